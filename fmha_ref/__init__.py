@@ -1,0 +1,1 @@
+"""The exact bits and addresses that a fused attention kernel should produce, on any CPU."""

@@ -1,0 +1,1 @@
+"""The bits of one instruction: formats, casts, matrix cores and special functions."""

@@ -1,0 +1,119 @@
+"""The one way in which this package compiles a function.
+
+numba's own disk cache looks only at the file that holds a function, so a caller keeps running an edited callee's old
+code. Here the cache folder is named by a hash of that file, of every file of this package that it imports, directly
+or not, and of the tables beside them. Stale code is then never found, and copies of the same source share a cache.
+"""
+
+import contextlib
+import hashlib
+import re
+import sys
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import llvmlite
+import numba
+import numpy as np
+from numba.core import caching
+
+from fmha_ref.problem.cache import cache_root
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+_IMPORT = re.compile(r"^\s*(?:from\s+(fmha_ref[\w.]*)\s+import\s+(\([^)]*\)|.*)|import\s+(fmha_ref[\w.]*))", re.M)
+# Without an explicit fastmath=False, a function first compiled under a fastmath caller stays fused.
+_EXACT = {"fastmath": False, "error_model": "numpy"}
+
+on_compile: list[Callable[[str], None]] = []
+"""Called with a function's name when the cache lacks it, just before it is compiled."""
+
+
+@cache
+def _source(path: Path) -> bytes:
+    return path.read_bytes()
+
+
+@cache
+def _imports(path: Path) -> frozenset[Path]:
+    modules = []
+    for source, names, whole in _IMPORT.findall(_source(path).decode()):
+        modules += [whole] if whole else [source, *(f"{source}.{name}" for name in re.findall(r"\w+", names))]
+    stems = [_PACKAGE.parent.joinpath(*module.split(".")) for module in modules]
+    return frozenset(
+        file for stem in stems for file in (stem.with_suffix(".py"), stem / "__init__.py") if file.exists()
+    )
+
+
+@cache
+def source_key(path: Path) -> str:
+    """A hash of everything that can decide the machine code of a function in this file."""
+    files, pending = set(), {path}
+    while pending:
+        files |= pending
+        pending = {imported for file in pending for imported in _imports(file)} - files
+    files |= {table for folder in {file.parent for file in files} for table in folder.glob("tables/*.*")}
+    digest = hashlib.sha256(f"{sys.version} {numba.__version__} {llvmlite.__version__} {np.__version__}".encode())
+    for file in sorted(files):
+        digest.update(hashlib.sha256(file.name.encode() + _source(file)).digest())
+    return digest.hexdigest()[:20]
+
+
+class _Locator(caching._CacheLocator):
+    def __init__(self, function: Callable[..., Any], path: str) -> None:
+        self._py_file, self._line = path, function.__code__.co_firstlineno
+        self._key = source_key(Path(path).resolve())
+
+    @classmethod
+    def from_function(cls, function: Callable[..., Any], path: str) -> "_Locator":
+        return cls(function, path)
+
+    def get_cache_path(self) -> str:
+        return str(cache_root() / "jit" / f"{Path(self._py_file).stem}-{self._key}")
+
+    def get_source_stamp(self) -> str:
+        return self._key
+
+    def get_disambiguator(self) -> str:
+        return str(self._line)
+
+
+class _Impl(caching.CompileResultCacheImpl):
+    _locator_classes = (_Locator,)
+
+
+class _Cache(caching.FunctionCache):
+    """A folder that cannot be read or written costs a compilation, and is no error."""
+
+    _impl_class = _Impl
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            found = super().load_overload(signature, context)
+        except Exception:  # a file cut short raises whatever its reader meets first
+            found = None
+            with contextlib.suppress(OSError):
+                self.flush()
+        if found is None:
+            for listener in on_compile:
+                listener(self._py_func.__name__)
+        return found
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        with contextlib.suppress(OSError):
+            super().save_overload(signature, result)
+
+
+def jit(function: Function) -> Function:
+    """Compile on first call, without the GIL or any fast-math, and keep the code on disk."""
+    dispatcher = numba.njit(nogil=True, **_EXACT)(function)
+    dispatcher._cache = _Cache(function)
+    return cast(Function, dispatcher)
+
+
+def inline(function: Function) -> Function:
+    """A helper of jitted functions, inlined into each. Called from Python, it compiles in every process."""
+    return cast(Function, numba.njit(forceinline=True, **_EXACT)(function))

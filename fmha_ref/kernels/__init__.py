@@ -1,0 +1,1 @@
+"""Which kernel runs: specs, tile tables, and one dispatcher for each family."""

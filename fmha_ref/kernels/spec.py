@@ -1,0 +1,74 @@
+"""Kernel specs: `family:arch[,option=value...]`. A family says which options it takes and what they default to."""
+
+import difflib
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.lists import format_list, parse_list
+
+
+@dataclass(frozen=True)
+class Spec:
+    family: str
+    arch: str
+    options: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, text: str) -> "Spec":
+        head, *parts = (part.strip() for part in text.split(","))
+        if not (match := re.fullmatch(r"(\w+):(\w+)", head)):
+            raise BadInput(f"kernel spec {text!r} must start with family:arch, as in ck_tile:gfx942,version=2025")
+        options: dict[str, str] = {}
+        for part in parts:
+            name, _, value = (word.strip() for word in part.partition("="))
+            if not name or not value:
+                raise BadInput(f"{part!r} in the kernel spec is not option=value (a list is written 23+31)")
+            if options.setdefault(name, value) != value:
+                raise BadInput(f"the kernel spec gives {name} twice: {options[name]} and {value}")
+        return cls(match[1].lower(), match[2].lower(), options)
+
+    def __str__(self) -> str:
+        return ",".join([f"{self.family}:{self.arch}", *(f"{name}={value}" for name, value in self.options.items())])
+
+    def __hash__(self) -> int:
+        return hash((self.family, self.arch, frozenset(self.options.items())))
+
+    def with_options(self, **options: object) -> "Spec":
+        """Set options from Python values. None removes one."""
+        merged = {**self.options, **options}
+        return replace(self, options={name: _text(value) for name, value in merged.items() if value is not None})
+
+    def allow(self, names: Collection[str]) -> None:
+        """Refuse, by name, any option that is not one of these."""
+        for name in self.options:
+            if name not in names:
+                near = difflib.get_close_matches(name, names, 1)
+                hint = f"Did you mean {near[0]}?" if near else f"It takes {', '.join(sorted(names))}."
+                raise BadInput(f"{self.family}:{self.arch} has no option {name!r}. {hint}")
+
+    def choice(self, name: str, values: Collection[str], default: str | None = None) -> str:
+        """One of `values`; by default the first."""
+        value = self.options.get(name, default or next(iter(values)))
+        if value not in values:
+            raise BadInput(f"{name}={value} is not valid for {self.family}:{self.arch}; use one of {', '.join(values)}")
+        return value
+
+    def flag(self, name: str, default: bool) -> bool:
+        return self.choice(name, ("true", "false"), _text(default)) == "true"
+
+    def integer(self, name: str, default: int, least: int = 1, most: int = 2**20) -> int:
+        text = self.options.get(name, str(default))
+        if not re.fullmatch("[0-9]{1,20}", text) or not least <= int(text) <= most:
+            raise BadInput(f"{name}={text} is not valid; give a whole number from {least} to {most}")
+        return int(text)
+
+    def positions(self, name: str, default: tuple[int, ...] = ()) -> tuple[int, ...]:
+        return parse_list(self.options[name], name) if name in self.options else default
+
+
+def _text(value: object) -> str:
+    if isinstance(value, tuple):
+        return format_list(value)
+    return str(value).lower() if isinstance(value, bool) else str(value)

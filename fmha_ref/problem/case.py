@@ -1,0 +1,145 @@
+"""A problem with its values: what a case file holds, and what a backend runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+import numpy as np
+
+from fmha_ref.problem.errors import BadInput, NotModelled
+from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.problem import DType, Pass, Problem, default_window
+from fmha_ref.problem.selection import Selection
+from fmha_ref.problem.tensors import (
+    DESCALES,
+    ELEMENT_TYPES,
+    SCALE_TYPE,
+    SCALES,
+    SECOND_RUN,
+    Tensors,
+    axis_names,
+    input_names,
+    logical_shapes,
+    output_names,
+)
+
+_FLOAT32 = ("lse", "d", "dq_acc", "dq_acc_alt", "alibi_slopes", "sink", "dsink", *DESCALES)
+
+
+@dataclass(frozen=True)
+class Case:
+    """Logical tensors by their canonical names: every input of the pass, and any of its outputs."""
+
+    problem: Problem
+    pass_: Pass
+    tensors: Tensors = field(repr=False)
+    kernel: str | None = None  # a kernel spec
+    placement: Placement = field(default_factory=Placement)
+    selection: Selection = field(default_factory=Selection)
+    evidence: str | None = None  # what produced the outputs: hardware, emulated or model
+    provenance: Mapping[str, str] = field(default_factory=dict)  # kept as it is
+    notes: tuple[str, ...] = ()  # what was assumed or inferred on the way in, for the user to read
+
+    def __post_init__(self) -> None:
+        if self.pass_ not in get_args(Pass):
+            raise BadInput(f"pass is {self.pass_!r}; use one of {', '.join(get_args(Pass))}")
+        if missing := [name for name in input_names(self.problem, self.pass_) if name not in self.tensors]:
+            raise BadInput(f"the {self.pass_.replace('both', 'backward')} pass needs {', '.join(missing)}")
+        self.selection.check(self.problem)
+        shapes = logical_shapes(self.problem)
+        for name, tensor in self.tensors.items():
+            if name in shapes:
+                _check_tensor(self.problem, name, tensor, shapes[name], self.tensors["q"].dtype)
+
+    @property
+    def inputs(self) -> Tensors:
+        return {name: self.tensors[name] for name in input_names(self.problem, self.pass_)}
+
+    @property
+    def outputs(self) -> Tensors:
+        """Those of the pass's outputs that the case holds."""
+        names = output_names(self.problem, self.pass_)
+        names += tuple(second for second, first in SECOND_RUN.items() if first in names)
+        return {name: self.tensors[name] for name in names if name in self.tensors}
+
+
+def _check_tensor(problem: Problem, name: str, tensor: np.ndarray, shape: tuple[int, ...], element: np.dtype) -> None:
+    if tensor.shape != shape:
+        axes = "" if name in DESCALES else f" ({', '.join(axis_names(name, problem.varlen))})"
+        raise BadInput(f"{name} has shape {list(tensor.shape)}, but q, k and v call for {list(shape)}{axes}")
+    float32 = np.dtype(np.float32)
+    allowed: tuple[np.dtype, ...] = (element,)
+    if name == "q":
+        allowed = ELEMENT_TYPES[problem.dtype]
+    elif name in SCALES:
+        allowed = (SCALE_TYPE,)
+    elif name in _FLOAT32:
+        allowed = (float32,)
+    elif name in ("o", "bias") and element.itemsize == 1:
+        allowed = (float32, *ELEMENT_TYPES["bf16"], element)
+    if tensor.dtype not in allowed:
+        raise BadInput(f"{name} is {tensor.dtype}; with {problem.dtype} inputs it must be {allowed[0]}")
+
+
+def infer_problem(tensors: Mapping[str, np.ndarray], **options: Any) -> Problem:
+    """The problem that these tensors pose. `options` are Problem's; a scale of None means 1/sqrt(hdim)."""
+    if missing := [name for name in "qkv" if name not in tensors]:
+        raise BadInput(f"{', '.join(missing)} missing: an attention problem needs q, k and v")
+    q, k, v = (tensors[name] for name in "qkv")
+    varlen = "cu_seqlens_q" in tensors or "cu_seqlens_k" in tensors
+    for name, x in zip("qkv", (q, k, v), strict=True):
+        if x.ndim != 4 - varlen:
+            wanted = "[total, heads, dim] with cu_seqlens" if varlen else "[batch, seqlen, heads, dim]"
+            raise BadInput(f"{name} has shape {list(x.shape)}; it must be {wanted}")
+    for side, x in (("q", q), ("k", k)):
+        if varlen:
+            options[f"starts_{side}"], options[f"seqlens_{side}"] = _group_lengths(tensors, side, len(x))
+        elif f"seqlens_{side}" in tensors:
+            raise NotModelled(f"seqlens_{side} without cu_seqlens_{side} (a padded batch) is not modelled")
+        else:
+            options[f"seqlens_{side}"] = (x.shape[1],) * len(x)
+    if "bias" in tensors:
+        shape = (1,) * varlen + tensors["bias"].shape + (1, 1)
+        options["bias"] = (1 if shape[0] == 1 else len(options["seqlens_q"]), 1 if shape[1] == 1 else q.shape[-2])
+    if "alibi_slopes" in tensors:
+        options["alibi"] = (1 if tensors["alibi_slopes"].shape[:1] == (1,) else len(options["seqlens_q"]),)
+    if options.get("softmax_scale") is None:
+        options["softmax_scale"] = max(q.shape[-1], 1) ** -0.5
+    options["window"] = default_window(options.get("mask", "none"), options.get("window"))
+    return Problem(
+        dtype=_dtype_name(q.dtype, scaled=any(name in tensors for name in SCALES)),
+        heads=q.shape[-2],
+        kv_heads=k.shape[-2],
+        hdim_q=q.shape[-1],
+        hdim_v=v.shape[-1],
+        sink_logits="sink" in tensors,
+        **options,
+    )
+
+
+def _dtype_name(dtype: np.dtype, scaled: bool) -> DType:
+    for name in get_args(DType):
+        if dtype in ELEMENT_TYPES[name] and name.startswith("mx") == scaled:
+            return name
+    if scaled:
+        raise BadInput(f"q is {dtype}, but block scales go with float8_e4m3fn or float4_e2m1fn elements")
+    raise NotModelled(f"q is {dtype}: such inputs are not modelled. Give bfloat16, float16, or 8-bit with scales")
+
+
+def _group_lengths(tensors: Mapping[str, np.ndarray], side: str, total: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    name = f"cu_seqlens_{side}"
+    if name not in tensors:
+        raise BadInput(f"{name} is missing: group mode needs both cu_seqlens_q and cu_seqlens_k")
+    starts = tensors[name]
+    if starts.ndim != 1 or len(starts) < 2 or starts.dtype.kind not in "iu":
+        raise BadInput(f"{name} is {starts.dtype} {list(starts.shape)}; it must be batch + 1 integers")
+    steps = np.diff(starts.astype(np.int64))
+    if (steps < 0).any():
+        at = int(np.argmax(steps < 0))
+        raise BadInput(f"{name} decreases from {starts[at]} to {starts[at + 1]} at entry {at + 1}")
+    if starts[0] != 0 or starts[-1] != total:
+        raise BadInput(f"{name} runs from {starts[0]} to {starts[-1]}; it must run from 0 to {side}'s {total} rows")
+    lengths = tensors.get(f"seqlens_{side}", steps)
+    if lengths.shape != steps.shape or lengths.dtype.kind not in "iu":
+        raise BadInput(f"seqlens_{side} must be {len(steps)} integers, one for each sequence")
+    return tuple(starts.tolist()), tuple(lengths.tolist())

@@ -1,0 +1,80 @@
+"""Where the user wants tensors to lie in the GPU's address space."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from fmha_ref.problem.errors import BadInput
+
+ADDRESS_LIMIT = 2**57
+
+
+@dataclass(frozen=True)
+class Place:
+    """One tensor's place. What is left out is the kernel's usual choice."""
+
+    strides: tuple[int, ...] | None = None  # in elements, one for each logical axis
+    base: int | None = None  # the allocation's address
+    size: int | None = None  # the allocation's bytes
+    after: str | None = None  # the tensor whose allocation this one follows, with no gap
+
+    def __post_init__(self) -> None:
+        if self.strides is not None:
+            object.__setattr__(self, "strides", tuple(self.strides))
+        for number in (*(self.strides or ()), self.base or 0, self.size or 0):
+            if not isinstance(number, int | np.integer) or not 0 <= number < ADDRESS_LIMIT:
+                raise BadInput(f"strides, base and size must be whole numbers from 0 to 2^57, not {number!r}")
+        if self.after is not None and (self.base is not None or not isinstance(self.after, str)):
+            raise BadInput("`after` names one tensor, and takes the place of `base`")
+
+
+@dataclass(frozen=True)
+class Placement:
+    """By default each tensor is contiguous, in an allocation of its own, far from the others, with zeros between."""
+
+    tensors: Mapping[str, Place] = field(default_factory=dict)
+    fill: int = 0  # the byte in every address that holds no input, outputs included; 0xFF reads as NaN
+    tight: bool = False  # allocations without a place of their own follow each other with no gap
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.fill, int) or not 0 <= self.fill <= 255:
+            raise BadInput(f"fill is {self.fill!r}; it is one byte, 0 to 255")
+
+    def __getitem__(self, name: str) -> Place:
+        return self.tensors.get(name, Place())
+
+    def with_strides_of(self, tensors: Mapping[str, np.ndarray]) -> "Placement":
+        """Take the strides of each array that has none here and that a kernel can read where it lies.
+
+        Like upstream's callers, this lets an array with a strided last axis or a negative stride become contiguous.
+        """
+        places = dict(self.tensors)
+        for name, x in tensors.items():
+            in_place = (
+                x.ndim > 1 and x.strides[-1] == x.itemsize and all(s >= 0 and s % x.itemsize == 0 for s in x.strides)
+            )
+            if in_place and not x.flags.c_contiguous and self[name].strides is None:
+                places[name] = replace(self[name], strides=tuple(s // x.itemsize for s in x.strides))
+        return replace(self, tensors=places)
+
+    def to_json(self) -> str:
+        places = {
+            name: {k: v for k, v in asdict(place).items() if v is not None} for name, place in self.tensors.items()
+        }
+        return json.dumps({**places, "fill": self.fill, "tight": self.tight}, default=int)
+
+    @classmethod
+    def parse(cls, source: "str | Mapping[str, Any]") -> "Placement":
+        """From JSON text or the same as a dict: `{"dq_acc": {"strides": [...], "size": 4096}, "fill": 255}`."""
+        try:
+            fields = dict(json.loads(source) if isinstance(source, str) else source)
+            fill, tight = fields.pop("fill", 0), fields.pop("tight", False)
+            return cls({name: Place(**place) for name, place in fields.items()}, fill, bool(tight))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise BadInput(
+                f"memory is not a placement ({error}). Give JSON such as "
+                '{"q": {"strides": [...], "base": 4096, "size": 8192}, "k": {"after": "q"}, "fill": 255}'
+            ) from error

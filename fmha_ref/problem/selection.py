@@ -1,0 +1,69 @@
+"""A choice of batches, heads and rows, for problems too large to run whole."""
+
+import json
+from dataclasses import asdict, dataclass
+
+import numpy as np
+
+from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.lists import format_list, parse_list
+from fmha_ref.problem.problem import Problem, Sequence
+from fmha_ref.problem.tensors import KEY_SIDE, head_of
+
+
+@dataclass(frozen=True)
+class Selection:
+    """None means all. `rows` counts from each sequence's start: query rows of o and dq, keys of dk and dv."""
+
+    batches: tuple[int, ...] | None = None
+    heads: tuple[int, ...] | None = None
+    rows: tuple[int, ...] | None = None
+
+    @classmethod
+    def parse(cls, batches: str | None = None, heads: str | None = None, rows: str | None = None) -> "Selection":
+        texts = {"batches": batches, "heads": heads, "rows": rows}
+        return cls(*(None if text is None else parse_list(text, name) for name, text in texts.items()))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Selection":
+        try:
+            return cls.parse(**json.loads(text))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise BadInput(f"selection is not a JSON object of batches, heads and rows: {error}") from error
+
+    def to_json(self) -> str:
+        return json.dumps({name: format_list(items) for name, items in asdict(self).items() if items is not None})
+
+    @property
+    def whole(self) -> bool:
+        return self == Selection()
+
+    def check(self, problem: Problem) -> None:
+        limits = (problem.batch, problem.heads, max(problem.max_seqlen_q, problem.max_seqlen_k))
+        for (name, items), limit in zip(vars(self).items(), limits, strict=True):
+            if items is not None and not (items and 0 <= min(items) <= max(items) < limit):
+                raise BadInput(f"the chosen {name} are {format_list(items)}; this problem has 0 to {limit - 1}")
+
+    def slices(self, problem: Problem) -> list[tuple[Sequence, int]]:
+        """Each chosen (sequence, query head)."""
+        sequences = [s for s in problem.sequences if self.batches is None or s.batch in self.batches]
+        return [(s, head) for s in sequences for head in sorted(self.heads or range(problem.heads))]
+
+    def covered(self, problem: Problem, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        """Which elements of an output are defined and chosen. A sum over heads counts only if all its terms are.
+
+        The result broadcasts to `shape`. Gaps between sequences, and skipped sequences, belong to no output.
+        """
+        if name in ("dbias", "dsink"):
+            return np.array(self.whole)
+        if self.whole and not problem.features & {"padded_varlen", "min_seqlen_q"}:
+            return np.array(True)
+        mask = np.zeros(shape if name in ("lse", "d") else (*shape[:-1], 1), bool)
+        rows, heads = np.array(self.rows or (), int), set(self.heads or range(problem.heads))
+        for sequence, head in self.slices(problem):
+            first = head - head % problem.group
+            skipped = name in ("o", "lse") and problem.min_seqlen_q and sequence.seqlen_q <= problem.min_seqlen_q
+            if not skipped and (name not in KEY_SIDE or heads.issuperset(range(first, first + problem.group))):
+                part = head_of(problem, name, mask, sequence, head)
+                part[slice(None) if self.rows is None else rows[rows < len(part)]] = True
+        return mask

@@ -1,0 +1,125 @@
+"""The named tensors of a problem: which exist, their logical shapes, and how one head of one sequence is indexed."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from fmha_ref.problem.problem import Pass, Problem, Sequence
+
+Tensors = dict[str, np.ndarray]
+
+MX_BLOCK = 32
+ELEMENT_TYPES: dict[str, tuple[np.dtype, ...]] = {
+    "bf16": (np.dtype(ml_dtypes.bfloat16),),
+    "fp16": (np.dtype(np.float16),),
+    "fp8": (np.dtype(ml_dtypes.float8_e4m3fnuz), np.dtype(ml_dtypes.float8_e4m3fn)),
+    "mxfp8": (np.dtype(ml_dtypes.float8_e4m3fn),),
+    "mxfp4": (np.dtype(ml_dtypes.float4_e2m1fn),),
+}
+SCALE_TYPE = np.dtype(ml_dtypes.float8_e8m0fnu)
+
+SCALES = ("q_scale", "k_scale", "v_scale")
+DESCALES = ("q_descale", "k_descale", "v_descale")
+LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k")
+FORWARD_OUTPUTS = ("o", "lse")
+BACKWARD_OUTPUTS = ("d", "dv", "dk", "dbias", "dsink", "dq_acc", "dq")  # in the order in which they are computed
+SECOND_RUN = {"dq_alt": "dq", "dq_acc_alt": "dq_acc"}
+ROW_STATISTICS = ("lse", "d")
+KEY_SIDE = ("k", "v", "dk", "dv", "k_scale", "v_scale")
+
+
+def ceil_div(a: Any, b: int) -> Any:
+    """Of an integer or an array of them."""
+    return -(-a // b)
+
+
+def round_up(a: Any, b: int) -> Any:
+    return ceil_div(a, b) * b
+
+
+def input_names(problem: Problem, pass_: Pass) -> tuple[str, ...]:
+    """The tensors whose values a pass reads. Sequence lengths belong to the problem."""
+    names = ["q", "k", "v"]
+    names += SCALES if problem.dtype.startswith("mx") else DESCALES if problem.dtype == "fp8" else ()
+    optional = {"bias": problem.bias, "alibi_slopes": problem.alibi, "sink": problem.sink_logits}
+    names += [name for name, present in optional.items() if present]
+    return (*names, *{"forward": (), "backward": ("o", "lse", "do"), "both": ("do",)}[pass_])
+
+
+def output_names(problem: Problem, pass_: Pass) -> tuple[str, ...]:
+    """The tensors that a pass can give. A kernel without an accumulator leaves out `dq_acc`."""
+    absent = {"dbias": not problem.bias, "dsink": not problem.sink_logits, "dq_acc": problem.deterministic}
+    backward = tuple(name for name in BACKWARD_OUTPUTS if not absent.get(name))
+    return {"forward": FORWARD_OUTPUTS, "backward": backward, "both": FORWARD_OUTPUTS + backward}[pass_]
+
+
+def logical_shapes(problem: Problem) -> dict[str, tuple[int, ...]]:
+    """The shape of every tensor that the problem can have."""
+    p = problem
+    rows = (p.starts_q[-1],) if p.starts_q else (p.batch, p.max_seqlen_q)
+    keys = (p.starts_k[-1],) if p.starts_k else (p.batch, p.max_seqlen_k)
+    key_blocks = [ceil_div(n, MX_BLOCK) for n in p.seqlens_k]
+    blocks = (sum(key_blocks),) if p.varlen else (p.batch, key_blocks[0])
+    bias_batch, bias_heads = p.bias or (1, 1)
+    groups = {
+        ("q", "dq", "dq_acc", *SECOND_RUN): (*rows, p.heads, p.hdim_q),
+        ("o", "do"): (*rows, p.heads, p.hdim_v),
+        ("k", "dk"): (*keys, p.kv_heads, p.hdim_q),
+        ("v", "dv"): (*keys, p.kv_heads, p.hdim_v),
+        ROW_STATISTICS: (*rows[:-1], p.heads, rows[-1]),
+        ("bias", "dbias"): (*(() if p.varlen else (bias_batch,)), bias_heads, rows[-1], p.max_seqlen_k),
+        ("alibi_slopes",): (*(p.alibi or (1,)), p.heads),
+        ("sink", "dsink"): (p.heads,),
+        ("q_scale",): (*rows, p.heads, ceil_div(p.hdim_q, MX_BLOCK)),
+        ("k_scale",): (*keys, p.kv_heads, ceil_div(p.hdim_q, MX_BLOCK)),
+        ("v_scale",): (*blocks, p.kv_heads, p.hdim_v),
+        DESCALES: (1,),
+    }
+    return {name: shape for names, shape in groups.items() for name in names}
+
+
+def axis_names(name: str, varlen: bool) -> tuple[str, ...]:
+    """What each axis of a tensor counts. Group mode has no batch axis."""
+    axes: tuple[str, ...]
+    if name in ("sink", "dsink", "alibi_slopes"):
+        return ("batch", "head") if name == "alibi_slopes" else ("head",)
+    if name in ROW_STATISTICS:
+        axes = ("batch", "head", "row")
+    elif name in ("bias", "dbias"):
+        axes = ("batch", "head", "row", "column")
+    else:
+        axes = ("batch", "row", "head", "column")
+    return axes[1:] if varlen else axes
+
+
+def row_range(problem: Problem, name: str, sequence: Sequence) -> slice:
+    """The part of a tensor's row axis that belongs to one sequence."""
+    if name == "v_scale":
+        start = sum(ceil_div(n, MX_BLOCK) for n in problem.seqlens_k[: sequence.batch]) if problem.varlen else 0
+        return slice(start, start + ceil_div(sequence.seqlen_k, MX_BLOCK))
+    if name in KEY_SIDE:
+        return slice(sequence.start_k, sequence.start_k + sequence.seqlen_k)
+    return slice(sequence.start_q, sequence.start_q + sequence.seqlen_q)
+
+
+def head_of(problem: Problem, name: str, tensor: np.ndarray, sequence: Sequence, head: int) -> np.ndarray:
+    """A view of what query head `head` of one sequence has in a tensor: [rows, columns], or [rows] for lse and d."""
+    axes = axis_names(name, problem.varlen)
+    extent = dict(zip(axes, tensor.shape, strict=True))
+    index = {
+        "batch": sequence.batch % extent.get("batch", 1),
+        "head": head * extent["head"] // problem.heads,
+        "row": row_range(problem, name, sequence),
+        "column": slice(sequence.seqlen_k) if name in ("bias", "dbias") else slice(None),
+    }
+    return tensor[tuple(index[axis] for axis in axes)]  # type: ignore[index]
+
+
+def length_tensors(problem: Problem) -> Tensors:
+    """Group mode's starts and, where they leave gaps, its lengths."""
+    if not problem.varlen:
+        return {}
+    values = (problem.starts_q, problem.starts_k, problem.seqlens_q, problem.seqlens_k)
+    count = 4 if "padded_varlen" in problem.features else 2
+    return {name: np.array(value, np.int32) for name, value in zip(LENGTHS[:count], values, strict=False)}
