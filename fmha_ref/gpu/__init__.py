@@ -1,0 +1,1 @@
+"""Real kernels: code objects, launch plans, builds, and the devices that run them."""
