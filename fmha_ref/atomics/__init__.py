@@ -1,0 +1,1 @@
+"""Memory as a GPU sees it: allocations, buffer and raw-pointer views, atomic adds, and the access report."""
