@@ -1,0 +1,292 @@
+"""Conversions from float32 to narrower formats, and back.
+
+A `Cast` is the record. It compiles to a `Rule` of integers, which the scalar forms (`round_scalar`, `encode_scalar`)
+take at run time, so that one compilation serves every cast.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import float32, int32
+
+from fmha_ref.arith.arrays import apply_in_place, require_float32
+from fmha_ref.arith.formats import BF16, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, E8M0, FP16, FP32, Format, format_of
+from fmha_ref.arith.jit import inline, jit
+from fmha_ref.arith.scalar import EXPONENT, SIGN, bits, from_bits
+
+_MAGNITUDE = 0x7FFFFFFF
+_QUIET_NAN = 0x7FC00000
+_NAN_CODES = {FP16: 0x7C00, E4M3: 0x7F, E5M2: 0x7E, E4M3_FNUZ: 0x80, E5M2_FNUZ: 0x80}  # without sign and payload
+_WITH_INFINITY = (BF16, FP16, E5M2)
+_UNSIGNED_ZERO = (E4M3_FNUZ, E5M2_FNUZ)
+
+
+class Rounding(StrEnum):
+    NEAREST_EVEN = "nearest_even"
+    NEAREST_AWAY = "nearest_away"  # bf16 only
+    TRUNCATE = "truncate"  # toward zero
+
+
+class NanRule(StrEnum):
+    """What a NaN becomes. FNUZ formats have one NaN; formats with none give their largest value."""
+
+    QUIET = "quiet"  # the sign and the upper payload, quieted: the hardware's and the compiler's casts
+    CANONICAL = "canonical"  # 0x7FFF: NVIDIA, and CK's bf16 modes 3 and 4
+    NEGATIVE = "negative"  # 0xFF in e4m3, 0xFE in e5m2: gfx1201, and gfx950's scaled conversions
+    STICKY = "sticky"  # bf16: the upper half, with bit 0 set if the lower half is not zero: CK's modes 0 and 1
+    UPPER_HALF = "upper_half"  # bf16: the upper half, which may read as infinity: CK's mode 2
+
+
+class Overflow(StrEnum):
+    """What a value becomes that rounds to more than the largest. Formats with no NaN always saturate."""
+
+    HARDWARE = "hardware"  # infinity, or NaN where the format has none; truncation keeps finite values finite
+    SATURATE = "saturate"  # the largest value, from infinity too
+    SATURATE_FINITE = "saturate_finite"  # the same, but infinity goes as under HARDWARE
+
+
+class Rule(NamedTuple):
+    """A cast as integers. Values are float32 bits."""
+
+    width: int
+    dropped: int  # float32 fraction bits that the format lacks
+    increment: int  # added before they are cut off
+    to_even: int  # 1 if the last kept bit is added too
+    smallest_normal: int
+    largest: int
+    overflow: int  # what a finite value beyond `largest` becomes, before its sign
+    infinity: int  # what an infinity becomes, before its sign
+    zero_sign: int  # the sign bit, or 0 where the format has no -0
+    nan_kept: int  # the bits of a NaN that survive
+    nan_set: int  # and those that are then set
+    nan_sticky: int  # and that which is set if a dropped bit was
+    nan_code: int
+
+
+@dataclass(frozen=True)
+class Cast:
+    """float32 to `format`. Subnormals are kept, on both sides."""
+
+    format: Format
+    rounding: Rounding = Rounding.NEAREST_EVEN
+    nan: NanRule | None = None  # by default QUIET; but CK's modes 2 and 4 for bf16's truncation and ties away
+    overflow: Overflow = Overflow.HARDWARE
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rounding", Rounding(self.rounding))
+        object.__setattr__(self, "overflow", Overflow(self.overflow))
+        object.__setattr__(self, "nan", self.nan and NanRule(self.nan))
+        bf16_only = self.rounding is Rounding.NEAREST_AWAY or self.nan in (NanRule.STICKY, NanRule.UPPER_HALF)
+        if self.format == E8M0 or (bf16_only and self.format != BF16):
+            raise ValueError(f"no kernel casts to {self.format.name} by {self.rounding} with NaN rule {self.nan}")
+
+    def round(self, x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        """The cast values, as float32. `out` may be `x`."""
+        rule = self.rule
+        return apply_in_place(_round_bf16_loop if rule.dropped in (0, 16) else _round_narrow_loop, x, out, rule)
+
+    def encode(self, x: np.ndarray) -> np.ndarray:
+        """The cast values, as a new C-contiguous array of the format's type."""
+        rule = self.rule
+        if rule.width == 32:
+            return self.round(x)
+        x = require_float32(x)
+        codes = np.empty(x.shape, np.uint16 if rule.width == 16 else np.uint8)
+        (_encode_bf16_loop if rule.dropped == 16 else _encode_narrow_loop)(x.ravel(), codes.ravel(), rule)
+        return codes.view(self.format.dtype)
+
+    @cached_property
+    def rule(self) -> Rule:
+        form, dropped = self.format, 23 - self.format.fraction_bits
+        cut = (1 << dropped) - 1
+        increments = {Rounding.NEAREST_EVEN: cut >> 1, Rounding.NEAREST_AWAY: cut + 1 >> 1, Rounding.TRUNCATE: 0}
+        largest = _word(form.largest)
+        beyond = EXPONENT if form in (FP32, *_WITH_INFINITY) else self._nan_bits()[1] if form.bits < 8 else _QUIET_NAN
+        beyond |= SIGN if form in _UNSIGNED_ZERO else 0
+        saturates = self.overflow is not Overflow.HARDWARE or self.rounding is Rounding.TRUNCATE
+        return Rule(
+            form.bits,
+            dropped,
+            increments[self.rounding],
+            int(self.rounding is Rounding.NEAREST_EVEN and dropped > 0),
+            _word(2.0**form.min_exponent),
+            largest,
+            largest if saturates else beyond,
+            largest if self.overflow is Overflow.SATURATE else beyond,
+            0 if form in _UNSIGNED_ZERO else SIGN,
+            *self._nan_bits(),
+            0x7F if form == E5M2 and self.nan is NanRule.CANONICAL else _NAN_CODES.get(form, 0),
+        )
+
+    def _nan_bits(self) -> tuple[int, int, int]:
+        """Rule's nan_kept, nan_set and nan_sticky."""
+        form = self.format
+        if form.bits < 8:
+            return SIGN, _word(form.largest), 0
+        if form in _UNSIGNED_ZERO:
+            return 0, SIGN | _QUIET_NAN, 0
+        by_rounding = {Rounding.TRUNCATE: NanRule.UPPER_HALF, Rounding.NEAREST_AWAY: NanRule.CANONICAL}
+        nan = self.nan or (by_rounding.get(self.rounding, NanRule.QUIET) if form == BF16 else NanRule.QUIET)
+        last = 1 << 23 - form.fraction_bits
+        kept = 2**32 - last if form.bits > 8 else SIGN | _QUIET_NAN
+        return {
+            NanRule.QUIET: (kept, 0 if form == FP32 else _QUIET_NAN, 0),  # to float32 is no instruction at all
+            NanRule.CANONICAL: (0, kept & _MAGNITUDE, 0),
+            NanRule.NEGATIVE: (0, SIGN | _QUIET_NAN, 0),
+            NanRule.STICKY: (kept, 0, last),
+            NanRule.UPPER_HALF: (kept, 0, 0),
+        }[nan]
+
+
+def _word(value: float) -> int:
+    return int(float32(value).view(np.uint32))
+
+
+# Every step below is narrowed to int32 and selects rather than branches, so that the loops vectorise in 32-bit lanes.
+
+
+@inline
+def _round_fraction(size: int32, rule: Rule) -> int32:
+    dropped = int32(rule.dropped & 31)
+    odd = int32(size & int32(rule.to_even << dropped)) != 0
+    return int32(int32(size + int32(rule.increment) + int32(odd)) & int32(-1 << dropped))
+
+
+@inline
+def _finish(word: int32, rounded: int32, rule: Rule) -> float32:
+    """Overflow, the sign and NaN."""
+    size = int32(word & _MAGNITUDE)
+    beyond = int32(rule.infinity) if size == EXPONENT else int32(rule.overflow)
+    sign = int32(rule.zero_sign) if rounded == 0 else int32(-SIGN)
+    value = int32((beyond if rounded > int32(rule.largest) else rounded) | int32(word & sign))
+    sticky = int32(rule.nan_sticky) if int32(word & 0xFFFF) != 0 else int32(0)
+    nan = int32(word & int32(rule.nan_kept) | int32(rule.nan_set) | sticky)
+    return from_bits(nan if size > EXPONENT else value)
+
+
+@inline
+def _round_bf16(x: float32, rule: Rule) -> float32:
+    """A format with float32's exponents has its subnormals in the same place."""
+    word = int32(bits(x))
+    return _finish(word, _round_fraction(int32(word & _MAGNITUDE), rule), rule)
+
+
+@inline
+def _round_narrow(x: float32, rule: Rule) -> float32:
+    word = int32(bits(x))
+    size = int32(word & _MAGNITUDE)
+    # Beside `shifter`, float32's last place is the format's smallest subnormal, so the sum rounds to a multiple of it.
+    shifter = from_bits(rule.smallest_normal + (rule.dropped << 23))
+    nearest = (abs(x) + shifter) - shifter
+    step_down = shifter * float32(2.0**-23 if rule.increment == 0 else 0)
+    subnormal = int32(bits(nearest - step_down if nearest > abs(x) else nearest))
+    return _finish(word, subnormal if size < int32(rule.smallest_normal) else _round_fraction(size, rule), rule)
+
+
+@inline
+def _code_narrow(value: float32, rule: Rule) -> int32:
+    """The code of a value that the format holds."""
+    word, dropped = int32(bits(value)), int32(rule.dropped & 31)
+    size = int32(word & _MAGNITUDE)
+    shifter = int32(rule.smallest_normal + (rule.dropped << 23))
+    subnormal = int32(bits(abs(value) + from_bits(shifter)) - shifter)
+    finite = min(size, int32(rule.largest + (1 << dropped)))  # infinity has the code after the largest
+    normal = int32(int32(finite - int32(rule.smallest_normal - (1 << 23))) >> dropped)
+    nan = int32(int32(size >> 13) & int32(0x3FF if rule.width == 16 else 0) | int32(rule.nan_code))
+    code = subnormal if size < int32(rule.smallest_normal) else normal
+    sign = int32(1 << rule.width - 1) if word < 0 else int32(0)
+    return int32((nan if size > EXPONENT else code) | sign)
+
+
+@inline
+def round_scalar(x: float32, rule: Rule) -> float32:
+    """`Cast.round` of one value, by `cast.rule`."""
+    return _round_bf16(x, rule) if rule.dropped in (0, 16) else _round_narrow(x, rule)
+
+
+@inline
+def encode_scalar(x: float32, rule: Rule) -> np.uint32:
+    """The code of one value, by `cast.rule`."""
+    if rule.dropped in (0, 16):
+        return np.uint32(bits(_round_bf16(x, rule)) >> rule.dropped)
+    return np.uint32(_code_narrow(_round_narrow(x, rule), rule))
+
+
+@inline
+def widen_bf16(code: Any) -> float32:
+    """The value of the low 16 bits."""
+    return from_bits(np.uint32(code) << 16)
+
+
+@inline
+def widen_fp16(code: Any) -> float32:
+    """The value of the low 16 bits. A NaN keeps its payload, and is not quieted."""
+    size = int32((code & 0x7FFF) << 13)
+    normal = int32(size + (int32(224 << 23) if size >= 0x7C00 << 13 else int32(112 << 23)))
+    subnormal = int32(bits(from_bits(size + (113 << 23)) - float32(2.0**-14)))
+    return from_bits((subnormal if size < 1 << 23 else normal) | int32((code & 0x8000) << 16))
+
+
+@jit
+def _round_bf16_loop(x: np.ndarray, rule: Rule) -> None:
+    for i in range(len(x)):
+        x[i] = _round_bf16(x[i], rule)
+
+
+@jit
+def _round_narrow_loop(x: np.ndarray, rule: Rule) -> None:
+    for i in range(len(x)):
+        x[i] = _round_narrow(x[i], rule)
+
+
+@jit
+def _encode_bf16_loop(x: np.ndarray, codes: np.ndarray, rule: Rule) -> None:
+    for i in range(len(x)):
+        codes[i] = bits(_round_bf16(x[i], rule)) >> 16
+
+
+@jit
+def _encode_narrow_loop(x: np.ndarray, codes: np.ndarray, rule: Rule) -> None:
+    for i in range(len(x)):
+        codes[i] = _code_narrow(_round_narrow(x[i], rule), rule)
+
+
+def widen(x: np.ndarray) -> np.ndarray:
+    """The values of an array of any format and strides, as a new C-contiguous float32 array."""
+    if x.itemsize == 4:
+        return require_float32(x).copy()
+    form, out = format_of(x.dtype), np.empty(x.shape, np.float32)
+    if x.itemsize == 1:
+        _look_up(x.view(np.uint8).ravel(), code_values(form), out.ravel())
+    else:
+        # Gathering strided rows is a memcpy each; the loop then has one type, and so one compilation.
+        (_widen_bf16_loop if form is BF16 else _widen_fp16_loop)(x.view(np.uint16).ravel(), out.ravel())
+    return out
+
+
+@cache
+def code_values(form: Format) -> np.ndarray:
+    """The float32 value of each byte, for a format of at most 8 bits."""
+    codes = np.arange(256, dtype=np.uint8) & np.uint8(2**form.bits - 1)
+    return codes.view(form.dtype).astype(np.float32)
+
+
+@jit
+def _look_up(codes: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
+    for i in range(len(out)):
+        out[i] = values[codes[i]]
+
+
+@jit
+def _widen_bf16_loop(codes: np.ndarray, out: np.ndarray) -> None:
+    for i in range(len(out)):
+        out[i] = widen_bf16(codes[i])
+
+
+@jit
+def _widen_fp16_loop(codes: np.ndarray, out: np.ndarray) -> None:
+    for i in range(len(out)):
+        out[i] = widen_fp16(codes[i])
