@@ -1,0 +1,128 @@
+"""Compiles for AMD GPUs with the clang inside PyPI's ziglang. No ROCm install is needed."""
+
+import functools
+import importlib.metadata
+import importlib.util
+import itertools
+import json
+import os
+import platform
+import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from fmha_ref.gpu.store import digest, stored
+from fmha_ref.problem.errors import BadInput, FmhaError, Unavailable, missing_extra
+
+__all__ = ["CompileError", "compile_for_host", "compile_hip", "compile_kernel", "compiler_identity", "link_shared"]
+
+HEADER = Path(__file__).with_name("include") / "fmha_hip.h"
+_HIP_HEADERS = ("runtime", "runtime_api", "version", "fp16", "bf16", "bfloat16")  # HEADER stands in for each
+_KERNEL_FLAGS = ("-O3", "-std=c++20")
+
+
+class CompileError(FmhaError):
+    """The compiler refused a source."""
+
+
+def compile_kernel(
+    source: str, arch: str, language: Literal["hip", "assembly"] = "hip", flags: Sequence[str] = ()
+) -> Path:
+    """The code object of a small source text, cached. HIP source needs no includes.
+
+    Assembly must hold its own `.amdhsa_kernel` descriptor and `.amdgpu_metadata`.
+    """
+
+    def build(folder: Path) -> None:
+        file, out = folder / ("kernel.hip" if language == "hip" else "kernel.s"), folder / "kernel.co"
+        file.write_text(source)
+        if language == "hip":
+            compile_hip(file, out, arch, [*_KERNEL_FLAGS, *flags])
+        else:
+            target = ["--target=amdgcn-amd-amdhsa", f"-mcpu={_checked(arch)}", "-nogpulib"]
+            _zig("clang", *target, *flags, "-c", file, "-o", folder / "kernel.o")
+            link_shared(folder / "kernel.o", out)
+
+    return stored("small", digest(compiler_identity(), arch, language, source, *flags), build) / "kernel.co"
+
+
+def compile_hip(source: Path, out: Path, arch: str, flags: Sequence[str]) -> None:
+    """The device half of a HIP source, as a linked code object."""
+    device = [f"--offload-arch={_checked(arch)}", "--offload-device-only", "--no-gpu-bundle-output"]
+    _zig("clang", *_hip_options(), *device, *flags, "-c", source, "-o", out)
+
+
+def compile_for_host(source: Path, out: Path, flags: Sequence[str]) -> None:
+    """The host half of a HIP source, as an object whose unused functions the linker can drop."""
+    host = ["--offload-host-only", "-fPIC", "-ffunction-sections", "-fdata-sections", "-fvisibility=hidden"]
+    _zig("clang", *_hip_options(), *host, *flags, "-c", source, "-o", out)
+
+
+def link_shared(source: Path, out: Path, *options: str | Path) -> None:
+    _zig("ld.lld", "-shared", *options, source, "-o", out)
+
+
+@functools.cache
+def compiler_identity() -> str:
+    """What, besides source and flags, decides a build."""
+    _executable()
+    return f"ziglang {importlib.metadata.version('ziglang')} {platform.machine()} {digest(HEADER.read_bytes())}"
+
+
+def _checked(arch: str) -> str:
+    if not re.fullmatch("gfx[0-9a-f]{3,4}", arch):
+        raise BadInput(f"{arch} is not an AMD GPU target such as gfx942")
+    return arch
+
+
+def _executable() -> Path:
+    package = importlib.util.find_spec("ziglang")
+    if package is None or package.origin is None:
+        raise missing_extra("kernels", "Building a kernel")
+    if sys.platform != "linux":
+        raise Unavailable("real kernels are built and run on Linux only")
+    return Path(package.origin).with_name("zig")
+
+
+def _zig(*arguments: str | Path) -> None:
+    done = subprocess.run([_executable(), *arguments], capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        errors = [line[:400] for line in done.stderr.splitlines() if "error" in line]
+        reason = "\n".join(errors[:5]) or done.stderr[-1000:] or f"exit status {done.returncode} (out of memory?)"
+        raise CompileError(f"{arguments[0]} failed:\n{reason}")
+
+
+def _hip_options() -> list[str]:
+    support = stored("compiler", digest(str(_executable()), compiler_identity()), _write_support)
+    bare = ["-x", "hip", "-nogpulib", "-nogpuinc", "-nostdinc", "-w", f"-B{support}", f"-I{support}"]
+    return [*bare, *json.loads((support / "libc++.json").read_text()), "-include", str(HEADER)]
+
+
+def _write_support(folder: Path) -> None:
+    """Empty HIP headers, a linker where clang's HIP driver looks for one, and the options for zig's own libc++."""
+    (folder / "hip").mkdir()
+    for name in _HIP_HEADERS:
+        (folder / "hip" / f"hip_{name}.h").touch()
+    for name in ("lld", "ld.lld"):
+        run = f'exec {shlex.quote(str(_executable()))} ld.lld "$@"'
+        (folder / name).write_text(f'#!/bin/sh\nif [ "$1" = -flavor ]; then shift 2; fi\n{run}\n')
+        (folder / name).chmod(0o755)
+    (folder / "libc++.json").write_text(json.dumps(_standard_library_options(folder)))
+
+
+def _standard_library_options(folder: Path) -> list[str]:
+    (folder / "empty.cpp").touch()
+    command = [str(_executable()), "c++", "-target", f"{platform.machine()}-linux-musl", "-###", "-c", "empty.cpp"]
+    own_cache = {**os.environ, "ZIG_GLOBAL_CACHE_DIR": str(folder / "zig"), "ZIG_LOCAL_CACHE_DIR": str(folder / "zig")}
+    words = shlex.split(subprocess.run(command, cwd=folder, env=own_cache, capture_output=True, text=True).stderr)
+    options = []
+    for option, value in itertools.pairwise(words):
+        if option in ("-D", "-isystem"):
+            options += [option, value if option == "-D" else os.path.normpath(folder / value)]
+    if "-isystem" not in options:
+        raise Unavailable(f"{_executable()} does not tell where its C++ headers are. Reinstall ziglang")
+    return options

@@ -1,0 +1,73 @@
+"""A launch plan: one pass as allocations and kernel launches. It knows nothing of the device that runs it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from fmha_ref.atomics.memory import Memory
+from fmha_ref.gpu.code_object import CodeObject, KernelInfo
+from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.tensors import Tensors
+
+__all__ = ["Bases", "Dim3", "Launch", "Plan"]
+
+Dim3 = tuple[int, int, int]
+Bases = Mapping[str, int]  # each allocation's address, by name
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    stage: str  # forward, dot_do_o, dq_dk_dv or convert_dq
+    code: CodeObject
+    kernel: str  # the symbol
+    grid: Dim3  # in workgroups
+    block: Dim3  # in threads
+    pack: Callable[[Bases], bytes] = field(repr=False)
+    axes: tuple[str, str, str] = ("tile", "head", "batch")  # what x, y and z count
+    remapped: bool = False  # the kernel deals its tiles and heads out again, so only the batch follows from `axes`
+    paired_tiles: int = 0  # if not 0, workgroup x does tile x and then tile `paired_tiles - 1 - x`
+    tile_sgpr: int | None = None  # the scalar register that holds the key tile when an atomic is issued
+    size_slack: int = 0  # upstream's own host passes this many bytes more than the metadata declares (or fewer)
+
+    @property
+    def info(self) -> KernelInfo:
+        return self.code.kernel(self.kernel)
+
+    def arguments(self, bases: Bases) -> bytes:
+        """The explicit kernel arguments, for allocations at these addresses."""
+        packed, declared = self.pack(bases), self.info.explicit_bytes
+        if len(packed) not in (declared, declared + self.size_slack):
+            raise BadInput(
+                f"{self.code.label} takes {declared} bytes of arguments, but the {self.stage} stage of this kernel "
+                f"spec passes {len(packed)}. The object is of another version, mode or set of features"
+            )
+        return packed
+
+    def place_of(self, workgroup: Dim3) -> Dim3:
+        """A workgroup's (tile, head, batch)."""
+        place = dict(zip(self.axes, workgroup, strict=True))
+        return place["tile"], place["head"], place["batch"]
+
+    def workgroup_at(self, tile: int, head: int, batch: int) -> Dim3:
+        place = {"tile": tile, "head": head, "batch": batch}
+        x, y, z = self.axes
+        return place[x], place[y], place[z]
+
+    def ascending_tiles(self) -> list[int] | None:
+        """The order of workgroups along the tile axis that adds key tiles in ascending order, if there is one."""
+        count = self.place_of(self.grid)[0]
+        if self.stage != "dq_dk_dv" or self.paired_tiles <= 2:
+            return list(range(count))
+        return [1, 0] if self.paired_tiles == 3 else None  # tiles 1, 0, 2: the first two adds commute
+
+
+@dataclass(frozen=True)
+class Plan:
+    memory: Memory  # holds the inputs, and zeros wherever the host clears; a device leaves its results there too
+    launches: tuple[Launch, ...]  # in order, on one stream
+    results: Callable[[], Tensors] = field(repr=False)  # the host's last steps: logical tensors, GQA groups summed
+    notes: tuple[str, ...] = ()  # for the user to read
+
+    @property
+    def bases(self) -> dict[str, int]:
+        """The addresses of `memory` itself, for a device that can use them."""
+        return {name: tensor.allocation.base for name, tensor in self.memory.tensors.items()}

@@ -1,0 +1,45 @@
+"""The cache of downloads and builds. An entry appears whole or not at all, and one process makes it."""
+
+import fcntl
+import hashlib
+import shutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from fmha_ref.problem.cache import cache_root
+from fmha_ref.problem.errors import Unavailable
+
+__all__ = ["digest", "stored"]
+
+
+def digest(*parts: str | bytes) -> str:
+    """A short key for everything that decides an entry's contents."""
+    hashes = (hashlib.sha256(part.encode() if isinstance(part, str) else part).digest() for part in parts)
+    return hashlib.sha256(b"".join(hashes)).hexdigest()[:24]
+
+
+def stored(kind: str, key: str, make: Callable[[Path], object], notice: str | None = None) -> Path:
+    """The folder of an entry. If it is new, `make` fills it first, and `notice` tells the user what takes so long."""
+    entry = cache_root().absolute() / "kernels" / kind / key
+    if entry.is_dir():
+        return entry
+    if notice:
+        print(f"fmha-ref: {notice}", file=sys.stderr, flush=True)
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        lock = entry.with_name(f"{key}.lock").open("w")
+    except OSError as error:
+        raise Unavailable(f"cannot write the cache: {error}. Set FMHA_REF_CACHE to a writable folder") from error
+    with lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not entry.is_dir():
+            partial = entry.with_name(f"{key}.partial")
+            shutil.rmtree(partial, ignore_errors=True)  # left by a process that was killed
+            partial.mkdir()
+            try:
+                make(partial)
+                partial.rename(entry)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+    return entry

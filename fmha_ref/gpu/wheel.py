@@ -1,0 +1,63 @@
+"""AMD's amd-aiter wheel: the 2025 CK sources and AITER objects. Never installed, which would shadow the user's own."""
+
+import hashlib
+import importlib.util
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+from fmha_ref.gpu.store import stored
+from fmha_ref.problem.errors import Unavailable
+
+__all__ = ["REQUIREMENT", "wheel_aiter", "wheel_ck"]
+
+REQUIREMENT = "amd-aiter==0.1.7.post2.dev18"
+SHA256 = "fe139d74438217c35e87e3b961166bac8db2d381eadccb371da2e63615f05a31"
+
+_CK = "3rdparty/composable_kernel"
+_KEPT = re.compile(rf"aiter_meta/(hsa/\w+/fmha_v3_|csrc/cpp_itfs/mha_|{_CK}/(include/ck_tile|example/ck_tile/01_))")
+
+
+def wheel_aiter() -> Path:
+    """The folder that holds `hsa/`, as the root of an AITER checkout does."""
+    return stored("wheel", SHA256[:24], _unpack, f"fetching {REQUIREMENT} (40 MB) with pip, once") / "aiter_meta"
+
+
+def wheel_ck() -> Path:
+    """The folder that holds CK's `include/` and `example/`."""
+    return wheel_aiter() / _CK
+
+
+def _unpack(folder: Path) -> None:
+    with tempfile.TemporaryDirectory() as downloads:
+        wheel = _download(Path(downloads))
+        if (found := hashlib.sha256(wheel.read_bytes()).hexdigest()) != SHA256:
+            raise Unavailable(f"pip fetched a {wheel.name} with SHA-256 {found}, not the pinned {SHA256}")
+        with zipfile.ZipFile(wheel) as archive:
+            archive.extractall(folder, [name for name in archive.namelist() if _KEPT.match(name)])
+
+
+def _download(folder: Path) -> Path:
+    """Through the user's pip, so that their index, proxy and certificates apply."""
+    arguments = ["download", "--no-deps", "--only-binary=:all:", "--ignore-requires-python", "-q", REQUIREMENT]
+    done = subprocess.run([*_pip(), *arguments, "--dest", str(folder)], capture_output=True, text=True)
+    wheels = list(folder.glob("*.whl"))
+    if done.returncode or len(wheels) != 1:
+        errors = [line for line in done.stderr.splitlines() if line.startswith("ERROR")] or [done.stderr.strip()]
+        raise Unavailable(
+            f"pip could not download {REQUIREMENT}: {errors[-1]}\n"
+            "Without a network, copy that wheel to this machine and set PIP_FIND_LINKS to its folder."
+        )
+    return wheels[0]
+
+
+def _pip() -> list[str]:
+    if importlib.util.find_spec("pip"):
+        return [sys.executable, "-m", "pip"]
+    if program := shutil.which("pip") or shutil.which("pip3"):
+        return [program]
+    raise Unavailable(f"fetching {REQUIREMENT} needs pip. Run: {sys.executable} -m ensurepip")
