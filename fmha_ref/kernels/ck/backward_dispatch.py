@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from fmha_ref.kernels.choice import Choice
 from fmha_ref.kernels.ck import targets
-from fmha_ref.kernels.ck.conditions import Facts, facts_of
+from fmha_ref.kernels.ck.conditions import Facts, facts_of, first_failure
 from fmha_ref.kernels.ck.instances import ROWS_1D, BackwardInstance, bias_kind
 from fmha_ref.kernels.ck.search import Failure, Stage, first_match, no_kernel, row_failure, rows_with_tile, tile_option
 from fmha_ref.kernels.ck.tile_tables import Row, backward_rows
@@ -14,7 +14,14 @@ from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.errors import BadInput, NoKernel
 from fmha_ref.problem.problem import Problem
 
-__all__ = ["BACKWARD_OPTIONS", "choose_backward", "missing_from_backward", "row_instance"]
+__all__ = [
+    "BACKWARD_OPTIONS",
+    "backward_instances",
+    "choose_backward",
+    "customise",
+    "missing_from_backward",
+    "row_instance",
+]
 
 BACKWARD_OPTIONS = ("version", "targets", "compute_units", "tile", "pad", "tile_backward", "pad_backward")
 
@@ -25,10 +32,6 @@ _FORWARD_ONLY = {"softcap": "soft cap", "sink_tokens": "sink tokens", "min_seqle
 
 def choose_backward(spec: Spec, problem: Problem, *, alone: bool = False) -> Choice[BackwardInstance]:
     """`alone` says that no forward runs, so that `tile` and `pad` mean the backward's."""
-    tile_name, pad_name = (
-        name if alone and f"{name}_backward" not in spec.options else f"{name}_backward" for name in ("tile", "pad")
-    )
-    tile, pad = tile_option(spec, tile_name), _pad_option(spec, pad_name, problem)
     facts = facts_of(problem, targets.compute_units(spec))
     path: list[str] = []
     try:
@@ -36,14 +39,33 @@ def choose_backward(spec: Spec, problem: Problem, *, alone: bool = False) -> Cho
     except NoKernel as error:
         return Choice(None, path=tuple(path), cause=no_kernel(spec, "backward", str(error)))
     choice = _search(rows, problem, facts)
-    own = usual = choice.require()  # every bucket ends with a tile that takes anything
-    if tile and tile != (own.bm0, own.bn0):
-        own = _with_tile(rows, problem, facts, tile)
-    own = _with_pads(own, **pad)
-    if own == usual:
+    own = customise(spec, problem, choice.require(), alone)  # every bucket ends with a tile that takes anything
+    if not own.custom:
         return replace(choice, path=tuple(path))
     path.append(f"the spec's own kernel: tile {own.bm0}x{own.bn0}, dpad {own.dpad}, dvpad {own.dvpad}")
-    return Choice(replace(own, custom=True), path=tuple(path))
+    return Choice(own, path=tuple(path))
+
+
+def backward_instances(version: int, table: str, problem: Problem) -> list[BackwardInstance]:
+    """Every generated instance with the problem's type and features, whatever its shape."""
+    if missing_from_backward(problem, version):
+        return []
+    facts = facts_of(problem, compute_units=1)
+    built = [row for row in backward_rows(version, table) if not first_failure(row.needs, facts)]
+    return [instance for instance, _ in _candidates(built, problem, facts)]
+
+
+def customise(spec: Spec, problem: Problem, usual: BackwardInstance, alone: bool) -> BackwardInstance:
+    """The instance with the spec's tile and pad flags."""
+    tile_name, pad_name = (
+        name if alone and f"{name}_backward" not in spec.options else f"{name}_backward" for name in ("tile", "pad")
+    )
+    own, tile = usual, tile_option(spec, tile_name)
+    if tile and tile != (own.bm0, own.bn0):
+        rows = [row for row in backward_rows(own.version, own.table) if row.fields["hdim"] == own.hdim]
+        own = replace(_with_tile(rows, problem, facts_of(problem, targets.compute_units(spec)), tile), dbias=own.dbias)
+    own = _with_pads(own, **_pad_option(spec, pad_name, problem))
+    return replace(own, custom=own != usual)
 
 
 def missing_from_backward(problem: Problem, version: int) -> str | None:

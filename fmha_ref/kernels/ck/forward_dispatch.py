@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from fmha_ref.kernels.choice import Choice
 from fmha_ref.kernels.ck import targets
-from fmha_ref.kernels.ck.conditions import Facts, facts_of
+from fmha_ref.kernels.ck.conditions import Facts, facts_of, first_failure
 from fmha_ref.kernels.ck.instances import ForwardInstance, VLayout, bias_kind
 from fmha_ref.kernels.ck.search import Failure, Stage, first_match, no_kernel, row_failure, rows_with_tile, tile_option
 from fmha_ref.kernels.ck.tile_tables import Row, forward_pipelines, forward_rows
@@ -15,7 +15,7 @@ from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.errors import BadInput, NoKernel
 from fmha_ref.problem.problem import Problem
 
-__all__ = ["FORWARD_OPTIONS", "choose_forward"]
+__all__ = ["FORWARD_OPTIONS", "choose_forward", "forward_instances"]
 
 FORWARD_OPTIONS = ("version", "pipeline", "targets", "compute_units", "instances", "tile", "pad")
 
@@ -67,6 +67,13 @@ def choose_forward(
     return replace(choice, path=tuple(path), cause=cause)
 
 
+def forward_instances(version: int, table: str, problem: Problem, lse: bool) -> list[ForwardInstance]:
+    """Every generated instance with the problem's type and features, whatever its shape; receipt 1's too."""
+    call = _Call(problem, facts_of(problem, compute_units=1) | {"lse": lse, "asked": True}, None)
+    built = [row for row in forward_rows(version, table, problem.dtype) if not first_failure(row.needs, call.facts)]
+    return [call.instance(row, pad) for row in built for pad in row.pads if pad.startswith("tt") or not problem.varlen]
+
+
 def _bucket(spec: Spec, call: "_Call", pipeline: str | None, path: list[str]) -> list[Row]:
     """The rows for the first pair of head dims that holds the problem's."""
     problem, version = call.problem, targets.version_of(spec)
@@ -110,7 +117,7 @@ class _Call:
         for row in rows:
             failure = self._layout_failure(row) or row_failure(row, self.facts)
             for pad in row.pads:
-                instance = self._instance(row, pad)
+                instance = self.instance(row, pad)
                 if failure or not test_pads:
                     yield instance, failure
                 elif instance.group and not pad.startswith("tt"):
@@ -124,7 +131,7 @@ class _Call:
             return None
         return Stage.FEATURES, f"V must be {_LAYOUTS[row.fields['v_layout']]}, and is {_LAYOUTS[self.v_layout]}"
 
-    def _instance(self, row: Row, pad: str) -> ForwardInstance:
+    def instance(self, row: Row, pad: str) -> ForwardInstance:
         traits: dict[str, Any] = {
             name: bool(self.facts[name]) for name in ("group", "mask", "lse", "dropout", "softcap", "skip", "sink")
         }
