@@ -18,7 +18,15 @@ from typing import Literal
 from fmha_ref.gpu.store import digest, stored
 from fmha_ref.problem.errors import BadInput, FmhaError, Unavailable, missing_extra
 
-__all__ = ["CompileError", "compile_for_host", "compile_hip", "compile_kernel", "compiler_identity", "link_shared"]
+__all__ = [
+    "CompileError",
+    "compile_for_host",
+    "compile_hip",
+    "compile_kernel",
+    "compiler_identity",
+    "host_support",
+    "link_shared",
+]
 
 HEADER = Path(__file__).with_name("include") / "fmha_hip.h"
 _HIP_HEADERS = ("runtime", "runtime_api", "version", "fp16", "bf16", "bfloat16")  # HEADER stands in for each
@@ -73,6 +81,11 @@ def compiler_identity() -> str:
     return f"ziglang {importlib.metadata.version('ziglang')} {platform.machine()} {digest(HEADER.read_bytes())}"
 
 
+def host_support() -> Path:
+    """The folder of headers that every compile reads. A precompiled header is bound to its path."""
+    return stored("compiler", digest(str(_executable()), compiler_identity()), _write_support)
+
+
 def _checked(arch: str) -> str:
     if not re.fullmatch("gfx[0-9a-f]{3,4}", arch):
         raise BadInput(f"{arch} is not an AMD GPU target such as gfx942")
@@ -97,13 +110,14 @@ def _zig(*arguments: str | Path) -> None:
 
 
 def _hip_options() -> list[str]:
-    support = stored("compiler", digest(str(_executable()), compiler_identity()), _write_support)
+    support = host_support()
     bare = ["-x", "hip", "-nogpulib", "-nogpuinc", "-nostdinc", "-w", f"-B{support}", f"-I{support}"]
-    return [*bare, *json.loads((support / "libc++.json").read_text()), "-include", str(HEADER)]
+    return [*bare, *json.loads((support / "libc++.json").read_text()), "-include", str(support / HEADER.name)]
 
 
 def _write_support(folder: Path) -> None:
-    """Empty HIP headers, a linker where clang's HIP driver looks for one, and the options for zig's own libc++."""
+    """HIP's headers, a linker where clang's HIP driver looks for one, and the options for zig's own libc++."""
+    (folder / HEADER.name).write_bytes(HEADER.read_bytes())
     (folder / "hip").mkdir()
     for name in _HIP_HEADERS:
         (folder / "hip" / f"hip_{name}.h").touch()

@@ -136,12 +136,15 @@ using hipStream_t = struct ihipStream_t*;
 using hipEvent_t = struct ihipEvent_t*;
 struct hipDeviceProp_t {
     char gcnArchName[256];
-    int major, minor, multiProcessorCount;
+    int major, minor, multiProcessorCount, warpSize;
+    size_t sharedMemPerBlock;
 };
 const char* hipGetErrorString(hipError_t);
+hipError_t hipGetDevice(int*);
+hipError_t hipGetDeviceProperties(hipDeviceProp_t*, int);
+hipError_t hipLaunchHostFunc(hipStream_t, void (*)(void*), void*);
 hipError_t hipEventCreate(...), hipEventDestroy(...), hipEventElapsedTime(...), hipEventRecord(...),
-    hipEventSynchronize(...), hipGetDevice(...), hipGetDeviceProperties(...), hipGetLastError(), hipLaunchHostFunc(...),
-    hipMemcpy(...), hipMemcpyAsync(...), hipMemset(...), hipMemsetAsync(...), hipPeekAtLastError(),
-    hipStreamIsCapturing(...), hipStreamSynchronize(...);
+    hipEventSynchronize(...), hipGetLastError(), hipMemcpy(...), hipMemcpyAsync(...), hipMemset(...),
+    hipMemsetAsync(...), hipPeekAtLastError(), hipStreamIsCapturing(...), hipStreamSynchronize(...);
 extern "C" hipError_t __hipPushCallConfiguration(dim3, dim3, size_t = 0, hipStream_t = nullptr);
 extern "C" hipError_t hipLaunchKernel(const void*, dim3, dim3, void**, size_t, hipStream_t);

@@ -1,0 +1,1 @@
+"""CK Tile kernels: generated, built and given their arguments by CK's own code."""
