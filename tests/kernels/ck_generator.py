@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 sys.path.insert(0, "")
 
-from codegen.ops import fmha_bwd, fmha_fwd
+from codegen.ops import fmha_bwd, fmha_fwd, fmha_fwd_splitkv
 
 # It only asserts that no instance hides another, in quadratic time.
 fmha_fwd.check_duplicates_and_paddings = fmha_bwd.check_duplicates_and_paddings = lambda *_: None
@@ -69,6 +69,12 @@ def backward(target, calls):
     return {"names": [kernel.name for kernel in stages[1]], "picks": picks}
 
 
+def split(target, calls):
+    kernels = fmha_fwd_splitkv.get_fwd_splitkv_blobs([target], "", 0, "simplified", [-1])
+    kernels += fmha_fwd_splitkv.get_fwd_splitkv_combine_blobs([target], "", 0, [-1])
+    return [kernel.name for kernel in kernels]
+
+
 if __name__ == "__main__":
     request = json.load(sys.stdin)
-    json.dump({"forward": forward(**request), "backward": backward(**request)}, sys.stdout)
+    json.dump({each.__name__: each(**request) for each in (forward, backward, split)}, sys.stdout)

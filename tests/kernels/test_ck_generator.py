@@ -129,3 +129,12 @@ def test_the_same_backward_is_picked(generated):
             assert (i and [i.dot_do_o_name, i.name, i.convert_dq_name or ""]) == expected, p
             compared += i is not None
     assert compared > 200
+
+
+def test_every_split_kv_choice_exists(generated):
+    spec, _, upstream = generated
+    calls = [(p, lse) for p, lse in CALLS if p.dtype != "fp8"]
+    chosen = [choose_forward(spec.with_options(splits=3), p, lse=lse).instance for p, lse in calls]
+    names = {name for i in chosen if i for name in (i.name, i.combine_name)}
+    assert len(names) > 100
+    assert names <= set(upstream["split"])

@@ -12,12 +12,13 @@ from fmha_ref.kernels.ck.instances import ForwardInstance, VLayout, bias_kind
 from fmha_ref.kernels.ck.search import Failure, Stage, first_match, no_kernel, row_failure, rows_with_tile, tile_option
 from fmha_ref.kernels.ck.tile_tables import Row, forward_pipelines, forward_rows
 from fmha_ref.kernels.spec import Spec
-from fmha_ref.problem.errors import BadInput, NoKernel
+from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.problem.problem import Problem
 
 __all__ = ["FORWARD_OPTIONS", "choose_forward", "forward_instances"]
 
-FORWARD_OPTIONS = ("version", "pipeline", "targets", "compute_units", "instances", "tile", "pad")
+FORWARD_OPTIONS = ("version", "pipeline", "targets", "compute_units", "instances", "tile", "pad", "splits")
+MAX_SPLITS = 128
 
 # Pad variants that a revision had in place of today's. rocm-libraries #6526 was reverted for the hole this leaves.
 _INSTANCE_LISTS: dict[str, dict[tuple[str, str], str]] = {"shipped": {}, "pr6526": {("qr_async", "tftt"): "ffff"}}
@@ -82,7 +83,10 @@ def _bucket(spec: Spec, call: "_Call", pipeline: str | None, path: list[str]) ->
         raise BadInput(f"instances={revision} is a revision of version=2026")
     table = targets.dispatch_table(spec, "forward")
     path.append(f"CK {version}, table {table}")
-    if not (rows := list(forward_rows(version, table, problem.dtype))):
+    if splits := spec.integer("splits", 0, 0, MAX_SPLITS):
+        rows = _split_rows(version, table, call, splits)
+        path.append(f"fmha_fwd_splitkv with {splits} splits, then its combine kernel")
+    elif not (rows := list(forward_rows(version, table, problem.dtype))):
         homes = [arch for arch in targets.ARCHS if forward_rows(2026, str(targets.table_of(arch)), problem.dtype)]
         raise NoKernel(f"CK {version} has no {problem.dtype} tiles for it; CK 2026 has them for {', '.join(homes)}")
     if version == 2025 and call.facts["sink"]:
@@ -102,6 +106,13 @@ def _bucket(spec: Spec, call: "_Call", pipeline: str | None, path: list[str]) ->
         for row in rows
         if pipeline in (None, row.fields["pipeline"])
     ]
+
+
+def _split_rows(version: int, table: str, call: "_Call", splits: int) -> list[Row]:
+    rows = forward_rows(version, table, call.problem.dtype, split=True)
+    if not rows or call.facts["sink"]:
+        raise NotModelled("splits: the split-KV forward is modelled for fp16 and bf16, without sinks, not on gfx1250")
+    return [row._replace(fields=row.fields | {"splits": splits}) for row in rows]
 
 
 @dataclass(frozen=True)
@@ -152,7 +163,7 @@ def _pad_failure(instance: ForwardInstance, problem: Problem) -> str | None:
     tests = (_PAD_TESTS_2025 if i.version == 2025 else _PAD_TESTS).get(i.pipeline, PadTests())
     if not i.group:
         rows, keys = problem.max_seqlen_q, problem.max_seqlen_k
-        whole_key_tiles = keys > 0 and keys % i.bn0 == 0
+        whole_key_tiles = (keys > 0 or i.splits > 0) and keys % i.bn0 == 0
         if tests.rows and not i.spad and rows % i.bm0:
             return f"seqlen_q {rows} is not a multiple of {i.bm0}"
         if tests.keys and not i.skpad and not whole_key_tiles:

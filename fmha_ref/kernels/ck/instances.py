@@ -51,6 +51,7 @@ class ForwardInstance:
     softcap: bool
     skip: bool  # leaves out sequences of at most min_seqlen_q rows
     sink: bool
+    splits: int = 0  # if any: a split-KV kernel, which a combine kernel follows
     custom: bool = False  # the spec's tile or pad flags, which the dispatcher would not pick
 
     @property
@@ -65,7 +66,7 @@ class ForwardInstance:
     def name(self) -> str:
         warps = f"r{self.warps}x1x1"
         words = [
-            f"fmha_fwd_d{self.hdim_q}",
+            f"fmha_fwd{'_splitkv' * bool(self.splits)}_d{self.hdim_q}",
             "fp8bf16" if self.dtype == "fp8" else self.dtype,  # bf16 output, the form that AITER builds
             _mode(self.group),
             f"b{_by(self.bm0, self.bn0, self.bk0, self.bn1, self.bk1, self.bk0max)}",
@@ -75,10 +76,10 @@ class ForwardInstance:
             _flag("logits", self.softcap),
             _bias(self.bias),
             "mc" if self.causal_only else _flag("mask", self.mask),
-            _flag("lse", self.lse),
-            _flag("dropout", self.dropout),
-            _flag("skip", self.skip),
         ]
+        if self.splits:
+            return "_".join([*words, "lse_nsquant_npagedkv"]) + "_nsink" * (self.version > 2025)
+        words += [_flag("lse", self.lse), _flag("dropout", self.dropout), _flag("skip", self.skip)]
         trload = _flag("trload", "trload" in self.pipeline)
         if self.version == 2025:
             return "_".join([*words, _flag("squant", self.dtype == "fp8"), trload])
@@ -87,6 +88,13 @@ class ForwardInstance:
             wide = self.dtype != "fp8"
             words += [_flag("kvlp", wide and self.hdim_q < 256), _flag("plk", wide)]
         return "_".join([*words, _flag("sink", self.sink)])
+
+    @property
+    def combine_name(self) -> str | None:
+        if not self.splits:
+            return None
+        ending = f"{_pads(s=self.spad, dv=self.dvpad)}_{_flag('lse', self.lse)}_nsquant"
+        return f"fmha_fwd_splitkv_combine_d{self.hdim_q}_{self.dtype}_{_mode(self.group)}_b32_unused_{ending}"
 
 
 @dataclass(frozen=True, kw_only=True)

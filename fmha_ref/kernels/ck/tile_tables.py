@@ -41,9 +41,9 @@ def forward_pipelines() -> tuple[str, ...]:
 
 
 @functools.cache
-def forward_rows(version: int, table: str, dtype: str) -> tuple[Row, ...]:
+def forward_rows(version: int, table: str, dtype: str, split: bool = False) -> tuple[Row, ...]:
     rows = []
-    for tile in _select("forward_tiles", versions=version, tables=table, dtypes=dtype):
+    for tile in _select("split_tiles" if split else "forward_tiles", versions=version, tables=table, dtypes=dtype):
         fields = {
             **_named("version table dtype", (version, table, dtype)),
             **_named("hdim_q hdim_v", _sizes(tile["hdims"])),
