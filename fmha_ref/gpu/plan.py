@@ -32,6 +32,10 @@ class Launch:
     def info(self) -> KernelInfo:
         return self.code.kernel(self.kernel)
 
+    @property
+    def image(self) -> bytes:
+        return self.code.image
+
     def arguments(self, bases: Bases) -> bytes:
         """The explicit kernel arguments, for allocations at these addresses."""
         packed, declared = self.pack(bases), self.info.explicit_bytes

@@ -1,0 +1,112 @@
+"""A Memory's allocations on a device, between guard regions."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from fmha_ref.atomics.memory import Memory, Tensor
+from fmha_ref.atomics.report import Finding, merge_ranges
+from fmha_ref.atomics.space import WORD
+from fmha_ref.gpu.device.device import Device
+from fmha_ref.problem.tensors import round_up
+
+__all__ = ["Arena", "byte_ranges"]
+
+# Adding +0.0 turns -0.0 into +0.0, and a flush clears the subnormal. To a stray load, both are as good as zero.
+GUARD_WORDS = np.array([0x8000_0000, 0x8000_0001, 0x8000_0000, 0x8000_0000], np.uint32)
+_LEAST_GUARD, _MOST_GUARD = 2**20, 2**26
+_TALLEST_TILE = 256  # a guard holds this many rows of any tensor that it protects
+_ALIGNMENT = 256  # of the runtimes' allocations; a base keeps its remainder
+
+
+@dataclass(frozen=True)
+class _Guard:
+    address: int
+    pattern: np.ndarray  # words
+    neighbour: str  # the allocation that it precedes or follows
+
+
+class Arena:
+    """Allocations that the user placed close together keep their distance, so that a stray access lands alike."""
+
+    def __init__(self, device: Device, memory: Memory) -> None:
+        self.device, self.memory = device, memory
+        self.bases: dict[str, int] = {}
+        self._guards: list[_Guard] = []
+        for cluster in _clusters(memory):
+            self._place(cluster)
+
+    def arm(self) -> None:
+        for guard in self._guards:
+            self.device.write(guard.address, guard.pattern)
+
+    def breaches(self, stage: str) -> Iterator[Finding]:
+        """What has changed in the guards since they were armed. A disturbed guard is armed again."""
+        for guard in self._guards:
+            words = self.device.read(guard.address, guard.pattern.nbytes).view(np.uint32)
+            if len(changed := np.flatnonzero(words != guard.pattern)):
+                self.device.write(guard.address, guard.pattern)
+                offsets = guard.address - self.bases[guard.neighbour] + WORD * changed
+                yield Finding(
+                    kind="out_of_bounds_write",
+                    tensor=guard.neighbour,
+                    stage=stage,
+                    count=len(changed),
+                    ranges=byte_ranges(offsets, WORD, bridge=WORD),
+                    lands_in=f"the guard region {'before' if offsets[0] < 0 else 'after'} {guard.neighbour}",
+                    value=f"0x{words[changed[0]]:08x}, over the guard's 0x{guard.pattern[changed[0]]:08x}",
+                    fix="The count is of changed words. The emulator backend names the instruction and every access.",
+                )
+
+    def nearest(self, address: int) -> tuple[str, int]:
+        """The allocation that an address is closest to, and its offset from that base."""
+
+        def distance(name: str) -> int:
+            return max(self.bases[name] - address, address - self.bases[name] - self.memory[name].allocation.size)
+
+        name = min(self.bases, key=distance)
+        return name, address - self.bases[name]
+
+    def _place(self, cluster: list[Tensor]) -> None:
+        guard = max(map(_guard_bytes, cluster))
+        first = cluster[0].allocation.base
+        low = first - first % _ALIGNMENT - guard
+        high = round_up(max(tensor.allocation.end for tensor in cluster), WORD) + guard
+        shift = self.device.allocate(high - low) - low
+        reached, neighbour = low, cluster[0].name
+        for tensor in cluster:
+            self.bases[tensor.name] = tensor.allocation.base + shift
+            self._add_guard(reached + shift, tensor.allocation.base - reached, neighbour)
+            reached, neighbour = max(reached, round_up(tensor.allocation.end, WORD)), tensor.name
+        self._add_guard(reached + shift, high - reached, neighbour)
+
+    def _add_guard(self, address: int, size: int, neighbour: str) -> None:
+        """A fill that the user asked for replaces the pattern, so that stray loads see it."""
+        fill = self.memory.space.fill
+        words = np.full(WORD, fill, np.uint8).view(np.uint32) if fill else GUARD_WORDS
+        if size > 0:
+            self._guards.append(_Guard(address, np.resize(words, size // WORD), neighbour))
+
+
+def byte_ranges(offsets: np.ndarray, size: int, bridge: int = 0) -> tuple[tuple[int, int], ...]:
+    """Ascending offsets of items of `size` bytes, as ranges. Gaps of up to `bridge` bytes are closed."""
+    breaks = np.flatnonzero(np.diff(offsets) > size + bridge)
+    lows, highs = offsets[np.r_[0, breaks + 1]], offsets[np.r_[breaks, -1]] + size
+    return merge_ranges(zip(lows.tolist(), highs.tolist(), strict=True))
+
+
+def _guard_bytes(tensor: Tensor) -> int:
+    tile = _TALLEST_TILE * tensor.layout.stride("row") * tensor.itemsize
+    return round_up(min(max(tile, _LEAST_GUARD), _MOST_GUARD), _ALIGNMENT)
+
+
+def _clusters(memory: Memory) -> list[list[Tensor]]:
+    clusters: list[list[Tensor]] = []
+    reached = None
+    for tensor in sorted(memory.tensors.values(), key=lambda t: (t.allocation.base, t.allocation.size)):
+        if reached is None or tensor.allocation.base - reached > _LEAST_GUARD:
+            clusters.append([])
+        clusters[-1].append(tensor)
+        reached = max(reached or 0, tensor.allocation.end)
+    return clusters

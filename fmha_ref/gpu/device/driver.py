@@ -1,0 +1,121 @@
+"""The ctypes binding. A GPU fault aborts the process that holds the runtime, so only the worker uses this."""
+
+import ctypes
+import importlib.util
+import os
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+from fmha_ref.gpu.device import apis
+from fmha_ref.gpu.device.apis import Api
+from fmha_ref.problem.errors import Unavailable
+
+__all__ = ["Driver", "DriverError"]
+
+_ARGUMENT_ROOM = 4096  # HIP copies as many bytes as the metadata declares, which can be more than are passed
+
+
+class DriverError(Unavailable):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Driver:
+    """The first visible device of one runtime."""
+
+    def __init__(self, api: Api) -> None:
+        self._api, self._library = api, _load_library(api)
+        self._modules: dict[bytes, c_void_p] = {}
+        try:
+            self._call("init", 0)
+            if not self._output(c_int, "device_count"):
+                raise DriverError("it counts 0 devices", apis.NO_DEVICE)
+        except DriverError as error:
+            raise Unavailable(f"the {api.title} ({self._library._name}) finds no usable GPU: {error}") from error
+        self._device = self._output(c_int, "device", 0)
+        if self._symbol("retain_context"):
+            self._call("set_context", self._output(c_void_p, "retain_context", self._device))
+
+    def describe(self) -> dict[str, Any]:
+        name = ctypes.create_string_buffer(256)
+        self._call("device_name", name, len(name), self._device)
+        found = {
+            key: self._output(c_int, "attribute", code, self._device) for key, code in self._api.attributes.items()
+        }
+        arch = self._arch_name() if self._symbol("properties") else f"sm{found['major']}{found['minor']}"
+        return {"name": name.value.decode(errors="replace"), "arch": arch, "compute_units": found["compute_units"]}
+
+    def allocate(self, size: int) -> int:
+        return self._output(c_void_p, "allocate", size)
+
+    def free(self, address: int) -> None:
+        self._call("free", address)
+
+    def write(self, address: int, data: bytes) -> None:
+        self._call("write", address, data, len(data))
+
+    def read(self, address: int, size: int) -> bytes:
+        buffer = ctypes.create_string_buffer(size)
+        self._call("read", buffer, address, size)
+        return buffer.raw
+
+    def launch(self, image: bytes, kernel: str, grid: list[int], block: list[int], arguments: bytes) -> None:
+        """Run one kernel to its end."""
+        if image not in self._modules:  # the key also keeps the image alive, as a lazy loader needs
+            self._modules[image] = c_void_p(self._output(c_void_p, "load_module", image))
+        function = self._output(c_void_p, "function", self._modules[image], kernel.encode())
+        buffer, size = ctypes.create_string_buffer(arguments, len(arguments) + _ARGUMENT_ROOM), c_size_t(len(arguments))
+        pairs = (apis.BUFFER_POINTER, ctypes.addressof(buffer), apis.BUFFER_SIZE, ctypes.addressof(size))
+        self._call("launch", function, *grid, *block, 0, None, None, (c_void_p * 5)(*pairs, self._api.end_of_extra))
+        self._call("synchronize")
+
+    def _arch_name(self) -> str:
+        properties = ctypes.create_string_buffer(apis.PROPERTIES_BYTES)
+        self._call("properties", properties, self._device)
+        return properties.raw[apis.ARCH_NAME_OFFSET :].partition(b"\0")[0].decode().partition(":")[0]
+
+    def _symbol(self, role: str) -> str | None:
+        return getattr(apis.CALLS[role], self._api.name)
+
+    def _function(self, role: str) -> Any:
+        if (function := getattr(self._library, self._symbol(role) or "", None)) is None:
+            raise Unavailable(f"{self._library._name} has no {self._symbol(role)}; it is too old (HIP needs ROCm 6)")
+        function.argtypes, function.restype = apis.CALLS[role].parameters, c_int
+        return function
+
+    def _call(self, role: str, *arguments: object) -> None:
+        if status := self._function(role)(*arguments):
+            name = c_char_p()
+            self._function("error_name")(status, byref(name))
+            raise DriverError(
+                f"{self._symbol(role)} returned {(name.value or b'an error').decode()} ({status})", status
+            )
+
+    def _output(self, kind: type[c_int] | type[c_void_p], role: str, *arguments: object) -> int:
+        """Make a call whose first parameter receives the result."""
+        result = kind()
+        self._call(role, byref(result), *arguments)
+        return result.value or 0
+
+
+def _load_library(api: Api) -> ctypes.CDLL:
+    chosen = os.environ.get(api.library_variable)
+    reasons = []
+    for candidate in [chosen] if chosen else _candidates(api):
+        try:
+            return ctypes.CDLL(candidate)
+        except OSError as error:
+            reasons.append(str(error))
+    raise Unavailable(f"no {api.title} was found ({reasons[0]}). If there is one, set {api.library_variable} to it")
+
+
+def _candidates(api: Api) -> list[str]:
+    """The loader's own search, then ROCm's folder, then the copies inside Python packages."""
+    folders = [Path(os.environ.get("ROCM_PATH", "/opt/rocm"))]
+    for package in ("_rocm_sdk_core", "torch"):
+        if (spec := importlib.util.find_spec(package)) and spec.origin:
+            folders.append(Path(spec.origin).parent)
+    files = [folder / "lib" / name for folder in folders for name in api.libraries]
+    return [*api.libraries, *(str(file) for file in files if file.exists())]
