@@ -39,6 +39,7 @@ class Case:
     evidence: str | None = None  # what produced the outputs: hardware, emulated or model
     provenance: Mapping[str, str] = field(default_factory=dict)  # kept as it is
     notes: tuple[str, ...] = ()  # what was assumed or inferred on the way in, for the user to read
+    digits: Mapping[str, int] = field(default_factory=dict)  # significant decimal digits of float32 read from text
 
     def __post_init__(self) -> None:
         if self.pass_ not in get_args(Pass):

@@ -1,0 +1,1 @@
+"""Case files, and dumps as people make them. Knows formats, and no kernel."""

@@ -1,0 +1,51 @@
+"""Zip archives (`torch.save`, `.npz`), without trusting the sizes that they claim."""
+
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from fmha_ref.problem.errors import BadInput
+
+# Real tensors shrink 3-fold at best (bf16 widened to float32); the allowance covers small constant ones.
+MAX_RATIO = 20
+ALLOWANCE = 2**27
+_CHUNK = 2**24
+
+
+@contextmanager
+def open_archive(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members, size = archive.infolist(), path.stat().st_size
+            if (claimed := sum(member.file_size for member in members)) > MAX_RATIO * size + ALLOWANCE:
+                raise BadInput(
+                    f"its {size} bytes claim to unpack to {claimed}; the limit is {MAX_RATIO}-fold. "
+                    "If it is a real dump, save it without compression"
+                )
+            if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
+                raise BadInput("it is compressed in a way that neither torch nor numpy writes")
+            yield archive
+    except BadInput:
+        raise
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OverflowError) as error:
+        raise BadInput(f"it is truncated or damaged ({str(error)[:200] or 'it ends early'})") from error
+
+
+def read_member(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    """A member's bytes, read in chunks so that a large one is in memory only once."""
+    try:
+        member = archive.getinfo(name)
+    except KeyError:
+        raise BadInput(f"it is damaged: its member {name[:80]!r} is missing") from None
+    if member.CRC == 0:  # torch.serialization.set_crc32_options(False)
+        member.CRC = None  # type: ignore[assignment]
+    data, filled = np.empty(member.file_size, np.uint8), 0
+    with archive.open(member) as stream:
+        while chunk := stream.read(_CHUNK):
+            data[filled : filled + len(chunk)] = np.frombuffer(chunk, np.uint8)
+            filled += len(chunk)
+    return data[:filled]

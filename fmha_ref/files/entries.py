@@ -1,0 +1,108 @@
+"""Reads a file of any known format into named entries. A file's first bytes count for more than its suffix."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fmha_ref.files import numpy_file
+from fmha_ref.files.archive import open_archive
+from fmha_ref.files.case_file import case_from, is_case
+from fmha_ref.files.plain_files import MAX_META_BYTES, read_bin, read_numbers, read_text
+from fmha_ref.files.reading import reading
+from fmha_ref.files.safetensors_file import read_safetensors
+from fmha_ref.files.stored import Entries
+from fmha_ref.files.torch_file import pickle_member, read_torch
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.errors import BadInput
+
+MAX_ENTRIES = 10_000
+MAX_DEPTH = 12
+
+CONTAINERS = (".safetensors", ".pt", ".pth", ".npz", ".json")  # may hold many entries
+BINARY, TEXT = (".bin", ".raw", ".dat"), (".txt", ".csv")
+SUFFIXES = (*CONTAINERS, ".npy", *BINARY, *TEXT)
+
+
+def read_entries(path: Path) -> Case | Entries:
+    """A lone value takes its file's name. What lies inside dicts and tuples is named by its path: `inputs.q`."""
+    with reading(path):
+        content = _read(path)
+        if isinstance(content, Case):
+            return content
+        entries: Entries = {}
+        for count, (name, value) in enumerate(_walk(content, () if isinstance(content, dict) else (path.stem,))):
+            if count > MAX_ENTRIES:
+                raise BadInput(f"it has over {MAX_ENTRIES} entries; save the tensors of one attention call")
+            if name is not None:
+                entries[name] = value
+        return entries
+
+
+def _read(path: Path) -> Any:
+    suffix = path.suffix.lower()
+    with path.open("rb") as stream:
+        lead = stream.read(64)
+    if lead.startswith(b"version https://git-lfs"):
+        raise BadInput("it is a Git LFS pointer, not the data: run git lfs pull")
+    if lead.startswith(b"PK\3\4"):
+        with open_archive(path) as archive:
+            if member := pickle_member(archive):
+                return read_torch(archive, member)
+        return numpy_file.read_npz(path)
+    if lead.startswith(numpy_file.MAGIC):
+        return numpy_file.parse_npy(np.fromfile(path, np.uint8))
+    if suffix == ".safetensors" or lead[4:10] == b'\0\0\0\0{"':
+        tensors, metadata = read_safetensors(path)
+        if is_case(metadata):
+            return case_from(tensors, metadata)
+        return {key: value for key, value in metadata.items() if key != "format"} | tensors
+    if suffix in BINARY:
+        return read_bin(path)
+    if suffix in TEXT:
+        return read_numbers(path)
+    if suffix == ".json":
+        return _read_json(path)
+    if lead.startswith(b"\x80"):
+        raise BadInput(
+            "it is a bare pickle, or torch's format from before 1.6. Nothing was run. Use torch.save's defaults"
+        )
+    if suffix in SUFFIXES:
+        raise BadInput(f"it is damaged, or no {suffix} file")
+    raise BadInput(f"its format is unknown. These are read: {', '.join(SUFFIXES)}")
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path, MAX_META_BYTES * 16))
+    except BadInput:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"it is not JSON: {error}") from error
+
+
+def _walk(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str | None, Any]]:
+    """Containers yield a nameless item too, so that the caller's limit ends a walk through shared or empty ones."""
+    if len(path) > MAX_DEPTH:
+        raise BadInput(f"its entries are nested over {MAX_DEPTH} deep")
+    if isinstance(value, list | tuple) and (numbers := _numbers(value)) is not None:
+        yield ".".join(path), numbers
+    elif isinstance(value, dict | list | tuple):
+        yield None, None
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _walk(item, (*path, str(key)[:200]))
+    else:
+        yield ".".join(path), value
+
+
+def _numbers(items: list[Any] | tuple[Any, ...]) -> list[Any] | None:
+    """A window or a list of lengths, whose items may be tensors without axes."""
+    numbers = []
+    for item in items:
+        number = item.item() if isinstance(item, np.ndarray) and item.ndim == 0 else item
+        if not isinstance(number, int | float):
+            return None
+        numbers.append(number)
+    return numbers

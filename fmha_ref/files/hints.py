@@ -1,0 +1,92 @@
+"""What the user says about a dump, beyond what it holds."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.problem import Pass, default_window
+
+__all__ = ["DTYPES", "LAYOUTS", "Hints"]
+
+LAYOUTS = ("bshd", "bhsd", "sbhd")
+DTYPES = ("bf16", "fp16", "fp8", "e4m3fn", "e4m3fnuz", "mxfp8", "mxfp4")
+_OPTIONS = ("mask", "window", "softmax_scale", "deterministic", "softcap", "sink_tokens", "min_seqlen_q")
+_OPTIONS_OF_DROPOUT = ("dropout_p", "dropout_seed", "dropout_offset")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hints:
+    """None, or nothing, leaves a choice to the file and to inference."""
+
+    pass_: Pass | None = None  # --pass
+    layout: str | None = None  # --layout
+    dtype: str | None = None  # --dtype
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # --shape: as stored, in the layout's order
+    names: Mapping[str, str] = field(default_factory=dict)  # --map: from our name to the file's
+    options: Mapping[str, Any] = field(default_factory=dict)  # Problem's, by its names; they override the file's
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "options", {name: value for name, value in self.options.items() if value is not None})
+        choices = {
+            "pass": (self.pass_, get_args(Pass)),
+            "layout": (self.layout, LAYOUTS),
+            "dtype": (self.dtype, DTYPES),
+        }
+        for flag, (value, allowed) in choices.items():
+            if value is not None and value not in allowed:
+                raise BadInput(f"--{flag} is {value!r}; use one of {', '.join(allowed)}")
+        if unknown := sorted(set(self.options) - {*_OPTIONS, *_OPTIONS_OF_DROPOUT}):
+            raise BadInput(f"{', '.join(unknown)}: not an option of a problem")
+
+    @classmethod
+    def parse(
+        cls,
+        *,
+        pass_: Any = None,
+        layout: str | None = None,
+        dtype: str | None = None,
+        shapes: Iterable[str] | None = None,
+        names: Iterable[str] | None = None,
+        **options: Any,
+    ) -> "Hints":
+        """From the command line's words: `shapes=["q=1x2x3x4"]`, `names=["q=query", "k=a,v=b"]`, `window="64,0"`."""
+        if isinstance(window := options.get("window"), str):
+            if not (sides := re.fullmatch(r"\s*(-?[0-9]{1,10})\s*,\s*(-?[0-9]{1,10})\s*", window)):
+                raise BadInput(f"--window is {window!r}; give left,right, where -1 is unbounded")
+            options["window"] = int(sides[1]), int(sides[2])
+        return cls(
+            pass_=pass_,
+            layout=layout and layout.lower(),
+            dtype=dtype and dtype.lower(),
+            shapes={name: _shape(name, text) for name, text in _pairs(shapes, "--shape NAME=1x2x3x4")},
+            names=dict(_pairs(names, "--map q=NAME")),
+            options=options,
+        )
+
+    def override(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """A file's options under the user's. A new mask realigns a stored window, and `none` removes it."""
+        options = {**stored, **self.options}
+        if "window" in self.options and "mask" not in self.options and stored.get("mask", "none") == "none":
+            options["mask"] = "none" if tuple(options["window"]) == (-1, -1) else "bottom_right"
+        if "window" not in self.options and "none" in (options.get("mask"), stored.get("mask")):
+            options["window"] = None
+        options["window"] = default_window(options.get("mask", "none"), options.get("window"))
+        return options
+
+
+def _pairs(texts: Iterable[str] | None, form: str) -> Iterable[tuple[str, str]]:
+    for text in texts or ():
+        for part in re.split(r",(?=\s*\w+=)", text):
+            name, _, value = (word.strip() for word in part.partition("="))
+            if not name or not value:
+                raise BadInput(f"{part!r} is not of the form {form}")
+            yield name, value
+
+
+def _shape(name: str, text: str) -> tuple[int, ...]:
+    extents = re.split(r"\s*[x,]\s*", text.lower().strip("[]() "))
+    if not all(re.fullmatch("[0-9]{1,10}", extent) for extent in extents):
+        raise BadInput(f"the shape of {name} is {text!r}; write --shape {name}=1x2x3x4")
+    return tuple(map(int, extents))

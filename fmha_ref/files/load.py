@@ -1,0 +1,103 @@
+"""The one way in: a case file, or a dump in any number of files or folders (docs/files.md)."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from fmha_ref.files import names
+from fmha_ref.files.dump import case_of_dump, with_outputs
+from fmha_ref.files.dump_types import type_of_word
+from fmha_ref.files.entries import CONTAINERS, MAX_ENTRIES, SUFFIXES, TEXT, read_entries
+from fmha_ref.files.hints import Hints
+from fmha_ref.files.stored import Entries
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.errors import BadInput
+
+__all__ = ["Hints", "load_case"]
+
+_NO_HINTS = Hints()
+
+
+def load_case(paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], hints: Hints = _NO_HINTS) -> Case:
+    """Nothing in a file is ever run. `Case.notes` says what was inferred, assumed or not used."""
+    notes: list[str] = []
+    files = _files([paths] if isinstance(paths, str | os.PathLike) else paths, notes)
+    contents = {path: read_entries(path) for path in files}
+    cases = {path: content for path, content in contents.items() if isinstance(content, Case)}
+    entries = _merge({path: content for path, content in contents.items() if not isinstance(content, Case)})
+    if len(cases) > 1:
+        first, second, *_ = cases
+        raise BadInput(f"{first} and {second} are each a whole case: give one at a time")
+    if not cases:
+        return case_of_dump(entries, hints, notes)
+    (case,) = cases.values()
+    if entries:
+        return with_outputs(_overridden(case, hints), entries, hints, notes)
+    if hints.shapes or hints.layout not in (None, "bshd"):
+        raise BadInput("a case file states its own shapes and layout: leave out --shape and --layout")
+    return _overridden(_mapped(case, hints), hints)
+
+
+def _files(paths: Iterable[str | os.PathLike[str]], notes: list[str]) -> list[Path]:
+    files: list[Path] = []
+    for path in map(Path, paths):
+        files += _in_folder(path, notes) if os.path.isdir(path) else [path]  # noqa: PTH112 - it never raises
+    if not files:
+        raise BadInput(f"there is no dump to read. These files are read: {', '.join(SUFFIXES)}")
+    # A .meta is read with its .bin, also where a shell's * names both.
+    return list(dict.fromkeys(path.with_suffix(".bin") if path.suffix == ".meta" else path for path in files))
+
+
+def _in_folder(folder: Path, notes: list[str]) -> list[Path]:
+    try:
+        listed = sorted(path for path in folder.iterdir() if not path.name.startswith(".") and path.suffix != ".meta")
+    except OSError as error:
+        raise BadInput(f"{folder}: cannot read it: {error.strerror}") from error
+    if len(listed) > MAX_ENTRIES:
+        raise BadInput(f"{folder} has over {MAX_ENTRIES} files; name those of one attention call")
+    files = [path for path in listed if _is_data(path)]
+    if others := [path.name for path in listed if path not in files]:
+        notes.append(f"not read: {', '.join(others[:24])}{' and more' * (len(others) > 24)}")
+    return files
+
+
+def _is_data(path: Path) -> bool:
+    """A log or a README beside the tensors is none, and nor is an empty file that no tensor is named like."""
+    suffix = path.suffix.lower()
+    if suffix not in SUFFIXES or not path.is_file():
+        return False
+    if suffix in CONTAINERS or names.is_known(path.stem):
+        return True
+    try:
+        return path.stat().st_size > 0 and (suffix not in TEXT or bool(read_entries(path)))
+    except BadInput:
+        return False
+
+
+def _merge(contents: dict[Path, Entries]) -> Entries:
+    """A name that several files use is told apart by the file: `ours.o` and `reference.o`."""
+    owners: dict[str, list[Path]] = {}
+    for path, entries in contents.items():
+        for name in entries:
+            owners.setdefault(name, []).append(path)
+    merged: Entries = {}
+    for name, paths in owners.items():
+        labels = ([path.stem for path in paths], [path.name for path in paths], [str(path) for path in paths])
+        distinct = next(label for label in labels if len(set(label)) == len(paths))
+        for label, path in zip(distinct, paths, strict=True):
+            merged[name if len(paths) == 1 else f"{label.replace('.', '_')}.{name}"] = contents[path][name]
+    return merged
+
+
+def _mapped(case: Case, hints: Hints) -> Case:
+    if missing := [theirs for theirs in hints.names.values() if theirs not in case.tensors]:
+        raise BadInput(f"--map names {missing[0]!r}, but the case file has only {', '.join(case.tensors)}")
+    return replace(case, tensors=case.tensors | {ours: case.tensors[theirs] for ours, theirs in hints.names.items()})
+
+
+def _overridden(case: Case, hints: Hints) -> Case:
+    if hints.dtype not in (None, case.problem.dtype) and type_of_word(hints.dtype) is not case.tensors["q"].dtype:
+        raise BadInput(f"--dtype is {hints.dtype}, but the case file holds {case.problem.dtype}")
+    options = hints.override({"mask": case.problem.mask, "window": case.problem.window})
+    return replace(case, problem=replace(case.problem, **options), pass_=hints.pass_ or case.pass_)

@@ -1,0 +1,85 @@
+"""`.npy` and `.npz` files, and the numpy values inside pickles.
+
+`np.load` is not used: it rejects the `<f1` that ml_dtypes writes, and reads `scale=None` only by running a pickle.
+"""
+
+import ast
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from fmha_ref.files.archive import open_archive, read_member
+from fmha_ref.files.safe_pickle import Builder, Unfinished, read_pickle
+from fmha_ref.files.stored import Entries, check_shape, describe, from_bytes
+from fmha_ref.problem.errors import BadInput
+
+MAGIC = b"\x93NUMPY"
+_MAX_HEADER = 10_000  # numpy's own limit
+
+
+def read_npz(path: Path) -> Entries:
+    with open_archive(path) as archive:
+        if strangers := [name for name in archive.namelist() if not name.endswith(".npy")]:
+            raise BadInput(f"it is a zip archive of {describe(strangers)}, not from torch.save or np.savez: unpack it")
+        return {name.removesuffix(".npy"): parse_npy(read_member(archive, name)) for name in archive.namelist()}
+
+
+def parse_npy(data: np.ndarray) -> Any:
+    """An array, or the Python value that an object array holds."""
+    start = len(MAGIC) + 2
+    lead = data[: start + 4].tobytes()
+    if not lead.startswith(MAGIC) or len(lead) < start + 4:
+        raise BadInput("it is truncated, or no .npy file")
+    width = 2 if lead[len(MAGIC)] == 1 else 4
+    length = int.from_bytes(lead[start : start + width], "little")
+    body = data[start + width + length :]
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            header = ast.literal_eval(data[start + width :][: min(length, _MAX_HEADER)].tobytes().decode())
+        code, fortran_order, shape = header["descr"], header["fortran_order"], header["shape"]
+    except (ValueError, SyntaxError, TypeError, LookupError, RecursionError) as error:
+        raise BadInput("its .npy header is truncated or damaged") from error
+    if code == "|O":
+        return read_pickle(body.tobytes(), NUMPY_GLOBALS)
+    return _array(body, _dtype(code), shape, fortran_order)
+
+
+def _dtype(code: Any) -> np.dtype:
+    if code in ("<f1", "|f1"):
+        return np.dtype(ml_dtypes.float8_e5m2)
+    if not isinstance(code, str) or not re.fullmatch(r"[<>|=]?(b1|[iu][1248]|f[248]|V[12]|[US][1-9][0-9]{0,3})", code):
+        raise BadInput(f"it holds an array of type {describe(code)}, which no attention kernel takes")
+    return np.dtype(code)
+
+
+def _array(data: np.ndarray, dtype: np.dtype, shape: Any, fortran_order: bool) -> np.ndarray:
+    check_shape(shape)
+    array = from_bytes(data, dtype, shape[::-1]).T if fortran_order else from_bytes(data, dtype, shape)
+    if dtype.kind == "U" and data.view(f"{dtype.byteorder}u4").max(initial=0) > 0x10FFFF:
+        raise BadInput("it holds a damaged string")
+    return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
+
+
+def _pickled_dtype(code: Any, *_: Any) -> Unfinished:
+    return Unfinished(lambda state: object if code == "O8" else _dtype(state[1] + code))
+
+
+def _pickled_array(state: Any) -> Any:
+    _, shape, dtype, fortran_order, data = state
+    if dtype is object:
+        return data[0] if shape == () else data
+    return _array(np.frombuffer(data, np.uint8).copy(), dtype, shape, fortran_order)
+
+
+NUMPY_GLOBALS: dict[str, Any] = {
+    "_codecs.encode": Builder(lambda text, _: str.encode(text, "latin1")),  # how protocol 2 writes bytes
+    "numpy.dtype": Builder(_pickled_dtype),
+    "numpy.ndarray": "ndarray",
+}
+for _module in ("numpy.core.multiarray", "numpy._core.multiarray"):
+    NUMPY_GLOBALS[f"{_module}._reconstruct"] = Builder(lambda *_: Unfinished(_pickled_array))
+    NUMPY_GLOBALS[f"{_module}.scalar"] = Builder(lambda dtype, data: _pickled_array((1, (), dtype, False, data)))

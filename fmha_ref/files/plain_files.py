@@ -1,0 +1,66 @@
+"""Files that hold values and little else: raw `.bin`, AITER's `.bin` with `.meta`, and text such as CK's `savetxt`."""
+
+import codecs
+import re
+from pathlib import Path
+
+import numpy as np
+
+from fmha_ref.files.stored import FLOAT4, TYPE_OF_TORCH, RawBytes, TextValues, describe, from_bytes, unpack_float4
+from fmha_ref.problem.errors import BadInput
+
+MAX_META_BYTES = 2**16
+STREAM_DIGITS = 6  # what a C++ stream and %g print
+
+_NUMBER = re.compile(r"[-+]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]+)?|inf(?:inity)?|nan)")
+
+
+def read_text(path: Path, limit: int | None = None) -> str:
+    """UTF-8, or the UTF-16 that PowerShell's `>` writes, with any line ends."""
+    if limit is not None and path.stat().st_size > limit:
+        raise BadInput(f"{path.name} has {path.stat().st_size} bytes; the limit for such a file is {limit}")
+    data = path.read_bytes()
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    return data.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_bin(path: Path) -> np.ndarray | RawBytes:
+    """With a `.meta` beside it, a whole tensor. Upstream evaluates that file as Python; here it is parsed."""
+    data, meta = np.fromfile(path, np.uint8), path.with_suffix(".meta")
+    if not meta.is_file():
+        return RawBytes(data)
+    text = re.sub(r"#.*|\s", "", read_text(meta, MAX_META_BYTES))
+    match = re.fullmatch(r"(?:torch\.Size\(\[|[\[(])((?:[0-9]{1,18},)*[0-9]{0,18})[\])]+(?:torch\.)?(\w+)", text)
+    if not match or match[2] not in TYPE_OF_TORCH:
+        raise BadInput(
+            f"{meta.name} holds {describe(text)}; write two lines like torch.Size([1, 8, 2, 16]) and torch.bfloat16"
+        )
+    shape, dtype = tuple(int(n) for n in match[1].split(",") if n), TYPE_OF_TORCH[match[2]]
+    if dtype == FLOAT4:  # torch counts pairs
+        return unpack_float4(from_bytes(data, np.dtype(np.uint8), shape))
+    return from_bytes(data, dtype, shape)
+
+
+def read_numbers(path: Path) -> TextValues:
+    """Numbers in storage order, parted by line ends, spaces, commas or semicolons. `#` starts a comment."""
+    text = re.sub(r"#.*", "", read_text(path)).lower()
+    if "." not in text and len(re.findall(r"(?m)^\s*[-+]?[0-9]+,[0-9]+(?:e[-+]?[0-9]+)?\s*$", text[:4096])) > 1:
+        text = text.replace(",", ".")  # a stream with a locale that writes decimal commas
+    text = re.sub(r"nan\(\w*\)", "nan", text).replace(",", " ").replace(";", " ")  # MSVC prints -nan(ind)
+    words = text.split()
+    distinct = set(words)  # 16-bit tensors have few
+    if strangers := {word for word in distinct if not _NUMBER.fullmatch(word)}:
+        lines = enumerate(text.split("\n"), 1)
+        line, word = next((number, word) for number, line in lines for word in line.split() if word in strangers)
+        raise BadInput(f"line {line} has {describe(word)}, which is not a number. Give one decimal value a line")
+    return TextValues(np.fromiter(map(float, words), np.float64, len(words)), _digits(distinct))
+
+
+def _digits(words: set[str]) -> int:
+    """`%g` drops trailing zeros, so its longest value shows its precision. `%f` is as poor as its smallest value."""
+    mantissas = [word.partition("e")[0].lstrip("+-") for word in words if "n" not in word]
+    significant = [len(mantissa.replace(".", "").lstrip("0")) for mantissa in mantissas]
+    decimals = {len(mantissa.partition(".")[2]) for mantissa in mantissas}
+    if len(decimals) == 1 and decimals != {0} and any(mantissa.endswith("0") for mantissa in mantissas):
+        return max(1, min(significant, key=lambda count: count or np.inf))
+    return max([STREAM_DIGITS, *significant])
