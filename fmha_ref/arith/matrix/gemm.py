@@ -1,0 +1,159 @@
+"""Bit-exact GEMMs: pack each operand once, then multiply as often as needed, from any thread."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from math import lcm
+
+import numpy as np
+
+from fmha_ref.arith.formats import Format
+from fmha_ref.arith.matrix import driver
+from fmha_ref.arith.matrix.block import SCALE_BLOCK
+from fmha_ref.arith.matrix.cores import MatrixCore
+from fmha_ref.arith.matrix.isa import LANES
+from fmha_ref.arith.matrix.packing import ROWS, pack_left, pack_right
+from fmha_ref.problem.errors import BadInput, NotModelled
+
+__all__ = ["Gemm", "Left", "Right", "tile"]
+
+_FLOAT32 = np.dtype(np.float32)
+_NO_SCALES = np.empty((0, 0), np.uint8)
+_UNIT_SCALE = 127
+
+
+def tile(rows: int, cols: int) -> np.ndarray:
+    """An uninitialised float32 array that starts on a cache line."""
+    spare = np.empty(rows * cols + 16, _FLOAT32)
+    return np.ndarray((rows, cols), _FLOAT32, spare, -spare.__array_interface__["data"][0] & 63)
+
+
+@dataclass(slots=True, eq=False)
+class _Packed:
+    shape: tuple[int, int]
+    words: np.ndarray
+    summaries: np.ndarray
+    scales: np.ndarray
+
+
+class Left(_Packed):
+    """a[M, K], packed. It serves every Gemm with the same core, format and order."""
+
+
+class Right(_Packed):
+    """b[K, N], packed. It serves every Gemm with the same core, format and order."""
+
+
+@lru_cache(maxsize=256)
+def _summed_order(order: tuple[int, ...], step: int, depth: int) -> np.ndarray:
+    period = len(order) or 1
+    ks = np.arange(depth + -depth % lcm(period, step)).reshape(-1, period)
+    return np.ascontiguousarray(ks[:, order] if order else ks).reshape(-1)
+
+
+def _stored(x: np.ndarray) -> tuple[np.ndarray, bool]:
+    """A C-contiguous array that holds x, and whether it holds it transposed."""
+    if x.dtype != _FLOAT32 or x.ndim != 2:
+        raise BadInput(f"a GEMM operand must be a float32 matrix, not {x.dtype} of shape {x.shape}")
+    flags = x.flags
+    if flags.writeable and flags.aligned and (flags.c_contiguous or flags.f_contiguous):
+        return (x, False) if flags.c_contiguous else (x.T, True)
+    return np.array(x, order="C"), False
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """c += a @ b as a chain of one core's steps. Operands are float32 arrays that hold values of their format.
+
+    `order` lists the logical k in the order in which they are summed, within one period; () is ascending. K is padded
+    with +0 to whole periods and steps. `saturate` is CDNA3's and CDNA4's MODE.FP16_OVFL.
+    """
+
+    core: MatrixCore
+    format: Format
+    order: tuple[int, ...] = ()
+    right_format: Format | None = None
+    saturate: bool = False
+
+    def __post_init__(self) -> None:
+        for operand in self._formats:
+            if operand.name not in self.core.formats:
+                raise NotModelled(
+                    f"the {self.core.name} matrix core takes {', '.join(self.core.formats)}, not {operand.name}"
+                )
+        if sorted(self.order) != list(range(len(self.order))):
+            raise BadInput(f"the order of k must be a permutation of 0 to {len(self.order) - 1}, not {self.order}")
+
+    @cached_property
+    def _formats(self) -> tuple[Format, Format]:
+        return self.format, self.right_format or self.format
+
+    @cached_property
+    def step(self) -> int:
+        """Products summed between two roundings to float32."""
+        sub_byte = all(operand.bits < 8 for operand in self._formats)
+        return self.core.sub_byte_step if sub_byte and self.core.sub_byte_step else self.core.step
+
+    @cached_property
+    def _min_exponents(self) -> np.ndarray:
+        return np.array([operand.min_exponent for operand in self._formats], np.int64)
+
+    @property
+    def _kernel(self) -> Callable[..., None]:
+        return driver.kernel(self.core.name, self.step)
+
+    def left(self, a: np.ndarray, scales: np.ndarray | None = None) -> Left:
+        """Pack a[M, K], with e8m0 bytes [M, K / 32] in summed order."""
+        stored, transposed = _stored(a)
+        ks = _summed_order(self.order, self.step, a.shape[1])
+        words, summaries = pack_left(stored, transposed, ks, self.format.min_exponent)
+        blocks, padded = -(-a.shape[1] // SCALE_BLOCK), -(-len(ks) // SCALE_BLOCK)
+        return Left(a.shape, words, summaries, self._scales(scales, (len(a), blocks), (len(words) * ROWS, padded)))
+
+    def right(self, b: np.ndarray, scales: np.ndarray | None = None) -> Right:
+        """Pack b[K, N], with e8m0 bytes [K / 32, N] in summed order."""
+        stored, transposed = _stored(b)
+        ks = _summed_order(self.order, self.step, len(b))
+        words, summaries = pack_right(stored, transposed, ks, self._formats[1].min_exponent)
+        blocks, padded = -(-len(b) // SCALE_BLOCK), -(-len(ks) // SCALE_BLOCK)
+        return Right(
+            b.shape, words, summaries, self._scales(scales, (blocks, b.shape[1]), (padded, len(words) * LANES))
+        )
+
+    def _scales(self, scales: np.ndarray | None, shape: tuple[int, int], padded: tuple[int, int]) -> np.ndarray:
+        if not self.core.scaled:
+            if scales is not None:
+                raise NotModelled(f"the {self.core.name} matrix core takes no block scales")
+            return _NO_SCALES
+        packed = np.full(padded, _UNIT_SCALE, np.uint8)
+        if scales is not None:
+            if scales.dtype != np.uint8 or scales.shape != shape:
+                raise BadInput(f"scales must be uint8 of shape {shape}, not {scales.dtype} of shape {scales.shape}")
+            packed[: shape[0], : shape[1]] = scales
+        return packed
+
+    def multiply(self, left: Left, right: Right, out: np.ndarray | None = None, *, fast: bool = True) -> np.ndarray:
+        """a @ b, from an accumulator of +0."""
+        c = tile(left.shape[0], right.shape[1]) if out is None else out
+        self._run(c, left, right, driver.FROM_ZERO, fast)
+        return c
+
+    def accumulate(self, c: np.ndarray, left: Left, right: Right, *, fast: bool = True) -> None:
+        """Continue the chain in c, in place. `fast=False` runs the core's definition alone."""
+        self._run(c, left, right, 0, fast)
+
+    def _run(self, c: np.ndarray, left: Left, right: Right, mode: int, fast: bool) -> None:
+        (rows, depth), (right_depth, columns) = left.shape, right.shape
+        if depth != right_depth or c.shape != (rows, columns) or c.dtype != _FLOAT32:
+            raise BadInput(f"cannot add {left.shape} @ {right.shape} to {c.dtype} of shape {c.shape}")
+        whole = c
+        if rows % ROWS or columns % LANES or not c.flags.carray:
+            whole = np.zeros((rows + -rows % ROWS, columns + -columns % LANES), _FLOAT32)
+            whole[:rows, :columns] = c
+        mode |= (0 if fast else driver.DEFINITION_ONLY) | (driver.SATURATE if self.saturate else 0)
+        self._kernel(
+            left.words, left.summaries, left.scales, right.words, right.summaries, right.scales, whole,
+            self._min_exponents, mode,
+        )  # fmt: skip
+        if whole is not c:
+            c[...] = whole[:rows, :columns]

@@ -1,0 +1,246 @@
+"""Explicit LLVM vectors for jitted code.
+
+A `traced` function is ordinary Python that runs once, while its caller is compiled. Its arguments are `Vec` and
+`Array` objects whose operators emit instructions, so a Python loop unrolls and a Python `if` chooses code. Loops and
+branches at run time are `fold` and `when`. Unlike numba's scalars, lanes never widen: int32 + int32 wraps.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numpy.typing import DTypeLike
+
+
+def llvm_type(dtype: DTypeLike, lanes: int) -> Any:
+    lane = np.dtype(dtype)
+    if lane.kind == "f":
+        element = ir.FloatType() if lane.itemsize == 4 else ir.DoubleType()
+    else:
+        element = ir.IntType(1 if lane.kind == "b" else 8 * lane.itemsize)
+    return ir.VectorType(element, lanes) if lanes > 1 else element
+
+
+def _operator(signed: str, unsigned: str = "", floating: str = "", swap: bool = False) -> Callable[[Vec, Any], Vec]:
+    def apply(self: Vec, other: Any) -> Vec:
+        x, y = _alike(self, other)[:: -1 if swap else 1]
+        name = {"f": floating, "i": signed}.get(x.dtype.kind, unsigned or signed)
+        return x.holding(getattr(x.builder, name)(x.value, y.value))
+
+    return apply
+
+
+def _comparison(symbol: str) -> Callable[[Vec, Any], Vec]:
+    def apply(self: Vec, other: Any) -> Vec:
+        x, y = _alike(self, other)
+        on_floats = "fcmp_unordered" if symbol == "!=" else "fcmp_ordered"
+        name = {"f": on_floats, "i": "icmp_signed"}.get(x.dtype.kind, "icmp_unsigned")
+        return x.holding(getattr(x.builder, name)(symbol, x.value, y.value), bool)
+
+    return apply
+
+
+class Vec:
+    """Lanes of one type. A scalar has one lane, and is broadcast where it meets a vector."""
+
+    def __init__(self, builder: Any, value: Any, dtype: DTypeLike) -> None:
+        self.builder, self.value, self.dtype = builder, value, np.dtype(dtype)
+        self.lanes: int = getattr(value.type, "count", 1)
+
+    __add__ = __radd__ = _operator("add", floating="fadd")
+    __mul__ = __rmul__ = _operator("mul", floating="fmul")
+    __sub__ = _operator("sub", floating="fsub")
+    __rsub__ = _operator("sub", floating="fsub", swap=True)
+    __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shl"), _operator("ashr", "lshr")  # the count must be below the lane's width
+    __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
+    __eq__: Any = _comparison("==")
+    __ne__: Any = _comparison("!=")
+
+    def __bool__(self) -> bool:
+        raise TypeError("a traced value is not known until run time: use `where` or `when`")
+
+    def __invert__(self) -> Vec:
+        return self ^ -1
+
+    def __neg__(self) -> Vec:
+        return self.holding(self.builder.fneg(self.value)) if self.dtype.kind == "f" else 0 - self
+
+    def __abs__(self) -> Vec:
+        return self.generic("fabs") if self.dtype.kind == "f" else where(self < 0, -self, self)
+
+    def holding(self, value: Any, dtype: DTypeLike | None = None) -> Vec:
+        return Vec(self.builder, value, self.dtype if dtype is None else dtype)
+
+    def constant(self, number: float, dtype: DTypeLike | None = None, lanes: int = 0) -> Vec:
+        """`number` in every lane. The type and the lane count default to this vector's."""
+        lane = self.dtype if dtype is None else np.dtype(dtype)
+        scalar = llvm_type(lane, 1)(float(number) if lane.kind == "f" else int(number))
+        return self.holding(scalar, lane).broadcast(lanes or self.lanes)
+
+    def broadcast(self, lanes: int) -> Vec:
+        if self.lanes == lanes:
+            return self
+        assert self.lanes == 1
+        vector = llvm_type(self.dtype, lanes)
+        if isinstance(self.value, ir.Constant):
+            return self.holding(vector([self.value] * lanes))
+        first = self.holding(self.builder.insert_element(vector(None), self.value, cgutils.int32_t(0)))
+        return first.shuffle(first, [0] * lanes)
+
+    def shuffle(self, other: Vec, picks: Sequence[int]) -> Vec:
+        """Lanes picked from this vector followed by `other`."""
+        mask = llvm_type(np.int32, len(picks))(list(picks))
+        return self.holding(self.builder.shuffle_vector(self.value, other.value, mask))
+
+    def view(self, dtype: DTypeLike) -> Vec:
+        """The same bits as lanes of another type."""
+        lanes = self.lanes * self.dtype.itemsize // np.dtype(dtype).itemsize
+        return self.holding(self.builder.bitcast(self.value, llvm_type(dtype, lanes)), dtype)
+
+    def to(self, dtype: DTypeLike) -> Vec:
+        """Float to integer truncates, and must fit. Every other inexact conversion rounds to nearest even."""
+        old, new = self.dtype, np.dtype(dtype)
+        wider = new.itemsize > old.itemsize or old.kind == "b"
+        if old.kind == "f":
+            name = "fptosi" if new.kind != "f" else "fpext" if wider else "fptrunc"
+        elif new.kind == "f":
+            name = "sitofp" if old.kind == "i" else "uitofp"
+        else:
+            name = "trunc" if not wider else "sext" if old.kind == "i" else "zext"
+        return self.holding(getattr(self.builder, name)(self.value, llvm_type(new, self.lanes)), new)
+
+    def call(self, symbol: str, *others: Vec, dtype: DTypeLike | None = None, lanes: int = 0) -> Vec:
+        """An LLVM intrinsic by its full name, with this vector as its first argument."""
+        arguments = [x.value for x in (self, *others)]
+        result = llvm_type(self.dtype if dtype is None else dtype, lanes or self.lanes)
+        signature = ir.FunctionType(result, [x.type for x in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, symbol)
+        return self.holding(self.builder.call(function, arguments), dtype)
+
+    def generic(self, name: str, *others: Any, lanes: int = 0) -> Vec:
+        """A target-independent LLVM intrinsic whose arguments are all of one type."""
+        x, *rest = _alike(self, *others)
+        suffix = (f"v{x.lanes}" if x.lanes > 1 else "") + llvm_type(x.dtype, 1).intrinsic_name
+        return x.call(f"llvm.{name}.{suffix}", *rest, lanes=lanes)
+
+    def any(self) -> Vec:
+        return self.generic("vector.reduce.or", lanes=1)
+
+    def largest(self) -> Vec:
+        return self.generic("vector.reduce.smax" if self.dtype.kind == "i" else "vector.reduce.umax", lanes=1)
+
+
+def _alike(*values: Any) -> list[Vec]:
+    traced = [x for x in values if isinstance(x, Vec)]
+    assert len({x.dtype for x in traced}) == 1, "mixed lane types"
+    lanes = max(x.lanes for x in traced)
+    return [x.broadcast(lanes) if isinstance(x, Vec) else traced[0].constant(x, lanes=lanes) for x in values]
+
+
+def where(mask: Vec, x: Any, y: Any) -> Vec:
+    x, y = _alike(x, y)
+    lanes = max(mask.lanes, x.lanes)
+    return x.holding(x.builder.select(mask.value, x.broadcast(lanes).value, y.broadcast(lanes).value))
+
+
+def maximum(first: Vec, *others: Any) -> Vec:
+    """Of integers."""
+    for other in others:
+        first = first.generic("smax" if first.dtype.kind == "i" else "umax", other)
+    return first
+
+
+def minimum(first: Vec, *others: Any) -> Vec:
+    """Of integers."""
+    for other in others:
+        first = first.generic("smin" if first.dtype.kind == "i" else "umin", other)
+    return first
+
+
+def total(terms: Sequence[Vec]) -> Vec:
+    """The sum, as a balanced tree."""
+    half = len(terms) // 2
+    return total(terms[:half]) + total(terms[half:]) if half else terms[0]
+
+
+class Array:
+    """A C-contiguous array, addressed by flat element offsets. Nothing checks bounds."""
+
+    def __init__(self, builder: Any, pointer: Any, dtype: DTypeLike, shape: Sequence[Vec] = ()) -> None:
+        self.builder, self.pointer, self.dtype, self.shape = builder, pointer, np.dtype(dtype), shape
+
+    def __add__(self, offset: Vec | int) -> Array:
+        index = offset.to(np.int64).value if isinstance(offset, Vec) else cgutils.intp_t(offset)
+        return Array(self.builder, self.builder.gep(self.pointer, [index], inbounds=True), self.dtype)
+
+    def __getitem__(self, offset: Vec | int) -> Vec:
+        return self.load(offset, 1)
+
+    def load(self, offset: Vec | int, lanes: int) -> Vec:
+        pointer = self.builder.bitcast((self + offset).pointer, llvm_type(self.dtype, lanes).as_pointer())
+        return Vec(self.builder, self.builder.load(pointer, align=1), self.dtype)
+
+    def store(self, offset: Vec | int, x: Vec) -> None:
+        self.builder.store(x.value, self.builder.bitcast((self + offset).pointer, x.value.type.as_pointer()), align=1)
+
+
+def when(condition: Vec) -> AbstractContextManager[Any]:
+    return condition.builder.if_then(condition.value)
+
+
+def fold(
+    start: Vec | int, stop: Vec, step: int, body: Callable[..., Sequence[Vec] | None], state: Sequence[Vec] = ()
+) -> list[Vec]:
+    """At run time: `for i in range(start, stop, step): state = body(i, *state)`."""
+    builder = stop.builder
+    initial = [_alike(start, stop)[0], *state]
+    before = builder.block
+    head, inside, after = (builder.append_basic_block(name) for name in ("head", "inside", "after"))
+    builder.branch(head)
+    builder.position_at_end(head)
+    carried = [x.holding(builder.phi(x.value.type)) for x in initial]
+    builder.cbranch((carried[0] < stop).value, inside, after)
+    builder.position_at_end(inside)
+    following = [*(body(*carried) or ())]
+    for phi, first, then in zip(carried, initial, [carried[0] + step, *following], strict=True):
+        phi.value.add_incoming(first.value, before)
+        phi.value.add_incoming(then.value, builder.block)
+    builder.branch(head)
+    builder.position_at_end(after)
+    return carried[1:]
+
+
+def traced(function: Callable[..., None]) -> Callable[..., None]:
+    """Make `function` callable from jitted code. A constant string reaches it as itself."""
+
+    def argument(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+        if isinstance(kind, types.StringLiteral):
+            return kind.literal_value
+        if not isinstance(kind, types.Array):
+            return Vec(builder, value, str(types.unliteral(kind)))
+        assert kind.layout == "C"
+        array = context.make_array(kind)(context, builder, value)
+        shape = [Vec(builder, size, np.int64) for size in cgutils.unpack_tuple(builder, array.shape)]
+        return Array(builder, array.data, str(kind.dtype), shape)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        function(*(argument(context, builder, *pair) for pair in zip(signature.args, values, strict=True)))
+        return context.get_dummy_value()
+
+    def typer(_: Any, *kinds: Any) -> Any:
+        return types.void(*kinds), emit
+
+    # numba reads the number of arguments from the signature, whose first is its typing context.
+    names = ["_", *inspect.signature(function).parameters]
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+    vars(typer)["__signature__"] = inspect.Signature(parameters)
+    return intrinsic(prefer_literal=True)(typer)
