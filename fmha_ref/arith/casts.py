@@ -49,21 +49,21 @@ class Overflow(StrEnum):
 
 
 class Rule(NamedTuple):
-    """A cast as integers. Values are float32 bits."""
+    """A cast as integers. Values are float32 bits. Wider fields would halve the lanes of each loop."""
 
-    width: int
-    dropped: int  # float32 fraction bits that the format lacks
-    increment: int  # added before they are cut off
-    to_even: int  # 1 if the last kept bit is added too
-    smallest_normal: int
-    largest: int
-    overflow: int  # what a finite value beyond `largest` becomes, before its sign
-    infinity: int  # what an infinity becomes, before its sign
-    zero_sign: int  # the sign bit, or 0 where the format has no -0
-    nan_kept: int  # the bits of a NaN that survive
-    nan_set: int  # and those that are then set
-    nan_sticky: int  # and that which is set if a dropped bit was
-    nan_code: int
+    width: int32
+    dropped: int32  # float32 fraction bits that the format lacks
+    increment: int32  # added before they are cut off
+    to_even: int32  # 1 if the last kept bit is added too
+    smallest_normal: int32
+    largest: int32
+    overflow: int32  # what a finite value beyond `largest` becomes, before its sign
+    infinity: int32  # what an infinity becomes, before its sign
+    zero_sign: int32  # the sign bit, or 0 where the format has no -0
+    nan_kept: int32  # the bits of a NaN that survive
+    nan_set: int32  # and those that are then set
+    nan_sticky: int32  # and that which is set if a dropped bit was
+    nan_code: int32
 
 
 @dataclass(frozen=True)
@@ -85,18 +85,18 @@ class Cast:
 
     def round(self, x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """The cast values, as float32. `out` may be `x`."""
-        rule = self.rule
-        return apply_in_place(_round_bf16_loop if rule.dropped in (0, 16) else _round_narrow_loop, x, out, rule)
+        loop = _round_bf16_loop if self.format.min_exponent == -126 else _round_narrow_loop
+        return apply_in_place(loop, x, out, self.rule)
 
     def encode(self, x: np.ndarray) -> np.ndarray:
         """The cast values, as a new C-contiguous array of the format's type."""
-        rule = self.rule
-        if rule.width == 32:
+        form = self.format
+        if form.bits == 32:
             return self.round(x)
         x = require_float32(x)
-        codes = np.empty(x.shape, np.uint16 if rule.width == 16 else np.uint8)
-        (_encode_bf16_loop if rule.dropped == 16 else _encode_narrow_loop)(x.ravel(), codes.ravel(), rule)
-        return codes.view(self.format.dtype)
+        codes = np.empty(x.shape, np.uint16 if form.bits == 16 else np.uint8)
+        (_encode_bf16_loop if form.name == "bf16" else _encode_narrow_loop)(x.ravel(), codes.ravel(), self.rule)
+        return codes.view(form.dtype)
 
     @cached_property
     def rule(self) -> Rule:
@@ -107,7 +107,7 @@ class Cast:
         beyond = EXPONENT if form in (FP32, *_WITH_INFINITY) else self._nan_bits()[1] if form.bits < 8 else _QUIET_NAN
         beyond |= SIGN if form in _UNSIGNED_ZERO else 0
         saturates = self.overflow is not Overflow.HARDWARE or self.rounding is Rounding.TRUNCATE
-        return Rule(
+        words = (
             form.bits,
             dropped,
             increments[self.rounding],
@@ -120,6 +120,7 @@ class Cast:
             *self._nan_bits(),
             0x7F if form == E5M2 and self.nan is NanRule.CANONICAL else _NAN_CODES.get(form, 0),
         )
+        return Rule(*np.array(words, np.uint32).view(int32))
 
     def _nan_bits(self) -> tuple[int, int, int]:
         """Rule's nan_kept, nan_set and nan_sticky."""
@@ -152,18 +153,18 @@ def _word(value: float) -> int:
 def _round_fraction(size: int32, rule: Rule) -> int32:
     dropped = int32(rule.dropped & 31)
     odd = int32(size & int32(rule.to_even << dropped)) != 0
-    return int32(int32(size + int32(rule.increment) + int32(odd)) & int32(-1 << dropped))
+    return int32(int32(size + rule.increment + int32(odd)) & int32(-1 << dropped))
 
 
 @inline
 def _finish(word: int32, rounded: int32, rule: Rule) -> float32:
     """Overflow, the sign and NaN."""
     size = int32(word & _MAGNITUDE)
-    beyond = int32(rule.infinity) if size == EXPONENT else int32(rule.overflow)
-    sign = int32(rule.zero_sign) if rounded == 0 else int32(-SIGN)
-    value = int32((beyond if rounded > int32(rule.largest) else rounded) | int32(word & sign))
-    sticky = int32(rule.nan_sticky) if int32(word & 0xFFFF) != 0 else int32(0)
-    nan = int32(word & int32(rule.nan_kept) | int32(rule.nan_set) | sticky)
+    beyond = rule.infinity if size == EXPONENT else rule.overflow
+    sign = rule.zero_sign if rounded == 0 else int32(-SIGN)
+    value = int32((beyond if rounded > rule.largest else rounded) | int32(word & sign))
+    sticky = rule.nan_sticky if int32(word & 0xFFFF) != 0 else int32(0)
+    nan = int32(word & rule.nan_kept | rule.nan_set | sticky)
     return from_bits(nan if size > EXPONENT else value)
 
 
@@ -175,7 +176,8 @@ def _round_bf16(x: float32, rule: Rule) -> float32:
 
 
 @inline
-def _round_narrow(x: float32, rule: Rule) -> float32:
+def round_narrow(x: float32, rule: Rule) -> float32:
+    """`round_scalar` for a format with fewer exponents than float32."""
     word = int32(bits(x))
     size = int32(word & _MAGNITUDE)
     # Beside `shifter`, float32's last place is the format's smallest subnormal, so the sum rounds to a multiple of it.
@@ -183,7 +185,7 @@ def _round_narrow(x: float32, rule: Rule) -> float32:
     nearest = (abs(x) + shifter) - shifter
     step_down = shifter * float32(2.0**-23 if rule.increment == 0 else 0)
     subnormal = int32(bits(nearest - step_down if nearest > abs(x) else nearest))
-    return _finish(word, subnormal if size < int32(rule.smallest_normal) else _round_fraction(size, rule), rule)
+    return _finish(word, subnormal if size < rule.smallest_normal else _round_fraction(size, rule), rule)
 
 
 @inline
@@ -195,8 +197,8 @@ def _code_narrow(value: float32, rule: Rule) -> int32:
     subnormal = int32(bits(abs(value) + from_bits(shifter)) - shifter)
     finite = min(size, int32(rule.largest + (1 << dropped)))  # infinity has the code after the largest
     normal = int32(int32(finite - int32(rule.smallest_normal - (1 << 23))) >> dropped)
-    nan = int32(int32(size >> 13) & int32(0x3FF if rule.width == 16 else 0) | int32(rule.nan_code))
-    code = subnormal if size < int32(rule.smallest_normal) else normal
+    nan = int32(int32(size >> 13) & int32(0x3FF if rule.width == 16 else 0) | rule.nan_code)
+    code = subnormal if size < rule.smallest_normal else normal
     sign = int32(1 << rule.width - 1) if word < 0 else int32(0)
     return int32((nan if size > EXPONENT else code) | sign)
 
@@ -204,7 +206,7 @@ def _code_narrow(value: float32, rule: Rule) -> int32:
 @inline
 def round_scalar(x: float32, rule: Rule) -> float32:
     """`Cast.round` of one value, by `cast.rule`."""
-    return _round_bf16(x, rule) if rule.dropped in (0, 16) else _round_narrow(x, rule)
+    return _round_bf16(x, rule) if rule.dropped in (0, 16) else round_narrow(x, rule)
 
 
 @inline
@@ -212,7 +214,20 @@ def encode_scalar(x: float32, rule: Rule) -> np.uint32:
     """The code of one value, by `cast.rule`."""
     if rule.dropped in (0, 16):
         return np.uint32(bits(_round_bf16(x, rule)) >> rule.dropped)
-    return np.uint32(_code_narrow(_round_narrow(x, rule), rule))
+    return np.uint32(_code_narrow(round_narrow(x, rule), rule))
+
+
+@inline
+def overflows(x: float32, rule: Rule) -> bool:
+    """Whether x rounds to more than the format's largest value."""
+    return (x == x) & (_round_fraction(int32(bits(x) & _MAGNITUDE), rule) > rule.largest)
+
+
+@inline
+def divide_by_scale(x: float32, byte: Any) -> float32:
+    """x / 2^(byte - 127), as `v_cvt_scalef32_*` does before it converts. Byte 255 gives a NaN with the sign of x."""
+    scaled = x * from_bits(max(int32(254 - byte << 23), int32(1 << 22)))  # 2^-127 is subnormal
+    return from_bits(bits(x) | _QUIET_NAN) if int32(byte) == 255 else scaled
 
 
 @inline
@@ -239,7 +254,7 @@ def _round_bf16_loop(x: np.ndarray, rule: Rule) -> None:
 @jit
 def _round_narrow_loop(x: np.ndarray, rule: Rule) -> None:
     for i in range(len(x)):
-        x[i] = _round_narrow(x[i], rule)
+        x[i] = round_narrow(x[i], rule)
 
 
 @jit
@@ -251,7 +266,7 @@ def _encode_bf16_loop(x: np.ndarray, codes: np.ndarray, rule: Rule) -> None:
 @jit
 def _encode_narrow_loop(x: np.ndarray, codes: np.ndarray, rule: Rule) -> None:
     for i in range(len(x)):
-        codes[i] = _code_narrow(_round_narrow(x[i], rule), rule)
+        codes[i] = _code_narrow(round_narrow(x[i], rule), rule)
 
 
 def widen(x: np.ndarray) -> np.ndarray:
@@ -263,7 +278,7 @@ def widen(x: np.ndarray) -> np.ndarray:
         _look_up(x.view(np.uint8).ravel(), code_values(form), out.ravel())
     else:
         # Gathering strided rows is a memcpy each; the loop then has one type, and so one compilation.
-        (_widen_bf16_loop if form is BF16 else _widen_fp16_loop)(x.view(np.uint16).ravel(), out.ravel())
+        (_widen_bf16_loop if form.name == "bf16" else _widen_fp16_loop)(x.view(np.uint16).ravel(), out.ravel())
     return out
 
 

@@ -1,0 +1,184 @@
+"""Attention as it is defined, in float64 and in blocks of rows: what a kernel's result is close to, or not.
+
+Where the definition leaves a choice, it is the kernels':
+
+- Dropout keeps the elements that CK Tile's generator keeps.
+- Under a causal mask, ALiBi adds `slope * key`. That is `-slope * distance` plus a constant in each row, which stays
+  in `lse`.
+- A row with no visible key has o = 0, and lse = -inf or its sink logit.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fmha_ref.arith.float_mode import ieee_mode
+from fmha_ref.arith.philox import dropout_bytes, keep_threshold
+from fmha_ref.mx.quantise import dequantise
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.problem import Problem, Sequence
+from fmha_ref.problem.tensors import Tensors, head_of, logical_shapes, output_names
+
+_BLOCK_ROWS = 256
+_BLOCK_SCORES = 2**21  # 16 MiB; about six such arrays live at once
+
+
+def attention(case: Case, progress: Callable[[int, int], None] | None = None) -> Tensors:
+    """Every output of the case's pass but `dq_acc`, and always `o` and `lse`, from the inputs alone.
+
+    Only what `case.selection.covered` names is meaningful. `progress` is called with the (sequence, head) slices
+    done and their total.
+    """
+    problem, shapes = case.problem, logical_shapes(case.problem)
+    names = output_names(problem, "forward" if case.pass_ == "forward" else "both")
+    outputs = {name: np.zeros(shapes[name]) for name in names if name != "dq_acc"}
+    slices = case.selection.slices(problem)
+    with ieee_mode(), np.errstate(all="ignore"):
+        for done, (sequence, head) in enumerate(slices, 1):
+            _run_slice(case, sequence, head, outputs)
+            if progress:
+                progress(done, len(slices))
+    return outputs
+
+
+@dataclass(frozen=True)
+class _Slice:
+    """The inputs of one query head of one sequence."""
+
+    problem: Problem
+    sequence: Sequence
+    head: int
+    q: np.ndarray
+    k: np.ndarray
+    v: np.ndarray
+    do: np.ndarray | None
+    bias: np.ndarray | None  # in its own type: it is as large as all the scores
+    slope: float
+    sink: float  # -inf for none
+
+
+def _load(case: Case, sequence: Sequence, head: int) -> _Slice:
+    problem, inputs = case.problem, case.inputs
+
+    def part(name: str) -> np.ndarray:
+        return head_of(problem, name, inputs[name], sequence, head)
+
+    def values(name: str) -> np.ndarray:
+        if f"{name}_scale" in inputs:
+            return dequantise(part(name), part(f"{name}_scale"), axis=0 if name == "v" else 1, dtype=np.float64)
+        return part(name).astype(np.float64) * inputs.get(f"{name}_descale", 1.0)
+
+    q, k, v = map(values, "qkv")
+    do, bias = values("do") if "do" in inputs else None, part("bias") if problem.bias else None
+    slope = float(part("alibi_slopes")) if problem.alibi else 0.0
+    sink = float(part("sink")) if problem.sink_logits else -np.inf
+    return _Slice(problem, sequence, head, q, k, v, do, bias, slope, sink)
+
+
+def _run_slice(case: Case, sequence: Sequence, head: int, outputs: Tensors) -> None:
+    problem, inputs = case.problem, _load(case, sequence, head)
+    parts = {name: head_of(problem, name, x, sequence, head) for name, x in outputs.items() if name != "dsink"}
+    if problem.min_seqlen_q and sequence.seqlen_q <= problem.min_seqlen_q:  # the forward leaves it unwritten
+        del parts["o"], parts["lse"]
+    chosen = None if case.selection.rows is None else np.sort(case.selection.rows)
+    step = min(max(_BLOCK_SCORES // max(sequence.seqlen_k, 1), 1), _BLOCK_ROWS)
+    for row0 in range(0, sequence.seqlen_q, step):
+        rows = slice(row0, min(row0 + step, sequence.seqlen_q))
+        keys = _key_range(problem, sequence, rows)
+        # A chosen key's gradient needs every row that sees it.
+        if chosen is not None and not (_holds(rows, chosen) or (inputs.do is not None and _holds(keys, chosen))):
+            continue
+        for name, values in _block(inputs, rows, keys).items():
+            if name in ("dk", "dv"):
+                parts[name][keys] += values
+            elif name == "dbias":
+                parts[name][rows, keys] += values
+            elif name == "dsink":
+                outputs[name][head] += values
+            elif name in parts:
+                parts[name][rows] = values
+
+
+def _holds(span: slice, chosen: np.ndarray) -> bool:
+    return bool(np.searchsorted(chosen, span.start) < np.searchsorted(chosen, span.stop))
+
+
+def _diagonal(problem: Problem, sequence: Sequence) -> int:
+    """The key that lines up with row 0."""
+    return 0 if problem.mask == "top_left" else sequence.seqlen_k - sequence.seqlen_q
+
+
+def _window(problem: Problem, sequence: Sequence) -> tuple[int, int]:
+    """Left and right, with a side that hides nothing as a plain number."""
+    whole = sequence.seqlen_q + sequence.seqlen_k
+    left, right = (whole if side < 0 else min(side, whole) for side in problem.window)
+    return left, right
+
+
+def _key_range(problem: Problem, sequence: Sequence, rows: slice) -> slice:
+    """The keys outside it are hidden from all these rows."""
+    (left, right), diagonal = _window(problem, sequence), _diagonal(problem, sequence)
+    stop = min(max(rows.stop + diagonal + right, 0), sequence.seqlen_k)
+    return slice(0 if problem.sink_tokens else min(max(rows.start + diagonal - left, 0), stop), stop)
+
+
+def _scores(inputs: _Slice, rows: slice, keys: slice) -> tuple[np.ndarray, np.ndarray | None]:
+    """The logits, with -inf where hidden, and the soft cap's derivative."""
+    problem, cap_slope = inputs.problem, None
+    key = np.arange(keys.start, keys.stop)
+    own_key = np.arange(rows.start, rows.stop)[:, None] + _diagonal(problem, inputs.sequence)
+    s = inputs.q[rows] @ inputs.k[keys].T
+    s *= problem.softmax_scale
+    if problem.softcap:
+        tanh = np.tanh(s / problem.softcap)
+        s, cap_slope = problem.softcap * tanh, 1 - tanh * tanh
+    if inputs.bias is not None:
+        s += inputs.bias[rows, keys].astype(np.float64)
+    if problem.alibi:
+        s += inputs.slope * (key if problem.causal else -np.abs(key - own_key))
+    if problem.mask != "none":
+        left, right = _window(problem, inputs.sequence)
+        s[(key > own_key + right) | ((key < own_key - left) & (key >= problem.sink_tokens))] = -np.inf
+    return s, cap_slope
+
+
+def _dropout_factors(inputs: _Slice, rows: slice, keys: slice) -> np.ndarray | None:
+    problem = inputs.problem
+    if not problem.dropout_p:
+        return None
+    index = inputs.sequence.batch * problem.heads + inputs.head
+    tile = (rows.start, rows.stop - rows.start, keys.start, keys.stop - keys.start)
+    drawn = dropout_bytes(problem.dropout_seed, problem.dropout_offset, index, *tile)
+    return np.ascontiguousarray(keep_threshold(problem.dropout_p) >= drawn.T) / (1 - problem.dropout_p)
+
+
+def _block(inputs: _Slice, rows: slice, keys: slice) -> Tensors:
+    """These rows' outputs, and their terms of the sums over rows."""
+    s, cap_slope = _scores(inputs, rows, keys)
+    peak = s.max(axis=1, keepdims=True, initial=inputs.sink)
+    peak[peak == -np.inf] = 0
+    p, p_sink = np.exp(np.subtract(s, peak, out=s), out=s), np.exp(inputs.sink - peak)
+    total = p.sum(axis=1, keepdims=True) + p_sink
+    lse = peak + np.log(total)
+    total[total == 0] = 1
+    p /= total
+    factors = _dropout_factors(inputs, rows, keys)
+    kept = p if factors is None else p * factors
+    o = kept @ inputs.v[keys]
+    outputs = {"o": o, "lse": lse[:, 0]}
+    if inputs.do is None:
+        return outputs
+
+    do, scale = inputs.do[rows], inputs.problem.softmax_scale
+    d = (do * o).sum(axis=1, keepdims=True)
+    dp = do @ inputs.v[keys].T
+    ds = p * ((dp if factors is None else dp * factors) - d)
+    if inputs.bias is not None:
+        outputs["dbias"] = ds
+    if inputs.problem.sink_logits:
+        outputs["dsink"] = -(p_sink / total * d).sum()
+    if cap_slope is not None:
+        ds = ds * cap_slope
+    dq, dk = ds @ inputs.k[keys] * scale, ds.T @ inputs.q[rows] * scale
+    return outputs | {"d": d[:, 0], "dv": kept.T @ do, "dk": dk, "dq": dq}

@@ -1,0 +1,135 @@
+"""How kernels cast the probabilities P to a narrow type before P.V, and what that loses.
+
+A tile is transposed, as the pipelines hold it: float32 [keys, rows]. Each cast returns the bare elements as a new
+float32 array. `rows` limits the counts to the leading rows, which leaves out a tile's padding.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy import float32, int32
+
+from fmha_ref.arith.casts import Cast, NanRule, Rule, divide_by_scale, encode_scalar, overflows, round_narrow
+from fmha_ref.arith.float_mode import ieee_mode
+from fmha_ref.arith.formats import E4M3, Format
+from fmha_ref.arith.jit import jit
+from fmha_ref.arith.scalar import bits, flush, from_bits
+from fmha_ref.mx.quantise import ELEMENT_FORMATS, element_format
+from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.tensors import MX_BLOCK
+
+SCALED_CASTS = {
+    form.name: Cast(form, nan=NanRule.NEGATIVE if form.bits == 8 else None) for form in ELEMENT_FORMATS.values()
+}
+"""gfx950's `v_cvt_scalef32_pk_{fp8,bf8,fp4}_f32` after its division. The 8-bit forms do not saturate."""
+
+_AITER_CAST = Cast(E4M3)
+_AITER_KEYS = 128
+# (x, y): the codes of positions y and y + 1 are packed into the low half of the register that still holds x.
+_AITER_OVERWRITES = ((2, 16), (3, 20), (6, 48), (7, 52), (10, 24), (11, 28), (14, 56), (15, 60))
+
+
+@dataclass(frozen=True)
+class CastCounts:
+    """The values that a cast did more than round. Add them with + or `sum(counts, CastCounts())`."""
+
+    flushed: int = 0  # nonzero, and became zero
+    saturated: int = 0  # rounded to more than the largest element, and became it
+    nan: int = 0  # finite, and became NaN (or infinite, in a type that has infinities)
+
+    def __add__(self, other: "CastCounts") -> "CastCounts":
+        return CastCounts(self.flushed + other.flushed, self.saturated + other.saturated, self.nan + other.nan)
+
+
+def cast_blocks(
+    p: np.ndarray, element: str | Format = "e4m3", rows: int | None = None
+) -> tuple[np.ndarray, np.ndarray, CastCounts]:
+    """CK Tile's `cast_tile_mx` on gfx950: the elements, and a scale byte [keys / 32, rows] for each 32 keys of a row.
+
+    The scale is amax / largest, rounded up to a power of two. The kernel flushes that quotient where it is subnormal;
+    the byte is then 0, which stands for 2^-127 and can be too small, so that an e4m3 element overflows to NaN.
+    """
+    form, p = element_format(element), _tile(p)
+    if len(p) % MX_BLOCK:
+        raise BadInput(f"P has {len(p)} keys; a tile holds whole blocks of {MX_BLOCK}. Pad it with zeros")
+    values, scales = np.empty_like(p), np.empty((len(p) // MX_BLOCK, p.shape[1]), np.uint8)
+    with ieee_mode():
+        _scale_blocks(p, float32(1 / form.largest), values, scales)
+        return values, scales, _round(p, values, SCALED_CASTS[form.name], rows)
+
+
+def cast_unscaled(p: np.ndarray, cast: Cast, rows: int | None = None) -> tuple[np.ndarray, CastCounts]:
+    """P as it stands, by a cast to fp16 or to at most 8 bits."""
+    if cast.format.min_exponent == -126:
+        raise ValueError(f"{cast.format.name} has float32's range, so there is nothing to count: use Cast.round")
+    p = _tile(p)
+    values = p.copy()
+    return values, _round(p, values, cast, rows)
+
+
+def cast_packed_in_place(p: np.ndarray, rows: int | None = None) -> tuple[np.ndarray, CastCounts]:
+    """AITER's gfx1250 MXFP8 forward: e4m3 with scale 1, of a tile of 128 positions.
+
+    The kernel packs into registers that it has yet to read, which replaces the low 16 bits of eight values and so
+    moves some across a tie. Position j holds key j XOR 32 in odd waves: the caller orders the tile.
+    """
+    p = _tile(p)
+    if len(p) != _AITER_KEYS:
+        raise BadInput(f"P has {len(p)} keys; this kernel's tile has {_AITER_KEYS}")
+    values = p.copy()
+    _overwrite_low_halves(values, _AITER_CAST.rule)
+    return values, _round(p, values, _AITER_CAST, rows)
+
+
+def _tile(p: np.ndarray) -> np.ndarray:
+    p = np.asarray(p)
+    if p.ndim != 2 or p.dtype != float32:
+        raise BadInput(f"P is {p.dtype} {list(p.shape)}; a tile is float32 [keys, rows]")
+    return np.ascontiguousarray(p)
+
+
+def _round(p: np.ndarray, values: np.ndarray, cast: Cast, rows: int | None) -> CastCounts:
+    return CastCounts(*_round_and_count(p, values, cast.rule, p.shape[1] if rows is None else rows))
+
+
+@jit
+def _scale_blocks(p: np.ndarray, reciprocal: float32, scaled: np.ndarray, scales: np.ndarray) -> None:
+    rows = p.shape[1]
+    amax, words = np.empty(rows, float32), np.empty(rows, int32)
+    for block in range(len(scales)):
+        amax[:] = 0
+        for j in range(block * MX_BLOCK, (block + 1) * MX_BLOCK):
+            for i in range(rows):
+                amax[i] = abs(p[j, i]) if abs(p[j, i]) > amax[i] else amax[i]  # a NaN is passed over
+        for i in range(rows):
+            words[i] = bits(flush(amax[i] * reciprocal)) + 0x7FFFFF >> 23
+            scales[block, i] = words[i]
+        for j in range(block * MX_BLOCK, (block + 1) * MX_BLOCK):
+            for i in range(rows):
+                scaled[j, i] = divide_by_scale(flush(p[j, i]), words[i])
+
+
+@jit
+def _overwrite_low_halves(p: np.ndarray, rule: Rule) -> None:
+    for x, y in _AITER_OVERWRITES:
+        for i in range(p.shape[1]):
+            pair = encode_scalar(p[y, i], rule) | encode_scalar(p[y + 1, i], rule) << 8
+            p[x, i] = from_bits(bits(p[x, i]) & 0xFFFF0000 | pair)
+
+
+@jit
+def _round_and_count(p: np.ndarray, values: np.ndarray, rule: Rule, rows: int) -> tuple[int, int, int]:
+    """Round `values` in place, and count against `p`, from which they came."""
+    counts = np.zeros((3, p.shape[1]), int32)
+    for j in range(len(p)):
+        for i in range(p.shape[1]):
+            before, scaled = p[j, i], values[j, i]
+            after = values[j, i] = round_narrow(scaled, rule)
+            finite = abs(after) < float32(np.inf)
+            counts[0, i] += (before != 0) & (after == 0)
+            counts[1, i] += finite & overflows(scaled, rule)
+            counts[2, i] += (abs(before) < float32(np.inf)) & (not finite)
+    flushed = saturated = nan = 0
+    for i in range(min(rows, p.shape[1])):
+        flushed, saturated, nan = flushed + counts[0, i], saturated + counts[1, i], nan + counts[2, i]
+    return flushed, saturated, nan

@@ -1,0 +1,238 @@
+"""Problems from a few numbers, and their inputs from a seed.
+
+Golden sets store a seed in place of the inputs, so the values must be the same on every platform and numpy version.
+Each element is a hash (SplitMix64) of the seed, its tensor's name and its index. Only integer operations and
+correctly rounded float32 ones follow: no generator of numpy's, and nothing from libm.
+"""
+
+import hashlib
+import itertools
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import fields
+from typing import Any, Literal, get_args
+
+import ml_dtypes
+import numpy as np
+
+from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.problem import MAX_SLICES, DType, Pass, Problem, default_window
+from fmha_ref.problem.tensors import (
+    ELEMENT_TYPES,
+    MX_BLOCK,
+    SCALE_TYPE,
+    Tensors,
+    input_names,
+    length_tensors,
+    logical_shapes,
+    row_range,
+)
+
+Values = Literal["normal", "uniform", "integers", "peaked", "extreme"]
+"""What q, k, v, do and bias hold, after any scales:
+
+normal    mean 0 and variance 1
+uniform   from -1 to 1
+integers  from -3 to 3, so that scores are exact in any order
+peaked    as normal, with q times 4 and k times 2: a few keys take nearly all of a row's weight
+extreme   finite values over 20 octaves, with zeros of both signs, subnormals and the ends of binades among them
+"""
+Fp8 = Literal["ocp", "fnuz"]
+Lengths = int | Iterable[int]
+
+_CHUNK = 1 << 15  # elements made at a time: the temporaries stay in the cache
+_PEAK_OCTAVES = {"q": 2, "k": 1}
+_SCALE_EXPONENTS = {"mxfp8": range(-6, 3), "mxfp4": range(-1, 1)}  # 3 / 2^e is exact in the element type for each
+_FLOAT32 = np.dtype(np.float32)
+
+
+def make_problem(
+    batch: int | None = None,
+    heads: int = 1,
+    kv_heads: int | None = None,
+    seqlen_q: Lengths = 128,
+    seqlen_k: Lengths | None = None,
+    hdim: int = 64,
+    hdim_v: int | None = None,
+    dtype: DType = "bf16",
+    **options: Any,
+) -> Problem:
+    """A list of lengths gives group mode. What is None follows its counterpart; the scale defaults to 1/sqrt(hdim).
+
+    `options` are Problem's. `bias=True` and `alibi=True` ask for one for each batch entry and head, and `starts_q`
+    and `starts_k` leave gaps.
+    """
+    known = {field.name for field in fields(Problem)} - {"seqlens_q", "seqlens_k", "hdim_q"}
+    if unknown := sorted(options.keys() - known):
+        raise BadInput(f"{', '.join(unknown)}: no such option of a problem. There are {', '.join(sorted(known))}")
+    lengths = {"q": _lengths(seqlen_q)}
+    lengths["k"] = lengths["q"] if seqlen_k is None else _lengths(seqlen_k)
+    lists = [given for given in lengths.values() if isinstance(given, tuple)]
+    batch = batch if batch is not None else len(lists[0]) if lists else 1
+    if not 1 <= batch <= MAX_SLICES:
+        raise BadInput(f"batch is {batch}; it must lie between 1 and {MAX_SLICES}")
+    varlen = bool(lists or options.get("starts_q") or options.get("starts_k"))
+    for side, given in lengths.items():
+        each = options[f"seqlens_{side}"] = given if isinstance(given, tuple) else (given,) * batch
+        if len(each) != batch:
+            raise BadInput(f"seqlen_{side} lists {len(each)} sequences, but the batch has {batch}")
+        if varlen:
+            options[f"starts_{side}"] = tuple(options.get(f"starts_{side}") or (0, *itertools.accumulate(each)))
+    for name, whole in (("bias", (1 if varlen else batch, heads)), ("alibi", (batch,))):
+        options[name] = whole if options.get(name) is True else options.get(name) or None
+    if options.get("softmax_scale") is None:
+        options["softmax_scale"] = 1 / math.sqrt(max(hdim, 1))
+    options["window"] = default_window(options.get("mask", "none"), options.get("window"))
+    kv_heads, hdim_v = heads if kv_heads is None else kv_heads, hdim if hdim_v is None else hdim_v
+    return Problem(dtype=dtype, heads=heads, kv_heads=kv_heads, hdim_q=hdim, hdim_v=hdim_v, **options)
+
+
+def _lengths(given: Any) -> int | tuple[int, ...]:
+    each = tuple(given) if isinstance(given, Iterable) else (given,)
+    if not all(isinstance(length, numbers.Integral) for length in each):
+        raise BadInput(f"a sequence length is a whole number or a list of them, not {given!r}")
+    return tuple(map(int, each)) if isinstance(given, Iterable) else int(given)
+
+
+def generate(problem: Problem, pass_: Pass, seed: int, values: Values = "normal", fp8: Fp8 = "ocp") -> Tensors:
+    """Every input of the pass but `o` and `lse`, and group mode's lengths. A tensor is the same in every pass.
+
+    `fp8` is the element type of an fp8 problem: gfx90a and gfx942 have FNUZ, and later GPUs OCP.
+    """
+    for what, given, kind in (("values", values, Values), ("fp8", fp8, Fp8), ("pass", pass_, Pass)):
+        if given not in get_args(kind):
+            raise BadInput(f"{what} is {given!r}; use one of {', '.join(get_args(kind))}")
+    if not isinstance(seed, numbers.Integral):
+        raise BadInput(f"seed is {seed!r}; it must be a whole number")
+    element = ELEMENT_TYPES[problem.dtype][0 if fp8 == "fnuz" else -1]
+    shapes = logical_shapes(problem)
+    names = [name for name in input_names(problem, pass_) if name not in ("o", "lse")]
+    _check_size(sum(math.prod(shapes[name]) for name in names) * element.itemsize)
+
+    tensors: Tensors = {}
+    for name in sorted(names, key=lambda name: not name.endswith("scale")):  # elements are divided by their scales
+        dtype, draw = _recipe(problem, name, values, element, tensors)
+        tensors[name] = _fill(shapes[name], dtype, f"{int(seed)} {name}", draw)
+    return {name: tensors[name] for name in names} | length_tensors(problem)
+
+
+def _check_size(size: int) -> None:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+    if size > memory:
+        raise BadInput(f"the inputs would take {size / 2**30:,.0f} GiB; this machine has {memory / 2**30:,.0f} GiB")
+
+
+# From random words [rows, columns], and the numbers of those rows, to values. Columns are a tensor's last axis.
+_Draw = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+def _fill(shape: tuple[int, ...], dtype: np.dtype, stream: str, draw: _Draw) -> np.ndarray:
+    key = np.uint64(int.from_bytes(hashlib.sha256(stream.encode()).digest()[:8], "little"))
+    rows, columns = math.prod(shape[:-1]), shape[-1]
+    out = np.empty((rows, columns), dtype)
+    step = max(_CHUNK // max(columns, 1), 1)
+    for first in range(0, rows if columns else 0, step):
+        last = min(first + step, rows)
+        words = _split_mix(key, first * columns, last * columns).reshape(-1, columns)
+        out[first:last] = draw(words, np.arange(first, last))
+    return out.reshape(shape)
+
+
+def _split_mix(key: np.uint64, start: int, stop: int) -> np.ndarray:
+    words = np.arange(start + 1, stop + 1, dtype=np.uint64)
+    words *= np.uint64(0x9E3779B97F4A7C15)
+    words += key
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        words ^= words >> np.uint64(shift)
+        words *= np.uint64(multiplier)
+    words ^= words >> np.uint64(31)
+    return words
+
+
+def _recipe(problem: Problem, name: str, values: Values, element: np.dtype, made: Tensors) -> tuple[np.dtype, _Draw]:
+    """A tensor's type, and how its values are drawn."""
+    octaves = _PEAK_OCTAVES.get(name.partition("_")[0], 0) if values == "peaked" else 0
+    if name == "alibi_slopes":  # from 0 to 0.3, as in flash-attention's tests
+        return _FLOAT32, lambda words, _: np.abs(_uniform(words)) * np.float32(0.3)
+    if name == "sink":
+        return _FLOAT32, lambda words, _: _normal(words)
+    if name.endswith("_descale"):  # no power of two, which would hide the order of the multiplications
+        spread = np.float32(0 if values == "integers" else 0.25)
+        return _FLOAT32, lambda words, _: (1 + _uniform(words) * spread) * np.float32(2.0 ** (octaves - 5))
+    if name.endswith("_scale"):
+        exponents = _SCALE_EXPONENTS[problem.dtype]
+        lowest = 127 + octaves + exponents[0]
+        return SCALE_TYPE, lambda words, _: (words % len(exponents) + lowest).astype(np.uint8).view(SCALE_TYPE)
+
+    dtype = _FLOAT32 if name == "bias" and element.itemsize == 1 else element
+    divisors, largest = _divisors(problem, name, made), np.float32(ml_dtypes.finfo(dtype).max)
+
+    def draw(words: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        x = _DISTRIBUTIONS[values](words)
+        if octaves or divisors:
+            x *= np.float32(2**octaves) / (divisors(rows) if divisors else np.float32(1))
+        x = np.clip(x, -largest, largest, out=x).astype(dtype)
+        return _with_special_values(x, words) if values == "extreme" else x
+
+    return dtype, draw
+
+
+def _divisors(problem: Problem, name: str, made: Tensors) -> Callable[[np.ndarray], np.ndarray] | None:
+    """For rows of a tensor, the scale of each element; None if it has no scales."""
+    if f"{name}_descale" in made:
+        return lambda _: made[f"{name}_descale"]
+    scales = made.get(f"{name}_scale")
+    if scales is None or not scales.size:
+        return None
+    table = scales.reshape(-1, scales.shape[-1])
+    if name != "v":
+        return lambda rows: table[rows].astype(np.float32).repeat(MX_BLOCK, axis=1)[:, : problem.hdim_q]
+    blocks, heads = _key_blocks(problem), problem.kv_heads
+    return lambda rows: table[blocks[rows // heads] * heads + rows % heads].astype(np.float32)
+
+
+def _key_blocks(problem: Problem) -> np.ndarray:
+    """For each key of v, all batch entries in a row, its block in v_scale. A key in a gap takes the first."""
+    blocks, first = np.zeros(math.prod(logical_shapes(problem)["v"][:-2]), np.int64), 0
+    for sequence in problem.sequences:
+        keys = blocks if problem.varlen else blocks.reshape(problem.batch, -1)[sequence.batch]
+        keys[row_range(problem, "v", sequence)] = first + np.arange(sequence.seqlen_k) // MX_BLOCK
+        first += -(-sequence.seqlen_k // MX_BLOCK)
+    return blocks
+
+
+def _normal(words: np.ndarray) -> np.ndarray:
+    """The heads among 32 coins, smoothed by two uniform draws: close to normal, and within 6 deviations."""
+    low, high = words.astype(np.uint32), (words >> np.uint64(32)).astype(np.uint32)
+    total = (np.bitwise_count(high).astype(np.uint32) << 16) + (low >> 16) + (low & 0xFFFF)
+    mean, deviation = 17 * 2**16 - 1, 2**16 * math.sqrt(32 / 4 + 2 / 12)
+    return (total.view(np.int32) - mean).astype(np.float32) * np.float32(1 / deviation)
+
+
+def _uniform(words: np.ndarray) -> np.ndarray:
+    return ((words >> np.uint64(40)).astype(np.int32) - 2**23).astype(np.float32) * np.float32(2.0**-23)
+
+
+def _integers(words: np.ndarray) -> np.ndarray:
+    return (words.astype(np.uint32) % 7).astype(np.float32) - 3
+
+
+def _wide(words: np.ndarray) -> np.ndarray:
+    octave = (words >> np.uint64(8)).astype(np.uint16) % 20
+    return _uniform(words) * ((octave.astype(np.uint32) + (127 - 14)) << 23).view(np.float32)
+
+
+def _with_special_values(x: np.ndarray, words: np.ndarray) -> np.ndarray:
+    """One element in eight becomes a boundary value. These are made as codes, which no flush mode touches."""
+    info, code = ml_dtypes.finfo(x.dtype), np.dtype(f"u{x.itemsize}")
+    normal, one = 1 << info.nmant, int(np.ones(1, x.dtype).view(code)[0])
+    sizes = np.array([0, 0, 1, normal - 1, normal, one - 1, one, one + 1], code)
+    signed_zero = "fnuz" not in x.dtype.name  # FNUZ's -0 is its NaN
+    specials = np.concatenate([sizes, np.where((sizes > 0) | signed_zero, sizes | 1 << info.bits - 1, 0)])
+    choice = words.astype(np.uint8) >> 1
+    return np.where(choice < len(specials), specials[choice % len(specials)], x.view(code)).view(x.dtype)
+
+
+_DISTRIBUTIONS = {"normal": _normal, "uniform": _uniform, "integers": _integers, "peaked": _normal, "extreme": _wide}
