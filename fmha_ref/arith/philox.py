@@ -44,10 +44,13 @@ def philox(seed: uint64, low: uint64, high: uint64) -> tuple[uint64, uint64]:
 @jit
 def _draw(seed: uint64, offset: uint64, first_block: int, key0: int, words: np.ndarray) -> None:
     """A word is eight rows of one key. Lane `key % 32` has rows 0-7 and 16-23 of a block; 32 lanes on are the rest."""
-    for j in range(len(words)):
-        key_block, lane = divmod(key0 + j, _BLOCK)
-        for block in range(words.shape[1] // 4):
-            position = uint64(first_block + block) | uint64(key_block) << _HALF
-            for half in range(2):
-                drawn = philox(seed, offset + uint64(lane + _BLOCK * half), position)
-                words[j, 4 * block + half], words[j, 4 * block + half + 2] = drawn
+    keys = len(words)
+    low, high = np.empty(keys, uint64), np.empty(keys, uint64)
+    for block in range(words.shape[1] // 4):
+        for half in range(2):
+            for j in range(keys):  # apart from the strided stores below, so that it vectorises
+                key = key0 + j
+                position = uint64(first_block + block) | uint64(key // _BLOCK) << _HALF
+                low[j], high[j] = philox(seed, offset + uint64(key % _BLOCK + _BLOCK * half), position)
+            for j in range(keys):
+                words[j, 4 * block + half], words[j, 4 * block + half + 2] = low[j], high[j]

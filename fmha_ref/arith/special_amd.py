@@ -9,10 +9,13 @@ from numba.cpython.unsafe.numbers import leading_zeros
 from numpy import float32, int64
 
 from fmha_ref.arith.arrays import elementwise, read_table
+from fmha_ref.arith.exp2_lanes import AMD_TABLE, amd_exp2
 from fmha_ref.arith.jit import inline, jit
+from fmha_ref.arith.matrix.isa import LANES
 from fmha_ref.arith.scalar import EXPONENT, SIGN, SMALLEST_NORMAL, bits, from_bits
 
-EXP, _LOG, _RCP = (read_table(f"amd_{name}_f32_coefficients")[1:] for name in ("exp", "log", "rcp"))
+_EXP = AMD_TABLE
+_LOG, _RCP = (read_table(f"amd_{name}_f32_coefficients")[1:] for name in ("log", "rcp"))
 _RCP_FRACTIONS, _RCP_CORRECTIONS = read_table("amd_rcp_f32_corrections")
 
 _ONE = 0x3F800000
@@ -66,9 +69,9 @@ def exp2_scalar(x: float32) -> float32:
     fixed = ~fixed if x < 0 else fixed
     row, offset = fixed >> 24 & 31, fixed & 0xFFFFFF
     coarse = offset >> 6
-    linear = _product(EXP[1, row] * offset) >> 1
-    curve = _product(_shift_to_even(128 * EXP[2, row] + EXP[3, row] * coarse, 7) * (coarse * coarse >> 12))
-    return from_bits(((fixed >> 29) + 126 << 23) + _shift_to_even(256 * (EXP[0, row] + linear) + curve, 13))
+    linear = _product(_EXP[1, row] * offset) >> 1
+    curve = _product(_shift_to_even(128 * _EXP[2, row] + _EXP[3, row] * coarse, 7) * (coarse * coarse >> 12))
+    return from_bits(((fixed >> 29) + 126 << 23) + _shift_to_even(256 * (_EXP[0, row] + linear) + curve, 13))
 
 
 @inline
@@ -142,7 +145,9 @@ def rcp_scalar(x: float32) -> float32:
 @elementwise
 @jit
 def exp2(x: np.ndarray) -> None:
-    for i in range(len(x)):
+    whole = len(x) - len(x) % LANES
+    amd_exp2(x[:whole])
+    for i in range(whole, len(x)):
         x[i] = exp2_scalar(x[i])
 
 

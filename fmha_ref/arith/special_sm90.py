@@ -8,11 +8,14 @@ import numpy as np
 from numpy import float32, float64, int64
 
 from fmha_ref.arith.arrays import elementwise, read_table
+from fmha_ref.arith.exp2_lanes import SM90_BIAS, SM90_TABLE, sm90_exp2
 from fmha_ref.arith.jit import inline, jit
+from fmha_ref.arith.matrix.isa import LANES
 from fmha_ref.arith.scalar import EXPONENT, SIGN, SMALLEST_NORMAL, bits, fma, from_bits
 
-EX2, _LG2, _RCP = (read_table(f"sm90_{name}_coefficients")[1:] for name in ("ex2", "lg2", "rcp"))
-EX2_BIAS, _LG2_BIAS, _RCP_BIAS = 0x17E2, 0x345, 0x7E7  # what the unit adds to every segment before it truncates
+_EX2 = SM90_TABLE
+_LG2, _RCP = (read_table(f"sm90_{name}_coefficients")[1:] for name in ("lg2", "rcp"))
+_EX2_BIAS, _LG2_BIAS, _RCP_BIAS = SM90_BIAS, 0x345, 0x7E7  # what the unit adds to every segment before it truncates
 
 _FRACTION = 0x007FFFFF
 _NAN = 0x7FFFFFFF
@@ -41,7 +44,7 @@ def exp2_ftz_scalar(x: float32) -> float32:
     if x < 0:
         fixed = ~fixed if fixed & _FRACTION else -fixed
     row, offset = fixed >> 17 & 63, fixed & 0x1FFFF
-    significand = (EX2[0, row] << 13) + EX2_BIAS + EX2[1, row] * offset + EX2[2, row] * _square(offset) >> 15
+    significand = (_EX2[0, row] << 13) + _EX2_BIAS + _EX2[1, row] * offset + _EX2[2, row] * _square(offset) >> 15
     word = ((fixed >> 23) + 126 << 23) + significand
     return from_bits(word if word > _FRACTION else 0)
 
@@ -126,7 +129,9 @@ def logf_scalar(x: float32) -> float32:
 @elementwise
 @jit
 def exp2(x: np.ndarray) -> None:
-    for i in range(len(x)):
+    whole = len(x) - len(x) % LANES
+    sm90_exp2(x[:whole])
+    for i in range(whole, len(x)):
         x[i] = exp2_scalar(x[i])
 
 

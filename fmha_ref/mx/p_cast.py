@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy import float32, int32
 
-from fmha_ref.arith.casts import Cast, NanRule, Rule, divide_by_scale, encode_scalar, overflows, round_narrow
+from fmha_ref.arith.casts import Cast, NanRule, divide_by_scale, encode_scalar, overflows, round_narrow, rule_of
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.arith.formats import E4M3, Format
 from fmha_ref.arith.jit import jit
@@ -77,7 +77,7 @@ def cast_packed_in_place(p: np.ndarray, rows: int | None = None) -> tuple[np.nda
     if len(p) != _AITER_KEYS:
         raise BadInput(f"P has {len(p)} keys; this kernel's tile has {_AITER_KEYS}")
     values = p.copy()
-    _overwrite_low_halves(values, _AITER_CAST.rule)
+    _overwrite_low_halves(values, _AITER_CAST.words)
     return values, _round(p, values, _AITER_CAST, rows)
 
 
@@ -89,28 +89,29 @@ def _tile(p: np.ndarray) -> np.ndarray:
 
 
 def _round(p: np.ndarray, values: np.ndarray, cast: Cast, rows: int | None) -> CastCounts:
-    return CastCounts(*_round_and_count(p, values, cast.rule, p.shape[1] if rows is None else rows))
+    return CastCounts(*_round_and_count(p, values, cast.words, p.shape[1] if rows is None else rows))
 
 
 @jit
 def _scale_blocks(p: np.ndarray, reciprocal: float32, scaled: np.ndarray, scales: np.ndarray) -> None:
     rows = p.shape[1]
-    amax, words = np.empty(rows, float32), np.empty(rows, int32)
+    amax, exponents = np.empty(rows, float32), np.empty(rows, int32)
     for block in range(len(scales)):
         amax[:] = 0
         for j in range(block * MX_BLOCK, (block + 1) * MX_BLOCK):
             for i in range(rows):
                 amax[i] = abs(p[j, i]) if abs(p[j, i]) > amax[i] else amax[i]  # a NaN is passed over
         for i in range(rows):
-            words[i] = bits(flush(amax[i] * reciprocal)) + 0x7FFFFF >> 23
-            scales[block, i] = words[i]
+            exponents[i] = bits(flush(amax[i] * reciprocal)) + 0x7FFFFF >> 23
+            scales[block, i] = exponents[i]
         for j in range(block * MX_BLOCK, (block + 1) * MX_BLOCK):
             for i in range(rows):
-                scaled[j, i] = divide_by_scale(flush(p[j, i]), words[i])
+                scaled[j, i] = divide_by_scale(flush(p[j, i]), exponents[i])
 
 
 @jit
-def _overwrite_low_halves(p: np.ndarray, rule: Rule) -> None:
+def _overwrite_low_halves(p: np.ndarray, words: np.ndarray) -> None:
+    rule = rule_of(words)
     for x, y in _AITER_OVERWRITES:
         for i in range(p.shape[1]):
             pair = encode_scalar(p[y, i], rule) | encode_scalar(p[y + 1, i], rule) << 8
@@ -118,9 +119,9 @@ def _overwrite_low_halves(p: np.ndarray, rule: Rule) -> None:
 
 
 @jit
-def _round_and_count(p: np.ndarray, values: np.ndarray, rule: Rule, rows: int) -> tuple[int, int, int]:
+def _round_and_count(p: np.ndarray, values: np.ndarray, words: np.ndarray, rows: int) -> tuple[int, int, int]:
     """Round `values` in place, and count against `p`, from which they came."""
-    counts = np.zeros((3, p.shape[1]), int32)
+    rule, counts = rule_of(words), np.zeros((3, p.shape[1]), int32)
     for j in range(len(p)):
         for i in range(p.shape[1]):
             before, scaled = p[j, i], values[j, i]

@@ -1,0 +1,114 @@
+"""exp2 in 32-bit vector lanes, with the tables in registers. Each equals its vendor's `exp2_scalar` in every bit.
+
+A forward pass takes exp2 of every score, which makes it the one special function whose speed matters.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from llvmlite import ir
+from numpy import float32, int32
+
+from fmha_ref.arith.arrays import read_table
+from fmha_ref.arith.matrix.isa import AVX2, AVX512, LANES
+from fmha_ref.arith.vector import Array, Vec, fold, llvm_type, minimum, traced, where
+
+AMD_TABLE = read_table("amd_exp_f32_coefficients")[1:]
+SM90_TABLE = read_table("sm90_ex2_coefficients")[1:]
+SM90_BIAS = 0x17E2  # what the unit adds to every segment before it truncates
+
+
+@traced
+def amd_exp2(x: Array) -> None:
+    """In place; the length is a multiple of LANES."""
+    _rewrite(x, _amd)
+
+
+@traced
+def sm90_exp2(x: Array) -> None:
+    """In place; the length is a multiple of LANES."""
+    _rewrite(x, _sm90)
+
+
+def _rewrite(x: Array, function: Callable[[Vec], Vec]) -> None:
+    fold(0, x.shape[0], LANES, lambda i: x.store(i, function(x.load(i, LANES))))
+
+
+def _look_up(table: np.ndarray, row: Vec) -> Vec:
+    """table[row % len(table)] by permutes, since a gather is several times slower. The length is a power of two."""
+
+    def constant(part: np.ndarray) -> Vec:
+        return row.holding(llvm_type(int32, len(part))(part.tolist()))
+
+    if not AVX2:
+        builder, found, row = row.builder, row.value, row & len(table) - 1
+        for lane in map(ir.IntType(32), range(row.lanes)):
+            entry = builder.extract_element(constant(table).value, builder.extract_element(row.value, lane))
+            found = builder.insert_element(found, entry, lane)
+        return row.holding(found)
+    half = len(table) // 2
+    if AVX512 and half == LANES:
+        return constant(table[:half]).call("llvm.x86.avx512.vpermi2var.d.512", row, constant(table[half:]))
+    if len(table) == LANES:
+        return constant(table).call("llvm.x86.avx2.permd", row)
+    upper = row << 32 - half.bit_length() < 0
+    return where(upper, _look_up(table[half:], row), _look_up(table[:half], row))
+
+
+def _at_most(x: Vec, limit: float) -> Vec:
+    """The magnitude, held below a limit so that it converts to an integer. NaN gives the limit."""
+    return minimum(x.view(int32) & 0x7FFFFFFF, int(float32(limit).view(int32))).view(float32)
+
+
+def _product(a: Vec, b: Vec) -> Vec:
+    """a * b to a whole number of at most 24 significant bits, ties to even. From 2^23 up, that is float32's product."""
+    rounded = a * b
+    return where(rounded < 2.0**23, a.generic("fma", b, 2.0**23) - 2.0**23, rounded).to(int32)
+
+
+def _amd(x: Vec) -> Vec:
+    c0, c1, c2, c3 = AMD_TABLE
+    size, negative = _at_most(x, 128), x.view(int32) >> 31
+    whole = size.generic("trunc")
+    power, fraction = size.to(int32) ^ negative, ((size - whole) * 2.0**29).to(int32) ^ negative
+    row, offset = fraction >> 24, fraction & 0xFFFFFF
+
+    linear = _product(_look_up((c1 / 2**23).astype(float32).view(int32), row).view(float32), offset.to(float32))
+    packed = _look_up(c2 << 7 | c3, row)  # c2 has 24 bits and c3 has 6
+    coarse = offset >> 6
+    slope = (packed & -128) + (packed & 127) * coarse
+    slope = slope + 63 + (slope >> 7 & 1) >> 7
+    high, low = offset >> 12, coarse & 63  # the square of `coarse` has 36 bits, so it is taken in two parts
+    square = high * high + (low * (coarse + coarse - low) >> 12)
+    curve = _product(slope.to(float32) * 2.0**-23, square.to(float32))
+
+    # The sum has 29 bits, so the conversion to float32 is the last rounding; bit 0 stands for all that lie below it.
+    total = _look_up(c0, row) + (linear >> 1) + (curve >> 8) | minimum(curve & 255, 1)
+    word = total.to(float32).view(int32) + (power - 28 << 23)
+    y = where(size < 2.0**-24, 1, where(x < -126, 0, where(x >= 128, np.inf, word.view(float32))))
+    return where(x != x, (x.view(int32) | 1 << 22).view(float32), y)
+
+
+def _sm90(x: Vec) -> Vec:
+    c0, c1, c2 = SM90_TABLE
+    halved = x < -126
+    # Beyond 128 the exponent field below leaves its range, and 128 itself gives the same answers.
+    fixed = (_at_most(where(halved, x * 0.5, x), 128) * 2.0**23).to(int32)
+    fixed = where(x < 0, where(fixed & 0x7FFFFF == 0, -fixed, ~fixed), fixed)
+    row, offset = fixed >> 17, fixed & 0x1FFFF
+
+    # Of the squarer's partial products, those among the top 8 bits are all there, and those among the rest none.
+    high, low = offset >> 9 & 255, offset & 511
+    square = high * high >> 1
+    for bit in range(10, 17):
+        square = where(offset & 1 << bit != 0, square + (low >> 18 - bit), square)
+    packed = _look_up(c1 << 10 | c2, row)  # c1 has 16 bits and c2 has 10
+    slope = packed >> 10
+    # slope * offset has 33 bits, so its two lowest places join the small terms.
+    small = slope * (offset & 3) + (packed & 1023) * square + SM90_BIAS
+    significand = _look_up(c0, row) + (slope * (offset >> 2) + (small >> 2) >> 11) >> 2
+    word = ((fixed >> 23) + 126 << 23) + significand
+
+    root = where(word > 0x7FFFFF, word, 0).view(float32)
+    y = root * where(halved, root, 1)
+    return where(x != x, word.constant(0x7FFFFFFF), y.view(int32)).view(float32)
