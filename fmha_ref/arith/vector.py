@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -172,15 +171,41 @@ def total(terms: Sequence[Vec]) -> Vec:
     return total(terms[:half]) + total(terms[half:]) if half else terms[0]
 
 
+def transpose(rows: Sequence[Vec]) -> list[Vec]:
+    """Of a square of 32-bit lanes. The first two rounds stay within 128 bits, where shuffles are cheapest."""
+    size, rows = len(rows), list(rows)
+
+    def exchange(distance: int, low: list[int], shift: int) -> None:
+        for i in (i for i in range(size) if not i & distance):
+            x, y = rows[i], rows[i + distance]
+            rows[i], rows[i + distance] = x.shuffle(y, low), x.shuffle(y, [j + shift for j in low])
+
+    exchange(2, [(j & ~3) + (j >> 1 & 1) + size * (j & 1) for j in range(size)], 2)
+    exchange(1, [(j & ~3) + (j >> 1 & 1) + size * (j & 1) for j in range(size)], 2)
+    for distance in (d for d in (4, 8) if d < size):
+        exchange(distance, [j - distance + size if j & distance else j for j in range(size)], distance)
+    return rows
+
+
 class Array:
     """A C-contiguous array, addressed by flat element offsets. Nothing checks bounds."""
 
     def __init__(self, builder: Any, pointer: Any, dtype: DTypeLike, shape: Sequence[Vec] = ()) -> None:
         self.builder, self.pointer, self.dtype, self.shape = builder, pointer, np.dtype(dtype), shape
 
+    @classmethod
+    def at(cls, address: Vec, dtype: DTypeLike) -> Array:
+        return cls(address.builder, address.builder.inttoptr(address.value, llvm_type(dtype, 1).as_pointer()), dtype)
+
+    @classmethod
+    def on_stack(cls, builder: Any, count: int, dtype: DTypeLike) -> Array:
+        pointer = cgutils.alloca_once(builder, llvm_type(dtype, 1), size=count)
+        pointer.align = 64
+        return cls(builder, pointer, dtype)
+
     def __add__(self, offset: Vec | int) -> Array:
         index = offset.to(np.int64).value if isinstance(offset, Vec) else cgutils.intp_t(offset)
-        return Array(self.builder, self.builder.gep(self.pointer, [index], inbounds=True), self.dtype)
+        return Array(self.builder, self.builder.gep(self.pointer, [index]), self.dtype)
 
     def __getitem__(self, offset: Vec | int) -> Vec:
         return self.load(offset, 1)
@@ -189,42 +214,71 @@ class Array:
         pointer = self.builder.bitcast((self + offset).pointer, llvm_type(self.dtype, lanes).as_pointer())
         return Vec(self.builder, self.builder.load(pointer, align=1), self.dtype)
 
+    def load_some(self, offset: Vec, count: Vec, lanes: int) -> Vec:
+        """The first `count` lanes, then zeros. Nothing is read beyond them."""
+        index = count.holding(llvm_type(np.int32, lanes)(list(range(lanes))), np.int32)
+        inside, zero = index < count.to(np.int32), count.constant(0, self.dtype, lanes)
+        pointer = zero.holding(self.builder.bitcast((self + offset).pointer, zero.value.type.as_pointer()))
+        symbol = f"llvm.masked.load.v{lanes}{llvm_type(self.dtype, 1).intrinsic_name}.p0"
+        return pointer.call(symbol, count.constant(1, np.int32), inside, zero, lanes=lanes)
+
     def store(self, offset: Vec | int, x: Vec) -> None:
         self.builder.store(x.value, self.builder.bitcast((self + offset).pointer, x.value.type.as_pointer()), align=1)
 
 
-def when(condition: Vec) -> AbstractContextManager[Any]:
-    return condition.builder.if_then(condition.value)
+def when(condition: Vec, body: Callable[[], Vec | None], otherwise: Vec | None = None) -> Any:
+    """At run time: `body() if condition else otherwise`."""
+    builder = condition.builder
+    before = builder.block
+    with builder.if_then(condition.value):
+        result, inside = body(), builder.block
+    if otherwise is None or result is None:
+        return None
+    phi = builder.phi(otherwise.value.type)
+    phi.add_incoming(otherwise.value, before)
+    phi.add_incoming(result.value, inside)
+    return otherwise.holding(phi)
 
 
-def fold(
-    start: Vec | int, stop: Vec, step: int, body: Callable[..., Sequence[Vec] | None], state: Sequence[Vec] = ()
-) -> list[Vec]:
-    """At run time: `for i in range(start, stop, step): state = body(i, *state)`."""
-    builder = stop.builder
-    initial = [_alike(start, stop)[0], *state]
+def repeat(condition: Callable[..., Vec], body: Callable[..., Sequence[Vec]], state: Sequence[Vec]) -> list[Vec]:
+    """At run time: `while condition(*state): state = body(*state)`."""
+    builder = state[0].builder
     before = builder.block
     head, inside, after = (builder.append_basic_block(name) for name in ("head", "inside", "after"))
     builder.branch(head)
     builder.position_at_end(head)
-    carried = [x.holding(builder.phi(x.value.type)) for x in initial]
-    builder.cbranch((carried[0] < stop).value, inside, after)
+    carried = [x.holding(builder.phi(x.value.type)) for x in state]
+    builder.cbranch(condition(*carried).value, inside, after)
     builder.position_at_end(inside)
-    following = [*(body(*carried) or ())]
-    for phi, first, then in zip(carried, initial, [carried[0] + step, *following], strict=True):
+    for phi, first, then in zip(carried, state, body(*carried), strict=True):
         phi.value.add_incoming(first.value, before)
         phi.value.add_incoming(then.value, builder.block)
     builder.branch(head)
     builder.position_at_end(after)
-    return carried[1:]
+    return carried
+
+
+def fold(start: Vec | int, stop: Vec, step: int, body: Callable[..., Any], state: Sequence[Vec] = ()) -> list[Vec]:
+    """At run time: `for i in range(start, stop, step): state = body(i, *state)`."""
+
+    def advance(i: Vec, *carried: Vec) -> list[Vec]:
+        following = body(i, *carried)
+        return [i + step, *(following if carried else ())]
+
+    return repeat(lambda i, *_: i < stop, advance, [_alike(start, stop)[0], *state])[1:]
 
 
 def traced(function: Callable[..., None]) -> Callable[..., None]:
-    """Make `function` callable from jitted code. A constant string reaches it as itself."""
+    """Make `function` callable from jitted code. A constant string reaches it as itself, and a tuple as a list."""
 
     def argument(context: Any, builder: Any, kind: Any, value: Any) -> Any:
         if isinstance(kind, types.StringLiteral):
             return kind.literal_value
+        if isinstance(kind, types.BaseTuple):
+            return [
+                argument(context, builder, *pair)
+                for pair in zip(kind, cgutils.unpack_tuple(builder, value), strict=True)
+            ]
         if not isinstance(kind, types.Array):
             return Vec(builder, value, str(types.unliteral(kind)))
         assert kind.layout == "C"

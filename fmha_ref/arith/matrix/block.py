@@ -6,46 +6,58 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fmha_ref.arith.matrix.isa import LANES
+from fmha_ref.arith.matrix.packing import LEFT_STRIDE, RIGHT_STRIDE
 from fmha_ref.arith.vector import Array, Vec, minimum
 
 SCALE_BLOCK = 32
 
 
 @dataclass(frozen=True)
+class Scales:
+    """e8m0 bytes [K / SCALE_BLOCK, lines]."""
+
+    codes: Array
+    lines: Vec
+
+    def at(self, k: Vec) -> "Scales":
+        return Scales(self.codes + (k >> SCALE_BLOCK.bit_length() - 1) * self.lines, self.lines)
+
+
+@dataclass(frozen=True)
 class Block:
     """Indices of k count from the start of the current step."""
 
+    step: int
     left: Array
-    left_width: Vec
+    left_depths: Array
     right: Array
-    left_scales: Array  # [ROWS, blocks]
-    right_scales: Array  # [blocks, columns]
-    scale_blocks: Vec
-    columns: Vec
+    left_scales: Scales
+    right_scales: Scales
 
     def at(self, k: Vec) -> "Block":
         return replace(
             self,
-            left=self.left + k,
-            right=self.right + k * (2 * LANES),
-            left_scales=self.left_scales + (k >> 5),
-            right_scales=self.right_scales + (k >> 5) * self.columns,
+            left=self.left + k * LEFT_STRIDE,
+            left_depths=self.left_depths + k * LEFT_STRIDE,
+            right=self.right + k * RIGHT_STRIDE,
+            left_scales=self.left_scales.at(k),
+            right_scales=self.right_scales.at(k),
         )
 
     def a(self, row: Vec | int, k: int) -> Vec:
-        return (self.left + self.left_width * row)[k]
+        return (self.left + row)[LEFT_STRIDE * k]
 
     def b(self, k: int) -> Vec:
-        return self.right.load(2 * LANES * k, LANES)
+        return self.right.load(RIGHT_STRIDE * k, LANES)
 
     def scales(self, row: Vec | int) -> tuple[Vec, Vec]:
-        return self.left_scales[self.scale_blocks * row], self.right_scales.load(0, LANES)
+        return self.left_scales.codes[row], self.right_scales.codes.load(0, LANES)
 
     def depth(self, ks: Iterable[int]) -> Vec:
-        """For each row and column, as a byte: the depth of the largest of these products."""
+        """For each column and row, as a byte: the depth of the largest of these products."""
 
         def of_product(k: int) -> Vec:
-            a = self.a(4, k).broadcast(LANES).view(np.uint8)
-            return a.generic("uadd.sat", self.right.load(2 * LANES * k + LANES, LANES).view(np.uint8))
+            a = self.left_depths[LEFT_STRIDE * k].broadcast(LANES).view(np.uint8)
+            return a.generic("uadd.sat", self.right.load(RIGHT_STRIDE * k + LANES, LANES).view(np.uint8))
 
         return minimum(*map(of_product, ks))

@@ -1,154 +1,123 @@
 """The loop that every core shares: each block of outputs by the fast path where that is safe, else as defined."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from operator import or_
-from typing import Any
 
 import numpy as np
-from numba.core import cgutils
 
-from fmha_ref.arith.jit import jit
 from fmha_ref.arith.matrix import definitions, fast
-from fmha_ref.arith.matrix.block import Block
+from fmha_ref.arith.matrix.adders import ADDERS, Adder
+from fmha_ref.arith.matrix.block import Block, Scales
 from fmha_ref.arith.matrix.cores import CORES
 from fmha_ref.arith.matrix.isa import LANES
-from fmha_ref.arith.matrix.packing import BOTTOM, DEPTH_ORIGIN, END, FIRST, ROWS, TOP
-from fmha_ref.arith.vector import Array, Vec, fold, maximum, minimum, traced, when, where
+from fmha_ref.arith.matrix.packing import BOTTOM, DEPTH_ORIGIN, END, FIRST, ROWS, TOP, Panels
+from fmha_ref.arith.vector import Array, Vec, fold, maximum, minimum, when, where
 
 FROM_ZERO, DEFINITION_ONLY, SATURATE = 1, 2, 4  # the bits of `mode`
 
 
 @dataclass(frozen=True)
-class Adder:
-    definition: Callable[[definitions.Step], Vec]
-    fast_step: Callable[[Block, Sequence[Vec]], list[fast.Sum]] | None = None
+class Operand:
+    panels: Panels
+    scales: Scales
+    min_exponent: Vec
 
 
-ADDERS = {
-    "cdna2": Adder(definitions.cdna2),
-    "cdna3": Adder(definitions.cdna3, fast.cdna3),
-    "cdna3_fp8": Adder(definitions.cdna3_fp8),
-    "cdna4_narrow": Adder(definitions.cdna4_narrow),
-    "rdna3": Adder(definitions.rdna3),
-    "rdna4": Adder(definitions.rdna4),
-    "rdna4_fp8": Adder(partial(definitions.rdna4, invalid=definitions.AMD_OPERAND_NAN)),
-    "sm80": Adder(
-        partial(definitions.nvidia, aligned_bits=24, zero_exponent=-132),
-        partial(fast.nvidia, products=8, aligned_bits=24),
-    ),
-    "sm90": Adder(partial(definitions.nvidia, aligned_bits=25), partial(fast.nvidia, products=16, aligned_bits=25)),
-    "sm90_fp8": Adder(partial(definitions.nvidia, aligned_bits=13, result_bits=13)),
-    "exact": Adder(definitions.exact),
-}
+@dataclass(frozen=True)
+class _Outputs:
+    """One block of c."""
+
+    values: Array
+    columns: Vec
+    mode: Vec
+
+    def load(self, row: Vec | int) -> Vec:
+        zero = self.mode.constant(0, np.float32, LANES)
+        return where((self.mode & FROM_ZERO) != 0, zero, self.values.load(self.columns * row, LANES))
+
+    def store(self, row: Vec | int, x: Vec) -> None:
+        self.values.store(self.columns * row, x)
 
 
-def _out_of_range(c: Vec) -> Vec:
-    size = abs(c).view(np.int32)
-    return (size != 0) & ((size < (127 + fast.LOWEST) << 23) | (size >= (127 + fast.ACCUMULATOR_MAX) << 23))
-
-
-@traced
-def _gemm(
-    variant: str,
-    left: Array,
-    left_summaries: Array,
-    left_scales: Array,
-    right: Array,
-    right_summaries: Array,
-    right_scales: Array,
-    c: Array,
-    min_exponents: Array,
-    mode: Vec,
-) -> None:
-    name, products = variant.split()
-    adder, step = ADDERS[name], int(products)
-    width, depth, columns = left.shape[2], right.shape[1], c.shape[1]
-    blocks = left_scales.shape[1]
-
-    def one_block(panel: Vec, group: Vec) -> None:
-        block = Block(
-            left + group * width * (ROWS + 1),
-            width,
-            right + panel * depth * (2 * LANES),
-            left_scales + group * blocks * ROWS,
-            right_scales + panel * LANES,
-            blocks,
-            columns,
+def _as_defined(core: str, block: Block, left: Operand, right: Operand, out: _Outputs) -> None:
+    def one_step(row: Vec, k: Vec, c: Vec) -> list[Vec]:
+        here, ks = block.at(k), range(block.step)
+        step = definitions.Step(
+            a=[here.a(row, i) for i in ks],
+            b=[here.b(i) for i in ks],
+            c=c,
+            a_min_exponent=left.min_exponent,
+            b_min_exponent=right.min_exponent,
+            scales=[code.to(np.int64) for code in here.scales(row)] if CORES[core].scaled else [],
+            saturate=(out.mode & SATURATE) != 0,
         )
-        out = c + (group * columns * ROWS + panel * LANES)
-        a, b = left_summaries + group * 4, right_summaries + panel * 4
+        return [ADDERS[core].definition(step)]
 
-        def start(row: Any) -> Vec:
-            return where((mode & FROM_ZERO) != 0, 0.0, out.load(columns * row, LANES))
+    def one_row(row: Vec) -> None:
+        out.store(row, *fold(0, left.panels.depth, block.step, partial(one_step, row), [out.load(row)]))
 
-        def defined_row(row: Vec) -> None:
-            def one_step(k: Vec, acc: Vec) -> list[Vec]:
-                here = block.at(k)
-                operands = [here.a(row, i) for i in range(step)], [here.b(i) for i in range(step)]
-                scales = [x.to(np.int64) for x in here.scales(row)] if CORES[name].scaled else []
-                saturate = (mode & SATURATE) != 0
-                inputs = definitions.Step(*operands, acc, min_exponents[0], min_exponents[1], scales, saturate)
-                return [adder.definition(inputs)]
-
-            out.store(columns * row, fold(0, depth, step, one_step, [start(row)])[0])
-
-        def as_defined() -> None:
-            fold(0, mode.constant(ROWS), 1, defined_row)
-
-        if adder.fast_step is None:
-            return as_defined()
-        fast_step = adder.fast_step
-        cs = [start(row) for row in range(ROWS)]
-        safe = ((mode & DEFINITION_ONLY) == 0) & ~reduce(or_, map(_out_of_range, cs)).any()
-        safe &= (maximum(a[TOP], b[TOP]) <= DEPTH_ORIGIN) & (a[TOP] + b[TOP] <= fast.PRODUCT_MAX)
-        tiny = a[BOTTOM] + b[BOTTOM] < fast.LOWEST
-        first, end = maximum(a[FIRST], b[FIRST]) & -step, minimum(a[END], b[END])
-        done = Array(c.builder, cgutils.alloca_once(c.builder, cgutils.bool_t), bool)
-        done.store(0, safe.constant(0))
-
-        def attempt(watch_scales: bool) -> None:
-            def one_step(k: Vec, failed: Vec, *accs: Vec) -> list[Vec]:
-                sums = fast_step(block.at(k), accs)
-                faults = [x.overflow for x in sums if x.overflow is not None]
-                if watch_scales:
-                    faults.append(maximum(*(x.scale for x in sums)) > fast.SAFE_SCALE)
-                return [reduce(or_, faults, failed), *(x.c for x in sums)]
-
-            failed, *accs = fold(first, end, step, one_step, [safe.constant(0, lanes=LANES), *cs])
-            with when(~failed.any()):
-                for row, acc in enumerate(accs):
-                    out.store(columns * row, where(depth > 0, acc + 0.0, acc))
-                done.store(0, safe)
-
-        with when(safe & ~tiny):
-            attempt(watch_scales=False)
-        with when(safe & tiny):
-            attempt(watch_scales=True)
-        with when(~done[0]):
-            as_defined()
-
-    fold(0, right.shape[0], 1, lambda panel: fold(0, left.shape[0], 1, partial(one_block, panel)))
+    fold(0, out.mode.constant(ROWS), 1, one_row)
 
 
-@cache
-def kernel(name: str, step: int) -> Callable[..., None]:
-    """The jitted GEMM of one core. It compiles alone, on its first call."""
-    variant = f"{name} {step}"
+def _in_range(cs: Sequence[Vec]) -> Vec:
+    sizes = [abs(c).view(np.uint32) for c in cs]
+    small = minimum(*(size - 1 for size in sizes)) < (127 + fast.LOWEST) << 23
+    return ~(small | (maximum(*sizes) >= (127 + fast.ACCUMULATOR_MAX) << 23)).any()
 
-    def gemm(
-        left: np.ndarray,
-        left_summaries: np.ndarray,
-        left_scales: np.ndarray,
-        right: np.ndarray,
-        right_summaries: np.ndarray,
-        right_scales: np.ndarray,
-        c: np.ndarray,
-        min_exponents: np.ndarray,
-        mode: int,
-    ) -> None:
-        _gemm(variant, left, left_summaries, left_scales, right, right_summaries, right_scales, c, min_exponents, mode)
 
-    gemm.__name__ = gemm.__qualname__ = f"gemm_{name}_{step}"  # names its own files in the disk cache
-    return jit(gemm)
+def _try_fast(adder: Adder, block: Block, depth: Vec, a: Array, b: Array, out: _Outputs) -> Vec:
+    """Store the block and return true, or leave it as it is. `a` and `b` are the panels' summaries."""
+    fast_step, no = adder.fast_step, depth.constant(0, bool)
+    if fast_step is None:
+        return no
+    cs = [out.load(row) for row in range(ROWS)]
+    safe = ((out.mode & DEFINITION_ONLY) == 0) & _in_range(cs)
+    safe &= (maximum(a[TOP], b[TOP]) <= DEPTH_ORIGIN) & (a[TOP] + b[TOP] <= fast.PRODUCT_MAX)
+    first, end = depth.constant(0), depth
+    if adder.zero_steps_vanish:
+        first, end = maximum(a[FIRST], b[FIRST]) & -block.step, minimum(a[END], b[END])
+        cs = [where(first > 0, c + 0.0, c) for c in cs]
+
+    def attempt(watch_scales: bool) -> Vec:
+        def one_step(k: Vec, failed: Vec, *accumulators: Vec) -> list[Vec]:
+            sums = fast_step(block.at(k), accumulators)
+            faults = [x.fault for x in sums if x.fault is not None]
+            if watch_scales:
+                faults.append(maximum(*(x.scale for x in sums)) > fast.SAFE_SCALE)
+            return [reduce(or_, faults, failed), *(x.c for x in sums)]
+
+        def store() -> None:
+            for row, c in enumerate(results):
+                out.store(row, c)
+
+        failed, *results = fold(first, end, block.step, one_step, [no.broadcast(LANES), *cs])
+        when(~failed.any(), store)
+        return ~failed.any()
+
+    tiny = a[BOTTOM] + b[BOTTOM] <= fast.LOWEST
+    done: Vec = when(safe & ~tiny, partial(attempt, watch_scales=False), no)
+    return when(safe & tiny, partial(attempt, watch_scales=True), done) if adder.tiny_products_vanish else done
+
+
+def multiply(core: str, step: int, c: Array, left: Operand, right: Operand, mode: Vec) -> None:
+    """c[rows, columns] += left @ right, for whole blocks of ROWS by LANES. A right panel stays in the first cache."""
+    columns = right.panels.lines
+
+    def one_block(column: Vec, row: Vec) -> None:
+        (a, a_summary), (b, b_summary) = left.panels.panel(row), right.panels.panel(column)
+        lane = row & (LANES - 1)
+        block = Block(
+            step,
+            left=a + lane,
+            left_depths=a + LANES + (lane >> 2),
+            right=b,
+            left_scales=Scales(left.scales.codes + row, left.scales.lines),
+            right_scales=Scales(right.scales.codes + column, right.scales.lines),
+        )
+        out = _Outputs(c + (row * columns + column), columns, mode)
+        done = _try_fast(ADDERS[core], block, left.panels.depth, a_summary, b_summary, out)
+        when(~done, lambda: _as_defined(core, block, left, right, out))
+
+    fold(0, columns, LANES, lambda column: fold(0, left.panels.lines, ROWS, partial(one_block, column)))

@@ -1,6 +1,5 @@
 """Bit-exact GEMMs: pack each operand once, then multiply as often as needed, from any thread."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import lcm
@@ -8,11 +7,12 @@ from math import lcm
 import numpy as np
 
 from fmha_ref.arith.formats import Format
-from fmha_ref.arith.matrix import driver
+from fmha_ref.arith.matrix import driver, entries
+from fmha_ref.arith.matrix.adders import ADDERS
 from fmha_ref.arith.matrix.block import SCALE_BLOCK
 from fmha_ref.arith.matrix.cores import MatrixCore
 from fmha_ref.arith.matrix.isa import LANES
-from fmha_ref.arith.matrix.packing import ROWS, pack_left, pack_right
+from fmha_ref.arith.matrix.packing import LEFT_STRIDE, RIGHT_STRIDE, ROWS
 from fmha_ref.problem.errors import BadInput, NotModelled
 
 __all__ = ["Gemm", "Left", "Right", "tile"]
@@ -20,6 +20,7 @@ __all__ = ["Gemm", "Left", "Right", "tile"]
 _FLOAT32 = np.dtype(np.float32)
 _NO_SCALES = np.empty((0, 0), np.uint8)
 _UNIT_SCALE = 127
+_Parts = tuple[np.ndarray, np.ndarray, np.ndarray, int]  # as `entries.gemm` takes them
 
 
 def tile(rows: int, cols: int) -> np.ndarray:
@@ -31,9 +32,9 @@ def tile(rows: int, cols: int) -> np.ndarray:
 @dataclass(slots=True, eq=False)
 class _Packed:
     shape: tuple[int, int]
-    words: np.ndarray
-    summaries: np.ndarray
-    scales: np.ndarray
+    packer: tuple[str, int, tuple[int, ...]]
+    depth: int  # K, padded
+    parts: _Parts
 
 
 class Left(_Packed):
@@ -45,10 +46,14 @@ class Right(_Packed):
 
 
 @lru_cache(maxsize=256)
-def _summed_order(order: tuple[int, ...], step: int, depth: int) -> np.ndarray:
+def _places(order: tuple[int, ...], step: int, depth: int) -> tuple[np.ndarray, int]:
+    """Where each k is summed, for whole vectors of k; and K padded to whole periods and steps."""
     period = len(order) or 1
-    ks = np.arange(depth + -depth % lcm(period, step)).reshape(-1, period)
-    return np.ascontiguousarray(ks[:, order] if order else ks).reshape(-1)
+    padded = depth + -depth % lcm(period, step)
+    places = np.arange(padded + -padded % LANES, dtype=np.int64)
+    if order:
+        places[:padded] = places[:padded].reshape(-1, period)[:, np.argsort(order)].reshape(-1)
+    return places, padded
 
 
 def _stored(x: np.ndarray) -> tuple[np.ndarray, bool]:
@@ -95,42 +100,48 @@ class Gemm:
         return self.core.sub_byte_step if sub_byte and self.core.sub_byte_step else self.core.step
 
     @cached_property
-    def _min_exponents(self) -> np.ndarray:
-        return np.array([operand.min_exponent for operand in self._formats], np.int64)
+    def _packer(self) -> tuple[str, int, tuple[int, ...]]:
+        """What decides the size and layout of a packed operand. Jitted code checks no bounds."""
+        return self.core.name, self.step, self.order
 
-    @property
-    def _kernel(self) -> Callable[..., None]:
-        return driver.kernel(self.core.name, self.step)
+    @cached_property
+    def _subnormals(self) -> list[np.ndarray]:
+        return [np.array(ADDERS[self.core.name].subnormals(x.min_exponent), np.int64) for x in self._formats]
+
+    @cached_property
+    def instruction(self) -> int:
+        """The handle by which jitted code runs this core: see `entries.multiply_add`. It ignores `order`."""
+        rules = (int(word) for rule in self._subnormals for word in rule)
+        return entries.handle(self.core.name, self.step, driver.SATURATE if self.saturate else 0, *rules)
 
     def left(self, a: np.ndarray, scales: np.ndarray | None = None) -> Left:
         """Pack a[M, K], with e8m0 bytes [M, K / 32] in summed order."""
-        stored, transposed = _stored(a)
-        ks = _summed_order(self.order, self.step, a.shape[1])
-        words, summaries = pack_left(stored, transposed, ks, self.format.min_exponent)
-        blocks, padded = -(-a.shape[1] // SCALE_BLOCK), -(-len(ks) // SCALE_BLOCK)
-        return Left(a.shape, words, summaries, self._scales(scales, (len(a), blocks), (len(words) * ROWS, padded)))
+        return Left(a.shape, self._packer, *self._pack(a.T, scales, 0))
 
     def right(self, b: np.ndarray, scales: np.ndarray | None = None) -> Right:
         """Pack b[K, N], with e8m0 bytes [K / 32, N] in summed order."""
-        stored, transposed = _stored(b)
-        ks = _summed_order(self.order, self.step, len(b))
-        words, summaries = pack_right(stored, transposed, ks, self._formats[1].min_exponent)
-        blocks, padded = -(-len(b) // SCALE_BLOCK), -(-len(ks) // SCALE_BLOCK)
-        return Right(
-            b.shape, words, summaries, self._scales(scales, (blocks, b.shape[1]), (padded, len(words) * LANES))
-        )
+        return Right(b.shape, self._packer, *self._pack(b, scales, 1))
 
-    def _scales(self, scales: np.ndarray | None, shape: tuple[int, int], padded: tuple[int, int]) -> np.ndarray:
+    def _pack(self, x: np.ndarray, scales: np.ndarray | None, side: int) -> tuple[int, _Parts]:
+        """x is [K, lines] on either side."""
+        stored, transposed = _stored(x)
+        places, depth = _places(self.order, self.step, len(x))
+        stride = RIGHT_STRIDE if side else LEFT_STRIDE
+        words, summaries = entries.pack(stored, not transposed, places, depth, stride, self._subnormals[side])
         if not self.core.scaled:
             if scales is not None:
                 raise NotModelled(f"the {self.core.name} matrix core takes no block scales")
-            return _NO_SCALES
-        packed = np.full(padded, _UNIT_SCALE, np.uint8)
+            return depth, (words, summaries, _NO_SCALES, self._formats[side].min_exponent)
+        codes = np.full((-(-depth // SCALE_BLOCK), len(summaries) * LANES), _UNIT_SCALE, np.uint8)
         if scales is not None:
-            if scales.dtype != np.uint8 or scales.shape != shape:
-                raise BadInput(f"scales must be uint8 of shape {shape}, not {scales.dtype} of shape {scales.shape}")
-            packed[: shape[0], : shape[1]] = scales
-        return packed
+            given = codes[: -(-len(x) // SCALE_BLOCK), : x.shape[1]]
+            given = given if side else given.T
+            if scales.dtype != np.uint8 or scales.shape != given.shape:
+                raise BadInput(
+                    f"scales must be uint8 of shape {given.shape}, not {scales.dtype} of shape {scales.shape}"
+                )
+            given[...] = scales
+        return depth, (words, summaries, codes, self._formats[side].min_exponent)
 
     def multiply(self, left: Left, right: Right, out: np.ndarray | None = None, *, fast: bool = True) -> np.ndarray:
         """a @ b, from an accumulator of +0."""
@@ -146,14 +157,13 @@ class Gemm:
         (rows, depth), (right_depth, columns) = left.shape, right.shape
         if depth != right_depth or c.shape != (rows, columns) or c.dtype != _FLOAT32:
             raise BadInput(f"cannot add {left.shape} @ {right.shape} to {c.dtype} of shape {c.shape}")
+        if not (type(left) is Left and type(right) is Right and left.packer == right.packer == self._packer):
+            raise BadInput("the operands must come from `left` and `right` of a Gemm with this core and order")
         whole = c
         if rows % ROWS or columns % LANES or not c.flags.carray:
             whole = np.zeros((rows + -rows % ROWS, columns + -columns % LANES), _FLOAT32)
             whole[:rows, :columns] = c
         mode |= (0 if fast else driver.DEFINITION_ONLY) | (driver.SATURATE if self.saturate else 0)
-        self._kernel(
-            left.words, left.summaries, left.scales, right.words, right.summaries, right.scales, whole,
-            self._min_exponents, mode,
-        )  # fmt: skip
+        entries.gemm(self.core.name, self.step)(whole, left.parts, right.parts, left.depth, mode)
         if whole is not c:
             c[...] = whole[:rows, :columns]

@@ -3,111 +3,99 @@
 A depth is one byte, DEPTH_ORIGIN less the value's exponent, and 255 for zero. The largest exponent among products is
 then a saturating add and a minimum, on four times as many lanes as float32 allows.
 
-    left    float32 [groups, ROWS + 1, width]    ROWS rows of values, then a row of words with one depth of each
-    right   float32 [panels, k, 2, LANES]        a vector of values, then its depths, each repeated through its word
-
-Each group or panel also has a summary, which says whether the fast path is safe and which steps are all zero.
+An operand is cut into panels of LANES lines (rows of a, columns of b). For each k a panel holds a vector of values and
+then their depths: as bytes on the left, so that one word holds those of ROWS rows, and each repeated through a word on
+the right. A panel also has a summary, which says whether the fast path is safe and which steps are all zero.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from fmha_ref.arith.jit import inline, jit
 from fmha_ref.arith.matrix.isa import LANES
-from fmha_ref.arith.vector import Array, Vec, fold, maximum, minimum, traced, where
+from fmha_ref.arith.vector import Array, Vec, fold, maximum, minimum, repeat, transpose, when, where
 
 ROWS = 4  # as many as a word has bytes
+LEFT_STRIDE, RIGHT_STRIDE = LANES + LANES // ROWS, 2 * LANES  # words for each k
 DEPTH_ORIGIN = 75
-TOP, BOTTOM, FIRST, END = range(4)
+SUMMARY = 4
+TOP, BOTTOM, FIRST, END = range(SUMMARY)
 """A summary: the largest and smallest exponent of a nonzero value, and a range of k outside which all are zero."""
 
 
-def _depth(size: Vec, min_exponent: Vec) -> Vec:
-    depth = 127 + DEPTH_ORIGIN - maximum(size >> 23, (min_exponent + 127).to(np.uint32))
-    return where(size == 0, 255, depth)
+class Subnormals(NamedTuple):
+    """How a core reads an operand's subnormals. Jitted code receives this as an int64 array."""
+
+    exponent: int
+    flush_up_to: int = 0  # the bits of the largest magnitude that is flushed
+    flush_mask: int = 0  # the bits that a flushed value keeps
 
 
-def _summarise(
-    summary: Array, stop: Vec, stride: int, min_exponent: Vec, visit: Callable[[Vec], Sequence[Vec]]
-) -> None:
-    """`visit(k)` stores the depths of `stride` values of k, and returns the bits of their magnitudes."""
+@dataclass(frozen=True)
+class Panels:
+    words: Array
+    summaries: Array
+    lines: Vec
+    depth: Vec  # K, padded to whole steps
+    stride: int
 
-    def scan(k: Vec, top: Vec, bottom: Vec, first: Vec, end: Vec) -> list[Vec]:
-        sizes = visit(k)
-        largest = maximum(*sizes)
-        here = k.to(np.uint32)
-        first = minimum(first, where(largest != 0, here, first))
-        end = where(largest != 0, here + stride, end)
-        return [maximum(top, largest), minimum(bottom, *(size - 1 for size in sizes)), first, end]
-
-    zero = stop.constant(0, np.uint32, LANES)
-    top, bottom, first, end = fold(0, stop, stride, scan, [zero, ~zero, ~zero, zero])
-    for field, size in ((TOP, top.largest()), (BOTTOM, ~(~bottom).largest())):
-        summary.store(field, maximum((size >> 23).to(np.int64) - 127, min_exponent))
-    summary.store(FIRST, (~(~first).largest()).to(np.int64))
-    summary.store(END, end.largest().to(np.int64))
+    def panel(self, line: Vec) -> tuple[Array, Array]:
+        """The words and the summary of the panel that starts at this line."""
+        index = line >> LANES.bit_length() - 1
+        return self.words + index * whole_vectors(self.depth) * self.stride, self.summaries + index * SUMMARY
 
 
-@traced
-def _describe_group(group: Array, summary: Array, min_exponent: Vec) -> None:
-    width = group.shape[1]
-
-    def visit(k: Vec) -> list[Vec]:
-        sizes = [abs(group.load(width * row + k, LANES)).view(np.uint32) for row in range(ROWS)]
-        depths = [(_depth(size, min_exponent) & 255) << 8 * row for row, size in enumerate(sizes)]
-        group.store(width * ROWS + k, depths[0] | depths[1] | depths[2] | depths[3])
-        return sizes
-
-    _summarise(summary, width, LANES, min_exponent, visit)
+def whole_vectors(count: Vec) -> Vec:
+    return (count + (LANES - 1)) & -LANES
 
 
-@traced
-def _describe_panel(panel: Array, summary: Array, min_exponent: Vec) -> None:
-    def visit(k: Vec) -> list[Vec]:
-        sizes = [abs(panel.load((k + i) * (2 * LANES), LANES)).view(np.uint32) for i in range(2)]
-        for i, size in enumerate(sizes):
-            depth = _depth(size, min_exponent).view(np.uint8)
-            panel.store((k + i) * (2 * LANES) + LANES, depth.shuffle(depth, [j & ~3 for j in range(4 * LANES)]))
-        return sizes
+def pack(out: Panels, source: Array, depth: Vec, k_major: Vec, place: Callable[[Vec], Vec], subnormals: Array) -> None:
+    """Pack source[depth, lines] if `k_major`, else source[lines, depth]. `place(k)` is where k is summed."""
+    min_exponent = subnormals[0]
+    min_field, flush_up_to, flush_mask = (x.to(np.uint32) for x in (min_exponent + 127, subnormals[1], subnormals[2]))
 
-    _summarise(summary, panel.shape[0], 2, min_exponent, visit)
+    def one_panel(line: Vec) -> None:
+        words, summary = out.panel(line)
+
+        def put(k: Vec, x: Vec, top: Vec, bottom: Vec) -> list[Vec]:
+            word = x.view(np.uint32)
+            word = where((word & 0x7FFFFFFF) - 1 < flush_up_to, word & flush_mask, word)
+            size, target = word & 0x7FFFFFFF, words + place(k) * out.stride
+            target.store(0, word)
+            target.store(LANES, _depths(size, min_field, out.stride))
+            return [maximum(top, size), minimum(bottom, size - 1)]
+
+        def copy(k: Vec, *extremes: Vec) -> list[Vec]:
+            count = where(k < depth, out.lines - line, 0)
+            return put(k, source.load_some(k * out.lines + line, count, LANES), *extremes)
+
+        def turn(k: Vec, top: Vec, bottom: Vec) -> list[Vec]:
+            counts = [where(line + i < out.lines, depth - k, 0) for i in range(LANES)]
+            square = [source.load_some((line + i) * depth + k, count, LANES) for i, count in enumerate(counts)]
+            for i, x in enumerate(transpose(square)):
+                top, bottom = put(k + i, x, top, bottom)
+            return [top, bottom]
+
+        zero = line.constant(0, np.uint32, LANES)
+        extremes = fold(0, where(k_major, out.depth, 0), 1, copy, [zero, ~zero])
+        top, bottom = fold(0, where(k_major, 0, out.depth), LANES, turn, extremes)
+        for field, size in ((TOP, top.largest()), (BOTTOM, ~(~bottom).largest())):
+            summary.store(field, maximum((size >> 23).to(np.int64) - 127, min_exponent))
+
+        def is_zero(k: Vec) -> Vec:
+            inside = (k >= 0) & (k < out.depth)
+            return when(inside, lambda: ~(words.load(k * out.stride, LANES) != 0).any(), inside)
+
+        summary.store(FIRST, repeat(is_zero, lambda k: [k + 1], [line.constant(0)])[0])
+        summary.store(END, repeat(is_zero, lambda k: [k - 1], [out.depth - 1])[0] + 1)
+
+    fold(0, out.lines, LANES, one_panel)
 
 
-@inline
-def aligned(count: int) -> np.ndarray:
-    spare = np.empty(count + 16, np.float32)
-    skip = (-np.int64(spare.ctypes.data) & 63) >> 2
-    return spare[skip : skip + count]
-
-
-@jit
-def pack_left(a: np.ndarray, transposed: bool, ks: np.ndarray, min_exponent: int) -> tuple[np.ndarray, np.ndarray]:
-    rows, depth = (a.shape[1], a.shape[0]) if transposed else (a.shape[0], a.shape[1])
-    groups, width = -(-rows // ROWS), -(-len(ks) // LANES) * LANES
-    words = aligned(groups * (ROWS + 1) * width).reshape(groups, ROWS + 1, width)
-    summaries = np.empty((groups, 4), np.int64)
-    for group in range(groups):
-        for row in range(ROWS):
-            i = group * ROWS + row
-            for k in range(width):
-                inside = i < rows and k < len(ks) and ks[k] < depth
-                words[group, row, k] = (a[ks[k], i] if transposed else a[i, ks[k]]) if inside else np.float32(0)
-        _describe_group(words[group], summaries[group], min_exponent)
-    return words, summaries
-
-
-@jit
-def pack_right(b: np.ndarray, transposed: bool, ks: np.ndarray, min_exponent: int) -> tuple[np.ndarray, np.ndarray]:
-    depth, columns = (b.shape[1], b.shape[0]) if transposed else (b.shape[0], b.shape[1])
-    panels = -(-columns // LANES)
-    words = aligned(panels * len(ks) * 2 * LANES).reshape(panels, len(ks), 2, LANES)
-    summaries = np.empty((panels, 4), np.int64)
-    for panel in range(panels):
-        for k in range(len(ks)):
-            for lane in range(LANES):
-                j = panel * LANES + lane
-                inside = j < columns and ks[k] < depth
-                words[panel, k, 0, lane] = (b[j, ks[k]] if transposed else b[ks[k], j]) if inside else np.float32(0)
-        _describe_panel(words[panel], summaries[panel], min_exponent)
-    return words, summaries
+def _depths(size: Vec, min_field: Vec, stride: int) -> Vec:
+    words = where(size == 0, 255, 127 + DEPTH_ORIGIN - maximum(size >> 23, min_field))
+    if stride == LEFT_STRIDE:
+        return words.to(np.uint8)
+    return words.view(np.uint8).shuffle(words.view(np.uint8), [j & ~3 for j in range(4 * LANES)])

@@ -1,0 +1,138 @@
+"""The jitted functions: packing, a GEMM for each core, and one instruction for each core. Each compiles alone."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from fmha_ref.arith.jit import jit
+from fmha_ref.arith.matrix import driver, packing
+from fmha_ref.arith.matrix.block import Scales
+from fmha_ref.arith.matrix.isa import LANES
+from fmha_ref.arith.matrix.packing import LEFT_STRIDE, RIGHT_STRIDE, SUMMARY, Panels, Subnormals
+from fmha_ref.arith.vector import Array, Vec, traced, when, where
+
+__all__ = ["MAX_DEPTH", "MAX_LINES", "gemm", "handle", "multiply_add", "pack"]
+
+MAX_LINES, MAX_DEPTH = 32, 128  # of one instruction, whose packed operands are on the stack
+_INSTRUCTION = types.void(*[types.int64] * 9)
+
+
+def _jit_as(name: str, function: Callable[..., None]) -> Any:
+    function.__name__ = function.__qualname__ = name  # so that each core has its own files in the disk cache
+    return jit(function)
+
+
+@traced
+def _pack(
+    words: Array, summaries: Array, x: Array, k_major: Vec, places: Array, padded: Vec, stride: Vec, subnormals: Array
+) -> None:
+    depth, lines = where(k_major, *x.shape), where(k_major, *x.shape[::-1])
+
+    def with_stride(known: int) -> None:
+        out = Panels(words, summaries, lines, padded, known)
+        when(stride == known, lambda: packing.pack(out, x, depth, k_major, places.__getitem__, subnormals))
+
+    with_stride(LEFT_STRIDE)
+    with_stride(RIGHT_STRIDE)
+
+
+@jit
+def pack(
+    x: np.ndarray, k_major: bool, places: np.ndarray, padded: int, stride: int, subnormals: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    panels = -(-x.shape[1 if k_major else 0] // LANES)
+    spare = np.empty(panels * len(places) * stride + 16, np.float32)
+    words, summaries = spare[(-np.int64(spare.ctypes.data) & 63) >> 2 :], np.empty((panels, SUMMARY), np.int64)
+    _pack(words, summaries, x, k_major, places, padded, stride, subnormals)
+    return words, summaries
+
+
+@traced
+def _gemm(variant: str, c: Array, left: Any, right: Any, depth: Vec, mode: Vec) -> None:
+    def operand(parts: Any, lines: Vec, stride: int) -> driver.Operand:
+        words, summaries, scales, min_exponent = parts
+        panels = Panels(words, summaries, lines, depth, stride)
+        return driver.Operand(panels, Scales(scales, scales.shape[1]), min_exponent)
+
+    core, step = variant.split("-")
+    rows, columns = c.shape
+    driver.multiply(core, int(step), c, operand(left, rows, LEFT_STRIDE), operand(right, columns, RIGHT_STRIDE), mode)
+
+
+@cache
+def gemm(core: str, step: int) -> Any:
+    """An operand is (words, summaries, scales, its format's smallest exponent)."""
+    variant = f"{core}-{step}"
+
+    def run(c: np.ndarray, left: Any, right: Any, depth: int, mode: int) -> None:
+        _gemm(variant, c, left, right, depth, mode)
+
+    return _jit_as(f"gemm_{core}_{step}", run)
+
+
+@traced
+def _instruction(variant: str, handle: Vec, left: Any, right: Any, c: Vec, depth: Vec) -> None:
+    core, step = variant.split("-")
+    fields, padded = Array.at(handle, np.int64), (depth + (int(step) - 1)) & -int(step)
+
+    def operand(parts: Any, stride: int, subnormals: Array) -> driver.Operand:
+        values, scales, lines = parts
+        words = Array.on_stack(c.builder, MAX_LINES // LANES * MAX_DEPTH * stride, np.float32)
+        summaries = Array.on_stack(c.builder, MAX_LINES // LANES * SUMMARY, np.int64)
+        panels = Panels(words, summaries, lines, padded, stride)
+        packing.pack(panels, Array.at(values, np.float32), depth, depth.constant(1, bool), lambda k: k, subnormals)
+        return driver.Operand(panels, Scales(Array.at(scales, np.uint8), lines), subnormals[0])
+
+    operands = (
+        operand(left, LEFT_STRIDE, fields + 2),
+        operand(right, RIGHT_STRIDE, fields + 2 + len(Subnormals._fields)),
+    )
+    driver.multiply(core, int(step), Array.at(c, np.float32), *operands, fields[1])
+
+
+@cache
+def _compiled_instruction(core: str, step: int) -> Any:
+    variant = f"{core}-{step}"
+
+    def run(handle: int, a: int, b: int, c: int, m: int, n: int, k: int, a_scales: int, b_scales: int) -> None:
+        _instruction(variant, handle, (a, a_scales, m), (b, b_scales, n), c, k)
+
+    dispatcher = _jit_as(f"instruction_{core}_{step}", run)
+    dispatcher.compile(_INSTRUCTION)
+    return dispatcher.overloads[_INSTRUCTION.args]
+
+
+@cache
+def _fields(core: str, step: int, *settings: int) -> np.ndarray:
+    compiled = _compiled_instruction(core, step)
+    return np.array([compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name), *settings], np.int64)
+
+
+def handle(core: str, step: int, mode: int, *subnormals: int) -> int:
+    """The address of an instruction's code address and settings. It lives as long as the process."""
+    return int(_fields(core, step, mode, *subnormals).ctypes.data)
+
+
+@intrinsic
+def multiply_add(
+    _: Any, handle: Any, a: Any, b: Any, c: Any, m: Any, n: Any, k: Any, a_scales: Any, b_scales: Any
+) -> Any:
+    """For jitted code: c[m, n] += a[k, m].T @ b[k, n] on the core of `Gemm.instruction`. Nothing is checked.
+
+    a, b and c are addresses of C-contiguous float32, with k in summed order. m and n are 16 or 32, and k is at most
+    MAX_DEPTH. Only a scaled core reads the addresses of e8m0 bytes a_scales[ceil(k / 32), m] and b_scales[.., n]. The
+    call goes by address, so it adds nothing to the caller's compile time, and it allocates nothing.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        result, kinds = _INSTRUCTION.return_type, _INSTRUCTION.args
+        address = Array.at(Vec(builder, arguments[0], np.int64), np.int64)[0].value
+        function = builder.inttoptr(address, context.call_conv.get_function_type(result, kinds).as_pointer())
+        context.call_conv.call_function(builder, function, result, kinds, arguments)
+        return context.get_dummy_value()
+
+    return _INSTRUCTION, emit
