@@ -46,7 +46,8 @@ class Layout:
     column_major: bool = False  # the row axis is the contiguous one, so a kernel's rows are the logical columns
     swizzle: Swizzle | None = None
     scratch: bool = False  # a workspace: its padding is the kernel's to use
-    # Sequences back to back, each as [heads, splits, rows, columns], with this many splits each. No strides describe that.
+    packed: bool = False  # two elements to a byte along the contiguous axis; shape and strides count bytes
+    # Sequences back to back, each as [heads, splits, rows, columns] with this many splits. Strides cannot say that.
     splits_by_sequence: tuple[int, ...] | None = None
 
     def extent(self, axis: str) -> int:
@@ -66,9 +67,9 @@ def dense_strides(axes: Sequence[str], shape: Sequence[int], order: Sequence[str
 
 
 class Term(NamedTuple):
-    """One product of a slice's offset: index x stride, in elements."""
+    """One product of a slice's offset: position x stride, in elements."""
 
-    index: int
+    position: int
     stride: int
 
 
@@ -85,4 +86,4 @@ class Slice(NamedTuple):
 
     @property
     def offset(self) -> int:
-        return sum(index * stride for index, stride in self.terms.values())
+        return sum(position * stride for position, stride in self.terms.values())

@@ -12,7 +12,7 @@ from fmha_ref.atomics.space import AddressSpace, Allocation, place
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.placement import Place, Placement
 from fmha_ref.problem.problem import Problem, Sequence
-from fmha_ref.problem.tensors import row_range
+from fmha_ref.problem.tensors import ceil_div, row_range
 
 
 class Tensor:
@@ -34,6 +34,8 @@ class Tensor:
         """What query head `head` of a sequence owns here."""
         layout = self.layout
         span = row_range(self.problem, self.name, sequence)
+        if layout.packed and layout.column_major:
+            span = slice(span.start // 2, ceil_div(span.stop, 2))
         rows, columns, stride = span.stop - span.start, layout.extent("column"), layout.stride("row")
         own_head = head * layout.extent("head") // self.problem.heads
         if self.name in ("bias", "dbias"):
@@ -126,6 +128,10 @@ def _with_strides(layout: Layout, place: Place) -> Layout:
     if len(strides) != len(layout.axes):
         raise BadInput(f"{name} has the axes {', '.join(layout.axes)}, but {len(strides)} strides are given")
     inner = "row" if layout.column_major or "column" not in layout.axes else "column"
+    if layout.packed:
+        if any(stride % 2 for axis, stride in zip(layout.axes, strides, strict=True) if axis != inner):
+            raise BadInput(f"{name} holds two elements in a byte, so its strides must be even, not {list(strides)}")
+        strides = tuple(ceil_div(stride, 2) for stride in strides)
     layout = replace(layout, strides=strides, size=None, splits_by_sequence=None)
     if layout.stride(inner) != 1 and layout.extent(inner) > 1:
         raise BadInput(f"this kernel needs the {inner} axis of {name} contiguous, but its strides are {list(strides)}")

@@ -113,7 +113,7 @@ def head_of(problem: Problem, name: str, tensor: np.ndarray, sequence: Sequence,
         "row": row_range(problem, name, sequence),
         "column": slice(sequence.seqlen_k) if name in ("bias", "dbias") else slice(None),
     }
-    return tensor[tuple(index[axis] for axis in axes)]  # type: ignore[index]
+    return tensor[tuple(index[axis] for axis in axes)]
 
 
 def length_tensors(problem: Problem) -> Tensors:

@@ -1,0 +1,246 @@
+"""From the rectangles that a run accesses to its memory report.
+
+Nothing here needs a value. A rectangle whose elements all meet one fate is counted whole, however large; any other
+is halved until it does, or is small enough to go element by element.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from fmha_ref.atomics.advice import describe_place, describe_value, fix_for
+from fmha_ref.atomics.coverage import Coverage
+from fmha_ref.atomics.guards import REJECTED, U32
+from fmha_ref.atomics.memory import Memory
+from fmha_ref.atomics.report import Finding, MemoryReport, merge_ranges
+from fmha_ref.atomics.view import Box, View, interest
+from fmha_ref.problem.problem import Sequence
+
+SMALL = 2**15  # elements
+BY_TILE = -1  # in place of a workgroup: each tile of rows has its own, numbered as the tiles are
+
+
+@dataclass(frozen=True)
+class Access:
+    """The rectangles that one stage loads or writes through one view."""
+
+    stage: str
+    writing: bool
+    view: View
+    tile_rows: int
+    workgroups: np.ndarray  # [n]: grid x
+    boxes: np.ndarray  # [n, 4]: top, bottom, left, right
+
+
+def audit(memory: Memory, accesses: Iterable[Access], slices: list[tuple[Sequence, int]]) -> MemoryReport:
+    """`slices` are the heads that ran, whose outputs should be written."""
+    findings: list[tuple[tuple[int, ...], Finding]] = []
+    highest: dict[str, int] = {}
+    coverage = Coverage(memory)
+    for access in accesses:
+        view, walk = access.view, _Walk(access)
+        if len(walk.boxes):
+            for finding in walk.findings():
+                order = (view.slice.batch, view.head, view.slice.split, finding.row or 0, finding.column or 0)
+                findings.append(((*order, *(finding.workgroup or ())), finding))
+            coverage.add(access.stage, access.writing, view, walk.boxes)
+        if walk.highest is not None:
+            name = view.tensor.name
+            highest[name] = max(highest.get(name, -(2**63)), walk.highest - view.tensor.allocation.base)
+    ordered = [finding for _, finding in sorted(findings, key=lambda pair: pair[0])]
+    highest = {name: highest[name] for name in memory.tensors if name in highest}
+    sizes = {name: tensor.allocation.size for name, tensor in memory.tensors.items()}
+    return MemoryReport.of([*ordered, *coverage.findings(slices)], highest, sizes)
+
+
+class _Walk:
+    def __init__(self, access: Access) -> None:
+        used = (access.boxes[:, 1] > access.boxes[:, 0]) & (access.boxes[:, 3] > access.boxes[:, 2])
+        self.access, self.view, self.boxes, self.workgroups = (
+            access,
+            access.view,
+            access.boxes[used],
+            access.workgroups[used],
+        )
+        self.verb = "write" if access.writing else "read"
+        self.stopped = "dropped" if access.writing else "zero_filled"
+        self.highest: int | None = None
+
+    def findings(self) -> Iterator[Finding]:
+        view = self.view
+        (top, _, left, _), (_, bottom, _, right) = self.boxes.min(0).tolist(), self.boxes.max(0).tolist()
+        rows = sorted({top, bottom, *(r for r in (0, view.clean_rows, view.slice.rows) if top < r < bottom)})
+        columns = sorted({left, right, *(c for c in (view.slice.columns,) if left < c < right)})
+        for row_span in pairwise(rows):
+            for column_span in pairwise(columns):
+                yield from self._visit(Box(*row_span, *column_span))
+
+    def _clip(self, box: Box) -> np.ndarray:
+        """The accessed rectangles, cut to a box; one that misses it becomes empty."""
+        low, high = (
+            np.array([box.top, box.top, box.left, box.left]),
+            np.array([box.bottom, box.bottom, box.right, box.right]),
+        )
+        return np.minimum(np.maximum(self.boxes, low), high)
+
+    def _visit(self, box: Box) -> Iterator[Finding]:
+        view, clipped = self.view, self._clip(box)
+        areas = (clipped[:, 1] - clipped[:, 0]) * (clipped[:, 3] - clipped[:, 2])
+        if not len(clipped := clipped[areas > 0]):
+            return
+        (top, _, left, _), (_, bottom, _, right) = clipped.min(0).tolist(), clipped.max(0).tolist()
+        box = Box(top, bottom, left, right)
+        low, high = self._hull(box)
+        if top >= 0 and bottom <= view.clean_rows and right <= view.slice.columns:
+            self._reach(view.base + high - 1)
+        elif kind := self._one_fate(box, low, high):
+            start = view.base + (low % U32 if view.wraps else low)
+            if not kind.startswith(("lost", self.stopped)):
+                self._reach(start + high - low - 1)
+            place = top, int(clipped[clipped[:, 0] == top, 2].min())
+            yield from self._found(kind, box, None, int(areas.sum()), [(start, start + high - low)], place)
+        elif box.shape[0] > 1 and box.shape[0] * box.shape[1] > SMALL:
+            middle = (top + bottom) // 2
+            yield from self._visit(box._replace(bottom=middle))
+            yield from self._visit(box._replace(top=middle))
+        else:
+            yield from self._each_element(box, clipped)
+
+    def _reach(self, address: int) -> None:
+        self.highest = address if self.highest is None else max(self.highest, address)
+
+    def _hull(self, box: Box) -> tuple[int, int]:
+        """Bytes from the view's base that hold the box, before any wrap."""
+        view, (top, bottom, left, right) = self.view, box
+        if view.swizzle:
+            top, bottom = (
+                top - (top - view.origin) % view.swizzle.rows,
+                bottom + (view.origin - bottom) % view.swizzle.rows,
+            )
+        size = view.tensor.itemsize
+        return view.skip + top * view.stride + left * size, view.skip + (bottom - 1) * view.stride + right * size
+
+    def _real(self, box: Box) -> bool:
+        return box.top >= 0 and box.bottom <= self.view.slice.rows and box.right <= self.view.slice.columns
+
+    def _one_fate(self, box: Box, low: int, high: int) -> str | None:
+        view, allocation = self.view, self.view.tensor.allocation
+        if view.tested_off(box):
+            leaks = self.access.writing and view.wraps and max(high, view.bound or 0) > REJECTED
+            return None if leaks else self.stopped
+        if view.wraps:
+            if low // U32 != (high - 1) // U32:
+                return None
+            low, high = low % U32, (high - 1) % U32 + 1
+        if view.bound is not None and high > view.bound:
+            return None if low < view.bound else f"lost_{self.verb}" if self._real(box) else self.stopped
+        if box.shape[0] * box.shape[1] <= SMALL:
+            return None
+        low, high = view.base + low, view.base + high
+        if high <= allocation.base or low >= allocation.end:
+            return f"out_of_bounds_{self.verb}"
+        inside = allocation.base <= low and high <= allocation.end and view.tensor.gapless
+        return self._inside_fate(box, low, high) if inside else None
+
+    def _inside_fate(self, box: Box, low: int, high: int) -> str | None:
+        """Whether the box wholly misses, or wholly hits, the rows and columns of its own head."""
+        view, size = self.view, self.view.tensor.itemsize
+        own, stride, width = view.tensor.address(view.slice), view.slice.stride * size, view.slice.columns * size
+        end, column, used = own + (view.slice.rows - 1) * stride + width, (low - own) % stride, box.shape[1] * size
+        if high <= own or low >= end or (view.stride == stride and width <= column <= stride - used):
+            return f"neighbour_{self.verb}"
+        shifted = view.stride == stride and not view.swizzle and low != own + box.top * stride + box.left * size
+        return f"misplaced_{self.verb}" if shifted and own <= low and high <= end and column + used <= width else None
+
+    def _each_element(self, box: Box, clipped: np.ndarray) -> Iterator[Finding]:
+        view, tensor, (rows, columns) = self.view, self.view.tensor, box.indices()
+        weights = np.zeros((box.shape[0] + 1, box.shape[1] + 1), np.int64)
+        for row, column, sign in ((0, 2, 1), (0, 3, -1), (1, 2, -1), (1, 3, 1)):
+            np.add.at(weights, (clipped[:, row] - box.top, clipped[:, column] - box.left), sign)
+        weights = weights.cumsum(0).cumsum(1)[:-1, :-1]
+        addresses, _, lands = view.resolve(box, self.access.writing)
+        if (touched := lands & (weights > 0)).any():
+            self._reach(int(addresses[touched].max()) + tensor.itemsize - 1)
+        held, index = tensor.locate(addresses)
+        own = held.copy()
+        for axis in {"batch", "head", "split"} & index.keys():
+            if tensor.layout.extent(axis) > 1 or (axis == "batch" and tensor.problem.varlen):
+                own &= index[axis] == getattr(view.slice, axis)
+        inside = (tensor.allocation.base <= addresses) & (addresses < tensor.allocation.end)
+        meant = view.offsets(rows, columns, 0) - view.skip + rows * (view.slice.stride * tensor.itemsize - view.stride)
+        right = self._real(box) & (addresses == tensor.address(view.slice) + meant) & (own if view.swizzle else inside)
+        fates = {
+            f"lost_{self.verb}" if self._real(box) else self.stopped: ~lands,
+            "": right,
+            f"out_of_bounds_{self.verb}": ~inside,
+            f"misplaced_{self.verb}": own,
+            f"neighbour_{self.verb}": held,
+            "padding" if tensor.layout.scratch else f"gap_{self.verb}": inside,
+        }
+        open_ = weights > 0
+        for kind, condition in fates.items():
+            chosen, open_ = open_ & condition, open_ & ~condition
+            if kind and chosen.any():
+                row, column = np.argwhere(chosen)[0].tolist()
+                runs = _runs(addresses[chosen], tensor.itemsize)
+                yield from self._found(
+                    kind, box, chosen, int(weights[chosen].sum()), runs, (box.top + row, box.left + column)
+                )
+
+    def _found(
+        self,
+        kind: str,
+        box: Box,
+        chosen: np.ndarray | None,
+        count: int,
+        runs: list[tuple[int, int]],
+        place: tuple[int, int],
+    ) -> Iterator[Finding]:
+        view, (row, column), tile_rows = self.view, place, self.access.tile_rows
+        if kind == self.stopped and view.bound is None:
+            return  # a predicated access is never issued
+        tops, bottoms, lefts, rights = self.boxes.T
+        covering = np.flatnonzero((tops <= row) & (row < bottoms) & (lefts <= column) & (column < rights))
+        first = covering[self.workgroups[covering].argmin()]
+        x = row // tile_rows if self.workgroups[first] == BY_TILE else int(self.workgroups[first])
+        landed = not kind.startswith(("lost", self.stopped))
+        address = (
+            int(view.resolve(Box(row, row + 1, column, column + 1), self.access.writing)[0][0, 0]) if landed else 0
+        )
+        base = view.tensor.allocation.base
+        wrapped = view.base_wrapped or (
+            view.wraps and box.top >= 0 and max(self._hull(box)[1], view.true_bound or 0) > U32
+        )
+        for name in (kind, "offset_wrap") if wrapped and self._real(box) else (kind,):
+            yield Finding(
+                name,
+                view.tensor.name,
+                self.access.stage,
+                count,
+                merge_ranges((low - base, high - base) for low, high in runs),
+                workgroup=(x, view.head, view.slice.batch),
+                tile=row - (row - int(tops[first])) % tile_rows,
+                row=row,
+                column=column,
+                lands_in=describe_place(view, address) if landed else None,
+                value=self._value(box, chosen) if landed or self.access.writing else None,
+                fix=fix_for(name, view, row, column, tile_rows, wrapped),
+            )
+
+    def _value(self, box: Box, chosen: np.ndarray | None) -> str | None:
+        moved = []
+        for sampled, values in self.view.samples.items():
+            both = Box(*(pick(a, b) for pick, a, b in zip((max, min, max, min), box, sampled, strict=True)))
+            if not both.empty:
+                part = values[both.within(sampled)]
+                moved.append(part.ravel() if chosen is None else part[chosen[both.within(box)]])
+        every = np.concatenate(moved) if moved else np.empty(0)
+        return describe_value(every[interest(every).argmax()]) if every.size else None
+
+
+def _runs(addresses: np.ndarray, size: int) -> list[tuple[int, int]]:
+    addresses = np.unique(addresses)
+    breaks = np.flatnonzero(np.diff(addresses) > size)
+    return list(zip(addresses[[0, *breaks + 1]].tolist(), (addresses[[*breaks, -1]] + size).tolist(), strict=True))
