@@ -42,17 +42,17 @@ def fix_for(kind: str, view: View, row: int, column: int, tile_rows: int, wrappe
     if view.guard.strides_of:
         return f"The kernel addresses {name} with the strides of {view.guard.strides_of}. Give both one layout."
     if view.swizzle and not view.faithful:
-        return f"The kernel permutes blocks of {view.swizzle.rows} rows from row {view.origin}, not from a multiple of that."
+        return f"The kernel counts permuted blocks of {view.swizzle.rows} rows from row {view.origin}. Align its start."
     if row < 0:
         return f"The loop visits a tile at row {row}. Skip an empty range."
     if column >= slice_.columns:
-        return f"The matrix has {slice_.columns} columns, the tile more, and this access has no column test. Add one, or pad {name}."
+        return f"The tile is wider than {name}'s {slice_.columns} columns, and this access has no column test. Add one."
     if row >= slice_.rows:
         return _tail_fix(view, tile_rows)
     if view.swizzle:
         return f"A byte range cannot bound part of a permuted block. Pad the rows to a multiple of {view.swizzle.rows}."
-    if slice_.split >= view.tensor.layout.extent("split"):
-        return f"The grid uses split {slice_.split}, and {name} has {view.tensor.layout.extent('split')}. Size it by the grid."
+    if not view.exists:
+        return f"The grid uses split {slice_.split}, which {name} lacks. Size it by the grid."
     return f"{name} has {view.tensor.allocation.size} bytes, fewer than its strides span. Allocate more."
 
 

@@ -166,14 +166,14 @@ class _Walk:
         held, index = tensor.locate(addresses)
         own = held.copy()
         for axis in {"batch", "head", "split"} & index.keys():
-            if tensor.layout.extent(axis) > 1 or (axis == "batch" and tensor.problem.varlen):
+            if tensor.layout.stride(axis) or tensor.problem.varlen:
                 own &= index[axis] == getattr(view.slice, axis)
         inside = (tensor.allocation.base <= addresses) & (addresses < tensor.allocation.end)
         meant = view.offsets(rows, columns, 0) - view.skip + rows * (view.slice.stride * tensor.itemsize - view.stride)
         right = self._real(box) & (addresses == tensor.address(view.slice) + meant) & (own if view.swizzle else inside)
         fates = {
             f"lost_{self.verb}" if self._real(box) else self.stopped: ~lands,
-            "": right,
+            "": right & view.exists,
             f"out_of_bounds_{self.verb}": ~inside,
             f"misplaced_{self.verb}": own,
             f"neighbour_{self.verb}": held,

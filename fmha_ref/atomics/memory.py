@@ -118,6 +118,12 @@ class Memory:
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
 
+    def release(self) -> None:
+        """Let go of the bytes. The addresses stay, for the report."""
+        for tensor in self.tensors.values():
+            vars(tensor).pop("array", None)
+            vars(tensor.allocation).pop("data", None)
+
 
 def _with_strides(layout: Layout, place: Place) -> Layout:
     if place.strides is None:

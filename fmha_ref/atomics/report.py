@@ -89,9 +89,21 @@ class MemoryReport:
         dropped, zero_filled, padding = (tuple(f for f in merged if f.kind == kind) for kind in HARMLESS)
         return cls(faults, dropped, zero_filled, padding, highest_byte, sizes)
 
+    @classmethod
+    def joined(cls, reports: list["MemoryReport"]) -> "MemoryReport":
+        """Of passes that ran one after another."""
+        highest: dict[str, int] = {}
+        for name, byte in (item for report in reports for item in report.highest_byte.items()):
+            highest[name] = max(byte, highest.get(name, byte))
+        sizes = {name: size for report in reports for name, size in report.sizes.items()}
+        return cls.of((finding for report in reports for finding in report.findings), highest, sizes)
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return self.faults + self.dropped + self.zero_filled + self.padding
+
     def find(self, kind: str, tensor: str | None = None) -> list[Finding]:
-        every = self.faults + self.dropped + self.zero_filled + self.padding
-        return [finding for finding in every if finding.kind == kind and tensor in (None, finding.tensor)]
+        return [finding for finding in self.findings if finding.kind == kind and tensor in (None, finding.tensor)]
 
     def count(self, kind: str, tensor: str | None = None) -> int:
         return sum(finding.count for finding in self.find(kind, tensor))

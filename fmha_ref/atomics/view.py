@@ -58,6 +58,7 @@ class View:
         """`origin` is the row from which the kernel counts a swizzle's blocks; `bound` replaces the guard's."""
         self.space, self.tensor, self.guard, self.head, self.origin = memory.space, memory[name], guard, head, origin
         self.slice = self.tensor.slice(sequence, head, split)  # what the kernel means to address
+        self.exists = split < self.tensor.layout.extent("split")
         self.swizzle, size = self.tensor.layout.swizzle, self.tensor.itemsize
         used = memory[guard.strides_of or name].slice(sequence, head, 0 if guard.spans_splits else split)
         split_bytes = used.terms["split"].stride * size * guard.spans_splits
@@ -94,7 +95,7 @@ class View:
     def clean_rows(self) -> int:
         """Rows below this one reach their own elements, and need no further look."""
         backing, rows = self._backing
-        return rows if self.faithful and backing is self.tensor.allocation else 0
+        return rows if self.exists and self.faithful and backing is self.tensor.allocation else 0
 
     def offsets(self, rows: np.ndarray, columns: np.ndarray, origin: int | None = None) -> np.ndarray:
         """Bytes from `base`, before any wrap."""

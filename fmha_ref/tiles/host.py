@@ -1,0 +1,127 @@
+"""What the caller does around a launch: lay tensors out, copy inputs in, and read results back."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fmha_ref.arith.casts import Cast, widen
+from fmha_ref.arith.formats import format_of
+from fmha_ref.atomics.guards import RAW
+from fmha_ref.atomics.layout import Layout, Role, dense_strides
+from fmha_ref.atomics.memory import Memory, Tensor
+from fmha_ref.atomics.view import Box, View
+from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.placement import Place, Placement
+from fmha_ref.problem.problem import Problem
+from fmha_ref.problem.selection import Selection
+from fmha_ref.problem.tensors import DESCALES, Tensors, axis_names, ceil_div, head_of, logical_shapes
+from fmha_ref.tiles.records import Backward, Pipeline
+
+HEADS_FIRST = ("batch", "head", "split", "row", "column")
+SUMMED = ("dk", "dv", "dbias")  # the kernel writes these for every batch and query head; the host adds them up
+
+
+def layout_of(
+    problem: Problem,
+    name: str,
+    dtype: Any,
+    role: Role,
+    order: Sequence[str] | None = None,
+    *,
+    splits: int = 0,
+    **fields: Any,
+) -> Layout:
+    """A tensor without gaps, its axes in `order` or else in the logical one. With `splits` it has that axis too."""
+    like = {"o_acc": "o", "lse_acc": "lse"}.get(name, name)
+    axes = ("value",) if name in DESCALES else axis_names(like, problem.varlen)
+    extents = dict(zip(axes, logical_shapes(problem)[like], strict=True))
+    if name in SUMMED:
+        extents = {axis: {"batch": problem.batch, "head": problem.heads}.get(axis, n) for axis, n in extents.items()}
+    if splits:
+        extents = {"split": splits, **extents}
+    if fields.get("packed"):
+        inner = "row" if fields.get("column_major") else "column"
+        extents[inner] = ceil_div(extents[inner], 2)
+    axes, shape = tuple(extents), tuple(extents.values())
+    return Layout(name, np.dtype(dtype), role, axes, shape, dense_strides(axes, shape, order), **fields)
+
+
+def lay_out(kernel: Pipeline, problem: Problem, placement: Placement, tensors: Mapping[str, np.ndarray]) -> Memory:
+    """The kernel's tensors at their addresses, and any bystander: an array with a place but no part in attention."""
+    layouts, shapes = {layout.name: layout for layout in kernel.layouts}, logical_shapes(problem)
+    for name in placement.tensors.keys() & tensors.keys() - layouts.keys() - shapes.keys():
+        x = tensors[name]
+        axes = tuple(f"axis {n}" for n in range(x.ndim))
+        layouts[name] = Layout(name, x.dtype, Role.INPUT, axes, x.shape, dense_strides(axes, x.shape))
+    places = {}
+    for name, layout in layouts.items():
+        place = placement[name]
+        if name in SUMMED and layout.shape != shapes[name]:  # the strides are those of the host's sum, not the kernel's
+            place = replace(place, strides=None)
+        if layout.swizzle and place.strides is not None and name != "dq_acc":
+            raise BadInput(f"this kernel reads {name} in a layout of its own, so it takes no strides")
+        places[name] = Place() if place.after in shapes and place.after not in layouts else place
+    return Memory(problem, layouts.values(), replace(placement, tensors=places))
+
+
+def upload(memory: Memory, tensors: Mapping[str, np.ndarray]) -> None:
+    for name, tensor in memory.tensors.items():
+        if tensor.layout.role is not Role.INPUT:
+            continue
+        values = _pack_nibbles(tensors[name], tensor.layout) if tensor.layout.packed else tensors[name]
+        if tensor.layout.swizzle:
+            for view, box, part in _heads(memory, tensor, values):
+                view.write(box, part)
+            continue
+        tensor.array[...] = values
+        words = f"u{values.itemsize}"
+        overlaps = tensor.allocation.size < values.nbytes
+        if overlaps and not np.array_equal(tensor.array.view(words), values.view(words)):
+            raise BadInput(f"the strides of {name} give one address to elements that differ")
+
+
+def download(kernel: Pipeline, memory: Memory) -> Tensors:
+    """The logical outputs, and any bystander as the run left it."""
+    problem, shapes, out = memory.problem, logical_shapes(memory.problem), {}
+    for name, tensor in memory.tensors.items():
+        if name == "dq_acc" and not problem.deterministic:
+            out[name] = np.zeros(shapes[name], tensor.dtype)
+            for view, box, part in _heads(memory, tensor, out[name]):
+                part[...] = view.load(box)
+            out[name] = kernel.float_cast.round(out[name], out[name]) if tensor.itemsize == 4 else widen(out[name])
+        elif name in SUMMED and tensor.layout.shape != shapes[name] and isinstance(kernel, Backward):
+            out[name] = _host_sum(tensor, shapes[name], kernel.group_lanes, kernel.key_cast)
+        elif not tensor.layout.scratch and (tensor.layout.role is not Role.INPUT or name not in shapes):
+            out[name] = np.ascontiguousarray(tensor.array)
+    return out
+
+
+def _heads(memory: Memory, tensor: Tensor, logical: np.ndarray) -> Iterable[tuple[View, Box, np.ndarray]]:
+    for sequence, head in Selection().slices(memory.problem):
+        part = head_of(memory.problem, tensor.name, logical, sequence, head)
+        if part.size:
+            yield View(memory, tensor.name, sequence, head, RAW), Box(0, len(part), 0, part.shape[1]), part
+
+
+def _pack_nibbles(values: np.ndarray, layout: Layout) -> np.ndarray:
+    axis = layout.axes.index("row" if layout.column_major else "column")
+    codes = np.moveaxis(values.view(np.uint8) & 0xF, axis, 0)
+    packed = codes[::2].copy()
+    packed[: len(codes) // 2] |= codes[1::2] << 4
+    return np.moveaxis(packed, 0, axis)
+
+
+def _host_sum(tensor: Tensor, shape: tuple[int, ...], lanes: int, cast: Cast) -> np.ndarray:
+    """PyTorch's sum: float32 from +0, ascending within each accumulator, rounded once to nearest even."""
+    folded = [n for whole, kept in zip(tensor.layout.shape, shape, strict=True) for n in (kept, whole // max(kept, 1))]
+    terms = np.moveaxis(tensor.array.reshape(folded), range(1, len(folded), 2), range(len(shape)))
+    totals = np.zeros((min(lanes, math.prod(terms.shape[: len(shape)])) or 1, *shape), np.float32)
+    for n, index in enumerate(np.ndindex(terms.shape[: len(shape)])):
+        totals[n % lanes] += widen(terms[index])
+    for total in totals[1:]:
+        totals[0] += total
+    nan = cast.nan if cast.rounding.value == "nearest_even" else None
+    return Cast(format_of(tensor.dtype), nan=nan).encode(totals[0])

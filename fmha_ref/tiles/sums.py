@@ -1,0 +1,130 @@
+"""Orders of float32 sums, as data.
+
+A tree is an index, or a tuple of trees that are added from left to right: (0, 1, (2, 3)) is (x0 + x1) + (x2 + x3).
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from typing import TypeAlias
+
+import numpy as np
+
+from fmha_ref.arith.jit import jit
+from fmha_ref.arith.scalar import SIGN, flush_below, fma, from_bits
+
+_PUSH, _ADD, _JOIN, _FUSED_CARRY, _CARRY, _STORE = range(6)
+
+
+@dataclass(frozen=True)
+class Carry:
+    """`tree` plus the rescaled running sum of its lane: fma(alpha, l, tree), or alpha * l + tree."""
+
+    tree: "Tree"
+    fused: bool = True
+
+
+Tree: TypeAlias = "int | Carry | tuple[Tree, ...]"
+
+
+def butterfly(lanes: Sequence[Tree]) -> Tree:
+    """A shuffle reduction: lane i takes lane i + n/2, and so on in the first half."""
+    half = len(lanes) // 2
+    return butterfly(list(zip(lanes[:half], lanes[half:], strict=True))) if half else lanes[0]
+
+
+def flushed(x: np.ndarray, limit: np.float32) -> np.ndarray:
+    """`flush_below` for short arrays."""
+    return np.where(abs(x) < limit, np.copysign(np.float32(0), x), x) if limit else x
+
+
+def add_tree(tree: Tree, terms: np.ndarray, limit: np.float32) -> np.ndarray:
+    """The sum that a tree without a Carry describes, over the first axis of `terms`."""
+    if isinstance(tree, tuple):
+        return reduce(lambda a, b: flushed(a + b, limit), (add_tree(branch, terms, limit) for branch in tree))
+    return terms[tree]  # type: ignore[index]
+
+
+@dataclass(frozen=True)
+class RowSum:
+    """The softmax denominator. Each lane keeps a running sum, which a key tile's P updates by a tree over its keys."""
+
+    lanes: tuple[Tree, ...]
+    total: Tree = 0  # over the lanes, after the last tile
+
+    @cached_property
+    def _program(self) -> np.ndarray:
+        steps = [step for lane, tree in enumerate(self.lanes) for step in (*_compile(tree, lane), (_STORE, lane))]
+        return np.array(steps, np.int64)
+
+    def update(self, sums: np.ndarray, p: np.ndarray, alpha: np.ndarray, limit: np.float32) -> None:
+        _run(self._program, sums, p, alpha, limit)
+
+
+def _compile(tree: Tree, lane: int) -> Iterator[tuple[int, int]]:
+    if isinstance(tree, Carry):
+        yield from _compile(tree.tree, lane)
+        yield _FUSED_CARRY if tree.fused else _CARRY, lane
+    elif isinstance(tree, tuple):
+        yield from _compile(tree[0], lane)
+        for branch in tree[1:]:
+            yield from [(_ADD, branch)] if isinstance(branch, int) else [*_compile(branch, lane), (_JOIN, 0)]
+    else:
+        yield _PUSH, tree
+
+
+@jit
+def _run(program: np.ndarray, sums: np.ndarray, p: np.ndarray, alpha: np.ndarray, limit: np.float32) -> None:
+    """A stack machine on whole rows. P is never negative, so only a product can be subnormal."""
+    rows, depth = p.shape[1], 0
+    stack = np.empty((16, rows), np.float32)
+    for n in range(len(program)):
+        step, at = program[n, 0], program[n, 1]
+        depth += (step == _PUSH) - (step == _JOIN)
+        top = stack[depth]
+        if step == _PUSH:
+            for i in range(rows):
+                top[i] = p[at, i]
+        elif step in (_ADD, _JOIN):
+            term = p[at] if step == _ADD else stack[depth + 1]
+            for i in range(rows):
+                top[i] += term[i]
+        elif step == _FUSED_CARRY:
+            for i in range(rows):
+                top[i] = flush_below(fma(alpha[i], sums[at, i], top[i]), limit)
+        elif step == _CARRY:
+            for i in range(rows):
+                top[i] += flush_below(alpha[i] * sums[at, i], limit)
+        else:
+            depth -= 1
+            for i in range(rows):
+                sums[at, i] = top[i]
+
+
+@dataclass(frozen=True)
+class RowDot:
+    """D, the row sums of O * dO: an fma chain over some columns in each lane, then a tree over the lanes."""
+
+    chains: tuple[tuple[int, ...], ...]
+    totals: tuple[Tree, ...] = (0,)  # taken in turn by each `run` rows
+    run: int = 1
+    from_zero: bool = True  # otherwise a chain starts with a bare product, which keeps a -0
+
+    def __call__(self, o: np.ndarray, do: np.ndarray, limit: np.float32) -> np.ndarray:
+        lanes = _chains(o, do, np.array(self.chains, np.uint64), 0 if self.from_zero else SIGN, limit)
+        turn = np.arange(len(o)) // self.run % len(self.totals)
+        return np.choose(turn, [add_tree(total, lanes, limit) for total in self.totals])
+
+
+@jit
+def _chains(o: np.ndarray, do: np.ndarray, chains: np.ndarray, start: int, limit: np.float32) -> np.ndarray:
+    lanes = np.empty((len(chains), len(o)), np.float32)
+    for top in range(0, len(o), 16):  # a few rows at a time, so that their chains overlap
+        for lane in range(len(chains)):
+            totals = lanes[lane, top : top + 16]
+            totals[:] = from_bits(start)
+            for column in chains[lane]:
+                for i in range(len(totals)):
+                    a, b = flush_below(o[top + i, column], limit), flush_below(do[top + i, column], limit)
+                    totals[i] = flush_below(fma(a, b, totals[i]), limit)
+    return lanes

@@ -1,0 +1,47 @@
+"""Jobs on threads, results in order."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+
+from fmha_ref.arith.float_mode import ieee_mode
+from fmha_ref.problem.errors import BadInput
+
+T = TypeVar("T")
+MOST_THREADS = 16  # the steps between tiles hold the GIL for a few per cent of the time, so more would only queue
+
+
+def thread_count(threads: int | None = None) -> int:
+    """`threads`, or `$FMHA_REF_THREADS`, or the cores that this process may use."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    text = str(os.environ.get("FMHA_REF_THREADS") or min(cores, MOST_THREADS) if threads is None else threads)
+    if not text.isdecimal() or not 1 <= int(text) <= 1024:
+        raise BadInput(f"the number of threads is {text}; give 1 to 1024")
+    return int(text)
+
+
+def _guarded(job: Callable[[], T]) -> T:
+    with ieee_mode(), np.errstate(all="ignore"):  # both belong to a thread
+        return job()
+
+
+def in_order(jobs: Iterable[Callable[[], T]], threads: int) -> Iterator[T]:
+    """At most two results a thread wait to be taken, so memory does not grow with the number of jobs."""
+    if threads == 1:
+        yield from map(_guarded, jobs)
+        return
+    pool = ThreadPoolExecutor(threads)  # one for each call, so that it works after a fork
+    try:
+        pending: deque[Future[T]] = deque()
+        for job in jobs:
+            pending.append(pool.submit(_guarded, job))
+            if len(pending) >= 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
