@@ -1,0 +1,77 @@
+"""The one interface of all backends, and the table of them."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from fmha_ref.atomics.report import MemoryReport
+from fmha_ref.gpu.sources import Sources
+from fmha_ref.kernels.evidence import Evidence
+from fmha_ref.kernels.families import resolve
+from fmha_ref.kernels.kernel import Kernel
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.tensors import Tensors
+from fmha_ref.tiles.launch import OnAddend
+
+# Each is a module with `run(case, settings) -> Run`, imported on first use.
+BACKENDS = {
+    "model": "fmha_ref.backends.model",
+    "float64": "fmha_ref.backends.reference",
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How to run. None of this changes a bit of a model's result."""
+
+    threads: int | None = None
+    progress: Callable[[float], None] | None = None  # given the share that is done; may be called from any thread
+    on_addend: OnAddend | None = None  # the model's atomic adds to dQ
+    sources: Sources = field(default_factory=Sources)  # where real code objects come from
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """What a backend gives for a case."""
+
+    case: Case
+    backend: str
+    outputs: Tensors = field(repr=False)  # logical; also any bystander, as the run left it
+    kernel: Kernel | None  # None for float64
+    produced_by: str = "model"  # or emulated, or hardware: a case file's `evidence`
+    audit: Callable[[], MemoryReport] | None = field(default=None, repr=False)  # None if addresses cannot be seen
+    p_cast: Any = None  # for an 8-bit or 4-bit P: how many values the cast flushed, saturated or made NaN
+    notes: tuple[str, ...] = ()
+
+    @property
+    def evidence(self) -> Evidence | None:
+        """That of the kernel's model."""
+        return self.kernel.evidence if self.kernel else None
+
+    @cached_property
+    def memory(self) -> MemoryReport | None:
+        return self.audit() if self.audit else None
+
+    def to_case(self) -> Case:
+        """The inputs and every output, with the resolved spec: what a golden holds."""
+        case, spec = self.case, str(self.kernel) if self.kernel else self.case.kernel
+        bystanders = {name: x for name, x in case.tensors.items() if name in self.outputs and name not in case.outputs}
+        tensors = {**case.inputs, **self.outputs, **bystanders}
+        provenance = {"backend": self.backend, **({"model_evidence": str(self.evidence)} if self.kernel else {})}
+        return replace(case, tensors=tensors, kernel=spec, evidence=self.produced_by, provenance=provenance, digits={})
+
+
+def kernel_of(case: Case) -> Kernel:
+    if case.kernel is None:
+        raise BadInput("no kernel is named; give a spec such as --kernel ck_tile:gfx942 or flash_attn_2:sm90")
+    return resolve(case.kernel, case.problem, case.pass_, case.placement)
+
+
+def run(case: Case, backend: str = "model", settings: Settings | None = None) -> Run:
+    """Run the case's pass on its inputs. Outputs that it already holds play no part."""
+    if backend not in BACKENDS:
+        raise BadInput(f"there is no backend {backend!r}; use one of {', '.join(BACKENDS)}")
+    return importlib.import_module(BACKENDS[backend]).run(case, settings or Settings())

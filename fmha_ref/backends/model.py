@@ -1,0 +1,97 @@
+"""The `model` backend: the tile pipelines. And address-only mode, which walks their schedules without values."""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from fmha_ref.arith.float_mode import ieee_mode
+from fmha_ref.atomics.audit import audit
+from fmha_ref.atomics.memory import Memory
+from fmha_ref.atomics.report import MemoryReport
+from fmha_ref.backends.cost import check_fits, score_counts
+from fmha_ref.backends.interface import Run, Settings, kernel_of
+from fmha_ref.kernels.kernel import Kernel
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.problem import Problem
+from fmha_ref.problem.selection import Selection
+from fmha_ref.problem.tensors import Tensors, logical_shapes
+from fmha_ref.tiles import addresses, host
+from fmha_ref.tiles.launch import Launcher
+from fmha_ref.tiles.threads import thread_count
+
+
+def run(case: Case, settings: Settings) -> Run:
+    kernel, problem, placement = kernel_of(case), case.problem, case.placement
+    # A stray write that can reach an input would race with the threads that read it.
+    neighbours = placement.tight or any(place.after or place.base is not None for place in placement.tensors.values())
+    threads = 1 if neighbours else thread_count(settings.threads)
+    on_scores = _progress(kernel, case, settings.progress) if settings.progress else None
+    outputs: Tensors = {}
+    launchers = []
+    for direction, memory in _memories(kernel, problem, placement, case.tensors):
+        pipeline = kernel.halves[direction].pipeline
+        check_fits(memory, case.selection)
+        launcher = Launcher(memory, case.selection, threads, kernel.atomic_order, on_scores, settings.on_addend)
+        if direction == "forward" and case.pass_ == "both":  # dK and dV of any key need the O and LSE of every row
+            launcher.selection = Selection(case.selection.batches, case.selection.heads)
+        with ieee_mode(), np.errstate(all="ignore"):
+            host.upload(memory, {**case.tensors, **outputs})
+            getattr(launcher, direction)(pipeline)
+            outputs |= host.download(pipeline, memory)
+        memory.release()
+        launchers.append(launcher)
+
+    def report() -> MemoryReport:
+        if case.selection.rows is not None:
+            return walk(kernel, problem, placement, case.selection, case.tensors)
+        slices = case.selection.slices(problem)
+        return MemoryReport.joined([audit(each.memory, each.journal.accesses(), slices) for each in launchers])
+
+    losses = launchers[0].losses
+    p_cast = reduce(operator.add, losses) if losses else None
+    return Run(
+        case=case, backend="model", outputs=outputs, kernel=kernel, audit=report, p_cast=p_cast, notes=kernel.notes
+    )
+
+
+def walk(
+    kernel: Kernel,
+    problem: Problem,
+    placement: Placement | None = None,
+    selection: Selection | None = None,
+    tensors: Mapping[str, np.ndarray] | None = None,
+) -> MemoryReport:
+    """The memory report of the chosen heads, from addresses alone. `tensors` only gives the sizes of bystanders."""
+    slices, reports = (selection or Selection()).slices(problem), []
+    for direction, memory in _memories(kernel, problem, placement or Placement(), tensors or {}):
+        of_head: Any = addresses.forward_accesses if direction == "forward" else addresses.backward_accesses
+        pipeline = kernel.halves[direction].pipeline
+        reports.append(
+            audit(memory, (access for piece in slices for access in of_head(pipeline, memory, *piece)), slices)
+        )
+    return MemoryReport.joined(reports)
+
+
+def _memories(
+    kernel: Kernel, problem: Problem, placement: Placement, tensors: Mapping[str, np.ndarray]
+) -> Iterator[tuple[Any, Memory]]:
+    known = {*logical_shapes(problem), *tensors, "o_acc", "lse_acc"}
+    if unknown := sorted(placement.tensors.keys() - known):
+        raise BadInput(f"memory places {unknown[0]!r}, but there is no such tensor")
+    for direction, half in kernel.halves.items():
+        yield direction, host.lay_out(half.pipeline, problem, placement, tensors)
+
+
+def _progress(kernel: Kernel, case: Case, report: Callable[[float], None]) -> Callable[[int], None]:
+    total, done = max(sum(score_counts(kernel, case.problem, case.selection).values()), 1), [0]
+
+    def on_scores(count: int) -> None:
+        done[0] += count
+        report(min(done[0] / total, 1.0))
+
+    return on_scores

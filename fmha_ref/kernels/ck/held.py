@@ -1,0 +1,25 @@
+"""Where a test holds CK's models equal to real machine code. Everything else has the evidence level `source`."""
+
+from fmha_ref.kernels.ck.instances import BackwardInstance, ForwardInstance
+from fmha_ref.kernels.evidence import OrderLevel
+from fmha_ref.problem.problem import Problem
+
+# For version 2025: the features and types that are held, by architecture and pipeline.
+HELD = {
+    ("gfx942", "qr"): {"bf16", "bias"},
+    ("gfx942", "qr_async"): {"bf16", "fp16", "varlen", "window", "alibi", "dropout", "softcap"},
+    ("gfx942", "kr_ktr_vr_iglp"): {"bf16", "fp16", "varlen", "window", "alibi", "dropout", "bias"},
+    ("gfx950", "qr_async"): {"bf16"},
+    ("gfx950", "qr_async_trload"): {"bf16"},
+    ("gfx950", "trload_kr_ktr_vr"): {"bf16"},
+    ("gfx1201", "qr"): {"bf16"},
+    ("gfx1201", "kr_ktr_vr_iglp"): {"bf16"},
+}
+
+
+def order_level(arch: str, problem: Problem, instance: ForwardInstance | BackwardInstance) -> OrderLevel:
+    used = {problem.dtype, *problem.features}
+    if isinstance(instance, BackwardInstance) and instance.deterministic:
+        used.add("deterministic")
+    held = instance.version == 2025 and not instance.custom and used <= HELD.get((arch, instance.pipeline), set())
+    return "machine_code" if held else "source"

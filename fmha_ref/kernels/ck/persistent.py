@@ -1,0 +1,46 @@
+"""CK's persistent deterministic backward: a fixed number of workers take the key tiles of all heads in turn.
+
+Each worker adds into a split of dq_acc that it alone writes. So dQ depends on the number of compute units, the batch
+size and the head count.
+"""
+
+import numpy as np
+
+from fmha_ref.problem.problem import Problem, Sequence
+from fmha_ref.problem.tensors import ceil_div, round_up
+from fmha_ref.tiles.schedule import Tile, Work
+
+
+class Workers:
+    def __init__(self, problem: Problem, tile: Tile, count: int) -> None:
+        self.problem, self.jobs = problem, [ceil_div(keys, tile.keys) for keys in problem.seqlens_k]
+        # In group mode a job weighs its sequence's padded rows; in batch mode all weigh the same.
+        self.weights = [round_up(max(rows, 1), tile.rows) if problem.varlen else 1 for rows in problem.seqlens_q]
+        self.starts = np.cumsum([0, *(np.multiply(self.jobs, self.weights) * problem.heads)]).tolist()
+        self.share = max(ceil_div(self.starts[-1], count), 1)
+
+    def _assign(self, sequence: Sequence, head: int) -> tuple[np.ndarray, np.ndarray]:
+        """The worker and the split of each of a head's jobs."""
+        jobs, weight = self.jobs[sequence.batch], self.weights[sequence.batch]
+        first = self.starts[sequence.batch] + head * jobs * weight
+        workers = (first + np.arange(jobs) * weight) // self.share
+        return workers, np.clip(ceil_div(workers * self.share - first, max(weight, self.share)), 0, max(jobs - 1, 0))
+
+    def splits(self, sequence: Sequence) -> int:
+        jobs, share = self.jobs[sequence.batch], self.share
+        if self.problem.varlen:
+            return 1 + max(int(self._assign(sequence, head)[1].max(initial=0)) for head in range(self.problem.heads))
+        return (
+            1
+            if not jobs or share % jobs == 0
+            else jobs // share
+            if jobs % share == 0
+            else 1 + ceil_div(jobs - 1, share)
+        )
+
+    def schedule(self, work: Work, sequence: Sequence, head: int) -> Work:
+        """A head's key tiles in job order. Under a mask, jobs alternate between the two ends to even the load."""
+        workers, splits = self._assign(sequence, head)
+        job = np.arange(len(workers))
+        tiles = job if self.problem.mask == "none" else np.where(job % 2, len(job) - 1 - job // 2, job // 2)
+        return Work(*(field[tiles] for field in work.table()))._replace(x=workers, split=splits)

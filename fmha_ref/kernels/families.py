@@ -1,0 +1,79 @@
+"""From a spec and a problem to a kernel. Each family is a module, imported on first use."""
+
+import importlib
+from typing import Any, NamedTuple, Protocol, cast
+
+from fmha_ref.kernels.choice import Choice
+from fmha_ref.kernels.kernel import Direction, Half, Kernel, directions
+from fmha_ref.kernels.spec import Spec
+from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.problem import Pass, Problem
+from fmha_ref.tiles.launch import Order
+
+FAMILIES = {
+    "ck_tile": "fmha_ref.kernels.ck.family",
+    "rocm_ck": "fmha_ref.kernels.rocm_ck.family",
+    "aiter_v3": "fmha_ref.kernels.aiter_v3.family",
+    "flash_attn_2": "fmha_ref.kernels.flash_attn_2.family",
+}
+COMMON_OPTIONS = ("atomic_order", "compute_units", "matrix", "functions")
+
+
+class Request(NamedTuple):
+    spec: Spec
+    problem: Problem
+    direction: Direction
+    placement: Placement  # some dispatchers test strides
+    alone: bool  # the other direction does not run
+
+
+class Family(Protocol):
+    OPTIONS: tuple[str, ...]
+
+    def choose(self, request: Request) -> Choice[Any]:
+        """What upstream's dispatcher picks, whether or not it is modelled."""
+
+    def model(self, request: Request, instance: Any) -> Half:
+        """That instance as a pipeline record. Raises NotModelled, naming what is missing."""
+
+
+def family_of(spec: Spec) -> Family:
+    if spec.family not in FAMILIES:
+        raise BadInput(f"there is no kernel family {spec.family!r}; use one of {', '.join(FAMILIES)}")
+    family = cast(Family, importlib.import_module(FAMILIES[spec.family]))
+    spec.allow((*COMMON_OPTIONS, *family.OPTIONS))
+    return family
+
+
+def _requests(spec: Spec | str, problem: Problem, pass_: Pass, placement: Placement | None) -> list[Request]:
+    spec = Spec.parse(spec) if isinstance(spec, str) else spec
+    return [Request(spec, problem, way, placement or Placement(), pass_ != "both") for way in directions(pass_)]
+
+
+def dispatch(
+    spec: Spec | str, problem: Problem, pass_: Pass, placement: Placement | None = None
+) -> dict[Direction, Choice[Any]]:
+    """Each direction's choice, with the reasons."""
+    return {r.direction: family_of(r.spec).choose(r) for r in _requests(spec, problem, pass_, placement)}
+
+
+def resolve(spec: Spec | str, problem: Problem, pass_: Pass, placement: Placement | None = None) -> Kernel:
+    """Raises NoKernel if upstream has none for the problem, and NotModelled if it has one that we do not model."""
+    requests = _requests(spec, problem, pass_, placement)
+    spec, family = requests[0].spec, family_of(requests[0].spec)
+    halves = {request.direction: family.model(request, family.choose(request).require()) for request in requests}
+    order = _atomic_order(spec)
+    taken = {name: value for half in halves.values() for name, value in half.options.items()}
+    taken |= {"atomic_order": order} if "backward" in halves else {}
+    resolved = Spec(spec.family, spec.arch).with_options(**taken)
+    return Kernel(resolved.with_options(**{n: v for n, v in spec.options.items() if n not in taken}), order, halves)
+
+
+def _atomic_order(spec: Spec) -> Order:
+    text = spec.options.get("atomic_order", "ascending")
+    if text in ("ascending", "descending"):
+        return cast(Order, text)
+    if not text.isdecimal():
+        raise BadInput(f"atomic_order={text} is not valid; use ascending, descending, or a whole number as a seed")
+    return spec.integer("atomic_order", 0, 0, 2**64 - 1)

@@ -1,0 +1,1 @@
+"""FlashAttention-2 as built into PyTorch, on sm90."""

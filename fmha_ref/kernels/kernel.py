@@ -1,0 +1,58 @@
+"""A resolved kernel: everything besides the problem that decides bits and addresses."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from fmha_ref.kernels.evidence import Evidence
+from fmha_ref.kernels.spec import Spec
+from fmha_ref.problem.problem import Pass
+from fmha_ref.tiles.launch import Order
+from fmha_ref.tiles.records import Backward, Forward
+
+Direction = Literal["forward", "backward"]
+
+
+def directions(pass_: Pass) -> tuple[Direction, ...]:
+    return ("forward", "backward") if pass_ == "both" else (pass_,)
+
+
+class Half(NamedTuple):
+    """What a family resolves for one direction."""
+
+    pipeline: Forward | Backward
+    instance: Any  # the dispatcher's own record; it has upstream's `name`
+    evidence: Evidence
+    options: Mapping[str, object]  # every spec option that this direction reads, with the value that it took
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Kernel:
+    spec: Spec  # fully resolved, so that no later change of a default can change what it means
+    atomic_order: Order
+    halves: Mapping[Direction, Half] = field(repr=False)
+
+    @property
+    def forward(self) -> Forward:
+        return self.halves["forward"].pipeline  # type: ignore[return-value]
+
+    @property
+    def backward(self) -> Backward:
+        return self.halves["backward"].pipeline  # type: ignore[return-value]
+
+    @property
+    def evidence(self) -> Evidence:
+        return Evidence.weakest(half.evidence for half in self.halves.values())
+
+    @property
+    def instances(self) -> dict[str, str]:
+        """Upstream's name for each direction's main kernel."""
+        return {direction: half.instance.name for direction, half in self.halves.items()}
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(note for half in self.halves.values() for note in half.notes))
+
+    def __str__(self) -> str:
+        return str(self.spec)
