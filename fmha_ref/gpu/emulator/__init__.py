@@ -1,0 +1,1 @@
+"""Runs real AMDGPU code objects on a CPU, instruction by instruction."""

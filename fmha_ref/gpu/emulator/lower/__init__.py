@@ -1,0 +1,1 @@
+"""From instructions to steps, one family a file. Nothing here is compiled."""

@@ -1,0 +1,181 @@
+"""Vector operations on floats, under their gfx9 names."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy import float32, float64
+
+from fmha_ref.arith.casts import Cast, NanRule, Rounding, code_values, encode_scalar, widen_bf16
+from fmha_ref.arith.formats import BF16, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, FP16
+from fmha_ref.arith.jit import inline
+from fmha_ref.arith.scalar import EXPONENT, SIGN, SMALLEST_NORMAL, bits, fma, from_bits
+from fmha_ref.gpu.emulator.state import M32
+from fmha_ref.gpu.emulator.steps.lanewise import Table
+
+_BF16, _FP16, _FP16_TOWARD_ZERO = Cast(BF16).rule, Cast(FP16).rule, Cast(FP16, Rounding.TRUNCATE).rule
+_FP8, _BF8, _FP8_FNUZ, _BF8_FNUZ = (Cast(form).rule for form in (E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ))
+_FP8_RDNA, _BF8_RDNA = (Cast(form, nan=NanRule.NEGATIVE).rule for form in (E4M3, E5M2))
+_E4M3, _E5M2, _E4M3_FNUZ, _E5M2_FNUZ = map(code_values, (E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ))
+
+
+@inline
+def _max(a: float32, b: float32) -> float32:
+    """A NaN loses, and +0 beats -0."""
+    return from_bits(bits(a) & bits(b)) if a == b else a if (a > b) | (b != b) else b
+
+
+@inline
+def _min(a: float32, b: float32) -> float32:
+    return -_max(-a, -b)
+
+
+@inline
+def _maximum(a: float32, b: float32) -> float32:
+    return a + b if (a != a) | (b != b) else _max(a, b)
+
+
+@inline
+def _median(a: float32, b: float32, c: float32) -> float32:
+    return _min(_min(a, b), c) if (a != a) | (b != b) | (c != c) else _max(_min(a, b), _min(_max(a, b), c))
+
+
+@inline
+def _to_integer(x: Any, low: int, high: int) -> int:
+    return int(min(max(float64(x), low), high)) if x == x else 0
+
+
+@inline
+def _pack(a: float32, b: float32, rule: Any) -> Any:
+    return np.int64(encode_scalar(a, rule)) | np.int64(encode_scalar(b, rule)) << rule.width
+
+
+@inline
+def _class_bit(word: int) -> int:
+    size = word & ~SIGN
+    rank = (size > 0) + (size >= 1 << 23) + (size >= EXPONENT)
+    return size >> 22 & 1 if size > EXPONENT else 5 - rank if word & SIGN else 6 + rank
+
+
+@inline
+def _division_scale(x: Any, den: Any, num: Any, smallest: float, gap: int, tiny: float) -> tuple[int, bool]:
+    """v_div_scale, by the manual: whether to scale x up (1) or down (-1), and whether the quotient is then scaled."""
+    rcp_subnormal, quotient_subnormal = abs(den) * smallest > 1, abs(float64(num)) / smallest < abs(den)
+    if math.frexp(max(abs(num), smallest / 2))[1] - math.frexp(max(abs(den), smallest / 2))[1] >= gap:
+        return int(x == den), True
+    if abs(den) < smallest:
+        return 1, False
+    if rcp_subnormal:
+        return -int(x == den or not quotient_subnormal), quotient_subnormal
+    if quotient_subnormal:
+        return int(x == num), True
+    return int(abs(num) < tiny), False
+
+
+@inline
+def _scale32(x: float32, den: float32, num: float32) -> tuple[float32, bool]:
+    way, flag = _division_scale(float64(x), float64(den), float64(num), float64(SMALLEST_NORMAL), 96, 2.0**-103)
+    return (float32(np.nan), False) if den == 0 or num == 0 else (float32(math.ldexp(x, 64 * way)), flag)
+
+
+@inline
+def _scale64(x: float64, den: float64, num: float64) -> tuple[float, bool]:
+    way, flag = _division_scale(x, den, num, 2.0**-1022, 768, 2.0**-969)
+    return (np.nan, False) if den == 0 or num == 0 else (math.ldexp(x, 128 * way), flag)
+
+
+@inline
+def _fix_quotient(quotient: Any, den: Any, num: Any) -> Any:
+    """v_div_fixup. Where the refinement has no finite result, the true quotient is a zero, an infinity or a NaN."""
+    true = num / den
+    return np.copysign(quotient, true) if np.isfinite(quotient) and np.isfinite(true) and true != 0 else true
+
+
+OPERATIONS: Table = {
+    "add_f32": ("fff", lambda a, b: a + b),
+    "sub_f32": ("fff", lambda a, b: a - b),
+    "subrev_f32": ("fff", lambda a, b: b - a),
+    "mul_f32": ("fff", lambda a, b: a * b),
+    "fma_f32": ("ffff", lambda a, b, c: fma(a, b, c)),
+    "max_f32": ("fff", lambda a, b: _max(a, b)),
+    "min_f32": ("fff", lambda a, b: _min(a, b)),
+    "max3_f32": ("ffff", lambda a, b, c: _max(_max(a, b), c)),
+    "min3_f32": ("ffff", lambda a, b, c: _min(_min(a, b), c)),
+    "med3_f32": ("ffff", lambda a, b, c: _median(a, b, c)),
+    "minmax_f32": ("ffff", lambda a, b, c: _max(_min(a, b), c)),
+    "maxmin_f32": ("ffff", lambda a, b, c: _min(_max(a, b), c)),
+    "maximum_f32": ("fff", lambda a, b: _maximum(a, b)),
+    "minimum_f32": ("fff", lambda a, b: -_maximum(-a, -b)),
+    "maximum3_f32": ("ffff", lambda a, b, c: _maximum(_maximum(a, b), c)),
+    "minimum3_f32": ("ffff", lambda a, b, c: -_maximum(_maximum(-a, -b), -c)),
+    "clamp": ("ff", lambda a: _min(_max(a, float32(0)), float32(1))),
+    "trunc_f32": ("ff", lambda a: np.trunc(a)),
+    "floor_f32": ("ff", lambda a: np.floor(a)),
+    "ceil_f32": ("ff", lambda a: np.ceil(a)),
+    "rndne_f32": ("ff", lambda a: np.rint(a)),
+    "ldexp_f32": ("ffi", lambda a, b: math.ldexp(float64(a), max(min(b, 400), -400))),
+    "frexp_mant_f32": ("ff", lambda a: math.frexp(a)[0]),
+    "frexp_exp_i32_f32": ("if", lambda a: math.frexp(a)[1] if np.isfinite(a) else 0),
+    "div_scale_f32": ("rrrr", lambda a, b, c: _scale32(a, b, c)[0]),
+    "div_scale_f32 flag": ("urrr", lambda a, b, c: _scale32(a, b, c)[1]),
+    "div_fmas_f32": ("frrr", lambda a, b, c: fma(a, b, c)),
+    "div_fmas_f32 scaled": ("frrr", lambda a, b, c: fma(float64(a), b, c) * (2.0**64 if abs(c) >= 2 else 2.0**-64)),
+    "div_fixup_f32": ("ffff", lambda a, b, c: _fix_quotient(a, b, c)),
+    "cmp_class_f32": ("uuu", lambda a, b: b >> _class_bit(a) & 1),
+    "add_f16": ("hhh", lambda a, b: a + b),  # rounding to float32 first is harmless, as 24 >= 2 * 11 + 2
+    "sub_f16": ("hhh", lambda a, b: a - b),
+    "mul_f16": ("hhh", lambda a, b: a * b),
+    "max_f16": ("hhh", lambda a, b: _max(a, b)),
+    "min_f16": ("hhh", lambda a, b: _min(a, b)),
+    "add_f64": ("ddd", lambda a, b: a + b),
+    "mul_f64": ("ddd", lambda a, b: a * b),
+    "fma_f64": ("dddd", lambda a, b, c: fma(a, b, c)),
+    "rcp_f64": ("dd", lambda a: 1 / a),  # the hardware's is coarser; compilers only use it to seed a division
+    "div_scale_f64": ("dddd", lambda a, b, c: _scale64(a, b, c)[0]),
+    "div_scale_f64 flag": ("uddd", lambda a, b, c: _scale64(a, b, c)[1]),
+    "div_fmas_f64": ("dddd", lambda a, b, c: fma(a, b, c)),
+    "div_fmas_f64 scaled": ("dddd", lambda a, b, c: fma(a, b, c) * (2.0**128 if abs(c) >= 2 else 2.0**-128)),
+    "div_fixup_f64": ("dddd", lambda a, b, c: _fix_quotient(a, b, c)),
+    "cvt_f32_u32": ("fu", lambda a: float32(a)),
+    "cvt_f32_i32": ("fi", lambda a: float32(a)),
+    "cvt_u32_f32": ("uf", lambda a: _to_integer(a, 0, M32)),
+    "cvt_i32_f32": ("if", lambda a: _to_integer(a, -(2**31), 2**31 - 1)),
+    "cvt_f32_ubyte0": ("fu", lambda a: float32(a & 255)),
+    "cvt_f32_ubyte1": ("fu", lambda a: float32(a >> 8 & 255)),
+    "cvt_f32_ubyte2": ("fu", lambda a: float32(a >> 16 & 255)),
+    "cvt_f32_ubyte3": ("fu", lambda a: float32(a >> 24)),
+    "cvt_f64_f32": ("df", lambda a: float64(a)),
+    "cvt_f32_f64": ("fd", lambda a: float32(a)),
+    "cvt_f64_i32": ("di", lambda a: float64(a)),
+    "cvt_f64_u32": ("du", lambda a: float64(a)),
+    "cvt_f32_f16": ("rh", lambda a: a),
+    "cvt_f16_f32": ("hf", lambda a: a),
+    "cvt_f32_bf16": ("rw", lambda a: widen_bf16(a)),
+    "cvt_pkrtz_f16_f32": ("uff", lambda a, b: _pack(a, b, _FP16_TOWARD_ZERO)),
+    "cvt_pk_f16_f32": ("uff", lambda a, b: _pack(a, b, _FP16)),
+    "cvt_pk_bf16_f32": ("urr", lambda a, b: _pack(a, b, _BF16)),
+    # After a space: the target's flavour of 8-bit floats.
+    "cvt_pk_fp8_f32 ocp": ("wrr", lambda a, b: _pack(a, b, _FP8)),
+    "cvt_pk_bf8_f32 ocp": ("wrr", lambda a, b: _pack(a, b, _BF8)),
+    "cvt_pk_fp8_f32 rdna": ("wrr", lambda a, b: _pack(a, b, _FP8_RDNA)),
+    "cvt_pk_bf8_f32 rdna": ("wrr", lambda a, b: _pack(a, b, _BF8_RDNA)),
+    "cvt_pk_fp8_f32 fnuz": ("wrr", lambda a, b: _pack(a, b, _FP8_FNUZ)),
+    "cvt_pk_bf8_f32 fnuz": ("wrr", lambda a, b: _pack(a, b, _BF8_FNUZ)),
+    "cvt_f32_fp8 ocp": ("ru", lambda a: _E4M3[a & 255]),
+    "cvt_f32_bf8 ocp": ("ru", lambda a: _E5M2[a & 255]),
+    "cvt_f32_fp8 fnuz": ("ru", lambda a: _E4M3_FNUZ[a & 255]),
+    "cvt_f32_bf8 fnuz": ("ru", lambda a: _E5M2_FNUZ[a & 255]),
+}
+OPERATIONS |= {f"cvt_f32_{kind} rdna": OPERATIONS[f"cvt_f32_{kind} ocp"] for kind in ("fp8", "bf8")}
+
+_TESTS = {
+    "eq": lambda a, b: a == b,
+    "lt": lambda a, b: a < b,
+    "le": lambda a, b: a <= b,
+    "lg": lambda a, b: (a < b) | (a > b),
+    "o": lambda a, b: (a == a) & (b == b),
+}
+_COMPARED = {"f16": "h", "f32": "f", "f64": "d"}
+OPERATIONS |= {
+    f"cmp_{name}_{kind}": ("u" + 2 * letter, test) for name, test in _TESTS.items() for kind, letter in _COMPARED.items()
+}

@@ -1,0 +1,135 @@
+"""Vector operations on integers and bits, under their gfx9 names."""
+
+import numpy as np
+from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
+
+from fmha_ref.arith.jit import inline
+from fmha_ref.gpu.emulator.state import M32
+from fmha_ref.gpu.emulator.steps.lanewise import Table
+from fmha_ref.gpu.emulator.steps.scalar import count_ones, field, reverse, shift_right, signed_field
+
+
+@inline
+def _pick_byte(source: int, select: int) -> int:
+    sign = -(source >> 16 * (select & 3) + 15 & 1) & 255
+    return source >> 8 * (select & 7) & 255 if select < 8 else sign if select < 12 else 0 if select == 12 else 255
+
+
+@inline
+def _permute_bytes(high: int, low: int, selects: int) -> int:
+    source, word = high << 32 | low, 0
+    for place in range(0, 32, 8):
+        word |= _pick_byte(source, selects >> place & 255) << place
+    return word
+
+
+@inline
+def _i24(x: int) -> int:
+    return signed_field(x, 0, 24)
+
+
+OPERATIONS: Table = {
+    "mov_b32": ("uu", lambda a: a),
+    "mov_b64": ("qq", lambda a: a),
+    "mov_b16": ("ww", lambda a: a),
+    "not_b32": ("uu", lambda a: ~a),
+    "and_b32": ("uuu", lambda a, b: a & b),
+    "or_b32": ("uuu", lambda a, b: a | b),
+    "xor_b32": ("uuu", lambda a, b: a ^ b),
+    "xnor_b32": ("uuu", lambda a, b: ~(a ^ b)),
+    "and_b16": ("www", lambda a, b: a & b),
+    "or_b16": ("www", lambda a, b: a | b),
+    "xor_b16": ("www", lambda a, b: a ^ b),
+    "or3_b32": ("uuuu", lambda a, b, c: a | b | c),
+    "xor3_b32": ("uuuu", lambda a, b, c: a ^ b ^ c),
+    "and_or_b32": ("uuuu", lambda a, b, c: a & b | c),
+    "bfi_b32": ("uuuu", lambda a, b, c: a & b | ~a & c),
+    "select": ("uuuu", lambda a, b, c: b if c else a),
+    "add_u32": ("uuu", lambda a, b: a + b),
+    "sub_u32": ("uuu", lambda a, b: a - b),
+    "subrev_u32": ("uuu", lambda a, b: b - a),
+    "add_u32 clamp": ("uuu", lambda a, b: min(a + b, M32)),
+    "sub_u32 clamp": ("uuu", lambda a, b: max(a - b, 0)),
+    "add_i32": ("iii", lambda a, b: a + b),
+    "sub_i32": ("iii", lambda a, b: a - b),
+    "add_i32 clamp": ("iii", lambda a, b: max(min(a + b, 2**31 - 1), -(2**31))),
+    "sub_i32 clamp": ("iii", lambda a, b: max(min(a - b, 2**31 - 1), -(2**31))),
+    "add_carry": ("quuu", lambda a, b, c: a + b + c),  # the upper word is not zero if there is a carry, or a borrow
+    "sub_carry": ("quuu", lambda a, b, c: a - b - c),
+    "add_u64": ("qqq", lambda a, b: a + b),
+    "sub_u64": ("qqq", lambda a, b: a - b),
+    "mul_u64": ("qqq", lambda a, b: a * b),
+    "add3_u32": ("uuuu", lambda a, b, c: a + b + c),
+    "xad_u32": ("uuuu", lambda a, b, c: (a ^ b) + c),
+    "lshl_add_u32": ("uuuu", lambda a, b, c: (a << (b & 31)) + c),
+    "add_lshl_u32": ("uuuu", lambda a, b, c: a + b << (c & 31)),
+    "lshl_or_b32": ("uuuu", lambda a, b, c: a << (b & 31) | c),
+    "lshl_add_u64": ("qquq", lambda a, b, c: (a << (b & 7)) + c),
+    "lshlrev_b32": ("uuu", lambda a, b: b << (a & 31)),
+    "lshrrev_b32": ("uuu", lambda a, b: b >> (a & 31)),
+    "ashrrev_i32": ("iui", lambda a, b: b >> (a & 31)),
+    "lshlrev_b64": ("quq", lambda a, b: b << (a & 63)),
+    "lshrrev_b64": ("quq", lambda a, b: shift_right(b, a)),
+    "ashrrev_i64": ("quq", lambda a, b: b >> (a & 63)),
+    "bfe_u32": ("uuuu", lambda a, b, c: field(a, b & 31, c & 31)),
+    "bfe_i32": ("iiuu", lambda a, b, c: signed_field(a, b & 31, c & 31)),
+    "bfm_b32": ("uuu", lambda a, b: (1 << (a & 31)) - 1 << (b & 31)),
+    "bfrev_b32": ("uu", lambda a: reverse(a)),
+    "bcnt_u32_b32": ("uuu", lambda a, b: count_ones(a) + b),
+    "ffbh_u32": ("uu", lambda a: leading_zeros(a) - 32 if a else -1),
+    "ffbl_b32": ("uu", lambda a: trailing_zeros(a) if a else -1),
+    "alignbit_b32": ("uuuu", lambda a, b, c: (a << 32 | b) >> (c & 31)),
+    "alignbyte_b32": ("uuuu", lambda a, b, c: (a << 32 | b) >> 8 * (c & 3)),
+    "perm_b32": ("uuuu", lambda a, b, c: _permute_bytes(a, b, c)),
+    "mul_lo_u32": ("uuu", lambda a, b: a * b),
+    "mul_hi_u32": ("uuu", lambda a, b: a * b >> 32),
+    "mul_hi_i32": ("iii", lambda a, b: a * b >> 32),
+    "mul_u32_u24": ("uuu", lambda a, b: (a & 0xFFFFFF) * (b & 0xFFFFFF)),
+    "mul_i32_i24": ("iii", lambda a, b: _i24(a) * _i24(b)),
+    "mul_hi_u32_u24": ("uuu", lambda a, b: (a & 0xFFFFFF) * (b & 0xFFFFFF) >> 32),
+    "mul_hi_i32_i24": ("iii", lambda a, b: _i24(a) * _i24(b) >> 32),
+    "mad_u32": ("uuuu", lambda a, b, c: a * b + c),
+    "mad_u32_u24": ("uuuu", lambda a, b, c: (a & 0xFFFFFF) * (b & 0xFFFFFF) + c),
+    "mad_i32_i24": ("iiii", lambda a, b, c: _i24(a) * _i24(b) + c),
+    "mad_u32_u16": ("uwwu", lambda a, b, c: a * b + c),
+    "mad_i32_i16": ("issi", lambda a, b, c: a * b + c),
+    "mad_u64_u32": ("quuq", lambda a, b, c: a * b + c),
+    "mad_i64_i32": ("qiiq", lambda a, b, c: a * b + c),
+    "mad_u64_u32 flag": ("uuuq", lambda a, b, c: np.uint64(a * b + c) < np.uint64(c)),
+    "mad_i64_i32 flag": ("uiiq", lambda a, b, c: (a * b >> 1) + (c >> 1) + (a * b & c & 1) < 0),  # bit 64 of the sum
+    "min_u32": ("uuu", lambda a, b: min(a, b)),
+    "max_u32": ("uuu", lambda a, b: max(a, b)),
+    "min_i32": ("iii", lambda a, b: min(a, b)),
+    "max_i32": ("iii", lambda a, b: max(a, b)),
+    "min3_u32": ("uuuu", lambda a, b, c: min(a, b, c)),
+    "max3_u32": ("uuuu", lambda a, b, c: max(a, b, c)),
+    "min3_i32": ("iiii", lambda a, b, c: min(a, b, c)),
+    "max3_i32": ("iiii", lambda a, b, c: max(a, b, c)),
+    "med3_u32": ("uuuu", lambda a, b, c: max(min(a, b), min(max(a, b), c))),
+    "med3_i32": ("iiii", lambda a, b, c: max(min(a, b), min(max(a, b), c))),
+    "minmax_i32": ("iiii", lambda a, b, c: max(min(a, b), c)),
+    "maxmin_i32": ("iiii", lambda a, b, c: min(max(a, b), c)),
+    "sad_u16": ("uuuu", lambda a, b, c: abs((a & 0xFFFF) - (b & 0xFFFF)) + abs((a >> 16) - (b >> 16)) + c),
+    "sad_u32": ("uuuu", lambda a, b, c: abs(a - b) + c),
+    "add_u16": ("www", lambda a, b: a + b),
+    "sub_u16": ("www", lambda a, b: a - b),
+    "subrev_u16": ("www", lambda a, b: b - a),
+    "mul_lo_u16": ("www", lambda a, b: a * b),
+    "mad_u16": ("wwww", lambda a, b, c: a * b + c),
+    "min_u16": ("www", lambda a, b: min(a, b)),
+    "max_u16": ("www", lambda a, b: max(a, b)),
+    "min_i16": ("wss", lambda a, b: min(a, b)),
+    "max_i16": ("wss", lambda a, b: max(a, b)),
+    "lshlrev_b16": ("www", lambda a, b: b << (a & 15)),
+    "lshrrev_b16": ("www", lambda a, b: b >> (a & 15)),
+    "ashrrev_i16": ("wws", lambda a, b: b >> (a & 15)),
+    "cvt_u32_u16": ("uw", lambda a: a),
+    "cvt_i32_i16": ("is", lambda a: a),
+    "pack_b32_f16": ("uww", lambda a, b: a | b << 16),
+}
+
+_TESTS = {"eq": lambda a, b: a == b, "ne": lambda a, b: a != b, "lt": lambda a, b: a < b, "le": lambda a, b: a <= b}
+_COMPARED = {"u16": "w", "i16": "s", "u32": "u", "i32": "i", "u64": "Q", "i64": "q"}
+OPERATIONS |= {
+    f"cmp_{name}_{kind}": ("u" + 2 * letter, test) for name, test in _TESTS.items() for kind, letter in _COMPARED.items()
+}

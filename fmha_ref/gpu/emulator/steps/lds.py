@@ -1,0 +1,139 @@
+"""The workgroup's LDS, with the check for races, and each lane's scratch memory."""
+
+import numpy as np
+
+from fmha_ref.arith.jit import inline, jit
+from fmha_ref.gpu.emulator.native import Handler, Pointer, Record, bytes_at, halves_at, pair, records_of, row, words_at
+from fmha_ref.gpu.emulator.state import CONTINUE, EXEC, LANES, M32, MAX_RACES, OUTSIDE_SCRATCH, RACE, TOUCH, TRAPPED
+
+_touch, _race = records_of(TOUCH), records_of(RACE)
+_EACH_BYTE = 0x0001_0001_0001_0001
+_READS, _WRITES = 0, 1
+
+
+@jit
+def _report(group: Record, mark: int, touch: Record, address: int) -> None:
+    other = touch.last if touch.last & 31 != mark & 31 else touch.other
+    for index in range(min(group.race_count + 1, MAX_RACES)):
+        race = _race(group.races, index)
+        if index == group.race_count:
+            race.instruction, race.wave, race.other, race.other_wave = mark >> 5, mark & 31, other >> 5, other & 31
+            race.address, race.count = address, 0
+            group.race_count += 1
+        if race.instruction == mark >> 5 and race.other == other >> 5:
+            race.count += 1
+            return
+
+
+@inline
+def _unordered(touch: Record, wave: Record) -> int:
+    """Who touched the word with no barrier since: none that they signalled and this wave then waited for."""
+    return touch.waves if touch.signals >= wave.waits else 0
+
+
+@inline
+def _note(touch: Record, wave: Record, mine: int, mark: int) -> None:
+    # Only the latest interval is kept. That can miss a race across a split barrier, and never invents one.
+    if touch.signals <= wave.signals:
+        touch.waves = mine | (touch.waves if touch.signals == wave.signals else 0)
+        touch.other = touch.last if touch.last & 31 != mark & 31 else touch.other
+        touch.signals, touch.last = wave.signals, mark
+
+
+@inline
+def _check(group: Record, wave: Record, step: Record, address: int, size: int, side: int, changes: bool) -> None:
+    """An access within one word. A store that changes nothing, as when two waves store one value, is no race."""
+    word, mark = address >> 2, step.instruction << 5 | wave.number
+    bytes_ = (_EACH_BYTE >> 64 - 16 * size) << 16 * (address & 3)
+    mine = bytes_ << (wave.number & 15)
+    others = bytes_ * 0xFFFF & ~mine
+    writes = _touch(group.shadow, 2 * word + _WRITES)
+    writers = _unordered(writes, wave)
+    if writers & others and (changes if side == _WRITES else writers & mine != mine):
+        _report(group, mark, writes, address)
+    elif changes and _unordered(_touch(group.shadow, 2 * word + _READS), wave) & others:
+        _report(group, mark, _touch(group.shadow, 2 * word + _READS), address)
+    _note(_touch(group.shadow, 2 * word + side), wave, mine, mark)
+
+
+@inline
+def read_unit(group: Record, wave: Record, step: Record, address: int, size: int) -> int:
+    """1, 2 or 4 bytes within one word. Outside the allocation they read as zero."""
+    if address >= group.lds_bytes:
+        return 0
+    if group.shadow:
+        _check(group, wave, step, address, size, _READS, False)
+    return np.int64(words_at(group.lds)[address >> 2]) >> 8 * (address & 3) & (1 << 8 * size) - 1  # type: ignore[return-value]
+
+
+@inline
+def write_unit(group: Record, wave: Record, step: Record, address: int, size: int, value: int) -> None:
+    if address < group.lds_bytes:
+        old, place = np.int64(words_at(group.lds)[address >> 2]), 8 * (address & 3)
+        new = old ^ (old ^ value << place) & (1 << 8 * size) - 1 << place
+        if group.shadow:
+            _check(group, wave, step, address, size, _WRITES, new != old)
+        words_at(group.lds)[address >> 2] = new
+
+
+@inline
+def _byte_of(lanes: Pointer, lane: int, byte: int) -> int:
+    return np.int64(lanes[(byte >> 2) * LANES + lane]) >> 8 * (byte & 3)  # type: ignore[return-value]
+
+
+@inline
+def _put_bytes(lanes: Pointer, lane: int, byte: int, value: int) -> None:
+    """In ascending order: the first bytes of a register clear it."""
+    index = (byte >> 2) * LANES + lane
+    lanes[index] = (np.int64(lanes[index]) if byte & 3 else 0) | value << 8 * (byte & 3)
+
+
+@Handler
+def load(group: Record, wave: Record, step: Record) -> int:
+    """y bytes at row a plus x, to the rows from d."""
+    addresses, data, on, size = row(wave, step.a), row(wave, step.d), pair(wave, EXEC), step.y
+    for lane in range(LANES):
+        if on >> lane & 1:
+            address = np.int64(addresses[lane]) + step.x & M32
+            if (address | size) & 3 == 0:
+                for k in range(size >> 2):
+                    data[k * LANES + lane] = read_unit(group, wave, step, address + 4 * k, 4)
+            else:
+                for byte in range(size):
+                    _put_bytes(data, lane, byte, read_unit(group, wave, step, address + byte, 1))
+    return CONTINUE
+
+
+@Handler
+def store(group: Record, wave: Record, step: Record) -> int:
+    addresses, data, on, size = row(wave, step.a), row(wave, step.d), pair(wave, EXEC), step.y
+    for lane in range(LANES):
+        if on >> lane & 1:
+            address = np.int64(addresses[lane]) + step.x & M32
+            unit = 4 if (address | size) & 3 == 0 else 2 if (address | size) & 1 == 0 else 1
+            for byte in range(0, size, unit):
+                write_unit(group, wave, step, address + byte, unit, _byte_of(data, lane, byte))
+    return CONTINUE
+
+
+@Handler
+def scratch(group: Record, wave: Record, step: Record) -> int:
+    """y bytes of each lane's own memory, at row a plus x: to the rows from d, or with z from them."""
+    offsets, data, on, size = row(wave, step.a), row(wave, step.d), pair(wave, EXEC), step.y
+    for lane in range(LANES):
+        if on >> lane & 1:
+            offset = np.int64(offsets[lane]) + step.x & M32
+            if offset + size > group.scratch_bytes:
+                group.trap = OUTSIDE_SCRATCH
+                return TRAPPED
+            host = wave.scratch + lane * group.scratch_bytes + offset
+            for byte in range(0, size, 4):
+                if not step.z:
+                    data[(byte >> 2) * LANES + lane] = words_at(host + byte)[0] & (1 << 8 * min(size, 4)) - 1
+                elif size == 1:
+                    bytes_at(host)[0] = data[lane]
+                elif size == 2:
+                    halves_at(host)[0] = data[lane]
+                else:
+                    words_at(host + byte)[0] = data[(byte >> 2) * LANES + lane]
+    return CONTINUE
