@@ -1,0 +1,189 @@
+"""Collects the steps of one instruction. Every register number that compiled code sees has passed through here."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fmha_ref.gpu.emulator.native import Handler
+from fmha_ref.gpu.emulator.settings import Settings
+from fmha_ref.gpu.emulator.state import ALL, EXEC, M32, SCALAR_TEMPORARIES, SCALARS, SINK, TEMPORARIES, ZERO
+from fmha_ref.gpu.emulator.steps import floats, integers, lanes, scalar
+from fmha_ref.gpu.emulator.steps.lanewise import Operation, Type
+from fmha_ref.gpu.emulator.syntax import Operand, Unsupported
+from fmha_ref.gpu.emulator.targets import Target
+
+SRC0, SRC1, SRC2, DST = range(4)  # the fields of s_set_vgpr_msb
+OPERATIONS = integers.OPERATIONS | floats.OPERATIONS
+_TABLES: dict[bytes, np.ndarray] = {}
+
+
+class Step(NamedTuple):
+    handler: Handler
+    d: int = 0
+    a: int = 0
+    b: int = 0
+    c: int = 0
+    x: int = 0
+    y: int = 0
+    z: int = 0
+    mask: int = ALL
+
+
+@cache
+def operation(name: str) -> Operation:
+    if name not in OPERATIONS:
+        raise Unsupported("the opcode")
+    return Operation(name.replace(" ", "_"), *OPERATIONS[name])
+
+
+def table(values: Any, dtype: Any) -> int:
+    """The address of a copy that lasts as long as the process."""
+    array = np.array(values, dtype, order="C")
+    return int(_TABLES.setdefault(array.tobytes(), array).ctypes.data)
+
+
+def to_int64(value: int) -> int:
+    return (value + 2**63) % 2**64 - 2**63
+
+
+@dataclass
+class Builder:
+    target: Target
+    settings: Settings
+    banks: int  # the state of s_set_vgpr_msb
+    operands: list[Operand] = field(default_factory=list)
+    modifiers: dict[str, Any] = field(default_factory=dict)  # a family pops those that it honours
+    steps: list[Step] = field(default_factory=list)
+    mask: int = EXEC  # the lanes that the instruction writes
+    rows: int = TEMPORARIES  # how many the vector file needs
+    _free_row: int = 0
+    _free_scalar: int = SCALAR_TEMPORARIES
+
+    @property
+    def mask_words(self) -> int:
+        return self.target.wave_size // 32
+
+    def emit(self, handler: Handler, **fields: int) -> None:
+        self.steps.append(Step(handler, **{name: to_int64(int(value)) for name, value in fields.items()}))
+
+    def temporary(self, count: int = 1) -> int:
+        self._free_row += count
+        assert self._free_row <= TEMPORARIES
+        return self._free_row - count
+
+    def scalar_temporary(self) -> int:
+        self._free_scalar += 2
+        assert self._free_scalar <= SCALARS
+        return self._free_scalar - 2
+
+    def register(self, operand: Operand, slot: int | None, count: int = 1) -> int:
+        """The first of `count` rows that an operand names."""
+        if operand.kind == "row":
+            return operand.index
+        if operand.kind != "v" or operand.count < count:
+            raise Unsupported("this kind of operand")
+        first = TEMPORARIES + operand.index + (0 if slot is None else 256 * (self.banks >> 2 * slot & 3))
+        self.rows = max(self.rows, first + operand.count)
+        return first
+
+    def scalar(self, operand: Operand, bits: int = 32) -> int:
+        """A scalar register that holds the operand."""
+        if operand.kind == "constant":
+            return self.scalar_constant(operand.value(bits))
+        if operand.kind == "v" or operand.neg or operand.abs:
+            raise Unsupported("this kind of operand")
+        return ZERO if operand.kind == "none" else operand.index
+
+    def scalar_constant(self, value: int) -> int:
+        if value in (0, -1):
+            return ALL if value else ZERO
+        self.emit(scalar.constant, d=(register := self.scalar_temporary()), x=value, y=2)
+        return register
+
+    def scalar_result(self, operand: Operand) -> int:
+        if operand.kind not in ("s", "none"):
+            raise Unsupported("this kind of operand")
+        return SINK if operand.kind == "none" else operand.index
+
+    def constant(self, value: int) -> int:
+        self.emit(lanes.broadcast, d=(row := self.temporary()), a=ZERO, x=value & M32)
+        return row
+
+    def by_lane(self, values: Any) -> int:
+        """A row with a constant for each lane."""
+        self.emit(lanes.fill, d=(row := self.temporary()), x=table(np.asarray(values) & M32, np.uint32))
+        return row
+
+    def flags(self, mask: int) -> int:
+        """A row with each lane's bit of a scalar pair."""
+        self.emit(lanes.spread, d=(row := self.temporary()), a=mask)
+        return row
+
+    def words(self, operand: Operand, slot: int | None, bits: int = 32, is_float: bool = False) -> int:
+        """A row that holds the operand, or two for 64 bits. No modifier is applied."""
+        count = 2 if bits == 64 else 1
+        if operand.kind in ("v", "row"):
+            return self.register(operand, slot, count)
+        first = self.temporary(count)
+        for word in range(count):
+            if operand.kind == "s":
+                self.emit(lanes.broadcast, d=first + word, a=operand.index + word)
+            else:
+                self.emit(lanes.broadcast, d=first + word, a=ZERO, x=operand.value(bits, is_float) >> 32 * word & M32)
+        return first
+
+    def with_signs(self, row: int, operand: Operand, kind: Type) -> int:
+        """After abs and neg."""
+        if not (operand.abs or operand.neg):
+            return row
+        wide, sign = int(kind.bits == 64), 1 << (kind.bits - 1) % 32
+        out = self.temporary(1 + wide)
+        if wide:
+            self.compute("mov_b32", row, into=out)
+        name = "or_b32" if operand.abs and operand.neg else "xor_b32" if operand.neg else "and_b32"
+        self.compute(name, row + wide, self.constant(sign if operand.neg else ~sign), into=out + wide)
+        return out
+
+    def compute(self, name: str, *sources: int, into: int | None = None, mask: int = ALL) -> int:
+        """A lanewise operation on rows: by default on every lane, into a temporary."""
+        chosen = operation(name)
+        if len(sources) != len(chosen.sources):
+            raise Unsupported("this form of the opcode")
+        into = self.temporary(2 if chosen.result.bits == 64 else 1) if into is None else into
+        self.emit(chosen.handler, d=into, mask=mask, **dict(zip("abc", sources, strict=False)))
+        return into
+
+    def write(self, destination: Operand, name: str, *sources: int) -> None:
+        """The instruction's result."""
+        row = self.register(destination, DST, 2 if operation(name).result.bits == 64 else 1)
+        self.compute(name, *sources, into=row, mask=self.mask)
+
+    def extract(self, row: int, low: int, width: int, signed: bool = False) -> int:
+        return self.compute("bfe_i32" if signed else "bfe_u32", row, self.constant(low), self.constant(width))
+
+    def insert(self, destination: Operand, row: int, low: int, width: int, keep: bool = True) -> None:
+        """The instruction's result is a field of its register. The rest is kept, or cleared."""
+        moved = self.compute("lshlrev_b32", self.constant(low), row) if low else row
+        rest = self.register(destination, DST) if keep else self.constant(0)
+        self.write(destination, "bfi_b32", self.constant((1 << width) - 1 << low), moved, rest)
+
+
+Lowering = Callable[..., None]  # (builder, the groups of its pattern)
+
+
+class Family:
+    """Lowerings by a pattern of the gfx9 name. The first that matches is taken."""
+
+    def __init__(self) -> None:
+        self.rules: list[tuple[re.Pattern[str], Lowering]] = []
+
+    def __call__(self, pattern: str) -> Callable[[Lowering], Lowering]:
+        def register(lowering: Lowering) -> Lowering:
+            self.rules.append((re.compile(pattern), lowering))
+            return lowering
+
+        return register

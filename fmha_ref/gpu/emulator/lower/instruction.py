@@ -1,0 +1,87 @@
+"""One instruction's text, as steps."""
+
+from collections.abc import Iterator
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from fmha_ref.gpu.emulator.lower import control, lanes, lds, matrix, memory, scalar, vector
+from fmha_ref.gpu.emulator.lower.builder import DST, Builder, Lowering, Step
+from fmha_ref.gpu.emulator.settings import Settings
+from fmha_ref.gpu.emulator.steps import control as control_steps
+from fmha_ref.gpu.emulator.steps.lanewise import TYPES
+from fmha_ref.gpu.emulator.syntax import Operand, Unsupported, split
+from fmha_ref.gpu.emulator.targets import Target, gfx9_name
+
+_FAMILIES = (control, memory, matrix, lanes, lds, scalar, vector)
+
+
+class Lowered(NamedTuple):
+    steps: tuple[Step, ...]
+    rows: int
+    refusal: str | None = None
+
+
+@lru_cache(maxsize=1 << 16)
+def lower(target: Target, settings: Settings, banks: int, text: str, watched: bool) -> Lowered:
+    b = Builder(target, settings, banks)
+    try:
+        if watched:
+            _sample(b, text, before=True)
+        _lower_dual(b, text) if " :: " in text else _lower(b, text)
+        if watched:
+            _sample(b, text, before=False)
+    except Unsupported as reason:
+        return Lowered((Step(control_steps.refuse),), b.rows, str(reason))
+    except (ValueError, IndexError, KeyError, TypeError):  # other operands than the family expects
+        return Lowered((Step(control_steps.refuse),), b.rows, "this form of the opcode")
+    return Lowered(tuple(b.steps) or (Step(control_steps.nothing),), b.rows)
+
+
+@cache
+def _rule(name: str) -> tuple[Lowering, tuple[str, ...]]:
+    for module in _FAMILIES:
+        for pattern, lowering in module.family.rules:
+            if found := pattern.fullmatch(name):
+                return lowering, found.groups()
+    raise Unsupported("the opcode")
+
+
+def _lower(b: Builder, text: str, result: Operand | None = None) -> None:
+    mnemonic, _, rest = text.partition(" ")
+    name = gfx9_name(b.target, mnemonic)
+    if control.NO_EFFECT.fullmatch(name) or text == "s_sendmsg sendmsg(MSG_DEALLOC_VGPRS)":
+        return
+    if name.startswith(("s_getreg", "s_setreg")):
+        return control.hardware_register(b, name, rest)
+    lowering, groups = _rule(name)
+    b.operands, b.modifiers = split(rest)
+    if result:
+        b.operands = [result, *b.operands[1:], *([vector.accumulator(b, b.operands[0])] if "fmac" in name else [])]
+    lowering(b, *groups)
+    if b.modifiers:
+        raise Unsupported(f"the modifier {', '.join(b.modifiers)}")
+
+
+def _lower_dual(b: Builder, text: str) -> None:
+    """Both halves read their sources before either writes."""
+    first, second = text.replace("v_dual_", "v_").split(" :: ")
+    held = Operand("row", b.temporary(2), 2)
+    _lower(b, first, held)
+    _lower(b, second)
+    destination = split(first.partition(" ")[2])[0][0]
+    b.write(destination, "mov_b64" if destination.count == 2 else "mov_b32", held.index)
+
+
+def _sample(b: Builder, text: str, before: bool) -> None:
+    """The first operand after the instruction, and the others before it, with abs and neg applied."""
+    operands = split(text.partition(" :: ")[0].partition(" ")[2])[0]
+    for position, operand in enumerate(operands):
+        if before == (position > 0) and operand.kind != "none":
+            for word, row in enumerate(_rows(b, operand, min(position - 1, 2) if position else DST)):
+                b.emit(control_steps.sample, a=row, x=position, y=word)
+
+
+def _rows(b: Builder, operand: Operand, slot: int) -> Iterator[int]:
+    for word in range(operand.count):
+        row = b.words(operand.part(word), slot)
+        yield b.with_signs(row, operand, TYPES["f"]) if operand.count == 1 else row

@@ -1,0 +1,225 @@
+"""Vector ALU instructions. Modifiers become steps of their own, before and after the operation."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fmha_ref.gpu.emulator.lower.builder import DST, OPERATIONS, Builder, Family, operation
+from fmha_ref.gpu.emulator.lower.lanes import through_dpp
+from fmha_ref.gpu.emulator.state import EXEC, VCC
+from fmha_ref.gpu.emulator.steps import lanes, special
+from fmha_ref.gpu.emulator.steps.lanewise import TYPES, Type
+from fmha_ref.gpu.emulator.syntax import Operand, Unsupported
+
+family = Family()
+
+_FIELDS = {f"BYTE_{n}": (8 * n, 8) for n in range(4)} | {f"WORD_{n}": (16 * n, 16) for n in range(2)}
+_ALIASES = {
+    **dict.fromkeys(("accvgpr_read_b32", "accvgpr_write_b32", "accvgpr_mov_b32"), "mov_b32"),
+    **dict.fromkeys(("fmamk_f32", "fmaak_f32", "fmac_f32"), "fma_f32"),
+    "fmac_f64": "fma_f64", "mad_legacy_u16": "mad_u16", "add_i16": "add_u16", "sub_i16": "sub_u16",
+}  # fmt: skip
+_KEEP_HIGH_HALF = {"mad_u16", "add_i16", "sub_i16"}  # on gfx9 too
+_MIRRORED = {"gt": "lt", "ge": "le"}
+_OPPOSITES = {"u": "o", **{f"n{test}": test for test in ("eq", "lg", "lt", "le", "gt", "ge")}}
+
+
+def sources(b: Builder, operands: Sequence[Operand], kinds: Sequence[Type]) -> list[int]:
+    """Rows that hold the operands, after DPP, SDWA, op_sel, abs and neg."""
+    if len(operands) != len(kinds):
+        raise Unsupported("this form of the opcode")
+    halves, rows = b.modifiers.get("op_sel", [0] * 4), []
+    for slot, (operand, kind) in enumerate(zip(operands, kinds, strict=True)):
+        row = b.words(operand, slot, kind.bits, kind.is_float)
+        row = through_dpp(b, row) if slot == 0 and kind.bits < 64 else row
+        if (select := b.modifiers.pop(f"src{slot}_sel", "DWORD")) != "DWORD":
+            row = b.extract(row, *_FIELDS[select], signed=operand.sext)
+        if operand.half or halves[slot]:
+            if kind.bits != 16:
+                raise Unsupported("op_sel of this opcode")
+            row = b.extract(row, 16, 16)
+        rows.append(b.with_signs(row, operand, kind))
+    return rows
+
+
+def finish(b: Builder, destination: Operand, name: str, rows: Sequence[int], keep: bool = False) -> None:
+    """The operation, then clamp, then the place of its result in the register."""
+    result = operation(name).result
+    if b.modifiers.pop("clamp", False):
+        floating = result.is_float and result.bits == 32
+        name, rows = ("clamp", [b.compute(name, *rows)]) if floating else (f"{name} clamp", rows)
+    select, unused = b.modifiers.pop("dst_sel", "DWORD"), b.modifiers.pop("dst_unused", None)
+    halves = b.modifiers.pop("op_sel", [0])
+    high = destination.half or (halves[-1] and len(halves) > len(rows))
+    if (select != "DWORD" and unused == "UNUSED_SEXT") or (high and result.bits != 16):
+        raise Unsupported("this placing of the result")
+    if select != "DWORD":
+        b.insert(destination, b.compute(name, *rows), *_FIELDS[select], keep=unused == "UNUSED_PRESERVE")
+    elif result.bits == 16 and (keep or high or b.target.keeps_high_half):
+        b.insert(destination, b.compute(name, *rows), 16 * bool(high), 16)
+    else:
+        b.write(destination, name, *rows)
+
+
+def comparison(b: Builder, test: str, kind: str, rows: list[int]) -> tuple[int, bool]:
+    """A row of flags, and whether they are the opposite of the test."""
+    inverted, test = test in _OPPOSITES, _OPPOSITES.get(test, test)
+    return b.compute(f"cmp_{_MIRRORED.get(test, test)}_{kind}", *rows[:: -1 if test in _MIRRORED else 1]), inverted
+
+
+def _set_mask(b: Builder, register: int, flags: int, inverted: bool = False) -> None:
+    b.emit(lanes.ballot, d=register, a=flags, x=-inverted, y=b.mask_words, mask=b.mask)
+
+
+@family(r"v_cmp(x?)_(\w+)_([iuf]\d\d)")
+def _compare(b: Builder, to_exec: str, test: str, kind: str) -> None:
+    kinds = [TYPES["u"]] * 2 if test == "class" else operation(f"cmp_eq_{kind}").sources
+    flags, inverted = comparison(b, test, kind, sources(b, b.operands[-2:], kinds))
+    b.modifiers.pop("op_sel", None)
+    for register in [*map(b.scalar_result, b.operands[:-2]), *([EXEC] if to_exec else [])]:
+        _set_mask(b, register, flags, inverted)
+
+
+@family(r"v_cndmask_b(16|32)")
+def _select(b: Builder, bits: str) -> None:
+    destination, *operands = b.operands
+    rows = sources(b, operands[:2], [TYPES["u" if bits == "32" else "w"]] * 2)
+    rows.append(b.flags(b.scalar(operands[2], 64) if operands[2:] else VCC))
+    if bits == "32":
+        finish(b, destination, "select", rows)
+    else:
+        _finish_half(b, destination, b.compute("select", *rows))
+
+
+def _finish_half(b: Builder, destination: Operand, row: int) -> None:
+    halves = b.modifiers.pop("op_sel", [0])
+    b.insert(destination, row, 16 * (destination.half or halves[-1]), 16)
+
+
+@family(r"v_(add|sub)[cb]?(rev)?_co_u32")
+def _with_carry(b: Builder, name: str, reverse: str | None) -> None:
+    destination, carry_out, *operands = b.operands
+    rows = sources(b, operands[:2], [TYPES["u"]] * 2)[:: -1 if reverse else 1]
+    total = b.compute(f"{name}_carry", *rows, b.flags(b.scalar(operands[2], 64)) if operands[2:] else b.constant(0))
+    b.write(destination, "mov_b32", total)
+    _set_mask(b, b.scalar_result(carry_out), total + 1)
+
+
+@family(r"v_(mad_u64_u32|mad_i64_i32|div_scale_f32|div_scale_f64)")
+def _with_flag(b: Builder, name: str) -> None:
+    destination, *flag = b.operands[:-3]
+    rows = sources(b, b.operands[-3:], operation(name).sources)
+    flags = [(b.scalar_result(each), b.compute(f"{name} flag", *rows)) for each in flag if each.kind != "none"]
+    b.write(destination, name, *rows)
+    for register, row in flags:
+        _set_mask(b, register, row)
+
+
+@family(r"v_(div_fmas_f32|div_fmas_f64)")
+def _last_division_step(b: Builder, name: str) -> None:
+    destination, *operands = b.operands
+    rows, flags = sources(b, operands, operation(name).sources), b.flags(VCC)
+    plain, scaled = b.compute(name, *rows), b.compute(f"{name} scaled", *rows)
+    for word in range(operation(name).result.bits // 32):
+        b.write(destination.part(word), "select", plain + word, scaled + word, flags)
+
+
+@family(r"v_(?:s_)?(exp|log|rcp)(?:_iflag)?_f32")
+def _special(b: Builder, name: str) -> None:
+    destination, source = b.operands
+    (row,), result = sources(b, [source], [TYPES["r"]]), b.temporary()
+    b.emit(special.handler(b.settings.functions, name), d=result, a=row, y=b.target.wave_size)
+    if destination.kind == "s":
+        b.emit(lanes.read_lane, d=b.scalar_result(destination), a=result)
+    else:
+        finish(b, destination, "mov_b32" if "clamp" not in b.modifiers else "clamp", [result])
+
+
+@family(r"v_bitop3_b(16|32)")
+def _truth_table(b: Builder, bits: str) -> None:
+    destination, *operands = b.operands
+    table, (x, y, z) = b.modifiers.pop("bitop3", 0), sources(b, operands, [TYPES["u" if bits == "32" else "w"]] * 3)
+    of_z = [b.constant(0), b.compute("not_b32", z), z, b.constant(-1)]
+    without_x, with_x = (b.compute("bfi_b32", y, of_z[table >> n + 2 & 3], of_z[table >> n & 3]) for n in (0, 4))
+    if bits == "32":
+        b.write(destination, "bfi_b32", x, with_x, without_x)
+    else:
+        _finish_half(b, destination, b.compute("bfi_b32", x, with_x, without_x))
+
+
+@family(r"v_(cvt_pk_[fb][pf]8_f32)")
+def _to_float8(b: Builder, name: str) -> None:
+    destination, *operands = b.operands
+    high = b.modifiers.pop("op_sel", [0] * 3)[2:]
+    row = b.compute(f"{name} {b.target.float8}", *sources(b, operands, [TYPES["r"]] * 2))
+    b.insert(destination, row, 16 * (destination.half or any(high)), 16)
+
+
+@family(r"v_cvt_(pk_)?f32_(fp8|bf8)")
+def _from_float8(b: Builder, packed: str | None, kind: str) -> None:
+    destination, source = b.operands
+    (row,) = sources(b, [source], [TYPES["w" if packed else "u"]])
+    b.modifiers.pop("op_sel", None)
+    first = 8 * b.modifiers.pop("byte_sel", 0)
+    codes = [b.extract(row, first + 8 * n, 8) for n in range(2 if packed else 1)]
+    for n, code in enumerate(codes):
+        b.write(destination.part(n), f"cvt_f32_{kind} {b.target.float8}", code)
+
+
+@family(r"v_fma_mix(_f32|lo_f16|hi_f16)")
+def _mixed(b: Builder, form: str) -> None:
+    """op_sel_hi marks the fp16 sources. An fp16 result is rounded to float32 first: assumed, not measured."""
+    destination, *operands = b.operands
+    narrow = b.modifiers.pop("op_sel_hi", [0] * 3)
+    rows = sources(b, operands, [TYPES["h" if is_half else "f"] for is_half in narrow])
+    rows = [b.compute("cvt_f32_f16", row) if is_half else row for row, is_half in zip(rows, narrow, strict=True)]
+    b.modifiers.pop("op_sel", None)
+    if form == "_f32":
+        finish(b, destination, "fma_f32", rows)
+    else:
+        b.insert(destination, b.compute("cvt_f16_f32", b.compute("fma_f32", *rows)), 16 * (form == "hi_f16"), 16)
+
+
+@family(r"v_pk_(\w+)")
+def _packed(b: Builder, name: str) -> None:
+    """Two operations: on the two registers of a pair, or on the two halves of a register."""
+    destination, *operands = b.operands
+    count, kind, halves = len(operands), operation(name).result, []
+    picks = [b.modifiers.pop("op_sel", [0] * count), b.modifiers.pop("op_sel_hi", [1] * count)]
+    for half, signs in enumerate(b.modifiers.pop(key, [0] * count) for key in ("neg_lo", "neg_hi")):
+        if name == "mov_b32":
+            rows = [_half_of(b, operands[half], half, picks[0][half], kind)]
+        else:
+            rows = [_half_of(b, operands[slot], slot, picks[half][slot], kind) for slot in range(count)]
+        rows = [b.with_signs(row, Operand("row", neg=bool(neg)), kind) for row, neg in zip(rows, signs, strict=False)]
+        halves.append(rows)
+    low = b.compute(name, *halves[0])
+    if kind.bits == 16:
+        b.write(destination, "pack_b32_f16", low, b.compute(name, *halves[1]))
+    else:
+        b.write(destination.part(1), name, *halves[1])
+        b.write(destination.part(0), "mov_b32", low)
+
+
+def _half_of(b: Builder, operand: Operand, slot: int, pick: int, kind: Type) -> int:
+    if kind.bits == 16:
+        row = b.words(operand, slot, 16 if kind.is_float else 32)
+        return b.extract(row, 16, 16) if pick else row
+    if operand.kind != "v" and b.target.packed_scalar_is_one_word:
+        pick = 0
+    return b.constant(operand.value() >> 32 * pick) if operand.kind == "constant" else b.words(operand.part(pick), slot)
+
+
+@family(r"v_(\w+)")
+def _plain(b: Builder, name: str) -> None:
+    chosen = _ALIASES.get(name, name)
+    if chosen not in OPERATIONS:
+        raise Unsupported("the opcode")
+    destination, *operands = b.operands
+    if name.startswith("fmac") and len(operands) == 2:
+        operands.append(accumulator(b, destination))
+    finish(b, destination, chosen, sources(b, operands, operation(chosen).sources), keep=name in _KEEP_HIGH_HALF)
+
+
+def accumulator(b: Builder, destination: Operand) -> Operand:
+    """The destination as a source, which keeps the destination's bank."""
+    return replace(destination, kind="row", index=b.register(destination, DST, destination.count))

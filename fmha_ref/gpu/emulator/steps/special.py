@@ -1,0 +1,44 @@
+"""v_exp_f32, v_log_f32 and v_rcp_f32, by any of `arith.special.FUNCTIONS`."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from fmha_ref.arith import special_amd, special_sm90
+from fmha_ref.arith.scalar import bits, from_bits
+from fmha_ref.gpu.emulator.native import Handler, Record, row, specialise, stack, write_lanes
+from fmha_ref.gpu.emulator.state import CONTINUE
+
+FUNCTIONS = {
+    "amd": {
+        "exp": lambda x: special_amd.exp2_scalar(x),
+        "log": lambda x: special_amd.log2_scalar(x),
+        "rcp": lambda x: special_amd.rcp_scalar(x),
+    },
+    "sm90": {
+        "exp": lambda x: special_sm90.exp2_scalar(x),
+        "log": lambda x: special_sm90.log2_scalar(x),
+        "rcp": lambda x: special_sm90.rcp_scalar(x),
+    },
+    "exact": {
+        "exp": lambda x: np.exp2(np.float64(x)),
+        "log": lambda x: np.log2(np.float64(x)),
+        "rcp": lambda x: 1 / np.float64(x),
+    },
+}
+operation: Any = None
+
+
+def _apply(group: Record, wave: Record, step: Record) -> int:
+    """The first y lanes of row a, into row d."""
+    source, out = row(wave, step.a), stack(64)
+    for lane in range(step.y):
+        out[lane] = bits(np.float32(operation(from_bits(source[lane]))))
+    write_lanes(row(wave, step.d), out, 0, -1 if step.y == 64 else (1 << step.y) - 1)
+    return CONTINUE
+
+
+@cache
+def handler(functions: str, name: str) -> Handler:
+    return specialise(_apply, f"{functions}_{name}", FUNCTIONS[functions][name])

@@ -1,0 +1,59 @@
+"""gfx1250's tensor instructions: a tile of one or two dimensions moves between global memory and LDS."""
+
+import numpy as np
+
+from fmha_ref.arith.jit import inline
+from fmha_ref.gpu.emulator.native import Handler, Record, address_of, pair, stack
+from fmha_ref.gpu.emulator.state import CONTINUE, LOAD, NEEDS_TURN, STOPPED, STORE, TENSOR_KIND, TRAPPED
+from fmha_ref.gpu.emulator.steps.lds import read_unit, write_unit
+from fmha_ref.gpu.emulator.steps.regions import PLAIN, has_room, note, read, write
+
+_IMAGE = 2  # a descriptor's type. AITER's forward clears it to cancel a prefetch
+_MOST_UNITS = 1 << 17
+
+
+@inline
+def _field(wave: Record, first: int, low: int, width: int) -> int:
+    return pair(wave, first + (low >> 5)) >> (low & 31) & (1 << width) - 1
+
+
+@Handler
+def transfer(group: Record, wave: Record, step: Record) -> int:
+    """By the descriptor groups at a and b: to LDS, or with z from it. Outside the tensor, a load gives zeros."""
+    if _field(wave, step.a, 126, 2) != _IMAGE:
+        return CONTINUE
+    element, start, base = 1 << _field(wave, step.b, 16, 2), _field(wave, step.a, 32, 32), _field(wave, step.a, 64, 57)
+    width, height = _field(wave, step.b, 112, 16) * element, _field(wave, step.b, 128, 16)
+    inside, stride = min(_field(wave, step.b, 48, 32) * element, width), _field(wave, step.b, 160, 48) * element
+    rows_inside, height = _field(wave, step.b, 80, 32) if height else 1, max(height, 1)
+    unit = 4 if (start | width | inside) & 3 == 0 else 1
+    gather_or_iterate = _field(wave, step.a, 0, 32) != 1 or _field(wave, step.b, 18, 2) != 0
+    if gather_or_iterate or _field(wave, step.b, 144, 16) or width * height > _MOST_UNITS * unit // 2:
+        group.trap = TENSOR_KIND
+        return TRAPPED
+    if not has_room(group, max(2 * width * height // unit, 2 * height)):
+        return NEEDS_TURN
+    interval = 3 + _field(wave, step.b, 22, 3)
+    padding = 4 * (_field(wave, step.b, 25, 7) + 1) if _field(wave, step.b, 20, 1) and not step.z else 0
+    word, writes = stack(1), group.write_count
+    for r in range(height):
+        for byte in range(0, width, unit):
+            place, held, status = r * width + byte, r < rows_inside and byte < inside, CONTINUE
+            place += start + (place >> interval) * padding
+            if not step.z:
+                word[0] = 0
+                status = read(group, wave, base + r * stride + byte, unit * held, address_of(word))
+                if status == CONTINUE:
+                    write_unit(group, wave, step, place, unit, np.int64(word[0]))
+            elif held:
+                word[0] = read_unit(group, wave, step, place, unit)
+                status = write(group, wave, base + r * stride + byte, unit, address_of(word), PLAIN)
+            if status != CONTINUE:
+                group.write_count = writes
+                return status
+    wave.origin, kind, first = base, STORE if step.z else LOAD, group.access_count
+    for r in range(height):
+        kept = inside if r < rows_inside else 0
+        note(group, wave, step, first, base + r * stride, kept, kind)
+        note(group, wave, step, first, base + r * stride + kept, width - kept, kind + STOPPED)
+    return CONTINUE
