@@ -1,7 +1,12 @@
 """What can be chosen about an emulated run."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
+
+from fmha_ref.arith.matrix.cores import CORES
+from fmha_ref.arith.special import FUNCTIONS
+from fmha_ref.problem.errors import BadInput
 
 __all__ = ["Settings"]
 
@@ -24,3 +29,19 @@ class Settings:
     """A regular expression. The operands of instructions whose "0xADDRESS text" it is found in are sampled."""
     max_instructions: int = 200_000_000
     """For one workgroup. Beyond that, the kernel is taken to be in an endless loop."""
+
+    def __post_init__(self) -> None:
+        choices = {"waves": ("lockstep", "to_barrier"), "core": (None, *CORES), "functions": tuple(FUNCTIONS)}
+        for name, allowed in choices.items():
+            if getattr(self, name) not in allowed:
+                raise BadInput(f"{name} is one of {', '.join(filter(None, allowed))}, not {getattr(self, name)}")
+        if self.max_instructions < 1 or (self.threads is not None and self.threads < 1):
+            raise BadInput("the number of threads and the limit on instructions must be positive")
+        try:
+            re.compile(self.watch or "")
+        except re.error as error:
+            raise BadInput(f"{self.watch} is no regular expression: {error}") from error
+
+    def for_decoding(self) -> "Settings":
+        """Only what changes the steps of a program, so that it is decoded once."""
+        return Settings(core=self.core, functions=self.functions, soffset_checked=self.soffset_checked, watch=self.watch)

@@ -3,7 +3,7 @@
 import re
 
 from fmha_ref.gpu.emulator.lower.builder import Builder, Family
-from fmha_ref.gpu.emulator.steps import control
+from fmha_ref.gpu.emulator.steps import control, scalar
 from fmha_ref.gpu.emulator.syntax import Unsupported, operand
 
 family = Family()
@@ -50,5 +50,7 @@ def hardware_register(b: Builder, name: str, text: str) -> None:
         b.emit(control.get_mode, d=b.scalar_result(other), x=low, y=mask)
     elif found[1] == "MODE":
         b.emit(control.set_mode, a=b.scalar(other), x=low, y=mask)
+    elif found[1] == "IB_STS2" and name.startswith("s_getreg"):  # gfx1250 asks whether the launch has clusters
+        b.emit(scalar.constant, d=b.scalar_result(other), x=0, y=1)
     elif found[1] != "SCHED_MODE" or name.startswith("s_getreg"):
         raise Unsupported("this hardware register")

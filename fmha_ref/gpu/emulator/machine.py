@@ -1,0 +1,176 @@
+"""Launches a kernel on an address space.
+
+The result is that of running the workgroups one after another. They run ahead of their turn on other threads, with
+their writes held back; one that has read an allocation which an earlier one then wrote is run again.
+"""
+
+import itertools
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from fmha_ref.arith.float_mode import ieee_mode
+from fmha_ref.atomics.space import AddressSpace, Allocation
+from fmha_ref.gpu.code_object import CodeObject
+from fmha_ref.gpu.emulator import state
+from fmha_ref.gpu.emulator.mapping import Mapping
+from fmha_ref.gpu.emulator.observations import Race, Sample, races_of, samples_of
+from fmha_ref.gpu.emulator.program import CODE_BASE, Program, decode
+from fmha_ref.gpu.emulator.settings import Settings
+from fmha_ref.gpu.emulator.startup import ARGUMENTS_BASE, PACKET_BASE, Startup
+from fmha_ref.gpu.emulator.steps.regions import commit
+from fmha_ref.gpu.emulator.workgroup import Workgroup
+from fmha_ref.gpu.plan import Dim3
+from fmha_ref.problem.errors import BadInput
+
+__all__ = ["Observer", "Run", "ascending", "launch"]
+
+Observer = Callable[[Program, Dim3, np.ndarray], None]
+"""Given a workgroup's accesses (`state.ACCESS`), in order, in one part or more, just before its writes land."""
+
+
+@dataclass
+class Run:
+    instructions: int = 0  # counted once for each wave
+    races: list[Race] = field(default_factory=list)  # one for each pair of instructions
+    samples: list[Sample] = field(default_factory=list)  # of the instructions that `Settings.watch` names
+
+
+def ascending(grid: Dim3) -> Iterator[Dim3]:
+    """x fastest."""
+    return ((x, y, z) for z in range(grid[2]) for y in range(grid[1]) for x in range(grid[0]))
+
+
+def launch(
+    space: AddressSpace,
+    code: CodeObject,
+    grid: Dim3,
+    block: Dim3,
+    arguments: bytes,
+    *,
+    kernel: str | None = None,
+    dynamic_lds: int = 0,
+    settings: Settings | None = None,
+    workgroups: Iterable[Dim3] | None = None,
+    passes_on: Allocation | None = None,
+    observer: Observer | None = None,
+) -> Run:
+    """Run `workgroups` (by default all, ascending) in that order.
+
+    `passes_on` is for kernels in which workgroup x does tile x and then the x-th from the end. A wave that reads that
+    allocation after an atomic has begun its second pass. The atomics of second passes land after those of the first,
+    in the opposite order of x.
+    """
+    settings, info = settings or Settings(), code.kernel(kernel)
+    program = decode(code, info.name, settings.for_decoding())
+    startup = Startup(code, info, program.target, grid, block, arguments, dynamic_lds)
+    mapping = Mapping(space)
+    mapping.add(ARGUMENTS_BASE, startup.argument_segment)
+    mapping.add(PACKET_BASE, startup.dispatch_packet)
+    mapping.add(CODE_BASE, _loaded_image(code))
+    marker = (passes_on.base, passes_on.end) if passes_on else (0, 0)
+    scheduler = _Scheduler(lambda: Workgroup(program, startup, mapping, settings), marker, observer)
+    threads = settings.threads or len(os.sched_getaffinity(0))
+    with ieee_mode():
+        return scheduler.run(ascending(grid) if workgroups is None else _inside(workgroups, grid), threads)
+
+
+def _inside(workgroups: Iterable[Dim3], grid: Dim3) -> Iterator[Dim3]:
+    for workgroup in workgroups:
+        if not all(0 <= index < size for index, size in zip(workgroup, grid, strict=True)):
+            raise BadInput(f"the grid is {grid}, so there is no workgroup {workgroup}")
+        yield workgroup
+
+
+def _loaded_image(code: CodeObject) -> np.ndarray:
+    """For the constants that a kernel reads relative to its program counter."""
+    image = np.zeros(max(segment.address + segment.size for segment in code.segments) + 67 & ~3, np.uint8)
+    for segment in code.segments:
+        image[segment.address :][: segment.size] = np.frombuffer(code.image, np.uint8, segment.size, segment.offset)
+    return image
+
+
+class _Scheduler:
+    def __init__(self, new: Callable[[], Workgroup], passes_on: tuple[int, int], observer: Observer | None) -> None:
+        self.new, self.passes_on, self.observer = new, passes_on, observer
+        self.cancelled, self.result = threading.Event(), Run()
+        self.turn = 0  # how many workgroups have landed
+        self.written_in = np.full(state.MAX_REGIONS, -1)  # the last turn that wrote each region
+        self.races: dict[tuple[str, str], Race] = {}
+        self.second_passes: list[list[np.ndarray]] = []  # of each workgroup of the current row
+        self.row: tuple[int, ...] = ()
+        self.flush_limit = np.float32(0)
+
+    def run(self, workgroups: Iterator[Dim3], threads: int) -> Run:
+        if threads == 1:
+            group = self.new()
+            for workgroup in workgroups:
+                self._land(self._begin(group, workgroup), self.turn)
+        else:
+            self._run_ahead(workgroups, threads)
+        self._land_second_passes()
+        self.result.races = list(self.races.values())
+        return self.result
+
+    def _run_ahead(self, workgroups: Iterator[Dim3], threads: int) -> None:
+        with ThreadPoolExecutor(threads, "emulator") as pool:
+            running: deque[tuple[Future[Workgroup], int]] = deque()
+            try:
+                for workgroup in itertools.islice(workgroups, 2 * threads):
+                    running.append((pool.submit(self._begin, self.new(), workgroup), self.turn))
+                while running:
+                    future, began = running.popleft()
+                    self._land(group := future.result(), began)
+                    for workgroup in itertools.islice(workgroups, 1):
+                        running.append((pool.submit(self._begin, group, workgroup), self.turn))
+            finally:
+                self.cancelled.set()
+
+    def _begin(self, group: Workgroup, workgroup: Dim3) -> Workgroup:
+        group.start(workgroup, self.passes_on)
+        group.advance(self.cancelled)
+        return group
+
+    def _land(self, group: Workgroup, began: int) -> None:
+        """The workgroup's turn."""
+        touched = group.state["touched"]
+        if np.any(self.written_in[touched & state.READ != 0] >= began):
+            self._begin(group, group.id)
+        if group.id[1:] != self.row:
+            self._land_second_passes()
+        self.row, self.flush_limit, group.state["exclusive"] = group.id[1:], group.state["atomic_limit"], 1
+        self.second_passes.append([])
+        while group.failure is None:
+            self._commit(group)
+            self.written_in[touched & (state.PENDING | state.WRITTEN) != 0] = self.turn
+            touched[:] = 0
+            if group.finished:
+                break
+            group.advance(self.cancelled)
+        if group.failure:
+            raise group.failure
+        self.result.instructions += int(group.state["executed"])
+        self.turn += 1
+
+    def _commit(self, group: Workgroup) -> None:
+        accesses, writes = group.take("accesses", "access_count"), group.take("writes", "write_count")
+        if self.observer:
+            self.observer(group.program, group.id, accesses[(accesses["address"] - CODE_BASE) >> 32 != 0])
+        if self.passes_on[1]:
+            self.second_passes[-1].append(writes[writes["passes"] > 0])
+            writes = writes[writes["passes"] == 0]
+        commit(writes, self.flush_limit)
+        self.result.samples += samples_of(group.program, group.id, group.take("samples", "sample_count"))
+        for race in races_of(group.program, group.id, group.take("races", "race_count")):
+            first = self.races.get(key := (race.instruction, race.other_instruction), replace(race, count=0))
+            self.races[key] = replace(first, count=first.count + race.count)
+
+    def _land_second_passes(self) -> None:
+        while self.second_passes:
+            for writes in self.second_passes.pop():
+                commit(writes, self.flush_limit)

@@ -1,0 +1,118 @@
+"""What the runtime and the hardware set up before a kernel's first instruction."""
+
+import math
+import struct
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fmha_ref.arith.scalar import SMALLEST_NORMAL
+from fmha_ref.gpu.code_object import CodeObject, KernelInfo
+from fmha_ref.gpu.emulator.state import ALL, EXEC, LANES, M32, POISON, SCC, TTMP, WAVE
+from fmha_ref.gpu.emulator.targets import Target
+from fmha_ref.gpu.plan import Dim3
+from fmha_ref.problem.errors import BadInput, NotModelled
+
+ARGUMENTS_BASE, PACKET_BASE = 0x7F00_8000_0000, 0x7F00_C000_0000
+_MAX_SCRATCH = 1 << 17
+_ARGUMENT_SLACK = 1024  # scalar loads are wide, and preloading has a reach of its own
+
+
+@dataclass(frozen=True)
+class Startup:
+    code: CodeObject
+    info: KernelInfo
+    target: Target
+    grid: Dim3
+    block: Dim3
+    arguments: bytes
+    dynamic_lds: int
+
+    def __post_init__(self) -> None:
+        label, info = self.code.label, self.info
+        if min(self.block) < 1 or self.threads > min(info.max_workgroup_size, 1024):
+            raise BadInput(f"{label} takes 1 to {min(info.max_workgroup_size, 1024)} threads, not {self.block}")
+        if min(self.grid) < 0 or max(self.grid) > M32:
+            raise BadInput(f"{self.grid} is no grid")
+        if self.dynamic_lds < 0 or info.lds_bytes + self.dynamic_lds > self.target.lds_bytes:
+            wanted = info.lds_bytes + self.dynamic_lds
+            raise BadInput(f"{label} asks for {wanted} bytes of LDS; {self.target.arch} has {self.target.lds_bytes}")
+        if info.scratch_bytes > _MAX_SCRATCH:
+            raise BadInput(f"{label} asks for {info.scratch_bytes} bytes of scratch a lane; the limit is {_MAX_SCRATCH}")
+        if self.mode & ~0x30 != 0xC0 or self.mode >> 4 & 3 in (1, 2):
+            raise NotModelled(f"{label} starts in a rounding, denormal or overflow mode that is not emulated")
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.block)
+
+    @property
+    def lds_bytes(self) -> int:
+        granule = self.target.lds_granule
+        return -(-(self.info.lds_bytes + self.dynamic_lds) // granule) * granule
+
+    @property
+    def mode(self) -> int:
+        """The rounding and denormal fields of MODE, and FP16_OVFL."""
+        rsrc1 = self.info.descriptor.rsrc1
+        return rsrc1 >> 12 & 0xFF | (rsrc1 >> 26 & 1) << 23
+
+    @cached_property
+    def argument_segment(self) -> np.ndarray:
+        """The caller's arguments, and the hidden ones."""
+        values = {"hidden_grid_dims": 3, "hidden_dynamic_lds_size": self.dynamic_lds}
+        for axis, count, size in zip("xyz", self.grid, self.block, strict=True):
+            values |= {f"hidden_block_count_{axis}": count, f"hidden_group_size_{axis}": size}
+        size = max(self.info.kernarg_bytes, len(self.arguments), *(a.offset + a.size for a in self.info.hidden))
+        segment = bytearray(self.arguments.ljust(size + -size % 4 + _ARGUMENT_SLACK, b"\0"))
+        for hidden in self.info.hidden:
+            value = values.get(hidden.kind, 0).to_bytes(max(hidden.size, 8), "little")
+            segment[hidden.offset : hidden.offset + hidden.size] = value[: hidden.size]
+        return np.frombuffer(segment, np.uint8)
+
+    @property
+    def dispatch_packet(self) -> np.ndarray:
+        sizes = [count * size & M32 for count, size in zip(self.grid, self.block, strict=True)]
+        fields = 0, 3, *self.block, *sizes, self.info.scratch_bytes, self.lds_bytes, ARGUMENTS_BASE
+        return np.frombuffer(bytearray(struct.pack("<5H2x5I8xQ16x", *fields)), np.uint8)
+
+    @cached_property
+    def waves(self) -> np.ndarray:
+        """Their scalar state, but for the workgroup's ids."""
+        size = self.target.wave_size
+        waves = np.zeros(-(-self.threads // size), WAVE)
+        waves["number"], waves["mode"] = np.arange(len(waves)), self.mode
+        waves["flush_limit"] = SMALLEST_NORMAL * (self.mode >> 4 & 3 == 0)
+        registers, user = waves["s"], self._user_registers()
+        registers[:, :SCC], registers[:, ALL : ALL + 2] = POISON, M32
+        registers[:, : len(user)] = user
+        for number in range(len(waves)):
+            on = (1 << min(size, self.threads - number * size)) - 1
+            registers[number, EXEC : EXEC + 2] = on & M32, on >> 32
+        return waves
+
+    @cached_property
+    def thread_ids(self) -> np.ndarray:
+        """v0 of each wave: x, y and z in ten bits each."""
+        thread = np.arange(len(self.waves))[:, None] * self.target.wave_size + np.arange(LANES)
+        width, height, _ = self.block
+        return thread % width | thread // width % height << 10 | thread // (width * height) << 20
+
+    def set_ids(self, waves: np.ndarray, workgroup: Dim3) -> None:
+        (x, y, z), rsrc2, registers = workgroup, self.info.descriptor.rsrc2, waves["s"]
+        if self.target.ids_in_ttmp:
+            registers[:, TTMP + 6 : TTMP + 10] = 0, (z << 16 | y) & M32, 0, x
+            registers[:, TTMP + 8] = 1 << 30 | waves["number"] << 25
+        else:
+            ids, first = [index for axis, index in enumerate(workgroup) if rsrc2 >> 7 + axis & 1], rsrc2 >> 1 & 31
+            registers[:, first : first + len(ids)] = ids
+
+    def _user_registers(self) -> list[int]:
+        descriptor = self.info.descriptor
+        packet, arguments = ([base & M32, base >> 32] for base in (PACKET_BASE, ARGUMENTS_BASE))
+        # In the order of their bits: scratch descriptor, packet, queue, arguments, dispatch id, flat scratch, its size.
+        offered = [POISON] * 4, packet, [POISON] * 2, arguments, [0, 0], [POISON] * 2, [self.info.scratch_bytes]
+        words = [word for bit, values in enumerate(offered) if descriptor.properties >> bit & 1 for word in values]
+        first, count = descriptor.preload >> 7, min(descriptor.preload & 127, 32)
+        return words + self.argument_segment.view(np.uint32)[first : first + count].tolist()
