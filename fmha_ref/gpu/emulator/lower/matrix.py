@@ -1,0 +1,105 @@
+"""MFMA and WMMA. Their register layouts are tables, made here.
+
+Lane l of A or B holds line l % n, and the lane groups l // n take turns at runs of k. The result registers, laid end
+to end, are an n x n matrix with its rows permuted. So A's lines are permuted likewise, and C and D stay as they are.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from fmha_ref.arith.casts import code_values
+from fmha_ref.arith.formats import BF16, E2M1, E2M3, E3M2, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, FP16, Format
+from fmha_ref.arith.matrix.cores import CORES
+from fmha_ref.arith.matrix.gemm import Gemm
+from fmha_ref.gpu.emulator.lower.builder import DST, SRC0, SRC1, SRC2, Builder, Family, table
+from fmha_ref.gpu.emulator.state import LANES
+from fmha_ref.gpu.emulator.steps import matrix
+from fmha_ref.gpu.emulator.syntax import Unsupported
+
+family = Family()
+
+_OCP = {"bf16": BF16, "f16": FP16, "fp8": E4M3, "bf8": E5M2}
+_FORMATS = {"ocp": _OCP, "rdna": _OCP, "fnuz": _OCP | {"fp8": E4M3_FNUZ, "bf8": E5M2_FNUZ}}
+_BY_NUMBER = (E4M3, E5M2, E2M3, E3M2, E2M1)  # cbsz and blgp
+_BY_NAME = {"MATRIX_FMT_FP8": E4M3, "MATRIX_FMT_BF8": E5M2}
+_WMMA_RUNS = {(16, 16): 4, (32, 16): 8, (16, 8): 8, (64, 8): 8, (128, 8): 16}  # by K and bits
+_UNIT_SCALES = 0x7F7F7F7F
+
+
+class Factor(NamedTuple):
+    format: Format
+    run: int  # consecutive k in one lane
+    scales: tuple[int, int, int] = (0, 0, 0)  # the byte of block 0 and line 0; bytes to the next block; and line
+
+
+@cache
+def _shape(core: str, wave_size: int, n: int, depth: int, left: Factor, right: Factor, constant_c: bool) -> int:
+    groups = wave_size // n
+    register, group = np.divmod(np.arange(n), groups)
+    rows = 8 * group + register if wave_size == 32 else 4 * group + register % 4 + 8 * (register // 4)
+    handle = Gemm(CORES[core], left.format, right_format=right.format).instruction
+    fields = [handle, n, depth, wave_size, n // groups, not constant_c]
+    for (form, run, (first, per_block, per_line)), lines in ((left, rows), (right, np.arange(n))):
+        k, blocks = np.arange(depth)[:, None], np.arange(-(-depth // 32))[:, None]
+        lane, bit = k // run % groups * n + lines, (k // (run * groups) * run + k % run) * form.bits
+        fields += [
+            table((bit // 32 * LANES + lane) * 32 + bit % 32, np.uint16),
+            {BF16: matrix.AS_BF16, FP16: matrix.AS_FP16}[form] if form.bits == 16 else table(code_values(form), "f4"),
+            table(first + per_block * blocks + per_line * lines, np.uint16) if CORES[core].scaled else 0,
+        ]
+    return table(fields, np.int64)
+
+
+def _multiply(b: Builder, n: int, depth: int, left: Factor, right: Factor) -> None:
+    d, a_operand, b_operand, c, *scales = b.operands
+    size, chosen = b.target.wave_size, b.settings.core
+    if not chosen or not {left.format.name, right.format.name} <= set(CORES[chosen].formats):
+        chosen = b.target.core if left.format.bits == 16 else b.target.narrow_core
+    if n * depth > 2048 or c.neg or c.abs or (scales and not CORES[chosen].scaled):
+        raise Unsupported(f"this form of the opcode on the {chosen} matrix core")
+    rows = [b.words(scale, None) for scale in scales] or [b.constant(_UNIT_SCALES) if CORES[chosen].scaled else 0] * 2
+    b.emit(
+        matrix.multiply,
+        d=b.register(d, DST, n * n // size),
+        a=b.register(a_operand, SRC0, n * depth * left.format.bits // (32 * size)),
+        b=b.register(b_operand, SRC1, n * depth * right.format.bits // (32 * size)),
+        c=b.register(c, SRC2, n * n // size) if c.kind == "v" else b.words(c, SRC2),
+        x=_shape(chosen, size, n, depth, left, right, c.kind != "v"),
+        y=rows[0],
+        z=rows[1],
+    )
+
+
+@family(r"v_(mfma|wmma)_f32_(16|32)x\2x(\d+)_(bf16|f16|fp8|bf8)(?:_(fp8|bf8))?")
+def _plain(b: Builder, unit: str, lines: str, depth: str, left: str, right: str | None) -> None:
+    n, k, formats = int(lines), int(depth), [_FORMATS[b.target.float8][name] for name in (left, right or left)]
+    run = k * n // LANES if unit == "mfma" else _WMMA_RUNS[k, formats[0].bits]
+    _ignore_reuse(b)
+    _multiply(b, n, k, *(Factor(form, run) for form in formats))
+
+
+@family(r"v_mfma(?:_scale)?_f32_(16|32)x\1x(\d+)_f8f6f4")
+def _mfma_any_format(b: Builder, lines: str, depth: str) -> None:
+    n, low, high, factors = int(lines), b.modifiers.pop("op_sel", [0, 0]), b.modifiers.pop("op_sel_hi", [0, 0]), []
+    for side, key in enumerate(("cbsz", "blgp")):
+        form = _BY_NUMBER[b.modifiers.pop(key, 0)]
+        factors.append(Factor(form, 16 if form.bits == 8 else 32, (low[side] + 2 * high[side], 4 * n, 4)))
+    _multiply(b, n, int(depth), *factors)
+
+
+@family(r"v_wmma(?:_scale)?_f32_16x16x128_f8f6f4")
+def _wmma_any_format(b: Builder) -> None:
+    factors = []
+    for side in "ab":
+        upper_lanes = b.modifiers.pop(f"matrix_{side}_scale", "").endswith("ROW1")
+        form = _BY_NAME[b.modifiers.pop(f"matrix_{side}_fmt", "MATRIX_FMT_FP8")]
+        factors.append(Factor(form, 16, (64 * upper_lanes, 1, 4)))
+    _ignore_reuse(b)
+    _multiply(b, 16, 128, *factors)
+
+
+def _ignore_reuse(b: Builder) -> None:
+    for hint in ("matrix_a_reuse", "matrix_b_reuse"):
+        b.modifiers.pop(hint, None)
