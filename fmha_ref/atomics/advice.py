@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from fmha_ref.atomics.memory import Tensor
 from fmha_ref.atomics.report import HARMLESS
+from fmha_ref.atomics.space import AddressSpace
 from fmha_ref.atomics.view import View
 from fmha_ref.problem.tensors import round_up
 
@@ -13,14 +15,14 @@ def describe_value(value: np.generic) -> str:
     return f"{word:#0{2 + 2 * value.itemsize}x} ({float(f'{value.astype(np.float64):.6g}')})"
 
 
-def describe_place(view: View, address: int) -> str:
-    tensor, own = view.tensor, view.tensor.allocation
+def describe_place(tensor: Tensor, space: AddressSpace, address: int) -> str:
+    own = tensor.allocation
     if own.base <= address < own.end:
         held, index = tensor.locate(np.array([address]))
         axes = [axis for axis in tensor.layout.axes if axis != "split" or tensor.layout.extent(axis) > 1]
         place = ", ".join(f"{axis} {index[axis][0]}" for axis in axes)
         return f"{tensor.name}[{place}]" if held[0] else f"the padding of {tensor.name}"
-    for other in view.space.touching(address, address + 1):
+    for other in space.touching(address, address + 1):
         return f"{other.name}, at its byte {address - other.base}"
     side = (
         f"{address - own.end} bytes past the end"

@@ -224,7 +224,7 @@ class _Walk:
                 tile=row - (row - int(tops[first])) % tile_rows,
                 row=row,
                 column=column,
-                lands_in=describe_place(view, address) if landed else None,
+                lands_in=describe_place(view.tensor, view.space, address) if landed else None,
                 value=self._value(box, chosen) if landed or self.access.writing else None,
                 fix=fix_for(name, view, row, column, tile_rows, wrapped),
             )

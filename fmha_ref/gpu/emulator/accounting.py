@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fmha_ref.atomics.advice import describe_place
 from fmha_ref.atomics.layout import Role
 from fmha_ref.atomics.memory import Memory, Tensor
 from fmha_ref.atomics.report import Finding, MemoryReport, merge_ranges
@@ -104,12 +105,9 @@ class Accounts:
             landed = kind not in ("dropped", "zero_filled")
             earlier = Finding(
                 *key, 0, workgroup=source.place, instruction=source.program.describe(int(runs["instruction"][0])),
-                lands_in=self._describe(tensor, int(runs["address"][0])) if landed else None,
+                lands_in=describe_place(tensor, self.memory.space, int(runs["address"][0])) if landed else None,
             )  # fmt: skip
         self.findings[key] = replace(earlier, count=earlier.count + count, ranges=merge_ranges(earlier.ranges + ranges))
-
-    def _describe(self, tensor: Tensor, address: int) -> str:
-        return describe_place(tensor, self.memory.space, address)
 
     def _unwritten(self, sequence: Sequence, head: int) -> Iterator[Finding]:
         skipped = self.memory.problem.min_seqlen_q
@@ -154,14 +152,13 @@ def _place(source: _Source, tensor: Tensor, addresses: np.ndarray) -> tuple[np.n
     if "batch" in index and (layout.extent("batch") > 1 or tensor.problem.varlen):
         own &= (index["batch"] == batch) | (layout.stride("batch") == 0 and "batch" in layout.axes)
     outer, inner = ("column", "row") if layout.column_major else ("row", "column")
-    return held, own, index.get(outer, 0) * layout.extent(inner) + index.get(inner, 0)
+    return held, own, index.get(outer, 0 * addresses) * layout.extent(inner) + index.get(inner, 0)
 
 
 def _within_own(source: _Source, tensor: Tensor, runs: np.ndarray) -> np.ndarray:
     """A run is, if both its ends are, with as many of the head's elements between them as it is long."""
     steps = (runs["size"] - 1) // tensor.itemsize
     _, own, number = _place(source, tensor, np.stack([runs["address"], runs["address"] + steps * tensor.itemsize]))
-    number = np.broadcast_to(number, own.shape)
     return own[0] & own[1] & (number[1] - number[0] == steps)
 
 

@@ -20,6 +20,7 @@ from fmha_ref.gpu.emulator.state import GROUP, LANES, ROW_BYTES, STEP, WAVE
 
 Record = Any  # one element of a dtype of state.py
 Pointer = Any
+wide: Any = np.int64  # numba would take the sum of a signed and an unsigned 64-bit integer as a float
 
 _SIGNATURE = types.int64(*map(numba.from_dtype, (GROUP, WAVE, STEP)))
 
@@ -97,7 +98,7 @@ def row(wave: Record, number: int) -> Pointer:
 
 @inline
 def pair(wave: Record, number: int) -> int:
-    return np.int64(wave.s[np.uint32(number)]) | np.int64(wave.s[np.uint32(number + 1)]) << 32  # type: ignore[return-value]
+    return wide(wave.s[np.uint32(number)]) | wide(wave.s[np.uint32(number + 1)]) << 32
 
 
 @inline

@@ -28,7 +28,7 @@ class Race:
 
 @dataclass(frozen=True)
 class Sample:
-    """One register of one operand, at one execution. Operand 0 is as the instruction left it, the others as it read them."""
+    """One register of one operand, at one execution. Operand 0 is as written, the others as read."""
 
     workgroup: Dim3
     wave: int
@@ -61,7 +61,8 @@ def races_of(program: Program, workgroup: Dim3, log: np.ndarray) -> list[Race]:
 def samples_of(program: Program, workgroup: Dim3, log: np.ndarray) -> list[Sample]:
     words = log["values"][:, : program.target.wave_size].copy()
     heads = log[["instruction", "wave", "operand", "register", "exec"]].tolist()
-    return [
-        Sample(workgroup, wave, *program.instructions[instruction], operand, register, lanes, on % 2**64)
-        for (instruction, wave, operand, register, on), lanes in zip(heads, words, strict=True)
-    ]
+    samples = []
+    for (instruction, wave, operand, register, on), lanes in zip(heads, words, strict=True):
+        address, text = program.instructions[instruction]
+        samples.append(Sample(workgroup, wave, address, text, operand, register, lanes, on % 2**64))
+    return samples

@@ -44,4 +44,6 @@ class Settings:
 
     def for_decoding(self) -> "Settings":
         """Only what changes the steps of a program, so that it is decoded once."""
-        return Settings(core=self.core, functions=self.functions, soffset_checked=self.soffset_checked, watch=self.watch)
+        return Settings(
+            core=self.core, functions=self.functions, soffset_checked=self.soffset_checked, watch=self.watch
+        )

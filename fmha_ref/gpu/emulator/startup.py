@@ -39,7 +39,9 @@ class Startup:
             wanted = info.lds_bytes + self.dynamic_lds
             raise BadInput(f"{label} asks for {wanted} bytes of LDS; {self.target.arch} has {self.target.lds_bytes}")
         if info.scratch_bytes > _MAX_SCRATCH:
-            raise BadInput(f"{label} asks for {info.scratch_bytes} bytes of scratch a lane; the limit is {_MAX_SCRATCH}")
+            raise BadInput(
+                f"{label} asks for {info.scratch_bytes} bytes of scratch a lane; the limit is {_MAX_SCRATCH}"
+            )
         if self.mode & ~0x30 != 0xC0 or self.mode >> 4 & 3 in (1, 2):
             raise NotModelled(f"{label} starts in a rounding, denormal or overflow mode that is not emulated")
 

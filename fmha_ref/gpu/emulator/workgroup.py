@@ -101,7 +101,9 @@ class Workgroup:
         elif status == state.DEADLOCKED:
             raise Deadlock(f"{self._name()} waits at a barrier that never completes. {self._positions()}")
         elif status == state.OUT_OF_TIME and self.state["executed"] > limit:
-            raise EndlessLoop(f"{self._name()} seems to loop endlessly: it passed {limit} instructions. {self._positions()}")
+            raise EndlessLoop(
+                f"{self._name()} seems to loop endlessly: it passed {limit} instructions. {self._positions()}"
+            )
         self.finished = status == state.FINISHED
         return status in (state.UNMAPPED, state.OUT_OF_TIME)
 

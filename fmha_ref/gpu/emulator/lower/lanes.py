@@ -57,10 +57,8 @@ def through_dpp(b: Builder, row: int) -> int:
 @family(r"v_read(first)?lane_b32")
 def _read_lane(b: Builder, first: str | None) -> None:
     destination, source, *lane = b.operands
-    b.emit(
-        lanes.read_lane, d=b.scalar_result(destination), a=b.words(source, SRC0), b=ZERO if first else b.scalar(*lane),
-        x=b.target.wave_size - 1, y=bool(first),
-    )  # fmt: skip
+    register, select = b.scalar_result(destination), ZERO if first else b.scalar(lane[0])
+    b.emit(lanes.read_lane, d=register, a=b.words(source, SRC0), b=select, x=b.target.wave_size - 1, y=bool(first))
 
 
 @family(r"v_writelane_b32")

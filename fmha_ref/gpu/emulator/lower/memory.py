@@ -102,7 +102,9 @@ def _atomic(b: Builder, space: str, name: str) -> None:
     source, slot = _address(b, space, 4, is_load=False, whole=True)
     row = b.register(source, slot, 2 if name == "cmpswap" else 1)
     if returns or name == "cmpswap":
-        b.emit(memory.exchange, d=b.register(destination, DST) if returns else b.temporary(), a=row, y=4, z=_ATOMICS[name])
+        b.emit(
+            memory.exchange, d=b.register(destination, DST) if returns else b.temporary(), a=row, y=4, z=_ATOMICS[name]
+        )
     else:
         b.emit(memory.store, d=row, y=4, z=_ATOMICS[name])
 

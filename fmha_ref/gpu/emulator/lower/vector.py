@@ -12,7 +12,9 @@ from fmha_ref.gpu.emulator.syntax import Operand, Unsupported
 
 family = Family()
 
-_FIELDS = {f"BYTE_{n}": (8 * n, 8) for n in range(4)} | {f"WORD_{n}": (16 * n, 16) for n in range(2)}
+_FIELDS: dict[str, tuple[int, int]] = {f"BYTE_{n}": (8 * n, 8) for n in range(4)} | {
+    f"WORD_{n}": (16 * n, 16) for n in range(2)
+}
 _ALIASES = {
     **dict.fromkeys(("accvgpr_read_b32", "accvgpr_write_b32", "accvgpr_mov_b32"), "mov_b32"),
     **dict.fromkeys(("fmamk_f32", "fmaak_f32", "fmac_f32"), "fma_f32"),
@@ -32,7 +34,7 @@ def sources(b: Builder, operands: Sequence[Operand], kinds: Sequence[Type]) -> l
         row = b.words(operand, slot, kind.bits, kind.is_float)
         row = through_dpp(b, row) if slot == 0 and kind.bits < 64 else row
         if (select := b.modifiers.pop(f"src{slot}_sel", "DWORD")) != "DWORD":
-            row = b.extract(row, *_FIELDS[select], signed=operand.sext)
+            row = b.extract(row, *_FIELDS[select], operand.sext)
         if operand.half or halves[slot]:
             if kind.bits != 16:
                 raise Unsupported("op_sel of this opcode")
@@ -53,7 +55,7 @@ def finish(b: Builder, destination: Operand, name: str, rows: Sequence[int], kee
     if (select != "DWORD" and unused == "UNUSED_SEXT") or (high and result.bits != 16):
         raise Unsupported("this placing of the result")
     if select != "DWORD":
-        b.insert(destination, b.compute(name, *rows), *_FIELDS[select], keep=unused == "UNUSED_PRESERVE")
+        b.insert(destination, b.compute(name, *rows), *_FIELDS[select], unused == "UNUSED_PRESERVE")
     elif result.bits == 16 and (keep or high or b.target.keeps_high_half):
         b.insert(destination, b.compute(name, *rows), 16 * bool(high), 16)
     else:

@@ -3,8 +3,19 @@
 from fmha_ref.arith.scalar import SMALLEST_NORMAL
 from fmha_ref.gpu.emulator.native import Handler, Record, longs_at, pair, records_of, row
 from fmha_ref.gpu.emulator.state import (
-    BLOCKED, CONTINUE, ENDED, EXEC, FLOAT_MODE, LANES, MAX_SAMPLES, NEEDS_TURN, NOT_DECODED, SAMPLE, SIGNALLED,
-    TRAPPED, WILD_JUMP,
+    BLOCKED,
+    CONTINUE,
+    ENDED,
+    EXEC,
+    FLOAT_MODE,
+    LANES,
+    MAX_SAMPLES,
+    NEEDS_TURN,
+    NOT_DECODED,
+    SAMPLE,
+    SIGNALLED,
+    TRAPPED,
+    WILD_JUMP,
 )  # fmt: skip
 
 _sample = records_of(SAMPLE)

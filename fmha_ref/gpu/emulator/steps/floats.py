@@ -177,5 +177,7 @@ _TESTS = {
 }
 _COMPARED = {"f16": "h", "f32": "f", "f64": "d"}
 OPERATIONS |= {
-    f"cmp_{name}_{kind}": ("u" + 2 * letter, test) for name, test in _TESTS.items() for kind, letter in _COMPARED.items()
+    f"cmp_{name}_{kind}": ("u" + 2 * letter, test)
+    for name, test in _TESTS.items()
+    for kind, letter in _COMPARED.items()
 }

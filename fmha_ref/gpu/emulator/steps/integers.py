@@ -131,5 +131,7 @@ OPERATIONS: Table = {
 _TESTS = {"eq": lambda a, b: a == b, "ne": lambda a, b: a != b, "lt": lambda a, b: a < b, "le": lambda a, b: a <= b}
 _COMPARED = {"u16": "w", "i16": "s", "u32": "u", "i32": "i", "u64": "Q", "i64": "q"}
 OPERATIONS |= {
-    f"cmp_{name}_{kind}": ("u" + 2 * letter, test) for name, test in _TESTS.items() for kind, letter in _COMPARED.items()
+    f"cmp_{name}_{kind}": ("u" + 2 * letter, test)
+    for name, test in _TESTS.items()
+    for kind, letter in _COMPARED.items()
 }

@@ -4,7 +4,18 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from fmha_ref.gpu.emulator.native import (
-    Handler, Record, address_of, bytes_at, copy, halves_at, pair, row, set_scalar, stack, write_lanes,
+    Handler,
+    Record,
+    address_of,
+    bytes_at,
+    copy,
+    halves_at,
+    pair,
+    row,
+    set_scalar,
+    stack,
+    wide,
+    write_lanes,
 )  # fmt: skip
 from fmha_ref.gpu.emulator.state import CONTINUE, EXEC, LANES, ROW_BYTES, VALID
 
@@ -39,7 +50,7 @@ def ballot(group: Record, wave: Record, step: Record) -> int:
     """y words at d get a bit for each lane that is on and not zero in row a; with x = -1, that is zero."""
     flags, mask = row(wave, step.a), 0
     for lane in range(LANES):
-        mask |= np.int64(flags[lane] != 0) << lane  # type: ignore[assignment]
+        mask |= wide(flags[lane] != 0) << lane
     set_scalar(wave, step.d, (mask ^ step.x) & pair(wave, step.mask), step.y)
     return CONTINUE
 
@@ -67,7 +78,7 @@ def gather(group: Record, wave: Record, step: Record) -> int:
     source, index, target = row(wave, step.a), row(wave, step.b), row(wave, step.d)
     on, valid, out = pair(wave, step.mask), 0, stack(64)
     for lane in range(LANES):
-        other = np.int64(index[lane])
+        other = wide(index[lane])
         found = on >> (other & 63) & (other < LANES)
         out[lane] = source[other & 63] & -found
         valid |= found << lane

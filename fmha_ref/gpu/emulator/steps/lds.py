@@ -1,9 +1,18 @@
 """The workgroup's LDS, with the check for races, and each lane's scratch memory."""
 
-import numpy as np
-
 from fmha_ref.arith.jit import inline, jit
-from fmha_ref.gpu.emulator.native import Handler, Pointer, Record, bytes_at, halves_at, pair, records_of, row, words_at
+from fmha_ref.gpu.emulator.native import (
+    Handler,
+    Pointer,
+    Record,
+    bytes_at,
+    halves_at,
+    pair,
+    records_of,
+    row,
+    wide,
+    words_at,
+)
 from fmha_ref.gpu.emulator.state import CONTINUE, EXEC, LANES, M32, MAX_RACES, OUTSIDE_SCRATCH, RACE, TOUCH, TRAPPED
 
 _touch, _race = records_of(TOUCH), records_of(RACE)
@@ -63,13 +72,13 @@ def read_unit(group: Record, wave: Record, step: Record, address: int, size: int
         return 0
     if group.shadow:
         _check(group, wave, step, address, size, _READS, False)
-    return np.int64(words_at(group.lds)[address >> 2]) >> 8 * (address & 3) & (1 << 8 * size) - 1  # type: ignore[return-value]
+    return wide(words_at(group.lds)[address >> 2]) >> 8 * (address & 3) & (1 << 8 * size) - 1
 
 
 @inline
 def write_unit(group: Record, wave: Record, step: Record, address: int, size: int, value: int) -> None:
     if address < group.lds_bytes:
-        old, place = np.int64(words_at(group.lds)[address >> 2]), 8 * (address & 3)
+        old, place = wide(words_at(group.lds)[address >> 2]), 8 * (address & 3)
         new = old ^ (old ^ value << place) & (1 << 8 * size) - 1 << place
         if group.shadow:
             _check(group, wave, step, address, size, _WRITES, new != old)
@@ -78,14 +87,14 @@ def write_unit(group: Record, wave: Record, step: Record, address: int, size: in
 
 @inline
 def _byte_of(lanes: Pointer, lane: int, byte: int) -> int:
-    return np.int64(lanes[(byte >> 2) * LANES + lane]) >> 8 * (byte & 3)  # type: ignore[return-value]
+    return wide(lanes[(byte >> 2) * LANES + lane]) >> 8 * (byte & 3)
 
 
 @inline
 def _put_bytes(lanes: Pointer, lane: int, byte: int, value: int) -> None:
     """In ascending order: the first bytes of a register clear it."""
     index = (byte >> 2) * LANES + lane
-    lanes[index] = (np.int64(lanes[index]) if byte & 3 else 0) | value << 8 * (byte & 3)
+    lanes[index] = (wide(lanes[index]) if byte & 3 else 0) | value << 8 * (byte & 3)
 
 
 @Handler
@@ -94,7 +103,7 @@ def load(group: Record, wave: Record, step: Record) -> int:
     addresses, data, on, size = row(wave, step.a), row(wave, step.d), pair(wave, EXEC), step.y
     for lane in range(LANES):
         if on >> lane & 1:
-            address = np.int64(addresses[lane]) + step.x & M32
+            address = wide(addresses[lane]) + step.x & M32
             if (address | size) & 3 == 0:
                 for k in range(size >> 2):
                     data[k * LANES + lane] = read_unit(group, wave, step, address + 4 * k, 4)
@@ -109,7 +118,7 @@ def store(group: Record, wave: Record, step: Record) -> int:
     addresses, data, on, size = row(wave, step.a), row(wave, step.d), pair(wave, EXEC), step.y
     for lane in range(LANES):
         if on >> lane & 1:
-            address = np.int64(addresses[lane]) + step.x & M32
+            address = wide(addresses[lane]) + step.x & M32
             unit = 4 if (address | size) & 3 == 0 else 2 if (address | size) & 1 == 0 else 1
             for byte in range(0, size, unit):
                 write_unit(group, wave, step, address + byte, unit, _byte_of(data, lane, byte))
@@ -122,7 +131,7 @@ def scratch(group: Record, wave: Record, step: Record) -> int:
     offsets, data, on, size = row(wave, step.a), row(wave, step.d), pair(wave, EXEC), step.y
     for lane in range(LANES):
         if on >> lane & 1:
-            offset = np.int64(offsets[lane]) + step.x & M32
+            offset = wide(offsets[lane]) + step.x & M32
             if offset + size > group.scratch_bytes:
                 group.trap = OUTSIDE_SCRATCH
                 return TRAPPED

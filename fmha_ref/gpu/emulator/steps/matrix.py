@@ -6,7 +6,16 @@ from fmha_ref.arith.casts import widen_bf16, widen_fp16
 from fmha_ref.arith.jit import inline
 from fmha_ref.arith.matrix.entries import multiply_add
 from fmha_ref.gpu.emulator.native import (
-    Handler, Pointer, Record, address_of, bytes_at, halves_at, pointer_to, records_of, row, stack,
+    Handler,
+    Pointer,
+    Record,
+    address_of,
+    bytes_at,
+    halves_at,
+    pointer_to,
+    records_of,
+    row,
+    stack,
 )  # fmt: skip
 from fmha_ref.gpu.emulator.state import CONTINUE, LANES
 

@@ -1,15 +1,34 @@
 """Global memory instructions: one step forms each lane's address and bounds it, and the next moves the data."""
 
-import numpy as np
-
 from fmha_ref.arith.jit import inline
-from fmha_ref.gpu.emulator.native import Handler, Record, address_of, pair, row, stack, words_at
+from fmha_ref.gpu.emulator.native import Handler, Record, address_of, pair, row, stack, wide, words_at
 from fmha_ref.gpu.emulator.state import (
-    ATOMIC, BUFFER_KIND, CONTINUE, EXEC, LANES, LOAD, M32, MISALIGNED_ATOMIC, NEEDS_TURN, READ, STOPPED, STORE,
-    TRAPPED, UNMAPPED, WRITTEN,
+    ATOMIC,
+    BUFFER_KIND,
+    CONTINUE,
+    EXEC,
+    LANES,
+    LOAD,
+    M32,
+    MISALIGNED_ATOMIC,
+    NEEDS_TURN,
+    READ,
+    STOPPED,
+    STORE,
+    TRAPPED,
+    UNMAPPED,
+    WRITTEN,
 )  # fmt: skip
 from fmha_ref.gpu.emulator.steps.regions import (
-    COMPARE_AND_SWAP, PLAIN, combine, find, has_room, note, read, region_at, write,
+    COMPARE_AND_SWAP,
+    PLAIN,
+    combine,
+    find,
+    has_room,
+    note,
+    read,
+    region_at,
+    write,
 )  # fmt: skip
 
 # The flags of `buffer_address`. The two lowest bits are the descriptor's format.
@@ -44,8 +63,8 @@ def buffer_address(group: Record, wave: Record, step: Record) -> int:
     limit = records if step.z & SOFFSET_UNCHECKED else records - scalar
     wave.origin = base
     for lane in range(LANES):
-        index = np.int64(lanes[lane]) if indexed else 0
-        offset = (np.int64(lanes[lane + LANES * indexed]) if step.z & OFFSET_GIVEN else 0) + step.x
+        index = wide(lanes[lane]) if indexed else 0
+        offset = (wide(lanes[lane + LANES * indexed]) if step.z & OFFSET_GIVEN else 0) + step.x
         offset &= -1 if form == GFX1250 else M32
         room = limit - offset
         if indexed and stride:
@@ -63,7 +82,7 @@ def flat_address(group: Record, wave: Record, step: Record) -> int:
     lanes, base = row(wave, step.a), pair(wave, step.b)
     wave.origin = base
     for lane in range(LANES):
-        wave.address[lane] = base + (np.int64(lanes[lane]) | np.int64(lanes[lane + LANES]) << 32) + step.x
+        wave.address[lane] = base + (wide(lanes[lane]) | wide(lanes[lane + LANES]) << 32) + step.x
         wave.kept[lane] = step.y
     return CONTINUE
 
@@ -140,13 +159,13 @@ def exchange(group: Record, wave: Record, step: Record) -> int:
             return UNMAPPED
     for lane in range(LANES):
         if on >> lane & 1:
-            old, value = 0, np.int64(values[lane])
+            old, value = 0, wide(values[lane])
             if wave.kept[lane]:
                 index = find(group, wave.address[lane])
                 region = region_at(group.regions, index)
                 word = words_at(region.host + wave.address[lane] - region.low)
                 group.touched[index] |= READ | WRITTEN
-                old = np.int64(word[0])
+                old = wide(word[0])
                 if step.z != COMPARE_AND_SWAP:
                     word[0] = combine(step.z, old, value, group.atomic_limit)
                 elif old == values[lane + LANES]:

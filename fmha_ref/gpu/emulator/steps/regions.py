@@ -11,12 +11,36 @@ from fmha_ref.arith.formats import BF16, FP16
 from fmha_ref.arith.jit import inline, jit
 from fmha_ref.arith.scalar import bits, from_bits
 from fmha_ref.atomics.adds import add_float32
-from fmha_ref.gpu.emulator.native import Record, address_of, copy, records_of, words_at
+from fmha_ref.gpu.emulator.native import Record, address_of, copy, records_of, wide, words_at
 from fmha_ref.gpu.emulator.state import (
-    ACCESS, CONTINUE, MAX_ACCESSES, MAX_REGIONS, MAX_WRITES, NEEDS_TURN, PENDING, READ, REGION, UNMAPPED, WRITE,
+    ACCESS,
+    CONTINUE,
+    MAX_ACCESSES,
+    MAX_REGIONS,
+    MAX_WRITES,
+    NEEDS_TURN,
+    PENDING,
+    READ,
+    REGION,
+    UNMAPPED,
+    WRITE,
 )  # fmt: skip
 
-ATOMICS = ("add_f32", "pk_add_bf16", "pk_add_f16", "add", "sub", "and", "or", "xor", "umin", "umax", "smin", "smax", "swap")
+ATOMICS = (
+    "add_f32",
+    "pk_add_bf16",
+    "pk_add_f16",
+    "add",
+    "sub",
+    "and",
+    "or",
+    "xor",
+    "umin",
+    "umax",
+    "smin",
+    "smax",
+    "swap",
+)
 PLAIN, COMPARE_AND_SWAP = -1, len(ATOMICS)
 _DATA = WRITE.fields["data"][1]  # type: ignore[index]
 _BF16, _FP16 = Cast(BF16).rule, Cast(FP16).rule
@@ -107,7 +131,7 @@ def combine(operation: int, old: int, value: int, flush_limit: np.float32) -> in
         for place in range(0, 32, 16):
             a, b = old >> place, value >> place
             total = widen_bf16(a) + widen_bf16(b) if operation == 1 else widen_fp16(a) + widen_fp16(b)
-            word |= np.int64(encode_scalar(total, _BF16 if operation == 1 else _FP16)) << place  # type: ignore[assignment]
+            word |= wide(encode_scalar(total, _BF16 if operation == 1 else _FP16)) << place
         return word
     low, high = (old, value) if np.int32(old) < np.int32(value) else (value, old)
     results = old + value, old - value, old & value, old | value, old ^ value, min(old, value), max(old, value)
@@ -120,5 +144,5 @@ def commit(writes: np.ndarray, flush_limit: np.float32) -> None:
         if entry.operation == PLAIN:
             copy(entry.host, address_of(entry) + _DATA, entry.size)
         else:
-            word, value = words_at(entry.host), np.int64(words_at(address_of(entry) + _DATA)[0])
-            word[0] = combine(entry.operation, np.int64(word[0]), value, flush_limit)
+            word, value = words_at(entry.host), wide(words_at(address_of(entry) + _DATA)[0])
+            word[0] = combine(entry.operation, wide(word[0]), value, flush_limit)

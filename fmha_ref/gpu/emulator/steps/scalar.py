@@ -8,7 +8,7 @@ import numpy as np
 from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
 from fmha_ref.arith.jit import inline
-from fmha_ref.gpu.emulator.native import Handler, Record, pair, set_scalar, specialise
+from fmha_ref.gpu.emulator.native import Handler, Record, pair, set_scalar, specialise, wide
 from fmha_ref.gpu.emulator.state import CONTINUE, M32, SCC
 
 NONZERO = 2  # SCC says whether the result is not zero
@@ -23,7 +23,7 @@ def signed(x: int) -> int:
 @inline
 def shift_right(x: int, places: int) -> int:
     """Of 64 bits, with zeros coming in."""
-    return np.int64(np.uint64(x) >> np.uint64(places & 63))  # type: ignore[return-value]
+    return wide(np.uint64(x) >> np.uint64(places & 63))
 
 
 @inline
@@ -103,7 +103,10 @@ OPERATIONS: dict[str, Callable[[int, int, int], tuple[int, int]]] = {
     "ashr_i64": lambda a, b, c: (a >> (b & 63), NONZERO),
     "bfe_u32": lambda a, b, c: (field(a, b & 31, min(b >> 16 & 127, 32)), NONZERO),
     "bfe_i32": lambda a, b, c: (signed_field(signed(a), b & 31, min(b >> 16 & 127, 32)), NONZERO),
-    "bfe_u64": lambda a, b, c: (field(shift_right(a, b), 0, b >> 16 & 63) if ~b >> 22 & 1 else shift_right(a, b), NONZERO),
+    "bfe_u64": lambda a, b, c: (
+        field(shift_right(a, b), 0, b >> 16 & 63) if ~b >> 22 & 1 else shift_right(a, b),
+        NONZERO,
+    ),
     "bfe_i64": lambda a, b, c: (signed_field(a, b & 63, b >> 16 & 63) if ~b >> 22 & 1 else a >> (b & 63), NONZERO),
     "bfm_b32": lambda a, b, c: ((1 << (a & 31)) - 1 << (b & 31), c),
     "sext_i32_i8": lambda a, b, c: (signed_field(a, 0, 8), c),
@@ -132,8 +135,8 @@ OPERATIONS: dict[str, Callable[[int, int, int], tuple[int, int]]] = {
 
 def _apply(group: Record, wave: Record, step: Record) -> int:
     """y words at d, from the bits x of pairs a and b."""
-    result, flag = operation(pair(wave, step.a) & step.x, pair(wave, step.b) & step.x, np.int64(wave.s[SCC]))
-    set_scalar(wave, step.d, np.int64(result), step.y)
+    result, flag = operation(pair(wave, step.a) & step.x, pair(wave, step.b) & step.x, wide(wave.s[SCC]))
+    set_scalar(wave, step.d, wide(result), step.y)
     wave.s[SCC] = result & step.x != 0 if flag == NONZERO else flag
     return CONTINUE
 

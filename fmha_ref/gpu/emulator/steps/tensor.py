@@ -1,9 +1,7 @@
 """gfx1250's tensor instructions: a tile of one or two dimensions moves between global memory and LDS."""
 
-import numpy as np
-
 from fmha_ref.arith.jit import inline
-from fmha_ref.gpu.emulator.native import Handler, Record, address_of, pair, stack
+from fmha_ref.gpu.emulator.native import Handler, Record, address_of, pair, stack, wide
 from fmha_ref.gpu.emulator.state import CONTINUE, LOAD, NEEDS_TURN, STOPPED, STORE, TENSOR_KIND, TRAPPED
 from fmha_ref.gpu.emulator.steps.lds import read_unit, write_unit
 from fmha_ref.gpu.emulator.steps.regions import PLAIN, has_room, note, read, write
@@ -44,7 +42,7 @@ def transfer(group: Record, wave: Record, step: Record) -> int:
                 word[0] = 0
                 status = read(group, wave, base + r * stride + byte, unit * held, address_of(word))
                 if status == CONTINUE:
-                    write_unit(group, wave, step, place, unit, np.int64(word[0]))
+                    write_unit(group, wave, step, place, unit, wide(word[0]))
             elif held:
                 word[0] = read_unit(group, wave, step, place, unit)
                 status = write(group, wave, base + r * stride + byte, unit, address_of(word), PLAIN)
