@@ -90,6 +90,10 @@ class Tensor:
         else:
             for stride, extent, axis in sorted(zip(layout.strides, layout.shape, layout.axes, strict=True))[::-1]:
                 index[axis], rest = np.divmod(rest, stride) if stride and extent > 1 else (rest * 0, rest)
+        if swizzle := layout.swizzle:
+            inner, width = index["row"] % swizzle.rows, swizzle.index.shape[1]
+            logical = np.argsort(swizzle.index, None).take(inner * width + index["column"], mode="clip")
+            index["row"], index["column"] = index["row"] - inner + logical // width, logical % width
         for axis, extent in zip(layout.axes, layout.shape, strict=True):
             held &= index[axis] < extent
         if self.problem.varlen and "row" in index:

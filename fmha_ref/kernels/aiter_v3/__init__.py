@@ -1,0 +1,1 @@
+"""AITER's hand-written assembly kernels, behind its C++ dispatcher."""
