@@ -1,10 +1,12 @@
 """Case files: a problem, its tensors and its kernel spec in one `.safetensors` file (docs/files.md)."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
 from fmha_ref.files.atomic_write import atomic_write
+from fmha_ref.files.expanded import sum_expanded
 from fmha_ref.files.reading import reading
 from fmha_ref.files.safetensors_file import read_safetensors, write_safetensors
 from fmha_ref.files.stored import describe
@@ -46,7 +48,7 @@ _OPTIONAL: dict[str, _Form] = {  # Problem's options that are left out when zero
 }
 _OPTIONS: dict[str, _Form] = {"softmax_scale": _NUMBER, "mask": (str, "a mask"), "window": (_window, "left,right")}
 _OPTIONS |= _OPTIONAL
-_KEYS = {"format", "kernel", "pass", "memory", "selection", "evidence", "digits", *_OPTIONS}
+KEYS = {"format", "kernel", "pass", "memory", "selection", "evidence", "digits", *_OPTIONS}
 
 
 def write_case(path: str | Path, case: Case, overwrite: bool = True) -> None:
@@ -83,7 +85,7 @@ def case_metadata(case: Case) -> dict[str, str]:
         "evidence": case.evidence,
         "digits": ",".join(f"{name}={count}" for name, count in sorted(case.digits.items())),
     }
-    provenance = {key: str(value) for key, value in case.provenance.items() if key not in _KEYS}
+    provenance = {key: str(value) for key, value in case.provenance.items() if key not in KEYS}
     return provenance | {key: str(value) for key, value in stated.items() if value}
 
 
@@ -103,18 +105,20 @@ def case_from(tensors: Tensors, metadata: Mapping[str, str]) -> Case:
         )
     options = {key: _parsed(metadata, key, *form) for key, form in _OPTIONS.items() if key in metadata}
     defaults = {"pass": "both" if "do" in tensors else "forward", "mask": "none", "softmax_scale": "1/sqrt(hdim)"}
+    notes = [f"the file gives no {key}: taken as {value}" for key, value in defaults.items() if key not in metadata]
+    problem = infer_problem(tensors, **options)
+    summed = sum_expanded(tensors, problem, notes)
+    placement = Placement.parse(metadata.get("memory", "{}"))
     return Case(
-        infer_problem(tensors, **options),
+        problem,
         cast(Pass, metadata.get("pass", defaults["pass"])),
-        {name: x for name, x in tensors.items() if name not in LENGTHS},
+        {name: x for name, x in (tensors | summed).items() if name not in LENGTHS},
         kernel=metadata.get("kernel"),
-        placement=Placement.parse(metadata.get("memory", "{}")),
+        placement=replace(placement, tensors={k: v for k, v in placement.tensors.items() if k not in summed}),
         selection=Selection.from_json(metadata.get("selection", "{}")),
         evidence=metadata.get("evidence"),
-        provenance={key: value for key, value in metadata.items() if key not in _KEYS},
-        notes=tuple(
-            f"the file gives no {key}: taken as {value}" for key, value in defaults.items() if key not in metadata
-        ),
+        provenance={key: value for key, value in metadata.items() if key not in KEYS},
+        notes=tuple(notes),
         digits=_parsed(metadata, "digits", _digits, "like lse=6,d=6") if "digits" in metadata else {},
     )
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from fmha_ref.files.expanded import expanded_shape, sum_expanded
 from fmha_ref.files.hints import LAYOUTS
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.problem import Problem
@@ -182,6 +183,8 @@ def arrange_rest(tensors: Tensors, problem: Problem, layout: str, notes: list[st
     for name, x in tensors.items():
         if name in ROW_STATISTICS:
             arranged[name] = _arrange_statistic(name, x, shapes[name], problem, notes)
+        elif name in ("dk", "dv") and x.size == problem.group * math.prod(shapes[name]):
+            arranged[name] = _arrange(name, x, expanded_shape(problem, name), layout, notes)
         elif name in _WITH_LAYOUT:
             arranged[name] = _arrange(name, x, shapes[name], layout, notes)
         else:
@@ -189,7 +192,7 @@ def arrange_rest(tensors: Tensors, problem: Problem, layout: str, notes: list[st
     if "dq_acc" in arranged and arranged["dq_acc"].shape != shapes["dq_acc"]:
         shape = list(arranged.pop("dq_acc").shape)
         notes.append(f"not used: dq_acc, whose shape {shape} is the kernel's own and not q's")
-    return arranged
+    return arranged | sum_expanded(arranged, problem, notes)
 
 
 def _unflatten(name: str, x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

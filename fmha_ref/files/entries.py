@@ -11,6 +11,7 @@ from fmha_ref.files import numpy_file
 from fmha_ref.files.archive import open_archive
 from fmha_ref.files.case_file import case_from, is_case
 from fmha_ref.files.plain_files import MAX_META_BYTES, read_bin, read_numbers, read_text
+from fmha_ref.files.raw_export import is_manifest, read_raw
 from fmha_ref.files.reading import reading
 from fmha_ref.files.safetensors_file import read_safetensors
 from fmha_ref.files.stored import Entries
@@ -58,7 +59,9 @@ def _read(path: Path) -> Any:
         tensors, metadata = read_safetensors(path)
         if is_case(metadata):
             return case_from(tensors, metadata)
-        return {key: value for key, value in metadata.items() if key != "format"} | tensors
+        return {key: text for key, text in metadata.items() if key != "format" and text != "None"} | tensors
+    if is_manifest(path):
+        return read_raw(path)
     if suffix in BINARY:
         return read_bin(path)
     if suffix in TEXT:

@@ -10,6 +10,7 @@ from fmha_ref.files.dump import case_of_dump, with_outputs
 from fmha_ref.files.dump_types import type_of_word
 from fmha_ref.files.entries import CONTAINERS, MAX_ENTRIES, SUFFIXES, TEXT, read_entries
 from fmha_ref.files.hints import Hints
+from fmha_ref.files.raw_export import MANIFEST, is_manifest
 from fmha_ref.files.stored import Entries
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
@@ -56,6 +57,8 @@ def _in_folder(folder: Path, notes: list[str]) -> list[Path]:
         raise BadInput(f"{folder}: cannot read it: {error.strerror}") from error
     if len(listed) > MAX_ENTRIES:
         raise BadInput(f"{folder} has over {MAX_ENTRIES} files; name those of one attention call")
+    if is_manifest(folder / MANIFEST):
+        return [folder / MANIFEST]
     files = [path for path in listed if _is_data(path)]
     if others := [path.name for path in listed if path not in files]:
         notes.append(f"not read: {', '.join(others[:24])}{' and more' * (len(others) > 24)}")

@@ -23,8 +23,8 @@ _TENSORS = {
     "lse": "softmax_lse logsumexp log_sumexp out.1 output.1 outputs.1",
     "do": _gradient("o", "out", "output"),
     "dq": _gradient("q", "query") + " grads.0",
-    "dk": _gradient("k", "key") + " grads.1",
-    "dv": _gradient("v", "value") + " grads.2",
+    "dk": _gradient("k", "key") + " grads.1 dk_expanded",
+    "dv": _gradient("v", "value") + " grads.2 dv_expanded",
     "d": "softmax_d delta dsoftmax_sum",
     "dq_acc": "dq_accum",
     "bias": "attn_bias",
@@ -150,7 +150,7 @@ def _affixes(names: Iterable[str]) -> tuple[str, str]:
 
 def _refuse_out_of_scope(name: str, value: Any) -> None:
     feature = _REFUSED.get(_plain(name.rpartition(".")[2]))
-    unset = value is None or (value.size == 0 if isinstance(value, np.ndarray) else value in (0, "None", "0"))
+    unset = value is None or (value.size == 0 if isinstance(value, np.ndarray) else value in (0, "0"))
     if feature and not unset:
         raise NotModelled(f"the dump has {name} ({describe(value)}): {feature} is not modelled")
 

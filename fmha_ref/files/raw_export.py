@@ -1,0 +1,95 @@
+"""A case as raw `.bin` files, with a manifest that C++ reads with `>>` (docs/files.md)."""
+
+import hashlib
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fmha_ref.files import case_file
+from fmha_ref.files.atomic_write import atomic_folder
+from fmha_ref.files.plain_files import read_text
+from fmha_ref.files.stored import TYPE_OF_TAG, describe, from_bytes, tag_of, to_bytes
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.errors import BadInput
+
+__all__ = ["MANIFEST", "export_raw"]
+
+MANIFEST = "manifest.txt"
+FORMAT = "fmha-ref-raw/1"
+_MAX_BYTES = 2**22
+_NAME = "[A-Za-z0-9_]{1,100}"  # a tensor's name is its file's, so it can lead nowhere else
+_TENSOR = re.compile(rf"({_NAME}) (\w+) ([0-9a-f]{{64}}) ([0-9])((?: [0-9]{{1,18}})*)")
+
+
+def export_raw(folder: str | Path, case: Case) -> None:
+    """Write NAME.bin for each tensor, row-major in its logical shape, into a new or empty folder. Atomic."""
+    metadata = case_file.case_metadata(replace(case, provenance={})) | {"format": FORMAT}
+    if case.provenance:
+        metadata["provenance"] = json.dumps(dict(case.provenance), sort_keys=True, default=str)
+    lines = [f"{key} {' '.join(value.split()) if key != 'provenance' else value}" for key, value in metadata.items()]
+    with atomic_folder(folder) as draft:
+        for name, tensor in sorted(case_file.case_tensors(case).items()):
+            if not re.fullmatch(_NAME, name):
+                raise BadInput(f"the tensor {describe(name)} cannot be exported: its name is no plain file name")
+            data = to_bytes(tensor)
+            data.tofile(draft / f"{name}.bin")
+            words = ("tensor", name, tag_of(name, tensor.dtype), _digest(data), tensor.ndim, *tensor.shape)
+            lines.append(" ".join(map(str, words)))
+        (draft / MANIFEST).write_text("\n".join(lines) + "\n", encoding="utf-8", newline="\n")
+
+
+def is_manifest(path: Path) -> bool:
+    if path.suffix != ".txt" or not path.is_file():
+        return False
+    with path.open("rb") as stream:
+        return FORMAT.partition("/")[0].encode() in stream.read(1024).replace(b"\0", b"")
+
+
+def read_raw(manifest: Path) -> Case:
+    """A harness may have replaced or removed outputs. They are then its own, and no longer the manifest's evidence."""
+    metadata, listed = _parse(read_text(manifest, _MAX_BYTES))
+    tensors, changed = {}, []
+    for name, (dtype, digest, shape) in listed.items():
+        if not (path := manifest.with_name(f"{name}.bin")).is_file():
+            changed.append(f"{path.name} is missing")
+            continue
+        data = np.fromfile(path, np.uint8)
+        try:
+            tensors[name] = from_bytes(data, dtype, shape)
+        except BadInput as error:
+            raise BadInput(f"{path.name}: {error}") from error
+        if _digest(data) != digest:
+            changed.append(f"{path.name} has changed")
+    case = case_file.case_from(tensors, metadata)
+    if not changed:
+        return case
+    return replace(case, evidence=None, notes=(*case.notes, f"since the export, {', '.join(changed)}"))
+
+
+def _parse(text: str) -> tuple[dict[str, str], dict[str, tuple[np.dtype, str, tuple[int, ...]]]]:
+    metadata, listed = {}, {}
+    for number, line in enumerate(text.split("\n"), 1):
+        key, value = [*line.strip().split(None, 1), "", ""][:2]
+        if key == "tensor":
+            match = _TENSOR.fullmatch(" ".join(value.split()))
+            if not match or match[2] not in TYPE_OF_TAG or len(match[5].split()) != int(match[4]):
+                raise BadInput(f"line {number} is not: tensor NAME TYPE SHA256 RANK EXTENT...")
+            listed[match[1]] = TYPE_OF_TAG[match[2]], match[3], tuple(map(int, match[5].split()))
+        elif key in case_file.KEYS or key == "provenance":
+            metadata[key] = value
+        elif key and not key.startswith("#"):
+            raise BadInput(f"line {number} starts with {describe(key)}, which is no key of a manifest")
+    if metadata.get("format") != FORMAT:
+        raise BadInput(f"its format is {describe(metadata.get('format'))}, and this version reads {FORMAT}")
+    try:
+        provenance = {key: str(value) for key, value in json.loads(metadata.pop("provenance", "{}")).items()}
+    except (ValueError, AttributeError, RecursionError) as error:
+        raise BadInput("its provenance is no JSON object") from error
+    return provenance | metadata | {"format": case_file.FORMAT}, listed
+
+
+def _digest(data: np.ndarray) -> str:
+    return hashlib.sha256(data.data).hexdigest()
