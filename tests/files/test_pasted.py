@@ -79,7 +79,7 @@ def test_lengths_left_out_are_the_runners_own_draw():
     """The figures are from CK's generate_missing_seqlens, built with libstdc++ 12."""
     problem = forward("-mode=1 -b=4 -s=100 -s_k=50").problem
     assert (problem.seqlens_q, problem.seqlens_k) == ((100,) * 4, (50, 54, 47, 49))
-    assert forward("-mode=1 -b=3 -s=516 -seed=7").problem.seqlens_k == ()
+    assert forward("-mode=1 -b=3 -s=516 -seed=7").problem.seqlens_k == (516, 504, 528)
 
 
 @pytest.mark.parametrize(
