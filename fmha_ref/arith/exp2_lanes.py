@@ -13,6 +13,8 @@ from fmha_ref.arith.arrays import read_table
 from fmha_ref.arith.matrix.isa import AVX2, AVX512, LANES
 from fmha_ref.arith.vector import Array, Vec, fold, llvm_type, minimum, traced, where
 
+# One vector's chain of dependent operations is too long to keep the units busy, so four go together.
+STEP = 4 * LANES if AVX2 else LANES
 AMD_TABLE = read_table("amd_exp_f32_coefficients")[1:]
 SM90_TABLE = read_table("sm90_ex2_coefficients")[1:]
 SM90_BIAS = 0x17E2  # what the unit adds to every segment before it truncates
@@ -20,18 +22,18 @@ SM90_BIAS = 0x17E2  # what the unit adds to every segment before it truncates
 
 @traced
 def amd_exp2(x: Array) -> None:
-    """In place; the length is a multiple of LANES."""
+    """In place; the length is a multiple of STEP."""
     _rewrite(x, _amd)
 
 
 @traced
 def sm90_exp2(x: Array) -> None:
-    """In place; the length is a multiple of LANES."""
+    """In place; the length is a multiple of STEP."""
     _rewrite(x, _sm90)
 
 
 def _rewrite(x: Array, function: Callable[[Vec], Vec]) -> None:
-    fold(0, x.shape[0], LANES, lambda i: x.store(i, function(x.load(i, LANES))))
+    fold(0, x.shape[0], STEP, lambda i: x.store(i, function(x.load(i, STEP))))
 
 
 def _look_up(table: np.ndarray, row: Vec) -> Vec:
@@ -46,6 +48,10 @@ def _look_up(table: np.ndarray, row: Vec) -> Vec:
             entry = builder.extract_element(constant(table).value, builder.extract_element(row.value, lane))
             found = builder.insert_element(found, entry, lane)
         return row.holding(found)
+    if row.lanes > LANES:
+        halves = np.arange(row.lanes).reshape(2, -1).tolist()
+        first, second = (_look_up(table, row.shuffle(row, lanes)) for lanes in halves)
+        return first.shuffle(second, range(row.lanes))
     half = len(table) // 2
     if AVX512 and half == LANES:
         return constant(table[:half]).call("llvm.x86.avx512.vpermi2var.d.512", row, constant(table[half:]))
@@ -66,27 +72,31 @@ def _product(a: Vec, b: Vec) -> Vec:
     return where(rounded < 2.0**23, a.generic("fma", b, 2.0**23) - 2.0**23, rounded).to(int32)
 
 
+def _look_up_float(table: np.ndarray, row: Vec) -> Vec:
+    return _look_up(table.astype(float32).view(int32), row).view(float32)
+
+
 def _amd(x: Vec) -> Vec:
     c0, c1, c2, c3 = AMD_TABLE
-    size, negative = _at_most(x, 128), x.view(int32) >> 31
-    whole = size.generic("trunc")
-    power, fraction = size.to(int32) ^ negative, ((size - whole) * 2.0**29).to(int32) ^ negative
+    # The two ends need no test: 128 gives infinity, and a tiny x, taken as positive, gives 1.
+    size, negative = _at_most(x, 128), x <= -(2.0**-24)
+    power, fraction = size.to(int32), ((size - size.generic("trunc")) * 2.0**29).to(int32)
+    power, fraction = where(negative, ~power, power), where(negative, ~fraction, fraction)
     row, offset = fraction >> 24, fraction & 0xFFFFFF
 
-    linear = _product(_look_up((c1 / 2**23).astype(float32).view(int32), row).view(float32), offset.to(float32))
-    packed = _look_up(c2 << 7 | c3, row)  # c2 has 24 bits and c3 has 6
+    linear = _product(_look_up_float(c1 / 2**23, row), offset.to(float32))
     coarse = offset >> 6
-    slope = (packed & -128) + (packed & 127) * coarse
-    slope = slope + 63 + (slope >> 7 & 1) >> 7
+    # In units of 2^23. With 1/16 added, every row's slope lies in [1, 2), where the fma rounds to a whole number.
+    slope = _look_up_float(c3 / 2**30, row).generic("fma", coarse.to(float32), _look_up_float(c2 / 2**23 + 1 / 16, row))
     high, low = offset >> 12, coarse & 63  # the square of `coarse` has 36 bits, so it is taken in two parts
     square = high * high + (low * (coarse + coarse - low) >> 12)
-    curve = _product(slope.to(float32) * 2.0**-23, square.to(float32))
+    curve = _product(slope - 1 / 16, square.to(float32))
 
     # The sum has 29 bits, so the conversion to float32 is the last rounding; bit 0 stands for all that lie below it.
-    total = _look_up(c0, row) + (linear >> 1) + (curve >> 8) | minimum(curve & 255, 1)
-    word = total.to(float32).view(int32) + (power - 28 << 23)
-    y = where(size < 2.0**-24, 1, where(x < -126, 0, where(x >= 128, np.inf, word.view(float32))))
-    return where(x != x, (x.view(int32) | 1 << 22).view(float32), y)
+    total = _look_up(c0, row) + (linear >> 1) + (curve >> 8)
+    total = where(curve & 255 != 0, total | 1, total)
+    word = where(x < -126, 0, total.to(float32).view(int32) + (power - 28 << 23))
+    return where(x != x, x.view(int32) | 1 << 22, word).view(float32)
 
 
 def _sm90(x: Vec) -> Vec:

@@ -9,9 +9,8 @@ from numba.cpython.unsafe.numbers import leading_zeros
 from numpy import float32, int64
 
 from fmha_ref.arith.arrays import elementwise, read_table
-from fmha_ref.arith.exp2_lanes import AMD_TABLE, amd_exp2
+from fmha_ref.arith.exp2_lanes import AMD_TABLE, STEP, amd_exp2
 from fmha_ref.arith.jit import inline, jit
-from fmha_ref.arith.matrix.isa import LANES
 from fmha_ref.arith.scalar import EXPONENT, SIGN, SMALLEST_NORMAL, bits, from_bits
 
 _EXP = AMD_TABLE
@@ -145,7 +144,7 @@ def rcp_scalar(x: float32) -> float32:
 @elementwise
 @jit
 def exp2(x: np.ndarray) -> None:
-    whole = len(x) - len(x) % LANES
+    whole = len(x) - len(x) % STEP
     amd_exp2(x[:whole])
     for i in range(whole, len(x)):
         x[i] = exp2_scalar(x[i])

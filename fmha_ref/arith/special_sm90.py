@@ -8,9 +8,8 @@ import numpy as np
 from numpy import float32, float64, int64
 
 from fmha_ref.arith.arrays import elementwise, read_table
-from fmha_ref.arith.exp2_lanes import SM90_BIAS, SM90_TABLE, sm90_exp2
+from fmha_ref.arith.exp2_lanes import SM90_BIAS, SM90_TABLE, STEP, sm90_exp2
 from fmha_ref.arith.jit import inline, jit
-from fmha_ref.arith.matrix.isa import LANES
 from fmha_ref.arith.scalar import EXPONENT, SIGN, SMALLEST_NORMAL, bits, fma, from_bits
 
 _EX2 = SM90_TABLE
@@ -129,7 +128,7 @@ def logf_scalar(x: float32) -> float32:
 @elementwise
 @jit
 def exp2(x: np.ndarray) -> None:
-    whole = len(x) - len(x) % LANES
+    whole = len(x) - len(x) % STEP
     sm90_exp2(x[:whole])
     for i in range(whole, len(x)):
         x[i] = exp2_scalar(x[i])

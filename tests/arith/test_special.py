@@ -54,9 +54,9 @@ def fnv(outputs):
 def test_points_captured_on_rdna():
     rows = rows_of("rdna_transcendental_points.csv")
     assert len(rows) == 65
-    for row in rows:  # 17 copies: whole vectors, and a tail that takes the definition
-        got = INSTRUCTIONS[row["instruction"]](floats([int(row["input"], 16)] * 17))
-        assert_same_bits(got, floats([int(row["output"], 16)] * 17), str(row))
+    for row in rows:  # 65 copies: whole vectors, and a tail that takes the definition
+        got = INSTRUCTIONS[row["instruction"]](floats([int(row["input"], 16)] * 65))
+        assert_same_bits(got, floats([int(row["output"], 16)] * 65), str(row))
 
 
 @pytest.mark.parametrize("number", range(4))
@@ -101,7 +101,7 @@ SCORES = st.floats(-160, 130, width=32) | st.floats(width=32) | st.integers(-260
 
 
 @VENDORS
-@given(x=arrays(np.float32, st.integers(0, 80), elements=SCORES))
+@given(x=arrays(np.float32, st.integers(0, 200), elements=SCORES))
 def test_fast_exp2_equals_the_definition(vendor, x):
     assert_same_bits(vendor.exp2(x), each(vendor.exp2_scalar, x))
 
