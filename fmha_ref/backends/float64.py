@@ -2,7 +2,7 @@
 
 Where the definition leaves a choice, it is the kernels':
 
-- Dropout keeps the elements that CK Tile's generator keeps.
+- Dropout keeps the elements that CK Tile's generator keeps, and `d` is rowsum(do * o) times 1 - dropout_p.
 - Under a causal mask, ALiBi adds `slope * key`. That is `-slope * distance` plus a constant in each row, which stays
   in `lse`.
 - A row with no visible key has o = 0, and lse = -inf or its sink logit.
@@ -15,7 +15,7 @@ import numpy as np
 
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.arith.philox import dropout_bytes, keep_threshold
-from fmha_ref.mx.quantise import dequantise
+from fmha_ref.mx.blocks import dequantise
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import Tensors, head_of, logical_shapes, output_names
@@ -181,4 +181,4 @@ def _block(inputs: _Slice, rows: slice, keys: slice) -> Tensors:
     if cap_slope is not None:
         ds = ds * cap_slope
     dq, dk = ds @ inputs.k[keys] * scale, ds.T @ inputs.q[rows] * scale
-    return outputs | {"d": d[:, 0], "dv": kept.T @ do, "dk": dk, "dq": dq}
+    return outputs | {"d": d[:, 0] * (1 - inputs.problem.dropout_p), "dv": kept.T @ do, "dk": dk, "dq": dq}

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from fmha_ref.arith.formats import format_of
-from fmha_ref.mx.quantise import ScaleRule, quantise
+from fmha_ref.mx.blocks import ScaleRule, quantise
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.placement import Placement

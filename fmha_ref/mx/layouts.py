@@ -14,7 +14,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from fmha_ref.mx.quantise import SCALE_BIAS, scale_bytes
+from fmha_ref.mx.blocks import SCALE_BIAS, scale_bytes
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.tensors import SCALE_TYPE, SCALES, round_up
 

@@ -14,7 +14,7 @@ from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.arith.formats import E4M3, Format
 from fmha_ref.arith.jit import jit
 from fmha_ref.arith.scalar import bits, flush, from_bits
-from fmha_ref.mx.quantise import ELEMENT_FORMATS, element_format
+from fmha_ref.mx.blocks import ELEMENT_FORMATS, element_format
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.tensors import MX_BLOCK
 

@@ -6,9 +6,11 @@ import pytest
 
 from fmha_ref.arith.philox import dropout_bytes
 from fmha_ref.backends import float64
+from fmha_ref.files.case_file import read_case
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.generate import generate, make_problem
 from fmha_ref.problem.selection import Selection
+from tests.support import GOLDEN, external
 
 GROUP = {"batch": None, "seqlen_q": [20, 0, 7, 33], "seqlen_k": [40, 5, 0, 21]}
 GAPS = GROUP | {"starts_q": (0, 24, 26, 40, 80), "starts_k": (0, 41, 50, 50, 75)}
@@ -85,6 +87,7 @@ def by_autograd(case, torch):
         o[rows], lse[rows] = torch.einsum("hij,jhd->ihd", p, v), s.logsumexp(-1).T
     gradients = torch.autograd.grad(o, list(leaves.values()), t["do"])
     outputs = {"o": o, "lse": lse.masked_fill(lse < -1e299, -torch.inf).mT, "d": (o * t["do"]).sum(-1).mT}
+    outputs["d"] = outputs["d"] * (1 - problem.dropout_p)
     outputs |= {f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
     return {name: x.detach().numpy() for name, x in outputs.items()}
 
@@ -101,6 +104,19 @@ def test_equals_autograd(options, small_blocks):
     assert got.keys() == expected.keys()
     for name, x in got.items():
         np.testing.assert_allclose(x, expected[name], rtol=1e-11, atol=1e-11, err_msg=name, strict=True)
+
+
+@pytest.mark.parametrize(("folder", "limit"), [("ck-gfx942-features", 0.005), ("mx", 0.03)])
+def test_shares_every_convention_with_recorded_kernels(folder, limit):
+    paths = sorted((GOLDEN / folder).glob("*.safetensors")) or sorted(external(folder).glob("*.safetensors"))
+    assert paths
+    for path in paths:
+        case = read_case(path)
+        for name, exact in float64.attention(case).items():
+            if name in case.outputs:
+                finite = np.isfinite(exact)
+                error = np.linalg.norm(case.outputs[name].astype(np.float64)[finite] - exact[finite])
+                assert error < (1e-5 if name == "lse" else limit) * np.linalg.norm(exact[finite]), (path.name, name)
 
 
 def test_equal_scores_average_the_visible_values():

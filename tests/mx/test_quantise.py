@@ -8,7 +8,7 @@ import pytest
 
 from fmha_ref import mx
 from fmha_ref.backends.float64 import attention
-from fmha_ref.mx.quantise import ELEMENT_FORMATS
+from fmha_ref.mx.blocks import ELEMENT_FORMATS
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import generate, make_problem
