@@ -123,7 +123,7 @@ def test_fast_exp2_equals_the_definition_on_every_word(vendor):
 
 
 @pytest.mark.skipif(not AVX2, reason="this CPU already takes the portable code")
-@pytest.mark.parametrize("cpu", ["haswell", "generic"])
+@pytest.mark.parametrize("cpu", ["haswell", pytest.param("generic", marks=pytest.mark.wide)])
 def test_fast_exp2_for_older_cpus(cpu):
     script = "import tests.arith.test_special as t\nfor v in t.special_amd, t.special_sm90: t.{}(v)"
     command = [sys.executable, "-c", script.format("test_fast_exp2_equals_the_definition_across_all_words")]
