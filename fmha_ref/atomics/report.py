@@ -21,6 +21,8 @@ FAULTS = {
     "unwritten": "elements never written",
     "unwritten_read": "reads of memory that nothing wrote",
     "race": "LDS accesses with no barrier between them",
+    "gpu_fault": "fault that the GPU reported",
+    "gpu_hang": "kernel that did not end",
 }
 HARMLESS = {
     "dropped": "stores and atomics stopped by a buffer bound",

@@ -25,8 +25,8 @@ class Launch:
     axes: tuple[str, str, str] = ("tile", "head", "batch")  # what x, y and z count
     remapped: bool = False  # the kernel deals its tiles and heads out again, so only the batch follows from `axes`
     paired_tiles: int = 0  # if not 0, workgroup x does tile x and then tile `paired_tiles - 1 - x`
-    tile_sgpr: int | None = None  # the scalar register that holds the key tile when an atomic is issued
     size_slack: int = 0  # upstream's own host passes this many bytes more than the metadata declares (or fewer)
+    notes: tuple[str, ...] = ()  # for the user to read
 
     @property
     def info(self) -> KernelInfo:
@@ -38,7 +38,8 @@ class Launch:
 
     def arguments(self, bases: Bases) -> bytes:
         """The explicit kernel arguments, for allocations at these addresses."""
-        packed, declared = self.pack(bases), self.info.explicit_bytes
+        packed, info = self.pack(bases), self.info
+        declared = info.explicit_bytes if info.hidden else info.kernarg_bytes
         if len(packed) not in (declared, declared + self.size_slack):
             raise BadInput(
                 f"{self.code.label} takes {declared} bytes of arguments, but the {self.stage} stage of this kernel "
@@ -56,20 +57,16 @@ class Launch:
         x, y, z = self.axes
         return place[x], place[y], place[z]
 
-    def ascending_tiles(self) -> list[int] | None:
-        """The order of workgroups along the tile axis that adds key tiles in ascending order, if there is one."""
-        count = self.place_of(self.grid)[0]
-        if self.stage != "dq_dk_dv" or self.paired_tiles <= 2:
-            return list(range(count))
-        return [1, 0] if self.paired_tiles == 3 else None  # tiles 1, 0, 2: the first two adds commute
-
 
 @dataclass(frozen=True)
 class Plan:
     memory: Memory  # holds the inputs, and zeros wherever the host clears; a device leaves its results there too
     launches: tuple[Launch, ...]  # in order, on one stream
     results: Callable[[], Tensors] = field(repr=False)  # the host's last steps: logical tensors, GQA groups summed
-    notes: tuple[str, ...] = ()  # for the user to read
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(note for launch in self.launches for note in launch.notes))
 
     @property
     def bases(self) -> dict[str, int]:

@@ -1,5 +1,7 @@
 """Where real kernels come from."""
 
+import re
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +10,7 @@ from fmha_ref.problem.errors import BadInput, Unavailable
 
 __all__ = ["Sources"]
 
+STAGES = {"forward": ("forward",), "backward": ("dot_do_o", "dq_dk_dv", "convert_dq")}
 CK_EXAMPLE = "example/ck_tile/01_fmha"
 _CK_HOMES = (".", "projects/composablekernel", "3rdparty/composable_kernel", "csrc/composable_kernel")
 
@@ -18,7 +21,7 @@ class Sources:
 
     aiter_root: Path | None = None
     ck_root: Path | None = None
-    code_objects: tuple[str, ...] = ()  # each FILE or STAGE=FILE; a bare file replaces the pass's main kernel
+    code_objects: tuple[str, ...] = ()  # each [STAGE=]FILE[@SYMBOL]; without a stage, the pass's main kernel
 
     def hsa(self, version: int) -> Path:
         """AITER's folder of code objects."""
@@ -36,17 +39,28 @@ class Sources:
             raise Unavailable(_NO_PACKAGE.format(what="CK sources", version=version, option="--ck-root"))
         return wheel_ck()
 
-    def own_objects(self, main_stage: str) -> dict[str, Path]:
-        """The user's code objects, by the stage that each replaces."""
-        found: dict[str, Path] = {}
+    def check_objects(self, running: Collection[str]) -> None:
+        """Refuse a code object that none of the stages of a pass would use, or that two of them would."""
+        for stage, path, _ in self._objects():
+            if stage is None and "forward" in running and "dq_dk_dv" in running:
+                raise BadInput(f"both passes run, so say whose {path} is: forward={path} or dq_dk_dv={path}")
+            if stage is not None and stage not in running:
+                raise BadInput(f"--code-object names the stage {stage!r}, but this pass has {', '.join(running)}")
+
+    def own_object(self, stage: str) -> tuple[Path, str | None] | None:
+        """The user's code object for a stage, and the kernel's symbol if that is given."""
+        names = (stage, None) if stage in ("forward", "dq_dk_dv") else (stage,)
+        found = [(path, symbol) for named, path, symbol in self._objects() if named in names]
+        if len(found) > 1:
+            raise BadInput(f"two code objects are given for the {stage} stage: {found[0][0]} and {found[1][0]}")
+        return found[0] if found else None
+
+    def _objects(self) -> Iterator[tuple[str | None, Path, str | None]]:
         for text in map(str, self.code_objects):
-            stage, equals, file = text.partition("=")
-            if not equals or Path(text).exists():
-                stage, file = main_stage, text
-            if stage in found:
-                raise BadInput(f"two code objects are given for the {stage} stage: {found[stage]} and {file}")
-            found[stage] = Path(file)
-        return found
+            named = None if Path(text).exists() else re.fullmatch(r"(\w+)=(.*)", text)
+            stage, rest = named.groups() if named else (None, text)
+            file, _, symbol = rest.rpartition("@")
+            yield (stage, Path(file), symbol) if Path(file).is_file() else (stage, Path(rest), None)
 
 
 _NO_PACKAGE = (

@@ -41,7 +41,8 @@ CALLS = {
 
 # Keys of a launch's `extra` list, and statuses. They are the same in both runtimes.
 BUFFER_POINTER, BUFFER_SIZE = 1, 2
-NO_DEVICE, ILLEGAL_ADDRESS = 100, 700
+NO_DEVICE = 100
+KERNEL_FAULTS = (700, 710, 714, 715, 716, 717, 718, 719)  # illegal address, assertion, CUDA's traps, launch failure
 
 # hipDeviceProp_tR0600, the layout of ROCm 6.0 and later. No attribute gives the architecture's name.
 PROPERTIES_BYTES, ARCH_NAME_OFFSET = 1472, 1160

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from fmha_ref.gpu.device.apis import APIS, ILLEGAL_ADDRESS
+from fmha_ref.gpu.device.apis import APIS, KERNEL_FAULTS
 from fmha_ref.gpu.device.wire import receive, send
 from fmha_ref.gpu.plan import Dim3
 from fmha_ref.problem.errors import BadInput, Unavailable
@@ -112,7 +112,7 @@ class Device:
             raise (failure if launching else Unavailable(f"the {title} ended during `{method}`: {failure}")) from None
         if "error" not in answer:
             return answer["result"]
-        if launching and answer["status"] is not None and _is_kernel_fault(answer["status"]):
+        if launching and answer["status"] in KERNEL_FAULTS:
             self.close()
             raise KernelFailure("gpu_fault", answer["error"])
         raise Unavailable(answer["error"])
@@ -139,11 +139,6 @@ def open_any_device() -> Device:
         except Unavailable as error:
             reasons.append(str(error))
     raise Unavailable("no GPU was found:\n  " + "\n  ".join(reasons))
-
-
-def _is_kernel_fault(status: int) -> bool:
-    """700 is an illegal address. From 710 to 719 come assertions, illegal instructions and launch failures."""
-    return status == ILLEGAL_ADDRESS or 710 <= status <= 719
 
 
 def _timeout_from_environment() -> float:

@@ -135,7 +135,8 @@ def _shifted(tree: Tree, by: int) -> Tree:
 
 def _mx_layouts(problem: Problem) -> tuple[Layout, ...]:
     elements = (layout_of(problem, name, ELEMENTS["mxfp8"].dtype, Role.INPUT, HEADS_FIRST) for name in "qkv")
-    outputs = plain_layouts(problem, Role.OUTPUT, o=BF16.dtype, lse=np.dtype(np.float32))
+    o = layout_of(problem, "o", BF16.dtype, Role.OUTPUT, HEADS_FIRST)
+    outputs = (o, *plain_layouts(problem, Role.OUTPUT, lse=np.dtype(np.float32)))
     return (*elements, *(_scale_layout(problem, name) for name in SCALES), *outputs)
 
 

@@ -1,0 +1,1 @@
+"""AITER's v3 assembly kernels: their argument layouts and their launches."""

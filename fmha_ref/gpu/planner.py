@@ -1,0 +1,83 @@
+"""From a resolved kernel and a case to launch plans."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from fmha_ref.arith.float_mode import ieee_mode
+from fmha_ref.atomics.space import SPACING
+from fmha_ref.gpu.aiter.stages import aiter_stages
+from fmha_ref.gpu.ck.stages import ck_stages
+from fmha_ref.gpu.plan import Plan
+from fmha_ref.gpu.sources import STAGES, Sources
+from fmha_ref.gpu.stages import Stages
+from fmha_ref.kernels.ck.instances import BackwardInstance, ForwardInstance
+from fmha_ref.kernels.kernel import Direction, Kernel
+from fmha_ref.kernels.rocm_ck.registry import Launches as RocmCkLaunches
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.errors import BadInput, NotModelled
+from fmha_ref.problem.placement import Place, Placement
+from fmha_ref.problem.problem import Problem
+from fmha_ref.problem.tensors import Tensors
+from fmha_ref.tiles import host
+from fmha_ref.tiles.records import Forward
+
+__all__ = ["find_stages", "make_plan"]
+
+_TABLE_BASE = 0x100_0000_0000  # far below the tensors, so that they lie where the model has them
+
+
+def find_stages(kernel: Kernel, direction: Direction, problem: Problem, sources: Sources) -> Stages:
+    """The real kernels of one direction. On first use they are fetched or built."""
+    half, arch = kernel.halves[direction], kernel.spec.arch
+    if not arch.startswith("gfx"):
+        raise NotModelled(f"{kernel.spec.family}:{arch} has no code objects here; the torch backend runs it on a GPU")
+    if isinstance(half.pipeline, Forward) and half.pipeline.combine:
+        raise NotModelled("there is no launch plan for a split-KV forward")
+    sources.check_objects([stage for way in kernel.halves for stage in STAGES[way]])
+    if isinstance(half.instance, ForwardInstance | BackwardInstance | RocmCkLaunches):
+        return ck_stages(half.instance, arch, half.options, problem, sources)
+    return aiter_stages(half.instance.name, direction, arch, half.options, problem, sources)
+
+
+def make_plan(
+    kernel: Kernel,
+    direction: Direction,
+    case: Case,
+    sources: Sources | None = None,
+    earlier: Mapping[str, np.ndarray] | None = None,
+) -> Plan:
+    """One direction of the case. `earlier` holds the results of its forward, if the backward is to read those."""
+    pipeline, stages = (
+        kernel.halves[direction].pipeline,
+        find_stages(kernel, direction, case.problem, sources or Sources()),
+    )
+    tensors = {**case.tensors, **(earlier or {}), **stages.tables}
+    memory = host.lay_out(pipeline, case.problem, _with_tables(case.placement, stages), tensors)
+    host.upload(memory, tensors)
+    launches = tuple(stage.launch(memory) for stage in stages.stages)
+    unasked = stages.tables.keys() - case.placement.tensors.keys()
+
+    def results() -> Tensors:
+        with ieee_mode(), np.errstate(all="ignore"):
+            return {name: x for name, x in host.download(pipeline, memory).items() if name not in unasked}
+
+    plan = Plan(memory, launches, results)
+    for launch in launches:
+        launch.arguments(plan.bases)  # a wrong object is refused before anything runs
+    return plan
+
+
+def _with_tables(placement: Placement, stages: Stages) -> Placement:
+    places = {name: Place(base=_TABLE_BASE + n * SPACING) for n, name in enumerate(stages.tables)}
+    places |= placement.tensors
+    if "workspace" in stages.tables:
+        own, front = placement["dq_acc"], stages.tables["workspace"].size
+        if own.strides is not None:
+            raise BadInput("this CK lays dq_acc out itself, so it takes no strides")
+        if own.after or own.base is not None:
+            places["workspace"] = Place(base=None if own.base is None else own.base - front, after=own.after)
+        size = stages.workspace_bytes if own.size is None else own.size
+        places["dq_acc"] = Place(after="workspace", size=size)
+    return replace(placement, tensors=places)

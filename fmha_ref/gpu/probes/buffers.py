@@ -1,0 +1,68 @@
+"""Probes of the range check of AMD's buffer instructions. Every address, kept or not, is inside the probe's arrays."""
+
+from functools import partial
+
+import numpy as np
+
+from fmha_ref.atomics.guards import DWORD_RULE, GFX1250_RULE, range_rule
+from fmha_ref.gpu.probes.probe import Experiment, Probe, wave_size
+
+__all__ = ["buffer_probes", "descriptor"]
+
+_WORDS = 4  # that a thread has in each array, so a wave's part is four times as long as its lanes' offsets
+_RULES = {"dword": DWORD_RULE, "gfx1250": GFX1250_RULE}
+_ARGUMENTS = """const unsigned first = blockIdx.x * {wave} * 4;
+    const int bound = __builtin_amdgcn_readfirstlane(all_in[first]) & 0xffff;
+    const int soffset = __builtin_amdgcn_readfirstlane(all_in[first + 1]) & 0xffff;
+    """
+_MARK = 0x10000  # set in every input word, so that a loaded word is never zero
+
+
+def descriptor(arch: str, base: str, size: str) -> str:
+    """An expression for a raw buffer with the flags that CK Tile gives one."""
+    flags = 0 if arch.startswith("gfx125") else 0x00020000 if arch.startswith("gfx9") else 0x31004000
+    return f"__builtin_amdgcn_make_buffer_rsrc((void*)({base}), 0, {size}, {flags:#x})"
+
+
+def buffer_probes(arch: str) -> list[Probe]:
+    if arch.startswith("sm"):
+        return []
+    wave, where = wave_size(arch), "4 * threadIdx.x, soffset, 0"
+    source, target = (descriptor(arch, f"{array} + first", "bound") for array in ("all_in", "all_out"))
+    load = f"store(out, __builtin_amdgcn_raw_buffer_load_b128({source}, {where}));"
+    add = f"__builtin_amdgcn_raw_ptr_buffer_atomic_fadd_f32(1.0f, {target}, {where});"
+    expected = next(name for name, rule in _RULES.items() if rule is range_rule(arch))
+    return [
+        Probe(name, "buffer_range", _ARGUMENTS.format(wave=wave) + body, partial(_experiment, wave, dwords), expected)
+        for name, body, dwords in (("buffer_load_b128_range", load, 4), ("buffer_atomic_add_range", add, 1))
+    ]
+
+
+def _experiment(wave: int, dwords: int, rng: np.random.Generator, waves: int) -> Experiment:
+    """Lane l accesses `dwords` dwords at byte 4 l + soffset. The results say which of them were in range."""
+    bounds, soffsets = 2 * rng.integers(0, 2 * wave, (waves, 1, 1)), 4 * rng.integers(0, 4, (waves, 1, 1)) ** 2
+    inputs = np.full((waves, wave * _WORDS), _MARK, np.uint32)
+    inputs[:, :2] |= np.hstack([bounds[:, 0], soffsets[:, 0]]).astype(np.uint32)
+    within = 4 * np.arange(dwords)
+    in_lane = 4 * np.arange(wave)[:, None] + within
+
+    def decode(words: np.ndarray) -> np.ndarray:
+        if dwords > 1:
+            return words.reshape(waves, wave, dwords) != 0
+        return np.take_along_axis(words.reshape(waves, -1, 1), (in_lane + soffsets) // 4, 1) != 0
+
+    def by_rule(name: str) -> np.ndarray:
+        cases = zip(bounds.ravel().tolist(), soffsets.ravel().tolist(), strict=True)
+        return np.stack(
+            [_RULES[name].keeps(in_lane + soffset, 4, within, 4 * dwords, bound) for bound, soffset in cases]
+        )
+
+    def operands(index: tuple[int, ...]) -> dict[str, int]:
+        i, lane, dword = index
+        return {"num_records": bounds[i].item(), "soffset": soffsets[i].item(), "voffset": 4 * lane, "dword": dword}
+
+    predictions = {name: partial(by_rule, name) for name in _RULES}
+    predictions["cdna_manual"] = partial(np.less, in_lane, bounds)  # neither soffset nor the end of a dword counts
+    return Experiment(
+        inputs.reshape(-1, _WORDS), np.zeros((waves * wave, _WORDS), np.uint32), decode, predictions, operands
+    )
