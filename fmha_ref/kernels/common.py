@@ -78,11 +78,14 @@ def backward_layouts(problem: Problem, element: np.dtype) -> tuple[Layout, ...]:
     inputs = dict.fromkeys(("q", "k", "v", "o", "do"), element) | {"lse": float32} | _extras(problem, element)
     outputs = plain_layouts(problem, Role.OUTPUT, d=float32, dk=element, dv=element, dq=element)
     dbias = plain_layouts(problem, Role.ZEROED, dbias=element) if problem.bias else ()
-    return plain_layouts(problem, Role.INPUT, **inputs) + outputs + dbias
+    dsink = plain_layouts(problem, Role.ZEROED, dsink=float32) if problem.sink_logits else ()
+    return plain_layouts(problem, Role.INPUT, **inputs) + outputs + dbias + dsink
 
 
 def _extras(problem: Problem, element: np.dtype) -> dict[str, np.dtype]:
-    return {"bias": element} if problem.bias else {"alibi_slopes": np.dtype(np.float32)} if problem.alibi else {}
+    float32 = np.dtype(np.float32)
+    present = {"bias": problem.bias, "alibi_slopes": problem.alibi, "sink": problem.sink_logits}
+    return {name: element if name == "bias" else float32 for name in present if present[name]}
 
 
 def runs(length: int, *starts: int) -> tuple[int, ...]:

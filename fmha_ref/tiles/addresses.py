@@ -19,7 +19,11 @@ WORKSPACES = ("dq_acc", "o_acc", "lse_acc")
 
 def forward_accesses(kernel: Forward, memory: Memory, sequence: Sequence, head: int) -> Iterator[Access]:
     ports = Ports(memory, kernel.main, forward.main_uses(kernel), kernel.tile, sequence, head)
-    yield from _main(ports, kernel.schedule(sequence, head).table())
+    work = kernel.schedule(sequence, head).table()
+    yield from _main(ports, work)
+    for name, use in ports.uses.items():
+        if use.side != "rows" and work.prefix.any():
+            yield from _access(ports, ports[name], work._replace(left=0 * work.left, right=work.prefix))
     if combine := kernel.combine:
         yield from _rows(
             *row_stage(kernel, combine.stage, forward.combine_uses(kernel), memory, sequence, head), combine.splits

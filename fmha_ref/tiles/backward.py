@@ -23,7 +23,8 @@ STRIP = 128  # Ascending query tiles continue the same chains, so this many rows
 
 
 def dot_uses(kernel: Backward) -> list[Use]:
-    return [Use("o", "rows", kernel.tile.hdim_v), Use("do", "rows", kernel.tile.hdim_v), Use("d", "rows", writing=True)]
+    uses = [Use("o", "rows", kernel.tile.hdim_v), Use("do", "rows", kernel.tile.hdim_v), Use("d", "rows", writing=True)]
+    return [*uses, Use("lse", "rows")] if kernel.sink_addends else uses
 
 
 def dq_target(kernel: Backward) -> str:
@@ -51,7 +52,11 @@ def dot_do_o(kernel: Backward, memory: Memory, sequence: Sequence, head: int) ->
     ports, work = row_stage(kernel, kernel.dot_do_o, dot_uses(kernel), memory, sequence, head)
     group = Workgroup(kernel.dot_do_o.name, work.x)
     d = kernel.row_dot(ports["o"].load(group, work), ports["do"].load(group, work), kernel.limit)
-    ports["d"].write(group, work, kernel.float_cast.encode(flushed(d * keep_rate(memory.problem), kernel.limit)))
+    d = flushed(d * keep_rate(memory.problem), kernel.limit)
+    ports["d"].write(group, work, kernel.float_cast.encode(d))
+    if kernel.sink_addends:  # this stage runs on one thread, so these atomics land in the order of its workgroups
+        for addend in kernel.sink_addends(memory["sink"].array[head], ports["lse"].load(group, work)[:, 0], d):
+            memory["dsink"].array[head] += addend
     return group
 
 
@@ -173,7 +178,7 @@ class BackwardHead(Head):
             work.bottom - height * bool(work.stale),
         }
         spans = list(pairwise(sorted(cut for cut in cuts if cut >= work.top)))
-        return (Work(work.x, *span, work.left, work.right) for span in spans[:: -1 if work.descending else 1])
+        return (work._replace(top=top, bottom=bottom) for top, bottom in spans[:: -1 if work.descending else 1])
 
     def _pack_rows(self, q: np.ndarray, do: np.ndarray, lse: np.ndarray, d: np.ndarray) -> Rows:
         kernel, scores, to_keys = self.kernel, self.kernel.scores, self.kernel.key_gradients

@@ -47,6 +47,7 @@ class ForwardHead(Head):
     def __init__(
         self, kernel: Forward, memory: Memory, sequence: Sequence, head: int, watch: Watch = unwatched
     ) -> None:
+        kernel = kernel.with_scalars(kernel, memory, head) if kernel.with_scalars else kernel
         super().__init__(kernel, main_uses(kernel), memory, sequence, head, watch)
         self.kernel = kernel
         self.losses: list[Any] = []  # what each cast of P lost
@@ -55,8 +56,9 @@ class ForwardHead(Head):
         kernel, ports = self.kernel, self.ports
         group = Workgroup(kernel.main.name, work.x)
         q = [ports[name].load(group, work) for name in ("q", "q_scale") if name in ports]
-        starts = range(work.left, work.right, kernel.tile.keys)[:: -1 if work.descending else 1]
-        tiles = [Work(work.x, work.top, work.bottom, key, key + kernel.tile.keys) for key in starts]
+        width = kernel.tile.keys
+        starts = [*range(0, work.prefix, width), *range(work.left, work.right, width)][:: -1 if work.descending else 1]
+        tiles = [Work(work.x, work.top, work.bottom, key, key + width, stop=work.stop) for key in starts]
         operands = [
             (
                 ports.staged(group, tile, ("k", "k_scale"), kernel.qk.left),
@@ -79,7 +81,8 @@ class ForwardHead(Head):
             ports.at("lse_acc", work.split).write(group, work, lse)
         else:
             ports["o"].write(group, work, kernel.o_cast.encode(o))
-            ports["lse"].write(group, work, kernel.float_cast.encode(lse))
+            if "lse" in ports:
+                ports["lse"].write(group, work, kernel.float_cast.encode(lse))
         return group
 
     def _pack_v(self, v: np.ndarray, scales: np.ndarray | None = None) -> list[Any]:
@@ -98,7 +101,7 @@ class ForwardHead(Head):
         order = np.array(kernel.wave_keys[variant]) if kernel.wave_keys else None
 
         maximum, held = np.full(rows, kernel.initial_max, np.float32), np.zeros(rows, bool)
-        sums = np.zeros((len(kernel.row_sum.lanes), rows), np.float32)
+        sums = np.full((len(kernel.row_sum.lanes), rows), kernel.initial_sum, np.float32)
         o, buffer = aligned(kernel.tile.hdim_v, rows), aligned(kernel.tile.keys + 1, rows)
         s, alpha = buffer[:-1], buffer[-1]
         o[:] = 0
@@ -124,6 +127,8 @@ class ForwardHead(Head):
 
         total = add_tree(kernel.row_sum.total, sums, limit)
         softmax.scale_rows(o, kernel.reciprocal(total), np.zeros(rows, bool), limit)
+        if kernel.o_scale is not None:
+            softmax.scale(o, kernel.o_scale, limit)
         return o.T, kernel.lse(maximum, total)
 
     def _show(self, tile: Work, *values: np.ndarray | None) -> None:

@@ -55,6 +55,8 @@ class Head:
         elif problem.softcap:
             scores.soft_cap(s, kernel.c, np.float32(problem.softcap), kernel.functions)
         self.window.hide(s, tile.left, tile.top)
+        if tile.stop < tile.right:
+            s[tile.stop - tile.left :] = -np.inf
         self.watch("s", tile, s.T)
 
 

@@ -71,6 +71,8 @@ def upload(memory: Memory, tensors: Mapping[str, np.ndarray]) -> None:
     for name, tensor in memory.tensors.items():
         if tensor.layout.role is not Role.INPUT:
             continue
+        if name in ("q", "k", "v") and memory.problem.dtype == "fp8" and tensors[name].dtype != tensor.dtype:
+            raise BadInput(f"{name} is {tensors[name].dtype}, but this GPU's fp8 is {tensor.dtype}")
         values = _pack_nibbles(tensors[name], tensor.layout) if tensor.layout.packed else tensors[name]
         if tensor.layout.swizzle:
             for view, box, part in _heads(memory, tensor, values):

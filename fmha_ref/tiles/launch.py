@@ -118,4 +118,4 @@ def row_spans(selection: Selection, work: Work, height: int) -> list[tuple[int, 
 
 def score_count(work: Work, spans: list[tuple[int, int]] | None = None) -> int:
     rows = work.bottom - work.top if spans is None else sum(bottom - top for top, bottom in spans)
-    return rows * (work.right - work.left)
+    return rows * (work.prefix + work.right - work.left)

@@ -17,6 +17,7 @@ class Window(NamedTuple):
     y: int
     rows: int
     keys: int
+    sinks: int = 0  # leading keys that the left side does not hide, in rows below `keys`
 
     @classmethod
     def of(cls, problem: Problem, sequence: Sequence, *, row_tail: bool, key_tail: bool = True) -> "Window":
@@ -30,7 +31,12 @@ class Window(NamedTuple):
         """Set the hidden scores of the tile at (key, row) to -inf."""
         keys, rows = s.shape
         if key + keys > min(row + self.x, self.keys) or row + rows > min(key + self.y, self.rows):
-            _hide(s, key - self.x + 1 - row, key + self.y - row, self.rows - row, self.keys - key)
+            first, sinks = key - self.x + 1 - row, min(max(self.sinks - key, 0), keys)
+            kept = s[:sinks].copy() if sinks else None
+            _hide(s, first, key + self.y - row, self.rows - row, self.keys - key)
+            if kept is not None:
+                _hide(kept, first, FAR, self.keys - row, FAR)
+                np.copyto(s[:sinks], kept, where=kept != -np.inf)
 
 
 @jit

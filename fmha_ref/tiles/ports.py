@@ -36,7 +36,10 @@ class Port:
         """What a piece of work covers of this tensor. The fields may be arrays."""
         _, side, width, _, block = self.use
         rows = (work.left // block, work.right // block) if side == "keys" else (work.top, work.bottom)
-        columns = (work.left, work.right) if side == "scores" else (0, width)
+        columns = (0, width)
+        if side == "scores":
+            rows = work.top + work.bias_down, work.bottom + work.bias_down
+            columns = work.left + work.bias_right, work.right + work.bias_right
         if self.transposed:
             rows, columns = columns, rows
         if self.packed:

@@ -15,6 +15,7 @@ from fmha_ref.arith.special import SpecialFunctions
 from fmha_ref.atomics.adds import AtomicAdd
 from fmha_ref.atomics.guards import Guard
 from fmha_ref.atomics.layout import Layout
+from fmha_ref.atomics.memory import Memory
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.tiles.mask import Window
 from fmha_ref.tiles.schedule import Schedule, Tile
@@ -78,6 +79,7 @@ class Forward(Pipeline):
     qk: Gemm
     pv: Gemm
     initial_max: float = -np.inf
+    initial_sum: float = 0
     guarded_max: bool  # a maximum of -inf counts as 0
     rescale: Rescale
     rescale_threshold: float = np.nan  # a row is rescaled only by factors below 2^-threshold; NaN is always
@@ -87,10 +89,12 @@ class Forward(Pipeline):
     wave_keys: tuple[tuple[int, ...], ...] = ()  # the key that each position of the tile holds from the row sum on
     p_cast: PCast
     reciprocal: Callable[[np.ndarray], np.ndarray]  # of the row sum
+    o_scale: np.float32 | None = None  # applied after the reciprocal
     lse: Callable[[np.ndarray, np.ndarray], np.ndarray]  # of the maximum and the row sum
     empty_lse: float  # of a workgroup that visits no tile; its O is 0
     o_cast: Cast
     combine: Combine | None = None
+    with_scalars: Callable[["Forward", Memory, int], "Forward"] | None = None  # fills in what a head reads from memory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +110,7 @@ class Accumulator:
 class Backward(Pipeline):
     dot_do_o: Stage
     row_dot: RowDot
+    sink_addends: Callable[[np.float32, np.ndarray, np.ndarray], np.ndarray] | None = None  # of the logit, LSE and D
     lse_log2: Callable[[np.ndarray], np.ndarray]
     scores: Gemm  # S and dP, over the head dim
     key_gradients: Gemm  # dV and dK, over the rows

@@ -7,7 +7,7 @@ import numpy as np
 
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import ceil_div, round_up
-from fmha_ref.tiles.mask import Window
+from fmha_ref.tiles.mask import FAR, Window
 
 
 class Tile(NamedTuple):
@@ -34,6 +34,10 @@ class Work(NamedTuple):
     origin: Any = 0  # the row from which dq_acc's swizzle is counted
     bound: Any = -1  # dq_acc's buffer bound in elements, where it is not the guard's
     stale: Any = 0  # this many leading keys meet zeros in place of the last tile's Q and dO, in dK and dV
+    prefix: Any = 0  # the forward walks this many leading keys, for their sink tokens, before [left, right)
+    stop: Any = FAR  # keys from here on belong to another split, and are hidden
+    bias_down: Any = 0  # the tiles of bias and dbias are addressed this many rows further down
+    bias_right: Any = 0  # and this many keys further right
 
     def table(self) -> "Work":
         """Every field as an array of the same length."""
@@ -53,7 +57,10 @@ def query_blocks(window: Window, sequence: Sequence, tile: Tile) -> Work:
     top = x * tile.rows
     left = np.maximum(top - window.y + 1, 0) // tile.keys * tile.keys
     right = round_up(np.minimum(top + tile.rows - 1 + window.x, sequence.seqlen_k), tile.keys)
-    return Work(x, top, top + tile.rows, left, np.maximum(left, right))
+    sinks = round_up(window.sinks, tile.keys)
+    left = np.where(left > sinks, left, 0)
+    prefix = np.clip(sinks + right - left, 0, sinks) * (left > 0)  # one count covers both, and can be negative
+    return Work(x, top, top + tile.rows, left, np.maximum(left, right), prefix=prefix)
 
 
 def key_blocks(

@@ -33,6 +33,12 @@ def butterfly(lanes: Sequence[Tree]) -> Tree:
     return butterfly(list(zip(lanes[:half], lanes[half:], strict=True))) if half else lanes[0]
 
 
+def pairwise_tree(terms: Sequence[Tree]) -> Tree:
+    """Neighbours first: ((0, 1), (2, 3))."""
+    half = len(terms) // 2
+    return (pairwise_tree(terms[:half]), pairwise_tree(terms[half:])) if half else terms[0]
+
+
 def flushed(x: np.ndarray, limit: np.float32) -> np.ndarray:
     """`flush_below` for short arrays."""
     return np.where(abs(x) < limit, np.copysign(np.float32(0), x), x) if limit else x

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from fmha_ref.arith.casts import Cast, Rounding
-from fmha_ref.arith.formats import BF16, Format
+from fmha_ref.arith.formats import BF16, E4M3, E4M3_FNUZ, FP16, Format
 from fmha_ref.atomics.guards import Guard, int32_strides, range_rule
 from fmha_ref.kernels.ck import targets
 from fmha_ref.kernels.common import ELEMENTS, Arithmetic, runs
 from fmha_ref.kernels.spec import Spec
+from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Problem
 from fmha_ref.tiles.scores import LOG2E_64
 
@@ -21,6 +22,7 @@ K_ORDERS = {
     "M16x2": runs(4, 0, 8, 16, 24, 4, 12, 20, 28),
     "M32": (),
     "M32D": runs(4, 0, 16, 4, 20, 8, 24, 12, 28),
+    "M32x2": runs(8, 0, 16, 8, 24),
     "W11": (),
     "W12": runs(4, 0, 8, 4, 12),
     "W125": (),
@@ -32,12 +34,18 @@ _CORES = {
     "gfx125": "cdna3",
     "gfx12": "rdna4",
 }  # first prefix wins
+_NARROW_CORES = {"gfx942": "cdna3_fp8", "gfx950": "cdna4_narrow", "gfx125": "cdna4_narrow", "gfx12": "rdna4_fp8"}
+
+
+def fp8_of(arch: str) -> Format:
+    return E4M3_FNUZ if arch in ("gfx90a", "gfx942") else E4M3
 
 
 @dataclass(frozen=True)
 class Build:
     spec: Spec
     version: int
+    dtype: str
     elements: Format
     arithmetic: Arithmetic
     rounding: Rounding  # of float32 to bf16
@@ -45,24 +53,27 @@ class Build:
 
     @classmethod
     def of(cls, spec: Spec, problem: Problem) -> "Build":
-        version, elements = targets.version_of(spec), ELEMENTS[problem.dtype]
-        core = next(core for prefix, core in _CORES.items() if spec.arch.startswith(prefix))
+        version, elements = targets.version_of(spec), ELEMENTS.get(problem.dtype) or fp8_of(spec.arch)
+        cores = _CORES if elements.bits == 16 else _NARROW_CORES
+        core = next((core for prefix, core in cores.items() if spec.arch.startswith(prefix)), None)
+        if core is None:
+            raise NotModelled(f"fp8 on {spec.arch}, which CK widens for float32 matrix instructions, is not modelled")
         # With HIP 7 the compiler's own cast overrides CK's truncating default: everywhere in 2025, and in 2026 on
         # gfx950 and gfx12.
         native = version == 2025 or spec.arch.startswith(("gfx950", "gfx12"))
         rounding = spec.choice("bf16_cast", [rule.value for rule in Rounding], "nearest_even" if native else "truncate")
-        arithmetic = Arithmetic.of(spec, core if elements.bits == 16 else "cdna4_narrow", "amd")
-        return cls(
-            spec, version, elements, arithmetic, Rounding(rounding), np.float32(problem.softmax_scale * LOG2E_64)
-        )
+        arithmetic = Arithmetic.of(spec, core, "amd")
+        c = np.float32(problem.softmax_scale * LOG2E_64)
+        return cls(spec, version, problem.dtype, elements, arithmetic, Rounding(rounding), c)
 
     @property
     def cast(self) -> Cast:
-        return Cast(self.elements, self.rounding) if self.elements is BF16 else Cast(self.elements)
+        """To the kernel's 16-bit type, which with fp8 inputs is bf16."""
+        return Cast(FP16) if self.elements is FP16 else Cast(BF16, self.rounding)
 
     @property
     def options(self) -> dict[str, object]:
-        cast = {"bf16_cast": self.rounding.value} if self.elements is BF16 else {}
+        cast = {"bf16_cast": self.rounding.value} if self.dtype in ("bf16", "fp8") else {}
         return {
             "version": self.version,
             **cast,

@@ -6,18 +6,16 @@ from fmha_ref.kernels.choice import Choice
 from fmha_ref.kernels.ck import model_backward, model_forward
 from fmha_ref.kernels.ck.backward_dispatch import BACKWARD_OPTIONS, choose_backward
 from fmha_ref.kernels.ck.build import Build
+from fmha_ref.kernels.ck.caveats import notes_on, refuse_unmodelled
 from fmha_ref.kernels.ck.forward_dispatch import FORWARD_OPTIONS, choose_forward
 from fmha_ref.kernels.ck.held import order_level
 from fmha_ref.kernels.ck.instances import BackwardInstance, ForwardInstance, VLayout
-from fmha_ref.kernels.common import ELEMENTS, refuse_others
 from fmha_ref.kernels.evidence import Evidence
 from fmha_ref.kernels.families import Request
 from fmha_ref.kernels.kernel import Half
-from fmha_ref.problem.errors import NotModelled
 
 _BUILD_OPTIONS = ("bf16_cast", "unfused_keys", "unfused_keys_backward", "rescale_fma", "atomics", "dq_acc_layout")
 OPTIONS = tuple(dict.fromkeys((*FORWARD_OPTIONS, *BACKWARD_OPTIONS, *_BUILD_OPTIONS)))
-FEATURES = ("varlen", "padded_varlen", "window", "softcap", "dropout", "bias", "alibi", "unequal_hdims")
 
 
 def choose(request: Request) -> Choice[Any]:
@@ -29,16 +27,15 @@ def choose(request: Request) -> Choice[Any]:
         v_layout = "column" if strides[-3] == 1 else "row"
     q_strides = request.placement["q"].strides
     heads_first = bool(q_strides and len(q_strides) >= 3 and q_strides[-3] == problem.hdim_q < q_strides[-2])
-    return choose_forward(spec, problem, v_layout=v_layout, heads_first=heads_first)
+    choice = choose_forward(spec, problem, v_layout=v_layout, heads_first=heads_first)
+    if choice.instance is None and problem.dtype == "fp8":  # most fp8 instances store no LSE
+        return choose_forward(spec, problem, lse=False, heads_first=heads_first)
+    return choice
 
 
 def model(request: Request, instance: ForwardInstance | BackwardInstance, host_block_n0: int | None = None) -> Half:
     spec, problem = request.spec, request.problem
-    refuse_others(spec, problem, FEATURES)
-    if instance.pipeline not in (*model_forward.PIPELINES, *model_backward.PIPELINES):
-        raise NotModelled(f"CK's {instance.pipeline} pipeline is not modelled")
-    if problem.dtype not in ELEMENTS or spec.options.get("splits", "1") != "1":
-        raise NotModelled(f"CK's {'split-KV forward' if problem.dtype in ELEMENTS else problem.dtype} is not modelled")
+    refuse_unmodelled(problem, instance)
     # One spec serves both directions, so each checks the other's options too.
     build, unfused, fused_rescale = (
         Build.of(spec, problem),
@@ -55,8 +52,6 @@ def model(request: Request, instance: ForwardInstance | BackwardInstance, host_b
         pipeline = model_forward.forward_record(build, problem, instance, unfused, fused_rescale)
         options = {"pipeline": instance.pipeline, "unfused_keys": unfused, "rescale_fma": fused_rescale}
     else:
-        if instance.short_q and problem.bias:
-            raise NotModelled(f"CK's {instance.pipeline} pipeline is not modelled with bias")
         block_n0 = host_block_n0 or instance.bn0
         pipeline = model_backward.backward_record(
             build,
@@ -69,11 +64,4 @@ def model(request: Request, instance: ForwardInstance | BackwardInstance, host_b
         )
         options = {"unfused_keys_backward": unfused_backward, "atomics": atomics, "dq_acc_layout": layout}
     evidence = Evidence(order_level(spec.arch, problem, instance), build.arithmetic.assumed)
-    return Half(pipeline, instance, evidence, {**build.options, **options}, _notes(request, build, instance))
-
-
-def _notes(request: Request, build: Build, instance: ForwardInstance | BackwardInstance) -> tuple[str, ...]:
-    vector = 128 // build.elements.bits
-    if instance.pipeline == "qr_async" and (request.problem.hdim_q % vector or request.problem.hdim_v % vector):
-        return (f"qr_async moves {vector} elements at a time; this is its result on head dims zero-padded to that.",)
-    return ()
+    return Half(pipeline, instance, evidence, {**build.options, **options}, notes_on(problem, build, instance))

@@ -21,5 +21,7 @@ def order_level(arch: str, problem: Problem, instance: ForwardInstance | Backwar
     used = {problem.dtype, *problem.features}
     if isinstance(instance, BackwardInstance) and instance.deterministic:
         used.add("deterministic")
+    if isinstance(instance, ForwardInstance) and instance.splits:
+        used.add("splits")
     held = instance.version == 2025 and not instance.custom and used <= HELD.get((arch, instance.pipeline), set())
     return "machine_code" if held else "source"

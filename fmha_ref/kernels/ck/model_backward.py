@@ -7,12 +7,13 @@ import numpy as np
 
 from fmha_ref.arith.arrays import flush_array
 from fmha_ref.atomics.adds import COMPARE_AND_SWAP, native_add
-from fmha_ref.atomics.guards import int32_strides, wide
+from fmha_ref.atomics.guards import PREDICATED, int32_strides, wide
 from fmha_ref.atomics.layout import Layout, Role, dense_strides
 from fmha_ref.kernels.ck import targets
 from fmha_ref.kernels.ck.build import K_ORDERS, Build
 from fmha_ref.kernels.ck.instances import ROWS_1D, BackwardInstance
 from fmha_ref.kernels.ck.persistent import Workers
+from fmha_ref.kernels.ck.sink_gradient import sink_addends
 from fmha_ref.kernels.common import backward_layouts
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import ceil_div
@@ -23,8 +24,6 @@ from fmha_ref.tiles.records import Accumulator, Backward, Stage
 from fmha_ref.tiles.schedule import Tile, Work, key_blocks
 from fmha_ref.tiles.scores import LOG2E
 from fmha_ref.tiles.sums import RowDot
-
-PIPELINES = ("kr_ktr_vr", "kr_ktr_vr_iglp", "trload_kr_ktr_vr", "trload_qr_qtr_dor")
 
 
 def backward_record(
@@ -55,10 +54,14 @@ def backward_record(
             returns = build.version == 2025 and sequence.seqlen_q == 0
             count = 0 if returns else min(count, ceil_div(sequence.seqlen_k, tile.keys))
         work = key_blocks(window(sequence), sequence, tile, count=count)
-        return work._replace(x=0 * work.x) if instance.short_q else work._replace(split=work.x * problem.deterministic)
+        if instance.short_q:  # from key tile to key tile it moves bias and dbias down, as if it walked the rows
+            return work._replace(x=0 * work.x, bias_down=work.x * tile.rows, bias_right=-work.left)
+        return work._replace(split=work.x * problem.deterministic)
 
     def lse_log2(lse: np.ndarray) -> np.ndarray:
         validated = instance.mask or instance.bias == "bias"
+        if validated and instance.pipeline == "tdm_kr_ktr":
+            return flush_array(LOG2E * np.fmax(lse, np.float32(-1e30)))
         return flush_array(LOG2E * np.where((lse == -np.inf) & validated, np.float32(0), lse))
 
     q_like, v_like = guard(columns=instance.dpad), guard(columns=instance.dvpad)
@@ -71,6 +74,8 @@ def backward_record(
         **dict.fromkeys(("bias", "dbias"), guard(columns=True)),
         "dq_acc": replace(dq_acc, bound=None) if atomics == "raw" and not stores else dq_acc,
     }
+    if "tdm" in instance.pipeline:  # the tensor DMA knows the lengths
+        guards |= dict.fromkeys(("q", "k", "v", "do"), PREDICATED)
     layouts, accumulator = backward_layouts(problem, build.elements.dtype), None
     if not instance.short_q:
         splits = [
@@ -91,18 +96,22 @@ def backward_record(
             convert=Stage("convert_dq", convert, ROWS_1D),
             splits=(lambda sequence, head: splits[sequence.batch]) if problem.deterministic else None,
         )
-    dot_rows = replace(v_like, rows=instance.spad)
+    dot_rows, statistics = replace(v_like, rows=instance.spad), guard(instance.spad)
+    functions = build.arithmetic.functions
     return Backward(
         tile=tile,
         layouts=layouts,
         main=Stage("dq_dk_dv", guards),
         schedule=schedule,
         window=window,
-        functions=build.arithmetic.functions,
+        functions=functions,
         flush=True,
         c=build.c,
         unfused_keys=unfused,
-        dot_do_o=Stage("dot_do_o", {"o": dot_rows, "do": dot_rows, "d": guard(instance.spad)}, ROWS_1D),
+        dot_do_o=Stage("dot_do_o", {"o": dot_rows, "do": dot_rows, "d": statistics, "lse": statistics}, ROWS_1D),
+        sink_addends=partial(sink_addends, functions, targets.wave_size(instance.table))
+        if problem.sink_logits
+        else None,
         row_dot=RowDot((tuple(range(instance.hdim)),)),
         lse_log2=lse_log2,
         scores=gemm(build.elements, K_ORDERS[instance.kmap_02]),

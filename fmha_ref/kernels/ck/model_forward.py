@@ -4,112 +4,133 @@ from functools import partial
 
 import numpy as np
 
-from fmha_ref.arith.arrays import flush_array, fma_array
-from fmha_ref.arith.casts import Cast, Rounding
-from fmha_ref.arith.formats import E8M0, FP16, FP32
-from fmha_ref.arith.special import SpecialFunctions
-from fmha_ref.atomics.guards import Guard
+from fmha_ref.arith.arrays import flush_array
+from fmha_ref.arith.casts import Cast, Overflow, Rounding
+from fmha_ref.arith.formats import BF16, E8M0, FP16, FP32
+from fmha_ref.atomics.guards import PREDICATED, Guard
 from fmha_ref.atomics.layout import Layout, Role
 from fmha_ref.kernels.ck.build import K_ORDERS, Build
+from fmha_ref.kernels.ck.forward_forms import form_of
+from fmha_ref.kernels.ck.forward_scalars import lse_formula, with_scalars
 from fmha_ref.kernels.ck.instances import ForwardInstance
-from fmha_ref.kernels.common import forward_layouts, plain_layouts, runs, word
+from fmha_ref.kernels.ck.split_kv import with_splits
+from fmha_ref.kernels.common import forward_layouts, plain_layouts, runs
 from fmha_ref.problem.errors import BadInput
-from fmha_ref.problem.problem import Problem
+from fmha_ref.problem.problem import Problem, Sequence
+from fmha_ref.problem.tensors import SCALES, input_names
 from fmha_ref.tiles.host import layout_of
-from fmha_ref.tiles.mask import Window
+from fmha_ref.tiles.mask import FAR, Window
 from fmha_ref.tiles.records import ONE, Forward, PCast, Stage, rounding_only
-from fmha_ref.tiles.schedule import Tile, query_blocks
-from fmha_ref.tiles.scores import LOG2E, LOG2E_64
+from fmha_ref.tiles.schedule import Tile, Work, query_blocks
 from fmha_ref.tiles.softmax import Rescale
-from fmha_ref.tiles.sums import Carry, RowSum, butterfly
+from fmha_ref.tiles.sums import Carry, RowSum, Tree, butterfly, pairwise_tree
 
-PIPELINES = ("qr", "qr_hpad", "qr_async", "qr_async_trload")
 UNIT_SCALE = 127
-_LN2_HIGH, _LN2_LOW = word(0x3F317217), word(0x3377D1CF)
+_GFX9_ORDERS = {(32, 32, 16): "M16D", (16, 16, 32): "M16x2", (16, 16, 16): "M16", (32, 32, 32): "M32x2"}
 
 
 def forward_record(
     build: Build, problem: Problem, instance: ForwardInstance, unfused: tuple[int, ...], fused_rescale: bool
 ) -> Forward:
-    pipeline, scaled, functions = instance.pipeline, problem.dtype.startswith("mx"), build.arithmetic.functions
+    form, functions = form_of(instance), build.arithmetic.functions
     tile = Tile(instance.bm0, instance.bn0, instance.bk0max, instance.bn1)
-    key_tail = instance.skpad or instance.mask or pipeline == "qr_async_trload"
-    window = partial(Window.of, problem, row_tail=instance.mask, key_tail=key_tail)
-    conditional = build.version >= 2026 and pipeline != "qr_async_trload"
-    plain = instance.bias == "none" and not instance.softcap
-    return Forward(
+    key_tail = instance.skpad or instance.mask or form.masks_key_tail
+    guarded_sum = instance.mask or (instance.bias == "bias" and form.guards_bias_rows)
+    threshold = 8 if build.elements.bits == 16 else 0  # a narrow P has no room above 1
+
+    def window(sequence: Sequence) -> Window:
+        sinks = min(problem.sink_tokens, FAR) * (instance.mask and form.sink_tokens)
+        return Window.of(problem, sequence, row_tail=instance.mask, key_tail=key_tail)._replace(sinks=sinks)
+
+    def schedule(sequence: Sequence, head: int) -> Work:
+        skipped = instance.skip and sequence.seqlen_q <= problem.min_seqlen_q
+        return query_blocks(window(sequence), sequence._replace(seqlen_q=0) if skipped else sequence, tile)
+
+    kernel = Forward(
         tile=tile,
-        layouts=_mx_layouts(build, problem) if scaled else forward_layouts(problem, build.elements.dtype),
+        layouts=_layouts(build, problem, instance),
         main=Stage("forward", _guards(build, instance)),
-        schedule=lambda sequence, head: query_blocks(window(sequence), sequence, tile),
+        schedule=schedule,
         window=window,
         functions=functions,
         flush=True,
         c=build.c,
-        unfused_keys=unfused,
+        unfused_keys=() if form.scheduled else unfused,
         qk=build.arithmetic.gemm(build.elements, _k_order(instance, instance.warp_qk, transposed=False)),
-        pv=build.arithmetic.gemm(build.elements, _k_order(instance, instance.warp_pv, pipeline == "qr_async_trload")),
+        pv=build.arithmetic.gemm(build.elements, _k_order(instance, instance.warp_pv, form.transposes_v)),
         guarded_max=instance.mask or instance.bias == "bias",
-        rescale=Rescale.FUSED if fused_rescale else Rescale.UNFUSED,
-        rescale_threshold=np.nan if not conditional else 0 if scaled else 8,
-        row_sum=_row_sum(instance),
+        rescale=Rescale.FUSED_NEW if form.scheduled else Rescale.FUSED if fused_rescale else Rescale.UNFUSED,
+        rescale_threshold=threshold if build.version >= 2026 and form.holds_rows else np.nan,
+        row_sum=RowSum((Carry(_scheduled_sum(instance.bn0) if form.scheduled else _lane_sums(instance)),)),
         p_cast=_p_cast(build, instance),
-        reciprocal=lambda total: np.where((total == 0) & instance.mask, np.float32(0), flush_array(ONE / total)),
-        lse=partial(_lse, functions, build.c if plain else ONE, pipeline == "qr_async"),
+        reciprocal=lambda total: np.where((total == 0) & guarded_sum, np.float32(0), flush_array(ONE / total)),
+        lse=lse_formula(functions, instance, build.c),
         empty_lse=-np.inf,
-        o_cast=Cast(FP32) if scaled else build.cast,
+        o_cast=Cast(FP32) if problem.dtype.startswith("mx") else build.cast,
+        with_scalars=partial(with_scalars, build, instance),
     )
+    return with_splits(kernel, build, problem, instance) if instance.splits else kernel
 
 
 def _k_order(instance: ForwardInstance, warp: tuple[int, int, int], transposed: bool) -> tuple[int, ...]:
     """gfx90a and gfx942 issue a warp step as two instructions, each with half of every lane's elements."""
-    if instance.table == "gfx9":
-        return K_ORDERS[{(32, 32, 16): "M16D", (16, 16, 32): "M16x2", (16, 16, 16): "M16"}[warp]]
-    return K_ORDERS[f"M{warp[2]}D" if transposed else "W12" if instance.table == "gfx12" else "natural"]
+    if instance.table == "gfx9" or (instance.table, instance.dtype) == ("gfx950", "fp8"):  # and gfx950 in fp8
+        return K_ORDERS[_GFX9_ORDERS[warp]]
+    if instance.table == "gfx12" and instance.dtype != "fp8":
+        return K_ORDERS["W12"]
+    return K_ORDERS[f"M{warp[2]}D" if transposed else "natural"]
 
 
-def _row_sum(instance: ForwardInstance) -> RowSum:
+def _lane_sums(instance: ForwardInstance) -> Tree:
     """Lane group g holds runs of keys, every `groups`-th from the g-th on; a shuffle reduction joins the groups."""
     wide = instance.warp_qk[1] == 32
     if instance.table.startswith("gfx9"):
-        run = {"mxfp8": 16, "mxfp4": 32}.get(
-            instance.dtype, 8 if wide and instance.pipeline != "qr_async_trload" else 4
-        )
-        groups = 2 if wide else 4
+        usual = 8 if wide and not form_of(instance).transposes_v else 4
+        run, groups = {"fp8": 16, "mxfp8": 16, "mxfp4": 32}.get(instance.dtype, usual), 2 if wide else 4
     else:
         run, groups = 1 if instance.table.startswith("gfx11") else 8, 2
     chains = [runs(run, *range(group * run, instance.bn0, groups * run)) for group in range(groups)]
-    return RowSum((Carry(butterfly([chain for chain in chains if chain])),))
+    return butterfly([chain for chain in chains if chain])
+
+
+def _scheduled_sum(keys: int) -> Tree:
+    """A lane has 8 of every 16 keys. It adds neighbouring pairs as a tree, for the even and the odd 16 apart."""
+
+    def fragment(first: int) -> Tree:
+        return tuple(
+            pairwise_tree([start + n for start in range(first, keys, 32) for n in range(e, 8, 2)]) for e in (0, 1)
+        )
+
+    return (fragment(0), fragment(16)), (fragment(8), fragment(24))
 
 
 def _p_cast(build: Build, instance: ForwardInstance) -> PCast:
-    if instance.dtype.startswith("mx"):
-        from fmha_ref.mx.p_cast import cast_blocks
+    if build.elements.bits == 16:
+        toward_zero = build.elements is FP16 and (instance.pipeline, instance.table) == ("qr_async", "gfx9")
+        return rounding_only(Cast(FP16, Rounding.TRUNCATE) if toward_zero else build.cast)
+    from fmha_ref.mx.p_cast import cast_blocks, cast_unscaled
 
+    if instance.dtype != "fp8":
         return lambda p, rows: cast_blocks(p, build.elements, rows=rows)
-    packs_toward_zero = build.elements is FP16 and (instance.pipeline, instance.table) == ("qr_async", "gfx9")
-    return rounding_only(Cast(FP16, Rounding.TRUNCATE) if packs_toward_zero else build.cast)
+    cast = Cast(build.elements, overflow=Overflow.HARDWARE if build.version == 2025 else Overflow.SATURATE_FINITE)
 
+    def spread_and_cast(p: np.ndarray, rows: int) -> tuple[np.ndarray, None, object]:
+        values, lost = cast_unscaled(p * np.float32(build.elements.largest), cast, rows)
+        return values, None, lost
 
-def _lse(
-    functions: SpecialFunctions, c: np.float32, by_fma: bool, maximum: np.ndarray, total: np.ndarray
-) -> np.ndarray:
-    """The compiler's expansion of logf; then, since the source has a double constant there, float64."""
-    y = functions.log2(total)
-    high = y * _LN2_HIGH
-    ln = np.where(np.isfinite(y), high + fma_array(y, _LN2_LOW, fma_array(y, _LN2_HIGH, -high)), y).astype(np.float64)
-    x = flush_array(c * maximum).astype(np.float64)
-    return flush_array((fma_array(x, 1 / np.float64(LOG2E), ln) if by_fma else x / LOG2E_64 + ln).astype(np.float32))
+    return spread_and_cast
 
 
 def _guards(build: Build, instance: ForwardInstance) -> dict[str, Guard]:
     guard, spad, skpad, dpad, dvpad = build.guard, instance.spad, instance.skpad, instance.dpad, instance.dvpad
-    tested = instance.pipeline != "qr_async"  # its loads of K and V ignore the coordinate tests
     v_flags = (skpad, dvpad) if instance.v_layout == "row" else (dvpad, skpad)
+    loads = {
+        "flags": (guard(spad, dpad), guard(skpad, dpad), guard(*v_flags)),
+        "untested": (guard(spad, dpad), guard(), guard()),
+        "dma": (PREDICATED,) * 3,
+    }
     return {
-        "q": guard(spad, dpad),
-        "k": guard(skpad, dpad) if tested else guard(),
-        "v": guard(*v_flags) if tested else guard(),
+        **dict(zip("qkv", loads[form_of(instance).loads], strict=True)),
         "q_scale": guard(spad, dpad, UNIT_SCALE),
         "k_scale": guard(False, dpad, UNIT_SCALE),
         "v_scale": guard(False, skpad, UNIT_SCALE),
@@ -117,6 +138,18 @@ def _guards(build: Build, instance: ForwardInstance) -> dict[str, Guard]:
         "o": guard(spad, dvpad),
         "lse": guard(spad),
     }
+
+
+def _layouts(build: Build, problem: Problem, instance: ForwardInstance) -> tuple[Layout, ...]:
+    if build.elements.bits == 16:
+        return forward_layouts(problem, build.elements.dtype)
+    scalars = [name for name in input_names(problem, "forward") if name not in ("q", "k", "v", *SCALES)]
+    floats = plain_layouts(problem, Role.INPUT, **dict.fromkeys(scalars, FP32.dtype))
+    if problem.dtype != "fp8":
+        return _mx_layouts(build, problem) + floats
+    outputs = {"o": BF16.dtype} | ({"lse": FP32.dtype} if instance.lse else {})
+    inputs = plain_layouts(problem, Role.INPUT, **dict.fromkeys("qkv", build.elements.dtype))
+    return inputs + floats + plain_layouts(problem, Role.OUTPUT, **outputs)
 
 
 def _mx_layouts(build: Build, problem: Problem) -> tuple[Layout, ...]:

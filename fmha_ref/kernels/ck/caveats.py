@@ -1,0 +1,47 @@
+"""What a user must be told about a CK instance: that it has no model, or that its result is faithful and yet wrong."""
+
+from collections.abc import Iterator
+
+from fmha_ref.kernels.ck.build import Build
+from fmha_ref.kernels.ck.forward_forms import FORMS, form_of, transform_of
+from fmha_ref.kernels.ck.instances import BackwardInstance, ForwardInstance
+from fmha_ref.problem.errors import NotModelled
+from fmha_ref.problem.problem import Problem
+
+
+def refuse_unmodelled(problem: Problem, instance: ForwardInstance | BackwardInstance) -> None:
+    if isinstance(instance, BackwardInstance):
+        return
+    if instance.pipeline not in FORMS or (instance.pipeline, problem.dtype) == ("qr_tdm", "fp8"):
+        raise NotModelled(f"CK's {instance.pipeline} pipeline is not modelled in {problem.dtype}")
+    if problem.sink_tokens and (instance.pipeline, problem.dtype) == ("qr_async", "mxfp8"):
+        raise NotModelled("CK's qr_async is not modelled with mxfp8 and sink tokens, whose scales it reads elsewhere")
+
+
+def notes_on(problem: Problem, build: Build, instance: ForwardInstance | BackwardInstance) -> tuple[str, ...]:
+    if isinstance(instance, BackwardInstance):
+        return tuple(_backward_notes(problem, instance))
+    return tuple(_forward_notes(problem, build, instance))
+
+
+def _forward_notes(problem: Problem, build: Build, instance: ForwardInstance) -> Iterator[str]:
+    vector, form, pipeline = 128 // build.elements.bits, form_of(instance), instance.pipeline
+    if pipeline == "qr_async" and (problem.hdim_q % vector or problem.hdim_v % vector):
+        yield f"qr_async moves {vector} elements at a time; this is its result on head dims zero-padded to that."
+    if not instance.lse:
+        yield "This instance stores no lse."
+    if problem.sink_tokens and problem.window[0] >= 0 and not form.sink_tokens:
+        yield f"{pipeline} ignores sink tokens, so the window hides them."
+    if problem.sink_logits and transform_of(instance) not in (None, *form.scales_sink_with):
+        yield f"With {transform_of(instance)}, {pipeline} leaves the sink logit divided by the softmax scale."
+    elif problem.sink_logits and problem.dtype == "fp8":
+        yield "With fp8, CK multiplies the sink logit by q_descale and k_descale."
+
+
+def _backward_notes(problem: Problem, instance: BackwardInstance) -> Iterator[str]:
+    if instance.short_q and problem.bias and problem.max_seqlen_k > instance.bn0:
+        yield f"{instance.pipeline} applies the bias, and stores dbias, for the first {instance.bn0} keys only."
+    if problem.sink_logits:
+        yield "dsink is a sum of atomics, here in ascending order; a GPU may round it otherwise."
+    if problem.sink_logits and problem.dropout_p:
+        yield "With dropout, CK's dsink is too small by the factor 1 - dropout_p."

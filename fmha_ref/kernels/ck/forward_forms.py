@@ -1,0 +1,39 @@
+"""Where CK's forward pipelines differ from `qr`."""
+
+from typing import Literal, NamedTuple
+
+from fmha_ref.kernels.ck.instances import ForwardInstance
+
+
+class Form(NamedTuple):
+    # What stops a load beyond a head's rows or columns, besides the buffer's bound: the pad flags' tests; no test of K
+    # and V; or the tensor DMA, which knows the lengths.
+    loads: Literal["flags", "untested", "dma"] = "flags"
+    masks_key_tail: bool = False  # whatever skpad says
+    holds_rows: bool = True  # in 2026, it skips a rescale by a factor near 1
+    transposes_v: bool = False  # the transposing LDS load gives PV another order of k, and the row sum shorter runs
+    scheduled: bool = False  # a hand-written softmax: explicit fmas, and the row sum as a tree
+    float32_log2e: bool = False  # in LSE and the sink logit, where the others have a float64 constant
+    guards_bias_rows: bool = False  # a row that a bias of -inf hides gives 0, not NaN
+    sink_tokens: bool = True  # otherwise they are ignored
+    scales_sink_with: tuple[str, ...] = ("bias", "alibi", "softcap")  # with another of these, the sink logit is wrong
+
+
+FORMS = {
+    "qr": Form(),
+    "qr_hpad": Form(),
+    "qr_async": Form(loads="untested", float32_log2e=True, scales_sink_with=("bias", "alibi")),
+    "qr_async_trload": Form(masks_key_tail=True, holds_rows=False, transposes_v=True, sink_tokens=False),
+    "qr_tdm": Form(loads="dma", masks_key_tail=True, holds_rows=False, guards_bias_rows=True, scales_sink_with=()),
+    "qr_tdm_sched": Form(loads="dma", masks_key_tail=True, holds_rows=False, scheduled=True),
+}
+_SPLIT_KV = Form(masks_key_tail=True, holds_rows=False, guards_bias_rows=True)
+
+
+def form_of(instance: ForwardInstance) -> Form:
+    return _SPLIT_KV if instance.splits else FORMS[instance.pipeline]
+
+
+def transform_of(instance: ForwardInstance) -> str | None:
+    """What scales the scores before the softmax, if anything does."""
+    return "softcap" if instance.softcap else None if instance.bias == "none" else instance.bias

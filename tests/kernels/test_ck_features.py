@@ -1,0 +1,212 @@
+"""CK's features and targets against float64. No machine code stands behind these: they show the model is attention."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from fmha_ref.backends import float64, model
+from fmha_ref.backends.interface import run
+from fmha_ref.kernels.ck.build import fp8_of
+from fmha_ref.kernels.families import resolve
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
+from fmha_ref.problem.generate import generate, make_problem
+from fmha_ref.problem.tensors import input_names
+from tests.support import assert_same_bits
+
+# Of the largest true value. 8-bit elements have three bits of fraction; statistics are float32 throughout.
+TOLERANCE = {"bf16": 2e-2, "fp16": 2e-3, "fp8": 5e-2, "mxfp8": 5e-2}
+LSE_TOLERANCE = 1e-5
+
+
+def case_of(spec, pass_="forward", seqlen_q=70, seqlen_k=150, **options):
+    problem = make_problem(heads=2, kv_heads=1, seqlen_q=seqlen_q, seqlen_k=seqlen_k, **options)
+    fnuz = "fnuz" in fp8_of(spec.split(",")[0]).name
+    tensors = generate(problem, pass_, seed=7, fp8="fnuz" if fnuz else "ocp")
+    return Case(problem, pass_, {name: tensors[name] for name in input_names(problem, pass_)}, f"ck_tile:{spec}")
+
+
+def errors(result):
+    case, found = result.case, {}
+    truth = float64.attention(case)
+    for name in (result.outputs.keys() & truth.keys()) - {"d"}:
+        covered = np.broadcast_to(case.selection.covered(case.problem, name, truth[name].shape), truth[name].shape)
+        got, true = result.outputs[name].astype(np.float64)[covered], truth[name][covered]
+        finite = np.isfinite(true)
+        assert np.array_equal(got[~finite], true[~finite]), name
+        found[name] = np.abs(got[finite] - true[finite]).max() / np.abs(true[finite]).max()
+    return found
+
+
+def check(case, *pipelines):
+    result = run(case)
+    assert [half.instance.pipeline for half in result.kernel.halves.values()] == list(pipelines)
+    narrow = 100 if case.problem.dtype.endswith("fp8") else 1  # their matrix cores keep as few as 13 bits
+    for name, error in errors(result).items():
+        assert error < (LSE_TOLERANCE * narrow if name == "lse" else TOLERANCE[case.problem.dtype]), name
+    assert not result.memory.faults
+    walked = model.walk(result.kernel, case.problem)
+    assert counts(walked) == counts(result.memory)
+    return result
+
+
+def counts(report):
+    return [sorted((f.kind, f.tensor, f.count) for f in part) for part in (report.dropped, report.zero_filled)]
+
+
+@pytest.mark.parametrize(
+    ("options", "forward", "backward"),
+    [
+        ({"seqlen_q": 150, "hdim": 64}, "qr_tdm_sched", "tdm_kr_ktr"),
+        ({"seqlen_q": 150, "hdim": 128, "mask": "bottom_right"}, "qr_tdm_sched", "tdm_kr_ktr"),
+        ({"seqlen_q": [130, 0, 9], "seqlen_k": [70, 5, 200], "dtype": "fp16"}, "qr_tdm_sched", "tdm_kr_ktr"),
+        ({"seqlen_q": 130, "hdim": 192, "hdim_v": 128}, "qr_tdm_sched", "tdm_kr_ktr"),
+        ({"hdim": 72, "mask": "top_left", "window": (20, 5), "deterministic": True}, "qr_tdm", "tdm_kr_ktr"),
+        ({"hdim": 32, "bias": True}, "qr_tdm", "tdm_kr_ktr"),
+        ({"hdim": 160, "alibi": True, "mask": "bottom_right"}, "qr_tdm", "tdm_kr_ktr"),
+        ({"hdim": 59, "dropout_p": 0.25}, "qr", "tdm_kr_ktr"),
+    ],
+    ids=str,
+)
+def test_gfx1250(options, forward, backward):
+    result = check(case_of("gfx1250", "both", **options), forward, backward)
+    assert result.evidence.order == "source"
+
+
+def test_the_short_q_backward_of_gfx1250():
+    """The dispatcher takes it from 768 heads on."""
+    case = case_of("gfx1250,tile_backward=32x32", "both", seqlen_q=5, mask="bottom_right", window=(50, 0))
+    check(case, "qr_tdm", "trload_qr_qtr_dor_tdm")
+
+
+def test_gfx1250_has_a_forward_for_head_dim_512():
+    check(case_of("gfx1250", hdim=512), "qr_tdm")
+
+
+def test_the_scheduled_row_sum_is_a_tree_over_neighbouring_pairs():
+    kernel = resolve("ck_tile:gfx1250", make_problem(seqlen_q=128, hdim=128), "forward").forward
+    p = np.random.default_rng(0).random((128, 128), np.float32)
+    sums = np.zeros((1, 128), np.float32)
+    kernel.row_sum.update(sums, p, np.ones(128, np.float32), kernel.limit)
+    # key = 32 stage + 16 fragment + 8 lane + 2 pair + element; each lane's registers run over (stage, pair).
+    x = p.reshape(4, 2, 2, 4, 2, 128).transpose(0, 3, 4, 1, 2, 5).reshape(16, 2, 2, 2, 128)
+    while len(x) > 1:
+        x = x[0::2] + x[1::2]
+    for _ in ("element", "fragment", "lane"):
+        x = x[:, 0] + x[:, 1]
+    assert_same_bits(sums, x)
+
+
+@pytest.mark.parametrize(
+    ("spec", "options", "pipelines"),
+    [
+        ("gfx942", {}, ("qr_async", "kr_ktr_vr_iglp")),
+        ("gfx942", {"alibi": True}, ("qr_async", "kr_ktr_vr_iglp")),
+        ("gfx942", {"bias": True, "dtype": "fp16"}, ("qr", "kr_ktr_vr_iglp")),
+        ("gfx950", {"seqlen_q": 9}, ("qr_async_trload", "trload_qr_qtr_dor")),
+        ("gfx1201", {"seqlen_q": 300, "seqlen_k": 40, "mask": "bottom_right"}, ("qr", "kr_ktr_vr_iglp")),
+        ("gfx1250", {"seqlen_q": [130, 3], "seqlen_k": [70, 0]}, ("qr_tdm", "tdm_kr_ktr")),
+    ],
+    ids=str,
+)
+def test_sink_logits(spec, options, pipelines):
+    assert "dsink" in check(case_of(spec, "both", sink_logits=True, **options), *pipelines).outputs
+
+
+@pytest.mark.parametrize(
+    ("spec", "pipeline", "options"),
+    [
+        ("gfx942", "qr_async", {"dropout_p": 0.1}),
+        ("gfx942", "qr", {"bias": True}),
+        ("gfx1100", "qr", {"softcap": 20, "sink_logits": True}),
+        ("gfx1250", "qr_tdm", {}),
+        ("gfx950", "qr", {"dtype": "mxfp8", "hdim": 128, "sink_logits": True}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("tokens", [4, 70])
+def test_sink_tokens(spec, pipeline, options, tokens):
+    window = {"mask": "bottom_right", "window": (30, 0), "sink_tokens": tokens}
+    check(case_of(spec, seqlen_q=330, seqlen_k=400, **window, **options), pipeline)
+
+
+def test_a_sink_logit_of_minus_infinity_is_no_sink():
+    case = case_of("gfx942", sink_logits=True)
+    case.tensors["sink"][:] = -np.inf
+    for name, x in run(case_of("gfx942")).outputs.items():
+        assert_same_bits(run(case).outputs[name], x)
+
+
+@pytest.mark.parametrize(
+    ("spec", "pass_", "options", "note", "wrong"),
+    [
+        ("gfx942", "forward", {"softcap": 20, "sink_logits": True}, "divided by the softmax scale", "lse"),
+        ("gfx1250", "forward", {"alibi": True, "sink_logits": True}, "divided by the softmax scale", "lse"),
+        ("gfx950", "forward", {"seqlen_q": 9, "mask": "bottom_right", "window": (8, 0), "sink_tokens": 4}, "ign", "o"),
+        ("gfx950", "both", {"seqlen_q": 20, "bias": True}, "first 16 keys only", "dbias"),
+        ("gfx942", "both", {"sink_logits": True, "dropout_p": 0.5}, "too small", "dsink"),
+    ],
+    ids=str,
+)
+def test_upstream_defects_are_kept_and_named(spec, pass_, options, note, wrong):
+    case = case_of(spec, pass_, **options)
+    case.tensors.get("sink", np.empty(0))[:] = 3
+    result = run(case)
+    assert any(note in each for each in result.notes)
+    assert errors(result)[wrong] > 0.05
+
+
+@pytest.mark.parametrize(
+    ("spec", "options", "pipeline"),
+    [
+        ("gfx942", {"hdim": 64, "softcap": 20}, "qr"),
+        ("gfx942", {"hdim": 128, "mask": "top_left"}, "qr_async"),
+        ("gfx942,version=2025", {"hdim": 128, "bias": True}, "qr"),
+        ("gfx950,pipeline=qr_async", {"hdim": 128, "seqlen_q": [70, 20], "seqlen_k": [150, 33]}, "qr_async"),
+        ("gfx1201", {"hdim": 256}, "qr"),
+    ],
+    ids=str,
+)
+def test_fp8_with_per_tensor_scales(spec, options, pipeline):
+    result = check(case_of(spec, dtype="fp8", **options), pipeline)
+    assert (list(result.outputs), result.outputs["o"].dtype) == (["o"], ml_dtypes.bfloat16)
+    assert result.p_cast.nan == 0
+
+
+def test_fp8_of_the_other_kind_is_refused():
+    case = case_of("gfx950", dtype="fp8")
+    with pytest.raises(BadInput, match="this GPU's fp8 is float8_e4m3fnuz"):
+        run(Case(case.problem, "forward", case.tensors, "ck_tile:gfx942"))
+    with pytest.raises(NotModelled, match="fp8 on gfx90a"):
+        run(case_of("gfx90a", dtype="fp8"))
+
+
+@pytest.mark.parametrize(
+    ("spec", "options"),
+    [
+        ("gfx942,splits=1", {}),
+        ("gfx942,splits=3,version=2025", {"mask": "top_left", "seqlen_q": 150}),
+        ("gfx950,splits=9", {"hdim": 72, "alibi": True, "dtype": "fp16"}),
+        ("gfx1100,splits=128", {"seqlen_q": 3, "seqlen_k": 100, "bias": True}),
+        ("gfx1201,splits=4", {"seqlen_q": [70, 5, 0], "seqlen_k": [150, 0, 9], "softcap": 20}),
+        ("gfx942,splits=5", {"mask": "bottom_right", "window": (20, 3), "seqlen_q": 200}),
+    ],
+    ids=str,
+)
+def test_split_kv(spec, options):
+    result = check(case_of(spec, **options), "qr")
+    assert result.kernel.instances["forward"].startswith("fmha_fwd_splitkv_")
+
+
+def test_split_kv_refusals():
+    with pytest.raises(NoKernel, match="not built for dropout"):
+        run(case_of("gfx942,splits=2", dropout_p=0.1))
+    with pytest.raises(NotModelled, match="splits"):
+        run(case_of("gfx1250,splits=2"))
+
+
+@pytest.mark.parametrize("spec", ["gfx942", "gfx1250"])
+def test_min_seqlen_q_leaves_short_sequences_unwritten(spec):
+    case = case_of(spec, seqlen_q=[8, 70, 9], seqlen_k=[50, 50, 50], min_seqlen_q=8)
+    o = check(case, "qr_async" if spec == "gfx942" else "qr").outputs["o"].astype(np.float32)
+    assert (o.any(axis=(1, 2)) == (np.arange(87) >= 8)).all()
