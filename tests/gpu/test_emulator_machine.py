@@ -1,0 +1,174 @@
+"""Workgroup order, threads, races, watching, and every way in which a run can fail."""
+
+import contextlib
+import dataclasses
+
+import numpy as np
+import pytest
+
+from fmha_ref.gpu.code_object import CodeObject
+from fmha_ref.gpu.compiler import compile_kernel
+from fmha_ref.gpu.emulator.errors import Deadlock, EndlessLoop, KernelFault, UnknownInstruction
+from fmha_ref.gpu.emulator.observations import values_of
+from fmha_ref.gpu.emulator.settings import Settings
+from fmha_ref.problem.errors import BadInput, FmhaError, NotModelled, Unavailable
+from tests.gpu.emulator_support import assemble, run
+
+pytestmark = pytest.mark.kernels
+
+# Workgroup x takes word x of the second array to v2, in one lane.
+OWN_WORD = "s_mov_b64 exec, 1 | v_lshlrev_b32 v1, 2, s2 | global_load_dword v2, v1, s[10:11] | v_mov_b32 v1, 0"
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("order", [range(50), range(49, -1, -1), [7]])
+def test_atomics_land_in_the_chosen_order(threads, order):
+    code = assemble("gfx942", f"{OWN_WORD} | global_atomic_add_f32 v1, v2, s[8:9]")
+    terms, total = np.random.default_rng(0).normal(size=50).astype(np.float32), np.zeros(1, np.float32)
+    run(code, total, terms, grid=50, workgroups=[(x, 0, 0) for x in order], settings=Settings(threads=threads))
+    assert total[0] == terms[list(order)].cumsum()[-1]
+    assert terms.cumsum()[-1] != terms[::-1].cumsum()[-1]
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+def test_a_workgroup_sees_its_own_writes_and_those_of_earlier_ones(threads):
+    step = "global_load_dword v3, v1, s[8:9] | v_mad_u32_u24 v3, v3, 3, v2 | global_store_dword v1, v3, s[8:9]"
+    value, terms, expected = np.zeros(1, np.uint32), np.arange(7, dtype=np.uint32), 0
+    run(assemble("gfx942", f"{OWN_WORD} | {step} | {step}"), value, terms, grid=7, settings=Settings(threads=threads))
+    for term in terms.repeat(2).tolist():
+        expected = 3 * expected + term
+    assert value[0] == expected
+
+
+def test_a_returning_atomic_hands_out_tickets_in_order():
+    body = "v_mov_b32 v1, 0 | v_mov_b32 v2, 1 | global_atomic_add v3, v1, v2, s[8:9] sc0 | v_lshl_or_b32 v1, s2, 6, v0"
+    code = assemble("gfx942", f"{body} | v_lshlrev_b32 v1, 2, v1 | global_store_dword v1, v3, s[10:11]")
+    counter, tickets = np.zeros(1, np.uint32), np.zeros(320, np.uint32)
+    run(code, counter, tickets, grid=5, settings=Settings(threads=2))
+    assert (counter[0], tickets.tolist()) == (320, list(range(320)))
+
+
+def test_one_workgroup_of_a_huge_grid_runs_alone():
+    code = assemble("gfx1201", "v_mov_b32 v1, 0 | v_mov_b32 v2, ttmp9 | global_store_b32 v1, v2, s[8:9]")
+    out = np.zeros(1, np.uint32)
+    assert run(code, out, grid=2**31, workgroups=[(2**31 - 1, 0, 0)]).instructions == 5
+    assert out[0] == 2**31 - 1
+    with pytest.raises(BadInput, match="no workgroup"):
+        run(code, out, grid=4, workgroups=[(4, 0, 0)])
+
+
+def test_stray_accesses_touch_simulated_memory_only():
+    straddle = "global_load_dword v2, v1, s[8:9] offset:2 | global_store_dword v1, v2, s[8:9] offset:-4000"
+    back = "global_load_dword v3, v1, s[8:9] offset:-4000 | global_store_dword v1, v3, s[10:11]"
+    source, out = np.array([0x11223344], np.uint32), np.zeros(1, np.uint32)
+    run(assemble("gfx942", f"v_mov_b32 v1, 0 | {straddle} | {back}"), source, out, fill=0xAB)
+    assert out[0] == 0xABAB1122
+
+
+def exchange(arch, between):
+    """Each thread stores its number in LDS, and then reads that of the same lane in the other wave."""
+    lanes, (write, read, word) = (
+        (64, ("write", "read", "dword")) if arch == "gfx942" else (32, ("store", "load", "b32"))
+    )
+    body = f"v_lshlrev_b32 v1, 2, v0 | v_xor_b32 v2, {4 * lanes}, v1 | ds_{write}_b32 v1, v0 | {between}"
+    return assemble(arch, f"{body} | ds_{read}_b32 v3, v2 | global_store_{word} v1, v3, s[8:9]", lds=512), lanes
+
+
+@pytest.mark.parametrize(
+    ("arch", "between", "racy"),
+    [
+        ("gfx942", "s_barrier", False),
+        ("gfx942", "s_nop 0", True),
+        ("gfx1201", "s_barrier_signal -1 | s_barrier_wait -1", False),
+        ("gfx1201", "s_barrier_signal -1", True),
+        ("gfx1250", "s_barrier_signal -1 | s_nop 0 | s_barrier_wait -1", False),
+    ],
+)
+def test_a_missing_barrier_is_a_race_and_makes_the_wave_order_matter(arch, between, racy):
+    (code, lanes), right = exchange(arch, between), {}
+    for waves in ("lockstep", "to_barrier"):
+        out = np.zeros(2 * lanes, np.uint32)
+        races = run(code, out, threads=2 * lanes, settings=Settings(waves=waves)).races
+        right[waves] = out.tolist() == [thread ^ lanes for thread in range(2 * lanes)]
+        assert bool(races) == racy
+        for race in races:
+            assert {race.wave, race.other_wave} == {0, 1}
+            assert sorted(text.split()[-1] for text in (race.instruction, race.other_instruction)) == ["v0", "v2"]
+    assert right == {"lockstep": True, "to_barrier": not racy}
+
+
+@pytest.mark.parametrize(
+    ("body", "racy"),
+    [
+        ("v_lshrrev_b32 v1, 6, v0 | ds_write_b8 v1, v0 | ds_read_u8 v2, v1", False),  # each wave has a byte of one word
+        ("v_mov_b32 v1, 0 | ds_write_b32 v1, v1 | ds_read_b32 v2, v1", False),  # all store the same value
+        ("v_mov_b32 v1, 0 | ds_write_b32 v1, v0", True),
+    ],
+)
+def test_sharing_a_word_is_a_race_only_if_it_can_change_a_value(body, racy):
+    assert bool(run(assemble("gfx942", body, lds=512), threads=256).races) == racy
+
+
+def test_watching_collects_inputs_and_results():
+    code = assemble("gfx942", "v_cvt_f32_u32 v1, v0 | s_mov_b64 exec, 12 | v_exp_f32 v1, -v1")
+    samples = run(code, settings=Settings(watch="v_exp_f32")).samples
+    assert (values_of(samples).tolist(), values_of(samples, 0).tolist()) == ([-2, -3], [0.25, 0.125])
+
+
+@pytest.mark.parametrize(
+    ("arch", "body", "error", "words"),
+    [
+        ("gfx942", "v_sin_f32 v1, v0", UnknownInstruction, r"0x\w+: v_sin_f32_e32 v1, v0.*the opcode"),
+        ("gfx942", "v_add_f32 v1, v0, v0 mul:2", UnknownInstruction, "the modifier mul"),
+        ("gfx942", ".long 0xffffffff", UnknownInstruction, "0xffffffff"),
+        ("gfx942", "s_setreg_imm32_b32 hwreg(HW_REG_MODE, 0, 2), 3", UnknownInstruction, "rounding"),
+        ("gfx942", "s_branch 1000", UnknownInstruction, "not the start of an instruction"),
+        ("gfx942", "s_setpc_b64 s[8:9]", KernelFault, "no instruction"),
+        ("gfx942", "scratch_store_dword off, v0, off offset:64", KernelFault, "scratch"),
+        ("gfx942", "global_atomic_add_f32 v0, v0, s[8:9]", KernelFault, "not aligned"),
+        ("gfx942", "global_load_dword v0, v[2:3], off", KernelFault, "0x7fff7fff7fff7fff"),
+        ("gfx942", "s_branch -1", EndlessLoop, "100000 instructions.*s_branch"),
+        ("gfx1201", "s_barrier_wait -1", Deadlock, "never completes.*s_barrier_wait"),
+    ],
+)
+def test_a_failure_is_named(arch, body, error, words):
+    with pytest.raises(error, match=words):
+        run(assemble(arch, body), np.zeros(64), grid=3, settings=Settings(max_instructions=100_000, threads=2))
+
+
+def test_an_unknown_instruction_that_is_not_reached_is_no_failure():
+    assert run(assemble("gfx942", "s_cbranch_execnz 1 | v_sin_f32 v1, v0")).instructions == 3
+
+
+def test_a_wrong_target_or_launch_is_refused(monkeypatch):
+    code = assemble("gfx942", "s_nop 0")
+    with pytest.raises(NotModelled, match="not for gfx90a"):
+        run(dataclasses.replace(code, arch="gfx90a"), threads=64)
+    with pytest.raises(BadInput, match="threads"):
+        run(code, threads=2048)
+    with pytest.raises(BadInput, match="LDS"):
+        run(code, dynamic_lds=2**17)
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(Unavailable, match="llvm-objdump 22"):
+        run(CodeObject.load(compile_kernel('extern "C" __global__ void empty() {}', "gfx1250")))
+
+
+def test_a_damaged_file_is_refused_or_runs():
+    image, rng = assemble("gfx942", "s_nop 0").image, np.random.default_rng(0)
+    for damaged in (
+        b"",
+        b"not an ELF file",
+        image[:40],
+        image[:700],
+        image[:-100],
+        image[:18] + b"\x3e\0" + image[20:],
+    ):
+        with pytest.raises(BadInput, match="code object"):
+            CodeObject.load(damaged)
+    for _ in range(200):
+        changed = np.frombuffer(image, np.uint8).copy()
+        changed[rng.integers(0, len(image), 4)] = rng.integers(0, 256, 4)
+        with contextlib.suppress(BadInput):
+            assert CodeObject.load(changed.tobytes()).text.size <= len(image)
+    with pytest.raises(FmhaError, match="no kernel other"):
+        CodeObject.load(image).kernel("other")
