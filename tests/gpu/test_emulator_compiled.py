@@ -52,10 +52,10 @@ extern "C" __global__ void expressions(const uint32_t* in, uint32_t* words, floa
 }}
 extern "C" __global__ void divergent(const uint32_t* in, uint32_t* out) {{
     __shared__ uint16_t shared[100];
-    volatile uint32_t history[40];
+    uint32_t history[100];
     uint32_t n = in[threadIdx.x] % 25 + 1, steps = 0;
-    for (; n != 1; n = n & 1 ? 3 * n + 1 : n / 2) history[steps++ % 40] = n;
-    shared[threadIdx.x] = steps ? steps + history[(steps - 1) % 40] : 0;
+    for (; n != 1; n = n & 1 ? 3 * n + 1 : n / 2) history[steps++] = n;
+    shared[threadIdx.x] = steps ? steps + history[steps - 1] : 0;
     __syncthreads();
     out[threadIdx.x] = shared[99 - threadIdx.x] + gridDim.x;
 }}

@@ -51,11 +51,12 @@ CASES = [  # target, instructions, v8 on, v64 on
     ("gfx950", "ds_write_b64 v8, v[10:11] | ds_read_b64_tr_b16 v[64:65], v8",
      [8 * LANE, 0, *(4 * LANE + e | 4 * LANE + e + 1 << 16 for e in (0, 2))],
      [(LANE // 16 * 64 + LANE % 16 + 16 * e) * 0x10001 + (16 << 16) for e in (0, 2)]),
-    ("gfx1201", "v_dual_mov_b32 v8, v9 :: v_dual_mov_b32 v9, v8 | v_mov_b32 v64, v8 | v_mov_b32 v65, v9", [1, 2], [2, 1]),
+    ("gfx1201", "v_dual_mov_b32 v8, v9 :: v_dual_mov_b32 v9, v8 | v_mov_b32 v64, v8 | v_mov_b32 v65, v9",
+     [1, 2], [2, 1]),
     ("gfx1201", "s_mov_b32 vcc_lo, 0 | s_mov_b32 vcc_hi, 1 | s_cbranch_vccz 1 | v_mov_b32 v64, 1", [], [POISON]),
     ("gfx1201", "v_add_nc_u16 v64, v8, 2", [0x1FFFF], [0x7FFF0001]),
-    ("gfx1250", "s_mov_b32 s4, 2.0 | s_mov_b32 s5, 4.0 | v_pk_mul_f32 v[64:65], v[8:9], s[4:5]", [word(1), word(3)],
-     [word(2), word(6)]),
+    ("gfx1250", # v_pk_mul_f32 v[64:65], v[8:9], s[4:5], which LLVM refuses to assemble for this very reason
+     "s_mov_b32 s4, 2.0 | s_mov_b32 s5, 4.0 | .long 0xcc284040, 0x18000908", [word(1), word(3)], [word(2), word(6)]),
     ("gfx1250", "s_set_vgpr_msb 0xc0 | v_mov_b32 v8, 7 | s_set_vgpr_msb 0x0c | v_add_nc_u32 v64, v8, v8 | "
      "s_set_vgpr_msb 0", [HALF], [HALF + 7]),
     ("gfx1250", "s_mov_b32 s4, 0x76543210 | s_mov_b32 s5, 0xfedcba98 | v_permlanex16_b32 v64, v8, s4, s5", [HALF],

@@ -136,9 +136,9 @@ def _special(b: Builder, name: str) -> None:
         finish(b, destination, "mov_b32" if "clamp" not in b.modifiers else "clamp", [result])
 
 
-@family(r"v_bitop3_b(16|32)")
+@family(r"v_bitop[23]_b(16|32)")
 def _truth_table(b: Builder, bits: str) -> None:
-    destination, *operands = b.operands
+    destination, *operands = [*b.operands, Operand("constant")][:4]  # in dual issue, the third source is 0
     table, (x, y, z) = b.modifiers.pop("bitop3", 0), sources(b, operands, [TYPES["u" if bits == "32" else "w"]] * 3)
     of_z = [b.constant(0), b.compute("not_b32", z), z, b.constant(-1)]
     without_x, with_x = (b.compute("bfi_b32", y, of_z[table >> n + 2 & 3], of_z[table >> n & 3]) for n in (0, 4))
