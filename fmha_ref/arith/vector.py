@@ -268,6 +268,21 @@ def fold(start: Vec | int, stop: Vec, step: int, body: Callable[..., Any], state
     return repeat(lambda i, *_: i < stop, advance, [_alike(start, stop)[0], *state])[1:]
 
 
+def interleave(builder: Any, strands: Sequence[Callable[[], Any]]) -> list[Any]:
+    """Call each strand, and shuffle their code together evenly. They must neither branch nor store.
+
+    LLVM mostly keeps the order that it is given, and a core's scheduler fills up before it sees past one long chain.
+    """
+    code = builder.block.instructions
+    start, results, positions = len(code), [], []
+    for strand in strands:
+        before = len(code)
+        results.append(strand())
+        positions += [i / (len(code) - before) for i in range(len(code) - before)]
+    code[start:] = [code[start + i] for i in sorted(range(len(positions)), key=positions.__getitem__)]
+    return results
+
+
 def traced(function: Callable[..., None]) -> Callable[..., None]:
     """Make `function` callable from jitted code. A constant string reaches it as itself, and a tuple as a list."""
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from fmha_ref.arith.matrix import definitions, fast
-from fmha_ref.arith.matrix.block import Block
 from fmha_ref.arith.matrix.packing import Subnormals
 from fmha_ref.arith.vector import Vec
 
@@ -15,7 +14,8 @@ __all__ = ["ADDERS", "Adder"]
 @dataclass(frozen=True)
 class Adder:
     definition: Callable[[definitions.Step], Vec]
-    fast_step: Callable[[Block, Sequence[Vec]], list[fast.Sum]] | None = None
+    fast_step: Callable[[fast.Row, Vec], fast.Sum] | None = None
+    groups: Callable[[int], Sequence[range]] = lambda step: [range(step)]  # of k, that are aligned together
     subnormals: Callable[[int], Subnormals] = Subnormals  # from the format's smallest exponent
     zero_steps_vanish: bool = True  # products that are all zero change no accumulator but -0, to +0
     tiny_products_vanish: bool = True  # a product far below the grid adds what a zero of its sign would
@@ -29,35 +29,51 @@ def _float32_subnormals_flushed(exponent: int) -> Subnormals:
     return Subnormals(exponent, (1 << 23) - 1, 1 << 31)
 
 
-def _cdna4_narrow(block: Block, cs: Sequence[Vec]) -> list[fast.Sum]:
-    return fast.cdna_narrow(block, cs, [range(k, k + 8) for k in range(0, block.step, 8)], chunk_bits=13, scaled=True)
+def _runs(length: int, step: int) -> list[range]:
+    return [range(k, k + length) for k in range(0, step, length)]
 
 
 def _nvidia(aligned_bits: int, result_bits: int = 23, zero_exponent: int = -133) -> Adder:
     return Adder(
         lambda step: definitions.nvidia(step, aligned_bits, result_bits, zero_exponent),
-        lambda block, cs: fast.nvidia(block, cs, aligned_bits, result_bits),
+        lambda row, c: fast.nvidia(row, c, aligned_bits, result_bits),
         zero_steps_vanish=result_bits == 23,
     )
 
 
 def _rdna4(invalid: int) -> Adder:
-    return Adder(partial(definitions.rdna4, invalid=invalid), fast.rdna4, tiny_products_vanish=False)
+    return Adder(
+        partial(definitions.rdna4, invalid=invalid),
+        fast.rdna4,
+        lambda step: _runs(step // 2, step),
+        tiny_products_vanish=False,
+    )
 
 
 ADDERS = {
     "cdna2": Adder(
-        definitions.cdna2, fast.cdna2, _flushed_to_plus_zero, zero_steps_vanish=False, tiny_products_vanish=False
+        definitions.cdna2,
+        fast.cdna2,
+        subnormals=_flushed_to_plus_zero,
+        zero_steps_vanish=False,
+        tiny_products_vanish=False,
     ),
     "cdna3": Adder(definitions.cdna3, fast.cdna3),
     "cdna3_fp8": Adder(
         definitions.cdna3_fp8,
-        partial(fast.cdna_narrow, chunks=[range(0, 16, 2), range(1, 16, 2)], chunk_bits=24, scaled=False),
+        fast.cdna3_fp8,
+        lambda step: [range(0, step, 2), range(1, step, 2)],
         tiny_products_vanish=False,
     ),
     # A NaN scale reaches the result even through zeros.
-    "cdna4_narrow": Adder(definitions.cdna4_narrow, _cdna4_narrow, zero_steps_vanish=False, tiny_products_vanish=False),
-    "rdna3": Adder(definitions.rdna3, fast.rdna3, _float32_subnormals_flushed),
+    "cdna4_narrow": Adder(
+        definitions.cdna4_narrow,
+        fast.cdna4_narrow,
+        partial(_runs, 8),
+        zero_steps_vanish=False,
+        tiny_products_vanish=False,
+    ),
+    "rdna3": Adder(definitions.rdna3, fast.rdna3, subnormals=_float32_subnormals_flushed),
     "rdna4": _rdna4(invalid=definitions.AMD_NAN),
     "rdna4_fp8": _rdna4(invalid=definitions.AMD_OPERAND_NAN),
     "sm80": _nvidia(aligned_bits=24, zero_exponent=-132),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 
@@ -60,4 +61,4 @@ class Block:
             a = self.left_depths[LEFT_STRIDE * k].broadcast(LANES).view(np.uint8)
             return a.generic("uadd.sat", self.right.load(RIGHT_STRIDE * k + LANES, LANES).view(np.uint8))
 
-        return minimum(*map(of_product, ks))
+        return reduce(minimum, map(of_product, ks))

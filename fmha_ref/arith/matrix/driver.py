@@ -13,7 +13,7 @@ from fmha_ref.arith.matrix.block import Block, Scales
 from fmha_ref.arith.matrix.cores import CORES
 from fmha_ref.arith.matrix.isa import LANES
 from fmha_ref.arith.matrix.packing import BOTTOM, DEPTH_ORIGIN, END, FIRST, ROWS, TOP, Panels
-from fmha_ref.arith.vector import Array, Vec, fold, maximum, minimum, when, where
+from fmha_ref.arith.vector import Array, Vec, fold, interleave, maximum, minimum, when, where
 
 FROM_ZERO, DEFINITION_ONLY, SATURATE = 1, 2, 4  # the bits of `mode`
 
@@ -39,6 +39,10 @@ class _Outputs:
 
     def store(self, row: Vec | int, x: Vec) -> None:
         self.values.store(self.columns * row, x)
+
+    def store_all(self, rows: Sequence[Vec]) -> None:
+        for row, x in enumerate(rows):
+            self.store(row, x)
 
 
 def _as_defined(core: str, block: Block, left: Operand, right: Operand, out: _Outputs) -> None:
@@ -67,34 +71,48 @@ def _in_range(cs: Sequence[Vec]) -> Vec:
     return ~(small | (maximum(*sizes) >= (127 + fast.ACCUMULATOR_MAX) << 23)).any()
 
 
+def _fast_chain(
+    adder: Adder, block: Block, first: Vec, end: Vec, cs: Sequence[Vec], watch_scales: bool
+) -> tuple[Vec, list[Vec]]:
+    """The steps from `first`, which is inside the operands, to `end`. Returns any failure, and the new cs."""
+    fast_step, groups = adder.fast_step, adder.groups(block.step)
+    assert fast_step is not None
+
+    def depths_at(k: Vec) -> list[Vec]:
+        return [block.at(k).depth(group) for group in groups]
+
+    def one_step(k: Vec, failed: Vec, *state: Vec) -> list[Vec]:
+        """Depths are found one step early, to hide their latency."""
+        here, following = block.at(k), where(k + block.step < end, k + block.step, k)
+        rows = [partial(fast_step, fast.Row(here, row, groups, state[ROWS:]), state[row]) for row in range(ROWS)]
+        depths, *sums = interleave(k.builder, [partial(depths_at, following), *rows])
+        faults = [x.fault for x in sums if x.fault is not None]
+        if watch_scales:
+            faults.append(maximum(*(x.scale for x in sums)) > fast.SAFE_SCALE)
+        return [reduce(or_, faults, failed), *(x.c for x in sums), *depths]
+
+    failed, *state = fold(first, end, block.step, one_step, [end.constant(0, bool, LANES), *cs, *depths_at(first)])
+    return failed.any(), state[:ROWS]
+
+
 def _try_fast(adder: Adder, block: Block, depth: Vec, a: Array, b: Array, out: _Outputs) -> Vec:
     """Store the block and return true, or leave it as it is. `a` and `b` are the panels' summaries."""
-    fast_step, no = adder.fast_step, depth.constant(0, bool)
-    if fast_step is None:
+    no = depth.constant(0, bool)
+    if adder.fast_step is None:
         return no
     cs = [out.load(row) for row in range(ROWS)]
-    safe = ((out.mode & DEFINITION_ONLY) == 0) & _in_range(cs)
+    safe = ((out.mode & DEFINITION_ONLY) == 0) & (depth > 0) & _in_range(cs)
     safe &= (maximum(a[TOP], b[TOP]) <= DEPTH_ORIGIN) & (a[TOP] + b[TOP] <= fast.PRODUCT_MAX)
     first, end = depth.constant(0), depth
     if adder.zero_steps_vanish:
         first, end = maximum(a[FIRST], b[FIRST]) & -block.step, minimum(a[END], b[END])
-        cs = [where(first > 0, c + 0.0, c) for c in cs]
+        cs = [c + where(first > 0, 0.0, c.constant(-0.0)) for c in cs]
+        first = minimum(first, depth - block.step)
 
     def attempt(watch_scales: bool) -> Vec:
-        def one_step(k: Vec, failed: Vec, *accumulators: Vec) -> list[Vec]:
-            sums = fast_step(block.at(k), accumulators)
-            faults = [x.fault for x in sums if x.fault is not None]
-            if watch_scales:
-                faults.append(maximum(*(x.scale for x in sums)) > fast.SAFE_SCALE)
-            return [reduce(or_, faults, failed), *(x.c for x in sums)]
-
-        def store() -> None:
-            for row, c in enumerate(results):
-                out.store(row, c)
-
-        failed, *results = fold(first, end, block.step, one_step, [no.broadcast(LANES), *cs])
-        when(~failed.any(), store)
-        return ~failed.any()
+        failed, results = _fast_chain(adder, block, first, end, cs, watch_scales)
+        when(~failed, lambda: out.store_all(results))
+        return ~failed
 
     tiny = a[BOTTOM] + b[BOTTOM] <= fast.LOWEST
     done: Vec = when(safe & ~tiny, partial(attempt, watch_scales=False), no)

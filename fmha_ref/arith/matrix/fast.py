@@ -9,14 +9,17 @@ ACCUMULATOR_MAX]. A step's exponent is raised to LOWEST. So every scale is norma
 and no scaled accumulator underflows to zero.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
 from typing import NamedTuple
 
 import numpy as np
 
 from fmha_ref.arith.matrix import isa
 from fmha_ref.arith.matrix.block import Block
-from fmha_ref.arith.matrix.packing import DEPTH_ORIGIN, ROWS
+from fmha_ref.arith.matrix.packing import DEPTH_ORIGIN
 from fmha_ref.arith.vector import Vec, minimum, total, where
 
 LOWEST, PRODUCT_MAX, ACCUMULATOR_MAX = -96, 48, 100
@@ -31,11 +34,26 @@ class Sum(NamedTuple):
     fault: Vec | None = None  # lanes that must go to the definition
 
 
-def _scales(depth: Vec, fraction_bits: int) -> list[Vec]:
-    """For each row, 2^(fraction_bits - e), from the depths of products whose exponent is e."""
-    fields = minimum(depth, 2 * DEPTH_ORIGIN - LOWEST) + (127 + fraction_bits - 2 * DEPTH_ORIGIN)
-    words = fields.view(np.uint32)
-    return [(words << 23 - 8 * row if row < 3 else words >> 1) & 0x7F800000 for row in range(ROWS)]
+@dataclass(frozen=True)
+class Row:
+    """One row of one step. Its products come in groups, each of which is aligned to its own largest exponent."""
+
+    block: Block
+    index: int
+    groups: Sequence[range]
+    depths: Sequence[Vec]  # of each group, from `Block.depth`
+
+    def product(self, k: int) -> Vec:
+        return self.block.b(k) * self.block.a(self.index, k)
+
+    def scale(self, group: int, fraction_bits: int) -> Vec:
+        """2^(fraction_bits - e), where e is the group's largest exponent."""
+        fields = minimum(self.depths[group], 2 * DEPTH_ORIGIN - LOWEST) + (127 + fraction_bits - 2 * DEPTH_ORIGIN)
+        words = fields.view(np.uint32)
+        return (words << 23 - 8 * self.index if self.index < 3 else words >> 1) & 0x7F800000
+
+    def aligned_sum(self, group: int, scale: Vec, to_int: Callable[[Vec], Vec]) -> Vec:
+        return reduce(add, (to_int(_times(self.product(k), scale)) for k in self.groups[group]))
 
 
 def _accumulator_scale(c: Vec, fraction_bits: int) -> Vec:
@@ -59,22 +77,13 @@ def _truncate(x: Vec) -> Vec:
     return x.to(np.int32)
 
 
-def _aligned_sum(
-    block: Block, row: int, ks: Iterable[int], scale: Vec, to_int: Callable[[Vec], Vec] = _truncate
-) -> Vec:
-    return total([to_int(_times(block.b(k) * block.a(row, k), scale)) for k in ks])
-
-
 def _floor_unless_far(x: Vec, far: float) -> Vec:
     return where(abs(x) < far, 0, isa.floor_to_int(x))
 
 
-def cdna2(block: Block, cs: Sequence[Vec]) -> list[Sum]:
+def cdna2(row: Row, c: Vec) -> Sum:
     """Packing has flushed the operands, and nothing else is small enough to be flushed."""
-    return [
-        Sum(c + total([block.b(k) * block.a(row, k) for k in range(4)]), c.constant(0, np.uint32))
-        for row, c in enumerate(cs)
-    ]
+    return Sum(c + total([row.product(k) for k in range(4)]), c.constant(0, np.uint32))
 
 
 def _cdna_join(c: Vec, dot: Vec, dot_scale: Vec, drop_far_accumulator: bool = False) -> Sum:
@@ -91,62 +100,58 @@ def _cdna_join(c: Vec, dot: Vec, dot_scale: Vec, drop_far_accumulator: bool = Fa
     return Sum(_over(isa.jam(t, isa.shifted_out(dot, gap)).to(np.float32), scale), scale)
 
 
-def cdna3(block: Block, cs: Sequence[Vec]) -> list[Sum]:
-    scales = _scales(block.depth(range(8)), 24)
-    return [_cdna_join(c, _aligned_sum(block, row, range(8), scales[row]), scales[row]) for row, c in enumerate(cs)]
+def cdna3(row: Row, c: Vec) -> Sum:
+    scale = row.scale(0, 24)
+    return _cdna_join(c, row.aligned_sum(0, scale, _truncate), scale)
 
 
-def cdna_narrow(block: Block, cs: Sequence[Vec], chunks: Sequence[range], chunk_bits: int, scaled: bool) -> list[Sum]:
-    """Each chunk is aligned alone, then added to those before it with 24 fraction bits."""
-    scales, extra = [_scales(block.depth(chunk), chunk_bits) for chunk in chunks], 24 - chunk_bits
-    sums = []
-    for row, c in enumerate(cs):
-        dot, scale = _aligned_sum(block, row, chunks[0], scales[0][row]) << extra, scales[0][row]
-        for chunk, by_row in zip(chunks[1:], scales[1:], strict=True):
-            part, common = _aligned_sum(block, row, chunk, by_row[row]) << extra, minimum(scale, by_row[row])
-            dot = isa.shift_down(dot, _gap(scale, common)) + isa.shift_down(part, _gap(by_row[row], common))
-            scale = common
-        scale, fault = scale + (extra << 23), abs(dot) >= 2**29
-        if scaled:
-            a, b = (code.to(np.uint32) << 23 for code in block.scales(row))
-            scale = where(scale == _NO_PRODUCT, scale, scale - a - (b - (254 << 23)))
-            in_range = scale - ((127 + 24 - PRODUCT_MAX) << 23) <= (PRODUCT_MAX - LOWEST) << 23
-            fault |= ~in_range | (a == 255 << 23) | (b == 255 << 23)
-        sums.append(_cdna_join(c, dot, scale, drop_far_accumulator=True)._replace(fault=fault))
-    return sums
+def _chunked_sum(row: Row, fraction_bits: int) -> tuple[Vec, Vec]:
+    """Align each group alone, then add it to those before it with 24 fraction bits. Returns the sum and its scale."""
+    extra, scale = 24 - fraction_bits, row.scale(0, fraction_bits)
+    dot = row.aligned_sum(0, scale, _truncate) << extra
+    for group in range(1, len(row.groups)):
+        own = row.scale(group, fraction_bits)
+        part, common = row.aligned_sum(group, own, _truncate) << extra, minimum(scale, own)
+        dot, scale = isa.shift_down(dot, _gap(scale, common)) + isa.shift_down(part, _gap(own, common)), common
+    return dot, scale + (extra << 23)
 
 
-def rdna3(block: Block, cs: Sequence[Vec]) -> list[Sum]:
-    sums = []
-    for row, dot_scale in enumerate(_scales(block.depth(range(2)), 24)):
-        scale = minimum(dot_scale, _accumulator_scale(cs[row], 26))
-        signed = scale | (cs[row].view(np.uint32) & 1 << 31)
-        dot = _aligned_sum(block, row, range(2), signed, lambda x: _truncate(x) + (x.view(np.int32) >> 31))
-        # Two vanishing products take at most two units off c, which the rounding restores.
-        n = _truncate(_times(cs[row], signed)) + where(dot_scale == _NO_PRODUCT, 0, dot)
-        sums.append(Sum(_over(n.to(np.float32), signed) + 0.0, scale))
-    return sums
+def cdna3_fp8(row: Row, c: Vec) -> Sum:
+    dot, scale = _chunked_sum(row, 24)
+    return _cdna_join(c, dot, scale, drop_far_accumulator=True)._replace(fault=abs(dot) >= 2**29)
 
 
-def rdna4(block: Block, cs: Sequence[Vec]) -> list[Sum]:
-    halves = range(block.step // 2), range(block.step // 2, block.step)
-    sums = []
-    for row, scales in enumerate(zip(*(_scales(block.depth(half), 24) for half in halves), strict=True)):
-        scale = minimum(*scales, _accumulator_scale(cs[row], 26))
-        t = _floor_unless_far(_times(cs[row], scale), 1.0)
-        for half, own in zip(halves, scales, strict=True):
-            t += isa.shift_down(_aligned_sum(block, row, half, own, isa.floor_to_int), _gap(own, scale))
-        sums.append(Sum(_over(t.to(np.float32), scale), scale))
-    return sums
+def cdna4_narrow(row: Row, c: Vec) -> Sum:
+    dot, scale = _chunked_sum(row, 13)
+    a, b = (code.to(np.uint32) << 23 for code in row.block.scales(row.index))
+    scale = where(scale == _NO_PRODUCT, scale, scale - a - (b - (254 << 23)))
+    in_range = scale - ((127 + 24 - PRODUCT_MAX) << 23) <= (PRODUCT_MAX - LOWEST) << 23
+    fault = ~in_range | (abs(dot) >= 2**29) | (a == 255 << 23) | (b == 255 << 23)
+    return _cdna_join(c, dot, scale, drop_far_accumulator=True)._replace(fault=fault)
 
 
-def nvidia(block: Block, cs: Sequence[Vec], aligned_bits: int, result_bits: int = 23) -> list[Sum]:
-    sums = []
-    for row, dot_scale in enumerate(_scales(block.depth(range(block.step)), aligned_bits)):
-        scale = minimum(dot_scale, _accumulator_scale(cs[row], aligned_bits))
-        t = _aligned_sum(block, row, range(block.step), scale) + _truncate(_times(cs[row], scale))
-        # Sixteen products stay below 2^31 and c below 2^26, so a total that wrapped is within 2^26 of the ends.
-        wrapped = abs(t).view(np.uint32) >= 2**31 - 2**26 if block.step << aligned_bits + 2 >= 2**31 else None
-        rounded = (isa.to_float_toward_zero(t).view(np.int32) & -1 << 23 - result_bits).view(np.float32)
-        sums.append(Sum(_over(rounded, scale), scale, wrapped))
-    return sums
+def rdna3(row: Row, c: Vec) -> Sum:
+    dot_scale = row.scale(0, 24)
+    scale = minimum(dot_scale, _accumulator_scale(c, 26))
+    signed = scale | (c.view(np.uint32) & 1 << 31)
+    dot = row.aligned_sum(0, signed, lambda x: _truncate(x) + (x.view(np.int32) >> 31))
+    # Two vanishing products take at most two units off c, which the rounding restores.
+    n = _truncate(_times(c, signed)) + where(dot_scale == _NO_PRODUCT, 0, dot)
+    return Sum(_over(n.to(np.float32), signed) + 0.0, scale)
+
+
+def rdna4(row: Row, c: Vec) -> Sum:
+    scales = row.scale(0, 24), row.scale(1, 24)
+    sums = [row.aligned_sum(group, own, isa.floor_to_int) for group, own in enumerate(scales)]
+    scale = minimum(*scales, _accumulator_scale(c, 26))
+    dot = total([isa.shift_down(part, _gap(own, scale)) for part, own in zip(sums, scales, strict=True)])
+    return Sum(_over((_floor_unless_far(_times(c, scale), 1.0) + dot).to(np.float32), scale), scale)
+
+
+def nvidia(row: Row, c: Vec, aligned_bits: int, result_bits: int) -> Sum:
+    scale = minimum(row.scale(0, aligned_bits), _accumulator_scale(c, aligned_bits))
+    t = _truncate(_times(c, scale)) + row.aligned_sum(0, scale, _truncate)
+    rounded = (isa.to_float_toward_zero(t).view(np.int32) & -1 << 23 - result_bits).view(np.float32)
+    # On sm90 the products stay below 2^31 and c below 2^26, so a total that wrapped is within 2^26 of the ends.
+    can_wrap = len(row.groups[0]) << aligned_bits + 2 >= 2**31
+    return Sum(_over(rounded, scale), scale, abs(t).view(np.uint32) >= 2**31 - 2**26 if can_wrap else None)

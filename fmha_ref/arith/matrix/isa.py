@@ -4,6 +4,7 @@ Each has a portable form with the same result.
 """
 
 import numpy as np
+from llvmlite import ir
 from numba import config
 from numba.core.codegen import get_host_cpu_features
 
@@ -21,6 +22,13 @@ _DOWN, _TOWARD_ZERO = 9, 11  # AVX-512's embedded rounding modes
 
 def _scalar(like: Vec, number: int, dtype: type) -> Vec:
     return like.constant(number, dtype, 1)
+
+
+def _opaque(x: Vec) -> Vec:
+    """Hide a constant from LLVM, which would rewrite one masked operation on it as three."""
+    kind = x.value.type
+    nothing = ir.InlineAsm(ir.FunctionType(kind, [kind]), "", "=v,0")
+    return x.holding(x.builder.call(nothing, [x.value], attrs=("readnone", "nounwind")))
 
 
 def floor_to_int(x: Vec) -> Vec:
@@ -59,6 +67,6 @@ def jam(n: Vec, fraction: Vec) -> Vec:
     """Set bit 0 of n if the fraction below it reaches into the 32 leading bits of |n|, which is below 2^31."""
     size = abs(n).view(np.uint32)
     if AVX512:
-        return where(size < (fraction & ~size), n | 1, n)
+        return where(size < (fraction & ~size), n | _opaque(n.constant(1)), n)
     half = fraction >> 1
     return n | (((size & ~half) - half) >> 31).view(np.int32)
