@@ -38,8 +38,6 @@ def unpack(tensors: Tensors, notes: list[str]) -> Tensors:
         if all(part in tensors for part in parts):
             notes.append(f"not used: {name}, since the dump has {', '.join(parts)}")
             continue
-        if packed.ndim == 1 and name[0] == "d" and name[1:] in _PACKED:
-            raise BadInput(f"{name} has no shape: give it as in --shape {name}=1x128x{len(parts)}x8x64")
         axes = [axis for axis, extent in enumerate(packed.shape[:-1]) if extent == len(parts)]
         axes = [packed.ndim - 3] if packed.ndim - 3 in axes else axes
         if len(axes) != 1 or packed.ndim < 4:
@@ -157,24 +155,18 @@ def _attends(inputs: Tensors, o: np.ndarray | None, layout: str) -> bool:
 
 def with_leading_axes(tensors: Tensors) -> Tensors:
     """AITER's bias is [seqlen_q, seqlen_k] and its slopes may be [heads]: they broadcast."""
-    bias_axes = 3 if "cu_seqlens_q" in tensors else 4
-    axes = {"bias": bias_axes, "dbias": bias_axes, "alibi_slopes": 2} | dict.fromkeys(DESCALES, 1)
-    padded = dict(tensors)
-    for name in axes.keys() & tensors.keys():
-        x = tensors[name]
-        if name == "bias" and x.ndim == 1:
-            raise BadInput(f"bias has {x.size} values and no shape: give it as in --shape bias=1x1x128x128")
-        if name == "alibi_slopes" and x.ndim == 1 and x.size % max(tensors["q"].shape[-2], 1) == 0 < x.size:
-            x = x.reshape(-1, tensors["q"].shape[-2])
-        if name != "dbias" or x.ndim > 1:
-            padded[name] = x.reshape(
-                (1,) * (axes[name] - x.ndim) + x.shape[-axes[name] :] if _only_ones(x, axes[name]) else x.shape
-            )
-    return padded
-
-
-def _only_ones(x: np.ndarray, kept: int) -> bool:
-    return math.prod(x.shape[:-kept]) == 1
+    tensors = dict(tensors)
+    if "bias" in tensors and tensors["bias"].ndim == 1:
+        raise BadInput(f"bias has {tensors['bias'].size} values and no shape: give it as in --shape bias=1x1x128x128")
+    heads, slopes = tensors["q"].shape[-2], tensors.get("alibi_slopes")
+    if slopes is not None and slopes.ndim == 1 and heads and slopes.size % heads == 0:
+        tensors["alibi_slopes"] = slopes.reshape(slopes.size // heads, heads)
+    ranks = dict.fromkeys(("bias", "dbias"), 3 if "cu_seqlens_q" in tensors else 4) | dict.fromkeys(DESCALES, 1)
+    for name, rank in ranks.items():
+        x = tensors.get(name)
+        if x is not None and x.ndim != 1 and math.prod(x.shape[:-rank]) == 1:
+            tensors[name] = x.reshape((1,) * (rank - x.ndim) + x.shape[-rank:])
+    return tensors
 
 
 def arrange_rest(tensors: Tensors, problem: Problem, layout: str, notes: list[str]) -> Tensors:
@@ -213,6 +205,8 @@ def _arrange(name: str, x: np.ndarray, shape: tuple[int, ...], layout: str, note
         )
     if x.ndim == 1 and (name != "dq_acc" or x.size == math.prod(shape)):
         extent = dict(zip("bshd"[-len(shape) :], shape, strict=True))
+        if name == "dq_acc":
+            notes.append("dq_acc is taken to lie as q does, which it often does not (--shape dq_acc=...)")
         x = _unflatten(name, x, tuple(extent[axis] for axis in layout if axis in extent))
     if x.ndim == 5 and len(x) == 1:  # dq_acc's one split
         x = x[0]

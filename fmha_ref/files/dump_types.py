@@ -148,8 +148,9 @@ def _convert(name: str, value: np.ndarray | RawBytes | TextValues, dtype: np.dty
     if isinstance(value, RawBytes):
         if len(value.data) % dtype.itemsize:
             raise BadInput(f"{name} has {len(value.data)} bytes, which is no whole number of {dtype} values")
-        data = value.data.view(np.int64) if dtype == INT32 and _looks_int64(value.data) else value.data
-        return unpack_float4(data) if dtype == FLOAT4 else data if data.itemsize > 1 else data.view(dtype)
+        if dtype == INT32 and _looks_int64(value.data):
+            return value.data.view(np.int64)
+        return unpack_float4(value.data) if dtype == FLOAT4 else value.data.view(dtype)
     array = _values(value)
     if array.dtype == dtype or (dtype == INT32 and array.dtype.kind in "iu"):
         return array
@@ -167,5 +168,5 @@ def _convert(name: str, value: np.ndarray | RawBytes | TextValues, dtype: np.dty
 
 
 def _looks_int64(data: np.ndarray) -> bool:
-    """As int32, every second start would be 0, which no rising list of four or more has."""
+    """As int32, every second start would be 0, as only empty sequences would give."""
     return len(data) % 8 == 0 and len(data) >= 16 and not data.view(np.int32)[1::2].any()

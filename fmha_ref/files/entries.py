@@ -34,7 +34,8 @@ def read_entries(path: Path) -> Case | Entries:
         if isinstance(content, Case):
             return content
         entries: Entries = {}
-        for count, (name, value) in enumerate(_walk(content, () if isinstance(content, dict) else (path.stem,))):
+        root = () if isinstance(content, dict) else (path.stem,)
+        for count, (name, value) in enumerate(_walk(content, root, {})):
             if count > MAX_ENTRIES:
                 raise BadInput(f"it has over {MAX_ENTRIES} entries; save the tensors of one attention call")
             if name is not None:
@@ -86,26 +87,23 @@ def _read_json(path: Path) -> Any:
         raise BadInput(f"it is not JSON: {error}") from error
 
 
-def _walk(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str | None, Any]]:
+def _walk(value: Any, path: tuple[str, ...], seen: dict[int, Any]) -> Iterator[tuple[str | None, Any]]:
     """Containers yield a nameless item too, so that the caller's limit ends a walk through shared or empty ones."""
     if len(path) > MAX_DEPTH:
         raise BadInput(f"its entries are nested over {MAX_DEPTH} deep")
-    if isinstance(value, list | tuple) and (numbers := _numbers(value)) is not None:
-        yield ".".join(path), numbers
+    if isinstance(value, list | tuple) and id(value) not in seen:
+        seen[id(value)] = _scalars(value)
+    if seen.get(id(value)) is not None:
+        yield ".".join(path), seen[id(value)]
     elif isinstance(value, dict | list | tuple):
         yield None, None
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _walk(item, (*path, str(key)[:200]))
+            yield from _walk(item, (*path, key[:200] if isinstance(key, str) else str(key)), seen)
     else:
         yield ".".join(path), value
 
 
-def _numbers(items: list[Any] | tuple[Any, ...]) -> list[Any] | None:
-    """A window or a list of lengths, whose items may be tensors without axes."""
-    numbers = []
-    for item in items:
-        number = item.item() if isinstance(item, np.ndarray) and item.ndim == 0 else item
-        if not isinstance(number, int | float):
-            return None
-        numbers.append(number)
-    return numbers
+def _scalars(items: list[Any] | tuple[Any, ...]) -> list[Any] | None:
+    """A window or a list of lengths is one entry. Its items may be tensors without axes."""
+    scalars = [item.item() if isinstance(item, np.ndarray) and item.ndim == 0 else item for item in items]
+    return scalars if all(isinstance(item, int | float | str | None) for item in scalars) else None

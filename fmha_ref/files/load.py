@@ -7,7 +7,6 @@ from pathlib import Path
 
 from fmha_ref.files import names
 from fmha_ref.files.dump import case_of_dump, with_outputs
-from fmha_ref.files.dump_types import type_of_word
 from fmha_ref.files.entries import CONTAINERS, MAX_ENTRIES, SUFFIXES, TEXT, read_entries
 from fmha_ref.files.hints import Hints
 from fmha_ref.files.raw_export import MANIFEST, is_manifest
@@ -100,7 +99,7 @@ def _mapped(case: Case, hints: Hints) -> Case:
 
 
 def _overridden(case: Case, hints: Hints) -> Case:
-    if hints.dtype not in (None, case.problem.dtype) and type_of_word(hints.dtype) is not case.tensors["q"].dtype:
+    if hints.dtype not in (None, case.problem.dtype, case.tensors["q"].dtype.name.removeprefix("float8_")):
         raise BadInput(f"--dtype is {hints.dtype}, but the case file holds {case.problem.dtype}")
     options = hints.override({"mask": case.problem.mask, "window": case.problem.window})
     return replace(case, problem=replace(case.problem, **options), pass_=hints.pass_ or case.pass_)

@@ -149,7 +149,7 @@ def _affixes(names: Iterable[str]) -> tuple[str, str]:
 
 
 def _refuse_out_of_scope(name: str, value: Any) -> None:
-    feature = _REFUSED.get(_plain(name.rpartition(".")[2]))
+    feature = _REFUSED.get(_plain(re.sub(r"(\.[0-9]+)+$", "", name).rpartition(".")[2]))  # a list of lists too
     unset = value is None or (value.size == 0 if isinstance(value, np.ndarray) else value in (0, "0"))
     if feature and not unset:
         raise NotModelled(f"the dump has {name} ({describe(value)}): {feature} is not modelled")

@@ -43,8 +43,9 @@ def read_bin(path: Path) -> np.ndarray | RawBytes:
 
 def read_numbers(path: Path) -> TextValues:
     """Numbers in storage order, parted by line ends, spaces, commas or semicolons. `#` starts a comment."""
-    text = re.sub(r"#.*", "", read_text(path)).lower()
-    if "." not in text and len(re.findall(r"(?m)^\s*[-+]?[0-9]+,[0-9]+(?:e[-+]?[0-9]+)?\s*$", text[:4096])) > 1:
+    text = re.sub(r"(?m)^#.*|# .*|\"", "", read_text(path)).lower()
+    fields = re.split(r"[\s;]+", text[:4096].strip())
+    if "." not in text and len(fields) > 1 and all(re.fullmatch("[^,]+(,[0-9][^,]*)?", field) for field in fields[:-1]):
         text = text.replace(",", ".")  # a stream with a locale that writes decimal commas
     text = re.sub(r"nan\(\w*\)", "nan", text).replace(",", " ").replace(";", " ")  # MSVC prints -nan(ind)
     words = text.split()

@@ -59,6 +59,15 @@ class _Machine:
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
+        self.copied = 0
+
+    def spend(self, arguments: Any) -> None:
+        """Builders copy strings, and a pickle can hand them one large string again and again."""
+        self.copied += sum(
+            len(item) if isinstance(item, str | bytes | tuple) else 1 for item in tuple.__iter__(arguments)
+        )
+        if self.copied > 4 * MAX_BYTES:
+            raise BadInput(f"its pickle builds over {4 * MAX_BYTES} bytes of values: save tensors, not arrays or lists")
 
     def pop(self) -> Any:
         return finished(self.stack.pop())
@@ -87,6 +96,7 @@ class _Machine:
             case "BUILD":
                 state, target = self.pop(), self.stack[-1]
                 if not isinstance(target, dict):  # a state dict's attributes are bookkeeping
+                    self.spend(state)
                     target.value = target.finish(state)
             case _:
                 self.stack.append(self.value(name, argument))
@@ -107,7 +117,8 @@ class _Machine:
                 return self.lookup(".".join(argument.split(" ") if name == "GLOBAL" else self.pop_many(2)))
             case "REDUCE" | "NEWOBJ":
                 builder, arguments = self.pop_many(2)
-                return builder.build(*tuple.__iter__(arguments))
+                self.spend(arguments)
+                return builder.build(*arguments)
             case "BINPERSID" if self.persistent:
                 return self.persistent(self.pop())
         raise BadInput(f"its pickle uses the opcode {name}, which a dump of tensors and plain values does not need")

@@ -48,7 +48,8 @@ class StoredOptions:
     def integers(self, name: str, counts: tuple[int, ...], form: str) -> list[int] | None:
         if (value := self.value(name)) is None:
             return None
-        items = list(value) if isinstance(value, list | tuple) else [value]
+        items = list(value[: _MAX_ITEMS + 1]) if isinstance(value, list | tuple) else [value]
+        items = [_from_text(item) if isinstance(item, str) else item for item in items]
         if len(items) not in counts or not all(isinstance(x, int | float) and x % 1 == 0 for x in items):
             raise self.wrong(name, form)
         return [int(x) for x in items]

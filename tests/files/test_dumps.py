@@ -165,6 +165,15 @@ def test_stored_options_in_each_container(load, tmp_path, stored, expected):
     assert_same_case(load_case([tmp_path / "dump.npz", tmp_path / "options.json"]), case)
 
 
+def test_options_in_json_lists(tmp_path):
+    np.savez(tmp_path / "dump.npz", **sample().tensors)
+    (tmp_path / "options.json").write_text('{"window_size": ["2", "1"]}')
+    assert load_case(tmp_path).problem.window == (2, 1)
+    (tmp_path / "options.json").write_text('{"kwargs": {"block_table": [[0, 1], [2, 3]]}}')
+    with pytest.raises(NotModelled, match="paged KV"):
+        load_case(tmp_path)
+
+
 def test_assumptions_and_strangers_are_noted(load):
     case = sample()
     notes = "\n".join(load(case.tensors | {"step": 7, "o_ref": case.tensors["o"]}).notes)
@@ -282,6 +291,8 @@ def test_a_difference_that_text_can_show_is_not_excused():
         lambda text: ("# q\n\n" + text.replace("\n", " \n\n")).encode("utf-8-sig"),
         lambda text: text.replace("\n", ", ").encode(),
         lambda text: text.replace(".", ",").encode(),
+        lambda text: text.replace(".", ",").replace("\n", ";").encode(),
+        lambda text: ",".join(f'"{word}"' for word in text.split()).encode(),
     ],
 )
 def test_text_as_other_programs_write_it(tmp_path, retype):

@@ -110,6 +110,7 @@ def test_a_foreign_global_is_named_and_not_run(tmp_path):
         (b")" + b"\x85" * 100_000, "nested over"),
         (b"]" + (b"q\x70\x85(" + b"h\x70" * 200 + b"t\x86") * 4, "over 10000 entries"),
         (b"\x8e" + (2**40).to_bytes(8, "little"), "truncated or damaged"),
+        (b"c_codecs\nencode\nq\x70V" + b"a" * 2**20 + b"\nN\x86q\x71" + b"h\x70h\x71R" * 9999, "builds over"),
         (b"N" * 2**22, "the limit is"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
