@@ -1,1 +1,56 @@
 """The exact bits and addresses that a fused attention kernel should produce, on any CPU."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fmha_ref.api.attention import backward, forward
+    from fmha_ref.api.checks import assert_matches, check, sanitize
+    from fmha_ref.api.result import Result
+    from fmha_ref.atomics.report import Finding, MemoryReport
+    from fmha_ref.kernels.evidence import Evidence
+    from fmha_ref.problem.errors import BadInput, FmhaError, NoKernel, NotModelled, Unavailable
+    from fmha_ref.verify.verdicts import Verification
+
+__version__ = "0.1.0"
+__all__ = [
+    "BadInput",
+    "Evidence",
+    "Finding",
+    "FmhaError",
+    "MemoryReport",
+    "NoKernel",
+    "NotModelled",
+    "Result",
+    "Unavailable",
+    "Verification",
+    "assert_matches",
+    "backward",
+    "check",
+    "forward",
+    "sanitize",
+]
+
+# Imported on first use, so that `--help` and the pytest plugin do not load numba.
+_HOMES = {
+    "api.attention": ("forward", "backward"),
+    "api.checks": ("check", "assert_matches", "sanitize"),
+    "api.result": ("Result",),
+    "atomics.report": ("Finding", "MemoryReport"),
+    "kernels.evidence": ("Evidence",),
+    "problem.errors": ("FmhaError", "BadInput", "NoKernel", "NotModelled", "Unavailable"),
+    "verify.verdicts": ("Verification",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"fmha_ref.{module}"), name)
+    if name == "mx":
+        return importlib.import_module("fmha_ref.mx")
+    raise AttributeError(f"module 'fmha_ref' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -4,7 +4,9 @@ import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
+
+import numpy as np
 
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.gpu.sources import Sources
@@ -13,6 +15,8 @@ from fmha_ref.kernels.families import resolve
 from fmha_ref.kernels.kernel import Kernel
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.problem import Pass, Problem
 from fmha_ref.problem.tensors import Tensors
 from fmha_ref.tiles.launch import OnAddend
 
@@ -59,15 +63,43 @@ class Run:
         """The inputs and every output, with the resolved spec: what a golden holds."""
         case, spec = self.case, str(self.kernel) if self.kernel else self.case.kernel
         bystanders = {name: x for name, x in case.tensors.items() if name in self.outputs and name not in case.outputs}
-        tensors = {**case.inputs, **self.outputs, **bystanders}
+        tensors = {**case.inputs, **rounded(case, self.outputs), **bystanders}
         provenance = {"backend": self.backend, **({"model_evidence": str(self.evidence)} if self.kernel else {})}
         return replace(case, tensors=tensors, kernel=spec, evidence=self.produced_by, provenance=provenance, digits={})
 
 
-def kernel_of(case: Case) -> Kernel:
+def rounded(case: Case, outputs: Tensors) -> Tensors:
+    """float64 outputs in the types that a kernel would store."""
+    element = case.tensors["q"].dtype
+    wide = [name for name in outputs if name in ("lse", "d", "dsink") or element.itemsize == 1]
+    with np.errstate(over="ignore"):
+        return {
+            name: x.astype(np.float32 if name in wide else element) if x.dtype == np.float64 else x
+            for name, x in outputs.items()
+        }
+
+
+class Posed(Protocol):
+    """A case, or anything else that says what is to run."""
+
+    @property
+    def kernel(self) -> str | None: ...
+    @property
+    def problem(self) -> Problem: ...
+    @property
+    def pass_(self) -> Pass: ...
+    @property
+    def placement(self) -> Placement: ...
+
+
+def spec_of(case: Posed) -> str:
     if case.kernel is None:
         raise BadInput("no kernel is named; give a spec such as --kernel ck_tile:gfx942 or flash_attn_2:sm90")
-    return resolve(case.kernel, case.problem, case.pass_, case.placement)
+    return case.kernel
+
+
+def kernel_of(case: Posed) -> Kernel:
+    return resolve(spec_of(case), case.problem, case.pass_, case.placement)
 
 
 def run(case: Case, backend: str = "model", settings: Settings | None = None) -> Run:

@@ -26,7 +26,12 @@ from fmha_ref.tiles.threads import thread_count
 
 
 def run(case: Case, settings: Settings) -> Run:
-    kernel, problem, placement = kernel_of(case), case.problem, case.placement
+    return execute(kernel_of(case), case, settings)
+
+
+def execute(kernel: Kernel, case: Case, settings: Settings, between: Callable[[Tensors], Tensors] = dict) -> Run:
+    """Run the directions that the kernel has. `between` turns the forward's outputs into what the backward reads."""
+    problem, placement = case.problem, case.placement
     # A stray write that can reach an input would race with the threads that read it.
     neighbours = placement.tight or any(place.after or place.base is not None for place in placement.tensors.values())
     threads = 1 if neighbours else thread_count(settings.threads)
@@ -37,10 +42,12 @@ def run(case: Case, settings: Settings) -> Run:
         pipeline = kernel.halves[direction].pipeline
         check_fits(memory, case.selection)
         launcher = Launcher(memory, case.selection, threads, kernel.atomic_order, on_scores, settings.on_addend)
-        if direction == "forward" and case.pass_ == "both":  # dK and dV of any key need the O and LSE of every row
+        if (
+            direction == "forward" and "backward" in kernel.halves
+        ):  # dK and dV of any key need the O and LSE of every row
             launcher.selection = Selection(case.selection.batches, case.selection.heads)
         with ieee_mode(), np.errstate(all="ignore"):
-            host.upload(memory, {**case.tensors, **outputs})
+            host.upload(memory, {**case.tensors, **(between(outputs) if outputs else {})})
             getattr(launcher, direction)(pipeline)
             outputs |= host.download(pipeline, memory)
         memory.release()

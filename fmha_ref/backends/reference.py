@@ -10,4 +10,4 @@ def run(case: Case, settings: Settings) -> Run:
     report = settings.progress
     tensors = attention(case, (lambda done, total: report(done / total)) if report else None)
     outputs = {name: tensors[name] for name in output_names(case.problem, case.pass_) if name in tensors}
-    return Run(case=case, backend="float64", outputs=outputs, kernel=None, produced_by="float64")
+    return Run(case=case, backend="float64", outputs=outputs, kernel=None)

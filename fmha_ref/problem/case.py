@@ -40,6 +40,7 @@ class Case:
     provenance: Mapping[str, str] = field(default_factory=dict)  # kept as it is
     notes: tuple[str, ...] = ()  # what was assumed or inferred on the way in, for the user to read
     digits: Mapping[str, int] = field(default_factory=dict)  # significant decimal digits of float32 read from text
+    labels: Mapping[str, str] = field(default_factory=dict)  # the user's own name for a tensor, where it has one
 
     def __post_init__(self) -> None:
         if self.pass_ not in get_args(Pass):

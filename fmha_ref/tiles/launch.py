@@ -72,8 +72,7 @@ class Launcher:
             rows = Work(0, 0, round_up(sequence.seqlen_q, kernel.tile.rows), 0, len(works) * kernel.tile.keys)
             yield self._counted(partial(pipeline.run_chained, works, rows), rows)
             return
-        unordered = kernel.accumulator.splits is None  # deterministic mode fixes the order within each split
-        for work in arranged(works, self.order, (sequence.batch, head)) if unordered else works:
+        for work in arranged(works, self.order, (sequence.batch, head)) if kernel.unordered_add else works:
             spans = row_spans(self.selection, work, kernel.tile.rows)
             yield self._counted(partial(pipeline.run, work, spans), work, spans)
 

@@ -124,6 +124,11 @@ class Backward(Pipeline):
     accumulator: Accumulator | None  # None: one workgroup runs one chain over all key tiles, and stores dQ
     group_lanes: int = 1  # the host adds a GQA group's dK and dV in this many interleaved accumulators
 
+    @property
+    def unordered_add(self) -> AtomicAdd | None:
+        """The add by which key tiles reach dQ in no fixed order, if they do."""
+        return self.accumulator.add if self.accumulator and self.accumulator.splits is None else None
+
     def finish_dq(self, total: np.ndarray) -> np.ndarray:
         """From the float32 sum over key tiles to dQ. It never decreases where the scale is positive."""
         if self.final_scale is not None:

@@ -1,0 +1,3 @@
+from fmha_ref.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The Python interface. `fmha_ref` exports all of it that is public."""

@@ -1,0 +1,71 @@
+"""Checking outputs against the model, and addresses against their tensors."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from fmha_ref.api.arrays import to_numpy
+from fmha_ref.api.options import selection_of
+from fmha_ref.api.result import Result
+from fmha_ref.atomics.report import MemoryReport
+from fmha_ref.backends.interface import Settings
+from fmha_ref.backends.model import walk
+from fmha_ref.files.load import load_case
+from fmha_ref.kernels.families import resolve
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.generate import make_problem
+from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.problem import Pass
+from fmha_ref.problem.tensors import output_names
+from fmha_ref.verify.compare import compare
+from fmha_ref.verify.verdicts import Verification
+
+Subject = Result | str | os.PathLike[str]
+
+
+def check(subject: Subject, *, kernel: str | None = None, threads: int | None = None, **keywords: Any) -> Verification:
+    """Compare a result, a case file or a dump with the model of its kernel.
+
+    Outputs given by name (`o=...`, `dq=...`) take the place of the subject's own, which then only poses the problem.
+    `batches`, `heads` and `rows` choose a part.
+    """
+    case = _case_of(subject, {name: x for name, x in keywords.items() if name not in ("batches", "heads", "rows")})
+    selection = selection_of(keywords)
+    case = replace(case, kernel=kernel or case.kernel, selection=case.selection if selection.whole else selection)
+    return compare(case, Settings(threads=threads))
+
+
+def assert_matches(subject: Subject, **keywords: Any) -> Verification:
+    """As `check`, but raises AssertionError with the findings unless the verdict is `identical` or `legal`."""
+    __tracebackhide__ = True
+    verification = check(subject, **keywords)
+    if not verification.passed:
+        raise AssertionError(f"the outputs are not those of the kernel's model\n{verification}")
+    return verification
+
+
+def _case_of(subject: Subject, outputs: Mapping[str, Any]) -> Case:
+    if isinstance(subject, Result):
+        if subject.kernel is None and not outputs:
+            raise BadInput("a float64 result is no kernel's output: give the outputs to check, as in o=...")
+        case = replace(subject._run.case, kernel=subject.kernel or subject._run.case.kernel)
+        names = output_names(case.problem, case.pass_)
+        outputs = outputs or {name: getattr(subject, name) for name in subject.tensors if name in names}
+    else:
+        case = load_case(subject)
+    if strangers := outputs.keys() - set(names := output_names(case.problem, case.pass_)):
+        raise BadInput(f"{', '.join(sorted(strangers))}: the outputs of this pass are {', '.join(names)}")
+    if not outputs:
+        return case
+    kept = {name: x for name, x in case.tensors.items() if name not in case.outputs}
+    return replace(case, tensors=kept | {name: to_numpy(name, x) for name, x in outputs.items()})
+
+
+def sanitize(
+    kernel: str, *, pass_: Pass = "both", memory: Mapping[str, Any] | str = "{}", **problem: Any
+) -> MemoryReport:
+    """The memory report of a problem from its shape alone: `batch`, `heads`, `seqlen_q`, `hdim`, `mask`..."""
+    posed, placement = make_problem(**problem), Placement.parse(memory)
+    return walk(resolve(kernel, posed, pass_, placement), posed, placement)

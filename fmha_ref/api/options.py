@@ -1,0 +1,123 @@
+"""The keyword arguments of `forward` and `backward`, and the case that they describe."""
+
+import difflib
+import operator
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, TypedDict
+
+from fmha_ref.api.arrays import to_numpy
+from fmha_ref.problem.case import Case, infer_problem
+from fmha_ref.problem.errors import BadInput, NotModelled
+from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.problem import Mask, Pass
+from fmha_ref.problem.selection import Selection
+from fmha_ref.problem.tensors import DESCALES, LENGTHS, SCALES
+
+
+class Options(TypedDict, total=False):
+    """docs/python.md describes each. None is the same as leaving one out."""
+
+    causal: bool  # bottom-right, as in flash-attention
+    mask: Mask
+    window: tuple[int, int]
+    softmax_scale: float | None
+    deterministic: bool
+    softcap: float
+    dropout_p: float
+    dropout_seed: int
+    dropout_offset: int
+    sink_tokens: int
+    min_seqlen_q: int
+    cu_seqlens_q: Any
+    cu_seqlens_k: Any
+    seqlens_q: Any
+    seqlens_k: Any
+    bias: Any
+    alibi_slopes: Any
+    sink: Any
+    q_scale: Any
+    k_scale: Any
+    v_scale: Any
+    q_descale: Any
+    k_descale: Any
+    v_descale: Any
+    memory: Mapping[str, Any] | str
+    bystanders: Mapping[str, Any]
+    batches: Iterable[int]
+    heads: Iterable[int]
+    rows: Iterable[int]
+
+
+_TENSORS = (*LENGTHS, "bias", "alibi_slopes", "sink", *SCALES, *DESCALES)
+_NUMBERS = dict.fromkeys(("softmax_scale", "softcap", "dropout_p"), float) | {"deterministic": bool}
+_WHOLE = dict.fromkeys(("dropout_seed", "dropout_offset", "sink_tokens", "min_seqlen_q"), operator.index)
+_OUT_OF_SCOPE = {
+    "paged KV": ("block_table", "page_table", "page_block_size"),
+    "append-KV": ("k_new", "v_new", "cache_seqlens", "cache_batch_idx"),
+    "rotary embedding": ("rotary_cos", "rotary_sin", "rotary_dim"),
+    "MLA": ("qv", "kv_lora_rank"),
+}
+
+
+def make_case(
+    pass_: Pass, arrays: Mapping[str, Any], kernel: str | None, options: Mapping[str, Any], narrow: bool = False
+) -> Case:
+    """`narrow` takes `o` and `lse` in any type, for a backend that computes its own."""
+    given = {name: value for name, value in options.items() if value is not None}
+    for name in given.keys() - Options.__annotations__.keys():
+        _refuse(name)
+    arrays = {**given.get("bystanders", {}), **arrays, **{name: given[name] for name in _TENSORS if name in given}}
+    tensors = {name: to_numpy(name, x) for name, x in arrays.items()}
+    if narrow:
+        tensors |= {"o": tensors["o"].astype(tensors["q"].dtype), "lse": tensors["lse"].astype("float32")}
+    if "alibi_slopes" in tensors and tensors["alibi_slopes"].ndim == 1:
+        tensors["alibi_slopes"] = tensors["alibi_slopes"][None]
+    tensors |= {name: tensors[name].reshape(-1) for name in DESCALES if name in tensors}
+    numbers = {name: _converted(name, kind, given[name]) for name, kind in (_NUMBERS | _WHOLE).items() if name in given}
+    problem = infer_problem(tensors, **numbers, **_mask(given))
+    tensors = {name: x for name, x in tensors.items() if name not in LENGTHS}
+    placement = Placement.parse(given.get("memory", {}))
+    v = tensors["v"]
+    if problem.dtype.startswith("mx") and placement["v"].strides is None and min(v.strides) >= 0:
+        # Some MX kernels take only a column-major V, so here even a contiguous array says something.
+        strides = tuple(stride // v.itemsize for stride in v.strides)
+        placement = replace(placement, tensors={**placement.tensors, "v": replace(placement["v"], strides=strides)})
+    placement = placement.with_strides_of({name: x for name, x in tensors.items() if name not in SCALES})
+    return Case(problem, pass_, tensors, kernel and str(kernel), placement, selection_of(given))
+
+
+def selection_of(given: Mapping[str, Any]) -> Selection:
+    def whole_numbers(items: Iterable[int]) -> tuple[int, ...]:
+        return tuple(sorted({operator.index(item) for item in items}))
+
+    names = [name for name in ("batches", "heads", "rows") if given.get(name) is not None]
+    return Selection(**{name: _converted(name, whole_numbers, given[name]) for name in names})
+
+
+def _converted(name: str, kind: Any, value: Any) -> Any:
+    try:
+        return kind(value)
+    except (TypeError, ValueError) as error:
+        raise BadInput(f"{name} is {value!r}: {error}") from error
+
+
+def _mask(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A window is bottom-right unless `mask` says otherwise, and `causal` cuts its right side to 0."""
+    causal, mask = given.get("causal"), given.get("mask")
+    if causal and mask not in (None, "bottom_right"):
+        raise BadInput(f"causal=True means mask='bottom_right'; leave it out to use mask={mask!r}")
+    window = _converted("window", lambda sides: tuple(map(int, sides)), given.get("window", (-1, -1)))
+    if len(window) != 2:
+        raise BadInput(f"window is {window}; give (left, right), where -1 is unbounded")
+    if max(window) < 0:
+        return {"mask": mask or ("bottom_right" if causal else "none")}
+    return {"mask": mask or "bottom_right", "window": (window[0], 0) if causal else window}
+
+
+def _refuse(name: str) -> None:
+    for feature, names in _OUT_OF_SCOPE.items():
+        if name in names:
+            raise NotModelled(f"{name} asks for {feature}, which is not modelled")
+    near = difflib.get_close_matches(name, Options.__annotations__, 1)
+    raise BadInput(f"there is no option {name!r}." + (f" Did you mean {near[0]}?" if near else ""))

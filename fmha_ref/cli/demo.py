@@ -1,0 +1,17 @@
+"""`fmha-ref demo`."""
+
+import typer
+
+
+def demo() -> None:
+    """Verify a small case that was recorded on a GPU, then the same with one bit flipped."""
+    from fmha_ref.cli.working import compile_notice
+    from fmha_ref.workflows import demo
+
+    as_expected = True
+    with compile_notice():
+        for title, verification, should_pass in demo.demo():
+            print(f"== {title}\n{verification}\n")
+            as_expected &= verification.passed == should_pass
+    print("Next: fmha-ref verify YOUR_DUMP --kernel ck_tile:gfx942")
+    raise typer.Exit(0 if as_expected else 1)

@@ -1,0 +1,98 @@
+"""`fmha-ref dispatch`."""
+
+import json
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from fmha_ref.cli.flags import Common, Input, Json, Shape, grouped
+from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
+
+if TYPE_CHECKING:
+    from fmha_ref.problem.case import Case
+    from fmha_ref.workflows.recipe import Recipe
+
+MOST_SHAPES = 200_000
+
+
+@grouped
+def dispatch(
+    *,
+    words: Input = None,
+    holes: Annotated[
+        list[str] | None,
+        typer.Option(metavar="AXIS=LIST", help="List the shapes that nothing takes, over hdim, seqlen_q and seqlen_k."),
+    ] = None,
+    as_json: Json = False,
+    common: Common,
+    shape: Shape,
+) -> None:
+    """Say which kernel upstream would run, and why not the others."""
+    from fmha_ref.backends.interface import spec_of
+    from fmha_ref.cli.inputs import pose
+    from fmha_ref.kernels import families
+
+    posed = pose(words, common, shape)
+    if holes:
+        _list_holes(posed, holes, as_json)
+        return
+    choices = families.dispatch(spec_of(posed), posed.problem, posed.pass_, posed.placement)
+    found: dict[str, Any] = {
+        direction: {
+            "instance": choice.instance and choice.instance.name,
+            "path": list(choice.path),
+            "refused": [refusal._asdict() for refusal in choice.refused],
+        }
+        for direction, choice in choices.items()
+    }
+    lines = [f"note: {note}" for note in posed.notes]
+    for direction, choice in choices.items():
+        lines += [f"{direction}: {found[direction]['instance'] or 'no kernel'}", *(f"  {step}" for step in choice.path)]
+        lines += [f"  not {name}: {reason}" for name, reason in choice.refused]
+    failure = None
+    try:
+        for choice in choices.values():
+            choice.require()
+        kernel = families.resolve(spec_of(posed), posed.problem, posed.pass_, posed.placement)
+        found |= {"modelled": True, "kernel": str(kernel), "evidence": kernel.evidence.to_dict()}
+        lines += [f"kernel: {kernel}", f"evidence: {kernel.evidence}"]
+    except (NoKernel, NotModelled) as error:
+        found |= {"modelled": False, "cause": str(error)}
+        failure = error if isinstance(error, NoKernel) else None
+        lines += [] if failure else [f"not modelled: {error}"]
+    print(json.dumps(found, indent=2) if as_json else "\n".join(lines))
+    if failure:
+        raise failure
+
+
+def _list_holes(posed: "Case | Recipe", axes: list[str], as_json: bool) -> None:
+    from fmha_ref.backends.interface import spec_of
+    from fmha_ref.kernels import families
+    from fmha_ref.kernels.holes import find_holes
+    from fmha_ref.problem.lists import parse_list
+
+    problem = posed.problem
+    grid: dict[str, tuple[int, ...]] = {
+        "hdim": (problem.hdim_q,),
+        "seqlen_q": (problem.max_seqlen_q,),
+        "seqlen_k": (problem.max_seqlen_k,),
+    }
+    for axis, _, text in (word.replace("-", "_", word.startswith("seqlen-")).partition("=") for word in axes):
+        if axis not in grid:
+            raise BadInput(f"--holes takes {', '.join(grid)}, as in --holes hdim=8-256 --holes seqlen_k=200+256")
+        grid[axis] = parse_list(text, axis)
+    if (count := len(grid["hdim"]) * len(grid["seqlen_q"]) * len(grid["seqlen_k"])) > MOST_SHAPES:
+        raise BadInput(f"the grid has {count} shapes; the limit is {MOST_SHAPES}")
+
+    def first_refusal(shaped: Any) -> Any:
+        choices = list(families.dispatch(spec_of(posed), shaped, posed.pass_).values())
+        return next((choice for choice in choices if choice.instance is None), choices[0])
+
+    found = find_holes(first_refusal, problem, *grid.values())
+    lines = [f"hdim {hole.hdim}, seqlen_q {hole.seqlen_q}, seqlen_k {hole.seqlen_k}: {hole.cause}" for hole in found]
+    summary = f"{len(found)} of {count} shapes have no kernel"
+    print(
+        json.dumps({"shapes": count, "holes": [hole._asdict() for hole in found]}, indent=2)
+        if as_json
+        else "\n".join([*lines, summary])
+    )

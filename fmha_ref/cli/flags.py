@@ -1,0 +1,109 @@
+"""Flags that several commands share, as dataclasses that a command takes whole."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Backend = Annotated[str, Option(help="model, float64, emulator, hip or torch.")]
+Input = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[INPUT]...",
+        help="A case file, a dump's files or folder, or a pasted command line in quotes. Or else flags pose a problem.",
+    ),
+]
+
+
+@dataclass(frozen=True)
+class Common:
+    """For any input."""
+
+    kernel: Annotated[
+        str | None, Option(metavar="SPEC", help="As ck_tile:gfx942,version=2025. Overrides a file's.")
+    ] = None
+    pass_: Annotated[str | None, Option("--pass", help="forward, backward or both.")] = None
+    dtype: Annotated[str | None, Option(help="bf16, fp16, fp8, mxfp8 or mxfp4.")] = None
+    mask: Annotated[str | None, Option(help="none, top_left or bottom_right: causal, without --window.")] = None
+    window: Annotated[str | None, Option(metavar="LEFT,RIGHT", help="A sliding window; -1 is unbounded.")] = None
+    scale: Annotated[float | None, Option(help="The softmax scale. [default: 1/sqrt(hdim)]")] = None
+    deterministic: Annotated[bool | None, Option(help="The backward without unordered atomics.")] = None
+    softcap: Annotated[float | None, Option(help="The soft cap of the scores.")] = None
+    dropout_p: Annotated[float | None, Option(help="The dropout probability.")] = None
+    dropout_seed: Annotated[int | None, Option(help="Philox's seed.")] = None
+    dropout_offset: Annotated[int | None, Option(help="Philox's offset.")] = None
+    sink_tokens: Annotated[int | None, Option(help="Leading keys that a window does not hide.")] = None
+    min_seqlen_q: Annotated[int | None, Option(help="Group mode skips sequences of at most this length.")] = None
+    memory: Annotated[str | None, Option(metavar="JSON", help="Strides, base, size and neighbour of any tensor.")] = (
+        None
+    )
+    tight: Annotated[bool, Option("--tight", help="Place allocations back to back.")] = False
+    poison: Annotated[bool, Option("--poison", help="Fill outputs, and all memory around, with NaN bytes.")] = False
+    only_batches: Annotated[str | None, Option(metavar="LIST", help="Only these batches, as in 0+6-7.")] = None
+    only_heads: Annotated[str | None, Option(metavar="LIST", help="Only these query heads.")] = None
+    only_rows: Annotated[str | None, Option(metavar="LIST", help="Only these rows of each output.")] = None
+    layout: Annotated[str | None, Option(help="A dump's axes: bshd, bhsd or sbhd.")] = None
+    shape: Annotated[list[str] | None, Option(metavar="NAME=1x2x3x4", help="The shape of a raw tensor.")] = None
+    map_: Annotated[list[str] | None, Option("--map", metavar="q=NAME", help="A dump's name for a tensor.")] = None
+
+
+@dataclass(frozen=True)
+class Shape:
+    """For seeded inputs."""
+
+    batch: Annotated[int | None, Option(help="Without INPUT: the batch size. [default: 1]")] = None
+    heads: Annotated[int | None, Option(help="Query heads. [default: 1]")] = None
+    kv_heads: Annotated[int | None, Option(help="KV heads. [default: --heads]")] = None
+    seqlen_q: Annotated[
+        str | None, Option(help="Query rows; a list such as 100,0,33 is group mode. [default: 128]")
+    ] = None
+    seqlen_k: Annotated[str | None, Option(help="Keys. [default: --seqlen-q]")] = None
+    hdim: Annotated[int | None, Option(help="The head dim. [default: 64]")] = None
+    hdim_v: Annotated[int | None, Option(help="V's head dim. [default: --hdim]")] = None
+    bias: Annotated[bool | None, Option("--bias", help="With a bias tensor.")] = None
+    alibi: Annotated[bool | None, Option("--alibi", help="With ALiBi slopes.")] = None
+    sink_logits: Annotated[bool | None, Option("--sink-logits", help="With a sink logit for each head.")] = None
+    seed: Annotated[int | None, Option(help="Of the inputs. [default: 0]")] = None
+    values: Annotated[str | None, Option(help="normal, uniform, integers, peaked or extreme. [default: normal]")] = None
+
+
+@dataclass(frozen=True)
+class Effort:
+    """For commands that compute."""
+
+    threads: Annotated[int | None, Option(help="[default: every core]")] = None
+    yes: Annotated[bool, Option("--yes", help="Start even if it will take more than an hour.")] = False
+
+
+@dataclass(frozen=True)
+class Objects:
+    """For backends that run real kernels."""
+
+    aiter_root: Annotated[Path | None, Option(help="Your AITER checkout, in place of the pinned wheel.")] = None
+    ck_root: Annotated[Path | None, Option(help="Your Composable Kernel checkout.")] = None
+    code_object: Annotated[list[str] | None, Option(metavar="[STAGE=]FILE", help="Your own code object.")] = None
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer the fields of each dataclass parameter as flags, and hand the command the dataclass."""
+    parameters = inspect.signature(command).parameters.values()
+    groups = {p.name: p.annotation for p in parameters if dataclasses.is_dataclass(p.annotation)}
+    flags = [p for p in parameters if p.name not in groups]
+    flags += [field for group in groups.values() for field in inspect.signature(group).parameters.values()]  # type: ignore[arg-type]
+
+    @functools.wraps(command)
+    def wrapper(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{field.name: given.pop(field.name) for field in dataclasses.fields(group)})  # type: ignore[operator]
+        command(**given)
+
+    wrapper.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flags])  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {p.name: p.annotation for p in flags}
+    return wrapper

@@ -1,0 +1,100 @@
+"""From INPUT and the flags to a case, or to the recipe for one."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fmha_ref.cli.flags import Common, Shape
+from fmha_ref.files.load import Hints, load_case
+from fmha_ref.files.pasted import looks_like_command, parse_command
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.generate import make_problem
+from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.selection import Selection
+from fmha_ref.workflows.recipe import Recipe
+
+Posed = TypeVar("Posed", Case, Recipe)
+POISON = 0xFF
+
+
+def pose(words: list[str] | None, common: Common, shape: Shape) -> Case | Recipe:
+    given = {name: value for name, value in asdict(shape).items() if value is not None}
+    pasted = bool(words and not Path(words[0][:255]).exists() and looks_like_command(" ".join(words)))
+    if words and (extra := given.keys() - ({"seed", "values"} if pasted else set())):
+        raise BadInput(f"--{min(extra).replace('_', '-')} describes generated inputs, and cannot be used with INPUT")
+    if words and not pasted:
+        return load(words, common)
+    hints = _hints(common)
+    if hints.layout or hints.shapes or hints.names:
+        raise BadInput("--layout, --shape and --map describe a dump, and there is none")
+    recipe = _pasted(" ".join(words), common, hints) if words else _from_flags(given, hints)
+    recipe = replace(recipe, **{name: given[name] for name in ("seed", "values") if name in given})
+    return _with_flags(recipe, common if not words else replace(common, kernel=None))
+
+
+def load(paths: list[str], common: Common) -> Case:
+    return _with_flags(load_case(paths, _hints(common)), common)
+
+
+def case_of(posed: Case | Recipe) -> Case:
+    return posed if isinstance(posed, Case) else posed.case()
+
+
+def _hints(common: Common) -> Hints:
+    options = (
+        "mask",
+        "window",
+        "deterministic",
+        "softcap",
+        "dropout_p",
+        "dropout_seed",
+        "dropout_offset",
+        "sink_tokens",
+        "min_seqlen_q",
+    )
+    return Hints.parse(
+        pass_=common.pass_,
+        layout=common.layout,
+        dtype=common.dtype,
+        shapes=common.shape,
+        names=common.map_,
+        softmax_scale=common.scale,
+        **{name: getattr(common, name) for name in options},
+    )
+
+
+def _from_flags(given: dict[str, Any], hints: Hints) -> Recipe:
+    fields = {name: _lengths(name, value) if name.startswith("seqlen") else value for name, value in given.items()}
+    fields = {name: value for name, value in fields.items() if name not in ("seed", "values")}
+    problem = make_problem(**fields, dtype=hints.dtype or "bf16", **hints.override({}))  # type: ignore[arg-type]
+    has_backward = problem.dtype in ("bf16", "fp16") and not problem.softcap
+    return Recipe(problem, hints.pass_ or ("both" if has_backward else "forward"))
+
+
+def _pasted(line: str, common: Common, hints: Hints) -> Recipe:
+    pasted = parse_command(line)
+    options = hints.override({"mask": pasted.problem.mask, "window": pasted.problem.window})
+    problem = replace(pasted.problem, **options, **({"dtype": hints.dtype} if hints.dtype else {}))  # type: ignore[arg-type]
+    kernel, pass_ = pasted.kernel(common.kernel), hints.pass_ or pasted.pass_
+    return Recipe(problem, pass_, kernel, pasted.seed, pasted.values, pasted.placement, notes=pasted.notes)
+
+
+def _lengths(name: str, text: str) -> int | list[int]:
+    try:
+        return [int(word) for word in text.rstrip(",").split(",")] if "," in text else int(text)
+    except ValueError:
+        raise BadInput(f"--{name.replace('_', '-')} is {text!r}; give a length, or a list such as 100,0,33") from None
+
+
+def _with_flags(posed: Posed, common: Common) -> Posed:
+    placement, own = posed.placement, Placement.parse(common.memory or {})
+    placement = Placement(
+        {**placement.tensors, **own.tensors},
+        POISON if common.poison else own.fill or placement.fill,
+        common.tight or own.tight or placement.tight,
+    )
+    selection = Selection.parse(common.only_batches, common.only_heads, common.only_rows)
+    selection = posed.selection if selection.whole else selection
+    selection.check(posed.problem)
+    return replace(posed, kernel=common.kernel or posed.kernel, placement=placement, selection=selection)

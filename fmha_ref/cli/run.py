@@ -1,0 +1,57 @@
+"""`fmha-ref run`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from fmha_ref.cli.flags import Backend, Common, Effort, Input, Objects, Shape, grouped
+
+
+@grouped
+def run(
+    *,
+    words: Input = None,
+    output: Annotated[Path, Option("--output", "-o", help="The case file to write.")],
+    backend: Backend = "model",
+    quantise: Annotated[str | None, Option(help="mxfp8 or mxfp4: quantise 16-bit inputs first.")] = None,
+    common: Common,
+    shape: Shape,
+    effort: Effort,
+    objects: Objects,
+) -> None:
+    """Run a kernel, and write the inputs and every output as a case file."""
+    from fmha_ref.backends import interface
+    from fmha_ref.cli.inputs import case_of, pose
+    from fmha_ref.cli.working import say, working
+    from fmha_ref.files.case_file import write_case
+    from fmha_ref.mx.cases import quantise_case
+    from fmha_ref.problem.errors import BadInput
+    from fmha_ref.verify.quantisation import split_error
+
+    if output.is_dir() or not output.parent.is_dir():
+        raise BadInput(
+            f"cannot write {output}: " + ("it is a folder" if output.is_dir() else "its folder does not exist")
+        )
+    posed: Any = pose(words, common, shape)
+    original = case_of(replace(posed, pass_="forward")) if quantise else None
+    if original:
+        posed = replace(quantise_case(original, quantise), kernel=original.kernel)  # type: ignore[arg-type]
+    with working(posed, effort, objects, modelled=backend == "model") as settings:
+        result = interface.run(case_of(posed), backend, settings)
+        write_case(output, result.to_case())
+        facts: dict[str, list[Any]] = {
+            "kernel": [result.kernel],
+            "evidence": [result.evidence],
+            "note": [*result.case.notes, *result.notes],
+            "p cast": [
+                result.p_cast
+                and "{flushed} flushed, {saturated} saturated, {nan} made NaN".format(**vars(result.p_cast))
+            ],
+            "error": [original and split_error(original, result)],
+            "wrote": [f"{output}: {', '.join(result.outputs)}"],
+        }
+    print("\n".join(f"{label:<10}{text}" for label, texts in facts.items() for text in texts if text))
+    for fault in result.memory.faults if result.memory else ():
+        say(f"warning: {fault}")

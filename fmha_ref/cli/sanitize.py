@@ -1,0 +1,57 @@
+"""`fmha-ref sanitize`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from fmha_ref.cli.flags import Backend, Common, Effort, Input, Json, Objects, Shape, grouped
+from fmha_ref.problem.errors import BadInput
+
+VALUES_WITHIN = 3  # seconds: a problem this small runs with values, so that each finding can show one
+
+
+@grouped
+def sanitize(
+    *,
+    words: Input = None,
+    backend: Backend = "model",
+    addresses_only: Annotated[bool, typer.Option("--addresses-only", help="Compute no values, however small.")] = False,
+    as_json: Json = False,
+    common: Common,
+    shape: Shape,
+    effort: Effort,
+    objects: Objects,
+) -> None:
+    """Report every access that leaves its tensor, and every output left unwritten."""
+    from fmha_ref.backends import interface, model
+    from fmha_ref.cli.inputs import case_of, pose
+    from fmha_ref.cli.working import seconds_for, working
+
+    posed = pose(words, common, shape)
+    kernel = interface.kernel_of(posed)
+    if addresses_only and backend != "model":
+        raise BadInput(f"--addresses-only walks the model's schedule, so it cannot be used with --backend {backend}")
+    walked = backend == "model" and (addresses_only or seconds_for(posed, effort) > VALUES_WITHIN)
+    if walked:
+        report = model.walk(kernel, posed.problem, posed.placement, posed.selection, getattr(posed, "tensors", {}))
+        notes = [*posed.notes, *kernel.notes, "addresses only: no values were computed"]
+    else:
+        with working(posed, effort, objects, modelled=False) as settings:
+            result = interface.run(case_of(posed), backend, settings)
+        if result.memory is None:
+            raise BadInput(f"the {backend} backend cannot see addresses; use model, emulator or hip")
+        report, notes = result.memory, [*posed.notes, *result.notes]
+    if as_json:
+        head = {"kernel": str(kernel), "evidence": kernel.evidence.to_dict(), "notes": notes}
+        print(json.dumps(head | report.to_dict(), indent=2))
+    else:
+        print(
+            f"kernel    {kernel}",
+            f"evidence  {kernel.evidence}",
+            *(f"note      {note}" for note in notes),
+            "",
+            report,
+            sep="\n",
+        )
+    raise typer.Exit(1 if report.faults else 0)

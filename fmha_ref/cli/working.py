@@ -1,0 +1,85 @@
+"""What the user sees while a command works: the estimate, the notice of a compilation, and progress."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+
+from fmha_ref.arith import jit
+from fmha_ref.backends.cost import estimate_seconds
+from fmha_ref.backends.interface import Settings
+from fmha_ref.cli.flags import Effort, Objects
+from fmha_ref.gpu.sources import Sources
+from fmha_ref.kernels.families import resolve
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.errors import BadInput
+from fmha_ref.tiles.threads import thread_count
+from fmha_ref.workflows.recipe import Recipe
+
+WORTH_SAYING, WORTH_ASKING = 10, 3600  # seconds
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+def seconds_for(posed: Case | Recipe, effort: Effort) -> float:
+    """What the model would take."""
+    kernel = resolve(posed.kernel, posed.problem, posed.pass_, posed.placement) if posed.kernel else None
+    return estimate_seconds(kernel, posed.problem, posed.selection, thread_count(effort.threads)) if kernel else 0
+
+
+def duration(seconds: float) -> str:
+    unit, size = next(
+        (u, s)
+        for u, s in (("days", 86400), ("hours", 3600), ("minutes", 60), ("seconds", 1))
+        if seconds >= 2 * s or s == 1
+    )
+    return f"{seconds / size:.0f} {unit}"
+
+
+@contextlib.contextmanager
+def compile_notice() -> Iterator[None]:
+    said: list[str] = []
+
+    def notice(name: str) -> None:
+        said.append(name)
+        if len(said) == 1:
+            say("Compiling the model for this CPU. This takes under a minute, and the code is kept for later runs.")
+
+    jit.on_compile.append(notice)
+    try:
+        yield
+    finally:
+        jit.on_compile.remove(notice)
+
+
+@contextlib.contextmanager
+def working(
+    posed: Case | Recipe, effort: Effort, objects: Objects | None = None, modelled: bool = True
+) -> Iterator[Settings]:
+    """Refuses hours of the model's work without `--yes`."""
+    seconds = seconds_for(posed, effort) if modelled else 0
+    if seconds > WORTH_ASKING and not effort.yes:
+        raise BadInput(
+            f"this would take about {duration(seconds)}. Choose a part with --only-batches, --only-heads and "
+            "--only-rows, or give --yes"
+        )
+    if seconds > WORTH_SAYING:
+        say(f"This will take about {duration(seconds)}.")
+    sources = Sources(objects.aiter_root, objects.ck_root, tuple(objects.code_object or ())) if objects else Sources()
+    with compile_notice(), progress_bar(seconds > 2) as progress:
+        yield Settings(threads=effort.threads, progress=progress, sources=sources)
+
+
+@contextlib.contextmanager
+def progress_bar(wanted: bool = True) -> Iterator[Callable[[float], None] | None]:
+    """Shown on a terminal only."""
+    if not (wanted and sys.stderr.isatty()):
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("", total=1)
+        yield lambda share: bar.update(task, completed=share)

@@ -1,0 +1,1 @@
+"""Comparing outputs with the model of their kernel."""

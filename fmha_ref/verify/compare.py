@@ -1,0 +1,50 @@
+"""Does a case hold the outputs that its kernel should give?"""
+
+from dataclasses import replace
+
+from fmha_ref.backends import model
+from fmha_ref.backends.interface import Settings, kernel_of
+from fmha_ref.files.digits import restore_digits
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.tensors import FORWARD_OUTPUTS, SECOND_RUN, Tensors, output_names
+from fmha_ref.verify.legal import ORDER_DEPENDENT, Orders
+from fmha_ref.verify.verdicts import Verification, check_tensor
+
+
+def compare(case: Case, settings: Settings | None = None) -> Verification:
+    """The backward is checked from the case's own `o` and `lse`, so that a forward fault is not reported twice."""
+    dump, resolved, settings = case.outputs, kernel_of(case), settings or Settings()
+    if not dump:
+        wanted = ", ".join(output_names(case.problem, case.pass_))
+        raise BadInput(f"there is nothing to check: the dump has none of the {case.pass_} pass's outputs ({wanted})")
+    kernel, orders = resolved, None
+    if dump.keys() <= set(FORWARD_OUTPUTS):
+        kernel = replace(kernel, halves={"forward": kernel.halves["forward"]})
+    elif (add := kernel.backward.unordered_add) and dump.keys() & set(ORDER_DEPENDENT):
+        orders = Orders(kernel.backward, add, case.problem, dump)
+        settings = replace(settings, on_addend=orders)
+
+    def recorded(computed: Tensors) -> Tensors:
+        """The dump's tensors in place of these. Digits that a text file lost are not held against it."""
+        found = {name: x for name, x in dump.items() if SECOND_RUN.get(name, name) in computed}
+        for name in found.keys() & case.digits.keys():
+            found[name] = restore_digits(found[name], computed[SECOND_RUN.get(name, name)], case.digits[name])
+        return computed | found
+
+    run = model.execute(kernel, case, settings, between=recorded)
+    got, methods, checks = recorded(run.outputs), orders.explained(run.outputs) if orders else {}, {}
+    for name in dump:
+        if (expected := run.outputs.get(SECOND_RUN.get(name, name))) is None:
+            raise BadInput(f"the dump has {name}, but {resolved.instances.get('backward')} has no such output")
+        if got[name].dtype != expected.dtype:
+            raise BadInput(f"{name} is {got[name].dtype}, but {resolved} stores it as {expected.dtype}")
+        checks[name] = check_tensor(case, name, got[name], expected, methods.get(name))
+    if not any(check.elements for check in checks.values()):
+        raise BadInput("there is nothing to check: no output has an element in the chosen batches, heads and rows")
+    notes = [*case.notes, *run.notes]
+    if orders and orders.widest_bound:
+        notes.append(f"the bound on the order of atomics is at most {orders.widest_bound:.2g} in dq_acc")
+    if not case.selection.whole:
+        notes.append(f"only a selection is checked: {case.selection.to_json()}")
+    return Verification(case, run, str(resolved), checks, tuple(notes))

@@ -1,0 +1,141 @@
+"""What `verify` found, for each tensor and in all."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from fmha_ref.atomics.advice import describe_value
+from fmha_ref.atomics.report import MemoryReport
+from fmha_ref.backends.interface import Run
+from fmha_ref.kernels.evidence import Evidence
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.tensors import axis_names
+from fmha_ref.verify.bits import differs, ulp_distance
+from fmha_ref.verify.legal import BY_BOUND, MOST_ENUMERATED, UNEXPLAINED
+
+Verdict = Literal["identical", "legal", "near", "different"]  # best first
+_METHODS = {
+    "set": "each is the result of some order of its atomic adds (exact set membership)",
+    "bound": f"each is within a rigorous bound on the order of its atomic adds (exact for {MOST_ENUMERATED} or fewer)",
+}
+_CHUNK = 2**20
+
+
+@dataclass(frozen=True)
+class Element:
+    index: dict[str, int]  # by axis
+    got: str
+    expected: str
+
+    def __str__(self) -> str:
+        place = ", ".join(f"{axis} {at}" for axis, at in self.index.items())
+        return f"[{place}]: got {self.got}, expected {self.expected}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorCheck:
+    name: str  # the user's
+    verdict: Verdict
+    elements: int  # that were compared
+    differing: int  # from the model
+    unexplained: int  # of those, how many no order of the atomic adds gives
+    worst_ulps: float  # among the unexplained, or else the differing; infinite if only one side is NaN
+    first: Element | None  # likewise
+    method: Literal["set", "bound"] | None  # how `legal` was decided
+    wrong: np.ndarray | None = field(default=None, repr=False, compare=False)  # the mask of the unexplained
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = {name: value for name, value in vars(self).items() if name != "wrong"}
+        worst = int(self.worst_ulps) if math.isfinite(self.worst_ulps) else None
+        return fields | {"worst_ulps": worst, "first": self.first and vars(self.first)}
+
+    @property
+    def summary(self) -> str:
+        if not self.differing:
+            return f"{self.elements} elements"
+        distance = f"by at most {self.worst_ulps:.0f} ulp" if math.isfinite(self.worst_ulps) else "some by being NaN"
+        if not self.unexplained:
+            return f"{self.differing} of {self.elements} elements differ, {distance}; {_METHODS[self.method or 'set']}"
+        legal = f" (and {self.differing - self.unexplained} legally)" if self.differing > self.unexplained else ""
+        return f"{self.unexplained} of {self.elements} elements differ{legal}, {distance}; first at {self.first}"
+
+
+def check_tensor(
+    case: Case, name: str, got: np.ndarray, expected: np.ndarray, methods: np.ndarray | None
+) -> TensorCheck:
+    """`methods` says, for an order-dependent tensor, how each differing element is explained."""
+    covered = case.selection.covered(case.problem, name, got.shape)
+    differing = differs(got, expected) & covered
+    wrong = differing if methods is None else differing & (methods == UNEXPLAINED)
+    shown = np.flatnonzero(wrong if wrong.any() else differing)
+    worst, first = 0.0, None
+    for start in range(0, len(shown), _CHUNK):
+        at = np.unravel_index(shown[start : start + _CHUNK], got.shape)
+        worst = max(worst, float(ulp_distance(got[at], expected[at]).max()))
+    if len(shown):
+        place = tuple(int(n) for n in np.unravel_index(shown[0], got.shape))
+        index = dict(zip(axis_names(name, case.problem.varlen), place, strict=True))
+        first = Element(index, describe_value(got[place]), describe_value(expected[place]))
+    count, unexplained = int(differing.sum()), int(wrong.sum())
+    by_bound = methods is not None and bool((methods[differing] == BY_BOUND).any())
+    return TensorCheck(
+        name=case.labels.get(name, name),
+        verdict="different" if unexplained else "legal" if count else "identical",
+        elements=int(covered.sum()) * (got.size // max(covered.size, 1)),
+        differing=count,
+        unexplained=unexplained,
+        worst_ulps=worst,
+        first=first,
+        method=None if count == unexplained else "bound" if by_bound else "set",
+        wrong=wrong if unexplained else None,
+    )
+
+
+@dataclass(frozen=True)
+class Verification:
+    case: Case = field(repr=False)
+    model: Run = field(repr=False)
+    kernel: str  # the resolved spec
+    tensors: dict[str, TensorCheck]  # by canonical name, in the order in which they are computed
+    notes: tuple[str, ...] = ()
+
+    @property
+    def verdict(self) -> Verdict:
+        return max((check.verdict for check in self.tensors.values()), key=get_args(Verdict).index)
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict in ("identical", "legal")
+
+    @property
+    def evidence(self) -> Evidence:
+        return self.model.evidence  # type: ignore[return-value]
+
+    @property
+    def memory(self) -> MemoryReport:
+        return self.model.memory  # type: ignore[return-value]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "verdict": self.verdict,
+            "kernel": self.kernel,
+            "evidence": self.evidence.to_dict(),
+            "tensors": {name: check.to_dict() for name, check in self.tensors.items()},
+            "faults": [fault.to_dict() for fault in self.memory.faults],
+            "notes": list(self.notes),
+        }
+
+    def __str__(self) -> str:
+        width = max(len(check.name) for check in self.tensors.values())
+        lines = [
+            f"kernel    {self.kernel}",
+            f"evidence  {self.evidence}",
+            *(f"note      {note}" for note in self.notes),
+            "",
+        ]
+        lines += [f"{check.name:<{width}}  {check.verdict:<9}  {check.summary}" for check in self.tensors.values()]
+        if faults := self.memory.faults:
+            lines += ["", "The kernel's model makes stray accesses on this problem:", *map(str, faults)]
+        return "\n".join([*lines, "", f"verdict: {self.verdict}"])

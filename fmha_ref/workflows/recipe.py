@@ -1,0 +1,39 @@
+"""A case whose inputs come from a seed. It can be dispatched, costed and walked before any tensor exists."""
+
+from dataclasses import dataclass, field, replace
+
+from fmha_ref.backends.float64 import attention
+from fmha_ref.backends.interface import rounded
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.generate import Values, generate
+from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.problem import Pass, Problem
+from fmha_ref.problem.selection import Selection
+from fmha_ref.problem.tensors import LENGTHS
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Its fields are a Case's, but for the tensors."""
+
+    problem: Problem
+    pass_: Pass
+    kernel: str | None = None
+    seed: int = 0
+    values: Values = "normal"
+    placement: Placement = field(default_factory=Placement)
+    selection: Selection = field(default_factory=Selection)
+    notes: tuple[str, ...] = ()
+
+    def case(self) -> Case:
+        """A backward alone gets `o` and `lse` from float64 attention, as in CK's own tests."""
+        fnuz = (self.kernel or "").partition(":")[2].strip().lower().startswith(("gfx90a", "gfx942"))
+        drawn = generate(self.problem, self.pass_, self.seed, self.values, "fnuz" if fnuz else "ocp")
+        tensors = {name: x for name, x in drawn.items() if name not in LENGTHS}
+        if self.pass_ == "backward":
+            forward = Case(self.problem, "forward", tensors, selection=replace(self.selection, rows=None))
+            tensors = tensors | rounded(forward, attention(forward))
+        provenance = {"inputs": f"{self.values}, seed {self.seed}"}
+        return Case(
+            self.problem, self.pass_, tensors, self.kernel, self.placement, self.selection, None, provenance, self.notes
+        )
