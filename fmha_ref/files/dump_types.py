@@ -37,7 +37,7 @@ def restore_types(
     changes: dict[str, list[str]] = {}
     for name, value in entries.items():
         tensors[name] = _convert(name, value, _type_of(name, value, element, entries))
-        if isinstance(value, TextValues) and tensors[name].dtype == FLOAT32 and value.digits < FLOAT32_DIGITS:
+        if _lost_digits(value, tensors[name]):
             digits[name] = value.digits
         if _form(value) != tensors[name].dtype.name and "seqlens" not in name:
             changes.setdefault(f"{_form(value)} read as {tensors[name].dtype}", []).append(name)
@@ -46,6 +46,13 @@ def restore_types(
         f"{name} kept {count} digits as text, and is compared at that precision" for name, count in digits.items()
     ]
     return tensors, digits
+
+
+def _lost_digits(value: Any, tensor: np.ndarray) -> bool:
+    """Values such as 0.25 and 3, which float32 holds exactly as they were printed, lost none."""
+    if not isinstance(value, TextValues) or tensor.dtype != FLOAT32 or value.digits >= FLOAT32_DIGITS:
+        return False
+    return not np.array_equal(tensor, value.values, equal_nan=True)
 
 
 def _form(value: Any) -> str:

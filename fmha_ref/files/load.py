@@ -30,13 +30,28 @@ def load_case(paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], 
         first, second, *_ = cases
         raise BadInput(f"{first} and {second} are each a whole case: give one at a time")
     if not cases:
-        return case_of_dump(entries, hints, notes)
+        return _exact_inputs(case_of_dump(entries, hints, notes))
     (case,) = cases.values()
     if entries:
-        return with_outputs(_overridden(case, hints), entries, hints, notes)
+        return _exact_inputs(with_outputs(_overridden(case, hints), entries, hints, notes))
     if hints.shapes or hints.layout not in (None, "bshd"):
         raise BadInput("a case file states its own shapes and layout: leave out --shape and --layout")
     return _overridden(_mapped(case, hints), hints)
+
+
+def _exact_inputs(case: Case) -> Case:
+    """An input that lost digits changes the outputs, and the kernel would be blamed for it."""
+    if lossy := [name for name in case.inputs if name in case.digits]:
+        raise BadInput(
+            f"{lossy[0]} is an input of the {case.pass_} pass, and as text it kept {case.digits[lossy[0]]} digits, "
+            "which do not give its float32 bits back. Save it as raw bytes, or with 9 digits"
+        )
+    if case.pass_ == "both" and "lse" in case.digits:
+        note = (
+            "the gradients are checked from the model's lse: that holds only if this kernel's forward made the dump's"
+        )
+        return replace(case, notes=(*case.notes, note))
+    return case
 
 
 def _files(paths: Iterable[str | os.PathLike[str]], notes: list[str]) -> list[Path]:

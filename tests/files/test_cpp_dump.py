@@ -6,9 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from fmha_ref.files.case_file import read_case
 from fmha_ref.files.load import load_case
 from fmha_ref.files.raw_export import export_raw
+from fmha_ref.verify.compare import compare
 from tests.files.samples import assert_same_case, sample
+from tests.support import GOLDEN
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +48,12 @@ def test_what_cpp_writes_is_the_case_with_its_strides(harness, tmp_path, options
     row, rows = case.problem.hdim_q + 8, case.tensors["q"].shape[-3]
     assert got.placement["q"].strides == (4 * rows * row, row, rows * row, 1)[case.problem.varlen :]
     assert (got.kernel, got.provenance) == (case.kernel, {"notes": 'a "quoted\\" word\n'})
+
+
+def test_a_recorded_case_verifies_after_cpp_wrote_it(harness, tmp_path):
+    case = read_case(GOLDEN / "ck-gfx942" / "ck_both_d64.safetensors")
+    checked = compare(load_case(through_cpp(harness, tmp_path, case)))
+    assert checked.verdict == "identical"
 
 
 def test_a_failed_write_is_an_error(harness, tmp_path):

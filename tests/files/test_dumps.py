@@ -255,6 +255,8 @@ def test_savetxt_keeps_16_bit_values_and_says_what_lse_lost(tmp_path, dtype):
     assert got.digits == {"lse": 6}
     assert (got.tensors["lse"] != case.tensors["lse"]).any()
     assert_same_bits(restore_digits(got.tensors["lse"], case.tensors["lse"], 6), case.tensors["lse"])
+    with pytest.raises(BadInput, match=r"lse is an input of the backward pass.*9 digits"):
+        load_case(tmp_path, Hints.parse(shapes=RAW_SHAPES, pass_="backward"))
 
 
 @pytest.mark.parametrize("dtype", [BF16, np.dtype(np.float16)])
