@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from fmha_ref.atomics.report import MemoryReport
+from fmha_ref.gpu.emulator.settings import Settings as Emulation
 from fmha_ref.gpu.sources import Sources
 from fmha_ref.kernels.evidence import Evidence
 from fmha_ref.kernels.families import resolve
@@ -24,6 +25,7 @@ from fmha_ref.tiles.launch import OnAddend
 BACKENDS = {
     "model": "fmha_ref.backends.model",
     "float64": "fmha_ref.backends.reference",
+    "emulator": "fmha_ref.backends.emulator",
 }
 
 
@@ -35,6 +37,8 @@ class Settings:
     progress: Callable[[float], None] | None = None  # given the share that is done; may be called from any thread
     on_addend: OnAddend | None = None  # the model's atomic adds to dQ
     sources: Sources = field(default_factory=Sources)  # where real code objects come from
+    emulator: Emulation = field(default_factory=Emulation)
+    workgroup: tuple[int, int, int] | None = None  # (tile, head, batch): the emulator runs this one of the main kernel
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,6 @@
 """Runs a plan's launches on its memory."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -28,32 +28,38 @@ class Emulated:
 
 
 def run_plan(
-    plan: Plan, settings: Settings | None = None, order: Order | None = None, selection: Selection | None = None
+    plan: Plan,
+    settings: Settings | None = None,
+    order: Order | None = None,
+    *,
+    heads: Selection | None = None,
+    whole: bool = True,
 ) -> Emulated:
     """Afterwards, `plan.results()` has the tensors.
 
-    Without `order`, every workgroup runs, and atomics land by ascending key tile. With it they land as the
-    workgroups run. Outputs are checked for unwritten elements in the heads of `selection`; by default in all of them.
+    By default every workgroup runs, ascending, and atomics land by ascending key tile. The outputs of `heads` (by
+    default all) are poisoned first. Unless `order` leaves parts of those heads out (`whole`), they must be written.
     """
     memory, accounts, runs = plan.memory, Accounts(plan.memory), {}
-    _poison_outputs(memory)
+    slices = (heads or Selection()).slices(memory.problem)
+    _poison_outputs(memory, slices)
     for launch in plan.launches:
-        paired = order is None and launch.stage == "dq_dk_dv" and launch.paired_tiles > 2
+        paired = launch.stage == "dq_dk_dv" and launch.paired_tiles > 2
         runs[launch.stage] = run = machine.launch(
             memory.space, launch.code, launch.grid, launch.block, launch.arguments(plan.bases),
             kernel=launch.kernel, settings=settings, workgroups=order(launch) if order else None,
             passes_on=memory["k"].allocation if paired else None, observer=partial(accounts.add, launch),
         )  # fmt: skip
         accounts.add_races(launch, run.races)
-    return Emulated(accounts.report((selection or Selection()).slices(memory.problem)), runs)
+    return Emulated(accounts.report(slices if whole else ()), runs)
 
 
-def _poison_outputs(memory: Memory) -> None:
+def _poison_outputs(memory: Memory, slices: Sequence[tuple]) -> None:
     """Every element becomes a NaN. Padding keeps the fill that the user chose."""
     for tensor in memory.tensors.values():
         if tensor.layout.role is Role.OUTPUT and not tensor.layout.scratch:
-            for sequence, head in Selection().slices(memory.problem):
-                own, size = tensor.slice(sequence, head), tensor.itemsize
+            for own in (tensor.slice(sequence, head) for sequence, head in slices):
                 if own.rows and own.columns:
+                    size = tensor.itemsize
                     shape, strides = (own.rows, own.columns * size), (own.stride * size, 1)
                     np.ndarray(shape, np.uint8, tensor.allocation.data, own.offset * size, strides).fill(0xFF)

@@ -32,7 +32,7 @@ def _record(integers: str, *others: tuple) -> np.dtype:
 # d, a, b and c are rows or scalar registers; `mask` is the scalar pair that says which lanes are written.
 STEP = _record("handler d a b c x y z mask instruction last")
 WAVE = _record(
-    "pc number ended signals waits mode vectors scratch origin passes adding",
+    "pc number ended signals waits mode vectors scratch origin passes adding pass_load",
     ("flush_limit", np.float32),
     ("s", np.uint32, SCALARS),
     ("address", np.int64, LANES),  # of the access under way

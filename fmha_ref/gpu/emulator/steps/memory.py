@@ -23,6 +23,7 @@ from fmha_ref.gpu.emulator.steps.regions import (
     COMPARE_AND_SWAP,
     PLAIN,
     combine,
+    count_passes,
     find,
     has_room,
     note,
@@ -106,12 +107,13 @@ def load(group: Record, wave: Record, step: Record) -> int:
     for lane in range(LANES):
         if on >> lane & 1:
             words[0] = words[1] = words[2] = words[3] = 0
-            status = read(group, wave, wave.address[lane], wave.kept[lane], address_of(words))
+            status = read(group, wave.address[lane], wave.kept[lane], address_of(words))
             if status != CONTINUE:
                 return status
             for k in range(step.y + 3 >> 2):
                 data[k * LANES + lane] = words[k]
     _note_lanes(group, wave, step, LOAD)
+    count_passes(group, wave, step)
     return CONTINUE
 
 
@@ -182,7 +184,7 @@ def scalar_load(group: Record, wave: Record, step: Record) -> int:
         return NEEDS_TURN
     words, address = stack(16), pair(wave, step.a) + (pair(wave, step.b) & M32) + step.x & -min(step.y, 4)
     words[0], wave.origin = 0, pair(wave, step.a)
-    status = read(group, wave, address, step.y, address_of(words))
+    status = read(group, address, step.y, address_of(words))
     if status == CONTINUE:
         for k in range(step.y + 3 >> 2):
             wave.s[step.d + k] = words[k]

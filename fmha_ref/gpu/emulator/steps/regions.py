@@ -86,9 +86,15 @@ def note(group: Record, wave: Record, step: Record, first: int, address: int, si
 
 
 @inline
-def read(group: Record, wave: Record, address: int, size: int, target: int) -> int:
-    if wave.adding and group.pass_low <= address < group.pass_high:
-        wave.passes, wave.adding = wave.passes + 1, 0
+def count_passes(group: Record, wave: Record, step: Record) -> None:
+    """After a load. The instruction is remembered, since in a last, short tile its address may lie past the end."""
+    if wave.pass_load == step.instruction + 1 or group.pass_low <= wave.origin < group.pass_high:
+        wave.passes, wave.adding = wave.passes + wave.adding, 0
+        wave.pass_load = wave.pass_load or step.instruction + 1
+
+
+@inline
+def read(group: Record, address: int, size: int, target: int) -> int:
     while size > 0:
         index = find(group, address)
         if index < 0:

@@ -4,7 +4,7 @@ from fmha_ref.arith.jit import inline
 from fmha_ref.gpu.emulator.native import Handler, Record, address_of, pair, stack, wide
 from fmha_ref.gpu.emulator.state import CONTINUE, LOAD, NEEDS_TURN, STOPPED, STORE, TENSOR_KIND, TRAPPED
 from fmha_ref.gpu.emulator.steps.lds import read_unit, write_unit
-from fmha_ref.gpu.emulator.steps.regions import PLAIN, has_room, note, read, write
+from fmha_ref.gpu.emulator.steps.regions import PLAIN, count_passes, has_room, note, read, write
 
 _IMAGE = 2  # a descriptor's type. AITER's forward clears it to cancel a prefetch
 _MOST_UNITS = 1 << 17
@@ -40,7 +40,7 @@ def transfer(group: Record, wave: Record, step: Record) -> int:
             place += start + (place >> interval) * padding
             if not step.z:
                 word[0] = 0
-                status = read(group, wave, base + r * stride + byte, unit * held, address_of(word))
+                status = read(group, base + r * stride + byte, unit * held, address_of(word))
                 if status == CONTINUE:
                     write_unit(group, wave, step, place, unit, wide(word[0]))
             elif held:
@@ -54,4 +54,6 @@ def transfer(group: Record, wave: Record, step: Record) -> int:
         kept = inside if r < rows_inside else 0
         note(group, wave, step, first, base + r * stride, kept, kind)
         note(group, wave, step, first, base + r * stride + kept, width - kept, kind + STOPPED)
+    if not step.z:
+        count_passes(group, wave, step)
     return CONTINUE

@@ -1,0 +1,56 @@
+"""The `emulator` backend: the real code objects, instruction by instruction."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from fmha_ref.atomics.report import MemoryReport
+from fmha_ref.backends.emulator_order import emulation_for, workgroups_of
+from fmha_ref.backends.emulator_switches import switch_notes
+from fmha_ref.backends.interface import Run, Settings, kernel_of
+from fmha_ref.gpu.emulator.device import run_plan
+from fmha_ref.gpu.plan import Dim3, Launch
+from fmha_ref.gpu.planner import make_plan
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.selection import Selection
+from fmha_ref.problem.tensors import Tensors
+
+_MAIN_STAGES = ("forward", "dq_dk_dv")
+
+
+def run(case: Case, settings: Settings) -> Run:
+    kernel, reports, notes = kernel_of(case), [], []
+    outputs: Tensors = {}
+    for done, (direction, half) in enumerate(kernel.halves.items()):
+        last = done + 1 == len(kernel.halves)
+        # dK and dV of any key need the O and LSE of every row, and dQ of any row needs every key tile.
+        rows = case.selection.rows if last and direction == "forward" else None
+        selection, alone = replace(case.selection, rows=rows), settings.workgroup if last else None
+        if settings.workgroup:
+            selection = Selection((settings.workgroup[2],), (settings.workgroup[1],))
+            selection.check(case.problem)
+        plan = make_plan(kernel, direction, case, settings.sources, outputs)
+        order: Callable[[Launch], Iterable[Dim3]]
+        order = partial(workgroups_of, half.pipeline, case.problem, selection, kernel.atomic_order, alone)
+        if settings.progress:
+            order = partial(_with_progress, order, settings.progress, done, len(kernel.halves))
+        emulation = emulation_for(half.pipeline, settings)
+        reports.append(run_plan(plan, emulation, order, heads=selection, whole=not (rows or alone)).report)
+        outputs |= plan.results()
+        notes += [note for launch in plan.launches for note in launch.notes]
+    notes += switch_notes(case, kernel, settings)
+    report = MemoryReport.joined(reports)
+    return Run(
+        case=case, backend="emulator", outputs=outputs, kernel=kernel, produced_by="emulated", audit=lambda: report,
+        notes=(*kernel.notes, *dict.fromkeys(notes)),
+    )  # fmt: skip
+
+
+def _with_progress(
+    order: Callable[[Launch], Iterable[Dim3]], report: Callable[[float], None], done: int, passes: int, launch: Launch
+) -> Iterator[Dim3]:
+    workgroups = list(order(launch))
+    for started, workgroup in enumerate(workgroups, 1):
+        if launch.stage in _MAIN_STAGES:
+            report((done + started / len(workgroups)) / passes)
+        yield workgroup
