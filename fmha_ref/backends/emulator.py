@@ -40,6 +40,9 @@ def run(case: Case, settings: Settings) -> Run:
         notes += [note for launch in plan.launches for note in launch.notes]
     notes += switch_notes(case, kernel, settings)
     report = MemoryReport.joined(reports)
+    notes += [f"LDS race in {race.stage}: {race.instruction}" for race in report.find("race")]
+    if settings.workgroup:
+        notes.append("only one workgroup of the main kernel ran, so outputs are not checked for unwritten elements")
     return Run(
         case=case, backend="emulator", outputs=outputs, kernel=kernel, produced_by="emulated", audit=lambda: report,
         notes=(*kernel.notes, *dict.fromkeys(notes)),

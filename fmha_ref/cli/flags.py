@@ -91,6 +91,17 @@ class Objects:
     code_object: Annotated[list[str] | None, Option(metavar="[STAGE=]FILE", help="Your own code object.")] = None
 
 
+@dataclass(frozen=True)
+class Emulating:
+    """For the emulator backend."""
+
+    waves: Annotated[str | None, Option(help="Emulator: lockstep or to_barrier. [default: lockstep]")] = None
+    workgroup: Annotated[
+        str | None, Option(metavar="TILE,HEAD,BATCH", help="Emulator: run only this workgroup of the main kernel.")
+    ] = None
+    max_instructions: Annotated[int | None, Option(help="Emulator: the limit for one workgroup.")] = None
+
+
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
     """Show typer the fields of each dataclass parameter as flags, and hand the command the dataclass."""
     parameters = inspect.signature(command).parameters.values()

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fmha_ref.cli.flags import Backend, Common, Effort, Input, Json, Objects, Shape, grouped
+from fmha_ref.cli.flags import Backend, Common, Effort, Emulating, Input, Json, Objects, Shape, grouped
 from fmha_ref.problem.errors import BadInput
 
 VALUES_WITHIN = 3  # seconds: a problem this small runs with values, so that each finding can show one
@@ -22,23 +22,25 @@ def sanitize(
     shape: Shape,
     effort: Effort,
     objects: Objects,
+    emulation: Emulating,
 ) -> None:
     """Report every access that leaves its tensor, and every output left unwritten."""
     from fmha_ref.backends import interface, model
     from fmha_ref.cli.inputs import case_of, pose
-    from fmha_ref.cli.working import seconds_for, working
+    from fmha_ref.cli.working import emulating, seconds_for, working
 
     posed = pose(words, common, shape)
     kernel = interface.kernel_of(posed)
     if addresses_only and backend != "model":
         raise BadInput(f"--addresses-only walks the model's schedule, so it cannot be used with --backend {backend}")
     walked = backend == "model" and (addresses_only or seconds_for(posed, effort) > VALUES_WITHIN)
+    emulating(interface.Settings(), emulation, backend)  # refuses flags that the backend does not take
     if walked:
         report = model.walk(kernel, posed.problem, posed.placement, posed.selection, getattr(posed, "tensors", {}))
         notes = [*posed.notes, *kernel.notes, "addresses only: no values were computed"]
     else:
         with working(posed, effort, objects, modelled=False) as settings:
-            result = interface.run(case_of(posed), backend, settings)
+            result = interface.run(case_of(posed), backend, emulating(settings, emulation, backend))
         if result.memory is None:
             raise BadInput(f"the {backend} backend cannot see addresses; use model, emulator or hip")
         report, notes = result.memory, [*posed.notes, *result.notes]

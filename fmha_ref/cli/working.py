@@ -1,13 +1,15 @@
 """What the user sees while a command works: the estimate, the notice of a compilation, and progress."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from fmha_ref.arith import jit
 from fmha_ref.backends.cost import estimate_seconds
 from fmha_ref.backends.interface import Settings
-from fmha_ref.cli.flags import Effort, Objects
+from fmha_ref.cli.flags import Effort, Emulating, Objects
 from fmha_ref.gpu.sources import Sources
 from fmha_ref.kernels.families import resolve
 from fmha_ref.problem.case import Case
@@ -69,6 +71,17 @@ def working(
     sources = Sources(objects.aiter_root, objects.ck_root, tuple(objects.code_object or ())) if objects else Sources()
     with compile_notice(), progress_bar(seconds > 2) as progress:
         yield Settings(threads=effort.threads, progress=progress, sources=sources)
+
+
+def emulating(settings: Settings, flags: Emulating, backend: str) -> Settings:
+    given = {name: value for name, value in vars(flags).items() if value is not None}
+    if given and backend != "emulator":
+        raise BadInput(f"--{min(given).replace('_', '-')} is for --backend emulator")
+    if (text := given.pop("workgroup", None)) is not None:
+        if not (found := re.fullmatch(r"(\d{1,10}),(\d{1,10}),(\d{1,10})", text)):
+            raise BadInput(f"--workgroup is {text!r}; give its tile, head and batch, as in 3,0,1")
+        settings = replace(settings, workgroup=(int(found[1]), int(found[2]), int(found[3])))
+    return replace(settings, emulator=replace(settings.emulator, **given))
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 Machine code shows where an access went, not where it was meant to go. So the kinds that need the intention
 (`misplaced_*`, `lost_*`, `offset_wrap`) appear here as what they cause: `neighbour_*`, `dropped`, `unwritten`.
+As in the model, a workgroup loads or stores an element once, however many of its lanes do. Every atomic counts.
 """
 
 from collections.abc import Iterable, Iterator
@@ -100,7 +101,9 @@ class Accounts:
         if not len(runs):
             return
         key, lows = (kind, tensor.name, source.launch.stage), runs["address"] - tensor.allocation.base
-        count, ranges = int((-(-runs["size"] // tensor.itemsize)).sum()), _ranges(lows, lows + runs["size"])
+        lows, highs = _merged(lows, lows + runs["size"])
+        sizes = runs["size"] if runs["kind"][0] & ATOMIC else highs - lows
+        count, ranges = int((-(-sizes // tensor.itemsize)).sum()), _ranges(lows, highs)
         if not (earlier := self.findings.get(key)):
             landed = kind not in ("dropped", "zero_filled")
             earlier = Finding(
@@ -119,7 +122,7 @@ class Accounts:
             index = own.offset + own.stride * np.arange(own.rows)[:, None] + np.arange(own.columns)
             if (missing := flags[index] == 0).any():
                 lows, (row, column) = index[missing] * tensor.itemsize, np.argwhere(missing)[0].tolist()
-                ranges = _ranges(lows, lows + tensor.itemsize)
+                ranges = _ranges(*_merged(lows, lows + tensor.itemsize))
                 stage = self.writers.get(name, "no stage")
                 yield Finding("unwritten", name, stage, len(lows), ranges, row=row, column=column)
 
@@ -170,8 +173,12 @@ def _elements(runs: np.ndarray, size: int) -> np.ndarray:
     return elements
 
 
-def _ranges(lows: np.ndarray, highs: np.ndarray) -> tuple[tuple[int, int], ...]:
+def _merged(lows: np.ndarray, highs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     order = lows.argsort()
     lows, highs = lows[order], np.maximum.accumulate(highs[order])
-    starts = np.flatnonzero(lows[1:] > highs[:-1]) + 1
-    return merge_ranges(zip(lows[[0, *starts]].tolist(), highs[[*starts - 1, -1]].tolist(), strict=True))
+    apart = lows[1:] > highs[:-1]
+    return lows[np.append(True, apart)], highs[np.append(apart, True)]
+
+
+def _ranges(lows: np.ndarray, highs: np.ndarray) -> tuple[tuple[int, int], ...]:
+    return merge_ranges(zip(lows.tolist(), highs.tolist(), strict=True))

@@ -1,0 +1,67 @@
+"""`fmha-ref switches` and `fmha-ref diff-objects`: questions about a code object that the emulator answers."""
+
+import json
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from fmha_ref.cli.flags import Common, Effort, Input, Json, Objects, Shape, grouped
+
+_Object = Annotated[list[str], typer.Option(metavar="[STAGE=]FILE", help="An object of the second kernel.")]
+
+
+@grouped
+def switches(*, words: Input = None, common: Common, shape: Shape, effort: Effort, objects: Objects) -> None:
+    """Read unfused_keys, rescale_fma and bf16_cast off a CK code object, and print its kernel spec."""
+    from fmha_ref.backends.emulator_switches import read_switches
+    from fmha_ref.cli.inputs import case_of, pose
+    from fmha_ref.cli.working import say, working
+
+    posed = pose(words, common, shape)
+    with working(posed, effort, objects, modelled=False) as settings:
+        found = read_switches(case_of(posed), settings)
+    print(found.spec)
+    for switch in found.undecided:
+        say(f"note: this input cannot tell {switch}. Try one with more keys and rows, no mask, and normal values")
+
+
+@grouped
+def diff_objects(
+    *,
+    words: Input = None,
+    against: _Object,
+    as_json: Json = False,
+    common: Common,
+    shape: Shape,
+    effort: Effort,
+    objects: Objects,
+) -> None:
+    """Emulate two code objects on one input, and compare their bits.
+
+    The first is --code-object, or else the one that the kernel spec names.
+    """
+    from fmha_ref.backends import interface
+    from fmha_ref.cli.inputs import case_of, pose
+    from fmha_ref.cli.working import working
+    from fmha_ref.verify.verdicts import check_tensor
+
+    posed = pose(words, common, shape)
+    case = case_of(posed)
+    with working(posed, effort, objects, modelled=False) as settings:
+        other = replace(settings, sources=replace(settings.sources, code_objects=tuple(against)))
+        runs = {side: interface.run(case, "emulator", each) for side, each in (("first", settings), ("second", other))}
+    got, expected = runs["second"].outputs, runs["first"].outputs
+    checks = {name: check_tensor(case, name, got[name], x, None) for name, x in expected.items()}
+    faults = {side: run.memory.faults if run.memory else () for side, run in runs.items()}
+    verdict = "different" if any(check.differing for check in checks.values()) else "identical"
+    if as_json:
+        tensors = {name: check.to_dict() for name, check in checks.items()}
+        found = {side: [fault.to_dict() for fault in each] for side, each in faults.items()}
+        print(json.dumps({"verdict": verdict, "tensors": tensors, "faults": found}, indent=2))
+    else:
+        lines = [f"{name:<7} {check.verdict:<9}  {check.summary}" for name, check in checks.items()]
+        lines += [f"{side} object: {note}" for side, run in runs.items() for note in run.notes]
+        lines += [f"{side} object: {fault}" for side, each in faults.items() for fault in each]
+        print(*lines, "", f"verdict: {verdict}", sep="\n")
+    raise typer.Exit(int(verdict != "identical"))
