@@ -26,6 +26,8 @@ BACKENDS = {
     "model": "fmha_ref.backends.model",
     "float64": "fmha_ref.backends.reference",
     "emulator": "fmha_ref.backends.emulator",
+    "hip": "fmha_ref.backends.hip",
+    "torch": "fmha_ref.backends.torch_gpu",
 }
 
 
@@ -39,6 +41,8 @@ class Settings:
     sources: Sources = field(default_factory=Sources)  # where real code objects come from
     emulator: Emulation = field(default_factory=Emulation)
     workgroup: tuple[int, int, int] | None = None  # (tile, head, batch): the emulator runs this one of the main kernel
+    repeat: int = 1  # runs on a GPU, to show what varies
+    library: str | None = None  # which the torch backend calls: aiter, flash_attn or pytorch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +56,7 @@ class Run:
     produced_by: str = "model"  # or emulated, or hardware: a case file's `evidence`
     audit: Callable[[], MemoryReport] | None = field(default=None, repr=False)  # None if addresses cannot be seen
     p_cast: Any = None  # for an 8-bit or 4-bit P: how many values the cast flushed, saturated or made NaN
+    unstable: tuple[str, ...] = ()  # outputs that vary from run to run, though no atomic adds to them
     notes: tuple[str, ...] = ()
 
     @property
@@ -110,4 +115,9 @@ def run(case: Case, backend: str = "model", settings: Settings | None = None) ->
     """Run the case's pass on its inputs. Outputs that it already holds play no part."""
     if backend not in BACKENDS:
         raise BadInput(f"there is no backend {backend!r}; use one of {', '.join(BACKENDS)}")
-    return importlib.import_module(BACKENDS[backend]).run(case, settings or Settings())
+    settings = settings or Settings()
+    if settings.repeat != 1 and backend not in ("hip", "torch"):
+        raise BadInput(f"the {backend} backend always gives the same result; --repeat is for hip and torch")
+    if settings.library and backend != "torch":
+        raise BadInput(f"--library is for the torch backend, not for {backend}")
+    return importlib.import_module(BACKENDS[backend]).run(case, settings)

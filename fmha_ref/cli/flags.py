@@ -29,6 +29,7 @@ class Common:
     kernel: Annotated[
         str | None, Option(metavar="SPEC", help="As ck_tile:gfx942,version=2025. Overrides a file's.")
     ] = None
+    profile: Annotated[Path | None, Option(help="From calibrate: your GPU's measured arithmetic.")] = None
     pass_: Annotated[str | None, Option("--pass", help="forward, backward or both.")] = None
     dtype: Annotated[str | None, Option(help="bf16, fp16, fp8, mxfp8 or mxfp4.")] = None
     mask: Annotated[str | None, Option(help="none, top_left or bottom_right: causal, without --window.")] = None
@@ -100,6 +101,14 @@ class Emulating:
         str | None, Option(metavar="TILE,HEAD,BATCH", help="Emulator: run only this workgroup of the main kernel.")
     ] = None
     max_instructions: Annotated[int | None, Option(help="Emulator: the limit for one workgroup.")] = None
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """For backends that run on a GPU."""
+
+    repeat: Annotated[int, Option(help="On a GPU: run this often, and show which outputs vary.")] = 1
+    library: Annotated[str | None, Option(help="For the torch backend: aiter, flash_attn or pytorch.")] = None
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:

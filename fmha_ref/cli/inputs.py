@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from fmha_ref.cli.flags import Common, Shape
 from fmha_ref.files.load import Hints, load_case
 from fmha_ref.files.pasted import looks_like_command, parse_command
+from fmha_ref.kernels.profile import use_profile
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import make_problem
@@ -88,6 +89,8 @@ def _lengths(name: str, text: str) -> int | list[int]:
 
 
 def _with_flags(posed: Posed, common: Common) -> Posed:
+    if common.profile:
+        use_profile(common.profile)
     placement, own = posed.placement, Placement.parse(common.memory or {})
     placement = Placement(
         {**placement.tensors, **own.tensors},

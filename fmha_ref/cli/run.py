@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from fmha_ref.cli.flags import Backend, Common, Effort, Input, Objects, Shape, grouped
+from fmha_ref.cli.flags import Backend, Common, Effort, Gpu, Input, Objects, Shape, grouped
 
 
 @grouped
@@ -20,6 +20,7 @@ def run(
     shape: Shape,
     effort: Effort,
     objects: Objects,
+    gpu: Gpu,
 ) -> None:
     """Run a kernel, and write the inputs and every output as a case file."""
     from fmha_ref.backends import interface
@@ -39,7 +40,7 @@ def run(
     if original:
         posed = replace(quantise_case(original, quantise), kernel=original.kernel)  # type: ignore[arg-type]
     with working(posed, effort, objects, modelled=backend == "model") as settings:
-        result = interface.run(case_of(posed), backend, settings)
+        result = interface.run(case_of(posed), backend, replace(settings, **vars(gpu)))
         write_case(output, result.to_case())
         facts: dict[str, list[Any]] = {
             "kernel": [result.kernel],

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fmha_ref.cli.flags import Backend, Common, Effort, Input, Json, Objects, Shape, grouped
+from fmha_ref.cli.flags import Backend, Common, Effort, Gpu, Input, Json, Objects, Shape, grouped
 from fmha_ref.problem.errors import BadInput
 
 if TYPE_CHECKING:
@@ -43,6 +43,7 @@ def diff(
     shape: Shape,
     effort: Effort,
     objects: Objects,
+    gpu: Gpu,
 ) -> None:
     """Run a backend and the model on one input, and compare them as verify does."""
     from fmha_ref.backends import interface
@@ -52,10 +53,10 @@ def diff(
 
     posed = pose(words, common, shape)
     with working(posed, effort, objects) as settings:
-        result = interface.run(case_of(posed), backend, settings)
+        result = interface.run(case_of(posed), backend, replace(settings, **vars(gpu)))
         case = result.to_case()
         verification = compare(replace(case, notes=(*case.notes, *result.notes)), settings)
-    _conclude({backend: verification}, as_json)
+    _conclude({backend: verification.seen_by(result)}, as_json)
 
 
 def _cases(paths: list[str], common: Common) -> "dict[str, Case]":

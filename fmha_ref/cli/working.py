@@ -55,6 +55,10 @@ def compile_notice() -> Iterator[None]:
         jit.on_compile.remove(notice)
 
 
+def sources_of(objects: Objects) -> Sources:
+    return Sources(objects.aiter_root, objects.ck_root, tuple(objects.code_object or ()))
+
+
 @contextlib.contextmanager
 def working(
     posed: Case | Recipe, effort: Effort, objects: Objects | None = None, modelled: bool = True
@@ -68,9 +72,8 @@ def working(
         )
     if seconds > WORTH_SAYING:
         say(f"This will take about {duration(seconds)}.")
-    sources = Sources(objects.aiter_root, objects.ck_root, tuple(objects.code_object or ())) if objects else Sources()
     with compile_notice(), progress_bar(seconds > 2) as progress:
-        yield Settings(threads=effort.threads, progress=progress, sources=sources)
+        yield Settings(threads=effort.threads, progress=progress, sources=sources_of(objects or Objects()))
 
 
 def emulating(settings: Settings, flags: Emulating, backend: str) -> Settings:

@@ -10,7 +10,7 @@ from pathlib import Path
 from fmha_ref.problem.cache import cache_root
 from fmha_ref.problem.errors import Unavailable
 
-__all__ = ["digest", "stored"]
+__all__ = ["digest", "entries", "stored"]
 
 
 def digest(*parts: str | bytes) -> str:
@@ -19,9 +19,18 @@ def digest(*parts: str | bytes) -> str:
     return hashlib.sha256(b"".join(hashes)).hexdigest()[:24]
 
 
+def entries(kind: str) -> list[Path]:
+    """Those that are complete."""
+    return [entry for entry in _shelf(kind).glob("*") if not entry.suffix]
+
+
+def _shelf(kind: str) -> Path:
+    return cache_root().absolute() / "kernels" / kind
+
+
 def stored(kind: str, key: str, make: Callable[[Path], object], notice: str | None = None) -> Path:
     """The folder of an entry. If it is new, `make` fills it first, and `notice` tells the user what takes so long."""
-    entry = cache_root().absolute() / "kernels" / kind / key
+    entry = _shelf(kind) / key
     if entry.is_dir():
         return entry
     if notice:

@@ -10,6 +10,7 @@ from fmha_ref.arith.matrix.cores import CORES, MatrixCore
 from fmha_ref.arith.matrix.gemm import Gemm
 from fmha_ref.arith.special import FUNCTIONS, SpecialFunctions
 from fmha_ref.atomics.layout import Layout, Role
+from fmha_ref.kernels.profile import Profile, profile_in_use
 from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Problem
@@ -26,13 +27,20 @@ class Arithmetic:
     arch: str
     core: MatrixCore
     functions: SpecialFunctions
+    profile: Profile | None = None  # the user's own measurements
+    probed_as: str = "matrix"  # the group of probes that tests this kernel's matrix instruction
 
     @classmethod
     def of(cls, spec: Spec, core: str, functions: str) -> "Arithmetic":
+        group = "matrix" if BF16.name in CORES[core].formats else "matrix_narrow"
+        if (profile := profile_in_use()) and profile.arch == spec.arch:
+            core, functions = profile.choose(group, core), profile.choose("functions", functions)
         return cls(
             spec.arch,
             CORES[spec.choice("matrix", CORES, core)],
             FUNCTIONS[spec.choice("functions", FUNCTIONS, functions)],
+            profile,
+            group,
         )
 
     @property
@@ -41,6 +49,8 @@ class Arithmetic:
 
     @property
     def assumed(self) -> tuple[str, ...]:
+        if self.profile and self.profile.arch == self.arch:
+            return self.profile.unconfirmed({self.probed_as: self.core.name, "functions": self.functions.name})
         parts = {
             f"the {self.core.name} matrix core": self.core.measured_on,
             "exp2, log2 and rcp": self.functions.measured_on,
@@ -52,6 +62,8 @@ class Arithmetic:
         ]
         if not names and self.arch not in OWN_CAPTURES:
             names = ["the matrix core, exp2, log2 and rcp, from third-party captures that the repository does not hold"]
+        if names and self.profile:
+            names.append(f"the profile is of {self.profile.arch}, so it does not apply")
         return tuple(names)
 
     def gemm(self, elements: Format, order: Iterable[int] = ()) -> Gemm:

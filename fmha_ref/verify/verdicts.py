@@ -1,13 +1,13 @@
 """What `verify` found, for each tensor and in all."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
 import numpy as np
 
 from fmha_ref.atomics.advice import describe_value
-from fmha_ref.atomics.report import MemoryReport
+from fmha_ref.atomics.report import Finding, MemoryReport
 from fmha_ref.backends.interface import Run
 from fmha_ref.kernels.evidence import Evidence
 from fmha_ref.problem.case import Case
@@ -100,9 +100,18 @@ class Verification:
     kernel: str  # the resolved spec
     tensors: dict[str, TensorCheck]  # by canonical name, in the order in which they are computed
     notes: tuple[str, ...] = ()
+    observed: tuple[Finding, ...] = ()  # the faults that the backend under test saw for itself
+    unstable: tuple[str, ...] = ()  # its outputs that vary from run to run without cause
+
+    def seen_by(self, run: Run) -> "Verification":
+        """With what the backend that produced the case knows beyond its tensors."""
+        observed = run.memory.faults if run.produced_by != "model" and run.memory else ()
+        return replace(self, observed=observed, unstable=run.unstable)
 
     @property
     def verdict(self) -> Verdict:
+        if self.unstable or any(fault.kind in ("gpu_fault", "gpu_hang") for fault in self.observed):
+            return "different"
         return max((check.verdict for check in self.tensors.values()), key=get_args(Verdict).index)
 
     @property
@@ -124,6 +133,8 @@ class Verification:
             "evidence": self.evidence.to_dict(),
             "tensors": {name: check.to_dict() for name, check in self.tensors.items()},
             "faults": [fault.to_dict() for fault in self.memory.faults],
+            "observed_faults": [fault.to_dict() for fault in self.observed],
+            "unstable": list(self.unstable),
             "notes": list(self.notes),
         }
 
@@ -138,4 +149,6 @@ class Verification:
         lines += [f"{check.name:<{width}}  {check.verdict:<9}  {check.summary}" for check in self.tensors.values()]
         if faults := self.memory.faults:
             lines += ["", "The kernel's model makes stray accesses on this problem:", *map(str, faults)]
+        if self.observed:
+            lines += ["", "The real kernel did this:", *map(str, self.observed)]
         return "\n".join([*lines, "", f"verdict: {self.verdict}"])

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
-from fmha_ref.gpu.device.device import Device, open_any_device
+from fmha_ref.gpu.device.device import Device
 from fmha_ref.gpu.device.guarded import GuardedRun
 from fmha_ref.problem.errors import BadInput, Unavailable
 from fmha_ref.problem.placement import Place, Placement
 from tests.gpu.fake_runtime.library import use_fake_gpu
+from tests.gpu.real import real_device
 from tests.gpu.small_kernels import COLUMNS, Accumulate, image_for, memory_for
 from tests.support import assert_same_bits
 
@@ -22,12 +23,7 @@ def device(request):
     with pytest.MonkeyPatch.context() as monkeypatch:
         if request.param == "fake":
             use_fake_gpu(monkeypatch, "gfx942")
-        try:
-            opened = open_any_device()
-        except Unavailable as error:
-            if request.param == "fake":
-                raise
-            pytest.skip(str(error).splitlines()[0].rstrip(":"))
+        opened = Device("hip") if request.param == "fake" else real_device()
     with opened:
         yield opened
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from fmha_ref.gpu.ck.tree import Tree
 from fmha_ref.gpu.compiler import compile_hip, compiler_identity
-from fmha_ref.gpu.store import digest, stored
+from fmha_ref.gpu.store import digest, entries, stored
 
-__all__ = ["Instance", "build_instance"]
+__all__ = ["Instance", "build_instance", "built_objects"]
 
 LANGUAGE_FLAGS = ("-std=c++20", "-DNDEBUG", "-DCK_TILE_FMHA_FWD_FAST_EXP2=1")
 # AITER's own flags, but for its two forced-inlining options: with them, upstream LLVM takes many minutes.
@@ -68,6 +68,10 @@ def build_instance(tree: Tree, instance: Instance) -> Path:
 
     key = digest(compiler_identity(), tree.identity, instance.arch, instance.name, source, *instance.flags)
     return stored("ck", key, build, f"building {instance.name} for {instance.arch} (up to a minute, once)") / file_name
+
+
+def built_objects() -> list[Path]:
+    return sorted((path for entry in entries("ck") for path in entry.glob("*.co")), key=lambda path: path.name)
 
 
 def _with_raw_atomics(source: str) -> str:

@@ -34,8 +34,13 @@ class Arena:
         self.device, self.memory = device, memory
         self.bases: dict[str, int] = {}
         self._guards: list[_Guard] = []
+        self._blocks: list[int] = []
         for cluster in _clusters(memory):
             self._place(cluster)
+
+    def release(self) -> None:
+        while self._blocks:
+            self.device.free(self._blocks.pop())
 
     def arm(self) -> None:
         for guard in self._guards:
@@ -73,7 +78,8 @@ class Arena:
         first = cluster[0].allocation.base
         low = first - first % _ALIGNMENT - guard
         high = round_up(max(tensor.allocation.end for tensor in cluster), WORD) + guard
-        shift = self.device.allocate(high - low) - low
+        self._blocks.append(self.device.allocate(high - low))
+        shift = self._blocks[-1] - low
         reached, neighbour = low, cluster[0].name
         for tensor in cluster:
             self.bases[tensor.name] = tensor.allocation.base + shift

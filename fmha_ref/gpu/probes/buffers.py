@@ -10,7 +10,7 @@ from fmha_ref.gpu.probes.probe import Experiment, Probe, wave_size
 __all__ = ["buffer_probes", "descriptor"]
 
 _WORDS = 4  # that a thread has in each array, so a wave's part is four times as long as its lanes' offsets
-_RULES = {"dword": DWORD_RULE, "gfx1250": GFX1250_RULE}
+_RULES = {"dword_rule": DWORD_RULE, "gfx1250_rule": GFX1250_RULE}
 _ARGUMENTS = """const unsigned first = blockIdx.x * {wave} * 4;
     const int bound = __builtin_amdgcn_readfirstlane(all_in[first]) & 0xffff;
     const int soffset = __builtin_amdgcn_readfirstlane(all_in[first + 1]) & 0xffff;

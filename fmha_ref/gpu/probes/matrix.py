@@ -1,13 +1,13 @@
 """Probes of matrix instructions. Each wave executes one, on a block of operands of its own."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from fmha_ref.arith.formats import BF16, E4M3, E4M3_FNUZ, FP16, FP32, Format
+from fmha_ref.arith.formats import BF16, E2M1, E4M3, E4M3_FNUZ, FP16, FP32, Format
 from fmha_ref.arith.matrix.cores import CORES, MatrixCore
 from fmha_ref.arith.matrix.gemm import Gemm
 from fmha_ref.gpu.probes.probe import Experiment, Probe, hexadecimal, wave_size
@@ -121,6 +121,13 @@ _CDNA4 = (
         )
         for m, k in ((32, 64), (16, 128))
     ),
+    _Instruction(
+        "mfma_scale_f32_32x32x64_f8f6f4",
+        E2M1,
+        replace(_mfma(32, 64), scale=_scaled_mfma(32, 64).scale),
+        "Vector<int, 8>",  # of which fp4 uses the first four
+        "a, b, c, 4, 4, 0, sa, 0, sb",
+    ),
 )
 _RDNA_TYPES = (("bf16", BF16, "short"), ("f16", FP16, "_Float16"))
 _RDNA3 = tuple(
@@ -167,10 +174,15 @@ def matrix_probes(arch: str) -> list[Probe]:
         found = [(f"mma_m16n8k16_{name}", _NVIDIA_BODY % (name, name), form, _NVIDIA_MMA) for name, form in forms]
     else:
         table = next((table for start, table in _INSTRUCTIONS.items() if arch.startswith(start)), ())
-        names = ["v_" + entry.builtin.partition("_w32")[0] for entry in table]
+        names = ["v_" + entry.builtin.partition("_w32")[0] + "_fp4" * (entry.format is E2M1) for entry in table]
         found = [(name, entry.body, entry.format, entry.fragments) for name, entry in zip(names, table, strict=True)]
     return [
-        Probe(name, f"matrix_{form.bits}bit", body, partial(_experiment, form, fragments, wave_size(arch)))
+        Probe(
+            name,
+            "matrix" if form.bits == 16 else "matrix_narrow",
+            body,
+            partial(_experiment, form, fragments, wave_size(arch)),
+        )
         for name, body, form, fragments in found
     ]
 
@@ -195,7 +207,10 @@ def _experiment(form: Format, fragments: Fragments, wave: int, rng: np.random.Ge
 
     def registers(blocks: np.ndarray, where: Map, count: int) -> np.ndarray:
         first, second = np.broadcast_arrays(*where(lanes, np.arange(count)), np.arange(count))[:2]
-        return np.ascontiguousarray(blocks[:, first, second]).view(np.uint32).reshape(waves * wave, -1)
+        held = np.ascontiguousarray(blocks[:, first, second]).view(np.uint8)
+        if blocks.dtype == E2M1.dtype:
+            held = (held[..., ::2] & 0xF | held[..., 1::2] << 4).astype(np.uint8)
+        return held.view(np.uint32).reshape(waves * wave, -1)
 
     def decode(words: np.ndarray) -> np.ndarray:
         d = np.empty_like(c)

@@ -1,0 +1,76 @@
+"""The `hip` backend: the launch plans on an AMD GPU, between guard regions."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fmha_ref.atomics.report import MemoryReport
+from fmha_ref.backends.gpu_spec import spec_for_device
+from fmha_ref.backends.interface import Run, Settings, kernel_of
+from fmha_ref.backends.repeats import Repeats
+from fmha_ref.gpu.device.device import Device
+from fmha_ref.gpu.device.guarded import GuardedRun
+from fmha_ref.gpu.plan import Plan
+from fmha_ref.gpu.planner import make_plan
+from fmha_ref.gpu.sources import Sources
+from fmha_ref.kernels.kernel import Kernel
+from fmha_ref.kernels.spec import Spec
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.tensors import Tensors
+
+
+def run(case: Case, settings: Settings) -> Run:
+    repeats, reports = Repeats(settings.repeat, case.problem.deterministic), []
+    notes: list[str] = []
+    with Device("hip") as device:
+        spec = Spec.parse(case.kernel) if case.kernel else _usual_spec(device.arch, settings.sources)
+        case = replace(case, kernel=str(spec_for_device(spec, device.name, device.arch, device.compute_units)))
+        kernel = kernel_of(case)
+        for direction in kernel.halves:
+            plan = make_plan(kernel, direction, case, settings.sources, repeats.outputs)
+            report, failed = _run_plan(device, plan, repeats)
+            reports.append(report)
+            notes += plan.notes
+            if failed:
+                break
+    joined = MemoryReport.joined(reports)
+    return Run(
+        case=case,
+        backend="hip",
+        outputs=repeats.outputs,
+        kernel=kernel,
+        produced_by="hardware",
+        audit=lambda: joined,
+        unstable=repeats.unstable,
+        notes=(*_notes(device, kernel, case, settings.sources), *kernel.notes, *notes, *repeats.notes),
+    )
+
+
+def _usual_spec(arch: str, sources: Sources) -> Spec:
+    return Spec("ck_tile", arch).with_options(version=2026 if sources.ck_root else 2025)
+
+
+def _run_plan(device: Device, plan: Plan, repeats: Repeats) -> tuple[MemoryReport, bool]:
+    """The report of the first run, with whatever else a later one shows; and whether the device failed."""
+    guarded = GuardedRun(device, plan.memory, plan.launches)
+    first = guarded.run()
+    findings = {(finding.kind, finding.tensor, finding.stage): finding for finding in first.findings}
+
+    def once_more() -> Tensors | None:
+        for finding in () if guarded.failed else guarded.run().findings:
+            findings.setdefault((finding.kind, finding.tensor, finding.stage), finding)
+        return None if guarded.failed else plan.results()
+
+    repeats.add(plan.results(), once_more)
+    if not guarded.failed:
+        guarded.arena.release()
+    return MemoryReport.of(findings.values(), {}, first.sizes), guarded.failed
+
+
+def _notes(device: Device, kernel: Kernel, case: Case, sources: Sources) -> Iterator[str]:
+    yield f"Ran on {device.name} ({device.compute_units} compute units). Guards show stray writes, not stray reads."
+    if any(place.base is not None for place in case.placement.tensors.values()):
+        yield "A GPU chooses its own addresses: a given base keeps only its alignment and its near neighbours."
+    options = kernel.spec.options
+    unfused = {options.get(name, "none") for name in ("unfused_keys", "unfused_keys_backward")} != {"none"}
+    if sources.code_objects or unfused or options.get("rescale_fma") == "false":
+        yield "The compiler chose this object's fusing. The emulator backend tells whether it is the spec's."

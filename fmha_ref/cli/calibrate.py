@@ -1,0 +1,39 @@
+"""`fmha-ref calibrate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from fmha_ref.cli.flags import Json
+from fmha_ref.problem.errors import BadInput
+
+
+def calibrate(
+    *,
+    output: Annotated[Path | None, Option("--output", "-o", help="The profile. [default: profile-ARCH.json]")] = None,
+    waves: Annotated[int, Option(help="Executions of each matrix instruction; 1024 times as many of others.")] = 2048,
+    seed: Annotated[int, Option(help="Of the inputs.")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Measure this GPU's instructions against the models, and save a profile for --profile.
+
+    Exit status 1 means that some part fits no model; the profile then holds counter-examples.
+    """
+    from fmha_ref.cli.working import progress_bar, say
+    from fmha_ref.files.atomic_write import write_text
+    from fmha_ref.gpu.device.device import open_any_device
+    from fmha_ref.workflows import calibration
+
+    if output and (output.is_dir() or not output.parent.is_dir()):
+        raise BadInput(f"cannot write {output}: give a file in a folder that exists")
+    with open_any_device() as device, progress_bar() as progress:
+        profile = calibration.calibrate(device, waves, seed, progress)
+    output = output or Path(f"profile-{profile.arch}.json")
+    write_text(output, profile.to_json(), overwrite=True)
+    print(profile.to_json() if as_json else calibration.describe(profile) + "\n")
+    confirmed = all(map(profile.confirms, profile.groups))
+    examples = "" if confirmed else ", with counter-examples"
+    say(f"Wrote {output}{examples}. To use it, give --profile {output} or set FMHA_REF_PROFILE.")
+    raise typer.Exit(0 if confirmed else 1)
