@@ -41,6 +41,18 @@ def test_fast_path_equals_definition(name):
     holds()
 
 
+@pytest.mark.parametrize("name", FAST)
+def test_ordinary_inputs_take_the_fast_path(name):
+    """Only the definition reads the last part of a packed operand, so spoiling it shows which path ran."""
+    gemm = Gemm(CORES[name], FORMATS[CORES[name].formats[0]])
+    a, b, _, _ = draw(gemm, "normal", 0, (32, 48, 128))
+    left, right = gemm.left(a), gemm.right(b)
+    expected = gemm.multiply(left, right, fast=False)
+    left.parts = (*left.parts[:-1], 100)
+    assert_same_bits(gemm.multiply(left, right), expected)
+    assert (gemm.multiply(left, right, fast=False) != expected).any()
+
+
 def run_on(cpu, target, names):
     code = (
         "from fmha_ref.arith.matrix import isa; from tests.arith import test_matrix_fast as t\n"

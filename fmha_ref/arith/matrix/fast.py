@@ -11,8 +11,6 @@ and no scaled accumulator underflows to zero.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from operator import add
 from typing import NamedTuple
 
 import numpy as np
@@ -53,7 +51,14 @@ class Row:
         return (words << 23 - 8 * self.index if self.index < 3 else words >> 1) & 0x7F800000
 
     def aligned_sum(self, group: int, scale: Vec, to_int: Callable[[Vec], Vec]) -> Vec:
-        return reduce(add, (to_int(_times(self.product(k), scale)) for k in self.groups[group]))
+        """Two products at a time: enough to hide latency, and few enough for AVX2's registers."""
+        ks = self.groups[group]
+        partial_sum: list[Vec] = []
+        for start in range(0, len(ks), 2):
+            products = [self.product(k) for k in ks[start : start + 2]]
+            aligned = [_times(p, scale) for p in products]
+            partial_sum = [total(partial_sum + [to_int(x) for x in aligned])]
+        return partial_sum[0]
 
 
 def _accumulator_scale(c: Vec, fraction_bits: int) -> Vec:
