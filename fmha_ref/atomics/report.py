@@ -124,14 +124,15 @@ class MemoryReport:
         return "\n".join(lines)
 
 
-def merge_ranges(ranges: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
+def merge_ranges(ranges: Iterable[tuple[int, int]], most: float = MAX_RANGES) -> tuple[tuple[int, int], ...]:
+    """Sorted, with those that touch joined. More than `most` become their hull."""
     merged: list[tuple[int, int]] = []
     for low, high in sorted(ranges):
         if merged and low <= merged[-1][1]:
             merged[-1] = merged[-1][0], max(high, merged[-1][1])
         else:
             merged.append((low, high))
-    return tuple(merged) if len(merged) <= MAX_RANGES else ((merged[0][0], merged[-1][1]),)
+    return tuple(merged) if len(merged) <= most else ((merged[0][0], merged[-1][1]),)
 
 
 def _merge(group: list[Finding]) -> Finding:

@@ -1,11 +1,13 @@
 """The backward pipeline: D for each row, then one tile of keys at a time over its query rows, then dQ."""
 
-from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fmha_ref.arith.matrix.gemm import Gemm
 from fmha_ref.arith.matrix.gemm import tile as aligned
 from fmha_ref.atomics.journal import Workgroup
 from fmha_ref.atomics.memory import Memory
@@ -19,7 +21,9 @@ from fmha_ref.tiles.records import Accumulator, Backward, Stage
 from fmha_ref.tiles.schedule import Work
 from fmha_ref.tiles.sums import flushed
 
-STRIP = 128  # Ascending query tiles continue the same chains, so this many rows of them go through each step at once.
+STRIP = (
+    256  # A key tile's query tiles continue the same chains, so this many rows of them go through each step at once.
+)
 
 
 def dot_uses(kernel: Backward) -> list[Use]:
@@ -85,6 +89,21 @@ class Rows(NamedTuple):
     do: Any
     lse_log2: np.ndarray
     d: np.ndarray
+    to_keys: Gemm  # sums over these rows in the order of the walk
+
+
+@cache
+def _last_tile_first(gemm: Gemm, height: int, rows: int) -> Gemm:
+    within = gemm.order or (0,)
+    starts = [start for top in range(rows - height, -1, -height) for start in range(top, top + height, len(within))]
+    return replace(gemm, order=tuple(start + k for start in starts for k in within))
+
+
+def _accumulate(gemm: Gemm, total: np.ndarray, weights: np.ndarray, operand: Any, stale: int) -> None:
+    if stale:
+        zeros = np.zeros((weights.shape[1], total.shape[1]), np.float32)
+        gemm.accumulate(total[:stale], gemm.left(weights[:stale]), gemm.right(zeros))
+    gemm.accumulate(total[stale:], gemm.left(weights[stale:]), operand)
 
 
 class BackwardHead(Head):
@@ -129,15 +148,17 @@ class BackwardHead(Head):
         dk, dv = aligned(*keys.shape), aligned(*values.shape)
         dk[:], dv[:] = 0, 0
         last_tile = work.bottom - kernel.tile.rows
+        strips, scratch = self._strips(part), aligned(2, len(keys) * round_up(STRIP, kernel.tile.rows))
+        operands = ports.staged(group, strips, ("q", "do", "lse", "d"), partial(self._pack_rows, work.descending))
 
-        for strip in self._strips(part):
-            rows = ports.staged(group, strip, ("q", "do", "lse", "d"), self._pack_rows)
-            p = scores.multiply(k, rows.q_t)
+        for strip, rows in zip(strips, operands, strict=True):
+            p, ds = scratch[:, : len(keys) * len(rows.d)].reshape(2, len(keys), -1)
+            scores.multiply(k, rows.q_t, p)
             self.transform(group, strip, p, bias_fused_from=last_tile - strip.top, alibi_fused=True)
             softmax.exponents(p, self.c, rows.lse_log2, kernel.unfused, limit)
             kernel.functions.exp2(p, p)
             watch("p", strip, p.T)
-            ds = scores.multiply(v, rows.do_t)
+            scores.multiply(v, rows.do_t, ds)
             watch("dp", strip, ds.T)
             if self.dropout:
                 self.dropout.score_gradient(ds, p, rows.d, strip.left, strip.top)
@@ -152,13 +173,13 @@ class BackwardHead(Head):
                 kernel.inner_cast.round(p, p)
                 watch("p_cast", strip, p.T)
                 stale = work.stale if strip.top == last_tile else 0
-                self._accumulate(dv, p, rows.do, stale)
-                self._accumulate(dk, ds, rows.q, stale)
-            partial = dq[strip.top - part.top : strip.bottom - part.top]
+                _accumulate(rows.to_keys, dv, p, rows.do, stale)
+                _accumulate(rows.to_keys, dk, ds, rows.q, stale)
+            rows_of_dq = dq[strip.top - part.top : strip.bottom - part.top]
             if chained:
-                to_rows.accumulate(partial, to_rows.left(ds.T), k_for_dq)
+                to_rows.accumulate(rows_of_dq, to_rows.left(ds.T), k_for_dq)
             else:
-                to_rows.multiply(to_rows.left(ds.T), k_for_dq, partial)
+                to_rows.multiply(to_rows.left(ds.T), k_for_dq, rows_of_dq)
 
         if whole:
             watch("dk_acc", work, dk)
@@ -167,10 +188,10 @@ class BackwardHead(Head):
             ports["dk"].write(group, work, kernel.key_cast.encode(dk))
             ports["dv"].write(group, work, kernel.key_cast.encode(self._undropped(dv)))
 
-    def _strips(self, work: Work) -> Iterator[Work]:
+    def _strips(self, work: Work) -> list[Work]:
         """Cut at the same rows for every key tile, so that they share the packed operands."""
         height = self.kernel.tile.rows
-        step = height if work.descending else round_up(STRIP, height)
+        step = round_up(STRIP, height)
         cuts = {
             work.top,
             work.bottom,
@@ -178,19 +199,13 @@ class BackwardHead(Head):
             work.bottom - height * bool(work.stale),
         }
         spans = list(pairwise(sorted(cut for cut in cuts if cut >= work.top)))
-        return (work._replace(top=top, bottom=bottom) for top, bottom in spans[:: -1 if work.descending else 1])
+        return [work._replace(top=top, bottom=bottom) for top, bottom in spans[:: -1 if work.descending else 1]]
 
-    def _pack_rows(self, q: np.ndarray, do: np.ndarray, lse: np.ndarray, d: np.ndarray) -> Rows:
+    def _pack_rows(self, descending: bool, q: np.ndarray, do: np.ndarray, lse: np.ndarray, d: np.ndarray) -> Rows:
         kernel, scores, to_keys = self.kernel, self.kernel.scores, self.kernel.key_gradients
+        to_keys = _last_tile_first(to_keys, kernel.tile.rows, len(q)) if descending else to_keys
         statistics = kernel.lse_log2(flushed(lse[:, 0], kernel.limit)), flushed(d[:, 0], kernel.limit)
-        return Rows(scores.right(q.T), scores.right(do.T), to_keys.right(q), to_keys.right(do), *statistics)
-
-    def _accumulate(self, total: np.ndarray, weights: np.ndarray, operand: Any, stale: int) -> None:
-        gemm = self.kernel.key_gradients
-        if stale:
-            zeros = np.zeros((weights.shape[1], total.shape[1]), np.float32)
-            gemm.accumulate(total[:stale], gemm.left(weights[:stale]), gemm.right(zeros))
-        gemm.accumulate(total[stale:], gemm.left(weights[stale:]), operand)
+        return Rows(scores.right(q.T), scores.right(do.T), to_keys.right(q), to_keys.right(do), *statistics, to_keys)
 
     def _undropped(self, x: np.ndarray) -> np.ndarray:
         if self.dropout:

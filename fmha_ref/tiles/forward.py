@@ -59,13 +59,8 @@ class ForwardHead(Head):
         width = kernel.tile.keys
         starts = [*range(0, work.prefix, width), *range(work.left, work.right, width)][:: -1 if work.descending else 1]
         tiles = [Work(work.x, work.top, work.bottom, key, key + width, stop=work.stop) for key in starts]
-        operands = [
-            (
-                ports.staged(group, tile, ("k", "k_scale"), kernel.qk.left),
-                ports.staged(group, tile, ("v", "v_scale"), self._pack_v),
-            )
-            for tile in tiles
-        ]
+        keys = ports.staged(group, tiles, ("k", "k_scale"), kernel.qk.left)
+        operands = list(zip(keys, ports.staged(group, tiles, ("v", "v_scale"), self._pack_v), strict=True))
         ports.prefetch(group, work)
 
         o = np.zeros((kernel.tile.rows, kernel.tile.hdim_v), np.float32)

@@ -1,6 +1,7 @@
 """The tensors of one head, as one stage uses them: whole tiles in logical order, whatever lies in memory."""
 
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -10,6 +11,7 @@ from fmha_ref.arith.formats import E2M1, E8M0
 from fmha_ref.atomics.adds import AtomicAdd
 from fmha_ref.atomics.journal import Workgroup
 from fmha_ref.atomics.memory import Memory
+from fmha_ref.atomics.report import merge_ranges
 from fmha_ref.atomics.view import Box, View
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.tiles.records import Stage
@@ -97,14 +99,22 @@ class Ports:
             self._ports.setdefault(key, Port(view, self.uses[name], self.tile))
         return self._ports[key]
 
-    def staged(self, group: Workgroup, work: Work, names: tuple[str, ...], prepare: Callable[..., T]) -> T:
-        """Load some tensors and `prepare` them. Each workgroup's loads are recorded; the result is made once a head."""
+    def staged(self, group: Workgroup, tiles: list[Work], names: tuple[str, ...], prepare: Callable[..., T]) -> list[T]:
+        """Load some tensors at each tile of a walk, and `prepare` them.
+
+        Every workgroup's loads are recorded, but an operand is prepared once for the head.
+        """
         ports = [self[name] for name in names if name in self.uses]
-        boxes = [port.note(group, work) for port in ports]
-        key = names, boxes[0]
-        if key not in self._staged:
-            self._staged[key] = prepare(*(port.values(box) for port, box in zip(ports, boxes, strict=True)))
-        return self._staged[key]
+        low, high = ("left", "right") if ports[0].use.side == "keys" else ("top", "bottom")
+        spans = list(map(attrgetter(low, high), tiles))
+        for start, stop in merge_ranges(spans):
+            for port in ports:
+                port.note(group, tiles[0]._replace(**{low: start, high: stop}))
+        operands = self._staged.setdefault((names, bool(tiles and tiles[0].descending)), {})
+        for tile, span in zip(tiles, spans, strict=True):
+            if span not in operands:
+                operands[span] = prepare(*(port.values(port.box(tile)) for port in ports))
+        return [operands[span] for span in spans]
 
     def prefetch(self, group: Workgroup, work: Work) -> None:
         for name in self.uses:
