@@ -1,0 +1,106 @@
+"""What a fault is made of: a resolved kernel and a case, and ways to alter their records. No pipeline knows a fault."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fmha_ref.atomics.adds import AtomicAdd
+from fmha_ref.backends.interface import Settings
+from fmha_ref.backends.model import execute
+from fmha_ref.kernels.kernel import Direction, Kernel
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.problem import Problem, Sequence
+from fmha_ref.problem.tensors import Tensors
+from fmha_ref.tiles.mask import Window
+from fmha_ref.tiles.schedule import Work
+
+
+class Site(NamedTuple):
+    """Where a fault lies, as its author states it: the first output that it reaches, and which part. None is all."""
+
+    stage: str
+    batches: range | None = None
+    heads: range | None = None
+    rows: range | None = None
+    columns: range | None = None
+    terms: range | None = None  # of the output's sum: keys in o and dq, query rows in dk and dv
+
+
+@dataclass(frozen=True)
+class Rig:
+    """A run that is about to be made."""
+
+    kernel: Kernel
+    case: Case
+    between: Callable[[Tensors], Tensors] = dict  # from the forward's outputs to what the backward reads
+    seen: Tensors = field(default_factory=dict)  # inputs as the kernel reads them, where that is not as they are
+
+    @property
+    def problem(self) -> Problem:
+        return self.case.problem
+
+    def altered(self, direction: Direction, **fields: Any) -> "Rig":
+        half = self.kernel.halves[direction]
+        halves = {**self.kernel.halves, direction: half._replace(pipeline=replace(half.pipeline, **fields))}
+        return replace(self, kernel=replace(self.kernel, halves=halves))
+
+    def with_window(self, direction: Direction, alter: Callable[[Window], Any]) -> "Rig":
+        window = self.kernel.halves[direction].pipeline.window
+        return self.altered(direction, window=lambda sequence: alter(window(sequence)))
+
+    def with_schedule(self, direction: Direction, site: Site, alter: Callable[[list[Work]], list[Work]]) -> "Rig":
+        """Another list of workgroups for the site's batches and heads."""
+        usual = self.kernel.halves[direction].pipeline.schedule
+
+        def schedule(sequence: Sequence, head: int) -> Work:
+            work = usual(sequence, head)
+            hit = sequence.batch in (site.batches or [sequence.batch]) and head in (site.heads or [head])
+            return Work(*map(np.array, zip(*alter(list(work.each())), strict=True))) if hit else work
+
+        return self.altered(direction, schedule=schedule)
+
+    def with_add(self, land: "Landing") -> "Rig":
+        accumulator = self.kernel.backward.accumulator
+        assert accumulator is not None
+        return self.altered("backward", accumulator=replace(accumulator, add=_Add("faulty", land=land)))
+
+    def dump(self) -> Case:
+        """The true inputs and spec, with this run's outputs. One thread, since some altered records count calls."""
+        read = replace(self.case, tensors=self.case.tensors | self.seen)
+        run = execute(self.kernel, read, Settings(threads=1), self.between)
+        return replace(self.case, tensors=self.case.inputs | run.outputs)
+
+
+Landing = Callable[[np.ndarray, np.ndarray, np.ndarray], None]
+"""In place of an atomic add: dq_acc's elements, the index of each row's first, and the rows."""
+
+
+@dataclass(frozen=True)
+class _Add(AtomicAdd):
+    land: Any = None
+
+    def add_rows(self, elements: np.ndarray, starts: np.ndarray, values: np.ndarray) -> None:
+        self.land(elements, starts, values)
+
+
+class Masking(NamedTuple):
+    """In place of a Window: `hide(s, key, row)` may do anything to a [keys, rows] tile of scores."""
+
+    hide: Callable[[np.ndarray, int, int], None]
+
+
+class Fault(NamedTuple):
+    name: str
+    inject: Callable[[Rig], tuple[Rig, Site]]
+    logic: bool = True  # otherwise it is a choice of precision that upstream also ships on purpose
+    masks: tuple[str, ...] = ("none", "bottom_right")  # under which it has an effect
+
+
+def one(at: int) -> range:
+    return range(at, at + 1)
+
+
+def last_tile(length: int, size: int) -> range:
+    return range((length - 1) // size * size, length)
