@@ -72,12 +72,12 @@ class Segment:
     size: int
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class CodeObject:
     label: str
     """What messages call it: the file's name."""
     arch: str
-    kernels: Mapping[str, KernelInfo]
+    kernels: Mapping[str, KernelInfo] = field(compare=False)
     image: bytes = field(repr=False)
     text: Segment = field(repr=False)
     segments: tuple[Segment, ...] = field(repr=False)

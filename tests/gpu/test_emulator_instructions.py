@@ -97,9 +97,9 @@ MATRICES = [  # target, mnemonic, type, and the k of element e in lane group g
 
 def multiply(arch, mnemonic, dtype, k_of, settings=None):
     """The instruction's result on random operands, and those operands."""
-    from_name = mnemonic.partition("f32_")[2].partition("_")[0].split("x")
+    from_name = mnemonic.partition("32_")[2].partition("_")[0].split("x")
     n, depth, lanes, rng = int(from_name[0]), int(from_name[2]), TARGETS[arch].wave_size, np.random.default_rng(0)
-    a, b = rng.normal(size=(2, n, depth)).astype(dtype)
+    a, b = rng.normal(0, 30, (2, n, depth)).astype(dtype)
     c, lane = rng.normal(size=(n, n)).astype(np.float32), np.arange(lanes)
     ks = k_of(lane[:, None] // n, np.arange(n * depth // lanes))
     left, right = (np.ascontiguousarray(x[lane[:, None] % n, ks]).view(np.uint32).T for x in (a, b))
@@ -129,6 +129,11 @@ def test_matrix_layout_and_core(arch, mnemonic, dtype, k_of):
     got, *operands = multiply(arch, mnemonic, dtype, k_of)
     core = TARGETS[arch].core if np.dtype(dtype).itemsize == 2 else TARGETS[arch].narrow_core
     assert_same_bits(got, by_core(core, *operands))
+
+
+def test_the_integer_matrix_instruction_is_exact():
+    got, a, b, c, _ = multiply("gfx942", "v_mfma_i32_32x32x16_i8", np.int8, lambda g, e: 8 * g + e)
+    assert_same_bits(got.view(np.int32), c.view(np.int32) + a.astype(np.int32) @ b.T)
 
 
 def test_the_matrix_core_can_be_swapped():

@@ -110,8 +110,8 @@ def test_sharing_a_word_is_a_race_only_if_it_can_change_a_value(body, racy):
 
 
 def test_watching_collects_inputs_and_results():
-    code = assemble("gfx942", "v_cvt_f32_u32 v1, v0 | s_mov_b64 exec, 12 | v_exp_f32 v1, -v1")
-    samples = run(code, settings=Settings(watch="v_exp_f32")).samples
+    code = assemble("gfx942", "v_cvt_f32_u32 v1, v0 | s_mov_b64 exec, 12 | s_waitcnt vmcnt(0) | v_exp_f32 v1, -v1")
+    samples = run(code, settings=Settings(watch="v_exp_f32|s_waitcnt")).samples
     assert (values_of(samples).tolist(), values_of(samples, 0).tolist()) == ([-2, -3], [0.25, 0.125])
 
 

@@ -50,10 +50,12 @@ class Accounts:
     def add(self, launch: Launch, program: Program, workgroup: Dim3, accesses: np.ndarray) -> None:
         source = _Source(launch, program, launch.place_of(workgroup))
         for kind, candidates in self.candidates.items():
-            of_kind = accesses[accesses["kind"] & ~STOPPED == kind]
+            of_kind = accesses.compress(accesses["kind"] & ~STOPPED == kind)  # on records, far quicker than indexing
             owners = _nearest(candidates, np.where(of_kind["origin"], of_kind["origin"], of_kind["address"]))
             for owner in np.flatnonzero(np.bincount(owners)).tolist():
-                self._through(source, candidates[owner], of_kind[owners == owner], "read" if kind == LOAD else "write")
+                self._through(
+                    source, candidates[owner], of_kind.compress(owners == owner), "read" if kind == LOAD else "write"
+                )
 
     def add_races(self, launch: Launch, races: list[Race]) -> None:
         if races:
@@ -74,14 +76,14 @@ class Accounts:
 
     def _through(self, source: _Source, tensor: Tensor, runs: np.ndarray, verb: str) -> None:
         stopped = runs["kind"] & STOPPED != 0
-        self._found(source, "zero_filled" if verb == "read" else "dropped", tensor, runs[stopped])
-        if not len(runs := runs[~stopped]):
+        self._found(source, "zero_filled" if verb == "read" else "dropped", tensor, runs.compress(stopped))
+        if not len(runs := runs.compress(~stopped)):
             return
         allocation, size = tensor.allocation, tensor.itemsize
         top = int((runs["address"] + runs["size"]).max()) - 1 - allocation.base
         self.highest[tensor.name] = max(top, self.highest.get(tensor.name, top))
         source = _with_true_head(source, tensor, runs)
-        elements = _elements(runs[~_within_own(source, tensor, runs)], size)
+        elements = _elements(runs.compress(~_within_own(source, tensor, runs)), size)
         if len(elements):
             inside = (allocation.base <= elements["address"]) & (elements["address"] < allocation.end)
             held, own, _ = _place(source, tensor, elements["address"])
@@ -90,7 +92,9 @@ class Accounts:
             self._found(source, "padding" if tensor.layout.scratch else f"gap_{verb}", tensor, elements[inside & ~held])
         if (flags := self.stored.get(tensor.name)) is not None:
             elements = _elements(runs, size)
-            elements = elements[(allocation.base <= elements["address"]) & (elements["address"] < allocation.end)]
+            elements = elements.compress(
+                (allocation.base <= elements["address"]) & (elements["address"] < allocation.end)
+            )
             index = (elements["address"] - allocation.base) // size
             if verb == "write":
                 flags[index], self.writers[tensor.name] = 1, source.launch.stage

@@ -75,7 +75,7 @@ def _by_objdump(code: CodeObject) -> list[tuple[int, str]]:
     with tempfile.NamedTemporaryFile(suffix=".co") as file:
         file.write(image)
         file.flush()
-        listing = _output(code, [find_objdump(), "-d", f"--mcpu={code.arch}", file.name])
+        listing = _output(code, [find_objdump(), "-dz", f"--mcpu={code.arch}", file.name])
     return [(int(found[2], 16), found[1]) for found in re.finditer(r"^\t(.*?)// ([0-9A-F]{12}):", listing, re.M)]
 
 

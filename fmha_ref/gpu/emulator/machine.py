@@ -160,10 +160,10 @@ class _Scheduler:
     def _commit(self, group: Workgroup) -> None:
         accesses, writes = group.take("accesses", "access_count"), group.take("writes", "write_count")
         if self.observer:
-            self.observer(group.program, group.id, accesses[(accesses["address"] - CODE_BASE) >> 32 != 0])
+            self.observer(group.program, group.id, accesses.compress((accesses["address"] - CODE_BASE) >> 32 != 0))
         if self.passes_on[1]:
-            self.second_passes[-1].append(writes[writes["passes"] > 0])
-            writes = writes[writes["passes"] == 0]
+            self.second_passes[-1].append(writes.compress(writes["passes"] > 0))
+            writes = writes.compress(writes["passes"] == 0)
         commit(writes, self.flush_limit)
         self.result.samples += samples_of(group.program, group.id, group.take("samples", "sample_count"))
         for race in races_of(group.program, group.id, group.take("races", "race_count")):

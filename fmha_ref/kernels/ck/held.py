@@ -17,11 +17,16 @@ HELD = {
 }
 
 
-def order_level(arch: str, problem: Problem, instance: ForwardInstance | BackwardInstance) -> OrderLevel:
+def used_features(problem: Problem, instance: ForwardInstance | BackwardInstance) -> set[str]:
     used = {problem.dtype, *problem.features}
     if isinstance(instance, BackwardInstance) and instance.deterministic:
         used.add("deterministic")
     if isinstance(instance, ForwardInstance) and instance.splits:
         used.add("splits")
+    return used
+
+
+def order_level(arch: str, problem: Problem, instance: ForwardInstance | BackwardInstance) -> OrderLevel:
+    used = used_features(problem, instance)
     held = instance.version == 2025 and not instance.custom and used <= HELD.get((arch, instance.pipeline), set())
     return "machine_code" if held else "source"

@@ -72,12 +72,14 @@ class Builder:
 
     def temporary(self, count: int = 1) -> int:
         self._free_row += count
-        assert self._free_row <= TEMPORARIES
+        if self._free_row > TEMPORARIES:
+            raise Unsupported("an instruction with so many operands")
         return self._free_row - count
 
     def scalar_temporary(self) -> int:
         self._free_scalar += 2
-        assert self._free_scalar <= SCALARS
+        if self._free_scalar > SCALARS:
+            raise Unsupported("an instruction with so many operands")
         return self._free_scalar - 2
 
     def register(self, operand: Operand, slot: int | None, count: int = 1) -> int:

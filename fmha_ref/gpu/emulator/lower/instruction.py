@@ -74,7 +74,10 @@ def _lower_dual(b: Builder, text: str) -> None:
 
 def _sample(b: Builder, text: str, before: bool) -> None:
     """The first operand after the instruction, and the others before it, with abs and neg applied."""
-    operands = split(text.partition(" :: ")[0].partition(" ")[2])[0]
+    try:
+        operands = split(text.partition(" :: ")[0].partition(" ")[2])[0]
+    except Unsupported:  # wait counts and the like
+        return
     for position, operand in enumerate(operands):
         if before == (position > 0) and operand.kind != "none":
             for word, row in enumerate(_rows(b, operand, min(position - 1, 2) if position else DST)):

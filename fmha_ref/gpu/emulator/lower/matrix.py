@@ -4,6 +4,7 @@ Lane l of A or B holds line l % n, and the lane groups l // n take turns at runs
 to end, are an n x n matrix with its rows permuted. So A's lines are permuted likewise, and C and D stay as they are.
 """
 
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from fmha_ref.arith.matrix.gemm import Gemm
 from fmha_ref.gpu.emulator.lower.builder import DST, SRC0, SRC1, SRC2, Builder, Family, table
 from fmha_ref.gpu.emulator.state import LANES
 from fmha_ref.gpu.emulator.steps import matrix
-from fmha_ref.gpu.emulator.syntax import Unsupported
+from fmha_ref.gpu.emulator.syntax import Operand, Unsupported
 
 family = Family()
 
@@ -26,6 +27,7 @@ _BY_NUMBER = (E4M3, E5M2, E2M3, E3M2, E2M1)  # cbsz and blgp
 _BY_NAME = {"MATRIX_FMT_FP8": E4M3, "MATRIX_FMT_BF8": E5M2}
 _WMMA_RUNS = {(16, 16): 4, (32, 16): 8, (16, 8): 8, (64, 8): 8, (128, 8): 16}  # by K and bits
 _UNIT_SCALES = 0x7F7F7F7F
+_INT8 = replace(BF16, dtype=np.dtype(np.int8), bits=8)
 
 
 class Factor(NamedTuple):
@@ -56,7 +58,7 @@ def _multiply(b: Builder, n: int, depth: int, left: Factor, right: Factor) -> No
     d, a_operand, b_operand, c, *scales = b.operands
     size, chosen = b.target.wave_size, b.settings.core
     if not chosen or not {left.format.name, right.format.name} <= set(CORES[chosen].formats):
-        chosen = b.target.core if left.format.bits == 16 else b.target.narrow_core
+        chosen = b.target.core if left.format.name in ("bf16", "fp16") else b.target.narrow_core
     if n * depth > 2048 or c.neg or c.abs or (scales and not CORES[chosen].scaled):
         raise Unsupported(f"this form of the opcode on the {chosen} matrix core")
     rows = [b.words(scale, None) for scale in scales] or [b.constant(_UNIT_SCALES) if CORES[chosen].scaled else 0] * 2
@@ -98,6 +100,21 @@ def _wmma_any_format(b: Builder) -> None:
         factors.append(Factor(form, 16, (64 * upper_lanes, 1, 4)))
     _ignore_reuse(b)
     _multiply(b, 16, 128, *factors)
+
+
+@family(r"v_mfma_i32_(16|32)x\1x(\d+)_i8")
+def _integers(b: Builder, lines: str, depth: str) -> None:
+    """Bytes are exact as bf16, and the sum of their products in float32. The accumulator is added afterwards."""
+    n, k, (d, left, right, c) = int(lines), int(depth), b.operands
+    sums = Operand("row", b.temporary(n * n // LANES), n * n // LANES)
+    b.operands, factor = [sums, left, right, Operand("constant")], Factor(_INT8, k * n // LANES)
+    _multiply(b, n, k, factor, factor)
+    constant = None if c.kind == "v" else b.words(c, SRC2)
+    for register in range(sums.count):
+        row = b.compute("cvt_i32_f32", sums.index + register, into=sums.index + register)
+        b.compute("add_u32", row, constant or b.register(c.part(register), SRC2), into=row)
+    for register in range(sums.count):
+        b.compute("mov_b32", sums.index + register, into=b.register(d, DST, sums.count) + register)
 
 
 def _ignore_reuse(b: Builder) -> None:

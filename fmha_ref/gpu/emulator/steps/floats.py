@@ -9,7 +9,8 @@ from numpy import float32, float64
 from fmha_ref.arith.casts import Cast, NanRule, Rounding, code_values, encode_scalar, widen_bf16
 from fmha_ref.arith.formats import BF16, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, FP16
 from fmha_ref.arith.jit import inline
-from fmha_ref.arith.scalar import EXPONENT, SIGN, SMALLEST_NORMAL, bits, fma, from_bits
+from fmha_ref.arith.scalar import EXPONENT, SIGN, bits, fma, from_bits
+from fmha_ref.gpu.emulator.native import wide
 from fmha_ref.gpu.emulator.state import M32
 from fmha_ref.gpu.emulator.steps.lanewise import Table
 
@@ -58,30 +59,31 @@ def _class_bit(word: int) -> int:
 
 
 @inline
-def _division_scale(x: Any, den: Any, num: Any, smallest: float, gap: int, tiny: float) -> tuple[int, bool]:
-    """v_div_scale, by the manual: whether to scale x up (1) or down (-1), and whether the quotient is then scaled."""
-    rcp_subnormal, quotient_subnormal = abs(den) * smallest > 1, abs(float64(num)) / smallest < abs(den)
-    if math.frexp(max(abs(num), smallest / 2))[1] - math.frexp(max(abs(den), smallest / 2))[1] >= gap:
-        return int(x == den), True
-    if abs(den) < smallest:
+def _division_scale(is_den: bool, den: int, num: int, gap: int, huge: int, tiny: int) -> tuple[int, bool]:
+    """v_div_scale, from exponent fields: whether its operand goes up (1) or down (-1), and the quotient with it.
+
+    The manuals' pseudocode is wrong here. These are the rules that rocjitsu measured on gfx1100 and gfx1201.
+    """
+    if num - den >= gap:
+        return int(is_den), True
+    if den == 0:
         return 1, False
-    if rcp_subnormal:
-        return -int(x == den or not quotient_subnormal), quotient_subnormal
-    if quotient_subnormal:
-        return int(x == num), True
-    return int(abs(num) < tiny), False
+    if den - num >= gap:
+        return -int(is_den) if den >= huge else int(not is_den), True
+    return -1 if den >= huge else int(num <= tiny), False
 
 
 @inline
 def _scale32(x: float32, den: float32, num: float32) -> tuple[float32, bool]:
-    way, flag = _division_scale(float64(x), float64(den), float64(num), float64(SMALLEST_NORMAL), 96, 2.0**-103)
-    return (float32(np.nan), False) if den == 0 or num == 0 else (float32(math.ldexp(x, 64 * way)), flag)
+    way, flag = _division_scale(x == den, wide(bits(den)) >> 23 & 255, wide(bits(num)) >> 23 & 255, 96, 253, 24)
+    return float32(np.nan if den == 0 or num == 0 else math.ldexp(x, 64 * way)), flag
 
 
 @inline
 def _scale64(x: float64, den: float64, num: float64) -> tuple[float, bool]:
-    way, flag = _division_scale(x, den, num, 2.0**-1022, 768, 2.0**-969)
-    return (np.nan, False) if den == 0 or num == 0 else (math.ldexp(x, 128 * way), flag)
+    fields = wide(float64(den).view(np.int64)) >> 52 & 2047, wide(float64(num).view(np.int64)) >> 52 & 2047
+    way, flag = _division_scale(x == den, fields[0], fields[1], 768, 2045, 53)
+    return np.nan if den == 0 or num == 0 else math.ldexp(x, 128 * way), flag
 
 
 @inline
@@ -116,8 +118,8 @@ OPERATIONS: Table = {
     "ldexp_f32": ("ffi", lambda a, b: math.ldexp(float64(a), max(min(b, 400), -400))),
     "frexp_mant_f32": ("ff", lambda a: math.frexp(a)[0]),
     "frexp_exp_i32_f32": ("if", lambda a: math.frexp(a)[1] if np.isfinite(a) else 0),
-    "div_scale_f32": ("rrrr", lambda a, b, c: _scale32(a, b, c)[0]),
-    "div_scale_f32 flag": ("urrr", lambda a, b, c: _scale32(a, b, c)[1]),
+    "div_scale_f32": ("ffff", lambda a, b, c: _scale32(a, b, c)[0]),
+    "div_scale_f32 flag": ("ufff", lambda a, b, c: _scale32(a, b, c)[1]),
     "div_fmas_f32": ("frrr", lambda a, b, c: fma(a, b, c)),
     "div_fmas_f32 scaled": ("frrr", lambda a, b, c: fma(float64(a), b, c) * (2.0**64 if abs(c) >= 2 else 2.0**-64)),
     "div_fixup_f32": ("ffff", lambda a, b, c: _fix_quotient(a, b, c)),
