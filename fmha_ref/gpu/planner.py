@@ -21,7 +21,6 @@ from fmha_ref.problem.placement import Place, Placement
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import Tensors
 from fmha_ref.tiles import host
-from fmha_ref.tiles.records import Forward
 
 __all__ = ["find_stages", "make_plan"]
 
@@ -33,8 +32,6 @@ def find_stages(kernel: Kernel, direction: Direction, problem: Problem, sources:
     half, arch = kernel.halves[direction], kernel.spec.arch
     if not arch.startswith("gfx"):
         raise NotModelled(f"{kernel.spec.family}:{arch} has no code objects here; the torch backend runs it on a GPU")
-    if isinstance(half.pipeline, Forward) and half.pipeline.combine:
-        raise NotModelled("there is no launch plan for a split-KV forward")
     sources.check_objects([stage for way in kernel.halves for stage in STAGES[way]])
     if isinstance(half.instance, ForwardInstance | BackwardInstance | RocmCkLaunches):
         return ck_stages(half.instance, arch, half.options, problem, sources)

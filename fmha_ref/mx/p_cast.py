@@ -42,19 +42,20 @@ class CastCounts:
 
 
 def cast_blocks(
-    p: np.ndarray, element: str | Format = "e4m3", rows: int | None = None
+    p: np.ndarray, element: str | Format = "e4m3", rows: int | None = None, least: int = 0
 ) -> tuple[np.ndarray, np.ndarray, CastCounts]:
     """CK Tile's `cast_tile_mx` on gfx950: the elements, and a scale byte [keys / 32, rows] for each 32 keys of a row.
 
     The scale is amax / largest, rounded up to a power of two. The kernel flushes that quotient where it is subnormal;
     the byte is then 0, which stands for 2^-127 and can be too small, so that an e4m3 element overflows to NaN.
+    The form for gfx1250 keeps the byte at `least` 1, which prevents that.
     """
     form, p = element_format(element), _tile(p)
     if len(p) % MX_BLOCK:
         raise BadInput(f"P has {len(p)} keys; a tile holds whole blocks of {MX_BLOCK}. Pad it with zeros")
     values, scales = np.empty_like(p), np.empty((len(p) // MX_BLOCK, p.shape[1]), np.uint8)
     with ieee_mode():
-        _scale_blocks(p, float32(1 / form.largest), values, scales)
+        _scale_blocks(p, float32(1 / form.largest), least, values, scales)
         return values, scales, _round(p, values, SCALED_CASTS[form.name], rows)
 
 
@@ -93,7 +94,7 @@ def _round(p: np.ndarray, values: np.ndarray, cast: Cast, rows: int | None) -> C
 
 
 @jit
-def _scale_blocks(p: np.ndarray, reciprocal: float32, scaled: np.ndarray, scales: np.ndarray) -> None:
+def _scale_blocks(p: np.ndarray, reciprocal: float32, least: int, scaled: np.ndarray, scales: np.ndarray) -> None:
     rows = p.shape[1]
     amax, exponents = np.empty(rows, float32), np.empty(rows, int32)
     for block in range(len(scales)):
@@ -102,7 +103,7 @@ def _scale_blocks(p: np.ndarray, reciprocal: float32, scaled: np.ndarray, scales
             for i in range(rows):
                 amax[i] = abs(p[j, i]) if abs(p[j, i]) > amax[i] else amax[i]  # a NaN is passed over
         for i in range(rows):
-            exponents[i] = bits(flush(amax[i] * reciprocal)) + 0x7FFFFF >> 23
+            exponents[i] = max(bits(flush(amax[i] * reciprocal)) + 0x7FFFFF >> 23, least)
             scales[block, i] = exponents[i]
         for j in range(block * MX_BLOCK, (block + 1) * MX_BLOCK):
             for i in range(rows):

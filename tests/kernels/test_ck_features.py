@@ -173,6 +173,17 @@ def test_fp8_with_per_tensor_scales(spec, options, pipeline):
     assert result.p_cast.nan == 0
 
 
+@pytest.mark.parametrize(("spec", "options"), [("gfx1250", {"bias": True}), ("gfx1250,pipeline=qr_tdm", {"hdim": 128})])
+def test_fp8_on_gfx1250_scales_p_by_blocks_and_stores_lse(spec, options):
+    assert "lse" in check(case_of(spec, dtype="fp8", mask="bottom_right", **options), "qr_tdm").outputs
+
+
+@pytest.mark.parametrize(("arch", "other"), [("gfx950", "qr_async"), ("gfx1250", "qr_tdm")])
+def test_the_hand_scheduled_fp8_pipelines_are_refused_by_name(arch, other):
+    with pytest.raises(NotModelled, match=f"(v3|fp8_sched) pipeline is not modelled; pipeline={other} is"):
+        run(case_of(arch, dtype="fp8", hdim=128))
+
+
 def test_fp8_of_the_other_kind_is_refused():
     case = case_of("gfx950", dtype="fp8")
     with pytest.raises(BadInput, match="this GPU's fp8 is float8_e4m3fnuz"):

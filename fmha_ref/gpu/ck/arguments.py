@@ -23,6 +23,7 @@ _UNUSED = (
     *("rand_val_ptr", "s_randval", "stride_randval", "nhead_stride_randval", "batch_stride_randval"),
     *("cu_seqlen_q_ptr", "cu_seqlen_k_ptr", "selected_kernel_name", "num_head_q_total", "head_start"),
     *("block_scale_seqstart_q_ptr", "block_scale_seqstart_k_ptr", "block_scale_size_q", "block_scale_size_kv"),
+    *("block_table_ptr", "batch_stride_block_table", "page_block_size", "is_gappy", "cache_batch_idx"),
 )
 
 
@@ -48,6 +49,9 @@ def forward_fields(memory: Memory, bases: Bases, members: Collection[str]) -> Fi
         "sink_size": p.sink_tokens,
         "seqstart_v_scale_ptr": bases.get("cu_v_scale", 0),
     }
+    if "o_acc" in memory:
+        fields |= _split_fields(memory, bases)
+        del fields["drop_seed_offset"]  # split-KV has no dropout
     if "scale_p" in members:
         return fields | _static_scales(memory)
     for name in "qkv":  # one member takes either MX block scales or a tensor's descale factor
@@ -112,6 +116,13 @@ def _common_fields(memory: Memory, bases: Bases) -> dict[str, int | float | tupl
     if p.alibi:
         fields |= {"bias_ptr": bases["alibi_slopes"], "stride_bias": _stride(memory, "alibi_slopes", "batch")}
     return fields
+
+
+def _split_fields(memory: Memory, bases: Bases) -> dict[str, int]:
+    fields = _tensor(memory, bases, "o_acc") | _tensor(memory, bases, "lse_acc")
+    del fields["stride_lse_acc"]
+    strides = {f"split_stride_{name}": _stride(memory, name, "split") for name in ("o_acc", "lse_acc")}
+    return fields | strides | {"num_splits": memory["o_acc"].layout.extent("split")}
 
 
 def _tensor(memory: Memory, bases: Bases, name: str, member: str | None = None) -> dict[str, int]:

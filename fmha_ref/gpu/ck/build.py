@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from fmha_ref.gpu.ck.split_kv import one_kernel
 from fmha_ref.gpu.ck.tree import Tree
 from fmha_ref.gpu.compiler import compile_hip, compiler_identity
 from fmha_ref.gpu.store import digest, entries, stored
@@ -34,11 +35,20 @@ class Instance:
     """A name of CK's generator, and the switches that decide its machine code."""
 
     name: str
-    stage: str  # forward, dot_do_o, dq_dk_dv or convert_dq
+    stage: str  # forward, combine, dot_do_o, dq_dk_dv or convert_dq
     arch: str
     fused: bool = True  # every product of an exponent or a rescale is part of an fma
     bf16_cast: str = "nearest_even"
     raw_atomics: bool = False
+    split_kv: str = ""  # in a split-KV stage, the template arguments of the one kernel to build
+
+    @property
+    def api(self) -> str:
+        return "fwd_splitkv" if self.split_kv else "fwd" if self.stage == "forward" else "bwd"
+
+    def source(self, tree: Tree) -> str:
+        text = tree.instance_source(self.name, self.stage, self.arch).read_text()
+        return one_kernel(text, self.split_kv) if self.split_kv else text
 
     @property
     def flags(self) -> list[str]:
@@ -56,7 +66,7 @@ class Instance:
 
 def build_instance(tree: Tree, instance: Instance) -> Path:
     """The code object, built on first use."""
-    source = tree.instance_source(instance.name, instance.stage, instance.arch).read_text()
+    source = instance.source(tree)
     if instance.raw_atomics and instance.stage == "dq_dk_dv":
         source = _with_raw_atomics(source)
     file_name = f"{instance.name}.co"

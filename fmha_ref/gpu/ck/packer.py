@@ -37,7 +37,7 @@ class Packer:
 
     def __init__(self, tree: Tree, instance: Instance, compute_units: int) -> None:
         self.name = instance.name
-        self.fields = tree.argument_fields("fwd" if instance.stage == "forward" else "bwd")
+        self.fields = tree.argument_fields(instance.api)
         self._library = _load(_build(tree, instance, self.fields))
         wave_size = 64 if instance.arch.startswith("gfx9") else 32
         self._device = np.array((instance.arch.encode(), compute_units, wave_size), _DEVICE)
@@ -90,7 +90,7 @@ def _load(library: Path) -> ctypes.PyDLL:
 
 
 def _build(tree: Tree, instance: Instance, fields: list[str]) -> Path:
-    source = _source(tree.instance_source(instance.name, instance.stage, instance.arch).read_text(), instance, fields)
+    source = _source(instance.source(tree), instance, fields)
 
     def build(folder: Path) -> None:
         (folder / "packer.cpp").write_text(source)
@@ -107,12 +107,12 @@ def _build(tree: Tree, instance: Instance, fields: list[str]) -> Path:
 def _source(generated: str, instance: Instance, fields: list[str]) -> str:
     if not (kernel := re.search(r"using\s+(fmha\w*_kernel(?:_\d+)?)\s*=", generated)):
         raise BadInput(f"the generated source of {instance.name} defines no fmha_kernel type")
-    forward = instance.stage == "forward"
+    stage = "" if instance.stage == "forward" else f"_{instance.stage}"
     lines = [
         generated,
         f"using Kernel = {kernel[1]};",
-        f"using Args = fmha_{'fwd' if forward else 'bwd'}_args;",
-        f"#define MAKE_KARGS_AND_GRID fmha_{'fwd' if forward else f'bwd_{instance.stage}'}_create_kargs_and_grids",
+        f"using Args = fmha_{instance.api}_args;",
+        f"#define MAKE_KARGS_AND_GRID fmha_{instance.api}{stage}_create_kargs_and_grids",
         "#define FIELDS(X) " + " ".join(f"X({name})" for name in fields),
         _INTERFACE.read_text().replace("#pragma once", ""),
     ]

@@ -8,6 +8,7 @@ from fmha_ref.atomics.memory import Memory
 from fmha_ref.gpu.ck import arguments
 from fmha_ref.gpu.ck.build import Instance, build_instance
 from fmha_ref.gpu.ck.packer import Fields, Packer
+from fmha_ref.gpu.ck.split_kv import template_arguments
 from fmha_ref.gpu.ck.tree import Tree
 from fmha_ref.gpu.plan import Bases, Dim3, Launch
 from fmha_ref.gpu.sources import Sources
@@ -37,14 +38,14 @@ class CkStage:
         return Stage(self.name, self.binary, self._launch)
 
     def _fields(self, memory: Memory, bases: Bases) -> Fields:
-        of_pass = arguments.forward_fields if self.name == "forward" else arguments.backward_fields
+        of_pass = arguments.forward_fields if self.name in ("forward", "combine") else arguments.backward_fields
         return of_pass(memory, bases, self.packer.fields)
 
     def _launch(self, memory: Memory) -> Launch:
         p, (_, code, kernel) = memory.problem, self.binary
         fields = self._fields(memory, {name: tensor.allocation.base for name, tensor in memory.tensors.items()})
         axes = ("tile", "head", "batch")
-        if self.name == "forward":
+        if self.name == "forward" and "o_acc" not in memory:
             axes = ("head", "batch", "tile") if fields["seqlen_k_ptr"] else ("head", "tile", "batch")
         grid = self.grid or self.packer.pack(fields)[1]
         unknown = ", ".join(arguments.unknown_fields(fields, self.packer.fields))
@@ -72,15 +73,26 @@ def ck_stages(
     instance = chosen.instance if isinstance(chosen, RocmCkLaunches) else chosen
     tree, units = ck_tree(sources, instance.version), options["compute_units"]
     _check_version(tree, instance.version)
+    split_kv: dict[str, str] = {}
     if isinstance(instance, ForwardInstance):
         names, fused = {"forward": instance.name}, not options["unfused_keys"] and options["rescale_fma"]
+        if instance.combine_name:
+            names["combine"], split_kv = instance.combine_name, template_arguments(instance, problem)
     else:
         names = {"dot_do_o": instance.dot_do_o_name, "dq_dk_dv": instance.name}
         names |= {"convert_dq": instance.convert_dq_name} if instance.convert_dq_name else {}
         fused = not options["unfused_keys_backward"]
     cast, raw = options.get("bf16_cast", "nearest_even"), options.get("atomics") == "raw"
     builds = [
-        Instance(name=name, stage=stage, arch=arch, fused=fused, bf16_cast=cast, raw_atomics=raw)
+        Instance(
+            name=name,
+            stage=stage,
+            arch=arch,
+            fused=fused,
+            bf16_cast=cast,
+            raw_atomics=raw,
+            split_kv=split_kv.get(stage, ""),
+        )
         for stage, name in names.items()
     ]
     built = {build.stage: CkStage(tree, build, sources, units) for build in builds}

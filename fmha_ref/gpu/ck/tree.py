@@ -17,6 +17,7 @@ __all__ = ["Tree"]
 
 # Where the name of a backward stage goes in the generator's --filter.
 _FILTERS = {"forward": "{}", "dot_do_o": "{}@*@*", "convert_dq": "*@{}@*", "dq_dk_dv": "*@*@{}"}
+_SPLIT_KV_FILTERS = {"forward": "*@{}", "combine": "{}@none"}
 # Receipt 0 is the generator's default set. Receipt 1 adds the bias-free `qr` forward on gfx9.
 _RECEIPTS = (0, 1)
 
@@ -59,8 +60,8 @@ class Tree:
         return stored("ck-source", digest(self.identity, name, arch), generate) / "instance.cpp"
 
     def argument_fields(self, pass_: str) -> list[str]:
-        """The members of `fmha_fwd_args` or `fmha_bwd_args`; `pass_` is fwd or bwd."""
-        header = self.example / f"fmha_{pass_}.hpp"
+        """The members of `fmha_fwd_args` or `fmha_bwd_args`; `pass_` is fwd, fwd_splitkv or bwd."""
+        header = self.example / f"fmha_{pass_[:3]}.hpp"
         text = re.sub(r"//.*|/\*[\s\S]*?\*/|^\s*#.*", "", header.read_text(), flags=re.MULTILINE)
         if not (struct := re.search(rf"struct fmha_{pass_}_args\s*\{{(.*?)^\}};", text, re.DOTALL | re.MULTILINE)):
             raise BadInput(f"{header} does not define fmha_{pass_}_args")
@@ -69,13 +70,14 @@ class Tree:
 
     def _generate(self, name: str, stage: str, arch: str, receipt: int) -> str | None:
         hdim = re.search(r"_d(\d+)", name)
+        api = "fwd_splitkv" if "_splitkv_" in name else "fwd" if stage == "forward" else "bwd"
         with tempfile.TemporaryDirectory() as out:
             options = {
                 "--targets": arch,
-                "--api": "fwd" if stage == "forward" else "bwd",
+                "--api": api,
                 "--receipt": str(receipt),
                 "--optdim": hdim[1] if hdim else "-1",
-                "--filter": _FILTERS[stage].format(name),
+                "--filter": (_SPLIT_KV_FILTERS if api == "fwd_splitkv" else _FILTERS)[stage].format(name),
                 "--output_dir": out,
             }
             command = [sys.executable, "-B", "generate.py", *(f"{option}={value}" for option, value in options.items())]

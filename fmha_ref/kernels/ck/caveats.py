@@ -8,12 +8,17 @@ from fmha_ref.kernels.ck.instances import BackwardInstance, ForwardInstance
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Problem
 
+_FP8_OTHERS = {"qr_async_trload_v3": "qr_async", "qr_tdm_fp8_sched": "qr_tdm"}
+
 
 def refuse_unmodelled(problem: Problem, instance: ForwardInstance | BackwardInstance) -> None:
     if isinstance(instance, BackwardInstance):
         return
-    if instance.pipeline not in FORMS or (instance.pipeline, problem.dtype) == ("qr_tdm", "fp8"):
-        raise NotModelled(f"CK's {instance.pipeline} pipeline is not modelled in {problem.dtype}")
+    if instance.pipeline not in FORMS:
+        other = f"; pipeline={_FP8_OTHERS[instance.pipeline]} is, and takes the same calls" * (problem.dtype == "fp8")
+        raise NotModelled(f"CK's {instance.pipeline} pipeline is not modelled{other}")
+    if problem.sink_logits and (instance.pipeline, problem.dtype) == ("qr_tdm", "fp8"):
+        raise NotModelled("CK's qr_tdm is not modelled with fp8 and sink logits")
     if problem.sink_tokens and (instance.pipeline, problem.dtype) == ("qr_async", "mxfp8"):
         raise NotModelled("CK's qr_async is not modelled with mxfp8 and sink tokens, whose scales it reads elsewhere")
 

@@ -15,6 +15,7 @@ class Form(NamedTuple):
     scheduled: bool = False  # a hand-written softmax: explicit fmas, and the row sum as a tree
     float32_log2e: bool = False  # in LSE and the sink logit, where the others have a float64 constant
     guards_bias_rows: bool = False  # a row that a bias of -inf hides gives 0, not NaN
+    block_scaled_p: bool = False  # in fp8, P gets MX scales, not one factor
     sink_tokens: bool = True  # otherwise they are ignored
     scales_sink_with: tuple[str, ...] = ("bias", "alibi", "softcap")  # with another of these, the sink logit is wrong
 
@@ -24,7 +25,14 @@ FORMS = {
     "qr_hpad": Form(),
     "qr_async": Form(loads="untested", float32_log2e=True, scales_sink_with=("bias", "alibi")),
     "qr_async_trload": Form(masks_key_tail=True, holds_rows=False, transposes_v=True, sink_tokens=False),
-    "qr_tdm": Form(loads="dma", masks_key_tail=True, holds_rows=False, guards_bias_rows=True, scales_sink_with=()),
+    "qr_tdm": Form(
+        loads="dma",
+        masks_key_tail=True,
+        holds_rows=False,
+        guards_bias_rows=True,
+        block_scaled_p=True,
+        scales_sink_with=(),
+    ),
     "qr_tdm_sched": Form(loads="dma", masks_key_tail=True, holds_rows=False, scheduled=True),
 }
 _SPLIT_KV = Form(masks_key_tail=True, holds_rows=False, guards_bias_rows=True)

@@ -40,14 +40,15 @@ def with_scalars(build: Build, instance: ForwardInstance, kernel: Forward, memor
 
 
 def _with_descales(build: Build, instance: ForwardInstance, kernel: Forward, memory: Memory) -> Forward:
-    """P is cast times the largest fp8 value, which the last factor takes out again."""
     q, k, v = (memory[name].array[0] for name in DESCALES)
     if build.version == 2025:  # the kernel has no descales: the caller folds them into its arguments
         c = np.float32(float(np.float32(memory.problem.softmax_scale) * q * k) * LOG2E_64)
     else:
         c = _flushed(_flushed(kernel.c * q) * k)
-    o_scale = _flushed(v / np.float32(build.elements.largest))
-    return replace(kernel, c=c, lse=lse_formula(kernel.functions, instance, c), o_scale=o_scale)
+    scaled = replace(kernel, c=c, lse=lse_formula(kernel.functions, instance, c))
+    if form_of(instance).block_scaled_p:
+        return replace(scaled, reciprocal=lambda total: flush_array(kernel.reciprocal(total) * v))
+    return replace(scaled, o_scale=_flushed(v / np.float32(build.elements.largest)))  # P was cast times the largest
 
 
 def _with_sink(instance: ForwardInstance, kernel: Forward, score: np.float32) -> Forward:

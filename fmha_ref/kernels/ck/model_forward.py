@@ -110,8 +110,8 @@ def _p_cast(build: Build, instance: ForwardInstance) -> PCast:
         return rounding_only(Cast(FP16, Rounding.TRUNCATE) if toward_zero else build.cast)
     from fmha_ref.mx.p_cast import cast_blocks, cast_unscaled
 
-    if instance.dtype != "fp8":
-        return lambda p, rows: cast_blocks(p, build.elements, rows=rows)
+    if instance.dtype != "fp8" or form_of(instance).block_scaled_p:
+        return lambda p, rows: cast_blocks(p, build.elements, rows, least=int(instance.table == "gfx125"))
     cast = Cast(build.elements, overflow=Overflow.HARDWARE if build.version == 2025 else Overflow.SATURATE_FINITE)
 
     def spread_and_cast(p: np.ndarray, rows: int) -> tuple[np.ndarray, None, object]:
