@@ -8,6 +8,7 @@ from fmha_ref.backends import float64, model
 from fmha_ref.backends.interface import run
 from fmha_ref.kernels.ck.build import fp8_of
 from fmha_ref.kernels.families import resolve
+from fmha_ref.kernels.rocm_ck import variants
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.problem.generate import generate, make_problem
@@ -221,3 +222,42 @@ def test_min_seqlen_q_leaves_short_sequences_unwritten(spec):
     case = case_of(spec, seqlen_q=[8, 70, 9], seqlen_k=[50, 50, 50], min_seqlen_q=8)
     o = check(case, "qr_async" if spec == "gfx942" else "qr").outputs["o"].astype(np.float32)
     assert (o.any(axis=(1, 2)) == (np.arange(87) >= 8)).all()
+
+
+@pytest.mark.parametrize("units", [1, 3, 7, 304])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch": 2, "seqlen_k": 700},
+        {"seqlen_q": 600, "seqlen_k": 600, "mask": "top_left"},
+        {"seqlen_q": [70, 0, 200, 5], "seqlen_k": [500, 130, 300, 0], "mask": "bottom_right"},
+        {"seqlen_q": [70, 9], "seqlen_k": [300, 200], "starts_q": (0, 99, 140), "starts_k": (0, 600, 900)},
+    ],
+    ids=str,
+)
+def test_the_persistent_deterministic_backward(units, options):
+    case = case_of(f"gfx942,compute_units={units}", "both", deterministic=True, **options)
+    check(case, "qr_async", "kr_ktr_vr_iglp")
+
+
+def test_a_deterministic_dq_depends_on_the_compute_units_and_dk_does_not():
+    few, many = (
+        run(case_of(f"gfx942,compute_units={units}", "both", seqlen_k=900, dtype="fp16", deterministic=True)).outputs
+        for units in (5, 304)
+    )
+    assert_same_bits(few["dk"], many["dk"])
+    assert (few["dq"] != many["dq"]).any()
+
+
+@pytest.mark.parametrize("variant", variants.DQDKDV_VARIANTS, ids=lambda variant: variant.name)
+def test_every_rocm_ck_variant(variant):
+    name, spec = variant.name.removeprefix(variants.DQDKDV_PREFIX), variant.spec
+    case = case_of(
+        "gfx942", "both", [20, 40] if spec.group else 40, hdim=spec.hdim_q, dtype=spec.dtype,
+        mask="bottom_right" if spec.mask else "none", window=(30, 0) if "swa" in name else None,
+        dropout_p=0.2 * spec.dropout, deterministic=spec.deterministic, bias=spec.bias == "bias",
+        alibi=spec.bias == "alibi",
+    )  # fmt: skip
+    result = run(Case(case.problem, "both", case.tensors, f"rocm_ck:gfx942,variant={name}"))
+    assert ("dbias" in result.outputs, result.kernel.instances["backward"]) == (spec.dbias, variant.name)
+    assert all(error < TOLERANCE[spec.dtype] for error in errors(result).values())

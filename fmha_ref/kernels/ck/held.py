@@ -15,6 +15,12 @@ HELD = {
     ("gfx1201", "qr"): {"bf16"},
     ("gfx1201", "kr_ktr_vr_iglp"): {"bf16"},
 }
+# Held on a few shapes, and not in combination with the above.
+HELD_APART = {
+    ("gfx942", "qr"): ({"fp8", "bias"}, {"bf16", "splits", "window"}),
+    ("gfx942", "qr_async"): ({"fp8"}, {"bf16", "varlen", "min_seqlen_q"}),
+    ("gfx950", "trload_qr_qtr_dor"): ({"bf16", "bias"},),
+}
 
 
 def used_features(problem: Problem, instance: ForwardInstance | BackwardInstance) -> set[str]:
@@ -27,6 +33,6 @@ def used_features(problem: Problem, instance: ForwardInstance | BackwardInstance
 
 
 def order_level(arch: str, problem: Problem, instance: ForwardInstance | BackwardInstance) -> OrderLevel:
-    used = used_features(problem, instance)
-    held = instance.version == 2025 and not instance.custom and used <= HELD.get((arch, instance.pipeline), set())
-    return "machine_code" if held else "source"
+    used, key = used_features(problem, instance), (arch, instance.pipeline)
+    held = any(used <= each for each in (HELD.get(key, set()), *HELD_APART.get(key, ())))
+    return "machine_code" if held and instance.version == 2025 and not instance.custom else "source"

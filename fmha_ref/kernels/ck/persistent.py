@@ -13,9 +13,12 @@ from fmha_ref.tiles.schedule import Tile, Work
 
 class Workers:
     def __init__(self, problem: Problem, tile: Tile, count: int) -> None:
-        self.problem, self.jobs = problem, [ceil_div(keys, tile.keys) for keys in problem.seqlens_k]
+        # In group mode the host deals by the starts, so the gap after a sequence counts.
+        spans_q = np.diff(problem.starts_q).tolist() if problem.starts_q else problem.seqlens_q
+        spans_k = np.diff(problem.starts_k).tolist() if problem.starts_k else problem.seqlens_k
+        self.problem, self.jobs = problem, [ceil_div(keys, tile.keys) for keys in spans_k]
         # In group mode a job weighs its sequence's padded rows; in batch mode all weigh the same.
-        self.weights = [round_up(max(rows, 1), tile.rows) if problem.varlen else 1 for rows in problem.seqlens_q]
+        self.weights = [round_up(max(rows, 1), tile.rows) if problem.varlen else 1 for rows in spans_q]
         self.starts = np.cumsum([0, *(np.multiply(self.jobs, self.weights) * problem.heads)]).tolist()
         self.share = max(ceil_div(self.starts[-1], count), 1)
 
@@ -30,17 +33,14 @@ class Workers:
         jobs, share = self.jobs[sequence.batch], self.share
         if self.problem.varlen:
             return 1 + max(int(self._assign(sequence, head)[1].max(initial=0)) for head in range(self.problem.heads))
-        return (
-            1
-            if not jobs or share % jobs == 0
-            else jobs // share
-            if jobs % share == 0
-            else 1 + ceil_div(jobs - 1, share)
-        )
+        if not jobs or share % jobs == 0:
+            return 1
+        return jobs // share if jobs % share == 0 else 1 + ceil_div(jobs - 1, share)
 
     def schedule(self, work: Work, sequence: Sequence, head: int) -> Work:
         """A head's key tiles in job order. Under a mask, jobs alternate between the two ends to even the load."""
         workers, splits = self._assign(sequence, head)
         job = np.arange(len(workers))
         tiles = job if self.problem.mask == "none" else np.where(job % 2, len(job) - 1 - job // 2, job // 2)
-        return Work(*(field[tiles] for field in work.table()))._replace(x=workers, split=splits)
+        real = tiles < len(work.x)
+        return Work(*(field[tiles[real]] for field in work.table()))._replace(x=workers[real], split=splits[real])
