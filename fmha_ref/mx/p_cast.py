@@ -103,7 +103,8 @@ def _scale_blocks(p: np.ndarray, reciprocal: float32, least: int, scaled: np.nda
             for i in range(rows):
                 amax[i] = abs(p[j, i]) if abs(p[j, i]) > amax[i] else amax[i]  # a NaN is passed over
         for i in range(rows):
-            exponents[i] = max(bits(flush(amax[i] * reciprocal)) + 0x7FFFFF >> 23, least)
+            exponent = bits(flush(amax[i] * reciprocal)) + 0x7FFFFF >> 23
+            exponents[i] = exponent if exponent > least else least
             scales[block, i] = exponents[i]
         for j in range(block * MX_BLOCK, (block + 1) * MX_BLOCK):
             for i in range(rows):

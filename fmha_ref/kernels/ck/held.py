@@ -18,7 +18,7 @@ HELD = {
 # Held on a few shapes, and not in combination with the above.
 HELD_APART = {
     ("gfx942", "qr"): ({"fp8", "bias"}, {"bf16", "splits", "window"}),
-    ("gfx942", "qr_async"): ({"fp8"}, {"bf16", "varlen", "min_seqlen_q"}),
+    ("gfx942", "qr_async"): ({"bf16", "varlen", "min_seqlen_q"},),
     ("gfx950", "trload_qr_qtr_dor"): ({"bf16", "bias"},),
 }
 
