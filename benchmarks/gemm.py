@@ -19,7 +19,7 @@ from fmha_ref.arith.matrix.cores import CORES
 from fmha_ref.arith.matrix.gemm import Gemm, tile
 from fmha_ref.arith.vector import Array, Vec, fold, traced
 
-SIDE, ROUNDS, CHAINS = 128, 20_000, 6
+SIDE, ROUNDS, CHAINS = 128, 10_000, 12
 CASES = [(name, core.formats[0]) for name, core in CORES.items()] + [("cdna4_narrow", "e2m1")]
 MMASIM_TARGET = 500
 # Vector instructions in the inner loop for one step of four rows, without loads: (AVX-512, AVX2).
@@ -29,10 +29,11 @@ Job = Callable[[], object]
 
 @traced
 def _independent_operations(words: Array, rounds: Vec) -> None:
-    def once(_: Vec, *x: Vec) -> list[Vec]:
-        return [y for a, b in zip(x[::2], x[1::2], strict=True) for y in (a + b, b ^ (a + b))]
+    *start, y = (words.load(i * isa.LANES, isa.LANES) for i in range(CHAINS + 1))
 
-    start = [words.load(i * isa.LANES, isa.LANES) for i in range(2 * CHAINS)]
+    def once(_: Vec, *chains: Vec) -> list[Vec]:
+        return [x ^ y for x in [x + y for x in chains]]
+
     for i, x in enumerate(fold(0, rounds, 1, once, start)):
         words.store(i * isa.LANES, x)
 
@@ -73,12 +74,12 @@ def mmasim_jobs() -> dict[str, Job]:
     return {name: partial(unit, a, b, torch.zeros(SIDE, SIDE)) for name, unit in units.items()}
 
 
-def best_seconds(jobs: dict[tuple[str, ...], Job], turns: int = 12) -> dict[tuple[str, ...], float]:
-    """Thread CPU time. Within a turn a short job repeats for 10 ms."""
+def best_seconds(jobs: dict[tuple[str, ...], Job], turns: int = 25) -> dict[tuple[str, ...], float]:
+    """Thread CPU time. Within a turn a short job repeats for 5 ms."""
     best = dict.fromkeys(jobs, math.inf)
     for _ in range(turns):
         for key, job in jobs.items():
-            until = time.thread_time() + 0.01
+            until = time.thread_time() + 0.005
             while (start := time.thread_time()) < until:
                 job()
                 best[key] = min(best[key], time.thread_time() - start)
@@ -88,7 +89,7 @@ def best_seconds(jobs: dict[tuple[str, ...], Job], turns: int = 12) -> dict[tupl
 def main() -> None:
     jobs: dict[tuple[str, ...], Job] = {(*case, how): job for case in CASES for how, job in gemm_jobs(*case).items()}
     jobs |= {("mmasim", name): job for name, job in mmasim_jobs().items()}
-    jobs["limit",] = partial(saturate_the_vector_unit, np.ones(2 * CHAINS * isa.LANES, np.uint32), ROUNDS)
+    jobs["limit",] = partial(saturate_the_vector_unit, np.ones((CHAINS + 1) * isa.LANES, np.uint32), ROUNDS)
     seconds = best_seconds(jobs)
     rate = {key: SIDE**3 / spent / 1e9 for key, spent in seconds.items()}
     limit = 2 * CHAINS * ROUNDS / seconds["limit",] / 1e9

@@ -171,22 +171,6 @@ def total(terms: Sequence[Vec]) -> Vec:
     return total(terms[:half]) + total(terms[half:]) if half else terms[0]
 
 
-def transpose(rows: Sequence[Vec]) -> list[Vec]:
-    """Of a square of 32-bit lanes. The first two rounds stay within 128 bits, where shuffles are cheapest."""
-    size, rows = len(rows), list(rows)
-
-    def exchange(distance: int, low: list[int], shift: int) -> None:
-        for i in (i for i in range(size) if not i & distance):
-            x, y = rows[i], rows[i + distance]
-            rows[i], rows[i + distance] = x.shuffle(y, low), x.shuffle(y, [j + shift for j in low])
-
-    exchange(2, [(j & ~3) + (j >> 1 & 1) + size * (j & 1) for j in range(size)], 2)
-    exchange(1, [(j & ~3) + (j >> 1 & 1) + size * (j & 1) for j in range(size)], 2)
-    for distance in (d for d in (4, 8) if d < size):
-        exchange(distance, [j - distance + size if j & distance else j for j in range(size)], distance)
-    return rows
-
-
 class Array:
     """A C-contiguous array, addressed by flat element offsets. Nothing checks bounds."""
 

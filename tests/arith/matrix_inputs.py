@@ -29,8 +29,18 @@ def near_power_of_two(rng, shape, number_format):
 
 
 def largest_fraction(rng, shape, number_format):
-    signs = rng.choice([-1, 1], (1, shape[1])) if shape[1] == 48 else 1
-    return np.full(shape, 2 - 2.0**-number_format.fraction_bits) * signs
+    return np.full(shape, 2 - 2.0**-number_format.fraction_bits)
+
+
+def largest_by_column(rng, shape, number_format):
+    return largest_fraction(rng, shape, number_format) * rng.choice([-1, 1], shape[1])
+
+
+def mostly_large(rng, shape, number_format):
+    """Sums near their limit, with a few low bits set."""
+    small = rng.random(shape) < 0.06
+    large = largest_fraction(rng, shape, number_format) * 4
+    return np.where(small, spread(-9, -4)(rng, shape, number_format), large)
 
 
 def peaked(rng, shape, _):
@@ -74,13 +84,16 @@ FAMILIES = {  # a, b, c
     "zeros": (spread(-2, 2, density=0.2), spread(-2, 2, density=0.2), spread(-2, 2, 1, 0.2)),
     "all zeros": (zeros, normal, spread(-2, 2, 0, 0.5)),
     "causal": (banded, banded, zeros),
-    "largest total": (largest_fraction, largest_fraction, spread(-1, 7)),
+    "largest total": (largest_fraction, largest_by_column, spread(-1, 7)),
+    "large sum against c": (mostly_large, mostly_large, spread(8, 11, 3)),
     "peaked softmax": (peaked, normal, spread(-96, 0, density=0.2)),
     "peaked onto a large c": (peaked, normal, spread(-62, 0)),
     "low edge": (spread(-48, -46), spread(-47, -46, density=0.3), spread(-95, -60, density=0.3)),
     "cancellation at the low edge": (spread(-48, -47, 1), spread(-47, -46, 1, 0.3), spread(-95, -93, 1, 0.5)),
     "on the low edge": (spread(-48, -47), spread(-48, -47, density=0.3), spread(-95, -90)),
     "below the low edge": (spread(-110, -94), spread(-6, 0), spread(-75, -55)),
+    "tiny products onto a small c": (spread(-110, -99), spread(-6, 0), spread(-90, -88)),
+    "underflowing products": (spread(-110, -100), spread(-60, 0), spread(-10, 10, 2)),
     "high edge": (spread(10, 23), spread(10, 23), spread(-95, 99)),
     "above the high edge": (spread(24, 40), spread(24, 40), spread(-95, -80)),
     "large times small": (spread(70, 77), spread(-80, -60), spread(-10, 10)),

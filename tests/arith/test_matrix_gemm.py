@@ -77,6 +77,7 @@ def test_bad_input_is_named():
     for error, message, call in [
         (NotModelled, "not e4m3", lambda: Gemm(CORES["cdna3"], E4M3)),
         (NotModelled, "no block scales", lambda: CDNA3.left(x, np.ones((32, 1), np.uint8))),
+        (NotModelled, "FP16_OVFL", lambda: Gemm(CORES["rdna4"], BF16, saturate=True)),
         (BadInput, "permutation", lambda: Gemm(CORES["cdna3"], BF16, (0, 2))),
         (BadInput, "float32 matrix", lambda: CDNA3.left(x.astype(np.float64))),
         (BadInput, r"shape \(1, 32\)", lambda: MXFP8.right(x, np.ones((32, 1), np.uint8))),

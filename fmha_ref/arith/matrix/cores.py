@@ -13,6 +13,7 @@ class MatrixCore:
     measured_on: tuple[str, ...]  # architectures whose captured results a test reproduces
     source: str
     scaled: bool = False  # takes one e8m0 scale for each 32 elements
+    can_saturate: bool = False  # obeys MODE.FP16_OVFL
     sub_byte_step: int | None = None  # `step` when both operands are narrower than 8 bits
 
 
@@ -24,8 +25,8 @@ CORES = {
     core.name: core
     for core in (
         MatrixCore("cdna2", 4, _WIDE, (), _MMASIM),
-        MatrixCore("cdna3", 8, _WIDE, ("gfx942", "gfx950"), f"{_MMASIM}; {_ROCJITSU}, cdna3_mfma.h"),
-        MatrixCore("cdna3_fp8", 16, _FNUZ, ("gfx942",), f"{_MMASIM}; {_ROCJITSU}, cdna3_mfma.h"),
+        MatrixCore("cdna3", 8, _WIDE, ("gfx942", "gfx950"), f"{_MMASIM}; {_ROCJITSU}, cdna3_mfma.h", can_saturate=True),
+        MatrixCore("cdna3_fp8", 16, _FNUZ, ("gfx942",), f"{_MMASIM}; {_ROCJITSU}, cdna3_mfma.h", can_saturate=True),
         MatrixCore(
             "cdna4_narrow",
             16,
@@ -33,6 +34,7 @@ CORES = {
             ("gfx950",),
             f"{_ROCJITSU}, mixed_exact.h",
             scaled=True,
+            can_saturate=True,
             sub_byte_step=32,
         ),
         MatrixCore("rdna3", 2, _WIDE, ("gfx1100",), f"{_ROCJITSU}, gfx11_dot2.h"),

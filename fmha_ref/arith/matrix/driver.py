@@ -11,7 +11,7 @@ from fmha_ref.arith.matrix import definitions, fast
 from fmha_ref.arith.matrix.adders import ADDERS, Adder
 from fmha_ref.arith.matrix.block import Block, Scales
 from fmha_ref.arith.matrix.cores import CORES
-from fmha_ref.arith.matrix.isa import LANES
+from fmha_ref.arith.matrix.isa import LANES, align_stack
 from fmha_ref.arith.matrix.packing import BOTTOM, DEPTH_ORIGIN, END, FIRST, ROWS, TOP, Panels
 from fmha_ref.arith.vector import Array, Vec, fold, interleave, maximum, minimum, when, where
 
@@ -121,6 +121,7 @@ def _try_fast(adder: Adder, block: Block, depth: Vec, a: Array, b: Array, out: _
 
 def multiply(core: str, step: int, c: Array, left: Operand, right: Operand, mode: Vec) -> None:
     """c[rows, columns] += left @ right, for whole blocks of ROWS by LANES. A right panel stays in the first cache."""
+    align_stack(c.builder)
     columns = right.panels.lines
 
     def one_block(column: Vec, row: Vec) -> None:

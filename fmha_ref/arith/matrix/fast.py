@@ -24,6 +24,7 @@ LOWEST, PRODUCT_MAX, ACCUMULATOR_MAX = -96, 48, 100
 SAFE_SCALE = (127 + 88) << 23
 """On a grid this coarse, products below 2^LOWEST vanish whether or not their step's exponent was raised."""
 _NO_PRODUCT = (127 + 24 - LOWEST) << 23  # the scale, for 24 fraction bits, of a step that was raised
+_DOT_LIMIT = 57 << 24  # above 8 products of any operands and 16 of 8-bit ones, with 24 fraction bits
 
 
 class Sum(NamedTuple):
@@ -94,8 +95,8 @@ def cdna2(row: Row, c: Vec) -> Sum:
 def _cdna_join(c: Vec, dot: Vec, dot_scale: Vec, drop_far_accumulator: bool = False) -> Sum:
     """Add on the finest grid that keeps the total in an int32: the dot's own, or 6 bits below the last of c.
 
-    With |dot| < 2^29, a dot that is shifted cannot cancel c. What it loses can then only break a tie, and does so if it
-    lies within the 32 bits that the core keeps.
+    With |dot| below _DOT_LIMIT, a dot that is shifted leaves a total above 2^25. What it loses can then only break a
+    tie, and does so if it lies within the 32 bits that the core keeps.
     """
     scale = minimum(dot_scale, _accumulator_scale(c, 29))
     gap, aligned = _gap(dot_scale, scale), _times(c, scale)
@@ -123,7 +124,7 @@ def _chunked_sum(row: Row, fraction_bits: int) -> tuple[Vec, Vec]:
 
 def cdna3_fp8(row: Row, c: Vec) -> Sum:
     dot, scale = _chunked_sum(row, 24)
-    return _cdna_join(c, dot, scale, drop_far_accumulator=True)._replace(fault=abs(dot) >= 2**29)
+    return _cdna_join(c, dot, scale, drop_far_accumulator=True)
 
 
 def cdna4_narrow(row: Row, c: Vec) -> Sum:
@@ -131,7 +132,7 @@ def cdna4_narrow(row: Row, c: Vec) -> Sum:
     a, b = (code.to(np.uint32) << 23 for code in row.block.scales(row.index))
     scale = where(scale == _NO_PRODUCT, scale, scale - a - (b - (254 << 23)))
     in_range = scale - ((127 + 24 - PRODUCT_MAX) << 23) <= (PRODUCT_MAX - LOWEST) << 23
-    fault = ~in_range | (abs(dot) >= 2**29) | (a == 255 << 23) | (b == 255 << 23)
+    fault = ~in_range | (abs(dot) >= _DOT_LIMIT) | (a == 255 << 23) | (b == 255 << 23)
     return _cdna_join(c, dot, scale, drop_far_accumulator=True)._replace(fault=fault)
 
 

@@ -38,11 +38,11 @@ class _Packed:
 
 
 class Left(_Packed):
-    """a[M, K], packed. It serves every Gemm with the same core, format and order."""
+    """a[M, K], packed. It serves every Gemm with the same core, step and order."""
 
 
 class Right(_Packed):
-    """b[K, N], packed. It serves every Gemm with the same core, format and order."""
+    """b[K, N], packed. It serves every Gemm with the same core, step and order."""
 
 
 @lru_cache(maxsize=256)
@@ -86,6 +86,8 @@ class Gemm:
                 raise NotModelled(
                     f"the {self.core.name} matrix core takes {', '.join(self.core.formats)}, not {operand.name}"
                 )
+        if self.saturate and not self.core.can_saturate:
+            raise NotModelled(f"MODE.FP16_OVFL is not modelled on the {self.core.name} matrix core")
         if sorted(self.order) != list(range(len(self.order))):
             raise BadInput(f"the order of k must be a permutation of 0 to {len(self.order) - 1}, not {self.order}")
 
@@ -108,7 +110,7 @@ class Gemm:
     def _subnormals(self) -> list[np.ndarray]:
         return [np.array(ADDERS[self.core.name].subnormals(x.min_exponent), np.int64) for x in self._formats]
 
-    @cached_property
+    @property
     def instruction(self) -> int:
         """The handle by which jitted code runs this core: see `entries.multiply_add`. It ignores `order`."""
         rules = (int(word) for rule in self._subnormals for word in rule)

@@ -3,12 +3,14 @@
 Each has a portable form with the same result.
 """
 
+from typing import Any
+
 import numpy as np
 from llvmlite import ir
 from numba import config
 from numba.core.codegen import get_host_cpu_features
 
-from fmha_ref.arith.vector import Vec, minimum, where
+from fmha_ref.arith.vector import Array, Vec, minimum, where
 
 # numba keys its disk cache by these same two settings.
 _FEATURES = set((get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(","))
@@ -29,6 +31,12 @@ def _opaque(x: Vec) -> Vec:
     kind = x.value.type
     nothing = ir.InlineAsm(ir.FunctionType(kind, [kind]), "", "=v,0")
     return x.holding(x.builder.call(nothing, [x.value], attrs=("readnone", "nounwind")))
+
+
+def align_stack(builder: Any) -> None:
+    """LLVM spills vectors unaligned unless the frame is aligned, and a spill across two pages halves a loop's speed."""
+    slot = Array.on_stack(builder, 1, np.int32).pointer
+    builder.asm(ir.FunctionType(ir.VoidType(), [slot.type]), "", "r", [slot], side_effect=True)
 
 
 def floor_to_int(x: Vec) -> Vec:

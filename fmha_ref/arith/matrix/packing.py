@@ -8,14 +8,14 @@ then their depths: as bytes on the left, so that one word holds those of ROWS ro
 the right. A panel also has a summary, which says whether the fast path is safe and which steps are all zero.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from fmha_ref.arith.matrix.isa import LANES
-from fmha_ref.arith.vector import Array, Vec, fold, maximum, minimum, repeat, transpose, when, where
+from fmha_ref.arith.vector import Array, Vec, fold, maximum, minimum, repeat, when, where
 
 ROWS = 4  # as many as a word has bytes
 LEFT_STRIDE, RIGHT_STRIDE = LANES + LANES // ROWS, 2 * LANES  # words for each k
@@ -74,7 +74,7 @@ def pack(out: Panels, source: Array, depth: Vec, k_major: Vec, place: Callable[[
         def turn(k: Vec, top: Vec, bottom: Vec) -> list[Vec]:
             counts = [where(line + i < out.lines, depth - k, 0) for i in range(LANES)]
             square = [source.load_some((line + i) * depth + k, count, LANES) for i, count in enumerate(counts)]
-            for i, x in enumerate(transpose(square)):
+            for i, x in enumerate(_transpose(square)):
                 top, bottom = put(k + i, x, top, bottom)
             return [top, bottom]
 
@@ -99,3 +99,19 @@ def _depths(size: Vec, min_field: Vec, stride: int) -> Vec:
     if stride == LEFT_STRIDE:
         return words.to(np.uint8)
     return words.view(np.uint8).shuffle(words.view(np.uint8), [j & ~3 for j in range(4 * LANES)])
+
+
+def _transpose(rows: Sequence[Vec]) -> list[Vec]:
+    """Of a square of 32-bit lanes. The first two rounds stay within 128 bits, where shuffles are cheapest."""
+    size, rows = len(rows), list(rows)
+
+    def exchange(distance: int, low: list[int], shift: int) -> None:
+        for i in (i for i in range(size) if not i & distance):
+            x, y = rows[i], rows[i + distance]
+            rows[i], rows[i + distance] = x.shuffle(y, low), x.shuffle(y, [j + shift for j in low])
+
+    exchange(2, [(j & ~3) + (j >> 1 & 1) + size * (j & 1) for j in range(size)], 2)
+    exchange(1, [(j & ~3) + (j >> 1 & 1) + size * (j & 1) for j in range(size)], 2)
+    for distance in (d for d in (4, 8) if d < size):
+        exchange(distance, [j - distance + size if j & distance else j for j in range(size)], distance)
+    return rows
