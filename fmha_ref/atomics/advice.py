@@ -12,7 +12,8 @@ from fmha_ref.problem.tensors import round_up
 def describe_value(value: np.generic) -> str:
     """As bits and as a number."""
     word = int(np.array(value).view(f"u{value.itemsize}"))
-    return f"{word:#0{2 + 2 * value.itemsize}x} ({float(f'{value.astype(np.float64):.6g}')})"
+    number = value.item() if value.dtype.kind in "iu" else float(f"{value.astype(np.float64):.6g}")
+    return f"{word:#0{2 + 2 * value.itemsize}x} ({number})"
 
 
 def describe_place(tensor: Tensor, space: AddressSpace, address: int) -> str:
@@ -44,11 +45,12 @@ def fix_for(kind: str, view: View, row: int, column: int, tile_rows: int, wrappe
     if view.guard.strides_of:
         return f"The kernel addresses {name} with the strides of {view.guard.strides_of}. Give both one layout."
     if view.swizzle and not view.faithful:
-        return f"The kernel counts permuted blocks of {view.swizzle.rows} rows from row {view.origin}. Align its start."
+        return f"The kernel counts permuted blocks of {view.swizzle.rows} rows from its first row. Align that row."
     if row < 0:
         return f"The loop visits a tile at row {row}. Skip an empty range."
     if column >= slice_.columns:
-        return f"The tile is wider than {name}'s {slice_.columns} columns, and this access has no column test. Add one."
+        what = "keys" if view.tensor.layout.column_major else "columns"
+        return f"The tile is wider than the {slice_.columns} {what} of {name}, and this access does not test them."
     if row >= slice_.rows:
         return _tail_fix(view, tile_rows)
     if view.swizzle:

@@ -45,7 +45,7 @@ def audit(memory: Memory, accesses: Iterable[Access], slices: list[tuple[Sequenc
             for finding in walk.findings():
                 order = (view.slice.batch, view.head, view.slice.split, finding.row or 0, finding.column or 0)
                 findings.append(((*order, *(finding.workgroup or ())), finding))
-            coverage.add(access.stage, access.writing, view, walk.boxes)
+            coverage.add(access.stage, access.writing, view, access.tile_rows, walk.boxes)
         if walk.highest is not None:
             name = view.tensor.name
             highest[name] = max(highest.get(name, -(2**63)), walk.highest - view.tensor.allocation.base)

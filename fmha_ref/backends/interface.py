@@ -11,9 +11,11 @@ import numpy as np
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.gpu.emulator.settings import Settings as Emulation
 from fmha_ref.gpu.sources import Sources
+from fmha_ref.kernels.alterations import ALTERATIONS, is_altered
 from fmha_ref.kernels.evidence import Evidence
 from fmha_ref.kernels.families import resolve
 from fmha_ref.kernels.kernel import Kernel
+from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.placement import Placement
@@ -120,4 +122,11 @@ def run(case: Case, backend: str = "model", settings: Settings | None = None) ->
         raise BadInput(f"the {backend} backend always gives the same result; --repeat is for hip and torch")
     if settings.library and backend != "torch":
         raise BadInput(f"--library is for the torch backend, not for {backend}")
+    if (
+        backend not in ("model", "float64")
+        and case.kernel
+        and ":" in case.kernel
+        and is_altered(Spec.parse(case.kernel))
+    ):
+        raise BadInput(f"{' and '.join(ALTERATIONS)} alter the model only; the {backend} backend runs real kernels")
     return importlib.import_module(BACKENDS[backend]).run(case, settings)

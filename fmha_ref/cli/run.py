@@ -46,10 +46,7 @@ def run(
             "kernel": [result.kernel],
             "evidence": [result.evidence],
             "note": [*result.case.notes, *result.notes],
-            "p cast": [
-                result.p_cast
-                and "{flushed} flushed, {saturated} saturated, {nan} made NaN".format(**vars(result.p_cast))
-            ],
+            "p cast": [result.p_cast],
             "error": [original and split_error(original, result)],
             "wrote": [f"{output}: {', '.join(result.outputs)}"],
         }

@@ -3,6 +3,7 @@
 import importlib
 from typing import Any, NamedTuple, Protocol, cast
 
+from fmha_ref.kernels.alterations import ALTERATIONS, altered
 from fmha_ref.kernels.choice import Choice
 from fmha_ref.kernels.kernel import Direction, Half, Kernel, directions
 from fmha_ref.kernels.spec import Spec
@@ -17,7 +18,7 @@ FAMILIES = {
     "aiter_v3": "fmha_ref.kernels.aiter_v3.family",
     "flash_attn_2": "fmha_ref.kernels.flash_attn_2.family",
 }
-COMMON_OPTIONS = ("atomic_order", "compute_units", "matrix", "functions")
+COMMON_OPTIONS = ("atomic_order", "compute_units", "matrix", "functions", *ALTERATIONS)
 
 
 class Request(NamedTuple):
@@ -62,7 +63,7 @@ def resolve(spec: Spec | str, problem: Problem, pass_: Pass, placement: Placemen
     """Raises NoKernel if upstream has none for the problem, and NotModelled if it has one that we do not model."""
     requests = _requests(spec, problem, pass_, placement)
     spec, family = requests[0].spec, family_of(requests[0].spec)
-    halves = {request.direction: family.model(request, family.choose(request).require()) for request in requests}
+    halves = {r.direction: altered(spec, r.direction, family.model(r, family.choose(r).require())) for r in requests}
     order = _atomic_order(spec)
     taken = {name: value for half in halves.values() for name, value in half.options.items()}
     taken |= {"atomic_order": order} if "backward" in halves else {}

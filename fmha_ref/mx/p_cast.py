@@ -37,6 +37,9 @@ class CastCounts:
     saturated: int = 0  # rounded to more than the largest element, and became it
     nan: int = 0  # finite, and became NaN (or infinite, in a type that has infinities)
 
+    def __str__(self) -> str:
+        return f"{self.flushed} flushed to zero, {self.saturated} saturated, {self.nan} made NaN"
+
     def __add__(self, other: "CastCounts") -> "CastCounts":
         return CastCounts(self.flushed + other.flushed, self.saturated + other.saturated, self.nan + other.nan)
 

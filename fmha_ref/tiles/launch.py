@@ -112,7 +112,7 @@ def row_spans(selection: Selection, work: Work, height: int) -> list[tuple[int, 
         return None
     rows = np.array(selection.rows)
     tiles = np.unique((rows[(rows >= work.top) & (rows < work.bottom)] - work.top) // height)
-    return list(merge_ranges((top, top + height) for top in (work.top + tiles * height).tolist()))
+    return list(merge_ranges(((top, top + height) for top in (work.top + tiles * height).tolist()), np.inf))
 
 
 def score_count(work: Work, spans: list[tuple[int, int]] | None = None) -> int:

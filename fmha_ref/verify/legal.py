@@ -67,10 +67,10 @@ class Addends:
         """The least and the greatest sum that the bound allows, and where it holds (nothing overflows)."""
         exact, radius, dtype = self.positive[at] + self.negative[at], self.radius(at), self.total.dtype
         ends = []
-        for end, inward in ((exact - radius, np.inf), (exact + radius, -np.inf)):
+        for end, inward in ((exact - radius, 1), (exact + radius, -1)):
             nearest = end.astype(dtype)
             outside = (nearest.astype(np.float64) - end) * inward < 0
-            ends.append(np.where(outside, np.nextafter(nearest, np.array(inward, dtype)), nearest))
+            ends.append(np.where(outside, np.nextafter(nearest, np.array(inward * np.inf, dtype)), nearest))
         return ends[0], ends[1], np.isfinite(radius)
 
 

@@ -1,0 +1,33 @@
+"""`fmha-ref repro`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fmha_ref.problem.errors import BadInput
+
+
+def repro(
+    name: Annotated[str | None, typer.Argument(help="Without it, list the gallery.")] = None,
+    save: Annotated[Path | None, typer.Option(help="Write the faulty side as a case file.")] = None,
+    save_fixed: Annotated[Path | None, typer.Option(help="Write the fixed side as a case file.")] = None,
+) -> None:
+    """Reproduce an upstream bug: run the faulty and the fixed kernel on a small case."""
+    from fmha_ref.cli.working import compile_notice
+    from fmha_ref.files.case_file import write_case
+    from fmha_ref.workflows.repro.gallery import GALLERY, find
+
+    if name is None:
+        if save or save_fixed:
+            raise BadInput("name the reproduction to save; `fmha-ref repro` lists them")
+        width = max(map(len, GALLERY))
+        print("\n".join(f"{name:<{width}}  {entry.title}" for name, entry in GALLERY.items()))
+        return
+    with compile_notice():
+        outcome = find(name).run()
+    print(outcome)
+    for path, fixed in ((save, False), (save_fixed, True)):
+        if path:
+            write_case(path, outcome.to_case(fixed))
+            print(f"wrote {path}")

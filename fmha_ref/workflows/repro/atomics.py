@@ -1,0 +1,107 @@
+"""Tail rows, short grids and workspaces in CK Tile's backward."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.placement import Placement
+from fmha_ref.workflows.repro.entry import Repro, seeded, under
+
+_GFX11 = "https://github.com/ROCm/rocm-libraries/pull/7586"
+
+
+def _raw_tail(**memory: Any) -> Case:
+    return seeded("ck_tile:gfx1100,atomics=raw", "backward", memory, heads=2, seqlen_q=40, seqlen_k=64, hdim=64)
+
+
+def _with_buffer_atomics(case: Case) -> tuple[Case, Case]:
+    return under(case, "ck_tile:gfx1100,atomics=buffer")
+
+
+def _nan_in_another_head() -> tuple[Case, Case]:
+    case = _raw_tail()
+    case.tensors["v"][0, 3, 0, 5] = np.inf
+    return _with_buffer_atomics(case)
+
+
+def _zeroed_integers() -> tuple[Case, Case]:
+    case = _raw_tail(seqstart={"after": "dq_acc"})
+    return _with_buffer_atomics(replace(case, tensors=case.tensors | {"seqstart": np.array([0, 40, 4096], np.int32)}))
+
+
+def _short_grid() -> tuple[Case, Case]:
+    shape = {"heads": 2, "seqlen_q": 32, "seqlen_k": 200, "hdim": 256, "dtype": "fp16"}
+    return under(seeded("rocm_ck:gfx942,host_block_n0=128", "backward", {"fill": 0xFF}, **shape), "rocm_ck:gfx942")
+
+
+def _no_queries() -> tuple[Case, Case]:
+    case = seeded("ck_tile:gfx942,version=2025", "backward", {"fill": 0xFF}, seqlen_q=[0, 4], seqlen_k=[3, 5], hdim=128)
+    return under(case, "ck_tile:gfx942,version=2026,bf16_cast=nearest_even")
+
+
+def _int32_stride() -> tuple[Case, Case]:
+    memory = {"dq_acc": {"strides": [64 * 128, 2**31, 128, 2 * 64 * 128, 1]}}  # split, batch, row, head, column
+    shape = {"batch": 2, "seqlen_q": 64, "seqlen_k": 256, "hdim": 128, "deterministic": True}
+    case = seeded("ck_tile:gfx942,version=2025,dq_acc_layout=B", "backward", memory, **shape)
+    return under(case, "ck_tile:gfx942,version=2026,bf16_cast=nearest_even")
+
+
+def _broadcast_do() -> tuple[Case, Case]:
+    case = seeded("ck_tile:gfx942", "backward", {"do": {"strides": [64, 0, 64, 1]}}, seqlen_q=40, seqlen_k=64)
+    case.tensors["do"][:] = case.tensors["do"][:, :1].copy()
+    return case, replace(case, placement=Placement())
+
+
+REPROS = (
+    Repro(
+        "tail-atomics",
+        "dQ atomics of padded rows leave dq_acc on gfx11",
+        _GFX11,
+        "The kernel adds whole query tiles, and a raw pointer has no bound. The padded rows add +0.0.",
+        lambda: _with_buffer_atomics(_raw_tail()),
+    ),
+    Repro(
+        "tail-atomics-nan",
+        "an infinity in one head's V becomes NaN in the next head's dQ",
+        _GFX11,
+        "A padded row's dP is 0 x inf, so its dQ is NaN, and the raw atomic carries that into the next head.",
+        _nan_in_another_head,
+    ),
+    Repro(
+        "tail-atomics-integer",
+        "adding +0.0 zeroes the integers that follow dq_acc",
+        _GFX11,
+        "atomicAdd is a compare-and-swap loop that flushes subnormals, and a small integer is a subnormal.",
+        _zeroed_integers,
+    ),
+    Repro(
+        "short-grid",
+        "rocm_ck's host launches too few key tiles",
+        "https://github.com/ROCm/rocm-libraries/pull/7804",
+        "The host divides seqlen_k by 128; the d256 kernel takes 64 keys. dQ lacks the rest, and looks plausible.",
+        _short_grid,
+    ),
+    Repro(
+        "no-queries",
+        "a sequence without queries leaves dK and dV unwritten",
+        "https://github.com/ROCm/rocm-libraries/pull/5790",
+        "In group mode the 2025 kernel returns at once when seqlen_q is 0, before it has stored zeros.",
+        _no_queries,
+    ),
+    Repro(
+        "dq-acc-int32-stride",
+        "the deterministic dq_acc outgrows its int32 strides",
+        "https://github.com/ROCm/composable_kernel/pull/3615",
+        "At 8 heads, seqlen 16384 and hdim 128, one batch of dq_acc is 2^31 elements. This case has only that stride.",
+        _int32_stride,
+    ),
+    Repro(
+        "broadcast-do",
+        "a dO that is broadcast along the sequence adds its padded rows to dV",
+        "read from CK's source; no upstream report is known",
+        "Only the buffer bound zeroes padded rows, and with a row stride of 0 they all lie inside it.",
+        _broadcast_do,
+    ),
+)

@@ -1,0 +1,123 @@
+"""One reproduction, and what running it shows. Only the cause is written by hand: every finding comes from the runs."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fmha_ref.atomics.advice import describe_value
+from fmha_ref.backends.interface import Run, Settings, run
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.errors import NoKernel
+from fmha_ref.problem.generate import make_problem
+from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.problem import Pass
+from fmha_ref.verify.bits import differs, is_nan
+from fmha_ref.workflows.recipe import Recipe
+
+MOST_FAULTS = 3  # shown in full
+
+
+@dataclass(frozen=True)
+class Repro:
+    name: str
+    title: str
+    source: str  # the upstream report or fix, or how the fault is known
+    cause: str
+    cases: Callable[[], tuple[Case, Case]]  # faulty, fixed
+    backend: str = "model"
+
+    def run(self, settings: Settings | None = None) -> "Outcome":
+        def attempt(case: Case) -> Run | NoKernel:
+            try:
+                return run(case, self.backend, settings)
+            except NoKernel as refusal:
+                return refusal
+
+        faulty, fixed = self.cases()
+        return Outcome(self, (faulty, fixed), attempt(faulty), run(fixed, self.backend, settings))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    repro: Repro
+    cases: tuple[Case, Case]
+    faulty: Run | NoKernel
+    fixed: Run
+
+    @property
+    def differences(self) -> dict[str, np.ndarray]:
+        """For each tensor that the two runs leave different, the mask of those elements."""
+        if isinstance(self.faulty, NoKernel):
+            return {}
+        pairs = {name: (x, self.fixed.outputs.get(name)) for name, x in self.faulty.outputs.items()}
+        masks = {
+            name: differs(x, y if y.dtype == x.dtype else y.astype(x.dtype))
+            for name, (x, y) in pairs.items()
+            if y is not None and y.shape == x.shape
+        }
+        return {name: mask for name, mask in masks.items() if mask.any()}
+
+    def to_case(self, fixed: bool = False) -> Case:
+        """A case that replays one side: with its outputs, if it has a kernel."""
+        result = self.fixed if fixed else self.faulty
+        return self.cases[0] if isinstance(result, NoKernel) else result.to_case()
+
+    def __str__(self) -> str:
+        lines = [f"{self.repro.name}: {self.repro.title}", f"  {self.repro.source}", f"  {self.repro.cause}"]
+        for label, case, result in zip(("faulty", "fixed"), self.cases, (self.faulty, self.fixed), strict=True):
+            lines += ["", f"{label}: {case.kernel}", *(f"  {line}" for line in _findings(result))]
+        if not isinstance(self.faulty, NoKernel):
+            lines += ["", "outputs:", *(f"  {line}" for line in self._changes(self.faulty))]
+        return "\n".join(lines)
+
+    def _changes(self, faulty: Run) -> Iterator[str]:
+        if not self.differences:
+            yield "every bit is the same, so no comparison of values can see this"
+        for name, mask in self.differences.items():
+            x, y = faulty.outputs[name], self.fixed.outputs[name]
+            nan = int((is_nan(x) & mask).sum())
+            with np.errstate(invalid="ignore"):
+                gaps = np.nan_to_num(abs(x.astype(np.float64) - y.astype(np.float64)), nan=np.inf, posinf=np.inf)
+            at = np.unravel_index(np.where(mask, gaps, -1).argmax(), x.shape)
+            yield (
+                f"{name}: {int(mask.sum())} of {x.size} elements differ{f', {nan} of them NaN' * bool(nan)}; at "
+                f"{[int(n) for n in at]}, {describe_value(x[at])} in place of {describe_value(y[at])}"
+            )
+
+
+def _findings(result: Run | NoKernel) -> Iterator[str]:
+    if isinstance(result, NoKernel):
+        yield f"no kernel: {result}"
+        return
+    yield str(result.evidence)
+    if result.p_cast is not None:
+        yield f"the cast of P: {result.p_cast}"
+    if report := result.memory:
+        writes_first = sorted(report.faults, key=lambda fault: fault.kind.endswith("read"))
+        for fault in writes_first[:MOST_FAULTS]:
+            yield from str(fault).splitlines()
+        yield from (str(fault).splitlines()[0] for fault in writes_first[MOST_FAULTS:])
+        if not report.faults:
+            dropped = report.count("dropped")
+            yield "no stray access" + f"; a buffer bound dropped {dropped} stores and atomics" * bool(dropped)
+
+
+def seeded(kernel: str, pass_: Pass, memory: Mapping[str, Any] | None = None, **problem: Any) -> Case:
+    return Recipe(make_problem(**problem), pass_, kernel, placement=Placement.parse(memory or {})).case()
+
+
+def filled(case: Case, **values: Any) -> Case:
+    """The case with each named tensor set to a constant, or to anything that broadcasts."""
+    old = case.tensors
+    new = {
+        name: np.broadcast_to(np.asarray(x, np.float32), old[name].shape).astype(old[name].dtype)
+        for name, x in values.items()
+    }
+    return replace(case, tensors=old | new)
+
+
+def under(case: Case, fixed_kernel: str) -> tuple[Case, Case]:
+    """The case, and the same under another kernel."""
+    return case, replace(case, kernel=fixed_kernel)

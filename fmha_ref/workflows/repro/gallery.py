@@ -1,0 +1,16 @@
+"""Every reproduction, by name."""
+
+import difflib
+
+from fmha_ref.problem.errors import BadInput
+from fmha_ref.workflows.repro import atomics, dispatch, gfx1250, mx, padding
+from fmha_ref.workflows.repro.entry import Repro
+
+GALLERY = {repro.name: repro for part in (atomics, padding, gfx1250, dispatch, mx) for repro in part.REPROS}
+
+
+def find(name: str) -> Repro:
+    if name not in GALLERY:
+        near = difflib.get_close_matches(name, GALLERY, 1, 0)[0]
+        raise BadInput(f"there is no reproduction {name!r}. Did you mean {near}? `fmha-ref repro` lists them all")
+    return GALLERY[name]
