@@ -1,0 +1,120 @@
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from fmha_ref.files.case_file import read_case, write_case
+from tests.support import GOLDEN, ROOT, assert_same_bits, words
+
+H100 = GOLDEN / "sm90/bwd_fp16_d64_q130_k300.safetensors"
+TAIL = "--heads 2 --seqlen-q 40 --seqlen-k 64 --pass backward"
+
+
+def test_verify_prints_each_tensor_and_the_evidence(fmha):
+    done = fmha("verify", H100, "--json")
+    assert (done.status, done.json["verdict"], done.json["evidence"]["order"]) == (0, "legal", "hardware")
+    assert done.json["tensors"]["dq_acc"]["method"] == "set"
+    assert "exact set membership" in fmha("verify", H100).out
+
+
+def test_verify_fails_on_a_flipped_bit_and_on_another_kernel(fmha, tmp_path):
+    case = read_case(H100)
+    dv = case.tensors["dv"].copy()
+    words(dv)[17, 0, 3] ^= 1
+    write_case(tmp_path / "bad.safetensors", replace(case, tensors=case.tensors | {"dv": dv}))
+    done = fmha("verify", H100, tmp_path / "bad.safetensors")
+    assert (done.status, done.out.count("verdict:")) == (1, 2)
+    assert "[row 17, head 0, column 3]" in done.out
+    assert fmha("verify", H100, "--kernel", "ck_tile:gfx942").status == 1
+
+
+def test_run_writes_a_case_that_verifies_and_repeats(fmha, tmp_path):
+    first, second = tmp_path / "a.safetensors", tmp_path / "b.safetensors"
+    assert fmha("run --kernel ck_tile:gfx942 --seqlen-q 50,0,7 --mask bottom_right --seed 3 -o", first).status == 0
+    assert fmha("verify", first, "--json").json["verdict"] == "identical"
+    assert fmha("run", first, "-o", second).status == 0
+    for name, tensor in read_case(first).tensors.items():
+        assert_same_bits(read_case(second).tensors[name], tensor, name)
+
+
+def test_run_with_a_fault_warns_and_still_writes(fmha, tmp_path):
+    done = fmha(f"run --kernel ck_tile:gfx1100,atomics=raw {TAIL} -o", tmp_path / "a.safetensors")
+    assert (done.status, "warning: out_of_bounds_write" in done.err) == (0, True)
+    checked = fmha("verify", tmp_path / "a.safetensors")
+    assert (checked.status, "out_of_bounds_write" in checked.out) == (0, True)
+
+
+def test_run_on_float64_and_quantised(fmha, tmp_path):
+    path = tmp_path / "a.safetensors"
+    assert fmha("run --backend float64 --hdim 128 -o", path).status == 0
+    done = fmha("run", path, "--quantise", "mxfp8", "--kernel", "ck_tile:gfx950", "-o", path)
+    assert "input quantisation" in done.out and "flushed to zero" in done.out
+    assert read_case(path).problem.dtype == "mxfp8"
+
+
+def test_a_selection_is_stored_and_checked_as_one(fmha, tmp_path):
+    path = tmp_path / "a.safetensors"
+    fmha("run --kernel ck_tile:gfx942 --heads 2 --seqlen-q 400 --only-heads 1 --only-rows 390-399 -o", path)
+    assert fmha("verify", path, "--json").json["tensors"]["dq"]["elements"] == 10 * 64
+
+
+@pytest.mark.parametrize("mode", ["", "--addresses-only"])
+def test_sanitize(fmha, mode):
+    raw, bounded = (
+        fmha(f"sanitize --kernel ck_tile:gfx1100,atomics={way} {TAIL} --json {mode}") for way in ("raw", "buffer")
+    )
+    found = [(fault["kind"], fault["tensor"], fault["count"]) for fault in raw.json["faults"]]
+    assert (raw.status, found) == (1, [("neighbour_write", "dq_acc", 1536), ("out_of_bounds_write", "dq_acc", 1536)])
+    assert (bounded.status, bounded.json["faults"]) == (0, [])
+    assert [entry["count"] for entry in bounded.json["dropped"] if entry["tensor"] == "dq_acc"] == [3072]
+    assert "No stray access" in fmha(f"sanitize --kernel ck_tile:gfx1100 {TAIL} {mode}").out
+
+
+def test_dispatch(fmha):
+    done = fmha("dispatch --kernel ck_tile:gfx942,version=2025 --seqlen-q 200 --pass forward")
+    assert (done.status, "qr_async_vr_psskddv" in done.out.splitlines()[0]) == (0, True)
+    none = fmha("dispatch --kernel ck_tile:gfx1250,targets=default")
+    assert (none.status, "invalid argument" in none.err) == (2, True)
+    unmodelled = fmha("dispatch --kernel flash_attn_2:sm90 --dropout-p 0.1")
+    assert (unmodelled.status, "not modelled" in unmodelled.out) == (0, True)
+    grid = "--pass forward --holes hdim=128+160 --holes seqlen-k=200+256 --json"
+    holes = fmha(f"dispatch --kernel ck_tile:gfx942,instances=pr6526 {grid}").json["holes"]
+    assert [(hole["hdim"], hole["seqlen_k"]) for hole in holes] == [(160, 256)]
+
+
+def test_repro_lists_runs_and_saves(fmha, tmp_path):
+    assert "tail-atomics" in fmha("repro").out
+    assert "never written" in fmha("repro short-grid --save", tmp_path / "a.safetensors").out
+    assert fmha("sanitize", tmp_path / "a.safetensors").status == 1
+
+
+def test_demo(fmha):
+    done = fmha("demo")
+    assert (done.status, "verdict: legal" in done.out, "verdict: different" in done.out) == (0, True, True)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run --kernel ck_tile:gfx942 --heads 3 --kv-heads 2", "not a multiple"),
+        ("run --kernel ck_tile:gfx942,colour=red", "no option 'colour'"),
+        ("run --kernel ck_tile:gfx942 --seqlen-q many", "--seqlen-q is 'many'"),
+        ("run --kernel ck_tile:gfx942 --mask causal", "top_left"),
+        ("run --kernel ck_tile:gfx942 --memory {", "not a placement"),
+        ("run --kernel ck_tile:gfx942 --batch 8 --heads 40 --seqlen-q 75600 --hdim 128", "--only-heads"),
+        ("run", "no kernel is named"),
+        ("run missing.pt --kernel ck_tile:gfx942", "missing.pt"),
+        (f"run {H100} --hdim 64", "cannot be used with INPUT"),
+    ],
+)
+def test_bad_input_is_one_message_and_leaves_the_old_file(fmha, tmp_path, line, message):
+    (path := tmp_path / "out.safetensors").write_bytes(b"old")
+    done = fmha(line, "-o", path)
+    assert (done.status, done.err.count("\n"), message in done.err) == (2, 1, True)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
+
+
+def test_help_loads_no_compiler():
+    code = "import sys, fmha_ref.cli; sys.exit('numba' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=False).returncode == 0

@@ -1,0 +1,50 @@
+"""Every recorded case, from its inputs and spec alone."""
+
+from dataclasses import replace
+
+import pytest
+
+from fmha_ref.backends.interface import Settings, run
+from fmha_ref.backends.model import walk
+from fmha_ref.files.load import load_case
+from fmha_ref.verify.compare import compare
+from tests.support import EXTERNAL, GOLDEN, assert_same_bits, external
+
+OWN = sorted(path.relative_to(GOLDEN) for path in GOLDEN.glob("*/*.safetensors"))
+OTHERS = sorted({path.relative_to(EXTERNAL) for path in EXTERNAL.glob("*/*.safetensors")} - set(OWN))
+
+
+def replay(path):
+    case = load_case(path)
+    result = run(replace(case, tensors=case.inputs), settings=Settings(threads=2))
+    # On a GPU, three or more key tiles reach dQ in no fixed order.
+    unordered = case.evidence == "hardware" and not case.problem.deterministic
+    assert case.outputs
+    for name, recorded in case.outputs.items():
+        if not (unordered and name.startswith("dq")):
+            assert_same_bits(result.outputs[name], recorded, name)
+    assert compare(case).verdict in (("identical", "legal") if unordered else ("identical",))
+    assert result.memory == walk(result.kernel, case.problem, case.placement)
+    expected = {"hardware": "hardware", "emulated": "machine_code", "model": "source"}[case.evidence]
+    assert result.evidence.order == expected or case.kernel.startswith("aiter_v3:gfx9")
+
+
+@pytest.mark.parametrize("name", OWN, ids=str)
+def test_golden_case(name):
+    replay(GOLDEN / name)
+
+
+@pytest.mark.parametrize("name", OTHERS or ["sm90"], ids=str)
+def test_external_case(name):
+    replay(external(name))
+
+
+def test_a_language_models_activations_from_an_h100():
+    case = replace(load_case(external("real/smollm2_layer11_h100.pt")), kernel="flash_attn_2:sm90")
+    verdicts = {check.name: check.verdict for check in compare(case).tensors.values()}
+    assert verdicts.pop("dq") in ("identical", "legal")
+    assert verdicts == dict.fromkeys(["out", "softmax_lse", "dk", "dv"], "identical")
+
+
+def test_the_folder_stays_small():
+    assert sum(path.stat().st_size for path in GOLDEN.rglob("*")) < 15 * 2**20
