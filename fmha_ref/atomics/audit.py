@@ -199,6 +199,8 @@ class _Walk:
         place: tuple[int, int],
     ) -> Iterator[Finding]:
         view, (row, column), tile_rows = self.view, place, self.access.tile_rows
+        if view.guard.spills and kind.startswith("misplaced") and column >= view.slice.columns:
+            kind = "padding"
         if kind == self.stopped and view.bound is None:
             return  # a predicated access is never issued
         tops, bottoms, lefts, rights = self.boxes.T

@@ -75,6 +75,7 @@ class Guard:
     strides_of: str | None = None  # the kernel uses this other tensor's strides
     spans_splits: bool = False  # one descriptor covers all splits, so the split's offset is part of the lane's
     lookahead: int = 0  # rows that are prefetched beyond those used
+    spills: bool = False  # by design, columns of padding fall on the head's next row; that is reported as padding
 
 
 PREDICATED = Guard(rows=True, columns=True, bound=None)

@@ -46,7 +46,7 @@ class Tensor:
             heads, splits = layout.splits_by_sequence[sequence.batch] * physical, physical
         else:
             first = Term(sequence.batch % layout.extent("batch"), layout.stride("batch"))
-            first = Term(span.start, stride) if self.problem.varlen else first
+            first = Term(span.start, stride) if self.problem.varlen and "batch" not in layout.axes else first
             heads, splits = layout.stride("head"), layout.stride("split")
         if layout.column_major:
             rows, columns, stride = columns, rows, layout.stride("column")
@@ -96,7 +96,9 @@ class Tensor:
             index["row"], index["column"] = index["row"] - inner + logical // width, logical % width
         for axis, extent in zip(layout.axes, layout.shape, strict=True):
             held &= index[axis] < extent
-        if self.problem.varlen and "row" in index:
+        if self.name == "dq_acc" and "batch" in layout.axes:  # a sequence's slot may be longer than it is
+            held &= index["row"] < np.take(self.problem.seqlens_q, index["batch"], mode="clip")
+        elif self.problem.varlen and "row" in index:
             spans = [row_range(self.problem, self.name, sequence) for sequence in self.problem.sequences]
             index["batch"] = np.searchsorted([span.start for span in spans], index["row"], "right") - 1
             held &= index["row"] < np.take([span.stop for span in spans], index["batch"])

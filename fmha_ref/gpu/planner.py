@@ -21,8 +21,9 @@ from fmha_ref.problem.placement import Place, Placement
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import Tensors
 from fmha_ref.tiles import host
+from fmha_ref.tiles.records import Pipeline
 
-__all__ = ["find_stages", "make_plan"]
+__all__ = ["bind", "find_stages", "make_plan"]
 
 _TABLE_BASE = 0x100_0000_0000  # far below the tensors, so that they lie where the model has them
 
@@ -32,10 +33,11 @@ def find_stages(kernel: Kernel, direction: Direction, problem: Problem, sources:
     half, arch = kernel.halves[direction], kernel.spec.arch
     if not arch.startswith("gfx"):
         raise NotModelled(f"{kernel.spec.family}:{arch} has no code objects here; the torch backend runs it on a GPU")
+    problem = half.pipeline.restated.seen if half.pipeline.restated else problem
     sources.check_objects([stage for way in kernel.halves for stage in STAGES[way]])
     if isinstance(half.instance, ForwardInstance | BackwardInstance | RocmCkLaunches):
         return ck_stages(half.instance, arch, half.options, problem, sources)
-    return aiter_stages(half.instance.name, direction, arch, half.options, problem, sources)
+    return aiter_stages(half.instance, direction, arch, problem, sources)
 
 
 def make_plan(
@@ -46,11 +48,13 @@ def make_plan(
     earlier: Mapping[str, np.ndarray] | None = None,
 ) -> Plan:
     """One direction of the case. `earlier` holds the results of its forward, if the backward is to read those."""
-    pipeline, stages = (
-        kernel.halves[direction].pipeline,
-        find_stages(kernel, direction, case.problem, sources or Sources()),
-    )
-    tensors = {**case.tensors, **(earlier or {}), **stages.tables}
+    stages = find_stages(kernel, direction, case.problem, sources or Sources())
+    return bind(kernel.halves[direction].pipeline, stages, case, earlier or {})
+
+
+def bind(pipeline: Pipeline, stages: Stages, case: Case, earlier: Mapping[str, np.ndarray]) -> Plan:
+    """Lay the case out as the pipeline does, and point the stages at it."""
+    tensors = {**case.tensors, **earlier, **stages.tables}
     memory = host.lay_out(pipeline, case.problem, _with_tables(case.placement, stages), tensors)
     host.upload(memory, tensors)
     launches = tuple(stage.launch(memory) for stage in stages.stages)

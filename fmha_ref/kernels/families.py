@@ -16,6 +16,7 @@ FAMILIES = {
     "ck_tile": "fmha_ref.kernels.ck.family",
     "rocm_ck": "fmha_ref.kernels.rocm_ck.family",
     "aiter_v3": "fmha_ref.kernels.aiter_v3.family",
+    "aiter": "fmha_ref.kernels.aiter.family",
     "flash_attn_2": "fmha_ref.kernels.flash_attn_2.family",
 }
 COMMON_OPTIONS = ("atomic_order", "compute_units", "matrix", "functions", *ALTERATIONS)

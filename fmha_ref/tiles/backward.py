@@ -156,6 +156,8 @@ class BackwardHead(Head):
             scores.multiply(k, rows.q_t, p)
             self.transform(group, strip, p, bias_fused_from=last_tile - strip.top, alibi_fused=True)
             softmax.exponents(p, self.c, rows.lse_log2, kernel.unfused, limit)
+            if kernel.masks_exponents:
+                self.window.hide(p, strip.left, strip.top)
             kernel.functions.exp2(p, p)
             watch("p", strip, p.T)
             scores.multiply(v, rows.do_t, ds)

@@ -63,7 +63,7 @@ class ForwardHead(Head):
         operands = list(zip(keys, ports.staged(group, tiles, ("v", "v_scale"), self._pack_v), strict=True))
         ports.prefetch(group, work)
 
-        o = np.zeros((kernel.tile.rows, kernel.tile.hdim_v), np.float32)
+        o = np.full((kernel.tile.rows, kernel.tile.hdim_v), kernel.empty_o, np.float32)
         lse = np.full(kernel.tile.rows, kernel.empty_lse, np.float32)
         height = kernel.wave_rows or kernel.tile.rows
         for wave, first in enumerate(range(0, kernel.tile.rows if tiles else 0, height)):

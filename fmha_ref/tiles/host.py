@@ -22,6 +22,10 @@ from fmha_ref.tiles.records import Backward, Pipeline
 
 HEADS_FIRST = ("batch", "head", "split", "row", "column")
 SUMMED = ("dk", "dv", "dbias")  # the kernel writes these for every batch and query head; the host adds them up
+PADDED_TO = {
+    **dict.fromkeys(("q", "k", "dq", "dk", "dq_acc"), "hdim_q"),
+    **dict.fromkeys(("v", "o", "do", "dv"), "hdim_v"),
+}
 
 
 def layout_of(
@@ -51,6 +55,8 @@ def layout_of(
 
 def lay_out(kernel: Pipeline, problem: Problem, placement: Placement, tensors: Mapping[str, np.ndarray]) -> Memory:
     """The kernel's tensors at their addresses, and any bystander: an array with a place but no part in attention."""
+    if kernel.restated:
+        problem, placement = kernel.restated.seen, for_copies(placement, *kernel.restated)
     layouts, shapes = {layout.name: layout for layout in kernel.layouts}, logical_shapes(problem)
     for name in placement.tensors.keys() & tensors.keys() - layouts.keys() - shapes.keys():
         x = tensors[name]
@@ -67,6 +73,12 @@ def lay_out(kernel: Pipeline, problem: Problem, placement: Placement, tensors: M
     return Memory(problem, layouts.values(), replace(placement, tensors=places))
 
 
+def for_copies(placement: Placement, asked: Problem, seen: Problem) -> Placement:
+    """A tensor that the host pads is a new, contiguous one."""
+    copied = {name for name, hdim in PADDED_TO.items() if getattr(asked, hdim) != getattr(seen, hdim)}
+    return replace(placement, tensors={name: x for name, x in placement.tensors.items() if name not in copied})
+
+
 def upload(memory: Memory, tensors: Mapping[str, np.ndarray]) -> None:
     for name, tensor in memory.tensors.items():
         if tensor.layout.role is not Role.INPUT:
@@ -74,6 +86,8 @@ def upload(memory: Memory, tensors: Mapping[str, np.ndarray]) -> None:
         if name in ("q", "k", "v") and memory.problem.dtype == "fp8" and tensors[name].dtype != tensor.dtype:
             raise BadInput(f"{name} is {tensors[name].dtype}, but this GPU's fp8 is {tensor.dtype}")
         values = _pack_nibbles(tensors[name], tensor.layout) if tensor.layout.packed else tensors[name]
+        if name in PADDED_TO and (missing := tensor.layout.shape[-1] - values.shape[-1]) > 0:
+            values = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, missing)])
         if tensor.layout.swizzle:
             for view, box, part in _heads(memory, tensor, values):
                 view.write(box, part)
@@ -92,13 +106,19 @@ def download(kernel: Pipeline, memory: Memory) -> Tensors:
         if name == "dq_acc" and not problem.deterministic:
             out[name] = np.zeros(shapes[name], tensor.dtype)
             for view, box, part in _heads(memory, tensor, out[name]):
-                part[...] = view.load(box)
+                part[...] = view.load(box._replace(right=view.slice.columns))[:, : box.right]
             out[name] = kernel.float_cast.round(out[name], out[name]) if tensor.itemsize == 4 else widen(out[name])
         elif name in SUMMED and tensor.layout.shape != shapes[name] and isinstance(kernel, Backward):
             out[name] = _host_sum(tensor, shapes[name], kernel.group_lanes, kernel.key_cast)
         elif not tensor.layout.scratch and (tensor.layout.role is not Role.INPUT or name not in shapes):
             out[name] = np.ascontiguousarray(tensor.array)
-    return out
+    return _as_asked(out, kernel.restated.asked) if kernel.restated else out
+
+
+def _as_asked(outputs: Tensors, asked: Problem) -> Tensors:
+    cut = {name: outputs[name][..., : getattr(asked, hdim)] for name, hdim in PADDED_TO.items() if name in outputs}
+    kept = (item for item in (outputs | cut).items() if item[0] != "dq_acc" or not asked.deterministic)
+    return {name: np.ascontiguousarray(x) for name, x in kept}
 
 
 def _heads(memory: Memory, tensor: Tensor, logical: np.ndarray) -> Iterable[tuple[View, Box, np.ndarray]]:

@@ -16,7 +16,7 @@ from fmha_ref.atomics.adds import AtomicAdd
 from fmha_ref.atomics.guards import Guard
 from fmha_ref.atomics.layout import Layout
 from fmha_ref.atomics.memory import Memory
-from fmha_ref.problem.problem import Sequence
+from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.tiles.mask import Window
 from fmha_ref.tiles.schedule import Schedule, Tile
 from fmha_ref.tiles.softmax import Rescale, scale
@@ -34,6 +34,13 @@ class Stage(NamedTuple):
     rows: int = 0  # of a workgroup, in a stage that only maps rows to rows
 
 
+class Restated(NamedTuple):
+    """The host alters the caller's problem before the launch. Wider head dims are padded with zeros, and cut again."""
+
+    asked: Problem
+    seen: Problem
+
+
 @dataclass(frozen=True, kw_only=True)
 class Pipeline:
     """What both passes have."""
@@ -48,6 +55,7 @@ class Pipeline:
     c: np.float32  # softmax_scale * log2(e), rounded as the kernel rounds it
     unfused_keys: tuple[int, ...] = ()  # positions in a key tile whose exponent is not one fma
     float_cast: Cast = AS_IT_IS  # what storing a float32 does to a NaN
+    restated: Restated | None = None
 
     @cached_property
     def limit(self) -> np.float32:
@@ -91,7 +99,8 @@ class Forward(Pipeline):
     reciprocal: Callable[[np.ndarray], np.ndarray]  # of the row sum
     o_scale: np.float32 | None = None  # applied after the reciprocal
     lse: Callable[[np.ndarray, np.ndarray], np.ndarray]  # of the maximum and the row sum
-    empty_lse: float  # of a workgroup that visits no tile; its O is 0
+    empty_lse: float  # of a workgroup that visits no tile
+    empty_o: float = 0.0
     o_cast: Cast
     combine: Combine | None = None
     with_scalars: Callable[["Forward", Memory, int], "Forward"] | None = None  # fills in what a head reads from memory
@@ -112,6 +121,7 @@ class Backward(Pipeline):
     row_dot: RowDot
     sink_addends: Callable[[np.float32, np.ndarray, np.ndarray], np.ndarray] | None = None  # of the logit, LSE and D
     lse_log2: Callable[[np.ndarray], np.ndarray]
+    masks_exponents: bool = False  # the mask comes after LSE is subtracted, so a hidden P is 0 even if LSE is -inf
     scores: Gemm  # S and dP, over the head dim
     key_gradients: Gemm  # dV and dK, over the rows
     query_gradient: Gemm  # dQ, over the keys

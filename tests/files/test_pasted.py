@@ -107,7 +107,7 @@ def test_test_mha():
     assert pasted.placement["k"].strides == (192, 192, 192, 1)
     grid = parse_command("python op_tests/test_mha.py -c true -i KVPACKED")
     assert "runs 112 problems, and the first is taken: -d bf16 -d_qk_v 32,32 -gr 1 -l false -det false" in grid.notes[1]
-    assert (grid.kernel(), grid.placement["v"].strides) == ("aiter:gfx942,bf16_cast=truncate", (524288, 1024, 32, 1))
+    assert (grid.kernel(), grid.placement["v"].strides) == ("aiter:gfx942,v3_bf16_cast=truncate", (524288, 1024, 32, 1))
 
 
 @pytest.mark.parametrize(

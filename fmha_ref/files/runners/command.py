@@ -32,7 +32,11 @@ class Pasted:
         if spec.family != self.family:
             return str(spec)
         casts = [cast for start, cast in self.bf16_casts.items() if spec.arch.startswith(start)]
-        cast = {"bf16_cast": casts[0]} if casts and self.problem.dtype == "bf16" else {}
+        cast = (
+            {"v3_bf16_cast" if spec.family == "aiter" else "bf16_cast": casts[0]}
+            if casts and self.problem.dtype == "bf16"
+            else {}
+        )
         return str(replace(spec, options={**cast, **self.options, **spec.options}))
 
 

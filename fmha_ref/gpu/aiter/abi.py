@@ -2,7 +2,7 @@
 
 A field is `*q`, the address of an allocation or null if the run has none; `q.row`, a stride in bytes; or the name of
 a scalar. Sources: AITER's csrc/include/mha_{fwd,bwd}.h and csrc/py_itfs_cu/asm_fmha_fwd_*.cu (e4048607a5), and the
-codegen.py files under hsa/gfx942 in the wheel.
+codegen.py files under hsa/ in the wheel.
 """
 
 import struct
@@ -63,15 +63,21 @@ FORWARD_GFX1250_MXFP8 = Abi(
     slot=0,
 )
 
-_ODO = f"*o *do *d {_backward_strides('o', 'do', 'd')} seqlen_q hdim_v *cu_lengths_q *cu_seqlens_q"
+_ODO = f"*o *do *d {_backward_strides('o', 'do', 'd')} seqlen_q hdim_q *cu_lengths_q *cu_seqlens_q"
 ODO = Abi(_ODO)
 ODO_GFX1250 = Abi(_ODO, slot=0)
 
 _MAIN = "*dq_acc *dk *dv *q *k *v *do *lse *d scale log2e"
 _UNPADDED = f"{_MAIN} seqlen_q k_tile_stride {_backward_strides('q')} group {_backward_strides('k')} dk.row"
-MAIN_2025_UNPADDED = Abi(_UNPADDED)
-MAIN_2025_PADDED = Abi(
-    f"{_MAIN} group seqlen_q seqlen_k hdim_q heads {_backward_strides('q', 'k', 'v', 'do', 'dk', 'dv')}", slot=8
+MAIN_2025_UNPADDED = Abi(_UNPADDED, slack=-16)
+MAIN_2025_PADDED_HDIM = Abi(f"{_UNPADDED} hdim_q")
+_PADDED = f"{_MAIN} group seqlen_q seqlen_k hdim_q heads {_backward_strides('q', 'k', 'v', 'do', 'dk', 'dv')}"
+MAIN_2025_PADDED = Abi(_PADDED, slot=8)
+MAIN_2025_WINDOW = Abi(f"{_PADDED} mask_x mask_y", slot=8)
+MAIN_2025_GROUP = Abi(
+    """*dq_acc *dk *dv *q *k *v *do *lse *d *cu_lengths_q *cu_lengths_k *cu_seqlens_q *cu_seqlens_k scale log2e group
+    lse.head seqlen_k q.head q.row k.head k.row v.head v.row do.head do.row dk.head dk.row dv.head dv.row hdim_q""",
+    slot=8,
 )
 MAIN_2026 = Abi(
     f"""{_UNPADDED} seqlen_k hdim_q hdim_v heads {_backward_strides("v", "do")} dk.head dk.batch
@@ -84,4 +90,8 @@ _CONVERT = (
     "*cu_lengths_q *cu_seqlens_q"
 )
 CONVERT = Abi(_CONVERT)
+SHUFFLE_2025 = Abi(
+    f"""*dq_acc *dq dq_tile_stride {_backward_strides("dq_acc", "dq")} seqlen_q hdim_q *cu_lengths_q *cu_seqlens_q
+    max_seqlen_dq"""
+)
 CONVERT_GFX1250 = Abi(_CONVERT, slack=-16)

@@ -76,7 +76,7 @@ def _forward(request: Request, options: Options) -> Choice[ForwardObject]:
     if mask == "top_left" and _square(problem) and not (problem.varlen and options.version == 2025):
         mask = "bottom_right"
     uneven = mask != _mask_kind(problem) and problem.seqlens_q != problem.seqlens_k
-    path = ("AITER compares only the longest lengths, and runs bottom_right for this top_left mask",) * uneven
+    path = ("AITER compares only the total lengths, and runs bottom_right for this top_left mask",) * uneven
     wanted = {"hdims": (problem.hdim_q, problem.hdim_v), "mask": mask, "device": options.device}
     found, cause = _narrow(request, options, forward_objects(request.spec.arch, options.version), wanted)
     if found and problem.dtype == "fp8" and options.device and options.rounding is not Rounding.NEAREST_AWAY:
@@ -172,6 +172,9 @@ def _mask_kind(problem: Problem) -> MaskKind:
 
 
 def _square(problem: Problem) -> bool:
+    """In group mode the dispatcher is given the totals."""
+    if problem.starts_q and problem.starts_k:
+        return problem.starts_q[-1] == problem.starts_k[-1]
     return problem.max_seqlen_q == problem.max_seqlen_k
 
 

@@ -1,4 +1,7 @@
-"""Which of AITER's gfx942 and gfx950 objects are modelled, and how far each model can be trusted."""
+"""Which of AITER's gfx942 and gfx950 attention objects are modelled, and why the others are not."""
+
+from fnmatch import fnmatch
+from typing import NamedTuple
 
 from fmha_ref.kernels.aiter_v3.objects import BackwardObject, ForwardObject
 from fmha_ref.kernels.common import Arithmetic, refuse_others
@@ -6,26 +9,51 @@ from fmha_ref.kernels.evidence import Evidence
 from fmha_ref.kernels.families import Request
 from fmha_ref.problem.errors import NotModelled
 
-__all__ = ["evidence_of", "why_not"]
+__all__ = ["UNMODELLED", "Gap", "evidence_of", "why_not"]
 
-FEATURES = ("varlen", "padded_varlen", "window", "unequal_hdims")
+_FEATURES = ("varlen", "padded_varlen", "window", "unequal_hdims")
 
 
-def why_not(kernel: ForwardObject | BackwardObject) -> str:
-    """Empty if the object is modelled."""
-    known = (kernel.arch, kernel.dtype, kernel.group) == ("gfx942", "bf16", False) and kernel.hdim_q <= 128
-    if isinstance(kernel, ForwardObject):
-        known &= kernel.device == "mi300"
-    else:
-        known &= kernel.atomic_bits == 32 and kernel.mask != "window"
-    return "" if known else "its order of operations is not derived"
+class Gap(NamedTuple):
+    version: int
+    objects: str  # a pattern of paths under hsa/
+    reason: str
+
+
+UNMODELLED = (
+    Gap(2025, "gfx942/fmha_v3_fwd/*/fwd_hd128_bf16{,_causal}{,_group}.co", "no dispatcher loads it"),
+    Gap(2026, "gfx950/fmha_v3_bwd/bwd_hd192_dq_shuffle_group.co", "no main kernel writes the workspace that it reads"),
+    Gap(2026, "gfx9*/fmha_v3_fwd/*_fp8*.co", "the order of the FP8 forward is not derived"),
+    Gap(2026, "gfx9*/fmha_v4_fwd/*.co", "it belongs to another API, mha_v4, which takes inputs quantised by AITER"),
+)
+
+
+def why_not(version: int, path: str) -> str:
+    """Empty if the object at this path under hsa/ is modelled."""
+    gaps = (gap for gap in UNMODELLED if gap.version == version)
+    return next((gap.reason for gap in gaps if any(fnmatch(path, each) for each in _expand(gap.objects))), "")
+
+
+def _expand(pattern: str) -> list[str]:
+    """A shell's braces."""
+    if "{" not in pattern:
+        return [pattern]
+    start, rest = pattern.split("{", 1)
+    choices, end = rest.split("}", 1)
+    return [start + choice + tail for choice in choices.split(",") for tail in _expand(end)]
 
 
 def evidence_of(request: Request, kernel: ForwardObject | BackwardObject, arithmetic: Arithmetic) -> Evidence:
-    """Raises NotModelled for an object, or a use of one, that has no model."""
-    if reason := why_not(kernel):
-        raise NotModelled(f"AITER runs {kernel.arch}/{kernel.name}, which is not modelled: {reason}")
-    refuse_others(request.spec, request.problem, FEATURES)
+    """Raises NotModelled for an object, or a use of one, that has no model.
+
+    Tests hold every other object to its machine code: the wheel's on the emulator, and those of 2026 by digests of
+    what the emulator gave.
+    """
+    path = f"{kernel.arch}/{kernel.name}"
+    if reason := why_not(kernel.version, path):
+        raise NotModelled(f"AITER runs {path}, which is not modelled: {reason}")
+    refuse_others(request.spec, request.problem, _FEATURES)
     if request.problem.softmax_scale <= 0:
         raise NotModelled("aiter_v3 masks scores before it scales them; a softmax_scale of 0 or less is not modelled")
-    return Evidence("machine_code" if kernel.version == 2025 else "source", arithmetic.assumed)
+    shipped = request.spec.options.get("addressing") != "repaired"
+    return Evidence("machine_code" if shipped else "source", arithmetic.assumed)
