@@ -18,6 +18,7 @@ from fmha_ref.kernels.kernel import Direction, Kernel
 from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, FmhaError, NotModelled, Unavailable, missing_extra
+from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import Tensors, logical_shapes
 from fmha_ref.tiles import host
 
@@ -45,7 +46,9 @@ def run(case: Case, settings: Settings) -> Run:
         memory = host.lay_out(half.pipeline, case.problem, case.placement, tensors)
         host.upload(memory, tensors)
         inputs = {n: _to_device(torch, x, gpu) for n, x in memory.tensors.items() if x.layout.role is Role.INPUT}
-        once = partial(_call, torch, library, kernel, direction, case, inputs)
+        # flash_attn_func pads head dims, as `memory` has them; whatever else it changes, the call below it does.
+        padded = replace(case.problem, hdim_q=memory.problem.hdim_q, hdim_v=memory.problem.hdim_v)
+        once = partial(_call, torch, library, kernel, direction, case.problem, padded, inputs)
         repeats.add(once(), once)
     return Run(
         case=case,
@@ -93,13 +96,19 @@ def _to_device(torch: Any, tensor: Tensor, gpu: Gpu) -> Any:
     return flat if tensor.layout.swizzle else flat.as_strided(tensor.layout.shape, tensor.layout.strides)
 
 
-def _call(torch: Any, library: Library, kernel: Kernel, direction: Direction, case: Case, inputs: Any) -> Tensors:
-    shapes, half = logical_shapes(case.problem), kernel.halves[direction]
+def _call(
+    torch: Any, library: Library, kernel: Kernel, direction: Direction, asked: Problem, padded: Problem, inputs: Any
+) -> Tensors:
+    half, shapes, kept = kernel.halves[direction], logical_shapes(padded), logical_shapes(asked)
     dtypes = {layout.name: layout.dtype for layout in half.pipeline.layouts}
+
+    def to_host(name: str, x: Any) -> np.ndarray:
+        data = torch.empty(x.numel(), dtype=x.dtype).copy_(x.reshape(-1)).view(torch.uint8).numpy()
+        return data.view(dtypes[name]).reshape(shapes[name])[..., : kept[name][-1]]
+
     try:
-        outputs = library.call(kernel.spec, half.options, direction, case.problem, inputs)
-        flat = {name: torch.empty(x.numel(), dtype=x.dtype).copy_(x.reshape(-1)) for name, x in outputs.items()}
-        return {name: x.view(torch.uint8).numpy().view(dtypes[name]).reshape(shapes[name]) for name, x in flat.items()}
+        outputs = library.call(kernel.spec, half.options, direction, padded, inputs)
+        return {name: to_host(name, x) for name, x in outputs.items()}
     except FmhaError:
         raise
     except (RuntimeError, TypeError, ValueError, AssertionError, AttributeError) as error:

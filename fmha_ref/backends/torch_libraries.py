@@ -170,7 +170,7 @@ def _keyword_values(torch: Any, options: Mapping[str, Any], p: Problem, t: OnDev
         "sink_size": p.sink_tokens,
         "sink_ptr": t.get("sink"),
         "sink": t["sink"].expand(p.batch, -1).contiguous() if "sink" in t else None,
-        "how_v3_bf16_cvt": _CVT[options.get("bf16_cast", "nearest_even")],
+        "how_v3_bf16_cvt": _CVT[options.get("v3_bf16_cast", options.get("bf16_cast", "nearest_even"))],
         "is_v3_atomic_fp32": int(options.get("atomic_bits", 32)) == 32,
     }
 

@@ -34,10 +34,17 @@ def find_stages(kernel: Kernel, direction: Direction, problem: Problem, sources:
     if not arch.startswith("gfx"):
         raise NotModelled(f"{kernel.spec.family}:{arch} has no code objects here; the torch backend runs it on a GPU")
     problem = half.pipeline.restated.seen if half.pipeline.restated else problem
+    if (kernel.spec.family, direction, problem.max_seqlen_k) == ("aiter", "forward", 0):
+        raise NotModelled("with no keys AITER launches no forward kernel, so there is none to run")
     sources.check_objects([stage for way in kernel.halves for stage in STAGES[way]])
     if isinstance(half.instance, ForwardInstance | BackwardInstance | RocmCkLaunches):
-        return ck_stages(half.instance, arch, half.options, problem, sources)
-    return aiter_stages(half.instance, direction, arch, problem, sources)
+        found = ck_stages(half.instance, arch, half.options, problem, sources)
+    else:
+        found = aiter_stages(half.instance, direction, arch, problem, sources)
+    for absent in set(STAGES[direction]) - {stage.name for stage in found.stages}:
+        if sources.own_object(absent):
+            raise BadInput(f"a code object is given for it, but {half.instance.name} has no {absent} stage")
+    return found
 
 
 def make_plan(

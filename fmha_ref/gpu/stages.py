@@ -1,5 +1,6 @@
 """A stage of a pass: a real kernel that has been found or built, and is not yet bound to memory."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,9 @@ from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.tensors import Tensors
 
 __all__ = ["Binary", "Stage", "Stages", "find_binary"]
+
+# A 2026 CK compiles these beside its backward. A plan's host does their work instead.
+_HOUSEKEEPING = re.compile("Prezero|PrepareWorkspace")
 
 
 class Binary(NamedTuple):
@@ -42,4 +46,5 @@ def find_binary(stage: str, arch: str, sources: Sources, usual: Callable[[], Pat
     code = CodeObject.load(path)
     if code.arch != arch:
         raise BadInput(f"{path} is built for {code.arch}, but the kernel spec names {arch}")
-    return Binary(path, code, code.kernel(symbol).name)
+    proper = [name for name in code.kernels if not _HOUSEKEEPING.search(name)]
+    return Binary(path, code, code.kernel(symbol or (proper[0] if len(proper) == 1 else None)).name)

@@ -71,8 +71,11 @@ def test_a_computed_nan_with_the_bits_of_the_poison_counts_as_written(device):
 
 
 def test_neighbours_stay_adjacent_and_a_changed_input_is_reported(device):
-    _, report = run(device, memory_for(ROWS, Placement({"q": Place(after="dq")})), stored=ROWS + 1)
-    assert summary(report) == [("out_of_bounds_write", "q", COLUMNS, ((0, ROW_BYTES),))]
+    memory = memory_for(ROWS, Placement({"q": Place(after="dq")}))
+    guarded = GuardedRun(device, memory, [Accumulate(image_for(device.arch), ROWS, added=ROWS, stored=ROWS + 1)])
+    for _ in range(2):  # the second run starts from the input as it was
+        assert summary(guarded.run()) == [("out_of_bounds_write", "q", COLUMNS, ((0, ROW_BYTES),))]
+        assert not memory["q"].array[0].any()
 
 
 def test_a_store_into_the_slack_of_an_allocation(device):

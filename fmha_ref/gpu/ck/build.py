@@ -86,5 +86,4 @@ def built_objects() -> list[Path]:
 
 def _with_raw_atomics(source: str) -> str:
     """The generated backward of a 2026 CK sets the macro itself, for gfx11."""
-    lines = [line for line in source.splitlines() if "define CK_TILE_USE_AMD_BUFFER_ATOMIC_ADD_FLOAT" not in line]
-    return _RAW_ATOMICS + "\n".join(lines) + "\n"
+    return _RAW_ATOMICS + source.replace("BUFFER_ATOMIC_ADD_FLOAT 1", "BUFFER_ATOMIC_ADD_FLOAT 0")

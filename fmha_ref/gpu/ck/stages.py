@@ -82,7 +82,8 @@ def ck_stages(
         names = {"dot_do_o": instance.dot_do_o_name, "dq_dk_dv": instance.name}
         names |= {"convert_dq": instance.convert_dq_name} if instance.convert_dq_name else {}
         fused = not options["unfused_keys_backward"]
-    cast, raw = options.get("bf16_cast", "nearest_even"), options.get("atomics") == "raw"
+    cast = options.get("ck_bf16_cast", options.get("bf16_cast", "nearest_even"))  # the first is the family aiter's
+    raw = options.get("atomics") == "raw"
     builds = [
         Instance(
             name=name,

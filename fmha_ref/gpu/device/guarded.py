@@ -42,6 +42,7 @@ class GuardedRun:
         self.device, self.memory, self.launches = device, memory, launches
         self.arena = Arena(device, memory)
         self.failed = False  # a kernel faulted or hung: the device is closed, and the outputs hold poison
+        self._overwritten: dict[str, np.ndarray] = {}  # inputs as they were before a kernel wrote into them
         self._arguments = [launch.arguments(self.arena.bases) for launch in launches]
 
     def run(self) -> MemoryReport:
@@ -74,6 +75,8 @@ class GuardedRun:
         for name, tensor in self.memory.tensors.items():
             if tensor.layout.role is not Role.INPUT:
                 tensor.allocation.data[:] = poison if tensor.layout.role is Role.OUTPUT else 0
+            elif name in self._overwritten:
+                tensor.allocation.data[:] = self._overwritten.pop(name)
             if tensor.allocation.size:
                 self.device.write(self.arena.bases[name], tensor.allocation.data)
 
@@ -86,6 +89,7 @@ class GuardedRun:
                 tensor.allocation.data[:] = data
             elif (changed := _words(tensor, data) != _words(tensor, tensor.allocation.data)).any():
                 yield _finding("out_of_bounds_write", tensor, changed, lands_in=f"{name}, which is an input")
+                self._overwritten[name], tensor.allocation.data[:] = tensor.allocation.data.copy(), data
 
     def _holding(self, poison: int) -> dict[str, np.ndarray]:
         """For each output's allocation, which element-sized words consist of this byte."""

@@ -14,7 +14,7 @@ def send(channel: socket.socket, message: dict[str, Any]) -> None:
     """Values are JSON, or bytes."""
     raw = {name: value for name, value in message.items() if isinstance(value, bytes)}
     plain = {name: value for name, value in message.items() if name not in raw}
-    for part in (json.dumps([plain, list(raw)]).encode(), *raw.values()):
+    for part in (json.dumps([plain, list(raw)], default=int).encode(), *raw.values()):
         channel.sendall(_LENGTH.pack(len(part)))
         channel.sendall(part)
 

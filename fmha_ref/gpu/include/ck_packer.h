@@ -48,14 +48,23 @@ bool assign(T& member, const Value& value) {
     return true;
 }
 
+template <class K, class Kargs>
+bool supported(const Kargs& kargs) {
+    if constexpr (requires { K::IsSupportedArgument(kargs); }) return K::IsSupportedArgument(kargs);
+    return true;
+}
+
 // The metadata that a 2026 backward keeps in front of dq_acc. Returns its size, and the size of dq_acc in `rest`.
+// `sizes` are batch, hdim_q, nhead_q, seqlen_q and seqlen_k.
 template <class K>
 int64_t prepare_workspace(void* out, int64_t room, const int32_t* sizes, const int32_t* starts_q,
                           const int32_t* starts_k, int64_t* rest) {
     if constexpr (requires { K::GetWorkspaceHostSize(1); }) {
         const int64_t bytes = K::GetWorkspaceHostSize(sizes[0]);
         if (bytes > room) return too_large;
-        if (bytes) *rest = K::PrepareWorkspaceHost(out, sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], starts_q, starts_k);
+        int32_t row = sizes[1];
+        if constexpr (requires { K::DqAccHdim(row); }) row = K::DqAccHdim(row);
+        if (bytes) *rest = K::PrepareWorkspaceHost(out, sizes[0], row, sizes[2], sizes[3], sizes[4], starts_q, starts_k);
         return bytes;
     }
     return 0;
@@ -94,6 +103,7 @@ EXPORT int64_t fmha_pack(const packer::Device* device, const packer::Value* valu
     ++index;
     FIELDS(ASSIGN)
     auto [kargs, grid] = MAKE_KARGS_AND_GRID<Kernel>(args);
+    if (!packer::supported<Kernel>(kargs)) return packer::gave_up;
     if (static_cast<int64_t>(sizeof kargs) > room) return packer::too_large;
     __builtin_memcpy(out, &kargs, sizeof kargs);
     grid_out[0] = grid.x, grid_out[1] = grid.y, grid_out[2] = grid.z;
