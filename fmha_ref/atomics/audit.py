@@ -88,7 +88,7 @@ class _Walk:
     def _visit(self, box: Box) -> Iterator[Finding]:
         view, clipped = self.view, self._clip(box)
         areas = (clipped[:, 1] - clipped[:, 0]) * (clipped[:, 3] - clipped[:, 2])
-        if not len(clipped := clipped[areas > 0]):
+        if not len(clipped := clipped[areas > 0]) or (view.guard.lanes_off and view.tested_off(box)):
             return
         (top, _, left, _), (_, bottom, _, right) = clipped.min(0).tolist(), clipped.max(0).tolist()
         box = Box(top, bottom, left, right)

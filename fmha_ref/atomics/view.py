@@ -109,7 +109,7 @@ class View:
         guard, size, (rows, columns) = self.guard, self.tensor.itemsize, box.indices()
         passes = ((rows < self.slice.rows) | (not guard.rows)) & ((columns < self.slice.columns) | (not guard.columns))
         offsets, lands = self.offsets(rows, columns), passes
-        if self.wraps and writing:
+        if self.wraps and writing and not guard.lanes_off:
             offsets, lands = offsets + REJECTED * ~passes, np.ones(box.shape, bool)
         if self.wraps:
             offsets %= U32

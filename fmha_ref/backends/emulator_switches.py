@@ -141,7 +141,7 @@ def _votes(
     votes = np.zeros(pipeline.tile.keys + 1, np.int64)
     for sign in (-1, 1):
         for tile in _exponents_of_model(pipeline, case, tensors, selection, unfused=sign > 0):
-            votes[: len(tile)] += sign * (np.isin(tile, seen) & (tile != 0)).sum(1)
+            votes[: len(tile)] += sign * np.isin(tile, seen).sum(1)
     return votes
 
 

@@ -9,6 +9,7 @@ class Form(NamedTuple):
     # What stops a load beyond a head's rows or columns, besides the buffer's bound: the pad flags' tests; no test of K
     # and V; or the tensor DMA, which knows the lengths.
     loads: Literal["flags", "untested", "dma"] = "flags"
+    prefetch: tuple[int, int] = (0, 0)  # tiles of K and of V that are loaded beyond the last that is used
     masks_key_tail: bool = False  # whatever skpad says
     holds_rows: bool = True  # in 2026, it skips a rescale by a factor near 1
     transposes_v: bool = False  # the transposing LDS load gives PV another order of k, and the row sum shorter runs
@@ -24,7 +25,9 @@ FORMS = {
     "qr": Form(),
     "qr_hpad": Form(),
     "qr_async": Form(loads="untested", float32_log2e=True, scales_sink_with=("bias", "alibi")),
-    "qr_async_trload": Form(masks_key_tail=True, holds_rows=False, transposes_v=True, sink_tokens=False),
+    "qr_async_trload": Form(
+        prefetch=(2, 1), masks_key_tail=True, holds_rows=False, transposes_v=True, sink_tokens=False
+    ),
     "qr_tdm": Form(
         loads="dma",
         masks_key_tail=True,

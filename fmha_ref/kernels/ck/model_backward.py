@@ -68,8 +68,10 @@ def backward_record(
     dq_acc = replace(q_like, offset=int32_strides if build.version == 2025 else wide)
     stores = problem.deterministic and not persistent
     guards = {
-        **dict.fromkeys(("q", "k", "dk", "dq"), q_like),
-        **dict.fromkeys(("v", "do", "dv"), v_like),
+        **dict.fromkeys(("q", "k"), q_like),
+        **dict.fromkeys(("v", "do"), v_like),
+        **dict.fromkeys(("dk", "dq"), replace(q_like, lanes_off=True)),
+        "dv": replace(v_like, lanes_off=True),
         **dict.fromkeys(("lse", "d"), guard(rows=build.version >= 2026)),
         **dict.fromkeys(("bias", "dbias"), guard(columns=True)),
         "dq_acc": replace(dq_acc, bound=None) if atomics == "raw" and not stores else dq_acc,

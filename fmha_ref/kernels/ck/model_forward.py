@@ -1,5 +1,6 @@
 """CK Tile's forward instances as pipeline records."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -126,16 +127,21 @@ def _guards(build: Build, instance: ForwardInstance) -> dict[str, Guard]:
     v_flags = (skpad, dvpad) if instance.v_layout == "row" else (dvpad, skpad)
     loads = {
         "flags": (guard(spad, dpad), guard(skpad, dpad), guard(*v_flags)),
-        "untested": (guard(spad, dpad), guard(), guard()),
+        "untested": (replace(guard(spad, dpad), lanes_off=True), guard(), guard()),
         "dma": (PREDICATED,) * 3,
     }
+    form = form_of(instance)
+    q, *keys = loads[form.loads]
+    k, v = (replace(each, lookahead=tiles * instance.bn0) for each, tiles in zip(keys, form.prefetch, strict=True))
     return {
-        **dict(zip("qkv", loads[form_of(instance).loads], strict=True)),
+        "q": q,
+        "k": k,
+        "v": v,
         "q_scale": guard(spad, dpad, UNIT_SCALE),
         "k_scale": guard(False, dpad, UNIT_SCALE),
         "v_scale": guard(False, skpad, UNIT_SCALE),
         "bias": guard(spad, skpad),
-        "o": guard(spad, dvpad),
+        "o": replace(guard(spad, dvpad), lanes_off=True),
         "lse": guard(spad),
     }
 
