@@ -75,6 +75,7 @@ class Guard:
     strides_of: str | None = None  # the kernel uses this other tensor's strides
     spans_splits: bool = False  # one descriptor covers all splits, so the split's offset is part of the lane's
     lanes_off: bool = False  # a failed coordinate test turns the lane off, so nothing is left to the bound
+    needs_rows: bool = False  # a key tile that no query row sees is not loaded
     lookahead: int = 0  # rows that are prefetched beyond those used
     spills: bool = False  # by design, columns of padding fall on the head's next row; that is reported as padding
 

@@ -65,7 +65,7 @@ def _rows(ports: Ports, work: Work, splits: int = 1) -> Iterator[Access]:
 
 
 def _access(ports: Ports, port: Port, work: Work) -> Iterator[Access]:
-    box = port.box(work)
+    box = port.issued(work)
     if port.view.guard.lookahead:
         box = Box(box.top, port.ahead(box).bottom, box.left, box.right)
     boxes = np.stack(np.broadcast_arrays(*box), 1)

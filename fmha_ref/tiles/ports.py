@@ -48,13 +48,21 @@ class Port:
             columns = columns[0] // 2, columns[1] // 2
         return Box(*rows, *columns)
 
+    def issued(self, work: Work) -> Box:
+        """The box, or nothing where the kernel returns before this access."""
+        if self.view.guard.needs_rows:
+            work = work._replace(right=work.left + (work.right - work.left) * (work.bottom > work.top))
+        return self.box(work)
+
     def ahead(self, box: Box) -> Box:
         """The rows that are prefetched beyond a walk, and never used."""
         return Box(box.bottom, box.bottom + self.view.guard.lookahead * (box.bottom > box.top), box.left, box.right)
 
     def note(self, group: Workgroup, work: Work) -> Box:
         box = self.box(work)
-        group.note(self.view, box, self.tile_rows, self.use.writing)
+        group.note(
+            self.view, self.issued(work) if self.view.guard.needs_rows else box, self.tile_rows, self.use.writing
+        )
         return box
 
     def values(self, box: Box) -> np.ndarray:

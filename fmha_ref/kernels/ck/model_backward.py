@@ -68,8 +68,10 @@ def backward_record(
     dq_acc = replace(q_like, offset=int32_strides if build.version == 2025 else wide)
     stores = problem.deterministic and not persistent
     guards = {
-        **dict.fromkeys(("q", "k"), q_like),
-        **dict.fromkeys(("v", "do"), v_like),
+        "q": q_like,
+        "do": v_like,
+        "k": replace(q_like, needs_rows=instance.mask),
+        "v": replace(v_like, needs_rows=instance.mask),
         **dict.fromkeys(("dk", "dq"), replace(q_like, lanes_off=True)),
         "dv": replace(v_like, lanes_off=True),
         **dict.fromkeys(("lse", "d"), guard(rows=build.version >= 2026)),
