@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from fmha_ref.backends.interface import run
@@ -16,7 +17,8 @@ def check(case):
     assert modelled.evidence.order == "machine_code"
     assert not emulated.memory.faults
     for name, x in modelled.outputs.items():
-        assert_same_bits(emulated.outputs[name], x)
+        written = np.broadcast_to(case.selection.covered(case.problem, name, x.shape), x.shape)
+        assert_same_bits(emulated.outputs[name][written], x[written])
 
 
 @pytest.mark.parametrize("options", [{"mask": "top_left"}, {"bias": True}], ids=str)
