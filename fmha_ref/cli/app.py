@@ -7,13 +7,13 @@ from typing import Annotated
 import typer
 
 import fmha_ref
-from fmha_ref.cli import calibrate, demo, dispatch, emulator, golden, kernels, repro, run, sanitize, verify
+from fmha_ref.cli import calibrate, demo, dispatch, emulator, golden, kernels, repro, run, sanitize, sweep, verify
 from fmha_ref.problem.errors import FmhaError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (verify.verify, run.run, verify.diff, sanitize.sanitize, dispatch.dispatch, repro.repro, demo.demo):
     app.command()(command)
-for command in (emulator.switches, emulator.diff_objects, kernels.kernels, calibrate.calibrate):
+for command in (sweep.sweep, emulator.switches, emulator.diff_objects, kernels.kernels, calibrate.calibrate):
     app.command()(command)
 app.add_typer(golden.app, name="golden")
 

@@ -13,6 +13,7 @@ from typer import Option
 
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Backend = Annotated[str, Option(help="model, float64, emulator, hip or torch.")]
+GridFile = Annotated[str, typer.Argument(metavar="GRID", help="A TOML grid, or the name of a shipped suite.")]
 Input = Annotated[
     list[str] | None,
     typer.Argument(

@@ -1,33 +1,83 @@
 """`fmha-ref golden`."""
 
+import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Option
 
+from fmha_ref.cli.flags import Backend, Effort, GridFile, Json, Objects, grouped
 from fmha_ref.problem.errors import BadInput
 
 app = typer.Typer(no_args_is_help=True, help="Make and replay sets of golden outputs.")
+_SKIPS_SHOWN = 5
 
 
 @app.command()
-def check(paths: Annotated[list[Path] | None, typer.Argument(help="Case files or folders.")] = None) -> None:
-    """Replay case files on the model. Without a path, those that ship with fmha-ref."""
-    from fmha_ref.cli.working import compile_notice
-    from fmha_ref.files.load import load_case
-    from fmha_ref.verify.compare import compare
-    from fmha_ref.workflows.demo import CASES
+@grouped
+def make(
+    *,
+    source: GridFile,
+    output: Annotated[Path, Option("--output", "-o", help="A new folder; with --compact, or a .json file.")],
+    compact: Annotated[bool, Option("--compact", help="Store seeds and digests, and no tensor.")] = False,
+    raw: Annotated[bool, Option("--raw", help="Store .bin files for a C++ harness.")] = False,
+    kernel: Annotated[str | None, Option(metavar="SPEC", help="In place of the grid's.")] = None,
+    backend: Backend = "model",
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a set that exists.")] = False,
+    effort: Effort,
+    objects: Objects,
+) -> None:
+    """Run every case of a grid, and store the results with a manifest."""
+    from fmha_ref.backends.interface import Settings
+    from fmha_ref.cli.working import announce, compile_notice, progress_bar, sources_of
+    from fmha_ref.workflows.goldens.make import make_goldens
+    from fmha_ref.workflows.goldens.manifest import ABOUT, Form
+    from fmha_ref.workflows.grids.cost import core_seconds
+    from fmha_ref.workflows.grids.grid import load_grid
 
-    files = [
-        file for path in paths or [CASES] for file in (sorted(path.rglob("*.safetensors")) if path.is_dir() else [path])
-    ]
-    if not files:
-        raise BadInput("there is no .safetensors file to check")
-    failed = 0
+    if compact and raw:
+        raise BadInput("--compact stores no tensor, so it cannot be used with --raw")
+    form: Form = "compact" if compact else "raw" if raw else "full"
+    grid = load_grid(source, kernel)
+    seconds = core_seconds(grid, range(len(grid)), backend)
+    announce(seconds, effort.yes, "Make the grid smaller", f"these {len(grid):,} cases")
+    with compile_notice(), progress_bar() as progress:
+        settings = Settings(threads=effort.threads, progress=progress, sources=sources_of(objects))
+        made = make_goldens(grid, output, form, backend=backend, settings=settings, overwrite=overwrite)
+    for case in made.skipped[:_SKIPS_SHOWN]:
+        print(f"skipped {case['name']}: {case['reason']}")
+    skipped = f", and skipped {len(made.skipped)}, which the manifest lists" if made.skipped else ""
+    print(f"wrote {len(made.cases)} cases to {output}{skipped}\n{ABOUT[made.produced_by]}")
+
+
+@app.command()
+def check(
+    sources: Annotated[
+        list[str] | None, typer.Argument(metavar="[SET]...", help="Golden sets, case files, folders or shipped suites.")
+    ] = None,
+    kernel: Annotated[str | None, Option(metavar="SPEC", help="In place of each case's.")] = None,
+    threads: Annotated[int | None, Option(help="[default: every core]")] = None,
+    as_json: Json = False,
+) -> None:
+    """Replay goldens on the model, and say what changed and why. Without SET, recorded cases that fmha-ref ships."""
+    from fmha_ref.backends.interface import Settings
+    from fmha_ref.cli.working import compile_notice
+    from fmha_ref.workflows.demo import CASES
+    from fmha_ref.workflows.goldens.check import find_replays
+    from fmha_ref.workflows.grids.grid import suite_or_path
+    from fmha_ref.workflows.grids.point import read_value
+
+    kernel, settings = kernel and read_value("kernel", kernel), Settings(threads=threads)
+    paths = [suite_or_path(source, ".json") for source in sources] if sources else [CASES]
+    replays, results = [replay for path in paths for replay in find_replays(path, kernel, settings)], []
     with compile_notice():
-        for file in files:
-            verification = compare(load_case(file))
-            failed += not verification.passed
-            print(f"{verification.verdict:<10} {file}" + ("" if verification.passed else f"\n{verification}"))
-    print(f"{len(files) - failed} of {len(files)} cases match")
-    raise typer.Exit(1 if failed else 0)
+        for replay in replays:
+            results.append(replay())
+            if not as_json:
+                print(results[-1], flush=True)
+    passed = sum(result.passed for result in results)
+    records = [asdict(result) for result in results]
+    print(json.dumps(records, indent=2) if as_json else f"{passed} of {len(results)} cases match")
+    raise typer.Exit(0 if passed == len(results) else 1)

@@ -13,10 +13,9 @@ from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.selection import Selection
-from fmha_ref.workflows.recipe import Recipe
+from fmha_ref.workflows.recipe import POISON, Recipe, usual_pass
 
 Posed = TypeVar("Posed", Case, Recipe)
-POISON = 0xFF
 
 
 def pose(words: list[str] | None, common: Common, shape: Shape) -> Case | Recipe:
@@ -69,8 +68,7 @@ def _from_flags(given: dict[str, Any], hints: Hints) -> Recipe:
     fields = {name: _lengths(name, value) if name.startswith("seqlen") else value for name, value in given.items()}
     fields = {name: value for name, value in fields.items() if name not in ("seed", "values")}
     problem = make_problem(**fields, dtype=hints.dtype or "bf16", **hints.override({}))  # type: ignore[arg-type]
-    has_backward = problem.dtype in ("bf16", "fp16") and not problem.softcap
-    return Recipe(problem, hints.pass_ or ("both" if has_backward else "forward"))
+    return Recipe(problem, hints.pass_ or usual_pass(problem))
 
 
 def _pasted(line: str, common: Common, hints: Hints) -> Recipe:

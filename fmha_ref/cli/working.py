@@ -39,6 +39,14 @@ def duration(seconds: float) -> str:
     return f"{seconds / size:.0f} {unit}"
 
 
+def announce(seconds: float, yes: bool, advice: str, work: str = "this") -> None:
+    """Say what long work will take, and refuse hours of it without `--yes`."""
+    if seconds > WORTH_ASKING and not yes:
+        raise BadInput(f"{work} would take about {duration(seconds)}. {advice}, or give --yes")
+    if seconds > WORTH_SAYING:
+        say(f"{work.capitalize()} will take about {duration(seconds)}.")
+
+
 @contextlib.contextmanager
 def compile_notice() -> Iterator[None]:
     said: list[str] = []
@@ -65,13 +73,7 @@ def working(
 ) -> Iterator[Settings]:
     """Refuses hours of the model's work without `--yes`."""
     seconds = seconds_for(posed, effort) if modelled else 0
-    if seconds > WORTH_ASKING and not effort.yes:
-        raise BadInput(
-            f"this would take about {duration(seconds)}. Choose a part with --only-batches, --only-heads and "
-            "--only-rows, or give --yes"
-        )
-    if seconds > WORTH_SAYING:
-        say(f"This will take about {duration(seconds)}.")
+    announce(seconds, effort.yes, "Choose a part with --only-batches, --only-heads and --only-rows")
     with compile_notice(), progress_bar(seconds > 2) as progress:
         yield Settings(threads=effort.threads, progress=progress, sources=sources_of(objects or Objects()))
 

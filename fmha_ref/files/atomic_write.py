@@ -39,16 +39,31 @@ def write_text(path: str | Path, text: str, overwrite: bool = True) -> None:
 
 
 @contextmanager
-def atomic_folder(path: str | Path) -> Iterator[Path]:
-    """A folder to fill, which then takes the name `path`. That must be new, or an empty folder."""
+def atomic_folder(path: str | Path, overwrite: bool = False) -> Iterator[Path]:
+    """A folder to fill, which then takes the name `path`. Without `overwrite` that must be new, or an empty folder."""
     path = Path(path)
     with _naming(path):
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        if path.exists() and (not path.is_dir() or (not overwrite and any(path.iterdir()))):
             raise BadInput(f"{path} exists already, and was left as it is; name a new or empty folder")
         with _draft_of(path) as (draft, target):
             draft.mkdir()
             yield draft
-            draft.replace(target)
+            if overwrite and target.exists():
+                _swap(draft, target)
+            else:
+                draft.replace(target)
+
+
+def _swap(new: Path, target: Path) -> None:
+    """A rename cannot replace a full folder. A kill between the two renames leaves the old one whole, in plain view."""
+    old = target.with_name(f"{target.name[:200]}.old-{os.urandom(3).hex()}")
+    try:
+        target.rename(old)
+        new.rename(target)
+    finally:
+        if not target.exists():
+            old.rename(target)
+    shutil.rmtree(old)
 
 
 @contextmanager

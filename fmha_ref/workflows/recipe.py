@@ -11,6 +11,13 @@ from fmha_ref.problem.problem import Pass, Problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import LENGTHS
 
+POISON = 0xFF  # as a fill, it reads as NaN in every float type
+
+
+def usual_pass(problem: Problem) -> Pass:
+    """Both, where kernels have a backward."""
+    return "both" if problem.dtype in ("bf16", "fp16") and not problem.softcap else "forward"
+
 
 @dataclass(frozen=True)
 class Recipe:

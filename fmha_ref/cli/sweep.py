@@ -1,0 +1,126 @@
+"""`fmha-ref sweep`."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+from fmha_ref.cli.flags import Backend, GridFile, Objects, grouped
+from fmha_ref.problem.errors import BadInput, NoKernel
+
+if TYPE_CHECKING:
+    from fmha_ref.workflows.sweeps.pools import Pool
+    from fmha_ref.workflows.sweeps.results import Results
+
+_FAILURES_SHOWN = 20
+_WORTH_PROCESSES = 10  # seconds of work: each process takes about one to start
+
+
+@dataclass(frozen=True)
+class Where:
+    shard: Annotated[str, Option(metavar="I/N", help="Only part I of N, counted from 1.")] = "1/1"
+    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None
+    jobs: Annotated[int | None, Option(min=1, max=1024, help="Local processes. [default: a core each]")] = None
+    threads: Annotated[int | None, Option(min=1, max=1024, help="For each case. [default: 1 in a worker]")] = None
+    yes: Annotated[bool, Option("--yes", help="Start even if it will take more than an hour.")] = False
+
+
+@dataclass(frozen=True)
+class Outputs:
+    output: Annotated[Path | None, Option("--output", "-o", help="Write a line of JSON for each case.")] = None
+    junit: Annotated[Path | None, Option(help="Write JUnit XML.")] = None
+    resume: Annotated[bool, Option("--resume", help="Run only the cases that --output lacks.")] = False
+    overwrite: Annotated[bool, Option("--overwrite", help="Drop the results that --output holds.")] = False
+
+
+@grouped
+def sweep(
+    *,
+    source: GridFile,
+    backend: Backend = "model",
+    against: Annotated[str | None, Option(help="model or sanitizer. [default: model; sanitizer for the model]")] = None,
+    addresses_only: Annotated[bool, Option("--addresses-only", help="Sanitize without computing values.")] = False,
+    kernel: Annotated[str | None, Option(metavar="SPEC", help="In place of the grid's.")] = None,
+    outputs: Outputs,
+    where: Where,
+    objects: Objects,
+) -> None:
+    """Run a grid of problems through a backend, against the model or the sanitizer."""
+    from fmha_ref.cli.working import announce, sources_of
+    from fmha_ref.workflows.grids.cost import core_seconds
+    from fmha_ref.workflows.grids.grid import load_grid
+    from fmha_ref.workflows.sweeps.job import Job
+    from fmha_ref.workflows.sweeps.junit import write_junit
+    from fmha_ref.workflows.sweeps.results import open_results
+    from fmha_ref.workflows.sweeps.sweep import run_sweep, shard_of, sweep_id
+
+    job = Job(backend, against or ("sanitizer" if backend == "model" else "model"), addresses_only, sources_of(objects))
+    _check(outputs, where)
+    grid = load_grid(source, kernel)
+    indices = shard_of(len(grid), where.shard)
+    with ExitStack() as stack:
+        path = outputs.output or Path(stack.enter_context(tempfile.TemporaryDirectory())) / "results.jsonl"
+        seconds = core_seconds(grid, indices, backend, values=not addresses_only)
+        pool = stack.enter_context(_pool(where, backend, seconds))
+        advice = "Take a part with --shard, use a cluster with --scheduler"
+        if not outputs.resume:  # before --overwrite drops anything
+            announce(seconds / pool.workers(), where.yes, advice, f"these {len(indices):,} cases")
+        results = stack.enter_context(open_results(path, sweep_id(grid, job), outputs.resume, outputs.overwrite))
+        left = [index for index in indices if index not in results.statuses]
+        seconds *= len(left) / max(len(indices), 1)
+        if outputs.resume:
+            announce(seconds / pool.workers(), where.yes, advice, f"the remaining {len(left):,} cases")
+        _follow(run_sweep(grid, left, job, pool, results, seconds), len(left))
+        if outputs.junit:
+            write_junit(outputs.junit, Path(source).stem, results)
+        _conclude(results, len(left))
+
+
+def _check(outputs: Outputs, where: Where) -> None:
+    if outputs.resume and not outputs.output:
+        raise BadInput("--resume needs --output, the file with the results so far")
+    if outputs.junit and (outputs.junit.is_dir() or outputs.junit == outputs.output):
+        raise BadInput(f"--junit needs a file of its own, not {outputs.junit}")
+    if where.jobs and where.scheduler:
+        raise BadInput("--jobs counts local processes, so it cannot be used with --scheduler")
+
+
+def _pool(where: Where, backend: str, seconds: float) -> "AbstractContextManager[Pool]":
+    from fmha_ref.tiles.threads import thread_count
+    from fmha_ref.workflows.sweeps.pools import cluster_pool, local_pool
+
+    if where.scheduler:
+        return cluster_pool(where.scheduler, where.threads)
+    alone = backend in ("hip", "torch") or seconds < _WORTH_PROCESSES  # processes would share one GPU
+    return local_pool(where.jobs or (1 if alone else thread_count()), where.threads)
+
+
+def _follow(records: Iterator[dict[str, Any]], total: int) -> None:
+    from fmha_ref.cli.working import compile_notice, progress_bar
+    from fmha_ref.workflows.sweeps.junit import headline
+
+    failures = 0
+    with compile_notice(), progress_bar() as progress:
+        for done, record in enumerate(records, 1):
+            if record["status"] in ("fail", "error") and (failures := failures + 1) <= _FAILURES_SHOWN:
+                print(f"{record['status']:<6}{record['name']}: {headline(record)}", flush=True)
+            if progress:
+                progress(done / total)
+
+
+def _conclude(results: "Results", new: int) -> None:
+    counts = Counter(results.statuses.values())
+    earlier = f" ({counts.total() - new} from before)" if counts.total() > new else ""
+    print(
+        f"{counts.total()} cases{earlier}: {counts['pass']} passed, {counts['fail']} failed, "
+        f"{counts['error']} errors, {counts['skip']} skipped for lack of a kernel or a model"
+    )
+    if counts["skip"] and counts["skip"] == counts.total():
+        raise NoKernel(f"nothing was checked. The first case: {next(iter(results))['message']}")
+    raise typer.Exit(1 if counts["fail"] or counts["error"] else 0)

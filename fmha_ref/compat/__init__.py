@@ -1,0 +1,1 @@
+"""Drop-ins for `flash_attn` and `aiter`: their functions, with autograd, on a CPU (docs/drop-ins.md)."""

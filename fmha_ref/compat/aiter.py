@@ -1,0 +1,146 @@
+"""`aiter`'s attention functions, on the kernel that AITER picks for each call (ROCm/aiter e4048607a5)."""
+
+from typing import Any
+
+from fmha_ref.compat.call import Call, Tensor, common_options, group_options, refuse_paging, window_of
+from fmha_ref.compat.target import current, modelling
+from fmha_ref.kernels.spec import Spec
+from fmha_ref.problem.errors import BadInput, NotModelled
+
+__all__ = ["flash_attn_fp8_pertensor_func", "flash_attn_func", "flash_attn_varlen_func", "modelling"]
+
+_V3_CASTS = {0: "nearest_even", 1: "nearest_away", 2: "truncate"}
+_CAST_OPTIONS = {"aiter": "v3_bf16_cast", "aiter_v3": "bf16_cast"}
+
+
+def _spec(how_v3_bf16_cvt: int | None = 1, num_splits: int = 0) -> Spec:
+    """A rounding that the user's spec names wins over the call's."""
+    spec = current().spec("aiter")
+    if (cast := _V3_CASTS.get(1 if how_v3_bf16_cvt is None else how_v3_bf16_cvt)) is None:
+        raise BadInput(f"how_v3_bf16_cvt is {how_v3_bf16_cvt}; use 0 (nearest even), 1 (nearest away) or 2 (truncate)")
+    if spec.family in _CAST_OPTIONS and spec.arch == "gfx942" and not spec.options.keys() & _CAST_OPTIONS.values():
+        spec = spec.with_options(**{_CAST_OPTIONS[spec.family]: cast})  # other GPUs' objects have one rounding
+    return spec.with_options(num_splits=num_splits) if num_splits else spec
+
+
+def _call(
+    spec: Spec, options: dict[str, Any], causal: bool, window_size: Any, seqlen_k: int, sink: Tensor, **forward: Any
+) -> Call:
+    """AITER's autograd gives its backward none of `forward`. The sink logits are in `lse`, so those do no harm."""
+    window = window_of(window_size, causal, seqlen_k)
+    tokens = int(window_size[2]) if len(window_size) > 2 and window[0] >= 0 else 0
+    forward["sink_tokens"] = tokens if tokens < seqlen_k else 0
+    names = {"sink_tokens": "window_size[2]", "softcap": "logits_soft_cap", "group_bias": "bias"}
+    lost = [names.get(name, name) for name, value in forward.items() if value]
+    refusal = f"AITER's backward is not given {' or '.join(lost)}, so its gradients are not those of this call"
+    forward.pop("group_bias", None)
+    forward["sink"] = None if sink is None else sink.float()
+    return Call(spec, options | {"window": window}, forward, refusal if lost else "")
+
+
+def _results(call: Call, qkv: tuple[Tensor, ...], bias: Tensor, seqlen_k: int, lse: bool, probs: bool) -> list[Tensor]:
+    q, _, v = qkv
+    opus = (call.spec.family, call.spec.arch, str(q.dtype), q.shape[-1], v.shape[-1]) == _OPUS
+    plain = bias is None and call.options["alibi_slopes"] is None and not call.options["dropout_p"]
+    if opus and plain and not lse and max(call.options["window"]) <= 0 and call.spec.options.get("version") != "2025":
+        raise NotModelled("without return_lse AITER runs fmha_fwd_bf16_opus for this call, which is not modelled")
+    out, row_sums = call(*qkv, bias)
+    return [out, *[row_sums] * bool(lse), *([call.dropout_bytes(q, seqlen_k)] if probs else [])]
+
+
+_OPUS = ("aiter", "gfx950", "torch.bfloat16", 192, 128)
+
+
+def _two_dimensional(bias: Tensor) -> Tensor:
+    if bias.ndim != 2:
+        raise BadInput(f"bias has shape {list(bias.shape)}; AITER takes one [query rows, keys] for every head")
+    return bias
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Any = (-1, -1, 0),
+    bias: Tensor = None,
+    alibi_slopes: Tensor = None,
+    deterministic: bool = True,
+    return_lse: bool = False,
+    return_attn_probs: bool = False,
+    how_v3_bf16_cvt: int = 1,
+    cu_seqlens_q: Tensor = None,
+    cu_seqlens_kv: Tensor = None,
+    sink_ptr: Tensor = None,
+    num_splits: int = 0,
+) -> Any:
+    """On `[batch, seqlen, heads, dim]`. Gives `out`, and after it `lse` and dropout's bytes if they are asked for."""
+    if cu_seqlens_q is not None or cu_seqlens_kv is not None:
+        raise NotModelled("cu_seqlens_q and cu_seqlens_kv ask for a padded batch, which is not modelled")
+    options = common_options(q, dropout_p, softmax_scale, alibi_slopes, deterministic)
+    call = _call(_spec(how_v3_bf16_cvt, num_splits), options, causal, window_size, k.shape[1], sink_ptr)
+    bias = None if bias is None else _two_dimensional(bias)[None, None]
+    out, *more = _results(call, (q, k, v), bias, k.shape[1], return_lse, return_attn_probs)
+    return (out, *more) if more else out
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    min_seqlen_q: int = 0,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    logits_soft_cap: float = 0.0,
+    causal: bool = False,
+    window_size: Any = (-1, -1, 0),
+    bias: Tensor = None,
+    alibi_slopes: Tensor = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    return_attn_probs: bool = False,
+    how_v3_bf16_cvt: int = 1,
+    block_table: Tensor = None,
+    out: Tensor = None,
+    cu_seqlens_q_padded: Tensor = None,
+    cu_seqlens_k_padded: Tensor = None,
+    sink_ptr: Tensor = None,
+) -> Any:
+    """On `[total, heads, dim]`."""
+    refuse_paging(block_table)
+    options = common_options(q, dropout_p, softmax_scale, alibi_slopes, deterministic)
+    options |= group_options("q", cu_seqlens_q, max_seqlen_q, cu_seqlens_q_padded)
+    options |= group_options("k", cu_seqlens_k, max_seqlen_k, cu_seqlens_k_padded)
+    forward = {"softcap": logits_soft_cap, "min_seqlen_q": min_seqlen_q, "group_bias": bias is not None}
+    call = _call(_spec(how_v3_bf16_cvt), options, causal, window_size, int(max_seqlen_k), sink_ptr, **forward)
+    bias = None if bias is None else _two_dimensional(bias)[None, : len(q), : int(cu_seqlens_k.diff().max())]
+    result, *more = _results(call, (q, k, v), bias, int(max_seqlen_k), return_lse, return_attn_probs)
+    if out is not None:
+        if (out.shape, out.dtype) != (result.shape, result.dtype):
+            raise BadInput(f"out is {out.dtype} {list(out.shape)}; it must be {result.dtype} {list(result.shape)}")
+        result = out.copy_(result)
+    return (result, *more) if more else result
+
+
+def flash_attn_fp8_pertensor_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_descale: Tensor,
+    k_descale: Tensor,
+    v_descale: Tensor,
+    causal: bool = False,
+    window_size: Any = (-1, -1, 0),
+    softmax_scale: float | None = None,
+    sink_ptr: Tensor = None,
+) -> Tensor:
+    """On 8-bit `[batch, seqlen, heads, dim]`, with one scale for each tensor. Gives `out` in bf16."""
+    options = common_options(q, 0.0, softmax_scale, None, False)
+    options |= {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
+    return _call(_spec(), options, causal, window_size, k.shape[1], sink_ptr)(q, k, v)[0]

@@ -1,0 +1,52 @@
+"""Which GPU and build the drop-ins model."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from fmha_ref.api.result import Result
+from fmha_ref.kernels.spec import Spec
+
+__all__ = ["modelling"]
+
+VARIABLE = "FMHA_REF_KERNEL"
+DEFAULT_ARCH = "gfx942"
+
+
+@dataclass(frozen=True)
+class Target:
+    kernel: str | None = None
+    rng_state: tuple[int, int] | None = None
+    calls: list[Result] | None = None
+
+    def spec(self, family: str) -> Spec:
+        """`family` is for a text that names only an architecture, and perhaps options."""
+        text = (self.kernel or os.environ.get(VARIABLE) or DEFAULT_ARCH).strip()
+        if ":" not in text:
+            text = f"{'flash_attn_2' if text.startswith('sm') else family}:{text}"
+        return Spec.parse(text)
+
+
+_TARGET = ContextVar("fmha_ref.compat.target", default=Target())  # noqa: B039
+
+
+def current() -> Target:
+    return _TARGET.get()
+
+
+@contextmanager
+def modelling(kernel: str | None = None, *, rng_state: tuple[int, int] | None = None) -> Iterator[list[Result]]:
+    """Model this architecture (`"gfx950"`, `"gfx942,version=2025"`) or whole spec in the calls inside the block.
+
+    `rng_state` is dropout's seed and offset. The list gains the `Result` of each pass, with its kernel, evidence and
+    memory report. A backward keeps the target of its forward, wherever it runs.
+    """
+    calls: list[Result] = []
+    outer = current()
+    token = _TARGET.set(Target(kernel or outer.kernel, outer.rng_state if rng_state is None else rng_state, calls))
+    try:
+        yield calls
+    finally:
+        _TARGET.reset(token)

@@ -1,0 +1,144 @@
+"""Replaying goldens on the model, and saying what changed and why."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import fmha_ref
+from fmha_ref.backends.interface import Settings, kernel_of, run
+from fmha_ref.files import raw_export
+from fmha_ref.files.load import load_case
+from fmha_ref.kernels.kernel import Kernel
+from fmha_ref.kernels.spec import Spec
+from fmha_ref.problem.errors import BadInput, FmhaError
+from fmha_ref.verify.compare import compare
+from fmha_ref.workflows.goldens.manifest import (
+    MANIFEST,
+    Golden,
+    Manifest,
+    file_digest,
+    is_manifest,
+    joint_digest,
+    read_manifest,
+    tensor_digest,
+)
+from fmha_ref.workflows.grids.point import recipe_of
+
+
+@dataclass(frozen=True)
+class Replay:
+    label: str
+    verdict: str  # as verify's; or damaged, for a file that is not the manifest's; or refused, if it no longer runs
+    what: tuple[str, ...] = ()
+    why: tuple[str, ...] = ()
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict in ("identical", "legal")
+
+    def __str__(self) -> str:
+        details = [*(f"what: {text}" for text in self.what), *(f"why:  {text}" for text in self.why)]
+        return "\n    ".join([f"{self.verdict:<10} {self.label}", *details])
+
+
+def find_replays(path: Path, kernel: str | None, settings: Settings) -> list[Callable[[], Replay]]:
+    """One for each case of a manifest, a case file, or a folder with any of them. `kernel` overrides their specs."""
+    files = sorted(_visible(path)) if path.is_dir() else [path]
+    replays: list[Callable[[], Replay]] = []
+    listed: set[Path] = set()
+    for file in files:
+        # A manifest that is cut short, or named by the user, is reported and not passed over.
+        if is_manifest(file) or (file.suffix == ".json" and (file == path or file.name == MANIFEST)):
+            manifest = read_manifest(file)
+            replay = _replay_digests if manifest.form == "compact" else _replay_stored
+            replays += [partial(replay, file, manifest, golden, kernel, settings) for golden in manifest.cases]
+            listed |= {file, *(file.parent / name for golden in manifest.cases for name in golden.files)}
+    plain = (file for file in files if file == path or file.suffix == ".safetensors" or raw_export.is_manifest(file))
+    replays += [partial(_replay_file, file, kernel, settings) for file in plain if file not in listed]
+    if not replays:
+        raise BadInput(f"{path} holds no golden: no {MANIFEST} with cases, and no .safetensors file")
+    return replays
+
+
+def _visible(folder: Path) -> Iterator[Path]:
+    """The draft of a write that was killed is hidden."""
+    return (file for file in folder.rglob("*") if not any(p[0] == "." for p in file.relative_to(folder).parts))
+
+
+def _replay_file(path: Path, kernel: str | None, settings: Settings) -> Replay:
+    case = load_case(path)
+    try:
+        found = compare(replace(case, kernel=kernel or case.kernel), settings)
+    except FmhaError as error:
+        raise type(error)(f"{path}: {error}") from error
+    if found.passed:
+        return Replay(str(path), found.verdict)
+    what = tuple(f"{check.name}: {check.summary}" for check in found.tensors.values() if check.unexplained)
+    why = _spec_changes(case.kernel, found.kernel) if kernel and case.kernel else []
+    return Replay(str(path), found.verdict, what, (*why, f"for the diagnosis, run: fmha-ref verify {path}"))
+
+
+def _replay_stored(path: Path, manifest: Manifest, golden: Golden, kernel: str | None, settings: Settings) -> Replay:
+    stored = path.parent / (golden.name + ".safetensors" * (manifest.form == "full"))
+    if damage := tuple(_damage(path.parent, golden)):
+        why = "the file changed, not the model. Restore it, or make the set again"
+        return Replay(str(stored), "damaged", damage, (why,))
+    try:
+        now = kernel_of(replace(recipe_of(golden.point), kernel=kernel or golden.kernel))
+    except FmhaError as error:
+        return Replay(str(stored), "refused", (), (str(error),))
+    replay = _replay_file(stored, kernel, settings)
+    return replay if replay.passed else replace(replay, why=(*_causes(manifest, golden, now), replay.why[-1]))
+
+
+def _damage(folder: Path, golden: Golden) -> Iterator[str]:
+    for name, digest in golden.files.items():
+        if not (folder / name).is_file():
+            yield f"{name} is missing"
+        elif file_digest(folder / name) != digest:
+            yield f"{name} does not have the manifest's SHA-256"
+
+
+def _replay_digests(path: Path, manifest: Manifest, golden: Golden, kernel: str | None, settings: Settings) -> Replay:
+    label = f"{path.parent.name if path.name == MANIFEST else path.stem}/{golden.name}"
+    try:
+        recipe = replace(recipe_of(golden.point), kernel=kernel or golden.kernel)
+        now = kernel_of(recipe)
+    except FmhaError as error:
+        return Replay(label, "refused", (), (str(error),))
+    case = recipe.case()
+    if joint_digest(case.inputs) != golden.inputs:
+        why = "the point and its seed give other values here: the point was edited, or the generator has a fault"
+        return Replay(label, "different", ("the inputs",), (why,))
+    outputs = {name: tensor_digest(x) for name, x in run(case, "model", settings).to_case().outputs.items()}
+    order = [*outputs, *golden.outputs]  # as they are computed, so the first is nearest to the cause
+    changed = [name for name in dict.fromkeys(order) if golden.outputs.get(name) not in (None, outputs.get(name))]
+    if not changed:
+        return Replay(label, "identical")
+    same = [name for name in golden.outputs if name not in changed]
+    what = f"{', '.join(changed)} changed" + (f"; {', '.join(same)} did not" if same else "")
+    return Replay(label, "different", (what,), tuple(_causes(manifest, golden, now)))
+
+
+def _causes(manifest: Manifest, golden: Golden, now: Kernel) -> list[str]:
+    causes = _spec_changes(golden.kernel, str(now))
+    for direction, name in now.instances.items():
+        if (was := golden.instances.get(direction)) != name:
+            causes.append(f"the {direction} kernel was {was}, and is now {name}")
+    if not causes and manifest.produced_by != "model":
+        causes.append(f"the spec and the kernel are the same: the model disagrees with this {manifest.produced_by} run")
+    elif not causes:
+        versions = f"made with {manifest.made_with}, checked with {fmha_ref.__version__}"
+        causes.append(f"the inputs, the spec and the kernel are the same, so the model itself changed ({versions})")
+    return causes + _changes("the model's evidence: ", golden.evidence, now.evidence.to_dict(), ("order", "arithmetic"))
+
+
+def _spec_changes(was: str, now: str) -> list[str]:
+    old, new = ({"family": s.family, "arch": s.arch, **s.options} for s in (Spec.parse(was), Spec.parse(now)))
+    return _changes("the spec's ", old, new, old | new)
+
+
+def _changes(subject: str, old: dict[str, str], new: dict[str, str], keys: Iterable[str]) -> list[str]:
+    pairs = {key: (old.get(key, "not set"), new.get(key, "not set")) for key in keys}
+    return [f"{subject}{key} was {was}, and is now {now}" for key, (was, now) in pairs.items() if was != now]

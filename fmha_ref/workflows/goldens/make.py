@@ -1,0 +1,128 @@
+"""From a grid to a golden set. Nothing takes the set's name until all of it is written."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import fmha_ref
+from fmha_ref.backends.interface import Settings, kernel_of, run
+from fmha_ref.files.atomic_write import atomic_folder, write_text
+from fmha_ref.files.case_file import write_case
+from fmha_ref.files.raw_export import export_raw
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
+from fmha_ref.workflows.goldens.manifest import (
+    MANIFEST,
+    Form,
+    Golden,
+    Manifest,
+    file_digest,
+    is_manifest,
+    joint_digest,
+    read_manifest,
+    tensor_digest,
+)
+from fmha_ref.workflows.grids.grid import Grid
+from fmha_ref.workflows.grids.point import Point, name_of, recipe_of
+
+
+def make_goldens(
+    grid: Grid,
+    output: Path,
+    form: Form = "full",
+    *,
+    backend: str = "model",
+    settings: Settings | None = None,
+    overwrite: bool = False,
+) -> Manifest:
+    """`output` is a folder, or for the compact form also a `.json` file."""
+    settings = settings or Settings()
+    one_file = output.suffix == ".json"
+    if one_file and form != "compact":
+        raise BadInput(f"the {form} form is a folder; only --compact fits in one file such as {output}")
+    _check_request(grid, form, backend)
+    _check_output(output, one_file, overwrite)
+    if one_file:
+        manifest = _run_all(grid, form, backend, settings, lambda name, case: {})
+        write_text(output, manifest.to_json(), overwrite)
+        return manifest
+    with atomic_folder(output, overwrite) as draft:
+        manifest = _run_all(grid, form, backend, settings, lambda name, case: _store(draft, form, name, case))
+        write_text(draft / MANIFEST, manifest.to_json())
+    return manifest
+
+
+def _check_request(grid: Grid, form: Form, backend: str) -> None:
+    if backend == "float64":
+        raise BadInput("a golden holds a kernel's bits, and float64 is no kernel")
+    if form != "compact":
+        return
+    if backend not in ("model", "emulator"):
+        raise BadInput("a GPU orders its atomics anew in each run, which a digest cannot allow: leave out --compact")
+    if any(point.get("pass") == "backward" for point in grid):
+        raise BadInput(
+            'pass = "backward" takes o and lse from float64 attention, whose last bits differ between platforms. '
+            'Use pass = "both", or leave out --compact'
+        )
+
+
+def _check_output(output: Path, one_file: bool, overwrite: bool) -> None:
+    """Only a golden set is ever replaced, and only if nothing else would go with it."""
+    if not output.exists() or (output.is_dir() and not one_file and not any(output.iterdir())):
+        return
+    if not is_manifest(path := output if one_file else output / MANIFEST):
+        raise BadInput(f"{output} exists and is no golden set, so it was left as it is. Name a new one")
+    if not overwrite:
+        raise BadInput(f"{output} exists already, and was left as it is. Give --overwrite to replace it")
+    if not one_file:
+        own = {MANIFEST, *(file for case in read_manifest(path).cases for file in case.files)}
+        present = {file.relative_to(output).as_posix() for file in output.rglob("*") if not file.is_dir()}
+        if others := present - own:
+            raise BadInput(f"{output} also holds {min(others)}, which --overwrite would delete. Move it away first")
+
+
+def _run_all(
+    grid: Grid, form: Form, backend: str, settings: Settings, store: Callable[[str, Case], dict[str, str]]
+) -> Manifest:
+    cases, skipped, produced_by = [], [], ""
+    points = {name_of(point): point for point in grid}
+    for done, (name, point) in enumerate(points.items(), 1):
+        try:
+            golden, case = _run_one(name, point, backend, replace(settings, progress=None))
+        except (NoKernel, NotModelled) as error:
+            skipped.append({"name": name, "point": point, "reason": str(error).partition("\n")[0]})
+        else:
+            cases.append(replace(golden, files=store(name, case)))
+            produced_by = str(case.evidence)
+        if settings.progress:
+            settings.progress(done / len(points))
+    if not cases:
+        raise NoKernel(f"no case of the grid can run. The first: {skipped[0]['reason']}")
+    return Manifest(form=form, made_with=fmha_ref.__version__, produced_by=produced_by, cases=cases, skipped=skipped)
+
+
+def _run_one(name: str, point: Point, backend: str, settings: Settings) -> tuple[Golden, Case]:
+    recipe = recipe_of(point)
+    kernel = kernel_of(recipe)
+    case = run(recipe.case(), backend, settings).to_case()
+    golden = Golden(
+        name=name,
+        point={**point, "pass": recipe.pass_},
+        kernel=str(kernel),
+        instances=kernel.instances,
+        evidence=kernel.evidence.to_dict(),
+        inputs=joint_digest(case.inputs),
+        outputs={name: tensor_digest(x) for name, x in case.outputs.items()},
+    )
+    return golden, case
+
+
+def _store(folder: Path, form: Form, name: str, case: Case) -> dict[str, str]:
+    files: list[Path] = []
+    if form == "full":
+        files = [folder / f"{name}.safetensors"]
+        write_case(files[0], case)
+    elif form == "raw":
+        export_raw(folder / name, case)
+        files = sorted((folder / name).iterdir())
+    return {file.relative_to(folder).as_posix(): file_digest(file) for file in files}

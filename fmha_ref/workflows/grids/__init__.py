@@ -1,0 +1,1 @@
+"""Grids: many problems from one TOML file (docs/goldens.md)."""

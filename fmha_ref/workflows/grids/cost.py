@@ -1,0 +1,30 @@
+"""How long a grid will take, from a sample of its points."""
+
+from collections.abc import Sequence
+
+from fmha_ref.backends.cost import estimate_seconds
+from fmha_ref.backends.interface import kernel_of
+from fmha_ref.problem.errors import NoKernel, NotModelled
+from fmha_ref.workflows.grids.grid import Grid, sample
+from fmha_ref.workflows.grids.point import Point, recipe_of
+
+_SAMPLE = 100
+_SECONDS_A_CASE = 0.02  # inputs, layout and the memory report of the smallest problem
+_SLOWER_THAN_THE_MODEL = {"emulator": 100}  # an order of magnitude
+
+
+def core_seconds(grid: Grid, indices: Sequence[int], backend: str = "model", values: bool = True) -> float:
+    """On one core. Without `values`, only addresses are walked."""
+    chosen = sample(indices, _SAMPLE)
+    factor = _SLOWER_THAN_THE_MODEL.get(backend, 1) if values else 0.01
+    return (
+        sum(_SECONDS_A_CASE + factor * _seconds(grid[index]) for index in chosen) * len(indices) / max(len(chosen), 1)
+    )
+
+
+def _seconds(point: Point) -> float:
+    recipe = recipe_of(point)
+    try:
+        return estimate_seconds(kernel_of(recipe), recipe.problem, recipe.selection, threads=1)
+    except (NoKernel, NotModelled):
+        return 0

@@ -1,0 +1,1 @@
+"""Sweeps: a grid through a backend, here or on a cluster (docs/sweeps.md)."""

@@ -1,0 +1,89 @@
+"""What a sweep does with each point. This is all that runs on a worker."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import fmha_ref
+from fmha_ref.atomics.report import MemoryReport
+from fmha_ref.backends import interface, model
+from fmha_ref.gpu.sources import Sources
+from fmha_ref.problem.errors import BadInput, FmhaError, NoKernel, NotModelled, Unavailable
+from fmha_ref.verify.compare import compare
+from fmha_ref.workflows.goldens.manifest import joint_digest
+from fmha_ref.workflows.grids.point import Point, name_of, recipe_of
+
+Status = Literal["pass", "fail", "skip", "error"]
+Record = dict[str, Any]
+Chunk = list[tuple[int, Point]]
+
+CHECKS = ("model", "sanitizer")
+
+
+@dataclass(frozen=True)
+class Job:
+    backend: str = "model"
+    against: str = "sanitizer"
+    addresses_only: bool = False
+    sources: Sources = field(default_factory=Sources)
+    version: str = fmha_ref.__version__
+
+    def __post_init__(self) -> None:
+        if self.backend not in interface.BACKENDS:
+            raise BadInput(f"there is no backend {self.backend!r}; use one of {', '.join(interface.BACKENDS)}")
+        if self.against not in CHECKS:
+            raise BadInput(f"--against is {self.against!r}; use {' or '.join(CHECKS)}")
+        if self.backend == self.against:
+            raise BadInput("the model always equals itself: name another --backend, or use --against sanitizer")
+        if self.addresses_only and self.backend != "model":
+            raise BadInput("--addresses-only walks the model's schedule, so it takes no other --backend")
+
+
+def run_chunk(job: Job, chunk: Chunk, threads: int | None = 1) -> list[Record]:
+    if job.version != fmha_ref.__version__:
+        raise Unavailable(f"a worker has fmha-ref {fmha_ref.__version__}; install {job.version} on every worker")
+    return [_run_point(job, index, point, threads) for index, point in chunk]
+
+
+def record_of(index: int, point: Point, status: Status, seconds: float = 0.0, **findings: Any) -> Record:
+    return {"index": index, "name": name_of(point), "status": status, **findings, "point": point, "seconds": seconds}
+
+
+def _run_point(job: Job, index: int, point: Point, threads: int | None) -> Record:
+    start = time.perf_counter()
+    try:
+        findings = _findings(job, point, interface.Settings(threads=threads, sources=job.sources))
+    except Unavailable:  # every other case would end the same way
+        raise
+    except (NoKernel, NotModelled) as error:
+        findings = {"status": "skip", "message": str(error)}
+    except Exception as error:  # one case must not cost the sweep; its record fails it
+        findings = {"status": "error", "message": str(error) if isinstance(error, FmhaError) else repr(error)}
+    return record_of(index, point, seconds=round(time.perf_counter() - start, 5), **findings)
+
+
+def _findings(job: Job, point: Point, settings: interface.Settings) -> dict[str, Any]:
+    recipe = recipe_of(point)
+    if job.addresses_only:
+        kernel = interface.kernel_of(recipe)
+        report = model.walk(kernel, recipe.problem, recipe.placement)
+        return _sanitized(report) | {"kernel": str(kernel), "evidence": kernel.evidence.to_dict()}
+    if job.against == "model" or job.backend == "model":
+        interface.kernel_of(recipe)  # a case without a model is skipped before its inputs are made
+    run = interface.run(recipe.case(), job.backend, settings)
+    case = run.to_case()
+    facts = {"kernel": case.kernel, "evidence": run.evidence and run.evidence.to_dict()}
+    facts["outputs"] = joint_digest(case.outputs)
+    if job.against == "sanitizer":
+        if run.memory is None:
+            raise Unavailable(f"the {job.backend} backend cannot see addresses; use model, emulator or hip")
+        return _sanitized(run.memory) | facts
+    found = compare(case, settings)
+    failure = {} if found.passed else {"message": str(found)}
+    return {"status": "pass" if found.passed else "fail", "verdict": found.verdict, **failure, **facts}
+
+
+def _sanitized(report: MemoryReport) -> dict[str, Any]:
+    faults = [{"kind": fault.kind, "tensor": fault.tensor, "count": fault.count} for fault in report.faults]
+    failure = {"message": "\n".join(map(str, report.faults))} if faults else {}
+    return {"status": "fail" if faults else "pass", "faults": faults, **failure}

@@ -1,0 +1,103 @@
+"""Where chunks of a sweep run: in this process, in local ones, or on a Dask cluster. Each chunk is answered once."""
+
+import multiprocessing.connection
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Future, ProcessPoolExecutor, wait
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from fmha_ref.problem.errors import Unavailable, missing_extra
+from fmha_ref.workflows.sweeps.job import Chunk, Job, Record, record_of, run_chunk
+
+CONNECT_SECONDS = 30
+_AHEAD = 3  # chunks in flight for each worker, so that none waits for its next
+
+
+@dataclass(frozen=True)
+class Pool:
+    submit: Callable[[Job, Chunk], Future[list[Record]]]
+    workers: Callable[[], int]  # a cluster may grow
+    ahead: int = _AHEAD
+    killed: tuple[type[Exception], ...] = ()  # says that a chunk took down every worker that it was given to
+
+    def map(self, job: Job, chunks: Iterator[Chunk]) -> Iterator[list[Record]]:
+        """As they finish. Few are in flight, so memory does not grow with the grid."""
+        flying: dict[Future[list[Record]], Chunk] = {}
+        again: deque[Chunk] = deque()
+        while True:
+            room = self.ahead * self.workers()
+            while len(flying) < room and (chunk := again.popleft() if again else next(chunks, None)):
+                flying[self.submit(job, chunk)] = chunk
+            if not flying:
+                return
+            for future in wait(flying, return_when=FIRST_COMPLETED).done:
+                chunk = flying.pop(future)
+                if not isinstance(future.exception(), self.killed):
+                    yield future.result()
+                elif len(chunk) > 1:
+                    again.extend([item] for item in chunk)
+                else:
+                    yield [record_of(*chunk[0], "error", message="each worker that was given this case died")]
+
+
+@contextmanager
+def local_pool(jobs: int, threads: int | None = None) -> Iterator[Pool]:
+    """Processes, since a small case spends most of its time in Python. One job runs in this process."""
+    if jobs == 1:
+        yield Pool(lambda job, chunk: _finished(run_chunk(job, chunk, threads)), lambda: 1, ahead=1)
+        return
+    context = multiprocessing.get_context("spawn")
+    stop, stopper = context.Pipe(duplex=False)
+    executor = ProcessPoolExecutor(jobs, context, _end_with, (stop,))
+    try:
+        yield Pool(lambda job, chunk: executor.submit(run_chunk, job, chunk, threads or 1), lambda: jobs)
+    except BrokenExecutor as error:
+        raise Unavailable("a worker process died, perhaps for lack of memory. Go on with --resume") from error
+    finally:
+        stopper.close()
+        executor.shutdown(cancel_futures=True)
+
+
+def _finished(records: list[Record]) -> Future[list[Record]]:
+    future: Future[list[Record]] = Future()
+    future.set_result(records)
+    return future
+
+
+def _end_with(stop: Any) -> None:
+    """The pipe closes when the sweep ends, even by a kill, so no worker is left behind."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def watch() -> None:
+        multiprocessing.connection.wait([stop])
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+@contextmanager
+def cluster_pool(address: str, threads: int | None = None) -> Iterator[Pool]:
+    """Dask runs a chunk again if its worker dies."""
+    try:
+        from distributed import Client, KilledWorker
+    except ImportError as error:
+        raise missing_extra("cluster", "--scheduler") from error
+    try:
+        client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise Unavailable(f"no Dask scheduler answers at {address}: {error}") from error
+    with client:
+        executor = client.get_executor(pure=False)
+        try:
+            yield Pool(
+                lambda job, chunk: executor.submit(run_chunk, job, chunk, threads or 1),
+                lambda: max(sum(client.nthreads().values()), 1),
+                killed=(KilledWorker,),
+            )
+        except CancelledError as error:
+            raise Unavailable(f"the scheduler at {address} has gone. Go on with --resume") from error

@@ -1,0 +1,88 @@
+"""A sweep's results as JSON Lines. Each line stands alone, so a kill loses at most the one being written."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, get_args
+
+from fmha_ref.problem.errors import BadInput
+from fmha_ref.workflows.sweeps.job import Record, Status
+
+FORMAT = "fmha-ref-sweep/1"
+_LINE_START = json.dumps({"format": FORMAT})[:-1].encode()
+
+
+class Results:
+    def __init__(self, stream: BinaryIO, sweep: str, name: object) -> None:
+        self._stream, self._sweep, self._name = stream, sweep, name
+        self.statuses: dict[int, Status] = {record["index"]: record["status"] for record in self}
+
+    def add(self, records: list[Record]) -> None:
+        self._stream.seek(0, os.SEEK_END)
+        for record in records:
+            self._stream.write(json.dumps({"format": FORMAT, "sweep": self._sweep, **record}).encode() + b"\n")
+            self.statuses[record["index"]] = record["status"]
+        self._stream.flush()
+
+    def __iter__(self) -> Iterator[Record]:
+        """Each case once, even where the files of overlapping shards were joined. A torn last line is cut off."""
+        self._stream.seek(0)
+        seen: set[int] = set()
+        for number, line in enumerate(self._stream, 1):
+            if not line.endswith(b"\n") and _LINE_START.startswith(line[: len(_LINE_START)]):
+                self._stream.truncate(self._stream.tell() - len(line))
+            elif line.strip() and (record := self._parse(line, number))["index"] not in seen:
+                seen.add(record["index"])
+                yield record
+
+    def _parse(self, line: bytes, number: int) -> Record:
+        try:
+            record = json.loads(line)
+            whole = record["format"] == FORMAT and type(record["index"]) is int and record["status"] in get_args(Status)
+            whole &= {"sweep", "name", "point", "seconds"} <= record.keys()
+        except (ValueError, KeyError, TypeError, RecursionError):
+            whole = False
+        if not whole:
+            raise BadInput(f"{self._name}: line {number} is no result in {FORMAT}, so the file was left as it is")
+        if record["sweep"] != self._sweep:
+            raise BadInput(
+                f"{self._name}: line {number} is from a sweep with another grid, backend, check or version of "
+                "fmha-ref. Name another file, or start again with --overwrite"
+            )
+        return record
+
+
+@contextmanager
+def open_results(path: Path, sweep: str, resume: bool = False, overwrite: bool = False) -> Iterator[Results]:
+    """`sweep` names what is being run. Old results count only if asked for: the kernel may have changed since."""
+    if resume and overwrite:
+        raise BadInput("--resume keeps the old results and --overwrite drops them; give one of the two")
+    if path.exists() and not path.is_file():
+        raise BadInput(f"cannot keep results in {path}: it is not a file")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+b") as stream:
+        _lock(stream, path)
+        stream.seek(0)
+        start = stream.read(len(_LINE_START) - 2)  # of any version
+        if start and not resume:
+            if not _LINE_START.startswith(start):
+                raise BadInput(f"{path} holds something other than results, and was left as it is")
+            if not overwrite:
+                raise BadInput(f"{path} exists already. Go on with --resume, or start again with --overwrite")
+            stream.truncate(0)
+        yield Results(stream, sweep, path)
+
+
+def _lock(stream: BinaryIO, path: Path) -> None:
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise BadInput(f"another sweep is writing to {path}; give each shard a file of its own") from error
+        except OSError:  # some cluster file systems have no locks
+            pass

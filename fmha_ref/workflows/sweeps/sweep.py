@@ -1,0 +1,45 @@
+"""A sweep: the part of a grid that has no result yet, in chunks, through a pool."""
+
+import hashlib
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+
+from fmha_ref.problem.errors import BadInput
+from fmha_ref.workflows.grids.grid import Grid
+from fmha_ref.workflows.sweeps.job import Job, Record
+from fmha_ref.workflows.sweeps.pools import Pool
+from fmha_ref.workflows.sweeps.results import Results
+
+_CHUNK_SECONDS = 0.5  # long beside the cost of scheduling it, and little to lose to a kill
+_CHUNKS_A_WORKER = 4  # at least, so that workers finish together
+
+
+def sweep_id(grid: Grid, job: Job) -> str:
+    """The same for every shard, and whatever the grid's comments and layout."""
+    return hashlib.sha256(f"{grid.digest} {job}".encode()).hexdigest()[:16]
+
+
+def shard_of(count: int, shard: str) -> Sequence[int]:
+    """Of each N points in a row, every shard takes one. The turn is hashed, or a shard could fall in step with an axis
+    and get all of the longest sequences."""
+    found = re.fullmatch(r"(\d{1,9})/(\d{1,9})", shard.strip())
+    if not found or not 1 <= int(found[1]) <= int(found[2]):
+        raise BadInput(f"--shard is {shard!r}; give I/N, where I runs from 1 to N")
+    part, parts = int(found[1]), int(found[2])
+    if parts == 1:
+        return range(count)
+    turns = ((row, int(hashlib.sha256(b"%d" % row).hexdigest()[:8], 16)) for row in range(0, count, parts))
+    return [index for row, turn in turns if (index := row + (part + turn) % parts) < count]
+
+
+def run_sweep(
+    grid: Grid, indices: Sequence[int], job: Job, pool: Pool, results: Results, core_seconds: float
+) -> Iterator[Record]:
+    """Each new record, once it is on disk. `core_seconds` is the estimate for all of `indices`."""
+    by_time = _CHUNK_SECONDS * len(indices) / max(core_seconds, _CHUNK_SECONDS)
+    size = max(int(min(by_time, len(indices) / (_CHUNKS_A_WORKER * pool.workers()))), 1)
+    points = ((index, grid[index]) for index in indices)
+    for records in pool.map(job, iter(lambda: list(itertools.islice(points, size)), [])):
+        results.add(records)
+        yield from records
