@@ -14,6 +14,7 @@ from fmha_ref.files.plain_files import read_text
 from fmha_ref.files.reading import reading
 from fmha_ref.files.stored import describe
 from fmha_ref.problem.errors import BadInput
+from fmha_ref.verify.bits import is_nan
 from fmha_ref.workflows.grids.point import DEFAULTS, KEYS, Point, read_value
 
 FORMAT = "fmha-ref-golden/1"
@@ -108,9 +109,7 @@ def _golden(stored: dict[str, Any], form: Form) -> Golden:
 def tensor_digest(x: np.ndarray) -> str:
     """SHA-256 of the row-major bytes, with every bit of a NaN set: CPUs differ in the NaN that they make."""
     words = np.ascontiguousarray(x).view(f"u{x.itemsize}")
-    with np.errstate(invalid="ignore"):
-        nan = x != x
-    if nan.any():
+    if (nan := is_nan(x)).any():
         words = np.where(nan, ~words.dtype.type(0), words)
     return hashlib.sha256(words.astype(f"<u{x.itemsize}", copy=False).tobytes()).hexdigest()
 

@@ -1,0 +1,1 @@
+"""For users' test suites: a pytest plugin and hypothesis strategies (docs/pytest.md)."""

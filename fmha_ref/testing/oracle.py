@@ -1,0 +1,118 @@
+"""The object behind the `fmha` fixture."""
+
+import hashlib
+import re
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from fmha_ref.api import attention, checks
+from fmha_ref.api.arrays import to_numpy
+from fmha_ref.api.options import make_case
+from fmha_ref.api.result import Result
+from fmha_ref.files.case_file import read_case, write_case
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
+from fmha_ref.problem.tensors import BACKWARD_OUTPUTS, FORWARD_OUTPUTS, output_names
+from fmha_ref.verify.bits import differs
+from fmha_ref.verify.compare import compare
+from fmha_ref.verify.legal import ORDER_DEPENDENT
+from fmha_ref.verify.verdicts import Verification, check_tensor
+
+__all__ = ["Oracle"]
+
+
+@dataclass
+class Oracle:
+    """Its assertions take `q, k, v`, the outputs by name, `do` with gradients, and `fmha_ref.forward`'s options."""
+
+    kernel: str
+    golden_stem: Path
+    failure_stem: Path
+    record: bool = False
+    update: bool = False
+    _uses: Counter[Path] = field(default_factory=Counter, repr=False)
+
+    def forward(self, *arrays: Any, **options: Any) -> Result:
+        """`fmha_ref.forward` for the chosen kernel."""
+        return attention.forward(*arrays, **{"kernel": self.kernel, **options})
+
+    def backward(self, *arrays: Any, **options: Any) -> Result:
+        """`fmha_ref.backward` for the chosen kernel."""
+        return attention.backward(*arrays, **{"kernel": self.kernel, **options})
+
+    def assert_matches(self, q: Any, k: Any, v: Any, **given: Any) -> Verification:
+        """The outputs are the model's, but for what the order of atomic adds allows."""
+        __tracebackhide__ = True
+        case = self._case(q, k, v, given)
+        if (verification := compare(case)).passed:
+            return verification
+        path = self._saved(case)
+        raise AssertionError(
+            f"the outputs are not those of the kernel's model\n{checks.check(path)}\n\n"
+            f"The case is saved. To see this again: fmha-ref verify {path}"
+        )
+
+    def assert_golden(self, q: Any, k: Any, v: Any, **given: Any) -> None:
+        """The outputs are those that this test recorded. The kernel needs no model, unless its atomics are unordered."""
+        __tracebackhide__ = True
+        case, path = self._case(q, k, v, given), self._next(self.golden_stem)
+        if not path.exists():
+            if not (self.record or self.update):
+                raise AssertionError(f"there is no golden {path}. Record it with --fmha-record-goldens")
+            write_case(path, case, overwrite=False)
+        elif changes := _changes(read_case(path), case):
+            if not self.update:
+                advice = f"This run is saved as {self._saved(case)}. If it is right, give --fmha-update-goldens"
+                raise AssertionError("\n".join([f"this run differs from the golden {path}", *changes, advice]))
+            write_case(path, case)
+
+    def _case(self, q: Any, k: Any, v: Any, given: dict[str, Any]) -> Case:
+        kernel, do = given.pop("kernel", None) or self.kernel, given.pop("do", None)
+        outputs = {name: given.pop(name) for name in (*FORWARD_OUTPUTS, *BACKWARD_OUTPUTS) if name in given}
+        arrays = {"q": q, "k": k, "v": v} | ({} if do is None else {"do": do})
+        case = make_case("forward" if do is None else "both", arrays, kernel, given)
+        names = output_names(case.problem, case.pass_)
+        if not outputs or outputs.keys() - set(names):
+            found = ", ".join(outputs) or "none"
+            raise BadInput(f"give outputs by name from {', '.join(names)}, and do=... with gradients; got {found}")
+        return replace(case, tensors=case.tensors | {name: to_numpy(name, x) for name, x in outputs.items()})
+
+    def _saved(self, case: Case) -> Path:
+        write_case(path := self._next(self.failure_stem), case)
+        return path
+
+    def _next(self, stem: Path) -> Path:
+        """A test may assert more than once."""
+        self._uses[stem] += 1
+        return stem.with_name(f"{stem.name}{f'+{n}' if (n := self._uses[stem]) > 1 else ''}.safetensors")
+
+
+def file_name(test: str) -> str:
+    """Unlike any other test's, also where file names ignore case."""
+    plain = re.sub(r"[^\w.-]+", "-", test, flags=re.ASCII).strip("-.")[:120]
+    return plain if plain == test.lower() else f"{plain}-{hashlib.sha256(test.encode()).hexdigest()[:8]}"
+
+
+def _changes(golden: Case, case: Case) -> list[str]:
+    if (golden.problem, golden.pass_) != (case.problem, case.pass_):
+        old, new = (vars(each.problem) | {"pass": each.pass_} for each in (golden, case))
+        return [f"the problem changed: {key} was {old[key]}, and is {new[key]}" for key in old if old[key] != new[key]]
+    old, new = ({name: x.dtype.name for name, x in each.tensors.items()} for each in (golden, case))
+    if old != new:
+        return [f"the tensors changed: the golden has {old}, and this run {new}"]
+    if changed := [name for name, x in case.inputs.items() if differs(x, golden.tensors[name]).any()]:
+        return [f"the inputs changed ({', '.join(changed)}), so the outputs say nothing. Is every generator seeded?"]
+    found = {name: check_tensor(case, name, x, golden.tensors[name], None) for name, x in case.outputs.items()}
+    lines = {name: f"{name}: {check.summary}" for name, check in found.items() if check.differing}
+    if not lines:
+        return []
+    try:
+        verdicts = [compare(replace(each, kernel=case.kernel)) for each in (golden, case)]
+    except (NoKernel, NotModelled) as error:
+        return [*lines.values(), f"No model can say which is right: {error}"]
+    if lines.keys() <= set(ORDER_DEPENDENT) and all(verdict.passed for verdict in verdicts):
+        return []
+    judged = "the golden is {}, and this run is {}".format(*(verdict.verdict for verdict in verdicts))
+    return [*lines.values(), f"Against the model of {case.kernel}, {judged}."]

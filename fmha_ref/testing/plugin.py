@@ -1,0 +1,43 @@
+"""The pytest plugin. Every suite on the machine loads this file, so it imports nothing until a test asks for `fmha`."""
+
+import os
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from fmha_ref.testing.oracle import Oracle
+
+DEFAULT_KERNEL = "ck_tile:gfx942"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("fmha-ref")
+    group.addoption("--fmha-kernel", metavar="SPEC", help=f"The kernel to compare with. Default: {DEFAULT_KERNEL}.")
+    group.addoption("--fmha-record-goldens", action="store_true", help="Write the goldens that are missing.")
+    group.addoption("--fmha-update-goldens", action="store_true", help="Also replace the goldens that differ.")
+    group.addoption("--fmha-save", metavar="DIR", help="Where failing cases go. Default: a temporary folder.")
+    parser.addini("fmha_kernel", "The default of --fmha-kernel.")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "fmha_kernel(spec): the kernel that the fmha fixture compares this test with")
+
+
+@pytest.fixture
+def fmha(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> "Oracle":
+    """Compares an attention kernel's outputs with its model, or with a golden."""
+    from fmha_ref.testing.oracle import Oracle, file_name
+
+    config, marker = request.config, request.node.get_closest_marker("fmha_kernel")
+    specs = (config.getoption("fmha_kernel"), config.getini("fmha_kernel"), os.environ.get("FMHA_REF_KERNEL"))
+    kernel = marker.args[0] if marker else next(filter(None, specs), DEFAULT_KERNEL)
+    save, test = config.getoption("fmha_save"), request.node.nodeid.partition("::")[2]
+    failures = config.invocation_params.dir / save if save else tmp_path_factory.getbasetemp() / "fmha-ref"
+    return Oracle(
+        kernel=kernel if ":" in kernel else f"ck_tile:{kernel}",
+        golden_stem=request.path.parent / "goldens" / request.path.stem / file_name(test),
+        failure_stem=failures / file_name(request.node.nodeid),
+        update=config.getoption("fmha_update_goldens"),
+        record=config.getoption("fmha_record_goldens"),
+    )
