@@ -55,7 +55,7 @@ class Oracle:
         )
 
     def assert_golden(self, q: Any, k: Any, v: Any, **given: Any) -> None:
-        """The outputs are those that this test recorded. The kernel needs no model, unless its atomics are unordered."""
+        """The outputs are those that this test recorded. Only a kernel with unordered atomics needs a model."""
         __tracebackhide__ = True
         case, path = self._case(q, k, v, given), self._next(self.golden_stem)
         if not path.exists():

@@ -1,0 +1,203 @@
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks.sweep import SMALL, local_cluster
+from fmha_ref.backends import interface, model
+from fmha_ref.problem.errors import Unavailable
+from fmha_ref.workflows.grids.grid import Grid
+from fmha_ref.workflows.sweeps import pools
+from fmha_ref.workflows.sweeps.job import Job, run_chunk
+from fmha_ref.workflows.sweeps.results import open_results
+from fmha_ref.workflows.sweeps.sweep import shard_of
+from tests.support import ROOT
+from tests.workflows.command_line import fmha_ref, refusal
+
+# Raw-pointer atomics leave dq_acc when the last tile has a tail, and no kernel has head dim 512.
+MIXED = """
+kernel = "ck_tile:gfx942,version=2025,atomics=raw"
+seqlen_k = 40
+cases = [{seqlen_q = 64}, {seqlen_q = 50}, {hdim = 512}]
+"""
+LONGER = 'kernel = "ck_tile:gfx942"\nseqlen_q = {from = 1, to = 40}\nseqlen_k = [9, 130]\nseed = [0, 1, 2]'
+
+
+@pytest.fixture
+def grid(tmp_path):
+    (path := tmp_path / "grid.toml").write_text(MIXED)
+    return path
+
+
+def lines(path):
+    """In order, and without the one field that varies."""
+    records = [json.loads(line) | {"seconds": 0} for line in path.read_text().splitlines()]
+    return sorted(records, key=lambda record: record["index"])
+
+
+def swept(grid, name, *flags):
+    ran = fmha_ref("sweep", grid, "-o", grid.with_name(name), *flags)
+    assert ran.status in (0, 1), ran
+    return lines(grid.with_name(name))
+
+
+def wait_for_lines(path, count, running):
+    while not path.exists() or path.read_bytes().count(b"\n") < count:
+        assert running(), "the sweep ended too soon"
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("flags", [(), ("--addresses-only",)])
+def test_the_sanitizer_passes_fails_and_skips(grid, flags):
+    output, junit = grid.with_name("out.jsonl"), grid.with_name("out.xml")
+    ran = fmha_ref("sweep", grid, "-o", output, "--junit", junit, *flags)
+    assert (ran.status, "1 passed, 1 failed, 0 errors, 1 skipped" in ran.out) == (1, True)
+    records = lines(output)
+    assert [record["status"] for record in records] == ["pass", "fail", "skip"]
+    assert {"kind": "out_of_bounds_write", "tensor": "dq_acc", "count": 14 * 64} in records[1]["faults"]
+    suite = ElementTree.parse(junit).find("testsuite")
+    assert [suite.get(key) for key in ("tests", "failures", "errors", "skipped")] == ["3", "1", "0", "1"]
+    assert [[child.tag for child in case] for case in suite] == [[], ["failure"], ["skipped"]]
+
+
+def run(case, settings):
+    """This module is also a backend: the model, but wrong for 50 rows and broken for 51."""
+    result = model.run(case, settings)
+    if case.problem.max_seqlen_q == 51:
+        raise RuntimeError("<\x01 broken & stopped")
+    return replace(
+        result,
+        outputs=result.outputs | {"dk": -result.outputs["dk"]} if case.problem.max_seqlen_q == 50 else result.outputs,
+    )
+
+
+def test_a_backend_is_checked_against_the_model(grid, monkeypatch):
+    monkeypatch.setitem(interface.BACKENDS, "faulty", __name__)
+    grid.write_text('kernel = "ck_tile:gfx942"\nseqlen_q = [49, 50, 51]')
+    good, wrong, broken = swept(grid, "out.jsonl", "--backend", "faulty", "--junit", grid.with_name("out.xml"))
+    assert (good["verdict"], wrong["verdict"], broken["status"]) == ("identical", "different", "error")
+    assert "broken & stopped" in ElementTree.parse(grid.with_name("out.xml")).find(".//error").text
+
+
+@pytest.mark.parametrize(("count", "parts"), [(0, 2), (3, 5), (100, 1), (101, 4)])
+def test_shards_part_the_grid_evenly(count, parts):
+    shards = [shard_of(count, f"{part + 1}/{parts}") for part in range(parts)]
+    assert sorted(index for shard in shards for index in shard) == list(range(count))
+    assert max(map(len, shards)) - min(map(len, shards)) <= 1
+
+
+def test_a_shard_does_not_fall_in_step_with_an_axis():
+    assert {index % 4 for index in shard_of(100, "1/4")} == {0, 1, 2, 3}
+
+
+def test_joined_shards_are_the_whole_sweep(grid):
+    for part in (1, 2):
+        swept(grid, f"{part}.jsonl", "--shard", f"{part}/2")
+    joined = grid.with_name("joined.jsonl")
+    joined.write_text("".join(grid.with_name(f"{part}.jsonl").read_text() for part in (1, 2)))
+    assert "3 cases (3 from before)" in fmha_ref("sweep", grid, "-o", joined, "--resume").out
+    assert lines(joined) == swept(grid, "whole.jsonl")
+
+
+@pytest.mark.parametrize("kept", [5, -20, -1])
+def test_a_torn_last_line_is_run_again(grid, kept):
+    whole, path = swept(grid, "out.jsonl"), grid.with_name("out.jsonl")
+    path.write_bytes(path.read_bytes()[:kept])
+    assert swept(grid, "out.jsonl", "--resume") == whole
+
+
+def test_old_results_are_neither_lost_nor_trusted_without_a_flag(grid):
+    before, path = swept(grid, "out.jsonl"), grid.with_name("out.jsonl")
+    assert "--resume" in refusal("sweep", grid, "-o", path)
+    assert "another grid" in refusal("sweep", grid, "-o", path, "--resume", "--kernel", "ck_tile:gfx942")
+    for flag in ("--resume", "--overwrite"):
+        assert "left as it is" in refusal("sweep", grid, "-o", grid, flag)
+    assert (lines(path), grid.read_text()) == (before, MIXED)
+    assert swept(grid, "out.jsonl", "--overwrite", "--kernel", "ck_tile:gfx942")[1]["status"] == "pass"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs flock")
+def test_two_sweeps_cannot_share_a_file(grid):
+    with open_results(path := grid.with_name("out.jsonl"), "other"):
+        assert "another sweep is writing" in refusal("sweep", grid, "-o", path, "--resume")
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        (MIXED, ("--shard", "0/4"), "from 1 to N"),
+        (MIXED, ("--against", "model"), "always equals itself"),
+        (MIXED, ("--backend", "float64", "--against", "sanitizer"), "cannot see addresses"),
+        (MIXED, ("--resume",), "needs --output"),
+        ('kernel = "ck_tile:gfx942"\nhdim = 512', (), "nothing was checked"),
+        ('kernel = "ck_tile:gfx942"\nheads = 64\nseqlen_q = 75600\nseed = {from = 1, to = 9999}', (), "days"),
+    ],
+    ids=range(6),
+)
+def test_refusals(grid, text, flags, message):
+    grid.write_text(text)
+    assert message in refusal("sweep", grid, *flags)
+
+
+def test_a_killed_sweep_resumes_to_the_same_results(grid):
+    grid.write_text(LONGER)
+    whole, path = swept(grid, "whole.jsonl", "--jobs", 1), grid.with_name("out.jsonl")
+    command = [sys.executable, "-m", "fmha_ref", "sweep", grid, "-o", path, "--jobs", "2"]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        wait_for_lines(path, 1, lambda: process.poll() is None)
+        process.kill()
+        process.communicate(timeout=60)  # its workers share the pipe, so this waits for them to end too
+    assert 0 < path.read_bytes().count(b"\n") < len(whole)
+    assert swept(grid, "out.jsonl", "--resume") == whole
+
+
+@pytest.mark.parametrize("text", [LONGER, pytest.param(SMALL, marks=pytest.mark.wide)], ids=["240", "5000"])
+def test_a_cluster_that_loses_a_worker_equals_the_local_run(grid, text):
+    pytest.importorskip("distributed", reason="needs the cluster extra")
+    grid.write_text(text)
+    whole, path = swept(grid, "whole.jsonl", "--jobs", 1), grid.with_name("out.jsonl")
+    with local_cluster() as cluster, ThreadPoolExecutor(1) as thread:
+        sweep = thread.submit(swept, grid, path.name, "--scheduler", cluster.scheduler_address)
+        wait_for_lines(path, len(whole) // 3, lambda: not sweep.done())
+        os.kill(cluster.workers[0].pid, signal.SIGKILL)
+        assert path.read_bytes().count(b"\n") < len(whole)
+        assert sweep.result() == whole
+    assert [record["index"] for record in whole] == list(range(len(Grid(text))))
+    assert len({record["outputs"] for record in whole}) == len(whole)
+
+
+def test_a_case_that_kills_its_workers_is_singled_out():
+    def submit(job, chunk):
+        future = Future()
+        if any(index == 1 for index, _ in chunk):
+            future.set_exception(ChildProcessError())
+        else:
+            future.set_result(run_chunk(job, chunk))
+        return future
+
+    pool = pools.Pool(submit, lambda: 1, killed=(ChildProcessError,))
+    answers = pool.map(Job(addresses_only=True), iter([list(enumerate(Grid(MIXED)))]))
+    statuses = sorted((record["index"], record["status"]) for records in answers for record in records)
+    assert statuses == [(0, "pass"), (1, "error"), (2, "skip")]
+
+
+def test_a_worker_of_another_version_is_refused():
+    with pytest.raises(Unavailable, match=r"install 0\.0\.1 on every worker"):
+        run_chunk(Job(version="0.0.1"), [])
+
+
+def test_a_scheduler_that_does_not_answer(grid, monkeypatch):
+    pytest.importorskip("distributed", reason="needs the cluster extra")
+    monkeypatch.setattr(pools, "CONNECT_SECONDS", 0.3)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{closed.getsockname()[1]}"
+        assert f"no Dask scheduler answers at {address}" in refusal("sweep", grid, "--scheduler", address)
