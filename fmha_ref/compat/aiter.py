@@ -1,5 +1,6 @@
 """`aiter`'s attention functions, on the kernel that AITER picks for each call (ROCm/aiter e4048607a5)."""
 
+from dataclasses import replace
 from typing import Any
 
 from fmha_ref.compat.call import Call, Tensor, common_options, group_options, refuse_paging, window_of
@@ -10,6 +11,7 @@ from fmha_ref.problem.errors import BadInput, NotModelled
 __all__ = ["flash_attn_fp8_pertensor_func", "flash_attn_func", "flash_attn_varlen_func", "modelling"]
 
 _V3_CASTS = {0: "nearest_even", 1: "nearest_away", 2: "truncate"}
+_UPSTREAM_NAMES = {"sink_tokens": "window_size[2]", "softcap": "logits_soft_cap"}
 _CAST_OPTIONS = {"aiter": "v3_bf16_cast", "aiter_v3": "bf16_cast"}
 
 
@@ -30,25 +32,26 @@ def _call(
     window = window_of(window_size, causal, seqlen_k)
     tokens = int(window_size[2]) if len(window_size) > 2 and window[0] >= 0 else 0
     forward["sink_tokens"] = tokens if tokens < seqlen_k else 0
-    names = {"sink_tokens": "window_size[2]", "softcap": "logits_soft_cap", "group_bias": "bias"}
-    lost = [names.get(name, name) for name, value in forward.items() if value]
-    refusal = f"AITER's backward is not given {' or '.join(lost)}, so its gradients are not those of this call"
-    forward.pop("group_bias", None)
-    forward["sink"] = None if sink is None else sink.float()
-    return Call(spec, options | {"window": window}, forward, refusal if lost else "")
+    lost = tuple(_UPSTREAM_NAMES.get(name, name) for name, value in forward.items() if value)
+    return Call(spec, options | {"window": window}, forward | {"sink": None if sink is None else sink.float()}, lost)
 
 
-def _results(call: Call, qkv: tuple[Tensor, ...], bias: Tensor, seqlen_k: int, lse: bool, probs: bool) -> list[Tensor]:
-    q, _, v = qkv
-    opus = (call.spec.family, call.spec.arch, str(q.dtype), q.shape[-1], v.shape[-1]) == _OPUS
-    plain = bias is None and call.options["alibi_slopes"] is None and not call.options["dropout_p"]
-    if opus and plain and not lse and max(call.options["window"]) <= 0 and call.spec.options.get("version") != "2025":
+def _results(
+    call: Call, qkv: tuple[Tensor, Tensor, Tensor], bias: Tensor, seqlen_k: int, with_lse: bool, with_bytes: bool
+) -> list[Tensor]:
+    q, k, v = qkv
+    if not with_lse and bias is None and _takes_opus(call, q, v):
         raise NotModelled("without return_lse AITER runs fmha_fwd_bf16_opus for this call, which is not modelled")
-    out, row_sums = call(*qkv, bias)
-    return [out, *[row_sums] * bool(lse), *([call.dropout_bytes(q, seqlen_k)] if probs else [])]
+    out, lse = call(q, k, v, bias)
+    return [out, *([lse] if with_lse else []), *([call.dropout_bytes(q, seqlen_k)] if with_bytes else [])]
 
 
-_OPUS = ("aiter", "gfx950", "torch.bfloat16", 192, 128)
+def _takes_opus(call: Call, q: Tensor, v: Tensor) -> bool:
+    """The family `aiter` always stores LSE, so it never meets this kernel."""
+    spec, options = call.spec, call.options
+    build = (spec.family, spec.arch, spec.options.get("version", "2026")) == ("aiter", "gfx950", "2026")
+    plain = options["alibi_slopes"] is None and not options["dropout_p"] and options["window"] in ((-1, -1), (-1, 0))
+    return build and plain and (str(q.dtype), q.shape[-1], v.shape[-1]) == ("torch.bfloat16", 192, 128)
 
 
 def _two_dimensional(bias: Tensor) -> Tensor:
@@ -117,9 +120,11 @@ def flash_attn_varlen_func(
     options = common_options(q, dropout_p, softmax_scale, alibi_slopes, deterministic)
     options |= group_options("q", cu_seqlens_q, max_seqlen_q, cu_seqlens_q_padded)
     options |= group_options("k", cu_seqlens_k, max_seqlen_k, cu_seqlens_k_padded)
-    forward = {"softcap": logits_soft_cap, "min_seqlen_q": min_seqlen_q, "group_bias": bias is not None}
+    forward = {"softcap": logits_soft_cap, "min_seqlen_q": min_seqlen_q}
     call = _call(_spec(how_v3_bf16_cvt), options, causal, window_size, int(max_seqlen_k), sink_ptr, **forward)
-    bias = None if bias is None else _two_dimensional(bias)[None, : len(q), : int(cu_seqlens_k.diff().max())]
+    if bias is not None:
+        bias = _two_dimensional(bias)[None, : len(q), : int(cu_seqlens_k.diff().max())]
+        call = replace(call, lost=(*call.lost, "bias"))
     result, *more = _results(call, (q, k, v), bias, int(max_seqlen_k), return_lse, return_attn_probs)
     if out is not None:
         if (out.shape, out.dtype) != (result.shape, result.dtype):

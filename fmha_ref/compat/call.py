@@ -29,7 +29,7 @@ class Call:
     spec: Spec
     options: Mapping[str, Any]  # of fmha_ref.forward and fmha_ref.backward
     forward_options: Mapping[str, Any] = field(default_factory=dict)  # what the forward is given otherwise
-    no_backward: str = ""  # why upstream's gradients would not be those of this call
+    lost: tuple[str, ...] = ()  # arguments that upstream does not pass on to its backward
     target: Target = field(default_factory=current)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor = None) -> tuple[Tensor, Tensor]:
@@ -44,8 +44,8 @@ class Call:
         return result.o, result.tensors.get("lse")
 
     def backward(self, do: Tensor, q: Tensor, k: Tensor, v: Tensor, o: Tensor, lse: Tensor, bias: Tensor) -> Result:
-        if self.no_backward:
-            raise NotModelled(self.no_backward)
+        if lost := " or ".join(self.lost):
+            raise NotModelled(f"upstream's backward is not given {lost}, so its gradients are not those of this call")
         # Upstream's gradients are `empty_like` their inputs, and dispatchers compare strides. GQA's are summed later.
         likes = {"dq": q} | ({"dk": k, "dv": v} if q.shape[-2] == k.shape[-2] else {})
         empties = {name: torch.empty_like(x, device="meta") for name, x in likes.items() if x.stride(-1) == 1}

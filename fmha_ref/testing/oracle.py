@@ -1,4 +1,4 @@
-"""The object behind the `fmha` fixture."""
+"""The object behind the `fmha_oracle` fixture."""
 
 import hashlib
 import re

@@ -1,4 +1,4 @@
-"""The pytest plugin. Every suite on the machine loads this file, so it imports nothing until a test asks for `fmha`."""
+"""The pytest plugin. Every suite on the machine loads this file, so it imports nothing until a test uses it."""
 
 import os
 from typing import TYPE_CHECKING
@@ -21,11 +21,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "fmha_kernel(spec): the kernel that the fmha fixture compares this test with")
+    config.addinivalue_line("markers", "fmha_kernel(spec): the kernel that fmha_oracle compares this test with")
 
 
 @pytest.fixture
-def fmha(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> "Oracle":
+def fmha_oracle(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> "Oracle":
     """Compares an attention kernel's outputs with its model, or with a golden."""
     from fmha_ref.testing.oracle import Oracle, file_name
 

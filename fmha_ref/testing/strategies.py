@@ -52,8 +52,8 @@ class Example:
     def __repr__(self) -> str:
         p = self.problem
         sides = [list(each) if p.varlen else each[0] for each in (p.seqlens_q, p.seqlens_k)]
-        fields = dict(batch=p.batch, heads=p.heads, kv_heads=p.kv_heads, seqlen_q=sides[0], seqlen_k=sides[1])  # noqa: C408
-        fields |= {"hdim": p.hdim_q, "dtype": p.dtype, "mask": p.mask}
+        fields: dict[str, Any] = {"batch": p.batch, "heads": p.heads, "kv_heads": p.kv_heads}
+        fields |= {"seqlen_q": sides[0], "seqlen_k": sides[1], "hdim": p.hdim_q, "dtype": p.dtype, "mask": p.mask}
         fields |= {"window": p.window} if p.window != default_window(p.mask, None) else {}
         problem = ", ".join(f"{name}={value!r}" for name, value in fields.items())
         return f"Example.of({problem}, values={self.values!r}, layout={self.layout!r}, seed={self.seed})"

@@ -15,7 +15,6 @@ from fmha_ref.workflows.goldens.manifest import file_digest, joint_digest, read_
 from fmha_ref.workflows.grids.grid import SUITES, load_grid, suite_names
 from fmha_ref.workflows.grids.point import name_of, recipe_of
 from tests import regenerate
-from tests.workflows.command_line import fmha_ref, refusal
 
 GRID = 'kernel = "ck_tile:gfx942"\nseqlen_q = 20\nseqlen_k = 150\nmask = ["none", "bottom_right"]\n'
 FORMS = {"full": (), "compact": ("--compact",), "raw": ("--raw",)}
@@ -27,10 +26,14 @@ def grid(tmp_path):
     return path
 
 
-def made(grid, *flags, name="set"):
-    ran = fmha_ref("golden", "make", grid, "-o", grid.parent / name, *flags)
-    assert ran.status == 0, ran
-    return grid.parent / name
+@pytest.fixture
+def made(fmha, grid):
+    def call(*flags, name="set"):
+        ran = fmha("golden", "make", grid, "-o", grid.parent / name, *flags)
+        assert ran.status == 0, ran
+        return grid.parent / name
+
+    return call
 
 
 def contents(folder):
@@ -44,11 +47,11 @@ def edit(folder, change):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_set_replays_and_is_made_the_same_again(grid, form):
-    folder = made(grid, *FORMS[form])
-    ran = fmha_ref("golden", "check", folder)
+def test_a_set_replays_and_is_made_the_same_again(fmha, made, form):
+    folder = made(*FORMS[form])
+    ran = fmha("golden", "check", folder)
     assert (ran.status, ran.out.splitlines()[-1]) == (0, "2 of 2 cases match")
-    assert contents(made(grid, *FORMS[form], name="again")) == contents(folder)
+    assert contents(made(*FORMS[form], name="again")) == contents(folder)
     golden = read_manifest(folder / "manifest.json").cases[0]
     assert "bf16_cast=truncate" in golden.kernel
     assert golden.evidence.keys() >= {"order", "arithmetic"}
@@ -56,9 +59,9 @@ def test_a_set_replays_and_is_made_the_same_again(grid, form):
     assert len(contents(folder)) == 1 + 2 * len(golden.files)
 
 
-def test_a_compact_digest_is_that_of_the_raw_file(grid):
-    compact = read_manifest(made(grid, "--compact", name="pins.json")).cases[0]
-    data = (made(grid, "--raw") / compact.name / "dq.bin").read_bytes()
+def test_a_compact_digest_is_that_of_the_raw_file(made):
+    compact = read_manifest(made("--compact", name="pins.json")).cases[0]
+    data = (made("--raw") / compact.name / "dq.bin").read_bytes()
     assert hashlib.sha256(data).hexdigest() == compact.outputs["dq"]
 
 
@@ -70,8 +73,8 @@ def test_a_digest_ignores_which_nan_but_not_which_zero():
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_check_says_what_another_spec_changes(grid, form):
-    ran = fmha_ref("golden", "check", made(grid, *FORMS[form]), "--kernel", "ck_tile:gfx942,bf16_cast=nearest_even")
+def test_check_says_what_another_spec_changes(fmha, made, form):
+    ran = fmha("golden", "check", made(*FORMS[form]), "--kernel", "ck_tile:gfx942,bf16_cast=nearest_even")
     assert ran.status == 1
     assert "bf16_cast was truncate, and is now nearest_even" in ran.out
     assert ("; lse did not" if form == "compact" else "what: o: ") in ran.out
@@ -86,22 +89,22 @@ def test_check_says_what_another_spec_changes(grid, form):
         (lambda case: case.update(kernel="ck_tile:gfx942,gone=1"), ["refused", "no option 'gone'"]),
     ],
 )
-def test_check_says_why_a_pin_fails(grid, change, words):
-    edit(folder := made(grid, "--compact"), change)
-    ran = fmha_ref("golden", "check", folder)
+def test_check_says_why_a_pin_fails(fmha, made, change, words):
+    edit(folder := made("--compact"), change)
+    ran = fmha("golden", "check", folder)
     assert (ran.status, ran.out.splitlines()[-1]) == (1, "1 of 2 cases match")
     assert all(word in ran.out for word in words), ran.out
 
 
-def test_check_tells_a_changed_file_from_a_changed_model(grid):
-    first, second = sorted((folder := made(grid)).glob("*.safetensors"))
+def test_check_tells_a_changed_file_from_a_changed_model(fmha, made):
+    first, second = sorted((folder := made()).glob("*.safetensors"))
     case = read_case(first)
     write_case(first, replace(case, tensors=case.tensors | {"dv": -case.tensors["dv"]}))
     second.unlink()
-    records = json.loads(fmha_ref("golden", "check", folder, "--json").out)
+    records = json.loads(fmha("golden", "check", folder, "--json").out)
     assert [record["verdict"] for record in records] == ["damaged", "damaged"]
     assert sorted(record["what"][0].split(" ", 1)[1][:8] for record in records) == ["does not", "is missi"]
-    alone = fmha_ref("golden", "check", first)
+    alone = fmha("golden", "check", first)
     assert (alone.status, "what: dv: " in alone.out) == (1, True)
 
 
@@ -115,13 +118,13 @@ def test_check_tells_a_changed_file_from_a_changed_model(grid):
         (lambda case: case["point"].update(hdim="wide"), "is not a whole number"),
     ],
 )
-def test_a_broken_manifest_is_refused(grid, change, message):
-    edit(folder := made(grid, "--compact"), change)
+def test_a_broken_manifest_is_refused(refusal, made, change, message):
+    edit(folder := made("--compact"), change)
     assert message in refusal("golden", "check", folder)
 
 
-def test_a_torn_or_newer_manifest_is_refused(grid):
-    path = made(grid, "--compact") / "manifest.json"
+def test_a_torn_or_newer_manifest_is_refused(refusal, made):
+    path = made("--compact") / "manifest.json"
     text = path.read_text()
     path.write_text(text[:10])
     assert "not a whole manifest" in refusal("golden", "check", path.parent)
@@ -137,21 +140,21 @@ def test_format_1_still_opens():
         assert joint_digest(recipe_of(golden.point).case().inputs) == golden.inputs
 
 
-def test_nothing_is_overwritten_without_the_flag_or_beyond_the_set(grid):
-    before = contents(folder := made(grid))
+def test_nothing_is_overwritten_without_the_flag_or_beyond_the_set(refusal, made, grid):
+    before = contents(folder := made())
     assert "--overwrite" in refusal("golden", "make", grid, "-o", folder)
     assert "is no golden set" in refusal("golden", "make", grid, "-o", grid.parent, "--overwrite")
     (folder / "notes.txt").write_text("mine")
     assert "notes.txt" in refusal("golden", "make", grid, "-o", folder, "--overwrite")
     (folder / "notes.txt").unlink()
     assert contents(folder) == before
-    assert list(contents(made(grid, "--compact", "--overwrite"))) == [Path("manifest.json")]
+    assert list(contents(made("--compact", "--overwrite"))) == [Path("manifest.json")]
     assert sorted(path.name for path in grid.parent.iterdir()) == ["grid.toml", "set"]
 
 
 @pytest.mark.parametrize("step", ["write", "rename"])
-def test_an_interrupted_write_leaves_the_old_set_whole(grid, monkeypatch, step):
-    before, rename = contents(folder := made(grid)), Path.rename
+def test_an_interrupted_write_leaves_the_old_set_whole(made, grid, monkeypatch, step):
+    before, rename = contents(folder := made()), Path.rename
 
     def interrupt(path, other):
         if step == "write" or path.suffix == ".part":
@@ -165,9 +168,9 @@ def test_an_interrupted_write_leaves_the_old_set_whole(grid, monkeypatch, step):
     assert sorted(path.name for path in grid.parent.iterdir()) == ["grid.toml", "set"]
 
 
-def test_a_case_without_a_kernel_is_listed_as_skipped(grid):
+def test_a_case_without_a_kernel_is_listed_as_skipped(made, grid):
     grid.write_text(GRID + "hdim = [64, 512]")
-    manifest = read_manifest(made(grid, "--compact", name="pins.json"))
+    manifest = read_manifest(made("--compact", name="pins.json"))
     assert (len(manifest.cases), [case["point"]["hdim"] for case in manifest.skipped]) == (2, [512, 512])
 
 
@@ -181,16 +184,16 @@ def test_a_case_without_a_kernel_is_listed_as_skipped(grid):
         ("", ("--compact", "--backend", "hip"), "atomics"),
     ],
 )
-def test_make_refuses_and_writes_nothing(grid, more, flags, message):
+def test_make_refuses_and_writes_nothing(refusal, grid, more, flags, message):
     grid.write_text(GRID + more)
     assert message in refusal("golden", "make", grid, "-o", grid.parent / "set", *flags)
     assert list(grid.parent.iterdir()) == [grid]
 
 
-def test_check_takes_no_argument_a_folder_or_a_file(tmp_path):
+def test_check_takes_no_argument_a_folder_or_a_file(fmha, refusal, tmp_path):
     count = len(files := sorted(CASES.glob("*.safetensors")))
-    assert fmha_ref("golden", "check").out.endswith(f"{count} of {count} cases match\n")
-    assert fmha_ref("golden", "check", CASES, files[0]).out.endswith(f"{count + 1} of {count + 1} cases match\n")
+    assert fmha("golden", "check").out.endswith(f"{count} of {count} cases match\n")
+    assert fmha("golden", "check", CASES, files[0]).out.endswith(f"{count + 1} of {count + 1} cases match\n")
     assert "holds no golden" in refusal("golden", "check", tmp_path)
     assert "ck_smoke_bwd" in refusal("golden", "check", tmp_path / "absent")
 
@@ -203,8 +206,8 @@ def test_every_family_has_a_suite_and_every_suite_is_pinned_whole():
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.wide] * ("smoke" in n)) for n in suite_names()])
-def test_the_pins_hold(name):
-    ran = fmha_ref("golden", "check", SUITES / f"{name}.json")
+def test_the_pins_hold(fmha, name):
+    ran = fmha("golden", "check", SUITES / f"{name}.json")
     assert ran.status == 0, f"{ran.out}{ran.err}If the change is meant, run: python -m tests.regenerate pins {name}"
 
 

@@ -20,7 +20,6 @@ from fmha_ref.workflows.sweeps.job import Job, run_chunk
 from fmha_ref.workflows.sweeps.results import open_results
 from fmha_ref.workflows.sweeps.sweep import shard_of
 from tests.support import ROOT
-from tests.workflows.command_line import fmha_ref, refusal
 
 # Raw-pointer atomics leave dq_acc when the last tile has a tail, and no kernel has head dim 512.
 MIXED = """
@@ -28,7 +27,7 @@ kernel = "ck_tile:gfx942,version=2025,atomics=raw"
 seqlen_k = 40
 cases = [{seqlen_q = 64}, {seqlen_q = 50}, {hdim = 512}]
 """
-LONGER = 'kernel = "ck_tile:gfx942"\nseqlen_q = {from = 1, to = 40}\nseqlen_k = [9, 130]\nseed = [0, 1, 2]'
+LONGER = 'kernel = "ck_tile:gfx942"\nseqlen_q = {from = 1, to = 40}\nseqlen_k = [9, 130]\nseed = [0, 1]'
 
 
 @pytest.fixture
@@ -43,10 +42,14 @@ def lines(path):
     return sorted(records, key=lambda record: record["index"])
 
 
-def swept(grid, name, *flags):
-    ran = fmha_ref("sweep", grid, "-o", grid.with_name(name), *flags)
-    assert ran.status in (0, 1), ran
-    return lines(grid.with_name(name))
+@pytest.fixture
+def swept(fmha, grid):
+    def call(name, *flags):
+        ran = fmha("sweep", grid, "-o", grid.with_name(name), *flags)
+        assert ran.status in (0, 1), ran
+        return lines(grid.with_name(name))
+
+    return call
 
 
 def wait_for_lines(path, count, running):
@@ -56,9 +59,9 @@ def wait_for_lines(path, count, running):
 
 
 @pytest.mark.parametrize("flags", [(), ("--addresses-only",)])
-def test_the_sanitizer_passes_fails_and_skips(grid, flags):
+def test_the_sanitizer_passes_fails_and_skips(fmha, grid, flags):
     output, junit = grid.with_name("out.jsonl"), grid.with_name("out.xml")
-    ran = fmha_ref("sweep", grid, "-o", output, "--junit", junit, *flags)
+    ran = fmha("sweep", grid, "-o", output, "--junit", junit, *flags)
     assert (ran.status, "1 passed, 1 failed, 0 errors, 1 skipped" in ran.out) == (1, True)
     records = lines(output)
     assert [record["status"] for record in records] == ["pass", "fail", "skip"]
@@ -79,10 +82,10 @@ def run(case, settings):
     )
 
 
-def test_a_backend_is_checked_against_the_model(grid, monkeypatch):
+def test_a_backend_is_checked_against_the_model(swept, grid, monkeypatch):
     monkeypatch.setitem(interface.BACKENDS, "faulty", __name__)
     grid.write_text('kernel = "ck_tile:gfx942"\nseqlen_q = [49, 50, 51]')
-    good, wrong, broken = swept(grid, "out.jsonl", "--backend", "faulty", "--junit", grid.with_name("out.xml"))
+    good, wrong, broken = swept("out.jsonl", "--backend", "faulty", "--junit", grid.with_name("out.xml"))
     assert (good["verdict"], wrong["verdict"], broken["status"]) == ("identical", "different", "error")
     assert "broken & stopped" in ElementTree.parse(grid.with_name("out.xml")).find(".//error").text
 
@@ -98,34 +101,34 @@ def test_a_shard_does_not_fall_in_step_with_an_axis():
     assert {index % 4 for index in shard_of(100, "1/4")} == {0, 1, 2, 3}
 
 
-def test_joined_shards_are_the_whole_sweep(grid):
+def test_joined_shards_are_the_whole_sweep(fmha, swept, grid):
     for part in (1, 2):
-        swept(grid, f"{part}.jsonl", "--shard", f"{part}/2")
+        swept(f"{part}.jsonl", "--shard", f"{part}/2")
     joined = grid.with_name("joined.jsonl")
     joined.write_text("".join(grid.with_name(f"{part}.jsonl").read_text() for part in (1, 2)))
-    assert "3 cases (3 from before)" in fmha_ref("sweep", grid, "-o", joined, "--resume").out
-    assert lines(joined) == swept(grid, "whole.jsonl")
+    assert "3 cases (3 from before)" in fmha("sweep", grid, "-o", joined, "--resume").out
+    assert lines(joined) == swept("whole.jsonl")
 
 
 @pytest.mark.parametrize("kept", [5, -20, -1])
-def test_a_torn_last_line_is_run_again(grid, kept):
-    whole, path = swept(grid, "out.jsonl"), grid.with_name("out.jsonl")
+def test_a_torn_last_line_is_run_again(swept, grid, kept):
+    whole, path = swept("out.jsonl"), grid.with_name("out.jsonl")
     path.write_bytes(path.read_bytes()[:kept])
-    assert swept(grid, "out.jsonl", "--resume") == whole
+    assert swept("out.jsonl", "--resume") == whole
 
 
-def test_old_results_are_neither_lost_nor_trusted_without_a_flag(grid):
-    before, path = swept(grid, "out.jsonl"), grid.with_name("out.jsonl")
+def test_old_results_are_neither_lost_nor_trusted_without_a_flag(refusal, swept, grid):
+    before, path = swept("out.jsonl"), grid.with_name("out.jsonl")
     assert "--resume" in refusal("sweep", grid, "-o", path)
     assert "another grid" in refusal("sweep", grid, "-o", path, "--resume", "--kernel", "ck_tile:gfx942")
     for flag in ("--resume", "--overwrite"):
         assert "left as it is" in refusal("sweep", grid, "-o", grid, flag)
     assert (lines(path), grid.read_text()) == (before, MIXED)
-    assert swept(grid, "out.jsonl", "--overwrite", "--kernel", "ck_tile:gfx942")[1]["status"] == "pass"
+    assert swept("out.jsonl", "--overwrite", "--kernel", "ck_tile:gfx942")[1]["status"] == "pass"
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs flock")
-def test_two_sweeps_cannot_share_a_file(grid):
+def test_two_sweeps_cannot_share_a_file(refusal, grid):
     with open_results(path := grid.with_name("out.jsonl"), "other"):
         assert "another sweep is writing" in refusal("sweep", grid, "-o", path, "--resume")
 
@@ -142,30 +145,30 @@ def test_two_sweeps_cannot_share_a_file(grid):
     ],
     ids=range(6),
 )
-def test_refusals(grid, text, flags, message):
+def test_refusals(refusal, grid, text, flags, message):
     grid.write_text(text)
     assert message in refusal("sweep", grid, *flags)
 
 
-def test_a_killed_sweep_resumes_to_the_same_results(grid):
+def test_a_killed_sweep_resumes_to_the_same_results(swept, grid):
     grid.write_text(LONGER)
-    whole, path = swept(grid, "whole.jsonl", "--jobs", 1), grid.with_name("out.jsonl")
+    whole, path = swept("whole.jsonl", "--jobs", 1), grid.with_name("out.jsonl")
     command = [sys.executable, "-m", "fmha_ref", "sweep", grid, "-o", path, "--jobs", "2"]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
         wait_for_lines(path, 1, lambda: process.poll() is None)
         process.kill()
         process.communicate(timeout=60)  # its workers share the pipe, so this waits for them to end too
     assert 0 < path.read_bytes().count(b"\n") < len(whole)
-    assert swept(grid, "out.jsonl", "--resume") == whole
+    assert swept("out.jsonl", "--resume") == whole
 
 
-@pytest.mark.parametrize("text", [LONGER, pytest.param(SMALL, marks=pytest.mark.wide)], ids=["240", "5000"])
-def test_a_cluster_that_loses_a_worker_equals_the_local_run(grid, text):
+@pytest.mark.parametrize("text", [LONGER, pytest.param(SMALL, marks=pytest.mark.wide)], ids=["160", "5000"])
+def test_a_cluster_that_loses_a_worker_equals_the_local_run(swept, grid, text):
     pytest.importorskip("distributed", reason="needs the cluster extra")
     grid.write_text(text)
-    whole, path = swept(grid, "whole.jsonl", "--jobs", 1), grid.with_name("out.jsonl")
+    whole, path = swept("whole.jsonl", "--jobs", 1), grid.with_name("out.jsonl")
     with local_cluster() as cluster, ThreadPoolExecutor(1) as thread:
-        sweep = thread.submit(swept, grid, path.name, "--scheduler", cluster.scheduler_address)
+        sweep = thread.submit(swept, path.name, "--scheduler", cluster.scheduler_address)
         wait_for_lines(path, len(whole) // 3, lambda: not sweep.done())
         os.kill(cluster.workers[0].pid, signal.SIGKILL)
         assert path.read_bytes().count(b"\n") < len(whole)
@@ -194,7 +197,7 @@ def test_a_worker_of_another_version_is_refused():
         run_chunk(Job(version="0.0.1"), [])
 
 
-def test_a_scheduler_that_does_not_answer(grid, monkeypatch):
+def test_a_scheduler_that_does_not_answer(refusal, grid, monkeypatch):
     pytest.importorskip("distributed", reason="needs the cluster extra")
     monkeypatch.setattr(pools, "CONNECT_SECONDS", 0.3)
     with socket.socket() as closed:

@@ -19,7 +19,7 @@ from fmha_ref.tiles.schedule import Work
 
 # how_v3_bf16_cvt is an argument of the call, and CK's rule is fixed when it is built. `bf16_cast` sets both.
 _CASTS = {v3: "v3_bf16_cast", ck: "ck_bf16_cast"}
-OPTIONS = tuple(dict.fromkeys((*v3.OPTIONS, *ck.OPTIONS, *_CASTS.values())))
+OPTIONS = tuple(dict.fromkeys((*v3.OPTIONS, *ck.OPTIONS, *_CASTS.values(), "num_splits")))
 
 
 class Other(NamedTuple):

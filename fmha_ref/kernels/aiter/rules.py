@@ -83,6 +83,8 @@ def native_splits(request: Request, version: int, compute_units: int) -> int:
     kind = (version, request.spec.arch, p.dtype, p.hdim_q, p.hdim_v) == (2026, "gfx942", "bf16", 64, 64)
     if not kind or p.features or not p.max_seqlen_q or (p.causal and p.max_seqlen_k < p.max_seqlen_q):
         return 0
+    if asked := request.spec.integer("num_splits", 0, least=0):
+        return asked
     tiles, workgroups = ceil_div(p.max_seqlen_k, 64), p.batch * p.heads * ceil_div(p.max_seqlen_q, 128)
     most, load = _power_of_2(tiles / (10 if workgroups < 24 else 28)), workgroups / compute_units
     if load < 1:

@@ -1,0 +1,59 @@
+"""A runner's command line, wherever INPUT is."""
+
+import pytest
+
+from fmha_ref.files.case_file import read_case
+
+FORWARD = "./bin/tile_example_fmha_fwd -prec=bf16 -b=1 -h=2 -s=33 -s_k=70 -d=64 -mask=1 -v=1 -kname=1"
+BACKWARD = "tile_example_fmha_bwd -prec=bf16 -b=1 -h=1 -s=50 -d=64"
+
+
+def test_run_keeps_the_runners_defaults_and_says_that_values_differ(fmha, tmp_path):
+    ran = fmha("run", FORWARD, "-o", path := tmp_path / "out.safetensors")
+    assert (ran.status, "values" in ran.out) == (0, True)
+    case = read_case(path)
+    assert (case.pass_, case.problem.mask, case.problem.seqlens_k) == ("forward", "top_left", (70,))
+    assert case.placement["q"].strides == (2 * 33 * 64, 64, 33 * 64, 1)
+    assert fmha("verify", path).status == 0
+
+
+def test_flags_override_the_line(fmha, tmp_path):
+    path = tmp_path / "out.safetensors"
+    assert fmha("run", BACKWARD, "--kernel", "gfx942,version=2025", "--mask", "top_left", "-o", path).status == 0
+    case = read_case(path)
+    assert (case.pass_, case.problem.mask, "dq" in case.tensors) == ("backward", "top_left", True)
+    assert {"version=2025", "bf16_cast=nearest_even"} <= set(case.kernel.split(","))
+
+
+def test_sanitize_and_diff(fmha):
+    assert fmha("sanitize", BACKWARD).status == 0
+    found = fmha("sanitize", BACKWARD, "--kernel", "gfx942,version=2025,atomics=raw", "--json").json
+    assert "dq_acc" in {fault["tensor"] for fault in found["faults"]}
+    assert fmha("diff", FORWARD, "--backend", "float64", "--json").json["tensors"]["o"]["differing"] > 0
+
+
+@pytest.mark.parametrize(
+    ("line", "kernel"),
+    [
+        ("tile_example_fmha_fwd", "fmha_fwd_d128_fp16"),
+        ("fwd.exe -prec=bf16 -fwd_v3=1", "fwd_hd128_bf16"),
+        ("benchmark_mha_bwd -prec=bf16 -bwd_v3=1", "bwd_hd128_bf16"),
+        ("python op_tests/test_mha.py -d bf16 -d_qk_v 128,128", "aiter:gfx942"),
+    ],
+)
+def test_dispatch_names_each_programs_kernel(fmha, line, kernel):
+    ran = fmha("dispatch", line)
+    assert (ran.status, kernel in ran.out) == (0, True), ran
+
+
+def test_a_line_without_quotes_goes_after_two_dashes(fmha):
+    assert fmha("dispatch --", *FORWARD.split()).out == fmha("dispatch", FORWARD).out != ""
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [((f"{FORWARD} -page_block_size=128",), "page_block_size"), ((FORWARD, "--hdim", 32), "--hdim")],
+)
+def test_refusals(fmha, words, message):
+    ran = fmha("dispatch", *words)
+    assert (ran.status, message in ran.err) == (2, True)
