@@ -6,6 +6,7 @@ import dataclasses
 import numpy as np
 import pytest
 
+from fmha_ref.atomics.space import Allocation
 from fmha_ref.gpu.code_object import CodeObject
 from fmha_ref.gpu.compiler import compile_kernel
 from fmha_ref.gpu.emulator.errors import Deadlock, EndlessLoop, KernelFault, UnknownInstruction
@@ -30,6 +31,14 @@ def test_atomics_land_in_the_chosen_order(threads, order):
     assert terms.cumsum()[-1] != terms[::-1].cumsum()[-1]
 
 
+def test_second_passes_land_after_the_first_in_the_opposite_order():
+    add = f"{OWN_WORD} | global_atomic_add_f32 v1, v2, s[8:9]"
+    code = assemble("gfx942", f"{add} | s_sub_u32 s2, 49, s2 | {add}")
+    terms, total = np.random.default_rng(0).normal(size=50).astype(np.float32), np.zeros(1, np.float32)
+    run(code, total, terms, grid=25, passes_on=Allocation("", 2 << 36, terms.nbytes, 0), settings=Settings(threads=2))
+    assert total[0] == terms.cumsum()[-1] != np.stack([terms[:25], terms[:24:-1]], 1).cumsum()[-1]
+
+
 @pytest.mark.parametrize("threads", [1, 4])
 def test_a_workgroup_sees_its_own_writes_and_those_of_earlier_ones(threads):
     step = "global_load_dword v3, v1, s[8:9] | v_mad_u32_u24 v3, v3, 3, v2 | global_store_dword v1, v3, s[8:9]"
@@ -38,6 +47,16 @@ def test_a_workgroup_sees_its_own_writes_and_those_of_earlier_ones(threads):
     for term in terms.repeat(2).tolist():
         expected = 3 * expected + term
     assert value[0] == expected
+
+
+def test_a_workgroup_may_write_more_than_its_log_holds():
+    loop = "v_lshlrev_b32 v1, 2, v0 | s_movk_i32 s4, 5000 | again: | global_atomic_add_f32 v1, v2, s[8:9]"
+    code = assemble(
+        "gfx942", f"v_mov_b32 v2, 1.0 | {loop} | s_addk_i32 s4, -1 | s_cmp_lg_u32 s4, 0 | s_cbranch_scc1 again"
+    )
+    totals = np.zeros(64, np.float32)
+    run(code, totals, grid=3, settings=Settings(threads=2))
+    assert totals.tolist() == [15000] * 64
 
 
 def test_a_returning_atomic_hands_out_tickets_in_order():

@@ -1,0 +1,73 @@
+"""The emulator from the command line, on the wheel's AITER forward, which needs no build."""
+
+import json
+
+import pytest
+
+from fmha_ref.gpu.wheel import wheel_aiter
+from tests.gpu.emulator_support import assemble, needs_decoder
+
+pytestmark = pytest.mark.kernels
+FORWARD = "--kernel aiter_v3:gfx942,version=2025 --pass forward --hdim 128 --seqlen-q 40 --seqlen-k 100"
+
+
+@pytest.fixture
+def objects():
+    needs_decoder("gfx942")
+    return wheel_aiter() / "hsa/gfx942/fmha_v3_fwd"
+
+
+def test_diff_against_the_model(fmha, objects):
+    done = fmha(f"diff {FORWARD} --backend emulator --json")
+    assert (done.status, done.json["verdict"]) == (0, "identical")
+    assert fmha(f"diff {FORWARD} --backend emulator --code-object", objects / "MI300/fwd_hd128_bf16_rtz.co").status == 1
+
+
+def test_two_objects_on_one_input(fmha, objects):
+    same = fmha(f"diff-objects {FORWARD} --against", objects / "MI300/fwd_hd128_bf16_rtna.co")
+    other = fmha(f"diff-objects {FORWARD} --json --against", objects / "MI300/fwd_hd128_bf16_rtz.co")
+    assert (same.status, other.status) == (0, 1)
+    assert [check["verdict"] for check in other.json["tensors"].values()] == ["different", "identical"]  # o, lse
+
+
+def test_sanitize_names_the_instruction_of_a_shipped_fault(fmha, objects):
+    """The wheel sums batch offsets in 32 bits, so batch 2 lands on batch 0."""
+    memory = json.dumps({"o": {"strides": [2**30, 128, 128, 1]}})
+    done = fmha(f"sanitize {FORWARD} --batch 3 --backend emulator --json --memory", memory)
+    stray, unwritten = done.json["faults"]
+    assert (done.status, stray["kind"], unwritten["kind"]) == (1, "neighbour_write", "unwritten")
+    assert stray["count"] == unwritten["count"] == 40 * 128
+    assert (stray["workgroup"], stray["lands_in"][:9]) == ([0, 0, 2], "o[batch 0")
+    assert "buffer_store" in stray["instruction"]
+
+
+def test_one_workgroup_and_the_other_wave_order(fmha, objects):
+    done = fmha(f"sanitize {FORWARD} --batch 3 --backend emulator --workgroup 0,0,1 --waves to_barrier --json")
+    assert (done.status, done.json["highest_byte"]["lse"]) == (0, 2 * 40 * 4 - 1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--waves lockstep", "--waves is for --backend emulator"),
+        ("--backend emulator --waves sideways", "lockstep, to_barrier"),
+        ("--backend emulator --workgroup 1", "tile, head and batch"),
+        ("--backend emulator --workgroup 9,0,0", "no workgroup"),
+        ("--backend emulator --max-instructions 500", "loop endlessly"),
+    ],
+)
+def test_bad_flags_get_one_message(fmha, objects, flags, words):
+    done = fmha(f"sanitize {FORWARD} {flags}")
+    assert (done.status, words in done.err) == (2, True), done.err
+
+
+def test_a_wrong_object_gets_one_message(fmha, objects, tmp_path):
+    images = {
+        "corrupt": (objects / "MI300/fwd_hd128_bf16_rtna.co").read_bytes()[:9000],
+        "built for gfx950": assemble("gfx950", "s_nop 0").image,
+        "takes 16 bytes of arguments": assemble("gfx942", "s_nop 0").image,
+    }
+    for words, image in images.items():
+        (tmp_path / "my.co").write_bytes(image)
+        done = fmha(f"sanitize {FORWARD} --backend emulator --code-object", tmp_path / "my.co")
+        assert (done.status, words in done.err) == (2, True), done.err
