@@ -53,7 +53,8 @@ def test_commands_end_and_print_as_shown(page, scratch, fmha):
 
 @EACH_PAGE
 def test_links(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         file = (page.parent / target) if target else page
         assert file.exists(), target
         if anchor:
