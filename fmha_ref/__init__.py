@@ -7,9 +7,11 @@ if TYPE_CHECKING:
     from fmha_ref.api.attention import backward, forward
     from fmha_ref.api.checks import assert_matches, check, sanitize
     from fmha_ref.api.result import Result
+    from fmha_ref.api.tracing import trace
     from fmha_ref.atomics.report import Finding, MemoryReport
     from fmha_ref.kernels.evidence import Evidence
     from fmha_ref.problem.errors import BadInput, FmhaError, NoKernel, NotModelled, Unavailable
+    from fmha_ref.verify.trace import Trace
     from fmha_ref.verify.verdicts import Verification
 
 __version__ = "0.1.0"
@@ -22,6 +24,7 @@ __all__ = [
     "NoKernel",
     "NotModelled",
     "Result",
+    "Trace",
     "Unavailable",
     "Verification",
     "assert_matches",
@@ -29,6 +32,7 @@ __all__ = [
     "check",
     "forward",
     "sanitize",
+    "trace",
 ]
 
 # Imported on first use, so that `--help` and the pytest plugin do not load numba.
@@ -36,9 +40,11 @@ _HOMES = {
     "api.attention": ("forward", "backward"),
     "api.checks": ("check", "assert_matches", "sanitize"),
     "api.result": ("Result",),
+    "api.tracing": ("trace",),
     "atomics.report": ("Finding", "MemoryReport"),
     "kernels.evidence": ("Evidence",),
     "problem.errors": ("FmhaError", "BadInput", "NoKernel", "NotModelled", "Unavailable"),
+    "verify.trace": ("Trace",),
     "verify.verdicts": ("Verification",),
 }
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from fmha_ref.api.arrays import to_numpy
 from fmha_ref.api.options import selection_of
@@ -19,26 +19,40 @@ from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass
 from fmha_ref.problem.tensors import output_names
-from fmha_ref.verify.compare import compare
+from fmha_ref.verify.examine import Leniency, examine
 from fmha_ref.verify.verdicts import Verification
 
 Subject = Result | str | os.PathLike[str]
 
 
-def check(subject: Subject, *, kernel: str | None = None, threads: int | None = None, **keywords: Any) -> Verification:
+def check(
+    subject: Subject,
+    *,
+    kernel: str | None = None,
+    threads: int | None = None,
+    accept: Literal["legal", "near"] = "legal",
+    identify: bool = False,
+    report: str | os.PathLike[str] | None = None,
+    **keywords: Any,
+) -> Verification:
     """Compare a result, a case file or a dump with the model of its kernel.
 
     Outputs given by name (`o=...`, `dq=...`) take the place of the subject's own, which then only poses the problem.
-    `batches`, `heads` and `rows` choose a part.
+    `batches`, `heads` and `rows` choose a part. `accept`, `identify` and `report` are as for `fmha-ref verify`.
     """
-    case = _case_of(subject, {name: x for name, x in keywords.items() if name not in ("batches", "heads", "rows")})
+    case = case_of(subject, {name: x for name, x in keywords.items() if name not in ("batches", "heads", "rows")})
     selection = selection_of(keywords)
     case = replace(case, kernel=kernel or case.kernel, selection=case.selection if selection.whole else selection)
-    return compare(case, Settings(threads=threads))
+    found = examine(case, Settings(threads=threads), Leniency.of(accept, identify))
+    if report is not None:
+        from fmha_ref.verify.report.page import write_report
+
+        write_report(os.fspath(report), {subject.backend if isinstance(subject, Result) else str(subject): found})
+    return found
 
 
 def assert_matches(subject: Subject, **keywords: Any) -> Verification:
-    """As `check`, but raises AssertionError with the findings unless the verdict is `identical` or `legal`."""
+    """As `check`, but raises AssertionError with the findings and the diagnosis unless it passes."""
     __tracebackhide__ = True
     verification = check(subject, **keywords)
     if not verification.passed:
@@ -46,7 +60,7 @@ def assert_matches(subject: Subject, **keywords: Any) -> Verification:
     return verification
 
 
-def _case_of(subject: Subject, outputs: Mapping[str, Any]) -> Case:
+def case_of(subject: Subject, outputs: Mapping[str, Any]) -> Case:
     if isinstance(subject, Result):
         if subject.kernel is None and not outputs:
             raise BadInput("a float64 result is no kernel's output: give the outputs to check, as in o=...")

@@ -22,6 +22,11 @@ from fmha_ref.problem.tensors import Tensors, head_of, logical_shapes, output_na
 
 _BLOCK_ROWS = 256
 _BLOCK_SCORES = 2**21  # 16 MiB; about six such arrays live at once
+Stored = Callable[[np.ndarray], np.ndarray]
+
+
+def _exactly(x: np.ndarray) -> np.ndarray:
+    return x
 
 
 def attention(case: Case, progress: Callable[[int, int], None] | None = None) -> Tensors:
@@ -100,6 +105,15 @@ def _run_slice(case: Case, sequence: Sequence, head: int, outputs: Tensors) -> N
                 parts[name][rows] = values
 
 
+def row_block(case: Case, sequence: Sequence, head: int, rows: slice, stored: Stored = _exactly) -> Tensors:
+    """These rows of o, lse, d and dq in one head, and their terms of dk and dv.
+
+    `stored` rounds every intermediate that plain PyTorch attention would keep in a tensor.
+    """
+    with ieee_mode(), np.errstate(all="ignore"):
+        return _block(_load(case, sequence, head), rows, slice(0, sequence.seqlen_k), stored)
+
+
 def _holds(span: slice, chosen: np.ndarray) -> bool:
     return bool(np.searchsorted(chosen, span.start) < np.searchsorted(chosen, span.stop))
 
@@ -153,27 +167,28 @@ def _dropout_factors(inputs: _Slice, rows: slice, keys: slice) -> np.ndarray | N
     return np.ascontiguousarray(keep_threshold(problem.dropout_p) >= drawn.T) / (1 - problem.dropout_p)
 
 
-def _block(inputs: _Slice, rows: slice, keys: slice) -> Tensors:
+def _block(inputs: _Slice, rows: slice, keys: slice, stored: Stored = _exactly) -> Tensors:
     """These rows' outputs, and their terms of the sums over rows."""
     s, cap_slope = _scores(inputs, rows, keys)
+    s = stored(s)
     peak = s.max(axis=1, keepdims=True, initial=inputs.sink)
     peak[peak == -np.inf] = 0
     p, p_sink = np.exp(np.subtract(s, peak, out=s), out=s), np.exp(inputs.sink - peak)
     total = p.sum(axis=1, keepdims=True) + p_sink
     lse = peak + np.log(total)
     total[total == 0] = 1
-    p /= total
+    p = stored(np.divide(p, total, out=p))
     factors = _dropout_factors(inputs, rows, keys)
     kept = p if factors is None else p * factors
-    o = kept @ inputs.v[keys]
+    o = stored(kept @ inputs.v[keys])
     outputs = {"o": o, "lse": lse[:, 0]}
     if inputs.do is None:
         return outputs
 
     do, scale = inputs.do[rows], inputs.problem.softmax_scale
     d = (do * o).sum(axis=1, keepdims=True)
-    dp = do @ inputs.v[keys].T
-    ds = p * ((dp if factors is None else dp * factors) - d)
+    dp = stored(do @ inputs.v[keys].T)
+    ds = stored(p * ((dp if factors is None else dp * factors) - d))
     if inputs.bias is not None:
         outputs["dbias"] = ds
     if inputs.problem.sink_logits:

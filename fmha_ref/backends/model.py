@@ -29,8 +29,17 @@ def run(case: Case, settings: Settings) -> Run:
     return execute(kernel_of(case), case, settings)
 
 
-def execute(kernel: Kernel, case: Case, settings: Settings, between: Callable[[Tensors], Tensors] = dict) -> Run:
-    """Run the directions that the kernel has. `between` turns the forward's outputs into what the backward reads."""
+def execute(
+    kernel: Kernel,
+    case: Case,
+    settings: Settings,
+    between: Callable[[Tensors], Tensors] = dict,
+    given_d: Callable[[np.ndarray], np.ndarray] | None = None,
+) -> Run:
+    """Run the directions that the kernel has.
+
+    `between` turns the forward's outputs into what the backward reads, and `given_d` does the same for D.
+    """
     problem, placement = case.problem, case.placement
     # A stray write that can reach an input would race with the threads that read it.
     neighbours = placement.tight or any(place.after or place.base is not None for place in placement.tensors.values())
@@ -41,7 +50,9 @@ def execute(kernel: Kernel, case: Case, settings: Settings, between: Callable[[T
     for direction, memory in _memories(kernel, problem, placement, case.tensors):
         pipeline = kernel.halves[direction].pipeline
         check_fits(memory, case.selection)
-        launcher = Launcher(memory, case.selection, threads, kernel.atomic_order, on_scores, settings.on_addend)
+        launcher = Launcher(
+            memory, case.selection, threads, kernel.atomic_order, on_scores, settings.on_addend, given_d
+        )
         if (
             direction == "forward" and "backward" in kernel.halves
         ):  # dK and dV of any key need the O and LSE of every row

@@ -1,7 +1,8 @@
 """`fmha-ref verify` and `fmha-ref diff`."""
 
 import json
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,7 +12,31 @@ from fmha_ref.problem.errors import BadInput
 
 if TYPE_CHECKING:
     from fmha_ref.problem.case import Case
+    from fmha_ref.verify.examine import Leniency
     from fmha_ref.verify.verdicts import Verification
+
+
+@dataclass(frozen=True)
+class Judging:
+    """For commands that give a verdict."""
+
+    identify: Annotated[
+        bool, typer.Option("--identify", help="Pass if another build gives the whole dump, and print its spec.")
+    ] = False
+    accept: Annotated[str | None, typer.Option(metavar="near", help="Let the verdict `near` pass too.")] = None
+    report: Annotated[Path | None, typer.Option(metavar="OUT.html", help="Write a page with heat maps.")] = None
+
+    def leniency(self) -> "Leniency":
+        """Refuses now what would fail after the work."""
+        from fmha_ref.verify.examine import Leniency
+
+        if self.report:
+            from fmha_ref.verify.report.page import require_extra
+
+            require_extra()
+            if self.report.suffix.lower() not in (".html", ".htm") and self.report.is_file():
+                raise BadInput(f"{self.report} exists and is not an .html file, so it was left as it is")
+        return Leniency.of(self.accept, self.identify)
 
 
 @grouped
@@ -19,18 +44,22 @@ def verify(
     *,
     dumps: Annotated[list[str], typer.Argument(metavar="DUMP...", help="Case files or dumps, or one dump's files.")],
     as_json: Json = False,
+    judging: Judging,
     common: Common,
     effort: Effort,
 ) -> None:
-    """Check that every bit of a dump is what its kernel should give."""
-    from fmha_ref.cli.working import working
-    from fmha_ref.verify.compare import compare
+    """Check that every bit of a dump is what its kernel should give, and say why not.
 
-    found = {}
+    --kernel may be an architecture alone, such as gfx942.
+    """
+    from fmha_ref.cli.working import working
+    from fmha_ref.verify.examine import examine, specs_for
+
+    found, leniency = {}, judging.leniency()
     for label, case in _cases(dumps, common).items():
-        with working(case, effort) as settings:
-            found[label] = compare(case, settings)
-    _conclude(found, as_json)
+        with working(replace(case, kernel=specs_for(case)[0]), effort) as settings:
+            found[label] = examine(case, settings, leniency)
+    _conclude(found, as_json, judging.report)
 
 
 @grouped
@@ -39,6 +68,7 @@ def diff(
     words: Input = None,
     backend: Backend,
     as_json: Json = False,
+    judging: Judging,
     common: Common,
     shape: Shape,
     effort: Effort,
@@ -49,14 +79,14 @@ def diff(
     from fmha_ref.backends import interface
     from fmha_ref.cli.inputs import case_of, pose
     from fmha_ref.cli.working import working
-    from fmha_ref.verify.compare import compare
+    from fmha_ref.verify.examine import examine
 
-    posed = pose(words, common, shape)
+    posed, leniency = pose(words, common, shape), judging.leniency()
     with working(posed, effort, objects) as settings:
         result = interface.run(case_of(posed), backend, replace(settings, **vars(gpu)))
         case = result.to_case()
-        verification = compare(replace(case, notes=(*case.notes, *result.notes)), settings)
-    _conclude({backend: verification.seen_by(result)}, as_json)
+        verification = examine(replace(case, notes=(*case.notes, *result.notes)), settings, leniency)
+    _conclude({backend: verification.seen_by(result)}, as_json, judging.report)
 
 
 def _cases(paths: list[str], common: Common) -> "dict[str, Case]":
@@ -74,7 +104,7 @@ def _cases(paths: list[str], common: Common) -> "dict[str, Case]":
             raise (alone if "each a whole case" in str(together) else together) from None
 
 
-def _conclude(found: "dict[str, Verification]", as_json: bool) -> None:
+def _conclude(found: "dict[str, Verification]", as_json: bool, report: Path | None) -> None:
     several = len(found) > 1
     if as_json:
         records = [verification.to_dict() for verification in found.values()]
@@ -88,4 +118,8 @@ def _conclude(found: "dict[str, Verification]", as_json: bool) -> None:
         )
     else:
         print("\n\n".join(f"== {label}\n" * several + str(verification) for label, verification in found.items()))
+    if report:
+        from fmha_ref.verify.report.page import write_report
+
+        write_report(report, found)
     raise typer.Exit(0 if all(verification.passed for verification in found.values()) else 1)

@@ -109,7 +109,7 @@ def download(kernel: Pipeline, memory: Memory) -> Tensors:
                 part[...] = view.load(box._replace(right=view.slice.columns))[:, : box.right]
             out[name] = kernel.float_cast.round(out[name], out[name]) if tensor.itemsize == 4 else widen(out[name])
         elif name in SUMMED and tensor.layout.shape != shapes[name] and isinstance(kernel, Backward):
-            out[name] = _host_sum(tensor, shapes[name], kernel.group_lanes, kernel.key_cast)
+            out[name] = host_sum(tensor.array, shapes[name], kernel.group_lanes, kernel.key_cast)
         elif not tensor.layout.scratch and (tensor.layout.role is not Role.INPUT or name not in shapes):
             out[name] = np.ascontiguousarray(tensor.array)
     return _as_asked(out, kernel.restated.asked) if kernel.restated else out
@@ -136,14 +136,14 @@ def _pack_nibbles(values: np.ndarray, layout: Layout) -> np.ndarray:
     return np.moveaxis(packed, 0, axis)
 
 
-def _host_sum(tensor: Tensor, shape: tuple[int, ...], lanes: int, cast: Cast) -> np.ndarray:
+def host_sum(parts: np.ndarray, shape: tuple[int, ...], lanes: int, cast: Cast) -> np.ndarray:
     """PyTorch's sum: float32 from +0, ascending within each accumulator, rounded once to nearest even."""
-    folded = [n for whole, kept in zip(tensor.layout.shape, shape, strict=True) for n in (kept, whole // max(kept, 1))]
-    terms = np.moveaxis(tensor.array.reshape(folded), range(1, len(folded), 2), range(len(shape)))
+    folded = [n for whole, kept in zip(parts.shape, shape, strict=True) for n in (kept, whole // max(kept, 1))]
+    terms = np.moveaxis(parts.reshape(folded), range(1, len(folded), 2), range(len(shape)))
     totals = np.zeros((min(lanes, math.prod(terms.shape[: len(shape)])) or 1, *shape), np.float32)
     for n, index in enumerate(np.ndindex(terms.shape[: len(shape)])):
         totals[n % lanes] += widen(terms[index])
     for total in totals[1:]:
         totals[0] += total
     nan = cast.nan if cast.rounding.value == "nearest_even" else None
-    return Cast(format_of(tensor.dtype), nan=nan).encode(totals[0])
+    return Cast(format_of(parts.dtype), nan=nan).encode(totals[0])

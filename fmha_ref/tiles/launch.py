@@ -3,6 +3,7 @@
 import hashlib
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -43,6 +44,7 @@ class Launcher:
     order: Order = "ascending"
     on_scores: Callable[[int], None] | None = None  # told how many scores each finished piece of work covered
     on_addend: OnAddend | None = None
+    given_d: Callable[[np.ndarray], np.ndarray] | None = None  # from D to what the main stage reads in its place
     journal: Journal = field(default_factory=Journal)
     losses: list[Any] = field(default_factory=list)  # of the casts of P
 
@@ -61,9 +63,20 @@ class Launcher:
 
     def backward(self, kernel: Backward) -> None:
         self._row_stage(partial(backward.dot_do_o, kernel))
-        self._commit((job for piece in self._slices() for job in self._key_tiles(kernel, *piece)), self.threads)
+        with self._reading_given_d():
+            self._commit((job for piece in self._slices() for job in self._key_tiles(kernel, *piece)), self.threads)
         if kernel.accumulator and kernel.accumulator.convert:
             self._row_stage(partial(backward.convert_dq, kernel, kernel.accumulator, kernel.accumulator.convert))
+
+    @contextmanager
+    def _reading_given_d(self) -> Iterator[None]:
+        d = self.memory["d"].array
+        own = d.copy()
+        if replaced := self.given_d is not None and (given := self.given_d(own)).tobytes() != own.tobytes():
+            d[...] = given
+        yield
+        if replaced:
+            d[...] = own
 
     def _key_tiles(self, kernel: Backward, sequence: Sequence, head: int) -> Iterator[Job]:
         pipeline = backward.BackwardHead(kernel, self.memory, sequence, head)

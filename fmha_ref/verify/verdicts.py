@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, get_args
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 
@@ -10,10 +11,15 @@ from fmha_ref.atomics.advice import describe_value
 from fmha_ref.atomics.report import Finding, MemoryReport
 from fmha_ref.backends.interface import Run
 from fmha_ref.kernels.evidence import Evidence
+from fmha_ref.kernels.kernel import Kernel
 from fmha_ref.problem.case import Case
-from fmha_ref.problem.tensors import axis_names
-from fmha_ref.verify.bits import differs, ulp_distance
+from fmha_ref.problem.tensors import Tensors, axis_names
+from fmha_ref.verify.bits import all_finite, differs, is_nan, ulp_distance
 from fmha_ref.verify.legal import BY_BOUND, MOST_ENUMERATED, UNEXPLAINED
+
+if TYPE_CHECKING:
+    from fmha_ref.verify.accuracy import Accuracy
+    from fmha_ref.verify.diagnosis import Diagnosis
 
 Verdict = Literal["identical", "legal", "near", "different"]  # best first
 _METHODS = {
@@ -102,6 +108,11 @@ class Verification:
     notes: tuple[str, ...] = ()
     observed: tuple[Finding, ...] = ()  # the faults that the backend under test saw for itself
     unstable: tuple[str, ...] = ()  # its outputs that vary from run to run without cause
+    got: Tensors = field(default_factory=dict, repr=False)  # the dump's outputs
+    expected: Tensors = field(default_factory=dict, repr=False)  # what each was compared with
+    diagnosis: "Diagnosis | None" = None  # where bits differ, or the model has a NaN or an infinity
+    accuracy: "Accuracy | None" = None  # the second verdict
+    accepts_near: bool = False
 
     def seen_by(self, run: Run) -> "Verification":
         """With what the backend that produced the case knows beyond its tensors."""
@@ -116,7 +127,21 @@ class Verification:
 
     @property
     def passed(self) -> bool:
-        return self.verdict in ("identical", "legal")
+        return self.verdict in ("identical", "legal") or (self.verdict == "near" and self.accepts_near)
+
+    @cached_property
+    def not_finite(self) -> list[str]:
+        """The outputs in which the model has a NaN or an infinity. An LSE is infinite by right without keys."""
+        return [name for name, x in self.expected.items() if (is_nan(x).any() if name == "lse" else not all_finite(x))]
+
+    @property
+    def resolved(self) -> Kernel:
+        return self.model.kernel  # type: ignore[return-value]
+
+    @property
+    def identified(self) -> str | None:
+        """The spec of another build that gives the whole dump, if one was found."""
+        return self.diagnosis and self.diagnosis.identified  # type: ignore[return-value]
 
     @property
     def evidence(self) -> Evidence:
@@ -132,6 +157,9 @@ class Verification:
             "kernel": self.kernel,
             "evidence": self.evidence.to_dict(),
             "tensors": {name: check.to_dict() for name, check in self.tensors.items()},
+            "identified": self.identified,
+            "diagnosis": self.diagnosis and self.diagnosis.to_dict(),
+            "accuracy": self.accuracy and self.accuracy.to_dict(),
             "faults": [fault.to_dict() for fault in self.memory.faults],
             "observed_faults": [fault.to_dict() for fault in self.observed],
             "unstable": list(self.unstable),
@@ -151,4 +179,5 @@ class Verification:
             lines += ["", "The kernel's model makes stray accesses on this problem:", *map(str, faults)]
         if self.observed:
             lines += ["", "The real kernel did this:", *map(str, self.observed)]
+        lines += [f"\n{part}" for part in (self.accuracy, self.diagnosis) if part]
         return "\n".join([*lines, "", f"verdict: {self.verdict}"])

@@ -1,0 +1,93 @@
+"""All that `verify` does with a case: the comparison, both verdicts, and a diagnosis if one is needed."""
+
+import re
+from dataclasses import dataclass, replace
+
+from fmha_ref.backends.interface import Settings, spec_of
+from fmha_ref.kernels.families import FAMILIES as KNOWN_FAMILIES
+from fmha_ref.kernels.families import resolve
+from fmha_ref.kernels.spec import Spec
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.errors import BadInput, FmhaError, NoKernel
+from fmha_ref.problem.tensors import KEY_SIDE
+from fmha_ref.verify.accuracy import measure
+from fmha_ref.verify.compare import compare
+from fmha_ref.verify.identify.options import FAMILIES
+from fmha_ref.verify.verdicts import Verification
+
+
+@dataclass(frozen=True)
+class Leniency:
+    """What counts as a pass, besides `identical` and `legal` under the spec given."""
+
+    near: bool = False
+    other_builds: bool = False
+
+    @classmethod
+    def of(cls, accept: str | None, identify: bool) -> "Leniency":
+        if accept not in (None, "near", "legal"):
+            raise BadInput(f"accept is {accept!r}; use near, or legal, which is the default")
+        return cls(accept == "near", identify)
+
+
+def examine(case: Case, settings: Settings | None = None, leniency: Leniency | None = None) -> Verification:
+    """The case's kernel may be an architecture alone: then any family's default build for it passes."""
+    settings, leniency, specs = settings or Settings(), leniency or Leniency(), specs_for(case)
+    found = _first_that_fits(case, settings, specs)
+    if not found.passed or found.not_finite:
+        from fmha_ref.verify.diagnosis import diagnose  # a pass does not pay for its imports
+
+        compared, found = found, diagnose(found, settings, adopt=leniency.other_builds, thorough=leniency.near)
+        if not found.passed and found.identified:
+            family = Spec.parse(found.identified).family
+            if family != compared.resolved.spec.family and (
+                own := [s for s in specs if Spec.parse(s).family == family]
+            ):
+                return examine(replace(case, kernel=own[0], notes=(*case.notes, _found(family))), settings, leniency)
+    if specs != [case.kernel]:
+        note = _found(found.resolved.spec.family)
+        found = replace(
+            found,
+            notes=(*found.notes, note if found.passed or found.identified else "no family is named, and none fits"),
+        )
+    return replace(found, accuracy=measure(found, _first_wrong(found)), accepts_near=leniency.near)
+
+
+def _found(family: str) -> str:
+    return f"no family is named; {family} fits"
+
+
+def specs_for(case: Case) -> list[str]:
+    """The case's spec; or for an architecture alone, that of each family which has a modelled kernel for the case."""
+    text = spec_of(case)
+    if not re.match(r"\s*(gfx|sm)\w+\s*(,|$)", text, re.IGNORECASE):
+        return [text]
+    specs, reasons = [], []
+    for family in (family for family in FAMILIES if family in KNOWN_FAMILIES):
+        try:
+            resolve(spec := f"{family}:{text.strip()}", case.problem, case.pass_, case.placement)
+            specs.append(spec)
+        except FmhaError as error:
+            reasons.append(f"\n  {family}: {error}")
+    if not specs:
+        raise NoKernel(f"no family has a modelled kernel for this problem on {text}:{''.join(reasons)}")
+    return specs
+
+
+def _first_that_fits(case: Case, settings: Settings, specs: list[str]) -> Verification:
+    """A kernel does not fit if it lacks one of the dump's outputs, or stores it in another type."""
+    for spec in specs[:-1]:
+        try:
+            return compare(replace(case, kernel=spec), settings)
+        except BadInput:
+            continue
+    return compare(replace(case, kernel=specs[-1]), settings)
+
+
+def _first_wrong(found: Verification) -> tuple[int, int, int] | None:
+    """A batch, a query head and a row that a sample should hold."""
+    location, origin = (found.diagnosis.location, found.diagnosis.origin) if found.diagnosis else (None, None)
+    if location and (region := location.region):
+        step = found.case.problem.group if location.stage in KEY_SIDE else 1
+        return region.batches[0], region.heads[0] * step, region.rows[0]
+    return (origin.batch, origin.head, origin.row or 0) if origin else None

@@ -1,0 +1,1 @@
+"""Which other build, or which neighbouring problem, gives a dump's bits."""

@@ -1,0 +1,138 @@
+"""From a failed comparison to the build or the mistake that gives the whole dump."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from fmha_ref.backends.interface import Settings
+from fmha_ref.kernels.spec import Spec
+from fmha_ref.problem.errors import FmhaError
+from fmha_ref.verify.blocks import score_total
+from fmha_ref.verify.compare import compare
+from fmha_ref.verify.identify.builds import Candidate, Search, differences
+from fmha_ref.verify.identify.mistakes import Mistake, suspects
+from fmha_ref.verify.identify.sample import Sample, choose_blocks
+from fmha_ref.verify.replay import Replayer
+from fmha_ref.verify.verdicts import Verification
+
+CHEAP = 2**22  # scores, up to which whole runs are not rationed
+MOST_ROUNDS = 6
+MOST_RIVALS = 3
+
+
+@dataclass(frozen=True)
+class Identification:
+    """What was tried, and the closest. Only if that `explains` does it give the whole dump."""
+
+    given: str
+    builds_tried: int
+    mistakes_tried: int
+    closest: Verification | None = field(default=None, repr=False)  # the comparison under another build or a mistake
+    mistakes: tuple[str, ...] = ()  # the first is the one under which `closest` ran; the others fit the sample as well
+    rivals: tuple[str, ...] = ()  # specs that also give the whole dump
+    unconfirmed: tuple[str, ...] = ()  # specs that also give the sample, and were not run whole
+
+    @property
+    def explains(self) -> bool:
+        return self.closest is not None and self.closest.verdict in ("identical", "legal")
+
+    @property
+    def spec(self) -> str | None:
+        """Another build that gives the whole dump, for the problem as it is posed."""
+        return self.closest.kernel if self.closest and self.explains and not self.mistakes else None
+
+    def to_dict(self) -> dict[str, Any]:
+        closest = self.closest and {"kernel": self.closest.kernel, "verdict": self.closest.verdict}
+        return {**vars(self), "closest": closest, "explains": self.explains, "spec": self.spec}
+
+    def lines(self) -> list[str]:
+        if self.closest is None:
+            problems = f", and none of {self.mistakes_tried} neighbouring problems," * bool(self.mistakes_tried)
+            return [f"none of {self.builds_tried} builds{problems} gives these bits"]
+        spec, verdict = self.closest.kernel, self.closest.verdict
+        build = _changes(self.given, spec)
+        if self.explains:
+            outcome = f"gives the whole dump ({verdict})"
+        elif verdict == "near":
+            outcome = "gives the dump but for last bits (near)"
+        else:
+            outcome = f"fits a sample best, but {_unexplained(self.closest)} elements of the dump differ from it"
+        if self.mistakes:
+            lines = [f"another problem {outcome}: {self.mistakes[0]}" + f"; and the build has {build}" * bool(build)]
+            return lines + [f"this fits the sample as well: {text}" for text in self.mistakes[1:]]
+        lines = [f"another build {outcome}: {build}", f"its spec: {spec}"]
+        for others, fit in (
+            (self.rivals, "gives the whole dump"),
+            (self.unconfirmed, "gives the sample (not run whole)"),
+        ):
+            if others:
+                lines.append(
+                    f"several builds fit: it also {fit} with " + "; or with ".join(_changes(spec, x) for x in others)
+                )
+        return lines
+
+
+def _changes(given: str, spec: str) -> str:
+    changed = differences(Spec.parse(given), Spec.parse(spec))
+    return f"the family {changed['family']}" if "family" in changed else ", ".join(map("=".join, changed.items()))
+
+
+def identify(found: Verification, settings: Settings, insist: bool = False) -> Identification:
+    """Search on a sample, and confirm on the whole. What a confirmation finds wrong joins the sample.
+
+    Unless asked to `insist`, a large problem is run whole only once more.
+    """
+    blocks, given = choose_blocks(found), Spec.parse(found.kernel)
+    cheap, case = score_total(found.case) <= CHEAP, found.case
+    sample = Sample(found, tuple(blocks), Replayer.of(found))
+    mistakes, mistakes_tried = suspects(sample) if found.verdict == "different" and blocks else ([], 0)
+    mistake = mistakes[0] if mistakes else Mistake()
+    result = Identification(found.kernel, 0, mistakes_tried)
+    current, run_whole = found, set() if mistakes else {given}
+
+    def whole(spec: Spec) -> Verification | None:
+        run_whole.add(spec)
+        try:
+            return compare(replace(mistake.read(case), kernel=str(spec)), settings, mistake.kernel(case, spec))
+        except FmhaError:  # such as a kernel that lacks one of the dump's outputs
+            return None
+
+    for _ in range(MOST_ROUNDS if cheap or insist else 1) if blocks else ():
+        if mistakes or current is not found:
+            sample = Sample(current, tuple(blocks), Replayer.of(current, mistake.read(case)))
+        search, start = Search(sample, mistake), Spec.parse(current.kernel)
+        candidates = [each for each in search.best(start) if each.spec not in run_whole]
+        result = replace(result, builds_tried=max(result.builds_tried, len(search.tried)))
+        worth = candidates and ((mistakes and current is found) or _progress(search, start, candidates[0]))
+        if not worth or (latest := whole(candidates[0].spec)) is None:
+            break
+        if (mistakes and result.closest is None) or _unexplained(latest) < _unexplained(result.closest or found):
+            result = replace(result, closest=latest, mistakes=tuple(dict.fromkeys(each.text for each in mistakes)))
+        if latest.passed:
+            others = [each.spec for each in candidates[1:] if not each.missed and not mistakes][:MOST_RIVALS]
+            if not cheap:
+                return replace(result, unconfirmed=tuple(map(str, others)))
+            return replace(result, rivals=tuple(str(spec) for spec in others if (run := whole(spec)) and run.passed))
+        current, blocks = latest, list(dict.fromkeys([*choose_blocks(latest), *blocks]))
+    return result
+
+
+def _unexplained(found: Verification) -> int:
+    return sum(check.unexplained for check in found.tensors.values())
+
+
+def _progress(search: Search, start: Spec, best: Candidate) -> bool:
+    """Whether a candidate is worth a whole run: it fits, or it mends a block in which much was wrong."""
+    if not best.missed:
+        return True
+    sample = search.sample
+    before = {
+        way: [
+            float(x.mean()) for x in sample.misses(search.mistake.kernel(sample.found.case, start).halves[way].pipeline)
+        ]
+        for way in best.shares
+    }
+    pairs = [pair for way in before for pair in zip(before[way], best.shares[way], strict=False)]
+    # Without the dump's own o and lse, the backward of the sample starts from those of the last whole run.
+    borrowed = not {"o", "lse"} <= sample.found.case.tensors.keys() and "forward" in before
+    mended = borrowed and any(before["forward"]) and not any(best.shares["forward"])
+    return mended or any(old > 0.1 and new < old / 5 for old, new in pairs)

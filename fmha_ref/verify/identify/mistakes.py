@@ -1,0 +1,217 @@
+"""Neighbouring problems: what a kernel, or its caller, may have computed in place of the problem posed."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fmha_ref.arith.arrays import fma_array
+from fmha_ref.atomics.layout import dense_strides
+from fmha_ref.backends.float64 import row_block
+from fmha_ref.kernels.families import resolve
+from fmha_ref.kernels.kernel import Direction, Kernel
+from fmha_ref.kernels.spec import Spec
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.errors import FmhaError
+from fmha_ref.problem.placement import Place
+from fmha_ref.problem.problem import Problem
+from fmha_ref.problem.tensors import SCALES, axis_names, logical_shapes
+from fmha_ref.tiles.host import HEADS_FIRST
+from fmha_ref.tiles.mask import FAR
+from fmha_ref.tiles.records import Backward, Forward
+from fmha_ref.tiles.scores import LOG2E, LOG2E_64
+from fmha_ref.verify.identify.sample import Sample
+from fmha_ref.verify.replay import Replayer
+
+CLOSER = 8  # a suspect brings some output at least this many times closer
+
+
+def _same(x: Any) -> Any:
+    return x
+
+
+@dataclass(frozen=True)
+class Mistake:
+    """An altered problem, record or input. The default is none."""
+
+    text: str = ""
+    options: Mapping[str, Any] = field(default_factory=dict)  # of the problem
+    record: Callable[[Any], Any] = _same  # alters a pipeline
+    read: Callable[[Case], Case] = _same  # alters the inputs, or their places
+    directions: tuple[Direction, ...] = ("forward", "backward")
+
+    def kernel(self, case: Case, spec: Spec) -> Kernel:
+        kernel = resolve(spec, case.problem, case.pass_, case.placement)
+        posed = (
+            resolve(spec, replace(case.problem, **self.options), case.pass_, case.placement) if self.options else kernel
+        )
+        altered = {
+            way: half._replace(pipeline=self.record(half.pipeline))
+            for way, half in posed.halves.items()
+            if way in self.directions
+        }
+        return replace(kernel, halves={**kernel.halves, **altered})
+
+
+def suspects(sample: Sample) -> tuple[list[Mistake], int]:
+    """The mistakes that bring the sample closest, each in the directions that it helps; and how many were tried.
+
+    They are judged by distance and not by bits, since the build may be another as well.
+    """
+    found, spec = sample.found, Spec.parse(sample.found.kernel)
+    before = {way: sample.distances(found.resolved.halves[way].pipeline) for way in sample.directions}
+    mistakes, scored = list(_neighbours(sample)), []
+    for mistake in mistakes:
+        try:
+            kernel, case = mistake.kernel(found.case, spec), mistake.read(found.case)
+            posed = sample if case is found.case else replace(sample, replayer=Replayer.of(found, case))
+            ways = [way for way in before if way in mistake.directions and any(before[way].values())]
+            after = {way: posed.distances(kernel.halves[way].pipeline) for way in ways}
+        except FmhaError:
+            continue
+        if helped := {way: distances for way, distances in after.items() if _closer(before[way], distances)}:
+            left = sum(sum(distances.values()) for distances in (before | helped).values())
+            scored.append((left, replace(mistake, directions=tuple(helped))))
+    least = min((left for left, _ in scored), default=0)
+    return [mistake for left, mistake in scored if left == least], len(mistakes)
+
+
+def _closer(before: dict[str, float], after: dict[str, float]) -> bool:
+    return any(after[n] * CLOSER < before[n] for n in before) and all(after[n] <= 2 * before[n] + 1e-6 for n in before)
+
+
+def _neighbours(sample: Sample) -> Iterator[Mistake]:
+    case = sample.found.case
+    yield from _masks(case.problem)
+    yield from _scales(case.problem, _fitted_scale(sample))
+    yield Mistake("the padding of the last key tile is not masked", record=_unmasked)
+    for lse in _BASE_2:
+        yield Mistake("LSE is in base 2", record=partial(_in_base_2, lse))
+    yield from _strides(case)
+    yield from _block_scales(case)
+
+
+def _masks(problem: Problem) -> Iterator[Mistake]:
+    (left, right), aligned = problem.window, "bottom_right" if problem.mask == "none" else problem.mask
+    other = "top_left" if aligned == "bottom_right" else "bottom_right"
+    masks = {("none", (-1, -1)): "there is no mask"}
+    masks[aligned, (-1, 0)] = "the window is ignored" if problem.windowed else "the mask is causal"
+    if problem.seqlens_q != problem.seqlens_k:
+        masks[other, (-1, 0)] = "the mask is causal"
+        masks[other, problem.window if problem.mask != "none" else (-1, 0)] = (
+            f"the mask is aligned {other.replace('_', '-')}"
+        )
+    for window in ((left - 1, right), (left + 1, right)) * (left > 0) + ((left, right + 1),) * (right >= 0):
+        masks[aligned, window] = "the window is off by one"
+    for (mask, window), text in masks.items():
+        if (mask, window) != (problem.mask, problem.window):
+            flags = f"--mask {mask}" + " --window {},{}".format(*window) * (mask != "none" and window != (-1, 0))
+            yield Mistake(f"{text} ({flags})", {"mask": mask, "window": window})
+
+
+def _scales(problem: Problem, fitted: float | None) -> Iterator[Mistake]:
+    scale, padded = problem.softmax_scale, 1 << (problem.hdim_q - 1).bit_length()
+    known = {
+        "1/sqrt(hdim)": problem.hdim_q**-0.5,
+        f"1/sqrt({padded}), for the padded head dim": padded**-0.5,
+        "left out": 1.0,
+        "1/hdim": 1 / problem.hdim_q,
+        "applied twice": scale**2,
+        "times log2(e)": scale * LOG2E_64,
+        "over log2(e)": scale / LOG2E_64,
+    }
+    seen = [scale]
+    for text, value in (known | ({"another": fitted} if fitted else {})).items():
+        if not any(math.isclose(value, earlier, rel_tol=2e-6) for earlier in seen):
+            seen.append(value)
+            yield Mistake(f"the softmax scale is {text} (--scale {np.float32(value)!s})", {"softmax_scale": value})
+
+
+def _fitted_scale(sample: Sample) -> float | None:
+    """The scale that gives some rows the dump's LSE, by secants in float64; the shortest decimal that is near it."""
+    case, block = sample.found.case, sample.blocks[0]
+    if block.side != "forward" or "lse" not in sample.found.got:
+        return None
+    block = block._replace(start=max(block.stop - 16, block.start))
+    got, forward = block.of(case.problem, "lse", sample.found.got["lse"]), replace(case, pass_="forward")
+
+    def excess(scale: float) -> float:
+        posed = replace(forward, problem=replace(case.problem, softmax_scale=scale))
+        return float(np.mean(row_block(posed, block.sequence, block.head, slice(block.start, block.stop))["lse"] - got))
+
+    with np.errstate(all="ignore"):
+        points = [(scale, excess(scale)) for scale in (case.problem.softmax_scale * 1.5, case.problem.softmax_scale)]
+        for _ in range(12):
+            (a, at_a), (b, at_b) = points[-2:]
+            if at_a == at_b or not 0 < (scale := b - at_b * (b - a) / (at_b - at_a)) < 1e4:
+                return None
+            if math.isclose(scale, b, rel_tol=1e-6):
+                short = (float(f"{scale:.{digits}g}") for digits in range(1, 9))
+                return next(value for value in short if math.isclose(value, scale, rel_tol=2e-6))
+            points.append((scale, excess(scale)))
+    return None
+
+
+def _unmasked(pipeline: Forward | Backward) -> Forward | Backward:
+    return replace(pipeline, window=lambda sequence: pipeline.window(sequence)._replace(keys=FAR))
+
+
+_BASE_2: tuple[Callable[[Forward, np.ndarray, np.ndarray], np.ndarray], ...] = (
+    lambda kernel, maximum, total: kernel.lse(maximum, total) * LOG2E,
+    lambda kernel, maximum, total: kernel.c * maximum + kernel.functions.log2(total),
+    lambda kernel, maximum, total: fma_array(maximum, kernel.c, kernel.functions.log2(total)),
+)
+
+
+def _in_base_2(lse: Callable[..., np.ndarray], pipeline: Forward | Backward) -> Forward | Backward:
+    if isinstance(pipeline, Forward):
+        return replace(pipeline, lse=partial(lse, pipeline))
+    return replace(pipeline, lse_log2=lambda lse: np.where(lse == -np.inf, np.float32(0), lse))
+
+
+def _strides(case: Case) -> Iterator[Mistake]:
+    """Most file formats lose strides, so for O and dO the usual pair of layouts is tried even if the dump has none."""
+    shapes, placement, axes = logical_shapes(case.problem), case.placement, axis_names("o", case.problem.varlen)
+    pairs = (
+        ("dot_do_o", "do", "o"),
+        ("dot_do_o", "o", "do"),
+        ("main", "do", "q"),
+        ("main", "v", "k"),
+        ("main", "k", "q"),
+    )
+    for stage, name, other in pairs:
+        text = f"{name} is read with the strides of {other}" + " when D is computed" * (stage == "dot_do_o")
+        ways: tuple[Direction, ...] = ("forward", "backward") if name in "kv" else ("backward",)
+        mistake = Mistake(text, record=partial(_with_strides_of, stage, name, other), directions=ways)
+        if shapes[name] == shapes[other] and placement[name].strides != placement[other].strides:
+            yield mistake
+        elif stage == "dot_do_o" and placement[name].strides is None:
+            for moved in (name, other):
+                place = Place(dense_strides(axes, shapes[moved], HEADS_FIRST))
+                laid = replace(placement, tensors={**placement.tensors, moved: place})
+                yield replace(
+                    mistake, text=f"{text}, and {moved} lies heads first", read=partial(replace, placement=laid)
+                )
+
+
+def _with_strides_of(stage_name: str, name: str, other: str, pipeline: Any) -> Any:
+    stage = getattr(pipeline, stage_name, None)
+    if stage is None or name not in stage.guards:
+        return pipeline
+    guards = {**stage.guards, name: replace(stage.guards[name], strides_of=other)}
+    return replace(pipeline, **{stage_name: stage._replace(guards=guards)})
+
+
+def _block_scales(case: Case) -> Iterator[Mistake]:
+    for name in (name for name in SCALES if name in case.tensors):
+        x = case.tensors[name]
+        others = {"is ignored, as if every scale were 1": np.ones_like(x)}
+        if x.shape[-2] > 1:
+            others["is that of head 0 in every head"] = np.broadcast_to(x[..., :1, :], x.shape)
+            others["is that of the next head"] = np.roll(x, -1, axis=-2)
+            others["is that of the head before"] = np.roll(x, 1, axis=-2)
+        for text, values in others.items():
+            yield Mistake(f"{name} {text}", read=partial(replace, tensors=case.tensors | {name: values}))

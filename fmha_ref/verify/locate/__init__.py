@@ -1,0 +1,1 @@
+"""Where outputs are wrong, in the kernel's terms."""

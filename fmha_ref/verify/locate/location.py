@@ -1,0 +1,71 @@
+"""The first stage that goes wrong, where, and what its errors look like."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fmha_ref.verify.blocks import SIDES, differing_blocks
+from fmha_ref.verify.locate.region import Region, describe, region_of, value_pattern
+from fmha_ref.verify.locate.terms import find_cause
+from fmha_ref.verify.verdicts import Verification
+
+# What follows from the outputs that are right: the stage, outputs that are also wrong, outputs that are right.
+_DEDUCTIONS = (
+    (
+        "o",
+        "",
+        "lse",
+        "lse is right, so the scores and the row sum are: look at the cast of P, V, the rescale and the store",
+    ),
+    ("lse", "", "o", "o is right, so look at LSE's own formula and store"),
+    ("d", "", "dv dk", "dv and dk are right for this d, so look at the kernel that computes D, and its strides"),
+    ("dv", "", "dk", "dk is right, so P is: look at the product with dO and the store"),
+    ("dv", "dk", "", "dk is wrong too: they share P, the mask, the loop over rows and the bounds of their stores"),
+    ("dk", "dq", "dv", "dv is right, and dk and dq are not: they share dS, so look at D and dP"),
+    ("dk", "dq_acc", "dv", "dv is right, and dk and dq_acc are not: they share dS, so look at D and dP"),
+    ("dk", "", "dq", "dq is right, so dS is: look at the product with Q, its scale and the store"),
+    ("dq_acc", "", "dk", "dk is right, so dS is: look at the product with K, the atomics and the clearing of dq_acc"),
+    ("dq", "", "dq_acc", "dq_acc is right, so look at the kernel that converts it"),
+    ("dq", "", "dk", "dk is right, so dS is: look at the product with K, the atomics and the conversion"),
+)
+
+
+@dataclass(frozen=True)
+class Location:
+    stage: str  # the output's canonical name
+    region: Region | None  # None for dbias and dsink
+    where: str
+    findings: tuple[str, ...]
+    terms: range | None = None  # of the sum, where they could be told: keys for o and dq, query rows for dk and dv
+
+    def to_dict(self) -> dict[str, Any]:
+        region = self.region and self.region.to_dict()
+        terms = self.terms and [self.terms[0], self.terms[-1]]
+        return vars(self) | {"region": region, "findings": list(self.findings), "terms": terms}
+
+
+def locate(found: Verification, wrong: dict[str, np.ndarray], explain: bool) -> Location:
+    """`wrong` has the elements to account for, in the order of the stages. Last bits leave nothing to `explain`."""
+    (name, mask), right = next(iter(wrong.items())), found.tensors.keys() - wrong.keys()
+    deductions = [
+        text
+        for stage, also, sound, text in _DEDUCTIONS
+        if stage == name and set(also.split()) <= wrong.keys() and set(sound.split()) <= right
+    ]
+    if name not in SIDES:
+        return Location(name, None, f"{np.count_nonzero(mask)} elements", ())
+    region, got, expected = region_of(found, name, mask), found.got[name], found.expected[name]
+    where = describe(found, name, region, 1 if name in ("lse", "d") else got.shape[-1])
+    if not explain:
+        return Location(name, region, where, ())
+    pattern = value_pattern(got[mask], expected[mask])
+    block = next(iter(differing_blocks(found, name, mask)))
+    cause = find_cause(found, name, block, mask) if np.count_nonzero(mask) > 1 or name == "lse" else None
+    findings = [pattern] if pattern else []
+    if cause and (cause.terms or not pattern):
+        noun = "keys" if block.side == "keys" else "rows"
+        head = block.head // len(block.heads(found.case.problem))
+        seen = f"batch {block.sequence.batch}, head {head}, {noun} {block.start}-{block.stop - 1}"
+        findings.append(f"{cause.text} (fitted in {seen})")
+    return Location(name, region, where, (*findings, *deductions[:1]), cause and cause.terms)
