@@ -17,6 +17,7 @@ from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.problem.tensors import BACKWARD_OUTPUTS, FORWARD_OUTPUTS, output_names
 from fmha_ref.verify.bits import differs
 from fmha_ref.verify.compare import compare
+from fmha_ref.verify.examine import examine
 from fmha_ref.verify.legal import ORDER_DEPENDENT
 from fmha_ref.verify.verdicts import Verification, check_tensor
 
@@ -46,7 +47,7 @@ class Oracle:
         """The outputs are the model's, but for what the order of atomic adds allows."""
         __tracebackhide__ = True
         case = self._case(q, k, v, given)
-        if (verification := compare(case)).passed:
+        if (verification := examine(case)).passed:
             return verification
         path = self._saved(case)
         raise AssertionError(

@@ -3,8 +3,10 @@
 import re
 from dataclasses import dataclass, replace
 
+import numpy as np
+
+from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.backends.interface import Settings, spec_of
-from fmha_ref.kernels.families import FAMILIES as KNOWN_FAMILIES
 from fmha_ref.kernels.families import resolve
 from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.case import Case
@@ -32,7 +34,12 @@ class Leniency:
 
 def examine(case: Case, settings: Settings | None = None, leniency: Leniency | None = None) -> Verification:
     """The case's kernel may be an architecture alone: then any family's default build for it passes."""
-    settings, leniency, specs = settings or Settings(), leniency or Leniency(), specs_for(case)
+    with ieee_mode(), np.errstate(all="ignore"):
+        return _examine(case, settings or Settings(), leniency or Leniency())
+
+
+def _examine(case: Case, settings: Settings, leniency: Leniency) -> Verification:
+    specs = specs_for(case)
     found = _first_that_fits(case, settings, specs)
     if not found.passed or found.not_finite:
         from fmha_ref.verify.diagnosis import diagnose  # a pass does not pay for its imports
@@ -63,7 +70,7 @@ def specs_for(case: Case) -> list[str]:
     if not re.match(r"\s*(gfx|sm)\w+\s*(,|$)", text, re.IGNORECASE):
         return [text]
     specs, reasons = [], []
-    for family in (family for family in FAMILIES if family in KNOWN_FAMILIES):
+    for family in FAMILIES:
         try:
             resolve(spec := f"{family}:{text.strip()}", case.problem, case.pass_, case.placement)
             specs.append(spec)

@@ -111,7 +111,7 @@ class _Test:
         """`add_error` is the relative error of each add that joins two tiles."""
         weights, sizes, terms = product.weights, abs(product.operand), len(product.operand)
         centre, relative = weights @ product.operand, self.unit * (1 + terms / _TERMS_PER_ROUNDING) + product.drift
-        slack = (product.doubt + abs(weights) * relative) @ sizes + terms * 2.0**-126
+        slack = (product.doubt + abs(weights) * relative) @ sizes
         if add_error > self.unit:
             tiles = [slice(start, start + product.tile) for start in range(0, terms, product.tile)]
             slack += add_error * (1 + len(tiles)) * sum(abs(weights[:, at] @ product.operand[at]) for at in tiles)

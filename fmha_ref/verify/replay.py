@@ -1,7 +1,6 @@
 """Running the workgroups of one block again, alone, on inputs that are laid out once."""
 
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from fmha_ref.atomics.journal import Workgroup
 from fmha_ref.atomics.memory import Memory
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.problem import Sequence
-from fmha_ref.problem.tensors import Tensors, head_of, round_up
+from fmha_ref.problem.tensors import Tensors, head_of, logical_shapes, round_up
 from fmha_ref.tiles import host
 from fmha_ref.tiles.backward import BackwardHead, dot_do_o, dq_target
 from fmha_ref.tiles.forward import ForwardHead
@@ -24,6 +23,8 @@ from fmha_ref.verify.bits import differs, ordinal
 from fmha_ref.verify.blocks import Block
 from fmha_ref.verify.legal import Addends
 from fmha_ref.verify.verdicts import Verification
+
+_KEPT_LAYOUTS = 4
 
 
 class Span(NamedTuple):
@@ -57,7 +58,7 @@ class Replayer:
     def __init__(self, case: Case, earlier: Tensors) -> None:
         """`earlier` is what the backward reads besides the case's inputs: `o`, `lse`, and any `d`."""
         self.case, self.problem, self.earlier = case, case.problem, earlier
-        self._memory = lru_cache(4)(self._lay_out)
+        self._memories: dict[Any, Memory] = {}
 
     @classmethod
     def of(cls, found: Verification, case: Case | None = None) -> "Replayer":
@@ -65,14 +66,17 @@ class Replayer:
         earlier = {name: x for name, x in found.model.outputs.items() if name in ("o", "lse")}
         return cls(case or found.case, earlier | {n: x for n, x in found.got.items() if n in ("o", "lse", "d")})
 
-    def _lay_out(self, layouts: tuple[Any, ...]) -> Memory:
-        memory = host.lay_out(_Laid(layouts), self.problem, self.case.placement, self.case.tensors)  # type: ignore[arg-type]
-        host.upload(memory, self.case.tensors | self.earlier)
+    def _memory(self, pipeline: Forward | Backward) -> Memory:
+        key = pipeline.layouts, pipeline.restated
+        if (memory := self._memories.pop(key, None)) is None:
+            memory = host.lay_out(pipeline, self.problem, self.case.placement, self.case.tensors)
+            host.upload(memory, self.case.tensors | self.earlier)
+        self._memories = dict([*self._memories.items(), (key, memory)][-_KEPT_LAYOUTS:])
         return memory
 
     def head(self, pipeline: Forward | Backward, sequence: Sequence, head: int, watch: Watch = unwatched) -> Any:
         """A ForwardHead, or a BackwardHead whose D is in place."""
-        memory = self._memory(pipeline.layouts)
+        memory = self._memory(pipeline)
         if isinstance(pipeline, Forward):
             return ForwardHead(pipeline, memory, sequence, head, watch)
         own = head_of(self.problem, "d", memory["d"].array, sequence, head)
@@ -84,26 +88,26 @@ class Replayer:
 
     def _dot(self, pipeline: Backward, sequence: Sequence, head: int) -> np.ndarray:
         with ieee_mode(), np.errstate(all="ignore"):
-            group = dot_do_o(pipeline, self._memory(pipeline.layouts), sequence, head)
+            group = dot_do_o(pipeline, self._memory(pipeline), sequence, head)
         return group.writes[0][2][: sequence.seqlen_q, 0]
 
     def run(self, pipeline: Forward | Backward, block: Block) -> dict[str, Span]:
         """The block's rows of each output."""
         heads = [self.head(pipeline, block.sequence, head) for head in block.heads(self.problem)]
         parts = [outputs_of(head, block) for head in heads]
+        spans = parts[0]
         if isinstance(pipeline, Backward) and block.side == "queries":
             d = self._dot(pipeline, block.sequence, block.head)[block.start : block.stop]
-            return {"d": Span(d, d), **parts[0]}
-        if isinstance(pipeline, Backward):
-            sums = {name: group_sum(pipeline, [part[name].low for part in parts]) for name in parts[0]}
-            return {name: Span(x, x) for name, x in sums.items()}
-        return parts[0]
-
-
-class _Laid(NamedTuple):
-    """All that laying out asks of a pipeline."""
-
-    layouts: tuple[Any, ...]
+            spans["d"] = Span(d, d)
+        elif isinstance(pipeline, Backward):
+            sums = {name: group_sum(pipeline, [part[name].low for part in parts]) for name in spans}
+            spans = {name: Span(x, x) for name, x in sums.items()}
+        if pipeline.restated:  # the host cuts off the columns that it padded
+            shapes = logical_shapes(self.problem)
+            spans |= {
+                n: Span(*(x[:, : shapes[n][-1]] for x in span)) for n, span in spans.items() if span.low.ndim == 2
+            }
+        return spans
 
 
 def group_sum(pipeline: Backward, parts: list[np.ndarray]) -> np.ndarray:

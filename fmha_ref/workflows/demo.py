@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fmha_ref.files.load import load_case
-from fmha_ref.verify.compare import compare
+from fmha_ref.verify.examine import examine
 from fmha_ref.verify.verdicts import Verification
 
 CASES = Path(__file__).parent / "cases"  # recorded cases that ship inside the package
@@ -16,13 +16,13 @@ def demo() -> Iterator[tuple[str, Verification, bool]]:
     case = load_case(CASES / "h100_flash_attn_2.safetensors")
     yield (
         "FlashAttention-2, forward and backward, recorded on an NVIDIA H100 (fp16, causal, 300 x 32)",
-        compare(case),
+        examine(case),
         True,
     )
     dk = case.tensors["dk"].copy()
     dk.view("u2")[217, 0, 5] ^= 1
     yield (
         "The same, with the last bit of one element of dk flipped",
-        compare(replace(case, tensors=case.tensors | {"dk": dk})),
+        examine(replace(case, tensors=case.tensors | {"dk": dk})),
         False,
     )

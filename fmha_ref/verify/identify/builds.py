@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fmha_ref.arith.formats import format_of
-from fmha_ref.kernels.kernel import Direction, Kernel
+from fmha_ref.kernels.kernel import Direction, Half, Kernel
 from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.errors import FmhaError
 from fmha_ref.verify.identify.fusing import Positions, solve
@@ -69,6 +69,10 @@ def differences(given: Spec, other: Spec) -> dict[str, str]:
     return family | {name: value for name, value in other.options.items() if given.options.get(name) != value}
 
 
+def _shared(half: Half) -> tuple[str, ...]:
+    return tuple(str(value) for name, value in sorted(half.options.items()) if "bf16" in name or name == "version")
+
+
 def _plausible(best: float) -> float:
     return 2 * best + _FUSING_SPOILS
 
@@ -110,7 +114,7 @@ class Search:
                 missed = sum(trial.missed for trial in choice.values())
                 if missed < math.inf and (kernel := self._kernel(line.base.with_options(**change))):
                     # Two families can name one kernel, and fusing patterns that a sample cannot tell are not rivals.
-                    same = (*kernel.instances.values(), *map(kernel.spec.options.get, ("version", "bf16_cast")))
+                    same = (*kernel.instances.values(), *(_shared(half) for half in kernel.halves.values()))
                     shares = {way: trial.shares for way, trial in choice.items()}
                     found.setdefault(same, Candidate(kernel.spec, missed, shares))
         return sorted(
@@ -134,7 +138,7 @@ class Search:
             start = kernel.spec if (kernel := self._kernel(start)) else start
         bases = [start.with_options(**change) for change in OPTIONS.get(family, Options()).shared]
         if self.sample.found.case.problem.dtype not in ("bf16", "fp8"):
-            bases = [base.with_options(bf16_cast=None) for base in bases]
+            bases = [base.with_options(**{name: None for name in base.options if "bf16" in name}) for base in bases]
         return sorted(dict.fromkeys(bases), key=lambda base: len(differences(given, base)))
 
     def _take(self, step: Step, line: _Line, way: Direction, always: bool) -> None:

@@ -59,10 +59,11 @@ OPTIONS = {
         {"forward": (Step(_DEVICES + _V3_LAUNCHES),), "backward": (Step(_ATOMIC_BITS + _V3_LAUNCHES),)},
     ),
     "aiter": _CK._replace(
+        shared=_each(version=(2026, 2025), v3_bf16_cast=_CASTS, ck_bf16_cast=_CASTS[:2], dq_acc_layout=(None,)),
         steps={
             "forward": (Step(_PIPELINE + _DEVICES), *_OTHER_FORWARDS),
             "backward": (Step(_ATOMIC_BITS), *_OTHER_BACKWARDS),
-        }
+        },
     ),
     "flash_attn_2": Options(steps={"forward": _MULTIPROCESSORS, "backward": _MULTIPROCESSORS}),
 }
