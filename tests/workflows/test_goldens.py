@@ -194,6 +194,7 @@ def test_check_takes_no_argument_a_folder_or_a_file(fmha, refusal, tmp_path):
     count = len(files := sorted(CASES.glob("*.safetensors")))
     assert fmha("golden", "check").out.endswith(f"{count} of {count} cases match\n")
     assert fmha("golden", "check", CASES, files[0]).out.endswith(f"{count + 1} of {count + 1} cases match\n")
+    (tmp_path / "manifest.json").write_text('{"about": "the file of another program, which is passed over"}')
     assert "holds no golden" in refusal("golden", "check", tmp_path)
     assert "ck_smoke_bwd" in refusal("golden", "check", tmp_path / "absent")
 

@@ -56,7 +56,7 @@ def test_the_kernel_flag_replaces_the_whole_axis():
     "data",
     [
         codecs.BOM_UTF8 + b'kernel = "ck_tile:gfx942"\r\nseqlen_q = [1, 2]\r\nmask = "top_left"',
-        (KERNEL + 'seqlen_q = [1, 2]\nmask = "top_left"').encode("utf-16"),
+        (KERNEL + 'seqlen_q =\xa0[1, 2]\nmask = "top_left"').encode("utf-16"),
         b"# hdim = 32\n'kernel'='CK_TILE:gfx942'\n\"Seqlen-Q\"\t= [\n1, # it's = 3\n2,\n]\nmask = \"Top-Left\"\n\n",
     ],
 )
@@ -73,7 +73,7 @@ def test_ordinary_variants_give_the_same_grid(tmp_path, data):
         ("causal = true", "line 2: .*Did you mean mask"),
         ("[[cases]]\nhdim = 64\n[[cases]]\nhdim = [64, 600]", "line 5, hdim: 600 is not a whole number from 1 to 512"),
         ("shapes = [\n{heads = 1},\n{heads = true},\n]", "line 4, heads: true is not a whole number"),
-        ('seqlen_q = "100,33"', "line 2, seqlen_q: .* is not a length"),
+        ('seqlen_q = "100,33"', "line 2, seqlen_q: .* is not a length.*without quotes"),
         ("hdim = 64.0", "line 2, hdim"),
         ("scale = nan", "line 2, scale"),
         ("seed = []", "line 2, seed: the list is empty"),
@@ -88,11 +88,12 @@ def test_ordinary_variants_give_the_same_grid(tmp_path, data):
         ("window = [3, 4]", "window on line 2: .*needs a mask"),
         ("\n[[seed]]\nheads = 1", "line 3, seed"),
         ('[[cases]]\nkernel = "ck_tile:gfx942,verison=2025"', "line 3, kernel: .*Did you mean version"),
+        ('[[cases]]\nkernel = "ck_tile:gfx942,version=2027"', "line 3, kernel: version=2027"),
         ('format = "fmha-ref-grid/2"', "line 2: format"),
         ("seed = {from = 0, to = 9999}\nseqlen_q = {from = 1, to = 9999}", "99,990,000 cases"),
         ("x = " + "[" * 5000 + "]" * 5000, "nests too deeply"),
     ],
-    ids=range(22),
+    ids=range(23),
 )
 def test_a_mistake_names_its_key_and_line(text, message):
     with pytest.raises(BadInput, match=message):

@@ -141,7 +141,7 @@ def test_two_sweeps_cannot_share_a_file(refusal, grid):
         (MIXED, ("--backend", "float64", "--against", "sanitizer"), "cannot see addresses"),
         (MIXED, ("--resume",), "needs --output"),
         ('kernel = "ck_tile:gfx942"\nhdim = 512', (), "nothing was checked"),
-        ('kernel = "ck_tile:gfx942"\nheads = 64\nseqlen_q = 75600\nseed = {from = 1, to = 9999}', (), "days"),
+        ('kernel = "ck_tile:gfx942"\nseqlen_q = 2_000_000_000', (), "days"),
     ],
     ids=range(6),
 )
@@ -175,6 +175,20 @@ def test_a_cluster_that_loses_a_worker_equals_the_local_run(swept, grid, text):
         assert sweep.result() == whole
     assert [record["index"] for record in whole] == list(range(len(Grid(text))))
     assert len({record["outputs"] for record in whole}) == len(whole)
+
+
+@pytest.mark.wide
+def test_a_cluster_that_goes_away_leaves_results_to_resume(refusal, swept, grid):
+    pytest.importorskip("distributed", reason="needs the cluster extra")
+    grid.write_text(LONGER)
+    path = grid.with_name("out.jsonl")
+    with ThreadPoolExecutor(1) as thread:
+        with local_cluster() as cluster:
+            sweep = thread.submit(refusal, "sweep", grid, "-o", path, "--scheduler", cluster.scheduler_address)
+            wait_for_lines(path, 1, lambda: not sweep.done())
+            cluster.sync(cluster.scheduler.close)
+        assert "--resume" in sweep.result()
+    assert [record["index"] for record in swept(path.name, "--resume")] == list(range(len(Grid(LONGER))))
 
 
 def test_a_case_that_kills_its_workers_is_singled_out():

@@ -48,8 +48,7 @@ def find_replays(path: Path, kernel: str | None, settings: Settings) -> list[Cal
     replays: list[Callable[[], Replay]] = []
     listed: set[Path] = set()
     for file in files:
-        # A manifest that is cut short, or named by the user, is reported and not passed over.
-        if is_manifest(file) or (file.suffix == ".json" and (file == path or file.name == MANIFEST)):
+        if is_manifest(file) or (file.suffix == ".json" and file == path):
             manifest = read_manifest(file)
             replay = _replay_digests if manifest.form == "compact" else _replay_stored
             replays += [partial(replay, file, manifest, golden, kernel, settings) for golden in manifest.cases]

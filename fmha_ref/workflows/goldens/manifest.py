@@ -62,7 +62,11 @@ class Manifest:
 
 
 def is_manifest(path: Path) -> bool:
-    return path.suffix == ".json" and path.is_file() and FORMAT.partition("/")[0] + "/" in read_text(path)
+    """Of any version. So is one that was cut short, which must be reported and not passed over."""
+    if path.suffix != ".json" or not path.is_file():
+        return False
+    text = read_text(path)
+    return FORMAT.partition("/")[0] + "/" in text or (path.name == MANIFEST and len(text) < 2 * len(FORMAT))
 
 
 def read_manifest(path: Path) -> Manifest:

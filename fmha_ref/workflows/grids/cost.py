@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from fmha_ref.backends.cost import estimate_seconds
 from fmha_ref.backends.interface import kernel_of
 from fmha_ref.problem.errors import NoKernel, NotModelled
+from fmha_ref.problem.tensors import ceil_div
 from fmha_ref.workflows.grids.grid import Grid, sample
 from fmha_ref.workflows.grids.point import Point, recipe_of
 
 _SAMPLE = 100
+_LONGEST_COUNTED = 2**14
 _SECONDS_A_CASE = 0.02  # inputs, layout and the memory report of the smallest problem
 _SLOWER_THAN_THE_MODEL = {"emulator": 100}  # an order of magnitude
 
@@ -23,8 +27,13 @@ def core_seconds(grid: Grid, indices: Sequence[int], backend: str = "model", val
 
 
 def _seconds(point: Point) -> float:
-    recipe = recipe_of(point)
+    """A schedule takes long to count if its sequences are, so those are counted shorter and scaled up."""
+    shorter, scale = {"seqlen_k": point["seqlen_q"], **point}, 1
+    for key in ("seqlen_q", "seqlen_k"):
+        factor = ceil_div(int(np.max(shorter[key])), _LONGEST_COUNTED) or 1
+        shorter[key], scale = ceil_div(np.array(shorter[key]), factor).tolist(), scale * factor
+    recipe = recipe_of(shorter)
     try:
-        return estimate_seconds(kernel_of(recipe), recipe.problem, recipe.selection, threads=1)
+        return scale * estimate_seconds(kernel_of(recipe), recipe.problem, recipe.selection, threads=1)
     except (NoKernel, NotModelled):
         return 0

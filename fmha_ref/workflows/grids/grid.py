@@ -10,14 +10,16 @@ import itertools
 import math
 import random
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from fmha_ref.backends.interface import kernel_of
 from fmha_ref.files.plain_files import read_text
 from fmha_ref.files.reading import reading
-from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.workflows.grids.point import DEFAULTS, KEYS, Point, read_value, recipe_of
 from fmha_ref.workflows.grids.syntax import Entry, Table, parse_toml
 
@@ -102,8 +104,9 @@ class Grid:
         if self._root.size > MAX_POINTS:
             raise BadInput(f"it has {self._root.size:,} cases, which would take days or more. The limit is 10 million")
         self.digest = hashlib.sha256(repr((self._root, self._fixed)).encode()).hexdigest()
-        for index in sample(range(len(self)), _CHECKED_AT_ONCE):
-            self._check(index)
+        checked = {self._check(index)["kernel"]: index for index in sample(range(len(self)), _CHECKED_AT_ONCE)}
+        for index in () if kernel else checked.values():
+            self._check_kernel(index)
 
     def __len__(self) -> int:
         return self._root.size
@@ -116,7 +119,7 @@ class Grid:
     def __iter__(self) -> Iterator[Point]:
         return (self[index] for index in range(len(self)))
 
-    def _check(self, index: int) -> None:
+    def _check(self, index: int) -> Point:
         point = self[index]
         if "kernel" not in point:
             raise BadInput('a case has no kernel: add a line such as kernel = "ck_tile:gfx942", or give --kernel')
@@ -126,6 +129,15 @@ class Grid:
             blamed = [key for key in lined if _clash(others[key]) != cause] or list(lined)
             places = ", ".join(f"{key} on line {lined[key][1]}" for key in blamed)
             raise BadInput(f"{places}: {cause}. Values that go together belong in a [[cases]] table of their own")
+        return point
+
+    def _check_kernel(self, index: int) -> None:
+        """A family reads the values of its options only when it has a problem."""
+        try:
+            with suppress(NoKernel, NotModelled):
+                kernel_of(recipe_of(self[index]))
+        except BadInput as error:
+            raise BadInput(f"line {self._root.at(index)['kernel'][1]}, kernel: {error}") from error
 
 
 def load_grid(source: str | Path, kernel: str | None = None) -> Grid:

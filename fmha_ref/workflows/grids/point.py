@@ -90,7 +90,9 @@ _NOT_OF_THE_PROBLEM = ("kernel", "pass", "seed", "values", "layout", "poison", "
 
 def read_value(key: str, value: Any) -> Any:
     if (read := KEYS[key].read(value)) is None:
-        raise BadInput(f"{json.dumps(value, default=str)[:60]} is not {KEYS[key].words}")
+        quoted = isinstance(value, str) and re.fullmatch(r"[-+.,\d ]+|true|false", value)
+        hint = "; write it without quotes" if quoted else ""
+        raise BadInput(f"{json.dumps(value, default=str)[:60]} is not {KEYS[key].words}{hint}")
     return read
 
 

@@ -28,6 +28,7 @@ class Table(tuple[Entry, ...]):
 
 
 def parse_toml(text: str) -> Table:
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # from a web page or a chat
     try:
         tomllib.loads(text + "\n")  # first as it is, for the user's own columns and for keys given twice
         return _with_lines(tomllib.loads(_marked(text)), text)

@@ -3,6 +3,7 @@
 import multiprocessing.connection
 import os
 import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -24,9 +25,17 @@ class Pool:
     workers: Callable[[], int]  # a cluster may grow
     ahead: int = _AHEAD
     killed: tuple[type[Exception], ...] = ()  # says that a chunk took down every worker that it was given to
+    broken: tuple[type[Exception], ...] = ()  # says that the pool itself has failed
+    advice: str = ""
 
     def map(self, job: Job, chunks: Iterator[Chunk]) -> Iterator[list[Record]]:
         """As they finish. Few are in flight, so memory does not grow with the grid."""
+        try:
+            yield from self._map(job, chunks)
+        except self.broken as error:
+            raise Unavailable(f"the sweep stopped: {error!r}. {self.advice}, then go on with --resume") from error
+
+    def _map(self, job: Job, chunks: Iterator[Chunk]) -> Iterator[list[Record]]:
         flying: dict[Future[list[Record]], Chunk] = {}
         again: deque[Chunk] = deque()
         while True:
@@ -55,9 +64,12 @@ def local_pool(jobs: int, threads: int | None = None) -> Iterator[Pool]:
     stop, stopper = context.Pipe(duplex=False)
     executor = ProcessPoolExecutor(jobs, context, _end_with, (stop,))
     try:
-        yield Pool(lambda job, chunk: executor.submit(run_chunk, job, chunk, threads or 1), lambda: jobs)
-    except BrokenExecutor as error:
-        raise Unavailable("a worker process died, perhaps for lack of memory. Go on with --resume") from error
+        yield Pool(
+            lambda job, chunk: executor.submit(run_chunk, job, chunk, threads or 1),
+            lambda: jobs,
+            broken=(BrokenExecutor,),
+            advice="If a process ran out of memory, give fewer --jobs",
+        )
     finally:
         stopper.close()
         executor.shutdown(cancel_futures=True)
@@ -92,12 +104,13 @@ def cluster_pool(address: str, threads: int | None = None) -> Iterator[Pool]:
     except (OSError, ValueError) as error:
         raise Unavailable(f"no Dask scheduler answers at {address}: {error}") from error
     with client:
+        if not client.nthreads():
+            print(f"Waiting for a worker to join {address}.", file=sys.stderr)
         executor = client.get_executor(pure=False)
-        try:
-            yield Pool(
-                lambda job, chunk: executor.submit(run_chunk, job, chunk, threads or 1),
-                lambda: max(sum(client.nthreads().values()), 1),
-                killed=(KilledWorker,),
-            )
-        except CancelledError as error:
-            raise Unavailable(f"the scheduler at {address} has gone. Go on with --resume") from error
+        yield Pool(
+            lambda job, chunk: executor.submit(run_chunk, job, chunk, threads or 1),
+            lambda: max(sum(client.nthreads().values()), 1),
+            killed=(KilledWorker,),
+            broken=(CancelledError, ImportError, OSError, RuntimeError),
+            advice=f"See that the scheduler at {address} is up, and that it and its workers have fmha-ref",
+        )
