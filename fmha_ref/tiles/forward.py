@@ -51,8 +51,12 @@ class ForwardHead(Head):
         super().__init__(kernel, main_uses(kernel), memory, sequence, head, watch)
         self.kernel = kernel
         self.losses: list[Any] = []  # what each cast of P lost
+        self._second = ForwardHead(kernel.second, memory, sequence, head, watch) if kernel.second else None
 
     def run(self, work: Work) -> Workgroup:
+        if work.second and self._second:
+            self._second.losses = self.losses
+            return self._second.run(work)
         kernel, ports = self.kernel, self.ports
         group = Workgroup(kernel.main.name, work.x)
         q = [ports[name].load(group, work) for name in ("q", "q_scale") if name in ports]

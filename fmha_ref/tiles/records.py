@@ -104,6 +104,7 @@ class Forward(Pipeline):
     o_cast: Cast
     combine: Combine | None = None
     with_scalars: Callable[["Forward", Memory, int], "Forward"] | None = None  # fills in what a head reads from memory
+    second: "Forward | None" = None  # for a workgroup's second tile, if the first leaves other scalars behind
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -93,7 +93,7 @@ def _backward_options(kernel, rng, options):
 
 def case_for(kernel, problem, seed=0, placement=None, values="normal"):
     pass_ = "forward" if isinstance(kernel, ForwardObject) else "backward"
-    tensors = generate(problem, pass_, seed, values)
+    tensors = generate(problem, pass_, seed, values, fp8="fnuz" if kernel.arch == "gfx942" else "ocp")
     if pass_ == "backward":
         true = run(Case(problem, "forward", tensors), "float64").outputs
         tensors |= {"o": true["o"].astype(tensors["q"].dtype), "lse": true["lse"].astype(np.float32)}
@@ -114,7 +114,7 @@ def _cancel(problem, tensors):
         half = min(len(x) // 2 - 1 | 1, 37) if len(x) > 1 else 0
         start = 0 if forward else len(x) - 2 * half  # under a causal mask, most rows see these keys, or these rows most
         first, second = slice(start, start + half), slice(start + half, start + 2 * half)
-        x[second], x[:start], x[second.stop :] = -x[first], 0, 0
+        x[second], x[:start], x[second.stop :] = -x[first].astype(np.float32), 0, 0
         for name in equal:
             y = head_of(problem, name, tensors[name], sequence, head)
             y[first] = y[second]

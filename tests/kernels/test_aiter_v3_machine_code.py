@@ -1,16 +1,20 @@
 """AITER's gfx942 and gfx950 objects on the emulator against their models: bits, stray writes and head offsets."""
 
 import json
+import random
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from fmha_ref.atomics.layout import dense_strides
 from fmha_ref.backends.interface import Settings, run
 from fmha_ref.kernels.aiter_v3.objects import ARCHS, BackwardObject
 from fmha_ref.kernels.aiter_v3.support import why_not
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.placement import Place, Placement
+from fmha_ref.problem.tensors import axis_names, logical_shapes
+from fmha_ref.workflows.repro.gallery import GALLERY
 from tests.kernels import aiter_objects as objects
 from tests.kernels.aiter_objects import case_for, find, label, modelled, problem_for, seeded_case, sources_of
 
@@ -41,7 +45,9 @@ def stray_writes(report):
 def check(case, addresses=True):
     model = run(case)
     outputs, emulated = objects.emulate(case, model.outputs.get("d"))
-    assert objects.differences(case, model.outputs, outputs) == {}
+    # The emulator poisons outputs, and the model leaves the fill. So they differ in just what was never written.
+    unwritten = {f.tensor: f.count for f in emulated.report.faults if f.kind == "unwritten" and not case.placement.fill}
+    assert objects.differences(case, model.outputs, outputs) == unwritten
     assert not addresses or stray_writes(model.memory) == stray_writes(emulated.report)
     return model, outputs
 
@@ -89,15 +95,17 @@ def test_the_family_aiter_launches_on_padded_copies(arch, hdim):
 
 
 def one_of_each_design(backward):
-    """Rounding and element type change no branch and no address."""
+    """Rounding and element type change no branch."""
     kernels = (x for x in modelled(2025) + modelled(2026) if isinstance(x, BackwardObject) == backward)
-    return [x for x in kernels if x.dtype == "bf16" and x.rounding in (None, "truncate")]
+    return [x for x in kernels if x.dtype != "fp16" and x.rounding in (None, "truncate")]
 
 
 def short(kernel, rows, keys):
     lengths = {"seqlen_q": [rows, 20], "seqlen_k": [keys, 9]} if kernel.group else {"seqlen_q": rows, "seqlen_k": keys}
     like = problem_for(kernel, 0)
-    return make_problem(hdim=like.hdim_q, hdim_v=like.hdim_v, mask=like.mask, window=like.window, **lengths)
+    return make_problem(
+        dtype=like.dtype, hdim=like.hdim_q, hdim_v=like.hdim_v, mask=like.mask, window=like.window, **lengths
+    )
 
 
 @pytest.mark.parametrize("kernel", each_of(one_of_each_design(False), ["2025/gfx950/fwd_hd128_bf16_causal"]))
@@ -118,21 +126,56 @@ def test_tall_problems_empty_sequences_and_a_nan_in_lse(kernel):
         assert np.isnan(check(case)[1]["dk"][:40].astype(np.float32)).all()
 
 
-@pytest.mark.parametrize("kernel", each_of(x for x in one_of_each_design(False) + one_of_each_design(True)))
+@pytest.mark.parametrize(
+    "kernel", each_of(x for x in modelled(2025) + modelled(2026) if x.rounding in (None, "truncate"))
+)
 def test_offsets_beyond_4_gib(kernel):
     """The last head has a product above 32 bits in its batch term and in its head term, and their low halves carry."""
     like, rows = problem_for(kernel, 0), 8 if getattr(kernel, "pads_lengths", True) else 192
     keys = rows + (rows == 8)
-    options = {"heads": 3, "hdim": like.hdim_q, "hdim_v": like.hdim_v, "mask": like.mask, "window": like.window}
+    options = {
+        "heads": 3,
+        "dtype": like.dtype,
+        "hdim": like.hdim_q,
+        "hdim_v": like.hdim_v,
+        "mask": like.mask,
+        "window": like.window,
+    }
     if kernel.group:
         problem = make_problem(
-            seqlen_q=[rows] * 2, seqlen_k=[keys] * 2, starts_q=(0, 511, 520), starts_k=(0, 511, 520), **options
+            seqlen_q=[rows] * 2, seqlen_k=[keys] * 2, starts_q=(0, 2047, 2056), starts_k=(0, 2047, 2056), **options
         )
-        strides = (2**23, 2**30 + 2**24 + 256, 1)
+        strides = (2**21, 2**30 + 2**22 + 256, 1)
     else:
         problem, strides = (
             make_problem(batch=3, seqlen_q=rows, seqlen_k=keys, **options),
             (2**31 - 2**19, 256, 2**30 + 2**21, 1),
         )
     names = ("q", "k", "v", "o", *(("do", "dq", "dk", "dv") if isinstance(kernel, BackwardObject) else ()))
-    check(case_for(kernel, problem, placement=Placement(dict.fromkeys(names, Place(strides)))), addresses=False)
+    in_bytes = Place((*(2 * n for n in strides[:-1]), 1))
+    places = {name: in_bytes if kernel.dtype == "fp8" and name != "o" else Place(strides) for name in names}
+    check(case_for(kernel, problem, placement=Placement(places)), addresses=False)
+
+
+@pytest.mark.parametrize("kernel", each_of(one_of_each_design(False) + one_of_each_design(True)))
+def test_each_tensor_in_an_order_of_its_own(kernel):
+    """The unpadded objects of 2026 then read and write other elements than they should."""
+    problem, rng = problem_for(kernel, 2, heads=2, kv_heads=2), random.Random(label(kernel))
+    shapes, places, shared = (
+        logical_shapes(problem),
+        {},
+        kernel.version == 2025 and not getattr(kernel, "pads_lengths", True),
+    )
+    for names in ("q do dq", "k v dk dv", "o") if shared else ("q", "k", "v", "o", "do", "dq", "dk dv"):
+        axes = axis_names("q", problem.varlen)
+        order = ("batch", "head", "row") if shared else rng.sample(axes[:-1], len(axes) - 1)
+        places |= {name: Place(dense_strides(axes, shapes[name], (*order, "column"))) for name in names.split()}
+    check(case_for(kernel, problem, placement=Placement(places)), addresses=False)
+
+
+@pytest.mark.parametrize("name", [name for name in GALLERY if name.startswith("aiter-") and "window" not in name])
+@pytest.mark.wide
+def test_the_gallery_on_the_machine_code(name):
+    case = GALLERY[name].cases()[0]
+    case = replace(case, kernel=case.kernel.replace(",atomic_order=descending", ""))
+    check(replace(case, pass_="forward") if case.pass_ == "both" else case, addresses=False)

@@ -2,17 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from fmha_ref.atomics.guards import U32, Guard, int32_strides, last_row, summed_in_32_bits
-from fmha_ref.atomics.layout import Slice
+from fmha_ref.atomics.layout import Slice, dense_strides
+from fmha_ref.kernels.aiter_v3.dispatch import stride
 from fmha_ref.kernels.aiter_v3.objects import BackwardObject, ForwardObject
-from fmha_ref.kernels.aiter_v3.workspace import BLOCK_ROWS
-from fmha_ref.problem.tensors import round_up
+from fmha_ref.kernels.aiter_v3.workspace import BLOCK_ROWS, backward_tensors
+from fmha_ref.kernels.families import Request
+from fmha_ref.problem.errors import BadInput, NotModelled
+from fmha_ref.problem.tensors import KEY_SIDE, axis_names, logical_shapes, round_up
 
-__all__ = ["backward_guard", "forward_guard"]
+__all__ = ["backward_guard", "check_strides", "forward_guard"]
 
 Offset = Callable[[Slice, int], int]
-_SHARED_STRIDES = {"do": "q", "v": "k"}
+_ROW_STRIDE_LIMIT = 2**23
+_SHARED_STRIDES = {"do": "q", "dq": "q", "v": "k"}
 
 
 def forward_guard(kernel: ForwardObject, shipped: bool, name: str) -> Guard:
@@ -20,7 +25,7 @@ def forward_guard(kernel: ForwardObject, shipped: bool, name: str) -> Guard:
     return replace(guard, offset=_forward_offset(kernel, name)) if shipped else guard
 
 
-def backward_guard(kernel: BackwardObject, shipped: bool, stage: str, name: str) -> Guard:
+def backward_guard(request: Request, kernel: BackwardObject, shipped: bool, stage: str, name: str) -> Guard:
     if {"dot_do_o": kernel.dot_do_o, "convert_dq": kernel.convert_dq}.get(stage, kernel.name) is None:  # CK's kernel
         guard = Guard(rows=True, columns=True)
         return replace(guard, offset=int32_strides) if shipped else guard
@@ -31,7 +36,46 @@ def backward_guard(kernel: BackwardObject, shipped: bool, stage: str, name: str)
     if not shipped:
         return guard
     guard = replace(guard, offset=_backward_offset(kernel, stage, name))
-    return _with_defects(kernel, name, guard) if main else guard
+    if not main:
+        return guard
+    if assumed := _assumed_strides(request, kernel, name):
+        guard = replace(guard, offset=partial(_with_strides, guard.offset, assumed))
+    return _with_defects(kernel, name, guard)
+
+
+def check_strides(request: Request, shipped: bool, matrices: str, statistics: str) -> None:
+    """Refuse strides with which the model would not go where the machine code goes."""
+    for name in matrices.split() if shipped else ():
+        size = 1 if request.problem.dtype == "fp8" and name != "o" else 2
+        if (step := size * stride(request, name, "row")) >= _ROW_STRIDE_LIMIT and _rows(request, name) > 1:
+            raise NotModelled(
+                f"AITER's v3 kernels multiply row strides in 24 bits. That of {name} is {step} bytes, and what they "
+                f"address from {_ROW_STRIDE_LIMIT} on is not modelled. addressing=repaired runs it"
+            )
+    for name in statistics.split():  # no kernel is told their strides in full
+        given, shape = request.placement[name].strides, logical_shapes(request.problem)[name]
+        dense = dense_strides(axis_names(name, request.problem.varlen), shape)
+        if given and any(a != b and extent > 1 for a, b, extent in zip(given, dense, shape, strict=False)):
+            raise BadInput(f"AITER's v3 kernels need {name} contiguous, but its strides are {list(given)}")
+
+
+def _rows(request: Request, name: str) -> int:
+    return request.problem.max_seqlen_k if name in KEY_SIDE else request.problem.max_seqlen_q
+
+
+def _assumed_strides(request: Request, kernel: BackwardObject, name: str) -> dict[str, int]:
+    """What the main kernel takes for the strides that it is not given, in elements."""
+    problem, given = request.problem, request.placement[name].strides
+    if name == "dq_acc" and given:
+        own = backward_tensors(kernel, problem)[-1]
+        if len(given) == len(own.axes) and given[own.axes.index("row")] != own.stride("row"):
+            raise BadInput(f"{kernel.name} needs rows of {own.stride('row')} in dq_acc, not the strides {list(given)}")
+        return {axis: own.stride(axis) for axis in ("batch", "head") if axis in own.axes}
+    if name in ("dk", "dv") and not kernel.pads_lengths:
+        if stride(request, "dk", "row") != stride(request, "dv", "row"):
+            raise NotModelled(f"{kernel.name} stores dv with the row stride of dk; two that differ are not modelled")
+        return {"batch": problem.group * stride(request, "k", "batch"), "head": stride(request, "k", "head")}
+    return {}
 
 
 def _with_defects(kernel: BackwardObject, name: str, guard: Guard) -> Guard:
@@ -79,6 +123,11 @@ def _to_the_last_head(slice_: Slice) -> int:
 # Offsets of a slice, in bytes. Strides reach a kernel as 32-bit byte counts.
 
 
+def _with_strides(offset: Offset, strides: dict[str, int], slice_: Slice, itemsize: int) -> int:
+    terms = {axis: term._replace(stride=strides.get(axis, term.stride)) for axis, term in slice_.terms.items()}
+    return offset(slice_._replace(terms=terms), itemsize)
+
+
 def _products(slice_: Slice, itemsize: int) -> tuple[int, int]:
     batch, head = (slice_.terms[axis] for axis in ("batch", "head"))
     return batch.position * (batch.stride * itemsize % U32), head.position * (head.stride * itemsize % U32)
@@ -86,6 +135,10 @@ def _products(slice_: Slice, itemsize: int) -> tuple[int, int]:
 
 def _wide_sum(slice_: Slice, itemsize: int) -> int:
     return sum(_products(slice_, itemsize))
+
+
+def _narrow_products(slice_: Slice, itemsize: int) -> int:
+    return sum(each % U32 for each in _products(slice_, itemsize))
 
 
 def _wide_batch(slice_: Slice, itemsize: int) -> int:
@@ -103,6 +156,8 @@ def _lost_carry(slice_: Slice, itemsize: int) -> int:
 def _forward_offset(kernel: ForwardObject, name: str) -> Offset:
     if kernel.version == 2025 or name == "lse":
         return summed_in_32_bits
+    if (kernel.arch, kernel.dtype) == ("gfx950", "fp8"):
+        return _narrow_products if kernel.group or name in ("k", "v") else summed_in_32_bits
     return _wide_sum if (kernel.arch, kernel.hdim_q) == ("gfx950", 192) else _lost_carry
 
 
@@ -128,4 +183,6 @@ def _still_32_bits(kernel: BackwardObject) -> tuple[str, ...]:
         return inputs + outputs if (kernel.arch, kernel.mask) == ("gfx950", "window") else ()
     if kernel.hdim_q == 64:
         return inputs + outputs if kernel.paired else ()
-    return outputs if kernel.atomic_bits == 32 or (kernel.pads_hdim and kernel.paired) else inputs + outputs
+    if kernel.atomic_bits == 32:
+        return () if (kernel.dtype, kernel.mask) == ("fp16", "none") else outputs
+    return outputs if kernel.pads_hdim and kernel.paired else inputs + outputs

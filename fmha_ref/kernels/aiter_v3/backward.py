@@ -9,11 +9,11 @@ from fmha_ref.arith.arrays import flush_array
 from fmha_ref.arith.casts import Cast, Rounding
 from fmha_ref.arith.formats import BF16, FP16
 from fmha_ref.atomics.adds import PACKED_BF16, PACKED_FP16, native_add
-from fmha_ref.kernels.aiter_v3.addressing import backward_guard
+from fmha_ref.kernels.aiter_v3.addressing import backward_guard, check_strides
 from fmha_ref.kernels.aiter_v3.arithmetic import cast_of, interleaved
 from fmha_ref.kernels.aiter_v3.dispatch import Options
 from fmha_ref.kernels.aiter_v3.objects import BackwardObject
-from fmha_ref.kernels.aiter_v3.support import evidence_of
+from fmha_ref.kernels.aiter_v3.support import evidence_of, refuse_unmodelled
 from fmha_ref.kernels.aiter_v3.workspace import backward_tensors
 from fmha_ref.kernels.common import ELEMENTS, Arithmetic, runs
 from fmha_ref.kernels.families import Request
@@ -30,14 +30,17 @@ from fmha_ref.tiles.sums import RowDot
 def model(request: Request, kernel: BackwardObject) -> Half:
     problem, options = request.problem, Options.of(request.spec)
     arithmetic = Arithmetic.of(request.spec, "cdna3", "amd")
-    evidence = evidence_of(request, kernel, arithmetic)
+    refuse_unmodelled(request, kernel)
+    check_strides(request, options.shipped, "q k v o do dq dk dv", "lse d")
     elements, scale = ELEMENTS[problem.dtype], np.float32(problem.softmax_scale)
     tile = Tile(32 if kernel.hdim_q == 64 else 16, kernel.keys, kernel.hdim_q, kernel.hdim_v)
     window, gemm = partial(Window.of, problem, row_tail=False), partial(arithmetic.gemm, elements)
 
     def stage(name: str, tensors: str, rows: int = 0) -> Stage:
         return Stage(
-            name, {tensor: backward_guard(kernel, options.shipped, name, tensor) for tensor in tensors.split()}, rows
+            name,
+            {tensor: backward_guard(request, kernel, options.shipped, name, tensor) for tensor in tensors.split()},
+            rows,
         )
 
     chains = [runs(8, start) for start in range(0, kernel.hdim_v, 8)] if kernel.dot_do_o else [runs(kernel.hdim_v, 0)]
@@ -72,7 +75,10 @@ def model(request: Request, kernel: BackwardObject) -> Half:
         ),
     )
     return Half(
-        pipeline, kernel, evidence, {**options.resolved, "atomic_bits": kernel.atomic_bits, **arithmetic.options}
+        pipeline,
+        kernel,
+        evidence_of(options, arithmetic),
+        {**options.resolved, "atomic_bits": kernel.atomic_bits, **arithmetic.options},
     )
 
 

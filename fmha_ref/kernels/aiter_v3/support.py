@@ -3,13 +3,14 @@
 from fnmatch import fnmatch
 from typing import NamedTuple
 
+from fmha_ref.kernels.aiter_v3.dispatch import Options
 from fmha_ref.kernels.aiter_v3.objects import BackwardObject, ForwardObject
 from fmha_ref.kernels.common import Arithmetic, refuse_others
 from fmha_ref.kernels.evidence import Evidence
 from fmha_ref.kernels.families import Request
 from fmha_ref.problem.errors import NotModelled
 
-__all__ = ["UNMODELLED", "Gap", "evidence_of", "why_not"]
+__all__ = ["UNMODELLED", "Gap", "evidence_of", "refuse_unmodelled", "why_not"]
 
 _FEATURES = ("varlen", "padded_varlen", "window", "unequal_hdims")
 
@@ -23,7 +24,9 @@ class Gap(NamedTuple):
 UNMODELLED = (
     Gap(2025, "gfx942/fmha_v3_fwd/*/fwd_hd128_bf16{,_causal}{,_group}.co", "no dispatcher loads it"),
     Gap(2026, "gfx950/fmha_v3_bwd/bwd_hd192_dq_shuffle_group.co", "no main kernel writes the workspace that it reads"),
-    Gap(2026, "gfx9*/fmha_v3_fwd/*_fp8*.co", "the order of the FP8 forward is not derived"),
+    Gap(
+        2026, "gfx950/fmha_v3_fwd/fwd_hd256_fp8*.co", "a wave votes on whether a key tile gets exp2 or an approximation"
+    ),
     Gap(2026, "gfx9*/fmha_v4_fwd/*.co", "it belongs to another API, mha_v4, which takes inputs quantised by AITER"),
 )
 
@@ -43,17 +46,15 @@ def _expand(pattern: str) -> list[str]:
     return [start + choice + tail for choice in choices.split(",") for tail in _expand(end)]
 
 
-def evidence_of(request: Request, kernel: ForwardObject | BackwardObject, arithmetic: Arithmetic) -> Evidence:
-    """Raises NotModelled for an object, or a use of one, that has no model.
-
-    Tests hold every other object to its machine code: the wheel's on the emulator, and those of 2026 by digests of
-    what the emulator gave.
-    """
+def refuse_unmodelled(request: Request, kernel: ForwardObject | BackwardObject) -> None:
     path = f"{kernel.arch}/{kernel.name}"
     if reason := why_not(kernel.version, path):
         raise NotModelled(f"AITER runs {path}, which is not modelled: {reason}")
     refuse_others(request.spec, request.problem, _FEATURES)
     if request.problem.softmax_scale <= 0:
         raise NotModelled("aiter_v3 masks scores before it scales them; a softmax_scale of 0 or less is not modelled")
-    shipped = request.spec.options.get("addressing") != "repaired"
-    return Evidence("machine_code" if shipped else "source", arithmetic.assumed)
+
+
+def evidence_of(options: Options, arithmetic: Arithmetic) -> Evidence:
+    """Tests hold the wheel's objects on the emulator, and those of 2026 by digests of what the emulator gave."""
+    return Evidence("machine_code" if options.shipped else "source", arithmetic.assumed)

@@ -1,0 +1,136 @@
+"""Defects of AITER's gfx942 and gfx950 objects, and of their callers. AITER's dispatcher reaches every one."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.problem import Pass
+from fmha_ref.workflows.repro.entry import Repro, filled, seeded, under
+
+_PULL = "https://github.com/ROCm/aiter/pull"
+_UNREPORTED = "the objects of ROCm/aiter e4048607a5, run on an emulator; not confirmed on a GPU"
+_HALF_WRAP = {"strides": [2**30, 128, 128, 1]}  # batch 2 starts at 4 GiB
+
+
+def _shipped(target: str, pass_: Pass, memory: Any = None, **shape: Any) -> Callable[[], tuple[Case, Case]]:
+    kernel = f"aiter_v3:{target}"
+    return lambda: under(seeded(kernel, pass_, memory, hdim=128, **shape), f"{kernel},addressing=repaired")
+
+
+def _huge_score() -> tuple[Case, Case]:
+    case = seeded("aiter_v3:gfx942", "forward", hdim=128, seqlen_q=64, softmax_scale=1.0)
+    return filled(case, q=2.0**60, k=-1.125 * 2.0**60, v=1), filled(case, q=1, k=-1.125, v=1)
+
+
+def _shared_workspace() -> tuple[Case, Case]:
+    lengths = [40, 60]
+    case = seeded("aiter_v3:gfx950,atomic_bits=16", "backward", hdim=128, heads=2, seqlen_q=lengths, seqlen_k=lengths)
+    return replace(case, placement=Placement.parse({"dq_acc": {"strides": [0, 128, 64 * 128, 1]}})), case
+
+
+def _dropped_window() -> tuple[Case, Case]:
+    case = seeded("aiter:gfx942", "forward", hdim=128, seqlen_q=64, seqlen_k=16, mask="bottom_right", window=(-1, 16))
+    return under(filled(case, q=0, v=np.arange(16)[:, None, None]), "ck_tile:gfx942")
+
+
+REPROS = (
+    Repro(
+        "aiter-empty-rows",
+        "rows that see no key get a finite LSE",
+        f"{_PULL}/1442",
+        "A block that walks its keys downward and has none visits a tile before key 0, which the mask lets through.",
+        _shipped("gfx942,version=2025", "forward", seqlen_q=1024, seqlen_k=129, mask="bottom_right"),
+    ),
+    Repro(
+        "aiter-no-keys",
+        "a sequence without keys gives NaN",
+        f"{_PULL}/1442",
+        "With no key tile, the epilogue takes scores from registers that nothing has written.",
+        _shipped("gfx950,version=2025", "forward", seqlen_q=[127, 129], seqlen_k=[129, 0]),
+    ),
+    Repro(
+        "aiter-batch-wrap",
+        "batch 2 reads the Q of batch 0",
+        f"{_PULL}/2189",
+        "Batch and head offsets are summed in one 32-bit register. Q's batch stride is 2 GiB.",
+        _shipped("gfx950,version=2025", "both", {"q": _HALF_WRAP}, batch=3, seqlen_q=64),
+    ),
+    Repro(
+        "aiter-odo-wrap",
+        "D of batch 2 comes from the O of batch 0",
+        _UNREPORTED,
+        "gfx942's odo sums its offsets in 32 bits again since 17d4a33b6f. D, dQ and dK are wrong, and dV is right.",
+        _shipped("gfx942", "backward", {"o": _HALF_WRAP}, batch=3, seqlen_q=2, seqlen_k=3),
+    ),
+    Repro(
+        "aiter-unpadded-wrap",
+        "dK and dV of batch 2 land on those of batch 0",
+        _UNREPORTED,
+        "The unpadded objects have 64-bit offsets into their inputs, and still 32-bit ones into their outputs.",
+        _shipped("gfx942", "backward", dict.fromkeys(("k", "v", "dk", "dv"), _HALF_WRAP), batch=3, seqlen_q=192),
+    ),
+    Repro(
+        "aiter-lost-carry",
+        "one head reads Q 4 GiB too low",
+        _UNREPORTED,
+        "The batch's offset has 64 bits, but the head's is added to its low half, and the carry is dropped.",
+        _shipped("gfx942", "forward", {"q": {"strides": [2**31 - 128, 256, 128, 1]}}, batch=2, heads=2, seqlen_q=2),
+    ),
+    Repro(
+        "aiter-shared-strides",
+        "dO is read with the strides of Q",
+        _UNREPORTED,
+        "An unpadded object has no strides for dO or V, and the dispatcher no longer tests them. dO has heads first.",
+        _shipped("gfx942", "backward", {"do": {"strides": [49152, 128, 24576, 1]}}, heads=2, seqlen_q=192),
+    ),
+    Repro(
+        "aiter-key-overrun",
+        "dK and dV are stored past the last key",
+        _UNREPORTED,
+        "gfx950's bottom_right backward moves the base to its key tile and keeps the bound. In descending order, "
+        "batch 0 then zeroes the first 84 keys of batch 1.",
+        _shipped("gfx950,atomic_order=descending", "backward", batch=2, seqlen_q=300, mask="bottom_right"),
+    ),
+    Repro(
+        "aiter-no-queries",
+        "dK and dV of a sequence without queries are never stored",
+        _UNREPORTED,
+        "In group mode a workgroup whose sequence has no query row returns at once.",
+        _shipped("gfx942", "backward", {"fill": 255}, seqlen_q=[0, 4], seqlen_k=[3, 5]),
+    ),
+    Repro(
+        "aiter-fp8-descale",
+        "the causal FP8 forward applies the descales of Q and K twice",
+        _UNREPORTED,
+        "gfx942's objects multiply the scale by the descales in place, and again for a workgroup's second block. "
+        "That is the later half of the rows whenever seqlen_q is above 256.",
+        _shipped("gfx942", "forward", dtype="fp8", seqlen_q=512, mask="bottom_right"),
+    ),
+    Repro(
+        "aiter-huge-score",
+        "O is 0 where every score is hugely negative",
+        "https://github.com/ROCm/aiter/issues/5086",
+        "The largest score's exponent is the rounding error of c * max, here far below -126. The fixed case has "
+        "small scores; O should be 1 in both.",
+        _huge_score,
+    ),
+    Repro(
+        "aiter-shared-workspace",
+        "with 16-bit atomics, dQ is right for the first sequence only",
+        "https://github.com/ROCm/TransformerEngine/pull/657",
+        "The caller gives dq_acc the batch stride of the packed 32-bit workspace, 0. The main kernel takes no strides "
+        "and gives each sequence a slot; dq_shuffle reads the first for all.",
+        _shared_workspace,
+    ),
+    Repro(
+        "aiter-dropped-window",
+        "a window's right side is dropped though it hides keys",
+        "aiter/ops/mha.py at ROCm/aiter e4048607a5, read from source",
+        "A side that reaches seqlen_k counts as unbounded. With more queries than keys, it bounds the first rows.",
+        _dropped_window,
+    ),
+)
