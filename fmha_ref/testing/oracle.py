@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from fmha_ref.api import attention, checks
+from fmha_ref.api import attention
 from fmha_ref.api.arrays import to_numpy
 from fmha_ref.api.options import make_case
 from fmha_ref.api.result import Result
@@ -51,7 +51,7 @@ class Oracle:
             return verification
         path = self._saved(case)
         raise AssertionError(
-            f"the outputs are not those of the kernel's model\n{checks.check(path)}\n\n"
+            f"the outputs are not those of the kernel's model\n{verification}\n\n"
             f"The case is saved. To see this again: fmha-ref verify {path}"
         )
 

@@ -186,6 +186,14 @@ def test_aiter_gives_a_gradient_for_the_bias():
     assert_close_with_gradients(out, plain(*inputs[:3], added=inputs[3].float()), inputs)
 
 
+def test_aiter_builds_ck_for_each_call_so_192_128_has_a_kernel_with_a_bias():
+    inputs = [*qkv(hdim=192)[:2], qkv(hdim=128)[2], *leaves((40, 70))]
+    out = aiter.flash_attn_func(*inputs[:3], bias=inputs[3])
+    assert_close_with_gradients(out, plain(*inputs[:3], added=inputs[3].float()), inputs)
+    with modelling("ck_tile:gfx942"), pytest.raises(fmha_ref.NoKernel, match="not built for a bias"):
+        aiter.flash_attn_func(*inputs[:3], bias=inputs[3])
+
+
 def test_aiter_sink_logits_reach_the_gradients_through_lse():
     inputs, sink = qkv(), torch.tensor([4.0, 5.0])
     out = aiter.flash_attn_func(*inputs, sink_ptr=sink)

@@ -85,6 +85,8 @@ def _route(asked: Request) -> Route:
 def _for(family: ModuleType, request: Request) -> Request:
     spec = replace(request.spec, family="aiter_v3" if family is v3 else "ck_tile")
     cast = spec.options.get(_CASTS[family], spec.options.get("bf16_cast"))
+    if family is ck and request.problem.dtype in ("bf16", "fp16") and "filtered" not in spec.options:
+        spec = spec.with_options(filtered=True)  # cmdGenFunc_mha_fwd builds a module for each set of features
     return request._replace(spec=spec.with_options(bf16_cast=cast))
 
 

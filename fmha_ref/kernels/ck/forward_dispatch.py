@@ -17,7 +17,7 @@ from fmha_ref.problem.problem import Problem
 
 __all__ = ["FORWARD_OPTIONS", "choose_forward", "forward_instances"]
 
-FORWARD_OPTIONS = ("version", "pipeline", "targets", "compute_units", "instances", "tile", "pad", "splits")
+FORWARD_OPTIONS = ("version", "pipeline", "targets", "compute_units", "instances", "filtered", "tile", "pad", "splits")
 MAX_SPLITS = 128
 
 # Pad variants that a revision had in place of today's. rocm-libraries #6526 was reverted for the hole this leaves.
@@ -91,6 +91,8 @@ def _bucket(spec: Spec, call: "_Call", pipeline: str | None, path: list[str]) ->
         raise NoKernel(f"CK {version} has no {problem.dtype} tiles for it; CK 2026 has them for {', '.join(homes)}")
     if version == 2025 and call.facts["sink"]:
         raise NoKernel("CK 2025 has no sinks; use version=2026")
+    if spec.flag("filtered", False):  # generated for this call's features alone, so a pair without them is not there
+        rows = [row for row in rows if not first_failure(row.needs, call.facts)] or rows
     pairs = [(row.fields["hdim_q"], row.fields["hdim_v"]) for row in rows]
     pair = next(((q, v) for q, v in pairs if problem.hdim_q <= q and problem.hdim_v <= v), None)
     if pair is None:
