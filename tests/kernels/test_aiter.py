@@ -10,6 +10,7 @@ from fmha_ref.kernels.families import dispatch, resolve
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import NoKernel, NotModelled
 from fmha_ref.problem.generate import generate, make_problem
+from fmha_ref.problem.placement import Place, Placement
 from tests.support import assert_same_bits
 
 CAUSAL = {"mask": "bottom_right"}
@@ -129,3 +130,14 @@ def test_no_keys(rows):
     outputs = run(case_of("aiter:gfx942,version=2025", "forward", seqlen_q=rows, seqlen_k=0)).outputs
     assert np.isposinf(outputs["lse"]).all()
     assert not outputs["o"].any()
+
+
+@pytest.mark.parametrize("spec", ["aiter:gfx942", "aiter_v3:gfx942", "aiter_v3:gfx942,atomic_bits=16"])
+def test_gradients_follow_inputs_with_heads_first(spec):
+    """So an unpadded object, which takes the strides of q and k for all, is right."""
+    case = case_of(spec, heads=2, seqlen_q=192, seqlen_k=192)
+    got = run(replace(case, placement=Placement(dict.fromkeys(("q", "k", "v", "do"), Place((49152, 128, 24576, 1))))))
+    assert "pssk" not in got.kernel.instances["backward"]
+    assert not got.memory.faults
+    for name, x in run(case).outputs.items():
+        assert_same_bits(got.outputs[name], x, name)

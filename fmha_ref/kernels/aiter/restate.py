@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+from fmha_ref.kernels.aiter_v3.strides import empty_like
 from fmha_ref.kernels.families import Request
 from fmha_ref.problem.errors import NoKernel
 from fmha_ref.problem.problem import Problem
-from fmha_ref.problem.tensors import round_up
+from fmha_ref.problem.tensors import logical_shapes, round_up
 from fmha_ref.tiles.host import for_copies
 
 __all__ = ["folded_heads", "restate"]
@@ -30,7 +31,20 @@ def restate(request: Request) -> tuple[Request, list[str]]:
         steps.append("with one query row, causal is dropped")
     mask = "none" if (left, right) == (-1, -1) else "bottom_right"
     seen = replace(problem, mask=mask, window=(left, right), **hdims)  # type: ignore[arg-type]
-    return request._replace(problem=seen, placement=for_copies(request.placement, problem, seen)), steps
+    return _with_dv(request._replace(problem=seen, placement=for_copies(request.placement, problem, seen))), steps
+
+
+def _with_dv(request: Request) -> Request:
+    """dv is `empty_like(v)`, whatever the order of k's axes."""
+    placement = request.placement
+    if (
+        request.direction == "forward"
+        or placement["dv"].strides
+        or not (placement["k"].strides or placement["v"].strides)
+    ):
+        return request
+    dv = replace(placement["dv"], strides=empty_like(request, "v", logical_shapes(request.problem)["v"]))
+    return request._replace(placement=replace(placement, tensors={**placement.tensors, "dv": dv}))
 
 
 def _check_expressible(problem: Problem) -> None:

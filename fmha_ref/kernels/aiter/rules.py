@@ -3,8 +3,8 @@
 Source: aiter/ops/mha.py in amd-aiter 0.1.7.post2.dev18 (2025) and at ROCm/aiter e4048607a5 (2026).
 """
 
-from fmha_ref.kernels.aiter_v3.dispatch import shares_strides, stride
 from fmha_ref.kernels.aiter_v3.objects import ARCHS
+from fmha_ref.kernels.aiter_v3.strides import shares_strides, stride
 from fmha_ref.kernels.families import Request
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import ceil_div

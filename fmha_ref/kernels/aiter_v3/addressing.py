@@ -6,8 +6,8 @@ from functools import partial
 
 from fmha_ref.atomics.guards import U32, Guard, int32_strides, last_row, summed_in_32_bits
 from fmha_ref.atomics.layout import Slice, dense_strides
-from fmha_ref.kernels.aiter_v3.dispatch import stride
 from fmha_ref.kernels.aiter_v3.objects import BackwardObject, ForwardObject
+from fmha_ref.kernels.aiter_v3.strides import stride
 from fmha_ref.kernels.aiter_v3.workspace import BLOCK_ROWS, backward_tensors
 from fmha_ref.kernels.families import Request
 from fmha_ref.problem.errors import BadInput, NotModelled
@@ -67,7 +67,7 @@ def _assumed_strides(request: Request, kernel: BackwardObject, name: str) -> dic
     """What the main kernel takes for the strides that it is not given, in elements."""
     problem, given = request.problem, request.placement[name].strides
     if name == "dq_acc" and given:
-        own = backward_tensors(kernel, problem)[-1]
+        own = backward_tensors(request, kernel)[-1]
         if len(given) == len(own.axes) and given[own.axes.index("row")] != own.stride("row"):
             raise BadInput(f"{kernel.name} needs rows of {own.stride('row')} in dq_acc, not the strides {list(given)}")
         return {axis: own.stride(axis) for axis in ("batch", "head") if axis in own.axes}

@@ -37,22 +37,19 @@ def model(request: Request, kernel: BackwardObject) -> Half:
     window, gemm = partial(Window.of, problem, row_tail=False), partial(arithmetic.gemm, elements)
 
     def stage(name: str, tensors: str, rows: int = 0) -> Stage:
-        return Stage(
-            name,
-            {tensor: backward_guard(request, kernel, options.shipped, name, tensor) for tensor in tensors.split()},
-            rows,
-        )
+        guard = partial(backward_guard, request, kernel, options.shipped, name)
+        return Stage(name, {tensor: guard(tensor) for tensor in tensors.split()}, rows)
 
     chains = [runs(8, start) for start in range(0, kernel.hdim_v, 8)] if kernel.dot_do_o else [runs(kernel.hdim_v, 0)]
     # These start at a multiple of 16, and so can meet rows that see no key.
     validates = kernel.mask == "window" or (kernel.native and (kernel.mask, kernel.atomic_bits) == ("bottom_right", 16))
     inner_cast, key_cast, query_cast = _casts(kernel)
     add = native_add(kernel.arch) if kernel.atomic_bits == 32 else PACKED_BF16 if elements is BF16 else PACKED_FP16
-    target = "dq_acc" if kernel.has_workspace else "dq"
+    convert = stage("convert_dq", "dq_acc dq", 64) if kernel.has_workspace else None
     pipeline = Backward(
         tile=tile,
-        layouts=backward_tensors(kernel, problem),
-        main=stage("dq_dk_dv", f"q k v do lse d dk dv {target}"),
+        layouts=backward_tensors(request, kernel),
+        main=stage("dq_dk_dv", f"q k v do lse d dk dv {'dq_acc' if convert else 'dq'}"),
         schedule=partial(_schedule, kernel, tile, window, options.shipped),
         window=window,
         functions=arithmetic.functions,
@@ -70,16 +67,10 @@ def model(request: Request, kernel: BackwardObject) -> Half:
         query_cast=query_cast,
         dk_scale=scale,
         partial_scale=scale,
-        accumulator=Accumulator(
-            add=add, convert=stage("convert_dq", "dq_acc dq", 64) if kernel.has_workspace else None
-        ),
+        accumulator=Accumulator(add=add, convert=convert),
     )
-    return Half(
-        pipeline,
-        kernel,
-        evidence_of(options, arithmetic),
-        {**options.resolved, "atomic_bits": kernel.atomic_bits, **arithmetic.options},
-    )
+    taken = {**options.resolved, "atomic_bits": kernel.atomic_bits, **arithmetic.options}
+    return Half(pipeline, kernel, evidence_of(options, arithmetic), taken)
 
 
 def _casts(kernel: BackwardObject) -> tuple[Cast, Cast, Cast]:
@@ -109,9 +100,8 @@ def _schedule(
     """The rows of a key tile start at the first that sees it, or at the multiple of 16 before that."""
     seen = window(sequence)
     returns = shipped and kernel.group and sequence.seqlen_q == 0  # at once, so dK and dV stay unwritten
-    work = key_blocks(
-        seen, sequence, tile, count=0 if returns else None, aligned=kernel.native and kernel.atomic_bits == 16
-    )
+    aligned = kernel.native and kernel.atomic_bits == 16
+    work = key_blocks(seen, sequence, tile, count=0 if returns else None, aligned=aligned)
     if kernel.mask == "window":  # one row more at each end
         top = np.clip(work.left - seen.x, 0, sequence.seqlen_q) // tile.rows * tile.rows
         bottom = round_up(np.clip(work.right + seen.y, 0, sequence.seqlen_q), tile.rows)

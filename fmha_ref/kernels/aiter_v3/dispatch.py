@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from fmha_ref.arith.casts import Rounding
-from fmha_ref.atomics.layout import dense_strides
 from fmha_ref.kernels.aiter_v3.objects import (
     DEVICES,
     BackwardObject,
@@ -14,14 +13,14 @@ from fmha_ref.kernels.aiter_v3.objects import (
     backward_objects,
     forward_objects,
 )
+from fmha_ref.kernels.aiter_v3.strides import shares_strides, stride
 from fmha_ref.kernels.choice import Choice, Refusal
 from fmha_ref.kernels.families import Request
 from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Problem
-from fmha_ref.problem.tensors import axis_names, logical_shapes
 
-__all__ = ["Options", "choose", "shares_strides", "stride"]
+__all__ = ["Options", "choose"]
 
 _MI308_COMPUTE_UNITS = (64, 80)
 _DECLINED = {"bias": "a bias", "alibi": "ALiBi", "dropout": "dropout"}
@@ -66,7 +65,12 @@ def choose(request: Request) -> Choice[Any]:
             raise NotModelled(f"dispatch=forced is not modelled on {spec.arch}. {choice.cause}")
         return choice
     notes = [f"AITER would launch this and ignore {name}" for name in _UNSEEN if name in problem.features]
-    if choice.instance.rounding is None and problem.dtype == "bf16" and options.rounding is not Rounding.NEAREST_EVEN:
+    if (
+        spec.arch == "gfx950"
+        and choice.instance.rounding is None
+        and problem.dtype != "fp16"
+        and options.rounding is not Rounding.NEAREST_EVEN
+    ):
         notes.append(f"this object rounds to nearest even; AITER ignores bf16_cast={options.rounding} for it")
     return Choice(choice.instance, choice.refused, (*choice.path, *notes))
 
@@ -176,26 +180,3 @@ def _square(problem: Problem) -> bool:
     if problem.starts_q and problem.starts_k:
         return problem.starts_q[-1] == problem.starts_k[-1]
     return problem.max_seqlen_q == problem.max_seqlen_k
-
-
-def stride(request: Request, name: str, axis: str) -> int:
-    """In elements, as the host sees it. With GQA, dk and dv are its own buffers, with a slice for each query head."""
-    problem, given = request.problem, request.placement[name].strides
-    axes, shape = axis_names(name, problem.varlen), list(logical_shapes(problem)[name])
-    if name in ("dk", "dv") and problem.group > 1:
-        given, shape[-2] = None, problem.heads
-    strides = given if given and len(given) == len(axes) else dense_strides(axes, shape)
-    return strides[axes.index(axis)]
-
-
-def shares_strides(request: Request) -> bool:
-    """Whether the strides of q and k describe do, v, dk and dv too, which is all that an unpadded object is told."""
-    axes, group = ("batch", "row", "head"), request.problem.group
-    inputs = all(
-        stride(request, a, axis) == stride(request, b, axis) for a, b in (("q", "do"), ("k", "v")) for axis in axes
-    )
-    return inputs and all(
-        stride(request, name, "head") == stride(request, "k", "head")
-        and stride(request, name, "batch") == group * stride(request, "k", "batch")
-        for name in ("dk", "dv")
-    )

@@ -35,10 +35,8 @@ def model(request: Request, kernel: ForwardObject) -> Half:
     arithmetic = Arithmetic.of(request.spec, variant.core, "amd")
     tile, functions = Tile(kernel.rows, variant.keys, kernel.hdim_q, kernel.hdim_v), arithmetic.functions
     scale = np.float32(problem.softmax_scale)
-    c, cast = (
-        product(LOG2E, scale),
-        cast_of(BF16, kernel.rounding or (Rounding.NEAREST_AWAY if kernel.device else None)),
-    )
+    rounding = Rounding.NEAREST_AWAY if (kernel.arch, kernel.dtype) == ("gfx942", "fp8") else kernel.rounding
+    c, cast = product(LOG2E, scale), cast_of(BF16, rounding)
     guards = {name: forward_guard(kernel, options.shipped, name) for name in ("q", "k", "v", "o", "lse")}
     pipeline = Forward(
         tile=tile,
@@ -65,10 +63,8 @@ def model(request: Request, kernel: ForwardObject) -> Half:
     )
     if kernel.dtype == "fp8":
         pipeline = in_fp8(pipeline, kernel, problem, elements, options.shipped)
-    device = {"device": kernel.device} if kernel.device else {}
-    return Half(
-        pipeline, kernel, evidence_of(options, arithmetic), {**options.resolved, **device, **arithmetic.options}
-    )
+    taken = {**options.resolved, **({"device": kernel.device} if kernel.device else {}), **arithmetic.options}
+    return Half(pipeline, kernel, evidence_of(options, arithmetic), taken)
 
 
 def _schedule(kernel: ForwardObject, tile: Tile, shipped: bool, sequence: Sequence, head: int) -> Work:
@@ -80,7 +76,7 @@ def _schedule(kernel: ForwardObject, tile: Tile, shipped: bool, sequence: Sequen
     top = block * tile.rows
     end = top + tile.rows + sequence.seqlen_k - sequence.seqlen_q if kernel.mask != "none" else 0 * top + FAR
     native_fp8 = (kernel.arch, kernel.dtype) == ("gfx950", "fp8")
-    end = end + (tile.keys - 1) * native_fp8
+    end = end + (tile.keys - 1) * native_fp8  # which can visit a tile that is wholly hidden
     second = kernel.paired & (len(block) > 1) & (block >= len(block) // 2)  # a middle block is done twice
     descending = second & (kernel.device != "mi308" and not native_fp8)
     left, right = 0 * top, round_up(np.clip(end, 1, max(sequence.seqlen_k, 1)), tile.keys)
@@ -89,12 +85,5 @@ def _schedule(kernel: ForwardObject, tile: Tile, shipped: bool, sequence: Sequen
         # the epilogue takes scores from registers that nothing has written.
         left = np.where(descending & (end <= 0), (end - 1) // tile.keys * tile.keys, 0)
         right = left + right * (kernel.mask != "none" or sequence.seqlen_k > 0)
-    return Work(
-        np.minimum(block, block[::-1]) if kernel.paired else block,
-        top,
-        top + tile.rows,
-        left,
-        right,
-        descending,
-        second=second,
-    )
+    x = np.minimum(block, block[::-1]) if kernel.paired else block
+    return Work(x, top, top + tile.rows, left, right, descending, second=second)

@@ -6,8 +6,9 @@ import numpy as np
 
 from fmha_ref.atomics.layout import Layout, Role, Swizzle, dense_strides
 from fmha_ref.kernels.aiter_v3.objects import BackwardObject
+from fmha_ref.kernels.aiter_v3.strides import strides_of
 from fmha_ref.kernels.common import ELEMENTS, backward_layouts
-from fmha_ref.problem.problem import Problem
+from fmha_ref.kernels.families import Request
 from fmha_ref.problem.tensors import round_up
 from fmha_ref.tiles.host import HEADS_FIRST, layout_of
 
@@ -16,9 +17,10 @@ __all__ = ["BLOCK_ROWS", "backward_tensors"]
 BLOCK_ROWS = 16
 
 
-def backward_tensors(kernel: BackwardObject, problem: Problem) -> tuple[Layout, ...]:
-    element = ELEMENTS[problem.dtype].dtype
-    layouts = backward_layouts(problem, element)
+def backward_tensors(request: Request, kernel: BackwardObject) -> tuple[Layout, ...]:
+    problem, element = request.problem, ELEMENTS[request.problem.dtype].dtype
+    layouts, follow = backward_layouts(problem, element), () if kernel.pads_lengths else ("dq", "dk", "dv")
+    layouts = tuple(replace(x, strides=strides_of(request, x.name)) if x.name in follow else x for x in layouts)
     if kernel.atomic_bits == 32:
         return (*layouts, layout_of(problem, "dq_acc", np.float32, Role.ZEROED, HEADS_FIRST, scratch=True))
     if not kernel.has_workspace:
