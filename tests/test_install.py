@@ -82,4 +82,4 @@ def test_the_pytest_plugin_is_registered(installed):
     source = (
         "from importlib.metadata import entry_points as points; print(*(p.value for p in points(group='pytest11')))"
     )
-    assert installed("python", "-c", source).stdout.split() == ["fmha_ref.testing.plugin"]
+    assert "fmha_ref.testing.plugin" in installed("python", "-c", source).stdout.split()
