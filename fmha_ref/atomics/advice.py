@@ -44,6 +44,8 @@ def fix_for(kind: str, view: View, row: int, column: int, tile_rows: int, wrappe
         return f"{cause}, which the kernel's 32-bit arithmetic cannot hold. Widen it, or launch fewer heads at a time."
     if view.guard.strides_of:
         return f"The kernel addresses {name} with the strides of {view.guard.strides_of}. Give both one layout."
+    if assumed := [f"{axis} stride {n}" for axis, n in view.guard.assumed if n != slice_.terms[axis].stride]:
+        return f"The kernel is not told the strides of {name}, and takes {' and '.join(assumed)}. Lay it out so."
     if view.swizzle and not view.faithful:
         return f"The kernel counts permuted blocks of {view.swizzle.rows} rows from its first row. Align that row."
     if row < 0:

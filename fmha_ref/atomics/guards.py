@@ -73,6 +73,7 @@ class Guard:
     filler: int = 0  # the byte that a failed coordinate test gives; a failed bound always gives 0
     offset: Callable[[Slice, int], int] = wide
     strides_of: str | None = None  # the kernel uses this other tensor's strides
+    assumed: tuple[tuple[str, int], ...] = ()  # by axis, strides in elements that it uses in place of the true ones
     spans_splits: bool = False  # one descriptor covers all splits, so the split's offset is part of the lane's
     lanes_off: bool = False  # a failed coordinate test turns the lane off, so nothing is left to the bound
     needs_rows: bool = False  # a key tile that no query row sees is not loaded

@@ -61,6 +61,8 @@ class View:
         self.exists = split < self.tensor.layout.extent("split")
         self.swizzle, size = self.tensor.layout.swizzle, self.tensor.itemsize
         used = memory[guard.strides_of or name].slice(sequence, head, 0 if guard.spans_splits else split)
+        for axis, stride in guard.assumed:
+            used.terms[axis] = used.terms[axis]._replace(stride=stride)
         split_bytes = used.terms["split"].stride * size * guard.spans_splits
         self.base = self.tensor.allocation.base + guard.offset(used, size)
         self.base_wrapped = guard.offset(used, size) != used.offset * size

@@ -141,3 +141,10 @@ def test_gradients_follow_inputs_with_heads_first(spec):
     assert not got.memory.faults
     for name, x in run(case).outputs.items():
         assert_same_bits(got.outputs[name], x, name)
+
+
+def test_packed_k_and_v_send_an_unpadded_object_out_of_bounds():
+    case = case_of("aiter:gfx942", batch=2, seqlen_q=192, seqlen_k=192)
+    case = replace(case, placement=Placement(dict.fromkeys("kv", Place((49152, 256, 128, 1)))))
+    assert {fault.kind for fault in run(case).memory.faults} == {"out_of_bounds_write", "unwritten"}
+    assert not run(replace(case, kernel="aiter:gfx942,version=2025")).memory.faults

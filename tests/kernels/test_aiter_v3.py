@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fmha_ref.backends.interface import run
-from fmha_ref.files.case_file import read_case
+from fmha_ref.files.case_file import read_case, write_case
 from fmha_ref.kernels.families import dispatch, resolve
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.problem.generate import make_problem
@@ -172,9 +172,12 @@ def test_rows_without_keys_have_no_lse_once_repaired():
     assert np.isneginf(shown("no-keys", "lse")[1][0, 127:]).all()
 
 
-def test_a_huge_score_is_faithful_and_wrong():
+def test_a_huge_score_is_faithful_and_wrong(fmha, tmp_path):
     assert [np.unique(o).tolist() for o in shown("huge-score", "o")] == [[0], [1]]
     case = GALLERY["aiter-huge-score"].cases()[0]
+    write_case(tmp_path / "huge.safetensors", run(case).to_case())
+    report = json.loads(fmha("verify", tmp_path / "huge.safetensors", "--json").out)
+    assert (report["verdict"], report["accuracy"]["verdict"]) == ("identical", "far")
     assert np.isnan(run(replace(case, problem=problem_of(seqlen_q=64))).outputs["o"].astype(np.float32)).all()
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from fmha_ref.atomics.guards import U32, Guard, int32_strides, last_row, summed_in_32_bits
 from fmha_ref.atomics.layout import Slice, dense_strides
@@ -38,9 +37,8 @@ def backward_guard(request: Request, kernel: BackwardObject, shipped: bool, stag
     guard = replace(guard, offset=_backward_offset(kernel, stage, name))
     if not main:
         return guard
-    if assumed := _assumed_strides(request, kernel, name):
-        guard = replace(guard, offset=partial(_with_strides, guard.offset, assumed))
-    return _with_defects(kernel, name, guard)
+    assumed = _assumed_strides(request, kernel, name)
+    return _with_defects(kernel, name, replace(guard, assumed=tuple(assumed.items())))
 
 
 def check_strides(request: Request, shipped: bool, matrices: str, statistics: str) -> None:
@@ -121,11 +119,6 @@ def _to_the_last_head(slice_: Slice) -> int:
 
 
 # Offsets of a slice, in bytes. Strides reach a kernel as 32-bit byte counts.
-
-
-def _with_strides(offset: Offset, strides: dict[str, int], slice_: Slice, itemsize: int) -> int:
-    terms = {axis: term._replace(stride=strides.get(axis, term.stride)) for axis, term in slice_.terms.items()}
-    return offset(slice_._replace(terms=terms), itemsize)
 
 
 def _products(slice_: Slice, itemsize: int) -> tuple[int, int]:
