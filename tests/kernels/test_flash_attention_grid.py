@@ -1,0 +1,150 @@
+"""The parameter grids of the output and varlen-output tests in flash-attention's test_flash_attn_ck.py.
+
+Its `kvpacked` axis changes strides only, and is left out. That leaves 21,120 dense and 23,232 varlen combinations.
+"""
+
+import itertools
+import math
+import random
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+from fmha_ref.arith.philox import dropout_bytes, keep_threshold
+from fmha_ref.backends import float64
+from fmha_ref.backends.interface import run
+from fmha_ref.kernels.ck.backward_dispatch import choose_backward
+from fmha_ref.kernels.ck.forward_dispatch import choose_forward
+from fmha_ref.kernels.families import resolve
+from fmha_ref.kernels.spec import Spec
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.generate import generate, make_problem
+from fmha_ref.problem.selection import Selection
+from fmha_ref.problem.tensors import head_of, round_up
+from tests.support import assert_same_bits
+
+pytestmark = pytest.mark.wide
+
+ARCHS = ("gfx942", "gfx950", "gfx1100", "gfx1250")
+BATCH, HEADS = 4, 9
+SHORT = ((113, 203), (128, 217), (113, 211), (108, 256), (256, 512), (512, 256))
+LENGTHS = (*SHORT, (1024, 1024), (1023, 1024), (1024, 1023), (2048, 2048))
+HDIMS = (32, 59, 64, 96, 111, 128, 160, 192, 224, 256)
+BOTH = (False, True)
+
+
+class Call(NamedTuple):
+    varlen: bool
+    hdim: int
+    lengths: tuple[int, int]
+    dtype: str
+    kv_heads: int
+    deterministic: bool
+    alibi: bool
+    local: bool
+    causal: bool
+    dropout_p: float
+
+    def problem(self):
+        """As flash-attention poses it: the head dim padded to a multiple of 8, and a mask from the bottom right."""
+        draw, keys = random.Random(str(self)), self.lengths[1]
+        q, k = ([draw.randint(max(1, n - 20), n) for _ in range(BATCH)] if self.varlen else n for n in self.lengths)
+        left, right = (draw.randrange(keys) if self.local else -1 for _ in "lr")
+        mask = {"mask": "bottom_right", "window": (left, 0 if self.causal else right)}
+        return make_problem(
+            BATCH, HEADS, self.kv_heads, q, k, round_up(self.hdim, 8), dtype=self.dtype,
+            softmax_scale=1 / math.sqrt(self.hdim), deterministic=self.deterministic, alibi=self.alibi,
+            dropout_p=self.dropout_p, **(mask if self.local or self.causal else {}),
+        )  # fmt: skip
+
+    def case(self, spec, seed, whole_group):
+        """One batch entry, and one query head or all that share its K and V."""
+        problem = self.problem()
+        tensors = generate(problem, "both", seed)
+        for name in ("q", "k", "v", "do"):
+            tensors[name][..., self.hdim :] = 0
+        size = problem.group if whole_group else 1
+        first = seed % HEADS // size * size
+        chosen = Selection((seed % BATCH,), tuple(range(first, first + size)))
+        return Case(problem, "both", tensors, f"ck_tile:{spec}", selection=chosen)
+
+
+FEATURES = (("fp16", "bf16"), (9, 1, 3), BOTH, BOTH, BOTH, BOTH, (0, 0.17))
+CALLS = [
+    *itertools.starmap(Call, itertools.product([False], (*HDIMS, 40), LENGTHS, *FEATURES)),
+    *itertools.starmap(Call, itertools.product([True], (*HDIMS, 80), (*LENGTHS, (1, 147)), *FEATURES)),
+]
+
+
+def in_16_bits(case, sequence, head):
+    """The suite's yardstick: attention and its gradients with every step's result rounded to the inputs' type."""
+    p, rows, keys = case.problem, sequence.seqlen_q, sequence.seqlen_k
+    q, k, v, do = (head_of(p, name, case.tensors[name], sequence, head) for name in ("q", "k", "v", "do"))
+
+    def narrow(x, dtype=q.dtype):
+        return x.astype(dtype).astype(np.float32)
+
+    q, k, v, do = map(narrow, (q, k, v, do))
+    gain, kept = 1 / (1 - p.dropout_p), np.ones((rows, keys), bool)
+    if p.dropout_p:
+        drawn = dropout_bytes(p.dropout_seed, p.dropout_offset, sequence.batch * p.heads + head, 0, rows, 0, keys)
+        kept = keep_threshold(p.dropout_p) >= drawn.T
+    k, v = narrow(k * p.softmax_scale), narrow(v * gain)
+    s, ahead = narrow(q @ k.T), np.arange(keys) - np.arange(rows)[:, None] - (keys - rows)
+    if p.alibi:
+        s -= case.tensors["alibi_slopes"][sequence.batch, head] * np.abs(ahead, dtype=np.float32)
+    left, right = (math.inf if side < 0 or p.mask == "none" else side for side in p.window)
+    s[(ahead < -left) | (ahead > right)] = -np.inf
+    weights = np.exp(s - s.max(axis=1, keepdims=True, initial=-1e30))
+    weights /= np.maximum(weights.sum(axis=1, keepdims=True), 1)
+    dropped, dp = narrow(weights) * kept, narrow(do @ v.T) * kept
+    saved = weights if p.alibi else narrow(weights)  # a float32 bias makes the softmax a float32 step
+    ds = narrow(saved * (dp - (saved * dp).sum(axis=1, keepdims=True)))
+    dk, dv = narrow(ds.T @ q) * p.softmax_scale, narrow(dropped.T @ do) * gain
+    return {"o": narrow(dropped @ v), "dq": narrow(ds @ k), "dk": narrow(dk), "dv": narrow(dv)}
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_every_combination_has_a_model(arch):
+    assert len(CALLS) == 21_120 + 23_232
+    spec, by_instances = Spec.parse(f"ck_tile:{arch}"), {}
+    for problem in map(Call.problem, CALLS):
+        names = [choose(spec, problem).require().name for choose in (choose_forward, choose_backward)]
+        by_instances[tuple(names), problem.features] = problem
+    for problem in by_instances.values():
+        assert len(resolve(str(spec), problem, "both").halves) == 2
+
+
+@pytest.mark.parametrize("seed", range(500))
+def test_a_sample_passes_the_suites_tolerance(seed):
+    call = random.Random(seed).choice(CALLS)
+    spec = f"{ARCHS[seed // BATCH % len(ARCHS)]},bf16_cast=nearest_even"  # as flash-attention builds it
+    case = call.case(spec, seed, whole_group=max(call.lengths) <= 512)
+    outputs, truth, slices = run(case).outputs, float64.attention(case), case.selection.slices(case.problem)
+    coarse = [in_16_bits(case, *each) for each in slices]
+    for name, factor in {"o": 4 if call.varlen else 2, "dq": 10, "dk": 10, "dv": 10}.items():
+        got, true = (
+            np.stack([head_of(case.problem, name, x[name], *each) for each in slices]) for x in (outputs, truth)
+        )
+        yardstick = np.stack([each[name] for each in coarse])
+        if name in ("dk", "dv"):
+            yardstick = yardstick.sum(axis=0).astype(got.dtype)
+        true = true.astype(got.dtype).astype(np.float64)  # the suite's reference is rounded too
+        error, allowed = (np.abs(x.astype(np.float64) - true).max() for x in (got, yardstick))
+        assert error <= factor * allowed, (name, call)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("seed", range(50))
+def test_a_sample_equals_the_machine_code(seed):
+    """Each set of kernels takes a minute to build, so all are masked varlen calls in bf16 at head dim 59 or 64."""
+    draw = random.Random(seed)
+    local, causal = draw.choice([(True, True), (True, False), (False, True)])
+    shape = draw.choice((59, 64)), draw.choice((*SHORT, (1, 147))), "bf16", draw.choice((9, 1, 3))
+    call = Call(True, *shape, deterministic=False, alibi=False, local=local, causal=causal, dropout_p=0)
+    case = call.case(f"{ARCHS[seed % 2]},version=2025", seed, whole_group=False)
+    (chosen,) = case.selection.slices(case.problem)
+    results = run(case, "emulator").outputs, run(case).outputs
+    for name in ("o", "lse", "dq", "dk", "dv"):
+        assert_same_bits(*(head_of(case.problem, name, outputs[name], *chosen) for outputs in results))
