@@ -56,6 +56,16 @@ class Layout:
     def stride(self, axis: str) -> int:
         return self.strides[self.axes.index(axis)] if axis in self.axes else 0
 
+    @property
+    def overlaps(self) -> bool:
+        """Some axis steps by less than the faster ones span, so two elements may have one address."""
+        span = 1
+        for stride, extent in sorted(zip(self.strides, self.shape, strict=True)):
+            if extent > 1 and stride < span:
+                return 0 not in self.shape
+            span += (extent - 1) * stride
+        return False
+
 
 def dense_strides(axes: Sequence[str], shape: Sequence[int], order: Sequence[str] | None = None) -> tuple[int, ...]:
     """Strides without gaps. `order` lists the axes from slowest to fastest, and may name absent ones."""

@@ -144,9 +144,15 @@ def _with_strides(layout: Layout, place: Place) -> Layout:
         if any(stride % 2 for axis, stride in zip(layout.axes, strides, strict=True) if axis != inner):
             raise BadInput(f"{name} holds two elements in a byte, so its strides must be even, not {list(strides)}")
         strides = tuple(ceil_div(stride, 2) for stride in strides)
-    layout = replace(layout, strides=strides, size=None, splits_by_sequence=None)
+    usual, layout = layout, replace(layout, strides=strides, size=None, splits_by_sequence=None)
     if layout.stride(inner) != 1 and layout.extent(inner) > 1:
         raise BadInput(f"this kernel needs the {inner} axis of {name} contiguous, but its strides are {list(strides)}")
+    if layout.swizzle and layout.stride("row") != usual.stride("row"):
+        raise BadInput(
+            f"this kernel permutes blocks of rows of {name}, so its row stride must be {usual.stride('row')}"
+        )
+    if layout.overlaps and layout.role is not Role.INPUT:
+        raise BadInput(f"the kernel writes {name}, but with strides {list(place.strides)} its axes overlap")
     return layout
 
 

@@ -19,7 +19,7 @@ from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.selection import Selection
-from fmha_ref.problem.tensors import Tensors, logical_shapes
+from fmha_ref.problem.tensors import Tensors, input_names, output_names
 from fmha_ref.tiles import addresses, host
 from fmha_ref.tiles.launch import Launcher
 from fmha_ref.tiles.threads import thread_count
@@ -98,7 +98,7 @@ def walk(
 def _memories(
     kernel: Kernel, problem: Problem, placement: Placement, tensors: Mapping[str, np.ndarray]
 ) -> Iterator[tuple[Any, Memory]]:
-    known = {*logical_shapes(problem), *tensors, "o_acc", "lse_acc"}
+    known = {*input_names(problem, "both"), *output_names(problem, "both"), *tensors, *addresses.WORKSPACES}
     if unknown := sorted(placement.tensors.keys() - known):
         raise BadInput(f"memory places {unknown[0]!r}, but there is no such tensor")
     for direction, half in kernel.halves.items():

@@ -89,11 +89,9 @@ def _lengths(name: str, text: str) -> int | list[int]:
 def _with_flags(posed: Posed, common: Common) -> Posed:
     if common.profile:
         use_profile(common.profile)
-    placement, own = posed.placement, Placement.parse(common.memory or {})
+    placement = Placement.parse(common.memory or {}, over=posed.placement)
     placement = Placement(
-        {**placement.tensors, **own.tensors},
-        POISON if common.poison else own.fill or placement.fill,
-        common.tight or own.tight or placement.tight,
+        placement.tensors, POISON if common.poison else placement.fill, common.tight or placement.tight
     )
     selection = Selection.parse(common.only_batches, common.only_heads, common.only_rows)
     selection = posed.selection if selection.whole else selection

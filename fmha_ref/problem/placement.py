@@ -42,6 +42,8 @@ class Placement:
     def __post_init__(self) -> None:
         if not isinstance(self.fill, int) or not 0 <= self.fill <= 255:
             raise BadInput(f"fill is {self.fill!r}; it is one byte, 0 to 255")
+        if not isinstance(self.tight, bool):
+            raise BadInput(f"tight is {self.tight!r}; it is true or false, without quotes")
 
     def __getitem__(self, name: str) -> Place:
         return self.tensors.get(name, Place())
@@ -67,12 +69,16 @@ class Placement:
         return json.dumps({**places, "fill": self.fill, "tight": self.tight}, default=int)
 
     @classmethod
-    def parse(cls, source: "str | Mapping[str, Any]") -> "Placement":
-        """From JSON text or the same as a dict: `{"dq_acc": {"strides": [...], "size": 4096}, "fill": 255}`."""
+    def parse(cls, source: "str | Mapping[str, Any]", over: "Placement | None" = None) -> "Placement":
+        """From JSON text or the same as a dict: `{"dq_acc": {"strides": [...], "size": 4096}, "fill": 255}`.
+
+        What it leaves out is as in `over`.
+        """
+        over = over or cls()
         try:
             fields = dict(json.loads(source) if isinstance(source, str) else source)
-            fill, tight = fields.pop("fill", 0), fields.pop("tight", False)
-            return cls({name: Place(**place) for name, place in fields.items()}, fill, bool(tight))
+            fill, tight = fields.pop("fill", over.fill), fields.pop("tight", over.tight)
+            return cls({**over.tensors, **{name: Place(**place) for name, place in fields.items()}}, fill, tight)
         except (TypeError, ValueError, RecursionError) as error:
             raise BadInput(
                 f"memory is not a placement ({error}). Give JSON such as "

@@ -14,7 +14,7 @@ from fmha_ref.atomics.layout import Layout, Role, dense_strides
 from fmha_ref.atomics.memory import Memory, Tensor
 from fmha_ref.atomics.view import Box, View
 from fmha_ref.problem.errors import BadInput
-from fmha_ref.problem.placement import Place, Placement
+from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import DESCALES, Tensors, axis_names, ceil_div, head_of, logical_shapes
@@ -69,7 +69,8 @@ def lay_out(kernel: Pipeline, problem: Problem, placement: Placement, tensors: M
             place = replace(place, strides=None)
         if layout.swizzle and place.strides is not None and name != "dq_acc":
             raise BadInput(f"this kernel reads {name} in a layout of its own, so it takes no strides")
-        places[name] = Place() if place.after in shapes and place.after not in layouts else place
+        of_other_pass = place.after in shapes and place.after not in layouts
+        places[name] = replace(place, after=None) if of_other_pass else place
     return Memory(problem, layouts.values(), replace(placement, tensors=places))
 
 
@@ -94,8 +95,7 @@ def upload(memory: Memory, tensors: Mapping[str, np.ndarray]) -> None:
             continue
         tensor.array[...] = values
         words = f"u{values.itemsize}"
-        overlaps = tensor.allocation.size < values.nbytes
-        if overlaps and not np.array_equal(tensor.array.view(words), values.view(words)):
+        if tensor.layout.overlaps and not np.array_equal(tensor.array.view(words), values.view(words)):
             raise BadInput(f"the strides of {name} give one address to elements that differ")
 
 

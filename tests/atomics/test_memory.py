@@ -2,6 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import fmha_ref
 from fmha_ref.atomics import adds
 from fmha_ref.atomics.guards import DWORD_RULE, GFX1250_RULE
 from fmha_ref.atomics.space import AddressSpace, Allocation, place
@@ -86,9 +87,36 @@ def test_stray_stores_stay_in_simulated_memory():
         ({"q": {"strides": [1, -1, 1, 1]}}, "whole numbers"),
         ({"q": {"stride": 1}}, "not a placement"),
         ({"qq": {"base": 0}}, "no such tensor"),
+        ({"bias": {"base": 0}}, "no such tensor"),
         ({"fill": 256}, "one byte"),
+        ({"tight": "false"}, "true or false"),
+        ({"q": {"strides": [0, 8, 0, 1], "size": 2**20}}, "one address"),
+        ({"o": {"strides": [0, 63, 0, 1]}}, "axes overlap"),
     ],
 )
 def test_bad_placements_name_their_cause(memory, message):
     with pytest.raises(BadInput, match=message):
         run(seeded("ck_tile:gfx942", "forward", memory))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "strides", "message"),
+    [
+        ("ck_tile:gfx942", [0, 128, 127 * 128, 1], "axes overlap"),
+        ("aiter_v3:gfx1250", [0, 256, 128, 1], "row stride must be 128"),
+    ],
+)
+def test_strides_that_dq_acc_cannot_have(kernel, strides, message):
+    with pytest.raises(BadInput, match=message):
+        fmha_ref.sanitize(kernel, pass_="backward", memory={"dq_acc": {"strides": strides}}, heads=2, hdim=128)
+
+
+def test_a_neighbour_in_the_other_pass_leaves_the_rest_of_a_place():
+    memory = {"q": {"after": "dq_acc", "strides": [0, 128, 0, 1]}}
+    report = fmha_ref.sanitize("ck_tile:gfx942", pass_="forward", memory=memory, seqlen_q=4)
+    assert report.sizes["q"] == (3 * 128 + 64) * 2
+
+
+def test_what_is_given_overrides_a_files_placement():
+    stored = Placement.parse({"q": {"base": 64}, "fill": 255, "tight": True})
+    assert Placement.parse({"fill": 0}, over=stored) == Placement.parse({"q": {"base": 64}, "tight": True})
