@@ -45,6 +45,7 @@ def family_of(spec: Spec) -> Family:
         raise BadInput(f"there is no kernel family {spec.family!r}; use one of {', '.join(FAMILIES)}")
     family = cast(Family, importlib.import_module(FAMILIES[spec.family]))
     spec.allow((*COMMON_OPTIONS, *family.OPTIONS))
+    spec.integer("compute_units", 1)  # checked here, since not every kernel reads it
     return family
 
 

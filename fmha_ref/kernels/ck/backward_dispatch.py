@@ -17,6 +17,7 @@ from fmha_ref.problem.problem import Problem
 __all__ = [
     "BACKWARD_OPTIONS",
     "backward_instances",
+    "check_backward_options",
     "choose_backward",
     "customise",
     "missing_from_backward",
@@ -44,6 +45,12 @@ def choose_backward(spec: Spec, problem: Problem, *, alone: bool = False) -> Cho
         return replace(choice, path=tuple(path))
     path.append(f"the spec's own kernel: tile {own.bm0}x{own.bn0}, dpad {own.dpad}, dvpad {own.dvpad}")
     return Choice(own, path=tuple(path))
+
+
+def check_backward_options(spec: Spec, problem: Problem) -> None:
+    """For a forward, which reads neither."""
+    tile_option(spec, "tile_backward")
+    _pad_option(spec, "pad_backward", problem)
 
 
 def backward_instances(version: int, table: str, problem: Problem) -> list[BackwardInstance]:

@@ -4,10 +4,10 @@ from typing import Any
 
 from fmha_ref.kernels.choice import Choice
 from fmha_ref.kernels.ck import model_backward, model_forward
-from fmha_ref.kernels.ck.backward_dispatch import BACKWARD_OPTIONS, choose_backward
+from fmha_ref.kernels.ck.backward_dispatch import BACKWARD_OPTIONS, check_backward_options, choose_backward
 from fmha_ref.kernels.ck.build import Build
 from fmha_ref.kernels.ck.caveats import notes_on, refuse_unmodelled
-from fmha_ref.kernels.ck.forward_dispatch import FORWARD_OPTIONS, choose_forward
+from fmha_ref.kernels.ck.forward_dispatch import FORWARD_OPTIONS, check_forward_options, choose_forward
 from fmha_ref.kernels.ck.held import order_level
 from fmha_ref.kernels.ck.instances import BackwardInstance, ForwardInstance, VLayout
 from fmha_ref.kernels.evidence import Evidence
@@ -37,6 +37,8 @@ def model(request: Request, instance: ForwardInstance | BackwardInstance, host_b
     spec, problem = request.spec, request.problem
     refuse_unmodelled(problem, instance)
     # One spec serves both directions, so each checks the other's options too.
+    check_forward_options(spec)
+    check_backward_options(spec, problem)
     build, unfused, fused_rescale = (
         Build.of(spec, problem),
         spec.positions("unfused_keys"),

@@ -15,7 +15,7 @@ from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.problem.problem import Problem
 
-__all__ = ["FORWARD_OPTIONS", "choose_forward", "forward_instances"]
+__all__ = ["FORWARD_OPTIONS", "check_forward_options", "choose_forward", "forward_instances"]
 
 FORWARD_OPTIONS = ("version", "pipeline", "targets", "compute_units", "instances", "filtered", "tile", "pad", "splits")
 MAX_SPLITS = 128
@@ -66,6 +66,14 @@ def choose_forward(
         return Choice(replace(own, custom=True), path=tuple(path))
     cause = choice.cause and no_kernel(spec, "forward", f"in the {path[-1]}, {choice.cause}")
     return replace(choice, path=tuple(path), cause=cause)
+
+
+def check_forward_options(spec: Spec) -> None:
+    """For a backward, which reads none of these. `pad` is left out, since it may be the backward's."""
+    tile_option(spec, "tile")
+    spec.choice("pipeline", forward_pipelines())
+    spec.choice("instances", _INSTANCE_LISTS)
+    spec.integer("splits", 0, 0, MAX_SPLITS)
 
 
 def forward_instances(version: int, table: str, problem: Problem, lse: bool) -> list[ForwardInstance]:

@@ -19,6 +19,7 @@ def choose(request: Request) -> Choice[Any]:
 
 def model(request: Request, instance: Any) -> Half:
     if request.direction == "forward":
+        registry.check_options(request.spec)
         half = ck.model(request, instance)
         return half._replace(notes=(*half.notes, "rocm_ck has no forward, so CK Tile's runs."))
     half = ck.model(request, instance.instance, instance.host_block_n0)

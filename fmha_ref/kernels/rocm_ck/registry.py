@@ -24,7 +24,7 @@ from fmha_ref.problem.errors import BadInput, NoKernel
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import ceil_div
 
-__all__ = ["ARCHS", "OPTIONS", "Launches", "choose"]
+__all__ = ["ARCHS", "OPTIONS", "Launches", "check_options", "choose"]
 
 ARCHS = ("gfx90a", "gfx942")
 OPTIONS = ("variant", "host_block_n0")
@@ -97,13 +97,24 @@ def _by_features(query: DqDkDvSpec) -> Choice[Variant]:
     return Choice(None, refused, ("findVariant returns null",), cause)
 
 
-def _by_name(spec: Spec, query: DqDkDvSpec) -> Choice[Variant]:
+def check_options(spec: Spec) -> None:
+    """For a forward, which reads neither."""
+    spec.integer("host_block_n0", 1)
+    if "variant" in spec.options:
+        _named(spec)
+
+
+def _named(spec: Spec) -> Variant:
     variants = {variant.name.removeprefix(DQDKDV_PREFIX): variant for variant in DQDKDV_VARIANTS}
     name = spec.options["variant"].removeprefix(DQDKDV_PREFIX)
     if name not in variants:
         near = difflib.get_close_matches(name, variants, 1, 0)[0]
         raise BadInput(f"rocm_ck has no variant {spec.options['variant']!r}. Did you mean {near}?")
-    variant = variants[name]
+    return variants[name]
+
+
+def _by_name(spec: Spec, query: DqDkDvSpec) -> Choice[Variant]:
+    variant = _named(spec)
     # Only the look-up asks for equal head dims: the kernel pads any multiple of 8. And dbias may go unasked.
     own = variant.spec
     hdims = {side: own.hdim_q for side in ("hdim_q", "hdim_v") if getattr(query, side) in range(8, own.hdim_q, 8)}
