@@ -8,6 +8,7 @@ from fmha_ref.api.options import Options, make_case
 from fmha_ref.api.result import Result
 from fmha_ref.backends.interface import Settings, run
 from fmha_ref.mx.cases import quantise_case
+from fmha_ref.problem.placement import Placement
 
 
 def forward(
@@ -27,7 +28,10 @@ def forward(
     into block-scaled ones.
     """
     original = make_case("forward", {"q": q, "k": k, "v": v}, kernel, options)
-    case = replace(quantise_case(original, quantise), kernel=original.kernel) if quantise else original
+    case = original
+    if quantise:  # the arrays' own strides were those of the 16-bit tensors
+        placement = Placement.parse(options.get("memory") or {})
+        case = replace(quantise_case(original, quantise), kernel=original.kernel, placement=placement)
     return Result(run(case, backend, Settings(threads=threads)), converter_like(q), original if quantise else None)
 
 

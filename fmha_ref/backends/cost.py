@@ -13,10 +13,20 @@ from fmha_ref.tiles.launch import chosen, row_spans, score_count
 # Multiply-adds a second on one recent x86 core, softmax included. An estimate needs only the order of magnitude.
 _RATES = {"cdna3": 1e10, "sm90": 1e10}
 _OTHER_RATE = 3e9
+SECONDS_A_VIEW = 4e-4  # address-only mode, for one stage's accesses to one head of one tensor or split
+MOST_TILES = 2**21  # of one head: its schedule is held whole
+
+
+def check_grid(kernel: Kernel, problem: Problem) -> None:
+    for direction, half in kernel.halves.items():
+        side, size = ("q", half.pipeline.tile.rows) if direction == "forward" else ("k", half.pipeline.tile.keys)
+        if (length := getattr(problem, f"max_seqlen_{side}")) > MOST_TILES * size:
+            raise BadInput(f"seqlen_{side} is {length}; the model takes up to {MOST_TILES} tiles of {size}")
 
 
 def score_counts(kernel: Kernel, problem: Problem, selection: Selection) -> dict[Direction, int]:
     """How many scores each direction computes, padding included."""
+    check_grid(kernel, problem)
     slices, counts = selection.slices(problem), {}
     lengths = {sequence[1:3]: sequence for sequence, _ in slices}
     for direction, half in kernel.halves.items():

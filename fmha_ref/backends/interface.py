@@ -75,7 +75,8 @@ class Run:
         case, spec = self.case, str(self.kernel) if self.kernel else self.case.kernel
         bystanders = {name: x for name, x in case.tensors.items() if name in self.outputs and name not in case.outputs}
         tensors = {**case.inputs, **rounded(case, self.outputs), **bystanders}
-        provenance = {"backend": self.backend, **({"model_evidence": str(self.evidence)} if self.kernel else {})}
+        provenance = {key: text for key, text in case.provenance.items() if key != "model_evidence"}
+        provenance |= {"backend": self.backend, **({"model_evidence": str(self.evidence)} if self.kernel else {})}
         return replace(case, tensors=tensors, kernel=spec, evidence=self.produced_by, provenance=provenance, digits={})
 
 

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from fmha_ref.arith.float_mode import ieee_mode
-from fmha_ref.atomics.audit import audit
+from fmha_ref.atomics.audit import Access, audit
 from fmha_ref.atomics.memory import Memory
 from fmha_ref.atomics.report import MemoryReport
-from fmha_ref.backends.cost import check_fits, score_counts
+from fmha_ref.backends.cost import SECONDS_A_VIEW, check_fits, check_grid, score_counts
 from fmha_ref.backends.interface import Run, Settings, kernel_of
 from fmha_ref.kernels.kernel import Kernel
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.problem import Problem
+from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import Tensors, input_names, output_names
 from fmha_ref.tiles import addresses, host
@@ -87,17 +87,28 @@ def walk(
     """The memory report of the chosen heads, from addresses alone. `tensors` only gives the sizes of bystanders."""
     slices, reports = (selection or Selection()).slices(problem), []
     for direction, memory in _memories(kernel, problem, placement or Placement(), tensors or {}):
-        of_head: Any = addresses.forward_accesses if direction == "forward" else addresses.backward_accesses
-        pipeline = kernel.halves[direction].pipeline
-        reports.append(
-            audit(memory, (access for piece in slices for access in of_head(pipeline, memory, *piece)), slices)
-        )
+        reports.append(audit(memory, _accesses(kernel, direction, memory, slices), slices))
     return MemoryReport.joined(reports)
+
+
+def walk_seconds(
+    kernel: Kernel, problem: Problem, placement: Placement, selection: Selection, tensors: Mapping[str, np.ndarray]
+) -> float:
+    """What `walk` will take, going by its first head."""
+    slices, memories = selection.slices(problem), _memories(kernel, problem, placement, tensors)
+    views = sum(1 for direction, memory in memories for _ in _accesses(kernel, direction, memory, slices[:1]))
+    return views * len(slices) * SECONDS_A_VIEW
+
+
+def _accesses(kernel: Kernel, direction: Any, memory: Memory, slices: list[tuple[Sequence, int]]) -> Iterator[Access]:
+    of_head: Any = addresses.forward_accesses if direction == "forward" else addresses.backward_accesses
+    return (access for piece in slices for access in of_head(kernel.halves[direction].pipeline, memory, *piece))
 
 
 def _memories(
     kernel: Kernel, problem: Problem, placement: Placement, tensors: Mapping[str, np.ndarray]
 ) -> Iterator[tuple[Any, Memory]]:
+    check_grid(kernel, problem)
     known = {*input_names(problem, "both"), *output_names(problem, "both"), *tensors, *addresses.WORKSPACES}
     if unknown := sorted(placement.tensors.keys() - known):
         raise BadInput(f"memory places {unknown[0]!r}, but there is no such tensor")

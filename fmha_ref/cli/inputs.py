@@ -41,6 +41,11 @@ def case_of(posed: Case | Recipe) -> Case:
     return posed if isinstance(posed, Case) else posed.case()
 
 
+def placement_of(common: Common, stored: Placement) -> Placement:
+    placement = Placement.parse(common.memory or {}, over=stored)
+    return Placement(placement.tensors, POISON if common.poison else placement.fill, common.tight or placement.tight)
+
+
 def _hints(common: Common) -> Hints:
     options = (
         "mask",
@@ -89,10 +94,7 @@ def _lengths(name: str, text: str) -> int | list[int]:
 def _with_flags(posed: Posed, common: Common) -> Posed:
     if common.profile:
         use_profile(common.profile)
-    placement = Placement.parse(common.memory or {}, over=posed.placement)
-    placement = Placement(
-        placement.tensors, POISON if common.poison else placement.fill, common.tight or placement.tight
-    )
+    placement = placement_of(common, posed.placement)
     selection = Selection.parse(common.only_batches, common.only_heads, common.only_rows)
     selection = posed.selection if selection.whole else selection
     selection.check(posed.problem)

@@ -24,8 +24,8 @@ def run(
 ) -> None:
     """Run a kernel, and write the inputs and every output as a case file."""
     from fmha_ref.backends import interface
-    from fmha_ref.cli.inputs import case_of, pose
-    from fmha_ref.cli.working import say, working
+    from fmha_ref.cli.inputs import case_of, placement_of, pose
+    from fmha_ref.cli.working import check_objects, say, working
     from fmha_ref.files.case_file import write_case
     from fmha_ref.mx.cases import quantise_case
     from fmha_ref.problem.errors import BadInput
@@ -35,10 +35,14 @@ def run(
         raise BadInput(
             f"cannot write {output}: " + ("it is a folder" if output.is_dir() else "its folder does not exist")
         )
+    if quantise and common.pass_ not in (None, "forward"):
+        raise BadInput(f"--quantise gives a forward only; leave out --pass {common.pass_}")
+    check_objects(objects, backend)
     posed: Any = pose(words, common, shape)
     original = case_of(replace(posed, pass_="forward")) if quantise else None
     if original:
-        posed = replace(quantise_case(original, quantise), kernel=original.kernel)  # type: ignore[arg-type]
+        quantised = quantise_case(original, quantise)  # type: ignore[arg-type]
+        posed = replace(quantised, kernel=original.kernel, placement=placement_of(common, quantised.placement))
     with working(posed, effort, objects, modelled=backend == "model") as settings:
         result = interface.run(case_of(posed), backend, replace(settings, **vars(gpu)))
         write_case(output, result.to_case())

@@ -27,8 +27,9 @@ def sanitize(
     """Report every access that leaves its tensor, and every output left unwritten."""
     from fmha_ref.backends import interface, model
     from fmha_ref.cli.inputs import case_of, pose
-    from fmha_ref.cli.working import emulating, seconds_for, working
+    from fmha_ref.cli.working import announce, check_objects, emulating, seconds_for, working
 
+    check_objects(objects, backend)
     posed = pose(words, common, shape)
     kernel = interface.kernel_of(posed)
     if addresses_only and backend != "model":
@@ -36,7 +37,9 @@ def sanitize(
     walked = backend == "model" and (addresses_only or seconds_for(posed, effort) > VALUES_WITHIN)
     emulating(interface.Settings(), emulation, backend)  # refuses flags that the backend does not take
     if walked:
-        report = model.walk(kernel, posed.problem, posed.placement, posed.selection, getattr(posed, "tensors", {}))
+        walk = kernel, posed.problem, posed.placement, posed.selection, getattr(posed, "tensors", {})
+        announce(model.walk_seconds(*walk), effort.yes, "Choose a part with --only-batches and --only-heads")
+        report = model.walk(*walk)
         notes = [*posed.notes, *kernel.notes, "addresses only: no values were computed"]
     else:
         with working(posed, effort, objects, modelled=False) as settings:

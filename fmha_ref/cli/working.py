@@ -63,6 +63,13 @@ def compile_notice() -> Iterator[None]:
         jit.on_compile.remove(notice)
 
 
+def check_objects(objects: Objects, backend: str) -> None:
+    if backend in ("model", "float64") and (given := [name for name, value in vars(objects).items() if value]):
+        raise BadInput(
+            f"--{given[0].replace('_', '-')} is for --backend emulator or hip; {backend} runs no real kernel"
+        )
+
+
 def sources_of(objects: Objects) -> Sources:
     return Sources(objects.aiter_root, objects.ck_root, tuple(objects.code_object or ()))
 

@@ -118,3 +118,33 @@ def test_bad_input_is_one_message_and_leaves_the_old_file(fmha, tmp_path, line, 
 def test_help_loads_no_compiler():
     code = "import sys, fmha_ref.cli; sys.exit('numba' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=False).returncode == 0
+
+
+def test_run_keeps_provenance_but_not_another_runs(fmha, tmp_path):
+    first, second = tmp_path / "a.safetensors", tmp_path / "b.safetensors"
+    assert fmha("run --kernel ck_tile:gfx942 --seqlen-q 4 --seed 3 -o", first).status == 0
+    assert fmha("run --backend float64", first, "-o", second).status == 0
+    assert read_case(second).provenance == {"inputs": "normal, seed 3", "backend": "float64"}
+
+
+def test_a_quantised_run_is_placed_as_asked(fmha, tmp_path):
+    path = tmp_path / "a.safetensors"
+    assert fmha("run --kernel ck_tile:gfx950 --seqlen-q 4 --quantise mxfp8 --tight --poison -o", path).status == 0
+    assert (read_case(path).placement.fill, read_case(path).placement.tight) == (255, True)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("run -o a.safetensors --quantise mxfp8 --pass both", "forward only"),
+        ("run -o a.safetensors --code-object mine.co", "--code-object is for"),
+        ("sanitize --ck-root .", "--ck-root is for"),
+        ("sanitize --seqlen-q 2000000000", "seqlen_q is 2000000000"),
+        ("sanitize --seqlen-k 2000000000 --pass backward --addresses-only", "seqlen_k is 2000000000"),
+        ("sanitize --batch 1024 --heads 1024 --addresses-only", "--only-heads"),
+    ],
+)
+def test_what_would_be_ignored_or_never_end_is_refused(fmha, monkeypatch, tmp_path, line, cause):
+    monkeypatch.chdir(tmp_path)
+    done = fmha(f"{line} --kernel ck_tile:gfx950")
+    assert (done.status, cause in done.err, list(tmp_path.iterdir())) == (2, True, [])
