@@ -110,7 +110,7 @@ def _mask(given: Mapping[str, Any]) -> dict[str, Any]:
     window = _converted("window", lambda sides: tuple(map(int, sides)), given.get("window", (-1, -1)))
     if len(window) != 2:
         raise BadInput(f"window is {window}; give (left, right), where -1 is unbounded")
-    if max(window) < 0:
+    if max(window) < 0 and (causal or "window" not in given or not mask):
         return {"mask": mask or ("bottom_right" if causal else "none")}
     return {"mask": mask or "bottom_right", "window": (window[0], 0) if causal else window}
 

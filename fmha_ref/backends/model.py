@@ -19,7 +19,7 @@ from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.selection import Selection
-from fmha_ref.problem.tensors import Tensors, input_names, output_names
+from fmha_ref.problem.tensors import SECOND_RUN, Tensors, input_names, output_names
 from fmha_ref.tiles import addresses, host
 from fmha_ref.tiles.launch import Launcher
 from fmha_ref.tiles.threads import thread_count
@@ -109,7 +109,8 @@ def _memories(
     kernel: Kernel, problem: Problem, placement: Placement, tensors: Mapping[str, np.ndarray]
 ) -> Iterator[tuple[Any, Memory]]:
     check_grid(kernel, problem)
-    known = {*input_names(problem, "both"), *output_names(problem, "both"), *tensors, *addresses.WORKSPACES}
+    known = {*input_names(problem, "both"), *output_names(problem, "both"), *SECOND_RUN, *addresses.WORKSPACES}
+    known |= tensors.keys()
     if unknown := sorted(placement.tensors.keys() - known):
         raise BadInput(f"memory places {unknown[0]!r}, but there is no such tensor")
     for direction, half in kernel.halves.items():

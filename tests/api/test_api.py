@@ -138,3 +138,15 @@ STARTS = {"cu_seqlens_q": [0, 30, 20, 40], "cu_seqlens_k": [0, 10, 20, 40]}
 def test_bad_input_names_its_cause(tensors, options, message):
     with pytest.raises(fmha_ref.FmhaError, match=message):
         fmha_ref.forward(*tensors, **{"kernel": CK} | options)
+
+
+def test_a_mask_with_an_unbounded_window_hides_nothing():
+    unbounded = fmha_ref.forward(*arrays(), kernel=CK, mask="top_left", window=(-1, -1))
+    assert_same_bits(unbounded.o, fmha_ref.forward(*arrays(), kernel=CK).o)
+    causal = fmha_ref.forward(*arrays(), kernel=CK, causal=True, window=(-1, -1))
+    assert_same_bits(causal.o, fmha_ref.forward(*arrays(), kernel=CK, mask="bottom_right").o)
+
+
+def test_quantised_tensors_are_placed_as_asked():
+    out = fmha_ref.forward(*arrays(), kernel="ck_tile:gfx950", quantise="mxfp8", memory={"k": {"size": 2**16}})
+    assert out.memory.sizes["k"] == 2**16
