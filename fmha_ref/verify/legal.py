@@ -13,6 +13,7 @@ from itertools import permutations
 import numpy as np
 
 from fmha_ref.arith.casts import Cast, widen
+from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.arith.jit import jit
 from fmha_ref.arith.scalar import SMALLEST_NORMAL
 from fmha_ref.atomics.adds import AtomicAdd
@@ -95,7 +96,7 @@ class Orders:
 
     def explained(self, model: Tensors) -> dict[str, np.ndarray]:
         """For each element of each order-dependent tensor: UNEXPLAINED, BY_SET or BY_BOUND."""
-        with np.errstate(all="ignore"):
+        with ieee_mode(), np.errstate(all="ignore"):
             self._judge_head()
             # Where an add strayed, an element's addends are not those of its own row, and no other order is granted.
             name = "dq_acc" if "dq_acc" in model else "dq"
@@ -126,6 +127,7 @@ class Orders:
         low, high, bounded = addends.interval(at)
         ends = ordinal(self._finish(name, low)), ordinal(self._finish(name, high))
         within = (np.minimum(*ends) <= ordinal(got)) & (ordinal(got) <= np.maximum(*ends))
+        within &= addends.positive[at] != addends.negative[at]  # only zeros were added, which give +0 in any order
         counts = addends.counts[at[0]]
         methods = np.where((counts > MOST_ENUMERATED) & bounded & within, BY_BOUND, UNEXPLAINED)
         self.widest_bound = float(addends.radius(at)[methods == BY_BOUND].max(initial=self.widest_bound))

@@ -154,3 +154,13 @@ def test_nan_equals_nan_and_zeros_differ_by_sign():
 def test_a_dump_without_outputs_is_an_error():
     with pytest.raises(BadInput, match="nothing to check"):
         compare(seeded("ck_tile:gfx942", "both"))
+
+
+@KERNELS
+@pytest.mark.parametrize("word", [0x0001, 0x8000])
+def test_a_row_without_a_gradient_has_no_other_order(kernel, word):
+    case = seeded(kernel, "backward", seqlen_q=2, seqlen_k=1024)
+    case.tensors["do"][0, 1] = 0
+    dq = run(case).outputs["dq"]
+    words(dq)[0, 1, 0, 5] = word
+    assert compare(with_outputs(case, dq=dq)).tensors["dq"].unexplained == 1
