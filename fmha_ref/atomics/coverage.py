@@ -1,5 +1,6 @@
 """Which rows of each output were stored: "never written" is not "written as zero"."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -30,17 +31,20 @@ class Coverage:
         self.reads: list[tuple[Visit, View, np.ndarray]] = []
 
     def add(self, stage: str, writing: bool, view: View, tile_rows: int, boxes: np.ndarray) -> None:
+        if writing:
+            self.writers[view.tensor.name] = Visit(stage, tile_rows)
         if view.tensor.layout.role is Role.OUTPUT:
             rows = np.minimum(np.maximum(boxes[:, :2], 0), view.clean_rows)
             if writing:
                 self.stored.setdefault(_key(view.tensor, view.slice), []).append(rows)
-                self.writers[view.tensor.name] = Visit(stage, tile_rows)
             else:
                 self.reads.append((Visit(stage, tile_rows), view, rows))
 
     def findings(self, slices: list[tuple[Sequence, int]]) -> Iterator[Finding]:
         skipped = self.memory.problem.min_seqlen_q
         for tensor in self.memory.tensors.values():
+            if tensor.name in self.writers and tensor.layout.overlaps:
+                yield _overlap(tensor, self.writers[tensor.name].stage)
             if tensor.layout.role is Role.OUTPUT and not tensor.layout.scratch:
                 for sequence, head in slices:
                     if not (skipped and sequence.seqlen_q <= skipped and tensor.name in ("o", "lse")):
@@ -72,6 +76,15 @@ class Coverage:
 
 def _key(tensor: Tensor, slice_: Slice) -> Key:
     return tensor.name, slice_.batch, slice_.head, slice_.split
+
+
+def _overlap(tensor: Tensor, stage: str) -> Finding:
+    """Each write goes where its strides say, so no single access shows this."""
+    layout = tensor.layout
+    axes = zip(layout.axes, layout.shape, layout.strides, strict=True)
+    steps = ", ".join(f"{axis} {extent} x {stride}" for axis, extent, stride in axes if extent > 1)
+    fix = f"Its extents and strides are {steps}. Make each stride at least the span of the faster axes."
+    return Finding("overlap", tensor.name, stage, math.prod(layout.shape), ((0, tensor.allocation.size),), fix=fix)
 
 
 def _finding(kind: str, visit: Visit, tensor: Tensor, slice_: Slice, rows: range, count: int, fix: str) -> Finding:

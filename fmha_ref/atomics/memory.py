@@ -151,8 +151,6 @@ def _with_strides(layout: Layout, place: Place) -> Layout:
         raise BadInput(
             f"this kernel permutes blocks of rows of {name}, so its row stride must be {usual.stride('row')}"
         )
-    if layout.overlaps and layout.role is not Role.INPUT:
-        raise BadInput(f"the kernel writes {name}, but with strides {list(place.strides)} its axes overlap")
     return layout
 
 

@@ -18,6 +18,7 @@ FAULTS = {
     "lost_write": "writes to real elements that the buffer bound dropped",
     "lost_read": "reads of real elements that the buffer bound zeroed",
     "offset_wrap": "accesses whose offset does not fit in 32 bits",
+    "overlap": "elements of an output whose axes overlap in memory",
     "unwritten": "elements never written",
     "unwritten_read": "reads of memory that nothing wrote",
     "race": "LDS accesses with no barrier between them",

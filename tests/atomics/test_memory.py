@@ -91,7 +91,6 @@ def test_stray_stores_stay_in_simulated_memory():
         ({"fill": 256}, "one byte"),
         ({"tight": "false"}, "true or false"),
         ({"q": {"strides": [0, 8, 0, 1], "size": 2**20}}, "one address"),
-        ({"o": {"strides": [0, 63, 0, 1]}}, "axes overlap"),
     ],
 )
 def test_bad_placements_name_their_cause(memory, message):
@@ -99,16 +98,16 @@ def test_bad_placements_name_their_cause(memory, message):
         run(seeded("ck_tile:gfx942", "forward", memory))
 
 
-@pytest.mark.parametrize(
-    ("kernel", "strides", "message"),
-    [
-        ("ck_tile:gfx942", [0, 128, 127 * 128, 1], "axes overlap"),
-        ("aiter_v3:gfx1250", [0, 256, 128, 1], "row stride must be 128"),
-    ],
-)
-def test_strides_that_dq_acc_cannot_have(kernel, strides, message):
-    with pytest.raises(BadInput, match=message):
-        fmha_ref.sanitize(kernel, pass_="backward", memory={"dq_acc": {"strides": strides}}, heads=2, hdim=128)
+@pytest.mark.parametrize("name", ["o", "dq_acc"])
+@pytest.mark.parametrize(("head_rows", "overlaps"), [(127, True), (128, False)])
+def test_an_output_whose_heads_overlap_is_a_fault(name, head_rows, overlaps):
+    report = fmha_ref.sanitize("ck_tile:gfx942", memory={name: {"strides": [0, 64, head_rows * 64, 1]}}, heads=2)
+    assert [(fault.kind, fault.tensor) for fault in report.faults] == [("overlap", name)] * overlaps
+
+
+def test_a_permuted_workspace_takes_no_other_row_stride():
+    with pytest.raises(BadInput, match="row stride must be 128"):
+        fmha_ref.sanitize("aiter_v3:gfx1250", memory={"dq_acc": {"strides": [0, 256, 128, 1]}}, heads=2, hdim=128)
 
 
 def test_a_neighbour_in_the_other_pass_leaves_the_rest_of_a_place():
