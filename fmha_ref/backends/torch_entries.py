@@ -51,7 +51,7 @@ _NEW_FORWARD, _NEW_BACKWARD = f"sink_size sink_ptr {_DESCALES}", "sink d_sink"
 # For each route: the forward and the backward in batch mode, then the same in group mode.
 _ENTRIES = {
     "aiter": (  # what flash_attn_func calls; it picks between the next two
-        Entry("_flash_attn_forward", _WRAPPER_FORWARD, _NEW_FORWARD),
+        Entry("_flash_attn_forward", _WRAPPER_FORWARD, f"{_NEW_FORWARD} num_splits"),
         Entry("_flash_attn_backward", f"{_BACKWARD} causal bias dbias {_V3}", _NEW_BACKWARD),
         Entry("_flash_attn_varlen_forward", f"{_WRAPPER_FORWARD} {_GROUP_FORWARD} {_PADDED}", _NEW_FORWARD),
         Entry("_flash_attn_varlen_backward", f"{_BACKWARD} causal {_V3} {_GROUP} {_PADDED}", _NEW_BACKWARD),

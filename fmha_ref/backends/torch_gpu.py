@@ -113,7 +113,8 @@ def _call(
         raise
     except (RuntimeError, TypeError, ValueError, AssertionError, AttributeError) as error:
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise Unavailable(f"{library.title} failed in the {direction}: {reason}") from error
+        # Not Unavailable, which would end a sweep: the library may well take the next case.
+        raise FmhaError(f"{library.title} failed in the {direction}: {reason}") from error
 
 
 def _notes(library: Library, gpu: Gpu, kernel: Kernel, case: Case) -> Iterator[str]:

@@ -78,6 +78,7 @@ class _Aiter:
         route = "aiter_ck" if spec.family == "ck_tile" else spec.family
         if route == "aiter_v3" and spec.arch == "gfx1250" and direction == "forward":
             route = "aiter"  # the op fmha_v3_fwd has no gfx1250 kernels
+        options = {**options, "num_splits": spec.integer("num_splits", 0, least=0)}
         return _call_entry(self.torch, self.module, route, self.version, options, direction, p, t)
 
 
@@ -171,6 +172,7 @@ def _keyword_values(torch: Any, options: Mapping[str, Any], p: Problem, t: OnDev
         "sink_ptr": t.get("sink"),
         "sink": t["sink"].expand(p.batch, -1).contiguous() if "sink" in t else None,
         "how_v3_bf16_cvt": _CVT[options.get("v3_bf16_cast", options.get("bf16_cast", "nearest_even"))],
+        "num_splits": options.get("num_splits", 0),
         "is_v3_atomic_fp32": int(options.get("atomic_bits", 32)) == 32,
     }
 

@@ -31,7 +31,7 @@ def make(
 ) -> None:
     """Run every case of a grid, and store the results with a manifest."""
     from fmha_ref.backends.interface import Settings
-    from fmha_ref.cli.working import announce, compile_notice, progress_bar, sources_of
+    from fmha_ref.cli.working import announce, check_objects, compile_notice, progress_bar, sources_of
     from fmha_ref.workflows.goldens.make import make_goldens
     from fmha_ref.workflows.goldens.manifest import ABOUT, Form
     from fmha_ref.workflows.grids.cost import core_seconds
@@ -39,6 +39,7 @@ def make(
 
     if compact and raw:
         raise BadInput("--compact stores no tensor, so it cannot be used with --raw")
+    check_objects(objects, backend)
     form: Form = "compact" if compact else "raw" if raw else "full"
     grid = load_grid(source, kernel)
     seconds = core_seconds(grid, range(len(grid)), backend)

@@ -43,7 +43,7 @@ def run(
     if original:
         quantised = quantise_case(original, quantise)  # type: ignore[arg-type]
         posed = replace(quantised, kernel=original.kernel, placement=placement_of(common, quantised.placement))
-    with working(posed, effort, objects, modelled=backend == "model") as settings:
+    with working(posed, effort, objects, modelled=backend == "model", emulated=backend == "emulator") as settings:
         result = interface.run(case_of(posed), backend, replace(settings, **vars(gpu)))
         write_case(output, result.to_case())
         facts: dict[str, list[Any]] = {

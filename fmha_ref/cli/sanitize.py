@@ -31,22 +31,22 @@ def sanitize(
 
     check_objects(objects, backend)
     posed = pose(words, common, shape)
-    kernel = interface.kernel_of(posed)
+    kernel = None if backend == "hip" else interface.kernel_of(posed)  # a device completes the spec
     if addresses_only and backend != "model":
         raise BadInput(f"--addresses-only walks the model's schedule, so it cannot be used with --backend {backend}")
     walked = backend == "model" and (addresses_only or seconds_for(posed, effort) > VALUES_WITHIN)
     emulating(interface.Settings(), emulation, backend)  # refuses flags that the backend does not take
-    if walked:
+    if kernel and walked:
         walk = kernel, posed.problem, posed.placement, posed.selection, getattr(posed, "tensors", {})
         announce(model.walk_seconds(*walk), effort.yes, "Choose a part with --only-batches and --only-heads")
         report = model.walk(*walk)
         notes = [*posed.notes, *kernel.notes, "addresses only: no values were computed"]
     else:
-        with working(posed, effort, objects, modelled=False) as settings:
+        with working(posed, effort, objects, modelled=False, emulated=backend == "emulator") as settings:
             result = interface.run(case_of(posed), backend, emulating(settings, emulation, backend))
-        if result.memory is None:
+        if result.memory is None or result.kernel is None:
             raise BadInput(f"the {backend} backend cannot see addresses; use model, emulator or hip")
-        report, notes = result.memory, [*posed.notes, *result.notes]
+        kernel, report, notes = result.kernel, result.memory, [*posed.notes, *result.notes]
     if as_json:
         head = {"kernel": str(kernel), "evidence": kernel.evidence.to_dict(), "notes": notes}
         print(json.dumps(head | report.to_dict(), indent=2))

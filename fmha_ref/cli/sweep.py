@@ -52,7 +52,7 @@ def sweep(
     objects: Objects,
 ) -> None:
     """Run a grid of problems through a backend, against the model or the sanitizer."""
-    from fmha_ref.cli.working import announce, sources_of
+    from fmha_ref.cli.working import announce, check_objects, sources_of
     from fmha_ref.workflows.grids.cost import core_seconds
     from fmha_ref.workflows.grids.grid import load_grid
     from fmha_ref.workflows.sweeps.job import Job
@@ -61,6 +61,7 @@ def sweep(
     from fmha_ref.workflows.sweeps.sweep import run_sweep, shard_of, sweep_id
 
     job = Job(backend, against or ("sanitizer" if backend == "model" else "model"), addresses_only, sources_of(objects))
+    check_objects(objects, backend)
     _check(outputs, where)
     grid = load_grid(source, kernel)
     indices = shard_of(len(grid), where.shard)

@@ -78,11 +78,12 @@ def diff(
     """Run a backend and the model on one input, and compare them as verify does."""
     from fmha_ref.backends import interface
     from fmha_ref.cli.inputs import case_of, pose
-    from fmha_ref.cli.working import working
+    from fmha_ref.cli.working import check_objects, working
     from fmha_ref.verify.examine import examine
 
+    check_objects(objects, backend)
     posed, leniency = pose(words, common, shape), judging.leniency()
-    with working(posed, effort, objects) as settings:
+    with working(posed, effort, objects, emulated=backend == "emulator") as settings:
         result = interface.run(case_of(posed), backend, replace(settings, **vars(gpu)))
         case = result.to_case()
         verification = examine(replace(case, notes=(*case.notes, *result.notes)), settings, leniency)

@@ -76,12 +76,12 @@ def sources_of(objects: Objects) -> Sources:
 
 @contextlib.contextmanager
 def working(
-    posed: Case | Recipe, effort: Effort, objects: Objects | None = None, modelled: bool = True
+    posed: Case | Recipe, effort: Effort, objects: Objects | None = None, modelled: bool = True, emulated: bool = False
 ) -> Iterator[Settings]:
     """Refuses hours of the model's work without `--yes`."""
     seconds = seconds_for(posed, effort) if modelled else 0
     announce(seconds, effort.yes, "Choose a part with --only-batches, --only-heads and --only-rows")
-    with compile_notice(), progress_bar(seconds > 2) as progress:
+    with compile_notice(), progress_bar(emulated or seconds > 2) as progress:
         yield Settings(threads=effort.threads, progress=progress, sources=sources_of(objects or Objects()))
 
 

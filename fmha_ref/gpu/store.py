@@ -1,6 +1,5 @@
 """The cache of downloads and builds. An entry appears whole or not at all, and one process makes it."""
 
-import fcntl
 import hashlib
 import shutil
 import sys
@@ -33,6 +32,10 @@ def stored(kind: str, key: str, make: Callable[[Path], object], notice: str | No
     entry = _shelf(kind) / key
     if entry.is_dir():
         return entry
+    if sys.platform == "win32":  # every backend imports this module, so the models must load without fcntl
+        raise Unavailable("real kernels are built and run on Linux only")
+    import fcntl
+
     if notice:
         print(f"fmha-ref: {notice}", file=sys.stderr, flush=True)
     try:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from fmha_ref.verify.diagnosis import Diagnosis
 
 Verdict = Literal["identical", "legal", "near", "different"]  # best first
+DEVICE_FAILURES = ("gpu_fault", "gpu_hang")  # faults after which no output was read back
 _METHODS = {
     "set": "each is the result of some order of its atomic adds (exact set membership)",
     "bound": f"each is within a rigorous bound on the order of its atomic adds (exact for {MOST_ENUMERATED} or fewer)",
@@ -121,7 +122,7 @@ class Verification:
 
     @property
     def verdict(self) -> Verdict:
-        if self.unstable or any(fault.kind in ("gpu_fault", "gpu_hang") for fault in self.observed):
+        if self.unstable or any(fault.kind in DEVICE_FAILURES for fault in self.observed):
             return "different"
         return max((check.verdict for check in self.tensors.values()), key=get_args(Verdict).index)
 

@@ -11,6 +11,7 @@ from fmha_ref.gpu.probes.catalogue import probes_of
 from fmha_ref.gpu.probes.probe import Experiment, Probe, build_probes, hexadecimal, run_probe
 from fmha_ref.kernels.profile import GROUPS, Outcome, Profile
 from fmha_ref.problem.errors import BadInput
+from fmha_ref.verify.bits import differs
 
 __all__ = ["DEFAULT_WAVES", "calibrate", "describe"]
 
@@ -58,7 +59,7 @@ def _verdict(profile: Profile, group: str) -> str:
 
 def _judge(probe: Probe, experiment: Experiment, results: np.ndarray) -> Outcome:
     predictions = {name: predict() for name, predict in experiment.predictions.items()}
-    wrong = {name: _differs(results, prediction) for name, prediction in predictions.items()}
+    wrong = {name: differs(results, prediction) for name, prediction in predictions.items()}
     differing = {name: int(np.count_nonzero(where)) for name, where in wrong.items()}
     nearest = probe.expected or min(differing, key=differing.__getitem__)
 
@@ -70,9 +71,3 @@ def _judge(probe: Probe, experiment: Experiment, results: np.ndarray) -> Outcome
     spread = places[:: max(len(places) // KEPT_COUNTER_EXAMPLES, 1)][:KEPT_COUNTER_EXAMPLES]
     examples = tuple(counter_example(tuple(index)) for index in spread.tolist())
     return Outcome(probe.name, probe.group, results.size, differing, probe.expected, examples)
-
-
-def _differs(results: np.ndarray, prediction: np.ndarray) -> np.ndarray:
-    """By bits, but any NaN equals any other, as in a verdict."""
-    words = f"u{results.itemsize}"
-    return (results.view(words) != prediction.view(words)) & ~((results != results) & (prediction != prediction))

@@ -86,7 +86,7 @@ def _backends(spec: str) -> str:
     family, arch = spec.split(",")[0].split(":")
     if family == "flash_attn_2":
         return "torch"
-    star = "\\*" * (spec.endswith("2026") or family == "rocm_ck")
+    star = "\\*" * spec.endswith("2026")
     return ", ".join([f"emulator{star}"] * (arch in TARGETS) + [f"hip{star}"] + ["torch"] * (family != "rocm_ck"))
 
 

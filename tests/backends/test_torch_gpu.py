@@ -17,7 +17,9 @@ from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.placement import Place, Placement
 from fmha_ref.problem.tensors import ELEMENT_TYPES
 from fmha_ref.verify.compare import compare
+from fmha_ref.workflows.grids.grid import Grid
 from fmha_ref.workflows.recipe import Recipe
+from fmha_ref.workflows.sweeps.job import Job, run_chunk
 from tests.backends.upstream_signatures import SIGNATURES
 
 torch = pytest.importorskip("torch")
@@ -208,6 +210,24 @@ def test_options_reach_aiter(monkeypatch):
     assert [given[name] for name in ("is_causal", "window_size_left", "window_size_right")] == [False, 9, 2]
     assert given["deterministic"]
     assert given["alibi_slopes"].tolist() == windowed.tensors["alibi_slopes"][0].tolist()
+
+
+def test_num_splits_keeps_aiter_off_its_split_kv_kernel(monkeypatch):
+    calls = install(monkeypatch, "aiter 2026")
+    interface.run(case_for("aiter:gfx942,num_splits=1", "forward", seqlen_k=2048), "torch")
+    assert calls[0][1]["num_splits"] == 1
+
+
+def test_a_call_that_the_library_rejects_does_not_end_a_sweep(monkeypatch):
+    def reject(name, given):
+        raise RuntimeError("invalid argument for fmha_fwd")
+
+    install(monkeypatch, "aiter 2026")
+    monkeypatch.setattr(sys.modules["aiter"], "record", reject)
+    point = Grid('kernel = "aiter:gfx942"\nseqlen_q = 20')[0]
+    (record,) = run_chunk(Job("torch", "model"), [(0, point)])
+    assert record["status"] == "error"
+    assert record["message"] == "aiter failed in the forward: invalid argument for fmha_fwd"
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,8 @@ import math
 import random
 from typing import NamedTuple
 
-import numpy as np
 import pytest
 
-from fmha_ref.arith.philox import dropout_bytes, keep_threshold
-from fmha_ref.backends import float64
 from fmha_ref.backends.interface import run
 from fmha_ref.kernels.ck.backward_dispatch import choose_backward
 from fmha_ref.kernels.ck.forward_dispatch import choose_forward
@@ -22,6 +19,7 @@ from fmha_ref.problem.case import Case
 from fmha_ref.problem.generate import generate, make_problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import head_of, round_up
+from tests.kernels.suites import errors
 from tests.support import assert_same_bits
 
 pytestmark = pytest.mark.wide
@@ -77,34 +75,6 @@ CALLS = [
 ]
 
 
-def in_16_bits(case, sequence, head):
-    """The suite's yardstick: attention and its gradients with every step's result rounded to the inputs' type."""
-    p, rows, keys = case.problem, sequence.seqlen_q, sequence.seqlen_k
-    q, k, v, do = (head_of(p, name, case.tensors[name], sequence, head) for name in ("q", "k", "v", "do"))
-
-    def narrow(x, dtype=q.dtype):
-        return x.astype(dtype).astype(np.float32)
-
-    q, k, v, do = map(narrow, (q, k, v, do))
-    gain, kept = 1 / (1 - p.dropout_p), np.ones((rows, keys), bool)
-    if p.dropout_p:
-        drawn = dropout_bytes(p.dropout_seed, p.dropout_offset, sequence.batch * p.heads + head, 0, rows, 0, keys)
-        kept = keep_threshold(p.dropout_p) >= drawn.T
-    k, v = narrow(k * p.softmax_scale), narrow(v * gain)
-    s, ahead = narrow(q @ k.T), np.arange(keys) - np.arange(rows)[:, None] - (keys - rows)
-    if p.alibi:
-        s -= case.tensors["alibi_slopes"][sequence.batch, head] * np.abs(ahead, dtype=np.float32)
-    left, right = (math.inf if side < 0 or p.mask == "none" else side for side in p.window)
-    s[(ahead < -left) | (ahead > right)] = -np.inf
-    weights = np.exp(s - s.max(axis=1, keepdims=True, initial=-1e30))
-    weights /= np.maximum(weights.sum(axis=1, keepdims=True), 1)
-    dropped, dp = narrow(weights) * kept, narrow(do @ v.T) * kept
-    saved = weights if p.alibi else narrow(weights)  # a float32 bias makes the softmax a float32 step
-    ds = narrow(saved * (dp - (saved * dp).sum(axis=1, keepdims=True)))
-    dk, dv = narrow(ds.T @ q) * p.softmax_scale, narrow(dropped.T @ do) * gain
-    return {"o": narrow(dropped @ v), "dq": narrow(ds @ k), "dk": narrow(dk), "dv": narrow(dv)}
-
-
 @pytest.mark.parametrize("arch", ARCHS)
 def test_every_combination_has_a_model(arch):
     assert len(CALLS) == 21_120 + 23_232
@@ -121,18 +91,9 @@ def test_a_sample_passes_the_suites_tolerance(seed):
     call = random.Random(seed).choice(CALLS)
     spec = f"{ARCHS[seed // BATCH % len(ARCHS)]},bf16_cast=nearest_even"  # as flash-attention builds it
     case = call.case(spec, seed, whole_group=max(call.lengths) <= 512)
-    outputs, truth, slices = run(case).outputs, float64.attention(case), case.selection.slices(case.problem)
-    coarse = [in_16_bits(case, *each) for each in slices]
+    got, allowed = errors(case, run(case).outputs), errors(case)
     for name, factor in {"o": 4 if call.varlen else 2, "dq": 10, "dk": 10, "dv": 10}.items():
-        got, true = (
-            np.stack([head_of(case.problem, name, x[name], *each) for each in slices]) for x in (outputs, truth)
-        )
-        yardstick = np.stack([each[name] for each in coarse])
-        if name in ("dk", "dv"):
-            yardstick = yardstick.sum(axis=0).astype(got.dtype)
-        true = true.astype(got.dtype).astype(np.float64)  # the suite's reference is rounded too
-        error, allowed = (np.abs(x.astype(np.float64) - true).max() for x in (got, yardstick))
-        assert error <= factor * allowed, (name, call)
+        assert got[name] <= factor * allowed[name], (name, call)
 
 
 @pytest.mark.kernels

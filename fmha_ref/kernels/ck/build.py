@@ -14,7 +14,7 @@ from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Problem
 from fmha_ref.tiles.scores import LOG2E_64
 
-# The logical k of one warp step, in the order in which the hardware sums it.
+# For each fragment layout, the sequence in which one matrix instruction meets its k indices.
 K_ORDERS = {
     "natural": (),
     "M16": (),

@@ -9,8 +9,10 @@ from fmha_ref.backends.interface import Settings, kernel_of, run
 from fmha_ref.files.atomic_write import atomic_folder, write_text
 from fmha_ref.files.case_file import write_case
 from fmha_ref.files.raw_export import export_raw
+from fmha_ref.gpu.emulator.errors import UnknownInstruction
 from fmha_ref.problem.case import Case
-from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
+from fmha_ref.problem.errors import BadInput, FmhaError, NoKernel, NotModelled
+from fmha_ref.verify.verdicts import DEVICE_FAILURES
 from fmha_ref.workflows.goldens.manifest import (
     MANIFEST,
     Form,
@@ -89,6 +91,8 @@ def _run_all(
     for done, (name, point) in enumerate(points.items(), 1):
         try:
             golden, case = _run_one(name, point, backend, replace(settings, progress=None))
+        except UnknownInstruction:  # the kernel exists, so its case is not one to skip
+            raise
         except (NoKernel, NotModelled) as error:
             skipped.append({"name": name, "point": point, "reason": str(error).partition("\n")[0]})
         else:
@@ -103,8 +107,12 @@ def _run_all(
 
 def _run_one(name: str, point: Point, backend: str, settings: Settings) -> tuple[Golden, Case]:
     recipe = recipe_of(point)
-    kernel = kernel_of(recipe)
-    case = run(recipe.case(), backend, settings).to_case()
+    kernel = kernel_of(recipe)  # a case without a model is skipped before its inputs are made
+    result = run(recipe.case(), backend, settings)
+    for fault in result.memory.faults if result.produced_by == "hardware" and result.memory else ():
+        if fault.kind in DEVICE_FAILURES:
+            raise FmhaError(f"{name} gave no outputs, so no golden was written.\n{fault}")
+    kernel, case = result.kernel or kernel, result.to_case()  # a device or a library completes the spec
     golden = Golden(
         name=name,
         point={**point, "pass": recipe.pass_},

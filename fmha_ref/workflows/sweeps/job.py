@@ -7,6 +7,7 @@ from typing import Any, Literal
 import fmha_ref
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.backends import interface, model
+from fmha_ref.gpu.emulator.errors import UnknownInstruction
 from fmha_ref.gpu.sources import Sources
 from fmha_ref.problem.errors import BadInput, FmhaError, NoKernel, NotModelled, Unavailable
 from fmha_ref.verify.compare import compare
@@ -56,7 +57,8 @@ def _run_point(job: Job, index: int, point: Point, threads: int | None) -> Recor
     except Unavailable:  # every other case would end the same way
         raise
     except (NoKernel, NotModelled) as error:
-        findings = {"status": "skip", "message": str(error)}
+        unfinished = isinstance(error, UnknownInstruction)  # a kernel that exists was not checked
+        findings = {"status": "error" if unfinished else "skip", "message": str(error)}
     except Exception as error:  # one case must not cost the sweep; its record fails it
         findings = {"status": "error", "message": str(error) if isinstance(error, FmhaError) else repr(error)}
     return record_of(index, point, seconds=round(time.perf_counter() - start, 5), **findings)
@@ -78,7 +80,7 @@ def _findings(job: Job, point: Point, settings: interface.Settings) -> dict[str,
         if run.memory is None:
             raise Unavailable(f"the {job.backend} backend cannot see addresses; use model, emulator or hip")
         return _sanitized(run.memory) | facts
-    found = compare(case, settings)
+    found = compare(case, settings).seen_by(run)
     failure = {} if found.passed else {"message": str(found)}
     return {"status": "pass" if found.passed else "fail", "verdict": found.verdict, **failure, **facts}
 

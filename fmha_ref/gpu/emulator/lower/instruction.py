@@ -63,7 +63,7 @@ def _lower(b: Builder, text: str, result: Operand | None = None) -> None:
 
 
 def _lower_dual(b: Builder, text: str) -> None:
-    """Both halves read their sources before either writes."""
+    """The first result waits in a temporary, since the second operation may read the register that it replaces."""
     first, second = text.replace("v_dual_", "v_").split(" :: ")
     held = Operand("row", b.temporary(2), 2)
     _lower(b, first, held)
