@@ -14,7 +14,6 @@ from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import KEY_SIDE, Tensors, head_of
 from fmha_ref.verify.pass_rules import GRADIENTS, RULES, Errors
 from fmha_ref.verify.products import operand_of
-from fmha_ref.verify.verdicts import Verification
 
 LEAST_BUDGET = 2**18  # scores, or a 16th of the problem's if that is more
 MOST_BUDGET = 2**23
@@ -80,20 +79,22 @@ class Accuracy:
         return "\n".join([f"accuracy: {self.headline}", *map(str.rstrip, lines)])
 
 
-def measure(found: Verification, first: tuple[int, int, int] | None = None, whole: bool = False) -> Accuracy | None:
+def measure(
+    case: Case, outputs: Tensors, first: tuple[int, int, int] | None = None, whole: bool = False
+) -> Accuracy | None:
     """A sample starts at `first`, a batch, a query head and a row. None if the dump has nothing to measure."""
-    case, columns = found.case, dict[str, list[tuple[np.ndarray, ...]]]()
+    columns = dict[str, list[tuple[np.ndarray, ...]]]()
     pieces, share = _sample(case, first, whole)
-    names = [name for name in _NAMES if name in found.got]
-    covered = {name: case.selection.covered(case.problem, name, found.got[name].shape) for name in names}
+    names = [name for name in _NAMES if name in outputs]
+    covered = {name: case.selection.covered(case.problem, name, outputs[name].shape) for name in names}
     with np.errstate(all="ignore"):
         for sequence, heads, rows in pieces:
             for (name, head), (exact, plain) in _attention(case, sequence, heads, rows).items():
                 if name in names:
                     at = slice(None) if name in KEY_SIDE else slice(rows.start, rows.stop)
                     got, chosen = (
-                        head_of(case.problem, name, np.broadcast_to(x, found.got[name].shape), sequence, head)[at]
-                        for x in (found.got[name], covered[name])
+                        head_of(case.problem, name, np.broadcast_to(x, outputs[name].shape), sequence, head)[at]
+                        for x in (outputs[name], covered[name])
                     )
                     chosen = chosen & np.isfinite(exact)  # such as the LSE of a row without keys
                     columns.setdefault(name, []).append((got[chosen], exact[chosen], plain[chosen]))

@@ -57,7 +57,7 @@ def _examine(case: Case, settings: Settings, leniency: Leniency) -> Verification
             found,
             notes=(*found.notes, note if found.passed or found.identified else "no family is named, and none fits"),
         )
-    return replace(found, accuracy=measure(found, _first_wrong(found)), accepts_near=leniency.near)
+    return replace(found, accuracy=measure(case, found.got, _first_wrong(found)), accepts_near=leniency.near)
 
 
 def _found(family: str) -> str:

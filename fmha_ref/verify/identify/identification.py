@@ -135,4 +135,6 @@ def _progress(search: Search, start: Spec, best: Candidate) -> bool:
     # Without the dump's own o and lse, the backward of the sample starts from those of the last whole run.
     borrowed = not {"o", "lse"} <= sample.found.case.tensors.keys() and "forward" in before
     mended = borrowed and any(before["forward"]) and not any(best.shares["forward"])
-    return mended or any(old > 0.1 and new < old / 5 for old, new in pairs)
+    # A sample does not follow stray stores, so another family is worth a run if it is closer at all.
+    closer = best.spec.family != start.family and sum(new - old for old, new in pairs) < 0
+    return mended or closer or any(old > 0.1 and new < old / 5 for old, new in pairs)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -59,8 +60,10 @@ class Mistake:
 def suspects(sample: Sample) -> tuple[list[Mistake], int]:
     """The mistakes that bring the sample closest, each in the directions that it helps; and how many were tried.
 
-    They are judged by distance and not by bits, since the build may be another as well.
+    They are judged on each side's worst block, by distance and not by bits,
+    since the build may be another as well.
     """
+    sample = replace(sample, blocks=tuple(next(blocks) for _, blocks in groupby(sample.blocks, lambda block: block.side)))
     found, spec = sample.found, Spec.parse(sample.found.kernel)
     before = {way: sample.distances(found.resolved.halves[way].pipeline) for way in sample.directions}
     mistakes, scored = list(_neighbours(sample)), []
