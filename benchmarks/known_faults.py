@@ -9,6 +9,7 @@ import numpy as np
 
 from benchmarks.injection import Fault, Masking, Rig, Site, last_tile, one
 from fmha_ref.kernels.families import resolve
+from fmha_ref.tiles.launch import arranged
 from fmha_ref.tiles.mask import FAR, Window
 
 
@@ -63,7 +64,7 @@ def one_future_key(rig: Rig) -> tuple[Rig, Site]:
 
 
 def dq_tile_lost(rig: Rig) -> tuple[Rig, Site]:
-    """The second key tile's add to 16 rows of the last head of the first batch."""
+    """The second add to reach 16 rows of the last head of the first batch."""
     pipeline, head = rig.kernel.backward, rig.problem.heads - 1
     top = rig.problem.max_seqlen_q * 7 // 8 // 16 * 16
     layout = next(layout for layout in pipeline.layouts if layout.name == "dq_acc")
@@ -77,7 +78,9 @@ def dq_tile_lost(rig: Rig) -> tuple[Rig, Site]:
         kept = ~hit | (adds["to these rows"] != 2)
         usual.add_rows(elements, starts[kept], values[kept])
 
-    keys = range(pipeline.tile.keys, 2 * pipeline.tile.keys)
+    works = arranged(list(pipeline.schedule(rig.problem.sequences[0], head).each()), rig.kernel.atomic_order, (0, head))
+    second = [work for work in works if work.top <= top][1]
+    keys = range(second.left, min(second.right, rig.problem.max_seqlen_k))
     return rig.with_add(land), Site("dq_acc", one(0), one(head), range(top, top + 16), terms=keys)
 
 

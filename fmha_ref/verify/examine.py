@@ -18,6 +18,9 @@ from fmha_ref.verify.identify.options import FAMILIES
 from fmha_ref.verify.verdicts import Verification
 
 
+_NONE_FITS = "no family is named, and none gives these bits: the comparison is with the kernel above"
+
+
 @dataclass(frozen=True)
 class Leniency:
     """What counts as a pass, besides `identical` and `legal` under the spec given."""
@@ -55,7 +58,7 @@ def _examine(case: Case, settings: Settings, leniency: Leniency) -> Verification
         note = _found(found.resolved.spec.family)
         found = replace(
             found,
-            notes=(*found.notes, note if found.passed or found.identified else "no family is named, and none fits"),
+            notes=(*found.notes, note if found.passed or found.identified else _NONE_FITS),
         )
     return replace(found, accuracy=measure(case, found.got, _first_wrong(found)), accepts_near=leniency.near)
 

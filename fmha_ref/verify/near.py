@@ -19,9 +19,9 @@ from fmha_ref.verify.products import Product, exponent_sizes, norms, operand_of,
 from fmha_ref.verify.replay import Replayer, Span, group_sum
 from fmha_ref.verify.verdicts import Verification
 
-# How many float32 roundings, each 2^-24 of a result's size, a kernel may be off. By the bits of its elements, since
-# the 8-bit matrix instructions keep far fewer. `python -m benchmarks.near` measures what is needed, and what is safe.
-ROUNDINGS = {16: 4.0, 8: 256.0}
+# How many float32 roundings, each 2^-24 of a result's size, a kernel may be off: twice the most that other last bits
+# have been seen to need. `python -m benchmarks.near` measures that, and what would let a fault through.
+ROUNDINGS = 8.0
 LEAST_BUDGET = 2**21  # scores that are run again for each tensor, or a 24th of the problem's if that is more
 _TERMS_PER_ROUNDING = 128  # a long sum drifts: this many terms count as one more rounding
 _DBIAS_SHARE = 0.02
@@ -33,7 +33,7 @@ class Nearness:
     skipped: dict[str, tuple[int, int]] = field(default_factory=dict)  # blocks that were run again, and that differ
 
 
-def judge(found: Verification, thorough: bool = False, roundings: float | None = None) -> Nearness:
+def judge(found: Verification, thorough: bool = False, roundings: float = ROUNDINGS) -> Nearness:
     """For each tensor that differs, the elements that last bits do not account for.
 
     Blocks are taken worst first. Unless `thorough`, those beyond a budget share the fate of the last one taken.
@@ -71,9 +71,9 @@ def _by_blocks(test: "_Test", name: str, wrong: np.ndarray, budget: float, nearn
 
 
 class _Test:
-    def __init__(self, found: Verification, roundings: float | None) -> None:
+    def __init__(self, found: Verification, roundings: float) -> None:
         self.found, self.case, self.problem = found, found.case, found.case.problem
-        self.unit = 2.0**-24 * (roundings or ROUNDINGS[8 * found.case.tensors["q"].itemsize])
+        self.unit = 2.0**-24 * roundings
         self._replayer, self._spans = Replayer.of(found), dict[Block, dict[str, Span]]()
 
     def block(self, name: str, block: Block, wrong: np.ndarray) -> np.ndarray:

@@ -37,7 +37,7 @@ class Candidate(NamedTuple):
     shares: dict[Direction, tuple[float, ...]]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Line:
     """One shared choice, and each direction's trials under it, best first."""
 
@@ -81,30 +81,41 @@ class Search:
     def __init__(self, sample: Sample, mistake: Mistake) -> None:
         self.sample, self.mistake = sample, mistake
         self.tried: dict[Any, Trial] = {}
+        self._solved: set[Any] = set()  # in vain
         self._least = dict.fromkeys(sample.directions, math.inf)
 
-    def best(self, given: Spec) -> list[Candidate]:
-        """Those that miss least come first, and among equals those that differ least from the given spec."""
+    def best(self, given: Spec, coarse: bool = False) -> list[Candidate]:
+        """Those that miss least come first, and among equals those that differ least from the given spec.
+
+        A `coarse` search takes only the first step.
+        """
         lines = [
             _Line(base, {way: [self.trial(base, way, {})] for way in self.sample.directions})
             for family in dict.fromkeys((given.family, *FAMILIES))
             for base in self._bases(given, family)
         ]
         for index in range(max(len(steps) for options in OPTIONS.values() for steps in options.steps.values())):
-            for line in lines:
-                for way in line.trials:
-                    if index < len(steps := line.options.steps.get(way, ())):
-                        self._take(steps[index], line, way, always=index == 0)
-            lines.sort(key=lambda line: line.missed)
-            if index and not lines[0].missed:
+            lines = self._advanced(lines, index)
+            if not lines or (not lines[0].missed if index else coarse or self._beyond_rounding(given, lines[0])):
                 break
-            lines = [line for line in lines if line.missed <= _plausible(lines[0].missed)][: FOLLOWED[index > 0]]
-            if not index and lines and self._beyond_rounding(self._candidates(given, lines[:1])):
-                return self._candidates(given, lines)
-        for line in lines:
-            if all(other.missed for other in lines):
-                self._solve(line)
         return self._candidates(given, lines)
+
+    def _advanced(self, lines: list[_Line], index: int) -> list[_Line]:
+        """Those that are worth following after this step, best first."""
+        steps = [
+            (each[index], line, way)
+            for line in lines
+            for way, each in line.options.steps.items()
+            if index < len(each) and way in line.trials
+        ]
+        for step, line, way in steps:
+            self._take(step, line, way, always=index == 0)
+        lines = sorted((line for line in lines if line.missed < math.inf), key=lambda line: line.missed)
+        for step, line, way in steps:
+            if step.solves and line in lines[: FOLLOWED[1]] and all(other.missed for other in lines):
+                self._solve(step.solves, line, way)
+        lines.sort(key=lambda line: line.missed)
+        return [line for line in lines if line.missed <= _plausible(lines[0].missed)][: FOLLOWED[index > 0]]
 
     def _candidates(self, given: Spec, lines: list[_Line]) -> list[Candidate]:
         found: dict[Any, Candidate] = {}
@@ -122,8 +133,9 @@ class Search:
             key=lambda each: (each.missed, each.spec.family != given.family, len(differences(given, each.spec))),
         )
 
-    def _beyond_rounding(self, candidates: list[Candidate]) -> bool:
+    def _beyond_rounding(self, given: Spec, line: _Line) -> bool:
         """Whether the best is so far off that no tile or fusing, which only move roundings, can mend it."""
+        candidates = self._candidates(given, [line])
         if not candidates or not (kernel := self._kernel(candidates[0].spec)):
             return True
         limit = 2.0 ** (1 - format_of(self.sample.found.case.tensors["q"].dtype).fraction_bits)
@@ -150,14 +162,15 @@ class Search:
                 if not trial.missed and not always:
                     break
 
-    def _solve(self, line: _Line) -> None:
-        for way, option in line.options.unfused.items():
-            if way not in line.trials or not 0 < line.trials[way][0].missed < _FUSING_AT_WORST:
-                continue
-            for start in _structures(line.trials[way], option):
-                if pattern := self._pattern(line.base.with_options(**start.change), way, option):
-                    line.add(way, self.trial(line.base, way, {**start.change, option: pattern}))
-                    break
+    def _solve(self, option: str, line: _Line, way: Direction) -> None:
+        if not 0 < line.trials[way][0].missed < _FUSING_AT_WORST:
+            return
+        for start in _structures(line.trials[way], option):
+            spec = line.base.with_options(**start.change)
+            if start.bits not in self._solved and (pattern := self._pattern(spec, way, option)):
+                line.add(way, self.trial(line.base, way, {**start.change, option: pattern}))
+                return
+            self._solved.add(start.bits)
 
     def _pattern(self, spec: Spec, way: Direction, option: str) -> tuple[int, ...] | None:
         def pipeline(positions: Positions) -> Any:

@@ -87,6 +87,8 @@ def identify(found: Verification, settings: Settings, insist: bool = False) -> I
     mistakes, mistakes_tried = suspects(sample) if found.verdict == "different" and blocks else ([], 0)
     mistake = mistakes[0] if mistakes else Mistake()
     result = Identification(found.kernel, 0, mistakes_tried)
+    # Without `o`, no sample shows the forward's build, though the backward depends on it. Only whole runs can tell.
+    blind = "o" not in case.tensors and "backward" in sample.directions
     current, run_whole = found, set() if mistakes else {given}
 
     def whole(spec: Spec) -> Verification | None:
@@ -100,9 +102,9 @@ def identify(found: Verification, settings: Settings, insist: bool = False) -> I
         if mistakes or current is not found:
             sample = Sample(current, tuple(blocks), Replayer.of(current, mistake.read(case)))
         search, start = Search(sample, mistake), Spec.parse(current.kernel)
-        candidates = [each for each in search.best(start) if each.spec not in run_whole]
+        candidates = [each for each in search.best(given, coarse=blind) if each.spec not in run_whole]
         result = replace(result, builds_tried=max(result.builds_tried, len(search.tried)))
-        worth = candidates and ((mistakes and current is found) or _progress(search, start, candidates[0]))
+        worth = candidates and (blind or (mistakes and current is found) or _progress(search, start, candidates[0]))
         if not worth or (latest := whole(candidates[0].spec)) is None:
             break
         if (mistakes and result.closest is None) or _unexplained(latest) < _unexplained(result.closest or found):

@@ -63,7 +63,9 @@ def suspects(sample: Sample) -> tuple[list[Mistake], int]:
     They are judged on each side's worst block, by distance and not by bits,
     since the build may be another as well.
     """
-    sample = replace(sample, blocks=tuple(next(blocks) for _, blocks in groupby(sample.blocks, lambda block: block.side)))
+    sample = replace(
+        sample, blocks=tuple(next(blocks) for _, blocks in groupby(sample.blocks, lambda block: block.side))
+    )
     found, spec = sample.found, Spec.parse(sample.found.kernel)
     before = {way: sample.distances(found.resolved.halves[way].pipeline) for way in sample.directions}
     mistakes, scored = list(_neighbours(sample)), []

@@ -12,12 +12,12 @@ Change = Mapping[str, object]  # spec options; None leaves one to the dispatcher
 class Step(NamedTuple):
     changes: tuple[Change, ...]
     starts: int = 1  # they are tried on this many of the best specs so far
+    solves: str = ""  # an option that lists key positions: if no change fits, a list is solved for
 
 
 class Options(NamedTuple):
     shared: tuple[Change, ...] = ({},)  # what both directions read
     steps: Mapping[Direction, tuple[Step, ...]] = {}  # the likeliest first; they are taken until a spec fits
-    unfused: Mapping[Direction, str] = {}  # the option that lists key positions: any list can be solved for
 
 
 def _each(**values: tuple[object, ...]) -> tuple[Change, ...]:
@@ -35,8 +35,11 @@ _FUSING = Step(
     _each(unfused_keys=("none",), rescale_fma=(True, False))
     + _each(unfused_keys=("23+31", "87+95", "59+63"), rescale_fma=(True,)),
     starts=3,
+    solves="unfused_keys",
 )
-_BACKWARD_FUSING = Step(_each(unfused_keys_backward=("none", "64-127", "128-191")), starts=2)
+_BACKWARD_FUSING = Step(
+    _each(unfused_keys_backward=("none", "64-127", "128-191")), starts=2, solves="unfused_keys_backward"
+)
 _OTHER_FORWARDS = (_FUSING, Step(_TILES + _each(splits=(1, 2, 4, 8), pipeline=(None,))), _FUSING)
 _OTHER_BACKWARDS = (_BACKWARD_FUSING, Step(_BACKWARD_TILES + _COMPUTE_UNITS), _BACKWARD_FUSING)
 _CK = Options(
@@ -45,7 +48,6 @@ _CK = Options(
         "forward": (Step(_PIPELINE), *_OTHER_FORWARDS),
         "backward": (Step(_each(tile_backward=(None,))), *_OTHER_BACKWARDS),
     },
-    {"forward": "unfused_keys", "backward": "unfused_keys_backward"},
 )
 _DEVICES, _ATOMIC_BITS = _each(device=("mi300", "mi308")), _each(atomic_bits=(32, 16))
 _V3_LAUNCHES = _each(dispatch=("forced",)) + _each(addressing=("shipped", "repaired"))

@@ -115,7 +115,13 @@ def _whole(difference: _Difference, expected: np.ndarray, scale: float) -> Cause
 
 def _fate(factor: float) -> str:
     """Of terms whose share in the difference is this."""
-    return {-1.0: "is missing", 1.0: "is counted twice"}.get(round(factor * 4) / 4, "has the wrong weight")
+    return (
+        "is missing"
+        if abs(factor + 1) < 0.15
+        else "is counted twice"
+        if abs(factor - 1) < 0.15
+        else "is weighted wrongly"
+    )
 
 
 class _Terms:
@@ -132,6 +138,7 @@ class _Terms:
         self.problem, self.block, self.rows, self.made = found.case.problem, block, rows, made
         self.free = None if free is None else np.nan_to_num(free / np.linalg.norm(free, axis=1, keepdims=True))
         self.difference = _Difference(self._evident(difference.values), difference.noise)
+        self.sums_agree = block.side == "forward" and "lse" in found.got and found.tensors["lse"].verdict != "different"
         self.noun = "query row" if block.side == "keys" else "key"
 
     def _evident(self, x: np.ndarray) -> np.ndarray:
@@ -142,21 +149,23 @@ class _Terms:
 
     def single(self) -> Cause | None:
         """One term in each row: the same for all, or one at a fixed distance from the diagonal."""
-        values, operand = self.difference.values, np.concatenate([product.operand for product in self.made])
-        if not len(operand):
+        values, operands = self.difference.values, np.stack([product.operand for product in self.made])
+        if not operands.size:
             return None
-        sizes = np.square(operand).sum(axis=1) - (0 if self.free is None else np.square(self.free @ operand.T))
-        dots = values @ operand.T
-        energies = np.nan_to_num(np.square(dots) / sizes, posinf=0)
-        at = np.arange(len(values)), energies.argmax(axis=1)
+        columns = operands.transpose(0, 2, 1)
+        sizes = np.square(columns).sum(axis=1, keepdims=True) - (
+            0 if self.free is None else np.square(self.free @ columns)
+        )
+        factors = np.nan_to_num(values @ columns / sizes, posinf=0, neginf=0)  # by query head, row and term
+        energies = (np.square(factors) * sizes).sum(axis=0)  # the operands of a group's heads are nearly orthogonal
+        at = np.arange(len(values)), (term := energies.argmax(axis=1))
         if self.difference.share(float(np.square(values).sum() - energies[at].sum())) < EXPLAINS:
             return None
-        weights = np.concatenate([product.weights[self.rows] for product in self.made], axis=1)[at]
-        term, strong = at[1] % len(self.made[0].operand), energies[at] >= np.median(energies[at])
+        head = abs(factors[:, *at]).argmax(axis=0)
+        weights = np.stack([product.weights[self.rows] for product in self.made])[head, *at]
+        strong = energies[at] >= np.median(energies[at])
         hidden = (weights[strong] == 0).mean() > 0.5
-        fate = (
-            "is counted, though hidden" if hidden else _fate(float(np.median(((dots / sizes)[at] / weights)[strong])))
-        )
+        fate = "is counted, though hidden" if hidden else _fate(np.median((factors[head, *at] / weights)[strong]))
         sequence, own = self.block.sequence, self.block.start + self.rows
         shift = 0 if self.problem.mask == "top_left" else sequence.seqlen_k - sequence.seqlen_q
         beyond = (own - term if self.block.side == "keys" else term - own) - shift
@@ -184,7 +193,7 @@ class _Terms:
         name += f" ({self.noun}s {terms[0]}-{terms[-1]}){self._head(product)}"
         if share >= EXPLAINS:
             return Cause(f"{name} {_fate(factor)}", terms)
-        if self.block.side == "forward" and self.free is None:
+        if self.sums_agree:
             earlier = np.cumsum(parts[product.head][:-1], axis=0)
             shares = [self.difference.fit(total, by_row=True)[0] for total in earlier]
             if max(shares, default=0) >= EXPLAINS:

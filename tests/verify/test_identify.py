@@ -1,0 +1,147 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from benchmarks.injection import Rig
+from fmha_ref.backends.interface import kernel_of
+from fmha_ref.files.case_file import read_case
+from fmha_ref.kernels.families import FAMILIES
+from fmha_ref.kernels.spec import Spec
+from fmha_ref.problem.errors import NoKernel
+from fmha_ref.problem.selection import Selection
+from fmha_ref.tiles.scores import LOG2E
+from fmha_ref.verify.compare import compare
+from fmha_ref.verify.identify.options import OPTIONS
+from tests.support import GOLDEN
+from tests.verify.dumps import CK, changed, dump_of, examined, posed
+
+OTHERS = ["aiter-gfx1250/bwd_b1_q33_k130_h1_1_defect", "aiter-gfx942/both_2025_away", "sm90/bwd_fp16_d64_q130_k300"]
+RECORDED = [*sorted(GOLDEN.glob("ck-*/*.safetensors")), *(GOLDEN / f"{name}.safetensors" for name in OTHERS)]
+
+
+def identified(dump):
+    """The options of the spec that was found, once it is shown to give the dump."""
+    found = examined(dump, other_builds=True)
+    assert found.passed, str(found)
+    assert compare(replace(dump, kernel=found.kernel)).passed
+    return Spec.parse(found.kernel)
+
+
+@pytest.mark.parametrize("path", RECORDED, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_each_recorded_case_from_its_architecture_alone(path):
+    case = read_case(path)
+    recorded = Spec.parse(case.kernel)
+    assert identified(replace(case, kernel=recorded.arch)).family == recorded.family
+
+
+def test_every_family_has_its_candidates():
+    assert OPTIONS.keys() == FAMILIES.keys()
+
+
+@pytest.mark.parametrize(
+    ("given", "options", "problem"),
+    [
+        (CK, "tile=128x32", {"pass_": "forward"}),
+        (CK, "splits=4", {"pass_": "forward"}),
+        (CK, "tile_backward=16x64", {"pass_": "backward"}),
+        (
+            "ck_tile:gfx942",
+            "compute_units=48",
+            {"pass_": "backward", "deterministic": True, "heads": 12, "seqlen_q": 32, "seqlen_k": 640},
+        ),
+        ("aiter_v3:gfx942", "atomic_bits=16", {"pass_": "backward", "seqlen_q": 256, "seqlen_k": 256}),
+        ("aiter:gfx942", "v3_bf16_cast=truncate", {"pass_": "backward", "hdim": 111}),
+    ],
+)
+def test_another_build(given, options, problem):
+    name, _, value = options.partition("=")
+    dump = dump_of(posed(given, **problem), f"{given},{options}")
+    assert not compare(dump).passed
+    assert identified(dump).options[name] == value
+
+
+@pytest.mark.parametrize(
+    ("option", "positions", "pass_"),
+    [
+        ("unfused_keys", "2+10", "forward"),
+        ("unfused_keys", "3-5+17+40-44", "forward"),
+        ("unfused_keys_backward", "0-47", "backward"),
+    ],
+)
+def test_an_unknown_fusing_pattern_is_solved_for(option, positions, pass_):
+    dump = dump_of(posed(CK, pass_, heads=3, seqlen_q=256, seqlen_k=384), f"{CK},{option}={positions},atomic_order=3")
+    assert not compare(dump).passed
+    assert set(identified(dump).positions(option)) & set(Spec("", "", {option: positions}).positions(option))
+
+
+@pytest.mark.parametrize("without", [("lse", "d", "dq_acc"), ("o", "lse", "d", "dq_acc")])
+def test_a_dump_with_few_outputs(without):
+    assert identified(dump_of(posed("gfx942"), CK, without)).options["bf16_cast"] == "nearest_even"
+
+
+def test_a_selection_is_identified_from_its_own_rows():
+    case = replace(posed("ck_tile:gfx942", heads=2), selection=Selection(heads=(1,), rows=(130, 131, 140)))
+    assert identified(dump_of(case, CK)).options["bf16_cast"] == "nearest_even"
+
+
+def test_another_build_is_explained_and_not_excused():
+    found = examined(dump_of(posed(pass_="forward"), f"{CK},bf16_cast=truncate"))
+    assert (found.verdict, found.passed) == ("different", False)
+    assert "bf16_cast=truncate" in found.identified
+    assert "bf16_cast=truncate" not in found.kernel
+
+
+def test_a_spec_that_fits_the_sample_alone_is_not_identified():
+    dump = dump_of(posed(pass_="forward", heads=8), f"{CK},bf16_cast=truncate")
+    found = examined(changed(dump, "lse", (0, 5, 77), 9.0), other_builds=True)
+    assert (found.passed, found.identified, found.diagnosis.location.stage) == (False, None, "lse")
+    assert "bf16_cast=truncate" in found.kernel
+
+
+def test_it_says_when_several_builds_fit():
+    found = examined(dump_of(posed("ck_tile:gfx942", "backward"), CK))
+    assert any("version=2025" in spec for spec in found.diagnosis.identification.rivals)
+    assert "several builds fit" in str(found)
+
+
+def test_an_architecture_passes_with_any_familys_default_and_with_no_other_build():
+    case = posed("gfx942", "forward", hdim=128)
+    found = examined(dump_of(case, "aiter_v3:gfx942"))
+    assert (found.verdict, Spec.parse(found.kernel).family) == ("identical", "aiter_v3")
+    assert not examined(dump_of(case, "aiter_v3:gfx942,bf16_cast=truncate")).passed
+    with pytest.raises(NoKernel, match=r"(?s)ck_tile: .*flash_attn_2: "):
+        examined(replace(case, kernel="gfx803"))
+
+
+@pytest.mark.parametrize(
+    ("asked", "computed", "says"),
+    [
+        ({"mask": "bottom_right"}, {"mask": "top_left"}, "aligned top-left (--mask top_left)"),
+        ({}, {"mask": "bottom_right", "window": (-1, 0)}, "the mask is causal (--mask bottom_right)"),
+        ({"mask": "top_left", "window": (40, 0)}, {"window": (39, 0)}, "off by one"),
+        ({"hdim": 96}, {"softmax_scale": 128**-0.5}, "for the padded head dim"),
+        ({}, {"softmax_scale": 0.3}, "(--scale 0.3)"),
+    ],
+)
+def test_another_problem_never_passes_even_from_another_build(asked, computed, says):
+    found = examined(dump_of(posed(**asked), f"{CK},bf16_cast=truncate", **computed), other_builds=True)
+    cause = found.diagnosis.identification
+    assert (found.verdict, found.identified, cause.explains) == ("different", None, True)
+    assert says in cause.mistakes[0]
+    assert "the build has bf16_cast=truncate" in str(found)
+
+
+def test_lse_in_base_2():
+    case = posed(pass_="forward")
+    rig = Rig(kernel_of(case), case)
+    dump = rig.altered("forward", lse=lambda m, total: rig.kernel.forward.lse(m, total) * LOG2E).dump()
+    cause = examined(dump).diagnosis.identification
+    assert (cause.explains, cause.mistakes) == (True, ("LSE is in base 2",))
+
+
+def test_another_heads_scales():
+    case = posed("ck_tile:gfx950", "forward", dtype="mxfp8", heads=3, hdim=128, seqlen_q=40)
+    rig = Rig(kernel_of(case), case, seen={"v_scale": np.roll(case.tensors["v_scale"], -1, axis=2)})
+    cause = examined(rig.dump()).diagnosis.identification
+    assert (cause.explains, cause.mistakes) == (True, ("v_scale is that of the next head",))
