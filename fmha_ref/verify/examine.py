@@ -17,7 +17,6 @@ from fmha_ref.verify.compare import compare
 from fmha_ref.verify.identify.options import FAMILIES
 from fmha_ref.verify.verdicts import Verification
 
-
 _NONE_FITS = "no family is named, and none gives these bits: the comparison is with the kernel above"
 
 

@@ -21,7 +21,8 @@ from fmha_ref.verify.verdicts import Verification
 
 # How many float32 roundings, each 2^-24 of a result's size, a kernel may be off: twice the most that other last bits
 # have been seen to need. `python -m benchmarks.near` measures that, and what would let a fault through.
-ROUNDINGS = 8.0
+# By the bits of an element: the 8-bit matrix instructions cut their sums shorter.
+ROUNDINGS = {16: 8.0, 8: 64.0}
 LEAST_BUDGET = 2**21  # scores that are run again for each tensor, or a 24th of the problem's if that is more
 _TERMS_PER_ROUNDING = 128  # a long sum drifts: this many terms count as one more rounding
 _DBIAS_SHARE = 0.02
@@ -33,12 +34,12 @@ class Nearness:
     skipped: dict[str, tuple[int, int]] = field(default_factory=dict)  # blocks that were run again, and that differ
 
 
-def judge(found: Verification, thorough: bool = False, roundings: float = ROUNDINGS) -> Nearness:
+def judge(found: Verification, thorough: bool = False, roundings: float | None = None) -> Nearness:
     """For each tensor that differs, the elements that last bits do not account for.
 
     Blocks are taken worst first. Unless `thorough`, those beyond a budget share the fate of the last one taken.
     """
-    test, nearness = _Test(found, roundings), Nearness()
+    test, nearness = _Test(found, roundings or ROUNDINGS[8 * found.case.tensors["q"].itemsize]), Nearness()
     budget = np.inf if thorough else max(LEAST_BUDGET, score_total(found.case) // 24)
     for name, check in found.tensors.items():
         if check.wrong is None:

@@ -94,11 +94,15 @@ class Search:
             for family in dict.fromkeys((given.family, *FAMILIES))
             for base in self._bases(given, family)
         ]
-        for index in range(max(len(steps) for options in OPTIONS.values() for steps in options.steps.values())):
+        lines = self._advanced(lines, 0)
+        closest = self._candidates(given, lines)
+        if coarse or not closest or self._beyond_rounding(closest[0]):
+            return closest
+        for index in range(1, max(len(steps) for options in OPTIONS.values() for steps in options.steps.values())):
             lines = self._advanced(lines, index)
-            if not lines or (not lines[0].missed if index else coarse or self._beyond_rounding(given, lines[0])):
-                break
-        return self._candidates(given, lines)
+            if not lines[0].missed:
+                return self._candidates(given, lines)
+        return closest  # an unusual tile or fusing that only comes closer is a fit to noise
 
     def _advanced(self, lines: list[_Line], index: int) -> list[_Line]:
         """Those that are worth following after this step, best first."""
@@ -115,7 +119,8 @@ class Search:
             if step.solves and line in lines[: FOLLOWED[1]] and all(other.missed for other in lines):
                 self._solve(step.solves, line, way)
         lines.sort(key=lambda line: line.missed)
-        return [line for line in lines if line.missed <= _plausible(lines[0].missed)][: FOLLOWED[index > 0]]
+        count = max(FOLLOWED[index > 0], sum(not line.missed for line in lines))
+        return [line for line in lines if line.missed <= _plausible(lines[0].missed)][:count]
 
     def _candidates(self, given: Spec, lines: list[_Line]) -> list[Candidate]:
         found: dict[Any, Candidate] = {}
@@ -133,14 +138,15 @@ class Search:
             key=lambda each: (each.missed, each.spec.family != given.family, len(differences(given, each.spec))),
         )
 
-    def _beyond_rounding(self, given: Spec, line: _Line) -> bool:
-        """Whether the best is so far off that no tile or fusing, which only move roundings, can mend it."""
-        candidates = self._candidates(given, [line])
-        if not candidates or not (kernel := self._kernel(candidates[0].spec)):
-            return True
-        limit = 2.0 ** (1 - format_of(self.sample.found.case.tensors["q"].dtype).fraction_bits)
-        ways = [way for way, shares in candidates[0].shares.items() if any(shares)]
-        return any(size > limit for way in ways for size in self.sample.distances(kernel.halves[way].pipeline).values())
+    def _beyond_rounding(self, best: Candidate) -> bool:
+        """Whether it is so far off that no tile or fusing, which only move roundings, can mend it."""
+        case = self.sample.found.case
+        limit, halves = (
+            2.0 ** (1 - format_of(case.tensors["q"].dtype).fraction_bits),
+            self.mistake.kernel(case, best.spec).halves,
+        )
+        ways = [way for way, shares in best.shares.items() if any(shares)]
+        return any(size > limit for way in ways for size in self.sample.distances(halves[way].pipeline).values())
 
     def _bases(self, given: Spec, family: str) -> list[Spec]:
         start = given

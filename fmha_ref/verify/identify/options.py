@@ -28,7 +28,7 @@ _CASTS = ("nearest_even", "truncate", "nearest_away")
 _PIPELINES = (None, "qr", "qr_async", "qr_async_trload", "qr_tdm", "qr_tdm_sched")
 _PIPELINE = _each(pipeline=_PIPELINES, tile=(None,), splits=(None,))
 _TILES = _each(tile=("128x128", "128x64", "128x32", "64x128", "64x64", "64x32"))
-_BACKWARD_TILES = _each(tile_backward=("16x128", "32x128", "16x64", "32x64", "16x192", "32x32"))
+_BACKWARD_TILES = _each(tile_backward=("16x128", "32x128", "16x64", "32x64", "16x192"))
 _COMPUTE_UNITS = _each(compute_units=(304, 256, 228, 110, 104, 80, 64, 48, 32))
 # Those that clang 22 gives: its vectoriser leaves unfused the rescale, or one register of scores.
 _FUSING = Step(
