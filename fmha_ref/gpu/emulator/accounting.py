@@ -70,7 +70,8 @@ class Accounts:
         """`slices` are the heads that ran whole, whose outputs should be written."""
         tensors = self.memory.tensors
         unwritten = [finding for sequence, head in slices for finding in self._unwritten(sequence, head)]
-        highest = {name: self.highest[name] for name in tensors if name in self.highest}
+        matrices = [name for name, tensor in tensors.items() if "row" in tensor.layout.axes]  # not lengths or scalars
+        highest = {name: self.highest[name] for name in matrices if name in self.highest}
         sizes = {name: tensor.allocation.size for name, tensor in tensors.items()}
         return MemoryReport.of([*self.findings.values(), *unwritten], highest, sizes)
 
