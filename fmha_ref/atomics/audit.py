@@ -95,6 +95,8 @@ class _Walk:
         low, high = self._hull(box)
         if top >= 0 and bottom <= view.clean_rows and right <= view.slice.columns:
             self._reach(view.base + high - 1)
+        elif self._discards(box, low) and high <= (view.bound or 0):
+            return
         elif kind := self._one_fate(box, low, high):
             start = view.base + (low % U32 if view.wraps else low)
             if not kind.startswith(("lost", self.stopped)):
@@ -125,11 +127,16 @@ class _Walk:
     def _real(self, box: Box) -> bool:
         return box.top >= 0 and box.bottom <= self.view.slice.rows and box.right <= self.view.slice.columns
 
+    def _discards(self, box: Box, low: int) -> bool:
+        """A load that fails a coordinate test is still issued. Within the bound it is made, and its value not used."""
+        view = self.view
+        return not self.access.writing and view.tested_off(box) and 0 <= low < (view.bound or 0)
+
     def _one_fate(self, box: Box, low: int, high: int) -> str | None:
         view, allocation = self.view, self.view.tensor.allocation
         if view.tested_off(box):
             leaks = self.access.writing and view.wraps and max(high, view.bound or 0) > REJECTED
-            return None if leaks else self.stopped
+            return None if leaks or self._discards(box, low) else self.stopped
         if view.wraps:
             if low // U32 != (high - 1) // U32:
                 return None
@@ -161,6 +168,8 @@ class _Walk:
             np.add.at(weights, (clipped[:, row] - box.top, clipped[:, column] - box.left), sign)
         weights = weights.cumsum(0).cumsum(1)[:-1, :-1]
         addresses, _, lands = view.resolve(box, self.access.writing)
+        if self._discards(box, self._hull(box)[0]):
+            weights[addresses - view.base < view.bound] = 0
         if (touched := lands & (weights > 0)).any():
             self._reach(int(addresses[touched].max()) + tensor.itemsize - 1)
         held, index = tensor.locate(addresses)

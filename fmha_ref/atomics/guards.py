@@ -76,7 +76,7 @@ class Guard:
     assumed: tuple[tuple[str, int], ...] = ()  # by axis, strides in elements that it uses in place of the true ones
     spans_splits: bool = False  # one descriptor covers all splits, so the split's offset is part of the lane's
     lanes_off: bool = False  # a failed coordinate test turns the lane off, so nothing is left to the bound
-    needs_rows: bool = False  # a key tile that no query row sees is not loaded
+    needs_work: bool = False  # a workgroup whose tile the mask hides whole returns before this load
     lookahead: int = 0  # rows that are prefetched beyond those used
     spills: bool = False  # by design, columns of padding fall on the head's next row; that is reported as padding
 

@@ -14,6 +14,7 @@ from fmha_ref.gpu.planner import make_plan
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import Tensors
+from fmha_ref.tiles.records import Backward, Forward
 
 _MAIN_STAGES = ("forward", "dq_dk_dv")
 
@@ -35,7 +36,8 @@ def run(case: Case, settings: Settings) -> Run:
         if settings.progress:
             order = partial(_with_progress, order, settings.progress, done, len(kernel.halves))
         emulation = emulation_for(half.pipeline, settings)
-        reports.append(run_plan(plan, emulation, order, heads=selection, whole=not (rows or alone)).report)
+        tested, whole = _column_tested(half.pipeline), not (rows or alone)
+        reports.append(run_plan(plan, emulation, order, heads=selection, whole=whole, column_tested=tested).report)
         outputs |= plan.results()
         notes += [note for launch in plan.launches for note in launch.notes]
     notes += switch_notes(case, kernel, settings)
@@ -47,6 +49,11 @@ def run(case: Case, settings: Settings) -> Run:
         case=case, backend="emulator", outputs=outputs, kernel=kernel, produced_by="emulated", audit=lambda: report,
         notes=(*kernel.notes, *dict.fromkeys(notes)),
     )  # fmt: skip
+
+
+def _column_tested(pipeline: Forward | Backward) -> set[str]:
+    stages = [pipeline.main, *([pipeline.dot_do_o] if isinstance(pipeline, Backward) else [])]
+    return {name for stage in stages for name, guard in stage.guards.items() if guard.columns and guard.bound}
 
 
 def _with_progress(

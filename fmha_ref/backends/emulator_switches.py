@@ -139,9 +139,11 @@ def _votes(
 ) -> np.ndarray:
     """For each key position, and last for the rescale factor: positive if unfused, negative if fused."""
     votes = np.zeros(pipeline.tile.keys + 1, np.int64)
-    for sign in (-1, 1):
-        for tile in _exponents_of_model(pipeline, case, tensors, selection, unfused=sign > 0):
-            votes[: len(tile)] += sign * np.isin(tile, seen).sum(1)
+    forms = (_exponents_of_model(pipeline, case, tensors, selection, unfused) for unfused in (False, True))
+    for tiles in zip(*forms, strict=True):
+        fused, unfused = (np.isin(tile, seen) for tile in tiles)
+        if (fused | unfused).all():  # otherwise the tile is another workgroup's
+            votes[: len(fused)] += unfused.sum(1) - fused.sum(1)
     return votes
 
 

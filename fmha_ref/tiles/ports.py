@@ -50,9 +50,11 @@ class Port:
 
     def issued(self, work: Work) -> Box:
         """The box, or nothing where the kernel returns before this access."""
-        if self.view.guard.needs_rows:
-            work = work._replace(right=work.left + (work.right - work.left) * (work.bottom > work.top))
-        return self.box(work)
+        box = self.box(work)
+        if not self.view.guard.needs_work:
+            return box
+        busy = (work.bottom > work.top) & ((work.right > work.left) | (work.prefix > 0))
+        return box._replace(bottom=box.top + (box.bottom - box.top) * busy)
 
     def ahead(self, box: Box) -> Box:
         """The rows that are prefetched beyond a walk, and never used."""
@@ -61,7 +63,7 @@ class Port:
     def note(self, group: Workgroup, work: Work) -> Box:
         box = self.box(work)
         group.note(
-            self.view, self.issued(work) if self.view.guard.needs_rows else box, self.tile_rows, self.use.writing
+            self.view, self.issued(work) if self.view.guard.needs_work else box, self.tile_rows, self.use.writing
         )
         return box
 

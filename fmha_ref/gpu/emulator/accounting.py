@@ -2,10 +2,10 @@
 
 Machine code shows where an access went, not where it was meant to go. So the kinds that need the intention
 (`misplaced_*`, `lost_*`, `offset_wrap`) appear here as what they cause: `neighbour_*`, `dropped`, `unwritten`.
-As in the model, a workgroup loads or stores an element once, however many of its lanes do. Every atomic counts.
+Many lanes hold each row's LSE and D. As in the model, a workgroup counts as accessing it once.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -32,8 +32,8 @@ class _Source(NamedTuple):
 
 
 class Accounts:
-    def __init__(self, memory: Memory) -> None:
-        self.memory = memory
+    def __init__(self, memory: Memory, column_tested: Collection[str] = ()) -> None:
+        self.memory, self.column_tested = memory, column_tested
         self.findings: dict[tuple[str, str, str], Finding] = {}
         self.highest: dict[str, int] = {}
         self.writers: dict[str, str] = {}
@@ -81,10 +81,15 @@ class Accounts:
         if not len(runs := runs.compress(~stopped)):
             return
         allocation, size = tensor.allocation, tensor.itemsize
-        top = int((runs["address"] + runs["size"]).max()) - 1 - allocation.base
-        self.highest[tensor.name] = max(top, self.highest.get(tensor.name, top))
         source = _with_true_head(source, tensor, runs)
-        elements = _elements(runs.compress(~_within_own(source, tensor, runs)), size)
+        clean = _within_own(source, tensor, runs)
+        elements = _elements(runs.compress(~clean), size)
+        if verb == "read" and tensor.name in self.column_tested:
+            elements = elements.compress(~_between_own_rows(source, tensor, elements["address"]))
+        ends = np.append((runs["address"] + runs["size"])[clean], elements["address"] + size)
+        if len(ends):
+            top = int(ends.max()) - 1 - allocation.base
+            self.highest[tensor.name] = max(top, self.highest.get(tensor.name, top))
         if len(elements):
             inside = (allocation.base <= elements["address"]) & (elements["address"] < allocation.end)
             held, own, _ = _place(source, tensor, elements["address"])
@@ -107,7 +112,7 @@ class Accounts:
             return
         key, lows = (kind, tensor.name, source.launch.stage), runs["address"] - tensor.allocation.base
         lows, highs = _merged(lows, lows + runs["size"])
-        sizes = runs["size"] if runs["kind"][0] & ATOMIC else highs - lows
+        sizes = runs["size"] if "column" in tensor.layout.axes else highs - lows
         count, ranges = int((-(-sizes // tensor.itemsize)).sum()), _ranges(lows, highs)
         if not (earlier := self.findings.get(key)):
             landed = kind not in ("dropped", "zero_filled")
@@ -168,6 +173,13 @@ def _within_own(source: _Source, tensor: Tensor, runs: np.ndarray) -> np.ndarray
     steps = (runs["size"] - 1) // tensor.itemsize
     _, own, number = _place(source, tensor, np.stack([runs["address"], runs["address"] + steps * tensor.itemsize]))
     return own[0] & own[1] & (number[1] - number[0] == steps)
+
+
+def _between_own_rows(source: _Source, tensor: Tensor, addresses: np.ndarray) -> np.ndarray:
+    _, head, batch = source.place
+    own = tensor.slice(tensor.problem.sequences[batch % tensor.problem.batch], head)
+    row, column = np.divmod((addresses - tensor.address(own)) // tensor.itemsize, max(own.stride, 1))
+    return (row >= 0) & (row < own.rows - 1) & (column >= own.columns)
 
 
 def _elements(runs: np.ndarray, size: int) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Runs a plan's launches on its memory."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -34,13 +34,17 @@ def run_plan(
     *,
     heads: Selection | None = None,
     whole: bool = True,
+    column_tested: Collection[str] = (),
 ) -> Emulated:
     """Afterwards, `plan.results()` has the tensors.
 
     By default every workgroup runs, ascending, and atomics land by ascending key tile. The outputs of `heads` (by
     default all) are poisoned first. Unless `order` leaves parts of those heads out (`whole`), they must be written.
+
+    CK loads a tile's padding columns from beyond the row, and then selects zeros. For the tensors named as
+    `column_tested`, such a load is no fault.
     """
-    memory, accounts, runs = plan.memory, Accounts(plan.memory), {}
+    memory, accounts, runs = plan.memory, Accounts(plan.memory, column_tested), {}
     slices = (heads or Selection()).slices(memory.problem)
     _poison_outputs(memory, slices)
     for launch in plan.launches:

@@ -70,8 +70,8 @@ def backward_record(
     guards = {
         "q": q_like,
         "do": v_like,
-        "k": replace(q_like, needs_rows=instance.mask),
-        "v": replace(v_like, needs_rows=instance.mask),
+        "k": replace(q_like, needs_work=instance.mask),
+        "v": replace(v_like, needs_work=instance.mask),
         **dict.fromkeys(("dk", "dq"), replace(q_like, lanes_off=True)),
         "dv": replace(v_like, lanes_off=True),
         **dict.fromkeys(("lse", "d"), guard(rows=build.version >= 2026)),

@@ -126,7 +126,11 @@ def _guards(build: Build, instance: ForwardInstance) -> dict[str, Guard]:
     guard, spad, skpad, dpad, dvpad = build.guard, instance.spad, instance.skpad, instance.dpad, instance.dvpad
     v_flags = (skpad, dvpad) if instance.v_layout == "row" else (dvpad, skpad)
     loads = {
-        "flags": (guard(spad, dpad), guard(skpad, dpad), guard(*v_flags)),
+        "flags": (
+            replace(guard(spad, dpad), needs_work=instance.table.startswith("gfx9")),
+            guard(skpad, dpad),
+            guard(*v_flags),
+        ),
         "untested": (replace(guard(spad, dpad), lanes_off=True), guard(), guard()),
         "dma": (PREDICATED,) * 3,
     }

@@ -1,0 +1,187 @@
+"""Real CK and AITER machine code on the emulator, against recorded cases and against the models."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fmha_ref.backends.emulator_switches import read_switches
+from fmha_ref.backends.interface import Settings, kernel_of, run
+from fmha_ref.files.case_file import read_case
+from fmha_ref.gpu.code_object import CodeObject
+from fmha_ref.gpu.emulator.program import decode
+from fmha_ref.gpu.emulator.settings import Settings as Emulation
+from fmha_ref.gpu.planner import find_stages
+from fmha_ref.gpu.sources import Sources
+from fmha_ref.kernels.ck.held import HELD, used_features
+from fmha_ref.problem.errors import NotModelled
+from fmha_ref.problem.generate import make_problem
+from fmha_ref.problem.selection import Selection
+from fmha_ref.verify.bits import differs
+from fmha_ref.workflows.recipe import Recipe
+from tests.gpu.emulator_matrix import QUICK, VARIANTS, Variant
+from tests.gpu.emulator_support import needs_decoder
+from tests.support import GOLDEN
+
+pytestmark = pytest.mark.kernels
+wide = pytest.mark.wide
+AITER = "aiter_v3:gfx942,version=2025"
+
+
+@pytest.fixture(autouse=True)
+def _extra():
+    needs_decoder("gfx942")
+
+
+def checkout():
+    if not (root := os.environ.get("FMHA_REF_AITER_ROOT")):
+        pytest.skip("set FMHA_REF_AITER_ROOT to an AITER checkout")
+    return Sources(aiter_root=Path(root))
+
+
+def differences(case, got, expected):
+    """By tensor, where there are any."""
+    covered = {name: case.selection.covered(case.problem, name, x.shape) for name, x in expected.items()}
+    counts = {name: int((differs(got[name], x) & covered[name]).sum()) for name, x in expected.items()}
+    return {name: count for name, count in counts.items() if count}
+
+
+def recorded_cases():
+    files = [*sorted(GOLDEN.glob("ck-*/*")), *sorted(GOLDEN.glob("aiter-*/*")), *sorted(GOLDEN.glob("mx/aiter*"))]
+    for file in files:
+        quick = file.name.startswith("varlen") or (file.parent.name[:2] != "ck" and "2025" not in file.name)
+        yield pytest.param(file, id=f"{file.parent.name}/{file.stem}", marks=() if quick else wide)
+
+
+@pytest.mark.parametrize("file", list(recorded_cases()))
+def test_machine_code_reproduces_a_recorded_case(file):
+    case = read_case(file)
+    sources = Sources() if "version=2025" in case.kernel else checkout()
+    needs_decoder(kernel_of(case).spec.arch)
+    result = run(case, "emulator", Settings(sources=sources))
+    assert not differences(case, result.outputs, case.outputs)
+    assert not [note for note in result.notes if "unlike the spec" in note]
+    assert not result.memory.find("race") or "gfx1250" in case.kernel  # whose objects reuse LDS without a barrier
+
+
+def summary(report):
+    """Only machine code shows a race, and only the model knows which element an access was meant for."""
+    shared = [finding for finding in report.findings if finding.kind not in ("race", "misplaced_read")]
+    counts = {(finding.kind, finding.tensor, finding.stage): finding.count for finding in shared}
+    return counts, [finding.bytes for finding in shared if finding in report.faults], report.highest_byte
+
+
+def assert_model_equals_machine_code(case):
+    emulated, modelled = run(case, "emulator"), run(case, "model")
+    assert not differences(case, emulated.outputs, modelled.outputs), case.problem
+    assert summary(emulated.memory) == summary(modelled.memory), case.problem
+    return emulated
+
+
+@pytest.mark.parametrize("recipe", QUICK.recipes(6), ids=lambda recipe: str(recipe.seed))
+def test_ck_model_equals_machine_code(recipe):
+    assert not assert_model_equals_machine_code(recipe.case()).memory.faults
+
+
+@wide
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+def test_ck_model_equals_machine_code_on_twenty_shapes(variant):
+    for recipe in variant.recipes(20):
+        emulated = assert_model_equals_machine_code(recipe.case())
+        assert not emulated.memory.find("race") or "fwd_d96" in emulated.kernel.instances["forward"]
+
+
+def test_the_evidence_table_claims_no_more_than_the_matrix_holds():
+    held = {}
+    for variant in VARIANTS:
+        for recipe in variant.recipes(6):
+            for half in kernel_of(recipe).halves.values():
+                key = variant.arch, half.instance.pipeline
+                held[key] = held.get(key, set()) | used_features(recipe.problem, half.instance)
+    assert not {key: missing for key, claimed in HELD.items() if (missing := claimed - held[key])}
+
+
+@pytest.mark.parametrize("order", ["descending", "7"])
+def test_the_order_of_atomics_is_the_spec_s(order):
+    recipe = QUICK.recipe(seqlen_k=[600, 400])
+    ascending = run(recipe.case(), "emulator", Settings(threads=3))
+    ordered = assert_model_equals_machine_code(replace(recipe, kernel=f"{recipe.kernel},atomic_order={order}").case())
+    assert "dq_acc" in differences(recipe.case(), ordered.outputs, ascending.outputs)
+
+
+def test_a_selection_runs_only_its_workgroups():
+    recipe = replace(
+        QUICK.recipe(seqlen_q=[33, 600], heads=2), pass_="forward", selection=Selection((1,), (1,), (130,))
+    )
+    emulated = run(recipe.case(), "emulator")
+    assert not differences(recipe.case(), emulated.outputs, run(recipe.case(), "model").outputs)
+    assert np.isnan(emulated.outputs["lse"][1, 33 + 300])
+
+
+def test_one_workgroup_of_a_huge_launch():
+    case = Recipe(make_problem(heads=1, seqlen_q=2**17, seqlen_k=64, hdim=128), "forward", AITER).case()
+    lse = run(case, "emulator", Settings(workgroup=(300, 0, 0))).outputs["lse"]
+    assert np.flatnonzero(np.isfinite(lse)).tolist() == list(range(300 * 256, 301 * 256))
+
+
+def test_the_wheel_s_d96_forward_lacks_a_barrier():
+    case = Variant("", "gfx942", "forward", {"hdim": 96}).recipe().case()
+    lockstep, apart = (run(case, "emulator", Settings(emulator=Emulation(waves=w))) for w in ("lockstep", "to_barrier"))
+    assert not differences(case, lockstep.outputs, run(case, "model").outputs)
+    assert differences(case, apart.outputs, lockstep.outputs)
+    for result in (lockstep, apart):
+        (race,) = result.memory.faults
+        assert (race.kind, race.stage) == ("race", "forward")
+        assert "ds_write" in race.instruction
+        assert "ds_read" in race.instruction
+
+
+@wide
+@pytest.mark.parametrize(
+    ("shape", "past_the_end", "in_batch_1"), [((1, 1, 1, 50), 1792, 0), ((2, 2, 2, 40), 6144, 6144)]
+)
+def test_raw_atomics_stray_where_buffer_atomics_are_dropped(shape, past_the_end, in_batch_1):
+    problem, spec = make_problem(*shape, seqlen_k=150), "ck_tile:gfx942,version=2025"
+    raw, bounded = (
+        assert_model_equals_machine_code(Recipe(problem, "backward", f"{spec},{option}").case()).memory
+        for option in ("atomics=raw", "unfused_keys=64-127")
+    )
+    assert (raw.count("out_of_bounds_write"), raw.count("neighbour_write")) == (past_the_end, in_batch_1)
+    assert "global_atomic_add_f32" in raw.faults[0].instruction
+    assert (bounded.faults, bounded.count("dropped", "dq_acc")) == ((), past_the_end + in_batch_1)
+
+
+@wide
+@pytest.mark.parametrize(
+    "name", ["ck_both_d64", "ck_fwd_qr_async_d128_causal_gqa", "ck_fwd_qr_d64_causal_truncate", "ck_bwd_d128_causal"]
+)
+def test_switches_are_read_off_an_object(name):
+    case = read_case(GOLDEN / "ck-gfx942" / f"{name}.safetensors")
+    kernel = kernel_of(case)
+    stages = [stage for way in kernel.halves for stage in find_stages(kernel, way, case.problem, Sources()).stages]
+    settings = Settings(sources=Sources(code_objects=tuple(f"{stage.name}={stage.binary.path}" for stage in stages)))
+    wrong = {name: (1,) for half in kernel.halves.values() for name in half.options if name.startswith("unfused")}
+    misled = replace(case, kernel=str(kernel.spec.with_options(**wrong, bf16_cast="nearest_away")))
+    assert read_switches(misled, settings).spec == kernel.spec
+    assert "unlike the spec" in run(misled, "emulator", settings).notes[0]
+
+
+def test_switches_of_a_fused_build_and_of_assembly():
+    recipe = QUICK.recipe(seqlen_q=[33, 300], seqlen_k=[70, 400])
+    assert read_switches(recipe.case()) == (kernel_of(recipe).spec, ())
+    with pytest.raises(NotModelled, match="no compiler switches"):
+        read_switches(Recipe(make_problem(hdim=128), "forward", AITER).case())
+
+
+@wide
+@pytest.mark.parametrize("version", [2025, 2026])
+def test_every_instruction_of_every_aiter_object_is_known(version):
+    files = sorted((Sources() if version == 2025 else checkout()).hsa(version).glob("*/fmha_*/**/*.co"))
+    files = [file for file in files if "fmha_v4" not in str(file)]
+    assert len(files) > 250
+    for code in map(CodeObject.load, files):
+        needs_decoder(code.arch)
+        program = decode(code, code.kernel().name, Emulation())
+        assert not [program.describe(instruction) for instruction in program.refusals], code.label
