@@ -124,11 +124,22 @@ class ForwardHead(Head):
             if watch is not unwatched:
                 self._show(tile, p if order is None else p[np.argsort(order)], scales, maximum, alpha, sums, o)
 
-        total = add_tree(kernel.row_sum.total, sums, limit)
-        softmax.scale_rows(o, kernel.reciprocal(total), np.zeros(rows, bool), limit)
+        return o.T, self._normalise(o, maximum, add_tree(kernel.row_sum.total, sums, limit))
+
+    def _normalise(self, o: np.ndarray, maximum: np.ndarray, total: np.ndarray) -> np.ndarray:
+        """Scales `o` in place, and returns LSE."""
+        kernel, limit = self.kernel, self.kernel.limit
+        if kernel.early_o_scale is not None:
+            softmax.scale(o, kernel.early_o_scale, limit)
+        if kernel.late_sink:
+            factors, lse = kernel.late_sink(maximum, total)
+            o[:, factors == 0] = 0
+        else:
+            factors, lse = kernel.reciprocal(total), kernel.lse(maximum, total)
+        softmax.scale_rows(o, factors, np.zeros(len(factors), bool), limit)
         if kernel.o_scale is not None:
             softmax.scale(o, kernel.o_scale, limit)
-        return o.T, kernel.lse(maximum, total)
+        return lse
 
     def _show(self, tile: Work, *values: np.ndarray | None) -> None:
         for name, value in zip(("p_cast", "p_scale", "m", "alpha", "l", "o_acc"), values, strict=True):

@@ -97,14 +97,17 @@ class Forward(Pipeline):
     wave_keys: tuple[tuple[int, ...], ...] = ()  # the key that each position of the tile holds from the row sum on
     p_cast: PCast
     reciprocal: Callable[[np.ndarray], np.ndarray]  # of the row sum
-    o_scale: np.float32 | None = None  # applied after the reciprocal
+    early_o_scale: np.float32 | None = None  # applied before the reciprocal
+    o_scale: np.float32 | None = None  # applied after it
     lse: Callable[[np.ndarray, np.ndarray], np.ndarray]  # of the maximum and the row sum
+    # In place of `reciprocal` and `lse`: from the maximum and the row sum to both. A factor of 0 gives an O of +0.
+    late_sink: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]] | None = None
     empty_lse: float  # of a workgroup that visits no tile
     empty_o: float = 0.0
     o_cast: Cast
     combine: Combine | None = None
     with_scalars: Callable[["Forward", Memory, int], "Forward"] | None = None  # fills in what a head reads from memory
-    second: "Forward | None" = None  # for a workgroup's second tile, if the first leaves other scalars behind
+    second: "Forward | None" = None  # for work that is marked `second`, and starts from other scalars
 
 
 @dataclass(frozen=True, kw_only=True)

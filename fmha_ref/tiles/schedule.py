@@ -38,7 +38,7 @@ class Work(NamedTuple):
     stop: Any = FAR  # keys from here on belong to another split, and are hidden
     bias_down: Any = 0  # the tiles of bias and dbias are addressed this many rows further down
     bias_right: Any = 0  # and this many keys further right
-    second: Any = False  # the workgroup has done another tile before this one
+    second: Any = False  # the workgroup has done another tile before this one, or an earlier split has the sink
 
     def table(self) -> "Work":
         """Every field as an array of the same length."""
