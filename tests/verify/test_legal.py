@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.legal import caught
 from fmha_ref.atomics.adds import FLUSHING, KEEPING_SUBNORMALS, PACKED_BF16
 from fmha_ref.backends.interface import Settings, run
 from fmha_ref.files.load import load_case
@@ -72,6 +73,12 @@ def test_losing_one_key_tile_of_one_row_fails(kernel, tiles, name):
         check = compare(with_outputs(case, **{name: dump[name]})).tensors[name]
         assert (check.verdict, check.first.index["row"]) == ("different", 11)
         assert check.unexplained >= 60
+
+
+@pytest.mark.parametrize(("name", "exponent"), [("dq_acc", -22), ("dq", -10)])
+def test_the_bound_is_tight_enough_to_catch_a_small_error(name, exponent):
+    _, (harmless, small) = caught(name, (-60, exponent))
+    assert harmless == 0 and small > 0.999
 
 
 def test_set_membership_refuses_a_value_between_two_legal_ones():

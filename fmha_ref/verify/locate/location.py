@@ -29,6 +29,7 @@ _DEDUCTIONS = (
     ("dq", "", "dq_acc", "dq_acc is right, so look at the kernel that converts it"),
     ("dq", "", "dk", "dk is right, so dS is: look at the product with K, the atomics and the conversion"),
 )
+_READERS = {"o": "d dk dq_acc dq", "lse": "dv dk dq_acc dq", "d": "dk dq_acc dq", "dq_acc": "dq"}
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,9 @@ def locate(found: Verification, wrong: dict[str, np.ndarray], explain: bool) -> 
         text
         for stage, also, sound, text in _DEDUCTIONS
         if stage == name and set(also.split()) <= wrong.keys() and set(sound.split()) <= right
-    ]
+    ][:1]
+    if misled := [later for later in _READERS.get(name, "").split() if later in right]:
+        deductions.append(f"the error carries into {', '.join(misled)}, checked here from the dump's own {name}")
     if name not in SIDES:
         return Location(name, None, f"{np.count_nonzero(mask)} elements", ())
     region, got, expected = region_of(found, name, mask), found.got[name], found.expected[name]
@@ -68,4 +71,4 @@ def locate(found: Verification, wrong: dict[str, np.ndarray], explain: bool) -> 
         head = block.head // len(block.heads(found.case.problem))
         seen = f"batch {block.sequence.batch}, head {head}, {noun} {block.start}-{block.stop - 1}"
         findings.append(f"{cause.text} (fitted in {seen})")
-    return Location(name, region, where, (*findings, *deductions[:1]), cause and cause.terms)
+    return Location(name, region, where, (*findings, *deductions), cause and cause.terms)

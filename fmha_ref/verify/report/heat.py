@@ -61,11 +61,9 @@ def heat_map(found: Verification, name: str) -> Heat:
     bar.ax.set_yticklabels(_LABELS, fontsize=7)
     bar.ax.tick_params(which="both", length=0)
     figure.savefig(stream := io.BytesIO(), format="png", metadata={"Software": None})
-    below = f" Below, batch {sequence.batch}, head {head // step}." * detailed
-    return Heat(
-        stream.getvalue(),
-        f"Each head's worst in every row.{below} Tiles have {height} {'keys' if by_keys else 'rows'}.",
-    )
+    below = f"; below it, all of batch {sequence.batch}, head {head // step}" * detailed
+    noun = "key" if by_keys else "row"
+    return Heat(stream.getvalue(), f"The worst of each {noun} in every head{below}. A tile has {height} {noun}s.")
 
 
 def _ulps(found: Verification, name: str, piece: Any) -> np.ndarray:

@@ -33,7 +33,8 @@ def write_report(path: str | Path, found: Mapping[str, Verification]) -> None:
 def _section(label: str, found: Verification) -> dict[str, Any]:
     from fmha_ref.verify.report.heat import heat_map
 
-    names = [name for name, check in found.tensors.items() if check.differing and name in SIDES]
+    differing = [name for name, check in found.tensors.items() if check.differing and name in SIDES]
+    names = [name for name in differing if found.tensors[name].unexplained] or differing
     if found.diagnosis and found.diagnosis.location:
         first = found.diagnosis.location.stage
         names.sort(key=lambda name: name != first)
