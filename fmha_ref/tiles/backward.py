@@ -21,9 +21,8 @@ from fmha_ref.tiles.records import Accumulator, Backward, Stage
 from fmha_ref.tiles.schedule import Work
 from fmha_ref.tiles.sums import flushed
 
-STRIP = (
-    256  # A key tile's query tiles continue the same chains, so this many rows of them go through each step at once.
-)
+# A key tile's query tiles continue the same chains, so this many rows of them go through each step at once.
+STRIP = 256
 
 
 def dot_uses(kernel: Backward) -> list[Use]:

@@ -1,5 +1,7 @@
 """The forward pipeline: one tile of query rows, an online softmax over its key tiles."""
 
+from collections.abc import Iterable
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,8 @@ from fmha_ref.tiles.ports import Use
 from fmha_ref.tiles.records import Combine, Forward
 from fmha_ref.tiles.schedule import Work
 from fmha_ref.tiles.sums import add_tree
+
+BAND = 256  # rows. More would spare Python's time between steps, but leave the second-level cache.
 
 
 def main_uses(kernel: Forward) -> list[Use]:
@@ -53,36 +57,53 @@ class ForwardHead(Head):
         self.losses: list[Any] = []  # what each cast of P lost
         self._second = ForwardHead(kernel.second, memory, sequence, head, watch) if kernel.second else None
 
+    def bands(self, works: Iterable[Work]) -> list[list[Work]]:
+        """Rows do not meet, so neighbouring workgroups that walk the same keys can go through each step together."""
+        alone = self.kernel.wave_rows or self.problem.bias  # a bias is loaded inside the walk, by each workgroup
+        most = 1 if alone else BAND // self.kernel.tile.rows
+        bands: list[list[Work]] = []
+        for work in sorted(works, key=lambda work: work.split):
+            last = bands[-1][-1] if bands and len(bands[-1]) < most else None
+            if last and work == last._replace(x=work.x, top=last.bottom, bottom=work.bottom):
+                bands[-1].append(work)
+            else:
+                bands.append([work])
+        return bands
+
     def run(self, work: Work) -> Workgroup:
+        return self.run_band([work])[0]
+
+    def run_band(self, band: list[Work]) -> list[Workgroup]:
+        work = band[0]._replace(bottom=band[-1].bottom)
         if work.second and self._second:
             self._second.losses = self.losses
-            return self._second.run(work)
-        kernel, ports = self.kernel, self.ports
-        group = Workgroup(kernel.main.name, work.x)
-        q = [ports[name].load(group, work) for name in ("q", "q_scale") if name in ports]
-        width = kernel.tile.keys
+            return self._second.run_band(band)
+        kernel, ports, width = self.kernel, self.ports, self.kernel.tile.keys
+        groups = {Workgroup(kernel.main.name, own.x): own for own in band}
+        q = [np.concatenate([ports[n].load(*each) for each in groups.items()]) for n in ("q", "q_scale") if n in ports]
         starts = [*range(0, work.prefix, width), *range(work.left, work.right, width)][:: -1 if work.descending else 1]
         tiles = [Work(work.x, work.top, work.bottom, key, key + width, stop=work.stop) for key in starts]
-        keys = ports.staged(group, tiles, ("k", "k_scale"), kernel.qk.left)
-        operands = list(zip(keys, ports.staged(group, tiles, ("v", "v_scale"), self._pack_v), strict=True))
-        ports.prefetch(group, work)
+        for group, own in groups.items():
+            keys = ports.staged(group, tiles, ("k", "k_scale"), kernel.qk.left)
+            operands = list(zip(keys, ports.staged(group, tiles, ("v", "v_scale"), self._pack_v), strict=True))
+            ports.prefetch(group, own)
 
-        o = np.full((kernel.tile.rows, kernel.tile.hdim_v), kernel.empty_o, np.float32)
-        lse = np.full(kernel.tile.rows, kernel.empty_lse, np.float32)
-        height = kernel.wave_rows or kernel.tile.rows
-        for wave, first in enumerate(range(0, kernel.tile.rows if tiles else 0, height)):
+        o = np.full((work.bottom - work.top, kernel.tile.hdim_v), kernel.empty_o, np.float32)
+        lse = np.full(len(o), kernel.empty_lse, np.float32)
+        height = kernel.wave_rows or len(o)
+        for wave, first in enumerate(range(0, len(o) if tiles else 0, height)):
             rows, top = slice(first, first + height), work.top + first
             walk = [tile._replace(top=top, bottom=top + height) for tile in tiles] if kernel.wave_rows else tiles
             o[rows], lse[rows] = self._attend(group, kernel.qk.right(*(x[rows].T for x in q)), walk, operands, wave)
 
         if kernel.combine:
-            ports.at("o_acc", work.split).write(group, work, o)
-            ports.at("lse_acc", work.split).write(group, work, lse)
+            results = [(ports.at("o_acc", work.split), o), (ports.at("lse_acc", work.split), lse)]
         else:
-            ports["o"].write(group, work, kernel.o_cast.encode(o))
-            if "lse" in ports:
-                ports["lse"].write(group, work, kernel.float_cast.encode(lse))
-        return group
+            results = [(ports["o"], kernel.o_cast.encode(o))]
+            results += [(ports["lse"], kernel.float_cast.encode(lse))] if "lse" in ports else []
+        for (group, own), (port, values) in product(groups.items(), results):
+            port.write(group, own, values[own.top - work.top : own.bottom - work.top])
+        return list(groups)
 
     def _pack_v(self, v: np.ndarray, scales: np.ndarray | None = None) -> list[Any]:
         """One operand for each order in which waves hold the keys."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -22,7 +23,7 @@ from fmha_ref.tiles.schedule import Work
 from fmha_ref.tiles.threads import in_order
 
 T = TypeVar("T")
-Job = Callable[[], Workgroup]
+Job = Callable[[], list[Workgroup]]
 Order = Literal["ascending", "descending"] | int
 OnAddend = Callable[[Sequence, int, int, np.ndarray], None]
 """Sees each atomic add to dQ as it lands, head by head: sequence, head, first row, and the tile's values."""
@@ -53,9 +54,9 @@ class Launcher:
             for sequence, head in self._slices():
                 pipeline = forward.ForwardHead(kernel, self.memory, sequence, head)
                 pipeline.losses = self.losses
-                for work in kernel.schedule(sequence, head).each():
-                    if chosen(self.selection, work.top, work.bottom):
-                        yield self._counted(partial(pipeline.run, work), work)
+                works = kernel.schedule(sequence, head).each()
+                for band in pipeline.bands(work for work in works if chosen(self.selection, work.top, work.bottom)):
+                    yield self._counted(partial(pipeline.run_band, band), sum(map(score_count, band)))
 
         self._commit(jobs(), self.threads)
         if kernel.combine:
@@ -83,35 +84,39 @@ class Launcher:
         works = list(kernel.schedule(sequence, head).each())
         if kernel.accumulator is None:
             rows = Work(0, 0, round_up(sequence.seqlen_q, kernel.tile.rows), 0, len(works) * kernel.tile.keys)
-            yield self._counted(partial(pipeline.run_chained, works, rows), rows)
+            yield self._counted(_single(pipeline.run_chained, works, rows), score_count(rows))
             return
         for work in arranged(works, self.order, (sequence.batch, head)) if kernel.unordered_add else works:
             spans = row_spans(self.selection, work, kernel.tile.rows)
-            yield self._counted(partial(pipeline.run, work, spans), work, spans)
+            yield self._counted(_single(pipeline.run, work, spans), score_count(work, spans))
 
     def _slices(self) -> list[tuple[Sequence, int]]:
         return arranged(self.selection.slices(self.memory.problem), self.order)
 
     def _row_stage(self, run: Callable[[Memory, Sequence, int], Workgroup]) -> None:
         """On one thread: these stages are brief, and an overrun can read what an earlier workgroup wrote."""
-        self._commit((partial(run, self.memory, *piece) for piece in self._slices() if piece[0].seqlen_q), 1)
+        self._commit((_single(run, self.memory, *piece) for piece in self._slices() if piece[0].seqlen_q), 1)
 
-    def _counted(self, job: Job, work: Work, spans: list[tuple[int, int]] | None = None) -> Job:
-        def run() -> Workgroup:
-            group = job()
+    def _counted(self, job: Job, scores: int) -> Job:
+        def run() -> list[Workgroup]:
+            groups = job()
             if self.on_scores:
-                self.on_scores(score_count(work, spans))
-            return group
+                self.on_scores(scores)
+            return groups
 
         return run
 
     def _commit(self, jobs: Iterable[Job], threads: int) -> None:
         sequences = self.memory.problem.sequences
-        for group in in_order(jobs, threads):
+        for group in chain.from_iterable(in_order(jobs, threads)):
             self.journal.commit(group)
             for view, box, values, add in group.writes:
                 if add and self.on_addend:
                     self.on_addend(sequences[view.slice.batch], view.head, box.top, values)
+
+
+def _single(run: Callable[..., Workgroup], *arguments: Any) -> Job:
+    return lambda: [run(*arguments)]
 
 
 def chosen(selection: Selection, start: int, stop: int) -> bool:
