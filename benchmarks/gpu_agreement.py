@@ -8,11 +8,16 @@ import contextlib
 import io
 import json
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from typing import Any
 
 import numpy as np
 
 from fmha_ref.cli.app import main as fmha_ref
+from fmha_ref.tiles.threads import thread_count
+
+MOST_PROCESSES = 8  # each holds a context on the GPU
 
 
 def random_flags(seed: int) -> list[str]:
@@ -49,8 +54,10 @@ def diff(flags: list[str]) -> dict[str, Any]:
 
 def main(count: int) -> int:
     verdicts, elements, differing = (collections.Counter[str]() for _ in range(3))
-    for seed in range(count):
-        found = diff(flags := random_flags(seed))
+    problems = [random_flags(seed) for seed in range(count)]
+    with ProcessPoolExecutor(min(thread_count(), MOST_PROCESSES), get_context("spawn")) as pool:
+        results = list(pool.map(diff, ([*flags, "--threads=2"] for flags in problems)))
+    for flags, found in zip(problems, results, strict=True):
         verdicts[found["verdict"]] += 1
         for name, tensor in found["tensors"].items():
             elements[name] += tensor["elements"]
