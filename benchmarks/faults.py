@@ -6,7 +6,7 @@ Run as `python -m benchmarks.faults`; it prints the table of docs/verify.md, and
 import math
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -20,7 +20,7 @@ from fmha_ref.backends.interface import Settings, kernel_of, rounded
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.tensors import KEY_SIDE
-from fmha_ref.verify.accuracy import measure
+from fmha_ref.verify.accuracy import measurer
 from fmha_ref.verify.bits import differs
 from fmha_ref.verify.compare import compare
 from fmha_ref.verify.examine import examine
@@ -36,6 +36,7 @@ SHAPES: tuple[dict[str, Any], ...] = (
 SEEDS = (0, 1)
 MOST_TIMES_LARGER = 4
 ONE_THREAD = Settings(threads=1)
+Suites = Callable[[Case, Callable[[Rig], Rig]], dict[str, bool | None]]
 
 
 def rig_for(shape: dict[str, Any], mask: str, seed: int) -> Rig:
@@ -53,11 +54,17 @@ def as_ck_tests(rig: Rig) -> Rig:
     return replace(rig, case=case, between=lambda outputs: outputs | reference)
 
 
-def passes(dump: Case) -> dict[str, bool | None]:
-    """What each suite's rule says of every element."""
-    accuracy = measure(dump, dump.outputs, whole=True)
-    assert accuracy is not None
-    return accuracy.rules
+def suites(rig: Rig) -> Suites:
+    """What each suite's rule says of every element, on that suite's own kind of input."""
+    ck_rig = as_ck_tests(rig)
+    usual, ck = (measurer(each.case, whole=True) for each in (rig, ck_rig))
+
+    def passes(dump: Case, alter: Callable[[Rig], Rig]) -> dict[str, bool | None]:
+        said, said_by_ck = usual(dump.outputs), ck(alter(ck_rig).dump().outputs)
+        assert said and said_by_ck
+        return said.rules | {"CK": said_by_ck.rules["CK"]}
+
+    return passes
 
 
 def located(location: Location | None, site: Site, dump: Case, clean: Case) -> bool:
@@ -83,13 +90,13 @@ def terms_named(location: Location | None, site: Site) -> bool:
     )
 
 
-def outcomes(fault: Fault, rig: Rig, ck_rig: Rig, clean: Case) -> Iterator[str]:
+def outcomes(fault: Fault, rig: Rig, passes: Suites, clean: Case) -> Iterator[str]:
     """The columns of the table to which one run adds."""
     faulty, site = fault.inject(rig)
     dump = faulty.dump()
     found = examine(dump, ONE_THREAD)
     location = found.diagnosis and found.diagnosis.location
-    said = passes(dump) | {"CK": passes(fault.inject(ck_rig)[0].dump())["CK"]}
+    said = passes(dump, lambda other: fault.inject(other)[0])
     facts = {
         "runs": True,
         "fails": not found.passed,
@@ -114,11 +121,13 @@ def main() -> int:
     faultless = Counter[str]()
     for shape, mask, seed in product(SHAPES, ("none", "bottom_right"), SEEDS):
         rig = rig_for(shape, mask, seed)
-        ck_rig, clean = as_ck_tests(rig), rig.dump()
-        said = passes(clean) | {"CK": passes(ck_rig.dump())["CK"], "fails": compare(clean, ONE_THREAD).passed}
+        passes, clean = suites(rig), rig.dump()
+        said = passes(clean, lambda other: other) | {"fails": compare(clean, ONE_THREAD).passed}
         faultless.update(["runs", *(name for name, passed in said.items() if not passed)])
         for fault in (fault for fault in counts if mask in fault.masks):
-            counts[fault].update(outcomes(fault, rig, ck_rig, clean))
+            counts[fault].update(facts := list(outcomes(fault, rig, passes, clean)))
+            if "located" not in facts or ("has terms" in facts) != ("terms" in facts):
+                print(f"{fault.name}: only {', '.join(facts)}", file=sys.stderr)
         print(f"done: {shape}, mask {mask}, seed {seed}", file=sys.stderr, flush=True)
 
     print("| Fault | Runs | flash-attention | AITER | CK | `verify` | `near` | Located | Terms named |")

@@ -61,9 +61,11 @@ def dispatch(
     return {r.direction: family_of(r.spec).choose(r) for r in _requests(spec, problem, pass_, placement)}
 
 
-def resolve(spec: Spec | str, problem: Problem, pass_: Pass, placement: Placement | None = None) -> Kernel:
+def resolve(
+    spec: Spec | str, problem: Problem, pass_: Pass, placement: Placement | None = None, only: Direction | None = None
+) -> Kernel:
     """Raises NoKernel if upstream has none for the problem, and NotModelled if it has one that we do not model."""
-    requests = _requests(spec, problem, pass_, placement)
+    requests = [r for r in _requests(spec, problem, pass_, placement) if only in (None, r.direction)]
     spec, family = requests[0].spec, family_of(requests[0].spec)
     halves = {r.direction: altered(spec, r.direction, family.model(r, family.choose(r).require())) for r in requests}
     order = _atomic_order(spec)

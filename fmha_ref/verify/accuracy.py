@@ -1,7 +1,9 @@
 """The second verdict: is a dump close to attention as it is defined? A kernel can be faithful and wrong."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -21,6 +23,8 @@ FAR_BEYOND = 10  # times the error of plain attention in the input type, or the 
 _BLOCK_SCORES = 2**18
 _NAMES = ("o", "lse", "dv", "dk", "dq")
 Piece = tuple[Sequence, range, range]  # query heads, rows
+Reference = dict[tuple[str, int], np.ndarray]
+"""By output and query head: float64 attention, and under it plain attention in the input type."""
 
 
 @dataclass(frozen=True)
@@ -83,13 +87,25 @@ def measure(
     case: Case, outputs: Tensors, first: tuple[int, int, int] | None = None, whole: bool = False
 ) -> Accuracy | None:
     """A sample starts at `first`, a batch, a query head and a row. None if the dump has nothing to measure."""
-    columns = dict[str, list[tuple[np.ndarray, ...]]]()
+    return measurer(case, first, whole)(outputs)
+
+
+def measurer(
+    case: Case, first: tuple[int, int, int] | None = None, whole: bool = False
+) -> Callable[[Tensors], Accuracy | None]:
+    """For several sets of outputs from the same inputs."""
     pieces, share = _sample(case, first, whole)
+    with np.errstate(all="ignore"):
+        return partial(_measure, case, {piece: _attention(case, *piece) for piece in pieces}, share)
+
+
+def _measure(case: Case, references: dict[Piece, Reference], share: float, outputs: Tensors) -> Accuracy | None:
+    columns, pieces = dict[str, list[tuple[np.ndarray, ...]]](), list(references)
     names = [name for name in _NAMES if name in outputs]
     covered = {name: case.selection.covered(case.problem, name, outputs[name].shape) for name in names}
     with np.errstate(all="ignore"):
-        for sequence, heads, rows in pieces:
-            for (name, head), (exact, plain) in _attention(case, sequence, heads, rows).items():
+        for (sequence, _, rows), reference in references.items():
+            for (name, head), (exact, plain) in reference.items():
                 if name in names:
                     at = slice(None) if name in KEY_SIDE else slice(rows.start, rows.stop)
                     got, chosen = (
@@ -129,8 +145,7 @@ def _sample(case: Case, first: tuple[int, int, int] | None, whole: bool) -> tupl
     return pieces, spent / max(total, 1)
 
 
-def _attention(case: Case, sequence: Sequence, heads: range, rows: range) -> dict[tuple[str, int], np.ndarray]:
-    """By output and query head: float64 attention, and under it plain attention in the input type."""
+def _attention(case: Case, sequence: Sequence, heads: range, rows: range) -> Reference:
     cast, step = (
         Cast(FP16 if case.problem.dtype == "fp16" else BF16),
         max(_BLOCK_SCORES // max(sequence.seqlen_k, 1), 1),

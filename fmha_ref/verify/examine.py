@@ -52,14 +52,16 @@ def _examine(case: Case, settings: Settings, leniency: Leniency) -> Verification
             if family != compared.resolved.spec.family and (
                 own := [s for s in specs if Spec.parse(s).family == family]
             ):
-                return examine(replace(case, kernel=own[0], notes=(*case.notes, _found(family))), settings, leniency)
+                named = replace(case, kernel=own[0], notes=(*case.notes, _found(family)))
+                return replace(examine(named, settings, leniency), searched=True)
     if specs != [case.kernel]:
         note = _found(found.resolved.spec.family)
         found = replace(
             found,
             notes=(*found.notes, note if found.passed or found.identified else _NONE_FITS),
         )
-    return replace(found, accuracy=measure(case, found.got, _first_wrong(found)), accepts_near=leniency.near)
+    accuracy, searched = measure(case, found.got, _first_wrong(found)), leniency.other_builds or specs != [case.kernel]
+    return replace(found, accuracy=accuracy, accepts_near=leniency.near, searched=searched)
 
 
 def _found(family: str) -> str:

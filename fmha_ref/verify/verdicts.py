@@ -114,6 +114,7 @@ class Verification:
     diagnosis: "Diagnosis | None" = None  # where bits differ, or the model has a NaN or an infinity
     accuracy: "Accuracy | None" = None  # the second verdict
     accepts_near: bool = False
+    searched: bool = False  # the question was which build this is, and not whether it is a given one
 
     def seen_by(self, run: Run) -> "Verification":
         """With what the backend that produced the case knows beyond its tensors."""
@@ -141,7 +142,9 @@ class Verification:
 
     @property
     def identified(self) -> str | None:
-        """The spec of another build that gives the whole dump, if one was found."""
+        """The spec of a build that gives the whole dump, if one was looked for and found."""
+        if self.searched and self.verdict in ("identical", "legal"):
+            return self.kernel
         return self.diagnosis and self.diagnosis.identified  # type: ignore[return-value]
 
     @property

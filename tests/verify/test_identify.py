@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from benchmarks.identification import random_dump
 from benchmarks.injection import Rig
 from fmha_ref.backends.interface import kernel_of
 from fmha_ref.files.case_file import read_case
@@ -12,6 +13,7 @@ from fmha_ref.problem.errors import NoKernel
 from fmha_ref.problem.selection import Selection
 from fmha_ref.tiles.scores import LOG2E
 from fmha_ref.verify.compare import compare
+from fmha_ref.verify.identify import identification, sample
 from fmha_ref.verify.identify.options import OPTIONS
 from tests.support import GOLDEN
 from tests.verify.dumps import CK, changed, dump_of, examined, posed
@@ -78,6 +80,36 @@ def test_an_unknown_fusing_pattern_is_solved_for(option, positions, pass_):
 @pytest.mark.parametrize("without", [("lse", "d", "dq_acc"), ("o", "lse", "d", "dq_acc")])
 def test_a_dump_with_few_outputs(without):
     assert identified(dump_of(posed("gfx942"), CK, without)).options["bf16_cast"] == "nearest_even"
+
+
+@pytest.mark.parametrize("seed", [31, 96])
+def test_a_forwards_fusing_that_shows_only_in_the_gradients(seed):
+    dump = random_dump(seed)
+    assert "lse" not in dump.tensors
+    identified(replace(dump, kernel="gfx942"))
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("seed", range(1000, 1100))
+def test_a_random_build_from_its_architecture_alone(seed):
+    dump = random_dump(seed)
+    identified(replace(dump, kernel=Spec.parse(dump.kernel).arch))
+
+
+def test_a_large_dump_is_run_whole_once_more_and_the_next_step_is_named(monkeypatch):
+    monkeypatch.setattr(identification, "CHEAP", 0)
+    monkeypatch.setattr(sample, "MOST_BLOCKS", 1)
+    dump = dump_of(posed("ck_tile:gfx942", "forward", heads=8, seqlen_q=256), f"{CK},unfused_keys=23+31")
+    found = examined(dump)
+    assert found.identified is None
+    assert "with unfused_keys=23+31 it gives a sample of the rest too: --identify" in str(found)
+    assert identified(dump).options["unfused_keys"] == "23+31"
+
+
+def test_a_default_build_that_fits_is_identified_too():
+    dump = dump_of(posed("ck_tile:gfx942", "forward"))
+    found = [examined(dump), examined(dump, other_builds=True), examined(replace(dump, kernel="gfx942"))]
+    assert [each.identified for each in found] == [None, found[0].kernel, found[0].kernel]
 
 
 def test_a_selection_is_identified_from_its_own_rows():

@@ -180,28 +180,27 @@ class Search:
 
     def _pattern(self, spec: Spec, way: Direction, option: str) -> tuple[int, ...] | None:
         def pipeline(positions: Positions) -> Any:
-            return (
-                self.mistake.kernel(self.sample.found.case, spec.with_options(**{option: tuple(positions)}))
-                .halves[way]
-                .pipeline
-            )
+            unfused = spec.with_options(**{option: tuple(positions)})
+            return self.mistake.kernel(self.sample.found.case, unfused, way).halves[way].pipeline
 
         def misses(positions: Positions) -> np.ndarray:
             return np.concatenate(list(self.sample.misses(pipeline(positions))))
 
         return next((tuple(sorted(found)) for found in solve(misses, pipeline(frozenset()).tile.keys)), None)
 
-    def _kernel(self, spec: Spec) -> Kernel | None:
+    def _kernel(self, spec: Spec, only: Direction | None = None) -> Kernel | None:
         try:
-            return self.mistake.kernel(self.sample.found.case, spec)
+            return self.mistake.kernel(self.sample.found.case, spec, only)
         except FmhaError:
             return None
 
     def trial(self, base: Spec, way: Direction, change: Change) -> Trial:
-        if not (kernel := self._kernel(base.with_options(**change))):
+        if not (kernel := self._kernel(base.with_options(**change), way)):
             return _NO_KERNEL
         half = kernel.halves[way]
-        bits = way, repr(half.instance), tuple(sorted(half.options.items()))
+        # The family `aiter` runs the kernels of two others, under its own names for the cast.
+        options = {"bf16_cast" if "bf16" in name else name: value for name, value in half.options.items()}
+        bits = way, repr(half.instance), tuple(sorted(options.items())), half.notes, bool(half.pipeline.restated)
         if bits not in self.tried:
             shares, count = list[float](), sum(block.direction == way for block in self.sample.blocks)
             try:

@@ -1,5 +1,6 @@
 """From a failed comparison to the build or the mistake that gives the whole dump."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,13 +11,15 @@ from fmha_ref.verify.blocks import score_total
 from fmha_ref.verify.compare import compare
 from fmha_ref.verify.identify.builds import Candidate, Search, differences
 from fmha_ref.verify.identify.mistakes import Mistake, suspects
+from fmha_ref.verify.identify.options import KNOWN_FUSING
 from fmha_ref.verify.identify.sample import Sample, choose_blocks
 from fmha_ref.verify.replay import Replayer
-from fmha_ref.verify.verdicts import Verification
+from fmha_ref.verify.verdicts import TensorCheck, Verification
 
 CHEAP = 2**22  # scores, up to which whole runs are not rationed
 MOST_ROUNDS = 6
 MOST_RIVALS = 3
+_LAST_BITS = 0.02  # the share of a 16-bit output that other last bits of LSE change, at most
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Identification:
     closest: Verification | None = field(default=None, repr=False)  # the comparison under another build or a mistake
     mistakes: tuple[str, ...] = ()  # the first is the one under which `closest` ran; the others fit the sample as well
     rivals: tuple[str, ...] = ()  # specs that also give the whole dump
-    unconfirmed: tuple[str, ...] = ()  # specs that also give the sample, and were not run whole
+    unconfirmed: tuple[str, ...] = ()  # specs that give the sample, and were not run whole
 
     @property
     def explains(self) -> bool:
@@ -60,6 +63,9 @@ class Identification:
             lines = [f"another problem {outcome}: {self.mistakes[0]}" + f"; and the build has {build}" * bool(build)]
             return lines + [f"this fits the sample as well: {text}" for text in self.mistakes[1:]]
         lines = [f"another build {outcome}: {build}", f"its spec: {spec}"]
+        if self.unconfirmed and not self.explains:
+            change = _changes(spec, self.unconfirmed[0])
+            return [*lines, f"with {change} it gives a sample of the rest too: --identify runs that whole"]
         for others, fit in (
             (self.rivals, "gives the whole dump"),
             (self.unconfirmed, "gives the sample (not run whole)"),
@@ -89,6 +95,8 @@ def identify(found: Verification, settings: Settings, insist: bool = False) -> I
     result = Identification(found.kernel, 0, mistakes_tried)
     # Without `o`, no sample shows the forward's build, though the backward depends on it. Only whole runs can tell.
     blind = "o" not in case.tensors and "backward" in sample.directions
+    # Likewise `o` in 16 bits may hide the forward's fusing, which reaches the gradients through LSE.
+    unseen = "lse" not in case.tensors and "backward" in sample.directions
     current, run_whole = found, set() if mistakes else {given}
 
     def whole(spec: Spec) -> Verification | None:
@@ -98,24 +106,47 @@ def identify(found: Verification, settings: Settings, insist: bool = False) -> I
         except FmhaError:  # such as a kernel that lacks one of the dump's outputs
             return None
 
-    for _ in range(MOST_ROUNDS if cheap or insist else 1) if blocks else ():
+    for round_ in range(MOST_ROUNDS) if blocks else ():
         if mistakes or current is not found:
             sample = Sample(current, tuple(blocks), Replayer.of(current, mistake.read(case)))
         search, start = Search(sample, mistake), Spec.parse(current.kernel)
         candidates = [each for each in search.best(given, coarse=blind) if each.spec not in run_whole]
         result = replace(result, builds_tried=max(result.builds_tried, len(search.tried)))
+        if round_ and not (cheap or insist):
+            likely = [str(each.spec) for each in candidates[:1] if not each.missed]
+            return replace(result, unconfirmed=tuple(likely))
         worth = candidates and (blind or (mistakes and current is found) or _progress(search, start, candidates[0]))
-        if not worth or (latest := whole(candidates[0].spec)) is None:
+        latest = whole(candidates[0].spec) if worth else None
+        if unseen and (cheap or insist) and not (latest and latest.passed):
+            latest = _best_forward(latest or current, whole, run_whole)
+        if latest is None or latest is current:
             break
         if (mistakes and result.closest is None) or _unexplained(latest) < _unexplained(result.closest or found):
             result = replace(result, closest=latest, mistakes=tuple(dict.fromkeys(each.text for each in mistakes)))
         if latest.passed:
-            others = [each.spec for each in candidates[1:] if not each.missed and not mistakes][:MOST_RIVALS]
+            others = [each.spec for each in candidates[1:] if not (each.missed or mistakes)][:MOST_RIVALS]
             if not cheap:
                 return replace(result, unconfirmed=tuple(map(str, others)))
             return replace(result, rivals=tuple(str(spec) for spec in others if (run := whole(spec)) and run.passed))
+        if not (cheap or insist) and (mistakes or result.closest is not latest):
+            break
         current, blocks = latest, list(dict.fromkeys([*choose_blocks(latest), *blocks]))
     return result
+
+
+def _best_forward(start: Verification, whole: Callable[[Spec], Verification | None], done: set[Spec]) -> Verification:
+    """The known fusing of the forward that leaves least unexplained, where all that is left may be last bits."""
+    best, spec = start, Spec.parse(start.kernel)
+    if "rescale_fma" not in spec.options or any(x.unexplained > x.elements * _LAST_BITS for x in _cast(start)):
+        return start
+    for other in (spec.with_options(**change) for change in KNOWN_FUSING):
+        if not best.passed and other not in done and (found := whole(other)):
+            best = min(best, found, key=_unexplained)
+    return best
+
+
+def _cast(found: Verification) -> list[TensorCheck]:
+    return [check for name, check in found.tensors.items() if found.got[name].itemsize < 4]
 
 
 def _unexplained(found: Verification) -> int:

@@ -44,11 +44,10 @@ class Mistake:
     read: Callable[[Case], Case] = _same  # alters the inputs, or their places
     directions: tuple[Direction, ...] = ("forward", "backward")
 
-    def kernel(self, case: Case, spec: Spec) -> Kernel:
-        kernel = resolve(spec, case.problem, case.pass_, case.placement)
-        posed = (
-            resolve(spec, replace(case.problem, **self.options), case.pass_, case.placement) if self.options else kernel
-        )
+    def kernel(self, case: Case, spec: Spec, only: Direction | None = None) -> Kernel:
+        kernel = posed = resolve(spec, case.problem, case.pass_, case.placement, only)
+        if self.options:
+            posed = resolve(spec, replace(case.problem, **self.options), case.pass_, case.placement, only)
         altered = {
             way: half._replace(pipeline=self.record(half.pipeline))
             for way, half in posed.halves.items()

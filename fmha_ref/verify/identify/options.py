@@ -31,12 +31,11 @@ _TILES = _each(tile=("128x128", "128x64", "128x32", "64x128", "64x64", "64x32"))
 _BACKWARD_TILES = _each(tile_backward=("16x128", "32x128", "16x64", "32x64", "16x192"))
 _COMPUTE_UNITS = _each(compute_units=(304, 256, 228, 110, 104, 80, 64, 48, 32))
 # Those that clang 22 gives: its vectoriser leaves unfused the rescale, or one register of scores.
-_FUSING = Step(
-    _each(unfused_keys=("none",), rescale_fma=(True, False))
-    + _each(unfused_keys=("23+31", "87+95", "59+63"), rescale_fma=(True,)),
-    starts=3,
-    solves="unfused_keys",
+KNOWN_FUSING = (
+    *_each(unfused_keys=("none",), rescale_fma=(True, False)),
+    *_each(unfused_keys=("23+31", "87+95", "59+63"), rescale_fma=(True,)),
 )
+_FUSING = Step(KNOWN_FUSING, starts=3, solves="unfused_keys")
 _BACKWARD_FUSING = Step(
     _each(unfused_keys_backward=("none", "64-127", "128-191")), starts=2, solves="unfused_keys_backward"
 )
