@@ -36,7 +36,8 @@ def measured(cache: str, line: str) -> tuple[float, float]:
 def commands(cache: str) -> None:
     cold, warm = measured(cache, f"verify {CASE}")[0], min(measured(cache, f"verify {CASE}")[0] for _ in range(3))
     print(f"verify of a small case: first run {cold:.1f} s (target: under 60), later {warm:.2f} s (about 1)")
-    for kernel in ("ck_tile:gfx942", "ck_tile:gfx1100,atomics=raw", "aiter_v3:gfx1250,dispatch=forced"):
+    kernels = "ck_tile:gfx942", "ck_tile:gfx1100,atomics=raw", "aiter_v3:gfx1250,dispatch=forced"
+    for kernel in (*kernels, "ck_tile:gfx942,version=2025 --deterministic"):
         shape = "--batch 8 --heads 40 --seqlen-q 75600 --hdim 128"
         seconds, peak = measured(cache, f"sanitize --kernel {kernel} {shape}")
         print(f"sanitize b8 h40 s75600 d128, {kernel}: {seconds:.1f} s, {peak:.0f} MiB (under 10 s and 1024 MiB)")

@@ -224,18 +224,20 @@ class _Walk:
         wrapped = view.base_wrapped or (
             view.wraps and box.top >= 0 and max(self._hull(box)[1], view.true_bound or 0) > U32
         )
+        ranges = merge_ranges((low - base, high - base) for low, high in runs)
+        lands_in = describe_place(view.tensor, view.space, address) if landed else None
         for name in (kind, "offset_wrap") if wrapped and self._real(box) else (kind,):
             yield Finding(
                 name,
                 view.tensor.name,
                 self.access.stage,
                 count,
-                merge_ranges((low - base, high - base) for low, high in runs),
+                ranges,
                 workgroup=(x, view.head, view.slice.batch),
                 tile=row - (row - int(tops[first])) % tile_rows,
                 row=row,
                 column=column,
-                lands_in=describe_place(view.tensor, view.space, address) if landed else None,
+                lands_in=lands_in,
                 value=self._value(box, chosen) if landed or self.access.writing else None,
                 fix=fix_for(name, view, row, column, tile_rows, wrapped),
             )
@@ -252,6 +254,6 @@ class _Walk:
 
 
 def _runs(addresses: np.ndarray, size: int) -> list[tuple[int, int]]:
-    addresses = np.unique(addresses)
+    addresses = np.sort(addresses)
     breaks = np.flatnonzero(np.diff(addresses) > size)
     return list(zip(addresses[[0, *breaks + 1]].tolist(), (addresses[[*breaks, -1]] + size).tolist(), strict=True))

@@ -1,9 +1,10 @@
 """The `model` backend: the tile pipelines. And address-only mode, which walks their schedules without values."""
 
 import operator
+import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -91,13 +92,26 @@ def walk(
     return MemoryReport.joined(reports)
 
 
-def walk_seconds(
+class Trial(NamedTuple):
+    """The walk of the last chosen head alone. Its offsets are the largest, so it is the first to overflow."""
+
+    batch: int
+    head: int
+    report: MemoryReport
+    least_seconds: float  # for all chosen heads, by this one's count of views
+    seconds: float  # the same, but by the clock where faults have to be traced element by element
+
+
+def try_walk(
     kernel: Kernel, problem: Problem, placement: Placement, selection: Selection, tensors: Mapping[str, np.ndarray]
-) -> float:
-    """What `walk` will take, going by its first head."""
+) -> Trial:
     slices, memories = selection.slices(problem), _memories(kernel, problem, placement, tensors)
-    views = sum(1 for direction, memory in memories for _ in _accesses(kernel, direction, memory, slices[:1]))
-    return views * len(slices) * SECONDS_A_VIEW
+    accesses = [(memory, list(_accesses(kernel, direction, memory, slices[-1:]))) for direction, memory in memories]
+    start = time.process_time()
+    report = MemoryReport.joined([audit(memory, each, slices[-1:]) for memory, each in accesses])
+    least = sum(len(each) for _, each in accesses) * SECONDS_A_VIEW
+    spent = max(time.process_time() - start, least) if report.faults else least
+    return Trial(slices[-1][0].batch, slices[-1][1], report, least * len(slices), spent * len(slices))
 
 
 def _accesses(kernel: Kernel, direction: Any, memory: Memory, slices: list[tuple[Sequence, int]]) -> Iterator[Access]:

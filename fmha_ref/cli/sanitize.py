@@ -27,7 +27,7 @@ def sanitize(
     """Report every access that leaves its tensor, and every output left unwritten."""
     from fmha_ref.backends import interface, model
     from fmha_ref.cli.inputs import case_of, pose
-    from fmha_ref.cli.working import announce, check_objects, emulating, seconds_for, working
+    from fmha_ref.cli.working import WORTH_SAYING, announce, check_objects, emulating, seconds_for, working
 
     check_objects(objects, backend)
     posed = pose(words, common, shape)
@@ -38,9 +38,14 @@ def sanitize(
     emulating(interface.Settings(), emulation, backend)  # refuses flags that the backend does not take
     if kernel and walked:
         walk = kernel, posed.problem, posed.placement, posed.selection, getattr(posed, "tensors", {})
-        announce(model.walk_seconds(*walk), effort.yes, "Choose a part with --only-batches and --only-heads")
-        report = model.walk(*walk)
-        notes = [*posed.notes, *kernel.notes, "addresses only: no values were computed"]
+        trial, heads = model.try_walk(*walk), len(posed.selection.slices(posed.problem))
+        report, notes = trial.report, [*posed.notes, *kernel.notes, "addresses only: no values were computed"]
+        if heads > 1 and report.faults and trial.least_seconds > WORTH_SAYING and not effort.yes:
+            place = f"head {trial.head} of batch {trial.batch}"
+            notes.append(f"only {place} was walked, since it has faults. --yes walks all {heads}, for their counts")
+        elif heads > 1:
+            announce(trial.seconds, effort.yes, "Choose a part with --only-batches and --only-heads")
+            report = model.walk(*walk)
     else:
         with working(posed, effort, objects, modelled=False, emulated=backend == "emulator") as settings:
             result = interface.run(case_of(posed), backend, emulating(settings, emulation, backend))
