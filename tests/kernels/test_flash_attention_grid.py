@@ -56,13 +56,13 @@ class Call(NamedTuple):
             dropout_p=self.dropout_p, **(mask if self.local or self.causal else {}),
         )  # fmt: skip
 
-    def case(self, spec, seed, whole_group):
-        """One batch entry, and one query head or all that share its K and V."""
+    def case(self, spec, seed):
+        """One batch entry, and the query heads that share one head of K and V; of long sequences, one query head."""
         problem = self.problem()
         tensors = generate(problem, "both", seed)
         for name in ("q", "k", "v", "do"):
             tensors[name][..., self.hdim :] = 0
-        size = problem.group if whole_group else 1
+        size = problem.group if max(self.lengths) <= 512 else 1
         first = seed % HEADS // size * size
         chosen = Selection((seed % BATCH,), tuple(range(first, first + size)))
         return Case(problem, "both", tensors, f"ck_tile:{spec}", selection=chosen)
@@ -73,6 +73,24 @@ CALLS = [
     *itertools.starmap(Call, itertools.product([False], (*HDIMS, 40), LENGTHS, *FEATURES)),
     *itertools.starmap(Call, itertools.product([True], (*HDIMS, 80), (*LENGTHS, (1, 147)), *FEATURES)),
 ]
+
+
+def stratum(arch, count, lengths, **features):
+    """Masked calls at head dim 59 or 64 for which CK 2025 runs one set of kernels."""
+    wanted = {"varlen": False, "dtype": "bf16", "deterministic": False, "alibi": False, "dropout_p": 0} | features
+    shaped = (call for call in CALLS if call.hdim in (59, 64) and call.lengths in lengths)
+    calls = [call for call in shaped if (call.local or call.causal) and call._replace(**wanted) == call]
+    return [(arch, call) for call in random.Random(count).sample(calls, count)]
+
+
+# A kernel takes up to a minute to build, so the 50 that are also emulated come from four strata.
+SAMPLE = [
+    *stratum("gfx942", 15, (*SHORT, (1, 147)), varlen=True),
+    *stratum("gfx950", 14, (*SHORT[:4], (512, 256), (1, 147)), varlen=True),
+    *stratum("gfx942", 11, ((113, 203), (113, 211)), alibi=True),
+    *stratum("gfx942", 10, ((113, 203), (113, 211)), dtype="fp16", dropout_p=0.17),
+]
+SAMPLE += [(ARCHS[n // BATCH % len(ARCHS)], random.Random(n).choice(CALLS)) for n in range(len(SAMPLE), 500)]
 
 
 @pytest.mark.parametrize("arch", ARCHS)
@@ -88,9 +106,8 @@ def test_every_combination_has_a_model(arch):
 
 @pytest.mark.parametrize("seed", range(500))
 def test_a_sample_passes_the_suites_tolerance(seed):
-    call = random.Random(seed).choice(CALLS)
-    spec = f"{ARCHS[seed // BATCH % len(ARCHS)]},bf16_cast=nearest_even"  # as flash-attention builds it
-    case = call.case(spec, seed, whole_group=max(call.lengths) <= 512)
+    arch, call = SAMPLE[seed]
+    case = call.case(f"{arch},bf16_cast=nearest_even", seed)  # as flash-attention builds it
     got, allowed = errors(case, run(case).outputs), errors(case)
     for name, factor in {"o": 4 if call.varlen else 2, "dq": 10, "dk": 10, "dv": 10}.items():
         assert got[name] <= factor * allowed[name], (name, call)
@@ -98,14 +115,9 @@ def test_a_sample_passes_the_suites_tolerance(seed):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("seed", range(50))
-def test_a_sample_equals_the_machine_code(seed):
-    """Each set of kernels takes a minute to build, so all are masked varlen calls in bf16 at head dim 59 or 64."""
-    draw = random.Random(seed)
-    local, causal = draw.choice([(True, True), (True, False), (False, True)])
-    shape = draw.choice((59, 64)), draw.choice((*SHORT, (1, 147))), "bf16", draw.choice((9, 1, 3))
-    call = Call(True, *shape, deterministic=False, alibi=False, local=local, causal=causal, dropout_p=0)
-    case = call.case(f"{ARCHS[seed % 2]},version=2025", seed, whole_group=False)
-    (chosen,) = case.selection.slices(case.problem)
+def test_part_of_the_sample_equals_the_machine_code(seed):
+    arch, call = SAMPLE[seed]
+    case = call.case(f"{arch},version=2025", seed)
     results = run(case, "emulator").outputs, run(case).outputs
-    for name in ("o", "lse", "dq", "dk", "dv"):
+    for chosen, name in itertools.product(case.selection.slices(case.problem), ("o", "lse", "dq", "dk", "dv")):
         assert_same_bits(*(head_of(case.problem, name, outputs[name], *chosen) for outputs in results))
