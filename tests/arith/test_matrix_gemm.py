@@ -137,6 +137,7 @@ def test_the_control_rounds_the_exact_sum_once(family):
     [
         ("cdna2", "fp16", "CDNA2", "f32_32x32x8f16"),
         ("cdna2", "bf16", "CDNA2", "f32_32x32x8bf16_1k"),
+        ("cdna2_fp32", "e4m3fnuz", "CDNA2", "f32_32x32x2f32"),
         ("cdna3", "fp16", "CDNA3", "f32_32x32x8_f16"),
         ("cdna3", "bf16", "CDNA3", "f32_32x32x8_bf16"),
         ("cdna3_fp8", "e4m3fnuz", "CDNA3", "f32_32x32x16_fp8_fp8"),

@@ -69,6 +69,9 @@ struct Mock {
 #define MAKER(stage) template <class K> auto fmha_##stage##_create_kargs_and_grids(fmha_PASS_args a) { \\
     return std::pair{a, dim3(get_num_cus(), a.nhead_q, a.batch)}; }
 MAKER(fwd) MAKER(bwd_dot_do_o) MAKER(bwd_dq_dk_dv) MAKER(bwd_convert_dq)
+template <class K> auto fmha_fwd_v3_create_kargs_and_grids(fmha_PASS_args a) {
+    return std::pair{a, dim3(a.nhead_q, a.batch, 1)};
+}
 """
 _GENERATOR = '''import argparse, pathlib
 parser = argparse.ArgumentParser()

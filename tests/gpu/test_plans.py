@@ -173,3 +173,8 @@ def test_a_2026_forward_takes_block_scales_and_an_edit_is_seen(checkout):
 
     write_mock_ck(checkout.ck_root, extra_member="long novelty = 7;")
     assert "left at their defaults: novelty" in plan_for("ck_tile:gfx950", "forward", checkout, **fields).notes[0]
+
+
+def test_the_fp8_forward_of_gfx950_has_its_own_host_function(checkout):
+    (launch,) = plan_for("ck_tile:gfx950", "forward", checkout, dtype="fp8", hdim=128, seqlen_q=[9, 9, 9]).launches
+    assert (launch.grid, launch.axes, launch.remapped) == ((4, 3, 1), ("head", "batch", "tile"), False)

@@ -1,9 +1,12 @@
 """CK's features and targets against float64. No machine code stands behind these: they show the model is attention."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
 
+from fmha_ref.arith.matrix.gemm import tile as aligned
 from fmha_ref.backends import float64, model
 from fmha_ref.backends.interface import run
 from fmha_ref.kernels.ck.build import fp8_of
@@ -131,6 +134,13 @@ def test_sink_tokens(spec, pipeline, options, tokens):
     check(case_of(spec, seqlen_q=330, seqlen_k=400, **window, **options), pipeline)
 
 
+def test_a_scale_that_is_not_positive_turns_hidden_scores_into_nan_and_is_named():
+    plain, transformed = (run(case_of("gfx942", softmax_scale=-0.1, alibi=alibi)) for alibi in (False, True))
+    assert np.isnan(plain.outputs["o"].astype(np.float32)).all()
+    assert errors(transformed)["o"] < TOLERANCE["bf16"]
+    assert [any("positive" in note for note in each.notes) for each in (plain, transformed)] == [True, False]
+
+
 def test_a_sink_logit_of_minus_infinity_is_no_sink():
     case = case_of("gfx942", sink_logits=True)
     case.tensors["sink"][:] = -np.inf
@@ -160,6 +170,8 @@ def test_upstream_defects_are_kept_and_named(spec, pass_, options, note, wrong):
 @pytest.mark.parametrize(
     ("spec", "options", "pipeline"),
     [
+        ("gfx90a", {"hdim": 128, "mask": "bottom_right"}, "qr_async"),
+        ("gfx90a,version=2025", {"hdim": 64}, "qr"),
         ("gfx942", {"hdim": 64, "softcap": 20}, "qr"),
         ("gfx942", {"hdim": 128, "mask": "top_left"}, "qr_async"),
         ("gfx942,version=2025", {"hdim": 128, "bias": True}, "qr"),
@@ -179,18 +191,72 @@ def test_fp8_on_gfx1250_scales_p_by_blocks_and_stores_lse(spec, options):
     assert "lse" in check(case_of(spec, dtype="fp8", mask="bottom_right", **options), "qr_tdm").outputs
 
 
-@pytest.mark.parametrize(("arch", "other"), [("gfx950", "qr_async"), ("gfx1250", "qr_tdm")])
-def test_the_hand_scheduled_fp8_pipelines_are_refused_by_name(arch, other):
-    with pytest.raises(NotModelled, match=f"(v3|fp8_sched) pipeline is not modelled; pipeline={other} is"):
-        run(case_of(arch, dtype="fp8", hdim=128))
+@pytest.mark.parametrize(
+    ("arch", "options", "pipeline"),
+    [
+        ("gfx950", {"seqlen_q": 300, "seqlen_k": 200, "mask": "bottom_right"}, "qr_async_trload_v3"),
+        ("gfx950", {"seqlen_q": [70, 0, 9], "seqlen_k": [150, 5, 0], "softcap": 20}, "qr_async_trload_v3"),
+        ("gfx950", {"seqlen_q": 1}, "qr_async"),
+        ("gfx950", {"mask": "bottom_right", "window": (40, 0), "sink_tokens": 4}, "qr_async"),
+        ("gfx1250", {"seqlen_k": 300, "mask": "bottom_right", "window": (40, 0), "sink_tokens": 4}, "qr_tdm_fp8_sched"),
+        ("gfx1250", {"seqlen_q": [70, 9], "seqlen_k": [150, 0], "bias": True, "sink_logits": True}, "qr_tdm_fp8_sched"),
+        ("gfx1250", {"dtype": "mxfp8", "seqlen_q": 200, "mask": "bottom_right"}, "qr_tdm_fp8_sched"),
+        ("gfx1250", {"dtype": "mxfp8", "seqlen_q": [70, 9], "seqlen_k": [33, 150]}, "qr_tdm_fp8_sched"),
+        ("gfx1250", {"hdim": 64, "sink_logits": True}, "qr_tdm"),
+    ],
+    ids=str,
+)
+def test_the_hand_scheduled_fp8_pipelines_and_what_they_leave_to_others(arch, options, pipeline):
+    check(case_of(arch, **{"dtype": "fp8", "hdim": 128} | options), pipeline)
+
+
+def test_the_fp8_forward_of_gfx950_takes_any_window_for_causal():
+    windowed, causal = (
+        run(case_of("gfx950", dtype="fp8", hdim=128, mask="bottom_right", window=(left, 0))) for left in (8, -1)
+    )
+    assert_same_bits(windowed.outputs["o"], causal.outputs["o"])
+    assert [any("left edge" in note for note in each.notes) for each in (windowed, causal)] == [True, False]
+
+
+def two_keys(spec, gap, **options):
+    """A row whose second key scores `gap` octaves below its first, and alone has a value, of 1."""
+    case = case_of(spec, seqlen_q=2, seqlen_k=2, hdim=128, dtype="fp8", softmax_scale=gap * np.log(2), **options)
+    for name, x in case.tensors.items():
+        x[...] = name.endswith("descale")
+    case.tensors["q"][..., 0] = case.tensors["k"][:, 0, :, 0] = case.tensors["v"][:, 1] = 1
+    return case
+
+
+@pytest.mark.parametrize(("spec", "p"), [("gfx950", 2**-9 / 448), ("gfx1250", 0)])
+def test_a_small_p_shows_the_factor_before_its_cast(spec, p):
+    """2^-18.25 times 448 rounds up to fp8's smallest value, 2^-9. Times 256 it rounds to 0."""
+    o = run(two_keys(spec, 18.25)).outputs["o"].astype(np.float64)
+    np.testing.assert_allclose(o, p, rtol=2**-8)
+
+
+def test_a_late_sink_leaves_p_in_the_range_of_fp8():
+    """As a first key, a logit of 30 would round every P to 0, as it does on gfx942."""
+    late, early = (two_keys(spec, 1, sink_logits=True) for spec in ("gfx1250", "gfx942"))
+    late.tensors["sink"][:] = early.tensors["sink"][:] = 30
+    np.testing.assert_allclose(run(late).outputs["o"].astype(np.float64), np.exp(-30), rtol=2**-7)
+    assert not run(early).outputs["o"].astype(np.float64).any()
+
+
+def test_gfx90a_sums_fp8_as_a_chain_of_float32_fmas():
+    kernel = resolve("ck_tile:gfx90a", make_problem(dtype="fp8"), "forward").forward
+    bits = np.random.default_rng(0).integers(0, 128, (2, 64, 64), np.uint8)
+    a, b = bits.view(ml_dtypes.float8_e4m3fnuz).astype(np.float32)
+    got, chain = aligned(64, 64), np.zeros((64, 64), np.float32)
+    kernel.qk.multiply(kernel.qk.left(a), kernel.qk.right(b), got)
+    for k in np.arange(64).reshape(2, 2, 16).transpose(0, 2, 1).ravel():  # each instruction has n and 16 + n
+        chain += a[:, k, None] * b[k]
+    assert_same_bits(got, chain)
 
 
 def test_fp8_of_the_other_kind_is_refused():
     case = case_of("gfx950", dtype="fp8")
     with pytest.raises(BadInput, match="this GPU's fp8 is float8_e4m3fnuz"):
         run(Case(case.problem, "forward", case.tensors, "ck_tile:gfx942"))
-    with pytest.raises(NotModelled, match="fp8 on gfx90a"):
-        run(case_of("gfx90a", dtype="fp8"))
 
 
 @pytest.mark.parametrize(
@@ -202,6 +268,9 @@ def test_fp8_of_the_other_kind_is_refused():
         ("gfx1100,splits=128", {"seqlen_q": 3, "seqlen_k": 100, "bias": True}),
         ("gfx1201,splits=4", {"seqlen_q": [70, 5, 0], "seqlen_k": [150, 0, 9], "softcap": 20}),
         ("gfx942,splits=5", {"mask": "bottom_right", "window": (20, 3), "seqlen_q": 200}),
+        ("gfx1250,splits=3", {"hdim": 128, "mask": "bottom_right"}),
+        ("gfx942,splits=3", {"sink_logits": True}),
+        ("gfx1250,splits=2", {"sink_logits": True, "alibi": True}),
     ],
     ids=str,
 )
@@ -213,8 +282,24 @@ def test_split_kv(spec, options):
 def test_split_kv_refusals():
     with pytest.raises(NoKernel, match="not built for dropout"):
         run(case_of("gfx942,splits=2", dropout_p=0.1))
-    with pytest.raises(NotModelled, match="splits"):
-        run(case_of("gfx1250,splits=2"))
+    with pytest.raises(NoKernel, match="fp8 with an O of fp8"):
+        run(case_of("gfx942,splits=2", dtype="fp8"))
+    with pytest.raises(NotModelled, match="split-KV forward is not modelled with sink tokens"):
+        run(case_of("gfx942,splits=2", sink_tokens=4))
+
+
+def test_each_empty_split_counts_the_sink_logit_again():
+    """Under a causal mask the first 64 rows see the first of three splits only, so the sink weighs threefold."""
+    split = case_of("gfx942,splits=3", seqlen_q=64, seqlen_k=192, mask="top_left", sink_logits=True)
+    tripled = replace(split, tensors={**split.tensors, "sink": split.tensors["sink"] + np.float32(np.log(3))})
+    result = run(split)
+    np.testing.assert_allclose(result.outputs["lse"], float64.attention(tripled)["lse"], atol=1e-5)
+    assert any("once more for each split" in note for note in result.notes)
+
+
+def test_mxfp8_with_sink_tokens_is_refused_in_qr_async():
+    with pytest.raises(NotModelled, match="mxfp8 and sink tokens"):
+        run(case_of("gfx950,pipeline=qr_async", dtype="mxfp8", hdim=128, seqlen_k=128, sink_tokens=4))
 
 
 @pytest.mark.parametrize("spec", ["gfx942", "gfx1250"])

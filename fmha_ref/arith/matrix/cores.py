@@ -25,6 +25,7 @@ CORES = {
     core.name: core
     for core in (
         MatrixCore("cdna2", 4, _WIDE, (), _MMASIM),
+        MatrixCore("cdna2_fp32", 1, _FNUZ, (), _MMASIM),
         MatrixCore("cdna3", 8, _WIDE, ("gfx942", "gfx950"), f"{_MMASIM}; {_ROCJITSU}, cdna3_mfma.h", can_saturate=True),
         MatrixCore("cdna3_fp8", 16, _FNUZ, ("gfx942",), f"{_MMASIM}; {_ROCJITSU}, cdna3_mfma.h", can_saturate=True),
         MatrixCore(

@@ -107,6 +107,12 @@ def cdna2(step: Step) -> Vec:
     return replace(d, d != d, AMD_NAN)
 
 
+def cdna2_fp32(step: Step) -> Vec:
+    """The float32 MFMA is a chain of fmas. Its operands here are widened fp8, whose products are exact in float32."""
+    d = step.c + step.a[0] * step.b[0]
+    return replace(d, d != d, AMD_NAN)
+
+
 def _cdna_join(step: Step, dot: Vec, e_dot: Vec, drop_far_accumulator: bool) -> Vec:
     c, e_c = wide(step.c), exponent(step.c)
     e = maximum(e_dot, e_c)

@@ -46,6 +46,11 @@ class Instance:
     def api(self) -> str:
         return "fwd_splitkv" if self.split_kv else "fwd" if self.stage == "forward" else "bwd"
 
+    @property
+    def v3(self) -> bool:
+        """gfx950's hand-scheduled forward has a kernel class, and so arguments and a grid, of its own."""
+        return "_trload_v3_" in self.name
+
     def source(self, tree: Tree) -> str:
         text = tree.instance_source(self.name, self.stage, self.arch).read_text()
         return one_kernel(text, self.split_kv) if self.split_kv else text

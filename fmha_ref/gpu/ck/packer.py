@@ -107,7 +107,7 @@ def _build(tree: Tree, instance: Instance, fields: list[str]) -> Path:
 def _source(generated: str, instance: Instance, fields: list[str]) -> str:
     if not (kernel := re.search(r"using\s+(fmha\w*_kernel(?:_\d+)?)\s*=", generated)):
         raise BadInput(f"the generated source of {instance.name} defines no fmha_kernel type")
-    stage = "" if instance.stage == "forward" else f"_{instance.stage}"
+    stage = "_v3" * instance.v3 if instance.stage == "forward" else f"_{instance.stage}"
     lines = [
         generated,
         f"using Kernel = {kernel[1]};",

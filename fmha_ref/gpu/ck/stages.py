@@ -31,6 +31,7 @@ class CkStage:
     def __init__(self, tree: Tree, instance: Instance, sources: Sources, compute_units: int) -> None:
         self.name, self.packer = instance.stage, Packer(tree, instance, compute_units)
         self.binary = find_binary(self.name, instance.arch, sources, lambda: build_instance(tree, instance))
+        self._v3 = instance.v3
         self.grid: Dim3 | None = None  # for a host that does not ask CK
 
     @property
@@ -46,7 +47,8 @@ class CkStage:
         fields = self._fields(memory, {name: tensor.allocation.base for name, tensor in memory.tensors.items()})
         axes = ("tile", "head", "batch")
         if self.name == "forward" and "o_acc" not in memory:
-            axes = ("head", "batch", "tile") if fields["seqlen_k_ptr"] else ("head", "tile", "batch")
+            turned = p.varlen if self._v3 else fields["seqlen_k_ptr"]
+            axes = ("head", "batch", "tile") if turned else ("head", "tile", "batch")
         grid = self.grid or self.packer.pack(fields)[1]
         unknown = ", ".join(arguments.unknown_fields(fields, self.packer.fields))
         return Launch(

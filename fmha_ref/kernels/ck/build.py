@@ -10,7 +10,6 @@ from fmha_ref.atomics.guards import Guard, int32_strides, range_rule
 from fmha_ref.kernels.ck import targets
 from fmha_ref.kernels.common import ELEMENTS, Arithmetic, runs
 from fmha_ref.kernels.spec import Spec
-from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Problem
 from fmha_ref.tiles.scores import LOG2E_64
 
@@ -23,6 +22,7 @@ K_ORDERS = {
     "M32": (),
     "M32D": runs(4, 0, 16, 4, 20, 8, 24, 12, 28),
     "M32x2": runs(8, 0, 16, 8, 24),
+    "M32x16": tuple(n + half for n in range(16) for half in (0, 16)),
     "W11": (),
     "W12": runs(4, 0, 8, 4, 12),
     "W125": (),
@@ -34,7 +34,13 @@ _CORES = {
     "gfx125": "cdna3",
     "gfx12": "rdna4",
 }  # first prefix wins
-_NARROW_CORES = {"gfx942": "cdna3_fp8", "gfx950": "cdna4_narrow", "gfx125": "cdna4_narrow", "gfx12": "rdna4_fp8"}
+_NARROW_CORES = {
+    "gfx90a": "cdna2_fp32",
+    "gfx942": "cdna3_fp8",
+    "gfx950": "cdna4_narrow",
+    "gfx125": "cdna4_narrow",
+    "gfx12": "rdna4_fp8",
+}
 
 
 def fp8_of(arch: str) -> Format:
@@ -55,9 +61,7 @@ class Build:
     def of(cls, spec: Spec, problem: Problem) -> "Build":
         version, elements = targets.version_of(spec), ELEMENTS.get(problem.dtype) or fp8_of(spec.arch)
         cores = _CORES if elements.bits == 16 else _NARROW_CORES
-        core = next((core for prefix, core in cores.items() if spec.arch.startswith(prefix)), None)
-        if core is None:
-            raise NotModelled(f"fp8 on {spec.arch}, which CK widens for float32 matrix instructions, is not modelled")
+        core = next(core for prefix, core in cores.items() if spec.arch.startswith(prefix))
         # With HIP 7 the compiler's own cast overrides CK's truncating default: everywhere in 2025, and in 2026 on
         # gfx950 and gfx12.
         native = version == 2025 or spec.arch.startswith(("gfx950", "gfx12"))

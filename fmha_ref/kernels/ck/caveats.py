@@ -3,22 +3,17 @@
 from collections.abc import Iterator
 
 from fmha_ref.kernels.ck.build import Build
-from fmha_ref.kernels.ck.forward_forms import FORMS, form_of, transform_of
+from fmha_ref.kernels.ck.forward_forms import form_of, transform_of
 from fmha_ref.kernels.ck.instances import BackwardInstance, ForwardInstance
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Problem
-
-_FP8_OTHERS = {"qr_async_trload_v3": "qr_async", "qr_tdm_fp8_sched": "qr_tdm"}
 
 
 def refuse_unmodelled(problem: Problem, instance: ForwardInstance | BackwardInstance) -> None:
     if isinstance(instance, BackwardInstance):
         return
-    if instance.pipeline not in FORMS:
-        other = f"; pipeline={_FP8_OTHERS[instance.pipeline]} is, and takes the same calls" * (problem.dtype == "fp8")
-        raise NotModelled(f"CK's {instance.pipeline} pipeline is not modelled{other}")
-    if problem.sink_logits and (instance.pipeline, problem.dtype) == ("qr_tdm", "fp8"):
-        raise NotModelled("CK's qr_tdm is not modelled with fp8 and sink logits")
+    if problem.sink_tokens and instance.splits:
+        raise NotModelled("CK's split-KV forward is not modelled with sink tokens; leave out splits")
     if problem.sink_tokens and (instance.pipeline, problem.dtype) == ("qr_async", "mxfp8"):
         raise NotModelled("CK's qr_async is not modelled with mxfp8 and sink tokens, whose scales it reads elsewhere")
 
@@ -33,14 +28,22 @@ def _forward_notes(problem: Problem, build: Build, instance: ForwardInstance) ->
     vector, form, pipeline = 128 // build.elements.bits, form_of(instance), instance.pipeline
     if pipeline == "qr_async" and (problem.hdim_q % vector or problem.hdim_v % vector):
         yield f"qr_async moves {vector} elements at a time; this is its result on head dims zero-padded to that."
+    if problem.softmax_scale <= 0 and not transform_of(instance):
+        yield "CK masks the scores and takes their maximum before it scales them, so it needs a positive softmax scale."
     if not instance.lse:
         yield "This instance stores no lse."
+    elif pipeline == "qr_async_trload_v3":
+        yield f"{pipeline} is assumed to compute lse as qr does; the revision that was read stores none."
+    if instance.causal_only and problem.window[0] >= 0:
+        yield f"{pipeline} is built for causal masks only, and ignores the window's left edge."
     if problem.sink_tokens and problem.window[0] >= 0 and not form.sink_tokens:
         yield f"{pipeline} ignores sink tokens, so the window hides them."
     if problem.sink_logits and transform_of(instance) not in (None, *form.scales_sink_with):
         yield f"With {transform_of(instance)}, {pipeline} leaves the sink logit divided by the softmax scale."
-    elif problem.sink_logits and problem.dtype == "fp8":
+    elif problem.sink_logits and problem.dtype == "fp8" and not form.cancels_descales:
         yield "With fp8, CK multiplies the sink logit by q_descale and k_descale."
+    if problem.sink_logits and instance.splits > 1:
+        yield "Split-KV counts the sink logit once more for each split in which a block of rows has no key."
 
 
 def _backward_notes(problem: Problem, instance: BackwardInstance) -> Iterator[str]:

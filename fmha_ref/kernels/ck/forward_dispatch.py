@@ -12,7 +12,7 @@ from fmha_ref.kernels.ck.instances import ForwardInstance, VLayout, bias_kind
 from fmha_ref.kernels.ck.search import Failure, Stage, first_match, no_kernel, row_failure, rows_with_tile, tile_option
 from fmha_ref.kernels.ck.tile_tables import Row, forward_pipelines, forward_rows
 from fmha_ref.kernels.spec import Spec
-from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
+from fmha_ref.problem.errors import BadInput, NoKernel
 from fmha_ref.problem.problem import Problem
 
 __all__ = ["FORWARD_OPTIONS", "check_forward_options", "choose_forward", "forward_instances"]
@@ -120,8 +120,8 @@ def _bucket(spec: Spec, call: "_Call", pipeline: str | None, path: list[str]) ->
 
 def _split_rows(version: int, table: str, call: "_Call", splits: int) -> list[Row]:
     rows = forward_rows(version, table, call.problem.dtype, split=True)
-    if not rows or call.facts["sink"]:
-        raise NotModelled("splits: the split-KV forward is modelled for fp16 and bf16, without sinks, not on gfx1250")
+    if not rows:
+        raise NoKernel("its split-KV forward is built for fp16, for bf16, and for fp8 with an O of fp8, not of bf16")
     return [row._replace(fields=row.fields | {"splits": splits}) for row in rows]
 
 

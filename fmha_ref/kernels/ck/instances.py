@@ -78,7 +78,7 @@ class ForwardInstance:
             "mc" if self.causal_only else _flag("mask", self.mask),
         ]
         if self.splits:
-            return "_".join([*words, "lse_nsquant_npagedkv"]) + "_nsink" * (self.version > 2025)
+            return "_".join([*words, "lse_nsquant_npagedkv"]) + f"_{_flag('sink', self.sink)}" * (self.version > 2025)
         words += [_flag("lse", self.lse), _flag("dropout", self.dropout), _flag("skip", self.skip)]
         trload = _flag("trload", "trload" in self.pipeline)
         if self.version == 2025:

@@ -50,7 +50,9 @@ def _cut(work: Work, sequence: Sequence, splits: int, tile_keys: int) -> Work:
     left = np.maximum(whole.left, split * width)
     stop = np.minimum(whole.right, np.minimum((split + 1) * width, sequence.seqlen_k))
     right = left + round_up(np.maximum(stop - left, 0), tile_keys)
-    return whole._replace(x=whole.x * splits + split, left=left, right=right, split=split, stop=stop)
+    busy = right > left
+    second = busy & np.roll(busy, 1) & (split > 0)  # every other split counts the sink logit, an empty one too
+    return whole._replace(x=whole.x * splits + split, left=left, right=right, split=split, stop=stop, second=second)
 
 
 def _merge(functions: SpecialFunctions, o: np.ndarray, lse: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
