@@ -67,6 +67,8 @@ class Shape:
         str | None, Option(help="Query rows; a list such as 100,0,33 is group mode. [default: 128]")
     ] = None
     seqlen_k: Annotated[str | None, Option(help="Keys. [default: --seqlen-q]")] = None
+    starts_q: Annotated[str | None, Option(help="Group mode with gaps: each sequence's first row, and the end.")] = None
+    starts_k: Annotated[str | None, Option(help="The same for the keys. [default: no gaps]")] = None
     hdim: Annotated[int | None, Option(help="The head dim. [default: 64]")] = None
     hdim_v: Annotated[int | None, Option(help="V's head dim. [default: --hdim]")] = None
     bias: Annotated[bool | None, Option("--bias", help="With a bias tensor.")] = None
@@ -81,7 +83,7 @@ class Effort:
     """For commands that compute."""
 
     threads: Annotated[int | None, Option(help="[default: every core]")] = None
-    yes: Annotated[bool, Option("--yes", help="Start even if it will take more than an hour.")] = False
+    yes: Annotated[bool, Option("--yes", help="Do all the work, however long it will take.")] = False
 
 
 @dataclass(frozen=True)

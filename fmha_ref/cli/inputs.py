@@ -70,8 +70,8 @@ def _hints(common: Common) -> Hints:
 
 
 def _from_flags(given: dict[str, Any], hints: Hints) -> Recipe:
-    fields = {name: _lengths(name, value) if name.startswith("seqlen") else value for name, value in given.items()}
-    fields = {name: value for name, value in fields.items() if name not in ("seed", "values")}
+    fields = {name: value for name, value in given.items() if name not in ("seed", "values")}
+    fields |= {name: _lengths(name, text) for name, text in given.items() if name.startswith(("seqlen", "starts"))}
     problem = make_problem(**fields, dtype=hints.dtype or "bf16", **hints.override({}))  # type: ignore[arg-type]
     return Recipe(problem, hints.pass_ or usual_pass(problem))
 
@@ -85,8 +85,9 @@ def _pasted(line: str, common: Common, hints: Hints) -> Recipe:
 
 
 def _lengths(name: str, text: str) -> int | list[int]:
+    listed = "," in text or name.startswith("starts")
     try:
-        return [int(word) for word in text.rstrip(",").split(",")] if "," in text else int(text)
+        return [int(word) for word in text.rstrip(",").split(",")] if listed else int(text)
     except ValueError:
         raise BadInput(f"--{name.replace('_', '-')} is {text!r}; give a length, or a list such as 100,0,33") from None
 

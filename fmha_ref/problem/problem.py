@@ -140,6 +140,8 @@ class Problem:
                 raise BadInput(f"seqlen_{side} must lie between 0 and {MAX_SEQLEN}")
             if starts is None and len(set(lengths)) > 1:
                 raise BadInput(f"sequences of different lengths need cu_seqlens_{side}")
+            if starts and starts[0] < 0:
+                raise BadInput(f"cu_seqlens_{side} begins at {starts[0]}; it must not be negative")
             if starts is not None and (len(starts) != self.batch + 1 or (np.diff(starts) < lengths).any()):
                 raise BadInput(f"seqlens_{side} {list(lengths)} do not fit between cu_seqlens_{side} {list(starts)}")
 

@@ -16,7 +16,8 @@ POISON = 0xFF  # as a fill, it reads as NaN in every float type
 
 def usual_pass(problem: Problem) -> Pass:
     """Both, where kernels have a backward."""
-    return "both" if problem.dtype in ("bf16", "fp16") and not problem.softcap else "forward"
+    forward_only = problem.softcap or problem.sink_tokens or problem.min_seqlen_q
+    return "both" if problem.dtype in ("bf16", "fp16") and not forward_only else "forward"
 
 
 @dataclass(frozen=True)

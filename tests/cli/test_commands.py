@@ -100,6 +100,7 @@ def test_demo(fmha):
         ("run --kernel ck_tile:gfx942 --heads 3 --kv-heads 2", "not a multiple"),
         ("run --kernel ck_tile:gfx942,colour=red", "no option 'colour'"),
         ("run --kernel ck_tile:gfx942 --seqlen-q many", "--seqlen-q is 'many'"),
+        ("run --kernel ck_tile:gfx942 --seqlen-q 9,9 --starts-q=-3,20,60", "begins at -3"),
         ("run --kernel ck_tile:gfx942 --mask causal", "top_left"),
         ("run --kernel ck_tile:gfx942 --memory {", "not a placement"),
         ("run --kernel ck_tile:gfx942 --batch 8 --heads 40 --seqlen-q 75600 --hdim 128", "--only-heads"),
@@ -148,3 +149,12 @@ def test_what_would_be_ignored_or_never_end_is_refused(fmha, monkeypatch, tmp_pa
     monkeypatch.chdir(tmp_path)
     done = fmha(f"{line} --kernel ck_tile:gfx950")
     assert (done.status, cause in done.err, list(tmp_path.iterdir())) == (2, True, [])
+
+
+def test_a_long_walk_stops_at_a_head_with_faults_unless_told_otherwise(fmha, monkeypatch):
+    monkeypatch.setattr("fmha_ref.cli.working.WORTH_SAYING", 0)
+    line = "sanitize --addresses-only --json --batch 2 --heads 3 --seqlen-q 40 --kernel ck_tile:gfx1100"
+    short, whole, clean = (fmha(line + end).json for end in (",atomics=raw", ",atomics=raw --yes", ""))
+    assert "only head 2 of batch 1 was walked" in short["notes"][-1]
+    assert not any("was walked" in note for note in whole["notes"] + clean["notes"])
+    assert 6 * sum(f["count"] for f in short["faults"]) == sum(f["count"] for f in whole["faults"]) > 0
