@@ -7,6 +7,7 @@ import collections
 import contextlib
 import io
 import json
+import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -55,6 +56,7 @@ def diff(flags: list[str]) -> dict[str, Any]:
 def main(count: int) -> int:
     verdicts, elements, differing = (collections.Counter[str]() for _ in range(3))
     problems = [random_flags(seed) for seed in range(count)]
+    os.environ["OMP_NUM_THREADS"] = "1"  # or the idle threads of each process's BLAS take every core
     with ProcessPoolExecutor(min(thread_count(), MOST_PROCESSES), get_context("spawn")) as pool:
         results = list(pool.map(diff, ([*flags, "--threads=2"] for flags in problems)))
     for flags, found in zip(problems, results, strict=True):

@@ -10,12 +10,10 @@ import fmha_ref
 from fmha_ref.cli import calibrate, demo, dispatch, emulator, golden, kernels, repro, run, sanitize, sweep, verify
 from fmha_ref.problem.errors import FmhaError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (verify.verify, run.run, verify.diff, sanitize.sanitize, dispatch.dispatch, repro.repro, demo.demo):
-    app.command()(command)
-for command in (sweep.sweep, emulator.switches, emulator.diff_objects, kernels.kernels, calibrate.calibrate):
-    app.command()(command)
-app.add_typer(golden.app, name="golden")
+COMMANDS = (
+    *(verify.verify, run.run, verify.diff, sanitize.sanitize, dispatch.dispatch, repro.repro, demo.demo),
+    *(sweep.sweep, emulator.switches, emulator.diff_objects, kernels.kernels, calibrate.calibrate),
+)
 
 
 def _show_version(asked: bool) -> None:
@@ -24,7 +22,6 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _about(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
@@ -34,9 +31,22 @@ def _about(
     """
 
 
+def _app(first_word: str) -> typer.Typer:
+    """Typer reads the flags of every command that it has, at each start. So it gets only the one that is named."""
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(_about)
+    named = [command for command in COMMANDS if command.__name__.replace("_", "-") == first_word]
+    for command in named or COMMANDS:
+        app.command()(command)
+    if not named:
+        app.add_typer(golden.app, name="golden")
+    return app
+
+
 def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        app(arguments, prog_name="fmha-ref")
+        _app(arguments[0] if arguments else "")(arguments, prog_name="fmha-ref")
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)

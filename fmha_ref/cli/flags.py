@@ -82,7 +82,7 @@ class Shape:
 class Effort:
     """For commands that compute."""
 
-    threads: Annotated[int | None, Option(help="[default: every core]")] = None
+    threads: Annotated[int | None, Option(help="[default: every core, up to 8]")] = None
     yes: Annotated[bool, Option("--yes", help="Do all the work, however long it will take.")] = False
 
 

@@ -59,7 +59,7 @@ def check(
         list[str] | None, typer.Argument(metavar="[SET]...", help="Golden sets, case files, folders or shipped suites.")
     ] = None,
     kernel: Annotated[str | None, Option(metavar="SPEC", help="In place of each case's.")] = None,
-    threads: Annotated[int | None, Option(help="[default: every core]")] = None,
+    threads: Annotated[int | None, Option(help="[default: every core, up to 8]")] = None,
     as_json: Json = False,
 ) -> None:
     """Replay goldens on the model, and say what changed and why. Without SET, recorded cases that fmha-ref ships."""

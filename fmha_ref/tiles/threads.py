@@ -12,7 +12,7 @@ from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.problem.errors import BadInput
 
 T = TypeVar("T")
-MOST_THREADS = 16  # the steps between tiles hold the GIL for a few per cent of the time, so more would only queue
+MOST_THREADS = 8  # the Python between steps holds the GIL, so more only queue; a sweep's processes use more cores
 
 
 def thread_count(threads: int | None = None) -> int:
