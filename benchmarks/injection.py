@@ -86,7 +86,7 @@ class _Add(AtomicAdd):
 
 
 class Masking(NamedTuple):
-    """In place of a Window: `hide(s, key, row)` may do anything to a [keys, rows] tile of scores."""
+    """In place of a Window: `hide(s, key, row)` may do anything to the [keys, rows] scores of some query tiles."""
 
     hide: Callable[[np.ndarray, int, int], None]
 

@@ -58,7 +58,14 @@ def one_future_key(rig: Rig) -> tuple[Rig, Site]:
 
     def leaky(window: Window) -> Masking:
         wider = window._replace(x=window.x + 1)
-        return Masking(lambda s, key, row: (wider if row in rows else window).hide(s, key, row))
+
+        def hide(s: np.ndarray, key: int, row: int) -> None:
+            leaked, at = s.copy(), slice(max(rows.start - row, 0), None)
+            wider.hide(leaked, key, row)
+            window.hide(s, key, row)
+            s[:, at] = leaked[:, at]
+
+        return Masking(hide)
 
     return rig.with_window("forward", leaky), Site("o", rows=rows)
 
@@ -86,19 +93,19 @@ def dq_tile_lost(rig: Rig) -> tuple[Rig, Site]:
 
 def no_last_rescale(rig: Rig) -> tuple[Rig, Site]:
     """The row sum takes its factor first, and then hands O a factor of 1."""
-    usual, width, state = rig.kernel.forward.row_sum, rig.kernel.forward.tile.keys, {"last": False}
+    usual, tile, state = rig.kernel.forward.row_sum, rig.kernel.forward.tile, dict[str, np.ndarray]()
 
     def noting(window: Window) -> Masking:
         def hide(s: np.ndarray, key: int, row: int) -> None:
-            state["last"] = key + width >= min(row + s.shape[1] - 1 + window.x, rig.problem.max_seqlen_k)
+            bottoms = (np.arange(row, row + s.shape[1]) // tile.rows + 1) * tile.rows
+            state["last"] = key + tile.keys >= np.minimum(bottoms - 1 + window.x, rig.problem.max_seqlen_k)
             window.hide(s, key, row)
 
         return Masking(hide)
 
     def update(sums: np.ndarray, p: np.ndarray, alpha: np.ndarray, limit: np.float32) -> None:
         usual.update(sums, p, alpha, limit)
-        if state["last"]:
-            alpha[:] = 1
+        alpha[state["last"]] = 1
 
     row_sum = SimpleNamespace(lanes=usual.lanes, total=usual.total, update=update)
     return rig.with_window("forward", noting).altered("forward", row_sum=row_sum), Site("o")
@@ -109,8 +116,8 @@ def scale_applied_twice(rig: Rig) -> tuple[Rig, Site]:
 
     def scaling(window: Window) -> Masking:
         def hide(s: np.ndarray, key: int, row: int) -> None:
-            if row in rows and key in keys:
-                s *= np.float32(rig.problem.softmax_scale)
+            if key in keys:
+                s[:, max(rows.start - row, 0) : max(rows.stop - row, 0)] *= np.float32(rig.problem.softmax_scale)
             window.hide(s, key, row)
 
         return Masking(hide)

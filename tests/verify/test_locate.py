@@ -90,6 +90,13 @@ def test_a_dump_without_lse_still_names_the_key():
     assert examined(dump).diagnosis.location.terms == range(299, 300)
 
 
+def test_scattered_rows_are_one_run_that_holds_the_faintest_change_too():
+    dump = dump_of(posed(pass_="forward", seqlen_q=300))
+    wrong = changed(dump, "lse", (0, 0, [*range(40, 120, 5), *range(140, 250, 5)]), 1.0)
+    faint = changed(wrong, "lse", (0, 0, 30), np.nextafter(dump.tensors["lse"][0, 0, 30], np.float32(0)))
+    assert examined(faint).diagnosis.location.region.rows == tuple(range(30, 246))
+
+
 def test_one_wrong_element_is_its_own_region():
     dump = changed(dump_of(posed(pass_="forward", batch=2, heads=2)), "o", (1, 140, 0, 5), 3.0)
     region = examined(dump).to_dict()["diagnosis"]["location"]["region"]

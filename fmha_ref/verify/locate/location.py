@@ -59,6 +59,9 @@ def locate(found: Verification, wrong: dict[str, np.ndarray], explain: bool) -> 
     if name not in SIDES:
         return Location(name, None, f"{np.count_nonzero(mask)} elements", ())
     region, got, expected = region_of(found, name, mask), found.got[name], found.expected[name]
+    # A fault's faintest traces pass for last bits. They belong to its region, unless there are such all over.
+    if (differing := found.tensors[name].wrong) is not None and differing is not mask:
+        region = wider if (wider := region_of(found, name, differing)).size <= 2 * region.size else region
     where = describe(found, name, region, 1 if name in ("lse", "d") else got.shape[-1])
     if not explain:
         return Location(name, region, where, ())

@@ -1,5 +1,6 @@
 """The part of an output that is wrong, and its pattern in the kernel's terms."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from fmha_ref.verify.verdicts import Verification
 
 MOST_RUNS = 4  # of rows or columns; the smallest gaps between more are closed
 _VECTOR = 8  # columns of one store
+_SCATTERED = 16  # rows, from which a gap must stand out from the others
 _ENOUGH = 64  # wrong elements, from which a column that has none counts as right
 
 
@@ -25,6 +27,10 @@ class Region:
     heads: tuple[int, ...]
     rows: tuple[int, ...]
     columns: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(map(len, vars(self).values()))
 
     def to_dict(self) -> dict[str, Any]:
         return {name: format_list(items) for name, items in vars(self).items()}
@@ -51,7 +57,8 @@ def _in_runs(items: set[int]) -> tuple[int, ...]:
     at = np.array(sorted(items))
     gaps = np.diff(at) - 1
     widest = np.argsort(-gaps, kind="stable")[: MOST_RUNS - 1]
-    cuts = np.sort(widest[gaps[widest] >= _VECTOR]) + 1
+    least = _VECTOR * (max(np.median(gaps), 1) if len(at) > _SCATTERED else 1)
+    cuts = np.sort(widest[gaps[widest] >= least]) + 1
     return tuple(n for run in np.split(at, cuts) for n in range(run[0], run[-1] + 1))
 
 
