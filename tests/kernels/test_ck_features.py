@@ -21,6 +21,7 @@ from tests.support import assert_same_bits
 # Of the largest true value. 8-bit elements have three bits of fraction; statistics are float32 throughout.
 TOLERANCE = {"bf16": 2e-2, "fp16": 2e-3, "fp8": 5e-2, "mxfp8": 5e-2}
 LSE_TOLERANCE = 1e-5
+SINK_TOKENS = {"mask": "top_left", "sink_tokens": 4}
 
 
 def case_of(spec, pass_="forward", seqlen_q=70, seqlen_k=150, **options):
@@ -134,6 +135,10 @@ def test_sink_tokens(spec, pipeline, options, tokens):
     check(case_of(spec, seqlen_q=330, seqlen_k=400, **window, **options), pipeline)
 
 
+def test_sink_tokens_change_nothing_where_the_window_has_no_left_edge():
+    check(case_of("gfx942", seqlen_q=3, seqlen_k=3, window=(-1, 5), **SINK_TOKENS), "qr_async")
+
+
 def test_a_scale_that_is_not_positive_turns_hidden_scores_into_nan_and_is_named():
     plain, transformed = (run(case_of("gfx942", softmax_scale=-0.1, alibi=alibi)) for alibi in (False, True))
     assert np.isnan(plain.outputs["o"].astype(np.float32)).all()
@@ -154,6 +159,8 @@ def test_a_sink_logit_of_minus_infinity_is_no_sink():
         ("gfx942", "forward", {"softcap": 20, "sink_logits": True}, "divided by the softmax scale", "lse"),
         ("gfx1250", "forward", {"alibi": True, "sink_logits": True}, "divided by the softmax scale", "lse"),
         ("gfx950", "forward", {"seqlen_q": 9, "mask": "bottom_right", "window": (8, 0), "sink_tokens": 4}, "ign", "o"),
+        ("gfx942", "forward", {"seqlen_k": 9, "window": (2, 0), **SINK_TOKENS}, "at or past seqlen_k", "o"),
+        ("gfx942", "forward", {"seqlen_q": 3, "seqlen_k": 3, "window": (0, -1), **SINK_TOKENS}, "padding", "lse"),
         ("gfx950", "both", {"seqlen_q": 20, "bias": True}, "first 16 keys only", "dbias"),
         ("gfx942", "both", {"sink_logits": True, "dropout_p": 0.5}, "too small", "dsink"),
     ],

@@ -36,8 +36,11 @@ def _forward_notes(problem: Problem, build: Build, instance: ForwardInstance) ->
         yield f"{pipeline} is assumed to compute lse as qr does; the revision that was read stores none."
     if instance.causal_only and problem.window[0] >= 0:
         yield f"{pipeline} is built for causal masks only, and ignores the window's left edge."
-    if problem.sink_tokens and problem.window[0] >= 0 and not form.sink_tokens:
-        yield f"{pipeline} ignores sink tokens, so the window hides them."
+    if problem.sink_tokens and problem.window[0] >= 0:
+        if not form.sink_tokens:
+            yield f"{pipeline} ignores sink tokens, so the window hides them."
+        elif any(each.seqlen_k < max(each.seqlen_q, problem.sink_tokens) for each in problem.sequences):
+            yield "CK hides sink tokens from rows at or past seqlen_k, and takes padding below sink_tokens for keys."
     if problem.sink_logits and transform_of(instance) not in (None, *form.scales_sink_with):
         yield f"With {transform_of(instance)}, {pipeline} leaves the sink logit divided by the softmax scale."
     elif problem.sink_logits and problem.dtype == "fp8" and not form.cancels_descales:

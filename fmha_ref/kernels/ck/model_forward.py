@@ -43,8 +43,8 @@ def forward_record(
     tile_sum = _scheduled_sum(instance.bn0) if form.softmax == "tree" else _lane_sums(instance)
 
     def window(sequence: Sequence) -> Window:
-        sinks = min(problem.sink_tokens, FAR) * (instance.mask and form.sink_tokens)
         asked = Window.of(problem, sequence, row_tail=instance.mask, key_tail=key_tail)
+        sinks = min(problem.sink_tokens, FAR) * (form.sink_tokens and asked.y < sequence.seqlen_q)
         return asked._replace(y=FAR if instance.causal_only else asked.y, sinks=sinks)
 
     def schedule(sequence: Sequence, head: int) -> Work:
