@@ -1,6 +1,7 @@
 """The probes: built for every target, run on the emulator, and run on a real GPU if there is one."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -129,6 +130,15 @@ def test_a_damaged_profile_is_refused(tmp_path, damage, message):
     (tmp_path / "p.json").write_text(json.dumps(damage(json.loads(made_up("gfx942", "cdna3").to_json()))))
     with pytest.raises(BadInput, match=message):
         Profile.load(tmp_path / "p.json")
+
+
+def test_a_profile_that_an_h100_wrote_opens_whole():
+    """Users keep their profiles, so this file is never written again."""
+    path = Path(__file__).with_name("h100_profile.json")
+    profile = Profile.load(path)
+    assert json.loads(profile.to_json()) == json.loads(path.read_text())
+    assert profile.fitting("matrix") == profile.fitting("functions") == ["sm90"]
+    assert all(map(profile.confirms, profile.groups))
 
 
 def test_an_architecture_without_probes():
