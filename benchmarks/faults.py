@@ -1,6 +1,7 @@
 """Twenty injected faults: what `verify` says of each, beside the pass rules of three upstream test suites.
 
-Run as `python -m benchmarks.faults`; it prints the table of docs/verify.md, and exits with 1 if a target is missed.
+Run as `python -m benchmarks.faults [ROUNDS]`. In a round, each shape runs with and without a mask, each time on a new
+seed. It prints the table of docs/verify.md, and exits with 1 if a target is missed.
 """
 
 import math
@@ -33,7 +34,6 @@ SHAPES: tuple[dict[str, Any], ...] = (
     {"batch": 1, "heads": 4, "kv_heads": 2, "seqlen_q": 543, "hdim": 128},
     {"batch": 1, "heads": 2, "seqlen_q": 1000, "hdim": 128},
 )
-SEEDS = (0, 1)
 MOST_TIMES_LARGER = 4
 ONE_THREAD = Settings(threads=1)
 Suites = Callable[[Case, Callable[[Rig], Rig]], dict[str, bool | None]]
@@ -119,7 +119,8 @@ def main() -> int:
     groups = {"The first ten": known_faults.FAULTS, "The second ten": blind_faults.FAULTS}
     counts = {fault: Counter[str]() for faults in groups.values() for fault in faults}
     faultless = Counter[str]()
-    for shape, mask, seed in product(SHAPES, ("none", "bottom_right"), SEEDS):
+    rounds = range(int(sys.argv[1]) if sys.argv[1:] else 1)
+    for seed, (_, shape, mask) in enumerate(product(rounds, SHAPES, ("none", "bottom_right"))):
         rig = rig_for(shape, mask, seed)
         passes, clean = suites(rig), rig.dump()
         said = passes(clean, lambda other: other) | {"fails": compare(clean, ONE_THREAD).passed}

@@ -45,7 +45,7 @@ def case_of_dump(entries: Entries, hints: Hints, notes: list[str]) -> Case:
         placement=Placement().with_strides_of(tensors),
         notes=tuple(notes),
         digits={name: count for name, count in digits.items() if name in tensors},
-        labels={name: theirs for name, theirs in sources.items() if name in tensors},
+        labels={name: names.printable(theirs) for name, theirs in sources.items() if name in tensors},
     )
 
 

@@ -19,6 +19,7 @@ _BY_WORD = {"bf16": BF16, "fp16": FP16, "half": FP16, "mxfp8": E4M3, "mxfp4": FL
 _BY_WORD |= {"e4m3fn": E4M3, "e4m3fnuz": E4M3_FNUZ} | {dtype.name: dtype for dtype in _BY_WORD.values()}
 _INPUTS = ("q", "k", "v", "qkv", "kv")
 _SAME_TYPE = (*_INPUTS, "o", "do", "dq", "dk", "dv", "dqkv", "dkv", "dq_alt", "bias", "dbias")
+_MOST_OCTAVES = 6  # normal values span 2
 _TEXT_ERROR = 0.5001 * 10.0 ** (1 - STREAM_DIGITS)  # relative; far below the spacing of any 16-bit type
 
 
@@ -101,6 +102,11 @@ def _element_type(entries: Entries) -> np.dtype:
     if isinstance(inputs[0], RawBytes):
         raise BadInput("raw bytes do not tell bf16 from fp16: give --dtype bf16 or --dtype fp16")
     if _is_bits(inputs[0]):
+        if inputs[0].dtype.kind in "iu" and inputs[0].itemsize == 2 and _octaves(inputs[0]) > _MOST_OCTAVES:
+            raise BadInput(
+                "q holds 16-bit integers, which as bf16 would range as widely as the bits of fp16 do: "
+                "give --dtype fp16 or --dtype bf16"
+            )
         return BF16  # numpy has float16, so only bfloat16 needs a disguise
     # Small integers fit both types, so the outputs have a say.
     for names in (_SAME_TYPE, _INPUTS):
@@ -114,6 +120,12 @@ def _element_type(entries: Entries) -> np.dtype:
     raise NotModelled(
         f"q, k and v are {inputs[0].dtype}, and are not widened bf16 or fp16 values: fp32 inputs are not modelled"
     )
+
+
+def _octaves(words: np.ndarray) -> float:
+    """Read as bf16, how many the middle half of the values spans. The bits of fp16 span eight times their own."""
+    exponents = words.flat[:: 1 + words.size // 2**16] >> 7 & 0xFF
+    return float(np.ptp(np.percentile(exponents[exponents > 0], [25, 75]))) if exponents.any() else 0
 
 
 def _type_of(name: str, value: Any, element: np.dtype, entries: Entries) -> np.dtype:

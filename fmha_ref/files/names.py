@@ -105,12 +105,17 @@ def rename(entries: Entries, mapped: Mapping[str, str], notes: list[str]) -> tup
         if (ours := our_name(bare)) and ours not in sources and _can_be(ours, value):
             found.setdefault(ours, []).append(name)
     sources |= {ours: _choose(ours, names, entries) for ours, names in found.items()}
-    if renamed := [f"{theirs} as {ours}" for ours, theirs in sources.items() if theirs != ours and ours in TENSORS]:
+    if renamed := [f"{printable(x)} as {ours}" for ours, x in sources.items() if x != ours and ours in TENSORS]:
         notes.append(f"read {', '.join(renamed)}")
     unused = [name for name, value in rest.items() if name not in sources.values() and value is not None]
     if unused:
         notes.append(f"not used: {listing(entries, unused)}. To use one, name it as in --map o=NAME")
     return {ours: entries[name] for ours, name in sources.items() if entries[name] is not None}, sources
+
+
+def printable(name: str) -> str:
+    """A name from a file must not steer the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in name)
 
 
 def listing(entries: Entries, names: Iterable[str], most: int = 24) -> str:

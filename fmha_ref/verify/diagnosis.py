@@ -14,6 +14,8 @@ from fmha_ref.verify.locate.nonfinite import Origin, first_origin
 from fmha_ref.verify.near import judge
 from fmha_ref.verify.verdicts import Verification
 
+_MISREAD = "Hardly anything agrees. Check the notes on how the dump was read, and --layout, --dtype and --shape"
+
 
 @dataclass(frozen=True)
 class Diagnosis:
@@ -50,6 +52,8 @@ class Diagnosis:
                 else "If that build is the one meant, pin its spec, or give --identify"
             )
             entries.append(("next", pin))
+        elif location and location.unrelated and not (found and found.mistakes):
+            entries.append(("next", _MISREAD))
         return entries + ([("not finite", self.origin.text)] if self.origin else [])
 
     def __str__(self) -> str:

@@ -86,10 +86,27 @@ def test_heads_equal_to_seqlen_needs_the_flag(load):
     assert_same_case(load(dump | {"layout": "BHSD"}), case)
 
 
-def test_values_tell_a_short_sequence_from_many_heads(load):
-    case = sample("forward", heads=16, kv_heads=16, seqlen_q=5, seqlen_k=5)
-    o = attention(case)["o"].astype(BF16)
-    assert load(case.inputs | {"o": o}).problem == case.problem
+@pytest.mark.parametrize("layout", ["bshd", "bhsd"])
+@pytest.mark.parametrize(("heads", "rows"), [(16, 5), (5, 16)])
+@pytest.mark.parametrize("options", [{}, {"softmax_scale": 0.3, "mask": "top_left"}])
+def test_values_tell_a_short_sequence_from_many_heads(load, layout, heads, rows, options):
+    case = sample("forward", heads=heads, kv_heads=heads, seqlen_q=rows, seqlen_k=rows, hdim=64, **options)
+    tensors = case.inputs | {"o": attention(case)["o"].astype(BF16)}
+    assert load({name: stored_as(layout, x) for name, x in tensors.items()}, **options).problem == case.problem
+
+
+@pytest.mark.parametrize("view", [np.int16, np.uint16])
+def test_fp16_viewed_as_integers_is_not_taken_for_bf16(load, view):
+    case = sample(dtype="fp16")
+    with pytest.raises(BadInput, match="--dtype fp16 or --dtype bf16"):
+        load(each(case, lambda x: x.view(view)))
+    assert_same_case(load(each(case, lambda x: x.view(view)), dtype="fp16"), case)
+
+
+def test_a_name_cannot_steer_the_terminal(load):
+    tensors = dict(sample("forward").tensors)
+    got = load({"o\x1b\n": tensors.pop("o")} | tensors)
+    assert (got.labels["o"], got.notes[0]) == (r"o\x1b\n", r"read o\x1b\n as o")
 
 
 def test_an_output_with_a_layout_of_its_own(load):

@@ -97,6 +97,14 @@ def test_scattered_rows_are_one_run_that_holds_the_faintest_change_too():
     assert examined(faint).diagnosis.location.region.rows == tuple(range(30, 246))
 
 
+def test_a_dump_that_may_be_misread_says_so_and_blames_no_neighbouring_problem():
+    dump = dump_of(posed(pass_="forward", seqlen_q=40, seqlen_k=40))
+    as_fp16 = {name: x.view(np.float16) if x.itemsize == 2 else x for name, x in dump.tensors.items()}
+    found = examined(replace(dump, problem=replace(dump.problem, dtype="fp16"), tensors=as_fp16))
+    assert ("--dtype" in str(found), found.diagnosis.identification.mistakes) == (True, ())
+    assert "--dtype" not in str(examined(dump_of(dump, f"{CK},bf16_cast=truncate")))
+
+
 def test_one_wrong_element_is_its_own_region():
     dump = changed(dump_of(posed(pass_="forward", batch=2, heads=2)), "o", (1, 140, 0, 5), 3.0)
     region = examined(dump).to_dict()["diagnosis"]["location"]["region"]

@@ -28,6 +28,7 @@ from fmha_ref.verify.identify.sample import Sample
 from fmha_ref.verify.replay import Replayer
 
 CLOSER = 8  # a suspect brings some output at least this many times closer
+_UNRELATED = 0.5  # and leaves none as far off as this
 
 
 def _same(x: Any) -> Any:
@@ -84,7 +85,8 @@ def suspects(sample: Sample) -> tuple[list[Mistake], int]:
 
 
 def _closer(before: dict[str, float], after: dict[str, float]) -> bool:
-    return any(after[n] * CLOSER < before[n] for n in before) and all(after[n] <= 2 * before[n] + 1e-6 for n in before)
+    helps = any(after[name] * CLOSER < before[name] for name in before)
+    return helps and all(after[name] <= min(2 * before[name] + 1e-6, _UNRELATED) for name in before)
 
 
 def _neighbours(sample: Sample) -> Iterator[Mistake]:

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from fmha_ref.arith.casts import widen
+from fmha_ref.problem.lists import format_list
 from fmha_ref.verify.blocks import SIDES, differing_blocks
 from fmha_ref.verify.locate.region import Region, describe, region_of, value_pattern
 from fmha_ref.verify.locate.terms import find_cause
@@ -39,6 +41,7 @@ class Location:
     where: str
     findings: tuple[str, ...]
     terms: range | None = None  # of the sum, where they could be told: keys for o and dq, query rows for dk and dv
+    unrelated: bool = False  # the dump's first output has little in common with the model's
 
     def to_dict(self) -> dict[str, Any]:
         region = self.region and self.region.to_dict()
@@ -72,6 +75,13 @@ def locate(found: Verification, wrong: dict[str, np.ndarray], explain: bool) -> 
     if cause and (cause.terms or not pattern):
         noun = "keys" if block.side == "keys" else "rows"
         head = block.head // len(block.heads(found.case.problem))
-        seen = f"batch {block.sequence.batch}, head {head}, {noun} {block.start}-{block.stop - 1}"
+        seen = f"batch {block.sequence.batch}, head {head}, {noun} {format_list(range(block.start, block.stop))}"
         findings.append(f"{cause.text} (fitted in {seen})")
-    return Location(name, region, where, (*findings, *deductions), cause and cause.terms)
+    unrelated = name == next(iter(found.tensors)) and mask.mean() > 0.5 and not pattern and _unrelated(got, expected)
+    return Location(name, region, where, (*findings, *deductions), cause and cause.terms, bool(unrelated))
+
+
+def _unrelated(got: np.ndarray, expected: np.ndarray) -> bool:
+    """Most of a sample is off by half its size or more."""
+    got, expected = (widen(x.flat[:: 1 + x.size // 2**14]) for x in (got, expected))
+    return bool((abs(got - expected) >= 0.5 * np.maximum(abs(got), abs(expected))).mean() > 0.5)

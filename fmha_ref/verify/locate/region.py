@@ -95,6 +95,8 @@ def _rows(rows: tuple[int, ...], length: int, height: int, noun: str) -> str:
         return f"every {noun}"
     if rows == (length - 1,):
         return f"{text} (the last)"
+    if length <= height:
+        return text
     if tiles == (length // height,):
         return f"{text} (the tail tile: {length % height} of its {height} {noun}s are real)"
     return f"{text} ({_span(tiles, kind)}, of {height} {noun}s)" if len(rows) < 0.9 * length else text
@@ -108,7 +110,7 @@ def value_pattern(got: np.ndarray, expected: np.ndarray) -> str | None:
         cause = ": it looks never written, and still holds what the buffer was filled with" if fill else ""
         return f"every wrong element is {describe_value(got[0])}{cause}"
     if (nans := is_nan(got) & ~is_nan(expected)).any():
-        return f"{np.count_nonzero(nans)} elements are NaN where the model has a number"
+        return f"NaN where the model has a number: {np.count_nonzero(nans)} of the {len(got)} wrong elements"
     if got.itemsize == 4 and len(got) > 8 and not (words & 0xFFFF).any():
         return "every wrong element has only 16 bits: it has been through bf16"
     return None

@@ -191,7 +191,7 @@ class _Terms:
         kind = "query tile" if self.block.side == "keys" else "key tile"
         name = f"{kind} {tiles[0]}" if len(tiles) == 1 else f"the run of {kind}s {tiles[0]}-{tiles[-1]}"
         name += f" ({self.noun}s {terms[0]}-{terms[-1]}){self._head(product)}"
-        if share >= EXPLAINS:
+        if share >= EXPLAINS and len(terms) < sum(len(each.operand) for each in self.made):
             return Cause(f"{name} {_fate(factor)}", terms)
         if self.sums_agree:
             earlier = np.cumsum(parts[product.head][:-1], axis=0)
