@@ -26,7 +26,7 @@ def replay(path):
     assert compare(case).verdict in (("identical", "legal") if unordered else ("identical",))
     assert result.memory == walk(result.kernel, case.problem, case.placement)
     expected = {"hardware": "hardware", "emulated": "machine_code", "model": "source"}[case.evidence]
-    assert result.evidence.order == expected or case.kernel.startswith("aiter_v3:gfx9")
+    assert result.evidence.order == expected
 
 
 @pytest.mark.parametrize("name", OWN, ids=str)

@@ -123,7 +123,9 @@ def test_tall_problems_empty_sequences_and_a_nan_in_lse(kernel):
     if kernel.group:
         check(case_for(kernel, short(kernel, 40, 0)))
         case = case_for(kernel, short(kernel, 0, 40), placement=Placement(fill=0xFF))
-        assert np.isnan(check(case)[1]["dk"][:40].astype(np.float32)).all()
+        dk = check(case)[1]["dk"][:40].astype(np.float32)
+        zeroes = (kernel.version, kernel.arch, kernel.native) == (2025, "gfx950", False)
+        assert (dk == 0 if zeroes else np.isnan(dk)).all()
 
 
 @pytest.mark.parametrize(
@@ -143,7 +145,7 @@ def test_offsets_beyond_4_gib(kernel):
     }
     if kernel.group:
         problem = make_problem(
-            seqlen_q=[rows] * 2, seqlen_k=[keys] * 2, starts_q=(0, 2047, 2056), starts_k=(0, 2047, 2056), **options
+            seqlen_q=[rows] * 2, seqlen_k=[keys] * 2, starts_q=(0, 2049, 2058), starts_k=(0, 2049, 2058), **options
         )
         strides = (2**21, 2**30 + 2**22 + 256, 1)
     else:
@@ -171,6 +173,22 @@ def test_each_tensor_in_an_order_of_its_own(kernel):
         order = ("batch", "head", "row") if shared else rng.sample(axes[:-1], len(axes) - 1)
         places |= {name: Place(dense_strides(axes, shapes[name], (*order, "column"))) for name in names.split()}
     check(case_for(kernel, problem, placement=Placement(places)), addresses=False)
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    each_of((x for x in one_of_each_design(True) if not x.pads_lengths), ["2025/gfx942/bwd_hd64_bf16_a16_rtz"]),
+)
+def test_a_gap_between_the_batches_of_q(kernel):
+    """Most unpadded objects find a batch's LSE, D and dq_acc by Q's stride. The gap is of one head."""
+    like = problem_for(kernel, 0)
+    problem = make_problem(batch=3, heads=2, seqlen_q=192, dtype=like.dtype, hdim=like.hdim_q, mask=like.mask)
+    place = Place((3 * 192 * like.hdim_q, 2 * like.hdim_q, like.hdim_q, 1))
+    case = case_for(kernel, problem, placement=Placement(dict.fromkeys(("q", "do", "dq"), place)))
+    model, _ = check(case, addresses=kernel.atomic_bits == 16)  # the others also add zeros, which the model leaves out
+    assert model.kernel.halves["backward"].instance == kernel
+    mended = (kernel.version, kernel.atomic_bits) == (2026, 16) and not (kernel.pads_hdim and kernel.paired)
+    assert bool(model.memory.find("neighbour_read", "lse")) != mended
 
 
 @pytest.mark.parametrize("name", [name for name in GALLERY if name.startswith("aiter-") and "window" not in name])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from fmha_ref.atomics.guards import U32, Guard, int32_strides, last_row, summed_in_32_bits
 from fmha_ref.atomics.layout import Slice, dense_strides
@@ -38,6 +39,10 @@ def backward_guard(request: Request, kernel: BackwardObject, shipped: bool, stag
     if not main:
         return guard
     assumed = _assumed_strides(request, kernel, name)
+    if name in ("lse", "d", "dq_acc") and _counts_batches_by_q(kernel):
+        width, before = kernel.hdim_q if name == "dq_acc" else 1, partial(_statistics_before, request, kernel)
+        guard = replace(guard, offset=partial(_after_statistics, before, width, guard.offset is summed_in_32_bits))
+        assumed["batch"] = before(1) * width // 4
     return _with_defects(kernel, name, replace(guard, assumed=tuple(assumed.items())))
 
 
@@ -74,6 +79,20 @@ def _assumed_strides(request: Request, kernel: BackwardObject, name: str) -> dic
             raise NotModelled(f"{kernel.name} stores dv with the row stride of dk; two that differ are not modelled")
         return {"batch": problem.group * stride(request, "k", "batch"), "head": stride(request, "k", "head")}
     return {}
+
+
+def _counts_batches_by_q(kernel: BackwardObject) -> bool:
+    """These are not told the number of heads, and take Q to have no gaps."""
+    still = kernel.atomic_bits == 32 or (kernel.pads_hdim and kernel.paired)
+    return not kernel.pads_lengths and (kernel.version == 2025 or still)
+
+
+def _statistics_before(request: Request, kernel: BackwardObject, batch: int) -> int:
+    """The bytes of LSE before a batch entry, as such an object reckons them from Q's batch stride."""
+    problem, (step, row_step) = request.problem, (2 * stride(request, "q", axis) % U32 for axis in ("batch", "row"))
+    before = 2 * batch * (step // problem.hdim_q) if kernel.pads_hdim else batch * step % U32 // (kernel.hdim_q // 2)
+    counts_heads = kernel.version == 2026 and step < row_step  # rows lie outside batches
+    return before // 4 * 4 * problem.max_seqlen_q if counts_heads else before
 
 
 def _with_defects(kernel: BackwardObject, name: str, guard: Guard) -> Guard:
@@ -113,9 +132,10 @@ def _counted_from_the_tile(slice_: Slice) -> int:
 
 
 def _to_the_last_head(slice_: Slice) -> int:
-    """Where heads lie side by side, the bound is the end of the last row of all heads."""
+    """Where heads lie side by side, the bound is the end of the last row of all heads. The test is of signed bytes."""
     head = slice_.terms["head"]
-    return last_row(slice_) - head.position * head.stride * (slice_.stride >= head.stride)
+    side_by_side = 2 * slice_.stride > (2 * head.stride + U32 // 2) % U32 - U32 // 2
+    return last_row(slice_) - head.position * head.stride * side_by_side
 
 
 # Offsets of a slice, in bytes. Strides reach a kernel as 32-bit byte counts.
@@ -144,6 +164,12 @@ def _lost_carry(slice_: Slice, itemsize: int) -> int:
     """The batch's offset has 64 bits, and the head's is added to its low half alone."""
     batch, head = _products(slice_, itemsize)
     return batch - batch % U32 + (batch + head) % U32
+
+
+def _after_statistics(before: Callable[[int], int], width: int, narrow: bool, slice_: Slice, itemsize: int) -> int:
+    """In a tensor that has `width` elements for each of LSE."""
+    offset = (before(slice_.terms["batch"].position) + 4 * slice_.rows * slice_.terms["head"].position) % U32 * width
+    return (offset % U32 if narrow else offset) // itemsize * itemsize
 
 
 def _forward_offset(kernel: ForwardObject, name: str) -> Offset:

@@ -99,7 +99,8 @@ def _schedule(
 ) -> Work:
     """The rows of a key tile start at the first that sees it, or at the multiple of 16 before that."""
     seen = window(sequence)
-    returns = shipped and kernel.group and sequence.seqlen_q == 0  # at once, so dK and dV stay unwritten
+    tests_rows = kernel.group and (kernel.native or (kernel.version, kernel.arch) != (2025, "gfx950"))
+    returns = shipped and tests_rows and sequence.seqlen_q == 0  # at once, so dK and dV stay unwritten
     aligned = kernel.native and kernel.atomic_bits == 16
     work = key_blocks(seen, sequence, tile, count=0 if returns else None, aligned=aligned)
     if kernel.mask == "window":  # one row more at each end

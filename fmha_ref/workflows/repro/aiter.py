@@ -14,6 +14,7 @@ from fmha_ref.workflows.repro.entry import Repro, filled, seeded, under
 _PULL = "https://github.com/ROCm/aiter/pull"
 _UNREPORTED = "the objects of ROCm/aiter e4048607a5, run on an emulator; not confirmed on a GPU"
 _HALF_WRAP = {"strides": [2**30, 128, 128, 1]}  # batch 2 starts at 4 GiB
+_GAPPED = {"strides": [288 * 256, 256, 128, 1]}
 
 
 def _shipped(target: str, pass_: Pass, memory: Any = None, **shape: Any) -> Callable[[], tuple[Case, Case]]:
@@ -86,6 +87,14 @@ REPROS = (
         _UNREPORTED,
         "An unpadded object has no strides for dO or V, and the dispatcher no longer tests them. dO has heads first.",
         _shipped("gfx942", "backward", {"do": {"strides": [49152, 128, 24576, 1]}}, heads=2, seqlen_q=192),
+    ),
+    Repro(
+        "aiter-batch-gap",
+        "batch 1 reads another head's LSE and D",
+        _UNREPORTED,
+        "An unpadded object finds a batch's LSE, D and dq_acc by dividing Q's batch stride by the head dim. "
+        "Q, dO and dQ are the first 192 rows of tensors with 288.",
+        _shipped("gfx942", "backward", dict.fromkeys(("q", "do", "dq"), _GAPPED), batch=2, heads=2, seqlen_q=192),
     ),
     Repro(
         "aiter-key-overrun",
