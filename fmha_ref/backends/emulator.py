@@ -9,6 +9,7 @@ from fmha_ref.backends.emulator_order import emulation_for, workgroups_of
 from fmha_ref.backends.emulator_switches import switch_notes
 from fmha_ref.backends.interface import Run, Settings, kernel_of
 from fmha_ref.gpu.emulator.device import run_plan
+from fmha_ref.gpu.emulator.targets import target_of
 from fmha_ref.gpu.plan import Dim3, Launch
 from fmha_ref.gpu.planner import make_plan
 from fmha_ref.problem.case import Case
@@ -21,6 +22,8 @@ _MAIN_STAGES = ("forward", "dq_dk_dv")
 
 def run(case: Case, settings: Settings) -> Run:
     kernel, reports, notes = kernel_of(case), [], []
+    if kernel.spec.arch.startswith("gfx"):
+        target_of(kernel.spec.arch)  # refused before a kernel is built for it
     outputs: Tensors = {}
     for done, (direction, half) in enumerate(kernel.halves.items()):
         last = done + 1 == len(kernel.halves)

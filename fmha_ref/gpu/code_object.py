@@ -89,7 +89,7 @@ class CodeObject:
             return _parse(source, label or "the code object")
         path = Path(source)
         try:
-            if not path.is_file() or path.stat().st_size > MAX_BYTES:
+            if path.stat().st_size > MAX_BYTES or not path.is_file():
                 raise BadInput(f"{path} is no code object: expected a file of at most {MAX_BYTES >> 20} MiB")
             image = path.read_bytes()
         except OSError as error:

@@ -1,5 +1,6 @@
 """From a resolved kernel and a case to launch plans."""
 
+import importlib.util
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -16,7 +17,7 @@ from fmha_ref.kernels.ck.instances import BackwardInstance, ForwardInstance
 from fmha_ref.kernels.kernel import Direction, Kernel
 from fmha_ref.kernels.rocm_ck.registry import Launches as RocmCkLaunches
 from fmha_ref.problem.case import Case
-from fmha_ref.problem.errors import BadInput, NotModelled
+from fmha_ref.problem.errors import BadInput, NotModelled, missing_extra
 from fmha_ref.problem.placement import Place, Placement
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import Tensors
@@ -33,9 +34,13 @@ def find_stages(kernel: Kernel, direction: Direction, problem: Problem, sources:
     half, arch = kernel.halves[direction], kernel.spec.arch
     if not arch.startswith("gfx"):
         raise NotModelled(f"{kernel.spec.family}:{arch} has no code objects here; the torch backend runs it on a GPU")
+    if not all(map(importlib.util.find_spec, ("elftools", "msgpack"))):  # before 40 MB are fetched for nothing
+        raise missing_extra("kernels", "Running real machine code")
     problem = half.pipeline.restated.seen if half.pipeline.restated else problem
     if (kernel.spec.family, direction, problem.max_seqlen_k) == ("aiter", "forward", 0):
         raise NotModelled("with no keys AITER launches no forward kernel, so there is none to run")
+    if half.options.get("addressing") == "repaired" and not sources.code_objects:
+        raise BadInput("addressing=repaired mends the model only. To run an object that is mended, give --code-object")
     sources.check_objects([stage for way in kernel.halves for stage in STAGES[way]])
     if isinstance(half.instance, ForwardInstance | BackwardInstance | RocmCkLaunches):
         found = ck_stages(half.instance, arch, half.options, problem, sources)

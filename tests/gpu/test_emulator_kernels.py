@@ -126,9 +126,22 @@ def test_one_workgroup_of_a_huge_launch():
     assert np.flatnonzero(np.isfinite(lse)).tolist() == list(range(300 * 256, 301 * 256))
 
 
+def in_both_wave_orders(case):
+    return (run(case, "emulator", Settings(emulator=Emulation(waves=waves))) for waves in ("lockstep", "to_barrier"))
+
+
+@pytest.mark.parametrize(("arch", "racy"), [("gfx942", False), pytest.param("gfx950", True, marks=wide)])
+def test_aiter_s_forward_has_a_race_just_where_the_wave_order_matters(arch, racy):
+    problem = make_problem(heads=1, seqlen_q=600, hdim=128, mask="bottom_right")
+    case = Recipe(problem, "forward", f"aiter_v3:{arch},version=2025").case()
+    lockstep, apart = in_both_wave_orders(case)
+    assert not differences(case, lockstep.outputs, run(case, "model").outputs)
+    assert bool(lockstep.memory.find("race")) == bool(differences(case, apart.outputs, lockstep.outputs)) == racy
+
+
 def test_the_wheel_s_d96_forward_lacks_a_barrier():
     case = Variant("", "gfx942", "forward", {"hdim": 96}).recipe().case()
-    lockstep, apart = (run(case, "emulator", Settings(emulator=Emulation(waves=w))) for w in ("lockstep", "to_barrier"))
+    lockstep, apart = in_both_wave_orders(case)
     assert not differences(case, lockstep.outputs, run(case, "model").outputs)
     assert differences(case, apart.outputs, lockstep.outputs)
     for result in (lockstep, apart):
