@@ -60,6 +60,7 @@ PROBLEM = ["--kernel", "ck_tile:gfx942,version=2025", "--seqlen-q", "16"]
     [
         ("cluster", ["sweep", "rocm_ck", "--scheduler", "unused"]),
         ("kernels", ["diff", *PROBLEM, "--backend", "emulator"]),
+        ("kernels", ["repro", "emulated-tail-atomics"]),
         ("report", ["diff", *PROBLEM, "--backend", "float64", "--report", "report.html"]),
         ("torch", ["diff", *PROBLEM, "--backend", "torch"]),
     ],

@@ -1,3 +1,4 @@
+import sys
 from functools import cache
 
 import numpy as np
@@ -8,6 +9,7 @@ from fmha_ref.files.case_file import read_case, write_case
 from fmha_ref.problem.errors import NoKernel
 from fmha_ref.verify.bits import is_nan
 from fmha_ref.workflows.repro.gallery import GALLERY
+from tests.gpu.emulator_support import needs_decoder
 from tests.support import assert_same_bits
 
 MODELLED = [name for name, repro in GALLERY.items() if repro.backend == "model"]
@@ -135,3 +137,49 @@ def test_the_k_scales_are_read_1024_bytes_too_far():
 )
 def test_a_build_without_a_kernel(name, message):
     assert message in str(outcome(name).faulty)
+
+
+def emulated(name):
+    needs_decoder("gfx942")
+    shown = outcome(name)
+    assert (shown.faulty.produced_by, shown.fixed.produced_by, faults(shown.fixed)) == ("emulated", "emulated", {})
+    return shown
+
+
+@pytest.mark.kernels
+@pytest.mark.wide
+def test_the_raw_build_strays_where_the_buffer_build_drops():
+    shown, tail = emulated("emulated-tail-atomics"), 24 * 64 * 2  # rows, columns, key tiles
+    assert faults(shown.faulty) == {("out_of_bounds_write", "dq_acc"): 2 * tail}
+    assert (shown.differences, shown.fixed.memory.count("dropped", "dq_acc")) == ({}, 2 * tail)
+    assert "global_atomic_add_f32" in str(shown)
+
+
+@pytest.mark.kernels
+@pytest.mark.wide
+def test_the_missing_barrier_spoils_o_and_names_both_instructions():
+    shown = emulated("emulated-missing-barrier")
+    assert list(faults(shown.faulty)) == [("race", "LDS")]
+    assert all(words in str(shown) for words in ("ds_write", "ds_read", "--waves to_barrier"))
+    true = run(shown.cases[0], "float64").outputs["o"]
+    faulty, fixed = (abs(o - true).max() for o in both("emulated-missing-barrier", "o"))
+    assert fixed < 0.01 and not faulty < 0.1
+
+
+@pytest.mark.kernels
+def test_the_shipped_object_stores_batch_2_over_batch_0():
+    shown = emulated("emulated-batch-wrap")
+    assert faults(shown.faulty) == {("neighbour_write", "o"): 40 * 128, ("unwritten", "o"): 40 * 128}
+    assert "buffer_store" in str(shown)
+    faulty, fixed = both("emulated-batch-wrap", "o")
+    assert_same_bits(faulty[:2], fixed[[2, 1]])
+
+
+def test_without_the_extra_only_machine_code_is_refused(fmha, monkeypatch):
+    for module in ("elftools", "msgpack", "ziglang", "rocm"):
+        monkeypatch.setitem(sys.modules, module, None)
+    for name in GALLERY.keys() - MODELLED:
+        done = fmha("repro", name)
+        assert (done.status, "pip install '.[kernels]'" in done.err) == (2, True), done.err
+    assert "emulated-batch-wrap" in fmha("repro").out
+    assert fmha("repro tail-atomics").status == 0

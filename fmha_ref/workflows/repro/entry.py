@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -27,8 +27,12 @@ class Repro:
     cause: str
     cases: Callable[[], tuple[Case, Case]]  # faulty, fixed
     backend: str = "model"
+    waves: Literal["lockstep", "to_barrier"] = "lockstep"  # on the emulator
 
     def run(self, settings: Settings | None = None) -> "Outcome":
+        settings = settings or Settings()
+        settings = replace(settings, emulator=replace(settings.emulator, waves=self.waves))
+
         def attempt(case: Case) -> Run | NoKernel:
             try:
                 return run(case, self.backend, settings)
@@ -66,6 +70,8 @@ class Outcome:
 
     def __str__(self) -> str:
         lines = [f"{self.repro.name}: {self.repro.title}", f"  {self.repro.source}", f"  {self.repro.cause}"]
+        if self.repro.backend == "emulator":
+            lines.append(f"  Both sides are real machine code: --backend emulator --waves {self.repro.waves}")
         for label, case, result in zip(("faulty", "fixed"), self.cases, (self.faulty, self.fixed), strict=True):
             lines += ["", f"{label}: {case.kernel}", *(f"  {line}" for line in _findings(result))]
         if not isinstance(self.faulty, NoKernel):
@@ -91,7 +97,10 @@ def _findings(result: Run | NoKernel) -> Iterator[str]:
     if isinstance(result, NoKernel):
         yield f"no kernel: {result}"
         return
-    yield str(result.evidence)
+    if result.backend == "emulator" and result.kernel:
+        yield from result.kernel.instances.values()
+    else:
+        yield str(result.evidence)
     if result.p_cast is not None:
         yield f"the cast of P: {result.p_cast}"
     if report := result.memory:

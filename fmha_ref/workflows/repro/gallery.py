@@ -3,10 +3,11 @@
 import difflib
 
 from fmha_ref.problem.errors import BadInput
-from fmha_ref.workflows.repro import aiter, atomics, dispatch, gfx1250, mx, padding
+from fmha_ref.workflows.repro import aiter, atomics, dispatch, gfx1250, machine_code, mx, padding
 from fmha_ref.workflows.repro.entry import Repro
 
-GALLERY = {repro.name: repro for part in (atomics, padding, aiter, gfx1250, dispatch, mx) for repro in part.REPROS}
+_PARTS = atomics, padding, aiter, gfx1250, dispatch, mx, machine_code
+GALLERY = {repro.name: repro for part in _PARTS for repro in part.REPROS}
 
 
 def find(name: str) -> Repro:
