@@ -41,7 +41,7 @@ def test_fast_path_equals_definition(name):
     holds()
 
 
-@pytest.mark.parametrize("name", FAST)
+@pytest.mark.parametrize("name", [name for name in FAST if name != "cdna2_fp32"])  # its definition reads no more
 def test_ordinary_inputs_take_the_fast_path(name):
     """Only the definition reads the last part of a packed operand, so spoiling it shows which path ran."""
     gemm = Gemm(CORES[name], FORMATS[CORES[name].formats[0]])

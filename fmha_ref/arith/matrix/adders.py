@@ -58,7 +58,7 @@ ADDERS = {
         zero_steps_vanish=False,
         tiny_products_vanish=False,
     ),
-    "cdna2_fp32": Adder(definitions.cdna2_fp32),
+    "cdna2_fp32": Adder(definitions.cdna2_fp32, fast.cdna2_fp32, zero_steps_vanish=False, tiny_products_vanish=False),
     "cdna3": Adder(definitions.cdna3, fast.cdna3),
     "cdna3_fp8": Adder(
         definitions.cdna3_fp8,

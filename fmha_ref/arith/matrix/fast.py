@@ -92,6 +92,10 @@ def cdna2(row: Row, c: Vec) -> Sum:
     return Sum(c + total([row.product(k) for k in range(4)]), c.constant(0, np.uint32))
 
 
+def cdna2_fp32(row: Row, c: Vec) -> Sum:
+    return Sum(c + row.product(0), c.constant(0, np.uint32))
+
+
 def _cdna_join(c: Vec, dot: Vec, dot_scale: Vec, drop_far_accumulator: bool = False) -> Sum:
     """Add on the finest grid that keeps the total in an int32: the dot's own, or 6 bits below the last of c.
 
