@@ -8,7 +8,13 @@ from fmha_ref.compat.target import current, modelling
 from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.errors import BadInput, NotModelled
 
-__all__ = ["flash_attn_fp8_pertensor_func", "flash_attn_func", "flash_attn_varlen_func", "modelling"]
+__all__ = [
+    "flash_attn_fp8_pertensor_func",
+    "flash_attn_func",
+    "flash_attn_varlen_fp8_pertensor_func",
+    "flash_attn_varlen_func",
+    "modelling",
+]
 
 _V3_CASTS = {0: "nearest_even", 1: "nearest_away", 2: "truncate"}
 _UPSTREAM_NAMES = {"sink_tokens": "window_size[2]", "softcap": "logits_soft_cap"}
@@ -31,7 +37,8 @@ def _call(
     """AITER's autograd gives its backward none of `forward`. The sink logits are in `lse`, so those do no harm."""
     window = window_of(window_size, causal, seqlen_k)
     tokens = int(window_size[2]) if len(window_size) > 2 and window[0] >= 0 else 0
-    forward["sink_tokens"] = tokens if tokens < seqlen_k else 0
+    dropped = "cu_seqlens_q" in options and tokens >= seqlen_k  # only the varlen functions do this
+    forward["sink_tokens"] = 0 if dropped else tokens
     lost = tuple(_UPSTREAM_NAMES.get(name, name) for name, value in forward.items() if value)
     return Call(spec, options | {"window": window}, forward | {"sink": None if sink is None else sink.float()}, lost)
 
@@ -51,6 +58,7 @@ def _takes_opus(call: Call, q: Tensor, v: Tensor) -> bool:
     spec, options = call.spec, call.options
     build = (spec.family, spec.arch, spec.options.get("version", "2026")) == ("aiter", "gfx950", "2026")
     plain = options["alibi_slopes"] is None and not options["dropout_p"] and options["window"] in ((-1, -1), (-1, 0))
+    plain &= call.forward_options["sink"] is None and not call.forward_options.get("softcap")
     return build and plain and (str(q.dtype), q.shape[-1], v.shape[-1]) == ("torch.bfloat16", 192, 128)
 
 
@@ -149,3 +157,29 @@ def flash_attn_fp8_pertensor_func(
     options = common_options(q, 0.0, softmax_scale, None, False)
     options |= {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
     return _call(_spec(), options, causal, window_size, k.shape[1], sink_ptr)(q, k, v)[0]
+
+
+def flash_attn_varlen_fp8_pertensor_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_descale: Tensor,
+    k_descale: Tensor,
+    v_descale: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    min_seqlen_q: int = 0,
+    logits_soft_cap: float = 0.0,
+    causal: bool = False,
+    window_size: Any = (-1, -1, 0),
+    softmax_scale: float | None = None,
+    sink_ptr: Tensor = None,
+) -> Tensor:
+    """The same on `[total, heads, dim]`."""
+    options = common_options(q, 0.0, softmax_scale, None, False)
+    options |= {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
+    options |= group_options("q", cu_seqlens_q, max_seqlen_q) | group_options("k", cu_seqlens_k, max_seqlen_k)
+    forward = {"softcap": logits_soft_cap, "min_seqlen_q": min_seqlen_q}
+    return _call(_spec(), options, causal, window_size, int(max_seqlen_k), sink_ptr, **forward)(q, k, v)[0]

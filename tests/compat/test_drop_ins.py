@@ -36,6 +36,10 @@ SIGNATURES = {
         "q, k, v, q_descale, k_descale, v_descale, causal=False, window_size=(-1, -1, 0), softmax_scale=None, "
         "sink_ptr=None"
     ),
+    aiter.flash_attn_varlen_fp8_pertensor_func: (
+        f"q, k, v, q_descale, k_descale, v_descale, {LENGTHS}, min_seqlen_q=0, logits_soft_cap=0.0, causal=False, "
+        "window_size=(-1, -1, 0), softmax_scale=None, sink_ptr=None"
+    ),
 }
 
 
@@ -219,9 +223,28 @@ def test_aiter_num_splits_decides_whether_its_unmodelled_kernel_runs():
 
 def test_aiter_fp8():
     inputs = [x.detach().to(torch.float8_e4m3fnuz) for x in qkv(hdim=128)]
-    out = aiter.flash_attn_fp8_pertensor_func(*inputs, *torch.tensor([[1.0], [1.0], [2.0]]))
+    descales = torch.tensor([[1.0], [1.0], [2.0]])
+    out = aiter.flash_attn_fp8_pertensor_func(*inputs, *descales)
     assert out.dtype == torch.bfloat16
     assert (out - 2 * plain(*inputs)).abs().max() < 0.1
+    lengths = starts(0, 40, 80), starts(0, 70, 140), 40, 70
+    packed = aiter.flash_attn_varlen_fp8_pertensor_func(*(x.flatten(0, 1) for x in inputs), *descales, *lengths)
+    assert (packed - 2 * plain(*inputs).flatten(0, 1)).abs().max() < 0.1
+
+
+def test_aiter_drops_sink_tokens_that_reach_seqlen_k_in_group_mode_only():
+    q, k, v = (x.detach()[:1] for x in qkv(rows=64, keys=64))
+    out = aiter.flash_attn_func(q, k, v, window_size=(3, 0, 64))
+    assert (out - aiter.flash_attn_func(q, k, v, causal=True)).abs().max() < 0.02
+    packed = q[0], k[0], v[0], starts(0, 64), starts(0, 64), 64, 64
+    assert same(*(aiter.flash_attn_varlen_func(*packed, window_size=(3, 0, tokens)) for tokens in (64, 0)))
+
+
+def test_aiter_never_gives_a_sink_to_its_opus_kernel():
+    inputs = [*qkv(hdim=192)[:2], qkv(hdim=128)[2]]
+    with modelling("gfx950"):
+        out = aiter.flash_attn_func(*inputs, sink_ptr=torch.full((2,), -30.0))
+    assert (out - plain(*inputs)).abs().max() < 0.02
 
 
 def _grouped(function, **keywords):
