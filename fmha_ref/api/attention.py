@@ -30,8 +30,10 @@ def forward(
     original = make_case("forward", {"q": q, "k": k, "v": v}, kernel, options)
     case = original
     if quantise:  # the arrays' own strides were those of the 16-bit tensors
+        case = quantise_case(original, quantise)
+        bystanders = {name: original.tensors[name] for name in options.get("bystanders") or ()}
         placement = Placement.parse(options.get("memory") or {})
-        case = replace(quantise_case(original, quantise), kernel=original.kernel, placement=placement)
+        case = replace(case, tensors=case.tensors | bystanders, kernel=original.kernel, placement=placement)
     return Result(run(case, backend, Settings(threads=threads)), converter_like(q), original if quantise else None)
 
 

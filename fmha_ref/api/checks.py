@@ -40,10 +40,12 @@ def check(
     Outputs given by name (`o=...`, `dq=...`) take the place of the subject's own, which then only poses the problem.
     `batches`, `heads` and `rows` choose a part. `accept`, `identify` and `report` are as for `fmha-ref verify`.
     """
-    case = case_of(subject, {name: x for name, x in keywords.items() if name not in ("batches", "heads", "rows")})
-    selection = selection_of(keywords)
+    outputs = {name: x for name, x in keywords.items() if name not in ("batches", "heads", "rows")}
+    case, selection = case_of(subject, outputs), selection_of(keywords)
     case = replace(case, kernel=kernel or case.kernel, selection=case.selection if selection.whole else selection)
     found = examine(case, Settings(threads=threads), Leniency.of(accept, identify))
+    if isinstance(subject, Result) and not outputs:
+        found = found.seen_by(subject._run)
     if report is not None:
         from fmha_ref.verify.report.page import write_report
 

@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Any, TypedDict
 
 from fmha_ref.api.arrays import to_numpy
+from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.case import Case, infer_problem
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Mask, Pass
 from fmha_ref.problem.selection import Selection
-from fmha_ref.problem.tensors import DESCALES, LENGTHS, SCALES
+from fmha_ref.problem.tensors import BACKWARD_OUTPUTS, DESCALES, FORWARD_OUTPUTS, LENGTHS, SCALES
 
 
 class Options(TypedDict, total=False):
@@ -50,8 +51,11 @@ class Options(TypedDict, total=False):
 
 
 _TENSORS = (*LENGTHS, "bias", "alibi_slopes", "sink", *SCALES, *DESCALES)
-_NUMBERS = dict.fromkeys(("softmax_scale", "softcap", "dropout_p"), float) | {"deterministic": bool}
-_WHOLE = dict.fromkeys(("dropout_seed", "dropout_offset", "sink_tokens", "min_seqlen_q"), operator.index)
+_CONVERSIONS = {
+    **dict.fromkeys(("softmax_scale", "softcap", "dropout_p"), float),
+    **dict.fromkeys(("dropout_seed", "dropout_offset", "sink_tokens", "min_seqlen_q"), operator.index),
+    "deterministic": bool,
+}
 _OUT_OF_SCOPE = {
     "paged KV": ("block_table", "page_table", "page_block_size"),
     "append-KV": ("k_new", "v_new", "cache_seqlens", "cache_batch_idx"),
@@ -67,15 +71,20 @@ def make_case(
     given = {name: value for name, value in options.items() if value is not None}
     for name in given.keys() - Options.__annotations__.keys():
         _refuse(name)
-    arrays = {**given.get("bystanders", {}), **arrays, **{name: given[name] for name in _TENSORS if name in given}}
+    bystanders = _converted("bystanders", dict, given.get("bystanders", {}))
+    if taken := bystanders.keys() & {*arrays, *_TENSORS, *FORWARD_OUTPUTS, *BACKWARD_OUTPUTS}:
+        raise BadInput(f"a bystander cannot be called {min(taken)}, which is one of attention's own tensors")
+    arrays = {**bystanders, **arrays, **{name: given[name] for name in _TENSORS if name in given}}
     tensors = {name: to_numpy(name, x) for name, x in arrays.items()}
     if narrow:
         tensors |= {"o": tensors["o"].astype(tensors["q"].dtype), "lse": tensors["lse"].astype("float32")}
     if "alibi_slopes" in tensors and tensors["alibi_slopes"].ndim == 1:
         tensors["alibi_slopes"] = tensors["alibi_slopes"][None]
     tensors |= {name: tensors[name].reshape(-1) for name in DESCALES if name in tensors}
-    numbers = {name: _converted(name, kind, given[name]) for name, kind in (_NUMBERS | _WHOLE).items() if name in given}
+    numbers = {name: _converted(name, kind, given[name]) for name, kind in _CONVERSIONS.items() if name in given}
     problem = infer_problem(tensors, **numbers, **_mask(given))
+    if unread := [name for name in DESCALES if name in tensors and problem.dtype != "fp8"]:
+        raise BadInput(f"{unread[0]} is the scale of a whole fp8 tensor, and these inputs are {problem.dtype}")
     tensors = {name: x for name, x in tensors.items() if name not in LENGTHS}
     placement = Placement.parse(given.get("memory", {}))
     v = tensors["v"]
@@ -85,6 +94,14 @@ def make_case(
         placement = replace(placement, tensors={**placement.tensors, "v": replace(placement["v"], strides=strides)})
     placement = placement.with_strides_of({name: x for name, x in tensors.items() if name not in SCALES})
     return Case(problem, pass_, tensors, kernel and str(kernel), placement, selection_of(given))
+
+
+def whole_spec(text: str, family: str = "ck_tile") -> Spec:
+    """An architecture alone, perhaps with options, gets this family; or on NVIDIA the only one there is."""
+    text = text.strip()
+    if ":" not in text:
+        text = f"{'flash_attn_2' if text.lower().startswith('sm') else family}:{text}"
+    return Spec.parse(text)
 
 
 def selection_of(given: Mapping[str, Any]) -> Selection:
@@ -107,7 +124,7 @@ def _mask(given: Mapping[str, Any]) -> dict[str, Any]:
     causal, mask = given.get("causal"), given.get("mask")
     if causal and mask not in (None, "bottom_right"):
         raise BadInput(f"causal=True means mask='bottom_right'; leave it out to use mask={mask!r}")
-    window = _converted("window", lambda sides: tuple(map(int, sides)), given.get("window", (-1, -1)))
+    window = _converted("window", lambda sides: tuple(map(operator.index, sides)), given.get("window", (-1, -1)))
     if len(window) != 2:
         raise BadInput(f"window is {window}; give (left, right), where -1 is unbounded")
     if max(window) < 0 and (causal or "window" not in given or not mask):

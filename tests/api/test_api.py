@@ -132,6 +132,10 @@ STARTS = {"cu_seqlens_q": [0, 30, 20, 40], "cu_seqlens_k": [0, 10, 20, 40]}
         ((Q, K, V), {"softmax_scale": "big"}, "softmax_scale is 'big'"),
         ((Q, K, V), {"softmax_scale": np.nan}, "finite"),
         ((Q, K, V), {"heads": [2]}, "chosen heads are 2"),
+        ((Q, K, V), {"q_descale": np.float32(2)}, "q_descale is the scale of a whole fp8 tensor"),
+        ((Q, K, V), {"window": (4.5, 0)}, r"window is \(4.5, 0\)"),
+        ((Q, K, V), {"bystanders": {"k": V}}, "cannot be called k"),
+        ((Q, K, V), {"bystanders": 3}, "bystanders is 3"),
         ((Q, K, V), {"threads": 0}, "number of threads"),
     ],
 )
@@ -148,5 +152,6 @@ def test_a_mask_with_an_unbounded_window_hides_nothing():
 
 
 def test_quantised_tensors_are_placed_as_asked():
-    out = fmha_ref.forward(*arrays(), kernel="ck_tile:gfx950", quantise="mxfp8", memory={"k": {"size": 2**16}})
-    assert out.memory.sizes["k"] == 2**16
+    placed = {"memory": {"k": {"size": 2**16}, "mine": {"after": "o"}}, "bystanders": {"mine": np.ones(9, np.float32)}}
+    out = fmha_ref.forward(*arrays(), kernel="ck_tile:gfx950", quantise="mxfp8", **placed)
+    assert (out.memory.sizes["k"], out.memory.sizes["mine"]) == (2**16, 36)

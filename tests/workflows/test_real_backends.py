@@ -4,8 +4,10 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
+import fmha_ref
 from fmha_ref.atomics.report import Finding, MemoryReport
 from fmha_ref.backends import emulator, hip, model
 from fmha_ref.gpu.emulator.errors import UnknownInstruction
@@ -38,6 +40,8 @@ def test_a_hang_is_neither_a_golden_nor_a_pass(monkeypatch, fmha, refusal, grid)
     assert "gave no outputs" in refusal("golden make --backend hip", grid, "-o", grid.with_name("set"))
     assert not grid.with_name("set").exists()
     assert "0 passed, 2 failed" in fmha("sweep --backend hip", grid).out
+    found = fmha_ref.check(fmha_ref.forward(*np.ones((3, 1, 20, 1, 64), np.float16), backend="hip"))
+    assert (found.passed, "gpu_hang" in str(found)) == (False, True)
 
 
 def test_an_unknown_instruction_is_not_skipped(monkeypatch, fmha, refusal, grid):
