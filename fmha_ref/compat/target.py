@@ -6,10 +6,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from fmha_ref.api.options import whole_spec
 from fmha_ref.api.result import Result
 from fmha_ref.kernels.spec import Spec
-
-__all__ = ["modelling"]
 
 VARIABLE = "FMHA_REF_KERNEL"
 DEFAULT_ARCH = "gfx942"
@@ -23,10 +22,7 @@ class Target:
 
     def spec(self, family: str) -> Spec:
         """`family` is for a text that names only an architecture, and perhaps options."""
-        text = (self.kernel or os.environ.get(VARIABLE) or DEFAULT_ARCH).strip()
-        if ":" not in text:
-            text = f"{'flash_attn_2' if text.startswith('sm') else family}:{text}"
-        return Spec.parse(text)
+        return whole_spec(self.kernel or os.environ.get(VARIABLE) or DEFAULT_ARCH, family)
 
 
 _TARGET = ContextVar("fmha_ref.compat.target", default=Target())  # noqa: B039

@@ -9,7 +9,7 @@ from typing import Any
 
 from fmha_ref.api import attention
 from fmha_ref.api.arrays import to_numpy
-from fmha_ref.api.options import make_case
+from fmha_ref.api.options import make_case, whole_spec
 from fmha_ref.api.result import Result
 from fmha_ref.files.case_file import read_case, write_case
 from fmha_ref.problem.case import Case
@@ -20,8 +20,6 @@ from fmha_ref.verify.compare import compare
 from fmha_ref.verify.examine import examine
 from fmha_ref.verify.legal import ORDER_DEPENDENT
 from fmha_ref.verify.verdicts import Verification, check_tensor
-
-__all__ = ["Oracle"]
 
 
 @dataclass
@@ -35,13 +33,13 @@ class Oracle:
     update: bool = False
     _uses: Counter[Path] = field(default_factory=Counter, repr=False)
 
-    def forward(self, *arrays: Any, **options: Any) -> Result:
+    def forward(self, *arrays: Any, kernel: str | None = None, **options: Any) -> Result:
         """`fmha_ref.forward` for the chosen kernel."""
-        return attention.forward(*arrays, **{"kernel": self.kernel, **options})
+        return attention.forward(*arrays, kernel=self._spec(kernel), **options)
 
-    def backward(self, *arrays: Any, **options: Any) -> Result:
+    def backward(self, *arrays: Any, kernel: str | None = None, **options: Any) -> Result:
         """`fmha_ref.backward` for the chosen kernel."""
-        return attention.backward(*arrays, **{"kernel": self.kernel, **options})
+        return attention.backward(*arrays, kernel=self._spec(kernel), **options)
 
     def assert_matches(self, q: Any, k: Any, v: Any, **given: Any) -> Verification:
         """The outputs are the model's, but for what the order of atomic adds allows."""
@@ -69,8 +67,11 @@ class Oracle:
                 raise AssertionError("\n".join([f"this run differs from the golden {path}", *changes, advice]))
             write_case(path, case)
 
+    def _spec(self, kernel: str | None) -> str:
+        return str(whole_spec(kernel)) if kernel else self.kernel
+
     def _case(self, q: Any, k: Any, v: Any, given: dict[str, Any]) -> Case:
-        kernel, do = given.pop("kernel", None) or self.kernel, given.pop("do", None)
+        kernel, do = self._spec(given.pop("kernel", None)), given.pop("do", None)
         outputs = {name: given.pop(name) for name in (*FORWARD_OUTPUTS, *BACKWARD_OUTPUTS) if name in given}
         arrays = {"q": q, "k": k, "v": v} | ({} if do is None else {"do": do})
         case = make_case("forward" if do is None else "both", arrays, kernel, given)

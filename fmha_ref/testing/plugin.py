@@ -27,15 +27,19 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.fixture
 def fmha_oracle(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> "Oracle":
     """Compares an attention kernel's outputs with its model, or with a golden."""
+    from fmha_ref.api.options import whole_spec
     from fmha_ref.testing.oracle import Oracle, file_name
 
     config, marker = request.config, request.node.get_closest_marker("fmha_kernel")
-    specs = (config.getoption("fmha_kernel"), config.getini("fmha_kernel"), os.environ.get("FMHA_REF_KERNEL"))
-    kernel = marker.args[0] if marker else next(filter(None, specs), DEFAULT_KERNEL)
+    specs = [config.getoption("fmha_kernel"), config.getini("fmha_kernel"), os.environ.get("FMHA_REF_KERNEL")]
+    if marker:
+        specs = [*marker.args, *marker.kwargs.values()]
+        if len(specs) != 1 or not isinstance(specs[0], str):
+            pytest.fail('fmha_kernel takes one spec, as in fmha_kernel("aiter:gfx950")', pytrace=False)
     save, test = config.getoption("fmha_save"), request.node.nodeid.partition("::")[2]
     failures = config.invocation_params.dir / save if save else tmp_path_factory.getbasetemp() / "fmha-ref"
     return Oracle(
-        kernel=kernel if ":" in kernel else f"ck_tile:{kernel}",
+        kernel=str(whole_spec(next(filter(None, specs), DEFAULT_KERNEL))),
         golden_stem=request.path.parent / "goldens" / request.path.stem / file_name(test),
         failure_stem=failures / file_name(request.node.nodeid),
         update=config.getoption("fmha_update_goldens"),

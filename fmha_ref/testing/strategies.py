@@ -20,6 +20,7 @@ except ImportError as error:
 __all__ = ["Example", "examples", "lengths", "problems"]
 
 LAYOUTS = ("bshd", "bhsd", "sbhd", "padded")
+_PROBLEM_KEYS = ("batch", "heads", "kv_heads", "seqlen_q", "seqlen_k", "hdim", "dtype", "mask", "window")
 _TILES = (1, 16, 32, 64, 128)
 _ROW_PADDING = 8  # elements: kernels load 16 bytes at a time
 
@@ -32,6 +33,9 @@ class Example:
     values: Values = "normal"
     layout: str = "bshd"
     seed: int = 0
+
+    def __post_init__(self) -> None:
+        _check_layouts([self.layout])
 
     @cached_property
     def _tensors(self) -> Tensors:
@@ -60,7 +64,15 @@ class Example:
 
     @classmethod
     def of(cls, *, values: Values = "normal", layout: str = "bshd", seed: int = 0, **problem: Any) -> "Example":
+        """From the keywords that the repr shows. `options` would leave out any other."""
+        if unknown := problem.keys() - set(_PROBLEM_KEYS):
+            raise BadInput(f"an example has no {min(unknown)}; it takes {', '.join(_PROBLEM_KEYS)}")
         return cls(make_problem(**problem), values, layout, seed)
+
+
+def _check_layouts(layouts: Sequence[str]) -> None:
+    if unknown := set(layouts) - set(LAYOUTS):
+        raise BadInput(f"there is no layout {min(unknown)!r}; use any of {', '.join(LAYOUTS)}")
 
 
 def _laid_out(x: np.ndarray, layout: str) -> np.ndarray:
@@ -116,7 +128,6 @@ def examples(
     *, values: Sequence[Values] = get_args(Values), layouts: Sequence[str] = LAYOUTS, **shape: Any
 ) -> "st.SearchStrategy[Example]":
     """Problems with inputs. `shape` is for `problems`."""
-    if unknown := set(layouts) - set(LAYOUTS):
-        raise BadInput(f"there is no layout {min(unknown)!r}; use any of {', '.join(LAYOUTS)}")
+    _check_layouts(layouts)
     parts = st.tuples(problems(**shape), st.sampled_from(values), st.sampled_from(layouts), st.integers(0, 2**16))
     return parts.map(lambda drawn: Example(*drawn))

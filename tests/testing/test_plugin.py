@@ -23,7 +23,7 @@ o = fmha_ref.forward(q, k, v, kernel="ck_tile:gfx942,version=2025").o
 def test_by_option(fmha_oracle):
     fmha_oracle.assert_matches(q, k, v, o=o)
 
-@pytest.mark.fmha_kernel("gfx942,bf16_cast=truncate")
+@pytest.mark.fmha_kernel(spec="gfx942,bf16_cast=truncate")
 def test_by_marker(fmha_oracle):
     fmha_oracle.assert_matches(q, k, v, o=o)
 
@@ -86,6 +86,11 @@ def test_gradients_are_checked_without_lse_and_in_any_atomic_order(oracle, examp
     assert oracle().assert_matches(**given).verdict == "legal"
     with pytest.raises(AssertionError, match=r"dk +different"):
         oracle().assert_matches(**given | {"dk": -given["dk"]})
+
+
+@pytest.mark.parametrize(("arch", "spec"), [("gfx950", "ck_tile:gfx950"), ("sm90", "flash_attn_2:sm90")])
+def test_an_architecture_alone_names_its_usual_family(oracle, example, arch, spec):
+    assert oracle().forward(example.q, example.k, example.v, kernel=arch).kernel.startswith(spec)
 
 
 @pytest.mark.parametrize("names", [(), ("dk",)])

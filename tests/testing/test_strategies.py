@@ -51,3 +51,9 @@ def test_an_example_runs_whatever_its_strides_and_its_repr_makes_it_again(exampl
 def test_layouts(layout, strides):
     q = Example.of(batch=2, seqlen_q=5, heads=3, hdim=8, layout=layout).q
     assert tuple(stride // 2 for stride in q.strides) == strides
+
+
+@pytest.mark.parametrize(("given", "message"), [({"softcap": 30.0}, "no softcap"), ({"layout": "bsdh"}, "no layout")])
+def test_an_example_refuses_what_it_would_lose(given, message):
+    with pytest.raises(fmha_ref.BadInput, match=message):
+        Example.of(**given)
