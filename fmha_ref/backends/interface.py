@@ -114,20 +114,24 @@ def kernel_of(case: Posed) -> Kernel:
     return resolve(spec_of(case), case.problem, case.pass_, case.placement)
 
 
-def run(case: Case, backend: str = "model", settings: Settings | None = None) -> Run:
-    """Run the case's pass on its inputs. Outputs that it already holds play no part."""
+def check_backend(backend: str, settings: Settings) -> None:
+    """That it exists, and would ignore none of the settings."""
     if backend not in BACKENDS:
         raise BadInput(f"there is no backend {backend!r}; use one of {', '.join(BACKENDS)}")
-    settings = settings or Settings()
     if settings.repeat != 1 and backend not in ("hip", "torch"):
         raise BadInput(f"the {backend} backend always gives the same result; --repeat is for hip and torch")
     if settings.library and backend != "torch":
         raise BadInput(f"--library is for the torch backend, not for {backend}")
-    if (
-        backend not in ("model", "float64")
-        and case.kernel
-        and ":" in case.kernel
-        and is_altered(Spec.parse(case.kernel))
-    ):
+
+
+def check_sees_addresses(backend: str) -> None:
+    if backend in ("float64", "torch"):
+        raise BadInput(f"the {backend} backend cannot see addresses; use model, emulator or hip")
+
+
+def run(case: Case, backend: str = "model", settings: Settings | None = None) -> Run:
+    """Run the case's pass on its inputs. Outputs that it already holds play no part."""
+    check_backend(backend, settings := settings or Settings())
+    if backend not in ("model", "float64") and case.kernel and is_altered(Spec.parse(case.kernel)):
         raise BadInput(f"{' and '.join(ALTERATIONS)} alter the model only; the {backend} backend runs real kernels")
     return importlib.import_module(BACKENDS[backend]).run(case, settings)

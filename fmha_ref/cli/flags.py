@@ -13,6 +13,7 @@ from typer import Option
 
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Backend = Annotated[str, Option(help="model, float64, emulator, hip or torch.")]
+Profile = Annotated[Path | None, Option(help="From calibrate: your GPU's measured arithmetic.")]
 GridFile = Annotated[str, typer.Argument(metavar="GRID", help="A TOML grid, or the name of a shipped suite.")]
 Input = Annotated[
     list[str] | None,
@@ -30,7 +31,7 @@ class Common:
     kernel: Annotated[
         str | None, Option(metavar="SPEC", help="As ck_tile:gfx942,version=2025. Overrides a file's.")
     ] = None
-    profile: Annotated[Path | None, Option(help="From calibrate: your GPU's measured arithmetic.")] = None
+    profile: Profile = None
     pass_: Annotated[str | None, Option("--pass", help="forward, backward or both.")] = None
     dtype: Annotated[str | None, Option(help="bf16, fp16, fp8, mxfp8 or mxfp4.")] = None
     mask: Annotated[str | None, Option(help="none, top_left or bottom_right: causal, without --window.")] = None
@@ -43,9 +44,7 @@ class Common:
     dropout_offset: Annotated[int | None, Option(help="Philox's offset.")] = None
     sink_tokens: Annotated[int | None, Option(help="Leading keys that a window does not hide.")] = None
     min_seqlen_q: Annotated[int | None, Option(help="Group mode skips sequences of at most this length.")] = None
-    memory: Annotated[str | None, Option(metavar="JSON", help="Strides, base, size and neighbour of any tensor.")] = (
-        None
-    )
+    memory: Annotated[str | None, Option(metavar="JSON", help="Any tensor's strides, base, size, neighbour.")] = None
     tight: Annotated[bool, Option("--tight", help="Place allocations back to back.")] = False
     poison: Annotated[bool, Option("--poison", help="Fill outputs, and all memory around, with NaN bytes.")] = False
     only_batches: Annotated[str | None, Option(metavar="LIST", help="Only these batches, as in 0+6-7.")] = None
@@ -117,14 +116,14 @@ class Gpu:
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
     """Show typer the fields of each dataclass parameter as flags, and hand the command the dataclass."""
     parameters = inspect.signature(command).parameters.values()
-    groups = {p.name: p.annotation for p in parameters if dataclasses.is_dataclass(p.annotation)}
+    groups: dict[str, Any] = {p.name: p.annotation for p in parameters if dataclasses.is_dataclass(p.annotation)}
     flags = [p for p in parameters if p.name not in groups]
-    flags += [field for group in groups.values() for field in inspect.signature(group).parameters.values()]  # type: ignore[arg-type]
+    flags += [field for group in groups.values() for field in inspect.signature(group).parameters.values()]
 
     @functools.wraps(command)
     def wrapper(**given: Any) -> None:
         for name, group in groups.items():
-            given[name] = group(**{field.name: given.pop(field.name) for field in dataclasses.fields(group)})  # type: ignore[operator]
+            given[name] = group(**{field.name: given.pop(field.name) for field in dataclasses.fields(group)})
         command(**given)
 
     wrapper.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flags])  # type: ignore[attr-defined]

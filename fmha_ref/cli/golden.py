@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from fmha_ref.cli.flags import Backend, Effort, GridFile, Json, Objects, grouped
+from fmha_ref.cli.flags import Backend, Effort, GridFile, Json, Objects, Profile, grouped
 from fmha_ref.problem.errors import BadInput
 
 app = typer.Typer(no_args_is_help=True, help="Make and replay sets of golden outputs.")
@@ -24,6 +24,7 @@ def make(
     compact: Annotated[bool, Option("--compact", help="Store seeds and digests, and no tensor.")] = False,
     raw: Annotated[bool, Option("--raw", help="Store .bin files for a C++ harness.")] = False,
     kernel: Annotated[str | None, Option(metavar="SPEC", help="In place of the grid's.")] = None,
+    profile: Profile = None,
     backend: Backend = "model",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a set that exists.")] = False,
     effort: Effort,
@@ -32,6 +33,7 @@ def make(
     """Run every case of a grid, and store the results with a manifest."""
     from fmha_ref.backends.interface import Settings
     from fmha_ref.cli.working import announce, check_objects, compile_notice, progress_bar, sources_of
+    from fmha_ref.kernels.profile import use_profile
     from fmha_ref.workflows.goldens.make import make_goldens
     from fmha_ref.workflows.goldens.manifest import ABOUT, Form
     from fmha_ref.workflows.grids.cost import core_seconds
@@ -40,6 +42,8 @@ def make(
     if compact and raw:
         raise BadInput("--compact stores no tensor, so it cannot be used with --raw")
     check_objects(objects, backend)
+    if profile:
+        use_profile(profile)
     form: Form = "compact" if compact else "raw" if raw else "full"
     grid = load_grid(source, kernel)
     seconds = core_seconds(grid, range(len(grid)), backend)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from fmha_ref.cli.flags import Backend, GridFile, Objects, grouped
+from fmha_ref.cli.flags import Backend, Gpu, GridFile, Objects, Profile, grouped
 from fmha_ref.problem.errors import BadInput, NoKernel
 
 if TYPE_CHECKING:
@@ -47,12 +47,15 @@ def sweep(
     against: Annotated[str | None, Option(help="model or sanitizer. [default: model; sanitizer for the model]")] = None,
     addresses_only: Annotated[bool, Option("--addresses-only", help="Sanitize without computing values.")] = False,
     kernel: Annotated[str | None, Option(metavar="SPEC", help="In place of the grid's.")] = None,
+    profile: Profile = None,
     outputs: Outputs,
     where: Where,
     objects: Objects,
+    gpu: Gpu,
 ) -> None:
     """Run a grid of problems through a backend, against the model or the sanitizer."""
     from fmha_ref.cli.working import announce, check_objects, sources_of
+    from fmha_ref.kernels.profile import use_profile
     from fmha_ref.workflows.grids.cost import core_seconds
     from fmha_ref.workflows.grids.grid import load_grid
     from fmha_ref.workflows.sweeps.job import Job
@@ -60,7 +63,10 @@ def sweep(
     from fmha_ref.workflows.sweeps.results import open_results
     from fmha_ref.workflows.sweeps.sweep import run_sweep, shard_of, sweep_id
 
-    job = Job(backend, against or ("sanitizer" if backend == "model" else "model"), addresses_only, sources_of(objects))
+    if profile:
+        use_profile(profile)
+    against = against or ("sanitizer" if backend == "model" else "model")
+    job = Job(backend, against, addresses_only, sources_of(objects), gpu.repeat, gpu.library)
     check_objects(objects, backend)
     _check(outputs, where)
     grid = load_grid(source, kernel)
@@ -88,6 +94,8 @@ def _check(outputs: Outputs, where: Where) -> None:
         raise BadInput("--resume needs --output, the file with the results so far")
     if outputs.junit and (outputs.junit.is_dir() or outputs.junit == outputs.output):
         raise BadInput(f"--junit needs a file of its own, not {outputs.junit}")
+    if outputs.overwrite and not outputs.output:
+        raise BadInput("--overwrite needs --output, the file whose results it drops")
     if where.jobs and where.scheduler:
         raise BadInput("--jobs counts local processes, so it cannot be used with --scheduler")
 

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from fmha_ref.arith import jit
 from fmha_ref.backends.cost import estimate_seconds
@@ -31,12 +32,10 @@ def seconds_for(posed: Case | Recipe, effort: Effort) -> float:
 
 
 def duration(seconds: float) -> str:
-    unit, size = next(
-        (u, s)
-        for u, s in (("days", 86400), ("hours", 3600), ("minutes", 60), ("seconds", 1))
-        if seconds >= 2 * s or s == 1
-    )
-    return f"{seconds / size:.0f} {unit}"
+    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} seconds"
 
 
 def announce(seconds: float, yes: bool, advice: str, work: str = "this") -> None:
@@ -64,10 +63,15 @@ def compile_notice() -> Iterator[None]:
 
 
 def check_objects(objects: Objects, backend: str) -> None:
-    if backend in ("model", "float64") and (given := [name for name, value in vars(objects).items() if value]):
-        raise BadInput(
-            f"--{given[0].replace('_', '-')} is for --backend emulator or hip; {backend} runs no real kernel"
-        )
+    given = [name for name, value in vars(objects).items() if value]
+    if given and backend in ("model", "float64", "torch"):
+        raise BadInput(f"--{given[0].replace('_', '-')} is for --backend emulator or hip, not for {backend}")
+
+
+def check_output(path: Path) -> None:
+    """Refuse now what would fail after the work."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise BadInput(f"cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}")
 
 
 def sources_of(objects: Objects) -> Sources:

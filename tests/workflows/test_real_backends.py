@@ -9,7 +9,7 @@ import pytest
 
 import fmha_ref
 from fmha_ref.atomics.report import Finding, MemoryReport
-from fmha_ref.backends import emulator, hip, model
+from fmha_ref.backends import emulator, hip, model, torch_gpu
 from fmha_ref.gpu.emulator.errors import UnknownInstruction
 from fmha_ref.workflows.goldens.manifest import read_manifest
 
@@ -42,6 +42,18 @@ def test_a_hang_is_neither_a_golden_nor_a_pass(monkeypatch, fmha, refusal, grid)
     assert "0 passed, 2 failed" in fmha("sweep --backend hip", grid).out
     found = fmha_ref.check(fmha_ref.forward(*np.ones((3, 1, 20, 1, 64), np.float16), backend="hip"))
     assert (found.passed, "gpu_hang" in str(found)) == (False, True)
+
+
+def test_a_sweep_passes_on_the_flags_of_a_gpu(monkeypatch, fmha, grid):
+    seen = []
+
+    def run(case, settings):
+        seen.append((settings.library, settings.repeat))
+        return model.run(case, settings)
+
+    monkeypatch.setattr(torch_gpu, "run", run)
+    assert fmha("sweep --backend torch --library flash_attn --repeat 3", grid).status == 0
+    assert seen == [("flash_attn", 3)] * 2
 
 
 def test_an_unknown_instruction_is_not_skipped(monkeypatch, fmha, refusal, grid):

@@ -13,6 +13,7 @@ import pytest
 
 from benchmarks.sweep import SMALL, local_cluster
 from fmha_ref.backends import interface, model
+from fmha_ref.kernels.profile import PROFILE_VARIABLE
 from fmha_ref.problem.errors import Unavailable
 from fmha_ref.workflows.grids.grid import Grid
 from fmha_ref.workflows.sweeps import pools
@@ -140,10 +141,13 @@ def test_two_sweeps_cannot_share_a_file(refusal, grid):
         (MIXED, ("--against", "model"), "always equals itself"),
         (MIXED, ("--backend", "float64", "--against", "sanitizer"), "cannot see addresses"),
         (MIXED, ("--resume",), "needs --output"),
+        (MIXED, ("--overwrite",), "needs --output"),
+        (MIXED, ("--repeat", 2), "--repeat is for hip and torch"),
+        (MIXED, ("--backend", "torch", "--ck-root", "."), "--ck-root is for"),
         ('kernel = "ck_tile:gfx942"\nhdim = 512', (), "nothing was checked"),
         ('kernel = "ck_tile:gfx942"\nseqlen_q = 2_000_000_000', (), "days"),
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_refusals(refusal, grid, text, flags, message):
     grid.write_text(text)
@@ -209,6 +213,17 @@ def test_a_case_that_kills_its_workers_is_singled_out():
 def test_a_worker_of_another_version_is_refused():
     with pytest.raises(Unavailable, match=r"install 0\.0\.1 on every worker"):
         run_chunk(Job(version="0.0.1"), [])
+
+
+def test_a_profile_is_part_of_the_sweep_and_a_worker_without_it_is_refused(refusal, swept, grid, monkeypatch):
+    monkeypatch.setenv(PROFILE_VARIABLE, "")  # so that what --profile sets is undone
+    first, *_ = swept("out.jsonl", "--profile", ROOT / "tests/gpu/h100_profile.json")
+    assert "the profile is of sm90" in str(first["evidence"])
+    job = Job()
+    monkeypatch.setenv(PROFILE_VARIABLE, "")
+    assert "profile" in refusal("sweep", grid, "-o", grid.with_name("out.jsonl"), "--resume")
+    with pytest.raises(Unavailable, match=PROFILE_VARIABLE):
+        run_chunk(job, [])
 
 
 def test_a_scheduler_that_does_not_answer(refusal, grid, monkeypatch):

@@ -1,5 +1,6 @@
 """What a sweep does with each point. This is all that runs on a worker."""
 
+import hashlib
 import time
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -9,6 +10,7 @@ from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.backends import interface, model
 from fmha_ref.gpu.emulator.errors import UnknownInstruction
 from fmha_ref.gpu.sources import Sources
+from fmha_ref.kernels.profile import PROFILE_VARIABLE, profile_in_use
 from fmha_ref.problem.errors import BadInput, FmhaError, NoKernel, NotModelled, Unavailable
 from fmha_ref.verify.compare import compare
 from fmha_ref.workflows.goldens.manifest import joint_digest
@@ -21,28 +23,42 @@ Chunk = list[tuple[int, Point]]
 CHECKS = ("model", "sanitizer")
 
 
+def _profile_digest() -> str | None:
+    profile = profile_in_use()
+    return hashlib.sha256(profile.to_json().encode()).hexdigest() if profile else None
+
+
 @dataclass(frozen=True)
 class Job:
     backend: str = "model"
     against: str = "sanitizer"
     addresses_only: bool = False
     sources: Sources = field(default_factory=Sources)
-    version: str = fmha_ref.__version__
+    repeat: int = 1
+    library: str | None = None
+    version: str = fmha_ref.__version__  # this and the profile decide results, so a worker's must be the same
+    profile: str | None = field(default_factory=_profile_digest)
 
     def __post_init__(self) -> None:
-        if self.backend not in interface.BACKENDS:
-            raise BadInput(f"there is no backend {self.backend!r}; use one of {', '.join(interface.BACKENDS)}")
+        interface.check_backend(self.backend, self.settings())
         if self.against not in CHECKS:
             raise BadInput(f"--against is {self.against!r}; use {' or '.join(CHECKS)}")
         if self.backend == self.against:
             raise BadInput("the model always equals itself: name another --backend, or use --against sanitizer")
         if self.addresses_only and self.backend != "model":
             raise BadInput("--addresses-only walks the model's schedule, so it takes no other --backend")
+        if self.against == "sanitizer":
+            interface.check_sees_addresses(self.backend)
+
+    def settings(self, threads: int | None = None) -> interface.Settings:
+        return interface.Settings(threads=threads, sources=self.sources, repeat=self.repeat, library=self.library)
 
 
 def run_chunk(job: Job, chunk: Chunk, threads: int | None = 1) -> list[Record]:
     if job.version != fmha_ref.__version__:
         raise Unavailable(f"a worker has fmha-ref {fmha_ref.__version__}; install {job.version} on every worker")
+    if job.profile != _profile_digest():
+        raise Unavailable(f"a worker's profile is not this sweep's; give every worker the same {PROFILE_VARIABLE}")
     return [_run_point(job, index, point, threads) for index, point in chunk]
 
 
@@ -53,7 +69,7 @@ def record_of(index: int, point: Point, status: Status, seconds: float = 0.0, **
 def _run_point(job: Job, index: int, point: Point, threads: int | None) -> Record:
     start = time.perf_counter()
     try:
-        findings = _findings(job, point, interface.Settings(threads=threads, sources=job.sources))
+        findings = _findings(job, point, job.settings(threads))
     except Unavailable:  # every other case would end the same way
         raise
     except (NoKernel, NotModelled) as error:
@@ -77,8 +93,7 @@ def _findings(job: Job, point: Point, settings: interface.Settings) -> dict[str,
     facts = {"kernel": case.kernel, "evidence": run.evidence and run.evidence.to_dict()}
     facts["outputs"] = joint_digest(case.outputs)
     if job.against == "sanitizer":
-        if run.memory is None:
-            raise Unavailable(f"the {job.backend} backend cannot see addresses; use model, emulator or hip")
+        assert run.memory  # Job has refused the backends that give none
         return _sanitized(run.memory) | facts
     found = compare(case, settings).seen_by(run)
     failure = {} if found.passed else {"message": str(found)}

@@ -42,15 +42,16 @@ class Results:
         try:
             record = json.loads(line)
             whole = record["format"] == FORMAT and type(record["index"]) is int and record["status"] in get_args(Status)
-            whole &= {"sweep", "name", "point", "seconds"} <= record.keys()
+            whole &= {"sweep", "name", "point", "seconds"} <= record.keys() and "kernel" in record["point"]
+            whole &= record["status"] == "pass" or isinstance(record["message"], str)
         except (ValueError, KeyError, TypeError, RecursionError):
             whole = False
         if not whole:
             raise BadInput(f"{self._name}: line {number} is no result in {FORMAT}, so the file was left as it is")
         if record["sweep"] != self._sweep:
             raise BadInput(
-                f"{self._name}: line {number} is from a sweep with another grid, backend, check or version of "
-                "fmha-ref. Name another file, or start again with --overwrite"
+                f"{self._name}: line {number} is from a sweep with another grid, backend, check, profile or "
+                "version of fmha-ref. Name another file, or start again with --overwrite"
             )
         return record
 
