@@ -7,7 +7,6 @@ import typer
 from typer import Option
 
 from fmha_ref.cli.flags import Json
-from fmha_ref.problem.errors import BadInput
 
 
 def calibrate(
@@ -21,13 +20,13 @@ def calibrate(
 
     Exit status 1 means that some part fits no model; the profile then holds counter-examples.
     """
-    from fmha_ref.cli.working import progress_bar, say
+    from fmha_ref.cli.working import check_output, progress_bar, say
     from fmha_ref.files.atomic_write import write_text
     from fmha_ref.gpu.device.device import open_any_device
     from fmha_ref.workflows import calibration
 
-    if output and (output.is_dir() or not output.parent.is_dir()):
-        raise BadInput(f"cannot write {output}: give a file in a folder that exists")
+    if output:
+        check_output(output)
     with open_any_device() as device, progress_bar() as progress:
         profile = calibration.calibrate(device, waves, seed, progress)
     output = output or Path(f"profile-{profile.arch}.json")

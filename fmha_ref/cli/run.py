@@ -1,5 +1,6 @@
 """`fmha-ref run`."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,6 +8,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from fmha_ref.cli.flags import Backend, Common, Effort, Gpu, Input, Objects, Shape, grouped
+from fmha_ref.problem.errors import BadInput
 
 
 @grouped
@@ -25,20 +27,18 @@ def run(
     """Run a kernel, and write the inputs and every output as a case file."""
     from fmha_ref.backends import interface
     from fmha_ref.cli.inputs import case_of, placement_of, pose
-    from fmha_ref.cli.working import check_objects, say, working
+    from fmha_ref.cli.working import check_objects, check_output, say, working
     from fmha_ref.files.case_file import write_case
     from fmha_ref.mx.cases import quantise_case
-    from fmha_ref.problem.errors import BadInput
     from fmha_ref.verify.quantisation import split_error
 
-    if output.is_dir() or not output.parent.is_dir():
-        raise BadInput(
-            f"cannot write {output}: " + ("it is a folder" if output.is_dir() else "its folder does not exist")
-        )
+    check_output(output)
     if quantise and common.pass_ not in (None, "forward"):
         raise BadInput(f"--quantise gives a forward only; leave out --pass {common.pass_}")
     check_objects(objects, backend)
-    posed: Any = pose(words, common, shape)
+    posed = pose(words, common, shape)
+    if _is_among(output, words or []) and case_of(posed).evidence != "model":
+        raise BadInput(f"{output} is the input, whose recorded outputs would be lost. Name another file")
     original = case_of(replace(posed, pass_="forward")) if quantise else None
     if original:
         quantised = quantise_case(original, quantise)  # type: ignore[arg-type]
@@ -57,3 +57,7 @@ def run(
     print("\n".join(f"{label:<10}{text}" for label, texts in facts.items() for text in texts if text))
     for fault in result.memory.faults if result.memory else ():
         say(f"warning: {fault}")
+
+
+def _is_among(path: Path, words: list[str]) -> bool:
+    return path.exists() and os.path.realpath(path) in map(os.path.realpath, words)

@@ -38,6 +38,12 @@ def test_run_writes_a_case_that_verifies_and_repeats(fmha, tmp_path):
         assert_same_bits(read_case(second).tensors[name], tensor, name)
 
 
+def test_run_does_not_replace_the_recording_that_it_reads(fmha, tmp_path):
+    (path := tmp_path / "dump.safetensors").write_bytes(H100.read_bytes())
+    done = fmha("run", path, "-o", path)
+    assert (done.status, "would be lost" in done.err, path.read_bytes()) == (2, True, H100.read_bytes())
+
+
 def test_run_with_a_fault_warns_and_still_writes(fmha, tmp_path):
     done = fmha(f"run --kernel ck_tile:gfx1100,atomics=raw {TAIL} -o", tmp_path / "a.safetensors")
     assert (done.status, "warning: out_of_bounds_write" in done.err) == (0, True)
@@ -139,6 +145,7 @@ def test_a_quantised_run_is_placed_as_asked(fmha, tmp_path):
     [
         ("run -o a.safetensors --quantise mxfp8 --pass both", "forward only"),
         ("run -o a.safetensors --code-object mine.co", "--code-object is for"),
+        ("sanitize --backend torch", "cannot see addresses"),
         ("sanitize --ck-root .", "--ck-root is for"),
         ("sanitize --seqlen-q 2000000000", "seqlen_q is 2000000000"),
         ("sanitize --seqlen-k 2000000000 --pass backward --addresses-only", "seqlen_k is 2000000000"),
