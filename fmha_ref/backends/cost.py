@@ -1,11 +1,11 @@
 """What a run will cost, known before it starts."""
 
 import math
-import os
 
 from fmha_ref.atomics.memory import Memory
 from fmha_ref.kernels.kernel import Direction, Kernel
 from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.generate import physical_memory
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.tiles.launch import chosen, row_spans, score_count
@@ -51,13 +51,6 @@ def estimate_seconds(kernel: Kernel, problem: Problem, selection: Selection, thr
         core = kernel.forward.qk.core if forward else kernel.backward.scores.core
         seconds += scores * depth / _RATES.get(core.name, _OTHER_RATE)
     return seconds / threads
-
-
-def physical_memory() -> float:
-    try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError):
-        return math.inf
 
 
 def check_fits(memory: Memory, selection: Selection) -> None:

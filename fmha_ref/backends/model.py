@@ -14,7 +14,7 @@ from fmha_ref.atomics.memory import Memory
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.backends.cost import SECONDS_A_VIEW, check_fits, check_grid, score_counts
 from fmha_ref.backends.interface import Run, Settings, kernel_of
-from fmha_ref.kernels.kernel import Kernel
+from fmha_ref.kernels.kernel import Direction, Kernel
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.placement import Placement
@@ -54,9 +54,7 @@ def execute(
         launcher = Launcher(
             memory, case.selection, threads, kernel.atomic_order, on_scores, settings.on_addend, given_d
         )
-        if (
-            direction == "forward" and "backward" in kernel.halves
-        ):  # dK and dV of any key need the O and LSE of every row
+        if direction == "forward" and "backward" in kernel.halves:  # any key's dK and dV need every row's O and LSE
             launcher.selection = Selection(case.selection.batches, case.selection.heads)
         with ieee_mode(), np.errstate(all="ignore"):
             host.upload(memory, {**case.tensors, **(between(outputs) if outputs else {})})
@@ -114,14 +112,16 @@ def try_walk(
     return Trial(slices[-1][0].batch, slices[-1][1], report, least * len(slices), spent * len(slices))
 
 
-def _accesses(kernel: Kernel, direction: Any, memory: Memory, slices: list[tuple[Sequence, int]]) -> Iterator[Access]:
+def _accesses(
+    kernel: Kernel, direction: Direction, memory: Memory, slices: list[tuple[Sequence, int]]
+) -> Iterator[Access]:
     of_head: Any = addresses.forward_accesses if direction == "forward" else addresses.backward_accesses
     return (access for piece in slices for access in of_head(kernel.halves[direction].pipeline, memory, *piece))
 
 
 def _memories(
     kernel: Kernel, problem: Problem, placement: Placement, tensors: Mapping[str, np.ndarray]
-) -> Iterator[tuple[Any, Memory]]:
+) -> Iterator[tuple[Direction, Memory]]:
     check_grid(kernel, problem)
     known = {*input_names(problem, "both"), *output_names(problem, "both"), *SECOND_RUN, *addresses.WORKSPACES}
     known |= tensors.keys()

@@ -16,13 +16,12 @@ from fmha_ref.backends.torch_libraries import Library, open_library
 from fmha_ref.gpu.sources import Sources
 from fmha_ref.kernels.kernel import Direction, Kernel
 from fmha_ref.kernels.spec import Spec
+from fmha_ref.mx.layouts import AITER_K_OVER_READ
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, FmhaError, NotModelled, Unavailable, missing_extra
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import Tensors, logical_shapes
 from fmha_ref.tiles import host
-
-_PREFETCH_BYTES = 1024  # AITER's MXFP8 forward reads this far past its K scales
 
 
 class Gpu(NamedTuple):
@@ -91,7 +90,7 @@ def _refuse_what_a_library_decides(case: Case, settings: Settings) -> None:
 
 def _to_device(torch: Any, tensor: Tensor, gpu: Gpu) -> Any:
     """With the strides that the model has. Swizzled scales are only a buffer."""
-    data = np.concatenate([tensor.allocation.data, np.zeros(_PREFETCH_BYTES, np.uint8)])
+    data = np.concatenate([tensor.allocation.data, np.zeros(AITER_K_OVER_READ, np.uint8)])
     flat = torch.from_numpy(data).to(gpu.device).view(getattr(torch, tensor.dtype.name))
     return flat if tensor.layout.swizzle else flat.as_strided(tensor.layout.shape, tensor.layout.strides)
 

@@ -77,8 +77,8 @@ def _list_holes(posed: "Case | Recipe", axes: list[str], as_json: bool) -> None:
         "seqlen_q": (problem.max_seqlen_q,),
         "seqlen_k": (problem.max_seqlen_k,),
     }
-    for axis, _, text in (word.replace("-", "_", word.startswith("seqlen-")).partition("=") for word in axes):
-        if axis not in grid:
+    for name, _, text in (word.partition("=") for word in axes):
+        if (axis := name.replace("-", "_")) not in grid:
             raise BadInput(f"--holes takes {', '.join(grid)}, as in --holes hdim=8-256 --holes seqlen_k=200+256")
         grid[axis] = parse_list(text, axis)
     if (count := len(grid["hdim"]) * len(grid["seqlen_q"]) * len(grid["seqlen_k"])) > MOST_SHAPES:
@@ -90,9 +90,7 @@ def _list_holes(posed: "Case | Recipe", axes: list[str], as_json: bool) -> None:
 
     found = find_holes(first_refusal, problem, *grid.values())
     lines = [f"hdim {hole.hdim}, seqlen_q {hole.seqlen_q}, seqlen_k {hole.seqlen_k}: {hole.cause}" for hole in found]
-    summary = f"{len(found)} of {count} shapes have no kernel"
-    print(
-        json.dumps({"shapes": count, "holes": [hole._asdict() for hole in found]}, indent=2)
-        if as_json
-        else "\n".join([*lines, summary])
-    )
+    if as_json:
+        print(json.dumps({"shapes": count, "holes": [hole._asdict() for hole in found]}, indent=2))
+    else:
+        print(*lines, f"{len(found)} of {count} shapes have no kernel", sep="\n")

@@ -1,6 +1,6 @@
 """From INPUT and the flags to a case, or to the recipe for one."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,10 +12,13 @@ from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.workflows.recipe import POISON, Recipe, usual_pass
 
 Posed = TypeVar("Posed", Case, Recipe)
+# Flags that set the field of a Problem with their own name.
+_PROBLEM_FLAGS = [field.name for field in fields(Problem) if field.name != "dtype" and hasattr(Common, field.name)]
 
 
 def pose(words: list[str] | None, common: Common, shape: Shape) -> Case | Recipe:
@@ -47,17 +50,6 @@ def placement_of(common: Common, stored: Placement) -> Placement:
 
 
 def _hints(common: Common) -> Hints:
-    options = (
-        "mask",
-        "window",
-        "deterministic",
-        "softcap",
-        "dropout_p",
-        "dropout_seed",
-        "dropout_offset",
-        "sink_tokens",
-        "min_seqlen_q",
-    )
     return Hints.parse(
         pass_=common.pass_,
         layout=common.layout,
@@ -65,23 +57,26 @@ def _hints(common: Common) -> Hints:
         shapes=common.shape,
         names=common.map_,
         softmax_scale=common.scale,
-        **{name: getattr(common, name) for name in options},
+        **{name: getattr(common, name) for name in _PROBLEM_FLAGS},
     )
 
 
 def _from_flags(given: dict[str, Any], hints: Hints) -> Recipe:
-    fields = {name: value for name, value in given.items() if name not in ("seed", "values")}
-    fields |= {name: _lengths(name, text) for name, text in given.items() if name.startswith(("seqlen", "starts"))}
-    problem = make_problem(**fields, dtype=hints.dtype or "bf16", **hints.override({}))  # type: ignore[arg-type]
+    keywords = {name: value for name, value in given.items() if name not in ("seed", "values")}
+    keywords |= {name: _lengths(name, text) for name, text in given.items() if name.startswith(("seqlen", "starts"))}
+    problem = make_problem(**keywords, **_options(hints, {}))
     return Recipe(problem, hints.pass_ or usual_pass(problem))
 
 
 def _pasted(line: str, common: Common, hints: Hints) -> Recipe:
     pasted = parse_command(line)
-    options = hints.override({"mask": pasted.problem.mask, "window": pasted.problem.window})
-    problem = replace(pasted.problem, **options, **({"dtype": hints.dtype} if hints.dtype else {}))  # type: ignore[arg-type]
+    problem = replace(pasted.problem, **_options(hints, {"mask": pasted.problem.mask, "window": pasted.problem.window}))
     kernel, pass_ = pasted.kernel(common.kernel), hints.pass_ or pasted.pass_
     return Recipe(problem, pass_, kernel, pasted.seed, pasted.values, pasted.placement, notes=pasted.notes)
+
+
+def _options(hints: Hints, stored: dict[str, Any]) -> dict[str, Any]:
+    return hints.override(stored) | ({"dtype": hints.dtype} if hints.dtype else {})
 
 
 def _lengths(name: str, text: str) -> int | list[int]:

@@ -24,6 +24,7 @@ from fmha_ref.problem.tensors import (
     MX_BLOCK,
     SCALE_TYPE,
     Tensors,
+    ceil_div,
     input_names,
     length_tensors,
     logical_shapes,
@@ -118,9 +119,16 @@ def generate(problem: Problem, pass_: Pass, seed: int, values: Values = "normal"
     return {name: tensors[name] for name in names} | length_tensors(problem)
 
 
+def physical_memory() -> float:
+    """This machine's bytes; infinite where the system does not say."""
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError):
+        return math.inf
+
+
 def _check_size(size: int) -> None:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
-    if size > memory:
+    if size > (memory := physical_memory()):
         raise BadInput(f"the inputs would take {size / 2**30:,.0f} GiB; this machine has {memory / 2**30:,.0f} GiB")
 
 
@@ -199,7 +207,7 @@ def _key_blocks(problem: Problem) -> np.ndarray:
     for sequence in problem.sequences:
         keys = blocks if problem.varlen else blocks.reshape(problem.batch, -1)[sequence.batch]
         keys[row_range(problem, "v", sequence)] = first + np.arange(sequence.seqlen_k) // MX_BLOCK
-        first += -(-sequence.seqlen_k // MX_BLOCK)
+        first += ceil_div(sequence.seqlen_k, MX_BLOCK)
     return blocks
 
 
