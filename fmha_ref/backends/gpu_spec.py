@@ -3,8 +3,6 @@
 from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.errors import Unavailable
 
-__all__ = ["spec_for_device"]
-
 
 def spec_for_device(spec: Spec, name: str, arch: str, compute_units: int) -> Spec:
     """A spec that gives its own compute units keeps them."""

@@ -8,8 +8,6 @@ import numpy as np
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.tensors import SECOND_RUN, Tensors
 
-__all__ = ["Repeats"]
-
 MOST_REPEATS = 100_000
 _ADDED_ATOMICALLY = ("dq", "dq_acc", "dsink")
 

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Problem
 
-__all__ = ["Entry", "entry_for"]
-
 # A feature needs one of these keywords. flash_attn's `softcap` is not among them: on ROCm it is never read.
 _CARRIERS = {
     "bias": ("bias",),

@@ -14,8 +14,6 @@ from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.errors import BadInput, NotModelled, Unavailable
 from fmha_ref.problem.problem import Problem
 
-__all__ = ["LIBRARIES", "Library", "open_library"]
-
 LIBRARIES = ("aiter", "flash_attn", "pytorch")
 _CVT = {"nearest_even": 0, "nearest_away": 1, "truncate": 2}
 OnDevice = dict[str, Any]  # torch tensors, by canonical name

@@ -13,8 +13,6 @@ from fmha_ref.kernels.profile import GROUPS, Outcome, Profile
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.verify.bits import differs
 
-__all__ = ["DEFAULT_WAVES", "calibrate", "describe"]
-
 DEFAULT_WAVES = 2048
 LEAST_WAVES, MOST_WAVES = 8, 2**16  # 8 hold every kind of input once
 KEPT_COUNTER_EXAMPLES = 32

@@ -18,10 +18,6 @@ def arrays(heads=2, rows=40, dtype=ml_dtypes.bfloat16, hdim=64):
     return list(np.random.default_rng(0).standard_normal((3, 1, rows, heads, hdim)).astype(dtype))
 
 
-def test_everything_listed_can_be_imported():
-    assert all(getattr(fmha_ref, name) for name in fmha_ref.__all__)
-
-
 def test_forward_and_backward_give_an_h100s_bits(recorded):
     q, k, v, do = (recorded[name] for name in ("q", "k", "v", "do"))
     out = fmha_ref.forward(q, k, v, kernel="flash_attn_2:sm90", causal=True)

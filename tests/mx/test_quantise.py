@@ -9,6 +9,7 @@ import pytest
 from fmha_ref import mx
 from fmha_ref.backends.float64 import attention
 from fmha_ref.mx.blocks import ELEMENT_FORMATS
+from fmha_ref.mx.cases import quantise_case
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import generate, make_problem
@@ -125,17 +126,17 @@ def test_bad_input(call, message):
 def test_a_quantised_case_is_near_its_source(lengths, dtype, limit):
     problem = make_problem(heads=4, kv_heads=2, seqlen_q=20, hdim=80, **lengths)
     case = Case(problem, "both", generate(problem, "both", 0), kernel="ck_tile:gfx942")
-    quantised = mx.quantise_case(case, dtype)
+    quantised = quantise_case(case, dtype)
     assert (quantised.problem, quantised.pass_, quantised.kernel) == (replace(problem, dtype=dtype), "forward", None)
     got, expected = attention(quantised)["o"], attention(case)["o"]
     assert 0 < np.linalg.norm(got - expected) / np.linalg.norm(expected) < limit
     with pytest.raises(BadInput, match=f"{dtype} already"):
-        mx.quantise_case(quantised)
+        quantise_case(quantised)
 
 
 def test_the_blocks_of_v_restart_at_each_sequence():
     problem = make_problem(seqlen_q=[33, 2], hdim=32)
     tensors = generate(problem, "forward", 0)
     tensors["v"][:32], tensors["v"][32], tensors["v"][33:] = 448, 896, 224
-    scales = mx.quantise_case(Case(problem, "forward", tensors)).tensors["v_scale"]
+    scales = quantise_case(Case(problem, "forward", tensors)).tensors["v_scale"]
     assert words(scales)[:, 0, 0].tolist() == [127, 128, 126]

@@ -5,8 +5,6 @@ from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-__all__ = ["APIS", "CALLS", "CUDA", "HIP", "Api"]
-
 
 class Call(NamedTuple):
     """Every call returns a status, and 0 is success. Device addresses have 64 bits in both runtimes."""

@@ -11,8 +11,6 @@ from fmha_ref.atomics.space import WORD
 from fmha_ref.gpu.device.device import Device
 from fmha_ref.problem.tensors import round_up
 
-__all__ = ["Arena", "byte_ranges"]
-
 # Adding +0.0 turns -0.0 into +0.0, and a flush clears the subnormal. To a stray load, both are as good as zero.
 GUARD_WORDS = np.array([0x8000_0000, 0x8000_0001, 0x8000_0000, 0x8000_0000], np.uint32)
 _LEAST_GUARD, _MOST_GUARD = 2**20, 2**26

@@ -18,8 +18,6 @@ from fmha_ref.gpu.device.wire import receive, send
 from fmha_ref.gpu.plan import Dim3
 from fmha_ref.problem.errors import BadInput, Unavailable
 
-__all__ = ["Device", "KernelFailure", "open_any_device"]
-
 DEFAULT_TIMEOUT = 60.0  # seconds for one kernel; $FMHA_REF_GPU_TIMEOUT replaces it
 _HOST_TIMEOUT = 300.0  # for any other request
 _CHUNK = 2**26

@@ -11,8 +11,6 @@ from fmha_ref.gpu.device import apis
 from fmha_ref.gpu.device.apis import Api
 from fmha_ref.problem.errors import Unavailable
 
-__all__ = ["Driver", "DriverError"]
-
 _ARGUMENT_ROOM = 4096  # HIP copies as many bytes as the metadata declares, which can be more than are passed
 
 

@@ -13,8 +13,6 @@ from fmha_ref.gpu.device.device import Device, KernelFailure
 from fmha_ref.gpu.plan import Bases, Dim3
 from fmha_ref.problem.tensors import row_range
 
-__all__ = ["GuardedRun"]
-
 # 0xFF is a NaN in every format. An element that still holds it may be a computed NaN: the second byte settles that.
 _POISONS = (0xFF, 0xFE)
 _WHOLE_PASS = "the launch"

@@ -5,8 +5,6 @@ import socket
 import struct
 from typing import Any
 
-__all__ = ["receive", "send"]
-
 _LENGTH = struct.Struct("<Q")
 
 

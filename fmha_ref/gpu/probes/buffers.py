@@ -7,8 +7,6 @@ import numpy as np
 from fmha_ref.atomics.guards import DWORD_RULE, GFX1250_RULE, range_rule
 from fmha_ref.gpu.probes.probe import Experiment, Probe, wave_size
 
-__all__ = ["buffer_probes", "descriptor"]
-
 _WORDS = 4  # that a thread has in each array, so a wave's part is four times as long as its lanes' offsets
 _RULES = {"dword_rule": DWORD_RULE, "gfx1250_rule": GFX1250_RULE}
 _ARGUMENTS = """const unsigned first = blockIdx.x * {wave} * 4;

@@ -6,8 +6,6 @@ from fmha_ref.gpu.probes.probe import Probe
 from fmha_ref.gpu.probes.scalar import scalar_probes
 from fmha_ref.problem.errors import NotModelled
 
-__all__ = ["probes_of"]
-
 
 def probes_of(arch: str) -> list[Probe]:
     if not (matrix := matrix_probes(arch)):

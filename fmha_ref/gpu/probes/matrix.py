@@ -13,8 +13,6 @@ from fmha_ref.arith.matrix.gemm import Gemm
 from fmha_ref.gpu.probes.probe import Experiment, Probe, hexadecimal, wave_size
 from fmha_ref.gpu.probes.values import boundary_values, spread_values
 
-__all__ = ["matrix_probes"]
-
 Map = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]  # (lane, element) to two indices
 _SCALE_BLOCK = 32
 

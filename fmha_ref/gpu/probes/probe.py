@@ -11,8 +11,6 @@ from fmha_ref.gpu.compiler import compile_kernel
 from fmha_ref.gpu.device.device import Device
 from fmha_ref.gpu.nvrtc import compile_cuda
 
-__all__ = ["Experiment", "Probe", "build_probes", "hexadecimal", "run_probe", "wave_size"]
-
 _AMD_PRELUDE = """
 template <class T, int N> using Vector = T __attribute__((ext_vector_type(N)));
 template <class T> __device__ T load(const unsigned* words) {

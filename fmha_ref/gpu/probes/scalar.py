@@ -13,8 +13,6 @@ from fmha_ref.gpu.probes.buffers import descriptor
 from fmha_ref.gpu.probes.probe import Experiment, Probe, hexadecimal, wave_size
 from fmha_ref.gpu.probes.values import boundary_values, random_bits, spread_values
 
-__all__ = ["scalar_probes"]
-
 Model = Callable[[np.ndarray], np.ndarray]
 Draw = Callable[[np.random.Generator, int], np.ndarray]
 

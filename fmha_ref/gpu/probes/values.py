@@ -4,8 +4,6 @@ import numpy as np
 
 from fmha_ref.arith.formats import Format
 
-__all__ = ["boundary_values", "random_bits", "spread_values"]
-
 
 def random_bits(rng: np.random.Generator, form: Format, shape: tuple[int, ...]) -> np.ndarray:
     """Every code equally likely."""

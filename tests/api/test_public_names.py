@@ -1,0 +1,25 @@
+"""A public name is promised for ever, so adding or losing one has to be meant."""
+
+import pytest
+
+PUBLIC = {
+    "fmha_ref": """forward backward check assert_matches sanitize trace Result Verification Trace MemoryReport Finding
+        Evidence FmhaError BadInput NoKernel NotModelled Unavailable""",
+    "fmha_ref.mx": """quantise dequantise block_scales scale_values pack_e2m1 unpack_e2m1 cast_blocks CastCounts
+        to_device from_device scale_offset""",
+    "fmha_ref.compat.flash_attn": """modelling flash_attn_func flash_attn_kvpacked_func flash_attn_qkvpacked_func
+        flash_attn_varlen_func flash_attn_varlen_kvpacked_func flash_attn_varlen_qkvpacked_func
+        flash_attn_with_kvcache""",
+    "fmha_ref.compat.aiter": """modelling flash_attn_func flash_attn_varlen_func flash_attn_fp8_pertensor_func
+        flash_attn_varlen_fp8_pertensor_func""",
+    "fmha_ref.testing.strategies": "lengths problems examples Example",
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_public_module_exports_these_names_and_no_others(name):
+    if ".compat." in name:
+        pytest.importorskip("torch", reason="needs the torch extra")
+    exported = {}
+    exec(f"from {name} import *", {}, exported)
+    assert exported.keys() == set(PUBLIC[name].split())
