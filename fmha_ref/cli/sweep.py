@@ -92,8 +92,10 @@ def sweep(
 def _check(outputs: Outputs, where: Where) -> None:
     if outputs.resume and not outputs.output:
         raise BadInput("--resume needs --output, the file with the results so far")
-    if outputs.junit and (outputs.junit.is_dir() or outputs.junit == outputs.output):
-        raise BadInput(f"--junit needs a file of its own, not {outputs.junit}")
+    if (junit := outputs.junit) and (junit.is_dir() or junit == outputs.output):
+        raise BadInput(f"--junit needs a file of its own, not {junit}")
+    if junit and junit.is_file() and junit.stat().st_size and junit.suffix.lower() != ".xml":
+        raise BadInput(f"{junit} exists and is not an .xml file, so it was left as it is")
     if outputs.overwrite and not outputs.output:
         raise BadInput("--overwrite needs --output, the file whose results it drops")
     if where.jobs and where.scheduler:

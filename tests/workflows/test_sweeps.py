@@ -124,6 +124,7 @@ def test_old_results_are_neither_lost_nor_trusted_without_a_flag(refusal, swept,
     assert "another grid" in refusal("sweep", grid, "-o", path, "--resume", "--kernel", "ck_tile:gfx942")
     for flag in ("--resume", "--overwrite"):
         assert "left as it is" in refusal("sweep", grid, "-o", grid, flag)
+    assert "left as it is" in refusal("sweep", grid, "--junit", grid)
     assert (lines(path), grid.read_text()) == (before, MIXED)
     assert swept("out.jsonl", "--overwrite", "--kernel", "ck_tile:gfx942")[1]["status"] == "pass"
 
