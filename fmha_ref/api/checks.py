@@ -3,10 +3,10 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from fmha_ref.api.arrays import to_numpy
-from fmha_ref.api.options import selection_of
+from fmha_ref.api.options import mask_of, selection_of
 from fmha_ref.api.result import Result
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.backends.interface import Settings
@@ -69,8 +69,10 @@ def case_of(subject: Subject, outputs: Mapping[str, Any]) -> Case:
         case = replace(subject._run.case, kernel=subject.kernel or subject._run.case.kernel)
         names = output_names(case.problem, case.pass_)
         outputs = outputs or {name: getattr(subject, name) for name in subject.tensors if name in names}
-    else:
+    elif isinstance(subject, str | os.PathLike | list | tuple):
         case = load_case(subject)
+    else:
+        raise BadInput(f"the subject is a {type(subject).__name__}; give a Result or a path, and outputs by name")
     if strangers := outputs.keys() - set(names := output_names(case.problem, case.pass_)):
         raise BadInput(f"{', '.join(sorted(strangers))}: the outputs of this pass are {', '.join(names)}")
     if not outputs:
@@ -83,5 +85,9 @@ def sanitize(
     kernel: str, *, pass_: Pass = "both", memory: Mapping[str, Any] | str = "{}", **problem: Any
 ) -> MemoryReport:
     """The memory report of a problem from its shape alone: `batch`, `heads`, `seqlen_q`, `hdim`, `mask`..."""
-    posed, placement = make_problem(**problem), Placement.parse(memory)
+    if pass_ not in get_args(Pass):
+        raise BadInput(f"pass_ is {pass_!r}; use one of {', '.join(get_args(Pass))}")
+    given = {name: value for name, value in problem.items() if value is not None}
+    shape = {name: value for name, value in given.items() if name != "causal"} | mask_of(given)
+    posed, placement = make_problem(**shape), Placement.parse(memory)
     return walk(resolve(kernel, posed, pass_, placement), posed, placement)

@@ -82,7 +82,7 @@ def make_case(
         tensors["alibi_slopes"] = tensors["alibi_slopes"][None]
     tensors |= {name: tensors[name].reshape(-1) for name in DESCALES if name in tensors}
     numbers = {name: _converted(name, kind, given[name]) for name, kind in _CONVERSIONS.items() if name in given}
-    problem = infer_problem(tensors, **numbers, **_mask(given))
+    problem = infer_problem(tensors, **numbers, **mask_of(given))
     if unread := [name for name in DESCALES if name in tensors and problem.dtype != "fp8"]:
         raise BadInput(f"{unread[0]} is the scale of a whole fp8 tensor, and these inputs are {problem.dtype}")
     tensors = {name: x for name, x in tensors.items() if name not in LENGTHS}
@@ -119,7 +119,7 @@ def _converted(name: str, kind: Any, value: Any) -> Any:
         raise BadInput(f"{name} is {value!r}: {error}") from error
 
 
-def _mask(given: Mapping[str, Any]) -> dict[str, Any]:
+def mask_of(given: Mapping[str, Any]) -> dict[str, Any]:
     """A window is bottom-right unless `mask` says otherwise, and `causal` cuts its right side to 0."""
     causal, mask = given.get("causal"), given.get("mask")
     if causal and mask not in (None, "bottom_right"):

@@ -68,6 +68,9 @@ def make_problem(
     known = {field.name for field in fields(Problem)} - {"seqlens_q", "seqlens_k", "hdim_q"}
     if unknown := sorted(options.keys() - known):
         raise BadInput(f"{', '.join(unknown)}: no such option of a problem. There are {', '.join(sorted(known))}")
+    for name, count in {"batch": batch, "heads": heads, "kv_heads": kv_heads, "hdim": hdim, "hdim_v": hdim_v}.items():
+        if not isinstance(count, numbers.Integral | None):
+            raise BadInput(f"{name} is {count!r}; it must be a whole number")
     lengths = {"q": _lengths(seqlen_q)}
     lengths["k"] = lengths["q"] if seqlen_k is None else _lengths(seqlen_k)
     lists = [given for given in lengths.values() if isinstance(given, tuple)]

@@ -151,3 +151,25 @@ def test_quantised_tensors_are_placed_as_asked():
     placed = {"memory": {"k": {"size": 2**16}, "mine": {"after": "o"}}, "bystanders": {"mine": np.ones(9, np.float32)}}
     out = fmha_ref.forward(*arrays(), kernel="ck_tile:gfx950", quantise="mxfp8", **placed)
     assert (out.memory.sizes["k"], out.memory.sizes["mine"]) == (2**16, 36)
+
+
+def test_sanitize_takes_masks_as_forward_does():
+    def report(**mask):
+        return fmha_ref.sanitize(f"{CK},version=2025,atomics=raw", seqlen_q=50, seqlen_k=600, **mask)
+
+    assert report(causal=True) == report(mask="bottom_right")
+    assert report(window=(9, 0)) == report(mask="bottom_right", window=(9, 0)) != report()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: fmha_ref.sanitize(CK, pass_="fwd"), "pass_ is 'fwd'"),
+        (lambda: fmha_ref.sanitize(CK, heads=2.5), "heads is 2.5"),
+        (lambda: fmha_ref.sanitize(CK, window=3), "window is 3"),
+        (lambda: fmha_ref.check(Q), "give a Result or a path"),
+    ],
+)
+def test_a_check_names_the_cause_of_bad_input(call, message):
+    with pytest.raises(fmha_ref.BadInput, match=message):
+        call()
