@@ -22,7 +22,7 @@ def demo() -> Iterator[tuple[str, Verification, bool]]:
     dk = case.tensors["dk"].copy()
     dk.view("u2")[217, 0, 3] ^= 1
     yield (
-        "The same, with the last bit of one element of dk flipped. However near, this must not pass",
+        "The same, with the last bit of one element of dk flipped",
         examine(replace(case, tensors=case.tensors | {"dk": dk})),
         False,
     )

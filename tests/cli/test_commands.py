@@ -98,8 +98,8 @@ def test_repro_lists_runs_and_saves(fmha, tmp_path):
 def test_demo(fmha):
     done = fmha("demo")
     verdicts = [line for line in done.out.splitlines() if line.startswith("verdict:")]
-    assert (done.status, verdicts) == (0, ["verdict: legal", "verdict: near"])
-    assert "first at [row 217, head 0, column 5]" in done.out
+    assert (done.status, verdicts) == (0, ["verdict: legal", "verdict: different"])
+    assert "first at [row 217, head 0, column 3]" in done.out
 
 
 @pytest.mark.parametrize(
