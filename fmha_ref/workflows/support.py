@@ -21,7 +21,7 @@ _CAUSAL = {"mask": "bottom_right"}
 FEATURES: dict[str, dict[str, Any]] = {
     "bf16": {"dtype": "bf16"},
     "fp16": {"dtype": "fp16"},
-    "fp8": {"dtype": "fp8", "hdim": 64},
+    "fp8": {"dtype": "fp8"},
     "mxfp8": {"dtype": "mxfp8"},
     "mxfp4": {"dtype": "mxfp4"},
     "causal": _CAUSAL,
@@ -61,7 +61,7 @@ The emulator shares its arithmetic with the models, so their agreement says noth
 
 ## Kernels
 
-Each feature is resolved alone, at head dim 128 (fp8: 64) with 256 rows and keys, in bf16 or else fp16. A combination or
+Each feature is resolved alone, at head dim 128 with 256 rows and keys, in bf16 or else fp16. A combination or
 another shape may have a lower level, and its result then says so. What is not listed has no kernel upstream, or is
 refused by name. The family `aiter` resolves to a row of `aiter_v3` or `ck_tile`.
 
