@@ -13,7 +13,10 @@ _Object = Annotated[list[str], typer.Option(metavar="[STAGE=]FILE", help="An obj
 
 @grouped
 def switches(*, words: Input = None, common: Common, shape: Shape, effort: Effort, objects: Objects) -> None:
-    """Read unfused_keys, rescale_fma and bf16_cast off a CK code object, and print its kernel spec."""
+    """Print the kernel spec that a CK code object follows.
+
+    It reads what the compiler and the macros decided: unfused_keys, rescale_fma and bf16_cast.
+    """
     from fmha_ref.backends.emulator_switches import read_switches
     from fmha_ref.cli.inputs import case_of, pose
     from fmha_ref.cli.working import say, working
@@ -37,9 +40,10 @@ def diff_objects(
     effort: Effort,
     objects: Objects,
 ) -> None:
-    """Emulate two code objects on one input, and compare their bits.
+    """Compare the bits and memory faults of two code objects.
 
-    The first is --code-object, or else the one that the kernel spec names.
+    Both run on the emulator. The first is --code-object, or else the one that the kernel spec names. The second is
+    --against. A difference says "got" of the second and "expected" of the first.
     """
     from fmha_ref.backends import interface
     from fmha_ref.cli.inputs import case_of, pose
@@ -54,13 +58,16 @@ def diff_objects(
     got, expected = runs["second"].outputs, runs["first"].outputs
     checks = {name: check_tensor(case, name, got[name], x, None) for name, x in expected.items()}
     faults = {side: run.memory.faults if run.memory else () for side, run in runs.items()}
-    verdict = "different" if any(check.differing for check in checks.values()) else "identical"
+    first, second = ({(f.kind, f.tensor, f.stage, f.count, f.ranges) for f in each} for each in faults.values())
+    verdict = "different" if first != second or any(check.differing for check in checks.values()) else "identical"
     if as_json:
         tensors = {name: check.to_dict() for name, check in checks.items()}
         found = {side: [fault.to_dict() for fault in each] for side, each in faults.items()}
         print(json.dumps({"verdict": verdict, "tensors": tensors, "faults": found}, indent=2))
     else:
         lines = [f"{name:<7} {check.verdict:<9}  {check.summary}" for name, check in checks.items()]
+        counts = f"faults: {len(first)} in the first object, {len(second)} in the second"
+        lines.append(f"memory  {'identical' if first == second else 'different'}  {counts}")
         lines += [f"{side} object: {note}" for side, run in runs.items() for note in run.notes]
         lines += [f"{side} object: {fault}" for side, each in faults.items() for fault in each]
         print(*lines, "", f"verdict: {verdict}", sep="\n")

@@ -43,7 +43,9 @@ class Sources:
         """Refuse a code object that none of the stages of a pass would use, or that two of them would."""
         for stage, path, _ in self._objects():
             if stage is None and "forward" in running and "dq_dk_dv" in running:
-                raise BadInput(f"both passes run, so say whose {path} is: forward={path} or dq_dk_dv={path}")
+                raise BadInput(
+                    f"both passes run, so say whose {path} is: give --pass, or forward=FILE or dq_dk_dv=FILE"
+                )
             if stage is not None and stage not in running:
                 raise BadInput(f"--code-object names the stage {stage!r}, but this pass has {', '.join(running)}")
 

@@ -1,9 +1,12 @@
 """The emulator from the command line, on the wheel's AITER forward, which needs no build."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
+from fmha_ref.atomics.report import Finding
+from fmha_ref.backends import interface
 from fmha_ref.gpu.wheel import wheel_aiter
 from tests.gpu.emulator_support import assemble, needs_decoder
 
@@ -28,6 +31,19 @@ def test_two_objects_on_one_input(fmha, objects):
     other = fmha(f"diff-objects {FORWARD} --json --against", objects / "MI300/fwd_hd128_bf16_rtz.co")
     assert (same.status, other.status) == (0, 1)
     assert [check["verdict"] for check in other.json["tensors"].values()] == ["different", "identical"]  # o, lse
+
+
+def test_two_objects_with_the_same_bits_differ_by_a_fault(fmha, objects, monkeypatch):
+    run, runs = interface.run, []
+
+    def second_strays(*arguments):
+        runs.append(result := run(*arguments))
+        stray = (Finding("out_of_bounds_read", "k", "forward", 1),) * (len(runs) - 1)
+        return replace(result, audit=lambda: replace(result.memory, faults=stray))
+
+    monkeypatch.setattr(interface, "run", second_strays)
+    done = fmha(f"diff-objects {FORWARD} --against", objects / "MI300/fwd_hd128_bf16_rtna.co")
+    assert (done.status, "o       identical" in done.out, "memory  different" in done.out) == (1, True, True)
 
 
 def test_sanitize_names_the_instruction_of_a_shipped_fault(fmha, objects):
