@@ -136,5 +136,6 @@ def _refuse(name: str) -> None:
     for feature, names in _OUT_OF_SCOPE.items():
         if name in names:
             raise NotModelled(f"{name} asks for {feature}, which is not modelled")
-    near = difflib.get_close_matches(name, Options.__annotations__, 1)
+    known = [*Options.__annotations__, "kernel", "backend", "threads", "quantise"]
+    near = ["softmax_scale"] if name in ("scale", "sm_scale") else difflib.get_close_matches(name, known, 1)
     raise BadInput(f"there is no option {name!r}." + (f" Did you mean {near[0]}?" if near else ""))

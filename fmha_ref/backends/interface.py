@@ -106,7 +106,9 @@ class Posed(Protocol):
 
 def spec_of(case: Posed) -> str:
     if case.kernel is None:
-        raise BadInput("no kernel is named; give a spec such as --kernel ck_tile:gfx942 or flash_attn_2:sm90")
+        raise BadInput(
+            "no kernel is named; give --kernel (in Python, kernel=) a spec such as ck_tile:gfx942 or aiter:gfx950"
+        )
     return case.kernel
 
 

@@ -1,6 +1,7 @@
 """The table of commands, and the one place where an error becomes a message and an exit status."""
 
 import os
+import re
 import sys
 from typing import Annotated
 
@@ -8,7 +9,8 @@ import typer
 
 import fmha_ref
 from fmha_ref.cli import calibrate, demo, dispatch, emulator, golden, kernels, repro, run, sanitize, sweep, verify
-from fmha_ref.problem.errors import FmhaError
+from fmha_ref.cli.help_page import Command
+from fmha_ref.problem.errors import BadInput, FmhaError
 
 COMMANDS = (
     *(verify.verify, run.run, verify.diff, sanitize.sanitize, dispatch.dispatch, repro.repro, demo.demo),
@@ -27,6 +29,8 @@ def _about(
 ) -> None:
     """The exact bits and addresses that a fused attention kernel should produce, on any CPU.
 
+    Start with `fmha-ref demo`. `fmha-ref COMMAND --help` lists a command's flags.
+
     Exit status: 0 for a pass, 1 for a difference or a memory fault, 2 for bad input or no such kernel.
     """
 
@@ -34,18 +38,29 @@ def _about(
 def _app(first_word: str) -> typer.Typer:
     """Typer reads the flags of every command that it has, at each start. So it gets only the one that is named."""
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.callback()(_about)
+    app.callback(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})(_about)
     named = [command for command in COMMANDS if command.__name__.replace("_", "-") == first_word]
     for command in named or COMMANDS:
-        app.command()(command)
+        app.command(cls=Command)(command)
     if not named:
         app.add_typer(golden.app, name="golden")
     return app
 
 
+def _refuse_unquoted(arguments: list[str]) -> None:
+    """Typer would blame the first letter of the pasted program's first flag."""
+    flags = [at for at, word in enumerate(arguments) if re.match(r"-(?!o|h$)[a-z]", word)]
+    if flags and "--" not in arguments[: flags[0]]:
+        from fmha_ref.files.pasted import looks_like_command
+
+        if any(" " not in word and looks_like_command(word) for word in arguments[: flags[0]]):
+            raise BadInput('put the pasted command line in quotes, as in "tile_example_fmha_fwd -b=1 -s=200"')
+
+
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
+        _refuse_unquoted(arguments)
         _app(arguments[0] if arguments else "")(arguments, prog_name="fmha-ref")
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

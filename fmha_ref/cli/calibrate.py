@@ -12,13 +12,14 @@ from fmha_ref.cli.flags import Json
 def calibrate(
     *,
     output: Annotated[Path | None, Option("--output", "-o", help="The profile. [default: profile-ARCH.json]")] = None,
-    waves: Annotated[int, Option(help="Executions of each matrix instruction; 1024 times as many of others.")] = 2048,
-    seed: Annotated[int, Option(help="Of the inputs.")] = 0,
+    executions: Annotated[int, Option(help="Of each matrix instruction; 1024 times as many of the others.")] = 2048,
+    seed: Annotated[int, Option(help="The seed of the operands.")] = 0,
     as_json: Json = False,
 ) -> None:
-    """Measure this GPU's instructions against the models, and save a profile for --profile.
+    """Measure this GPU's instructions against the models.
 
-    Exit status 1 means that some part fits no model; the profile then holds counter-examples.
+    The result is a profile, for --profile. Exit status 1 means that some part fits no model; the profile then holds
+    counter-examples.
     """
     from fmha_ref.cli.working import check_output, progress_bar, say
     from fmha_ref.files.atomic_write import write_text
@@ -28,7 +29,7 @@ def calibrate(
     if output:
         check_output(output)
     with open_any_device() as device, progress_bar() as progress:
-        profile = calibration.calibrate(device, waves, seed, progress)
+        profile = calibration.calibrate(device, executions, seed, progress)
     output = output or Path(f"profile-{profile.arch}.json")
     write_text(output, profile.to_json(), overwrite=True)
     print(profile.to_json() if as_json else calibration.describe(profile) + "\n")

@@ -4,7 +4,7 @@ import typer
 
 
 def demo() -> None:
-    """Verify a small case that was recorded on a GPU, then the same with one bit flipped."""
+    """Verify a recording from an H100, then flip one bit of it."""
     from fmha_ref.cli.working import compile_notice
     from fmha_ref.workflows import demo
 

@@ -1,6 +1,7 @@
 """`fmha-ref dispatch`."""
 
 import json
+from itertools import groupby
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -21,13 +22,13 @@ def dispatch(
     words: Input = None,
     holes: Annotated[
         list[str] | None,
-        typer.Option(metavar="AXIS=LIST", help="List the shapes that nothing takes, over hdim, seqlen_q and seqlen_k."),
+        typer.Option(metavar="AXIS=LIST", help="List shapes without a kernel. AXIS is hdim, seqlen_q or seqlen_k."),
     ] = None,
     as_json: Json = False,
     common: Common,
     shape: Shape,
 ) -> None:
-    """Say which kernel upstream would run, and why not the others."""
+    """Say which kernel upstream runs, and why not the others."""
     from fmha_ref.backends.interface import spec_of
     from fmha_ref.cli.inputs import pose
     from fmha_ref.kernels import families
@@ -48,7 +49,9 @@ def dispatch(
     lines = [f"note: {note}" for note in posed.notes]
     for direction, choice in choices.items():
         lines += [f"{direction}: {found[direction]['instance'] or 'no kernel'}", *(f"  {step}" for step in choice.path)]
-        lines += [f"  not {name}: {reason}" for name, reason in choice.refused]
+        for reason, refusals in groupby(choice.refused, lambda refusal: refusal.reason):
+            first, *others = (name for name, _ in refusals)
+            lines += [f"  not {first}" + f" and {len(others)} more" * bool(others), f"      {reason}"]
     failure = None
     try:
         for choice in choices.values():

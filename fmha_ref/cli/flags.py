@@ -1,4 +1,7 @@
-"""Flags that several commands share, as dataclasses that a command takes whole."""
+"""Flags that several commands share, as dataclasses that a command takes whole.
+
+The docstring of each is the heading of its flags in the help.
+"""
 
 import dataclasses
 import functools
@@ -13,28 +16,39 @@ from typer import Option
 
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Backend = Annotated[str, Option(help="model, float64, emulator, hip or torch.")]
-Profile = Annotated[Path | None, Option(help="From calibrate: your GPU's measured arithmetic.")]
+Profile = Annotated[Path | None, Option(help="Your GPU's measured arithmetic, from calibrate.")]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace any file. Without it, only a case file that the model wrote is replaced.")
+]
 GridFile = Annotated[str, typer.Argument(metavar="GRID", help="A TOML grid, or the name of a shipped suite.")]
 Input = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[INPUT]...",
-        help="A case file, a dump's files or folder, or a pasted command line in quotes. Or else flags pose a problem.",
+        help="A case file, a dump's files or folder, or a pasted command line in quotes. By default, seeded inputs.",
     ),
 ]
 
 
 @dataclass(frozen=True)
-class Common:
-    """For any input."""
+class _Attention:
+    """The kernel and the problem, over what a file says."""
 
     kernel: Annotated[
-        str | None, Option(metavar="SPEC", help="As ck_tile:gfx942,version=2025. Overrides a file's.")
+        str | None,
+        Option(
+            metavar="SPEC",
+            help="FAMILY:ARCH[,OPTION=VALUE...], as in ck_tile:gfx942,version=2025. "
+            "The families are ck_tile, rocm_ck, aiter, aiter_v3 and flash_attn_2.",
+        ),
     ] = None
     profile: Profile = None
     pass_: Annotated[str | None, Option("--pass", help="forward, backward or both.")] = None
-    dtype: Annotated[str | None, Option(help="bf16, fp16, fp8, mxfp8 or mxfp4.")] = None
-    mask: Annotated[str | None, Option(help="none, top_left or bottom_right: causal, without --window.")] = None
+    dtype: Annotated[str | None, Option(help="bf16, fp16, fp8 (e4m3fn, e4m3fnuz), mxfp8 or mxfp4.")] = None
+    causal: Annotated[bool, Option("--causal", help="As flash-attention's causal=True: --mask bottom_right.")] = False
+    mask: Annotated[
+        str | None, Option(help="none, top_left or bottom_right. The last two are causal unless there is a --window.")
+    ] = None
     window: Annotated[str | None, Option(metavar="LEFT,RIGHT", help="A sliding window; -1 is unbounded.")] = None
     scale: Annotated[float | None, Option(help="The softmax scale. [default: 1/sqrt(hdim)]")] = None
     deterministic: Annotated[bool | None, Option(help="The backward without unordered atomics.")] = None
@@ -44,22 +58,48 @@ class Common:
     dropout_offset: Annotated[int | None, Option(help="Philox's offset.")] = None
     sink_tokens: Annotated[int | None, Option(help="Leading keys that a window does not hide.")] = None
     min_seqlen_q: Annotated[int | None, Option(help="Group mode skips sequences of at most this length.")] = None
-    memory: Annotated[str | None, Option(metavar="JSON", help="Any tensor's strides, base, size, neighbour.")] = None
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """Reading a dump."""
+
+    layout: Annotated[str | None, Option(help="Its axes: bshd, bhsd or sbhd. [default: inferred]")] = None
+    shape: Annotated[list[str] | None, Option(metavar="NAME=1x2x3x4", help="The shape of a raw tensor.")] = None
+    map_: Annotated[list[str] | None, Option("--map", metavar="q=NAME", help="Its name for a tensor.")] = None
+
+
+@dataclass(frozen=True)
+class _Placing:
+    """Where tensors lie in memory."""
+
+    memory: Annotated[
+        str | None,
+        Option(metavar="JSON", help="""Strides, base, size or neighbour, as in '{"dq_acc": {"size": 40000}}'."""),
+    ] = None
     tight: Annotated[bool, Option("--tight", help="Place allocations back to back.")] = False
     poison: Annotated[bool, Option("--poison", help="Fill outputs, and all memory around, with NaN bytes.")] = False
-    only_batches: Annotated[str | None, Option(metavar="LIST", help="Only these batches, as in 0+6-7.")] = None
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A part of a large problem."""
+
+    only_batches: Annotated[str | None, Option(metavar="LIST", help="Only these batches, as in 0,6-7.")] = None
     only_heads: Annotated[str | None, Option(metavar="LIST", help="Only these query heads.")] = None
     only_rows: Annotated[str | None, Option(metavar="LIST", help="Only these rows of each output.")] = None
-    layout: Annotated[str | None, Option(help="A dump's axes: bshd, bhsd or sbhd.")] = None
-    shape: Annotated[list[str] | None, Option(metavar="NAME=1x2x3x4", help="The shape of a raw tensor.")] = None
-    map_: Annotated[list[str] | None, Option("--map", metavar="q=NAME", help="A dump's name for a tensor.")] = None
+
+
+@dataclass(frozen=True)
+class Common(_Part, _Placing, _Reading, _Attention):
+    """For any input. A dataclass lists the fields of its last base first."""
 
 
 @dataclass(frozen=True)
 class Shape:
-    """For seeded inputs."""
+    """Seeded inputs, in place of INPUT."""
 
-    batch: Annotated[int | None, Option(help="Without INPUT: the batch size. [default: 1]")] = None
+    batch: Annotated[int | None, Option(help="The batch size. [default: 1]")] = None
     heads: Annotated[int | None, Option(help="Query heads. [default: 1]")] = None
     kv_heads: Annotated[int | None, Option(help="KV heads. [default: --heads]")] = None
     seqlen_q: Annotated[
@@ -73,13 +113,13 @@ class Shape:
     bias: Annotated[bool | None, Option("--bias", help="With a bias tensor.")] = None
     alibi: Annotated[bool | None, Option("--alibi", help="With ALiBi slopes.")] = None
     sink_logits: Annotated[bool | None, Option("--sink-logits", help="With a sink logit for each head.")] = None
-    seed: Annotated[int | None, Option(help="Of the inputs. [default: 0]")] = None
+    seed: Annotated[int | None, Option(help="The seed of the values. [default: 0]")] = None
     values: Annotated[str | None, Option(help="normal, uniform, integers, peaked or extreme. [default: normal]")] = None
 
 
 @dataclass(frozen=True)
 class Effort:
-    """For commands that compute."""
+    """Effort."""
 
     threads: Annotated[int | None, Option(help="[default: every core, up to 8]")] = None
     yes: Annotated[bool, Option("--yes", help="Do all the work, however long it will take.")] = False
@@ -87,7 +127,7 @@ class Effort:
 
 @dataclass(frozen=True)
 class Objects:
-    """For backends that run real kernels."""
+    """Real kernels."""
 
     aiter_root: Annotated[Path | None, Option(help="Your AITER checkout, in place of the pinned wheel.")] = None
     ck_root: Annotated[Path | None, Option(help="Your Composable Kernel checkout.")] = None
@@ -96,20 +136,22 @@ class Objects:
 
 @dataclass(frozen=True)
 class Emulating:
-    """For the emulator backend."""
+    """With --backend emulator."""
 
-    waves: Annotated[str | None, Option(help="Emulator: lockstep or to_barrier. [default: lockstep]")] = None
+    waves: Annotated[str | None, Option(help="How waves take turns: lockstep or to_barrier. [default: lockstep]")] = (
+        None
+    )
     workgroup: Annotated[
-        str | None, Option(metavar="TILE,HEAD,BATCH", help="Emulator: run only this workgroup of the main kernel.")
+        str | None, Option(metavar="TILE,HEAD,BATCH", help="Run only this workgroup of the main kernel.")
     ] = None
-    max_instructions: Annotated[int | None, Option(help="Emulator: the limit for one workgroup.")] = None
+    max_instructions: Annotated[int | None, Option(help="The limit for one workgroup.")] = None
 
 
 @dataclass(frozen=True)
 class Gpu:
-    """For backends that run on a GPU."""
+    """On a GPU."""
 
-    repeat: Annotated[int, Option(help="On a GPU: run this often, and show which outputs vary.")] = 1
+    repeat: Annotated[int, Option(help="Run this often, and show which outputs vary.")] = 1
     library: Annotated[str | None, Option(help="For the torch backend: aiter, flash_attn or pytorch.")] = None
 
 
@@ -128,4 +170,10 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
 
     wrapper.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flags])  # type: ignore[attr-defined]
     wrapper.__annotations__ = {p.name: p.annotation for p in flags}
+    wrapper.headings = {  # type: ignore[attr-defined]
+        name: str(part.__doc__).rstrip(".")
+        for group in groups.values()
+        for part in group.__mro__[:-1]
+        for name in inspect.get_annotations(part)
+    }
     return wrapper

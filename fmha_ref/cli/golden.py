@@ -9,18 +9,19 @@ import typer
 from typer import Option
 
 from fmha_ref.cli.flags import Backend, Effort, GridFile, Json, Objects, Profile, grouped
+from fmha_ref.cli.help_page import Command
 from fmha_ref.problem.errors import BadInput
 
 app = typer.Typer(no_args_is_help=True, help="Make and replay sets of golden outputs.")
 _SKIPS_SHOWN = 5
 
 
-@app.command()
+@app.command(cls=Command)
 @grouped
 def make(
     *,
     source: GridFile,
-    output: Annotated[Path, Option("--output", "-o", help="A new folder; with --compact, or a .json file.")],
+    output: Annotated[Path, Option("--output", "-o", help="A new folder, or with --compact a .json file.")],
     compact: Annotated[bool, Option("--compact", help="Store seeds and digests, and no tensor.")] = False,
     raw: Annotated[bool, Option("--raw", help="Store .bin files for a C++ harness.")] = False,
     kernel: Annotated[str | None, Option(metavar="SPEC", help="In place of the grid's.")] = None,
@@ -30,7 +31,7 @@ def make(
     effort: Effort,
     objects: Objects,
 ) -> None:
-    """Run every case of a grid, and store the results with a manifest."""
+    """Run every case of a grid, and store the results."""
     from fmha_ref.backends.interface import Settings
     from fmha_ref.cli.working import announce, check_objects, compile_notice, progress_bar, sources_of
     from fmha_ref.kernels.profile import use_profile
@@ -57,7 +58,7 @@ def make(
     print(f"wrote {len(made.cases)} cases to {output}{skipped}\n{ABOUT[made.produced_by]}")
 
 
-@app.command()
+@app.command(cls=Command)
 def check(
     sources: Annotated[
         list[str] | None, typer.Argument(metavar="[SET]...", help="Golden sets, case files, folders or shipped suites.")
@@ -66,7 +67,10 @@ def check(
     threads: Annotated[int | None, Option(help="[default: every core, up to 8]")] = None,
     as_json: Json = False,
 ) -> None:
-    """Replay goldens on the model, and say what changed and why. Without SET, recorded cases that fmha-ref ships."""
+    """Replay goldens on the model, and say what changed.
+
+    Without SET, replay the recorded cases that fmha-ref ships.
+    """
     from fmha_ref.backends.interface import Settings
     from fmha_ref.cli.working import compile_notice
     from fmha_ref.workflows.demo import CASES

@@ -23,7 +23,7 @@ _PROBLEM_FLAGS = [field.name for field in fields(Problem) if field.name != "dtyp
 
 def pose(words: list[str] | None, common: Common, shape: Shape) -> Case | Recipe:
     given = {name: value for name, value in asdict(shape).items() if value is not None}
-    pasted = bool(words and not Path(words[0][:255]).exists() and looks_like_command(" ".join(words)))
+    pasted = is_pasted(words)
     if words and (extra := given.keys() - ({"seed", "values"} if pasted else set())):
         raise BadInput(f"--{min(extra).replace('_', '-')} describes generated inputs, and cannot be used with INPUT")
     if words and not pasted:
@@ -34,6 +34,10 @@ def pose(words: list[str] | None, common: Common, shape: Shape) -> Case | Recipe
     recipe = _pasted(" ".join(words), common, hints) if words else _from_flags(given, hints)
     recipe = replace(recipe, **{name: given[name] for name in ("seed", "values") if name in given})
     return _with_flags(recipe, common if not words else replace(common, kernel=None))
+
+
+def is_pasted(words: list[str] | None) -> bool:
+    return bool(words and not Path(words[0][:255]).exists() and looks_like_command(" ".join(words)))
 
 
 def load(paths: list[str], common: Common) -> Case:
@@ -50,6 +54,12 @@ def placement_of(common: Common, stored: Placement) -> Placement:
 
 
 def _hints(common: Common) -> Hints:
+    if common.causal:
+        if common.mask or common.window:
+            raise BadInput(
+                "--causal is short for --mask bottom_right. Leave it out; a causal window is --window LEFT,0"
+            )
+        common = replace(common, mask="bottom_right")
     return Hints.parse(
         pass_=common.pass_,
         layout=common.layout,

@@ -7,7 +7,7 @@ from fmha_ref.cli.flags import Common, Input, Json, Objects, Shape, grouped
 
 @grouped
 def kernels(*, words: Input = None, as_json: Json = False, common: Common, shape: Shape, objects: Objects) -> None:
-    """Fetch and build the real kernels of a problem ahead of time, and say where they are.
+    """Fetch and build a problem's real kernels ahead of time.
 
     Without --kernel or INPUT, fetch the pinned wheel and list what has been built.
     """

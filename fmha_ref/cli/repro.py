@@ -5,16 +5,18 @@ from typing import Annotated
 
 import typer
 
+from fmha_ref.cli.flags import Overwrite
 from fmha_ref.problem.errors import BadInput
 
 
 def repro(
-    name: Annotated[str | None, typer.Argument(help="Without it, list the gallery.")] = None,
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Without it, list the gallery.")] = None,
     save: Annotated[Path | None, typer.Option(help="Write the faulty side as a case file.")] = None,
     save_fixed: Annotated[Path | None, typer.Option(help="Write the fixed side as a case file.")] = None,
+    overwrite: Overwrite = False,
 ) -> None:
-    """Reproduce an upstream bug: run the faulty and the fixed kernel on a small case."""
-    from fmha_ref.cli.working import compile_notice
+    """Reproduce an upstream bug, faulty beside fixed."""
+    from fmha_ref.cli.working import check_case_output, compile_notice
     from fmha_ref.files.case_file import write_case
     from fmha_ref.workflows.repro.gallery import GALLERY, find
 
@@ -24,6 +26,8 @@ def repro(
         width = max(map(len, GALLERY))
         print("\n".join(f"{name:<{width}}  {entry.title}" for name, entry in GALLERY.items()))
         return
+    for output in filter(None, (save, save_fixed)):
+        check_case_output(output, overwrite)
     with compile_notice():
         outcome = find(name).run()
     print(outcome)

@@ -22,7 +22,9 @@ def sanitize(
     *,
     words: Input = None,
     backend: Backend = "model",
-    addresses_only: Annotated[bool, typer.Option("--addresses-only", help="Compute no values, however small.")] = False,
+    addresses_only: Annotated[
+        bool, typer.Option("--addresses-only", help="Compute no values, even for a small problem.")
+    ] = False,
     as_json: Json = False,
     common: Common,
     shape: Shape,
@@ -30,7 +32,7 @@ def sanitize(
     objects: Objects,
     emulation: Emulating,
 ) -> None:
-    """Report every access that leaves its tensor, and every output left unwritten."""
+    """Report stray accesses, and outputs left unwritten."""
     from fmha_ref.backends import interface
     from fmha_ref.cli.inputs import case_of, pose
     from fmha_ref.cli.working import check_objects, emulating, seconds_for, working

@@ -24,6 +24,8 @@ _WORTH_PROCESSES = 10  # seconds of work: each process takes about one to start
 
 @dataclass(frozen=True)
 class Where:
+    """Where it runs."""
+
     shard: Annotated[str, Option(metavar="I/N", help="Only part I of N, counted from 1.")] = "1/1"
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None
     jobs: Annotated[int | None, Option(min=1, max=1024, help="Local processes. [default: a core each]")] = None
@@ -33,6 +35,8 @@ class Where:
 
 @dataclass(frozen=True)
 class Outputs:
+    """Results."""
+
     output: Annotated[Path | None, Option("--output", "-o", help="Write a line of JSON for each case.")] = None
     junit: Annotated[Path | None, Option(help="Write JUnit XML.")] = None
     resume: Annotated[bool, Option("--resume", help="Run only the cases that --output lacks.")] = False
@@ -53,7 +57,7 @@ def sweep(
     objects: Objects,
     gpu: Gpu,
 ) -> None:
-    """Run a grid of problems through a backend, against the model or the sanitizer."""
+    """Check a grid of problems, by the model or the sanitizer."""
     from fmha_ref.cli.working import announce, check_objects, sources_of
     from fmha_ref.kernels.profile import use_profile
     from fmha_ref.workflows.grids.cost import core_seconds

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Judging:
-    """For commands that give a verdict."""
+    """The verdict."""
 
     identify: Annotated[
         bool, typer.Option("--identify", help="Pass if another build gives the whole dump, and print its spec.")
@@ -48,9 +48,10 @@ def verify(
     common: Common,
     effort: Effort,
 ) -> None:
-    """Check that every bit of a dump is what its kernel should give, and say why not.
+    """Check every bit of a dump against its kernel's model.
 
-    --kernel may be an architecture alone, such as gfx942.
+    If bits differ, say where, and which other build or which mistake gives them. Here --kernel may be an architecture
+    alone, such as gfx942.
     """
     from fmha_ref.cli.working import working
     from fmha_ref.verify.examine import examine, specs_for
@@ -75,7 +76,10 @@ def diff(
     objects: Objects,
     gpu: Gpu,
 ) -> None:
-    """Run a backend and the model on one input, and compare them as verify does."""
+    """Run a real kernel, and verify what it gives.
+
+    The kernel runs on --backend, and its model on the same input. To check dumps that you have, use verify.
+    """
     from fmha_ref.backends import interface
     from fmha_ref.cli.inputs import case_of, pose
     from fmha_ref.cli.working import check_objects, working
@@ -92,8 +96,12 @@ def diff(
 
 def _cases(paths: list[str], common: Common) -> "dict[str, Case]":
     """Paths that are each a whole dump are checked apart; otherwise they are the files of one."""
-    from fmha_ref.cli.inputs import load
+    from fmha_ref.cli.inputs import is_pasted, load
 
+    if is_pasted(paths):
+        raise BadInput(
+            "a command line has no outputs to verify. Give it to dispatch, sanitize or run, or dump its tensors"
+        )
     try:
         return {path: load([path], common) for path in paths}
     except BadInput as alone:

@@ -8,7 +8,7 @@ from typing import Any, cast
 from fmha_ref.files.atomic_write import atomic_write
 from fmha_ref.files.expanded import sum_expanded
 from fmha_ref.files.reading import reading
-from fmha_ref.files.safetensors_file import read_safetensors, write_safetensors
+from fmha_ref.files.safetensors_file import read_metadata, read_safetensors, write_safetensors
 from fmha_ref.files.stored import describe
 from fmha_ref.problem.case import Case, infer_problem
 from fmha_ref.problem.errors import BadInput
@@ -95,6 +95,12 @@ def _sorted(placement: Placement) -> Placement:
 
 def is_case(metadata: Mapping[str, str]) -> bool:
     return metadata.get("format", "").startswith(FORMAT.partition("/")[0])
+
+
+def is_the_models(path: Path) -> bool:
+    """Whether this is a case file whose outputs the model gave."""
+    metadata = read_metadata(path)
+    return is_case(metadata) and metadata.get("evidence") == "model"
 
 
 def case_from(tensors: Tensors, metadata: Mapping[str, str]) -> Case:

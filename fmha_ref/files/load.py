@@ -28,7 +28,7 @@ def load_case(paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], 
     entries = _merge({path: content for path, content in contents.items() if not isinstance(content, Case)})
     if len(cases) > 1:
         first, second, *_ = cases
-        raise BadInput(f"{first} and {second} are each a whole case: give one at a time")
+        raise BadInput(f"{first} and {second} are each a whole case: give one at a time, or use `golden check`")
     if not cases:
         return _exact_inputs(case_of_dump(entries, hints, notes))
     (case,) = cases.values()

@@ -35,6 +35,15 @@ def read_safetensors(path: Path) -> tuple[Tensors, dict[str, str]]:
     return tensors, metadata
 
 
+def read_metadata(path: Path) -> dict[str, str]:
+    """Empty for a file of another kind."""
+    try:
+        with safe_open(str(path), framework="numpy") as header:
+            return header.metadata() or {}
+    except SafetensorError:
+        return {}
+
+
 def write_safetensors(stream: BinaryIO, tensors: Tensors, metadata: Mapping[str, str]) -> None:
     """The same contents always give the same bytes, which the library's writer (it hashes metadata) does not."""
     names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))  # widest first keeps each aligned

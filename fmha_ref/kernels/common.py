@@ -56,7 +56,7 @@ class Arithmetic:
             "exp2, log2 and rcp": self.functions.measured_on,
         }
         names = [
-            f"{part}, from {' and '.join(archs) or 'a model without captures'}"
+            f"{part}, from {'/'.join(archs) or 'a model without captures'}"
             for part, archs in parts.items()
             if self.arch not in archs
         ]

@@ -18,6 +18,9 @@ class Spec:
     @classmethod
     def parse(cls, text: str) -> "Spec":
         head, *parts = (part.strip() for part in text.split(","))
+        if re.fullmatch(r"gfx\w+|sm\d+", head):
+            example = f"flash_attn_2:{text}" if head.startswith("sm") else f"ck_tile:{text} or aiter:{text}"
+            raise BadInput(f"kernel spec {text!r} must start with a family, as in {example}")
         if not (match := re.fullmatch(r"(\w+):(\w+)", head)):
             raise BadInput(f"kernel spec {text!r} must start with family:arch, as in ck_tile:gfx942,version=2025")
         options: dict[str, str] = {}

@@ -122,6 +122,8 @@ STARTS = {"cu_seqlens_q": [0, 30, 20, 40], "cu_seqlens_k": [0, 10, 20, 40]}
         ((Q, K, V), {"kernel": None}, "no kernel is named"),
         ((Q, K, V), {"kernel": "flash_attn_2:sm90", "dropout_p": 0.1}, "not modelled with dropout"),
         ((Q, K, V), {"backend": "cuda"}, "no backend 'cuda'"),
+        ((Q, K, V), {"scale": 0.1}, "Did you mean softmax_scale"),
+        ((Q, K, V), {"quantize": "mxfp8"}, "Did you mean quantise"),
         ((Q, K, V), {"casual": True}, "Did you mean causal"),
         ((Q, K, V), {"block_table": Q}, "paged KV"),
         ((Q, K, V), {"rotary_cos": Q}, "rotary"),

@@ -40,7 +40,7 @@ def test_a_profile_explains_a_device_that_the_default_model_does_not(monkeypatch
     use_fake_gpu(monkeypatch, "gfx942", settings={"core": "rdna4"})
     monkeypatch.setenv(PROFILE_VARIABLE, "")  # so that what --profile sets is undone
     assert fmha(f"diff --backend=hip {AITER_FORWARD}")[0] == 1
-    status, out, _ = fmha("calibrate --waves=8 -o", tmp_path / "profile.json")
+    status, out, _ = fmha("calibrate --executions=8 -o", tmp_path / "profile.json")
     assert (status, "on bf16 and fp16: fits rdna4" in out) == (0, True)
     done = fmha(f"diff --backend=hip --json {AITER_FORWARD} --profile", tmp_path / "profile.json")
     found = done.json

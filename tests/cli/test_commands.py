@@ -38,10 +38,31 @@ def test_run_writes_a_case_that_verifies_and_repeats(fmha, tmp_path):
         assert_same_bits(read_case(second).tensors[name], tensor, name)
 
 
-def test_run_does_not_replace_the_recording_that_it_reads(fmha, tmp_path):
-    (path := tmp_path / "dump.safetensors").write_bytes(H100.read_bytes())
-    done = fmha("run", path, "-o", path)
-    assert (done.status, "would be lost" in done.err, path.read_bytes()) == (2, True, H100.read_bytes())
+@pytest.mark.parametrize("old", [H100.read_bytes(), b"PK a torch dump"], ids=["recording", "other"])
+@pytest.mark.parametrize("line", ["run --kernel ck_tile:gfx942 --seqlen-q 4 -o", "repro padded-keys --save"])
+def test_only_the_models_own_file_is_replaced_unasked(fmha, tmp_path, line, old):
+    (path := tmp_path / "dump").write_bytes(old)
+    done = fmha(line, path)
+    assert (done.status, "--overwrite" in done.err, path.read_bytes() == old) == (2, True, True)
+    assert (fmha(line, path, "--overwrite").status, read_case(path).evidence) == (0, "model")
+    assert fmha(line, path).status == 0
+
+
+def test_causal_is_the_bottom_right_mask(fmha, tmp_path):
+    assert fmha("run --kernel ck_tile:gfx942 --seqlen-q 4 --causal -o", tmp_path / "a").status == 0
+    assert read_case(tmp_path / "a").problem.mask == "bottom_right"
+
+
+def test_help_has_whole_summaries_and_flags_under_headings(fmha):
+    assert "..." not in fmha("-h").out.partition("Commands:")[2]
+    page = fmha("run --help").out
+    assert page.startswith("Usage: fmha-ref run [INPUT]... [OPTIONS]")
+    assert page.partition("\nReading a dump:\n")[2].split()[0] == "--layout"
+
+
+def test_a_command_line_in_the_wrong_place_is_recognised(fmha):
+    assert "in quotes" in fmha("dispatch ./bin/tile_example_fmha_fwd -prec=bf16 -h=4").err
+    assert "no outputs to verify" in fmha("verify", "./bin/tile_example_fmha_fwd -prec=bf16").err
 
 
 def test_run_with_a_fault_warns_and_still_writes(fmha, tmp_path):
@@ -80,6 +101,8 @@ def test_sanitize(fmha, mode):
 def test_dispatch(fmha):
     done = fmha("dispatch --kernel ck_tile:gfx942,version=2025 --seqlen-q 200 --pass forward")
     assert (done.status, "qr_async_vr_psskddv" in done.out.splitlines()[0]) == (0, True)
+    folded = fmha("dispatch --kernel ck_tile:gfx950 --hdim 128 --seqlen-q 259 --pass forward").out
+    assert (folded.count("must be at most 16"), "and 2 more" in folded) == (1, True)
     none = fmha("dispatch --kernel ck_tile:gfx1250,targets=default")
     assert (none.status, "invalid argument" in none.err) == (2, True)
     unmodelled = fmha("dispatch --kernel flash_attn_2:sm90 --dropout-p 0.1")
@@ -112,6 +135,8 @@ def test_demo(fmha):
         ("run --kernel ck_tile:gfx942 --mask causal", "top_left"),
         ("run --kernel ck_tile:gfx942 --memory {", "not a placement"),
         ("run --kernel ck_tile:gfx942 --batch 8 --heads 40 --seqlen-q 75600 --hdim 128", "--only-heads"),
+        ("run --kernel ck_tile:gfx942 --causal --window 9,9", "--window LEFT,0"),
+        ("run --kernel gfx942", "ck_tile:gfx942 or aiter:gfx942"),
         ("run", "no kernel is named"),
         ("run missing.pt --kernel ck_tile:gfx942", "missing.pt"),
         (f"run {H100} --hdim 64", "cannot be used with INPUT"),
@@ -119,7 +144,7 @@ def test_demo(fmha):
 )
 def test_bad_input_is_one_message_and_leaves_the_old_file(fmha, tmp_path, line, message):
     (path := tmp_path / "out.safetensors").write_bytes(b"old")
-    done = fmha(line, "-o", path)
+    done = fmha(line, "-o", path, "--overwrite")
     assert (done.status, done.err.count("\n"), message in done.err) == (2, 1, True)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
 
