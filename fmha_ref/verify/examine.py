@@ -65,7 +65,7 @@ def _examine(case: Case, settings: Settings, leniency: Leniency) -> Verification
 
 
 def _found(family: str) -> str:
-    return f"no family is named; {family} fits"
+    return f"no family is named; a build of {family} fits"
 
 
 def specs_for(case: Case) -> list[str]:

@@ -9,6 +9,7 @@ from benchmarks.faults import located, rig_for, terms_named
 from fmha_ref.backends.interface import kernel_of
 from fmha_ref.verify.compare import compare
 from fmha_ref.verify.locate.location import locate
+from fmha_ref.verify.locate.region import value_pattern
 from fmha_ref.verify.near import judge
 from tests.verify.dumps import CK, changed, dump_of, examined, posed, verdicts
 
@@ -124,3 +125,8 @@ def test_a_nan_in_the_model_is_traced_though_the_dump_passes(name, at, value, or
     first = found.diagnosis.origin
     assert found.passed
     assert (first.output, first.operation, first.row, first.key) == origin
+
+
+def test_equal_nans_are_not_taken_for_a_fill_alone():
+    said = value_pattern(np.full(4, np.nan, np.float32), np.arange(4, dtype=np.float32))
+    assert "never written, or the kernel made a NaN" in said

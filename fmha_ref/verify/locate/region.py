@@ -108,6 +108,8 @@ def value_pattern(got: np.ndarray, expected: np.ndarray) -> str | None:
     if len(got) > 1 and (words == words[0]).all() and len(np.unique(expected.view(words.dtype))) > 1:
         fill = len(set(got[:1].tobytes())) == 1 or not np.isfinite(got[0].astype(np.float32))
         cause = ": it looks never written, and still holds what the buffer was filled with" if fill else ""
+        if is_nan(got[:1]).all():  # arithmetic gives equal NaNs too
+            cause = ": it was never written, or the kernel made a NaN or read one from outside its inputs"
         return f"every wrong element is {describe_value(got[0])}{cause}"
     if (nans := is_nan(got) & ~is_nan(expected)).any():
         return f"NaN where the model has a number: {np.count_nonzero(nans)} of the {len(got)} wrong elements"
