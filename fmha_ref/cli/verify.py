@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fmha_ref.cli.flags import Backend, Common, Effort, Gpu, Input, Json, Objects, Shape, grouped
+from fmha_ref.cli.flags import Common, Effort, Gpu, Input, Json, Objects, Shape, grouped
 from fmha_ref.problem.errors import BadInput
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def verify(
 def diff(
     *,
     words: Input = None,
-    backend: Backend,
+    backend: Annotated[str, typer.Option(help="emulator, hip, torch or float64.")],
     as_json: Json = False,
     judging: Judging,
     common: Common,
@@ -85,6 +85,8 @@ def diff(
     from fmha_ref.cli.working import check_objects, working
     from fmha_ref.verify.examine import examine
 
+    if backend == "model":
+        raise BadInput("the model always equals itself: name another --backend, or check a dump with verify")
     check_objects(objects, backend)
     posed, leniency = pose(words, common, shape), judging.leniency()
     with working(posed, effort, objects, emulated=backend == "emulator") as settings:

@@ -86,7 +86,7 @@ def test_no_device_or_another_is_one_message(monkeypatch, fmha, arch, message):
 
 
 def test_repeat_needs_a_gpu_backend(fmha):
-    status, _, err = fmha(f"diff --backend=model --repeat=2 {AITER_FORWARD}")
+    status, _, err = fmha(f"diff --backend=float64 --repeat=2 {AITER_FORWARD}")
     assert (status, "--repeat is for hip and torch" in err) == (2, True)
 
 

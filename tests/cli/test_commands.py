@@ -172,6 +172,7 @@ def test_a_quantised_run_is_placed_as_asked(fmha, tmp_path):
     [
         ("run -o a.safetensors --quantise mxfp8 --pass both", "forward only"),
         ("run -o a.safetensors --code-object mine.co", "--code-object is for"),
+        ("diff --backend model", "always equals itself"),
         ("sanitize --backend torch", "cannot see addresses"),
         ("sanitize --ck-root .", "--ck-root is for"),
         ("sanitize --seqlen-q 2000000000", "seqlen_q is 2000000000"),
