@@ -5,7 +5,7 @@ Run as `python -m benchmarks.diagnosis`. It exits with 1 if any costs more than 
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from benchmarks import known_faults
@@ -13,7 +13,7 @@ from benchmarks.injection import Rig
 from fmha_ref.backends.interface import Settings, kernel_of, run
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.generate import make_problem
-from fmha_ref.verify.compare import compare
+from fmha_ref.problem.problem import Pass
 from fmha_ref.verify.examine import examine
 from fmha_ref.workflows.recipe import Recipe
 
@@ -32,36 +32,28 @@ def dumps(case: Case) -> Iterator[tuple[str, Case]]:
     yield "other last bits in exp2 and log2", made(",functions=exact")
     yield "another scale", made("", softmax_scale=0.1)
     rig = Rig(kernel_of(case), case)
-    yield "one dQ tile lost", known_faults.dq_tile_lost(rig)[0].dump()
+    if case.pass_ == "both":
+        yield "one dQ tile lost", known_faults.dq_tile_lost(rig)[0].dump()
     yield "last key dropped", known_faults.last_key_dropped(rig)[0].dump()
 
 
-def seconds(work: Callable[[], object]) -> float:
-    start = time.process_time()
-    work()
-    return time.process_time() - start
-
-
-def main() -> int:
-    for _, dump in dumps(Recipe(make_problem(heads=2, seqlen_q=300, hdim=128), "both", KERNEL).case()):
+def ratios(pass_: Pass, hdim: int) -> Iterator[float]:
+    for _, dump in dumps(Recipe(make_problem(heads=2, seqlen_q=300, hdim=hdim), pass_, KERNEL).case()):
         examine(dump, ONE_THREAD)  # so that nothing is compiled or loaded later
-    print(
-        "| Dump, b2 h8 s2048 d128, both passes | Verdict | Identified | Seconds | Times a pass |\n|---|---|---|---|---|"
-    )
-    passing, ratios = 0.0, []
-    for title, dump in dumps(Recipe(make_problem(2, 8, seqlen_q=2048, hdim=128), "both", KERNEL).case()):
+    passing = 0.0
+    for title, dump in dumps(Recipe(make_problem(2, 8, seqlen_q=2048, hdim=hdim), pass_, KERNEL).case()):
         start = time.process_time()
         found = examine(dump, ONE_THREAD)
         str(found)  # with the memory report
         spent = time.process_time() - start
-        if not passing:
-            passing, bits = spent, seconds(lambda dump=dump: str(compare(dump, ONE_THREAD)))  # type: ignore[misc]
-            print(f"| passing, without the second verdict | {found.verdict} | | {bits:.1f} | {bits / passing:.2f} |")
-        ratios.append(spent / passing)
-        cause = found.diagnosis and found.diagnosis.identification
-        told = "" if not cause else "yes" if cause.explains else "no"
-        print(f"| {title} | {found.verdict} | {told} | {spent:.1f} | {ratios[-1]:.2f} |", flush=True)
-    return int(max(ratios) > MOST)
+        passing = passing or spent
+        print(f"| {pass_}, d{hdim} | {title} | {found.verdict} | {spent:.1f} | {spent / passing:.2f} |", flush=True)
+        yield spent / passing
+
+
+def main() -> int:
+    print("| b2 h8 s2048 | Dump | Verdict | Seconds | Times a pass |\n|---|---|---|---|---|")
+    return int(max(*ratios("forward", 64), *ratios("both", 128)) > MOST)
 
 
 if __name__ == "__main__":

@@ -3,9 +3,11 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.near import EXACT, FUNCTIONS
+from fmha_ref.files.case_file import read_case
+from fmha_ref.kernels.spec import Spec
 from fmha_ref.verify import near
 from fmha_ref.verify.compare import compare
-from tests.support import words
+from tests.support import GOLDEN, words
 from tests.verify.dumps import CK, changed, dump_of, examined, posed, verdicts
 
 
@@ -24,6 +26,15 @@ def test_exact_sums_and_functions_are_near_and_pass_only_if_accepted():
     assert (found.verdict, found.passed, found.identified) == ("near", False, None)
     assert {verdicts(found)[name] for name in ("o", "lse")} == {"near"}
     assert examined(dump, near=True).passed
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("path", sorted(GOLDEN.glob("ck-*/*.safetensors")), ids=lambda path: path.stem)
+def test_each_recorded_case_under_exact_arithmetic(path):
+    case = read_case(path)
+    dump = dump_of(case, f"{case.kernel},{EXACT}")
+    assert examined(dump).verdict == "near"
+    assert examined(replace(dump, kernel=Spec.parse(case.kernel).arch), other_builds=True).verdict == "near"
 
 
 @pytest.mark.parametrize(
