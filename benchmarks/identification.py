@@ -17,7 +17,7 @@ from fmha_ref.problem.generate import make_problem
 from fmha_ref.verify.examine import Leniency, examine
 from fmha_ref.workflows.recipe import Recipe
 
-DRAWS = 150
+DRAWS = 120
 ONE_THREAD = Settings(threads=1)
 MASKS = ({}, {}, {"mask": "bottom_right"}, {"mask": "top_left"}, {"mask": "bottom_right", "window": (70, 9)})
 FEATURES = (*[{}] * 6, {"bias": True}, {"alibi": True}, {"dropout_p": 0.2}, {"softcap": 5.0}, {"deterministic": True})

@@ -128,6 +128,8 @@ class Orders:
         ends = ordinal(self._finish(name, low)), ordinal(self._finish(name, high))
         within = (np.minimum(*ends) <= ordinal(got)) & (ordinal(got) <= np.maximum(*ends))
         within &= addends.positive[at] != addends.negative[at]  # only zeros were added, which give +0 in any order
+        if name.startswith("dq_acc"):  # a narrow accumulator holds only the values of its own type
+            within &= ~differs(widen(got.astype(addends.total.dtype)), got)
         counts = addends.counts[at[0]]
         methods = np.where((counts > MOST_ENUMERATED) & bounded & within, BY_BOUND, UNEXPLAINED)
         self.widest_bound = float(addends.radius(at)[methods == BY_BOUND].max(initial=self.widest_bound))

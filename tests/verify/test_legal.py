@@ -99,6 +99,13 @@ def test_dq_must_follow_from_the_dumps_own_dq_acc():
     assert compare(mixed).tensors["dq"].verdict == "different"
 
 
+def test_a_float32_sum_is_no_order_of_16_bit_atomics():
+    case = seeded("aiter_v3:gfx950,atomic_bits=16", "backward", seqlen_q=17, seqlen_k=2048, hdim=128)
+    wide = run(replace(case, kernel="aiter_v3:gfx950")).outputs["dq_acc"]
+    check = compare(with_outputs(case, dq_acc=wide)).tensors["dq_acc"]
+    assert check.unexplained >= np.count_nonzero(words(wide) & 0xFFFF) > 0.99 * wide.size
+
+
 def test_deterministic_mode_allows_no_other_order():
     case = seeded("ck_tile:gfx942,version=2025", "backward", dtype="fp16", seqlen_q=256, seqlen_k=1024)
     other = run(replace(case, kernel=f"{case.kernel},atomic_order=descending")).outputs["dq"]

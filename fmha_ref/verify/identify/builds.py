@@ -77,6 +77,13 @@ def _plausible(best: float) -> float:
     return 2 * best + _FUSING_SPOILS
 
 
+def _followed(lines: list[_Line], most: int) -> list[_Line]:
+    """The plausible ones, best first; beyond `most`, only those that fit."""
+    lines = sorted((line for line in lines if line.missed < math.inf), key=lambda line: line.missed)
+    count = max(most, sum(not line.missed for line in lines))
+    return [line for line in lines if line.missed <= _plausible(lines[0].missed)][:count]
+
+
 class Search:
     def __init__(self, sample: Sample, mistake: Mistake) -> None:
         self.sample, self.mistake = sample, mistake
@@ -84,17 +91,13 @@ class Search:
         self._solved: set[Any] = set()  # in vain
         self._least = dict.fromkeys(sample.directions, math.inf)
 
-    def best(self, given: Spec, coarse: bool = False) -> list[Candidate]:
+    def best(self, given: Spec, coarse: bool = False, from_given: bool = False) -> list[Candidate]:
         """Those that miss least come first, and among equals those that differ least from the given spec.
 
-        A `coarse` search takes only the first step.
+        A `coarse` search takes only the first step. One `from_given` keeps that spec's family, version and cast.
         """
-        lines = [
-            _Line(base, {way: [self.trial(base, way, {})] for way in self.sample.directions})
-            for family in dict.fromkeys((given.family, *FAMILIES))
-            for base in self._bases(given, family)
-        ]
-        lines = self._advanced(lines, 0)
+        families = dict.fromkeys((given.family, *FAMILIES))
+        lines = self._started([given] if from_given else [x for name in families for x in self._bases(given, name)])
         closest = self._candidates(given, lines)
         if coarse or not closest or self._beyond_rounding(closest[0]):
             return closest
@@ -103,6 +106,24 @@ class Search:
             if not lines[0].missed:
                 return self._candidates(given, lines)
         return closest  # an unusual tile or fusing that only comes closer is a fit to noise
+
+    def _started(self, bases: list[Spec]) -> list[_Line]:
+        """After the first step. A line that its forward rules out is spared its backward."""
+
+        def start(line: _Line, way: Direction) -> None:
+            line.trials[way] = [self.trial(line.base, way, {})]
+            for step in line.options.steps.get(way, ())[:1]:
+                self._take(step, line, way, always=True)
+
+        lines, (first, *others), least = [_Line(base, {}) for base in bases], self.sample.directions, math.inf
+        for line in lines:
+            start(line, first)
+        for line in sorted(lines, key=lambda line: line.missed):
+            if line.missed <= _plausible(least):
+                for way in others:
+                    start(line, way)
+                least = min(least, line.missed)
+        return _followed(lines, FOLLOWED[0])
 
     def _advanced(self, lines: list[_Line], index: int) -> list[_Line]:
         """Those that are worth following after this step, best first."""
@@ -113,14 +134,12 @@ class Search:
             if index < len(each) and way in line.trials
         ]
         for step, line, way in steps:
-            self._take(step, line, way, always=index == 0)
+            self._take(step, line, way, always=False)
         lines = sorted((line for line in lines if line.missed < math.inf), key=lambda line: line.missed)
         for step, line, way in steps:
             if step.solves and line in lines[: FOLLOWED[1]] and all(other.missed for other in lines):
                 self._solve(step.solves, line, way)
-        lines.sort(key=lambda line: line.missed)
-        count = max(FOLLOWED[index > 0], sum(not line.missed for line in lines))
-        return [line for line in lines if line.missed <= _plausible(lines[0].missed)][:count]
+        return _followed(lines, FOLLOWED[1])
 
     def _candidates(self, given: Spec, lines: list[_Line]) -> list[Candidate]:
         found: dict[Any, Candidate] = {}

@@ -110,11 +110,11 @@ def identify(found: Verification, settings: Settings, insist: bool = False) -> I
         if mistakes or current is not found:
             sample = Sample(current, tuple(blocks), Replayer.of(current, mistake.read(case)))
         search, start = Search(sample, mistake), Spec.parse(current.kernel)
+        if round_ and not (cheap or insist):
+            fitting = [each.spec for each in search.best(start, blind, from_given=True) if not each.missed]
+            return replace(result, unconfirmed=tuple(str(spec) for spec in fitting[:1] if spec != start))
         candidates = [each for each in search.best(given, coarse=blind) if each.spec not in run_whole]
         result = replace(result, builds_tried=max(result.builds_tried, len(search.tried)))
-        if round_ and not (cheap or insist):
-            likely = [str(each.spec) for each in candidates[:1] if not each.missed]
-            return replace(result, unconfirmed=tuple(likely))
         worth = candidates and (blind or (mistakes and current is found) or _progress(search, start, candidates[0]))
         latest = whole(candidates[0].spec) if worth else None
         if unseen and (cheap or insist) and not (latest and latest.passed):
@@ -154,7 +154,7 @@ def _unexplained(found: Verification) -> int:
 
 
 def _progress(search: Search, start: Spec, best: Candidate) -> bool:
-    """Whether a candidate is worth a whole run: it fits, or it mends a block in which much was wrong."""
+    """Whether a candidate is worth a whole run: it fits, or it mends a block that was very wrong and spoils none."""
     if not best.missed:
         return True
     sample = search.sample
@@ -170,4 +170,5 @@ def _progress(search: Search, start: Spec, best: Candidate) -> bool:
     mended = borrowed and any(before["forward"]) and not any(best.shares["forward"])
     # A sample does not follow stray stores, so another family is worth a run if it is closer at all.
     closer = best.spec.family != start.family and sum(new - old for old, new in pairs) < 0
-    return mended or closer or any(old > 0.1 and new < old / 5 for old, new in pairs)
+    spoils = any(new > 0.1 and old < new / 5 for old, new in pairs)
+    return mended or (not spoils and (closer or any(old > 0.1 and new < old / 5 for old, new in pairs)))
