@@ -33,7 +33,7 @@ def dispatch(
     from fmha_ref.cli.inputs import pose
     from fmha_ref.kernels import families
 
-    posed = pose(words, common, shape)
+    posed = pose(words, common, shape, as_run=True)
     if holes:
         _list_holes(posed, holes, as_json)
         return

@@ -8,6 +8,7 @@ from fmha_ref.cli.flags import Common, Shape
 from fmha_ref.files.load import Hints, load_case
 from fmha_ref.files.pasted import looks_like_command, parse_command
 from fmha_ref.kernels.profile import use_profile
+from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import make_problem
@@ -21,7 +22,8 @@ Posed = TypeVar("Posed", Case, Recipe)
 _PROBLEM_FLAGS = [field.name for field in fields(Problem) if field.name != "dtype" and hasattr(Common, field.name)]
 
 
-def pose(words: list[str] | None, common: Common, shape: Shape) -> Case | Recipe:
+def pose(words: list[str] | None, common: Common, shape: Shape, as_run: bool = False) -> Case | Recipe:
+    """With `as_run`, a pasted forward that stores no LSE keeps its own instance, in place of the twin that does."""
     given = {name: value for name, value in asdict(shape).items() if value is not None}
     pasted = is_pasted(words)
     if words and (extra := given.keys() - ({"seed", "values"} if pasted else set())):
@@ -31,7 +33,7 @@ def pose(words: list[str] | None, common: Common, shape: Shape) -> Case | Recipe
     hints = _hints(common)
     if hints.layout or hints.shapes or hints.names:
         raise BadInput("--layout, --shape and --map describe a dump, and there is none")
-    recipe = _pasted(" ".join(words), common, hints) if words else _from_flags(given, hints)
+    recipe = _pasted(" ".join(words), common, hints, as_run) if words else _from_flags(given, hints)
     recipe = replace(recipe, **{name: given[name] for name in ("seed", "values") if name in given})
     return _with_flags(recipe, common if not words else replace(common, kernel=None))
 
@@ -78,10 +80,14 @@ def _from_flags(given: dict[str, Any], hints: Hints) -> Recipe:
     return Recipe(problem, hints.pass_ or usual_pass(problem))
 
 
-def _pasted(line: str, common: Common, hints: Hints) -> Recipe:
+def _pasted(line: str, common: Common, hints: Hints, as_run: bool) -> Recipe:
     pasted = parse_command(line)
     problem = replace(pasted.problem, **_options(hints, {"mask": pasted.problem.mask, "window": pasted.problem.window}))
     kernel, pass_ = pasted.kernel(common.kernel), hints.pass_ or pasted.pass_
+    spec = Spec.parse(kernel)
+    twinned = spec.family == "ck_tile" and problem.dtype in ("bf16", "fp16") and "splits" not in spec.options
+    if as_run and twinned and pass_ == "forward" and not pasted.lse:
+        kernel = str(replace(spec, options={"lse": "false", **spec.options}))
     return Recipe(problem, pass_, kernel, pasted.seed, pasted.values, pasted.placement, notes=pasted.notes)
 
 

@@ -57,3 +57,18 @@ def test_a_line_without_quotes_goes_after_two_dashes(fmha):
 def test_refusals(fmha, words, message):
     ran = fmha("dispatch", *words)
     assert (ran.status, message in ran.err) == (2, True)
+
+
+def test_dispatch_names_the_instance_without_lse_as_the_runner_does(fmha, tmp_path):
+    line = "tile_example_fmha_fwd -b=1 -h=1 -s=70 -d=64"
+    bare, twin = (fmha("dispatch --json", text).json for text in (line, f"{line} -lse=1"))
+    assert bare["forward"]["instance"] == twin["forward"]["instance"].replace("_lse_", "_nlse_")
+    assert "_nlse_" in bare["forward"]["instance"]
+
+    for name, flags in {"bare": ["--kernel", bare["kernel"]], "twin": []}.items():
+        assert fmha("run", line, *flags, "-o", tmp_path / name).status == 0
+    without, both = (read_case(tmp_path / name).outputs for name in ("bare", "twin"))
+    assert (set(without), set(both)) == ({"o"}, {"o", "lse"})
+    assert without["o"].tobytes() == both["o"].tobytes()
+    assert fmha("sanitize --kernel ck_tile:gfx942,lse=false --pass forward").status == 0
+    assert "forward alone" in fmha("sanitize --kernel ck_tile:gfx942,lse=false").err

@@ -36,9 +36,7 @@ def parse(program: Program, words: Sequence[str]) -> Pasted:
     if not program.forward:
         notes.append(f"{program.name} gives the kernel its CPU reference's o and lse")
     elif not flags.flag("lse"):
-        notes.append(
-            "without -lse=1 the runner's kernel stores no LSE (nlse in CK's names); the model is of its twin that does"
-        )
+        notes.append("without -lse=1 the runner's kernel stores no LSE; `run` gives it all the same, unless lse=false")
     kernel = _kernel(flags, problem, notes)
     return Pasted(
         problem=problem,

@@ -12,6 +12,8 @@ from fmha_ref.problem.problem import Problem
 def refuse_unmodelled(problem: Problem, instance: ForwardInstance | BackwardInstance) -> None:
     if isinstance(instance, BackwardInstance):
         return
+    if instance.splits and not instance.lse:
+        raise NotModelled("CK's split-KV forward is not modelled with lse=false")
     if problem.sink_tokens and instance.splits:
         raise NotModelled("CK's split-KV forward is not modelled with sink tokens; leave out splits")
     if problem.sink_tokens and (instance.pipeline, problem.dtype) == ("qr_async", "mxfp8"):

@@ -13,9 +13,10 @@ from fmha_ref.kernels.ck.instances import BackwardInstance, ForwardInstance, VLa
 from fmha_ref.kernels.evidence import Evidence
 from fmha_ref.kernels.families import Request
 from fmha_ref.kernels.kernel import Half
+from fmha_ref.problem.errors import BadInput
 
 _BUILD_OPTIONS = ("bf16_cast", "unfused_keys", "unfused_keys_backward", "rescale_fma", "atomics", "dq_acc_layout")
-OPTIONS = tuple(dict.fromkeys((*FORWARD_OPTIONS, *BACKWARD_OPTIONS, *_BUILD_OPTIONS)))
+OPTIONS = tuple(dict.fromkeys((*FORWARD_OPTIONS, "lse", *BACKWARD_OPTIONS, *_BUILD_OPTIONS)))
 
 
 def choose(request: Request) -> Choice[Any]:
@@ -27,7 +28,9 @@ def choose(request: Request) -> Choice[Any]:
         v_layout = "column" if strides[-3] == 1 else "row"
     q_strides = request.placement["q"].strides
     heads_first = bool(q_strides and len(q_strides) >= 3 and q_strides[-3] == problem.hdim_q < q_strides[-2])
-    choice = choose_forward(spec, problem, v_layout=v_layout, heads_first=heads_first)
+    if not (lse := spec.flag("lse", True)) and not request.alone:
+        raise BadInput("the backward reads LSE, so lse=false is for the forward alone; give --pass forward")
+    choice = choose_forward(spec, problem, v_layout=v_layout, lse=lse, heads_first=heads_first)
     if choice.instance is None and problem.dtype == "fp8":  # most fp8 instances store no LSE
         return choose_forward(spec, problem, lse=False, heads_first=heads_first)
     return choice
@@ -38,6 +41,7 @@ def model(request: Request, instance: ForwardInstance | BackwardInstance, host_b
     refuse_unmodelled(problem, instance)
     # One spec serves both directions, so each checks the other's options too.
     check_forward_options(spec)
+    spec.flag("lse", True)
     check_backward_options(spec, problem)
     build, unfused, fused_rescale = (
         Build.of(spec, problem),

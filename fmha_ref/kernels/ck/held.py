@@ -29,6 +29,8 @@ def used_features(problem: Problem, instance: ForwardInstance | BackwardInstance
         used.add("deterministic")
     if isinstance(instance, ForwardInstance) and instance.splits:
         used.add("splits")
+    if isinstance(instance, ForwardInstance) and not instance.lse and problem.dtype != "fp8":
+        used.add("no LSE")
     return used
 
 

@@ -169,7 +169,7 @@ def _guards(build: Build, instance: ForwardInstance) -> dict[str, Guard]:
 
 def _layouts(build: Build, problem: Problem, instance: ForwardInstance) -> tuple[Layout, ...]:
     if build.elements.bits == 16:
-        return forward_layouts(problem, build.elements.dtype)
+        return tuple(x for x in forward_layouts(problem, build.elements.dtype) if instance.lse or x.name != "lse")
     scalars = [name for name in input_names(problem, "forward") if name not in ("q", "k", "v", *SCALES)]
     floats = plain_layouts(problem, Role.INPUT, **dict.fromkeys(scalars, FP32.dtype))
     if problem.dtype != "fp8":
