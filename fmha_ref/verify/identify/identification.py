@@ -113,7 +113,10 @@ def identify(found: Verification, settings: Settings, insist: bool = False) -> I
         if round_ and not (cheap or insist):
             fitting = [each.spec for each in search.best(start, blind, from_given=True) if not each.missed]
             return replace(result, unconfirmed=tuple(str(spec) for spec in fitting[:1] if spec != start))
-        candidates = [each for each in search.best(given, coarse=blind) if each.spec not in run_whole]
+        # A mistake that fits as it is needs no other build.
+        own = search.best(start, coarse=True, from_given=True) if mistakes and current is found else []
+        best = own if own and not own[0].missed else search.best(given, coarse=blind)
+        candidates = [each for each in best if each.spec not in run_whole]
         result = replace(result, builds_tried=max(result.builds_tried, len(search.tried)))
         worth = candidates and (blind or (mistakes and current is found) or _progress(search, start, candidates[0]))
         latest = whole(candidates[0].spec) if worth else None
