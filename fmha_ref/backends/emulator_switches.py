@@ -31,8 +31,6 @@ from fmha_ref.tiles.launch import Launcher
 from fmha_ref.tiles.records import Backward, Forward
 from fmha_ref.tiles.softmax import Rescale
 
-__all__ = ["Switches", "read_switches", "switch_notes"]
-
 _UNFUSED_KEYS = {"forward": "unfused_keys", "backward": "unfused_keys_backward"}
 # What each rounding compiles to, once for every element or pair. Truncation needs no arithmetic.
 _CASTS = {"nearest_even": r"v_cvt_pk_bf16_f32|v_bfe_u32 .*, 16, 1$", "nearest_away": r"v_add3_u32 .*, 1$"}

@@ -9,8 +9,6 @@ from typing import BinaryIO
 
 from fmha_ref.problem.errors import BadInput
 
-__all__ = ["atomic_folder", "atomic_write", "write_text"]
-
 
 @contextmanager
 def atomic_write(path: str | Path, overwrite: bool = True) -> Iterator[BinaryIO]:

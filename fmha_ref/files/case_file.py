@@ -17,8 +17,6 @@ from fmha_ref.problem.problem import Pass, default_window
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import LENGTHS, Tensors, length_tensors
 
-__all__ = ["FORMAT", "case_from", "case_metadata", "case_tensors", "is_case", "read_case", "write_case"]
-
 FORMAT = "fmha-ref-case/1"
 
 

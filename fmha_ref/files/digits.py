@@ -2,8 +2,6 @@
 
 import numpy as np
 
-__all__ = ["printed_alike", "restore_digits"]
-
 FLOAT32_DIGITS = 9  # as many always give the same float32 back
 
 

@@ -8,8 +8,6 @@ from typing import Any, get_args
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.problem import Pass, default_window
 
-__all__ = ["DTYPES", "LAYOUTS", "Hints"]
-
 LAYOUTS = ("bshd", "bhsd", "sbhd")
 DTYPES = ("bf16", "fp16", "fp8", "e4m3fn", "e4m3fnuz", "mxfp8", "mxfp4")
 _OPTIONS = ("mask", "window", "softmax_scale", "deterministic", "softcap", "sink_tokens", "min_seqlen_q")

@@ -14,8 +14,6 @@ from fmha_ref.files.stored import Entries
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 
-__all__ = ["Hints", "load_case"]
-
 _NO_HINTS = Hints()
 
 

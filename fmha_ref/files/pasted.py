@@ -8,8 +8,6 @@ from fmha_ref.files.runners import aiter_test, ck, ck_flags
 from fmha_ref.files.runners.command import Pasted
 from fmha_ref.problem.errors import BadInput
 
-__all__ = ["Pasted", "looks_like_command", "parse_command"]
-
 MAX_LENGTH = 2**17
 _RUNNERS = {
     "tile_example_fmha_fwd": ck_flags.CK_FORWARD,

@@ -15,8 +15,6 @@ from fmha_ref.files.stored import TYPE_OF_TAG, describe, from_bytes, tag_of, to_
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 
-__all__ = ["MANIFEST", "export_raw"]
-
 MANIFEST = "manifest.txt"
 FORMAT = "fmha-ref-raw/1"
 _MAX_BYTES = 2**22

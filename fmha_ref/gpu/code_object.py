@@ -14,8 +14,6 @@ from typing import Any
 
 from fmha_ref.problem.errors import BadInput, missing_extra
 
-__all__ = ["CodeObject", "Descriptor", "HiddenArgument", "KernelInfo", "Segment"]
-
 MAX_BYTES = 1 << 28
 _METADATA_NOTE = 32  # NT_AMDGPU_METADATA
 _EXECUTABLE = 1  # PF_X

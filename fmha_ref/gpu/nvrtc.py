@@ -9,8 +9,6 @@ from pathlib import Path
 from fmha_ref.gpu.compiler import CompileError
 from fmha_ref.problem.errors import Unavailable
 
-__all__ = ["compile_cuda"]
-
 
 def compile_cuda(source: str, arch: str) -> bytes:
     """Machine code for an architecture such as sm90."""

@@ -8,8 +8,6 @@ from fmha_ref.gpu.code_object import CodeObject, KernelInfo
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.tensors import Tensors
 
-__all__ = ["Bases", "Dim3", "Launch", "Plan"]
-
 Dim3 = tuple[int, int, int]
 Bases = Mapping[str, int]  # each allocation's address, by name
 

@@ -24,8 +24,6 @@ from fmha_ref.problem.tensors import Tensors
 from fmha_ref.tiles import host
 from fmha_ref.tiles.records import Pipeline
 
-__all__ = ["bind", "find_stages", "make_plan"]
-
 _TABLE_BASE = 0x100_0000_0000  # far below the tensors, so that they lie where the model has them
 
 

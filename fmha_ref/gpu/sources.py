@@ -8,8 +8,6 @@ from pathlib import Path
 from fmha_ref.gpu.wheel import wheel_aiter, wheel_ck
 from fmha_ref.problem.errors import BadInput, Unavailable
 
-__all__ = ["Sources"]
-
 STAGES = {"forward": ("forward",), "backward": ("dot_do_o", "dq_dk_dv", "convert_dq")}
 CK_EXAMPLE = "example/ck_tile/01_fmha"
 _CK_HOMES = (".", "projects/composablekernel", "3rdparty/composable_kernel", "csrc/composable_kernel")

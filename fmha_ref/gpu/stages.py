@@ -13,8 +13,6 @@ from fmha_ref.gpu.sources import Sources
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.tensors import Tensors
 
-__all__ = ["Binary", "Stage", "Stages", "find_binary"]
-
 # A 2026 CK compiles these beside its backward. A plan's host does their work instead.
 _HOUSEKEEPING = re.compile("Prezero|PrepareWorkspace")
 

@@ -9,8 +9,6 @@ from pathlib import Path
 from fmha_ref.problem.cache import cache_root
 from fmha_ref.problem.errors import Unavailable
 
-__all__ = ["digest", "entries", "stored"]
-
 
 def digest(*parts: str | bytes) -> str:
     """A short key for everything that decides an entry's contents."""

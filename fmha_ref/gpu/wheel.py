@@ -13,8 +13,6 @@ from pathlib import Path
 from fmha_ref.gpu.store import stored
 from fmha_ref.problem.errors import Unavailable
 
-__all__ = ["REQUIREMENT", "wheel_aiter", "wheel_ck"]
-
 REQUIREMENT = "amd-aiter==0.1.7.post2.dev18"
 SHA256 = "fe139d74438217c35e87e3b961166bac8db2d381eadccb371da2e63615f05a31"
 

@@ -5,8 +5,6 @@ from typing import Generic, NamedTuple, TypeVar
 
 from fmha_ref.problem.errors import NoKernel
 
-__all__ = ["Choice", "Refusal"]
-
 T = TypeVar("T")
 
 

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 from fmha_ref.kernels.choice import Choice
 from fmha_ref.problem.problem import Problem
 
-__all__ = ["Hole", "find_holes"]
-
 
 class Hole(NamedTuple):
     hdim: int

@@ -10,8 +10,6 @@ from typing import Any
 
 from fmha_ref.problem.errors import BadInput
 
-__all__ = ["GROUPS", "PROFILE_VARIABLE", "Outcome", "Profile", "profile_in_use", "use_profile"]
-
 FORMAT = "fmha-ref-profile/1"
 PROFILE_VARIABLE = "FMHA_REF_PROFILE"
 MAX_BYTES = 2**24

@@ -8,8 +8,6 @@ from fmha_ref.kernels.aiter_v3.objects import BackwardObject, ForwardObject
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Problem
 
-__all__ = ["Host", "backward_hosts", "forward_host", "gfx1250_hosts"]
-
 _LONG_SEQUENCE = 16384
 
 

@@ -24,8 +24,6 @@ from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import Tensors, ceil_div, length_tensors, round_up
 
-__all__ = ["aiter_stages", "own_stages"]
-
 _GFX1250_ROW_STAGES = {"dot_do_o": "odo", "convert_dq": "dq_convert"}
 
 

@@ -15,8 +15,6 @@ from fmha_ref.gpu.emulator.settings import Settings
 from fmha_ref.gpu.plan import Dim3, Launch, Plan
 from fmha_ref.problem.selection import Selection
 
-__all__ = ["Emulated", "Order", "run_plan"]
-
 Order = Callable[[Launch], Iterable[Dim3]]
 """The workgroups of a launch to run, in order."""
 

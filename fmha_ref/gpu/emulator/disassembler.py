@@ -16,8 +16,6 @@ from fmha_ref.gpu.code_object import CodeObject
 from fmha_ref.gpu.emulator.targets import target_of
 from fmha_ref.problem.errors import BadInput, Unavailable, missing_extra
 
-__all__ = ["disassemble", "find_objdump"]
-
 _OBJDUMP_VERSION = 22
 
 

@@ -2,8 +2,6 @@
 
 from fmha_ref.problem.errors import FmhaError, NotModelled
 
-__all__ = ["Deadlock", "EndlessLoop", "KernelFault", "UnknownInstruction"]
-
 
 class UnknownInstruction(NotModelled):
     """A wave reached an instruction, or a use of one, that the emulator does not model."""

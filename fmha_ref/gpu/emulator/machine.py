@@ -28,8 +28,6 @@ from fmha_ref.gpu.emulator.workgroup import Workgroup
 from fmha_ref.gpu.plan import Dim3
 from fmha_ref.problem.errors import BadInput
 
-__all__ = ["Observer", "Run", "ascending", "launch"]
-
 Observer = Callable[[Program, Dim3, np.ndarray], None]
 """Given a workgroup's accesses (`state.ACCESS`), in order, in one part or more, just before its writes land."""
 

@@ -7,8 +7,6 @@ import numpy as np
 from fmha_ref.gpu.emulator.program import Program
 from fmha_ref.gpu.plan import Dim3
 
-__all__ = ["Race", "Sample", "values_of"]
-
 
 @dataclass(frozen=True)
 class Race:

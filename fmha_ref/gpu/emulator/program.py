@@ -18,8 +18,6 @@ from fmha_ref.gpu.emulator.syntax import operand
 from fmha_ref.gpu.emulator.targets import Target, gfx9_name, target_of
 from fmha_ref.problem.errors import NotModelled
 
-__all__ = ["CODE_BASE", "Program", "decode"]
-
 CODE_BASE = 0x7F00_0000_0000  # where the image is mapped
 _BRANCHES = {  # the scalar register tested, and whether the branch is taken if it is not zero
     "s_branch": (ZERO, False),

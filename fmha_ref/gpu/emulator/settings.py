@@ -8,8 +8,6 @@ from fmha_ref.arith.matrix.cores import CORES
 from fmha_ref.arith.special import FUNCTIONS
 from fmha_ref.problem.errors import BadInput
 
-__all__ = ["Settings"]
-
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:

@@ -7,8 +7,6 @@ from functools import cache
 
 from fmha_ref.problem.errors import NotModelled
 
-__all__ = ["TARGETS", "Target", "target_of"]
-
 
 @dataclass(frozen=True, eq=False)
 class Target:

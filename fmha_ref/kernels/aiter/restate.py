@@ -9,8 +9,6 @@ from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import logical_shapes, round_up
 from fmha_ref.tiles.host import for_copies
 
-__all__ = ["folded_heads", "restate"]
-
 _HDIM_MULTIPLE = 8
 
 

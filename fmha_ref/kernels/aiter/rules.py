@@ -9,8 +9,6 @@ from fmha_ref.kernels.families import Request
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import ceil_div
 
-__all__ = ["backward_lacks", "forward_lacks", "native_splits", "one_block"]
-
 Needs = dict[str, bool]
 
 

@@ -13,8 +13,6 @@ from fmha_ref.kernels.families import Request
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.tensors import KEY_SIDE, axis_names, logical_shapes, round_up
 
-__all__ = ["backward_guard", "check_strides", "forward_guard"]
-
 Offset = Callable[[Slice, int], int]
 _ROW_STRIDE_LIMIT = 2**23
 _SHARED_STRIDES = {"do": "q", "dq": "q", "v": "k"}

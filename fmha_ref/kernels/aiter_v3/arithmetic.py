@@ -9,8 +9,6 @@ from fmha_ref.arith.special import SpecialFunctions
 from fmha_ref.kernels.common import runs
 from fmha_ref.tiles.scores import LOG2E
 
-__all__ = ["cast_of", "interleaved", "lowest_maximum", "lse_of", "product"]
-
 _LOWEST = np.finfo(np.float32).min
 
 

@@ -20,8 +20,6 @@ from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Problem
 
-__all__ = ["Options", "choose"]
-
 _MI308_COMPUTE_UNITS = (64, 80)
 _DECLINED = {"bias": "a bias", "alibi": "ALiBi", "dropout": "dropout"}
 _UNSEEN = ("softcap", "sink_tokens", "sink_logits", "min_seqlen_q")  # the dispatcher does not look at these

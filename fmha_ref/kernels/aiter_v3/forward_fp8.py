@@ -20,8 +20,6 @@ from fmha_ref.problem.tensors import DESCALES
 from fmha_ref.tiles.records import Forward
 from fmha_ref.tiles.scores import LN2, LOG2E
 
-__all__ = ["in_fp8"]
-
 
 def in_fp8(pipeline: Forward, kernel: ForwardObject, problem: Problem, elements: Format, shipped: bool) -> Forward:
     if kernel.arch == "gfx950" and problem.group not in (1, 2, 4, 8, 16):

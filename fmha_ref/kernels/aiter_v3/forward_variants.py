@@ -8,8 +8,6 @@ from fmha_ref.kernels.aiter_v3.objects import ForwardObject
 from fmha_ref.kernels.common import runs
 from fmha_ref.tiles.sums import Carry, RowSum, Tree
 
-__all__ = ["Variant", "variant_of"]
-
 Keys = tuple[int, ...]
 
 

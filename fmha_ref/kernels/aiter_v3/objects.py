@@ -12,8 +12,6 @@ from typing import Literal
 
 from fmha_ref.arith.casts import Rounding
 
-__all__ = ["ARCHS", "DEVICES", "BackwardObject", "ForwardObject", "backward_objects", "forward_objects"]
-
 ARCHS = ("gfx942", "gfx950")
 DEVICES = ("mi300", "mi308")  # gfx942 has a set of forwards for each
 

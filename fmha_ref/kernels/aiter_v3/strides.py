@@ -4,8 +4,6 @@ from fmha_ref.atomics.layout import dense_strides
 from fmha_ref.kernels.families import Request
 from fmha_ref.problem.tensors import axis_names, logical_shapes
 
-__all__ = ["empty_like", "shares_strides", "stride", "strides_of"]
-
 _LIKE = {"dq": "q", "dk": "k", "dv": "k"}
 
 

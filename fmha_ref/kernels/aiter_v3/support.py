@@ -10,8 +10,6 @@ from fmha_ref.kernels.evidence import Evidence
 from fmha_ref.kernels.families import Request
 from fmha_ref.problem.errors import NotModelled
 
-__all__ = ["UNMODELLED", "Gap", "evidence_of", "refuse_unmodelled", "why_not"]
-
 _FEATURES = ("varlen", "padded_varlen", "window", "unequal_hdims")
 
 

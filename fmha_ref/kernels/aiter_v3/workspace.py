@@ -12,8 +12,6 @@ from fmha_ref.kernels.families import Request
 from fmha_ref.problem.tensors import round_up
 from fmha_ref.tiles.host import HEADS_FIRST, layout_of
 
-__all__ = ["BLOCK_ROWS", "backward_tensors"]
-
 BLOCK_ROWS = 16
 
 

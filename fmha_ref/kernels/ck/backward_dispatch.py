@@ -14,16 +14,6 @@ from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.errors import BadInput, NoKernel
 from fmha_ref.problem.problem import Problem
 
-__all__ = [
-    "BACKWARD_OPTIONS",
-    "backward_instances",
-    "check_backward_options",
-    "choose_backward",
-    "customise",
-    "missing_from_backward",
-    "row_instance",
-]
-
 BACKWARD_OPTIONS = ("version", "targets", "compute_units", "tile", "pad", "tile_backward", "pad_backward")
 
 _PADS = ((0, 0), (0, 8), (0, 1), (8, 8), (1, 0), (1, 8), (1, 1))  # dpad, dvpad

@@ -15,8 +15,6 @@ from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.errors import BadInput, NoKernel
 from fmha_ref.problem.problem import Problem
 
-__all__ = ["FORWARD_OPTIONS", "check_forward_options", "choose_forward", "forward_instances"]
-
 FORWARD_OPTIONS = ("version", "pipeline", "targets", "compute_units", "instances", "filtered", "tile", "pad", "splits")
 MAX_SPLITS = 128
 

@@ -6,8 +6,6 @@ from typing import Literal
 from fmha_ref.kernels.ck.targets import wave_size
 from fmha_ref.problem.problem import DType, Problem
 
-__all__ = ["BackwardInstance", "BiasKind", "ForwardInstance", "VLayout", "bias_kind"]
-
 BiasKind = Literal["none", "bias", "alibi"]
 VLayout = Literal["row", "column"]
 Triple = tuple[int, int, int]

@@ -5,17 +5,6 @@ from typing import Literal
 from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.errors import BadInput, NoKernel
 
-__all__ = [
-    "ARCHS",
-    "aiter_targets",
-    "compute_units",
-    "default_compute_units",
-    "dispatch_table",
-    "table_of",
-    "version_of",
-    "wave_size",
-]
-
 Direction = Literal["forward", "backward"]
 
 # What CK reads, hipDeviceProp_t.multiProcessorCount, on each architecture's usual device. RDNA counts pairs of CUs.

@@ -24,8 +24,6 @@ from fmha_ref.problem.errors import BadInput, NoKernel
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import ceil_div
 
-__all__ = ["ARCHS", "OPTIONS", "Launches", "check_options", "choose"]
-
 ARCHS = ("gfx90a", "gfx942")
 OPTIONS = ("variant", "host_block_n0")
 

@@ -6,19 +6,6 @@ from typing import Any, NamedTuple
 from fmha_ref.kernels.ck.instances import BiasKind
 from fmha_ref.problem.errors import BadInput
 
-__all__ = [
-    "BASE_TILES",
-    "CONVERT_DQ_VARIANTS",
-    "DOT_DO_O_VARIANTS",
-    "DQDKDV_VARIANTS",
-    "DqDkDvSpec",
-    "Stage1D",
-    "Variant",
-    "find_convert_dq",
-    "find_dot_do_o",
-    "find_dqdkdv",
-]
-
 
 class BaseTile(NamedTuple):
     """The host's copy of the kernel's tile, for gfx90a and gfx942."""
