@@ -99,6 +99,7 @@ def diff(
 def _cases(paths: list[str], common: Common) -> "dict[str, Case]":
     """Paths that are each a whole dump are checked apart; otherwise they are the files of one."""
     from fmha_ref.cli.inputs import is_pasted, load
+    from fmha_ref.files.load import SeveralCases
 
     if is_pasted(paths):
         raise BadInput(
@@ -111,8 +112,8 @@ def _cases(paths: list[str], common: Common) -> "dict[str, Case]":
             raise
         try:
             return {paths[0]: load(paths, common)}
-        except BadInput as together:
-            raise (alone if "each a whole case" in str(together) else together) from None
+        except SeveralCases:
+            raise alone from None
 
 
 def _conclude(found: "dict[str, Verification]", as_json: bool, report: Path | None) -> None:

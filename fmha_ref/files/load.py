@@ -17,6 +17,10 @@ from fmha_ref.problem.errors import BadInput
 _NO_HINTS = Hints()
 
 
+class SeveralCases(BadInput):
+    """The files are not the parts of one dump."""
+
+
 def load_case(paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], hints: Hints = _NO_HINTS) -> Case:
     """Nothing in a file is ever run. `Case.notes` says what was inferred, assumed or not used."""
     notes: list[str] = []
@@ -26,7 +30,7 @@ def load_case(paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], 
     entries = _merge({path: content for path, content in contents.items() if not isinstance(content, Case)})
     if len(cases) > 1:
         first, second, *_ = cases
-        raise BadInput(f"{first} and {second} are each a whole case: give one at a time, or use `golden check`")
+        raise SeveralCases(f"{first} and {second} are each a whole case: give one at a time, or use `golden check`")
     if not cases:
         return _exact_inputs(case_of_dump(entries, hints, notes))
     (case,) = cases.values()
