@@ -1,6 +1,7 @@
 """The support table, from what each family resolves: `python -m fmha_ref.workflows.support > docs/support.md`."""
 
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 from fmha_ref.gpu.emulator.targets import TARGETS
@@ -21,7 +22,7 @@ _CAUSAL = {"mask": "bottom_right"}
 FEATURES: dict[str, dict[str, Any]] = {
     "bf16": {"dtype": "bf16"},
     "fp16": {"dtype": "fp16"},
-    "fp8": {"dtype": "fp8"},
+    "fp8": {"dtype": "fp8", "hdim": 128},
     "mxfp8": {"dtype": "mxfp8"},
     "mxfp4": {"dtype": "mxfp4"},
     "causal": _CAUSAL,
@@ -33,6 +34,8 @@ FEATURES: dict[str, dict[str, Any]] = {
     "dropout": {"dropout_p": 0.1},
     "sink tokens": {**_CAUSAL, "window": (64, 0), "sink_tokens": 4},
     "sink logits": {"sink_logits": True},
+    "d128": {"hdim": 128},
+    "d256": {"hdim": 256},
     "192/128": {"hdim": 192, "hdim_v": 128},
     "split-KV": {"spec": ",splits=2"},
     "deterministic": {"deterministic": True},
@@ -61,8 +64,8 @@ The emulator shares its arithmetic with the models, so their agreement says noth
 
 ## Kernels
 
-Each feature is resolved alone, at head dim 128 with 256 rows and keys, in bf16 or else fp16. A combination or
-another shape may have a lower level, and its result then says so. What is not listed has no kernel upstream, or is
+Each feature is resolved alone, with 256 rows and keys, at head dim 64 or else 128 (fp8: 128), in bf16 or else fp16. A
+combination or another shape may have another level, and its result says so. What is not listed has no kernel, or is
 refused by name. The family `aiter` resolves to a row of `aiter_v3` or `ck_tile`.
 
 `model` reaches every row. `emulator` and `hip` take 2025's kernels from PyPI; a starred backend needs
@@ -73,11 +76,11 @@ refused by name. The family `aiter` resolves to a row of `aiter_v3` or `ck_tile`
 
 
 def _probe(spec: str, direction: Direction, options: dict[str, Any]) -> Kernel | None:
-    options = {"seqlen_q": 256, "hdim": 128, **options}
+    options = {"seqlen_q": 256, **options}
     spec += options.pop("spec", "")
-    for dtype in (options.pop("dtype"),) if "dtype" in options else ("bf16", "fp16"):
+    for hdim, dtype in product((64, 128), ("bf16", "fp16")):
         try:
-            return resolve(spec, make_problem(dtype=dtype, **options), direction)
+            return resolve(spec, make_problem(**{"hdim": hdim, "dtype": dtype, **options}), direction)
         except FmhaError:
             continue
     return None

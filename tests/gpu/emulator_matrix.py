@@ -96,6 +96,7 @@ VARIANTS = [
     Variant("qr_async", "gfx950", "forward", {}),
     Variant("trload, d128, masks", "gfx950", "forward", MASK | {"hdim": 128}),
     Variant("trload, masks", "gfx950", "backward", MASK),
+    Variant("group mode, masks", "gfx950", "both", GROUP | MASK),
     Variant("plain", "gfx1201", "both", {}),
     Variant("masks", "gfx1201", "both", MASK),
 ]

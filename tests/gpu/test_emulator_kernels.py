@@ -99,8 +99,9 @@ def test_the_evidence_table_claims_no_more_than_the_matrix_holds():
         for recipe in variant.recipes(6):
             for half in kernel_of(recipe).halves.values():
                 key = variant.arch, half.instance.pipeline
-                held[key] = held.get(key, set()) | used_features(recipe.problem, half.instance)
-    assert not {key: missing for key, claimed in HELD.items() if (missing := claimed - held[key])}
+                used = used_features(recipe.problem, half.instance, half.options.get("atomics"))
+                held[key] = held.get(key, set()) | used
+    assert {key: set(claimed.split()) for key, claimed in HELD.items()} == held
 
 
 @pytest.mark.parametrize("order", ["descending", "7"])

@@ -69,5 +69,5 @@ def model(request: Request, instance: ForwardInstance | BackwardInstance, host_b
             host_block_n0=block_n0,
         )
         options = {"unfused_keys_backward": unfused_backward, "atomics": atomics, "dq_acc_layout": layout}
-    evidence = Evidence(order_level(spec.arch, problem, instance), build.arithmetic.assumed)
+    evidence = Evidence(order_level(spec.arch, problem, instance, atomics), build.arithmetic.assumed)
     return Half(pipeline, instance, evidence, {**build.options, **options}, notes_on(problem, build, instance))
