@@ -118,7 +118,8 @@ def identify(found: Verification, settings: Settings, insist: bool = False) -> I
         best = own if own and not own[0].missed else search.best(given, coarse=blind)
         candidates = [each for each in best if each.spec not in run_whole]
         result = replace(result, builds_tried=max(result.builds_tried, len(search.tried)))
-        worth = candidates and (blind or (mistakes and current is found) or _progress(search, start, candidates[0]))
+        forced = blind or (mistakes and current is found)
+        worth = candidates and (forced or _progress(search, start, candidates[0], insist))
         latest = whole(candidates[0].spec) if worth else None
         if unseen and (cheap or insist) and not (latest and latest.passed):
             latest = _best_forward(latest or current, whole, run_whole)
@@ -156,7 +157,7 @@ def _unexplained(found: Verification) -> int:
     return sum(check.unexplained for check in found.tensors.values())
 
 
-def _progress(search: Search, start: Spec, best: Candidate) -> bool:
+def _progress(search: Search, start: Spec, best: Candidate, insist: bool) -> bool:
     """Whether a candidate is worth a whole run: it fits, or it mends a block that was very wrong and spoils none."""
     if not best.missed:
         return True
@@ -173,5 +174,7 @@ def _progress(search: Search, start: Spec, best: Candidate) -> bool:
     mended = borrowed and any(before["forward"]) and not any(best.shares["forward"])
     # A sample does not follow stray stores, so another family is worth a run if it is closer at all.
     closer = best.spec.family != start.family and sum(new - old for old, new in pairs) < 0
+    # Under other last bits the right build mends no block, and only misses less.
+    closer |= insist and sum(new for _, new in pairs) < 0.9 * sum(old for old, _ in pairs)
     spoils = any(new > 0.1 and old < new / 5 for old, new in pairs)
     return mended or (not spoils and (closer or any(old > 0.1 and new < old / 5 for old, new in pairs)))
