@@ -1,4 +1,4 @@
-"""Peak memory, start-up time, address-only mode and the reach of `legal`: `python -m benchmarks.footprint`.
+"""Peak memory, start-up time and address-only mode: `python -m benchmarks.footprint`.
 
 Each command runs in a process of its own, with a cache folder that starts empty. Unix only.
 """
@@ -8,15 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
-
-from fmha_ref.backends.interface import run
-from fmha_ref.problem.generate import make_problem
-from fmha_ref.verify.compare import compare
-from fmha_ref.workflows.recipe import Recipe
 
 MIB = 2**20
 CASE = Path(__file__).parents[1] / "golden/sm90/bwd_fp16_d64_q130_k300.safetensors"
@@ -51,22 +43,6 @@ def commands(cache: str) -> None:
     )
 
 
-def smallest_error_caught(tiles: int = 32) -> None:
-    """Add the same error to every element of dq_acc, and see for what share `verify` refuses it."""
-    case = Recipe(make_problem(seqlen_q=64, seqlen_k=128 * tiles, hdim=128), "backward", "ck_tile:gfx942").case()
-    result = run(case)
-    total = result.outputs["dq_acc"]
-    size = float(np.sqrt(np.mean(total**2)))
-    print(f"{tiles} key tiles: dQ has an RMS of {size:.3f}, and one tile's part {size / tiles**0.5:.4f}")
-    for exponent in range(-24, -9, 2):
-        moved = total + np.float32(2.0**exponent)
-        dumps = {"dq_acc": moved, "dq": result.kernel.backward.finish_dq(moved)}  # type: ignore[union-attr]
-        checks = {n: compare(replace(case, tensors=case.inputs | {n: x})).tensors[n] for n, x in dumps.items()}
-        shares = ", ".join(f"{check.unexplained / total.size:.1%} of {name}" for name, check in checks.items())
-        print(f"  an error of 2^{exponent} is caught in {shares}")
-
-
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         commands(folder)
-    smallest_error_caught()

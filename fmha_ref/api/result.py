@@ -48,4 +48,4 @@ class Result:
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the inputs, the outputs and the resolved spec as a case file."""
-        write_case(os.fspath(path), self._run.to_case(), overwrite=overwrite)
+        write_case(os.fspath(path), self._run.recording(), overwrite=overwrite)

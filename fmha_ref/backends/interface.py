@@ -17,13 +17,14 @@ from fmha_ref.kernels.families import resolve
 from fmha_ref.kernels.kernel import Kernel
 from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.case import Case
-from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.errors import BadInput, FmhaError
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass, Problem
 from fmha_ref.problem.tensors import Tensors
 from fmha_ref.tiles.launch import OnAddend
 
 # Each is a module with `run(case, settings) -> Run`, imported on first use.
+DEVICE_FAILURES = ("gpu_fault", "gpu_hang")  # faults after which no output was read back
 BACKENDS = {
     "model": "fmha_ref.backends.model",
     "float64": "fmha_ref.backends.reference",
@@ -69,6 +70,13 @@ class Run:
     @cached_property
     def memory(self) -> MemoryReport | None:
         return self.audit() if self.audit else None
+
+    def recording(self, title: str = "the kernel") -> Case:
+        """`to_case`, for storing. After a fault or a hang on a GPU there is nothing to store."""
+        for fault in self.memory.faults if self.produced_by == "hardware" and self.memory else ():
+            if fault.kind in DEVICE_FAILURES:
+                raise FmhaError(f"{title} gave no outputs, so nothing was written.\n{fault}")
+        return self.to_case()
 
     def to_case(self) -> Case:
         """The inputs and every output, with the resolved spec: what a golden holds."""

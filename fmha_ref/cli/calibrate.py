@@ -24,10 +24,13 @@ def calibrate(
     from fmha_ref.cli.working import check_output, progress_bar, say
     from fmha_ref.files.atomic_write import write_text
     from fmha_ref.gpu.device.device import open_any_device
+    from fmha_ref.kernels.profile import Profile
     from fmha_ref.workflows import calibration
 
     if output:
         check_output(output)
+        if output.is_file() and output.stat().st_size:
+            Profile.load(output)  # refuses to replace anything else
     with open_any_device() as device, progress_bar() as progress:
         profile = calibration.calibrate(device, executions, seed, progress)
     output = output or Path(f"profile-{profile.arch}.json")

@@ -48,7 +48,7 @@ def run(
         posed = replace(quantised, kernel=original.kernel, placement=placement_of(common, quantised.placement))
     with working(posed, effort, objects, modelled=backend == "model", emulated=backend == "emulator") as settings:
         result = interface.run(case_of(posed), backend, replace(settings, **vars(gpu)))
-        write_case(output, result.to_case())
+        write_case(output, result.recording())
         facts: dict[str, list[Any]] = {
             "kernel": [result.kernel],
             "evidence": [result.evidence],

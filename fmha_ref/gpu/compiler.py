@@ -18,16 +18,6 @@ from typing import Literal
 from fmha_ref.gpu.store import digest, stored
 from fmha_ref.problem.errors import BadInput, FmhaError, Unavailable, missing_extra
 
-__all__ = [
-    "CompileError",
-    "compile_for_host",
-    "compile_hip",
-    "compile_kernel",
-    "compiler_identity",
-    "host_support",
-    "link_shared",
-]
-
 HEADER = Path(__file__).with_name("include") / "fmha_hip.h"
 _HIP_HEADERS = ("runtime", "runtime_api", "version", "fp16", "bf16", "bfloat16")  # HEADER stands in for each
 _KERNEL_FLAGS = ("-O3", "-std=c++20")

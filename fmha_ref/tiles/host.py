@@ -13,6 +13,7 @@ from fmha_ref.atomics.guards import RAW
 from fmha_ref.atomics.layout import Layout, Role, dense_strides
 from fmha_ref.atomics.memory import Memory, Tensor
 from fmha_ref.atomics.view import Box, View
+from fmha_ref.mx.blocks import pack_e2m1
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Problem
@@ -86,7 +87,9 @@ def upload(memory: Memory, tensors: Mapping[str, np.ndarray]) -> None:
             continue
         if name in ("q", "k", "v") and memory.problem.dtype == "fp8" and tensors[name].dtype != tensor.dtype:
             raise BadInput(f"{name} is {tensors[name].dtype}, but this GPU's fp8 is {tensor.dtype}")
-        values = _pack_nibbles(tensors[name], tensor.layout) if tensor.layout.packed else tensors[name]
+        values, layout = tensors[name], tensor.layout
+        if layout.packed:
+            values = pack_e2m1(values, layout.axes.index("row" if layout.column_major else "column"))
         if name in PADDED_TO and (missing := tensor.layout.shape[-1] - values.shape[-1]) > 0:
             values = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, missing)])
         if tensor.layout.swizzle:
@@ -126,14 +129,6 @@ def _heads(memory: Memory, tensor: Tensor, logical: np.ndarray) -> Iterable[tupl
         part = head_of(memory.problem, tensor.name, logical, sequence, head)
         if part.size:
             yield View(memory, tensor.name, sequence, head, RAW), Box(0, len(part), 0, part.shape[1]), part
-
-
-def _pack_nibbles(values: np.ndarray, layout: Layout) -> np.ndarray:
-    axis = layout.axes.index("row" if layout.column_major else "column")
-    codes = np.moveaxis(values.view(np.uint8) & 0xF, axis, 0)
-    packed = codes[::2].copy()
-    packed[: len(codes) // 2] |= codes[1::2] << 4
-    return np.moveaxis(packed, 0, axis)
 
 
 def host_sum(parts: np.ndarray, shape: tuple[int, ...], lanes: int, cast: Cast) -> np.ndarray:

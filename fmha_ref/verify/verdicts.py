@@ -9,7 +9,7 @@ import numpy as np
 
 from fmha_ref.atomics.advice import describe_value
 from fmha_ref.atomics.report import Finding, MemoryReport
-from fmha_ref.backends.interface import Run
+from fmha_ref.backends.interface import DEVICE_FAILURES, Run
 from fmha_ref.kernels.evidence import Evidence
 from fmha_ref.kernels.kernel import Kernel
 from fmha_ref.problem.case import Case
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from fmha_ref.verify.diagnosis import Diagnosis
 
 Verdict = Literal["identical", "legal", "near", "different"]  # best first
-DEVICE_FAILURES = ("gpu_fault", "gpu_hang")  # faults after which no output was read back
 _METHODS = {
     "set": "each is the result of some order of its atomic adds (exact set membership)",
     "bound": f"each is within a rigorous bound on the order of its atomic adds (exact for {MOST_ENUMERATED} or fewer)",

@@ -38,10 +38,19 @@ def test_the_spec_that_the_device_completed_is_the_one_reported(monkeypatch, fmh
 def test_a_hang_is_neither_a_golden_nor_a_pass(monkeypatch, fmha, refusal, grid):
     use_device(monkeypatch, Finding("gpu_hang", "unknown", "forward", 1, ()))
     assert "gave no outputs" in refusal("golden make --backend hip", grid, "-o", grid.with_name("set"))
+    assert "gave no outputs" in refusal("run --backend hip --pass forward -o", grid.with_name("set"))
     assert not grid.with_name("set").exists()
     assert "0 passed, 2 failed" in fmha("sweep --backend hip", grid).out
     found = fmha_ref.check(fmha_ref.forward(*np.ones((3, 1, 20, 1, 64), np.float16), backend="hip"))
     assert (found.passed, "gpu_hang" in str(found)) == (False, True)
+
+
+def test_calibrate_replaces_nothing_but_a_profile(refusal, grid):
+    assert "not a profile" in refusal("calibrate -o", grid)
+
+
+def test_float64_stores_no_misspelt_spec(refusal, tmp_path):
+    assert "no kernel family" in refusal("run --backend float64 --kernel ck_tyle:gfx942 -o", tmp_path / "out")
 
 
 def test_a_sweep_passes_on_the_flags_of_a_gpu(monkeypatch, fmha, grid):

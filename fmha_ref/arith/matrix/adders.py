@@ -8,8 +8,6 @@ from fmha_ref.arith.matrix import definitions, fast
 from fmha_ref.arith.matrix.packing import Subnormals
 from fmha_ref.arith.vector import Vec
 
-__all__ = ["ADDERS", "Adder"]
-
 
 @dataclass(frozen=True)
 class Adder:

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-__all__ = ["CORES", "MatrixCore"]
-
 
 @dataclass(frozen=True)
 class MatrixCore:

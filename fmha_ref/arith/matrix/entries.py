@@ -15,8 +15,6 @@ from fmha_ref.arith.matrix.isa import LANES
 from fmha_ref.arith.matrix.packing import LEFT_STRIDE, RIGHT_STRIDE, SUMMARY, Panels, Subnormals
 from fmha_ref.arith.vector import Array, Vec, traced, when, where
 
-__all__ = ["MAX_DEPTH", "MAX_LINES", "gemm", "handle", "multiply_add", "pack"]
-
 MAX_LINES, MAX_DEPTH = 32, 128  # of one instruction, whose packed operands are on the stack
 _INSTRUCTION = types.void(*[types.int64] * 9)
 

@@ -15,8 +15,6 @@ from fmha_ref.arith.matrix.isa import LANES
 from fmha_ref.arith.matrix.packing import LEFT_STRIDE, RIGHT_STRIDE, ROWS
 from fmha_ref.problem.errors import BadInput, NotModelled
 
-__all__ = ["Gemm", "Left", "Right", "tile"]
-
 _FLOAT32 = np.dtype(np.float32)
 _NO_SCALES = np.empty((0, 0), np.uint8)
 _UNIT_SCALE = 127

@@ -15,8 +15,6 @@ from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import MX_BLOCK, Tensors, ceil_div, length_tensors
 
-__all__ = ["backward_fields", "forward_fields", "tables", "unknown_fields"]
-
 _MASK_TYPES = {"none": 0, "top_left": 1, "bottom_right": 2}
 # Members for what a problem here cannot ask for. They keep CK's defaults.
 _UNUSED = (

@@ -8,8 +8,6 @@ from fmha_ref.gpu.ck.tree import Tree
 from fmha_ref.gpu.compiler import compile_hip, compiler_identity
 from fmha_ref.gpu.store import digest, entries, stored
 
-__all__ = ["Instance", "build_instance", "built_objects"]
-
 LANGUAGE_FLAGS = ("-std=c++20", "-DNDEBUG", "-DCK_TILE_FMHA_FWD_FAST_EXP2=1")
 # AITER's own flags, but for its two forced-inlining options: with them, upstream LLVM takes many minutes.
 _DEVICE_FLAGS = (

@@ -16,8 +16,6 @@ from fmha_ref.gpu.store import digest, stored
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.problem import Problem
 
-__all__ = ["Fields", "Packer"]
-
 Fields = Mapping[str, int | float | tuple[int, int]]
 
 _INTERFACE = Path(__file__).parents[1] / "include" / "ck_packer.h"

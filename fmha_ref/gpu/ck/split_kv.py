@@ -4,8 +4,6 @@ from fmha_ref.kernels.ck.instances import ForwardInstance
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.problem import Problem
 
-__all__ = ["one_kernel", "template_arguments"]
-
 _END_OF_TEMPLATE = "} // anonymous namespace"
 _ENDING = """
 using fmha_kernel = instance<{arguments}>::fmha_kernel;

@@ -18,8 +18,6 @@ from fmha_ref.kernels.rocm_ck.registry import Launches as RocmCkLaunches
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.problem import Problem
 
-__all__ = ["CkStage", "ck_stages", "ck_tree"]
-
 
 def ck_tree(sources: Sources, version: int) -> Tree:
     return Tree(sources.ck(version), pinned=sources.ck_root is None)

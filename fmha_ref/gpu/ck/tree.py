@@ -13,8 +13,6 @@ from fmha_ref.gpu.store import digest, stored
 from fmha_ref.gpu.wheel import SHA256
 from fmha_ref.problem.errors import BadInput, NoKernel
 
-__all__ = ["Tree"]
-
 # Where the name of a backward stage goes in the generator's --filter.
 _FILTERS = {"forward": "{}", "dot_do_o": "{}@*@*", "convert_dq": "*@{}@*", "dq_dk_dv": "*@*@{}"}
 _SPLIT_KV_FILTERS = {"forward": "*@{}", "combine": "{}@none"}

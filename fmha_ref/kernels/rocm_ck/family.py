@@ -9,6 +9,7 @@ from fmha_ref.kernels.families import Request
 from fmha_ref.kernels.kernel import Half
 from fmha_ref.kernels.rocm_ck import registry
 from fmha_ref.kernels.rocm_ck.variants import DQDKDV_PREFIX
+from fmha_ref.problem.errors import NotModelled
 
 OPTIONS = (*ck.OPTIONS, *registry.OPTIONS)
 
@@ -18,6 +19,8 @@ def choose(request: Request) -> Choice[Any]:
 
 
 def model(request: Request, instance: Any) -> Half:
+    if request.problem.sink_logits and (request.direction == "backward" or not request.alone):
+        raise NotModelled("rocm_ck's backward is not modelled with sink logits; ck_tile's is")
     if request.direction == "forward":
         registry.check_options(request.spec)
         half = ck.model(request, instance)

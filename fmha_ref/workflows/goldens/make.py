@@ -11,8 +11,7 @@ from fmha_ref.files.case_file import write_case
 from fmha_ref.files.raw_export import export_raw
 from fmha_ref.gpu.emulator.errors import UnknownInstruction
 from fmha_ref.problem.case import Case
-from fmha_ref.problem.errors import BadInput, FmhaError, NoKernel, NotModelled
-from fmha_ref.verify.verdicts import DEVICE_FAILURES
+from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.workflows.goldens.manifest import (
     MANIFEST,
     Form,
@@ -109,10 +108,7 @@ def _run_one(name: str, point: Point, backend: str, settings: Settings) -> tuple
     recipe = recipe_of(point)
     kernel = kernel_of(recipe)  # a case without a model is skipped before its inputs are made
     result = run(recipe.case(), backend, settings)
-    for fault in result.memory.faults if result.produced_by == "hardware" and result.memory else ():
-        if fault.kind in DEVICE_FAILURES:
-            raise FmhaError(f"{name} gave no outputs, so no golden was written.\n{fault}")
-    kernel, case = result.kernel or kernel, result.to_case()  # a device or a library completes the spec
+    kernel, case = result.kernel or kernel, result.recording(name)  # a device or a library completes the spec
     golden = Golden(
         name=name,
         point={**point, "pass": recipe.pass_},
