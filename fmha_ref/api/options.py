@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, TypedDict
 
 from fmha_ref.api.arrays import to_numpy
+from fmha_ref.arith.from_float64 import round_once
 from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.case import Case, infer_problem
 from fmha_ref.problem.errors import BadInput, NotModelled
@@ -77,7 +78,7 @@ def make_case(
     arrays = {**bystanders, **arrays, **{name: given[name] for name in _TENSORS if name in given}}
     tensors = {name: to_numpy(name, x) for name, x in arrays.items()}
     if narrow:
-        tensors |= {"o": tensors["o"].astype(tensors["q"].dtype), "lse": tensors["lse"].astype("float32")}
+        tensors |= {"o": round_once(tensors["o"], tensors["q"].dtype), "lse": tensors["lse"].astype("float32")}
     if "alibi_slopes" in tensors and tensors["alibi_slopes"].ndim == 1:
         tensors["alibi_slopes"] = tensors["alibi_slopes"][None]
     tensors |= {name: tensors[name].reshape(-1) for name in DESCALES if name in tensors}

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from fmha_ref.arith.from_float64 import round_once
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.gpu.emulator.settings import Settings as Emulation
 from fmha_ref.gpu.sources import Sources
@@ -92,11 +93,10 @@ def rounded(case: Case, outputs: Tensors) -> Tensors:
     """float64 outputs in the types that a kernel would store."""
     element = case.tensors["q"].dtype
     wide = [name for name in outputs if name in ("lse", "d", "dsink") or element.itemsize == 1]
-    with np.errstate(over="ignore"):
-        return {
-            name: x.astype(np.float32 if name in wide else element) if x.dtype == np.float64 else x
-            for name, x in outputs.items()
-        }
+    return {
+        name: round_once(x, np.float32 if name in wide else element) if x.dtype == np.float64 else x
+        for name, x in outputs.items()
+    }
 
 
 class Posed(Protocol):

@@ -10,6 +10,7 @@ import numpy as np
 
 from fmha_ref.arith.casts import Cast
 from fmha_ref.arith.formats import BF16, FP16, format_of
+from fmha_ref.arith.from_float64 import round_once
 from fmha_ref.backends.float64 import row_block
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.problem import Sequence
@@ -171,7 +172,7 @@ def _attention(case: Case, sequence: Sequence, heads: range, rows: range) -> Ref
 
 
 def _closeness(case: Case, piece: Piece, name: str, got: np.ndarray, exact: np.ndarray, plain: np.ndarray) -> Closeness:
-    reference, plain = (x.astype(got.dtype).astype(np.float64) for x in (exact, plain))
+    reference, plain = (round_once(x, got.dtype).astype(np.float64) for x in (exact, plain))
     got = got.astype(np.float64)
     distance = np.nan_to_num(abs(got - reference), nan=np.inf, posinf=np.inf)
     errors = Errors(name, distance, reference, float(np.nan_to_num(abs(plain - reference), posinf=0).max()))

@@ -6,6 +6,7 @@ import pytest
 
 from fmha_ref.arith.casts import Cast, NanRule, Overflow, Rounding, encode_scalar, round_scalar, widen
 from fmha_ref.arith.formats import BF16, E2M1, E2M3, E3M2, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, E8M0, FORMATS, FP16, FP32
+from fmha_ref.arith.from_float64 import round_once
 from tests.support import assert_same_bits, words
 
 GFLOAT = {
@@ -151,3 +152,15 @@ def test_a_cast_is_a_value():
     for arguments in ((FP16, Rounding.NEAREST_AWAY), (E8M0,), (BF16, "up")):
         with pytest.raises(ValueError):
             Cast(*arguments)
+
+
+@pytest.mark.parametrize("form", [BF16, FP16], ids=lambda form: form.name)
+def test_float64_rounds_once(form):
+    """Just off a tie, which float32 would take for the tie itself."""
+    values = widen(np.arange(0x7C00, dtype=np.uint16).view(form.dtype)).astype(np.float64)
+    ties = (values[:-1] + values[1:]) / 2
+    x = np.concatenate([ties * factor for factor in (1, 1 - 2**-40, 1 + 2**-40)] + [[0, 1e-300, 1e300, np.inf]])
+    x = np.concatenate([x, -x])
+    expected = gfloat.round_ndarray(GFLOAT[form], x).astype(np.float32).astype(form.dtype)
+    assert_same_bits(round_once(x, form.dtype), expected)
+    assert np.isnan(round_once(np.array([np.nan]), form.dtype))

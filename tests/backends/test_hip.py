@@ -16,7 +16,14 @@ AITER_FORWARD = "--kernel=aiter_v3:gfx942,version=2025 --pass=forward --hdim=128
 STAND_IN = 'struct Args {{ short* o; char rest[504]; }}; extern "C" __global__ void forward(Args a) {{ {} }}'
 
 
-@pytest.mark.parametrize("name", ["ck-gfx942/ck_both_d64", "aiter-gfx942/both_2025_away"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ck-gfx942-features/varlen_causal_gqa",  # whose objects the emulator's tests build too
+        "aiter-gfx942/both_2025_away",
+        pytest.param("ck-gfx942/ck_both_d64", marks=pytest.mark.wide),
+    ],
+)
 def test_recorded_cases_come_back_in_every_bit(monkeypatch, fmha, tmp_path, name):
     use_fake_gpu(monkeypatch, "gfx942")
     recorded = GOLDEN / f"{name}.safetensors"

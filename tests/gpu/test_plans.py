@@ -90,7 +90,7 @@ def test_the_short_q_backward_of_gfx950_has_two_stages():
         (lambda: [f"{taking(144)}@other"], "has no kernel other. It holds: kernel"),
         (lambda: [taking(144), f"forward={taking(144)}"], "two code objects are given"),
         (lambda: [f"odo={taking(144)}"], "names the stage 'odo'"),
-        (lambda: ["absent.co"], "absent.co is no code object"),
+        (lambda: ["absent.co"], "cannot read the code object absent.co"),
     ],
 )
 def test_a_wrong_code_object_is_refused(objects, message):

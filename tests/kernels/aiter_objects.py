@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from fmha_ref.arith.from_float64 import round_once
 from fmha_ref.atomics.layout import Role
 from fmha_ref.backends.interface import kernel_of, run
 from fmha_ref.gpu.sources import Sources
@@ -96,7 +97,7 @@ def case_for(kernel, problem, seed=0, placement=None, values="normal"):
     tensors = generate(problem, pass_, seed, values, fp8="fnuz" if kernel.arch == "gfx942" else "ocp")
     if pass_ == "backward":
         true = run(Case(problem, "forward", tensors), "float64").outputs
-        tensors |= {"o": true["o"].astype(tensors["q"].dtype), "lse": true["lse"].astype(np.float32)}
+        tensors |= {"o": round_once(true["o"], tensors["q"].dtype), "lse": true["lse"].astype(np.float32)}
     if seed % 2:
         _cancel(problem, tensors)
     return Case(problem, pass_, tensors, spec_of(kernel), placement or Placement())
