@@ -147,13 +147,14 @@ class BackwardHead(Head):
         dk, dv = aligned(*keys.shape), aligned(*values.shape)
         dk[:], dv[:] = 0, 0
         last_tile = work.bottom - kernel.tile.rows
+        fused_from = {"all": work.top, "last": last_tile, "none": work.bottom}[kernel.fuses_score]
         strips, scratch = self._strips(part), aligned(2, len(keys) * round_up(STRIP, kernel.tile.rows))
         operands = ports.staged(group, strips, ("q", "do", "lse", "d"), partial(self._pack_rows, work.descending))
 
         for strip, rows in zip(strips, operands, strict=True):
             p, ds = scratch[:, : len(keys) * len(rows.d)].reshape(2, len(keys), -1)
             scores.multiply(k, rows.q_t, p)
-            self.transform(group, strip, p, bias_fused_from=last_tile - strip.top, alibi_fused=True)
+            self.transform(group, strip, p, bias_fused_from=fused_from - strip.top, alibi_fused=True)
             softmax.exponents(p, self.c, rows.lse_log2, kernel.unfused, limit)
             if kernel.masks_exponents:
                 self.window.hide(p, strip.left, strip.top)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -126,6 +126,8 @@ class Backward(Pipeline):
     sink_addends: Callable[[np.float32, np.ndarray, np.ndarray], np.ndarray] | None = None  # of the logit, LSE and D
     lse_log2: Callable[[np.ndarray], np.ndarray]
     masks_exponents: bool = False  # the mask comes after LSE is subtracted, so a hidden P is 0 even if LSE is -inf
+    # With a bias, the tiles of a walk that fuse the score's product. The others fuse the bias's.
+    fuses_score: Literal["all", "last", "none"] = "all"
     scores: Gemm  # S and dP, over the head dim
     key_gradients: Gemm  # dV and dK, over the rows
     query_gradient: Gemm  # dQ, over the keys

@@ -17,6 +17,9 @@ from fmha_ref.workflows.recipe import Recipe
 TAILS = {"seqlen_q": 100, "seqlen_k": 150}
 GROUP = {"seqlen_q": [33, 140], "seqlen_k": [70, 150]}
 MASK, DROPOUT = {"mask": "bottom_right"}, {"dropout_p": 0.2}
+MOST = GROUP | MASK | DROPOUT | {"dtype": "fp16", "alibi": True, "deterministic": True}  # that one instance can have
+CAPPED = MASK | {"hdim": 192, "hdim_v": 128, "softcap": 5.0}
+TRUNCATE = ",bf16_cast=truncate"
 
 
 @dataclass(frozen=True)
@@ -92,11 +95,28 @@ VARIANTS = [
     Variant("fp16, d128, soft cap", "gfx942", "forward", {"dtype": "fp16", "hdim": 128, "softcap": 5.0}),
     Variant("padded head dims, masks", "gfx942", "backward", MASK | {"hdim": 72}),
     Variant("padded head dims", "gfx942", "forward", {"hdim": 80}),
+    Variant("odd head dim, bias", "gfx942", "backward", {"hdim": 43, "bias": True}),
     Variant("raw atomics", "gfx942", "backward", {}, ",atomics=raw"),
+    Variant("d32, deterministic", "gfx942", "both", {"hdim": 32, "deterministic": True}, ",bf16_cast=nearest_away"),
+    Variant("d128, masks, bias", "gfx942", "forward", MASK | {"hdim": 128, "bias": True}),
+    Variant("padded d192", "gfx942", "forward", {"hdim": 168}),
+    Variant("192/128, soft cap", "gfx942", "forward", CAPPED),
+    Variant("padded d256, most features", "gfx942", "both", MOST | {"hdim": 232}),
     Variant("qr_async", "gfx950", "forward", {}),
     Variant("trload, d128, masks", "gfx950", "forward", MASK | {"hdim": 128}),
     Variant("trload, masks", "gfx950", "backward", MASK),
+    Variant("long keys, masks, raw atomics", "gfx950", "backward", MASK | {"seqlen_k": 300}, ",atomics=raw"),
+    Variant("d128, most features", "gfx950", "both", MOST | {"hdim": 128}),
+    Variant("d128, long keys, bias", "gfx950", "both", {"hdim": 128, "seqlen_k": 300, "bias": True}, TRUNCATE),
+    Variant("d128, 16 rows", "gfx950", "both", {"hdim": 128, "seqlen_q": 10}),
+    Variant("32 rows, masks", "gfx950", "forward", MASK | {"seqlen_q": 30}),
+    Variant("192/128, soft cap", "gfx950", "forward", CAPPED),
+    Variant("padded d256, most features", "gfx950", "both", MOST | {"hdim": 232}),
     Variant("group mode, masks", "gfx950", "both", GROUP | MASK),
     Variant("plain", "gfx1201", "both", {}),
     Variant("masks", "gfx1201", "both", MASK),
+    Variant("d32, bias, raw atomics", "gfx1201", "both", {"hdim": 32, "bias": True}, ",atomics=raw"),
+    Variant("d128, most features", "gfx1201", "both", MOST | {"hdim": 128}),
+    Variant("192/128, soft cap", "gfx1201", "forward", CAPPED),
+    Variant("padded d256", "gfx1201", "both", {"hdim": 232}, TRUNCATE),
 ]

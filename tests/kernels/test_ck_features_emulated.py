@@ -37,6 +37,14 @@ def test_min_seqlen_q():
     check(case_of("gfx942,version=2025", seqlen_q=[8, 70, 9], seqlen_k=[50, 50, 50], min_seqlen_q=8))
 
 
+@pytest.mark.parametrize("arch", ["gfx950", "gfx1201"])
+def test_the_same_on_other_targets(arch):
+    spec = f"{arch},version=2025"
+    check(case_of(spec, dtype="fp8", hdim=128, seqlen_q=200, seqlen_k=300, mask="top_left"))
+    check(case_of(f"{spec},splits=3", mask="bottom_right", window=(200, 3), seqlen_k=500))
+    check(case_of(spec, seqlen_q=[8, 70, 9], seqlen_k=[50, 50, 50], min_seqlen_q=8, bias=True))
+
+
 @pytest.mark.parametrize("bias", [False, True])
 def test_the_short_q_backward(bias):
     """With a bias, this holds upstream's defect too: only the first key tile gets it."""

@@ -30,6 +30,8 @@ def _forward_notes(problem: Problem, build: Build, instance: ForwardInstance) ->
     vector, form, pipeline = 128 // build.elements.bits, form_of(instance), instance.pipeline
     if pipeline == "qr_async" and (problem.hdim_q % vector or problem.hdim_v % vector):
         yield f"qr_async moves {vector} elements at a time; this is its result on head dims zero-padded to that."
+    if (build.version, pipeline) == (2025, "qr_async") and instance.bk0max in (96, 192):
+        yield "This qr_async lacks a barrier, so a GPU can give other values at times. These are with waves in step."
     if problem.softmax_scale <= 0 and not transform_of(instance):
         yield "CK masks the scores and takes their maximum before it scales them, so it needs a positive softmax scale."
     if not instance.lse:

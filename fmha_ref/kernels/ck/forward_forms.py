@@ -63,7 +63,9 @@ _SPLIT_KV = Form(masks_key_tail=True, holds_rows=False, guards_bias_rows=True, s
 
 
 def form_of(instance: ForwardInstance) -> Form:
-    return _SPLIT_KV if instance.splits else FORMS[instance.pipeline]
+    form = _SPLIT_KV if instance.splits else FORMS[instance.pipeline]
+    single_buffer = instance.pipeline == "qr_async_trload" and instance.bm0 <= 32
+    return form._replace(prefetch=(1, 0)) if single_buffer else form
 
 
 def transform_of(instance: ForwardInstance) -> str | None:

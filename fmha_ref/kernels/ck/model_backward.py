@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +25,9 @@ from fmha_ref.tiles.records import Accumulator, Backward, Stage
 from fmha_ref.tiles.schedule import Tile, Work, key_blocks
 from fmha_ref.tiles.scores import LOG2E
 from fmha_ref.tiles.sums import RowDot
+
+# As clang 22 builds them. `kr_ktr_vr_iglp` has a copy of its loop body for the last tile.
+_FUSES_SCORE: dict[str, Any] = {"kr_ktr_vr_iglp": "last", "kr_ktr_vr": "none"}
 
 
 def backward_record(
@@ -118,6 +122,7 @@ def backward_record(
         else None,
         row_dot=RowDot((tuple(range(instance.hdim)),)),
         lse_log2=lse_log2,
+        fuses_score=_FUSES_SCORE.get(instance.pipeline, "all"),
         scores=gemm(build.elements, K_ORDERS[instance.kmap_02]),
         key_gradients=gemm(build.elements, K_ORDERS[instance.kmap_13]),
         query_gradient=gemm(build.elements, K_ORDERS[instance.kmap_4]),
