@@ -25,6 +25,7 @@ from fmha_ref.verify.bits import differs, ordinal
 MOST_ENUMERATED = 6  # addends: 360 orders, since the first two commute
 ORDER_DEPENDENT = ("dq", "dq_acc", *SECOND_RUN)
 UNEXPLAINED, BY_SET, BY_BOUND = 0, 1, 2
+_BLOCK_ROWS = 512  # judged at once, since each element takes about 100 bytes meanwhile
 
 
 @jit
@@ -53,6 +54,8 @@ class Addends:
         early = np.flatnonzero(self.counts[span] < MOST_ENUMERATED)
         self.first[self.counts[span][early], top + early] = values[early]
         self.counts[span] += 1
+        if (self.counts > MOST_ENUMERATED).all():  # no element's orders will be tried, so this memory can go
+            self.first = np.zeros((MOST_ENUMERATED, 0, width), self.first.dtype)
 
     def radius(self, at: tuple[np.ndarray, ...]) -> np.ndarray:
         """How far from the exact sum any order can end."""
@@ -115,13 +118,17 @@ class Orders:
     def _judge_head(self) -> None:
         if self._head is None:
             return
-        addends, head, self._head = self._addends, self._head, None
+        addends, head = self._addends, self._head
+        self._head, self._addends = None, Addends((0, 0), self.add)  # one head's are freed before the next one's come
         head_of(self.problem, "dq", self._replayed, *head)[...] = addends.total
         for name, whole in self.dump.items():
-            got = head_of(self.problem, "dq", whole, *head)
-            at = np.nonzero(differs(got, self._finish(name, addends.total)))
-            if len(at[0]):
-                head_of(self.problem, "dq", self._methods[name], *head)[at] = self._judge(name, addends, at, got[at])
+            got, methods = (head_of(self.problem, "dq", x, *head) for x in (whole, self._methods[name]))
+            for top in range(0, len(got), _BLOCK_ROWS):
+                block = slice(top, top + _BLOCK_ROWS)
+                rows, columns = np.nonzero(differs(got[block], self._finish(name, addends.total[block])))
+                if len(rows):
+                    at = top + rows, columns
+                    methods[at] = self._judge(name, addends, at, got[at])
 
     def _judge(self, name: str, addends: Addends, at: tuple[np.ndarray, ...], got: np.ndarray) -> np.ndarray:
         low, high, bounded = addends.interval(at)
