@@ -18,17 +18,16 @@ lint: .venv/lint.ok
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/bench.ok
-	$(BIN)/python -m benchmarks.gemm
-	$(BIN)/python -m benchmarks.attention
-	$(BIN)/python -m benchmarks.footprint
+BENCHMARKS := gemm elementwise attention footprint emulator sweep legal near faults identification diagnosis
+bench: .venv/bench.ok  ## all run, even after one that misses its target
+	@status=0; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 EXTRAS_test := [test,kernels,report,cluster]
 EXTRAS_lint := [lint,test,kernels,report]
-EXTRAS_bench := [bench]
+EXTRAS_bench := [bench,kernels,cluster]
 .PRECIOUS: .venv/%.ok
 .venv/%.ok: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.$(EXTRAS_$*)'

@@ -33,13 +33,14 @@ def commands(cache: str) -> None:
         shape = "--batch 8 --heads 40 --seqlen-q 75600 --hdim 128"
         seconds, peak = measured(cache, f"sanitize --kernel {kernel} {shape}")
         print(f"sanitize b8 h40 s75600 d128, {kernel}: {seconds:.1f} s, {peak:.0f} MiB (under 10 s and 1024 MiB)")
-    out, tensors = Path(cache) / "large.safetensors", 8 * 2 * 16384 * 128 * 2 / MIB
+    out = Path(cache) / "large.safetensors"
     shape = "--heads 2 --seqlen-q 16384 --hdim 128"
     _, ran = measured(cache, f"run --kernel ck_tile:gfx942,atomic_order=descending {shape} -o {out}")
     _, verified = measured(cache, f"verify {out} --kernel ck_tile:gfx942")
+    tensors = out.stat().st_size / MIB
     print(
         f"b1 h2 s16384 d128, forward and backward: run {ran:.0f} MiB, verify {verified:.0f} MiB "
-        f"(under 3 x {tensors:.0f} MiB of 16-bit tensors + 400 = {3 * tensors + 400:.0f})"
+        f"(under 3 x {tensors:.0f} MiB of tensors + 400 = {3 * tensors + 400:.0f})"
     )
 
 

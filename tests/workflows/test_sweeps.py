@@ -179,7 +179,8 @@ def test_a_cluster_that_loses_a_worker_equals_the_local_run(swept, grid, text):
         assert path.read_bytes().count(b"\n") < len(whole)
         assert sweep.result() == whole
     assert [record["index"] for record in whole] == list(range(len(Grid(text))))
-    assert len({record["outputs"] for record in whole}) == len(whole)
+    apart = [record for record in whole if record["point"]["seqlen_q"] > 1]  # a lone row sees every key, mask or not
+    assert len({record["outputs"] for record in apart}) == len(apart)
 
 
 @pytest.mark.wide
