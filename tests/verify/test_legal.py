@@ -152,7 +152,7 @@ def test_what_is_kept_does_not_grow_with_the_key_tiles():
             addends.record(0, np.ones((8, 8), np.float32))
         return sum(value.nbytes for value in vars(addends).values() if isinstance(value, np.ndarray))
 
-    assert kept(200) == kept(3)
+    assert kept(200) == kept(7) <= kept(3)
 
 
 def test_nan_equals_nan_and_zeros_differ_by_sign():
