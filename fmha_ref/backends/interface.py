@@ -24,8 +24,8 @@ from fmha_ref.problem.problem import Pass, Problem
 from fmha_ref.problem.tensors import Tensors
 from fmha_ref.tiles.launch import OnAddend
 
-# Each is a module with `run(case, settings) -> Run`, imported on first use.
 DEVICE_FAILURES = ("gpu_fault", "gpu_hang")  # faults after which no output was read back
+# Each is a module with `run(case, settings) -> Run`, imported on first use.
 BACKENDS = {
     "model": "fmha_ref.backends.model",
     "float64": "fmha_ref.backends.reference",

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass, field, replace
 
+from fmha_ref.arith.formats import E4M3_FNUZ
 from fmha_ref.backends.float64 import attention
 from fmha_ref.backends.interface import rounded
+from fmha_ref.kernels.common import fp8_of
+from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.generate import Values, generate
 from fmha_ref.problem.placement import Placement
@@ -35,7 +38,7 @@ class Recipe:
 
     def case(self) -> Case:
         """A backward alone gets `o` and `lse` from float64 attention, as in CK's own tests."""
-        fnuz = (self.kernel or "").partition(":")[2].strip().lower().startswith(("gfx90a", "gfx942"))
+        fnuz = self.kernel and self.problem.dtype == "fp8" and fp8_of(Spec.parse(self.kernel).arch) is E4M3_FNUZ
         drawn = generate(self.problem, self.pass_, self.seed, self.values, "fnuz" if fnuz else "ocp")
         tensors = {name: x for name, x in drawn.items() if name not in LENGTHS}
         if self.pass_ == "backward":

@@ -1,9 +1,7 @@
 """Real CK and AITER machine code on the emulator, against recorded cases and against the models."""
 
-import os
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,6 +22,7 @@ from fmha_ref.verify.bits import differs
 from fmha_ref.workflows.recipe import Recipe
 from tests.gpu.emulator_matrix import QUICK, VARIANTS, Variant
 from tests.gpu.emulator_support import needs_decoder
+from tests.kernels.aiter_objects import sources_of
 from tests.support import GOLDEN
 
 pytestmark = pytest.mark.kernels
@@ -35,12 +34,6 @@ LACK_A_BARRIER = re.compile(r"fwd_d(96|192)_.*_qr_async_vr|bwd_.*_pd\w*1\w*_bias
 @pytest.fixture(autouse=True)
 def _extra():
     needs_decoder("gfx942")
-
-
-def checkout():
-    if not (root := os.environ.get("FMHA_REF_AITER_ROOT")):
-        pytest.skip("set FMHA_REF_AITER_ROOT to an AITER checkout")
-    return Sources(aiter_root=Path(root))
 
 
 def differences(case, got, expected):
@@ -60,7 +53,7 @@ def recorded_cases():
 @pytest.mark.parametrize("file", list(recorded_cases()))
 def test_machine_code_reproduces_a_recorded_case(file):
     case = read_case(file)
-    sources = Sources() if "version=2025" in case.kernel else checkout()
+    sources = sources_of(2025 if "version=2025" in case.kernel else 2026)
     needs_decoder(kernel_of(case).spec.arch)
     result = run(case, "emulator", Settings(sources=sources))
     assert not differences(case, result.outputs, case.outputs)
@@ -231,7 +224,7 @@ def test_switches_of_a_fused_build_and_of_assembly():
 @wide
 @pytest.mark.parametrize("version", [2025, 2026])
 def test_every_instruction_of_every_aiter_object_is_known(version):
-    files = sorted((Sources() if version == 2025 else checkout()).hsa(version).glob("*/fmha_*/**/*.co"))
+    files = sorted(sources_of(version).hsa(version).glob("*/fmha_*/**/*.co"))
     files = [file for file in files if "fmha_v4" not in str(file)]
     assert len(files) > 250
     for code in map(CodeObject.load, files):

@@ -9,7 +9,7 @@ import pytest
 from fmha_ref.arith.matrix.gemm import tile as aligned
 from fmha_ref.backends import float64, model
 from fmha_ref.backends.interface import run
-from fmha_ref.kernels.ck.build import fp8_of
+from fmha_ref.kernels.common import fp8_of
 from fmha_ref.kernels.families import resolve
 from fmha_ref.kernels.rocm_ck import variants
 from fmha_ref.problem.case import Case

@@ -14,8 +14,7 @@ from fmha_ref.kernels.aiter_v3.forward_fp8 import in_fp8
 from fmha_ref.kernels.aiter_v3.forward_variants import variant_of
 from fmha_ref.kernels.aiter_v3.objects import ForwardObject
 from fmha_ref.kernels.aiter_v3.support import evidence_of, refuse_unmodelled
-from fmha_ref.kernels.ck.build import fp8_of
-from fmha_ref.kernels.common import Arithmetic, forward_layouts
+from fmha_ref.kernels.common import Arithmetic, forward_layouts, fp8_of
 from fmha_ref.kernels.families import Request
 from fmha_ref.kernels.kernel import Half
 from fmha_ref.problem.problem import Sequence

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from fmha_ref.arith.casts import Cast, Rounding
-from fmha_ref.arith.formats import BF16, E4M3, E4M3_FNUZ, FP16, Format
+from fmha_ref.arith.formats import BF16, FP16, Format
 from fmha_ref.atomics.guards import Guard, int32_strides, range_rule
 from fmha_ref.kernels.ck import targets
-from fmha_ref.kernels.common import ELEMENTS, Arithmetic, runs
+from fmha_ref.kernels.common import ELEMENTS, Arithmetic, fp8_of, runs
 from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.problem import Problem
 from fmha_ref.tiles.scores import LOG2E_64
@@ -41,10 +41,6 @@ _NARROW_CORES = {
     "gfx125": "cdna4_narrow",
     "gfx12": "rdna4_fp8",
 }
-
-
-def fp8_of(arch: str) -> Format:
-    return E4M3_FNUZ if arch in ("gfx90a", "gfx942") else E4M3
 
 
 @dataclass(frozen=True)
