@@ -240,6 +240,7 @@ class _Walk:
                 lands_in=lands_in,
                 value=self._value(box, chosen) if landed or self.access.writing else None,
                 fix=fix_for(name, view, row, column, tile_rows, wrapped),
+                real=self._real(box),
             )
 
     def _value(self, box: Box, chosen: np.ndarray | None) -> str | None:

@@ -49,6 +49,7 @@ class Finding:
     value: str | None = field(default=None, compare=False)  # one that moved, nonzero if any was; None without values
     instruction: str | None = None  # the emulator's program counter and text
     fix: str = ""
+    real: bool = field(default=False, compare=False)  # some access was meant for a real element, not a tile's padding
 
     @property
     def bytes(self) -> tuple[int, int] | None:
@@ -141,6 +142,7 @@ def _merge(group: list[Finding]) -> Finding:
     return replace(
         group[0],
         count=sum(finding.count for finding in group),
+        real=any(finding.real for finding in group),
         ranges=merge_ranges(span for finding in group for span in finding.ranges),
         value=max(values, key=lambda text: ("nan" in text, not text.endswith("(0.0)")), default=None),
     )

@@ -17,9 +17,7 @@ from typer import Option
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Backend = Annotated[str, Option(help="model, float64, emulator, hip or torch.")]
 Profile = Annotated[Path | None, Option(help="Your GPU's measured arithmetic, from calibrate.")]
-Overwrite = Annotated[
-    bool, Option("--overwrite", help="Replace any file. Without it, only a case file that the model wrote is replaced.")
-]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an output file that exists.")]
 GridFile = Annotated[str, typer.Argument(metavar="GRID", help="A TOML grid, or the name of a shipped suite.")]
 Input = Annotated[
     list[str] | None,

@@ -2,12 +2,26 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from fmha_ref.problem.errors import BadInput
+
+
+def check_output(path: str | Path, overwrite: bool, keep: Iterable[str | Path] = ()) -> None:
+    """Refuse, before the work, an output that cannot be written or that would replace a file.
+
+    The files in `keep`, such as the command's inputs, are not replaced even with `overwrite`.
+    """
+    path = Path(path)
+    if path.is_dir():
+        raise BadInput(f"cannot write {path}: it is a folder")
+    if any(os.path.realpath(path) == os.path.realpath(other) for other in keep):
+        raise BadInput(f"{path} is also an input or another output of this command. Name another file")
+    if not overwrite and path.is_file() and path.stat().st_size:
+        raise BadInput(f"{path} exists already, and was left as it is. Name another file, or give --overwrite")
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """From a spec and a problem to a kernel. Each family is a module, imported on first use."""
 
 import importlib
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol, cast
 
 from fmha_ref.kernels.alterations import ALTERATIONS, altered
@@ -47,6 +48,11 @@ def family_of(spec: Spec) -> Family:
     spec.allow((*COMMON_OPTIONS, *family.OPTIONS))
     spec.integer("compute_units", 1)  # checked here, since not every kernel reads it
     return family
+
+
+def with_call(spec: Spec, call: Mapping[str, int]) -> Spec:
+    """The spec, with the options that a host's stored arguments stand for in its family."""
+    return spec
 
 
 def _requests(spec: Spec | str, problem: Problem, pass_: Pass, placement: Placement | None) -> list[Request]:

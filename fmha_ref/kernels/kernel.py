@@ -1,12 +1,13 @@
 """A resolved kernel: everything besides the problem that decides bits and addresses."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from fmha_ref.kernels.evidence import Evidence
 from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.problem import Pass
+from fmha_ref.problem.tensors import Tensors
 from fmha_ref.tiles.launch import Order
 from fmha_ref.tiles.records import Backward, Forward
 
@@ -17,6 +18,21 @@ def directions(pass_: Pass) -> tuple[Direction, ...]:
     return ("forward", "backward") if pass_ == "both" else (pass_,)
 
 
+@dataclass(frozen=True)
+class Defect:
+    """A known fault of upstream's kernel that this problem reaches, and that the model reproduces."""
+
+    name: str
+    what: str  # one sentence: what the kernel does wrong
+    avoid: str  # one sentence: the way round it
+    # Whether it changes the result for these inputs. None if it does for any.
+    shows_in: Callable[[Tensors], bool] | None = field(default=None, compare=False, repr=False)
+    findings: tuple[str, ...] = ()  # the tensors whose memory findings it causes
+
+    def __str__(self) -> str:
+        return f"{self.what} {self.avoid}"
+
+
 class Half(NamedTuple):
     """What a family resolves for one direction."""
 
@@ -25,6 +41,7 @@ class Half(NamedTuple):
     evidence: Evidence
     options: Mapping[str, object]  # every spec option that this direction reads, with the value that it took
     notes: tuple[str, ...] = ()
+    defects: tuple[Defect, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -53,6 +70,10 @@ class Kernel:
     @property
     def notes(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(note for half in self.halves.values() for note in half.notes))
+
+    @property
+    def defects(self) -> tuple[Defect, ...]:
+        return tuple(dict.fromkeys(defect for half in self.halves.values() for defect in half.defects))
 
     def __str__(self) -> str:
         return str(self.spec)

@@ -1,8 +1,8 @@
 """A problem with its values: what a case file holds, and what a backend runs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -26,6 +26,21 @@ from fmha_ref.problem.tensors import (
 _FLOAT32 = ("lse", "d", "dq_acc", "dq_acc_alt", "alibi_slopes", "sink", "dsink", *DESCALES)
 
 
+class Unused(NamedTuple):
+    """Something that the user gave, and that plays no part in the case."""
+
+    name: str  # the user's own, safe to print
+    kind: Literal["output", "option", "extra"]  # what it may be. An extra, such as a step counter, is harmless
+    message: str = ""  # for an output or an option: the cause, and the flag that settles it
+
+
+class Reading(NamedTuple):
+    """Another way to read a dump whose files leave room for a guess."""
+
+    message: str  # what this reading takes the dump to be, and the flags that choose it
+    read: Callable[[], "Case"]
+
+
 @dataclass(frozen=True)
 class Case:
     """Logical tensors by their canonical names: every input of the pass, and any of its outputs."""
@@ -41,6 +56,12 @@ class Case:
     notes: tuple[str, ...] = ()  # what was assumed or inferred on the way in, for the user to read
     digits: Mapping[str, int] = field(default_factory=dict)  # significant decimal digits of float32 read from text
     labels: Mapping[str, str] = field(default_factory=dict)  # the user's own name for a tensor, where it has one
+    unused: tuple[Unused, ...] = ()
+    ignored: tuple[str, ...] = ()  # what the user said to leave out, with --ignore or --pass
+    other_readings: tuple[Reading, ...] = field(default=(), repr=False)
+    call: Mapping[str, int] = field(default_factory=dict)  # a host's arguments that choose a build: how_v3_bf16_cvt...
+    unstated: frozenset[str] = frozenset()  # options of the problem that have their default since nobody gave them
+    per_head: Tensors = field(default_factory=dict, repr=False)  # dk and dv for each query head, if given that way
 
     def __post_init__(self) -> None:
         if self.pass_ not in get_args(Pass):

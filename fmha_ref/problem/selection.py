@@ -38,6 +38,21 @@ class Selection:
     def whole(self) -> bool:
         return self == Selection()
 
+    def within(self, stored: "Selection") -> "Selection":
+        """What this chooses of a file that holds only the `stored` part."""
+        common = {}
+        for name, held in vars(stored).items():
+            chosen = getattr(self, name)
+            if chosen is None or held is None:
+                common[name] = held if chosen is None else chosen
+                continue
+            common[name] = tuple(sorted(set(chosen) & set(held)))
+            if not common[name]:
+                raise BadInput(
+                    f"--only-{name} chooses {format_list(chosen)}, but the file holds only {name} {format_list(held)}"
+                )
+        return Selection(**common)
+
     def check(self, problem: Problem) -> None:
         limits = (problem.batch, problem.heads, max(problem.max_seqlen_q, problem.max_seqlen_k))
         for (name, items), limit in zip(vars(self).items(), limits, strict=True):

@@ -29,7 +29,7 @@ def compare(case: Case, settings: Settings | None = None, resolved: Kernel | Non
     if dump.keys() <= set(FORWARD_OUTPUTS):
         kernel = replace(kernel, halves={"forward": kernel.halves["forward"]})
     elif (add := kernel.backward.unordered_add) and dump.keys() & set(ORDER_DEPENDENT):
-        orders = Orders(kernel.backward, add, case.problem, dump)
+        orders = Orders(kernel.backward, add, case)
         settings = replace(settings, on_addend=orders)
 
     def recorded(computed: Tensors) -> Tensors:
@@ -59,8 +59,7 @@ def compare(case: Case, settings: Settings | None = None, resolved: Kernel | Non
     if not any(check.elements for check in checks.values()):
         raise BadInput("there is nothing to check: no output has an element in the chosen batches, heads and rows")
     notes = [*case.notes, *run.notes]
-    if orders and orders.widest_bound:
-        notes.append(f"the bound on the order of atomics is at most {orders.widest_bound:.2g} in dq_acc")
+    notes += orders.notes if orders else []
     if not case.selection.whole:
         notes.append(f"only a selection is checked: {case.selection.to_json()}")
     return Verification(

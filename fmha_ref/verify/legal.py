@@ -17,7 +17,8 @@ from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.arith.jit import jit
 from fmha_ref.arith.scalar import SMALLEST_NORMAL
 from fmha_ref.atomics.adds import AtomicAdd
-from fmha_ref.problem.problem import Problem, Sequence
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import SECOND_RUN, Tensors, head_of, logical_shapes
 from fmha_ref.tiles.records import Backward
 from fmha_ref.verify.bits import differs, ordinal
@@ -81,10 +82,10 @@ class Addends:
 class Orders:
     """Give it to the model as `on_addend`; `explained` then says which differences an order of the adds allows."""
 
-    def __init__(self, kernel: Backward, add: AtomicAdd, problem: Problem, dump: Tensors) -> None:
-        self.kernel, self.add, self.problem = kernel, add, problem
-        self.dump = {name: x for name, x in dump.items() if name in ORDER_DEPENDENT}
-        shape = logical_shapes(problem)["dq"]
+    def __init__(self, kernel: Backward, add: AtomicAdd, case: Case) -> None:
+        self.kernel, self.add, self.problem = kernel, add, case.problem
+        self.dump = {name: x for name, x in case.outputs.items() if name in ORDER_DEPENDENT}
+        shape = logical_shapes(case.problem)["dq"]
         self._methods = {name: np.zeros(shape, np.uint8) for name in self.dump}
         self._replayed = np.zeros(shape, add.format.dtype)
         self._head: tuple[Sequence, int] | None = None
@@ -96,6 +97,13 @@ class Orders:
             self._judge_head()
             self._head, self._addends = (sequence, head), Addends((sequence.seqlen_q, self.problem.hdim_q), self.add)
         self._addends.record(top, values)
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know of how `explained` decided."""
+        if not self.widest_bound:
+            return []
+        return [f"the bound on the order of atomics is at most {self.widest_bound:.2g} in dq_acc"]
 
     def explained(self, model: Tensors) -> dict[str, np.ndarray]:
         """For each element of each order-dependent tensor: UNEXPLAINED, BY_SET or BY_BOUND."""
