@@ -51,6 +51,9 @@ class Problem:
     sink_tokens: int = 0  # leading keys that a window does not hide
     sink_logits: bool = False  # one extra logit for each head
     min_seqlen_q: int = 0  # group mode: sequences of at most this length are skipped
+    # Group mode: the max_seqlen_q and max_seqlen_k that the caller passed. 0 stands for the longest sequence.
+    launch_seqlen_q: int = 0
+    launch_seqlen_k: int = 0
 
     def __post_init__(self) -> None:
         with np.errstate(over="ignore"):
@@ -60,6 +63,7 @@ class Problem:
         self._check_shape()
         self._check_sequences()
         self._check_options()
+        self._normalise_launch_seqlens()
 
     @property
     def batch(self) -> int:
@@ -81,6 +85,15 @@ class Problem:
     @property
     def max_seqlen_k(self) -> int:
         return max(self.seqlens_k)
+
+    @property
+    def host_seqlen_q(self) -> int:
+        """The `max_seqlen_q` that host code sees. It sizes grids and workspaces, and dispatchers test it."""
+        return self.launch_seqlen_q or self.max_seqlen_q
+
+    @property
+    def host_seqlen_k(self) -> int:
+        return self.launch_seqlen_k or self.max_seqlen_k
 
     @property
     def causal(self) -> bool:
@@ -165,6 +178,24 @@ class Problem:
             raise BadInput(f"{' and '.join(transforms)} exclude each other: a kernel has at most one")
         if self.min_seqlen_q and not self.varlen:
             raise BadInput("min_seqlen_q needs cu_seqlens_q: only group mode skips sequences")
+
+    def _normalise_launch_seqlens(self) -> None:
+        for side, longest in (("q", self.max_seqlen_q), ("k", self.max_seqlen_k)):
+            given = getattr(self, f"launch_seqlen_{side}")
+            if given in (0, longest):
+                object.__setattr__(self, f"launch_seqlen_{side}", 0)
+            elif not self.varlen:
+                raise BadInput(
+                    f"max_seqlen_{side} is {given}, but seqlen_{side} is {longest}. "
+                    f"They can differ only in group mode, with cu_seqlens_{side}"
+                )
+            elif given < longest:
+                raise BadInput(
+                    f"max_seqlen_{side} is {given}, but the longest sequence has {longest} rows: "
+                    "a kernel launched like that leaves the rest of it out"
+                )
+            elif given > MAX_SEQLEN:
+                raise BadInput(f"max_seqlen_{side} is {given}; the limit is {MAX_SEQLEN}")
 
 
 def default_window(mask: str, window: tuple[int, int] | None) -> tuple[int, int]:
