@@ -65,6 +65,9 @@ class _Reading:
     layout: Annotated[str | None, Option(help="Its axes: bshd, bhsd or sbhd. [default: inferred]")] = None
     shape: Annotated[list[str] | None, Option(metavar="NAME=1x2x3x4", help="The shape of a raw tensor.")] = None
     map_: Annotated[list[str] | None, Option("--map", metavar="q=NAME", help="Its name for a tensor.")] = None
+    ignore: Annotated[list[str] | None, Option(metavar="NAME", help="Entries to leave out, as in ref_out,'*_ck'.")] = (
+        None
+    )
 
 
 @dataclass(frozen=True)

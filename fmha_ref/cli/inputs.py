@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fmha_ref.cli.flags import Common, Shape
-from fmha_ref.files.load import Hints, load_case
+from fmha_ref.files.load import Hints, load_case, load_dumps
 from fmha_ref.files.pasted import looks_like_command, parse_command
 from fmha_ref.kernels.profile import use_profile
 from fmha_ref.kernels.spec import Spec
@@ -46,6 +46,15 @@ def load(paths: list[str], common: Common) -> Case:
     return _with_flags(load_case(paths, _hints(common)), common)
 
 
+def load_each(paths: list[str], common: Common) -> dict[str, Case]:
+    """The dumps to verify, by a label for each."""
+    if is_pasted(paths):
+        raise BadInput(
+            "a command line has no outputs to verify. Give it to dispatch, sanitize or run, or dump its tensors"
+        )
+    return {label: _with_flags(case, common) for label, case in load_dumps(paths, _hints(common)).items()}
+
+
 def case_of(posed: Case | Recipe) -> Case:
     return posed if isinstance(posed, Case) else posed.case()
 
@@ -68,6 +77,7 @@ def _hints(common: Common) -> Hints:
         dtype=common.dtype,
         shapes=common.shape,
         names=common.map_,
+        ignore=common.ignore,
         softmax_scale=common.scale,
         **{name: getattr(common, name) for name in _PROBLEM_FLAGS},
     )

@@ -23,6 +23,7 @@ class Hints:
     dtype: str | None = None  # --dtype
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # --shape: as stored, in the layout's order
     names: Mapping[str, str] = field(default_factory=dict)  # --map: from our name to the file's
+    ignore: tuple[str, ...] = ()  # --ignore: names or shell-style patterns, of entries to leave out
     options: Mapping[str, Any] = field(default_factory=dict)  # Problem's, by its names; they override the file's
 
     def __post_init__(self) -> None:
@@ -47,6 +48,7 @@ class Hints:
         dtype: str | None = None,
         shapes: Iterable[str] | None = None,
         names: Iterable[str] | None = None,
+        ignore: Iterable[str] | None = None,
         **options: Any,
     ) -> "Hints":
         """From the command line's words: `shapes=["q=1x2x3x4"]`, `names=["q=query", "k=a,v=b"]`, `window="64,0"`."""
@@ -60,6 +62,7 @@ class Hints:
             dtype=dtype and dtype.lower(),
             shapes={name: _shape(name, text) for name, text in _pairs(shapes, "--shape NAME=1x2x3x4")},
             names=dict(_pairs(names, "--map q=NAME")),
+            ignore=tuple(name.strip() for text in ignore or () for name in text.split(",") if name.strip()),
             options=options,
         )
 

@@ -41,6 +41,20 @@ def load_case(paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], 
     return _overridden(_mapped(case, hints), hints)
 
 
+def load_dumps(paths: Iterable[str | os.PathLike[str]], hints: Hints = _NO_HINTS) -> dict[str, Case]:
+    """Paths that are each a whole dump are read apart; otherwise they are the files of one."""
+    labels = [os.fspath(path) for path in paths]
+    try:
+        return {label: load_case(label, hints) for label in labels}
+    except BadInput as alone:
+        if len(labels) == 1:
+            raise
+        try:
+            return {labels[0]: load_case(labels, hints)}
+        except SeveralCases:
+            raise alone from None
+
+
 def _exact_inputs(case: Case) -> Case:
     """An input that lost digits changes the outputs, and the kernel would be blamed for it."""
     if lossy := [name for name in case.inputs if name in case.digits]:
