@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fmha_ref.verify.trace import Trace
     from fmha_ref.verify.verdicts import Verification
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BadInput",
     "Evidence",

@@ -6,12 +6,14 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from fmha_ref.cli.flags import Json
+from fmha_ref.cli.flags import Json, Overwrite
+from fmha_ref.problem.printing import shell_line
 
 
 def calibrate(
     *,
     output: Annotated[Path | None, Option("--output", "-o", help="The profile. [default: profile-ARCH.json]")] = None,
+    overwrite: Overwrite = False,
     executions: Annotated[int, Option(help="Of each matrix instruction; 1024 times as many of the others.")] = 2048,
     seed: Annotated[int, Option(help="The seed of the operands.")] = 0,
     as_json: Json = False,
@@ -21,22 +23,21 @@ def calibrate(
     The result is a profile, for --profile. Exit status 1 means that some part fits no model; the profile then holds
     counter-examples.
     """
-    from fmha_ref.cli.working import check_output, progress_bar, say
-    from fmha_ref.files.atomic_write import write_text
+    from fmha_ref.cli.working import progress_bar, say
+    from fmha_ref.files.atomic_write import check_output, write_text
     from fmha_ref.gpu.device.device import open_any_device
-    from fmha_ref.kernels.profile import Profile
     from fmha_ref.workflows import calibration
 
     if output:
-        check_output(output)
-        if output.is_file() and output.stat().st_size:
-            Profile.load(output)  # refuses to replace anything else
+        check_output(output, overwrite)
     with open_any_device() as device, progress_bar() as progress:
+        if not output:
+            output = Path(f"profile-{device.arch}.json")
+            check_output(output, overwrite)
         profile = calibration.calibrate(device, executions, seed, progress)
-    output = output or Path(f"profile-{profile.arch}.json")
-    write_text(output, profile.to_json(), overwrite=True)
+    write_text(output, profile.to_json(), overwrite)
     print(profile.to_json() if as_json else calibration.describe(profile) + "\n")
     confirmed = all(map(profile.confirms, profile.groups))
     examples = "" if confirmed else ", with counter-examples"
-    say(f"Wrote {output}{examples}. To use it, give --profile {output} or set FMHA_REF_PROFILE.")
+    say(f"Wrote {output}{examples}. To use it, give {shell_line('--profile', output)} or set FMHA_REF_PROFILE.")
     raise typer.Exit(0 if confirmed else 1)

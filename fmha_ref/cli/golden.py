@@ -8,12 +8,13 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from fmha_ref.cli.flags import Backend, Effort, GridFile, Json, Objects, Profile, grouped
+from fmha_ref.cli.flags import Backend, Effort, GridFile, Json, Objects, Overwrite, Profile, grouped
 from fmha_ref.cli.help_page import Command
 from fmha_ref.problem.errors import BadInput
 
 app = typer.Typer(no_args_is_help=True, help="Make and replay sets of golden outputs.")
 _SKIPS_SHOWN = 5
+_UNREAD_SHOWN = 10
 
 
 @app.command(cls=Command)
@@ -27,13 +28,14 @@ def make(
     kernel: Annotated[str | None, Option(metavar="SPEC", help="In place of the grid's.")] = None,
     profile: Profile = None,
     backend: Backend = "model",
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace a set that exists.")] = False,
+    overwrite: Overwrite = False,
     effort: Effort,
     objects: Objects,
 ) -> None:
     """Run every case of a grid, and store the results."""
     from fmha_ref.backends.interface import Settings
     from fmha_ref.cli.working import announce, check_objects, compile_notice, progress_bar, sources_of
+    from fmha_ref.files.atomic_write import check_output
     from fmha_ref.kernels.profile import use_profile
     from fmha_ref.workflows.goldens.make import make_goldens
     from fmha_ref.workflows.goldens.manifest import ABOUT, Form
@@ -43,6 +45,8 @@ def make(
     if compact and raw:
         raise BadInput("--compact stores no tensor, so it cannot be used with --raw")
     check_objects(objects, backend)
+    if output.suffix == ".json":
+        check_output(output, overwrite, keep=[source, profile])
     if profile:
         use_profile(profile)
     form: Form = "compact" if compact else "raw" if raw else "full"
@@ -72,15 +76,22 @@ def check(
     Without SET, replay the recorded cases that fmha-ref ships.
     """
     from fmha_ref.backends.interface import Settings
-    from fmha_ref.cli.working import compile_notice
+    from fmha_ref.cli.working import compile_notice, say
     from fmha_ref.workflows.demo import CASES
-    from fmha_ref.workflows.goldens.check import find_replays
+    from fmha_ref.workflows.goldens.check import replays_of
+    from fmha_ref.workflows.goldens.search import find_goldens
     from fmha_ref.workflows.grids.grid import suite_or_path
     from fmha_ref.workflows.grids.point import read_value
 
     kernel, settings = kernel and read_value("kernel", kernel), Settings(threads=threads)
     paths = [suite_or_path(source, ".json") for source in sources] if sources else [CASES]
-    replays, results = [replay for path in paths for replay in find_replays(path, kernel, settings)], []
+    found = [find_goldens(path) for path in paths]
+    replays = [replay for each in found for replay in replays_of(each, kernel, settings)]
+    not_read = [str(path) for each in found for path in each.not_read]
+    if not_read:
+        more = f" and {len(not_read) - _UNREAD_SHOWN} more" if len(not_read) > _UNREAD_SHOWN else ""
+        say(f"note: hidden or no golden, and not read: {', '.join(not_read[:_UNREAD_SHOWN])}{more}")
+    results = []
     with compile_notice():
         for replay in replays:
             results.append(replay())

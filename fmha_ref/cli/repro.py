@@ -16,7 +16,8 @@ def repro(
     overwrite: Overwrite = False,
 ) -> None:
     """Reproduce an upstream bug, faulty beside fixed."""
-    from fmha_ref.cli.working import check_case_output, compile_notice
+    from fmha_ref.cli.working import compile_notice
+    from fmha_ref.files.atomic_write import check_output
     from fmha_ref.files.case_file import write_case
     from fmha_ref.workflows.repro.gallery import GALLERY, find
 
@@ -26,12 +27,14 @@ def repro(
         width = max(map(len, GALLERY))
         print("\n".join(f"{name:<{width}}  {entry.title}" for name, entry in GALLERY.items()))
         return
-    for output in filter(None, (save, save_fixed)):
-        check_case_output(output, overwrite)
+    if save:
+        check_output(save, overwrite, keep=[save_fixed])
+    if save_fixed:
+        check_output(save_fixed, overwrite)
     with compile_notice():
         outcome = find(name).run()
     print(outcome)
     for path, fixed in ((save, False), (save_fixed, True)):
         if path:
-            write_case(path, outcome.to_case(fixed))
+            write_case(path, outcome.to_case(fixed), overwrite)
             print(f"wrote {path}")

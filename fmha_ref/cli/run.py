@@ -32,12 +32,16 @@ def run(
     """
     from fmha_ref.backends import interface
     from fmha_ref.cli.inputs import case_of, placement_of, pose
-    from fmha_ref.cli.working import check_case_output, check_objects, say, working
-    from fmha_ref.files.case_file import write_case
+    from fmha_ref.cli.working import check_objects, say, working
+    from fmha_ref.files.atomic_write import check_output
+    from fmha_ref.files.case_file import is_case_file, write_case
     from fmha_ref.mx.cases import quantise_case
     from fmha_ref.verify.quantisation import split_error
 
-    check_case_output(output, overwrite)
+    inputs = words or []
+    if [Path(word) for word in inputs] == [output] and is_case_file(output):
+        inputs = []  # a case file may be computed again in place, since the new one holds the same inputs
+    check_output(output, overwrite, keep=[*inputs, common.profile, *(objects.code_object or ())])
     if quantise and common.pass_ not in (None, "forward"):
         raise BadInput(f"--quantise gives a forward only; leave out --pass {common.pass_}")
     check_objects(objects, backend)
@@ -48,7 +52,7 @@ def run(
         posed = replace(quantised, kernel=original.kernel, placement=placement_of(common, quantised.placement))
     with working(posed, effort, objects, modelled=backend == "model", emulated=backend == "emulator") as settings:
         result = interface.run(case_of(posed), backend, replace(settings, **vars(gpu)))
-        write_case(output, result.recording())
+        write_case(output, result.recording(), overwrite)
         facts: dict[str, list[Any]] = {
             "kernel": [result.kernel],
             "evidence": [result.evidence],

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from fmha_ref.cli.flags import Backend, Gpu, GridFile, Objects, Profile, grouped
+from fmha_ref.cli.flags import Backend, Gpu, GridFile, Objects, Overwrite, Profile, grouped
 from fmha_ref.problem.errors import BadInput, NoKernel
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Outputs:
     output: Annotated[Path | None, Option("--output", "-o", help="Write a line of JSON for each case.")] = None
     junit: Annotated[Path | None, Option(help="Write JUnit XML.")] = None
     resume: Annotated[bool, Option("--resume", help="Run only the cases that --output lacks.")] = False
-    overwrite: Annotated[bool, Option("--overwrite", help="Drop the results that --output holds.")] = False
+    overwrite: Overwrite = False
 
 
 @grouped
@@ -58,14 +58,14 @@ def sweep(
     gpu: Gpu,
 ) -> None:
     """Check a grid of problems, by the model or the sanitizer."""
-    from fmha_ref.cli.working import announce, check_objects, sources_of
+    from fmha_ref.cli.working import announce, check_objects, say, sources_of
     from fmha_ref.kernels.profile import use_profile
     from fmha_ref.workflows.grids.cost import core_seconds
     from fmha_ref.workflows.grids.grid import load_grid
     from fmha_ref.workflows.sweeps.job import Job
     from fmha_ref.workflows.sweeps.junit import write_junit
     from fmha_ref.workflows.sweeps.results import open_results
-    from fmha_ref.workflows.sweeps.sweep import run_sweep, shard_of, sweep_id
+    from fmha_ref.workflows.sweeps.sweep import outdated_cases, run_sweep, shard_of, sweep_id
 
     if profile:
         use_profile(profile)
@@ -74,6 +74,8 @@ def sweep(
     check_objects(objects, backend)
     _check(outputs, where)
     grid = load_grid(source, kernel)
+    identity = sweep_id(grid, job)
+    _check_files(outputs, identity, inputs=[source, profile, *(objects.code_object or ())])
     indices = shard_of(len(grid), where.shard)
     with ExitStack() as stack:
         path = outputs.output or Path(stack.enter_context(tempfile.TemporaryDirectory())) / "results.jsonl"
@@ -82,28 +84,41 @@ def sweep(
         advice = "Take a part with --shard, use a cluster with --scheduler"
         if not outputs.resume:  # before --overwrite drops anything
             announce(seconds / pool.workers(), where.yes, advice, f"these {len(indices):,} cases")
-        results = stack.enter_context(open_results(path, sweep_id(grid, job), outputs.resume, outputs.overwrite))
+        results = stack.enter_context(open_results(path, identity, outputs.resume, outputs.overwrite))
         left = [index for index in indices if index not in results.statuses]
+        again = outdated_cases(grid, results).intersection(left)
+        if again:
+            say(f"note: another version of fmha-ref judged {len(again):,} cases. Those lines stay, and they run again")
         seconds *= len(left) / max(len(indices), 1)
         if outputs.resume:
             announce(seconds / pool.workers(), where.yes, advice, f"the remaining {len(left):,} cases")
         _follow(run_sweep(grid, left, job, pool, results, seconds), len(left))
         if outputs.junit:
-            write_junit(outputs.junit, Path(source).stem, results)
+            write_junit(outputs.junit, Path(source).stem, results, identity, outputs.overwrite)
         _conclude(results, len(left))
 
 
 def _check(outputs: Outputs, where: Where) -> None:
     if outputs.resume and not outputs.output:
         raise BadInput("--resume needs --output, the file with the results so far")
-    if (junit := outputs.junit) and (junit.is_dir() or junit == outputs.output):
-        raise BadInput(f"--junit needs a file of its own, not {junit}")
-    if junit and junit.is_file() and junit.stat().st_size and junit.suffix.lower() != ".xml":
-        raise BadInput(f"{junit} exists and is not an .xml file, so it was left as it is")
-    if outputs.overwrite and not outputs.output:
-        raise BadInput("--overwrite needs --output, the file whose results it drops")
+    if outputs.overwrite and not (outputs.output or outputs.junit):
+        raise BadInput("--overwrite needs --output or --junit, the file that it replaces")
     if where.jobs and where.scheduler:
         raise BadInput("--jobs counts local processes, so it cannot be used with --scheduler")
+
+
+def _check_files(outputs: Outputs, identity: str, inputs: list[str | Path | None]) -> None:
+    from fmha_ref.files.atomic_write import check_output
+    from fmha_ref.workflows.sweeps.junit import is_report_of
+
+    if outputs.output:
+        check_output(outputs.output, overwrite=True, keep=inputs)  # open_results judges its contents, under a lock
+    if not outputs.junit:
+        return
+    check_output(outputs.junit, outputs.overwrite or outputs.resume, keep=[*inputs, outputs.output])
+    taken = outputs.junit.is_file() and outputs.junit.stat().st_size > 0
+    if outputs.resume and taken and not is_report_of(outputs.junit, identity):
+        raise BadInput(f"{outputs.junit} is not this sweep's report, and was left as it is. Give --junit another file")
 
 
 def _pool(where: Where, backend: str, seconds: float) -> "AbstractContextManager[Pool]":

@@ -5,13 +5,11 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from fmha_ref.arith import jit
 from fmha_ref.backends.cost import estimate_seconds
 from fmha_ref.backends.interface import Settings
 from fmha_ref.cli.flags import Effort, Emulating, Objects
-from fmha_ref.files.case_file import is_the_models
 from fmha_ref.gpu.sources import Sources
 from fmha_ref.kernels.families import resolve
 from fmha_ref.problem.case import Case
@@ -67,19 +65,6 @@ def check_objects(objects: Objects, backend: str) -> None:
     given = [name for name, value in vars(objects).items() if value]
     if given and backend in ("model", "float64", "torch"):
         raise BadInput(f"--{given[0].replace('_', '-')} is for --backend emulator or hip, not for {backend}")
-
-
-def check_output(path: Path) -> None:
-    """Refuse now what would fail after the work."""
-    if path.is_dir() or not path.parent.is_dir():
-        raise BadInput(f"cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}")
-
-
-def check_case_output(path: Path, overwrite: bool) -> None:
-    """The model's outputs can be made again. A recording, a dump or any other file may be the only copy."""
-    check_output(path)
-    if not overwrite and path.is_file() and path.stat().st_size and not is_the_models(path):
-        raise BadInput(f"{path} exists, and the model did not write it. Name another file, or give --overwrite")
 
 
 def sources_of(objects: Objects) -> Sources:

@@ -1,47 +1,77 @@
-"""Writing that never leaves half a file: the old one stays whole until the new one is."""
+"""Writing that loses nothing: a file is replaced only on request, and the old one stays whole until the new one is."""
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from fmha_ref.files.drafts import draft_in, is_draft, remove_abandoned
 from fmha_ref.problem.errors import BadInput
 
+_REPORT_SUFFIXES = (".html", ".htm")  # such a file in a dump's folder is no part of the dump
 
-def check_output(path: str | Path, overwrite: bool, keep: Iterable[str | Path] = ()) -> None:
+
+def check_output(path: str | Path, overwrite: bool, keep: Iterable[str | Path | None] = ()) -> None:
     """Refuse, before the work, an output that cannot be written or that would replace a file.
 
-    The files in `keep`, such as the command's inputs, are not replaced even with `overwrite`.
+    `keep` names the command's inputs and its other outputs. Those, and the files of a folder among them, are not
+    replaced even with `overwrite`. An empty file, such as `mktemp` makes, may always be replaced.
     """
     path = Path(path)
-    if path.is_dir():
-        raise BadInput(f"cannot write {path}: it is a folder")
-    if any(os.path.realpath(path) == os.path.realpath(other) for other in keep):
-        raise BadInput(f"{path} is also an input or another output of this command. Name another file")
-    if not overwrite and path.is_file() and path.stat().st_size:
-        raise BadInput(f"{path} exists already, and was left as it is. Name another file, or give --overwrite")
+    with _naming(path):
+        if path.is_dir():
+            raise BadInput(f"cannot write {path}: it is a folder")
+        if path.exists() and not path.is_file():  # /dev/null or a pipe
+            return
+        if any(other and _is_part_of(path, Path(other)) for other in keep):
+            raise BadInput(
+                f"{path} is also an input or another output of this command, and was left as it is. Name another file"
+            )
+        if not overwrite and path.is_file() and path.stat().st_size:
+            raise BadInput(
+                f"{path} exists already, and was left as it is. "
+                "Name another file, or give --overwrite (in Python, overwrite=True)"
+            )
+        folder = next(parent for parent in _resolved(path).parents if parent.exists())
+        if not folder.is_dir():
+            raise BadInput(f"cannot write {path}: {folder} is not a folder")
+        if not os.access(folder, os.W_OK):
+            raise BadInput(f"cannot write {path}: {folder} is read-only")
+
+
+def _is_part_of(path: Path, other: Path) -> bool:
+    if not os.path.isdir(other):  # noqa: PTH112 - it never raises, and `other` may be a long pasted command line
+        return _is_same(path, other)
+    return path.suffix.lower() not in _REPORT_SUFFIXES and any(_is_same(path, file) for file in other.iterdir())
+
+
+def _is_same(path: Path, other: Path) -> bool:
+    """Whether two names lead to one file, by any spelling or link. The file need not exist yet."""
+    try:
+        return path.samefile(other)
+    except OSError:
+        return _resolved(path) == _resolved(other)
 
 
 @contextmanager
 def atomic_write(path: str | Path, overwrite: bool = True) -> Iterator[BinaryIO]:
     """A binary file that takes the name `path` only when the block ends without an error. Makes missing folders."""
     path = Path(path)
+    check_output(path, overwrite)
     with _naming(path):
-        if path.is_dir():
-            raise BadInput(f"cannot write {path}: it is a folder")
         if path.exists() and not path.is_file():  # a rename would replace /dev/null or a pipe, not write to it
             with path.open("wb") as stream:
                 yield stream
             return
-        if not overwrite and path.exists():
-            raise BadInput(f"{path} exists already, and was left as it is")
-        with _draft_of(path) as (draft, target):
+        target = _resolved(path)  # a symbolic link keeps pointing at its target
+        with draft_in(target.parent, target.name) as draft:
             with draft.open("xb") as stream:
                 yield stream
                 stream.flush()
                 os.fsync(stream.fileno())
+            check_output(path, overwrite)  # another process may have written it meanwhile
             draft.replace(target)
 
 
@@ -51,45 +81,64 @@ def write_text(path: str | Path, text: str, overwrite: bool = True) -> None:
 
 
 @contextmanager
-def atomic_folder(path: str | Path, overwrite: bool = False) -> Iterator[Path]:
-    """A folder to fill, which then takes the name `path`. Without `overwrite` that must be new, or an empty folder."""
+def atomic_folder(path: str | Path, replacing: Collection[str] = ()) -> Iterator[Path]:
+    """A folder to fill, whose contents then appear at `path`.
+
+    `path` must be new, or a folder that holds nothing but the names in `replacing`. A folder that exists stays the
+    same folder, since it may be a shell's working directory or a mount point.
+    """
     path = Path(path)
+    target = _resolved(path)
     with _naming(path):
-        if path.exists() and (not path.is_dir() or (not overwrite and any(path.iterdir()))):
-            raise BadInput(f"{path} exists already, and was left as it is; name a new or empty folder")
-        with _draft_of(path) as (draft, target):
+        _check_folder(path, replacing)
+        remove_abandoned(target.parent)
+        with draft_in(target if target.exists() else target.parent, target.name) as draft:
             draft.mkdir()
             yield draft
-            if overwrite and target.exists():
-                _swap(draft, target)
+            if target.exists():
+                _move_in(draft, target, replacing)
             else:
-                draft.replace(target)
+                draft.rename(target)
 
 
-def _swap(new: Path, target: Path) -> None:
-    """A rename cannot replace a full folder. A kill between the two renames leaves the old one whole, in plain view."""
-    old = target.with_name(f"{target.name[:200]}.old-{os.urandom(3).hex()}")
+def entries_of(folder: Path) -> list[Path]:
+    """What a folder holds, without the drafts of writers."""
+    return sorted(entry for entry in folder.iterdir() if not is_draft(entry))
+
+
+def _check_folder(path: Path, replacing: Collection[str]) -> None:
+    if not path.exists():
+        return
+    if not path.is_dir() or any(entry.name not in replacing for entry in entries_of(path)):
+        raise BadInput(f"{path} exists already, and was left as it is; name a new or empty folder")
+
+
+def _move_in(draft: Path, target: Path, replacing: Collection[str]) -> None:
+    """Exchange the entries in `replacing` for the draft's. An error undoes every move, and a kill deletes nothing."""
+    # A manifest comes first and goes last, so that a half-moved set is seen to be damaged.
+    coming = sorted(draft.iterdir(), key=lambda entry: entry.stem != "manifest")
+    going = sorted((target / name for name in replacing), key=lambda entry: entry.stem == "manifest")
+    for entry in coming:
+        if entry.name not in replacing and os.path.lexists(target / entry.name):
+            raise BadInput(f"{target / entry.name} was written meanwhile, and was left as it is")
+    old = target / f"old-{os.urandom(3).hex()}"
+    moves = [(entry, old / entry.name) for entry in going if os.path.lexists(entry)]
+    moves += [(entry, target / entry.name) for entry in coming]
+    old.mkdir()
     try:
-        target.rename(old)
-        new.rename(target)
-    finally:
-        if not target.exists():
-            old.rename(target)
+        for source, destination in moves:
+            source.rename(destination)
+    except BaseException:
+        for source, destination in reversed(moves):
+            if not os.path.lexists(source):
+                destination.rename(source)
+        old.rmdir()
+        raise
     shutil.rmtree(old)
 
 
-@contextmanager
-def _draft_of(path: Path) -> Iterator[tuple[Path, Path]]:
-    """A name on the target's file system, so that a rename is atomic. A symbolic link keeps pointing at its target."""
-    target = Path(os.path.realpath(path))
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name[:40]}.{os.urandom(6).hex()}.part")
-    try:
-        yield draft, target
-    finally:
-        if draft.is_dir():
-            shutil.rmtree(draft)
-        draft.unlink(missing_ok=True)
+def _resolved(path: Path) -> Path:
+    return Path(os.path.realpath(path))
 
 
 @contextmanager

@@ -95,10 +95,9 @@ def is_case(metadata: Mapping[str, str]) -> bool:
     return metadata.get("format", "").startswith(FORMAT.partition("/")[0])
 
 
-def is_the_models(path: Path) -> bool:
-    """Whether this is a case file whose outputs the model gave."""
-    metadata = read_metadata(path)
-    return is_case(metadata) and metadata.get("evidence") == "model"
+def is_case_file(path: Path) -> bool:
+    """By its contents, whatever its name."""
+    return path.is_file() and is_case(read_metadata(path))
 
 
 def case_from(tensors: Tensors, metadata: Mapping[str, str]) -> Case:

@@ -40,12 +40,12 @@ def test_run_writes_a_case_that_verifies_and_repeats(fmha, tmp_path):
 
 @pytest.mark.parametrize("old", [H100.read_bytes(), b"PK a torch dump"], ids=["recording", "other"])
 @pytest.mark.parametrize("line", ["run --kernel ck_tile:gfx942 --seqlen-q 4 -o", "repro padded-keys --save"])
-def test_only_the_models_own_file_is_replaced_unasked(fmha, tmp_path, line, old):
+def test_no_file_is_replaced_unasked(fmha, tmp_path, line, old):
     (path := tmp_path / "dump").write_bytes(old)
     done = fmha(line, path)
     assert (done.status, "--overwrite" in done.err, path.read_bytes() == old) == (2, True, True)
     assert (fmha(line, path, "--overwrite").status, read_case(path).evidence) == (0, "model")
-    assert fmha(line, path).status == 0
+    assert fmha(line, path).status == 2
 
 
 def test_causal_is_the_bottom_right_mask(fmha, tmp_path):
@@ -75,7 +75,7 @@ def test_run_with_a_fault_warns_and_still_writes(fmha, tmp_path):
 def test_run_on_float64_and_quantised(fmha, tmp_path):
     path = tmp_path / "a.safetensors"
     assert fmha("run --backend float64 --hdim 128 -o", path).status == 0
-    done = fmha("run", path, "--quantise", "mxfp8", "--kernel", "ck_tile:gfx950", "-o", path)
+    done = fmha("run", path, "--quantise", "mxfp8", "--kernel", "ck_tile:gfx950", "-o", path, "--overwrite")
     assert "input quantisation" in done.out and "flushed to zero" in done.out
     assert read_case(path).problem.dtype == "mxfp8"
 

@@ -157,7 +157,7 @@ def test_an_interrupted_write_leaves_the_old_set_whole(made, grid, monkeypatch, 
     before, rename = contents(folder := made()), Path.rename
 
     def interrupt(path, other):
-        if step == "write" or path.suffix == ".part":
+        if step == "write" or path.parent.name == "new":
             raise KeyboardInterrupt
         return rename(path, other)
 

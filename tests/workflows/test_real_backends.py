@@ -45,8 +45,8 @@ def test_a_hang_is_neither_a_golden_nor_a_pass(monkeypatch, fmha, refusal, grid)
     assert (found.passed, "gpu_hang" in str(found)) == (False, True)
 
 
-def test_calibrate_replaces_nothing_but_a_profile(refusal, grid):
-    assert "not a profile" in refusal("calibrate -o", grid)
+def test_calibrate_replaces_no_file_unasked(refusal, grid):
+    assert "--overwrite" in refusal("calibrate -o", grid)
 
 
 def test_float64_stores_no_misspelt_spec(refusal, tmp_path):

@@ -7,22 +7,14 @@ from pathlib import Path
 
 import fmha_ref
 from fmha_ref.backends.interface import Settings, kernel_of, run
-from fmha_ref.files import raw_export
 from fmha_ref.files.load import load_case
 from fmha_ref.kernels.kernel import Kernel
 from fmha_ref.kernels.spec import Spec
-from fmha_ref.problem.errors import BadInput, FmhaError
+from fmha_ref.problem.errors import FmhaError
+from fmha_ref.problem.printing import shell_line
 from fmha_ref.verify.compare import compare
-from fmha_ref.workflows.goldens.manifest import (
-    MANIFEST,
-    Golden,
-    Manifest,
-    file_digest,
-    is_manifest,
-    joint_digest,
-    read_manifest,
-    tensor_digest,
-)
+from fmha_ref.workflows.goldens.manifest import MANIFEST, Golden, Manifest, file_digest, joint_digest, tensor_digest
+from fmha_ref.workflows.goldens.search import Found
 from fmha_ref.workflows.grids.point import recipe_of
 
 
@@ -42,27 +34,13 @@ class Replay:
         return "\n    ".join([f"{self.verdict:<10} {self.label}", *details])
 
 
-def find_replays(path: Path, kernel: str | None, settings: Settings) -> list[Callable[[], Replay]]:
-    """One for each case of a manifest, a case file, or a folder with any of them. `kernel` overrides their specs."""
-    files = sorted(_visible(path)) if path.is_dir() else [path]
+def replays_of(found: Found, kernel: str | None, settings: Settings) -> list[Callable[[], Replay]]:
+    """One for each case that was found. `kernel` overrides their specs."""
     replays: list[Callable[[], Replay]] = []
-    listed: set[Path] = set()
-    for file in files:
-        if is_manifest(file) or (file.suffix == ".json" and file == path):
-            manifest = read_manifest(file)
-            replay = _replay_digests if manifest.form == "compact" else _replay_stored
-            replays += [partial(replay, file, manifest, golden, kernel, settings) for golden in manifest.cases]
-            listed |= {file, *(file.parent / name for golden in manifest.cases for name in golden.files)}
-    plain = (file for file in files if file == path or file.suffix == ".safetensors" or raw_export.is_manifest(file))
-    replays += [partial(_replay_file, file, kernel, settings) for file in plain if file not in listed]
-    if not replays:
-        raise BadInput(f"{path} holds no golden: no {MANIFEST} with cases, and no .safetensors file")
-    return replays
-
-
-def _visible(folder: Path) -> Iterator[Path]:
-    """The draft of a write that was killed is hidden."""
-    return (file for file in folder.rglob("*") if not any(p[0] == "." for p in file.relative_to(folder).parts))
+    for path, manifest in found.sets.items():
+        replay = _replay_digests if manifest.form == "compact" else _replay_stored
+        replays += [partial(replay, path, manifest, golden, kernel, settings) for golden in manifest.cases]
+    return replays + [partial(_replay_file, path, kernel, settings) for path in found.cases]
 
 
 def _replay_file(path: Path, kernel: str | None, settings: Settings) -> Replay:
@@ -75,7 +53,13 @@ def _replay_file(path: Path, kernel: str | None, settings: Settings) -> Replay:
         return Replay(str(path), found.verdict)
     what = tuple(f"{check.name}: {check.summary}" for check in found.tensors.values() if check.unexplained)
     why = _spec_changes(case.kernel, found.kernel) if kernel and case.kernel else []
-    return Replay(str(path), found.verdict, what, (*why, f"for the diagnosis, run: fmha-ref verify {path}"))
+    return Replay(str(path), found.verdict, what, (*why, _hint(path, kernel)))
+
+
+def _hint(path: Path, kernel: str | None) -> str:
+    """The `verify` command that reaches the same verdict."""
+    flags = ["--strict", "--kernel", kernel] if kernel else ["--strict"]
+    return f"for the diagnosis, run: {shell_line('fmha-ref', 'verify', path, *flags)}"
 
 
 def _replay_stored(path: Path, manifest: Manifest, golden: Golden, kernel: str | None, settings: Settings) -> Replay:

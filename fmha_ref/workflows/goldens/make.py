@@ -6,7 +6,7 @@ from pathlib import Path
 
 import fmha_ref
 from fmha_ref.backends.interface import Settings, kernel_of, run
-from fmha_ref.files.atomic_write import atomic_folder, write_text
+from fmha_ref.files.atomic_write import atomic_folder, check_output, entries_of, write_text
 from fmha_ref.files.case_file import write_case
 from fmha_ref.files.raw_export import export_raw
 from fmha_ref.gpu.emulator.errors import UnknownInstruction
@@ -42,12 +42,12 @@ def make_goldens(
     if one_file and form != "compact":
         raise BadInput(f"the {form} form is a folder; only --compact fits in one file such as {output}")
     _check_request(grid, form, backend)
-    _check_output(output, one_file, overwrite)
     if one_file:
+        check_output(output, overwrite)
         manifest = _run_all(grid, form, backend, settings, lambda name, case: {})
         write_text(output, manifest.to_json(), overwrite)
         return manifest
-    with atomic_folder(output, overwrite) as draft:
+    with atomic_folder(output, _old_set(output, overwrite)) as draft:
         manifest = _run_all(grid, form, backend, settings, lambda name, case: _store(draft, form, name, case))
         write_text(draft / MANIFEST, manifest.to_json())
     return manifest
@@ -67,19 +67,22 @@ def _check_request(grid: Grid, form: Form, backend: str) -> None:
         )
 
 
-def _check_output(output: Path, one_file: bool, overwrite: bool) -> None:
-    """Only a golden set is ever replaced, and only if nothing else would go with it."""
-    if not output.exists() or (output.is_dir() and not one_file and not any(output.iterdir())):
-        return
-    if not is_manifest(path := output if one_file else output / MANIFEST):
-        raise BadInput(f"{output} exists and is no golden set, so it was left as it is. Name a new one")
+def _old_set(folder: Path, overwrite: bool) -> set[str]:
+    """The entries of `folder` that the new set replaces. `overwrite` deletes a golden set, and never anything else."""
+    if not folder.exists() or (folder.is_dir() and not entries_of(folder)):
+        return set()
+    if not is_manifest(folder / MANIFEST):
+        raise BadInput(f"{folder} exists and is no golden set, so it was left as it is. Name a new or empty folder")
     if not overwrite:
-        raise BadInput(f"{output} exists already, and was left as it is. Give --overwrite to replace it")
-    if not one_file:
-        own = {MANIFEST, *(file for case in read_manifest(path).cases for file in case.files)}
-        present = {file.relative_to(output).as_posix() for file in output.rglob("*") if not file.is_dir()}
-        if others := present - own:
-            raise BadInput(f"{output} also holds {min(others)}, which --overwrite would delete. Move it away first")
+        raise BadInput(f"{folder} exists already, and was left as it is. Give --overwrite to replace it")
+    own = {MANIFEST, *read_manifest(folder / MANIFEST).files}
+    own |= {file.partition("/")[0] for file in own}  # a raw case's folder
+    entries = entries_of(folder)
+    inner = [file for entry in entries if entry.is_dir() for file in entries_of(entry)]
+    others = {path.relative_to(folder).as_posix() for path in entries + inner} - own
+    if others:
+        raise BadInput(f"{folder} also holds {min(others)}, which is no part of the set. Move it away first")
+    return {entry.name for entry in entries}
 
 
 def _run_all(

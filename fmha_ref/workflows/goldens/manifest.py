@@ -48,6 +48,11 @@ class Manifest:
     cases: list[Golden]
     skipped: list[dict[str, Any]]  # each has a name, a point and a reason
 
+    @property
+    def files(self) -> list[str]:
+        """Every case's, by path from the manifest."""
+        return [file for case in self.cases for file in case.files]
+
     def to_json(self) -> str:
         """One case a line, so that a diff shows which changed."""
         fields = {"format": FORMAT, "about": ABOUT[self.produced_by], **asdict(self)}
@@ -72,13 +77,18 @@ def is_manifest(path: Path) -> bool:
 def read_manifest(path: Path) -> Manifest:
     with reading(path):
         try:
-            stored = json.loads(read_text(path))
+            text = read_text(path)
+            if text.startswith("version https://git-lfs"):
+                raise BadInput("it is a Git LFS pointer, not the data: run git lfs pull")
+            stored = json.loads(text)
             if stored.get("format") != FORMAT:
                 found = describe(stored.get("format"))
                 raise BadInput(f"its format is {found}, and this version reads {FORMAT}. A newer one needs an upgrade")
             if stored["form"] not in get_args(Form):
                 raise BadInput(f"its form is {describe(stored['form'])}, not one of {', '.join(get_args(Form))}")
             cases = [_golden(case, stored["form"]) for case in stored["cases"]]
+            if not cases:
+                raise BadInput("it lists no case")
             head = {key: stored[key] for key in ("form", "made_with", "produced_by", "skipped")}
             return Manifest(**head, cases=cases)
         except BadInput:

@@ -14,7 +14,8 @@ _TAGS = {"fail": "failure", "error": "error", "skip": "skipped"}
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 
-def write_junit(path: Path, name: str, records: Iterable[Record]) -> None:
+def write_junit(path: Path, name: str, records: Iterable[Record], sweep: str, overwrite: bool = False) -> None:
+    """A sweep may replace its own earlier report, and another file only with `overwrite`."""
     root = Element("testsuites")
     suite, counts, cases, seconds = SubElement(root, "testsuite", name=name), Counter[str](), {}, 0.0
     for record in records:
@@ -24,7 +25,20 @@ def write_junit(path: Path, name: str, records: Iterable[Record]) -> None:
     suite.extend(case for _, case in sorted(cases.items()))
     totals = {"tests": counts.total(), "failures": counts["fail"], "errors": counts["error"], "skipped": counts["skip"]}
     suite.attrib |= {key: str(count) for key, count in totals.items()} | {"time": f"{seconds:.3f}"}
-    write_text(path, '<?xml version="1.0" encoding="utf-8"?>\n' + _NOT_XML.sub("?", tostring(root, "unicode")) + "\n")
+    text = _header(sweep) + _NOT_XML.sub("?", tostring(root, "unicode")) + "\n"
+    write_text(path, text, overwrite or is_report_of(path, sweep))
+
+
+def is_report_of(path: Path, sweep: str) -> bool:
+    if not path.is_file():
+        return False
+    header = _header(sweep).encode()
+    with path.open("rb") as stream:
+        return stream.read(len(header)) == header
+
+
+def _header(sweep: str) -> str:
+    return f'<?xml version="1.0" encoding="utf-8"?>\n<!-- fmha-ref sweep {sweep} -->\n'
 
 
 def _test_case(record: Record) -> Element:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, get_args
 
+import fmha_ref
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.workflows.sweeps.job import Record, Status
 
@@ -16,27 +17,41 @@ _LINE_START = json.dumps({"format": FORMAT})[:-1].encode()
 
 
 class Results:
+    """The results of one sweep. Lines from another version of fmha-ref stay in the file, but do not count."""
+
     def __init__(self, stream: BinaryIO, sweep: str, name: object) -> None:
-        self._stream, self._sweep, self._name = stream, sweep, name
+        self._stream = stream
+        self._sweep = sweep
+        self.name = name
         self.statuses: dict[int, Status] = {record["index"]: record["status"] for record in self}
 
     def add(self, records: list[Record]) -> None:
         self._stream.seek(0, os.SEEK_END)
+        head = {"format": FORMAT, "sweep": self._sweep, "version": fmha_ref.__version__}
         for record in records:
-            self._stream.write(json.dumps({"format": FORMAT, "sweep": self._sweep, **record}).encode() + b"\n")
+            self._stream.write(json.dumps(head | record).encode() + b"\n")
             self.statuses[record["index"]] = record["status"]
         self._stream.flush()
 
     def __iter__(self) -> Iterator[Record]:
-        """Each case once, even where the files of overlapping shards were joined. A torn last line is cut off."""
-        self._stream.seek(0)
+        """Each case once, even where the files of overlapping shards were joined."""
         seen: set[int] = set()
+        for record in self._lines():
+            if _is_current(record) and record["index"] not in seen:
+                seen.add(record["index"])
+                yield record
+
+    def of_other_versions(self) -> Iterator[Record]:
+        return (record for record in self._lines() if not _is_current(record))
+
+    def _lines(self) -> Iterator[Record]:
+        """A torn last line is cut off."""
+        self._stream.seek(0)
         for number, line in enumerate(self._stream, 1):
             if not line.endswith(b"\n") and _LINE_START.startswith(line[: len(_LINE_START)]):
                 self._stream.truncate(self._stream.tell() - len(line))
-            elif line.strip() and (record := self._parse(line, number))["index"] not in seen:
-                seen.add(record["index"])
-                yield record
+            elif line.strip():
+                yield self._parse(line, number)
 
     def _parse(self, line: bytes, number: int) -> Record:
         try:
@@ -47,13 +62,17 @@ class Results:
         except (ValueError, KeyError, TypeError, RecursionError):
             whole = False
         if not whole:
-            raise BadInput(f"{self._name}: line {number} is no result in {FORMAT}, so the file was left as it is")
-        if record["sweep"] != self._sweep:
+            raise BadInput(f"{self.name}: line {number} is no result in {FORMAT}, so the file was left as it is")
+        if _is_current(record) and record["sweep"] != self._sweep:
             raise BadInput(
-                f"{self._name}: line {number} is from a sweep with another grid, backend, check, profile or "
-                "version of fmha-ref. Name another file, or start again with --overwrite"
+                f"{self.name}: line {number} is from a sweep with another grid, backend, check or profile. "
+                "Name another file, or start again with --overwrite"
             )
         return record
+
+
+def _is_current(record: Record) -> bool:
+    return record.get("version") == fmha_ref.__version__  # 0.1.0 wrote no version
 
 
 @contextmanager
@@ -66,13 +85,12 @@ def open_results(path: Path, sweep: str, resume: bool = False, overwrite: bool =
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b") as stream:
         _lock(stream, path)
-        stream.seek(0)
-        start = stream.read(len(_LINE_START) - 2)  # of any version
-        if start and not resume:
-            if not _LINE_START.startswith(start):
-                raise BadInput(f"{path} holds something other than results, and was left as it is")
+        if path.stat().st_size and not resume:
             if not overwrite:
-                raise BadInput(f"{path} exists already. Go on with --resume, or start again with --overwrite")
+                raise BadInput(
+                    f"{path} exists already, and was left as it is. "
+                    "Go on with --resume, or start again with --overwrite"
+                )
             stream.truncate(0)
         yield Results(stream, sweep, path)
 

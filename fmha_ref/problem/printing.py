@@ -1,0 +1,27 @@
+"""Text for a terminal. A file's name, or a name inside a file, may hold any character."""
+
+import os
+import shlex
+from pathlib import Path
+
+
+def printable(text: str) -> str:
+    """The text, with each character that a terminal would obey or hide written out, as in `\\x1b`."""
+    if text.replace("\n", "").isprintable():
+        return text
+    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+
+
+def shell_line(*words: str | Path) -> str:
+    """A command line that gives these words when it is pasted into a shell."""
+    return " ".join(_quoted(word) for word in words)
+
+
+def _quoted(word: str | Path) -> str:
+    text = str(word)
+    if isinstance(word, Path) and text.startswith("-"):
+        text = f"./{text}"  # or it would be taken for a flag
+    if text.isprintable():
+        return shlex.quote(text)
+    spelled = (chr(byte) if chr(byte).isalnum() and byte < 128 else f"\\x{byte:02x}" for byte in os.fsencode(text))
+    return f"$'{''.join(spelled)}'"
