@@ -43,7 +43,9 @@ class _Attention:
     profile: Profile = None
     pass_: Annotated[str | None, Option("--pass", help="forward, backward or both.")] = None
     dtype: Annotated[str | None, Option(help="bf16, fp16, fp8 (e4m3fn, e4m3fnuz), mxfp8 or mxfp4.")] = None
-    causal: Annotated[bool, Option("--causal", help="As flash-attention's causal=True: --mask bottom_right.")] = False
+    causal: Annotated[
+        bool, Option("--causal", help="As flash-attention's causal=True: bottom_right, and no later key.")
+    ] = False
     mask: Annotated[
         str | None, Option(help="none, top_left or bottom_right. The last two are causal unless there is a --window.")
     ] = None
@@ -56,13 +58,18 @@ class _Attention:
     dropout_offset: Annotated[int | None, Option(help="Philox's offset.")] = None
     sink_tokens: Annotated[int | None, Option(help="Leading keys that a window does not hide.")] = None
     min_seqlen_q: Annotated[int | None, Option(help="Group mode skips sequences of at most this length.")] = None
+    max_seqlen_q: Annotated[int | None, Option(help="Group mode: as passed to the call. [default: the longest]")] = None
+    max_seqlen_k: Annotated[int | None, Option(help="The same for the keys.")] = None
 
 
 @dataclass(frozen=True)
 class _Reading:
     """Reading a dump."""
 
-    layout: Annotated[str | None, Option(help="Its axes: bshd, bhsd or sbhd. [default: inferred]")] = None
+    layout: Annotated[
+        list[str] | None,
+        Option(metavar="[NAME=]AXES", help="Its axes: bshd, bhsd or sbhd. Or one tensor's. [default: inferred]"),
+    ] = None
     shape: Annotated[list[str] | None, Option(metavar="NAME=1x2x3x4", help="The shape of a raw tensor.")] = None
     map_: Annotated[list[str] | None, Option("--map", metavar="q=NAME", help="Its name for a tensor.")] = None
     ignore: Annotated[list[str] | None, Option(metavar="NAME", help="Entries to leave out, as in ref_out,'*_ck'.")] = (

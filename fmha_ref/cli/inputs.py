@@ -1,15 +1,18 @@
 """From INPUT and the flags to a case, or to the recipe for one."""
 
+import os
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from fmha_ref.cli.flags import Common, Shape
+from fmha_ref.files.ignoring import GAPS
 from fmha_ref.files.load import Hints, load_case, load_dumps
-from fmha_ref.files.pasted import looks_like_command, parse_command
+from fmha_ref.files.names import TENSORS, shortlist
+from fmha_ref.files.pasted import looks_like_command, parse_command, refuse_other_command
 from fmha_ref.kernels.profile import use_profile
 from fmha_ref.kernels.spec import Spec
-from fmha_ref.problem.case import Case
+from fmha_ref.problem.case import Case, Reading
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.placement import Placement
@@ -31,8 +34,8 @@ def pose(words: list[str] | None, common: Common, shape: Shape, as_run: bool = F
     if words and not pasted:
         return load(words, common)
     hints = _hints(common)
-    if hints.layout or hints.shapes or hints.names:
-        raise BadInput("--layout, --shape and --map describe a dump, and there is none")
+    if common.layout or hints.shapes or hints.names or set(hints.ignore) - {GAPS}:
+        raise BadInput("--layout, --shape, --map and --ignore describe a dump, and there is none")
     recipe = _pasted(" ".join(words), common, hints, as_run) if words else _from_flags(given, hints)
     recipe = replace(recipe, **{name: given[name] for name in ("seed", "values") if name in given})
     return _with_flags(recipe, common if not words else replace(common, kernel=None))
@@ -43,7 +46,13 @@ def is_pasted(words: list[str] | None) -> bool:
 
 
 def load(paths: list[str], common: Common) -> Case:
-    return _with_flags(load_case(paths, _hints(common)), common)
+    """For commands that compute. Outputs play no part in them, so what is unused is only named."""
+    _refuse_commands(paths)
+    case = _read_with_flags(load_case(paths, _hints(common)), common)
+    inputs = [case.labels.get(name, name) for name in case.inputs]
+    unused = [each.name + " (it may be an option)" * (each.kind == "option") for each in case.unused]
+    unused = [name for name in unused if name not in inputs]
+    return replace(case, notes=(*case.notes, f"not used: {shortlist(unused)}")) if unused else case
 
 
 def load_each(paths: list[str], common: Common) -> dict[str, Case]:
@@ -52,7 +61,24 @@ def load_each(paths: list[str], common: Common) -> dict[str, Case]:
         raise BadInput(
             "a command line has no outputs to verify. Give it to dispatch, sanitize or run, or dump its tensors"
         )
-    return {label: _with_flags(case, common) for label, case in load_dumps(paths, _hints(common)).items()}
+    _refuse_commands(paths)
+    return {label: _read_with_flags(case, common) for label, case in load_dumps(paths, _hints(common)).items()}
+
+
+def _refuse_commands(paths: list[str]) -> None:
+    refuse_other_command(" ".join(path for path in paths if not os.path.lexists(path)))
+
+
+def _read_with_flags(case: Case, common: Common) -> Case:
+    """The flags hold for the dump's other readings too. A tensor that --memory places is a bystander, and in use."""
+
+    def with_flags(other: Reading) -> Reading:
+        return Reading(other.message, lambda: _with_flags(other.read(), common))
+
+    case = _with_flags(case, common)
+    bystanders = case.placement.tensors.keys() & case.tensors.keys() - TENSORS
+    unused = tuple(each for each in case.unused if each.name not in bystanders)
+    return replace(case, unused=unused, other_readings=tuple(map(with_flags, case.other_readings)))
 
 
 def case_of(posed: Case | Recipe) -> Case:
@@ -65,20 +91,17 @@ def placement_of(common: Common, stored: Placement) -> Placement:
 
 
 def _hints(common: Common) -> Hints:
-    if common.causal:
-        if common.mask or common.window:
-            raise BadInput(
-                "--causal is short for --mask bottom_right. Leave it out; a causal window is --window LEFT,0"
-            )
-        common = replace(common, mask="bottom_right")
     return Hints.parse(
         pass_=common.pass_,
         layout=common.layout,
         dtype=common.dtype,
+        causal=common.causal,
         shapes=common.shape,
         names=common.map_,
         ignore=common.ignore,
         softmax_scale=common.scale,
+        launch_seqlen_q=common.max_seqlen_q,
+        launch_seqlen_k=common.max_seqlen_k,
         **{name: getattr(common, name) for name in _PROBLEM_FLAGS},
     )
 
@@ -118,6 +141,6 @@ def _with_flags(posed: Posed, common: Common) -> Posed:
         use_profile(common.profile)
     placement = placement_of(common, posed.placement)
     selection = Selection.parse(common.only_batches, common.only_heads, common.only_rows)
-    selection = posed.selection if selection.whole else selection
     selection.check(posed.problem)
+    selection = selection.within(posed.selection)
     return replace(posed, kernel=common.kernel or posed.kernel, placement=placement, selection=selection)

@@ -1,52 +1,32 @@
 """Case files: a problem, its tensors and its kernel spec in one `.safetensors` file (docs/files.md)."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, cast
 
 from fmha_ref.files.atomic_write import atomic_write
-from fmha_ref.files.expanded import sum_expanded
+from fmha_ref.files.contents import Dump, Header
+from fmha_ref.files.dump import case_of_dump
+from fmha_ref.files.hints import Hints
+from fmha_ref.files.log import Log
 from fmha_ref.files.reading import reading
 from fmha_ref.files.safetensors_file import read_metadata, read_safetensors, write_safetensors
 from fmha_ref.files.stored import describe
-from fmha_ref.problem.case import Case, infer_problem
+from fmha_ref.problem.case import Case, Digits
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.problem import Pass, default_window
+from fmha_ref.problem.problem import default_window
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import LENGTHS, Tensors, length_tensors
 
 FORMAT = "fmha-ref-case/1"
 
-
-def _window(text: str) -> tuple[int, int]:
-    left, right = text.split(",")
-    return int(left), int(right)
-
-
-def _flag(text: str) -> bool:
-    return bool(("false", "true").index(text.lower()))
-
-
-def _digits(text: str) -> dict[str, int]:
-    return {name: int(count) for name, count in (part.split("=") for part in text.split(",") if part)}
-
-
-_Form = tuple[Callable[[str], Any], str]  # a parser, and what it takes in words
-_NUMBER, _WHOLE = (float, "a decimal number"), (int, "a whole number")
-_OPTIONAL: dict[str, _Form] = {  # Problem's options that are left out when zero or false
-    "deterministic": (_flag, "true or false"),
-    "softcap": _NUMBER,
-    "dropout_p": _NUMBER,
-    "dropout_seed": _WHOLE,
-    "dropout_offset": _WHOLE,
-    "sink_tokens": _WHOLE,
-    "min_seqlen_q": _WHOLE,
-}
-_OPTIONS: dict[str, _Form] = {"softmax_scale": _NUMBER, "mask": (str, "a mask"), "window": (_window, "left,right")}
-_OPTIONS |= _OPTIONAL
-KEYS = {"format", "kernel", "pass", "memory", "selection", "evidence", "digits", *_OPTIONS}
+# Problem's options that are left out when zero or false, by their keys.
+_OPTIONAL = {name: name for name in ("deterministic", "softcap", "dropout_p", "dropout_seed", "dropout_offset")}
+_OPTIONAL |= {name: name for name in ("sink_tokens", "min_seqlen_q")}
+_OPTIONAL |= {"max_seqlen_q": "launch_seqlen_q", "max_seqlen_k": "launch_seqlen_k"}
+_OF_THE_HEADER = ("format", "memory", "selection", "evidence", "digits")
+KEYS = {"kernel", "pass", "softmax_scale", "mask", "window", *_OPTIONAL, *_OF_THE_HEADER}
 
 
 def write_case(path: str | Path, case: Case, overwrite: bool = True) -> None:
@@ -61,7 +41,7 @@ def read_case(path: str | Path) -> Case:
         tensors, metadata = read_safetensors(Path(path))
         if not is_case(metadata):
             raise BadInput(f"it is no case file: its metadata lacks format={FORMAT}")
-        return case_from(tensors, metadata)
+        return case_of_dump(dump_from(tensors, metadata), Hints(), Log())
 
 
 def case_tensors(case: Case) -> Tensors:
@@ -77,11 +57,11 @@ def case_metadata(case: Case) -> dict[str, str]:
         "softmax_scale": repr(problem.softmax_scale),
         "mask": problem.mask,
         "window": problem.window != default_window(problem.mask, None) and "{},{}".format(*problem.window),
-        **{name: str(value).lower() for name in _OPTIONAL if (value := getattr(problem, name))},
+        **{key: str(getattr(problem, name)).lower() for key, name in _OPTIONAL.items() if getattr(problem, name)},
         "memory": case.placement != Placement() and _sorted(case.placement).to_json(),
         "selection": not case.selection.whole and case.selection.to_json(),
         "evidence": case.evidence,
-        "digits": ",".join(f"{name}={count}" for name, count in sorted(case.digits.items())),
+        "digits": ",".join(f"{name}={_digits_text(kept)}" for name, kept in sorted(case.digits.items())),
     }
     provenance = {key: str(value) for key, value in case.provenance.items() if key not in KEYS}
     return provenance | {key: str(value) for key, value in stated.items() if value}
@@ -100,34 +80,32 @@ def is_case_file(path: Path) -> bool:
     return path.is_file() and is_case(read_metadata(path))
 
 
-def case_from(tensors: Tensors, metadata: Mapping[str, str]) -> Case:
-    """The inverse of `case_tensors` and `case_metadata`."""
+def dump_from(tensors: Tensors, metadata: Mapping[str, str]) -> Dump:
+    """A case file's contents, for the reader of all dumps. The inverse of `case_tensors` and `case_metadata`."""
     if metadata.get("format") != FORMAT:
         raise BadInput(
             f"its format is {describe(metadata.get('format'))}, and this version reads {FORMAT}: upgrade fmha-ref"
         )
-    options = {key: _parsed(metadata, key, *form) for key, form in _OPTIONS.items() if key in metadata}
-    defaults = {"pass": "both" if "do" in tensors else "forward", "mask": "none", "softmax_scale": "1/sqrt(hdim)"}
-    notes = [f"the file gives no {key}: taken as {value}" for key, value in defaults.items() if key not in metadata]
-    problem = infer_problem(tensors, **options)
-    summed = sum_expanded(tensors, problem, notes)
-    placement = Placement.parse(metadata.get("memory", "{}"))
-    return Case(
-        problem,
-        cast(Pass, metadata.get("pass", defaults["pass"])),
-        {name: x for name, x in (tensors | summed).items() if name not in LENGTHS},
-        kernel=metadata.get("kernel"),
-        placement=replace(placement, tensors={k: v for k, v in placement.tensors.items() if k not in summed}),
+    header = Header(
+        tensors=frozenset(tensors),
+        placement=Placement.parse(metadata.get("memory", "{}")),
         selection=Selection.from_json(metadata.get("selection", "{}")),
         evidence=metadata.get("evidence"),
-        provenance={key: value for key, value in metadata.items() if key not in KEYS},
-        notes=tuple(notes),
-        digits=_parsed(metadata, "digits", _digits, "like lse=6,d=6") if "digits" in metadata else {},
+        provenance={key: text for key, text in metadata.items() if key not in KEYS},
+        digits=_parse_digits(metadata.get("digits", "")),
     )
+    return Dump({key: text for key, text in metadata.items() if key not in _OF_THE_HEADER} | tensors, header)
 
 
-def _parsed(metadata: Mapping[str, str], key: str, parse: Callable[[str], Any], form: str) -> Any:
-    try:
-        return parse(metadata[key].strip())
-    except ValueError as error:
-        raise BadInput(f"{key} is {describe(metadata[key])}; it must be {form}") from error
+def _digits_text(digits: Digits) -> str:
+    return ":".join(str(count) for count in digits if count is not None)
+
+
+def _parse_digits(text: str) -> dict[str, Digits]:
+    digits = {}
+    for part in filter(None, text.strip().split(",")):
+        match = re.fullmatch(r"\s*(\w+)=([0-9]{1,2})(?::([0-9]{1,2}))?\s*", part)
+        if not match:
+            raise BadInput(f"digits is {describe(text)}; it must be like lse=6,d=7:6")
+        digits[match[1]] = Digits(int(match[2]), int(match[3]) if match[3] else None)
+    return digits

@@ -1,86 +1,144 @@
-"""From whatever a dump holds to a case. Each thing inferred on the way becomes a note."""
+"""From the entries of any container to a case. Each entry is used, or ends up in `Case.unused` or `Case.ignored`."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import TypeVar, cast
 
 import numpy as np
 
-from fmha_ref.files import dump_layouts, names
-from fmha_ref.files.dump_types import restore_types, type_of_word
+from fmha_ref.files import accounting, dump_layouts, expanded, names
+from fmha_ref.files.contents import Dump, Header
+from fmha_ref.files.dump_types import restore_types, type_of_word, with_block_scales
 from fmha_ref.files.hints import LAYOUTS, Hints
+from fmha_ref.files.ignoring import GAPS, take_ignored
+from fmha_ref.files.log import Alternative, Log
 from fmha_ref.files.stored import Entries, describe
-from fmha_ref.files.stored_options import StoredOptions, check_max_seqlens, describe_options, problem_options
-from fmha_ref.problem.case import Case, infer_problem
+from fmha_ref.files.stored_options import StoredOptions, host_arguments, problem_options
+from fmha_ref.problem.case import Case, Reading, infer_problem
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.tensors import BACKWARD_OUTPUTS, LENGTHS, Tensors
+from fmha_ref.problem.problem import Pass
+from fmha_ref.problem.tensors import LENGTHS, Tensors, logical_shapes
 
+T = TypeVar("T")
 _LAYOUT_WORDS = {layout: layout for layout in LAYOUTS} | {"thd": "bshd", "kvpacked": "bshd", "qkvpacked": "bshd"}
 
 
-def case_of_dump(entries: Entries, hints: Hints, notes: list[str]) -> Case:
-    known, sources = names.rename(entries, hints.names, notes)
-    _require_inputs(known, entries)
-    stored = StoredOptions({name: value for name, value in known.items() if name not in names.TENSORS})
-    element = type_of_word(hints.dtype or stored.word("dtype"))
-    tensors, digits = _tensors(known, sources, element, hints, notes)
-    tensors = _with_lengths(dump_layouts.shape_inputs(tensors, notes))
-    inputs, layout = dump_layouts.arrange_inputs(tensors, hints.layout or _stored_layout(stored, notes), notes)
-    tensors = dump_layouts.with_leading_axes(tensors | inputs)
+def case_of_dump(dump: Dump, hints: Hints, log: Log) -> Case:
+    log.notes += dump.notes
+    left_out = take_ignored(hints.ignore, dump.entries, log)
+    entries = {name: value for name, value in dump.entries.items() if name not in left_out}
+    sources = with_block_scales(names.find_sources(entries, hints.names), entries, hints.dtype)
+    if dump.header:
+        sources = {ours: name for ours, name in sources.items() if ours not in ("layout", "dtype")}  # provenance
+    if hints.pass_ == "forward":
+        sources = {ours: name for ours, name in sources.items() if ours not in names.OF_THE_BACKWARD}
+    sources = {ours: name for ours, name in sources.items() if entries[name] is not None}
+    renamed = [ours for ours, name in sources.items() if name != ours and ours in names.TENSORS]
+    if renamed:
+        log.notes.append("read " + ", ".join(f"{names.printable(sources[ours])} as {ours}" for ours in renamed))
 
-    given = problem_options(stored, infer_problem(tensors).max_seqlen_k)
-    options = hints.override(given)
-    problem = infer_problem(tensors, **options)
-    check_max_seqlens(stored, problem, notes)
-    describe_options(stored, options, problem, notes)
-
-    rest = {name: x for name, x in tensors.items() if name not in (*inputs, *LENGTHS)}
-    tensors = inputs | dump_layouts.arrange_rest(rest, problem, layout, notes)
-    return Case(
-        problem,
-        hints.pass_ or _pass(tensors, stored),
-        tensors,
-        kernel=_kernel(stored, notes),
-        placement=Placement().with_strides_of(tensors),
-        notes=tuple(notes),
-        digits={name: count for name, count in digits.items() if name in tensors},
-        labels={name: names.printable(theirs) for name, theirs in sources.items() if name in tensors},
+    accounting.for_missing(dump, sources, hints, log)
+    _require_inputs(sources, entries)
+    case = _case(dump, sources, hints, log)
+    if case.pass_ == "both" and "lse" in case.digits:
+        log.notes.append(
+            "the gradients are checked from the model's lse: that holds only if this kernel's forward made the dump's"
+        )
+    accounting.for_entries(case, dump, entries, sources, hints, log)
+    accounting.for_tensors(case, log)
+    accounting.for_gradients(case, dump, log)
+    accounting.for_files(dump, sources, log)
+    if dump.header:
+        case = _with_header(case, dump.header, entries, sources, log)
+    _check_inputs_are_exact(case)
+    return replace(
+        case,
+        notes=tuple(log.notes),
+        unused=tuple({each.name: each for each in log.unused}.values()),
+        ignored=tuple(dict.fromkeys(log.ignored + [GAPS] * (GAPS in hints.ignore))),
+        other_readings=tuple(_reading(dump, other) for other in log.alternatives),
     )
 
 
-def with_outputs(case: Case, entries: Entries, hints: Hints, notes: list[str]) -> Case:
-    """A case file's problem and inputs, with outputs from other files in place of its own."""
-    known, sources = names.rename(entries, hints.names, notes)
-    if not known:
-        return replace(case, notes=(*case.notes, *notes))
-    if strangers := [sources[name] for name in known if name not in ("o", "lse", "dqkv", "dkv", *BACKWARD_OUTPUTS)]:
-        raise BadInput(f"beside a case file, other files may hold only outputs, and {', '.join(strangers)} is none")
-    tensors, digits = _tensors(known | {"q": case.tensors["q"]}, sources, case.tensors["q"].dtype, hints, notes)
-    del tensors["q"]
-    outputs = dump_layouts.arrange_rest(tensors, case.problem, hints.layout or "bshd", notes)
-    notes.append(f"the inputs are the case file's; {', '.join(outputs)} come from the other files")
-    return replace(case, tensors=case.inputs | outputs, evidence=None, notes=(*case.notes, *notes), digits=digits)
+def _reading(dump: Dump, other: Alternative) -> Reading:
+    message = (
+        f"the outputs are the kernel's only if {other.claim}, and the dump does not say so. "
+        f"If that is what you meant, give {other.flags}"
+    )
+    if other.flags.startswith("--layout"):
+        message += ". If not, a transpose is missing, and the kernel took one axis for another"
+    return Reading(message, partial(_read_again, dump, other.hints))
 
 
-def _require_inputs(known: Entries, entries: Entries) -> None:
-    present = set(known) | set("qkv" if "qkv" in known else "kv" if "kv" in known else "")
+def _read_again(dump: Dump, hints: Hints) -> Case:
+    return replace(case_of_dump(dump, hints, Log()), other_readings=())
+
+
+def _require_inputs(sources: Mapping[str, str], entries: Entries) -> None:
+    present = set(sources) | set("qkv" if "qkv" in sources else "kv" if "kv" in sources else "")
     if missing := [name for name in "qkv" if name not in present]:
         raise BadInput(
-            f"the dump has no {', '.join(missing)}. It has {names.listing(entries, entries)}. "
+            f"the dump has no {', '.join(missing)}. It has {names.listing(entries)}. "
             f"Name each tensor as in --map {missing[0]}=NAME"
         )
 
 
-def _tensors(
-    known: Entries, sources: dict[str, str], element: np.dtype | None, hints: Hints, notes: list[str]
-) -> tuple[Tensors, dict[str, int]]:
-    """Typed, shaped as the user says, and unpacked. `--shape` takes our name or the dump's."""
+def _case(dump: Dump, sources: Mapping[str, str], hints: Hints, log: Log) -> Case:
+    """The problem and the logical tensors."""
+    header = dump.header
+    stored = StoredOptions({ours: dump.entries[name] for ours, name in sources.items()}, sources, header is not None)
+    element = type_of_word(hints.dtype or stored.word("dtype"))
+    shapes = _by_our_names(hints.shapes, sources)
+    given = {ours: value for ours, value in stored.entries.items() if ours in names.TENSORS}
+    tensors, digits = restore_types(given, element, shapes, log.notes)
+    tensors = _with_lengths(dump_layouts.apply_shapes(tensors, shapes))
+
+    orders = {ours: "bshd" for ours, name in sources.items() if header and name in header.tensors}
+    orders = {ours: order for ours, order in orders.items() if ours in dump_layouts.WITH_LAYOUT}
+    axes = dump_layouts.Axes(hints, orders | _by_our_names(hints.layouts, sources), log)
+    tensors = axes.unpack(tensors)
+    for part in take_ignored(set(hints.ignore) - log.matched, tensors.keys() & names.OUTPUTS, log):
+        del tensors[part]
+    inputs = axes.arrange_inputs(tensors, "bshd" if header else _stored_layout(stored, log))
+    tensors = dump_layouts.with_leading_axes(tensors | inputs)
+
+    options = problem_options(stored, infer_problem(tensors), hints, log)
+    problem = infer_problem(tensors, **options)
+    if hints.dtype not in (None, problem.dtype, inputs["q"].dtype.name.removeprefix("float8_")):
+        raise BadInput(f"--dtype is {hints.dtype}, but the file holds {problem.dtype}")
+
+    rest = {name: x for name, x in tensors.items() if name not in (*inputs, *LENGTHS)}
+    tensors = inputs | axes.arrange_rest(rest, problem)
+    if "dq_acc" in tensors and tensors["dq_acc"].shape != logical_shapes(problem)["dq_acc"]:
+        shape = list(tensors.pop("dq_acc").shape)
+        log.unused.append(
+            accounting.unchecked(sources["dq_acc"], f"its shape {shape} is the kernel's own, and not q's")
+        )
+    per_head = expanded.per_head(tensors, problem)
+    if per_head:
+        log.notes.append(f"{' and '.join(per_head)}: a slice for each query head; each group is summed in float32")
+    tensors |= {name: expanded.sum_of_groups(name, x, problem) for name, x in per_head.items()}
+    return Case(
+        problem,
+        hints.pass_ or _pass(tensors, stored),
+        tensors,
+        kernel=_kernel(stored, log),
+        placement=Placement().with_strides_of(tensors),
+        digits={name: kept for name, kept in digits.items() if name in tensors},
+        labels={ours: names.printable(name) for ours, name in sources.items() if ours in tensors and name != ours},
+        call=host_arguments(stored),
+        unstated=frozenset() if header else frozenset({"deterministic"} - options.keys()),
+        per_head=per_head,
+    )
+
+
+def _by_our_names(given: Mapping[str, T], sources: Mapping[str, str]) -> dict[str, T]:
+    """`--shape` and `--layout` take our name or the dump's."""
     ours = {theirs: name for name, theirs in sources.items()}
-    shapes = {ours.get(name) or names.our_name(name) or name: shape for name, shape in hints.shapes.items()}
-    stored = {name: value for name, value in known.items() if name in names.TENSORS}
-    tensors, digits = restore_types(stored, element, shapes, notes)
-    return dump_layouts.unpack(dump_layouts.apply_shapes(tensors, shapes), notes), digits
+    return {ours.get(name) or names.our_name(name) or name: value for name, value in given.items()}
 
 
 def _with_lengths(tensors: Tensors) -> Tensors:
@@ -99,28 +157,64 @@ def _with_lengths(tensors: Tensors) -> Tensors:
     return tensors
 
 
-def _stored_layout(stored: StoredOptions, notes: list[str]) -> str | None:
+def _stored_layout(stored: StoredOptions, log: Log) -> str | None:
     word = stored.word("layout")
     if word is not None and word not in _LAYOUT_WORDS:
-        notes.append(f"not used: layout ({describe(word)})")
+        log.notes.append(f"not used: layout ({describe(word)})")
     return _LAYOUT_WORDS.get(word or "")
 
 
-def _pass(tensors: Tensors, stored: StoredOptions) -> Any:
-    if "do" not in tensors and (gradients := [name for name in ("dq", "dk", "dv") if name in tensors]):
+def _pass(tensors: Tensors, stored: StoredOptions) -> Pass:
+    word = stored.word("pass")
+    if stored.of_case_file and word:
+        return cast(Pass, word)  # Case checks it
+    if "do" in tensors:
+        return "backward" if word == "backward" else "both"
+    if gradients := [name for name in ("dq", "dk", "dv") if name in tensors]:
         raise BadInput(
             f"the dump has {', '.join(gradients)} but not do, the gradient of o. "
             "Name it with --map do=NAME, or check the forward alone with --pass forward"
         )
-    if "do" not in tensors:
-        return "forward"
-    return "backward" if stored.word("pass") == "backward" else "both"
+    return "forward"
 
 
-def _kernel(stored: StoredOptions, notes: list[str]) -> str | None:
+def _kernel(stored: StoredOptions, log: Log) -> str | None:
     value = stored.value("kernel")
-    if isinstance(value, str) and re.fullmatch(r"\w+:\w+(,.*)?", value.strip()):
+    if isinstance(value, str) and (stored.of_case_file or re.fullmatch(r"\w+:\w+(,.*)?", value.strip())):
         return value.strip()
     if value is not None:
-        notes.append(f"not used: kernel ({describe(value)}), which is no kernel spec")
+        log.notes.append(f"not used: kernel ({describe(value)}), which is no kernel spec")
     return None
+
+
+def _with_header(case: Case, header: Header, entries: Entries, sources: Mapping[str, str], log: Log) -> Case:
+    """Tensors and metadata that attention has no use for are kept."""
+    others = sorted(header.tensors & entries.keys() - {*sources.values(), *names.TENSORS})
+    doubtful = {each.name for each in log.unused} | {*sources.values(), *log.ignored}
+    places = {name: place for name, place in header.placement.tensors.items() if name not in case.per_head}
+    own = {ours for ours, name in sources.items() if name in header.tensors}
+    # With a backward to follow, the model's forward computes every row.
+    has_every_row = entries.get("pass") == "backward" or (entries.get("pass"), header.evidence) == ("both", "model")
+    if case.pass_ == "backward" and header.selection.rows and own & {"o", "lse"} and not has_every_row:
+        raise BadInput(
+            "the file holds only some rows of o and lse, and a backward reads them all. "
+            "Give --pass both to compute them again"
+        )
+    return replace(
+        case,
+        tensors=case.tensors | {name: entries[name] for name in others},
+        placement=replace(header.placement, tensors=places),
+        selection=header.selection,
+        evidence=header.evidence if own >= case.outputs.keys() else None,
+        provenance={key: text for key, text in header.provenance.items() if key not in doubtful},
+        digits={name: kept for name, kept in header.digits.items() if name in own} | dict(case.digits),
+    )
+
+
+def _check_inputs_are_exact(case: Case) -> None:
+    """An input that lost digits changes the outputs, and the kernel would be blamed for it."""
+    if lossy := [name for name in case.inputs if name in case.digits]:
+        raise BadInput(
+            f"{lossy[0]} is an input of the {case.pass_} pass, and as text it kept {case.digits[lossy[0]]}, "
+            "which do not give its float32 bits back. Save it as raw bytes, or with 9 digits"
+        )

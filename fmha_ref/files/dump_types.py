@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from fmha_ref.files.digits import FLOAT32_DIGITS
-from fmha_ref.files.plain_files import STREAM_DIGITS
+from fmha_ref.files.digits import STREAM_DIGITS, gives_float32_back
 from fmha_ref.files.stored import FLOAT4, Entries, RawBytes, TextValues, describe, unpack_float4
+from fmha_ref.problem.case import Digits
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.tensors import DESCALES, ELEMENT_TYPES, SCALE_TYPE, SCALES, Tensors
 
@@ -27,9 +27,20 @@ def type_of_word(word: str | None) -> np.dtype | None:
     return _BY_WORD.get((word or "").removeprefix("torch."))
 
 
+def with_block_scales(sources: dict[str, str], entries: Entries, dtype: str | None) -> dict[str, str]:
+    """AITER and CK name E8M0 block scales `q_descale`, as they name fp8's one factor. The type tells them apart."""
+    sources = dict(sources)
+    for descale, scale in zip(DESCALES, SCALES, strict=True):
+        value = entries[sources[descale]] if descale in sources else None
+        one_byte = isinstance(value, np.ndarray) and value.itemsize == 1
+        if scale not in sources and (one_byte or (value is not None and dtype in ("mxfp8", "mxfp4"))):
+            sources[scale] = sources.pop(descale)
+    return sources
+
+
 def restore_types(
     entries: Entries, element: np.dtype | None, shapes: Mapping[str, tuple[int, ...]], notes: list[str]
-) -> tuple[Tensors, dict[str, int]]:
+) -> tuple[Tensors, dict[str, Digits]]:
     """Typed tensors, and the digits kept by those that lost some. `element` is q's type, where it is known."""
     entries = _view_widened_bytes({name: _as_stored(name, value) for name, value in entries.items()}, shapes)
     if element is None:
@@ -43,15 +54,13 @@ def restore_types(
         if _form(value) != tensors[name].dtype.name and "seqlens" not in name:
             changes.setdefault(f"{_form(value)} read as {tensors[name].dtype}", []).append(name)
     notes += [f"{', '.join(names)}: {change}" for change, names in changes.items()]
-    notes += [
-        f"{name} kept {count} digits as text, and is compared at that precision" for name, count in digits.items()
-    ]
+    notes += [f"{name} kept {kept} as text, and is compared at that precision" for name, kept in digits.items()]
     return tensors, digits
 
 
 def _lost_digits(value: Any, tensor: np.ndarray) -> bool:
     """Values such as 0.25 and 3, which float32 holds exactly as they were printed, lost none."""
-    if not isinstance(value, TextValues) or tensor.dtype != FLOAT32 or value.digits >= FLOAT32_DIGITS:
+    if not isinstance(value, TextValues) or tensor.dtype != FLOAT32 or gives_float32_back(value.values, value.digits):
         return False
     return not np.array_equal(tensor, value.values, equal_nan=True)
 
@@ -96,7 +105,7 @@ def _element_type(entries: Entries) -> np.dtype:
             return value.dtype
     scaled, descaled = (any(name in entries for name in names) for names in (SCALES, DESCALES))
     if scaled:
-        return E4M3
+        raise BadInput("q has block scales, and values of no stated type: give --dtype mxfp8 or --dtype mxfp4")
     if descaled or (_is_bits(inputs[0]) and inputs[0].itemsize == 1):
         raise BadInput("q holds 8-bit values of no stated type: give --dtype e4m3fnuz (gfx942) or --dtype e4m3fn")
     if isinstance(inputs[0], RawBytes):
@@ -174,7 +183,11 @@ def _convert(name: str, value: np.ndarray | RawBytes | TextValues, dtype: np.dty
     if array.dtype == dtype or (dtype == INT32 and array.dtype.kind in "iu"):
         return array
     if _is_bits(array) and array.itemsize == dtype.itemsize:
-        return unpack_float4(array) if dtype == FLOAT4 and array.dtype.kind in "iu" else array.view(dtype)
+        if dtype == FLOAT4 and array.dtype.kind in "iu":
+            return unpack_float4(array)
+        if dtype == FLOAT4 and (array.view(np.uint8) > 0xF).any():
+            raise BadInput(f"{name} has bytes that are no {dtype} values: see --dtype")
+        return array.view(dtype)
     if not _is_wide(value):
         raise BadInput(f"{name} is {_form(value)}, but it must be {dtype}{' (see --dtype)' * (name in _INPUTS)}")
     if dtype != FLOAT32 and not (fits := _fits(value, dtype)).all():

@@ -9,14 +9,15 @@ import numpy as np
 
 from fmha_ref.files import numpy_file
 from fmha_ref.files.archive import open_archive
-from fmha_ref.files.case_file import case_from, is_case
+from fmha_ref.files.case_file import dump_from, is_case
+from fmha_ref.files.contents import Dump
 from fmha_ref.files.plain_files import MAX_META_BYTES, read_bin, read_numbers, read_text
 from fmha_ref.files.raw_export import is_manifest, read_raw
 from fmha_ref.files.reading import reading
+from fmha_ref.files.safe_pickle import Foreign
 from fmha_ref.files.safetensors_file import read_safetensors
-from fmha_ref.files.stored import Entries
+from fmha_ref.files.stored import Entries, describe
 from fmha_ref.files.torch_file import pickle_member, read_torch
-from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 
 MAX_ENTRIES = 10_000
@@ -27,19 +28,22 @@ BINARY, TEXT = (".bin", ".raw", ".dat"), (".txt", ".csv")
 SUFFIXES = (*CONTAINERS, ".npy", *BINARY, *TEXT)
 
 
-def read_entries(path: Path) -> Case | Entries:
+def read_entries(path: Path) -> Dump | Entries:
     """A lone value takes its file's name. What lies inside dicts and tuples is named by its path: `inputs.q`."""
     with reading(path):
         content = _read(path)
-        if isinstance(content, Case):
+        if isinstance(content, Dump):
             return content
         entries: Entries = {}
-        root = () if isinstance(content, dict) else (path.stem,)
+        root = () if isinstance(content, dict | Foreign) else (path.stem,)
         for count, (name, value) in enumerate(_walk(content, root, {})):
             if count > MAX_ENTRIES:
                 raise BadInput(f"it has over {MAX_ENTRIES} entries; save the tensors of one attention call")
-            if name is not None:
-                entries[name] = value
+            if name is None:
+                continue
+            while name in entries:  # a key with a dot in it, and a nested one
+                name += "'"
+            entries[name] = value
         return entries
 
 
@@ -59,7 +63,7 @@ def _read(path: Path) -> Any:
     if suffix == ".safetensors" or lead[4:10] == b'\0\0\0\0{"':
         tensors, metadata = read_safetensors(path)
         if is_case(metadata):
-            return case_from(tensors, metadata)
+            return dump_from(tensors, metadata)
         return {key: text for key, text in metadata.items() if key != "format" and text != "None"} | tensors
     if is_manifest(path):
         return read_raw(path)
@@ -80,17 +84,28 @@ def _read(path: Path) -> Any:
 
 def _read_json(path: Path) -> Any:
     try:
-        return json.loads(read_text(path, MAX_META_BYTES * 16))
+        return json.loads(read_text(path, MAX_META_BYTES * 16), object_pairs_hook=_without_repeats)
     except BadInput:
         raise
     except (ValueError, RecursionError) as error:
         raise BadInput(f"it is not JSON: {error}") from error
 
 
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for key, value in pairs:
+        if key in found and found[key] != value:
+            raise BadInput(f"it gives {describe(key)} twice, with different values")
+        found[key] = value
+    return found
+
+
 def _walk(value: Any, path: tuple[str, ...], seen: dict[int, Any]) -> Iterator[tuple[str | None, Any]]:
     """Containers yield a nameless item too, so that the caller's limit ends a walk through shared or empty ones."""
     if len(path) > MAX_DEPTH:
         raise BadInput(f"its entries are nested over {MAX_DEPTH} deep")
+    if isinstance(value, Foreign):
+        value = value.contents()
     if isinstance(value, list | tuple) and id(value) not in seen:
         seen[id(value)] = _scalars(value)
     if seen.get(id(value)) is not None:

@@ -11,17 +11,20 @@ def expanded_shape(problem: Problem, name: str) -> tuple[int, ...]:
     return (*rows, problem.heads, hdim)
 
 
-def sum_expanded(tensors: Tensors, problem: Problem, notes: list[str]) -> Tensors:
-    """Those of dk and dv that are expanded, summed as the Python callers do: in float32, rounded once to nearest."""
-    summed = {}
-    for name in ("dk", "dv"):
-        x = tensors.get(name)
-        if problem.group > 1 and x is not None and x.shape == expanded_shape(problem, name) and x.itemsize == 2:
-            total = np.zeros(logical_shapes(problem)[name], np.float32)
-            with np.errstate(all="ignore"):
-                for member in range(problem.group):
-                    total += x[..., member :: problem.group, :].astype(np.float32)
-                summed[name] = total.astype(x.dtype)
-    if summed:
-        notes.append(f"{' and '.join(summed)} have a slice for each query head: each group is summed in float32")
-    return summed
+def per_head(tensors: Tensors, problem: Problem) -> Tensors:
+    """Those of dk and dv that have a slice for each query head."""
+    if problem.group == 1 or problem.dtype not in ("bf16", "fp16"):
+        return {}
+    given = {name: tensors[name] for name in ("dk", "dv") if name in tensors}
+    return {name: x for name, x in given.items() if x.shape == expanded_shape(problem, name)}
+
+
+def sum_of_groups(name: str, heads: np.ndarray, problem: Problem) -> np.ndarray:
+    """The host's sum, in ascending order. `verify` sums again in the order of the kernel's own host."""
+    # These import numba, which other dumps are read without.
+    from fmha_ref.arith.casts import Cast
+    from fmha_ref.arith.formats import format_of
+    from fmha_ref.tiles.host import host_sum
+
+    with np.errstate(all="ignore"):
+        return host_sum(heads, logical_shapes(problem)[name], 1, Cast(format_of(heads.dtype)))

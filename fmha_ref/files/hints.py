@@ -10,8 +10,8 @@ from fmha_ref.problem.problem import Pass, default_window
 
 LAYOUTS = ("bshd", "bhsd", "sbhd")
 DTYPES = ("bf16", "fp16", "fp8", "e4m3fn", "e4m3fnuz", "mxfp8", "mxfp4")
-_OPTIONS = ("mask", "window", "softmax_scale", "deterministic", "softcap", "sink_tokens", "min_seqlen_q")
-_OPTIONS_OF_DROPOUT = ("dropout_p", "dropout_seed", "dropout_offset")
+_OPTIONS = {"mask", "window", "softmax_scale", "deterministic", "softcap", "sink_tokens", "min_seqlen_q"}
+_OPTIONS |= {"dropout_p", "dropout_seed", "dropout_offset", "launch_seqlen_q", "launch_seqlen_k"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +20,9 @@ class Hints:
 
     pass_: Pass | None = None  # --pass
     layout: str | None = None  # --layout
+    layouts: Mapping[str, str] = field(default_factory=dict)  # --layout NAME=AXES, for a tensor that differs
     dtype: str | None = None  # --dtype
+    causal: bool = False  # --causal
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # --shape: as stored, in the layout's order
     names: Mapping[str, str] = field(default_factory=dict)  # --map: from our name to the file's
     ignore: tuple[str, ...] = ()  # --ignore: names or shell-style patterns, of entries to leave out
@@ -36,7 +38,9 @@ class Hints:
         for flag, (value, allowed) in choices.items():
             if value is not None and value not in allowed:
                 raise BadInput(f"--{flag} is {value!r}; use one of {', '.join(allowed)}")
-        if unknown := sorted(set(self.options) - {*_OPTIONS, *_OPTIONS_OF_DROPOUT}):
+        if self.causal and self.options.get("mask") not in (None, "bottom_right"):
+            raise BadInput(f"--causal means --mask bottom_right; leave it out to use --mask {self.options['mask']}")
+        if unknown := sorted(set(self.options) - _OPTIONS):
             raise BadInput(f"{', '.join(unknown)}: not an option of a problem")
 
     @classmethod
@@ -44,8 +48,9 @@ class Hints:
         cls,
         *,
         pass_: Any = None,
-        layout: str | None = None,
+        layout: str | Iterable[str] | None = None,
         dtype: str | None = None,
+        causal: bool = False,
         shapes: Iterable[str] | None = None,
         names: Iterable[str] | None = None,
         ignore: Iterable[str] | None = None,
@@ -56,25 +61,42 @@ class Hints:
             if not (sides := re.fullmatch(r"\s*(-?[0-9]{1,10})\s*,\s*(-?[0-9]{1,10})\s*", window)):
                 raise BadInput(f"--window is {window!r}; give left,right, where -1 is unbounded")
             options["window"] = int(sides[1]), int(sides[2])
+        layouts = _items([layout] if isinstance(layout, str) else layout)
+        of_all = {word.lower() for word in layouts if "=" not in word}
+        of_one = _pairs([word for word in layouts if "=" in word], "--layout NAME=bhsd")
+        if len(of_all) > 1:
+            raise BadInput(f"--layout is both {' and '.join(sorted(of_all))}. For one tensor, write --layout NAME=bhsd")
         return cls(
             pass_=pass_,
-            layout=layout and layout.lower(),
+            layout=min(of_all, default=None),
+            layouts={name: order.lower() for name, order in of_one},
+            causal=causal,
             dtype=dtype and dtype.lower(),
             shapes={name: _shape(name, text) for name, text in _pairs(shapes, "--shape NAME=1x2x3x4")},
             names=dict(_pairs(names, "--map q=NAME")),
-            ignore=tuple(name.strip() for text in ignore or () for name in text.split(",") if name.strip()),
+            ignore=tuple(_items(ignore)),
             options=options,
         )
 
     def override(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """A file's options under the user's. A new mask realigns a stored window, and `none` removes it."""
+        """A file's options under the user's.
+
+        A new mask realigns a stored window, and `none` removes it. `--causal` cuts any window's right side to 0.
+        """
         options = {**stored, **self.options}
-        if "window" in self.options and "mask" not in self.options and stored.get("mask", "none") == "none":
+        if self.causal:
+            options["mask"] = "bottom_right"
+        elif "window" in self.options and "mask" not in self.options and stored.get("mask", "none") == "none":
             options["mask"] = "none" if tuple(options["window"]) == (-1, -1) else "bottom_right"
         if "window" not in self.options and "none" in (options.get("mask"), stored.get("mask")):
             options["window"] = None
-        options["window"] = default_window(options.get("mask", "none"), options.get("window"))
+        left, right = default_window(options.get("mask", "none"), options.get("window"))
+        options["window"] = (left, 0 if self.causal else right)
         return options
+
+
+def _items(texts: Iterable[str] | None) -> list[str]:
+    return [item.strip() for text in texts or () for item in text.split(",") if item.strip()]
 
 
 def _pairs(texts: Iterable[str] | None, form: str) -> Iterable[tuple[str, str]]:

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 
-from fmha_ref.files.stored import Entries, describe, is_tensor, to_bytes
+from fmha_ref.files.stored import Entries, Skipped, describe, is_tensor
+from fmha_ref.files.stored_options import plain_value, same_value
 from fmha_ref.problem.errors import BadInput, NotModelled
+from fmha_ref.problem.tensors import BACKWARD_OUTPUTS, FORWARD_OUTPUTS, SECOND_RUN
 
 
 def _gradient(*names: str) -> str:
@@ -29,9 +30,9 @@ _TENSORS = {
     "dq_acc": "dq_accum",
     "bias": "attn_bias",
     "dbias": _gradient("bias", "attn_bias"),
-    "alibi_slopes": "alibi_slope",
-    "sink": "sinks sink_ptr",
-    "dsink": _gradient("sink", "sinks"),
+    "alibi_slopes": "alibi_slope alibi",
+    "sink": "sinks sink_ptr sink_logits s_aux learnable_sink",
+    "dsink": _gradient("sink", "sinks", "sink_logits"),
     "dqkv": _gradient("qkv"),
     "dkv": _gradient("kv"),
     **dict.fromkeys(("qkv", "kv", "dq_alt", "dq_acc_alt"), ""),
@@ -49,11 +50,12 @@ _OPTIONS = {
     "causal": "is_causal",
     "mask": "mask_type",
     "window_size": "window",
+    "sliding_window": "sliding_window_size",
     "window_size_left": "window_left",
     "window_size_right": "window_right",
     "sink_tokens": "sink_size",
     "softmax_scale": "scale sm_scale scale_s scaling",
-    "softcap": "logits_soft_cap",
+    "softcap": "logits_soft_cap logit_softcap logit_cap attn_logit_softcapping",
     "dropout_p": "dropout p_drop p_dropout",
     "dropout_seed": "philox_seed drop_seed",
     "dropout_offset": "philox_offset drop_offset",
@@ -72,6 +74,12 @@ _OUT_OF_SCOPE = {
     "a mask given as a tensor": "attn_mask attention_mask key_padding_mask query_padding_mask",
 }
 TENSORS = frozenset(_TENSORS)
+OPTIONS = frozenset(_OPTIONS) - {"kernel", "layout", "dtype", "pass", "rng_state"}  # those that change a result
+OUTPUTS = frozenset({*FORWARD_OUTPUTS, *BACKWARD_OUTPUTS, *SECOND_RUN, "dqkv", "dkv"})
+OF_THE_BACKWARD = OUTPUTS - set(FORWARD_OUTPUTS) | {"do"}
+# With one of these words, a name is about the training run or the benchmark: `scaler.scale`, `causal_time_ms`.
+_OF_THE_RUN = {"loss", "losses", "lr", "grad", "gradient", "scaler", "amp", "optimizer", "scheduler", "rope"}
+_OF_THE_RUN |= {"time", "times", "timing", "timings", "ms", "us", "latency", "tflops", "path", "dir"}
 _DECORATION = re.compile(r"[_.](host|dev|device|gpu|cpu|buf|tensor|unpad)$", re.IGNORECASE)
 
 
@@ -93,24 +101,54 @@ def is_known(name: str) -> bool:
     return bool(our_name(name)) or _plain(name) in _REFUSED
 
 
-def rename(entries: Entries, mapped: Mapping[str, str], notes: list[str]) -> tuple[Entries, dict[str, str]]:
-    """The entries that mean something, by our names; and the dump's name for each. The rest go into a note."""
+def words_in(name: str) -> list[str]:
+    """`gpuOut_2` has gpu and out. `dQ` is one word."""
+    return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z][a-z])", "_", name[:400]).lower())
+
+
+def tensor_in(name: str) -> str | None:
+    """The tensor that a name alludes to: `dq_ck` to dq, and `ref_grad_k` to dk."""
+    if our_name(name) in TENSORS:
+        return our_name(name)
+    words = words_in(name)
+    for count in (3, 2, 1):
+        for first in range(len(words) - count + 1):
+            ours = _OURS.get("".join(words[first : first + count]))
+            if ours in TENSORS:
+                return ours
+    return "o" if {"result", "results", "outputs"} & set(words) else None
+
+
+def is_of_the_run(name: str) -> bool:
+    return not _OF_THE_RUN.isdisjoint(words_in(name))
+
+
+def find_sources(entries: Entries, mapped: Mapping[str, str]) -> dict[str, str]:
+    """For each of our names, the entry that has that meaning."""
     sources = {_wanted(ours): _find(theirs, entries) for ours, theirs in mapped.items()}
     rest = {name: value for name, value in entries.items() if name not in sources.values()}
-    prefix, suffix = ("", "") if "q" in sources else _affixes(rest)
-    found: dict[str, list[str]] = {}
+    prefix, suffix = _affixes(rest)
     for name, value in rest.items():
+        _refuse_out_of_scope(name.removeprefix(prefix).removesuffix(suffix), value)
+    found = candidates(rest, with_affixes="q" not in sources)
+    return sources | {ours: _choose(ours, names, entries) for ours, names in found.items() if ours not in sources}
+
+
+def candidates(entries: Entries, with_affixes: bool = True) -> dict[str, list[str]]:
+    """For each of our names, the entries that may have that meaning."""
+    prefix, suffix = _affixes(entries) if with_affixes else ("", "")
+    found: dict[str, list[str]] = {}
+    for name, value in entries.items():
         bare = name.removeprefix(prefix).removesuffix(suffix)
-        _refuse_out_of_scope(bare, value)
-        if (ours := our_name(bare)) and ours not in sources and _can_be(ours, value):
+        ours = our_name(bare)
+        if ours and can_be(ours, value) and (ours in TENSORS or not is_of_the_run(bare)):
             found.setdefault(ours, []).append(name)
-    sources |= {ours: _choose(ours, names, entries) for ours, names in found.items()}
-    if renamed := [f"{printable(x)} as {ours}" for ours, x in sources.items() if x != ours and ours in TENSORS]:
-        notes.append(f"read {', '.join(renamed)}")
-    unused = [name for name, value in rest.items() if name not in sources.values() and value is not None]
-    if unused:
-        notes.append(f"not used: {listing(entries, unused)}. To use one, name it as in --map o=NAME")
-    return {ours: entries[name] for ours, name in sources.items() if entries[name] is not None}, sources
+    return found
+
+
+def mapped_in(entries: Entries, mapped: Mapping[str, str]) -> set[str]:
+    """Those of our names that --map finds among these entries."""
+    return {_wanted(ours) for ours, theirs in mapped.items() if _lookup(theirs, entries)}
 
 
 def printable(name: str) -> str:
@@ -118,10 +156,14 @@ def printable(name: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in name)
 
 
-def listing(entries: Entries, names: Iterable[str], most: int = 24) -> str:
+def shortlist(names: Iterable[str], most: int = 24) -> str:
     names = list(names)
-    shown = [f"{describe(name)[1:-1]} ({describe(entries[name])})" for name in names[:most]]
-    return ", ".join(shown) + (f" and {len(names) - most} more" if len(names) > most else "") or "nothing"
+    shown = ", ".join(printable(name[:200]) for name in names[:most])
+    return shown + (f" and {len(names) - most} more" if len(names) > most else "") or "nothing"
+
+
+def listing(entries: Entries) -> str:
+    return shortlist(f"{name[:60]} ({describe(value)})" for name, value in entries.items())
 
 
 def _wanted(name: str) -> str:
@@ -130,14 +172,22 @@ def _wanted(name: str) -> str:
     return ours
 
 
-def _find(name: str, entries: Entries) -> str:
+def _lookup(name: str, entries: Entries) -> str | None:
     """The entry with this name, or the only one that has it but for letter case, a file's suffix or a leading path."""
     if name in entries:
         return name
-    for wanted in (name.lower(), name.lower().rpartition(".")[0]):
+    file = name.lower().rpartition("/")[2]
+    for wanted in (name.lower(), file.rpartition(".")[0]):
         if len(fits := [entry for entry in entries if f".{entry.lower()}".endswith(f".{wanted}")]) == 1:
             return fits[0]
-    raise BadInput(f"--map names {name!r}, which is not one entry of the dump. It has {listing(entries, entries)}")
+    return None
+
+
+def _find(name: str, entries: Entries) -> str:
+    found = _lookup(name, entries)
+    if found is None:
+        raise BadInput(f"--map names {name!r}, which is not one entry of the dump. It has {listing(entries)}")
+    return found
 
 
 def _affixes(names: Iterable[str]) -> tuple[str, str]:
@@ -153,34 +203,39 @@ def _affixes(names: Iterable[str]) -> tuple[str, str]:
     return fits[0] if len(fits) == 1 else ("", "")
 
 
-def _refuse_out_of_scope(name: str, value: Any) -> None:
+def _refuse_out_of_scope(name: str, value: object) -> None:
     feature = _REFUSED.get(_plain(re.sub(r"(\.[0-9]+)+$", "", name).rpartition(".")[2]))  # a list of lists too
     unset = value is None or (value.size == 0 if isinstance(value, np.ndarray) else value in (0, "0"))
     if feature and not unset:
-        raise NotModelled(f"the dump has {name} ({describe(value)}): {feature} is not modelled")
+        raise NotModelled(
+            f"the dump has {printable(name)} ({describe(value)}): {feature} is not modelled. "
+            "If the kernel did not get it, leave it out with --ignore"
+        )
 
 
-def _can_be(ours: str, value: Any) -> bool:
-    """A number named d or k is a size, not a tensor."""
+def can_be(ours: str, value: object) -> bool:
+    """A number named d or k is a size, and `alibi=True` is a switch. Neither is a tensor."""
+    if isinstance(value, Skipped):
+        return False
+    if ours == "rng_state":  # not the state of a whole generator
+        return not isinstance(value, np.ndarray) or value.dtype != np.uint8
     if ours not in TENSORS:
         return True
     if "seqlens" in ours or ours in ("alibi_slopes", "sink") or ours.endswith("_descale"):
-        return value is not None
+        return value is not None and not isinstance(plain_value(value), bool | str) and not isinstance(value, str)
     return is_tensor(value)
 
 
 def _choose(ours: str, names: list[str], entries: Entries) -> str:
-    """Of several entries that fit a name, the least nested. Equals must agree."""
+    """Of several entries that fit a name, the least nested. Equals must agree, unless they are outputs.
+
+    An output that is not chosen is reported as unchecked, which stops `verify` but not `run`.
+    """
     names = [name for name in names if entries[name] is not None] or names
     depth = min(name.count(".") for name in names)
-    first, *others = (name for name in names if name.count(".") == depth)
+    first, *others = sorted((name for name in names if name.count(".") == depth), key=lambda name: name != ours)
     for other in others:
-        if not _same(entries[first], entries[other]):
+        if ours not in OUTPUTS and not same_value(entries[first], entries[other]):
+            first, other = printable(first), printable(other)
             raise BadInput(f"{first} and {other} differ, and either could be {ours}: choose with --map {ours}={first}")
     return first
-
-
-def _same(a: Any, b: Any) -> bool:
-    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
-        return (a.shape, a.dtype) == (b.shape, b.dtype) and np.array_equal(to_bytes(a), to_bytes(b))
-    return not is_tensor(a) and not is_tensor(b) and describe(a) == describe(b)

@@ -13,8 +13,8 @@ import ml_dtypes
 import numpy as np
 
 from fmha_ref.files.archive import open_archive, read_member
-from fmha_ref.files.safe_pickle import Builder, Unfinished, read_pickle
-from fmha_ref.files.stored import Entries, check_shape, describe, from_bytes
+from fmha_ref.files.safe_pickle import Builder, Foreign, Unfinished, read_pickle
+from fmha_ref.files.stored import FLOAT4, TYPE_OF_TAG, Entries, Skipped, check_shape, describe, from_bytes
 from fmha_ref.problem.errors import BadInput
 
 MAGIC = b"\x93NUMPY"
@@ -48,23 +48,29 @@ def parse_npy(data: np.ndarray) -> Any:
     return _array(body, _dtype(code), shape, fortran_order)
 
 
-def _dtype(code: Any) -> np.dtype:
+def _dtype(code: Any) -> np.dtype | Skipped:
     if code in ("<f1", "|f1"):
         return np.dtype(ml_dtypes.float8_e5m2)
     if not isinstance(code, str) or not re.fullmatch(r"[<>|=]?(b1|[iu][1248]|f[248]|V[12]|[US][1-9][0-9]{0,3})", code):
-        raise BadInput(f"it holds an array of type {describe(code)}, which no attention kernel takes")
+        return Skipped(f"an array of type {describe(code)}, which no attention kernel takes", may_be_tensor=True)
     return np.dtype(code)
 
 
-def _array(data: np.ndarray, dtype: np.dtype, shape: Any, fortran_order: bool) -> np.ndarray:
+def _array(data: np.ndarray, dtype: np.dtype | Skipped, shape: Any, fortran_order: bool) -> np.ndarray | Skipped:
+    if isinstance(dtype, Skipped):
+        return dtype
     check_shape(shape)
-    array = from_bytes(data, dtype, shape[::-1]).T if fortran_order else from_bytes(data, dtype, shape)
+    as_stored = np.dtype(np.uint8) if dtype == FLOAT4 else dtype  # numpy does not pack 4-bit elements
+    array = from_bytes(data, as_stored, shape[::-1]).T if fortran_order else from_bytes(data, as_stored, shape)
+    array = array.view(dtype)
     if dtype.kind == "U" and data.view(f"{dtype.byteorder}u4").max(initial=0) > 0x10FFFF:
         raise BadInput("it holds a damaged string")
     return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
 
 
 def _pickled_dtype(code: Any, *_: Any) -> Unfinished:
+    if isinstance(code, np.dtype | Foreign):  # a class of ml_dtypes
+        return Unfinished(lambda _: code if isinstance(code, np.dtype) else _dtype(code.name))
     return Unfinished(lambda state: object if code == "O8" else _dtype(state[1] + code))
 
 
@@ -72,13 +78,23 @@ def _pickled_array(state: Any) -> Any:
     _, shape, dtype, fortran_order, data = state
     if dtype is object:
         return data[0] if shape == () else data
+    if isinstance(dtype, Skipped):
+        return dtype
     return _array(np.frombuffer(data, np.uint8).copy(), dtype, shape, fortran_order)
+
+
+def _array_from_buffer(data: bytes, dtype: np.dtype | Skipped, shape: object, order: str) -> object:
+    return _pickled_array((1, shape, dtype, order == "F", data))
 
 
 NUMPY_GLOBALS: dict[str, Any] = {
     "_codecs.encode": Builder(lambda text, _: str.encode(text, "latin1")),  # how protocol 2 writes bytes
     "numpy.dtype": Builder(_pickled_dtype),
+    "__builtin__.bytes": Builder(lambda: b""),  # and an empty array's
     "numpy.ndarray": "ndarray",
+    "numpy.core.numeric._frombuffer": Builder(_array_from_buffer),  # protocol 5
+    "numpy._core.numeric._frombuffer": Builder(_array_from_buffer),
+    **{f"ml_dtypes.{dtype.name}": dtype for dtype in TYPE_OF_TAG.values() if hasattr(ml_dtypes, dtype.name)},
 }
 for _module in ("numpy.core.multiarray", "numpy._core.multiarray"):
     NUMPY_GLOBALS[f"{_module}._reconstruct"] = Builder(lambda *_: Unfinished(_pickled_array))

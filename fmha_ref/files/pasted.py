@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from fmha_ref.files.runners import aiter_test, ck, ck_flags
 from fmha_ref.files.runners.command import Pasted
+from fmha_ref.files.stored import describe
 from fmha_ref.problem.errors import BadInput
 
 MAX_LENGTH = 2**17
@@ -19,6 +20,8 @@ _RUNNERS = {
 }
 _NAMES = (*_RUNNERS, "test_mha.py")
 _PROGRAM = re.compile(rf"(?<![\w.-])({'|'.join(map(re.escape, _NAMES))})(?:\.exe)?[\"']?(?=[\s`]|$)")
+_PYTEST = re.compile(r"\.py::|(^|\s)pytest\s|^test_\w+\[")
+_OTHER_PROGRAM = re.compile(r"\.(py|sh|exe)(\s|$)|\s--?[A-Za-z]")
 _END = re.compile(r"\s[0-9]?>|[|;&`<>]|\s#")  # of the command: what follows is the shell's
 
 
@@ -27,11 +30,27 @@ def looks_like_command(text: str) -> bool:
     return _PROGRAM.search(text) is not None
 
 
+def refuse_other_command(text: str) -> None:
+    """For an INPUT that is no file: a test's name or another program's line is told what is understood."""
+    if _PYTEST.search(text):
+        what = "names a pytest test, whose parameters cannot be read from its name"
+    elif _OTHER_PROGRAM.search(text):
+        what = "is no file, and no command line that is understood"
+    else:
+        return
+    raise BadInput(
+        f"{describe(text)} {what}. Lines of these programs are: {', '.join(_NAMES)}. "
+        "Otherwise give the problem with flags such as --seqlen-q and --hdim, or dump the call's tensors"
+    )
+
+
 def parse_command(text: str) -> Pasted:
     """A prompt, a path and variables may precede the program; a pipe, a comment or its output may follow."""
     if len(text) > MAX_LENGTH:
         raise BadInput(f"the command has {len(text)} characters; the limit is {MAX_LENGTH}")
     text = re.sub(r"\\[ \t]*\r?\n|\n(?=\s*-[-\w])", " ", text)  # a continued or wrapped line
+    if _PYTEST.search(text):
+        refuse_other_command(text)
     _, *parts = _PROGRAM.split(text)
     commands = [(name, _words(rest)) for name, rest in zip(parts[::2], parts[1::2], strict=True)]
     if not commands:

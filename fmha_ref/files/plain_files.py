@@ -1,27 +1,27 @@
 """Files that hold values and little else: raw `.bin`, AITER's `.bin` with `.meta`, and text such as CK's `savetxt`."""
 
-import codecs
 import re
 from pathlib import Path
 
 import numpy as np
 
+from fmha_ref.files.digits import digits_of
 from fmha_ref.files.stored import FLOAT4, TYPE_OF_TORCH, RawBytes, TextValues, describe, from_bytes, unpack_float4
 from fmha_ref.problem.errors import BadInput
 
 MAX_META_BYTES = 2**16
-STREAM_DIGITS = 6  # what a C++ stream and %g print
 
 _NUMBER = re.compile(r"[-+]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]+)?|inf(?:inity)?|nan)")
 
 
 def read_text(path: Path, limit: int | None = None) -> str:
-    """UTF-8, or the UTF-16 that PowerShell's `>` writes, with any line ends."""
+    """UTF-8, with any line ends."""
     if limit is not None and path.stat().st_size > limit:
         raise BadInput(f"{path.name} has {path.stat().st_size} bytes; the limit for such a file is {limit}")
-    data = path.read_bytes()
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    return data.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise BadInput(f"byte {error.start} of {path.name} is not UTF-8: save the text as UTF-8") from error
 
 
 def read_bin(path: Path) -> np.ndarray | RawBytes:
@@ -54,14 +54,4 @@ def read_numbers(path: Path) -> TextValues:
         lines = enumerate(text.split("\n"), 1)
         line, word = next((number, word) for number, line in lines for word in line.split() if word in strangers)
         raise BadInput(f"line {line} has {describe(word)}, which is not a number. Give one decimal value a line")
-    return TextValues(np.fromiter(map(float, words), np.float64, len(words)), _digits(distinct))
-
-
-def _digits(words: set[str]) -> int:
-    """`%g` drops trailing zeros, so its longest value shows its precision. `%f` is as poor as its smallest value."""
-    mantissas = [word.partition("e")[0].lstrip("+-") for word in words if "n" not in word]
-    significant = [len(mantissa.replace(".", "").lstrip("0")) for mantissa in mantissas]
-    decimals = {len(mantissa.partition(".")[2]) for mantissa in mantissas}
-    if len(decimals) == 1 and decimals != {0} and any(mantissa.endswith("0") for mantissa in mantissas):
-        return max(1, min(significant, key=lambda count: count or np.inf))
-    return max([STREAM_DIGITS, *significant])
+    return TextValues(np.fromiter(map(float, words), np.float64, len(words)), digits_of(distinct))

@@ -10,6 +10,7 @@ import numpy as np
 
 from fmha_ref.files import case_file
 from fmha_ref.files.atomic_write import atomic_folder
+from fmha_ref.files.contents import Dump
 from fmha_ref.files.plain_files import read_text
 from fmha_ref.files.stored import TYPE_OF_TAG, describe, from_bytes, tag_of, to_bytes
 from fmha_ref.problem.case import Case
@@ -42,17 +43,21 @@ def export_raw(folder: str | Path, case: Case) -> None:
 def is_manifest(path: Path) -> bool:
     if path.suffix != ".txt" or not path.is_file():
         return False
+    mark = FORMAT.partition("/")[0]
+    if path.name == MANIFEST:  # one that cannot be decoded is an error, and not some other file
+        return mark in read_text(path, _MAX_BYTES)
     with path.open("rb") as stream:
-        return FORMAT.partition("/")[0].encode() in stream.read(1024).replace(b"\0", b"")
+        return mark.encode() in stream.read(1024)
 
 
-def read_raw(manifest: Path) -> Case:
-    """A harness may have replaced or removed outputs. They are then its own, and no longer the manifest's evidence."""
+def read_raw(manifest: Path) -> Dump:
+    """A harness may have replaced outputs. They are then its own, and no longer the manifest's evidence."""
     metadata, listed = _parse(read_text(manifest, _MAX_BYTES))
-    tensors, changed = {}, []
+    tensors = {}
+    changed = []
     for name, (dtype, digest, shape) in listed.items():
-        if not (path := manifest.with_name(f"{name}.bin")).is_file():
-            changed.append(f"{path.name} is missing")
+        path = manifest.with_name(f"{name}.bin")
+        if not path.is_file():
             continue
         data = np.fromfile(path, np.uint8)
         try:
@@ -61,10 +66,12 @@ def read_raw(manifest: Path) -> Case:
             raise BadInput(f"{path.name}: {error}") from error
         if _digest(data) != digest:
             changed.append(f"{path.name} has changed")
-    case = case_file.case_from(tensors, metadata)
+    dump = case_file.dump_from(tensors, metadata)
+    assert dump.header
+    header = replace(dump.header, missing=tuple(name for name in listed if name not in tensors))
     if not changed:
-        return case
-    return replace(case, evidence=None, notes=(*case.notes, f"since the export, {', '.join(changed)}"))
+        return replace(dump, header=header)
+    return replace(dump, header=replace(header, evidence=None), notes=(f"since the export, {', '.join(changed)}",))
 
 
 def _parse(text: str) -> tuple[dict[str, str], dict[str, tuple[np.dtype, str, tuple[int, ...]]]]:

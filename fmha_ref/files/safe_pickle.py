@@ -2,17 +2,21 @@
 
 import pickletools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from fmha_ref.files.stored import describe
+import numpy as np
+
+from fmha_ref.files.stored import Skipped, describe
 from fmha_ref.problem.errors import BadInput
 
-MAX_BYTES = 2**21  # tensors lie outside the pickle, and each takes about 100 bytes in it
+MAX_OPCODES = 2**20  # a tensor or an array takes about 30
+_COPY_ALLOWANCE = 2**23  # bytes
 
 _LITERALS = {
-    *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "FLOAT", "BINFLOAT"),
-    *("UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINBYTES", "SHORT_BINBYTES", "BYTEARRAY8"),
+    *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
+    *("UNICODE", "BINUNICODE", "BINUNICODE8", "SHORT_BINUNICODE"),
+    *("BINBYTES", "BINBYTES8", "SHORT_BINBYTES", "BYTEARRAY8"),
 }
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 
@@ -32,17 +36,50 @@ class Unfinished:
     value: Any = None
 
 
+@dataclass(eq=False)
+class Foreign:
+    """A class or a function that we have no stand-in for, or what a call of one would give. It only collects data."""
+
+    name: str
+    items: list[object] = field(default_factory=list)  # the call's arguments, and what was appended
+    attributes: dict[str, object] = field(default_factory=dict)  # also the items of a dict's subclass
+
+    def build(self, *arguments: object) -> "Foreign":
+        return Foreign(self.name, list(arguments))
+
+    def set_state(self, state: object) -> None:
+        for part in state if isinstance(state, tuple) else (state,):  # a class with slots has two dicts
+            if isinstance(part, dict):
+                self.attributes |= part
+            else:
+                self.items.append(part)
+
+    def contents(self) -> dict[str, object] | Skipped:
+        """Its attributes, and the items that may hold a tensor. An object with neither is skipped."""
+        held = {str(index): item for index, item in enumerate(self.items) if _may_hold_tensor(item)}
+        tensor_class = any(word in self.name.lower() for word in ("tensor", "array", "torch._utils"))
+        return held | self.attributes or Skipped(f"an object of {describe(self.name)}", tensor_class)
+
+
+def _may_hold_tensor(item: object) -> bool:
+    if isinstance(item, list | tuple):
+        return any(isinstance(part, np.ndarray | dict | list | tuple | Foreign) for part in item)
+    if isinstance(item, Foreign):
+        return bool(item.items or item.attributes)
+    return isinstance(item, np.ndarray | dict)
+
+
 def finished(value: Any) -> Any:
     return value.value if isinstance(value, Unfinished) else value
 
 
 def read_pickle(data: bytes, allowed: Mapping[str, Any], persistent: Callable[[Any], Any] | None = None) -> Any:
-    """`allowed` gives the value of each `module.name` that may appear; `persistent` resolves torch's storages."""
-    if len(data) > MAX_BYTES:
-        raise BadInput(f"its pickle has {len(data)} bytes, and the limit is {MAX_BYTES}: save tensors, not lists")
-    machine = _Machine(allowed, persistent)
+    """`allowed` gives the value of each `module.name` that we know; `persistent` resolves torch's storages."""
+    machine = _Machine(allowed, persistent, most_copied=4 * len(data) + _COPY_ALLOWANCE)
     try:
-        for opcode, argument, _ in pickletools.genops(data):
+        for count, (opcode, argument, _) in enumerate(pickletools.genops(data)):
+            if count > MAX_OPCODES:
+                raise BadInput(f"its pickle is too long, and the limit is {MAX_OPCODES} steps: save tensors, not lists")
             machine.step(opcode.name, argument)
         return machine.pop()
     except BadInput:
@@ -54,7 +91,8 @@ def read_pickle(data: bytes, allowed: Mapping[str, Any], persistent: Callable[[A
 class _Machine:
     """The part of the pickle machine that builds lists, tuples and dicts."""
 
-    def __init__(self, allowed: Mapping[str, Any], persistent: Callable[[Any], Any] | None) -> None:
+    def __init__(self, allowed: Mapping[str, Any], persistent: Callable[[Any], Any] | None, most_copied: int) -> None:
+        self.most_copied = most_copied
         self.allowed, self.persistent = allowed, persistent
         self.stack: list[Any] = []
         self.marks: list[int] = []
@@ -64,10 +102,13 @@ class _Machine:
     def spend(self, arguments: Any) -> None:
         """Builders copy strings, and a pickle can hand them one large string again and again."""
         self.copied += sum(
-            len(item) if isinstance(item, str | bytes | tuple) else 1 for item in tuple.__iter__(arguments)
+            len(item) if isinstance(item, str | bytes | bytearray | tuple | dict) else 1
+            for item in tuple.__iter__(arguments)
         )
-        if self.copied > 4 * MAX_BYTES:
-            raise BadInput(f"its pickle builds over {4 * MAX_BYTES} bytes of values: save tensors, not arrays or lists")
+        if self.copied > self.most_copied:
+            raise BadInput(
+                f"its pickle builds over {self.most_copied} bytes of values: save tensors, not arrays or lists"
+            )
 
     def pop(self) -> Any:
         return finished(self.stack.pop())
@@ -85,17 +126,24 @@ class _Machine:
                 self.marks.append(len(self.stack))
             case "PUT" | "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
                 self.memo[len(self.memo) if argument is None else argument] = self.stack[-1]
-            case "APPEND" | "APPENDS":
+            case "APPEND" | "APPENDS" | "ADDITEMS":
                 items = self.pop_many(1 if name == "APPEND" else None)
-                list.extend(self.stack[-1], items)
+                target = self.stack[-1]
+                list.extend(target.items if isinstance(target, Foreign) else target, items)
             case "SETITEM" | "SETITEMS":
                 items = self.pop_many(2 if name == "SETITEM" else None)
                 # Keys become text, since hashing a deeply nested tuple overflows the C stack.
                 keys = [key if isinstance(key, str) else describe(key) for key in items[::2]]
-                dict.update(self.stack[-1], zip(keys, items[1::2], strict=True))
+                target = self.stack[-1]
+                dict.update(
+                    target.attributes if isinstance(target, Foreign) else target, zip(keys, items[1::2], strict=True)
+                )
             case "BUILD":
                 state, target = self.pop(), self.stack[-1]
-                if not isinstance(target, dict):  # a state dict's attributes are bookkeeping
+                if isinstance(target, Foreign):
+                    self.spend(state if isinstance(state, tuple) else (state,))
+                    target.set_state(state)
+                elif not isinstance(target, dict):  # a state dict's attributes are bookkeeping
                     self.spend(state)
                     target.value = target.finish(state)
             case _:
@@ -107,6 +155,10 @@ class _Machine:
         match name:
             case "EMPTY_LIST":
                 return []
+            case "EMPTY_SET":
+                return Foreign("set")
+            case "FROZENSET":
+                return Foreign("frozenset", self.pop_many())
             case "EMPTY_DICT":
                 return {}
             case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
@@ -114,7 +166,12 @@ class _Machine:
             case "GET" | "BINGET" | "LONG_BINGET":
                 return self.memo[argument]
             case "GLOBAL" | "STACK_GLOBAL":
-                return self.lookup(".".join(argument.split(" ") if name == "GLOBAL" else self.pop_many(2)))
+                path = ".".join(argument.split(" ") if name == "GLOBAL" else self.pop_many(2))
+                return self.allowed[path] if path in self.allowed else Foreign(path)
+            case "NEWOBJ_EX":
+                builder, arguments, keywords = self.pop_many(3)
+                self.spend((arguments, keywords))
+                return Foreign(builder.name, list(arguments), dict(keywords))
             case "REDUCE" | "NEWOBJ":
                 builder, arguments = self.pop_many(2)
                 self.spend(arguments)
@@ -122,11 +179,3 @@ class _Machine:
             case "BINPERSID" if self.persistent:
                 return self.persistent(self.pop())
         raise BadInput(f"its pickle uses the opcode {name}, which a dump of tensors and plain values does not need")
-
-    def lookup(self, name: str) -> Any:
-        if name not in self.allowed:
-            raise BadInput(
-                f"its pickle refers to {name[:100]!r}, which is neither a tensor nor a plain value. Nothing was run. "
-                "Save a dict of tensors, numbers and strings"
-            )
-        return self.allowed[name]

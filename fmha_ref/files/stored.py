@@ -9,6 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from fmha_ref.problem.case import Digits
 from fmha_ref.problem.errors import BadInput
 
 Entries = dict[str, Any]  # what a file holds, by the user's names: arrays, RawBytes, TextValues and plain values
@@ -55,7 +56,16 @@ class TextValues:
     """Numbers read from text, which has no shape and may have lost digits."""
 
     values: np.ndarray  # float64
-    digits: int  # significant decimal digits that every value kept
+    digits: Digits
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """Something that was not read: an object of a foreign class in a pickle, or a file of no known format."""
+
+    what: str
+    may_be_tensor: bool
+    size: int | None = None  # a file's bytes
 
 
 def tag_of(name: str, dtype: np.dtype) -> str:
@@ -108,12 +118,16 @@ def is_tensor(value: Any) -> bool:
 
 def describe(value: Any) -> str:
     """A few words for anything that a file can hold, however large or deep."""
+    if isinstance(value, np.ndarray) and value.ndim == 0 and value.dtype.kind in "biufU":
+        return describe(value.item())
     if isinstance(value, np.ndarray):
         return f"{value.dtype} {list(value.shape)}"
     if isinstance(value, RawBytes):
         return f"{len(value.data)} bytes"
     if isinstance(value, TextValues):
         return f"{len(value.values)} numbers"
+    if isinstance(value, Skipped):
+        return value.what
     short = reprlib.Repr()
     short.maxlevel, short.maxstring = 2, 60
     return short.repr(value)

@@ -8,10 +8,11 @@ import numpy as np
 from fmha_ref.arith.casts import Cast, Overflow, widen
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.arith.formats import BF16, E2M1, E4M3, E5M2, E8M0, FP16, Format
+from fmha_ref.problem.arrays import to_numpy
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.tensors import MX_BLOCK, ceil_div
 
-ScaleRule = Literal["round_up", "ocp"]
+ScaleRule = Literal["round_up", "ocp", "even", "ceil"]
 
 SCALE_BIAS = 127
 SCALE_NAN = 255
@@ -29,7 +30,7 @@ def element_format(element: str | Format) -> Format:
 
 
 def scale_bytes(scales: np.ndarray) -> np.ndarray:
-    scales = np.asarray(scales)
+    scales = to_numpy("scales", scales)
     if scales.dtype not in (E8M0.dtype, np.uint8):
         raise BadInput(f"scales are {scales.dtype}; they must be {E8M0.dtype}, or its bytes as uint8")
     return scales.view(np.uint8)
@@ -44,15 +45,24 @@ def block_scales(amax: np.ndarray, element: str | Format = "e4m3", rule: ScaleRu
     """The e8m0 scale of blocks whose largest magnitude is `amax`.
 
     `round_up` is CK's rule: the smallest scale at which nothing clips. `ocp` is the MX specification's: amax lands in
-    the element's top binade, and clips if it is above the largest element. Zero gives byte 0; NaN and infinity 255.
+    the element's top binade, and clips if it is above the largest element. `even` and `ceil` are torchao's: as
+    `ocp`, after amax is rounded to the element's precision (ties away from zero), or up to a power of two.
+    Zero gives byte 0; NaN and infinity 255.
     """
     if rule not in get_args(ScaleRule):
         raise BadInput(f"the scale rule is {rule!r}; use one of {', '.join(get_args(ScaleRule))}")
-    top_fraction, top_exponent = math.frexp(element_format(element).largest)
+    form = element_format(element)
+    top_fraction, top_exponent = math.frexp(form.largest)
     with ieee_mode(), np.errstate(invalid="ignore"):
         amax = np.abs(_as_float32(amax))
         fraction, exponent = np.frexp(amax)
-        byte = exponent - top_exponent + SCALE_BIAS + ((fraction > top_fraction) & (rule == "round_up"))
+        one_step_larger = {  # than ocp's scale. The fraction lies in [0.5, 1)
+            "round_up": fraction > top_fraction,
+            "ocp": False,
+            "even": fraction >= 1 - 2.0 ** -(form.fraction_bits + 2),
+            "ceil": fraction > 0.5,
+        }
+        byte = exponent - top_exponent + SCALE_BIAS + one_step_larger[rule]
         byte = np.where(amax == 0, 0, np.maximum(byte, 0))
         return np.where(np.isfinite(amax), byte, SCALE_NAN).astype(np.uint8).view(E8M0.dtype)
 
@@ -80,7 +90,8 @@ def quantise(
 
 def dequantise(elements: np.ndarray, scales: np.ndarray, axis: int = -1, dtype: Any = np.float32) -> np.ndarray:
     """Each element times its block's scale. float64 holds every product exactly; float32 all within its range."""
-    elements, factors = np.asarray(elements), scale_values(scales)
+    elements = to_numpy("elements", elements)
+    factors = scale_values(scales)
     if elements.dtype not in [form.dtype for form in ELEMENT_FORMATS.values()]:
         names = ", ".join(str(form.dtype) for form in ELEMENT_FORMATS.values())
         raise BadInput(f"elements are {elements.dtype}; they must be one of {names}. Packed e2m1 needs unpack_e2m1")
@@ -99,7 +110,7 @@ def dequantise(elements: np.ndarray, scales: np.ndarray, axis: int = -1, dtype: 
 
 def pack_e2m1(elements: np.ndarray, axis: int = -1) -> np.ndarray:
     """Two elements in each uint8 along `axis`, the first in the low four bits. An odd length is padded with zero."""
-    elements = np.asarray(elements)
+    elements = to_numpy("elements", elements)
     if elements.dtype != E2M1.dtype:
         raise BadInput(f"elements are {elements.dtype}; only {E2M1.dtype} is packed")
     codes = np.moveaxis(elements.view(np.uint8) & 15, _check_axis(axis, elements), 0)
@@ -110,7 +121,7 @@ def pack_e2m1(elements: np.ndarray, axis: int = -1) -> np.ndarray:
 
 def unpack_e2m1(packed: np.ndarray, axis: int = -1, length: int | None = None) -> np.ndarray:
     """The reverse of `pack_e2m1`. Give `length` if it was odd."""
-    packed = np.asarray(packed)
+    packed = to_numpy("packed", packed)
     if packed.dtype != np.uint8:
         raise BadInput(f"packed elements are {packed.dtype}; they must be uint8")
     pairs = np.moveaxis(packed, _check_axis(axis, packed), 0)
@@ -122,7 +133,7 @@ def unpack_e2m1(packed: np.ndarray, axis: int = -1, length: int | None = None) -
 
 def _as_float32(x: np.ndarray) -> np.ndarray:
     """A new array."""
-    x = np.asarray(x)
+    x = to_numpy("x", x)
     if x.dtype in (BF16.dtype, FP16.dtype):
         return widen(x)
     if not np.can_cast(x.dtype, np.float64):

@@ -26,6 +26,16 @@ from fmha_ref.problem.tensors import (
 _FLOAT32 = ("lse", "d", "dq_acc", "dq_acc_alt", "alibi_slopes", "sink", "dsink", *DESCALES)
 
 
+class Digits(NamedTuple):
+    """The precision of the text that a float32 tensor was read from."""
+
+    significant: int  # the most that any value kept
+    decimals: int | None = None  # with a format like %f, in which smaller values keep fewer digits
+
+    def __str__(self) -> str:
+        return f"{self.significant} digits" if self.decimals is None else f"{self.decimals} decimals"
+
+
 class Unused(NamedTuple):
     """Something that the user gave, and that plays no part in the case."""
 
@@ -54,11 +64,11 @@ class Case:
     evidence: str | None = None  # what produced the outputs: hardware, emulated or model
     provenance: Mapping[str, str] = field(default_factory=dict)  # kept as it is
     notes: tuple[str, ...] = ()  # what was assumed or inferred on the way in, for the user to read
-    digits: Mapping[str, int] = field(default_factory=dict)  # significant decimal digits of float32 read from text
+    digits: Mapping[str, Digits] = field(default_factory=dict)  # of float32 tensors that lost some as text
     labels: Mapping[str, str] = field(default_factory=dict)  # the user's own name for a tensor, where it has one
-    unused: tuple[Unused, ...] = ()
+    unused: tuple[Unused, ...] = field(default=(), compare=False)
     ignored: tuple[str, ...] = ()  # what the user said to leave out, with --ignore or --pass
-    other_readings: tuple[Reading, ...] = field(default=(), repr=False)
+    other_readings: tuple[Reading, ...] = field(default=(), repr=False, compare=False)
     call: Mapping[str, int] = field(default_factory=dict)  # a host's arguments that choose a build: how_v3_bf16_cvt...
     unstated: frozenset[str] = frozenset()  # options of the problem that have their default since nobody gave them
     per_head: Tensors = field(default_factory=dict, repr=False)  # dk and dv for each query head, if given that way
@@ -160,8 +170,8 @@ def _group_lengths(tensors: Mapping[str, np.ndarray], side: str, total: int) -> 
     if (steps < 0).any():
         at = int(np.argmax(steps < 0))
         raise BadInput(f"{name} decreases from {starts[at]} to {starts[at + 1]} at entry {at + 1}")
-    if starts[0] != 0 or starts[-1] != total:
-        raise BadInput(f"{name} runs from {starts[0]} to {starts[-1]}; it must run from 0 to {side}'s {total} rows")
+    if starts[-1] != total:
+        raise BadInput(f"{name} runs from {starts[0]} to {starts[-1]}; it must end at {side}'s {total} rows")
     lengths = tensors.get(f"seqlens_{side}", steps)
     if lengths.shape != steps.shape or lengths.dtype.kind not in "iu":
         raise BadInput(f"seqlens_{side} must be {len(steps)} integers, one for each sequence")

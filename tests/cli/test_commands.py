@@ -135,7 +135,7 @@ def test_demo(fmha):
         ("run --kernel ck_tile:gfx942 --mask causal", "top_left"),
         ("run --kernel ck_tile:gfx942 --memory {", "not a placement"),
         ("run --kernel ck_tile:gfx942 --batch 8 --heads 40 --seqlen-q 75600 --hdim 128", "--only-heads"),
-        ("run --kernel ck_tile:gfx942 --causal --window 9,9", "--window LEFT,0"),
+        ("run --kernel ck_tile:gfx942 --causal --mask top_left", "--causal means --mask bottom_right"),
         ("run --kernel gfx942", "ck_tile:gfx942 or aiter:gfx942"),
         ("run", "no kernel is named"),
         ("run missing.pt --kernel ck_tile:gfx942", "missing.pt"),

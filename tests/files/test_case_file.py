@@ -11,6 +11,7 @@ from fmha_ref.files.case_file import case_metadata, read_case, write_case
 from fmha_ref.files.load import Hints, load_case
 from fmha_ref.files.raw_export import export_raw
 from fmha_ref.files.safetensors_file import write_safetensors
+from fmha_ref.problem.case import Digits
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.placement import Place, Placement
 from fmha_ref.problem.selection import Selection
@@ -38,7 +39,7 @@ def rich(options):
         selection=Selection(heads=(0, 1)),
         evidence="model",
         provenance={"notes": 'two\nlines, "quoted"  é'},
-        digits={"lse": 6},
+        digits={"lse": Digits(7, 6)},
     )
 
 
@@ -96,7 +97,7 @@ def test_the_first_4_bit_element_is_the_low_half(tmp_path):
     [
         ({"format": "fmha-ref-case/2"}, "upgrade fmha-ref"),
         ({"softmax_scale": "big"}, "softmax_scale is 'big'"),
-        ({"window": "3"}, "left,right"),
+        ({"window": "3"}, "left, right"),
         ({"deterministic": "maybe"}, "true or false"),
         ({"pass": "sideways"}, "pass is"),
         ({"memory": "[1]"}, "not a placement"),
@@ -148,7 +149,8 @@ def test_a_harness_may_overwrite_exported_outputs(tmp_path):
     (-case.tensors["o"]).tofile(tmp_path / "o.bin")
     (tmp_path / "dq.bin").unlink()
     got = load_case(tmp_path)
-    assert (got.evidence, got.notes) == (None, ("since the export, dq.bin is missing, o.bin has changed",))
+    assert (got.evidence, got.notes) == (None, ("since the export, o.bin has changed",))
+    assert "lists dq.bin, which is missing" in got.unused[0].message
     assert_same_bits(got.tensors["o"], -case.tensors["o"])
     with pytest.raises(BadInput, match="exists already"):
         export_raw(tmp_path, case)

@@ -60,7 +60,7 @@ def test_whatever_torch_saves_beside_tensors(torch, tmp_path, protocol):
     assert_same_case(got, case)
     assert got.placement["v"].strides == v.stride()
     assert np.may_share_memory(got.tensors["k"], got.tensors["v"])
-    assert any(note.startswith("not used: about.0 ([2, 11, 4, 8]), about.1") for note in got.notes)
+    assert [(each.name, each.kind) for each in got.unused] == [(f"about.{n}", "extra") for n in range(6)]
 
 
 def test_8_bit_and_4_bit_tensors(torch, tmp_path):
@@ -94,7 +94,7 @@ def test_the_gradient_of_a_sum_is_a_view_of_one_element(tmp_path):
 
 def test_a_foreign_global_is_named_and_not_run(tmp_path):
     call = b"cos\nmkdir\nV" + str(tmp_path / "ran").encode() + b"\n\x85R"
-    with pytest.raises(BadInput, match=r"refers to 'os\.mkdir'.*Nothing was run"):
+    with pytest.raises(BadInput, match=r"no q, k, v. It has q \(an object of 'os\.mkdir'\)"):
         load_case(write_pt(tmp_path / "a.pt", {"q": call}, {}))
     assert not (tmp_path / "ran").exists()
 
