@@ -7,6 +7,7 @@ or not, and of the tables beside them. Stale code is then never found, and copie
 
 import contextlib
 import hashlib
+import pickle
 import re
 import sys
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from typing import Any, TypeVar, cast
 import llvmlite
 import numba
 import numpy as np
-from numba.core import caching
+from numba.core import caching, serialize
 
 from fmha_ref.problem.cache import cache_root
 
@@ -40,7 +41,7 @@ def _source(path: Path) -> bytes:
 @cache
 def _imports(path: Path) -> frozenset[Path]:
     modules = []
-    for source, names, whole in _IMPORT.findall(_source(path).decode()):
+    for source, names, whole in _IMPORT.findall(_source(path).decode("utf-8")):
         modules += [whole] if whole else [source, *(f"{source}.{name}" for name in re.findall(r"\w+", names))]
     stems = [_PACKAGE.parent.joinpath(*module.split(".")) for module in modules]
     return frozenset(
@@ -85,10 +86,36 @@ class _Impl(caching.CompileResultCacheImpl):
     _locator_classes = (_Locator,)
 
 
+class _CheckedFiles(caching.IndexDataCacheFile):
+    """numba runs whatever bytes a file holds. Here code is stored with a digest, and with the key that it is for.
+
+    The key guards against two processes that compile for different types or CPUs at once, and pick one file name.
+    """
+
+    def save(self, key: object, code: object) -> None:
+        data = serialize.dumps((key, code))
+        super().save(key, (hashlib.sha256(data).digest(), data))
+
+    def load(self, key: object) -> object:
+        stored = super().load(key)
+        if stored is None:
+            return None
+        digest, data = stored
+        if hashlib.sha256(data).digest() != digest:
+            return None
+        stored_key, code = pickle.loads(data)
+        return code if stored_key == key else None
+
+
 class _Cache(caching.FunctionCache):
     """A folder that cannot be read or written costs a compilation, and is no error."""
 
     _impl_class = _Impl
+
+    def __init__(self, function: Callable[..., object]) -> None:
+        super().__init__(function)
+        stamp = self._impl.locator.get_source_stamp()
+        self._cache_file = _CheckedFiles(self.cache_path, self._impl.filename_base, stamp)
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
