@@ -1,7 +1,7 @@
 """From the rectangles that a run accesses to its memory report.
 
 Nothing here needs a value. A rectangle whose elements all meet one fate is counted whole, however large; any other
-is halved until it does, or is small enough to go element by element.
+is cut until it does, or is small enough to go element by element.
 """
 
 from collections.abc import Iterable, Iterator
@@ -103,12 +103,34 @@ class _Walk:
                 self._reach(start + high - low - 1)
             place = top, int(clipped[clipped[:, 0] == top, 2].min())
             yield from self._found(kind, box, None, int(areas.sum()), [(start, start + high - low)], place)
-        elif box.shape[0] > 1 and box.shape[0] * box.shape[1] > SMALL:
-            middle = (top + bottom) // 2
-            yield from self._visit(box._replace(bottom=middle))
-            yield from self._visit(box._replace(top=middle))
+        elif box.shape[0] * box.shape[1] > SMALL:
+            for part in self._parts(box, low, high):
+                yield from self._visit(part)
         else:
             yield from self._each_element(box, clipped)
+
+    def _parts(self, box: Box, low: int, high: int) -> tuple[Box, Box]:
+        """Two halves, unless every row of the box crosses an edge of the head's rows at one column.
+
+        That happens after a wrap, since 2^32 is seldom a whole number of rows. Halving would end in single rows.
+        """
+        view = self.view
+        size = view.tensor.itemsize
+        stride = view.slice.stride * size
+        width = view.slice.columns * size
+        one_wrap = low // U32 == (high - 1) // U32
+        if view.stride == stride and stride >= width > 0 and one_wrap and not view.swizzle:
+            start = view.base + (low % U32 if view.wraps else low)
+            offset = (start - view.tensor.address(view.slice)) % stride
+            edge = width if offset < width else stride
+            column = box.left + (edge - offset) // size
+            if box.left < column < box.right:
+                return box._replace(right=column), box._replace(left=column)
+        if box.shape[0] == 1:
+            middle = (box.left + box.right) // 2
+            return box._replace(right=middle), box._replace(left=middle)
+        middle = (box.top + box.bottom) // 2
+        return box._replace(bottom=middle), box._replace(top=middle)
 
     def _reach(self, address: int) -> None:
         self.highest = address if self.highest is None else max(self.highest, address)
@@ -148,8 +170,9 @@ class _Walk:
         low, high = view.base + low, view.base + high
         if high <= allocation.base or low >= allocation.end:
             return f"out_of_bounds_{self.verb}"
-        inside = allocation.base <= low and high <= allocation.end and view.tensor.gapless
-        return self._inside_fate(box, low, high) if inside else None
+        inside = allocation.base <= low and high <= allocation.end
+        distinct_rows = view.slice.stride >= max(view.slice.columns, 1)
+        return self._inside_fate(box, low, high) if inside and distinct_rows else None
 
     def _inside_fate(self, box: Box, low: int, high: int) -> str | None:
         """Whether the box wholly misses, or wholly hits, the rows and columns of its own head."""
@@ -157,7 +180,7 @@ class _Walk:
         own, stride, width = view.tensor.address(view.slice), view.slice.stride * size, view.slice.columns * size
         end, column, used = own + (view.slice.rows - 1) * stride + width, (low - own) % stride, box.shape[1] * size
         if high <= own or low >= end or (view.stride == stride and width <= column <= stride - used):
-            return f"neighbour_{self.verb}"
+            return f"neighbour_{self.verb}" if view.tensor.gapless else None
         shifted = view.stride == stride and not view.swizzle and low != own + box.top * stride + box.left * size
         return f"misplaced_{self.verb}" if shifted and own <= low and high <= end and column + used <= width else None
 
