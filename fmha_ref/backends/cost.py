@@ -1,18 +1,27 @@
 """What a run will cost, known before it starts."""
 
 import math
+from dataclasses import replace
+
+import numpy as np
 
 from fmha_ref.atomics.memory import Memory
 from fmha_ref.kernels.kernel import Direction, Kernel
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import physical_memory
-from fmha_ref.problem.problem import Problem
+from fmha_ref.problem.problem import Pass, Problem, Sequence
 from fmha_ref.problem.selection import Selection
+from fmha_ref.problem.tensors import input_names, logical_shapes
 from fmha_ref.tiles.launch import chosen, row_spans, score_count
 
 # Multiply-adds a second on one recent x86 core, softmax included. An estimate needs only the order of magnitude.
 _RATES = {"cdna3": 1e10, "sm90": 1e10}
 _OTHER_RATE = 3e9
+_FLOAT64_RATE = 5e9  # multiply-adds a second in its matrix products
+_FLOAT64_SOFTMAX_SECONDS = 1.5e-8  # for each score
+_FLOAT64_CACHED_KEYS = 2**17  # with more, a block has so few rows that reading K and V takes most of the time
+_SAMPLED_ROWS = 1024
+_SECONDS_AN_INPUT = 1e-8  # to draw one element
 SECONDS_A_VIEW = 4e-4  # address-only mode, for one stage's accesses to one head of one tensor or split
 MOST_TILES = 2**21  # of one head: its schedule is held whole
 
@@ -51,6 +60,60 @@ def estimate_seconds(kernel: Kernel, problem: Problem, selection: Selection, thr
         core = kernel.forward.qk.core if forward else kernel.backward.scores.core
         seconds += scores * depth / _RATES.get(core.name, _OTHER_RATE)
     return seconds / threads
+
+
+def input_seconds(problem: Problem, pass_: Pass, selection: Selection) -> float:
+    """What seeded inputs take. A backward alone gets every row of `o` and `lse` from float64 attention."""
+    shapes = logical_shapes(problem)
+    elements = sum(math.prod(shapes[name]) for name in input_names(problem, pass_))
+    seconds = _SECONDS_AN_INPUT * min(elements, physical_memory())  # more than fit are refused at once
+    if pass_ == "backward":
+        seconds += float64_seconds(problem, "forward", replace(selection, rows=None))
+    return seconds
+
+
+def float64_seconds(problem: Problem, pass_: Pass, selection: Selection) -> float:
+    """What float64 attention takes. Its backward computes the forward too."""
+    depth = problem.hdim_q + problem.hdim_v
+    if pass_ != "forward":
+        depth *= 3
+    by_batch: dict[int, float] = {}
+    seconds = 0.0
+    for sequence, _ in selection.slices(problem):
+        if sequence.batch not in by_batch:
+            slowdown = max(sequence.seqlen_k / _FLOAT64_CACHED_KEYS, 1)
+            each = _FLOAT64_SOFTMAX_SECONDS + slowdown * depth / _FLOAT64_RATE
+            by_batch[sequence.batch] = each * _float64_scores(problem, pass_, sequence, selection.rows)
+        seconds += by_batch[sequence.batch]
+    return seconds
+
+
+def _float64_scores(problem: Problem, pass_: Pass, sequence: Sequence, chosen_rows: tuple[int, ...] | None) -> float:
+    """About how many scores one head needs, from a sample of its rows."""
+    if not sequence.seqlen_q:
+        return 0
+    sample = np.linspace(0, sequence.seqlen_q - 1, _SAMPLED_ROWS).astype(np.int64)
+    start, stop = _visible_keys(problem, sequence, sample)
+    if chosen_rows is None:
+        return float(np.mean(stop - start)) * sequence.seqlen_q
+    rows = np.array(chosen_rows)
+    scores = 0.0
+    if pass_ != "forward":  # a chosen key's gradient needs every row that sees it
+        sees_chosen = np.searchsorted(rows, start) < np.searchsorted(rows, stop)
+        scores = float(np.mean((stop - start) * sees_chosen)) * sequence.seqlen_q
+    start, stop = _visible_keys(problem, sequence, rows[rows < sequence.seqlen_q])
+    return max(scores, float(np.sum(stop - start)))
+
+
+def _visible_keys(problem: Problem, sequence: Sequence, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each row, the first key that float64 attention visits, and the end."""
+    keys = sequence.seqlen_k
+    whole = sequence.seqlen_q + keys
+    left, right = (whole if side < 0 else min(side, whole) for side in problem.window)
+    if problem.sink_tokens:
+        left = whole
+    diagonal = rows if problem.mask == "top_left" else rows + keys - sequence.seqlen_q
+    return np.clip(diagonal - left, 0, keys), np.clip(diagonal + right + 1, 0, keys)
 
 
 def check_fits(memory: Memory, selection: Selection) -> None:

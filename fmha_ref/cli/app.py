@@ -3,6 +3,8 @@
 import os
 import re
 import sys
+import traceback
+from types import TracebackType
 from typing import Annotated
 
 import typer
@@ -10,7 +12,9 @@ import typer
 import fmha_ref
 from fmha_ref.cli import calibrate, demo, dispatch, emulator, golden, kernels, repro, run, sanitize, sweep, verify
 from fmha_ref.cli.help_page import Command
+from fmha_ref.cli.terminal import escaping_output
 from fmha_ref.problem.errors import BadInput, FmhaError
+from fmha_ref.problem.printing import printable
 
 COMMANDS = (
     *(verify.verify, run.run, verify.diff, sanitize.sanitize, dispatch.dispatch, repro.repro, demo.demo),
@@ -58,7 +62,11 @@ def _refuse_unquoted(arguments: list[str]) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    with escaping_output():
+        _run(sys.argv[1:] if arguments is None else arguments)
+
+
+def _run(arguments: list[str]) -> None:
     try:
         _refuse_unquoted(arguments)
         _app(arguments[0] if arguments else "")(arguments, prog_name="fmha-ref")
@@ -68,3 +76,13 @@ def main(arguments: list[str] | None = None) -> None:
     except (FmhaError, OSError, MemoryError) as error:
         print(f"error: {str(error) or 'out of memory'}", file=sys.stderr)
         sys.exit(2)
+    except Exception:
+        sys.excepthook = _show_crash
+        raise
+
+
+def _show_crash(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    """Python would exit with 1, which here is a verdict on the user's kernel."""
+    text = "".join(traceback.format_exception(kind, error, trace))
+    print(f"{printable(text)}error: this is a bug in fmha-ref, and no verdict was reached", file=sys.stderr)
+    sys.exit(2)

@@ -51,8 +51,8 @@ def diff_objects(
     from fmha_ref.verify.verdicts import check_tensor
 
     posed = pose(words, common, shape)
-    case = case_of(posed)
     with working(posed, effort, objects, modelled=False) as settings:
+        case = case_of(posed)
         other = replace(settings, sources=replace(settings.sources, code_objects=tuple(against)))
         runs = {side: interface.run(case, "emulator", each) for side, each in (("first", settings), ("second", other))}
     got, expected = runs["second"].outputs, runs["first"].outputs

@@ -46,11 +46,15 @@ def run(
         raise BadInput(f"--quantise gives a forward only; leave out --pass {common.pass_}")
     check_objects(objects, backend)
     posed = pose(words, common, shape)
-    original = case_of(replace(posed, pass_="forward")) if quantise else None
-    if original:
+    float64_runs = int(backend == "float64")
+    original = None
+    if quantise:
+        original = case_of(replace(posed, pass_="forward"))
         quantised = quantise_case(original, quantise)  # type: ignore[arg-type]
         posed = replace(quantised, kernel=original.kernel, placement=placement_of(common, quantised.placement))
-    with working(posed, effort, objects, modelled=backend == "model", emulated=backend == "emulator") as settings:
+        float64_runs += 2  # to tell the error of the quantisation from the kernel's
+    modelled = backend == "model"
+    with working(posed, effort, objects, modelled, backend == "emulator", float64_runs) as settings:
         result = interface.run(case_of(posed), backend, replace(settings, **vars(gpu)))
         write_case(output, result.recording(), overwrite)
         facts: dict[str, list[Any]] = {

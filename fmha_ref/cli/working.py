@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from fmha_ref.arith import jit
-from fmha_ref.backends.cost import estimate_seconds
+from fmha_ref.backends.cost import estimate_seconds, float64_seconds, input_seconds
 from fmha_ref.backends.interface import Settings
 from fmha_ref.cli.flags import Effort, Emulating, Objects
+from fmha_ref.cli.terminal import escaping_output, plain_stderr
 from fmha_ref.gpu.sources import Sources
 from fmha_ref.kernels.families import resolve
 from fmha_ref.problem.case import Case
@@ -24,10 +25,15 @@ def say(text: str) -> None:
     print(text, file=sys.stderr)
 
 
-def seconds_for(posed: Case | Recipe, effort: Effort) -> float:
-    """What the model would take."""
-    kernel = resolve(posed.kernel, posed.problem, posed.pass_, posed.placement) if posed.kernel else None
-    return estimate_seconds(kernel, posed.problem, posed.selection, thread_count(effort.threads)) if kernel else 0
+def seconds_for(posed: Case | Recipe, effort: Effort, modelled: bool = True, float64_runs: int = 0) -> float:
+    """What it takes to make the inputs, to run the model if `modelled`, and to run float64 attention so many times."""
+    seconds = float64_runs * float64_seconds(posed.problem, posed.pass_, posed.selection) if float64_runs else 0.0
+    if isinstance(posed, Recipe):
+        seconds += input_seconds(posed.problem, posed.pass_, posed.selection)
+    if modelled and posed.kernel:
+        kernel = resolve(posed.kernel, posed.problem, posed.pass_, posed.placement)
+        seconds += estimate_seconds(kernel, posed.problem, posed.selection, thread_count(effort.threads))
+    return seconds
 
 
 def duration(seconds: float) -> str:
@@ -73,10 +79,15 @@ def sources_of(objects: Objects) -> Sources:
 
 @contextlib.contextmanager
 def working(
-    posed: Case | Recipe, effort: Effort, objects: Objects | None = None, modelled: bool = True, emulated: bool = False
+    posed: Case | Recipe,
+    effort: Effort,
+    objects: Objects | None = None,
+    modelled: bool = True,
+    emulated: bool = False,
+    float64_runs: int = 0,
 ) -> Iterator[Settings]:
-    """Refuses hours of the model's work without `--yes`."""
-    seconds = seconds_for(posed, effort) if modelled else 0
+    """Refuses hours of work without `--yes`. Enter it before a recipe's inputs are made, which may be most of it."""
+    seconds = seconds_for(posed, effort, modelled, float64_runs)
     announce(seconds, effort.yes, "Choose a part with --only-batches, --only-heads and --only-rows")
     with compile_notice(), progress_bar(emulated or seconds > 2) as progress:
         yield Settings(threads=effort.threads, progress=progress, sources=sources_of(objects or Objects()))
@@ -102,6 +113,7 @@ def progress_bar(wanted: bool = True) -> Iterator[Callable[[float], None] | None
     from rich.console import Console
     from rich.progress import Progress
 
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+    bar = Progress(console=Console(file=plain_stderr()), transient=True, redirect_stdout=False)
+    with bar, escaping_output():  # the bar puts a stream of its own in place of stderr
         task = bar.add_task("", total=1)
         yield lambda share: bar.update(task, completed=share)

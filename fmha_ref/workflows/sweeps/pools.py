@@ -1,5 +1,6 @@
 """Where chunks of a sweep run: in this process, in local ones, or on a Dask cluster. Each chunk is answered once."""
 
+import asyncio
 import multiprocessing.connection
 import os
 import signal
@@ -99,10 +100,13 @@ def cluster_pool(address: str, threads: int | None = None) -> Iterator[Pool]:
         from distributed import Client, KilledWorker
     except ImportError as error:
         raise missing_extra("cluster", "--scheduler") from error
+    _check_scheduler(address)
+    client = Client.__new__(Client)  # a client that fails to start must be closed too, or Python hangs at its exit
     try:
-        client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise Unavailable(f"no Dask scheduler answers at {address}: {error}") from error
+        client.__init__(address, timeout=CONNECT_SECONDS, set_as_default=False)
+    except Exception as error:  # the scheduler's own errors are raised here, whatever their type
+        client.close()
+        raise Unavailable(f"the Dask scheduler at {address} refused the sweep: {error!r}. Check --scheduler") from error
     with client:
         if not client.nthreads():
             print(f"Waiting for a worker to join {address}.", file=sys.stderr)
@@ -113,4 +117,25 @@ def cluster_pool(address: str, threads: int | None = None) -> Iterator[Pool]:
             killed=(KilledWorker,),
             broken=(CancelledError, ImportError, OSError, RuntimeError),
             advice=f"See that the scheduler at {address} is up, and that it and its workers have fmha-ref",
+        )
+
+
+def _check_scheduler(address: str) -> None:
+    """Dask's protocol changes between releases, and a client waits for ever for an answer that it cannot read."""
+    import distributed
+
+    async def ask_version() -> str:
+        security = distributed.Security().get_connection_args("client")
+        async with distributed.rpc(address, timeout=CONNECT_SECONDS, connection_args=security) as scheduler:
+            versions = await scheduler.versions()
+        return str(versions["packages"]["distributed"])
+
+    try:
+        theirs = asyncio.run(asyncio.wait_for(ask_version(), CONNECT_SECONDS))
+    except Exception as error:  # what listens there may be anything
+        raise Unavailable(f"no Dask scheduler answers at {address}: {str(error) or 'timed out'}") from error
+    if theirs != distributed.__version__:
+        raise Unavailable(
+            f"the --scheduler at {address} has distributed {theirs}, and this machine has {distributed.__version__}. "
+            "Install one version here, on the scheduler and on every worker"
         )
