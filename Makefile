@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: verify test test-wide lint bench
+.PHONY: verify test test-wide test-floors lint bench
 verify: .venv/core.ok  ## verify a case that was recorded on an H100
 	$(BIN)/fmha-ref verify golden/sm90/bwd_fp16_d64_q130_k300.safetensors
 
@@ -11,6 +11,15 @@ test: .venv/test.ok
 
 test-wide: .venv/test.ok  ## the long matrices: many real kernels, and upstream's parameter grids
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m wide
+
+# Something of each dependency: help, file formats, casts, the JIT cache, the plugin, a report, a cluster, a code object.
+SMOKE := tests/verdicts/test_released_files.py tests/verdicts/test_no_crash_or_hang.py tests/cli/test_commands.py \
+	tests/files/test_case_file.py tests/test_recorded_cases.py tests/arith/test_casts.py \
+	tests/testing/test_plugin.py tests/verify/test_report.py \
+	tests/workflows/test_sweeps.py::test_a_cluster_that_loses_a_worker_equals_the_local_run \
+	tests/gpu/test_emulator_commands.py::test_diff_against_the_model
+test-floors: .venv/floors/ok  ## a few tests, on the lowest versions that pyproject.toml allows
+	.venv/floors/bin/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(SMOKE)
 
 lint: .venv/lint.ok
 	$(BIN)/ruff check .
@@ -24,6 +33,12 @@ bench: .venv/bench.ok  ## all run, even after one that misses its target
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+.venv/floors/ok: pyproject.toml | $(BIN)/python
+	$(PYTHON) -m venv --clear --without-pip .venv/floors
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+	$(BIN)/uv pip install --quiet --python .venv/floors --resolution lowest-direct --editable '.$(EXTRAS_test)'
+	@touch $@
 
 EXTRAS_test := [test,kernels,report,cluster]
 EXTRAS_lint := [lint,test,kernels,report]

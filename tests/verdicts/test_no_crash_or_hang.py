@@ -13,6 +13,7 @@ import pytest
 import fmha_ref
 from fmha_ref.atomics import audit
 from fmha_ref.backends.cost import float64_seconds
+from fmha_ref.cli.app import COMMANDS
 from fmha_ref.gpu import store
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.printing import shell_line
@@ -38,6 +39,12 @@ print(double(3), double(0.25), len(compiled))
 def python(*words, **variables):
     environment = os.environ | {"PYTHONPATH": str(ROOT)} | variables
     return subprocess.run([sys.executable, *words], env=environment, capture_output=True, text=True, timeout=120)
+
+
+@pytest.mark.parametrize("name", ["golden make", "golden check", *(c.__name__.replace("_", "-") for c in COMMANDS)])
+def test_every_command_has_help(fmha, name):
+    done = fmha(name, "--help")
+    assert (done.status, done.out.startswith(f"Usage: fmha-ref {name} ")) == (0, True)
 
 
 def test_damaged_or_misplaced_machine_code_is_compiled_again(tmp_path):
