@@ -123,7 +123,7 @@ def main() -> int:
     for seed, (_, shape, mask) in enumerate(product(rounds, SHAPES, ("none", "bottom_right"))):
         rig = rig_for(shape, mask, seed)
         passes, clean = suites(rig), rig.dump()
-        said = passes(clean, lambda other: other) | {"fails": compare(clean, ONE_THREAD).passed}
+        said = passes(clean, lambda other: other) | {"fails": compare(clean, ONE_THREAD).matches}
         faultless.update(["runs", *(name for name, passed in said.items() if not passed)])
         for fault in (fault for fault in counts if mask in fault.masks):
             counts[fault].update(facts := list(outcomes(fault, rig, passes, clean)))

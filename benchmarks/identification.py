@@ -1,4 +1,4 @@
-"""How often `verify --identify` finds a spec for a random build of CK, given only the architecture.
+"""How often `verify` finds a spec for a random build of CK, given only the architecture.
 
 Run as `python -m benchmarks.identification [FIRST STOP]`. It lists the misses, and exits with 1 if there is any.
 """
@@ -14,7 +14,7 @@ from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import NoKernel, NotModelled
 from fmha_ref.problem.generate import make_problem
-from fmha_ref.verify.examine import Leniency, examine
+from fmha_ref.verify.examine import examine
 from fmha_ref.workflows.recipe import Recipe
 
 DRAWS = 120
@@ -73,10 +73,8 @@ def main() -> int:
     seeds, misses, start = range(*map(int, sys.argv[1:] or [str(DRAWS)])), 0, time.process_time()
     for seed in seeds:
         dump = random_dump(seed)
-        found = examine(
-            replace(dump, kernel=Spec.parse(str(dump.kernel)).arch), ONE_THREAD, Leniency(other_builds=True)
-        )
-        if not found.passed:
+        found = examine(replace(dump, kernel=Spec.parse(str(dump.kernel)).arch), ONE_THREAD)
+        if not found.comparison.matches:
             misses += 1
             shapes = {name: dump.tensors[name].shape for name in "qk"}
             print(

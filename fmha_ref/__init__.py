@@ -10,14 +10,15 @@ if TYPE_CHECKING:
     from fmha_ref.api.tracing import trace
     from fmha_ref.atomics.report import Finding, MemoryReport
     from fmha_ref.kernels.evidence import Evidence
-    from fmha_ref.problem.errors import BadInput, FmhaError, NoKernel, NotModelled, Unavailable
+    from fmha_ref.problem.errors import BadInput, FaultyKernel, FmhaError, NoKernel, NotModelled, Unavailable
     from fmha_ref.verify.trace import Trace
-    from fmha_ref.verify.verdicts import Verification
+    from fmha_ref.verify.verification import Verification
 
 __version__ = "0.2.0"
 __all__ = [
     "BadInput",
     "Evidence",
+    "FaultyKernel",
     "Finding",
     "FmhaError",
     "MemoryReport",
@@ -43,9 +44,9 @@ _HOMES = {
     "api.tracing": ("trace",),
     "atomics.report": ("Finding", "MemoryReport"),
     "kernels.evidence": ("Evidence",),
-    "problem.errors": ("FmhaError", "BadInput", "NoKernel", "NotModelled", "Unavailable"),
+    "problem.errors": ("FmhaError", "BadInput", "FaultyKernel", "NoKernel", "NotModelled", "Unavailable"),
     "verify.trace": ("Trace",),
-    "verify.verdicts": ("Verification",),
+    "verify.verification": ("Verification",),
 }
 
 

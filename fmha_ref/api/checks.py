@@ -1,9 +1,9 @@
 """Checking outputs against the model, and addresses against their tensors."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 from fmha_ref.api.arrays import to_numpy
 from fmha_ref.api.options import mask_of, selection_of
@@ -11,18 +11,25 @@ from fmha_ref.api.result import Result
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.backends.interface import Settings
 from fmha_ref.backends.model import walk
+from fmha_ref.files.atomic_write import check_output
+from fmha_ref.files.hints import Hints
 from fmha_ref.files.load import load_case
 from fmha_ref.kernels.families import resolve
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.problem import Pass
+from fmha_ref.problem.problem import Mask, Pass
 from fmha_ref.problem.tensors import output_names
-from fmha_ref.verify.examine import Leniency, examine
-from fmha_ref.verify.verdicts import Verification
+from fmha_ref.verify.examine import examine, examine_run
+from fmha_ref.verify.faults import with_known
+from fmha_ref.verify.known import Known, read_known
+from fmha_ref.verify.verdicts import Policy
+from fmha_ref.verify.verification import Verification
 
-Subject = Result | str | os.PathLike[str]
+FilePath = str | os.PathLike[str]
+Subject = Result | FilePath
+Words = str | Iterable[str] | None  # one, or several
 
 
 def check(
@@ -30,22 +37,43 @@ def check(
     *,
     kernel: str | None = None,
     threads: int | None = None,
-    accept: Literal["legal", "near"] = "legal",
+    accept: Words = None,
     identify: bool = False,
-    report: str | os.PathLike[str] | None = None,
+    strict: bool = False,
+    known: FilePath | None = None,
+    report: FilePath | None = None,
+    overwrite: bool = False,
+    ignore: Words = None,
+    map: Mapping[str, str] | None = None,
+    layout: str | None = None,
+    mask: Mask | None = None,
+    dtype: str | None = None,
+    pass_: Pass | None = None,
     **keywords: Any,
 ) -> Verification:
-    """Compare a result, a case file or a dump with the model of its kernel.
+    """Compare a result, a case file or a dump with the model of its kernel. What it returns is true if that passes.
 
     Outputs given by name (`o=...`, `dq=...`) take the place of the subject's own, which then only poses the problem.
-    `batches`, `heads` and `rows` choose a part. `accept`, `identify` and `report` are as for `fmha-ref verify`.
+    `batches`, `heads` and `rows` choose a part. The other keywords are the flags of `fmha-ref verify`.
     """
+    policy = Policy.of(accept, identify, strict, known_from(known))
+    if report is not None:
+        from fmha_ref.verify.report.page import require_extra
+
+        require_extra()
+        check_output(os.fspath(report), overwrite, [*_paths_of(subject), os.fspath(known) if known else None])
+    hints = Hints(
+        ignore=words_of(ignore), names=map or {}, layout=layout, dtype=dtype, pass_=pass_, options={"mask": mask}
+    )
     outputs = {name: x for name, x in keywords.items() if name not in ("batches", "heads", "rows")}
-    case, selection = case_of(subject, outputs), selection_of(keywords)
-    case = replace(case, kernel=kernel or case.kernel, selection=case.selection if selection.whole else selection)
-    found = examine(case, Settings(threads=threads), Leniency.of(accept, identify))
-    if isinstance(subject, Result) and not outputs:
-        found = found.seen_by(subject._run)
+    case = case_of(subject, outputs, hints)
+    case = replace(case, kernel=kernel or case.kernel, selection=selection_of(keywords).within(case.selection))
+    settings = Settings(threads=threads)
+    if isinstance(subject, Result) and not outputs and subject.backend != "model":
+        real = replace(subject._run, case=case, outputs=case.outputs)
+        found = examine_run(real, settings, policy) if kernel is None else examine(case, settings, policy, real)
+    else:
+        found = examine(case, settings, policy)
     if report is not None:
         from fmha_ref.verify.report.page import write_report
 
@@ -57,32 +85,72 @@ def assert_matches(subject: Subject, **keywords: Any) -> Verification:
     """As `check`, but raises AssertionError with the findings and the diagnosis unless it passes."""
     __tracebackhide__ = True
     verification = check(subject, **keywords)
-    if not verification.passed:
-        raise AssertionError(f"the outputs are not those of the kernel's model\n{verification}")
+    if not verification:
+        raise AssertionError(verification.complaint)
     return verification
 
 
-def case_of(subject: Subject, outputs: Mapping[str, Any]) -> Case:
+def case_of(subject: Subject, outputs: Mapping[str, Any], hints: Hints | None = None) -> Case:
+    """The subject's problem under the spec that was stated for it, with its own outputs or with these."""
+    hints = hints or Hints()
     if isinstance(subject, Result):
+        if hints != Hints(ignore=hints.ignore):
+            raise BadInput("map, layout, mask, dtype and pass_ say how a dump is read, and the subject is a Result")
         if subject.kernel is None and not outputs:
             raise BadInput("a float64 result is no kernel's output: give the outputs to check, as in o=...")
-        case = replace(subject._run.case, kernel=subject.kernel or subject._run.case.kernel)
+        case = replace(subject._run.case, kernel=subject._run.case.kernel or subject.kernel)
         names = output_names(case.problem, case.pass_)
         outputs = outputs or {name: getattr(subject, name) for name in subject.tensors if name in names}
-    elif isinstance(subject, str | os.PathLike | list | tuple):
-        case = load_case(subject)
-    else:
+        return with_outputs(case, outputs, hints.ignore)
+    if not isinstance(subject, str | os.PathLike | list | tuple):
         raise BadInput(f"the subject is a {type(subject).__name__}; give a Result or a path, and outputs by name")
-    if strangers := outputs.keys() - set(names := output_names(case.problem, case.pass_)):
+    case = load_case(subject, hints)
+    return with_outputs(case, outputs) if outputs else case
+
+
+def with_outputs(case: Case, outputs: Mapping[str, Any], ignore: tuple[str, ...] = ()) -> Case:
+    """The case with these arrays in place of all its own outputs."""
+    names = output_names(case.problem, case.pass_)
+    if strangers := outputs.keys() - set(names):
         raise BadInput(f"{', '.join(sorted(strangers))}: the outputs of this pass are {', '.join(names)}")
-    if not outputs:
-        return case
+    if strangers := set(ignore) - outputs.keys() - {"gaps"}:
+        raise BadInput(f"ignore names {min(strangers)!r}, which is neither gaps nor one of {', '.join(outputs)}")
+    arrays = {name: x for name, x in outputs.items() if name not in ignore}
+    if missing := [name for name, x in arrays.items() if x is None]:
+        raise BadInput(f"{', '.join(missing)} is None, so it cannot be checked. Give the array, or leave the name out")
     kept = {name: x for name, x in case.tensors.items() if name not in case.outputs}
-    return replace(case, tensors=kept | {name: to_numpy(name, x) for name, x in outputs.items()})
+    return replace(
+        case,
+        tensors=kept | {name: to_numpy(name, x) for name, x in arrays.items()},
+        unused=tuple(each for each in case.unused if each.kind != "output"),
+        ignored=(*case.ignored, *ignore),
+        other_readings=(),
+        per_head={},
+        digits={name: digits for name, digits in case.digits.items() if name in kept},
+        labels={name: label for name, label in case.labels.items() if name in kept},
+    )
+
+
+def known_from(path: FilePath | None) -> Known:
+    return () if path is None else read_known(os.fspath(path))
+
+
+def words_of(words: Words) -> tuple[str, ...]:
+    return (words,) if isinstance(words, str) else tuple(words or ())
+
+
+def _paths_of(subject: Subject) -> list[str]:
+    paths = subject if isinstance(subject, list | tuple) else [subject]
+    return [os.fspath(path) for path in paths if isinstance(path, str | os.PathLike)]
 
 
 def sanitize(
-    kernel: str, *, pass_: Pass = "both", memory: Mapping[str, Any] | str = "{}", **problem: Any
+    kernel: str,
+    *,
+    pass_: Pass = "both",
+    memory: Mapping[str, Any] | str = "{}",
+    known: FilePath | None = None,
+    **problem: Any,
 ) -> MemoryReport:
     """The memory report of a problem from its shape alone: `batch`, `heads`, `seqlen_q`, `hdim`, `mask`..."""
     if pass_ not in get_args(Pass):
@@ -90,4 +158,5 @@ def sanitize(
     given = {name: value for name, value in problem.items() if value is not None}
     shape = {name: value for name, value in given.items() if name != "causal"} | mask_of(given)
     posed, placement = make_problem(**shape), Placement.parse(memory)
-    return walk(resolve(kernel, posed, pass_, placement), posed, placement)
+    resolved = resolve(kernel, posed, pass_, placement)
+    return with_known(walk(resolved, posed, placement), resolved, known_from(known))

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, TypedDict
 
+import numpy as np
+
 from fmha_ref.api.arrays import to_numpy
 from fmha_ref.arith.from_float64 import round_once
 from fmha_ref.kernels.spec import Spec
@@ -31,6 +33,8 @@ class Options(TypedDict, total=False):
     dropout_offset: int
     sink_tokens: int
     min_seqlen_q: int
+    max_seqlen_q: int
+    max_seqlen_k: int
     cu_seqlens_q: Any
     cu_seqlens_k: Any
     seqlens_q: Any
@@ -55,8 +59,10 @@ _TENSORS = (*LENGTHS, "bias", "alibi_slopes", "sink", *SCALES, *DESCALES)
 _CONVERSIONS = {
     **dict.fromkeys(("softmax_scale", "softcap", "dropout_p"), float),
     **dict.fromkeys(("dropout_seed", "dropout_offset", "sink_tokens", "min_seqlen_q"), operator.index),
+    **dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), operator.index),
     "deterministic": bool,
 }
+_FIELDS = {"max_seqlen_q": "launch_seqlen_q", "max_seqlen_k": "launch_seqlen_k"}  # where a Problem has another name
 _OUT_OF_SCOPE = {
     "paged KV": ("block_table", "page_table", "page_block_size"),
     "append-KV": ("k_new", "v_new", "cache_seqlens", "cache_batch_idx"),
@@ -82,7 +88,11 @@ def make_case(
     if "alibi_slopes" in tensors and tensors["alibi_slopes"].ndim == 1:
         tensors["alibi_slopes"] = tensors["alibi_slopes"][None]
     tensors |= {name: tensors[name].reshape(-1) for name in DESCALES if name in tensors}
-    numbers = {name: _converted(name, kind, given[name]) for name, kind in _CONVERSIONS.items() if name in given}
+    numbers = {
+        _FIELDS.get(name, name): _converted(name, kind, given[name])
+        for name, kind in _CONVERSIONS.items()
+        if name in given
+    }
     problem = infer_problem(tensors, **numbers, **mask_of(given))
     if unread := [name for name in DESCALES if name in tensors and problem.dtype != "fp8"]:
         raise BadInput(f"{unread[0]} is the scale of a whole fp8 tensor, and these inputs are {problem.dtype}")
@@ -94,7 +104,15 @@ def make_case(
         strides = tuple(stride // v.itemsize for stride in v.strides)
         placement = replace(placement, tensors={**placement.tensors, "v": replace(placement["v"], strides=strides)})
     placement = placement.with_strides_of({name: x for name, x in tensors.items() if name not in SCALES})
-    return Case(problem, pass_, tensors, kernel and str(kernel), placement, selection_of(given))
+    tensors = {name: _own_copy(x) for name, x in tensors.items()}  # the caller may change its arrays later
+    unstated = frozenset({"deterministic"} - given.keys())
+    return Case(problem, pass_, tensors, kernel and str(kernel), placement, selection_of(given), unstated=unstated)
+
+
+def _own_copy(x: np.ndarray) -> np.ndarray:
+    """An axis that is broadcast stays so."""
+    held = x[tuple(slice(None) if stride else slice(1) for stride in x.strides)]
+    return np.array(x, order="K") if held.shape == x.shape else np.broadcast_to(np.array(held, order="K"), x.shape)
 
 
 def whole_spec(text: str, family: str = "ck_tile") -> Spec:

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from fmha_ref.atomics.report import MemoryReport
-from fmha_ref.backends.interface import Run
+from fmha_ref.backends.interface import Run, kernel_of
 from fmha_ref.files.case_file import write_case
 from fmha_ref.kernels.evidence import Evidence
 from fmha_ref.problem.case import Case
@@ -16,11 +17,14 @@ from fmha_ref.verify.quantisation import ErrorSplit, split_error
 
 
 class Result:
-    """Each output is an attribute (`o`, `lse`, `dq`, `dk`, `dv`, `d`, `dq_acc`, ...), in the kind of array given."""
+    """Each output is an attribute (`o`, `lse`, `dq`, `dk`, `dv`, `d`, `dq_acc`, ...), in the kind of array given.
+
+    It keeps its own copy of the inputs and the outputs, so a later change to an array does not reach `save`.
+    """
 
     def __init__(self, run: Run, convert: Callable[[np.ndarray], Any], unquantised: Case | None = None) -> None:
         self._run, self._unquantised = run, unquantised
-        self.tensors: dict[str, Any] = {name: convert(x) for name, x in run.outputs.items()}
+        self.tensors: dict[str, Any] = {name: convert(x.copy()) for name, x in run.outputs.items()}
         self.backend: str = run.backend
         self.kernel: str | None = str(run.kernel) if run.kernel else None  # the resolved spec
         self.evidence: Evidence | None = run.evidence
@@ -32,6 +36,16 @@ class Result:
         if name not in tensors:
             raise AttributeError(f"this result has no {name}; its tensors are {', '.join(tensors)}")
         return tensors[name]
+
+    def __getstate__(self) -> dict[str, object]:
+        """A kernel holds functions, so it is left out and resolved again from its spec."""
+        audit = None if self.memory is None else partial(replace, self.memory)
+        return vars(self) | {"_run": replace(self._run, kernel=None, audit=audit)}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        if self.kernel:
+            self._run = replace(self._run, kernel=kernel_of(replace(self._run.case, kernel=self.kernel)))
 
     def __repr__(self) -> str:
         return f"Result({', '.join(self.tensors)}; backend={self.backend}; kernel={self.kernel})"

@@ -4,6 +4,7 @@ import operator
 from dataclasses import replace
 
 from fmha_ref.api.checks import Subject, case_of
+from fmha_ref.api.result import Result
 from fmha_ref.kernels.kernel import Direction
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.verify.trace import Trace, trace_tile
@@ -25,6 +26,8 @@ def trace(
     says otherwise.
     """
     case = case_of(subject, {})
+    if isinstance(subject, Result):
+        case = replace(case, kernel=subject.kernel)  # the build that ran, not only what was stated
     try:
         place = [operator.index(n) for n in (batch, head, row, key)]
     except TypeError as error:

@@ -55,6 +55,11 @@ class Finding:
     def bytes(self) -> tuple[int, int] | None:
         return (self.ranges[0][0], self.ranges[-1][1]) if self.ranges else None
 
+    @property
+    def key(self) -> tuple[str, str, str]:
+        """What stays the same on another shape, and after a rebuild."""
+        return self.kind, self.tensor, self.stage
+
     def to_dict(self) -> dict[str, Any]:
         return {**asdict(self), "bytes": self.bytes}
 
@@ -81,13 +86,15 @@ class MemoryReport:
     padding: tuple[Finding, ...]
     highest_byte: dict[str, int]  # for each tensor, the last byte touched through it, from its base
     sizes: dict[str, int]  # of each allocation
+    known: tuple[Finding, ...] = ()  # faults that a list of known findings accepts
+    skipped: tuple[str, ...] = ()  # rows that the call itself leaves unwritten, in words
 
     @classmethod
     def of(cls, findings: Iterable[Finding], highest_byte: dict[str, int], sizes: dict[str, int]) -> "MemoryReport":
         """Findings of one kind, stage and tensor become one, which keeps the place of the first."""
         groups: dict[tuple[str, str, str], list[Finding]] = {}
         for finding in findings:
-            groups.setdefault((finding.kind, finding.tensor, finding.stage), []).append(finding)
+            groups.setdefault(finding.key, []).append(finding)
         merged = [_merge(group) for _, group in sorted(groups.items())]
         faults = tuple(finding for finding in merged if finding.kind not in HARMLESS)
         dropped, zero_filled, padding = (tuple(f for f in merged if f.kind == kind) for kind in HARMLESS)
@@ -104,7 +111,7 @@ class MemoryReport:
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        return self.faults + self.dropped + self.zero_filled + self.padding
+        return self.faults + self.known + self.dropped + self.zero_filled + self.padding
 
     def find(self, kind: str, tensor: str | None = None) -> list[Finding]:
         return [finding for finding in self.findings if finding.kind == kind and tensor in (None, finding.tensor)]
@@ -113,17 +120,28 @@ class MemoryReport:
         return sum(finding.count for finding in self.find(kind, tensor))
 
     def to_dict(self) -> dict[str, Any]:
-        lists = {name: [finding.to_dict() for finding in getattr(self, name)] for name in ("faults", *HARMLESS)}
-        return {**lists, "highest_byte": self.highest_byte, "sizes": self.sizes}
+        lists = {
+            name: [finding.to_dict() for finding in getattr(self, name)] for name in ("faults", "known", *HARMLESS)
+        }
+        return {**lists, "skipped": list(self.skipped), "highest_byte": self.highest_byte, "sizes": self.sizes}
 
     def __str__(self) -> str:
-        lines = [str(fault) for fault in self.faults] or ["No stray access, and every output is written."]
+        strays = "No stray access but the known ones" if self.known else "No stray access"
+        written = "the rows of every sequence that runs are written" if self.skipped else "every output is written"
+        lines = [str(fault) for fault in self.faults] or [f"{strays}, and {written}."]
+        lines += self.skipped
+        if self.known:
+            lines.append(f"known (no fault): {in_one_line(self.known)}")
         for kind, meaning in HARMLESS.items():
             if tensors := dict.fromkeys(finding.tensor for finding in self.find(kind)):
                 lines.append(f"{meaning} (no fault): " + ", ".join(f"{t} {self.count(kind, t)}" for t in tensors))
         lines.append("highest byte touched, of each allocation's size:")
         lines += [f"  {name:<13}{byte:>14} of {self.sizes[name]}" for name, byte in self.highest_byte.items()]
         return "\n".join(lines)
+
+
+def in_one_line(findings: Iterable[Finding]) -> str:
+    return "; ".join(dict.fromkeys(f"{each.kind} of {each.tensor} in {each.stage}" for each in findings))
 
 
 def merge_ranges(ranges: Iterable[tuple[int, int]], most: float = MAX_RANGES) -> tuple[tuple[int, int], ...]:

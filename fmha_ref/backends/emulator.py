@@ -1,5 +1,6 @@
 """The `emulator` backend: the real code objects, instruction by instruction."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -25,6 +26,7 @@ def run(case: Case, settings: Settings) -> Run:
     if kernel.spec.arch.startswith("gfx"):
         target_of(kernel.spec.arch)  # refused before a kernel is built for it
     outputs: Tensors = {}
+    objects: list[str] = []
     for done, (direction, half) in enumerate(kernel.halves.items()):
         last = done + 1 == len(kernel.halves)
         # dK and dV of any key need the O and LSE of every row, and dQ of any row needs every key tile.
@@ -42,6 +44,7 @@ def run(case: Case, settings: Settings) -> Run:
         tested, whole = _column_tested(half.pipeline), not (rows or alone)
         reports.append(run_plan(plan, emulation, order, heads=selection, whole=whole, column_tested=tested).report)
         outputs |= plan.results()
+        objects += [hashlib.sha256(launch.image).hexdigest() for launch in plan.launches]
         notes += [note for launch in plan.launches for note in launch.notes]
     notes += switch_notes(case, kernel, settings)
     report = MemoryReport.joined(reports)
@@ -50,7 +53,7 @@ def run(case: Case, settings: Settings) -> Run:
         notes.append("only one workgroup of the main kernel ran, so outputs are not checked for unwritten elements")
     return Run(
         case=case, backend="emulator", outputs=outputs, kernel=kernel, produced_by="emulated", audit=lambda: report,
-        notes=(*kernel.notes, *dict.fromkeys(notes)),
+        objects=tuple(objects), notes=(*kernel.notes, *dict.fromkeys(notes)),
     )  # fmt: skip
 
 

@@ -56,9 +56,11 @@ class Run:
     case: Case
     backend: str
     outputs: Tensors = field(repr=False)  # logical; also any bystander, as the run left it
+    per_head: Tensors = field(default_factory=dict, repr=False)  # dk and dv before the host's sum, if the case has them
     kernel: Kernel | None  # None for float64
     produced_by: str = "model"  # or emulated, or hardware: a case file's `evidence`
     audit: Callable[[], MemoryReport] | None = field(default=None, repr=False)  # None if addresses cannot be seen
+    objects: tuple[str, ...] = ()  # the SHA-256 of each code object that ran
     p_cast: Any = None  # for an 8-bit or 4-bit P: how many values the cast flushed, saturated or made NaN
     unstable: tuple[str, ...] = ()  # outputs that vary from run to run, though no atomic adds to them
     notes: tuple[str, ...] = ()

@@ -3,6 +3,7 @@
 import operator
 import time
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -17,12 +18,13 @@ from fmha_ref.backends.interface import Run, Settings, kernel_of
 from fmha_ref.kernels.kernel import Direction, Kernel
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.lists import format_list
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import SECOND_RUN, Tensors, input_names, output_names
 from fmha_ref.tiles import addresses, host
-from fmha_ref.tiles.launch import Launcher
+from fmha_ref.tiles.launch import Launcher, OnStore
 from fmha_ref.tiles.threads import thread_count
 
 
@@ -36,6 +38,7 @@ def execute(
     settings: Settings,
     between: Callable[[Tensors], Tensors] = dict,
     given_d: Callable[[np.ndarray], np.ndarray] | None = None,
+    on_store: OnStore | None = None,
 ) -> Run:
     """Run the directions that the kernel has.
 
@@ -47,12 +50,13 @@ def execute(
     threads = 1 if neighbours else thread_count(settings.threads)
     on_scores = _progress(kernel, case, settings.progress) if settings.progress else None
     outputs: Tensors = {}
+    per_head: Tensors = {}
     launchers = []
     for direction, memory in _memories(kernel, problem, placement, case.tensors):
         pipeline = kernel.halves[direction].pipeline
         check_fits(memory, case.selection)
         launcher = Launcher(
-            memory, case.selection, threads, kernel.atomic_order, on_scores, settings.on_addend, given_d
+            memory, case.selection, threads, kernel.atomic_order, on_scores, settings.on_addend, given_d, on_store
         )
         if direction == "forward" and "backward" in kernel.halves:  # any key's dK and dV need every row's O and LSE
             launcher.selection = Selection(case.selection.batches, case.selection.heads)
@@ -60,20 +64,48 @@ def execute(
             host.upload(memory, {**case.tensors, **(between(outputs) if outputs else {})})
             getattr(launcher, direction)(pipeline)
             outputs |= host.download(pipeline, memory)
+        if direction == "backward":
+            per_head = {name: memory[name].array[..., : x.shape[-1]].copy() for name, x in case.per_head.items()}
         memory.release()
         launchers.append(launcher)
+
+    skipped = skipped_rows(kernel, problem)
 
     def report() -> MemoryReport:
         if case.selection.rows is not None:
             return walk(kernel, problem, placement, case.selection, case.tensors)
         slices = case.selection.slices(problem)
-        return MemoryReport.joined([audit(each.memory, each.journal.accesses(), slices) for each in launchers])
+        found = MemoryReport.joined([audit(each.memory, each.journal.accesses(), slices) for each in launchers])
+        return replace(found, skipped=skipped)
 
     losses = launchers[0].losses
     p_cast = reduce(operator.add, losses) if losses else None
     return Run(
-        case=case, backend="model", outputs=outputs, kernel=kernel, audit=report, p_cast=p_cast, notes=kernel.notes
+        case=case,
+        backend="model",
+        outputs=outputs,
+        per_head=per_head,
+        kernel=kernel,
+        audit=report,
+        p_cast=p_cast,
+        notes=(*kernel.notes, *skipped),
     )
+
+
+def skipped_rows(kernel: Kernel, problem: Problem) -> tuple[str, ...]:
+    """The rows of outputs that the kernel leaves unwritten because the call asks for that, in words."""
+    sentences = []
+    short = [each for each in problem.sequences if 0 < each.seqlen_q <= problem.min_seqlen_q]
+    if short and "forward" in kernel.halves:
+        sentences.append(
+            f"{sum(each.seqlen_q for each in short)} rows of o and lse are not written: "
+            f"min_seqlen_q={problem.min_seqlen_q} skips sequence {format_list(each.batch for each in short)}."
+        )
+    if problem.starts_q and (rows := problem.starts_q[-1] - sum(problem.seqlens_q)):
+        sentences.append(f"{rows} query rows lie in gaps between the sequences, and their outputs are not written.")
+    if problem.starts_k and "backward" in kernel.halves and (keys := problem.starts_k[-1] - sum(problem.seqlens_k)):
+        sentences.append(f"{keys} keys lie in gaps between the sequences, and their dk and dv are not written.")
+    return tuple(sentences)
 
 
 def walk(
@@ -87,7 +119,7 @@ def walk(
     slices, reports = (selection or Selection()).slices(problem), []
     for direction, memory in _memories(kernel, problem, placement or Placement(), tensors or {}):
         reports.append(audit(memory, _accesses(kernel, direction, memory, slices), slices))
-    return MemoryReport.joined(reports)
+    return replace(MemoryReport.joined(reports), skipped=skipped_rows(kernel, problem))
 
 
 class Trial(NamedTuple):

@@ -87,7 +87,7 @@ def case_of(posed: Case | Recipe) -> Case:
 
 def placement_of(common: Common, stored: Placement) -> Placement:
     placement = Placement.parse(common.memory or {}, over=stored)
-    return Placement(placement.tensors, POISON if common.poison else placement.fill, common.tight or placement.tight)
+    return replace(placement, fill=POISON if common.poison else placement.fill, tight=common.tight or placement.tight)
 
 
 def _hints(common: Common) -> Hints:

@@ -7,42 +7,54 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fmha_ref.cli.flags import Common, Effort, Gpu, Input, Json, Objects, Shape, grouped
+from fmha_ref.cli.flags import Common, Effort, Gpu, Input, Json, Objects, Overwrite, Shape, grouped
+from fmha_ref.cli.judging import Accept, KnownFindings
 from fmha_ref.problem.errors import BadInput
 
 if TYPE_CHECKING:
-    from fmha_ref.problem.case import Case
-    from fmha_ref.verify.examine import Leniency
-    from fmha_ref.verify.verdicts import Verification
+    from fmha_ref.verify.verdicts import Policy
+    from fmha_ref.verify.verification import Verification
+
+Strict = Annotated[
+    bool,
+    typer.Option("--strict", help="Take the default of whatever the spec leaves out, but for the compiler's fusing."),
+]
 
 
 @dataclass(frozen=True)
-class Judging:
+class _Verdict:
     """The verdict."""
 
     identify: Annotated[
-        bool, typer.Option("--identify", help="Pass if another build gives the whole dump, and print its spec.")
+        bool, typer.Option("--identify", help="Pass any build that gives the whole dump, even against what is stated.")
     ] = False
-    accept: Annotated[str | None, typer.Option(metavar="near", help="Let the verdict `near` pass too.")] = None
+    accept: Accept = None
     report: Annotated[Path | None, typer.Option(metavar="OUT.html", help="Write a page with heat maps.")] = None
+    overwrite: Overwrite = False
 
-    def leniency(self) -> "Leniency":
+
+@dataclass(frozen=True)
+class Judging(KnownFindings, _Verdict):
+    """What passes, and what is written."""
+
+    def policy(self, strict: bool, inputs: list[str | Path | None]) -> "Policy":
         """Refuses now what would fail after the work."""
-        from fmha_ref.verify.examine import Leniency
+        from fmha_ref.files.atomic_write import check_output
+        from fmha_ref.verify.verdicts import Policy
 
         if self.report:
             from fmha_ref.verify.report.page import require_extra
 
             require_extra()
-            if self.report.suffix.lower() not in (".html", ".htm") and self.report.is_file():
-                raise BadInput(f"{self.report} exists and is not an .html file, so it was left as it is")
-        return Leniency.of(self.accept, self.identify)
+            check_output(self.report, self.overwrite, [*inputs, self.known, self.write_known])
+        return Policy.of(self.accept, self.identify, strict, self.read(self.overwrite, inputs))
 
 
 @grouped
 def verify(
     *,
     dumps: Annotated[list[str], typer.Argument(metavar="DUMP...", help="Case files or dumps, or one dump's files.")],
+    strict: Strict = False,
     as_json: Json = False,
     judging: Judging,
     common: Common,
@@ -50,17 +62,24 @@ def verify(
 ) -> None:
     """Check every bit of a dump against its kernel's model.
 
-    If bits differ, say where, and which other build or which mistake gives them. Here --kernel may be an architecture
-    alone, such as gfx942.
+    What the spec leaves out is found from the dump, among the builds that exist. Here --kernel may be an architecture
+    alone, such as gfx942. If bits differ, say where, and which other build or which mistake gives them.
     """
+    from fmha_ref.cli.inputs import load_each
     from fmha_ref.cli.working import working
-    from fmha_ref.verify.examine import examine, specs_for
+    from fmha_ref.verify.examine import examine, refuse_unread
+    from fmha_ref.verify.resolve.candidates import default_kernel
 
-    found, leniency = {}, judging.leniency()
-    for label, case in _cases(dumps, common).items():
-        with working(replace(case, kernel=specs_for(case)[0]), effort) as settings:
-            found[label] = examine(case, settings, leniency)
-    _conclude(found, as_json, judging.report)
+    policy = judging.policy(strict, [*dumps, common.profile])
+    cases = load_each(dumps, common)
+    for label, case in cases.items():
+        refuse_unread(case, label if len(cases) > 1 else None)
+    found = {}
+    for label, case in cases.items():
+        usual = default_kernel(case)
+        with working(replace(case, kernel=str(usual)), effort, modelled=usual is not None) as settings:
+            found[label] = examine(case, settings, policy)
+    _conclude(found, as_json, judging, policy)
 
 
 @grouped
@@ -76,62 +95,42 @@ def diff(
     objects: Objects,
     gpu: Gpu,
 ) -> None:
-    """Run a real kernel, and verify what it gives.
+    """Run a real kernel, and verify its bits and its addresses.
 
     The kernel runs on --backend, and its model on the same input. To check dumps that you have, use verify.
     """
     from fmha_ref.backends import interface
     from fmha_ref.cli.inputs import case_of, pose
     from fmha_ref.cli.working import check_objects, working
-    from fmha_ref.verify.examine import examine
+    from fmha_ref.verify.examine import examine_run
 
     if backend == "model":
         raise BadInput("the model always equals itself: name another --backend, or check a dump with verify")
     check_objects(objects, backend)
-    posed, leniency = pose(words, common, shape), judging.leniency()
+    policy = judging.policy(not judging.identify, [*(words or ()), common.profile, *(objects.code_object or ())])
+    posed = pose(words, common, shape)
     with working(posed, effort, objects, emulated=backend == "emulator") as settings:
         result = interface.run(case_of(posed), backend, replace(settings, **vars(gpu)))
-        case = result.to_case()
-        verification = examine(replace(case, notes=(*case.notes, *result.notes)), settings, leniency)
-    _conclude({backend: verification.seen_by(result)}, as_json, judging.report)
+        verification = examine_run(result, settings, policy)
+    _conclude({backend: verification}, as_json, judging, policy)
 
 
-def _cases(paths: list[str], common: Common) -> "dict[str, Case]":
-    """Paths that are each a whole dump are checked apart; otherwise they are the files of one."""
-    from fmha_ref.cli.inputs import is_pasted, load
-    from fmha_ref.files.load import SeveralCases
+def _conclude(found: "dict[str, Verification]", as_json: bool, judging: Judging, policy: "Policy") -> None:
+    from fmha_ref.cli.working import say
+    from fmha_ref.verify.verdicts import UNSETTLED
 
-    if is_pasted(paths):
-        raise BadInput(
-            "a command line has no outputs to verify. Give it to dispatch, sanitize or run, or dump its tensors"
-        )
-    try:
-        return {path: load([path], common) for path in paths}
-    except BadInput as alone:
-        if len(paths) == 1:
-            raise
-        try:
-            return {paths[0]: load(paths, common)}
-        except SeveralCases:
-            raise alone from None
-
-
-def _conclude(found: "dict[str, Verification]", as_json: bool, report: Path | None) -> None:
     several = len(found) > 1
     if as_json:
-        records = [verification.to_dict() for verification in found.values()]
-        print(
-            json.dumps(
-                [{"file": label, **record} for label, record in zip(found, records, strict=True)]
-                if several
-                else records[0],
-                indent=2,
-            )
-        )
+        records = [{"file": label, **each.to_dict()} if several else each.to_dict() for label, each in found.items()]
+        print(json.dumps(records if several else records[0], indent=2))
     else:
-        print("\n\n".join(f"== {label}\n" * several + str(verification) for label, verification in found.items()))
-    if report:
+        print("\n\n".join(f"== {label}\n" * several + str(each) for label, each in found.items()))
+    if judging.report:
         from fmha_ref.verify.report.page import write_report
 
-        write_report(report, found)
-    raise typer.Exit(0 if all(verification.passed for verification in found.values()) else 1)
+        write_report(judging.report, found)
+    judging.write([finding for each in found.values() for finding in each.faults.findings], policy.known)
+    for label, each in found.items():
+        if each.exit_status == UNSETTLED:
+            say(f"error: {f'{label}: ' * several}{next(iter(each.judgement.unsettled.values()))}")
+    raise typer.Exit(max(each.exit_status for each in found.values()))

@@ -1,7 +1,7 @@
 """What both upstreams do around their kernels: padding, windows, dropout's state and its bytes, and autograd."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ from fmha_ref.api.result import Result
 from fmha_ref.arith.philox import dropout_bytes
 from fmha_ref.compat.target import Target, current
 from fmha_ref.kernels.spec import Spec
-from fmha_ref.problem.errors import BadInput, NotModelled, missing_extra
+from fmha_ref.problem.errors import BadInput, FaultyKernel, NotModelled, missing_extra
+from fmha_ref.verify.faults import assess
 
 try:
     import torch
@@ -56,6 +57,12 @@ class Call:
     def _kept(self, result: Result) -> Result:
         if self.target.calls is not None:
             self.target.calls.append(result)
+        if not self.target.accepts_faulty and (faults := assess(result._run)):
+            reasons = "\n".join(replace(faults, warnings=(), known=()).lines())
+            raise FaultyKernel(
+                f"{result.kernel} is wrong on this call, so a GPU would be too.\n{reasons}\n"
+                'To get its bits all the same, make the call inside modelling(accept="faulty").'
+            )
         return result
 
     def dropout_bytes(self, q: Tensor, seqlen_k: int) -> Tensor:

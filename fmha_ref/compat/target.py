@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Literal
 
 from fmha_ref.api.options import whole_spec
 from fmha_ref.api.result import Result
 from fmha_ref.kernels.spec import Spec
+from fmha_ref.problem.errors import BadInput
 
 VARIABLE = "FMHA_REF_KERNEL"
 DEFAULT_ARCH = "gfx942"
@@ -19,6 +21,7 @@ class Target:
     kernel: str | None = None
     rng_state: tuple[int, int] | None = None
     calls: list[Result] | None = None
+    accepts_faulty: bool = False
 
     def spec(self, family: str) -> Spec:
         """`family` is for a text that names only an architecture, and perhaps options."""
@@ -33,15 +36,22 @@ def current() -> Target:
 
 
 @contextmanager
-def modelling(kernel: str | None = None, *, rng_state: tuple[int, int] | None = None) -> Iterator[list[Result]]:
+def modelling(
+    kernel: str | None = None, *, rng_state: tuple[int, int] | None = None, accept: Literal["faulty"] | None = None
+) -> Iterator[list[Result]]:
     """Model this architecture (`"gfx950"`, `"gfx942,version=2025"`) or whole spec in the calls inside the block.
 
     `rng_state` is dropout's seed and offset. The list gains the `Result` of each pass, with its kernel, evidence and
     memory report. A backward keeps the target of its forward, wherever it runs.
+
+    A call on which the kernel is wrong raises FaultyKernel. With `accept="faulty"` it gives the kernel's wrong bits.
     """
+    if accept not in (None, "faulty"):
+        raise BadInput(f"accept is {accept!r}; the drop-ins take only 'faulty'")
     calls: list[Result] = []
     outer = current()
-    token = _TARGET.set(Target(kernel or outer.kernel, outer.rng_state if rng_state is None else rng_state, calls))
+    rng_state = outer.rng_state if rng_state is None else rng_state
+    token = _TARGET.set(Target(kernel or outer.kernel, rng_state, calls, outer.accepts_faulty or accept == "faulty"))
     try:
         yield calls
     finally:

@@ -68,7 +68,7 @@ def case_metadata(case: Case) -> dict[str, str]:
 
 
 def _sorted(placement: Placement) -> Placement:
-    return Placement(dict(sorted(placement.tensors.items())), placement.fill, placement.tight)
+    return replace(placement, tensors=dict(sorted(placement.tensors.items())))
 
 
 def is_case(metadata: Mapping[str, str]) -> bool:

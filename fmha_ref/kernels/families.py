@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol, cast
 
 from fmha_ref.kernels.alterations import ALTERATIONS, altered
+from fmha_ref.kernels.builds import Builds
 from fmha_ref.kernels.choice import Choice
 from fmha_ref.kernels.kernel import Direction, Half, Kernel, directions
 from fmha_ref.kernels.spec import Spec
@@ -33,6 +34,9 @@ class Request(NamedTuple):
 
 class Family(Protocol):
     OPTIONS: tuple[str, ...]
+
+    def builds(self, arch: str) -> Builds:
+        """The builds that exist for this architecture."""
 
     def choose(self, request: Request) -> Choice[Any]:
         """What upstream's dispatcher picks, whether or not it is modelled."""

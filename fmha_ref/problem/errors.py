@@ -17,6 +17,10 @@ class NoKernel(FmhaError):
     """Upstream's dispatcher has no kernel for this problem."""
 
 
+class FaultyKernel(FmhaError):
+    """A drop-in function was given a call on which the modelled kernel is wrong."""
+
+
 class Unavailable(FmhaError):
     """This machine lacks something that the request needs: an extra, a runtime, a device."""
 

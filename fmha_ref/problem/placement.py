@@ -38,6 +38,7 @@ class Placement:
     tensors: Mapping[str, Place] = field(default_factory=dict)
     fill: int = 0  # the byte in every address that holds no input, outputs included; 0xFF reads as NaN
     tight: bool = False  # allocations without a place of their own follow each other with no gap
+    states_fill: bool = field(default=False, compare=False)  # the user gave `fill`, even if as 0
 
     def __post_init__(self) -> None:
         if not isinstance(self.fill, int) or not 0 <= self.fill <= 255:
@@ -66,7 +67,8 @@ class Placement:
         places = {
             name: {k: v for k, v in asdict(place).items() if v is not None} for name, place in self.tensors.items()
         }
-        return json.dumps({**places, "fill": self.fill, "tight": self.tight}, default=int)
+        fill = {"fill": self.fill} if self.fill or self.states_fill else {}
+        return json.dumps({**places, **fill, "tight": self.tight}, default=int)
 
     @classmethod
     def parse(cls, source: "str | Mapping[str, Any]", over: "Placement | None" = None) -> "Placement":
@@ -77,8 +79,10 @@ class Placement:
         over = over or cls()
         try:
             fields = dict(json.loads(source) if isinstance(source, str) else source)
+            states_fill = over.states_fill or "fill" in fields
             fill, tight = fields.pop("fill", over.fill), fields.pop("tight", over.tight)
-            return cls({**over.tensors, **{name: Place(**place) for name, place in fields.items()}}, fill, tight)
+            places = {name: Place(**place) for name, place in fields.items()}
+            return cls({**over.tensors, **places}, fill, tight, states_fill)
         except (TypeError, ValueError, RecursionError) as error:
             raise BadInput(
                 f"memory is not a placement ({error}). Give JSON such as "

@@ -70,7 +70,7 @@ class Selection:
         The result broadcasts to `shape`. Gaps between sequences, and skipped sequences, belong to no output.
         """
         if name in ("dbias", "dsink"):
-            return np.array(self.whole)
+            return np.array(True) if self.whole else self._covered_sums(problem, name, shape)
         if self.whole and not problem.features & {"padded_varlen", "min_seqlen_q"}:
             return np.array(True)
         mask = np.zeros(shape if name in ("lse", "d") else (*shape[:-1], 1), bool)
@@ -81,4 +81,19 @@ class Selection:
             if not skipped and (name not in KEY_SIDE or heads.issuperset(range(first, first + problem.group))):
                 part = head_of(problem, name, mask, sequence, head)
                 part[slice(None) if self.rows is None else rows[rows < len(part)]] = True
+        return mask
+
+    def _covered_sums(self, problem: Problem, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        """dsink sums over every batch entry and row, and dbias over the axes along which the bias is broadcast."""
+        chosen = {(sequence.batch, head) for sequence, head in self.slices(problem)}
+        if name == "dsink":
+            heads = [all((batch, head) in chosen for batch in range(problem.batch)) for head in range(problem.heads)]
+            return np.array(heads) & (self.rows is None)
+        mask = np.ones((*shape[:-1], 1), bool)
+        for sequence, head in Selection().slices(problem):
+            part = head_of(problem, name, mask, sequence, head)
+            if (sequence.batch, head) not in chosen:
+                part[:] = False
+            elif self.rows is not None:
+                part[~np.isin(np.arange(len(part)), self.rows)] = False
         return mask

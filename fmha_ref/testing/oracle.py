@@ -2,24 +2,29 @@
 
 import hashlib
 import re
+import shlex
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from fmha_ref.api import attention
-from fmha_ref.api.arrays import to_numpy
+from fmha_ref.api.checks import FilePath, Words, known_from, with_outputs, words_of
 from fmha_ref.api.options import make_case, whole_spec
 from fmha_ref.api.result import Result
+from fmha_ref.backends.interface import Settings
 from fmha_ref.files.case_file import read_case, write_case
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.problem.tensors import BACKWARD_OUTPUTS, FORWARD_OUTPUTS, output_names
 from fmha_ref.verify.bits import differs
-from fmha_ref.verify.compare import compare
+from fmha_ref.verify.comparison import check_tensor
 from fmha_ref.verify.examine import examine
 from fmha_ref.verify.legal import ORDER_DEPENDENT
-from fmha_ref.verify.verdicts import Verification, check_tensor
+from fmha_ref.verify.resolve.candidates import Open
+from fmha_ref.verify.resolve.confirm import resolve
+from fmha_ref.verify.verdicts import Policy
+from fmha_ref.verify.verification import Verification
 
 
 @dataclass
@@ -31,6 +36,8 @@ class Oracle:
     failure_stem: Path
     record: bool = False
     update: bool = False
+    accept: tuple[str, ...] = ()
+    known: Path | None = None
     _uses: Counter[Path] = field(default_factory=Counter, repr=False)
 
     def forward(self, *arrays: Any, kernel: str | None = None, **options: Any) -> Result:
@@ -41,17 +48,34 @@ class Oracle:
         """`fmha_ref.backward` for the chosen kernel."""
         return attention.backward(*arrays, kernel=self._spec(kernel), **options)
 
-    def assert_matches(self, q: Any, k: Any, v: Any, **given: Any) -> Verification:
-        """The outputs are the model's, but for what the order of atomic adds allows."""
+    def assert_matches(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        *,
+        accept: Words = None,
+        identify: bool = False,
+        known: FilePath | None = None,
+        **given: Any,
+    ) -> Verification:
+        """The outputs are the model's, but for the order of atomic adds, and the kernel is not at fault here.
+
+        This is a gate: of what the spec leaves out, only the compiler's fusing is found from the outputs.
+        """
         __tracebackhide__ = True
         case = self._case(q, k, v, given)
-        if (verification := examine(case)).passed:
+        known = known or self.known
+        accepted = (*self.accept, *words_of(accept))
+        verification = examine(case, policy=Policy.of(accepted, identify, not identify, known_from(known)))
+        if verification:
             return verification
-        path = self._saved(case)
-        raise AssertionError(
-            f"the outputs are not those of the kernel's model\n{verification}\n\n"
-            f"The case is saved. To see this again: fmha-ref verify {path}"
-        )
+        flags = ["--identify" if identify else "--strict"]
+        flags += [word for verdict in accepted for word in ("--accept", verdict)]
+        flags += [word for name in case.ignored if name == "gaps" for word in ("--ignore", name)]
+        flags += ["--known", str(Path(known).absolute())] if known else []
+        command = shlex.join(["fmha-ref", "verify", str(self._saved(case)), *flags])
+        raise AssertionError(f"{verification.complaint}\n\nThe case is saved. To see this again: {command}")
 
     def assert_golden(self, q: Any, k: Any, v: Any, **given: Any) -> None:
         """The outputs are those that this test recorded. Only a kernel with unordered atomics needs a model."""
@@ -73,13 +97,16 @@ class Oracle:
     def _case(self, q: Any, k: Any, v: Any, given: dict[str, Any]) -> Case:
         kernel, do = self._spec(given.pop("kernel", None)), given.pop("do", None)
         outputs = {name: given.pop(name) for name in (*FORWARD_OUTPUTS, *BACKWARD_OUTPUTS) if name in given}
+        ignore = words_of(given.pop("ignore", None))
         arrays = {"q": q, "k": k, "v": v} | ({} if do is None else {"do": do})
         case = make_case("forward" if do is None else "both", arrays, kernel, given)
         names = output_names(case.problem, case.pass_)
         if not outputs or outputs.keys() - set(names):
             found = ", ".join(outputs) or "none"
             raise BadInput(f"give outputs by name from {', '.join(names)}, and do=... with gradients; got {found}")
-        return replace(case, tensors=case.tensors | {name: to_numpy(name, x) for name, x in outputs.items()})
+        if do is not None and outputs.keys() <= set(FORWARD_OUTPUTS):
+            raise BadInput("do is given, but no gradient to check. Give dq, dk and dv, or leave do out")
+        return with_outputs(case, outputs, ignore)
 
     def _saved(self, case: Case) -> Path:
         write_case(path := self._next(self.failure_stem), case)
@@ -111,10 +138,12 @@ def _changes(golden: Case, case: Case) -> list[str]:
     if not lines:
         return []
     try:
-        verdicts = [compare(replace(each, kernel=case.kernel)) for each in (golden, case)]
+        comparisons = [
+            resolve(replace(each, kernel=case.kernel), Settings(), Open.FUSING).comparison for each in (golden, case)
+        ]
     except (NoKernel, NotModelled) as error:
         return [*lines.values(), f"No model can say which is right: {error}"]
-    if lines.keys() <= set(ORDER_DEPENDENT) and all(verdict.passed for verdict in verdicts):
+    if lines.keys() <= set(ORDER_DEPENDENT) and all(each.matches for each in comparisons):
         return []
-    judged = "the golden is {}, and this run is {}".format(*(verdict.verdict for verdict in verdicts))
+    judged = "the golden is {}, and this run is {}".format(*(each.verdict for each in comparisons))
     return [*lines.values(), f"Against the model of {case.kernel}, {judged}."]

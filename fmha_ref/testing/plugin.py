@@ -17,6 +17,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--fmha-record-goldens", action="store_true", help="Write the goldens that are missing.")
     group.addoption("--fmha-update-goldens", action="store_true", help="Also replace the goldens that differ.")
     group.addoption("--fmha-save", metavar="DIR", help="Where failing cases go. Default: a temporary folder.")
+    group.addoption(
+        "--fmha-accept", action="append", default=[], metavar="near|faulty", help="Let this verdict pass too."
+    )
+    group.addoption("--fmha-known", metavar="FILE", help="A list of known findings, from fmha-ref's --write-known.")
     parser.addini("fmha_kernel", "The default of --fmha-kernel.")
 
 
@@ -38,10 +42,13 @@ def fmha_oracle(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPat
             pytest.fail('fmha_kernel takes one spec, as in fmha_kernel("aiter:gfx950")', pytrace=False)
     save, test = config.getoption("fmha_save"), request.node.nodeid.partition("::")[2]
     failures = config.invocation_params.dir / save if save else tmp_path_factory.getbasetemp() / "fmha-ref"
+    known = config.getoption("fmha_known")
     return Oracle(
         kernel=str(whole_spec(next(filter(None, specs), DEFAULT_KERNEL))),
         golden_stem=request.path.parent / "goldens" / request.path.stem / file_name(test),
         failure_stem=failures / file_name(request.node.nodeid),
         update=config.getoption("fmha_update_goldens"),
         record=config.getoption("fmha_record_goldens"),
+        accept=tuple(config.getoption("fmha_accept")),
+        known=config.invocation_params.dir / known if known else None,
     )

@@ -27,6 +27,8 @@ Job = Callable[[], list[Workgroup]]
 Order = Literal["ascending", "descending"] | int
 OnAddend = Callable[[Sequence, int, int, np.ndarray], None]
 """Sees each atomic add to dQ as it lands, head by head: sequence, head, first row, and the tile's values."""
+OnStore = Callable[[str, Sequence, int, int, np.ndarray], None]
+"""Sees each store as it lands: the tensor's name, and then the same."""
 
 
 def arranged(items: list[T], order: Order, salt: object = None) -> list[T]:
@@ -46,6 +48,7 @@ class Launcher:
     on_scores: Callable[[int], None] | None = None  # told how many scores each finished piece of work covered
     on_addend: OnAddend | None = None
     given_d: Callable[[np.ndarray], np.ndarray] | None = None  # from D to what the main stage reads in its place
+    on_store: OnStore | None = None
     journal: Journal = field(default_factory=Journal)
     losses: list[Any] = field(default_factory=list)  # of the casts of P
 
@@ -113,6 +116,8 @@ class Launcher:
             for view, box, values, add in group.writes:
                 if add and self.on_addend:
                     self.on_addend(sequences[view.slice.batch], view.head, box.top, values)
+                elif not add and self.on_store:
+                    self.on_store(view.tensor.name, sequences[view.slice.batch], view.head, box.top, values)
 
 
 def _single(run: Callable[..., Workgroup], *arguments: Any) -> Job:

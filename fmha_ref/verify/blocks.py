@@ -10,8 +10,8 @@ from fmha_ref.kernels.kernel import Direction, Kernel
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import FORWARD_OUTPUTS, KEY_SIDE, head_of, round_up
+from fmha_ref.verify.comparison import Comparison
 from fmha_ref.verify.legal import ORDER_DEPENDENT
-from fmha_ref.verify.verdicts import Verification
 
 Side = Literal["forward", "queries", "keys"]
 NAMES: dict[Side, tuple[str, ...]] = {
@@ -73,7 +73,7 @@ def score_total(case: Case) -> int:
     return sum(sequence.seqlen_q * sequence.seqlen_k for sequence, _ in case.selection.slices(case.problem))
 
 
-def differing_blocks(found: Verification, name: str, wrong: np.ndarray | None = None) -> dict[Block, float]:
+def differing_blocks(found: Comparison, name: str, wrong: np.ndarray | None = None) -> dict[Block, float]:
     """The blocks that hold `wrong` elements, worst first, each with its sum of (difference / its row's largest)^2."""
     problem, side, weights = found.case.problem, SIDES[name], {}
     wrong = found.tensors[name].wrong if wrong is None else wrong

@@ -1,18 +1,22 @@
-"""What is said beyond the verdict: where a dump first goes wrong, what would explain it, and where a NaN began."""
+"""Explaining: where a dump first goes wrong, what would give it, and where a NaN began. No verdict depends on this."""
 
 import textwrap
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from fmha_ref.backends.interface import Settings
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.problem import Problem
+from fmha_ref.problem.tensors import KEY_SIDE
+from fmha_ref.verify.bits import all_finite
 from fmha_ref.verify.blocks import SIDES
-from fmha_ref.verify.identify.identification import Identification, identify
+from fmha_ref.verify.comparison import Comparison
+from fmha_ref.verify.identification import Identification, identify, with_rivals
 from fmha_ref.verify.locate.location import Location, locate
 from fmha_ref.verify.locate.nonfinite import Origin, first_origin
-from fmha_ref.verify.near import judge
-from fmha_ref.verify.verdicts import Verification
+from fmha_ref.verify.resolve.candidates import Open, default_kernel
+from fmha_ref.verify.resolve.confirm import Resolution
+from fmha_ref.verify.verdicts import Judgement, grade
 
 _MISREAD = "Hardly anything agrees. Check the notes on how the dump was read, and --layout, --dtype and --shape"
 
@@ -22,11 +26,18 @@ class Diagnosis:
     location: Location | None = None
     identification: Identification | None = None
     origin: Origin | None = None  # of the first NaN or infinity in the model
-    adopted: bool = False  # the verdict is that under the closest build, in place of the one given
+    dump_is_finite: bool = False  # in the output where the model is not
 
     @property
     def identified(self) -> str | None:
         return self.identification.spec if self.identification else None
+
+    def first_wrong(self, problem: Problem) -> tuple[int, int, int] | None:
+        """A batch, a query head and a row that a sample should hold."""
+        if self.location and (region := self.location.region):
+            step = problem.group if self.location.stage in KEY_SIDE else 1
+            return region.batches[0], region.heads[0] * step, region.rows[0]
+        return (self.origin.batch, self.origin.head, self.origin.row or 0) if self.origin else None
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -39,22 +50,23 @@ class Diagnosis:
         """Each statement, under its heading."""
         entries, found = [], self.identification
         if location := self.location:
-            rebased = found and found.closest and not (found.explains or found.mistakes or self.adopted)
+            rebased = found and found.closest and not (found.explains or found.mistakes)
             against = ", against the closest build" if rebased else ""
             entries.append(("stage", f"{location.stage} is the first to differ{against}"))
             entries += [("where", location.where), *(("pattern", text) for text in location.findings)]
         if found:
             entries += [("cause", line) for line in found.lines()]
-        if self.identified:
-            pin = (
-                "Pin it with --kernel"
-                if self.adopted
-                else "If that build is the one meant, pin its spec, or give --identify"
-            )
-            entries.append(("next", pin))
+        if location and found and found.spec:
+            entries.append(("next", f"The run still fails. If that build is the one meant, give {found.pin}"))
         elif location and location.unrelated and not (found and found.mistakes):
             entries.append(("next", _MISREAD))
-        return entries + ([("not finite", self.origin.text)] if self.origin else [])
+        if self.origin:
+            entries.append(("not finite", self.origin.text))
+        if self.origin and self.dump_is_finite:
+            entries.append(
+                ("not finite", f"the dump's {self.origin.output} is finite, so its kernel differs in that step")
+            )
+        return entries
 
     def __str__(self) -> str:
         lines, last = ["diagnosis:"], ""
@@ -64,40 +76,32 @@ class Diagnosis:
         return "\n".join(lines)
 
 
-def diagnose(found: Verification, settings: Settings, *, adopt: bool, thorough: bool) -> Verification:
-    """Tell `near` from `different`, and explain. With `adopt`, the closest other build takes the given one's place."""
-    if found.passed:
-        return replace(found, diagnosis=Diagnosis(origin=origin) if (origin := _origin(found)) else None)
-    found, wrong = _graded(found, thorough)
-    identification, subject = identify(found, settings, insist=adopt), found
-    if (closest := identification.closest) and not closest.passed:
-        closest, still_wrong = _graded(closest, thorough)
+def explain(case: Case, resolution: Resolution, judgement: Judgement, settings: Settings) -> Diagnosis | None:
+    """None if there is nothing to say."""
+    found, wrong = judgement.comparison, judgement.wrong
+    if found.matches:
+        identification = None
+        if judgement.policy.open_ is Open.EVERYTHING:
+            identification = Identification(
+                str(default_kernel(case) or found.kernel), resolution.builds_tried, closest=found
+            )
+            identification = with_rivals(identification, case, resolution, settings)
+        diagnosis = Diagnosis(None, identification, _origin(found))
+        return diagnosis if diagnosis.entries() else None
+
+    identification = identify(case, resolution, judgement, settings)
+    closest = identification.closest
+    subject = found
+    if closest and not closest.matches:
+        closest, still_wrong = grade(closest, thorough=False)
         identification = replace(identification, closest=closest)
         if not identification.mistakes:  # the rest is seen more clearly without the noise of a wrong build
             subject, wrong = closest, still_wrong
-    if adopt and closest and not identification.mistakes:
-        found = closest
-    location = None
-    if not found.passed:
-        location = locate(subject, wrong, explain=subject.verdict == "different" and not identification.spec)
-    origin = _origin(closest if closest and identification.explains else subject)
-    return replace(found, diagnosis=Diagnosis(location, identification, origin, adopted=found is closest))
+    location = locate(subject, wrong, explain=subject.verdict == "different" and not identification.spec)
+    origin = _origin(closest if closest and identification.spec else subject)
+    finite = origin is not None and all_finite(found.got[origin.output])
+    return Diagnosis(location, identification, origin, dump_is_finite=finite)
 
 
-def _graded(found: Verification, thorough: bool) -> tuple[Verification, dict[str, np.ndarray]]:
-    """With `near` where it applies; and the elements to account for: those beyond near, or else all that differ."""
-    nearness = judge(found, thorough)
-    near = [name for name, beyond in nearness.beyond.items() if beyond is None]
-    notes = [
-        f"{name} is called near from the {done} worst of its {count} blocks that differ; --accept near tests them all"
-        for name, (done, count) in nearness.skipped.items()
-        if name in near
-    ]
-    tensors = {name: replace(check, verdict="near") if name in near else check for name, check in found.tensors.items()}
-    wrong = {name: beyond for name, beyond in nearness.beyond.items() if beyond is not None}
-    wrong = wrong or {name: check.wrong for name, check in tensors.items() if check.wrong is not None}
-    return replace(found, tensors=tensors, notes=(*found.notes, *notes)), wrong
-
-
-def _origin(found: Verification) -> Origin | None:
+def _origin(found: Comparison) -> Origin | None:
     return next(filter(None, (first_origin(found, name) for name in found.not_finite if name in SIDES)), None)

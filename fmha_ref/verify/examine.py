@@ -1,104 +1,68 @@
-"""All that `verify` does with a case: the comparison, both verdicts, and a diagnosis if one is needed."""
+"""All that `verify` does with a case, in one direction: resolve, compare, judge, explain."""
 
-import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from fmha_ref.arith.float_mode import ieee_mode
-from fmha_ref.backends.interface import Settings, spec_of
-from fmha_ref.kernels.families import resolve
-from fmha_ref.kernels.spec import Spec
+from fmha_ref.backends.interface import Run, Settings
 from fmha_ref.problem.case import Case
-from fmha_ref.problem.errors import BadInput, FmhaError, NoKernel
-from fmha_ref.problem.tensors import KEY_SIDE
+from fmha_ref.problem.errors import BadInput
 from fmha_ref.verify.accuracy import measure
-from fmha_ref.verify.compare import compare
-from fmha_ref.verify.identify.options import FAMILIES
-from fmha_ref.verify.verdicts import Verification
-
-_NONE_FITS = "no family is named, and none gives these bits: the comparison is with the kernel above"
-
-
-@dataclass(frozen=True)
-class Leniency:
-    """What counts as a pass, besides `identical` and `legal` under the spec given."""
-
-    near: bool = False
-    other_builds: bool = False
-
-    @classmethod
-    def of(cls, accept: str | None, identify: bool) -> "Leniency":
-        if accept not in (None, "near", "legal"):
-            raise BadInput(f"accept is {accept!r}; use near, or legal, which is the default")
-        return cls(accept == "near", identify)
+from fmha_ref.verify.resolve.candidates import Open, gate_spec, is_architecture
+from fmha_ref.verify.resolve.confirm import resolve
+from fmha_ref.verify.verdicts import Policy, judge
+from fmha_ref.verify.verification import Verification
 
 
-def examine(case: Case, settings: Settings | None = None, leniency: Leniency | None = None) -> Verification:
-    """The case's kernel may be an architecture alone: then any family's default build for it passes."""
+def examine(
+    case: Case, settings: Settings | None = None, policy: Policy | None = None, real: Run | None = None
+) -> Verification:
+    """The case's kernel may be an architecture alone. `real` is the run that gave the case's outputs, if we made it."""
+    settings = settings or Settings()
+    policy = policy or Policy()
+    refuse_unread(case)
     with ieee_mode(), np.errstate(all="ignore"):
-        return _examine(case, settings or Settings(), leniency or Leniency())
+        resolution = resolve(case, settings, policy.open_)
+        judgement = judge(resolution.comparison, policy, settings, real)
+        comparison = judgement.comparison
+
+        searched = policy.open_ is Open.EVERYTHING or is_architecture(str(case.kernel))
+        pin = None
+        if comparison.matches and (searched or not resolution.is_default):
+            pin = resolution.build.flags(comparison.resolved, case)
+        diagnosis = None
+        if not comparison.matches or comparison.not_finite or policy.open_ is Open.EVERYTHING:
+            from fmha_ref.verify.diagnosis import explain  # a pass does not pay for its imports
+
+            diagnosis = explain(case, resolution, judgement, settings)
+        first_wrong = diagnosis.first_wrong(case.problem) if diagnosis else None
+        accuracy = measure(comparison.case, comparison.got, first_wrong)
+    return Verification(judgement, pin, diagnosis, accuracy)
 
 
-def _examine(case: Case, settings: Settings, leniency: Leniency) -> Verification:
-    specs = specs_for(case)
-    found = _first_that_fits(case, settings, specs)
-    if not found.passed or found.not_finite:
-        from fmha_ref.verify.diagnosis import diagnose  # a pass does not pay for its imports
-
-        compared, found = found, diagnose(found, settings, adopt=leniency.other_builds, thorough=leniency.near)
-        if not found.passed and found.identified:
-            family = Spec.parse(found.identified).family
-            if family != compared.resolved.spec.family and (
-                own := [s for s in specs if Spec.parse(s).family == family]
-            ):
-                named = replace(case, kernel=own[0], notes=(*case.notes, _found(family)))
-                return replace(examine(named, settings, leniency), searched=True)
-    if specs != [case.kernel]:
-        note = _found(found.resolved.spec.family)
-        found = replace(
-            found,
-            notes=(*found.notes, note if found.passed or found.identified else _NONE_FITS),
-        )
-    accuracy, searched = measure(case, found.got, _first_wrong(found)), leniency.other_builds or specs != [case.kernel]
-    return replace(found, accuracy=accuracy, accepts_near=leniency.near, searched=searched)
+def refuse_unread(case: Case, label: str | None = None) -> None:
+    """A dump that may hold an output under a name that we do not know is refused before any work."""
+    for unused in case.unused:
+        if unused.kind == "output":
+            raise BadInput(f"{label}: {unused.message}" if label else unused.message)
 
 
-def _found(family: str) -> str:
-    return f"no family is named; a build of {family} fits"
-
-
-def specs_for(case: Case) -> list[str]:
-    """The case's spec; or for an architecture alone, that of each family which has a modelled kernel for the case."""
-    text = spec_of(case)
-    if not re.match(r"\s*(gfx|sm)\w+\s*(,|$)", text, re.IGNORECASE):
-        return [text]
-    specs, reasons = [], []
-    for family in FAMILIES:
-        try:
-            resolve(spec := f"{family}:{text.strip()}", case.problem, case.pass_, case.placement)
-            specs.append(spec)
-        except FmhaError as error:
-            reasons.append(f"\n  {family}: {error}")
-    if not specs:
-        raise NoKernel(f"no family has a modelled kernel for this problem on {text}:{''.join(reasons)}")
-    return specs
-
-
-def _first_that_fits(case: Case, settings: Settings, specs: list[str]) -> Verification:
-    """A kernel does not fit if it lacks one of the dump's outputs, or stores it in another type."""
-    for spec in specs[:-1]:
-        try:
-            return compare(replace(case, kernel=spec), settings)
-        except BadInput:
-            continue
-    return compare(replace(case, kernel=specs[-1]), settings)
-
-
-def _first_wrong(found: Verification) -> tuple[int, int, int] | None:
-    """A batch, a query head and a row that a sample should hold."""
-    location, origin = (found.diagnosis.location, found.diagnosis.origin) if found.diagnosis else (None, None)
-    if location and (region := location.region):
-        step = found.case.problem.group if location.stage in KEY_SIDE else 1
-        return region.batches[0], region.heads[0] * step, region.rows[0]
-    return (origin.batch, origin.head, origin.row or 0) if origin else None
+def examine_run(real: Run, settings: Settings | None = None, policy: Policy | None = None) -> Verification:
+    """Hold a backend's run to its model. By default as a gate does: only the fusing that was not stated is open."""
+    case = real.to_case()
+    ignored = case.ignored
+    if real.produced_by == "hardware" or real.kernel is None:  # nothing says what its outputs held before the run
+        ignored += ("gaps",) if case.problem.features & {"padded_varlen", "min_seqlen_q"} else ()
+    case = replace(
+        case,
+        kernel=gate_spec(real.kernel, real.case.kernel) if real.kernel else case.kernel,
+        placement=replace(case.placement, states_fill=True),
+        notes=(*case.notes, *real.notes),
+        ignored=ignored,
+        # The outputs of a dump that posed the problem play no part.
+        unused=tuple(each for each in case.unused if each.kind != "output"),
+        other_readings=(),
+        per_head={},
+    )
+    return examine(case, settings, policy or Policy(Open.FUSING), real)

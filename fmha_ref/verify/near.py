@@ -15,9 +15,9 @@ from fmha_ref.arith.formats import format_of
 from fmha_ref.problem.tensors import SECOND_RUN, Tensors, head_of
 from fmha_ref.tiles.scores import LOG2E_64
 from fmha_ref.verify.blocks import SIDES, Block, differing_blocks, heads_of, score_total
+from fmha_ref.verify.comparison import Comparison
 from fmha_ref.verify.products import Product, exponent_sizes, norms, operand_of, products
 from fmha_ref.verify.replay import Replayer, Span, group_sum
-from fmha_ref.verify.verdicts import Verification
 
 # How many float32 roundings, each 2^-24 of a result's size, a kernel may be off: twice the most that other last bits
 # have been seen to need. `python -m benchmarks.near` measures that, and what would let a fault through.
@@ -34,7 +34,7 @@ class Nearness:
     skipped: dict[str, tuple[int, int]] = field(default_factory=dict)  # blocks that were run again, and that differ
 
 
-def judge(found: Verification, thorough: bool = False, roundings: float | None = None) -> Nearness:
+def judge(found: Comparison, thorough: bool = False, roundings: float | None = None) -> Nearness:
     """For each tensor that differs, the elements that last bits do not account for.
 
     Blocks are taken worst first. Unless `thorough`, those beyond a budget share the fate of the last one taken.
@@ -72,7 +72,7 @@ def _by_blocks(test: "_Test", name: str, wrong: np.ndarray, budget: float, nearn
 
 
 class _Test:
-    def __init__(self, found: Verification, roundings: float) -> None:
+    def __init__(self, found: Comparison, roundings: float) -> None:
         self.found, self.case, self.problem = found, found.case, found.case.problem
         self.unit = 2.0**-24 * roundings
         self._replayer, self._spans = Replayer.of(found), dict[Block, dict[str, Span]]()

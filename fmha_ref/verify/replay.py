@@ -21,8 +21,8 @@ from fmha_ref.tiles.schedule import Work
 from fmha_ref.tiles.sums import flushed
 from fmha_ref.verify.bits import differs, ordinal
 from fmha_ref.verify.blocks import Block
+from fmha_ref.verify.comparison import Comparison
 from fmha_ref.verify.legal import Addends
-from fmha_ref.verify.verdicts import Verification
 
 _KEPT_LAYOUTS = 4
 
@@ -61,7 +61,7 @@ class Replayer:
         self._memories: dict[Any, Memory] = {}
 
     @classmethod
-    def of(cls, found: Verification, case: Case | None = None) -> "Replayer":
+    def of(cls, found: Comparison, case: Case | None = None) -> "Replayer":
         """Each stage reads the dump's own earlier tensors, or else the model's."""
         earlier = {name: x for name, x in found.model.outputs.items() if name in ("o", "lse")}
         return cls(case or found.case, earlier | {n: x for n, x in found.got.items() if n in ("o", "lse", "d")})

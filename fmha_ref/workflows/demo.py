@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fmha_ref.files.load import load_case
 from fmha_ref.verify.examine import examine
-from fmha_ref.verify.verdicts import Verification
+from fmha_ref.verify.verification import Verification
 
 CASES = Path(__file__).parent / "cases"  # recorded cases that ship inside the package
 

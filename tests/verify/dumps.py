@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from fmha_ref.backends.interface import Settings, run
-from fmha_ref.verify.examine import Leniency, examine
+from fmha_ref.verify.examine import examine
+from fmha_ref.verify.verdicts import Policy
 from fmha_ref.workflows.repro.entry import seeded
 
 CK = "ck_tile:gfx942,version=2025"
@@ -27,8 +28,8 @@ def changed(case, name, at, values):
     return replace(case, tensors=case.tensors | {name: tensor})
 
 
-def examined(case, **leniency):
-    return examine(case, ONE_THREAD, Leniency(**leniency))
+def examined(case, **flags):
+    return examine(case, ONE_THREAD, Policy.of(**flags))
 
 
 def verdicts(found):

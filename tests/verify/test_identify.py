@@ -2,6 +2,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from fmha_ref.verify.identify import identification, sample
+from fmha_ref.verify.identify.options import OPTIONS
 
 from benchmarks.identification import random_dump
 from benchmarks.injection import Rig
@@ -13,8 +15,6 @@ from fmha_ref.problem.errors import NoKernel
 from fmha_ref.problem.selection import Selection
 from fmha_ref.tiles.scores import LOG2E
 from fmha_ref.verify.compare import compare
-from fmha_ref.verify.identify import identification, sample
-from fmha_ref.verify.identify.options import OPTIONS
 from tests.support import GOLDEN
 from tests.verify.dumps import CK, changed, dump_of, examined, posed
 
@@ -24,9 +24,9 @@ RECORDED = [*sorted(GOLDEN.glob("ck-*/*.safetensors")), *(GOLDEN / f"{name}.safe
 
 def identified(dump):
     """The options of the spec that was found, once it is shown to give the dump."""
-    found = examined(dump, other_builds=True)
+    found = examined(dump, identify=True)
     assert found.passed, str(found)
-    assert compare(replace(dump, kernel=found.kernel)).passed
+    assert compare(replace(dump, kernel=found.kernel)).matches
     return Spec.parse(found.kernel)
 
 
@@ -59,7 +59,7 @@ def test_every_family_has_its_candidates():
 def test_another_build(given, options, problem):
     name, _, value = options.partition("=")
     dump = dump_of(posed(given, **problem), f"{given},{options}")
-    assert not compare(dump).passed
+    assert not compare(dump).matches
     assert identified(dump).options[name] == value
 
 
@@ -73,7 +73,7 @@ def test_another_build(given, options, problem):
 )
 def test_an_unknown_fusing_pattern_is_solved_for(option, positions, pass_):
     dump = dump_of(posed(CK, pass_, heads=3, seqlen_q=256, seqlen_k=384), f"{CK},{option}={positions},atomic_order=3")
-    assert not compare(dump).passed
+    assert not compare(dump).matches
     assert set(identified(dump).positions(option)) & set(Spec("", "", {option: positions}).positions(option))
 
 
@@ -108,7 +108,7 @@ def test_a_large_dump_is_run_whole_once_more_and_the_next_step_is_named(monkeypa
 
 def test_a_default_build_that_fits_is_identified_too():
     dump = dump_of(posed("ck_tile:gfx942", "forward"))
-    found = [examined(dump), examined(dump, other_builds=True), examined(replace(dump, kernel="gfx942"))]
+    found = [examined(dump), examined(dump, identify=True), examined(replace(dump, kernel="gfx942"))]
     assert [each.identified for each in found] == [None, found[0].kernel, found[0].kernel]
 
 
@@ -126,7 +126,7 @@ def test_another_build_is_explained_and_not_excused():
 
 def test_a_spec_that_fits_the_sample_alone_is_not_identified():
     dump = dump_of(posed(pass_="forward", heads=8), f"{CK},bf16_cast=truncate")
-    found = examined(changed(dump, "lse", (0, 5, 77), 9.0), other_builds=True)
+    found = examined(changed(dump, "lse", (0, 5, 77), 9.0), identify=True)
     assert (found.passed, found.identified, found.diagnosis.location.stage) == (False, None, "lse")
     assert "bf16_cast=truncate" in found.kernel
 
@@ -157,7 +157,7 @@ def test_an_architecture_passes_with_any_familys_default_and_with_no_other_build
     ],
 )
 def test_another_problem_never_passes_even_from_another_build(asked, computed, says):
-    found = examined(dump_of(posed(**asked), f"{CK},bf16_cast=truncate", **computed), other_builds=True)
+    found = examined(dump_of(posed(**asked), f"{CK},bf16_cast=truncate", **computed), identify=True)
     cause = found.diagnosis.identification
     assert (found.verdict, found.identified, cause.explains) == ("different", None, True)
     assert says in cause.mistakes[0]

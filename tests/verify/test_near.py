@@ -22,10 +22,10 @@ def under_exact_arithmetic(kernel=CK, **problem):
 
 def test_exact_sums_and_functions_are_near_and_pass_only_if_accepted():
     dump = under_exact_arithmetic()
-    found = examined(dump, other_builds=True)
+    found = examined(dump, identify=True)
     assert (found.verdict, found.passed, found.identified) == ("near", False, None)
     assert {verdicts(found)[name] for name in ("o", "lse")} == {"near"}
-    assert examined(dump, near=True).passed
+    assert examined(dump, accept="near").passed
 
 
 @pytest.mark.wide
@@ -34,7 +34,7 @@ def test_each_recorded_case_under_exact_arithmetic(path):
     case = read_case(path)
     dump = dump_of(case, f"{case.kernel},{EXACT}")
     assert examined(dump).verdict == "near"
-    assert examined(replace(dump, kernel=Spec.parse(case.kernel).arch), other_builds=True).verdict == "near"
+    assert examined(replace(dump, kernel=Spec.parse(case.kernel).arch), identify=True).verdict == "near"
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_blocks_beyond_the_budget_are_owned_up_to(monkeypatch):
     monkeypatch.setattr(near, "LEAST_BUDGET", 1)
     dump = under_exact_arithmetic(pass_="backward")
     assert "dq_acc is called near from the 1 worst of its 3 blocks" in str(examined(dump))
-    assert "worst of its" not in str(examined(dump, near=True))
+    assert "worst of its" not in str(examined(dump, accept="near"))
 
 
 def test_a_scale_that_is_off_in_the_fifth_digit_is_not_near():

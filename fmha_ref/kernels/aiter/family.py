@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from fmha_ref.kernels.aiter import rules
 from fmha_ref.kernels.aiter.restate import folded_heads, restate
 from fmha_ref.kernels.aiter_v3 import family as v3
+from fmha_ref.kernels.builds import Builds, each
 from fmha_ref.kernels.choice import Choice, Refusal
 from fmha_ref.kernels.ck import family as ck
 from fmha_ref.kernels.ck import targets
@@ -63,6 +64,31 @@ def model(request: Request, instance: Any) -> Half:
         notes.append("AITER: with no keys it launches nothing, and fills o with 0 and lse with +inf.")
     options = {_CASTS[route.family] if name == "bf16_cast" else name: value for name, value in half.options.items()}
     return Half(pipeline, instance, half.evidence, options, (*notes, *half.notes))
+
+
+def builds(arch: str) -> Builds:
+    """AITER's Python layer picks CK's pipeline itself, and never calls its split-KV forward."""
+    of_ck, of_v3 = ck.builds(arch), v3.builds(arch)
+    devices = each(compute_units=targets.OTHER_COMPUTE_UNITS.get(arch, ()))
+    return Builds(
+        shared=each(
+            ck_bf16_cast=(None, "nearest_even", "truncate", "nearest_away"),
+            v3_bf16_cast=(None, "nearest_even", "truncate", "nearest_away"),
+            version=(2026, 2025),
+            dq_acc_layout=(None,),
+        ),
+        variants={
+            "forward": (*devices, *each(num_splits=(1,))),
+            "backward": (*devices, *of_v3.variants.get("backward", ())),
+        },
+        fusing=of_ck.fusing,
+        custom={
+            direction: (*of_ck.variants[direction], *of_ck.custom[direction], *of_v3.custom[direction])
+            for direction in of_ck.custom
+        },
+        looser=of_v3.looser,
+        decided_by={**dict.fromkeys(_CASTS.values(), ("bf16_cast",)), "compute_units": ("device",)},
+    )
 
 
 def _route(asked: Request) -> Route:

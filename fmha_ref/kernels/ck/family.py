@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from fmha_ref.kernels.builds import Builds, Fusing, each
 from fmha_ref.kernels.choice import Choice
-from fmha_ref.kernels.ck import model_backward, model_forward
+from fmha_ref.kernels.ck import model_backward, model_forward, targets
 from fmha_ref.kernels.ck.backward_dispatch import BACKWARD_OPTIONS, check_backward_options, choose_backward
 from fmha_ref.kernels.ck.build import Build
 from fmha_ref.kernels.ck.caveats import notes_on, refuse_unmodelled
@@ -71,3 +72,38 @@ def model(request: Request, instance: ForwardInstance | BackwardInstance, host_b
         options = {"unfused_keys_backward": unfused_backward, "atomics": atomics, "dq_acc_layout": layout}
     evidence = Evidence(order_level(spec.arch, problem, instance, atomics), build.arithmetic.assumed)
     return Half(pipeline, instance, evidence, {**build.options, **options}, notes_on(problem, build, instance))
+
+
+def builds(arch: str) -> Builds:
+    devices = each(compute_units=targets.OTHER_COMPUTE_UNITS.get(arch, ()))
+    pipelines = (None, "qr", "qr_async", "qr_async_trload", "qr_tdm", "qr_tdm_sched")
+    casts = (None, "nearest_even", "truncate", "nearest_away")
+    # clang 22's vectoriser leaves unfused the rescale, or one register of scores.
+    forward_fusing = (
+        *each(unfused_keys=("none", "23+31"), rescale_fma=(True,)),
+        *each(unfused_keys=("none",), rescale_fma=(False,)),
+        *each(unfused_keys=("87+95", "59+63"), rescale_fma=(True,)),
+    )
+    return Builds(
+        shared=each(bf16_cast=casts, version=(2026, 2025), dq_acc_layout=(None,)),
+        variants={
+            "forward": (
+                *each(pipeline=pipelines, tile=(None,), splits=(None,)),
+                *devices,
+                *each(splits=(1, 2, 4, 8), pipeline=(None,)),
+            ),
+            "backward": (*each(tile_backward=(None,)), *devices),
+        },
+        fusing={
+            "forward": Fusing(forward_fusing, "unfused_keys"),
+            "backward": Fusing(each(unfused_keys_backward=("none", "64-127", "128-191")), "unfused_keys_backward"),
+        },
+        custom={
+            "forward": each(tile=("128x128", "128x64", "128x32", "64x128", "64x64", "64x32")),
+            "backward": (
+                *each(tile_backward=("16x128", "32x128", "16x64", "32x64", "16x192")),
+                *each(compute_units=(304, 256, 228, 110, 104, 80, 64, 48, 32)),
+            ),
+        },
+        decided_by={"splits": ("pipeline", "tile", "pad")},
+    )

@@ -23,6 +23,12 @@ _COMPUTE_UNITS = {
     "gfx1201": 32,  # RX 9070 XT
     "gfx1250": 256,  # as in AITER's build targets
 }
+OTHER_COMPUTE_UNITS = {
+    "gfx90a": (110,),  # one die of an MI250X
+    "gfx942": (228, 80, 64),  # MI300A, and two sizes of MI308
+    "gfx1100": (42, 40),  # RX 7900 XT and GRE
+    "gfx1201": (28,),  # RX 9070
+}
 ARCHS = tuple(_COMPUTE_UNITS)
 GENERATOR_DEFAULT = ("gfx9", "gfx950")
 

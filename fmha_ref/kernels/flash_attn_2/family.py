@@ -12,6 +12,7 @@ from fmha_ref.arith.formats import FP32
 from fmha_ref.atomics.adds import FLUSHING
 from fmha_ref.atomics.guards import PREDICATED
 from fmha_ref.atomics.layout import Role
+from fmha_ref.kernels.builds import Builds, each
 from fmha_ref.kernels.choice import Choice
 from fmha_ref.kernels.common import ELEMENTS, Arithmetic, backward_layouts, forward_layouts, refuse_others, runs
 from fmha_ref.kernels.evidence import Evidence
@@ -35,6 +36,10 @@ OPTIONS: tuple[str, ...] = ()
 _TENSORS = ("q", "k", "v", "o", "lse", "o_acc", "lse_acc", "do", "d", "dq_acc", "dq", "dk", "dv")
 _GUARDS = dict.fromkeys(_TENSORS, PREDICATED)
 _KEEP = np.float32(0)  # the denormal mode: subnormals are kept
+
+
+def builds(arch: str) -> Builds:
+    return Builds(shared=each(compute_units=(132, 114, 78)))  # H100 SXM and H200; H100 PCIe; H20
 
 
 def choose(request: Request) -> Choice[Instance]:

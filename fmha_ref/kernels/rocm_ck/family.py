@@ -12,6 +12,7 @@ from fmha_ref.kernels.rocm_ck.variants import DQDKDV_PREFIX
 from fmha_ref.problem.errors import NotModelled
 
 OPTIONS = (*ck.OPTIONS, *registry.OPTIONS)
+builds = ck.builds
 
 
 def choose(request: Request) -> Choice[Any]:

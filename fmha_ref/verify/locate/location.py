@@ -8,9 +8,9 @@ import numpy as np
 from fmha_ref.arith.casts import widen
 from fmha_ref.problem.lists import format_list
 from fmha_ref.verify.blocks import SIDES, differing_blocks
+from fmha_ref.verify.comparison import Comparison
 from fmha_ref.verify.locate.region import Region, describe, region_of, value_pattern
 from fmha_ref.verify.locate.terms import find_cause
-from fmha_ref.verify.verdicts import Verification
 
 # What follows from the outputs that are right: the stage, outputs that are also wrong, outputs that are right.
 _DEDUCTIONS = (
@@ -49,7 +49,7 @@ class Location:
         return vars(self) | {"region": region, "findings": list(self.findings), "terms": terms}
 
 
-def locate(found: Verification, wrong: dict[str, np.ndarray], explain: bool) -> Location:
+def locate(found: Comparison, wrong: dict[str, np.ndarray], explain: bool) -> Location:
     """`wrong` has the elements to account for, in the order of the stages. Last bits leave nothing to `explain`."""
     (name, mask), right = next(iter(wrong.items())), found.tensors.keys() - wrong.keys()
     deductions = [

@@ -9,9 +9,9 @@ from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.problem.tensors import KEY_SIDE, head_of
 from fmha_ref.tiles.schedule import Work
 from fmha_ref.verify.blocks import SIDES, Block, as_matrix, block_at, heads_of
+from fmha_ref.verify.comparison import Comparison
 from fmha_ref.verify.products import operand_of
 from fmha_ref.verify.replay import Replayer, Tape, workgroups
-from fmha_ref.verify.verdicts import Verification
 
 # In the order of a tile's steps. Those in the first table have a column for each key.
 _BY_SCORE = {
@@ -45,7 +45,7 @@ class Origin:
     text: str
 
 
-def first_origin(found: Verification, name: str) -> Origin | None:
+def first_origin(found: Comparison, name: str) -> Origin | None:
     """For the first row of this output that is not finite. An LSE is infinite by right where a row has no key."""
     case, side = found.case, SIDES[name]
     covered = np.broadcast_to(
@@ -64,7 +64,7 @@ def first_origin(found: Verification, name: str) -> Origin | None:
     return None
 
 
-def _traced(found: Verification, name: str, block: Block, at: int, what: str) -> Origin:
+def _traced(found: Comparison, name: str, block: Block, at: int, what: str) -> Origin:
     replayer, sequence, kind = Replayer.of(found), block.sequence, "dq" if name.startswith("dq") else name
 
     def origin(operation: str, head: int, row: int | None, key: int | None, text: str) -> Origin:

@@ -11,7 +11,7 @@ from fmha_ref.problem.lists import format_list
 from fmha_ref.problem.tensors import KEY_SIDE, head_of, round_up
 from fmha_ref.verify.bits import is_nan
 from fmha_ref.verify.blocks import SIDES, as_matrix, heads_of
-from fmha_ref.verify.verdicts import Verification
+from fmha_ref.verify.comparison import Comparison
 
 MOST_RUNS = 4  # of rows or columns; the smallest gaps between more are closed
 _VECTOR = 8  # columns of one store
@@ -36,7 +36,7 @@ class Region:
         return {name: format_list(items) for name, items in vars(self).items()}
 
 
-def region_of(found: Verification, name: str, wrong: np.ndarray) -> Region:
+def region_of(found: Comparison, name: str, wrong: np.ndarray) -> Region:
     problem, step = found.case.problem, found.case.problem.group if name in KEY_SIDE else 1
     batches, heads, rows, columns = set(), set(), set[int](), set[int]()
     for sequence, head in heads_of(found.case, name):
@@ -62,7 +62,7 @@ def _in_runs(items: set[int]) -> tuple[int, ...]:
     return tuple(n for run in np.split(at, cuts) for n in range(run[0], run[-1] + 1))
 
 
-def describe(found: Verification, name: str, region: Region, width: int) -> str:
+def describe(found: Comparison, name: str, region: Region, width: int) -> str:
     problem, by_keys = found.case.problem, name in KEY_SIDE
     tile = found.resolved.halves["forward" if SIDES[name] == "forward" else "backward"].pipeline.tile
     lengths = [(problem.seqlens_k if by_keys else problem.seqlens_q)[batch] for batch in region.batches]

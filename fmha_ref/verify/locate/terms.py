@@ -10,9 +10,9 @@ from fmha_ref.arith.casts import widen
 from fmha_ref.arith.formats import format_of
 from fmha_ref.problem.tensors import round_up
 from fmha_ref.verify.blocks import Block, as_matrix
+from fmha_ref.verify.comparison import Comparison
 from fmha_ref.verify.products import Product, products
 from fmha_ref.verify.replay import Replayer
-from fmha_ref.verify.verdicts import Verification
 
 EXPLAINS = 0.9  # the share of a difference's energy, above rounding, that a cause must account for
 FOLLOWS = 0.3  # and that from which some tiles are named as a lead
@@ -41,7 +41,7 @@ class _Difference:
         return self.share(float(np.square(self.values - factor * shape).sum())), factor.ravel()
 
 
-def find_cause(found: Verification, name: str, block: Block, wrong: np.ndarray) -> Cause | None:
+def find_cause(found: Comparison, name: str, block: Block, wrong: np.ndarray) -> Cause | None:
     """From the wrong rows of one block."""
     problem = found.case.problem
     got, expected = (
@@ -71,7 +71,7 @@ def find_cause(found: Verification, name: str, block: Block, wrong: np.ndarray) 
         return terms.single() or terms.tiles()
 
 
-def _sum_ratio(found: Verification, block: Block, rows: np.ndarray) -> np.ndarray | float:
+def _sum_ratio(found: Comparison, block: Block, rows: np.ndarray) -> np.ndarray | float:
     """The dump's softmax denominator over the model's. Times this, O's difference is that of its numerator."""
     if block.side != "forward" or "lse" not in found.got:
         return 1.0
@@ -81,7 +81,7 @@ def _sum_ratio(found: Verification, block: Block, rows: np.ndarray) -> np.ndarra
     return np.nan_to_num(np.exp(got - expected), nan=1, posinf=1)[:, None]
 
 
-def _extra_keys(found: Verification, block: Block, rows: np.ndarray) -> Cause | None:
+def _extra_keys(found: Comparison, block: Block, rows: np.ndarray) -> Cause | None:
     if block.side != "forward" or "lse" not in found.got:
         return None
     expected = block.of(found.case.problem, "lse", found.expected["lse"])[rows].astype(float)
@@ -127,7 +127,7 @@ def _fate(factor: float) -> str:
 class _Terms:
     def __init__(
         self,
-        found: Verification,
+        found: Comparison,
         block: Block,
         rows: np.ndarray,
         made: list[Product],

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from fmha_ref.problem.tensors import KEY_SIDE, ceil_div, head_of
 from fmha_ref.verify.bits import differs, ulp_distance
 from fmha_ref.verify.blocks import SIDES, as_matrix, heads_of
-from fmha_ref.verify.verdicts import Verification
+from fmha_ref.verify.comparison import Comparison
 
 MOST_CELLS = 768, 96  # along the rows, and across; a cell shows the worst of what it covers
 _LEGAL, _NAN = 0.5, 2.0**40
@@ -27,7 +27,7 @@ class Heat(NamedTuple):
     caption: str
 
 
-def heat_map(found: Verification, name: str) -> Heat:
+def heat_map(found: Comparison, name: str) -> Heat:
     """Every head above, with one line each; and below, the head with the most wrong elements."""
     problem, by_keys = found.case.problem, name in KEY_SIDE
     length, step = (problem.max_seqlen_k, problem.group) if by_keys else (problem.max_seqlen_q, 1)
@@ -66,7 +66,7 @@ def heat_map(found: Verification, name: str) -> Heat:
     return Heat(stream.getvalue(), f"The worst of each {noun} in every head{below}. A tile has {height} {noun}s.")
 
 
-def _ulps(found: Verification, name: str, piece: Any) -> np.ndarray:
+def _ulps(found: Comparison, name: str, piece: Any) -> np.ndarray:
     def part(x: np.ndarray) -> np.ndarray:
         return as_matrix(head_of(found.case.problem, name, x, *piece))
 

@@ -10,7 +10,7 @@ from fmha_ref.atomics.report import Finding
 from fmha_ref.files.atomic_write import write_text
 from fmha_ref.problem.errors import missing_extra
 from fmha_ref.verify.blocks import SIDES
-from fmha_ref.verify.verdicts import Verification
+from fmha_ref.verify.verification import Verification
 
 
 def require_extra() -> None:
@@ -38,13 +38,12 @@ def _section(label: str, found: Verification) -> dict[str, Any]:
     if found.diagnosis and found.diagnosis.location:
         first = found.diagnosis.location.stage
         names.sort(key=lambda name: name != first)
-    maps = [(found.tensors[name], heat_map(found, name)) for name in names]
-    faults = (*found.memory.faults, *found.observed)
+    maps = [(found.tensors[name], heat_map(found.comparison, name)) for name in names]
+    faults = (*found.memory.faults, *found.faults.observed)
     return {
         "label": label,
         "found": found,
         "maps": [(check, base64.b64encode(heat.png).decode(), heat.caption) for check, heat in maps],
-        "faults": faults,
         "allocations": [_allocation(found, name, faults) for name in found.memory.sizes],
     }
 
@@ -68,7 +67,7 @@ def _allocation(found: Verification, name: str, faults: tuple[Finding, ...]) -> 
         for kind, low, high in [("own", 0, size), *spans]
     ]
     return {
-        "name": found.case.labels.get(name, name),
+        "name": found.comparison.case.labels.get(name, name),
         "size": size,
         "highest": memory.highest_byte.get(name),
         "bars": bars,

@@ -49,7 +49,7 @@ def _replay_file(path: Path, kernel: str | None, settings: Settings) -> Replay:
         found = compare(replace(case, kernel=kernel or case.kernel), settings)
     except FmhaError as error:
         raise type(error)(f"{path}: {error}") from error
-    if found.passed:
+    if found.matches:
         return Replay(str(path), found.verdict)
     what = tuple(f"{check.name}: {check.summary}" for check in found.tensors.values() if check.unexplained)
     why = _spec_changes(case.kernel, found.kernel) if kernel and case.kernel else []

@@ -12,7 +12,7 @@ from fmha_ref.gpu.emulator.errors import UnknownInstruction
 from fmha_ref.gpu.sources import Sources
 from fmha_ref.kernels.profile import PROFILE_VARIABLE, profile_in_use
 from fmha_ref.problem.errors import BadInput, FmhaError, NoKernel, NotModelled, Unavailable
-from fmha_ref.verify.compare import compare
+from fmha_ref.verify.examine import examine_run
 from fmha_ref.workflows.goldens.manifest import joint_digest
 from fmha_ref.workflows.grids.point import Point, name_of, recipe_of
 
@@ -95,7 +95,7 @@ def _findings(job: Job, point: Point, settings: interface.Settings) -> dict[str,
     if job.against == "sanitizer":
         assert run.memory  # Job has refused the backends that give none
         return _sanitized(run.memory) | facts
-    found = compare(case, settings).seen_by(run)
+    found = examine_run(run, settings)
     failure = {} if found.passed else {"message": str(found)}
     return {"status": "pass" if found.passed else "fail", "verdict": found.verdict, **failure, **facts}
 

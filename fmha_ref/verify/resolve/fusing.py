@@ -15,8 +15,14 @@ _LANE_STRIDES = (8, 4, 16, 1)  # between the keys that one register holds in two
 _WAVE_KEYS = (64, 32, 16)  # in the backward a register covers a run of keys
 
 
-def solve(misses: Misses, width: int) -> Iterator[Positions]:
-    """Patterns that miss nothing, the most regular first. A sample need not tell them apart."""
+def solve(misses: Misses, width: int, to_mend: int) -> Iterator[Positions]:
+    """Patterns that miss nothing, the most regular first. A sample need not tell them apart.
+
+    `to_mend` counts the elements that the closest known pattern misses. Among so many positions, one can often be
+    found that explains a single flipped last bit. So a pattern must mend two elements at least, and one for each run.
+    """
+    if to_mend < 2:
+        return
     fused, unfused = misses(frozenset()), misses(frozenset(range(width)))
     if np.count_nonzero(fused & unfused) > np.count_nonzero(fused) * 0.6 and unfused.any():
         return  # whatever is wrong does not depend on fusing
@@ -32,7 +38,10 @@ def solve(misses: Misses, width: int) -> Iterator[Positions]:
                 pending += [part[len(part) // 2 :], part[: len(part) // 2]]
         if needed == before:
             break
-    yield from (pattern for pattern in dict.fromkeys(_completions(needed, width)) if not misses(pattern).any())
+    for pattern in dict.fromkeys(_completions(needed, width)):
+        runs = sum(key - 1 not in pattern for key in pattern)
+        if runs <= to_mend and not misses(pattern).any():
+            yield pattern
 
 
 def _completions(needed: Positions, width: int) -> Iterator[Positions]:

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from fmha_ref.arith.arrays import fma_array
+from fmha_ref.arith.casts import widen
 from fmha_ref.atomics.layout import dense_strides
 from fmha_ref.backends.float64 import row_block
-from fmha_ref.kernels.families import resolve
 from fmha_ref.kernels.kernel import Direction, Kernel
 from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.case import Case
@@ -24,8 +24,10 @@ from fmha_ref.tiles.host import HEADS_FIRST
 from fmha_ref.tiles.mask import FAR
 from fmha_ref.tiles.records import Backward, Forward
 from fmha_ref.tiles.scores import LOG2E, LOG2E_64
-from fmha_ref.verify.identify.sample import Sample
-from fmha_ref.verify.replay import Replayer
+from fmha_ref.verify.blocks import Block
+from fmha_ref.verify.comparison import Comparison
+from fmha_ref.verify.resolve.candidates import plain_kernel
+from fmha_ref.verify.resolve.sample import Sample
 
 CLOSER = 8  # a suspect brings some output at least this many times closer
 _UNRELATED = 0.5  # and leaves none as far off as this
@@ -46,42 +48,65 @@ class Mistake:
     directions: tuple[Direction, ...] = ("forward", "backward")
 
     def kernel(self, case: Case, spec: Spec, only: Direction | None = None) -> Kernel:
-        kernel = posed = resolve(spec, case.problem, case.pass_, case.placement, only)
-        if self.options:
-            posed = resolve(spec, replace(case.problem, **self.options), case.pass_, case.placement, only)
-        altered = {
-            way: half._replace(pipeline=self.record(half.pipeline))
-            for way, half in posed.halves.items()
-            if way in self.directions
-        }
-        return replace(kernel, halves={**kernel.halves, **altered})
+        """The spec's kernel, with the mistake in the passes that make it."""
+        kernel = plain_kernel(case, spec, only)
+        halves = dict(kernel.halves)
+        mistaken = replace(case, problem=replace(case.problem, **self.options)) if self.options else case
+        for direction in kernel.halves.keys() & self.directions:
+            half = plain_kernel(mistaken, spec, direction).halves[direction] if self.options else halves[direction]
+            halves[direction] = half._replace(pipeline=self.record(half.pipeline))
+        return replace(kernel, halves=halves)
 
 
-def suspects(sample: Sample) -> tuple[list[Mistake], int]:
-    """The mistakes that bring the sample closest, each in the directions that it helps; and how many were tried.
+def suspects(found: Comparison, blocks: tuple[Block, ...]) -> tuple[list[Mistake], int]:
+    """The mistakes that bring these blocks closest, each in the passes that it helps; and how many were tried.
 
-    They are judged on each side's worst block, by distance and not by bits,
-    since the build may be another as well.
+    They are judged on each side's worst block, by distance and not by bits, since the build may be another as well.
     """
-    sample = replace(
-        sample, blocks=tuple(next(blocks) for _, blocks in groupby(sample.blocks, lambda block: block.side))
-    )
-    found, spec = sample.found, Spec.parse(sample.found.kernel)
-    before = {way: sample.distances(found.resolved.halves[way].pipeline) for way in sample.directions}
-    mistakes, scored = list(_neighbours(sample)), []
+    worst = [next(each) for _, each in groupby(blocks, lambda block: block.side)]
+    sample = Sample.of(found.case, worst)
+    before = {direction: sample.distances(found.resolved, direction) for direction in sample.directions}
+    before = {direction: distances for direction, distances in before.items() if any(distances.values())}
+    mistakes = list(_neighbours(found, sample))
+    scored = []
     for mistake in mistakes:
-        try:
-            kernel, case = mistake.kernel(found.case, spec), mistake.read(found.case)
-            posed = sample if case is found.case else replace(sample, replayer=Replayer.of(found, case))
-            ways = [way for way in before if way in mistake.directions and any(before[way].values())]
-            after = {way: posed.distances(kernel.halves[way].pipeline) for way in ways}
-        except FmhaError:
-            continue
-        if helped := {way: distances for way, distances in after.items() if _closer(before[way], distances)}:
+        case = mistake.read(found.case)
+        posed = sample if case is found.case else Sample.of(case, worst)
+        helped: dict[Direction, dict[str, float]] = {}
+        for direction in (each for each in before if each in mistake.directions):
+            try:
+                kernel = replace(mistake, directions=(*helped, direction)).kernel(case, found.resolved.spec)
+                after = posed.distances(kernel, direction)
+            except FmhaError:  # this pass has no kernel for the other problem
+                continue
+            if _closer(before[direction], after):
+                helped[direction] = after
+        if helped and _can_be_told(mistake, sample, "forward" in helped):
             left = sum(sum(distances.values()) for distances in (before | helped).values())
-            scored.append((left, replace(mistake, directions=tuple(helped))))
+            scored.append((left, _in_passes(mistake, tuple(helped), found)))
     least = min((left for left, _ in scored), default=0)
     return [mistake for left, mistake in scored if left == least], len(mistakes)
+
+
+def _in_passes(mistake: Mistake, directions: tuple[Direction, ...], found: Comparison) -> Mistake:
+    """A flag changes both passes, so the text says where only one of a dump's two has the other problem."""
+    assert found.model.kernel
+    if mistake.options and len(directions) < len(found.model.kernel.halves):
+        return replace(mistake, text=f"in the {directions[0]} alone, {mistake.text}", directions=directions)
+    return replace(mistake, directions=directions)
+
+
+def _can_be_told(mistake: Mistake, sample: Sample, in_forward: bool) -> bool:
+    """False if the dump's outputs are, by definition, the same with and without it: one key's O is V at any scale."""
+    if not (mistake.options and in_forward):
+        return True
+    block = sample.blocks_of("forward")[0]
+    posed = replace(sample.case, pass_="forward")
+    mistaken = replace(posed, problem=replace(posed.problem, **mistake.options))
+    right, wrong = (
+        row_block(each, block.sequence, block.head, slice(block.start, block.stop)) for each in (posed, mistaken)
+    )
+    return any(not np.allclose(right[name], wrong[name], rtol=1e-7, atol=0) for name in posed.outputs)
 
 
 def _closer(before: dict[str, float], after: dict[str, float]) -> bool:
@@ -89,10 +114,10 @@ def _closer(before: dict[str, float], after: dict[str, float]) -> bool:
     return helps and all(after[name] <= min(2 * before[name] + 1e-6, _UNRELATED) for name in before)
 
 
-def _neighbours(sample: Sample) -> Iterator[Mistake]:
-    case = sample.found.case
+def _neighbours(found: Comparison, sample: Sample) -> Iterator[Mistake]:
+    case = found.case
     yield from _masks(case.problem)
-    yield from _scales(case.problem, _fitted_scale(sample))
+    yield from _scales(case.problem, _scale_from_lse(sample) or _scale_from_gradients(found, sample))
     yield Mistake("the padding of the last key tile is not masked", record=_unmasked)
     for lse in _BASE_2:
         yield Mistake("LSE is in base 2", record=partial(_in_base_2, lse))
@@ -136,28 +161,54 @@ def _scales(problem: Problem, fitted: float | None) -> Iterator[Mistake]:
             yield Mistake(f"the softmax scale is {text} (--scale {np.float32(value)!s})", {"softmax_scale": value})
 
 
-def _fitted_scale(sample: Sample) -> float | None:
-    """The scale that gives some rows the dump's LSE, by secants in float64; the shortest decimal that is near it."""
-    case, block = sample.found.case, sample.blocks[0]
-    if block.side != "forward" or "lse" not in sample.found.got:
+def _scale_from_lse(sample: Sample) -> float | None:
+    """The scale that gives some rows the dump's LSE, in float64."""
+    case, block = sample.case, sample.blocks[0]
+    if block.side != "forward" or "lse" not in case.outputs:
         return None
     block = block._replace(start=max(block.stop - 16, block.start))
-    got, forward = block.of(case.problem, "lse", sample.found.got["lse"]), replace(case, pass_="forward")
+    got, forward = block.of(case.problem, "lse", case.tensors["lse"]), replace(case, pass_="forward")
 
     def excess(scale: float) -> float:
         posed = replace(forward, problem=replace(case.problem, softmax_scale=scale))
         return float(np.mean(row_block(posed, block.sequence, block.head, slice(block.start, block.stop))["lse"] - got))
 
-    with np.errstate(all="ignore"):
-        points = [(scale, excess(scale)) for scale in (case.problem.softmax_scale * 1.5, case.problem.softmax_scale)]
-        for _ in range(12):
-            (a, at_a), (b, at_b) = points[-2:]
-            if at_a == at_b or not 0 < (scale := b - at_b * (b - a) / (at_b - at_a)) < 1e4:
-                return None
-            if math.isclose(scale, b, rel_tol=1e-6):
-                short = (float(f"{scale:.{digits}g}") for digits in range(1, 9))
-                return next(value for value in short if math.isclose(value, scale, rel_tol=2e-6))
-            points.append((scale, excess(scale)))
+    return _root(excess, case.problem.softmax_scale, 1e-6)
+
+
+def _scale_from_gradients(found: Comparison, sample: Sample) -> float | None:
+    """Where only the backward differs: the scale at which the model gives a block's gradient the dump's size."""
+    if sample.directions != ["backward"] or max(sample.distances(found.resolved, "backward").values()) < 2**-9:
+        return None
+    sample = replace(sample, blocks=sample.blocks[-1:])
+
+    def excess(scale: float) -> float:
+        kernel = Mistake(options={"softmax_scale": scale}, directions=("backward",)).kernel(
+            found.case, found.resolved.spec
+        )
+        outputs = [each for each in next(sample.replay(kernel, "backward")) if each.name != "d"]
+        sizes = [(np.linalg.norm(widen(each.span.low)), np.linalg.norm(widen(each.got))) for each in outputs]
+        return float(sum(np.log(own / got) for own, got in sizes))
+
+    return _root(excess, found.case.problem.softmax_scale, 5e-4)
+
+
+def _root(excess: Callable[[float], float], start: float, precision: float) -> float | None:
+    """The shortest decimal that is near a scale at which `excess` is 0, by secants."""
+    if start <= 0:
+        return None
+    points = [(scale, excess(scale)) for scale in (start * 1.5, start)]
+    for _ in range(12):
+        (a, at_a), (b, at_b) = points[-2:]
+        if at_a == at_b:
+            return None
+        scale = b - at_b * (b - a) / (at_b - at_a)
+        if not 0 < scale < 1e4:
+            return None
+        if math.isclose(scale, b, rel_tol=precision):
+            short = (float(f"{scale:.{digits}g}") for digits in range(1, 9))
+            return next(value for value in short if math.isclose(value, scale, rel_tol=2 * precision))
+        points.append((scale, excess(scale)))
     return None
 
 

@@ -1,0 +1,160 @@
+"""Is the kernel itself wrong on this problem? Its memory findings and known defects, sorted by what they mean."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from fmha_ref.atomics.guards import Guard, wide
+from fmha_ref.atomics.report import Finding, MemoryReport, in_one_line
+from fmha_ref.backends import model
+from fmha_ref.backends.interface import Run, Settings
+from fmha_ref.kernels.kernel import Defect, Kernel
+from fmha_ref.problem.tensors import FORWARD_OUTPUTS, Tensors, output_names
+from fmha_ref.tiles.records import Backward, Forward, Stage
+from fmha_ref.verify.bits import differs
+from fmha_ref.verify.known import Known, can_be_known, vendors
+
+
+@dataclass(frozen=True)
+class Faults:
+    """True if the kernel is at fault."""
+
+    predicted: tuple[Finding, ...] = ()  # by the model
+    observed: tuple[Finding, ...] = ()  # in a run of the real kernel
+    defects: tuple[Defect, ...] = ()
+    warnings: tuple[Finding, ...] = ()  # stray reads that the model predicts, and that change no output
+    known: tuple[Finding, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.predicted or self.observed or self.defects)
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        """Those that no list has accepted."""
+        return self.predicted + self.observed + self.warnings
+
+    def lines(self) -> list[str]:
+        lines = [f"known defect: {defect}" for defect in self.defects]
+        if self.predicted:
+            lines += ["By its model, the kernel does this on this problem:", *map(str, self.predicted)]
+        if self.observed:
+            lines += ["The real kernel did this:", *map(str, self.observed)]
+        if self.warnings:
+            lines.append(f"warning: stray reads that change no output here: {in_one_line(self.warnings)}")
+        if self.known:
+            lines.append(f"known (no fault): {in_one_line(self.known)}")
+        return lines
+
+
+def assess(
+    run: Run,
+    known: Known = (),
+    real: Run | None = None,
+    earlier: Tensors | None = None,
+    threads: int | None = None,
+) -> Faults:
+    """`run` is the model's, and `real` that of the real kernel, if it ran.
+
+    `earlier` is the `o`, `lse` and `d` that the model's backward read in place of its own.
+    """
+    assert run.kernel and run.memory
+    findings = run.memory.faults
+    listed = [each for each in findings if _is_listed(each, known, run.kernel)]
+    writes = [each for each in listed if not _is_read(each, findings)]
+    reads = [each for each in findings if _is_read(each, findings)]
+    harmless: list[Finding] = []
+    for group in (reads, writes):
+        if group and not _changes_result(run, group, earlier or {}, threads):
+            harmless += group
+    predicted = tuple(each for each in findings if each not in harmless)
+    accepted = [each for each in harmless if each in listed]
+
+    observed = []
+    objects = real.objects if real else ()
+    for finding in real.memory.faults if real and real.memory and real.produced_by != "model" else ():
+        harmful = any(finding.key == each.key for each in predicted)
+        if not harmful and _is_listed(finding, known, run.kernel, objects):
+            accepted.append(finding)
+        else:
+            observed.append(finding)
+    return Faults(
+        predicted=predicted,
+        observed=tuple(observed),
+        defects=tuple(each for each in run.kernel.defects if not each.shows_in or each.shows_in(run.case.tensors)),
+        warnings=tuple(each for each in harmless if each not in listed),
+        known=tuple(accepted),
+    )
+
+
+def with_known(report: MemoryReport, kernel: Kernel, known: Known = (), run: Run | None = None) -> MemoryReport:
+    """A sanitizer's report, with the faults that are known moved aside. `run` made it, if values were computed."""
+    listed = [each for each in report.faults if _is_listed(each, known, kernel, run.objects if run else ())]
+    if listed and run and run.produced_by == "model" and _changes_result(run, listed, {}, None):
+        listed = []
+    return replace(report, faults=tuple(each for each in report.faults if each not in listed), known=tuple(listed))
+
+
+def _is_listed(finding: Finding, known: Known, kernel: Kernel, objects: Iterable[str] = ()) -> bool:
+    instances = [f"{kernel.spec.arch}/{name}" for name in kernel.instances.values()]
+    return can_be_known(finding) and any(each.covers(finding, instances, objects) for each in (*known, *vendors()))
+
+
+def _is_read(finding: Finding, findings: Iterable[Finding]) -> bool:
+    """An `offset_wrap` is also counted by where it lands, which tells whether it reads or writes."""
+    if finding.kind != "offset_wrap":
+        return finding.kind.endswith("_read")
+    return not any(each.kind.endswith("_write") and each.key[1:] == finding.key[1:] for each in findings)
+
+
+def _changes_result(run: Run, findings: list[Finding], earlier: Tensors, threads: int | None) -> bool:
+    """Whether some output has other bits once these accesses go to their own elements, and to nothing else."""
+    assert run.kernel
+    case = run.case
+    read_by_backward = {name: x for name, x in run.outputs.items() if name in FORWARD_OUTPUTS} | earlier
+    placement = case.placement
+    if any(each.kind == "unwritten_read" for each in findings):
+        placement = replace(placement, fill=0)
+    for direction, half in run.kernel.halves.items():
+        if not any(each.stage == stage.name for each in findings for stage in _stages(half.pipeline)):
+            continue
+        pipeline = _repaired(half.pipeline, findings)
+        kernel = replace(run.kernel, halves={direction: half._replace(pipeline=pipeline)})
+        tensors = case.tensors | read_by_backward if direction == "backward" else case.tensors
+        alone = replace(case, pass_=direction, tensors=tensors, placement=placement, per_head={})
+        given_d = (lambda own: earlier["d"]) if "d" in earlier and case.selection.whole else None
+        again = model.execute(kernel, alone, Settings(threads=threads), given_d=given_d)
+        for name in again.outputs.keys() & run.outputs.keys():
+            changed = differs(again.outputs[name], run.outputs[name])
+            if name in output_names(case.problem, direction):  # and not a bystander
+                changed &= case.selection.covered(case.problem, name, changed.shape)
+            if changed.any():
+                return True
+    return False
+
+
+def _stages(pipeline: Forward | Backward) -> list[Stage]:
+    if isinstance(pipeline, Forward):
+        return [pipeline.main, *([pipeline.combine.stage] if pipeline.combine else [])]
+    convert = pipeline.accumulator and pipeline.accumulator.convert
+    return [pipeline.dot_do_o, pipeline.main, *([convert] if convert else [])]
+
+
+def _repaired(pipeline: Forward | Backward, findings: list[Finding]) -> Forward | Backward:
+    """With each of these findings' tensors addressed rightly in its stage."""
+
+    def repair(stage: Stage) -> Stage:
+        names = {each.tensor for each in findings if each.stage == stage.name} & stage.guards.keys()
+        return stage._replace(guards={**stage.guards, **{name: _exact(stage.guards[name]) for name in names}})
+
+    if isinstance(pipeline, Forward):
+        combine = pipeline.combine and pipeline.combine._replace(stage=repair(pipeline.combine.stage))
+        second = pipeline.second and replace(pipeline.second, main=repair(pipeline.main))
+        return replace(pipeline, main=repair(pipeline.main), combine=combine, second=second)
+    accumulator = pipeline.accumulator
+    if accumulator and accumulator.convert:
+        accumulator = replace(accumulator, convert=repair(accumulator.convert))
+    return replace(pipeline, main=repair(pipeline.main), dot_do_o=repair(pipeline.dot_do_o), accumulator=accumulator)
+
+
+def _exact(guard: Guard) -> Guard:
+    """Both coordinates are tested, and offsets have 64 bits and the tensor's own strides."""
+    return replace(guard, rows=True, columns=True, bound=None, offset=wide, strides_of=None, assumed=(), lookahead=0)

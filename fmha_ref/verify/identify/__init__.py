@@ -1,1 +1,0 @@
-"""Which other build, or which neighbouring problem, gives a dump's bits."""

@@ -1,0 +1,94 @@
+"""Lists of known findings: the user's own, and the harmless ones of the vendors' kernels (docs/memory.md)."""
+
+import functools
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from fmha_ref.atomics.report import FAULTS, Finding
+from fmha_ref.backends.interface import DEVICE_FAILURES
+from fmha_ref.files.atomic_write import write_text
+from fmha_ref.files.plain_files import read_text
+from fmha_ref.files.reading import reading
+from fmha_ref.files.stored import describe
+from fmha_ref.problem.errors import BadInput
+
+FORMAT = "fmha-ref-known/1"
+_MAX_BYTES = 2**20
+_KEY_FIELDS = ("kind", "tensor", "stage")
+_LOSES_A_RESULT = ("unwritten", "lost_write", "overlap", *DEVICE_FAILURES)
+_OVERWRITES = ("neighbour_write", "misplaced_write")
+_ACCUMULATED = ("dq_acc", "dq")  # a tile's padding adds zeros to these, where a store would replace a value
+Key = tuple[str, str, str]
+
+
+@dataclass(frozen=True)
+class KnownFinding:
+    key: Key  # kind, tensor and stage
+    instances: tuple[str, ...] = ()  # patterns of `ARCH/INSTANCE`. If there are any, it holds for those kernels only
+    objects: tuple[str, ...] = ()  # the starts of SHA-256 digests. If there are any, it holds for those objects only
+
+    def covers(self, finding: Finding, instances: Iterable[str], objects: Iterable[str]) -> bool:
+        if finding.key != self.key:
+            return False
+        if self.instances and not any(fnmatchcase(name, pattern) for name in instances for pattern in self.instances):
+            return False
+        return not self.objects or any(digest.startswith(self.objects) for digest in objects)
+
+
+Known = tuple[KnownFinding, ...]
+
+
+def can_be_known(finding: Finding) -> bool:
+    """False if its addresses alone show that it changes a result. No list accepts such a finding."""
+    overwrites = finding.kind in _OVERWRITES and finding.tensor not in _ACCUMULATED
+    return not (finding.real or overwrites or finding.kind in _LOSES_A_RESULT)
+
+
+def read_known(path: str | Path) -> Known:
+    with reading(Path(path)):
+        text = read_text(Path(path), _MAX_BYTES)
+        try:
+            stored = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise BadInput(f"it is not JSON: {error}. Make a list of known findings with --write-known") from error
+        if (
+            not isinstance(stored, dict)
+            or stored.get("format") != FORMAT
+            or not isinstance(stored.get("findings"), list)
+        ):
+            raise BadInput(f"it is no list of known findings in the format {FORMAT}. Make one with --write-known")
+        return tuple(_entry(number, entry) for number, entry in enumerate(stored["findings"], 1))
+
+
+def _entry(number: int, entry: object) -> KnownFinding:
+    if not isinstance(entry, dict) or not all(isinstance(entry.get(name), str) for name in _KEY_FIELDS):
+        raise BadInput(f"finding {number} needs a kind, a tensor and a stage, each a string")
+    if strangers := entry.keys() - {*_KEY_FIELDS, "why", "instances", "objects"}:
+        raise BadInput(f"finding {number} has the unknown key {describe(min(strangers))}")
+    if entry["kind"] not in FAULTS:
+        raise BadInput(f"finding {number} has the kind {describe(entry['kind'])}; use one of {', '.join(FAULTS)}")
+    limits = {name: entry.get(name, []) for name in ("instances", "objects")}
+    for name, items in limits.items():
+        if not isinstance(items, list) or not all(isinstance(item, str) and item for item in items):
+            raise BadInput(f"finding {number}: {name} must be a list of strings")
+    key = entry["kind"], entry["tensor"], entry["stage"]
+    return KnownFinding(key, tuple(limits["instances"]), tuple(limits["objects"]))
+
+
+def write_known(path: str | Path, keys: Iterable[Key], kept: Known = ()) -> int:
+    """List these findings beside those `kept`, one a line. Returns how many the file has."""
+    lines = []
+    for known in sorted({*kept, *map(KnownFinding, keys)}, key=lambda each: each.key):
+        limits = {name: items for name in ("instances", "objects") if (items := getattr(known, name))}
+        lines.append("  " + json.dumps(dict(zip(_KEY_FIELDS, known.key, strict=True)) | limits))
+    write_text(path, f'{{"format": "{FORMAT}", "findings": [\n' + ",\n".join(lines) + "\n]}\n")
+    return len(lines)
+
+
+@functools.cache
+def vendors() -> Known:
+    """What the vendors' pinned kernels are known to do without harm."""
+    return read_known(Path(__file__).with_name("vendors_known.json"))

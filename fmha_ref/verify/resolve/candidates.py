@@ -1,0 +1,184 @@
+"""Which builds a dump may have come from: what was stated binds, and the rest is open."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from itertools import chain, zip_longest
+from typing import NamedTuple
+
+from fmha_ref.backends.interface import spec_of
+from fmha_ref.kernels import families
+from fmha_ref.kernels.builds import Builds, Change
+from fmha_ref.kernels.kernel import Direction, Kernel
+from fmha_ref.kernels.spec import Spec
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.errors import BadInput, FmhaError, NoKernel
+
+# Tried for an architecture, in this order. rocm_ck has CK Tile's arithmetic, so only a spec can name it.
+FAMILIES = ("ck_tile", "aiter_v3", "aiter", "flash_attn_2")
+_PORTABLE = ("atomic_order", "compute_units", "matrix", "functions")  # options that are kept in another family
+
+MakeKernel = Callable[[Case, Spec, Direction | None], Kernel]
+"""Resolves a spec for a case: every pass, or only one."""
+
+
+class Open(IntEnum):
+    """How much of the build is found from the dump."""
+
+    FUSING = 0  # a gate: the compiler's fusing, where it is not stated. The rest takes its default
+    UNSTATED = 1  # whatever the spec, the flags and the dump leave out
+    EVERYTHING = 2  # --identify
+
+
+class Build(NamedTuple):
+    """A spec, and the one option of a problem that only changes the order of sums."""
+
+    spec: Spec
+    deterministic: bool
+
+    def pose(self, case: Case) -> Case:
+        """The case as this build would have run it."""
+        if self.deterministic != case.problem.deterministic:
+            case = replace(case, problem=replace(case.problem, deterministic=self.deterministic))
+        return replace(case, kernel=str(self.spec))
+
+    def flags(self, kernel: Kernel, case: Case) -> str:
+        """The flags that state it, for a case as the user posed it. `kernel` is what it resolves to."""
+        if self.deterministic == case.problem.deterministic:
+            return f"--kernel {kernel}"
+        return f"--kernel {kernel} {'--deterministic' if self.deterministic else '--no-deterministic'}"
+
+
+def plain_kernel(case: Case, spec: Spec, only: Direction | None = None) -> Kernel:
+    return families.resolve(spec, case.problem, case.pass_, case.placement, only)
+
+
+def is_architecture(text: str) -> bool:
+    """Whether a spec names no family, as in `gfx942` or `gfx942,version=2025`."""
+    return bool(re.match(r"\s*(gfx|sm)\w+\s*(,|$)", text, re.IGNORECASE))
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """One family's builds, as far as they are open."""
+
+    stated: Spec
+    builds: Builds
+    open_: Open
+
+    def changed(self, build: Build, changes: Iterable[Change]) -> list[Build]:
+        """The build with each change, but for the options that are not open."""
+        allowed = ({name: value for name, value in change.items() if self.is_open(name)} for change in changes)
+        return list(dict.fromkeys(build._replace(spec=build.spec.with_options(**change)) for change in allowed))
+
+    def is_open(self, option: str) -> bool:
+        if self.open_ is Open.EVERYTHING:
+            return True
+        if self.stated.options.keys() & {option, *self.builds.decided_by.get(option, ())}:
+            return False
+        return self.open_ is Open.UNSTATED or option in self.builds.fusing_options
+
+    @property
+    def opens_fusing(self) -> bool:
+        return any(map(self.is_open, self.builds.fusing_options))
+
+    def is_looser(self, build: Build) -> bool:
+        """Whether the build has a wider bound on the order of atomics, which the user did not state."""
+        return any(
+            build.spec.options.get(name) == str(value) != self.stated.options.get(name)
+            for name, value in self.builds.looser.items()
+        )
+
+    def starts(self, orders: list[bool]) -> Iterator[Build]:
+        """The stated spec with its defaults, and then each other choice of what both passes share."""
+        for build in self.changed(Build(self.stated, orders[0]), [{}, *self.builds.shared]):
+            yield from (build._replace(deterministic=order) for order in orders)
+
+
+class Start(NamedTuple):
+    """Where a search begins. Each pass's variant and fusing are then chosen on their own."""
+
+    candidates: Candidates
+    build: Build
+    kernel: Kernel
+
+
+def starts_for(case: Case, open_: Open, make: MakeKernel = plain_kernel) -> Iterator[Start]:
+    """Those that have a modelled kernel for the case. Families take turns, so that each one's default comes early."""
+    each_family = []
+    for spec in stated_specs(case, open_ is Open.EVERYTHING):
+        pinned = open_ is Open.UNSTATED and _is_resolved(case, spec)
+        candidates = Candidates(spec, families.family_of(spec).builds(spec.arch), Open.FUSING if pinned else open_)
+        each_family.append([(candidates, build) for build in candidates.starts(_orders(case, open_))])
+    for candidates, build in filter(None, chain.from_iterable(zip_longest(*each_family))):
+        try:
+            yield Start(candidates, build, make(build.pose(case), build.spec, None))
+        except FmhaError:
+            continue
+
+
+def stated_specs(case: Case, other_families: bool = False) -> list[Spec]:
+    """The case's spec with what its dump states; for an architecture alone, that of each family which takes it."""
+    text = spec_of(case).strip()
+    if not is_architecture(text):
+        spec = Spec.parse(text)
+        families.family_of(spec)  # refuses an unknown family or option
+        portable = {name: value for name, value in spec.options.items() if name in _PORTABLE}
+        others = [Spec(name, spec.arch, portable) for name in FAMILIES if other_families and name != spec.family]
+        return [families.with_call(spec, case.call), *others]
+    specs = []
+    for name in FAMILIES:
+        spec = Spec.parse(f"{name}:{text}")
+        try:
+            families.family_of(spec)
+        except BadInput:  # it lacks one of the options
+            continue
+        specs.append(families.with_call(spec, case.call))
+    return specs
+
+
+def refusal(case: Case) -> FmhaError | None:
+    """Why the spec as it is stated has no modelled kernel for the case, if it has none."""
+    text = spec_of(case).strip()
+    alone = is_architecture(text)
+    errors = {}
+    for spec in [Spec.parse(f"{name}:{text}") for name in FAMILIES] if alone else [Spec.parse(text)]:
+        try:
+            plain_kernel(case, families.with_call(spec, case.call))
+        except FmhaError as error:
+            errors[spec.family] = error
+        else:
+            return None
+    if not alone:
+        return next(iter(errors.values()))
+    reasons = "".join(f"\n  {family}: {error}" for family, error in errors.items())
+    return NoKernel(f"no family has a modelled kernel for this problem on {text}:{reasons}")
+
+
+def default_kernel(case: Case) -> Kernel | None:
+    """The first that `resolve` tries for the case: as a rule, the stated spec with its defaults."""
+    return next((start.kernel for start in starts_for(case, Open.UNSTATED)), None)
+
+
+def gate_spec(ran: Kernel, stated: str | None) -> str:
+    """What a real kernel's run is held to: the spec that it ran under, less the fusing that nobody stated."""
+    fusing = families.family_of(ran.spec).builds(ran.spec.arch).fusing_options
+    given = Spec.parse(stated).options if stated else {}
+    return str(ran.spec.with_options(**dict.fromkeys(fusing - given.keys())))
+
+
+def _is_resolved(case: Case, spec: Spec) -> bool:
+    """A resolved spec, as results and case files hold it, means one build: even what it leaves to the dispatcher."""
+    try:
+        return plain_kernel(case, spec).spec == spec
+    except FmhaError:
+        return False
+
+
+def _orders(case: Case, open_: Open) -> list[bool]:
+    """The values of `deterministic` to try. A deterministic backward has no `dq_acc` to dump."""
+    given = case.problem.deterministic
+    is_open = open_ is Open.EVERYTHING or (open_ is Open.UNSTATED and "deterministic" in case.unstated)
+    has_gradients = case.outputs.keys() - {"o", "lse"}
+    return [given, not given] if is_open and has_gradients and "dq_acc" not in case.tensors else [given]

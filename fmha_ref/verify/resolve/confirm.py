@@ -1,0 +1,249 @@
+"""Confirming a build on the whole dump. What a whole run finds wrong joins the sample, and the search goes on."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fmha_ref.backends.interface import Settings
+from fmha_ref.backends.model import walk
+from fmha_ref.kernels.kernel import Kernel
+from fmha_ref.problem.case import Case, Reading
+from fmha_ref.problem.errors import BadInput, FmhaError
+from fmha_ref.problem.problem import Sequence
+from fmha_ref.problem.tensors import FORWARD_OUTPUTS, head_of
+from fmha_ref.tiles.launch import OnStore
+from fmha_ref.verify.bits import differs
+from fmha_ref.verify.blocks import Block, as_matrix, block_at, score_total
+from fmha_ref.verify.compare import compare, require_outputs, with_host_sums
+from fmha_ref.verify.comparison import Comparison
+from fmha_ref.verify.resolve.candidates import (
+    Build,
+    Candidates,
+    MakeKernel,
+    Open,
+    Start,
+    plain_kernel,
+    refusal,
+    starts_for,
+)
+from fmha_ref.verify.resolve.sample import Sample, first_blocks, telling_blocks
+from fmha_ref.verify.resolve.search import Search, Trial, identity_of
+
+CHEAP = 2**22  # scores, up to which whole runs are not rationed
+MOST_ROUNDS = 12
+_SAME_KERNEL = 0.1  # a build that misses less than this share of every output is the dump's kernel, with a fault
+_MISREAD = 0.25  # a dump that is read in the wrong way differs in more than this share of some output
+
+
+@dataclass(frozen=True)
+class Resolution:
+    """The build that gives a whole dump or, if none does, the closest one."""
+
+    comparison: Comparison
+    build: Build
+    is_default: bool  # the build is the stated spec with its defaults
+    blocks: tuple[Block, ...] = ()  # the sample, as it has grown
+    builds_tried: int = 1
+    looser: tuple[Kernel, ...] = ()  # builds with a wider bound that were not stated, and so were not adopted
+    looser_allows: str | None = None  # the spec of one whose bound does allow the dump
+
+
+def resolve(case: Case, settings: Settings, open_: Open) -> Resolution:
+    """Raises BadInput if the dump is right only when it is read in another way, since only the user can say so."""
+    require_outputs(case)
+    rounds = Rounds(case, settings, open_)
+    resolution = rounds.run()
+    if resolution and resolution.comparison.matches:
+        return resolution
+    missed = _missed_share(resolution.comparison) if resolution else 1
+    for reading in case.other_readings if missed > _MISREAD else ():
+        if _gives_dump(reading, case, settings, open_):
+            raise BadInput(reading.message)
+    # Where the stated kernel has no model, a dump that no other build resembles may well be right.
+    if missed > _SAME_KERNEL and (error := refusal(case)):
+        raise error
+    if resolution is None:
+        raise rounds.errors[0]
+    return resolution
+
+
+def _missed_share(comparison: Comparison) -> float:
+    return max(check.unexplained / max(check.elements, 1) for check in comparison.tensors.values())
+
+
+def _gives_dump(reading: Reading, case: Case, settings: Settings, open_: Open) -> bool:
+    try:
+        other = replace(reading.read(), kernel=case.kernel)
+        resolution = Rounds(other, settings, open_).run(exact_only=True)
+    except FmhaError:  # read like that, it is no problem that a kernel takes
+        return False
+    return resolution is not None and resolution.comparison.matches
+
+
+class Rounds:
+    """One search, in rounds: the sample picks a build, and that is run whole."""
+
+    def __init__(self, case: Case, settings: Settings, open_: Open, make: MakeKernel = plain_kernel) -> None:
+        self.case = case
+        self.settings = settings
+        self.open_ = open_
+        self.make = make
+        self.errors: list[FmhaError] = []  # of kernels that lack one of the dump's outputs, or store another type
+        self.builds_tried = 0
+        self._best: Resolution | None = None
+        self._blocks: list[Block] = []
+        self._begun: set[Hashable] = set()  # whole runs
+        self._finished: set[Hashable] = set()
+        self._looser: list[Kernel] = []
+        self._looser_allows: str | None = None
+
+    def run(self, after: Resolution | None = None, exact_only: bool = False) -> Resolution | None:
+        """None if no build could be compared.
+
+        `after` is a narrower search that failed; it stands unless a build beats it.
+        With `exact_only`, only a build that gives the whole sample is run whole.
+        """
+        first = next(self._starts(), None)
+        if first is None:
+            return after
+        self.case = with_host_sums(self.case, first.kernel)
+        if after:
+            self._resume(after)
+        self._blocks = self._blocks or first_blocks(self.case, first.kernel)
+        if after or exact_only or self._has_rivals(first):
+            self._search(exact_only)
+        if not exact_only and not (self._best and self._best.comparison.matches):
+            self._run_defaults()
+        return self._best and replace(
+            self._best,
+            blocks=tuple(dict.fromkeys(self._blocks)),
+            builds_tried=max(self.builds_tried, 1),
+            looser=tuple(self._looser),
+            looser_allows=self._looser_allows,
+        )
+
+    def sample_also(self, blocks: tuple[Block, ...]) -> "Rounds":
+        """Begin with these blocks, in place of those that need no comparison to choose."""
+        self._blocks += blocks
+        return self
+
+    def _starts(self) -> Iterator[Start]:
+        return starts_for(self.case, self.open_, self.make)
+
+    def _resume(self, after: Resolution) -> None:
+        self._best = after
+        self._blocks += after.blocks
+        self._finished.add(identity_of(after.comparison.resolved, after.build))
+        self._looser += after.looser
+        self._looser_allows = after.looser_allows
+
+    def _has_rivals(self, first: Start) -> bool:
+        """Whether anything at all is open. If not, a sample would only cost time."""
+        candidates, build, kernel = first
+        changes = [*(change for way in kernel.halves for change in candidates.builds.variants.get(way, ()))]
+        changes += [
+            change for way, fusing in candidates.builds.fusing.items() if way in kernel.halves for change in fusing.seen
+        ]
+        return any(other != build for other in candidates.changed(build, changes)) or any(
+            start.build != build for start in self._starts()
+        )
+
+    def _search(self, exact_only: bool) -> None:
+        spare_runs = MOST_ROUNDS if score_total(self.case) <= CHEAP else 1  # for builds that are only closer
+        for _ in range(MOST_ROUNDS):
+            trial, closer = self._pick()
+            if trial is None or (exact_only and not trial.misses.none):
+                return
+            if self._best and not trial.misses.none:
+                if not (closer and spare_runs):
+                    return
+                spare_runs -= 1
+            # Other fusing shows in about one score of a million, which a sample can well lack.
+            unsure = trial.misses.none and trial.candidates.opens_fusing
+            if not self._run_whole(trial.candidates, trial.build, unsure) or (
+                self._best and self._best.comparison.matches
+            ):
+                return
+
+    def _pick(self) -> tuple[Trial | None, bool]:
+        """The best build on the sample, and whether it beats the best that has been run whole."""
+        search = Search(Sample.of(self.case, self._blocks), self.make, self._looser)
+        trial = search.best(self._starts())
+        if trial and not trial.misses.none:
+            trial = search.solve_fusing(trial) or trial
+        self.builds_tried = max(self.builds_tried, len(search.tried))
+        closer = trial and self._best and trial.misses.beats(search.misses(self._best.build))
+        return trial, bool(closer)
+
+    def _run_defaults(self) -> None:
+        """A sample does not follow stray stores, so it can reject the very kernel that made them."""
+        for candidates, build, kernel in self._starts():
+            if build.spec != candidates.stated or build.deterministic != self.case.problem.deterministic:
+                continue
+            if self._best and (self._best.comparison.matches or identity_of(kernel, build) in self._finished):
+                continue
+            if self._best is None or self._stores_astray(kernel):
+                self._run_whole(candidates, build)
+        if self._best is None and not self.errors and (first := next(self._starts(), None)):
+            self._run_whole(first.candidates, first.build)
+
+    def _stores_astray(self, kernel: Kernel) -> bool:
+        case = self.case
+        try:
+            report = walk(kernel, case.problem, case.placement, case.selection, case.tensors)
+        except FmhaError:  # it does not take these strides
+            return False
+        return any(not fault.kind.endswith("read") for fault in report.faults)
+
+    def _run_whole(self, candidates: Candidates, build: Build, unsure: bool = False) -> bool:
+        """False if there is nothing more to learn from this build. An `unsure` one stops at its first difference."""
+        case = build.pose(self.case)
+        kernel = self.make(case, build.spec, None)
+        identity = identity_of(kernel, build)
+        if identity in self._finished:
+            return False
+        on_store = _stop_at_difference(case, kernel) if unsure and identity not in self._begun else None
+        self._begun.add(identity)
+        try:
+            comparison = compare(case, self.settings, kernel, on_store)
+        except _Differs as stop:
+            self._blocks.append(stop.block)
+            return True
+        except FmhaError as error:
+            self._finished.add(identity)
+            self.errors.append(error)
+            return False
+        self._finished.add(identity)
+        by_bound = any(check.method == "bound" for check in comparison.tensors.values())
+        if candidates.is_looser(build) and "backward" in kernel.halves and (by_bound or not comparison.matches):
+            self._looser.append(kernel)
+            self._looser_allows = comparison.kernel if comparison.matches else self._looser_allows
+            return True
+        if self._best is None or comparison.unexplained < self._best.comparison.unexplained:
+            is_default = build == Build(candidates.stated, self.case.problem.deterministic)
+            self._best = Resolution(comparison, build, is_default)
+        self._blocks += telling_blocks(comparison)
+        return True
+
+
+class _Differs(Exception):
+    """Ends a whole run at the first block of the forward that is not the dump's."""
+
+    def __init__(self, block: Block) -> None:
+        self.block = block
+
+
+def _stop_at_difference(case: Case, kernel: Kernel) -> OnStore | None:
+    names = [name for name in FORWARD_OUTPUTS if name in case.outputs and name not in case.digits]
+    if not names or case.selection.rows is not None:
+        return None
+
+    def on_store(name: str, sequence: Sequence, head: int, top: int, values: np.ndarray) -> None:
+        if name not in names or values.dtype != case.tensors[name].dtype:
+            return
+        got = as_matrix(head_of(case.problem, name, case.tensors[name], sequence, head))[top : top + len(values)]
+        if differs(got, values[: len(got), : got.shape[1]]).any():
+            raise _Differs(block_at(kernel, "forward", sequence, head, top))
+
+    return on_store

@@ -1,0 +1,163 @@
+"""What `verify` tells the user, as text and as JSON."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from fmha_ref.atomics.report import MemoryReport
+from fmha_ref.kernels.evidence import Evidence
+from fmha_ref.verify.accuracy import Accuracy
+from fmha_ref.verify.comparison import Comparison, TensorCheck
+from fmha_ref.verify.faults import Faults
+from fmha_ref.verify.verdicts import PASSED, UNSETTLED, Judgement, Verdict, exit_status
+
+if TYPE_CHECKING:
+    from fmha_ref.verify.diagnosis import Diagnosis
+
+_MOST_NAMES = 8
+
+
+@dataclass(frozen=True)
+class Verification:
+    """The verdict on a dump, and its explanation. It is true if the dump passes; `print` it to read it."""
+
+    judgement: Judgement = field(repr=False)
+    pin: str | None = None  # the flags that state the build which was found, where that was not stated
+    diagnosis: "Diagnosis | None" = None  # where bits differ, or the model has a NaN or an infinity
+    accuracy: Accuracy | None = None  # against float64. It never changes the verdict
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        return f"Verification({self.headline}; kernel={self.kernel})"
+
+    @property
+    def exit_status(self) -> int:
+        return exit_status(self.judgement)
+
+    @property
+    def passed(self) -> bool:
+        return self.exit_status == PASSED
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.judgement.verdict
+
+    @property
+    def comparison(self) -> Comparison:
+        return self.judgement.comparison
+
+    @property
+    def faults(self) -> Faults:
+        return self.judgement.faults
+
+    @property
+    def kernel(self) -> str:
+        """The resolved spec."""
+        return self.comparison.kernel
+
+    @property
+    def tensors(self) -> dict[str, TensorCheck]:
+        return self.comparison.tensors
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        said = {text for defect in self.faults.defects for text in (defect.what, str(defect))}
+        return tuple(note for note in dict.fromkeys(self.comparison.notes) if note not in said)
+
+    @property
+    def evidence(self) -> Evidence:
+        assert self.comparison.model.evidence
+        return self.comparison.model.evidence
+
+    @property
+    def memory(self) -> MemoryReport:
+        """The model's memory report."""
+        assert self.comparison.model.memory
+        return self.comparison.model.memory
+
+    @property
+    def identified(self) -> str | None:
+        """The spec of a build that gives the whole dump, if one had to be looked for."""
+        if self.pin:
+            return self.kernel
+        return self.diagnosis.identified if self.diagnosis else None
+
+    @property
+    def not_checked(self) -> list[str]:
+        """What the user gave that played no part, whether they said so or not. Harmless extras are `not_used`."""
+        empty = [check.name for check in self.tensors.values() if check.verdict == "not checked"]
+        return [*self.judgement.unsettled, *empty, *self.comparison.case.ignored]
+
+    @property
+    def not_used(self) -> list[str]:
+        return [each.name for each in self.comparison.case.unused if each.kind == "extra"]
+
+    @property
+    def headline(self) -> str:
+        """The verdict, and what it does not cover."""
+        lists = {"not checked": self.not_checked, "not used": self.not_used}
+        return "; ".join([self.verdict, *(f"{title}: {_some(names)}" for title, names in lists.items() if names)])
+
+    @property
+    def reasons(self) -> list[str]:
+        """What counts against the run, or nearly does, besides the outputs that differ."""
+        labels = self.comparison.case.labels
+        lines = [
+            f"{labels.get(name, name)}: {count} elements in rows that no sequence writes have lost the stated fill"
+            for name, count in self.judgement.overwritten_gaps.items()
+        ]
+        lines += self.faults.lines()
+        if self.verdict == "faulty" and not self.passed:
+            lines.append("The bits are the kernel's, and the kernel is wrong here. --accept faulty lets that pass.")
+        return lines
+
+    @property
+    def complaint(self) -> str:
+        """The message of an assertion that this run passes."""
+        if self.exit_status == UNSETTLED:
+            cause = "not everything was checked. " + " ".join(self.judgement.unsettled.values())
+        elif self.verdict == "faulty":
+            cause = "the kernel is at fault on this problem"
+        else:
+            cause = "the outputs are not those of the kernel's model"
+        return f"{cause}\n{self}"
+
+    def to_dict(self) -> dict[str, Any]:
+        faults = self.faults
+        findings = {
+            "faults": faults.predicted,
+            "observed_faults": faults.observed,
+            "warnings": faults.warnings,
+            "known": faults.known,
+        }
+        return {
+            "verdict": self.verdict,
+            "passed": self.passed,
+            "kernel": self.kernel,
+            "evidence": self.evidence.to_dict(),
+            "tensors": {name: check.to_dict() for name, check in self.tensors.items()},
+            "not_checked": self.not_checked,
+            "not_used": self.not_used,
+            "overwritten_gaps": self.judgement.overwritten_gaps,
+            "identified": self.identified,
+            "pin": self.pin,
+            "diagnosis": self.diagnosis and self.diagnosis.to_dict(),
+            "accuracy": self.accuracy and self.accuracy.to_dict(),
+            **{title: [finding.to_dict() for finding in each] for title, each in findings.items()},
+            "defects": [{"name": each.name, "what": each.what, "avoid": each.avoid} for each in faults.defects],
+            "unstable": list(self.judgement.unstable),
+            "notes": list(self.notes),
+        }
+
+    def __str__(self) -> str:
+        head = [f"kernel    {self.kernel}", f"evidence  {self.evidence}", *(f"note      {note}" for note in self.notes)]
+        if self.pin:
+            head.append(f"pin       the build was found from the dump. To hold later runs to it: {self.pin}")
+        parts = ["\n".join(head), self.comparison, "\n".join(self.reasons), self.accuracy, self.diagnosis]
+        return "\n\n".join([*(str(part) for part in parts if part), f"verdict: {self.headline}"])
+
+
+def _some(names: list[str]) -> str:
+    rest = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {rest} more" if rest > 0 else "")
