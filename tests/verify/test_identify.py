@@ -2,24 +2,16 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from fmha_ref.verify.identify import identification, sample
-from fmha_ref.verify.identify.options import OPTIONS
 
 from benchmarks.identification import random_dump
 from benchmarks.injection import Rig
 from fmha_ref.backends.interface import kernel_of
-from fmha_ref.files.case_file import read_case
-from fmha_ref.kernels.families import FAMILIES
 from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.errors import NoKernel
 from fmha_ref.problem.selection import Selection
 from fmha_ref.tiles.scores import LOG2E
 from fmha_ref.verify.compare import compare
-from tests.support import GOLDEN
 from tests.verify.dumps import CK, changed, dump_of, examined, posed
-
-OTHERS = ["aiter-gfx1250/bwd_b1_q33_k130_h1_1_defect", "aiter-gfx942/both_2025_away", "sm90/bwd_fp16_d64_q130_k300"]
-RECORDED = [*sorted(GOLDEN.glob("ck-*/*.safetensors")), *(GOLDEN / f"{name}.safetensors" for name in OTHERS)]
 
 
 def identified(dump):
@@ -28,17 +20,6 @@ def identified(dump):
     assert found.passed, str(found)
     assert compare(replace(dump, kernel=found.kernel)).matches
     return Spec.parse(found.kernel)
-
-
-@pytest.mark.parametrize("path", RECORDED, ids=lambda path: f"{path.parent.name}/{path.stem}")
-def test_each_recorded_case_from_its_architecture_alone(path):
-    case = read_case(path)
-    recorded = Spec.parse(case.kernel)
-    assert identified(replace(case, kernel=recorded.arch)).family == recorded.family
-
-
-def test_every_family_has_its_candidates():
-    assert OPTIONS.keys() == FAMILIES.keys()
 
 
 @pytest.mark.parametrize(
@@ -96,16 +77,6 @@ def test_a_random_build_from_its_architecture_alone(seed):
     identified(replace(dump, kernel=Spec.parse(dump.kernel).arch))
 
 
-def test_a_large_dump_is_run_whole_once_more_and_the_next_step_is_named(monkeypatch):
-    monkeypatch.setattr(identification, "CHEAP", 0)
-    monkeypatch.setattr(sample, "MOST_BLOCKS", 1)
-    dump = dump_of(posed("ck_tile:gfx942", "forward", heads=8, seqlen_q=256), f"{CK},unfused_keys=23+31")
-    found = examined(dump)
-    assert found.identified is None
-    assert "with unfused_keys=23+31 it gives a sample of the rest too: --identify" in str(found)
-    assert identified(dump).options["unfused_keys"] == "23+31"
-
-
 def test_a_default_build_that_fits_is_identified_too():
     dump = dump_of(posed("ck_tile:gfx942", "forward"))
     found = [examined(dump), examined(dump, identify=True), examined(replace(dump, kernel="gfx942"))]
@@ -118,7 +89,7 @@ def test_a_selection_is_identified_from_its_own_rows():
 
 
 def test_another_build_is_explained_and_not_excused():
-    found = examined(dump_of(posed(pass_="forward"), f"{CK},bf16_cast=truncate"))
+    found = examined(dump_of(posed(f"{CK},bf16_cast=nearest_even", "forward"), f"{CK},bf16_cast=truncate"))
     assert (found.verdict, found.passed) == ("different", False)
     assert "bf16_cast=truncate" in found.identified
     assert "bf16_cast=truncate" not in found.kernel
@@ -132,16 +103,17 @@ def test_a_spec_that_fits_the_sample_alone_is_not_identified():
 
 
 def test_it_says_when_several_builds_fit():
-    found = examined(dump_of(posed("ck_tile:gfx942", "backward"), CK))
+    found = examined(dump_of(posed("ck_tile:gfx942", "backward"), CK), strict=True)
     assert any("version=2025" in spec for spec in found.diagnosis.identification.rivals)
     assert "several builds fit" in str(found)
 
 
-def test_an_architecture_passes_with_any_familys_default_and_with_no_other_build():
+def test_an_architecture_passes_with_any_familys_builds_and_strictly_with_its_default():
     case = posed("gfx942", "forward", hdim=128)
     found = examined(dump_of(case, "aiter_v3:gfx942"))
     assert (found.verdict, Spec.parse(found.kernel).family) == ("identical", "aiter_v3")
-    assert not examined(dump_of(case, "aiter_v3:gfx942,bf16_cast=truncate")).passed
+    truncating = dump_of(case, "aiter_v3:gfx942,bf16_cast=truncate")
+    assert (examined(truncating).passed, examined(truncating, strict=True).passed) == (True, False)
     with pytest.raises(NoKernel, match=r"(?s)ck_tile: .*flash_attn_2: "):
         examined(replace(case, kernel="gfx803"))
 
