@@ -9,7 +9,7 @@ from typer import Option
 
 if TYPE_CHECKING:
     from fmha_ref.atomics.report import Finding
-    from fmha_ref.verify.known import Known
+    from fmha_ref.verify.known import Key, Known
 
 Accept = Annotated[
     list[str] | None, Option(metavar="near|faulty", help="Let this verdict pass too. It may be given twice.")
@@ -37,13 +37,19 @@ class KnownFindings:
 
     def write(self, findings: "Iterable[Finding]", kept: "Known") -> None:
         """With --write-known, list these findings beside those that --known gave."""
+        from fmha_ref.verify.known import can_be_known
+
+        findings = list(findings)
+        listable = {finding.key for finding in findings if can_be_known(finding)}
+        self.write_keys(listable, {finding.key for finding in findings} - listable, kept)
+
+    def write_keys(self, listable: "set[Key]", harmful: "set[Key]", kept: "Known") -> None:
         from fmha_ref.cli.working import say
-        from fmha_ref.verify.known import can_be_known, write_known
+        from fmha_ref.verify.known import write_known
 
         if not self.write_known:
             return
-        listable = {finding.key: can_be_known(finding) for finding in findings}
-        count = write_known(self.write_known, [key for key in listable if listable[key]], kept)
+        count = write_known(self.write_known, listable, kept)
         say(f"Wrote {self.write_known}, which lists {count} finding{'s' * (count != 1)}.")
-        for kind, tensor, stage in (key for key in listable if not listable[key]):
+        for kind, tensor, stage in sorted(harmful):
             say(f"Not listed, since it changes a result: {kind} of {tensor} in {stage}.")

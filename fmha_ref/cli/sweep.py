@@ -12,9 +12,11 @@ import typer
 from typer import Option
 
 from fmha_ref.cli.flags import Backend, Gpu, GridFile, Objects, Overwrite, Profile, grouped
+from fmha_ref.cli.judging import Accept, KnownFindings
 from fmha_ref.problem.errors import BadInput, NoKernel
 
 if TYPE_CHECKING:
+    from fmha_ref.verify.known import Key
     from fmha_ref.workflows.sweeps.pools import Pool
     from fmha_ref.workflows.sweeps.results import Results
 
@@ -52,6 +54,8 @@ def sweep(
     addresses_only: Annotated[bool, Option("--addresses-only", help="Sanitize without computing values.")] = False,
     kernel: Annotated[str | None, Option(metavar="SPEC", help="In place of the grid's.")] = None,
     profile: Profile = None,
+    accept: Accept = None,
+    findings: KnownFindings,
     outputs: Outputs,
     where: Where,
     objects: Objects,
@@ -70,12 +74,15 @@ def sweep(
     if profile:
         use_profile(profile)
     against = against or ("sanitizer" if backend == "model" else "model")
-    job = Job(backend, against, addresses_only, sources_of(objects), gpu.repeat, gpu.library)
+    inputs = [source, profile, *(objects.code_object or ())]
+    known = findings.read(outputs.overwrite, [*inputs, outputs.output, outputs.junit])
+    accepted = tuple(sorted(accept or ()))
+    job = Job(backend, against, addresses_only, sources_of(objects), gpu.repeat, gpu.library, accepted, known)
     check_objects(objects, backend)
-    _check(outputs, where)
+    _check(outputs, where, findings)
     grid = load_grid(source, kernel)
     identity = sweep_id(grid, job)
-    _check_files(outputs, identity, inputs=[source, profile, *(objects.code_object or ())])
+    _check_files(outputs, identity, [*inputs, findings.known])
     indices = shard_of(len(grid), where.shard)
     with ExitStack() as stack:
         path = outputs.output or Path(stack.enter_context(tempfile.TemporaryDirectory())) / "results.jsonl"
@@ -95,14 +102,16 @@ def sweep(
         _follow(run_sweep(grid, left, job, pool, results, seconds), len(left))
         if outputs.junit:
             write_junit(outputs.junit, Path(source).stem, results, identity, outputs.overwrite)
+        if findings.write_known:
+            findings.write_keys(_keys(results, "listable"), _keys(results, "harmful"), known)
         _conclude(results, len(left))
 
 
-def _check(outputs: Outputs, where: Where) -> None:
+def _check(outputs: Outputs, where: Where, findings: KnownFindings) -> None:
     if outputs.resume and not outputs.output:
         raise BadInput("--resume needs --output, the file with the results so far")
-    if outputs.overwrite and not (outputs.output or outputs.junit):
-        raise BadInput("--overwrite needs --output or --junit, the file that it replaces")
+    if outputs.overwrite and not (outputs.output or outputs.junit or findings.write_known):
+        raise BadInput("--overwrite needs --output, --junit or --write-known, the file that it replaces")
     if where.jobs and where.scheduler:
         raise BadInput("--jobs counts local processes, so it cannot be used with --scheduler")
 
@@ -144,7 +153,14 @@ def _follow(records: Iterator[dict[str, Any]], total: int) -> None:
                 progress(done / total)
 
 
+def _keys(results: "Results", group: str) -> "set[Key]":
+    """The kind, tensor and stage of each finding in one of the records' lists."""
+    return {(kind, tensor, stage) for record in results for kind, tensor, stage in record.get(group, ())}
+
+
 def _conclude(results: "Results", new: int) -> None:
+    if known := sorted(_keys(results, "known")):
+        print("known (no fault): " + "; ".join("{} of {} in {}".format(*key) for key in known))
     counts = Counter(results.statuses.values())
     earlier = f" ({counts.total() - new} from before)" if counts.total() > new else ""
     print(

@@ -121,6 +121,7 @@ def _case(dump: Dump, sources: Mapping[str, str], hints: Hints, log: Log) -> Cas
     if per_head:
         log.notes.append(f"{' and '.join(per_head)}: a slice for each query head; each group is summed in float32")
     tensors |= {name: expanded.sum_of_groups(name, x, problem) for name, x in per_head.items()}
+    stated = {*options, *(["pass"] if hints.pass_ or stored.word("pass") else [])}
     return Case(
         problem,
         hints.pass_ or _pass(tensors, stored),
@@ -130,7 +131,7 @@ def _case(dump: Dump, sources: Mapping[str, str], hints: Hints, log: Log) -> Cas
         digits={name: kept for name, kept in digits.items() if name in tensors},
         labels={ours: names.printable(name) for ours, name in sources.items() if ours in tensors and name != ours},
         call=host_arguments(stored),
-        unstated=frozenset() if header else frozenset({"deterministic"} - options.keys()),
+        unstated=frozenset() if header else frozenset({"deterministic", "pass"} - stated),
         per_head=per_head,
     )
 

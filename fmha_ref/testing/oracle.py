@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import shlex
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,6 +15,7 @@ from fmha_ref.backends.interface import Settings
 from fmha_ref.files.case_file import read_case, write_case
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
+from fmha_ref.problem.printing import shell_line
 from fmha_ref.problem.tensors import BACKWARD_OUTPUTS, FORWARD_OUTPUTS, output_names
 from fmha_ref.verify.bits import differs
 from fmha_ref.verify.comparison import check_tensor
@@ -74,7 +74,7 @@ class Oracle:
         flags += [word for verdict in accepted for word in ("--accept", verdict)]
         flags += [word for name in case.ignored if name == "gaps" for word in ("--ignore", name)]
         flags += ["--known", str(Path(known).absolute())] if known else []
-        command = shlex.join(["fmha-ref", "verify", str(self._saved(case)), *flags])
+        command = shell_line("fmha-ref", "verify", self._saved(case), *flags)
         raise AssertionError(f"{verification.complaint}\n\nThe case is saved. To see this again: {command}")
 
     def assert_golden(self, q: Any, k: Any, v: Any, **given: Any) -> None:

@@ -8,7 +8,6 @@ from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.backends.interface import Run, Settings
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
-from fmha_ref.verify.accuracy import measure
 from fmha_ref.verify.resolve.candidates import Open, gate_spec, is_architecture
 from fmha_ref.verify.resolve.confirm import resolve
 from fmha_ref.verify.verdicts import Policy, judge
@@ -36,9 +35,7 @@ def examine(
             from fmha_ref.verify.diagnosis import explain  # a pass does not pay for its imports
 
             diagnosis = explain(case, resolution, judgement, settings)
-        first_wrong = diagnosis.first_wrong(case.problem) if diagnosis else None
-        accuracy = measure(comparison.case, comparison.got, first_wrong)
-    return Verification(judgement, pin, diagnosis, accuracy)
+    return Verification(judgement, pin, diagnosis)
 
 
 def refuse_unread(case: Case, label: str | None = None) -> None:

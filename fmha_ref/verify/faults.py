@@ -67,6 +67,7 @@ def assess(
             harmless += group
     predicted = tuple(each for each in findings if each not in harmless)
     accepted = [each for each in harmless if each in listed]
+    warnings = tuple(each for each in harmless if each not in listed)
 
     observed = []
     objects = real.objects if real else ()
@@ -74,13 +75,13 @@ def assess(
         harmful = any(finding.key == each.key for each in predicted)
         if not harmful and _is_listed(finding, known, run.kernel, objects):
             accepted.append(finding)
-        else:
+        elif not any(finding.key == each.key for each in warnings):
             observed.append(finding)
     return Faults(
         predicted=predicted,
         observed=tuple(observed),
         defects=tuple(each for each in run.kernel.defects if not each.shows_in or each.shows_in(run.case.tensors)),
-        warnings=tuple(each for each in harmless if each not in listed),
+        warnings=warnings,
         known=tuple(accepted),
     )
 

@@ -95,7 +95,7 @@ def identify(case: Case, failed: Resolution, judgement: Judgement, settings: Set
         mistakes, tried = suspects(found, blocks)
         result = replace(result, mistakes_tried=tried)
         if mistakes:
-            mistaken = replace(mistakes[0].read(found.case), kernel=found.kernel)
+            mistaken = replace(mistakes[0].read(found.case), kernel=found.kernel, call={})
             rounds = Rounds(mistaken, settings, Open.EVERYTHING, mistakes[0].kernel).sample_also(blocks)
             if resolution := rounds.run():
                 texts = tuple(dict.fromkeys(each.text for each in mistakes))

@@ -1,11 +1,13 @@
 """What `verify` tells the user, as text and as JSON."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.kernels.evidence import Evidence
-from fmha_ref.verify.accuracy import Accuracy
+from fmha_ref.verify.accuracy import Accuracy, measure
 from fmha_ref.verify.comparison import Comparison, TensorCheck
 from fmha_ref.verify.faults import Faults
 from fmha_ref.verify.verdicts import PASSED, UNSETTLED, Judgement, Verdict, exit_status
@@ -23,7 +25,6 @@ class Verification:
     judgement: Judgement = field(repr=False)
     pin: str | None = None  # the flags that state the build which was found, where that was not stated
     diagnosis: "Diagnosis | None" = None  # where bits differ, or the model has a NaN or an infinity
-    accuracy: Accuracy | None = None  # against float64. It never changes the verdict
 
     def __bool__(self) -> bool:
         return self.passed
@@ -75,6 +76,14 @@ class Verification:
         """The model's memory report."""
         assert self.comparison.model.memory
         return self.comparison.model.memory
+
+    @cached_property
+    def accuracy(self) -> Accuracy | None:
+        """How close the dump is to float64 attention. That never changes the verdict."""
+        case = self.comparison.case
+        first_wrong = self.diagnosis.first_wrong(case.problem) if self.diagnosis else None
+        with ieee_mode():
+            return measure(case, self.comparison.got, first_wrong)
 
     @property
     def identified(self) -> str | None:

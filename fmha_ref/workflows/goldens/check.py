@@ -10,12 +10,16 @@ from fmha_ref.backends.interface import Settings, kernel_of, run
 from fmha_ref.files.load import load_case
 from fmha_ref.kernels.kernel import Kernel
 from fmha_ref.kernels.spec import Spec
-from fmha_ref.problem.errors import FmhaError
+from fmha_ref.problem.errors import BadInput, FmhaError
 from fmha_ref.problem.printing import shell_line
-from fmha_ref.verify.compare import compare
+from fmha_ref.verify.examine import examine
+from fmha_ref.verify.verdicts import UNSETTLED, Policy
 from fmha_ref.workflows.goldens.manifest import MANIFEST, Golden, Manifest, file_digest, joint_digest, tensor_digest
 from fmha_ref.workflows.goldens.search import Found
 from fmha_ref.workflows.grids.point import recipe_of
+
+# A golden pins bits. Those of a faulty kernel are a golden too, for as long as they stay the same.
+_GATE = Policy.of(accept="faulty", strict=True)
 
 
 @dataclass(frozen=True)
@@ -45,15 +49,21 @@ def replays_of(found: Found, kernel: str | None, settings: Settings) -> list[Cal
 
 def _replay_file(path: Path, kernel: str | None, settings: Settings) -> Replay:
     case = load_case(path)
+    stored_spec = case.kernel
+    case = replace(case, kernel=kernel or case.kernel)
     try:
-        found = compare(replace(case, kernel=kernel or case.kernel), settings)
+        found = examine(case, settings, _GATE)
     except FmhaError as error:
         raise type(error)(f"{path}: {error}") from error
-    if found.matches:
-        return Replay(str(path), found.verdict)
-    what = tuple(f"{check.name}: {check.summary}" for check in found.tensors.values() if check.unexplained)
-    why = _spec_changes(case.kernel, found.kernel) if kernel and case.kernel else []
-    return Replay(str(path), found.verdict, what, (*why, _hint(path, kernel)))
+    if found.exit_status == UNSETTLED:
+        raise BadInput(f"{path}: {next(iter(found.judgement.unsettled.values()))}")
+    if found:
+        return Replay(str(path), found.comparison.verdict)
+    what = [f"{check.name}: {check.summary}" for check in found.tensors.values() if check.unexplained]
+    what += [f"{name}: {count} elements in the gaps" for name, count in found.judgement.overwritten_gaps.items()]
+    why = _spec_changes(stored_spec, found.kernel) if kernel and stored_spec else []
+    why += [f"this spec would match: {found.identified}"] if found.identified else []
+    return Replay(str(path), "different", tuple(what), (*why, _hint(path, kernel)))
 
 
 def _hint(path: Path, kernel: str | None) -> str:
@@ -72,7 +82,9 @@ def _replay_stored(path: Path, manifest: Manifest, golden: Golden, kernel: str |
     except FmhaError as error:
         return Replay(str(stored), "refused", (), (str(error),))
     replay = _replay_file(stored, kernel, settings)
-    return replay if replay.passed else replace(replay, why=(*_causes(manifest, golden, now), replay.why[-1]))
+    if replay.passed:
+        return replay
+    return replace(replay, why=tuple(dict.fromkeys((*_causes(manifest, golden, now), *replay.why))))
 
 
 def _damage(folder: Path, golden: Golden) -> Iterator[str]:

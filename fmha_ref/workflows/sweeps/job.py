@@ -6,13 +6,16 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import fmha_ref
-from fmha_ref.atomics.report import MemoryReport
+from fmha_ref.atomics.report import Finding, MemoryReport
 from fmha_ref.backends import interface, model
 from fmha_ref.gpu.emulator.errors import UnknownInstruction
 from fmha_ref.gpu.sources import Sources
 from fmha_ref.kernels.profile import PROFILE_VARIABLE, profile_in_use
 from fmha_ref.problem.errors import BadInput, FmhaError, NoKernel, NotModelled, Unavailable
 from fmha_ref.verify.examine import examine_run
+from fmha_ref.verify.faults import with_known
+from fmha_ref.verify.known import Key, Known, can_be_known
+from fmha_ref.verify.verdicts import Policy
 from fmha_ref.workflows.goldens.manifest import joint_digest
 from fmha_ref.workflows.grids.point import Point, name_of, recipe_of
 
@@ -36,6 +39,8 @@ class Job:
     sources: Sources = field(default_factory=Sources)
     repeat: int = 1
     library: str | None = None
+    accept: tuple[str, ...] = ()  # verdicts that pass too
+    known: Known = ()
     version: str = fmha_ref.__version__  # this and the profile decide results, so a worker's must be the same
     profile: str | None = field(default_factory=_profile_digest)
 
@@ -49,6 +54,12 @@ class Job:
             raise BadInput("--addresses-only walks the model's schedule, so it takes no other --backend")
         if self.against == "sanitizer":
             interface.check_sees_addresses(self.backend)
+        if "near" in self.policy.accepted and self.against == "sanitizer":
+            raise BadInput("--accept near is about bits, and --against sanitizer compares none")
+
+    @property
+    def policy(self) -> Policy:
+        return Policy.of(self.accept, strict=True, known=self.known)
 
     def settings(self, threads: int | None = None) -> interface.Settings:
         return interface.Settings(threads=threads, sources=self.sources, repeat=self.repeat, library=self.library)
@@ -85,7 +96,10 @@ def _findings(job: Job, point: Point, settings: interface.Settings) -> dict[str,
     if job.addresses_only:
         kernel = interface.kernel_of(recipe)
         report = model.walk(kernel, recipe.problem, recipe.placement)
-        return _sanitized(report) | {"kernel": str(kernel), "evidence": kernel.evidence.to_dict()}
+        return _sanitized(job, with_known(report, kernel, job.known)) | {
+            "kernel": str(kernel),
+            "evidence": kernel.evidence.to_dict(),
+        }
     if job.against == "model" or job.backend == "model":
         interface.kernel_of(recipe)  # a case without a model is skipped before its inputs are made
     run = interface.run(recipe.case(), job.backend, settings)
@@ -93,14 +107,25 @@ def _findings(job: Job, point: Point, settings: interface.Settings) -> dict[str,
     facts = {"kernel": case.kernel, "evidence": run.evidence and run.evidence.to_dict()}
     facts["outputs"] = joint_digest(case.outputs)
     if job.against == "sanitizer":
-        assert run.memory  # Job has refused the backends that give none
-        return _sanitized(run.memory) | facts
-    found = examine_run(run, settings)
-    failure = {} if found.passed else {"message": str(found)}
-    return {"status": "pass" if found.passed else "fail", "verdict": found.verdict, **failure, **facts}
+        assert run.memory and run.kernel  # Job has refused the backends that give none
+        return _sanitized(job, with_known(run.memory, run.kernel, job.known, run)) | facts
+    found = examine_run(run, settings, job.policy)
+    outcome = {"status": "pass"} if found else {"status": "fail", "message": str(found)}
+    return outcome | {"verdict": found.verdict} | _for_lists(found.faults.findings, found.faults.known) | facts
 
 
-def _sanitized(report: MemoryReport) -> dict[str, Any]:
+def _sanitized(job: Job, report: MemoryReport) -> dict[str, Any]:
     faults = [{"kind": fault.kind, "tensor": fault.tensor, "count": fault.count} for fault in report.faults]
-    failure = {"message": "\n".join(map(str, report.faults))} if faults else {}
-    return {"status": "fail" if faults else "pass", "faults": faults, **failure}
+    failed = faults and "faulty" not in job.policy.accepted
+    outcome = {"status": "fail", "message": "\n".join(map(str, report.faults))} if failed else {"status": "pass"}
+    return outcome | {"faults": faults} | _for_lists(report.faults, report.known)
+
+
+def _for_lists(findings: tuple[Finding, ...], known: tuple[Finding, ...]) -> dict[str, list[Key]]:
+    """Findings by kind, tensor and stage: those that a list accepted, could accept, and can never accept."""
+    lists = {
+        "known": sorted({each.key for each in known}),
+        "listable": sorted({each.key for each in findings if can_be_known(each)}),
+        "harmful": sorted({each.key for each in findings if not can_be_known(each)}),
+    }
+    return {name: keys for name, keys in lists.items() if keys}

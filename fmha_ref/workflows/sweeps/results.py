@@ -65,7 +65,8 @@ class Results:
             raise BadInput(f"{self.name}: line {number} is no result in {FORMAT}, so the file was left as it is")
         if _is_current(record) and record["sweep"] != self._sweep:
             raise BadInput(
-                f"{self.name}: line {number} is from a sweep with another grid, backend, check or profile. "
+                f"{self.name}: line {number} is from a sweep with another grid, backend, check, "
+                "profile or list of known findings. "
                 "Name another file, or start again with --overwrite"
             )
         return record
