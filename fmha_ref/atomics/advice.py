@@ -42,10 +42,30 @@ def fix_for(kind: str, view: View, row: int, column: int, tile_rows: int, wrappe
         span = f"one descriptor spans {view.true_bound} bytes"
         cause = f"The offset of this head is {' + '.join(terms)}" if view.base_wrapped else f"Here {span}"
         return f"{cause}, which the kernel's 32-bit arithmetic cannot hold. Widen it, or launch fewer heads at a time."
-    if view.guard.strides_of:
+    if view.tensor.layout.per_query_head and not view.tensor.fits:
+        problem = view.tensor.problem
+        return (
+            f"The kernel writes {name} for each of the {problem.heads} query heads, not for the {problem.kv_heads} of "
+            f"K and V. Give it a buffer with {problem.heads} heads, and sum each group afterwards."
+        )
+    if view.guard.strides_of and not view.faithful:
         return f"The kernel addresses {name} with the strides of {view.guard.strides_of}. Give both one layout."
-    if assumed := [f"{axis} stride {n}" for axis, n in view.guard.assumed if n != slice_.terms[axis].stride]:
-        return f"The kernel is not told the strides of {name}, and takes {' and '.join(assumed)}. Lay it out so."
+    assumed = {axis: n for axis, n in view.guard.assumed if n != slice_.terms[axis].stride}
+    if "batch" in assumed and view.guard.batch_from:
+        lender = view.guard.batch_from
+        return (
+            f"The kernel computes the batch stride of {name} from that of {lender}, as if {lender} had no gaps, "
+            f"and gets {assumed['batch']}. Make {lender} contiguous."
+        )
+    if assumed:
+        strides = " and ".join(f"{axis} stride {n}" for axis, n in assumed.items())
+        return f"The kernel is not told the strides of {name}, and takes {strides}. Lay it out so."
+    if slice_.stride < slice_.columns and view.bound is not None and not view.swizzle:
+        effect = "cuts off real elements" if row < slice_.rows else f"does not stop the rows from {slice_.rows} on"
+        return (
+            f"{name} has a row stride of {slice_.stride}, as a broadcast or overlapping view has, so the buffer bound "
+            f"{effect}. Make {name} contiguous."
+        )
     if view.swizzle and not view.faithful:
         return f"The kernel counts permuted blocks of {view.swizzle.rows} rows from its first row. Align that row."
     if row < 0:
@@ -59,6 +79,8 @@ def fix_for(kind: str, view: View, row: int, column: int, tile_rows: int, wrappe
         return f"A byte range cannot bound part of a permuted block. Pad the rows to a multiple of {view.swizzle.rows}."
     if not view.exists:
         return f"The grid uses split {slice_.split}, which {name} lacks. Size it by the grid."
+    if view.tensor.fits:
+        return f"The kernel's bound or addresses do not suit the strides of {name}. Make {name} contiguous."
     return f"{name} has {view.tensor.allocation.size} bytes, fewer than its strides span. Allocate more."
 
 

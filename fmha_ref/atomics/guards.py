@@ -74,6 +74,7 @@ class Guard:
     offset: Callable[[Slice, int], int] = wide
     strides_of: str | None = None  # the kernel uses this other tensor's strides
     assumed: tuple[tuple[str, int], ...] = ()  # by axis, strides in elements that it uses in place of the true ones
+    batch_from: str | None = None  # the assumed batch stride is computed from this other tensor's
     spans_splits: bool = False  # one descriptor covers all splits, so the split's offset is part of the lane's
     lanes_off: bool = False  # a failed coordinate test turns the lane off, so nothing is left to the bound
     needs_work: bool = False  # a workgroup whose tile the mask hides whole returns before this load

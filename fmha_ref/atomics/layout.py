@@ -46,6 +46,7 @@ class Layout:
     column_major: bool = False  # the row axis is the contiguous one, so a kernel's rows are the logical columns
     swizzle: Swizzle | None = None
     scratch: bool = False  # a workspace: its padding is the kernel's to use
+    per_query_head: bool = False  # dK or dV under GQA, for which a caller may allocate only the KV heads
     packed: bool = False  # two elements to a byte along the contiguous axis; shape and strides count bytes
     # Sequences back to back, each as [heads, splits, rows, columns] with this many splits. Strides cannot say that.
     splits_by_sequence: tuple[int, ...] | None = None

@@ -22,10 +22,15 @@ class Tensor:
         self.layout, self.allocation, self.problem = layout, allocation, problem
         self.name, self.dtype, self.itemsize = layout.name, layout.dtype, layout.dtype.itemsize
 
+    @property
+    def fits(self) -> bool:
+        """The allocation holds every element."""
+        return _span(self.layout) <= self.allocation.size
+
     @cached_property
     def array(self) -> np.ndarray:
         """The elements by logical index, sharing the allocation's bytes. A swizzle is not undone."""
-        if _span(self.layout) > self.allocation.size:
+        if not self.fits:
             raise BadInput(f"{self.name} needs {_span(self.layout)} bytes, but its size is {self.allocation.size}")
         strides = [stride * self.itemsize for stride in self.layout.strides]
         return np.ndarray(self.layout.shape, self.dtype, self.allocation.data, 0, strides)
@@ -162,9 +167,9 @@ def _span(layout: Layout) -> int:
 
 
 def _size(layout: Layout, place: Place) -> int:
-    """Only a workspace may be smaller than its strides span: that is a caller's fault worth reproducing."""
+    """A workspace, or dK and dV under GQA, may be smaller than the strides span: a caller's fault worth reproducing."""
     size = _span(layout) if place.size is None else place.size
-    if size < _span(layout) and not layout.scratch:
+    if size < _span(layout) and not (layout.scratch or layout.per_query_head):
         raise BadInput(f"{layout.name} spans {_span(layout)} bytes with its strides, but its size is given as {size}")
     if size >= 2**60:
         raise BadInput(f"{layout.name} spans {size} bytes; the limit is 2^60")

@@ -58,7 +58,7 @@ def _tiles(
     if isinstance(pipeline, Forward) and selection.rows:
         # Under a mask, kernels count tiles from the end, or pair each with its mirror image.
         tiles = {row // pipeline.tile.rows for row in selection.rows}
-        ends = {ceil_div(rows, pipeline.tile.rows) - 1 for rows in (sequence.seqlen_q, problem.max_seqlen_q)}
+        ends = {ceil_div(rows, pipeline.tile.rows) - 1 for rows in (sequence.seqlen_q, problem.host_seqlen_q)}
         return [x for x in every if x in tiles or any(end - x in tiles for end in ends)]
     if order == "ascending" or launch.stage != "dq_dk_dv" or not isinstance(pipeline, Backward):
         return every

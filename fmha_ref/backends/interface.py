@@ -1,7 +1,7 @@
 """The one interface of all backends, and the table of them."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -14,8 +14,8 @@ from fmha_ref.gpu.emulator.settings import Settings as Emulation
 from fmha_ref.gpu.sources import Sources
 from fmha_ref.kernels.alterations import ALTERATIONS, is_altered
 from fmha_ref.kernels.evidence import Evidence
-from fmha_ref.kernels.families import resolve
-from fmha_ref.kernels.kernel import Kernel
+from fmha_ref.kernels.families import resolve, with_call
+from fmha_ref.kernels.kernel import Defect, Kernel
 from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, FmhaError
@@ -71,6 +71,13 @@ class Run:
         return self.kernel.evidence if self.kernel else None
 
     @cached_property
+    def defects(self) -> tuple[Defect, ...]:
+        """The kernel's known defects that change this run's result."""
+        tensors = {**self.case.inputs, **self.outputs}
+        listed = self.kernel.defects if self.kernel else ()
+        return tuple(defect for defect in listed if defect.shows_in is None or defect.shows_in(tensors))
+
+    @cached_property
     def memory(self) -> MemoryReport | None:
         return self.audit() if self.audit else None
 
@@ -112,14 +119,17 @@ class Posed(Protocol):
     def pass_(self) -> Pass: ...
     @property
     def placement(self) -> Placement: ...
+    @property
+    def call(self) -> Mapping[str, int]: ...
 
 
 def spec_of(case: Posed) -> str:
+    """The case's spec, with the options that its stored arguments stand for."""
     if case.kernel is None:
         raise BadInput(
             "no kernel is named; give --kernel (in Python, kernel=) a spec such as ck_tile:gfx942 or aiter:gfx950"
         )
-    return case.kernel
+    return str(with_call(Spec.parse(case.kernel), case.call)) if case.call else case.kernel
 
 
 def kernel_of(case: Posed) -> Kernel:

@@ -14,6 +14,7 @@ from fmha_ref.backends.interface import Run, Settings, kernel_of
 from fmha_ref.backends.repeats import Repeats
 from fmha_ref.backends.torch_libraries import Library, open_library
 from fmha_ref.gpu.sources import Sources
+from fmha_ref.kernels.families import with_call
 from fmha_ref.kernels.kernel import Direction, Kernel
 from fmha_ref.kernels.spec import Spec
 from fmha_ref.mx.layouts import AITER_K_OVER_READ
@@ -38,7 +39,9 @@ def run(case: Case, settings: Settings) -> Run:
     options = spec_for_device(asked or Spec("", gpu.arch), gpu.name, gpu.arch, gpu.compute_units).options
     family = asked.family if asked else None
     library = open_library(torch, settings.library, family)
-    case = replace(case, kernel=str(library.defaults(gpu.arch, family).with_options(**options)))
+    defaults = library.defaults(gpu.arch, family)
+    stated = with_call(replace(defaults, options=options), case.call)
+    case = replace(case, kernel=str(defaults.with_options(**stated.options)))
     kernel = kernel_of(case)
     for direction, half in kernel.halves.items():
         tensors = {**case.inputs, **repeats.outputs}
@@ -121,5 +124,5 @@ def _notes(library: Library, gpu: Gpu, kernel: Kernel, case: Case) -> Iterator[s
     yield f"Ran {library.title} on {gpu.name} ({gpu.compute_units} compute units)."
     if strided := [name for name, place in case.placement.tensors.items() if place.strides and name not in case.inputs]:
         yield f"The library lays out its own outputs, so the strides of {', '.join(strided)} hold for the model only."
-    if kernel.spec.family in ("ck_tile", "aiter_v3") and problem.max_seqlen_q == 1:
+    if kernel.spec.family in ("ck_tile", "aiter_v3") and problem.host_seqlen_q == 1:
         yield "With one query row the library drops a causal mask and turns a GQA group into rows; the model does not."

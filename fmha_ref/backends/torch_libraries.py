@@ -150,7 +150,6 @@ def _keyword_values(torch: Any, options: Mapping[str, Any], p: Problem, t: OnDev
     values |= {name: t[name].flatten(0, -2) if name in t else None for name in ("bias", "dbias")}
     values |= {f"{name}_descale": t.get(f"{name}_scale", t.get(f"{name}_descale")) for name in "qkv"}
     for side, lengths, starts in (("q", p.seqlens_q, p.starts_q), ("k", p.seqlens_k, p.starts_k)):
-        values[f"max_seqlen_{side}"] = max(lengths)
         values[f"cu_seqlens_{side}"] = integers(accumulate(lengths, initial=0)) if starts else None
         values[f"cu_seqlens_{side}_padded"] = integers(starts) if padded else None
     return values | {
@@ -158,6 +157,8 @@ def _keyword_values(torch: Any, options: Mapping[str, Any], p: Problem, t: OnDev
         **dict.fromkeys(("return_lse", "return_softmax_lse"), True),
         **dict.fromkeys(("return_softmax", "return_dropout_randval", "zero_tensors"), False),
         **dict.fromkeys(("softcap", "logits_soft_cap"), p.softcap),
+        "max_seqlen_q": p.host_seqlen_q,
+        "max_seqlen_k": p.host_seqlen_k,
         "window_size_left": left,
         "window_size_right": right,
         "softmax_scale": p.softmax_scale,

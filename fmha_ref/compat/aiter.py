@@ -5,6 +5,7 @@ from typing import Any
 
 from fmha_ref.compat.call import Call, Tensor, common_options, group_options, refuse_paging, window_of
 from fmha_ref.compat.target import current, modelling
+from fmha_ref.kernels.host_arguments import value_of, with_call
 from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.errors import BadInput, NotModelled
 
@@ -16,18 +17,17 @@ __all__ = [
     "modelling",
 ]
 
-_V3_CASTS = {0: "nearest_even", 1: "nearest_away", 2: "truncate"}
 _UPSTREAM_NAMES = {"sink_tokens": "window_size[2]", "softcap": "logits_soft_cap"}
-_CAST_OPTIONS = {"aiter": "v3_bf16_cast", "aiter_v3": "bf16_cast"}
 
 
 def _spec(how_v3_bf16_cvt: int | None = 1, num_splits: int = 0) -> Spec:
     """A rounding that the user's spec names wins over the call's."""
     spec = current().spec("aiter")
-    if (cast := _V3_CASTS.get(1 if how_v3_bf16_cvt is None else how_v3_bf16_cvt)) is None:
-        raise BadInput(f"how_v3_bf16_cvt is {how_v3_bf16_cvt}; use 0 (nearest even), 1 (nearest away) or 2 (truncate)")
-    if spec.family in _CAST_OPTIONS and spec.arch == "gfx942" and not spec.options.keys() & _CAST_OPTIONS.values():
-        spec = spec.with_options(**{_CAST_OPTIONS[spec.family]: cast})  # other GPUs' objects have one rounding
+    how_v3_bf16_cvt = 1 if how_v3_bf16_cvt is None else how_v3_bf16_cvt
+    is_default = value_of("how_v3_bf16_cvt", how_v3_bf16_cvt) == "nearest_away"
+    has_cast = "bf16_cast" in spec.options or "v3_bf16_cast" in spec.options
+    if spec.arch == "gfx942" and not is_default and not has_cast:  # on other GPUs AITER replaces the argument
+        spec = with_call(spec, {"how_v3_bf16_cvt": how_v3_bf16_cvt})
     return spec.with_options(num_splits=num_splits) if num_splits else spec
 
 

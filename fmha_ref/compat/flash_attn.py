@@ -38,9 +38,9 @@ class _CkCall(Call):
         return out.transpose(1, 2).reshape(q.shape), lse.reshape(len(q), heads, 1)
 
 
-def _spec() -> Spec:
+def _spec(q: Tensor) -> Spec:
     spec = current().spec("ck_tile")
-    if spec.family == "flash_attn_2" or "bf16_cast" in spec.options:
+    if spec.family == "flash_attn_2" or "bf16_cast" in spec.options or str(q.dtype) != "torch.bfloat16":
         return spec
     # setup.py builds CK with conversion 3, or on RDNA 5, where CK's own default truncates.
     return spec.with_options(bf16_cast="nearest_even") if spec.family in ("ck_tile", "rocm_ck") else spec
@@ -55,7 +55,8 @@ def _attend(
     softcap: float,
     return_attn_probs: bool,
 ) -> Any:
-    spec, (q, _, v) = _spec(), qkv
+    q, _, v = qkv
+    spec = _spec(q)
     on_ck = spec.family != "flash_attn_2"
     if softcap > 0 and on_ck:
         raise NotModelled("softcap is refused, because flash-attention's CK build would ignore it without a word")

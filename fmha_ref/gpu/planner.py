@@ -35,7 +35,7 @@ def find_stages(kernel: Kernel, direction: Direction, problem: Problem, sources:
     if not all(map(importlib.util.find_spec, ("elftools", "msgpack"))):  # before 40 MB are fetched for nothing
         raise missing_extra("kernels", "Running real machine code")
     problem = half.pipeline.restated.seen if half.pipeline.restated else problem
-    if (kernel.spec.family, direction, problem.max_seqlen_k) == ("aiter", "forward", 0):
+    if (kernel.spec.family, direction, problem.host_seqlen_k) == ("aiter", "forward", 0):
         raise NotModelled("with no keys AITER launches no forward kernel, so there is none to run")
     if half.options.get("addressing") == "repaired" and not sources.code_objects:
         raise BadInput("addressing=repaired mends the model only. To run an object that is mended, give --code-object")

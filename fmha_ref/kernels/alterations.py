@@ -3,11 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
-from fmha_ref.kernels.kernel import Half
+from fmha_ref.kernels.defects import distinct_sequences, is_finite, misaddressed
+from fmha_ref.kernels.kernel import Defect, Half
 from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.problem import Problem
+from fmha_ref.problem.tensors import Tensors
 from fmha_ref.tiles.mask import FAR
-from fmha_ref.tiles.records import Stage
+from fmha_ref.tiles.records import Pipeline, Stage
 
 ALTERATIONS = ("key_tail", "borrowed_strides")
 _STAGES = {"forward": ("forward", "main"), "dot_do_o": ("backward", "dot_do_o"), "dq_dk_dv": ("backward", "main")}
@@ -18,7 +22,8 @@ def is_altered(spec: Spec) -> bool:
     return spec.options.get("key_tail", "masked") != "masked" or spec.options.get("borrowed_strides", "none") != "none"
 
 
-def altered(spec: Spec, direction: str, half: Half) -> Half:
+def altered(spec: Spec, direction: str, half: Half, problem: Problem, placement: Placement) -> Half:
+    defects = list(half.defects)
     pipeline: Any = half.pipeline
     if spec.choice("key_tail", ("masked", "unmasked", "unmasked_backward")) in ("unmasked", f"unmasked_{direction}"):
         window = pipeline.window
@@ -30,9 +35,45 @@ def altered(spec: Spec, direction: str, half: Half) -> Half:
                 raise BadInput(f"borrowed_strides: {stage_name} cannot address {name} with the strides of {lender}")
             guards = {**stage.guards, name: replace(stage.guards[name], strides_of=lender)}
             pipeline = replace(pipeline, **{field: stage._replace(guards=guards)})
-    if pipeline is half.pipeline:
-        return half
-    return half._replace(pipeline=pipeline, evidence=replace(half.evidence, order="source"))
+            if name in misaddressed(pipeline, getattr(pipeline, field), problem, placement):
+                defects.append(_borrowed_strides(stage_name, name, lender))
+    if _sees_padded_keys(pipeline, problem):  # pad flags against the shape do this too
+        defects.append(_padded_keys(direction))
+    evidence = half.evidence if pipeline is half.pipeline else replace(half.evidence, order="source")
+    return half._replace(pipeline=pipeline, evidence=evidence, defects=tuple(defects))
+
+
+def _borrowed_strides(stage: str, name: str, lender: str) -> Defect:
+    return Defect(
+        "borrowed-strides",
+        f"The stage {stage} addresses {name} with the strides of {lender}, which differ.",
+        f"Give {name} and {lender} one layout.",
+        findings=(name,),
+    )
+
+
+def _sees_padded_keys(pipeline: Pipeline, problem: Problem) -> bool:
+    for sequence in distinct_sequences(pipeline.restated.seen if pipeline.restated else problem):
+        window, keys = pipeline.window(sequence), sequence.seqlen_k
+        if keys % pipeline.tile.keys == 0 or keys >= min(window.keys, sequence.seqlen_q - 1 + window.x):
+            continue
+        work = pipeline.schedule(sequence, 0).table()
+        if ((work.right > keys) & (work.stop > keys)).any():
+            return True
+    return False
+
+
+def _padded_keys(direction: str) -> Defect:
+    avoid = "Mask the keys from seqlen_k on, or use a seqlen_k that is a multiple of the key tile."
+    if direction == "forward":
+        return Defect("padded-keys", "The padded keys of the last tile are not masked, and enter the softmax.", avoid)
+
+    def overflowed(tensors: Tensors) -> bool:
+        """A padded key's K is 0, so its dS reaches dQ only if that is not finite."""
+        return not is_finite(tensors, "dq") and is_finite(tensors, "q", "k", "v", "o", "do")
+
+    what = "The backward does not mask the padded keys, so where their P overflows dQ is NaN."
+    return Defect("padded-keys-nan", what, avoid, shows_in=overflowed)
 
 
 def _borrowings(spec: Spec) -> list[tuple[str, str, str]]:

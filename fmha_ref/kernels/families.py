@@ -1,15 +1,16 @@
 """From a spec and a problem to a kernel. Each family is a module, imported on first use."""
 
 import importlib
-from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol, cast
 
 from fmha_ref.kernels.alterations import ALTERATIONS, altered
 from fmha_ref.kernels.builds import Builds
 from fmha_ref.kernels.choice import Choice
+from fmha_ref.kernels.host_arguments import with_call as with_call
 from fmha_ref.kernels.kernel import Direction, Half, Kernel, directions
 from fmha_ref.kernels.spec import Spec
-from fmha_ref.problem.errors import BadInput
+from fmha_ref.kernels.unused_options import unused_option_notes
+from fmha_ref.problem.errors import BadInput, FmhaError
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass, Problem
 from fmha_ref.tiles.launch import Order
@@ -54,11 +55,6 @@ def family_of(spec: Spec) -> Family:
     return family
 
 
-def with_call(spec: Spec, call: Mapping[str, int]) -> Spec:
-    """The spec, with the options that a host's stored arguments stand for in its family."""
-    return spec
-
-
 def _requests(spec: Spec | str, problem: Problem, pass_: Pass, placement: Placement | None) -> list[Request]:
     spec = Spec.parse(spec) if isinstance(spec, str) else spec
     return [Request(spec, problem, way, placement or Placement(), pass_ != "both") for way in directions(pass_)]
@@ -77,12 +73,25 @@ def resolve(
     """Raises NoKernel if upstream has none for the problem, and NotModelled if it has one that we do not model."""
     requests = [r for r in _requests(spec, problem, pass_, placement) if only in (None, r.direction)]
     spec, family = requests[0].spec, family_of(requests[0].spec)
-    halves = {r.direction: altered(spec, r.direction, family.model(r, family.choose(r).require())) for r in requests}
+    halves = {request.direction: _half(family, request) for request in requests}
     order = _atomic_order(spec)
     taken = {name: value for half in halves.values() for name, value in half.options.items()}
     taken |= {"atomic_order": order} if "backward" in halves else {}
     resolved = Spec(spec.family, spec.arch).with_options(**taken)
-    return Kernel(resolved.with_options(**{n: v for n, v in spec.options.items() if n not in taken}), order, halves)
+    resolved = resolved.with_options(**{name: value for name, value in spec.options.items() if name not in taken})
+
+    def idle_half(direction: Direction) -> Half | None:
+        try:
+            return _half(family, requests[0]._replace(direction=direction, alone=False))
+        except FmhaError:
+            return None
+
+    return Kernel(resolved, order, halves, tuple(unused_option_notes(spec, halves, idle_half)))
+
+
+def _half(family: Family, request: Request) -> Half:
+    half = family.model(request, family.choose(request).require())
+    return altered(request.spec, request.direction, half, request.problem, request.placement)
 
 
 def _atomic_order(spec: Spec) -> Order:

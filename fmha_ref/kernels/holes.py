@@ -41,4 +41,6 @@ def _reshaped(like: Problem, hdim: int, seqlen_q: int, seqlen_k: int) -> Problem
         seqlens_k=(seqlen_k,) * like.batch,
         starts_q=starts(seqlen_q),
         starts_k=starts(seqlen_k),
+        launch_seqlen_q=like.launch_seqlen_q and max(like.launch_seqlen_q, seqlen_q),
+        launch_seqlen_k=like.launch_seqlen_k and max(like.launch_seqlen_k, seqlen_k),
     )

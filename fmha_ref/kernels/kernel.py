@@ -25,9 +25,10 @@ class Defect:
     name: str
     what: str  # one sentence: what the kernel does wrong
     avoid: str  # one sentence: the way round it
-    # Whether it changes the result for these inputs. None if it does for any.
+    # Whether it changes the result, given a run's inputs and outputs. None if it does for any inputs.
     shows_in: Callable[[Tensors], bool] | None = field(default=None, compare=False, repr=False)
     findings: tuple[str, ...] = ()  # the tensors whose memory findings it causes
+    rare: bool = False  # ordinary values never show it, so it has no note
 
     def __str__(self) -> str:
         return f"{self.what} {self.avoid}"
@@ -42,6 +43,7 @@ class Half(NamedTuple):
     options: Mapping[str, object]  # every spec option that this direction reads, with the value that it took
     notes: tuple[str, ...] = ()
     defects: tuple[Defect, ...] = ()
+    lacks: Mapping[str, str] = {}  # options of the family that this instance does not have, and why
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Kernel:
     spec: Spec  # fully resolved, so that no later change of a default can change what it means
     atomic_order: Order
     halves: Mapping[Direction, Half] = field(repr=False)
+    option_notes: tuple[str, ...] = ()  # on stated options that no instance has
 
     @property
     def forward(self) -> Forward:
@@ -68,8 +71,16 @@ class Kernel:
         return {direction: half.instance.name for direction, half in self.halves.items()}
 
     @property
+    def skips_short_sequences(self) -> bool:
+        """Whether the forward obeys the problem's min_seqlen_q. If not, it stores O and LSE of every sequence."""
+        restated = self.forward.restated if "forward" in self.halves else None
+        return restated is None or restated.seen.min_seqlen_q == restated.asked.min_seqlen_q
+
+    @property
     def notes(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(note for half in self.halves.values() for note in half.notes))
+        remarks = [note for half in self.halves.values() for note in half.notes]
+        defects = [str(defect) for defect in self.defects if not defect.rare]
+        return tuple(dict.fromkeys((*self.option_notes, *remarks, *defects)))
 
     @property
     def defects(self) -> tuple[Defect, ...]:

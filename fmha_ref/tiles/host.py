@@ -19,13 +19,14 @@ from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import DESCALES, Tensors, axis_names, ceil_div, head_of, logical_shapes
+from fmha_ref.tiles.grouped_heads import KV_GRADIENTS, kernel_place
 from fmha_ref.tiles.records import Backward, Pipeline
 
 HEADS_FIRST = ("batch", "head", "split", "row", "column")
 SUMMED = ("dk", "dv", "dbias")  # the kernel writes these for every batch and query head; the host adds them up
 PADDED_TO = {
     **dict.fromkeys(("q", "k", "dq", "dk", "dq_acc"), "hdim_q"),
-    **dict.fromkeys(("v", "o", "do", "dv"), "hdim_v"),
+    **dict.fromkeys(("v", "v_scale", "o", "do", "dv"), "hdim_v"),
 }
 
 
@@ -45,6 +46,8 @@ def layout_of(
     extents = dict(zip(axes, logical_shapes(problem)[like], strict=True))
     if name in SUMMED:
         extents = {axis: {"batch": problem.batch, "head": problem.heads}.get(axis, n) for axis, n in extents.items()}
+    if name in KV_GRADIENTS:
+        fields["per_query_head"] = problem.group > 1
     if splits:
         extents = {"split": splits, **extents}
     if fields.get("packed"):
@@ -65,14 +68,26 @@ def lay_out(kernel: Pipeline, problem: Problem, placement: Placement, tensors: M
         layouts[name] = Layout(name, x.dtype, Role.INPUT, axes, x.shape, dense_strides(axes, x.shape))
     places = {}
     for name, layout in layouts.items():
-        place = placement[name]
-        if name in SUMMED and layout.shape != shapes[name]:  # the strides are those of the host's sum, not the kernel's
+        place = kernel_place(problem, name, placement[name])
+        if (
+            name == "dbias" and layout.shape != shapes[name]
+        ):  # the strides are those of the host's sum, not the kernel's
             place = replace(place, strides=None)
         if layout.swizzle and place.strides is not None and name != "dq_acc":
             raise BadInput(f"this kernel reads {name} in a layout of its own, so it takes no strides")
         of_other_pass = place.after in shapes and place.after not in layouts
         places[name] = replace(place, after=None) if of_other_pass else place
     return Memory(problem, layouts.values(), replace(placement, tensors=places))
+
+
+def placed_strides(kernel: Pipeline, problem: Problem, placement: Placement, name: str) -> dict[str, int]:
+    """By axis, the strides that one of the kernel's tensors has in memory."""
+    if kernel.restated:
+        placement = for_copies(placement, *kernel.restated)
+    layout = next(layout for layout in kernel.layouts if layout.name == name)
+    given = kernel_place(problem, name, placement[name]).strides
+    strides = given if given and len(given) == len(layout.axes) else layout.strides
+    return dict(zip(layout.axes, strides, strict=True))
 
 
 def for_copies(placement: Placement, asked: Problem, seen: Problem) -> Placement:
@@ -88,10 +103,10 @@ def upload(memory: Memory, tensors: Mapping[str, np.ndarray]) -> None:
         if name in ("q", "k", "v") and memory.problem.dtype == "fp8" and tensors[name].dtype != tensor.dtype:
             raise BadInput(f"{name} is {tensors[name].dtype}, but this GPU's fp8 is {tensor.dtype}")
         values, layout = tensors[name], tensor.layout
+        if name in PADDED_TO:
+            values = _padded(name, values, getattr(memory.problem, PADDED_TO[name]))
         if layout.packed:
             values = pack_e2m1(values, layout.axes.index("row" if layout.column_major else "column"))
-        if name in PADDED_TO and (missing := tensor.layout.shape[-1] - values.shape[-1]) > 0:
-            values = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, missing)])
         if tensor.layout.swizzle:
             for view, box, part in _heads(memory, tensor, values):
                 view.write(box, part)
@@ -100,6 +115,14 @@ def upload(memory: Memory, tensors: Mapping[str, np.ndarray]) -> None:
         words = f"u{values.itemsize}"
         if tensor.layout.overlaps and not np.array_equal(tensor.array.view(words), values.view(words)):
             raise BadInput(f"the strides of {name} give one address to elements that differ")
+
+
+def _padded(name: str, values: np.ndarray, hdim: int) -> np.ndarray:
+    """With columns of zeros up to `hdim`. Their scales are 1."""
+    if values.shape[-1] >= hdim:
+        return values
+    widths = [(0, 0)] * (values.ndim - 1) + [(0, hdim - values.shape[-1])]
+    return np.pad(values, widths, constant_values=1 if name == "v_scale" else 0)
 
 
 def download(kernel: Pipeline, memory: Memory) -> Tensors:
@@ -112,10 +135,20 @@ def download(kernel: Pipeline, memory: Memory) -> Tensors:
                 part[...] = view.load(box._replace(right=view.slice.columns))[:, : box.right]
             out[name] = kernel.float_cast.round(out[name], out[name]) if tensor.itemsize == 4 else widen(out[name])
         elif name in SUMMED and tensor.layout.shape != shapes[name] and isinstance(kernel, Backward):
-            out[name] = host_sum(tensor.array, shapes[name], kernel.group_lanes, kernel.key_cast)
+            out[name] = host_sum(_elements(memory, tensor), shapes[name], kernel.group_lanes, kernel.key_cast)
         elif not tensor.layout.scratch and (tensor.layout.role is not Role.INPUT or name not in shapes):
             out[name] = np.ascontiguousarray(tensor.array)
     return _as_asked(out, kernel.restated.asked) if kernel.restated else out
+
+
+def _elements(memory: Memory, tensor: Tensor) -> np.ndarray:
+    """What lies at each element's address. For dK and dV that can be beyond the allocation."""
+    if not tensor.layout.per_query_head or tensor.fits:
+        return tensor.array
+    elements = np.zeros(tensor.layout.shape, tensor.dtype)
+    for view, box, part in _heads(memory, tensor, elements):
+        part[...] = view.load(box)
+    return elements
 
 
 def _as_asked(outputs: Tensors, asked: Problem) -> Tensors:

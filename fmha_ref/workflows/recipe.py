@@ -1,5 +1,6 @@
 """A case whose inputs come from a seed. It can be dispatched, costed and walked before any tensor exists."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from fmha_ref.arith.formats import E4M3_FNUZ
@@ -13,6 +14,7 @@ from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass, Problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import LENGTHS
+from fmha_ref.tiles.grouped_heads import with_kv_gradient_sizes
 
 POISON = 0xFF  # as a fill, it reads as NaN in every float type
 
@@ -35,6 +37,11 @@ class Recipe:
     placement: Placement = field(default_factory=Placement)
     selection: Selection = field(default_factory=Selection)
     notes: tuple[str, ...] = ()
+    call: Mapping[str, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # No dump has lent these strides, so those of dk and dv are meant for the kernel.
+        object.__setattr__(self, "placement", with_kv_gradient_sizes(self.problem, self.placement))
 
     def case(self) -> Case:
         """A backward alone gets `o` and `lse` from float64 attention, as in CK's own tests."""
@@ -46,5 +53,14 @@ class Recipe:
             tensors = tensors | rounded(forward, attention(forward))
         provenance = {"inputs": f"{self.values}, seed {self.seed}"}
         return Case(
-            self.problem, self.pass_, tensors, self.kernel, self.placement, self.selection, None, provenance, self.notes
+            self.problem,
+            self.pass_,
+            tensors,
+            self.kernel,
+            self.placement,
+            self.selection,
+            None,
+            provenance,
+            self.notes,
+            call=self.call,
         )

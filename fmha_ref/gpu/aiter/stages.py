@@ -84,7 +84,7 @@ def _ck_stage(stage: str, kernel: BackwardObject, problem: Problem, sources: Sou
 def _launch(stage: str, host: Host, binary: Binary, memory: Memory) -> Launch:
     p = memory.problem
     # In group mode the forward has a workgroup for every tile of the total, and those past a sequence return at once.
-    tiles = ceil_div({"forward": _lengths(p)[0], "dq_dk_dv": p.max_seqlen_k}.get(stage, p.max_seqlen_q), host.tile)
+    tiles = ceil_div({"forward": _lengths(p)[0], "dq_dk_dv": p.host_seqlen_k}.get(stage, p.host_seqlen_q), host.tile)
     extents = {"tile": ceil_div(tiles, 2) if host.paired else tiles, "head": p.heads, "batch": p.batch}
     x, y, z = (extents[axis] for axis in host.axes)
     return Launch(
@@ -126,7 +126,7 @@ def _scalars(host: Host, memory: Memory) -> dict[str, int | float]:
         "log2e": math.log2(math.e),
         "seqlen_q": seqlen_q,
         "seqlen_k": seqlen_k,
-        "max_seqlen_dq": round_up(p.max_seqlen_q, 16 if halves else 1),
+        "max_seqlen_dq": round_up(p.host_seqlen_q, 16 if halves else 1),
         "hdim_q": p.hdim_q,
         "hdim_v": p.hdim_v,
         "heads": p.heads,

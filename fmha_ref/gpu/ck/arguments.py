@@ -69,7 +69,7 @@ def backward_fields(memory: Memory, bases: Bases, members: Collection[str]) -> F
         "d_sink_ptr": bases.get("dsink", 0),
         "nhead_stride_lsed": _stride(memory, "d", "head"),
         "batch_stride_lsed": _stride(memory, "d", "batch"),
-        "max_seqlen_k": p.max_seqlen_k,
+        "max_seqlen_k": p.host_seqlen_k,
         "scale": p.softmax_scale,
         "p_undrop": float(np.float32(1) - np.float32(p.dropout_p)),
     }
@@ -99,7 +99,7 @@ def _common_fields(memory: Memory, bases: Bases) -> dict[str, int | float | tupl
         "seqlen_k_ptr": bases.get("seqlens_k", 0),
         "seqlen_q": p.starts_q[-1] if p.starts_q else p.max_seqlen_q,
         "seqlen_k": p.starts_k[-1] if p.starts_k else p.max_seqlen_k,
-        "max_seqlen_q": p.max_seqlen_q,
+        "max_seqlen_q": p.host_seqlen_q,
         "batch": p.batch,
         "hdim_q": p.hdim_q,
         "hdim_v": p.hdim_v,

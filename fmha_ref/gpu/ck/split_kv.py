@@ -17,7 +17,7 @@ def template_arguments(instance: ForwardInstance, problem: Problem) -> dict[str,
     """By stage, as the host code would choose them."""
     uneven = problem.varlen or problem.max_seqlen_k % (instance.splits * instance.bn0) != 0
     plain = instance.hdim_q == 128 and instance.bias == "none" and not instance.mask
-    heads_as_rows = plain and problem.max_seqlen_q == 1 and problem.group > 1
+    heads_as_rows = plain and problem.host_seqlen_q == 1 and problem.group > 1
     log2_splits = max((instance.splits - 1).bit_length(), 3)
     return {"forward": f"{uneven}, {heads_as_rows}".lower(), "combine": str(log2_splits)}
 

@@ -11,7 +11,8 @@ from fmha_ref.kernels.builds import Builds, each
 from fmha_ref.kernels.choice import Choice, Refusal
 from fmha_ref.kernels.ck import family as ck
 from fmha_ref.kernels.ck import targets
-from fmha_ref.kernels.families import Request
+from fmha_ref.kernels.families import COMMON_OPTIONS, Request
+from fmha_ref.kernels.host_window import host_window_defects
 from fmha_ref.kernels.kernel import Half
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Sequence
@@ -56,14 +57,38 @@ def model(request: Request, instance: Any) -> Half:
         raise NotModelled(f"AITER runs {instance.name} for this call, which is not modelled")
     route = _route(request)
     half: Half = route.family.model(route.request, instance)
-    pipeline, seen, notes = half.pipeline, route.request.problem, [f"AITER: {change}." for change in route.changes]
+    pipeline = half.pipeline
+    seen = pipeline.restated.seen if pipeline.restated else route.request.problem
+    notes = [f"AITER: {change}." for change in route.changes]
+    defects = (*host_window_defects(request.problem), *half.defects)
     if seen != request.problem:
         pipeline = replace(pipeline, restated=Restated(request.problem, seen))
-    if isinstance(pipeline, Forward) and seen.max_seqlen_k == 0:
+    if isinstance(pipeline, Forward) and seen.host_seqlen_k == 0:
         pipeline = _without_launch(pipeline)
         notes.append("AITER: with no keys it launches nothing, and fills o with 0 and lse with +inf.")
+        defects = ()
     options = {_CASTS[route.family] if name == "bf16_cast" else name: value for name, value in half.options.items()}
-    return Half(pipeline, instance, half.evidence, options, (*notes, *half.notes))
+    # Where AITER overrides a stated width, the spec keeps the call's, so that it still agrees with a stored call.
+    if "atomic_bits" in options and "atomic_bits" in request.spec.options:
+        options["atomic_bits"] = request.spec.options["atomic_bits"]
+    return Half(
+        pipeline, instance, half.evidence, options, (*notes, *half.notes), defects, _lacks(request, route, half)
+    )
+
+
+def _lacks(request: Request, route: Route, half: Half) -> dict[str, str]:
+    """The options of the family that was not taken, and those that the instance lacks."""
+    other = ck if route.family is v3 else v3
+    reason = f"AITER takes {'its v3 assembly' if route.family is v3 else 'CK Tile'} for the {request.direction}"
+    if route.lacks:
+        reason += f", since v3 needs {' and '.join(route.lacks)}"
+    foreign = {*other.OPTIONS, _CASTS[other]} - {*route.family.OPTIONS, *COMMON_OPTIONS}
+    lacks = dict.fromkeys(foreign, reason) | dict(half.lacks)
+    if "bf16_cast" in half.lacks:
+        lacks[_CASTS[route.family]] = half.lacks["bf16_cast"]
+    if request.spec.options.get("num_splits", "0") != "0" and not rules.has_native_splits(route.request):
+        lacks["num_splits"] = "AITER splits the keys only in its gfx942 kernel for plain bf16 at head dim 64"
+    return lacks
 
 
 def builds(arch: str) -> Builds:
@@ -132,7 +157,7 @@ def _other(request: Request) -> str:
     if request.direction == "backward":
         return ""
     version = targets.version_of(spec)
-    if (splits := rules.native_splits(request, version, targets.compute_units(spec))) > 1:
+    if (splits := rules.native_splits(request, targets.compute_units(spec))) > 1:
         return f"mha_fwd_native_splitkv with {splits} splits"
     flydsl = (version, spec.arch, problem.dtype, problem.hdim_q, problem.hdim_v) == (2026, "gfx1250", "bf16", 192, 128)
     return (

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from fmha_ref.kernels.aiter_v3.strides import empty_like
 from fmha_ref.kernels.families import Request
+from fmha_ref.kernels.host_window import host_window_change, with_host_window
 from fmha_ref.problem.errors import NoKernel
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import logical_shapes, round_up
@@ -20,11 +21,9 @@ def restate(request: Request) -> tuple[Request, list[str]]:
     padded = [name for name, hdim in hdims.items() if hdim != getattr(problem, name)]
     steps += [f"{name} is padded with zeros from {getattr(problem, name)} to {hdims[name]}" for name in padded]
 
-    left, right = (-1 if side >= problem.max_seqlen_k else side for side in problem.window)
-    right = 0 if problem.window[1] == 0 else right  # causal=True
-    if (left, right) != problem.window:
-        steps.append(f"a side of the window that reaches seqlen_k counts as unbounded, so it is ({left}, {right})")
-    if request.direction == "forward" and right == 0 and problem.max_seqlen_q == 1 and not problem.alibi:
+    left, right = with_host_window(problem).window
+    steps += host_window_change(problem)
+    if request.direction == "forward" and right == 0 and problem.host_seqlen_q == 1 and not problem.alibi:
         right = -1
         steps.append("with one query row, causal is dropped")
     mask = "none" if (left, right) == (-1, -1) else "bottom_right"
@@ -33,10 +32,11 @@ def restate(request: Request) -> tuple[Request, list[str]]:
 
 
 def _with_dv(request: Request) -> Request:
-    """dv is `empty_like(v)`, whatever the order of k's axes."""
+    """dv is `empty_like(v)`, whatever the order of k's axes. Under GQA the kernel writes another buffer."""
     placement = request.placement
     if (
         request.direction == "forward"
+        or request.problem.group > 1
         or placement["dv"].strides
         or not (placement["k"].strides or placement["v"].strides)
     ):

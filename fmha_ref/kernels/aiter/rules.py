@@ -5,6 +5,7 @@ Source: aiter/ops/mha.py in amd-aiter 0.1.7.post2.dev18 (2025) and at ROCm/aiter
 
 from fmha_ref.kernels.aiter_v3.objects import ARCHS
 from fmha_ref.kernels.aiter_v3.strides import shares_strides, stride
+from fmha_ref.kernels.ck.targets import version_of
 from fmha_ref.kernels.families import Request
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import ceil_div
@@ -28,7 +29,7 @@ def forward_lacks(request: Request, version: int) -> list[str]:
         **_without(problem, "softcap" if version == 2026 else "padded_varlen"),
     }
     if version == 2026 and hdims == (192, 128):
-        extent = 2 * problem.max_seqlen_k * max(stride(request, name, "row") for name in "kv")
+        extent = 2 * problem.host_seqlen_k * max(stride(request, name, "row") for name in "kv")
         needs["a head of k and of v that spans less than 4 GiB"] = extent < 2**32
     return _unmet(needs)
 
@@ -75,11 +76,19 @@ def one_block(request: Request, asked: Problem, version: int) -> bool:
     return fits and 64 < problem.hdim_q <= 128 and (version == 2026 or not _slides(asked))
 
 
-def native_splits(request: Request, version: int, compute_units: int) -> int:
-    """Into how many parts the 2026 forward splits the keys for its own HIP kernel. Below 2, that does not run."""
+def has_native_splits(request: Request) -> bool:
+    """Whether the call suits the HIP split-KV kernel of the 2026 forward."""
     p = request.problem
-    kind = (version, request.spec.arch, p.dtype, p.hdim_q, p.hdim_v) == (2026, "gfx942", "bf16", 64, 64)
-    if not kind or p.features or not p.max_seqlen_q or (p.causal and p.max_seqlen_k < p.max_seqlen_q):
+    kind = (version_of(request.spec), request.spec.arch, p.dtype, p.hdim_q, p.hdim_v)
+    if kind != (2026, "gfx942", "bf16", 64, 64) or p.features or not p.max_seqlen_q:
+        return False
+    return not p.causal or p.max_seqlen_k >= p.max_seqlen_q
+
+
+def native_splits(request: Request, compute_units: int) -> int:
+    """Into how many parts that kernel splits the keys. Below 2, it does not run."""
+    p = request.problem
+    if not has_native_splits(request):
         return 0
     if asked := request.spec.integer("num_splits", 0, least=0):
         return asked

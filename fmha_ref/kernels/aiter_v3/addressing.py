@@ -40,6 +40,7 @@ def backward_guard(request: Request, kernel: BackwardObject, shipped: bool, stag
     if name in ("lse", "d", "dq_acc") and _counts_batches_by_q(kernel):
         width, before = kernel.hdim_q if name == "dq_acc" else 1, partial(_statistics_before, request, kernel)
         guard = replace(guard, offset=partial(_after_statistics, before, width, guard.offset is summed_in_32_bits))
+        guard = replace(guard, batch_from="q")
         assumed["batch"] = before(1) * width // 4
     return _with_defects(kernel, name, replace(guard, assumed=tuple(assumed.items())))
 
@@ -102,14 +103,12 @@ def _with_defects(kernel: BackwardObject, name: str, guard: Guard) -> Guard:
         return replace(guard, columns=False, bound=_to_the_last_head, spills=True)
     if name == "dq_acc" and (kernel.atomic_bits, kernel.hdim_q) == (32, 128):  # the padding's zeros are added too
         return replace(guard, columns=False, spills=True)
-    late = (kernel.version, kernel.keys, kernel.mask, kernel.atomic_bits, kernel.group) == (
-        2026,
-        256,
-        "bottom_right",
-        32,
-        False,
-    )
-    return replace(guard, bound=_counted_from_the_tile) if late and name in ("dk", "dv") else guard
+    return replace(guard, bound=_counted_from_the_tile) if overruns_keys(kernel) and name in ("dk", "dv") else guard
+
+
+def overruns_keys(kernel: BackwardObject) -> bool:
+    traits = kernel.version, kernel.keys, kernel.mask, kernel.atomic_bits
+    return traits == (2026, 256, "bottom_right", 32) and not kernel.group
 
 
 # Bounds, in elements from the slice's base.

@@ -11,9 +11,10 @@ from fmha_ref.arith.formats import BF16, FP16
 from fmha_ref.atomics.adds import PACKED_BF16, PACKED_FP16, native_add
 from fmha_ref.kernels.aiter_v3.addressing import backward_guard, check_strides
 from fmha_ref.kernels.aiter_v3.arithmetic import cast_of, interleaved
+from fmha_ref.kernels.aiter_v3.defects import backward_defects
 from fmha_ref.kernels.aiter_v3.dispatch import Options
 from fmha_ref.kernels.aiter_v3.objects import BackwardObject
-from fmha_ref.kernels.aiter_v3.support import evidence_of, refuse_unmodelled
+from fmha_ref.kernels.aiter_v3.support import evidence_of, lacking_options, refuse_unmodelled
 from fmha_ref.kernels.aiter_v3.workspace import backward_tensors
 from fmha_ref.kernels.common import ELEMENTS, Arithmetic, runs
 from fmha_ref.kernels.families import Request
@@ -70,7 +71,10 @@ def model(request: Request, kernel: BackwardObject) -> Half:
         accumulator=Accumulator(add=add, convert=convert),
     )
     taken = {**options.resolved, "atomic_bits": kernel.atomic_bits, **arithmetic.options}
-    return Half(pipeline, kernel, evidence_of(options, arithmetic), taken)
+    defects = tuple(backward_defects(request, kernel, pipeline, options.shipped))
+    return Half(
+        pipeline, kernel, evidence_of(options, arithmetic), taken, (), defects, lacking_options(request, kernel)
+    )
 
 
 def _casts(kernel: BackwardObject) -> tuple[Cast, Cast, Cast]:
@@ -99,8 +103,7 @@ def _schedule(
 ) -> Work:
     """The rows of a key tile start at the first that sees it, or at the multiple of 16 before that."""
     seen = window(sequence)
-    tests_rows = kernel.group and (kernel.native or (kernel.version, kernel.arch) != (2025, "gfx950"))
-    returns = shipped and tests_rows and sequence.seqlen_q == 0  # at once, so dK and dV stay unwritten
+    returns = shipped and kernel.returns_without_queries and sequence.seqlen_q == 0
     aligned = kernel.native and kernel.atomic_bits == 16
     work = key_blocks(seen, sequence, tile, count=0 if returns else None, aligned=aligned)
     if kernel.mask == "window":  # one row more at each end

@@ -36,7 +36,7 @@ class Options:
     @classmethod
     def of(cls, spec: Spec) -> "Options":
         gfx942 = spec.arch == "gfx942"
-        cast = spec.choice("bf16_cast", list(Rounding), Rounding.NEAREST_AWAY if gfx942 else Rounding.NEAREST_EVEN)
+        cast = spec.choice("bf16_cast", list(Rounding), default_rounding(spec.arch))
         small = spec.integer("compute_units", 304) in _MI308_COMPUTE_UNITS
         if not gfx942:
             spec.allow(spec.options.keys() - {"device"})
@@ -52,6 +52,10 @@ class Options:
     def resolved(self) -> dict[str, object]:
         addressing = "shipped" if self.shipped else "repaired"
         return {"version": self.version, "bf16_cast": self.rounding.value, "addressing": addressing}
+
+
+def default_rounding(arch: str) -> Rounding:
+    return Rounding.NEAREST_AWAY if arch == "gfx942" else Rounding.NEAREST_EVEN
 
 
 def choose(request: Request) -> Choice[Any]:

@@ -1,5 +1,6 @@
 """The family `aiter_v3`. gfx1250 has objects of another design, and so its own dispatcher and records."""
 
+from dataclasses import replace
 from typing import Any
 
 from fmha_ref.kernels.aiter_v3 import backward, dispatch, forward, gfx1250_backward, gfx1250_dispatch, gfx1250_forward
@@ -9,6 +10,7 @@ from fmha_ref.kernels.choice import Choice
 from fmha_ref.kernels.families import Request
 from fmha_ref.kernels.kernel import Half
 from fmha_ref.problem.errors import NoKernel
+from fmha_ref.tiles.records import Restated
 
 OPTIONS = ("version", "bf16_cast", "atomic_bits", "dispatch", "addressing", "device")
 
@@ -25,8 +27,13 @@ def choose(request: Request) -> Choice[Any]:
 
 def model(request: Request, instance: Any) -> Half:
     modules = (forward, backward) if request.spec.arch in ARCHS else (gfx1250_forward, gfx1250_backward)
-    half: Half = modules[request.direction == "backward"].model(request, instance)
-    return half
+    seen = replace(request.problem, min_seqlen_q=0)
+    half: Half = modules[request.direction == "backward"].model(request._replace(problem=seen), instance)
+    if seen == request.problem:
+        return half
+    pipeline = replace(half.pipeline, restated=Restated(request.problem, seen))
+    note = "AITER's assembly ignores min_seqlen_q, and computes every sequence."
+    return half._replace(pipeline=pipeline, notes=(*half.notes, note))
 
 
 def builds(arch: str) -> Builds:

@@ -9,11 +9,12 @@ from fmha_ref.arith.casts import Rounding
 from fmha_ref.arith.formats import BF16
 from fmha_ref.kernels.aiter_v3.addressing import check_strides, forward_guard
 from fmha_ref.kernels.aiter_v3.arithmetic import cast_of, lowest_maximum, lse_of, product
+from fmha_ref.kernels.aiter_v3.defects import forward_defects
 from fmha_ref.kernels.aiter_v3.dispatch import Options
 from fmha_ref.kernels.aiter_v3.forward_fp8 import in_fp8
 from fmha_ref.kernels.aiter_v3.forward_variants import variant_of
 from fmha_ref.kernels.aiter_v3.objects import ForwardObject
-from fmha_ref.kernels.aiter_v3.support import evidence_of, refuse_unmodelled
+from fmha_ref.kernels.aiter_v3.support import evidence_of, lacking_options, refuse_unmodelled
 from fmha_ref.kernels.common import Arithmetic, forward_layouts, fp8_of
 from fmha_ref.kernels.families import Request
 from fmha_ref.kernels.kernel import Half
@@ -63,7 +64,10 @@ def model(request: Request, kernel: ForwardObject) -> Half:
     if kernel.dtype == "fp8":
         pipeline = in_fp8(pipeline, kernel, problem, elements, options.shipped)
     taken = {**options.resolved, **({"device": kernel.device} if kernel.device else {}), **arithmetic.options}
-    return Half(pipeline, kernel, evidence_of(options, arithmetic), taken)
+    defects = tuple(forward_defects(problem, kernel, pipeline, options.shipped))
+    return Half(
+        pipeline, kernel, evidence_of(options, arithmetic), taken, (), defects, lacking_options(request, kernel)
+    )
 
 
 def _schedule(kernel: ForwardObject, tile: Tile, shipped: bool, sequence: Sequence, head: int) -> Work:

@@ -11,6 +11,7 @@ from fmha_ref.arith.formats import BF16
 from fmha_ref.atomics.adds import native_add
 from fmha_ref.atomics.guards import GFX1250_RULE, Guard, last_row, summed_in_32_bits, wide
 from fmha_ref.atomics.layout import Role, Swizzle
+from fmha_ref.kernels.aiter_v3.defects import gfx1250_backward_defects
 from fmha_ref.kernels.aiter_v3.gfx1250_dispatch import HDIM, Instance
 from fmha_ref.kernels.common import Arithmetic, backward_layouts, runs
 from fmha_ref.kernels.evidence import Evidence
@@ -82,7 +83,9 @@ def model(request: Request, instance: Instance) -> Half:
         ),
     )
     evidence = Evidence("machine_code" if shipped else "source", arithmetic.assumed)
-    return Half(pipeline, instance, evidence, {**instance.options, "atomic_bits": 32, **arithmetic.options})
+    options = {**instance.options, "atomic_bits": 32, **arithmetic.options}
+    defects = tuple(gfx1250_backward_defects(problem, pipeline)) if shipped else ()
+    return Half(pipeline, instance, evidence, options, defects=defects)
 
 
 def _as_shipped(work: Work, seqlen_q: int) -> Work:

@@ -13,6 +13,7 @@ from fmha_ref.atomics.guards import GFX1250_RULE, RAW, Guard
 from fmha_ref.atomics.layout import Layout, Role, Swizzle, dense_strides
 from fmha_ref.kernels.aiter_v3.gfx1250_dispatch import HDIM, Instance
 from fmha_ref.kernels.common import ELEMENTS, Arithmetic, forward_layouts, plain_layouts, refuse_others, runs
+from fmha_ref.kernels.defects import huge_score
 from fmha_ref.kernels.evidence import Evidence
 from fmha_ref.kernels.families import Request
 from fmha_ref.kernels.kernel import Half
@@ -124,8 +125,9 @@ def model(request: Request, instance: Instance) -> Half:
         empty_lse=-np.inf,
         o_cast=Cast(BF16),
     )
+    evidence = Evidence("machine_code", arithmetic.assumed)
     return Half(
-        pipeline, instance, Evidence("machine_code", arithmetic.assumed), {**instance.options, **arithmetic.options}
+        pipeline, instance, evidence, {**instance.options, **arithmetic.options}, defects=(huge_score(problem),)
     )
 
 

@@ -96,6 +96,11 @@ class BackwardObject(_Object):
         return 64 if self.hdim_v == 192 else 256 if self.native and self.hdim_q == 128 else 192
 
     @property
+    def returns_without_queries(self) -> bool:
+        """In group mode, a workgroup whose sequence has no query row returns at once, and stores no dK or dV."""
+        return self.group and (self.native or (self.version, self.arch) != (2025, "gfx950"))
+
+    @property
     def dot_do_o(self) -> str | None:
         """The object of the first stage. In 2025 that is CK's kernel."""
         return None if self.version == 2025 else f"fmha_v3_bwd/bwd_hd{self.hdim_v}_odo_{self.dtype}{self._mode}.co"

@@ -3,6 +3,7 @@
 from fmha_ref.atomics.layout import dense_strides
 from fmha_ref.kernels.families import Request
 from fmha_ref.problem.tensors import axis_names, logical_shapes
+from fmha_ref.tiles.grouped_heads import KV_GRADIENTS, kernel_place
 
 _LIKE = {"dq": "q", "dk": "k", "dv": "k"}
 
@@ -10,14 +11,14 @@ _LIKE = {"dq": "q", "dk": "k", "dv": "k"}
 def strides_of(request: Request, name: str) -> tuple[int, ...]:
     """A gradient without strides of its own has its axes in the order that an unpadded object needs.
 
-    With GQA, dk and dv are the host's own buffers, with a slice for each query head.
+    With GQA, dk and dv have a slice for each query head.
     """
-    problem, given = request.problem, request.placement[name].strides
+    problem, given = request.problem, kernel_place(request.problem, name, request.placement[name]).strides
     axes, shape = axis_names(name, problem.varlen), logical_shapes(problem)[name]
-    if name in ("dk", "dv") and problem.group > 1:
-        return dense_strides(axes, (*shape[:-2], problem.heads, shape[-1]))
     if given and len(given) == len(axes):
         return given
+    if name in KV_GRADIENTS and problem.group > 1:
+        return dense_strides(axes, (*shape[:-2], problem.heads, shape[-1]))
     return empty_like(request, _LIKE[name], shape) if name in _LIKE else dense_strides(axes, shape)
 
 

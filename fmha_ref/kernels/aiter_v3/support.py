@@ -3,7 +3,7 @@
 from fnmatch import fnmatch
 from typing import NamedTuple
 
-from fmha_ref.kernels.aiter_v3.dispatch import Options
+from fmha_ref.kernels.aiter_v3.dispatch import Options, default_rounding
 from fmha_ref.kernels.aiter_v3.objects import BackwardObject, ForwardObject
 from fmha_ref.kernels.common import Arithmetic, refuse_others
 from fmha_ref.kernels.evidence import Evidence
@@ -51,6 +51,14 @@ def refuse_unmodelled(request: Request, kernel: ForwardObject | BackwardObject) 
     refuse_others(request.spec, request.problem, _FEATURES)
     if request.problem.softmax_scale <= 0:
         raise NotModelled("aiter_v3 masks scores before it scales them; a softmax_scale of 0 or less is not modelled")
+
+
+def lacking_options(request: Request, kernel: ForwardObject | BackwardObject) -> dict[str, str]:
+    """A resolved spec holds the default cast, so that passes."""
+    usual = default_rounding(kernel.arch)
+    if kernel.rounding is None and request.spec.options.get("bf16_cast", usual) != usual:
+        return {"bf16_cast": f"{kernel.name} has one rounding only"}
+    return {}
 
 
 def evidence_of(options: Options, arithmetic: Arithmetic) -> Evidence:

@@ -23,9 +23,9 @@ def backward_tensors(request: Request, kernel: BackwardObject) -> tuple[Layout, 
         return (*layouts, layout_of(problem, "dq_acc", np.float32, Role.ZEROED, HEADS_FIRST, scratch=True))
     if not kernel.has_workspace:
         return tuple(replace(layout, role=Role.ZEROED) if layout.name == "dq" else layout for layout in layouts)
-    # In group mode too, each sequence has a slot as long as the longest.
+    # In group mode too, each sequence has a slot of max_seqlen_q rows.
     axes = ("batch", "row", "head", "column")
-    shape = (problem.batch, round_up(problem.max_seqlen_q, BLOCK_ROWS), problem.heads, kernel.hdim_q)
+    shape = (problem.batch, round_up(problem.host_seqlen_q, BLOCK_ROWS), problem.heads, kernel.hdim_q)
     strides, swizzle = dense_strides(axes, shape, HEADS_FIRST), _swizzle(kernel.hdim_q)
     return (*layouts, Layout("dq_acc", element, Role.ZEROED, axes, shape, strides, swizzle=swizzle, scratch=True))
 

@@ -139,7 +139,7 @@ def _pad_failure(instance: BackwardInstance, problem: Problem) -> Failure | None
 def _with_tile(rows: Sequence[Row], problem: Problem, facts: Facts, tile: tuple[int, int]) -> BackwardInstance:
     """The table's own row of that size if it fits, or else the dispatcher's general tile, resized."""
     general = [row for row in rows if "qr_qtr_dor" not in row.fields["pipeline"]]
-    listed = rows_with_tile(rows if problem.max_seqlen_q <= tile[0] else general, tile)
+    listed = rows_with_tile(rows if problem.host_seqlen_q <= tile[0] else general, tile)
     if listed and (instance := _search(listed, problem, facts).instance):
         return instance
     like = _search(general, problem, facts).require()

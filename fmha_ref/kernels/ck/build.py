@@ -72,6 +72,11 @@ class Build:
         return Cast(FP16) if self.elements is FP16 else Cast(BF16, self.rounding)
 
     @property
+    def dq_acc_layout(self) -> str:
+        """The one that this version's callers use."""
+        return "A" if self.version == 2025 else "C"
+
+    @property
     def options(self) -> dict[str, object]:
         cast = {"bf16_cast": self.rounding.value} if self.dtype in ("bf16", "fp8") else {}
         return {

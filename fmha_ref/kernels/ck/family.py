@@ -7,7 +7,8 @@ from fmha_ref.kernels.choice import Choice
 from fmha_ref.kernels.ck import model_backward, model_forward, targets
 from fmha_ref.kernels.ck.backward_dispatch import BACKWARD_OPTIONS, check_backward_options, choose_backward
 from fmha_ref.kernels.ck.build import Build
-from fmha_ref.kernels.ck.caveats import notes_on, refuse_unmodelled
+from fmha_ref.kernels.ck.caveats import lacking_options, notes_on, refuse_unmodelled
+from fmha_ref.kernels.ck.defects import backward_defects, forward_defects
 from fmha_ref.kernels.ck.forward_dispatch import FORWARD_OPTIONS, check_forward_options, choose_forward
 from fmha_ref.kernels.ck.held import order_level
 from fmha_ref.kernels.ck.instances import BackwardInstance, ForwardInstance, VLayout
@@ -53,11 +54,12 @@ def model(request: Request, instance: ForwardInstance | BackwardInstance, host_b
         spec.positions("unfused_keys_backward", unfused),
         spec.choice("atomics", ("buffer", "raw")),
     )
-    layout = spec.choice("dq_acc_layout", ("A", "B", "C"), "A" if build.version == 2025 else "C")
+    layout = spec.choice("dq_acc_layout", ("A", "B", "C"), build.dq_acc_layout)
     pipeline: Any
     if isinstance(instance, ForwardInstance):
         pipeline = model_forward.forward_record(build, problem, instance, unfused, fused_rescale)
         options = {"pipeline": instance.pipeline, "unfused_keys": unfused, "rescale_fma": fused_rescale}
+        defects = tuple(forward_defects(problem, instance, pipeline))
     else:
         block_n0 = host_block_n0 or instance.bn0
         pipeline = model_backward.backward_record(
@@ -70,8 +72,13 @@ def model(request: Request, instance: ForwardInstance | BackwardInstance, host_b
             host_block_n0=block_n0,
         )
         options = {"unfused_keys_backward": unfused_backward, "atomics": atomics, "dq_acc_layout": layout}
+        defects = tuple(backward_defects(problem, request.placement, instance, pipeline))
     evidence = Evidence(order_level(spec.arch, problem, instance, atomics), build.arithmetic.assumed)
-    return Half(pipeline, instance, evidence, {**build.options, **options}, notes_on(problem, build, instance))
+    notes = notes_on(problem, build, instance)
+    lacks = lacking_options(build, instance)
+    if isinstance(instance, BackwardInstance) and not request.alone:
+        lacks |= {name: f"the backward's is {name}_backward" for name in ("tile", "pad")}
+    return Half(pipeline, instance, evidence, {**build.options, **options}, notes, defects, lacks)
 
 
 def builds(arch: str) -> Builds:

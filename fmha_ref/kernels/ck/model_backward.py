@@ -53,7 +53,7 @@ def backward_record(
     def schedule(sequence: Sequence, head: int) -> Work:
         if workers:
             return workers.schedule(key_blocks(window(sequence), sequence, tile), sequence, head)
-        count = ceil_div(problem.max_seqlen_k, host_block_n0)
+        count = ceil_div(problem.host_seqlen_k, host_block_n0)
         if problem.varlen:  # a block past its sequence returns at once, and in 2025 so does any without query rows
             returns = build.version == 2025 and sequence.seqlen_q == 0
             count = 0 if returns else min(count, ceil_div(sequence.seqlen_k, tile.keys))
@@ -139,7 +139,10 @@ def backward_record(
 def _dq_acc(problem: Problem, instance: BackwardInstance, name: str, splits: list[int], cleared: bool) -> Layout:
     """A has rows before heads. B has heads first. C is B for each sequence apart, which differs only in group mode."""
     role, order = Role.ZEROED if cleared or name != "A" else Role.OUTPUT, None if name == "A" else HEADS_FIRST
-    layout = layout_of(problem, "dq_acc", np.float32, role, order, splits=max(*splits, 1), scratch=True)
+    allocated = max(*splits, 1)
+    if problem.deterministic and instance.version == 2025:  # the caller has a split for each tile of max_seqlen_k
+        allocated = max(allocated, ceil_div(problem.host_seqlen_k, instance.bn0))
+    layout = layout_of(problem, "dq_acc", np.float32, role, order, splits=allocated, scratch=True)
     width = instance.hdim if instance.pads_dq_acc_rows else problem.hdim_q
     strides, size = (
         dense_strides(layout.axes, (*layout.shape[:-1], width), order),

@@ -72,13 +72,13 @@ def _refusal(problem: Problem) -> str | None:
 
 def split_count(problem: Problem, rows: int, keys: int, multiprocessors: int) -> int:
     """The fewest splits that fill the GPU nearly as well as any number does. So the bits depend on the batch size."""
-    heads, seqlen_q = problem.heads, problem.max_seqlen_q
+    heads, seqlen_q = problem.heads, problem.host_seqlen_q
     if seqlen_q == 1 and problem.group > 1:  # a group's heads become query rows
         heads, seqlen_q = problem.kv_heads, problem.group
     elif problem.varlen:
         return 1
     work, slots = problem.batch * heads * ceil_div(seqlen_q, rows), 2 * multiprocessors
-    tiles = ceil_div(problem.max_seqlen_k, keys)
+    tiles = ceil_div(problem.host_seqlen_k, keys)
     if work >= np.float32(0.8) * slots or not work or not tiles:
         return 1
     efficiency = {}

@@ -19,6 +19,7 @@ from fmha_ref.kernels.evidence import Evidence
 from fmha_ref.kernels.families import Request
 from fmha_ref.kernels.flash_attn_2 import dispatch
 from fmha_ref.kernels.flash_attn_2.dispatch import Instance
+from fmha_ref.kernels.host_window import host_window_change, host_window_defects, with_host_window
 from fmha_ref.kernels.kernel import Half
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Problem, Sequence
@@ -47,7 +48,7 @@ def choose(request: Request) -> Choice[Instance]:
 
 
 def model(request: Request, instance: Instance) -> Half:
-    spec, problem = request.spec, request.problem
+    spec, problem = request.spec, with_host_window(request.problem)
     refuse_others(spec, problem, ["varlen"])
     if problem.softmax_scale <= 0:
         raise NotModelled(f"flash_attn_2 is not modelled with a softmax_scale of {problem.softmax_scale}")
@@ -63,7 +64,9 @@ def model(request: Request, instance: Instance) -> Half:
     }
     pipeline = (_forward if request.direction == "forward" else _backward)(problem, instance, arithmetic, shared)
     options = {"compute_units": instance.multiprocessors, **arithmetic.options}
-    return Half(pipeline, instance, Evidence("hardware", arithmetic.assumed), options)
+    notes = tuple(f"FlashAttention-2: {change}." for change in host_window_change(request.problem))
+    defects = tuple(host_window_defects(request.problem))
+    return Half(pipeline, instance, Evidence("hardware", arithmetic.assumed), options, notes, defects)
 
 
 def _forward(problem: Problem, instance: Instance, arithmetic: Arithmetic, shared: dict[str, Any]) -> Forward:
@@ -81,7 +84,7 @@ def _forward(problem: Problem, instance: Instance, arithmetic: Arithmetic, share
     def schedule(sequence: Sequence, head: int) -> Work:
         work = query_blocks(shared["window"](sequence), sequence, tile)
         x, split = np.divmod(np.arange(len(work.x) * splits), splits)
-        span = ceil_div(ceil_div(problem.max_seqlen_k, tile.keys), splits) * tile.keys
+        span = ceil_div(ceil_div(problem.host_seqlen_k, tile.keys), splits) * tile.keys
         right = np.maximum(np.minimum(work.right[x], (split + 1) * span), split * span)
         return Work(x, work.top[x], work.bottom[x], split * span, right, descending=True, split=split)
 

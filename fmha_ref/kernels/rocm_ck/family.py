@@ -36,4 +36,12 @@ def model(request: Request, instance: Any) -> Half:
         "variant": instance.name.removeprefix(DQDKDV_PREFIX),
         "host_block_n0": instance.host_block_n0,
     }
-    return Half(pipeline, instance, replace(half.evidence, order="source"), options, (*half.notes, *notes))
+    lacks = dict(half.lacks)
+    if (
+        request.problem.deterministic
+        and instance.instance.version > 2025
+        and instance.host_block_n0 != instance.instance.bn0
+    ):
+        lacks["host_block_n0"] = "the persistent kernel numbers its own jobs"
+    evidence = replace(half.evidence, order="source")
+    return Half(pipeline, instance, evidence, options, (*half.notes, *notes), half.defects, lacks)

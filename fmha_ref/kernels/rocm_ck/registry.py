@@ -48,7 +48,7 @@ class Launches:
     def grid(self, problem: Problem, compute_units: int) -> tuple[int, int, int]:
         if problem.deterministic and self.instance.version > 2025:  # a persistent kernel numbers its own jobs
             return compute_units, 1, 1
-        return ceil_div(problem.max_seqlen_k, self.host_block_n0), problem.heads, problem.batch
+        return ceil_div(problem.host_seqlen_k, self.host_block_n0), problem.heads, problem.batch
 
 
 def choose(spec: Spec, problem: Problem) -> Choice[Launches]:
