@@ -46,6 +46,12 @@ def right_edge_hides_a_key(problem: Problem, sequence: Sequence) -> bool:
     return Window.of(problem, sequence, row_tail=True).x < sequence.seqlen_k
 
 
+def hides_scores(problem: Problem, sequence: Sequence, tile_keys: int) -> bool:
+    """By the mask, or as padding of the last key tile."""
+    masked = left_edge_hides_a_key(problem, sequence) or right_edge_hides_a_key(problem, sequence)
+    return masked or sequence.seqlen_k % tile_keys != 0
+
+
 def misaddressed(pipeline: Pipeline, stage: Stage, problem: Problem, placement: Placement) -> list[str]:
     """The tensors that a stage addresses with strides that are not their own."""
     layouts = {layout.name: layout for layout in pipeline.layouts}
@@ -73,6 +79,17 @@ def broadcast_do(what: str) -> Defect:
         shows_in=lambda tensors: is_nonzero(tensors, "do"),
         findings=("do",),
     )
+
+
+def scale_not_positive(problem: Problem) -> Iterator[Defect]:
+    """For a kernel that is known to multiply a score or a maximum of -inf by the scale."""
+    if problem.softmax_scale <= 0:
+        yield Defect(
+            "scale-not-positive",
+            "The kernel masks the scores and takes their maximum before it scales them, so it needs a positive "
+            "softmax scale.",
+            "Move the sign, or the zero, into Q.",
+        )
 
 
 def no_queries(problem: Problem) -> Iterator[Defect]:
@@ -140,4 +157,4 @@ def is_finite(tensors: Tensors, *names: str) -> bool:
 
 def descales_matter(tensors: Tensors) -> bool:
     """Whether it changes a score to multiply it by the descales of Q and K once more."""
-    return bool(tensors["q_descale"][0] * tensors["k_descale"][0] != 1)
+    return "q_descale" not in tensors or bool(tensors["q_descale"][0] * tensors["k_descale"][0] != 1)

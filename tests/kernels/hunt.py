@@ -81,6 +81,8 @@ def _draw(rng, family):
         options["window"] = rng.choice((-1, 7, 60, 400)), rng.choice((0, 0, 9, 70))
     for _ in range(rng.choice((0, 1, 2)) if family != "aiter_v3" else 0):
         options |= rng.choice(_CK_FEATURES)
+    if family == "aiter_v3" and rng.random() < 0.1:
+        options["softmax_scale"] = rng.choice((-0.1, 0.0))
     if family == "aiter" and options.get("alibi") and options.get("window", (0, 0))[0] > 0:
         del options["window"]  # if AITER makes it causal, ALiBi's constant in LSE is another than float64's
     problem = make_problem(**options)

@@ -14,9 +14,11 @@ from fmha_ref.kernels.defects import (
     descales_matter,
     distinct_sequences,
     has_broadcast_rows,
+    hides_scores,
     huge_score,
     misaddressed,
     no_queries,
+    scale_not_positive,
     with_keys,
 )
 from fmha_ref.kernels.families import Request
@@ -106,8 +108,22 @@ def _unpadded_defects(request: Request, pipeline: Backward) -> Iterator[Defect]:
         )
 
 
-def gfx1250_backward_defects(problem: Problem, pipeline: Backward) -> Iterator[Defect]:
-    """Of the shipped objects. Only dispatch=forced reaches them."""
+def gfx1250_forward_defects(problem: Problem, pipeline: Forward) -> Iterator[Defect]:
+    yield huge_score(problem)
+    # Under a negative scale the maximum starts above every score.
+    if any(problem.softmax_scale or hides_scores(problem, each, pipeline.tile.keys) for each in with_keys(problem)):
+        yield from scale_not_positive(problem)
+
+
+def gfx1250_backward_defects(problem: Problem, pipeline: Backward, shipped: bool) -> Iterator[Defect]:
+    if any(hides_scores(problem, each, pipeline.tile.keys) for each in with_keys(problem)):
+        yield from scale_not_positive(problem)
+    if shipped:
+        yield from _gfx1250_tail_defects(problem, pipeline)
+
+
+def _gfx1250_tail_defects(problem: Problem, pipeline: Backward) -> Iterator[Defect]:
+    """Only dispatch=forced reaches these."""
     avoid = "Pad seqlen_q and seqlen_k to one multiple of 128, as AITER's dispatcher demands."
     for sequence in distinct_sequences(problem):
         work = pipeline.schedule(sequence, 0).table()

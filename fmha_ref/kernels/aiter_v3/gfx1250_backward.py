@@ -84,7 +84,7 @@ def model(request: Request, instance: Instance) -> Half:
     )
     evidence = Evidence("machine_code" if shipped else "source", arithmetic.assumed)
     options = {**instance.options, "atomic_bits": 32, **arithmetic.options}
-    defects = tuple(gfx1250_backward_defects(problem, pipeline)) if shipped else ()
+    defects = tuple(gfx1250_backward_defects(problem, pipeline, shipped))
     return Half(pipeline, instance, evidence, options, defects=defects)
 
 

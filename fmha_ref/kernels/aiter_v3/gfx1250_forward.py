@@ -11,9 +11,9 @@ from fmha_ref.arith.casts import Cast
 from fmha_ref.arith.formats import BF16, E8M0
 from fmha_ref.atomics.guards import GFX1250_RULE, RAW, Guard
 from fmha_ref.atomics.layout import Layout, Role, Swizzle, dense_strides
+from fmha_ref.kernels.aiter_v3.defects import gfx1250_forward_defects
 from fmha_ref.kernels.aiter_v3.gfx1250_dispatch import HDIM, Instance
 from fmha_ref.kernels.common import ELEMENTS, Arithmetic, forward_layouts, plain_layouts, refuse_others, runs
-from fmha_ref.kernels.defects import huge_score
 from fmha_ref.kernels.evidence import Evidence
 from fmha_ref.kernels.families import Request
 from fmha_ref.kernels.kernel import Half
@@ -126,9 +126,8 @@ def model(request: Request, instance: Instance) -> Half:
         o_cast=Cast(BF16),
     )
     evidence = Evidence("machine_code", arithmetic.assumed)
-    return Half(
-        pipeline, instance, evidence, {**instance.options, **arithmetic.options}, defects=(huge_score(problem),)
-    )
+    defects = tuple(gfx1250_forward_defects(problem, pipeline))
+    return Half(pipeline, instance, evidence, {**instance.options, **arithmetic.options}, defects=defects)
 
 
 def _shifted(tree: Tree, by: int) -> Tree:

@@ -11,12 +11,13 @@ from fmha_ref.kernels.defects import (
     descales_matter,
     distinct_sequences,
     has_broadcast_rows,
+    hides_scores,
     huge_score,
     is_finite,
     is_nonzero,
     left_edge_hides_a_key,
     no_queries,
-    right_edge_hides_a_key,
+    scale_not_positive,
     score_bound,
     with_keys,
 )
@@ -38,8 +39,8 @@ def forward_defects(problem: Problem, instance: ForwardInstance, pipeline: Forwa
         yield huge_score(problem)
         # The first rescale multiplies the initial maximum of -inf by the scale. A sink logit replaces that maximum.
         starts_finite = problem.sink_logits if problem.softmax_scale else form_of(instance).softmax == "difference"
-        if any(not starts_finite or _hides_scores(problem, each, instance.bn0) for each in sequences):
-            yield from _scale_not_positive(problem)
+        if any(not starts_finite or hides_scores(problem, each, instance.bn0) for each in sequences):
+            yield from scale_not_positive(problem)
     yield from _window_defects(problem, instance, sequences)
     if problem.sink_logits and sequences:
         yield from _sink_scale_defects(problem, instance)
@@ -71,8 +72,8 @@ def backward_defects(
     sequences = with_keys(problem)
     if not (problem.bias or problem.alibi):
         row_tail = instance.mask and any(each.seqlen_q % instance.bm0 for each in sequences)
-        if row_tail or any(_hides_scores(problem, each, instance.bn0) for each in sequences):
-            yield from _scale_not_positive(problem)
+        if row_tail or any(hides_scores(problem, each, instance.bn0) for each in sequences):
+            yield from scale_not_positive(problem)
     yield from _alibi_wraps(problem)
     if instance.short_q and problem.bias and any(_sees_key(problem, each, instance.bn0) for each in sequences):
         yield Defect(
@@ -95,21 +96,6 @@ def backward_defects(
         yield broadcast_do("CK's backward then adds the padded rows of its last query tile to dV")
     if problem.varlen and instance.version == 2025:
         yield from no_queries(problem)
-
-
-def _scale_not_positive(problem: Problem) -> Iterator[Defect]:
-    if problem.softmax_scale <= 0:
-        yield Defect(
-            "scale-not-positive",
-            "CK masks the scores and takes their maximum before it scales them, so it needs a positive softmax scale.",
-            "Move the sign, or the zero, into Q.",
-        )
-
-
-def _hides_scores(problem: Problem, sequence: Sequence, tile_keys: int) -> bool:
-    """By the mask, or as padding of the last key tile."""
-    masked = left_edge_hides_a_key(problem, sequence) or right_edge_hides_a_key(problem, sequence)
-    return masked or sequence.seqlen_k % tile_keys != 0
 
 
 def _sees_key(problem: Problem, sequence: Sequence, key: int) -> bool:
@@ -185,11 +171,11 @@ def _counts_sink_again(pipeline: Forward, sequence: Sequence, splits: int) -> bo
 
 def _has_a_sink(tensors: Tensors) -> bool:
     """A logit of -inf turns a head's sink off."""
-    return bool((tensors["sink"] > -np.inf).any())
+    return "sink" not in tensors or bool((tensors["sink"] > -np.inf).any())
 
 
 def _has_a_nonzero_sink(tensors: Tensors) -> bool:
-    return bool((np.isfinite(tensors["sink"]) & (tensors["sink"] != 0)).any())
+    return "sink" not in tensors or bool((np.isfinite(tensors["sink"]) & (tensors["sink"] != 0)).any())
 
 
 def _alibi_wraps(problem: Problem) -> Iterator[Defect]:
@@ -207,6 +193,8 @@ def _alibi_wraps(problem: Problem) -> Iterator[Defect]:
 
 
 def _bias_hides_a_row(problem: Problem, tensors: Tensors) -> bool:
+    if "bias" not in tensors:
+        return False
     for sequence, head in Selection().slices(problem):
         bias = head_of(problem, "bias", tensors["bias"], sequence, head)
         if not bias.size or sequence.seqlen_q <= problem.min_seqlen_q:

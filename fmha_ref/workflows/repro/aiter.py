@@ -1,6 +1,6 @@
 """Defects of AITER's gfx942 and gfx950 objects, and of their callers. AITER's dispatcher reaches every one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,9 @@ from fmha_ref.workflows.repro.entry import Repro, filled, seeded, under
 _PULL = "https://github.com/ROCm/aiter/pull"
 _UNREPORTED = "the objects of ROCm/aiter e4048607a5, run on an emulator; not confirmed on a GPU"
 _HALF_WRAP = {"strides": [2**30, 128, 128, 1]}  # batch 2 starts at 4 GiB
+_TRANSPOSED = {"strides": [2 * 192 * 128, 128, 192 * 128, 1]}
+_PACKED = {"strides": [192 * 768, 768, 128, 1]}
+_WHEEL = "the objects of amd-aiter 0.1.7.post2.dev18 and of e4048607a5, run on an emulator; not confirmed on a GPU"
 _GAPPED = {"strides": [288 * 256, 256, 128, 1]}
 
 
@@ -36,6 +39,24 @@ def _shared_workspace() -> tuple[Case, Case]:
 def _dropped_window() -> tuple[Case, Case]:
     case = seeded("aiter:gfx942", "forward", hdim=128, seqlen_q=64, seqlen_k=16, mask="bottom_right", window=(-1, 16))
     return under(filled(case, q=0, v=np.arange(16)[:, None, None]), "ck_tile:gfx942")
+
+
+def _beside_contiguous(kernel: str, memory: Mapping[str, object]) -> tuple[Case, Case]:
+    """A backward on these strides, and on contiguous copies of the same tensors."""
+    case = seeded(kernel, "backward", memory, batch=2, heads=2, seqlen_q=192, hdim=128)
+    return case, replace(case, placement=Placement())
+
+
+def _broadcast_do() -> tuple[Case, Case]:
+    faulty, fixed = _beside_contiguous("aiter:gfx950", {"do": {"strides": [256, 0, 128, 1]}})
+    faulty.tensors["do"][:] = faulty.tensors["do"][:, :1].copy()
+    return faulty, fixed
+
+
+def _kv_head_gradients() -> tuple[Case, Case]:
+    one_head = {name: {"size": 64 * 128 * 2} for name in ("dk", "dv")}
+    case = seeded("aiter_v3:gfx942", "backward", one_head, heads=4, kv_heads=1, seqlen_q=64, hdim=128)
+    return case, replace(case, placement=Placement())
 
 
 REPROS = (
@@ -95,6 +116,45 @@ REPROS = (
         "An unpadded object finds a batch's LSE, D and dq_acc by dividing Q's batch stride by the head dim. "
         "Q, dO and dQ are the first 192 rows of tensors with 288.",
         _shipped("gfx942", "backward", dict.fromkeys(("q", "do", "dq"), _GAPPED), batch=2, heads=2, seqlen_q=192),
+    ),
+    Repro(
+        "aiter-transposed-inputs",
+        "q, k and v are transposed views, and dO is contiguous",
+        _UNREPORTED,
+        "This is what flash_attn_func gets from [batch, heads, seqlen, dim] tensors. The unpadded object reads dO with "
+        "the strides of Q. The fixed side has contiguous copies.",
+        lambda: _beside_contiguous("aiter:gfx942", dict.fromkeys("qkv", _TRANSPOSED)),
+    ),
+    Repro(
+        "aiter-packed-inputs",
+        "q, k and v are parts of one tensor",
+        _UNREPORTED,
+        "The unpadded object gives dO, dK and dV the strides of the packed tensor, and looks for batch 1's LSE three "
+        "times too far. The fixed side has contiguous copies.",
+        lambda: _beside_contiguous("aiter:gfx942", dict.fromkeys("qkv", _PACKED)),
+    ),
+    Repro(
+        "aiter-sliced-inputs",
+        "q and dO are the first rows of longer tensors",
+        _WHEEL,
+        "The 2025 dispatcher compares the strides of Q and dO, and does not look for gaps. The fixed side has "
+        "contiguous copies.",
+        lambda: _beside_contiguous("aiter:gfx942,version=2025", dict.fromkeys(("q", "do"), _GAPPED)),
+    ),
+    Repro(
+        "aiter-broadcast-do",
+        "a dO that is broadcast along the sequence gives gradients of zero",
+        _WHEEL,
+        "Autograd gives a row stride of 0 after a sum over the sequence, and the buffer bound is rows x stride. The "
+        "fixed side has a contiguous dO.",
+        _broadcast_do,
+    ),
+    Repro(
+        "aiter-kv-head-gradients",
+        "dK and dV are allocated for the KV heads, and written for each query head",
+        "ROCm/rocm-libraries#11543",
+        "Under GQA the kernel leaves the sum over a group to its caller. Here 4 query heads share one KV head.",
+        _kv_head_gradients,
     ),
     Repro(
         "aiter-key-overrun",

@@ -101,7 +101,8 @@ REPROS = (
         "broadcast-do",
         "a dO that is broadcast along the sequence adds its padded rows to dV",
         "read from CK's source; no upstream report is known",
-        "Only the buffer bound zeroes padded rows, and with a row stride of 0 they all lie inside it.",
+        "Autograd gives a row stride of 0 after a sum over the sequence. Only the buffer bound zeroes padded rows, and "
+        "they then all lie inside it. The fixed side has a contiguous dO.",
         _broadcast_do,
     ),
 )

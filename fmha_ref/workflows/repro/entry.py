@@ -101,6 +101,7 @@ def _findings(result: Run | NoKernel) -> Iterator[str]:
         yield from result.kernel.instances.values()
     else:
         yield str(result.evidence)
+    yield from (f"known defect: {defect}" for defect in result.defects)
     if result.p_cast is not None:
         yield f"the cast of P: {result.p_cast}"
     if report := result.memory:
