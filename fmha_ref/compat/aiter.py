@@ -128,6 +128,7 @@ def flash_attn_varlen_func(
     options = common_options(q, dropout_p, softmax_scale, alibi_slopes, deterministic)
     options |= group_options("q", cu_seqlens_q, max_seqlen_q, cu_seqlens_q_padded)
     options |= group_options("k", cu_seqlens_k, max_seqlen_k, cu_seqlens_k_padded)
+    options |= {"max_seqlen_q": int(max_seqlen_q), "max_seqlen_k": int(max_seqlen_k)}
     forward = {"softcap": logits_soft_cap, "min_seqlen_q": min_seqlen_q}
     call = _call(_spec(how_v3_bf16_cvt), options, causal, window_size, int(max_seqlen_k), sink_ptr, **forward)
     if bias is not None:
@@ -181,5 +182,6 @@ def flash_attn_varlen_fp8_pertensor_func(
     options = common_options(q, 0.0, softmax_scale, None, False)
     options |= {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
     options |= group_options("q", cu_seqlens_q, max_seqlen_q) | group_options("k", cu_seqlens_k, max_seqlen_k)
+    options |= {"max_seqlen_q": int(max_seqlen_q), "max_seqlen_k": int(max_seqlen_k)}
     forward = {"softcap": logits_soft_cap, "min_seqlen_q": min_seqlen_q}
     return _call(_spec(), options, causal, window_size, int(max_seqlen_k), sink_ptr, **forward)(q, k, v)[0]

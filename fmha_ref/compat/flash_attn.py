@@ -147,6 +147,7 @@ def flash_attn_varlen_func(
     refuse_paging(block_table)
     options = common_options(q, dropout_p, softmax_scale, alibi_slopes, deterministic)
     options |= group_options("q", cu_seqlens_q, max_seqlen_q) | group_options("k", cu_seqlens_k, max_seqlen_k)
+    options |= {"max_seqlen_q": int(max_seqlen_q), "max_seqlen_k": int(max_seqlen_k)}
     seqlens = int(max_seqlen_q), int(max_seqlen_k)
     return _attend((q, k, v), seqlens, options, causal, window_size, softcap, return_attn_probs)
 

@@ -1,8 +1,8 @@
 """Where dK and dV lie under GQA. The kernel writes them for each query head, and the host sums each group.
 
-So a place for `dk` can mean two tensors. A dump lends it the strides of the host's sum, which the kernel never sees.
-A user gives it the kernel's own buffer, perhaps one that is too small. A dump lends no size and no contiguous strides,
-so a place with either is the kernel's.
+So a place for `dk` can mean two tensors: the host's sum, which the kernel never sees, or the kernel's own buffer,
+perhaps one that is too small. A place with a `size` is the kernel's. Strides alone can come from the sum: a dump
+lends those that are not contiguous, and a grid's layout repeats those of K and V.
 """
 
 from dataclasses import replace
@@ -16,23 +16,28 @@ KV_GRADIENTS = ("dk", "dv")
 _ITEMSIZE = 2  # every backward is bf16 or fp16
 
 
-def kernel_place(problem: Problem, name: str, place: Place) -> Place:
+def kernel_place(problem: Problem, placement: Placement, name: str) -> Place:
     """The place of the buffer that the kernel writes."""
+    place = placement[name]
     if name not in KV_GRADIENTS or problem.group == 1 or place.strides is None or place.size is not None:
         return place
     shape = logical_shapes(problem)[name]
     dense = dense_strides(axis_names(name, problem.varlen), shape)
-    if all(given == own or extent == 1 for given, own, extent in zip(place.strides, dense, shape, strict=False)):
+    contiguous = all(a == b or extent == 1 for a, b, extent in zip(place.strides, dense, shape, strict=False))
+    if contiguous and not _repeats_input(placement, name):
         return _with_size(problem, name, place)
     return replace(place, strides=None)
 
 
 def with_kv_gradient_sizes(problem: Problem, placement: Placement) -> Placement:
-    """The placement in which any strides of dk and dv are those of the kernel's buffers."""
-    if problem.group == 1:
-        return placement
-    sized = {name: _with_size(problem, name, placement[name]) for name in KV_GRADIENTS if name in placement.tensors}
+    """For a placement that no dump has lent strides to: those of dk and dv become the kernel's, by a size."""
+    names = [name for name in KV_GRADIENTS if problem.group > 1 and not _repeats_input(placement, name)]
+    sized = {name: _with_size(problem, name, placement[name]) for name in names if name in placement.tensors}
     return replace(placement, tensors={**placement.tensors, **sized})
+
+
+def _repeats_input(placement: Placement, name: str) -> bool:
+    return placement[name].strides == placement[name.removeprefix("d")].strides
 
 
 def _with_size(problem: Problem, name: str, place: Place) -> Place:

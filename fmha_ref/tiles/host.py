@@ -68,7 +68,7 @@ def lay_out(kernel: Pipeline, problem: Problem, placement: Placement, tensors: M
         layouts[name] = Layout(name, x.dtype, Role.INPUT, axes, x.shape, dense_strides(axes, x.shape))
     places = {}
     for name, layout in layouts.items():
-        place = kernel_place(problem, name, placement[name])
+        place = kernel_place(problem, placement, name)
         if (
             name == "dbias" and layout.shape != shapes[name]
         ):  # the strides are those of the host's sum, not the kernel's
@@ -85,7 +85,7 @@ def placed_strides(kernel: Pipeline, problem: Problem, placement: Placement, nam
     if kernel.restated:
         placement = for_copies(placement, *kernel.restated)
     layout = next(layout for layout in kernel.layouts if layout.name == name)
-    given = kernel_place(problem, name, placement[name]).strides
+    given = kernel_place(problem, placement, name).strides
     strides = given if given and len(given) == len(layout.axes) else layout.strides
     return dict(zip(layout.axes, strides, strict=True))
 

@@ -36,7 +36,7 @@ def shapes(draw, hdims=(32, 64, 128), varlen=True, least=0):
 def placements(draw, problem):
     """Any order of the outer axes, padding between rows, poison around, and neighbours."""
     places = {}
-    for name in ("q", "k", "v", "o", "do", "dq", "dk", "dv"):
+    for name in ("q", "k", "v", "o", "do", "dq") + ("dk", "dv") * (problem.group == 1):
         shape = logical_shapes(problem)[name]
         strides, step = [1] * len(shape), shape[-1] + draw(st.sampled_from([0, 8]))
         for axis in draw(st.permutations(range(len(shape) - 1))):

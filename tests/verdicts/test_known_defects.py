@@ -159,3 +159,11 @@ def test_a_host_applies_its_own_window_rule_and_ck_has_none():
         "aiter:gfx950": True,
         "ck_tile:gfx950": False,
     }
+
+
+@pytest.mark.parametrize("entry", ["aiter-fp8-descale", "aiter-sliced-inputs", "aiter-kv-head-gradients"])
+def test_verify_fails_the_faulty_side_and_passes_the_fixed_one(fmha, tmp_path, entry):
+    faulty, fixed = tmp_path / "faulty.safetensors", tmp_path / "fixed.safetensors"
+    assert fmha("repro", entry, "--save", faulty, "--save-fixed", fixed).status == 0
+    done = fmha("verify", faulty, "--json")
+    assert (done.status, done.json["verdict"], fmha("verify", fixed).status) == (1, "faulty", 0)

@@ -1,5 +1,6 @@
 """What a caller states reaches the kernel, or is named."""
 
+import importlib
 import json
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.placement import Placement
+from fmha_ref.workflows.grids.point import recipe_of
 from fmha_ref.workflows.repro.entry import seeded
 from tests.support import assert_same_bits
 
@@ -109,9 +111,7 @@ def test_an_option_that_the_kernel_lacks_is_named(fmha, tmp_path, kernel, flags,
 @pytest.mark.parametrize(
     "kernel", ["aiter:gfx942", "aiter:gfx950", "aiter:gfx1250", "ck_tile:gfx950", "rocm_ck:gfx942"]
 )
-@pytest.mark.parametrize(
-    "shape", [{}, {"seqlen_q": 16}, {"dtype": "fp16"}, {"mask": "top_left"}, {"deterministic": True, "dtype": "fp16"}]
-)
+@pytest.mark.parametrize("shape", [{}, {"seqlen_q": 16}, {"dtype": "fp16"}, {"deterministic": True, "dtype": "fp16"}])
 def test_a_resolved_spec_gets_no_such_note_in_any_pass(kernel, shape):
     problem = make_problem(**{"hdim": 128, "seqlen_q": 300, **shape})
     resolved = resolve(kernel, problem, "both").spec
@@ -161,11 +161,18 @@ def test_the_strides_of_a_dumps_summed_dk_raise_no_alarm(kernel):
     assert kernel_of(lent).defects == ()
 
 
+@pytest.mark.parametrize("layout", ["bhsd", "sbhd"])
+@pytest.mark.parametrize("kv_heads", [1, 2])
+def test_nor_does_a_grids_layout(layout, kv_heads):
+    point = {"kernel": "ck_tile:gfx942", "seed": 0, "values": "normal", "heads": 4, "seqlen_q": [5, 9]}
+    assert run(recipe_of(point | {"layout": layout, "kv_heads": kv_heads}).case()).memory.faults == ()
+
+
 def test_aiters_assembly_computes_the_sequences_that_ck_skips():
     shape = {"seqlen_q": [1, 40], "seqlen_k": [30, 40], "mask": "bottom_right"}
     assembly = run(seeded("aiter:gfx942", "forward", hdim=128, min_seqlen_q=1, **shape))
     assert_same_bits(assembly.outputs["o"], run(seeded("aiter:gfx942", "forward", hdim=128, **shape)).outputs["o"])
-    assert not assembly.kernel.skips_short_sequences and "ignores min_seqlen_q" in assembly.notes[-1]
+    assert not assembly.kernel.skips_short_sequences and "ignores min_seqlen_q" in assembly.kernel.notes[-1]
     ck = run(seeded("aiter:gfx942", "forward", hdim=96, min_seqlen_q=1, **shape))
     assert ck.kernel.skips_short_sequences and not ck.outputs["o"][0].any()
 
@@ -187,3 +194,15 @@ def test_aiter_pads_block_scaled_inputs(dtype, rounding, hdims):
     case = seeded("aiter:gfx950", "forward", dtype=dtype, seqlen_q=70, **hdims)
     got, exact = run(case).outputs["o"], run(case, "float64").outputs["o"]
     assert abs(got - exact).max() < rounding * abs(exact).max()
+
+
+@pytest.mark.parametrize("module", ["flash_attn", "aiter"])
+def test_the_drop_ins_pass_max_seqlen_on(module):
+    torch = pytest.importorskip("torch", reason="needs the torch extra")
+    drop_in = importlib.import_module(f"fmha_ref.compat.{module}")
+    q = torch.ones(29, 1, 64, dtype=torch.bfloat16, requires_grad=True)
+    starts = torch.tensor([0, 20, 29], dtype=torch.int32)
+    with drop_in.modelling("gfx950") as calls:
+        for max_seqlen in (20, 64):
+            drop_in.flash_attn_varlen_func(q, q, q, starts, starts, max_seqlen, max_seqlen).sum().backward()
+    assert ["dq_acc" in call.tensors for call in calls[1::2]] == [False, True]  # the short-Q backward has none

@@ -13,7 +13,7 @@ def strides_of(request: Request, name: str) -> tuple[int, ...]:
 
     With GQA, dk and dv have a slice for each query head.
     """
-    problem, given = request.problem, kernel_place(request.problem, name, request.placement[name]).strides
+    problem, given = request.problem, kernel_place(request.problem, request.placement, name).strides
     axes, shape = axis_names(name, problem.varlen), logical_shapes(problem)[name]
     if given and len(given) == len(axes):
         return given
