@@ -110,27 +110,44 @@ class _Walk:
             yield from self._each_element(box, clipped)
 
     def _parts(self, box: Box, low: int, high: int) -> tuple[Box, Box]:
-        """Two halves, unless every row of the box crosses an edge of the head's rows at one column.
-
-        That happens after a wrap, since 2^32 is seldom a whole number of rows. Halving would end in single rows.
-        """
+        """Cut a box where its fate may change. Halving alone would end in single rows after a wrap."""
         view = self.view
         size = view.tensor.itemsize
-        stride = view.slice.stride * size
-        width = view.slice.columns * size
-        one_wrap = low // U32 == (high - 1) // U32
-        if view.stride == stride and stride >= width > 0 and one_wrap and not view.swizzle:
-            start = view.base + (low % U32 if view.wraps else low)
-            offset = (start - view.tensor.address(view.slice)) % stride
-            edge = width if offset < width else stride
-            column = box.left + (edge - offset) // size
-            if box.left < column < box.right:
-                return box._replace(right=column), box._replace(left=column)
+        row = (box.top + box.bottom) // 2
+        column = (box.left + box.right) // 2
+        plain_rows = not view.swizzle and view.stride >= box.shape[1] * size
+        if plain_rows and (edge := self._wrap_or_bound(low, high)) is not None:
+            row = box.top + (edge - low) // view.stride
+            column = box.left + (edge - low) // size
+        elif plain_rows and (crossing := self._crossing(box, low)) is not None:
+            return box._replace(right=crossing), box._replace(left=crossing)
         if box.shape[0] == 1:
-            middle = (box.left + box.right) // 2
-            return box._replace(right=middle), box._replace(left=middle)
-        middle = (box.top + box.bottom) // 2
-        return box._replace(bottom=middle), box._replace(top=middle)
+            column = max(column, box.left + 1)
+            return box._replace(right=column), box._replace(left=column)
+        row = max(row, box.top + 1)
+        return box._replace(bottom=row), box._replace(top=row)
+
+    def _wrap_or_bound(self, low: int, high: int) -> int | None:
+        """An offset near the middle of the range at which 32 bits wrap, or at which the buffer's bound falls."""
+        if not self.view.wraps:
+            return None
+        middle = (low + high) // 2
+        wrap = middle - middle % U32
+        edges = [edge for edge in (wrap, wrap + (self.view.bound or 0), wrap + U32) if low < edge < high]
+        return min(edges, key=lambda edge: abs(edge - middle), default=None)
+
+    def _crossing(self, box: Box, low: int) -> int | None:
+        """The column at which every row of a shifted box enters or leaves a row of its head."""
+        view = self.view
+        size = view.tensor.itemsize
+        width = view.slice.columns * size
+        if view.stride != view.slice.stride * size:
+            return None
+        start = view.base + (low % U32 if view.wraps else low)
+        offset = (start - view.tensor.address(view.slice)) % view.stride
+        edge = width if offset < width else view.stride
+        column = box.left + (edge - offset) // size
+        return column if box.left < column < box.right else None
 
     def _reach(self, address: int) -> None:
         self.highest = address if self.highest is None else max(self.highest, address)
