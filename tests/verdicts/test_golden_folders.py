@@ -1,6 +1,7 @@
 """`golden check` passes over nothing that may be a golden, and its hints work as printed."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -103,3 +104,23 @@ def test_what_is_not_read_is_named(fmha, sets):
     assert (done.status, done.out.splitlines()[-1]) == (0, "2 of 2 cases match")
     for name in ("README.md", "settings.json", "submodule", ".pins.json"):
         assert str(sets / name) in done.err
+
+
+@pytest.mark.parametrize("flags", [(), ("--raw",), ("--compact",)], ids=["full", "raw", "compact"])
+def test_an_empty_case_matches(fmha, tmp_path, flags):
+    grid = tmp_path / "grid.toml"
+    grid.write_text('kernel = "ck_tile:gfx942"\nseqlen_q = [0, 5]\nseqlen_k = [0, 7]\npass = ["forward", "both"]\n')
+    assert fmha("golden make", grid, "-o", tmp_path / "set", *flags).status == 0
+    done = fmha("golden check", tmp_path / "set")
+    assert (done.status, done.out.splitlines()[-1]) == (0, "8 of 8 cases match")
+
+
+@pytest.mark.parametrize("form", ["full", "raw"])
+@pytest.mark.parametrize("kernel", ["ck_tile:gfx942,bf16_cast=nearest_even", "flash_attn_2:sm90"])
+def test_the_hint_after_a_failure_reaches_the_same_verdict(fmha, sets, form, kernel):
+    folder = (sets / form).rename(sets / "it's my $set")
+    checked = fmha("golden check", folder, "--kernel", kernel)
+    assert checked.status == 1
+    (hint,) = re.findall("run: fmha-ref (.*)", checked.out)
+    verified = fmha(hint, "--json")
+    assert (verified.status, verified.json["verdict"]) == (1, checked.out.split()[0])
