@@ -96,7 +96,7 @@ def skipped_rows(kernel: Kernel, problem: Problem) -> tuple[str, ...]:
     """The rows of outputs that the kernel leaves unwritten because the call asks for that, in words."""
     sentences = []
     short = [each for each in problem.sequences if 0 < each.seqlen_q <= problem.min_seqlen_q]
-    if short and "forward" in kernel.halves:
+    if short and "forward" in kernel.halves and kernel.skips_short_sequences:
         sentences.append(
             f"{sum(each.seqlen_q for each in short)} rows of o and lse are not written: "
             f"min_seqlen_q={problem.min_seqlen_q} skips sequence {format_list(each.batch for each in short)}."

@@ -32,6 +32,8 @@ def compare(
     resolved = resolved or kernel_of(case)
     settings = settings or Settings()
     case = with_host_sums(case, resolved)
+    if not resolved.skips_short_sequences:  # then every sequence has outputs to compare
+        case = replace(case, problem=replace(case.problem, min_seqlen_q=0))
     dump = case.outputs
     kernel, orders = resolved, None
     if dump.keys() <= set(FORWARD_OUTPUTS):

@@ -80,7 +80,7 @@ def assess(
     return Faults(
         predicted=predicted,
         observed=tuple(observed),
-        defects=tuple(each for each in run.kernel.defects if not each.shows_in or each.shows_in(run.case.tensors)),
+        defects=run.defects,
         warnings=warnings,
         known=tuple(accepted),
     )

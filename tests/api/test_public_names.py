@@ -4,7 +4,7 @@ import pytest
 
 PUBLIC = {
     "fmha_ref": """forward backward check assert_matches sanitize trace Result Verification Trace MemoryReport Finding
-        Evidence FmhaError BadInput NoKernel NotModelled Unavailable""",
+        Evidence FaultyKernel FmhaError BadInput NoKernel NotModelled Unavailable""",
     "fmha_ref.mx": """quantise dequantise block_scales scale_values pack_e2m1 unpack_e2m1 cast_blocks CastCounts
         to_device from_device scale_offset""",
     "fmha_ref.compat.flash_attn": """modelling flash_attn_func flash_attn_kvpacked_func flash_attn_qkvpacked_func

@@ -69,7 +69,7 @@ def test_run_with_a_fault_warns_and_still_writes(fmha, tmp_path):
     done = fmha(f"run --kernel ck_tile:gfx1100,atomics=raw {TAIL} -o", tmp_path / "a.safetensors")
     assert (done.status, "warning: out_of_bounds_write" in done.err) == (0, True)
     checked = fmha("verify", tmp_path / "a.safetensors")
-    assert (checked.status, "out_of_bounds_write" in checked.out) == (0, True)
+    assert (checked.status, "out_of_bounds_write" in checked.out) == (1, True)
 
 
 def test_run_on_float64_and_quantised(fmha, tmp_path):

@@ -115,7 +115,7 @@ def test_an_architecture_passes_with_any_familys_builds_and_strictly_with_its_de
     truncating = dump_of(case, "aiter_v3:gfx942,bf16_cast=truncate")
     assert (examined(truncating).passed, examined(truncating, strict=True).passed) == (True, False)
     with pytest.raises(NoKernel, match=r"(?s)ck_tile: .*flash_attn_2: "):
-        examined(replace(case, kernel="gfx803"))
+        examined(replace(truncating, kernel="gfx803"))
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ def test_another_problem_never_passes_even_from_another_build(asked, computed, s
     cause = found.diagnosis.identification
     assert (found.verdict, found.identified, cause.explains) == ("different", None, True)
     assert says in cause.mistakes[0]
-    assert "the build has bf16_cast=truncate" in str(found)
+    assert "bf16_cast=truncate" in cause.closest.kernel
 
 
 def test_lse_in_base_2():

@@ -29,13 +29,14 @@ class Page(HTMLParser):
 
 
 def test_the_exit_status_follows_what_is_accepted(fmha):
-    plain = fmha("verify", FUSED, "--kernel", CK, "--json")
+    fused = f"{CK},unfused_keys=none"
+    plain = fmha("verify", FUSED, "--kernel", fused, "--json")
     assert (plain.status, plain.json["verdict"]) == (1, "near")
     assert "unfused_keys=23+31" in plain.json["identified"]
-    assert fmha("verify", FUSED, "--kernel", CK, "--accept", "near").status == 0
-    assert fmha("verify", FUSED, "--kernel", "gfx942", "--accept", "near").status == 1
+    assert fmha("verify", FUSED, "--kernel", fused, "--accept", "near").status == 0
+    assert fmha("verify", FUSED, "--kernel", "gfx942,bf16_cast=truncate", "--accept", "near").status == 1
     assert fmha("verify", FUSED, "--accept", "anything").status == 2
-    found = fmha("verify", FUSED, "--kernel", "gfx942", "--identify", "--json")
+    found = fmha("verify", FUSED, "--kernel", fused, "--identify", "--json")
     assert (found.status, found.json["verdict"], found.json["kernel"]) == (0, "identical", found.json["identified"])
     assert fmha("verify", FUSED, "--kernel", found.json["identified"]).status == 0
 
@@ -48,7 +49,7 @@ def test_json_is_strict_whatever_the_values(fmha, tmp_path):
 
 
 def test_assert_matches_raises_with_the_diagnosis():
-    out = fmha_ref.forward(*(posed().tensors[name] for name in "qkv"), kernel=CK)
+    out = fmha_ref.forward(*(posed().tensors[name] for name in "qkv"), kernel=f"{CK},bf16_cast=nearest_even")
     other = fmha_ref.forward(*(posed().tensors[name] for name in "qkv"), kernel=f"{CK},bf16_cast=truncate")
     with pytest.raises(AssertionError, match=r"another build gives the whole dump \(identical\): bf16_cast=truncate"):
         fmha_ref.assert_matches(out, o=other.o)
@@ -56,9 +57,7 @@ def test_assert_matches_raises_with_the_diagnosis():
 
 
 def test_a_pass_does_not_import_the_diagnosis():
-    code = (
-        f"import sys, fmha_ref as f; f.assert_matches({str(FUSED)!r}); sys.exit('fmha_ref.verify.near' in sys.modules)"
-    )
+    code = f"import sys, fmha_ref as f; f.assert_matches({str(FUSED)!r}); sys.exit('fmha_ref.verify.diagnosis' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=False).returncode == 0
 
 

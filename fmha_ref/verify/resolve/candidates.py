@@ -179,6 +179,6 @@ def _is_resolved(case: Case, spec: Spec) -> bool:
 def _orders(case: Case, open_: Open) -> list[bool]:
     """The values of `deterministic` to try. A deterministic backward has no `dq_acc` to dump."""
     given = case.problem.deterministic
-    is_open = open_ is Open.EVERYTHING or (open_ is Open.UNSTATED and "deterministic" in case.unstated)
+    is_open = open_ is not Open.FUSING and "deterministic" in case.unstated  # a stated one is part of the problem
     has_gradients = case.outputs.keys() - {"o", "lse"}
     return [given, not given] if is_open and has_gradients and "dq_acc" not in case.tensors else [given]

@@ -15,14 +15,11 @@ _LANE_STRIDES = (8, 4, 16, 1)  # between the keys that one register holds in two
 _WAVE_KEYS = (64, 32, 16)  # in the backward a register covers a run of keys
 
 
-def solve(misses: Misses, width: int, to_mend: int) -> Iterator[Positions]:
+def solve(misses: Misses, width: int, most_runs: float) -> Iterator[Positions]:
     """Patterns that miss nothing, the most regular first. A sample need not tell them apart.
 
-    `to_mend` counts the elements that the closest known pattern misses. Among so many positions, one can often be
-    found that explains a single flipped last bit. So a pattern must mend two elements at least, and one for each run.
+    A pattern has at most `most_runs` runs of neighbouring positions.
     """
-    if to_mend < 2:
-        return
     fused, unfused = misses(frozenset()), misses(frozenset(range(width)))
     if np.count_nonzero(fused & unfused) > np.count_nonzero(fused) * 0.6 and unfused.any():
         return  # whatever is wrong does not depend on fusing
@@ -40,7 +37,7 @@ def solve(misses: Misses, width: int, to_mend: int) -> Iterator[Positions]:
             break
     for pattern in dict.fromkeys(_completions(needed, width)):
         runs = sum(key - 1 not in pattern for key in pattern)
-        if runs <= to_mend and not misses(pattern).any():
+        if runs <= most_runs and not misses(pattern).any():
             yield pattern
 
 

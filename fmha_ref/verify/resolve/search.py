@@ -174,13 +174,16 @@ class Search:
             pattern = candidates.builds.fusing.get(direction)
             if not pattern or not candidates.is_open(pattern.positions) or misses.coarse > _FUSING_AT_WORST:
                 return None
-            solved = self._solve(build, direction, pattern.positions, misses.count)
+            # Among so many positions, one often explains a single flipped last bit by chance. So, but for --identify,
+            # a pattern must mend two elements at least, and one for each of its runs.
+            most_runs = math.inf if candidates.open_ is Open.EVERYTHING else misses.count
+            solved = self._solve(build, direction, pattern.positions, most_runs) if most_runs > 1 else None
             if solved is None:
                 return None
             build = solved
         return Trial(candidates, build, self.misses(build))
 
-    def _solve(self, build: Build, direction: Direction, option: str, to_mend: int) -> Build | None:
+    def _solve(self, build: Build, direction: Direction, option: str, most_runs: float) -> Build | None:
         def unfused(positions: fusing.Positions) -> Build:
             return build._replace(spec=build.spec.with_options(**{option: tuple(sorted(positions))}))
 
@@ -189,7 +192,7 @@ class Search:
             return np.concatenate([output.missed.ravel() for block in blocks for output in block])
 
         width = self._kernel(build, direction).halves[direction].pipeline.tile.keys
-        return next((unfused(found) for found in fusing.solve(missed, width, to_mend)), None)
+        return next((unfused(found) for found in fusing.solve(missed, width, most_runs)), None)
 
     def _kernel(self, build: Build, direction: Direction) -> Kernel:
         only = None if direction == "backward" and self._borrows else direction
