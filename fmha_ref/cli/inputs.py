@@ -58,6 +58,7 @@ def load(paths: list[str], common: Common) -> Case:
 def load_each(paths: list[str], common: Common) -> dict[str, Case]:
     """The dumps to verify, by a label for each."""
     if is_pasted(paths):
+        parse_command(" ".join(paths))  # one that is not understood is told so first
         raise BadInput(
             "a command line has no outputs to verify. Give it to dispatch, sanitize or run, or dump its tensors"
         )

@@ -195,7 +195,8 @@ def _with_header(case: Case, header: Header, entries: Entries, sources: Mapping[
     places = {name: place for name, place in header.placement.tensors.items() if name not in case.per_head}
     own = {ours for ours, name in sources.items() if name in header.tensors}
     # With a backward to follow, the model's forward computes every row.
-    has_every_row = entries.get("pass") == "backward" or (entries.get("pass"), header.evidence) == ("both", "model")
+    by_the_model = entries.get("pass") == "both" and header.provenance.get("backend") == "model"
+    has_every_row = by_the_model or entries.get("pass") == "backward"
     if case.pass_ == "backward" and header.selection.rows and own & {"o", "lse"} and not has_every_row:
         raise BadInput(
             "the file holds only some rows of o and lse, and a backward reads them all. "
