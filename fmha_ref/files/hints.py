@@ -30,6 +30,7 @@ class Hints:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "options", {name: value for name, value in self.options.items() if value is not None})
+        self._split_layouts()
         choices = {
             "pass": (self.pass_, get_args(Pass)),
             "layout": (self.layout, LAYOUTS),
@@ -42,6 +43,16 @@ class Hints:
             raise BadInput(f"--causal means --mask bottom_right; leave it out to use --mask {self.options['mask']}")
         if unknown := sorted(set(self.options) - _OPTIONS):
             raise BadInput(f"{', '.join(unknown)}: not an option of a problem")
+
+    def _split_layouts(self) -> None:
+        """`layout` may be given as the flag is: `bshd,dq_acc=bhsd`."""
+        words = _items([self.layout or ""])
+        of_all = {word.lower() for word in words if "=" not in word}
+        of_one = _pairs([word for word in words if "=" in word], "--layout NAME=bhsd")
+        if len(of_all) > 1:
+            raise BadInput(f"--layout is both {' and '.join(sorted(of_all))}. For one tensor, write --layout NAME=bhsd")
+        object.__setattr__(self, "layout", min(of_all, default=None))
+        object.__setattr__(self, "layouts", {**self.layouts, **{name: order.lower() for name, order in of_one}})
 
     @classmethod
     def parse(
@@ -61,15 +72,9 @@ class Hints:
             if not (sides := re.fullmatch(r"\s*(-?[0-9]{1,10})\s*,\s*(-?[0-9]{1,10})\s*", window)):
                 raise BadInput(f"--window is {window!r}; give left,right, where -1 is unbounded")
             options["window"] = int(sides[1]), int(sides[2])
-        layouts = _items([layout] if isinstance(layout, str) else layout)
-        of_all = {word.lower() for word in layouts if "=" not in word}
-        of_one = _pairs([word for word in layouts if "=" in word], "--layout NAME=bhsd")
-        if len(of_all) > 1:
-            raise BadInput(f"--layout is both {' and '.join(sorted(of_all))}. For one tensor, write --layout NAME=bhsd")
         return cls(
             pass_=pass_,
-            layout=min(of_all, default=None),
-            layouts={name: order.lower() for name, order in of_one},
+            layout=layout if isinstance(layout, str | None) else ",".join(layout),
             causal=causal,
             dtype=dtype and dtype.lower(),
             shapes={name: _shape(name, text) for name, text in _pairs(shapes, "--shape NAME=1x2x3x4")},

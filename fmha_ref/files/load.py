@@ -24,10 +24,6 @@ _NO_HINTS = Hints()
 _NO_DATA = (".log", ".md", ".rst", ".html", ".png", ".svg", ".py", ".sh", ".cpp", ".hpp", ".h", ".hip", ".s", ".co")
 
 
-class SeveralCases(BadInput):
-    """The files are not the parts of one dump."""
-
-
 @dataclass
 class _Files:
     """What some paths hold, file by file."""
@@ -42,15 +38,16 @@ class _Files:
 def load_case(paths: PathLike | Iterable[PathLike], hints: Hints = _NO_HINTS) -> Case:
     """One case from all the paths. Nothing in a file is ever run."""
     given = [paths] if isinstance(paths, str | os.PathLike) else paths
-    parts = [_read(Path(path), hints) for path in given]
-    return _cases({"": _joined(parts)}, hints)[""]
+    parts = {os.fspath(path): _read(Path(path), hints) for path in given}
+    if _are_separate(parts.values(), hints):
+        raise BadInput(f"several of {', '.join(parts)} hold q, k or v, so they are not one dump: give one at a time")
+    return _cases({"": _joined(parts.values())}, hints)[""]
 
 
 def load_dumps(paths: Iterable[PathLike], hints: Hints = _NO_HINTS) -> dict[str, Case]:
-    """The cases to verify, by their paths. If two paths hold the same input, each is a dump; else all are one."""
+    """The cases to verify, by their paths: one for each path, or one for all."""
     parts = {os.fspath(path): _read(Path(path), hints) for path in paths}
-    holders = Counter(name for files in parts.values() for name in _inputs_in(files, hints))
-    if max(holders.values(), default=0) > 1:
+    if _are_separate(parts.values(), hints):
         return _cases(parts, hints)
     return _cases({next(iter(parts), ""): _joined(parts.values())}, hints)
 
@@ -69,6 +66,12 @@ def _cases(dumps: dict[str, _Files], hints: Hints) -> dict[str, Case]:
         entries += dump.entries
     check_matched(hints.ignore, [files.log for files in dumps.values()], dict.fromkeys(entries))
     return cases
+
+
+def _are_separate(parts: Iterable[_Files], hints: Hints) -> bool:
+    """Two paths that each hold a q, a k or a v are two dumps. Merged, a good one would cover for a bad one."""
+    holders = Counter(name for files in parts for name in _inputs_in(files, hints))
+    return max(holders.values(), default=0) > 1
 
 
 def _inputs_in(files: _Files, hints: Hints) -> set[str]:
@@ -168,7 +171,7 @@ def _dump(files: _Files, hints: Hints) -> Dump:
         raise BadInput(f"there is no dump to read. These files are read: {', '.join(SUFFIXES)}")
     if len(files.cases) > 1:
         first, second, *_ = files.cases
-        raise SeveralCases(f"{first} and {second} are each a whole case: give one at a time, or use `golden check`")
+        raise BadInput(f"{first} and {second} are each a whole case: give one at a time, or use `golden check`")
     case = next(iter(files.cases.values()), Dump({}))
     if case.header:
         if not files.others and (hints.shapes or hints.layouts or hints.layout not in (None, "bshd")):

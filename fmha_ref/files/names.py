@@ -120,7 +120,8 @@ def tensor_in(name: str) -> str | None:
 
 
 def is_of_the_run(name: str) -> bool:
-    return not _OF_THE_RUN.isdisjoint(words_in(name))
+    """Of the options' names, only `scale` is common outside attention."""
+    return our_name(name) not in OPTIONS - {"softmax_scale"} and not _OF_THE_RUN.isdisjoint(words_in(name))
 
 
 def find_sources(entries: Entries, mapped: Mapping[str, str]) -> dict[str, str]:

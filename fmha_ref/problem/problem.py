@@ -114,7 +114,7 @@ class Problem:
     def features(self) -> frozenset[str]:
         """The optional features in use, by the names under which a kernel accepts or refuses them."""
         gaps = any(
-            starts and tuple(np.diff(starts)) != lengths
+            starts and (starts[0] > 0 or tuple(np.diff(starts)) != lengths)
             for starts, lengths in ((self.starts_q, self.seqlens_q), (self.starts_k, self.seqlens_k))
         )
         used = {

@@ -9,6 +9,8 @@ from fmha_ref.files.case_file import case_tensors
 from tests.files.samples import savetxt, stored_as
 from tests.verdicts.dumps import DUMP_SAVERS, right_case, save_case, save_folder, save_raw
 
+pytestmark = pytest.mark.usefixtures("no_diagnosis")
+
 CAUSAL = {"mask": "bottom_right"}
 # A kernel, a pass, a problem, and the options that its caller would store.
 CALLS = [

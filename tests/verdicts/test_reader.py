@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import fmha_ref
 from fmha_ref import mx
 from fmha_ref.files.case_file import case_tensors, read_case, write_case
 from fmha_ref.files.load import Hints, load_case
@@ -27,6 +28,8 @@ from tests.verdicts.dumps import (
     save_pt,
     save_raw,
 )
+
+pytestmark = pytest.mark.usefixtures("no_diagnosis")
 
 MX = "ck_tile:gfx950"
 
@@ -118,6 +121,8 @@ def test_two_dumps_are_never_merged(verify, path, flaw):
     bad = save_pt(path.with_name("bad"), right_dump() | flaw)
     verify(2, good, bad, says="bad.pt")
     verify(2, bad, good, says="bad.pt")
+    with pytest.raises(fmha_ref.BadInput, match="one at a time"):
+        fmha_ref.check([good, bad], kernel=CK)
 
 
 def test_the_parts_of_one_dump_are_merged(verify, path):
@@ -237,7 +242,7 @@ def test_harmless_extras_pass(verify, path, save):
     extras |= {"loss_scale": 1024.0, "grad_scale": 2.0, "timings_ms": np.ones(2, np.float32), "seq_len": 40}
     extras |= {"input_ids": np.arange(80).reshape(2, 40), "attn_dropout": 0.0, "use_alibi": False, "chunk": None}
     extras |= {"out_shape": [1, 40, 2, 64], "temperature": 1.0, "return_softmax_lse": True, "grad_norm": 0.3}
-    verify(0, save(path, right_dump() | extras), says="step")
+    verify(0, save(path, right_dump() | extras), says="not used: ")
 
 
 def test_options_that_disagree(verify, path):
@@ -355,6 +360,7 @@ def test_a_flat_tensor_in_another_order(verify, path, name, order):
     case.tensors[name].swapaxes(1, 2).tofile(flat)
     verify(2, path, flat, says=f"--layout {name}={order}")
     verify(0, path, flat, "--layout", f"{name}={order}")
+    assert fmha_ref.check([path, flat], layout=f"{name}={order}")
 
 
 @pytest.mark.parametrize("parts", ["qkv", "kv"])
