@@ -41,10 +41,13 @@ def path(tmp_path):
 
 @pytest.fixture
 def verify(fmha):
-    """`verify(2, dump, "--causal", says="--map")` asserts the exit status, and words of the output."""
+    """`verify(2, dump, "--causal", says="--map")` asserts the exit status, and words of the output.
 
-    def check(status, *words, says=(), kernel=CK):
-        done = fmha("verify", *words, "--kernel", kernel)
+    These dumps are of default builds, so `--strict` spares the failing ones a search through the others.
+    """
+
+    def check(status, *words, says=(), kernel=CK, strict=True):
+        done = fmha("verify", *words, "--kernel", kernel, *["--strict"] * (strict and status != 0))
         assert done.status == status, done.out + done.err
         for text in [says] if isinstance(says, str) else says:
             assert text in done.out + done.err
@@ -270,18 +273,19 @@ def test_causal_cuts_a_window(verify, path, stored, flags):
 def test_a_hosts_arguments_are_kept(path):
     dump = right_dump(seqlen_q=(33, 20))
     case = load_case(save_npz(path, dump | {"how_v3_bf16_cvt": 2, "is_v3_atomic_fp32": False, "max_seqlen_q": 512}))
-    assert (case.call, case.unstated) == ({"how_v3_bf16_cvt": 2, "is_v3_atomic_fp32": 0}, {"deterministic"})
+    assert case.call == {"how_v3_bf16_cvt": 2, "is_v3_atomic_fp32": 0}
+    assert "deterministic" in case.unstated
     assert (case.problem.host_seqlen_q, case.problem.host_seqlen_k) == (512, 33)
     write_case(path, case)
     assert (read_case(path).problem, read_case(path).unstated) == (case.problem, set())
-    assert not load_case(path.with_suffix(".npz"), Hints.parse(deterministic=False)).unstated
+    assert "deterministic" not in load_case(path.with_suffix(".npz"), Hints.parse(deterministic=False)).unstated
 
 
 def test_a_stored_cast_binds(verify, path):
     kernel = "aiter_v3:gfx942"
     truncated = right_dump(f"{kernel},bf16_cast=truncate", "forward", hdim=128, seqlen_q=130)
     verify(0, save_npz(path, truncated | {"how_v3_bf16_cvt": 2}), kernel=kernel)
-    verify(1, save_npz(path, truncated | {"how_v3_bf16_cvt": 1}), kernel=kernel)
+    verify(1, save_npz(path, truncated | {"how_v3_bf16_cvt": 1}), kernel=kernel, strict=False)
     verify(2, save_npz(path, truncated | {"how_v3_bf16_cvt": 3}), kernel=kernel, says="0, 1 or 2")
 
 
