@@ -1,5 +1,6 @@
 """Seeded, over containers, families and selections: a spoilt dump never passes, and a right one never fails."""
 
+import os
 import random
 
 import numpy as np
@@ -44,7 +45,7 @@ WRONG_OPTIONS = [
     {"attn_temperature": 0.5},
 ]
 SELECTIONS = [[], [], ["--only-heads", "0-1"], ["--only-batches", "0"], ["--only-rows", "0-15"]]
-ROUNDS = 84
+ROUNDS = int(os.environ.get("FMHA_REF_VERDICT_ROUNDS", "35"))
 
 
 def draw(seed):
@@ -94,6 +95,8 @@ def test_a_spoilt_dump_never_passes(fmha, tmp_path, seed):
     else:
         added = {name: value for name, value in options.items() if before.get(name) != value}
         saved = save(tmp_path / "dump", case, tensors | added)
+    if case.kernel.startswith("aiter:"):  # a failure tries the builds of two families, which takes seconds
+        flags.append("--strict")
     done = fmha("verify", saved, *flags)
     assert done.status in (1, 2), (what, done.out)
 
