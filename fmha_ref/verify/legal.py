@@ -2,12 +2,15 @@
 
 A row with few addends is tested against every order. Beyond that, a rigorous bound stands in: whatever the order,
 each partial sum lies between minus the sum of the negative addends and the sum of the positive ones, so no add errs
-by more than half an ulp of the larger, and the first add, onto zero, is exact.
+by more than half an ulp of the larger, and the first add, onto zero, is exact. Where the bound decides, the errors
+must also look like rounding when they are taken together: see `order_errors`.
 
-The model shows its addends one head at a time, and only sums and the first few are kept: memory does not grow with
-the number of key tiles.
+The model shows its addends one head at a time. Only sums, the first few addends and a sample of bounded size are
+kept: memory does not grow with the number of key tiles.
 """
 
+from collections.abc import Callable
+from functools import partial
 from itertools import permutations
 
 import numpy as np
@@ -17,16 +20,20 @@ from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.arith.jit import jit
 from fmha_ref.arith.scalar import SMALLEST_NORMAL
 from fmha_ref.atomics.adds import AtomicAdd
+from fmha_ref.files.digits import printed_alike
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import SECOND_RUN, Tensors, head_of, logical_shapes
 from fmha_ref.tiles.records import Backward
 from fmha_ref.verify.bits import differs, ordinal
+from fmha_ref.verify.order_errors import ErrorCheck, tally_rows
+from fmha_ref.verify.sampled_orders import AddendSample, Outcomes
 
 MOST_ENUMERATED = 6  # addends: 360 orders, since the first two commute
 ORDER_DEPENDENT = ("dq", "dq_acc", *SECOND_RUN)
 UNEXPLAINED, BY_SET, BY_BOUND = 0, 1, 2
 _BLOCK_ROWS = 512  # judged at once, since each element takes about 100 bytes meanwhile
+_HALVINGS = 32  # enough to come from an ulp of dQ down to less than one of float32
 
 
 @jit
@@ -78,32 +85,103 @@ class Addends:
             ends.append(np.where(outside, np.nextafter(nearest, np.array(inward * np.inf, dtype)), nearest))
         return ends[0], ends[1], np.isfinite(radius)
 
+    def explain(
+        self, at: tuple[np.ndarray, ...], got: np.ndarray, finish: Callable[[np.ndarray], np.ndarray]
+    ) -> np.ndarray:
+        """UNEXPLAINED, BY_SET or BY_BOUND for these elements. `finish` turns a sum into what the dump holds."""
+        low, high, bounded = self.interval(at)
+        ends = ordinal(finish(low)), ordinal(finish(high))
+        within = (np.minimum(*ends) <= ordinal(got)) & (ordinal(got) <= np.maximum(*ends))
+        within &= self.positive[at] != self.negative[at]  # only zeros were added, which give +0 in any order
+        if got.itemsize > self.total.itemsize:  # a narrow accumulator holds only the values of its own type
+            within &= ~differs(widen(got.astype(self.total.dtype)), got)
+        counts = self.counts[at[0]]
+        methods = np.where((counts > MOST_ENUMERATED) & bounded & within, BY_BOUND, UNEXPLAINED)
+        for count in range(3, MOST_ENUMERATED + 1):
+            open_ = np.flatnonzero((counts == count) & (within | ~bounded))
+            terms = self.first[:count, at[0][open_], at[1][open_]]
+            for order in _orders_of(count):
+                if not len(open_):
+                    break
+                missed = differs(finish(self._sum(terms, order)), got[open_])
+                methods[open_[~missed]] = BY_SET
+                open_, terms = open_[missed], terms[:, missed]
+        return methods
+
+    def nearest(self, at: tuple[np.ndarray, ...], read: np.ndarray) -> np.ndarray:
+        """The legal sums that are nearest to these float32 values, which were read from text."""
+        low, high, bounded = self.interval(at)
+        counts = self.counts[at[0]]
+        clipped = np.clip(widen(read.astype(self.total.dtype)), widen(low), widen(high))
+        nearest = np.where(bounded & (counts > MOST_ENUMERATED), clipped, widen(self.total[at]))
+        for count in range(3, MOST_ENUMERATED + 1):
+            few = np.flatnonzero(counts == count)
+            terms = self.first[:count, at[0][few], at[1][few]]
+            for order in _orders_of(count) if len(few) else ():
+                total = widen(self._sum(terms, order))
+                closer = abs(total - read[few]) < abs(nearest[few] - read[few])
+                nearest[few[closer]] = total[closer]
+        return nearest
+
+    def _sum(self, terms: np.ndarray, order: tuple[int, ...]) -> np.ndarray:
+        total = np.zeros(terms.shape[1], terms.dtype)
+        for n in order:
+            total = self.add.add(total, terms[n])
+        return total
+
+
+def _orders_of(count: int) -> list[tuple[int, ...]]:
+    return [order for order in permutations(range(count)) if order[0] < order[1]]
+
 
 class Orders:
     """Give it to the model as `on_addend`; `explained` then says which differences an order of the adds allows."""
 
     def __init__(self, kernel: Backward, add: AtomicAdd, case: Case) -> None:
-        self.kernel, self.add, self.problem = kernel, add, case.problem
+        self.kernel = kernel
+        self.add = add
+        self.case = case
+        self.problem = case.problem
         self.dump = {name: x for name, x in case.outputs.items() if name in ORDER_DEPENDENT}
         shape = logical_shapes(case.problem)["dq"]
         self._methods = {name: np.zeros(shape, np.uint8) for name in self.dump}
         self._replayed = np.zeros(shape, add.format.dtype)
+        self._widest_bound = 0.0  # the largest radius that was used, in dq_acc's units
+
+        # A dq_acc that was read from text is judged by the nearest legal sums, which must then print as it does.
+        printed = [name for name in self.dump if name.startswith("dq_acc") and name in case.digits]
+        self._nearest = {name: self.dump[name].copy() for name in printed}
+        self._blurred = {name: self._blurred_by_text(name) for name in printed}
+
+        # A dQ that is cast from a wider sum has the errors of that cast, which hide those of the order.
+        dq_is_the_sum = kernel.query_cast.format is add.format and kernel.final_scale is None
+        self._checks = {name: ErrorCheck() for name in self.dump if dq_is_the_sum or name.startswith("dq_acc")}
+
         self._head: tuple[Sequence, int] | None = None
         self._addends = Addends((0, 0), add)
-        self.widest_bound = 0.0  # the largest radius that was used, in dq_acc's units
+        self._sample: AddendSample | None = None
 
     def __call__(self, sequence: Sequence, head: int, top: int, values: np.ndarray) -> None:
         if self._head != (sequence, head):
             self._judge_head()
-            self._head, self._addends = (sequence, head), Addends((sequence.seqlen_q, self.problem.hdim_q), self.add)
+            self._start_head(sequence, head)
+        if self._sample:
+            self._sample.record(top, values, self._addends.counts)
         self._addends.record(top, values)
 
     @property
     def notes(self) -> list[str]:
         """What the user should know of how `explained` decided."""
-        if not self.widest_bound:
-            return []
-        return [f"the bound on the order of atomics is at most {self.widest_bound:.2g} in dq_acc"]
+        notes = []
+        if self._widest_bound:
+            notes.append(f"the bound on the order of atomics is at most {self._widest_bound:.2g} in dq_acc")
+        for name, check in self._checks.items():
+            if failure := check.failure():
+                notes.append(
+                    f"{self.case.labels.get(name, name)} has errors that fit the bound one by one, but that together "
+                    f"do not look like the rounding of any order of the atomics: in those rows {failure}"
+                )
+        return notes
 
     def explained(self, model: Tensors) -> dict[str, np.ndarray]:
         """For each element of each order-dependent tensor: UNEXPLAINED, BY_SET or BY_BOUND."""
@@ -114,50 +192,106 @@ class Orders:
             strayed = differs(self._finish(name, self._replayed), model[name])
             for name, methods in self._methods.items():
                 methods[strayed] = UNEXPLAINED
+                if name in self._checks and self._checks[name].whole_fails():
+                    methods[methods == BY_BOUND] = UNEXPLAINED
+                if name in self._nearest:
+                    methods[~self._prints_as_dump(name, self._nearest[name])] = UNEXPLAINED
                 accumulator = name.replace("dq", "dq_acc")
                 if accumulator in self.dump:  # then dQ is no matter of order: it follows from that
-                    total = Cast(self.add.format).encode(self.dump[accumulator])
-                    methods[differs(self._finish(name, total), self.dump[name])] = UNEXPLAINED
+                    methods[~self._follows(name, accumulator)] = UNEXPLAINED
         return self._methods
 
     def _finish(self, name: str, total: np.ndarray) -> np.ndarray:
         return widen(total) if name.startswith("dq_acc") else self.kernel.finish_dq(widen(total))
 
+    def _prints_as_dump(self, name: str, values: np.ndarray) -> np.ndarray:
+        return printed_alike(self.dump[name], values, self.case.digits[name])
+
+    def _blurred_by_text(self, name: str) -> np.ndarray:
+        """Where the text has too few digits to tell one sum from the next."""
+        with np.errstate(all="ignore"):
+            return self._prints_as_dump(name, self.dump[name] * np.float32(1 + 2.0**-self.add.format.fraction_bits))
+
+    def _follows(self, name: str, accumulator: str) -> np.ndarray:
+        """Where the dump's dQ is the cast of its dq_acc, or of a sum that prints as its dq_acc does."""
+        dq = self.dump[name]
+        total = widen(Cast(self.add.format).encode(self.dump[accumulator]))
+        follows = ~differs(self._finish(name, total), dq)
+        if accumulator not in self._nearest:
+            return follows
+        # Find the nearest sum that gives this dQ, by halving the way from the sum that was read to one that does.
+        wanted = dq[~follows]
+        misses = total[~follows].astype(np.float64)
+        gives = widen(wanted).astype(np.float64) / float(self.kernel.final_scale or 1)
+        for _ in range(_HALVINGS):
+            middle = (misses + gives) / 2
+            hit = ~differs(self._finish(name, middle.astype(self.add.format.dtype)), wanted)
+            gives = np.where(hit, middle, gives)
+            misses = np.where(hit, misses, middle)
+        total = total.copy()
+        total[~follows] = gives
+        return follows | self._prints_as_dump(accumulator, total)
+
+    def _start_head(self, sequence: Sequence, head: int) -> None:
+        self._head = sequence, head
+        self._addends = Addends((sequence.seqlen_q, self.problem.hdim_q), self.add)
+        if not self._checks:
+            return
+        key_tiles = len(list(self.kernel.schedule(sequence, head).each()))
+        if key_tiles > MOST_ENUMERATED:
+            rows = np.arange(sequence.seqlen_q)
+            if self.case.selection.rows is not None:
+                rows = np.intersect1d(rows, self.case.selection.rows)
+            self._sample = AddendSample(rows, self.problem.hdim_q, key_tiles, self.add.format)
+
     def _judge_head(self) -> None:
         if self._head is None:
             return
-        addends, head = self._addends, self._head
-        self._head, self._addends = None, Addends((0, 0), self.add)  # one head's are freed before the next one's come
-        head_of(self.problem, "dq", self._replayed, *head)[...] = addends.total
-        for name, whole in self.dump.items():
-            got, methods = (head_of(self.problem, "dq", x, *head) for x in (whole, self._methods[name]))
-            for top in range(0, len(got), _BLOCK_ROWS):
-                block = slice(top, top + _BLOCK_ROWS)
-                rows, columns = np.nonzero(differs(got[block], self._finish(name, addends.total[block])))
-                if len(rows):
-                    at = top + rows, columns
-                    methods[at] = self._judge(name, addends, at, got[at])
+        self._of_head(self._replayed)[...] = self._addends.total
+        for name in self.dump:
+            self._judge_elements(name)
+        by_bound = [name for name in self._checks if (self._of_head(self._methods[name]) == BY_BOUND).any()]
+        if self._sample and by_bound:
+            outcomes = self._sample.outcomes()
+            outcomes = outcomes.only(self._addends.counts[outcomes.rows] > MOST_ENUMERATED).distinct()
+            for name in by_bound:
+                self._judge_errors(name, outcomes)
+        # One head's addends are freed before the next one's come.
+        self._head = None
+        self._addends = Addends((0, 0), self.add)
+        self._sample = None
 
-    def _judge(self, name: str, addends: Addends, at: tuple[np.ndarray, ...], got: np.ndarray) -> np.ndarray:
-        low, high, bounded = addends.interval(at)
-        ends = ordinal(self._finish(name, low)), ordinal(self._finish(name, high))
-        within = (np.minimum(*ends) <= ordinal(got)) & (ordinal(got) <= np.maximum(*ends))
-        within &= addends.positive[at] != addends.negative[at]  # only zeros were added, which give +0 in any order
-        if name.startswith("dq_acc"):  # a narrow accumulator holds only the values of its own type
-            within &= ~differs(widen(got.astype(addends.total.dtype)), got)
-        counts = addends.counts[at[0]]
-        methods = np.where((counts > MOST_ENUMERATED) & bounded & within, BY_BOUND, UNEXPLAINED)
-        self.widest_bound = float(addends.radius(at)[methods == BY_BOUND].max(initial=self.widest_bound))
-        for count in range(3, MOST_ENUMERATED + 1):
-            open_ = np.flatnonzero((counts == count) & (within | ~bounded))
-            terms = addends.first[:count, at[0][open_], at[1][open_]]
-            for order in (order for order in permutations(range(count)) if order[0] < order[1]):
-                if not len(open_):
-                    break
-                total = np.zeros(len(open_), terms.dtype)
-                for n in order:
-                    total = self.add.add(total, terms[n])
-                missed = differs(self._finish(name, total), got[open_])
-                methods[open_[~missed]] = BY_SET
-                open_, terms = open_[missed], terms[:, missed]
-        return methods
+    def _of_head(self, tensor: np.ndarray) -> np.ndarray:
+        assert self._head is not None
+        return head_of(self.problem, "dq", tensor, *self._head)
+
+    def _judge_elements(self, name: str) -> None:
+        addends = self._addends
+        got = self._of_head(self._nearest.get(name, self.dump[name]))
+        methods = self._of_head(self._methods[name])
+        finish = partial(self._finish, name)
+        for top in range(0, len(got), _BLOCK_ROWS):
+            block = slice(top, top + _BLOCK_ROWS)
+            rows, columns = np.nonzero(differs(got[block], finish(addends.total[block])))
+            if not len(rows):
+                continue
+            at = top + rows, columns
+            if name in self._nearest:
+                got[at] = addends.nearest(at, got[at])
+            methods[at] = addends.explain(at, got[at], finish)
+            radii = addends.radius(at)[methods[at] == BY_BOUND]
+            self._widest_bound = float(radii.max(initial=self._widest_bound))
+
+    def _judge_errors(self, name: str, outcomes: Outcomes) -> None:
+        """Take back BY_BOUND from the rows whose errors do not look like rounding."""
+        at = outcomes.rows, outcomes.columns
+        got = widen(self._of_head(self.dump[name])[at])
+        radius = self._addends.radius(at)
+        usable = abs(got - outcomes.exact) <= radius  # any other element has failed already, or overflows
+        if name in self._blurred:
+            usable &= ~self._of_head(self._blurred[name])[at]
+        half_ulp = radius / (self._addends.counts[outcomes.rows] - 1)
+        methods = self._of_head(self._methods[name])
+        rows = tally_rows(outcomes.only(usable), got[usable], half_ulp[usable], len(methods))
+        failing = self._checks[name].failing_rows(rows)
+        methods[failing[:, None] & (methods == BY_BOUND)] = UNEXPLAINED

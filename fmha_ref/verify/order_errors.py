@@ -1,0 +1,150 @@
+"""Do the errors of a dQ, taken together, look like those of some order of its atomic adds?
+
+A bound on one element must allow every add to err by half an ulp in one direction. Real errors mostly cancel, so a
+gain or an offset far inside the bound still stands out in a sum over many elements.
+
+An error is the distance from the exact sum, in units of what a shuffled order gives that element. Three sums of
+errors are taken: along the sign of the value (gain), as they are (mean), and squared (RMS). Each must lie in the
+range that the sampled orders give, which holds what is systematic, such as small addends that are lost in a large
+sum. The range is widened for the orders that were not sampled, and then by `_DEVIATIONS` standard deviations. A
+deviation allows for errors that go together, as those of similar rows or columns do: the shuffles show how much
+more a sum varies than it would if its terms were independent.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from fmha_ref.verify.sampled_orders import SHUFFLES, Outcomes
+
+_DEVIATIONS = 8
+_LARGEST_ERROR = 4.0  # errors are cut off here, so that a few unlucky elements decide nothing
+_UNIT_DEVIATIONS = np.array([[1.0], [1.0], [2.0]])  # of one element's term in each of the three sums
+_TILE_ROWS = 16  # a GPU may take another order for each tile of this many rows
+_BLOCK_ELEMENTS = 512  # a block has as many tiles as hold this many sampled elements
+_FEWEST_ELEMENTS = 32  # a smaller group is not judged: its sums are far from normally distributed
+_WIDER_RANGE = 0.5  # of gain and mean: the share of the range's width that is added on each side
+_WIDER_SQUARES = 1.25  # the factor on the largest sum of squares. A small one is no fault: some orders are very exact
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Sums over groups of elements. The groups are the last axis."""
+
+    count: np.ndarray
+    variance: np.ndarray  # of each element's error over the shuffles
+    dump: np.ndarray  # [3, groups]
+    orders: np.ndarray  # [orders, 3, groups]
+    least: np.ndarray  # [3, groups], as is `most`: the range that orders give
+    most: np.ndarray
+    plain: np.ndarray  # [5, groups], for the user: error x value, value^2, error, error^2, a shuffle's error^2
+
+    @classmethod
+    def of(
+        cls, count: np.ndarray, variance: np.ndarray, dump: np.ndarray, orders: np.ndarray, plain: np.ndarray
+    ) -> "Tally":
+        return cls(count, variance, dump, orders, orders.min(axis=0), orders.max(axis=0), plain)
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(*(mine + others for mine, others in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    def total(self, chosen: np.ndarray) -> "Tally":
+        """The chosen groups as one. Each may have taken another order, so their ranges add up."""
+        return Tally(*(sums[..., chosen].sum(axis=-1, keepdims=True) for sums in vars(self).values()))
+
+    def in_blocks(self, height: int, chosen: np.ndarray) -> "Tally":
+        """From a group for each row, to one for the chosen rows of each block."""
+        starts = np.arange(0, len(chosen), height)
+        parts = (self.count, self.variance, self.dump, self.orders, self.plain)
+        return Tally.of(*(np.add.reduceat(sums * chosen, starts, axis=-1) for sums in parts))
+
+    def fails(self) -> np.ndarray:
+        least, most = self.widened_range()
+        margin = _DEVIATIONS * self.deviation()
+        outside = (self.dump < least - margin) | (self.dump > most + margin)
+        return outside.any(axis=0) & (self.count >= _FEWEST_ELEMENTS)
+
+    def widened_range(self) -> tuple[np.ndarray, np.ndarray]:
+        extra = _WIDER_RANGE * np.ptp(self.orders[:, :2], axis=0)
+        least = np.concatenate([self.least[:2] - extra, np.zeros_like(self.least[2:])])
+        most = np.concatenate([self.most[:2] + extra, self.most[2:] * _WIDER_SQUARES])
+        return least, most
+
+    def deviation(self) -> np.ndarray:
+        """The standard deviation of each of the three sums, or more."""
+        observed = self.orders[:SHUFFLES].var(axis=0)
+        # How many elements err as one: 1 if they are independent, and all of them if they are copies.
+        together = np.ones(len(self.count))
+        np.divide(observed[:2].max(axis=0), self.variance, out=together, where=self.variance > 0)
+        expected = _UNIT_DEVIATIONS * np.sqrt(self.count * np.clip(together, 1, np.maximum(self.count, 1)))
+        return np.maximum(expected, np.sqrt(observed))
+
+    def __str__(self) -> str:
+        count = self.count.sum()
+        along, energy, error, squares, shuffled_squares = self.plain.sum(axis=-1)
+        return (
+            f"the gain is {100 * along / energy:+.2g}%, the mean error {error / count:+.2g} and the RMS error "
+            f"{np.sqrt(squares / count):.2g}, where a shuffled order has {np.sqrt(shuffled_squares / count):.2g}"
+        )
+
+
+def tally_rows(outcomes: Outcomes, got: np.ndarray, half_ulp: np.ndarray, rows: int) -> Tally:
+    """A group for each row of a head. `half_ulp` is the most that one add can err in each element."""
+
+    def by_row(*terms: np.ndarray) -> np.ndarray:
+        return np.stack([np.bincount(outcomes.rows, term, rows) for term in terms])
+
+    exact = outcomes.exact
+    mean_square = sum(np.square(sums - exact) for sums in outcomes.sums[:SHUFFLES]) / SHUFFLES
+    unit = np.maximum(np.sqrt(mean_square), half_ulp)
+    sign = np.sign(exact)
+
+    def errors_of(sums: np.ndarray) -> np.ndarray:
+        return np.clip((sums - exact) / unit, -_LARGEST_ERROR, _LARGEST_ERROR).astype(np.float32)
+
+    def three_sums(errors: np.ndarray) -> np.ndarray:
+        return by_row(errors * sign, errors, errors * errors)
+
+    error = got - exact
+    plain = by_row(error * exact, exact * exact, error, error * error, np.asarray(mean_square))
+    errors = np.stack([errors_of(sums) for sums in outcomes.sums])
+    count, variance = by_row(np.ones(len(exact)), errors[:SHUFFLES].var(axis=0))
+    orders = np.stack([three_sums(each) for each in errors])
+    return Tally.of(count, variance, three_sums(errors_of(got)), orders, plain)
+
+
+class ErrorCheck:
+    """For one tensor: each row, each block of rows, each head, and at last the whole."""
+
+    def __init__(self) -> None:
+        self._passed: Tally | None = None
+        self._failed: Tally | None = None
+
+    def failing_rows(self, rows: Tally) -> np.ndarray:
+        """Of one head. What has failed is left out of the larger groups, so that a local fault is named locally."""
+        if rows.count.sum() < _FEWEST_ELEMENTS:
+            return np.zeros(len(rows.count), bool)
+        failing = rows.fails()
+        per_row = rows.count.sum() / np.count_nonzero(rows.count)
+        height = _TILE_ROWS * math.ceil(_BLOCK_ELEMENTS / (_TILE_ROWS * per_row))
+        blocks = rows.in_blocks(height, ~failing)
+        failing_blocks = blocks.fails()
+        failing |= failing_blocks.repeat(height)[: len(failing)]
+        rest = blocks.total(~failing_blocks)
+        if rest.fails().any():
+            failing[:] = True
+        else:
+            self._passed = rest if self._passed is None else self._passed + rest
+        if failing.any():
+            failed = rows.total(failing)
+            self._failed = failed if self._failed is None else self._failed + failed
+        return failing
+
+    def whole_fails(self) -> bool:
+        """Whether the heads that passed one by one fail together."""
+        return self._passed is not None and bool(self._passed.fails().any())
+
+    def failure(self) -> Tally | None:
+        """The elements that failed, if any did."""
+        return self._passed if self.whole_fails() else self._failed
