@@ -2,30 +2,34 @@
 
 Such a kernel gets each score, dP and float32 sum within a few float32 roundings of the model's. That moves a cast P
 or dS only where it lies beside a rounding boundary. So a block is run again, each weight that could round the other
-way is allowed both, and every differing element must lie between the ends that follow. No tolerance is put on the
-outputs themselves: a key that is dropped, or a tile that is lost, moves weights that are in no doubt.
+way is allowed both, and every differing element must lie between the ends that follow. A dropped key or a lost tile
+changes P by far more than a rounding, so it is never near.
+
+Last bits move elements both ways, and seldom far. So the differences must also not lean to one side, as they do
+under a gain or an offset: not in a block, not in a head, and not in the whole tensor.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from fmha_ref.arith.casts import widen
-from fmha_ref.arith.formats import format_of
-from fmha_ref.problem.tensors import SECOND_RUN, Tensors, head_of
-from fmha_ref.tiles.scores import LOG2E_64
-from fmha_ref.verify.blocks import SIDES, Block, differing_blocks, heads_of, score_total
+from fmha_ref.files.digits import printed_alike
+from fmha_ref.verify.blocks import Block, as_matrix, block_at, differing_blocks, height_of, score_total
 from fmha_ref.verify.comparison import Comparison
-from fmha_ref.verify.products import Product, exponent_sizes, norms, operand_of, products
-from fmha_ref.verify.replay import Replayer, Span, group_sum
+from fmha_ref.verify.near_bounds import Bounds
+from fmha_ref.verify.replay import Span
 
 # How many float32 roundings, each 2^-24 of a result's size, a kernel may be off: twice the most that other last bits
 # have been seen to need. `python -m benchmarks.near` measures that, and what would let a fault through.
 # By the bits of an element: the 8-bit matrix instructions cut their sums shorter.
 ROUNDINGS = {16: 8.0, 8: 64.0}
 LEAST_BUDGET = 2**21  # scores that are run again for each tensor, or a 24th of the problem's if that is more
-_TERMS_PER_ROUNDING = 128  # a long sum drifts: this many terms count as one more rounding
-_DBIAS_SHARE = 0.02
+# The mean difference that is allowed, as a share of the distance between an element's ends: this much, and for n rows
+# _CHANCE_LEAN / sqrt(n) more. A tensor that lies at its upper ends has 0.5.
+_LEAN = 0.125
+_CHANCE_LEAN = 2.0
 
 
 @dataclass
@@ -39,107 +43,126 @@ def judge(found: Comparison, thorough: bool = False, roundings: float | None = N
 
     Blocks are taken worst first. Unless `thorough`, those beyond a budget share the fate of the last one taken.
     """
-    test, nearness = _Test(found, roundings or ROUNDINGS[8 * found.case.tensors["q"].itemsize]), Nearness()
+    roundings = roundings or ROUNDINGS[8 * found.case.tensors["q"].itemsize]
+    bounds = Bounds(found, 2.0**-24 * roundings)
     budget = np.inf if thorough else max(LEAST_BUDGET, score_total(found.case) // 24)
+    nearness = Nearness()
     for name, check in found.tensors.items():
         if check.wrong is None:
             continue
+        tensor = _Tensor(found, bounds, name, check.wrong)
         with np.errstate(all="ignore"):
-            if name in ("lse", "d"):
-                beyond = test.statistic(name, check.wrong)
-            elif name in SIDES:
-                beyond = _by_blocks(test, name, check.wrong, budget, nearness)
-            else:
-                beyond = test.reduction(name, check.wrong)
+            beyond = tensor.dsink() if name == "dsink" else _by_blocks(tensor, budget, nearness)
         nearness.beyond[name] = beyond if beyond.any() else None
     return nearness
 
 
-def _by_blocks(test: "_Test", name: str, wrong: np.ndarray, budget: float, nearness: Nearness) -> np.ndarray:
-    problem, blocks = test.problem, list(differing_blocks(test.found, name))
-    if all(test.block(name, block, wrong).any() for block in (blocks[0], blocks[-1])):
+def _by_blocks(tensor: "_Tensor", budget: float, nearness: Nearness) -> np.ndarray:
+    problem, name, wrong = tensor.problem, tensor.name, tensor.wrong
+    blocks = tensor.differing_blocks()
+    if not blocks or all(tensor.beyond(block).any() for block in (blocks[0], blocks[-1])):
         return wrong  # even the mildest difference is real, so there is no noise to take out
-    beyond, real = np.zeros_like(wrong), False
+    beyond = np.zeros_like(wrong)
+    untested = wrong.copy()
+    real = False
     for done, block in enumerate(blocks):
+        block.of(problem, name, untested)[...] = False
         if budget > 0:
             budget -= block.scores(problem)
-            block.of(problem, name, beyond)[...] = outside = test.block(name, block, wrong)
+            block.of(problem, name, beyond)[...] = outside = tensor.beyond(block)
             real = bool(outside.any())
         else:
             nearness.skipped.setdefault(name, (done, len(blocks)))
             block.of(problem, name, beyond)[...] = block.of(problem, name, wrong) & real
+    beyond |= untested  # an element that is in no block has no terms to round
+    if not beyond.any():
+        for block in tensor.leaning_together():
+            block.of(problem, name, beyond)[...] = block.of(problem, name, wrong)
     return beyond
 
 
-class _Test:
-    def __init__(self, found: Comparison, roundings: float) -> None:
-        self.found, self.case, self.problem = found, found.case, found.case.problem
-        self.unit = 2.0**-24 * roundings
-        self._replayer, self._spans = Replayer.of(found), dict[Block, dict[str, Span]]()
+def _leans(rows: np.ndarray) -> bool:
+    """`rows` has each row's mean difference, as it is and along the sign of the value. A row's elements go together."""
+    return len(rows) > 0 and bool(abs(rows.mean(axis=0)).max() > _LEAN + _CHANCE_LEAN / np.sqrt(len(rows)))
 
-    def block(self, name: str, block: Block, wrong: np.ndarray) -> np.ndarray:
-        if block not in self._spans:
-            self._spans[block] = self._allowed(block)
-        got, expected = (block.of(self.problem, name, x[name]) for x in (self.found.got, self.found.expected))
-        span = self._spans[block][SECOND_RUN.get(name, name)]
-        finite = np.isfinite(widen(got) + widen(expected) + widen(span.low) + widen(span.high))
-        outside = span.excludes(got) & (widen(got) != widen(expected)) | ~finite
-        if name.startswith("dq") and name.replace("dq", "dq_acc") in self.found.got:
-            outside[:] = True  # dQ is a cast of the dump's own dq_acc, which leaves no freedom
-        return outside & block.of(self.problem, name, wrong)
 
-    def _allowed(self, block: Block) -> dict[str, Span]:
+class _Tensor:
+    """One output that differs."""
+
+    def __init__(self, found: Comparison, bounds: Bounds, name: str, wrong: np.ndarray) -> None:
+        self.found = found
+        self.problem = found.case.problem
+        self.bounds = bounds
+        self.name = name
+        self.wrong = wrong
+        self._chosen = np.broadcast_to(found.case.selection.covered(self.problem, name, wrong.shape), wrong.shape)
+        self._beyond: dict[Block, np.ndarray] = {}
+        self._leans: dict[Block, np.ndarray] = {}
+
+    def differing_blocks(self) -> list[Block]:
+        if self.name != "dbias":
+            return list(differing_blocks(self.found, self.name))
         kernel = self.found.resolved
-        made = products(self._replayer, kernel.halves[block.direction].pipeline, block, self.unit)
-        if block.side == "forward":
-            return {"o": Span(*map(kernel.forward.o_cast.encode, self._ends(made["o"][0])))}
-        backward = kernel.backward
-        if block.side == "keys":
-            ends = {name: zip(*map(self._ends, each), strict=True) for name, each in made.items()}
-            return {
-                name: Span(*(group_sum(backward, [backward.key_cast.encode(x) for x in end]) for end in both))
-                for name, both in ends.items()
-            }
-        add = backward.unordered_add
-        low, high = self._ends(made["dq"][0], 2.0 ** -(add.format.fraction_bits + 1) if add else 0)
-        unscaled = np.float32(1) / (backward.final_scale or np.float32(1))
-        return {
-            "dq_acc": Span(low * unscaled, high * unscaled),
-            "dq": Span(*map(backward.query_cast.encode, (low, high))),
-        }
+        blocks = [
+            block_at(kernel, "queries", sequence, head, row)
+            for sequence, head in self.found.case.selection.slices(self.problem)
+            if self.bounds.sharers(sequence, head)[0] == (sequence, head)
+            for row in range(0, sequence.seqlen_q, height_of(kernel, "queries"))
+        ]
+        counts = {block: int(self._rows(block, self.wrong).sum()) for block in blocks}
+        return sorted((block for block in blocks if counts[block]), key=lambda block: -counts[block])
 
-    def _ends(self, product: Product, add_error: float = 0) -> tuple[np.ndarray, np.ndarray]:
-        """`add_error` is the relative error of each add that joins two tiles."""
-        weights, sizes, terms = product.weights, abs(product.operand), len(product.operand)
-        centre, relative = weights @ product.operand, self.unit * (1 + terms / _TERMS_PER_ROUNDING) + product.drift
-        slack = (product.doubt + abs(weights) * relative) @ sizes
-        if add_error > self.unit:
-            tiles = [slice(start, start + product.tile) for start in range(0, terms, product.tile)]
-            slack += add_error * (1 + len(tiles)) * sum(abs(weights[:, at] @ product.operand[at]) for at in tiles)
-        return (centre - slack).astype(np.float32), (centre + slack).astype(np.float32)
+    def dsink(self) -> np.ndarray:
+        return self.wrong & self._outside(self.bounds.dsink(), None)
 
-    def statistic(self, name: str, wrong: np.ndarray) -> np.ndarray:
-        """LSE and D are float32 throughout, so no cast stands between an error and the output."""
-        beyond, inputs = np.zeros_like(wrong), self.case.tensors | self._replayer.earlier
-        for piece in heads_of(self.case, name):
-            tensors = (wrong, beyond, self.found.got[name], self.found.expected[name])
-            mask, outside, got, expected = (head_of(self.problem, name, x, *piece) for x in tensors)
-            if not mask.any():
-                continue
-            if name == "lse":
-                sizes = exponent_sizes(self.case, *piece, expected, slice(None)) / LOG2E_64
-            else:
-                o = widen(head_of(self.problem, "o", inputs["o"], *piece))
-                sizes = 2 * norms(o) * norms(operand_of(self.case, "do", *piece))
-            outside[:] = mask & ~(abs(got.astype(np.float64) - expected) <= self.unit * sizes)
-        return beyond
+    def beyond(self, block: Block) -> np.ndarray:
+        """The block's differing elements that last bits do not account for."""
+        wrong = self._rows(block, self.wrong)
+        if self.name.startswith("dq") and self.name.replace("dq", "dq_acc") in self.found.got:
+            return wrong  # dQ is a cast of the dump's own dq_acc, which leaves no freedom
+        if block not in self._beyond:
+            span = self.bounds.of(self.name, block)
+            outside = wrong & self._outside(span, block)
+            self._leans[block] = self._mean_differences(span, block)
+            self._beyond[block] = wrong if not outside.any() and _leans(self._leans[block]) else outside
+        return self._beyond[block]
 
-    def reduction(self, name: str, wrong: np.ndarray) -> np.ndarray:
-        """dbias is dS after its cast, and dsink a float32 sum of the size of D's."""
-        tensors: Tensors = {"got": widen(self.found.got[name]), "expected": widen(self.found.expected[name])}
-        distance = abs(tensors["got"] - tensors["expected"])
-        if name == "dsink":
-            return wrong & ~(distance <= self.unit * abs(self.found.model.outputs["d"]).sum())
-        ulp = 2.0 ** -format_of(self.found.got[name].dtype).fraction_bits
-        within = distance <= ulp * abs(tensors["expected"]).max(axis=-1, keepdims=True)
-        return wrong & ~(within & (wrong.mean() <= _DBIAS_SHARE))
+    def leaning_together(self) -> list[Block]:
+        """Of the blocks that were tested: those of each head that leans to one side, or all if the tensor does."""
+        heads = defaultdict(list)
+        for block in self._leans:
+            heads[block.sequence, block.head].append(block)
+        leaning = []
+        for blocks in (*heads.values(), list(self._leans)):
+            if _leans(np.concatenate([self._leans[block] for block in blocks])):
+                leaning += blocks
+        return leaning
+
+    def _rows(self, block: Block | None, tensor: np.ndarray) -> np.ndarray:
+        return tensor if block is None else block.of(self.problem, self.name, tensor)
+
+    def _outside(self, span: Span, block: Block | None) -> np.ndarray:
+        got = widen(self._rows(block, self.found.got[self.name]))
+        expected = widen(self._rows(block, self.found.expected[self.name]))
+        low = np.minimum(widen(span.low), widen(span.high))
+        high = np.maximum(widen(span.low), widen(span.high))
+        outside = ((got < low) | (got > high)) & (got != expected)
+        if outside.any() and self.name in self.found.case.digits:  # a value within the ends may print as this one
+            read = self.found.got[self.name]
+            nearest = read.copy()
+            self._rows(block, nearest)[...] = np.clip(got, low, high)
+            outside &= ~self._rows(block, printed_alike(read, nearest, self.found.case.digits[self.name]))
+        return outside | ~np.isfinite(got + expected + low + high)
+
+    def _mean_differences(self, span: Span, block: Block) -> np.ndarray:
+        """[rows, 2], for `_leans`. Only the chosen rows that have an element with some room count."""
+        got = as_matrix(widen(self._rows(block, self.found.got[self.name])))
+        expected = as_matrix(widen(self._rows(block, self.found.expected[self.name])))
+        room = as_matrix(abs(widen(span.high) - widen(span.low)))
+        free = (room > 0) & np.isfinite(got + expected + room) & as_matrix(self._rows(block, self._chosen))
+        free &= np.logical_not(self.bounds.one_sided.get((self.name, block), False))
+        differences = np.where(free, np.clip((got - expected) / room, -1, 1), 0)
+        along_sign = np.where(expected < 0, -differences, differences)
+        counts = free.sum(axis=1)
+        sums = np.stack([differences.sum(axis=1), along_sign.sum(axis=1)], axis=1)
+        return sums[counts > 0] / counts[counts > 0, None]

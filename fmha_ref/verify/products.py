@@ -2,9 +2,11 @@
 
 The weights are the model's own, after their cast. Each comes with its doubt: how far it can move if what it is
 made from is off by `unit` of its size. Nearly all have none, since the cast hides such an error unless the value lies
-beside a rounding boundary.
+beside a rounding boundary. A size is always that of the weight's own terms: a key that a row does not see, or that
+has no weight in it, changes nothing for that row.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +27,8 @@ from fmha_ref.verify.blocks import Block
 from fmha_ref.verify.replay import Replayer, Tape, workgroups
 
 _UNIT_SCALE = 127
+# Huge scores are so inexact that any weight could follow. Beyond this relative error, none is put down to last bits.
+_LARGEST_ERROR = np.float32(2.0**-7)
 
 
 @dataclass
@@ -37,6 +41,9 @@ class Product:
     operand: np.ndarray  # [terms, columns]
     tile: int  # terms that the kernel takes at a time
     drift: np.ndarray | float = 0.0  # for each row, the relative error of factors that no cast hides
+    # The rows whose largest P is in doubt. Unfused, it is exactly 1; fused, it may be just below, and a truncating
+    # cast then lowers it. So in these rows, last bits can move a whole tensor one way.
+    one_sided: np.ndarray | bool = False
 
     @classmethod
     def empty(cls, head: int, block: Block, operand: np.ndarray, tile: int) -> "Product":
@@ -63,22 +70,45 @@ def operand_of(case: Case, name: str, sequence: Sequence, head: int) -> np.ndarr
     return dequantise(part, head_of(case.problem, f"{name}_scale", scales, sequence, head), axis=int(name != "v"))
 
 
-def norms(x: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.einsum("ij,ij->i", x, x, dtype=np.float64))
+class _DotSizes:
+    """For a tile, the sum of the magnitudes of each dot product's terms. Rounding errors grow with it."""
+
+    def __init__(self, by_row: np.ndarray, by_key: np.ndarray, scale: float = 1) -> None:
+        zero_row = ((0, 1), (0, 0))  # stands for a tile's padding
+        self._by_row = np.pad(abs(by_row * np.float32(scale)), zero_row)
+        self._by_key = np.pad(abs(by_key), zero_row)
+
+    def of(self, tile: Work) -> np.ndarray:
+        """[rows, keys]"""
+        rows = self._by_row.take(np.arange(tile.top, tile.bottom), axis=0, mode="clip")
+        keys = self._by_key.take(np.arange(tile.left, tile.right), axis=0, mode="clip")
+        return rows @ keys.T
 
 
-def exponent_sizes(case: Case, sequence: Sequence, head: int, lse: np.ndarray, rows: slice) -> np.ndarray:
-    """For each row, a bound on the numbers that go into its exponents, in base 2. Rounding errors grow with it."""
-    q, k = (operand_of(case, name, sequence, head) for name in "qk")
+def _score_sizes(case: Case, sequence: Sequence, head: int) -> _DotSizes:
+    """In base 2, as the scores go into the exponents."""
     descales = [float(case.tensors[name][0]) for name in ("q_descale", "k_descale") if name in case.tensors]
-    reach = abs(case.problem.softmax_scale * np.prod(descales)) * norms(q[rows]) * norms(k).max(initial=0)
-    return LOG2E_64 * (reach + np.where(np.isfinite(lse), abs(lse), 0)) + 1
+    scale = LOG2E_64 * case.problem.softmax_scale * math.prod(descales)
+    return _DotSizes(operand_of(case, "q", sequence, head), operand_of(case, "k", sequence, head), scale)
+
+
+def _exponent_error(unit: float, score_size: np.ndarray, lse_log2: np.ndarray) -> np.ndarray:
+    """The relative error of a P whose score has terms of this size."""
+    size = score_size + np.where(np.isfinite(lse_log2), abs(lse_log2), 0).astype(np.float32) + 1
+    return np.fmin(unit * size, _LARGEST_ERROR)
+
+
+def d_sizes(replayer: Replayer, sequence: Sequence, head: int) -> np.ndarray:
+    """For each row, the sum of the magnitudes of D's terms."""
+    case = replayer.case
+    o = widen(head_of(case.problem, "o", (case.tensors | replayer.earlier)["o"], sequence, head))
+    return abs(o * operand_of(case, "do", sequence, head)).sum(axis=1)
 
 
 def products(
     replayer: Replayer, pipeline: Forward | Backward, block: Block, unit: float = 0
 ) -> dict[str, list[Product]]:
-    """By output; dQ's serves dq_acc too. A list has one product for each query head."""
+    """By output, with one product for each query head. dQ's serves dq_acc too, and dbias is its product's weights."""
     found: dict[str, list[Product]] = {}
     with ieee_mode(), np.errstate(all="ignore"):
         for index in block.heads(replayer.problem):
@@ -96,6 +126,13 @@ def _rows_of(values: np.ndarray, start: int, tile: Work) -> np.ndarray:
     return values.take(np.arange(tile.top, tile.bottom) - start, mode="clip")[:, None]
 
 
+def _common_rows(block: Block, tile: Work) -> tuple[slice, slice]:
+    """The rows that both have, as a slice of the block and one of the tile."""
+    top = max(tile.top, block.start)
+    bottom = max(min(tile.bottom, block.stop), top)
+    return slice(top - block.start, bottom - block.start), slice(top - tile.top, bottom - tile.top)
+
+
 def _forward(replayer: Replayer, head: Any, block: Block, tape: Tape, unit: float) -> dict[str, Product]:
     kernel, case, c = head.kernel, replayer.case, float(head.c)
     product = Product.empty(head.head, block, operand_of(case, "v", block.sequence, head.head), kernel.tile.keys)
@@ -107,16 +144,34 @@ def _forward(replayer: Replayer, head: Any, block: Block, tape: Tape, unit: floa
         share = c * np.take_along_axis(seen["s"], at, 1).astype(np.float64) - np.log2(largest)
         shares[tile] = np.where(largest > 0, share, -np.inf)
         total = (shares[tile] + np.log2(p.sum(axis=1, keepdims=True, dtype=np.float64)))[:, 0]
-        top, bottom = max(tile.top, block.start), min(tile.bottom, block.stop)
-        rows = slice(top - block.start, max(bottom, top) - block.start)
-        lse2[rows] = np.logaddexp2(lse2[rows], total[top - tile.top :][: len(lse2[rows])])
-    sizes = exponent_sizes(case, block.sequence, head.head, lse2 / LOG2E_64, slice(block.start, block.stop))
-    product.drift = unit * sizes[:, None]
+        in_block, in_tile = _common_rows(block, tile)
+        lse2[in_block] = np.logaddexp2(lse2[in_block], total[in_tile])
+
+    score_sizes = _score_sizes(case, block.sequence, head.head)
+    mean_size = np.zeros(len(lse2))  # of each row's scores, by their weights
+    one_sided = np.zeros(len(lse2), bool)
+    maximum = np.full(len(lse2), -np.inf)
+    maximum_size = np.zeros(len(lse2), np.float32)  # of the score that is the running maximum, which each P depends on
     for tile, seen in tape.tiles.items():
-        margin = seen["p"] * _rows_of(unit * sizes, block.start, tile).astype(np.float32)
-        ends = [_cast_p(head, tile, seen["p"] + sign * margin) for sign in (-1, 1)]
-        factor = np.nan_to_num(np.exp2(shares[tile] - _rows_of(lse2, block.start, tile)))
+        in_block, in_tile = _common_rows(block, tile)
+        p = seen["p"]
+        sizes = np.where(p > 0, score_sizes.of(tile), 0)
+        row_lse2 = _rows_of(lse2, block.start, tile)
+        factor = np.nan_to_num(np.exp2(shares[tile] - row_lse2))
+        mean_size[in_block] += (factor[:, 0] * (p * sizes).sum(axis=1))[in_tile]
+
+        top_key = np.arange(len(p)), p.argmax(axis=1)
+        top_score = c * seen["s"][top_key][in_tile]
+        rises = top_score > maximum[in_block]
+        maximum[in_block][rises] = top_score[rises]
+        maximum_size[in_block][rises] = sizes[top_key][in_tile][rises]
+
+        margin = p * _exponent_error(unit, np.maximum(sizes, _rows_of(maximum_size, block.start, tile)), row_lse2)
+        ends = [_cast_p(head, tile, p + sign * margin) for sign in (-1, 1)]
+        one_sided[in_block] |= rises & (ends[0][top_key] != ends[1][top_key])[in_tile]
         product.add(block, tile.top, tile.left, ends, factor * (1 if kernel.o_scale is None else kernel.o_scale))
+    product.drift = _exponent_error(unit, mean_size, lse2)[:, None]
+    product.one_sided = one_sided[:, None]
     return {"o": product}
 
 
@@ -135,23 +190,25 @@ def _cast_p(head: Any, tile: Work, p: np.ndarray) -> np.ndarray:
 def _backward(replayer: Replayer, head: Any, block: Block, tape: Tape, unit: float) -> dict[str, Product]:
     kernel, case, sequence, problem = head.kernel, replayer.case, block.sequence, replayer.problem
     by_keys = block.side == "keys"
-    rows = slice(0, sequence.seqlen_q) if by_keys else slice(block.start, block.stop)
-    lse = head_of(problem, "lse", (case.tensors | replayer.earlier)["lse"], sequence, head.head)[rows]
-    do = operand_of(case, "do", sequence, head.head)
-    drift = (unit * exponent_sizes(case, sequence, head.head, lse, rows)).astype(np.float32)
-    dp_error = (unit * norms(do[rows]) * norms(operand_of(case, "v", sequence, head.head)).max(initial=0)).astype("f4")
+    lse_log2 = LOG2E_64 * head_of(problem, "lse", (case.tensors | replayer.earlier)["lse"], sequence, head.head)
+    score_sizes = _score_sizes(case, sequence, head.head)
+    dp_sizes = _DotSizes(operand_of(case, "do", sequence, head.head), operand_of(case, "v", sequence, head.head))
+    d_size = d_sizes(replayer, sequence, head.head)
 
     def empty(name: str) -> Product:
         tile = kernel.tile.rows if by_keys else kernel.tile.keys
         return Product.empty(head.head, block, operand_of(case, name, sequence, head.head), tile)
 
     found = {"dv": empty("do"), "dk": empty("q")} if by_keys else {"dq": empty("k")}
+    if problem.bias and not by_keys:
+        found["dbias"] = empty("k")
     dq_scale = float(kernel.final_scale if kernel.partial_scale is None else kernel.partial_scale)
     cast: Callable[[np.ndarray], np.ndarray] = kernel.inner_cast.round
     for tile, seen in tape.tiles.items() if sequence.seqlen_q else ():
         p, ds = seen["p"].T, seen["ds"].T  # [keys, rows], which is how they lie
-        relative, absolute = (_rows_of(x, rows.start, tile).T for x in (drift, dp_error))
-        margin = abs(ds) * relative + p * absolute
+        relative = _exponent_error(unit, score_sizes.of(tile), _rows_of(lse_log2, 0, tile)).T
+        dp_error = unit * (dp_sizes.of(tile) + _rows_of(d_size, 0, tile)).T
+        margin = abs(ds) * relative + np.where(p > 0, p * dp_error, 0)
         ends = [cast(ds - margin), cast(ds + margin)]
         if by_keys:
             found["dk"].add(block, tile.left, tile.top, ends, float(kernel.dk_scale))
@@ -160,4 +217,7 @@ def _backward(replayer: Replayer, head: Any, block: Block, tape: Tape, unit: flo
             found["dv"].add(block, tile.left, tile.top, ends, float(keep_gain(problem)))
         else:
             found["dq"].add(block, tile.top, tile.left, [end.T for end in ends], dq_scale)
+        if "dbias" in found:
+            ends = [cast((ds + sign * margin) * keep_gain(problem)).T for sign in (-1, 1)]
+            found["dbias"].add(block, tile.top, tile.left, ends, 1.0)
     return found

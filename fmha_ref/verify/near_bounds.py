@@ -1,0 +1,149 @@
+"""The least and the greatest value that other last bits can give each element, from that element's own terms."""
+
+import numpy as np
+
+from fmha_ref.arith.casts import Cast, widen
+from fmha_ref.arith.formats import FP32, format_of
+from fmha_ref.atomics.adds import AtomicAdd
+from fmha_ref.problem.problem import Sequence
+from fmha_ref.problem.tensors import SECOND_RUN, head_of
+from fmha_ref.tiles.scores import LOG2E_64
+from fmha_ref.verify.blocks import Block
+from fmha_ref.verify.comparison import Comparison
+from fmha_ref.verify.legal import MOST_ENUMERATED, Addends
+from fmha_ref.verify.products import Product, d_sizes, products
+from fmha_ref.verify.replay import Replayer, Span, group_sum
+
+_TERMS_PER_ROUNDING = 128  # a long sum drifts: this many terms count as one more rounding
+_D_ROUNDINGS = 2  # D is one chain of float32 adds, where the matrix instructions round once for several terms
+
+
+def _around(centre: np.ndarray, slack: np.ndarray) -> Span:
+    return Span((centre - slack).astype(np.float32), (centre + slack).astype(np.float32))
+
+
+def _cast(cast: Cast, span: Span) -> Span:
+    return Span(cast.encode(span.low), cast.encode(span.high))
+
+
+class Bounds:
+    """`unit` is the relative error that a score, a dP or a float32 sum may have."""
+
+    def __init__(self, found: Comparison, unit: float) -> None:
+        self.found = found
+        self.problem = found.case.problem
+        self.kernel = found.resolved
+        self.unit = unit
+        self._replayer = Replayer.of(found)
+        self._spans: dict[Block, dict[str, Span]] = {}
+        self.one_sided: dict[tuple[str, Block], np.ndarray | bool] = {}  # the rows that last bits can move one way
+
+    def of(self, name: str, block: Block) -> Span:
+        """For a block's rows of any output but dsink."""
+        if name == "d":
+            sizes = d_sizes(self._replayer, block.sequence, block.head)[block.start : block.stop]
+            return _around(self._expected("d", block), _D_ROUNDINGS * self.unit * sizes)
+        if name == "dbias":
+            return self._dbias(block)
+        if block not in self._spans:
+            make = {"forward": self._forward, "keys": self._key_gradients, "queries": self._query_gradient}
+            self._spans[block] = make[block.side](block)
+        return self._spans[block][SECOND_RUN.get(name, name)]
+
+    def dsink(self) -> Span:
+        """Each head's is the sum over its rows of -exp(sink - lse) * D."""
+        tensors = self.found.case.tensors | self._replayer.earlier
+        slack = np.zeros(self.problem.heads)
+        for sequence, head in self.found.case.selection.slices(self.problem):
+            exponent = tensors["sink"][head] - head_of(self.problem, "lse", tensors["lse"], sequence, head)
+            d = head_of(self.problem, "d", self.found.model.outputs["d"], sequence, head)
+            errors = abs(d) * (1 + abs(exponent)) + _D_ROUNDINGS * d_sizes(self._replayer, sequence, head)
+            slack[head] += self.unit * np.nansum(np.exp(exponent.astype(np.float64)) * errors)
+        return _around(self.found.expected["dsink"], slack)
+
+    def sharers(self, sequence: Sequence, head: int) -> list[tuple[Sequence, int]]:
+        """The sequences and heads that read the same bias as this one, and whose dbias the host adds up."""
+        batches, heads = self.problem.bias or (1, 1)
+        group = self.problem.heads // heads
+        first = head - head % group
+        sequences = [sequence] if self.problem.varlen else self.problem.sequences[sequence.batch % batches :: batches]
+        return [(each, other) for each in sequences for other in range(first, first + group)]
+
+    def _expected(self, name: str, block: Block) -> np.ndarray:
+        return block.of(self.problem, name, self.found.expected[name])
+
+    def _products(self, block: Block) -> dict[str, list[Product]]:
+        return products(self._replayer, self.kernel.halves[block.direction].pipeline, block, self.unit)
+
+    def _ends(self, product: Product, terms: slice = slice(None)) -> Span:
+        """Of the float32 sum of these terms."""
+        weights = product.weights[:, terms]
+        operand = product.operand[terms]
+        visible = np.count_nonzero(weights, axis=1)[:, None]
+        relative = self.unit * (1 + visible / _TERMS_PER_ROUNDING) + product.drift
+        return _around(weights @ operand, (product.doubt[:, terms] + abs(weights) * relative) @ abs(operand))
+
+    def _forward(self, block: Block) -> dict[str, Span]:
+        (product,) = self._products(block)["o"]
+        self.one_sided["o", block] = product.one_sided
+        spans = {"o": _cast(self.kernel.forward.o_cast, self._ends(product))}
+        if "lse" in self.found.expected:  # its error is the relative error of the row's sum
+            spans["lse"] = _around(self._expected("lse", block), np.ravel(product.drift) / LOG2E_64)
+        return spans
+
+    def _key_gradients(self, block: Block) -> dict[str, Span]:
+        backward = self.kernel.backward
+        spans = {}
+        for name, each_head in self._products(block).items():
+            ends = [_cast(backward.key_cast, self._ends(product)) for product in each_head]
+            low = group_sum(backward, [span.low for span in ends])
+            high = group_sum(backward, [span.high for span in ends])
+            spans[name] = Span(low, high)
+        return spans
+
+    def _query_gradient(self, block: Block) -> dict[str, Span]:
+        backward = self.kernel.backward
+        (product,) = self._products(block)["dq"]
+        add = backward.unordered_add
+        total = self._narrow_sum(block, product, add) if add and add.format is not FP32 else self._ends(product)
+        unscaled = np.float32(1) / (backward.final_scale or np.float32(1))
+        return {"dq_acc": Span(total.low * unscaled, total.high * unscaled), "dq": _cast(backward.query_cast, total)}
+
+    def _narrow_sum(self, block: Block, product: Product, add: AtomicAdd) -> Span:
+        """With 16-bit atomics: the ends of each addend, summed in any order.
+
+        That bound is wide, and `legal` has judged the orders more sharply. So an element gets no room if its addends
+        can only be the model's, or if it lies within the bound of the model's addends, where `legal` may refuse it.
+        """
+        backward = self.kernel.backward
+        shape = block.stop - block.start, product.operand.shape[1]
+        lows = Addends(shape, add)
+        highs = Addends(shape, add)
+        judged = np.ones(shape, bool)
+        for start in range(0, len(product.operand), product.tile):
+            terms = slice(start, start + product.tile)
+            seeing = np.flatnonzero((abs(product.weights[:, terms]) + product.doubt[:, terms]).any(axis=1))
+            if len(seeing):
+                addend = _cast(backward.query_cast, self._ends(product, terms))
+                lows.record(seeing[0], addend.low[seeing[0] : seeing[-1] + 1])
+                highs.record(seeing[0], addend.high[seeing[0] : seeing[-1] + 1])
+                judged &= addend.low == addend.high
+        name = next(name for name in ("dq_acc", "dq", *SECOND_RUN) if name in self.found.got)
+        if (by_bound := lows.counts > MOST_ENUMERATED).any():
+            legal = self._replayer.run(backward, block)[SECOND_RUN.get(name, name)]
+            judged |= by_bound[:, None] & ~legal.excludes(block.of(self.problem, name, self.found.got[name]))
+        every = tuple(np.indices(shape))
+        expected = widen(self._expected(name, block))
+        low = np.where(judged, expected, widen(lows.interval(every)[0]))
+        high = np.where(judged, expected, widen(highs.interval(every)[1]))
+        return Span(low, high)
+
+    def _dbias(self, block: Block) -> Span:
+        """It is dS after its cast."""
+        centre = np.zeros((block.stop - block.start, block.sequence.seqlen_k))
+        slack = np.zeros_like(centre)
+        for sequence, head in self.sharers(block.sequence, block.head):
+            (product,) = self._products(block._replace(sequence=sequence, head=head))["dbias"]
+            centre += product.weights
+            slack += product.doubt
+        return _cast(Cast(format_of(self.found.got["dbias"].dtype)), _around(centre, slack))
