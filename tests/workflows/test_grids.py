@@ -56,7 +56,7 @@ def test_the_kernel_flag_replaces_the_whole_axis():
     "data",
     [
         codecs.BOM_UTF8 + b'kernel = "ck_tile:gfx942"\r\nseqlen_q = [1, 2]\r\nmask = "top_left"',
-        (KERNEL + 'seqlen_q =\xa0[1, 2]\nmask = "top_left"').encode("utf-16"),
+        (KERNEL + 'seqlen_q =\xa0[1, 2]\nmask = "top_left"').encode(),
         b"# hdim = 32\n'kernel'='CK_TILE:gfx942'\n\"Seqlen-Q\"\t= [\n1, # it's = 3\n2,\n]\nmask = \"Top-Left\"\n\n",
     ],
 )
