@@ -35,7 +35,8 @@ def altered(spec: Spec, direction: str, half: Half, problem: Problem, placement:
                 raise BadInput(f"borrowed_strides: {stage_name} cannot address {name} with the strides of {lender}")
             guards = {**stage.guards, name: replace(stage.guards[name], strides_of=lender)}
             pipeline = replace(pipeline, **{field: stage._replace(guards=guards)})
-            if name in misaddressed(pipeline, getattr(pipeline, field), problem, placement):
+            only_combined = name == "o" and direction == "forward" and pipeline.combine  # another stage stores O
+            if not only_combined and name in misaddressed(pipeline, getattr(pipeline, field), problem, placement):
                 defects.append(_borrowed_strides(stage_name, name, lender))
     if _sees_padded_keys(pipeline, problem):  # pad flags against the shape do this too
         defects.append(_padded_keys(direction))

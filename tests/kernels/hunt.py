@@ -95,7 +95,7 @@ def _draw(rng, family):
         spec.append("dispatch=forced" if "gfx1250" in spec[0] else f"atomic_bits={rng.choice((16, 32))}")
     if rng.random() < 0.08 and problem.softmax_scale > 0:
         spec.append(rng.choice(_PLANTED))
-    pass_ = rng.choice(("forward", "backward"))
+    pass_ = rng.choice(("forward", "both" if problem.sink_logits else "backward"))
     return Recipe(problem, pass_, ",".join(spec), rng.randrange(100), placement=_placement(rng, problem))
 
 
@@ -122,8 +122,8 @@ def _placement(rng, problem):
 
 def outcome_of(recipe):
     case = recipe.case()
-    if "sink" in case.tensors and recipe.pass_ == "forward":
-        case.tensors["sink"][:] = 3  # a weight that no rounding hides
+    if "sink" in case.tensors:
+        case.tensors["sink"][:] = 6  # a weight that no rounding hides
     if "do" in case.tensors and recipe.placement["do"].strides and not recipe.placement["do"].strides[-3]:
         case.tensors["do"][...] = case.tensors["do"][..., :1, :, :].copy()
     model, exact = run(case), run(case, "float64").outputs

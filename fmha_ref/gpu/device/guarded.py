@@ -118,6 +118,8 @@ def _elements(tensor: Tensor) -> np.ndarray:
     """Which element-sized words of an output's allocation a kernel has to store."""
     layout, problem = tensor.layout, tensor.problem
     held = np.zeros(tensor.allocation.data.size // tensor.itemsize, bool)
+    if not tensor.fits:  # dK or dV of the KV heads only, which the query heads more than fill
+        return ~held
     by_row = np.moveaxis(np.ndarray(layout.shape, bool, held, 0, layout.strides), layout.axes.index("row"), 0)
     for sequence in problem.sequences if problem.varlen else problem.sequences[:1]:
         if not (tensor.name in ("o", "lse") and 0 < sequence.seqlen_q <= problem.min_seqlen_q):

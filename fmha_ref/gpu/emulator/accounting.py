@@ -128,6 +128,8 @@ class Accounts:
             tensor = self.memory[name]
             if tensor.layout.scratch or (skipped and sequence.seqlen_q <= skipped and name in ("o", "lse")):
                 continue
+            if not tensor.fits:  # its stray writes are reported
+                continue
             own = tensor.slice(sequence, head)
             index = own.offset + own.stride * np.arange(own.rows)[:, None] + np.arange(own.columns)
             if (missing := flags[index] == 0).any():

@@ -59,7 +59,7 @@ def run_plan(
 def _poison_outputs(memory: Memory, slices: Sequence[tuple]) -> None:
     """Every element becomes a NaN. Padding keeps the fill that the user chose."""
     for tensor in memory.tensors.values():
-        if tensor.layout.role is Role.OUTPUT and not tensor.layout.scratch:
+        if tensor.layout.role is Role.OUTPUT and not tensor.layout.scratch and tensor.fits:
             for own in (tensor.slice(sequence, head) for sequence, head in slices):
                 if own.rows and own.columns:
                     size = tensor.itemsize
