@@ -10,12 +10,13 @@ from itertools import accumulate
 from typing import Any, Protocol
 
 from fmha_ref.backends.torch_entries import entry_for
+from fmha_ref.kernels.host_arguments import V3_CASTS
 from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.errors import BadInput, NotModelled, Unavailable
 from fmha_ref.problem.problem import Problem
 
 LIBRARIES = ("aiter", "flash_attn", "pytorch")
-_CVT = {"nearest_even": 0, "nearest_away": 1, "truncate": 2}
+_CVT = {cast: number for number, cast in V3_CASTS.items()}
 OnDevice = dict[str, Any]  # torch tensors, by canonical name
 
 
