@@ -100,8 +100,9 @@ def _case(dump: Dump, sources: Mapping[str, str], hints: Hints, log: Log) -> Cas
     orders = {ours: order for ours, order in orders.items() if ours in dump_layouts.WITH_LAYOUT}
     axes = dump_layouts.Axes(hints, orders | _by_our_names(hints.layouts, sources), log)
     tensors = axes.unpack(tensors)
-    for part in take_ignored(set(hints.ignore) - log.matched, tensors.keys() & names.OUTPUTS, log):
-        del tensors[part]
+    unmatched = [pattern for pattern in hints.ignore if pattern not in log.matched]  # they may name a part of dqkv
+    left_out = take_ignored(unmatched, [name for name in tensors if name in names.OUTPUTS], log)
+    tensors = {name: x for name, x in tensors.items() if name not in left_out}
     inputs = axes.arrange_inputs(tensors, "bshd" if header else _stored_layout(stored, log))
     tensors = dump_layouts.with_leading_axes(tensors | inputs)
 

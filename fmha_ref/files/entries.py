@@ -105,7 +105,7 @@ def _walk(value: Any, path: tuple[str, ...], seen: dict[int, Any]) -> Iterator[t
     if len(path) > MAX_DEPTH:
         raise BadInput(f"its entries are nested over {MAX_DEPTH} deep")
     if isinstance(value, Foreign):
-        value = value.contents()
+        value = value.contents
     if isinstance(value, list | tuple) and id(value) not in seen:
         seen[id(value)] = _scalars(value)
     if seen.get(id(value)) is not None:

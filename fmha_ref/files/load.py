@@ -1,6 +1,7 @@
 """The one way in: a case file, or a dump in any number of files or folders (docs/files.md)."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -38,7 +39,7 @@ class _Files:
 def load_case(paths: PathLike | Iterable[PathLike], hints: Hints = _NO_HINTS) -> Case:
     """One case from all the paths. Nothing in a file is ever run."""
     given = [paths] if isinstance(paths, str | os.PathLike) else paths
-    parts = {os.fspath(path): _read(Path(path), hints) for path in given}
+    parts = _read_each(given, hints)
     if _are_separate(parts.values(), hints):
         raise BadInput(f"several of {', '.join(parts)} hold q, k or v, so they are not one dump: give one at a time")
     return _cases({"": _joined(parts.values())}, hints)[""]
@@ -46,7 +47,7 @@ def load_case(paths: PathLike | Iterable[PathLike], hints: Hints = _NO_HINTS) ->
 
 def load_dumps(paths: Iterable[PathLike], hints: Hints = _NO_HINTS) -> dict[str, Case]:
     """The cases to verify, by their paths: one for each path, or one for all."""
-    parts = {os.fspath(path): _read(Path(path), hints) for path in paths}
+    parts = _read_each(paths, hints)
     if _are_separate(parts.values(), hints):
         return _cases(parts, hints)
     return _cases({next(iter(parts), ""): _joined(parts.values())}, hints)
@@ -94,12 +95,17 @@ def _joined(parts: Iterable[_Files]) -> _Files:
     return whole
 
 
+def _read_each(paths: Iterable[PathLike], hints: Hints) -> dict[str, _Files]:
+    """A .meta is read with its .bin, also where a shell's * names both."""
+    labels = (re.sub(r"\.meta$", ".bin", os.fspath(path)) for path in paths)
+    return {label: _read(Path(label), hints) for label in dict.fromkeys(labels)}
+
+
 def _read(path: Path, hints: Hints) -> _Files:
     files = _Files()
     if os.path.isdir(path):  # noqa: PTH112 - it never raises
         _read_folder(path, hints, files)
     elif not _is_ignored(path, hints, files.log):
-        path = path.with_suffix(".bin") if path.suffix == ".meta" else path  # a shell's * names both
         _add(files, path, read_entries(path))
         files.named.append(path)
     return files

@@ -44,8 +44,9 @@ def is_manifest(path: Path) -> bool:
     if path.suffix != ".txt" or not path.is_file():
         return False
     mark = FORMAT.partition("/")[0]
-    if path.name == MANIFEST:  # one that cannot be decoded is an error, and not some other file
-        return mark in read_text(path, _MAX_BYTES)
+    if path.name == MANIFEST:  # one that is empty or cannot be decoded is an error, and not some other file
+        text = read_text(path, _MAX_BYTES)
+        return mark in text or not text
     with path.open("rb") as stream:
         return mark.encode() in stream.read(1024)
 

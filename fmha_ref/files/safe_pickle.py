@@ -3,6 +3,7 @@
 import pickletools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -41,8 +42,8 @@ class Foreign:
     """A class or a function that we have no stand-in for, or what a call of one would give. It only collects data."""
 
     name: str
-    items: list[object] = field(default_factory=list)  # the call's arguments, and what was appended
-    attributes: dict[str, object] = field(default_factory=dict)  # also the items of a dict's subclass
+    items: list[object] = field(default_factory=list, repr=False)  # the call's arguments, and what was appended
+    attributes: dict[str, object] = field(default_factory=dict, repr=False)  # also the items of a dict's subclass
 
     def build(self, *arguments: object) -> "Foreign":
         return Foreign(self.name, list(arguments))
@@ -54,6 +55,7 @@ class Foreign:
             else:
                 self.items.append(part)
 
+    @cached_property
     def contents(self) -> dict[str, object] | Skipped:
         """Its attributes, and the items that may hold a tensor. An object with neither is skipped."""
         held = {str(index): item for index, item in enumerate(self.items) if _may_hold_tensor(item)}

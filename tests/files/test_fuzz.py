@@ -85,6 +85,18 @@ def test_entries_of_any_shape_and_type(tmp_path):
     names = [*case.tensors, "d", "dq_acc", "qkv", "kv", "dkv", "bias", "dbias", "alibi_slopes", "sink", "q_scale"]
     names += ["cu_seqlens", "cu_seqlens_q", "cu_seqlens_k_padded", "seqlens_k", "q_descale", "causal", "mask", "scale"]
     names += ["window_size", "rng_state", "dropout_p", "max_seqlen_q", "layout", "dtype", "kernel", "block_table"]
+    names += [
+        "sliding_window",
+        "how_v3_bf16_cvt",
+        "is_causal",
+        "alibi",
+        "pass",
+        "x",
+        "o_ck",
+        "kv_len",
+        "my_mask",
+        "out",
+    ]
     plain = [None, True, -1, 0, 2**70, 1e300, float("nan"), "x", "", [0, 3], [0, 1, 3], {"a": 1}]
     for _ in range(ROUNDS * 2):
         dump = {name: x[0] for name, x in case.tensors.items()} if rng.random() < 0.3 else dict(case.tensors)

@@ -155,6 +155,8 @@ def test_a_file_that_the_manifest_lists_is_missed(verify, path):
     verify(0, folder, "--ignore", "o")
     (folder / "bias.bin").unlink()
     verify(2, folder, "--ignore", "o", says="bias.bin, which is missing")
+    (folder / "manifest.txt").write_text("")
+    verify(2, folder, says="manifest.txt: the file is empty")
 
 
 @pytest.mark.parametrize("name", ["o_gpu.dump", "gpu/out.npy", "dq_hip.txt", "blob"])
@@ -281,6 +283,12 @@ def test_a_hosts_arguments_are_kept(path):
     assert "deterministic" not in load_case(path.with_suffix(".npz"), Hints.parse(deterministic=False)).unstated
 
 
+def test_max_seqlen_as_a_flag(fmha, path):
+    assert fmha(f"run --kernel {CK} --seqlen-q 33,20 --max-seqlen-q 256 -o", path).status == 0
+    assert read_case(path).problem.host_seqlen_q == 256
+    assert "the longest sequence has 33 rows" in fmha("verify --max-seqlen-k 32", path).err
+
+
 def test_a_stored_cast_binds(verify, path):
     kernel = "aiter_v3:gfx942"
     truncated = right_dump(f"{kernel},bf16_cast=truncate", "forward", hdim=128, seqlen_q=130)
@@ -375,6 +383,13 @@ def test_a_packed_axis_as_long_as_the_heads(verify, path, parts):
     flag = f"{parts}=bsh{len(parts)}d"
     verify(2, save_npz(path, dump), says=f"--layout {flag}")
     verify(0, save_npz(path, dump), "--layout", flag)
+
+
+def test_a_part_of_a_packed_gradient_can_be_ignored(verify, path):
+    dump = right_dump(heads=4)
+    dump["dqkv"] = np.stack([nans(dump.pop("dq")), dump.pop("dk"), dump.pop("dv")], axis=2)
+    verify(1, save_npz(path, dump))
+    verify(0, save_npz(path, dump), "--ignore", "dq")
 
 
 def test_gradients_for_each_query_head_are_kept(path):
