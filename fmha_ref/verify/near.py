@@ -21,7 +21,7 @@ from fmha_ref.verify.comparison import Comparison
 from fmha_ref.verify.near_bounds import Bounds
 from fmha_ref.verify.replay import Span
 
-# How many float32 roundings, each 2^-24 of a result's size, a kernel may be off: twice the most that other last bits
+# How many float32 roundings, each 2^-24 of a result's size, a kernel may be off: at least twice what other last bits
 # have been seen to need. `python -m benchmarks.near` measures that, and what would let a fault through.
 # By the bits of an element: the 8-bit matrix instructions cut their sums shorter.
 ROUNDINGS = {16: 8.0, 8: 64.0}

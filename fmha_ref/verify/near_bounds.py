@@ -77,16 +77,25 @@ class Bounds:
 
     def _ends(self, product: Product, terms: slice = slice(None)) -> Span:
         """Of the float32 sum of these terms."""
-        weights = product.weights[:, terms]
         operand = product.operand[terms]
+        slack = (product.doubt[:, terms] + self._rounding(product, terms)) @ abs(operand)
+        return _around(product.weights[:, terms] @ operand, slack)
+
+    def _rounding(self, product: Product, terms: slice = slice(None)) -> np.ndarray:
+        """How far the float32 arithmetic after the cast can move each weight."""
+        weights = product.weights[:, terms]
         visible = np.count_nonzero(weights, axis=1)[:, None]
-        relative = self.unit * (1 + visible / _TERMS_PER_ROUNDING) + product.drift
-        return _around(weights @ operand, (product.doubt[:, terms] + abs(weights) * relative) @ abs(operand))
+        return abs(weights) * (self.unit * (1 + visible / _TERMS_PER_ROUNDING) + product.drift)
 
     def _forward(self, block: Block) -> dict[str, Span]:
         (product,) = self._products(block)["o"]
         self.one_sided["o", block] = product.one_sided
-        spans = {"o": _cast(self.kernel.forward.o_cast, self._ends(product))}
+        ends = self._ends(product)
+        if self.kernel.forward.o_cast.format is FP32:
+            # An 8-bit matrix instruction can leave the model itself far from the exact product, and a run close to it.
+            own = _around(self._expected("o", block), self._rounding(product) @ abs(product.operand))
+            ends = Span(np.minimum(ends.low, own.low), np.maximum(ends.high, own.high))
+        spans = {"o": _cast(self.kernel.forward.o_cast, ends)}
         if "lse" in self.found.expected:  # its error is the relative error of the row's sum
             spans["lse"] = _around(self._expected("lse", block), np.ravel(product.drift) / LOG2E_64)
         return spans
