@@ -109,7 +109,9 @@ def diff(
     check_objects(objects, backend)
     policy = judging.policy(not judging.identify, [*(words or ()), common.profile, *(objects.code_object or ())])
     posed = pose(words, common, shape)
-    with working(posed, effort, objects, emulated=backend == "emulator") as settings:
+    with working(
+        posed, effort, objects, emulated=backend == "emulator", float64_runs=int(backend == "float64")
+    ) as settings:
         result = interface.run(case_of(posed), backend, replace(settings, **vars(gpu)))
         verification = examine_run(result, settings, policy)
     _conclude({backend: verification}, as_json, judging, policy)

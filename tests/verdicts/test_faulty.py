@@ -23,9 +23,9 @@ WHEEL_FORWARD = f"--kernel {WHEEL} --pass forward --hdim 128 --seqlen-q 40 --seq
 
 
 def batch_sliced():
-    """Every second batch entry of larger tensors, which AITER's unpadded backward cannot address."""
+    """Q and dO are every second batch entry of larger tensors, which AITER's unpadded backward cannot address."""
     inputs = posed(WHEEL, batch=4, heads=2, seqlen_q=192, seqlen_k=192, hdim=128).inputs
-    return {name: x[::2] for name, x in inputs.items()}
+    return {name: x[::2] if name in ("q", "do") else x[:2] for name, x in inputs.items()}
 
 
 def test_stray_writes_are_faulty_on_every_surface(fmha, tmp_path):

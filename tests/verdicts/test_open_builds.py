@@ -83,10 +83,10 @@ def test_an_option_binds_the_others_that_it_decides(stated, other):
 
 
 def test_a_resolved_spec_means_one_build():
-    case = posed("aiter_v3:gfx942", "forward", hdim=128)
-    resolved = str(run(case).kernel)
-    assert "device" not in resolved
-    assert not examined(dump_of(replace(case, kernel=resolved), "aiter_v3:gfx942,device=mi308")).passed
+    case = posed(CK, "forward")
+    resolved = str(run(case).kernel).replace("pipeline=qr_async", "pipeline=qr")
+    split = dump_of(case, f"{CK},splits=2")
+    assert (examined(split).passed, examined(replace(split, kernel=resolved)).passed) == (True, False)
 
 
 def test_a_tile_that_no_vendor_ships_explains_a_failure_and_does_not_pass():
@@ -134,7 +134,7 @@ def test_a_dump_that_does_not_say_whether_it_is_deterministic(fmha, tmp_path, ke
     done = fmha("verify", savez(tmp_path / "open.npz", dump, causal=True), "--kernel", kernel, "--json")
     assert (done.status, done.json["verdict"]) == (0, "identical")
     assert done.json["pin"].endswith(" --deterministic")
-    stated = savez(tmp_path / "stated.npz", dump, causal=True, deterministic=False)
+    stated = savez(tmp_path / "stated.npz", dump, causal=True, deterministic=False, is_v3_atomic_fp32=True)
     assert fmha("verify", stated, "--kernel", kernel).status == 1
 
 
@@ -152,7 +152,7 @@ def test_one_flipped_last_bit_is_not_taken_for_another_fusing():
     """Unfusing one key position does change just one LSE of so small a dump, now and then."""
     case = posed(CK, "forward", seqlen_q=48, seqlen_k=64)
     right = dump_of(case)
-    others = (dump_of(case, f"{CK},unfused_keys={key}").tensors for key in range(64))
+    others = (dump_of(case, f"{CK},unfused_keys={key}").tensors for key in range(32, 59))
     lone = [x["lse"] for x in others if (x["lse"] != right.tensors["lse"]).sum() == 1]
     assert lone
     assert not examined(changed(right, "lse", ..., lone[0])).passed
@@ -206,10 +206,12 @@ def test_each_query_heads_dk_is_checked_and_summed_as_the_host_does(fmha, tmp_pa
     case = posed("flash_attn_2:sm90", dtype="fp16", heads=8, kv_heads=1, seqlen_q=64, seqlen_k=512, hdim=128)
     like = np.zeros((1, 512, 8, 128), np.float16)
     result = run(replace(case, per_head={"dk": like, "dv": like}))
-    dump = replace(case, tensors=case.inputs | result.outputs | result.per_head)
-    assert fmha("verify", savez(tmp_path / "right.npz", dump), "--kernel", "sm90").status == 0
+    np.savez(tmp_path / "right.npz", **case.inputs | result.outputs | result.per_head)
+    assert fmha("verify", tmp_path / "right.npz", "--kernel", "sm90").status == 0
     smallest = np.unravel_index(abs(result.per_head["dk"]).argmin(), like.shape)  # lost in the sum's rounding
-    assert fmha("verify", savez(tmp_path / "off.npz", flipped(dump, "dk", smallest)), "--kernel", "sm90").status == 1
+    result.per_head["dk"].view("u2")[smallest] ^= 1
+    np.savez(tmp_path / "off.npz", **case.inputs | result.outputs | result.per_head)
+    assert fmha("verify", tmp_path / "off.npz", "--kernel", "sm90").status == 1
 
 
 def test_a_partial_spec_in_a_case_file_is_open_too(fmha, tmp_path):

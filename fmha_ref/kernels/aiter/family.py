@@ -95,15 +95,14 @@ def builds(arch: str) -> Builds:
     """AITER's Python layer picks CK's pipeline itself, and never calls its split-KV forward."""
     of_ck, of_v3 = ck.builds(arch), v3.builds(arch)
     devices = each(compute_units=targets.OTHER_COMPUTE_UNITS.get(arch, ()))
+    casts = (None, "nearest_even", "truncate", "nearest_away")
     return Builds(
-        shared=each(
-            ck_bf16_cast=(None, "nearest_even", "truncate", "nearest_away"),
-            v3_bf16_cast=(None, "nearest_even", "truncate", "nearest_away"),
-            version=(2026, 2025),
-            dq_acc_layout=(None,),
+        shared=(
+            *each(ck_bf16_cast=casts, v3_bf16_cast=casts, version=(2026, 2025), dq_acc_layout=(None,)),
+            *each(num_splits=(1,), ck_bf16_cast=casts),  # which keeps a call from AITER's own split-KV kernel
         ),
         variants={
-            "forward": (*devices, *each(num_splits=(1,))),
+            "forward": devices,
             "backward": (*devices, *of_v3.variants.get("backward", ())),
         },
         fusing=of_ck.fusing,
