@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from fmha_ref.problem.arrays import SAME_SIZE, is_torch
-from fmha_ref.problem.arrays import to_numpy as to_numpy
 
 
 def converter_like(x: Any) -> Callable[[np.ndarray], Any]:

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, get_args
 
-from fmha_ref.api.arrays import to_numpy
 from fmha_ref.api.options import mask_of, selection_of
 from fmha_ref.api.result import Result
 from fmha_ref.atomics.report import MemoryReport
@@ -15,6 +14,7 @@ from fmha_ref.files.atomic_write import check_output
 from fmha_ref.files.hints import Hints
 from fmha_ref.files.load import load_case
 from fmha_ref.kernels.families import resolve
+from fmha_ref.problem.arrays import to_numpy
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import make_problem
@@ -69,7 +69,7 @@ def check(
     case = case_of(subject, outputs, hints)
     case = replace(case, kernel=kernel or case.kernel, selection=selection_of(keywords).within(case.selection))
     settings = Settings(threads=threads)
-    if isinstance(subject, Result) and not outputs and subject.backend != "model":
+    if isinstance(subject, Result) and not outputs and subject._run.produced_by != "model":
         real = replace(subject._run, case=case, outputs=case.outputs)
         found = examine_run(real, settings, policy) if kernel is None else examine(case, settings, policy, real)
     else:

@@ -9,10 +9,10 @@ import numpy as np
 from fmha_ref.files.hints import Hints
 from fmha_ref.files.log import Alternative, Log
 from fmha_ref.files.stored import Entries, RawBytes, TextValues, describe, is_tensor
+from fmha_ref.kernels.host_arguments import V3_CASTS
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.problem import Problem
 
-V3_BF16_CASTS = ("nearest_even", "nearest_away", "truncate")  # by AITER's how_v3_bf16_cvt
 _MAX_ITEMS = 4
 _MASKS = {"none": "none", "no_mask": "none", "top_left": "top_left", "bottom_right": "bottom_right"}
 _MASKS |= {"causal": "bottom_right", "0": "none", "1": "top_left", "t": "top_left", "2": "bottom_right"}
@@ -113,7 +113,7 @@ class StoredOptions:
 def host_arguments(stored: StoredOptions) -> dict[str, int]:
     """The arguments of AITER's calls that choose a build."""
     cast = stored.integer("how_v3_bf16_cvt")
-    if cast is not None and cast not in range(len(V3_BF16_CASTS)):
+    if cast is not None and cast not in V3_CASTS:
         raise stored.wrong("how_v3_bf16_cvt", "0, 1 or 2")
     given = {"how_v3_bf16_cvt": cast, "is_v3_atomic_fp32": stored.flag("is_v3_atomic_fp32")}
     return {name: int(value) for name, value in given.items() if value is not None}

@@ -86,7 +86,9 @@ def resolve(
         except FmhaError:
             return None
 
-    return Kernel(resolved, order, halves, tuple(unused_option_notes(spec, halves, idle_half)))
+    # One pass on its own is only ever tried on a sample, where nobody reads notes.
+    notes = () if only else tuple(unused_option_notes(spec, halves, idle_half))
+    return Kernel(resolved, order, halves, notes)
 
 
 def _half(family: Family, request: Request) -> Half:

@@ -12,10 +12,10 @@ from fmha_ref.verify.blocks import score_total
 from fmha_ref.verify.compare import compare
 from fmha_ref.verify.comparison import Comparison
 from fmha_ref.verify.mistakes import suspects
-from fmha_ref.verify.resolve.candidates import Build, Open, plain_kernel, starts_for
+from fmha_ref.verify.resolve.candidates import Build, Kernels, Open, identity_of
 from fmha_ref.verify.resolve.confirm import CHEAP, Resolution, Rounds
 from fmha_ref.verify.resolve.sample import Sample, first_blocks, telling_blocks
-from fmha_ref.verify.resolve.search import Search, identity_of
+from fmha_ref.verify.resolve.search import Search
 from fmha_ref.verify.verdicts import Judgement
 
 MOST_RIVALS = 3
@@ -116,8 +116,9 @@ def with_rivals(result: Identification, case: Case, found: Resolution, settings:
     kernel = found.comparison.resolved
     sample = Sample.of(found.comparison.case, found.blocks or first_blocks(case, kernel))
     rivals: dict[Build, Kernel] = {}
-    for candidates, build, _ in Search(sample, plain_kernel).fitting(starts_for(case, Open.EVERYTHING)):
-        other = plain_kernel(build.pose(case), build.spec)
+    kernels = Kernels(case)
+    for candidates, build, _ in Search(sample, kernels).fitting(kernels.starts(Open.EVERYTHING)):
+        other = kernels.of(build)
         # Fusing patterns that a dump cannot tell apart are no rivals.
         fusing = candidates.builds.fusing_options
         seen = [identity_of(each, its_build, fusing) for its_build, each in ({found.build: kernel} | rivals).items()]

@@ -60,11 +60,11 @@ def test_an_architecture_is_enough_and_the_printed_pin_works(fmha, name):
 
 
 def test_what_is_stated_binds_unless_identify_opens_it():
-    dump = dump_of(posed("ck_tile:gfx942", "forward"), f"{CK},bf16_cast=nearest_away")
+    dump = dump_of(posed("ck_tile:gfx942", "forward"), CK)
     assert examined(dump).passed
     stated = replace(dump, kernel="ck_tile:gfx942,bf16_cast=truncate")
     found = examined(stated)
-    assert (found.exit_status, "bf16_cast=nearest_away" in found.identified) == (1, True)
+    assert (found.exit_status, "bf16_cast=nearest_even" in found.identified) == (1, True)
     assert examined(stated, identify=True).passed
 
 

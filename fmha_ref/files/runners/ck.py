@@ -14,7 +14,7 @@ import numpy as np
 from fmha_ref.files.runners.ck_flags import Flags, Program
 from fmha_ref.files.runners.command import Pasted, Values, dense_places
 from fmha_ref.files.runners.seeded import draw_lengths, mt19937
-from fmha_ref.files.stored_options import V3_BF16_CASTS
+from fmha_ref.kernels.host_arguments import V3_CASTS
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import MAX_SEQLEN, MAX_SLICES, DType, Problem
@@ -213,7 +213,7 @@ def _kernel(flags: Flags, problem: Problem, notes: list[str]) -> dict[str, Any]:
 
 
 def _assembly_kernel(flags: Flags, notes: list[str]) -> dict[str, Any]:
-    if flags.integer("v3_bf16_cvt") not in range(len(V3_BF16_CASTS)):
+    if flags.integer("v3_bf16_cvt") not in V3_CASTS:
         raise flags.wrong("v3_bf16_cvt", "0, 1 or 2")
     if flags.integer("num_splits", "1") != 1:
         raise NotModelled("-num_splits with -fwd_v3=1: the assembly kernels do not split")
@@ -227,5 +227,5 @@ def _assembly_kernel(flags: Flags, notes: list[str]) -> dict[str, Any]:
     return {
         "family": "aiter_v3",
         "options": options,
-        "bf16_casts": {"gfx942": V3_BF16_CASTS[flags.integer("v3_bf16_cvt")]},
+        "bf16_casts": {"gfx942": V3_CASTS[flags.integer("v3_bf16_cvt")]},
     }

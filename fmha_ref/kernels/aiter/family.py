@@ -99,15 +99,19 @@ def builds(arch: str) -> Builds:
     return Builds(
         shared=(
             *each(ck_bf16_cast=casts, v3_bf16_cast=casts, version=(2026, 2025), dq_acc_layout=(None,)),
+            # Where no object has 16-bit atomics, asking for them sends the backward to CK.
+            *each(atomic_bits=(16,), ck_bf16_cast=casts, v3_bf16_cast=casts, version=(2026, 2025)),
             *each(num_splits=(1,), ck_bf16_cast=casts),  # which keeps a call from AITER's own split-KV kernel
         ),
-        variants={
-            "forward": devices,
-            "backward": (*devices, *of_v3.variants.get("backward", ())),
-        },
+        variants={"forward": devices, "backward": devices},
         fusing=of_ck.fusing,
         custom={
-            direction: (*of_ck.variants[direction], *of_ck.custom[direction], *of_v3.custom[direction])
+            direction: (
+                *of_ck.variants[direction],
+                *of_ck.custom[direction],
+                *of_v3.variants.get(direction, ()),
+                *of_v3.custom[direction],
+            )
             for direction in of_ck.custom
         },
         looser=of_v3.looser,

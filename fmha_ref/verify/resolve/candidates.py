@@ -1,14 +1,15 @@
 """Which builds a dump may have come from: what was stated binds, and the rest is open."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import chain, zip_longest
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from fmha_ref.backends.interface import spec_of
 from fmha_ref.kernels import families
+from fmha_ref.kernels.alterations import ALTERATIONS
 from fmha_ref.kernels.builds import Builds, Change
 from fmha_ref.kernels.kernel import Direction, Kernel
 from fmha_ref.kernels.spec import Spec
@@ -83,12 +84,11 @@ class Candidates:
     def opens_fusing(self) -> bool:
         return any(map(self.is_open, self.builds.fusing_options))
 
-    def is_looser(self, build: Build) -> bool:
-        """Whether the build has a wider bound on the order of atomics, which the user did not state."""
-        return any(
-            build.spec.options.get(name) == str(value) != self.stated.options.get(name)
-            for name, value in self.builds.looser.items()
-        )
+    def is_looser(self, kernel: Kernel) -> bool:
+        """Whether it sums dQ in 16 bits, and so has a far wider bound, though the user did not state that."""
+        add = kernel.backward.unordered_add if "backward" in kernel.halves else None
+        stated = all(self.stated.options.get(name) == str(value) for name, value in self.builds.looser.items())
+        return add is not None and add.format.bits < 32 and not stated
 
     def starts(self, orders: list[bool]) -> Iterator[Build]:
         """The stated spec with its defaults, and then each other choice of what both passes share."""
@@ -104,18 +104,68 @@ class Start(NamedTuple):
     kernel: Kernel
 
 
-def starts_for(case: Case, open_: Open, make: MakeKernel = plain_kernel) -> Iterator[Start]:
-    """Those that have a modelled kernel for the case. Families take turns, so that each one's default comes early."""
-    each_family = []
-    for spec in stated_specs(case, open_ is Open.EVERYTHING):
-        pinned = open_ is Open.UNSTATED and _is_resolved(case, spec)
-        candidates = Candidates(spec, families.family_of(spec).builds(spec.arch), Open.FUSING if pinned else open_)
-        each_family.append([(candidates, build) for build in candidates.starts(_orders(case, open_))])
-    for candidates, build in filter(None, chain.from_iterable(zip_longest(*each_family))):
-        try:
-            yield Start(candidates, build, make(build.pose(case), build.spec, None))
-        except FmhaError:
-            continue
+def identity_of(kernel: Kernel, build: Build, apart_from: Collection[str] = ()) -> Hashable:
+    """Equal for two builds that give the same bits, as when two families name one kernel, but for these options."""
+    halves = []
+    for direction, half in kernel.halves.items():
+        # The family `aiter` runs the kernels of two others, under its own names for the cast.
+        options = {
+            "bf16_cast" if "bf16" in name else name: str(value)
+            for name, value in half.options.items()
+            if name not in apart_from
+        }
+        options |= {name: value for name, value in build.spec.options.items() if name in ALTERATIONS}
+        if direction == "backward" and build.deterministic:
+            options["deterministic"] = "true"
+        else:  # the device's size then acts only through the instance that is chosen
+            options.pop("compute_units", None)
+        halves.append((direction, repr(half.instance), frozenset(options.items()), half.pipeline.restated))
+    return tuple(halves)
+
+
+class Kernels:
+    """The kernel of each build for one case. A search meets most builds many times, and each is resolved once."""
+
+    def __init__(self, case: Case, make: MakeKernel = plain_kernel) -> None:
+        self.case = case
+        self._make = make
+        self._made: dict[tuple[Build, Direction | None], Kernel | FmhaError] = {}
+
+    def of(self, build: Build, only: Direction | None = None) -> Kernel:
+        """Raises as `families.resolve` does."""
+        key = build, only if self.case.pass_ == "both" else cast(Direction, self.case.pass_)
+        if key not in self._made:
+            try:
+                self._made[key] = self._make(build.pose(self.case), build.spec, key[1])
+            except FmhaError as error:
+                self._made[key] = error
+        made = self._made[key]
+        if isinstance(made, FmhaError):
+            raise made
+        return made
+
+    def whole(self, build: Build) -> Kernel:
+        """With the notes that a user reads."""
+        return self._make(build.pose(self.case), build.spec, None)
+
+    def starts(self, open_: Open) -> Iterator[Start]:
+        """Each family's distinct kernels for the case. Families take turns, so that each one's default comes early."""
+        case = self.case
+        each_family = []
+        for spec in stated_specs(case, open_ is Open.EVERYTHING):
+            pinned = open_ is Open.UNSTATED and _is_resolved(case, spec)
+            candidates = Candidates(spec, families.family_of(spec).builds(spec.arch), Open.FUSING if pinned else open_)
+            each_family.append([(candidates, build) for build in candidates.starts(_orders(case, open_))])
+        seen = set()
+        for candidates, build in filter(None, chain.from_iterable(zip_longest(*each_family))):
+            try:
+                kernel = self.of(build)
+            except FmhaError:
+                continue
+            identity = build.spec.family, identity_of(kernel, build)
+            if identity not in seen:
+                seen.add(identity)
+                yield Start(candidates, build, kernel)
 
 
 def stated_specs(case: Case, other_families: bool = False) -> list[Spec]:
@@ -158,7 +208,7 @@ def refusal(case: Case) -> FmhaError | None:
 
 def default_kernel(case: Case) -> Kernel | None:
     """The first that `resolve` tries for the case: as a rule, the stated spec with its defaults."""
-    return next((start.kernel for start in starts_for(case, Open.UNSTATED)), None)
+    return next((start.kernel for start in Kernels(case).starts(Open.UNSTATED)), None)
 
 
 def gate_spec(ran: Kernel, stated: str | None) -> str:

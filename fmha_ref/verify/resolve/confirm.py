@@ -11,7 +11,7 @@ from fmha_ref.kernels.kernel import Kernel
 from fmha_ref.problem.case import Case, Reading
 from fmha_ref.problem.errors import BadInput, FmhaError
 from fmha_ref.problem.problem import Sequence
-from fmha_ref.problem.tensors import FORWARD_OUTPUTS, head_of
+from fmha_ref.problem.tensors import FORWARD_OUTPUTS, head_of, logical_shapes
 from fmha_ref.tiles.launch import OnStore
 from fmha_ref.verify.bits import differs
 from fmha_ref.verify.blocks import Block, as_matrix, block_at, score_total
@@ -20,20 +20,21 @@ from fmha_ref.verify.comparison import Comparison
 from fmha_ref.verify.resolve.candidates import (
     Build,
     Candidates,
+    Kernels,
     MakeKernel,
     Open,
     Start,
+    identity_of,
     plain_kernel,
     refusal,
-    starts_for,
 )
 from fmha_ref.verify.resolve.sample import Sample, first_blocks, telling_blocks
-from fmha_ref.verify.resolve.search import Search, Trial, identity_of
+from fmha_ref.verify.resolve.search import Search, Trial
 
 CHEAP = 2**22  # scores, up to which whole runs are not rationed
 MOST_ROUNDS = 12
 _SAME_KERNEL = 0.1  # a build that misses less than this share of every output is the dump's kernel, with a fault
-_MISREAD = 0.25  # a dump that is read in the wrong way differs in more than this share of some output
+_MISREAD = 0.25  # a dump whose axes are read in the wrong order differs in more than this share of some output
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,8 @@ def resolve(case: Case, settings: Settings, open_: Open) -> Resolution:
     if resolution and resolution.comparison.matches:
         return resolution
     missed = _missed_share(resolution.comparison) if resolution else 1
-    for reading in case.other_readings if missed > _MISREAD else ():
-        if _gives_dump(reading, case, settings, open_):
+    for reading in case.other_readings:
+        if _gives_dump(reading, case, settings, open_, other_axes=missed > _MISREAD):
             raise BadInput(reading.message)
     # Where the stated kernel has no model, a dump that no other build resembles may well be right.
     if missed > _SAME_KERNEL and (error := refusal(case)):
@@ -72,9 +73,13 @@ def _missed_share(comparison: Comparison) -> float:
     return max(check.unexplained / max(check.elements, 1) for check in comparison.tensors.values())
 
 
-def _gives_dump(reading: Reading, case: Case, settings: Settings, open_: Open) -> bool:
+def _gives_dump(reading: Reading, case: Case, settings: Settings, open_: Open, other_axes: bool) -> bool:
+    """A reading that takes the axes in another order is tried only with `other_axes`."""
     try:
         other = replace(reading.read(), kernel=case.kernel)
+        other_options = other.problem != case.problem and logical_shapes(other.problem) == logical_shapes(case.problem)
+        if not (other_axes or other_options):
+            return False
         resolution = Rounds(other, settings, open_).run(exact_only=True)
     except FmhaError:  # read like that, it is no problem that a kernel takes
         return False
@@ -88,7 +93,7 @@ class Rounds:
         self.case = case
         self.settings = settings
         self.open_ = open_
-        self.make = make
+        self.kernels = Kernels(case, make)
         self.errors: list[FmhaError] = []  # of kernels that lack one of the dump's outputs, or store another type
         self.builds_tried = 0
         self._best: Resolution | None = None
@@ -129,7 +134,7 @@ class Rounds:
         return self
 
     def _starts(self) -> Iterator[Start]:
-        return starts_for(self.case, self.open_, self.make)
+        return self.kernels.starts(self.open_)
 
     def _resume(self, after: Resolution) -> None:
         self._best = after
@@ -168,7 +173,7 @@ class Rounds:
 
     def _pick(self) -> tuple[Trial | None, bool]:
         """The best build on the sample, and whether it beats the best that has been run whole."""
-        search = Search(Sample.of(self.case, self._blocks), self.make, self._looser)
+        search = Search(Sample.of(self.case, self._blocks), self.kernels, self._looser)
         trial = search.best(self._starts())
         if trial and not trial.misses.none:
             trial = search.solve_fusing(trial) or trial
@@ -199,7 +204,7 @@ class Rounds:
     def _run_whole(self, candidates: Candidates, build: Build, unsure: bool = False) -> bool:
         """False if there is nothing more to learn from this build. An `unsure` one stops at its first difference."""
         case = build.pose(self.case)
-        kernel = self.make(case, build.spec, None)
+        kernel = self.kernels.whole(build)
         identity = identity_of(kernel, build)
         if identity in self._finished:
             return False
@@ -215,13 +220,13 @@ class Rounds:
             self.errors.append(error)
             return False
         self._finished.add(identity)
+        is_default = build == Build(candidates.stated, self.case.problem.deterministic)
         by_bound = any(check.method == "bound" for check in comparison.tensors.values())
-        if candidates.is_looser(build) and "backward" in kernel.halves and (by_bound or not comparison.matches):
+        if not is_default and candidates.is_looser(kernel) and (by_bound or not comparison.matches):
             self._looser.append(kernel)
             self._looser_allows = comparison.kernel if comparison.matches else self._looser_allows
             return True
         if self._best is None or comparison.unexplained < self._best.comparison.unexplained:
-            is_default = build == Build(candidates.stated, self.case.problem.deterministic)
             self._best = Resolution(comparison, build, is_default)
         self._blocks += telling_blocks(comparison)
         return True

@@ -1,24 +1,24 @@
 """Filtering the open builds on a sample: the first that gives all of it, or else the closest."""
 
 import math
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from fmha_ref.kernels.alterations import ALTERATIONS
 from fmha_ref.kernels.builds import Change, Changes
 from fmha_ref.kernels.kernel import Direction, Kernel
 from fmha_ref.problem.errors import FmhaError
 from fmha_ref.verify.blocks import Block
 from fmha_ref.verify.resolve import fusing
-from fmha_ref.verify.resolve.candidates import Build, Candidates, MakeKernel, Open, Start
+from fmha_ref.verify.resolve.candidates import Build, Candidates, Kernels, Open, Start, identity_of
 from fmha_ref.verify.resolve.sample import Sample, borrows
 
 # The share of a block that other fusing spoils: as a rule, and at worst. Another tile or cast spoils more.
 _FUSING_SPOILS = 0.03
 _FUSING_AT_WORST = 0.2
+_FEW = 0.001
 _MOST_FINISHED = 4  # of the starts whose forward misses, how many have their backward tried
 
 
@@ -59,9 +59,9 @@ class Trial(NamedTuple):
 class Search:
     """Each distinct kernel is replayed once. `rejected` are builds that a whole run has ruled out."""
 
-    def __init__(self, sample: Sample, make: MakeKernel, rejected: Iterable[Kernel] = ()) -> None:
+    def __init__(self, sample: Sample, kernels: Kernels, rejected: Iterable[Kernel] = ()) -> None:
         self.sample = sample
-        self.make = make
+        self.kernels = kernels
         self.tried: dict[Hashable, Misses] = {}
         self._by_build: dict[tuple[Build, Direction], Misses] = {}
         self._rejected = {repr(kernel.halves["backward"].instance) for kernel in rejected}
@@ -75,13 +75,16 @@ class Search:
             trials.append(self._improve(start.candidates, start.build, {}))
             if self._fits(trials[-1]):
                 return trials[-1]
+        # A few wrong elements are a fault of that kernel. No variant of one that misses many will mend them.
+        least = min((trial.misses.share for trial in trials if self._is_whole(trial)), default=math.inf)
+        if least < _FEW:
+            trials = [trial for trial in trials if trial.misses.share <= _plausible(least)]
         for custom in (False, True):
             for at, (candidates, build, _) in enumerate(trials):
-                if custom and candidates.open_ is not Open.EVERYTHING:
+                if custom and (candidates.open_ is not Open.EVERYTHING or least < _FEW):
                     continue
-                trials[at] = self._improve(
-                    candidates, build, candidates.builds.custom if custom else candidates.builds.variants
-                )
+                changes = candidates.builds.custom if custom else candidates.builds.variants
+                trials[at] = self._improve(candidates, build, changes)
                 if self._fits(trials[at]):
                     return trials[at]
         closest = [self._finish(trial) for trial in self._closest_forwards(trials)]
@@ -99,7 +102,11 @@ class Search:
         return sum((self._misses_in(build, direction) for direction in self.sample.directions), Misses())
 
     def _fits(self, trial: Trial) -> bool:
-        return trial.misses.none and len(trial.misses.shares) == len(self.sample.blocks)
+        return trial.misses.none and self._is_whole(trial)
+
+    def _is_whole(self, trial: Trial) -> bool:
+        """Whether the trial has met every block, and did not end after its forward."""
+        return len(trial.misses.shares) == len(self.sample.blocks)
 
     def _improve(self, candidates: Candidates, build: Build, changes: Mapping[Direction, Changes]) -> Trial:
         """Choose each pass's variant and fusing. The backward is skipped where the forward already differs."""
@@ -120,7 +127,7 @@ class Search:
         else:
             shares = [self._misses_in(trial.build, "forward").share for trial in trials]
         close = [trial for trial, share in zip(trials, shares, strict=True) if share <= _plausible(min(shares))]
-        replayed = [trial for trial in close if len(trial.misses.shares) == len(self.sample.blocks)]
+        replayed = [trial for trial in close if self._is_whole(trial)]
         kept = replayed + [trial for trial in close if trial not in replayed][:_MOST_FINISHED]
         return [trial for trial in close if trial in kept]
 
@@ -196,7 +203,7 @@ class Search:
 
     def _kernel(self, build: Build, direction: Direction) -> Kernel:
         only = None if direction == "backward" and self._borrows else direction
-        return self.make(build.pose(self.sample.case), build.spec, only)
+        return self.kernels.of(build, only)
 
     def _misses_in(self, build: Build, direction: Direction) -> Misses:
         if (build, direction) not in self._by_build:
@@ -227,25 +234,6 @@ class Search:
         shares += [1.0] * (len(blocks) - len(shares))
         self.tried[identity] = Misses(tuple(shares), count, coarse)
         return self.tried[identity]
-
-
-def identity_of(kernel: Kernel, build: Build, apart_from: Collection[str] = ()) -> Hashable:
-    """Equal for two builds that give the same bits, as when two families name one kernel, but for these options."""
-    halves = []
-    for direction, half in kernel.halves.items():
-        # The family `aiter` runs the kernels of two others, under its own names for the cast.
-        options = {
-            "bf16_cast" if "bf16" in name else name: str(value)
-            for name, value in half.options.items()
-            if name not in apart_from
-        }
-        options |= {name: value for name, value in build.spec.options.items() if name in ALTERATIONS}
-        if direction == "backward" and build.deterministic:
-            options["deterministic"] = "true"
-        else:  # the device's size then acts only through the instance that is chosen
-            options.pop("compute_units", None)
-        halves.append((direction, repr(half.instance), frozenset(options.items()), half.pipeline.restated))
-    return tuple(halves)
 
 
 def _plausible(least: float) -> float:
