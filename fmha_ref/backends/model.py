@@ -3,7 +3,7 @@
 import operator
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -32,6 +32,14 @@ def run(case: Case, settings: Settings) -> Run:
     return execute(kernel_of(case), case, settings)
 
 
+@dataclass
+class KeptForward:
+    """Holds a forward once it has run, for a later run that has the same one."""
+
+    outputs: Tensors = field(default_factory=dict)
+    launcher: Launcher | None = None
+
+
 def execute(
     kernel: Kernel,
     case: Case,
@@ -39,6 +47,7 @@ def execute(
     between: Callable[[Tensors], Tensors] = dict,
     given_d: Callable[[np.ndarray], np.ndarray] | None = None,
     on_store: OnStore | None = None,
+    kept: KeptForward | None = None,
 ) -> Run:
     """Run the directions that the kernel has.
 
@@ -53,6 +62,10 @@ def execute(
     per_head: Tensors = {}
     launchers = []
     for direction, memory in _memories(kernel, problem, placement, case.tensors):
+        if direction == "forward" and kept and kept.launcher:
+            outputs |= kept.outputs
+            launchers.append(kept.launcher)
+            continue
         pipeline = kernel.halves[direction].pipeline
         check_fits(memory, case.selection)
         launcher = Launcher(
@@ -68,6 +81,8 @@ def execute(
             per_head = {name: memory[name].array[..., : x.shape[-1]].copy() for name, x in case.per_head.items()}
         memory.release()
         launchers.append(launcher)
+        if direction == "forward" and kept:
+            kept.outputs, kept.launcher = dict(outputs), launcher
 
     skipped = skipped_rows(kernel, problem)
 

@@ -143,7 +143,7 @@ def _changes(golden: Case, case: Case) -> list[str]:
         ]
     except (NoKernel, NotModelled) as error:
         return [*lines.values(), f"No model can say which is right: {error}"]
-    if lines.keys() <= set(ORDER_DEPENDENT) and all(each.matches for each in comparisons):
+    if lines.keys() <= {*ORDER_DEPENDENT, "dsink"} and all(each.matches for each in comparisons):
         return []
     judged = "the golden is {}, and this run is {}".format(*(each.verdict for each in comparisons))
     return [*lines.values(), f"Against the model of {case.kernel}, {judged}."]

@@ -16,13 +16,18 @@ from fmha_ref.tiles.host import host_sum
 from fmha_ref.tiles.launch import OnStore
 from fmha_ref.verify.bits import differs
 from fmha_ref.verify.comparison import Comparison, TensorCheck, check_tensor
+from fmha_ref.verify.dsink import explain_dsink
 from fmha_ref.verify.legal import ORDER_DEPENDENT, Orders
 
 _WITH_GAPS = ("o", "lse", "d", "dq", "dk", "dv")
 
 
 def compare(
-    case: Case, settings: Settings | None = None, resolved: Kernel | None = None, on_store: OnStore | None = None
+    case: Case,
+    settings: Settings | None = None,
+    resolved: Kernel | None = None,
+    on_store: OnStore | None = None,
+    kept: model.KeptForward | None = None,
 ) -> Comparison:
     """Bits only. Each stage starts from the case's own `o`, `lse`, `d` and `dq_acc`, so no fault is reported twice.
 
@@ -52,9 +57,12 @@ def compare(
     def given_d(own: np.ndarray) -> np.ndarray:
         return np.where(case.selection.covered(case.problem, "d", own.shape), recorded({"d": own})["d"], own)
 
-    run = model.execute(kernel, case, settings, recorded, given_d, on_store)
+    run = model.execute(kernel, case, settings, recorded, given_d, on_store, kept)
     got = {name: x for name, x in recorded(run.outputs).items() if name in dump}
     methods = orders.explained(run.outputs) if orders else {}
+    if "dsink" in dump and "dsink" in run.outputs:
+        lse = (case.tensors | recorded(run.outputs))["lse"]
+        methods["dsink"] = explain_dsink(kernel.backward, case, lse, run.outputs)
     checks: dict[str, TensorCheck] = {}
     wanted: Tensors = {}
     for name in dump:
@@ -67,7 +75,7 @@ def compare(
         if (total := name.replace("dq", "dq_acc")) in checks and (wrong := checks[total].wrong) is not None:
             with ieee_mode():
                 expected = np.where(wrong, kernel.backward.finish_dq(np.ascontiguousarray(got[total])), expected)
-        if name in case.per_head:
+        if name in case.per_head and not differs(got[name], expected).any():
             got[name], expected = _with_differing_heads(case, run, name, got[name], expected)
         wanted[name] = expected
         checks[name] = check_tensor(case, name, got[name], expected, methods.get(name))

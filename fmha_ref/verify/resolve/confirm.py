@@ -3,20 +3,16 @@
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from fmha_ref.backends.interface import Settings
-from fmha_ref.backends.model import walk
+from fmha_ref.backends.model import KeptForward, walk
 from fmha_ref.kernels.kernel import Kernel
 from fmha_ref.problem.case import Case, Reading
 from fmha_ref.problem.errors import BadInput, FmhaError
-from fmha_ref.problem.problem import Sequence
-from fmha_ref.problem.tensors import FORWARD_OUTPUTS, head_of, logical_shapes
-from fmha_ref.tiles.launch import OnStore
-from fmha_ref.verify.bits import differs
-from fmha_ref.verify.blocks import Block, as_matrix, block_at, score_total
+from fmha_ref.problem.tensors import logical_shapes
+from fmha_ref.verify.blocks import Block, score_total
 from fmha_ref.verify.compare import compare, require_outputs, with_host_sums
 from fmha_ref.verify.comparison import Comparison
+from fmha_ref.verify.legal import ORDER_DEPENDENT
 from fmha_ref.verify.resolve.candidates import (
     Build,
     Candidates,
@@ -28,6 +24,7 @@ from fmha_ref.verify.resolve.candidates import (
     plain_kernel,
     refusal,
 )
+from fmha_ref.verify.resolve.early_stop import Differs, EarlyStop
 from fmha_ref.verify.resolve.sample import Sample, first_blocks, telling_blocks
 from fmha_ref.verify.resolve.search import Search, Trial
 
@@ -100,6 +97,7 @@ class Rounds:
         self._blocks: list[Block] = []
         self._begun: set[Hashable] = set()  # whole runs
         self._finished: set[Hashable] = set()
+        self._forwards: dict[Hashable, KeptForward] = {}
         self._looser: list[Kernel] = []
         self._looser_allows: str | None = None
 
@@ -164,7 +162,7 @@ class Rounds:
                 if not (closer and spare_runs):
                     return
                 spare_runs -= 1
-            # Other fusing shows in about one score of a million, which a sample can well lack.
+            # Other fusing shows in about one score of ten million, which a sample can well lack.
             unsure = trial.misses.none and trial.candidates.opens_fusing
             if not self._run_whole(trial.candidates, trial.build, unsure) or (
                 self._best and self._best.comparison.matches
@@ -201,6 +199,14 @@ class Rounds:
             return False
         return any(not fault.kind.endswith("read") for fault in report.faults)
 
+    def _forward_of(self, kernel: Kernel, build: Build) -> KeptForward | None:
+        """Builds that differ only in the backward share one run of the forward. Only the last is kept."""
+        if len(kernel.halves) < 2:
+            return None
+        identity = build.spec.family, identity_of(replace(kernel, halves={"forward": kernel.halves["forward"]}), build)
+        self._forwards = {identity: self._forwards.get(identity, KeptForward())}
+        return self._forwards[identity]
+
     def _run_whole(self, candidates: Candidates, build: Build, unsure: bool = False) -> bool:
         """False if there is nothing more to learn from this build. An `unsure` one stops at its first difference."""
         case = build.pose(self.case)
@@ -208,11 +214,11 @@ class Rounds:
         identity = identity_of(kernel, build)
         if identity in self._finished:
             return False
-        on_store = _stop_at_difference(case, kernel) if unsure and identity not in self._begun else None
+        on_store = EarlyStop(case, kernel) if unsure and identity not in self._begun else None
         self._begun.add(identity)
         try:
-            comparison = compare(case, self.settings, kernel, on_store)
-        except _Differs as stop:
+            comparison = compare(case, self.settings, kernel, on_store, self._forward_of(kernel, build))
+        except Differs as stop:
             self._blocks.append(stop.block)
             return True
         except FmhaError as error:
@@ -221,7 +227,7 @@ class Rounds:
             return False
         self._finished.add(identity)
         is_default = build == Build(candidates.stated, self.case.problem.deterministic)
-        by_bound = any(check.method == "bound" for check in comparison.tensors.values())
+        by_bound = any(check.method == "bound" for name, check in comparison.tensors.items() if name in ORDER_DEPENDENT)
         if not is_default and candidates.is_looser(kernel) and (by_bound or not comparison.matches):
             self._looser.append(kernel)
             self._looser_allows = comparison.kernel if comparison.matches else self._looser_allows
@@ -230,25 +236,3 @@ class Rounds:
             self._best = Resolution(comparison, build, is_default)
         self._blocks += telling_blocks(comparison)
         return True
-
-
-class _Differs(Exception):
-    """Ends a whole run at the first block of the forward that is not the dump's."""
-
-    def __init__(self, block: Block) -> None:
-        self.block = block
-
-
-def _stop_at_difference(case: Case, kernel: Kernel) -> OnStore | None:
-    names = [name for name in FORWARD_OUTPUTS if name in case.outputs and name not in case.digits]
-    if not names or case.selection.rows is not None:
-        return None
-
-    def on_store(name: str, sequence: Sequence, head: int, top: int, values: np.ndarray) -> None:
-        if name not in names or values.dtype != case.tensors[name].dtype:
-            return
-        got = as_matrix(head_of(case.problem, name, case.tensors[name], sequence, head))[top : top + len(values)]
-        if differs(got, values[: len(got), : got.shape[1]]).any():
-            raise _Differs(block_at(kernel, "forward", sequence, head, top))
-
-    return on_store

@@ -80,7 +80,8 @@ class Search:
         if least < _FEW:
             trials = [trial for trial in trials if trial.misses.share <= _plausible(least)]
         for custom in (False, True):
-            for at, (candidates, build, _) in enumerate(trials):
+            for at in sorted(range(len(trials)), key=lambda at: trials[at].misses.share):
+                candidates, build, _ = trials[at]
                 if custom and (candidates.open_ is not Open.EVERYTHING or least < _FEW):
                     continue
                 changes = candidates.builds.custom if custom else candidates.builds.variants
