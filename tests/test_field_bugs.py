@@ -192,9 +192,9 @@ def test_a_kernel_can_be_faithful_and_wrong():
     """ROCm/aiter#5086 and ROCm/aiter#5535."""
     huge = seeded("aiter_v3:gfx942", "forward", seqlen_q=64, hdim=128, softmax_scale=1)
     huge, peaked = filled(huge, q=2.0**60, k=-1.125 * 2.0**60, v=1), GALLERY["mx-small-probabilities"].cases()[0]
-    for case, o in ((huge, 0), (peaked, 0.349609375)):  # 1 / (1 + 2047 / e^7), in bf16
+    for case, o, verdict in ((huge, 0, "faulty"), (peaked, 0.349609375, "identical")):  # 1 / (1 + 2047 / e^7), in bf16
         found = examined(dump := dump_of(case))
-        assert (found.verdict, found.accuracy.verdict) == ("identical", "far")
+        assert (found.verdict, found.accuracy.verdict) == (verdict, "far")
         assert (dump.tensors["o"] == o).all()
         assert run(case, "float64").outputs["o"] == pytest.approx(1)
     assert examined(dump_of(GALLERY["mx-small-probabilities"].cases()[1])).accuracy.verdict == "close"

@@ -54,7 +54,7 @@ def check(
     """Compare a result, a case file or a dump with the model of its kernel. What it returns is true if that passes.
 
     Outputs given by name (`o=...`, `dq=...`) take the place of the subject's own, which then only poses the problem.
-    `batches`, `heads` and `rows` choose a part. The other keywords are the flags of `fmha-ref verify`.
+    `batches`, `heads` and `rows` choose a part. The named keywords are as the flags of `fmha-ref verify`.
     """
     policy = Policy.of(accept, identify, strict, known_from(known))
     if report is not None:
@@ -159,4 +159,4 @@ def sanitize(
     shape = {name: value for name, value in given.items() if name != "causal"} | mask_of(given)
     posed, placement = make_problem(**shape), Placement.parse(memory)
     resolved = resolve(kernel, posed, pass_, placement)
-    return with_known(walk(resolved, posed, placement), resolved, known_from(known))
+    return with_known(walk(resolved, posed, placement), resolved, known_from(known), placement)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 if TYPE_CHECKING:
-    from fmha_ref.atomics.report import Finding
     from fmha_ref.verify.known import Key, Known
 
 Accept = Annotated[
@@ -35,15 +34,8 @@ class KnownFindings:
             check_output(self.write_known, overwrite, keep)
         return read_known(self.known) if self.known else ()
 
-    def write(self, findings: "Iterable[Finding]", kept: "Known") -> None:
+    def write(self, listable: "set[Key]", harmful: "set[Key]", kept: "Known") -> None:
         """With --write-known, list these findings beside those that --known gave."""
-        from fmha_ref.verify.known import can_be_known
-
-        findings = list(findings)
-        listable = {finding.key for finding in findings if can_be_known(finding)}
-        self.write_keys(listable, {finding.key for finding in findings} - listable, kept)
-
-    def write_keys(self, listable: "set[Key]", harmful: "set[Key]", kept: "Known") -> None:
         from fmha_ref.cli.working import say
         from fmha_ref.verify.known import write_known
 

@@ -45,6 +45,7 @@ def sanitize(
     from fmha_ref.cli.inputs import case_of
     from fmha_ref.cli.working import check_objects, emulating, seconds_for, working
     from fmha_ref.verify.faults import with_known
+    from fmha_ref.verify.known import split_keys
 
     interface.check_sees_addresses(backend)
     check_objects(objects, backend)
@@ -63,7 +64,10 @@ def sanitize(
             result = interface.run(case_of(posed), backend, emulating(settings, emulation, backend))
         assert result.kernel and result.memory  # the backends that give none are refused above
         kernel, report, notes = result.kernel, result.memory, [*posed.notes, *result.notes]
-    report = replace(with_known(report, kernel, known, result), skipped=model.skipped_rows(kernel, posed.problem))
+    report = replace(
+        with_known(report, kernel, known, posed.placement, getattr(posed, "tensors", {}), result),
+        skipped=model.skipped_rows(kernel, posed.problem),
+    )
     notes = [note for note in notes if note not in report.skipped]
     if not posed.selection.whole:
         notes.append(f"only a selection is covered: {posed.selection.to_json()}")
@@ -75,7 +79,7 @@ def sanitize(
         covered = "forward and backward" if len(passes) > 1 else f"{passes[0]} only"
         lines = [f"kernel    {kernel}", f"evidence  {kernel.evidence}", f"passes    {covered}"]
         print(*lines, *(f"note      {note}" for note in notes), "", report, sep="\n")
-    findings.write(report.faults, known)
+    findings.write(*split_keys(report.faults), known)
     raise typer.Exit(1 if report.faults else 0)
 
 

@@ -103,7 +103,7 @@ def sweep(
         if outputs.junit:
             write_junit(outputs.junit, Path(source).stem, results, identity, outputs.overwrite)
         if findings.write_known:
-            findings.write_keys(_keys(results, "listable"), _keys(results, "harmful"), known)
+            findings.write(_keys(results, "listable"), _keys(results, "harmful"), known)
         _conclude(results, len(left))
 
 

@@ -77,7 +77,7 @@ def verify(
     found = {}
     for label, case in cases.items():
         usual = default_kernel(case)
-        with working(replace(case, kernel=str(usual)), effort, modelled=usual is not None) as settings:
+        with working(replace(case, kernel=str(usual) if usual else None), effort) as settings:
             found[label] = examine(case, settings, policy)
     _conclude(found, as_json, judging, policy)
 
@@ -119,6 +119,7 @@ def diff(
 
 def _conclude(found: "dict[str, Verification]", as_json: bool, judging: Judging, policy: "Policy") -> None:
     from fmha_ref.cli.working import say
+    from fmha_ref.verify.known import split_keys
     from fmha_ref.verify.verdicts import UNSETTLED
 
     several = len(found) > 1
@@ -131,7 +132,7 @@ def _conclude(found: "dict[str, Verification]", as_json: bool, judging: Judging,
         from fmha_ref.verify.report.page import write_report
 
         write_report(judging.report, found)
-    judging.write([finding for each in found.values() for finding in each.faults.findings], policy.known)
+    judging.write(*split_keys(finding for each in found.values() for finding in each.faults.findings), policy.known)
     for label, each in found.items():
         if each.exit_status == UNSETTLED:
             say(f"error: {f'{label}: ' * several}{next(iter(each.judgement.unsettled.values()))}")

@@ -39,6 +39,8 @@ def for_entries(case: Case, dump: Dump, entries: Entries, sources: Mapping[str, 
     provenance = dump.header.provenance if dump.header else {}
     placed = dump.header.placement.tensors.keys() - names.TENSORS if dump.header else set()
     for name, value in entries.items():
+        if value is None and _is_lost_output(name, case, sources):
+            log.unused.append(unchecked(name, "it is None"))
         if value is None or name in sources.values() or name in placed:
             continue
         of_the_backward = names.tensor_in(name) in names.OF_THE_BACKWARD and names.can_be("dq", value)
@@ -48,6 +50,14 @@ def for_entries(case: Case, dump: Dump, entries: Entries, sources: Mapping[str, 
         found = unused.classify(name, value, case.problem, used)
         if found.kind != "extra" or name not in provenance:
             log.unused.append(found)
+
+
+def _is_lost_output(name: str, case: Case, sources: Mapping[str, str]) -> bool:
+    """Whether a None stands for an output that every such call has. Calls do return None for LSE and the others."""
+    ours = names.our_name(name)
+    gradients = {"dq", "dk", "dv"} if sources.keys() & names.OF_THE_BACKWARD - {"do"} else set()
+    expected = gradients | ({"o"} if case.pass_ != "backward" else set())
+    return ours in expected and ours not in case.tensors
 
 
 def for_tensors(case: Case, log: Log) -> None:

@@ -107,7 +107,8 @@ def huge_score(problem: Problem) -> Defect:
     """For a forward whose exponent is fma(c, score, -(c * maximum)): at the maximum, that is a rounding error."""
 
     def shows_in(tensors: Tensors) -> bool:
-        if "o" not in tensors or not _HUGE_SCORE <= score_bound(problem, tensors) < np.inf:
+        # Scores beyond float32 overflow in any kernel, so that is no defect.
+        if "o" not in tensors or not _HUGE_SCORE <= score_bound(problem, tensors) < 2.0**128:
             return False
         o = tensors["o"].astype(np.float32)
         if "lse" not in tensors:

@@ -75,7 +75,7 @@ def compare(
         if (total := name.replace("dq", "dq_acc")) in checks and (wrong := checks[total].wrong) is not None:
             with ieee_mode():
                 expected = np.where(wrong, kernel.backward.finish_dq(np.ascontiguousarray(got[total])), expected)
-        if name in case.per_head and not differs(got[name], expected).any():
+        if name in case.per_head:
             got[name], expected = _with_differing_heads(case, run, name, got[name], expected)
         wanted[name] = expected
         checks[name] = check_tensor(case, name, got[name], expected, methods.get(name))
@@ -110,6 +110,8 @@ def _with_differing_heads(
     case: Case, run: Run, name: str, got: np.ndarray, expected: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """A sum's rounding can hide an error in one query head. There, that head's values take the place of the sums."""
+    if (differs(got, expected) & case.selection.covered(case.problem, name, got.shape)).any():
+        return got, expected  # the sums show it
     got, expected = got.copy(), expected.copy()
     group = case.problem.group
     for member in range(group):

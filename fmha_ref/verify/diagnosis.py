@@ -27,6 +27,7 @@ class Diagnosis:
     identification: Identification | None = None
     origin: Origin | None = None  # of the first NaN or infinity in the model
     dump_is_finite: bool = False  # in the output where the model is not
+    error: str | None = None  # what ended the diagnosis early
 
     @property
     def identified(self) -> str | None:
@@ -44,6 +45,7 @@ class Diagnosis:
             "location": self.location and self.location.to_dict(),
             "identification": self.identification and self.identification.to_dict(),
             "non_finite": self.origin and vars(self.origin),
+            "error": self.error,
         }
 
     def entries(self) -> list[tuple[str, str]]:
@@ -66,6 +68,8 @@ class Diagnosis:
             entries.append(
                 ("not finite", f"the dump's {self.origin.output} is finite, so its kernel differs in that step")
             )
+        if self.error:
+            entries.append(("error", f"the diagnosis stopped at {self.error}. The verdict does not depend on it"))
         return entries
 
     def __str__(self) -> str:
@@ -98,7 +102,7 @@ def explain(case: Case, resolution: Resolution, judgement: Judgement, settings: 
         if not identification.mistakes:  # the rest is seen more clearly without the noise of a wrong build
             subject, wrong = closest, still_wrong
     location = locate(subject, wrong, explain=subject.verdict == "different" and not identification.spec)
-    origin = _origin(closest if closest and identification.spec else subject)
+    origin = _origin(closest if closest and identification.explains else subject)
     finite = origin is not None and all_finite(found.got[origin.output])
     return Diagnosis(location, identification, origin, dump_is_finite=finite)
 

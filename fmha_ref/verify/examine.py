@@ -32,9 +32,12 @@ def examine(
             pin = resolution.build.flags(comparison.resolved, case)
         diagnosis = None
         if not comparison.matches or comparison.not_finite or policy.open_ is Open.EVERYTHING:
-            from fmha_ref.verify.diagnosis import explain  # a pass does not pay for its imports
+            from fmha_ref.verify.diagnosis import Diagnosis, explain  # a pass does not pay for its imports
 
-            diagnosis = explain(case, resolution, judgement, settings)
+            try:
+                diagnosis = explain(case, resolution, judgement, settings)
+            except Exception as error:  # the verdict stands, whatever becomes of its explanation
+                diagnosis = Diagnosis(error=repr(error))
     return Verification(judgement, pin, diagnosis)
 
 

@@ -8,10 +8,13 @@ from fmha_ref.atomics.report import Finding, MemoryReport, in_one_line
 from fmha_ref.backends import model
 from fmha_ref.backends.interface import Run, Settings
 from fmha_ref.kernels.kernel import Defect, Kernel
+from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.tensors import FORWARD_OUTPUTS, Tensors, output_names
 from fmha_ref.tiles.records import Backward, Forward, Stage
-from fmha_ref.verify.bits import differs
+from fmha_ref.verify.bits import all_finite, differs
 from fmha_ref.verify.known import Known, can_be_known, vendors
+
+_MULTIPLIED = ("q", "k", "v", "do")
 
 
 @dataclass(frozen=True)
@@ -86,12 +89,31 @@ def assess(
     )
 
 
-def with_known(report: MemoryReport, kernel: Kernel, known: Known = (), run: Run | None = None) -> MemoryReport:
+def with_known(
+    report: MemoryReport,
+    kernel: Kernel,
+    known: Known,
+    placement: Placement,
+    tensors: Tensors | None = None,
+    run: Run | None = None,
+) -> MemoryReport:
     """A sanitizer's report, with the faults that are known moved aside. `run` made it, if values were computed."""
     listed = [each for each in report.faults if _is_listed(each, known, kernel, run.objects if run else ())]
-    if listed and run and run.produced_by == "model" and _changes_result(run, listed, {}, None):
-        listed = []
+    if listed and run and run.produced_by == "model":
+        listed = [] if _changes_result(run, listed, {}, None) else listed
+    elif listed:
+        # A tile's padding is multiplied by zero. So without a run, a read of it counts as harmless if it is finite.
+        inputs = [x for name, x in (tensors or {}).items() if name in _MULTIPLIED]
+        finite = all(map(all_finite, inputs))
+        listed = [
+            each for each in listed if not each.kind.endswith("_read") or (finite and not _reads_fill(each, placement))
+        ]
     return replace(report, faults=tuple(each for each in report.faults if each not in listed), known=tuple(listed))
+
+
+def _reads_fill(finding: Finding, placement: Placement) -> bool:
+    """Whether a stray read meets a fill other than zero, such as the NaN of --poison."""
+    return bool(placement.fill) and finding.kind in ("gap_read", "out_of_bounds_read", "unwritten_read")
 
 
 def _is_listed(finding: Finding, known: Known, kernel: Kernel, objects: Iterable[str] = ()) -> bool:

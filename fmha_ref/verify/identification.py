@@ -50,10 +50,9 @@ class Identification:
 
     def lines(self) -> list[str]:
         if self.looser and not self.explains:
-            change = _changes(self.given, self.looser)
             return [
-                f"a build with {change} allows these values, but only by its much wider bound, which proves little. "
-                "If that is your build, state it in --kernel"
+                "a build with 16-bit atomics allows these values, but only by its far wider bound, which proves little",
+                f"if that is your build, state it: --kernel {self.looser}",
             ]
         if self.closest is None:
             problems = f", and none of {self.mistakes_tried} neighbouring problems," * bool(self.mistakes_tried)

@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -29,6 +29,7 @@ class KnownFinding:
     key: Key  # kind, tensor and stage
     instances: tuple[str, ...] = ()  # patterns of `ARCH/INSTANCE`. If there are any, it holds for those kernels only
     objects: tuple[str, ...] = ()  # the starts of SHA-256 digests. If there are any, it holds for those objects only
+    why: str = field(default="", compare=False)  # the user's own words
 
     def covers(self, finding: Finding, instances: Iterable[str], objects: Iterable[str]) -> bool:
         if finding.key != self.key:
@@ -45,6 +46,13 @@ def can_be_known(finding: Finding) -> bool:
     """False if its addresses alone show that it changes a result. No list accepts such a finding."""
     overwrites = finding.kind in _OVERWRITES and finding.tensor not in _ACCUMULATED
     return not (finding.real or overwrites or finding.kind in _LOSES_A_RESULT)
+
+
+def split_keys(findings: Iterable[Finding]) -> tuple[set[Key], set[Key]]:
+    """The keys of the findings that a list can accept, and those of the others."""
+    findings = list(findings)
+    harmful = {finding.key for finding in findings if not can_be_known(finding)}
+    return {finding.key for finding in findings} - harmful, harmful
 
 
 def read_known(path: str | Path) -> Known:
@@ -75,14 +83,14 @@ def _entry(number: int, entry: object) -> KnownFinding:
         if not isinstance(items, list) or not all(isinstance(item, str) and item for item in items):
             raise BadInput(f"finding {number}: {name} must be a list of strings")
     key = entry["kind"], entry["tensor"], entry["stage"]
-    return KnownFinding(key, tuple(limits["instances"]), tuple(limits["objects"]))
+    return KnownFinding(key, tuple(limits["instances"]), tuple(limits["objects"]), str(entry.get("why", "")))
 
 
 def write_known(path: str | Path, keys: Iterable[Key], kept: Known = ()) -> int:
     """List these findings beside those `kept`, one a line. Returns how many the file has."""
     lines = []
-    for known in sorted({*kept, *map(KnownFinding, keys)}, key=lambda each: each.key):
-        limits = {name: items for name in ("instances", "objects") if (items := getattr(known, name))}
+    for known in sorted(dict.fromkeys([*kept, *map(KnownFinding, keys)]), key=lambda each: each.key):
+        limits = {name: items for name in ("why", "instances", "objects") if (items := getattr(known, name))}
         lines.append("  " + json.dumps(dict(zip(_KEY_FIELDS, known.key, strict=True)) | limits))
     write_text(path, f'{{"format": "{FORMAT}", "findings": [\n' + ",\n".join(lines) + "\n]}\n")
     return len(lines)

@@ -1,6 +1,7 @@
 """Running the workgroups of one block again, alone, on inputs that are laid out once."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ from fmha_ref.tiles.sums import flushed
 from fmha_ref.verify.bits import differs, ordinal
 from fmha_ref.verify.blocks import Block
 from fmha_ref.verify.comparison import Comparison
-from fmha_ref.verify.legal import Addends
+from fmha_ref.verify.legal import UNEXPLAINED, Addends
 
 _KEPT_LAYOUTS = 4
 
@@ -32,11 +33,20 @@ class Span(NamedTuple):
 
     low: np.ndarray
     high: np.ndarray
+    orders: Callable[[tuple[np.ndarray, ...], np.ndarray], np.ndarray] | None = None  # for dQ: `Addends.explain`
+
+    def rules_out(self, got: np.ndarray) -> np.ndarray:
+        """As `excludes`, and also the values between the ends that no order of a few atomic adds gives."""
+        outside = self.excludes(got)
+        if self.orders:
+            at = np.nonzero(~outside & differs(self.low, self.high))
+            outside[at] = self.orders(at, got[at]) == UNEXPLAINED
+        return outside
 
     def excludes(self, got: np.ndarray) -> np.ndarray:
         outside = differs(got, self.low)
         if self.high is not self.low and outside.any():
-            low, high, at = (ordinal(x[outside]) for x in (*self, got))
+            low, high, at = (ordinal(x[outside]) for x in (self.low, self.high, got))
             outside[outside] = (at < np.minimum(low, high)) | (at > np.maximum(low, high))
         return outside
 
@@ -105,7 +115,9 @@ class Replayer:
         if pipeline.restated:  # the host cuts off the columns that it padded
             shapes = logical_shapes(self.problem)
             spans |= {
-                n: Span(*(x[:, : shapes[n][-1]] for x in span)) for n, span in spans.items() if span.low.ndim == 2
+                name: span._replace(low=span.low[:, : shapes[name][-1]], high=span.high[:, : shapes[name][-1]])
+                for name, span in spans.items()
+                if span.low.ndim == 2
             }
         return spans
 
@@ -199,5 +211,9 @@ def _query_gradient(head: BackwardHead, block: Block, writes: list[Write]) -> di
         addends.record(write.rows.start, write.values)
     low, high, bounded = addends.interval(tuple(np.indices(shape)))
     free = bounded & (addends.counts > 2)[:, None]  # two addends commute
-    ends = [widen(np.where(free, end, addends.total)) for end in (low, high)]
-    return {"dq_acc": Span(*ends), "dq": Span(*map(kernel.finish_dq, ends))}
+    ends = [np.where(free, end, addends.total) for end in (low, high)]
+    finishes = {"dq_acc": widen, "dq": lambda total: kernel.finish_dq(widen(total))}
+    return {
+        name: Span(finish(ends[0]), finish(ends[1]), partial(addends.explain, finish=finish))
+        for name, finish in finishes.items()
+    }

@@ -177,7 +177,7 @@ def test_a_huge_score_is_faithful_and_wrong(fmha, tmp_path):
     case = GALLERY["aiter-huge-score"].cases()[0]
     write_case(tmp_path / "huge.safetensors", run(case).to_case())
     report = json.loads(fmha("verify", tmp_path / "huge.safetensors", "--json").out)
-    assert (report["verdict"], report["accuracy"]["verdict"]) == ("identical", "far")
+    assert (report["verdict"], report["accuracy"]["verdict"]) == ("faulty", "far")
     assert np.isnan(run(replace(case, problem=problem_of(seqlen_q=64))).outputs["o"].astype(np.float32)).all()
 
 

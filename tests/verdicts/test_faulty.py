@@ -214,3 +214,26 @@ def test_aiters_drop_in_raises_on_transposed_inputs():
     out = flash_attn_func(*packed.unbind(2), deterministic=False)
     with pytest.raises(fmha_ref.FaultyKernel, match="contiguous"):
         out.backward(torch.randn_like(out))
+
+
+def test_a_sweep_of_the_model_fails_on_a_known_defect(fmha, tmp_path):
+    lines = ['kernel = "aiter_v3:gfx942"', 'dtype = "fp8"', 'mask = "bottom_right"', "hdim = 128", "seqlen_q = 600"]
+    (grid := tmp_path / "grid.toml").write_text("\n".join(lines))
+    done = fmha("sweep", grid)
+    assert (done.status, "known defect" in done.out) == (1, True)
+    assert fmha("sweep", grid, "--accept", "faulty").status == 0
+
+
+@pytest.mark.parametrize("how", ["", "--addresses-only"])
+def test_a_known_read_that_meets_an_infinity_is_a_fault_with_or_without_values(fmha, tmp_path, how):
+    case = changed(posed("ck_tile:gfx942", "forward", heads=2, hdim=72), "k", (0, 5, 1), np.inf)
+    write_case(tmp_path / "case.safetensors", case)
+    assert fmha(f"sanitize {how}", tmp_path / "case.safetensors").status == 1
+
+
+def test_a_list_that_is_written_again_keeps_its_reasons(fmha, tmp_path):
+    mine = {"kind": "neighbour_write", "tensor": "dq_acc", "stage": "dq_dk_dv", "why": "adds zeros"}
+    (known := tmp_path / "known.json").write_text(json.dumps({"format": "fmha-ref-known/1", "findings": [mine]}))
+    fmha(f"sanitize {RAW_FLAGS} --overwrite --known", known, "--write-known", known)
+    listed = json.loads(known.read_text())["findings"]
+    assert (len(listed), mine in listed) == (2, True)

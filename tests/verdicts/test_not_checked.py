@@ -139,3 +139,10 @@ def test_a_report_replaces_nothing_unasked(fmha, tmp_path):
     assert fmha("verify", dump, "--report", notes).status == 2
     assert (dump.read_bytes(), notes.read_text()) == (before, "mine")
     assert fmha("verify", dump, "--report", notes, "--overwrite").status == 0
+
+
+@pytest.mark.parametrize(("name", "status"), [("dv", 2), ("o", 2), ("lse", 0)])
+def test_an_output_that_is_none(fmha, tmp_path, name, status):
+    np.savez(path := tmp_path / "dump.npz", **dump_of(posed()).tensors | {name: None})
+    assert fmha("verify", path, "--kernel", CK).status == status
+    assert fmha("verify", path, "--kernel", CK, "--ignore", name).status == 0

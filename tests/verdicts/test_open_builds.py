@@ -13,6 +13,7 @@ from fmha_ref.files.case_file import read_case, write_case
 from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.testing.oracle import Oracle
+from fmha_ref.verify.examine import examine
 from tests.support import GOLDEN
 from tests.verify.dumps import CK, changed, dump_of, examined, posed
 
@@ -144,13 +145,13 @@ def test_a_looser_build_is_never_adopted_on_its_bound(flags):
     narrow = dump_of(case, "aiter_v3:gfx942,atomic_bits=16,atomic_order=5", without=("dq_acc",))
     found = examined(narrow, **flags)
     assert (found.verdict, found.identified) == ("different", None)
-    assert "atomic_bits=16 allows these values" in str(found)
+    assert "atomic_bits=16" in found.diagnosis.identification.looser
     assert examined(replace(narrow, kernel="aiter_v3:gfx942,atomic_bits=16")).verdict == "legal"
 
 
 def test_one_flipped_last_bit_is_not_taken_for_another_fusing():
     """Unfusing one key position does change just one LSE of so small a dump, now and then."""
-    case = posed(CK, "forward", seqlen_q=48, seqlen_k=64)
+    case = posed(CK, "forward", seqlen_q=128, seqlen_k=64)
     right = dump_of(case)
     others = (dump_of(case, f"{CK},unfused_keys={key}").tensors for key in range(32, 59))
     lone = [x["lse"] for x in others if (x["lse"] != right.tensors["lse"]).sum() == 1]
@@ -211,9 +212,30 @@ def test_each_query_heads_dk_is_checked_and_summed_as_the_host_does(fmha, tmp_pa
     smallest = np.unravel_index(abs(result.per_head["dk"]).argmin(), like.shape)  # lost in the sum's rounding
     result.per_head["dk"].view("u2")[smallest] ^= 1
     np.savez(tmp_path / "off.npz", **case.inputs | result.outputs | result.per_head)
-    assert fmha("verify", tmp_path / "off.npz", "--kernel", "sm90").status == 1
+    for flags in ([], ["--only-rows", smallest[1]]):
+        assert fmha("verify", tmp_path / "off.npz", "--kernel", "sm90", *flags).status == 1
 
 
 def test_a_partial_spec_in_a_case_file_is_open_too(fmha, tmp_path):
     write_case(tmp_path / "harness.safetensors", dump_of(posed("ck_tile:gfx942", "forward"), CK))
     assert fmha("verify", tmp_path / "harness.safetensors").status == 0
+
+
+@pytest.mark.parametrize(
+    ("build", "stated", "problem", "without"),
+    [
+        ("aiter:gfx942,ck_bf16_cast=nearest_away", "gfx942", {"seqlen_k": 300}, ("d", "dq_acc")),
+        ("ck_tile:gfx950,pipeline=qr", "ck_tile:gfx950", {"seqlen_k": 200, "hdim": 128}, ("lse", "d", "dq_acc")),
+        ("ck_tile:gfx942,splits=2", "ck_tile:gfx942", {"seqlen_q": 33, "hdim": 128}, ("o", "lse", "d", "dq_acc")),
+    ],
+)
+def test_builds_that_only_the_gradients_tell_apart(build, stated, problem, without):
+    mask = {} if build.startswith("aiter") else {"mask": "bottom_right"}
+    found = examined(dump_of(posed(stated, **problem, **mask), build, without))
+    assert found.passed, str(found)
+
+
+def test_a_diagnosis_that_breaks_does_not_change_the_verdict(monkeypatch):
+    monkeypatch.setattr("fmha_ref.verify.diagnosis.identify", lambda *_: 1 / 0)
+    found = examine(changed(dump_of(posed(pass_="forward")), "o", (0, 3), 1.0))
+    assert (found.exit_status, "ZeroDivisionError" in str(found)) == (1, True)

@@ -29,7 +29,9 @@ def changed(case, name, at, values):
 
 
 def examined(case, **flags):
-    return examine(case, ONE_THREAD, Policy.of(**flags))
+    found = examine(case, ONE_THREAD, Policy.of(**flags))
+    assert not (found.diagnosis and found.diagnosis.error), str(found)
+    return found
 
 
 def verdicts(found):

@@ -170,7 +170,7 @@ class Kernels:
 
 def stated_specs(case: Case, other_families: bool = False) -> list[Spec]:
     """The case's spec with what its dump states; for an architecture alone, that of each family which takes it."""
-    text = spec_of(case).strip()
+    text = _stated_text(case)
     if not is_architecture(text):
         spec = Spec.parse(text)
         families.family_of(spec)  # refuses an unknown family or option
@@ -190,7 +190,7 @@ def stated_specs(case: Case, other_families: bool = False) -> list[Spec]:
 
 def refusal(case: Case) -> FmhaError | None:
     """Why the spec as it is stated has no modelled kernel for the case, if it has none."""
-    text = spec_of(case).strip()
+    text = _stated_text(case)
     alone = is_architecture(text)
     errors = {}
     for spec in [Spec.parse(f"{name}:{text}") for name in FAMILIES] if alone else [Spec.parse(text)]:
@@ -216,6 +216,11 @@ def gate_spec(ran: Kernel, stated: str | None) -> str:
     fusing = families.family_of(ran.spec).builds(ran.spec.arch).fusing_options
     given = Spec.parse(stated).options if stated else {}
     return str(ran.spec.with_options(**dict.fromkeys(fusing - given.keys())))
+
+
+def _stated_text(case: Case) -> str:
+    """The spec as the user gave it. It may be an architecture alone, so the dump's arguments cannot apply yet."""
+    return spec_of(replace(case, call={})).strip()
 
 
 def _is_resolved(case: Case, spec: Spec) -> bool:

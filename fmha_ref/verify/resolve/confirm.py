@@ -2,9 +2,11 @@
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from fmha_ref.backends.interface import Settings
 from fmha_ref.backends.model import KeptForward, walk
+from fmha_ref.kernels.builds import Change
 from fmha_ref.kernels.kernel import Kernel
 from fmha_ref.problem.case import Case, Reading
 from fmha_ref.problem.errors import BadInput, FmhaError
@@ -26,10 +28,11 @@ from fmha_ref.verify.resolve.candidates import (
 )
 from fmha_ref.verify.resolve.early_stop import Differs, EarlyStop
 from fmha_ref.verify.resolve.sample import Sample, first_blocks, telling_blocks
-from fmha_ref.verify.resolve.search import Search, Trial
+from fmha_ref.verify.resolve.search import Misses, Search, Trial
 
 CHEAP = 2**22  # scores, up to which whole runs are not rationed
 MOST_ROUNDS = 12
+_SPARE_RUNS = 4
 _SAME_KERNEL = 0.1  # a build that misses less than this share of every output is the dump's kernel, with a fault
 _MISREAD = 0.25  # a dump whose axes are read in the wrong order differs in more than this share of some output
 
@@ -116,7 +119,7 @@ class Rounds:
         self._blocks = self._blocks or first_blocks(self.case, first.kernel)
         if after or exact_only or self._has_rivals(first):
             self._search(exact_only)
-        if not exact_only and not (self._best and self._best.comparison.matches):
+        if not exact_only and not self._is_found:
             self._run_defaults()
         return self._best and replace(
             self._best,
@@ -144,40 +147,42 @@ class Rounds:
     def _has_rivals(self, first: Start) -> bool:
         """Whether anything at all is open. If not, a sample would only cost time."""
         candidates, build, kernel = first
-        changes = [*(change for way in kernel.halves for change in candidates.builds.variants.get(way, ()))]
-        changes += [
-            change for way, fusing in candidates.builds.fusing.items() if way in kernel.halves for change in fusing.seen
-        ]
-        return any(other != build for other in candidates.changed(build, changes)) or any(
-            start.build != build for start in self._starts()
-        )
+        changes: list[Change] = []
+        for direction in kernel.halves:
+            changes += candidates.builds.variants.get(direction, ())
+            if direction in candidates.builds.fusing:
+                changes += candidates.builds.fusing[direction].seen
+        others = chain(candidates.changed(build, changes), (start.build for start in self._starts()))
+        return any(other != build for other in others)
 
     def _search(self, exact_only: bool) -> None:
-        spare_runs = MOST_ROUNDS if score_total(self.case) <= CHEAP else 1  # for builds that are only closer
+        # Whole runs for builds that the sample does not single out: they are only closer, or as good as a failed one.
+        spare_runs = _SPARE_RUNS if score_total(self.case) <= CHEAP else 1
         for _ in range(MOST_ROUNDS):
-            trial, closer = self._pick()
+            trial, standing = self._pick()
             if trial is None or (exact_only and not trial.misses.none):
                 return
-            if self._best and not trial.misses.none:
-                if not (closer and spare_runs):
+            if standing and not (trial.misses.none and standing.count):
+                if not (spare_runs and trial.misses.beats(standing)):
                     return
                 spare_runs -= 1
             # Other fusing shows in about one score of ten million, which a sample can well lack.
             unsure = trial.misses.none and trial.candidates.opens_fusing
-            if not self._run_whole(trial.candidates, trial.build, unsure) or (
-                self._best and self._best.comparison.matches
-            ):
+            if not self._run_whole(trial.candidates, trial.build, unsure) or self._is_found:
                 return
 
-    def _pick(self) -> tuple[Trial | None, bool]:
-        """The best build on the sample, and whether it beats the best that has been run whole."""
-        search = Search(Sample.of(self.case, self._blocks), self.kernels, self._looser)
+    @property
+    def _is_found(self) -> bool:
+        return self._best is not None and self._best.comparison.matches
+
+    def _pick(self) -> tuple[Trial | None, Misses | None]:
+        """The best build on the sample; and what the best that has been run whole misses of it."""
+        search = Search(Sample.of(self.case, self._blocks), self.kernels, self._finished, self._looser)
         trial = search.best(self._starts())
         if trial and not trial.misses.none:
             trial = search.solve_fusing(trial) or trial
         self.builds_tried = max(self.builds_tried, len(search.tried))
-        closer = trial and self._best and trial.misses.beats(search.misses(self._best.build))
-        return trial, bool(closer)
+        return trial, search.misses(self._best.build) if self._best else None
 
     def _run_defaults(self) -> None:
         """A sample does not follow stray stores, so it can reject the very kernel that made them."""
@@ -230,7 +235,8 @@ class Rounds:
         by_bound = any(check.method == "bound" for name, check in comparison.tensors.items() if name in ORDER_DEPENDENT)
         if not is_default and candidates.is_looser(kernel) and (by_bound or not comparison.matches):
             self._looser.append(kernel)
-            self._looser_allows = comparison.kernel if comparison.matches else self._looser_allows
+            if comparison.matches and not self._looser_allows:
+                self._looser_allows = comparison.kernel
             return True
         if self._best is None or comparison.unexplained < self._best.comparison.unexplained:
             self._best = Resolution(comparison, build, is_default)

@@ -160,9 +160,9 @@ class Sample:
             if span is None or span.low.dtype != got.dtype:  # this kernel has no such output
                 yield Replayed(name, got, Span(np.zeros_like(got), np.zeros_like(got)), np.ones(got.shape, bool))
                 continue
-            missed = span.excludes(got)
+            missed = span.excludes(got) if name in case.digits else span.rules_out(got)
             if name in case.digits:
-                missed &= ~np.logical_or(*(printed_alike(got, end, case.digits[name]) for end in span))
+                missed &= ~np.logical_or(*(printed_alike(got, end, case.digits[name]) for end in (span.low, span.high)))
             if case.selection.rows is not None:
                 missed[~np.isin(np.arange(block.start, block.stop), case.selection.rows)] = False
             yield Replayed(name, got, span, missed)

@@ -1,8 +1,8 @@
 """Filtering the open builds on a sample: the first that gives all of it, or else the closest."""
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from fmha_ref.verify.resolve.sample import Sample, borrows
 # The share of a block that other fusing spoils: as a rule, and at worst. Another tile or cast spoils more.
 _FUSING_SPOILS = 0.03
 _FUSING_AT_WORST = 0.2
+_UNSEEN = 1e-9  # a share below that of any one element
 _FEW = 0.001
 _MOST_FINISHED = 4  # of the starts whose forward misses, how many have their backward tried
 
@@ -57,9 +58,16 @@ class Trial(NamedTuple):
 
 
 class Search:
-    """Each distinct kernel is replayed once. `rejected` are builds that a whole run has ruled out."""
+    """Each distinct kernel is replayed once.
 
-    def __init__(self, sample: Sample, kernels: Kernels, rejected: Iterable[Kernel] = ()) -> None:
+    `failed` are the identities of builds that a whole run has refuted, though they may give the whole sample.
+    `rejected` are kernels that may not be adopted at all.
+    """
+
+    def __init__(
+        self, sample: Sample, kernels: Kernels, failed: Collection[Hashable] = (), rejected: Iterable[Kernel] = ()
+    ) -> None:
+        self._failed = failed
         self.sample = sample
         self.kernels = kernels
         self.tried: dict[Hashable, Misses] = {}
@@ -82,7 +90,7 @@ class Search:
         for custom in (False, True):
             for at in sorted(range(len(trials)), key=lambda at: trials[at].misses.share):
                 candidates, build, _ = trials[at]
-                if custom and (candidates.open_ is not Open.EVERYTHING or least < _FEW):
+                if custom and candidates.open_ is not Open.EVERYTHING:
                     continue
                 changes = candidates.builds.custom if custom else candidates.builds.variants
                 trials[at] = self._improve(candidates, build, changes)
@@ -113,7 +121,7 @@ class Search:
         """Choose each pass's variant and fusing. The backward is skipped where the forward already differs."""
         total = Misses()
         for direction in self.sample.directions:
-            build = self._choose(candidates, build, direction, changes.get(direction, ()))
+            build = self._choose_in_pass(candidates, build, direction, changes)
             if self._misses_in(build, direction).coarse <= _FUSING_AT_WORST / 2:
                 build = self._choose_fusing(candidates, build, direction)
             total += self._misses_in(build, direction)
@@ -135,7 +143,7 @@ class Search:
     def _finish(self, trial: Trial) -> Trial:
         candidates, build, _ = trial
         for direction in self.sample.directions:
-            build = self._choose(candidates, build, direction, candidates.builds.variants.get(direction, ()))
+            build = self._choose_in_pass(candidates, build, direction, candidates.builds.variants)
             if self._misses_in(build, direction).coarse <= _FUSING_AT_WORST:
                 build = self._choose_fusing(candidates, build, direction)
         return Trial(candidates, build, self.misses(build))
@@ -151,23 +159,25 @@ class Search:
         return best
 
     def _choose_fusing(self, candidates: Candidates, build: Build, direction: Direction) -> Build:
-        patterns = candidates.builds.fusing
-        if direction not in patterns:
-            return build
-        changes: Iterable[Change] = patterns[direction].seen
-        if direction == "backward" and self._borrows:
-            # A 16-bit `o` can hide the forward's fusing, which still reaches the gradients through LSE.
-            forwards = candidates.changed(build, [{}, *patterns["forward"].seen])
-            forwards = [each for each in forwards if not self._forward_misses(build).beats(self._forward_misses(each))]
-            best = self._choose(candidates, build, direction, changes)
-            for forward in forwards:
-                if self._misses_in(best, direction).none:
-                    break
-                other = self._choose(candidates, forward, direction, changes)
-                if self._misses_in(other, direction).beats(self._misses_in(best, direction)):
-                    best = other
+        seen = {each: patterns.seen for each, patterns in candidates.builds.fusing.items()}
+        return self._choose_in_pass(candidates, build, direction, seen)
+
+    def _choose_in_pass(
+        self, candidates: Candidates, build: Build, direction: Direction, changes: Mapping[Direction, Changes]
+    ) -> Build:
+        """Two forwards can give one `o` and yet differ in LSE. If the dump lacks that, only the gradients tell them."""
+        best = self._choose(candidates, build, direction, changes.get(direction, ()))
+        if direction == "forward" or not self._borrows:
             return best
-        return self._choose(candidates, build, direction, changes)
+        for other in candidates.changed(build, changes.get("forward", ())):
+            if self._misses_in(best, direction).none:
+                break
+            if self._forward_misses(build).beats(self._forward_misses(other)):
+                continue
+            other = self._choose(candidates, other, direction, changes.get(direction, ()))
+            if self._misses_in(other, direction).beats(self._misses_in(best, direction)):
+                best = other
+        return best
 
     def _forward_misses(self, build: Build) -> Misses:
         return self._misses_in(build, "forward") if "forward" in self.sample.directions else Misses()
@@ -180,7 +190,12 @@ class Search:
             if misses.none:
                 continue
             pattern = candidates.builds.fusing.get(direction)
-            if not pattern or not candidates.is_open(pattern.positions) or misses.coarse > _FUSING_AT_WORST:
+            if (
+                not pattern
+                or not misses.count
+                or not candidates.is_open(pattern.positions)
+                or misses.coarse > _FUSING_AT_WORST
+            ):
                 return None
             # Among so many positions, one often explains a single flipped last bit by chance. So, but for --identify,
             # a pattern must mend two elements at least, and one for each of its runs.
@@ -209,10 +224,19 @@ class Search:
     def _misses_in(self, build: Build, direction: Direction) -> Misses:
         if (build, direction) not in self._by_build:
             try:
-                self._by_build[build, direction] = self._replay(build, direction)
+                self._by_build[build, direction] = self._unless_refuted(
+                    build, direction, self._replay(build, direction)
+                )
             except FmhaError:  # the family has no such build, or none that takes these strides
                 self._by_build[build, direction] = _NO_KERNEL
         return self._by_build[build, direction]
+
+    def _unless_refuted(self, build: Build, direction: Direction, misses: Misses) -> Misses:
+        """A build that failed where the sample cannot see it stays the closest, but no longer ends the search."""
+        last = direction == self.sample.directions[-1]
+        if last and misses.none and self._failed and identity_of(self.kernels.of(build), build) in self._failed:
+            return replace(misses, shares=(*misses.shares[:-1], _UNSEEN))
+        return misses
 
     def _replay(self, build: Build, direction: Direction) -> Misses:
         kernel = self._kernel(build, direction)

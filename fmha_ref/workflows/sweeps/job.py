@@ -10,11 +10,12 @@ from fmha_ref.atomics.report import Finding, MemoryReport
 from fmha_ref.backends import interface, model
 from fmha_ref.gpu.emulator.errors import UnknownInstruction
 from fmha_ref.gpu.sources import Sources
+from fmha_ref.kernels.kernel import Defect
 from fmha_ref.kernels.profile import PROFILE_VARIABLE, profile_in_use
 from fmha_ref.problem.errors import BadInput, FmhaError, NoKernel, NotModelled, Unavailable
 from fmha_ref.verify.examine import examine_run
 from fmha_ref.verify.faults import with_known
-from fmha_ref.verify.known import Key, Known, can_be_known
+from fmha_ref.verify.known import Key, Known, split_keys
 from fmha_ref.verify.verdicts import Policy
 from fmha_ref.workflows.goldens.manifest import joint_digest
 from fmha_ref.workflows.grids.point import Point, name_of, recipe_of
@@ -96,7 +97,8 @@ def _findings(job: Job, point: Point, settings: interface.Settings) -> dict[str,
     if job.addresses_only:
         kernel = interface.kernel_of(recipe)
         report = model.walk(kernel, recipe.problem, recipe.placement)
-        return _sanitized(job, with_known(report, kernel, job.known)) | {
+        defects = tuple(defect for defect in kernel.defects if defect.shows_in is None)  # the others need values
+        return _sanitized(job, with_known(report, kernel, job.known, recipe.placement), defects) | {
             "kernel": str(kernel),
             "evidence": kernel.evidence.to_dict(),
         }
@@ -108,24 +110,28 @@ def _findings(job: Job, point: Point, settings: interface.Settings) -> dict[str,
     facts["outputs"] = joint_digest(case.outputs)
     if job.against == "sanitizer":
         assert run.memory and run.kernel  # Job has refused the backends that give none
-        return _sanitized(job, with_known(run.memory, run.kernel, job.known, run)) | facts
+        report = with_known(run.memory, run.kernel, job.known, case.placement, case.inputs, run)
+        # A real kernel may be a mended one, so only its own findings count.
+        return _sanitized(job, report, run.defects if job.backend == "model" else ()) | facts
     found = examine_run(run, settings, job.policy)
     outcome = {"status": "pass"} if found else {"status": "fail", "message": str(found)}
     return outcome | {"verdict": found.verdict} | _for_lists(found.faults.findings, found.faults.known) | facts
 
 
-def _sanitized(job: Job, report: MemoryReport) -> dict[str, Any]:
-    faults = [{"kind": fault.kind, "tensor": fault.tensor, "count": fault.count} for fault in report.faults]
-    failed = faults and "faulty" not in job.policy.accepted
-    outcome = {"status": "fail", "message": "\n".join(map(str, report.faults))} if failed else {"status": "pass"}
-    return outcome | {"faults": faults} | _for_lists(report.faults, report.known)
+def _sanitized(job: Job, report: MemoryReport, defects: tuple[Defect, ...]) -> dict[str, Any]:
+    record: dict[str, Any] = {"status": "pass"}
+    device_failed = any(fault.kind in interface.DEVICE_FAILURES for fault in report.faults)
+    if device_failed or ((report.faults or defects) and "faulty" not in job.policy.accepted):
+        lines = [*map(str, report.faults), *(f"known defect: {defect}" for defect in defects)]
+        record = {"status": "fail", "message": "\n".join(lines)}
+    record["faults"] = [{"kind": fault.kind, "tensor": fault.tensor, "count": fault.count} for fault in report.faults]
+    if defects:
+        record["defects"] = [defect.name for defect in defects]
+    return record | _for_lists(report.faults, report.known)
 
 
 def _for_lists(findings: tuple[Finding, ...], known: tuple[Finding, ...]) -> dict[str, list[Key]]:
     """Findings by kind, tensor and stage: those that a list accepted, could accept, and can never accept."""
-    lists = {
-        "known": sorted({each.key for each in known}),
-        "listable": sorted({each.key for each in findings if can_be_known(each)}),
-        "harmful": sorted({each.key for each in findings if not can_be_known(each)}),
-    }
-    return {name: keys for name, keys in lists.items() if keys}
+    listable, harmful = split_keys(findings)
+    lists = {"known": {each.key for each in known}, "listable": listable, "harmful": harmful}
+    return {name: sorted(keys) for name, keys in lists.items() if keys}
