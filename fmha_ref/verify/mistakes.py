@@ -27,7 +27,7 @@ from fmha_ref.tiles.scores import LOG2E, LOG2E_64
 from fmha_ref.verify.blocks import Block
 from fmha_ref.verify.comparison import Comparison
 from fmha_ref.verify.resolve.candidates import plain_kernel
-from fmha_ref.verify.resolve.sample import Sample
+from fmha_ref.verify.resolve.sample import Sample, first_blocks
 
 CLOSER = 8  # a suspect brings some output at least this many times closer
 _UNRELATED = 0.5  # and leaves none as far off as this
@@ -64,6 +64,14 @@ def suspects(found: Comparison, blocks: tuple[Block, ...]) -> tuple[list[Mistake
     They are judged on each side's worst block, by distance and not by bits, since the build may be another as well.
     """
     worst = [next(each) for _, each in groupby(blocks, lambda block: block.side)]
+    # A mistake must also leave right the side of a pass that is right.
+    differing = {block.direction for block in worst}
+    sides = {block.side for block in worst}
+    worst += [
+        block
+        for block in first_blocks(found.case, found.resolved)
+        if block.direction in differing and block.side not in sides
+    ]
     sample = Sample.of(found.case, worst)
     before = {direction: sample.distances(found.resolved, direction) for direction in sample.directions}
     before = {direction: distances for direction, distances in before.items() if any(distances.values())}
