@@ -130,6 +130,7 @@ def _neighbours(found: Comparison, sample: Sample) -> Iterator[Mistake]:
     for lse in _BASE_2:
         yield Mistake("LSE is in base 2", record=partial(_in_base_2, lse))
     yield from _strides(case)
+    yield from _copies(case)
     yield from _block_scales(case)
 
 
@@ -260,6 +261,16 @@ def _strides(case: Case) -> Iterator[Mistake]:
                 yield replace(
                     mistake, text=f"{text}, and {moved} lies heads first", read=partial(replace, placement=laid)
                 )
+
+
+def _copies(case: Case) -> Iterator[Mistake]:
+    """A dump may hold a view, though the call was given `.contiguous()` of it."""
+    places = case.placement.tensors
+    for name in (name for name in case.inputs if case.placement[name].strides):
+        dense = replace(case.placement, tensors={**places, name: replace(places[name], strides=None)})
+        label = case.labels.get(name, name)
+        text = f"the kernel was given a contiguous copy of {label}, and the dump holds the view: save the copy"
+        yield Mistake(text, read=partial(replace, placement=dense))
 
 
 def _with_strides_of(stage_name: str, name: str, other: str, pipeline: Any) -> Any:

@@ -38,7 +38,7 @@ class Span(NamedTuple):
     def rules_out(self, got: np.ndarray) -> np.ndarray:
         """As `excludes`, and also the values between the ends that no order of a few atomic adds gives."""
         outside = self.excludes(got)
-        if self.orders:
+        if self.orders and not outside.any():  # trying every order is slow, and a block that misses already fails
             at = np.nonzero(~outside & differs(self.low, self.high))
             outside[at] = self.orders(at, got[at]) == UNEXPLAINED
         return outside

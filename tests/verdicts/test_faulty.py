@@ -43,6 +43,8 @@ def test_stray_writes_are_faulty_on_every_surface(fmha, tmp_path):
     done = fmha("verify", tmp_path / "case.safetensors", "--json")
     assert (done.status, done.json["verdict"], done.json["passed"]) == (1, "faulty", False)
     assert any(fault["kind"].endswith("_write") for fault in done.json["faults"])
+    pinned = fmha("golden check", tmp_path / "case.safetensors")
+    assert (pinned.status, "the kernel is faulty" in pinned.out) == (0, True)
     assert fmha("verify", tmp_path / "case.safetensors", "--accept", "near").status == 1
     assert fmha("verify", tmp_path / "case.safetensors", "--accept", "faulty").status == 0
 

@@ -239,3 +239,11 @@ def test_a_diagnosis_that_breaks_does_not_change_the_verdict(monkeypatch):
     monkeypatch.setattr("fmha_ref.verify.diagnosis.identify", lambda *_: 1 / 0)
     found = examine(changed(dump_of(posed(pass_="forward")), "o", (0, 3), 1.0))
     assert (found.exit_status, "ZeroDivisionError" in str(found)) == (1, True)
+
+
+def test_a_view_in_the_dump_of_a_call_that_got_a_copy_is_named():
+    case = posed(CK, heads=2, seqlen_q=100, seqlen_k=100)
+    broadcast = np.broadcast_to(case.tensors["do"][:, :1], case.tensors["do"].shape)
+    dump = dump_of(replace(case, tensors=case.tensors | {"do": broadcast.copy()}))
+    found = examined(replace(dump, placement=dump.placement.with_strides_of({"do": broadcast})))
+    assert (found.exit_status, "contiguous copy of do" in found.diagnosis.identification.mistakes[0]) == (1, True)

@@ -84,11 +84,14 @@ class Candidates:
     def opens_fusing(self) -> bool:
         return any(map(self.is_open, self.builds.fusing_options))
 
-    def is_looser(self, kernel: Kernel) -> bool:
-        """Whether it sums dQ in 16 bits, and so has a far wider bound, though the user did not state that."""
+    def is_looser(self, build: Build, kernel: Kernel) -> bool:
+        """Whether an option that the user did not state makes it sum dQ in 16 bits, and so gives it a far wider bound."""
         add = kernel.backward.unordered_add if "backward" in kernel.halves else None
-        stated = all(self.stated.options.get(name) == str(value) for name, value in self.builds.looser.items())
-        return add is not None and add.format.bits < 32 and not stated
+        loosened = any(
+            build.spec.options.get(name) == str(value) != self.stated.options.get(name)
+            for name, value in self.builds.looser.items()
+        )
+        return loosened and add is not None and add.format.bits < 32
 
     def starts(self, orders: list[bool]) -> Iterator[Build]:
         """The stated spec with its defaults, and then each other choice of what both passes share."""

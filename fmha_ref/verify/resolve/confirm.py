@@ -97,6 +97,7 @@ class Rounds:
         self.errors: list[FmhaError] = []  # of kernels that lack one of the dump's outputs, or store another type
         self.builds_tried = 0
         self._best: Resolution | None = None
+        self._only_explains = False
         self._blocks: list[Block] = []
         self._begun: set[Hashable] = set()  # whole runs
         self._finished: set[Hashable] = set()
@@ -139,6 +140,7 @@ class Rounds:
 
     def _resume(self, after: Resolution) -> None:
         self._best = after
+        self._only_explains = True
         self._blocks += after.blocks
         self._finished.add(identity_of(after.comparison.resolved, after.build))
         self._looser += after.looser
@@ -178,7 +180,7 @@ class Rounds:
     def _pick(self) -> tuple[Trial | None, Misses | None]:
         """The best build on the sample; and what the best that has been run whole misses of it."""
         search = Search(Sample.of(self.case, self._blocks), self.kernels, self._finished, self._looser)
-        trial = search.best(self._starts())
+        trial = search.best(self._starts(), self._only_explains)
         if trial and not trial.misses.none:
             trial = search.solve_fusing(trial) or trial
         self.builds_tried = max(self.builds_tried, len(search.tried))
@@ -233,7 +235,7 @@ class Rounds:
         self._finished.add(identity)
         is_default = build == Build(candidates.stated, self.case.problem.deterministic)
         by_bound = any(check.method == "bound" for name, check in comparison.tensors.items() if name in ORDER_DEPENDENT)
-        if not is_default and candidates.is_looser(kernel) and (by_bound or not comparison.matches):
+        if candidates.is_looser(build, kernel) and (by_bound or not comparison.matches):
             self._looser.append(kernel)
             if comparison.matches and not self._looser_allows:
                 self._looser_allows = comparison.kernel

@@ -76,8 +76,11 @@ class Search:
         self._borrows = borrows(sample.case)
         self._least: dict[Block, float] = {}  # the smallest share that any build has missed
 
-    def best(self, starts: Iterable[Start]) -> Trial | None:
-        """Dispatchers' own choices are tried first, then their variants, and what no vendor ships last."""
+    def best(self, starts: Iterable[Start], hasty: bool = False) -> Trial | None:
+        """Dispatchers' own choices are tried first, then their variants, and what no vendor ships last.
+
+        A `hasty` search, on which no verdict depends, tries variants only of the starts whose forward is closest.
+        """
         trials = []
         for start in starts:
             trials.append(self._improve(start.candidates, start.build, {}))
@@ -87,6 +90,8 @@ class Search:
         least = min((trial.misses.share for trial in trials if self._is_whole(trial)), default=math.inf)
         if least < _FEW:
             trials = [trial for trial in trials if trial.misses.share <= _plausible(least)]
+        if hasty and any(self._forward_misses(trial.build).none for trial in trials):
+            trials = [trial for trial in trials if self._forward_misses(trial.build).share <= _plausible(0)]
         for custom in (False, True):
             for at in sorted(range(len(trials)), key=lambda at: trials[at].misses.share):
                 candidates, build, _ = trials[at]
@@ -97,7 +102,12 @@ class Search:
                 if self._fits(trials[at]):
                     return trials[at]
         closest = [self._finish(trial) for trial in self._closest_forwards(trials)]
-        return _best_of(trial for trial in closest if trial.misses.share < math.inf)
+        last = self.sample.directions[-1] if closest else "backward"
+        return _best_of(
+            trial
+            for trial in closest
+            if trial.misses.share < math.inf and not self._is_only_looser(trial.candidates, trial.build, last)
+        )
 
     def fitting(self, starts: Iterable[Start]) -> Iterator[Trial]:
         """For each start that can give the whole sample, the build that does."""
@@ -154,9 +164,15 @@ class Search:
         for other in candidates.changed(build, changes):
             if self._misses_in(best, direction).none:
                 break
-            if self._misses_in(other, direction).beats(self._misses_in(best, direction)):
+            closer = self._misses_in(other, direction).beats(self._misses_in(best, direction))
+            if closer and not self._is_only_looser(candidates, other, direction):
                 best = other
         return best
+
+    def _is_only_looser(self, candidates: Candidates, build: Build, direction: Direction) -> bool:
+        """A wider bound always misses less. That means nothing unless it misses nothing."""
+        misses = self._misses_in(build, direction)
+        return 0 < misses.share < math.inf and candidates.is_looser(build, self._kernel(build, direction))
 
     def _choose_fusing(self, candidates: Candidates, build: Build, direction: Direction) -> Build:
         seen = {each: patterns.seen for each, patterns in candidates.builds.fusing.items()}

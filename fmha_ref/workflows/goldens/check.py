@@ -58,7 +58,8 @@ def _replay_file(path: Path, kernel: str | None, settings: Settings) -> Replay:
     if found.exit_status == UNSETTLED:
         raise BadInput(f"{path}: {next(iter(found.judgement.unsettled.values()))}")
     if found:
-        return Replay(str(path), found.comparison.verdict)
+        faulty = f"the kernel is faulty on this problem, and this pins its result; {_hint(path, kernel)}"
+        return Replay(str(path), found.comparison.verdict, (faulty,) if found.faults else ())
     what = [f"{check.name}: {check.summary}" for check in found.tensors.values() if check.unexplained]
     what += [f"{name}: {count} elements in the gaps" for name, count in found.judgement.overwritten_gaps.items()]
     why = _spec_changes(stored_spec, found.kernel) if kernel and stored_spec else []
