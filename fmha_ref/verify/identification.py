@@ -14,6 +14,7 @@ from fmha_ref.verify.comparison import Comparison
 from fmha_ref.verify.mistakes import suspects
 from fmha_ref.verify.resolve.candidates import Build, Kernels, Open, identity_of
 from fmha_ref.verify.resolve.confirm import CHEAP, Resolution, Rounds
+from fmha_ref.verify.resolve.misses import Replays
 from fmha_ref.verify.resolve.sample import Sample, first_blocks, telling_blocks
 from fmha_ref.verify.resolve.search import Search
 from fmha_ref.verify.verdicts import Judgement
@@ -116,7 +117,7 @@ def with_rivals(result: Identification, case: Case, found: Resolution, settings:
     sample = Sample.of(found.comparison.case, found.blocks or first_blocks(case, kernel))
     rivals: dict[Build, Kernel] = {}
     kernels = Kernels(case)
-    for candidates, build, _ in Search(sample, kernels).fitting(kernels.starts(Open.EVERYTHING)):
+    for candidates, build, _ in Search(Replays(sample, kernels)).fitting(kernels.starts(Open.EVERYTHING)):
         other = kernels.of(build)
         # Fusing patterns that a dump cannot tell apart are no rivals.
         fusing = candidates.builds.fusing_options

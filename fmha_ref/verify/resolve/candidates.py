@@ -85,7 +85,7 @@ class Candidates:
         return any(map(self.is_open, self.builds.fusing_options))
 
     def is_looser(self, build: Build, kernel: Kernel) -> bool:
-        """Whether an option that the user did not state makes it sum dQ in 16 bits, and so gives it a far wider bound."""
+        """Whether an option that the user did not state makes it sum dQ in 16 bits, with a far wider bound."""
         add = kernel.backward.unordered_add if "backward" in kernel.halves else None
         loosened = any(
             build.spec.options.get(name) == str(value) != self.stated.options.get(name)

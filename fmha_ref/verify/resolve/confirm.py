@@ -27,12 +27,13 @@ from fmha_ref.verify.resolve.candidates import (
     refusal,
 )
 from fmha_ref.verify.resolve.early_stop import Differs, EarlyStop
+from fmha_ref.verify.resolve.misses import Misses, Replays
 from fmha_ref.verify.resolve.sample import Sample, first_blocks, telling_blocks
-from fmha_ref.verify.resolve.search import Misses, Search, Trial
+from fmha_ref.verify.resolve.search import Search, Trial
 
 CHEAP = 2**22  # scores, up to which whole runs are not rationed
 MOST_ROUNDS = 12
-_SPARE_RUNS = 4
+_SPARE_RUNS = 4  # on a cheap dump; a large one gets one
 _SAME_KERNEL = 0.1  # a build that misses less than this share of every output is the dump's kernel, with a fault
 _MISREAD = 0.25  # a dump whose axes are read in the wrong order differs in more than this share of some output
 
@@ -164,7 +165,8 @@ class Rounds:
             trial, standing = self._pick()
             if trial is None or (exact_only and not trial.misses.none):
                 return
-            if standing and not (trial.misses.none and standing.count):
+            singled_out = standing is None or (trial.misses.none and standing.count > 0)
+            if standing and not singled_out:
                 if not (spare_runs and trial.misses.beats(standing)):
                     return
                 spare_runs -= 1
@@ -179,19 +181,20 @@ class Rounds:
 
     def _pick(self) -> tuple[Trial | None, Misses | None]:
         """The best build on the sample; and what the best that has been run whole misses of it."""
-        search = Search(Sample.of(self.case, self._blocks), self.kernels, self._finished, self._looser)
+        replays = Replays(Sample.of(self.case, self._blocks), self.kernels, self._finished, self._looser)
+        search = Search(replays)
         trial = search.best(self._starts(), self._only_explains)
         if trial and not trial.misses.none:
             trial = search.solve_fusing(trial) or trial
-        self.builds_tried = max(self.builds_tried, len(search.tried))
-        return trial, search.misses(self._best.build) if self._best else None
+        self.builds_tried = max(self.builds_tried, replays.kernels_tried)
+        return trial, replays.in_all(self._best.build) if self._best else None
 
     def _run_defaults(self) -> None:
         """A sample does not follow stray stores, so it can reject the very kernel that made them."""
         for candidates, build, kernel in self._starts():
             if build.spec != candidates.stated or build.deterministic != self.case.problem.deterministic:
                 continue
-            if self._best and (self._best.comparison.matches or identity_of(kernel, build) in self._finished):
+            if self._is_found or identity_of(kernel, build) in self._finished:
                 continue
             if self._best is None or self._stores_astray(kernel):
                 self._run_whole(candidates, build)
