@@ -28,7 +28,8 @@ from fmha_ref.verify.examine import examine
 from fmha_ref.verify.locate.location import Location
 from fmha_ref.workflows.recipe import Recipe
 
-KERNEL = "ck_tile:gfx942,version=2025"
+# The cast is stated, since a truncating one is a real build too.
+KERNEL = "ck_tile:gfx942,version=2025,bf16_cast=nearest_even"
 SHAPES: tuple[dict[str, Any], ...] = (
     {"batch": 2, "heads": 2, "seqlen_q": 333, "hdim": 64},
     {"batch": 1, "heads": 4, "kv_heads": 2, "seqlen_q": 543, "hdim": 128},
