@@ -9,14 +9,15 @@ from fmha_ref.files.contents import Dump
 from fmha_ref.files.hints import Hints
 from fmha_ref.files.ignoring import take_ignored
 from fmha_ref.files.log import Log
-from fmha_ref.files.stored import Entries
+from fmha_ref.files.scopes import Scope
+from fmha_ref.files.stored import is_tensor
 from fmha_ref.problem.case import Case, Unused
 from fmha_ref.problem.errors import BadInput
 
 
 def unchecked(name: str, cause: str) -> Unused:
     shown = names.printable(name)
-    return Unused(shown, "output", f"{shown} is not checked: {cause}. Leave it out with --ignore {shown}")
+    return Unused(shown, "output", f"{shown} is not checked: {cause}")
 
 
 def for_missing(dump: Dump, sources: Mapping[str, str], hints: Hints, log: Log) -> None:
@@ -32,13 +33,22 @@ def for_missing(dump: Dump, sources: Mapping[str, str], hints: Hints, log: Log) 
             raise BadInput(f"the manifest lists {name}.bin, which is missing")
 
 
-def for_entries(case: Case, dump: Dump, entries: Entries, sources: Mapping[str, str], hints: Hints, log: Log) -> None:
-    """The entries that were not read."""
-    used = {ours: entries[name] for ours, name in sources.items()}
+def for_entries(
+    case: Case,
+    dump: Dump,
+    scopes: Mapping[str, Scope],
+    sources: Mapping[str, str],
+    hints: Hints,
+    maps: unused.MapFlags,
+    log: Log,
+) -> None:
+    """The entries that were not read. `scopes` has all but those that the user left out."""
+    used = {ours: dump.entries[name] for ours, name in sources.items()}
     mapped = {names.our_name(name) for name in hints.names}
     provenance = dump.header.provenance if dump.header else {}
     placed = dump.header.placement.tensors.keys() - names.TENSORS if dump.header else set()
-    for name, value in entries.items():
+    for name, scope in scopes.items():
+        value = dump.entries[name]
         if value is None and _is_lost_output(name, case, sources):
             log.unused.append(unchecked(name, "it is None"))
         if value is None or name in sources.values() or name in placed:
@@ -47,7 +57,7 @@ def for_entries(case: Case, dump: Dump, entries: Entries, sources: Mapping[str, 
         if names.our_name(name) in mapped or (hints.pass_ == "forward" and of_the_backward):
             log.ignored.append(names.printable(name))
             continue
-        found = unused.classify(name, value, case.problem, used)
+        found = unused.classify(name, value, scope, case.problem, used, maps)
         if found.kind != "extra" or name not in provenance:
             log.unused.append(found)
 
@@ -73,7 +83,7 @@ def for_tensors(case: Case, log: Log) -> None:
             continue
         if name not in names.OF_THE_BACKWARD:
             if not (case.tensors[name].astype(np.float32) == 1).all():
-                message = f"{label} has no part in {case.problem.dtype} attention. Leave it out with --ignore {label}"
+                message = f"{label} has no part in {case.problem.dtype} attention"
                 log.unused.append(Unused(label, "option", message))
             else:
                 log.unused.append(Unused(label, "extra"))
@@ -101,10 +111,10 @@ def for_gradients(case: Case, dump: Dump, log: Log) -> None:
         f"the dump has {label} but no gradient, so the backward is not checked. "
         "Name the gradients as in --map dq=NAME, or check the forward alone with --pass forward"
     )
-    log.unused.append(Unused(label, "output", message))
+    log.unused.append(Unused(label, "output", message, can_ignore=False))
 
 
-def for_files(dump: Dump, sources: Mapping[str, str], log: Log) -> None:
+def for_files(dump: Dump, sources: Mapping[str, str], maps: unused.MapFlags, log: Log) -> None:
     """A file that the user named, and from which nothing was read."""
     accounted = {*map(names.printable, sources.values()), *log.ignored}
     accounted |= {each.name for each in log.unused if each.kind != "extra"}
@@ -112,10 +122,8 @@ def for_files(dump: Dump, sources: Mapping[str, str], log: Log) -> None:
         if any(names.printable(name) in accounted or names.our_name(name) in sources for name in held):
             continue
         shown = names.printable(file)
-        name = names.printable(held[0]) if len(held) == 1 else "NAME"
-        message = (
-            f"{shown} gives nothing to check: it has {names.listing({name: dump.entries[name] for name in held})}. "
-            f"Say what it is, as in --map o={name}, or leave it out with --ignore {shown}"
-        )
+        message = f"{shown} gives nothing to check: it has {names.listing({name: dump.entries[name] for name in held})}"
+        if len(held) == 1 and is_tensor(dump.entries[held[0]]):
+            message += maps.suggest("Check", ["o"], held[0])
         log.unused = [each for each in log.unused if each.name not in map(names.printable, held)]
         log.unused.append(Unused(shown, "output", message))

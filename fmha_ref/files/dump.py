@@ -1,9 +1,10 @@
 """From the entries of any container to a case. Each entry is used, or ends up in `Case.unused` or `Case.ignored`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import combinations
 from typing import TypeVar, cast
 
 import numpy as np
@@ -14,10 +15,12 @@ from fmha_ref.files.dump_types import restore_types, type_of_word, with_block_sc
 from fmha_ref.files.hints import LAYOUTS, Hints
 from fmha_ref.files.ignoring import GAPS, take_ignored
 from fmha_ref.files.log import Alternative, Log
+from fmha_ref.files.scopes import Scope, scopes_of
 from fmha_ref.files.stored import Entries, describe
-from fmha_ref.files.stored_options import StoredOptions, host_arguments, problem_options
-from fmha_ref.problem.case import Case, Reading, infer_problem
-from fmha_ref.problem.errors import BadInput
+from fmha_ref.files.stored_options import StoredOptions, host_arguments, plain_value, problem_options
+from fmha_ref.files.unused import MapFlags
+from fmha_ref.problem.case import Case, Reading, Unused, ignore_flag, infer_problem, unsettled_message
+from fmha_ref.problem.errors import BadInput, FmhaError
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass
 from fmha_ref.problem.tensors import LENGTHS, Tensors, logical_shapes
@@ -30,37 +33,120 @@ def case_of_dump(dump: Dump, hints: Hints, log: Log) -> Case:
     log.notes += dump.notes
     left_out = take_ignored(hints.ignore, dump.entries, log)
     entries = {name: value for name, value in dump.entries.items() if name not in left_out}
-    sources = with_block_scales(names.find_sources(entries, hints.names), entries, hints.dtype)
+    scopes = scopes_of(entries, hints.names)
+    sources = _find_sources(entries, scopes, hints)
     if dump.header:
         sources = {ours: name for ours, name in sources.items() if ours not in ("layout", "dtype")}  # provenance
     if hints.pass_ == "forward":
         sources = {ours: name for ours, name in sources.items() if ours not in names.OF_THE_BACKWARD}
     sources = {ours: name for ours, name in sources.items() if entries[name] is not None}
-    renamed = [ours for ours, name in sources.items() if name != ours and ours in names.TENSORS]
+    renamed = [ours for ours, name in sources.items() if name != ours and not _is_own_key(name, ours, dump)]
     if renamed:
         log.notes.append("read " + ", ".join(f"{names.printable(sources[ours])} as {ours}" for ours in renamed))
 
     accounting.for_missing(dump, sources, hints, log)
     _require_inputs(sources, entries)
-    case = _case(dump, sources, hints, log)
+    try:
+        case = _case(dump, sources, hints, log)
+    except FmhaError as error:
+        raise type(error)(f"{error}{_entries_behind(str(error), sources, hints)}") from error
+    maps = MapFlags(partial(_can_read, dump, sources, hints))
     if case.pass_ == "both" and "lse" in case.digits:
         log.notes.append(
             "the gradients are checked from the model's lse: that holds only if this kernel's forward made the dump's"
         )
-    accounting.for_entries(case, dump, entries, sources, hints, log)
+    accounting.for_entries(case, dump, scopes, sources, hints, maps, log)
     accounting.for_tensors(case, log)
     accounting.for_gradients(case, dump, log)
-    accounting.for_files(dump, sources, log)
+    accounting.for_files(dump, sources, maps, log)
     if dump.header:
         case = _with_header(case, dump.header, entries, sources, log)
     _check_inputs_are_exact(case)
+    unused = tuple({each.name: each for each in log.unused}.values())
+    readings = [_reading(dump, other) for other in log.alternatives]
+    readings += [_without(dump, left_out, unused, hints) for left_out in _doubtful_sets(entries, scopes, sources)]
     return replace(
         case,
         notes=tuple(log.notes),
-        unused=tuple({each.name: each for each in log.unused}.values()),
+        unused=unused,
         ignored=tuple(dict.fromkeys(log.ignored + [GAPS] * (GAPS in hints.ignore))),
-        other_readings=tuple(_reading(dump, other) for other in log.alternatives),
+        other_readings=tuple(readings),
     )
+
+
+def _find_sources(entries: Entries, scopes: Mapping[str, Scope], hints: Hints) -> dict[str, str]:
+    """A dict that is not the call's gives no option. It may still hold the only `out`."""
+    unclear = {name for name, scope in scopes.items() if scope is Scope.UNCLEAR}
+    relevant = {
+        name: value
+        for name, value in entries.items()
+        if scopes[name] is not Scope.OTHER or names.our_name(name) in names.OPERANDS
+    }
+    return with_block_scales(names.find_sources(relevant, hints.names, unclear), relevant, hints.dtype)
+
+
+def _is_own_key(name: str, ours: str, dump: Dump) -> bool:
+    """Whether an entry is metadata that the format of case files defines."""
+    return dump.header is not None and ours not in names.TENSORS and name not in dump.header.provenance
+
+
+def _entries_behind(message: str, sources: Mapping[str, str], hints: Hints) -> str:
+    """An error speaks of an option by our name. These sentences add the user's, and the way out."""
+    if not hints.dtype:  # then a stored dtype stood for the flag
+        message = message.replace("--dtype", "dtype")
+    options = sources.keys() - names.OPERANDS - {"kernel", "pass"}
+    named = {
+        ours: names.printable(sources[ours])
+        for ours in sorted(options)
+        if re.search(rf"(?<![-\w]){ours}(_[qk])?\b", message)
+    }
+    if not named:
+        return ""
+    origins = "".join(f". {ours} is read from {name}" for ours, name in named.items() if name != ours)
+    flags = " or ".join(ignore_flag([name]) for name in named.values())
+    return f"{origins}. Leave out what the kernel did not get, with {flags}"
+
+
+def _can_read(dump: Dump, sources: Mapping[str, str], hints: Hints, ours: str, name: str) -> bool:
+    """Whether `--map ours=name` gives a case in which the entry plays a part."""
+    try:
+        case = _case(dump, {**sources, ours: name}, hints, Log())
+    except FmhaError:
+        return False
+    if ours in names.OF_THE_BACKWARD and case.pass_ == "forward":
+        return False
+    return ours not in case.tensors or ours in case.inputs or ours in case.outputs
+
+
+def _doubtful_sets(entries: Entries, scopes: Mapping[str, Scope], sources: Mapping[str, str]) -> Iterator[list[str]]:
+    """Sets of entries that were read as options, and may not be the call's. Of up to four options, every set."""
+    groups = []
+    for ours, name in sources.items():
+        value = plain_value(entries[name])
+        is_off = ours in ("causal", "softcap", "dropout_p") and isinstance(value, int | float) and value == 0
+        if scopes[name] is Scope.UNCLEAR and ours not in {*names.OPERANDS, *names.OUTPUTS} and not is_off:
+            twins = [other for other in entries if scopes[other] is Scope.UNCLEAR and names.our_name(other) == ours]
+            groups.append(twins or [name])
+    for size in range(1, len(groups) + 1):
+        if size <= 2 or size >= len(groups) - 1:
+            for chosen in combinations(groups, size):
+                yield [name for group in chosen for name in group]
+
+
+def _without(dump: Dump, left_out: list[str], unused: Iterable[Unused], hints: Hints) -> Reading:
+    """Its message names the other unsettled entries too, so that one --ignore settles all."""
+    doubts = [
+        Unused(
+            names.printable(name),
+            "option",
+            f"the outputs are right only without {names.listing({name: dump.entries[name]})}: "
+            "either the kernel ignored it, or it is no option of this call",
+        )
+        for name in left_out
+    ]
+    other = replace(hints, ignore=(*hints.ignore, *left_out))
+    rest = [each for each in unused if each.name not in left_out]
+    return Reading(unsettled_message([*doubts, *rest]), partial(_read_again, dump, other))
 
 
 def _reading(dump: Dump, other: Alternative) -> Reading:

@@ -14,6 +14,7 @@ from fmha_ref.files.entries import CONTAINERS, MAX_ENTRIES, SUFFIXES, TEXT, read
 from fmha_ref.files.hints import Hints
 from fmha_ref.files.ignoring import check_matched, is_named
 from fmha_ref.files.log import Log
+from fmha_ref.files.plain_files import read_settings
 from fmha_ref.files.raw_export import MANIFEST, is_manifest
 from fmha_ref.files.stored import Entries, Skipped
 from fmha_ref.problem.case import Case
@@ -22,6 +23,7 @@ from fmha_ref.problem.errors import BadInput, FmhaError
 PathLike = str | os.PathLike[str]
 
 _NO_HINTS = Hints()
+_SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".txt")
 _NO_DATA = (".log", ".md", ".rst", ".html", ".png", ".svg", ".py", ".sh", ".cpp", ".hpp", ".h", ".hip", ".s", ".co")
 
 
@@ -79,8 +81,8 @@ def _inputs_in(files: _Files, hints: Hints) -> set[str]:
     if files.cases:
         return set("qkv")
     entries = _merge(files.others)
-    found = names.candidates(entries).keys() | names.mapped_in(entries, hints.names)
-    return {part for name in found & {"q", "k", "v", "kv", "qkv"} for part in name}
+    found = names.candidates(entries).keys() | names.mapped_in(entries, hints.names).keys()
+    return {part for name in found & names.QKV for part in name}
 
 
 def _joined(parts: Iterable[_Files]) -> _Files:
@@ -169,7 +171,8 @@ def _read_if_data(path: Path) -> Dump | Entries:
 
 def _skipped(path: Path) -> Skipped:
     size = path.stat().st_size if path.is_file() else 0
-    return Skipped(f"{size} bytes that were not read", path.suffix.lower() not in _NO_DATA, size)
+    settings = read_settings(path) if size and path.suffix.lower() in _SETTINGS else ()
+    return Skipped(f"{size} bytes that were not read", path.suffix.lower() not in _NO_DATA, size, settings)
 
 
 def _dump(files: _Files, hints: Hints) -> Dump:
@@ -198,7 +201,7 @@ def _without_own_outputs(case: Dump, files: _Files, hints: Hints) -> Dump:
     assert case.header
     beside = _merge({path: held for path, held in files.others.items() if path not in files.in_raw_folder})
     beside = {name: value for name, value in beside.items() if not any(is_named(name, x) for x in hints.ignore)}
-    given = names.OUTPUTS & (names.candidates(beside).keys() | names.mapped_in(beside, hints.names))
+    given = names.OUTPUTS & (names.candidates(beside).keys() | names.mapped_in(beside, hints.names).keys())
     if not given:
         return case
     replaced = {part for name in given for part in {"dqkv": ("dq", "dk", "dv"), "dkv": ("dk", "dv")}.get(name, [name])}

@@ -1,12 +1,13 @@
 """From the names in a dump to ours."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
 from fmha_ref.files.stored import Entries, Skipped, describe, is_tensor
 from fmha_ref.files.stored_options import plain_value, same_value
+from fmha_ref.problem.case import ignore_flag
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.tensors import BACKWARD_OUTPUTS, FORWARD_OUTPUTS, SECOND_RUN
 
@@ -76,10 +77,15 @@ _OUT_OF_SCOPE = {
 TENSORS = frozenset(_TENSORS)
 OPTIONS = frozenset(_OPTIONS) - {"kernel", "layout", "dtype", "pass", "rng_state"}  # those that change a result
 OUTPUTS = frozenset({*FORWARD_OUTPUTS, *BACKWARD_OUTPUTS, *SECOND_RUN, "dqkv", "dkv"})
+QKV = frozenset({"q", "k", "v", "kv", "qkv"})
 OF_THE_BACKWARD = OUTPUTS - set(FORWARD_OUTPUTS) | {"do"}
+OPERANDS = QKV | {"o", "lse", "do", "dq", "dk", "dv", "dqkv", "dkv"}  # the other names only modify a call
 # With one of these words, a name is about the training run or the benchmark: `scaler.scale`, `causal_time_ms`.
 _OF_THE_RUN = {"loss", "losses", "lr", "grad", "gradient", "scaler", "amp", "optimizer", "scheduler", "rope"}
 _OF_THE_RUN |= {"time", "times", "timing", "timings", "ms", "us", "latency", "tflops", "path", "dir"}
+# With one of these words, a name says something about a tensor, and is not the tensor: `o_shape`, `dq_error`.
+SUMMARY_WORDS = {"shape", "stride", "strides", "err", "error", "errors", "diff", "norm", "norms", "max", "mean", "sum"}
+SUMMARY_WORDS |= {"ids", "weight", "weights", "proj", "step", "steps", "seed", "seeds", "hash", "checksum"}
 _DECORATION = re.compile(r"[_.](host|dev|device|gpu|cpu|buf|tensor|unpad)$", re.IGNORECASE)
 
 
@@ -95,6 +101,17 @@ def our_name(name: str) -> str | None:
     """`inputs.Query` is q, and `grads.q` is dq."""
     parts = _DECORATION.sub("", name).split(".")
     return _OURS.get(_plain("".join(parts[-2:]))) or _OURS.get(_plain(parts[-1]))
+
+
+def dicts_around(name: str) -> tuple[str, ...]:
+    """`a.b.scale` lies in a and b. `a.window.left` lies in a alone, since `window.left` is one of our names."""
+    parts = _DECORATION.sub("", name).split(".")
+    return tuple(parts[:-2] if _plain("".join(parts[-2:])) in _OURS else parts[:-1])
+
+
+def leaf(name: str) -> str:
+    """The name without the dicts around it."""
+    return name.split(".", len(dicts_around(name)))[-1]
 
 
 def is_known(name: str) -> bool:
@@ -124,15 +141,17 @@ def is_of_the_run(name: str) -> bool:
     return our_name(name) not in OPTIONS - {"softmax_scale"} and not _OF_THE_RUN.isdisjoint(words_in(name))
 
 
-def find_sources(entries: Entries, mapped: Mapping[str, str]) -> dict[str, str]:
-    """For each of our names, the entry that has that meaning."""
+def find_sources(entries: Entries, mapped: Mapping[str, str], unclear: Collection[str]) -> dict[str, str]:
+    """For each of our names, the entry that has that meaning. An `unclear` entry gives way to any other."""
     sources = {_wanted(ours): _find(theirs, entries) for ours, theirs in mapped.items()}
     rest = {name: value for name, value in entries.items() if name not in sources.values()}
     prefix, suffix = _affixes(rest)
-    for name, value in rest.items():
-        _refuse_out_of_scope(name.removeprefix(prefix).removesuffix(suffix), value)
-    found = candidates(rest, with_affixes="q" not in sources)
-    return sources | {ours: _choose(ours, names, entries) for ours, names in found.items() if ours not in sources}
+    _refuse_out_of_scope(rest, prefix, suffix)
+    for ours, found in candidates(rest, with_affixes="q" not in sources).items():
+        if ours not in sources:
+            clear = [name for name in found if name not in unclear and entries[name] is not None]
+            sources[ours] = _choose(ours, found if ours in OPERANDS else clear or found, entries)
+    return sources
 
 
 def candidates(entries: Entries, with_affixes: bool = True) -> dict[str, list[str]]:
@@ -147,9 +166,10 @@ def candidates(entries: Entries, with_affixes: bool = True) -> dict[str, list[st
     return found
 
 
-def mapped_in(entries: Entries, mapped: Mapping[str, str]) -> set[str]:
-    """Those of our names that --map finds among these entries."""
-    return {_wanted(ours) for ours, theirs in mapped.items() if _lookup(theirs, entries)}
+def mapped_in(entries: Entries, mapped: Mapping[str, str]) -> dict[str, str]:
+    """Those of our names that --map finds among these entries, each with its entry."""
+    found = {_wanted(ours): _lookup(theirs, entries) for ours, theirs in mapped.items()}
+    return {ours: name for ours, name in found.items() if name}
 
 
 def printable(name: str) -> str:
@@ -204,13 +224,18 @@ def _affixes(names: Iterable[str]) -> tuple[str, str]:
     return fits[0] if len(fits) == 1 else ("", "")
 
 
-def _refuse_out_of_scope(name: str, value: object) -> None:
-    feature = _REFUSED.get(_plain(re.sub(r"(\.[0-9]+)+$", "", name).rpartition(".")[2]))  # a list of lists too
-    unset = value is None or (value.size == 0 if isinstance(value, np.ndarray) else value in (0, "0"))
-    if feature and not unset:
+def _refuse_out_of_scope(entries: Entries, prefix: str, suffix: str) -> None:
+    causes = {}
+    for name, value in entries.items():
+        whole = re.sub(r"(\.[0-9]+)+$", "", name)  # a list of lists too
+        feature = _REFUSED.get(_plain(whole.removeprefix(prefix).removesuffix(suffix).rpartition(".")[2]))
+        unset = value is None or (value.size == 0 if isinstance(value, np.ndarray) else value in (0, "0"))
+        if feature and not unset:
+            causes[printable(whole)] = f"{printable(name)} ({describe(value)}): {feature} is not modelled"
+    if causes:
         raise NotModelled(
-            f"the dump has {printable(name)} ({describe(value)}): {feature} is not modelled. "
-            "If the kernel did not get it, leave it out with --ignore"
+            f"the dump has {'; and '.join(causes.values())}. "
+            f"Leave out what the kernel did not get, with {ignore_flag(causes)}"
         )
 
 
@@ -238,5 +263,8 @@ def _choose(ours: str, names: list[str], entries: Entries) -> str:
     for other in others:
         if ours not in OUTPUTS and not same_value(entries[first], entries[other]):
             first, other = printable(first), printable(other)
-            raise BadInput(f"{first} and {other} differ, and either could be {ours}: choose with --map {ours}={first}")
+            raise BadInput(
+                f"{first} and {other} differ, and either could be {ours}: "
+                f"choose with --map {ours}={first}, or leave one out, as in {ignore_flag([other])}"
+            )
     return first

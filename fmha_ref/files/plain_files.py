@@ -6,11 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from fmha_ref.files.digits import digits_of
+from fmha_ref.files.reading import reading
 from fmha_ref.files.stored import FLOAT4, TYPE_OF_TORCH, RawBytes, TextValues, describe, from_bytes, unpack_float4
 from fmha_ref.problem.errors import BadInput
 
 MAX_META_BYTES = 2**16
 
+_SETTING = re.compile(r"""["']?([\w.]+)["']?\s*[:=]([^#]*)""")
 _NUMBER = re.compile(r"[-+]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]+)?|inf(?:inity)?|nan)")
 
 
@@ -22,6 +24,14 @@ def read_text(path: Path, limit: int | None = None) -> str:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise BadInput(f"byte {error.start} of {path.name} is not UTF-8: save the text as UTF-8") from error
+
+
+def read_settings(path: Path) -> tuple[tuple[str, str], ...]:
+    """The lines like `causal: true` or `causal = true` of a configuration, without its nesting. They never bind."""
+    with reading(path), path.open("rb") as stream:
+        text = stream.read(MAX_META_BYTES).decode("utf-8-sig", "replace")
+    lines = (_SETTING.match(line.strip(" \t-")) for line in text.splitlines())
+    return tuple((line[1], line[2].strip(" \t,'\"")) for line in lines if line)
 
 
 def read_bin(path: Path) -> np.ndarray | RawBytes:

@@ -66,6 +66,7 @@ class Skipped:
     what: str
     may_be_tensor: bool
     size: int | None = None  # a file's bytes
+    settings: tuple[tuple[str, str], ...] = ()  # a text file's lines of the form `name: value`
 
 
 def tag_of(name: str, dtype: np.dtype) -> str:
@@ -114,6 +115,21 @@ def check_shape(shape: Any) -> None:
 
 def is_tensor(value: Any) -> bool:
     return isinstance(value, RawBytes | TextValues) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def element_counts(value: object) -> list[float]:
+    """How many floating-point values the entry may hold. Untyped bytes may be 16-bit ones, or float32."""
+    if isinstance(value, TextValues):
+        return [len(value.values)]
+    if isinstance(value, list) and any(isinstance(item, float) for item in value):
+        return [len(value)]
+    if isinstance(value, RawBytes):
+        return [len(value.data) / 2, len(value.data) / 4]
+    if isinstance(value, Skipped) and value.size is not None and value.may_be_tensor:
+        return [value.size / 2, value.size / 4]
+    if not isinstance(value, np.ndarray) or value.dtype.kind in "bUS" or value.dtype == np.int64:
+        return []
+    return [value.size, value.size / 2, value.size / 4] if value.dtype == np.uint8 else [value.size]
 
 
 def describe(value: Any) -> str:

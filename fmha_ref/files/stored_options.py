@@ -154,7 +154,7 @@ def _agreed(name: str, value: int | None, other_name: str, other: int | None) ->
     """An unsigned 64-bit number that two entries can give. torch holds it as int64."""
     given = {number % 2**64 for number in (value, other) if number is not None}
     if len(given) > 1:
-        raise BadInput(f"the dump's {name} and {other_name} disagree: leave one out with --ignore")
+        raise BadInput(f"the dump's {name} and {other_name} disagree")
     return min(given, default=None)
 
 
@@ -207,16 +207,16 @@ def _window(stored: StoredOptions) -> list[int] | None:
     windows = {"window_size": stored.integers("window_size", (2, 3), form)}
     sides = [stored.integer("window_size_left"), stored.integer("window_size_right")]
     if sides != [None, None]:
-        windows["window_size_left and _right"] = [-1 if side is None else side for side in sides]
+        windows["window_size_left or window_size_right"] = [-1 if side is None else side for side in sides]
     sliding = stored.integers("sliding_window", (1, 2), "a number of keys, or (left, right)")
     if sliding and len(sliding) == 2:
         windows["sliding_window"] = sliding
     given = {name: [max(side, -1) for side in window] for name, window in windows.items() if window}
     lefts = {window[0] for window in given.values()}
     if len({(window[0], window[1]) for window in given.values()}) > 1:
-        raise BadInput(f"the dump's {' and '.join(given)} disagree: leave one out with --ignore")
+        raise BadInput(f"the dump's {' and '.join(given)} disagree")
     if sliding and len(sliding) == 1 and sliding[0] > 0 and not lefts <= {sliding[0], sliding[0] - 1}:
-        raise BadInput(f"the dump's sliding_window and {min(given)} disagree: leave one out with --ignore")
+        raise BadInput(f"the dump's sliding_window and {min(given)} disagree")
     return next(iter(given.values()), None)
 
 

@@ -1,6 +1,7 @@
 """A problem with its values: what a case file holds, and what a backend runs."""
 
-from collections.abc import Callable, Mapping
+import shlex
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -23,6 +24,7 @@ from fmha_ref.problem.tensors import (
     output_names,
 )
 
+_MOST_CAUSES = 8
 _FLOAT32 = ("lse", "d", "dq_acc", "dq_acc_alt", "alibi_slopes", "sink", "dsink", *DESCALES)
 
 
@@ -41,7 +43,28 @@ class Unused(NamedTuple):
 
     name: str  # the user's own, safe to print
     kind: Literal["output", "option", "extra"]  # what it may be. An extra, such as a step counter, is harmless
-    message: str = ""  # for an output or an option: the cause, and the flag that settles it
+    cause: str = ""  # for an output or an option: why it matters, and any flag but --ignore that settles it
+    can_ignore: bool = True
+
+    @property
+    def message(self) -> str:
+        return unsettled_message([self])
+
+
+def unsettled_message(unused: Iterable[Unused]) -> str:
+    """One message for all that may be an output or an option. It is empty if there is none."""
+    unsettled = [each for each in unused if each.kind != "extra"]
+    sentences = [each.cause for each in unsettled[:_MOST_CAUSES]]
+    if len(unsettled) > _MOST_CAUSES:
+        sentences.append(f"{len(unsettled) - _MOST_CAUSES} more entries are not used")
+    if names := [each.name for each in unsettled if each.can_ignore]:
+        sentences.append(f"To leave {'it' if len(unsettled) == 1 else 'them'} out, add {ignore_flag(names)}")
+    return ".\n  ".join(sentences) if len(unsettled) > 1 else ". ".join(sentences)
+
+
+def ignore_flag(names: Iterable[str]) -> str:
+    """As a shell takes it. A comma would part a name in two, so a wildcard stands for it."""
+    return "--ignore " + shlex.quote(",".join(name.replace(",", "?") for name in names))
 
 
 class Reading(NamedTuple):

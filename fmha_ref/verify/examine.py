@@ -6,7 +6,7 @@ import numpy as np
 
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.backends.interface import Run, Settings
-from fmha_ref.problem.case import Case
+from fmha_ref.problem.case import Case, unsettled_message
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.verify.resolve.candidates import Open, gate_spec, is_architecture
 from fmha_ref.verify.resolve.confirm import resolve
@@ -43,9 +43,9 @@ def examine(
 
 def refuse_unread(case: Case, label: str | None = None) -> None:
     """A dump that may hold an output under a name that we do not know is refused before any work."""
-    for unused in case.unused:
-        if unused.kind == "output":
-            raise BadInput(f"{label}: {unused.message}" if label else unused.message)
+    if any(each.kind == "output" for each in case.unused):
+        message = unsettled_message(case.unused)
+        raise BadInput(f"{label}: {message}" if label else message)
 
 
 def examine_run(real: Run, settings: Settings | None = None, policy: Policy | None = None) -> Verification:

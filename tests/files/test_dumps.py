@@ -199,7 +199,7 @@ def test_assumptions_and_strangers_are_noted(load):
         ({"block_table": [[0, 1]]}, NotModelled, "block_table.*paged KV"),
         ({"rotary_cos": np.ones((4, 4))}, NotModelled, "rotary"),
         ({"k_cache": np.ones((4, 4))}, NotModelled, "append-KV"),
-        ({"attn_mask": np.ones((11, 13), bool)}, NotModelled, "attn_mask"),
+        ({"attn_mask": np.eye(11, 13, dtype=bool)}, NotModelled, "attn_mask"),
         ({"dropout_p": 0.1}, BadInput, "rng_state"),
         ({"causal": "yes please"}, BadInput, "causal is"),
         ({"query": np.zeros((2, 11, 4, 8), BF16)}, BadInput, "--map q=q"),

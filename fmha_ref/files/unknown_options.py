@@ -1,0 +1,204 @@
+"""Whether an entry that was not read may be an option that the problem lacks, and which option."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from fmha_ref.files import names
+from fmha_ref.files.stored import RawBytes, Skipped, TextValues, element_counts, is_tensor
+from fmha_ref.files.stored_options import plain_value
+from fmha_ref.problem.problem import Problem
+
+# Parts of a name that suggest an option, with the features of a problem that such an option would switch on.
+_OPTION_STEMS = {
+    "causal": {"mask"},
+    "mask": {"mask"},
+    "window": {"window"},
+    "sliding": {"window"},
+    "softcap": {"softcap"},
+    "capping": {"softcap"},
+    "sink": {"sink_tokens", "sink_logits"},
+    "alibi": {"alibi"},
+    "slope": {"alibi"},
+    "bias": {"bias"},
+    "dropout": {"dropout"},
+    "scale": set(),
+    "scaling": set(),
+    "chunk": set(),
+    "temperature": set(),
+    "sparse": set(),
+    "lookahead": set(),
+    "lookback": set(),
+}
+_OPTION_WORDS = {"cap", "clamp", "clip", "drop", "pdrop", "swa", "mod", "multiplier", "scalar", "temp", "segment"}
+_OPTION_WORDS |= {"left", "right", "diagonal", "offset", "prefix", "bidirectional", "tanh", "band", "dilation"}
+_WINDOW_WORDS = {"window", "windowed", "sliding", "swa", "local", "band", "banded"}
+_LENGTH_WORDS = {"len", "lens", "length", "lengths", "seqlen", "seqlens"}
+_DOCUMENT_WORDS = {"doc", "docs", "document", "documents", "segment", "segments", "seg", "seq", "sequence"}
+_NEGATIONS = {"no", "non", "not"}
+# Words in a value such as `mode="causal"`, with the feature that each asks for.
+_KINDS = {"causal": "causal", "alibi": "alibi", "softcap": "softcap", **dict.fromkeys(_WINDOW_WORDS, "window")}
+_KINDS |= {"bidirectional": "noncausal", "noncausal": "noncausal"}
+_UNMODELLED_KINDS = {"chunked", "sparse", "dilated", "prefix", "document"}
+# With one of these words, a name is about another part of the model or of the job: `hidden_dropout`, `local_rank`.
+_ELSEWHERE = {"hidden", "resid", "residual", "embd", "embed", "emb", "mlp", "ffn", "activation", "classifier", "lora"}
+_ELSEWHERE |= {"proj", "layers", "experts", "router", "id", "penalty", "rank", "world"}
+_SIZE_WORDS = {"batch", "heads", "step", "steps", "seed", "device", "files"}  # `local_batch_size` is no window
+# With one of these words, a text is a label, whatever it says: `run_name="causal"`.
+_LABEL_WORDS = {"name", "tag", "tags", "label", "title", "note", "notes", "comment", "description", "id", "task"}
+_LABEL_WORDS |= {"test", "run", "experiment", "file", "host", "hostname", "branch", "architectures"}
+
+
+def may_be_option(name: str, value: object, problem: Problem, used: Mapping[str, object]) -> bool:
+    """False also for an option that is switched off, or that says what the problem has anyway."""
+    if isinstance(value, Skipped) and value.settings:
+        return any(may_be_option(key, text, problem, used) for key, text in value.settings)
+    if isinstance(value, Skipped) and value.size is not None and not value.may_be_tensor:  # a log, or a script
+        return False
+    words = set(names.words_in(name))
+    plain = plain_value(value)
+    if names.is_of_the_run(name) or _is_neutral(name, plain):
+        return False
+    features = _features(problem, used)
+    if kinds := _kinds_named(name, plain):
+        return not kinds <= features
+    if words & _DOCUMENT_WORDS and (ids := _ids_of_rows(value, problem)) is not None:
+        return any(len(np.unique(sequence)) > 1 for sequence in ids)
+    if _is_elsewhere(name, value) or _repeats_the_problem(name, plain, problem):
+        return False
+    if stems := [stem for stem in _OPTION_STEMS if stem in name.lower()]:
+        return plain is not True or not all(_OPTION_STEMS[stem] & features for stem in stems)
+    if words & _OPTION_WORDS or names.our_name(name) in names.OPTIONS:
+        return True
+    if words & _LENGTH_WORDS and "max" not in words:
+        return not _are_the_lengths(plain, problem)
+    if "local" in words and not words & _SIZE_WORDS and isinstance(plain, int | list):
+        return plain is not True or "window" not in features
+    return not words & names.SUMMARY_WORDS and _shaped_like_option(value, problem)
+
+
+def meanings(name: str, value: object) -> list[str]:
+    """Those of our options that fit both the name and the kind of value."""
+    words = set(names.words_in(name))
+    plain = plain_value(value)
+    if isinstance(plain, bool):
+        return ["causal"] if "causal" in words and not words & _NEGATIONS else []
+    if isinstance(plain, str):
+        return ["mask"] if _kinds_named(name, plain) or "mask" in words else []
+    if words & _WINDOW_WORDS and isinstance(plain, list):
+        return ["window_size"]
+    if isinstance(plain, int) and (sides := sorted(words & {"left", "right"})):
+        return [f"window_size_{sides[0]}"]
+    if isinstance(plain, int) and words & _WINDOW_WORDS:
+        return ["sliding_window"]
+    by_stem = {"cap": "softcap", "scale": "softmax_scale", "scaling": "softmax_scale", "drop": "dropout_p"}
+    by_stem |= {"multiplier": "softmax_scale", "sink": "sink_tokens"}
+    if isinstance(plain, int | float):
+        return [ours for stem, ours in by_stem.items() if stem in name.lower() and "descale" not in words][:1]
+    if not is_tensor(value):
+        return []
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biu":
+        return ["cu_seqlens"] if value.ndim == 1 else []
+    by_stem = {"alibi": "alibi_slopes", "slope": "alibi_slopes", "sink": "sink", "bias": "bias", "mask": "bias"}
+    return [ours for stem, ours in by_stem.items() if stem in name.lower()][:1] or ["bias", "alibi_slopes", "sink"]
+
+
+def _is_elsewhere(name: str, value: object) -> bool:
+    """A tensor is judged by its shape too, so its name alone does not clear it."""
+    return not is_tensor(value) and not _ELSEWHERE.isdisjoint(names.words_in(names.leaf(name)))
+
+
+def _features(problem: Problem, used: Mapping[str, object]) -> set[str]:
+    features = set(problem.features)
+    features.add("causal" if problem.mask != "none" and problem.window[1] == 0 else "noncausal")
+    if problem.mask != "none":
+        features.add("mask")
+    if "sliding_window" in used:  # even one that is longer than the sequences
+        features.add("window")
+    return features
+
+
+def _kinds_named(name: str, value: object) -> set[str]:
+    """The features that a word such as "sliding_attention" asks for. A sentence or a path asks for none."""
+    if not _LABEL_WORDS.isdisjoint(names.words_in(names.leaf(name))):
+        return set()
+    kinds = set()
+    for text in value if isinstance(value, list) else [value]:
+        if not isinstance(text, str) or "/" in text or len(text.split()) > 3:
+            continue
+        words = set(names.words_in(text))
+        if words & _NEGATIONS:
+            kinds |= {"noncausal"} if "causal" in words else set()
+        else:
+            kinds |= {_KINDS[word] for word in words & _KINDS.keys()} | words & _UNMODELLED_KINDS
+    return kinds
+
+
+def _ids_of_rows(value: object, problem: Problem) -> list[np.ndarray] | None:
+    """For a tensor with a whole number for each key: the numbers of each sequence."""
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "iu" or value.size != sum(problem.seqlens_k):
+        return None
+    return np.split(value.ravel(), np.cumsum(problem.seqlens_k)[:-1])
+
+
+def _repeats_the_problem(name: str, value: object, problem: Problem) -> bool:
+    """Whether a number is the problem's own, as `local_size=8` is beside `--window 7,0`."""
+    ours = names.our_name(name)
+    if ours in ("softmax_scale", "softcap", "dropout_p") and isinstance(value, int | float):
+        return abs(value) < 2**128 and math.isclose(value, getattr(problem, ours), rel_tol=1e-6)
+    words = set(names.words_in(name))
+    if not problem.windowed or not words & _WINDOW_WORDS or isinstance(value, bool):
+        return False
+    left, right = problem.window
+    if isinstance(value, list):
+        return value == [left, right]
+    return isinstance(value, int) and value in ((right,) if "right" in words else (left, left + 1))
+
+
+def _is_neutral(name: str, value: object) -> bool:
+    """Whether an option with this value would be switched off."""
+    if isinstance(value, np.ndarray):
+        return value.size == 0
+    if isinstance(value, list | tuple):
+        return all(item in (None, -1) for item in value if not isinstance(item, np.ndarray))
+    if isinstance(value, str):
+        return value.strip().lower() in ("", "no", "off", "no_mask", "no_bias")
+    if value is None or value is False:
+        return True
+    if not isinstance(value, int | float):
+        return False
+    is_factor = "temp" in name.lower() or "descale" in name.lower() or names.our_name(name) in names.TENSORS
+    if is_factor and value is not True:
+        return value == 1
+    return value in (0, -1) and "scal" not in name.lower()
+
+
+def _are_the_lengths(value: object, problem: Problem) -> bool:
+    """A stored `seqlen` that only repeats the shapes."""
+    lengths = np.ravel(value).tolist() if isinstance(value, int | float | list | np.ndarray) else []
+    for sides in (problem.seqlens_q, problem.seqlens_k):
+        if lengths in ([], list(sides), [max(sides)], [sum(sides)]):
+            return True
+    return False
+
+
+def _shaped_like_option(value: object, problem: Problem) -> bool:
+    """Like a bias or a mask, like slopes or sinks, or like the lengths or starts of the sequences."""
+    if isinstance(value, RawBytes | TextValues):
+        scores = problem.max_seqlen_q * problem.max_seqlen_k
+        sizes = (scores, problem.heads * scores, problem.batch * problem.heads * scores)
+        return any(count in sizes for count in element_counts(value))
+    if not isinstance(value, np.ndarray) or value.size <= 1 or value.dtype.kind in "US":
+        return False
+    if value.shape[-2:] == (problem.max_seqlen_q, problem.max_seqlen_k):
+        return True
+    if value.dtype.kind == "b":
+        return value.shape[-1] in (problem.max_seqlen_q, problem.max_seqlen_k) and not value.all()
+    if value.dtype.kind not in "iu":
+        return value.shape in ((problem.heads,), (1, problem.heads), (problem.batch, problem.heads))
+    if value.shape == (problem.batch,):
+        return bool(((value >= 0) & (value <= problem.max_seqlen_k)).all()) and not _are_the_lengths(value, problem)
+    rows = (sum(problem.seqlens_q), sum(problem.seqlens_k))
+    are_starts = value.ndim == 1 and value[0] == 0 and value[-1] in rows
+    return bool(are_starts) and not _are_the_lengths(np.diff(value), problem)
