@@ -119,7 +119,6 @@ def diff(
 
 def _conclude(found: "dict[str, Verification]", as_json: bool, judging: Judging, policy: "Policy") -> None:
     from fmha_ref.cli.working import say
-    from fmha_ref.problem.case import unsettled_message
     from fmha_ref.verify.known import split_keys
     from fmha_ref.verify.verdicts import UNSETTLED
 
@@ -136,6 +135,6 @@ def _conclude(found: "dict[str, Verification]", as_json: bool, judging: Judging,
     judging.write(*split_keys(finding for each in found.values() for finding in each.faults.findings), policy.known)
     for label, each in found.items():
         if each.exit_status == UNSETTLED:
-            message = unsettled_message(each.comparison.case.unused) or next(iter(each.judgement.unsettled.values()))
+            message = each.judgement.unsettled_message
             say(f"error: {f'{label}: ' * several}{message}")
     raise typer.Exit(max(each.exit_status for each in found.values()))

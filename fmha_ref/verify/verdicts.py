@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from fmha_ref.backends.interface import DEVICE_FAILURES, Run, Settings
+from fmha_ref.problem.case import unsettled_message
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.tensors import Tensors
 from fmha_ref.verify import near
@@ -71,18 +72,28 @@ class Judgement:
         return self.comparison.changed_gaps if placement.fill or placement.states_fill else {}
 
     @property
-    def unsettled(self) -> dict[str, str]:
-        """What the user gave, and did not say to leave out, that was not checked. Each name has its message."""
-        case = self.comparison.case
-        found = {each.name: each.message for each in case.unused if each.kind != "extra"}
-        if self.comparison.changed_gaps and not self.overwritten_gaps:
-            names = ", ".join(case.labels.get(name, name) for name in self.comparison.changed_gaps)
-            found[f"the gaps of {names}"] = (
-                f"{names}: rows that belong to no sequence that runs are not written by the kernel, and are not zero. "
-                "State the byte that they held before the run, with --poison or --memory '{\"fill\": 0}', "
-                "or give --ignore gaps"
+    def unjudged_gaps(self) -> list[str]:
+        """The outputs, by the user's names, whose gaps are not zero and have no stated fill."""
+        labels = self.comparison.case.labels
+        return [] if self.overwritten_gaps else [labels.get(name, name) for name in self.comparison.changed_gaps]
+
+    @property
+    def unsettled(self) -> list[str]:
+        """What the user gave, and did not say to leave out, that was not checked."""
+        names = [each.name for each in self.comparison.case.unused if each.kind != "extra"]
+        return names + [f"the gaps of {name}" for name in self.unjudged_gaps]
+
+    @property
+    def unsettled_message(self) -> str:
+        """Why those were not checked, and the flags that settle it."""
+        messages = [unsettled_message(self.comparison.case.unused)]
+        if self.unjudged_gaps:
+            messages.append(
+                f"{', '.join(self.unjudged_gaps)}: rows that the kernel does not write, between sequences or of "
+                "skipped ones, are not zero. State the byte that they held before the run, with --poison or "
+                "--memory '{\"fill\": 0}', or give --ignore gaps"
             )
-        return found
+        return ".\n  ".join(filter(None, messages))
 
 
 def exit_status(judgement: Judgement) -> int:

@@ -125,7 +125,7 @@ class Verification:
     def complaint(self) -> str:
         """The message of an assertion that this run passes."""
         if self.exit_status == UNSETTLED:
-            cause = "not everything was checked. " + " ".join(self.judgement.unsettled.values())
+            cause = f"not everything was checked. {self.judgement.unsettled_message}"
         elif self.verdict == "faulty":
             cause = "the kernel is at fault on this problem"
         else:

@@ -56,7 +56,7 @@ def _replay_file(path: Path, kernel: str | None, settings: Settings) -> Replay:
     except FmhaError as error:
         raise type(error)(f"{path}: {error}") from error
     if found.exit_status == UNSETTLED:
-        raise BadInput(f"{path}: {next(iter(found.judgement.unsettled.values()))}")
+        raise BadInput(f"{path}: {found.judgement.unsettled_message}")
     if found:
         faulty = f"the kernel is faulty on this problem, and this pins its result; {_hint(path, kernel)}"
         return Replay(str(path), found.comparison.verdict, (faulty,) if found.faults else ())
