@@ -1,4 +1,7 @@
-"""Bring generated records up to date: `python -m tests.regenerate index`, `... pins`, or `... pins SUITE...`."""
+"""Bring generated records up to date.
+
+Run `python -m tests.regenerate index`, `... frozen`, `... pins`, or `... pins SUITE...`.
+"""
 
 import json
 import sys
@@ -8,6 +11,7 @@ from fmha_ref.files.case_file import read_case
 from fmha_ref.workflows.goldens.make import make_goldens
 from fmha_ref.workflows.goldens.manifest import file_digest
 from fmha_ref.workflows.grids.grid import SUITES, load_grid, suite_names
+from tests.frozen.problems import DIGESTS, frozen_records
 from tests.support import GOLDEN
 
 INDEX = GOLDEN / "index.json"
@@ -38,6 +42,8 @@ def index_text():
 def main(what, *names):
     if what == "index":
         write_text(INDEX, index_text())
+    elif what == "frozen":
+        write_text(DIGESTS, "".join(json.dumps(record) + "\n" for record in frozen_records()))
     elif what == "pins":
         for name in names or suite_names():
             made = make_goldens(load_grid(SUITES / f"{name}.toml"), SUITES / f"{name}.json", "compact", overwrite=True)

@@ -117,7 +117,9 @@ def with_rivals(result: Identification, case: Case, found: Resolution, settings:
     sample = Sample.of(found.comparison.case, found.blocks or first_blocks(case, kernel))
     rivals: dict[Build, Kernel] = {}
     kernels = Kernels(case)
-    for candidates, build, _ in Search(Replays(sample, kernels)).fitting(kernels.starts(Open.EVERYTHING)):
+    replays = Replays(sample, kernels)
+    replays.in_all(found.build)  # once a build has given a block, one that misses much of it is given up at once
+    for candidates, build, _ in Search(replays).fitting(kernels.starts(Open.EVERYTHING)):
         other = kernels.of(build)
         # Fusing patterns that a dump cannot tell apart are no rivals.
         fusing = candidates.builds.fusing_options

@@ -11,7 +11,7 @@ from fmha_ref.kernels.kernel import Kernel
 from fmha_ref.problem.case import Case, Reading
 from fmha_ref.problem.errors import BadInput, FmhaError
 from fmha_ref.problem.tensors import logical_shapes
-from fmha_ref.verify.blocks import Block, score_total
+from fmha_ref.verify.blocks import NAMES, Block, score_total
 from fmha_ref.verify.compare import compare, require_outputs, with_host_sums
 from fmha_ref.verify.comparison import Comparison
 from fmha_ref.verify.legal import ORDER_DEPENDENT
@@ -142,7 +142,10 @@ class Rounds:
     def _resume(self, after: Resolution) -> None:
         self._best = after
         self._only_explains = True
-        self._blocks += after.blocks
+        # Many builds will be tried, so each side keeps two blocks: those that differ most and least, or else its first.
+        blocks = list(dict.fromkeys([*telling_blocks(after.comparison), *after.blocks]))
+        for side in NAMES:
+            self._blocks += [block for block in blocks if block.side == side][:2]
         self._finished.add(identity_of(after.comparison.resolved, after.build))
         self._looser += after.looser
         self._looser_allows = after.looser_allows

@@ -13,6 +13,7 @@ from fmha_ref.verify.resolve.misses import Misses, Replays, plausible
 _FUSING_AT_WORST = 0.2  # the share of a block that other fusing can spoil
 _FEW = 0.001  # a share this small is a fault of the kernel that misses it, or its fusing
 _MOST_FINISHED = 4  # of the starts whose forward misses, how many have their backward tried
+_MOST_VARIED = 3  # in a hasty search, how many starts have their variants tried
 ByPass = Mapping[Direction, Changes]
 
 
@@ -52,9 +53,9 @@ class Search:
         return self._closest(trials)
 
     def fitting(self, starts: Iterable[Start]) -> Iterator[Trial]:
-        """For each start that can give the whole sample, the build that does."""
+        """The starts that give the whole sample, each with the fusing that it needs."""
         for start in starts:
-            trial = self._improve(start.candidates, start.build, start.candidates.builds.variants)
+            trial = self._improve(start.candidates, start.build, {})
             if self._fits(trial):
                 yield trial
 
@@ -81,8 +82,9 @@ class Search:
         least = min((trial.misses.share for trial in trials if self._is_whole(trial)), default=math.inf)
         if least < _FEW:
             trials = [trial for trial in trials if trial.misses.share <= plausible(least)]
-        if hasty and any(self._forward_share(trial) == 0 for trial in trials):
-            trials = [trial for trial in trials if self._forward_share(trial) <= plausible(0)]
+        if hasty:
+            closest = sorted(trials, key=lambda trial: (self._forward_share(trial), trial.misses.share))[:_MOST_VARIED]
+            trials = [trial for trial in trials if trial in closest]
         return trials
 
     def _improve(self, candidates: Candidates, build: Build, variants: ByPass, finish: bool = False) -> Trial:
