@@ -15,6 +15,7 @@ from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import NoKernel, NotModelled
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.verify.examine import examine
+from fmha_ref.verify.verdicts import Policy
 from fmha_ref.workflows.recipe import Recipe
 
 DRAWS = 120
@@ -70,18 +71,24 @@ def random_dump(seed: int) -> Case:
 
 
 def main() -> int:
-    seeds, misses, start = range(*map(int, sys.argv[1:] or [str(DRAWS)])), 0, time.process_time()
+    seeds = range(*map(int, sys.argv[1:] or [str(DRAWS)]))
+    start = time.process_time()
+    need_identify = misses = 0
     for seed in seeds:
         dump = random_dump(seed)
-        found = examine(replace(dump, kernel=Spec.parse(str(dump.kernel)).arch), ONE_THREAD)
-        if not found.comparison.matches:
+        stripped = replace(dump, kernel=Spec.parse(str(dump.kernel)).arch)
+        if examine(stripped, ONE_THREAD).comparison.matches:
+            continue
+        found = examine(stripped, ONE_THREAD, Policy.of(identify=True))
+        if found.comparison.matches:
+            need_identify += 1
+        else:
             misses += 1
-            shapes = {name: dump.tensors[name].shape for name in "qk"}
-            print(
-                f"{seed}: {found.verdict}, {list(dump.outputs)}, {shapes}\n  {dump.kernel}\n  {found.kernel}",
-                flush=True,
-            )
-    print(f"{len(seeds) - misses} of {len(seeds)} identified, in {time.process_time() - start:.0f} CPU seconds")
+            print(f"{seed}: {found.verdict}, {list(dump.outputs)}\n  {dump.kernel}\n  {found.kernel}", flush=True)
+    print(
+        f"{len(seeds) - misses} of {len(seeds)} identified, {need_identify} of them only with --identify, "
+        f"in {time.process_time() - start:.0f} CPU seconds"
+    )
     return int(misses > 0)
 
 

@@ -70,6 +70,10 @@ def test_a_forwards_fusing_that_shows_only_in_the_gradients(seed):
     identified(replace(dump, kernel="gfx942"))
 
 
+def test_a_build_whose_forward_misses_one_element_is_not_given_up_for_a_worse_one():
+    assert "splits" not in identified(replace(random_dump(1007), kernel="gfx942")).options
+
+
 @pytest.mark.wide
 @pytest.mark.parametrize("seed", range(1000, 1100))
 def test_a_random_build_from_its_architecture_alone(seed):

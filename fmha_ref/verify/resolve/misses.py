@@ -100,6 +100,8 @@ class Replays:
         """A build that failed where the sample cannot see it stays the closest, but no longer ends the search."""
         if direction != self.sample.directions[-1] or not misses.none or not self._refuted:
             return misses
+        if direction == "backward" and not self.in_pass(build, "forward").none:
+            return misses  # the sample does see why it failed
         if identity_of(self._kernels.of(build), build) not in self._refuted:
             return misses
         return replace(misses, shares=(*misses.shares[:-1], _UNSEEN))

@@ -1,10 +1,11 @@
 """Filtering the open builds on a sample: the first that gives all of it, or else the closest."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
-from fmha_ref.kernels.builds import Change, Changes
+from fmha_ref.kernels.builds import Changes
 from fmha_ref.kernels.kernel import Direction
 from fmha_ref.verify.resolve import fusing
 from fmha_ref.verify.resolve.candidates import Build, Candidates, Open, Start
@@ -12,9 +13,14 @@ from fmha_ref.verify.resolve.misses import Misses, Replays, plausible
 
 _FUSING_AT_WORST = 0.2  # the share of a block that other fusing can spoil
 _FEW = 0.001  # a share this small is a fault of the kernel that misses it, or its fusing
-_MOST_FINISHED = 4  # of the starts whose forward misses, how many have their backward tried
+_MOST_FINISHED = 4  # of the starts whose forward misses, the closest so many have their backward tried
 _MOST_VARIED = 3  # in a hasty search, how many starts have their variants tried
 ByPass = Mapping[Direction, Changes]
+Refine = Callable[[Build], Build]
+
+
+def _as_it_is(build: Build) -> Build:
+    return build
 
 
 class Trial(NamedTuple):
@@ -91,10 +97,15 @@ class Search:
         """The backward is skipped where the forward already differs, unless the trial is to `finish`."""
         known_fusing = {direction: patterns.seen for direction, patterns in candidates.builds.fusing.items()}
         worth_fusing = _FUSING_AT_WORST if finish else _FUSING_AT_WORST / 2
+
+        def with_best_fusing(direction: Direction, variant: Build) -> Build:
+            """Two variants may differ by no more than fusing does, so each is judged with its own best."""
+            if self.replays.in_pass(variant, direction).coarse > worth_fusing:
+                return variant
+            return self._choose_in_pass(candidates, variant, direction, known_fusing)
+
         for direction in self._directions:
-            build = self._choose_in_pass(candidates, build, direction, variants)
-            if self.replays.in_pass(build, direction).coarse <= worth_fusing:
-                build = self._choose_in_pass(candidates, build, direction, known_fusing)
+            build = self._choose_in_pass(candidates, build, direction, variants, partial(with_best_fusing, direction))
             misses = self.replays.in_pass(build, direction)
             if direction == "forward" and not misses.none and not finish:
                 return Trial(candidates, build, misses)
@@ -102,16 +113,16 @@ class Search:
 
     def _closest(self, trials: list[Trial]) -> Trial | None:
         """Where no build fits: the likeliest, unless a later one beats it."""
-        shares = [self.replays.in_pass(trial.build, self._directions[0]).share for trial in trials]
+
+        def share(trial: Trial) -> float:
+            return self.replays.in_pass(trial.build, self._directions[0]).share
+
+        close = [trial for trial in trials if share(trial) <= plausible(min(map(share, trials)))]
+        unfinished = sorted((trial for trial in close[1:] if not self._is_whole(trial)), key=share)
         best = None
-        unfinished = 0
-        for trial, share in zip(trials, shares, strict=True):
-            if share > plausible(min(shares)):
+        for trial in close:
+            if trial in unfinished[_MOST_FINISHED:]:
                 continue
-            if not self._is_whole(trial):
-                unfinished += 1
-                if unfinished > _MOST_FINISHED:
-                    continue
             candidates = trial.candidates
             trial = self._improve(candidates, trial.build, candidates.builds.variants, finish=True)
             if trial.misses.share == math.inf or self._is_only_looser(candidates, trial.build, self._directions[-1]):
@@ -120,32 +131,27 @@ class Search:
                 best = trial
         return best
 
-    def _choose_in_pass(self, candidates: Candidates, build: Build, direction: Direction, changes: ByPass) -> Build:
-        """Two forwards can give one `o` and yet differ in LSE. If the dump lacks that, only the gradients tell them."""
+    def _choose_in_pass(
+        self, candidates: Candidates, build: Build, direction: Direction, changes: ByPass, refine: Refine = _as_it_is
+    ) -> Build:
+        """The build, or the change of it that gives this pass best. Each is first given to `refine`."""
         misses = self.replays.in_pass
-        best = self._choose(candidates, build, direction, changes.get(direction, ()))
-        if direction == "forward" or not self.replays.borrows:
-            return best
-        for other in candidates.changed(build, changes.get("forward", ())):
+        forwards = [build]
+        # Two forwards can give one `o` and yet differ in LSE. If the dump lacks that, only the gradients tell them.
+        if direction == "backward" and self.replays.borrows:
+            forwards += candidates.changed(build, changes.get("forward", ()))
+        best = refine(build)
+        for forward in forwards:
             if misses(best, direction).none:
                 break
-            if misses(build, "forward").beats(misses(other, "forward")):
+            if misses(build, "forward").beats(misses(forward, "forward")):
                 continue
-            other = self._choose(candidates, other, direction, changes.get(direction, ()))
-            if misses(other, direction).beats(misses(best, direction)):
-                best = other
-        return best
-
-    def _choose(self, candidates: Candidates, build: Build, direction: Direction, changes: Iterable[Change]) -> Build:
-        """The build itself, unless one of the changes beats it."""
-        misses = self.replays.in_pass
-        best = build
-        for other in candidates.changed(build, changes):
-            if misses(best, direction).none:
-                break
-            closer = misses(other, direction).beats(misses(best, direction))
-            if closer and not self._is_only_looser(candidates, other, direction):
-                best = other
+            for other in map(refine, candidates.changed(forward, [{}, *changes.get(direction, ())])):
+                closer = misses(other, direction).beats(misses(best, direction))
+                if closer and not self._is_only_looser(candidates, other, direction):
+                    best = other
+                if misses(best, direction).none:
+                    break
         return best
 
     def _is_only_looser(self, candidates: Candidates, build: Build, direction: Direction) -> bool:
