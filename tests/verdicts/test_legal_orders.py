@@ -174,3 +174,4 @@ def test_dsink_may_come_from_any_order_of_its_atomics(seqlen_q, method):
     assert (methods(as_text(other, "dsink")) == method).all()
     spoilt = replace(other, tensors=other.tensors | {"dsink": other.tensors["dsink"] * np.float32(1.0001)})
     assert (methods(spoilt) == UNEXPLAINED).all()
+    assert (examined(other).verdict, examined(spoilt).exit_status) == ("legal", 1)

@@ -247,3 +247,10 @@ def test_a_view_in_the_dump_of_a_call_that_got_a_copy_is_named():
     dump = dump_of(replace(case, tensors=case.tensors | {"do": broadcast.copy()}))
     found = examined(replace(dump, placement=dump.placement.with_strides_of({"do": broadcast})))
     assert (found.exit_status, "contiguous copy of do" in found.diagnosis.identification.mistakes[0]) == (1, True)
+
+
+def test_a_gain_in_dq_is_not_taken_for_a_build_with_16_bit_atomics():
+    case = posed("aiter_v3:gfx942", "backward", seqlen_q=512, seqlen_k=1536, hdim=64)
+    dump = dump_of(case, without=("dq_acc",))
+    found = examined(changed(dump, "dq", ..., dump.tensors["dq"] * 1.01), identify=True)
+    assert (found.verdict, found.identified, "atomic_bits=32" in found.kernel) == ("different", None, True)
