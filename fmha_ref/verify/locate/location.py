@@ -14,22 +14,17 @@ from fmha_ref.verify.locate.terms import find_cause
 
 # What follows from the outputs that are right: the stage, outputs that are also wrong, outputs that are right.
 _DEDUCTIONS = (
-    (
-        "o",
-        "",
-        "lse",
-        "lse is right, so the scores and the row sum are: look at the cast of P, V, the rescale and the store",
-    ),
-    ("lse", "", "o", "o is right, so look at LSE's own formula and store"),
-    ("d", "", "dv dk", "dv and dk are right for this d, so look at the kernel that computes D, and its strides"),
-    ("dv", "", "dk", "dk is right, so P is: look at the product with dO and the store"),
-    ("dv", "dk", "", "dk is wrong too: they share P, the mask, the loop over rows and the bounds of their stores"),
-    ("dk", "dq", "dv", "dv is right, and dk and dq are not: they share dS, so look at D and dP"),
-    ("dk", "dq_acc", "dv", "dv is right, and dk and dq_acc are not: they share dS, so look at D and dP"),
-    ("dk", "", "dq", "dq is right, so dS is: look at the product with Q, its scale and the store"),
-    ("dq_acc", "", "dk", "dk is right, so dS is: look at the product with K, the atomics and the clearing of dq_acc"),
-    ("dq", "", "dq_acc", "dq_acc is right, so look at the kernel that converts it"),
-    ("dq", "", "dk", "dk is right, so dS is: look at the product with K, the atomics and the conversion"),
+    ("o", "", "lse", "lse matches, so the scores are correct. Check the cast of P, V, the rescale and the store of O"),
+    ("lse", "", "o", "o matches. Check the formula of LSE, and its store"),
+    ("d", "", "dv dk", "dv and dk match, given this d. Check the kernel that computes D, and its strides"),
+    ("dv", "", "dk", "dk matches, so P is correct. Check the product with dO and the store of dV"),
+    ("dv", "dk", "", "dk differs too. Check what both use: P, the mask, the loop over rows and the stores' bounds"),
+    ("dk", "dq", "dv", "dv matches, while dk and dq differ. Both come from dS, so check D and dP"),
+    ("dk", "dq_acc", "dv", "dv matches, while dk and dq_acc differ. Both come from dS, so check D and dP"),
+    ("dk", "", "dq", "dq matches, so dS is correct. Check the product with Q, its scale and the store of dK"),
+    ("dq_acc", "", "dk", "dk matches, so dS is correct. Check the product with K, the atomics and dq_acc's clearing"),
+    ("dq", "", "dq_acc", "dq_acc matches. Check the kernel that converts it to dQ"),
+    ("dq", "", "dk", "dk matches, so dS is correct. Check the product with K, the atomics and the conversion"),
 )
 _READERS = {"o": "d dk dq_acc dq", "lse": "dv dk dq_acc dq", "d": "dk dq_acc dq", "dq_acc": "dq"}
 
