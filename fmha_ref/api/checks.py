@@ -12,6 +12,7 @@ from fmha_ref.backends.interface import Settings
 from fmha_ref.backends.model import walk
 from fmha_ref.files.atomic_write import check_output
 from fmha_ref.files.hints import Hints
+from fmha_ref.files.ignoring import GAPS
 from fmha_ref.files.load import load_case
 from fmha_ref.kernels.families import resolve
 from fmha_ref.problem.arrays import to_numpy
@@ -113,7 +114,7 @@ def with_outputs(case: Case, outputs: Mapping[str, Any], ignore: tuple[str, ...]
     names = output_names(case.problem, case.pass_)
     if strangers := outputs.keys() - set(names):
         raise BadInput(f"{', '.join(sorted(strangers))}: the outputs of this pass are {', '.join(names)}")
-    if strangers := set(ignore) - outputs.keys() - {"gaps"}:
+    if strangers := set(ignore) - outputs.keys() - {GAPS}:
         raise BadInput(f"ignore names {min(strangers)!r}, which is neither gaps nor one of {', '.join(outputs)}")
     arrays = {name: x for name, x in outputs.items() if name not in ignore}
     if missing := [name for name, x in arrays.items() if x is None]:

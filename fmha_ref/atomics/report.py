@@ -140,8 +140,13 @@ class MemoryReport:
         return "\n".join(lines)
 
 
+def in_words(key: tuple[str, str, str]) -> str:
+    kind, tensor, stage = key
+    return f"{kind} of {tensor} in {stage}"
+
+
 def in_one_line(findings: Iterable[Finding]) -> str:
-    return "; ".join(dict.fromkeys(f"{each.kind} of {each.tensor} in {each.stage}" for each in findings))
+    return "; ".join(dict.fromkeys(in_words(each.key) for each in findings))
 
 
 def merge_ranges(ranges: Iterable[tuple[int, int]], most: float = MAX_RANGES) -> tuple[tuple[int, int], ...]:

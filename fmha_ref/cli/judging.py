@@ -36,6 +36,7 @@ class KnownFindings:
 
     def write(self, listable: "set[Key]", harmful: "set[Key]", kept: "Known") -> None:
         """With --write-known, list these findings beside those that --known gave."""
+        from fmha_ref.atomics.report import in_words
         from fmha_ref.cli.working import say
         from fmha_ref.verify.known import write_known
 
@@ -43,5 +44,5 @@ class KnownFindings:
             return
         count = write_known(self.write_known, listable, kept)
         say(f"Wrote {self.write_known}, which lists {count} finding{'s' * (count != 1)}.")
-        for kind, tensor, stage in sorted(harmful):
-            say(f"Not listed, since it changes a result: {kind} of {tensor} in {stage}.")
+        for key in sorted(harmful):
+            say(f"Not listed, since it changes a result: {in_words(key)}.")

@@ -159,8 +159,10 @@ def _keys(results: "Results", group: str) -> "set[Key]":
 
 
 def _conclude(results: "Results", new: int) -> None:
+    from fmha_ref.atomics.report import in_words
+
     if known := sorted(_keys(results, "known")):
-        print("known (no fault): " + "; ".join("{} of {} in {}".format(*key) for key in known))
+        print("known (no fault): " + "; ".join(map(in_words, known)))
     counts = Counter(results.statuses.values())
     earlier = f" ({counts.total() - new} from before)" if counts.total() > new else ""
     print(

@@ -7,6 +7,7 @@ import numpy as np
 
 from fmha_ref.files.stored import Entries, Skipped, describe, is_tensor
 from fmha_ref.files.stored_options import plain_value, same_value
+from fmha_ref.problem import printing
 from fmha_ref.problem.case import ignore_flag
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.tensors import BACKWARD_OUTPUTS, FORWARD_OUTPUTS, SECOND_RUN
@@ -173,8 +174,8 @@ def mapped_in(entries: Entries, mapped: Mapping[str, str]) -> dict[str, str]:
 
 
 def printable(name: str) -> str:
-    """A name from a file must not steer the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in name)
+    """A name from a file must not steer the terminal. Unlike other text, it may not hold a line break or a tab."""
+    return printing.printable(name).replace("\n", r"\n").replace("\t", r"\t")
 
 
 def shortlist(names: Iterable[str], most: int = 24) -> str:

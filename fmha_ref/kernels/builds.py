@@ -9,6 +9,8 @@ from fmha_ref.kernels.kernel import Direction
 Change = Mapping[str, object]  # spec options; None leaves one to the dispatcher
 Changes = tuple[Change, ...]
 
+BF16_CASTS = (None, "nearest_even", "truncate", "nearest_away")
+
 
 @dataclass(frozen=True)
 class Fusing:

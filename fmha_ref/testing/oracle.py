@@ -13,6 +13,7 @@ from fmha_ref.api.options import make_case, whole_spec
 from fmha_ref.api.result import Result
 from fmha_ref.backends.interface import Settings
 from fmha_ref.files.case_file import read_case, write_case
+from fmha_ref.files.ignoring import GAPS
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.problem.printing import shell_line
@@ -72,7 +73,7 @@ class Oracle:
             return verification
         flags = ["--identify" if identify else "--strict"]
         flags += [word for verdict in accepted for word in ("--accept", verdict)]
-        flags += [word for name in case.ignored if name == "gaps" for word in ("--ignore", name)]
+        flags += [word for name in case.ignored if name == GAPS for word in ("--ignore", name)]
         flags += ["--known", str(Path(known).absolute())] if known else []
         command = shell_line("fmha-ref", "verify", self._saved(case), *flags)
         raise AssertionError(f"{verification.complaint}\n\nThe case is saved. To see this again: {command}")

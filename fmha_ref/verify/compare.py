@@ -8,6 +8,7 @@ from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.backends import model
 from fmha_ref.backends.interface import Run, Settings, kernel_of
 from fmha_ref.files.digits import restore_digits
+from fmha_ref.files.ignoring import GAPS
 from fmha_ref.kernels.kernel import Kernel
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
@@ -31,7 +32,8 @@ def compare(
 ) -> Comparison:
     """Bits only. Each stage starts from the case's own `o`, `lse`, `d` and `dq_acc`, so no fault is reported twice.
 
-    `resolved` takes the place of the kernel that the case names.
+    `resolved` takes the place of the kernel that the case names. `on_store` sees each store of the model as it lands.
+    `kept` holds the forward between calls, so that it runs once for builds that differ only in the backward.
     """
     require_outputs(case)
     resolved = resolved or kernel_of(case)
@@ -125,7 +127,7 @@ def _with_differing_heads(
 
 def _changed_gaps(case: Case, got: Tensors, expected: Tensors) -> dict[str, int]:
     """Rows between sequences, and those of skipped sequences, belong to no selection."""
-    if not case.selection.whole or "gaps" in case.ignored:
+    if not case.selection.whole or GAPS in case.ignored:
         return {}
     counts = {}
     for name in (name for name in _WITH_GAPS if name in got):

@@ -6,6 +6,7 @@ import numpy as np
 
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.backends.interface import Run, Settings
+from fmha_ref.files.ignoring import GAPS
 from fmha_ref.problem.case import Case, unsettled_message
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.verify.resolve.candidates import Open, gate_spec, is_architecture
@@ -53,7 +54,7 @@ def examine_run(real: Run, settings: Settings | None = None, policy: Policy | No
     case = real.to_case()
     ignored = case.ignored
     if real.produced_by == "hardware" or real.kernel is None:  # nothing says what its outputs held before the run
-        ignored += ("gaps",) if case.problem.features & {"padded_varlen", "min_seqlen_q"} else ()
+        ignored += (GAPS,) if case.problem.features & {"padded_varlen", "min_seqlen_q"} else ()
     case = replace(
         case,
         kernel=gate_spec(real.kernel, real.case.kernel) if real.kernel else case.kernel,

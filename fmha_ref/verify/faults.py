@@ -14,7 +14,7 @@ from fmha_ref.tiles.records import Backward, Forward, Stage
 from fmha_ref.verify.bits import all_finite, differs
 from fmha_ref.verify.known import Known, can_be_known, vendors
 
-_MULTIPLIED = ("q", "k", "v", "do")
+_MULTIPLIED = ("q", "k", "v", "do")  # the inputs of matrix products
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from fmha_ref.kernels.aiter import rules
 from fmha_ref.kernels.aiter.restate import folded_heads, restate
 from fmha_ref.kernels.aiter_v3 import family as v3
-from fmha_ref.kernels.builds import Builds, each
+from fmha_ref.kernels.builds import BF16_CASTS, Builds, each
 from fmha_ref.kernels.choice import Choice, Refusal
 from fmha_ref.kernels.ck import family as ck
 from fmha_ref.kernels.ck import targets
@@ -95,13 +95,12 @@ def builds(arch: str) -> Builds:
     """AITER's Python layer picks CK's pipeline itself, and never calls its split-KV forward."""
     of_ck, of_v3 = ck.builds(arch), v3.builds(arch)
     devices = each(compute_units=targets.OTHER_COMPUTE_UNITS.get(arch, ()))
-    casts = (None, "nearest_even", "truncate", "nearest_away")
     return Builds(
         shared=(
-            *each(ck_bf16_cast=casts, v3_bf16_cast=casts, version=(2026, 2025), dq_acc_layout=(None,)),
+            *each(ck_bf16_cast=BF16_CASTS, v3_bf16_cast=BF16_CASTS, version=(2026, 2025), dq_acc_layout=(None,)),
             # Where no object has 16-bit atomics, asking for them sends the backward to CK.
-            *each(atomic_bits=(16,), ck_bf16_cast=casts, v3_bf16_cast=casts, version=(2026, 2025)),
-            *each(num_splits=(1,), ck_bf16_cast=casts),  # which keeps a call from AITER's own split-KV kernel
+            *each(atomic_bits=(16,), ck_bf16_cast=BF16_CASTS, v3_bf16_cast=BF16_CASTS, version=(2026, 2025)),
+            *each(num_splits=(1,), ck_bf16_cast=BF16_CASTS),  # which keeps a call from AITER's own split-KV kernel
         ),
         variants={"forward": devices, "backward": devices},
         fusing=of_ck.fusing,

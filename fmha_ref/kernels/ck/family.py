@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fmha_ref.kernels.builds import Builds, Fusing, each
+from fmha_ref.kernels.builds import BF16_CASTS, Builds, Fusing, each
 from fmha_ref.kernels.choice import Choice
 from fmha_ref.kernels.ck import model_backward, model_forward, targets
 from fmha_ref.kernels.ck.backward_dispatch import BACKWARD_OPTIONS, check_backward_options, choose_backward
@@ -84,7 +84,6 @@ def model(request: Request, instance: ForwardInstance | BackwardInstance, host_b
 def builds(arch: str) -> Builds:
     devices = each(compute_units=targets.OTHER_COMPUTE_UNITS.get(arch, ()))
     pipelines = (None, "qr", "qr_async", "qr_async_trload", "qr_tdm", "qr_tdm_sched")
-    casts = (None, "nearest_even", "truncate", "nearest_away")
     # clang 22's vectoriser leaves unfused the rescale, or one register of scores.
     forward_fusing = (
         *each(unfused_keys=("none", "23+31"), rescale_fma=(True,)),
@@ -92,7 +91,7 @@ def builds(arch: str) -> Builds:
         *each(unfused_keys=("87+95", "59+63"), rescale_fma=(True,)),
     )
     return Builds(
-        shared=each(bf16_cast=casts, version=(2026, 2025), dq_acc_layout=(None,)),
+        shared=each(bf16_cast=BF16_CASTS, version=(2026, 2025), dq_acc_layout=(None,)),
         variants={
             "forward": (
                 *each(pipeline=pipelines, tile=(None,), splits=(None,)),

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from enum import IntEnum
+from enum import Enum
 from itertools import chain, zip_longest
 from typing import NamedTuple, cast
 
@@ -24,7 +24,7 @@ MakeKernel = Callable[[Case, Spec, Direction | None], Kernel]
 """Resolves a spec for a case: every pass, or only one."""
 
 
-class Open(IntEnum):
+class Open(Enum):
     """How much of the build is found from the dump."""
 
     FUSING = 0  # a gate: the compiler's fusing, where it is not stated. The rest takes its default
