@@ -14,11 +14,11 @@ from pathlib import Path
 import numpy as np
 
 from fmha_ref.backends.interface import kernel_of
+from fmha_ref.families.plans.planner import make_plan
+from fmha_ref.families.plans.wheel import wheel_aiter
 from fmha_ref.gpu.emulator.device import run_plan
 from fmha_ref.gpu.emulator.settings import Settings
 from fmha_ref.gpu.plan import Plan
-from fmha_ref.gpu.planner import make_plan
-from fmha_ref.gpu.wheel import wheel_aiter
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.tensors import Tensors
 from fmha_ref.workflows.recipe import Recipe

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from fmha_ref.backends.interface import Settings, kernel_of, run
-from fmha_ref.kernels.spec import Spec
+from fmha_ref.families.spec import Spec
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import NoKernel, NotModelled
 from fmha_ref.problem.generate import make_problem
@@ -37,13 +37,13 @@ def _problem(draw: random.Random) -> dict[str, Any]:
 
 def _fusing(draw: random.Random, case: Case) -> dict[str, Any]:
     """As a vectoriser leaves them: the rescale or any one register of the forward, and any run of the backward."""
-    halves, options = kernel_of(case).halves, dict[str, Any]()
-    if "forward" in halves:
-        key = draw.randrange(halves["forward"].pipeline.tile.keys)
+    passes, options = kernel_of(case).passes, dict[str, Any]()
+    if "forward" in passes:
+        key = draw.randrange(passes["forward"].pipeline.tile.keys)
         register = {"unfused_keys": tuple(sorted({key, key ^ draw.choice((4, 8))}))}
         options |= draw.choice(({}, {"rescale_fma": False}, {"unfused_keys": "23+31"}, register, register))
-    if "backward" in halves:
-        width, run_length = halves["backward"].pipeline.tile.keys, draw.choice((16, 32, 64, 64))
+    if "backward" in passes:
+        width, run_length = passes["backward"].pipeline.tile.keys, draw.choice((16, 32, 64, 64))
         start = draw.randrange(0, width, run_length)
         options["unfused_keys_backward"] = draw.choice(((), tuple(range(start, min(start + run_length, width)))))
     return options

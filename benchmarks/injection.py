@@ -9,7 +9,7 @@ import numpy as np
 from fmha_ref.atomics.adds import AtomicAdd
 from fmha_ref.backends.interface import Settings
 from fmha_ref.backends.model import execute
-from fmha_ref.kernels.kernel import Direction, Kernel
+from fmha_ref.families.kernel import Direction, Kernel
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import Tensors
@@ -42,17 +42,20 @@ class Rig:
         return self.case.problem
 
     def altered(self, direction: Direction, **fields: Any) -> "Rig":
-        half = self.kernel.halves[direction]
-        halves = {**self.kernel.halves, direction: half._replace(pipeline=replace(half.pipeline, **fields))}
-        return replace(self, kernel=replace(self.kernel, halves=halves))
+        pass_kernel = self.kernel.passes[direction]
+        passes = {
+            **self.kernel.passes,
+            direction: pass_kernel._replace(pipeline=replace(pass_kernel.pipeline, **fields)),
+        }
+        return replace(self, kernel=replace(self.kernel, passes=passes))
 
     def with_window(self, direction: Direction, alter: Callable[[Window], Any]) -> "Rig":
-        window = self.kernel.halves[direction].pipeline.window
+        window = self.kernel.passes[direction].pipeline.window
         return self.altered(direction, window=lambda sequence: alter(window(sequence)))
 
     def with_schedule(self, direction: Direction, site: Site, alter: Callable[[list[Work]], list[Work]]) -> "Rig":
         """Another list of workgroups for the site's batches and heads."""
-        usual = self.kernel.halves[direction].pipeline.schedule
+        usual = self.kernel.passes[direction].pipeline.schedule
 
         def schedule(sequence: Sequence, head: int) -> Work:
             work = usual(sequence, head)

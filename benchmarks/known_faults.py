@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from benchmarks.injection import Fault, Masking, Rig, Site, last_tile, one
-from fmha_ref.kernels.families import resolve
+from fmha_ref.families.registry import resolve
 from fmha_ref.tiles.launch import arranged
 from fmha_ref.tiles.mask import FAR, Window
 
@@ -41,7 +41,7 @@ def unmasked_padding(rig: Rig) -> tuple[Rig, Site]:
 
 def last_key_dropped(rig: Rig) -> tuple[Rig, Site]:
     rows, keys = rig.problem.max_seqlen_q, rig.problem.max_seqlen_k
-    for direction in rig.kernel.halves:
+    for direction in rig.kernel.passes:
         rig = rig.with_window(direction, lambda window: window._replace(keys=keys - 1))
     return rig, Site("o", rows=one(rows - 1) if rig.problem.causal else None, terms=one(keys - 1))
 

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from fmha_ref.api.result import Result
     from fmha_ref.api.tracing import trace
     from fmha_ref.atomics.report import Finding, MemoryReport
-    from fmha_ref.kernels.evidence import Evidence
+    from fmha_ref.families.evidence import Evidence
     from fmha_ref.problem.errors import BadInput, FaultyKernel, FmhaError, NoKernel, NotModelled, Unavailable
     from fmha_ref.verify.trace import Trace
     from fmha_ref.verify.verification import Verification
@@ -43,7 +43,7 @@ _HOMES = {
     "api.result": ("Result",),
     "api.tracing": ("trace",),
     "atomics.report": ("Finding", "MemoryReport"),
-    "kernels.evidence": ("Evidence",),
+    "families.evidence": ("Evidence",),
     "problem.errors": ("FmhaError", "BadInput", "FaultyKernel", "NoKernel", "NotModelled", "Unavailable"),
     "verify.trace": ("Trace",),
     "verify.verification": ("Verification",),

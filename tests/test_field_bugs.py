@@ -10,7 +10,7 @@ from benchmarks.injection import Rig
 from fmha_ref.atomics.guards import RAW
 from fmha_ref.backends.interface import kernel_of, run
 from fmha_ref.backends.model import walk
-from fmha_ref.kernels.families import dispatch
+from fmha_ref.families.registry import dispatch
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.tensors import ceil_div, round_up
 from fmha_ref.workflows.repro.entry import filled, seeded
@@ -89,7 +89,7 @@ def test_no_access_strays_without_sequence_padding(rows, keys):
     """pytorch/pytorch#187152, whose shape is the first. Only the buffer bounds stand between it and a fault."""
     case = seeded("ck_tile:gfx950,version=2025", "forward", batch=5, heads=2, seqlen_q=rows, seqlen_k=keys, hdim=128)
     kernel = kernel_of(case)
-    instance, report = kernel.halves["forward"].instance, run(case).memory
+    instance, report = kernel.passes["forward"].instance, run(case).memory
     assert (instance.pipeline, instance.spad, report.faults) == ("qr_async_trload", False, ())
     assert report.highest_byte == {name: report.sizes[name] - 1 for name in ("q", "k", "v", "o", "lse")}
     padding = 10 * (instance.bm0 - rows)

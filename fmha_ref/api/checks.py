@@ -10,11 +10,11 @@ from fmha_ref.api.result import Result
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.backends.interface import Settings
 from fmha_ref.backends.model import walk
+from fmha_ref.families.registry import resolve
 from fmha_ref.files.atomic_write import check_output
 from fmha_ref.files.hints import Hints
 from fmha_ref.files.ignoring import GAPS
 from fmha_ref.files.load import load_case
-from fmha_ref.kernels.families import resolve
 from fmha_ref.problem.arrays import to_numpy
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput

@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from fmha_ref.arith.from_float64 import round_once
-from fmha_ref.kernels.spec import Spec
+from fmha_ref.families.spec import Spec
 from fmha_ref.problem.arrays import to_numpy
 from fmha_ref.problem.case import Case, infer_problem
 from fmha_ref.problem.errors import BadInput, NotModelled

@@ -10,8 +10,8 @@ import numpy as np
 
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.backends.interface import Run, kernel_of
+from fmha_ref.families.evidence import Evidence
 from fmha_ref.files.case_file import write_case
-from fmha_ref.kernels.evidence import Evidence
 from fmha_ref.problem.case import Case
 from fmha_ref.verify.quantisation import ErrorSplit, split_error
 

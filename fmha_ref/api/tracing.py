@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from fmha_ref.api.checks import Subject, case_of
 from fmha_ref.api.result import Result
-from fmha_ref.kernels.kernel import Direction
+from fmha_ref.families.kernel import Direction
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.verify.trace import Trace, trace_tile
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from fmha_ref.atomics.memory import Memory
-from fmha_ref.kernels.kernel import Direction, Kernel
+from fmha_ref.families.kernel import Direction, Kernel
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import physical_memory
 from fmha_ref.problem.problem import Pass, Problem, Sequence
@@ -27,8 +27,10 @@ MOST_TILES = 2**21  # of one head: its schedule is held whole
 
 
 def check_grid(kernel: Kernel, problem: Problem) -> None:
-    for direction, half in kernel.halves.items():
-        side, size = ("q", half.pipeline.tile.rows) if direction == "forward" else ("k", half.pipeline.tile.keys)
+    for direction, pass_kernel in kernel.passes.items():
+        side, size = (
+            ("q", pass_kernel.pipeline.tile.rows) if direction == "forward" else ("k", pass_kernel.pipeline.tile.keys)
+        )
         if (length := getattr(problem, f"max_seqlen_{side}")) > MOST_TILES * size:
             raise BadInput(f"seqlen_{side} is {length}; the model takes up to {MOST_TILES} tiles of {size}")
 
@@ -38,14 +40,16 @@ def score_counts(kernel: Kernel, problem: Problem, selection: Selection) -> dict
     check_grid(kernel, problem)
     slices, counts = selection.slices(problem), {}
     lengths = {sequence[1:3]: sequence for sequence, _ in slices}
-    for direction, half in kernel.halves.items():
+    for direction, pass_kernel in kernel.passes.items():
         by_length = {}
         for key, sequence in lengths.items():
-            works = half.pipeline.schedule(sequence, 0).each()
+            works = pass_kernel.pipeline.schedule(sequence, 0).each()
             if direction == "backward":
-                by_length[key] = sum(score_count(w, row_spans(selection, w, half.pipeline.tile.rows)) for w in works)
+                by_length[key] = sum(
+                    score_count(w, row_spans(selection, w, pass_kernel.pipeline.tile.rows)) for w in works
+                )
             else:
-                every = "backward" in kernel.halves
+                every = "backward" in kernel.passes
                 by_length[key] = sum(score_count(w) for w in works if every or chosen(selection, w.top, w.bottom))
         counts[direction] = sum(by_length[sequence[1:3]] for sequence, _ in slices)
     return counts
@@ -54,7 +58,7 @@ def score_counts(kernel: Kernel, problem: Problem, selection: Selection) -> dict
 def estimate_seconds(kernel: Kernel, problem: Problem, selection: Selection, threads: int) -> float:
     seconds = 0.0
     for direction, scores in score_counts(kernel, problem, selection).items():
-        tile = kernel.halves[direction].pipeline.tile
+        tile = kernel.passes[direction].pipeline.tile
         forward = direction == "forward"
         depth = tile.hdim_q + tile.hdim_v if forward else 3 * tile.hdim_q + 2 * tile.hdim_v
         core = kernel.forward.qk.core if forward else kernel.backward.scores.core

@@ -9,10 +9,10 @@ from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.backends.emulator_order import emulation_for, workgroups_of
 from fmha_ref.backends.emulator_switches import switch_notes
 from fmha_ref.backends.interface import Run, Settings, kernel_of
+from fmha_ref.families.plans.planner import make_plan
 from fmha_ref.gpu.emulator.device import run_plan
 from fmha_ref.gpu.emulator.targets import target_of
 from fmha_ref.gpu.plan import Dim3, Launch
-from fmha_ref.gpu.planner import make_plan
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import Tensors
@@ -27,8 +27,8 @@ def run(case: Case, settings: Settings) -> Run:
         target_of(kernel.spec.arch)  # refused before a kernel is built for it
     outputs: Tensors = {}
     objects: list[str] = []
-    for done, (direction, half) in enumerate(kernel.halves.items()):
-        last = done + 1 == len(kernel.halves)
+    for done, (direction, pass_kernel) in enumerate(kernel.passes.items()):
+        last = done + 1 == len(kernel.passes)
         # dK and dV of any key need the O and LSE of every row, and dQ of any row needs every key tile.
         rows = case.selection.rows if last and direction == "forward" else None
         selection, alone = replace(case.selection, rows=rows), settings.workgroup if last else None
@@ -37,11 +37,11 @@ def run(case: Case, settings: Settings) -> Run:
             selection.check(case.problem)
         plan = make_plan(kernel, direction, case, settings.sources, outputs)
         order: Callable[[Launch], Iterable[Dim3]]
-        order = partial(workgroups_of, half.pipeline, case.problem, selection, kernel.atomic_order, alone)
+        order = partial(workgroups_of, pass_kernel.pipeline, case.problem, selection, kernel.atomic_order, alone)
         if settings.progress:
-            order = partial(_with_progress, order, settings.progress, done, len(kernel.halves))
-        emulation = emulation_for(half.pipeline, settings)
-        tested, whole = _column_tested(half.pipeline), not (rows or alone)
+            order = partial(_with_progress, order, settings.progress, done, len(kernel.passes))
+        emulation = emulation_for(pass_kernel.pipeline, settings)
+        tested, whole = _column_tested(pass_kernel.pipeline), not (rows or alone)
         reports.append(run_plan(plan, emulation, order, heads=selection, whole=whole, column_tested=tested).report)
         outputs |= plan.results()
         objects += [hashlib.sha256(launch.image).hexdigest() for launch in plan.launches]

@@ -14,13 +14,13 @@ import numpy as np
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.backends.emulator_order import emulation_for, workgroups_of
 from fmha_ref.backends.interface import Settings, kernel_of
+from fmha_ref.families.kernel import Direction, Kernel
+from fmha_ref.families.plans.planner import make_plan
+from fmha_ref.families.spec import Spec
 from fmha_ref.gpu.code_object import CodeObject
 from fmha_ref.gpu.emulator.device import run_plan
 from fmha_ref.gpu.emulator.disassembler import disassemble
 from fmha_ref.gpu.emulator.observations import values_of
-from fmha_ref.gpu.planner import make_plan
-from fmha_ref.kernels.kernel import Direction, Kernel
-from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.lists import format_list
@@ -51,15 +51,15 @@ def read_switches(case: Case, settings: Settings | None = None) -> Switches:
     undecided: list[str] = []
     sequence = max(case.problem.sequences, key=lambda each: each.seqlen_q * each.seqlen_k)
     head, tensors = Selection((sequence.batch,), (0,)), dict(case.tensors)
-    for direction, half in kernel.halves.items():
-        if direction == "backward" and "forward" in kernel.halves:
+    for direction, pass_kernel in kernel.passes.items():
+        if direction == "backward" and "forward" in kernel.passes:
             tensors |= _model(kernel.forward, case, tensors, head)
         # A query tile that sees every key, or a key tile that every row sees.
-        middle = max(sequence.seqlen_q - half.pipeline.tile.rows, 0) if direction == "forward" else 0
+        middle = max(sequence.seqlen_q - pass_kernel.pipeline.tile.rows, 0) if direction == "forward" else 0
         selection = replace(head, rows=(middle,))
         seen, code = _exponents_of_machine_code(kernel, direction, case, tensors, selection, settings)
-        votes = _votes(half.pipeline, case, tensors, selection, seen)
-        keys = np.where(votes[:-1] == 0, half.pipeline.unfused, votes[:-1] > 0)
+        votes = _votes(pass_kernel.pipeline, case, tensors, selection, seen)
+        keys = np.where(votes[:-1] == 0, pass_kernel.pipeline.unfused, votes[:-1] > 0)
         options[_UNFUSED_KEYS[direction]] = tuple(np.flatnonzero(keys).tolist())
         if len(open_ := np.flatnonzero(votes[:-1] == 0)):
             undecided.append(f"{_UNFUSED_KEYS[direction]} at {format_list(tuple(open_.tolist()))}")
@@ -67,7 +67,7 @@ def read_switches(case: Case, settings: Settings | None = None) -> Switches:
             options["rescale_fma"] = bool(votes[-1] < 0)
         elif direction == "forward":
             undecided.append("rescale_fma")
-        if "bf16_cast" in half.options:
+        if "bf16_cast" in pass_kernel.options:
             options["bf16_cast"] = _bf16_cast(code)
     return Switches(kernel.spec.with_options(**options), tuple(undecided))
 
@@ -77,7 +77,8 @@ def switch_notes(case: Case, kernel: Kernel, settings: Settings) -> list[str]:
     if not _has_switches(kernel) or not all(each.seqlen_q * each.seqlen_k for each in case.problem.sequences):
         return []
     unfused = any(
-        half.pipeline.unfused_keys or not half.options.get("rescale_fma", True) for half in kernel.halves.values()
+        pass_kernel.pipeline.unfused_keys or not pass_kernel.options.get("rescale_fma", True)
+        for pass_kernel in kernel.passes.values()
     )
     if not (unfused or settings.sources.code_objects):
         return []
@@ -88,14 +89,14 @@ def switch_notes(case: Case, kernel: Kernel, settings: Settings) -> list[str]:
 
 def _has_switches(kernel: Kernel) -> bool:
     return kernel.spec.family in ("ck_tile", "rocm_ck") or any(
-        "rescale_fma" in h.options for h in kernel.halves.values()
+        "rescale_fma" in h.options for h in kernel.passes.values()
     )
 
 
 def _exponents_of_machine_code(
     kernel: Kernel, direction: Direction, case: Case, tensors: Tensors, selection: Selection, settings: Settings
 ) -> tuple[np.ndarray, CodeObject]:
-    pipeline, plan = kernel.halves[direction].pipeline, make_plan(kernel, direction, case, settings.sources, tensors)
+    pipeline, plan = kernel.passes[direction].pipeline, make_plan(kernel, direction, case, settings.sources, tensors)
     (main,) = (launch for launch in plan.launches if launch.stage in ("forward", "dq_dk_dv"))
     first_key_tile = (0, 0, (selection.batches or (0,))[0]) if direction == "backward" and not main.remapped else None
     order = partial(workgroups_of, pipeline, case.problem, selection, "ascending", first_key_tile)

@@ -1,6 +1,6 @@
 """Completes a kernel spec from the GPU that is to run it."""
 
-from fmha_ref.kernels.spec import Spec
+from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import Unavailable
 
 

@@ -7,13 +7,13 @@ from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.backends.gpu_spec import spec_for_device
 from fmha_ref.backends.interface import Run, Settings, kernel_of
 from fmha_ref.backends.repeats import Repeats
+from fmha_ref.families.kernel import Kernel
+from fmha_ref.families.plans.planner import make_plan
+from fmha_ref.families.plans.sources import Sources
+from fmha_ref.families.spec import Spec
 from fmha_ref.gpu.device.device import Device
 from fmha_ref.gpu.device.guarded import GuardedRun
 from fmha_ref.gpu.plan import Plan
-from fmha_ref.gpu.planner import make_plan
-from fmha_ref.gpu.sources import Sources
-from fmha_ref.kernels.kernel import Kernel
-from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.tensors import Tensors
 
@@ -25,7 +25,7 @@ def run(case: Case, settings: Settings) -> Run:
         spec = Spec.parse(case.kernel) if case.kernel else _usual_spec(device.arch, settings.sources)
         case = replace(case, kernel=str(spec_for_device(spec, device.name, device.arch, device.compute_units)))
         kernel = kernel_of(case)
-        for direction in kernel.halves:
+        for direction in kernel.passes:
             plan = make_plan(kernel, direction, case, settings.sources, repeats.outputs)
             report, failed = _run_plan(device, plan, repeats)
             reports.append(report)

@@ -10,13 +10,13 @@ import numpy as np
 
 from fmha_ref.arith.from_float64 import round_once
 from fmha_ref.atomics.report import MemoryReport
+from fmha_ref.families.alterations import ALTERATIONS, is_altered
+from fmha_ref.families.evidence import Evidence
+from fmha_ref.families.kernel import Defect, Kernel
+from fmha_ref.families.plans.sources import Sources
+from fmha_ref.families.registry import resolve, with_call
+from fmha_ref.families.spec import Spec
 from fmha_ref.gpu.emulator.settings import Settings as Emulation
-from fmha_ref.gpu.sources import Sources
-from fmha_ref.kernels.alterations import ALTERATIONS, is_altered
-from fmha_ref.kernels.evidence import Evidence
-from fmha_ref.kernels.families import resolve, with_call
-from fmha_ref.kernels.kernel import Defect, Kernel
-from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, FmhaError
 from fmha_ref.problem.placement import Placement

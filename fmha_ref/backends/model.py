@@ -15,7 +15,7 @@ from fmha_ref.atomics.memory import Memory
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.backends.cost import SECONDS_A_VIEW, check_fits, check_grid, score_counts
 from fmha_ref.backends.interface import Run, Settings, kernel_of
-from fmha_ref.kernels.kernel import Direction, Kernel
+from fmha_ref.families.kernel import Direction, Kernel
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.lists import format_list
@@ -66,12 +66,12 @@ def execute(
             outputs |= kept.outputs
             launchers.append(kept.launcher)
             continue
-        pipeline = kernel.halves[direction].pipeline
+        pipeline = kernel.passes[direction].pipeline
         check_fits(memory, case.selection)
         launcher = Launcher(
             memory, case.selection, threads, kernel.atomic_order, on_scores, settings.on_addend, given_d, on_store
         )
-        if direction == "forward" and "backward" in kernel.halves:  # any key's dK and dV need every row's O and LSE
+        if direction == "forward" and "backward" in kernel.passes:  # any key's dK and dV need every row's O and LSE
             launcher.selection = Selection(case.selection.batches, case.selection.heads)
         with ieee_mode(), np.errstate(all="ignore"):
             host.upload(memory, {**case.tensors, **(between(outputs) if outputs else {})})
@@ -111,14 +111,14 @@ def skipped_rows(kernel: Kernel, problem: Problem) -> tuple[str, ...]:
     """The rows of outputs that the kernel leaves unwritten because the call asks for that, in words."""
     sentences = []
     short = [each for each in problem.sequences if 0 < each.seqlen_q <= problem.min_seqlen_q]
-    if short and "forward" in kernel.halves and kernel.skips_short_sequences:
+    if short and "forward" in kernel.passes and kernel.skips_short_sequences:
         sentences.append(
             f"{sum(each.seqlen_q for each in short)} rows of o and lse are not written: "
             f"min_seqlen_q={problem.min_seqlen_q} skips sequence {format_list(each.batch for each in short)}."
         )
     if problem.starts_q and (rows := problem.starts_q[-1] - sum(problem.seqlens_q)):
         sentences.append(f"{rows} query rows lie in gaps between the sequences, and their outputs are not written.")
-    if problem.starts_k and "backward" in kernel.halves and (keys := problem.starts_k[-1] - sum(problem.seqlens_k)):
+    if problem.starts_k and "backward" in kernel.passes and (keys := problem.starts_k[-1] - sum(problem.seqlens_k)):
         sentences.append(f"{keys} keys lie in gaps between the sequences, and their dk and dv are not written.")
     return tuple(sentences)
 
@@ -163,7 +163,7 @@ def _accesses(
     kernel: Kernel, direction: Direction, memory: Memory, slices: list[tuple[Sequence, int]]
 ) -> Iterator[Access]:
     of_head: Any = addresses.forward_accesses if direction == "forward" else addresses.backward_accesses
-    return (access for piece in slices for access in of_head(kernel.halves[direction].pipeline, memory, *piece))
+    return (access for piece in slices for access in of_head(kernel.passes[direction].pipeline, memory, *piece))
 
 
 def _memories(
@@ -174,8 +174,8 @@ def _memories(
     known |= tensors.keys()
     if unknown := sorted(placement.tensors.keys() - known):
         raise BadInput(f"memory places {unknown[0]!r}, but there is no such tensor")
-    for direction, half in kernel.halves.items():
-        yield direction, host.lay_out(half.pipeline, problem, placement, tensors)
+    for direction, pass_kernel in kernel.passes.items():
+        yield direction, host.lay_out(pass_kernel.pipeline, problem, placement, tensors)
 
 
 def _progress(kernel: Kernel, case: Case, report: Callable[[float], None]) -> Callable[[int], None]:

@@ -2,8 +2,8 @@
 
 from fmha_ref.backends.float64 import attention
 from fmha_ref.backends.interface import Run, Settings
-from fmha_ref.kernels.families import family_of
-from fmha_ref.kernels.spec import Spec
+from fmha_ref.families.registry import family_of
+from fmha_ref.families.spec import Spec
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.tensors import output_names
 

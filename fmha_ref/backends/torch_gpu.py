@@ -13,10 +13,10 @@ from fmha_ref.backends.gpu_spec import spec_for_device
 from fmha_ref.backends.interface import Run, Settings, kernel_of
 from fmha_ref.backends.repeats import Repeats
 from fmha_ref.backends.torch_libraries import Library, open_library
-from fmha_ref.gpu.sources import Sources
-from fmha_ref.kernels.families import with_call
-from fmha_ref.kernels.kernel import Direction, Kernel
-from fmha_ref.kernels.spec import Spec
+from fmha_ref.families.kernel import Direction, Kernel
+from fmha_ref.families.plans.sources import Sources
+from fmha_ref.families.registry import with_call
+from fmha_ref.families.spec import Spec
 from fmha_ref.mx.layouts import AITER_K_OVER_READ
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, FmhaError, NotModelled, Unavailable, missing_extra
@@ -43,9 +43,9 @@ def run(case: Case, settings: Settings) -> Run:
     stated = with_call(replace(defaults, options=options), case.call)
     case = replace(case, kernel=str(defaults.with_options(**stated.options)))
     kernel = kernel_of(case)
-    for direction, half in kernel.halves.items():
+    for direction, pass_kernel in kernel.passes.items():
         tensors = {**case.inputs, **repeats.outputs}
-        memory = host.lay_out(half.pipeline, case.problem, case.placement, tensors)
+        memory = host.lay_out(pass_kernel.pipeline, case.problem, case.placement, tensors)
         host.upload(memory, tensors)
         inputs = {n: _to_device(torch, x, gpu) for n, x in memory.tensors.items() if x.layout.role is Role.INPUT}
         # flash_attn_func pads head dims, as `memory` has them; whatever else it changes, the call below it does.
@@ -101,15 +101,15 @@ def _to_device(torch: Any, tensor: Tensor, gpu: Gpu) -> Any:
 def _call(
     torch: Any, library: Library, kernel: Kernel, direction: Direction, asked: Problem, padded: Problem, inputs: Any
 ) -> Tensors:
-    half, shapes, kept = kernel.halves[direction], logical_shapes(padded), logical_shapes(asked)
-    dtypes = {layout.name: layout.dtype for layout in half.pipeline.layouts}
+    pass_kernel, shapes, kept = kernel.passes[direction], logical_shapes(padded), logical_shapes(asked)
+    dtypes = {layout.name: layout.dtype for layout in pass_kernel.pipeline.layouts}
 
     def to_host(name: str, x: Any) -> np.ndarray:
         data = torch.empty(x.numel(), dtype=x.dtype).copy_(x.reshape(-1)).view(torch.uint8).numpy()
         return data.view(dtypes[name]).reshape(shapes[name])[..., : kept[name][-1]]
 
     try:
-        outputs = library.call(kernel.spec, half.options, direction, padded, inputs)
+        outputs = library.call(kernel.spec, pass_kernel.options, direction, padded, inputs)
         return {name: to_host(name, x) for name, x in outputs.items()}
     except FmhaError:
         raise

@@ -10,8 +10,8 @@ from itertools import accumulate
 from typing import Any, Protocol
 
 from fmha_ref.backends.torch_entries import entry_for
-from fmha_ref.kernels.host_arguments import V3_CASTS
-from fmha_ref.kernels.spec import Spec
+from fmha_ref.families.aiter.host_arguments import V3_CASTS
+from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NotModelled, Unavailable
 from fmha_ref.problem.problem import Problem
 

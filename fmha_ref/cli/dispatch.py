@@ -31,7 +31,7 @@ def dispatch(
     """Say which kernel upstream runs, and why not the others."""
     from fmha_ref.backends.interface import spec_of
     from fmha_ref.cli.inputs import pose
-    from fmha_ref.kernels import families
+    from fmha_ref.families import registry as families
 
     posed = pose(words, common, shape, as_run=True)
     if holes:
@@ -70,8 +70,8 @@ def dispatch(
 
 def _list_holes(posed: "Case | Recipe", axes: list[str], as_json: bool) -> None:
     from fmha_ref.backends.interface import spec_of
-    from fmha_ref.kernels import families
-    from fmha_ref.kernels.holes import find_holes
+    from fmha_ref.families import registry as families
+    from fmha_ref.families.holes import find_holes
     from fmha_ref.problem.lists import parse_list
 
     problem = posed.problem

@@ -35,8 +35,8 @@ def make(
     """Run every case of a grid, and store the results."""
     from fmha_ref.backends.interface import Settings
     from fmha_ref.cli.working import announce, check_objects, compile_notice, progress_bar, sources_of
+    from fmha_ref.families.profile import use_profile
     from fmha_ref.files.atomic_write import check_output
-    from fmha_ref.kernels.profile import use_profile
     from fmha_ref.workflows.goldens.make import make_goldens
     from fmha_ref.workflows.goldens.manifest import ABOUT, Form
     from fmha_ref.workflows.grids.cost import core_seconds

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fmha_ref.cli.flags import Common, Shape
+from fmha_ref.families.profile import use_profile
+from fmha_ref.families.spec import Spec
 from fmha_ref.files.ignoring import GAPS
 from fmha_ref.files.load import Hints, load_case, load_dumps
 from fmha_ref.files.names import TENSORS, shortlist
 from fmha_ref.files.pasted import looks_like_command, parse_command, refuse_other_command
-from fmha_ref.kernels.profile import use_profile
-from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.case import Case, Reading
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import make_problem

@@ -14,7 +14,7 @@ def kernels(*, words: Input = None, as_json: Json = False, common: Common, shape
     from fmha_ref.backends.interface import kernel_of
     from fmha_ref.cli.inputs import pose
     from fmha_ref.cli.working import sources_of
-    from fmha_ref.gpu.planner import find_stages
+    from fmha_ref.families.plans.planner import find_stages
 
     if not words and common == Common() and shape == Shape() and objects == Objects():
         _list_cache(as_json)
@@ -22,7 +22,7 @@ def kernels(*, words: Input = None, as_json: Json = False, common: Common, shape
     posed = pose(words, common, shape)
     kernel = kernel_of(posed)
     sources = sources_of(objects)
-    stages = [stage for way in kernel.halves for stage in find_stages(kernel, way, posed.problem, sources).stages]
+    stages = [stage for way in kernel.passes for stage in find_stages(kernel, way, posed.problem, sources).stages]
     if as_json:
         found = [{"stage": s.name, "path": str(s.binary.path), "symbol": s.binary.kernel} for s in stages]
         print(json.dumps({"kernel": str(kernel), "stages": found}, indent=2))
@@ -31,8 +31,8 @@ def kernels(*, words: Input = None, as_json: Json = False, common: Common, shape
 
 
 def _list_cache(as_json: bool) -> None:
-    from fmha_ref.gpu.ck.build import built_objects
-    from fmha_ref.gpu.wheel import wheel_aiter
+    from fmha_ref.families.ck.plans.build import built_objects
+    from fmha_ref.families.plans.wheel import wheel_aiter
 
     wheel, built = str(wheel_aiter()), [str(path) for path in built_objects()]
     if as_json:

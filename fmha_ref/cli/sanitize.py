@@ -12,7 +12,7 @@ from fmha_ref.problem.errors import BadInput, FmhaError
 
 if TYPE_CHECKING:
     from fmha_ref.atomics.report import MemoryReport
-    from fmha_ref.kernels.kernel import Kernel
+    from fmha_ref.families.kernel import Kernel
     from fmha_ref.problem.case import Case
     from fmha_ref.problem.problem import Pass
     from fmha_ref.workflows.recipe import Recipe
@@ -71,7 +71,7 @@ def sanitize(
     notes = [note for note in notes if note not in report.skipped]
     if not posed.selection.whole:
         notes.append(f"only a selection is covered: {posed.selection.to_json()}")
-    passes = list(kernel.halves)
+    passes = list(kernel.passes)
     if as_json:
         head = {"kernel": str(kernel), "evidence": kernel.evidence.to_dict(), "passes": passes, "notes": notes}
         print(json.dumps(head | report.to_dict(), indent=2))
@@ -111,7 +111,7 @@ def _whole_problem(words: list[str] | None, common: Common, shape: Shape) -> "tu
 
 def _pass_of(case: "Case") -> "Pass":
     """A dump without `do` may well be from a program that has a backward, so that is walked too if it has a kernel."""
-    from fmha_ref.kernels.families import resolve
+    from fmha_ref.families.registry import resolve
     from fmha_ref.workflows.recipe import usual_pass
 
     if "pass" not in case.unstated or usual_pass(case.problem) != "both" or not case.kernel:

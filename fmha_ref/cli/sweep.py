@@ -63,7 +63,7 @@ def sweep(
 ) -> None:
     """Check a grid of problems, by the model or the sanitizer."""
     from fmha_ref.cli.working import announce, check_objects, say, sources_of
-    from fmha_ref.kernels.profile import use_profile
+    from fmha_ref.families.profile import use_profile
     from fmha_ref.workflows.grids.cost import core_seconds
     from fmha_ref.workflows.grids.grid import load_grid
     from fmha_ref.workflows.sweeps.job import Job

@@ -11,8 +11,8 @@ from fmha_ref.backends.cost import estimate_seconds, float64_seconds, input_seco
 from fmha_ref.backends.interface import Settings
 from fmha_ref.cli.flags import Effort, Emulating, Objects
 from fmha_ref.cli.terminal import escaping_output, plain_stderr
-from fmha_ref.gpu.sources import Sources
-from fmha_ref.kernels.families import resolve
+from fmha_ref.families.plans.sources import Sources
+from fmha_ref.families.registry import resolve
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.tiles.threads import thread_count

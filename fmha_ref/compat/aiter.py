@@ -5,8 +5,8 @@ from typing import Any
 
 from fmha_ref.compat.call import Call, Tensor, common_options, group_options, refuse_paging, window_of
 from fmha_ref.compat.target import current, modelling
-from fmha_ref.kernels.host_arguments import value_of, with_call
-from fmha_ref.kernels.spec import Spec
+from fmha_ref.families.aiter.host_arguments import value_of, with_call
+from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NotModelled
 
 __all__ = [

@@ -10,7 +10,7 @@ from fmha_ref.api import attention
 from fmha_ref.api.result import Result
 from fmha_ref.arith.philox import dropout_bytes
 from fmha_ref.compat.target import Target, current
-from fmha_ref.kernels.spec import Spec
+from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, FaultyKernel, NotModelled, missing_extra
 from fmha_ref.verify.faults import assess
 

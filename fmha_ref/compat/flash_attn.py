@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from fmha_ref.compat.call import Call, Tensor, common_options, group_options, refuse_paging, window_of
 from fmha_ref.compat.target import current, modelling
-from fmha_ref.kernels.spec import Spec
+from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import NoKernel, NotModelled
 
 __all__ = [

@@ -9,7 +9,7 @@ from typing import Literal
 
 from fmha_ref.api.options import whole_spec
 from fmha_ref.api.result import Result
-from fmha_ref.kernels.spec import Spec
+from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput
 
 VARIABLE = "FMHA_REF_KERNEL"

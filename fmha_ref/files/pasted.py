@@ -4,8 +4,10 @@ import re
 import shlex
 from dataclasses import replace
 
-from fmha_ref.files.runners import aiter_test, ck, ck_flags
-from fmha_ref.files.runners.command import Pasted
+from fmha_ref.families.aiter import pasted as aiter_test
+from fmha_ref.families.ck import pasted as ck
+from fmha_ref.families.ck import pasted_flags as ck_flags
+from fmha_ref.families.pasted.command import Pasted
 from fmha_ref.files.stored import describe
 from fmha_ref.problem.errors import BadInput
 

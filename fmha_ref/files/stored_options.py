@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from fmha_ref.families.aiter.host_arguments import V3_CASTS
 from fmha_ref.files.hints import Hints
 from fmha_ref.files.log import Alternative, Log
 from fmha_ref.files.stored import Entries, RawBytes, TextValues, describe, is_tensor
-from fmha_ref.kernels.host_arguments import V3_CASTS
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.problem import Problem
 

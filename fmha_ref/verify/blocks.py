@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from fmha_ref.arith.casts import widen
-from fmha_ref.kernels.kernel import Direction, Kernel
+from fmha_ref.families.kernel import Direction, Kernel
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import FORWARD_OUTPUTS, KEY_SIDE, head_of, round_up

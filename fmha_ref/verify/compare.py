@@ -7,9 +7,9 @@ import numpy as np
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.backends import model
 from fmha_ref.backends.interface import Run, Settings, kernel_of
+from fmha_ref.families.kernel import Kernel
 from fmha_ref.files.digits import restore_digits
 from fmha_ref.files.ignoring import GAPS
-from fmha_ref.kernels.kernel import Kernel
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.tensors import FORWARD_OUTPUTS, ROW_STATISTICS, SECOND_RUN, Tensors, output_names
@@ -44,7 +44,7 @@ def compare(
     dump = case.outputs
     kernel, orders = resolved, None
     if dump.keys() <= set(FORWARD_OUTPUTS):
-        kernel = replace(kernel, halves={"forward": kernel.halves["forward"]})
+        kernel = replace(kernel, passes={"forward": kernel.passes["forward"]})
     elif (add := kernel.backward.unordered_add) and dump.keys() & set(ORDER_DEPENDENT):
         orders = Orders(kernel.backward, add, case)
         settings = replace(settings, on_addend=orders)
@@ -97,7 +97,7 @@ def require_outputs(case: Case) -> None:
 
 def with_host_sums(case: Case, kernel: Kernel) -> Case:
     """Where the dump has dk and dv for each query head, their sums as this kernel's host makes them."""
-    if "backward" not in kernel.halves or not case.per_head:
+    if "backward" not in kernel.passes or not case.per_head:
         return case
     backward = kernel.backward
     with ieee_mode(), np.errstate(all="ignore"):

@@ -9,7 +9,7 @@ import numpy as np
 
 from fmha_ref.atomics.advice import describe_value
 from fmha_ref.backends.interface import Run
-from fmha_ref.kernels.kernel import Kernel
+from fmha_ref.families.kernel import Kernel
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.tensors import Tensors, axis_names
 from fmha_ref.verify.bits import all_finite, differs, is_nan, ulp_distance

@@ -7,7 +7,7 @@ from fmha_ref.atomics.guards import Guard, wide
 from fmha_ref.atomics.report import Finding, MemoryReport, in_one_line
 from fmha_ref.backends import model
 from fmha_ref.backends.interface import Run, Settings
-from fmha_ref.kernels.kernel import Defect, Kernel
+from fmha_ref.families.kernel import Defect, Kernel
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.tensors import FORWARD_OUTPUTS, Tensors, output_names
 from fmha_ref.tiles.records import Backward, Forward, Stage
@@ -136,11 +136,11 @@ def _changes_result(run: Run, findings: list[Finding], earlier: Tensors, threads
     placement = case.placement
     if any(each.kind == "unwritten_read" for each in findings):
         placement = replace(placement, fill=0)
-    for direction, half in run.kernel.halves.items():
-        if not any(each.stage == stage.name for each in findings for stage in _stages(half.pipeline)):
+    for direction, pass_kernel in run.kernel.passes.items():
+        if not any(each.stage == stage.name for each in findings for stage in _stages(pass_kernel.pipeline)):
             continue
-        pipeline = _repaired(half.pipeline, findings)
-        kernel = replace(run.kernel, halves={direction: half._replace(pipeline=pipeline)})
+        pipeline = _repaired(pass_kernel.pipeline, findings)
+        kernel = replace(run.kernel, passes={direction: pass_kernel._replace(pipeline=pipeline)})
         tensors = case.tensors | read_by_backward if direction == "backward" else case.tensors
         alone = replace(case, pass_=direction, tensors=tensors, placement=placement, per_head={})
         given_d = (lambda own: earlier["d"]) if "d" in earlier and case.selection.whole else None

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fmha_ref.backends.interface import Settings
-from fmha_ref.kernels.kernel import Kernel
-from fmha_ref.kernels.spec import Spec
+from fmha_ref.families.kernel import Kernel
+from fmha_ref.families.spec import Spec
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import FmhaError
 from fmha_ref.verify.blocks import score_total

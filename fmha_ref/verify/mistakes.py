@@ -13,8 +13,8 @@ from fmha_ref.arith.arrays import fma_array
 from fmha_ref.arith.casts import widen
 from fmha_ref.atomics.layout import dense_strides
 from fmha_ref.backends.float64 import row_block
-from fmha_ref.kernels.kernel import Direction, Kernel
-from fmha_ref.kernels.spec import Spec
+from fmha_ref.families.kernel import Direction, Kernel
+from fmha_ref.families.spec import Spec
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import FmhaError
 from fmha_ref.problem.placement import Place
@@ -50,12 +50,14 @@ class Mistake:
     def kernel(self, case: Case, spec: Spec, only: Direction | None = None) -> Kernel:
         """The spec's kernel, with the mistake in the passes that make it."""
         kernel = plain_kernel(case, spec, only)
-        halves = dict(kernel.halves)
+        passes = dict(kernel.passes)
         mistaken = replace(case, problem=replace(case.problem, **self.options)) if self.options else case
-        for direction in kernel.halves.keys() & self.directions:
-            half = plain_kernel(mistaken, spec, direction).halves[direction] if self.options else halves[direction]
-            halves[direction] = half._replace(pipeline=self.record(half.pipeline))
-        return replace(kernel, halves=halves)
+        for direction in kernel.passes.keys() & self.directions:
+            pass_kernel = (
+                plain_kernel(mistaken, spec, direction).passes[direction] if self.options else passes[direction]
+            )
+            passes[direction] = pass_kernel._replace(pipeline=self.record(pass_kernel.pipeline))
+        return replace(kernel, passes=passes)
 
 
 def suspects(found: Comparison, blocks: tuple[Block, ...]) -> tuple[list[Mistake], int]:
@@ -99,7 +101,7 @@ def suspects(found: Comparison, blocks: tuple[Block, ...]) -> tuple[list[Mistake
 def _in_passes(mistake: Mistake, directions: tuple[Direction, ...], found: Comparison) -> Mistake:
     """A flag changes both passes, so the text says where only one of a dump's two has the other problem."""
     assert found.model.kernel
-    if mistake.options and len(directions) < len(found.model.kernel.halves):
+    if mistake.options and len(directions) < len(found.model.kernel.passes):
         return replace(mistake, text=f"in the {directions[0]} alone, {mistake.text}", directions=directions)
     return replace(mistake, directions=directions)
 

@@ -73,7 +73,7 @@ class Bounds:
         return block.of(self.problem, name, self.found.expected[name])
 
     def _products(self, block: Block) -> dict[str, list[Product]]:
-        return products(self._replayer, self.kernel.halves[block.direction].pipeline, block, self.unit)
+        return products(self._replayer, self.kernel.passes[block.direction].pipeline, block, self.unit)
 
     def _ends(self, product: Product, terms: slice = slice(None)) -> Span:
         """Of the float32 sum of these terms."""

@@ -7,7 +7,7 @@ import numpy as np
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.backends.interface import Settings, kernel_of
 from fmha_ref.backends.model import execute
-from fmha_ref.kernels.kernel import Direction
+from fmha_ref.families.kernel import Direction
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.selection import Selection
@@ -51,13 +51,13 @@ class Trace:
 def trace_tile(case: Case, direction: Direction, batch: int, head: int, row: int, key: int) -> Trace:
     """Of the tile that holds this row and key. The backward reads the case's own `o`, `lse` and `d`, if it has them."""
     problem, kernel = case.problem, kernel_of(case)
-    if direction not in kernel.halves:
+    if direction not in kernel.passes:
         raise BadInput(f"direction is {direction!r}, but the pass is {case.pass_}")
     Selection((batch,), (head,)).check(problem)
-    sequence, pipeline = problem.sequences[batch], kernel.halves[direction].pipeline
+    sequence, pipeline = problem.sequences[batch], kernel.passes[direction].pipeline
     earlier: Tensors = {name: case.tensors[name] for name in ("o", "lse", "d") if name in case.tensors}
     if direction == "backward" and not {"o", "lse"} <= earlier.keys():
-        forward = replace(kernel, halves={"forward": kernel.halves["forward"]})
+        forward = replace(kernel, passes={"forward": kernel.passes["forward"]})
         earlier = execute(forward, replace(case, selection=Selection((batch,), (head,))), Settings()).outputs | earlier
 
     tape, start = Tape(), row if direction == "forward" else key

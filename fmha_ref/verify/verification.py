@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.atomics.report import MemoryReport
-from fmha_ref.kernels.evidence import Evidence
+from fmha_ref.families.evidence import Evidence
 from fmha_ref.verify.accuracy import Accuracy, measure
 from fmha_ref.verify.comparison import Comparison, TensorCheck
 from fmha_ref.verify.faults import Faults

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from fmha_ref.arith.float_mode import ieee_mode
+from fmha_ref.families.profile import GROUPS, Outcome, Profile
 from fmha_ref.gpu.device.device import Device
 from fmha_ref.gpu.probes.catalogue import probes_of
 from fmha_ref.gpu.probes.probe import Experiment, Probe, build_probes, hexadecimal, run_probe
-from fmha_ref.kernels.profile import GROUPS, Outcome, Profile
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.verify.bits import differs
 

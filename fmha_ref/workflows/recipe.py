@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from fmha_ref.arith.formats import E4M3_FNUZ
 from fmha_ref.backends.float64 import attention
 from fmha_ref.backends.interface import rounded
-from fmha_ref.kernels.common import fp8_of
-from fmha_ref.kernels.spec import Spec
+from fmha_ref.families.common import fp8_of
+from fmha_ref.families.spec import Spec
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.generate import Values, generate
 from fmha_ref.problem.placement import Placement

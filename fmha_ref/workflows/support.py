@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
+from fmha_ref.families.aiter.v3.support import UNMODELLED
+from fmha_ref.families.kernel import Direction, Kernel, directions
+from fmha_ref.families.registry import resolve
 from fmha_ref.gpu.emulator.targets import TARGETS
-from fmha_ref.kernels.aiter_v3.support import UNMODELLED
-from fmha_ref.kernels.families import resolve
-from fmha_ref.kernels.kernel import Direction, Kernel, directions
 from fmha_ref.problem.errors import FmhaError
 from fmha_ref.problem.generate import make_problem
 

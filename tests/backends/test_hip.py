@@ -2,9 +2,9 @@
 
 import pytest
 
+from fmha_ref.families.profile import PROFILE_VARIABLE
 from fmha_ref.files.case_file import read_case
 from fmha_ref.gpu.compiler import compile_kernel
-from fmha_ref.kernels.profile import PROFILE_VARIABLE
 from tests.gpu.fake_runtime.library import use_fake_gpu
 from tests.gpu.real import real_device
 from tests.support import GOLDEN, assert_same_bits

@@ -76,9 +76,11 @@ class Variant:
 
 
 def instances(recipe):
-    halves = kernel_of(recipe).halves.values()
+    passes = kernel_of(recipe).passes.values()
     return [
-        getattr(half.instance, name, None) for half in halves for name in ("name", "dot_do_o_name", "convert_dq_name")
+        getattr(pass_kernel.instance, name, None)
+        for pass_kernel in passes
+        for name in ("name", "dot_do_o_name", "convert_dq_name")
     ]
 
 

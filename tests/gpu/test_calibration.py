@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
+from fmha_ref.families.profile import PROFILE_VARIABLE, Outcome, Profile
+from fmha_ref.families.registry import resolve
 from fmha_ref.gpu.code_object import CodeObject
 from fmha_ref.gpu.device.device import Device
 from fmha_ref.gpu.emulator.disassembler import find_objdump
 from fmha_ref.gpu.probes.catalogue import probes_of
 from fmha_ref.gpu.probes.probe import build_probes
-from fmha_ref.kernels.families import resolve
-from fmha_ref.kernels.profile import PROFILE_VARIABLE, Outcome, Profile
 from fmha_ref.problem.errors import BadInput, NotModelled, Unavailable
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.workflows.calibration import calibrate, describe

@@ -7,7 +7,7 @@ import pytest
 
 from fmha_ref.atomics.report import Finding
 from fmha_ref.backends import interface
-from fmha_ref.gpu.wheel import wheel_aiter
+from fmha_ref.families.plans.wheel import wheel_aiter
 from tests.gpu.emulator_support import assemble, needs_decoder
 
 pytestmark = pytest.mark.kernels

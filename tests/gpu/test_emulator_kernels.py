@@ -8,21 +8,21 @@ import pytest
 
 from fmha_ref.backends.emulator_switches import read_switches
 from fmha_ref.backends.interface import Settings, kernel_of, run
+from fmha_ref.families.ck.held import HELD, used_features
+from fmha_ref.families.plans.planner import find_stages
+from fmha_ref.families.plans.sources import Sources
 from fmha_ref.files.case_file import read_case
 from fmha_ref.gpu.code_object import CodeObject
 from fmha_ref.gpu.emulator.program import decode
 from fmha_ref.gpu.emulator.settings import Settings as Emulation
-from fmha_ref.gpu.planner import find_stages
-from fmha_ref.gpu.sources import Sources
-from fmha_ref.kernels.ck.held import HELD, used_features
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.verify.bits import differs
 from fmha_ref.workflows.recipe import Recipe
+from tests.families.aiter_objects import sources_of
 from tests.gpu.emulator_matrix import QUICK, VARIANTS, Variant
 from tests.gpu.emulator_support import needs_decoder
-from tests.kernels.aiter_objects import sources_of
 from tests.support import GOLDEN
 
 pytestmark = pytest.mark.kernels
@@ -63,7 +63,9 @@ def test_machine_code_reproduces_a_recorded_case(file):
 
 def inexact_loads(result):
     """By tensor and stage, where the model counts loads without effect otherwise than machine code makes them."""
-    forward, backward = (half and half.instance for half in map(result.kernel.halves.get, ("forward", "backward")))
+    forward, backward = (
+        pass_kernel and pass_kernel.instance for pass_kernel in map(result.kernel.passes.get, ("forward", "backward"))
+    )
     found = set()
     if forward and (forward.pipeline, forward.hdim_q) == ("qr_async", 32):  # each half of K is loaded 32 wide
         found.add(("k", "forward"))
@@ -81,8 +83,8 @@ def summary(result):
 
     The backward's d96 tile leaves lanes spare, and they repeat part of the next row, which the model does not count.
     """
-    report, half = result.memory, result.kernel.halves.get("backward")
-    if half and half.instance.hdim == 96:
+    report, pass_kernel = result.memory, result.kernel.passes.get("backward")
+    if pass_kernel and pass_kernel.instance.hdim == 96:
         stopped = {
             kind: tuple(finding for finding in getattr(report, kind) if finding.stage != "convert_dq")
             for kind in ("dropped", "zero_filled")
@@ -129,9 +131,9 @@ def test_the_evidence_table_claims_no_more_than_the_matrix_holds():
     held = {}
     for variant in VARIANTS:
         for recipe in variant.recipes(6):
-            for half in kernel_of(recipe).halves.values():
-                key = variant.arch, half.instance.pipeline
-                used = used_features(recipe.problem, half.instance, half.options.get("atomics"))
+            for pass_kernel in kernel_of(recipe).passes.values():
+                key = variant.arch, pass_kernel.instance.pipeline
+                used = used_features(recipe.problem, pass_kernel.instance, pass_kernel.options.get("atomics"))
                 held[key] = held.get(key, set()) | used
     assert {key: set(claimed.split()) for key, claimed in HELD.items()} == held
 
@@ -206,9 +208,14 @@ def test_raw_atomics_stray_where_buffer_atomics_are_dropped(shape, past_the_end,
 def test_switches_are_read_off_an_object(name):
     case = read_case(GOLDEN / "ck-gfx942" / f"{name}.safetensors")
     kernel = kernel_of(case)
-    stages = [stage for way in kernel.halves for stage in find_stages(kernel, way, case.problem, Sources()).stages]
+    stages = [stage for way in kernel.passes for stage in find_stages(kernel, way, case.problem, Sources()).stages]
     settings = Settings(sources=Sources(code_objects=tuple(f"{stage.name}={stage.binary.path}" for stage in stages)))
-    wrong = {name: (1,) for half in kernel.halves.values() for name in half.options if name.startswith("unfused")}
+    wrong = {
+        name: (1,)
+        for pass_kernel in kernel.passes.values()
+        for name in pass_kernel.options
+        if name.startswith("unfused")
+    }
     misled = replace(case, kernel=str(kernel.spec.with_options(**wrong, bf16_cast="nearest_away")))
     assert read_switches(misled, settings).spec == kernel.spec
     assert "unlike the spec" in run(misled, "emulator", settings).notes[0]

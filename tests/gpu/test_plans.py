@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from fmha_ref.backends.interface import kernel_of
+from fmha_ref.families.plans.planner import make_plan
+from fmha_ref.families.plans.sources import Sources
 from fmha_ref.gpu.compiler import CompileError, compile_kernel
-from fmha_ref.gpu.planner import make_plan
-from fmha_ref.gpu.sources import Sources
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled, Unavailable
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.placement import Place, Placement

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fmha_ref.gpu import wheel
+from fmha_ref.families.plans import wheel
 from fmha_ref.gpu.store import digest, entries, stored
 from fmha_ref.problem.errors import Unavailable
 

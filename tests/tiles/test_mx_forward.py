@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fmha_ref.backends.interface import run
-from fmha_ref.kernels.common import word
+from fmha_ref.families.common import word
 from fmha_ref.mx import CastCounts
 from fmha_ref.problem.errors import BadInput, NoKernel
 from fmha_ref.workflows.repro.entry import seeded

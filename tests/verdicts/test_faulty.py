@@ -9,8 +9,8 @@ import pytest
 import fmha_ref
 from fmha_ref.atomics.report import Finding
 from fmha_ref.backends import interface
+from fmha_ref.families.plans.wheel import wheel_aiter
 from fmha_ref.files.case_file import write_case
-from fmha_ref.gpu.wheel import wheel_aiter
 from fmha_ref.problem.placement import Placement
 from fmha_ref.testing.oracle import Oracle
 from tests.gpu.emulator_support import needs_decoder

@@ -10,7 +10,7 @@ from fmha_ref.problem.generate import make_problem
 from fmha_ref.workflows.recipe import Recipe
 from fmha_ref.workflows.repro.entry import filled, seeded
 from fmha_ref.workflows.repro.gallery import GALLERY
-from tests.kernels import hunt
+from tests.families import hunt
 
 CAUSAL = {"mask": "bottom_right"}
 SINK = {"sink_logits": True}

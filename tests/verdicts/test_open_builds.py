@@ -9,8 +9,8 @@ import pytest
 import fmha_ref
 from fmha_ref.backends import model
 from fmha_ref.backends.interface import run
+from fmha_ref.families.spec import Spec
 from fmha_ref.files.case_file import read_case, write_case
-from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.testing.oracle import Oracle
 from fmha_ref.verify.examine import examine

@@ -6,9 +6,9 @@ from xml.etree import ElementTree
 
 import pytest
 
+from fmha_ref.families.profile import PROFILE_VARIABLE, Profile
 from fmha_ref.files.case_file import read_case, write_case
 from fmha_ref.files.load import load_case
-from fmha_ref.kernels.profile import PROFILE_VARIABLE, Profile
 from fmha_ref.workflows.goldens.manifest import joint_digest, read_manifest, tensor_digest
 from fmha_ref.workflows.grids.grid import load_grid
 from fmha_ref.workflows.grids.point import name_of

@@ -10,8 +10,8 @@ import pytest
 import fmha_ref
 from fmha_ref.backends.interface import kernel_of, run
 from fmha_ref.backends.model import walk
-from fmha_ref.kernels.families import resolve, with_call
-from fmha_ref.kernels.spec import Spec
+from fmha_ref.families.registry import resolve, with_call
+from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.placement import Placement

@@ -6,7 +6,7 @@ import pytest
 from benchmarks.identification import random_dump
 from benchmarks.injection import Rig
 from fmha_ref.backends.interface import kernel_of
-from fmha_ref.kernels.spec import Spec
+from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import NoKernel
 from fmha_ref.problem.selection import Selection
 from fmha_ref.tiles.scores import LOG2E

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.near import EXACT, FUNCTIONS
+from fmha_ref.families.spec import Spec
 from fmha_ref.files.case_file import read_case
-from fmha_ref.kernels.spec import Spec
 from fmha_ref.verify import near
 from fmha_ref.verify.compare import compare
 from tests.support import GOLDEN, words

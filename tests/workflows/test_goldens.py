@@ -7,8 +7,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from fmha_ref.families.registry import FAMILIES
 from fmha_ref.files.case_file import read_case, write_case
-from fmha_ref.kernels.families import FAMILIES
 from fmha_ref.workflows.demo import CASES
 from fmha_ref.workflows.goldens import make
 from fmha_ref.workflows.goldens.manifest import file_digest, joint_digest, read_manifest, tensor_digest

@@ -84,5 +84,5 @@ def test_the_model_takes_no_code_object(refusal, grid):
 
 
 def test_the_models_load_without_fcntl():
-    program = "import sys; sys.modules['fcntl'] = None; import fmha_ref.gpu.sources"
+    program = "import sys; sys.modules['fcntl'] = None; import fmha_ref.families.plans.sources"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -13,7 +13,7 @@ import pytest
 
 from benchmarks.sweep import SMALL, local_cluster
 from fmha_ref.backends import interface, model
-from fmha_ref.kernels.profile import PROFILE_VARIABLE
+from fmha_ref.families.profile import PROFILE_VARIABLE
 from fmha_ref.problem.errors import Unavailable
 from fmha_ref.workflows.grids.grid import Grid
 from fmha_ref.workflows.sweeps import pools

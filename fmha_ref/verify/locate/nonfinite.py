@@ -78,7 +78,7 @@ def _traced(found: Comparison, name: str, block: Block, at: int, what: str) -> O
         tape = Tape(*_FEEDS[kind])
         with ieee_mode(), np.errstate(all="ignore"):
             list(
-                workgroups(replayer.head(found.resolved.halves[block.direction].pipeline, sequence, head, tape), block)
+                workgroups(replayer.head(found.resolved.passes[block.direction].pipeline, sequence, head, tape), block)
             )
         steps = [(step, tile, x) for tile, seen in tape.tiles.items() for step, x in seen.items()]
         for step, tile, x in sorted(steps, key=lambda each: each[0] in ("dq_partial", *_BY_KEY)):

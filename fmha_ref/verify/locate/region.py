@@ -64,7 +64,7 @@ def _in_runs(items: set[int]) -> tuple[int, ...]:
 
 def describe(found: Comparison, name: str, region: Region, width: int) -> str:
     problem, by_keys = found.case.problem, name in KEY_SIDE
-    tile = found.resolved.halves["forward" if SIDES[name] == "forward" else "backward"].pipeline.tile
+    tile = found.resolved.passes["forward" if SIDES[name] == "forward" else "backward"].pipeline.tile
     lengths = [(problem.seqlens_k if by_keys else problem.seqlens_q)[batch] for batch in region.batches]
     parts = [
         _among(region.batches, problem.batch, "sequence" if problem.varlen else "batch"),

@@ -61,7 +61,7 @@ def find_cause(found: Comparison, name: str, block: Block, wrong: np.ndarray) ->
             return cause
         if name in ("lse", "d"):
             return None
-        pipeline = found.resolved.halves[block.direction].pipeline
+        pipeline = found.resolved.passes[block.direction].pipeline
         made = products(Replayer.of(found), pipeline, block)["dq" if block.side == "queries" else name]
         scale = float(found.resolved.backward.final_scale or 1) if name.startswith("dq_acc") else 1.0
         difference = _Difference((got * gain - expected) * scale, noise * scale**2)

@@ -39,7 +39,7 @@ def heat_map(found: Comparison, name: str) -> Heat:
         if (weight := float(np.minimum(ulps[ulps != _LEGAL], 256).sum() + 1e-9 * ulps.sum())) > worst[0]:
             worst = weight, piece, ulps
     _, (sequence, head), ulps = worst
-    tile = found.resolved.halves["forward" if SIDES[name] == "forward" else "backward"].pipeline.tile
+    tile = found.resolved.passes["forward" if SIDES[name] == "forward" else "backward"].pipeline.tile
     height, detailed = tile.keys if by_keys else tile.rows, ulps.shape[1] > 1
 
     figure = Figure(figsize=(10, 3.1 if detailed else 1.5), dpi=110, layout="constrained")

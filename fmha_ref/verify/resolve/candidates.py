@@ -8,11 +8,11 @@ from itertools import chain, zip_longest
 from typing import NamedTuple, cast
 
 from fmha_ref.backends.interface import spec_of
-from fmha_ref.kernels import families
-from fmha_ref.kernels.alterations import ALTERATIONS
-from fmha_ref.kernels.builds import Builds, Change
-from fmha_ref.kernels.kernel import Direction, Kernel
-from fmha_ref.kernels.spec import Spec
+from fmha_ref.families import registry as families
+from fmha_ref.families.alterations import ALTERATIONS
+from fmha_ref.families.builds import Builds, Change
+from fmha_ref.families.kernel import Direction, Kernel
+from fmha_ref.families.spec import Spec
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, FmhaError, NoKernel
 
@@ -86,7 +86,7 @@ class Candidates:
 
     def is_looser(self, build: Build, kernel: Kernel) -> bool:
         """Whether an option that the user did not state makes it sum dQ in 16 bits, with a far wider bound."""
-        add = kernel.backward.unordered_add if "backward" in kernel.halves else None
+        add = kernel.backward.unordered_add if "backward" in kernel.passes else None
         loosened = any(
             build.spec.options.get(name) == str(value) != self.stated.options.get(name)
             for name, value in self.builds.looser.items()
@@ -109,12 +109,12 @@ class Start(NamedTuple):
 
 def identity_of(kernel: Kernel, build: Build, apart_from: Collection[str] = ()) -> Hashable:
     """Equal for two builds that give the same bits, as when two families name one kernel, but for these options."""
-    halves = []
-    for direction, half in kernel.halves.items():
+    passes = []
+    for direction, pass_kernel in kernel.passes.items():
         # The family `aiter` runs the kernels of two others, under its own names for the cast.
         options = {
             "bf16_cast" if "bf16" in name else name: str(value)
-            for name, value in half.options.items()
+            for name, value in pass_kernel.options.items()
             if name not in apart_from
         }
         options |= {name: value for name, value in build.spec.options.items() if name in ALTERATIONS}
@@ -122,8 +122,10 @@ def identity_of(kernel: Kernel, build: Build, apart_from: Collection[str] = ()) 
             options["deterministic"] = "true"
         else:  # the device's size then acts only through the instance that is chosen
             options.pop("compute_units", None)
-        halves.append((direction, repr(half.instance), frozenset(options.items()), half.pipeline.restated))
-    return tuple(halves)
+        passes.append(
+            (direction, repr(pass_kernel.instance), frozenset(options.items()), pass_kernel.pipeline.restated)
+        )
+    return tuple(passes)
 
 
 class Kernels:

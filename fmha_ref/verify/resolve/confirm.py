@@ -6,8 +6,8 @@ from itertools import chain
 
 from fmha_ref.backends.interface import Settings
 from fmha_ref.backends.model import KeptForward, walk
-from fmha_ref.kernels.builds import Change
-from fmha_ref.kernels.kernel import Kernel
+from fmha_ref.families.builds import Change
+from fmha_ref.families.kernel import Kernel
 from fmha_ref.problem.case import Case, Reading
 from fmha_ref.problem.errors import BadInput, FmhaError
 from fmha_ref.problem.tensors import logical_shapes
@@ -154,7 +154,7 @@ class Rounds:
         """Whether anything at all is open. If not, a sample would only cost time."""
         candidates, build, kernel = first
         changes: list[Change] = []
-        for direction in kernel.halves:
+        for direction in kernel.passes:
             changes += candidates.builds.variants.get(direction, ())
             if direction in candidates.builds.fusing:
                 changes += candidates.builds.fusing[direction].seen
@@ -214,9 +214,9 @@ class Rounds:
 
     def _forward_of(self, kernel: Kernel, build: Build) -> KeptForward | None:
         """Builds that differ only in the backward share one run of the forward. Only the last is kept."""
-        if len(kernel.halves) < 2:
+        if len(kernel.passes) < 2:
             return None
-        identity = build.spec.family, identity_of(replace(kernel, halves={"forward": kernel.halves["forward"]}), build)
+        identity = build.spec.family, identity_of(replace(kernel, passes={"forward": kernel.passes["forward"]}), build)
         self._forwards = {identity: self._forwards.get(identity, KeptForward())}
         return self._forwards[identity]
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fmha_ref.kernels.kernel import Kernel
+from fmha_ref.families.kernel import Kernel
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import KEY_SIDE, head_of

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fmha_ref.kernels.kernel import Direction, Kernel
+from fmha_ref.families.kernel import Direction, Kernel
 from fmha_ref.problem.errors import FmhaError
 from fmha_ref.verify.blocks import Block
 from fmha_ref.verify.resolve.candidates import Build, Kernels, identity_of
@@ -64,7 +64,7 @@ class Replays:
         self.borrows = borrows(sample.case)
         self._kernels = kernels
         self._refuted = refuted
-        self._rejected = {repr(kernel.halves["backward"].instance) for kernel in rejected}
+        self._rejected = {repr(kernel.passes["backward"].instance) for kernel in rejected}
         self._by_build: dict[tuple[Build, Direction], Misses] = {}
         self._by_kernel: dict[Hashable, Misses] = {}
         self._least: dict[Block, float] = {}  # the smallest share that any build has missed
@@ -108,7 +108,7 @@ class Replays:
 
     def _replay(self, build: Build, direction: Direction) -> Misses:
         kernel = self.kernel(build, direction)
-        if direction == "backward" and repr(kernel.halves[direction].instance) in self._rejected:
+        if direction == "backward" and repr(kernel.passes[direction].instance) in self._rejected:
             return _NO_KERNEL
         identity = identity_of(kernel, build)
         if identity not in self._by_kernel:

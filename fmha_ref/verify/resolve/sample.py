@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fmha_ref.arith.casts import widen
+from fmha_ref.families.kernel import Direction, Kernel
 from fmha_ref.files.digits import printed_alike
-from fmha_ref.kernels.kernel import Direction, Kernel
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import FORWARD_OUTPUTS, SECOND_RUN, Tensors, logical_shapes
@@ -122,7 +122,7 @@ class Sample:
         if direction == "backward" and borrows(self.case):
             replayer = Replayer(self.case, self._forward_for_backward(kernel) | replayer.earlier)
         for block in self.blocks_of(direction):
-            yield list(self._compared(block, replayer.run(kernel.halves[direction].pipeline, block)))
+            yield list(self._compared(block, replayer.run(kernel.passes[direction].pipeline, block)))
 
     def distances(self, kernel: Kernel, direction: Direction) -> dict[str, float]:
         """For each output, the size of its differences over that of the dump; 1 at most."""

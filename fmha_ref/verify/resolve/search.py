@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
-from fmha_ref.kernels.builds import Changes
-from fmha_ref.kernels.kernel import Direction
+from fmha_ref.families.builds import Changes
+from fmha_ref.families.kernel import Direction
 from fmha_ref.verify.resolve import fusing
 from fmha_ref.verify.resolve.candidates import Build, Candidates, Open, Start
 from fmha_ref.verify.resolve.misses import Misses, Replays, plausible
@@ -175,7 +175,7 @@ class Search:
 
         solutions = fusing.solve(
             lambda positions: self.replays.missed_elements(unfused(positions), direction),
-            width=self.replays.kernel(build, direction).halves[direction].pipeline.tile.keys,
+            width=self.replays.kernel(build, direction).passes[direction].pipeline.tile.keys,
             most_runs=math.inf if lenient else misses.count,
         )
         return next(map(unfused, solutions), None)

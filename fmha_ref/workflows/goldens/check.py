@@ -7,9 +7,9 @@ from pathlib import Path
 
 import fmha_ref
 from fmha_ref.backends.interface import Settings, kernel_of, run
+from fmha_ref.families.kernel import Kernel
+from fmha_ref.families.spec import Spec
 from fmha_ref.files.load import load_case
-from fmha_ref.kernels.kernel import Kernel
-from fmha_ref.kernels.spec import Spec
 from fmha_ref.problem.errors import BadInput, FmhaError
 from fmha_ref.problem.printing import shell_line
 from fmha_ref.verify.examine import examine

@@ -10,9 +10,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, get_args
 
-from fmha_ref.files.runners.command import dense_places
-from fmha_ref.kernels.families import family_of
-from fmha_ref.kernels.spec import Spec
+from fmha_ref.families.pasted.command import dense_places
+from fmha_ref.families.registry import family_of
+from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import Values, make_problem
 from fmha_ref.problem.placement import Placement

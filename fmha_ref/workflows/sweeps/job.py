@@ -8,10 +8,10 @@ from typing import Any, Literal
 import fmha_ref
 from fmha_ref.atomics.report import Finding, MemoryReport
 from fmha_ref.backends import interface, model
+from fmha_ref.families.kernel import Defect
+from fmha_ref.families.plans.sources import Sources
+from fmha_ref.families.profile import PROFILE_VARIABLE, profile_in_use
 from fmha_ref.gpu.emulator.errors import UnknownInstruction
-from fmha_ref.gpu.sources import Sources
-from fmha_ref.kernels.kernel import Defect
-from fmha_ref.kernels.profile import PROFILE_VARIABLE, profile_in_use
 from fmha_ref.problem.errors import BadInput, FmhaError, NoKernel, NotModelled, Unavailable
 from fmha_ref.verify.examine import examine_run
 from fmha_ref.verify.faults import with_known

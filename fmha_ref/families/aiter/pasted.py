@@ -1,0 +1,115 @@
+"""The problems that `python op_tests/test_mha.py` runs (ROCm/aiter e4048607a5)."""
+
+import argparse
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from fmha_ref.families.pasted.command import Pasted, dense_places
+from fmha_ref.families.pasted.seeded import mt19937
+from fmha_ref.problem.errors import BadInput, NotModelled
+from fmha_ref.problem.placement import Place, Placement
+from fmha_ref.problem.problem import MAX_SEQLEN, MAX_SLICES, Problem
+
+SEED = 0
+_HDIMS = [(32, 32), (40, 40), (64, 64), (111, 111), (128, 128), (160, 160), (192, 128)]
+_GRID = {"dtype": "-d", "d_qk_v": "-d_qk_v", "gqa_ratio": "-gr", "causal": "-c", "local": "-l", "deterministic": "-det"}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(f"test_mha.py: {message}")
+
+
+def boolean(word: str) -> bool:
+    return ("no", "false", "f", "n", "0", "yes", "true", "t", "y", "1").index(word.lower()) >= 5
+
+
+def pair(word: str) -> tuple[int, int]:
+    hdim_q, hdim_v = word.strip("()").split(",")
+    return int(hdim_q), int(hdim_v)
+
+
+def _parser() -> _Parser:
+    parser = _Parser(add_help=False)
+    add = parser.add_argument
+    add("-b", "--batch_size", type=int, default=2)
+    add("-n", "--nheads", type=int, default=16)
+    add("-q", "--seqlen_q", type=int, default=512)
+    add("-k", "--seqlen_k", type=int, default=512)
+    add("-d_qk_v", type=pair, nargs="+", default=_HDIMS)
+    add("-p", "--dropout_p", type=float, default=0.0)
+    for short, long in (("-c", "--causal"), ("-l", "--local"), ("-det", "--deterministic")):
+        add(short, long, type=boolean, nargs="+", default=[False, True])
+    add("-bt", "--bias_type", choices=["no", "bias", "alibi"], default="no")
+    add("-gr", "--gqa_ratio", type=int, nargs="+", choices=[1, 8], default=[1, 8])
+    add("-d", "--dtype", nargs="+", choices=["bf16", "fp16"], default=["bf16", "fp16"])
+    add("-i", "--input_layout", choices=["BSHD", "BHSD", "SBHD", "QKVPACKED", "KVPACKED"], default="BSHD")
+    add("-ns", "--num_splits", type=int, default=0)
+    return parser
+
+
+def parse(words: Sequence[str]) -> Pasted:
+    """The script runs a grid; this is its first point."""
+    args = _parser().parse_args(words)
+    if args.num_splits > 1:
+        raise NotModelled(f"-ns {args.num_splits}: AITER's native split-K forward is not modelled")
+    if not (1 <= args.batch_size <= MAX_SLICES and 1 <= args.seqlen_k <= MAX_SEQLEN):
+        raise BadInput(f"test_mha.py: -b must lie between 1 and {MAX_SLICES}, and -k between 1 and {MAX_SEQLEN}")
+    point = {name: getattr(args, name)[0] for name in _GRID}
+    notes = []
+    if open_axes := [name for name in _GRID if len(getattr(args, name)) > 1]:
+        count = math.prod(len(getattr(args, name)) for name in _GRID)
+        chosen = " ".join(
+            f"{_GRID[name]} {str(point[name]).strip('()').replace(' ', '').lower()}" for name in open_axes
+        )
+        notes.append(f"this line runs {count} problems, and the first is taken: {chosen}. Set those flags for another")
+    if args.dropout_p:
+        notes.append("the dropout seed and offset are 0; the script takes them from the GPU's generator")
+    problem = _problem(args, **point)
+    return Pasted(
+        problem=problem,
+        pass_="both",
+        placement=Placement(_places(problem, args.input_layout)),
+        family="aiter",
+        bf16_casts={"gfx942": "truncate"},  # the script passes how_v3_bf16_cvt=2
+        values="normal",
+        seed=SEED,
+        notes=tuple(notes),
+    )
+
+
+def _problem(args: argparse.Namespace, **point: Any) -> Problem:
+    if args.nheads % point["gqa_ratio"]:
+        raise BadInput(f"test_mha.py: -n {args.nheads} is not a multiple of -gr {point['gqa_ratio']}")
+    left, right = -1, -1
+    if point["local"]:  # torch.randint(0, seqlen_k, (2,)), the first draw after the seed is set
+        left, right = (word % args.seqlen_k for word in itertools.islice(mt19937(SEED), 2))
+    hdim_q, hdim_v = point["d_qk_v"]
+    return Problem(
+        dtype=point["dtype"],
+        heads=args.nheads,
+        kv_heads=args.nheads // point["gqa_ratio"],
+        hdim_q=hdim_q,
+        hdim_v=hdim_v,
+        seqlens_q=(args.seqlen_q,) * args.batch_size,
+        seqlens_k=(args.seqlen_k,) * args.batch_size,
+        softmax_scale=min(max(hdim_q, 1), MAX_SEQLEN) ** -0.5,
+        mask="bottom_right" if point["causal"] or point["local"] else "none",
+        window=(left, 0 if point["causal"] else right),
+        deterministic=point["deterministic"],
+        dropout_p=args.dropout_p,
+        bias=(1, 1) if args.bias_type == "bias" else None,
+        alibi=(args.batch_size,) if args.bias_type == "alibi" else None,
+    )
+
+
+def _places(problem: Problem, layout: str) -> dict[str, Place]:
+    if not layout.endswith("PACKED"):
+        return dense_places(problem, dict.fromkeys("qkv", layout.lower()))
+    names = layout.removesuffix("PACKED").lower()
+    if problem.hdim_q != problem.hdim_v or ("q" in names and problem.seqlens_q != problem.seqlens_k):
+        raise BadInput(f"test_mha.py: -i {layout} needs equal head dims, and QKVPACKED equal lengths too")
+    row = (2 * problem.kv_heads + problem.heads * ("q" in names)) * problem.hdim_q
+    return dict.fromkeys(names, Place(strides=(problem.max_seqlen_k * row, row, problem.hdim_q, 1)))

@@ -1,0 +1,61 @@
+"""What `flash_attn_func` and the operators under it change in a call, without a word, before any kernel sees it."""
+
+from dataclasses import replace
+
+from fmha_ref.families.aiter.v3.strides import empty_like
+from fmha_ref.families.host_window import host_window_change, with_host_window
+from fmha_ref.families.registry import Request
+from fmha_ref.problem.errors import NoKernel
+from fmha_ref.problem.problem import Problem
+from fmha_ref.problem.tensors import logical_shapes, round_up
+from fmha_ref.tiles.host import for_copies
+
+_HDIM_MULTIPLE = 8
+
+
+def restate(request: Request) -> tuple[Request, list[str]]:
+    """The call as it reaches a dispatcher, and each change in words."""
+    problem, steps = request.problem, list[str]()
+    _check_expressible(problem)
+    hdims = {name: round_up(getattr(problem, name), _HDIM_MULTIPLE) for name in ("hdim_q", "hdim_v")}
+    padded = [name for name, hdim in hdims.items() if hdim != getattr(problem, name)]
+    steps += [f"{name} is padded with zeros from {getattr(problem, name)} to {hdims[name]}" for name in padded]
+
+    left, right = with_host_window(problem).window
+    steps += host_window_change(problem)
+    if request.direction == "forward" and right == 0 and problem.host_seqlen_q == 1 and not problem.alibi:
+        right = -1
+        steps.append("with one query row, causal is dropped")
+    mask = "none" if (left, right) == (-1, -1) else "bottom_right"
+    seen = replace(problem, mask=mask, window=(left, right), **hdims)  # type: ignore[arg-type]
+    return _with_dv(request._replace(problem=seen, placement=for_copies(request.placement, problem, seen))), steps
+
+
+def _with_dv(request: Request) -> Request:
+    """dv is `empty_like(v)`, whatever the order of k's axes. Under GQA the kernel writes another buffer."""
+    placement = request.placement
+    if (
+        request.direction == "forward"
+        or request.problem.group > 1
+        or placement["dv"].strides
+        or not (placement["k"].strides or placement["v"].strides)
+    ):
+        return request
+    dv = replace(placement["dv"], strides=empty_like(request, "v", logical_shapes(request.problem)["v"]))
+    return request._replace(placement=replace(placement, tensors={**placement.tensors, "dv": dv}))
+
+
+def _check_expressible(problem: Problem) -> None:
+    if problem.mask == "top_left" and problem.seqlens_q != problem.seqlens_k:
+        raise NoKernel("AITER's Python API aligns every mask bottom_right; for top_left use aiter_v3 or ck_tile")
+    if problem.softcap and not problem.varlen:
+        raise NoKernel("AITER's flash_attn_func has no soft cap; only flash_attn_varlen_func takes one")
+
+
+def folded_heads(problem: Problem) -> Problem | None:
+    """With one query row, the forward runs a GQA group's heads as the rows of one head. No row's arithmetic changes."""
+    if problem.varlen or problem.max_seqlen_q != 1 or problem.group == 1:
+        return None
+    if problem.mask != "none" or problem.features & {"dropout", "alibi", "bias", "sink_logits"}:
+        return None
+    return replace(problem, heads=problem.kv_heads, seqlens_q=(problem.group,) * problem.batch)

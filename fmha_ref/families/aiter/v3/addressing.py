@@ -1,0 +1,204 @@
+"""How each object forms a head's address, and what bounds its accesses. `addressing=shipped` has the defects."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from fmha_ref.atomics.guards import U32, Guard, int32_strides, last_row, summed_in_32_bits
+from fmha_ref.atomics.layout import Slice, dense_strides
+from fmha_ref.families.aiter.v3.objects import BackwardObject, ForwardObject
+from fmha_ref.families.aiter.v3.strides import stride
+from fmha_ref.families.aiter.v3.workspace import BLOCK_ROWS, backward_tensors
+from fmha_ref.families.registry import Request
+from fmha_ref.problem.errors import BadInput, NotModelled
+from fmha_ref.problem.tensors import KEY_SIDE, axis_names, logical_shapes, round_up
+
+Offset = Callable[[Slice, int], int]
+_ROW_STRIDE_LIMIT = 2**23
+_SHARED_STRIDES = {"do": "q", "dq": "q", "v": "k"}
+
+
+def forward_guard(kernel: ForwardObject, shipped: bool, name: str) -> Guard:
+    guard = Guard(bound=last_row)
+    return replace(guard, offset=_forward_offset(kernel, name)) if shipped else guard
+
+
+def backward_guard(request: Request, kernel: BackwardObject, shipped: bool, stage: str, name: str) -> Guard:
+    if {"dot_do_o": kernel.dot_do_o, "convert_dq": kernel.convert_dq}.get(stage, kernel.name) is None:  # CK's kernel
+        guard = Guard(rows=True, columns=True)
+        return replace(guard, offset=int32_strides) if shipped else guard
+    main = stage == "dq_dk_dv"
+    guard = Guard(columns=True, bound=_whole_blocks if name == "dq_acc" and kernel.atomic_bits == 16 else last_row)
+    if main and not kernel.pads_lengths:  # no bound: the code itself stops at the last row
+        guard = Guard(rows=True, columns=True, bound=None)
+    if not shipped:
+        return guard
+    guard = replace(guard, offset=_backward_offset(kernel, stage, name))
+    if not main:
+        return guard
+    assumed = _assumed_strides(request, kernel, name)
+    if name in ("lse", "d", "dq_acc") and _counts_batches_by_q(kernel):
+        width, before = kernel.hdim_q if name == "dq_acc" else 1, partial(_statistics_before, request, kernel)
+        guard = replace(guard, offset=partial(_after_statistics, before, width, guard.offset is summed_in_32_bits))
+        guard = replace(guard, batch_from="q")
+        assumed["batch"] = before(1) * width // 4
+    return _with_defects(kernel, name, replace(guard, assumed=tuple(assumed.items())))
+
+
+def check_strides(request: Request, shipped: bool, matrices: str, statistics: str) -> None:
+    """Refuse strides with which the model would not go where the machine code goes."""
+    for name in matrices.split() if shipped else ():
+        size = 1 if request.problem.dtype == "fp8" and name != "o" else 2
+        if (step := size * stride(request, name, "row")) >= _ROW_STRIDE_LIMIT and _rows(request, name) > 1:
+            raise NotModelled(
+                f"AITER's v3 kernels multiply row strides in 24 bits. That of {name} is {step} bytes, and what they "
+                f"address from {_ROW_STRIDE_LIMIT} on is not modelled. addressing=repaired runs it"
+            )
+    for name in statistics.split():  # no kernel is told their strides in full
+        given, shape = request.placement[name].strides, logical_shapes(request.problem)[name]
+        dense = dense_strides(axis_names(name, request.problem.varlen), shape)
+        if given and any(a != b and extent > 1 for a, b, extent in zip(given, dense, shape, strict=False)):
+            raise BadInput(f"AITER's v3 kernels need {name} contiguous, but its strides are {list(given)}")
+
+
+def _rows(request: Request, name: str) -> int:
+    return request.problem.max_seqlen_k if name in KEY_SIDE else request.problem.max_seqlen_q
+
+
+def _assumed_strides(request: Request, kernel: BackwardObject, name: str) -> dict[str, int]:
+    """What the main kernel takes for the strides that it is not given, in elements."""
+    problem, given = request.problem, request.placement[name].strides
+    if name == "dq_acc" and given:
+        own = backward_tensors(request, kernel)[-1]
+        if len(given) == len(own.axes) and given[own.axes.index("row")] != own.stride("row"):
+            raise BadInput(f"{kernel.name} needs rows of {own.stride('row')} in dq_acc, not the strides {list(given)}")
+        return {axis: own.stride(axis) for axis in ("batch", "head") if axis in own.axes}
+    if name in ("dk", "dv") and not kernel.pads_lengths:
+        if stride(request, "dk", "row") != stride(request, "dv", "row"):
+            raise NotModelled(f"{kernel.name} stores dv with the row stride of dk; two that differ are not modelled")
+        return {"batch": problem.group * stride(request, "k", "batch"), "head": stride(request, "k", "head")}
+    return {}
+
+
+def _counts_batches_by_q(kernel: BackwardObject) -> bool:
+    """These are not told the number of heads, and take Q to have no gaps."""
+    still = kernel.atomic_bits == 32 or (kernel.pads_hdim and kernel.paired)
+    return not kernel.pads_lengths and (kernel.version == 2025 or still)
+
+
+def _statistics_before(request: Request, kernel: BackwardObject, batch: int) -> int:
+    """The bytes of LSE before a batch entry, as such an object reckons them from Q's batch stride."""
+    problem, (step, row_step) = request.problem, (2 * stride(request, "q", axis) % U32 for axis in ("batch", "row"))
+    before = 2 * batch * (step // problem.hdim_q) if kernel.pads_hdim else batch * step % U32 // (kernel.hdim_q // 2)
+    counts_heads = kernel.version == 2026 and step < row_step  # rows lie outside batches
+    return before // 4 * 4 * problem.max_seqlen_q if counts_heads else before
+
+
+def _with_defects(kernel: BackwardObject, name: str, guard: Guard) -> Guard:
+    if not kernel.pads_lengths:
+        return replace(guard, strides_of=_SHARED_STRIDES.get(name))
+    if kernel.mask == "window" and name in ("lse", "d"):
+        return replace(guard, bound=_counted_from_the_tensor)
+    if kernel.native and name in ("q", "do"):  # whole rows of the tile are read; only K's and V's padding is zeroed
+        return replace(guard, columns=False, bound=_to_the_last_head, spills=True)
+    if name == "dq_acc" and (kernel.atomic_bits, kernel.hdim_q) == (32, 128):  # the padding's zeros are added too
+        return replace(guard, columns=False, spills=True)
+    return replace(guard, bound=_counted_from_the_tile) if overruns_keys(kernel) and name in ("dk", "dv") else guard
+
+
+def overruns_keys(kernel: BackwardObject) -> bool:
+    traits = kernel.version, kernel.keys, kernel.mask, kernel.atomic_bits
+    return traits == (2026, 256, "bottom_right", 32) and not kernel.group
+
+
+# Bounds, in elements from the slice's base.
+
+
+def _whole_blocks(slice_: Slice) -> int:
+    return round_up(slice_.rows, BLOCK_ROWS) * slice_.stride
+
+
+def _counted_from_the_tensor(slice_: Slice) -> int:
+    """The head's offset is in the base, and in the bound again."""
+    return slice_.offset + last_row(slice_)
+
+
+def _counted_from_the_tile(slice_: Slice) -> int:
+    """The base moves to the key tile, and the bound stays seqlen_k rows. What is left is that it stores by halves."""
+    return last_row(slice_) if slice_.rows <= 256 else round_up(slice_.rows, 128) * slice_.stride
+
+
+def _to_the_last_head(slice_: Slice) -> int:
+    """Where heads lie side by side, the bound is the end of the last row of all heads. The test is of signed bytes."""
+    head = slice_.terms["head"]
+    side_by_side = 2 * slice_.stride > (2 * head.stride + U32 // 2) % U32 - U32 // 2
+    return last_row(slice_) - head.position * head.stride * side_by_side
+
+
+# Offsets of a slice, in bytes. Strides reach a kernel as 32-bit byte counts.
+
+
+def _products(slice_: Slice, itemsize: int) -> tuple[int, int]:
+    batch, head = (slice_.terms[axis] for axis in ("batch", "head"))
+    return batch.position * (batch.stride * itemsize % U32), head.position * (head.stride * itemsize % U32)
+
+
+def _wide_sum(slice_: Slice, itemsize: int) -> int:
+    return sum(_products(slice_, itemsize))
+
+
+def _narrow_products(slice_: Slice, itemsize: int) -> int:
+    return sum(each % U32 for each in _products(slice_, itemsize))
+
+
+def _wide_batch(slice_: Slice, itemsize: int) -> int:
+    """The batch's offset has 64 bits, and the head's has 32."""
+    batch, head = _products(slice_, itemsize)
+    return batch + head % U32
+
+
+def _lost_carry(slice_: Slice, itemsize: int) -> int:
+    """The batch's offset has 64 bits, and the head's is added to its low half alone."""
+    batch, head = _products(slice_, itemsize)
+    return batch - batch % U32 + (batch + head) % U32
+
+
+def _after_statistics(before: Callable[[int], int], width: int, narrow: bool, slice_: Slice, itemsize: int) -> int:
+    """In a tensor that has `width` elements for each of LSE."""
+    offset = (before(slice_.terms["batch"].position) + 4 * slice_.rows * slice_.terms["head"].position) % U32 * width
+    return (offset % U32 if narrow else offset) // itemsize * itemsize
+
+
+def _forward_offset(kernel: ForwardObject, name: str) -> Offset:
+    if kernel.version == 2025 or name == "lse":
+        return summed_in_32_bits
+    if (kernel.arch, kernel.dtype) == ("gfx950", "fp8"):
+        return _narrow_products if kernel.group or name in ("k", "v") else summed_in_32_bits
+    return _wide_sum if (kernel.arch, kernel.hdim_q) == ("gfx950", 192) else _lost_carry
+
+
+def _backward_offset(kernel: BackwardObject, stage: str, name: str) -> Offset:
+    """In 2025 every sum has 32 bits. ROCm/aiter#2151 and #2189 widened them object by object, and missed some."""
+    if kernel.version == 2025:
+        return summed_in_32_bits
+    if stage == "dot_do_o":
+        return summed_in_32_bits if kernel.arch == "gfx942" else _wide_batch
+    if stage == "convert_dq":
+        older = kernel.atomic_bits == 16 or (kernel.arch, kernel.hdim_q, kernel.group) == ("gfx942", 128, False)
+        return _wide_batch if older else _wide_sum
+    if name in _still_32_bits(kernel):
+        return summed_in_32_bits
+    if name in ("dk", "dv") and kernel.paired and not kernel.native:
+        return _lost_carry
+    return _wide_sum if name == "dq_acc" and kernel.atomic_bits == 32 else _wide_batch
+
+
+def _still_32_bits(kernel: BackwardObject) -> tuple[str, ...]:
+    inputs, outputs = ("q", "k", "v", "do"), ("dk", "dv", "dq", "dq_acc")
+    if kernel.pads_lengths:
+        return inputs + outputs if (kernel.arch, kernel.mask) == ("gfx950", "window") else ()
+    if kernel.hdim_q == 64:
+        return inputs + outputs if kernel.paired else ()
+    if kernel.atomic_bits == 32:
+        return () if (kernel.dtype, kernel.mask) == ("fp16", "none") else outputs
+    return outputs if kernel.pads_hdim and kernel.paired else inputs + outputs

@@ -1,0 +1,113 @@
+"""AITER's gfx942 and gfx950 backwards as pipeline records."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from fmha_ref.arith.arrays import flush_array
+from fmha_ref.arith.casts import Cast, Rounding
+from fmha_ref.arith.formats import BF16, FP16
+from fmha_ref.atomics.adds import PACKED_BF16, PACKED_FP16, native_add
+from fmha_ref.families.aiter.v3.addressing import backward_guard, check_strides
+from fmha_ref.families.aiter.v3.arithmetic import cast_of, interleaved
+from fmha_ref.families.aiter.v3.defects import backward_defects
+from fmha_ref.families.aiter.v3.dispatch import Options
+from fmha_ref.families.aiter.v3.objects import BackwardObject
+from fmha_ref.families.aiter.v3.support import evidence_of, lacking_options, refuse_unmodelled
+from fmha_ref.families.aiter.v3.workspace import backward_tensors
+from fmha_ref.families.common import ELEMENTS, Arithmetic, runs
+from fmha_ref.families.kernel import PassKernel
+from fmha_ref.families.registry import Request
+from fmha_ref.problem.problem import Sequence
+from fmha_ref.problem.tensors import round_up
+from fmha_ref.tiles.mask import Window
+from fmha_ref.tiles.records import Accumulator, Backward, Stage
+from fmha_ref.tiles.schedule import Tile, Work, key_blocks
+from fmha_ref.tiles.scores import LOG2E
+from fmha_ref.tiles.sums import RowDot
+
+
+def model(request: Request, kernel: BackwardObject) -> PassKernel:
+    problem, options = request.problem, Options.of(request.spec)
+    arithmetic = Arithmetic.of(request.spec, "cdna3", "amd")
+    refuse_unmodelled(request, kernel)
+    check_strides(request, options.shipped, "q k v o do dq dk dv", "lse d")
+    elements, scale = ELEMENTS[problem.dtype], np.float32(problem.softmax_scale)
+    tile = Tile(32 if kernel.hdim_q == 64 else 16, kernel.keys, kernel.hdim_q, kernel.hdim_v)
+    window, gemm = partial(Window.of, problem, row_tail=False), partial(arithmetic.gemm, elements)
+
+    def stage(name: str, tensors: str, rows: int = 0) -> Stage:
+        guard = partial(backward_guard, request, kernel, options.shipped, name)
+        return Stage(name, {tensor: guard(tensor) for tensor in tensors.split()}, rows)
+
+    chains = [runs(8, start) for start in range(0, kernel.hdim_v, 8)] if kernel.dot_do_o else [runs(kernel.hdim_v, 0)]
+    # These start at a multiple of 16, and so can meet rows that see no key.
+    validates = kernel.mask == "window" or (kernel.native and (kernel.mask, kernel.atomic_bits) == ("bottom_right", 16))
+    inner_cast, key_cast, query_cast = _casts(kernel)
+    add = native_add(kernel.arch) if kernel.atomic_bits == 32 else PACKED_BF16 if elements is BF16 else PACKED_FP16
+    convert = stage("convert_dq", "dq_acc dq", 64) if kernel.has_workspace else None
+    pipeline = Backward(
+        tile=tile,
+        layouts=backward_tensors(request, kernel),
+        main=stage("dq_dk_dv", f"q k v do lse d dk dv {'dq_acc' if convert else 'dq'}"),
+        schedule=partial(_schedule, kernel, tile, window, options.shipped),
+        window=window,
+        functions=arithmetic.functions,
+        flush=True,
+        c=LOG2E * scale,
+        dot_do_o=stage("dot_do_o", "o do d", 128 if kernel.dot_do_o else 64),
+        row_dot=RowDot(tuple(chains), (tuple(range(len(chains))),)),
+        lse_log2=lambda lse: flush_array(np.where((lse == -np.inf) & validates, np.float32(0), lse) * LOG2E),
+        masks_exponents=kernel.native,
+        scores=gemm(),
+        key_gradients=gemm(),
+        query_gradient=gemm(() if kernel.native else interleaved(8, 2, 2)),
+        inner_cast=inner_cast,
+        key_cast=key_cast,
+        query_cast=query_cast,
+        dk_scale=scale,
+        partial_scale=scale,
+        accumulator=Accumulator(add=add, convert=convert),
+    )
+    taken = {**options.resolved, "atomic_bits": kernel.atomic_bits, **arithmetic.options}
+    defects = tuple(backward_defects(request, kernel, pipeline, options.shipped))
+    return PassKernel(
+        pipeline, kernel, evidence_of(options, arithmetic), taken, (), defects, lacking_options(request, kernel)
+    )
+
+
+def _casts(kernel: BackwardObject) -> tuple[Cast, Cast, Cast]:
+    """Of P and dS, of dK and dV, and of dQ: its sum with 32-bit atomics, and each addend with 16-bit ones."""
+    hardware = Cast(ELEMENTS[kernel.dtype])
+    if kernel.native:
+        return hardware, hardware, hardware
+    if kernel.dtype == "fp16":
+        inner = key = query = Cast(FP16, Rounding.TRUNCATE)  # v_cvt_pkrtz_f16_f32
+    else:
+        inner = query = cast_of(BF16, kernel.rounding)
+        key = cast_of(BF16, Rounding.NEAREST_EVEN)
+        if (kernel.version, kernel.atomic_bits, kernel.padding) == (2026, 32, ""):  # all three are one program
+            inner = cast_of(BF16, Rounding.NEAREST_AWAY)
+    converts_by_hardware = kernel.atomic_bits == 32 and (kernel.version == 2025 or kernel.arch == "gfx950")
+    return inner, key, hardware if converts_by_hardware else query
+
+
+def _schedule(
+    kernel: BackwardObject,
+    tile: Tile,
+    window: Callable[[Sequence], Window],
+    shipped: bool,
+    sequence: Sequence,
+    head: int,
+) -> Work:
+    """The rows of a key tile start at the first that sees it, or at the multiple of 16 before that."""
+    seen = window(sequence)
+    returns = shipped and kernel.returns_without_queries and sequence.seqlen_q == 0
+    aligned = kernel.native and kernel.atomic_bits == 16
+    work = key_blocks(seen, sequence, tile, count=0 if returns else None, aligned=aligned)
+    if kernel.mask == "window":  # one row more at each end
+        top = np.clip(work.left - seen.x, 0, sequence.seqlen_q) // tile.rows * tile.rows
+        bottom = round_up(np.clip(work.right + seen.y, 0, sequence.seqlen_q), tile.rows)
+        return work._replace(top=top, bottom=np.maximum(top, bottom))
+    return work._replace(x=np.minimum(work.x, work.x[::-1])) if kernel.paired else work

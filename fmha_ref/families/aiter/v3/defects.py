@@ -1,0 +1,143 @@
+"""The known defects of AITER's objects, each where it changes the result. docs/kernels/aiter-*.md lists them.
+
+An offset that wraps at 4 GiB is not among them: the memory report names it, with its cause, as `offset_wrap`.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fmha_ref.families.aiter.v3.addressing import overruns_keys
+from fmha_ref.families.aiter.v3.objects import BackwardObject, ForwardObject
+from fmha_ref.families.defects import (
+    broadcast_do,
+    descales_matter,
+    distinct_sequences,
+    has_broadcast_rows,
+    hides_scores,
+    huge_score,
+    misaddressed,
+    no_queries,
+    scale_not_positive,
+    with_keys,
+)
+from fmha_ref.families.kernel import Defect
+from fmha_ref.families.registry import Request
+from fmha_ref.problem.problem import Problem, Sequence
+from fmha_ref.tiles.records import Backward, Forward
+
+
+def forward_defects(problem: Problem, kernel: ForwardObject, pipeline: Forward, shipped: bool) -> Iterator[Defect]:
+    yield huge_score(problem)
+    if problem.mask == "top_left" and any(each.seqlen_q != each.seqlen_k for each in with_keys(problem)):
+        yield Defect(
+            "top-left-as-bottom-right",
+            "AITER compares only the total lengths, and runs its bottom_right object for this top_left mask.",
+            "Use CK's forward for a top_left mask on sequences of unequal lengths.",
+        )
+    if not shipped:
+        return
+    sequences = list(distinct_sequences(problem))
+    if kernel.version == 2025 and any(_sees_before_key_0(pipeline, each) for each in sequences):
+        yield Defect(
+            "empty-rows",
+            "AITER's 2025 forward visits a tile before key 0, so some rows that see no key get a finite lse.",
+            "Leave out the query rows that see no key, or use the objects of 2026.",
+            findings=("k", "v"),
+        )
+    if kernel.version == 2025 and kernel.mask == "none" and any(not each.seqlen_k for each in sequences):
+        yield Defect(
+            "no-keys",
+            "AITER's 2025 forward gives NaN in o and lse for a sequence without keys.",
+            "Leave such sequences out, or use the objects of 2026.",
+        )
+    has_second_block = kernel.paired and any(each.seqlen_q > kernel.rows for each in with_keys(problem))
+    if (kernel.arch, kernel.dtype) == ("gfx942", "fp8") and has_second_block:
+        yield Defect(
+            "fp8-descale",
+            f"Above {kernel.rows} query rows, AITER's causal FP8 forward applies q_descale and k_descale twice in the "
+            "later half of the rows.",
+            "Multiply softmax_scale by both, and pass descales of 1 for Q and K.",
+            shows_in=descales_matter,
+        )
+
+
+def _sees_before_key_0(pipeline: Forward, sequence: Sequence) -> bool:
+    work = pipeline.schedule(sequence, 0).table()
+    last_row = np.minimum(work.bottom, sequence.seqlen_q) - 1
+    return bool(((work.left < 0) & (work.left < last_row + pipeline.window(sequence).x)).any())
+
+
+def backward_defects(request: Request, kernel: BackwardObject, pipeline: Backward, shipped: bool) -> Iterator[Defect]:
+    problem = request.problem
+    if has_broadcast_rows(problem, request.placement, "do") and with_keys(problem):
+        yield broadcast_do("AITER's backward bounds it by rows x stride, so it reads zeros")
+    if not shipped:
+        return
+    if kernel.returns_without_queries:
+        yield from no_queries(problem)
+    if overruns_keys(kernel) and problem.max_seqlen_k > kernel.keys and problem.max_seqlen_k % 128:
+        yield Defect(
+            "key-overrun",
+            "AITER's bottom_right backward for gfx950 stores zeros in dK and dV up to the next multiple of 128 keys: "
+            "in the next batch entry, or past the tensor.",
+            "Use the varlen call, 16-bit atomics, or a seqlen_k that is a multiple of 128.",
+            findings=("dk", "dv"),
+        )
+    if not kernel.pads_lengths and with_keys(problem):
+        yield from _unpadded_defects(request, pipeline)
+
+
+def _unpadded_defects(request: Request, pipeline: Backward) -> Iterator[Defect]:
+    names = misaddressed(pipeline, pipeline.main, request.problem, request.placement)
+    if shared := tuple(name for name in names if name in ("do", "dq", "v", "dk", "dv")):
+        yield Defect(
+            "shared-strides",
+            "AITER's unpadded backward addresses do and dq with the strides of q, and v, dk and dv with those of k, "
+            f"but the strides of {', '.join(shared)} differ.",
+            "Call .contiguous() on q, k, v and the gradient of the output, or pass deterministic=True.",
+            findings=shared,
+        )
+    if "lse" in names:
+        yield Defect(
+            "batch-gap",
+            "AITER's unpadded backward finds a batch entry's lse, d and dq_acc from the batch stride of q, as if q had "
+            "no gaps, so every gradient after batch 0 is wrong.",
+            "Call .contiguous() on q, k and v, or pass deterministic=True.",
+            findings=("lse", "d", "dq_acc"),
+        )
+
+
+def gfx1250_forward_defects(problem: Problem, pipeline: Forward) -> Iterator[Defect]:
+    yield huge_score(problem)
+    # Under a negative scale the maximum starts above every score.
+    if any(problem.softmax_scale or hides_scores(problem, each, pipeline.tile.keys) for each in with_keys(problem)):
+        yield from scale_not_positive(problem)
+
+
+def gfx1250_backward_defects(problem: Problem, pipeline: Backward, shipped: bool) -> Iterator[Defect]:
+    if any(hides_scores(problem, each, pipeline.tile.keys) for each in with_keys(problem)):
+        yield from scale_not_positive(problem)
+    if shipped:
+        yield from _gfx1250_tail_defects(problem, pipeline)
+
+
+def _gfx1250_tail_defects(problem: Problem, pipeline: Backward) -> Iterator[Defect]:
+    """Only dispatch=forced reaches these."""
+    avoid = "Pad seqlen_q and seqlen_k to one multiple of 128, as AITER's dispatcher demands."
+    for sequence in distinct_sequences(problem):
+        work = pipeline.schedule(sequence, 0).table()
+        busy = work.bottom > work.top
+        if sequence.seqlen_q % pipeline.dot_do_o.rows:
+            what = "On gfx1250, odo and dq_convert write whole tiles: into the next head, and past the end."
+            yield Defect("overrun", what, avoid, findings=("o", "do", "d", "dq_acc", "dq"))
+        if sequence.seqlen_q % 16 and busy.any():
+            what = "On gfx1250, the bound of dq_acc drops real elements of its last block of 16 rows."
+            yield Defect("partial-block", what, avoid, findings=("dq_acc",))
+        other_bound = work.bound != sequence.seqlen_q * problem.hdim_q
+        if (busy & ((work.origin != 0) | other_bound)).any():
+            what = "On gfx1250, a causal key tile's dQ lands on wrong elements, is dropped, or passes the end."
+            yield Defect("causal-start", what, avoid, findings=("dq_acc",))
+        if work.stale.any():
+            what = "On gfx1250, dK and dV lose the last query tile of a key tile that has 3, 7, 11... of them."
+            yield Defect("lost-tile", what, avoid)

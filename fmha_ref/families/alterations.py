@@ -1,0 +1,95 @@
+"""Spec options that alter any family's record, to reproduce a fault of a kernel that is not modelled itself."""
+
+from dataclasses import replace
+from typing import Any
+
+from fmha_ref.families.defects import distinct_sequences, is_finite, misaddressed
+from fmha_ref.families.kernel import Defect, PassKernel
+from fmha_ref.families.spec import Spec
+from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.problem import Problem
+from fmha_ref.problem.tensors import Tensors
+from fmha_ref.tiles.mask import FAR
+from fmha_ref.tiles.records import Pipeline, Stage
+
+ALTERATIONS = ("key_tail", "borrowed_strides")
+_STAGES = {"forward": ("forward", "main"), "dot_do_o": ("backward", "dot_do_o"), "dq_dk_dv": ("backward", "main")}
+_ALIKE = ({"q", "o", "do", "dq"}, {"k", "v", "dk", "dv"})
+
+
+def is_altered(spec: Spec) -> bool:
+    return spec.options.get("key_tail", "masked") != "masked" or spec.options.get("borrowed_strides", "none") != "none"
+
+
+def altered(spec: Spec, direction: str, pass_kernel: PassKernel, problem: Problem, placement: Placement) -> PassKernel:
+    defects = list(pass_kernel.defects)
+    pipeline: Any = pass_kernel.pipeline
+    if spec.choice("key_tail", ("masked", "unmasked", "unmasked_backward")) in ("unmasked", f"unmasked_{direction}"):
+        window = pipeline.window
+        pipeline = replace(pipeline, window=lambda sequence: window(sequence)._replace(keys=FAR))
+    for stage_name, name, lender in _borrowings(spec):
+        if _STAGES[stage_name][0] == direction:
+            stage: Stage = getattr(pipeline, field := _STAGES[stage_name][1])
+            if not {name, lender} <= {layout.name for layout in pipeline.layouts} or name not in stage.guards:
+                raise BadInput(f"borrowed_strides: {stage_name} cannot address {name} with the strides of {lender}")
+            guards = {**stage.guards, name: replace(stage.guards[name], strides_of=lender)}
+            pipeline = replace(pipeline, **{field: stage._replace(guards=guards)})
+            only_combined = name == "o" and direction == "forward" and pipeline.combine  # another stage stores O
+            if not only_combined and name in misaddressed(pipeline, getattr(pipeline, field), problem, placement):
+                defects.append(_borrowed_strides(stage_name, name, lender))
+    if _sees_padded_keys(pipeline, problem):  # pad flags against the shape do this too
+        defects.append(_padded_keys(direction))
+    evidence = (
+        pass_kernel.evidence if pipeline is pass_kernel.pipeline else replace(pass_kernel.evidence, order="source")
+    )
+    return pass_kernel._replace(pipeline=pipeline, evidence=evidence, defects=tuple(defects))
+
+
+def _borrowed_strides(stage: str, name: str, lender: str) -> Defect:
+    return Defect(
+        "borrowed-strides",
+        f"The stage {stage} addresses {name} with the strides of {lender}, which differ.",
+        f"Give {name} and {lender} one layout.",
+        findings=(name,),
+    )
+
+
+def _sees_padded_keys(pipeline: Pipeline, problem: Problem) -> bool:
+    for sequence in distinct_sequences(pipeline.restated.seen if pipeline.restated else problem):
+        window, keys = pipeline.window(sequence), sequence.seqlen_k
+        if keys % pipeline.tile.keys == 0 or keys >= min(window.keys, sequence.seqlen_q - 1 + window.x):
+            continue
+        work = pipeline.schedule(sequence, 0).table()
+        if ((work.right > keys) & (work.stop > keys)).any():
+            return True
+    return False
+
+
+def _padded_keys(direction: str) -> Defect:
+    avoid = "Mask the keys from seqlen_k on, or use a seqlen_k that is a multiple of the key tile."
+    if direction == "forward":
+        return Defect("padded-keys", "The padded keys of the last tile are not masked, and enter the softmax.", avoid)
+
+    def overflowed(tensors: Tensors) -> bool:
+        """A padded key's K is 0, so its dS reaches dQ only if that is not finite."""
+        return not is_finite(tensors, "dq") and is_finite(tensors, "q", "k", "v", "o", "do")
+
+    what = "The backward does not mask the padded keys, so where their P overflows dQ is NaN."
+    return Defect("padded-keys-nan", what, avoid, shows_in=overflowed)
+
+
+def _borrowings(spec: Spec) -> list[tuple[str, str, str]]:
+    """`dot_do_o.do:o` says that this stage addresses do with the strides of o."""
+    found = []
+    for item in spec.options.get("borrowed_strides", "none").split("+"):
+        stage, _, pair = item.partition(".")
+        name, _, lender = pair.partition(":")
+        if stage in _STAGES and any({name, lender} <= alike for alike in _ALIKE):
+            found.append((stage, name, lender))
+        elif item != "none":
+            raise BadInput(
+                f"borrowed_strides={item} is not STAGE.TENSOR:OTHER, as in dot_do_o.do:o. The stages are "
+                f"{', '.join(_STAGES)}, and the two tensors must have the same rows"
+            )
+    return found

@@ -1,0 +1,91 @@
+"""What a CK kernel's bits owe to its device and its build, in both directions."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fmha_ref.arith.casts import Cast, Rounding
+from fmha_ref.arith.formats import BF16, FP16, Format
+from fmha_ref.atomics.guards import Guard, int32_strides, range_rule
+from fmha_ref.families.ck import targets
+from fmha_ref.families.common import ELEMENTS, Arithmetic, fp8_of, runs
+from fmha_ref.families.spec import Spec
+from fmha_ref.problem.problem import Problem
+from fmha_ref.tiles.scores import LOG2E_64
+
+# For each fragment layout, the sequence in which one matrix instruction meets its k indices.
+K_ORDERS = {
+    "natural": (),
+    "M16": (),
+    "M16D": runs(4, 0, 8, 4, 12),
+    "M16x2": runs(4, 0, 8, 16, 24, 4, 12, 20, 28),
+    "M32": (),
+    "M32D": runs(4, 0, 16, 4, 20, 8, 24, 12, 28),
+    "M32x2": runs(8, 0, 16, 8, 24),
+    "M32x16": tuple(n + half for n in range(16) for half in (0, 16)),
+    "W11": (),
+    "W12": runs(4, 0, 8, 4, 12),
+    "W125": (),
+}
+_CORES = {
+    "gfx90a": "cdna2",
+    "gfx9": "cdna3",
+    "gfx11": "rdna3",
+    "gfx125": "cdna3",
+    "gfx12": "rdna4",
+}  # first prefix wins
+_NARROW_CORES = {
+    "gfx90a": "cdna2_fp32",
+    "gfx942": "cdna3_fp8",
+    "gfx950": "cdna4_narrow",
+    "gfx125": "cdna4_narrow",
+    "gfx12": "rdna4_fp8",
+}
+
+
+@dataclass(frozen=True)
+class Build:
+    spec: Spec
+    version: int
+    dtype: str
+    elements: Format
+    arithmetic: Arithmetic
+    rounding: Rounding  # of float32 to bf16
+    c: np.float32
+
+    @classmethod
+    def of(cls, spec: Spec, problem: Problem) -> "Build":
+        version, elements = targets.version_of(spec), ELEMENTS.get(problem.dtype) or fp8_of(spec.arch)
+        cores = _CORES if elements.bits == 16 else _NARROW_CORES
+        core = next(core for prefix, core in cores.items() if spec.arch.startswith(prefix))
+        # With HIP 7 the compiler's own cast overrides CK's truncating default: everywhere in 2025, and in 2026 on
+        # gfx950 and gfx12.
+        native = version == 2025 or spec.arch.startswith(("gfx950", "gfx12"))
+        rounding = spec.choice("bf16_cast", [rule.value for rule in Rounding], "nearest_even" if native else "truncate")
+        arithmetic = Arithmetic.of(spec, core, "amd")
+        c = np.float32(problem.softmax_scale * LOG2E_64)
+        return cls(spec, version, problem.dtype, elements, arithmetic, Rounding(rounding), c)
+
+    @property
+    def cast(self) -> Cast:
+        """To the kernel's 16-bit type, which with fp8 inputs is bf16."""
+        return Cast(FP16) if self.elements is FP16 else Cast(BF16, self.rounding)
+
+    @property
+    def dq_acc_layout(self) -> str:
+        """The one that this version's callers use."""
+        return "A" if self.version == 2025 else "C"
+
+    @property
+    def options(self) -> dict[str, object]:
+        cast = {"bf16_cast": self.rounding.value} if self.dtype in ("bf16", "fp8") else {}
+        return {
+            "version": self.version,
+            **cast,
+            "compute_units": targets.compute_units(self.spec),
+            **self.arithmetic.options,
+        }
+
+    def guard(self, rows: object = False, columns: object = False, filler: int = 0) -> Guard:
+        """A buffer that ends at the head's last element, with the coordinate tests that the pad flags switch on."""
+        return Guard(bool(rows), bool(columns), rule=range_rule(self.spec.arch), filler=filler, offset=int32_strides)

@@ -1,0 +1,196 @@
+"""CK Tile's forward instances as pipeline records."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from fmha_ref.arith.arrays import flush_array
+from fmha_ref.arith.casts import Cast, Overflow, Rounding
+from fmha_ref.arith.formats import BF16, E8M0, FP16, FP32
+from fmha_ref.atomics.guards import PREDICATED, Guard
+from fmha_ref.atomics.layout import Layout, Role
+from fmha_ref.families.ck.build import K_ORDERS, Build
+from fmha_ref.families.ck.forward_forms import FIXED_P_SCALE, form_of
+from fmha_ref.families.ck.forward_scalars import lse_formula, with_scalars
+from fmha_ref.families.ck.instances import ForwardInstance
+from fmha_ref.families.ck.split_kv import with_splits
+from fmha_ref.families.common import forward_layouts, plain_layouts, runs
+from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.problem import Problem, Sequence
+from fmha_ref.problem.tensors import SCALES, input_names
+from fmha_ref.tiles.host import layout_of
+from fmha_ref.tiles.mask import FAR, Window
+from fmha_ref.tiles.records import ONE, Forward, PCast, Stage, rounding_only
+from fmha_ref.tiles.schedule import Tile, Work, query_blocks
+from fmha_ref.tiles.softmax import Rescale
+from fmha_ref.tiles.sums import Carry, RowSum, Tree, butterfly, pairwise_tree
+
+UNIT_SCALE = 127
+_GFX9_ORDERS = {(32, 32, 16): "M16D", (16, 16, 32): "M16x2", (16, 16, 16): "M16", (32, 32, 32): "M32x2"}
+_RESCALES = {"tree": Rescale.FUSED_NEW, "difference": Rescale.DIFFERENCE}
+
+
+def forward_record(
+    build: Build, problem: Problem, instance: ForwardInstance, unfused: tuple[int, ...], fused_rescale: bool
+) -> Forward:
+    form, functions = form_of(instance), build.arithmetic.functions
+    tile = Tile(instance.bm0, instance.bn0, instance.bk0max, instance.bn1)
+    key_tail = instance.skpad or instance.mask or form.masks_key_tail
+    guarded_sum = instance.mask or (instance.bias == "bias" and form.guards_bias_rows)
+    threshold = 8 if build.elements.bits == 16 else 0  # a narrow P has no room above 1
+    finite_max = form.softmax == "difference"
+    tile_sum = _scheduled_sum(instance.bn0) if form.softmax == "tree" else _lane_sums(instance)
+
+    def window(sequence: Sequence) -> Window:
+        asked = Window.of(problem, sequence, row_tail=instance.mask, key_tail=key_tail)
+        sinks = min(problem.sink_tokens, FAR) * (form.sink_tokens and asked.y < sequence.seqlen_q)
+        return asked._replace(y=FAR if instance.causal_only else asked.y, sinks=sinks)
+
+    def schedule(sequence: Sequence, head: int) -> Work:
+        skipped = instance.skip and sequence.seqlen_q <= problem.min_seqlen_q
+        return query_blocks(window(sequence), sequence._replace(seqlen_q=0) if skipped else sequence, tile)
+
+    kernel = Forward(
+        tile=tile,
+        layouts=_layouts(build, problem, instance),
+        main=Stage("forward", _guards(build, instance)),
+        schedule=schedule,
+        window=window,
+        functions=functions,
+        flush=True,
+        c=build.c,
+        unfused_keys=unfused if form.softmax == "compiled" else (),
+        qk=build.arithmetic.gemm(build.elements, _k_order(build, instance, instance.warp_qk, transposed=False)),
+        pv=build.arithmetic.gemm(build.elements, _k_order(build, instance, instance.warp_pv, form.transposes_v)),
+        initial_max=float(np.finfo(np.float32).min) if finite_max else -np.inf,
+        guarded_max=instance.mask or instance.bias == "bias",
+        rescale=_RESCALES.get(form.softmax, Rescale.FUSED if fused_rescale else Rescale.UNFUSED),
+        rescale_threshold=threshold if build.version >= 2026 and form.holds_rows else np.nan,
+        row_sum=RowSum((Carry(tile_sum, fused=not finite_max),)),
+        p_cast=_p_cast(build, instance),
+        reciprocal=lambda total: np.where((total == 0) & guarded_sum, np.float32(0), flush_array(ONE / total)),
+        early_o_scale=np.float32(1 / FIXED_P_SCALE) if form.p_scale == "fixed" else None,
+        lse=lse_formula(functions, instance, build.c),
+        empty_lse=-np.inf,
+        o_cast=Cast(FP32) if problem.dtype.startswith("mx") else build.cast,
+        with_scalars=partial(with_scalars, build, instance),
+    )
+    return with_splits(kernel, build, problem, instance) if instance.splits else kernel
+
+
+def _k_order(build: Build, instance: ForwardInstance, warp: tuple[int, int, int], transposed: bool) -> tuple[int, ...]:
+    """gfx90a and gfx942 issue a warp step as two instructions, each with half of every lane's elements."""
+    if (build.spec.arch, instance.dtype) == ("gfx90a", "fp8"):
+        return K_ORDERS["M32x16"]
+    if (instance.table, instance.dtype) == ("gfx950", "fp8"):  # as gfx942, unless a lane's elements are two runs of 8
+        return K_ORDERS["natural" if transposed else "M32x2"]
+    if instance.table == "gfx9":
+        return K_ORDERS[_GFX9_ORDERS[warp]]
+    if instance.table == "gfx12" and instance.dtype != "fp8":
+        return K_ORDERS["W12"]
+    return K_ORDERS[f"M{warp[2]}D" if transposed else "natural"]
+
+
+def _lane_sums(instance: ForwardInstance) -> Tree:
+    """Lane group g holds runs of keys, every `groups`-th from the g-th on; a shuffle reduction joins the groups."""
+    wide = instance.warp_qk[1] == 32
+    if instance.table.startswith("gfx9"):
+        run = {"fp8": 16, "mxfp8": 16, "mxfp4": 32}.get(instance.dtype, 8 if wide else 4)
+        run, groups = run // 2 if wide and form_of(instance).transposes_v else run, 2 if wide else 4
+    else:
+        run, groups = 1 if instance.table.startswith("gfx11") else 8, 2
+    chains = [runs(run, *range(group * run, instance.bn0, groups * run)) for group in range(groups)]
+    return butterfly([chain for chain in chains if chain])
+
+
+def _scheduled_sum(keys: int) -> Tree:
+    """A lane has 8 of every 16 keys. It adds neighbouring pairs as a tree, for the even and the odd 16 apart."""
+
+    def fragment(first: int) -> Tree:
+        return tuple(
+            pairwise_tree([start + n for start in range(first, keys, 32) for n in range(e, 8, 2)]) for e in (0, 1)
+        )
+
+    return (fragment(0), fragment(16)), (fragment(8), fragment(24))
+
+
+def _p_cast(build: Build, instance: ForwardInstance) -> PCast:
+    if build.elements.bits == 16:
+        toward_zero = build.elements is FP16 and (instance.pipeline, instance.table) == ("qr_async", "gfx9")
+        return rounding_only(Cast(FP16, Rounding.TRUNCATE) if toward_zero else build.cast)
+    from fmha_ref.mx.p_cast import cast_blocks, cast_unscaled
+
+    form = form_of(instance)
+    if form.p_scale == "blocks" or (form.p_scale == "largest" and instance.dtype != "fp8"):
+        return lambda p, rows: cast_blocks(p, build.elements, rows, least=int(instance.table == "gfx125"))
+    clamps = build.version >= 2026 and form.softmax == "compiled"
+    overflow = Overflow.SATURATE_FINITE if clamps else Overflow.HARDWARE
+    cast = Cast(build.elements, overflow=Overflow.SATURATE if build.spec.arch == "gfx90a" else overflow)  # in software
+    factor = np.float32(FIXED_P_SCALE if form.p_scale == "fixed" else build.elements.largest)
+
+    def spread_and_cast(p: np.ndarray, rows: int) -> tuple[np.ndarray, None, object]:
+        values, lost = cast_unscaled(p * factor, cast, rows)
+        return values, None, lost
+
+    return spread_and_cast
+
+
+def _guards(build: Build, instance: ForwardInstance) -> dict[str, Guard]:
+    guard, spad, skpad, dpad, dvpad = build.guard, instance.spad, instance.skpad, instance.dpad, instance.dvpad
+    v_flags = (skpad, dvpad) if instance.v_layout == "row" else (dvpad, skpad)
+    loads = {
+        "flags": (
+            replace(guard(spad, dpad), needs_work=instance.table.startswith("gfx9")),
+            guard(skpad, dpad),
+            guard(*v_flags),
+        ),
+        "untested": (replace(guard(spad, dpad), lanes_off=True), guard(), guard()),
+        "dma": (PREDICATED,) * 3,
+    }
+    form = form_of(instance)
+    q, *keys = loads[form.loads]
+    k, v = (replace(each, lookahead=tiles * instance.bn0) for each, tiles in zip(keys, form.prefetch, strict=True))
+    guards = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "q_scale": guard(spad, dpad, UNIT_SCALE),
+        "k_scale": guard(False, dpad, UNIT_SCALE),
+        "v_scale": guard(False, skpad, UNIT_SCALE),
+        "bias": guard(spad, skpad),
+        "o": replace(guard(spad, dvpad), lanes_off=True),
+        "lse": guard(spad),
+    }
+    if form.p_scale == "fixed":  # it clamps the scales' indices, and stores O by DMA too
+        return guards | dict.fromkeys(SCALES, replace(PREDICATED, filler=UNIT_SCALE)) | {"o": PREDICATED}
+    return guards
+
+
+def _layouts(build: Build, problem: Problem, instance: ForwardInstance) -> tuple[Layout, ...]:
+    if build.elements.bits == 16:
+        return tuple(x for x in forward_layouts(problem, build.elements.dtype) if instance.lse or x.name != "lse")
+    scalars = [name for name in input_names(problem, "forward") if name not in ("q", "k", "v", *SCALES)]
+    floats = plain_layouts(problem, Role.INPUT, **dict.fromkeys(scalars, FP32.dtype))
+    if problem.dtype != "fp8":
+        return _mx_layouts(build, problem, instance.v_layout == "column") + floats
+    outputs = {"o": BF16.dtype} | ({"lse": FP32.dtype} if instance.lse else {})
+    inputs = plain_layouts(problem, Role.INPUT, **dict.fromkeys("qkv", build.elements.dtype))
+    return inputs + floats + plain_layouts(problem, Role.OUTPUT, **outputs)
+
+
+def _mx_layouts(build: Build, problem: Problem, column_major_v: bool) -> tuple[Layout, ...]:
+    """V's scales have their keys contiguous."""
+    packed, keys_last = build.elements.bits == 4, ("batch", "head", "column", "row")
+    if packed and any(start % 2 for start in problem.starts_k or ()):
+        raise BadInput("mxfp4 holds two keys of V in a byte, so every entry of cu_seqlens_k must be even")
+    stored = np.dtype(np.uint8) if packed else build.elements.dtype
+    return (
+        *(layout_of(problem, name, stored, Role.INPUT, packed=packed) for name in "qk"),
+        layout_of(problem, "v", stored, Role.INPUT, keys_last, column_major=True, packed=packed)
+        if column_major_v
+        else layout_of(problem, "v", stored, Role.INPUT),
+        *plain_layouts(problem, Role.INPUT, q_scale=E8M0.dtype, k_scale=E8M0.dtype),
+        layout_of(problem, "v_scale", E8M0.dtype, Role.INPUT, keys_last, column_major=True),
+        *plain_layouts(problem, Role.OUTPUT, o=FP32.dtype, lse=FP32.dtype),
+    )

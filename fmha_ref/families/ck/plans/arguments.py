@@ -1,0 +1,154 @@
+"""The members of CK's `fmha_fwd_args` and `fmha_bwd_args` for a problem in memory.
+
+The 2026 names are those of ROCm/rocm-libraries: fmha_fwd.hpp at 00e4a6609e71, and fmha_bwd.hpp at 0b85deea1022.
+"""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from fmha_ref.arith.formats import format_of
+from fmha_ref.atomics.memory import Memory
+from fmha_ref.families.ck.plans.packer import Fields
+from fmha_ref.gpu.plan import Bases
+from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.problem import Problem
+from fmha_ref.problem.tensors import MX_BLOCK, Tensors, ceil_div, length_tensors
+
+_MASK_TYPES = {"none": 0, "top_left": 1, "bottom_right": 2}
+# Members for what a problem here cannot ask for. They keep CK's defaults.
+_UNUSED = (
+    *("rand_val_ptr", "s_randval", "stride_randval", "nhead_stride_randval", "batch_stride_randval"),
+    *("cu_seqlen_q_ptr", "cu_seqlen_k_ptr", "selected_kernel_name", "num_head_q_total", "head_start"),
+    *("block_scale_seqstart_q_ptr", "block_scale_seqstart_k_ptr", "block_scale_size_q", "block_scale_size_kv"),
+    *("block_table_ptr", "batch_stride_block_table", "page_block_size", "is_gappy", "cache_batch_idx"),
+)
+
+
+def tables(problem: Problem) -> Tensors:
+    """The arrays from which group mode reads its sequences."""
+    found = length_tensors(problem)
+    if problem.varlen and problem.dtype.startswith("mx"):
+        found["cu_v_scale"] = np.cumsum([0, *ceil_div(np.array(problem.seqlens_k), MX_BLOCK)], dtype=np.int32)
+    return found
+
+
+def forward_fields(memory: Memory, bases: Bases, members: Collection[str]) -> Fields:
+    p = memory.problem
+    fields = {
+        **_common_fields(memory, bases),
+        **_tensor(memory, bases, "o"),
+        "lse_ptr": bases.get("lse", 0),
+        "nhead_stride_lse": _stride(memory, "lse", "head"),
+        "batch_stride_lse": _stride(memory, "lse", "batch"),
+        "scale_s": p.softmax_scale,
+        "logits_soft_cap": p.softcap,
+        "min_seqlen_q": p.min_seqlen_q,
+        "sink_size": p.sink_tokens,
+        "seqstart_v_scale_ptr": bases.get("cu_v_scale", 0),
+    }
+    if "o_acc" in memory:
+        fields |= _split_fields(memory, bases)
+        del fields["drop_seed_offset"]  # split-KV has no dropout
+    if "scale_p" in members:
+        return fields | _static_scales(memory)
+    for name in "qkv":  # one member takes either MX block scales or a tensor's descale factor
+        own = f"{name}_scale" if f"{name}_scale" in memory else f"{name}_descale"
+        fields |= _tensor(memory, bases, own, f"{name}_descale")
+    return fields
+
+
+def backward_fields(memory: Memory, bases: Bases, members: Collection[str]) -> Fields:
+    p = memory.problem
+    if "lse" in memory and memory["lse"].layout.strides != memory["d"].layout.strides:
+        raise BadInput("CK takes one set of strides for lse and d, so give both the same")
+    fields = {
+        **_common_fields(memory, bases),
+        "lse_ptr": bases.get("lse", 0),
+        "d_ptr": bases["d"],
+        "d_sink_ptr": bases.get("dsink", 0),
+        "nhead_stride_lsed": _stride(memory, "d", "head"),
+        "batch_stride_lsed": _stride(memory, "d", "batch"),
+        "max_seqlen_k": p.host_seqlen_k,
+        "scale": p.softmax_scale,
+        "p_undrop": float(np.float32(1) - np.float32(p.dropout_p)),
+    }
+    for name in ("o", "do", "dq", "dk", "dv", "dbias"):
+        fields |= _tensor(memory, bases, name)
+    if "workspace_ptr" in members:
+        return fields | {"workspace_ptr": bases.get("workspace", 0)}
+    return fields | _tensor(memory, bases, "dq_acc") | {"split_stride_dq_acc": _stride(memory, "dq_acc", "split")}
+
+
+def unknown_fields(fields: Fields, members: Collection[str]) -> list[str]:
+    """Members that a newer CK has gained."""
+    return [name for name in members if name not in fields and name not in _UNUSED]
+
+
+def _common_fields(memory: Memory, bases: Bases) -> dict[str, int | float | tuple[int, int]]:
+    p = memory.problem
+    fields: dict[str, int | float | tuple[int, int]] = {
+        **_tensor(memory, bases, "q"),
+        **_tensor(memory, bases, "k"),
+        **_tensor(memory, bases, "v"),
+        **_tensor(memory, bases, "bias"),
+        "sink_ptr": bases.get("sink", 0),
+        "seqstart_q_ptr": bases.get("cu_seqlens_q", 0),
+        "seqstart_k_ptr": bases.get("cu_seqlens_k", 0),
+        "seqlen_q_ptr": bases.get("seqlens_q", 0),
+        "seqlen_k_ptr": bases.get("seqlens_k", 0),
+        "seqlen_q": p.starts_q[-1] if p.starts_q else p.max_seqlen_q,
+        "seqlen_k": p.starts_k[-1] if p.starts_k else p.max_seqlen_k,
+        "max_seqlen_q": p.host_seqlen_q,
+        "batch": p.batch,
+        "hdim_q": p.hdim_q,
+        "hdim_v": p.hdim_v,
+        "nhead_q": p.heads,
+        "nhead_k": p.kv_heads,
+        "window_size_left": p.window[0],
+        "window_size_right": p.window[1],
+        "mask_type": _MASK_TYPES[p.mask],
+        "p_drop": p.dropout_p,
+        "drop_seed_offset": (p.dropout_seed, p.dropout_offset),
+    }
+    if p.alibi:
+        fields |= {"bias_ptr": bases["alibi_slopes"], "stride_bias": _stride(memory, "alibi_slopes", "batch")}
+    return fields
+
+
+def _split_fields(memory: Memory, bases: Bases) -> dict[str, int]:
+    fields = _tensor(memory, bases, "o_acc") | _tensor(memory, bases, "lse_acc")
+    del fields["stride_lse_acc"]
+    strides = {f"split_stride_{name}": _stride(memory, name, "split") for name in ("o_acc", "lse_acc")}
+    return fields | strides | {"num_splits": memory["o_acc"].layout.extent("split")}
+
+
+def _tensor(memory: Memory, bases: Bases, name: str, member: str | None = None) -> dict[str, int]:
+    """A pointer and three strides; all zero for a tensor that the run does not have."""
+    member = member or name
+    rows = "column" if name in memory and memory[name].layout.column_major else "row"
+    return {
+        f"{member}_ptr": bases.get(name, 0),
+        f"stride_{member}": _stride(memory, name, rows),
+        f"nhead_stride_{member}": _stride(memory, name, "head"),
+        f"batch_stride_{member}": _stride(memory, name, "batch"),
+    }
+
+
+def _stride(memory: Memory, name: str, axis: str) -> int:
+    """In elements, also where a byte holds two. A bias or slopes that every batch or head shares has stride 0."""
+    if name not in memory:
+        return 0
+    layout = memory[name].layout
+    shared = name in ("bias", "alibi_slopes") and axis != "row" and layout.extent(axis) == 1
+    return 0 if shared else layout.stride(axis) * (2 if layout.packed else 1)
+
+
+def _static_scales(memory: Memory) -> dict[str, float]:
+    """In 2025 the caller folds fp8's descale factors into three scalars."""
+    if "q_descale" not in memory:
+        return {"scale_p": 1.0, "scale_o": 1.0}
+    q, k, v = (memory[f"{name}_descale"].array[0] for name in "qkv")
+    largest = np.float32(format_of(memory["q"].dtype).largest)
+    scale = np.float32(memory.problem.softmax_scale) * q * k
+    return {"scale_s": float(scale), "scale_p": float(largest), "scale_o": float(v / largest)}

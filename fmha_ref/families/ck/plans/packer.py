@@ -1,0 +1,141 @@
+"""CK's own host code packs a kernel's arguments and sizes its grid. Only the names of the fields are known here."""
+
+import ctypes
+import functools
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from fmha_ref.families.ck.plans.build import LANGUAGE_FLAGS, Instance
+from fmha_ref.families.ck.plans.tree import Tree
+from fmha_ref.gpu.compiler import compile_for_host, compiler_identity, host_support, link_shared
+from fmha_ref.gpu.plan import Dim3
+from fmha_ref.gpu.store import digest, stored
+from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.problem import Problem
+
+Fields = Mapping[str, int | float | tuple[int, int]]
+
+_INTERFACE = Path(__file__).with_name("ck_packer.h")
+_HOST_FLAGS = (*LANGUAGE_FLAGS, "-O1", "-fno-threadsafe-statics", "-ftrivial-auto-var-init=zero")
+_COMMON_HEADERS = ("core", "host/kernel_launch", "ops/fmha", "ops/epilogue")
+# The instance also registers its kernel with the HIP runtime when loaded, which there must be no trace of.
+_LINKER_SCRIPT = "SECTIONS { /DISCARD/ : { *(.init_array*) *(.ctors*) } } INSERT BEFORE .text;\n"
+_CPP_RUNTIME = ("_Z", "__cxa", "__gxx", "_Unwind", "__hip", "hip", "atexit")
+_VALUE = np.dtype([("given", "i8"), ("integer", "u8"), ("second", "u8"), ("real", "f8")])
+_DEVICE = np.dtype([("arch", "S32"), ("compute_units", "i4"), ("wave_size", "i4")])
+_FIRST_MISFIT = -3
+_MAX_ARGUMENT_BYTES = 4096
+
+
+class Packer:
+    """The host side of one instance."""
+
+    def __init__(self, tree: Tree, instance: Instance, compute_units: int) -> None:
+        self.name = instance.name
+        self.fields = tree.argument_fields(instance.api)
+        self._library = _load(_build(tree, instance, self.fields))
+        wave_size = 64 if instance.arch.startswith("gfx9") else 32
+        self._device = np.array((instance.arch.encode(), compute_units, wave_size), _DEVICE)
+
+    def pack(self, fields: Fields) -> tuple[bytes, Dim3]:
+        """The argument struct and the grid. A field that is left out keeps CK's default."""
+        if missing := [name for name, value in fields.items() if value and name not in self.fields]:
+            raise BadInput(f"this problem needs {', '.join(missing)}, which the arguments of this CK do not have")
+        values = np.array([_encode(fields.get(name)) for name in self.fields], _VALUE)
+        out, grid = np.zeros(_MAX_ARGUMENT_BYTES, np.uint8), np.zeros(3, np.uint32)
+        size = self._call("fmha_pack", values, out, out.size, grid)
+        if size <= _FIRST_MISFIT:
+            name = self.fields[_FIRST_MISFIT - size]
+            raise BadInput(f"{name} is {fields[name]}, which does not fit in that argument of CK")
+        x, y, z = grid.tolist()
+        return out[:size].tobytes(), (x, y, z)
+
+    def workspace(self, problem: Problem) -> tuple[np.ndarray, int]:
+        """What a 2026 backward wants in front of dq_acc, and the bytes that it wants for dq_acc itself."""
+        p = problem
+        lengths = (p.starts_q[-1], p.starts_k[-1]) if p.starts_q and p.starts_k else (p.max_seqlen_q, p.max_seqlen_k)
+        sizes = np.array([p.batch, p.hdim_q, p.heads, *lengths], np.int32)
+        starts = [None if side is None else np.array(side, np.int32) for side in (p.starts_q, p.starts_k)]
+        out = np.zeros(2**16 + 64 * (p.batch + int(self._device["compute_units"])), np.uint8)
+        rest = np.zeros(1, np.int64)
+        size = self._call("fmha_prepare_workspace", out, out.size, sizes, *starts, rest)
+        return out[:size], int(rest[0])
+
+    def _call(self, function: str, *arguments: np.ndarray | int | None) -> int:
+        words = [x.ctypes.data if isinstance(x, np.ndarray) else x for x in (self._device, *arguments)]
+        entry = getattr(self._library, function)
+        entry.restype = ctypes.c_int64
+        status = int(entry(*map(ctypes.c_void_p, words)))
+        if _FIRST_MISFIT < status < 0:
+            raise BadInput(f"CK's host code for {self.name} refused this problem, or needs the real HIP runtime")
+        return status
+
+
+def _encode(value: int | float | tuple[int, int] | None) -> tuple[int, int, int, float]:
+    if value is None:
+        return 0, 0, 0, 0.0
+    if isinstance(value, tuple):
+        return 1, *value, 0.0
+    return 1, int(value) % 2**64, 0, float(value)
+
+
+@functools.cache
+def _load(library: Path) -> ctypes.PyDLL:
+    return ctypes.PyDLL(str(library))  # holds the GIL, which guards the library's globals
+
+
+def _build(tree: Tree, instance: Instance, fields: list[str]) -> Path:
+    source = _source(instance.source(tree), instance, fields)
+
+    def build(folder: Path) -> None:
+        (folder / "packer.cpp").write_text(source)
+        # A checkout changes with every edit, so only the wheel's headers are worth 44 MB precompiled.
+        shared = ["-include-pch", str(_precompiled_headers(tree))] if tree.pinned else []
+        compile_for_host(folder / "packer.cpp", folder / "packer.o", [*_HOST_FLAGS, *tree.includes, *shared])
+        _link(folder / "packer.o", folder / "packer.so")
+        (folder / "packer.o").unlink()
+
+    key = digest(compiler_identity(), tree.identity, source, _LINKER_SCRIPT, *_HOST_FLAGS)
+    return stored("ck-host", key, build) / "packer.so"
+
+
+def _source(generated: str, instance: Instance, fields: list[str]) -> str:
+    if not (kernel := re.search(r"using\s+(fmha\w*_kernel(?:_\d+)?)\s*=", generated)):
+        raise BadInput(f"the generated source of {instance.name} defines no fmha_kernel type")
+    stage = "_v3" * instance.v3 if instance.stage == "forward" else f"_{instance.stage}"
+    lines = [
+        generated,
+        f"using Kernel = {kernel[1]};",
+        f"using Args = fmha_{instance.api}_args;",
+        f"#define MAKE_KARGS_AND_GRID fmha_{instance.api}{stage}_create_kargs_and_grids",
+        "#define FIELDS(X) " + " ".join(f"X({name})" for name in fields),
+        _INTERFACE.read_text().replace("#pragma once", ""),
+    ]
+    return "\n".join(lines)
+
+
+def _precompiled_headers(tree: Tree) -> Path:
+    def build(folder: Path) -> None:
+        includes = [f'#include "ck_tile/{name}.hpp"' for name in _COMMON_HEADERS]
+        header = stored("ck-headers", digest(*includes), lambda to: (to / "ck.hpp").write_text("\n".join(includes)))
+        emit = ["-Xclang", "-emit-pch", "-Xclang", "-fno-pch-timestamp", "-fpch-instantiate-templates"]
+        compile_for_host(header / "ck.hpp", folder / "ck.pch", [*_HOST_FLAGS, *tree.includes, *emit])
+
+    return stored("ck-headers", digest(str(host_support()), str(tree.root), *_HOST_FLAGS), build) / "ck.pch"
+
+
+def _link(source: Path, out: Path) -> None:
+    """Twice: the first link tells which symbols of the C++ and HIP runtimes are reachable."""
+    from elftools.elf.elffile import ELFFile
+
+    script = out.with_name("packer.ld")
+    script.write_text(_LINKER_SCRIPT)
+    options = ("--gc-sections", "-Bsymbolic", "-T", str(script))
+    link_shared(source, out, *options)
+    with out.open("rb") as file:
+        symbols = ELFFile(file).get_section_by_name(".dynsym").iter_symbols()  # type: ignore[union-attr]
+        wanted = [symbol.name for symbol in symbols if symbol["st_shndx"] == "SHN_UNDEF"]
+    link_shared(source, out, *options, *(f"--defsym={s}=fmha_give_up" for s in wanted if s.startswith(_CPP_RUNTIME)))

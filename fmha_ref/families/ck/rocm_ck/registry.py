@@ -1,0 +1,152 @@
+"""What rocm_ck's host launches for a problem: three variants, and a grid from its own copy of the tile size."""
+
+import difflib
+from dataclasses import dataclass, replace
+
+from fmha_ref.families.choice import Choice, Refusal
+from fmha_ref.families.ck import targets
+from fmha_ref.families.ck.backward_dispatch import customise, missing_from_backward, row_instance
+from fmha_ref.families.ck.instances import ROWS_1D, BackwardInstance, bias_kind
+from fmha_ref.families.ck.rocm_ck.variants import (
+    BASE_TILES,
+    DQDKDV_PREFIX,
+    DQDKDV_VARIANTS,
+    DqDkDvSpec,
+    Variant,
+    find_convert_dq,
+    find_dot_do_o,
+    find_dqdkdv,
+)
+from fmha_ref.families.ck.search import no_kernel
+from fmha_ref.families.ck.tile_tables import backward_rows
+from fmha_ref.families.spec import Spec
+from fmha_ref.problem.errors import BadInput, NoKernel
+from fmha_ref.problem.problem import Problem
+from fmha_ref.problem.tensors import ceil_div
+
+ARCHS = ("gfx90a", "gfx942")
+OPTIONS = ("variant", "host_block_n0")
+
+
+@dataclass(frozen=True)
+class Launches:
+    variant: Variant
+    instance: BackwardInstance  # the CK Tile kernel that the variant is a build of
+    host_block_n0: int  # the keys for which the host launches one workgroup; the kernel works on instance.bn0
+    dot_do_o: str | None  # rocm_ck's variant; with None, CK Tile's own stands in
+    convert_dq: str | None
+
+    @property
+    def name(self) -> str:
+        return self.variant.name
+
+    @property
+    def fallbacks(self) -> tuple[str, ...]:
+        """The stages that rocm_ck lacks."""
+        return tuple(stage for stage in ("dot_do_o", "convert_dq") if getattr(self, stage) is None)
+
+    def grid(self, problem: Problem, compute_units: int) -> tuple[int, int, int]:
+        if problem.deterministic and self.instance.version > 2025:  # a persistent kernel numbers its own jobs
+            return compute_units, 1, 1
+        return ceil_div(problem.host_seqlen_k, self.host_block_n0), problem.heads, problem.batch
+
+
+def choose(spec: Spec, problem: Problem) -> Choice[Launches]:
+    query = DqDkDvSpec(
+        dtype=problem.dtype,
+        hdim_q=problem.hdim_q,
+        hdim_v=problem.hdim_v,
+        group=problem.varlen,
+        mask=problem.mask != "none",
+        dropout=problem.dropout_p > 0,
+        deterministic=problem.deterministic,
+        bias=bias_kind(problem),
+        dbias=problem.bias is not None,
+    )
+    try:
+        _check_build(spec, problem)
+    except NoKernel as error:
+        return Choice(None, cause=no_kernel(spec, "backward", str(error)))
+    choice = _by_name(spec, query) if "variant" in spec.options else _by_features(query)
+    if choice.instance is None:
+        return Choice(None, choice.refused, choice.path, no_kernel(spec, "backward", choice.cause))
+    launches = _launches(spec, problem, choice.instance)
+    path = [*choice.path, *(_stage_step(launches, stage) for stage in ("dot_do_o", "convert_dq"))]
+    path.append(f"grid {launches.grid(problem, targets.compute_units(spec))} for tiles of {launches.instance.bn0} keys")
+    return Choice(launches, choice.refused, tuple(path))
+
+
+def _check_build(spec: Spec, problem: Problem) -> None:
+    targets.dispatch_table(spec, "backward")
+    if spec.arch not in ARCHS:
+        raise NoKernel(f"rocm_ck's tile table covers only {' and '.join(ARCHS)}")
+    if cause := missing_from_backward(problem, targets.version_of(spec)):
+        raise NoKernel(cause)
+
+
+def _by_features(query: DqDkDvSpec) -> Choice[Variant]:
+    found = find_dqdkdv(query)
+    tried = DQDKDV_VARIANTS[: DQDKDV_VARIANTS.index(found)] if found else DQDKDV_VARIANTS
+    refused = tuple(Refusal(variant.name, _mismatch(variant, query)) for variant in tried)
+    if found:
+        return Choice(found, refused, (f"findVariant gives {found.name}",))
+    nearest = min(DQDKDV_VARIANTS, key=lambda variant: len(variant.spec.differences(query)))
+    cause = f"findVariant returns null. The nearest variant, {nearest.name}, {_mismatch(nearest, query)}"
+    return Choice(None, refused, ("findVariant returns null",), cause)
+
+
+def check_options(spec: Spec) -> None:
+    """For a forward, which reads neither."""
+    spec.integer("host_block_n0", 1)
+    if "variant" in spec.options:
+        _named(spec)
+
+
+def _named(spec: Spec) -> Variant:
+    variants = {variant.name.removeprefix(DQDKDV_PREFIX): variant for variant in DQDKDV_VARIANTS}
+    name = spec.options["variant"].removeprefix(DQDKDV_PREFIX)
+    if name not in variants:
+        near = difflib.get_close_matches(name, variants, 1, 0)[0]
+        raise BadInput(f"rocm_ck has no variant {spec.options['variant']!r}. Did you mean {near}?")
+    return variants[name]
+
+
+def _by_name(spec: Spec, query: DqDkDvSpec) -> Choice[Variant]:
+    variant = _named(spec)
+    # Only the look-up asks for equal head dims: the kernel pads any multiple of 8. And dbias may go unasked.
+    own = variant.spec
+    hdims = {side: own.hdim_q for side in ("hdim_q", "hdim_v") if getattr(query, side) in range(8, own.hdim_q, 8)}
+    query = replace(query, dbias=own.dbias, **hdims)  # type: ignore[arg-type]
+    if own.differences(query):
+        reason = _mismatch(variant, query)
+        return Choice(None, (Refusal(variant.name, reason),), cause=f"{variant.name} {reason}")
+    return Choice(variant, path=(f"the spec names {variant.name}",))
+
+
+def _mismatch(variant: Variant, query: DqDkDvSpec) -> str:
+    own, wanted = (
+        ", ".join(f"{name}={str(getattr(spec, name)).lower()}" for name in variant.spec.differences(query))
+        for spec in (variant.spec, query)
+    )
+    return f"has {own}, and the problem has {wanted}"
+
+
+def _launches(spec: Spec, problem: Problem, variant: Variant) -> Launches:
+    own = variant.spec
+    needs_padding = own.group or problem.max_seqlen_q % ROWS_1D != 0 or problem.hdim_v != own.hdim_v
+    dot_do_o = find_dot_do_o(own.dtype, own.hdim_v, own.group, needs_padding)
+    convert_dq = find_convert_dq(own.dtype, own.hdim_q, own.group)
+    rows = [row for row in backward_rows(targets.version_of(spec), "gfx9") if row.fields["hdim"] == own.hdim_q]
+    instance = replace(row_instance(rows[0], problem, own.pad_hdim_q, own.pad_hdim_v), dbias=own.dbias)
+    return Launches(
+        variant,
+        customise(spec, problem, instance, alone=True),
+        spec.integer("host_block_n0", BASE_TILES[own.hdim_q].bn0),
+        dot_do_o.name if dot_do_o else None,
+        convert_dq.name if convert_dq else None,
+    )
+
+
+def _stage_step(launches: Launches, stage: str) -> str:
+    stand_in = getattr(launches.instance, f"{stage}_name")
+    return f"{stage}: {getattr(launches, stage) or f'rocm_ck has no variant, so {stand_in} of CK Tile stands in'}"

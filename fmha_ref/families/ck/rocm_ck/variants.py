@@ -1,0 +1,149 @@
+"""rocm_ck's three lists of variants and their `findVariant`, as of rocm-libraries #7804."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from fmha_ref.families.ck.instances import BiasKind
+from fmha_ref.problem.errors import BadInput
+
+
+class BaseTile(NamedTuple):
+    """The host's copy of the kernel's tile, for gfx90a and gfx942."""
+
+    bm0: int
+    bn0: int
+    bk4: int
+    occupancy: int = 1
+    block_size: int = 256
+
+
+BASE_TILES = {
+    32: BaseTile(32, 128, 64),
+    64: BaseTile(32, 128, 32),
+    96: BaseTile(32, 128, 32),
+    128: BaseTile(16, 128, 32),
+    256: BaseTile(16, 64, 32),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DqDkDvSpec:
+    dtype: str
+    hdim_q: int
+    hdim_v: int
+    group: bool = False
+    mask: bool = False  # its type and window are run-time scalars
+    dropout: bool = False
+    deterministic: bool = False
+    bias: BiasKind = "none"
+    dbias: bool = False
+    pad_hdim_q: int = 8
+    pad_hdim_v: int = 8
+    block_per_cu: int = -1  # the base tile's occupancy
+
+    def validate(self) -> "DqDkDvSpec":
+        """What `makeSpec` rejects at compile time; the result has its occupancy filled in."""
+        pads = (self.pad_hdim_q, self.pad_hdim_v)
+        rules = {
+            f"dtype is {self.dtype}, not fp16 or bf16": self.dtype in ("fp16", "bf16"),
+            f"head dims must be among {', '.join(map(str, BASE_TILES))}": {self.hdim_q, self.hdim_v} <= set(BASE_TILES),
+            "hdim_q and hdim_v must be equal": self.hdim_q == self.hdim_v,
+            "group mode needs a padded head dim": not self.group or any(pads),
+            "a bias gradient needs a bias": not self.dbias or self.bias != "none",
+            "a pad is 0, 1 or 8": set(pads) <= {0, 1, 8},
+            "block_per_cu is positive, or -1": self.block_per_cu > 0 or self.block_per_cu == -1,
+        }
+        if broken := [rule for rule, holds in rules.items() if not holds]:
+            raise BadInput(f"rocm_ck rejects this dqdkdv spec: {broken[0]}")
+        return self if self.block_per_cu > 0 else replace(self, block_per_cu=BASE_TILES[self.hdim_q].occupancy)
+
+    def differences(self, other: "DqDkDvSpec") -> list[str]:
+        """The fields that `findVariant` compares and finds unequal."""
+        compared = ("dtype", "hdim_q", "hdim_v", "group", "mask", "dropout", "deterministic", "bias", "dbias")
+        return [name for name in compared if getattr(self, name) != getattr(other, name)]
+
+
+class Variant(NamedTuple):
+    name: str
+    spec: DqDkDvSpec
+
+
+class Stage1D(NamedTuple):
+    """A variant of dot_do_o or of convert_dq."""
+
+    name: str
+    dtype: str
+    hdim: int
+    group: bool
+    padded: bool  # in seqlen_q and in the head dim
+
+
+DQDKDV_PREFIX = "fmha_bwd_dqdkdv_"
+
+_WORDS: dict[str, dict[str, Any]] = {
+    "batch": {},
+    "group": {"group": True},
+    "cmask": {"mask": True},
+    "br": {},
+    "swa": {"mask": True},
+    "det": {"deterministic": True},
+    "dropout": {"dropout": True},
+    "ebias": {"bias": "bias"},
+    "alibi": {"bias": "alibi"},
+    "dbias": {"dbias": True},
+}
+_DQDKDV = """
+    fp16_d32_batch bf16_d32_batch fp16_d96_batch bf16_d96_batch
+    fp16_d128_batch bf16_d128_batch fp16_d256_batch bf16_d256_batch
+    fp16_d128_batch_cmask fp16_d128_batch_cmask_br fp16_d128_batch_swa fp16_d128_batch_det
+    fp16_d128_group bf16_d128_group fp16_d128_group_cmask fp16_d128_group_det fp16_d128_group_dropout
+    fp16_d128_group_ebias fp16_d128_group_alibi fp16_d128_group_ebias_dbias
+    fp16_d128_batch_ebias bf16_d128_batch_ebias fp16_d128_batch_alibi bf16_d128_batch_alibi
+    fp16_d128_batch_ebias_dbias bf16_d128_batch_ebias_dbias fp16_d128_batch_dropout fp16_d128_batch_cmask_det
+    fp16_d64_batch bf16_d64_batch
+"""
+_DOT_DO_O = """
+    fp16_d32_batch fp16_d128_batch bf16_d128_batch fp16_d64_batch fp16_d96_batch fp16_d256_batch
+    fp16_d128_group bf16_d128_group fp16_d128_batch_npad
+"""
+
+
+def _dqdkdv(name: str) -> Variant:
+    dtype, hdim, *words = name.split("_")
+    features = {field: value for word in words for field, value in _WORDS[word].items()}
+    spec = DqDkDvSpec(dtype=dtype, hdim_q=int(hdim[1:]), hdim_v=int(hdim[1:]), **features)
+    return Variant(DQDKDV_PREFIX + name, spec.validate())
+
+
+def _stage(prefix: str, name: str) -> Stage1D:
+    dtype, hdim, mode, *words = name.split("_")
+    return Stage1D(prefix + name, dtype, int(hdim[1:]), mode == "group", "npad" not in words)
+
+
+DQDKDV_VARIANTS = tuple(map(_dqdkdv, _DQDKDV.split()))
+DOT_DO_O_VARIANTS = tuple(_stage("fmha_bwd_ograd_dot_o_", name) for name in _DOT_DO_O.split())
+CONVERT_DQ_VARIANTS = tuple(
+    _stage("fmha_bwd_convert_dq_", f"{dtype}_d{hdim}_{mode}_det")
+    for dtype in ("fp16", "bf16")
+    for hdim in (64, 128, 256)
+    for mode in ("batch", "group")
+)
+
+
+def find_dqdkdv(query: DqDkDvSpec, variants: tuple[Variant, ...] = DQDKDV_VARIANTS) -> Variant | None:
+    """The first with equal features. Unlike CK's dispatcher, it does not round a head dim up to the next tile."""
+    return next((variant for variant in variants if not variant.spec.differences(query)), None)
+
+
+def find_dot_do_o(dtype: str, hdim_v: int, group: bool, padded: bool = True) -> Stage1D | None:
+    """The last one that is padded as asked, or else the last of the other kind."""
+    last = {variant.padded: variant for variant in _matching(DOT_DO_O_VARIANTS, dtype, hdim_v, group)}
+    return last.get(padded) or last.get(not padded)
+
+
+def find_convert_dq(dtype: str, hdim_q: int, group: bool) -> Stage1D | None:
+    return next(iter(_matching(CONVERT_DQ_VARIANTS, dtype, hdim_q, group)), None)
+
+
+def _matching(variants: tuple[Stage1D, ...], dtype: str, hdim: int, group: bool) -> list[Stage1D]:
+    return [variant for variant in variants if (variant.dtype, variant.hdim, variant.group) == (dtype, hdim, group)]

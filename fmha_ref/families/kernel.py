@@ -1,0 +1,90 @@
+"""A resolved kernel: everything besides the problem that decides bits and addresses."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from fmha_ref.families.evidence import Evidence
+from fmha_ref.families.spec import Spec
+from fmha_ref.problem.problem import Pass
+from fmha_ref.problem.tensors import Tensors
+from fmha_ref.tiles.launch import Order
+from fmha_ref.tiles.records import Backward, Forward
+
+Direction = Literal["forward", "backward"]
+
+
+def directions(pass_: Pass) -> tuple[Direction, ...]:
+    return ("forward", "backward") if pass_ == "both" else (pass_,)
+
+
+@dataclass(frozen=True)
+class Defect:
+    """A known fault of upstream's kernel that this problem reaches, and that the model reproduces."""
+
+    name: str
+    what: str  # one sentence: what the kernel does wrong
+    avoid: str  # one sentence: the way round it
+    # Whether it changes the result, given a run's inputs and outputs. None if it does for any inputs.
+    shows_in: Callable[[Tensors], bool] | None = field(default=None, compare=False, repr=False)
+    findings: tuple[str, ...] = ()  # the tensors whose memory findings it causes
+    rare: bool = False  # ordinary values never show it, so it has no note
+
+    def __str__(self) -> str:
+        return f"{self.what} {self.avoid}"
+
+
+class PassKernel(NamedTuple):
+    """What a family resolves for one direction."""
+
+    pipeline: Forward | Backward
+    instance: Any  # the dispatcher's own record; it has upstream's `name`
+    evidence: Evidence
+    options: Mapping[str, object]  # every spec option that this direction reads, with the value that it took
+    notes: tuple[str, ...] = ()
+    defects: tuple[Defect, ...] = ()
+    lacks: Mapping[str, str] = {}  # options of the family that this instance does not have, and why
+
+
+@dataclass(frozen=True)
+class Kernel:
+    spec: Spec  # fully resolved, so that no later change of a default can change what it means
+    atomic_order: Order
+    passes: Mapping[Direction, PassKernel] = field(repr=False)
+    option_notes: tuple[str, ...] = ()  # on stated options that no instance has
+
+    @property
+    def forward(self) -> Forward:
+        return self.passes["forward"].pipeline  # type: ignore[return-value]
+
+    @property
+    def backward(self) -> Backward:
+        return self.passes["backward"].pipeline  # type: ignore[return-value]
+
+    @property
+    def evidence(self) -> Evidence:
+        return Evidence.weakest(pass_kernel.evidence for pass_kernel in self.passes.values())
+
+    @property
+    def instances(self) -> dict[str, str]:
+        """Upstream's name for each direction's main kernel."""
+        return {direction: pass_kernel.instance.name for direction, pass_kernel in self.passes.items()}
+
+    @property
+    def skips_short_sequences(self) -> bool:
+        """Whether the forward obeys the problem's min_seqlen_q. If not, it stores O and LSE of every sequence."""
+        restated = self.forward.restated if "forward" in self.passes else None
+        return restated is None or restated.seen.min_seqlen_q == restated.asked.min_seqlen_q
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        remarks = [note for pass_kernel in self.passes.values() for note in pass_kernel.notes]
+        defects = [str(defect) for defect in self.defects if not defect.rare]
+        return tuple(dict.fromkeys((*self.option_notes, *remarks, *defects)))
+
+    @property
+    def defects(self) -> tuple[Defect, ...]:
+        return tuple(dict.fromkeys(defect for pass_kernel in self.passes.values() for defect in pass_kernel.defects))
+
+    def __str__(self) -> str:
+        return str(self.spec)

@@ -1,0 +1,1 @@
+"""From a resolved kernel to launch plans for its real code objects."""

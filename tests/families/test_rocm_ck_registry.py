@@ -1,0 +1,143 @@
+import pytest
+
+from fmha_ref.families.ck.rocm_ck import variants
+from fmha_ref.families.ck.rocm_ck.registry import choose
+from fmha_ref.families.ck.rocm_ck.variants import (
+    DQDKDV_VARIANTS,
+    DqDkDvSpec,
+    find_convert_dq,
+    find_dot_do_o,
+    find_dqdkdv,
+)
+from fmha_ref.families.ck.tile_tables import backward_rows
+from fmha_ref.families.spec import Spec
+from fmha_ref.problem.errors import BadInput, NoKernel
+from tests.families.problems import problem
+
+
+def query(dtype="fp16", hdim=128, **fields):
+    return DqDkDvSpec(dtype=dtype, **{"hdim_q": hdim, "hdim_v": hdim} | fields)
+
+
+def launches(p, options=""):
+    return choose(Spec.parse(f"rocm_ck:gfx942{options}"), p).require()
+
+
+def test_counts():
+    lists = (DQDKDV_VARIANTS, variants.DOT_DO_O_VARIANTS, variants.CONVERT_DQ_VARIANTS)
+    assert [len({variant.name for variant in each}) for each in lists] == [30, 9, 12]
+    assert {(v.spec.pad_hdim_q, v.spec.pad_hdim_v, v.spec.block_per_cu) for v in DQDKDV_VARIANTS} == {(8, 8, 1)}
+
+
+@pytest.mark.parametrize(
+    ("asked", "name"),
+    [
+        (query("bf16", 64), "bf16_d64_batch"),
+        (query("fp16", 64, group=True), None),
+        (query("bf16", 128, mask=True), None),
+        (query("fp16", 80), None),
+        (query("fp16", 128, mask=True), "fp16_d128_batch_cmask"),
+        (query("fp16", 128, pad_hdim_q=0, block_per_cu=2), "fp16_d128_batch"),
+    ],
+)
+def test_find_dqdkdv(asked, name):
+    found = find_dqdkdv(asked)
+    assert (found and found.name) == (name and f"fmha_bwd_dqdkdv_{name}")
+
+
+def test_d64_came_with_pr7804():
+    assert find_dqdkdv(query("bf16", 64), DQDKDV_VARIANTS[:28]) is None
+
+
+def test_two_variants_are_reached_only_by_name():
+    shadowed = [v.name for v in DQDKDV_VARIANTS if find_dqdkdv(v.spec) != v]
+    assert shadowed == ["fmha_bwd_dqdkdv_fp16_d128_batch_cmask_br", "fmha_bwd_dqdkdv_fp16_d128_batch_swa"]
+
+
+def test_find_the_other_stages():
+    assert find_dot_do_o("fp16", 128, False, padded=False).name == "fmha_bwd_ograd_dot_o_fp16_d128_batch_npad"
+    assert find_dot_do_o("fp16", 128, False).name == "fmha_bwd_ograd_dot_o_fp16_d128_batch"
+    assert find_dot_do_o("bf16", 128, False, padded=False).name == "fmha_bwd_ograd_dot_o_bf16_d128_batch"
+    assert find_convert_dq("bf16", 256, True).name == "fmha_bwd_convert_dq_bf16_d256_group_det"
+
+
+def test_the_lists_do_not_cover_each_other():
+    lacking = {
+        (dtype, hdim): launches(problem(hdim, dtype=dtype)).fallbacks
+        for dtype in ("fp16", "bf16")
+        for hdim in variants.BASE_TILES
+    }
+    assert [key for key, stages in lacking.items() if "dot_do_o" in stages] == [("bf16", d) for d in (32, 64, 96, 256)]
+    assert {hdim for (_, hdim), stages in lacking.items() if "convert_dq" in stages} == {32, 96}
+
+
+@pytest.mark.parametrize(
+    ("spec", "cause"),
+    [
+        (query("fp32"), "not fp16 or bf16"),
+        (query(hdim=80), "must be among"),
+        (query(hdim_v=64), "must be equal"),
+        (query(group=True, pad_hdim_q=0, pad_hdim_v=0), "group mode"),
+        (query(dbias=True), "needs a bias"),
+        (query(pad_hdim_q=4), "0, 1 or 8"),
+        (query(block_per_cu=0), "block_per_cu"),
+    ],
+)
+def test_validation(spec, cause):
+    with pytest.raises(BadInput, match=cause):
+        spec.validate()
+
+
+def test_the_base_tiles_are_those_of_ck_tile():
+    rows = {row.fields["hdim"]: row.fields for row in backward_rows(2026, "gfx9")}
+    tiles = {hdim: (*(row[name] for name in ("bm0", "bn0", "bk4", "occupancy")), 256) for hdim, row in rows.items()}
+    assert tiles == variants.BASE_TILES
+    assert all(row["warps_4"] == ((1, 4, 1) if hdim % 64 == 0 else (2, 2, 1)) for hdim, row in rows.items())
+
+
+@pytest.mark.parametrize("variant", DQDKDV_VARIANTS, ids=lambda variant: variant.name)
+def test_every_variant_resolves_by_name(variant):
+    own = variant.spec
+    p = problem(
+        own.hdim_q,
+        dtype=own.dtype,
+        group=own.group,
+        mask="top_left" if own.mask else "none",
+        dropout_p=0.25 * own.dropout,
+        deterministic=own.deterministic,
+        bias=(1, 1) if own.bias == "bias" else None,
+        alibi=(1,) if own.bias == "alibi" else None,
+    )
+    chosen = launches(p, f",variant={variant.name}")
+    i = chosen.instance
+    assert (chosen.variant, i.dbias, i.dpad, i.threads, i.custom) == (variant, own.dbias, 8, 256, False)
+    assert chosen.host_block_n0 == i.bn0
+
+
+@pytest.mark.parametrize(
+    ("seqlen_k", "launched", "needed"), [(64, 1, 1), (65, 1, 2), (128, 1, 2), (129, 2, 3), (200, 2, 4), (256, 2, 4)]
+)
+def test_the_short_grid(seqlen_k, launched, needed):
+    p = problem(256, seqlen_k=seqlen_k, dtype="fp16")
+    assert launches(p).grid(p, 304) == (needed, 2, 1)
+    assert launches(p, ",host_block_n0=128").grid(p, 304) == (launched, 2, 1)
+
+
+def test_a_deterministic_grid_is_one_workgroup_for_each_compute_unit():
+    p = problem(dtype="fp16", deterministic=True)
+    assert launches(p).grid(p, 304) == (304, 1, 1)
+
+
+def test_refusals():
+    with pytest.raises(NoKernel, match=r"returns null\. The nearest .* has mask=false, and the problem has mask=true"):
+        launches(problem(mask="top_left"))
+    with pytest.raises(NoKernel, match="has dtype=fp16, and the problem has dtype=bf16"):
+        launches(problem(), ",variant=fp16_d128_batch")
+    with pytest.raises(BadInput, match="Did you mean bf16_d64_batch"):
+        launches(problem(64), ",variant=bf16_d64")
+    with pytest.raises(NoKernel, match="only gfx90a and gfx942"):
+        choose(Spec.parse("rocm_ck:gfx1201"), problem()).require()
+
+
+def test_a_named_variant_pads_a_smaller_head_dim():
+    assert launches(problem(80), ",variant=bf16_d128_batch").instance.hdim == 128
