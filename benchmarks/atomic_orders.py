@@ -11,7 +11,8 @@ from fmha_ref.problem.case import Case
 from fmha_ref.problem.generate import Values
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import Tensors
-from fmha_ref.verify.legal import UNEXPLAINED, Orders
+from fmha_ref.verify.legal.addends import UNEXPLAINED
+from fmha_ref.verify.legal.orders import Orders
 from fmha_ref.workflows.recipe import Recipe
 
 

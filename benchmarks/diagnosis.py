@@ -14,8 +14,8 @@ from fmha_ref.backends.interface import Settings, kernel_of, run
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.problem import Pass
-from fmha_ref.verify.examine import examine
-from fmha_ref.verify.verdicts import Policy
+from fmha_ref.verify.steps import verify_case
+from fmha_ref.verify.verdict import Policy
 from fmha_ref.workflows.recipe import Recipe
 
 KERNEL = "ck_tile:gfx942"
@@ -41,11 +41,11 @@ def dumps(case: Case) -> Iterator[tuple[str, Case]]:
 
 def ratios(pass_: Pass, hdim: int) -> Iterator[float]:
     for _, dump in dumps(Recipe(make_problem(heads=2, seqlen_q=300, hdim=hdim), pass_, KERNEL).case()):
-        examine(dump, ONE_THREAD, GATE)  # so that nothing is compiled or loaded later
+        verify_case(dump, ONE_THREAD, GATE)  # so that nothing is compiled or loaded later
     passing = 0.0
     for title, dump in dumps(Recipe(make_problem(2, 8, seqlen_q=2048, hdim=hdim), pass_, KERNEL).case()):
         start = time.process_time()
-        found = examine(dump, ONE_THREAD, GATE)
+        found = verify_case(dump, ONE_THREAD, GATE)
         str(found)  # with the memory report
         spent = time.process_time() - start
         passing = passing or spent

@@ -24,8 +24,8 @@ from fmha_ref.problem.tensors import KEY_SIDE
 from fmha_ref.verify.accuracy import measurer
 from fmha_ref.verify.bits import differs
 from fmha_ref.verify.compare import compare
-from fmha_ref.verify.examine import examine
-from fmha_ref.verify.locate.location import Location
+from fmha_ref.verify.diagnose.location import Location
+from fmha_ref.verify.steps import verify_case
 from fmha_ref.workflows.recipe import Recipe
 
 # The cast is stated, since a truncating one is a real build too.
@@ -95,7 +95,7 @@ def outcomes(fault: Fault, rig: Rig, passes: Suites, clean: Case) -> Iterator[st
     """The columns of the table to which one run adds."""
     faulty, site = fault.inject(rig)
     dump = faulty.dump()
-    found = examine(dump, ONE_THREAD)
+    found = verify_case(dump, ONE_THREAD)
     location = found.diagnosis and found.diagnosis.location
     said = passes(dump, lambda other: fault.inject(other)[0])
     facts = {

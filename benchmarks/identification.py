@@ -14,8 +14,8 @@ from fmha_ref.families.spec import Spec
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import NoKernel, NotModelled
 from fmha_ref.problem.generate import make_problem
-from fmha_ref.verify.examine import examine
-from fmha_ref.verify.verdicts import Policy
+from fmha_ref.verify.steps import verify_case
+from fmha_ref.verify.verdict import Policy
 from fmha_ref.workflows.recipe import Recipe
 
 DRAWS = 120
@@ -77,9 +77,9 @@ def main() -> int:
     for seed in seeds:
         dump = random_dump(seed)
         stripped = replace(dump, kernel=Spec.parse(str(dump.kernel)).arch)
-        if examine(stripped, ONE_THREAD).comparison.matches:
+        if verify_case(stripped, ONE_THREAD).comparison.matches:
             continue
-        found = examine(stripped, ONE_THREAD, Policy.of(identify=True))
+        found = verify_case(stripped, ONE_THREAD, Policy.of(identify=True))
         if found.comparison.matches:
             need_identify += 1
         else:

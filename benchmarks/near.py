@@ -15,7 +15,7 @@ from fmha_ref.problem.case import Case
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.problem import Problem
 from fmha_ref.verify.compare import compare
-from fmha_ref.verify.near import judge
+from fmha_ref.verify.near.check import judge
 from fmha_ref.workflows.recipe import Recipe
 
 LADDER = [0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096]

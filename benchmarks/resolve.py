@@ -13,7 +13,7 @@ from fmha_ref.backends.interface import Settings, run
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.problem import Pass, Problem
-from fmha_ref.verify.examine import examine
+from fmha_ref.verify.steps import verify_case
 from fmha_ref.workflows.recipe import Recipe
 
 MOST = 1.5
@@ -53,7 +53,7 @@ def seconds(dump: Case) -> float:
     spent = []
     for _ in range(3):
         start = time.process_time()
-        found = examine(dump, ONE_THREAD)
+        found = verify_case(dump, ONE_THREAD)
         str(found)  # with the memory report and the float64 verdict, as the command prints it
         spent.append(time.process_time() - start)
         assert found.passed, str(found)

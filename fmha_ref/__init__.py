@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from fmha_ref.atomics.report import Finding, MemoryReport
     from fmha_ref.families.evidence import Evidence
     from fmha_ref.problem.errors import BadInput, FaultyKernel, FmhaError, NoKernel, NotModelled, Unavailable
+    from fmha_ref.verify.report.text import Verification
     from fmha_ref.verify.trace import Trace
-    from fmha_ref.verify.verification import Verification
 
 __version__ = "0.2.0"
 __all__ = [

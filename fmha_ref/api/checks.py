@@ -22,11 +22,11 @@ from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Mask, Pass
 from fmha_ref.problem.tensors import output_names
-from fmha_ref.verify.examine import examine, examine_run
 from fmha_ref.verify.faults import with_known
 from fmha_ref.verify.known import Known, read_known
-from fmha_ref.verify.verdicts import Policy
-from fmha_ref.verify.verification import Verification
+from fmha_ref.verify.report.text import Verification
+from fmha_ref.verify.steps import verify_case, verify_run
+from fmha_ref.verify.verdict import Policy
 
 FilePath = str | os.PathLike[str]
 Subject = Result | FilePath
@@ -72,9 +72,9 @@ def check(
     settings = Settings(threads=threads)
     if isinstance(subject, Result) and not outputs and subject._run.produced_by != "model":
         real = replace(subject._run, case=case, outputs=case.outputs)
-        found = examine_run(real, settings, policy) if kernel is None else examine(case, settings, policy, real)
+        found = verify_run(real, settings, policy) if kernel is None else verify_case(case, settings, policy, real)
     else:
-        found = examine(case, settings, policy)
+        found = verify_case(case, settings, policy)
     if report is not None:
         from fmha_ref.verify.report.page import write_report
 

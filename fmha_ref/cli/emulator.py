@@ -48,7 +48,7 @@ def diff_objects(
     from fmha_ref.backends import interface
     from fmha_ref.cli.inputs import case_of, pose
     from fmha_ref.cli.working import working
-    from fmha_ref.verify.comparison import check_tensor
+    from fmha_ref.verify.compare import check_tensor
 
     posed = pose(words, common, shape)
     with working(posed, effort, objects, modelled=False) as settings:

@@ -12,8 +12,8 @@ from fmha_ref.cli.judging import Accept, KnownFindings
 from fmha_ref.problem.errors import BadInput
 
 if TYPE_CHECKING:
-    from fmha_ref.verify.verdicts import Policy
-    from fmha_ref.verify.verification import Verification
+    from fmha_ref.verify.report.text import Verification
+    from fmha_ref.verify.verdict import Policy
 
 Strict = Annotated[
     bool,
@@ -40,7 +40,7 @@ class Judging(KnownFindings, _Verdict):
     def policy(self, strict: bool, inputs: list[str | Path | None]) -> "Policy":
         """Refuses now what would fail after the work."""
         from fmha_ref.files.atomic_write import check_output
-        from fmha_ref.verify.verdicts import Policy
+        from fmha_ref.verify.verdict import Policy
 
         if self.report:
             from fmha_ref.verify.report.page import require_extra
@@ -67,8 +67,8 @@ def verify(
     """
     from fmha_ref.cli.inputs import load_each
     from fmha_ref.cli.working import working
-    from fmha_ref.verify.examine import examine, refuse_unread
     from fmha_ref.verify.resolve.candidates import default_kernel
+    from fmha_ref.verify.steps import refuse_unread, verify_case
 
     policy = judging.policy(strict, [*dumps, common.profile])
     cases = load_each(dumps, common)
@@ -78,7 +78,7 @@ def verify(
     for label, case in cases.items():
         usual = default_kernel(case)
         with working(replace(case, kernel=str(usual) if usual else None), effort) as settings:
-            found[label] = examine(case, settings, policy)
+            found[label] = verify_case(case, settings, policy)
     _conclude(found, as_json, judging, policy)
 
 
@@ -102,7 +102,7 @@ def diff(
     from fmha_ref.backends import interface
     from fmha_ref.cli.inputs import case_of, pose
     from fmha_ref.cli.working import check_objects, working
-    from fmha_ref.verify.examine import examine_run
+    from fmha_ref.verify.steps import verify_run
 
     if backend == "model":
         raise BadInput("the model always equals itself: name another --backend, or check a dump with verify")
@@ -113,14 +113,14 @@ def diff(
         posed, effort, objects, emulated=backend == "emulator", float64_runs=int(backend == "float64")
     ) as settings:
         result = interface.run(case_of(posed), backend, replace(settings, **vars(gpu)))
-        verification = examine_run(result, settings, policy)
+        verification = verify_run(result, settings, policy)
     _conclude({backend: verification}, as_json, judging, policy)
 
 
 def _conclude(found: "dict[str, Verification]", as_json: bool, judging: Judging, policy: "Policy") -> None:
     from fmha_ref.cli.working import say
     from fmha_ref.verify.known import split_keys
-    from fmha_ref.verify.verdicts import UNSETTLED
+    from fmha_ref.verify.verdict import UNSETTLED
 
     several = len(found) > 1
     if as_json:

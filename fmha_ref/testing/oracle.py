@@ -19,13 +19,13 @@ from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.problem.printing import shell_line
 from fmha_ref.problem.tensors import BACKWARD_OUTPUTS, FORWARD_OUTPUTS, output_names
 from fmha_ref.verify.bits import differs
-from fmha_ref.verify.comparison import check_tensor
-from fmha_ref.verify.examine import examine
-from fmha_ref.verify.legal import ORDER_DEPENDENT
+from fmha_ref.verify.compare import check_tensor
+from fmha_ref.verify.legal.orders import ORDER_DEPENDENT
+from fmha_ref.verify.report.text import Verification
 from fmha_ref.verify.resolve.candidates import Open
 from fmha_ref.verify.resolve.confirm import resolve
-from fmha_ref.verify.verdicts import Policy
-from fmha_ref.verify.verification import Verification
+from fmha_ref.verify.steps import verify_case
+from fmha_ref.verify.verdict import Policy
 
 
 @dataclass
@@ -68,7 +68,7 @@ class Oracle:
         case = self._case(q, k, v, given)
         known = known or self.known
         accepted = (*self.accept, *words_of(accept))
-        verification = examine(case, policy=Policy.of(accepted, identify, not identify, known_from(known)))
+        verification = verify_case(case, policy=Policy.of(accepted, identify, not identify, known_from(known)))
         if verification:
             return verification
         flags = ["--identify" if identify else "--strict"]

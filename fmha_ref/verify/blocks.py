@@ -10,8 +10,8 @@ from fmha_ref.families.kernel import Direction, Kernel
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import FORWARD_OUTPUTS, KEY_SIDE, head_of, round_up
-from fmha_ref.verify.comparison import Comparison
-from fmha_ref.verify.legal import ORDER_DEPENDENT
+from fmha_ref.verify.compare import Comparison
+from fmha_ref.verify.legal.orders import ORDER_DEPENDENT
 
 Side = Literal["forward", "queries", "keys"]
 NAMES: dict[Side, tuple[str, ...]] = {

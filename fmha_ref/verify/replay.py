@@ -22,8 +22,8 @@ from fmha_ref.tiles.schedule import Work
 from fmha_ref.tiles.sums import flushed
 from fmha_ref.verify.bits import differs, ordinal
 from fmha_ref.verify.blocks import Block
-from fmha_ref.verify.comparison import Comparison
-from fmha_ref.verify.legal import UNEXPLAINED, Addends
+from fmha_ref.verify.compare import Comparison
+from fmha_ref.verify.legal.addends import UNEXPLAINED, Addends
 
 _KEPT_LAYOUTS = 4
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from fmha_ref.files.load import load_case
-from fmha_ref.verify.examine import examine
-from fmha_ref.verify.verification import Verification
+from fmha_ref.verify.report.text import Verification
+from fmha_ref.verify.steps import verify_case
 
 CASES = Path(__file__).parent / "cases"  # recorded cases that ship inside the package
 
@@ -16,13 +16,13 @@ def demo() -> Iterator[tuple[str, Verification, bool]]:
     case = load_case(CASES / "h100_flash_attn_2.safetensors")
     yield (
         "FlashAttention-2, forward and backward, recorded on an NVIDIA H100 (fp16, causal, 300 x 32)",
-        examine(case),
+        verify_case(case),
         True,
     )
     dk = case.tensors["dk"].copy()
     dk.view("u2")[217, 0, 3] ^= 1
     yield (
         "The same, with the last bit of one element of dk flipped",
-        examine(replace(case, tensors=case.tensors | {"dk": dk})),
+        verify_case(replace(case, tensors=case.tensors | {"dk": dk})),
         False,
     )

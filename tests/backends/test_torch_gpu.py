@@ -17,7 +17,7 @@ from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.placement import Place, Placement
 from fmha_ref.problem.tensors import ELEMENT_TYPES
 from fmha_ref.verify.compare import compare
-from fmha_ref.verify.examine import examine_run
+from fmha_ref.verify.steps import verify_run
 from fmha_ref.workflows.grids.grid import Grid
 from fmha_ref.workflows.recipe import Recipe
 from fmha_ref.workflows.sweeps.job import Job, run_chunk
@@ -103,7 +103,7 @@ def test_repeats_tell_a_race_from_the_order_of_atomics(h100):
     assert "Over 3 runs, varies: dq in 3 of 4224 elements; steady: o, lse, dk, dv." in atomics.notes
     assert (atomics.unstable, (atomics.outputs["dq_alt"] != atomics.outputs["dq"]).sum()) == ((), 3)
     verification = compare(race.to_case())
-    assert (race.unstable, verification.verdict, examine_run(race).verdict) == (
+    assert (race.unstable, verification.verdict, verify_run(race).verdict) == (
         ("dk",),
         "identical",
         "different",

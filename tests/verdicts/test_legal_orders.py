@@ -15,10 +15,10 @@ from fmha_ref.files.digits import digits_of
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.verify.compare import compare
-from fmha_ref.verify.dsink import explain_dsink
-from fmha_ref.verify.legal import BY_BOUND, BY_SET, UNEXPLAINED
-from fmha_ref.verify.near import judge
-from fmha_ref.verify.sampled_orders import AddendSample
+from fmha_ref.verify.legal.addends import BY_BOUND, BY_SET, UNEXPLAINED
+from fmha_ref.verify.legal.orders import explain_dsink
+from fmha_ref.verify.legal.statistics import AddendSample
+from fmha_ref.verify.near.check import judge
 from tests.verify.dumps import ONE_THREAD, dump_of, examined, posed
 
 NOT_ROUNDING = "do not look like the rounding of any order"

@@ -6,7 +6,7 @@ import pytest
 from benchmarks.near import EXACT, UNFUSED, control
 from fmha_ref.arith.casts import widen
 from fmha_ref.verify.compare import compare
-from fmha_ref.verify.near import judge
+from fmha_ref.verify.near.check import judge
 from tests.verify.dumps import changed, dump_of, examined, posed
 
 KERNEL = "ck_tile:gfx942"

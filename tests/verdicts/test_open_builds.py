@@ -13,7 +13,7 @@ from fmha_ref.families.spec import Spec
 from fmha_ref.files.case_file import read_case, write_case
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.testing.oracle import Oracle
-from fmha_ref.verify.examine import examine
+from fmha_ref.verify.steps import verify_case
 from tests.support import GOLDEN
 from tests.verify.dumps import CK, changed, dump_of, examined, posed
 
@@ -236,8 +236,8 @@ def test_builds_that_only_the_gradients_tell_apart(build, stated, problem, witho
 
 
 def test_a_diagnosis_that_breaks_does_not_change_the_verdict(monkeypatch):
-    monkeypatch.setattr("fmha_ref.verify.diagnosis.identify", lambda *_: 1 / 0)
-    found = examine(changed(dump_of(posed(pass_="forward")), "o", (0, 3), 1.0))
+    monkeypatch.setattr("fmha_ref.verify.diagnose.diagnosis.identify", lambda *_: 1 / 0)
+    found = verify_case(changed(dump_of(posed(pass_="forward")), "o", (0, 3), 1.0))
     assert (found.exit_status, "ZeroDivisionError" in str(found)) == (1, True)
 
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from fmha_ref.backends.interface import Settings, run
-from fmha_ref.verify.examine import examine
-from fmha_ref.verify.verdicts import Policy
+from fmha_ref.verify.steps import verify_case
+from fmha_ref.verify.verdict import Policy
 from fmha_ref.workflows.repro.entry import seeded
 
 CK = "ck_tile:gfx942,version=2025"
@@ -29,7 +29,7 @@ def changed(case, name, at, values):
 
 
 def examined(case, **flags):
-    found = examine(case, ONE_THREAD, Policy.of(**flags))
+    found = verify_case(case, ONE_THREAD, Policy.of(**flags))
     assert not (found.diagnosis and found.diagnosis.error), str(found)
     return found
 

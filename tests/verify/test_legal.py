@@ -12,7 +12,7 @@ from fmha_ref.backends.interface import Settings, run
 from fmha_ref.files.load import load_case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.verify.compare import compare
-from fmha_ref.verify.legal import Addends
+from fmha_ref.verify.legal.addends import Addends
 from fmha_ref.workflows.repro.entry import seeded
 from tests.support import GOLDEN, words
 

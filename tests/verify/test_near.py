@@ -5,8 +5,8 @@ import pytest
 from benchmarks.near import EXACT, FUNCTIONS
 from fmha_ref.families.spec import Spec
 from fmha_ref.files.case_file import read_case
-from fmha_ref.verify import near
 from fmha_ref.verify.compare import compare
+from fmha_ref.verify.near import check
 from tests.support import GOLDEN, words
 from tests.verify.dumps import CK, changed, dump_of, examined, posed, verdicts
 
@@ -53,7 +53,7 @@ def test_each_recorded_case_under_exact_arithmetic(path):
     ],
 )
 def test_every_kind_of_kernel(kernel, problem):
-    beyond = near.judge(compare(under_exact_arithmetic(kernel, **problem)), thorough=True).beyond
+    beyond = check.judge(compare(under_exact_arithmetic(kernel, **problem)), thorough=True).beyond
     assert beyond
     assert [name for name, mask in beyond.items() if mask is not None] == []
 
@@ -63,12 +63,12 @@ def test_one_ulp_is_not_near_where_no_rounding_is_in_doubt(name):
     dump = dump_of(posed())
     row = dump.tensors[name][0, 100, 0].copy()
     words(row)[:] += 1
-    beyond = near.judge(compare(changed(dump, name, (0, 100, 0), row))).beyond[name]
+    beyond = check.judge(compare(changed(dump, name, (0, 100, 0), row))).beyond[name]
     assert beyond.sum() > 0.7 * len(row)
 
 
 def test_blocks_beyond_the_budget_are_owned_up_to(monkeypatch):
-    monkeypatch.setattr(near, "LEAST_BUDGET", 1)
+    monkeypatch.setattr(check, "LEAST_BUDGET", 1)
     dump = under_exact_arithmetic(pass_="backward")
     assert "dq_acc is called near from the 1 worst of its 3 blocks" in str(examined(dump))
     assert "worst of its" not in str(examined(dump, accept="near"))

@@ -58,7 +58,7 @@ def test_assert_matches_raises_with_the_diagnosis():
 
 def test_a_pass_does_not_import_the_diagnosis():
     code = f"import sys, fmha_ref; fmha_ref.assert_matches({str(FUSED)!r})\n"
-    code += "sys.exit('fmha_ref.verify.diagnosis' in sys.modules)"
+    code += "sys.exit('fmha_ref.verify.diagnose.diagnosis' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=False).returncode == 0
 
 

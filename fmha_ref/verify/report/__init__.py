@@ -1,1 +1,1 @@
-"""The HTML report."""
+"""What the user reads: text, JSON and an HTML page."""

@@ -10,7 +10,7 @@ from fmha_ref.atomics.report import Finding
 from fmha_ref.files.atomic_write import write_text
 from fmha_ref.problem.errors import missing_extra
 from fmha_ref.verify.blocks import SIDES
-from fmha_ref.verify.verification import Verification
+from fmha_ref.verify.report.text import Verification
 
 
 def require_extra() -> None:
@@ -31,7 +31,7 @@ def write_report(path: str | Path, found: Mapping[str, Verification]) -> None:
 
 
 def _section(label: str, found: Verification) -> dict[str, Any]:
-    from fmha_ref.verify.report.heat import heat_map
+    from fmha_ref.verify.report.heat_map import heat_map
 
     differing = [name for name, check in found.tensors.items() if check.differing and name in SIDES]
     names = [name for name in differing if found.tensors[name].unexplained] or differing

@@ -14,7 +14,7 @@ from fmha_ref.problem.case import Case
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import FORWARD_OUTPUTS, SECOND_RUN, Tensors, logical_shapes
 from fmha_ref.verify.blocks import NAMES, Block, Side, block_at, differing_blocks, heads_of, height_of
-from fmha_ref.verify.comparison import Comparison
+from fmha_ref.verify.compare import Comparison
 from fmha_ref.verify.replay import Replayer, Span
 
 BUDGET = 2**18  # scores for each side; but two blocks at least in the forward, and one on each side of the backward

@@ -12,8 +12,8 @@ from fmha_ref.families.spec import Spec
 from fmha_ref.files.load import load_case
 from fmha_ref.problem.errors import BadInput, FmhaError
 from fmha_ref.problem.printing import shell_line
-from fmha_ref.verify.examine import examine
-from fmha_ref.verify.verdicts import UNSETTLED, Policy
+from fmha_ref.verify.steps import verify_case
+from fmha_ref.verify.verdict import UNSETTLED, Policy
 from fmha_ref.workflows.goldens.manifest import MANIFEST, Golden, Manifest, file_digest, joint_digest, tensor_digest
 from fmha_ref.workflows.goldens.search import Found
 from fmha_ref.workflows.grids.point import recipe_of
@@ -52,7 +52,7 @@ def _replay_file(path: Path, kernel: str | None, settings: Settings) -> Replay:
     stored_spec = case.kernel
     case = replace(case, kernel=kernel or case.kernel)
     try:
-        found = examine(case, settings, _GATE)
+        found = verify_case(case, settings, _GATE)
     except FmhaError as error:
         raise type(error)(f"{path}: {error}") from error
     if found.exit_status == UNSETTLED:

@@ -13,10 +13,10 @@ from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.profile import PROFILE_VARIABLE, profile_in_use
 from fmha_ref.gpu.emulator.errors import UnknownInstruction
 from fmha_ref.problem.errors import BadInput, FmhaError, NoKernel, NotModelled, Unavailable
-from fmha_ref.verify.examine import examine_run
 from fmha_ref.verify.faults import with_known
 from fmha_ref.verify.known import Key, Known, split_keys
-from fmha_ref.verify.verdicts import Policy
+from fmha_ref.verify.steps import verify_run
+from fmha_ref.verify.verdict import Policy
 from fmha_ref.workflows.goldens.manifest import joint_digest
 from fmha_ref.workflows.grids.point import Point, name_of, recipe_of
 
@@ -113,7 +113,7 @@ def _findings(job: Job, point: Point, settings: interface.Settings) -> dict[str,
         report = with_known(run.memory, run.kernel, job.known, case.placement, case.inputs, run)
         # A real kernel may be a mended one, so only its own findings count.
         return _sanitized(job, report, run.defects if job.backend == "model" else ()) | facts
-    found = examine_run(run, settings, job.policy)
+    found = verify_run(run, settings, job.policy)
     outcome = {"status": "pass"} if found else {"status": "fail", "message": str(found)}
     return outcome | {"verdict": found.verdict} | _for_lists(found.faults.findings, found.faults.known) | facts
 

@@ -9,7 +9,7 @@ from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.problem.tensors import KEY_SIDE, head_of
 from fmha_ref.tiles.schedule import Work
 from fmha_ref.verify.blocks import SIDES, Block, as_matrix, block_at, heads_of
-from fmha_ref.verify.comparison import Comparison
+from fmha_ref.verify.compare import Comparison
 from fmha_ref.verify.products import operand_of
 from fmha_ref.verify.replay import Replayer, Tape, workgroups
 

@@ -9,13 +9,13 @@ from fmha_ref.backends.interface import Run, Settings
 from fmha_ref.files.ignoring import GAPS
 from fmha_ref.problem.case import Case, unsettled_message
 from fmha_ref.problem.errors import BadInput
+from fmha_ref.verify.report.text import Verification
 from fmha_ref.verify.resolve.candidates import Open, gate_spec, is_architecture
 from fmha_ref.verify.resolve.confirm import resolve
-from fmha_ref.verify.verdicts import Policy, judge
-from fmha_ref.verify.verification import Verification
+from fmha_ref.verify.verdict import Policy, judge
 
 
-def examine(
+def verify_case(
     case: Case, settings: Settings | None = None, policy: Policy | None = None, real: Run | None = None
 ) -> Verification:
     """The case's kernel may be an architecture alone. `real` is the run that gave the case's outputs, if we made it."""
@@ -33,7 +33,7 @@ def examine(
             pin = resolution.build.flags(comparison.resolved, case)
         diagnosis = None
         if not comparison.matches or comparison.not_finite or policy.open_ is Open.EVERYTHING:
-            from fmha_ref.verify.diagnosis import Diagnosis, explain  # a pass does not pay for its imports
+            from fmha_ref.verify.diagnose.diagnosis import Diagnosis, explain  # a pass does not pay for its imports
 
             try:
                 diagnosis = explain(case, resolution, judgement, settings)
@@ -49,7 +49,7 @@ def refuse_unread(case: Case, label: str | None = None) -> None:
         raise BadInput(f"{label}: {message}" if label else message)
 
 
-def examine_run(real: Run, settings: Settings | None = None, policy: Policy | None = None) -> Verification:
+def verify_run(real: Run, settings: Settings | None = None, policy: Policy | None = None) -> Verification:
     """Hold a backend's run to its model. By default as a gate does: only the fusing that was not stated is open."""
     case = real.to_case()
     ignored = case.ignored
@@ -66,4 +66,4 @@ def examine_run(real: Run, settings: Settings | None = None, policy: Policy | No
         other_readings=(),
         per_head={},
     )
-    return examine(case, settings, policy or Policy(Open.FUSING), real)
+    return verify_case(case, settings, policy or Policy(Open.FUSING), real)

@@ -10,13 +10,13 @@ from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import KEY_SIDE
 from fmha_ref.verify.bits import all_finite
 from fmha_ref.verify.blocks import SIDES
-from fmha_ref.verify.comparison import Comparison
-from fmha_ref.verify.identification import Identification, identify, with_rivals
-from fmha_ref.verify.locate.location import Location, locate
-from fmha_ref.verify.locate.nonfinite import Origin, first_origin
+from fmha_ref.verify.compare import Comparison
+from fmha_ref.verify.diagnose.identification import Identification, identify, with_rivals
+from fmha_ref.verify.diagnose.location import Location, locate
+from fmha_ref.verify.diagnose.nonfinite import Origin, first_origin
 from fmha_ref.verify.resolve.candidates import Open, default_kernel
 from fmha_ref.verify.resolve.confirm import Resolution
-from fmha_ref.verify.verdicts import Judgement, grade
+from fmha_ref.verify.verdict import Judgement, grade
 
 _MISREAD = "Hardly anything agrees. Check the notes on how the dump was read, and --layout, --dtype and --shape"
 

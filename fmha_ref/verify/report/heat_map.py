@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from fmha_ref.problem.tensors import KEY_SIDE, ceil_div, head_of
 from fmha_ref.verify.bits import differs, ulp_distance
 from fmha_ref.verify.blocks import SIDES, as_matrix, heads_of
-from fmha_ref.verify.comparison import Comparison
+from fmha_ref.verify.compare import Comparison
 
 MOST_CELLS = 768, 96  # along the rows, and across; a cell shows the worst of what it covers
 _LEGAL, _NAN = 0.5, 2.0**40

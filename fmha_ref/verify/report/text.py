@@ -8,12 +8,12 @@ from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.families.evidence import Evidence
 from fmha_ref.verify.accuracy import Accuracy, measure
-from fmha_ref.verify.comparison import Comparison, TensorCheck
+from fmha_ref.verify.compare import Comparison, TensorCheck
 from fmha_ref.verify.faults import Faults
-from fmha_ref.verify.verdicts import PASSED, UNSETTLED, Judgement, Verdict, exit_status
+from fmha_ref.verify.verdict import PASSED, UNSETTLED, Judgement, Verdict, exit_status
 
 if TYPE_CHECKING:
-    from fmha_ref.verify.diagnosis import Diagnosis
+    from fmha_ref.verify.diagnose.diagnosis import Diagnosis
 
 _MOST_NAMES = 8
 

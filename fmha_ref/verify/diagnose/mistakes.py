@@ -25,7 +25,7 @@ from fmha_ref.tiles.mask import FAR
 from fmha_ref.tiles.records import Backward, Forward
 from fmha_ref.tiles.scores import LOG2E, LOG2E_64
 from fmha_ref.verify.blocks import Block
-from fmha_ref.verify.comparison import Comparison
+from fmha_ref.verify.compare import Comparison
 from fmha_ref.verify.resolve.candidates import plain_kernel
 from fmha_ref.verify.resolve.sample import Sample, first_blocks
 

@@ -9,15 +9,14 @@ from fmha_ref.families.spec import Spec
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import FmhaError
 from fmha_ref.verify.blocks import score_total
-from fmha_ref.verify.compare import compare
-from fmha_ref.verify.comparison import Comparison
-from fmha_ref.verify.mistakes import suspects
+from fmha_ref.verify.compare import Comparison, compare
+from fmha_ref.verify.diagnose.mistakes import suspects
 from fmha_ref.verify.resolve.candidates import Build, Kernels, Open, identity_of
 from fmha_ref.verify.resolve.confirm import CHEAP, Resolution, Rounds
 from fmha_ref.verify.resolve.misses import Replays
 from fmha_ref.verify.resolve.sample import Sample, first_blocks, telling_blocks
 from fmha_ref.verify.resolve.search import Search
-from fmha_ref.verify.verdicts import Judgement
+from fmha_ref.verify.verdict import Judgement
 
 MOST_RIVALS = 3
 

@@ -10,7 +10,7 @@ from fmha_ref.arith.casts import widen
 from fmha_ref.arith.formats import format_of
 from fmha_ref.problem.tensors import round_up
 from fmha_ref.verify.blocks import Block, as_matrix
-from fmha_ref.verify.comparison import Comparison
+from fmha_ref.verify.compare import Comparison
 from fmha_ref.verify.products import Product, products
 from fmha_ref.verify.replay import Replayer
 

@@ -9,8 +9,8 @@ from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import SECOND_RUN, head_of
 from fmha_ref.tiles.scores import LOG2E_64
 from fmha_ref.verify.blocks import Block
-from fmha_ref.verify.comparison import Comparison
-from fmha_ref.verify.legal import MOST_ENUMERATED, Addends
+from fmha_ref.verify.compare import Comparison
+from fmha_ref.verify.legal.addends import MOST_ENUMERATED, Addends
 from fmha_ref.verify.products import Product, d_sizes, products
 from fmha_ref.verify.replay import Replayer, Span, group_sum
 

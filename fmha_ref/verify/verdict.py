@@ -8,10 +8,10 @@ from fmha_ref.backends.interface import DEVICE_FAILURES, Run, Settings
 from fmha_ref.problem.case import unsettled_message
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.tensors import Tensors
-from fmha_ref.verify import near
-from fmha_ref.verify.comparison import Comparison
+from fmha_ref.verify.compare import Comparison
 from fmha_ref.verify.faults import Faults, assess
 from fmha_ref.verify.known import Known
+from fmha_ref.verify.near import check as near
 from fmha_ref.verify.resolve.candidates import Open
 
 Verdict = Literal["identical", "legal", "faulty", "near", "different"]

@@ -17,8 +17,8 @@ import numpy as np
 from fmha_ref.arith.casts import widen
 from fmha_ref.files.digits import printed_alike
 from fmha_ref.verify.blocks import Block, as_matrix, block_at, differing_blocks, height_of, score_total
-from fmha_ref.verify.comparison import Comparison
-from fmha_ref.verify.near_bounds import Bounds
+from fmha_ref.verify.compare import Comparison
+from fmha_ref.verify.near.bounds import Bounds
 from fmha_ref.verify.replay import Span
 
 # How many float32 roundings, each 2^-24 of a result's size, a kernel may be off: at least twice what other last bits

@@ -1,1 +1,0 @@
-"""Where outputs are wrong, in the kernel's terms."""
