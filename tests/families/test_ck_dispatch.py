@@ -7,6 +7,7 @@ import pytest
 from fmha_ref.families.ck import targets
 from fmha_ref.families.ck.backward_dispatch import choose_backward
 from fmha_ref.families.ck.forward_dispatch import choose_forward
+from fmha_ref.families.ck.releases import CK_2025, CK_2026
 from fmha_ref.families.holes import find_holes
 from fmha_ref.problem.errors import BadInput, NoKernel
 from tests.families.problems import ck, problem
@@ -171,9 +172,9 @@ def test_targets(choose, built_for, device, outcome):
 
 def test_tables_by_prefix():
     words = ("gfx950", "gfx90a", "gfx1151", "gfx1100", "gfx1250", "gfx1201", "gfx1030")
-    assert [targets.table_of(word, 2025) for word in words] == ["gfx950", "gfx9", None, None, "gfx12", "gfx12", None]
+    assert [targets.table_of(word, CK_2025) for word in words] == ["gfx950", "gfx9", None, None, "gfx12", "gfx12", None]
     assert [targets.table_of(word) for word in words] == ["gfx950", "gfx9", "gfx115", "gfx11", "gfx125", "gfx12", None]
-    assert targets.table_of("gfx1151", 2026, "backward") == "gfx11"
+    assert targets.table_of("gfx1151", CK_2026, "backward") == "gfx11"
 
 
 def test_aiter_passes_targets_only_off_gfx9():

@@ -11,6 +11,7 @@ import pytest
 
 from fmha_ref.families.ck.backward_dispatch import backward_instances, choose_backward
 from fmha_ref.families.ck.forward_dispatch import choose_forward, forward_instances
+from fmha_ref.families.ck.releases import CK_2025
 from fmha_ref.families.plans.wheel import wheel_ck
 from fmha_ref.problem.errors import Unavailable
 from tests.families.problems import ck, problem
@@ -94,7 +95,7 @@ def test_the_same_forward_instances_exist(generated):
         for skip in range(1 + features["group"])
         if not features["deterministic"]
     ]
-    ours = {i.name for p in problems for lse in (False, True) for i in forward_instances(2025, table, p, lse)}
+    ours = {i.name for p in problems for lse in (False, True) for i in forward_instances(CK_2025, table, p, lse)}
     assert ours == expected
     assert len(ours) > 1000
 
@@ -104,7 +105,7 @@ def test_the_same_backward_instances_exist(generated):
     # A backward here never stores its random values, and with a bias it always gives dbias.
     expected = {name for name in upstream["backward"]["names"] if not mentions(name, ("randval", "_bias_ndbias"))}
     problems = [problem(**features) for features in feature_sets(("fp16", "bf16"))]
-    ours = {instance.name for p in problems for instance in backward_instances(2025, table, p)}
+    ours = {instance.name for p in problems for instance in backward_instances(CK_2025, table, p)}
     assert ours == expected
     assert len(ours) > 1000
 

@@ -1,5 +1,6 @@
 import pytest
 
+from fmha_ref.families.ck.releases import CK_2026
 from fmha_ref.families.ck.rocm_ck import variants
 from fmha_ref.families.ck.rocm_ck.registry import choose
 from fmha_ref.families.ck.rocm_ck.variants import (
@@ -89,7 +90,7 @@ def test_validation(spec, cause):
 
 
 def test_the_base_tiles_are_those_of_ck_tile():
-    rows = {row.fields["hdim"]: row.fields for row in backward_rows(2026, "gfx9")}
+    rows = {row.fields["hdim"]: row.fields for row in backward_rows(CK_2026, "gfx9")}
     tiles = {hdim: (*(row[name] for name in ("bm0", "bn0", "bk4", "occupancy")), 256) for hdim, row in rows.items()}
     assert tiles == variants.BASE_TILES
     assert all(row["warps_4"] == ((1, 4, 1) if hdim % 64 == 0 else (2, 2, 1)) for hdim, row in rows.items())

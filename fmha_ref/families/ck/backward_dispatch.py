@@ -8,6 +8,7 @@ from fmha_ref.families.choice import Choice
 from fmha_ref.families.ck import targets
 from fmha_ref.families.ck.conditions import Facts, facts_of, first_failure
 from fmha_ref.families.ck.instances import ROWS_1D, BackwardInstance, bias_kind
+from fmha_ref.families.ck.releases import DEFAULT_RELEASE, CkRelease, release_of
 from fmha_ref.families.ck.search import Failure, Stage, first_match, no_kernel, row_failure, rows_with_tile, tile_option
 from fmha_ref.families.ck.tile_tables import Row, backward_rows
 from fmha_ref.families.spec import Spec
@@ -43,12 +44,12 @@ def check_backward_options(spec: Spec, problem: Problem) -> None:
     _pad_option(spec, "pad_backward", problem)
 
 
-def backward_instances(version: int, table: str, problem: Problem) -> list[BackwardInstance]:
+def backward_instances(release: CkRelease, table: str, problem: Problem) -> list[BackwardInstance]:
     """Every generated instance with the problem's type and features, whatever its shape."""
-    if missing_from_backward(problem, version):
+    if missing_from_backward(problem, release):
         return []
     facts = facts_of(problem, compute_units=1)
-    built = [row for row in backward_rows(version, table) if not first_failure(row.needs, facts)]
+    built = [row for row in backward_rows(release, table) if not first_failure(row.needs, facts)]
     return [instance for instance, _ in _candidates(built, problem, facts)]
 
 
@@ -59,18 +60,18 @@ def customise(spec: Spec, problem: Problem, usual: BackwardInstance, alone: bool
     )
     own, tile = usual, tile_option(spec, tile_name)
     if tile and tile != (own.bm0, own.bn0):
-        rows = [row for row in backward_rows(own.version, own.table) if row.fields["hdim"] == own.hdim]
+        rows = [row for row in backward_rows(own.release, own.table) if row.fields["hdim"] == own.hdim]
         own = replace(_with_tile(rows, problem, facts_of(problem, targets.compute_units(spec)), tile), dbias=own.dbias)
     own = _with_pads(own, **_pad_option(spec, pad_name, problem))
     return replace(own, custom=own != usual)
 
 
-def missing_from_backward(problem: Problem, version: int) -> str | None:
+def missing_from_backward(problem: Problem, release: CkRelease) -> str | None:
     """What the problem has that no backward instance has."""
     if problem.dtype not in ("fp16", "bf16"):
         return f"CK's backward takes fp16 and bf16, not {problem.dtype}"
-    if problem.sink_logits and version == 2025:
-        return "CK 2025 has no sinks; use version=2026"
+    if problem.sink_logits and not release.has_sinks:
+        return f"{release} has no sinks; use version={DEFAULT_RELEASE.name}"
     absent = [words for name, words in _FORWARD_ONLY.items() if getattr(problem, name)]
     return f"CK's backward has no {absent[0]}" if absent else None
 
@@ -103,11 +104,11 @@ def _with_pads(instance: BackwardInstance, **pads: int) -> BackwardInstance:
 
 
 def _bucket(spec: Spec, problem: Problem, path: list[str]) -> list[Row]:
-    version, table = targets.version_of(spec), targets.dispatch_table(spec, "backward")
-    path.append(f"CK {version}, table {table}")
-    if cause := missing_from_backward(problem, version):
+    release, table = release_of(spec), targets.dispatch_table(spec, "backward")
+    path.append(f"{release}, table {table}")
+    if cause := missing_from_backward(problem, release):
         raise NoKernel(cause)
-    rows, hdim = backward_rows(version, table), max(problem.hdim_q, problem.hdim_v)
+    rows, hdim = backward_rows(release, table), max(problem.hdim_q, problem.hdim_v)
     bucket = next((row.fields["hdim"] for row in rows if hdim <= row.fields["hdim"]), None)
     if bucket is None:
         raise NoKernel(f"head dim {hdim} is above the largest, {rows[-1].fields['hdim']}")

@@ -8,6 +8,7 @@ from fmha_ref.arith.casts import Cast, Rounding
 from fmha_ref.arith.formats import BF16, FP16, Format
 from fmha_ref.atomics.guards import Guard, int32_strides, range_rule
 from fmha_ref.families.ck import targets
+from fmha_ref.families.ck.releases import CkRelease, release_of
 from fmha_ref.families.common import ELEMENTS, Arithmetic, fp8_of, runs
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.problem import Problem
@@ -46,7 +47,7 @@ _NARROW_CORES = {
 @dataclass(frozen=True)
 class Build:
     spec: Spec
-    version: int
+    release: CkRelease
     dtype: str
     elements: Format
     arithmetic: Arithmetic
@@ -55,16 +56,14 @@ class Build:
 
     @classmethod
     def of(cls, spec: Spec, problem: Problem) -> "Build":
-        version, elements = targets.version_of(spec), ELEMENTS.get(problem.dtype) or fp8_of(spec.arch)
+        release, elements = release_of(spec), ELEMENTS.get(problem.dtype) or fp8_of(spec.arch)
         cores = _CORES if elements.bits == 16 else _NARROW_CORES
         core = next(core for prefix, core in cores.items() if spec.arch.startswith(prefix))
-        # With HIP 7 the compiler's own cast overrides CK's truncating default: everywhere in 2025, and in 2026 on
-        # gfx950 and gfx12.
-        native = version == 2025 or spec.arch.startswith(("gfx950", "gfx12"))
+        native = spec.arch.startswith(release.native_bf16_cast_on)
         rounding = spec.choice("bf16_cast", [rule.value for rule in Rounding], "nearest_even" if native else "truncate")
         arithmetic = Arithmetic.of(spec, core, "amd")
         c = np.float32(problem.softmax_scale * LOG2E_64)
-        return cls(spec, version, problem.dtype, elements, arithmetic, Rounding(rounding), c)
+        return cls(spec, release, problem.dtype, elements, arithmetic, Rounding(rounding), c)
 
     @property
     def cast(self) -> Cast:
@@ -72,15 +71,10 @@ class Build:
         return Cast(FP16) if self.elements is FP16 else Cast(BF16, self.rounding)
 
     @property
-    def dq_acc_layout(self) -> str:
-        """The one that this version's callers use."""
-        return "A" if self.version == 2025 else "C"
-
-    @property
     def options(self) -> dict[str, object]:
         cast = {"bf16_cast": self.rounding.value} if self.dtype in ("bf16", "fp8") else {}
         return {
-            "version": self.version,
+            "version": self.release.name,
             **cast,
             "compute_units": targets.compute_units(self.spec),
             **self.arithmetic.options,

@@ -30,7 +30,7 @@ def _forward_notes(problem: Problem, build: Build, instance: ForwardInstance) ->
     vector, pipeline = 128 // build.elements.bits, instance.pipeline
     if pipeline == "qr_async" and (problem.hdim_q % vector or problem.hdim_v % vector):
         yield f"qr_async moves {vector} elements at a time; this is its result on head dims zero-padded to that."
-    if (build.version, pipeline) == (2025, "qr_async") and instance.bk0max in (96, 192):
+    if pipeline == "qr_async" and build.release.async_lacks_barrier and instance.bk0max in (96, 192):
         yield "This qr_async lacks a barrier, so a GPU can give other values at times. These are with waves in step."
     if not instance.lse:
         yield "This instance stores no lse."
@@ -58,9 +58,12 @@ def lacking_options(build: Build, instance: ForwardInstance | BackwardInstance) 
     if "unfused_keys_backward" in spec.options:
         lacks["unfused_keys"] = "the backward has unfused_keys_backward"
     if spec.options.get("atomics") == "raw" and (
-        instance.short_q or (instance.deterministic and build.version == 2025)
+        instance.short_q or (instance.deterministic and not build.release.persistent_deterministic)
     ):
         lacks["atomics"] = "this backward has no atomics"
-    if instance.short_q and spec.options.get("dq_acc_layout", build.dq_acc_layout) != build.dq_acc_layout:
+    if (
+        instance.short_q
+        and spec.options.get("dq_acc_layout", build.release.dq_acc_layout) != build.release.dq_acc_layout
+    ):
         lacks["dq_acc_layout"] = f"{instance.pipeline} has no dq_acc"
     return lacks

@@ -94,7 +94,7 @@ def backward_defects(
     has_padded_rows = any(each.seqlen_q % instance.bm0 for each in sequences)
     if has_broadcast_rows(problem, placement, "do") and padded_rows_count and has_padded_rows:
         yield broadcast_do("CK's backward then adds the padded rows of its last query tile to dV")
-    if problem.varlen and instance.version == 2025:
+    if problem.varlen and instance.release.skips_sequences_without_queries:
         yield from no_queries(problem)
 
 

@@ -12,6 +12,7 @@ from fmha_ref.families.ck.defects import backward_defects, forward_defects
 from fmha_ref.families.ck.forward_dispatch import FORWARD_OPTIONS, check_forward_options, choose_forward
 from fmha_ref.families.ck.held import order_level
 from fmha_ref.families.ck.instances import BackwardInstance, ForwardInstance, VLayout
+from fmha_ref.families.ck.releases import RELEASES
 from fmha_ref.families.evidence import Evidence
 from fmha_ref.families.kernel import PassKernel
 from fmha_ref.families.registry import Request
@@ -56,7 +57,7 @@ def model(
         spec.positions("unfused_keys_backward", unfused),
         spec.choice("atomics", ("buffer", "raw")),
     )
-    layout = spec.choice("dq_acc_layout", ("A", "B", "C"), build.dq_acc_layout)
+    layout = spec.choice("dq_acc_layout", ("A", "B", "C"), build.release.dq_acc_layout)
     pipeline: Any
     if isinstance(instance, ForwardInstance):
         pipeline = model_forward.forward_record(build, problem, instance, unfused, fused_rescale)
@@ -93,7 +94,7 @@ def builds(arch: str) -> Builds:
         *each(unfused_keys=("87+95", "59+63"), rescale_fma=(True,)),
     )
     return Builds(
-        shared=each(bf16_cast=BF16_CASTS, version=(2026, 2025), dq_acc_layout=(None,)),
+        shared=each(bf16_cast=BF16_CASTS, version=tuple(RELEASES), dq_acc_layout=(None,)),
         variants={
             "forward": (
                 *each(pipeline=pipelines, tile=(None,), splits=(None,)),

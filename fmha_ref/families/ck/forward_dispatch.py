@@ -9,6 +9,7 @@ from fmha_ref.families.choice import Choice
 from fmha_ref.families.ck import targets
 from fmha_ref.families.ck.conditions import Facts, facts_of, first_failure
 from fmha_ref.families.ck.instances import ForwardInstance, VLayout, bias_kind
+from fmha_ref.families.ck.releases import DEFAULT_RELEASE, RELEASES, CkRelease, release_of
 from fmha_ref.families.ck.search import Failure, Stage, first_match, no_kernel, row_failure, rows_with_tile, tile_option
 from fmha_ref.families.ck.tile_tables import Row, forward_pipelines, forward_rows
 from fmha_ref.families.spec import Spec
@@ -41,7 +42,6 @@ _PAD_TESTS = {
     "qr_async": PadTests(keys=True, only_key_tails=True),
     "qr_tdm": PadTests(keys=True, vector=8, rounds_hdim=False),
 }
-_PAD_TESTS_2025 = {**_PAD_TESTS, "qr_async": _PAD_TESTS["qr_async"]._replace(vector=8)}
 
 
 def choose_forward(
@@ -74,29 +74,34 @@ def check_forward_options(spec: Spec) -> None:
     spec.integer("splits", 0, 0, MAX_SPLITS)
 
 
-def forward_instances(version: int, table: str, problem: Problem, lse: bool) -> list[ForwardInstance]:
+def forward_instances(release: CkRelease, table: str, problem: Problem, lse: bool) -> list[ForwardInstance]:
     """Every generated instance with the problem's type and features, whatever its shape; receipt 1's too."""
     call = _Call(problem, facts_of(problem, compute_units=1) | {"lse": lse, "asked": True}, None)
-    built = [row for row in forward_rows(version, table, problem.dtype) if not first_failure(row.needs, call.facts)]
+    built = [row for row in forward_rows(release, table, problem.dtype) if not first_failure(row.needs, call.facts)]
     return [call.instance(row, pad) for row in built for pad in row.pads if pad.startswith("tt") or not problem.varlen]
 
 
 def _bucket(spec: Spec, call: "_Call", pipeline: str | None, path: list[str]) -> list[Row]:
     """The rows for the first pair of head dims that holds the problem's."""
-    problem, version = call.problem, targets.version_of(spec)
+    problem, release = call.problem, release_of(spec)
     revision = spec.choice("instances", _INSTANCE_LISTS)
-    if version == 2025 and revision != "shipped":
-        raise BadInput(f"instances={revision} is a revision of version=2026")
+    if revision not in release.instance_lists:
+        owners = [name for name, other in RELEASES.items() if revision in other.instance_lists]
+        raise BadInput(f"instances={revision} is a revision of version={' or '.join(owners)}")
     table = targets.dispatch_table(spec, "forward")
-    path.append(f"CK {version}, table {table}")
+    path.append(f"{release}, table {table}")
     if splits := spec.integer("splits", 0, 0, MAX_SPLITS):
-        rows = _split_rows(version, table, call, splits)
+        rows = _split_rows(release, table, call, splits)
         path.append(f"fmha_fwd_splitkv with {splits} splits, then its combine kernel")
-    elif not (rows := list(forward_rows(version, table, problem.dtype))):
-        homes = [arch for arch in targets.ARCHS if forward_rows(2026, str(targets.table_of(arch)), problem.dtype)]
-        raise NoKernel(f"CK {version} has no {problem.dtype} tiles for it; CK 2026 has them for {', '.join(homes)}")
-    if version == 2025 and call.facts["sink"]:
-        raise NoKernel("CK 2025 has no sinks; use version=2026")
+    elif not (rows := list(forward_rows(release, table, problem.dtype))):
+        homes = [
+            arch for arch in targets.ARCHS if forward_rows(DEFAULT_RELEASE, str(targets.table_of(arch)), problem.dtype)
+        ]
+        raise NoKernel(
+            f"{release} has no {problem.dtype} tiles for it; {DEFAULT_RELEASE} has them for {', '.join(homes)}"
+        )
+    if call.facts["sink"] and not release.has_sinks:
+        raise NoKernel(f"{release} has no sinks; use version={DEFAULT_RELEASE.name}")
     if spec.flag("filtered", False):  # generated for this call's features alone, so a pair without them is not there
         rows = [row for row in rows if not first_failure(row.needs, call.facts)] or rows
     pairs = [(row.fields["hdim_q"], row.fields["hdim_v"]) for row in rows]
@@ -116,8 +121,8 @@ def _bucket(spec: Spec, call: "_Call", pipeline: str | None, path: list[str]) ->
     ]
 
 
-def _split_rows(version: int, table: str, call: "_Call", splits: int) -> list[Row]:
-    rows = forward_rows(version, table, call.problem.dtype, split=True)
+def _split_rows(release: CkRelease, table: str, call: "_Call", splits: int) -> list[Row]:
+    rows = forward_rows(release, table, call.problem.dtype, split=True)
     if not rows:
         raise NoKernel("its split-KV forward is built for fp16, for bf16, and for fp8 with an O of fp8, not of bf16")
     return [row._replace(fields=row.fields | {"splits": splits}) for row in rows]
@@ -168,7 +173,9 @@ def _pad_flags(pad: str) -> dict[str, Any]:
 
 def _pad_failure(instance: ForwardInstance, problem: Problem) -> str | None:
     i = instance
-    tests = (_PAD_TESTS_2025 if i.version == 2025 else _PAD_TESTS).get(i.pipeline, PadTests())
+    tests = _PAD_TESTS.get(i.pipeline, PadTests())
+    if i.pipeline == "qr_async":
+        tests = tests._replace(vector=i.release.async_hdim_multiple)
     if not i.group:
         rows, keys = problem.max_seqlen_q, problem.max_seqlen_k
         whole_key_tiles = (keys > 0 or i.splits > 0) and keys % i.bn0 == 0

@@ -13,7 +13,7 @@ class Form(NamedTuple):
     loads: Literal["flags", "untested", "dma"] = "flags"
     prefetch: tuple[int, int] = (0, 0)  # tiles of K and of V that are loaded beyond the last that is used
     masks_key_tail: bool = False  # whatever skpad says
-    holds_rows: bool = True  # in 2026, it skips a rescale by a factor near 1
+    holds_rows: bool = True  # with `conditional_rescale`, it skips a rescale by a factor near 1
     transposes_v: bool = False  # the transposing LDS load gives PV another order of k, and the row sum shorter runs
     # A hand-written softmax has its own fmas: "tree" adds the row sum as a tree; "difference" starts from the lowest
     # finite maximum, rescales by c * (m_old - m), and adds to the rescaled row sum without an fma.

@@ -45,7 +45,7 @@ def with_scalars(build: Build, instance: ForwardInstance, kernel: Forward, memor
 
 def _with_descales(build: Build, instance: ForwardInstance, kernel: Forward, memory: Memory) -> Forward:
     q, k, v = (memory[name].array[0] for name in DESCALES)
-    if build.version == 2025:  # the kernel has no descales: the caller folds them into its arguments
+    if not build.release.reads_descales:  # the caller folds them into the arguments
         c = np.float32(float(np.float32(memory.problem.softmax_scale) * q * k) * LOG2E_64)
     else:
         c = _flushed(_flushed(kernel.c * q) * k)

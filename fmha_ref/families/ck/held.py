@@ -49,4 +49,4 @@ def used_features(problem: Problem, instance: ForwardInstance | BackwardInstance
 def order_level(arch: str, problem: Problem, instance: ForwardInstance | BackwardInstance, atomics: str) -> OrderLevel:
     used, key = used_features(problem, instance, atomics), (arch, instance.pipeline)
     held = any(used <= set(each.split()) for each in (HELD.get(key, ""), *HELD_APART.get(key, ())))
-    return "machine_code" if held and instance.version == 2025 and not instance.custom else "source"
+    return "machine_code" if held and instance.release.in_wheel and not instance.custom else "source"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from fmha_ref.families.ck.releases import CkRelease
 from fmha_ref.families.ck.targets import wave_size
 from fmha_ref.problem.problem import DType, Problem
 
@@ -19,7 +20,7 @@ def bias_kind(problem: Problem) -> BiasKind:
 
 @dataclass(frozen=True, kw_only=True)
 class ForwardInstance:
-    version: int
+    release: CkRelease
     table: str
     pipeline: str
     hdim_q: int  # the bucket's; a problem's may be smaller
@@ -76,10 +77,10 @@ class ForwardInstance:
             "mc" if self.causal_only else _flag("mask", self.mask),
         ]
         if self.splits:
-            return "_".join([*words, "lse_nsquant_npagedkv"]) + f"_{_flag('sink', self.sink)}" * (self.version > 2025)
+            return "_".join([*words, "lse_nsquant_npagedkv"]) + f"_{_flag('sink', self.sink)}" * self.release.has_sinks
         words += [_flag("lse", self.lse), _flag("dropout", self.dropout), _flag("skip", self.skip)]
         trload = _flag("trload", "trload" in self.pipeline)
-        if self.version == 2025:
+        if not self.release.reads_descales:
             return "_".join([*words, _flag("squant", self.dtype == "fp8"), trload])
         words += [{"fp8": "pertensor", "mxfp8": "mx", "mxfp4": "mx"}.get(self.dtype, "nqscale"), trload]
         if self.pipeline == "qr_tdm":
@@ -99,7 +100,7 @@ class ForwardInstance:
 class BackwardInstance:
     """dq_dk_dv, with the dot_do_o and convert_dq that the dispatcher launches around it."""
 
-    version: int
+    release: CkRelease
     table: str
     pipeline: str
     hdim: int  # the bucket's
@@ -152,7 +153,7 @@ class BackwardInstance:
 
     @property
     def name(self) -> str:
-        old, d, m = self.version == 2025, self.hdim, self.bm0
+        old, d, m = not self.release.short_backward_names, self.hdim, self.bm0
         pads = "".join(f"{name}{pad}" for name, pad in (("d", self.dpad), ("dv", self.dvpad)) if pad)
         words = [
             f"fmha_bwd_d{d}_{self.dtype}_{_mode(self.group)}_b{_by(m, self.bn0, d, m, d, m, self.bk4, d, d)}",
@@ -179,7 +180,7 @@ class BackwardInstance:
     def convert_dq_name(self) -> str | None:
         if self.short_q:
             return None
-        tile = _by(ROWS_1D, self.bn0 * self.deterministic) if self.version == 2025 else ROWS_1D
+        tile = ROWS_1D if self.release.short_backward_names else _by(ROWS_1D, self.bn0 * self.deterministic)
         pads = _pads(s=self.spad, d=self.convert_dq_dpad) + "_dqaccrow" * self.pads_dq_acc_rows
         ending = f"{_mode(self.group)}_o2_{pads}_{_flag('deterministic', self.deterministic)}"
         return f"fmha_bwd_convert_dq_d{self.hdim}_{self.dtype}_b{tile}_{ending}"

@@ -47,15 +47,15 @@ def backward_record(
     )
     window = partial(Window.of, problem, row_tail=instance.mask)
     out = keep_gain(problem) * np.float32(problem.softmax_scale)
-    persistent = problem.deterministic and build.version >= 2026 and not instance.short_q
+    persistent = problem.deterministic and build.release.persistent_deterministic and not instance.short_q
     workers = Workers(problem, tile, targets.compute_units(build.spec)) if persistent else None
 
     def schedule(sequence: Sequence, head: int) -> Work:
         if workers:
             return workers.schedule(key_blocks(window(sequence), sequence, tile), sequence, head)
         count = ceil_div(problem.host_seqlen_k, host_block_n0)
-        if problem.varlen:  # a block past its sequence returns at once, and in 2025 so does any without query rows
-            returns = build.version == 2025 and sequence.seqlen_q == 0
+        if problem.varlen:  # a block past its sequence returns at once
+            returns = build.release.skips_sequences_without_queries and sequence.seqlen_q == 0
             count = 0 if returns else min(count, ceil_div(sequence.seqlen_k, tile.keys))
         work = key_blocks(window(sequence), sequence, tile, count=count)
         if instance.short_q:  # from key tile to key tile it moves bias and dbias down, as if it walked the rows
@@ -69,7 +69,7 @@ def backward_record(
         return flush_array(LOG2E * np.where((lse == -np.inf) & validated, np.float32(0), lse))
 
     q_like, v_like = guard(columns=instance.dpad), guard(columns=instance.dvpad)
-    dq_acc = replace(q_like, offset=int32_strides if build.version == 2025 else wide)
+    dq_acc = replace(q_like, offset=wide if build.release.wide_dq_acc_offsets else int32_strides)
     stores = problem.deterministic and not persistent
     guards = {
         "q": q_like,
@@ -78,7 +78,7 @@ def backward_record(
         "v": replace(v_like, needs_work=instance.mask),
         **dict.fromkeys(("dk", "dq"), replace(q_like, lanes_off=True)),
         "dv": replace(v_like, lanes_off=True),
-        **dict.fromkeys(("lse", "d"), guard(rows=build.version >= 2026)),
+        **dict.fromkeys(("lse", "d"), guard(rows=build.release.tests_lse_rows)),
         **dict.fromkeys(("bias", "dbias"), guard(columns=True)),
         "dq_acc": replace(dq_acc, bound=None) if atomics == "raw" and not stores else dq_acc,
     }
@@ -140,7 +140,8 @@ def _dq_acc(problem: Problem, instance: BackwardInstance, name: str, splits: lis
     """A has rows before heads. B has heads first. C is B for each sequence apart, which differs only in group mode."""
     role, order = Role.ZEROED if cleared or name != "A" else Role.OUTPUT, None if name == "A" else HEADS_FIRST
     allocated = max(*splits, 1)
-    if problem.deterministic and instance.version == 2025:  # the caller has a split for each tile of max_seqlen_k
+    if problem.deterministic and not instance.release.persistent_deterministic:
+        # The caller has a split for each tile of max_seqlen_k.
         allocated = max(allocated, ceil_div(problem.host_seqlen_k, instance.bn0))
     layout = layout_of(problem, "dq_acc", np.float32, role, order, splits=allocated, scratch=True)
     width = instance.hdim if instance.pads_dq_acc_rows else problem.hdim_q

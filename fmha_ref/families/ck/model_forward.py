@@ -66,7 +66,7 @@ def forward_record(
         initial_max=float(np.finfo(np.float32).min) if finite_max else -np.inf,
         guarded_max=instance.mask or instance.bias == "bias",
         rescale=_RESCALES.get(form.softmax, Rescale.FUSED if fused_rescale else Rescale.UNFUSED),
-        rescale_threshold=threshold if build.version >= 2026 and form.holds_rows else np.nan,
+        rescale_threshold=threshold if build.release.conditional_rescale and form.holds_rows else np.nan,
         row_sum=RowSum((Carry(tile_sum, fused=not finite_max),)),
         p_cast=_p_cast(build, instance),
         reciprocal=lambda total: np.where((total == 0) & guarded_sum, np.float32(0), flush_array(ONE / total)),
@@ -124,7 +124,7 @@ def _p_cast(build: Build, instance: ForwardInstance) -> PCast:
     form = form_of(instance)
     if form.p_scale == "blocks" or (form.p_scale == "largest" and instance.dtype != "fp8"):
         return lambda p, rows: cast_blocks(p, build.elements, rows, least=int(instance.table == "gfx125"))
-    clamps = build.version >= 2026 and form.softmax == "compiled"
+    clamps = build.release.clamps_fp8_p and form.softmax == "compiled"
     overflow = Overflow.SATURATE_FINITE if clamps else Overflow.HARDWARE
     cast = Cast(build.elements, overflow=Overflow.SATURATE if build.spec.arch == "gfx90a" else overflow)  # in software
     factor = np.float32(FIXED_P_SCALE if form.p_scale == "fixed" else build.elements.largest)

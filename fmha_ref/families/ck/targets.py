@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from fmha_ref.families.ck.releases import DEFAULT_RELEASE, RELEASES, CkRelease, release_of
+from fmha_ref.families.ck.tile_tables import table_names
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NoKernel
 
@@ -32,17 +34,9 @@ OTHER_COMPUTE_UNITS = {
 ARCHS = tuple(_COMPUTE_UNITS)
 GENERATOR_DEFAULT = ("gfx9", "gfx950")
 
-# Longest prefix first, as the generator and the dispatcher test them.
-_TABLES = {
-    (2025, "forward"): ("gfx950", "gfx12", "gfx9"),
-    (2025, "backward"): ("gfx950", "gfx12", "gfx9"),
-    (2026, "forward"): ("gfx950", "gfx115", "gfx125", "gfx11", "gfx12", "gfx9"),
-    (2026, "backward"): ("gfx950", "gfx125", "gfx11", "gfx12", "gfx9"),
-}
-
 
 def version_of(spec: Spec) -> int:
-    return int(spec.choice("version", ("2026", "2025")))
+    return int(release_of(spec).name)
 
 
 def default_compute_units(arch: str) -> int:
@@ -57,9 +51,9 @@ def wave_size(table: str) -> int:
     return 64 if table.startswith("gfx9") else 32
 
 
-def table_of(target: str, version: int = 2026, direction: Direction = "forward") -> str | None:
+def table_of(target: str, release: CkRelease = DEFAULT_RELEASE, direction: Direction = "forward") -> str | None:
     """The table that one word of `--targets` selects. With None, the generator stops with an error."""
-    return next((table for table in _TABLES[version, direction] if target.startswith(table)), None)
+    return next((table for table in table_names(release, direction) if target.startswith(table)), None)
 
 
 def aiter_targets(build_arch: str | None) -> tuple[str, ...]:
@@ -75,15 +69,17 @@ def targets_of(spec: Spec) -> tuple[str, ...]:
 
 def dispatch_table(spec: Spec, direction: Direction) -> str:
     """The table whose branch the spec's device enters. Raises NoKernel if that branch holds no code for it."""
-    arch, version, targets = _known(spec.arch), version_of(spec), targets_of(spec)
-    own = table_of(arch, version, direction)
-    if own is None or own != table_of(arch, 2026, direction):
-        raise NoKernel(f"CK {version} has no tiles for {arch}; use version=2026")
-    built = {target: table_of(target, version, direction) for target in targets}
+    arch, release, targets = _known(spec.arch), release_of(spec), targets_of(spec)
+    own = table_of(arch, release, direction)
+    # A prefix can match a device that came later: gfx12 is not for gfx1250, which has its own table in another release.
+    longest = max((table_of(arch, other, direction) or "" for other in RELEASES.values()), key=len)
+    if own != longest:
+        raise NoKernel(f"{release} has no tiles for {arch}; use version={DEFAULT_RELEASE.name}")
+    built = {target: table_of(target, release, direction) for target in targets}
     if unknown := [target for target, table in built.items() if table is None]:
-        raise NoKernel(f'CK {version} cannot be generated for {unknown[0]!r} ("Unsupported device target")')
+        raise NoKernel(f'{release} cannot be generated for {unknown[0]!r} ("Unsupported device target")')
     flag = f"--targets {','.join(targets)}"
-    entered = next((t for t in _TABLES[version, direction] if t in built.values() and arch.startswith(t)), None)
+    entered = next((t for t in table_names(release, direction) if t in built.values() and arch.startswith(t)), None)
     if entered is None:
         call = "fmha_fwd" if direction == "forward" else "fmha_bwd"
         raise NoKernel(
@@ -95,7 +91,7 @@ def dispatch_table(spec: Spec, direction: Direction) -> str:
             f"in a build with {flag}, {arch} enters the {entered} branch, whose kernels are not for {arch}. "
             f"Build with --targets {arch}"
         )
-    return own
+    return longest
 
 
 def _known(arch: str) -> str:

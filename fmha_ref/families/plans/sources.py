@@ -29,11 +29,11 @@ class Sources:
             raise Unavailable(_NO_PACKAGE.format(what="AITER objects", version=version, option="--aiter-root"))
         return wheel_aiter() / "hsa"
 
-    def ck(self, version: int) -> Path:
+    def ck(self, version: str, in_wheel: bool) -> Path:
         """The folder that holds CK's `include/` and `example/`."""
         if self.ck_root is not None:
             return _find(Path(self.ck_root), _CK_HOMES, f"{CK_EXAMPLE}/generate.py", "--ck-root")
-        if version != 2025:
+        if not in_wheel:
             raise Unavailable(_NO_PACKAGE.format(what="CK sources", version=version, option="--ck-root"))
         return wheel_ck()
 

@@ -15,6 +15,7 @@ from fmha_ref.families.aiter.v3.objects import BackwardObject, ForwardObject
 from fmha_ref.families.ck.instances import ROWS_1D
 from fmha_ref.families.ck.plans.build import Instance
 from fmha_ref.families.ck.plans.stages import CkStage, ck_tree
+from fmha_ref.families.ck.releases import CK_2025
 from fmha_ref.families.ck.targets import default_compute_units
 from fmha_ref.families.kernel import Direction
 from fmha_ref.families.plans.sources import STAGES, Sources
@@ -78,7 +79,7 @@ def _ck_stage(stage: str, kernel: BackwardObject, problem: Problem, sources: Sou
     mode = "group" if kernel.group else "batch"
     name = f"fmha_bwd_{stage}_d{size}_{problem.dtype}_b{tile}_{mode}_o2_{f'p{pad}' if pad else 'npad'}{kind}"
     instance = Instance(name=name, stage=stage, arch=kernel.arch)
-    return CkStage(ck_tree(sources, 2025), instance, sources, default_compute_units(kernel.arch)).stage
+    return CkStage(ck_tree(sources, CK_2025), instance, sources, default_compute_units(kernel.arch)).stage
 
 
 def _launch(stage: str, host: Host, binary: Binary, memory: Memory) -> Launch:

@@ -11,6 +11,7 @@ from fmha_ref.families.ck.plans.build import Instance, build_instance
 from fmha_ref.families.ck.plans.packer import Fields, Packer
 from fmha_ref.families.ck.plans.split_kv import template_arguments
 from fmha_ref.families.ck.plans.tree import Tree
+from fmha_ref.families.ck.releases import RELEASES, CkRelease
 from fmha_ref.families.ck.rocm_ck.registry import Launches as RocmCkLaunches
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.plans.stages import Stage, Stages, find_binary
@@ -19,8 +20,8 @@ from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.problem import Problem
 
 
-def ck_tree(sources: Sources, version: int) -> Tree:
-    return Tree(sources.ck(version), pinned=sources.ck_root is None)
+def ck_tree(sources: Sources, release: CkRelease) -> Tree:
+    return Tree(sources.ck(release.name, release.in_wheel), pinned=sources.ck_root is None)
 
 
 class CkStage:
@@ -71,8 +72,8 @@ def ck_stages(
 ) -> Stages:
     """`options` are the resolved spec's. A rocm_ck variant is built as the CK Tile instance that it wraps."""
     instance = chosen.instance if isinstance(chosen, RocmCkLaunches) else chosen
-    tree, units = ck_tree(sources, instance.version), options["compute_units"]
-    _check_version(tree, instance.version)
+    tree, units = ck_tree(sources, instance.release), options["compute_units"]
+    _check_release(tree, instance.release)
     split_kv: dict[str, str] = {}
     if isinstance(instance, ForwardInstance):
         names, fused = {"forward": instance.name}, not options["unfused_keys"] and options["rescale_fma"]
@@ -105,11 +106,14 @@ def ck_stages(
     return _with_workspace(stages, built["dq_dk_dv"].packer, options["dq_acc_layout"], problem)
 
 
-def _check_version(tree: Tree, version: int) -> None:
-    """The two name their instances differently, so the wrong one would only say that an instance is missing."""
-    found = 2025 if "scale_p" in tree.argument_fields("fwd") else 2026
-    if found != version:
-        raise BadInput(f"{tree.root} has the interface of version={found}, but the kernel spec has version={version}")
+def _check_release(tree: Tree, release: CkRelease) -> None:
+    """Releases name their instances differently, so the wrong one would only say that an instance is missing."""
+    reads_descales = "scale_p" not in tree.argument_fields("fwd")
+    if reads_descales != release.reads_descales:
+        found = " or ".join(name for name, other in RELEASES.items() if other.reads_descales == reads_descales)
+        raise BadInput(
+            f"{tree.root} has the interface of version={found}, but the kernel spec has version={release.name}"
+        )
 
 
 def _with_workspace(stages: Stages, packer: Packer, layout: str, problem: Problem) -> Stages:

@@ -39,7 +39,7 @@ def model(request: Request, instance: Any) -> PassKernel:
     lacks = dict(pass_kernel.lacks)
     if (
         request.problem.deterministic
-        and instance.instance.version > 2025
+        and instance.instance.release.persistent_deterministic
         and instance.host_block_n0 != instance.instance.bn0
     ):
         lacks["host_block_n0"] = "the persistent kernel numbers its own jobs"

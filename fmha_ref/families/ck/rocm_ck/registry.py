@@ -7,6 +7,7 @@ from fmha_ref.families.choice import Choice, Refusal
 from fmha_ref.families.ck import targets
 from fmha_ref.families.ck.backward_dispatch import customise, missing_from_backward, row_instance
 from fmha_ref.families.ck.instances import ROWS_1D, BackwardInstance, bias_kind
+from fmha_ref.families.ck.releases import release_of
 from fmha_ref.families.ck.rocm_ck.variants import (
     BASE_TILES,
     DQDKDV_PREFIX,
@@ -46,7 +47,7 @@ class Launches:
         return tuple(stage for stage in ("dot_do_o", "convert_dq") if getattr(self, stage) is None)
 
     def grid(self, problem: Problem, compute_units: int) -> tuple[int, int, int]:
-        if problem.deterministic and self.instance.version > 2025:  # a persistent kernel numbers its own jobs
+        if problem.deterministic and self.instance.release.persistent_deterministic:  # it numbers its own jobs
             return compute_units, 1, 1
         return ceil_div(problem.host_seqlen_k, self.host_block_n0), problem.heads, problem.batch
 
@@ -80,7 +81,7 @@ def _check_build(spec: Spec, problem: Problem) -> None:
     targets.dispatch_table(spec, "backward")
     if spec.arch not in ARCHS:
         raise NoKernel(f"rocm_ck's tile table covers only {' and '.join(ARCHS)}")
-    if cause := missing_from_backward(problem, targets.version_of(spec)):
+    if cause := missing_from_backward(problem, release_of(spec)):
         raise NoKernel(cause)
 
 
@@ -136,7 +137,7 @@ def _launches(spec: Spec, problem: Problem, variant: Variant) -> Launches:
     needs_padding = own.group or problem.max_seqlen_q % ROWS_1D != 0 or problem.hdim_v != own.hdim_v
     dot_do_o = find_dot_do_o(own.dtype, own.hdim_v, own.group, needs_padding)
     convert_dq = find_convert_dq(own.dtype, own.hdim_q, own.group)
-    rows = [row for row in backward_rows(targets.version_of(spec), "gfx9") if row.fields["hdim"] == own.hdim_q]
+    rows = [row for row in backward_rows(release_of(spec), "gfx9") if row.fields["hdim"] == own.hdim_q]
     instance = replace(row_instance(rows[0], problem, own.pad_hdim_q, own.pad_hdim_v), dbias=own.dbias)
     return Launches(
         variant,
