@@ -27,7 +27,7 @@ lint: .venv/lint.ok
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-BENCHMARKS := gemm elementwise attention footprint emulator sweep legal near faults identification resolve diagnosis
+BENCHMARKS := gemm elementwise attention footprint emulator sweep legal near identification resolve diagnosis
 bench: .venv/bench.ok  ## all run, even after one that misses its target
 	@status=0; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 

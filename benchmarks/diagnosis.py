@@ -8,8 +8,6 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from benchmarks import known_faults
-from benchmarks.injection import Rig
 from fmha_ref.backends.interface import Settings, kernel_of, run
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.generate import make_problem
@@ -17,6 +15,8 @@ from fmha_ref.problem.problem import Pass
 from fmha_ref.verify.steps import verify_case
 from fmha_ref.verify.verdict import Policy
 from fmha_ref.workflows.recipe import Recipe
+from tests.faults import known_faults
+from tests.faults.injection import Rig
 
 KERNEL = "ck_tile:gfx942"
 GATE = Policy.of(strict=True)  # under which another build fails

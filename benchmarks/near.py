@@ -8,8 +8,6 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from benchmarks import blind_faults, known_faults
-from benchmarks.injection import Rig
 from fmha_ref.backends.interface import Settings, kernel_of, run
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.generate import make_problem
@@ -17,6 +15,8 @@ from fmha_ref.problem.problem import Problem
 from fmha_ref.verify.compare import compare
 from fmha_ref.verify.near.check import judge
 from fmha_ref.workflows.recipe import Recipe
+from tests.faults import blind_faults, known_faults
+from tests.faults.injection import Rig
 
 LADDER = [0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096]
 EXACT = "matrix=exact,functions=exact"

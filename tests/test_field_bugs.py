@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import fmha_ref
-from benchmarks.injection import Rig
 from fmha_ref.atomics.guards import RAW
 from fmha_ref.backends.interface import kernel_of, run
 from fmha_ref.backends.model import walk
@@ -15,6 +14,7 @@ from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.tensors import ceil_div, round_up
 from fmha_ref.workflows.repro.entry import filled, seeded
 from fmha_ref.workflows.repro.gallery import GALLERY
+from tests.faults.injection import Rig
 from tests.support import assert_same_bits, words
 from tests.verify.dumps import CK, changed, dump_of, examined, verdicts
 

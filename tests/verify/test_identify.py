@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from benchmarks.identification import random_dump
-from benchmarks.injection import Rig
 from fmha_ref.backends.interface import kernel_of
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import NoKernel
 from fmha_ref.problem.selection import Selection
 from fmha_ref.tiles.scores import LOG2E
 from fmha_ref.verify.compare import compare
+from tests.faults.injection import Rig
 from tests.verify.dumps import CK, changed, dump_of, examined, posed
 
 

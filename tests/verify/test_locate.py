@@ -4,12 +4,12 @@ from functools import cache
 import numpy as np
 import pytest
 
-from benchmarks import blind_faults, known_faults
-from benchmarks.faults import located, rig_for, terms_named
 from fmha_ref.backends.interface import kernel_of
 from fmha_ref.verify.compare import compare
 from fmha_ref.verify.diagnose.location import locate, value_pattern
 from fmha_ref.verify.near.check import judge
+from tests.faults import blind_faults, known_faults
+from tests.faults.campaign import located, rig_for, terms_named
 from tests.verify.dumps import CK, changed, dump_of, examined, posed, verdicts
 
 FAULTS = {fault.inject.__name__: fault for fault in known_faults.FAULTS + blind_faults.FAULTS}

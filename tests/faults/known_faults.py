@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 
-from benchmarks.injection import Fault, Masking, Rig, Site, last_tile, one
 from fmha_ref.families.registry import resolve
 from fmha_ref.tiles.launch import arranged
 from fmha_ref.tiles.mask import FAR, Window
+from tests.faults.injection import Fault, Masking, Rig, Site, last_tile, one
 
 
 def _through_bf16(x: np.ndarray) -> np.ndarray:

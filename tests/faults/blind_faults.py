@@ -5,11 +5,11 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
-from benchmarks.injection import Fault, Rig, Site, last_tile, one
 from fmha_ref.atomics.layout import Role
 from fmha_ref.problem.tensors import Tensors
 from fmha_ref.tiles.schedule import Work
 from fmha_ref.tiles.sums import RowDot
+from tests.faults.injection import Fault, Rig, Site, last_tile, one
 
 
 def short_dot(rig: Rig) -> tuple[Rig, Site]:

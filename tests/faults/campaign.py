@@ -1,7 +1,7 @@
 """Twenty injected faults: what `verify` says of each, beside the pass rules of three upstream test suites.
 
-Run as `python -m benchmarks.faults [ROUNDS]`. In a round, each shape runs with and without a mask, each time on a new
-seed. It prints the table of docs/verify.md, and exits with 1 if a target is missed.
+`python -m tests.faults.campaign [ROUNDS]` prints the table of the docs, and exits with 1 if a target is missed. In a
+round, each shape runs with and without a mask, each time on a new seed. test_faults.py holds `verify` to the same runs.
 """
 
 import math
@@ -14,8 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import blind_faults, known_faults
-from benchmarks.injection import Fault, Rig, Site
 from fmha_ref.backends.float64 import attention
 from fmha_ref.backends.interface import Settings, kernel_of, rounded
 from fmha_ref.problem.case import Case
@@ -27,6 +25,8 @@ from fmha_ref.verify.compare import compare
 from fmha_ref.verify.diagnose.location import Location
 from fmha_ref.verify.steps import verify_case
 from fmha_ref.workflows.recipe import Recipe
+from tests.faults import blind_faults, known_faults
+from tests.faults.injection import Fault, Rig, Site
 
 # The cast is stated, since a truncating one is a real build too.
 KERNEL = "ck_tile:gfx942,version=2025,bf16_cast=nearest_even"
