@@ -13,6 +13,7 @@ import pytest
 from fmha_ref.arith.from_float64 import round_once
 from fmha_ref.atomics.layout import Role
 from fmha_ref.backends.interface import kernel_of, run
+from fmha_ref.families.aiter.releases import RELEASES
 from fmha_ref.families.aiter.v3.objects import ARCHS, ForwardObject, backward_objects, forward_objects
 from fmha_ref.families.aiter.v3.support import why_not
 from fmha_ref.families.plans.sources import Sources
@@ -28,11 +29,12 @@ SEEDS = (0, 1)  # an odd seed has long sequences, and values that cancel
 
 
 def objects_of(version):
-    return [each for arch in ARCHS for each in (*forward_objects(arch, version), *backward_objects(arch, version))]
+    release = RELEASES[str(version)]
+    return [each for arch in ARCHS for each in (*forward_objects(arch, release), *backward_objects(arch, release))]
 
 
 def label(kernel):
-    return f"{kernel.version}/{kernel.arch}/{kernel.name.split('/', 1)[1].removesuffix('.co')}"
+    return f"{kernel.release.name}/{kernel.arch}/{kernel.name.split('/', 1)[1].removesuffix('.co')}"
 
 
 def find(name):
@@ -40,15 +42,19 @@ def find(name):
 
 
 def sources_of(version):
-    if version == 2025:
+    if str(version) == "2025":
         return Sources()
     if not (root := os.environ.get("FMHA_REF_AITER_ROOT")):
         pytest.skip("the 2026 objects are in no package; set FMHA_REF_AITER_ROOT to a checkout of ROCm/aiter")
     return Sources(aiter_root=Path(root))
 
 
+def hsa_of(version):
+    return sources_of(version).hsa(str(version), in_wheel=True)
+
+
 def spec_of(kernel):
-    options = {"version": kernel.version, "bf16_cast": kernel.rounding}
+    options = {"version": kernel.release.name, "bf16_cast": kernel.rounding}
     options |= {name: getattr(kernel, name, None) for name in ("device", "atomic_bits")}
     return ",".join([f"aiter_v3:{kernel.arch}", *(f"{name}={value}" for name, value in options.items() if value)])
 
@@ -78,7 +84,7 @@ def problem_for(kernel, seed, **fixed):
 def _backward_options(kernel, rng, options):
     found = {}
     if not kernel.pads_lengths:
-        multiple = 192 if (kernel.version, kernel.atomic_bits) == (2026, 32) else 64
+        multiple = 192 if (kernel.release.name, kernel.atomic_bits) == ("2026", 32) else 64
         found["seqlen_q"] = found["seqlen_k"] = multiple * rng.randint(1, 448 // multiple)
     elif not kernel.group and options["seqlen_q"] == options["seqlen_k"]:
         found["seqlen_q"] = options["seqlen_q"] + 1
@@ -129,9 +135,9 @@ def emulate(case, d=None, settings=None):
 
     pass_kernel = kernel_of(case).passes[case.pass_]
     instance, pipeline = pass_kernel.instance, pass_kernel.pipeline
-    stages = own_stages(instance, case.pass_, instance.arch, case.problem, sources_of(instance.version))
+    stages = own_stages(instance, case.pass_, instance.arch, case.problem, sources_of(instance.release.name))
     absent = set()
-    if case.pass_ == "backward" and instance.version == 2025:
+    if case.pass_ == "backward" and instance.release.name == "2025":
         absent = {"d", "dq"} if instance.atomic_bits == 32 else {"d"}
         layouts = (replace(x, role=Role.INPUT) if x.name == "d" else x for x in pipeline.layouts)
         pipeline = replace(pipeline, layouts=tuple(x for x in layouts if x.name not in absent - {"d"}))
@@ -165,7 +171,7 @@ def seeded_case(kernel, seed):
 
 
 def modelled(version):
-    return [each for each in objects_of(version) if not why_not(version, f"{each.arch}/{each.name}")]
+    return [each for each in objects_of(version) if not why_not(str(version), f"{each.arch}/{each.name}")]
 
 
 if __name__ == "__main__":  # records DIGESTS: FMHA_REF_AITER_ROOT=... python -m tests.families.aiter_objects

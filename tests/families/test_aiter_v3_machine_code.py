@@ -58,17 +58,17 @@ def test_seeded_shapes(kernel):
         case = seeded_case(kernel, seed)
         model, outputs = check(case)
         assert model.kernel.passes[case.pass_].instance == kernel
-        if kernel.version == 2026:
+        if kernel.release.name == "2026":
             assert json.loads(objects.DIGESTS.read_text())[label(kernel)].split()[n] == objects.digest(case, outputs)
 
 
 @pytest.mark.parametrize("version", [2025, 2026])
 def test_every_object_is_modelled_or_has_a_reason(version):
-    hsa = sources_of(version).hsa(version)
+    hsa = objects.hsa_of(version)
     files = {str(path.relative_to(hsa)) for arch in ARCHS for path in (hsa / arch).glob("fmha_v[34]_*/**/*.co")}
     stages = ("name", "dot_do_o", "convert_dq")
     reached = {f"{x.arch}/{file}" for x in modelled(version) for stage in stages if (file := getattr(x, stage, None))}
-    assert reached == {file for file in files if not why_not(version, file)}
+    assert reached == {file for file in files if not why_not(str(version), file)}
 
 
 @pytest.mark.wide
@@ -124,7 +124,7 @@ def test_tall_problems_empty_sequences_and_a_nan_in_lse(kernel):
         check(case_for(kernel, short(kernel, 40, 0)))
         case = case_for(kernel, short(kernel, 0, 40), placement=Placement(fill=0xFF))
         dk = check(case)[1]["dk"][:40].astype(np.float32)
-        zeroes = (kernel.version, kernel.arch, kernel.native) == (2025, "gfx950", False)
+        zeroes = (kernel.release.name, kernel.arch, kernel.native) == ("2025", "gfx950", False)
         assert (dk == 0 if zeroes else np.isnan(dk)).all()
 
 
@@ -166,7 +166,7 @@ def test_each_tensor_in_an_order_of_its_own(kernel):
     shapes, places, shared = (
         logical_shapes(problem),
         {},
-        kernel.version == 2025 and not getattr(kernel, "pads_lengths", True),
+        kernel.release.name == "2025" and not getattr(kernel, "pads_lengths", True),
     )
     for names in ("q do dq", "k v dk dv", "o") if shared else ("q", "k", "v", "o", "do", "dq", "dk dv"):
         axes = axis_names("q", problem.varlen)
@@ -187,7 +187,7 @@ def test_a_gap_between_the_batches_of_q(kernel):
     case = case_for(kernel, problem, placement=Placement(dict.fromkeys(("q", "do", "dq"), place)))
     model, _ = check(case, addresses=kernel.atomic_bits == 16)  # the others also add zeros, which the model leaves out
     assert model.kernel.passes["backward"].instance == kernel
-    mended = (kernel.version, kernel.atomic_bits) == (2026, 16) and not (kernel.pads_hdim and kernel.paired)
+    mended = (kernel.release.name, kernel.atomic_bits) == ("2026", 16) and not (kernel.pads_hdim and kernel.paired)
     assert bool(model.memory.find("neighbour_read", "lse")) != mended
 
 

@@ -20,7 +20,7 @@ from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.verify.bits import differs
 from fmha_ref.workflows.recipe import Recipe
-from tests.families.aiter_objects import sources_of
+from tests.families.aiter_objects import hsa_of, sources_of
 from tests.gpu.emulator_matrix import QUICK, VARIANTS, Variant
 from tests.gpu.emulator_support import needs_decoder
 from tests.support import GOLDEN
@@ -231,7 +231,7 @@ def test_switches_of_a_fused_build_and_of_assembly():
 @wide
 @pytest.mark.parametrize("version", [2025, 2026])
 def test_every_instruction_of_every_aiter_object_is_known(version):
-    files = sorted(sources_of(version).hsa(version).glob("*/fmha_*/**/*.co"))
+    files = sorted(hsa_of(version).glob("*/fmha_*/**/*.co"))
     files = [file for file in files if "fmha_v4" not in str(file)]
     assert len(files) > 250
     for code in map(CodeObject.load, files):

@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from fmha_ref.families.aiter import rules
+from fmha_ref.families.aiter.releases import RELEASES, AiterRelease, release_of
 from fmha_ref.families.aiter.restate import folded_heads, restate
 from fmha_ref.families.aiter.v3 import family as v3
 from fmha_ref.families.builds import BF16_CASTS, Builds, each
@@ -39,7 +40,7 @@ class Route(NamedTuple):
 
 def choose(request: Request) -> Choice[Any]:
     route = _route(request)
-    if other := _other(route.request):
+    if other := _other(route.request, release_of(request.spec)):
         return Choice(Other(other), path=(*route.changes, f"AITER runs {other}"))
     inner, path = route.request, route.changes
     if request.direction == "forward" and (folded := folded_heads(inner.problem)):
@@ -70,6 +71,7 @@ def model(request: Request, instance: Any) -> PassKernel:
     options = {
         _CASTS[route.family] if name == "bf16_cast" else name: value for name, value in pass_kernel.options.items()
     }
+    options["version"] = release_of(request.spec).name  # not that of the CK that it pins
     # Where AITER overrides a stated width, the spec keeps the call's, so that it still agrees with a stored call.
     if "atomic_bits" in options and "atomic_bits" in request.spec.options:
         options["atomic_bits"] = request.spec.options["atomic_bits"]
@@ -94,7 +96,9 @@ def _lacks(request: Request, route: Route, pass_kernel: PassKernel) -> dict[str,
     lacks = dict.fromkeys(foreign, reason) | dict(pass_kernel.lacks)
     if "bf16_cast" in pass_kernel.lacks:
         lacks[_CASTS[route.family]] = pass_kernel.lacks["bf16_cast"]
-    if request.spec.options.get("num_splits", "0") != "0" and not rules.has_native_splits(route.request):
+    if request.spec.options.get("num_splits", "0") != "0" and not rules.has_native_splits(
+        route.request, release_of(request.spec)
+    ):
         lacks["num_splits"] = "AITER splits the keys only in its gfx942 kernel for plain bf16 at head dim 64"
     return lacks
 
@@ -105,9 +109,9 @@ def builds(arch: str) -> Builds:
     devices = each(compute_units=targets.OTHER_COMPUTE_UNITS.get(arch, ()))
     return Builds(
         shared=(
-            *each(ck_bf16_cast=BF16_CASTS, v3_bf16_cast=BF16_CASTS, version=(2026, 2025), dq_acc_layout=(None,)),
+            *each(ck_bf16_cast=BF16_CASTS, v3_bf16_cast=BF16_CASTS, version=tuple(RELEASES), dq_acc_layout=(None,)),
             # Where no object has 16-bit atomics, asking for them sends the backward to CK.
-            *each(atomic_bits=(16,), ck_bf16_cast=BF16_CASTS, v3_bf16_cast=BF16_CASTS, version=(2026, 2025)),
+            *each(atomic_bits=(16,), ck_bf16_cast=BF16_CASTS, v3_bf16_cast=BF16_CASTS, version=tuple(RELEASES)),
             *each(num_splits=(1,), ck_bf16_cast=BF16_CASTS),  # which keeps a call from AITER's own split-KV kernel
         ),
         variants={"forward": devices, "backward": devices},
@@ -127,24 +131,26 @@ def builds(arch: str) -> Builds:
 
 
 def _route(asked: Request) -> Route:
-    spec, version = asked.spec, targets.version_of(asked.spec)
+    spec, release = asked.spec, release_of(asked.spec)
     request, changes = restate(asked)
     bits = int(spec.choice("atomic_bits", ("32", "16")))
     if request.direction == "backward":
-        lacks = rules.backward_lacks(request, asked.problem, version, bits)
-    elif spec.arch == "gfx1250" and version == 2026:  # its rule is its dispatcher's
+        lacks = rules.backward_lacks(request, asked.problem, release, bits)
+    elif spec.arch == "gfx1250" and release.gfx1250:  # its rule is its dispatcher's
         lacks = [refusal.reason.removeprefix("needs ") for refusal in v3.choose(_for(v3, request)).refused]
     else:
-        lacks = rules.forward_lacks(request, version)
+        lacks = rules.forward_lacks(request, release)
     request = _for(ck if lacks else v3, request)
     if not lacks and request.direction == "backward":
-        request, more = _backward_overrides(request, rules.one_block(request, asked.problem, version), bits)
+        request, more = _backward_overrides(request, rules.one_block(request, asked.problem, release), bits)
         changes += more
     return Route(ck if lacks else v3, request, tuple(changes), tuple(lacks))
 
 
 def _for(family: ModuleType, request: Request) -> Request:
     spec = replace(request.spec, family="aiter_v3" if family is v3 else "ck_tile")
+    if family is ck:
+        spec = spec.with_options(version=release_of(request.spec).ck.name)
     cast = spec.options.get(_CASTS[family], spec.options.get("bf16_cast"))
     if family is ck and request.problem.dtype in ("bf16", "fp16") and "filtered" not in spec.options:
         spec = spec.with_options(filtered=True)  # cmdGenFunc_mha_fwd builds a module for each set of features
@@ -162,14 +168,18 @@ def _backward_overrides(request: Request, one_block: bool, bits: int) -> tuple[R
     return request._replace(spec=spec, problem=problem), changes
 
 
-def _other(request: Request) -> str:
+def _other(request: Request, release: AiterRelease) -> str:
     spec, problem = request.spec, request.problem
     if request.direction == "backward":
         return ""
-    version = targets.version_of(spec)
-    if (splits := rules.native_splits(request, targets.compute_units(spec))) > 1:
+    if (splits := rules.native_splits(request, release, targets.compute_units(spec))) > 1:
         return f"mha_fwd_native_splitkv with {splits} splits"
-    flydsl = (version, spec.arch, problem.dtype, problem.hdim_q, problem.hdim_v) == (2026, "gfx1250", "bf16", 192, 128)
+    flydsl = release.flydsl_forward and (spec.arch, problem.dtype, problem.hdim_q, problem.hdim_v) == (
+        "gfx1250",
+        "bf16",
+        192,
+        128,
+    )
     return (
         "FlyDSL's flash_attn_varlen_d192_gfx1250" if flydsl and problem.features == {"varlen", "unequal_hdims"} else ""
     )

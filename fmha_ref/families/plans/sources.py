@@ -21,11 +21,11 @@ class Sources:
     ck_root: Path | None = None
     code_objects: tuple[str, ...] = ()  # each [STAGE=]FILE[@SYMBOL]; without a stage, the pass's main kernel
 
-    def hsa(self, version: int) -> Path:
+    def hsa(self, version: str, in_wheel: bool) -> Path:
         """AITER's folder of code objects."""
         if self.aiter_root is not None:
             return _find(Path(self.aiter_root), (".", "aiter_meta"), "hsa", "--aiter-root") / "hsa"
-        if version != 2025:
+        if not in_wheel:
             raise Unavailable(_NO_PACKAGE.format(what="AITER objects", version=version, option="--aiter-root"))
         return wheel_aiter() / "hsa"
 

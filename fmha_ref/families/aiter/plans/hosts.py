@@ -24,7 +24,11 @@ class Host:
 
 def forward_host(kernel: ForwardObject, problem: Problem) -> Host:
     wide = kernel.hdim_q == 192
-    host = Host(abi.FORWARD_2025 if kernel.version == 2025 else abi.FORWARD_2026, 256 if wide else 512, kernel.rows)
+    host = Host(
+        abi.FORWARD_2026 if kernel.release.forward_takes_descales else abi.FORWARD_2025,
+        256 if wide else 512,
+        kernel.rows,
+    )
     host = replace(host, paired=kernel.paired, option=3)
     if wide and kernel.arch == "gfx942":
         host = replace(host, axes=("head", "tile", "batch"), option=0)
@@ -38,12 +42,12 @@ def backward_hosts(kernel: BackwardObject) -> dict[str, Host]:
     return {
         "dot_do_o": Host(abi.ODO, 256, 128),
         "dq_dk_dv": Host(_main_abi(kernel), 256, kernel.keys, paired=kernel.paired),
-        "convert_dq": Host(abi.SHUFFLE_2025 if kernel.version == 2025 else abi.CONVERT, 256, 64),
+        "convert_dq": Host(abi.CONVERT if kernel.release.one_backward_struct else abi.SHUFFLE_2025, 256, 64),
     }
 
 
 def _main_abi(kernel: BackwardObject) -> Abi:
-    if kernel.version == 2026 or kernel.native:
+    if kernel.release.one_backward_struct or kernel.native:
         return abi.MAIN_2026
     if kernel.group or kernel.mask == "window":
         return abi.MAIN_2025_GROUP if kernel.group else abi.MAIN_2025_WINDOW

@@ -15,7 +15,6 @@ from fmha_ref.families.aiter.v3.objects import BackwardObject, ForwardObject
 from fmha_ref.families.ck.instances import ROWS_1D
 from fmha_ref.families.ck.plans.build import Instance
 from fmha_ref.families.ck.plans.stages import CkStage, ck_tree
-from fmha_ref.families.ck.releases import CK_2025
 from fmha_ref.families.ck.targets import default_compute_units
 from fmha_ref.families.kernel import Direction
 from fmha_ref.families.plans.sources import STAGES, Sources
@@ -30,7 +29,7 @@ _GFX1250_ROW_STAGES = {"dot_do_o": "odo", "convert_dq": "dq_convert"}
 
 def aiter_stages(instance: Any, direction: Direction, arch: str, problem: Problem, sources: Sources) -> Stages:
     own = own_stages(instance, direction, arch, problem, sources)
-    if not isinstance(instance, BackwardObject) or instance.version != 2025:
+    if not isinstance(instance, BackwardObject) or instance.release.own_dot_do_o_and_convert_dq:
         return own
     first = _ck_stage("dot_do_o", instance, problem, sources)
     last = (_ck_stage("convert_dq", instance, problem, sources),) if instance.atomic_bits == 32 else ()
@@ -50,8 +49,10 @@ def own_stages(instance: Any, direction: Direction, arch: str, problem: Problem,
         hosts, files = gfx1250_hosts(problem), {stage: others.get(stage, instance.name) for stage in STAGES[direction]}
 
     def stage(kind: str, file: str) -> Stage:
-        version = getattr(instance, "version", 2026)
-        binary = find_binary(kind, arch, sources, lambda: _shipped(sources.hsa(version) / arch / file))
+        release = instance.release
+        binary = find_binary(
+            kind, arch, sources, lambda: _shipped(sources.hsa(release.name, release.in_wheel) / arch / file)
+        )
         return Stage(kind, binary, partial(_launch, kind, hosts[kind], binary))
 
     return Stages(tuple(stage(kind, file) for kind, file in files.items() if file), _tables(problem))
@@ -79,7 +80,7 @@ def _ck_stage(stage: str, kernel: BackwardObject, problem: Problem, sources: Sou
     mode = "group" if kernel.group else "batch"
     name = f"fmha_bwd_{stage}_d{size}_{problem.dtype}_b{tile}_{mode}_o2_{f'p{pad}' if pad else 'npad'}{kind}"
     instance = Instance(name=name, stage=stage, arch=kernel.arch)
-    return CkStage(ck_tree(sources, CK_2025), instance, sources, default_compute_units(kernel.arch)).stage
+    return CkStage(ck_tree(sources, kernel.release.ck), instance, sources, default_compute_units(kernel.arch)).stage
 
 
 def _launch(stage: str, host: Host, binary: Binary, memory: Memory) -> Launch:

@@ -83,14 +83,14 @@ def _assumed_strides(request: Request, kernel: BackwardObject, name: str) -> dic
 def _counts_batches_by_q(kernel: BackwardObject) -> bool:
     """These are not told the number of heads, and take Q to have no gaps."""
     still = kernel.atomic_bits == 32 or (kernel.pads_hdim and kernel.paired)
-    return not kernel.pads_lengths and (kernel.version == 2025 or still)
+    return not kernel.pads_lengths and (still or not kernel.release.unpadded_a16_counts_heads)
 
 
 def _statistics_before(request: Request, kernel: BackwardObject, batch: int) -> int:
     """The bytes of LSE before a batch entry, as such an object reckons them from Q's batch stride."""
     problem, (step, row_step) = request.problem, (2 * stride(request, "q", axis) % U32 for axis in ("batch", "row"))
     before = 2 * batch * (step // problem.hdim_q) if kernel.pads_hdim else batch * step % U32 // (kernel.hdim_q // 2)
-    counts_heads = kernel.version == 2026 and step < row_step  # rows lie outside batches
+    counts_heads = kernel.release.rows_may_lie_outside_batches and step < row_step
     return before // 4 * 4 * problem.max_seqlen_q if counts_heads else before
 
 
@@ -107,8 +107,8 @@ def _with_defects(kernel: BackwardObject, name: str, guard: Guard) -> Guard:
 
 
 def overruns_keys(kernel: BackwardObject) -> bool:
-    traits = kernel.version, kernel.keys, kernel.mask, kernel.atomic_bits
-    return traits == (2026, 256, "bottom_right", 32) and not kernel.group
+    traits = kernel.keys, kernel.mask, kernel.atomic_bits
+    return kernel.release.overruns_keys and traits == (256, "bottom_right", 32) and not kernel.group
 
 
 # Bounds, in elements from the slice's base.
@@ -170,7 +170,7 @@ def _after_statistics(before: Callable[[int], int], width: int, narrow: bool, sl
 
 
 def _forward_offset(kernel: ForwardObject, name: str) -> Offset:
-    if kernel.version == 2025 or name == "lse":
+    if not kernel.release.wide_offsets or name == "lse":
         return summed_in_32_bits
     if (kernel.arch, kernel.dtype) == ("gfx950", "fp8"):
         return _narrow_products if kernel.group or name in ("k", "v") else summed_in_32_bits
@@ -179,7 +179,7 @@ def _forward_offset(kernel: ForwardObject, name: str) -> Offset:
 
 def _backward_offset(kernel: BackwardObject, stage: str, name: str) -> Offset:
     """In 2025 every sum has 32 bits. ROCm/aiter#2151 and #2189 widened them object by object, and missed some."""
-    if kernel.version == 2025:
+    if not kernel.release.wide_offsets:
         return summed_in_32_bits
     if stage == "dot_do_o":
         return summed_in_32_bits if kernel.arch == "gfx942" else _wide_batch

@@ -35,7 +35,7 @@ def lowest_maximum(functions: SpecialFunctions, factor: np.float32) -> float:
 
 
 def lse_of(
-    version: int, functions: SpecialFunctions, scale: np.float32, maximum: np.ndarray, total: np.ndarray
+    nan_to_minus_inf: bool, functions: SpecialFunctions, scale: np.float32, maximum: np.ndarray, total: np.ndarray
 ) -> np.ndarray:
     lse = flush_array(fma_array(functions.log2(total), functions.rcp(LOG2E), flush_array(maximum * scale)))
-    return np.where(np.isnan(lse), np.float32(-np.inf), lse) if version == 2026 else lse
+    return np.where(np.isnan(lse), np.float32(-np.inf), lse) if nan_to_minus_inf else lse

@@ -87,9 +87,9 @@ def _casts(kernel: BackwardObject) -> tuple[Cast, Cast, Cast]:
     else:
         inner = query = cast_of(BF16, kernel.rounding)
         key = cast_of(BF16, Rounding.NEAREST_EVEN)
-        if (kernel.version, kernel.atomic_bits, kernel.padding) == (2026, 32, ""):  # all three are one program
+        if kernel.release.unpadded_a32_ignores_cast and kernel.atomic_bits == 32 and not kernel.padding:
             inner = cast_of(BF16, Rounding.NEAREST_AWAY)
-    converts_by_hardware = kernel.atomic_bits == 32 and (kernel.version == 2025 or kernel.arch == "gfx950")
+    converts_by_hardware = kernel.atomic_bits == 32 and (kernel.convert_dq is None or kernel.arch == "gfx950")
     return inner, key, hardware if converts_by_hardware else query
 
 

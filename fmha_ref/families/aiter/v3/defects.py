@@ -38,17 +38,18 @@ def forward_defects(problem: Problem, kernel: ForwardObject, pipeline: Forward, 
     if not shipped:
         return
     sequences = list(distinct_sequences(problem))
-    if kernel.version == 2025 and any(_sees_before_key_0(pipeline, each) for each in sequences):
+    if kernel.release.walks_before_key_0 and any(_sees_before_key_0(pipeline, each) for each in sequences):
         yield Defect(
             "empty-rows",
-            "AITER's 2025 forward visits a tile before key 0, so some rows that see no key get a finite lse.",
+            f"AITER's {kernel.release.name} forward visits a tile before key 0, "
+            "so some rows that see no key get a finite lse.",
             "Leave out the query rows that see no key, or use the objects of 2026.",
             findings=("k", "v"),
         )
-    if kernel.version == 2025 and kernel.mask == "none" and any(not each.seqlen_k for each in sequences):
+    if kernel.release.walks_before_key_0 and kernel.mask == "none" and any(not each.seqlen_k for each in sequences):
         yield Defect(
             "no-keys",
-            "AITER's 2025 forward gives NaN in o and lse for a sequence without keys.",
+            f"AITER's {kernel.release.name} forward gives NaN in o and lse for a sequence without keys.",
             "Leave such sequences out, or use the objects of 2026.",
         )
     has_second_block = kernel.paired and any(each.seqlen_q > kernel.rows for each in with_keys(problem))

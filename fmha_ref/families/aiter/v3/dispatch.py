@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fmha_ref.arith.casts import Rounding
+from fmha_ref.families.aiter.releases import AiterRelease, release_of
 from fmha_ref.families.aiter.v3.objects import (
     DEVICES,
     BackwardObject,
@@ -27,7 +28,7 @@ _UNSEEN = ("softcap", "sink_tokens", "sink_logits", "min_seqlen_q")  # the dispa
 
 @dataclass(frozen=True)
 class Options:
-    version: int
+    release: AiterRelease
     rounding: Rounding  # how_v3_bf16_cvt
     atomic_bits: int  # v3_atomic_fp32
     device: str | None
@@ -41,7 +42,7 @@ class Options:
         if not gfx942:
             spec.allow(spec.options.keys() - {"device"})
         return cls(
-            version=int(spec.choice("version", ("2026", "2025"))),
+            release=release_of(spec),
             rounding=Rounding(cast),
             atomic_bits=int(spec.choice("atomic_bits", ("32", "16"))),
             device=spec.choice("device", DEVICES, DEVICES[small]) if gfx942 else None,
@@ -51,7 +52,7 @@ class Options:
     @property
     def resolved(self) -> dict[str, object]:
         addressing = "shipped" if self.shipped else "repaired"
-        return {"version": self.version, "bf16_cast": self.rounding.value, "addressing": addressing}
+        return {"version": self.release.name, "bf16_cast": self.rounding.value, "addressing": addressing}
 
 
 def default_rounding(arch: str) -> Rounding:
@@ -79,12 +80,16 @@ def choose(request: Request) -> Choice[Any]:
 
 def _forward(request: Request, options: Options) -> Choice[ForwardObject]:
     problem, mask = request.problem, _mask_kind(request.problem)
-    if mask == "top_left" and _square(problem) and not (problem.varlen and options.version == 2025):
+    if (
+        mask == "top_left"
+        and _square(problem)
+        and (not problem.varlen or options.release.group_top_left_as_bottom_right)
+    ):
         mask = "bottom_right"
     uneven = mask != _mask_kind(problem) and problem.seqlens_q != problem.seqlens_k
     path = ("AITER compares only the total lengths, and runs bottom_right for this top_left mask",) * uneven
     wanted = {"hdims": (problem.hdim_q, problem.hdim_v), "mask": mask, "device": options.device}
-    found, cause = _narrow(request, options, forward_objects(request.spec.arch, options.version), wanted)
+    found, cause = _narrow(request, options, forward_objects(request.spec.arch, options.release), wanted)
     if found and problem.dtype == "fp8" and options.device and options.rounding is not Rounding.NEAREST_AWAY:
         found, cause = [], f"{found[0].name} is listed under bf16_cast=nearest_away only"
     return Choice(found[0], path=path) if found else _declined(request, cause)
@@ -102,10 +107,10 @@ def _backward(request: Request, options: Options) -> Choice[BackwardObject]:
     mask = _mask_kind(problem)
     if mask == "bottom_right" and _takes_top_left(problem, options, arch, hdims[1]):
         mask = "top_left"
-    if mask == "window" and options.version == 2025 and max(problem.window) <= 0:
+    if mask == "window" and options.release.window_needs_positive_side and max(problem.window) <= 0:
         return _declined(request, "a window needs a side above 0")
     wanted = {"hdims": hdims, "atomic_bits": options.atomic_bits, "mask": mask}
-    found, cause = _narrow(request, options, backward_objects(arch, options.version), wanted)
+    found, cause = _narrow(request, options, backward_objects(arch, options.release), wanted)
     refused: list[Refusal] = []
     for candidate in found:
         if not (reason := _misfit(request, candidate)):
@@ -118,7 +123,7 @@ def _takes_top_left(problem: Problem, options: Options, arch: str, hdim_v: int) 
     """Whether a bottom_right mask on equal lengths goes to the top_left object."""
     if problem.varlen or not _square(problem):
         return False
-    if options.version == 2025:
+    if options.release.square_causal_prefers_top_left:
         return arch == "gfx942" or hdim_v != 128
     return arch == "gfx942" and options.atomic_bits == 16
 
@@ -129,10 +134,10 @@ def _misfit(request: Request, candidate: BackwardObject) -> str:
         return f"needs head dim {candidate.hdim_q}"
     if candidate.pads_lengths:
         return ""
-    multiple = candidate.keys if (candidate.version, candidate.atomic_bits) == (2026, 32) else 64
+    multiple = candidate.keys if candidate.release.unpadded_a32_whole_tiles and candidate.atomic_bits == 32 else 64
     if not _square(problem) or problem.max_seqlen_k % multiple:
         return f"needs seqlen_q = seqlen_k, a multiple of {multiple}"
-    if candidate.version == 2025 and not (
+    if candidate.release.checks_unpadded_strides and not (
         shares_strides(request) and stride(request, "q", "batch") >= stride(request, "q", "row")
     ):
         return "needs do with the strides of q, and v, dk and dv with those of k"
@@ -152,7 +157,7 @@ def _narrow(
         found = [x for x in found if ((x.hdim_q, x.hdim_v) if name == "hdims" else getattr(x, name)) == value]
         traits += _words(problem, name, value)
         if not found:
-            return [], f"version {options.version} has no {request.spec.arch} object for {', '.join(traits)}"
+            return [], f"version {options.release.name} has no {request.spec.arch} object for {', '.join(traits)}"
     return found, ""
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from fmha_ref.families.aiter.releases import RELEASES
 from fmha_ref.families.aiter.v3 import backward, dispatch, forward, gfx1250_backward, gfx1250_dispatch, gfx1250_forward
 from fmha_ref.families.aiter.v3.objects import ARCHS
 from fmha_ref.families.builds import BF16_CASTS, Builds, each
@@ -41,7 +42,7 @@ def builds(arch: str) -> Builds:
     if arch not in ARCHS:  # a harness of one's own launches gfx1250's objects on lengths that AITER declines
         return Builds(shared=each(dispatch=("checked", "forced")), custom={"forward": repairs, "backward": repairs})
     return Builds(
-        shared=each(bf16_cast=BF16_CASTS, version=(2026, 2025)),
+        shared=each(bf16_cast=BF16_CASTS, version=tuple(RELEASES)),
         variants={"forward": each(device=("mi300", "mi308")), "backward": each(atomic_bits=(32, 16))},
         custom={"forward": repairs, "backward": repairs},
         looser={"atomic_bits": 16},

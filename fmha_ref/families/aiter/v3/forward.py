@@ -56,7 +56,7 @@ def model(request: Request, kernel: ForwardObject) -> PassKernel:
         row_sum=variant.row_sum,
         p_cast=rounding_only(cast),
         reciprocal=lambda total: np.where(total == 0, np.float32(0), functions.rcp(total)),
-        lse=partial(lse_of, kernel.version, functions, scale),
+        lse=partial(lse_of, kernel.release.nan_lse_becomes_minus_inf, functions, scale),
         empty_lse=np.nan,  # only the defect in `_schedule` leaves a block without a tile
         empty_o=np.nan,
         o_cast=cast,
@@ -83,7 +83,7 @@ def _schedule(kernel: ForwardObject, tile: Tile, shipped: bool, sequence: Sequen
     second = kernel.paired & (len(block) > 1) & (block >= len(block) // 2)  # a middle block is done twice
     descending = second & (kernel.device != "mi308" and not native_fp8)
     left, right = 0 * top, round_up(np.clip(end, 1, max(sequence.seqlen_k, 1)), tile.keys)
-    if shipped and kernel.version == 2025:
+    if shipped and kernel.release.walks_before_key_0:
         # ROCm/aiter#1442. A descending walk over no keys visits a tile before key 0. And with no mask and no keys,
         # the epilogue takes scores from registers that nothing has written.
         left = np.where(descending & (end <= 0), (end - 1) // tile.keys * tile.keys, 0)

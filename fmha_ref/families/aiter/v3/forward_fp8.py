@@ -65,5 +65,5 @@ def _scaled(pipeline: Forward, scale: np.float32, descales: np.float32) -> Forwa
         pipeline,
         c=product(product(LOG2E, scale), descales),
         initial_max=lowest_maximum(pipeline.functions, descales),
-        lse=partial(lse_of, 2026, pipeline.functions, product(scale, descales)),
+        lse=partial(lse_of, True, pipeline.functions, product(scale, descales)),
     )

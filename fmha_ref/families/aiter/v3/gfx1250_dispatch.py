@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fmha_ref.families.aiter.releases import AiterRelease, release_of
 from fmha_ref.families.choice import Choice, Refusal
 from fmha_ref.families.registry import Request
 from fmha_ref.problem.errors import NoKernel
@@ -12,6 +13,7 @@ HDIM = 128
 @dataclass(frozen=True)
 class Instance:
     name: str  # the object's path under hsa/gfx1250
+    release: AiterRelease
     causal: bool
     forced: bool  # the spec runs lengths that AITER would decline
     shipped: bool  # with the defects of the binaries
@@ -19,13 +21,19 @@ class Instance:
     @property
     def options(self) -> dict[str, object]:
         dispatch, addressing = "forced" if self.forced else "checked", "shipped" if self.shipped else "repaired"
-        return {"version": 2026, "bf16_cast": "nearest_even", "dispatch": dispatch, "addressing": addressing}
+        return {
+            "version": self.release.name,
+            "bf16_cast": "nearest_even",
+            "dispatch": dispatch,
+            "addressing": addressing,
+        }
 
 
 def choose(request: Request) -> Choice[Instance]:
     spec, problem = request.spec, request.problem
-    if spec.choice("version", ("2026", "2025")) == "2025":
-        raise NoKernel("AITER 2025 has no gfx1250 objects; use version=2026")
+    release = release_of(spec)
+    if not release.gfx1250:
+        raise NoKernel(f"AITER {release.name} has no gfx1250 objects; use version=2026")
     spec.choice("bf16_cast", ("nearest_even",))  # every conversion is v_cvt_pk_bf16_f32
     spec.choice("atomic_bits", ("32",))
     forced = spec.choice("dispatch", ("checked", "forced")) == "forced"
@@ -47,7 +55,7 @@ def choose(request: Request) -> Choice[Instance]:
         reason = f"needs {'; '.join(reasons)}"
         return Choice(None, (Refusal(name, reason),), cause=f"AITER declines this {request.direction}: {name} {reason}")
     path = ("AITER would decline these lengths; the spec forces the launch",) if declined else ()
-    return Choice(Instance(name, problem.mask != "none", forced, shipped), path=path)
+    return Choice(Instance(name, release, problem.mask != "none", forced, shipped), path=path)
 
 
 def _backward(request: Request) -> tuple[str, dict[str, bool], dict[str, bool]]:

@@ -11,6 +11,7 @@ from itertools import product
 from typing import Literal
 
 from fmha_ref.arith.casts import Rounding
+from fmha_ref.families.aiter.releases import AiterRelease
 
 ARCHS = ("gfx942", "gfx950")
 DEVICES = ("mi300", "mi308")  # gfx942 has a set of forwards for each
@@ -23,7 +24,7 @@ _CAST_NAMES = {None: "", Rounding.NEAREST_EVEN: "_rtne", Rounding.NEAREST_AWAY: 
 @dataclass(frozen=True, kw_only=True)
 class _Object:
     arch: str
-    version: int
+    release: AiterRelease
     dtype: str
     hdim_q: int  # of the tile
     hdim_v: int
@@ -74,7 +75,7 @@ class BackwardObject(_Object):
     @property
     def name(self) -> str:
         """The path under hsa/ARCH."""
-        second = f"_{'hd' * (self.version == 2025)}{self.hdim_v}" if self.hdim_q != self.hdim_v else ""
+        second = f"_{self.release.hdim_v_prefix}{self.hdim_v}" if self.hdim_q != self.hdim_v else ""
         kind = f"{self.dtype}{_MASK_NAMES[self.mask]}_a{self.atomic_bits}{_CAST_NAMES[self.rounding]}"
         return f"fmha_v3_bwd/bwd_hd{self.hdim_q}{second}_{kind}{self.padding and '_'}{self.padding}{self._mode}.co"
 
@@ -98,12 +99,14 @@ class BackwardObject(_Object):
     @property
     def returns_without_queries(self) -> bool:
         """In group mode, a workgroup whose sequence has no query row returns at once, and stores no dK or dV."""
-        return self.group and (self.native or (self.version, self.arch) != (2025, "gfx950"))
+        return self.group and (self.native or self.arch != "gfx950" or self.release.ported_backward_returns_early)
 
     @property
     def dot_do_o(self) -> str | None:
-        """The object of the first stage. In 2025 that is CK's kernel."""
-        return None if self.version == 2025 else f"fmha_v3_bwd/bwd_hd{self.hdim_v}_odo_{self.dtype}{self._mode}.co"
+        """The object of the first stage, if that is AITER's own."""
+        if not self.release.own_dot_do_o_and_convert_dq:
+            return None
+        return f"fmha_v3_bwd/bwd_hd{self.hdim_v}_odo_{self.dtype}{self._mode}.co"
 
     @property
     def has_workspace(self) -> bool:
@@ -117,7 +120,7 @@ class BackwardObject(_Object):
             return f"fmha_v3_bwd/bwd_hd{self.hdim_q}_dq_shuffle{self._mode}.co" if self.native else None
         cast = _CAST_NAMES[self.rounding] if self.arch == "gfx942" else ""
         name = f"fmha_v3_bwd/bwd_hd{self.hdim_q}_dq_convert_{self.dtype}{cast}{self._mode}.co"
-        return None if self.version == 2025 else name
+        return name if self.release.own_dot_do_o_and_convert_dq else None
 
 
 _TOP_LEFT: tuple[MaskKind, ...] = ("none", "top_left")
@@ -141,20 +144,20 @@ _BACKWARDS: tuple[
 
 
 @cache
-def forward_objects(arch: str, version: int) -> tuple[ForwardObject, ...]:
+def forward_objects(arch: str, release: AiterRelease) -> tuple[ForwardObject, ...]:
     devices = DEVICES if arch == "gfx942" else (None,)
     roundings = tuple(Rounding) if arch == "gfx942" else (None,)
-    hdims = (128,) if (arch, version) == ("gfx942", 2025) else (128, 192)
+    hdims = (128, 192) if arch in release.hdim192_forward_archs else (128,)
     kinds: list[tuple[str, int, int, str | None, Rounding | None]] = [
         ("bf16", hdim, 128, device, rounding) for hdim, device, rounding in product(hdims, devices, roundings)
     ]
-    if version == 2026:
+    if release.fp8_forward:
         kinds += [("fp8", 128, 128, device, None) for device in devices]
         kinds += [("fp8", 256, 256, None, None)] * (arch == "gfx950")
     masks: tuple[MaskKind, ...] = ("none", "bottom_right")
     return tuple(
         ForwardObject(
-            arch=arch, version=version, dtype=dtype, hdim_q=hdim_q, hdim_v=hdim_v, mask=mask, group=group,
+            arch=arch, release=release, dtype=dtype, hdim_q=hdim_q, hdim_v=hdim_v, mask=mask, group=group,
             rounding=rounding, device=device,
         )
         for (dtype, hdim_q, hdim_v, device, rounding), mask, group in product(kinds, masks, _BOTH)
@@ -162,17 +165,19 @@ def forward_objects(arch: str, version: int) -> tuple[ForwardObject, ...]:
 
 
 @cache
-def backward_objects(arch: str, version: int) -> tuple[BackwardObject, ...]:
-    return tuple(_backward_objects(arch, version))
+def backward_objects(arch: str, release: AiterRelease) -> tuple[BackwardObject, ...]:
+    return tuple(_backward_objects(arch, release))
 
 
-def _backward_objects(arch: str, version: int) -> Iterator[BackwardObject]:
+def _backward_objects(arch: str, release: AiterRelease) -> Iterator[BackwardObject]:
     for archs, hdim_q, hdim_v, widths, padding, masks, modes in _BACKWARDS:
         for bits, mask, group, dtype in product(widths, masks, modes, ("bf16", "fp16")):
-            if arch not in archs or (version == 2025 and hdim_q != hdim_v and mask == "bottom_right"):
+            if arch not in archs or (
+                hdim_q != hdim_v and mask == "bottom_right" and not release.masked_hdim192_backward
+            ):
                 continue
             plain = BackwardObject(
-                arch=arch, version=version, dtype=dtype, hdim_q=hdim_q, hdim_v=hdim_v, mask=mask, group=group,
+                arch=arch, release=release, dtype=dtype, hdim_q=hdim_q, hdim_v=hdim_v, mask=mask, group=group,
                 rounding=None, atomic_bits=bits, padding=padding,
             )  # fmt: skip
             by_hand = dtype == "bf16" and not plain.native

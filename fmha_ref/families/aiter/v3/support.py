@@ -14,22 +14,26 @@ _FEATURES = ("varlen", "padded_varlen", "window", "unequal_hdims")
 
 
 class Gap(NamedTuple):
-    version: int
+    version: str  # the name of a release
     objects: str  # a pattern of paths under hsa/
     reason: str
 
 
 UNMODELLED = (
-    Gap(2025, "gfx942/fmha_v3_fwd/*/fwd_hd128_bf16{,_causal}{,_group}.co", "no dispatcher loads it"),
-    Gap(2026, "gfx950/fmha_v3_bwd/bwd_hd192_dq_shuffle_group.co", "no main kernel writes the workspace that it reads"),
+    Gap("2025", "gfx942/fmha_v3_fwd/*/fwd_hd128_bf16{,_causal}{,_group}.co", "no dispatcher loads it"),
     Gap(
-        2026, "gfx950/fmha_v3_fwd/fwd_hd256_fp8*.co", "a wave votes on whether a key tile gets exp2 or an approximation"
+        "2026", "gfx950/fmha_v3_bwd/bwd_hd192_dq_shuffle_group.co", "no main kernel writes the workspace that it reads"
     ),
-    Gap(2026, "gfx9*/fmha_v4_fwd/*.co", "it belongs to another API, mha_v4, which takes inputs quantised by AITER"),
+    Gap(
+        "2026",
+        "gfx950/fmha_v3_fwd/fwd_hd256_fp8*.co",
+        "a wave votes on whether a key tile gets exp2 or an approximation",
+    ),
+    Gap("2026", "gfx9*/fmha_v4_fwd/*.co", "it belongs to another API, mha_v4, which takes inputs quantised by AITER"),
 )
 
 
-def why_not(version: int, path: str) -> str:
+def why_not(version: str, path: str) -> str:
     """Empty if the object at this path under hsa/ is modelled."""
     gaps = (gap for gap in UNMODELLED if gap.version == version)
     return next((gap.reason for gap in gaps if any(fnmatch(path, each) for each in _expand(gap.objects))), "")
@@ -46,7 +50,7 @@ def _expand(pattern: str) -> list[str]:
 
 def refuse_unmodelled(request: Request, kernel: ForwardObject | BackwardObject) -> None:
     path = f"{kernel.arch}/{kernel.name}"
-    if reason := why_not(kernel.version, path):
+    if reason := why_not(kernel.release.name, path):
         raise NotModelled(f"AITER runs {path}, which is not modelled: {reason}")
     refuse_others(request.spec, request.problem, _FEATURES)
     if request.problem.softmax_scale <= 0:
