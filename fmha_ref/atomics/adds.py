@@ -59,7 +59,5 @@ COMPARE_AND_SWAP = AtomicAdd("compare-and-swap loop, subnormals flushed", flush_
 PACKED_BF16 = AtomicAdd("packed bf16 add", BF16)
 PACKED_FP16 = AtomicAdd("packed fp16 add", FP16)
 
-
-def native_add(arch: str) -> AtomicAdd:
-    """What the float32 atomic instruction of a device does."""
-    return FLUSHING if arch.startswith("sm") else KEEPING_SUBNORMALS if arch.startswith("gfx12") else FLUSHING_INPUTS
+NATIVE_ADDS = {"flushes_inputs": FLUSHING_INPUTS, "keeps_subnormals": KEEPING_SUBNORMALS, "flushes_all": FLUSHING}
+"""What a GPU's float32 atomic instruction can do, by the name in `Gpu.atomic_add`."""

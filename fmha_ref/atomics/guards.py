@@ -28,10 +28,7 @@ class RangeRule:
 
 DWORD_RULE = RangeRule(wraps=True, spare=0)  # measured on gfx950, gfx1100 and gfx1201; assumed on gfx90a and gfx942
 GFX1250_RULE = RangeRule(wraps=False, spare=4)
-
-
-def range_rule(arch: str) -> RangeRule:
-    return GFX1250_RULE if arch.startswith("gfx125") else DWORD_RULE
+RANGE_RULES = {"dword_rule": DWORD_RULE, "gfx1250_rule": GFX1250_RULE}  # by the name in `Gpu.range_rule`
 
 
 # Bounds, in elements from the slice's base.

@@ -11,7 +11,7 @@ from fmha_ref.backends.emulator_switches import switch_notes
 from fmha_ref.backends.interface import Run, Settings, kernel_of
 from fmha_ref.families.plans.planner import make_plan
 from fmha_ref.gpu.emulator.device import run_plan
-from fmha_ref.gpu.emulator.targets import target_of
+from fmha_ref.gpu.emulator.instruction_sets import emulated_gpu
 from fmha_ref.gpu.plan import Dim3, Launch
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.selection import Selection
@@ -24,7 +24,7 @@ _MAIN_STAGES = ("forward", "dq_dk_dv")
 def run(case: Case, settings: Settings) -> Run:
     kernel, reports, notes = kernel_of(case), [], []
     if kernel.spec.arch.startswith("gfx"):
-        target_of(kernel.spec.arch)  # refused before a kernel is built for it
+        emulated_gpu(kernel.spec.arch)  # refused before a kernel is built for it
     outputs: Tensors = {}
     objects: list[str] = []
     for done, (direction, pass_kernel) in enumerate(kernel.passes.items()):

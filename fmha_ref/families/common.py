@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fmha_ref.arith.formats import BF16, E2M1, E4M3, E4M3_FNUZ, FP16, Format
+from fmha_ref.arith.formats import BF16, E2M1, E4M3, FP16, Format
 from fmha_ref.arith.matrix.cores import CORES, MatrixCore
 from fmha_ref.arith.matrix.gemm import Gemm
 from fmha_ref.arith.special import FUNCTIONS, SpecialFunctions
@@ -18,10 +18,6 @@ from fmha_ref.tiles.host import layout_of
 
 ELEMENTS: dict[str, Format] = {"bf16": BF16, "fp16": FP16, "mxfp8": E4M3, "mxfp4": E2M1}
 OWN_CAPTURES = ("sm90",)  # the repository holds recorded results of these GPUs; captures of the others are third-party
-
-
-def fp8_of(arch: str) -> Format:
-    return E4M3_FNUZ if arch in ("gfx90a", "gfx942") else E4M3
 
 
 @dataclass(frozen=True)

@@ -12,15 +12,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from fmha_ref.arith.gpus import GPUS
 from fmha_ref.problem.errors import BadInput, missing_extra
 
 MAX_BYTES = 1 << 28
 _METADATA_NOTE = 32  # NT_AMDGPU_METADATA
 _EXECUTABLE = 1  # PF_X
-_MACHINES = {
-    0x30: "gfx908", 0x3F: "gfx90a", 0x41: "gfx1100", 0x48: "gfx1200", 0x49: "gfx1250", 0x4A: "gfx1151",
-    0x4C: "gfx942", 0x4E: "gfx1201", 0x4F: "gfx950",
-}  # fmt: skip
+_MACHINES = {gpu.elf_machine: name for name, gpu in GPUS.items()}
 
 
 @dataclass(frozen=True)

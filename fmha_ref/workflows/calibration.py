@@ -8,7 +8,7 @@ import numpy as np
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.families.profile import GROUPS, Outcome, Profile
 from fmha_ref.gpu.device.device import Device
-from fmha_ref.gpu.probes.catalogue import probes_of
+from fmha_ref.gpu.probes.catalogue import gpu_to_probe, probes_of
 from fmha_ref.gpu.probes.probe import Experiment, Probe, build_probes, hexadecimal, run_probe
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.verify.bits import differs
@@ -24,12 +24,14 @@ def calibrate(
     """Each probe runs `waves` matrix instructions, or 1024 times as many scalar ones."""
     if not LEAST_WAVES <= waves <= MOST_WAVES or seed < 0:
         raise BadInput(f"calibration takes {LEAST_WAVES} to {MOST_WAVES} waves and a seed of 0 or more")
-    probes, outcomes = probes_of(device.arch), []
-    image = build_probes(probes, device.arch)
+    gpu = gpu_to_probe(device.arch)
+    probes = probes_of(gpu)
+    image = build_probes(probes, gpu)
+    outcomes = []
     for number, probe in enumerate(probes):
         with ieee_mode(), np.errstate(all="ignore"):
             experiment = probe.experiment(np.random.default_rng([seed, number]), waves)
-            outcomes.append(_judge(probe, experiment, run_probe(device, image, probe, experiment)))
+            outcomes.append(_judge(probe, experiment, run_probe(device, gpu, image, probe, experiment)))
         if progress:
             progress((number + 1) / len(probes))
     return Profile(device.name, device.arch, device.compute_units, seed, tuple(outcomes))

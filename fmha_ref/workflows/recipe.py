@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from fmha_ref.arith.formats import E4M3_FNUZ
+from fmha_ref.arith.gpus import GPUS
 from fmha_ref.backends.float64 import attention
 from fmha_ref.backends.interface import rounded
-from fmha_ref.families.common import fp8_of
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.generate import Values, generate
@@ -45,7 +45,8 @@ class Recipe:
 
     def case(self) -> Case:
         """A backward alone gets `o` and `lse` from float64 attention, as in CK's own tests."""
-        fnuz = self.kernel and self.problem.dtype == "fp8" and fp8_of(Spec.parse(self.kernel).arch) is E4M3_FNUZ
+        gpu = GPUS.get(Spec.parse(self.kernel).arch) if self.kernel and self.problem.dtype == "fp8" else None
+        fnuz = gpu is not None and gpu.fp8 is E4M3_FNUZ
         drawn = generate(self.problem, self.pass_, self.seed, self.values, "fnuz" if fnuz else "ocp")
         tensors = {name: x for name, x in drawn.items() if name not in LENGTHS}
         if self.pass_ == "backward":

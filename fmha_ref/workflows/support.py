@@ -7,7 +7,7 @@ from typing import Any
 from fmha_ref.families.aiter.v3.support import UNMODELLED
 from fmha_ref.families.kernel import Direction, Kernel, directions
 from fmha_ref.families.registry import resolve
-from fmha_ref.gpu.emulator.targets import TARGETS
+from fmha_ref.gpu.emulator.instruction_sets import EMULATED
 from fmha_ref.problem.errors import FmhaError
 from fmha_ref.problem.generate import make_problem
 
@@ -91,7 +91,7 @@ def _backends(spec: str) -> str:
     if family == "flash_attn_2":
         return "torch"
     star = "\\*" * spec.endswith("2026")
-    return ", ".join([f"emulator{star}"] * (arch in TARGETS) + [f"hip{star}"] + ["torch"] * (family != "rocm_ck"))
+    return ", ".join([f"emulator{star}"] * (arch in EMULATED) + [f"hip{star}"] + ["torch"] * (family != "rocm_ck"))
 
 
 def _rows(spec: str) -> Iterator[str]:

@@ -6,11 +6,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from fmha_ref.arith.gpus import GPUS
 from fmha_ref.arith.matrix.gemm import tile as aligned
 from fmha_ref.backends import float64, model
 from fmha_ref.backends.interface import run
 from fmha_ref.families.ck.rocm_ck import variants
-from fmha_ref.families.common import fp8_of
 from fmha_ref.families.registry import resolve
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
@@ -26,7 +26,7 @@ SINK_TOKENS = {"mask": "top_left", "sink_tokens": 4}
 
 def case_of(spec, pass_="forward", seqlen_q=70, seqlen_k=150, **options):
     problem = make_problem(heads=2, kv_heads=1, seqlen_q=seqlen_q, seqlen_k=seqlen_k, **options)
-    fnuz = "fnuz" in fp8_of(spec.split(",")[0]).name
+    fnuz = "fnuz" in GPUS[spec.split(",")[0]].fp8.name
     tensors = generate(problem, pass_, seed=7, fp8="fnuz" if fnuz else "ocp")
     return Case(problem, pass_, {name: tensors[name] for name in input_names(problem, pass_)}, f"ck_tile:{spec}")
 

@@ -5,16 +5,17 @@ import struct
 import numpy as np
 import pytest
 
+from fmha_ref.arith.gpus import GPUS
 from fmha_ref.atomics.space import AddressSpace, Allocation
 from fmha_ref.gpu.code_object import CodeObject
 from fmha_ref.gpu.compiler import compile_kernel
 from fmha_ref.gpu.emulator import machine
 from fmha_ref.gpu.emulator.disassembler import find_objdump
+from fmha_ref.gpu.emulator.instruction_sets import isa_of
 from fmha_ref.gpu.emulator.settings import Settings
-from fmha_ref.gpu.emulator.targets import TARGETS
 from fmha_ref.problem.errors import Unavailable
 
-ARCHS = tuple(TARGETS)
+ARCHS = ("gfx942", "gfx950", "gfx1201", "gfx1250")  # one for each instruction set
 _ASSEMBLY = """
 .text
 .globl kernel
@@ -47,7 +48,7 @@ amdhsa.kernels:
 
 def needs_decoder(arch):
     pytest.importorskip("ziglang", reason="needs the kernels extra")
-    if TARGETS[arch].needs_objdump:
+    if isa_of(GPUS[arch]).needs_objdump:
         try:
             find_objdump()
         except Unavailable as error:
@@ -57,7 +58,7 @@ def needs_decoder(arch):
 def assemble(arch, body, lds=0, scratch=0):
     """A kernel with its two pointers in s[8:9] and s[10:11]. `|` separates instructions; gfx9 has x in s2."""
     needs_decoder(arch)
-    lanes = TARGETS[arch].wave_size
+    lanes = GPUS[arch].wave_size
     source = _ASSEMBLY.format(
         load=f"s_load_{'dwordx4' if lanes == 64 else 'b128'} s[8:11], s[0:1], 0",
         body=body.replace(" | ", "\n"),
@@ -84,7 +85,7 @@ def run(code, *arrays, grid=1, threads=None, fill=0, settings=None, **options):
     for allocation, x in zip(allocations, arrays, strict=True):
         allocation.data[: x.nbytes] = x.reshape(-1).view(np.uint8)
     arguments = struct.pack(f"<{len(arrays)}Q", *(allocation.base for allocation in allocations))
-    block = (threads or TARGETS[code.arch].wave_size, 1, 1)
+    block = (threads or GPUS[code.arch].wave_size, 1, 1)
     space, settings = AddressSpace(allocations, fill), settings or Settings(threads=1)
     result = machine.launch(space, code, (grid, 1, 1), block, arguments, settings=settings, **options)
     for allocation, x in zip(allocations, arrays, strict=True):
@@ -94,7 +95,7 @@ def run(code, *arrays, grid=1, threads=None, fill=0, settings=None, **options):
 
 def on_registers(arch, body, inputs, outputs, settings=None, **options):
     """Run `body` on one wave, with inputs[n] in v(8 + n). Returns that many registers from v(64) on."""
-    lanes, word = TARGETS[arch].wave_size, "dword" if TARGETS[arch].wave_size == 64 else "b32"
+    lanes, word = GPUS[arch].wave_size, "dword" if GPUS[arch].wave_size == 64 else "b32"
     inputs = np.array([np.broadcast_to(x, lanes) for x in inputs], np.uint32).reshape(-1, lanes)
     out = np.zeros((outputs, lanes), np.uint32)
     at = "v_lshl_add_u32 v1, v0, 2, s20 | s_addk_i32 s20, " + str(4 * lanes)

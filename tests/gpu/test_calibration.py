@@ -10,7 +10,7 @@ from fmha_ref.families.registry import resolve
 from fmha_ref.gpu.code_object import CodeObject
 from fmha_ref.gpu.device.device import Device
 from fmha_ref.gpu.emulator.disassembler import find_objdump
-from fmha_ref.gpu.probes.catalogue import probes_of
+from fmha_ref.gpu.probes.catalogue import gpu_to_probe, probes_of
 from fmha_ref.gpu.probes.probe import build_probes
 from fmha_ref.problem.errors import BadInput, NotModelled, Unavailable
 from fmha_ref.problem.generate import make_problem
@@ -47,8 +47,9 @@ def use(monkeypatch, tmp_path, profile):
 @pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201", "gfx1250"])
 def test_probes_compile(arch):
     pytest.importorskip("ziglang")
-    probes = probes_of(arch)
-    code = CodeObject.load(build_probes(probes, arch))
+    gpu = gpu_to_probe(arch)
+    probes = probes_of(gpu)
+    code = CodeObject.load(build_probes(probes, gpu))
     assert (code.arch, sorted(code.kernels)) == (arch, sorted(probe.name for probe in probes))
 
 
@@ -143,7 +144,7 @@ def test_a_profile_that_an_h100_wrote_opens_whole():
 
 def test_an_architecture_without_probes():
     with pytest.raises(NotModelled, match="no probes for gfx906"):
-        probes_of("gfx906")
+        gpu_to_probe("gfx906")
 
 
 @pytest.mark.gpu

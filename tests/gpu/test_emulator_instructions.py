@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from fmha_ref.arith.formats import format_of
+from fmha_ref.arith.gpus import GPUS
 from fmha_ref.arith.matrix.cores import CORES
 from fmha_ref.arith.matrix.gemm import Gemm
 from fmha_ref.arith.special import FUNCTIONS
 from fmha_ref.gpu.emulator.settings import Settings
 from fmha_ref.gpu.emulator.state import POISON
-from fmha_ref.gpu.emulator.targets import TARGETS
 from tests.gpu.emulator_support import assemble, on_registers, run
 from tests.support import assert_same_bits
 
@@ -98,7 +98,7 @@ MATRICES = [  # target, mnemonic, type, and the k of element e in lane group g
 def multiply(arch, mnemonic, dtype, k_of, settings=None):
     """The instruction's result on random operands, and those operands."""
     from_name = mnemonic.partition("32_")[2].partition("_")[0].split("x")
-    n, depth, lanes, rng = int(from_name[0]), int(from_name[2]), TARGETS[arch].wave_size, np.random.default_rng(0)
+    n, depth, lanes, rng = int(from_name[0]), int(from_name[2]), GPUS[arch].wave_size, np.random.default_rng(0)
     a, b = rng.normal(0, 30, (2, n, depth)).astype(dtype)
     c, lane = rng.normal(size=(n, n)).astype(np.float32), np.arange(lanes)
     ks = k_of(lane[:, None] // n, np.arange(n * depth // lanes))
@@ -127,7 +127,7 @@ def by_core(core, a, b, c, scales):
 @pytest.mark.parametrize(("arch", "mnemonic", "dtype", "k_of"), MATRICES, ids=[f"{m[0]} {m[1]}" for m in MATRICES])
 def test_matrix_layout_and_core(arch, mnemonic, dtype, k_of):
     got, *operands = multiply(arch, mnemonic, dtype, k_of)
-    core = TARGETS[arch].core if np.dtype(dtype).itemsize == 2 else TARGETS[arch].narrow_core
+    core = GPUS[arch].matrix_core if np.dtype(dtype).itemsize == 2 else GPUS[arch].narrow_matrix_core
     assert_same_bits(got, by_core(core, *operands))
 
 
@@ -157,7 +157,7 @@ def descriptor(arch, size):
 def test_a_buffer_bound_stops_single_dwords(arch, checked, kept):
     load = "dwordx4" if arch == "gfx942" else "b128"
     body = f"{descriptor(arch, 168)} | v_lshlrev_b32 v2, 4, v0 | buffer_load_{load} v[64:67], v2, s[12:15], s4 offen"
-    data = np.arange(1, 257).reshape(-1, TARGETS[arch].wave_size)
+    data = np.arange(1, 257).reshape(-1, GPUS[arch].wave_size)
     got = on_registers(arch, f"s_mov_b32 s4, 16 | {body}", data, 4, Settings(soffset_checked=checked)).T.ravel()
     assert got.tolist() == [n + 5 if n < kept else 0 for n in range(len(got))]
 

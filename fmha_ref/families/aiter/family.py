@@ -4,6 +4,7 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from fmha_ref.arith.gpus import GPUS
 from fmha_ref.families.aiter import rules
 from fmha_ref.families.aiter.releases import RELEASES, AiterRelease, release_of
 from fmha_ref.families.aiter.restate import folded_heads, restate
@@ -106,7 +107,7 @@ def _lacks(request: Request, route: Route, pass_kernel: PassKernel) -> dict[str,
 def builds(arch: str) -> Builds:
     """AITER's Python layer picks CK's pipeline itself, and never calls its split-KV forward."""
     of_ck, of_v3 = ck.builds(arch), v3.builds(arch)
-    devices = each(compute_units=targets.OTHER_COMPUTE_UNITS.get(arch, ()))
+    devices = each(compute_units=GPUS[arch].other_compute_units if arch in GPUS else ())
     return Builds(
         shared=(
             *each(ck_bf16_cast=BF16_CASTS, v3_bf16_cast=BF16_CASTS, version=tuple(RELEASES), dq_acc_layout=(None,)),

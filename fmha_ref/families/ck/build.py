@@ -6,11 +6,13 @@ import numpy as np
 
 from fmha_ref.arith.casts import Cast, Rounding
 from fmha_ref.arith.formats import BF16, FP16, Format
-from fmha_ref.atomics.guards import Guard, int32_strides, range_rule
+from fmha_ref.arith.gpus import Gpu
+from fmha_ref.atomics.guards import RANGE_RULES, Guard, int32_strides
 from fmha_ref.families.ck import targets
 from fmha_ref.families.ck.releases import CkRelease, release_of
-from fmha_ref.families.common import ELEMENTS, Arithmetic, fp8_of, runs
+from fmha_ref.families.common import ELEMENTS, Arithmetic, runs
 from fmha_ref.families.spec import Spec
+from fmha_ref.problem.errors import NoKernel
 from fmha_ref.problem.problem import Problem
 from fmha_ref.tiles.scores import LOG2E_64
 
@@ -28,25 +30,12 @@ K_ORDERS = {
     "W12": runs(4, 0, 8, 4, 12),
     "W125": (),
 }
-_CORES = {
-    "gfx90a": "cdna2",
-    "gfx9": "cdna3",
-    "gfx11": "rdna3",
-    "gfx125": "cdna3",
-    "gfx12": "rdna4",
-}  # first prefix wins
-_NARROW_CORES = {
-    "gfx90a": "cdna2_fp32",
-    "gfx942": "cdna3_fp8",
-    "gfx950": "cdna4_narrow",
-    "gfx125": "cdna4_narrow",
-    "gfx12": "rdna4_fp8",
-}
 
 
 @dataclass(frozen=True)
 class Build:
     spec: Spec
+    gpu: Gpu
     release: CkRelease
     dtype: str
     elements: Format
@@ -56,14 +45,17 @@ class Build:
 
     @classmethod
     def of(cls, spec: Spec, problem: Problem) -> "Build":
-        release, elements = release_of(spec), ELEMENTS.get(problem.dtype) or fp8_of(spec.arch)
-        cores = _CORES if elements.bits == 16 else _NARROW_CORES
-        core = next(core for prefix, core in cores.items() if spec.arch.startswith(prefix))
+        gpu = targets.gpu_of(spec.arch)
+        release = release_of(spec)
+        elements = ELEMENTS.get(problem.dtype, gpu.fp8)
+        core = gpu.matrix_core if elements.bits == 16 else gpu.narrow_matrix_core
+        if core is None:
+            raise NoKernel(f"{gpu.name} has no matrix instruction for {problem.dtype}")
         native = spec.arch.startswith(release.native_bf16_cast_on)
         rounding = spec.choice("bf16_cast", [rule.value for rule in Rounding], "nearest_even" if native else "truncate")
-        arithmetic = Arithmetic.of(spec, core, "amd")
+        arithmetic = Arithmetic.of(spec, core, gpu.functions)
         c = np.float32(problem.softmax_scale * LOG2E_64)
-        return cls(spec, release, problem.dtype, elements, arithmetic, Rounding(rounding), c)
+        return cls(spec, gpu, release, problem.dtype, elements, arithmetic, Rounding(rounding), c)
 
     @property
     def cast(self) -> Cast:
@@ -82,4 +74,5 @@ class Build:
 
     def guard(self, rows: object = False, columns: object = False, filler: int = 0) -> Guard:
         """A buffer that ends at the head's last element, with the coordinate tests that the pad flags switch on."""
-        return Guard(bool(rows), bool(columns), rule=range_rule(self.spec.arch), filler=filler, offset=int32_strides)
+        rule = RANGE_RULES[self.gpu.range_rule]
+        return Guard(bool(rows), bool(columns), rule=rule, filler=filler, offset=int32_strides)

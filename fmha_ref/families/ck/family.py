@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from fmha_ref.arith.gpus import GPUS
 from fmha_ref.families.builds import BF16_CASTS, Builds, Fusing, each
 from fmha_ref.families.choice import Choice
-from fmha_ref.families.ck import model_backward, model_forward, targets
+from fmha_ref.families.ck import model_backward, model_forward
 from fmha_ref.families.ck.backward_dispatch import BACKWARD_OPTIONS, check_backward_options, choose_backward
 from fmha_ref.families.ck.build import Build
 from fmha_ref.families.ck.caveats import lacking_options, notes_on, refuse_unmodelled
@@ -85,7 +86,7 @@ def model(
 
 
 def builds(arch: str) -> Builds:
-    devices = each(compute_units=targets.OTHER_COMPUTE_UNITS.get(arch, ()))
+    devices = each(compute_units=GPUS[arch].other_compute_units if arch in GPUS else ())
     pipelines = (None, "qr", "qr_async", "qr_async_trload", "qr_tdm", "qr_tdm_sched")
     # clang 22's vectoriser leaves unfused the rescale, or one register of scores.
     forward_fusing = (

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fmha_ref.arith.arrays import flush_array
-from fmha_ref.atomics.adds import COMPARE_AND_SWAP, native_add
+from fmha_ref.atomics.adds import COMPARE_AND_SWAP, NATIVE_ADDS
 from fmha_ref.atomics.guards import PREDICATED, int32_strides, wide
 from fmha_ref.atomics.layout import Layout, Role, dense_strides
 from fmha_ref.families.ck import targets
@@ -94,13 +94,13 @@ def backward_record(
             _dq_acc(problem, instance, dq_acc_layout, splits, cleared=not stores or instance.mask or problem.varlen),
         )
         # HIP's atomicAdd is a loop wherever LLVM does not trust the instruction.
-        looped = atomics == "raw" and build.spec.arch.startswith(("gfx90a", "gfx11"))
+        looped = atomics == "raw" and build.gpu.atomic_add_is_a_loop
         convert = {
             "dq_acc": replace(dq_acc, rows=instance.spad, spans_splits=True),
             "dq": replace(q_like, rows=instance.spad),
         }
         accumulator = Accumulator(
-            add=None if stores else COMPARE_AND_SWAP if looped else native_add(build.spec.arch),
+            add=None if stores else COMPARE_AND_SWAP if looped else NATIVE_ADDS[build.gpu.atomic_add],
             convert=Stage("convert_dq", convert, ROWS_1D),
             splits=(lambda sequence, head: splits[sequence.batch]) if problem.deterministic else None,
         )

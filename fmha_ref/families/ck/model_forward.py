@@ -81,7 +81,7 @@ def forward_record(
 
 def _k_order(build: Build, instance: ForwardInstance, warp: tuple[int, int, int], transposed: bool) -> tuple[int, ...]:
     """gfx90a and gfx942 issue a warp step as two instructions, each with half of every lane's elements."""
-    if (build.spec.arch, instance.dtype) == ("gfx90a", "fp8"):
+    if build.gpu.instruction_set == "CDNA2" and instance.dtype == "fp8":
         return K_ORDERS["M32x16"]
     if (instance.table, instance.dtype) == ("gfx950", "fp8"):  # as gfx942, unless a lane's elements are two runs of 8
         return K_ORDERS["natural" if transposed else "M32x2"]
@@ -126,7 +126,7 @@ def _p_cast(build: Build, instance: ForwardInstance) -> PCast:
         return lambda p, rows: cast_blocks(p, build.elements, rows, least=int(instance.table == "gfx125"))
     clamps = build.release.clamps_fp8_p and form.softmax == "compiled"
     overflow = Overflow.SATURATE_FINITE if clamps else Overflow.HARDWARE
-    cast = Cast(build.elements, overflow=Overflow.SATURATE if build.spec.arch == "gfx90a" else overflow)  # in software
+    cast = Cast(build.elements, overflow=overflow if build.gpu.casts_to_fp8 else Overflow.SATURATE)  # as software does
     factor = np.float32(FIXED_P_SCALE if form.p_scale == "fixed" else build.elements.largest)
 
     def spread_and_cast(p: np.ndarray, rows: int) -> tuple[np.ndarray, None, object]:

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from fmha_ref.arith.gpus import GPUS, Gpu
 from fmha_ref.families.ck.releases import DEFAULT_RELEASE, RELEASES, CkRelease, release_of
 from fmha_ref.families.ck.tile_tables import table_names
 from fmha_ref.families.spec import Spec
@@ -9,29 +10,7 @@ from fmha_ref.problem.errors import BadInput, NoKernel
 
 Direction = Literal["forward", "backward"]
 
-# What CK reads, hipDeviceProp_t.multiProcessorCount, on each architecture's usual device. RDNA counts pairs of CUs.
-_COMPUTE_UNITS = {
-    "gfx90a": 104,  # MI210, or one die of an MI250
-    "gfx942": 304,  # MI300X
-    "gfx950": 256,  # MI355X
-    "gfx1100": 48,  # RX 7900 XTX
-    "gfx1101": 30,  # RX 7800 XT
-    "gfx1102": 16,  # RX 7600
-    "gfx1103": 6,  # Radeon 780M
-    "gfx1150": 8,  # Radeon 890M
-    "gfx1151": 20,  # Radeon 8060S
-    "gfx1152": 4,  # Radeon 860M
-    "gfx1200": 16,  # RX 9060 XT
-    "gfx1201": 32,  # RX 9070 XT
-    "gfx1250": 256,  # as in AITER's build targets
-}
-OTHER_COMPUTE_UNITS = {
-    "gfx90a": (110,),  # one die of an MI250X
-    "gfx942": (228, 80, 64),  # MI300A, and two sizes of MI308
-    "gfx1100": (42, 40),  # RX 7900 XT and GRE
-    "gfx1201": (28,),  # RX 9070
-}
-ARCHS = tuple(_COMPUTE_UNITS)
+ARCHS = tuple(name for name, gpu in GPUS.items() if gpu.vendor == "amd")
 GENERATOR_DEFAULT = ("gfx9", "gfx950")
 
 
@@ -39,12 +18,8 @@ def version_of(spec: Spec) -> int:
     return int(release_of(spec).name)
 
 
-def default_compute_units(arch: str) -> int:
-    return _COMPUTE_UNITS[_known(arch)]
-
-
 def compute_units(spec: Spec) -> int:
-    return spec.integer("compute_units", default_compute_units(spec.arch))
+    return spec.integer("compute_units", gpu_of(spec.arch).compute_units)
 
 
 def wave_size(table: str) -> int:
@@ -69,7 +44,7 @@ def targets_of(spec: Spec) -> tuple[str, ...]:
 
 def dispatch_table(spec: Spec, direction: Direction) -> str:
     """The table whose branch the spec's device enters. Raises NoKernel if that branch holds no code for it."""
-    arch, release, targets = _known(spec.arch), release_of(spec), targets_of(spec)
+    arch, release, targets = gpu_of(spec.arch).name, release_of(spec), targets_of(spec)
     own = table_of(arch, release, direction)
     # A prefix can match a device that came later: gfx12 is not for gfx1250, which has its own table in another release.
     longest = max((table_of(arch, other, direction) or "" for other in RELEASES.values()), key=len)
@@ -94,7 +69,8 @@ def dispatch_table(spec: Spec, direction: Direction) -> str:
     return longest
 
 
-def _known(arch: str) -> str:
+def gpu_of(arch: str) -> Gpu:
+    """The record of a GPU that CK runs on."""
     if arch not in ARCHS:
         raise BadInput(f"CK Tile has no model for {arch!r}; use one of {', '.join(ARCHS)}")
-    return arch
+    return GPUS[arch]

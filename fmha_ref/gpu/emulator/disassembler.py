@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from fmha_ref.gpu.code_object import CodeObject
-from fmha_ref.gpu.emulator.targets import target_of
+from fmha_ref.gpu.emulator.instruction_sets import emulated_gpu, isa_of
 from fmha_ref.problem.errors import BadInput, Unavailable, missing_extra
 
 _OBJDUMP_VERSION = 22
@@ -22,7 +22,7 @@ _OBJDUMP_VERSION = 22
 @lru_cache(maxsize=32)
 def disassemble(code: CodeObject) -> dict[int, str]:
     """By address, ascending. A word that is no instruction reads `.long`."""
-    listing = _by_objdump(code) if target_of(code.arch).needs_objdump else _by_library(code)
+    listing = _by_objdump(code) if isa_of(emulated_gpu(code.arch)).needs_objdump else _by_library(code)
     return {address: re.sub(r" ?/\*.*?\*/", "", text).strip() for address, text in listing}
 
 

@@ -66,7 +66,7 @@ def launch(
     """
     settings, info = settings or Settings(), code.kernel(kernel)
     program = decode(code, info.name, settings.for_decoding())
-    startup = Startup(code, info, program.target, grid, block, arguments, dynamic_lds)
+    startup = Startup(code, info, program.gpu, grid, block, arguments, dynamic_lds)
     mapping = Mapping(space)
     mapping.add(ARGUMENTS_BASE, startup.argument_segment)
     mapping.add(PACKET_BASE, startup.dispatch_packet)

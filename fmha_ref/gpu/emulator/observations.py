@@ -57,7 +57,7 @@ def races_of(program: Program, workgroup: Dim3, log: np.ndarray) -> list[Race]:
 
 
 def samples_of(program: Program, workgroup: Dim3, log: np.ndarray) -> list[Sample]:
-    words = log["values"][:, : program.target.wave_size].copy()
+    words = log["values"][:, : program.gpu.wave_size].copy()
     heads = log[["instruction", "wave", "operand", "register", "exec"]].tolist()
     samples = []
     for (instruction, wave, operand, register, on), lanes in zip(heads, words, strict=True):

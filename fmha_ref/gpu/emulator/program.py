@@ -7,15 +7,16 @@ from itertools import pairwise
 
 import numpy as np
 
+from fmha_ref.arith.gpus import Gpu
 from fmha_ref.gpu.code_object import CodeObject
 from fmha_ref.gpu.emulator.disassembler import disassemble
+from fmha_ref.gpu.emulator.instruction_sets import emulated_gpu, gfx9_name, isa_of
 from fmha_ref.gpu.emulator.lower.builder import Step
 from fmha_ref.gpu.emulator.lower.instruction import Lowered, lower
 from fmha_ref.gpu.emulator.settings import Settings
 from fmha_ref.gpu.emulator.state import EXEC, M32, SCC, STEP, TEMPORARIES, VCC, ZERO
 from fmha_ref.gpu.emulator.steps import control, scalar
 from fmha_ref.gpu.emulator.syntax import operand
-from fmha_ref.gpu.emulator.targets import Target, gfx9_name, target_of
 from fmha_ref.problem.errors import NotModelled
 
 CODE_BASE = 0x7F00_0000_0000  # where the image is mapped
@@ -33,7 +34,7 @@ Place = tuple[int, int]  # an address, and the state of s_set_vgpr_msb: code rea
 @dataclass(frozen=True, eq=False)
 class Program:
     code: CodeObject
-    target: Target
+    gpu: Gpu
     instructions: list[tuple[int, str]]  # address and text
     refusals: dict[int, str]  # by instruction: what the emulator lacks
     rows: int
@@ -62,12 +63,12 @@ def decode(code: CodeObject, kernel: str, settings: Settings) -> Program:
 
 class _Decoder:
     def __init__(self, code: CodeObject, kernel: str, settings: Settings) -> None:
-        self.code, self.target, self.settings, info = code, target_of(code.arch), settings, code.kernel(kernel)
-        if info.wave_size != self.target.wave_size:
+        self.code, self.gpu, self.settings, info = code, emulated_gpu(code.arch), settings, code.kernel(kernel)
+        if info.wave_size != self.gpu.wave_size:
             raise NotModelled(f"{code.label} is wave{info.wave_size}; the emulator runs {code.arch} in the other size")
         self.listing = disassemble(code)
         self.following = dict(pairwise([*self.listing, code.text.address + code.text.size]))
-        skips = info.descriptor.preload & 127 and self.target.preload_prologue
+        skips = info.descriptor.preload & 127 and isa_of(self.gpu).preload_prologue
         self.pending: list[Place] = [(info.descriptor.entry + _PRELOAD_PROLOGUE * bool(skips), 0)]
         self.seen: dict[Place, int] = {}
         self.instructions: list[tuple[int, str]] = []
@@ -93,7 +94,7 @@ class _Decoder:
                 self.jump_table[(address - self.code.text.address) // 4] = starts[instruction]
         refusals = {n: each.refusal for n, each in enumerate(self.lowered) if each.refusal}
         rows = max(TEMPORARIES + 1, *(each.rows for each in self.lowered))
-        return Program(self.code, self.target, self.instructions, refusals, rows, chains, self.jump_table)
+        return Program(self.code, self.gpu, self.instructions, refusals, rows, chains, self.jump_table)
 
     def _go_to(self, place: Place) -> None:
         self.destinations[len(self.lowered)] = place
@@ -105,7 +106,7 @@ class _Decoder:
         (address, banks), index = place, len(self.instructions)
         text = self.listing.get(address, "(not the start of an instruction)")
         mnemonic, _, rest = text.partition(" ")
-        name = gfx9_name(self.target, mnemonic)
+        name = gfx9_name(self.gpu, mnemonic)
         self.seen[place] = index
         self.instructions.append((address, text))
         if name in _BRANCHES:
@@ -117,7 +118,7 @@ class _Decoder:
             lowered = self._jump(operand(rest).index)
         else:
             watched = bool(self.settings.watch and re.search(self.settings.watch, f"{address:#x} {text}"))
-            lowered = lower(self.target, self.settings, banks, text, watched)
+            lowered = lower(self.gpu, self.settings, banks, text, watched)
         self.lowered.append(lowered)
         if lowered.refusal or name in ("s_endpgm", "s_branch", "s_setpc_b64"):
             return None
@@ -129,7 +130,7 @@ class _Decoder:
         destination = address + 4 + 4 * int.from_bytes(self.code.image[at : at + 2], "little", signed=True), banks
         self.destinations[len(self.lowered)] = destination
         self.pending.append(destination)
-        bits = -1 if self.target.wave_size == 64 else M32  # in wave32, vcc_hi is an ordinary register
+        bits = -1 if self.gpu.wave_size == 64 else M32  # in wave32, vcc_hi is an ordinary register
         return Lowered((Step(control.branch, a=register, y=bits, z=if_set),), 0)
 
     def _jump(self, register: int) -> Lowered:

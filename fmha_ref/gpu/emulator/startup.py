@@ -7,10 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
+from fmha_ref.arith.gpus import Gpu
 from fmha_ref.arith.scalar import SMALLEST_NORMAL
 from fmha_ref.gpu.code_object import CodeObject, KernelInfo
+from fmha_ref.gpu.emulator.instruction_sets import isa_of
 from fmha_ref.gpu.emulator.state import ALL, EXEC, LANES, M32, POISON, SCC, TTMP, WAVE
-from fmha_ref.gpu.emulator.targets import Target
 from fmha_ref.gpu.plan import Dim3
 from fmha_ref.problem.errors import BadInput, NotModelled
 
@@ -23,7 +24,7 @@ _ARGUMENT_SLACK = 1024  # scalar loads are wide, and preloading has a reach of i
 class Startup:
     code: CodeObject
     info: KernelInfo
-    target: Target
+    gpu: Gpu
     grid: Dim3
     block: Dim3
     arguments: bytes
@@ -35,9 +36,9 @@ class Startup:
             raise BadInput(f"{label} takes 1 to {min(info.max_workgroup_size, 1024)} threads, not {self.block}")
         if min(self.grid) < 0 or max(self.grid) > M32:
             raise BadInput(f"{self.grid} is no grid")
-        if self.dynamic_lds < 0 or info.lds_bytes + self.dynamic_lds > self.target.lds_bytes:
+        if self.dynamic_lds < 0 or info.lds_bytes + self.dynamic_lds > self.gpu.lds_bytes:
             wanted = info.lds_bytes + self.dynamic_lds
-            raise BadInput(f"{label} asks for {wanted} bytes of LDS; {self.target.arch} has {self.target.lds_bytes}")
+            raise BadInput(f"{label} asks for {wanted} bytes of LDS; {self.gpu.name} has {self.gpu.lds_bytes}")
         if info.scratch_bytes > _MAX_SCRATCH:
             raise BadInput(
                 f"{label} asks for {info.scratch_bytes} bytes of scratch a lane; the limit is {_MAX_SCRATCH}"
@@ -51,7 +52,7 @@ class Startup:
 
     @property
     def lds_bytes(self) -> int:
-        granule = self.target.lds_granule
+        granule = isa_of(self.gpu).lds_granule
         return -(-(self.info.lds_bytes + self.dynamic_lds) // granule) * granule
 
     @property
@@ -82,7 +83,7 @@ class Startup:
     @cached_property
     def waves(self) -> np.ndarray:
         """Their scalar state, but for the workgroup's ids."""
-        size = self.target.wave_size
+        size = self.gpu.wave_size
         waves = np.zeros(-(-self.threads // size), WAVE)
         waves["number"], waves["mode"] = np.arange(len(waves)), self.mode
         waves["flush_limit"] = SMALLEST_NORMAL * (self.mode >> 4 & 3 == 0)
@@ -97,13 +98,13 @@ class Startup:
     @cached_property
     def thread_ids(self) -> np.ndarray:
         """v0 of each wave: x, y and z in ten bits each."""
-        thread = np.arange(len(self.waves))[:, None] * self.target.wave_size + np.arange(LANES)
+        thread = np.arange(len(self.waves))[:, None] * self.gpu.wave_size + np.arange(LANES)
         width, height, _ = self.block
         return thread % width | thread // width % height << 10 | thread // (width * height) << 20
 
     def set_ids(self, waves: np.ndarray, workgroup: Dim3) -> None:
         (x, y, z), rsrc2, registers = workgroup, self.info.descriptor.rsrc2, waves["s"]
-        if self.target.ids_in_ttmp:
+        if isa_of(self.gpu).ids_in_ttmp:
             registers[:, TTMP + 6 : TTMP + 10] = 0, (z << 16 | y) & M32, 0, x
             registers[:, TTMP + 8] = 1 << 30 | waves["number"] << 25
         else:

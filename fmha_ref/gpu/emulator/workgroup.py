@@ -5,7 +5,7 @@ import threading
 import numpy as np
 
 from fmha_ref.arith.float_mode import ieee_mode
-from fmha_ref.atomics.adds import native_add
+from fmha_ref.atomics.adds import NATIVE_ADDS
 from fmha_ref.gpu.emulator import core, state
 from fmha_ref.gpu.emulator.errors import Deadlock, EndlessLoop, KernelFault, UnknownInstruction
 from fmha_ref.gpu.emulator.mapping import Mapping
@@ -71,7 +71,7 @@ class Workgroup:
             "regions": self.mapping.regions.ctypes.data,
             "pass_low": passes_on[0],
             "pass_high": passes_on[1],
-            "atomic_limit": native_add(self.program.target.arch).limits[0],
+            "atomic_limit": NATIVE_ADDS[self.program.gpu.atomic_add].limits[0],
         }
         for name, value in (fields | {name: log.ctypes.data for name, log in self._logs.items()}).items():
             self.state[name] = value

@@ -4,11 +4,11 @@ from functools import partial
 
 import numpy as np
 
-from fmha_ref.atomics.guards import DWORD_RULE, GFX1250_RULE, range_rule
-from fmha_ref.gpu.probes.probe import Experiment, Probe, wave_size
+from fmha_ref.arith.gpus import Gpu
+from fmha_ref.atomics.guards import RANGE_RULES
+from fmha_ref.gpu.probes.probe import Experiment, Probe
 
 _WORDS = 4  # that a thread has in each array, so a wave's part is four times as long as its lanes' offsets
-_RULES = {"dword_rule": DWORD_RULE, "gfx1250_rule": GFX1250_RULE}
 _ARGUMENTS = """const unsigned first = blockIdx.x * {wave} * 4;
     const int bound = __builtin_amdgcn_readfirstlane(all_in[first]) & 0xffff;
     const int soffset = __builtin_amdgcn_readfirstlane(all_in[first + 1]) & 0xffff;
@@ -16,22 +16,26 @@ _ARGUMENTS = """const unsigned first = blockIdx.x * {wave} * 4;
 _MARK = 0x10000  # set in every input word, so that a loaded word is never zero
 
 
-def descriptor(arch: str, base: str, size: str) -> str:
+def descriptor(gpu: Gpu, base: str, size: str) -> str:
     """An expression for a raw buffer with the flags that CK Tile gives one."""
-    flags = 0 if arch.startswith("gfx125") else 0x00020000 if arch.startswith("gfx9") else 0x31004000
-    return f"__builtin_amdgcn_make_buffer_rsrc((void*)({base}), 0, {size}, {flags:#x})"
+    return f"__builtin_amdgcn_make_buffer_rsrc((void*)({base}), 0, {size}, {gpu.raw_buffer_flags:#x})"
 
 
-def buffer_probes(arch: str) -> list[Probe]:
-    if arch.startswith("sm"):
+def buffer_probes(gpu: Gpu) -> list[Probe]:
+    if gpu.vendor == "nvidia":
         return []
-    wave, where = wave_size(arch), "4 * threadIdx.x, soffset, 0"
-    source, target = (descriptor(arch, f"{array} + first", "bound") for array in ("all_in", "all_out"))
+    wave, where = gpu.wave_size, "4 * threadIdx.x, soffset, 0"
+    source, target = (descriptor(gpu, f"{array} + first", "bound") for array in ("all_in", "all_out"))
     load = f"store(out, __builtin_amdgcn_raw_buffer_load_b128({source}, {where}));"
     add = f"__builtin_amdgcn_raw_ptr_buffer_atomic_fadd_f32(1.0f, {target}, {where});"
-    expected = next(name for name, rule in _RULES.items() if rule is range_rule(arch))
     return [
-        Probe(name, "buffer_range", _ARGUMENTS.format(wave=wave) + body, partial(_experiment, wave, dwords), expected)
+        Probe(
+            name,
+            "buffer_range",
+            _ARGUMENTS.format(wave=wave) + body,
+            partial(_experiment, wave, dwords),
+            gpu.range_rule,
+        )
         for name, body, dwords in (("buffer_load_b128_range", load, 4), ("buffer_atomic_add_range", add, 1))
     ]
 
@@ -52,14 +56,14 @@ def _experiment(wave: int, dwords: int, rng: np.random.Generator, waves: int) ->
     def by_rule(name: str) -> np.ndarray:
         cases = zip(bounds.ravel().tolist(), soffsets.ravel().tolist(), strict=True)
         return np.stack(
-            [_RULES[name].keeps(in_lane + soffset, 4, within, 4 * dwords, bound) for bound, soffset in cases]
+            [RANGE_RULES[name].keeps(in_lane + soffset, 4, within, 4 * dwords, bound) for bound, soffset in cases]
         )
 
     def operands(index: tuple[int, ...]) -> dict[str, int]:
         i, lane, dword = index
         return {"num_records": bounds[i].item(), "soffset": soffsets[i].item(), "voffset": 4 * lane, "dword": dword}
 
-    predictions = {name: partial(by_rule, name) for name in _RULES}
+    predictions = {name: partial(by_rule, name) for name in RANGE_RULES}
     predictions["cdna_manual"] = partial(np.less, in_lane, bounds)  # neither soffset nor the end of a dword counts
     return Experiment(
         inputs.reshape(-1, _WORDS), np.zeros((waves * wave, _WORDS), np.uint32), decode, predictions, operands

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from fmha_ref.arith.formats import BF16, E2M1, E4M3, E4M3_FNUZ, FP16, FP32, Format
+from fmha_ref.arith.gpus import Gpu
 from fmha_ref.arith.matrix.cores import CORES, MatrixCore
 from fmha_ref.arith.matrix.gemm import Gemm
-from fmha_ref.gpu.probes.probe import Experiment, Probe, hexadecimal, wave_size
+from fmha_ref.gpu.probes.probe import Experiment, Probe, hexadecimal
 from fmha_ref.gpu.probes.values import boundary_values, spread_values
 
 Map = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]  # (lane, element) to two indices
@@ -154,24 +155,24 @@ _GFX1250 = (
         "0, a, 0, b, 0, c, 0, 0, sa, 0, 0, sb, 0, 0",
     ),
 )
-# By the start of an architecture's name; the first that fits.
+# By instruction set.
 _INSTRUCTIONS = {
-    "gfx90a": _CDNA,
-    "gfx942": (*_CDNA, _Instruction("mfma_f32_32x32x16_fp8_fp8", E4M3_FNUZ, _mfma(32, 16), "long")),
-    "gfx950": (*_CDNA, *_CDNA4, _Instruction("mfma_f32_32x32x16_fp8_fp8", E4M3, _mfma(32, 16), "long")),
-    "gfx11": _RDNA3,
-    "gfx120": _RDNA4,
-    "gfx125": _GFX1250,
+    "CDNA2": _CDNA,
+    "CDNA3": (*_CDNA, _Instruction("mfma_f32_32x32x16_fp8_fp8", E4M3_FNUZ, _mfma(32, 16), "long")),
+    "CDNA4": (*_CDNA, *_CDNA4, _Instruction("mfma_f32_32x32x16_fp8_fp8", E4M3, _mfma(32, 16), "long")),
+    "RDNA3": _RDNA3,
+    "RDNA4": _RDNA4,
+    "GFX1250": _GFX1250,
 }
 
 
-def matrix_probes(arch: str) -> list[Probe]:
-    """The instructions that attention kernels use there; none for an unknown architecture."""
-    if arch.startswith("sm"):
-        forms = (("bf16", BF16), ("f16", FP16)) if int(arch[2:]) >= 80 else ()
+def matrix_probes(gpu: Gpu) -> list[Probe]:
+    """The instructions that attention kernels use there."""
+    if gpu.vendor == "nvidia":
+        forms = (("bf16", BF16), ("f16", FP16))
         found = [(f"mma_m16n8k16_{name}", _NVIDIA_BODY % (name, name), form, _NVIDIA_MMA) for name, form in forms]
     else:
-        table = next((table for start, table in _INSTRUCTIONS.items() if arch.startswith(start)), ())
+        table = _INSTRUCTIONS[gpu.instruction_set]
         names = ["v_" + entry.builtin.partition("_w32")[0] + "_fp4" * (entry.format is E2M1) for entry in table]
         found = [(name, entry.body, entry.format, entry.fragments) for name, entry in zip(names, table, strict=True)]
     return [
@@ -179,7 +180,7 @@ def matrix_probes(arch: str) -> list[Probe]:
             name,
             "matrix" if form.bits == 16 else "matrix_narrow",
             body,
-            partial(_experiment, form, fragments, wave_size(arch)),
+            partial(_experiment, form, fragments, gpu.wave_size),
         )
         for name, body, form, fragments in found
     ]

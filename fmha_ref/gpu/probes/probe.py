@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fmha_ref.arith.gpus import Gpu
 from fmha_ref.gpu.compiler import compile_kernel
 from fmha_ref.gpu.device.device import Device
 from fmha_ref.gpu.nvrtc import compile_cuda
@@ -48,21 +49,17 @@ class Probe:
     expected: str | None = None  # the candidate that the models are fixed to; None where a kernel spec can choose
 
 
-def wave_size(arch: str) -> int:
-    return 64 if arch.startswith("gfx9") else 32
-
-
-def build_probes(probes: Sequence[Probe], arch: str) -> bytes:
+def build_probes(probes: Sequence[Probe], gpu: Gpu) -> bytes:
     """One image with a kernel for each probe."""
-    source = "".join(_KERNEL.format(name=probe.name, wave=wave_size(arch), body=probe.body) for probe in probes)
-    if arch.startswith("sm"):
-        return compile_cuda(source, arch)
-    return compile_kernel(_AMD_PRELUDE + source, arch).read_bytes()
+    source = "".join(_KERNEL.format(name=probe.name, wave=gpu.wave_size, body=probe.body) for probe in probes)
+    if gpu.vendor == "nvidia":
+        return compile_cuda(source, gpu.name)
+    return compile_kernel(_AMD_PRELUDE + source, gpu.name).read_bytes()
 
 
-def run_probe(device: Device, image: bytes, probe: Probe, experiment: Experiment) -> np.ndarray:
+def run_probe(device: Device, gpu: Gpu, image: bytes, probe: Probe, experiment: Experiment) -> np.ndarray:
     """The device's results."""
-    buffers, wave = (experiment.inputs, experiment.outputs), wave_size(device.arch)
+    buffers, wave = (experiment.inputs, experiment.outputs), gpu.wave_size
     addresses = [device.allocate(buffer.nbytes) for buffer in buffers]
     for address, buffer in zip(addresses, buffers, strict=True):
         device.write(address, buffer)

@@ -6,11 +6,12 @@ from functools import partial
 import numpy as np
 
 from fmha_ref.arith.casts import Cast, Overflow, Rounding
-from fmha_ref.arith.formats import BF16, E4M3, E4M3_FNUZ, FP16, FP32, Format
+from fmha_ref.arith.formats import BF16, FP16, FP32, Format
+from fmha_ref.arith.gpus import Gpu
 from fmha_ref.arith.special import FUNCTIONS
-from fmha_ref.atomics import adds
+from fmha_ref.atomics.adds import NATIVE_ADDS
 from fmha_ref.gpu.probes.buffers import descriptor
-from fmha_ref.gpu.probes.probe import Experiment, Probe, hexadecimal, wave_size
+from fmha_ref.gpu.probes.probe import Experiment, Probe, hexadecimal
 from fmha_ref.gpu.probes.values import boundary_values, random_bits, spread_values
 
 Model = Callable[[np.ndarray], np.ndarray]
@@ -23,22 +24,17 @@ _WORKING_RANGES: dict[str, Draw] = {
     "log2": lambda rng, count: 2 ** (rng.uniform(-1, 16, count) * rng.choice([1, 1, 2**-8], count)),
     "rcp": lambda rng, count: 2 ** rng.uniform(-1, 16, count),
 }
-_ATOMIC_ADDS = {
-    "flushes_inputs": adds.FLUSHING_INPUTS,
-    "keeps_subnormals": adds.KEEPING_SUBNORMALS,
-    "flushes_all": adds.FLUSHING,
-}
 
 
-def scalar_probes(arch: str) -> list[Probe]:
-    return [*_function_probes(arch), *_cast_probes(arch), _atomic_probe(arch)]
+def scalar_probes(gpu: Gpu) -> list[Probe]:
+    return [*_function_probes(gpu), *_cast_probes(gpu), _atomic_probe(gpu)]
 
 
-def _function_probes(arch: str) -> list[Probe]:
+def _function_probes(gpu: Gpu) -> list[Probe]:
     names = {"exp2": ("ex2", "exp", "exp2f"), "log2": ("lg2", "log", "logf"), "rcp": ("rcp", "rcp", "rcpf")}
     probes = []
     for function, (ptx, amd, builtin) in names.items():
-        if arch.startswith("sm"):
+        if gpu.vendor == "nvidia":
             name = f"{ptx}_approx_f32"
             body = f'float y; asm("{ptx}.approx.f32 %0, %1;" : "=f"(y) : "f"(__uint_as_float(*in)));'
             body += " *out = __float_as_uint(y);"
@@ -49,9 +45,9 @@ def _function_probes(arch: str) -> list[Probe]:
     return probes
 
 
-def _cast_probes(arch: str) -> list[Probe]:
+def _cast_probes(gpu: Gpu) -> list[Probe]:
     even, zero = Rounding.NEAREST_EVEN, Rounding.TRUNCATE
-    if arch.startswith("sm"):
+    if gpu.vendor == "nvidia":
         body = 'unsigned short y; asm("cvt.rn.%s.f32 %%0, %%1;" : "=h"(y) : "f"(__uint_as_float(*in))); *out = y;'
         casts = [(f"cvt_rn_{name}_f32", form, even, body % name) for name, form in (("f16", FP16), ("bf16", BF16))]
     else:
@@ -60,11 +56,11 @@ def _cast_probes(arch: str) -> list[Probe]:
             ("v_cvt_f16_f32", FP16, even, narrow % "_Float16"),
             ("v_cvt_pkrtz_f16_f32", FP16, zero, f"store(out, __builtin_amdgcn_cvt_pkrtz({x}, {x}));"),
         ]
-        if arch.startswith(("gfx950", "gfx125")):
+        if gpu.casts_to_bf16:
             casts.append(("v_cvt_pk_bf16_f32", BF16, even, narrow % "__bf16"))
-        if arch.startswith(("gfx942", "gfx950", "gfx12")):
+        if gpu.casts_to_fp8:
             body = f"*out = __builtin_amdgcn_cvt_pk_fp8_f32({x}, {x}, 0, false);"
-            casts.append(("v_cvt_pk_fp8_f32", E4M3_FNUZ if arch == "gfx942" else E4M3, even, body))
+            casts.append(("v_cvt_pk_fp8_f32", gpu.fp8, even, body))
     return [
         Probe(name, "casts", body, partial(_unary, partial(_near_ties, form), form, _cast_models(form)), rounding.value)
         for name, form, rounding, body in casts
@@ -100,15 +96,14 @@ def _unary(draw: Draw, form: Format, models: Mapping[str, Model], rng: np.random
     )
 
 
-def _atomic_probe(arch: str) -> Probe:
-    if arch.startswith("sm"):
+def _atomic_probe(gpu: Gpu) -> Probe:
+    if gpu.vendor == "nvidia":
         name, body = "atomic_add_f32", "atomicAdd((float*)out, __uint_as_float(*in));"
     else:
-        buffer = descriptor(arch, f"all_out + blockIdx.x * {wave_size(arch)}", str(4 * wave_size(arch)))
+        buffer = descriptor(gpu, f"all_out + blockIdx.x * {gpu.wave_size}", str(4 * gpu.wave_size))
         name = "buffer_atomic_add_f32"
         body = f"__builtin_amdgcn_raw_ptr_buffer_atomic_fadd_f32(load<float>(in), {buffer}, 4 * threadIdx.x, 0, 0);"
-    expected = next(name for name, add in _ATOMIC_ADDS.items() if add is adds.native_add(arch))
-    return Probe(name, "atomic_add", body, _sums, expected)
+    return Probe(name, "atomic_add", body, _sums, gpu.atomic_add)
 
 
 def _sums(rng: np.random.Generator, waves: int) -> Experiment:
@@ -118,6 +113,6 @@ def _sums(rng: np.random.Generator, waves: int) -> Experiment:
         inputs=added.view(np.uint32)[:, None],
         outputs=old.view(np.uint32)[:, None],
         decode=lambda words: words[:, 0].view(np.float32),
-        predictions={name: partial(add.add, old, added) for name, add in _ATOMIC_ADDS.items()},
+        predictions={name: partial(add.add, old, added) for name, add in NATIVE_ADDS.items()},
         operands=lambda index: {"old": hexadecimal(old[index]), "added": hexadecimal(added[index])},
     )

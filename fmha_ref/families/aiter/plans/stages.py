@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fmha_ref.arith.gpus import GPUS
 from fmha_ref.atomics.memory import Memory
 from fmha_ref.families.aiter.plans.abi import Abi
 from fmha_ref.families.aiter.plans.hosts import Host, backward_hosts, forward_host, gfx1250_hosts
@@ -15,7 +16,6 @@ from fmha_ref.families.aiter.v3.objects import BackwardObject, ForwardObject
 from fmha_ref.families.ck.instances import ROWS_1D
 from fmha_ref.families.ck.plans.build import Instance
 from fmha_ref.families.ck.plans.stages import CkStage, ck_tree
-from fmha_ref.families.ck.targets import default_compute_units
 from fmha_ref.families.kernel import Direction
 from fmha_ref.families.plans.sources import STAGES, Sources
 from fmha_ref.families.plans.stages import Binary, Stage, Stages, find_binary
@@ -80,7 +80,7 @@ def _ck_stage(stage: str, kernel: BackwardObject, problem: Problem, sources: Sou
     mode = "group" if kernel.group else "batch"
     name = f"fmha_bwd_{stage}_d{size}_{problem.dtype}_b{tile}_{mode}_o2_{f'p{pad}' if pad else 'npad'}{kind}"
     instance = Instance(name=name, stage=stage, arch=kernel.arch)
-    return CkStage(ck_tree(sources, kernel.release.ck), instance, sources, default_compute_units(kernel.arch)).stage
+    return CkStage(ck_tree(sources, kernel.release.ck), instance, sources, GPUS[kernel.arch].compute_units).stage
 
 
 def _launch(stage: str, host: Host, binary: Binary, memory: Memory) -> Launch:

@@ -8,7 +8,8 @@ import numpy as np
 from fmha_ref.arith.arrays import flush_array
 from fmha_ref.arith.casts import Cast, Rounding
 from fmha_ref.arith.formats import BF16, FP16
-from fmha_ref.atomics.adds import PACKED_BF16, PACKED_FP16, native_add
+from fmha_ref.arith.gpus import GPUS
+from fmha_ref.atomics.adds import NATIVE_ADDS, PACKED_BF16, PACKED_FP16
 from fmha_ref.families.aiter.v3.addressing import backward_guard, check_strides
 from fmha_ref.families.aiter.v3.arithmetic import cast_of, interleaved
 from fmha_ref.families.aiter.v3.defects import backward_defects
@@ -45,7 +46,8 @@ def model(request: Request, kernel: BackwardObject) -> PassKernel:
     # These start at a multiple of 16, and so can meet rows that see no key.
     validates = kernel.mask == "window" or (kernel.native and (kernel.mask, kernel.atomic_bits) == ("bottom_right", 16))
     inner_cast, key_cast, query_cast = _casts(kernel)
-    add = native_add(kernel.arch) if kernel.atomic_bits == 32 else PACKED_BF16 if elements is BF16 else PACKED_FP16
+    packed = PACKED_BF16 if elements is BF16 else PACKED_FP16
+    add = NATIVE_ADDS[GPUS[kernel.arch].atomic_add] if kernel.atomic_bits == 32 else packed
     convert = stage("convert_dq", "dq_acc dq", 64) if kernel.has_workspace else None
     pipeline = Backward(
         tile=tile,

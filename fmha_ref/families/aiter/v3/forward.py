@@ -7,6 +7,7 @@ import numpy as np
 
 from fmha_ref.arith.casts import Rounding
 from fmha_ref.arith.formats import BF16
+from fmha_ref.arith.gpus import GPUS
 from fmha_ref.families.aiter.v3.addressing import check_strides, forward_guard
 from fmha_ref.families.aiter.v3.arithmetic import cast_of, lowest_maximum, lse_of, product
 from fmha_ref.families.aiter.v3.defects import forward_defects
@@ -15,7 +16,7 @@ from fmha_ref.families.aiter.v3.forward_fp8 import in_fp8
 from fmha_ref.families.aiter.v3.forward_variants import variant_of
 from fmha_ref.families.aiter.v3.objects import ForwardObject
 from fmha_ref.families.aiter.v3.support import evidence_of, lacking_options, refuse_unmodelled
-from fmha_ref.families.common import Arithmetic, forward_layouts, fp8_of
+from fmha_ref.families.common import Arithmetic, forward_layouts
 from fmha_ref.families.kernel import PassKernel
 from fmha_ref.families.registry import Request
 from fmha_ref.problem.problem import Sequence
@@ -31,7 +32,7 @@ def model(request: Request, kernel: ForwardObject) -> PassKernel:
     problem, options = request.problem, Options.of(request.spec)
     refuse_unmodelled(request, kernel)
     check_strides(request, options.shipped, "q k v o", "lse")
-    variant, elements = variant_of(kernel), BF16 if kernel.dtype == "bf16" else fp8_of(kernel.arch)
+    variant, elements = variant_of(kernel), BF16 if kernel.dtype == "bf16" else GPUS[kernel.arch].fp8
     arithmetic = Arithmetic.of(request.spec, variant.core, "amd")
     tile, functions = Tile(kernel.rows, variant.keys, kernel.hdim_q, kernel.hdim_v), arithmetic.functions
     scale = np.float32(problem.softmax_scale)

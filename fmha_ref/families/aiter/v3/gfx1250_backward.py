@@ -8,7 +8,8 @@ import numpy as np
 from fmha_ref.arith.arrays import flush_array
 from fmha_ref.arith.casts import Cast
 from fmha_ref.arith.formats import BF16
-from fmha_ref.atomics.adds import native_add
+from fmha_ref.arith.gpus import GPUS
+from fmha_ref.atomics.adds import NATIVE_ADDS
 from fmha_ref.atomics.guards import GFX1250_RULE, Guard, last_row, summed_in_32_bits, wide
 from fmha_ref.atomics.layout import Role, Swizzle
 from fmha_ref.families.aiter.v3.defects import gfx1250_backward_defects
@@ -79,7 +80,8 @@ def model(request: Request, instance: Instance) -> PassKernel:
         dk_scale=scale,
         partial_scale=scale,
         accumulator=Accumulator(
-            add=native_add("gfx1250"), convert=Stage("convert_dq", dict.fromkeys(("dq_acc", "dq"), ranged), 64)
+            add=NATIVE_ADDS[GPUS["gfx1250"].atomic_add],
+            convert=Stage("convert_dq", dict.fromkeys(("dq_acc", "dq"), ranged), 64),
         ),
     )
     evidence = Evidence("machine_code" if shipped else "source", arithmetic.assumed)

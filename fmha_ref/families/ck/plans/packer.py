@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fmha_ref.arith.gpus import gpu_named
 from fmha_ref.families.ck.plans.build import LANGUAGE_FLAGS, Instance
 from fmha_ref.families.ck.plans.tree import Tree
 from fmha_ref.gpu.compiler import compile_for_host, compiler_identity, host_support, link_shared
@@ -37,7 +38,7 @@ class Packer:
         self.name = instance.name
         self.fields = tree.argument_fields(instance.api)
         self._library = _load(_build(tree, instance, self.fields))
-        wave_size = 64 if instance.arch.startswith("gfx9") else 32
+        wave_size = gpu_named(instance.arch).wave_size
         self._device = np.array((instance.arch.encode(), compute_units, wave_size), _DEVICE)
 
     def pack(self, fields: Fields) -> tuple[bytes, Dim3]:

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fmha_ref.arith.gpus import Gpu
+from fmha_ref.gpu.emulator.instruction_sets import InstructionSet, isa_of
 from fmha_ref.gpu.emulator.native import Handler
 from fmha_ref.gpu.emulator.settings import Settings
 from fmha_ref.gpu.emulator.state import ALL, EXEC, M32, SCALAR_TEMPORARIES, SCALARS, SINK, TEMPORARIES, ZERO
 from fmha_ref.gpu.emulator.steps import floats, integers, lanes, scalar
 from fmha_ref.gpu.emulator.steps.lanewise import Operation, Type
 from fmha_ref.gpu.emulator.syntax import Operand, Unsupported
-from fmha_ref.gpu.emulator.targets import Target
 
 SRC0, SRC1, SRC2, DST = range(4)  # the fields of s_set_vgpr_msb
 OPERATIONS = integers.OPERATIONS | floats.OPERATIONS
@@ -52,7 +53,7 @@ def to_int64(value: int) -> int:
 
 @dataclass
 class Builder:
-    target: Target
+    gpu: Gpu
     settings: Settings
     banks: int  # the state of s_set_vgpr_msb
     operands: list[Operand] = field(default_factory=list)
@@ -64,8 +65,12 @@ class Builder:
     _free_scalar: int = SCALAR_TEMPORARIES
 
     @property
+    def isa(self) -> InstructionSet:
+        return isa_of(self.gpu)
+
+    @property
     def mask_words(self) -> int:
-        return self.target.wave_size // 32
+        return self.gpu.wave_size // 32
 
     def emit(self, handler: Handler, **fields: int) -> None:
         self.steps.append(Step(handler, **{name: to_int64(int(value)) for name, value in fields.items()}))

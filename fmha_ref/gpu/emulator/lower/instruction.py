@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import NamedTuple
 
+from fmha_ref.arith.gpus import Gpu
+from fmha_ref.gpu.emulator.instruction_sets import gfx9_name
 from fmha_ref.gpu.emulator.lower import control, lanes, lds, matrix, memory, scalar, vector
 from fmha_ref.gpu.emulator.lower.builder import DST, Builder, Lowering, Step
 from fmha_ref.gpu.emulator.settings import Settings
 from fmha_ref.gpu.emulator.steps import control as control_steps
 from fmha_ref.gpu.emulator.steps.lanewise import TYPES
 from fmha_ref.gpu.emulator.syntax import Operand, Unsupported, split
-from fmha_ref.gpu.emulator.targets import Target, gfx9_name
 
 _FAMILIES = (control, memory, matrix, lanes, lds, scalar, vector)
 
@@ -22,8 +23,8 @@ class Lowered(NamedTuple):
 
 
 @lru_cache(maxsize=1 << 16)
-def lower(target: Target, settings: Settings, banks: int, text: str, watched: bool) -> Lowered:
-    b = Builder(target, settings, banks)
+def lower(gpu: Gpu, settings: Settings, banks: int, text: str, watched: bool) -> Lowered:
+    b = Builder(gpu, settings, banks)
     try:
         if watched:
             _sample(b, text, before=True)
@@ -48,7 +49,7 @@ def _rule(name: str) -> tuple[Lowering, tuple[str, ...]]:
 
 def _lower(b: Builder, text: str, result: Operand | None = None) -> None:
     mnemonic, _, rest = text.partition(" ")
-    name = gfx9_name(b.target, mnemonic)
+    name = gfx9_name(b.gpu, mnemonic)
     if control.NO_EFFECT.fullmatch(name) or text == "s_sendmsg sendmsg(MSG_DEALLOC_VGPRS)":
         return
     if name.startswith(("s_getreg", "s_setreg")):

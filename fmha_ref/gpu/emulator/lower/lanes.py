@@ -58,14 +58,14 @@ def through_dpp(b: Builder, row: int) -> int:
 def _read_lane(b: Builder, first: str | None) -> None:
     destination, source, *lane = b.operands
     register, select = b.scalar_result(destination), ZERO if first else b.scalar(lane[0])
-    b.emit(lanes.read_lane, d=register, a=b.words(source, SRC0), b=select, x=b.target.wave_size - 1, y=bool(first))
+    b.emit(lanes.read_lane, d=register, a=b.words(source, SRC0), b=select, x=b.gpu.wave_size - 1, y=bool(first))
 
 
 @family(r"v_writelane_b32")
 def _write_lane(b: Builder) -> None:
     destination, source, lane = b.operands
     row = b.register(destination, DST)
-    b.emit(lanes.write_lane, d=row, a=b.scalar(source), b=b.scalar(lane), x=b.target.wave_size - 1)
+    b.emit(lanes.write_lane, d=row, a=b.scalar(source), b=b.scalar(lane), x=b.gpu.wave_size - 1)
 
 
 @family(r"v_mbcnt_(lo|hi)_u32_b32")
@@ -108,7 +108,7 @@ def _select_in_row(b: Builder, across: str) -> None:
 def _permute(b: Builder, backward: str) -> None:
     destination, address, data = b.operands
     byte = b.compute("add_u32", b.register(address, SRC0), b.constant(b.modifiers.pop("offset", 0)))
-    index = b.extract(byte, 2, b.target.wave_size.bit_length() - 1)
+    index = b.extract(byte, 2, b.gpu.wave_size.bit_length() - 1)
     if backward:
         b.write(destination, "mov_b32", _gather(b, b.register(data, SRC1), index))
     else:

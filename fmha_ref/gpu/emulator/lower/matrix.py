@@ -22,7 +22,7 @@ from fmha_ref.gpu.emulator.syntax import Operand, Unsupported
 family = Family()
 
 _OCP = {"bf16": BF16, "f16": FP16, "fp8": E4M3, "bf8": E5M2}
-_FORMATS = {"ocp": _OCP, "rdna": _OCP, "fnuz": _OCP | {"fp8": E4M3_FNUZ, "bf8": E5M2_FNUZ}}
+_FORMATS = {E4M3: _OCP, E4M3_FNUZ: _OCP | {"fp8": E4M3_FNUZ, "bf8": E5M2_FNUZ}}
 _BY_NUMBER = (E4M3, E5M2, E2M3, E3M2, E2M1)  # cbsz and blgp
 _BY_NAME = {"MATRIX_FMT_FP8": E4M3, "MATRIX_FMT_BF8": E5M2}
 _WMMA_RUNS = {(16, 16): 4, (32, 16): 8, (16, 8): 8, (64, 8): 8, (128, 8): 16}  # by K and bits
@@ -56,9 +56,11 @@ def _shape(core: str, wave_size: int, n: int, depth: int, left: Factor, right: F
 
 def _multiply(b: Builder, n: int, depth: int, left: Factor, right: Factor) -> None:
     d, a_operand, b_operand, c, *scales = b.operands
-    size, chosen = b.target.wave_size, b.settings.core
+    size, chosen = b.gpu.wave_size, b.settings.core
     if not chosen or not {left.format.name, right.format.name} <= set(CORES[chosen].formats):
-        chosen = b.target.core if left.format.name in ("bf16", "fp16") else b.target.narrow_core
+        chosen = b.gpu.matrix_core if left.format.name in ("bf16", "fp16") else b.gpu.narrow_matrix_core
+    if chosen is None:
+        raise Unsupported("the opcode")
     if n * depth > 2048 or c.neg or c.abs or (scales and not CORES[chosen].scaled):
         raise Unsupported(f"this form of the opcode on the {chosen} matrix core")
     rows = [b.words(scale, None) for scale in scales] or [b.constant(_UNIT_SCALES) if CORES[chosen].scaled else 0] * 2
@@ -76,7 +78,7 @@ def _multiply(b: Builder, n: int, depth: int, left: Factor, right: Factor) -> No
 
 @family(r"v_(mfma|wmma)_f32_(16|32)x\2x(\d+)_(bf16|f16|fp8|bf8)(?:_(fp8|bf8))?")
 def _plain(b: Builder, unit: str, lines: str, depth: str, left: str, right: str | None) -> None:
-    n, k, formats = int(lines), int(depth), [_FORMATS[b.target.float8][name] for name in (left, right or left)]
+    n, k, formats = int(lines), int(depth), [_FORMATS[b.gpu.fp8][name] for name in (left, right or left)]
     run = k * n // LANES if unit == "mfma" else _WMMA_RUNS[k, formats[0].bits]
     _ignore_reuse(b)
     _multiply(b, n, k, *(Factor(form, run) for form in formats))

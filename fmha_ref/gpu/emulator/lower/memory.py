@@ -22,7 +22,7 @@ def ignore_cache_policy(b: Builder) -> None:
 def _buffer_address(b: Builder, operands: list[Operand], size: int, whole: bool = False) -> None:
     lanes, descriptor, soffset = operands
     indexed, offset_given = b.modifiers.pop("idxen", False), b.modifiers.pop("offen", False)
-    flags = _DESCRIPTORS[b.target.descriptor] | memory.INDEXED * indexed | memory.OFFSET_GIVEN * offset_given
+    flags = _DESCRIPTORS[b.isa.descriptor] | memory.INDEXED * indexed | memory.OFFSET_GIVEN * offset_given
     flags |= memory.WHOLE * whole | memory.SOFFSET_UNCHECKED * (not b.settings.soffset_checked)
     row = b.register(lanes, SRC0, indexed + offset_given) if indexed or offset_given else 0
     offset = b.modifiers.pop("offset", 0)
@@ -34,7 +34,7 @@ def _global_address(b: Builder, lanes: Operand, base: Operand, size: int) -> Non
         row = b.register(lanes, SRC0, 2)
     else:
         scale = b.constant(size if b.modifiers.pop("scale_offset", False) else 1)
-        name, zero = "mad_i64_i32" if b.target.signed_lane_offset else "mad_u64_u32", b.words(_OFF, None, 64)
+        name, zero = "mad_i64_i32" if b.isa.signed_lane_offset else "mad_u64_u32", b.words(_OFF, None, 64)
         row = b.compute(name, b.register(lanes, SRC0), scale, zero)
     b.emit(memory.flat_address, a=row, b=b.scalar(base), x=b.modifiers.pop("offset", 0), y=size)
 
@@ -59,7 +59,7 @@ def _load_to_lds(b: Builder, data: Data, lds_addresses: int, offset: int) -> Non
 def _lanes_from_m0(b: Builder, data: Data) -> int:
     if data.size < 4:
         raise Unsupported("a load to LDS of less than a dword")
-    start = b.extract(b.words(Operand("s", M0), None), 0, b.target.lds_pointer_bits)
+    start = b.extract(b.words(Operand("s", M0), None), 0, b.isa.lds_pointer_bits)
     return b.compute("add_u32", start, b.by_lane(LANE * (4 if data.size == 4 else 16)))
 
 

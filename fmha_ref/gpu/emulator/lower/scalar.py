@@ -84,7 +84,7 @@ def _float(b: Builder, name: str) -> None:
 
 @family(r"s_(\w+_[biu](\d+))")
 def _arithmetic(b: Builder, name: str, bits: str) -> None:
-    if name.startswith("max_") and b.target.max_sets_scc_if_equal:
+    if name.startswith("max_") and b.isa.max_sets_scc_if_equal:
         name = name.replace("max_", "max_or_equal_")
     destination, *sources = b.operands
     registers = [b.scalar(source, max(int(bits), 32)) for source in sources]

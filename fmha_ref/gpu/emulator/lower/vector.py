@@ -56,7 +56,7 @@ def finish(b: Builder, destination: Operand, name: str, rows: Sequence[int], kee
         raise Unsupported("this placing of the result")
     if select != "DWORD":
         b.insert(destination, b.compute(name, *rows), *_FIELDS[select], unused == "UNUSED_PRESERVE")
-    elif result.bits == 16 and (keep or high or b.target.keeps_high_half):
+    elif result.bits == 16 and (keep or high or b.isa.keeps_high_half):
         b.insert(destination, b.compute(name, *rows), 16 * bool(high), 16)
     else:
         b.write(destination, name, *rows)
@@ -129,7 +129,7 @@ def _last_division_step(b: Builder, name: str) -> None:
 def _special(b: Builder, name: str) -> None:
     destination, source = b.operands
     (row,), result = sources(b, [source], [TYPES["r"]]), b.temporary()
-    b.emit(special.handler(b.settings.functions, name), d=result, a=row, y=b.target.wave_size)
+    b.emit(special.handler(b.settings.functions, name), d=result, a=row, y=b.gpu.wave_size)
     if destination.kind == "s":
         b.emit(lanes.read_lane, d=b.scalar_result(destination), a=result)
     else:
@@ -152,7 +152,7 @@ def _truth_table(b: Builder, bits: str) -> None:
 def _to_float8(b: Builder, name: str) -> None:
     destination, *operands = b.operands
     high = b.modifiers.pop("op_sel", [0] * 3)[2:]
-    row = b.compute(f"{name} {b.target.float8}", *sources(b, operands, [TYPES["r"]] * 2))
+    row = b.compute(f"{name} {b.isa.fp8_casts}", *sources(b, operands, [TYPES["r"]] * 2))
     b.insert(destination, row, 16 * (destination.half or any(high)), 16)
 
 
@@ -164,7 +164,7 @@ def _from_float8(b: Builder, packed: str | None, kind: str) -> None:
     first = 8 * b.modifiers.pop("byte_sel", 0)
     codes = [b.extract(row, first + 8 * n, 8) for n in range(2 if packed else 1)]
     for n, code in enumerate(codes):
-        b.write(destination.part(n), f"cvt_f32_{kind} {b.target.float8}", code)
+        b.write(destination.part(n), f"cvt_f32_{kind} {b.isa.fp8_casts}", code)
 
 
 @family(r"v_fma_mix(_f32|lo_f16|hi_f16)")
@@ -206,7 +206,7 @@ def _half_of(b: Builder, operand: Operand, slot: int, pick: int, kind: Type) -> 
     if kind.bits == 16:
         row = b.words(operand, slot, 16 if kind.is_float else 32)
         return b.extract(row, 16, 16) if pick else row
-    if operand.kind != "v" and b.target.packed_scalar_is_one_word:
+    if operand.kind != "v" and b.isa.packed_scalar_is_one_word:
         pick = 0
     return b.constant(operand.value() >> 32 * pick) if operand.kind == "constant" else b.words(operand.part(pick), slot)
 

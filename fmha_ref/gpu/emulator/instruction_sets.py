@@ -1,23 +1,25 @@
-"""How the emulated GPUs differ. Instructions are known by their gfx9 names; later targets have a table of renames."""
+"""How the emulated instruction sets differ, beyond what a GPU's record in `arith/gpus.py` says.
+
+Instructions are known by their gfx9 names. Later instruction sets have a table that renames theirs.
+"""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import Literal
 
+from fmha_ref.arith.gpus import GPUS, Gpu
 from fmha_ref.problem.errors import NotModelled
 
 
-@dataclass(frozen=True, eq=False)
-class Target:
-    arch: str
-    wave_size: int
-    lds_bytes: int
-    lds_granule: int
-    descriptor: str  # the format of a buffer descriptor: gfx9, gfx12 or gfx1250
-    float8: str  # fnuz; ocp; or rdna, which is ocp with a negative NaN
-    core: str  # the matrix core for 16-bit operands
-    narrow_core: str  # and for narrower ones
+@dataclass(frozen=True, kw_only=True, eq=False)
+class InstructionSet:
+    """The details of encodings and of a wave's start that only the emulator needs."""
+
+    descriptor: Literal["gfx9", "gfx12", "gfx1250"]  # the format of a buffer descriptor
+    fp8_casts: Literal["fnuz", "ocp", "rdna"]  # rdna is ocp with a negative NaN
+    lds_granule: int = 512  # LDS is allocated in multiples of this many bytes
     lds_pointer_bits: int = 16  # of M0, in a load to LDS
     ids_in_ttmp: bool = False  # workgroup ids are in ttmp7 and ttmp9, not after the user SGPRs
     keeps_high_half: bool = False  # a 16-bit result leaves the rest of its register
@@ -25,8 +27,8 @@ class Target:
     signed_lane_offset: bool = False  # of a global access with a scalar base
     max_sets_scc_if_equal: bool = False
     preload_prologue: bool = True  # a kernel with preloaded arguments starts 256 bytes after its entry
-    needs_objdump: bool = False
-    renames: Mapping[str, str] = field(default_factory=dict)
+    needs_objdump: bool = False  # the LLVM that pip installs cannot decode it
+    renames: Mapping[str, str] = field(default_factory=dict)  # regular expressions, applied in order
 
 
 _WIDTHS = {
@@ -61,39 +63,48 @@ _GFX12 = {
     **{rf"^((?:s|buffer|global|flat|scratch)_(?:load|store))_{new}$": rf"\1_{old}" for new, old in _WIDTHS.items()},
 }
 
-_GFX942 = Target("gfx942", 64, 64 << 10, 512, "gfx9", "fnuz", "cdna3", "cdna3_fp8")
-_GFX1201 = Target(
-    "gfx1201", 32, 64 << 10, 512, "gfx12", "rdna", "rdna4", "rdna4_fp8",
-    ids_in_ttmp=True, keeps_high_half=True, max_sets_scc_if_equal=True, renames=_GFX12,
-)  # fmt: skip
-TARGETS = {
-    target.arch: target
-    for target in (
-        _GFX942,
-        replace(
-            _GFX942, arch="gfx950", lds_bytes=160 << 10, lds_granule=1280, float8="ocp", narrow_core="cdna4_narrow",
-            lds_pointer_bits=18,
-        ),
-        _GFX1201,
-        replace(
-            _GFX1201, arch="gfx1250", lds_bytes=320 << 10, lds_granule=1024, descriptor="gfx1250", float8="ocp",
-            core="cdna3", narrow_core="cdna4_narrow", packed_scalar_is_one_word=True, signed_lane_offset=True,
-            preload_prologue=False, needs_objdump=True,
-        ),
-    )
-}  # fmt: skip
+_RDNA4 = InstructionSet(
+    descriptor="gfx12",
+    fp8_casts="rdna",
+    ids_in_ttmp=True,
+    keeps_high_half=True,
+    max_sets_scc_if_equal=True,
+    renames=_GFX12,
+)
+INSTRUCTION_SETS = {
+    "CDNA3": InstructionSet(descriptor="gfx9", fp8_casts="fnuz"),
+    "CDNA4": InstructionSet(descriptor="gfx9", fp8_casts="ocp", lds_granule=1280, lds_pointer_bits=18),
+    "RDNA4": _RDNA4,
+    "GFX1250": replace(
+        _RDNA4,
+        descriptor="gfx1250",
+        fp8_casts="ocp",
+        lds_granule=1024,
+        packed_scalar_is_one_word=True,
+        signed_lane_offset=True,
+        preload_prologue=False,
+        needs_objdump=True,
+    ),
+}
+EMULATED = tuple(name for name, gpu in GPUS.items() if gpu.instruction_set in INSTRUCTION_SETS)
 
 
-def target_of(arch: str) -> Target:
-    if arch not in TARGETS:
-        raise NotModelled(f"the emulator runs code for {', '.join(TARGETS)}, not for {arch}")
-    return TARGETS[arch]
+def emulated_gpu(arch: str) -> Gpu:
+    """The record of a GPU whose code the emulator runs. Any other is refused."""
+    if arch not in EMULATED:
+        raise NotModelled(f"the emulator runs code for {', '.join(EMULATED)}, not for {arch}")
+    return GPUS[arch]
+
+
+def isa_of(gpu: Gpu) -> InstructionSet:
+    """The instruction set of an emulated GPU."""
+    return INSTRUCTION_SETS[gpu.instruction_set]
 
 
 @cache
-def gfx9_name(target: Target, mnemonic: str) -> str:
-    """Without the suffix that names the encoding."""
+def gfx9_name(gpu: Gpu, mnemonic: str) -> str:
+    """What gfx9 calls this instruction, without the suffix that names the encoding."""
     name = re.sub(r"(_e32|_e64|_dpp|_sdwa)+$", "", mnemonic)
-    for pattern, replacement in target.renames.items():
+    for pattern, replacement in isa_of(gpu).renames.items():
         name = re.sub(pattern, replacement, name)
     return name
