@@ -55,7 +55,7 @@ def _refuse_unquoted(arguments: list[str]) -> None:
     """Typer would blame the first letter of the pasted program's first flag."""
     flags = [at for at, word in enumerate(arguments) if re.match(r"-(?!o|h$)[a-z]", word)]
     if flags and "--" not in arguments[: flags[0]]:
-        from fmha_ref.files.pasted import looks_like_command
+        from fmha_ref.families.pasted.reader import looks_like_command
 
         if any(" " not in word and looks_like_command(word) for word in arguments[: flags[0]]):
             raise BadInput('put the pasted command line in quotes, as in "tile_example_fmha_fwd -b=1 -s=200"')

@@ -71,7 +71,7 @@ def dispatch(
 def _list_holes(posed: "Case | Recipe", axes: list[str], as_json: bool) -> None:
     from fmha_ref.backends.interface import spec_of
     from fmha_ref.families import registry as families
-    from fmha_ref.families.holes import find_holes
+    from fmha_ref.families.choice import find_holes
     from fmha_ref.problem.lists import parse_list
 
     problem = posed.problem

@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fmha_ref.cli.flags import Common, Shape
+from fmha_ref.families.pasted.reader import looks_like_command, parse_command, refuse_other_command
 from fmha_ref.families.profile import use_profile
-from fmha_ref.families.spec import Spec
 from fmha_ref.files.ignoring import GAPS
 from fmha_ref.files.load import Hints, load_case, load_dumps
 from fmha_ref.files.names import TENSORS, shortlist
-from fmha_ref.files.pasted import looks_like_command, parse_command, refuse_other_command
 from fmha_ref.problem.case import Case, Reading
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import make_problem
@@ -117,11 +116,8 @@ def _from_flags(given: dict[str, Any], hints: Hints) -> Recipe:
 def _pasted(line: str, common: Common, hints: Hints, as_run: bool) -> Recipe:
     pasted = parse_command(line)
     problem = replace(pasted.problem, **_options(hints, {"mask": pasted.problem.mask, "window": pasted.problem.window}))
-    kernel, pass_ = pasted.kernel(common.kernel), hints.pass_ or pasted.pass_
-    spec = Spec.parse(kernel)
-    twinned = spec.family == "ck_tile" and problem.dtype in ("bf16", "fp16") and "splits" not in spec.options
-    if as_run and twinned and pass_ == "forward" and not pasted.lse:
-        kernel = str(replace(spec, options={"lse": "false", **spec.options}))
+    pass_ = hints.pass_ or pasted.pass_
+    kernel = pasted.kernel(common.kernel, with_lse=not (as_run and pass_ == "forward"))
     return Recipe(problem, pass_, kernel, pasted.seed, pasted.values, pasted.placement, notes=pasted.notes)
 
 

@@ -1,4 +1,4 @@
-"""The builds that a family's kernels exist in, as changes to a spec. `verify` looks among them for a dump's."""
+"""The builds that a family's kernels exist in, as changes to a spec. `verify` looks for a dump's build among them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from itertools import product
 
 from fmha_ref.families.kernel import Direction
 
-Change = Mapping[str, object]  # spec options; None leaves one to the dispatcher
+Change = Mapping[str, object]  # spec options to set; None leaves an option to its default or to the dispatcher
 Changes = tuple[Change, ...]
 
 BF16_CASTS = (None, "nearest_even", "truncate", "nearest_away")
@@ -14,30 +14,31 @@ BF16_CASTS = (None, "nearest_even", "truncate", "nearest_away")
 
 @dataclass(frozen=True)
 class Fusing:
-    """Which multiply-adds a compiler leaves unfused. No source decides that, so it is open even in a gate."""
+    """Which multiply-adds a compiler leaves unfused. No source decides that, so even a gate searches for it."""
 
-    seen: Changes  # in real builds
-    positions: str  # the option that lists key positions. If none of `seen` fits, it is solved for
+    seen: Changes  # what real builds were seen to have
+    positions: str  # The option that lists key positions. If none of `seen` fits a dump, `verify` solves for it.
 
 
 @dataclass(frozen=True)
 class Builds:
-    """Each list has the likeliest first. A change that the family refuses for a problem is passed over."""
+    """One family's builds. Each list has the likeliest first. A change that the family refuses is skipped."""
 
-    shared: Changes = ()  # what both passes read, such as the version
+    shared: Changes = ()  # what both passes read, such as the release
     variants: Mapping[Direction, Changes] = field(default_factory=dict)  # what a call or a device chooses
     fusing: Mapping[Direction, Fusing] = field(default_factory=dict)
     # What no vendor ships, such as another tile. It can explain a failure, and passes only with --identify.
     custom: Mapping[Direction, Changes] = field(default_factory=dict)
-    looser: Change = field(default_factory=dict)  # what widens the bound on the order of atomics
-    # For an option, the others that decide it too: a spec that states one of them has stated it.
+    looser: Change = field(default_factory=dict)  # what widens the error bound on the order of atomics
+    # For an option, the other options that decide it too. A spec that states one of those has stated this one.
     decided_by: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     @property
     def fusing_options(self) -> set[str]:
+        """The names of the options that describe the compiler's fusing."""
         return {name for fusing in self.fusing.values() for change in fusing.seen for name in change}
 
 
 def each(**values: tuple[object, ...]) -> Changes:
-    """Every combination of these values. The last option changes fastest."""
+    """Every combination of these options' values. The last option changes fastest."""
     return tuple(dict(zip(values, chosen, strict=True)) for chosen in product(*values.values()))

@@ -1,26 +1,85 @@
-"""A dispatcher's answer: the instance that runs, and why the others do not."""
+"""A dispatcher's answer: the instance that runs, and why the others do not. Also the shapes for which it has none."""
 
-from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from fmha_ref.problem.errors import NoKernel
+from fmha_ref.problem.problem import Problem
 
-T = TypeVar("T")
+
+class KernelInstance(Protocol):
+    """One compiled kernel of upstream's. Each family has its own frozen record, and equal kernels have equal reprs."""
+
+    @property
+    def name(self) -> str:
+        """Upstream's name for the kernel."""
+
+
+InstanceT = TypeVar("InstanceT", bound=KernelInstance, covariant=True)
 
 
 class Refusal(NamedTuple):
-    candidate: str  # upstream's name for it
+    """A kernel that the dispatcher passed over, by upstream's name, and the reason."""
+
+    candidate: str
     reason: str
 
 
 @dataclass(frozen=True)
-class Choice(Generic[T]):
-    instance: T | None
-    refused: tuple[Refusal, ...] = ()  # the candidates tried before the instance, or all of them
-    path: tuple[str, ...] = ()  # the steps taken, for people
-    cause: str = ""  # without an instance: the one message that says why
+class Choice(Generic[InstanceT]):
+    """What a dispatcher picks for one pass. `instance` is None if upstream has no kernel for the problem."""
 
-    def require(self) -> T:
+    instance: InstanceT | None
+    refused: tuple[Refusal, ...] = ()  # the candidates that were tried before the instance, or all of them
+    path: tuple[str, ...] = ()  # the dispatcher's steps, in words
+    cause: str = ""  # without an instance: one message that says why
+
+    def require(self) -> InstanceT:
+        """Return the instance, or raise NoKernel with the cause."""
         if self.instance is None:
             raise NoKernel(self.cause or "; ".join(f"{name}: {reason}" for name, reason in self.refused))
         return self.instance
+
+
+class Hole(NamedTuple):
+    """A shape that no instance takes."""
+
+    hdim: int
+    seqlen_q: int
+    seqlen_k: int
+    cause: str
+
+
+def find_holes(
+    choose: Callable[[Problem], Choice[KernelInstance]],
+    like: Problem,
+    hdims: Iterable[int],
+    seqlens_q: Iterable[int],
+    seqlens_k: Iterable[int],
+) -> list[Hole]:
+    """Ask a dispatcher for every shape of the grid, with the type, mode and features of `like`."""
+    holes = []
+    for shape in itertools.product(hdims, seqlens_q, seqlens_k):
+        choice = choose(_reshaped(like, *shape))
+        if choice.instance is None:
+            holes.append(Hole(*shape, choice.cause))
+    return holes
+
+
+def _reshaped(like: Problem, hdim: int, seqlen_q: int, seqlen_k: int) -> Problem:
+    def starts(length: int) -> tuple[int, ...] | None:
+        return tuple(length * entry for entry in range(like.batch + 1)) if like.varlen else None
+
+    return replace(
+        like,
+        hdim_q=hdim,
+        hdim_v=hdim,
+        seqlens_q=(seqlen_q,) * like.batch,
+        seqlens_k=(seqlen_k,) * like.batch,
+        starts_q=starts(seqlen_q),
+        starts_k=starts(seqlen_k),
+        launch_seqlen_q=like.launch_seqlen_q and max(like.launch_seqlen_q, seqlen_q),
+        launch_seqlen_k=like.launch_seqlen_k and max(like.launch_seqlen_k, seqlen_k),
+    )

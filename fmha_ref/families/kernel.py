@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
+from fmha_ref.families.choice import KernelInstance
 from fmha_ref.families.evidence import Evidence
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.problem import Pass
@@ -15,6 +16,7 @@ Direction = Literal["forward", "backward"]
 
 
 def directions(pass_: Pass) -> tuple[Direction, ...]:
+    """The passes that `pass_` stands for, in the order in which they run."""
     return ("forward", "backward") if pass_ == "both" else (pass_,)
 
 
@@ -28,19 +30,19 @@ class Defect:
     # Whether it changes the result, given a run's inputs and outputs. None if it does for any inputs.
     shows_in: Callable[[Tensors], bool] | None = field(default=None, compare=False, repr=False)
     findings: tuple[str, ...] = ()  # the tensors whose memory findings it causes
-    rare: bool = False  # ordinary values never show it, so it has no note
+    rare: bool = False  # Ordinary values never show it, so it is left out of the kernel's notes.
 
     def __str__(self) -> str:
         return f"{self.what} {self.avoid}"
 
 
 class PassKernel(NamedTuple):
-    """What a family resolves for one direction."""
+    """The kernel of one pass, the forward or the backward, as its family models it."""
 
     pipeline: Forward | Backward
-    instance: Any  # the dispatcher's own record; it has upstream's `name`
+    instance: KernelInstance  # what the dispatcher picked
     evidence: Evidence
-    options: Mapping[str, object]  # every spec option that this direction reads, with the value that it took
+    options: Mapping[str, object]  # every spec option that this pass reads, with the value that it took
     notes: tuple[str, ...] = ()
     defects: tuple[Defect, ...] = ()
     lacks: Mapping[str, str] = {}  # options of the family that this instance does not have, and why
@@ -48,6 +50,8 @@ class PassKernel(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernel:
+    """What a spec resolves to for one problem: a `PassKernel` for each pass that runs."""
+
     spec: Spec  # fully resolved, so that no later change of a default can change what it means
     atomic_order: Order
     passes: Mapping[Direction, PassKernel] = field(repr=False)
@@ -55,11 +59,17 @@ class Kernel:
 
     @property
     def forward(self) -> Forward:
-        return self.passes["forward"].pipeline  # type: ignore[return-value]
+        """The forward's pipeline record."""
+        pipeline = self.passes["forward"].pipeline
+        assert isinstance(pipeline, Forward)
+        return pipeline
 
     @property
     def backward(self) -> Backward:
-        return self.passes["backward"].pipeline  # type: ignore[return-value]
+        """The backward's pipeline record."""
+        pipeline = self.passes["backward"].pipeline
+        assert isinstance(pipeline, Backward)
+        return pipeline
 
     @property
     def evidence(self) -> Evidence:
@@ -67,7 +77,7 @@ class Kernel:
 
     @property
     def instances(self) -> dict[str, str]:
-        """Upstream's name for each direction's main kernel."""
+        """Upstream's name for each pass's main kernel."""
         return {direction: pass_kernel.instance.name for direction, pass_kernel in self.passes.items()}
 
     @property
@@ -78,12 +88,14 @@ class Kernel:
 
     @property
     def notes(self) -> tuple[str, ...]:
+        """What a user should be told: unused options, what the model assumes, and known defects."""
         remarks = [note for pass_kernel in self.passes.values() for note in pass_kernel.notes]
         defects = [str(defect) for defect in self.defects if not defect.rare]
         return tuple(dict.fromkeys((*self.option_notes, *remarks, *defects)))
 
     @property
     def defects(self) -> tuple[Defect, ...]:
+        """The known defects that this problem reaches, in either pass."""
         return tuple(dict.fromkeys(defect for pass_kernel in self.passes.values() for defect in pass_kernel.defects))
 
     def __str__(self) -> str:

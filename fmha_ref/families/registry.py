@@ -1,105 +1,146 @@
-"""From a spec and a problem to a kernel. Each family is a module, imported on first use."""
+"""The table of families, and the way from a spec and a problem to a kernel.
 
+To add a family, give it a folder whose family.py defines `FAMILY` (see interface.py), and a row in `FAMILIES`.
+"""
+
+import functools
 import importlib
-from typing import Any, NamedTuple, Protocol, cast
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
-from fmha_ref.families.aiter.host_arguments import with_call as with_call
 from fmha_ref.families.alterations import ALTERATIONS, altered
-from fmha_ref.families.builds import Builds
-from fmha_ref.families.choice import Choice
+from fmha_ref.families.choice import Choice, KernelInstance
+from fmha_ref.families.interface import Family, Request
 from fmha_ref.families.kernel import Direction, Kernel, PassKernel, directions
 from fmha_ref.families.spec import Spec
-from fmha_ref.families.unused_options import unused_option_notes
 from fmha_ref.problem.errors import BadInput, FmhaError
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass, Problem
 from fmha_ref.tiles.launch import Order
 
+
+class FamilyRow(NamedTuple):
+    """Where a family is defined. The module is imported on first use."""
+
+    module: str
+    searched: bool = True  # `verify` tries the family when it is given only an architecture.
+
+
 FAMILIES = {
-    "ck_tile": "fmha_ref.families.ck.family",
-    "rocm_ck": "fmha_ref.families.ck.rocm_ck.family",
-    "aiter_v3": "fmha_ref.families.aiter.v3.family",
-    "aiter": "fmha_ref.families.aiter.family",
-    "flash_attn_2": "fmha_ref.families.flash_attn_2.family",
+    "ck_tile": FamilyRow("fmha_ref.families.ck.family"),
+    "rocm_ck": FamilyRow("fmha_ref.families.ck.rocm_ck.family", searched=False),  # It has ck_tile's arithmetic.
+    "aiter_v3": FamilyRow("fmha_ref.families.aiter.v3.family"),
+    "aiter": FamilyRow("fmha_ref.families.aiter.family"),
+    "flash_attn_2": FamilyRow("fmha_ref.families.flash_attn_2.family"),
 }
-COMMON_OPTIONS = ("atomic_order", "compute_units", "matrix", "functions", *ALTERATIONS)
+SEARCHED_FAMILIES = tuple(name for name, row in FAMILIES.items() if row.searched)
+
+# Every family takes these, which describe the GPU and not the kernel, and the alterations.
+DEVICE_OPTIONS = ("atomic_order", "compute_units", "matrix", "functions")
+
+AnyFamily = Family[Any]  # Only a family's own `model` reads the instances of its `choose`.
 
 
-class Request(NamedTuple):
-    spec: Spec
-    problem: Problem
-    direction: Direction
-    placement: Placement  # some dispatchers test strides
-    alone: bool  # the other direction does not run
+@functools.cache
+def family_named(name: str) -> AnyFamily:
+    """Import the family of this name."""
+    if name not in FAMILIES:
+        raise BadInput(f"there is no kernel family {name!r}; use one of {', '.join(FAMILIES)}")
+    family: AnyFamily = importlib.import_module(FAMILIES[name].module).FAMILY
+    return family
 
 
-class Family(Protocol):
-    OPTIONS: tuple[str, ...]
-
-    def builds(self, arch: str) -> Builds:
-        """The builds that exist for this architecture."""
-
-    def choose(self, request: Request) -> Choice[Any]:
-        """What upstream's dispatcher picks, whether or not it is modelled."""
-
-    def model(self, request: Request, instance: Any) -> PassKernel:
-        """That instance as a pipeline record. Raises NotModelled, naming what is missing."""
-
-
-def family_of(spec: Spec) -> Family:
-    if spec.family not in FAMILIES:
-        raise BadInput(f"there is no kernel family {spec.family!r}; use one of {', '.join(FAMILIES)}")
-    family = cast(Family, importlib.import_module(FAMILIES[spec.family]))
-    spec.allow((*COMMON_OPTIONS, *family.OPTIONS))
+def family_of(spec: Spec) -> AnyFamily:
+    """The spec's family. Raises BadInput if the spec has an option that the family does not take."""
+    family = family_named(spec.family)
+    spec.allow((*DEVICE_OPTIONS, *ALTERATIONS, *family.options))
     spec.integer("compute_units", 1)  # checked here, since not every kernel reads it
     return family
 
 
-def _requests(spec: Spec | str, problem: Problem, pass_: Pass, placement: Placement | None) -> list[Request]:
-    spec = Spec.parse(spec) if isinstance(spec, str) else spec
-    return [Request(spec, problem, way, placement or Placement(), pass_ != "both") for way in directions(pass_)]
+def with_call(spec: Spec, call: Mapping[str, int]) -> Spec:
+    """The spec, with the options that a dump's stored call arguments stand for in its family."""
+    if not call:
+        return spec
+    add_options = family_named(spec.family).with_call
+    return add_options(spec, call) if add_options else spec
 
 
 def dispatch(
     spec: Spec | str, problem: Problem, pass_: Pass, placement: Placement | None = None
-) -> dict[Direction, Choice[Any]]:
-    """Each direction's choice, with the reasons."""
-    return {r.direction: family_of(r.spec).choose(r) for r in _requests(spec, problem, pass_, placement)}
+) -> dict[Direction, Choice[KernelInstance]]:
+    """What upstream's dispatcher picks for each pass, with its reasons. The instances need not be modelled."""
+    spec = Spec.parse(spec) if isinstance(spec, str) else spec
+    family = family_of(spec)
+    requests = _requests(spec, problem, pass_, placement)
+    return {request.direction: family.choose(request) for request in requests}
 
 
 def resolve(
     spec: Spec | str, problem: Problem, pass_: Pass, placement: Placement | None = None, only: Direction | None = None
 ) -> Kernel:
-    """Raises NoKernel if upstream has none for the problem, and NotModelled if it has one that we do not model."""
-    requests = [r for r in _requests(spec, problem, pass_, placement) if only in (None, r.direction)]
-    spec, family = requests[0].spec, family_of(requests[0].spec)
+    """The modelled kernel for a problem. `only` resolves one pass of the two, as it would be with the other.
+
+    Raises NoKernel if upstream has no kernel for the problem, and NotModelled if it has one that we do not model.
+    """
+    spec = Spec.parse(spec) if isinstance(spec, str) else spec
+    family = family_of(spec)
+    requests = [each for each in _requests(spec, problem, pass_, placement) if only in (None, each.direction)]
     passes = {request.direction: _pass_kernel(family, request) for request in requests}
     order = _atomic_order(spec)
-    taken = {name: value for pass_kernel in passes.values() for name, value in pass_kernel.options.items()}
-    taken |= {"atomic_order": order} if "backward" in passes else {}
-    resolved = Spec(spec.family, spec.arch).with_options(**taken)
-    resolved = resolved.with_options(**{name: value for name, value in spec.options.items() if name not in taken})
 
-    def idle_pass(direction: Direction) -> PassKernel | None:
-        try:
-            return _pass_kernel(family, requests[0]._replace(direction=direction, alone=False))
-        except FmhaError:
-            return None
+    options: dict[str, object] = {}
+    for pass_kernel in passes.values():
+        options |= pass_kernel.options
+    if "backward" in passes:
+        options["atomic_order"] = order
+    for name, value in spec.options.items():
+        options.setdefault(name, value)
+    resolved = Spec(spec.family, spec.arch).with_options(**options)
 
-    # One pass on its own is only ever tried on a sample, where nobody reads notes.
-    notes = () if only else tuple(unused_option_notes(spec, passes, idle_pass))
+    # `only` is for trying a build on a sample, where nobody reads notes.
+    notes = () if only else tuple(_unused_option_notes(family, requests[0], passes))
     return Kernel(resolved, order, passes, notes)
 
 
-def _pass_kernel(family: Family, request: Request) -> PassKernel:
+def _requests(spec: Spec, problem: Problem, pass_: Pass, placement: Placement | None) -> list[Request]:
+    placement = placement or Placement()
+    return [Request(spec, problem, direction, placement, alone=pass_ != "both") for direction in directions(pass_)]
+
+
+def _pass_kernel(family: AnyFamily, request: Request) -> PassKernel:
     pass_kernel = family.model(request, family.choose(request).require())
     return altered(request.spec, request.direction, pass_kernel, request.problem, request.placement)
 
 
 def _atomic_order(spec: Spec) -> Order:
     text = spec.options.get("atomic_order", "ascending")
-    if text in ("ascending", "descending"):
-        return cast(Order, text)
+    if text == "ascending":
+        return "ascending"
+    if text == "descending":
+        return "descending"
     if not text.isdecimal():
         raise BadInput(f"atomic_order={text} is not valid; use ascending, descending, or a whole number as a seed")
     return spec.integer("atomic_order", 0, 0, 2**64 - 1)
+
+
+def _unused_option_notes(family: AnyFamily, request: Request, passes: Mapping[Direction, PassKernel]) -> Iterator[str]:
+    """A note for each option that the spec states and that the chosen kernels do not have.
+
+    One spec serves both passes. So an option gets no note if a pass that does not run here would use it.
+    """
+
+    def would_use(direction: Direction, option: str) -> bool:
+        try:
+            return option not in _pass_kernel(family, request._replace(direction=direction, alone=False)).lacks
+        except FmhaError:
+            return False
+
+    for name, value in request.spec.options.items():
+        readers = directions(family.options.get(name, "both"))
+        running = [passes[direction] for direction in readers if direction in passes]
+        if not running or any(name not in pass_kernel.lacks for pass_kernel in running):
+            continue
+        if not any(would_use(direction, name) for direction in readers if direction not in passes):
+            reasons = dict.fromkeys(pass_kernel.lacks[name] for pass_kernel in running)
+            yield f"{name}={value} is not an option of this kernel: {'; '.join(reasons)}."

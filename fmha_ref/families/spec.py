@@ -11,17 +11,21 @@ from fmha_ref.problem.lists import format_list, parse_list
 
 @dataclass(frozen=True)
 class Spec:
+    """A parsed spec. Option values stay text until a family reads them, with the methods below, which check them."""
+
     family: str
     arch: str
     options: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def parse(cls, text: str) -> "Spec":
+        """Read `family:arch[,option=value...]`. This checks the syntax, and not the names."""
         head, *parts = (part.strip() for part in text.split(","))
         if re.fullmatch(r"gfx\w+|sm\d+", head):
             example = f"flash_attn_2:{text}" if head.startswith("sm") else f"ck_tile:{text} or aiter:{text}"
             raise BadInput(f"kernel spec {text!r} must start with a family, as in {example}")
-        if not (match := re.fullmatch(r"(\w+):(\w+)", head)):
+        match = re.fullmatch(r"(\w+):(\w+)", head)
+        if not match:
             raise BadInput(f"kernel spec {text!r} must start with family:arch, as in ck_tile:gfx942,version=2025")
         options: dict[str, str] = {}
         for part in parts:
@@ -52,22 +56,25 @@ class Spec:
                 raise BadInput(f"{self.family}:{self.arch} has no option {name!r}. {hint}")
 
     def choice(self, name: str, values: Collection[str], default: str | None = None) -> str:
-        """One of `values`; by default the first."""
+        """An option that is one of `values`. Without `default`, the first of them is the default."""
         value = self.options.get(name, default or next(iter(values)))
         if value not in values:
             raise BadInput(f"{name}={value} is not valid for {self.family}:{self.arch}; use one of {', '.join(values)}")
         return value
 
     def flag(self, name: str, default: bool) -> bool:
+        """An option that is `true` or `false`."""
         return self.choice(name, ("true", "false"), _text(default)) == "true"
 
     def integer(self, name: str, default: int, least: int = 1, most: int = 2**20) -> int:
+        """An option that is a whole number from `least` to `most`."""
         text = self.options.get(name, str(default))
         if not re.fullmatch("[0-9]{1,20}", text) or not least <= int(text) <= most:
             raise BadInput(f"{name}={text} is not valid; give a whole number from {least} to {most}")
         return int(text)
 
     def positions(self, name: str, default: tuple[int, ...] = ()) -> tuple[int, ...]:
+        """An option that lists positions, as in `23+31`, `64-127` or `none`."""
         return parse_list(self.options[name], name) if name in self.options else default
 
 

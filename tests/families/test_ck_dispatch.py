@@ -4,11 +4,11 @@ import sys
 
 import pytest
 
+from fmha_ref.families.choice import find_holes
 from fmha_ref.families.ck import targets
 from fmha_ref.families.ck.backward_dispatch import choose_backward
 from fmha_ref.families.ck.forward_dispatch import choose_forward
 from fmha_ref.families.ck.releases import CK_2025, CK_2026
-from fmha_ref.families.holes import find_holes
 from fmha_ref.problem.errors import BadInput, NoKernel
 from tests.families.problems import ck, problem
 from tests.support import ROOT

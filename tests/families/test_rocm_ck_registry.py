@@ -90,10 +90,9 @@ def test_validation(spec, cause):
 
 
 def test_the_base_tiles_are_those_of_ck_tile():
-    rows = {row.fields["hdim"]: row.fields for row in backward_rows(CK_2026, "gfx9")}
-    tiles = {hdim: (*(row[name] for name in ("bm0", "bn0", "bk4", "occupancy")), 256) for hdim, row in rows.items()}
-    assert tiles == variants.BASE_TILES
-    assert all(row["warps_4"] == ((1, 4, 1) if hdim % 64 == 0 else (2, 2, 1)) for hdim, row in rows.items())
+    tiles = {row.tile.hdim: row.tile for row in backward_rows(CK_2026, "gfx9")}
+    assert {hdim: (t.bm0, t.bn0, t.bk4, t.occupancy, 256) for hdim, t in tiles.items()} == variants.BASE_TILES
+    assert all(tile.warps_4 == ((1, 4, 1) if hdim % 64 == 0 else (2, 2, 1)) for hdim, tile in tiles.items())
 
 
 @pytest.mark.parametrize("variant", DQDKDV_VARIANTS, ids=lambda variant: variant.name)
@@ -110,8 +109,8 @@ def test_every_variant_resolves_by_name(variant):
         alibi=(1,) if own.bias == "alibi" else None,
     )
     chosen = launches(p, f",variant={variant.name}")
-    i = chosen.instance
-    assert (chosen.variant, i.dbias, i.dpad, i.threads, i.custom) == (variant, own.dbias, 8, 256, False)
+    i = chosen.ck
+    assert (chosen.variant, i.dbias, i.dpad, i.warps_02, i.custom) == (variant, own.dbias, 8, (1, 4, 1), False)
     assert chosen.host_block_n0 == i.bn0
 
 
@@ -141,4 +140,4 @@ def test_refusals():
 
 
 def test_a_named_variant_pads_a_smaller_head_dim():
-    assert launches(problem(80), ",variant=bf16_d128_batch").instance.hdim == 128
+    assert launches(problem(80), ",variant=bf16_d128_batch").ck.hdim == 128

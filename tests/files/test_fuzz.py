@@ -9,9 +9,9 @@ import zipfile
 import numpy as np
 import pytest
 
+from fmha_ref.families.pasted.reader import parse_command
 from fmha_ref.files.case_file import write_case
 from fmha_ref.files.load import Hints, load_case
-from fmha_ref.files.pasted import parse_command
 from fmha_ref.files.raw_export import export_raw
 from fmha_ref.problem.errors import FmhaError
 from tests.files.samples import sample, savetxt, write_case_as_pt

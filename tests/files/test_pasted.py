@@ -1,6 +1,6 @@
 import pytest
 
-from fmha_ref.files.pasted import looks_like_command, parse_command
+from fmha_ref.families.pasted.reader import looks_like_command, parse_command
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.problem.generate import make_problem
 
@@ -12,7 +12,8 @@ def forward(flags):
 def test_cks_defaults():
     pasted = forward("")
     assert pasted.problem == make_problem(2, 8, seqlen_q=3328, hdim=128, dtype="fp16", softmax_scale=0.0883883461356163)
-    assert (pasted.pass_, pasted.values, pasted.seed, pasted.lse) == ("forward", "uniform", 11939, False)
+    assert (pasted.pass_, pasted.values, pasted.seed) == ("forward", "uniform", 11939)
+    assert pasted.kernel(with_lse=False) == "ck_tile:gfx942,lse=false"
     assert pasted.placement["q"].strides == pasted.placement["o"].strides == (8 * 3328 * 128, 128, 3328 * 128, 1)
     assert pasted.kernel() == "ck_tile:gfx942"
     assert "differ from those that tile_example_fmha_fwd generates" in pasted.notes[0]

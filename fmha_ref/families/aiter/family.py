@@ -5,7 +5,8 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from fmha_ref.arith.gpus import GPUS
-from fmha_ref.families.aiter import rules
+from fmha_ref.families.aiter import pasted, rules
+from fmha_ref.families.aiter.host_arguments import with_call
 from fmha_ref.families.aiter.releases import RELEASES, AiterRelease, release_of
 from fmha_ref.families.aiter.restate import folded_heads, restate
 from fmha_ref.families.aiter.v3 import family as v3
@@ -14,16 +15,22 @@ from fmha_ref.families.choice import Choice, Refusal
 from fmha_ref.families.ck import family as ck
 from fmha_ref.families.ck import targets
 from fmha_ref.families.host_window import host_window_defects
+from fmha_ref.families.interface import Family, Request
 from fmha_ref.families.kernel import PassKernel
-from fmha_ref.families.registry import COMMON_OPTIONS, Request
 from fmha_ref.problem.errors import NotModelled
-from fmha_ref.problem.problem import Sequence
+from fmha_ref.problem.problem import Pass, Sequence
 from fmha_ref.tiles.records import Forward, Restated
 from fmha_ref.tiles.schedule import Work
 
 # how_v3_bf16_cvt is an argument of the call, and CK's rule is fixed when it is built. `bf16_cast` sets both.
 _CASTS = {v3: "v3_bf16_cast", ck: "ck_bf16_cast"}
-OPTIONS = tuple(dict.fromkeys((*v3.OPTIONS, *ck.OPTIONS, *_CASTS.values(), "num_splits")))
+OPTIONS: dict[str, Pass] = {
+    **v3.FAMILY.options,
+    **ck.FAMILY.options,
+    "v3_bf16_cast": "both",
+    "ck_bf16_cast": "both",
+    "num_splits": "forward",
+}
 
 
 class Other(NamedTuple):
@@ -93,7 +100,7 @@ def _lacks(request: Request, route: Route, pass_kernel: PassKernel) -> dict[str,
     reason = f"AITER takes {'its v3 assembly' if route.family is v3 else 'CK Tile'} for the {request.direction}"
     if route.lacks:
         reason += f", since v3 needs {' and '.join(route.lacks)}"
-    foreign = {*other.OPTIONS, _CASTS[other]} - {*route.family.OPTIONS, *COMMON_OPTIONS}
+    foreign = {*other.FAMILY.options, _CASTS[other]} - set(route.family.FAMILY.options)
     lacks = dict.fromkeys(foreign, reason) | dict(pass_kernel.lacks)
     if "bf16_cast" in pass_kernel.lacks:
         lacks[_CASTS[route.family]] = pass_kernel.lacks["bf16_cast"]
@@ -191,3 +198,13 @@ def _without_launch(pipeline: Forward) -> Forward:
         return pipeline.schedule(sequence, head)._replace(left=0, right=0)
 
     return replace(pipeline, schedule=schedule, empty_lse=float("inf"), empty_o=0.0)
+
+
+FAMILY = Family(
+    options=OPTIONS,
+    choose=choose,
+    model=model,
+    builds=builds,
+    with_call=with_call,
+    programs={"test_mha.py": pasted.parse},
+)

@@ -6,8 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from fmha_ref.families.pasted.command import Pasted, dense_places
-from fmha_ref.families.pasted.seeded import mt19937
+from fmha_ref.families.pasted.command import Pasted, PastedSpec, dense_places, mt19937
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.placement import Place, Placement
 from fmha_ref.problem.problem import MAX_SEQLEN, MAX_SLICES, Problem
@@ -72,8 +71,8 @@ def parse(words: Sequence[str]) -> Pasted:
         problem=problem,
         pass_="both",
         placement=Placement(_places(problem, args.input_layout)),
-        family="aiter",
-        bf16_casts={"gfx942": "truncate"},  # the script passes how_v3_bf16_cvt=2
+        # The script passes how_v3_bf16_cvt=2.
+        spec=PastedSpec("aiter", bf16_casts={"gfx942": "truncate"}, cast_option="v3_bf16_cast"),
         values="normal",
         seed=SEED,
         notes=tuple(notes),

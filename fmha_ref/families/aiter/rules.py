@@ -6,7 +6,7 @@ Source: aiter/ops/mha.py in amd-aiter 0.1.7.post2.dev18 (2025) and at ROCm/aiter
 from fmha_ref.families.aiter.releases import AiterRelease
 from fmha_ref.families.aiter.v3.objects import ARCHS
 from fmha_ref.families.aiter.v3.strides import shares_strides, stride
-from fmha_ref.families.registry import Request
+from fmha_ref.families.interface import Request
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import ceil_div
 

@@ -34,6 +34,8 @@ K_ORDERS = {
 
 @dataclass(frozen=True)
 class Build:
+    """The spec's options for the GPU, the release and the compiler, read and checked. options.py explains them."""
+
     spec: Spec
     gpu: Gpu
     release: CkRelease
@@ -42,6 +44,11 @@ class Build:
     arithmetic: Arithmetic
     rounding: Rounding  # of float32 to bf16
     c: np.float32
+    unfused_keys: tuple[int, ...]
+    unfused_keys_backward: tuple[int, ...]
+    rescale_fma: bool
+    atomics: str
+    dq_acc_layout: str
 
     @classmethod
     def of(cls, spec: Spec, problem: Problem) -> "Build":
@@ -54,8 +61,22 @@ class Build:
         native = spec.arch.startswith(release.native_bf16_cast_on)
         rounding = spec.choice("bf16_cast", [rule.value for rule in Rounding], "nearest_even" if native else "truncate")
         arithmetic = Arithmetic.of(spec, core, gpu.functions)
-        c = np.float32(problem.softmax_scale * LOG2E_64)
-        return cls(spec, gpu, release, problem.dtype, elements, arithmetic, Rounding(rounding), c)
+        unfused_keys = spec.positions("unfused_keys")
+        return cls(
+            spec=spec,
+            gpu=gpu,
+            release=release,
+            dtype=problem.dtype,
+            elements=elements,
+            arithmetic=arithmetic,
+            rounding=Rounding(rounding),
+            c=np.float32(problem.softmax_scale * LOG2E_64),
+            unfused_keys=unfused_keys,
+            rescale_fma=spec.flag("rescale_fma", True),
+            unfused_keys_backward=spec.positions("unfused_keys_backward", unfused_keys),
+            atomics=spec.choice("atomics", ("buffer", "raw")),
+            dq_acc_layout=spec.choice("dq_acc_layout", ("A", "B", "C"), release.dq_acc_layout),
+        )
 
     @property
     def cast(self) -> Cast:

@@ -1,94 +1,166 @@
-"""The family `ck_tile`: its options, and which of its instances are modelled."""
+"""The family `ck_tile`: the fused attention kernels of Composable Kernel's tile library.
 
-from typing import Any
+`choose` restates CK's two generated dispatchers, which pick an instance from the tile tables of a release. `model`
+turns that instance into a pipeline record, with notes for the user. `builds` lists what `verify` tries.
+"""
+
+from collections.abc import Iterator
 
 from fmha_ref.arith.gpus import GPUS
 from fmha_ref.families.builds import BF16_CASTS, Builds, Fusing, each
 from fmha_ref.families.choice import Choice
-from fmha_ref.families.ck import model_backward, model_forward
-from fmha_ref.families.ck.backward_dispatch import BACKWARD_OPTIONS, check_backward_options, choose_backward
+from fmha_ref.families.ck.backward_dispatch import choose_backward
 from fmha_ref.families.ck.build import Build
-from fmha_ref.families.ck.caveats import lacking_options, notes_on, refuse_unmodelled
 from fmha_ref.families.ck.defects import backward_defects, forward_defects
-from fmha_ref.families.ck.forward_dispatch import FORWARD_OPTIONS, check_forward_options, choose_forward
+from fmha_ref.families.ck.forward_dispatch import choose_forward
+from fmha_ref.families.ck.forward_forms import form_of
 from fmha_ref.families.ck.held import order_level
-from fmha_ref.families.ck.instances import BackwardInstance, ForwardInstance, VLayout
+from fmha_ref.families.ck.instances import BackwardInstance, CkInstance, ForwardInstance, VLayout
+from fmha_ref.families.ck.model_backward import backward_record
+from fmha_ref.families.ck.model_forward import forward_record
+from fmha_ref.families.ck.options import OPTIONS, check_dispatch_options
+from fmha_ref.families.ck.pasted import PROGRAMS
 from fmha_ref.families.ck.releases import RELEASES
+from fmha_ref.families.common import refuse_others
 from fmha_ref.families.evidence import Evidence
+from fmha_ref.families.interface import Family, Request
 from fmha_ref.families.kernel import PassKernel
-from fmha_ref.families.registry import Request
-from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.errors import BadInput, NotModelled
+from fmha_ref.problem.problem import Problem
 
-_BUILD_OPTIONS = ("bf16_cast", "unfused_keys", "unfused_keys_backward", "rescale_fma", "atomics", "dq_acc_layout")
-OPTIONS = tuple(dict.fromkeys((*FORWARD_OPTIONS, "lse", *BACKWARD_OPTIONS, *_BUILD_OPTIONS)))
+# The features of a problem that the dispatchers and the models know. Any other is refused.
+FEATURES = (
+    *("varlen", "padded_varlen", "unequal_hdims", "min_seqlen_q", "window", "sink_tokens", "sink_logits"),
+    *("bias", "alibi", "softcap", "dropout"),
+)
 
 
-def choose(request: Request) -> Choice[Any]:
+def choose(request: Request) -> Choice[CkInstance]:
+    """What `fmha_fwd` or `fmha_bwd` launches."""
     spec, problem = request.spec, request.problem
     if request.direction == "backward":
         return choose_backward(spec, problem, alone=request.alone)
-    v_layout: VLayout | None = None
-    if problem.dtype.startswith("mx") and (strides := request.placement["v"].strides) and len(strides) >= 3:
-        v_layout = "column" if strides[-3] == 1 else "row"
-    q_strides = request.placement["q"].strides
-    heads_first = bool(q_strides and len(q_strides) >= 3 and q_strides[-3] == problem.hdim_q < q_strides[-2])
-    if not (lse := spec.flag("lse", True)) and not request.alone:
+    lse = spec.flag("lse", True)
+    if not lse and not request.alone:
         raise BadInput("the backward reads LSE, so lse=false is for the forward alone; give --pass forward")
+    # Strides end with those of the row, the head and the column.
+    q_strides = request.placement["q"].strides or ()
+    v_strides = request.placement["v"].strides or ()
+    heads_first = len(q_strides) >= 3 and q_strides[-3] == problem.hdim_q < q_strides[-2]
+    v_layout: VLayout | None = None
+    if problem.dtype.startswith("mx") and len(v_strides) >= 3:
+        v_layout = "column" if v_strides[-3] == 1 else "row"
     choice = choose_forward(spec, problem, v_layout=v_layout, lse=lse, heads_first=heads_first)
-    if choice.instance is None and problem.dtype == "fp8":  # most fp8 instances store no LSE
+    if choice.instance is None and problem.dtype == "fp8":  # Most fp8 instances store no LSE.
         return choose_forward(spec, problem, lse=False, heads_first=heads_first)
     return choice
 
 
-def model(
-    request: Request, instance: ForwardInstance | BackwardInstance, host_block_n0: int | None = None
-) -> PassKernel:
-    spec, problem = request.spec, request.problem
-    refuse_unmodelled(problem, instance)
-    # One spec serves both directions, so each checks the other's options too.
-    check_forward_options(spec)
-    spec.flag("lse", True)
-    check_backward_options(spec, problem)
-    build, unfused, fused_rescale = (
-        Build.of(spec, problem),
-        spec.positions("unfused_keys"),
-        spec.flag("rescale_fma", True),
-    )
-    unfused_backward, atomics = (
-        spec.positions("unfused_keys_backward", unfused),
-        spec.choice("atomics", ("buffer", "raw")),
-    )
-    layout = spec.choice("dq_acc_layout", ("A", "B", "C"), build.release.dq_acc_layout)
-    pipeline: Any
+def model(request: Request, instance: CkInstance, host_block_n0: int | None = None) -> PassKernel:
+    """The model of an instance. `host_block_n0` is for a host that sizes the backward's grid by its own key tile."""
+    refuse_others(request.spec, request.problem, FEATURES)
     if isinstance(instance, ForwardInstance):
-        pipeline = model_forward.forward_record(build, problem, instance, unfused, fused_rescale)
-        options = {"pipeline": instance.pipeline, "unfused_keys": unfused, "rescale_fma": fused_rescale}
-        defects = tuple(forward_defects(problem, instance, pipeline))
-    else:
-        block_n0 = host_block_n0 or instance.bn0
-        pipeline = model_backward.backward_record(
-            build,
-            problem,
-            instance,
-            unfused=unfused_backward,
-            atomics=atomics,
-            dq_acc_layout=layout,
-            host_block_n0=block_n0,
-        )
-        options = {"unfused_keys_backward": unfused_backward, "atomics": atomics, "dq_acc_layout": layout}
-        defects = tuple(backward_defects(problem, request.placement, instance, pipeline))
-    evidence = Evidence(order_level(spec.arch, problem, instance, atomics), build.arithmetic.assumed)
-    notes = notes_on(problem, build, instance)
-    lacks = lacking_options(build, instance)
-    if isinstance(instance, BackwardInstance) and not request.alone:
+        _refuse_unmodelled(request.problem, instance)
+    check_dispatch_options(request.spec, request.problem)
+    build = Build.of(request.spec, request.problem)
+    if isinstance(instance, ForwardInstance):
+        return _forward(request, build, instance)
+    return _backward(request, build, instance, host_block_n0 or instance.bn0)
+
+
+def _forward(request: Request, build: Build, instance: ForwardInstance) -> PassKernel:
+    problem = request.problem
+    pipeline = forward_record(build, problem, instance, build.unfused_keys, build.rescale_fma)
+    options = {"pipeline": instance.pipeline, "unfused_keys": build.unfused_keys, "rescale_fma": build.rescale_fma}
+    # A resolved spec holds the default of every option, so only another value counts as one that is lacking.
+    lacks = _lacks_cast(problem)
+    if form_of(instance).softmax != "compiled":
+        if build.unfused_keys:
+            lacks["unfused_keys"] = f"{instance.pipeline} writes its fmas out"
+        if not build.rescale_fma:
+            lacks["rescale_fma"] = f"{instance.pipeline} writes its fmas out"
+    return PassKernel(
+        pipeline=pipeline,
+        instance=instance,
+        evidence=Evidence(order_level(request.spec.arch, problem, instance, build.atomics), build.arithmetic.assumed),
+        options=build.options | options,
+        notes=tuple(_forward_notes(problem, build, instance)),
+        defects=tuple(forward_defects(problem, instance, pipeline)),
+        lacks=lacks,
+    )
+
+
+def _backward(request: Request, build: Build, instance: BackwardInstance, host_block_n0: int) -> PassKernel:
+    problem = request.problem
+    pipeline = backward_record(
+        build,
+        problem,
+        instance,
+        unfused=build.unfused_keys_backward,
+        atomics=build.atomics,
+        dq_acc_layout=build.dq_acc_layout,
+        host_block_n0=host_block_n0,
+    )
+    options = {
+        "unfused_keys_backward": build.unfused_keys_backward,
+        "atomics": build.atomics,
+        "dq_acc_layout": build.dq_acc_layout,
+    }
+    lacks = _lacks_cast(problem)
+    if "unfused_keys_backward" in request.spec.options:
+        lacks["unfused_keys"] = "the backward has unfused_keys_backward"
+    stores_dq_acc = instance.deterministic and not build.release.persistent_deterministic
+    if build.atomics == "raw" and (instance.short_q or stores_dq_acc):
+        lacks["atomics"] = "this backward has no atomics"
+    if instance.short_q and build.dq_acc_layout != build.release.dq_acc_layout:
+        lacks["dq_acc_layout"] = f"{instance.pipeline} has no dq_acc"
+    if not request.alone:
         lacks |= {name: f"the backward's is {name}_backward" for name in ("tile", "pad")}
-    return PassKernel(pipeline, instance, evidence, {**build.options, **options}, notes, defects, lacks)
+    sink_note = "dsink is a sum of atomics, here in ascending order; a GPU may round it otherwise."
+    return PassKernel(
+        pipeline=pipeline,
+        instance=instance,
+        evidence=Evidence(order_level(request.spec.arch, problem, instance, build.atomics), build.arithmetic.assumed),
+        options=build.options | options,
+        notes=(sink_note,) if problem.sink_logits else (),
+        defects=tuple(backward_defects(problem, request.placement, instance, pipeline)),
+        lacks=lacks,
+    )
+
+
+def _refuse_unmodelled(problem: Problem, instance: ForwardInstance) -> None:
+    if instance.splits and not instance.lse:
+        raise NotModelled("CK's split-KV forward is not modelled with lse=false")
+    if problem.sink_tokens and instance.splits:
+        raise NotModelled("CK's split-KV forward is not modelled with sink tokens; leave out splits")
+    if problem.sink_tokens and instance.pipeline == "qr_async" and problem.dtype == "mxfp8":
+        raise NotModelled("CK's qr_async is not modelled with mxfp8 and sink tokens, whose scales it reads elsewhere")
+
+
+def _forward_notes(problem: Problem, build: Build, instance: ForwardInstance) -> Iterator[str]:
+    pipeline = instance.pipeline
+    vector = 128 // build.elements.bits
+    if pipeline == "qr_async" and (problem.hdim_q % vector or problem.hdim_v % vector):
+        yield f"qr_async moves {vector} elements at a time; this is its result on head dims zero-padded to that."
+    if pipeline == "qr_async" and build.release.async_lacks_barrier and instance.bk0max in (96, 192):
+        yield "This qr_async lacks a barrier, so a GPU can give other values at times. These are with waves in step."
+    if not instance.lse:
+        yield "This instance stores no lse."
+    elif pipeline == "qr_async_trload_v3":
+        yield f"{pipeline} is assumed to compute lse as qr does; the revision that was read stores none."
+
+
+def _lacks_cast(problem: Problem) -> dict[str, str]:
+    if problem.dtype in ("bf16", "fp8"):
+        return {}
+    return {"bf16_cast": f"with {problem.dtype} inputs nothing is cast to bf16"}
 
 
 def builds(arch: str) -> Builds:
+    """Every release with every cast, the pipelines and devices that a call can meet, and the fusing that was seen."""
     devices = each(compute_units=GPUS[arch].other_compute_units if arch in GPUS else ())
     pipelines = (None, "qr", "qr_async", "qr_async_trload", "qr_tdm", "qr_tdm_sched")
-    # clang 22's vectoriser leaves unfused the rescale, or one register of scores.
+    # clang 22's vectoriser leaves unfused either the rescale, or one register of scores.
     forward_fusing = (
         *each(unfused_keys=("none", "23+31"), rescale_fma=(True,)),
         *each(unfused_keys=("none",), rescale_fma=(False,)),
@@ -117,3 +189,6 @@ def builds(arch: str) -> Builds:
         },
         decided_by={"splits": ("pipeline", "tile", "pad")},
     )
+
+
+FAMILY = Family(options=OPTIONS, choose=choose, model=model, builds=builds, programs=PROGRAMS)

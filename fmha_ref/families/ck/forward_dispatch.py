@@ -1,232 +1,266 @@
-"""CK's generated `fmha_fwd`: device, data type, head dims, then tiles and pad variants. It never backtracks."""
+"""CK's generated `fmha_fwd`.
 
-import re
+It tests the device, the data type and the head dims, and then tries that bucket's tiles and pad variants in order.
+It never goes on to a larger bucket, so a bucket without a fitting instance means that there is no kernel.
+"""
+
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, fields, replace
+from typing import NamedTuple, TypeVar
 
 from fmha_ref.families.choice import Choice
-from fmha_ref.families.ck import targets
+from fmha_ref.families.ck import options, targets
 from fmha_ref.families.ck.conditions import Facts, facts_of, first_failure
-from fmha_ref.families.ck.instances import ForwardInstance, VLayout, bias_kind
+from fmha_ref.families.ck.instances import ForwardInstance, ForwardTile, VLayout, bias_kind
 from fmha_ref.families.ck.releases import DEFAULT_RELEASE, RELEASES, CkRelease, release_of
-from fmha_ref.families.ck.search import Failure, Stage, first_match, no_kernel, row_failure, rows_with_tile, tile_option
-from fmha_ref.families.ck.tile_tables import Row, forward_pipelines, forward_rows
+from fmha_ref.families.ck.search import FailedTest, Misfit, first_match, no_kernel, row_misfit
+from fmha_ref.families.ck.tile_tables import ForwardRow, forward_rows
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NoKernel
-from fmha_ref.problem.problem import Problem
-
-FORWARD_OPTIONS = ("version", "pipeline", "targets", "compute_units", "instances", "filtered", "tile", "pad", "splits")
-MAX_SPLITS = 128
-
-# Pad variants that a revision had in place of today's. rocm-libraries #6526 was reverted for the hole this leaves.
-_INSTANCE_LISTS: dict[str, dict[tuple[str, str], str]] = {"shipped": {}, "pr6526": {("qr_async", "tftt"): "ffff"}}
+from fmha_ref.problem.problem import DType, Problem
 
 _ROUNDED_HDIMS = {80: 96, 96: 128, 160: 256}
-_LAYOUTS = {"row": "row-major (head dim contiguous)", "column": "column-major (keys contiguous)"}
+_V_LAYOUTS = {"row": "row-major (head dim contiguous)", "column": "column-major (keys contiguous)"}
+
+TileT = TypeVar("TileT", bound=ForwardTile)
 
 
-class PadTests(NamedTuple):
+class _PadTests(NamedTuple):
     """What the dispatcher asks of a call before it takes a pad variant."""
 
-    rows: bool = False  # without spad, whole query tiles
-    keys: bool = False  # without skpad, whole key tiles
-    only_key_tails: bool = False  # with skpad, anything but whole key tiles
-    vector: int = 1  # with dpad or dvpad, a multiple of this
-    rounds_hdim: bool = True  # without them, a multiple of the rounded bk0max
+    whole_rows: bool = False  # Without spad, seqlen_q is a multiple of the tile.
+    whole_keys: bool = False  # Without skpad, seqlen_k is a multiple of the tile.
+    only_key_tails: bool = False  # With skpad, seqlen_k is not a multiple of the tile.
+    vector: int = 1  # With dpad or dvpad, the head dim is a multiple of this.
+    rounds_hdim: bool = True  # Without them it is a multiple of bk0max, after that is rounded by _ROUNDED_HDIMS.
 
 
-_PAD_TESTS = {
-    "qr": PadTests(rows=True, keys=True),
-    "qr_hpad": PadTests(rows=True, keys=True, vector=8),
-    "qr_async": PadTests(keys=True, only_key_tails=True),
-    "qr_tdm": PadTests(keys=True, vector=8, rounds_hdim=False),
-}
+def _pad_tests(tile: ForwardTile) -> _PadTests:
+    match tile.pipeline:
+        case "qr":
+            return _PadTests(whole_rows=True, whole_keys=True)
+        case "qr_hpad":
+            return _PadTests(whole_rows=True, whole_keys=True, vector=8)
+        case "qr_async":
+            return _PadTests(whole_keys=True, only_key_tails=True, vector=tile.release.async_hdim_multiple)
+        case "qr_tdm":
+            return _PadTests(whole_keys=True, vector=8, rounds_hdim=False)
+    return _PadTests()
 
 
 def choose_forward(
     spec: Spec, problem: Problem, *, v_layout: VLayout | None = None, lse: bool = True, heads_first: bool = False
 ) -> Choice[ForwardInstance]:
-    """`v_layout` None takes whichever the instances have. `heads_first` says that Q lies as [batch, heads, rows]."""
-    tile, pad = tile_option(spec, "tile"), _pad_option(spec)
-    pipeline = spec.choice("pipeline", forward_pipelines()) if "pipeline" in spec.options else None
-    facts = facts_of(problem, targets.compute_units(spec)) | {"lse": lse, "heads_first": heads_first}
-    call = _Call(problem, facts | {"asked": pipeline == "qr"}, v_layout)
+    """The instance that `fmha_fwd` launches, or the nearest one with the spec's own `tile` and `pad`.
+
+    A `v_layout` of None takes whichever the instances have. `heads_first` says that Q lies as [batch, heads, rows].
+    """
+    tile = options.tile_option(spec, "tile")
+    pad = options.forward_pad_option(spec)
+    pipeline = options.pipeline_option(spec)
+    facts = facts_of(problem, targets.compute_units(spec))
+    facts |= {"lse": lse, "heads_first": heads_first, "asked": pipeline == "qr"}
+    call = _ForwardCall(problem, facts, v_layout)
     path: list[str] = []
     try:
         rows = _bucket(spec, call, pipeline, path)
     except NoKernel as error:
         return Choice(None, path=tuple(path), cause=no_kernel(spec, "forward", str(error)))
     choice = call.search(rows)
-    if (tile or pad) and (own := _own_kernel(call, rows, choice.instance, tile, pad)) != choice.instance:
-        assert own is not None
+    own = _own_kernel(call, rows, choice.instance, tile, pad) if tile or pad else None
+    if own and own != choice.instance:
         path.append(f"the spec's own kernel: tile {own.bm0}x{own.bn0}, pad {own.pad}")
         return Choice(replace(own, custom=True), path=tuple(path))
     cause = choice.cause and no_kernel(spec, "forward", f"in the {path[-1]}, {choice.cause}")
     return replace(choice, path=tuple(path), cause=cause)
 
 
-def check_forward_options(spec: Spec) -> None:
-    """For a backward, which reads none of these. `pad` is left out, since it may be the backward's."""
-    tile_option(spec, "tile")
-    spec.choice("pipeline", forward_pipelines())
-    spec.choice("instances", _INSTANCE_LISTS)
-    spec.integer("splits", 0, 0, MAX_SPLITS)
-
-
 def forward_instances(release: CkRelease, table: str, problem: Problem, lse: bool) -> list[ForwardInstance]:
-    """Every generated instance with the problem's type and features, whatever its shape; receipt 1's too."""
-    call = _Call(problem, facts_of(problem, compute_units=1) | {"lse": lse, "asked": True}, None)
-    built = [row for row in forward_rows(release, table, problem.dtype) if not first_failure(row.needs, call.facts)]
+    """Every generated instance with the problem's type and features, whatever its shape. Receipt 1's are included."""
+    call = _ForwardCall(problem, facts_of(problem, compute_units=1) | {"lse": lse, "asked": True}, None)
+    built = call.generated(forward_rows(release, table, problem.dtype))
     return [call.instance(row, pad) for row in built for pad in row.pads if pad.startswith("tt") or not problem.varlen]
 
 
-def _bucket(spec: Spec, call: "_Call", pipeline: str | None, path: list[str]) -> list[Row]:
-    """The rows for the first pair of head dims that holds the problem's."""
-    problem, release = call.problem, release_of(spec)
-    revision = spec.choice("instances", _INSTANCE_LISTS)
-    if revision not in release.instance_lists:
-        owners = [name for name, other in RELEASES.items() if revision in other.instance_lists]
-        raise BadInput(f"instances={revision} is a revision of version={' or '.join(owners)}")
-    table = targets.dispatch_table(spec, "forward")
-    path.append(f"{release}, table {table}")
-    if splits := spec.integer("splits", 0, 0, MAX_SPLITS):
-        rows = _split_rows(release, table, call, splits)
-        path.append(f"fmha_fwd_splitkv with {splits} splits, then its combine kernel")
-    elif not (rows := list(forward_rows(release, table, problem.dtype))):
-        homes = [
-            arch for arch in targets.ARCHS if forward_rows(DEFAULT_RELEASE, str(targets.table_of(arch)), problem.dtype)
-        ]
-        raise NoKernel(
-            f"{release} has no {problem.dtype} tiles for it; {DEFAULT_RELEASE} has them for {', '.join(homes)}"
-        )
-    if call.facts["sink"] and not release.has_sinks:
-        raise NoKernel(f"{release} has no sinks; use version={DEFAULT_RELEASE.name}")
-    if spec.flag("filtered", False):  # generated for this call's features alone, so a pair without them is not there
-        rows = [row for row in rows if not first_failure(row.needs, call.facts)] or rows
-    pairs = [(row.fields["hdim_q"], row.fields["hdim_v"]) for row in rows]
-    pair = next(((q, v) for q, v in pairs if problem.hdim_q <= q and problem.hdim_v <= v), None)
-    if pair is None:
-        raise NoKernel(f"head dims {problem.hdim_q}/{problem.hdim_v} are above the largest, {max(pairs)[0]}")
-    rows = [row for row, its in zip(rows, pairs, strict=True) if its == pair]
-    path.append(f"{problem.dtype} instances for head dims up to {pair[0]}/{pair[1]}")
-    present = dict.fromkeys(row.fields["pipeline"] for row in rows)
-    if pipeline and pipeline not in present:
-        raise NoKernel(f"the {path[-1]} have no pipeline {pipeline}, only {', '.join(present)}")
-    swaps = _INSTANCE_LISTS[revision]
-    return [
-        row._replace(pads=tuple(swaps.get((row.fields["pipeline"], pad), pad) for pad in row.pads))
-        for row in rows
-        if pipeline in (None, row.fields["pipeline"])
-    ]
-
-
-def _split_rows(release: CkRelease, table: str, call: "_Call", splits: int) -> list[Row]:
-    rows = forward_rows(release, table, call.problem.dtype, split=True)
-    if not rows:
-        raise NoKernel("its split-KV forward is built for fp16, for bf16, and for fp8 with an O of fp8, not of bf16")
-    return [row._replace(fields=row.fields | {"splits": splits}) for row in rows]
-
-
 @dataclass(frozen=True)
-class _Call:
+class _ForwardCall:
+    """One call of `fmha_fwd`, against which rows of the tables are tested."""
+
     problem: Problem
     facts: Facts
     v_layout: VLayout | None
 
-    def search(self, rows: Sequence[Row], test_pads: bool = True) -> Choice[ForwardInstance]:
-        return first_match(self._candidates(rows, test_pads), lambda i: f"{i.pipeline} {i.pad}")
+    def generated(self, rows: Sequence[ForwardRow]) -> list[ForwardRow]:
+        """The rows that have instances with this call's features."""
+        return [row for row in rows if not first_failure(row.needs, self.facts)]
 
-    def _candidates(self, rows: Sequence[Row], test_pads: bool) -> Iterator[tuple[ForwardInstance, Failure | None]]:
+    def search(self, rows: Sequence[ForwardRow], test_pads: bool = True) -> Choice[ForwardInstance]:
+        """The first instance of these rows that takes the call."""
+        return first_match(self._candidates(rows, test_pads), lambda each: f"{each.pipeline} {each.pad}")
+
+    def instance(self, row: ForwardRow, pad: str) -> ForwardInstance:
+        """A row's instance with these pad flags and this call's features."""
+        facts, problem = self.facts, self.problem
+        bias = bias_kind(problem)
+        causal_only = row.tile.pipeline == "qr_async_trload_v3" and bool(facts["mask"])
+        if row.tile.pipeline == "qr_tdm" and problem.causal:
+            causal_only = bias == "none" and not (facts["lse"] or facts["sink"]) and problem.dtype != "fp8"
+        return ForwardInstance(
+            **vars(row.tile),
+            spad=pad[0] == "t",
+            skpad=pad[1] == "t",
+            dpad=pad[2] == "t",
+            dvpad=pad[3] == "t",
+            group=problem.varlen,
+            mask=bool(facts["mask"]),
+            causal_only=causal_only,
+            bias=bias,
+            lse=bool(facts["lse"]),
+            dropout=bool(facts["dropout"]),
+            softcap=bool(facts["softcap"]),
+            skip=bool(facts["skip"]),
+            sink=bool(facts["sink"]),
+        )
+
+    def _candidates(
+        self, rows: Sequence[ForwardRow], test_pads: bool
+    ) -> Iterator[tuple[ForwardInstance, Misfit | None]]:
         for row in rows:
-            failure = self._layout_failure(row) or row_failure(row, self.facts)
+            misfit = self._layout_misfit(row.tile) or row_misfit(row.needs, row.tuned_for + row.requires, self.facts)
             for pad in row.pads:
                 instance = self.instance(row, pad)
-                if failure or not test_pads:
-                    yield instance, failure
-                elif instance.group and not pad.startswith("tt"):
-                    yield instance, (Stage.TILE, "group mode needs spad and skpad")
-                else:
-                    reason = _pad_failure(instance, self.problem)
-                    yield instance, (Stage.SHAPE, reason) if reason else None
+                yield instance, misfit or (_pad_misfit(instance, self.problem) if test_pads else None)
 
-    def _layout_failure(self, row: Row) -> Failure | None:
-        if self.v_layout is None or self.v_layout == row.fields["v_layout"]:
+    def _layout_misfit(self, tile: ForwardTile) -> Misfit | None:
+        if self.v_layout is None or self.v_layout == tile.v_layout:
             return None
-        return Stage.FEATURES, f"V must be {_LAYOUTS[row.fields['v_layout']]}, and is {_LAYOUTS[self.v_layout]}"
-
-    def instance(self, row: Row, pad: str) -> ForwardInstance:
-        traits: dict[str, Any] = {
-            name: bool(self.facts[name]) for name in ("group", "mask", "lse", "dropout", "softcap", "skip", "sink")
-        }
-        bias, pipeline = bias_kind(self.problem), row.fields["pipeline"]
-        plain = bias == "none" and not (traits["lse"] or traits["sink"]) and self.problem.dtype != "fp8"
-        causal_only = (pipeline == "qr_tdm" and plain and self.problem.causal) or (
-            pipeline == "qr_async_trload_v3" and traits["mask"]
-        )
-        return ForwardInstance(**row.fields, **traits, **_pad_flags(pad), bias=bias, causal_only=causal_only)
+        return Misfit(FailedTest.FEATURES, f"V must be {_V_LAYOUTS[tile.v_layout]}, and is {_V_LAYOUTS[self.v_layout]}")
 
 
-def _pad_flags(pad: str) -> dict[str, Any]:
-    return {name: letter == "t" for name, letter in zip(("spad", "skpad", "dpad", "dvpad"), pad, strict=True)}
+def _bucket(spec: Spec, call: _ForwardCall, pipeline: str | None, path: list[str]) -> list[ForwardRow]:
+    """The rows for the first pair of head dims that holds the problem's. The steps are added to `path`."""
+    problem = call.problem
+    release = release_of(spec)
+    replaced_pads = _replaced_pads(spec, release)
+    table = targets.dispatch_table(spec, "forward")
+    path.append(f"{release}, table {table}")
+
+    splits = options.splits_option(spec)
+    rows: Sequence[ForwardRow] = forward_rows(release, table, problem.dtype, splits)
+    if splits and not rows:
+        raise NoKernel("its split-KV forward is built for fp16, for bf16, and for fp8 with an O of fp8, not of bf16")
+    if not rows:
+        homes = ", ".join(_archs_with(problem.dtype))
+        raise NoKernel(f"{release} has no {problem.dtype} tiles for it; {DEFAULT_RELEASE} has them for {homes}")
+    if splits:
+        path.append(f"fmha_fwd_splitkv with {splits} splits, then its combine kernel")
+    if call.facts["sink"] and not release.has_sinks:
+        raise NoKernel(f"{release} has no sinks; use version={DEFAULT_RELEASE.name}")
+    if spec.flag("filtered", False):  # Head dims that have no instance with these features then have no bucket.
+        rows = call.generated(rows) or rows
+
+    buckets = [(row.tile.hdim_q, row.tile.hdim_v) for row in rows]
+    bucket = next(((q, v) for q, v in buckets if problem.hdim_q <= q and problem.hdim_v <= v), None)
+    if bucket is None:
+        raise NoKernel(f"head dims {problem.hdim_q}/{problem.hdim_v} are above the largest, {max(buckets)[0]}")
+    rows = [row for row in rows if (row.tile.hdim_q, row.tile.hdim_v) == bucket]
+    path.append(f"{problem.dtype} instances for head dims up to {bucket[0]}/{bucket[1]}")
+
+    present = dict.fromkeys(row.tile.pipeline for row in rows)
+    if pipeline and pipeline not in present:
+        raise NoKernel(f"the {path[-1]} have no pipeline {pipeline}, only {', '.join(present)}")
+    return [
+        row._replace(pads=tuple(replaced_pads.get((row.tile.pipeline, pad), pad) for pad in row.pads))
+        for row in rows
+        if pipeline in (None, row.tile.pipeline)
+    ]
 
 
-def _pad_failure(instance: ForwardInstance, problem: Problem) -> str | None:
-    i = instance
-    tests = _PAD_TESTS.get(i.pipeline, PadTests())
-    if i.pipeline == "qr_async":
-        tests = tests._replace(vector=i.release.async_hdim_multiple)
-    if not i.group:
-        rows, keys = problem.max_seqlen_q, problem.max_seqlen_k
-        whole_key_tiles = (keys > 0 or i.splits > 0) and keys % i.bn0 == 0
-        if tests.rows and not i.spad and rows % i.bm0:
-            return f"seqlen_q {rows} is not a multiple of {i.bm0}"
-        if tests.keys and not i.skpad and not whole_key_tiles:
-            return f"seqlen_k {keys} is not a positive multiple of {i.bn0}"
-        if tests.only_key_tails and i.skpad and whole_key_tiles:
-            return f"seqlen_k {keys} is a multiple of {i.bn0}, and this variant takes only lengths with a tail"
-    whole = _ROUNDED_HDIMS.get(i.bk0max, i.bk0max) if tests.rounds_hdim else i.bk0max
-    for name, hdim, padded in (("hdim_q", problem.hdim_q, i.dpad), ("hdim_v", problem.hdim_v, i.dvpad)):
-        if hdim % (step := tests.vector if padded else whole):
+def _replaced_pads(spec: Spec, release: CkRelease) -> dict[tuple[str, str], str]:
+    revision = spec.choice("instances", options.INSTANCE_LISTS)
+    if revision not in release.instance_lists:
+        owners = [name for name, other in RELEASES.items() if revision in other.instance_lists]
+        raise BadInput(f"instances={revision} is a revision of version={' or '.join(owners)}")
+    return options.INSTANCE_LISTS[revision]
+
+
+def _archs_with(dtype: DType) -> list[str]:
+    return [arch for arch in targets.ARCHS if forward_rows(DEFAULT_RELEASE, targets.table_of(arch) or "", dtype)]
+
+
+def _pad_misfit(instance: ForwardInstance, problem: Problem) -> Misfit | None:
+    if instance.group and not (instance.spad and instance.skpad):
+        return Misfit(FailedTest.TILE, "group mode needs spad and skpad")
+    reason = _length_failure(instance, problem) or _hdim_failure(instance, problem)
+    return Misfit(FailedTest.SHAPE, reason) if reason else None
+
+
+def _length_failure(instance: ForwardInstance, problem: Problem) -> str | None:
+    if instance.group:
+        return None
+    tests = _pad_tests(instance)
+    rows, keys = problem.max_seqlen_q, problem.max_seqlen_k
+    whole_key_tiles = (keys > 0 or instance.splits > 0) and keys % instance.bn0 == 0
+    if tests.whole_rows and not instance.spad and rows % instance.bm0:
+        return f"seqlen_q {rows} is not a multiple of {instance.bm0}"
+    if tests.whole_keys and not instance.skpad and not whole_key_tiles:
+        return f"seqlen_k {keys} is not a positive multiple of {instance.bn0}"
+    if tests.only_key_tails and instance.skpad and whole_key_tiles:
+        return f"seqlen_k {keys} is a multiple of {instance.bn0}, and this variant takes only lengths with a tail"
+    return None
+
+
+def _hdim_failure(instance: ForwardInstance, problem: Problem) -> str | None:
+    tests = _pad_tests(instance)
+    whole = _ROUNDED_HDIMS.get(instance.bk0max, instance.bk0max) if tests.rounds_hdim else instance.bk0max
+    for name, hdim, padded in (("hdim_q", problem.hdim_q, instance.dpad), ("hdim_v", problem.hdim_v, instance.dvpad)):
+        step = tests.vector if padded else whole
+        if hdim % step:
             return f"{name} {hdim} is not a multiple of {step}"
     return None
 
 
-def _pad_option(spec: Spec) -> str | None:
-    pad = spec.options.get("pad")
-    if pad is not None and not re.fullmatch("[tf]{4}", pad):
-        raise BadInput(f"pad={pad} is not valid; give t or f for each of spad, skpad, dpad and dvpad, as in tftt")
-    return pad
-
-
 def _own_kernel(
-    call: _Call, rows: Sequence[Row], usual: ForwardInstance | None, tile: tuple[int, int] | None, pad: str | None
+    call: _ForwardCall,
+    rows: Sequence[ForwardRow],
+    usual: ForwardInstance | None,
+    size: tuple[int, int] | None,
+    pad: str | None,
 ) -> ForwardInstance | None:
-    """The nearest instance, with the spec's tile and pad flags."""
+    """The instance that is nearest to the dispatcher's `usual` one and has the spec's tile size and pad flags."""
 
-    def pick(rows: Sequence[Row]) -> ForwardInstance | None:
+    def pick(rows: Sequence[ForwardRow]) -> ForwardInstance | None:
         if not rows:
             return None
-        return call.search(rows).instance or (call.search(rows, test_pads=False).instance if pad else None)
+        found = call.search(rows).instance
+        if found is None and pad:  # The spec's flags will replace the row's, so those need not fit.
+            return call.search(rows, test_pads=False).instance
+        return found
 
     own = usual or pick(rows)
-    if tile and (own is None or (own.bm0, own.bn0) != tile):
-        listed = rows_with_tile(rows, tile)
-        same = [row for row in listed if own and row.fields["pipeline"] == own.pipeline]
-        own = pick(same) or pick(listed) or (own and (pick(_resized(rows, own, tile)) or _resize(own, tile)))
-    return replace(own, **_pad_flags(pad)) if own and pad else own
+    if size and (own is None or (own.bm0, own.bn0) != size):
+        # Prefer a tile of that size that the table has, whatever it is tuned for. Otherwise resize the usual one.
+        listed = [row._replace(tuned_for=()) for row in rows if (row.tile.bm0, row.tile.bn0) == size]
+        same_pipeline = [row for row in listed if own and row.tile.pipeline == own.pipeline]
+        found = pick(same_pipeline) or pick(listed)
+        if own and not found:
+            found = pick(_resized_rows(rows, own, size)) or _resized(own, size)
+        own = found
+    if own and pad:
+        return replace(own, spad=pad[0] == "t", skpad=pad[1] == "t", dpad=pad[2] == "t", dvpad=pad[3] == "t")
+    return own
 
 
-def _resize(instance: ForwardInstance, tile: tuple[int, int]) -> ForwardInstance:
-    (bm0, bn0), (rows, keys, _) = tile, instance.warp_qk
-    keys = max(keys, instance.warp_pv[2])
-    if bm0 % rows or bn0 % keys:
-        raise BadInput(f"tile={bm0}x{bn0} is not a multiple of this kernel's warp tile, {rows}x{keys}")
-    return replace(instance, bm0=bm0, bn0=bn0, bk1=min(instance.bk1, bn0), warps=min(instance.warps, bm0 // rows))
+def _resized(tile: TileT, size: tuple[int, int]) -> TileT:
+    bm0, bn0 = size
+    warp_rows = tile.warp_qk[0]
+    warp_keys = max(tile.warp_qk[1], tile.warp_pv[2])
+    if bm0 % warp_rows or bn0 % warp_keys:
+        raise BadInput(f"tile={bm0}x{bn0} is not a multiple of this kernel's warp tile, {warp_rows}x{warp_keys}")
+    return replace(tile, bm0=bm0, bn0=bn0, bk1=min(tile.bk1, bn0), warps=min(tile.warps, bm0 // warp_rows))
 
 
-def _resized(rows: Sequence[Row], like: ForwardInstance, tile: tuple[int, int]) -> list[Row]:
-    """The rows of one instance with another tile, so that the pad variant is chosen anew."""
-    sizes = {name: getattr(_resize(like, tile), name) for name in ("bm0", "bn0", "bk1", "warps")}
-    own = [row for row in rows if all(getattr(like, name) == value for name, value in row.fields.items())]
-    return [row._replace(fields=row.fields | sizes, tuned_for=()) for row in own]
+def _resized_rows(rows: Sequence[ForwardRow], like: ForwardInstance, size: tuple[int, int]) -> list[ForwardRow]:
+    """The rows that `like` comes from, with another tile size, so that the pad variant is chosen anew."""
+    tile = ForwardTile(**{field.name: getattr(like, field.name) for field in fields(ForwardTile)})
+    return [row._replace(tile=_resized(tile, size), tuned_for=()) for row in rows if row.tile == tile]

@@ -1,10 +1,12 @@
-"""One compiled CK kernel: the template arguments that the generator gives it, and the name that they spell."""
+"""One compiled CK kernel: the template arguments that the generator gives it, and the name that they spell.
+
+A *tile* record holds what a row of the tile tables says. An *instance* adds the pad flags and the features.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from fmha_ref.families.ck.releases import CkRelease
-from fmha_ref.families.ck.targets import wave_size
 from fmha_ref.problem.problem import DType, Problem
 
 BiasKind = Literal["none", "bias", "alibi"]
@@ -15,33 +17,45 @@ ROWS_1D = 64  # query rows in a workgroup of dot_do_o and of convert_dq
 
 
 def bias_kind(problem: Problem) -> BiasKind:
-    return "bias" if problem.bias else "alibi" if problem.alibi else "none"
+    """What is added to the scores. CK has one template argument for the three cases."""
+    if problem.bias:
+        return "bias"
+    return "alibi" if problem.alibi else "none"
 
 
 @dataclass(frozen=True, kw_only=True)
-class ForwardInstance:
+class ForwardTile:
+    """A forward tile in one pipeline. The sizes have CK's names: GEMM0 is Q K^T, and GEMM1 is P V."""
+
     release: CkRelease
-    table: str
+    table: str  # the branch of the dispatcher
     pipeline: str
-    hdim_q: int  # the bucket's; a problem's may be smaller
+    dtype: DType
+    hdim_q: int  # The largest that it takes. A problem's may be smaller.
     hdim_v: int
     bm0: int  # query rows of a workgroup
     bn0: int  # keys of a tile
-    bk0: int
-    bn1: int
-    bk1: int
-    bk0max: int  # the length of the QK chain
+    bk0: int  # columns of Q and K in one step of GEMM0
+    bn1: int  # columns of V
+    bk1: int  # keys in one step of GEMM1
+    bk0max: int  # columns of Q and K that GEMM0 sums over, padding included
     warps: int
-    warp_qk: Triple  # m, n, k
+    warp_qk: Triple  # a warp's tile: m, n, k
     warp_pv: Triple
     occupancy: int  # -1 is no hint
-    spad: bool
+    v_layout: VLayout
+    splits: int = 0  # if not 0, a split-KV kernel, which a combine kernel follows
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForwardInstance(ForwardTile):
+    """A forward kernel."""
+
+    spad: bool  # Whether accesses test the query row. The next three test the key, and the columns of Q and of V.
     skpad: bool
     dpad: bool
     dvpad: bool
-    v_layout: VLayout
-    dtype: DType
-    group: bool
+    group: bool  # group mode, which is CK's name for sequences of different lengths
     mask: bool
     causal_only: bool  # compiled for a causal mask, not for any window
     bias: BiasKind
@@ -50,22 +64,20 @@ class ForwardInstance:
     softcap: bool
     skip: bool  # leaves out sequences of at most min_seqlen_q rows
     sink: bool
-    splits: int = 0  # if any: a split-KV kernel, which a combine kernel follows
-    custom: bool = False  # the spec's tile or pad flags, which the dispatcher would not pick
+    custom: bool = False  # It has the spec's tile or pad flags, which the dispatcher would not pick.
 
     @property
     def pad(self) -> str:
-        return "".join("ft"[flag] for flag in (self.spad, self.skpad, self.dpad, self.dvpad))
-
-    @property
-    def threads(self) -> int:
-        return self.warps * wave_size(self.table)
+        """The four pad flags as letters, as in `tftt`."""
+        return "".join("t" if flag else "f" for flag in (self.spad, self.skpad, self.dpad, self.dvpad))
 
     @property
     def name(self) -> str:
+        """The generator's name for this kernel."""
         warps = f"r{self.warps}x1x1"
         words = [
-            f"fmha_fwd{'_splitkv' * bool(self.splits)}_d{self.hdim_q}",
+            "fmha_fwd_splitkv" if self.splits else "fmha_fwd",
+            f"d{self.hdim_q}",
             "fp8bf16" if self.dtype == "fp8" else self.dtype,  # bf16 output, the form that AITER builds
             _mode(self.group),
             f"b{_by(self.bm0, self.bn0, self.bk0, self.bn1, self.bk1, self.bk0max)}",
@@ -77,49 +89,67 @@ class ForwardInstance:
             "mc" if self.causal_only else _flag("mask", self.mask),
         ]
         if self.splits:
-            return "_".join([*words, "lse_nsquant_npagedkv"]) + f"_{_flag('sink', self.sink)}" * self.release.has_sinks
-        words += [_flag("lse", self.lse), _flag("dropout", self.dropout), _flag("skip", self.skip)]
-        trload = _flag("trload", "trload" in self.pipeline)
-        if not self.release.reads_descales:
-            return "_".join([*words, _flag("squant", self.dtype == "fp8"), trload])
-        words += [{"fp8": "pertensor", "mxfp8": "mx", "mxfp4": "mx"}.get(self.dtype, "nqscale"), trload]
+            words.append("lse_nsquant_npagedkv")
+        else:
+            words += [_flag("lse", self.lse), _flag("dropout", self.dropout), _flag("skip", self.skip)]
+            words += [self._scaling_word, _flag("trload", "trload" in self.pipeline)]
         if self.pipeline == "qr_tdm":
             wide = self.dtype != "fp8"
             words += [_flag("kvlp", wide and self.hdim_q < 256), _flag("plk", wide)]
-        return "_".join([*words, _flag("sink", self.sink)])
+        if self.release.has_sinks:
+            words.append(_flag("sink", self.sink))
+        return "_".join(words)
 
     @property
     def combine_name(self) -> str | None:
+        """The name of the kernel that combines the splits, if there are any."""
         if not self.splits:
             return None
         ending = f"{_pads(s=self.spad, dv=self.dvpad)}_{_flag('lse', self.lse)}_nsquant"
         return f"fmha_fwd_splitkv_combine_d{self.hdim_q}_{self.dtype}_{_mode(self.group)}_b32_unused_{ending}"
 
+    @property
+    def _scaling_word(self) -> str:
+        if not self.release.reads_descales:
+            return _flag("squant", self.dtype == "fp8")
+        return {"fp8": "pertensor", "mxfp8": "mx", "mxfp4": "mx"}.get(self.dtype, "nqscale")
+
 
 @dataclass(frozen=True, kw_only=True)
-class BackwardInstance:
-    """dq_dk_dv, with the dot_do_o and convert_dq that the dispatcher launches around it."""
+class BackwardTile:
+    """A tile of dq_dk_dv. CK numbers its products: GEMM0 gives S, 1 gives dV, 2 dP, 3 dK and 4 dQ."""
 
     release: CkRelease
-    table: str
+    table: str  # the branch of the dispatcher
     pipeline: str
-    hdim: int  # the bucket's
+    hdim: int  # The largest that it takes. A problem's may be smaller.
     bm0: int  # query rows of a tile
     bn0: int  # keys of a workgroup
-    bk4: int
-    warps_02: Triple  # GEMM0 is S, 1 is dV, 2 is dP, 3 is dK and 4 is dQ
+    bk4: int  # keys in one step of GEMM4
+    warps_02: Triple  # how the warps are arranged in GEMM0 and GEMM2
     warps_13: Triple
     warps_4: Triple
-    warp_k_02: int  # a warp tile is 16 x 16 x this
+    warp_k_02: int  # A warp's tile is 16 x 16 x this.
     warp_k_13: int
-    kmap_02: str  # the order in which one step feeds the reduction index to the matrix core
+    kmap_02: str  # the order in which one step feeds the reduction index to the matrix core; a key of K_ORDERS
     kmap_13: str
     kmap_4: str
-    occupancy: int
+    occupancy: int  # -1 is no hint
     tuning: str  # the end of the tile's name
+
+    @property
+    def short_q(self) -> bool:
+        """Whether one workgroup holds all query rows and walks the keys. Then there is no dq_acc or convert_dq."""
+        return "qr_qtr_dor" in self.pipeline
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackwardInstance(BackwardTile):
+    """A dq_dk_dv kernel, with the dot_do_o and the convert_dq that the dispatcher launches before and after it."""
+
     dpad: int  # 0: the head dim is the tile's; 8: it is a multiple of 8; 1: it is anything
     dvpad: int
-    spad: bool  # of dot_do_o and convert_dq; dq_dk_dv never tests a row
+    spad: bool  # Whether dot_do_o and convert_dq test the row. dq_dk_dv never does.
     dtype: DType
     group: bool
     mask: bool
@@ -127,63 +157,56 @@ class BackwardInstance:
     dbias: bool
     dropout: bool
     deterministic: bool
-    custom: bool = False
-
-    @property
-    def threads(self) -> int:
-        return self.warps_02[0] * self.warps_02[1] * wave_size(self.table)
-
-    @property
-    def short_q(self) -> bool:
-        """One workgroup holds all query rows and walks the keys: no dq_acc, no convert_dq."""
-        return "qr_qtr_dor" in self.pipeline
-
-    @property
-    def dot_do_o_dvpad(self) -> bool:
-        return self.dvpad > 0
-
-    @property
-    def convert_dq_dpad(self) -> bool:
-        return self.dpad > 0
+    custom: bool = False  # It has the spec's tile or pad flags, which the dispatcher would not pick.
 
     @property
     def pads_dq_acc_rows(self) -> bool:
-        """dq_acc has rows of the tile's head dim, not the problem's."""
+        """Whether the rows of dq_acc have the tile's head dim, and not the problem's."""
         return self.pipeline == "tdm_kr_ktr" and self.dpad > 0
 
     @property
     def name(self) -> str:
-        old, d, m = not self.release.short_backward_names, self.hdim, self.bm0
+        """The generator's name for dq_dk_dv."""
+        short = self.release.short_backward_names
+        sizes = _by(self.bm0, self.bn0, self.hdim, self.bm0, self.hdim, self.bm0, self.bk4, self.hdim, self.hdim)
         pads = "".join(f"{name}{pad}" for name, pad in (("d", self.dpad), ("dv", self.dvpad)) if pad)
+        dropout = "dropout_w16" if short else "dropout_wg16"
         words = [
-            f"fmha_bwd_d{d}_{self.dtype}_{_mode(self.group)}_b{_by(m, self.bn0, d, m, d, m, self.bk4, d, d)}",
+            f"fmha_bwd_d{self.hdim}_{self.dtype}_{_mode(self.group)}_b{sizes}",
             *(f"r{_by(*warps)}" for warps in (self.warps_02, self.warps_13, self.warps_4)),
             f"w16x16x{self.warp_k_02}",
-            f"w16x16x{self.warp_k_13}" + (f"_o{self.occupancy}" if old else _occupancy(self.occupancy)),
+            f"w16x16x{self.warp_k_13}" + (_occupancy(self.occupancy) if short else f"_o{self.occupancy}"),
             self.tuning,
             f"p{pads}" if pads else "npad",
             _bias(self.bias),
             _flag("dbias", self.dbias),
             _flag("mask", self.mask),
-            ("dropout_wg16" if old else "dropout_w16") if self.dropout else "ndropout",
+            dropout if self.dropout else "ndropout",
             _flag("deterministic", self.deterministic),
-            _flag("trload" if old else "tl", "trload" in self.pipeline),
+            _flag("tl" if short else "trload", "trload" in self.pipeline),
         ]
         return "_".join(words)
 
     @property
     def dot_do_o_name(self) -> str:
-        pads = _pads(s=self.spad, dv=self.dot_do_o_dvpad)
+        """The name of the kernel that computes D."""
+        pads = _pads(s=self.spad, dv=self.dvpad > 0)
         return f"fmha_bwd_dot_do_o_d{self.hdim}_{self.dtype}_b{ROWS_1D}_{_mode(self.group)}_o2_{pads}"
 
     @property
     def convert_dq_name(self) -> str | None:
+        """The name of the kernel that casts dq_acc to dQ, if there is one."""
         if self.short_q:
             return None
-        tile = ROWS_1D if self.release.short_backward_names else _by(ROWS_1D, self.bn0 * self.deterministic)
-        pads = _pads(s=self.spad, d=self.convert_dq_dpad) + "_dqaccrow" * self.pads_dq_acc_rows
+        tile = str(ROWS_1D)
+        if not self.release.short_backward_names:
+            tile = _by(ROWS_1D, self.bn0 if self.deterministic else 0)
+        pads = _pads(s=self.spad, d=self.dpad > 0) + ("_dqaccrow" if self.pads_dq_acc_rows else "")
         ending = f"{_mode(self.group)}_o2_{pads}_{_flag('deterministic', self.deterministic)}"
         return f"fmha_bwd_convert_dq_d{self.hdim}_{self.dtype}_b{tile}_{ending}"
+
+
+CkInstance = ForwardInstance | BackwardInstance
 
 
 def _by(*sizes: int) -> str:

@@ -1,97 +1,231 @@
-"""The problem that CK's example runners and AITER's benchmarks build from their flags.
+"""The problem and the kernel that CK's example runners build from their flags.
 
-Sources: composable_kernel example/ck_tile/01_fmha (amd-aiter 0.1.7.post2.dev18, and rocm-libraries 036dc481f3), and
-ROCm/aiter op_tests/cpp/mha (e4048607a5).
+Source: example/ck_tile/01_fmha, in amd-aiter 0.1.7.post2.dev18 and in rocm-libraries 036dc481f3.
 """
 
 import itertools
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from fmha_ref.families.aiter.host_arguments import V3_CASTS
-from fmha_ref.families.ck.pasted_flags import Flags, Program
-from fmha_ref.families.pasted.command import Pasted, Values, dense_places
-from fmha_ref.families.pasted.seeded import draw_lengths, mt19937
+from fmha_ref.families.ck.pasted_flags import BACKWARD_FLAGS, FORWARD_FLAGS, RunnerFlags, defaults
+from fmha_ref.families.pasted.command import Pasted, PastedSpec, Values, dense_places, mt19937
+from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.problem import MAX_SEQLEN, MAX_SLICES, DType, Problem
+from fmha_ref.problem.problem import MAX_SEQLEN, MAX_SLICES, DType, Mask, Problem
+
+MAX_MOVES = 2**19  # of rows between sequences, when lengths are drawn
 
 _DTYPES: dict[str, DType] = {"fp16": "fp16", "bf16": "bf16", "fp8bf16": "fp8", "mxfp8": "mxfp8", "mxfp4": "mxfp4"}
-_OTHER_PRECISIONS = ("fp32", "fp8", "bf8", "fp8fp32")
-_QSCALES = {"fp8": ("pt", "1"), "mxfp8": ("mx", "4"), "mxfp4": ("mx", "4")}
+_UNMODELLED_PRECISIONS = ("fp32", "fp8", "bf8", "fp8fp32")
+_QSCALES = {"fp8": ("pt", "1"), "mxfp8": ("mx", "4"), "mxfp4": ("mx", "4")}  # the spellings of -qscale for each type
 _VALUES: dict[str, Values] = {"0": "integers", "ui": "integers", "ni": "integers", "nf": "normal"}
 _VALUES |= dict.fromkeys(("1", "uf", "2", "tf", "3"), "uniform")
-_ALIGNMENTS = {"t": "top_left", "1": "top_left", "b": "bottom_right", "2": "bottom_right"}
+_ALIGNMENTS: dict[str, Mask] = {"t": "top_left", "1": "top_left", "b": "bottom_right", "2": "bottom_right"}
 
 
-def parse(program: Program, words: Sequence[str]) -> Pasted:
-    flags = Flags(program, words)
-    notes: list[str] = []
-    if flags.text("init") not in _VALUES:
-        raise flags.wrong("init", f"one of {', '.join(_VALUES)}")
-    problem = _problem(flags, notes)
-    if not program.forward:
-        notes.append(f"{program.name} gives the kernel its CPU reference's o and lse")
-    elif not flags.flag("lse"):
-        notes.append("without -lse=1 the runner's kernel stores no LSE; `run` gives it all the same, unless lse=false")
-    kernel = _kernel(flags, problem, notes)
-    return Pasted(
-        problem=problem,
-        pass_="forward" if program.forward else "backward",
-        placement=_placement(flags, problem),
-        values=_VALUES[flags.text("init")],
-        seed=flags.integer("seed") % 2**32,
-        lse=not program.forward or flags.flag("lse"),
-        notes=tuple(notes),
-        **kernel,
-    )
+class _MaskFlag(NamedTuple):
+    kind: Mask = "none"
+    window: tuple[int, int] = (-1, -1)
+    sink_tokens: int = 0
 
 
-def _problem(flags: Flags, notes: list[str]) -> Problem:
-    batch, heads, hdim = (flags.integer(name) for name in ("b", "h", "d"))
-    for name, value, most in (("b", batch, MAX_SLICES), ("d", hdim, MAX_SEQLEN)):
-        if not 1 <= value <= most:
-            raise flags.wrong(name, f"a number from 1 to {most}")
-    dtype = _dtype(flags)
-    # The runner takes the root in float32, which can differ in the last bit from Python's hdim ** -0.5.
-    scale = flags.number("scale_s" if flags.program.forward else "scale") or 1 / float(np.sqrt(np.float32(hdim)))
-    dropout_p = flags.number("p_drop")
-    if dropout_p and flags.integer("num_splits") > 1:
-        notes.append("split-KV kernels have no dropout: the runner ignores -p_drop")
-        dropout_p = 0
-    return Problem(
-        dtype=dtype,
-        heads=heads,
-        kv_heads=_or_else(flags.integer("h_k"), heads),
-        hdim_q=hdim,
-        hdim_v=_or_else(flags.integer("d_v"), hdim),
-        softmax_scale=scale,
-        softcap=flags.number("logits_soft_cap"),
-        deterministic=flags.flag("deterministic"),
-        dropout_p=dropout_p,
-        dropout_seed=flags.integer("drop_seed") % 2**64 if dropout_p else 0,
-        dropout_offset=flags.integer("drop_offset") % 2**64 if dropout_p else 0,
-        sink_logits=flags.flag("init_sink"),
-        **_sequences(flags, batch, 2 if dtype == "mxfp4" else 1, notes),
-        **_mask(flags),
-        **_bias(flags, batch, notes),
-    )
+@dataclass(frozen=True)
+class ExampleRunner:
+    """One of CK's example programs. A program that began as a copy of one overrides the methods in which it differs."""
+
+    name: str
+    forward: bool
+    defaults: Mapping[str, str]
+
+    def read(self, words: Sequence[str]) -> Pasted:
+        """What the program does with these arguments."""
+        flags = RunnerFlags(self.name, self.forward, self.defaults, words)
+        notes: list[str] = []
+        if flags.text("init") not in _VALUES:
+            raise flags.invalid("init", f"one of {', '.join(_VALUES)}")
+        problem = self._problem(flags, notes)
+        stores_no_lse = self.forward and not flags.flag("lse")
+        if not self.forward:
+            notes.append(f"{self.name} gives the kernel its CPU reference's o and lse")
+        if stores_no_lse:
+            notes.append(
+                "without -lse=1 the runner's kernel stores no LSE; `run` gives it all the same, unless lse=false"
+            )
+        return Pasted(
+            problem=problem,
+            pass_="forward" if self.forward else "backward",
+            spec=self.spec(flags, problem, notes),
+            placement=_placement(flags, problem),
+            values=_VALUES[flags.text("init")],
+            seed=flags.integer("seed") % 2**32,
+            notes=tuple(notes),
+            without_lse=_without_lse if stores_no_lse and problem.dtype in ("bf16", "fp16") else None,
+        )
+
+    def spec(self, flags: RunnerFlags, problem: Problem, notes: list[str]) -> PastedSpec:
+        """The kernel that the program runs. What the user should know about it is added to `notes`."""
+        options = {}
+        splits = flags.integer("num_splits", "1")
+        if splits < 1:
+            raise NotModelled(f"-num_splits={splits} leaves the count to the runner's heuristic, which is not modelled")
+        if splits > 1:
+            options["splits"] = str(splits)
+            notes.append("a runner built without the fwd_splitkv API, as by default, ignores -num_splits")
+        plain = not (problem.features & {"varlen", "bias", "alibi", "sink_logits"}) and problem.mask == "none"
+        if plain and problem.group > 1 and all(map(flags.flag, ("pack_gqa", "iperm", "operm"))):
+            notes.append(
+                "CK 2026's runner folds these grouped heads into seqlen_q; -pack_gqa=0 gives the modelled launch"
+            )
+        # The backward is built to round to nearest on every GPU, and the forward on RDNA.
+        prefixes = ("gfx11", "gfx120") if self.forward else ("",)
+        return PastedSpec("ck_tile", options, bf16_casts=dict.fromkeys(prefixes, "nearest_even"))
+
+    def group_lengths(
+        self, words: Iterator[int], flags: RunnerFlags, queries: list[int], keys: list[int], key_pad: int
+    ) -> tuple[list[int], list[int], bool]:
+        """Complete the lists of lengths in group mode, and say whether every run of the program draws the same.
+
+        CK caps the drawn lengths of q at their mean, so only those of k vary. A seed of 0 stands for a random one.
+        """
+        missing = flags.integer("b") - len(queries)
+        queries = queries + draw_lengths(words, missing, queries[-1], most=queries[-1])
+        keys = keys + draw_lengths(words, missing, keys[-1], most=key_pad)
+        return queries, keys, missing < 2 or flags.integer("seed") != 0
+
+    def _problem(self, flags: RunnerFlags, notes: list[str]) -> Problem:
+        batch = flags.integer("b")
+        heads = flags.integer("h")
+        hdim = flags.integer("d")
+        for name, value, most in (("b", batch, MAX_SLICES), ("d", hdim, MAX_SEQLEN)):
+            if not 1 <= value <= most:
+                raise flags.invalid(name, f"a number from 1 to {most}")
+        dtype = _dtype(flags)
+        # The runner takes the root in float32, which can differ in the last bit from Python's hdim ** -0.5.
+        scale = flags.number("scale_s" if self.forward else "scale") or 1 / float(np.sqrt(np.float32(hdim)))
+        dropout_p = flags.number("p_drop")
+        if dropout_p and flags.integer("num_splits") > 1:
+            notes.append("split-KV kernels have no dropout: the runner ignores -p_drop")
+            dropout_p = 0
+        queries, keys = self._lengths(flags, batch, notes)
+        if dtype == "mxfp4":  # V holds keys in pairs
+            keys = [length + length % 2 for length in keys]
+        mask = _mask(flags)
+        bias, alibi = _bias_and_alibi(flags, batch, notes)
+        return Problem(
+            dtype=dtype,
+            heads=heads,
+            kv_heads=_or_else(flags.integer("h_k"), heads),
+            hdim_q=hdim,
+            hdim_v=_or_else(flags.integer("d_v"), hdim),
+            seqlens_q=tuple(queries),
+            seqlens_k=tuple(keys),
+            starts_q=_starts(flags, "s_qpad", queries),
+            starts_k=_starts(flags, "s_kpad", keys),
+            softmax_scale=scale,
+            softcap=flags.number("logits_soft_cap"),
+            mask=mask.kind,
+            window=mask.window,
+            sink_tokens=mask.sink_tokens,
+            sink_logits=flags.flag("init_sink"),
+            bias=bias,
+            alibi=alibi,
+            deterministic=flags.flag("deterministic"),
+            dropout_p=dropout_p,
+            dropout_seed=flags.integer("drop_seed") % 2**64 if dropout_p else 0,
+            dropout_offset=flags.integer("drop_offset") % 2**64 if dropout_p else 0,
+        )
+
+    def _lengths(self, flags: RunnerFlags, batch: int, notes: list[str]) -> tuple[list[int], list[int]]:
+        """Each sequence's seqlen_q and seqlen_k. In group mode, those that the line leaves out come from the seed."""
+        if flags.integer("mode") not in (0, 1):
+            raise flags.invalid("mode", "0 (batch) or 1 (group)")
+        group = flags.integer("mode") == 1
+        queries = flags.integers("s")[: batch if group else 1]
+        keys = list(map(_or_else, _stretched(flags.integers("s_k"), len(queries)), queries))
+        if not group:
+            return queries * batch, keys * batch
+        listed = len(queries)
+        words = mt19937(flags.integer("seed") % 2**32)
+        queries, keys, repeatable = self.group_lengths(words, flags, queries, keys, _spans(flags, "s_kpad")[-1])
+        if not repeatable:
+            notes.append(f"{self.name} draws other lengths on every run; this is one such draw")
+        if listed < batch:
+            notes.append(f"lengths drawn as the runner draws them: q {queries[:16]}, k {keys[:16]}")
+        return queries, keys
+
+
+_RUNNERS = (
+    ExampleRunner("tile_example_fmha_fwd", True, FORWARD_FLAGS | defaults("s_qpad=-1 init_sink=0 pack_gqa=1")),
+    ExampleRunner("tile_example_fmha_bwd", False, BACKWARD_FLAGS | defaults("s_qpad=-1 s_kpad=-1")),
+)
+PROGRAMS = {runner.name: runner.read for runner in _RUNNERS}
+
+
+def draw_lengths(words: Iterator[int], count: int, mean: int, most: int) -> list[int]:
+    """CK's `generate_seqlens`: equal lengths, then single rows moved between random sequences. -1 is no limit."""
+    most = most if most > 0 else 2**31 - 1
+    lengths = [min(max(mean, 1), most)] * count
+    moves = mean * (count // 2)
+    if moves > MAX_MOVES:
+        raise BadInput(f"drawing {count} lengths around {mean} takes too long: list each one in -s and -s_k")
+    for _ in range(moves):
+        giver = _draw_below(words, count)
+        if lengths[giver] > 1:
+            taker = (giver + 1 + _draw_below(words, count - 1)) % count
+            if lengths[taker] < most:
+                lengths[giver] -= 1
+                lengths[taker] += 1
+    return lengths
+
+
+def _draw_below(words: Iterator[int], count: int) -> int:
+    """`std::uniform_int_distribution` of libstdc++ 11 and later: Lemire's method."""
+    product = next(words) * count
+    while product % 2**32 < 2**32 % count:
+        product = next(words) * count
+    return product >> 32
+
+
+def _without_lse(spec: Spec) -> Spec:
+    if spec.family != "ck_tile" or "splits" in spec.options:  # split-KV is modelled only with LSE
+        return spec
+    return replace(spec, options={"lse": "false", **spec.options})
 
 
 def _or_else(value: int, otherwise: int) -> int:
+    """A negative value means that the flag is not given."""
     return otherwise if value < 0 else value
 
 
-def _dtype(flags: Flags) -> DType:
+def _stretched(values: list[int], count: int) -> list[int]:
+    """Exactly `count` values: the last one is repeated as needed."""
+    return (values + values[-1:] * count)[:count]
+
+
+def _spans(flags: RunnerFlags, name: str) -> list[int]:
+    """The padded length of each sequence, from -s_qpad or -s_kpad. The runner reads as many as -s lists."""
+    return _stretched(flags.integers(name, "-1")[: len(flags.integers("s"))], flags.integer("b"))
+
+
+def _starts(flags: RunnerFlags, pad_flag: str, lengths: list[int]) -> tuple[int, ...] | None:
+    spans = _spans(flags, pad_flag)
+    if flags.integer("mode") == 0:
+        return None
+    return (0, *itertools.accumulate(spans if spans[0] > 0 else lengths))
+
+
+def _dtype(flags: RunnerFlags) -> DType:
     precision = flags.text("prec")
-    if precision in _OTHER_PRECISIONS:
+    if precision in _UNMODELLED_PRECISIONS:
         raise NotModelled(f"-prec={precision} is not modelled; these are: {', '.join(_DTYPES)}")
-    allowed = list(_DTYPES)[: None if flags.program.forward else 2]
+    allowed = list(_DTYPES) if flags.forward else ["fp16", "bf16"]
     if precision not in allowed:
-        raise flags.wrong("prec", f"one of {', '.join(allowed)}")
+        raise flags.invalid("prec", f"one of {', '.join(allowed)}")
     if flags.text("squant") != "auto" and flags.flag("squant"):
         raise NotModelled("-squant, the static quantisation of 2025, is not modelled; -qscale=pt is")
     scales = _QSCALES.get(_DTYPES[precision], ("n", "0"))
@@ -100,65 +234,28 @@ def _dtype(flags: Flags) -> DType:
     return _DTYPES[precision]
 
 
-def _sequences(flags: Flags, batch: int, key_multiple: int, notes: list[str]) -> dict[str, Any]:
-    if flags.integer("mode") not in (0, 1):
-        raise flags.wrong("mode", "0 (batch) or 1 (group)")
-    group = flags.integer("mode") == 1
-    queries = flags.integers("s")[: batch if group else 1]
-    keys = [_or_else(k, q) for k, q in zip(_stretched(flags.integers("s_k"), len(queries)), queries, strict=True)]
-    pads = {side: _stretched(flags.integers(f"s_{side}pad", "-1")[: len(queries)], batch) for side in "qk"}
-    if group:
-        queries, keys = _draw_missing(flags, batch, queries, keys, pads["k"][-1], notes)
-    keys = [n + -n % key_multiple for n in keys]  # a 4-bit V holds keys in pairs
-    fields: dict[str, Any] = {}
-    for side, lengths in (("q", queries), ("k", keys)):
-        fields[f"seqlens_{side}"] = tuple(_stretched(lengths, batch))
-        if group:
-            fields[f"starts_{side}"] = (0, *itertools.accumulate(pads[side] if pads[side][0] > 0 else lengths))
-    return fields
-
-
-def _stretched(values: list[int], count: int) -> list[int]:
-    return (values + values[-1:] * count)[:count]
-
-
-def _draw_missing(
-    flags: Flags, batch: int, queries: list[int], keys: list[int], key_pad: int, notes: list[str]
-) -> tuple[list[int], list[int]]:
-    """Lengths that the line leaves out come from the seed. CK caps those of q at their mean, so only k's vary."""
-    words, missing = mt19937(flags.integer("seed") % 2**32), batch - len(queries)
-    if flags.program.aiter and not flags.program.forward:
-        queries, keys = (draw_lengths(words, batch, lengths[0], -1) for lengths in (queries, keys))
-        repeatable = batch == 1
-    else:
-        queries = queries + draw_lengths(words, missing, queries[-1], queries[-1])
-        keys = keys + draw_lengths(words, missing, keys[-1], key_pad)
-        repeatable = missing < 2 or flags.integer("seed") != 0
-    if not repeatable:
-        notes.append(f"{flags.program.name} draws other lengths on every run; this is one such draw")
-    if missing:
-        notes.append(f"lengths drawn as the runner draws them: q {queries[:16]}, k {keys[:16]}")
-    return queries, keys
-
-
-def _mask(flags: Flags) -> dict[str, Any]:
+def _mask(flags: RunnerFlags) -> _MaskFlag:
     text = flags.text("mask")
     if text == "0":
-        return {}
+        return _MaskFlag()
     if text in _ALIGNMENTS:
-        return {"mask": _ALIGNMENTS[text], "window": (-1, 0)}
-    if match := re.fullmatch(r"x([tb]):(-?[0-9]{1,9})", text):
-        size = int(match[2])
-        return {"mask": _ALIGNMENTS[match[1]], "window": (size // 2, size - 1 - size // 2) if size > 0 else (-1, 0)}
-    if match := re.fullmatch(r"([tb]):(-?[0-9]{1,9}),(-?[0-9]{1,9})(?:,([0-9]{1,9}))?", text):
-        window = int(match[2]), int(match[3])
-        return {"mask": _ALIGNMENTS[match[1]], "window": window, "sink_tokens": int(match[4] or 0)}
+        return _MaskFlag(_ALIGNMENTS[text], (-1, 0))
+    centred = re.fullmatch(r"x([tb]):(-?[0-9]{1,9})", text)  # as in xformers: a window of this many keys
+    if centred:
+        size = int(centred[2])
+        return _MaskFlag(_ALIGNMENTS[centred[1]], (size // 2, size - 1 - size // 2) if size > 0 else (-1, 0))
+    sides = re.fullmatch(r"([tb]):(-?[0-9]{1,9}),(-?[0-9]{1,9})(?:,([0-9]{1,9}))?", text)
+    if sides:
+        return _MaskFlag(_ALIGNMENTS[sides[1]], (int(sides[2]), int(sides[3])), sink_tokens=int(sides[4] or 0))
     if text.startswith("g:"):
         raise NotModelled(f"-mask={text}, CK's generic mask for debugging, is not modelled; use t:l,r or b:l,r")
-    raise flags.wrong("mask", "0, 1, 2, t, b, t:l,r, b:l,r, xt:w or xb:w")
+    raise flags.invalid("mask", "0, 1, 2, t, b, t:l,r, b:l,r, xt:w or xb:w")
 
 
-def _bias(flags: Flags, batch: int, notes: list[str]) -> dict[str, Any]:
+def _bias_and_alibi(
+    flags: RunnerFlags, batch: int, notes: list[str]
+) -> tuple[tuple[int, int] | None, tuple[int] | None]:
+    """The leading shapes of the bias and of ALiBi's slopes, as `Problem` holds them."""
     kind, _, rank = flags.text("bias").partition(":")
     elementwise = kind in ("1", "e", "elementwise") and rank in ("", "0", "1", "2")
     if flags.flag("dbias") and not elementwise:
@@ -166,66 +263,31 @@ def _bias(flags: Flags, batch: int, notes: list[str]) -> dict[str, Any]:
     if elementwise:
         if rank not in ("", "0"):
             notes.append(f"the runner broadcasts one bias over batch and heads, also for -bias={flags.text('bias')}")
-        if not flags.program.forward and not flags.flag("dbias"):
+        if not flags.forward and not flags.flag("dbias"):
             notes.append("without -dbias=1 the runner's kernel stores no dbias; the model gives it all the same")
-        return {"bias": (1, 1)}
+        return (1, 1), None
     if kind in ("2", "a", "alibi") and rank in ("", "0", "1"):
-        return {"alibi": (batch if rank == "1" else 1,)}
+        return None, (batch if rank == "1" else 1,)
     if flags.text("bias") not in ("0", "n"):
-        raise flags.wrong("bias", "n, e, e:1, e:2, a or a:1")
-    return {}
+        raise flags.invalid("bias", "n, e, e:1, e:2, a or a:1")
+    return None, None
 
 
-def _placement(flags: Flags, problem: Problem) -> Placement:
-    inputs, outputs = ("bhsd" if flags.flag(name) else "bshd" for name in ("iperm", "operm"))
-    orders = dict.fromkeys("qkv", inputs) | {"o": outputs}
-    if not flags.program.forward:
-        # With grouped heads, the kernel writes dk and dv for each query head, which the logical tensors are not.
-        orders |= {"do": outputs} | dict.fromkeys(("dq", "dk", "dv") if problem.group == 1 else ("dq",), inputs)
-    column_major, scaled = flags.text("vlayout", "r") != "r", problem.dtype.startswith("mx")
-    if scaled and not column_major:
+def _placement(flags: RunnerFlags, problem: Problem) -> Placement:
+    inputs = "bhsd" if flags.flag("iperm") else "bshd"
+    outputs = "bhsd" if flags.flag("operm") else "bshd"
+    orders = {"q": inputs, "k": inputs, "v": inputs, "o": outputs}
+    if not flags.forward:
+        orders |= {"do": outputs, "dq": inputs}
+        # With grouped heads the kernel writes dk and dv for each query head, so those are not the logical tensors.
+        if problem.group == 1:
+            orders |= {"dk": inputs, "dv": inputs}
+    column_major = flags.text("vlayout", "r") != "r"
+    block_scaled = problem.dtype.startswith("mx")
+    if block_scaled and not column_major:
         raise BadInput(f"-prec={flags.text('prec')} needs -vlayout=c: CK's MX kernels read V with its keys contiguous")
-    if column_major and not scaled:
+    if column_major and not block_scaled:
         raise NoKernel(f"-vlayout={flags.text('vlayout')}: CK generates column-major V only for mxfp8 and mxfp4")
     if column_major:
         orders["v"] = "bhds" if inputs == "bhsd" else "bdhs"
     return Placement(dense_places(problem, orders))
-
-
-def _kernel(flags: Flags, problem: Problem, notes: list[str]) -> dict[str, Any]:
-    program = flags.program
-    if flags.flag("fwd_v3") or flags.flag("bwd_v3"):
-        return _assembly_kernel(flags, notes)
-    if program.aiter:
-        notes.append(f"without -{'fwd' if program.forward else 'bwd'}_v3=1, {program.name} runs CK Tile's kernel")
-    options = {}
-    if (splits := flags.integer("num_splits", "1")) < 1:
-        raise NotModelled(f"-num_splits={splits} leaves the count to the runner's heuristic, which is not modelled")
-    if splits > 1:
-        options["splits"] = str(splits)
-        notes.append("a runner built without the fwd_splitkv API, as by default, ignores -num_splits")
-    plain = not (problem.features & {"varlen", "bias", "alibi", "sink_logits"}) and problem.mask == "none"
-    if plain and problem.group > 1 and all(map(flags.flag, ("pack_gqa", "iperm", "operm"))):
-        notes.append("CK 2026's runner folds these grouped heads into seqlen_q; -pack_gqa=0 gives the modelled launch")
-    # Each backward is built to round to nearest, and so is CK's own forward on RDNA.
-    rounding = ("",) if not program.forward else () if program.aiter else ("gfx11", "gfx120")
-    return {"family": "ck_tile", "options": options, "bf16_casts": dict.fromkeys(rounding, "nearest_even")}
-
-
-def _assembly_kernel(flags: Flags, notes: list[str]) -> dict[str, Any]:
-    if flags.integer("v3_bf16_cvt") not in V3_CASTS:
-        raise flags.wrong("v3_bf16_cvt", "0, 1 or 2")
-    if flags.integer("num_splits", "1") != 1:
-        raise NotModelled("-num_splits with -fwd_v3=1: the assembly kernels do not split")
-    if flags.text("bwd_v3") == "2":
-        notes.append("-bwd_v3=2 does not force CK, whatever its help says: the program reads it as true")
-    notes.append(
-        f"where no assembly kernel fits, {flags.program.name} falls back to CK Tile: use --kernel ck_tile:ARCH"
-    )
-    options = {} if flags.program.forward else {"atomic_bits": "32" if flags.flag("v3_atomic_fp32") else "16"}
-    # Later architectures convert in hardware, and have one rounding only.
-    return {
-        "family": "aiter_v3",
-        "options": options,
-        "bf16_casts": {"gfx942": V3_CASTS[flags.integer("v3_bf16_cvt")]},
-    }

@@ -14,10 +14,6 @@ ARCHS = tuple(name for name, gpu in GPUS.items() if gpu.vendor == "amd")
 GENERATOR_DEFAULT = ("gfx9", "gfx950")
 
 
-def version_of(spec: Spec) -> int:
-    return int(release_of(spec).name)
-
-
 def compute_units(spec: Spec) -> int:
     return spec.integer("compute_units", gpu_of(spec.arch).compute_units)
 

@@ -1,97 +1,132 @@
-"""The rows of the files under tables/: a header, then columns between spaces; `a+b` in a cell lists values."""
+"""Reads a release's tile tables. tables/README.md explains their columns."""
 
 import functools
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fmha_ref.families.ck.conditions import Conditions, parse_conditions
+from fmha_ref.families.ck.instances import BackwardTile, ForwardTile, Triple
 from fmha_ref.families.ck.releases import RELEASES, CkRelease
+from fmha_ref.problem.problem import DType
+
+_Cells = dict[str, str]  # one line of a table, by the names in its header
 
 
-class Row(NamedTuple):
-    """One tile in one pipeline."""
+class ForwardRow(NamedTuple):
+    """One forward tile in one pipeline, and when the dispatcher takes it."""
 
-    fields: dict[str, Any]  # of the instance record
-    needs: Conditions  # for which features it is generated
-    tuned_for: Conditions  # when the dispatcher prefers this tile
-    when: Conditions = ()  # what the pipeline itself cannot do without
-    pads: tuple[str, ...] = ()
-
-
-@functools.cache
-def _read(folder: str, name: str) -> list[dict[str, str]]:
-    lines = (Path(__file__).parent / "tables" / folder / f"{name}.txt").read_text(encoding="utf-8").splitlines()
-    header, *rows = (line.split() for line in lines if line.strip() and not line.startswith("#"))
-    return [dict(zip(header, row, strict=True)) for row in rows]
+    tile: ForwardTile
+    needs: Conditions  # the features for which it is generated
+    tuned_for: Conditions  # the calls for which the dispatcher prefers this tile
+    requires: Conditions  # what the pipeline itself cannot do without
+    pads: tuple[str, ...]  # its pad variants, in the order in which they are tried
 
 
-def _select(release: CkRelease, name: str, **wanted: object) -> list[dict[str, str]]:
-    return [
-        row
-        for row in _read(release.tables, name)
-        if all(str(value) in row[key].split("+") for key, value in wanted.items())
-    ]
+class BackwardRow(NamedTuple):
+    """One backward tile, and when the dispatcher takes it. The fields are those of `ForwardRow`."""
 
-
-def _sizes(text: str) -> tuple[int, ...]:
-    return tuple(map(int, text.split("x")))
-
-
-def _named(names: str, values: Any) -> dict[str, Any]:
-    return dict(zip(names.split(), values, strict=True))
-
-
-def forward_pipelines() -> tuple[str, ...]:
-    rows = [row for release in RELEASES.values() for row in _read(release.tables, "forward_variants")]
-    return tuple(dict.fromkeys(row["pipeline"] for row in rows))
+    tile: BackwardTile
+    needs: Conditions
+    tuned_for: Conditions
 
 
 @functools.cache
 def table_names(release: CkRelease, direction: str) -> tuple[str, ...]:
-    """The branches of the dispatcher, longest prefix first, as it tests them."""
-    names = {name for row in _read(release.tables, f"{direction}_tiles") for name in row["tables"].split("+")}
+    """The branches of a pass's dispatcher, in the order in which it tests them: the longest prefix first."""
+    names = {name for line in _read(release.tables, f"{direction}_tiles") for name in line["tables"].split("+")}
     return tuple(sorted(names, key=len, reverse=True))
 
 
+def forward_pipelines() -> tuple[str, ...]:
+    """The forward pipelines that any release has."""
+    lines = [line for release in RELEASES.values() for line in _read(release.tables, "forward_variants")]
+    return tuple(dict.fromkeys(line["pipeline"] for line in lines))
+
+
 @functools.cache
-def forward_rows(release: CkRelease, table: str, dtype: str, split: bool = False) -> tuple[Row, ...]:
+def forward_rows(release: CkRelease, table: str, dtype: DType, splits: int = 0) -> tuple[ForwardRow, ...]:
+    """The rows of one branch and type, in the dispatcher's order. With `splits`, those of the split-KV forward."""
+    variants = _read(release.tables, "forward_variants")
     rows = []
-    for tile in _select(release, "split_tiles" if split else "forward_tiles", tables=table, dtypes=dtype):
-        fields = {
-            **_named("release table dtype", (release, table, dtype)),
-            **_named("hdim_q hdim_v", _sizes(tile["hdims"])),
-            **_named("bm0 bn0 bk0 bn1 bk1 bk0max", _sizes(tile["tile"])),
-            **{name: int(tile[name]) for name in ("warps", "occupancy")},
-            **{name: _sizes(tile[name]) for name in ("warp_qk", "warp_pv")},
-        }
-        rows += [
-            Row(
-                {**fields, "pipeline": variant["pipeline"], "v_layout": variant["v_layout"]},
-                needs=parse_conditions(tile["needs"]) + parse_conditions(variant["needs"]),
-                tuned_for=parse_conditions(tile["when"]),
-                when=parse_conditions(variant["when"]),
-                pads=tuple(variant["pads"].split("/")),
+    for line in _read(release.tables, "split_tiles" if splits else "forward_tiles"):
+        if table not in line["tables"].split("+") or dtype not in line["dtypes"].split("+"):
+            continue
+        hdim_q, hdim_v = _sizes(line["hdims"])
+        bm0, bn0, bk0, bn1, bk1, bk0max = _sizes(line["tile"])
+        for variant in (each for name in line["variants"].split("+") for each in variants if each["set"] == name):
+            tile = ForwardTile(
+                release=release,
+                table=table,
+                pipeline=variant["pipeline"],
+                dtype=dtype,
+                hdim_q=hdim_q,
+                hdim_v=hdim_v,
+                bm0=bm0,
+                bn0=bn0,
+                bk0=bk0,
+                bn1=bn1,
+                bk1=bk1,
+                bk0max=bk0max,
+                warps=int(line["warps"]),
+                warp_qk=_triple(line["warp_qk"]),
+                warp_pv=_triple(line["warp_pv"]),
+                occupancy=int(line["occupancy"]),
+                v_layout="column" if variant["v_layout"] == "column" else "row",
+                splits=splits,
             )
-            for name in tile["variants"].split("+")
-            for variant in _select(release, "forward_variants", set=name)
-        ]
+            needs = parse_conditions(line["needs"]) + parse_conditions(variant["needs"])
+            pads = tuple(variant["pads"].split("/"))
+            rows.append(
+                ForwardRow(tile, needs, parse_conditions(line["when"]), parse_conditions(variant["when"]), pads)
+            )
     return tuple(rows)
 
 
 @functools.cache
-def backward_rows(release: CkRelease, table: str) -> tuple[Row, ...]:
-    return tuple(
-        Row(
-            {
-                **_named("release table pipeline tuning", (release, table, tile["pipeline"], tile["tuning"])),
-                **{name: int(tile[name]) for name in ("hdim", "occupancy")},
-                **_named("bm0 bn0 bk4", _sizes(tile["tile"])),
-                **_named("warps_02 warps_13 warps_4", map(_sizes, tile["warps"].split("/"))),
-                **_named("warp_k_02 warp_k_13", _sizes(tile["warp_k"])),
-                **_named("kmap_02 kmap_13 kmap_4", tile["kmaps"].split("/")),
-            },
-            needs=parse_conditions(tile["needs"]),
-            tuned_for=parse_conditions(tile["when"]),
+def backward_rows(release: CkRelease, table: str) -> tuple[BackwardRow, ...]:
+    """The rows of one branch, in the dispatcher's order. fp16 and bf16 have the same."""
+    rows = []
+    for line in _read(release.tables, "backward_tiles"):
+        if table not in line["tables"].split("+"):
+            continue
+        bm0, bn0, bk4 = _sizes(line["tile"])
+        warps_02, warps_13, warps_4 = map(_triple, line["warps"].split("/"))
+        warp_k_02, warp_k_13 = _sizes(line["warp_k"])
+        kmap_02, kmap_13, kmap_4 = line["kmaps"].split("/")
+        tile = BackwardTile(
+            release=release,
+            table=table,
+            pipeline=line["pipeline"],
+            hdim=int(line["hdim"]),
+            bm0=bm0,
+            bn0=bn0,
+            bk4=bk4,
+            warps_02=warps_02,
+            warps_13=warps_13,
+            warps_4=warps_4,
+            warp_k_02=warp_k_02,
+            warp_k_13=warp_k_13,
+            kmap_02=kmap_02,
+            kmap_13=kmap_13,
+            kmap_4=kmap_4,
+            occupancy=int(line["occupancy"]),
+            tuning=line["tuning"],
         )
-        for tile in _select(release, "backward_tiles", tables=table)
-    )
+        rows.append(BackwardRow(tile, parse_conditions(line["needs"]), parse_conditions(line["when"])))
+    return tuple(rows)
+
+
+@functools.cache
+def _read(folder: str, name: str) -> list[_Cells]:
+    text = (Path(__file__).parent / "tables" / folder / f"{name}.txt").read_text(encoding="utf-8")
+    header, *lines = (line.split() for line in text.splitlines() if line.strip() and not line.startswith("#"))
+    return [dict(zip(header, line, strict=True)) for line in lines]
+
+
+def _sizes(cell: str) -> tuple[int, ...]:
+    return tuple(map(int, cell.split("x")))
+
+
+def _triple(cell: str) -> Triple:
+    m, n, k = _sizes(cell)
+    return m, n, k

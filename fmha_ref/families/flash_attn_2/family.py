@@ -19,8 +19,8 @@ from fmha_ref.families.evidence import Evidence
 from fmha_ref.families.flash_attn_2 import dispatch
 from fmha_ref.families.flash_attn_2.dispatch import Instance
 from fmha_ref.families.host_window import host_window_change, host_window_defects, with_host_window
+from fmha_ref.families.interface import Family, Request
 from fmha_ref.families.kernel import PassKernel
-from fmha_ref.families.registry import Request
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import ceil_div
@@ -31,8 +31,6 @@ from fmha_ref.tiles.schedule import Tile, Work, key_blocks, query_blocks
 from fmha_ref.tiles.scores import LN2, LOG2E, LOG2E_64
 from fmha_ref.tiles.softmax import Rescale
 from fmha_ref.tiles.sums import Carry, RowDot, RowSum, add_tree, butterfly
-
-OPTIONS: tuple[str, ...] = ()
 
 _TENSORS = ("q", "k", "v", "o", "lse", "o_acc", "lse_acc", "do", "d", "dq_acc", "dq", "dk", "dv")
 _GUARDS = dict.fromkeys(_TENSORS, PREDICATED)
@@ -171,3 +169,6 @@ def _backward(problem: Problem, instance: Instance, arithmetic: Arithmetic, shar
         ),
         group_lanes=4,
     )
+
+
+FAMILY = Family(options={}, choose=choose, model=model, builds=builds)

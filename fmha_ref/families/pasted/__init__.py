@@ -1,1 +1,1 @@
-"""The command lines of upstream's test programs, one module for each syntax."""
+"""Pasted command lines of upstream's test programs. Each family reads the flags of its own programs."""

@@ -11,7 +11,7 @@ from fmha_ref.atomics.space import SPACING
 from fmha_ref.families.aiter.plans.stages import aiter_stages
 from fmha_ref.families.ck.instances import BackwardInstance, ForwardInstance
 from fmha_ref.families.ck.plans.stages import ck_stages
-from fmha_ref.families.ck.rocm_ck.registry import Launches as RocmCkLaunches
+from fmha_ref.families.ck.rocm_ck.registry import RocmCkInstance
 from fmha_ref.families.kernel import Direction, Kernel
 from fmha_ref.families.plans.sources import STAGES, Sources
 from fmha_ref.families.plans.stages import Stages
@@ -40,7 +40,7 @@ def find_stages(kernel: Kernel, direction: Direction, problem: Problem, sources:
     if pass_kernel.options.get("addressing") == "repaired" and not sources.code_objects:
         raise BadInput("addressing=repaired mends the model only. To run an object that is mended, give --code-object")
     sources.check_objects([stage for way in kernel.passes for stage in STAGES[way]])
-    if isinstance(pass_kernel.instance, ForwardInstance | BackwardInstance | RocmCkLaunches):
+    if isinstance(pass_kernel.instance, ForwardInstance | BackwardInstance | RocmCkInstance):
         found = ck_stages(pass_kernel.instance, arch, pass_kernel.options, problem, sources)
     else:
         found = aiter_stages(pass_kernel.instance, direction, arch, problem, sources)

@@ -18,8 +18,8 @@ from fmha_ref.families.aiter.v3.objects import BackwardObject
 from fmha_ref.families.aiter.v3.support import evidence_of, lacking_options, refuse_unmodelled
 from fmha_ref.families.aiter.v3.workspace import backward_tensors
 from fmha_ref.families.common import ELEMENTS, Arithmetic, runs
+from fmha_ref.families.interface import Request
 from fmha_ref.families.kernel import PassKernel
-from fmha_ref.families.registry import Request
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import round_up
 from fmha_ref.tiles.mask import Window

@@ -21,8 +21,8 @@ from fmha_ref.families.defects import (
     scale_not_positive,
     with_keys,
 )
+from fmha_ref.families.interface import Request
 from fmha_ref.families.kernel import Defect
-from fmha_ref.families.registry import Request
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.tiles.records import Backward, Forward
 

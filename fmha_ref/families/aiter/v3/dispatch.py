@@ -16,7 +16,7 @@ from fmha_ref.families.aiter.v3.objects import (
 )
 from fmha_ref.families.aiter.v3.strides import shares_strides, stride
 from fmha_ref.families.choice import Choice, Refusal
-from fmha_ref.families.registry import Request
+from fmha_ref.families.interface import Request
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Problem

@@ -3,17 +3,27 @@
 from dataclasses import replace
 from typing import Any
 
+from fmha_ref.families.aiter.host_arguments import with_call
 from fmha_ref.families.aiter.releases import RELEASES
 from fmha_ref.families.aiter.v3 import backward, dispatch, forward, gfx1250_backward, gfx1250_dispatch, gfx1250_forward
 from fmha_ref.families.aiter.v3.objects import ARCHS
+from fmha_ref.families.aiter.v3.pasted import PROGRAMS
 from fmha_ref.families.builds import BF16_CASTS, Builds, each
 from fmha_ref.families.choice import Choice
+from fmha_ref.families.interface import Family, Request
 from fmha_ref.families.kernel import PassKernel
-from fmha_ref.families.registry import Request
 from fmha_ref.problem.errors import NoKernel
+from fmha_ref.problem.problem import Pass
 from fmha_ref.tiles.records import Restated
 
-OPTIONS = ("version", "bf16_cast", "atomic_bits", "dispatch", "addressing", "device")
+OPTIONS: dict[str, Pass] = {
+    "version": "both",
+    "bf16_cast": "both",
+    "atomic_bits": "backward",
+    "dispatch": "both",
+    "addressing": "both",
+    "device": "forward",
+}
 
 
 def choose(request: Request) -> Choice[Any]:
@@ -48,3 +58,6 @@ def builds(arch: str) -> Builds:
         looser={"atomic_bits": 16},
         decided_by={"device": ("compute_units",)},
     )
+
+
+FAMILY = Family(options=OPTIONS, choose=choose, model=model, builds=builds, with_call=with_call, programs=PROGRAMS)

@@ -17,8 +17,8 @@ from fmha_ref.families.aiter.v3.forward_variants import variant_of
 from fmha_ref.families.aiter.v3.objects import ForwardObject
 from fmha_ref.families.aiter.v3.support import evidence_of, lacking_options, refuse_unmodelled
 from fmha_ref.families.common import Arithmetic, forward_layouts
+from fmha_ref.families.interface import Request
 from fmha_ref.families.kernel import PassKernel
-from fmha_ref.families.registry import Request
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import ceil_div, round_up
 from fmha_ref.tiles.mask import FAR, Window

@@ -16,8 +16,8 @@ from fmha_ref.families.aiter.v3.defects import gfx1250_backward_defects
 from fmha_ref.families.aiter.v3.gfx1250_dispatch import HDIM, Instance
 from fmha_ref.families.common import Arithmetic, backward_layouts, runs
 from fmha_ref.families.evidence import Evidence
+from fmha_ref.families.interface import Request
 from fmha_ref.families.kernel import PassKernel
-from fmha_ref.families.registry import Request
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.tiles.host import HEADS_FIRST, layout_of
 from fmha_ref.tiles.mask import Window

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fmha_ref.families.aiter.releases import AiterRelease, release_of
 from fmha_ref.families.choice import Choice, Refusal
-from fmha_ref.families.registry import Request
+from fmha_ref.families.interface import Request
 from fmha_ref.problem.errors import NoKernel
 
 HDIM = 128

@@ -15,8 +15,8 @@ from fmha_ref.families.aiter.v3.defects import gfx1250_forward_defects
 from fmha_ref.families.aiter.v3.gfx1250_dispatch import HDIM, Instance
 from fmha_ref.families.common import ELEMENTS, Arithmetic, forward_layouts, plain_layouts, refuse_others, runs
 from fmha_ref.families.evidence import Evidence
+from fmha_ref.families.interface import Request
 from fmha_ref.families.kernel import PassKernel
-from fmha_ref.families.registry import Request
 from fmha_ref.mx import layouts as scale_layouts
 from fmha_ref.mx.p_cast import cast_packed_in_place
 from fmha_ref.problem.problem import Problem, Sequence

@@ -1,7 +1,7 @@
 """The strides that AITER's host passes on, in elements."""
 
 from fmha_ref.atomics.layout import dense_strides
-from fmha_ref.families.registry import Request
+from fmha_ref.families.interface import Request
 from fmha_ref.problem.tensors import axis_names, logical_shapes
 from fmha_ref.tiles.grouped_heads import KV_GRADIENTS, kernel_place
 

@@ -7,7 +7,7 @@ from fmha_ref.families.aiter.v3.dispatch import Options, default_rounding
 from fmha_ref.families.aiter.v3.objects import BackwardObject, ForwardObject
 from fmha_ref.families.common import Arithmetic, refuse_others
 from fmha_ref.families.evidence import Evidence
-from fmha_ref.families.registry import Request
+from fmha_ref.families.interface import Request
 from fmha_ref.problem.errors import NotModelled
 
 _FEATURES = ("varlen", "padded_varlen", "window", "unequal_hdims")

@@ -8,7 +8,7 @@ from fmha_ref.atomics.layout import Layout, Role, Swizzle, dense_strides
 from fmha_ref.families.aiter.v3.objects import BackwardObject
 from fmha_ref.families.aiter.v3.strides import strides_of
 from fmha_ref.families.common import ELEMENTS, backward_layouts
-from fmha_ref.families.registry import Request
+from fmha_ref.families.interface import Request
 from fmha_ref.problem.tensors import round_up
 from fmha_ref.tiles.host import HEADS_FIRST, layout_of
 

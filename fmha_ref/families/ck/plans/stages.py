@@ -12,7 +12,7 @@ from fmha_ref.families.ck.plans.packer import Fields, Packer
 from fmha_ref.families.ck.plans.split_kv import template_arguments
 from fmha_ref.families.ck.plans.tree import Tree
 from fmha_ref.families.ck.releases import RELEASES, CkRelease
-from fmha_ref.families.ck.rocm_ck.registry import Launches as RocmCkLaunches
+from fmha_ref.families.ck.rocm_ck.registry import RocmCkInstance
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.plans.stages import Stage, Stages, find_binary
 from fmha_ref.gpu.plan import Bases, Dim3, Launch
@@ -64,14 +64,14 @@ class CkStage:
 
 
 def ck_stages(
-    chosen: ForwardInstance | BackwardInstance | RocmCkLaunches,
+    chosen: ForwardInstance | BackwardInstance | RocmCkInstance,
     arch: str,
     options: Mapping[str, Any],
     problem: Problem,
     sources: Sources,
 ) -> Stages:
     """`options` are the resolved spec's. A rocm_ck variant is built as the CK Tile instance that it wraps."""
-    instance = chosen.instance if isinstance(chosen, RocmCkLaunches) else chosen
+    instance = chosen.ck if isinstance(chosen, RocmCkInstance) else chosen
     tree, units = ck_tree(sources, instance.release), options["compute_units"]
     _check_release(tree, instance.release)
     split_kv: dict[str, str] = {}
@@ -98,7 +98,7 @@ def ck_stages(
         for stage, name in names.items()
     ]
     built = {build.stage: CkStage(tree, build, sources, units) for build in builds}
-    if isinstance(chosen, RocmCkLaunches):
+    if isinstance(chosen, RocmCkInstance):
         built["dq_dk_dv"].grid = chosen.grid(problem, units)
     stages = Stages(tuple(each.stage for each in built.values()), arguments.tables(problem))
     if "convert_dq" not in built:

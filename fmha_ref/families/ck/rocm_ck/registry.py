@@ -13,7 +13,7 @@ from fmha_ref.families.ck.rocm_ck.variants import (
     DQDKDV_PREFIX,
     DQDKDV_VARIANTS,
     DqDkDvSpec,
-    Variant,
+    DqDkDvVariant,
     find_convert_dq,
     find_dot_do_o,
     find_dqdkdv,
@@ -26,19 +26,21 @@ from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import ceil_div
 
 ARCHS = ("gfx90a", "gfx942")
-OPTIONS = ("variant", "host_block_n0")
 
 
 @dataclass(frozen=True)
-class Launches:
-    variant: Variant
-    instance: BackwardInstance  # the CK Tile kernel that the variant is a build of
-    host_block_n0: int  # the keys for which the host launches one workgroup; the kernel works on instance.bn0
+class RocmCkInstance:
+    """The variants of the three stages that run, and the tile by which the host sizes the grid."""
+
+    variant: DqDkDvVariant
+    ck: BackwardInstance  # the CK Tile kernel that the variant is a build of
+    host_block_n0: int  # the keys for which the host launches one workgroup; the kernel works on ck.bn0
     dot_do_o: str | None  # rocm_ck's variant; with None, CK Tile's own stands in
     convert_dq: str | None
 
     @property
     def name(self) -> str:
+        """The name of the dq_dk_dv variant."""
         return self.variant.name
 
     @property
@@ -46,13 +48,20 @@ class Launches:
         """The stages that rocm_ck lacks."""
         return tuple(stage for stage in ("dot_do_o", "convert_dq") if getattr(self, stage) is None)
 
+    @property
+    def persistent(self) -> bool:
+        """Whether the kernel has a fixed number of workers, which number their own jobs."""
+        return self.ck.deterministic and self.ck.release.persistent_deterministic
+
     def grid(self, problem: Problem, compute_units: int) -> tuple[int, int, int]:
-        if problem.deterministic and self.instance.release.persistent_deterministic:  # it numbers its own jobs
+        """The workgroups that the host launches for dq_dk_dv."""
+        if self.persistent:
             return compute_units, 1, 1
         return ceil_div(problem.host_seqlen_k, self.host_block_n0), problem.heads, problem.batch
 
 
-def choose(spec: Spec, problem: Problem) -> Choice[Launches]:
+def choose(spec: Spec, problem: Problem) -> Choice[RocmCkInstance]:
+    """The variant that the spec names, or else the one that `findVariant` gives."""
     query = DqDkDvSpec(
         dtype=problem.dtype,
         hdim_q=problem.hdim_q,
@@ -71,21 +80,22 @@ def choose(spec: Spec, problem: Problem) -> Choice[Launches]:
     choice = _by_name(spec, query) if "variant" in spec.options else _by_features(query)
     if choice.instance is None:
         return Choice(None, choice.refused, choice.path, no_kernel(spec, "backward", choice.cause))
-    launches = _launches(spec, problem, choice.instance)
-    path = [*choice.path, *(_stage_step(launches, stage) for stage in ("dot_do_o", "convert_dq"))]
-    path.append(f"grid {launches.grid(problem, targets.compute_units(spec))} for tiles of {launches.instance.bn0} keys")
-    return Choice(launches, choice.refused, tuple(path))
+    instance = _instance(spec, problem, choice.instance)
+    path = [*choice.path, *(_stage_step(instance, stage) for stage in ("dot_do_o", "convert_dq"))]
+    path.append(f"grid {instance.grid(problem, targets.compute_units(spec))} for tiles of {instance.ck.bn0} keys")
+    return Choice(instance, choice.refused, tuple(path))
 
 
 def _check_build(spec: Spec, problem: Problem) -> None:
     targets.dispatch_table(spec, "backward")
     if spec.arch not in ARCHS:
         raise NoKernel(f"rocm_ck's tile table covers only {' and '.join(ARCHS)}")
-    if cause := missing_from_backward(problem, release_of(spec)):
+    cause = missing_from_backward(problem, release_of(spec))
+    if cause:
         raise NoKernel(cause)
 
 
-def _by_features(query: DqDkDvSpec) -> Choice[Variant]:
+def _by_features(query: DqDkDvSpec) -> Choice[DqDkDvVariant]:
     found = find_dqdkdv(query)
     tried = DQDKDV_VARIANTS[: DQDKDV_VARIANTS.index(found)] if found else DQDKDV_VARIANTS
     refused = tuple(Refusal(variant.name, _mismatch(variant, query)) for variant in tried)
@@ -97,13 +107,13 @@ def _by_features(query: DqDkDvSpec) -> Choice[Variant]:
 
 
 def check_options(spec: Spec) -> None:
-    """For a forward, which reads neither."""
+    """Refuse a bad value of rocm_ck's own options in a forward, which does not read them."""
     spec.integer("host_block_n0", 1)
     if "variant" in spec.options:
         _named(spec)
 
 
-def _named(spec: Spec) -> Variant:
+def _named(spec: Spec) -> DqDkDvVariant:
     variants = {variant.name.removeprefix(DQDKDV_PREFIX): variant for variant in DQDKDV_VARIANTS}
     name = spec.options["variant"].removeprefix(DQDKDV_PREFIX)
     if name not in variants:
@@ -112,34 +122,35 @@ def _named(spec: Spec) -> Variant:
     return variants[name]
 
 
-def _by_name(spec: Spec, query: DqDkDvSpec) -> Choice[Variant]:
+def _by_name(spec: Spec, query: DqDkDvSpec) -> Choice[DqDkDvVariant]:
     variant = _named(spec)
     # Only the look-up asks for equal head dims: the kernel pads any multiple of 8. And dbias may go unasked.
     own = variant.spec
-    hdims = {side: own.hdim_q for side in ("hdim_q", "hdim_v") if getattr(query, side) in range(8, own.hdim_q, 8)}
-    query = replace(query, dbias=own.dbias, **hdims)  # type: ignore[arg-type]
+    padded = range(8, own.hdim_q, 8)
+    hdim_q = own.hdim_q if query.hdim_q in padded else query.hdim_q
+    hdim_v = own.hdim_q if query.hdim_v in padded else query.hdim_v
+    query = replace(query, dbias=own.dbias, hdim_q=hdim_q, hdim_v=hdim_v)
     if own.differences(query):
         reason = _mismatch(variant, query)
         return Choice(None, (Refusal(variant.name, reason),), cause=f"{variant.name} {reason}")
     return Choice(variant, path=(f"the spec names {variant.name}",))
 
 
-def _mismatch(variant: Variant, query: DqDkDvSpec) -> str:
-    own, wanted = (
-        ", ".join(f"{name}={str(getattr(spec, name)).lower()}" for name in variant.spec.differences(query))
-        for spec in (variant.spec, query)
-    )
-    return f"has {own}, and the problem has {wanted}"
+def _mismatch(variant: DqDkDvVariant, query: DqDkDvSpec) -> str:
+    def differences(spec: DqDkDvSpec) -> str:
+        return ", ".join(f"{name}={str(getattr(spec, name)).lower()}" for name in variant.spec.differences(query))
+
+    return f"has {differences(variant.spec)}, and the problem has {differences(query)}"
 
 
-def _launches(spec: Spec, problem: Problem, variant: Variant) -> Launches:
+def _instance(spec: Spec, problem: Problem, variant: DqDkDvVariant) -> RocmCkInstance:
     own = variant.spec
     needs_padding = own.group or problem.max_seqlen_q % ROWS_1D != 0 or problem.hdim_v != own.hdim_v
     dot_do_o = find_dot_do_o(own.dtype, own.hdim_v, own.group, needs_padding)
     convert_dq = find_convert_dq(own.dtype, own.hdim_q, own.group)
-    rows = [row for row in backward_rows(release_of(spec), "gfx9") if row.fields["hdim"] == own.hdim_q]
+    rows = [row for row in backward_rows(release_of(spec), "gfx9") if row.tile.hdim == own.hdim_q]
     instance = replace(row_instance(rows[0], problem, own.pad_hdim_q, own.pad_hdim_v), dbias=own.dbias)
-    return Launches(
+    return RocmCkInstance(
         variant,
         customise(spec, problem, instance, alone=True),
         spec.integer("host_block_n0", BASE_TILES[own.hdim_q].bn0),
@@ -148,6 +159,6 @@ def _launches(spec: Spec, problem: Problem, variant: Variant) -> Launches:
     )
 
 
-def _stage_step(launches: Launches, stage: str) -> str:
-    stand_in = getattr(launches.instance, f"{stage}_name")
-    return f"{stage}: {getattr(launches, stage) or f'rocm_ck has no variant, so {stand_in} of CK Tile stands in'}"
+def _stage_step(instance: RocmCkInstance, stage: str) -> str:
+    stand_in = getattr(instance.ck, f"{stage}_name")
+    return f"{stage}: {getattr(instance, stage) or f'rocm_ck has no variant, so {stand_in} of CK Tile stands in'}"

@@ -1,7 +1,7 @@
 """rocm_ck's three lists of variants and their `findVariant`, as of rocm-libraries #7804."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fmha_ref.families.ck.instances import BiasKind
 from fmha_ref.problem.errors import BadInput
@@ -28,6 +28,8 @@ BASE_TILES = {
 
 @dataclass(frozen=True, kw_only=True)
 class DqDkDvSpec:
+    """The features of a dq_dk_dv kernel. A variant has one such record, and a call asks with one."""
+
     dtype: str
     hdim_q: int
     hdim_v: int
@@ -42,7 +44,7 @@ class DqDkDvSpec:
     block_per_cu: int = -1  # the base tile's occupancy
 
     def validate(self) -> "DqDkDvSpec":
-        """What `makeSpec` rejects at compile time; the result has its occupancy filled in."""
+        """Refuse what `makeSpec` rejects at compile time, and fill in the occupancy."""
         pads = (self.pad_hdim_q, self.pad_hdim_v)
         rules = {
             f"dtype is {self.dtype}, not fp16 or bf16": self.dtype in ("fp16", "bf16"),
@@ -53,7 +55,8 @@ class DqDkDvSpec:
             "a pad is 0, 1 or 8": set(pads) <= {0, 1, 8},
             "block_per_cu is positive, or -1": self.block_per_cu > 0 or self.block_per_cu == -1,
         }
-        if broken := [rule for rule, holds in rules.items() if not holds]:
+        broken = [rule for rule, holds in rules.items() if not holds]
+        if broken:
             raise BadInput(f"rocm_ck rejects this dqdkdv spec: {broken[0]}")
         return self if self.block_per_cu > 0 else replace(self, block_per_cu=BASE_TILES[self.hdim_q].occupancy)
 
@@ -63,13 +66,15 @@ class DqDkDvSpec:
         return [name for name in compared if getattr(self, name) != getattr(other, name)]
 
 
-class Variant(NamedTuple):
+class DqDkDvVariant(NamedTuple):
+    """A precompiled variant of the main backward kernel."""
+
     name: str
     spec: DqDkDvSpec
 
 
-class Stage1D(NamedTuple):
-    """A variant of dot_do_o or of convert_dq."""
+class RowVariant(NamedTuple):
+    """A variant of dot_do_o or of convert_dq, the kernels that work row by row."""
 
     name: str
     dtype: str
@@ -80,18 +85,6 @@ class Stage1D(NamedTuple):
 
 DQDKDV_PREFIX = "fmha_bwd_dqdkdv_"
 
-_WORDS: dict[str, dict[str, Any]] = {
-    "batch": {},
-    "group": {"group": True},
-    "cmask": {"mask": True},
-    "br": {},
-    "swa": {"mask": True},
-    "det": {"deterministic": True},
-    "dropout": {"dropout": True},
-    "ebias": {"bias": "bias"},
-    "alibi": {"bias": "alibi"},
-    "dbias": {"dbias": True},
-}
 _DQDKDV = """
     fp16_d32_batch bf16_d32_batch fp16_d96_batch bf16_d96_batch
     fp16_d128_batch bf16_d128_batch fp16_d256_batch bf16_d256_batch
@@ -108,42 +101,53 @@ _DOT_DO_O = """
 """
 
 
-def _dqdkdv(name: str) -> Variant:
+def _dqdkdv(name: str) -> DqDkDvVariant:
     dtype, hdim, *words = name.split("_")
-    features = {field: value for word in words for field, value in _WORDS[word].items()}
-    spec = DqDkDvSpec(dtype=dtype, hdim_q=int(hdim[1:]), hdim_v=int(hdim[1:]), **features)
-    return Variant(DQDKDV_PREFIX + name, spec.validate())
+    bias: BiasKind = "alibi" if "alibi" in words else "none"
+    spec = DqDkDvSpec(
+        dtype=dtype,
+        hdim_q=int(hdim[1:]),
+        hdim_v=int(hdim[1:]),
+        group="group" in words,
+        mask="cmask" in words or "swa" in words,
+        dropout="dropout" in words,
+        deterministic="det" in words,
+        bias="bias" if "ebias" in words else bias,
+        dbias="dbias" in words,
+    )
+    return DqDkDvVariant(DQDKDV_PREFIX + name, spec.validate())
 
 
-def _stage(prefix: str, name: str) -> Stage1D:
+def _row_variant(prefix: str, name: str) -> RowVariant:
     dtype, hdim, mode, *words = name.split("_")
-    return Stage1D(prefix + name, dtype, int(hdim[1:]), mode == "group", "npad" not in words)
+    return RowVariant(prefix + name, dtype, int(hdim[1:]), mode == "group", "npad" not in words)
 
 
 DQDKDV_VARIANTS = tuple(map(_dqdkdv, _DQDKDV.split()))
-DOT_DO_O_VARIANTS = tuple(_stage("fmha_bwd_ograd_dot_o_", name) for name in _DOT_DO_O.split())
+DOT_DO_O_VARIANTS = tuple(_row_variant("fmha_bwd_ograd_dot_o_", name) for name in _DOT_DO_O.split())
 CONVERT_DQ_VARIANTS = tuple(
-    _stage("fmha_bwd_convert_dq_", f"{dtype}_d{hdim}_{mode}_det")
+    _row_variant("fmha_bwd_convert_dq_", f"{dtype}_d{hdim}_{mode}_det")
     for dtype in ("fp16", "bf16")
     for hdim in (64, 128, 256)
     for mode in ("batch", "group")
 )
 
 
-def find_dqdkdv(query: DqDkDvSpec, variants: tuple[Variant, ...] = DQDKDV_VARIANTS) -> Variant | None:
-    """The first with equal features. Unlike CK's dispatcher, it does not round a head dim up to the next tile."""
+def find_dqdkdv(query: DqDkDvSpec, variants: tuple[DqDkDvVariant, ...] = DQDKDV_VARIANTS) -> DqDkDvVariant | None:
+    """The first variant with equal features. Unlike CK's dispatcher, it never rounds a head dim up."""
     return next((variant for variant in variants if not variant.spec.differences(query)), None)
 
 
-def find_dot_do_o(dtype: str, hdim_v: int, group: bool, padded: bool = True) -> Stage1D | None:
-    """The last one that is padded as asked, or else the last of the other kind."""
+def find_dot_do_o(dtype: str, hdim_v: int, group: bool, padded: bool = True) -> RowVariant | None:
+    """The last variant that is padded as asked, or else the last of the other kind."""
     last = {variant.padded: variant for variant in _matching(DOT_DO_O_VARIANTS, dtype, hdim_v, group)}
     return last.get(padded) or last.get(not padded)
 
 
-def find_convert_dq(dtype: str, hdim_q: int, group: bool) -> Stage1D | None:
+def find_convert_dq(dtype: str, hdim_q: int, group: bool) -> RowVariant | None:
+    """The first variant with this type, head dim and mode."""
     return next(iter(_matching(CONVERT_DQ_VARIANTS, dtype, hdim_q, group)), None)
 
 
-def _matching(variants: tuple[Stage1D, ...], dtype: str, hdim: int, group: bool) -> list[Stage1D]:
+def _matching(variants: tuple[RowVariant, ...], dtype: str, hdim: int, group: bool) -> list[RowVariant]:
     return [variant for variant in variants if (variant.dtype, variant.hdim, variant.group) == (dtype, hdim, group)]

@@ -1,0 +1,43 @@
+"""What a family of kernels gives the rest of the package. Each family's family.py ends with one `Family` record."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+from fmha_ref.families.builds import Builds
+from fmha_ref.families.choice import Choice, KernelInstance
+from fmha_ref.families.kernel import Direction, PassKernel
+from fmha_ref.families.pasted.command import Pasted
+from fmha_ref.families.spec import Spec
+from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.problem import Pass, Problem
+
+InstanceT = TypeVar("InstanceT", bound=KernelInstance)
+
+
+class Request(NamedTuple):
+    """One pass of one problem, for which a family is asked for a kernel."""
+
+    spec: Spec
+    problem: Problem
+    direction: Direction
+    placement: Placement  # Some dispatchers test strides.
+    alone: bool  # The other pass does not run.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family(Generic[InstanceT]):
+    """A family of kernels. `InstanceT` is its own record of one compiled kernel."""
+
+    # Its spec options beyond those that every family has, each with the pass that reads it, or "both".
+    options: Mapping[str, Pass]
+    # What upstream's dispatcher picks, whether or not it is modelled.
+    choose: Callable[[Request], Choice[InstanceT]]
+    # The model of the instance that `choose` picked. Raises NotModelled, naming what is missing.
+    model: Callable[[Request, InstanceT], PassKernel]
+    # The builds that exist for an architecture.
+    builds: Callable[[str], Builds]
+    # Adds to a spec the options that a dump's stored call arguments stand for.
+    with_call: Callable[[Spec, Mapping[str, int]], Spec] | None = None
+    # Upstream's test programs by file name, each with the reader of its command-line arguments.
+    programs: Mapping[str, Callable[[Sequence[str]], Pasted]] = field(default_factory=dict)
