@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import fmha_ref
-from fmha_ref.atomics.guards import RAW
 from fmha_ref.backends.interface import kernel_of, run
 from fmha_ref.backends.model import walk
 from fmha_ref.families.registry import dispatch
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.tensors import ceil_div, round_up
+from fmha_ref.tiles.operand import RAW
 from fmha_ref.workflows.repro.entry import filled, seeded
 from fmha_ref.workflows.repro.gallery import GALLERY
 from tests.faults.injection import Rig

@@ -1,1 +1,1 @@
-"""Memory as a GPU sees it: allocations, buffer and raw-pointer views, atomic adds, and the access report."""
+"""Memory as a GPU sees it: named buffers, views of them, atomic adds, and findings about stray accesses."""

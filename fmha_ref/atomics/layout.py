@@ -1,14 +1,17 @@
-"""How a kernel's tensor lies in its allocation."""
+"""How a tensor lies in its allocation: its axes, strides and any permutation of its rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
-from typing import NamedTuple
 
 import numpy as np
 
+from fmha_ref.problem.errors import BadInput
+
 
 class Role(Enum):
+    """What an allocation holds when a launch starts."""
+
     INPUT = "input"
     OUTPUT = "output"  # allocated uninitialised: the kernel must store every element
     ZEROED = "zeroed"  # cleared by the host before the launch
@@ -16,19 +19,21 @@ class Role(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Swizzle:
-    """Rows are stored in blocks. `index[r, c]` is where element (r, c) of a block lies within it."""
+    """Rows are stored in permuted blocks. `index[r, c]` is where element (r, c) of a block lies within it."""
 
     index: np.ndarray
 
     @property
     def rows(self) -> int:
+        """The height of a block."""
         return len(self.index)
 
     def apply(self, values: np.ndarray) -> np.ndarray:
-        """Whole blocks from logical to memory order."""
+        """Put whole blocks from logical order into memory order."""
         return values.reshape(-1, self.index.size).take(np.argsort(self.index, None), 1).reshape(values.shape)
 
     def undo(self, values: np.ndarray) -> np.ndarray:
+        """Put whole blocks from memory order into logical order."""
         return values.reshape(-1, self.index.size).take(self.index.ravel(), 1).reshape(values.shape)
 
 
@@ -39,27 +44,35 @@ class Layout:
     name: str
     dtype: np.dtype
     role: Role
-    axes: tuple[str, ...]  # of: split, batch, row, head, column. A bystander has others
+    axes: tuple[str, ...]  # "row" and "column" span the matrices that a workgroup addresses; other names are free
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements
-    size: int | None = None  # in elements, if more than the strides span
+    size: int | None = None  # in elements, if not what the strides span
     column_major: bool = False  # the row axis is the contiguous one, so a kernel's rows are the logical columns
     swizzle: Swizzle | None = None
     scratch: bool = False  # a workspace: its padding is the kernel's to use
-    per_query_head: bool = False  # dK or dV under GQA, for which a caller may allocate only the KV heads
+    may_be_short: bool = False  # callers are known to allocate too little, and that fault is worth reproducing
     packed: bool = False  # two elements to a byte along the contiguous axis; shape and strides count bytes
-    # Sequences back to back, each as [heads, splits, rows, columns] with this many splits. Strides cannot say that.
-    splits_by_sequence: tuple[int, ...] | None = None
 
     def extent(self, axis: str) -> int:
+        """The length of an axis, or 1 if the tensor lacks it."""
         return self.shape[self.axes.index(axis)] if axis in self.axes else 1
 
     def stride(self, axis: str) -> int:
+        """The stride of an axis in elements, or 0 if the tensor lacks it."""
         return self.strides[self.axes.index(axis)] if axis in self.axes else 0
 
     @property
+    def span(self) -> int:
+        """The bytes that an allocation needs to hold every element."""
+        if self.size is not None or 0 in self.shape:
+            return (self.size or 0) * self.dtype.itemsize
+        last = sum((extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * self.dtype.itemsize
+
+    @property
     def overlaps(self) -> bool:
-        """Some axis steps by less than the faster ones span, so two elements may have one address."""
+        """Whether some axis steps by less than the faster ones span, so that two elements may have one address."""
         span = 1
         for stride, extent in sorted(zip(self.strides, self.shape, strict=True)):
             if extent > 1 and stride < span:
@@ -67,34 +80,48 @@ class Layout:
             span += (extent - 1) * stride
         return False
 
+    def with_strides(self, strides: tuple[int, ...]) -> "Layout":
+        """The same tensor with the user's strides. Those that the kernel cannot follow are refused."""
+        name = self.name
+        if len(strides) != len(self.axes):
+            raise BadInput(f"{name} has the axes {', '.join(self.axes)}, but {len(strides)} strides are given")
+        inner = "row" if self.column_major or "column" not in self.axes else "column"
+        if self.packed:
+            if any(stride % 2 for axis, stride in zip(self.axes, strides, strict=True) if axis != inner):
+                raise BadInput(f"{name} holds two elements in a byte, so its strides must be even, not {list(strides)}")
+            strides = tuple((stride + 1) // 2 for stride in strides)
+        new = replace(self, strides=strides, size=None)
+        if new.stride(inner) != 1 and new.extent(inner) > 1:
+            raise BadInput(
+                f"this kernel needs the {inner} axis of {name} contiguous, but its strides are {list(strides)}"
+            )
+        if self.swizzle and new.stride("row") != self.stride("row"):
+            raise BadInput(
+                f"this kernel permutes blocks of rows of {name}, so its row stride must be {self.stride('row')}"
+            )
+        return new
+
 
 def dense_strides(axes: Sequence[str], shape: Sequence[int], order: Sequence[str] | None = None) -> tuple[int, ...]:
     """Strides without gaps. `order` lists the axes from slowest to fastest, and may name absent ones."""
-    strides, step = {}, 1
-    for axis in reversed([a for a in order or axes if a in axes]):
-        strides[axis] = step
-        step *= shape[axes.index(axis)]
+    strides = {}
+    step = 1
+    for axis in reversed(order or axes):
+        if axis in axes:
+            strides[axis] = step
+            step *= shape[axes.index(axis)]
     return tuple(strides[axis] for axis in axes)
 
 
-class Term(NamedTuple):
-    """One product of a slice's offset: position x stride, in elements."""
+@dataclass(slots=True)
+class Matrix:
+    """Equally spaced rows of contiguous elements within a tensor. Everything is counted in elements."""
 
-    position: int
-    stride: int
-
-
-class Slice(NamedTuple):
-    """One head of one sequence: the matrix that a workgroup means to address."""
-
-    batch: int
-    head: int
-    split: int
-    terms: dict[str, Term]  # by axis; in group mode "batch" is the sequence's first row
+    offset: int  # from the tensor's base
     rows: int
     columns: int
-    stride: int  # elements from row to row
+    stride: int  # from row to row
 
-    @property
-    def offset(self) -> int:
-        return sum(position * stride for position, stride in self.terms.values())
+    def elements(self) -> np.ndarray:
+        """The offset of every element from the tensor's base, as [rows, columns]."""
+        return self.offset + self.stride * np.arange(self.rows)[:, None] + np.arange(self.columns)

@@ -1,127 +1,116 @@
 """A run's tensors, placed in an address space. Nothing is backed by bytes until it is read or written."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 import numpy as np
 
-from fmha_ref.atomics.layout import Layout, Role, Slice, Term
+from fmha_ref.atomics.layout import Layout, Role
 from fmha_ref.atomics.space import AddressSpace, Allocation, place
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.placement import Place, Placement
-from fmha_ref.problem.problem import Problem, Sequence
-from fmha_ref.problem.tensors import ceil_div, row_range
+
+Index = dict[str, np.ndarray]  # for some addresses, the position along each axis
 
 
 class Tensor:
-    """A layout at an address."""
+    """A layout over the bytes of an allocation."""
 
-    def __init__(self, layout: Layout, allocation: Allocation, problem: Problem) -> None:
-        self.layout, self.allocation, self.problem = layout, allocation, problem
-        self.name, self.dtype, self.itemsize = layout.name, layout.dtype, layout.dtype.itemsize
+    def __init__(self, layout: Layout, allocation: Allocation) -> None:
+        self.layout = layout
+        self.allocation = allocation
+        self.name = layout.name
+        self.dtype = layout.dtype
+        self.itemsize = layout.dtype.itemsize
 
     @property
     def fits(self) -> bool:
-        """The allocation holds every element."""
-        return _span(self.layout) <= self.allocation.size
+        """Whether the allocation holds every element."""
+        return self.layout.span <= self.allocation.size
+
+    @cached_property
+    def gapless(self) -> bool:
+        """Whether every byte of the allocation belongs to one element."""
+        dense = math.prod(self.layout.shape) * self.itemsize
+        return self.layout.stride("row") >= 1 and dense == self.layout.span == self.allocation.size
 
     @cached_property
     def array(self) -> np.ndarray:
         """The elements by logical index, sharing the allocation's bytes. A swizzle is not undone."""
         if not self.fits:
-            raise BadInput(f"{self.name} needs {_span(self.layout)} bytes, but its size is {self.allocation.size}")
+            raise BadInput(f"{self.name} needs {self.layout.span} bytes, but its size is {self.allocation.size}")
         strides = [stride * self.itemsize for stride in self.layout.strides]
         return np.ndarray(self.layout.shape, self.dtype, self.allocation.data, 0, strides)
 
-    def slice(self, sequence: Sequence, head: int, split: int = 0) -> Slice:
-        """What query head `head` of a sequence owns here."""
+    def address(self, offset: int) -> int:
+        """The address of the element that lies `offset` elements from the base."""
+        return self.allocation.base + offset * self.itemsize
+
+    def locate(self, addresses: np.ndarray) -> tuple[np.ndarray, Index]:
+        """Which addresses hold an element, and that element's index."""
         layout = self.layout
-        span = row_range(self.problem, self.name, sequence)
-        if layout.packed and layout.column_major:
-            span = slice(span.start // 2, ceil_div(span.stop, 2))
-        rows, columns, stride = span.stop - span.start, layout.extent("column"), layout.stride("row")
-        own_head = head * layout.extent("head") // self.problem.heads
-        if self.name in ("bias", "dbias"):
-            columns = sequence.seqlen_k
-        if layout.splits_by_sequence:
-            physical = self._physical_rows[sequence.batch] * stride
-            first = Term(1, int(self._sequence_offsets[sequence.batch]))
-            heads, splits = layout.splits_by_sequence[sequence.batch] * physical, physical
-        else:
-            first = Term(sequence.batch % layout.extent("batch"), layout.stride("batch"))
-            first = Term(span.start, stride) if self.problem.varlen and "batch" not in layout.axes else first
-            heads, splits = layout.stride("head"), layout.stride("split")
-        if layout.column_major:
-            rows, columns, stride = columns, rows, layout.stride("column")
-        terms = {"batch": first, "head": Term(own_head, heads), "split": Term(split, splits)}
-        return Slice(sequence.batch, own_head, split, terms, rows, columns, stride)
-
-    def address(self, slice_: Slice) -> int:
-        return self.allocation.base + slice_.offset * self.itemsize
-
-    @cached_property
-    def _physical_rows(self) -> list[int]:
-        return np.diff(self.problem.starts_q or ()).tolist()
-
-    @cached_property
-    def _sequence_offsets(self) -> np.ndarray:
-        sizes = np.multiply(self._physical_rows, self.layout.splits_by_sequence or ())
-        return np.cumsum([0, *sizes]) * self.layout.extent("head") * self.layout.stride("row")
-
-    @cached_property
-    def gapless(self) -> bool:
-        """Every byte of the allocation belongs to one element."""
-        layout = self.layout
-        if "padded_varlen" in self.problem.features or layout.stride("row") < 1:
-            return False
-        if layout.splits_by_sequence:
-            return self._sequence_offsets[-1] * self.itemsize == self.allocation.size
-        return math.prod(layout.shape) * self.itemsize == _span(layout) == self.allocation.size
-
-    def locate(self, addresses: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """Which addresses hold an element, and its index along each axis (with the batch, also in group mode)."""
-        layout = self.layout
-        rest = (np.asarray(addresses, np.int64) - self.allocation.base) // self.itemsize
-        held, index = (rest >= 0) & (rest < self.allocation.size // self.itemsize), {}
-        if layout.splits_by_sequence:
-            held &= rest < self._sequence_offsets[-1]
-            batch = np.clip(np.searchsorted(self._sequence_offsets, rest, "right") - 1, 0, self.problem.batch - 1)
-            rest, index["column"] = np.divmod(rest - self._sequence_offsets[batch], layout.stride("row"))
-            rest, row = np.divmod(rest, np.maximum(self._physical_rows, 1)[batch])
-            index["head"], index["split"] = np.divmod(rest, np.maximum(layout.splits_by_sequence, 1)[batch])
-            index["row"], rest = row + np.take(self.problem.starts_q or (), batch), rest * 0
-        else:
-            for stride, extent, axis in sorted(zip(layout.strides, layout.shape, layout.axes, strict=True))[::-1]:
-                index[axis], rest = np.divmod(rest, stride) if stride and extent > 1 else (rest * 0, rest)
-        if swizzle := layout.swizzle:
-            inner, width = index["row"] % swizzle.rows, swizzle.index.shape[1]
-            logical = np.argsort(swizzle.index, None).take(inner * width + index["column"], mode="clip")
-            index["row"], index["column"] = index["row"] - inner + logical // width, logical % width
+        offsets = (np.asarray(addresses, np.int64) - self.allocation.base) // self.itemsize
+        held, index = self._unravel(offsets)
+        held &= (offsets >= 0) & (offsets < self.allocation.size // self.itemsize)
+        if layout.swizzle:
+            height, width = layout.swizzle.index.shape
+            row_in_block = index["row"] % height
+            logical = np.argsort(layout.swizzle.index, None).take(row_in_block * width + index["column"], mode="clip")
+            index["row"] = index["row"] - row_in_block + logical // width
+            index["column"] = logical % width
         for axis, extent in zip(layout.axes, layout.shape, strict=True):
             held &= index[axis] < extent
-        if self.name == "dq_acc" and "batch" in layout.axes:  # a sequence's slot may be longer than it is
-            held &= index["row"] < np.take(self.problem.seqlens_q, index["batch"], mode="clip")
-        elif self.problem.varlen and "row" in index:
-            spans = [row_range(self.problem, self.name, sequence) for sequence in self.problem.sequences]
-            index["batch"] = np.searchsorted([span.start for span in spans], index["row"], "right") - 1
-            held &= index["row"] < np.take([span.stop for span in spans], index["batch"])
-        return held & (rest == 0), index
+        return held, index
+
+    def _unravel(self, offsets: np.ndarray) -> tuple[np.ndarray, Index]:
+        """Divide offsets by the strides, slowest first. Also tell which of them leave no remainder."""
+        layout = self.layout
+        index = {}
+        for stride, extent, axis in sorted(zip(layout.strides, layout.shape, layout.axes, strict=True), reverse=True):
+            if stride and extent > 1:
+                index[axis], offsets = np.divmod(offsets, stride)
+            else:
+                index[axis] = np.zeros_like(offsets)
+        return offsets == 0, index
+
+    @property
+    def shown_axes(self) -> tuple[str, ...]:
+        """The axes by which a finding names an element."""
+        return self.layout.axes
+
+    def describe_place(self, address: int, space: AddressSpace) -> str:
+        """In words, what an access through this tensor hits at an address."""
+        own = self.allocation
+        if own.base <= address < own.end:
+            held, index = self.locate(np.array([address]))
+            element = ", ".join(f"{axis} {index[axis][0]}" for axis in self.shown_axes)
+            return f"{self.name}[{element}]" if held[0] else f"the padding of {self.name}"
+        for other in space.touching(address, address + 1):
+            return f"{other.name}, at its byte {address - other.base}"
+        if address >= own.end:
+            return f"no allocation, {address - own.end} bytes past the end of {self.name}"
+        return f"no allocation, {own.base - address} bytes before the start of {self.name}"
 
 
 class Memory:
     """Tensors by name, each in an allocation of its own, placed as the user asks."""
 
-    def __init__(self, problem: Problem, layouts: Iterable[Layout], placement: Placement) -> None:
-        placed = {layout.name: _with_strides(layout, placement[layout.name]) for layout in layouts}
-        sizes = {name: _size(layout, placement[name]) for name, layout in placed.items()}
+    tensors: Mapping[str, Tensor]
+
+    def __init__(self, layouts: Iterable[Layout], placement: Placement) -> None:
+        placed = {}
+        for layout in layouts:
+            strides = placement[layout.name].strides
+            placed[layout.name] = layout if strides is None else layout.with_strides(strides)
+        sizes = {name: _allocation_size(layout, placement[name]) for name, layout in placed.items()}
         bases = place(sizes, placement)
-        self.problem, self.tensors = problem, {}
+        tensors = {}
         for name, layout in placed.items():
             fill = 0 if layout.role is Role.ZEROED else placement.fill
-            self.tensors[name] = Tensor(layout, Allocation(name, bases[name], sizes[name], fill), problem)
-        self.space = AddressSpace([tensor.allocation for tensor in self.tensors.values()], placement.fill)
+            tensors[name] = Tensor(layout, Allocation(name, bases[name], sizes[name], fill))
+        self.tensors = tensors
+        self.space = AddressSpace([tensor.allocation for tensor in tensors.values()], placement.fill)
 
     def __getitem__(self, name: str) -> Tensor:
         return self.tensors[name]
@@ -129,48 +118,26 @@ class Memory:
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
 
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The bytes of each tensor's allocation."""
+        return {name: tensor.allocation.size for name, tensor in self.tensors.items()}
+
+    def by_address(self) -> list[Tensor]:
+        """The tensors, from the lowest address to the highest."""
+        return sorted(self.tensors.values(), key=lambda tensor: (tensor.allocation.base, tensor.allocation.size))
+
     def release(self) -> None:
-        """Let go of the bytes. The addresses stay, for the report."""
+        """Free the bytes. The addresses stay, for the report."""
         for tensor in self.tensors.values():
             vars(tensor).pop("array", None)
             vars(tensor.allocation).pop("data", None)
 
 
-def _with_strides(layout: Layout, place: Place) -> Layout:
-    if place.strides is None:
-        return layout
-    strides, name = place.strides, layout.name
-    if "split" in layout.axes and layout.extent("split") == 1 and len(strides) == len(layout.axes) - 1:
-        strides = (0, *strides)
-    if len(strides) != len(layout.axes):
-        raise BadInput(f"{name} has the axes {', '.join(layout.axes)}, but {len(strides)} strides are given")
-    inner = "row" if layout.column_major or "column" not in layout.axes else "column"
-    if layout.packed:
-        if any(stride % 2 for axis, stride in zip(layout.axes, strides, strict=True) if axis != inner):
-            raise BadInput(f"{name} holds two elements in a byte, so its strides must be even, not {list(strides)}")
-        strides = tuple(ceil_div(stride, 2) for stride in strides)
-    usual, layout = layout, replace(layout, strides=strides, size=None, splits_by_sequence=None)
-    if layout.stride(inner) != 1 and layout.extent(inner) > 1:
-        raise BadInput(f"this kernel needs the {inner} axis of {name} contiguous, but its strides are {list(strides)}")
-    if layout.swizzle and layout.stride("row") != usual.stride("row"):
-        raise BadInput(
-            f"this kernel permutes blocks of rows of {name}, so its row stride must be {usual.stride('row')}"
-        )
-    return layout
-
-
-def _span(layout: Layout) -> int:
-    if layout.size is not None or 0 in layout.shape:
-        return (layout.size or 0) * layout.dtype.itemsize
-    last = sum((extent - 1) * stride for extent, stride in zip(layout.shape, layout.strides, strict=True))
-    return (last + 1) * layout.dtype.itemsize
-
-
-def _size(layout: Layout, place: Place) -> int:
-    """A workspace, or dK and dV under GQA, may be smaller than the strides span: a caller's fault worth reproducing."""
-    size = _span(layout) if place.size is None else place.size
-    if size < _span(layout) and not (layout.scratch or layout.per_query_head):
-        raise BadInput(f"{layout.name} spans {_span(layout)} bytes with its strides, but its size is given as {size}")
+def _allocation_size(layout: Layout, place: Place) -> int:
+    size = layout.span if place.size is None else place.size
+    if size < layout.span and not (layout.scratch or layout.may_be_short):
+        raise BadInput(f"{layout.name} spans {layout.span} bytes with its strides, but its size is given as {size}")
     if size >= 2**60:
         raise BadInput(f"{layout.name} spans {size} bytes; the limit is 2^60")
     return size

@@ -1,18 +1,21 @@
 """The memory report: what a run's accesses did that its values do not show."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field, fields, replace
+from typing import NamedTuple
 
+import numpy as np
+
+Ranges = tuple[tuple[int, int], ...]  # each is the bytes [low, high)
 MAX_RANGES = 256
 
 FAULTS = {
     "out_of_bounds_write": "writes outside the allocation",
     "out_of_bounds_read": "reads outside the allocation",
-    "neighbour_write": "writes into another head, batch or sequence",
-    "neighbour_read": "reads from another head, batch or sequence",
-    "misplaced_write": "writes to another element of the same head",
-    "misplaced_read": "reads from another element of the same head",
+    "neighbour_write": "writes into {neighbour}",
+    "neighbour_read": "reads from {neighbour}",
+    "misplaced_write": "writes to another element of {own}",
+    "misplaced_read": "reads from another element of {own}",
     "gap_write": "writes between the tensor's elements",
     "gap_read": "reads from between the tensor's elements",
     "lost_write": "writes to real elements that the buffer bound dropped",
@@ -32,6 +35,18 @@ HARMLESS = {
 }
 
 
+class Wording(NamedTuple):
+    """The phrases of a report that depend on what the kernel computes."""
+
+    workgroup: str = "workgroup ({}, {}, {})"
+    own: str = "the same workgroup"
+    neighbour: str = "another workgroup's elements"
+    rest_written: str = "the rows that are not skipped are written"
+
+
+_PLAIN = Wording()
+
+
 @dataclass(frozen=True)
 class Finding:
     """Accesses of one kind that one stage makes through one tensor. The place given is that of the first."""
@@ -40,8 +55,8 @@ class Finding:
     tensor: str
     stage: str
     count: int  # element accesses, repeats included; for `unwritten`, elements
-    ranges: tuple[tuple[int, int], ...] = ()  # bytes [low, high) from the tensor's base; one hull if there are many
-    workgroup: tuple[int, int, int] | None = None  # x, head, batch
+    ranges: Ranges = ()  # from the tensor's base; one hull if there are many
+    workgroup: tuple[int, int, int] | None = None
     tile: int | None = None  # the first row of the tile
     row: int | None = None
     column: int | None = None
@@ -50,36 +65,45 @@ class Finding:
     instruction: str | None = None  # the emulator's program counter and text
     fix: str = ""
     real: bool = field(default=False, compare=False)  # some access was meant for a real element, not a tile's padding
+    wording: Wording = field(default=_PLAIN, compare=False, repr=False)
 
     @property
     def bytes(self) -> tuple[int, int] | None:
+        """The hull of `ranges`."""
         return (self.ranges[0][0], self.ranges[-1][1]) if self.ranges else None
 
     @property
     def key(self) -> tuple[str, str, str]:
-        """What stays the same on another shape, and after a rebuild."""
+        """The kind, tensor and stage, which stay the same on another shape and after a rebuild."""
         return self.kind, self.tensor, self.stage
 
-    def to_dict(self) -> dict[str, Any]:
-        return {**asdict(self), "bytes": self.bytes}
+    def to_dict(self) -> dict[str, object]:
+        """The finding as JSON values."""
+        names = [each.name for each in fields(self) if each.name != "wording"]
+        return {name: getattr(self, name) for name in (*names, "bytes")}
 
     def __str__(self) -> str:
-        lines = [f"{self.kind}: {self.tensor}, in {self.stage}: {self.count} {(FAULTS | HARMLESS).get(self.kind, '')}"]
-        group = "workgroup {} of head {}, batch {}".format(*self.workgroup) if self.workgroup else None
-        place = [f"{name} {at}" for name in ("tile", "row", "column") if (at := getattr(self, name)) is not None]
-        parts = {
-            "first": ", ".join(filter(None, [group, *place])).replace("tile ", "tile at row "),
-            "bytes": self.bytes and "[{}, {}) from the base of ".format(*self.bytes) + self.tensor,
+        meaning = (FAULTS | HARMLESS).get(self.kind, "").format_map(self.wording._asdict())
+        coordinates = {"tile at row": self.tile, "row": self.row, "column": self.column}
+        first = [f"{name} {at}" for name, at in coordinates.items() if at is not None]
+        if self.workgroup:
+            first.insert(0, self.wording.workgroup.format(*self.workgroup))
+        details = {
+            "first": ", ".join(first),
+            "bytes": self.bytes and f"[{self.bytes[0]}, {self.bytes[1]}) from the base of {self.tensor}",
             "lands in": self.lands_in,
             "value": self.value,
             "instruction": self.instruction,
             "fix": self.fix,
         }
-        return "\n  ".join(lines + [f"{label}: {text}" for label, text in parts.items() if text])
+        title = f"{self.kind}: {self.tensor}, in {self.stage}: {self.count} {meaning}"
+        return "\n  ".join([title, *(f"{label}: {text}" for label, text in details.items() if text)])
 
 
 @dataclass(frozen=True)
 class MemoryReport:
+    """A run's findings: its faults, and three kinds of access that miss their element and do no harm."""
+
     faults: tuple[Finding, ...]
     dropped: tuple[Finding, ...]
     zero_filled: tuple[Finding, ...]
@@ -88,69 +112,88 @@ class MemoryReport:
     sizes: dict[str, int]  # of each allocation
     known: tuple[Finding, ...] = ()  # faults that a list of known findings accepts
     skipped: tuple[str, ...] = ()  # rows that the call itself leaves unwritten, in words
+    wording: Wording = field(default=_PLAIN, compare=False, repr=False)
 
     @classmethod
-    def of(cls, findings: Iterable[Finding], highest_byte: dict[str, int], sizes: dict[str, int]) -> "MemoryReport":
-        """Findings of one kind, stage and tensor become one, which keeps the place of the first."""
+    def of(
+        cls, findings: Iterable[Finding], highest_byte: dict[str, int], sizes: dict[str, int], wording: Wording = _PLAIN
+    ) -> "MemoryReport":
+        """Sort findings into a report. Those of one kind, tensor and stage become one, at the place of the first."""
         groups: dict[tuple[str, str, str], list[Finding]] = {}
         for finding in findings:
             groups.setdefault(finding.key, []).append(finding)
-        merged = [_merge(group) for _, group in sorted(groups.items())]
+        merged = [_merge(group, wording) for _, group in sorted(groups.items())]
         faults = tuple(finding for finding in merged if finding.kind not in HARMLESS)
-        dropped, zero_filled, padding = (tuple(f for f in merged if f.kind == kind) for kind in HARMLESS)
-        return cls(faults, dropped, zero_filled, padding, highest_byte, sizes)
+        dropped, zero_filled, padding = (tuple(each for each in merged if each.kind == kind) for kind in HARMLESS)
+        return cls(faults, dropped, zero_filled, padding, highest_byte, sizes, wording=wording)
 
     @classmethod
     def joined(cls, reports: list["MemoryReport"]) -> "MemoryReport":
-        """Of passes that ran one after another."""
+        """One report for passes that ran one after another."""
+        findings: list[Finding] = []
         highest: dict[str, int] = {}
-        for name, byte in (item for report in reports for item in report.highest_byte.items()):
-            highest[name] = max(byte, highest.get(name, byte))
-        sizes = {name: size for report in reports for name, size in report.sizes.items()}
-        return cls.of((finding for report in reports for finding in report.findings), highest, sizes)
+        sizes: dict[str, int] = {}
+        for report in reports:
+            findings += report.findings
+            sizes |= report.sizes
+            for name, byte in report.highest_byte.items():
+                highest[name] = max(byte, highest.get(name, byte))
+        return cls.of(findings, highest, sizes, reports[0].wording if reports else _PLAIN)
 
     @property
     def findings(self) -> tuple[Finding, ...]:
+        """Every finding, whether it is a fault or not."""
         return self.faults + self.known + self.dropped + self.zero_filled + self.padding
 
     def find(self, kind: str, tensor: str | None = None) -> list[Finding]:
+        """The findings of one kind, in one tensor or in all."""
         return [finding for finding in self.findings if finding.kind == kind and tensor in (None, finding.tensor)]
 
     def count(self, kind: str, tensor: str | None = None) -> int:
+        """The sum of the counts of what `find` gives."""
         return sum(finding.count for finding in self.find(kind, tensor))
 
-    def to_dict(self) -> dict[str, Any]:
-        lists = {
-            name: [finding.to_dict() for finding in getattr(self, name)] for name in ("faults", "known", *HARMLESS)
-        }
+    def to_dict(self) -> dict[str, object]:
+        """The report as JSON values."""
+        lists = {name: [each.to_dict() for each in getattr(self, name)] for name in ("faults", "known", *HARMLESS)}
         return {**lists, "skipped": list(self.skipped), "highest_byte": self.highest_byte, "sizes": self.sizes}
 
     def __str__(self) -> str:
         strays = "No stray access but the known ones" if self.known else "No stray access"
-        written = "the rows of every sequence that runs are written" if self.skipped else "every output is written"
+        written = self.wording.rest_written if self.skipped else "every output is written"
         lines = [str(fault) for fault in self.faults] or [f"{strays}, and {written}."]
         lines += self.skipped
         if self.known:
             lines.append(f"known (no fault): {in_one_line(self.known)}")
         for kind, meaning in HARMLESS.items():
-            if tensors := dict.fromkeys(finding.tensor for finding in self.find(kind)):
-                lines.append(f"{meaning} (no fault): " + ", ".join(f"{t} {self.count(kind, t)}" for t in tensors))
+            counts = {finding.tensor: self.count(kind, finding.tensor) for finding in self.find(kind)}
+            if counts:
+                lines.append(f"{meaning} (no fault): " + ", ".join(f"{name} {n}" for name, n in counts.items()))
         lines.append("highest byte touched, of each allocation's size:")
         lines += [f"  {name:<13}{byte:>14} of {self.sizes[name]}" for name, byte in self.highest_byte.items()]
         return "\n".join(lines)
 
 
 def in_words(key: tuple[str, str, str]) -> str:
+    """A finding's `key` as a phrase."""
     kind, tensor, stage = key
     return f"{kind} of {tensor} in {stage}"
 
 
 def in_one_line(findings: Iterable[Finding]) -> str:
+    """The distinct keys of some findings, as one line."""
     return "; ".join(dict.fromkeys(in_words(each.key) for each in findings))
 
 
-def merge_ranges(ranges: Iterable[tuple[int, int]], most: float = MAX_RANGES) -> tuple[tuple[int, int], ...]:
-    """Sorted, with those that touch joined. More than `most` become their hull."""
+def describe_value(value: np.generic) -> str:
+    """A value as bits and as a number."""
+    word = int(np.array(value).view(f"u{value.itemsize}"))
+    number = value.item() if value.dtype.kind in "iu" else float(f"{value.astype(np.float64):.6g}")
+    return f"{word:#0{2 + 2 * value.itemsize}x} ({number})"
+
+
+def merge_ranges(ranges: Iterable[tuple[int, int]], most: float = MAX_RANGES) -> Ranges:
+    """Sort ranges, and join those that touch. More than `most` become their hull."""
     merged: list[tuple[int, int]] = []
     for low, high in sorted(ranges):
         if merged and low <= merged[-1][1]:
@@ -160,7 +203,24 @@ def merge_ranges(ranges: Iterable[tuple[int, int]], most: float = MAX_RANGES) ->
     return tuple(merged) if len(merged) <= most else ((merged[0][0], merged[-1][1]),)
 
 
-def _merge(group: list[Finding]) -> Finding:
+def merge_runs(lows: np.ndarray, sizes: np.ndarray | int, bridge: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """`merge_ranges` for arrays, without a limit: the new lows and highs. Gaps of up to `bridge` bytes are closed."""
+    order = lows.argsort()
+    highs = np.maximum.accumulate((lows + sizes)[order])
+    lows = lows[order]
+    apart = lows[1:] > highs[:-1] + bridge
+    return lows[np.append(True, apart)], highs[np.append(apart, True)]
+
+
+def byte_ranges(lows: np.ndarray, sizes: np.ndarray | int, bridge: int = 0) -> Ranges:
+    """A finding's `ranges`, for at least one run of `sizes` bytes at the offsets `lows`."""
+    lows, highs = merge_runs(lows, sizes, bridge)
+    if len(lows) > MAX_RANGES:
+        return ((int(lows[0]), int(highs[-1])),)
+    return tuple(zip(lows.tolist(), highs.tolist(), strict=True))
+
+
+def _merge(group: list[Finding], wording: Wording) -> Finding:
     values = [finding.value for finding in group if finding.value]
     return replace(
         group[0],
@@ -168,4 +228,5 @@ def _merge(group: list[Finding]) -> Finding:
         real=any(finding.real for finding in group),
         ranges=merge_ranges(span for finding in group for span in finding.ranges),
         value=max(values, key=lambda text: ("nan" in text, not text.endswith("(0.0)")), default=None),
+        wording=wording,
     )

@@ -10,7 +10,6 @@ import numpy as np
 
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.tensors import round_up
 
 WORD = 4  # allocations start on a word, so no element straddles two of them
 FIRST_BASE = 0x1000_0000_0000
@@ -19,8 +18,15 @@ PAGE = 2**16
 MAX_FILLED = 2**33  # a nonzero fill has to touch every byte
 
 
+def align(address: int, alignment: int) -> int:
+    """The first multiple of `alignment` at or above an address."""
+    return address + -address % alignment
+
+
 @dataclass(frozen=True, eq=False)
 class Allocation:
+    """A named buffer of `size` bytes at the address `base`. Each byte starts as `fill`."""
+
     name: str
     base: int
     size: int
@@ -28,16 +34,21 @@ class Allocation:
 
     @property
     def end(self) -> int:
+        """The address that follows its last byte."""
         return self.base + self.size
+
+    def holds(self, addresses: np.ndarray) -> np.ndarray:
+        """Which addresses lie inside it."""
+        return (self.base <= addresses) & (addresses < self.end)
 
     @cached_property
     def data(self) -> np.ndarray:
-        """Its bytes, to a whole word. Pages cost nothing until touched, so a batch stride of 2 GiB is cheap."""
-        size = max(round_up(self.size, WORD), WORD)
+        """Its bytes, to a whole word. Pages cost nothing until touched, so a stride of 2 GiB is cheap."""
+        size = max(align(self.size, WORD), WORD)
         if self.fill and size > MAX_FILLED:
             raise BadInput(f"{self.name} spans {size} bytes; a nonzero fill is limited to {MAX_FILLED}")
         try:
-            data = _untouched(size)
+            data = untouched_zeros(size)
         except (OSError, MemoryError, OverflowError) as error:
             raise BadInput(f"{self.name} spans {size} bytes, too many for this machine; sanitize needs none") from error
         if self.fill:
@@ -45,7 +56,8 @@ class Allocation:
         return data
 
 
-def _untouched(size: int) -> np.ndarray:
+def untouched_zeros(size: int) -> np.ndarray:
+    """Zeroed bytes, for which no memory is reserved if they are many."""
     if size < 2**30 or not hasattr(mmap, "MAP_PRIVATE"):
         return np.zeros(size, np.uint8)
     no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000 if hasattr(mmap, "MAP_POPULATE") else 0)  # Linux's value
@@ -55,22 +67,28 @@ def _untouched(size: int) -> np.ndarray:
 def place(sizes: Mapping[str, int], placement: Placement) -> dict[str, int]:
     """A base address for each allocation."""
     bases = {name: base for name in sizes if (base := placement[name].base) is not None}
-    following = {name: leader for name in sizes if (leader := placement[name].after)}
+    leaders = {name: placement[name].after for name in sizes if placement[name].after}
 
-    def settle_followers(name: str) -> int:
-        end = round_up(bases[name] + sizes[name], WORD)
-        for follower in [f for f, leader in following.items() if leader == name]:
-            bases[follower] = end
-            end = settle_followers(follower)
+    def place_followers(leader: str) -> int:
+        """Place whatever lies after an allocation, and give the address at which the last of them ends."""
+        end = align(bases[leader] + sizes[leader], WORD)
+        for name in leaders:
+            if leaders[name] == leader:
+                bases[name] = end
+                end = place_followers(name)
         return end
 
-    top = max([FIRST_BASE, *(settle_followers(name) + SPACING for name in list(bases))])
+    free = FIRST_BASE
+    for name in list(bases):
+        free = max(free, place_followers(name) + SPACING)
     for name in sizes:
-        if name not in bases and name not in following:
-            bases[name] = top if placement.tight else round_up(top, 2**32)
-            top = settle_followers(name) + (0 if placement.tight else SPACING)
-    for name in sizes.keys() - bases.keys():
-        raise BadInput(f"{name} is placed after {following[name]}, which has no place. This run has {', '.join(sizes)}")
+        if name not in bases and name not in leaders:
+            bases[name] = free if placement.tight else align(free, 2**32)
+            free = place_followers(name) + (0 if placement.tight else SPACING)
+    for name in sizes:
+        if name not in bases:
+            run = ", ".join(sizes)
+            raise BadInput(f"{name} is placed after {leaders[name]}, which has no place. This run has {run}")
     for name, base in bases.items():
         if base % WORD:
             raise BadInput(f"the base address of {name}, {base:#x}, is not a multiple of {WORD}")
@@ -85,38 +103,35 @@ class AddressSpace:
 
     def __init__(self, allocations: list[Allocation], fill: int) -> None:
         self.fill = fill
-        self.allocations = sorted((a for a in allocations if a.size), key=lambda a: a.base)
-        self._bases = np.array([a.base for a in self.allocations], np.int64)
-        self._ends = np.array([*(round_up(a.end, WORD) for a in self.allocations), np.iinfo(np.int64).min], np.int64)
-        self._pages: dict[int, Allocation] = {}
-
-    def owners(self, addresses: np.ndarray) -> np.ndarray:
-        """For each address, its index in `allocations`, or -1."""
-        index = np.searchsorted(self._bases, addresses, "right") - 1
-        return np.where(addresses < self._ends[index], index, -1)
+        self.allocations = sorted((each for each in allocations if each.size), key=lambda each: each.base)
+        self._bases = np.array([each.base for each in self.allocations], np.int64)
+        ends = [align(each.end, WORD) for each in self.allocations]
+        self._ends = np.array([*ends, np.iinfo(np.int64).min], np.int64)  # index -1 is below the first allocation
+        self._pages: dict[int, Allocation] = {}  # outside the allocations, made when first touched
 
     def touching(self, low: int, high: int) -> list[Allocation]:
         """The allocations with a byte in [low, high)."""
-        return [a for a in self.allocations if a.base < high and low < a.end]
+        return [each for each in self.allocations if each.base < high and low < each.end]
 
     def route(self, addresses: np.ndarray) -> Iterator[tuple[Allocation, np.ndarray]]:
         """Split flat addresses by what backs them: each allocation or stray page, and the mask of its addresses."""
-        owners = self.owners(addresses)
-        for index in np.unique(owners[owners >= 0]).tolist():
-            yield self.allocations[index], owners == index
+        below = np.searchsorted(self._bases, addresses, "right") - 1
+        inside = addresses < self._ends[below]
+        for index in np.unique(below[inside]).tolist():
+            yield self.allocations[index], inside & (below == index)
         pages = addresses // PAGE
-        for page in np.unique(pages[owners < 0]).tolist():
-            yield (
-                self._pages.setdefault(page, Allocation("", page * PAGE, PAGE, self.fill)),
-                (owners < 0) & (pages == page),
-            )
+        for page in np.unique(pages[~inside]).tolist():
+            backing = self._pages.setdefault(page, Allocation("", page * PAGE, PAGE, self.fill))
+            yield backing, ~inside & (pages == page)
 
     def gather(self, addresses: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        """Read one element at each address."""
         values = np.empty(addresses.shape, dtype)
         for backing, part in self.route(addresses):
             values[part] = backing.data.view(dtype)[(addresses[part] - backing.base) // dtype.itemsize]
         return values
 
     def scatter(self, addresses: np.ndarray, values: np.ndarray) -> None:
+        """Store one value at each address."""
         for backing, part in self.route(addresses):
             backing.data.view(values.dtype)[(addresses[part] - backing.base) // values.itemsize] = values[part]

@@ -1,7 +1,7 @@
-"""A kernel's window on one head of a tensor. Every global load, store and atomic of a pipeline goes through one.
+"""A kernel's window on one matrix of a tensor. Every global load, store and atomic of the model goes through one.
 
 The unit of access is a rectangle. Where it lies inside the region that is known to be in bounds, it is a strided
-slice of the allocation; the rest goes element by element, to whatever address the kernel's arithmetic gives.
+slice of the allocation. The rest goes element by element, to whatever address the kernel's arithmetic gives.
 """
 
 from functools import cached_property
@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fmha_ref.atomics.adds import AtomicAdd
-from fmha_ref.atomics.guards import REJECTED, U32, Guard
-from fmha_ref.atomics.memory import Memory
-from fmha_ref.atomics.space import Allocation
-from fmha_ref.problem.problem import Sequence
+from fmha_ref.atomics.guards import REJECTED, U32, Checks
+from fmha_ref.atomics.layout import Matrix
+from fmha_ref.atomics.memory import Tensor
+from fmha_ref.atomics.space import AddressSpace, Allocation
 
 MAX_SAMPLES = 16
 
@@ -28,151 +28,197 @@ class Box(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The counts of rows and columns."""
         return self.bottom - self.top, self.right - self.left
 
     @property
     def empty(self) -> bool:
-        return min(self.shape) <= 0
+        """Whether it holds no element."""
+        return self.bottom <= self.top or self.right <= self.left
 
     def within(self, outer: "Box") -> tuple[slice, slice]:
+        """The index of this box in an array that holds `outer`."""
         return np.s_[self.top - outer.top : self.bottom - outer.top, self.left - outer.left : self.right - outer.left]
 
+    def overlap(self, other: "Box") -> "Box":
+        """The elements that are in both boxes."""
+        rows = max(self.top, other.top), min(self.bottom, other.bottom)
+        return Box(*rows, max(self.left, other.left), min(self.right, other.right))
+
     def indices(self) -> tuple[np.ndarray, np.ndarray]:
+        """The row and the column of each element, as arrays that broadcast against each other."""
         return np.arange(self.top, self.bottom)[:, None], np.arange(self.left, self.right)[None, :]
 
 
+class Descriptor(NamedTuple):
+    """The numbers from which a kernel forms addresses, right or wrong. All but `origin` are in bytes."""
+
+    base: int
+    skip: int  # added to every lane's offset
+    stride: int  # from row to row
+    num_records: int | None  # the buffer bound, before it is cut to 32 bits; None is a raw pointer
+    origin: int = 0  # the row from which the kernel counts a swizzle's blocks
+    base_wrapped: bool = False  # the kernel's arithmetic for `base` overflowed
+
+
 class View:
+    """Loads and writes rectangles. `matrix` is what the kernel means to address, and `descriptor` where it goes."""
+
+    exists = True  # the tensor has this matrix at all
+
     def __init__(
-        self,
-        memory: Memory,
-        name: str,
-        sequence: Sequence,
-        head: int,
-        guard: Guard,
-        *,
-        split: int = 0,
-        splits: int = 1,
-        origin: int = 0,
-        bound: int | None = None,
+        self, space: AddressSpace, tensor: Tensor, matrix: Matrix, descriptor: Descriptor, checks: Checks
     ) -> None:
-        """`origin` is the row from which the kernel counts a swizzle's blocks; `bound` replaces the guard's."""
-        self.space, self.tensor, self.guard, self.head, self.origin = memory.space, memory[name], guard, head, origin
-        self.slice = self.tensor.slice(sequence, head, split)  # what the kernel means to address
-        self.exists = split < self.tensor.layout.extent("split")
-        self.swizzle, size = self.tensor.layout.swizzle, self.tensor.itemsize
-        used = memory[guard.strides_of or name].slice(sequence, head, 0 if guard.spans_splits else split)
-        for axis, stride in guard.assumed:
-            used.terms[axis] = used.terms[axis]._replace(stride=stride)
-        split_bytes = used.terms["split"].stride * size * guard.spans_splits
-        self.base = self.tensor.allocation.base + guard.offset(used, size)
-        self.base_wrapped = guard.offset(used, size) != used.offset * size
-        self.skip, self.stride = split * split_bytes, used.stride * size
-        self.wraps = guard.bound is not None and guard.rule.wraps
-        self.bound = self.true_bound = None
-        if guard.bound:
-            self.true_bound = (guard.bound(used) if bound is None else bound) * size + (splits - 1) * split_bytes
-            self.bound = self.true_bound % U32 if self.wraps else self.true_bound
-        self.samples: dict[Box, np.ndarray] = {}  # values that moved outside the clean region, for the report
+        self.space = space
+        self.tensor = tensor
+        self.matrix = matrix
+        self.checks = checks
+        self.base, self.skip, self.stride, self.num_records, self.origin, self.base_wrapped = descriptor
+        self.swizzle = tensor.layout.swizzle
+        self.wraps = False  # offsets from the base have 32 bits
+        self.bound = self.num_records  # as the hardware holds it
+        if self.num_records is not None and checks.rule.wraps:
+            self.wraps = True
+            self.bound = self.num_records % U32
+        self.samples: dict[Box, np.ndarray] = {}  # values that moved outside the clean rows, for the report
 
     @property
     def faithful(self) -> bool:
-        """The kernel's arithmetic gives each element its own address."""
+        """Whether the kernel's arithmetic gives each element its own address."""
         aligned = not self.swizzle or self.origin % self.swizzle.rows == 0
-        same_stride = self.stride == self.slice.stride * self.tensor.itemsize or self.slice.rows <= 1
-        return self.base + self.skip == self.tensor.address(self.slice) and same_stride and aligned
+        same_stride = self.stride == self.matrix.stride * self.tensor.itemsize or self.matrix.rows <= 1
+        return self.base + self.skip == self.tensor.address(self.matrix.offset) and same_stride and aligned
 
     @cached_property
-    def _backing(self) -> tuple[Allocation | None, int]:
-        """The allocation that holds the first rows whole, in range and unwrapped, and how many it holds."""
-        start, width = self.base + self.skip, self.slice.columns * self.tensor.itemsize
-        if not (holders := self.space.touching(start, start + 1)):
-            return None, 0
-        room = holders[0].end - start if self.bound is None else min(holders[0].end - start, self.bound - self.skip)
+    def _backing(self) -> tuple[Allocation, int]:
+        """The allocation that holds the first rows whole, in range and unwrapped, and how many rows it holds."""
+        start = self.base + self.skip
+        holders = self.space.touching(start, start + 1)
+        if not holders:
+            return self.tensor.allocation, 0
+        room = holders[0].end - start
+        if self.bound is not None:
+            room = min(room, self.bound - self.skip)
+        width = self.matrix.columns * self.tensor.itemsize
         if room < width or (self.swizzle and self.origin % self.swizzle.rows):
-            return None, 0
-        rows = min(self.slice.rows, (room - width) // self.stride + 1) if self.stride else self.slice.rows
-        return holders[0], rows - rows % self.swizzle.rows if self.swizzle else rows
+            return self.tensor.allocation, 0
+        rows = self.matrix.rows
+        if self.stride:
+            rows = min(rows, (room - width) // self.stride + 1)
+        if self.swizzle:
+            rows -= rows % self.swizzle.rows
+        return holders[0], rows
 
     @cached_property
     def clean_rows(self) -> int:
-        """Rows below this one reach their own elements, and need no further look."""
+        """This many rows, from the first, reach their own elements and can cause no finding."""
         backing, rows = self._backing
         return rows if self.exists and self.faithful and backing is self.tensor.allocation else 0
 
-    def offsets(self, rows: np.ndarray, columns: np.ndarray, origin: int | None = None) -> np.ndarray:
-        """Bytes from `base`, before any wrap."""
-        if self.swizzle:
-            inner = (rows - (self.origin if origin is None else origin)) % self.swizzle.rows
-            rows, columns = rows - inner, self.swizzle.index[inner, columns]
-        return self.skip + rows * self.stride + columns * self.tensor.itemsize
+    def is_clean(self, box: Box) -> bool:
+        """Whether a box lies within the clean rows and the matrix's columns."""
+        return box.top >= 0 and box.bottom <= self.clean_rows and box.right <= self.matrix.columns
+
+    def is_real(self, box: Box) -> bool:
+        """Whether a box holds only elements of the matrix, and none of a tile's padding."""
+        return box.top >= 0 and box.bottom <= self.matrix.rows and box.right <= self.matrix.columns
+
+    def tested_off(self, box: Box) -> bool:
+        """Whether the whole box fails a coordinate test."""
+        if self.checks.rows and box.top >= self.matrix.rows:
+            return True
+        return self.checks.columns and box.left >= self.matrix.columns
+
+    def meant(self, box: Box) -> np.ndarray:
+        """The address at which each element really lies."""
+        stride = self.matrix.stride * self.tensor.itemsize
+        return self.tensor.address(self.matrix.offset) + self._offsets(box, stride, origin=0)
 
     def resolve(self, box: Box, writing: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each element's address, whether it passes the coordinate tests, and whether it reaches memory."""
-        guard, size, (rows, columns) = self.guard, self.tensor.itemsize, box.indices()
-        passes = ((rows < self.slice.rows) | (not guard.rows)) & ((columns < self.slice.columns) | (not guard.columns))
-        offsets, lands = self.offsets(rows, columns), passes
-        if self.wraps and writing and not guard.lanes_off:
-            offsets, lands = offsets + REJECTED * ~passes, np.ones(box.shape, bool)
+        """For each element: the kernel's address, whether it passes the coordinate tests, and whether it lands."""
+        checks = self.checks
+        size = self.tensor.itemsize
+        rows, columns = box.indices()
+        row_passes = (rows < self.matrix.rows) | (not checks.rows)
+        column_passes = (columns < self.matrix.columns) | (not checks.columns)
+        lands = passes = row_passes & column_passes
+        offsets = self.skip + self._offsets(box, self.stride, self.origin)
+        if self.wraps and writing and not checks.lanes_off:
+            offsets += REJECTED * ~passes
+            lands = np.ones(box.shape, bool)
         if self.wraps:
             offsets %= U32
         if self.bound is not None:
-            within = columns * size % max(guard.lane_bytes, size)
-            lands = lands & guard.rule.keeps(offsets, size, within, guard.lane_bytes, self.bound)
+            within_lane = columns * size % max(checks.lane_bytes, size)
+            lands = lands & checks.rule.keeps(offsets, size, within_lane, checks.lane_bytes, self.bound)
         return self.base + offsets, passes, lands
-
-    def tested_off(self, box: Box) -> bool:
-        """The whole box fails a coordinate test."""
-        rows, columns = box.top >= self.slice.rows, box.left >= self.slice.columns
-        return (self.guard.rows and rows) or (self.guard.columns and columns)
 
     def load(self, box: Box) -> np.ndarray:
         """The elements, in the tensor's type. The result may share memory with the allocation."""
-        direct, fringe = self._cut(box)
+        direct = self._direct(box)
         if direct == box:
-            return self._noted(box, self._read(box))
+            return self._sampled(box, self._read(box))
         values = np.zeros(box.shape, self.tensor.dtype)
         if not direct.empty:
-            values[direct.within(box)] = self._noted(direct, self._read(direct))
-        for part in fringe:
-            if self.guard.filler or not self.tested_off(part):
+            values[direct.within(box)] = self._sampled(direct, self._read(direct))
+        for part in _fringe(box, direct):
+            if self.checks.filler or not self.tested_off(part):
                 addresses, passes, lands = self.resolve(part, writing=False)
                 target = values[part.within(box)]
                 target[lands] = self.space.gather(addresses[lands], self.tensor.dtype)
-                target.view(f"u{target.itemsize}")[~passes] = self.guard.filler
-                self._noted(part, target)
+                target.view(f"u{target.itemsize}")[~passes] = self.checks.filler
+                self._sampled(part, target)
         return values
 
     def write(self, box: Box, values: np.ndarray, add: AtomicAdd | None = None) -> None:
         """Store `values`, or add them atomically."""
-        (direct, fringe), size = self._cut(box), self.tensor.itemsize
+        direct = self._direct(box)
         if not direct.empty:
-            part = self._noted(direct, values[direct.within(box)])
-            self._write(direct, self.swizzle.apply(part) if self.swizzle else part, add)
-        for piece in fringe:
-            addresses, _, lands = self.resolve(piece, writing=True)
-            addresses, landing = addresses[lands], self._noted(piece, values[piece.within(box)])[lands]
+            self._write(direct, self._sampled(direct, values[direct.within(box)]), add)
+        for part in _fringe(box, direct):
+            addresses, _, lands = self.resolve(part, writing=True)
+            addresses = addresses[lands]
+            landing = self._sampled(part, values[part.within(box)])[lands]
             if add is None:
                 self.space.scatter(addresses, landing)
                 continue
             for backing, chosen in self.space.route(addresses):
-                starts = (addresses[chosen] - backing.base) // size
+                starts = (addresses[chosen] - backing.base) // self.tensor.itemsize
                 add.add_rows(backing.data.view(self.tensor.dtype), starts, landing[chosen][:, None])
 
-    def _cut(self, box: Box) -> tuple[Box, list[Box]]:
-        """The part of a box that is a plain strided slice, and the rest."""
+    def telling_value(self, box: Box, chosen: np.ndarray) -> np.generic | None:
+        """Of the sampled values that moved at the chosen elements of a box: a NaN, or else one that is not zero."""
+        moved = []
+        for sampled, values in self.samples.items():
+            both = box.overlap(sampled)
+            if not both.empty:
+                mask = np.broadcast_to(chosen, box.shape)[both.within(box)]
+                moved.append(values[both.within(sampled)][mask])
+        every = np.concatenate(moved) if moved else np.empty(0)
+        return every[_interest(every).argmax()] if every.size else None
+
+    def _offsets(self, box: Box, stride: int, origin: int) -> np.ndarray:
+        rows, columns = box.indices()
+        if self.swizzle:
+            row_in_block = (rows - origin) % self.swizzle.rows
+            rows = rows - row_in_block
+            columns = self.swizzle.index[row_in_block, columns]
+        return rows * stride + columns * self.tensor.itemsize
+
+    def _direct(self, box: Box) -> Box:
+        """The top left part of a box that is a plain strided slice of an allocation."""
         top, bottom, left, right = box
-        row, column = max(top, min(bottom, self._backing[1])), max(left, min(right, self.slice.columns))
-        if top < 0 or (self.swizzle and (top % self.swizzle.rows or row % self.swizzle.rows)):
-            row = top
-        rest = Box(top, row, column, right), Box(row, bottom, left, right)
-        return Box(top, row, left, column), [part for part in rest if not part.empty]
+        bottom = max(top, min(bottom, self._backing[1]))
+        right = max(left, min(right, self.matrix.columns))
+        if top < 0 or (self.swizzle and (top % self.swizzle.rows or bottom % self.swizzle.rows)):
+            bottom = top
+        return Box(top, bottom, left, right)
 
     def _start(self, box: Box) -> tuple[np.ndarray, int]:
-        backing = self._backing[0] or self.tensor.allocation
-        return (
-            backing.data,
-            self.base + self.skip - backing.base + box.top * self.stride + box.left * self.tensor.itemsize,
-        )
+        """The bytes that back a direct box, and where in them it starts."""
+        backing = self._backing[0]
+        address = self.base + self.skip + box.top * self.stride + box.left * self.tensor.itemsize
+        return backing.data, address - backing.base
 
     def _strided(self, box: Box) -> np.ndarray:
         if box.empty:
@@ -183,6 +229,8 @@ class View:
         return self.swizzle.undo(self._strided(box)) if self.swizzle else self._strided(box)
 
     def _write(self, box: Box, values: np.ndarray, add: AtomicAdd | None) -> None:
+        if self.swizzle:
+            values = self.swizzle.apply(values)
         if add is None:
             self._strided(box)[...] = values
         else:
@@ -190,16 +238,27 @@ class View:
             starts = (start + np.arange(len(values)) * self.stride) // self.tensor.itemsize
             add.add_rows(data.view(self.tensor.dtype), starts, values)
 
-    def _noted(self, box: Box, values: np.ndarray) -> np.ndarray:
-        """Keep values that moved outside the clean region: of a box that repeats, the most telling."""
-        if box.bottom > self.clean_rows or box.right > self.slice.columns or box.top < 0:
-            kept = self.samples.get(box)
-            if len(self.samples) < MAX_SAMPLES if kept is None else interest(values).max() > interest(kept).max():
-                self.samples[box] = values.copy()
+    def _sampled(self, box: Box, values: np.ndarray) -> np.ndarray:
+        """Pass values on, and keep them if the box is not clean. Of a box that repeats, keep the most telling."""
+        if self.is_clean(box):
+            return values
+        if box in self.samples:
+            keep = _interest(values).max() > _interest(self.samples[box]).max()
+        else:
+            keep = len(self.samples) < MAX_SAMPLES
+        if keep:
+            self.samples[box] = values.copy()
         return values
 
 
-def interest(values: np.ndarray) -> np.ndarray:
+def _fringe(box: Box, direct: Box) -> list[Box]:
+    """What is left of a box beside and below its direct part."""
+    beside = Box(box.top, direct.bottom, direct.right, box.right)
+    below = Box(direct.bottom, box.bottom, box.left, box.right)
+    return [part for part in (beside, below) if not part.empty]
+
+
+def _interest(values: np.ndarray) -> np.ndarray:
     """2 for a NaN, 1 for any other bits but zero."""
     with np.errstate(invalid="ignore"):
         return (values != values).astype(np.int8) + (values.view(f"u{values.itemsize}") != 0)

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from fmha_ref.atomics.memory import Memory
 from fmha_ref.families.kernel import Direction, Kernel
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import physical_memory
@@ -13,6 +12,7 @@ from fmha_ref.problem.problem import Pass, Problem, Sequence
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import input_names, logical_shapes
 from fmha_ref.tiles.launch import chosen, row_spans, score_count
+from fmha_ref.tiles.tensors import AttentionMemory
 
 # Multiply-adds a second on one recent x86 core, softmax included. An estimate needs only the order of magnitude.
 _RATES = {"cdna3": 1e10, "sm90": 1e10}
@@ -120,7 +120,7 @@ def _visible_keys(problem: Problem, sequence: Sequence, rows: np.ndarray) -> tup
     return np.clip(diagonal - left, 0, keys), np.clip(diagonal + right + 1, 0, keys)
 
 
-def check_fits(memory: Memory, selection: Selection) -> None:
+def check_fits(memory: AttentionMemory, selection: Selection) -> None:
     """Refuse at once a run whose workspaces the machine cannot hold."""
     share = len(selection.slices(memory.problem)) / (memory.problem.batch * memory.problem.heads)
     sizes = {

@@ -42,7 +42,7 @@ def run(case: Case, settings: Settings) -> Run:
             order = partial(_with_progress, order, settings.progress, done, len(kernel.passes))
         emulation = emulation_for(pass_kernel.pipeline, settings)
         tested, whole = _column_tested(pass_kernel.pipeline), not (rows or alone)
-        reports.append(run_plan(plan, emulation, order, heads=selection, whole=whole, column_tested=tested).report)
+        reports.append(run_plan(plan.for_heads(selection, frozenset(tested)), emulation, order, whole=whole).report)
         outputs |= plan.results()
         objects += [hashlib.sha256(launch.image).hexdigest() for launch in plan.launches]
         notes += [note for launch in plan.launches for note in launch.notes]

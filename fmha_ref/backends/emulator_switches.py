@@ -101,7 +101,8 @@ def _exponents_of_machine_code(
     first_key_tile = (0, 0, (selection.batches or (0,))[0]) if direction == "backward" and not main.remapped else None
     order = partial(workgroups_of, pipeline, case.problem, selection, "ascending", first_key_tile)
     emulation = replace(emulation_for(pipeline, settings), watch=r" v_exp_f32", races=False)
-    run = run_plan(replace(plan, launches=(main,)), emulation, order, heads=selection, whole=False).runs[main.stage]
+    plan = replace(plan.for_heads(selection), launches=(main,))
+    run = run_plan(plan, emulation, order, whole=False).runs[main.stage]
     return np.unique(values_of(run.samples)), main.code
 
 

@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fmha_ref.arith.float_mode import ieee_mode
-from fmha_ref.atomics.audit import Access, audit
-from fmha_ref.atomics.memory import Memory
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.backends.cost import SECONDS_A_VIEW, check_fits, check_grid, score_counts
 from fmha_ref.backends.interface import Run, Settings, kernel_of
@@ -24,7 +22,9 @@ from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import SECOND_RUN, Tensors, input_names, output_names
 from fmha_ref.tiles import addresses, host
+from fmha_ref.tiles.findings import Access, memory_report
 from fmha_ref.tiles.launch import Launcher, OnStore
+from fmha_ref.tiles.tensors import AttentionMemory
 from fmha_ref.tiles.threads import thread_count
 
 
@@ -90,7 +90,7 @@ def execute(
         if case.selection.rows is not None:
             return walk(kernel, problem, placement, case.selection, case.tensors)
         slices = case.selection.slices(problem)
-        found = MemoryReport.joined([audit(each.memory, each.journal.accesses(), slices) for each in launchers])
+        found = MemoryReport.joined([memory_report(each.memory, each.journal.accesses(), slices) for each in launchers])
         return replace(found, skipped=skipped)
 
     losses = launchers[0].losses
@@ -133,7 +133,7 @@ def walk(
     """The memory report of the chosen heads, from addresses alone. `tensors` only gives the sizes of bystanders."""
     slices, reports = (selection or Selection()).slices(problem), []
     for direction, memory in _memories(kernel, problem, placement or Placement(), tensors or {}):
-        reports.append(audit(memory, _accesses(kernel, direction, memory, slices), slices))
+        reports.append(memory_report(memory, _accesses(kernel, direction, memory, slices), slices))
     return replace(MemoryReport.joined(reports), skipped=skipped_rows(kernel, problem))
 
 
@@ -153,14 +153,14 @@ def try_walk(
     slices, memories = selection.slices(problem), _memories(kernel, problem, placement, tensors)
     accesses = [(memory, list(_accesses(kernel, direction, memory, slices[-1:]))) for direction, memory in memories]
     start = time.process_time()
-    report = MemoryReport.joined([audit(memory, each, slices[-1:]) for memory, each in accesses])
+    report = MemoryReport.joined([memory_report(memory, each, slices[-1:]) for memory, each in accesses])
     least = sum(len(each) for _, each in accesses) * SECONDS_A_VIEW
     spent = max(time.process_time() - start, least) if report.faults else least
     return Trial(slices[-1][0].batch, slices[-1][1], report, least * len(slices), spent * len(slices))
 
 
 def _accesses(
-    kernel: Kernel, direction: Direction, memory: Memory, slices: list[tuple[Sequence, int]]
+    kernel: Kernel, direction: Direction, memory: AttentionMemory, slices: list[tuple[Sequence, int]]
 ) -> Iterator[Access]:
     of_head: Any = addresses.forward_accesses if direction == "forward" else addresses.backward_accesses
     return (access for piece in slices for access in of_head(kernel.passes[direction].pipeline, memory, *piece))
@@ -168,7 +168,7 @@ def _accesses(
 
 def _memories(
     kernel: Kernel, problem: Problem, placement: Placement, tensors: Mapping[str, np.ndarray]
-) -> Iterator[tuple[Direction, Memory]]:
+) -> Iterator[tuple[Direction, AttentionMemory]]:
     check_grid(kernel, problem)
     known = {*input_names(problem, "both"), *output_names(problem, "both"), *SECOND_RUN, *addresses.WORKSPACES}
     known |= tensors.keys()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from fmha_ref.atomics.memory import Memory
+from fmha_ref.atomics.owners import Owners
 from fmha_ref.gpu.code_object import CodeObject, KernelInfo
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.tensors import Tensors
@@ -23,6 +24,7 @@ class Launch:
     axes: tuple[str, str, str] = ("tile", "head", "batch")  # what x, y and z count
     remapped: bool = False  # the kernel deals its tiles and heads out again, so only the batch follows from `axes`
     paired_tiles: int = 0  # if not 0, workgroup x does tile x and then tile `paired_tiles - 1 - x`
+    passes_on: str | None = None  # the tensor whose second read starts a paired tile; see `machine.launch`
     size_slack: int = 0  # upstream's own host passes this many bytes more than the metadata declares (or fewer)
     notes: tuple[str, ...] = ()  # for the user to read
 
@@ -61,6 +63,7 @@ class Plan:
     memory: Memory  # holds the inputs, and zeros wherever the host clears; a device leaves its results there too
     launches: tuple[Launch, ...]  # in order, on one stream
     results: Callable[[], Tensors] = field(repr=False)  # the host's last steps: logical tensors, GQA groups summed
+    owners: Owners  # of the elements in `memory`
 
     @property
     def notes(self) -> tuple[str, ...]:

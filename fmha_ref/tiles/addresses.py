@@ -4,20 +4,20 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fmha_ref.atomics.audit import Access
-from fmha_ref.atomics.memory import Memory
 from fmha_ref.atomics.view import Box
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.tiles import backward, forward
+from fmha_ref.tiles.findings import Access
 from fmha_ref.tiles.head import row_stage
 from fmha_ref.tiles.ports import Port, Ports
 from fmha_ref.tiles.records import Backward, Forward
 from fmha_ref.tiles.schedule import Work
+from fmha_ref.tiles.tensors import AttentionMemory
 
 WORKSPACES = ("dq_acc", "o_acc", "lse_acc")
 
 
-def forward_accesses(kernel: Forward, memory: Memory, sequence: Sequence, head: int) -> Iterator[Access]:
+def forward_accesses(kernel: Forward, memory: AttentionMemory, sequence: Sequence, head: int) -> Iterator[Access]:
     ports = Ports(memory, kernel.main, forward.main_uses(kernel), kernel.tile, sequence, head)
     work = kernel.schedule(sequence, head).table()
     yield from _main(ports, work)
@@ -30,7 +30,7 @@ def forward_accesses(kernel: Forward, memory: Memory, sequence: Sequence, head: 
         )
 
 
-def backward_accesses(kernel: Backward, memory: Memory, sequence: Sequence, head: int) -> Iterator[Access]:
+def backward_accesses(kernel: Backward, memory: AttentionMemory, sequence: Sequence, head: int) -> Iterator[Access]:
     yield from _rows(*row_stage(kernel, kernel.dot_do_o, backward.dot_uses(kernel), memory, sequence, head))
     ports = Ports(memory, kernel.main, backward.main_uses(kernel), kernel.tile, sequence, head)
     accumulator = kernel.accumulator

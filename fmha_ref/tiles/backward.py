@@ -9,17 +9,17 @@ import numpy as np
 
 from fmha_ref.arith.matrix.gemm import Gemm
 from fmha_ref.arith.matrix.gemm import tile as aligned
-from fmha_ref.atomics.journal import Workgroup
-from fmha_ref.atomics.memory import Memory
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import round_up
 from fmha_ref.tiles import softmax
 from fmha_ref.tiles.dropout import keep_gain, keep_rate
 from fmha_ref.tiles.head import Head, Watch, row_stage, unwatched
+from fmha_ref.tiles.journal import Workgroup
 from fmha_ref.tiles.ports import Use
 from fmha_ref.tiles.records import Accumulator, Backward, Stage
 from fmha_ref.tiles.schedule import Work
 from fmha_ref.tiles.sums import flushed
+from fmha_ref.tiles.tensors import AttentionMemory
 
 # A key tile's query tiles continue the same chains, so this many rows of them go through each step at once.
 STRIP = 256
@@ -51,7 +51,7 @@ def convert_uses(kernel: Backward) -> list[Use]:
     return [Use("dq_acc", "rows", kernel.tile.hdim_q), Use("dq", "rows", kernel.tile.hdim_q, writing=True)]
 
 
-def dot_do_o(kernel: Backward, memory: Memory, sequence: Sequence, head: int) -> Workgroup:
+def dot_do_o(kernel: Backward, memory: AttentionMemory, sequence: Sequence, head: int) -> Workgroup:
     ports, work = row_stage(kernel, kernel.dot_do_o, dot_uses(kernel), memory, sequence, head)
     group = Workgroup(kernel.dot_do_o.name, work.x)
     d = kernel.row_dot(ports["o"].load(group, work), ports["do"].load(group, work), kernel.limit)
@@ -64,7 +64,7 @@ def dot_do_o(kernel: Backward, memory: Memory, sequence: Sequence, head: int) ->
 
 
 def convert_dq(
-    kernel: Backward, accumulator: Accumulator, stage: Stage, memory: Memory, sequence: Sequence, head: int
+    kernel: Backward, accumulator: Accumulator, stage: Stage, memory: AttentionMemory, sequence: Sequence, head: int
 ) -> Workgroup:
     ports, work = row_stage(kernel, stage, convert_uses(kernel), memory, sequence, head)
     group = Workgroup(stage.name, work.x)
@@ -107,7 +107,7 @@ def _accumulate(gemm: Gemm, total: np.ndarray, weights: np.ndarray, operand: Any
 
 class BackwardHead(Head):
     def __init__(
-        self, kernel: Backward, memory: Memory, sequence: Sequence, head: int, watch: Watch = unwatched
+        self, kernel: Backward, memory: AttentionMemory, sequence: Sequence, head: int, watch: Watch = unwatched
     ) -> None:
         super().__init__(kernel, main_uses(kernel), memory, sequence, head, watch)
         self.kernel = kernel

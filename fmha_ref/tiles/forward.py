@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from fmha_ref.arith.matrix.gemm import tile as aligned
-from fmha_ref.atomics.journal import Workgroup
-from fmha_ref.atomics.memory import Memory
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import MX_BLOCK
 from fmha_ref.tiles import softmax
 from fmha_ref.tiles.head import Head, Watch, row_stage, unwatched
+from fmha_ref.tiles.journal import Workgroup
 from fmha_ref.tiles.ports import Use
 from fmha_ref.tiles.records import Combine, Forward
 from fmha_ref.tiles.schedule import Work
 from fmha_ref.tiles.sums import add_tree
+from fmha_ref.tiles.tensors import AttentionMemory
 
 BAND = 256  # rows. More would spare Python's time between steps, but leave the second-level cache.
 
@@ -49,7 +49,7 @@ def combine_uses(kernel: Forward) -> list[Use]:
 
 class ForwardHead(Head):
     def __init__(
-        self, kernel: Forward, memory: Memory, sequence: Sequence, head: int, watch: Watch = unwatched
+        self, kernel: Forward, memory: AttentionMemory, sequence: Sequence, head: int, watch: Watch = unwatched
     ) -> None:
         kernel = kernel.with_scalars(kernel, memory, head) if kernel.with_scalars else kernel
         super().__init__(kernel, main_uses(kernel), memory, sequence, head, watch)
@@ -168,7 +168,9 @@ class ForwardHead(Head):
                 self.watch(name, tile, value.T)
 
 
-def combine_splits(kernel: Forward, combine: Combine, memory: Memory, sequence: Sequence, head: int) -> Workgroup:
+def combine_splits(
+    kernel: Forward, combine: Combine, memory: AttentionMemory, sequence: Sequence, head: int
+) -> Workgroup:
     ports, work = row_stage(kernel, combine.stage, combine_uses(kernel), memory, sequence, head)
     group = Workgroup(combine.stage.name, work.x)
     o, lse = (

@@ -5,16 +5,16 @@ from typing import Protocol
 
 import numpy as np
 
-from fmha_ref.atomics.audit import BY_TILE
-from fmha_ref.atomics.journal import Workgroup
-from fmha_ref.atomics.memory import Memory
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import round_up
 from fmha_ref.tiles import scores
 from fmha_ref.tiles.dropout import Dropout
+from fmha_ref.tiles.findings import BY_TILE
+from fmha_ref.tiles.journal import Workgroup
 from fmha_ref.tiles.ports import Ports, Use
 from fmha_ref.tiles.records import ONE, Pipeline, Stage
 from fmha_ref.tiles.schedule import Work
+from fmha_ref.tiles.tensors import AttentionMemory
 
 
 class Watch(Protocol):
@@ -29,7 +29,13 @@ def unwatched(name: str, tile: Work, values: np.ndarray) -> None:
 
 class Head:
     def __init__(
-        self, kernel: Pipeline, uses: Iterable[Use], memory: Memory, sequence: Sequence, head: int, watch: Watch
+        self,
+        kernel: Pipeline,
+        uses: Iterable[Use],
+        memory: AttentionMemory,
+        sequence: Sequence,
+        head: int,
+        watch: Watch,
     ) -> None:
         problem = memory.problem
         self.problem, self.sequence, self.head, self.watch = problem, sequence, head, watch
@@ -61,7 +67,7 @@ class Head:
 
 
 def row_stage(
-    kernel: Pipeline, stage: Stage, uses: Iterable[Use], memory: Memory, sequence: Sequence, head: int
+    kernel: Pipeline, stage: Stage, uses: Iterable[Use], memory: AttentionMemory, sequence: Sequence, head: int
 ) -> tuple[Ports, Work]:
     """A stage whose workgroups each map a tile of rows to the same rows. One piece of work stands for a head's."""
     ports = Ports(memory, stage, uses, kernel.tile._replace(rows=stage.rows), sequence, head)

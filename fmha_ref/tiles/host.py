@@ -9,10 +9,8 @@ import numpy as np
 
 from fmha_ref.arith.casts import Cast, widen
 from fmha_ref.arith.formats import format_of
-from fmha_ref.atomics.guards import RAW
 from fmha_ref.atomics.layout import Layout, Role, dense_strides
-from fmha_ref.atomics.memory import Memory, Tensor
-from fmha_ref.atomics.view import Box, View
+from fmha_ref.atomics.view import Box
 from fmha_ref.mx.blocks import pack_e2m1
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.placement import Placement
@@ -20,7 +18,9 @@ from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import DESCALES, Tensors, axis_names, ceil_div, head_of, logical_shapes
 from fmha_ref.tiles.grouped_heads import KV_GRADIENTS, kernel_place
+from fmha_ref.tiles.operand import RAW, Operand, OperandView
 from fmha_ref.tiles.records import Backward, Pipeline
+from fmha_ref.tiles.tensors import AttentionMemory, AttentionTensor
 
 HEADS_FIRST = ("batch", "head", "split", "row", "column")
 SUMMED = ("dk", "dv", "dbias")  # the kernel writes these for every batch and query head; the host adds them up
@@ -47,7 +47,7 @@ def layout_of(
     if name in SUMMED:
         extents = {axis: {"batch": problem.batch, "head": problem.heads}.get(axis, n) for axis, n in extents.items()}
     if name in KV_GRADIENTS:
-        fields["per_query_head"] = problem.group > 1
+        fields["may_be_short"] = problem.group > 1
     if splits:
         extents = {"split": splits, **extents}
     if fields.get("packed"):
@@ -57,7 +57,9 @@ def layout_of(
     return Layout(name, np.dtype(dtype), role, axes, shape, dense_strides(axes, shape, order), **fields)
 
 
-def lay_out(kernel: Pipeline, problem: Problem, placement: Placement, tensors: Mapping[str, np.ndarray]) -> Memory:
+def lay_out(
+    kernel: Pipeline, problem: Problem, placement: Placement, tensors: Mapping[str, np.ndarray]
+) -> AttentionMemory:
     """The kernel's tensors at their addresses, and any bystander: an array with a place but no part in attention."""
     if kernel.restated:
         problem, placement = kernel.restated.seen, for_copies(placement, *kernel.restated)
@@ -77,7 +79,7 @@ def lay_out(kernel: Pipeline, problem: Problem, placement: Placement, tensors: M
             raise BadInput(f"this kernel reads {name} in a layout of its own, so it takes no strides")
         of_other_pass = place.after in shapes and place.after not in layouts
         places[name] = replace(place, after=None) if of_other_pass else place
-    return Memory(problem, layouts.values(), replace(placement, tensors=places))
+    return AttentionMemory(problem, list(layouts.values()), replace(placement, tensors=places))
 
 
 def placed_strides(kernel: Pipeline, problem: Problem, placement: Placement, name: str) -> dict[str, int]:
@@ -96,7 +98,7 @@ def for_copies(placement: Placement, asked: Problem, seen: Problem) -> Placement
     return replace(placement, tensors={name: x for name, x in placement.tensors.items() if name not in copied})
 
 
-def upload(memory: Memory, tensors: Mapping[str, np.ndarray]) -> None:
+def upload(memory: AttentionMemory, tensors: Mapping[str, np.ndarray]) -> None:
     for name, tensor in memory.tensors.items():
         if tensor.layout.role is not Role.INPUT:
             continue
@@ -125,7 +127,7 @@ def _padded(name: str, values: np.ndarray, hdim: int) -> np.ndarray:
     return np.pad(values, widths, constant_values=1 if name == "v_scale" else 0)
 
 
-def download(kernel: Pipeline, memory: Memory) -> Tensors:
+def download(kernel: Pipeline, memory: AttentionMemory) -> Tensors:
     """The logical outputs, and any bystander as the run left it."""
     problem, shapes, out = memory.problem, logical_shapes(memory.problem), {}
     for name, tensor in memory.tensors.items():
@@ -141,9 +143,9 @@ def download(kernel: Pipeline, memory: Memory) -> Tensors:
     return _as_asked(out, kernel.restated.asked) if kernel.restated else out
 
 
-def _elements(memory: Memory, tensor: Tensor) -> np.ndarray:
+def _elements(memory: AttentionMemory, tensor: AttentionTensor) -> np.ndarray:
     """What lies at each element's address. For dK and dV that can be beyond the allocation."""
-    if not tensor.layout.per_query_head or tensor.fits:
+    if not tensor.layout.may_be_short or tensor.fits:
         return tensor.array
     elements = np.zeros(tensor.layout.shape, tensor.dtype)
     for view, box, part in _heads(memory, tensor, elements):
@@ -157,11 +159,13 @@ def _as_asked(outputs: Tensors, asked: Problem) -> Tensors:
     return {name: np.ascontiguousarray(x) for name, x in kept}
 
 
-def _heads(memory: Memory, tensor: Tensor, logical: np.ndarray) -> Iterable[tuple[View, Box, np.ndarray]]:
+def _heads(
+    memory: AttentionMemory, tensor: AttentionTensor, logical: np.ndarray
+) -> Iterable[tuple[OperandView, Box, np.ndarray]]:
     for sequence, head in Selection().slices(memory.problem):
         part = head_of(memory.problem, tensor.name, logical, sequence, head)
         if part.size:
-            yield View(memory, tensor.name, sequence, head, RAW), Box(0, len(part), 0, part.shape[1]), part
+            yield Operand(memory, tensor.name, RAW).view(sequence, head), Box(0, len(part), 0, part.shape[1]), part
 
 
 def host_sum(parts: np.ndarray, shape: tuple[int, ...], lanes: int, cast: Cast) -> np.ndarray:

@@ -11,15 +11,15 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from fmha_ref.atomics.journal import Journal, Workgroup
-from fmha_ref.atomics.memory import Memory
 from fmha_ref.atomics.report import merge_ranges
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import round_up
 from fmha_ref.tiles import backward, forward
+from fmha_ref.tiles.journal import Journal, Workgroup
 from fmha_ref.tiles.records import Backward, Forward
 from fmha_ref.tiles.schedule import Work
+from fmha_ref.tiles.tensors import AttentionMemory
 from fmha_ref.tiles.threads import in_order
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ def arranged(items: list[T], order: Order, salt: object = None) -> list[T]:
 
 @dataclass
 class Launcher:
-    memory: Memory
+    memory: AttentionMemory
     selection: Selection = field(default_factory=Selection)
     threads: int = 1
     order: Order = "ascending"
@@ -96,7 +96,7 @@ class Launcher:
     def _slices(self) -> list[tuple[Sequence, int]]:
         return arranged(self.selection.slices(self.memory.problem), self.order)
 
-    def _row_stage(self, run: Callable[[Memory, Sequence, int], Workgroup]) -> None:
+    def _row_stage(self, run: Callable[[AttentionMemory, Sequence, int], Workgroup]) -> None:
         """On one thread: these stages are brief, and an overrun can read what an earlier workgroup wrote."""
         self._commit((_single(run, self.memory, *piece) for piece in self._slices() if piece[0].seqlen_q), 1)
 

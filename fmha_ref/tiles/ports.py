@@ -9,13 +9,14 @@ import numpy as np
 from fmha_ref.arith.casts import widen
 from fmha_ref.arith.formats import E2M1, E8M0
 from fmha_ref.atomics.adds import AtomicAdd
-from fmha_ref.atomics.journal import Workgroup
-from fmha_ref.atomics.memory import Memory
 from fmha_ref.atomics.report import merge_ranges
-from fmha_ref.atomics.view import Box, View
+from fmha_ref.atomics.view import Box
 from fmha_ref.problem.problem import Sequence
+from fmha_ref.tiles.journal import Workgroup
+from fmha_ref.tiles.operand import Operand, OperandView
 from fmha_ref.tiles.records import Stage
 from fmha_ref.tiles.schedule import Tile, Work
+from fmha_ref.tiles.tensors import AttentionMemory
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ class Use(NamedTuple):
 
 
 class Port:
-    def __init__(self, view: View, use: Use, tile: Tile) -> None:
+    def __init__(self, view: OperandView, use: Use, tile: Tile) -> None:
         layout = view.tensor.layout
         self.view, self.use, self.transposed, self.packed = view, use, layout.column_major, layout.packed
         self.tile_rows = use.width if self.transposed else tile.keys // use.block if use.side == "keys" else tile.rows
@@ -87,7 +88,7 @@ class Ports:
     """All of a stage's ports on one head. A use whose tensor the problem lacks is left out."""
 
     def __init__(
-        self, memory: Memory, stage: Stage, uses: Iterable[Use], tile: Tile, sequence: Sequence, head: int
+        self, memory: AttentionMemory, stage: Stage, uses: Iterable[Use], tile: Tile, sequence: Sequence, head: int
     ) -> None:
         self.memory, self.stage, self.tile, self.sequence, self.head = memory, stage, tile, sequence, head
         self.uses = {use.name: use for use in uses if use.name in memory}
@@ -104,8 +105,8 @@ class Ports:
         """The port on one split of a workspace, with the fields of `Work` that say how it is addressed."""
         key = name, split, origin, bound
         if key not in self._ports:
-            place = {"split": split, "splits": splits, "origin": origin, "bound": None if bound < 0 else bound}
-            view = View(self.memory, name, self.sequence, self.head, self.stage.guards[name], **place)  # type: ignore[arg-type]
+            operand = Operand(self.memory, name, self.stage.guards[name])
+            view = operand.view(self.sequence, self.head, split, splits, origin, None if bound < 0 else bound)
             self._ports.setdefault(key, Port(view, self.uses[name], self.tile))
         return self._ports[key]
 

@@ -13,14 +13,14 @@ from fmha_ref.arith.matrix.gemm import Gemm
 from fmha_ref.arith.scalar import SMALLEST_NORMAL
 from fmha_ref.arith.special import SpecialFunctions
 from fmha_ref.atomics.adds import AtomicAdd
-from fmha_ref.atomics.guards import Guard
 from fmha_ref.atomics.layout import Layout
-from fmha_ref.atomics.memory import Memory
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.tiles.mask import Window
+from fmha_ref.tiles.operand import Guard
 from fmha_ref.tiles.schedule import Schedule, Tile
 from fmha_ref.tiles.softmax import Rescale, scale
 from fmha_ref.tiles.sums import RowDot, RowSum
+from fmha_ref.tiles.tensors import AttentionMemory
 
 ONE = np.float32(1)
 AS_IT_IS = Cast(FP32)
@@ -106,7 +106,7 @@ class Forward(Pipeline):
     empty_o: float = 0.0
     o_cast: Cast
     combine: Combine | None = None
-    with_scalars: Callable[["Forward", Memory, int], "Forward"] | None = None  # fills in what a head reads from memory
+    with_scalars: Callable[["Forward", AttentionMemory, int], "Forward"] | None = None  # fills in what a head reads
     second: "Forward | None" = None  # for work that is marked `second`, and starts from other scalars
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from fmha_ref.arith.float_mode import ieee_mode
-from fmha_ref.atomics.advice import describe_value
+from fmha_ref.atomics.report import describe_value
 from fmha_ref.backends import model
 from fmha_ref.backends.interface import Run, Settings, kernel_of
 from fmha_ref.families.kernel import Kernel

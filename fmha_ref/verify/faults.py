@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from fmha_ref.atomics.guards import Guard, wide
 from fmha_ref.atomics.report import Finding, MemoryReport, in_one_line
 from fmha_ref.backends import model
 from fmha_ref.backends.interface import Run, Settings
 from fmha_ref.families.kernel import Defect, Kernel
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.tensors import FORWARD_OUTPUTS, Tensors, output_names
+from fmha_ref.tiles.operand import Guard, wide
 from fmha_ref.tiles.records import Backward, Forward, Stage
 from fmha_ref.verify.bits import all_finite, differs
 from fmha_ref.verify.known import Known, can_be_known, vendors

@@ -8,8 +8,6 @@ import numpy as np
 
 from fmha_ref.arith.casts import widen
 from fmha_ref.arith.float_mode import ieee_mode
-from fmha_ref.atomics.journal import Workgroup
-from fmha_ref.atomics.memory import Memory
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import Tensors, head_of, logical_shapes, round_up
@@ -17,9 +15,11 @@ from fmha_ref.tiles import host
 from fmha_ref.tiles.backward import BackwardHead, dot_do_o, dq_target
 from fmha_ref.tiles.forward import ForwardHead
 from fmha_ref.tiles.head import Watch, unwatched
+from fmha_ref.tiles.journal import Workgroup
 from fmha_ref.tiles.records import Backward, Forward
 from fmha_ref.tiles.schedule import Work
 from fmha_ref.tiles.sums import flushed
+from fmha_ref.tiles.tensors import AttentionMemory
 from fmha_ref.verify.bits import differs, ordinal
 from fmha_ref.verify.blocks import Block
 from fmha_ref.verify.compare import Comparison
@@ -68,7 +68,7 @@ class Replayer:
     def __init__(self, case: Case, earlier: Tensors) -> None:
         """`earlier` is what the backward reads besides the case's inputs: `o`, `lse`, and any `d`."""
         self.case, self.problem, self.earlier = case, case.problem, earlier
-        self._memories: dict[Any, Memory] = {}
+        self._memories: dict[Any, AttentionMemory] = {}
 
     @classmethod
     def of(cls, found: Comparison, case: Case | None = None) -> "Replayer":
@@ -76,7 +76,7 @@ class Replayer:
         earlier = {name: x for name, x in found.model.outputs.items() if name in ("o", "lse")}
         return cls(case or found.case, earlier | {n: x for n, x in found.got.items() if n in ("o", "lse", "d")})
 
-    def _memory(self, pipeline: Forward | Backward) -> Memory:
+    def _memory(self, pipeline: Forward | Backward) -> AttentionMemory:
         key = pipeline.layouts, pipeline.restated
         if (memory := self._memories.pop(key, None)) is None:
             memory = host.lay_out(pipeline, self.problem, self.case.placement, self.case.tensors)

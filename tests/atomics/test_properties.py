@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fmha_ref
-from fmha_ref.atomics import audit
+from fmha_ref.atomics.walk import Walk
 from fmha_ref.backends.interface import Settings, kernel_of, run
 from fmha_ref.backends.model import walk
 from fmha_ref.problem.errors import NoKernel
@@ -117,13 +117,13 @@ def test_the_two_reports_agree_on_gfx1250s_defects(shape, addressing):
 )
 def test_counting_whole_rectangles_equals_counting_elements(monkeypatch, kernel, memory):
     def counts(small):
-        monkeypatch.setattr(audit, "SMALL", small)
+        monkeypatch.setattr("fmha_ref.atomics.walk.SMALL", small)
         report = fmha_ref.sanitize(kernel, pass_="backward", memory=memory, batch=2, heads=2, seqlen_q=512, hdim=128)
         assert report.faults
         return [(f.kind, f.tensor, f.stage, f.count, f.row, f.column) for f in report.findings], report.highest_byte
 
     in_bulk = counts(2**10)
-    monkeypatch.setattr(audit._Walk, "_one_fate", lambda *_: None)
+    monkeypatch.setattr(Walk, "_common_landing", lambda *_: None)
     assert in_bulk == counts(2**30)
 
 

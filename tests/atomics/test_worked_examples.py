@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fmha_ref.atomics.view import View
 from fmha_ref.backends.interface import kernel_of, run
 from fmha_ref.problem.selection import Selection
 from fmha_ref.tiles.host import lay_out
+from fmha_ref.tiles.operand import Operand
 from fmha_ref.verify.bits import differs, is_nan
 from fmha_ref.workflows.repro.entry import seeded
 from tests.support import assert_same_bits
@@ -75,7 +75,7 @@ def test_strides_and_num_records(layout, strides, records):
     case = seeded(f"ck_tile:gfx1201,dq_acc_layout={layout}", "backward", **TAIL)
     pipeline, sequence = kernel_of(case).backward, case.problem.sequences[0]
     memory = lay_out(pipeline, case.problem, case.placement, {})
-    view = View(memory, "dq_acc", sequence, 1, pipeline.main.guards["dq_acc"])
+    view = Operand(memory, "dq_acc", pipeline.main.guards["dq_acc"]).view(sequence, 1)
     assert ((view.slice.stride, view.slice.offset), view.bound) == (strides, records)
     assert pipeline.schedule(sequence, 0).x.tolist() == [0]
 

@@ -9,7 +9,6 @@ from fmha_ref.atomics.layout import Layout, Role
 from fmha_ref.atomics.memory import Memory
 from fmha_ref.gpu.compiler import compile_kernel
 from fmha_ref.gpu.nvrtc import compile_cuda
-from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.placement import Placement
 
 TILE, COLUMNS = 32, 64
@@ -34,11 +33,10 @@ def image_for(arch):
 
 
 def memory_for(rows, placement=None):
-    problem = make_problem(batch=1, heads=1, kv_heads=1, seqlen_q=rows, seqlen_k=1, hdim=COLUMNS, dtype="bf16")
     roles = {"q": Role.INPUT, "dq_acc": Role.ZEROED, "dq": Role.OUTPUT}
     shape = ("row", "column"), (rows, COLUMNS), (COLUMNS, 1)
     layouts = [Layout(name, np.dtype(np.float32), role, *shape) for name, role in roles.items()]
-    memory = Memory(problem, layouts, placement or Placement())
+    memory = Memory(layouts, placement or Placement())
     memory["q"].array[...] = np.random.default_rng(0).standard_normal((rows, COLUMNS))
     return memory
 

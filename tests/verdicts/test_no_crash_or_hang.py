@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import fmha_ref
-from fmha_ref.atomics import audit
+from fmha_ref.atomics.walk import Walk
 from fmha_ref.backends.cost import float64_seconds
 from fmha_ref.cli.app import COMMANDS
 from fmha_ref.gpu import store
@@ -87,13 +87,13 @@ def test_rows_that_a_wrap_shifts_are_counted_as_element_by_element(monkeypatch, 
     memory = {name: {"strides": [0, 0, row_stride, 1]} for name in ("bias", "dbias")}
 
     def findings(small):
-        monkeypatch.setattr(audit, "SMALL", small)
+        monkeypatch.setattr("fmha_ref.atomics.walk.SMALL", small)
         report = fmha_ref.sanitize("ck_tile:gfx942", memory=memory, bias=True, seqlen_q=400, seqlen_k=2048)
         assert report.find("offset_wrap")
         return [(f.kind, f.tensor, f.stage, f.count, f.row, f.column) for f in report.findings], report.highest_byte
 
     in_bulk = findings(2**10)
-    monkeypatch.setattr(audit._Walk, "_one_fate", lambda *_: None)
+    monkeypatch.setattr(Walk, "_common_landing", lambda *_: None)
     assert in_bulk == findings(2**30)
 
 

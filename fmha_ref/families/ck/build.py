@@ -7,13 +7,14 @@ import numpy as np
 from fmha_ref.arith.casts import Cast, Rounding
 from fmha_ref.arith.formats import BF16, FP16, Format
 from fmha_ref.arith.gpus import Gpu
-from fmha_ref.atomics.guards import RANGE_RULES, Guard, int32_strides
+from fmha_ref.atomics.guards import RANGE_RULES
 from fmha_ref.families.ck import targets
 from fmha_ref.families.ck.releases import CkRelease, release_of
 from fmha_ref.families.common import ELEMENTS, Arithmetic, runs
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import NoKernel
 from fmha_ref.problem.problem import Problem
+from fmha_ref.tiles.operand import Guard, int32_strides
 from fmha_ref.tiles.scores import LOG2E_64
 
 # For each fragment layout, the sequence in which one matrix instruction meets its k indices.

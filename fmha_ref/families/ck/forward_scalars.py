@@ -7,7 +7,6 @@ import numpy as np
 
 from fmha_ref.arith.arrays import flush_array, fma_array
 from fmha_ref.arith.special import SpecialFunctions
-from fmha_ref.atomics.memory import Memory
 from fmha_ref.families.ck.build import Build
 from fmha_ref.families.ck.device_math import logf
 from fmha_ref.families.ck.forward_forms import FIXED_P_SCALE, form_of, transform_of
@@ -15,6 +14,7 @@ from fmha_ref.families.ck.instances import ForwardInstance
 from fmha_ref.problem.tensors import DESCALES
 from fmha_ref.tiles.records import ONE, Forward
 from fmha_ref.tiles.scores import LOG2E, LOG2E_64
+from fmha_ref.tiles.tensors import AttentionMemory
 
 
 def lse_formula(
@@ -31,7 +31,9 @@ def lse_formula(
     return lse
 
 
-def with_scalars(build: Build, instance: ForwardInstance, kernel: Forward, memory: Memory, head: int) -> Forward:
+def with_scalars(
+    build: Build, instance: ForwardInstance, kernel: Forward, memory: AttentionMemory, head: int
+) -> Forward:
     if instance.dtype == "fp8":
         kernel = _with_descales(build, instance, kernel, memory)
     if not memory.problem.sink_logits or (sink := memory["sink"].array[head]) == -np.inf:
@@ -43,7 +45,7 @@ def with_scalars(build: Build, instance: ForwardInstance, kernel: Forward, memor
     return _with_sink(instance, kernel, score)
 
 
-def _with_descales(build: Build, instance: ForwardInstance, kernel: Forward, memory: Memory) -> Forward:
+def _with_descales(build: Build, instance: ForwardInstance, kernel: Forward, memory: AttentionMemory) -> Forward:
     q, k, v = (memory[name].array[0] for name in DESCALES)
     if not build.release.reads_descales:  # the caller folds them into the arguments
         c = np.float32(float(np.float32(memory.problem.softmax_scale) * q * k) * LOG2E_64)

@@ -8,7 +8,6 @@ import numpy as np
 
 from fmha_ref.arith.arrays import flush_array
 from fmha_ref.atomics.adds import COMPARE_AND_SWAP, NATIVE_ADDS
-from fmha_ref.atomics.guards import PREDICATED, int32_strides, wide
 from fmha_ref.atomics.layout import Layout, Role, dense_strides
 from fmha_ref.families.ck import targets
 from fmha_ref.families.ck.build import K_ORDERS, Build
@@ -21,10 +20,12 @@ from fmha_ref.problem.tensors import ceil_div
 from fmha_ref.tiles.dropout import keep_gain
 from fmha_ref.tiles.host import HEADS_FIRST, layout_of
 from fmha_ref.tiles.mask import Window
+from fmha_ref.tiles.operand import PREDICATED, int32_strides, wide
 from fmha_ref.tiles.records import Accumulator, Backward, Stage
 from fmha_ref.tiles.schedule import Tile, Work, key_blocks
 from fmha_ref.tiles.scores import LOG2E
 from fmha_ref.tiles.sums import RowDot
+from fmha_ref.tiles.tensors import RaggedLayout
 
 # As clang 22 builds them. `kr_ktr_vr_iglp` has a copy of its loop body for the last tile.
 _FUSES_SCORE: dict[str, Any] = {"kr_ktr_vr_iglp": "last", "kr_ktr_vr": "none"}
@@ -151,5 +152,5 @@ def _dq_acc(problem: Problem, instance: BackwardInstance, name: str, splits: lis
     )
     if name == "C" and problem.starts_q:
         size = int(np.dot(np.diff(problem.starts_q), splits)) * problem.heads * width
-        layout = replace(layout, splits_by_sequence=tuple(splits))
+        layout = RaggedLayout(**vars(layout), splits=tuple(splits))
     return replace(layout, strides=strides, size=size)

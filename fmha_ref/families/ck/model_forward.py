@@ -8,7 +8,6 @@ import numpy as np
 from fmha_ref.arith.arrays import flush_array
 from fmha_ref.arith.casts import Cast, Overflow, Rounding
 from fmha_ref.arith.formats import BF16, E8M0, FP16, FP32
-from fmha_ref.atomics.guards import PREDICATED, Guard
 from fmha_ref.atomics.layout import Layout, Role
 from fmha_ref.families.ck.build import K_ORDERS, Build
 from fmha_ref.families.ck.forward_forms import FIXED_P_SCALE, form_of
@@ -21,6 +20,7 @@ from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import SCALES, input_names
 from fmha_ref.tiles.host import layout_of
 from fmha_ref.tiles.mask import FAR, Window
+from fmha_ref.tiles.operand import PREDICATED, Guard
 from fmha_ref.tiles.records import ONE, Forward, PCast, Stage, rounding_only
 from fmha_ref.tiles.schedule import Tile, Work, query_blocks
 from fmha_ref.tiles.softmax import Rescale

@@ -10,7 +10,6 @@ from fmha_ref.arith.arrays import fma_array
 from fmha_ref.arith.casts import Cast, NanRule
 from fmha_ref.arith.formats import FP32
 from fmha_ref.atomics.adds import FLUSHING
-from fmha_ref.atomics.guards import PREDICATED
 from fmha_ref.atomics.layout import Role
 from fmha_ref.families.builds import Builds, each
 from fmha_ref.families.choice import Choice
@@ -26,6 +25,7 @@ from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import ceil_div
 from fmha_ref.tiles.host import layout_of
 from fmha_ref.tiles.mask import Window
+from fmha_ref.tiles.operand import PREDICATED
 from fmha_ref.tiles.records import Accumulator, Backward, Combine, Forward, Stage, rounding_only
 from fmha_ref.tiles.schedule import Tile, Work, key_blocks, query_blocks
 from fmha_ref.tiles.scores import LN2, LOG2E, LOG2E_64

@@ -13,13 +13,14 @@ from fmha_ref.families.ck.instances import BackwardInstance, ForwardInstance
 from fmha_ref.families.ck.plans.stages import ck_stages
 from fmha_ref.families.ck.rocm_ck.registry import RocmCkInstance
 from fmha_ref.families.kernel import Direction, Kernel
+from fmha_ref.families.plans.owners import AttentionPlan, HeadOwners
 from fmha_ref.families.plans.sources import STAGES, Sources
 from fmha_ref.families.plans.stages import Stages
-from fmha_ref.gpu.plan import Plan
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, NotModelled, missing_extra
 from fmha_ref.problem.placement import Place, Placement
 from fmha_ref.problem.problem import Problem
+from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import Tensors
 from fmha_ref.tiles import host
 from fmha_ref.tiles.records import Pipeline
@@ -56,13 +57,13 @@ def make_plan(
     case: Case,
     sources: Sources | None = None,
     earlier: Mapping[str, np.ndarray] | None = None,
-) -> Plan:
+) -> AttentionPlan:
     """One direction of the case. `earlier` holds the results of its forward, if the backward is to read those."""
     stages = find_stages(kernel, direction, case.problem, sources or Sources())
     return bind(kernel.passes[direction].pipeline, stages, case, earlier or {})
 
 
-def bind(pipeline: Pipeline, stages: Stages, case: Case, earlier: Mapping[str, np.ndarray]) -> Plan:
+def bind(pipeline: Pipeline, stages: Stages, case: Case, earlier: Mapping[str, np.ndarray]) -> AttentionPlan:
     """Lay the case out as the pipeline does, and point the stages at it."""
     tensors = {**case.tensors, **earlier, **stages.tables}
     memory = host.lay_out(pipeline, case.problem, _with_tables(case.placement, stages), tensors)
@@ -74,7 +75,8 @@ def bind(pipeline: Pipeline, stages: Stages, case: Case, earlier: Mapping[str, n
         with ieee_mode(), np.errstate(all="ignore"):
             return {name: x for name, x in host.download(pipeline, memory).items() if name not in unasked}
 
-    plan = Plan(memory, launches, results)
+    owners = HeadOwners(memory, {launch.stage: launch for launch in launches}, Selection())
+    plan = AttentionPlan(memory, launches, results, owners)
     for launch in launches:
         launch.arguments(plan.bases)  # a wrong object is refused before anything runs
     return plan

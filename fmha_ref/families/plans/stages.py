@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from fmha_ref.atomics.memory import Memory
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.gpu.code_object import CodeObject
 from fmha_ref.gpu.plan import Launch
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.tensors import Tensors
+from fmha_ref.tiles.tensors import AttentionMemory
 
 # A 2026 CK compiles these beside its backward. A plan's host does their work instead.
 _HOUSEKEEPING = re.compile("Prezero|PrepareWorkspace")
@@ -26,7 +26,7 @@ class Binary(NamedTuple):
 class Stage(NamedTuple):
     name: str
     binary: Binary
-    launch: Callable[[Memory], Launch]
+    launch: Callable[[AttentionMemory], Launch]
 
 
 @dataclass(frozen=True)

@@ -6,20 +6,20 @@ from dataclasses import dataclass
 import numpy as np
 
 from fmha_ref.atomics.memory import Memory, Tensor
-from fmha_ref.atomics.report import Finding, merge_ranges
-from fmha_ref.atomics.space import WORD
+from fmha_ref.atomics.report import Finding, byte_ranges
+from fmha_ref.atomics.space import WORD, align
 from fmha_ref.gpu.device.device import Device
-from fmha_ref.problem.tensors import round_up
 
 # Adding +0.0 turns -0.0 into +0.0, and a flush clears the subnormal. To a stray load, both are as good as zero.
 GUARD_WORDS = np.array([0x8000_0000, 0x8000_0001, 0x8000_0000, 0x8000_0000], np.uint32)
-_LEAST_GUARD, _MOST_GUARD = 2**20, 2**26
+_LEAST_GUARD = 2**20  # bytes
+_MOST_GUARD = 2**26
 _TALLEST_TILE = 256  # a guard holds this many rows of any tensor that it protects
 _ALIGNMENT = 256  # of the runtimes' allocations; a base keeps its remainder
 
 
 @dataclass(frozen=True)
-class _Guard:
+class _GuardRegion:
     address: int
     pattern: np.ndarray  # words
     neighbour: str  # the allocation that it precedes or follows
@@ -29,18 +29,21 @@ class Arena:
     """Allocations that the user placed close together keep their distance, so that a stray access lands alike."""
 
     def __init__(self, device: Device, memory: Memory) -> None:
-        self.device, self.memory = device, memory
+        self.device = device
+        self.memory = memory
         self.bases: dict[str, int] = {}
-        self._guards: list[_Guard] = []
+        self._guards: list[_GuardRegion] = []
         self._blocks: list[int] = []
         for cluster in _clusters(memory):
             self._place(cluster)
 
     def release(self) -> None:
+        """Free the device's memory."""
         while self._blocks:
             self.device.free(self._blocks.pop())
 
     def arm(self) -> None:
+        """Write the pattern into every guard region."""
         for guard in self._guards:
             self.device.write(guard.address, guard.pattern)
 
@@ -48,7 +51,8 @@ class Arena:
         """What has changed in the guards since they were armed. A disturbed guard is armed again."""
         for guard in self._guards:
             words = self.device.read(guard.address, guard.pattern.nbytes).view(np.uint32)
-            if len(changed := np.flatnonzero(words != guard.pattern)):
+            changed = np.flatnonzero(words != guard.pattern)
+            if len(changed):
                 self.device.write(guard.address, guard.pattern)
                 offsets = guard.address - self.bases[guard.neighbour] + WORD * changed
                 yield Finding(
@@ -72,17 +76,20 @@ class Arena:
         return name, address - self.bases[name]
 
     def _place(self, cluster: list[Tensor]) -> None:
+        """Give neighbouring tensors one block of device memory, with guards around and between them."""
         guard = max(map(_guard_bytes, cluster))
         first = cluster[0].allocation.base
         low = first - first % _ALIGNMENT - guard
-        high = round_up(max(tensor.allocation.end for tensor in cluster), WORD) + guard
+        high = align(max(tensor.allocation.end for tensor in cluster), WORD) + guard
         self._blocks.append(self.device.allocate(high - low))
         shift = self._blocks[-1] - low
-        reached, neighbour = low, cluster[0].name
+        reached = low
+        neighbour = cluster[0].name
         for tensor in cluster:
             self.bases[tensor.name] = tensor.allocation.base + shift
             self._add_guard(reached + shift, tensor.allocation.base - reached, neighbour)
-            reached, neighbour = max(reached, round_up(tensor.allocation.end, WORD)), tensor.name
+            reached = max(reached, align(tensor.allocation.end, WORD))
+            neighbour = tensor.name
         self._add_guard(reached + shift, high - reached, neighbour)
 
     def _add_guard(self, address: int, size: int, neighbour: str) -> None:
@@ -90,27 +97,21 @@ class Arena:
         fill = self.memory.space.fill
         words = np.full(WORD, fill, np.uint8).view(np.uint32) if fill else GUARD_WORDS
         if size > 0:
-            self._guards.append(_Guard(address, np.resize(words, size // WORD), neighbour))
-
-
-def byte_ranges(offsets: np.ndarray, size: int, bridge: int = 0) -> tuple[tuple[int, int], ...]:
-    """Ascending offsets of items of `size` bytes, as ranges. Gaps of up to `bridge` bytes are closed."""
-    breaks = np.flatnonzero(np.diff(offsets) > size + bridge)
-    lows, highs = offsets[np.r_[0, breaks + 1]], offsets[np.r_[breaks, -1]] + size
-    return merge_ranges(zip(lows.tolist(), highs.tolist(), strict=True))
+            self._guards.append(_GuardRegion(address, np.resize(words, size // WORD), neighbour))
 
 
 def _guard_bytes(tensor: Tensor) -> int:
     tile = _TALLEST_TILE * tensor.layout.stride("row") * tensor.itemsize
-    return round_up(min(max(tile, _LEAST_GUARD), _MOST_GUARD), _ALIGNMENT)
+    return align(min(max(tile, _LEAST_GUARD), _MOST_GUARD), _ALIGNMENT)
 
 
 def _clusters(memory: Memory) -> list[list[Tensor]]:
+    """The tensors in groups, between which there is room for a guard."""
     clusters: list[list[Tensor]] = []
-    reached = None
-    for tensor in sorted(memory.tensors.values(), key=lambda t: (t.allocation.base, t.allocation.size)):
-        if reached is None or tensor.allocation.base - reached > _LEAST_GUARD:
+    reached = 0
+    for tensor in memory.by_address():
+        if not clusters or tensor.allocation.base - reached > _LEAST_GUARD:
             clusters.append([])
         clusters[-1].append(tensor)
-        reached = max(reached or 0, tensor.allocation.end)
+        reached = max(reached, tensor.allocation.end)
     return clusters

@@ -2,202 +2,193 @@
 
 Machine code shows where an access went, not where it was meant to go. So the kinds that need the intention
 (`misplaced_*`, `lost_*`, `offset_wrap`) appear here as what they cause: `neighbour_*`, `dropped`, `unwritten`.
-Many lanes hold each row's LSE and D. As in the model, a workgroup counts as accessing it once.
+
+A run is one record of a workgroup's log: `size` contiguous bytes at `address`, accessed by one instruction.
 """
 
-from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from fmha_ref.atomics.advice import describe_place
-from fmha_ref.atomics.layout import Role
+from fmha_ref.atomics.coverage import checked_outputs, element_holes
+from fmha_ref.atomics.fates import Fate, Landing
+from fmha_ref.atomics.layout import Matrix, Role
 from fmha_ref.atomics.memory import Memory, Tensor
-from fmha_ref.atomics.report import Finding, MemoryReport, merge_ranges
-from fmha_ref.atomics.space import Allocation
+from fmha_ref.atomics.owners import Owners, Share
+from fmha_ref.atomics.report import Finding, MemoryReport, byte_ranges, merge_ranges, merge_runs
+from fmha_ref.atomics.space import untouched_zeros
 from fmha_ref.gpu.emulator.observations import Race
 from fmha_ref.gpu.emulator.program import Program
 from fmha_ref.gpu.emulator.state import ATOMIC, LOAD, STOPPED, STORE
-from fmha_ref.gpu.plan import Dim3, Launch
-from fmha_ref.problem.problem import Sequence
+from fmha_ref.gpu.plan import Dim3
 
 
 class _Source(NamedTuple):
-    """Who made some accesses."""
+    """Who made some accesses, and through which tensor."""
 
-    launch: Launch
+    stage: str
     program: Program
-    place: Dim3  # tile, head, batch
+    tensor: Tensor
+    writing: bool
+    share: Share
 
 
 class Accounts:
-    def __init__(self, memory: Memory, column_tested: Collection[str] = ()) -> None:
-        self.memory, self.column_tested = memory, column_tested
+    """Gathers findings from the log of each workgroup as it ends."""
+
+    def __init__(self, memory: Memory, owners: Owners) -> None:
+        self.memory = memory
+        self.owners = owners
         self.findings: dict[tuple[str, str, str], Finding] = {}
         self.highest: dict[str, int] = {}
-        self.writers: dict[str, str] = {}
-        tensors = sorted(memory.tensors.values(), key=lambda tensor: (tensor.allocation.base, tensor.allocation.size))
+        self.writers: dict[str, str] = {}  # the last stage that stored to each output
+        tensors = memory.by_address()
         written = [tensor for tensor in tensors if tensor.layout.role is not Role.INPUT] or tensors
         added = [tensor for tensor in tensors if tensor.layout.role is Role.ZEROED] or written
-        self.candidates = {LOAD: tensors, STORE: written, ATOMIC: added}
+        self.candidates = {LOAD: tensors, STORE: written, ATOMIC: added}  # what each kind of access may be meant for
         self.stored = {  # a flag for each element
-            tensor.name: Allocation("", 0, tensor.allocation.size // tensor.itemsize, 0).data
+            tensor.name: untouched_zeros(tensor.allocation.size // tensor.itemsize)
             for tensor in tensors
             if tensor.layout.role is Role.OUTPUT
         }
 
-    def add(self, launch: Launch, program: Program, workgroup: Dim3, accesses: np.ndarray) -> None:
-        source = _Source(launch, program, launch.place_of(workgroup))
+    def add(self, stage: str, program: Program, workgroup: Dim3, log: np.ndarray) -> None:
+        """Account for one workgroup's runs."""
         for kind, candidates in self.candidates.items():
-            of_kind = accesses.compress(accesses["kind"] & ~STOPPED == kind)  # on records, far quicker than indexing
-            owners = _nearest(candidates, np.where(of_kind["origin"], of_kind["origin"], of_kind["address"]))
-            for owner in np.flatnonzero(np.bincount(owners)).tolist():
-                self._through(
-                    source, candidates[owner], of_kind.compress(owners == owner), "read" if kind == LOAD else "write"
-                )
+            of_kind = log.compress(log["kind"] & ~STOPPED == kind)  # on records, far quicker than indexing
+            nearest = _nearest(candidates, np.where(of_kind["origin"], of_kind["origin"], of_kind["address"]))
+            for n in np.flatnonzero(np.bincount(nearest)).tolist():
+                tensor = candidates[n]
+                runs = of_kind.compress(nearest == n)
+                stopped = runs["kind"] & STOPPED != 0
+                source = _Source(stage, program, tensor, kind != LOAD, Share(self.owners.name(stage, workgroup)))
+                self._record(source, Fate.STOPPED.kind(source.writing), runs.compress(stopped), lands=False)
+                runs = runs.compress(~stopped)
+                if len(runs):
+                    share = self.owners.share(stage, workgroup, tensor, int(runs["address"].min()))
+                    source = source._replace(share=share)
+                    self._find_strays(source, runs)
+                    self._track_stores(source, runs)
 
-    def add_races(self, launch: Launch, races: list[Race]) -> None:
+    def add_races(self, stage: str, races: list[Race]) -> None:
+        """Account for a launch's races in LDS."""
         if races:
-            first, count = races[0], sum(race.count for race in races)
-            self.findings["race", "LDS", launch.stage] = Finding(
-                "race", "LDS", launch.stage, count, merge_ranges((race.address, race.address + 4) for race in races),
-                workgroup=launch.place_of(first.workgroup), instruction=str(first),
+            self.findings["race", "LDS", stage] = Finding(
+                kind="race",
+                tensor="LDS",
+                stage=stage,
+                count=sum(race.count for race in races),
+                ranges=merge_ranges((race.address, race.address + 4) for race in races),
+                workgroup=self.owners.name(stage, races[0].workgroup),
+                instruction=str(races[0]),
                 fix="Put a barrier between the two instructions.",
-            )  # fmt: skip
-
-    def report(self, slices: Iterable[tuple[Sequence, int]]) -> MemoryReport:
-        """`slices` are the heads that ran whole, whose outputs should be written."""
-        tensors = self.memory.tensors
-        unwritten = [finding for sequence, head in slices for finding in self._unwritten(sequence, head)]
-        matrices = [name for name, tensor in tensors.items() if "row" in tensor.layout.axes]  # not lengths or scalars
-        highest = {name: self.highest[name] for name in matrices if name in self.highest}
-        sizes = {name: tensor.allocation.size for name, tensor in tensors.items()}
-        return MemoryReport.of([*self.findings.values(), *unwritten], highest, sizes)
-
-    def _through(self, source: _Source, tensor: Tensor, runs: np.ndarray, verb: str) -> None:
-        stopped = runs["kind"] & STOPPED != 0
-        self._found(source, "zero_filled" if verb == "read" else "dropped", tensor, runs.compress(stopped))
-        if not len(runs := runs.compress(~stopped)):
-            return
-        allocation, size = tensor.allocation, tensor.itemsize
-        source = _with_true_head(source, tensor, runs)
-        clean = _within_own(source, tensor, runs)
-        elements = _elements(runs.compress(~clean), size)
-        if verb == "read" and tensor.name in self.column_tested:
-            elements = elements.compress(~_between_own_rows(source, tensor, elements["address"]))
-        ends = np.append((runs["address"] + runs["size"])[clean], elements["address"] + size)
-        if len(ends):
-            top = int(ends.max()) - 1 - allocation.base
-            self.highest[tensor.name] = max(top, self.highest.get(tensor.name, top))
-        if len(elements):
-            inside = (allocation.base <= elements["address"]) & (elements["address"] < allocation.end)
-            held, own, _ = _place(source, tensor, elements["address"])
-            self._found(source, f"out_of_bounds_{verb}", tensor, elements[~inside])
-            self._found(source, f"neighbour_{verb}", tensor, elements[held & ~own])
-            self._found(source, "padding" if tensor.layout.scratch else f"gap_{verb}", tensor, elements[inside & ~held])
-        if (flags := self.stored.get(tensor.name)) is not None:
-            elements = _elements(runs, size)
-            elements = elements.compress(
-                (allocation.base <= elements["address"]) & (elements["address"] < allocation.end)
             )
-            index = (elements["address"] - allocation.base) // size
-            if verb == "write":
-                flags[index], self.writers[tensor.name] = 1, source.launch.stage
-            elif len(fresh := elements[flags[index] == 0]):
-                self._found(source, "unwritten_read", tensor, fresh[_place(source, tensor, fresh["address"])[1]])
 
-    def _found(self, source: _Source, kind: str, tensor: Tensor, runs: np.ndarray) -> None:
+    def report(self, whole: bool) -> MemoryReport:
+        """The report so far. If the launches ran `whole`, an output that is not written is a fault."""
+        findings = list(self.findings.values())
+        for tensor in checked_outputs(self.memory):
+            if whole and tensor.fits:  # if it does not fit, its stray writes are reported
+                stage = self.writers.get(tensor.name, "no stage")
+                for matrix in self.owners.required(tensor):
+                    holes = element_holes(tensor, self.stored[tensor.name], matrix.elements())
+                    findings += [hole.unwritten(tensor, stage) for hole in holes]
+        with_rows = [name for name, tensor in self.memory.tensors.items() if "row" in tensor.layout.axes]
+        highest = {name: self.highest[name] for name in with_rows if name in self.highest}
+        return MemoryReport.of(findings, highest, self.memory.sizes, self.owners.wording)
+
+    def _find_strays(self, source: _Source, runs: np.ndarray) -> None:
+        tensor = source.tensor
+        clean = _wholly_owned(source, runs)
+        elements = _elements(runs.compress(~clean), tensor.itemsize)
+        if source.share.column_tested and not source.writing:
+            elements = elements.compress(~_between_rows(tensor, source.share.column_tested, elements["address"]))
+        addresses = elements["address"]
+        ends = np.append((runs["address"] + runs["size"])[clean], addresses + tensor.itemsize)
+        if len(ends):
+            last = int(ends.max()) - 1 - tensor.allocation.base
+            self.highest[tensor.name] = max(last, self.highest.get(tensor.name, last))
+        if len(elements):
+            held, index = tensor.locate(addresses)
+            owned = held & source.share.owns(index)
+            landing = Landing(inside=tensor.allocation.holds(addresses), held=held, correct=owned)
+            for fate, chosen in landing.fates(np.ones_like(held), real=False, scratch=tensor.layout.scratch):
+                self._record(source, fate.kind(source.writing), elements[chosen])
+
+    def _track_stores(self, source: _Source, runs: np.ndarray) -> None:
+        """Flag the elements of an output that are stored, and report a read of one that is not yet."""
+        tensor = source.tensor
+        if tensor.name not in self.stored:
+            return
+        stored = self.stored[tensor.name]
+        elements = _elements(runs, tensor.itemsize)
+        elements = elements.compress(tensor.allocation.holds(elements["address"]))
+        offsets = (elements["address"] - tensor.allocation.base) // tensor.itemsize
+        if source.writing:
+            stored[offsets] = 1
+            self.writers[tensor.name] = source.stage
+            return
+        early = elements[stored[offsets] == 0]
+        if len(early):
+            held, index = tensor.locate(early["address"])
+            self._record(source, "unwritten_read", early[held & source.share.owns(index)])
+
+    def _record(self, source: _Source, kind: str, runs: np.ndarray, lands: bool = True) -> None:
         if not len(runs):
             return
-        key, lows = (kind, tensor.name, source.launch.stage), runs["address"] - tensor.allocation.base
-        lows, highs = _merged(lows, lows + runs["size"])
-        sizes = runs["size"] if "column" in tensor.layout.axes else highs - lows
-        count, ranges = int((-(-sizes // tensor.itemsize)).sum()), _ranges(lows, highs)
-        if not (earlier := self.findings.get(key)):
-            landed = kind not in ("dropped", "zero_filled")
-            earlier = Finding(
-                *key, 0, workgroup=source.place, instruction=source.program.describe(int(runs["instruction"][0])),
-                lands_in=describe_place(tensor, self.memory.space, int(runs["address"][0])) if landed else None,
-            )  # fmt: skip
+        tensor = source.tensor
+        offsets = runs["address"] - tensor.allocation.base
+        sizes = runs["size"]
+        ranges = byte_ranges(offsets, sizes)
+        if "column" not in tensor.layout.axes:  # many lanes hold each row's one value; as in the model, it counts once
+            lows, highs = merge_runs(offsets, sizes)
+            sizes = highs - lows
+        count = int(_element_counts(sizes, tensor.itemsize).sum())
+        key = kind, tensor.name, source.stage
+        earlier = self.findings.get(key) or Finding(
+            *key,
+            count=0,
+            workgroup=source.share.workgroup,
+            instruction=source.program.describe(int(runs["instruction"][0])),
+            lands_in=tensor.describe_place(int(runs["address"][0]), self.memory.space) if lands else None,
+        )
         self.findings[key] = replace(earlier, count=earlier.count + count, ranges=merge_ranges(earlier.ranges + ranges))
-
-    def _unwritten(self, sequence: Sequence, head: int) -> Iterator[Finding]:
-        skipped = self.memory.problem.min_seqlen_q
-        for name, flags in self.stored.items():
-            tensor = self.memory[name]
-            if tensor.layout.scratch or (skipped and sequence.seqlen_q <= skipped and name in ("o", "lse")):
-                continue
-            if not tensor.fits:  # its stray writes are reported
-                continue
-            own = tensor.slice(sequence, head)
-            index = own.offset + own.stride * np.arange(own.rows)[:, None] + np.arange(own.columns)
-            if (missing := flags[index] == 0).any():
-                lows, (row, column) = index[missing] * tensor.itemsize, np.argwhere(missing)[0].tolist()
-                ranges = _ranges(*_merged(lows, lows + tensor.itemsize))
-                stage = self.writers.get(name, "no stage")
-                yield Finding("unwritten", name, stage, len(lows), ranges, row=row, column=column)
 
 
 def _nearest(tensors: list[Tensor], addresses: np.ndarray) -> np.ndarray:
     """The tensor through which each address is taken to go: the one that holds it, or else the closest."""
-    ends, bases = [t.allocation.end for t in tensors[:-1]], [t.allocation.base for t in tensors[1:]]
-    borders = np.array([(end + base) // 2 for end, base in zip(ends, bases, strict=True)], np.int64)
-    return np.searchsorted(borders, addresses, "right")
+    borders = [(low.allocation.end + high.allocation.base) // 2 for low, high in pairwise(tensors)]
+    return np.searchsorted(np.array(borders, np.int64), addresses, "right")
 
 
-def _with_true_head(source: _Source, tensor: Tensor, runs: np.ndarray) -> _Source:
-    """Where a kernel deals out the heads itself, the lowest address tells which one this workgroup has."""
-    if not source.launch.remapped:
-        return source
-    held, index = tensor.locate(runs["address"].min(keepdims=True))
-    if not held[0] or "head" not in index:
-        return source
-    head = int(index["head"][0]) * tensor.problem.heads // tensor.layout.extent("head")
-    return source._replace(place=(source.place[0], head, source.place[2]))
-
-
-def _place(source: _Source, tensor: Tensor, addresses: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Whether each address holds an element, whether the workgroup owns it, and its number within its head."""
-    (_, head, batch), layout = source.place, tensor.layout
-    held, index = tensor.locate(addresses)
-    own = held.copy()
-    if "head" in index:
-        own &= index["head"] == head * layout.extent("head") // tensor.problem.heads
-    if "batch" in index and (layout.extent("batch") > 1 or tensor.problem.varlen):
-        own &= (index["batch"] == batch) | (layout.stride("batch") == 0 and "batch" in layout.axes)
-    outer, inner = ("column", "row") if layout.column_major else ("row", "column")
-    return held, own, index.get(outer, 0 * addresses) * layout.extent(inner) + index.get(inner, 0)
-
-
-def _within_own(source: _Source, tensor: Tensor, runs: np.ndarray) -> np.ndarray:
-    """A run is, if both its ends are, with as many of the head's elements between them as it is long."""
+def _wholly_owned(source: _Source, runs: np.ndarray) -> np.ndarray:
+    """A run is the workgroup's own if both its ends are, and they are as many elements apart as it is long."""
+    tensor = source.tensor
     steps = (runs["size"] - 1) // tensor.itemsize
-    _, own, number = _place(source, tensor, np.stack([runs["address"], runs["address"] + steps * tensor.itemsize]))
-    return own[0] & own[1] & (number[1] - number[0] == steps)
+    ends = np.stack([runs["address"], runs["address"] + steps * tensor.itemsize])
+    held, index = tensor.locate(ends)
+    owned = held & source.share.owns(index)
+    outer, inner = ("column", "row") if tensor.layout.column_major else ("row", "column")
+    number = index.get(outer, np.zeros_like(ends)) * tensor.layout.extent(inner) + index.get(inner, 0)
+    return owned[0] & owned[1] & (number[1] - number[0] == steps)
 
 
-def _between_own_rows(source: _Source, tensor: Tensor, addresses: np.ndarray) -> np.ndarray:
-    _, head, batch = source.place
-    own = tensor.slice(tensor.problem.sequences[batch % tensor.problem.batch], head)
-    row, column = np.divmod((addresses - tensor.address(own)) // tensor.itemsize, max(own.stride, 1))
-    return (row >= 0) & (row < own.rows - 1) & (column >= own.columns)
+def _between_rows(tensor: Tensor, matrix: Matrix, addresses: np.ndarray) -> np.ndarray:
+    row, column = np.divmod((addresses - tensor.address(matrix.offset)) // tensor.itemsize, max(matrix.stride, 1))
+    return (row >= 0) & (row < matrix.rows - 1) & (column >= matrix.columns)
 
 
-def _elements(runs: np.ndarray, size: int) -> np.ndarray:
-    counts = -(-runs["size"] // size)
+def _element_counts(sizes: np.ndarray, itemsize: int) -> np.ndarray:
+    return (sizes + itemsize - 1) // itemsize
+
+
+def _elements(runs: np.ndarray, itemsize: int) -> np.ndarray:
+    """Split runs into runs of one element each."""
+    counts = _element_counts(runs["size"], itemsize)
     elements = np.repeat(runs, counts)
-    elements["address"] += size * (np.arange(len(elements)) - np.repeat(counts.cumsum() - counts, counts))
-    elements["size"] = size
+    position_in_run = np.arange(len(elements)) - np.repeat(counts.cumsum() - counts, counts)
+    elements["address"] += itemsize * position_in_run
+    elements["size"] = itemsize
     return elements
-
-
-def _merged(lows: np.ndarray, highs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    order = lows.argsort()
-    lows, highs = lows[order], np.maximum.accumulate(highs[order])
-    apart = lows[1:] > highs[:-1]
-    return lows[np.append(True, apart)], highs[np.append(apart, True)]
-
-
-def _ranges(lows: np.ndarray, highs: np.ndarray) -> tuple[tuple[int, int], ...]:
-    return merge_ranges(zip(lows.tolist(), highs.tolist(), strict=True))

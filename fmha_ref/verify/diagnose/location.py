@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fmha_ref.arith.casts import widen
-from fmha_ref.atomics.advice import describe_value
+from fmha_ref.atomics.report import describe_value
 from fmha_ref.problem.lists import format_list
 from fmha_ref.problem.tensors import KEY_SIDE, head_of, round_up
 from fmha_ref.verify.bits import is_nan

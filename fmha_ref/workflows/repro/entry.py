@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fmha_ref.atomics.advice import describe_value
+from fmha_ref.atomics.report import describe_value
 from fmha_ref.backends.interface import Run, Settings, run
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import NoKernel

@@ -9,8 +9,8 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from fmha_ref.atomics.memory import Memory
 from fmha_ref.gpu.plan import Bases
+from fmha_ref.tiles.tensors import AttentionMemory
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,11 @@ class Abi:
     slot: int = 16  # each field starts a slot of this many bytes; 0 packs them
     slack: int = 0  # what upstream's host passes beyond the size in the objects' metadata
 
-    def pack(self, memory: Memory, scalars: Mapping[str, int | float], bases: Bases) -> bytes:
+    def pack(self, memory: AttentionMemory, scalars: Mapping[str, int | float], bases: Bases) -> bytes:
         return b"".join(_encode(field, memory, scalars, bases).ljust(self.slot, b"\0") for field in self.fields.split())
 
 
-def _encode(field: str, memory: Memory, scalars: Mapping[str, int | float], bases: Bases) -> bytes:
+def _encode(field: str, memory: AttentionMemory, scalars: Mapping[str, int | float], bases: Bases) -> bytes:
     if field.startswith("*"):
         return struct.pack("<Q", bases.get(field[1:], 0))
     if field in scalars:

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from fmha_ref.arith.gpus import GPUS
-from fmha_ref.atomics.memory import Memory
 from fmha_ref.families.aiter.plans.abi import Abi
 from fmha_ref.families.aiter.plans.hosts import Host, backward_hosts, forward_host, gfx1250_hosts
 from fmha_ref.families.aiter.v3.objects import BackwardObject, ForwardObject
@@ -23,6 +22,7 @@ from fmha_ref.gpu.plan import Bases, Launch
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import Tensors, ceil_div, length_tensors, round_up
+from fmha_ref.tiles.tensors import AttentionMemory
 
 _GFX1250_ROW_STAGES = {"dot_do_o": "odo", "convert_dq": "dq_convert"}
 
@@ -83,7 +83,7 @@ def _ck_stage(stage: str, kernel: BackwardObject, problem: Problem, sources: Sou
     return CkStage(ck_tree(sources, kernel.release.ck), instance, sources, GPUS[kernel.arch].compute_units).stage
 
 
-def _launch(stage: str, host: Host, binary: Binary, memory: Memory) -> Launch:
+def _launch(stage: str, host: Host, binary: Binary, memory: AttentionMemory) -> Launch:
     p = memory.problem
     # In group mode the forward has a workgroup for every tile of the total, and those past a sequence return at once.
     tiles = ceil_div({"forward": _lengths(p)[0], "dq_dk_dv": p.host_seqlen_k}.get(stage, p.host_seqlen_q), host.tile)
@@ -99,6 +99,7 @@ def _launch(stage: str, host: Host, binary: Binary, memory: Memory) -> Launch:
         axes=host.axes,
         remapped=host.remapped,
         paired_tiles=tiles if host.paired else 0,
+        passes_on="k" if stage == "dq_dk_dv" and host.paired and tiles > 2 else None,
         size_slack=host.abi.slack,
     )
 
@@ -108,12 +109,12 @@ def _lengths(p: Problem) -> tuple[int, int]:
     return (p.starts_q[-1], p.starts_k[-1]) if p.starts_q and p.starts_k else (p.max_seqlen_q, p.max_seqlen_k)
 
 
-def _pack(abi: Abi, memory: Memory, scalars: dict[str, int | float], bases: Bases) -> bytes:
+def _pack(abi: Abi, memory: AttentionMemory, scalars: dict[str, int | float], bases: Bases) -> bytes:
     """Without a workspace the atomics go to dq."""
     return abi.pack(memory, scalars, {"dq_acc": bases.get("dq", 0), **bases})
 
 
-def _scalars(host: Host, memory: Memory) -> dict[str, int | float]:
+def _scalars(host: Host, memory: AttentionMemory) -> dict[str, int | float]:
     def stride(name: str, axis: str) -> int:
         return memory[name].layout.stride(axis) * memory[name].itemsize if name in memory else 0
 

@@ -4,14 +4,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from fmha_ref.atomics.guards import U32, Guard, int32_strides, last_row, summed_in_32_bits
-from fmha_ref.atomics.layout import Slice, dense_strides
+from fmha_ref.atomics.guards import U32
+from fmha_ref.atomics.layout import dense_strides
 from fmha_ref.families.aiter.v3.objects import BackwardObject, ForwardObject
 from fmha_ref.families.aiter.v3.strides import stride
 from fmha_ref.families.aiter.v3.workspace import BLOCK_ROWS, backward_tensors
 from fmha_ref.families.interface import Request
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.tensors import KEY_SIDE, axis_names, logical_shapes, round_up
+from fmha_ref.tiles.operand import Guard, int32_strides, last_row, summed_in_32_bits
+from fmha_ref.tiles.tensors import Slice
 
 Offset = Callable[[Slice, int], int]
 _ROW_STRIDE_LIMIT = 2**23

@@ -9,7 +9,6 @@ from fmha_ref.arith.arrays import flush_array
 from fmha_ref.arith.casts import Cast
 from fmha_ref.arith.formats import BF16, FP32, Format
 from fmha_ref.atomics.layout import Role
-from fmha_ref.atomics.memory import Memory
 from fmha_ref.families.aiter.v3.arithmetic import lowest_maximum, lse_of, product
 from fmha_ref.families.aiter.v3.objects import ForwardObject
 from fmha_ref.families.common import plain_layouts
@@ -19,6 +18,7 @@ from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import DESCALES
 from fmha_ref.tiles.records import Forward
 from fmha_ref.tiles.scores import LN2, LOG2E
+from fmha_ref.tiles.tensors import AttentionMemory
 
 
 def in_fp8(pipeline: Forward, kernel: ForwardObject, problem: Problem, elements: Format, shipped: bool) -> Forward:
@@ -41,7 +41,9 @@ def in_fp8(pipeline: Forward, kernel: ForwardObject, problem: Problem, elements:
     )
 
 
-def _with_descales(kernel: ForwardObject, shipped: bool, pipeline: Forward, memory: Memory, head: int) -> Forward:
+def _with_descales(
+    kernel: ForwardObject, shipped: bool, pipeline: Forward, memory: AttentionMemory, head: int
+) -> Forward:
     q, k, v = (memory[name].array[0] for name in DESCALES)
     functions, scale, reciprocal = pipeline.functions, np.float32(memory.problem.softmax_scale), pipeline.reciprocal
     pipeline = replace(pipeline, reciprocal=lambda total: flush_array(reciprocal(total) * v), with_scalars=None)

@@ -10,7 +10,7 @@ from fmha_ref.arith.casts import Cast
 from fmha_ref.arith.formats import BF16
 from fmha_ref.arith.gpus import GPUS
 from fmha_ref.atomics.adds import NATIVE_ADDS
-from fmha_ref.atomics.guards import GFX1250_RULE, Guard, last_row, summed_in_32_bits, wide
+from fmha_ref.atomics.guards import GFX1250_RULE
 from fmha_ref.atomics.layout import Role, Swizzle
 from fmha_ref.families.aiter.v3.defects import gfx1250_backward_defects
 from fmha_ref.families.aiter.v3.gfx1250_dispatch import HDIM, Instance
@@ -21,6 +21,7 @@ from fmha_ref.families.kernel import PassKernel
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.tiles.host import HEADS_FIRST, layout_of
 from fmha_ref.tiles.mask import Window
+from fmha_ref.tiles.operand import Guard, last_row, summed_in_32_bits, wide
 from fmha_ref.tiles.records import Accumulator, Backward, Stage
 from fmha_ref.tiles.schedule import Tile, Work, key_blocks
 from fmha_ref.tiles.scores import LOG2E

@@ -9,7 +9,7 @@ import numpy as np
 from fmha_ref.arith.arrays import flush_array, fma_array
 from fmha_ref.arith.casts import Cast
 from fmha_ref.arith.formats import BF16, E8M0
-from fmha_ref.atomics.guards import GFX1250_RULE, RAW, Guard
+from fmha_ref.atomics.guards import GFX1250_RULE
 from fmha_ref.atomics.layout import Layout, Role, Swizzle, dense_strides
 from fmha_ref.families.aiter.v3.defects import gfx1250_forward_defects
 from fmha_ref.families.aiter.v3.gfx1250_dispatch import HDIM, Instance
@@ -23,6 +23,7 @@ from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import SCALES, round_up
 from fmha_ref.tiles.host import HEADS_FIRST, layout_of
 from fmha_ref.tiles.mask import Window
+from fmha_ref.tiles.operand import RAW, Guard
 from fmha_ref.tiles.records import Forward, Stage, rounding_only
 from fmha_ref.tiles.schedule import Tile, Work, query_blocks
 from fmha_ref.tiles.scores import LN2, LOG2E

@@ -8,12 +8,12 @@ from collections.abc import Collection
 import numpy as np
 
 from fmha_ref.arith.formats import format_of
-from fmha_ref.atomics.memory import Memory
 from fmha_ref.families.ck.plans.packer import Fields
 from fmha_ref.gpu.plan import Bases
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import MX_BLOCK, Tensors, ceil_div, length_tensors
+from fmha_ref.tiles.tensors import AttentionMemory
 
 _MASK_TYPES = {"none": 0, "top_left": 1, "bottom_right": 2}
 # Members for what a problem here cannot ask for. They keep CK's defaults.
@@ -33,7 +33,7 @@ def tables(problem: Problem) -> Tensors:
     return found
 
 
-def forward_fields(memory: Memory, bases: Bases, members: Collection[str]) -> Fields:
+def forward_fields(memory: AttentionMemory, bases: Bases, members: Collection[str]) -> Fields:
     p = memory.problem
     fields = {
         **_common_fields(memory, bases),
@@ -58,7 +58,7 @@ def forward_fields(memory: Memory, bases: Bases, members: Collection[str]) -> Fi
     return fields
 
 
-def backward_fields(memory: Memory, bases: Bases, members: Collection[str]) -> Fields:
+def backward_fields(memory: AttentionMemory, bases: Bases, members: Collection[str]) -> Fields:
     p = memory.problem
     if "lse" in memory and memory["lse"].layout.strides != memory["d"].layout.strides:
         raise BadInput("CK takes one set of strides for lse and d, so give both the same")
@@ -85,7 +85,7 @@ def unknown_fields(fields: Fields, members: Collection[str]) -> list[str]:
     return [name for name in members if name not in fields and name not in _UNUSED]
 
 
-def _common_fields(memory: Memory, bases: Bases) -> dict[str, int | float | tuple[int, int]]:
+def _common_fields(memory: AttentionMemory, bases: Bases) -> dict[str, int | float | tuple[int, int]]:
     p = memory.problem
     fields: dict[str, int | float | tuple[int, int]] = {
         **_tensor(memory, bases, "q"),
@@ -116,14 +116,14 @@ def _common_fields(memory: Memory, bases: Bases) -> dict[str, int | float | tupl
     return fields
 
 
-def _split_fields(memory: Memory, bases: Bases) -> dict[str, int]:
+def _split_fields(memory: AttentionMemory, bases: Bases) -> dict[str, int]:
     fields = _tensor(memory, bases, "o_acc") | _tensor(memory, bases, "lse_acc")
     del fields["stride_lse_acc"]
     strides = {f"split_stride_{name}": _stride(memory, name, "split") for name in ("o_acc", "lse_acc")}
     return fields | strides | {"num_splits": memory["o_acc"].layout.extent("split")}
 
 
-def _tensor(memory: Memory, bases: Bases, name: str, member: str | None = None) -> dict[str, int]:
+def _tensor(memory: AttentionMemory, bases: Bases, name: str, member: str | None = None) -> dict[str, int]:
     """A pointer and three strides; all zero for a tensor that the run does not have."""
     member = member or name
     rows = "column" if name in memory and memory[name].layout.column_major else "row"
@@ -135,7 +135,7 @@ def _tensor(memory: Memory, bases: Bases, name: str, member: str | None = None) 
     }
 
 
-def _stride(memory: Memory, name: str, axis: str) -> int:
+def _stride(memory: AttentionMemory, name: str, axis: str) -> int:
     """In elements, also where a byte holds two. A bias or slopes that every batch or head shares has stride 0."""
     if name not in memory:
         return 0
@@ -144,7 +144,7 @@ def _stride(memory: Memory, name: str, axis: str) -> int:
     return 0 if shared else layout.stride(axis) * (2 if layout.packed else 1)
 
 
-def _static_scales(memory: Memory) -> dict[str, float]:
+def _static_scales(memory: AttentionMemory) -> dict[str, float]:
     """In 2025 the caller folds fp8's descale factors into three scalars."""
     if "q_descale" not in memory:
         return {"scale_p": 1.0, "scale_o": 1.0}

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from fmha_ref.atomics.memory import Memory
 from fmha_ref.families.ck.instances import BackwardInstance, ForwardInstance
 from fmha_ref.families.ck.plans import arguments
 from fmha_ref.families.ck.plans.build import Instance, build_instance
@@ -18,6 +17,7 @@ from fmha_ref.families.plans.stages import Stage, Stages, find_binary
 from fmha_ref.gpu.plan import Bases, Dim3, Launch
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.problem import Problem
+from fmha_ref.tiles.tensors import AttentionMemory
 
 
 def ck_tree(sources: Sources, release: CkRelease) -> Tree:
@@ -37,11 +37,11 @@ class CkStage:
     def stage(self) -> Stage:
         return Stage(self.name, self.binary, self._launch)
 
-    def _fields(self, memory: Memory, bases: Bases) -> Fields:
+    def _fields(self, memory: AttentionMemory, bases: Bases) -> Fields:
         of_pass = arguments.forward_fields if self.name in ("forward", "combine") else arguments.backward_fields
         return of_pass(memory, bases, self.packer.fields)
 
-    def _launch(self, memory: Memory) -> Launch:
+    def _launch(self, memory: AttentionMemory) -> Launch:
         p, (_, code, kernel) = memory.problem, self.binary
         fields = self._fields(memory, {name: tensor.allocation.base for name, tensor in memory.tensors.items()})
         axes = ("tile", "head", "batch")

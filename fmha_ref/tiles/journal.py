@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from fmha_ref.atomics.adds import AtomicAdd
-from fmha_ref.atomics.audit import Access
-from fmha_ref.atomics.view import Box, View
+from fmha_ref.atomics.view import Box
+from fmha_ref.tiles.findings import Access
+from fmha_ref.tiles.operand import OperandView
 
-Channel = tuple[View, bool, int]  # view, writing, the tile's rows
+Channel = tuple[OperandView, bool, int]  # view, writing, the tile's rows
 
 
 class Workgroup:
@@ -17,9 +18,9 @@ class Workgroup:
     def __init__(self, stage: str, x: int) -> None:
         self.stage, self.x = stage, x
         self.boxes: dict[Channel, list[Box]] = {}
-        self.writes: list[tuple[View, Box, np.ndarray, AtomicAdd | None]] = []
+        self.writes: list[tuple[OperandView, Box, np.ndarray, AtomicAdd | None]] = []
 
-    def note(self, view: View, box: Box, tile_rows: int, writing: bool = False) -> None:
+    def note(self, view: OperandView, box: Box, tile_rows: int, writing: bool = False) -> None:
         """Record an access. One that continues the last, in any direction, merges with it."""
         boxes = self.boxes.setdefault((view, writing, tile_rows), [])
         if boxes:
@@ -35,7 +36,7 @@ class Workgroup:
 
 class Journal:
     def __init__(self) -> None:
-        self._entries: dict[tuple[str, View, bool, int], list[tuple[int, ...]]] = {}
+        self._entries: dict[tuple[str, OperandView, bool, int], list[tuple[int, ...]]] = {}
 
     def commit(self, workgroup: Workgroup) -> None:
         for view, box, values, add in workgroup.writes:

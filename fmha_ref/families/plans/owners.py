@@ -1,0 +1,75 @@
+"""Which head of which sequence each workgroup of a real kernel owns, so that the emulator can tell a stray access."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from fmha_ref.atomics.layout import Matrix
+from fmha_ref.atomics.memory import Index, Tensor
+from fmha_ref.atomics.owners import Owners, Share
+from fmha_ref.gpu.plan import Dim3, Launch, Plan
+from fmha_ref.problem.selection import Selection
+from fmha_ref.tiles.findings import WORDING
+from fmha_ref.tiles.tensors import AttentionMemory, AttentionTensor
+
+
+@dataclass(frozen=True)
+class HeadOwners(Owners):
+    """Each workgroup owns one head of one sequence."""
+
+    memory: AttentionMemory
+    launches: dict[str, Launch]  # by stage
+    heads: Selection  # those whose outputs must be written
+    column_tested: frozenset[str] = frozenset()
+
+    wording = WORDING
+
+    def required(self, tensor: Tensor) -> list[Matrix]:
+        """What the chosen heads have to store in an output."""
+        return list(self.memory[tensor.name].required(self.heads.slices(self.memory.problem)))
+
+    def name(self, stage: str, workgroup: Dim3) -> Dim3:
+        """A workgroup's (tile, head, batch)."""
+        return self.launches[stage].place_of(workgroup)
+
+    def share(self, stage: str, workgroup: Dim3, tensor: Tensor, lowest_address: int) -> Share:
+        """The workgroup's head. Where a kernel deals out the heads itself, the lowest address tells which that is."""
+        problem = self.memory.problem
+        tensor = self.memory[tensor.name]
+        tile, head, batch = self.name(stage, workgroup)
+        if self.launches[stage].remapped:
+            held, index = tensor.locate(np.array([lowest_address]))
+            if held[0] and "head" in index:
+                head = int(index["head"][0]) * problem.heads // tensor.layout.extent("head")
+        share = Share((tile, head, batch), partial(_owns, tensor, head, batch))
+        if tensor.name in self.column_tested:
+            return share._replace(column_tested=tensor.slice(problem.sequences[batch % problem.batch], head))
+        return share
+
+
+@dataclass(frozen=True)
+class AttentionPlan(Plan):
+    """A plan for one pass of a problem."""
+
+    memory: AttentionMemory
+    owners: HeadOwners
+
+    def for_heads(self, heads: Selection, column_tested: frozenset[str] = frozenset()) -> "AttentionPlan":
+        """The same plan, for a run in which only these heads' outputs must be written.
+
+        CK loads a tile's padding columns from beyond the row, and then selects zeros. For the tensors named as
+        `column_tested`, such a load is no fault.
+        """
+        return replace(self, owners=replace(self.owners, heads=heads, column_tested=column_tested))
+
+
+def _owns(tensor: AttentionTensor, head: int, batch: int, index: Index) -> np.ndarray | bool:
+    layout = tensor.layout
+    owned: np.ndarray | bool = True
+    if "head" in index:
+        owned = index["head"] == head * layout.extent("head") // tensor.problem.heads
+    broadcast = "batch" in layout.axes and layout.stride("batch") == 0
+    if "batch" in index and not broadcast and (layout.extent("batch") > 1 or tensor.problem.varlen):
+        owned = owned & (index["batch"] == batch)
+    return owned

@@ -1,0 +1,162 @@
+"""The tensors of one pass in memory: which rows a head of a sequence owns, and who owns the element at an address."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from fmha_ref.atomics.layout import Layout, Matrix
+from fmha_ref.atomics.memory import Index, Memory, Tensor
+from fmha_ref.atomics.space import Allocation
+from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.problem import Problem, Sequence
+from fmha_ref.problem.tensors import FORWARD_OUTPUTS, ceil_div, row_range
+
+
+class Term(NamedTuple):
+    """One product in the offset of a slice: position x stride, in elements."""
+
+    position: int
+    stride: int
+
+
+@dataclass(slots=True)
+class Slice(Matrix):
+    """One head of one sequence: the matrix that a workgroup means to address."""
+
+    batch: int
+    head: int  # along the tensor's own axis, so a KV head in K and V
+    split: int
+    terms: dict[str, Term]  # of `offset`, by axis; in group mode "batch" is the sequence's first row
+
+    def with_strides(self, strides: Mapping[str, int]) -> "Slice":
+        """The slice that a kernel reaches if it takes some axes to have these strides."""
+        terms = {axis: Term(term.position, strides.get(axis, term.stride)) for axis, term in self.terms.items()}
+        return replace(self, terms=terms, offset=sum(position * stride for position, stride in terms.values()))
+
+
+@dataclass(frozen=True)
+class RaggedLayout(Layout):
+    """Sequences lie back to back, each as [heads, splits, rows, columns]. Strides alone cannot say that."""
+
+    splits: tuple[int, ...] = ()  # of each sequence
+
+    def with_strides(self, strides: tuple[int, ...]) -> Layout:
+        """The user's strides make it an ordinary layout."""
+        return replace(self, splits=()).with_strides(strides) if self.splits else super().with_strides(strides)
+
+
+class AttentionTensor(Tensor):
+    """A tensor whose axes are among split, batch, row, head and column. Only a bystander has others."""
+
+    def __init__(self, layout: Layout, allocation: Allocation, problem: Problem) -> None:
+        super().__init__(layout, allocation)
+        self.problem = problem
+
+    def slice(self, sequence: Sequence, head: int, split: int = 0) -> Slice:
+        """What query head `head` of a sequence owns here."""
+        layout = self.layout
+        span = row_range(self.problem, self.name, sequence)
+        if layout.packed and layout.column_major:
+            span = slice(span.start // 2, ceil_div(span.stop, 2))
+        rows = span.stop - span.start
+        columns = sequence.seqlen_k if self.name in ("bias", "dbias") else layout.extent("column")
+        if layout.column_major:
+            rows, columns = columns, rows
+        stride = layout.stride("column" if layout.column_major else "row")
+
+        head = head * layout.extent("head") // self.problem.heads
+        first, head_stride, split_stride = self._steps(sequence.batch, span.start)
+        terms = {"batch": first, "head": Term(head, head_stride), "split": Term(split, split_stride)}
+        offset = first.position * first.stride + head * head_stride + split * split_stride
+        return Slice(offset, rows, columns, stride, sequence.batch, head, split, terms)
+
+    def _steps(self, batch: int, first_row: int) -> tuple[Term, int, int]:
+        """Where a sequence starts, and the strides of its heads and of its splits."""
+        layout = self.layout
+        if self.problem.varlen and "batch" not in layout.axes:
+            first = Term(first_row, layout.stride("row"))
+        else:
+            first = Term(batch % layout.extent("batch"), layout.stride("batch"))
+        return first, layout.stride("head"), layout.stride("split")
+
+    def required(self, heads: Iterable[tuple[Sequence, int]]) -> list[Slice]:
+        """What these heads have to store in an output. The forward skips sequences of up to `min_seqlen_q` rows."""
+        longest_skipped = self.problem.min_seqlen_q if self.name in FORWARD_OUTPUTS else 0
+        return [self.slice(sequence, head) for sequence, head in heads if not 0 < sequence.seqlen_q <= longest_skipped]
+
+    @cached_property
+    def gapless(self) -> bool:
+        """Whether every byte of the allocation belongs to one element of some sequence."""
+        return "padded_varlen" not in self.problem.features and super().gapless
+
+    @property
+    def shown_axes(self) -> tuple[str, ...]:
+        """A finding names the split only if there are several."""
+        return tuple(axis for axis in self.layout.axes if axis != "split" or self.layout.extent(axis) > 1)
+
+    def locate(self, addresses: np.ndarray) -> tuple[np.ndarray, Index]:
+        """Which addresses hold an element of some sequence, and its index. That has a batch in group mode too."""
+        problem = self.problem
+        held, index = super().locate(addresses)
+        if self.name == "dq_acc" and "batch" in self.layout.axes:  # a sequence's slot may be longer than it is
+            held &= index["row"] < np.take(problem.seqlens_q, index["batch"], mode="clip")
+        elif problem.varlen and "row" in index:
+            spans = [row_range(problem, self.name, sequence) for sequence in problem.sequences]
+            index["batch"] = np.searchsorted([span.start for span in spans], index["row"], "right") - 1
+            held &= index["row"] < np.take([span.stop for span in spans], index["batch"])
+        return held, index
+
+
+class _RaggedTensor(AttentionTensor):
+    def __init__(self, layout: RaggedLayout, allocation: Allocation, problem: Problem) -> None:
+        super().__init__(layout, allocation, problem)
+        self._splits = layout.splits
+        self._rows = np.diff(problem.starts_q or ())  # of each sequence, with the gap that follows it
+        sizes = self._rows * layout.splits * layout.extent("head") * layout.stride("row")
+        self._starts = np.cumsum([0, *sizes])  # of each sequence, in elements
+
+    @cached_property
+    def gapless(self) -> bool:
+        filled = self._starts[-1] * self.itemsize == self.allocation.size
+        return "padded_varlen" not in self.problem.features and bool(filled)
+
+    def _steps(self, batch: int, first_row: int) -> tuple[Term, int, int]:
+        split_stride = int(self._rows[batch]) * self.layout.stride("row")
+        return Term(1, int(self._starts[batch])), self._splits[batch] * split_stride, split_stride
+
+    def _unravel(self, offsets: np.ndarray) -> tuple[np.ndarray, Index]:
+        batch = np.clip(np.searchsorted(self._starts, offsets, "right") - 1, 0, self.problem.batch - 1)
+        rest, column = np.divmod(offsets - self._starts[batch], self.layout.stride("row"))
+        rest, row = np.divmod(rest, np.maximum(self._rows, 1)[batch])
+        head, split = np.divmod(rest, np.maximum(self._splits, 1)[batch])
+        row += np.take(self.problem.starts_q or (), batch)
+        return offsets < self._starts[-1], {"split": split, "head": head, "row": row, "column": column}
+
+
+class AttentionMemory(Memory):
+    """The tensors of one pass of a problem, at their addresses."""
+
+    tensors: Mapping[str, AttentionTensor]
+
+    def __init__(self, problem: Problem, layouts: list[Layout], placement: Placement) -> None:
+        places = dict(placement.tensors)
+        for layout in layouts:  # the stride of a single split may be left out
+            strides = placement[layout.name].strides
+            single_split = "split" in layout.axes and layout.extent("split") == 1
+            if single_split and strides is not None and len(strides) == len(layout.axes) - 1:
+                places[layout.name] = replace(placement[layout.name], strides=(0, *strides))
+        super().__init__(layouts, replace(placement, tensors=places))
+        self.problem = problem
+        self.tensors = {name: _in_problem(tensor, problem) for name, tensor in self.tensors.items()}
+
+    def __getitem__(self, name: str) -> AttentionTensor:
+        return self.tensors[name]
+
+
+def _in_problem(tensor: Tensor, problem: Problem) -> AttentionTensor:
+    if isinstance(tensor.layout, RaggedLayout) and tensor.layout.splits:
+        return _RaggedTensor(tensor.layout, tensor.allocation, problem)
+    return AttentionTensor(tensor.layout, tensor.allocation, problem)
