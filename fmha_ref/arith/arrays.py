@@ -11,6 +11,7 @@ from fmha_ref.arith.jit import jit
 from fmha_ref.arith.scalar import flush, fma
 
 FLOAT32 = np.dtype(np.float32)
+Floats = np.ndarray | np.floating | float
 
 
 class Elementwise(Protocol):
@@ -19,15 +20,15 @@ class Elementwise(Protocol):
     def __call__(self, x: Any, out: np.ndarray | None = None) -> np.ndarray: ...
 
 
-def require_float32(x: Any) -> np.ndarray:
-    """Another type would be rounded on the way in, which no caller means."""
+def require_float32(x: Floats) -> np.ndarray:
+    """x as an array. Another type raises TypeError, since converting it would add a rounding."""
     x = np.asarray(x)
     if x.dtype != FLOAT32:
         raise TypeError(f"expected float32 values, not {x.dtype}")
     return x
 
 
-def apply_in_place(loop: Callable[..., None], x: Any, out: np.ndarray | None, *arguments: Any) -> np.ndarray:
+def apply_in_place(loop: Callable[..., None], x: Floats, out: np.ndarray | None, *arguments: np.ndarray) -> np.ndarray:
     """Run a jitted loop that rewrites a flat array.
 
     LLVM takes the scalar version of a loop from one array to another whenever the two are the same, so the loops
@@ -53,7 +54,7 @@ def elementwise(loop: Callable[[np.ndarray], None]) -> Elementwise:
     """Turn a jitted loop that rewrites a flat float32 array into `f(x, out=None)`."""
 
     @wraps(loop, updated=())
-    def function(x: Any, out: np.ndarray | None = None) -> np.ndarray:
+    def function(x: Floats, out: np.ndarray | None = None) -> np.ndarray:
         return apply_in_place(loop, x, out)
 
     return function
@@ -67,7 +68,7 @@ def flush_array(x: np.ndarray) -> None:
         x[i] = flush(x[i])
 
 
-def fma_array(a: Any, b: Any, c: Any) -> np.ndarray:
+def fma_array(a: Floats, b: Floats, c: Floats) -> np.ndarray:
     """a * b + c with one rounding, broadcast, in the operands' common type: float32 or float64."""
     dtype = np.result_type(a, b, c)
     if dtype not in (np.float32, np.float64):

@@ -7,7 +7,7 @@ take at run time, so that one compilation serves every cast.
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba.np.unsafe.ndarray import to_fixed_tuple
@@ -26,6 +26,8 @@ _UNSIGNED_ZERO = (E4M3_FNUZ, E5M2_FNUZ)
 
 
 class Rounding(StrEnum):
+    """Which way a value goes that lies between two numbers of the format."""
+
     NEAREST_EVEN = "nearest_even"
     NEAREST_AWAY = "nearest_away"  # bf16 only
     TRUNCATE = "truncate"  # toward zero
@@ -101,16 +103,23 @@ class Cast:
 
     @cached_property
     def rule(self) -> Rule:
+        """This cast as the integers that `round_scalar` and `encode_scalar` take."""
         return Rule(*self.words)
 
     @cached_property
     def words(self) -> np.ndarray:
         """The rule as an array, for `rule_of`. It enters jitted code 2 microseconds sooner than the tuple."""
-        form, dropped = self.format, 23 - self.format.fraction_bits
+        form = self.format
+        dropped = 23 - self.format.fraction_bits
         cut = (1 << dropped) - 1
         increments = {Rounding.NEAREST_EVEN: cut >> 1, Rounding.NEAREST_AWAY: cut + 1 >> 1, Rounding.TRUNCATE: 0}
         largest = _word(form.largest)
-        beyond = EXPONENT if form in (FP32, *_WITH_INFINITY) else self._nan_bits()[1] if form.bits < 8 else _QUIET_NAN
+        if form in (FP32, *_WITH_INFINITY):
+            beyond = EXPONENT
+        elif form.bits < 8:  # it has no NaN either
+            beyond = largest
+        else:
+            beyond = _QUIET_NAN
         beyond |= SIGN if form in _UNSIGNED_ZERO else 0
         saturates = self.overflow is not Overflow.HARDWARE or self.rounding is Rounding.TRUNCATE
         words = (
@@ -153,6 +162,7 @@ _RULE_FIELDS = len(Rule._fields)
 
 @inline
 def rule_of(words: np.ndarray) -> Rule:
+    """The rule that `Cast.words` holds, inside jitted code."""
     return Rule(*to_fixed_tuple(words, _RULE_FIELDS))
 
 
@@ -205,7 +215,8 @@ def round_narrow(x: float32, rule: Rule) -> float32:
 @inline
 def _code_narrow(value: float32, rule: Rule) -> int32:
     """The code of a value that the format holds."""
-    word, dropped = int32(bits(value)), int32(rule.dropped & 31)
+    word = int32(bits(value))
+    dropped = int32(rule.dropped & 31)
     size = int32(word & _MAGNITUDE)
     shifter = int32(rule.smallest_normal + (rule.dropped << 23))
     subnormal = int32(bits(abs(value) + from_bits(shifter)) - shifter)
@@ -238,20 +249,20 @@ def overflows(x: float32, rule: Rule) -> bool:
 
 
 @inline
-def divide_by_scale(x: float32, byte: Any) -> float32:
+def divide_by_scale(x: float32, byte: int | np.integer) -> float32:
     """x / 2^(byte - 127), as `v_cvt_scalef32_*` does before it converts. Byte 255 gives a NaN with the sign of x."""
     scaled = x * from_bits(max(int32(254 - byte << 23), int32(1 << 22)))  # 2^-127 is subnormal
     return from_bits(bits(x) | _QUIET_NAN) if int32(byte) == 255 else scaled
 
 
 @inline
-def widen_bf16(code: Any) -> float32:
+def widen_bf16(code: int | np.integer) -> float32:
     """The value of the low 16 bits."""
     return from_bits(np.uint32(code) << 16)
 
 
 @inline
-def widen_fp16(code: Any) -> float32:
+def widen_fp16(code: int | np.integer) -> float32:
     """The value of the low 16 bits. A NaN keeps its payload, and is not quieted."""
     size = int32(int32(code) << 13 & 0x0FFFE000)
     normal = from_bits(size + (112 << 23))  # the difference of the two biases
@@ -292,7 +303,8 @@ def widen(x: np.ndarray) -> np.ndarray:
     """The values of an array of any format and strides, as a new C-contiguous float32 array."""
     if x.itemsize == 4:
         return require_float32(x).copy()
-    form, out = format_of(x.dtype), np.empty(x.shape, np.float32)
+    form = format_of(x.dtype)
+    out = np.empty(x.shape, np.float32)
     if x.itemsize == 1:
         _look_up(x.view(np.uint8).ravel(), code_values(form), out.ravel())
     else:

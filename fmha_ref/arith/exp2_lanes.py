@@ -43,7 +43,9 @@ def _look_up(table: np.ndarray, row: Vec) -> Vec:
         return row.holding(llvm_type(int32, len(part))(part.tolist()))
 
     if not AVX2:
-        builder, found, row = row.builder, row.value, row & len(table) - 1
+        builder = row.builder
+        found = row.value
+        row = row & len(table) - 1
         for lane in map(ir.IntType(32), range(row.lanes)):
             entry = builder.extract_element(constant(table).value, builder.extract_element(row.value, lane))
             found = builder.insert_element(found, entry, lane)
@@ -79,8 +81,10 @@ def _look_up_float(table: np.ndarray, row: Vec) -> Vec:
 def _amd(x: Vec) -> Vec:
     c0, c1, c2, c3 = AMD_TABLE
     # The two ends need no test: 128 gives infinity, and a tiny x, taken as positive, gives 1.
-    size, negative = _at_most(x, 128), x <= -(2.0**-24)
-    power, fraction = size.to(int32), ((size - size.generic("trunc")) * 2.0**29).to(int32)
+    size = _at_most(x, 128)
+    negative = x <= -(2.0**-24)
+    power = size.to(int32)
+    fraction = ((size - size.generic("trunc")) * 2.0**29).to(int32)
     power, fraction = where(negative, ~power, power), where(negative, ~fraction, fraction)
     row, offset = fraction >> 24, fraction & 0xFFFFFF
 

@@ -8,6 +8,8 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Format:
+    """A floating-point format. `dtype` holds one value an element, even where the format has fewer than 8 bits."""
+
     name: str
     dtype: np.dtype
     bits: int
@@ -38,4 +40,5 @@ _BY_DTYPE = {f.dtype: f for f in FORMATS.values()}
 
 
 def format_of(dtype: np.dtype) -> Format:
+    """The format of a numpy or ml_dtypes type."""
     return _BY_DTYPE[dtype]

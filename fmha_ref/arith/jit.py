@@ -13,16 +13,21 @@ import sys
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import llvmlite
 import numba
 import numpy as np
 from numba.core import caching, serialize
+from numba.core.base import BaseContext
+from numba.core.compiler import CompileResult
+from numba.core.typing import Signature
 
 from fmha_ref.problem.cache import cache_root
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
+Intrinsic = tuple[Signature, Callable[..., object]]
+"""What a numba intrinsic returns: its signature, and a function that emits its code."""
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _IMPORT = re.compile(r"^\s*(?:from\s+(fmha_ref[\w.]*)\s+import\s+(\([^)]*\)|.*)|import\s+(fmha_ref[\w.]*))", re.M)
@@ -52,7 +57,8 @@ def _imports(path: Path) -> frozenset[Path]:
 @cache
 def source_key(path: Path) -> str:
     """A hash of everything that can decide the machine code of a function in this file."""
-    files, pending = set(), {path}
+    files = set()
+    pending = {path}
     while pending:
         files |= pending
         pending = {imported for file in pending for imported in _imports(file)} - files
@@ -64,12 +70,13 @@ def source_key(path: Path) -> str:
 
 
 class _Locator(caching._CacheLocator):
-    def __init__(self, function: Callable[..., Any], path: str) -> None:
-        self._py_file, self._line = path, function.__code__.co_firstlineno
+    def __init__(self, function: Callable[..., object], path: str) -> None:
+        self._py_file = path
+        self._line = function.__code__.co_firstlineno
         self._key = source_key(Path(path).resolve())
 
     @classmethod
-    def from_function(cls, function: Callable[..., Any], path: str) -> "_Locator":
+    def from_function(cls, function: Callable[..., object], path: str) -> "_Locator":
         return cls(function, path)
 
     def get_cache_path(self) -> str:
@@ -117,7 +124,7 @@ class _Cache(caching.FunctionCache):
         stamp = self._impl.locator.get_source_stamp()
         self._cache_file = _CheckedFiles(self.cache_path, self._impl.filename_base, stamp)
 
-    def load_overload(self, signature: Any, context: Any) -> Any:
+    def load_overload(self, signature: Signature, context: BaseContext) -> CompileResult | None:
         try:
             found = super().load_overload(signature, context)
         except Exception:  # a file cut short raises whatever its reader meets first
@@ -129,7 +136,7 @@ class _Cache(caching.FunctionCache):
                 listener(self._py_func.__name__)
         return found
 
-    def save_overload(self, signature: Any, result: Any) -> None:
+    def save_overload(self, signature: Signature, result: CompileResult) -> None:
         with contextlib.suppress(OSError):
             super().save_overload(signature, result)
 

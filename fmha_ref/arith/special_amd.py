@@ -58,6 +58,7 @@ def _floor_to_float(value: int, exponent: int) -> int:
 
 @inline
 def exp2_scalar(x: float32) -> float32:
+    """`v_exp_f32`: 2^x."""
     if x != x:
         return from_bits(bits(x) | _QUIET)
     if abs(x) < 2.0**-24:
@@ -99,6 +100,7 @@ def _log2_below_one(ulps: int) -> int:
 
 @inline
 def log2_scalar(x: float32) -> float32:
+    """`v_log_f32`: the logarithm to base 2."""
     word = int64(bits(x)).item()
     if x != x:
         return from_bits(word | _QUIET)
@@ -122,7 +124,8 @@ def _rcp_of_significand(fraction: int) -> int:
     """The bits of 1 / 1.fraction."""
     row, offset = fraction >> 18, fraction & _SEGMENT - 1
     linear = _product(_RCP[1, row] * offset << 9)
-    slope, square = (_RCP[2, row] << 18) - _RCP[3, row] * offset, (offset >> 1) * (offset >> 1)
+    slope = (_RCP[2, row] << 18) - _RCP[3, row] * offset
+    square = (offset >> 1) * (offset >> 1)
     curve = (slope >> 17) * square + ((slope & 0x1FFFF) * square >> 17) >> 32  # in two parts: the product has 68 bits
     at = min(np.searchsorted(_RCP_FRACTIONS, fraction).item(), len(_RCP_FRACTIONS) - 1)
     correction = _RCP_CORRECTIONS[at] if _RCP_FRACTIONS[at] == fraction else 0
@@ -131,6 +134,7 @@ def _rcp_of_significand(fraction: int) -> int:
 
 @inline
 def rcp_scalar(x: float32) -> float32:
+    """`v_rcp_f32`: 1 / x."""
     word = int64(bits(x)).item()
     sign, exponent = word & SIGN, word & EXPONENT
     if x != x:
@@ -144,6 +148,7 @@ def rcp_scalar(x: float32) -> float32:
 @elementwise
 @jit
 def exp2(x: np.ndarray) -> None:
+    """`exp2_scalar` of each element."""
     whole = len(x) - len(x) % STEP
     amd_exp2(x[:whole])
     for i in range(whole, len(x)):
@@ -153,6 +158,7 @@ def exp2(x: np.ndarray) -> None:
 @elementwise
 @jit
 def log2(x: np.ndarray) -> None:
+    """`log2_scalar` of each element."""
     for i in range(len(x)):
         x[i] = log2_scalar(x[i])
 
@@ -160,5 +166,6 @@ def log2(x: np.ndarray) -> None:
 @elementwise
 @jit
 def rcp(x: np.ndarray) -> None:
+    """`rcp_scalar` of each element."""
     for i in range(len(x)):
         x[i] = rcp_scalar(x[i])

@@ -35,6 +35,7 @@ def _square(offset: int) -> int:
 
 @inline
 def exp2_ftz_scalar(x: float32) -> float32:
+    """`ex2.approx.ftz.f32`."""
     if x != x:
         return from_bits(_NAN)
     if abs(x) >= 128:
@@ -50,6 +51,7 @@ def exp2_ftz_scalar(x: float32) -> float32:
 
 @inline
 def log2_ftz_scalar(x: float32) -> float32:
+    """`lg2.approx.ftz.f32`."""
     word = int64(bits(x)).item()
     if abs(x) < SMALLEST_NORMAL:
         return from_bits(SIGN | EXPONENT)
@@ -67,6 +69,7 @@ def log2_ftz_scalar(x: float32) -> float32:
 
 @inline
 def rcp_ftz_scalar(x: float32) -> float32:
+    """`rcp.approx.ftz.f32`."""
     word = int64(bits(x)).item()
     if x != x:
         return from_bits(_NAN)
@@ -80,13 +83,14 @@ def rcp_ftz_scalar(x: float32) -> float32:
 
 @inline
 def exp2_scalar(x: float32) -> float32:
-    """Also CUDA's `exp2f`."""
+    """`ex2.approx.f32`, which is also CUDA's `exp2f`."""
     root = exp2_ftz_scalar(x * float32(0.5) if x < -126 else x)
     return root * root if x < -126 else root
 
 
 @inline
 def log2_scalar(x: float32) -> float32:
+    """`lg2.approx.f32`."""
     subnormal = abs(x) < SMALLEST_NORMAL
     y = log2_ftz_scalar(x * float32(2.0**24) if subnormal else x)
     return y - float32(24) if subnormal and y == y else y
@@ -94,12 +98,14 @@ def log2_scalar(x: float32) -> float32:
 
 @inline
 def rcp_scalar(x: float32) -> float32:
+    """`rcp.approx.f32`."""
     scale = float32(2.0**24 if abs(x) < SMALLEST_NORMAL else 0.25 if abs(x) > 2.0**126 else 1.0)
     return rcp_ftz_scalar(x * scale) * scale if x == x else from_bits(_NAN)
 
 
 @inline
 def expf_scalar(x: float32) -> float32:
+    """CUDA's `expf`."""
     if x != x:
         return from_bits(_NAN)
     place = min(max(fma(x, from_bits(_LOG2E_OVER_252), float32(0.5)), float32(0)), float32(1))
@@ -110,6 +116,7 @@ def expf_scalar(x: float32) -> float32:
 
 @inline
 def logf_scalar(x: float32) -> float32:
+    """CUDA's `logf`."""
     if x == 0:
         return from_bits(SIGN | EXPONENT)
     if bits(x) >= EXPONENT:
@@ -128,6 +135,7 @@ def logf_scalar(x: float32) -> float32:
 @elementwise
 @jit
 def exp2(x: np.ndarray) -> None:
+    """`exp2_scalar` of each element."""
     whole = len(x) - len(x) % STEP
     sm90_exp2(x[:whole])
     for i in range(whole, len(x)):
@@ -137,6 +145,7 @@ def exp2(x: np.ndarray) -> None:
 @elementwise
 @jit
 def log2(x: np.ndarray) -> None:
+    """`log2_scalar` of each element."""
     for i in range(len(x)):
         x[i] = log2_scalar(x[i])
 
@@ -144,6 +153,7 @@ def log2(x: np.ndarray) -> None:
 @elementwise
 @jit
 def rcp(x: np.ndarray) -> None:
+    """`rcp_scalar` of each element."""
     for i in range(len(x)):
         x[i] = rcp_scalar(x[i])
 
@@ -151,6 +161,7 @@ def rcp(x: np.ndarray) -> None:
 @elementwise
 @jit
 def exp2_ftz(x: np.ndarray) -> None:
+    """`exp2_ftz_scalar` of each element."""
     for i in range(len(x)):
         x[i] = exp2_ftz_scalar(x[i])
 
@@ -158,6 +169,7 @@ def exp2_ftz(x: np.ndarray) -> None:
 @elementwise
 @jit
 def log2_ftz(x: np.ndarray) -> None:
+    """`log2_ftz_scalar` of each element."""
     for i in range(len(x)):
         x[i] = log2_ftz_scalar(x[i])
 
@@ -165,6 +177,7 @@ def log2_ftz(x: np.ndarray) -> None:
 @elementwise
 @jit
 def rcp_ftz(x: np.ndarray) -> None:
+    """`rcp_ftz_scalar` of each element."""
     for i in range(len(x)):
         x[i] = rcp_ftz_scalar(x[i])
 
@@ -172,6 +185,7 @@ def rcp_ftz(x: np.ndarray) -> None:
 @elementwise
 @jit
 def expf(x: np.ndarray) -> None:
+    """`expf_scalar` of each element."""
     for i in range(len(x)):
         x[i] = expf_scalar(x[i])
 
@@ -179,5 +193,6 @@ def expf(x: np.ndarray) -> None:
 @elementwise
 @jit
 def logf(x: np.ndarray) -> None:
+    """`logf_scalar` of each element."""
     for i in range(len(x)):
         x[i] = logf_scalar(x[i])

@@ -15,11 +15,16 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 from numpy.typing import DTypeLike
 
+from fmha_ref.arith.jit import Intrinsic
 
-def llvm_type(dtype: DTypeLike, lanes: int) -> Any:
+
+def llvm_type(dtype: DTypeLike, lanes: int) -> ir.Type:
+    """The LLVM type of so many lanes; of one lane, a scalar."""
     lane = np.dtype(dtype)
     if lane.kind == "f":
         element = ir.FloatType() if lane.itemsize == 4 else ir.DoubleType()
@@ -28,8 +33,10 @@ def llvm_type(dtype: DTypeLike, lanes: int) -> Any:
     return ir.VectorType(element, lanes) if lanes > 1 else element
 
 
-def _operator(signed: str, unsigned: str = "", floating: str = "", swap: bool = False) -> Callable[[Vec, Any], Vec]:
-    def apply(self: Vec, other: Any) -> Vec:
+def _operator(
+    signed: str, unsigned: str = "", floating: str = "", swap: bool = False
+) -> Callable[[Vec, Vec | float], Vec]:
+    def apply(self: Vec, other: Vec | float) -> Vec:
         x, y = _alike(self, other)[:: -1 if swap else 1]
         name = {"f": floating, "i": signed}.get(x.dtype.kind, unsigned or signed)
         return x.holding(getattr(x.builder, name)(x.value, y.value))
@@ -37,8 +44,8 @@ def _operator(signed: str, unsigned: str = "", floating: str = "", swap: bool = 
     return apply
 
 
-def _comparison(symbol: str) -> Callable[[Vec, Any], Vec]:
-    def apply(self: Vec, other: Any) -> Vec:
+def _comparison(symbol: str) -> Callable[[Vec, Vec | float], Vec]:
+    def apply(self: Vec, other: Vec | float) -> Vec:
         x, y = _alike(self, other)
         on_floats = "fcmp_unordered" if symbol == "!=" else "fcmp_ordered"
         name = {"f": on_floats, "i": "icmp_signed"}.get(x.dtype.kind, "icmp_unsigned")
@@ -50,7 +57,7 @@ def _comparison(symbol: str) -> Callable[[Vec, Any], Vec]:
 class Vec:
     """Lanes of one type. A scalar has one lane, and is broadcast where it meets a vector."""
 
-    def __init__(self, builder: Any, value: Any, dtype: DTypeLike) -> None:
+    def __init__(self, builder: ir.IRBuilder, value: ir.Value, dtype: DTypeLike) -> None:
         self.builder, self.value, self.dtype = builder, value, np.dtype(dtype)
         self.lanes: int = getattr(value.type, "count", 1)
 
@@ -76,7 +83,8 @@ class Vec:
     def __abs__(self) -> Vec:
         return self.generic("fabs") if self.dtype.kind == "f" else where(self < 0, -self, self)
 
-    def holding(self, value: Any, dtype: DTypeLike | None = None) -> Vec:
+    def holding(self, value: ir.Value, dtype: DTypeLike | None = None) -> Vec:
+        """Wrap another LLVM value, by default of the same lane type."""
         return Vec(self.builder, value, self.dtype if dtype is None else dtype)
 
     def constant(self, number: float, dtype: DTypeLike | None = None, lanes: int = 0) -> Vec:
@@ -86,6 +94,7 @@ class Vec:
         return self.holding(scalar, lane).broadcast(lanes or self.lanes)
 
     def broadcast(self, lanes: int) -> Vec:
+        """A scalar in each of so many lanes."""
         if self.lanes == lanes:
             return self
         assert self.lanes == 1
@@ -109,12 +118,16 @@ class Vec:
         """Float to integer truncates, and must fit. Every other inexact conversion rounds to nearest even."""
         old, new = self.dtype, np.dtype(dtype)
         wider = new.itemsize > old.itemsize or old.kind == "b"
-        if old.kind == "f":
-            name = "fptosi" if new.kind != "f" else "fpext" if wider else "fptrunc"
+        if old.kind == new.kind == "f":
+            name = "fpext" if wider else "fptrunc"
+        elif old.kind == "f":
+            name = "fptosi"
         elif new.kind == "f":
             name = "sitofp" if old.kind == "i" else "uitofp"
+        elif wider:
+            name = "sext" if old.kind == "i" else "zext"
         else:
-            name = "trunc" if not wider else "sext" if old.kind == "i" else "zext"
+            name = "trunc"
         return self.holding(getattr(self.builder, name)(self.value, llvm_type(new, self.lanes)), new)
 
     def call(self, symbol: str, *others: Vec, dtype: DTypeLike | None = None, lanes: int = 0) -> Vec:
@@ -125,41 +138,44 @@ class Vec:
         function = cgutils.get_or_insert_function(self.builder.module, signature, symbol)
         return self.holding(self.builder.call(function, arguments), dtype)
 
-    def generic(self, name: str, *others: Any, lanes: int = 0) -> Vec:
+    def generic(self, name: str, *others: Vec | float, lanes: int = 0) -> Vec:
         """A target-independent LLVM intrinsic whose arguments are all of one type."""
         x, *rest = _alike(self, *others)
         suffix = (f"v{x.lanes}" if x.lanes > 1 else "") + llvm_type(x.dtype, 1).intrinsic_name
         return x.call(f"llvm.{name}.{suffix}", *rest, lanes=lanes)
 
     def any(self) -> Vec:
+        """Whether any lane is true."""
         return self.generic("vector.reduce.or", lanes=1)
 
     def largest(self) -> Vec:
+        """The largest lane, of integers."""
         return self.generic("vector.reduce.smax" if self.dtype.kind == "i" else "vector.reduce.umax", lanes=1)
 
 
-def _alike(*values: Any) -> list[Vec]:
+def _alike(*values: Vec | float) -> list[Vec]:
     traced = [x for x in values if isinstance(x, Vec)]
     assert len({x.dtype for x in traced}) == 1, "mixed lane types"
     lanes = max(x.lanes for x in traced)
     return [x.broadcast(lanes) if isinstance(x, Vec) else traced[0].constant(x, lanes=lanes) for x in values]
 
 
-def where(mask: Vec, x: Any, y: Any) -> Vec:
+def where(mask: Vec, x: Vec | float, y: Vec | float) -> Vec:
+    """Lane by lane, `x if mask else y`."""
     x, y = _alike(x, y)
     lanes = max(mask.lanes, x.lanes)
     return x.holding(x.builder.select(mask.value, x.broadcast(lanes).value, y.broadcast(lanes).value))
 
 
-def maximum(first: Vec, *others: Any) -> Vec:
-    """Of integers."""
+def maximum(first: Vec, *others: Vec | float) -> Vec:
+    """The largest of some integers, lane by lane."""
     for other in others:
         first = first.generic("smax" if first.dtype.kind == "i" else "umax", other)
     return first
 
 
-def minimum(first: Vec, *others: Any) -> Vec:
-    """Of integers."""
+def minimum(first: Vec, *others: Vec | float) -> Vec:
+    """The smallest of some integers, lane by lane."""
     for other in others:
         first = first.generic("smin" if first.dtype.kind == "i" else "umin", other)
     return first
@@ -174,15 +190,17 @@ def total(terms: Sequence[Vec]) -> Vec:
 class Array:
     """A C-contiguous array, addressed by flat element offsets. Nothing checks bounds."""
 
-    def __init__(self, builder: Any, pointer: Any, dtype: DTypeLike, shape: Sequence[Vec] = ()) -> None:
+    def __init__(self, builder: ir.IRBuilder, pointer: ir.Value, dtype: DTypeLike, shape: Sequence[Vec] = ()) -> None:
         self.builder, self.pointer, self.dtype, self.shape = builder, pointer, np.dtype(dtype), shape
 
     @classmethod
     def at(cls, address: Vec, dtype: DTypeLike) -> Array:
+        """The array at an address."""
         return cls(address.builder, address.builder.inttoptr(address.value, llvm_type(dtype, 1).as_pointer()), dtype)
 
     @classmethod
-    def on_stack(cls, builder: Any, count: int, dtype: DTypeLike) -> Array:
+    def on_stack(cls, builder: ir.IRBuilder, count: int, dtype: DTypeLike) -> Array:
+        """An uninitialised array in the frame, on a cache line."""
         pointer = cgutils.alloca_once(builder, llvm_type(dtype, 1), size=count)
         pointer.align = 64
         return cls(builder, pointer, dtype)
@@ -195,18 +213,21 @@ class Array:
         return self.load(offset, 1)
 
     def load(self, offset: Vec | int, lanes: int) -> Vec:
+        """So many elements from `offset` on, as one vector."""
         pointer = self.builder.bitcast((self + offset).pointer, llvm_type(self.dtype, lanes).as_pointer())
         return Vec(self.builder, self.builder.load(pointer, align=1), self.dtype)
 
     def load_some(self, offset: Vec, count: Vec, lanes: int) -> Vec:
         """The first `count` lanes, then zeros. Nothing is read beyond them."""
         index = count.holding(llvm_type(np.int32, lanes)(list(range(lanes))), np.int32)
-        inside, zero = index < count.to(np.int32), count.constant(0, self.dtype, lanes)
+        inside = index < count.to(np.int32)
+        zero = count.constant(0, self.dtype, lanes)
         pointer = zero.holding(self.builder.bitcast((self + offset).pointer, zero.value.type.as_pointer()))
         symbol = f"llvm.masked.load.v{lanes}{llvm_type(self.dtype, 1).intrinsic_name}.p0"
         return pointer.call(symbol, count.constant(1, np.int32), inside, zero, lanes=lanes)
 
     def store(self, offset: Vec | int, x: Vec) -> None:
+        """Store a vector's lanes from `offset` on."""
         self.builder.store(x.value, self.builder.bitcast((self + offset).pointer, x.value.type.as_pointer()), align=1)
 
 
@@ -215,7 +236,8 @@ def when(condition: Vec, body: Callable[[], Vec | None], otherwise: Vec | None =
     builder = condition.builder
     before = builder.block
     with builder.if_then(condition.value):
-        result, inside = body(), builder.block
+        result = body()
+        inside = builder.block
     if otherwise is None or result is None:
         return None
     phi = builder.phi(otherwise.value.type)
@@ -242,23 +264,27 @@ def repeat(condition: Callable[..., Vec], body: Callable[..., Sequence[Vec]], st
     return carried
 
 
-def fold(start: Vec | int, stop: Vec, step: int, body: Callable[..., Any], state: Sequence[Vec] = ()) -> list[Vec]:
+def fold(
+    start: Vec | int, stop: Vec, step: int, body: Callable[..., Sequence[Vec] | None], state: Sequence[Vec] = ()
+) -> list[Vec]:
     """At run time: `for i in range(start, stop, step): state = body(i, *state)`."""
 
     def advance(i: Vec, *carried: Vec) -> list[Vec]:
         following = body(i, *carried)
-        return [i + step, *(following if carried else ())]
+        return [i + step, *(following if carried and following else ())]
 
     return repeat(lambda i, *_: i < stop, advance, [_alike(start, stop)[0], *state])[1:]
 
 
-def interleave(builder: Any, strands: Sequence[Callable[[], Any]]) -> list[Any]:
+def interleave(builder: ir.IRBuilder, strands: Sequence[Callable[[], object]]) -> list[Any]:
     """Call each strand, and shuffle their code together evenly. They must neither branch nor store.
 
     LLVM mostly keeps the order that it is given, and a core's scheduler fills up before it sees past one long chain.
     """
     code = builder.block.instructions
-    start, results, positions = len(code), [], []
+    start = len(code)
+    results = []
+    positions = []
     for strand in strands:
         before = len(code)
         results.append(strand())
@@ -270,7 +296,7 @@ def interleave(builder: Any, strands: Sequence[Callable[[], Any]]) -> list[Any]:
 def traced(function: Callable[..., None]) -> Callable[..., None]:
     """Make `function` callable from jitted code. A constant string reaches it as itself, and a tuple as a list."""
 
-    def argument(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    def argument(context: BaseContext, builder: ir.IRBuilder, kind: types.Type, value: ir.Value) -> object:
         if isinstance(kind, types.StringLiteral):
             return kind.literal_value
         if isinstance(kind, types.BaseTuple):
@@ -285,11 +311,11 @@ def traced(function: Callable[..., None]) -> Callable[..., None]:
         shape = [Vec(builder, size, np.int64) for size in cgutils.unpack_tuple(builder, array.shape)]
         return Array(builder, array.data, str(kind.dtype), shape)
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]) -> ir.Value:
         function(*(argument(context, builder, *pair) for pair in zip(signature.args, values, strict=True)))
         return context.get_dummy_value()
 
-    def typer(_: Any, *kinds: Any) -> Any:
+    def typer(_: object, *kinds: types.Type) -> Intrinsic:
         return types.void(*kinds), emit
 
     # numba reads the number of arguments from the signature, whose first is its typing context.

@@ -1,9 +1,10 @@
 """Arrays to and from blocks of 32 narrow elements that share one power-of-two scale (e8m0)."""
 
 import math
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fmha_ref.arith.casts import Cast, Overflow, widen
 from fmha_ref.arith.float_mode import ieee_mode
@@ -23,6 +24,7 @@ _SCALE_VALUES = np.append(np.ldexp(1.0, np.arange(SCALE_NAN) - SCALE_BIAS), np.n
 
 
 def element_format(element: str | Format) -> Format:
+    """The format of an MX element, given by name or as itself."""
     name = element.name if isinstance(element, Format) else element
     if name not in ELEMENT_FORMATS:
         raise BadInput(f"the element type is {name!r}; use one of {', '.join(ELEMENT_FORMATS)}")
@@ -30,6 +32,7 @@ def element_format(element: str | Format) -> Format:
 
 
 def scale_bytes(scales: np.ndarray) -> np.ndarray:
+    """e8m0 scales as uint8, without a copy."""
     scales = to_numpy("scales", scales)
     if scales.dtype not in (E8M0.dtype, np.uint8):
         raise BadInput(f"scales are {scales.dtype}; they must be {E8M0.dtype}, or its bytes as uint8")
@@ -37,7 +40,7 @@ def scale_bytes(scales: np.ndarray) -> np.ndarray:
 
 
 def scale_values(scales: np.ndarray) -> np.ndarray:
-    """As float64: byte e is 2^(e - 127), and 255 is NaN."""
+    """What e8m0 scales stand for, as float64: byte e is 2^(e - 127), and 255 is NaN."""
     return _SCALE_VALUES[scale_bytes(scales)]
 
 
@@ -88,7 +91,7 @@ def quantise(
         return _SATURATING[form].encode(values), scales
 
 
-def dequantise(elements: np.ndarray, scales: np.ndarray, axis: int = -1, dtype: Any = np.float32) -> np.ndarray:
+def dequantise(elements: np.ndarray, scales: np.ndarray, axis: int = -1, dtype: DTypeLike = np.float32) -> np.ndarray:
     """Each element times its block's scale. float64 holds every product exactly; float32 all within its range."""
     elements = to_numpy("elements", elements)
     factors = scale_values(scales)

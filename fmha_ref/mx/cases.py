@@ -30,14 +30,17 @@ def quantise_case(case: Case, dtype: DType = "mxfp8", rule: ScaleRule = "round_u
         raise BadInput(f"dtype is {dtype!r}; a case is quantised to mxfp8 or mxfp4")
     if case.problem.dtype not in ("bf16", "fp16"):
         raise BadInput(f"the inputs are {case.problem.dtype} already; only bf16 and fp16 are quantised")
-    problem, form = replace(case.problem, dtype=dtype), format_of(ELEMENT_TYPES[dtype][0])
+    problem = replace(case.problem, dtype=dtype)
+    form = format_of(ELEMENT_TYPES[dtype][0])
     shapes = logical_shapes(problem)
     tensors = {name: case.tensors[name] for name in input_names(case.problem, "forward")} | length_tensors(problem)
     if problem.bias:
         tensors["bias"] = tensors["bias"].astype(np.float32)
     for name in "qkv":
-        source, scale_name = tensors[name], f"{name}_scale"
-        elements, scales = np.zeros(source.shape, form.dtype), np.ones(shapes[scale_name], SCALE_TYPE)
+        source = tensors[name]
+        scale_name = f"{name}_scale"
+        elements = np.zeros(source.shape, form.dtype)
+        scales = np.ones(shapes[scale_name], SCALE_TYPE)
         for sequence in problem.sequences:
             batch = () if problem.varlen else (sequence.batch,)
             rows, blocks = ((*batch, row_range(problem, each, sequence)) for each in (name, scale_name))

@@ -18,15 +18,16 @@ from fmha_ref.mx.blocks import SCALE_BIAS, scale_bytes
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.tensors import SCALE_TYPE, SCALES, round_up
 
-Family = Literal["ck_tile", "aiter_v3"]
+ScaleLayout = Literal["ck_tile", "aiter_v3"]
 
 AITER_TILE_ROWS = {"q_scale": 256, "k_scale": 128, "v_scale": 4}
 AITER_K_OVER_READ = 1024  # bytes: the kernel prefetches two key tiles of scales past the last
 
 
-def scale_offset(family: Family, name: str, shape: tuple[int, ...], *index: Any) -> Any:
+def scale_offset(family: ScaleLayout, name: str, shape: tuple[int, ...], *index: int | np.ndarray) -> Any:
     """The byte in the kernel's buffer of the logical scale at `index`: an integer or an array for each axis."""
-    (_, rows, heads, columns), (batch, row, head, column) = _check(family, name, shape), (0, *index)[-4:]
+    _, rows, heads, columns = _check(family, name, shape)
+    batch, row, head, column = (0, *index)[-4:]
     if family == "ck_tile":
         if name == "v_scale":
             return ((batch * heads + head) * columns + column) * rows + row
@@ -37,13 +38,13 @@ def scale_offset(family: Family, name: str, shape: tuple[int, ...], *index: Any)
     return start + (row // 32 * 32 + row % 16 * 2 + row // 16 % 2) * columns + column
 
 
-def device_size(family: Family, name: str, shape: tuple[int, ...]) -> int:
+def device_size(family: ScaleLayout, name: str, shape: tuple[int, ...]) -> int:
     """The bytes that hold scales or padding rows."""
     batch, rows, heads, columns = _check(family, name, shape)
     return math.prod((batch, heads, round_up(rows, AITER_TILE_ROWS[name]) if family == "aiter_v3" else rows, columns))
 
 
-def to_device(family: Family, name: str, scales: np.ndarray, guard: bool = True) -> np.ndarray:
+def to_device(family: ScaleLayout, name: str, scales: np.ndarray, guard: bool = True) -> np.ndarray:
     """The flat e8m0 buffer that the kernel reads, with 1.0 in its padding.
 
     `guard` appends the 1024 bytes that AITER's kernel reads past the end of k_scale, as AITER's own test does.
@@ -55,9 +56,10 @@ def to_device(family: Family, name: str, scales: np.ndarray, guard: bool = True)
     return buffer.view(SCALE_TYPE)
 
 
-def from_device(family: Family, name: str, buffer: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def from_device(family: ScaleLayout, name: str, buffer: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """The logical scales, of `shape`, in a kernel's buffer."""
-    codes, size = scale_bytes(buffer).ravel(), device_size(family, name, shape)
+    codes = scale_bytes(buffer).ravel()
+    size = device_size(family, name, shape)
     sizes = (size, size + AITER_K_OVER_READ) if (family, name) == ("aiter_v3", "k_scale") else (size,)
     if len(codes) not in sizes:
         wanted = " or ".join(map(str, sizes))
@@ -65,14 +67,14 @@ def from_device(family: Family, name: str, buffer: np.ndarray, shape: tuple[int,
     return codes[_offsets(family, name, shape)].view(SCALE_TYPE)
 
 
-def _offsets(family: Family, name: str, shape: tuple[int, ...]) -> np.ndarray:
+def _offsets(family: ScaleLayout, name: str, shape: tuple[int, ...]) -> np.ndarray:
     return scale_offset(family, name, shape, *np.indices(shape, sparse=True))
 
 
 def _check(family: str, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     """The shape, with a batch axis."""
-    if family not in get_args(Family):
-        raise BadInput(f"there is no scale layout {family!r}; use one of {', '.join(get_args(Family))}")
+    if family not in get_args(ScaleLayout):
+        raise BadInput(f"there is no scale layout {family!r}; use one of {', '.join(get_args(ScaleLayout))}")
     if name not in SCALES:
         raise BadInput(f"{name!r} is no block scale; use one of {', '.join(SCALES)}")
     if family == "aiter_v3" and (len(shape) != 4 or shape[-1] != (128 if name == "v_scale" else 4)):

@@ -53,10 +53,12 @@ def cast_blocks(
     the byte is then 0, which stands for 2^-127 and can be too small, so that an e4m3 element overflows to NaN.
     The form for gfx1250 keeps the byte at `least` 1, which prevents that.
     """
-    form, p = element_format(element), _tile(p)
+    form = element_format(element)
+    p = _tile(p)
     if len(p) % MX_BLOCK:
         raise BadInput(f"P has {len(p)} keys; a tile holds whole blocks of {MX_BLOCK}. Pad it with zeros")
-    values, scales = np.empty_like(p), np.empty((len(p) // MX_BLOCK, p.shape[1]), np.uint8)
+    values = np.empty_like(p)
+    scales = np.empty((len(p) // MX_BLOCK, p.shape[1]), np.uint8)
     with ieee_mode():
         _scale_blocks(p, float32(1 / form.largest), least, values, scales)
         return values, scales, _round(p, values, SCALED_CASTS[form.name], rows)
@@ -99,7 +101,8 @@ def _round(p: np.ndarray, values: np.ndarray, cast: Cast, rows: int | None) -> C
 @jit
 def _scale_blocks(p: np.ndarray, reciprocal: float32, least: int, scaled: np.ndarray, scales: np.ndarray) -> None:
     rows = p.shape[1]
-    amax, exponents = np.empty(rows, float32), np.empty(rows, int32)
+    amax = np.empty(rows, float32)
+    exponents = np.empty(rows, int32)
     for block in range(len(scales)):
         amax[:] = 0
         for j in range(block * MX_BLOCK, (block + 1) * MX_BLOCK):
@@ -126,7 +129,8 @@ def _overwrite_low_halves(p: np.ndarray, words: np.ndarray) -> None:
 @jit
 def _round_and_count(p: np.ndarray, values: np.ndarray, words: np.ndarray, rows: int) -> tuple[int, int, int]:
     """Round `values` in place, and count against `p`, from which they came."""
-    rule, counts = rule_of(words), np.zeros((3, p.shape[1]), int32)
+    rule = rule_of(words)
+    counts = np.zeros((3, p.shape[1]), int32)
     for j in range(len(p)):
         for i in range(p.shape[1]):
             before, scaled = p[j, i], values[j, i]

@@ -11,8 +11,10 @@ from fmha_ref.arith.vector import Vec
 
 @dataclass(frozen=True)
 class Adder:
-    definition: Callable[[definitions.Step], Vec]
-    fast_step: Callable[[fast.Row, Vec], fast.Sum] | None = None
+    """One core's arithmetic, and which of the fast path's shortcuts are exact for it."""
+
+    definition: Callable[[definitions.StepInputs], Vec]
+    fast_step: Callable[[fast.StepRow, Vec], fast.Sum] | None = None
     groups: Callable[[int], Sequence[range]] = lambda step: [range(step)]  # of k, that are aligned together
     subnormals: Callable[[int], Subnormals] = Subnormals  # from the format's smallest exponent
     zero_steps_vanish: bool = True  # products that are all zero change no accumulator but -0, to +0

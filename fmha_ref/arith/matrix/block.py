@@ -21,11 +21,12 @@ class Scales:
     lines: Vec
 
     def at(self, k: Vec) -> "Scales":
+        """The scales from the block that holds k on."""
         return Scales(self.codes + (k >> SCALE_BLOCK.bit_length() - 1) * self.lines, self.lines)
 
 
 @dataclass(frozen=True)
-class Block:
+class BlockOperands:
     """Indices of k count from the start of the current step."""
 
     step: int
@@ -35,7 +36,8 @@ class Block:
     left_scales: Scales
     right_scales: Scales
 
-    def at(self, k: Vec) -> "Block":
+    def at(self, k: Vec) -> "BlockOperands":
+        """The same operands, with k as the start of the step."""
         return replace(
             self,
             left=self.left + k * LEFT_STRIDE,
@@ -46,12 +48,15 @@ class Block:
         )
 
     def a(self, row: Vec | int, k: int) -> Vec:
+        """a[row, k], a scalar."""
         return (self.left + row)[LEFT_STRIDE * k]
 
     def b(self, k: int) -> Vec:
+        """b[k, :], with a column in each lane."""
         return self.right.load(RIGHT_STRIDE * k, LANES)
 
     def scales(self, row: Vec | int) -> tuple[Vec, Vec]:
+        """The step's scale of a row of a, and those of the columns of b."""
         return self.left_scales.codes[row], self.right_scales.codes.load(0, LANES)
 
     def depth(self, ks: Iterable[int]) -> Vec:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class MatrixCore:
+    """How one kind of matrix instruction sums products. `definitions.py` has the algorithm under the same name."""
+
     name: str
     step: int  # products summed between two roundings to float32
     formats: tuple[str, ...]  # of the operands

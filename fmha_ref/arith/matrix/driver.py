@@ -1,4 +1,12 @@
-"""The loop that every core shares: each block of outputs by the fast path where that is safe, else as defined."""
+"""The loop that every core shares: each block of outputs by the fast path where that is safe, else as defined.
+
+The fast path skips leading and trailing steps that are all zero. A block goes to the definition when it has:
+
+- an infinity or a NaN;
+- operands whose largest exponents add up to more than 48, or a nonzero accumulator outside about 2^-96 to 2^100;
+- products that may be below 2^-96 (cdna3, rdna3, sm80 and sm90 stay fast if every step has a term above about 2^-60);
+- or a sum that could overflow an int32: nearly every product of a step at its largest, with one sign.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +17,7 @@ import numpy as np
 
 from fmha_ref.arith.matrix import definitions, fast
 from fmha_ref.arith.matrix.adders import ADDERS, Adder
-from fmha_ref.arith.matrix.block import Block, Scales
+from fmha_ref.arith.matrix.block import BlockOperands, Scales
 from fmha_ref.arith.matrix.cores import CORES
 from fmha_ref.arith.matrix.isa import LANES, align_stack
 from fmha_ref.arith.matrix.packing import BOTTOM, DEPTH_ORIGIN, END, FIRST, ROWS, TOP, Panels
@@ -19,7 +27,9 @@ FROM_ZERO, DEFINITION_ONLY, SATURATE = 1, 2, 4  # the bits of `mode`
 
 
 @dataclass(frozen=True)
-class Operand:
+class PackedOperand:
+    """One side of a product: its panels, its block scales, and its format's smallest exponent."""
+
     panels: Panels
     scales: Scales
     min_exponent: Vec
@@ -45,10 +55,11 @@ class _Outputs:
             self.store(row, x)
 
 
-def _as_defined(core: str, block: Block, left: Operand, right: Operand, out: _Outputs) -> None:
+def _as_defined(core: str, block: BlockOperands, left: PackedOperand, right: PackedOperand, out: _Outputs) -> None:
     def one_step(row: Vec, k: Vec, c: Vec) -> list[Vec]:
-        here, ks = block.at(k), range(block.step)
-        step = definitions.Step(
+        here = block.at(k)
+        ks = range(block.step)
+        step = definitions.StepInputs(
             a=[here.a(row, i) for i in ks],
             b=[here.b(i) for i in ks],
             c=c,
@@ -72,10 +83,11 @@ def _in_range(cs: Sequence[Vec]) -> Vec:
 
 
 def _fast_chain(
-    adder: Adder, block: Block, first: Vec, end: Vec, cs: Sequence[Vec], watch_scales: bool
+    adder: Adder, block: BlockOperands, first: Vec, end: Vec, cs: Sequence[Vec], watch_scales: bool
 ) -> tuple[Vec, list[Vec]]:
     """The steps from `first`, which is inside the operands, to `end`. Returns any failure, and the new cs."""
-    fast_step, groups = adder.fast_step, adder.groups(block.step)
+    fast_step = adder.fast_step
+    groups = adder.groups(block.step)
     assert fast_step is not None
 
     def depths_at(k: Vec) -> list[Vec]:
@@ -83,8 +95,9 @@ def _fast_chain(
 
     def one_step(k: Vec, failed: Vec, *state: Vec) -> list[Vec]:
         """Depths are found one step early, to hide their latency."""
-        here, following = block.at(k), where(k + block.step < end, k + block.step, k)
-        rows = [partial(fast_step, fast.Row(here, row, groups, state[ROWS:]), state[row]) for row in range(ROWS)]
+        here = block.at(k)
+        following = where(k + block.step < end, k + block.step, k)
+        rows = [partial(fast_step, fast.StepRow(here, row, groups, state[ROWS:]), state[row]) for row in range(ROWS)]
         depths, *sums = interleave(k.builder, [partial(depths_at, following), *rows])
         faults = [x.fault for x in sums if x.fault is not None]
         if watch_scales:
@@ -95,7 +108,7 @@ def _fast_chain(
     return failed.any(), state[:ROWS]
 
 
-def _try_fast(adder: Adder, block: Block, depth: Vec, a: Array, b: Array, out: _Outputs) -> Vec:
+def _try_fast(adder: Adder, block: BlockOperands, depth: Vec, a: Array, b: Array, out: _Outputs) -> Vec:
     """Store the block and return true, or leave it as it is. `a` and `b` are the panels' summaries."""
     no = depth.constant(0, bool)
     if adder.fast_step is None:
@@ -119,15 +132,16 @@ def _try_fast(adder: Adder, block: Block, depth: Vec, a: Array, b: Array, out: _
     return when(safe & tiny, partial(attempt, watch_scales=True), done) if adder.tiny_products_vanish else done
 
 
-def multiply(core: str, step: int, c: Array, left: Operand, right: Operand, mode: Vec) -> None:
+def multiply(core: str, step: int, c: Array, left: PackedOperand, right: PackedOperand, mode: Vec) -> None:
     """c[rows, columns] += left @ right, for whole blocks of ROWS by LANES. A right panel stays in the first cache."""
     align_stack(c.builder)
     columns = right.panels.lines
 
     def one_block(column: Vec, row: Vec) -> None:
-        (a, a_summary), (b, b_summary) = left.panels.panel(row), right.panels.panel(column)
+        a, a_summary = left.panels.panel(row)
+        b, b_summary = right.panels.panel(column)
         lane = row & (LANES - 1)
-        block = Block(
+        block = BlockOperands(
             step,
             left=a + lane,
             left_depths=a + LANES + (lane >> 2),

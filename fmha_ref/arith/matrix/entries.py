@@ -1,14 +1,18 @@
 """The jitted functions: packing, a GEMM for each core, and one instruction for each core. Each compiles alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import types
+from numba.core.base import BaseContext
+from numba.core.compiler import CompileResult
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
-from fmha_ref.arith.jit import jit
+from fmha_ref.arith.jit import Intrinsic, jit
 from fmha_ref.arith.matrix import driver, packing
 from fmha_ref.arith.matrix.block import Scales
 from fmha_ref.arith.matrix.isa import LANES
@@ -16,6 +20,10 @@ from fmha_ref.arith.matrix.packing import LEFT_STRIDE, RIGHT_STRIDE, SUMMARY, Pa
 from fmha_ref.arith.vector import Array, Vec, traced, when, where
 
 MAX_LINES, MAX_DEPTH = 32, 128  # of one instruction, whose packed operands are on the stack
+Parts = tuple[np.ndarray, np.ndarray, np.ndarray, int]
+"""A packed operand: words, summaries, scales, and its format's smallest exponent."""
+_TracedParts = tuple[Array, Array, Array, Vec]
+_Unpacked = tuple[Vec, Vec, Vec]  # the address of the values, that of the scales, and the number of lines
 _INSTRUCTION = types.void(*[types.int64] * 9)
 
 
@@ -42,19 +50,21 @@ def _pack(
 def pack(
     x: np.ndarray, k_major: bool, places: np.ndarray, padded: int, stride: int, subnormals: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
+    """The words and the summaries of a packed operand. `packing.py` describes them."""
     panels = -(-x.shape[1 if k_major else 0] // LANES)
     spare = np.empty(panels * len(places) * stride + 16, np.float32)
-    words, summaries = spare[(-np.int64(spare.ctypes.data) & 63) >> 2 :], np.empty((panels, SUMMARY), np.int64)
+    words = spare[(-np.int64(spare.ctypes.data) & 63) >> 2 :]
+    summaries = np.empty((panels, SUMMARY), np.int64)
     _pack(words, summaries, x, k_major, places, padded, stride, subnormals)
     return words, summaries
 
 
 @traced
-def _gemm(variant: str, c: Array, left: Any, right: Any, depth: Vec, mode: Vec) -> None:
-    def operand(parts: Any, lines: Vec, stride: int) -> driver.Operand:
+def _gemm(variant: str, c: Array, left: _TracedParts, right: _TracedParts, depth: Vec, mode: Vec) -> None:
+    def operand(parts: _TracedParts, lines: Vec, stride: int) -> driver.PackedOperand:
         words, summaries, scales, min_exponent = parts
         panels = Panels(words, summaries, lines, depth, stride)
-        return driver.Operand(panels, Scales(scales, scales.shape[1]), min_exponent)
+        return driver.PackedOperand(panels, Scales(scales, scales.shape[1]), min_exponent)
 
     core, step = variant.split("-")
     rows, columns = c.shape
@@ -62,28 +72,29 @@ def _gemm(variant: str, c: Array, left: Any, right: Any, depth: Vec, mode: Vec) 
 
 
 @cache
-def gemm(core: str, step: int) -> Any:
-    """An operand is (words, summaries, scales, its format's smallest exponent)."""
+def gemm(core: str, step: int) -> Callable[[np.ndarray, Parts, Parts, int, int], None]:
+    """The jitted `run(c, left, right, depth, mode)` of one core."""
     variant = f"{core}-{step}"
 
-    def run(c: np.ndarray, left: Any, right: Any, depth: int, mode: int) -> None:
+    def run(c: np.ndarray, left: Parts, right: Parts, depth: int, mode: int) -> None:
         _gemm(variant, c, left, right, depth, mode)
 
     return _jit_as(f"gemm_{core}_{step}", run)
 
 
 @traced
-def _instruction(variant: str, handle: Vec, left: Any, right: Any, c: Vec, depth: Vec) -> None:
+def _instruction(variant: str, handle: Vec, left: _Unpacked, right: _Unpacked, c: Vec, depth: Vec) -> None:
     core, step = variant.split("-")
-    fields, padded = Array.at(handle, np.int64), (depth + (int(step) - 1)) & -int(step)
+    fields = Array.at(handle, np.int64)
+    padded = (depth + (int(step) - 1)) & -int(step)
 
-    def operand(parts: Any, stride: int, subnormals: Array) -> driver.Operand:
+    def operand(parts: _Unpacked, stride: int, subnormals: Array) -> driver.PackedOperand:
         values, scales, lines = parts
         words = Array.on_stack(c.builder, MAX_LINES // LANES * MAX_DEPTH * stride, np.float32)
         summaries = Array.on_stack(c.builder, MAX_LINES // LANES * SUMMARY, np.int64)
         panels = Panels(words, summaries, lines, padded, stride)
         packing.pack(panels, Array.at(values, np.float32), depth, depth.constant(1, bool), lambda k: k, subnormals)
-        return driver.Operand(panels, Scales(Array.at(scales, np.uint8), lines), subnormals[0])
+        return driver.PackedOperand(panels, Scales(Array.at(scales, np.uint8), lines), subnormals[0])
 
     operands = (
         operand(left, LEFT_STRIDE, fields + 2),
@@ -93,7 +104,7 @@ def _instruction(variant: str, handle: Vec, left: Any, right: Any, c: Vec, depth
 
 
 @cache
-def _compiled_instruction(core: str, step: int) -> Any:
+def _compiled_instruction(core: str, step: int) -> CompileResult:
     variant = f"{core}-{step}"
 
     def run(handle: int, a: int, b: int, c: int, m: int, n: int, k: int, a_scales: int, b_scales: int) -> None:
@@ -117,8 +128,8 @@ def handle(core: str, step: int, mode: int, *subnormals: int) -> int:
 
 @intrinsic
 def multiply_add(
-    _: Any, handle: Any, a: Any, b: Any, c: Any, m: Any, n: Any, k: Any, a_scales: Any, b_scales: Any
-) -> Any:
+    _: object, handle: int, a: int, b: int, c: int, m: int, n: int, k: int, a_scales: int, b_scales: int
+) -> Intrinsic:
     """For jitted code: c[m, n] += a[k, m].T @ b[k, n] on the core of `Gemm.instruction`. Nothing is checked.
 
     a, b and c are addresses of C-contiguous float32, with k in summed order. m and n are 16 or 32, and k is at most
@@ -126,7 +137,9 @@ def multiply_add(
     call goes by address, so it adds nothing to the caller's compile time, and it allocates nothing.
     """
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Sequence[ir.Value]
+    ) -> ir.Value:
         result, kinds = _INSTRUCTION.return_type, _INSTRUCTION.args
         address = Array.at(Vec(builder, arguments[0], np.int64), np.int64)[0].value
         function = builder.inttoptr(address, context.call_conv.get_function_type(result, kinds).as_pointer())

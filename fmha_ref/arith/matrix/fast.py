@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fmha_ref.arith.matrix import isa
-from fmha_ref.arith.matrix.block import Block
+from fmha_ref.arith.matrix.block import BlockOperands
 from fmha_ref.arith.matrix.packing import DEPTH_ORIGIN
 from fmha_ref.arith.vector import Vec, minimum, total, where
 
@@ -28,21 +28,24 @@ _DOT_LIMIT = 57 << 24  # above 8 products of any operands and 16 of 8-bit ones, 
 
 
 class Sum(NamedTuple):
+    """What a fast step gives: the next accumulator, and what the driver needs to trust it."""
+
     c: Vec
     scale: Vec  # of the grid on which it was added
     fault: Vec | None = None  # lanes that must go to the definition
 
 
 @dataclass(frozen=True)
-class Row:
+class StepRow:
     """One row of one step. Its products come in groups, each of which is aligned to its own largest exponent."""
 
-    block: Block
+    block: BlockOperands
     index: int
     groups: Sequence[range]
-    depths: Sequence[Vec]  # of each group, from `Block.depth`
+    depths: Sequence[Vec]  # of each group, from `BlockOperands.depth`
 
     def product(self, k: int) -> Vec:
+        """a[row, k] * b[k, :], which is exact."""
         return self.block.b(k) * self.block.a(self.index, k)
 
     def scale(self, group: int, fraction_bits: int) -> Vec:
@@ -87,12 +90,13 @@ def _floor_unless_far(x: Vec, far: float) -> Vec:
     return where(abs(x) < far, 0, isa.floor_to_int(x))
 
 
-def cdna2(row: Row, c: Vec) -> Sum:
-    """Packing has flushed the operands, and nothing else is small enough to be flushed."""
+def cdna2(row: StepRow, c: Vec) -> Sum:
+    """`definitions.cdna2`. Packing has flushed the operands, and nothing else is small enough to be flushed."""
     return Sum(c + total([row.product(k) for k in range(4)]), c.constant(0, np.uint32))
 
 
-def cdna2_fp32(row: Row, c: Vec) -> Sum:
+def cdna2_fp32(row: StepRow, c: Vec) -> Sum:
+    """`definitions.cdna2_fp32`, in 32-bit lanes."""
     return Sum(c + row.product(0), c.constant(0, np.uint32))
 
 
@@ -103,35 +107,40 @@ def _cdna_join(c: Vec, dot: Vec, dot_scale: Vec, drop_far_accumulator: bool = Fa
     tie, and does so if it lies within the 32 bits that the core keeps.
     """
     scale = minimum(dot_scale, _accumulator_scale(c, 29))
-    gap, aligned = _gap(dot_scale, scale), _times(c, scale)
-    t = (_floor_unless_far(aligned, 0.5) if drop_far_accumulator else isa.floor_to_int(aligned)) + isa.shift_down(
-        dot, gap
-    )
+    gap = _gap(dot_scale, scale)
+    aligned = _times(c, scale)
+    floored = _floor_unless_far(aligned, 0.5) if drop_far_accumulator else isa.floor_to_int(aligned)
+    t = floored + isa.shift_down(dot, gap)
     return Sum(_over(isa.jam(t, isa.shifted_out(dot, gap)).to(np.float32), scale), scale)
 
 
-def cdna3(row: Row, c: Vec) -> Sum:
+def cdna3(row: StepRow, c: Vec) -> Sum:
+    """`definitions.cdna3`, in 32-bit lanes."""
     scale = row.scale(0, 24)
     return _cdna_join(c, row.aligned_sum(0, scale, _truncate), scale)
 
 
-def _chunked_sum(row: Row, fraction_bits: int) -> tuple[Vec, Vec]:
+def _chunked_sum(row: StepRow, fraction_bits: int) -> tuple[Vec, Vec]:
     """Align each group alone, then add it to those before it with 24 fraction bits. Returns the sum and its scale."""
-    extra, scale = 24 - fraction_bits, row.scale(0, fraction_bits)
+    extra = 24 - fraction_bits
+    scale = row.scale(0, fraction_bits)
     dot = row.aligned_sum(0, scale, _truncate) << extra
     for group in range(1, len(row.groups)):
         own = row.scale(group, fraction_bits)
-        part, common = row.aligned_sum(group, own, _truncate) << extra, minimum(scale, own)
+        part = row.aligned_sum(group, own, _truncate) << extra
+        common = minimum(scale, own)
         dot, scale = isa.shift_down(dot, _gap(scale, common)) + isa.shift_down(part, _gap(own, common)), common
     return dot, scale + (extra << 23)
 
 
-def cdna3_fp8(row: Row, c: Vec) -> Sum:
+def cdna3_fp8(row: StepRow, c: Vec) -> Sum:
+    """`definitions.cdna3_fp8`, in 32-bit lanes."""
     dot, scale = _chunked_sum(row, 24)
     return _cdna_join(c, dot, scale, drop_far_accumulator=True)
 
 
-def cdna4_narrow(row: Row, c: Vec) -> Sum:
+def cdna4_narrow(row: StepRow, c: Vec) -> Sum:
+    """`definitions.cdna4_narrow`, in 32-bit lanes."""
     dot, scale = _chunked_sum(row, 13)
     a, b = (code.to(np.uint32) << 23 for code in row.block.scales(row.index))
     scale = where(scale == _NO_PRODUCT, scale, scale - a - (b - (254 << 23)))
@@ -140,7 +149,8 @@ def cdna4_narrow(row: Row, c: Vec) -> Sum:
     return _cdna_join(c, dot, scale, drop_far_accumulator=True)._replace(fault=fault)
 
 
-def rdna3(row: Row, c: Vec) -> Sum:
+def rdna3(row: StepRow, c: Vec) -> Sum:
+    """`definitions.rdna3`, in 32-bit lanes."""
     dot_scale = row.scale(0, 24)
     scale = minimum(dot_scale, _accumulator_scale(c, 26))
     signed = scale | (c.view(np.uint32) & 1 << 31)
@@ -150,7 +160,8 @@ def rdna3(row: Row, c: Vec) -> Sum:
     return Sum(_over(n.to(np.float32), signed) + 0.0, scale)
 
 
-def rdna4(row: Row, c: Vec) -> Sum:
+def rdna4(row: StepRow, c: Vec) -> Sum:
+    """`definitions.rdna4`, in 32-bit lanes."""
     scales = row.scale(0, 24), row.scale(1, 24)
     sums = [row.aligned_sum(group, own, isa.floor_to_int) for group, own in enumerate(scales)]
     scale = minimum(*scales, _accumulator_scale(c, 26))
@@ -158,7 +169,8 @@ def rdna4(row: Row, c: Vec) -> Sum:
     return Sum(_over((_floor_unless_far(_times(c, scale), 1.0) + dot).to(np.float32), scale), scale)
 
 
-def nvidia(row: Row, c: Vec, aligned_bits: int, result_bits: int) -> Sum:
+def nvidia(row: StepRow, c: Vec, aligned_bits: int, result_bits: int) -> Sum:
+    """`definitions.nvidia`, in 32-bit lanes."""
     scale = minimum(row.scale(0, aligned_bits), _accumulator_scale(c, aligned_bits))
     t = _truncate(_times(c, scale)) + row.aligned_sum(0, scale, _truncate)
     rounded = (isa.to_float_toward_zero(t).view(np.int32) & -1 << 23 - result_bits).view(np.float32)

@@ -18,7 +18,6 @@ from fmha_ref.problem.errors import BadInput, NotModelled
 _FLOAT32 = np.dtype(np.float32)
 _NO_SCALES = np.empty((0, 0), np.uint8)
 _UNIT_SCALE = 127
-_Parts = tuple[np.ndarray, np.ndarray, np.ndarray, int]  # as `entries.gemm` takes them
 
 
 def tile(rows: int, cols: int) -> np.ndarray:
@@ -32,7 +31,7 @@ class _Packed:
     shape: tuple[int, int]
     packer: tuple[str, int, tuple[int, ...]]
     depth: int  # K, padded
-    parts: _Parts
+    parts: entries.Parts
 
 
 class Left(_Packed):
@@ -122,7 +121,7 @@ class Gemm:
         """Pack b[K, N], with e8m0 bytes [K / 32, N] in summed order."""
         return Right(b.shape, self._packer, *self._pack(b, scales, 1))
 
-    def _pack(self, x: np.ndarray, scales: np.ndarray | None, side: int) -> tuple[int, _Parts]:
+    def _pack(self, x: np.ndarray, scales: np.ndarray | None, side: int) -> tuple[int, entries.Parts]:
         """x is [K, lines] on either side."""
         stored, transposed = _stored(x)
         places, depth = _places(self.order, self.step, len(x))

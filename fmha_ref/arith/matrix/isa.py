@@ -3,8 +3,6 @@
 Each has a portable form with the same result.
 """
 
-from typing import Any
-
 import numpy as np
 from llvmlite import ir
 from numba import config
@@ -33,13 +31,14 @@ def _opaque(x: Vec) -> Vec:
     return x.holding(x.builder.call(nothing, [x.value], attrs=("readnone", "nounwind")))
 
 
-def align_stack(builder: Any) -> None:
+def align_stack(builder: ir.IRBuilder) -> None:
     """LLVM spills vectors unaligned unless the frame is aligned, and a spill across two pages halves a loop's speed."""
     slot = Array.on_stack(builder, 1, np.int32).pointer
     builder.asm(ir.FunctionType(ir.VoidType(), [slot.type]), "", "r", [slot], side_effect=True)
 
 
 def floor_to_int(x: Vec) -> Vec:
+    """float32 to int32, rounded toward minus infinity."""
     if not AVX512:
         return x.generic("floor").to(np.int32)
     rest = x.constant(0, np.int32), _scalar(x, -1, np.int16), _scalar(x, _DOWN, np.int32)
@@ -47,6 +46,7 @@ def floor_to_int(x: Vec) -> Vec:
 
 
 def to_float_toward_zero(n: Vec) -> Vec:
+    """int32 to float32, rounded toward zero."""
     if AVX512:
         mode = _scalar(n, _TOWARD_ZERO, np.int32)
         return n.call("llvm.x86.avx512.sitofp.round.v16f32.v16i32", mode, dtype=np.float32)

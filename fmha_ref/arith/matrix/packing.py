@@ -35,6 +35,8 @@ class Subnormals(NamedTuple):
 
 @dataclass(frozen=True)
 class Panels:
+    """A packed operand. `stride` is LEFT_STRIDE or RIGHT_STRIDE."""
+
     words: Array
     summaries: Array
     lines: Vec
@@ -48,6 +50,7 @@ class Panels:
 
 
 def whole_vectors(count: Vec) -> Vec:
+    """A count, rounded up to a multiple of LANES."""
     return (count + (LANES - 1)) & -LANES
 
 
@@ -62,7 +65,8 @@ def pack(out: Panels, source: Array, depth: Vec, k_major: Vec, place: Callable[[
         def put(k: Vec, x: Vec, top: Vec, bottom: Vec) -> list[Vec]:
             word = x.view(np.uint32)
             word = where((word & 0x7FFFFFFF) - 1 < flush_up_to, word & flush_mask, word)
-            size, target = word & 0x7FFFFFFF, words + place(k) * out.stride
+            size = word & 0x7FFFFFFF
+            target = words + place(k) * out.stride
             target.store(0, word)
             target.store(LANES, _depths(size, min_field, out.stride))
             return [maximum(top, size), minimum(bottom, size - 1)]
@@ -103,7 +107,8 @@ def _depths(size: Vec, min_field: Vec, stride: int) -> Vec:
 
 def _transpose(rows: Sequence[Vec]) -> list[Vec]:
     """Of a square of 32-bit lanes. The first two rounds stay within 128 bits, where shuffles are cheapest."""
-    size, rows = len(rows), list(rows)
+    size = len(rows)
+    rows = list(rows)
 
     def exchange(distance: int, low: list[int], shift: int) -> None:
         for i in (i for i in range(size) if not i & distance):
