@@ -2,15 +2,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: verify test test-wide test-floors lint bench
+.PHONY: verify test test-wide test-install test-floors lint bench
 verify: .venv/core.ok  ## verify a case that was recorded on an H100
 	$(BIN)/fmha-ref verify golden/sm90/bwd_fp16_d64_q130_k300.safetensors
 
 test: .venv/test.ok
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile
 
-test-wide: .venv/test.ok  ## the long matrices: many real kernels, and upstream's parameter grids
+test-wide: .venv/test.ok  ## the long matrices: real kernels, which write golden/digests/, and upstream's grids
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m wide
+
+test-install: .venv/test.ok  ## a wheel in a fresh environment; needs a package index
+	$(BIN)/python -m pytest -m wide -k wheel tests/test_install.py
 
 # Something of each dependency: help, file formats, casts, the JIT cache, the plugin, a report, a cluster, a code object.
 SMOKE := tests/verdicts/test_released_files.py tests/verdicts/test_no_crash_or_hang.py tests/cli/test_commands.py \

@@ -11,9 +11,31 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+WIDE_LEFT_OUT = pytest.StashKey[int]()
+
+
+@pytest.hookimpl(trylast=True)  # after -k and -m, so that only tests which were asked for are counted
 def pytest_collection_modifyitems(config, items):
-    if "wide" not in config.getoption("-m"):
-        items[:] = [item for item in items if not item.get_closest_marker("wide")]
+    if "wide" in config.getoption("-m"):
+        return
+    wide = [item for item in items if item.get_closest_marker("wide")]
+    items[:] = [item for item in items if not item.get_closest_marker("wide")]
+    config.hook.pytest_deselected(items=wide)
+    config.stash[WIDE_LEFT_OUT] = len(wide)
+    if hasattr(config, "workeroutput"):
+        config.workeroutput["wide_left_out"] = len(wide)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    """Under xdist only the workers collect, and each counts the same tests."""
+    if count := getattr(node, "workeroutput", {}).get("wide_left_out"):
+        node.config.stash[WIDE_LEFT_OUT] = count
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if count := config.stash.get(WIDE_LEFT_OUT, 0):
+        terminalreporter.write_line(f"{count} wide tests did not run. `make test-wide` or `-m wide` runs them.")
 
 
 class Finished(NamedTuple):

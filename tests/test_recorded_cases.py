@@ -1,4 +1,8 @@
-"""Every recorded case, from its inputs and spec alone."""
+"""Every recorded case, from its inputs and spec alone.
+
+The outputs are a real kernel's, but for mx/ck_*, which a second model gave. No case records a memory report, so that
+check compares the model with itself: a run must report what a walk of its addresses does.
+"""
 
 from dataclasses import replace
 

@@ -136,7 +136,11 @@ def test_sink_tokens(spec, pipeline, options, tokens):
 
 
 def test_sink_tokens_change_nothing_where_the_window_has_no_left_edge():
-    check(case_of("gfx942", seqlen_q=3, seqlen_k=3, window=(-1, 5), **SINK_TOKENS), "qr_async")
+    for shape in ({"seqlen_q": 3, "seqlen_k": 3}, {"seqlen_q": 330, "seqlen_k": 400}):
+        with_sink = check(case_of("gfx942", window=(-1, 5), **shape, **SINK_TOKENS), "qr_async")
+        without = run(case_of("gfx942", window=(-1, 5), **shape, mask=SINK_TOKENS["mask"]))
+        for name, expected in without.outputs.items():
+            assert_same_bits(with_sink.outputs[name], expected, name)
 
 
 def test_a_scale_that_is_not_positive_turns_hidden_scores_into_nan_and_is_named():
