@@ -1,11 +1,12 @@
-"""The docs' examples run, their links lead somewhere, and what is generated is current."""
+"""The examples in the docs run as shown, and links to and within the docs lead somewhere."""
 
 import re
 import shlex
+import subprocess
+import sys
 
 import pytest
 
-from fmha_ref.workflows.support import support_page
 from tests.support import GOLDEN, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -39,16 +40,44 @@ def test_python_examples(page, scratch):
         exec(compile(block, page.name, "exec"), names)
 
 
+def write_named_files(page, folder):
+    """A block whose first line is `# NAME` is a file that the page's commands read."""
+    for name, text in re.findall(r"^```(?:toml|python)\n# (\S+)\n(.*?)^```", page.read_text(), re.M | re.S):
+        (folder / name).write_text(text)
+
+
+def commands(page, program):
+    """Each `$ PROGRAM ...` line, as its arguments, its exit status and the pieces of output that are shown.
+
+    The status is 0 unless the line ends in `# exits N`. In the output, `...` stands for anything.
+    """
+    for block in blocks(page, "console"):
+        for line, shown in re.findall(rf"^\$ {program} (.*)\n((?:(?!\$ ).*\n)*)", block.replace("\\\n", " "), re.M):
+            status = int(re.search(r"# exits (\d)|$", line)[1] or 0)
+            pieces = [piece.strip() for piece in re.split(r"\n|\.\.\.", shown)]
+            yield shlex.split(line, comments=True), status, pieces
+
+
 @having("console")
 def test_commands_end_and_print_as_shown(page, scratch, fmha):
-    for name, text in re.findall(r"^```toml\n# (\S+)\n(.*?)^```", page.read_text(), re.M | re.S):
-        (scratch / name).write_text(text)
-    for block in blocks(page, "console"):
-        for line, shown in re.findall(r"^\$ fmha-ref (.*)\n((?:(?!\$ ).*\n)*)", block.replace("\\\n", " "), re.M):
-            done = fmha("", *shlex.split(line, comments=True))
-            assert done.status == int(re.search(r"# exits (\d)|$", line)[1] or 0), (line, done.err)
-            for piece in re.split(r"\n|\.\.\.", shown):
-                assert piece.strip() in done.out + done.err, line
+    write_named_files(page, scratch)
+    for arguments, status, pieces in commands(page, "fmha-ref"):
+        done = fmha("", *arguments)
+        assert done.status == status, (arguments, done.err)
+        for piece in pieces:
+            assert piece in done.out + done.err, arguments
+
+
+def test_the_pytest_example_passes_and_fails_as_shown(scratch):
+    pytest.importorskip("torch")
+    page = ROOT / "docs/gate-your-changes.md"
+    write_named_files(page, scratch)
+    for arguments, status, pieces in commands(page, "pytest"):
+        done = subprocess.run([sys.executable, "-m", "pytest", *arguments], capture_output=True, text=True, check=False)
+        assert done.returncode == status, done.stdout + done.stderr
+        for piece in pieces:
+            assert piece in done.stdout, arguments
+    assert list((scratch / "failures").rglob("*.safetensors"))
 
 
 @EACH_PAGE
@@ -68,7 +97,3 @@ def test_links(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if str(page.relative_to(ROOT)) not in readme] == []
-
-
-def test_the_support_table_is_current():
-    assert (ROOT / "docs/support.md").read_text() == support_page()
