@@ -1,6 +1,7 @@
 """What the families share in deciding whether a known defect changes a problem's result.
 
-The problem and the strides decide whether a defect is listed. Its `shows_in` then asks the values.
+A family lists a `Defect` if the problem's shapes and strides can reach it. The defect's `shows_in` then tests the
+values of a run. This module has the tests on shapes and on values, and the defects that several families have.
 """
 
 from collections.abc import Iterator
@@ -22,32 +23,32 @@ _HUGE_SCORE = 2.0**26
 def distinct_sequences(problem: Problem) -> Iterator[Sequence]:
     """One sequence for each pair of lengths, among those that the kernel has rows to compute for."""
     seen = set()
-    for sequence in problem.sequences if problem.varlen else [_first_sequence(problem)]:
+    # In batch mode all sequences are alike, and a batch may be very large.
+    sequences = problem.sequences if problem.varlen else [Sequence(0, problem.seqlens_q[0], problem.seqlens_k[0], 0, 0)]
+    for sequence in sequences:
         lengths = sequence.seqlen_q, sequence.seqlen_k
         if sequence.seqlen_q > problem.min_seqlen_q and lengths not in seen:
             seen.add(lengths)
             yield sequence
 
 
-def _first_sequence(problem: Problem) -> Sequence:
-    return Sequence(0, problem.seqlens_q[0], problem.seqlens_k[0], 0, 0)
-
-
 def with_keys(problem: Problem) -> list[Sequence]:
-    """The distinct sequences that have scores."""
+    """The distinct sequences that have at least one key, and so have scores."""
     return [sequence for sequence in distinct_sequences(problem) if sequence.seqlen_k]
 
 
 def left_edge_hides_a_key(problem: Problem, sequence: Sequence) -> bool:
+    """Whether the window's left edge hides a key from some row."""
     return Window.of(problem, sequence, row_tail=True).y < sequence.seqlen_q
 
 
 def right_edge_hides_a_key(problem: Problem, sequence: Sequence) -> bool:
+    """Whether the window's right edge, which is a causal mask's diagonal, hides a key from some row."""
     return Window.of(problem, sequence, row_tail=True).x < sequence.seqlen_k
 
 
 def hides_scores(problem: Problem, sequence: Sequence, tile_keys: int) -> bool:
-    """By the mask, or as padding of the last key tile."""
+    """Whether the kernel sets some score to -inf: by the mask, or as padding of the last key tile."""
     masked = left_edge_hides_a_key(problem, sequence) or right_edge_hides_a_key(problem, sequence)
     return masked or sequence.seqlen_k % tile_keys != 0
 
@@ -67,11 +68,13 @@ def misaddressed(pipeline: Pipeline, stage: Stage, problem: Problem, placement: 
 
 
 def has_broadcast_rows(problem: Problem, placement: Placement, name: str) -> bool:
+    """Whether a tensor has a row stride of 0."""
     strides = placement[name].strides
     return strides is not None and len(strides) == (3 if problem.varlen else 4) and strides[-3] == 0
 
 
 def broadcast_do(what: str) -> Defect:
+    """The defect of a kernel that mishandles a broadcast dO. `what` ends the sentence that describes it."""
     return Defect(
         "broadcast-do",
         f"dO has a row stride of 0, as autograd gives it after a sum or a mean over the sequence, and {what}.",
@@ -82,7 +85,7 @@ def broadcast_do(what: str) -> Defect:
 
 
 def scale_not_positive(problem: Problem) -> Iterator[Defect]:
-    """For a kernel that is known to multiply a score or a maximum of -inf by the scale."""
+    """The defect, if the scale is 0 or negative, of a kernel that multiplies a score of -inf by the scale."""
     if problem.softmax_scale <= 0:
         yield Defect(
             "scale-not-positive",
@@ -93,7 +96,7 @@ def scale_not_positive(problem: Problem) -> Iterator[Defect]:
 
 
 def no_queries(problem: Problem) -> Iterator[Defect]:
-    """For a group-mode backward whose workgroups return at once if their sequence has no query row."""
+    """The defect, if a sequence has keys and no queries, of a backward whose workgroups then return at once."""
     if any(keys and not rows for rows, keys in zip(problem.seqlens_q, problem.seqlens_k, strict=True)):
         yield Defect(
             "no-queries",
@@ -104,7 +107,10 @@ def no_queries(problem: Problem) -> Iterator[Defect]:
 
 
 def huge_score(problem: Problem) -> Defect:
-    """For a forward whose exponent is fma(c, score, -(c * maximum)): at the maximum, that is a rounding error."""
+    """The defect of a forward whose exponent is fma(scale, score, -(scale * maximum)).
+
+    At the maximum, that exponent is not 0 but the rounding error of the product, which grows with the score.
+    """
 
     def shows_in(tensors: Tensors) -> bool:
         # Scores beyond float32 overflow in any kernel, so that is no defect.
@@ -115,7 +121,7 @@ def huge_score(problem: Problem) -> Defect:
             return not np.isfinite(o).all()
         lse = np.moveaxis(tensors["lse"], -1, -2)
         lost = ~np.isfinite(o).all(-1) | ~o.any(-1)
-        lost &= ~(abs(lse) < _HUGE_SCORE / 2)
+        lost &= ~(abs(lse) < _HUGE_SCORE / 2)  # written so that a NaN counts as huge
         if _has_rows_without_keys(problem):
             lost &= lse != -np.inf
         return bool(lost.any())
@@ -138,7 +144,7 @@ def _has_rows_without_keys(problem: Problem) -> bool:
 
 
 def score_bound(problem: Problem, tensors: Tensors) -> float:
-    """No scaled score, in base 2, is larger in magnitude. NaN or infinite if Q or K is."""
+    """A bound on the magnitude of every scaled score, in base 2. It is NaN or infinite if Q or K is."""
     bound = problem.hdim_q * abs(problem.softmax_scale) / np.log(2)
     for name in ("q", "k", "q_descale", "k_descale", "q_scale", "k_scale"):
         if name in tensors:
@@ -147,12 +153,12 @@ def score_bound(problem: Problem, tensors: Tensors) -> float:
 
 
 def is_nonzero(tensors: Tensors, name: str) -> bool:
-    """A tensor that is not given may hold anything."""
+    """Whether a tensor may hold something other than 0. One that is not given may hold anything."""
     return name not in tensors or bool(tensors[name].astype(np.float32).any())
 
 
 def is_finite(tensors: Tensors, *names: str) -> bool:
-    """Of those that are given."""
+    """Whether those of these tensors that are given hold only finite values."""
     return all(np.isfinite(tensors[name].astype(np.float32)).all() for name in names if name in tensors)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fmha_ref.arith.float_mode import ieee_mode
-from fmha_ref.families.profile import GROUPS, Outcome, Profile
+from fmha_ref.families.profile import GROUPS, ProbeOutcome, Profile
 from fmha_ref.gpu.device.device import Device
 from fmha_ref.gpu.probes.catalogue import gpu_to_probe, probes_of
 from fmha_ref.gpu.probes.probe import Experiment, Probe, build_probes, hexadecimal, run_probe
@@ -57,7 +57,7 @@ def _verdict(profile: Profile, group: str) -> str:
     return "NOT AS MODELLED" + (f"; it fits {fitting}" if fitting else "")
 
 
-def _judge(probe: Probe, experiment: Experiment, results: np.ndarray) -> Outcome:
+def _judge(probe: Probe, experiment: Experiment, results: np.ndarray) -> ProbeOutcome:
     predictions = {name: predict() for name, predict in experiment.predictions.items()}
     wrong = {name: differs(results, prediction) for name, prediction in predictions.items()}
     differing = {name: int(np.count_nonzero(where)) for name, where in wrong.items()}
@@ -70,4 +70,4 @@ def _judge(probe: Probe, experiment: Experiment, results: np.ndarray) -> Outcome
     places = np.argwhere(wrong[nearest])
     spread = places[:: max(len(places) // KEPT_COUNTER_EXAMPLES, 1)][:KEPT_COUNTER_EXAMPLES]
     examples = tuple(counter_example(tuple(index)) for index in spread.tolist())
-    return Outcome(probe.name, probe.group, results.size, differing, probe.expected, examples)
+    return ProbeOutcome(probe.name, probe.group, results.size, differing, probe.expected, examples)

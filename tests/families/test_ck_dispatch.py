@@ -177,11 +177,6 @@ def test_tables_by_prefix():
     assert targets.table_of("gfx1151", CK_2026, "backward") == "gfx11"
 
 
-def test_aiter_passes_targets_only_off_gfx9():
-    assert targets.aiter_targets("gfx942") == targets.aiter_targets(None) == ("gfx9", "gfx950")
-    assert targets.aiter_targets("gfx1250") == ("gfx1250",)
-
-
 def test_the_hole_of_pr6526():
     def holes(spec):
         choose = functools.partial(choose_forward, ck(spec))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from fmha_ref.families.profile import PROFILE_VARIABLE, Outcome, Profile
+from fmha_ref.families.profile import PROFILE_VARIABLE, ProbeOutcome, Profile
 from fmha_ref.families.registry import resolve
 from fmha_ref.gpu.code_object import CodeObject
 from fmha_ref.gpu.device.device import Device
@@ -88,14 +88,14 @@ def test_a_swapped_device_is_recognised_and_its_profile_selects_that_arithmetic(
 
 def made_up(arch, core):
     outcomes = (
-        Outcome(
+        ProbeOutcome(
             "wmma",
             "matrix",
             100,
             {"cdna3": 0, "rdna4": 0} | {name: 7 for name in ("cdna3", "rdna4") if name != core},
             None,
         ),
-        Outcome("exp", "functions", 100, {"amd": 0, "exact": 3}, None),
+        ProbeOutcome("exp", "functions", 100, {"amd": 0, "exact": 3}, None),
     )
     return Profile("A GPU", arch, 256, 0, outcomes)
 

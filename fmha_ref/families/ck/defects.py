@@ -1,4 +1,4 @@
-"""The known defects of CK's instances, each where it changes the result. docs/kernels/ck-tile.md lists them."""
+"""The known defects of CK's kernels, each with the test of whether a problem reaches it. The models reproduce them."""
 
 from collections.abc import Iterator
 
@@ -29,11 +29,12 @@ from fmha_ref.problem.tensors import Tensors, head_of
 from fmha_ref.tiles.mask import Window
 from fmha_ref.tiles.records import Backward, Forward
 
-_ALIBI_POSITIONS = 2**16
-_NAN_WINDOW = 117  # octaves below the running maximum
+_ALIBI_POSITIONS = 2**16  # CK's ALiBi holds a position in 16 bits.
+_NAN_WINDOW = 117  # The MX cast of P overflows for a block that lies this many octaves below the running maximum.
 
 
 def forward_defects(problem: Problem, instance: ForwardInstance, pipeline: Forward) -> Iterator[Defect]:
+    """The defects that this problem reaches in a forward instance."""
     sequences = with_keys(problem)
     if not transform_of(instance):
         yield huge_score(problem)
@@ -69,6 +70,7 @@ def forward_defects(problem: Problem, instance: ForwardInstance, pipeline: Forwa
 def backward_defects(
     problem: Problem, placement: Placement, instance: BackwardInstance, pipeline: Backward
 ) -> Iterator[Defect]:
+    """The defects that this problem reaches in a backward instance."""
     sequences = with_keys(problem)
     if not (problem.bias or problem.alibi):
         row_tail = instance.mask and any(each.seqlen_q % instance.bm0 for each in sequences)
@@ -130,6 +132,7 @@ def _window_defects(problem: Problem, instance: ForwardInstance, sequences: list
 
 
 def _sees_padding_as_sinks(problem: Problem, sequence: Sequence, tile_keys: int) -> bool:
+    """Whether a padded key of the last tile lies below `sink_tokens`, where some row sees it."""
     keys = sequence.seqlen_k
     right_edge = sequence.seqlen_q - 1 + Window.of(problem, sequence, row_tail=True).x
     return keys % tile_keys != 0 and keys < min(problem.sink_tokens, right_edge)
@@ -170,7 +173,7 @@ def _counts_sink_again(pipeline: Forward, sequence: Sequence, splits: int) -> bo
 
 
 def _has_a_sink(tensors: Tensors) -> bool:
-    """A logit of -inf turns a head's sink off."""
+    """Whether some head has a sink. A logit of -inf turns a head's sink off."""
     return "sink" not in tensors or bool((tensors["sink"] > -np.inf).any())
 
 
@@ -208,7 +211,7 @@ def _bias_hides_a_row(problem: Problem, tensors: Tensors) -> bool:
 
 
 def _cast_made_nan(problem: Problem, tensors: Tensors) -> bool:
-    """LSE is summed before the cast, so it stays finite in a row whose O is NaN."""
+    """Whether a row of O is NaN while its LSE, which is summed before the cast of P, is finite."""
     if "o" not in tensors or "lse" not in tensors:
         return False
     spoilt = np.isnan(tensors["o"]).all(-1) & np.isfinite(np.moveaxis(tensors["lse"], -1, -2))

@@ -1,4 +1,8 @@
-"""Which of CK's tile tables a device gets: the generator's `--targets`, and the dispatcher's test of the device."""
+"""Which branch of CK's dispatchers a device enters, and so which rows of the tile tables it gets.
+
+CK's generator writes one branch for each word of `--targets`. The dispatcher enters the first branch whose name is a
+prefix of the device's. A build for other targets therefore has no kernel for the device, or the wrong ones.
+"""
 
 from typing import Literal
 
@@ -11,10 +15,11 @@ from fmha_ref.problem.errors import BadInput, NoKernel
 Direction = Literal["forward", "backward"]
 
 ARCHS = tuple(name for name, gpu in GPUS.items() if gpu.vendor == "amd")
-GENERATOR_DEFAULT = ("gfx9", "gfx950")
+_DEFAULT_TARGETS = ("gfx9", "gfx950")  # the generator's own, which AITER leaves in force when it builds for any gfx9
 
 
 def compute_units(spec: Spec) -> int:
+    """The number of compute units that CK reads from the device: the spec's, or else the usual GPU's."""
     return spec.integer("compute_units", gpu_of(spec.arch).compute_units)
 
 
@@ -23,34 +28,26 @@ def wave_size(table: str) -> int:
 
 
 def table_of(target: str, release: CkRelease = DEFAULT_RELEASE, direction: Direction = "forward") -> str | None:
-    """The table that one word of `--targets` selects. With None, the generator stops with an error."""
+    """The branch that one word of `--targets` selects. If there is none, the generator stops with an error."""
     return next((table for table in table_names(release, direction) if target.startswith(table)), None)
 
 
-def aiter_targets(build_arch: str | None) -> tuple[str, ...]:
-    """The targets of an AITER build, by `_ck_targets_flag`. It asks for the build's architecture, not the device's."""
-    return GENERATOR_DEFAULT if build_arch is None or build_arch.startswith("gfx9") else (build_arch,)
-
-
-def targets_of(spec: Spec) -> tuple[str, ...]:
-    """`targets=gfx942+gfx1250`; `default` is the generator's own, and without the option it is the spec's device."""
-    text = spec.options.get("targets", spec.arch).lower()
-    return GENERATOR_DEFAULT if text == "default" else tuple(word.strip() for word in text.split("+"))
-
-
 def dispatch_table(spec: Spec, direction: Direction) -> str:
-    """The table whose branch the spec's device enters. Raises NoKernel if that branch holds no code for it."""
-    arch, release, targets = gpu_of(spec.arch).name, release_of(spec), targets_of(spec)
-    own = table_of(arch, release, direction)
+    """The branch that the spec's device enters. Raises NoKernel if that branch holds no code for the device."""
+    arch = gpu_of(spec.arch).name
+    release = release_of(spec)
     # A prefix can match a device that came later: gfx12 is not for gfx1250, which has its own table in another release.
-    longest = max((table_of(arch, other, direction) or "" for other in RELEASES.values()), key=len)
-    if own != longest:
+    own = max((table_of(arch, other, direction) or "" for other in RELEASES.values()), key=len)
+    if table_of(arch, release, direction) != own:
         raise NoKernel(f"{release} has no tiles for {arch}; use version={DEFAULT_RELEASE.name}")
-    built = {target: table_of(target, release, direction) for target in targets}
-    if unknown := [target for target, table in built.items() if table is None]:
-        raise NoKernel(f'{release} cannot be generated for {unknown[0]!r} ("Unsupported device target")')
+
+    targets = _targets(spec)
+    built = [table_of(target, release, direction) for target in targets]
+    if None in built:
+        unknown = targets[built.index(None)]
+        raise NoKernel(f'{release} cannot be generated for {unknown!r} ("Unsupported device target")')
     flag = f"--targets {','.join(targets)}"
-    entered = next((t for t in table_names(release, direction) if t in built.values() and arch.startswith(t)), None)
+    entered = next((name for name in table_names(release, direction) if name in built and arch.startswith(name)), None)
     if entered is None:
         call = "fmha_fwd" if direction == "forward" else "fmha_bwd"
         raise NoKernel(
@@ -62,7 +59,13 @@ def dispatch_table(spec: Spec, direction: Direction) -> str:
             f"in a build with {flag}, {arch} enters the {entered} branch, whose kernels are not for {arch}. "
             f"Build with --targets {arch}"
         )
-    return longest
+    return own
+
+
+def _targets(spec: Spec) -> tuple[str, ...]:
+    """The option is written `targets=gfx942+gfx1250`, or `default`. Without it, CK is built for the spec's device."""
+    text = spec.options.get("targets", spec.arch).lower()
+    return _DEFAULT_TARGETS if text == "default" else tuple(word.strip() for word in text.split("+"))
 
 
 def gpu_of(arch: str) -> Gpu:
