@@ -1,6 +1,6 @@
 """How small an error in dQ `legal` still catches, and whether it ever refuses a real order of the atomic adds.
 
-Run as `python -m benchmarks.legal`. It prints the tables of docs/verify.md.
+Run as `python -m benchmarks.legal`. docs/reference/measurements.md sums up the tables that it prints.
 """
 
 from bisect import bisect_left

@@ -1,6 +1,6 @@
 """The limits of `near`: how many float32 roundings other last bits need, and how many would let a fault through.
 
-Run as `python -m benchmarks.near`. It prints the tables of docs/verify.md.
+Run as `python -m benchmarks.near`. docs/reference/measurements.md sums up the tables that it prints.
 """
 
 from bisect import bisect_left

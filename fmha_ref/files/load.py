@@ -1,4 +1,4 @@
-"""The one way in: a case file, or a dump in any number of files or folders (docs/files.md)."""
+"""The one way in: a case file, or a dump in any number of files or folders (docs/reference/formats.md)."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""A case as raw `.bin` files, with a manifest that C++ reads with `>>` (docs/files.md)."""
+"""A case as raw `.bin` files, with a manifest that C++ reads with `>>` (docs/reference/formats.md)."""
 
 import hashlib
 import json

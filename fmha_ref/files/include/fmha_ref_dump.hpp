@@ -1,11 +1,14 @@
 // SPDX-License-Identifier: MIT
-// Writes an fmha-ref case file from a C++ harness. C++17, little-endian, standard library only. See docs/cpp-dump.md.
+// Writes an fmha-ref case file from a C++ harness. C++17, little-endian, standard library only.
+// See docs/reference/formats.md.
 //
 //     fmha_ref::Dump dump("ck_tile:gfx942", fmha_ref::Pass::forward, scale);
 //     dump.tensor("q", fmha_ref::Type::bf16, q, "bhsd", {batch, heads, seqlen_q, hdim});
 //     ...
 //     dump.write("case.safetensors");      // then: fmha-ref verify case.safetensors
 //
+// With Pass::backward, o and lse are inputs; with Pass::both they are checked too. In group mode, tensors have a batch
+// extent of 1 or no b axis. dk and dv may have a slice for each query head. The d axis of a bias counts keys.
 // Pointers are host pointers. A mistake throws std::invalid_argument, and a failed write std::runtime_error.
 #pragma once
 

@@ -1,1 +1,1 @@
-"""Golden sets: making them from a grid, and replaying them (docs/goldens.md)."""
+"""Golden sets: making them from a grid, and replaying them (docs/gate-your-changes.md)."""

@@ -1,1 +1,1 @@
-"""Grids: many problems from one TOML file (docs/goldens.md)."""
+"""Grids: many problems from one TOML file (docs/gate-your-changes.md)."""

@@ -1,1 +1,1 @@
-"""Sweeps: a grid through a backend, here or on a cluster (docs/sweeps.md)."""
+"""Sweeps: a grid through a backend, here or on a cluster (docs/gate-your-changes.md)."""

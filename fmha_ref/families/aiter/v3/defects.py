@@ -1,4 +1,4 @@
-"""The known defects of AITER's objects, each where it changes the result. docs/kernels/aiter-*.md lists them.
+"""The known defects of AITER's objects, each where it changes the result. docs/reference/kernels.md lists them.
 
 An offset that wraps at 4 GiB is not among them: the memory report names it, with its cause, as `offset_wrap`.
 """
