@@ -1,6 +1,7 @@
 """The members of CK's `fmha_fwd_args` and `fmha_bwd_args` for a problem in memory.
 
-The 2026 names are those of ROCm/rocm-libraries: fmha_fwd.hpp at 00e4a6609e71, and fmha_bwd.hpp at 0b85deea1022.
+Names that the pinned wheel lacks are those of ROCm/rocm-libraries: fmha_fwd.hpp at 00e4a6609e71, and fmha_bwd.hpp at
+0b85deea1022. The members that a tree really has decide which form is given.
 """
 
 from collections.abc import Collection
@@ -8,7 +9,7 @@ from collections.abc import Collection
 import numpy as np
 
 from fmha_ref.arith.formats import format_of
-from fmha_ref.families.ck.plans.packer import Fields
+from fmha_ref.families.ck.plans.packer import Fields, FieldValue
 from fmha_ref.gpu.plan import Bases
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.problem import Problem
@@ -34,17 +35,18 @@ def tables(problem: Problem) -> Tensors:
 
 
 def forward_fields(memory: AttentionMemory, bases: Bases, members: Collection[str]) -> Fields:
-    p = memory.problem
+    """The forward's arguments by name. `members` are those that this CK's struct has."""
+    problem = memory.problem
     fields = {
         **_common_fields(memory, bases),
         **_tensor(memory, bases, "o"),
         "lse_ptr": bases.get("lse", 0),
         "nhead_stride_lse": _stride(memory, "lse", "head"),
         "batch_stride_lse": _stride(memory, "lse", "batch"),
-        "scale_s": p.softmax_scale,
-        "logits_soft_cap": p.softcap,
-        "min_seqlen_q": p.min_seqlen_q,
-        "sink_size": p.sink_tokens,
+        "scale_s": problem.softmax_scale,
+        "logits_soft_cap": problem.softcap,
+        "min_seqlen_q": problem.min_seqlen_q,
+        "sink_size": problem.sink_tokens,
         "seqstart_v_scale_ptr": bases.get("cu_v_scale", 0),
     }
     if "o_acc" in memory:
@@ -59,7 +61,8 @@ def forward_fields(memory: AttentionMemory, bases: Bases, members: Collection[st
 
 
 def backward_fields(memory: AttentionMemory, bases: Bases, members: Collection[str]) -> Fields:
-    p = memory.problem
+    """The arguments that the backward's three kernels share, by name. `members` are those that this CK's struct has."""
+    problem = memory.problem
     if "lse" in memory and memory["lse"].layout.strides != memory["d"].layout.strides:
         raise BadInput("CK takes one set of strides for lse and d, so give both the same")
     fields = {
@@ -69,9 +72,9 @@ def backward_fields(memory: AttentionMemory, bases: Bases, members: Collection[s
         "d_sink_ptr": bases.get("dsink", 0),
         "nhead_stride_lsed": _stride(memory, "d", "head"),
         "batch_stride_lsed": _stride(memory, "d", "batch"),
-        "max_seqlen_k": p.host_seqlen_k,
-        "scale": p.softmax_scale,
-        "p_undrop": float(np.float32(1) - np.float32(p.dropout_p)),
+        "max_seqlen_k": problem.host_seqlen_k,
+        "scale": problem.softmax_scale,
+        "p_undrop": float(np.float32(1) - np.float32(problem.dropout_p)),
     }
     for name in ("o", "do", "dq", "dk", "dv", "dbias"):
         fields |= _tensor(memory, bases, name)
@@ -81,13 +84,13 @@ def backward_fields(memory: AttentionMemory, bases: Bases, members: Collection[s
 
 
 def unknown_fields(fields: Fields, members: Collection[str]) -> list[str]:
-    """Members that a newer CK has gained."""
+    """The members that a newer CK has gained, for which no value is known here."""
     return [name for name in members if name not in fields and name not in _UNUSED]
 
 
-def _common_fields(memory: AttentionMemory, bases: Bases) -> dict[str, int | float | tuple[int, int]]:
-    p = memory.problem
-    fields: dict[str, int | float | tuple[int, int]] = {
+def _common_fields(memory: AttentionMemory, bases: Bases) -> dict[str, FieldValue]:
+    problem = memory.problem
+    fields: dict[str, FieldValue] = {
         **_tensor(memory, bases, "q"),
         **_tensor(memory, bases, "k"),
         **_tensor(memory, bases, "v"),
@@ -97,21 +100,21 @@ def _common_fields(memory: AttentionMemory, bases: Bases) -> dict[str, int | flo
         "seqstart_k_ptr": bases.get("cu_seqlens_k", 0),
         "seqlen_q_ptr": bases.get("seqlens_q", 0),
         "seqlen_k_ptr": bases.get("seqlens_k", 0),
-        "seqlen_q": p.starts_q[-1] if p.starts_q else p.max_seqlen_q,
-        "seqlen_k": p.starts_k[-1] if p.starts_k else p.max_seqlen_k,
-        "max_seqlen_q": p.host_seqlen_q,
-        "batch": p.batch,
-        "hdim_q": p.hdim_q,
-        "hdim_v": p.hdim_v,
-        "nhead_q": p.heads,
-        "nhead_k": p.kv_heads,
-        "window_size_left": p.window[0],
-        "window_size_right": p.window[1],
-        "mask_type": _MASK_TYPES[p.mask],
-        "p_drop": p.dropout_p,
-        "drop_seed_offset": (p.dropout_seed, p.dropout_offset),
+        "seqlen_q": problem.starts_q[-1] if problem.starts_q else problem.max_seqlen_q,
+        "seqlen_k": problem.starts_k[-1] if problem.starts_k else problem.max_seqlen_k,
+        "max_seqlen_q": problem.host_seqlen_q,
+        "batch": problem.batch,
+        "hdim_q": problem.hdim_q,
+        "hdim_v": problem.hdim_v,
+        "nhead_q": problem.heads,
+        "nhead_k": problem.kv_heads,
+        "window_size_left": problem.window[0],
+        "window_size_right": problem.window[1],
+        "mask_type": _MASK_TYPES[problem.mask],
+        "p_drop": problem.dropout_p,
+        "drop_seed_offset": (problem.dropout_seed, problem.dropout_offset),
     }
-    if p.alibi:
+    if problem.alibi:
         fields |= {"bias_ptr": bases["alibi_slopes"], "stride_bias": _stride(memory, "alibi_slopes", "batch")}
     return fields
 
@@ -136,7 +139,7 @@ def _tensor(memory: AttentionMemory, bases: Bases, name: str, member: str | None
 
 
 def _stride(memory: AttentionMemory, name: str, axis: str) -> int:
-    """In elements, also where a byte holds two. A bias or slopes that every batch or head shares has stride 0."""
+    """A stride in elements, also where a byte holds two. A bias or slopes that batches or heads share has stride 0."""
     if name not in memory:
         return 0
     layout = memory[name].layout
@@ -145,7 +148,7 @@ def _stride(memory: AttentionMemory, name: str, axis: str) -> int:
 
 
 def _static_scales(memory: AttentionMemory) -> dict[str, float]:
-    """In 2025 the caller folds fp8's descale factors into three scalars."""
+    """For a forward that does not read fp8's descale factors, the caller folds them into three scalars."""
     if "q_descale" not in memory:
         return {"scale_p": 1.0, "scale_o": 1.0}
     q, k, v = (memory[f"{name}_descale"].array[0] for name in "qkv")

@@ -1,4 +1,4 @@
-"""Builds one CK instance into a code object."""
+"""Compiles one CK kernel into a code object, with AITER's flags."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,7 +30,7 @@ _RAW_ATOMICS = """#include "ck_tile/core/config.hpp"
 
 @dataclass(frozen=True, kw_only=True)
 class Instance:
-    """A name of CK's generator, and the switches that decide its machine code."""
+    """One kernel of CK's generator, by name, and the switches that decide its machine code."""
 
     name: str
     stage: str  # forward, combine, dot_do_o, dq_dk_dv or convert_dq
@@ -42,20 +42,24 @@ class Instance:
 
     @property
     def api(self) -> str:
-        return "fwd_splitkv" if self.split_kv else "fwd" if self.stage == "forward" else "bwd"
+        """The generator's name for the API that the kernel belongs to."""
+        if self.split_kv:
+            return "fwd_splitkv"
+        return "fwd" if self.stage == "forward" else "bwd"
 
     @property
     def v3(self) -> bool:
-        """gfx950's hand-scheduled forward has a kernel class, and so arguments and a grid, of its own."""
+        """Whether this is gfx950's hand-scheduled forward, which has its own kernel class, arguments and grid."""
         return "_trload_v3_" in self.name
 
     def source(self, tree: Tree) -> str:
-        text = tree.instance_source(self.name, self.stage, self.arch).read_text()
+        """The C++ source of this kernel alone."""
+        text = tree.instance_source(self.name, self.api, self.stage, self.arch).read_text()
         return one_kernel(text, self.split_kv) if self.split_kv else text
 
     @property
     def flags(self) -> list[str]:
-        """A switch that cannot affect this stage is left at its default, so that specs share builds."""
+        """The compiler's flags. A switch that cannot affect this stage keeps its default, so specs share builds."""
         casts = "bf16" in self.name and self.stage != "dot_do_o"
         # The SLP vectoriser is what pairs some products into v_pk_mul_f32, and so leaves them unfused.
         vectorise = not self.fused and self.stage in ("forward", "dq_dk_dv")
@@ -68,7 +72,7 @@ class Instance:
 
 
 def build_instance(tree: Tree, instance: Instance) -> Path:
-    """The code object, built on first use."""
+    """The path of the kernel's code object, which is built on first use and then cached."""
     source = instance.source(tree)
     if instance.raw_atomics and instance.stage == "dq_dk_dv":
         source = _with_raw_atomics(source)
@@ -84,9 +88,10 @@ def build_instance(tree: Tree, instance: Instance) -> Path:
 
 
 def built_objects() -> list[Path]:
+    """The code objects in the cache."""
     return sorted((path for entry in entries("ck") for path in entry.glob("*.co")), key=lambda path: path.name)
 
 
 def _with_raw_atomics(source: str) -> str:
-    """The generated backward of a 2026 CK sets the macro itself, for gfx11."""
+    """Switch buffer atomics off, also in a generated source that switches them on itself, as some do for gfx11."""
     return _RAW_ATOMICS + source.replace("BUFFER_ATOMIC_ADD_FLOAT 1", "BUFFER_ATOMIC_ADD_FLOAT 0")

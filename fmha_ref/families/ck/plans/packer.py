@@ -1,4 +1,8 @@
-"""CK's own host code packs a kernel's arguments and sizes its grid. Only the names of the fields are known here."""
+"""Packs a kernel's arguments and sizes its grid by calling CK's own host code.
+
+The generated source of the kernel and ck_packer.h are compiled into a shared library for this machine. So only the
+names of the arguments are known here, and not their layout.
+"""
 
 import ctypes
 import functools
@@ -17,22 +21,24 @@ from fmha_ref.gpu.store import digest, stored
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.problem import Problem
 
-Fields = Mapping[str, int | float | tuple[int, int]]
+FieldValue = int | float | tuple[int, int]  # The pair is dropout's seed and offset.
+Fields = Mapping[str, FieldValue]
 
 _INTERFACE = Path(__file__).with_name("ck_packer.h")
 _HOST_FLAGS = (*LANGUAGE_FLAGS, "-O1", "-fno-threadsafe-statics", "-ftrivial-auto-var-init=zero")
 _COMMON_HEADERS = ("core", "host/kernel_launch", "ops/fmha", "ops/epilogue")
-# The instance also registers its kernel with the HIP runtime when loaded, which there must be no trace of.
+# When loaded, the library would register its kernel with the HIP runtime, which is absent. So its constructors go.
 _LINKER_SCRIPT = "SECTIONS { /DISCARD/ : { *(.init_array*) *(.ctors*) } } INSERT BEFORE .text;\n"
 _CPP_RUNTIME = ("_Z", "__cxa", "__gxx", "_Unwind", "__hip", "hip", "atexit")
+# The next three are as in ck_packer.h.
 _VALUE = np.dtype([("given", "i8"), ("integer", "u8"), ("second", "u8"), ("real", "f8")])
 _DEVICE = np.dtype([("arch", "S32"), ("compute_units", "i4"), ("wave_size", "i4")])
-_FIRST_MISFIT = -3
+_FIRST_MISFIT = -3  # The status for a value that does not fit in field n is this, less n.
 _MAX_ARGUMENT_BYTES = 4096
 
 
 class Packer:
-    """The host side of one instance."""
+    """The host code of one kernel. `fields` names the members of its argument struct."""
 
     def __init__(self, tree: Tree, instance: Instance, compute_units: int) -> None:
         self.name = instance.name
@@ -43,10 +49,12 @@ class Packer:
 
     def pack(self, fields: Fields) -> tuple[bytes, Dim3]:
         """The argument struct and the grid. A field that is left out keeps CK's default."""
-        if missing := [name for name, value in fields.items() if value and name not in self.fields]:
+        missing = [name for name, value in fields.items() if value and name not in self.fields]
+        if missing:
             raise BadInput(f"this problem needs {', '.join(missing)}, which the arguments of this CK do not have")
         values = np.array([_encode(fields.get(name)) for name in self.fields], _VALUE)
-        out, grid = np.zeros(_MAX_ARGUMENT_BYTES, np.uint8), np.zeros(3, np.uint32)
+        out = np.zeros(_MAX_ARGUMENT_BYTES, np.uint8)
+        grid = np.zeros(3, np.uint32)
         size = self._call("fmha_pack", values, out, out.size, grid)
         if size <= _FIRST_MISFIT:
             name = self.fields[_FIRST_MISFIT - size]
@@ -55,15 +63,15 @@ class Packer:
         return out[:size].tobytes(), (x, y, z)
 
     def workspace(self, problem: Problem) -> tuple[np.ndarray, int]:
-        """What a 2026 backward wants in front of dq_acc, and the bytes that it wants for dq_acc itself."""
-        p = problem
-        lengths = (p.starts_q[-1], p.starts_k[-1]) if p.starts_q and p.starts_k else (p.max_seqlen_q, p.max_seqlen_k)
-        sizes = np.array([p.batch, p.hdim_q, p.heads, *lengths], np.int32)
-        starts = [None if side is None else np.array(side, np.int32) for side in (p.starts_q, p.starts_k)]
-        out = np.zeros(2**16 + 64 * (p.batch + int(self._device["compute_units"])), np.uint8)
-        rest = np.zeros(1, np.int64)
-        size = self._call("fmha_prepare_workspace", out, out.size, sizes, *starts, rest)
-        return out[:size], int(rest[0])
+        """For a backward that manages its own workspace: the bytes in front of dq_acc, and the size of dq_acc."""
+        seqlen_q = problem.starts_q[-1] if problem.starts_q else problem.max_seqlen_q
+        seqlen_k = problem.starts_k[-1] if problem.starts_k else problem.max_seqlen_k
+        sizes = np.array([problem.batch, problem.hdim_q, problem.heads, seqlen_q, seqlen_k], np.int32)
+        starts = [None if side is None else np.array(side, np.int32) for side in (problem.starts_q, problem.starts_k)]
+        out = np.zeros(2**16 + 64 * (problem.batch + int(self._device["compute_units"])), np.uint8)
+        dq_acc_bytes = np.zeros(1, np.int64)
+        size = self._call("fmha_prepare_workspace", out, out.size, sizes, *starts, dq_acc_bytes)
+        return out[:size], int(dq_acc_bytes[0])
 
     def _call(self, function: str, *arguments: np.ndarray | int | None) -> int:
         words = [x.ctypes.data if isinstance(x, np.ndarray) else x for x in (self._device, *arguments)]
@@ -75,7 +83,8 @@ class Packer:
         return status
 
 
-def _encode(value: int | float | tuple[int, int] | None) -> tuple[int, int, int, float]:
+def _encode(value: FieldValue | None) -> tuple[int, int, int, float]:
+    """A `_VALUE`. The C++ side takes the member that suits the field's type."""
     if value is None:
         return 0, 0, 0, 0.0
     if isinstance(value, tuple):
@@ -104,9 +113,12 @@ def _build(tree: Tree, instance: Instance, fields: list[str]) -> Path:
 
 
 def _source(generated: str, instance: Instance, fields: list[str]) -> str:
-    if not (kernel := re.search(r"using\s+(fmha\w*_kernel(?:_\d+)?)\s*=", generated)):
+    kernel = re.search(r"using\s+(fmha\w*_kernel(?:_\d+)?)\s*=", generated)
+    if not kernel:
         raise BadInput(f"the generated source of {instance.name} defines no fmha_kernel type")
-    stage = "_v3" * instance.v3 if instance.stage == "forward" else f"_{instance.stage}"
+    stage = "" if instance.stage == "forward" else f"_{instance.stage}"
+    if instance.v3:
+        stage = "_v3"
     lines = [
         generated,
         f"using Kernel = {kernel[1]};",
@@ -129,7 +141,7 @@ def _precompiled_headers(tree: Tree) -> Path:
 
 
 def _link(source: Path, out: Path) -> None:
-    """Twice: the first link tells which symbols of the C++ and HIP runtimes are reachable."""
+    """Link twice. The first link tells which symbols of the C++ and HIP runtimes are used; the second stubs them."""
     from elftools.elf.elffile import ELFFile
 
     script = out.with_name("packer.ld")

@@ -22,32 +22,37 @@ _RECEIPTS = (0, 1)
 
 @dataclass(frozen=True)
 class Tree:
+    """A folder that holds CK's `include/` and `example/`: the pinned wheel's, or a user's checkout."""
+
     root: Path
     pinned: bool  # the wheel's tree, which nobody edits
 
     @property
     def example(self) -> Path:
+        """The folder of the FMHA example, which holds the generator and the host code."""
         return self.root / CK_EXAMPLE
 
     @property
     def includes(self) -> list[str]:
+        """The compiler's flags for the tree's headers."""
         return [f"-I{self.root / 'include'}", f"-I{self.example}"]
 
     @cached_property
     def identity(self) -> str:
-        """Changes with any header or generator file, so an edited checkout is built again."""
+        """A cache key that changes with any header or generator file, so that an edited checkout is built again."""
         if self.pinned:
             return SHA256
         found = [*(self.root / "include" / "ck_tile").rglob("*"), *self.example.rglob("*")]
         files = sorted(file for file in found if file.suffix in (".hpp", ".h", ".inc", ".py"))
         return digest(*(part for file in files for part in (str(file.relative_to(self.root)), file.read_bytes())))
 
-    def instance_source(self, name: str, stage: str, arch: str) -> Path:
+    def instance_source(self, name: str, api: str, stage: str, arch: str) -> Path:
         """The file that CK's generator writes for the instance of this name."""
 
         def generate(folder: Path) -> None:
             for receipt in _RECEIPTS:
-                if text := self._generate(name, stage, arch, receipt):
+                text = self._generate(name, api, stage, arch, receipt)
+                if text:
                     (folder / "instance.cpp").write_text(text)
                     return
             raise NoKernel(
@@ -57,18 +62,19 @@ class Tree:
 
         return stored("ck-source", digest(self.identity, name, arch), generate) / "instance.cpp"
 
-    def argument_fields(self, pass_: str) -> list[str]:
-        """The members of `fmha_fwd_args` or `fmha_bwd_args`; `pass_` is fwd, fwd_splitkv or bwd."""
-        header = self.example / f"fmha_{pass_[:3]}.hpp"
+    def argument_fields(self, api: str) -> list[str]:
+        """The names of the members of `fmha_{api}_args`, where `api` is fwd, fwd_splitkv or bwd."""
+        header = self.example / f"fmha_{api[:3]}.hpp"
+        # Drop comments and preprocessor lines. A member's name is then the last word before its initialiser.
         text = re.sub(r"//.*|/\*[\s\S]*?\*/|^\s*#.*", "", header.read_text(), flags=re.MULTILINE)
-        if not (struct := re.search(rf"struct fmha_{pass_}_args\s*\{{(.*?)^\}};", text, re.DOTALL | re.MULTILINE)):
-            raise BadInput(f"{header} does not define fmha_{pass_}_args")
+        struct = re.search(rf"struct fmha_{api}_args\s*\{{(.*?)^\}};", text, re.DOTALL | re.MULTILINE)
+        if not struct:
+            raise BadInput(f"{header} does not define fmha_{api}_args")
         members = (re.search(r"(\w+)\s*(?:=.*|\{.*\})?$", part.strip(), re.DOTALL) for part in struct[1].split(";"))
         return [member[1] for member in members if member]
 
-    def _generate(self, name: str, stage: str, arch: str, receipt: int) -> str | None:
+    def _generate(self, name: str, api: str, stage: str, arch: str, receipt: int) -> str | None:
         hdim = re.search(r"_d(\d+)", name)
-        api = "fwd_splitkv" if "_splitkv_" in name else "fwd" if stage == "forward" else "bwd"
         with tempfile.TemporaryDirectory() as out:
             options = {
                 "--targets": arch,
