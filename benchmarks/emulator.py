@@ -14,17 +14,17 @@ from pathlib import Path
 import numpy as np
 
 from fmha_ref.backends.interface import kernel_of
+from fmha_ref.families.plans.owners import AttentionPlan
 from fmha_ref.families.plans.planner import make_plan
 from fmha_ref.families.plans.wheel import wheel_aiter
 from fmha_ref.gpu.emulator.device import run_plan
-from fmha_ref.gpu.emulator.settings import Settings
-from fmha_ref.gpu.plan import Plan
+from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.tensors import Tensors
 from fmha_ref.workflows.recipe import Recipe
 
 
-def plan_of(heads: int, seqlen_k: int) -> Plan:
+def plan_of(heads: int, seqlen_k: int) -> AttentionPlan:
     problem = make_problem(heads=heads, seqlen_q=256, seqlen_k=seqlen_k, hdim=128)
     case = Recipe(problem, "forward", "aiter_v3:gfx942,version=2025").case()
     return make_plan(kernel_of(case), "forward", case)
@@ -44,7 +44,7 @@ def same(first: Tensors, second: Tensors) -> bool:
     return all(first[name].tobytes() == second[name].tobytes() for name in first)
 
 
-def baseline_seconds(folder: Path, plan: Plan) -> float:
+def baseline_seconds(folder: Path, plan: AttentionPlan) -> float:
     sys.path.insert(0, str(folder))
     other, (launch,) = importlib.import_module("emu"), plan.launches
     memory = other.Memory()
@@ -65,8 +65,8 @@ def main(baseline: str | None = None) -> None:
     if reference:
         print(f"  {'baseline':<34}{count / reference / 1e6:6.3f} M/s")
     variants = {
-        "lockstep, races checked": Settings(threads=1),
-        "to barrier, races not checked": Settings(threads=1, waves="to_barrier", races=False),
+        "lockstep, races checked": EmulatorSettings(threads=1),
+        "to barrier, races not checked": EmulatorSettings(threads=1, waves="to_barrier", races=False),
     }
     for name, settings in variants.items():
         seconds = best(lambda settings=settings: run_plan(plan, settings))
@@ -74,7 +74,7 @@ def main(baseline: str | None = None) -> None:
 
     plan, cores, times, results = plan_of(heads=16, seqlen_k=1024), len(os.sched_getaffinity(0)), [], []
     for threads in (1, max(cores, 2)):
-        times.append(best(lambda n=threads: run_plan(plan, Settings(threads=n)), time.perf_counter, 3))
+        times.append(best(lambda n=threads: run_plan(plan, EmulatorSettings(threads=n)), time.perf_counter, 3))
         results.append({name: x.copy() for name, x in plan.results().items()})
     assert same(*results), "the result depends on the number of threads"
     print(f"16 workgroups on {max(cores, 2)} threads: {times[0] / times[1]:.2f}x one thread, with the same bits")

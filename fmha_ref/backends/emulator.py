@@ -9,10 +9,11 @@ from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.backends.emulator_order import emulation_for, workgroups_of
 from fmha_ref.backends.emulator_switches import switch_notes
 from fmha_ref.backends.interface import Run, Settings, kernel_of
+from fmha_ref.families.plans.owners import AttentionLaunch
 from fmha_ref.families.plans.planner import make_plan
 from fmha_ref.gpu.emulator.device import run_plan
 from fmha_ref.gpu.emulator.instruction_sets import emulated_gpu
-from fmha_ref.gpu.plan import Dim3, Launch
+from fmha_ref.gpu.plan import Dim3
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import Tensors
@@ -36,7 +37,7 @@ def run(case: Case, settings: Settings) -> Run:
             selection = Selection((settings.workgroup[2],), (settings.workgroup[1],))
             selection.check(case.problem)
         plan = make_plan(kernel, direction, case, settings.sources, outputs)
-        order: Callable[[Launch], Iterable[Dim3]]
+        order: Callable[[AttentionLaunch], Iterable[Dim3]]
         order = partial(workgroups_of, pass_kernel.pipeline, case.problem, selection, kernel.atomic_order, alone)
         if settings.progress:
             order = partial(_with_progress, order, settings.progress, done, len(kernel.passes))
@@ -63,7 +64,11 @@ def _column_tested(pipeline: Forward | Backward) -> set[str]:
 
 
 def _with_progress(
-    order: Callable[[Launch], Iterable[Dim3]], report: Callable[[float], None], done: int, passes: int, launch: Launch
+    order: Callable[[AttentionLaunch], Iterable[Dim3]],
+    report: Callable[[float], None],
+    done: int,
+    passes: int,
+    launch: AttentionLaunch,
 ) -> Iterator[Dim3]:
     workgroups = list(order(launch))
     for started, workgroup in enumerate(workgroups, 1):

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fmha_ref.backends.interface import Settings
+from fmha_ref.families.plans.owners import AttentionLaunch
 from fmha_ref.gpu.emulator.machine import ascending
-from fmha_ref.gpu.emulator.settings import Settings as Emulation
-from fmha_ref.gpu.plan import Dim3, Launch
+from fmha_ref.gpu.emulator.settings import EmulatorSettings
+from fmha_ref.gpu.plan import Dim3
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.selection import Selection
@@ -15,7 +16,7 @@ from fmha_ref.tiles.launch import Order, arranged
 from fmha_ref.tiles.records import Backward, Forward
 
 
-def emulation_for(pipeline: Forward | Backward, settings: Settings) -> Emulation:
+def emulation_for(pipeline: Forward | Backward, settings: Settings) -> EmulatorSettings:
     """The machine code gets the matrix core and the special functions that the spec gives the model."""
     gemm, chosen = pipeline.qk if isinstance(pipeline, Forward) else pipeline.scores, settings.emulator
     functions = pipeline.functions.name if chosen.functions == "amd" else chosen.functions
@@ -30,7 +31,7 @@ def workgroups_of(
     selection: Selection,
     order: Order,
     alone: Dim3 | None,
-    launch: Launch,
+    launch: AttentionLaunch,
 ) -> Iterator[Dim3]:
     """`alone` is the (tile, head, batch) of the one workgroup of the main stage that is to run."""
     if alone and launch.stage in ("forward", "dq_dk_dv"):
@@ -50,7 +51,7 @@ def _tiles(
     problem: Problem,
     selection: Selection,
     order: Order,
-    launch: Launch,
+    launch: AttentionLaunch,
     sequence: Sequence,
     head: int,
 ) -> list[int]:

@@ -8,12 +8,12 @@ from fmha_ref.backends.gpu_spec import spec_for_device
 from fmha_ref.backends.interface import Run, Settings, kernel_of
 from fmha_ref.backends.repeats import Repeats
 from fmha_ref.families.kernel import Kernel
+from fmha_ref.families.plans.owners import AttentionPlan
 from fmha_ref.families.plans.planner import make_plan
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.spec import Spec
 from fmha_ref.gpu.device.device import Device
 from fmha_ref.gpu.device.guarded import GuardedRun
-from fmha_ref.gpu.plan import Plan
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.tensors import Tensors
 
@@ -49,7 +49,7 @@ def _usual_spec(arch: str, sources: Sources) -> Spec:
     return Spec("ck_tile", arch).with_options(version=2026 if sources.ck_root else 2025)
 
 
-def _run_plan(device: Device, plan: Plan, repeats: Repeats) -> tuple[MemoryReport, bool]:
+def _run_plan(device: Device, plan: AttentionPlan, repeats: Repeats) -> tuple[MemoryReport, bool]:
     """The report of the first run, with whatever else a later one shows; and whether the device failed."""
     guarded = GuardedRun(device, plan.memory, plan.launches, plan.owners)
     first = guarded.run()

@@ -16,7 +16,7 @@ from fmha_ref.families.kernel import Defect, Kernel
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.registry import resolve, with_call
 from fmha_ref.families.spec import Spec
-from fmha_ref.gpu.emulator.settings import Settings as Emulation
+from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, FmhaError
 from fmha_ref.problem.placement import Placement
@@ -43,7 +43,7 @@ class Settings:
     progress: Callable[[float], None] | None = None  # given the share that is done; may be called from any thread
     on_addend: OnAddend | None = None  # the model's atomic adds to dQ
     sources: Sources = field(default_factory=Sources)  # where real code objects come from
-    emulator: Emulation = field(default_factory=Emulation)
+    emulator: EmulatorSettings = field(default_factory=EmulatorSettings)
     workgroup: tuple[int, int, int] | None = None  # (tile, head, batch): the emulator runs this one of the main kernel
     repeat: int = 1  # runs on a GPU, to show what varies
     library: str | None = None  # which the torch backend calls: aiter, flash_attn or pytorch

@@ -1,1 +1,1 @@
-"""Real kernels: code objects, launch plans, builds, and the devices that run them."""
+"""Runs any kernel: code objects, compilers, launch plans, real devices, the emulator, and probes of instructions."""

@@ -45,6 +45,8 @@ class Descriptor:
 
 @dataclass(frozen=True)
 class KernelInfo:
+    """One kernel's entry in the metadata, and its descriptor."""
+
     name: str
     kernarg_bytes: int
     """The whole argument segment, hidden arguments included."""
@@ -70,6 +72,8 @@ class Segment:
 
 @dataclass(frozen=True)
 class CodeObject:
+    """A parsed file of machine code. Make one with `load`."""
+
     label: str
     """What messages call it: the file's name."""
     arch: str
@@ -94,6 +98,7 @@ class CodeObject:
 
     @cached_property
     def digest(self) -> str:
+        """The SHA-256 of the file, in hexadecimal."""
         return hashlib.sha256(self.image).hexdigest()
 
     def kernel(self, name: str | None = None) -> KernelInfo:
@@ -137,8 +142,8 @@ def _parse(image: bytes, label: str) -> CodeObject:
     return CodeObject(label, arch, {kernel.name: kernel for kernel in kernels}, image, text, segments)
 
 
-def _arch(machine: int, metadata: dict[str, Any]) -> str:
-    """AITER's hand-written notes name no target, so the header comes first."""
+def _arch(machine: int, metadata: Mapping[str, object]) -> str:
+    """The note of a kernel that was written in assembly may name no target, so the ELF header comes first."""
     named = str(metadata.get("amdhsa.target", "")).partition("--")[2].partition(":")[0]
     return _MACHINES.get(machine) or named or f"EF_AMDGPU_MACH {machine:#x}"
 

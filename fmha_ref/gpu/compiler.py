@@ -1,5 +1,6 @@
-"""Compiles for AMD GPUs with the clang inside PyPI's ziglang. No ROCm install is needed."""
+"""Compiles kernels: for AMD with the clang inside PyPI's ziglang, so without ROCm, and for NVIDIA with NVRTC."""
 
+import ctypes
 import functools
 import importlib.metadata
 import importlib.util
@@ -12,6 +13,7 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
+from ctypes import byref, c_char_p, c_size_t, c_void_p
 from pathlib import Path
 from typing import Literal
 
@@ -36,7 +38,8 @@ def compile_kernel(
     """
 
     def build(folder: Path) -> None:
-        file, out = folder / ("kernel.hip" if language == "hip" else "kernel.s"), folder / "kernel.co"
+        file = folder / ("kernel.hip" if language == "hip" else "kernel.s")
+        out = folder / "kernel.co"
         file.write_text(source)
         if language == "hip":
             compile_hip(file, out, arch, [*_KERNEL_FLAGS, *flags])
@@ -61,6 +64,7 @@ def compile_for_host(source: Path, out: Path, flags: Sequence[str]) -> None:
 
 
 def link_shared(source: Path, out: Path, *options: str | Path) -> None:
+    """Link one object into a shared library or a code object."""
     _zig("ld.lld", "-shared", *options, source, "-o", out)
 
 
@@ -130,3 +134,42 @@ def _standard_library_options(folder: Path) -> list[str]:
     if "-isystem" not in options:
         raise Unavailable(f"{_executable()} does not tell where its C++ headers are. Reinstall ziglang")
     return options
+
+
+def compile_cuda(source: str, arch: str) -> bytes:
+    """Machine code for an architecture such as sm90. NVRTC comes with PyTorch's CUDA wheels and the CUDA toolkit."""
+    nvrtc = _load_nvrtc()
+    program = c_void_p()
+    if nvrtc.nvrtcCreateProgram(byref(program), source.encode(), b"kernel.cu", 0, None, None):
+        raise CompileError("NVRTC could not start")
+    try:
+        options = (c_char_p * 1)(f"--gpu-architecture=sm_{arch.removeprefix('sm')}".encode())
+        if nvrtc.nvrtcCompileProgram(program, len(options), options):
+            log = _nvrtc_output(nvrtc, program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+            raise CompileError(f"NVRTC failed for {arch}:\n{log[:2000]}")
+        return _nvrtc_output(nvrtc, program, "CUBIN")
+    finally:
+        nvrtc.nvrtcDestroyProgram(byref(program))
+
+
+def _nvrtc_output(nvrtc: ctypes.CDLL, program: c_void_p, what: str) -> bytes:
+    size = c_size_t()
+    getattr(nvrtc, f"nvrtcGet{what}Size")(program, byref(size))
+    buffer = ctypes.create_string_buffer(size.value)
+    getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
+    return buffer.raw
+
+
+def _load_nvrtc() -> ctypes.CDLL:
+    folders = [folder for entry in sys.path for folder in Path(entry).glob("nvidia/*/lib")]
+    folders.append(Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "lib64")
+    for folder in folders:
+        found = sorted(folder.glob("libnvrtc.so*"))
+        if found:
+            for builtins in sorted(folder.glob("libnvrtc-builtins.so*"))[:1]:  # NVRTC opens this by its bare name
+                ctypes.CDLL(str(builtins))
+            return ctypes.CDLL(str(found[0]))
+    try:
+        return ctypes.CDLL("libnvrtc.so")
+    except OSError as error:
+        raise Unavailable("building for an NVIDIA GPU needs NVRTC. Run: pip install nvidia-cuda-nvrtc") from error

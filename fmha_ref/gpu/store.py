@@ -23,7 +23,7 @@ def digest(*parts: str | bytes) -> str:
 
 
 def entries(kind: str) -> list[Path]:
-    """Those that are complete."""
+    """The folders of the complete entries of one kind."""
     return [entry for entry in _shelf(kind).glob("*") if not entry.suffix]
 
 
@@ -36,19 +36,18 @@ def stored(kind: str, key: str, make: Callable[[Path], object], notice: str | No
     entry = _shelf(kind) / key
     if _is_whole(entry):
         return entry
-    if sys.platform == "win32":  # every backend imports this module, so the models must load without fcntl
+    if sys.platform == "win32":
         raise Unavailable("real kernels are built and run on Linux only")
-    import fcntl
+    import filelock  # it takes a while to import, and most runs build nothing
 
     if notice:
         print(f"fmha-ref: {notice}", file=sys.stderr, flush=True)
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
-        lock = entry.with_name(f"{key}.lock").open("w")
+        lock = filelock.FileLock(entry.with_name(f"{key}.lock")).acquire()
     except OSError as error:
         raise Unavailable(f"cannot write the cache: {error}. Set FMHA_REF_CACHE to a writable folder") from error
     with lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
         if not _is_whole(entry):
             partial = entry.with_name(f"{key}.partial")
             shutil.rmtree(partial, ignore_errors=True)  # left by a process that was killed

@@ -12,7 +12,7 @@ from fmha_ref.gpu.compiler import compile_kernel
 from fmha_ref.gpu.emulator import machine
 from fmha_ref.gpu.emulator.disassembler import find_objdump
 from fmha_ref.gpu.emulator.instruction_sets import isa_of
-from fmha_ref.gpu.emulator.settings import Settings
+from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.problem.errors import Unavailable
 
 ARCHS = ("gfx942", "gfx950", "gfx1201", "gfx1250")  # one for each instruction set
@@ -86,7 +86,7 @@ def run(code, *arrays, grid=1, threads=None, fill=0, settings=None, **options):
         allocation.data[: x.nbytes] = x.reshape(-1).view(np.uint8)
     arguments = struct.pack(f"<{len(arrays)}Q", *(allocation.base for allocation in allocations))
     block = (threads or GPUS[code.arch].wave_size, 1, 1)
-    space, settings = AddressSpace(allocations, fill), settings or Settings(threads=1)
+    space, settings = AddressSpace(allocations, fill), settings or EmulatorSettings(threads=1)
     result = machine.launch(space, code, (grid, 1, 1), block, arguments, settings=settings, **options)
     for allocation, x in zip(allocations, arrays, strict=True):
         x.reshape(-1).view(np.uint8)[:] = allocation.data[: x.nbytes]

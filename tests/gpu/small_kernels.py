@@ -7,8 +7,7 @@ import numpy as np
 
 from fmha_ref.atomics.layout import Layout, Role
 from fmha_ref.atomics.memory import Memory
-from fmha_ref.gpu.compiler import compile_kernel
-from fmha_ref.gpu.nvrtc import compile_cuda
+from fmha_ref.gpu.compiler import compile_cuda, compile_kernel
 from fmha_ref.problem.placement import Placement
 
 TILE, COLUMNS = 32, 64

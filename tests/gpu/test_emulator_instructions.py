@@ -9,7 +9,7 @@ from fmha_ref.arith.gpus import GPUS
 from fmha_ref.arith.matrix.cores import CORES
 from fmha_ref.arith.matrix.gemm import Gemm
 from fmha_ref.arith.special import FUNCTIONS
-from fmha_ref.gpu.emulator.settings import Settings
+from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.gpu.emulator.state import POISON
 from tests.gpu.emulator_support import assemble, on_registers, run
 from tests.support import assert_same_bits
@@ -78,7 +78,7 @@ def test_instruction(arch, body, inputs, expected):
 def test_special_functions_can_be_swapped(name):
     x, functions = np.linspace(0.01, 9, 64, dtype=np.float32), FUNCTIONS[name]
     body = "v_exp_f32 v64, -v8 | v_log_f32 v65, v8 | v_rcp_f32 v66, v8"
-    got = on_registers("gfx942", body, [word(x)], 3, Settings(functions=name)).view(np.float32)
+    got = on_registers("gfx942", body, [word(x)], 3, EmulatorSettings(functions=name)).view(np.float32)
     assert_same_bits(got, np.stack([functions.exp2(-x), functions.log2(x), functions.rcp(x)]))
 
 
@@ -137,7 +137,7 @@ def test_the_integer_matrix_instruction_is_exact():
 
 
 def test_the_matrix_core_can_be_swapped():
-    got, *operands = multiply(*MATRICES[0], Settings(core="rdna4"))
+    got, *operands = multiply(*MATRICES[0], EmulatorSettings(core="rdna4"))
     assert_same_bits(got, by_core("rdna4", *operands))
     assert np.any(got != by_core("cdna3", *operands))
 
@@ -158,7 +158,7 @@ def test_a_buffer_bound_stops_single_dwords(arch, checked, kept):
     load = "dwordx4" if arch == "gfx942" else "b128"
     body = f"{descriptor(arch, 168)} | v_lshlrev_b32 v2, 4, v0 | buffer_load_{load} v[64:67], v2, s[12:15], s4 offen"
     data = np.arange(1, 257).reshape(-1, GPUS[arch].wave_size)
-    got = on_registers(arch, f"s_mov_b32 s4, 16 | {body}", data, 4, Settings(soffset_checked=checked)).T.ravel()
+    got = on_registers(arch, f"s_mov_b32 s4, 16 | {body}", data, 4, EmulatorSettings(soffset_checked=checked)).T.ravel()
     assert got.tolist() == [n + 5 if n < kept else 0 for n in range(len(got))]
 
 

@@ -14,7 +14,7 @@ from fmha_ref.families.plans.sources import Sources
 from fmha_ref.files.case_file import read_case
 from fmha_ref.gpu.code_object import CodeObject
 from fmha_ref.gpu.emulator.program import decode
-from fmha_ref.gpu.emulator.settings import Settings as Emulation
+from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.selection import Selection
@@ -162,7 +162,9 @@ def test_one_workgroup_of_a_huge_launch():
 
 
 def in_both_wave_orders(case):
-    return (run(case, "emulator", Settings(emulator=Emulation(waves=waves))) for waves in ("lockstep", "to_barrier"))
+    return (
+        run(case, "emulator", Settings(emulator=EmulatorSettings(waves=waves))) for waves in ("lockstep", "to_barrier")
+    )
 
 
 @pytest.mark.parametrize(("arch", "racy"), [("gfx942", False), pytest.param("gfx950", True, marks=wide)])
@@ -236,5 +238,5 @@ def test_every_instruction_of_every_aiter_object_is_known(version):
     assert len(files) > 250
     for code in map(CodeObject.load, files):
         needs_decoder(code.arch)
-        program = decode(code, code.kernel().name, Emulation())
+        program = decode(code, code.kernel().name, EmulatorSettings())
         assert not [program.describe(instruction) for instruction in program.refusals], code.label

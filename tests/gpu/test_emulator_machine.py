@@ -11,7 +11,7 @@ from fmha_ref.gpu.code_object import CodeObject
 from fmha_ref.gpu.compiler import compile_kernel
 from fmha_ref.gpu.emulator.errors import Deadlock, EndlessLoop, KernelFault, UnknownInstruction
 from fmha_ref.gpu.emulator.observations import values_of
-from fmha_ref.gpu.emulator.settings import Settings
+from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.problem.errors import BadInput, FmhaError, NotModelled, Unavailable
 from tests.gpu.emulator_support import assemble, run
 
@@ -26,7 +26,7 @@ OWN_WORD = "s_mov_b64 exec, 1 | v_lshlrev_b32 v1, 2, s2 | global_load_dword v2, 
 def test_atomics_land_in_the_chosen_order(threads, order):
     code = assemble("gfx942", f"{OWN_WORD} | global_atomic_add_f32 v1, v2, s[8:9]")
     terms, total = np.random.default_rng(0).normal(size=50).astype(np.float32), np.zeros(1, np.float32)
-    run(code, total, terms, grid=50, workgroups=[(x, 0, 0) for x in order], settings=Settings(threads=threads))
+    run(code, total, terms, grid=50, workgroups=[(x, 0, 0) for x in order], settings=EmulatorSettings(threads=threads))
     assert total[0] == terms[list(order)].cumsum()[-1]
     assert terms.cumsum()[-1] != terms[::-1].cumsum()[-1]
 
@@ -35,7 +35,14 @@ def test_second_passes_land_after_the_first_in_the_opposite_order():
     add = f"{OWN_WORD} | global_atomic_add_f32 v1, v2, s[8:9]"
     code = assemble("gfx942", f"{add} | s_sub_u32 s2, 49, s2 | {add}")
     terms, total = np.random.default_rng(0).normal(size=50).astype(np.float32), np.zeros(1, np.float32)
-    run(code, total, terms, grid=25, passes_on=Allocation("", 2 << 36, terms.nbytes, 0), settings=Settings(threads=2))
+    run(
+        code,
+        total,
+        terms,
+        grid=25,
+        passes_on=Allocation("", 2 << 36, terms.nbytes, 0),
+        settings=EmulatorSettings(threads=2),
+    )
     assert total[0] == terms.cumsum()[-1] != np.stack([terms[:25], terms[:24:-1]], 1).cumsum()[-1]
 
 
@@ -43,7 +50,13 @@ def test_second_passes_land_after_the_first_in_the_opposite_order():
 def test_a_workgroup_sees_its_own_writes_and_those_of_earlier_ones(threads):
     step = "global_load_dword v3, v1, s[8:9] | v_mad_u32_u24 v3, v3, 3, v2 | global_store_dword v1, v3, s[8:9]"
     value, terms, expected = np.zeros(1, np.uint32), np.arange(7, dtype=np.uint32), 0
-    run(assemble("gfx942", f"{OWN_WORD} | {step} | {step}"), value, terms, grid=7, settings=Settings(threads=threads))
+    run(
+        assemble("gfx942", f"{OWN_WORD} | {step} | {step}"),
+        value,
+        terms,
+        grid=7,
+        settings=EmulatorSettings(threads=threads),
+    )
     for term in terms.repeat(2).tolist():
         expected = 3 * expected + term
     assert value[0] == expected
@@ -55,7 +68,7 @@ def test_a_workgroup_may_write_more_than_its_log_holds():
         "gfx942", f"v_mov_b32 v2, 1.0 | {loop} | s_addk_i32 s4, -1 | s_cmp_lg_u32 s4, 0 | s_cbranch_scc1 again"
     )
     totals = np.zeros(64, np.float32)
-    run(code, totals, grid=3, settings=Settings(threads=2))
+    run(code, totals, grid=3, settings=EmulatorSettings(threads=2))
     assert totals.tolist() == [15000] * 64
 
 
@@ -63,7 +76,7 @@ def test_a_returning_atomic_hands_out_tickets_in_order():
     body = "v_mov_b32 v1, 0 | v_mov_b32 v2, 1 | global_atomic_add v3, v1, v2, s[8:9] sc0 | v_lshl_or_b32 v1, s2, 6, v0"
     code = assemble("gfx942", f"{body} | v_lshlrev_b32 v1, 2, v1 | global_store_dword v1, v3, s[10:11]")
     counter, tickets = np.zeros(1, np.uint32), np.zeros(320, np.uint32)
-    run(code, counter, tickets, grid=5, settings=Settings(threads=2))
+    run(code, counter, tickets, grid=5, settings=EmulatorSettings(threads=2))
     assert (counter[0], tickets.tolist()) == (320, list(range(320)))
 
 
@@ -107,7 +120,7 @@ def test_a_missing_barrier_is_a_race_and_makes_the_wave_order_matter(arch, betwe
     (code, lanes), right = exchange(arch, between), {}
     for waves in ("lockstep", "to_barrier"):
         out = np.zeros(2 * lanes, np.uint32)
-        races = run(code, out, threads=2 * lanes, settings=Settings(waves=waves)).races
+        races = run(code, out, threads=2 * lanes, settings=EmulatorSettings(waves=waves)).races
         right[waves] = out.tolist() == [thread ^ lanes for thread in range(2 * lanes)]
         assert bool(races) == racy
         for race in races:
@@ -130,7 +143,7 @@ def test_sharing_a_word_is_a_race_only_if_it_can_change_a_value(body, racy):
 
 def test_watching_collects_inputs_and_results():
     code = assemble("gfx942", "v_cvt_f32_u32 v1, v0 | s_mov_b64 exec, 12 | s_waitcnt vmcnt(0) | v_exp_f32 v1, -v1")
-    samples = run(code, settings=Settings(watch="v_exp_f32|s_waitcnt")).samples
+    samples = run(code, settings=EmulatorSettings(watch="v_exp_f32|s_waitcnt")).samples
     assert (values_of(samples).tolist(), values_of(samples, 0).tolist()) == ([-2, -3], [0.25, 0.125])
 
 
@@ -152,7 +165,7 @@ def test_watching_collects_inputs_and_results():
 )
 def test_a_failure_is_named(arch, body, error, words):
     with pytest.raises(error, match=words):
-        run(assemble(arch, body), np.zeros(64), grid=3, settings=Settings(max_instructions=100_000, threads=2))
+        run(assemble(arch, body), np.zeros(64), grid=3, settings=EmulatorSettings(max_instructions=100_000, threads=2))
 
 
 def test_an_unknown_instruction_that_is_not_reached_is_no_failure():

@@ -1,6 +1,7 @@
 """Which head of which sequence each workgroup of a real kernel owns, so that the emulator can tell a stray access."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -8,10 +9,31 @@ import numpy as np
 from fmha_ref.atomics.layout import Matrix
 from fmha_ref.atomics.memory import Index, Tensor
 from fmha_ref.atomics.owners import Owners, Share
-from fmha_ref.gpu.plan import Dim3, Launch, Plan
+from fmha_ref.gpu.plan import Dim3, KernelLaunch, Plan
 from fmha_ref.problem.selection import Selection
+from fmha_ref.problem.tensors import Tensors
 from fmha_ref.tiles.findings import WORDING
 from fmha_ref.tiles.tensors import AttentionMemory, AttentionTensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionLaunch(KernelLaunch):
+    """A launch whose workgroups each take a tile of one head. `stage` is forward, dot_do_o, dq_dk_dv or convert_dq."""
+
+    axes: tuple[str, str, str] = ("tile", "head", "batch")  # what x, y and z count
+    remapped: bool = False  # the kernel deals its tiles and heads out again, so only the batch follows from `axes`
+    paired_tiles: int = 0  # if not 0, workgroup x does tile x and then tile `paired_tiles - 1 - x`
+
+    def place_of(self, workgroup: Dim3) -> Dim3:
+        """A workgroup's (tile, head, batch)."""
+        place = dict(zip(self.axes, workgroup, strict=True))
+        return place["tile"], place["head"], place["batch"]
+
+    def workgroup_at(self, tile: int, head: int, batch: int) -> Dim3:
+        """The reverse of `place_of`."""
+        place = {"tile": tile, "head": head, "batch": batch}
+        x, y, z = self.axes
+        return place[x], place[y], place[z]
 
 
 @dataclass(frozen=True)
@@ -19,7 +41,7 @@ class HeadOwners(Owners):
     """Each workgroup owns one head of one sequence."""
 
     memory: AttentionMemory
-    launches: dict[str, Launch]  # by stage
+    launches: dict[str, AttentionLaunch]  # by stage
     heads: Selection  # those whose outputs must be written
     column_tested: frozenset[str] = frozenset()
 
@@ -49,11 +71,12 @@ class HeadOwners(Owners):
 
 
 @dataclass(frozen=True)
-class AttentionPlan(Plan):
+class AttentionPlan(Plan[AttentionLaunch]):
     """A plan for one pass of a problem."""
 
     memory: AttentionMemory
     owners: HeadOwners
+    results: Callable[[], Tensors] = field(repr=False)  # the host's last steps: logical tensors, GQA groups summed
 
     def for_heads(self, heads: Selection, column_tested: frozenset[str] = frozenset()) -> "AttentionPlan":
         """The same plan, for a run in which only these heads' outputs must be written.

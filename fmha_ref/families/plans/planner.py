@@ -76,7 +76,7 @@ def bind(pipeline: Pipeline, stages: Stages, case: Case, earlier: Mapping[str, n
             return {name: x for name, x in host.download(pipeline, memory).items() if name not in unasked}
 
     owners = HeadOwners(memory, {launch.stage: launch for launch in launches}, Selection())
-    plan = AttentionPlan(memory, launches, results, owners)
+    plan = AttentionPlan(memory, launches, owners, results)
     for launch in launches:
         launch.arguments(plan.bases)  # a wrong object is refused before anything runs
     return plan

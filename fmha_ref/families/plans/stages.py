@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from fmha_ref.families.plans.owners import AttentionLaunch
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.gpu.code_object import CodeObject
-from fmha_ref.gpu.plan import Launch
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.tensors import Tensors
 from fmha_ref.tiles.tensors import AttentionMemory
@@ -26,7 +26,7 @@ class Binary(NamedTuple):
 class Stage(NamedTuple):
     name: str
     binary: Binary
-    launch: Callable[[AttentionMemory], Launch]
+    launch: Callable[[AttentionMemory], AttentionLaunch]
 
 
 @dataclass(frozen=True)

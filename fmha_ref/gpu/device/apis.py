@@ -3,38 +3,38 @@
 from collections.abc import Mapping
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
-class Call(NamedTuple):
-    """Every call returns a status, and 0 is success. Device addresses have 64 bits in both runtimes."""
+class ApiCall(NamedTuple):
+    """A function's symbols and parameter types. Each returns a status, and 0 is success."""
 
     hip: str | None
     cuda: str | None
-    parameters: tuple[Any, ...]
+    parameters: tuple[type, ...]
 
 
 _OUT_HANDLE, _OUT_INT = POINTER(c_void_p), POINTER(c_int)
-_LAUNCH = (c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), POINTER(c_void_p))
+_LAUNCH: tuple[type, ...] = (c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), POINTER(c_void_p))
 
 CALLS = {
-    "init": Call("hipInit", "cuInit", (c_uint,)),
-    "error_name": Call("hipDrvGetErrorName", "cuGetErrorName", (c_int, POINTER(c_char_p))),
-    "device_count": Call("hipGetDeviceCount", "cuDeviceGetCount", (_OUT_INT,)),
-    "device": Call("hipDeviceGet", "cuDeviceGet", (_OUT_INT, c_int)),
-    "device_name": Call("hipDeviceGetName", "cuDeviceGetName", (c_char_p, c_int, c_int)),
-    "attribute": Call("hipDeviceGetAttribute", "cuDeviceGetAttribute", (_OUT_INT, c_int, c_int)),
-    "properties": Call("hipGetDevicePropertiesR0600", None, (c_void_p, c_int)),
-    "retain_context": Call(None, "cuDevicePrimaryCtxRetain", (_OUT_HANDLE, c_int)),  # HIP's context is implicit
-    "set_context": Call(None, "cuCtxSetCurrent", (c_void_p,)),
-    "allocate": Call("hipMalloc", "cuMemAlloc_v2", (_OUT_HANDLE, c_size_t)),
-    "free": Call("hipFree", "cuMemFree_v2", (c_void_p,)),
-    "write": Call("hipMemcpyHtoD", "cuMemcpyHtoD_v2", (c_void_p, c_void_p, c_size_t)),
-    "read": Call("hipMemcpyDtoH", "cuMemcpyDtoH_v2", (c_void_p, c_void_p, c_size_t)),
-    "load_module": Call("hipModuleLoadData", "cuModuleLoadData", (_OUT_HANDLE, c_void_p)),
-    "function": Call("hipModuleGetFunction", "cuModuleGetFunction", (_OUT_HANDLE, c_void_p, c_char_p)),
-    "launch": Call("hipModuleLaunchKernel", "cuLaunchKernel", _LAUNCH),
-    "synchronize": Call("hipDeviceSynchronize", "cuCtxSynchronize", ()),
+    "init": ApiCall("hipInit", "cuInit", (c_uint,)),
+    "error_name": ApiCall("hipDrvGetErrorName", "cuGetErrorName", (c_int, POINTER(c_char_p))),
+    "device_count": ApiCall("hipGetDeviceCount", "cuDeviceGetCount", (_OUT_INT,)),
+    "device": ApiCall("hipDeviceGet", "cuDeviceGet", (_OUT_INT, c_int)),
+    "device_name": ApiCall("hipDeviceGetName", "cuDeviceGetName", (c_char_p, c_int, c_int)),
+    "attribute": ApiCall("hipDeviceGetAttribute", "cuDeviceGetAttribute", (_OUT_INT, c_int, c_int)),
+    "properties": ApiCall("hipGetDevicePropertiesR0600", None, (c_void_p, c_int)),
+    "retain_context": ApiCall(None, "cuDevicePrimaryCtxRetain", (_OUT_HANDLE, c_int)),  # HIP's context is implicit
+    "set_context": ApiCall(None, "cuCtxSetCurrent", (c_void_p,)),
+    "allocate": ApiCall("hipMalloc", "cuMemAlloc_v2", (_OUT_HANDLE, c_size_t)),
+    "free": ApiCall("hipFree", "cuMemFree_v2", (c_void_p,)),
+    "write": ApiCall("hipMemcpyHtoD", "cuMemcpyHtoD_v2", (c_void_p, c_void_p, c_size_t)),
+    "read": ApiCall("hipMemcpyDtoH", "cuMemcpyDtoH_v2", (c_void_p, c_void_p, c_size_t)),
+    "load_module": ApiCall("hipModuleLoadData", "cuModuleLoadData", (_OUT_HANDLE, c_void_p)),
+    "function": ApiCall("hipModuleGetFunction", "cuModuleGetFunction", (_OUT_HANDLE, c_void_p, c_char_p)),
+    "launch": ApiCall("hipModuleLaunchKernel", "cuLaunchKernel", _LAUNCH),
+    "synchronize": ApiCall("hipDeviceSynchronize", "cuCtxSynchronize", ()),
 }
 
 # Keys of a launch's `extra` list, and statuses. They are the same in both runtimes.
@@ -48,7 +48,9 @@ PROPERTIES_BYTES, ARCH_NAME_OFFSET = 1472, 1160
 
 @dataclass(frozen=True)
 class Api:
-    name: str  # a field of Call
+    """Where to find one runtime, and the constants in which it differs from the other."""
+
+    name: str  # a field of ApiCall
     title: str
     libraries: tuple[str, ...]
     library_variable: str  # names a library to load instead

@@ -1,11 +1,10 @@
 """A GPU behind a worker process, so that a fault or a hang there is an exception here."""
 
 import contextlib
-import math
+import multiprocessing
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -14,7 +13,6 @@ from typing import Any, Self
 import numpy as np
 
 from fmha_ref.gpu.device.apis import APIS, KERNEL_FAULTS
-from fmha_ref.gpu.device.wire import receive, send
 from fmha_ref.gpu.plan import Dim3
 from fmha_ref.problem.errors import BadInput, Unavailable
 
@@ -29,16 +27,18 @@ class KernelFailure(Unavailable):
 
     def __init__(self, kind: str, message: str, address: int | None = None) -> None:
         super().__init__(message)
-        self.kind, self.address = kind, address  # gpu_fault or gpu_hang; the faulting page, if the runtime names it
+        self.kind = kind  # gpu_fault or gpu_hang
+        self.address = address  # the faulting page, if the runtime names it
 
 
 class Device:
     """The first visible GPU of a runtime, `hip` or `cuda`. Name, architecture and compute units are its own answers."""
 
     def __init__(self, api: str, timeout: float | None = None) -> None:
-        self.api, self.timeout = api, timeout or _timeout_from_environment()
+        self.api = api
+        self.timeout = timeout or _timeout_from_environment()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._channel, far_end = socket.socketpair()
+        self._channel, far_end = multiprocessing.Pipe()
         with far_end:
             self._worker = subprocess.Popen(
                 [sys.executable, "-P", "-m", "fmha_ref.gpu.device.worker", api, str(far_end.fileno())],
@@ -64,7 +64,7 @@ class Device:
         self.close()
 
     def close(self) -> None:
-        """The driver frees whatever the worker held."""
+        """End the worker. The driver frees whatever it held."""
         self._channel.close()
         self._worker.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):  # a process inside a stuck driver cannot be reaped
@@ -72,42 +72,52 @@ class Device:
         self._log.close()
 
     def allocate(self, size: int) -> int:
-        return int(self._ask("allocate", size=size))
+        """The address of so many new bytes of device memory."""
+        return int(self._ask("allocate", size=int(size)))
 
     def free(self, address: int) -> None:
-        self._ask("free", address=address)
+        """Give back what `allocate` returned."""
+        self._ask("free", address=int(address))
 
     def write(self, address: int, values: np.ndarray) -> None:
+        """Copy an array's bytes to the device."""
         data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
         for start in range(0, data.size, _CHUNK):
-            self._ask("write", address=address + start, data=data[start : start + _CHUNK].tobytes())
+            self._ask("write", address=int(address) + start, data=data[start : start + _CHUNK].tobytes())
 
     def read(self, address: int, size: int) -> np.ndarray:
+        """Copy bytes from the device, as uint8."""
         data = np.empty(size, np.uint8)
         for start in range(0, size, _CHUNK):
             part = data[start : start + _CHUNK]
-            part[:] = np.frombuffer(self._ask("read", address=address + start, size=part.size), np.uint8)
+            part[:] = np.frombuffer(self._ask("read", address=int(address) + start, size=part.size), np.uint8)
         return data
 
     def launch(self, image: bytes, kernel: str, grid: Dim3, block: Dim3, arguments: bytes) -> None:
         """Run one kernel to its end. An empty grid, which the runtimes refuse, does nothing."""
         if 0 not in grid:
-            self._ask("launch", image=image, kernel=kernel, grid=grid, block=block, arguments=arguments)
+            sizes = [int(size) for size in (*grid, *block)]  # ctypes does not take numpy's integers
+            self._ask("launch", image=image, kernel=kernel, sizes=sizes, arguments=arguments)
 
-    def _ask(self, method: str, **arguments: Any) -> Any:
-        launching, title = method == "launch", APIS[self.api].title
-        self._channel.settimeout(self.timeout if launching else _HOST_TIMEOUT)
+    def _ask(self, method: str, **arguments: object) -> Any:
+        """Call a method of the worker's `Driver`."""
+        launching = method == "launch"
+        title = APIS[self.api].title
         try:
-            send(self._channel, {"method": method, **arguments})
-            answer = receive(self._channel)
+            self._channel.send((method, arguments))
+            if not self._channel.poll(self.timeout if launching else _HOST_TIMEOUT):
+                raise TimeoutError
+            answer = self._channel.recv()
         except TimeoutError:
             self.close()
             if launching:
                 raise KernelFailure("gpu_hang", f"the kernel had not ended after {self.timeout:g} s") from None
             raise Unavailable(f"the {title} did not answer `{method}` in {_HOST_TIMEOUT:g} s") from None
-        except (EOFError, ConnectionError):
+        except (EOFError, OSError):
             failure = self._last_words()
-            raise (failure if launching else Unavailable(f"the {title} ended during `{method}`: {failure}")) from None
+            if launching:
+                raise failure from None
+            raise Unavailable(f"the {title} ended during `{method}`: {failure}") from None
         if "error" not in answer:
             return answer["result"]
         if launching and answer["status"] in KERNEL_FAULTS:
@@ -120,9 +130,11 @@ class Device:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._worker.wait(5)
         self._log.seek(0)
-        text, status = self._log.read().decode(errors="replace"), self._worker.returncode
+        text = self._log.read().decode(errors="replace")
+        status = self._worker.returncode
         self.close()
-        if fault := _ROCM_FAULT.search(text):
+        fault = _ROCM_FAULT.search(text)
+        if fault:
             return KernelFailure("gpu_fault", fault[0], 0 if fault[1] == "(nil)" else int(fault[1], 16))
         ending = signal.strsignal(-status) if status and status < 0 else f"exit status {status}"
         return KernelFailure("gpu_fault", f"{(text.strip().splitlines() or ['no message'])[-1]} ({ending})")
@@ -142,6 +154,6 @@ def open_any_device() -> Device:
 def _timeout_from_environment() -> float:
     text = os.environ.get("FMHA_REF_GPU_TIMEOUT") or str(DEFAULT_TIMEOUT)
     with contextlib.suppress(ValueError):
-        if math.isfinite(seconds := float(text)) and 0 < seconds < 1e6:
-            return seconds
+        if 0 < float(text) < 1e6:
+            return float(text)
     raise BadInput(f"FMHA_REF_GPU_TIMEOUT is {text!r}; give a positive number of seconds")

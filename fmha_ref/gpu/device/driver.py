@@ -3,9 +3,9 @@
 import ctypes
 import importlib.util
 import os
+from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any
 
 from fmha_ref.gpu.device import apis
 from fmha_ref.gpu.device.apis import Api
@@ -15,16 +15,19 @@ _ARGUMENT_ROOM = 4096  # HIP copies as many bytes as the metadata declares, whic
 
 
 class DriverError(Unavailable):
+    """A call of the runtime returned a status other than 0."""
+
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
 
 
 class Driver:
-    """The first visible device of one runtime."""
+    """The first visible device of one runtime. `Device` forwards its calls to the methods here."""
 
     def __init__(self, api: Api) -> None:
-        self._api, self._library = api, _load_library(api)
+        self._api = api
+        self._library = _load_library(api)
         self._modules: dict[bytes, c_void_p] = {}
         try:
             self._call("init", 0)
@@ -36,7 +39,8 @@ class Driver:
         if self._symbol("retain_context"):
             self._call("set_context", self._output(c_void_p, "retain_context", self._device))
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, str | int]:
+        """The device's name, architecture and number of compute units."""
         name = ctypes.create_string_buffer(256)
         self._call("device_name", name, len(name), self._device)
         found = {
@@ -46,27 +50,32 @@ class Driver:
         return {"name": name.value.decode(errors="replace"), "arch": arch, "compute_units": found["compute_units"]}
 
     def allocate(self, size: int) -> int:
+        """The address of so many new bytes."""
         return self._output(c_void_p, "allocate", size)
 
     def free(self, address: int) -> None:
+        """Give an allocation back."""
         self._call("free", address)
 
     def write(self, address: int, data: bytes) -> None:
+        """Copy bytes to the device."""
         self._call("write", address, data, len(data))
 
     def read(self, address: int, size: int) -> bytes:
+        """Copy bytes from the device."""
         buffer = ctypes.create_string_buffer(size)
         self._call("read", buffer, address, size)
         return buffer.raw
 
-    def launch(self, image: bytes, kernel: str, grid: list[int], block: list[int], arguments: bytes) -> None:
-        """Run one kernel to its end."""
+    def launch(self, image: bytes, kernel: str, sizes: list[int], arguments: bytes) -> None:
+        """Run one kernel to its end. `sizes` are the grid's three and then the block's."""
         if image not in self._modules:  # the key also keeps the image alive, as a lazy loader needs
             self._modules[image] = c_void_p(self._output(c_void_p, "load_module", image))
         function = self._output(c_void_p, "function", self._modules[image], kernel.encode())
-        buffer, size = ctypes.create_string_buffer(arguments, len(arguments) + _ARGUMENT_ROOM), c_size_t(len(arguments))
+        buffer = ctypes.create_string_buffer(arguments, len(arguments) + _ARGUMENT_ROOM)
+        size = c_size_t(len(arguments))
         pairs = (apis.BUFFER_POINTER, ctypes.addressof(buffer), apis.BUFFER_SIZE, ctypes.addressof(size))
-        self._call("launch", function, *grid, *block, 0, None, None, (c_void_p * 5)(*pairs, self._api.end_of_extra))
+        self._call("launch", function, *sizes, 0, None, None, (c_void_p * 5)(*pairs, self._api.end_of_extra))
         self._call("synchronize")
 
     def _arch_name(self) -> str:
@@ -77,14 +86,16 @@ class Driver:
     def _symbol(self, role: str) -> str | None:
         return getattr(apis.CALLS[role], self._api.name)
 
-    def _function(self, role: str) -> Any:
-        if (function := getattr(self._library, self._symbol(role) or "", None)) is None:
+    def _function(self, role: str) -> Callable[..., int]:
+        function = getattr(self._library, self._symbol(role) or "", None)
+        if function is None:
             raise Unavailable(f"{self._library._name} has no {self._symbol(role)}; it is too old (HIP needs ROCm 6)")
         function.argtypes, function.restype = apis.CALLS[role].parameters, c_int
         return function
 
     def _call(self, role: str, *arguments: object) -> None:
-        if status := self._function(role)(*arguments):
+        status = self._function(role)(*arguments)
+        if status:
             name = c_char_p()
             self._function("error_name")(status, byref(name))
             raise DriverError(
@@ -113,7 +124,8 @@ def _candidates(api: Api) -> list[str]:
     """The loader's own search, then ROCm's folder, then the copies inside Python packages."""
     folders = [Path(os.environ.get("ROCM_PATH", "/opt/rocm"))]
     for package in ("_rocm_sdk_core", "torch"):
-        if (spec := importlib.util.find_spec(package)) and spec.origin:
+        spec = importlib.util.find_spec(package)
+        if spec and spec.origin:
             folders.append(Path(spec.origin).parent)
     files = [folder / "lib" / name for folder in folders for name in api.libraries]
     return [*api.libraries, *(str(file) for file in files if file.exists())]

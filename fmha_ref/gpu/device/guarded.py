@@ -20,7 +20,7 @@ _FAILURE_ADVICE = "No output was read back. The emulator backend runs the same c
 
 
 class DeviceLaunch(Protocol):
-    """What a device needs of a launch. The members are those of `plan.Launch`, but the image may be NVIDIA's."""
+    """What a device needs of a launch. The members are those of `KernelLaunch`, but the image may be NVIDIA's."""
 
     @property
     def stage(self) -> str: ...

@@ -2,27 +2,28 @@
 
 import contextlib
 import resource
-import socket
 import sys
+from multiprocessing.connection import Connection
 
 from fmha_ref.gpu.device.apis import APIS
 from fmha_ref.gpu.device.driver import Driver, DriverError
-from fmha_ref.gpu.device.wire import receive, send
 from fmha_ref.problem.errors import Unavailable
 
 
-def serve(api: str, channel: socket.socket) -> None:
+def serve(api: str, channel: Connection) -> None:
+    """A request names a method of `Driver`. The answer is its result, or an error message and the runtime's status."""
     driver = None
     while True:
-        request = receive(channel)
+        method, arguments = channel.recv()
         try:
             driver = driver or Driver(APIS[api])
-            send(channel, {"result": getattr(driver, request.pop("method"))(**request)})
+            channel.send({"result": getattr(driver, method)(**arguments)})
         except Unavailable as error:
-            send(channel, {"error": str(error), "status": error.status if isinstance(error, DriverError) else None})
+            status = error.status if isinstance(error, DriverError) else None
+            channel.send({"error": str(error), "status": status})
 
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # an abort is an expected answer, not worth a core file
     with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
-        serve(sys.argv[1], socket.socket(fileno=int(sys.argv[2])))
+        serve(sys.argv[1], Connection(int(sys.argv[2])))

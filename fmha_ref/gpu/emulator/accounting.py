@@ -20,7 +20,7 @@ from fmha_ref.atomics.owners import Owners, Share
 from fmha_ref.atomics.report import Finding, MemoryReport, byte_ranges, merge_ranges, merge_runs
 from fmha_ref.atomics.space import untouched_zeros
 from fmha_ref.gpu.emulator.observations import Race
-from fmha_ref.gpu.emulator.program import Program
+from fmha_ref.gpu.emulator.program import DecodedKernel
 from fmha_ref.gpu.emulator.state import ATOMIC, LOAD, STOPPED, STORE
 from fmha_ref.gpu.plan import Dim3
 
@@ -29,7 +29,7 @@ class _Source(NamedTuple):
     """Who made some accesses, and through which tensor."""
 
     stage: str
-    program: Program
+    program: DecodedKernel
     tensor: Tensor
     writing: bool
     share: Share
@@ -54,7 +54,7 @@ class Accounts:
             if tensor.layout.role is Role.OUTPUT
         }
 
-    def add(self, stage: str, program: Program, workgroup: Dim3, log: np.ndarray) -> None:
+    def add(self, stage: str, program: DecodedKernel, workgroup: Dim3, log: np.ndarray) -> None:
         """Account for one workgroup's runs."""
         for kind, candidates in self.candidates.items():
             of_kind = log.compress(log["kind"] & ~STOPPED == kind)  # on records, far quicker than indexing

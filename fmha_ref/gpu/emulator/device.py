@@ -10,11 +10,8 @@ from fmha_ref.atomics.coverage import checked_outputs
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.gpu.emulator import machine
 from fmha_ref.gpu.emulator.accounting import Accounts
-from fmha_ref.gpu.emulator.settings import Settings
-from fmha_ref.gpu.plan import Dim3, Launch, Plan
-
-Order = Callable[[Launch], Iterable[Dim3]]
-"""The workgroups of a launch to run, in order."""
+from fmha_ref.gpu.emulator.settings import EmulatorSettings
+from fmha_ref.gpu.plan import Dim3, LaunchType, Plan
 
 
 @dataclass(frozen=True)
@@ -22,16 +19,20 @@ class Emulated:
     """What running a plan showed, besides its results."""
 
     report: MemoryReport
-    runs: dict[str, machine.Run]  # by stage
+    runs: dict[str, machine.Observations]  # by stage
 
 
 def run_plan(
-    plan: Plan, settings: Settings | None = None, order: Order | None = None, *, whole: bool = True
+    plan: Plan[LaunchType],
+    settings: EmulatorSettings | None = None,
+    order: Callable[[LaunchType], Iterable[Dim3]] | None = None,
+    *,
+    whole: bool = True,
 ) -> Emulated:
-    """Run the launches, by default with every workgroup in ascending order. Then `plan.results()` has the tensors.
+    """Run the launches. Their results are then in `plan.memory`.
 
-    What `plan.owners` requires of the outputs is poisoned first, and must be written. Pass `whole=False` if `order`
-    leaves some of that out.
+    `order` gives the workgroups of a launch that are to run, by default all in ascending order. What `plan.owners`
+    requires of the outputs is poisoned first, and must be written. Pass `whole=False` if `order` leaves some out.
     """
     memory = plan.memory
     accounts = Accounts(memory, plan.owners)

@@ -19,24 +19,26 @@ from fmha_ref.atomics.space import AddressSpace, Allocation
 from fmha_ref.gpu.code_object import CodeObject
 from fmha_ref.gpu.emulator import state
 from fmha_ref.gpu.emulator.mapping import Mapping
-from fmha_ref.gpu.emulator.observations import Race, Sample, races_of, samples_of
-from fmha_ref.gpu.emulator.program import CODE_BASE, Program, decode
-from fmha_ref.gpu.emulator.settings import Settings
+from fmha_ref.gpu.emulator.observations import OperandSample, Race, races_of, samples_of
+from fmha_ref.gpu.emulator.program import CODE_BASE, DecodedKernel, decode
+from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.gpu.emulator.startup import ARGUMENTS_BASE, PACKET_BASE, Startup
 from fmha_ref.gpu.emulator.steps.regions import commit
-from fmha_ref.gpu.emulator.workgroup import Workgroup
+from fmha_ref.gpu.emulator.workgroup import WorkgroupRunner
 from fmha_ref.gpu.plan import Dim3
 from fmha_ref.problem.errors import BadInput
 
-Observer = Callable[[Program, Dim3, np.ndarray], None]
+Observer = Callable[[DecodedKernel, Dim3, np.ndarray], None]
 """Given a workgroup's accesses (`state.ACCESS`), in order, in one part or more, just before its writes land."""
 
 
 @dataclass
-class Run:
+class Observations:
     instructions: int = 0  # counted once for each wave
     races: list[Race] = field(default_factory=list)  # one for each pair of instructions
-    samples: list[Sample] = field(default_factory=list)  # of the instructions that `Settings.watch` names
+    samples: list[OperandSample] = field(
+        default_factory=list
+    )  # of the instructions that `EmulatorSettings.watch` names
 
 
 def ascending(grid: Dim3) -> Iterator[Dim3]:
@@ -53,18 +55,18 @@ def launch(
     *,
     kernel: str | None = None,
     dynamic_lds: int = 0,
-    settings: Settings | None = None,
+    settings: EmulatorSettings | None = None,
     workgroups: Iterable[Dim3] | None = None,
     passes_on: Allocation | None = None,
     observer: Observer | None = None,
-) -> Run:
+) -> Observations:
     """Run `workgroups` (by default all, ascending) in that order.
 
     `passes_on` is for kernels in which workgroup x does tile x and then the x-th from the end. A wave that reads that
     allocation after an atomic has begun its second pass. The atomics of second passes land after those of the first,
     in the opposite order of x.
     """
-    settings, info = settings or Settings(), code.kernel(kernel)
+    settings, info = settings or EmulatorSettings(), code.kernel(kernel)
     program = decode(code, info.name, settings.for_decoding())
     startup = Startup(code, info, program.gpu, grid, block, arguments, dynamic_lds)
     mapping = Mapping(space)
@@ -72,7 +74,7 @@ def launch(
     mapping.add(PACKET_BASE, startup.dispatch_packet)
     mapping.add(CODE_BASE, _loaded_image(code))
     marker = (passes_on.base, passes_on.end) if passes_on else (0, 0)
-    scheduler = _Scheduler(lambda: Workgroup(program, startup, mapping, settings), marker, observer)
+    scheduler = _Scheduler(lambda: WorkgroupRunner(program, startup, mapping, settings), marker, observer)
     threads = settings.threads or len(os.sched_getaffinity(0))
     with ieee_mode():
         return scheduler.run(ascending(grid) if workgroups is None else _inside(workgroups, grid), threads)
@@ -94,9 +96,11 @@ def _loaded_image(code: CodeObject) -> np.ndarray:
 
 
 class _Scheduler:
-    def __init__(self, new: Callable[[], Workgroup], passes_on: tuple[int, int], observer: Observer | None) -> None:
+    def __init__(
+        self, new: Callable[[], WorkgroupRunner], passes_on: tuple[int, int], observer: Observer | None
+    ) -> None:
         self.new, self.passes_on, self.observer = new, passes_on, observer
-        self.cancelled, self.result = threading.Event(), Run()
+        self.cancelled, self.result = threading.Event(), Observations()
         self.turn = 0  # how many workgroups have landed
         self.written_in = np.full(state.MAX_REGIONS, -1)  # the last turn that wrote each region
         self.races: dict[tuple[str, str], Race] = {}
@@ -104,7 +108,7 @@ class _Scheduler:
         self.row: tuple[int, ...] = ()
         self.flush_limit = np.float32(0)
 
-    def run(self, workgroups: Iterator[Dim3], threads: int) -> Run:
+    def run(self, workgroups: Iterator[Dim3], threads: int) -> Observations:
         if threads == 1:
             group = self.new()
             for workgroup in workgroups:
@@ -117,7 +121,7 @@ class _Scheduler:
 
     def _run_ahead(self, workgroups: Iterator[Dim3], threads: int) -> None:
         with ThreadPoolExecutor(threads, "emulator") as pool:
-            running: deque[tuple[Future[Workgroup], int]] = deque()
+            running: deque[tuple[Future[WorkgroupRunner], int]] = deque()
             try:
                 for workgroup in itertools.islice(workgroups, 2 * threads):
                     running.append((pool.submit(self._begin, self.new(), workgroup), self.turn))
@@ -129,12 +133,12 @@ class _Scheduler:
             finally:
                 self.cancelled.set()
 
-    def _begin(self, group: Workgroup, workgroup: Dim3) -> Workgroup:
+    def _begin(self, group: WorkgroupRunner, workgroup: Dim3) -> WorkgroupRunner:
         group.start(workgroup, self.passes_on)
         group.advance(self.cancelled)
         return group
 
-    def _land(self, group: Workgroup, began: int) -> None:
+    def _land(self, group: WorkgroupRunner, began: int) -> None:
         """The workgroup's turn."""
         touched = group.state["touched"]
         if np.any(self.written_in[touched & state.READ != 0] >= began):
@@ -155,7 +159,7 @@ class _Scheduler:
         self.result.instructions += int(group.state["executed"])
         self.turn += 1
 
-    def _commit(self, group: Workgroup) -> None:
+    def _commit(self, group: WorkgroupRunner) -> None:
         accesses, writes = group.take("accesses", "access_count"), group.take("writes", "write_count")
         if self.observer:
             self.observer(group.program, group.id, accesses.compress((accesses["address"] - CODE_BASE) >> 32 != 0))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fmha_ref.gpu.emulator.program import Program
+from fmha_ref.gpu.emulator.program import DecodedKernel
 from fmha_ref.gpu.plan import Dim3
 
 
@@ -25,7 +25,7 @@ class Race:
 
 
 @dataclass(frozen=True)
-class Sample:
+class OperandSample:
     """One register of one operand, at one execution. Operand 0 is as written, the others as read."""
 
     workgroup: Dim3
@@ -43,24 +43,24 @@ class Sample:
         return self.words[np.uint64(self.exec) >> np.arange(len(self.words), dtype=np.uint64) & np.uint64(1) != 0]
 
 
-def values_of(samples: list[Sample], operand: int = 1) -> np.ndarray:
+def values_of(samples: list[OperandSample], operand: int = 1) -> np.ndarray:
     """Every float32 that the watched instructions had in that operand, in lanes that were on."""
     words = [sample.active for sample in samples if sample.operand == operand]
     return np.concatenate([np.empty(0, np.uint32), *words]).view(np.float32)
 
 
-def races_of(program: Program, workgroup: Dim3, log: np.ndarray) -> list[Race]:
+def races_of(program: DecodedKernel, workgroup: Dim3, log: np.ndarray) -> list[Race]:
     return [
         Race(program.describe(instruction), wave, program.describe(other), other_wave, workgroup, address, count)
         for instruction, other, wave, other_wave, address, count in log.tolist()
     ]
 
 
-def samples_of(program: Program, workgroup: Dim3, log: np.ndarray) -> list[Sample]:
+def samples_of(program: DecodedKernel, workgroup: Dim3, log: np.ndarray) -> list[OperandSample]:
     words = log["values"][:, : program.gpu.wave_size].copy()
     heads = log[["instruction", "wave", "operand", "register", "exec"]].tolist()
     samples = []
     for (instruction, wave, operand, register, on), lanes in zip(heads, words, strict=True):
         address, text = program.instructions[instruction]
-        samples.append(Sample(workgroup, wave, address, text, operand, register, lanes, on % 2**64))
+        samples.append(OperandSample(workgroup, wave, address, text, operand, register, lanes, on % 2**64))
     return samples

@@ -13,7 +13,7 @@ from fmha_ref.gpu.emulator.disassembler import disassemble
 from fmha_ref.gpu.emulator.instruction_sets import emulated_gpu, gfx9_name, isa_of
 from fmha_ref.gpu.emulator.lower.builder import Step
 from fmha_ref.gpu.emulator.lower.instruction import Lowered, lower
-from fmha_ref.gpu.emulator.settings import Settings
+from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.gpu.emulator.state import EXEC, M32, SCC, STEP, TEMPORARIES, VCC, ZERO
 from fmha_ref.gpu.emulator.steps import control, scalar
 from fmha_ref.gpu.emulator.syntax import operand
@@ -32,7 +32,7 @@ Place = tuple[int, int]  # an address, and the state of s_set_vgpr_msb: code rea
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class DecodedKernel:
     code: CodeObject
     gpu: Gpu
     instructions: list[tuple[int, str]]  # address and text
@@ -46,7 +46,7 @@ class Program:
 
 
 @lru_cache(maxsize=32)
-def link(program: Program) -> np.ndarray:
+def link(program: DecodedKernel) -> np.ndarray:
     """The steps with their handlers' addresses. This compiles those that the cache lacks."""
     rows = [
         (step.handler.address, *step[1:], instruction, position == len(chain))
@@ -57,12 +57,12 @@ def link(program: Program) -> np.ndarray:
 
 
 @lru_cache(maxsize=32)
-def decode(code: CodeObject, kernel: str, settings: Settings) -> Program:
+def decode(code: CodeObject, kernel: str, settings: EmulatorSettings) -> DecodedKernel:
     return _Decoder(code, kernel, settings).program()
 
 
 class _Decoder:
-    def __init__(self, code: CodeObject, kernel: str, settings: Settings) -> None:
+    def __init__(self, code: CodeObject, kernel: str, settings: EmulatorSettings) -> None:
         self.code, self.gpu, self.settings, info = code, emulated_gpu(code.arch), settings, code.kernel(kernel)
         if info.wave_size != self.gpu.wave_size:
             raise NotModelled(f"{code.label} is wave{info.wave_size}; the emulator runs {code.arch} in the other size")
@@ -77,7 +77,7 @@ class _Decoder:
         self.jump_table = np.full(code.text.size // 4, -1, np.int64)
         self.jumps = False
 
-    def program(self) -> Program:
+    def program(self) -> DecodedKernel:
         while self.pending:
             place: Place | None = self.pending.pop()
             while place and place not in self.seen:
@@ -94,7 +94,7 @@ class _Decoder:
                 self.jump_table[(address - self.code.text.address) // 4] = starts[instruction]
         refusals = {n: each.refusal for n, each in enumerate(self.lowered) if each.refusal}
         rows = max(TEMPORARIES + 1, *(each.rows for each in self.lowered))
-        return Program(self.code, self.gpu, self.instructions, refusals, rows, chains, self.jump_table)
+        return DecodedKernel(self.code, self.gpu, self.instructions, refusals, rows, chains, self.jump_table)
 
     def _go_to(self, place: Place) -> None:
         self.destinations[len(self.lowered)] = place

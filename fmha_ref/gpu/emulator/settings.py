@@ -10,7 +10,7 @@ from fmha_ref.problem.errors import BadInput
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class EmulatorSettings:
     waves: Literal["lockstep", "to_barrier"] = "lockstep"
     """Waves take turns at every instruction, or each runs on to its next barrier. Only a race can tell."""
     threads: int | None = None
@@ -40,8 +40,8 @@ class Settings:
         except re.error as error:
             raise BadInput(f"{self.watch} is no regular expression: {error}") from error
 
-    def for_decoding(self) -> "Settings":
+    def for_decoding(self) -> "EmulatorSettings":
         """Only what changes the steps of a program, so that it is decoded once."""
-        return Settings(
+        return EmulatorSettings(
             core=self.core, functions=self.functions, soffset_checked=self.soffset_checked, watch=self.watch
         )

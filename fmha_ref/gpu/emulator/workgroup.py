@@ -9,8 +9,8 @@ from fmha_ref.atomics.adds import NATIVE_ADDS
 from fmha_ref.gpu.emulator import core, state
 from fmha_ref.gpu.emulator.errors import Deadlock, EndlessLoop, KernelFault, UnknownInstruction
 from fmha_ref.gpu.emulator.mapping import Mapping
-from fmha_ref.gpu.emulator.program import Program, link
-from fmha_ref.gpu.emulator.settings import Settings
+from fmha_ref.gpu.emulator.program import DecodedKernel, link
+from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.gpu.emulator.startup import Startup
 from fmha_ref.gpu.plan import Dim3
 from fmha_ref.problem.errors import FmhaError
@@ -32,8 +32,8 @@ def _words(*shape: int) -> np.ndarray:
     return spare[-spare.ctypes.data % 64 // 4 :][: spare.size - 32].reshape(shape)
 
 
-class Workgroup:
-    def __init__(self, program: Program, startup: Startup, mapping: Mapping, settings: Settings) -> None:
+class WorkgroupRunner:
+    def __init__(self, program: DecodedKernel, startup: Startup, mapping: Mapping, settings: EmulatorSettings) -> None:
         self.program, self.startup, self.mapping, self.settings = program, startup, mapping, settings
         self.steps, self.waves, self._groups = link(program), startup.waves.copy(), np.zeros(1, state.GROUP)
         self.state, count = self._groups[0], len(self.waves)

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from fmha_ref.arith.gpus import Gpu
-from fmha_ref.gpu.compiler import compile_kernel
+from fmha_ref.gpu.compiler import compile_cuda, compile_kernel
 from fmha_ref.gpu.device.device import Device
-from fmha_ref.gpu.nvrtc import compile_cuda
 
 _AMD_PRELUDE = """
 template <class T, int N> using Vector = T __attribute__((ext_vector_type(N)));

@@ -136,7 +136,7 @@ class Runtime:
         pointer_key, buffer, size_key, size, end = (c_uint64 * 5).from_address(extra)
         require((pointer_key, size_key, end, parameters) == (1, 2, 3 if self.hip else 0, 0) and gx * gy * gz)
         (code, name), arguments = self.handles[function], ctypes.string_at(buffer, c_uint64.from_address(size).value)
-        chosen = settings.Settings(threads=1, races=False, **CONFIGURATION.get("settings", {}))
+        chosen = settings.EmulatorSettings(threads=1, races=False, **CONFIGURATION.get("settings", {}))
         space = MappedOnly(list(self.allocations.values()), fill=0)
         try:
             machine.launch(space, code, (gx, gy, gz), (bx, by, bz), arguments, kernel=name, settings=chosen)

@@ -16,9 +16,10 @@ from fmha_ref.families.ck.instances import ROWS_1D
 from fmha_ref.families.ck.plans.build import Instance
 from fmha_ref.families.ck.plans.stages import CkStage, ck_tree
 from fmha_ref.families.kernel import Direction
+from fmha_ref.families.plans.owners import AttentionLaunch
 from fmha_ref.families.plans.sources import STAGES, Sources
 from fmha_ref.families.plans.stages import Binary, Stage, Stages, find_binary
-from fmha_ref.gpu.plan import Bases, Launch
+from fmha_ref.gpu.plan import Bases
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import Tensors, ceil_div, length_tensors, round_up
@@ -83,13 +84,13 @@ def _ck_stage(stage: str, kernel: BackwardObject, problem: Problem, sources: Sou
     return CkStage(ck_tree(sources, kernel.release.ck), instance, sources, GPUS[kernel.arch].compute_units).stage
 
 
-def _launch(stage: str, host: Host, binary: Binary, memory: AttentionMemory) -> Launch:
+def _launch(stage: str, host: Host, binary: Binary, memory: AttentionMemory) -> AttentionLaunch:
     p = memory.problem
     # In group mode the forward has a workgroup for every tile of the total, and those past a sequence return at once.
     tiles = ceil_div({"forward": _lengths(p)[0], "dq_dk_dv": p.host_seqlen_k}.get(stage, p.host_seqlen_q), host.tile)
     extents = {"tile": ceil_div(tiles, 2) if host.paired else tiles, "head": p.heads, "batch": p.batch}
     x, y, z = (extents[axis] for axis in host.axes)
-    return Launch(
+    return AttentionLaunch(
         stage=stage,
         code=binary.code,
         kernel=binary.kernel,

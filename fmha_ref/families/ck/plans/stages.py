@@ -12,9 +12,10 @@ from fmha_ref.families.ck.plans.split_kv import template_arguments
 from fmha_ref.families.ck.plans.tree import Tree
 from fmha_ref.families.ck.releases import RELEASES, CkRelease
 from fmha_ref.families.ck.rocm_ck.registry import RocmCkInstance
+from fmha_ref.families.plans.owners import AttentionLaunch
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.plans.stages import Stage, Stages, find_binary
-from fmha_ref.gpu.plan import Bases, Dim3, Launch
+from fmha_ref.gpu.plan import Bases, Dim3
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.problem import Problem
 from fmha_ref.tiles.tensors import AttentionMemory
@@ -41,7 +42,7 @@ class CkStage:
         of_pass = arguments.forward_fields if self.name in ("forward", "combine") else arguments.backward_fields
         return of_pass(memory, bases, self.packer.fields)
 
-    def _launch(self, memory: AttentionMemory) -> Launch:
+    def _launch(self, memory: AttentionMemory) -> AttentionLaunch:
         p, (_, code, kernel) = memory.problem, self.binary
         fields = self._fields(memory, {name: tensor.allocation.base for name, tensor in memory.tensors.items()})
         axes = ("tile", "head", "batch")
@@ -50,7 +51,7 @@ class CkStage:
             axes = ("head", "batch", "tile") if turned else ("head", "tile", "batch")
         grid = self.grid or self.packer.pack(fields)[1]
         unknown = ", ".join(arguments.unknown_fields(fields, self.packer.fields))
-        return Launch(
+        return AttentionLaunch(
             stage=self.name,
             code=code,
             kernel=kernel,

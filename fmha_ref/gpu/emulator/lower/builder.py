@@ -11,7 +11,7 @@ import numpy as np
 from fmha_ref.arith.gpus import Gpu
 from fmha_ref.gpu.emulator.instruction_sets import InstructionSet, isa_of
 from fmha_ref.gpu.emulator.native import Handler
-from fmha_ref.gpu.emulator.settings import Settings
+from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.gpu.emulator.state import ALL, EXEC, M32, SCALAR_TEMPORARIES, SCALARS, SINK, TEMPORARIES, ZERO
 from fmha_ref.gpu.emulator.steps import floats, integers, lanes, scalar
 from fmha_ref.gpu.emulator.steps.lanewise import Operation, Type
@@ -52,9 +52,9 @@ def to_int64(value: int) -> int:
 
 
 @dataclass
-class Builder:
+class StepBuilder:
     gpu: Gpu
-    settings: Settings
+    settings: EmulatorSettings
     banks: int  # the state of s_set_vgpr_msb
     operands: list[Operand] = field(default_factory=list)
     modifiers: dict[str, Any] = field(default_factory=dict)  # a family pops those that it honours
@@ -182,7 +182,7 @@ class Builder:
 Lowering = Callable[..., None]  # (builder, the groups of its pattern)
 
 
-class Family:
+class Lowerings:
     """Lowerings by a pattern of the gfx9 name. The first that matches is taken."""
 
     def __init__(self) -> None:

@@ -2,11 +2,11 @@
 
 import re
 
-from fmha_ref.gpu.emulator.lower.builder import Builder, Family
+from fmha_ref.gpu.emulator.lower.builder import Lowerings, StepBuilder
 from fmha_ref.gpu.emulator.steps import control, scalar
 from fmha_ref.gpu.emulator.syntax import Unsupported, operand
 
-family = Family()
+family = Lowerings()
 
 # Memory operations complete at issue, so waits, cache control and prefetches do nothing.
 NO_EFFECT = re.compile(
@@ -17,30 +17,30 @@ _REGISTER_FIELD = re.compile(r"hwreg\(HW_REG_(?:WAVE_)?(\w+)(?:, (\d+), (\d+))?\
 
 
 @family("s_endpgm")
-def _end(b: Builder) -> None:
+def _end(b: StepBuilder) -> None:
     b.emit(control.end)
 
 
 @family("s_barrier")
-def _barrier(b: Builder) -> None:
+def _barrier(b: StepBuilder) -> None:
     b.emit(control.signal)
     b.emit(control.wait)
 
 
 @family("s_barrier_(signal|wait)")
-def _half_barrier(b: Builder, half: str) -> None:
+def _half_barrier(b: StepBuilder, half: str) -> None:
     if b.operands[0].kind != "constant" or b.operands[0].value() & 0xFFFF != 0xFFFF:
         raise Unsupported("a barrier other than the workgroup's")
     b.emit(control.signal if half == "signal" else control.wait)
 
 
 @family("s_(round|denorm)_mode")
-def _float_mode(b: Builder, part: str) -> None:
+def _float_mode(b: StepBuilder, part: str) -> None:
     low = 0 if part == "round" else 4
     b.emit(control.set_mode, a=b.scalar(b.operands[0]), x=low, y=15 << low)
 
 
-def hardware_register(b: Builder, name: str, text: str) -> None:
+def hardware_register(b: StepBuilder, name: str, text: str) -> None:
     """s_getreg and s_setreg, whose operand has a syntax of its own."""
     if not (found := _REGISTER_FIELD.search(text)):
         raise Unsupported("this hardware register")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from fmha_ref.gpu.emulator.lower.builder import DST, Builder
+from fmha_ref.gpu.emulator.lower.builder import DST, StepBuilder
 from fmha_ref.gpu.emulator.syntax import Operand, Unsupported
 
 _SIZES = {
@@ -32,7 +32,7 @@ def data_of(suffix: str) -> Data:
 
 
 @contextmanager
-def loading(b: Builder, destination: Operand, data: Data) -> Iterator[int]:
+def loading(b: StepBuilder, destination: Operand, data: Data) -> Iterator[int]:
     """The rows that a load fills, zero-extended. Afterwards a narrow value is extended or placed."""
     if not data.signed and data.half is None:
         yield b.register(destination, DST, data.rows)
@@ -46,6 +46,6 @@ def loading(b: Builder, destination: Operand, data: Data) -> Iterator[int]:
         b.insert(destination, row, 16 * data.half, 16)
 
 
-def stored(b: Builder, source: Operand, slot: int, data: Data) -> int:
+def stored(b: StepBuilder, source: Operand, slot: int, data: Data) -> int:
     row = b.register(source, slot, data.rows)
     return b.extract(row, 16, 16) if data.half or source.half else row

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from fmha_ref.arith.gpus import Gpu
 from fmha_ref.gpu.emulator.instruction_sets import gfx9_name
 from fmha_ref.gpu.emulator.lower import control, lanes, lds, matrix, memory, scalar, vector
-from fmha_ref.gpu.emulator.lower.builder import DST, Builder, Lowering, Step
-from fmha_ref.gpu.emulator.settings import Settings
+from fmha_ref.gpu.emulator.lower.builder import DST, Lowering, Step, StepBuilder
+from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.gpu.emulator.steps import control as control_steps
 from fmha_ref.gpu.emulator.steps.lanewise import TYPES
 from fmha_ref.gpu.emulator.syntax import Operand, Unsupported, split
@@ -23,8 +23,8 @@ class Lowered(NamedTuple):
 
 
 @lru_cache(maxsize=1 << 16)
-def lower(gpu: Gpu, settings: Settings, banks: int, text: str, watched: bool) -> Lowered:
-    b = Builder(gpu, settings, banks)
+def lower(gpu: Gpu, settings: EmulatorSettings, banks: int, text: str, watched: bool) -> Lowered:
+    b = StepBuilder(gpu, settings, banks)
     try:
         if watched:
             _sample(b, text, before=True)
@@ -47,7 +47,7 @@ def _rule(name: str) -> tuple[Lowering, tuple[str, ...]]:
     raise Unsupported("the opcode")
 
 
-def _lower(b: Builder, text: str, result: Operand | None = None) -> None:
+def _lower(b: StepBuilder, text: str, result: Operand | None = None) -> None:
     mnemonic, _, rest = text.partition(" ")
     name = gfx9_name(b.gpu, mnemonic)
     if control.NO_EFFECT.fullmatch(name) or text == "s_sendmsg sendmsg(MSG_DEALLOC_VGPRS)":
@@ -63,7 +63,7 @@ def _lower(b: Builder, text: str, result: Operand | None = None) -> None:
         raise Unsupported(f"the modifier {', '.join(b.modifiers)}")
 
 
-def _lower_dual(b: Builder, text: str) -> None:
+def _lower_dual(b: StepBuilder, text: str) -> None:
     """The first result waits in a temporary, since the second operation may read the register that it replaces."""
     first, second = text.replace("v_dual_", "v_").split(" :: ")
     held = Operand("row", b.temporary(2), 2)
@@ -73,7 +73,7 @@ def _lower_dual(b: Builder, text: str) -> None:
     b.write(destination, "mov_b64" if destination.count == 2 else "mov_b32", held.index)
 
 
-def _sample(b: Builder, text: str, before: bool) -> None:
+def _sample(b: StepBuilder, text: str, before: bool) -> None:
     """The first operand after the instruction, and the others before it, with abs and neg applied."""
     try:
         operands = split(text.partition(" :: ")[0].partition(" ")[2])[0]
@@ -85,7 +85,7 @@ def _sample(b: Builder, text: str, before: bool) -> None:
                 b.emit(control_steps.sample, a=row, x=position, y=word)
 
 
-def _rows(b: Builder, operand: Operand, slot: int) -> Iterator[int]:
+def _rows(b: StepBuilder, operand: Operand, slot: int) -> Iterator[int]:
     for word in range(operand.count):
         row = b.words(operand.part(word), slot)
         yield b.with_signs(row, operand, TYPES["f"]) if operand.count == 1 else row

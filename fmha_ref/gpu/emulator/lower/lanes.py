@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from fmha_ref.gpu.emulator.lower.builder import DST, SRC0, SRC1, Builder, Family
+from fmha_ref.gpu.emulator.lower.builder import DST, SRC0, SRC1, Lowerings, StepBuilder
 from fmha_ref.gpu.emulator.state import ALL, EXEC, LANES, VALID, ZERO
 from fmha_ref.gpu.emulator.steps import lanes
 from fmha_ref.gpu.emulator.syntax import Unsupported
 
-family = Family()
+family = Lowerings()
 
 LANE = np.arange(LANES)
 _ROW, _PLACE, _NONE = LANE & ~15, LANE & 15, -1
@@ -38,12 +38,12 @@ def _bits(flags: np.ndarray) -> int:
     return sum(1 << lane for lane in np.flatnonzero(flags).tolist())
 
 
-def _gather(b: Builder, row: int, index: int, readable: int = EXEC, written: int = -1, zero: bool = True) -> int:
+def _gather(b: StepBuilder, row: int, index: int, readable: int = EXEC, written: int = -1, zero: bool = True) -> int:
     b.emit(lanes.gather, d=(out := b.temporary()), a=row, b=index, mask=readable, x=written, y=-zero)
     return out
 
 
-def through_dpp(b: Builder, row: int) -> int:
+def through_dpp(b: StepBuilder, row: int) -> int:
     """The first source as DPP delivers it. The instruction then writes only the lanes that DPP leaves on."""
     for control in _DPP.keys() & b.modifiers.keys():
         rows, banks = b.modifiers.pop("row_mask", 15), b.modifiers.pop("bank_mask", 15)
@@ -55,28 +55,28 @@ def through_dpp(b: Builder, row: int) -> int:
 
 
 @family(r"v_read(first)?lane_b32")
-def _read_lane(b: Builder, first: str | None) -> None:
+def _read_lane(b: StepBuilder, first: str | None) -> None:
     destination, source, *lane = b.operands
     register, select = b.scalar_result(destination), ZERO if first else b.scalar(lane[0])
     b.emit(lanes.read_lane, d=register, a=b.words(source, SRC0), b=select, x=b.gpu.wave_size - 1, y=bool(first))
 
 
 @family(r"v_writelane_b32")
-def _write_lane(b: Builder) -> None:
+def _write_lane(b: StepBuilder) -> None:
     destination, source, lane = b.operands
     row = b.register(destination, DST)
     b.emit(lanes.write_lane, d=row, a=b.scalar(source), b=b.scalar(lane), x=b.gpu.wave_size - 1)
 
 
 @family(r"v_mbcnt_(lo|hi)_u32_b32")
-def _count_below(b: Builder, half: str) -> None:
+def _count_below(b: StepBuilder, half: str) -> None:
     destination, mask, start = b.operands
     below = b.by_lane([(1 << lane) - 1 >> 32 * (half == "hi") & 0xFFFFFFFF for lane in range(LANES)])
     b.write(destination, "bcnt_u32_b32", b.compute("and_b32", b.words(mask, SRC0), below), b.words(start, SRC1))
 
 
 @family(r"v_swap_b32")
-def _swap(b: Builder) -> None:
+def _swap(b: StepBuilder) -> None:
     first, second = b.register(b.operands[0], DST), b.register(b.operands[1], SRC0)
     old = b.compute("mov_b32", first)
     b.compute("mov_b32", second, into=first, mask=EXEC)
@@ -84,7 +84,7 @@ def _swap(b: Builder) -> None:
 
 
 @family(r"v_permlane(16|32)_swap_b32")
-def _swap_halves(b: Builder, size: str) -> None:
+def _swap_halves(b: StepBuilder, size: str) -> None:
     """The upper half of each block of the first register changes place with the lower half of the second's."""
     first, second = b.register(b.operands[0], DST), b.register(b.operands[1], SRC0)
     index, upper = b.by_lane(LANE ^ int(size)), _bits(LANE & int(size))
@@ -94,7 +94,7 @@ def _swap_halves(b: Builder, size: str) -> None:
 
 
 @family(r"v_permlane(x?)16_b32")
-def _select_in_row(b: Builder, across: str) -> None:
+def _select_in_row(b: StepBuilder, across: str) -> None:
     destination, source, low, high = b.operands
     readable, zero = b.modifiers.pop("op_sel", [0, 0])[:2]
     selects = b.compute("select", b.words(low, None), b.words(high, None), b.by_lane(LANE & 8))
@@ -105,7 +105,7 @@ def _select_in_row(b: Builder, across: str) -> None:
 
 
 @family(r"ds_(b?)permute_b32")
-def _permute(b: Builder, backward: str) -> None:
+def _permute(b: StepBuilder, backward: str) -> None:
     destination, address, data = b.operands
     byte = b.compute("add_u32", b.register(address, SRC0), b.constant(b.modifiers.pop("offset", 0)))
     index = b.extract(byte, 2, b.gpu.wave_size.bit_length() - 1)
@@ -116,7 +116,7 @@ def _permute(b: Builder, backward: str) -> None:
 
 
 @family(r"ds_swizzle_b32")
-def _swizzle(b: Builder) -> None:
+def _swizzle(b: StepBuilder) -> None:
     destination, source = b.operands
     mode, *numbers = str(b.modifiers.pop("offset", "")).removeprefix("swizzle(").rstrip(")").split(",")
     patterns: dict[str, Callable[..., np.ndarray]] = {

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from fmha_ref.gpu.emulator.lower.builder import DST, SRC0, SRC1, Builder, Family, table
+from fmha_ref.gpu.emulator.lower.builder import DST, SRC0, SRC1, Lowerings, StepBuilder, table
 from fmha_ref.gpu.emulator.lower.data import data_of, loading, stored
 from fmha_ref.gpu.emulator.lower.memory import ignore_cache_policy
 from fmha_ref.gpu.emulator.state import EXEC, LANES
 from fmha_ref.gpu.emulator.steps import lanes, lds
 
-family = Family()
+family = Lowerings()
 
 # Transposing reads: (bytes a lane, bytes an element, (lane, element) -> the lane and element that it receives).
 _TRANSPOSES = {
@@ -20,7 +20,7 @@ _TRANSPOSES = {
 
 
 @family(f"ds_read_({'|'.join(_TRANSPOSES)})")
-def _read_transposed(b: Builder, form: str) -> None:
+def _read_transposed(b: StepBuilder, form: str) -> None:
     (size, unit, origin), (destination, address) = _TRANSPOSES[form], b.operands
     rows, per_word, read = size // 4, 4 // unit, b.temporary(size // 4)
     b.emit(lds.load, d=read, a=b.register(address, SRC0), x=b.modifiers.pop("offset", 0), y=size)
@@ -31,7 +31,7 @@ def _read_transposed(b: Builder, form: str) -> None:
 
 
 @family(r"ds_(read|write)2(st64)?_(b32|b64)")
-def _two_addresses(b: Builder, action: str, strided: str | None, suffix: str) -> None:
+def _two_addresses(b: StepBuilder, action: str, strided: str | None, suffix: str) -> None:
     data = data_of(suffix)
     offsets = [b.modifiers.pop(f"offset{n}", 0) * data.size * (64 if strided else 1) for n in range(2)]
     if action == "read":
@@ -46,21 +46,21 @@ def _two_addresses(b: Builder, action: str, strided: str | None, suffix: str) ->
 
 
 @family(r"ds_read_(\w+)")
-def _read(b: Builder, suffix: str) -> None:
+def _read(b: StepBuilder, suffix: str) -> None:
     data = data_of(suffix)
     with loading(b, b.operands[0], data) as row:
         b.emit(lds.load, d=row, a=b.register(b.operands[1], SRC0), x=b.modifiers.pop("offset", 0), y=data.size)
 
 
 @family(r"ds_write_(\w+)")
-def _write(b: Builder, suffix: str) -> None:
+def _write(b: StepBuilder, suffix: str) -> None:
     data = data_of(suffix)
     source = stored(b, b.operands[1], SRC1, data)
     b.emit(lds.store, d=source, a=b.register(b.operands[0], SRC0), x=b.modifiers.pop("offset", 0), y=data.size)
 
 
 @family(r"scratch_(load|store)_(\w+)")
-def _scratch(b: Builder, action: str, suffix: str) -> None:
+def _scratch(b: StepBuilder, action: str, suffix: str) -> None:
     ignore_cache_policy(b)
     data, offset = data_of(suffix), b.modifiers.pop("offset", 0)
     register, lane_part = b.operands[:2] if action == "load" else b.operands[1::-1]

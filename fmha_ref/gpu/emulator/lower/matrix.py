@@ -14,12 +14,12 @@ from fmha_ref.arith.casts import code_values
 from fmha_ref.arith.formats import BF16, E2M1, E2M3, E3M2, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, FP16, Format
 from fmha_ref.arith.matrix.cores import CORES
 from fmha_ref.arith.matrix.gemm import Gemm
-from fmha_ref.gpu.emulator.lower.builder import DST, SRC0, SRC1, SRC2, Builder, Family, table
+from fmha_ref.gpu.emulator.lower.builder import DST, SRC0, SRC1, SRC2, Lowerings, StepBuilder, table
 from fmha_ref.gpu.emulator.state import LANES
 from fmha_ref.gpu.emulator.steps import matrix
 from fmha_ref.gpu.emulator.syntax import Operand, Unsupported
 
-family = Family()
+family = Lowerings()
 
 _OCP = {"bf16": BF16, "f16": FP16, "fp8": E4M3, "bf8": E5M2}
 _FORMATS = {E4M3: _OCP, E4M3_FNUZ: _OCP | {"fp8": E4M3_FNUZ, "bf8": E5M2_FNUZ}}
@@ -54,7 +54,7 @@ def _shape(core: str, wave_size: int, n: int, depth: int, left: Factor, right: F
     return table(fields, np.int64)
 
 
-def _multiply(b: Builder, n: int, depth: int, left: Factor, right: Factor) -> None:
+def _multiply(b: StepBuilder, n: int, depth: int, left: Factor, right: Factor) -> None:
     d, a_operand, b_operand, c, *scales = b.operands
     size, chosen = b.gpu.wave_size, b.settings.core
     if not chosen or not {left.format.name, right.format.name} <= set(CORES[chosen].formats):
@@ -77,7 +77,7 @@ def _multiply(b: Builder, n: int, depth: int, left: Factor, right: Factor) -> No
 
 
 @family(r"v_(mfma|wmma)_f32_(16|32)x\2x(\d+)_(bf16|f16|fp8|bf8)(?:_(fp8|bf8))?")
-def _plain(b: Builder, unit: str, lines: str, depth: str, left: str, right: str | None) -> None:
+def _plain(b: StepBuilder, unit: str, lines: str, depth: str, left: str, right: str | None) -> None:
     n, k, formats = int(lines), int(depth), [_FORMATS[b.gpu.fp8][name] for name in (left, right or left)]
     run = k * n // LANES if unit == "mfma" else _WMMA_RUNS[k, formats[0].bits]
     _ignore_reuse(b)
@@ -85,7 +85,7 @@ def _plain(b: Builder, unit: str, lines: str, depth: str, left: str, right: str 
 
 
 @family(r"v_mfma(?:_scale)?_f32_(16|32)x\1x(\d+)_f8f6f4")
-def _mfma_any_format(b: Builder, lines: str, depth: str) -> None:
+def _mfma_any_format(b: StepBuilder, lines: str, depth: str) -> None:
     n, low, high, factors = int(lines), b.modifiers.pop("op_sel", [0, 0]), b.modifiers.pop("op_sel_hi", [0, 0]), []
     for side, key in enumerate(("cbsz", "blgp")):
         form = _BY_NUMBER[b.modifiers.pop(key, 0)]
@@ -94,7 +94,7 @@ def _mfma_any_format(b: Builder, lines: str, depth: str) -> None:
 
 
 @family(r"v_wmma(?:_scale)?_f32_16x16x128_f8f6f4")
-def _wmma_any_format(b: Builder) -> None:
+def _wmma_any_format(b: StepBuilder) -> None:
     factors = []
     for side in "ab":
         upper_lanes = b.modifiers.pop(f"matrix_{side}_scale", "").endswith("ROW1")
@@ -105,7 +105,7 @@ def _wmma_any_format(b: Builder) -> None:
 
 
 @family(r"v_mfma_i32_(16|32)x\1x(\d+)_i8")
-def _integers(b: Builder, lines: str, depth: str) -> None:
+def _integers(b: StepBuilder, lines: str, depth: str) -> None:
     """Bytes are exact as bf16, and the sum of their products in float32. The accumulator is added afterwards."""
     n, k, (d, left, right, c) = int(lines), int(depth), b.operands
     sums = Operand("row", b.temporary(n * n // LANES), n * n // LANES)
@@ -119,6 +119,6 @@ def _integers(b: Builder, lines: str, depth: str) -> None:
         b.compute("mov_b32", sums.index + register, into=b.register(d, DST, sums.count) + register)
 
 
-def _ignore_reuse(b: Builder) -> None:
+def _ignore_reuse(b: StepBuilder) -> None:
     for hint in ("matrix_a_reuse", "matrix_b_reuse"):
         b.modifiers.pop(hint, None)

@@ -1,25 +1,25 @@
 """Scalar loads, and buffer, global and flat instructions. A flat address is always taken as global memory."""
 
-from fmha_ref.gpu.emulator.lower.builder import DST, SRC0, SRC1, Builder, Family
+from fmha_ref.gpu.emulator.lower.builder import DST, SRC0, SRC1, Lowerings, StepBuilder
 from fmha_ref.gpu.emulator.lower.data import Data, data_of, loading, stored
 from fmha_ref.gpu.emulator.lower.lanes import LANE
 from fmha_ref.gpu.emulator.state import M0, ZERO
 from fmha_ref.gpu.emulator.steps import lds, memory, regions, scalar, tensor
 from fmha_ref.gpu.emulator.syntax import Operand, Unsupported
 
-family = Family()
+family = Lowerings()
 
 _DESCRIPTORS = {"gfx9": memory.GFX9, "gfx12": memory.GFX12, "gfx1250": memory.GFX1250}
 _ATOMICS = {name: index for index, name in enumerate(regions.ATOMICS)} | {"cmpswap": regions.COMPARE_AND_SWAP}
 _OFF = Operand("none")
 
 
-def ignore_cache_policy(b: Builder) -> None:
+def ignore_cache_policy(b: StepBuilder) -> None:
     for name in ("sc0", "sc1", "nt", "nv", "glc", "slc", "scope", "th"):
         b.modifiers.pop(name, None)
 
 
-def _buffer_address(b: Builder, operands: list[Operand], size: int, whole: bool = False) -> None:
+def _buffer_address(b: StepBuilder, operands: list[Operand], size: int, whole: bool = False) -> None:
     lanes, descriptor, soffset = operands
     indexed, offset_given = b.modifiers.pop("idxen", False), b.modifiers.pop("offen", False)
     flags = _DESCRIPTORS[b.isa.descriptor] | memory.INDEXED * indexed | memory.OFFSET_GIVEN * offset_given
@@ -29,7 +29,7 @@ def _buffer_address(b: Builder, operands: list[Operand], size: int, whole: bool 
     b.emit(memory.buffer_address, a=row, b=b.scalar(descriptor), c=b.scalar(soffset), x=offset, y=size, z=flags)
 
 
-def _global_address(b: Builder, lanes: Operand, base: Operand, size: int) -> None:
+def _global_address(b: StepBuilder, lanes: Operand, base: Operand, size: int) -> None:
     if base.kind == "none":
         row = b.register(lanes, SRC0, 2)
     else:
@@ -39,7 +39,7 @@ def _global_address(b: Builder, lanes: Operand, base: Operand, size: int) -> Non
     b.emit(memory.flat_address, a=row, b=b.scalar(base), x=b.modifiers.pop("offset", 0), y=size)
 
 
-def _address(b: Builder, space: str, size: int, is_load: bool, whole: bool = False) -> tuple[Operand, int]:
+def _address(b: StepBuilder, space: str, size: int, is_load: bool, whole: bool = False) -> tuple[Operand, int]:
     """Form the addresses. Returns the data operand, and its field of s_set_vgpr_msb."""
     ignore_cache_policy(b)
     if space == "buffer":
@@ -50,13 +50,13 @@ def _address(b: Builder, space: str, size: int, is_load: bool, whole: bool = Fal
     return (first, DST) if is_load else (second, SRC1)
 
 
-def _load_to_lds(b: Builder, data: Data, lds_addresses: int, offset: int) -> None:
+def _load_to_lds(b: StepBuilder, data: Data, lds_addresses: int, offset: int) -> None:
     """Lanes that are out of range write zeros."""
     b.emit(memory.load, d=(rows := b.temporary(data.rows)), y=data.size)
     b.emit(lds.store, d=rows, a=lds_addresses, x=offset, y=data.size)
 
 
-def _lanes_from_m0(b: Builder, data: Data) -> int:
+def _lanes_from_m0(b: StepBuilder, data: Data) -> int:
     if data.size < 4:
         raise Unsupported("a load to LDS of less than a dword")
     start = b.extract(b.words(Operand("s", M0), None), 0, b.isa.lds_pointer_bits)
@@ -64,7 +64,7 @@ def _lanes_from_m0(b: Builder, data: Data) -> int:
 
 
 @family(r"global_load_lds_(\w+)")
-def _global_to_lds(b: Builder, suffix: str) -> None:
+def _global_to_lds(b: StepBuilder, suffix: str) -> None:
     ignore_cache_policy(b)
     data, offset = data_of(suffix), b.modifiers.get("offset", 0)
     _global_address(b, b.operands[0], b.operands[1], data.size)
@@ -72,13 +72,13 @@ def _global_to_lds(b: Builder, suffix: str) -> None:
 
 
 @family(r"global_load_async_to_lds_(\w+)")
-def _async_to_lds(b: Builder, suffix: str) -> None:
+def _async_to_lds(b: StepBuilder, suffix: str) -> None:
     data, offset = data_of(suffix), b.modifiers.get("offset", 0)  # the offset moves both addresses
     _load_to_lds(b, data, b.register(*_address(b, "global", data.size, is_load=True)), offset)
 
 
 @family(r"(buffer|global|flat)_load_(\w+)")
-def _load(b: Builder, space: str, suffix: str) -> None:
+def _load(b: StepBuilder, space: str, suffix: str) -> None:
     data, offset = data_of(suffix), b.modifiers.get("offset", 0)
     if space == "buffer" and b.modifiers.pop("lds", False):
         ignore_cache_policy(b)
@@ -90,13 +90,13 @@ def _load(b: Builder, space: str, suffix: str) -> None:
 
 
 @family(r"(buffer|global|flat)_store_(\w+)")
-def _store(b: Builder, space: str, suffix: str) -> None:
+def _store(b: StepBuilder, space: str, suffix: str) -> None:
     data = data_of(suffix)
     b.emit(memory.store, d=stored(b, *_address(b, space, data.size, is_load=False), data), y=data.size, z=regions.PLAIN)
 
 
 @family(rf"(buffer|global|flat)_atomic_({'|'.join(_ATOMICS)})")
-def _atomic(b: Builder, space: str, name: str) -> None:
+def _atomic(b: StepBuilder, space: str, name: str) -> None:
     returns = "sc0" in b.modifiers or "RETURN" in b.modifiers.get("th", "")
     destination = b.operands.pop(0) if returns and space != "buffer" else b.operands[0]
     source, slot = _address(b, space, 4, is_load=False, whole=True)
@@ -110,7 +110,7 @@ def _atomic(b: Builder, space: str, name: str) -> None:
 
 
 @family(r"s_load_(ubyte|ushort|dword(?:x\d+)?)")
-def _scalar_load(b: Builder, suffix: str) -> None:
+def _scalar_load(b: StepBuilder, suffix: str) -> None:
     ignore_cache_policy(b)
     destination, base, extra = b.operands
     size = 4 * destination.count if "dword" in suffix else data_of(suffix).size
@@ -124,7 +124,7 @@ def _scalar_load(b: Builder, suffix: str) -> None:
 
 
 @family(r"tensor_(load_to|store_from)_lds")
-def _tensor(b: Builder, direction: str) -> None:
+def _tensor(b: StepBuilder, direction: str) -> None:
     ignore_cache_policy(b)
     first, second, *further = b.operands
     if any(group.kind != "none" for group in further):

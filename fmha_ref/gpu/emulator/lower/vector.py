@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fmha_ref.gpu.emulator.lower.builder import DST, OPERATIONS, Builder, Family, operation
+from fmha_ref.gpu.emulator.lower.builder import DST, OPERATIONS, Lowerings, StepBuilder, operation
 from fmha_ref.gpu.emulator.lower.lanes import through_dpp
 from fmha_ref.gpu.emulator.state import EXEC, VCC
 from fmha_ref.gpu.emulator.steps import lanes, special
 from fmha_ref.gpu.emulator.steps.lanewise import TYPES, Type
 from fmha_ref.gpu.emulator.syntax import Operand, Unsupported
 
-family = Family()
+family = Lowerings()
 
 _FIELDS: dict[str, tuple[int, int]] = {f"BYTE_{n}": (8 * n, 8) for n in range(4)} | {
     f"WORD_{n}": (16 * n, 16) for n in range(2)
@@ -25,7 +25,7 @@ _MIRRORED = {"gt": "lt", "ge": "le"}
 _OPPOSITES = {"u": "o", **{f"n{test}": test for test in ("eq", "lg", "lt", "le", "gt", "ge")}}
 
 
-def sources(b: Builder, operands: Sequence[Operand], kinds: Sequence[Type]) -> list[int]:
+def sources(b: StepBuilder, operands: Sequence[Operand], kinds: Sequence[Type]) -> list[int]:
     """Rows that hold the operands, after DPP, SDWA, op_sel, abs and neg."""
     if len(operands) != len(kinds):
         raise Unsupported("this form of the opcode")
@@ -43,7 +43,7 @@ def sources(b: Builder, operands: Sequence[Operand], kinds: Sequence[Type]) -> l
     return rows
 
 
-def finish(b: Builder, destination: Operand, name: str, rows: Sequence[int], keep: bool = False) -> None:
+def finish(b: StepBuilder, destination: Operand, name: str, rows: Sequence[int], keep: bool = False) -> None:
     """The operation, then clamp, then the place of its result in the register."""
     result = operation(name).result
     if b.modifiers.pop("clamp", False):
@@ -62,18 +62,18 @@ def finish(b: Builder, destination: Operand, name: str, rows: Sequence[int], kee
         b.write(destination, name, *rows)
 
 
-def comparison(b: Builder, test: str, kind: str, rows: list[int]) -> tuple[int, bool]:
+def comparison(b: StepBuilder, test: str, kind: str, rows: list[int]) -> tuple[int, bool]:
     """A row of flags, and whether they are the opposite of the test."""
     inverted, test = test in _OPPOSITES, _OPPOSITES.get(test, test)
     return b.compute(f"cmp_{_MIRRORED.get(test, test)}_{kind}", *rows[:: -1 if test in _MIRRORED else 1]), inverted
 
 
-def _set_mask(b: Builder, register: int, flags: int, inverted: bool = False) -> None:
+def _set_mask(b: StepBuilder, register: int, flags: int, inverted: bool = False) -> None:
     b.emit(lanes.ballot, d=register, a=flags, x=-inverted, y=b.mask_words, mask=b.mask)
 
 
 @family(r"v_cmp(x?)_(\w+)_([iuf]\d\d)")
-def _compare(b: Builder, to_exec: str, test: str, kind: str) -> None:
+def _compare(b: StepBuilder, to_exec: str, test: str, kind: str) -> None:
     kinds = [TYPES["u"]] * 2 if test == "class" else operation(f"cmp_eq_{kind}").sources
     flags, inverted = comparison(b, test, kind, sources(b, b.operands[-2:], kinds))
     b.modifiers.pop("op_sel", None)
@@ -82,7 +82,7 @@ def _compare(b: Builder, to_exec: str, test: str, kind: str) -> None:
 
 
 @family(r"v_cndmask_b(16|32)")
-def _select(b: Builder, bits: str) -> None:
+def _select(b: StepBuilder, bits: str) -> None:
     destination, *operands = b.operands
     rows = sources(b, operands[:2], [TYPES["u" if bits == "32" else "w"]] * 2)
     rows.append(b.flags(b.scalar(operands[2], 64) if operands[2:] else VCC))
@@ -92,13 +92,13 @@ def _select(b: Builder, bits: str) -> None:
         _finish_half(b, destination, b.compute("select", *rows))
 
 
-def _finish_half(b: Builder, destination: Operand, row: int) -> None:
+def _finish_half(b: StepBuilder, destination: Operand, row: int) -> None:
     halves = b.modifiers.pop("op_sel", [0])
     b.insert(destination, row, 16 * (destination.half or halves[-1]), 16)
 
 
 @family(r"v_(add|sub)[cb]?(rev)?_co_u32")
-def _with_carry(b: Builder, name: str, reverse: str | None) -> None:
+def _with_carry(b: StepBuilder, name: str, reverse: str | None) -> None:
     destination, carry_out, *operands = b.operands
     rows = sources(b, operands[:2], [TYPES["u"]] * 2)[:: -1 if reverse else 1]
     total = b.compute(f"{name}_carry", *rows, b.flags(b.scalar(operands[2], 64)) if operands[2:] else b.constant(0))
@@ -107,7 +107,7 @@ def _with_carry(b: Builder, name: str, reverse: str | None) -> None:
 
 
 @family(r"v_(mad_u64_u32|mad_i64_i32|div_scale_f32|div_scale_f64)")
-def _with_flag(b: Builder, name: str) -> None:
+def _with_flag(b: StepBuilder, name: str) -> None:
     destination, *flag = b.operands[:-3]
     rows = sources(b, b.operands[-3:], operation(name).sources)
     flags = [(b.scalar_result(each), b.compute(f"{name} flag", *rows)) for each in flag if each.kind != "none"]
@@ -117,7 +117,7 @@ def _with_flag(b: Builder, name: str) -> None:
 
 
 @family(r"v_(div_fmas_f32|div_fmas_f64)")
-def _last_division_step(b: Builder, name: str) -> None:
+def _last_division_step(b: StepBuilder, name: str) -> None:
     destination, *operands = b.operands
     rows, flags = sources(b, operands, operation(name).sources), b.flags(VCC)
     plain, scaled = b.compute(name, *rows), b.compute(f"{name} scaled", *rows)
@@ -126,7 +126,7 @@ def _last_division_step(b: Builder, name: str) -> None:
 
 
 @family(r"v_(?:s_)?(exp|log|rcp)(?:_iflag)?_f32")
-def _special(b: Builder, name: str) -> None:
+def _special(b: StepBuilder, name: str) -> None:
     destination, source = b.operands
     (row,), result = sources(b, [source], [TYPES["r"]]), b.temporary()
     b.emit(special.handler(b.settings.functions, name), d=result, a=row, y=b.gpu.wave_size)
@@ -137,7 +137,7 @@ def _special(b: Builder, name: str) -> None:
 
 
 @family(r"v_bitop[23]_b(16|32)")
-def _truth_table(b: Builder, bits: str) -> None:
+def _truth_table(b: StepBuilder, bits: str) -> None:
     destination, *operands = [*b.operands, Operand("constant")][:4]  # in dual issue, the third source is 0
     table, (x, y, z) = b.modifiers.pop("bitop3", 0), sources(b, operands, [TYPES["u" if bits == "32" else "w"]] * 3)
     of_z = [b.constant(0), b.compute("not_b32", z), z, b.constant(-1)]
@@ -149,7 +149,7 @@ def _truth_table(b: Builder, bits: str) -> None:
 
 
 @family(r"v_(cvt_pk_[fb][pf]8_f32)")
-def _to_float8(b: Builder, name: str) -> None:
+def _to_float8(b: StepBuilder, name: str) -> None:
     destination, *operands = b.operands
     high = b.modifiers.pop("op_sel", [0] * 3)[2:]
     row = b.compute(f"{name} {b.isa.fp8_casts}", *sources(b, operands, [TYPES["r"]] * 2))
@@ -157,7 +157,7 @@ def _to_float8(b: Builder, name: str) -> None:
 
 
 @family(r"v_cvt_(pk_)?f32_(fp8|bf8)")
-def _from_float8(b: Builder, packed: str | None, kind: str) -> None:
+def _from_float8(b: StepBuilder, packed: str | None, kind: str) -> None:
     destination, source = b.operands
     (row,) = sources(b, [source], [TYPES["w" if packed else "u"]])
     b.modifiers.pop("op_sel", None)
@@ -168,7 +168,7 @@ def _from_float8(b: Builder, packed: str | None, kind: str) -> None:
 
 
 @family(r"v_fma_mix(_f32|lo_f16|hi_f16)")
-def _mixed(b: Builder, form: str) -> None:
+def _mixed(b: StepBuilder, form: str) -> None:
     """op_sel_hi marks the fp16 sources. An fp16 result is rounded to float32 first: assumed, not measured."""
     destination, *operands = b.operands
     narrow = b.modifiers.pop("op_sel_hi", [0] * 3)
@@ -182,7 +182,7 @@ def _mixed(b: Builder, form: str) -> None:
 
 
 @family(r"v_pk_(\w+)")
-def _packed(b: Builder, name: str) -> None:
+def _packed(b: StepBuilder, name: str) -> None:
     """Two operations: on the two registers of a pair, or on the two halves of a register."""
     destination, *operands = b.operands
     count, kind, halves = len(operands), operation(name).result, []
@@ -202,7 +202,7 @@ def _packed(b: Builder, name: str) -> None:
         b.write(destination.part(0), "mov_b32", low)
 
 
-def _half_of(b: Builder, operand: Operand, slot: int, pick: int, kind: Type) -> int:
+def _half_of(b: StepBuilder, operand: Operand, slot: int, pick: int, kind: Type) -> int:
     if kind.bits == 16:
         row = b.words(operand, slot, 16 if kind.is_float else 32)
         return b.extract(row, 16, 16) if pick else row
@@ -212,7 +212,7 @@ def _half_of(b: Builder, operand: Operand, slot: int, pick: int, kind: Type) -> 
 
 
 @family(r"v_(\w+)")
-def _plain(b: Builder, name: str) -> None:
+def _plain(b: StepBuilder, name: str) -> None:
     chosen = _ALIASES.get(name, name)
     if chosen not in OPERATIONS:
         raise Unsupported("the opcode")
@@ -222,6 +222,6 @@ def _plain(b: Builder, name: str) -> None:
     finish(b, destination, chosen, sources(b, operands, operation(chosen).sources), keep=name in _KEEP_HIGH_HALF)
 
 
-def accumulator(b: Builder, destination: Operand) -> Operand:
+def accumulator(b: StepBuilder, destination: Operand) -> Operand:
     """The destination as a source, which keeps the destination's bank."""
     return replace(destination, kind="row", index=b.register(destination, DST, destination.count))
