@@ -9,7 +9,7 @@ from typing import TypeVar, cast
 
 import numpy as np
 
-from fmha_ref.files import accounting, dump_layouts, expanded, names
+from fmha_ref.files import accounting, dump_layouts, names
 from fmha_ref.files.contents import Dump, Header
 from fmha_ref.files.dump_types import restore_types, type_of_word, with_block_scales
 from fmha_ref.files.hints import LAYOUTS, Hints
@@ -21,8 +21,9 @@ from fmha_ref.files.stored_options import StoredOptions, host_arguments, plain_v
 from fmha_ref.files.unused import MapFlags
 from fmha_ref.problem.case import Case, Reading, Unused, ignore_flag, infer_problem, unsettled_message
 from fmha_ref.problem.errors import BadInput, FmhaError
+from fmha_ref.problem.head_sums import KV_GRADIENTS, per_head_shape, sum_of_groups
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.problem import Pass
+from fmha_ref.problem.problem import Pass, Problem
 from fmha_ref.problem.tensors import LENGTHS, Tensors, logical_shapes
 
 T = TypeVar("T")
@@ -204,10 +205,10 @@ def _case(dump: Dump, sources: Mapping[str, str], hints: Hints, log: Log) -> Cas
         log.unused.append(
             accounting.unchecked(sources["dq_acc"], f"its shape {shape} is the kernel's own, and not q's")
         )
-    per_head = expanded.per_head(tensors, problem)
+    per_head = _given_per_head(tensors, problem)
     if per_head:
         log.notes.append(f"{' and '.join(per_head)}: a slice for each query head; each group is summed in float32")
-    tensors |= {name: expanded.sum_of_groups(name, x, problem) for name, x in per_head.items()}
+    tensors |= {name: sum_of_groups(problem, name, x) for name, x in per_head.items()}
     stated = {*options, *(["pass"] if hints.pass_ or stored.word("pass") else [])}
     return Case(
         problem,
@@ -221,6 +222,14 @@ def _case(dump: Dump, sources: Mapping[str, str], hints: Hints, log: Log) -> Cas
         unstated=frozenset() if header else frozenset({"deterministic", "pass"} - stated),
         per_head=per_head,
     )
+
+
+def _given_per_head(tensors: Tensors, problem: Problem) -> Tensors:
+    """Those of dk and dv that have a slice for each query head, as kernels write them and C++ harnesses dump them."""
+    if problem.group == 1 or problem.dtype not in ("bf16", "fp16"):
+        return {}
+    given = {name: tensors[name] for name in KV_GRADIENTS if name in tensors}
+    return {name: x for name, x in given.items() if x.shape == per_head_shape(problem, name)}
 
 
 def _by_our_names(given: Mapping[str, T], sources: Mapping[str, str]) -> dict[str, T]:

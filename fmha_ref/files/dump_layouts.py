@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from fmha_ref.files.expanded import expanded_shape
 from fmha_ref.files.hints import LAYOUTS, Hints
 from fmha_ref.files.log import Alternative, Log
 from fmha_ref.files.stored import FLOAT4
 from fmha_ref.problem.errors import BadInput, NotModelled
+from fmha_ref.problem.head_sums import per_head_shape
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import DESCALES, MX_BLOCK, ROW_STATISTICS, SCALES, Tensors, ceil_div, logical_shapes
 
@@ -165,7 +165,7 @@ class Axes:
             if name in ROW_STATISTICS:
                 arranged[name] = self._arrange_statistic(name, x, problem)
             elif name in ("dk", "dv") and x.size == problem.group * math.prod(shapes[name]):
-                arranged[name] = self._arrange(name, x, expanded_shape(problem, name))
+                arranged[name] = self._arrange(name, x, per_head_shape(problem, name))
             elif name in WITH_LAYOUT:
                 arranged[name] = self._arrange(name, x, shapes[name])
             else:

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from fmha_ref.files import names, unknown_options
-from fmha_ref.files.expanded import expanded_shape
 from fmha_ref.files.scopes import Scope
 from fmha_ref.files.stored import Skipped, describe, element_counts, is_tensor
 from fmha_ref.files.stored_options import plain_value, same_value
 from fmha_ref.problem.case import Unused
+from fmha_ref.problem.head_sums import per_head_shape
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import logical_shapes
 
@@ -130,7 +130,7 @@ def output_like(name: str, value: object, problem: Problem) -> str | None:
 def _output_shapes(problem: Problem) -> list[tuple[str, tuple[int, ...]]]:
     logical = logical_shapes(problem)
     shapes = [(name, logical[name]) for name in ("o", "lse", "dq", "dk", "dv")]
-    shapes += [(name, expanded_shape(problem, name)) for name in ("dk", "dv")]
+    shapes += [(name, per_head_shape(problem, name)) for name in ("dk", "dv")]
     return shapes + ([("dbias", logical["dbias"])] if problem.bias else [])
 
 

@@ -1,18 +1,18 @@
 """Where dK and dV lie under GQA. The kernel writes them for each query head, and the host sums each group.
 
-So a place for `dk` can mean two tensors: the host's sum, which the kernel never sees, or the kernel's own buffer,
-perhaps one that is too small. A place with a `size` is the kernel's. Strides alone can come from the sum: a dump
-lends those that are not contiguous, and a grid's layout repeats those of K and V.
+So the user's place for `dk` can describe the kernel's own buffer, perhaps one that is too small, or the host's sum,
+which the kernel never sees. A place with a `size` is the kernel's. Strides alone describe the sum if they are not
+contiguous, as those taken from a dump's arrays, or if they repeat those of K or V, as a grid's layout does.
 """
 
 from dataclasses import replace
 
 from fmha_ref.atomics.layout import dense_strides
+from fmha_ref.problem.head_sums import KV_GRADIENTS
 from fmha_ref.problem.placement import Place, Placement
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import axis_names, logical_shapes
 
-KV_GRADIENTS = ("dk", "dv")
 _ITEMSIZE = 2  # every backward is bf16 or fp16
 
 
@@ -30,7 +30,7 @@ def kernel_place(problem: Problem, placement: Placement, name: str) -> Place:
 
 
 def with_kv_gradient_sizes(problem: Problem, placement: Placement) -> Placement:
-    """For a placement that no dump has lent strides to: those of dk and dv become the kernel's, by a size."""
+    """Mark the strides of dk and dv as the kernel's, by giving them a size. They must not come from a dump."""
     names = [name for name in KV_GRADIENTS if problem.group > 1 and not _repeats_input(placement, name)]
     sized = {name: _with_size(problem, name, placement[name]) for name in names if name in placement.tensors}
     return replace(placement, tensors={**placement.tensors, **sized})
@@ -48,7 +48,8 @@ def _with_size(problem: Problem, name: str, place: Place) -> Place:
     *row_strides, head_stride, _ = place.strides
     slower = [stride for stride, extent in zip(row_strides, rows, strict=True) if extent > 1 and stride >= head_stride]
     # Where no axis is slower than the heads, only the stride of a batch of one tells how many there are.
-    room = min(slower or [stride for stride in row_strides if stride >= head_stride] or [problem.heads * head_stride])
-    heads = problem.heads if room >= problem.heads * head_stride else kv_heads
+    slower = slower or [stride for stride in row_strides if stride >= head_stride]
+    has_room = all(stride >= problem.heads * head_stride for stride in slower)
+    heads = problem.heads if has_room else kv_heads
     last = sum((extent - 1) * stride for extent, stride in zip((*rows, heads, hdim), place.strides, strict=True))
     return replace(place, size=(last + 1) * _ITEMSIZE)

@@ -2,8 +2,9 @@
 
 from fmha_ref.atomics.layout import dense_strides
 from fmha_ref.families.interface import Request
+from fmha_ref.problem.head_sums import KV_GRADIENTS
 from fmha_ref.problem.tensors import axis_names, logical_shapes
-from fmha_ref.tiles.grouped_heads import KV_GRADIENTS, kernel_place
+from fmha_ref.tiles.grouped_heads import kernel_place
 
 _LIKE = {"dq": "q", "dk": "k", "dv": "k"}
 
