@@ -32,6 +32,8 @@ class Builds:
     looser: Change = field(default_factory=dict)  # what widens the error bound on the order of atomics
     # For an option, the other options that decide it too. A spec that states one of those has stated this one.
     decided_by: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # If the family runs another family's kernels: for each option that it has renamed, the name that it has there.
+    synonyms: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def fusing_options(self) -> set[str]:

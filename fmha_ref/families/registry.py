@@ -6,10 +6,14 @@ To add a family, give it a folder whose family.py defines `FAMILY` (see interfac
 import functools
 import importlib
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from fmha_ref.families.aiter import pass_rule as aiter_rule
 from fmha_ref.families.alterations import ALTERATIONS, altered
 from fmha_ref.families.choice import Choice, KernelInstance
+from fmha_ref.families.ck import pass_rule as ck_rule
+from fmha_ref.families.flash_attn_2 import pass_rule as flash_attention_rule
 from fmha_ref.families.interface import Family, Request
 from fmha_ref.families.kernel import Direction, Kernel, PassKernel, directions
 from fmha_ref.families.spec import Spec
@@ -37,6 +41,12 @@ SEARCHED_FAMILIES = tuple(name for name, row in FAMILIES.items() if row.searched
 
 # Every family takes these, which describe the GPU and not the kernel, and the alterations.
 DEVICE_OPTIONS = ("atomic_order", "compute_units", "matrix", "functions")
+
+# These two are not fields of `Family`, because every `verify` reads all of them and should import only one family.
+# The pass rules of upstream's own tests, whose answers are printed for comparison.
+PASS_RULES = {"flash-attention": flash_attention_rule.passes, "AITER": aiter_rule.passes, "CK": ck_rule.passes}
+# A family's known.json lists the memory findings that its pinned kernels have, and that do no harm.
+KNOWN_LISTS = sorted(Path(__file__).parent.glob("*/known.json"))
 
 AnyFamily = Family[Any]  # Only a family's own `model` reads the instances of its `choose`.
 

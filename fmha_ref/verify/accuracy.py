@@ -1,10 +1,12 @@
-"""The second verdict: is a dump close to attention as it is defined? A kernel can be faithful and wrong."""
+"""How close a dump is to float64 attention. A kernel can match its model bit for bit, and still be inaccurate.
+
+This is printed beside the verdict, and never changes the exit status. A large problem is sampled.
+"""
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -12,194 +14,215 @@ from fmha_ref.arith.casts import Cast
 from fmha_ref.arith.formats import BF16, FP16, format_of
 from fmha_ref.arith.from_float64 import round_once
 from fmha_ref.backends.float64 import row_block
+from fmha_ref.families.pass_rules import OutputErrors
+from fmha_ref.families.registry import PASS_RULES
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import KEY_SIDE, Tensors, head_of
-from fmha_ref.verify.pass_rules import GRADIENTS, RULES, Errors
 from fmha_ref.verify.products import operand_of
 
-LEAST_BUDGET = 2**18  # scores, or a 16th of the problem's if that is more
-MOST_BUDGET = 2**23
-FAR_BEYOND = 10  # times the error of plain attention in the input type, or the output's rounding if that is more
-_BLOCK_SCORES = 2**18
-_NAMES = ("o", "lse", "dv", "dk", "dq")
-Piece = tuple[Sequence, range, range]  # query heads, rows
-Reference = dict[tuple[str, int], np.ndarray]
-"""By output and query head: float64 attention, and under it plain attention in the input type."""
+LEAST_BUDGET = 2**18  # scores that are computed in float64, or a 16th of the problem's if that is more
+_MOST_BUDGET = 2**23
+_FAR = 10  # times the error of plain attention in the input type, or the output's rounding if that is more
+_SCORES_AT_ONCE = 2**18
+_OUTPUTS = ("o", "lse", "dv", "dk", "dq")
 
 
 @dataclass(frozen=True)
 class Closeness:
+    """The errors of one output against float64 attention."""
+
     largest_error: float
     mean_error: float  # signed
     gain: float  # the mean error in the direction of the true value, over the mean true magnitude: truncation shrinks
-    limit: float  # beyond which it is far
-    rules: dict[str, bool | None]
+    limit: float  # a larger error than this makes the dump `far`
+    rules: dict[str, bool | None]  # whether each upstream test suite would pass it
 
 
 @dataclass(frozen=True)
 class Accuracy:
+    """The errors of each output of a dump against float64 attention."""
+
     tensors: dict[str, Closeness]
     share: float  # of the problem's scores that were computed in float64
 
     @property
     def verdict(self) -> Literal["close", "far"]:
+        """`far` if some error is larger than the input type explains."""
         return "close" if all(each.largest_error <= each.limit for each in self.tensors.values()) else "far"
 
     @property
     def rules(self) -> dict[str, bool | None]:
-        """What each suite would have said of all the outputs."""
-        said = {rule: {each.rules[rule] for each in self.tensors.values()} - {None} for rule in RULES}
-        return {rule: all(answers) if answers else None for rule, answers in said.items()}
+        """Whether each upstream test suite would pass all the outputs, or None if it checks none of them."""
+        answers = {suite: {each.rules[suite] for each in self.tensors.values()} - {None} for suite in PASS_RULES}
+        return {suite: all(each) if each else None for suite, each in answers.items()}
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
+        """The fields of `--json`, which has no NaN and no infinity."""
         tensors = {
-            name: {k: None if isinstance(x, float) and not math.isfinite(x) else x for k, x in vars(each).items()}
+            name: {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in vars(each).items()}
             for name, each in self.tensors.items()
         }
         return {"verdict": self.verdict, "share": self.share, "rules": self.rules, "tensors": tensors}
 
     @property
     def headline(self) -> str:
+        """The verdict in words."""
         sample = f", on a sample of {self.share:.1%} of the scores" if self.share < 1 else ""
-        return f"{self.verdict} {'to' if self.verdict == 'close' else 'from'} float64 attention{sample}"
+        return f"{'close to' if self.verdict == 'close' else 'far from'} float64 attention{sample}"
 
     def table(self) -> list[list[str]]:
+        """A row of headings, and a row for each output."""
         words = {True: "pass", False: "fail", None: "-"}
-        return [["", "largest error", "mean error", "gain", *RULES]] + [
-            [
-                name,
-                f"{x.largest_error:.2e}",
-                f"{x.mean_error:+.1e}",
-                f"{x.gain:+.3%}",
-                *map(words.__getitem__, x.rules.values()),
-            ]
-            for name, x in self.tensors.items()
-        ]
+        rows = [["", "largest error", "mean error", "gain", *PASS_RULES]]
+        for name, each in self.tensors.items():
+            answers = [words[answer] for answer in each.rules.values()]
+            rows.append([name, f"{each.largest_error:.2e}", f"{each.mean_error:+.1e}", f"{each.gain:+.3%}", *answers])
+        return rows
 
     def __str__(self) -> str:
         table = self.table()
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  " + "  ".join(cell.ljust(n) for cell, n in zip(row, widths, strict=True)) for row in table]
-        return "\n".join([f"accuracy: {self.headline}", *map(str.rstrip, lines)])
+        lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+        return "\n".join([f"accuracy: {self.headline}", *lines])
 
 
-def measure(
-    case: Case, outputs: Tensors, first: tuple[int, int, int] | None = None, whole: bool = False
-) -> Accuracy | None:
-    """A sample starts at `first`, a batch, a query head and a row. None if the dump has nothing to measure."""
-    return measurer(case, first, whole)(outputs)
+class _Piece(NamedTuple):
+    """Some rows of some query heads that share a KV head."""
+
+    sequence: Sequence
+    heads: range
+    rows: range
 
 
-def measurer(
-    case: Case, first: tuple[int, int, int] | None = None, whole: bool = False
-) -> Callable[[Tensors], Accuracy | None]:
-    """For several sets of outputs from the same inputs."""
-    pieces, share = _sample(case, first, whole)
-    with np.errstate(all="ignore"):
-        return partial(_measure, case, {piece: _attention(case, *piece) for piece in pieces}, share)
+class Float64Reference:
+    """float64 attention on a sample of a case, or on the `whole` case, to measure outputs against.
+
+    The sample starts at `first`: a batch, a query head and a row.
+    """
+
+    def __init__(self, case: Case, first: tuple[int, int, int] | None = None, whole: bool = False) -> None:
+        self._case = case
+        pieces, self._share = _sample(case, first, whole)
+        with np.errstate(all="ignore"):
+            self._pieces = {piece: _attention(case, piece) for piece in pieces}
+
+    def measure(self, outputs: Tensors) -> Accuracy | None:
+        """None if the sample has no element of these outputs."""
+        tensors = {}
+        with np.errstate(all="ignore"):
+            for name in _OUTPUTS:
+                if name in outputs and (closeness := self._closeness(name, outputs[name])):
+                    tensors[name] = closeness
+        return Accuracy(tensors, self._share) if tensors else None
+
+    def _closeness(self, name: str, output: np.ndarray) -> Closeness | None:
+        problem = self._case.problem
+        covered = np.broadcast_to(self._case.selection.covered(problem, name, output.shape), output.shape)
+        parts = [np.zeros((3, 0))]
+        for piece, references in self._pieces.items():
+            rows = slice(None) if name in KEY_SIDE else slice(piece.rows.start, piece.rows.stop)
+            for head, (exact, plain) in references[name].items():
+                got = head_of(problem, name, output, piece.sequence, head)[rows]
+                # The LSE of a row without keys is infinite, and has no error.
+                chosen = head_of(problem, name, covered, piece.sequence, head)[rows] & np.isfinite(exact)
+                parts.append(np.stack([got[chosen].astype(np.float64), exact[chosen], plain[chosen]]))
+        got, exact, plain = np.concatenate(parts, axis=1)
+        if not len(got):
+            return None
+        reference = round_once(exact, output.dtype).astype(np.float64)
+        plain_errors = abs(round_once(plain, output.dtype).astype(np.float64) - reference)
+        distance = np.nan_to_num(abs(got - reference), nan=np.inf, posinf=np.inf)
+        errors = OutputErrors(name, distance, reference, float(np.nan_to_num(plain_errors, posinf=0).max()))
+        error = got - exact
+        return Closeness(
+            largest_error=float(np.nan_to_num(abs(error), nan=np.inf, posinf=np.inf).max()),
+            mean_error=float(error.mean()),
+            gain=float((error * np.sign(exact)).mean() / (abs(exact).mean() or 1)),
+            limit=max(_FAR * errors.plain, self._error_of_types(name, float(abs(exact).max()))),
+            rules={suite: passes(problem, errors) for suite, passes in PASS_RULES.items()},
+        )
+
+    def _error_of_types(self, name: str, largest_exact: float) -> float:
+        """An error that the types alone can cause. It is the limit where plain attention happens to be exact."""
+        case = self._case
+        piece = next(iter(self._pieces))
+        element = format_of(case.tensors["q"].dtype)
+        half_ulp = 2.0 ** -(element.fraction_bits + 1)
+
+        def largest(tensor: str) -> float:
+            values = operand_of(case, tensor, piece.sequence, piece.heads[0])
+            magnitudes = abs(values) * case.tensors.get(f"{tensor}_descale", 1)
+            return float(np.nan_to_num(magnitudes, posinf=0).max(initial=0))
+
+        if element.bits <= 8:  # the cast of P is the largest error
+            return 2 * half_ulp * largest("v") if name == "o" else 2**-8 * max(largest_exact, 1)
+        own_rounding = _FAR * half_ulp * largest_exact + 2.0**-20
+        if name not in ("dq", "dk"):
+            return own_rounding
+        # D comes from a rounded O, and dS is a difference from D.
+        operand = largest("k" if name == "dq" else "q") * abs(case.problem.softmax_scale)
+        return max(own_rounding, _FAR * half_ulp * largest("do") * largest("v") * operand)
 
 
-def _measure(case: Case, references: dict[Piece, Reference], share: float, outputs: Tensors) -> Accuracy | None:
-    columns, pieces = dict[str, list[tuple[np.ndarray, ...]]](), list(references)
-    names = [name for name in _NAMES if name in outputs]
-    covered = {name: case.selection.covered(case.problem, name, outputs[name].shape) for name in names}
-    with np.errstate(all="ignore"):
-        for (sequence, _, rows), reference in references.items():
-            for (name, head), (exact, plain) in reference.items():
-                if name in names:
-                    at = slice(None) if name in KEY_SIDE else slice(rows.start, rows.stop)
-                    got, chosen = (
-                        head_of(case.problem, name, np.broadcast_to(x, outputs[name].shape), sequence, head)[at]
-                        for x in (outputs[name], covered[name])
-                    )
-                    chosen = chosen & np.isfinite(exact)  # such as the LSE of a row without keys
-                    columns.setdefault(name, []).append((got[chosen], exact[chosen], plain[chosen]))
-        joined = {
-            name: [np.concatenate(x) for x in zip(*columns[name], strict=True)] for name in names if name in columns
-        }
-        tensors = {name: _closeness(case, pieces[0], name, *x) for name, x in joined.items() if len(x[0])}
-    return Accuracy(tensors, share) if tensors else None
+def _sample(case: Case, first: tuple[int, int, int] | None, whole: bool) -> tuple[list[_Piece], float]:
+    """The pieces to compute, and their share of all scores.
 
-
-def _sample(case: Case, first: tuple[int, int, int] | None, whole: bool) -> tuple[list[Piece], float]:
-    """Whole groups of heads while the budget lasts. Where one is too much, some of its rows, without dK and dV."""
-    problem, groups = case.problem, dict[tuple[Sequence, int], list[int]]()
+    Whole groups of heads are taken while the budget lasts. If the first is too large, only some of its rows are.
+    """
+    problem = case.problem
+    chosen_rows = case.selection.rows
+    groups = defaultdict(list)
     for sequence, head in case.selection.slices(problem):
         if sequence.seqlen_q:
-            groups.setdefault((sequence, head // problem.group), []).append(head)
-    costs = {key: max(key[0].seqlen_k, 1) * key[0].seqlen_q * len(heads) for key, heads in groups.items()}
+            groups[sequence, head // problem.group].append(head)
+    batch, first_head, row = first or (0, 0, chosen_rows[-1] if chosen_rows else problem.max_seqlen_q)
+    first_group = batch, first_head // problem.group
+    costs = {}
+    for sequence, kv_head in sorted(groups, key=lambda key: (key[0].batch, key[1]) != first_group):
+        heads = groups[sequence, kv_head]
+        piece = _Piece(sequence, range(heads[0], heads[-1] + 1), range(sequence.seqlen_q))
+        costs[piece] = max(sequence.seqlen_k, 1) * sequence.seqlen_q * len(heads)
     total = sum(costs.values())
-    batch, head, row = first or (0, 0, case.selection.rows[-1] if case.selection.rows else problem.max_seqlen_q)
-    budget = math.inf if whole else min(max(LEAST_BUDGET, total // 16 * (case.selection.rows is None)), MOST_BUDGET)
-    pieces, spent = list[Piece](), 0
-    for key in sorted(groups, key=lambda key: (key[0].batch, key[1]) != (batch, head // problem.group)):
-        sequence, heads = key[0], range(groups[key][0], groups[key][-1] + 1)
-        if spent + costs[key] <= (budget if pieces else max(budget, 2 * LEAST_BUDGET)):
-            pieces.append((sequence, heads, range(sequence.seqlen_q)))
-            spent += costs[key]
-        elif not pieces:
-            each = costs[key] // sequence.seqlen_q
-            count = max(LEAST_BUDGET // each, 1)
-            top = max(min(row, sequence.seqlen_q - count), 0)
-            return [(sequence, heads, range(top, top + count))], count * each / total
+    wanted = total // 16 if chosen_rows is None else 0
+    budget = math.inf if whole else min(max(LEAST_BUDGET, wanted), _MOST_BUDGET)
+    pieces: list[_Piece] = []
+    spent = 0
+    for piece, cost in costs.items():
+        if not pieces and cost > max(budget, 2 * LEAST_BUDGET):
+            row_cost = cost // len(piece.rows)
+            count = max(LEAST_BUDGET // row_cost, 1)
+            start = max(min(row, len(piece.rows) - count), 0)
+            return [piece._replace(rows=range(start, start + count))], count * row_cost / total
+        if not pieces or spent + cost <= budget:
+            pieces.append(piece)
+            spent += cost
     return pieces, spent / max(total, 1)
 
 
-def _attention(case: Case, sequence: Sequence, heads: range, rows: range) -> Reference:
-    cast, step = (
-        Cast(FP16 if case.problem.dtype == "fp16" else BF16),
-        max(_BLOCK_SCORES // max(sequence.seqlen_k, 1), 1),
-    )
+def _attention(case: Case, piece: _Piece) -> dict[str, dict[int, np.ndarray]]:
+    """By output and query head, a stack of two: float64 attention, and plain attention in the input type."""
+    sequence, heads, rows = piece
+    cast = Cast(FP16 if case.problem.dtype == "fp16" else BF16)
+    step = max(_SCORES_AT_ONCE // max(sequence.seqlen_k, 1), 1)
+    has_all_terms = len(rows) == sequence.seqlen_q and len(heads) == case.problem.group  # of dK and dV
 
     def stored(x: np.ndarray) -> np.ndarray:
         return cast.round(x.astype(np.float32)).astype(np.float64)
 
-    parts, sums = dict[tuple[str, int], list[np.ndarray]](), Tensors()
+    references: dict[str, dict[int, np.ndarray]] = {name: {} for name in _OUTPUTS}
     for head in heads:
-        for top in range(rows.start, rows.stop, step):
-            at = slice(top, min(top + step, rows.stop))
-            exact, plain = row_block(case, sequence, head, at), row_block(case, sequence, head, at, stored)
-            for name in exact.keys() & set(_NAMES):
+        parts = defaultdict(list)
+        for start in range(rows.start, rows.stop, step):
+            chunk = slice(start, min(start + step, rows.stop))
+            exact = row_block(case, sequence, head, chunk)
+            plain = row_block(case, sequence, head, chunk, stored)
+            for name in exact.keys() & references.keys():
                 both = np.stack([exact[name], plain[name]])
-                if name in KEY_SIDE:
-                    sums[name] = sums.get(name, 0) + both
-                else:
-                    parts.setdefault((name, head), []).append(both)
-    complete = len(rows) == sequence.seqlen_q and len(heads) == case.problem.group
-    by_rows = {key: np.concatenate(each, axis=1) for key, each in parts.items()}
-    return by_rows | {(name, heads[0]): total for name, total in sums.items() if complete}
-
-
-def _closeness(case: Case, piece: Piece, name: str, got: np.ndarray, exact: np.ndarray, plain: np.ndarray) -> Closeness:
-    reference, plain = (round_once(x, got.dtype).astype(np.float64) for x in (exact, plain))
-    got = got.astype(np.float64)
-    distance = np.nan_to_num(abs(got - reference), nan=np.inf, posinf=np.inf)
-    errors = Errors(name, distance, reference, float(np.nan_to_num(abs(plain - reference), posinf=0).max()))
-    error = got - exact
-    return Closeness(
-        largest_error=float(np.nan_to_num(abs(error), nan=np.inf, posinf=np.inf).max()),
-        mean_error=float(error.mean()),
-        gain=float((error * np.sign(exact)).mean() / (abs(exact).mean() or 1)),
-        limit=max(FAR_BEYOND * errors.plain, _rounding(case, piece, name, exact)),
-        rules={title: rule(case.problem, errors) for title, rule in RULES.items()},
-    )
-
-
-def _rounding(case: Case, piece: Piece, name: str, exact: np.ndarray) -> float:
-    """An error that the types alone can cause, for where plain attention happens to have none."""
-    element = format_of(case.tensors["q"].dtype)
-    half_ulp = 2.0 ** -(element.fraction_bits + 1)
-
-    def largest(tensor: str) -> float:
-        values = abs(operand_of(case, tensor, piece[0], piece[1][0])) * case.tensors.get(f"{tensor}_descale", 1)
-        return float(np.nan_to_num(values, posinf=0).max(initial=0))
-
-    if element.bits <= 8:  # the cast of P
-        return 2 * half_ulp * largest("v") if name == "o" else 2**-8 * max(float(abs(exact).max()), 1)
-    own = FAR_BEYOND * half_ulp * float(abs(exact).max()) + 2.0**-20
-    if name not in GRADIENTS or name == "dv":
-        return own
-    # D comes from a rounded O, and dS is a difference from it.
-    operand = largest("k" if name == "dq" else "q") * abs(case.problem.softmax_scale)
-    return max(own, FAR_BEYOND * half_ulp * largest("do") * largest("v") * operand)
+                if name not in KEY_SIDE:
+                    parts[name].append(both)
+                elif has_all_terms:
+                    references[name][heads[0]] = references[name].get(heads[0], 0) + both
+        for name, chunks in parts.items():
+            references[name][head] = np.concatenate(chunks, axis=1)
+    return references

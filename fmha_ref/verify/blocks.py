@@ -1,6 +1,5 @@
-"""Blocks: the least parts of the outputs that can be computed alone."""
+"""Blocks: the smallest parts of the outputs that can be computed alone, without running the whole kernel."""
 
-from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -13,14 +12,15 @@ from fmha_ref.problem.tensors import FORWARD_OUTPUTS, KEY_SIDE, head_of, round_u
 from fmha_ref.verify.compare import Comparison
 from fmha_ref.verify.legal.orders import ORDER_DEPENDENT
 
+# The outputs fall into three sides: the forward's, and in the backward those with a row for each query or each key.
 Side = Literal["forward", "queries", "keys"]
-NAMES: dict[Side, tuple[str, ...]] = {
+OUTPUTS_OF: dict[Side, tuple[str, ...]] = {
     "forward": FORWARD_OUTPUTS,
     "queries": ("d", *ORDER_DEPENDENT),
     "keys": ("dv", "dk"),
 }
-SIDES = {name: side for side, names in NAMES.items() for name in names}
-_QUERY_ROWS = 64  # of a block of dQ: fewer would spend their time on packing K and V
+SIDE_OF = {name: side for side, names in OUTPUTS_OF.items() for name in names}
+_QUERY_ROWS = 64  # of a block of dQ: a smaller one would spend its time on packing K and V
 
 
 class Block(NamedTuple):
@@ -34,6 +34,7 @@ class Block(NamedTuple):
 
     @property
     def direction(self) -> Direction:
+        """The pass that computes it."""
         return "forward" if self.side == "forward" else "backward"
 
     def heads(self, problem: Problem) -> range:
@@ -41,59 +42,77 @@ class Block(NamedTuple):
         return range(self.head, self.head + (problem.group if self.side == "keys" else 1))
 
     def scores(self, problem: Problem) -> int:
-        """How many it depends on, at most."""
+        """How many scores it depends on without a mask, which measures the cost of a replay."""
         across = self.sequence.seqlen_q if self.side == "keys" else self.sequence.seqlen_k
         return (self.stop - self.start) * across * len(self.heads(problem))
 
     def of(self, problem: Problem, name: str, tensor: np.ndarray) -> np.ndarray:
-        """A view of its rows in a tensor."""
+        """A view of its rows in the tensor `name`, or in an array of that shape."""
         return head_of(problem, name, tensor, self.sequence, self.head)[self.start : self.stop]
 
 
-def height_of(kernel: Kernel, side: Side) -> int:
+def tile_height(kernel: Kernel, side: Side) -> int:
+    """How many rows of this side's outputs one tile of the kernel covers."""
     if side == "forward":
         return kernel.forward.tile.rows
-    tile = kernel.backward.tile
-    return tile.keys if side == "keys" else round_up(_QUERY_ROWS, tile.rows)
+    return kernel.backward.tile.keys if side == "keys" else kernel.backward.tile.rows
+
+
+def height_of(kernel: Kernel, side: Side) -> int:
+    """How many rows a block has."""
+    height = tile_height(kernel, side)
+    return round_up(_QUERY_ROWS, height) if side == "queries" else height
 
 
 def block_at(kernel: Kernel, side: Side, sequence: Sequence, head: int, row: int) -> Block:
-    height, length = height_of(kernel, side), sequence.seqlen_k if side == "keys" else sequence.seqlen_q
+    """The block that holds this row, or this key."""
+    height = height_of(kernel, side)
+    length = sequence.seqlen_k if side == "keys" else sequence.seqlen_q
     start = row // height * height
     return Block(side, sequence, head, start, min(start + height, length))
 
 
-def heads_of(case: Case, name: str) -> Iterator[tuple[Sequence, int]]:
-    """Each chosen head of a tensor once, as a sequence and a query head."""
+def heads_of(case: Case, name: str) -> list[tuple[Sequence, int]]:
+    """Each selected head of a tensor once, as a sequence and a query head."""
     step = case.problem.group if name in KEY_SIDE else 1
-    return ((sequence, head) for sequence, head in case.selection.slices(case.problem) if head % step == 0)
+    return [(sequence, head) for sequence, head in case.selection.slices(case.problem) if head % step == 0]
 
 
 def score_total(case: Case) -> int:
+    """How many scores the selected heads have without a mask, which measures the cost of a whole run."""
     return sum(sequence.seqlen_q * sequence.seqlen_k for sequence, _ in case.selection.slices(case.problem))
 
 
-def differing_blocks(found: Comparison, name: str, wrong: np.ndarray | None = None) -> dict[Block, float]:
-    """The blocks that hold `wrong` elements, worst first, each with its sum of (difference / its row's largest)^2."""
-    problem, side, weights = found.case.problem, SIDES[name], {}
-    wrong = found.tensors[name].wrong if wrong is None else wrong
-    height = height_of(found.resolved, side)
-    for sequence, head in heads_of(found.case, name) if wrong is not None else ():
-        mask, got, expected = (
-            as_matrix(head_of(problem, name, x, sequence, head))  # type: ignore[arg-type]
-            for x in (wrong, found.got[name], found.expected[name])
-        )
+def differing_blocks(comparison: Comparison, name: str, wrong: np.ndarray | None = None) -> list[Block]:
+    """The blocks of an output that hold `wrong` elements, worst first. By default, those are the unexplained ones.
+
+    A block's error is the sum of its squared differences, each relative to the largest value of its row.
+    """
+    wrong = comparison.tensors[name].wrong if wrong is None else wrong
+    if wrong is None:
+        return []
+    problem = comparison.case.problem
+    height = height_of(comparison.resolved, SIDE_OF[name])
+    errors = {}
+    for sequence, head in heads_of(comparison.case, name):
+        mask = head_matrix(problem, name, wrong, sequence, head)
         rows = np.flatnonzero(mask.any(axis=1))
-        got, expected = widen(got[rows]), widen(expected[rows])
+        got = widen(head_matrix(problem, name, comparison.got[name], sequence, head)[rows])
+        expected = widen(head_matrix(problem, name, comparison.expected[name], sequence, head)[rows])
         with np.errstate(all="ignore"):
             largest = np.maximum(abs(got), abs(expected)).max(axis=1, keepdims=True, initial=1e-38)
             relative = np.where(mask[rows], (got - expected) / largest, 0)
         totals = np.bincount(rows // height, np.nan_to_num(np.square(relative).sum(axis=1), nan=1e9, posinf=1e9))
         for index in np.unique(rows // height).tolist():
-            weights[block_at(found.resolved, side, sequence, head, index * height)] = float(totals[index])
-    return dict(sorted(weights.items(), key=lambda item: -item[1]))
+            errors[block_at(comparison.resolved, SIDE_OF[name], sequence, head, index * height)] = totals[index]
+    return sorted(errors, key=lambda block: -errors[block])
+
+
+def head_matrix(problem: Problem, name: str, tensor: np.ndarray, sequence: Sequence, head: int) -> np.ndarray:
+    """A view of one head of a tensor, as [rows, columns]."""
+    return as_matrix(head_of(problem, name, tensor, sequence, head))
 
 
 def as_matrix(part: np.ndarray) -> np.ndarray:
-    """LSE and D have one column."""
+    """Give LSE or D an axis of one column, so that it can be treated as the other outputs are."""
     return part[:, None] if part.ndim == 1 else part

@@ -1,9 +1,9 @@
-"""Does a case hold the outputs that its kernel should give?"""
+"""Comparing the outputs of a dump with those of one kernel's model, bit by bit and tensor by tensor."""
 
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -28,11 +28,14 @@ _METHODS = {
     "set": "each is the result of some order of its atomic adds (exact set membership)",
     "bound": f"each is within a rigorous bound on the order of its atomic adds (exact for {MOST_ENUMERATED} or fewer)",
 }
-_CHUNK = 2**20
+_CHUNK = 2**20  # elements whose distance in ulps is computed at once
+_WITH_GAPS = ("o", "lse", "d", "dq", "dk", "dv")  # the outputs that can have rows between sequences
 
 
 @dataclass(frozen=True)
-class Element:
+class Mismatch:
+    """One element that differs, with both values as bits and as numbers."""
+
     index: dict[str, int]  # by axis
     got: str
     expected: str
@@ -44,23 +47,27 @@ class Element:
 
 @dataclass(frozen=True, kw_only=True)
 class TensorCheck:
+    """How one output of a dump compares with the model's."""
+
     name: str  # the user's
     verdict: BitsVerdict | Literal["not checked"]
     elements: int  # that were compared
     differing: int  # from the model
     unexplained: int  # of those, how many no order of the atomic adds gives
     worst_ulps: float  # among the unexplained, or else the differing; infinite if only one side is NaN
-    first: Element | None  # likewise
+    first: Mismatch | None  # likewise
     method: Literal["set", "bound"] | None  # how `legal` was decided
     wrong: np.ndarray | None = field(default=None, repr=False, compare=False)  # the mask of the unexplained
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
+        """The fields of `--json`."""
         fields = {name: value for name, value in vars(self).items() if name != "wrong"}
         worst = int(self.worst_ulps) if math.isfinite(self.worst_ulps) else None
         return fields | {"worst_ulps": worst, "first": self.first and vars(self.first)}
 
     @property
     def summary(self) -> str:
+        """One line for the report."""
         if self.verdict == "not checked":
             return "none of its elements has all its terms in the chosen batches, heads and rows"
         if not self.differing:
@@ -75,23 +82,31 @@ class TensorCheck:
 def check_tensor(
     case: Case, name: str, got: np.ndarray, expected: np.ndarray, methods: np.ndarray | None
 ) -> TensorCheck:
-    """`methods` says, for an order-dependent tensor, how each differing element is explained."""
+    """Compare one output. If its adds are atomic, `methods` says which elements another order of them explains."""
     covered = case.selection.covered(case.problem, name, got.shape)
+    elements = int(covered.sum()) * (got.size // max(covered.size, 1))
     differing = differs(got, expected) & covered
     wrong = differing if methods is None else differing & (methods == UNEXPLAINED)
-    shown = np.flatnonzero(wrong if wrong.any() else differing)
-    worst, first = 0.0, None
+    count = int(differing.sum())
+    unexplained = int(wrong.sum())
+
+    shown = np.flatnonzero(wrong if unexplained else differing)
+    worst = 0.0
     for start in range(0, len(shown), _CHUNK):
         at = np.unravel_index(shown[start : start + _CHUNK], got.shape)
         worst = max(worst, float(ulp_distance(got[at], expected[at]).max()))
+    first = None
     if len(shown):
         place = tuple(int(n) for n in np.unravel_index(shown[0], got.shape))
         index = dict(zip(axis_names(name, case.problem.varlen), place, strict=True))
-        first = Element(index, describe_value(got[place]), describe_value(expected[place]))
-    count, unexplained = int(differing.sum()), int(wrong.sum())
-    by_bound = methods is not None and bool((methods[differing] == BY_BOUND).any())
-    elements = int(covered.sum()) * (got.size // max(covered.size, 1))
-    verdict: BitsVerdict = "different" if unexplained else "legal" if count else "identical"
+        first = Mismatch(index, describe_value(got[place]), describe_value(expected[place]))
+
+    verdict: BitsVerdict = "identical"
+    if count:
+        verdict = "different" if unexplained else "legal"
+    method: Literal["set", "bound"] | None = None
+    if methods is not None and count > unexplained:
+        method = "bound" if (methods[differing] == BY_BOUND).any() else "set"
     return TensorCheck(
         name=case.labels.get(name, name),
         verdict="not checked" if got.size and not elements and not case.selection.whole else verdict,
@@ -100,14 +115,14 @@ def check_tensor(
         unexplained=unexplained,
         worst_ulps=worst,
         first=first,
-        method=None if count == unexplained else "bound" if by_bound else "set",
+        method=method,
         wrong=wrong if unexplained else None,
     )
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Bits only. Whether the run passes is decided from this in `verdicts.py`."""
+    """How all the outputs of a dump compare with one kernel's. `verdict.py` decides whether the run passes."""
 
     case: Case = field(repr=False)
     model: Run = field(repr=False)
@@ -126,30 +141,28 @@ class Comparison:
 
     @property
     def verdict(self) -> BitsVerdict:
-        """That of the worst tensor."""
+        """The verdict of the worst tensor."""
         present = {check.verdict for check in self.tensors.values()}
         return next((verdict for verdict in get_args(BitsVerdict)[::-1] if verdict in present), "identical")
 
     @property
     def matches(self) -> bool:
-        """Every bit is the model's, or that of another order of the atomic adds."""
+        """Whether every bit is the model's, or that of another order of the atomic adds."""
         return self.verdict in ("identical", "legal")
 
     @property
     def unexplained(self) -> int:
+        """How many elements differ in a way that no order of the atomic adds explains."""
         return sum(check.unexplained for check in self.tensors.values())
 
     @cached_property
     def not_finite(self) -> list[str]:
-        """The outputs in which the model has a NaN or an infinity. An LSE is infinite by right without keys."""
+        """The outputs in which the model has a NaN or an infinity. LSE is rightly infinite in a row without keys."""
         return [name for name, x in self.expected.items() if (is_nan(x).any() if name == "lse" else not all_finite(x))]
 
     def __str__(self) -> str:
         width = max(len(check.name) for check in self.tensors.values())
         return "\n".join(f"{each.name:<{width}}  {each.verdict:<9}  {each.summary}" for each in self.tensors.values())
-
-
-_WITH_GAPS = ("o", "lse", "d", "dq", "dk", "dv")
 
 
 def compare(
@@ -159,53 +172,57 @@ def compare(
     on_store: OnStore | None = None,
     kept: model.KeptForward | None = None,
 ) -> Comparison:
-    """Bits only. Each stage starts from the case's own `o`, `lse`, `d` and `dq_acc`, so no fault is reported twice.
+    """Run the model of a case's kernel, and compare its outputs with the case's.
 
+    Each stage starts from the case's own `o`, `lse`, `d` and `dq_acc`, so no fault is reported twice.
     `resolved` takes the place of the kernel that the case names. `on_store` sees each store of the model as it lands.
     `kept` holds the forward between calls, so that it runs once for builds that differ only in the backward.
     """
     require_outputs(case)
     resolved = resolved or kernel_of(case)
     settings = settings or Settings()
-    case = with_host_sums(case, resolved)
+    case = _with_host_sums(case, resolved)
     if not resolved.skips_short_sequences:  # then every sequence has outputs to compare
         case = replace(case, problem=replace(case.problem, min_seqlen_q=0))
     dump = case.outputs
-    kernel, orders = resolved, None
+    kernel = resolved
+    orders = None
     if dump.keys() <= set(FORWARD_OUTPUTS):
         kernel = replace(kernel, passes={"forward": kernel.passes["forward"]})
     elif (add := kernel.backward.unordered_add) and dump.keys() & set(ORDER_DEPENDENT):
         orders = Orders(kernel.backward, add, case)
         settings = replace(settings, on_addend=orders)
 
-    def recorded(computed: Tensors) -> Tensors:
-        """The dump's tensors in place of these. Digits that a text file lost are not held against it."""
+    def from_dump(computed: Tensors) -> Tensors:
+        """These tensors, replaced by the dump's where it has them. Digits that a text file lost are restored."""
         found = {name: x for name, x in dump.items() if SECOND_RUN.get(name, name) in computed}
         for name in found.keys() & case.digits.keys():
             found[name] = restore_digits(found[name], computed[SECOND_RUN.get(name, name)], case.digits[name])
         return computed | found
 
     def given_d(own: np.ndarray) -> np.ndarray:
-        return np.where(case.selection.covered(case.problem, "d", own.shape), recorded({"d": own})["d"], own)
+        return np.where(case.selection.covered(case.problem, "d", own.shape), from_dump({"d": own})["d"], own)
 
-    run = model.execute(kernel, case, settings, recorded, given_d, on_store, kept)
-    got = {name: x for name, x in recorded(run.outputs).items() if name in dump}
+    run = model.execute(kernel, case, settings, from_dump, given_d, on_store, kept)
+    got = {name: x for name, x in from_dump(run.outputs).items() if name in dump}
     methods = orders.explained(run.outputs) if orders else {}
     if "dsink" in dump and "dsink" in run.outputs:
-        lse = (case.tensors | recorded(run.outputs))["lse"]
+        lse = (case.tensors | from_dump(run.outputs))["lse"]
         methods["dsink"] = explain_dsink(kernel.backward, case, lse, run.outputs)
     checks: dict[str, TensorCheck] = {}
     wanted: Tensors = {}
     for name in dump:
         label = case.labels.get(name, name)
-        if (expected := run.outputs.get(SECOND_RUN.get(name, name))) is None:
+        expected = run.outputs.get(SECOND_RUN.get(name, name))
+        if expected is None:
             instance = resolved.instances["forward" if name in FORWARD_OUTPUTS else "backward"]
             raise BadInput(f"the dump has {label}, but {instance} has no such output. Give --ignore {label}")
         if got[name].dtype != expected.dtype:
             raise BadInput(f"{label} is {got[name].dtype}, but {resolved} stores it as {expected.dtype}")
-        if (total := name.replace("dq", "dq_acc")) in checks and (wrong := checks[total].wrong) is not None:
-            with ieee_mode():
-                expected = np.where(wrong, kernel.backward.finish_dq(np.ascontiguousarray(got[total])), expected)
+        accumulator = name.replace("dq", "dq_acc")
+        if accumulator in checks and (wrong := checks[accumulator].wrong) is not None:
+            with ieee_mode():  # where dq_acc is wrong, dQ should be the cast of that wrong value
+                expected = np.where(wrong, kernel.backward.finish_dq(np.ascontiguousarray(got[accumulator])), expected)
         if name in case.per_head:
             got[name], expected = _with_differing_heads(case, run, name, got[name], expected)
         wanted[name] = expected
@@ -219,13 +236,14 @@ def compare(
 
 
 def require_outputs(case: Case) -> None:
+    """Refuse a dump that has no output to check."""
     if not case.outputs:
         wanted = ", ".join(output_names(case.problem, case.pass_))
         raise BadInput(f"there is nothing to check: the dump has none of the {case.pass_} pass's outputs ({wanted})")
 
 
-def with_host_sums(case: Case, kernel: Kernel) -> Case:
-    """Where the dump has dk and dv for each query head, their sums as this kernel's host makes them."""
+def _with_host_sums(case: Case, kernel: Kernel) -> Case:
+    """If the dump has dK and dV for each query head, add them up as this kernel's host does."""
     if "backward" not in kernel.passes or not case.per_head:
         return case
     backward = kernel.backward
@@ -243,7 +261,8 @@ def _with_differing_heads(
     """A sum's rounding can hide an error in one query head. There, that head's values take the place of the sums."""
     if (differs(got, expected) & case.selection.covered(case.problem, name, got.shape)).any():
         return got, expected  # the sums show it
-    got, expected = got.copy(), expected.copy()
+    got = got.copy()
+    expected = expected.copy()
     group = case.problem.group
     for member in range(group):
         got_head = case.per_head[name][..., member::group, :]
@@ -255,11 +274,11 @@ def _with_differing_heads(
 
 
 def _changed_gaps(case: Case, got: Tensors, expected: Tensors) -> dict[str, int]:
-    """Rows between sequences, and those of skipped sequences, belong to no selection."""
+    """Count the changed elements in rows that no sequence writes. No selection covers those rows."""
     if not case.selection.whole or GAPS in case.ignored:
         return {}
     counts = {}
-    for name in (name for name in _WITH_GAPS if name in got):
+    for name in [name for name in _WITH_GAPS if name in got]:
         covered = case.selection.covered(case.problem, name, got[name].shape)
         if covered.all():
             continue

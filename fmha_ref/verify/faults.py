@@ -1,4 +1,7 @@
-"""Is the kernel itself wrong on this problem? Its memory findings and known defects, sorted by what they mean."""
+"""Whether the kernel itself is wrong on this problem, from its memory findings and its known defects.
+
+To learn whether a stray access changes the result, the model runs again with that access repaired.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -12,30 +15,31 @@ from fmha_ref.problem.tensors import FORWARD_OUTPUTS, Tensors, output_names
 from fmha_ref.tiles.operand import Guard, wide
 from fmha_ref.tiles.records import Backward, Forward, Stage
 from fmha_ref.verify.bits import all_finite, differs
-from fmha_ref.verify.known import Known, can_be_known, vendors
+from fmha_ref.verify.known import Known, is_listed
 
 _MULTIPLIED = ("q", "k", "v", "do")  # the inputs of matrix products
 
 
 @dataclass(frozen=True)
 class Faults:
-    """True if the kernel is at fault."""
+    """A run's findings and defects, sorted by what they mean. It is true if the kernel is at fault."""
 
     predicted: tuple[Finding, ...] = ()  # by the model
     observed: tuple[Finding, ...] = ()  # in a run of the real kernel
     defects: tuple[Defect, ...] = ()
     warnings: tuple[Finding, ...] = ()  # stray reads that the model predicts, and that change no output
-    known: tuple[Finding, ...] = ()
+    known: tuple[Finding, ...] = ()  # accepted by a list
 
     def __bool__(self) -> bool:
         return bool(self.predicted or self.observed or self.defects)
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        """Those that no list has accepted."""
+        """The findings that no list has accepted."""
         return self.predicted + self.observed + self.warnings
 
     def lines(self) -> list[str]:
+        """The lines of the report."""
         lines = [f"known defect: {defect}" for defect in self.defects]
         if self.predicted:
             lines += ["By its model, the kernel does this on this problem:", *map(str, self.predicted)]
@@ -55,17 +59,18 @@ def assess(
     earlier: Tensors | None = None,
     threads: int | None = None,
 ) -> Faults:
-    """`run` is the model's, and `real` that of the real kernel, if it ran.
+    """Sort the findings of the model's `run`, and those of the `real` kernel if it ran.
 
-    `earlier` is the `o`, `lse` and `d` that the model's backward read in place of its own.
+    A stray read is harmless if it changes no output. A stray write must also be on a list of known findings.
+    `earlier` has the `o`, `lse` and `d` that the model's backward read in place of its own.
     """
     assert run.kernel and run.memory
     findings = run.memory.faults
-    listed = [each for each in findings if _is_listed(each, known, run.kernel)]
-    writes = [each for each in listed if not _is_read(each, findings)]
+    listed = [each for each in findings if is_listed(each, known, run.kernel)]
     reads = [each for each in findings if _is_read(each, findings)]
+    listed_writes = [each for each in listed if each not in reads]
     harmless: list[Finding] = []
-    for group in (reads, writes):
+    for group in (reads, listed_writes):
         if group and not _changes_result(run, group, earlier or {}, threads):
             harmless += group
     predicted = tuple(each for each in findings if each not in harmless)
@@ -73,20 +78,14 @@ def assess(
     warnings = tuple(each for each in harmless if each not in listed)
 
     observed = []
-    objects = real.objects if real else ()
-    for finding in real.memory.faults if real and real.memory and real.produced_by != "model" else ():
-        harmful = any(finding.key == each.key for each in predicted)
-        if not harmful and _is_listed(finding, known, run.kernel, objects):
-            accepted.append(finding)
-        elif not any(finding.key == each.key for each in warnings):
-            observed.append(finding)
-    return Faults(
-        predicted=predicted,
-        observed=tuple(observed),
-        defects=run.defects,
-        warnings=warnings,
-        known=tuple(accepted),
-    )
+    if real and real.memory and real.produced_by != "model":
+        for finding in real.memory.faults:
+            harmful = any(finding.key == each.key for each in predicted)
+            if not harmful and is_listed(finding, known, run.kernel, real.objects):
+                accepted.append(finding)
+            elif not any(finding.key == each.key for each in warnings):
+                observed.append(finding)
+    return Faults(predicted, tuple(observed), run.defects, warnings, tuple(accepted))
 
 
 def with_known(
@@ -97,28 +96,22 @@ def with_known(
     tensors: Tensors | None = None,
     run: Run | None = None,
 ) -> MemoryReport:
-    """A sanitizer's report, with the faults that are known moved aside. `run` made it, if values were computed."""
-    listed = [each for each in report.faults if _is_listed(each, known, kernel, run.objects if run else ())]
-    if listed and run and run.produced_by == "model":
-        listed = [] if _changes_result(run, listed, {}, None) else listed
-    elif listed:
-        # A tile's padding is multiplied by zero. So without a run, a read of it counts as harmless if it is finite.
-        inputs = [x for name, x in (tensors or {}).items() if name in _MULTIPLIED]
-        finite = all(map(all_finite, inputs))
-        listed = [
-            each for each in listed if not each.kind.endswith("_read") or (finite and not _reads_fill(each, placement))
-        ]
-    return replace(report, faults=tuple(each for each in report.faults if each not in listed), known=tuple(listed))
+    """A sanitizer's report, with the faults that a list accepts moved to `known`. `run` made it, if a kernel ran."""
+    accepted = [each for each in report.faults if is_listed(each, known, kernel, run.objects if run else ())]
+    if accepted and run and run.produced_by == "model":
+        harmless = assess(run, known).known
+        accepted = [each for each in accepted if each in harmless]
+    elif accepted:
+        # There is no model run to repeat. A tile's padding is multiplied by zero, so finite values there do no harm.
+        finite = all(all_finite(x) for name, x in (tensors or {}).items() if name in _MULTIPLIED)
+        reads = [each for each in accepted if each.kind.endswith("_read")]
+        accepted = [each for each in accepted if each not in reads or (finite and not _reads_fill(each, placement))]
+    return replace(report, faults=tuple(each for each in report.faults if each not in accepted), known=tuple(accepted))
 
 
 def _reads_fill(finding: Finding, placement: Placement) -> bool:
     """Whether a stray read meets a fill other than zero, such as the NaN of --poison."""
     return bool(placement.fill) and finding.kind in ("gap_read", "out_of_bounds_read", "unwritten_read")
-
-
-def _is_listed(finding: Finding, known: Known, kernel: Kernel, objects: Iterable[str] = ()) -> bool:
-    instances = [f"{kernel.spec.arch}/{name}" for name in kernel.instances.values()]
-    return can_be_known(finding) and any(each.covers(finding, instances, objects) for each in (*known, *vendors()))
 
 
 def _is_read(finding: Finding, findings: Iterable[Finding]) -> bool:
@@ -129,7 +122,7 @@ def _is_read(finding: Finding, findings: Iterable[Finding]) -> bool:
 
 
 def _changes_result(run: Run, findings: list[Finding], earlier: Tensors, threads: int | None) -> bool:
-    """Whether some output has other bits once these accesses go to their own elements, and to nothing else."""
+    """Whether some output has other bits once these stray accesses are repaired."""
     assert run.kernel
     case = run.case
     read_by_backward = {name: x for name, x in run.outputs.items() if name in FORWARD_OUTPUTS} | earlier
@@ -147,7 +140,7 @@ def _changes_result(run: Run, findings: list[Finding], earlier: Tensors, threads
         again = model.execute(kernel, alone, Settings(threads=threads), given_d=given_d)
         for name in again.outputs.keys() & run.outputs.keys():
             changed = differs(again.outputs[name], run.outputs[name])
-            if name in output_names(case.problem, direction):  # and not a bystander
+            if name in output_names(case.problem, direction):  # and not a tensor that only lies next to one
                 changed &= case.selection.covered(case.problem, name, changed.shape)
             if changed.any():
                 return True
@@ -162,7 +155,7 @@ def _stages(pipeline: Forward | Backward) -> list[Stage]:
 
 
 def _repaired(pipeline: Forward | Backward, findings: list[Finding]) -> Forward | Backward:
-    """With each of these findings' tensors addressed rightly in its stage."""
+    """The pipeline with each finding's tensor addressed correctly in that finding's stage."""
 
     def repair(stage: Stage) -> Stage:
         names = {each.tensor for each in findings if each.stage == stage.name} & stage.guards.keys()
@@ -179,5 +172,5 @@ def _repaired(pipeline: Forward | Backward, findings: list[Finding]) -> Forward 
 
 
 def _exact(guard: Guard) -> Guard:
-    """Both coordinates are tested, and offsets have 64 bits and the tensor's own strides."""
+    """A guard that cannot stray: both coordinates are tested, with 64-bit offsets and the tensor's own strides."""
     return replace(guard, rows=True, columns=True, bound=None, offset=wide, strides_of=None, assumed=(), lookahead=0)

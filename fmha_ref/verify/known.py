@@ -1,7 +1,4 @@
-"""Lists of known findings: the user's own, and the harmless ones of the vendors' kernels.
-
-docs/find-stray-accesses.md shows how to use them.
-"""
+"""Lists of known findings: the user's own, and the harmless ones of the vendors' kernels."""
 
 import functools
 import json
@@ -12,6 +9,8 @@ from pathlib import Path
 
 from fmha_ref.atomics.report import FAULTS, Finding
 from fmha_ref.backends.interface import DEVICE_FAILURES
+from fmha_ref.families.kernel import Kernel
+from fmha_ref.families.registry import KNOWN_LISTS
 from fmha_ref.files.atomic_write import write_text
 from fmha_ref.files.plain_files import read_text
 from fmha_ref.files.reading import reading
@@ -29,12 +28,15 @@ Key = tuple[str, str, str]
 
 @dataclass(frozen=True)
 class KnownFinding:
+    """One entry of a list: a finding that is accepted on any shape, and after a rebuild."""
+
     key: Key  # kind, tensor and stage
     instances: tuple[str, ...] = ()  # patterns of `ARCH/INSTANCE`. If there are any, it holds for those kernels only
     objects: tuple[str, ...] = ()  # the starts of SHA-256 digests. If there are any, it holds for those objects only
     why: str = field(default="", compare=False)  # the user's own words
 
     def covers(self, finding: Finding, instances: Iterable[str], objects: Iterable[str]) -> bool:
+        """Whether it accepts a finding of these instances, which ran from code objects with these digests."""
         if finding.key != self.key:
             return False
         if self.instances and not any(fnmatchcase(name, pattern) for name in instances for pattern in self.instances):
@@ -45,40 +47,49 @@ class KnownFinding:
 Known = tuple[KnownFinding, ...]
 
 
-def can_be_known(finding: Finding) -> bool:
+def is_listed(finding: Finding, known: Known, kernel: Kernel, objects: Iterable[str] = ()) -> bool:
+    """Whether the user's list or a vendor's has this finding, and a list is allowed to accept it."""
+    instances = [f"{kernel.spec.arch}/{name}" for name in kernel.instances.values()]
+    return _can_be_known(finding) and any(each.covers(finding, instances, objects) for each in (*known, *_vendors()))
+
+
+@functools.cache
+def _vendors() -> Known:
+    return tuple(entry for path in KNOWN_LISTS for entry in read_known(path))
+
+
+def _can_be_known(finding: Finding) -> bool:
     """False if its addresses alone show that it changes a result. No list accepts such a finding."""
     overwrites = finding.kind in _OVERWRITES and finding.tensor not in _ACCUMULATED
     return not (finding.real or overwrites or finding.kind in _LOSES_A_RESULT)
 
 
 def split_keys(findings: Iterable[Finding]) -> tuple[set[Key], set[Key]]:
-    """The keys of the findings that a list can accept, and those of the others."""
+    """The keys of the findings that a list can accept, and the keys of the others."""
     findings = list(findings)
-    harmful = {finding.key for finding in findings if not can_be_known(finding)}
+    harmful = {finding.key for finding in findings if not _can_be_known(finding)}
     return {finding.key for finding in findings} - harmful, harmful
 
 
 def read_known(path: str | Path) -> Known:
+    """Read a list that `write_known` or the user wrote."""
     with reading(Path(path)):
         text = read_text(Path(path), _MAX_BYTES)
         try:
             stored = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise BadInput(f"it is not JSON: {error}. Make a list of known findings with --write-known") from error
-        if (
-            not isinstance(stored, dict)
-            or stored.get("format") != FORMAT
-            or not isinstance(stored.get("findings"), list)
-        ):
-            raise BadInput(f"it is no list of known findings in the format {FORMAT}. Make one with --write-known")
+        has_format = isinstance(stored, dict) and stored.get("format") == FORMAT
+        if not has_format or not isinstance(stored.get("findings"), list):
+            raise BadInput(f"it is not a list of known findings in the format {FORMAT}. Make one with --write-known")
         return tuple(_entry(number, entry) for number, entry in enumerate(stored["findings"], 1))
 
 
 def _entry(number: int, entry: object) -> KnownFinding:
     if not isinstance(entry, dict) or not all(isinstance(entry.get(name), str) for name in _KEY_FIELDS):
         raise BadInput(f"finding {number} needs a kind, a tensor and a stage, each a string")
-    if strangers := entry.keys() - {*_KEY_FIELDS, "why", "instances", "objects"}:
-        raise BadInput(f"finding {number} has the unknown key {describe(min(strangers))}")
+    if unknown := entry.keys() - {*_KEY_FIELDS, "why", "instances", "objects"}:
+        raise BadInput(f"finding {number} has the unknown key {describe(min(unknown))}")
     if entry["kind"] not in FAULTS:
         raise BadInput(f"finding {number} has the kind {describe(entry['kind'])}; use one of {', '.join(FAULTS)}")
     limits = {name: entry.get(name, []) for name in ("instances", "objects")}
@@ -90,16 +101,10 @@ def _entry(number: int, entry: object) -> KnownFinding:
 
 
 def write_known(path: str | Path, keys: Iterable[Key], kept: Known = ()) -> int:
-    """List these findings beside those `kept`, one a line. Returns how many the file has."""
+    """Write a list of these findings and those `kept`, one on each line. Returns how many the file has."""
     lines = []
     for known in sorted(dict.fromkeys([*kept, *map(KnownFinding, keys)]), key=lambda each: each.key):
         limits = {name: items for name in ("why", "instances", "objects") if (items := getattr(known, name))}
         lines.append("  " + json.dumps(dict(zip(_KEY_FIELDS, known.key, strict=True)) | limits))
     write_text(path, f'{{"format": "{FORMAT}", "findings": [\n' + ",\n".join(lines) + "\n]}\n")
     return len(lines)
-
-
-@functools.cache
-def vendors() -> Known:
-    """What the vendors' pinned kernels are known to do without harm."""
-    return read_known(Path(__file__).with_name("vendors_known.json"))

@@ -1,9 +1,9 @@
-"""Each output as the product that it is: O = P V, dV = P^T dO, dK = dS^T Q and dQ = dS K, for one block.
+"""One block of an output as the matrix product that it is: O = P V, dV = P^T dO, dK = dS^T Q or dQ = dS K.
 
-The weights are the model's own, after their cast. Each comes with its doubt: how far it can move if what it is
-made from is off by `unit` of its size. Nearly all have none, since the cast hides such an error unless the value lies
-beside a rounding boundary. A size is always that of the weight's own terms: a key that a row does not see, or that
-has no weight in it, changes nothing for that row.
+`near/` takes bounds from these terms, and `diagnose/` fits a difference to them. The weights, P or dS, are the
+model's own after their cast. Each has a slack: how far it can move if what it is made from is off by `unit` of its
+size. Nearly all have none, since the cast hides such an error unless the value lies beside a rounding boundary.
+A size is always that of the weight's own terms, so a key that a row does not see changes nothing for that row.
 """
 
 import math
@@ -27,26 +27,26 @@ from fmha_ref.verify.blocks import Block
 from fmha_ref.verify.replay import Replayer, Tape, workgroups
 
 _UNIT_SCALE = 127
-# Huge scores are so inexact that any weight could follow. Beyond this relative error, none is put down to last bits.
+# Huge scores are so inexact that any weight could follow. So last bits may move a P by at most this share of itself.
 _LARGEST_ERROR = np.float32(2.0**-7)
 
 
 @dataclass
-class Product:
+class GemmTerms:
     """One query head's share of a block of an output: `weights @ operand`, scales included."""
 
     head: int
     weights: np.ndarray  # [the block's rows, terms]
-    doubt: np.ndarray
+    slack: np.ndarray
     operand: np.ndarray  # [terms, columns]
     tile: int  # terms that the kernel takes at a time
     drift: np.ndarray | float = 0.0  # for each row, the relative error of factors that no cast hides
-    # The rows whose largest P is in doubt. Unfused, it is exactly 1; fused, it may be just below, and a truncating
-    # cast then lowers it. So in these rows, last bits can move a whole tensor one way.
+    # The rows whose largest P can round both ways. Unfused, it is exactly 1; fused, it may be just below, and a
+    # truncating cast then lowers it. So in these rows, last bits can move a whole tensor one way.
     one_sided: np.ndarray | bool = False
 
     @classmethod
-    def empty(cls, head: int, block: Block, operand: np.ndarray, tile: int) -> "Product":
+    def empty(cls, head: int, block: Block, operand: np.ndarray, tile: int) -> "GemmTerms":
         shape = block.stop - block.start, len(operand)
         return cls(head, np.zeros(shape), np.zeros(shape), operand.astype(np.float64), tile)
 
@@ -59,7 +59,7 @@ class Product:
             low, high, half = *(end[inside] for end in ends), np.broadcast_to(factor, ends[0].shape)[inside] * 0.5
             here = slice(top - block.start, bottom - block.start), slice(left, right)
             self.weights[here] += np.add(low, high, dtype=np.float64) * half
-            self.doubt[here] += abs((high - low) * half)
+            self.slack[here] += abs((high - low) * half)
 
 
 def operand_of(case: Case, name: str, sequence: Sequence, head: int) -> np.ndarray:
@@ -107,9 +107,9 @@ def d_sizes(replayer: Replayer, sequence: Sequence, head: int) -> np.ndarray:
 
 def products(
     replayer: Replayer, pipeline: Forward | Backward, block: Block, unit: float = 0
-) -> dict[str, list[Product]]:
+) -> dict[str, list[GemmTerms]]:
     """By output, with one product for each query head. dQ's serves dq_acc too, and dbias is its product's weights."""
-    found: dict[str, list[Product]] = {}
+    found: dict[str, list[GemmTerms]] = {}
     with ieee_mode(), np.errstate(all="ignore"):
         for index in block.heads(replayer.problem):
             tape = Tape(*(("s", "p") if block.side == "forward" else ("p", "ds", "p_cast")))
@@ -133,9 +133,9 @@ def _common_rows(block: Block, tile: Work) -> tuple[slice, slice]:
     return slice(top - block.start, bottom - block.start), slice(top - tile.top, bottom - tile.top)
 
 
-def _forward(replayer: Replayer, head: Any, block: Block, tape: Tape, unit: float) -> dict[str, Product]:
+def _forward(replayer: Replayer, head: Any, block: Block, tape: Tape, unit: float) -> dict[str, GemmTerms]:
     kernel, case, c = head.kernel, replayer.case, float(head.c)
-    product = Product.empty(head.head, block, operand_of(case, "v", block.sequence, head.head), kernel.tile.keys)
+    product = GemmTerms.empty(head.head, block, operand_of(case, "v", block.sequence, head.head), kernel.tile.keys)
     lse2 = np.full(block.stop - block.start, c * kernel.initial_max if kernel.initial_sum else -np.inf)
     shares = {}  # each tile's log2 of what a P of 1 stands for
     for tile, seen in tape.tiles.items():
@@ -187,7 +187,7 @@ def _cast_p(head: Any, tile: Work, p: np.ndarray) -> np.ndarray:
     return p.T
 
 
-def _backward(replayer: Replayer, head: Any, block: Block, tape: Tape, unit: float) -> dict[str, Product]:
+def _backward(replayer: Replayer, head: Any, block: Block, tape: Tape, unit: float) -> dict[str, GemmTerms]:
     kernel, case, sequence, problem = head.kernel, replayer.case, block.sequence, replayer.problem
     by_keys = block.side == "keys"
     lse_log2 = LOG2E_64 * head_of(problem, "lse", (case.tensors | replayer.earlier)["lse"], sequence, head.head)
@@ -195,9 +195,9 @@ def _backward(replayer: Replayer, head: Any, block: Block, tape: Tape, unit: flo
     dp_sizes = _DotSizes(operand_of(case, "do", sequence, head.head), operand_of(case, "v", sequence, head.head))
     d_size = d_sizes(replayer, sequence, head.head)
 
-    def empty(name: str) -> Product:
+    def empty(name: str) -> GemmTerms:
         tile = kernel.tile.rows if by_keys else kernel.tile.keys
-        return Product.empty(head.head, block, operand_of(case, name, sequence, head.head), tile)
+        return GemmTerms.empty(head.head, block, operand_of(case, name, sequence, head.head), tile)
 
     found = {"dv": empty("do"), "dk": empty("q")} if by_keys else {"dq": empty("k")}
     if problem.bias and not by_keys:

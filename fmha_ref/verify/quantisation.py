@@ -11,7 +11,7 @@ from fmha_ref.problem.case import Case
 
 @dataclass(frozen=True)
 class ErrorSplit:
-    """Each is an L2 norm of a difference in O, over that of float64 attention on the original inputs."""
+    """Three L2 norms of a difference in O, each over that of float64 attention on the original inputs."""
 
     inputs: float  # float64 on the quantised inputs, against float64 on the originals
     kernel: float  # the kernel, against float64 on the quantised inputs
@@ -25,8 +25,10 @@ class ErrorSplit:
 
 
 def split_error(original: Case, quantised: Run) -> ErrorSplit:
-    exact, coarse = (attention(replace(case, pass_="forward"))["o"] for case in (original, quantised.case))
+    """`original` has the inputs before they were quantised, and `quantised` is the run on what they became."""
+    exact = attention(replace(original, pass_="forward"))["o"]
+    coarse = attention(replace(quantised.case, pass_="forward"))["o"]
     covered = original.selection.covered(original.problem, "o", exact.shape)
     got = np.where(covered, quantised.outputs["o"].astype(np.float64), coarse)
-    norm = np.linalg.norm(exact.ravel()) or 1.0
-    return ErrorSplit(*(float(np.linalg.norm(x.ravel()) / norm) for x in (coarse - exact, got - coarse, got - exact)))
+    norm = np.linalg.norm(exact) or 1.0
+    return ErrorSplit(*(float(np.linalg.norm(x) / norm) for x in (coarse - exact, got - coarse, got - exact)))

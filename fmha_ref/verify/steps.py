@@ -1,4 +1,4 @@
-"""All that `verify` does with a case, in one direction: resolve, compare, judge, explain."""
+"""What `verify` does with a case, in order: resolve, compare, judge, explain."""
 
 from dataclasses import replace
 
@@ -18,7 +18,10 @@ from fmha_ref.verify.verdict import Policy, judge
 def verify_case(
     case: Case, settings: Settings | None = None, policy: Policy | None = None, real: Run | None = None
 ) -> Verification:
-    """The case's kernel may be an architecture alone. `real` is the run that gave the case's outputs, if we made it."""
+    """Check a case's outputs against the model of its kernel, whose spec may be an architecture alone.
+
+    `real` is the run of the real kernel that gave those outputs, if this process made it.
+    """
     settings = settings or Settings()
     policy = policy or Policy()
     refuse_unread(case)
@@ -30,38 +33,39 @@ def verify_case(
         searched = policy.open_ is Open.EVERYTHING or is_architecture(str(case.kernel))
         pin = None
         if comparison.matches and (searched or not resolution.is_default):
-            pin = resolution.build.flags(comparison.resolved, case)
+            pin = resolution.pin(case)
         diagnosis = None
         if not comparison.matches or comparison.not_finite or policy.open_ is Open.EVERYTHING:
             from fmha_ref.verify.diagnose.diagnosis import Diagnosis, explain  # a pass does not pay for its imports
 
             try:
                 diagnosis = explain(case, resolution, judgement, settings)
-            except Exception as error:  # the verdict stands, whatever becomes of its explanation
+            except Exception as error:  # a diagnosis that breaks must not hide the verdict
                 diagnosis = Diagnosis(error=repr(error))
     return Verification(judgement, pin, diagnosis)
 
 
 def refuse_unread(case: Case, label: str | None = None) -> None:
-    """A dump that may hold an output under a name that we do not know is refused before any work."""
+    """Refuse a dump that may hold an output under an unknown name, before any work is done."""
     if any(each.kind == "output" for each in case.unused):
         message = unsettled_message(case.unused)
         raise BadInput(f"{label}: {message}" if label else message)
 
 
 def verify_run(real: Run, settings: Settings | None = None, policy: Policy | None = None) -> Verification:
-    """Hold a backend's run to its model. By default as a gate does: only the fusing that was not stated is open."""
+    """Check a backend's run against its model. By default, as in a gate, only fusing that was not stated is open."""
     case = real.to_case()
     ignored = case.ignored
-    if real.produced_by == "hardware" or real.kernel is None:  # nothing says what its outputs held before the run
-        ignored += (GAPS,) if case.problem.features & {"padded_varlen", "min_seqlen_q"} else ()
+    has_gaps = case.problem.features & {"padded_varlen", "min_seqlen_q"}
+    if has_gaps and (real.produced_by == "hardware" or real.kernel is None):
+        ignored += (GAPS,)  # nothing says what the outputs held before the run
     case = replace(
         case,
         kernel=gate_spec(real.kernel, real.case.kernel) if real.kernel else case.kernel,
         placement=replace(case.placement, states_fill=True),
         notes=(*case.notes, *real.notes),
         ignored=ignored,
-        # The outputs of a dump that posed the problem play no part.
+        # If the inputs came from a dump, that dump's own outputs play no part.
         unused=tuple(each for each in case.unused if each.kind != "output"),
         other_readings=(),
         per_head={},

@@ -19,7 +19,7 @@ from fmha_ref.backends.interface import Settings, kernel_of, rounded
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.tensors import KEY_SIDE
-from fmha_ref.verify.accuracy import measurer
+from fmha_ref.verify.accuracy import Float64Reference
 from fmha_ref.verify.bits import differs
 from fmha_ref.verify.compare import compare
 from fmha_ref.verify.diagnose.location import Location
@@ -58,7 +58,7 @@ def as_ck_tests(rig: Rig) -> Rig:
 def suites(rig: Rig) -> Suites:
     """What each suite's rule says of every element, on that suite's own kind of input."""
     ck_rig = as_ck_tests(rig)
-    usual, ck = (measurer(each.case, whole=True) for each in (rig, ck_rig))
+    usual, ck = (Float64Reference(each.case, whole=True).measure for each in (rig, ck_rig))
 
     def passes(dump: Case, alter: Callable[[Rig], Rig]) -> dict[str, bool | None]:
         said, said_by_ck = usual(dump.outputs), ck(alter(ck_rig).dump().outputs)

@@ -26,7 +26,7 @@ def test_the_flash_attention_rule_turns_where_torchs_own_does():
     allowed, at = 2 * float((plain - reference).abs().max()), int(reference[0].abs().argmin())
     for share, passes in ((0.8, True), (1.25, False)):
         off = changed(dump, "o", (0, 0, 0, at), float(reference[0, at]) + share * allowed)
-        assert accuracy.measure(off, off.outputs).rules["flash-attention"] is passes
+        assert accuracy.Float64Reference(off).measure(off.outputs).rules["flash-attention"] is passes
 
 
 def test_the_ck_rule_accepts_a_dq_of_zeros_on_its_own_inputs():

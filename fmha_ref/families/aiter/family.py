@@ -135,6 +135,7 @@ def builds(arch: str) -> Builds:
         },
         looser=of_v3.looser,
         decided_by={**dict.fromkeys(_CASTS.values(), ("bf16_cast",)), "compute_units": ("device",)},
+        synonyms=dict.fromkeys(_CASTS.values(), "bf16_cast"),
     )
 
 

@@ -26,8 +26,8 @@ from fmha_ref.tiles.records import Backward, Forward
 from fmha_ref.tiles.scores import LOG2E, LOG2E_64
 from fmha_ref.verify.blocks import Block
 from fmha_ref.verify.compare import Comparison
-from fmha_ref.verify.resolve.candidates import plain_kernel
-from fmha_ref.verify.resolve.sample import Sample, first_blocks
+from fmha_ref.verify.resolve.candidates import make_kernel
+from fmha_ref.verify.resolve.sample import DumpSample, first_blocks
 
 CLOSER = 8  # a suspect brings some output at least this many times closer
 _UNRELATED = 0.5  # and leaves none as far off as this
@@ -49,18 +49,18 @@ class Mistake:
 
     def kernel(self, case: Case, spec: Spec, only: Direction | None = None) -> Kernel:
         """The spec's kernel, with the mistake in the passes that make it."""
-        kernel = plain_kernel(case, spec, only)
+        kernel = make_kernel(case, spec, only)
         passes = dict(kernel.passes)
         mistaken = replace(case, problem=replace(case.problem, **self.options)) if self.options else case
         for direction in kernel.passes.keys() & self.directions:
             pass_kernel = (
-                plain_kernel(mistaken, spec, direction).passes[direction] if self.options else passes[direction]
+                make_kernel(mistaken, spec, direction).passes[direction] if self.options else passes[direction]
             )
             passes[direction] = pass_kernel._replace(pipeline=self.record(pass_kernel.pipeline))
         return replace(kernel, passes=passes)
 
 
-def suspects(found: Comparison, blocks: tuple[Block, ...]) -> tuple[list[Mistake], int]:
+def suspects(found: Comparison, blocks: list[Block]) -> tuple[list[Mistake], int]:
     """The mistakes that bring these blocks closest, each in the passes that it helps; and how many were tried.
 
     They are judged on each side's worst block, by distance and not by bits, since the build may be another as well.
@@ -74,14 +74,14 @@ def suspects(found: Comparison, blocks: tuple[Block, ...]) -> tuple[list[Mistake
         for block in first_blocks(found.case, found.resolved)
         if block.direction in differing and block.side not in sides
     ]
-    sample = Sample.of(found.case, worst)
+    sample = DumpSample(found.case, worst)
     before = {direction: sample.distances(found.resolved, direction) for direction in sample.directions}
     before = {direction: distances for direction, distances in before.items() if any(distances.values())}
     mistakes = list(_neighbours(found, sample))
     scored = []
     for mistake in mistakes:
         case = mistake.read(found.case)
-        posed = sample if case is found.case else Sample.of(case, worst)
+        posed = sample if case is found.case else DumpSample(case, worst)
         helped: dict[Direction, dict[str, float]] = {}
         for direction in (each for each in before if each in mistake.directions):
             try:
@@ -106,7 +106,7 @@ def _in_passes(mistake: Mistake, directions: tuple[Direction, ...], found: Compa
     return replace(mistake, directions=directions)
 
 
-def _can_be_told(mistake: Mistake, sample: Sample, in_forward: bool) -> bool:
+def _can_be_told(mistake: Mistake, sample: DumpSample, in_forward: bool) -> bool:
     """False if the dump's outputs are, by definition, the same with and without it: one key's O is V at any scale."""
     if not (mistake.options and in_forward):
         return True
@@ -124,7 +124,7 @@ def _closer(before: dict[str, float], after: dict[str, float]) -> bool:
     return helps and all(after[name] <= min(2 * before[name] + 1e-6, _UNRELATED) for name in before)
 
 
-def _neighbours(found: Comparison, sample: Sample) -> Iterator[Mistake]:
+def _neighbours(found: Comparison, sample: DumpSample) -> Iterator[Mistake]:
     case = found.case
     yield from _masks(case.problem)
     yield from _scales(case.problem, _scale_from_lse(sample) or _scale_from_gradients(found, sample))
@@ -172,7 +172,7 @@ def _scales(problem: Problem, fitted: float | None) -> Iterator[Mistake]:
             yield Mistake(f"the softmax scale is {text} (--scale {np.float32(value)!s})", {"softmax_scale": value})
 
 
-def _scale_from_lse(sample: Sample) -> float | None:
+def _scale_from_lse(sample: DumpSample) -> float | None:
     """The scale that gives some rows the dump's LSE, in float64."""
     case, block = sample.case, sample.blocks[0]
     if block.side != "forward" or "lse" not in case.outputs:
@@ -187,18 +187,18 @@ def _scale_from_lse(sample: Sample) -> float | None:
     return _root(excess, case.problem.softmax_scale, 1e-6)
 
 
-def _scale_from_gradients(found: Comparison, sample: Sample) -> float | None:
+def _scale_from_gradients(found: Comparison, sample: DumpSample) -> float | None:
     """Where only the backward differs: the scale at which the model gives a block's gradient the dump's size."""
     if sample.directions != ["backward"] or max(sample.distances(found.resolved, "backward").values()) < 2**-9:
         return None
-    sample = replace(sample, blocks=sample.blocks[-1:])
+    sample = DumpSample(sample.case, sample.blocks[-1:])
 
     def excess(scale: float) -> float:
         kernel = Mistake(options={"softmax_scale": scale}, directions=("backward",)).kernel(
             found.case, found.resolved.spec
         )
         outputs = [each for each in next(sample.replay(kernel, "backward")) if each.name != "d"]
-        sizes = [(np.linalg.norm(widen(each.span.low)), np.linalg.norm(widen(each.got))) for each in outputs]
+        sizes = [(np.linalg.norm(widen(each.expected)), np.linalg.norm(widen(each.got))) for each in outputs]
         return float(sum(np.log(own / got) for own, got in sizes))
 
     return _root(excess, found.case.problem.softmax_scale, 5e-4)

@@ -1,4 +1,4 @@
-"""From a NaN or an infinity in a model's output to the first operation that made one."""
+"""Tracing a NaN or an infinity in the model's output back to the input or the operation that made it."""
 
 from dataclasses import dataclass
 
@@ -6,14 +6,14 @@ import numpy as np
 
 from fmha_ref.arith.casts import widen
 from fmha_ref.arith.float_mode import ieee_mode
-from fmha_ref.problem.tensors import KEY_SIDE, head_of
+from fmha_ref.problem.tensors import KEY_SIDE
 from fmha_ref.tiles.schedule import Work
-from fmha_ref.verify.blocks import SIDES, Block, as_matrix, block_at, heads_of
+from fmha_ref.verify.blocks import SIDE_OF, Block, as_matrix, block_at, head_matrix, heads_of
 from fmha_ref.verify.compare import Comparison
 from fmha_ref.verify.products import operand_of
 from fmha_ref.verify.replay import Replayer, Tape, workgroups
 
-# In the order of a tile's steps. Those in the first table have a column for each key.
+# The steps of a tile, by their names in a trace. Their values are [rows, keys], [rows, ...] and [keys, ...].
 _BY_SCORE = {
     "s": "the score S",
     "p": "P = exp2(...)",
@@ -24,6 +24,7 @@ _BY_SCORE = {
 }
 _BY_ROW = {"alpha": "the rescale factor", "l": "the row sum", "o_acc": "the sum P V", "dq_partial": "the sum dS K"}
 _BY_KEY = {"dv_acc": "the sum P^T dO", "dk_acc": "the sum dS^T Q"}
+# For each output, the steps that lead to it, and the inputs that it reads.
 _FEEDS = {
     "o": ("s", "p", "p_cast", "alpha", "l", "o_acc"),
     "lse": ("s", "p", "alpha", "l"),
@@ -36,6 +37,8 @@ _READS = {"o": "q k v", "lse": "q k", "d": "o do", "dv": "q k do lse", "dk": "q 
 
 @dataclass(frozen=True)
 class Origin:
+    """Where the first NaN or infinity of an output began."""
+
     output: str
     operation: str  # a name of `trace`; or "input", or "output" for the steps after the last tile
     batch: int
@@ -45,27 +48,34 @@ class Origin:
     text: str
 
 
-def first_origin(found: Comparison, name: str) -> Origin | None:
-    """For the first row of this output that is not finite. An LSE is infinite by right where a row has no key."""
-    case, side = found.case, SIDES[name]
-    covered = np.broadcast_to(
-        case.selection.covered(case.problem, name, found.expected[name].shape), found.expected[name].shape
-    )
-    for sequence, head in heads_of(case, name):
-        values, chosen = (
-            as_matrix(head_of(case.problem, name, x, sequence, head)) for x in (found.expected[name], covered)
-        )
-        bad = (np.isnan(widen(values)) if name == "lse" else ~np.isfinite(widen(values))) & chosen
-        if bad.any():
-            row, column = np.argwhere(bad)[0].tolist()
-            block = block_at(found.resolved, side, sequence, head, row)
-            what = f"{name} is {float(values[row, column])} at {'key' if side == 'keys' else 'row'} {row}"
-            return _traced(found, name, block, row, what)
+def first_origin(comparison: Comparison) -> Origin | None:
+    """Trace the first row that is not finite, in the first output that has one."""
+    case = comparison.case
+    for name in [name for name in comparison.not_finite if name in SIDE_OF]:
+        output = comparison.expected[name]
+        covered = np.broadcast_to(case.selection.covered(case.problem, name, output.shape), output.shape)
+        for sequence, head in heads_of(case, name):
+            values = widen(head_matrix(case.problem, name, output, sequence, head))
+            bad = _is_bad(name, values) & head_matrix(case.problem, name, covered, sequence, head)
+            if bad.any():
+                row, column = np.argwhere(bad)[0].tolist()
+                block = block_at(comparison.resolved, SIDE_OF[name], sequence, head, row)
+                what = f"{name} is {float(values[row, column])} at {'key' if block.side == 'keys' else 'row'} {row}"
+                return _traced(comparison, name, block, row, what)
     return None
 
 
-def _traced(found: Comparison, name: str, block: Block, at: int, what: str) -> Origin:
-    replayer, sequence, kind = Replayer.of(found), block.sequence, "dq" if name.startswith("dq") else name
+def _is_bad(name: str, values: np.ndarray) -> np.ndarray:
+    """LSE is rightly infinite in a row that has no key."""
+    return np.isnan(values) if name == "lse" else ~np.isfinite(values)
+
+
+def _traced(comparison: Comparison, name: str, block: Block, at: int, what: str) -> Origin:
+    """`at` is the output's bad row, which for dK and dV is a key, and `what` says so in words."""
+    replayer = Replayer.of(comparison)
+    pipeline = comparison.resolved.passes[block.direction].pipeline
+    sequence = block.sequence
+    kind = "dq" if name.startswith("dq") else name
 
     def origin(operation: str, head: int, row: int | None, key: int | None, text: str) -> Origin:
         place = f"batch {sequence.batch}, head {head}"
@@ -77,9 +87,7 @@ def _traced(found: Comparison, name: str, block: Block, at: int, what: str) -> O
     for head in block.heads(replayer.problem) if kind in _FEEDS else ():
         tape = Tape(*_FEEDS[kind])
         with ieee_mode(), np.errstate(all="ignore"):
-            list(
-                workgroups(replayer.head(found.resolved.passes[block.direction].pipeline, sequence, head, tape), block)
-            )
+            list(workgroups(replayer.head(pipeline, sequence, head, tape), block))
         steps = [(step, tile, x) for tile, seen in tape.tiles.items() for step, x in seen.items()]
         for step, tile, x in sorted(steps, key=lambda each: each[0] in ("dq_partial", *_BY_KEY)):
             if hit := _first_bad(step, tile, x, block.side == "keys", at):
@@ -89,25 +97,25 @@ def _traced(found: Comparison, name: str, block: Block, at: int, what: str) -> O
                     for noun, n, length in (("row", row, sequence.seqlen_q), ("key", key, sequence.seqlen_k))
                     if n is not None
                 ]
-                places += [f"in the tile from key {tile.left}"] * (key is None)
+                if key is None:
+                    places.append(f"in the tile from key {tile.left}")
                 operation = (_BY_SCORE | _BY_ROW | _BY_KEY)[step]
                 return origin(step, head, row, key, f"It begins with {operation}: {value} at {', '.join(places)}")
     row, key = (None, at) if block.side == "keys" else (at, None)
     last = {"o": "the division by the row sum, or the cast", "lse": "the logarithm", "d": "the sum O dO"}
-    return origin(
-        "output", block.head, row, key, f"It begins in the last steps: {last.get(kind, 'the sum, scale or cast')}"
-    )
+    steps_text = last.get(kind, "the sum, scale or cast")
+    return origin("output", block.head, row, key, f"It begins in the last steps: {steps_text}")
 
 
 def _bad_input(replayer: Replayer, kind: str, block: Block, head: int, at: int) -> str | None:
-    """In the output's own row of a tensor on its side, or anywhere in the head of one on the other."""
+    """Look in row `at` of the inputs that have the output's rows, and in the whole head of the others."""
     tensors = replayer.case.tensors | replayer.earlier
     for name in _READS[kind].split():
         if name in ("o", "lse"):
-            values = as_matrix(widen(head_of(replayer.problem, name, tensors[name], block.sequence, head)))
+            values = widen(head_matrix(replayer.problem, name, tensors[name], block.sequence, head))
         else:
             values = operand_of(replayer.case, name, block.sequence, head)
-        bad = np.isnan(values) if name == "lse" else ~np.isfinite(values)
+        bad = _is_bad(name, values)
         if (name in KEY_SIDE) == (block.side == "keys"):
             bad[:at] = bad[at + 1 :] = False
         if bad.any():
@@ -121,10 +129,13 @@ def _first_bad(
 ) -> tuple[int | None, int | None, float] | None:
     """The row, the key and the value of a step's first bad element in row `at`, or with `by_keys` at that key."""
     values = as_matrix(values).T if by_keys and step in _BY_SCORE else as_matrix(values)
-    if not 0 <= (index := at - (tile.left if by_keys else tile.top)) < len(values):
+    index = at - (tile.left if by_keys else tile.top)
+    if not 0 <= index < len(values):
         return None
     line = values[index]
-    if not len(bad := np.flatnonzero(~np.isfinite(line) & ((line != -np.inf) | (step != "s")))):
+    is_masked = (line == -np.inf) & (step == "s")
+    bad = np.flatnonzero(~np.isfinite(line) & ~is_masked)
+    if not len(bad):
         return None
     other = (tile.top if by_keys else tile.left) + int(bad[0]) if step in _BY_SCORE else None
     return (other, at, float(line[bad[0]])) if by_keys else (at, other, float(line[bad[0]]))

@@ -1,4 +1,8 @@
-"""Which terms of a wrong sum are at fault: the difference is fitted to each key's, and each tile's, share of it."""
+"""Which terms of a wrong sum are at fault.
+
+In one block, the dump's difference from the model is fitted by least squares: to the output itself, to each key's
+term, and to each run of tiles. A fit is a lead, and no proof. An energy is a sum of squares.
+"""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -8,17 +12,19 @@ import numpy as np
 
 from fmha_ref.arith.casts import widen
 from fmha_ref.arith.formats import format_of
-from fmha_ref.problem.tensors import round_up
+from fmha_ref.problem.tensors import Tensors, round_up
 from fmha_ref.verify.blocks import Block, as_matrix
 from fmha_ref.verify.compare import Comparison
-from fmha_ref.verify.products import Product, products
+from fmha_ref.verify.products import GemmTerms, products
 from fmha_ref.verify.replay import Replayer
 
-EXPLAINS = 0.9  # the share of a difference's energy, above rounding, that a cause must account for
-FOLLOWS = 0.3  # and that from which some tiles are named as a lead
+_EXPLAINS = 0.9  # the share of a difference's energy, above rounding, that a cause must account for
+_FOLLOWS = 0.3  # the share from which some tiles are named as a lead
 
 
 class Cause(NamedTuple):
+    """A pattern that fits the difference, in words."""
+
     text: str
     terms: range | None = None  # keys for o and dq, query rows for dk and dv
 
@@ -29,7 +35,7 @@ class _Difference:
     noise: float  # the energy that rounding the two sides gives it
 
     def share(self, left_over: float) -> float:
-        """How much a fit explains that leaves this energy. Nothing does where rounding is all that there is."""
+        """The share that a fit explains if it leaves this energy. It is 0 if rounding is all that there is."""
         energy = float(np.square(self.values).sum())
         return 1 - (left_over - self.noise) / (energy - self.noise) if energy > 2 * self.noise else 0
 
@@ -41,64 +47,55 @@ class _Difference:
         return self.share(float(np.square(self.values - factor * shape).sum())), factor.ravel()
 
 
-def find_cause(found: Comparison, name: str, block: Block, wrong: np.ndarray) -> Cause | None:
-    """From the wrong rows of one block."""
-    problem = found.case.problem
-    got, expected = (
-        as_matrix(widen(block.of(problem, name, x[name]))).astype(float) for x in (found.got, found.expected)
-    )
-    rows = np.flatnonzero(
-        as_matrix(block.of(problem, name, wrong)).any(axis=1) & np.isfinite(got + expected).all(axis=1)
-    )
+def find_cause(comparison: Comparison, name: str, block: Block, wrong: np.ndarray) -> Cause | None:
+    """Fit the rows of one block that hold `wrong` elements. Returns None if no pattern fits."""
+    problem = comparison.case.problem
+
+    def in_block(tensors: Tensors, name: str) -> np.ndarray:
+        return as_matrix(widen(block.of(problem, name, tensors[name]))).astype(float)
+
+    got = in_block(comparison.got, name)
+    expected = in_block(comparison.expected, name)
+    is_wrong = as_matrix(block.of(problem, name, wrong)).any(axis=1)
+    rows = np.flatnonzero(is_wrong & np.isfinite(got + expected).all(axis=1))
     if not len(rows):
         return None
-    got, expected, step = got[rows], expected[rows], 2.0 ** -format_of(found.got[name].dtype).fraction_bits
-    noise = float((np.square(got * step) + np.square(expected * step)).sum() / 20)
+    got = got[rows]
+    expected = expected[rows]
+    ulp = 2.0 ** -format_of(comparison.got[name].dtype).fraction_bits
+    noise = float((np.square(got * ulp) + np.square(expected * ulp)).sum() / 20)
     with np.errstate(all="ignore"):
-        gain = _sum_ratio(found, block, rows)
-        plain = _Difference(got - expected, noise)
-        if cause := _extra_keys(found, block, rows) or _whole(plain, expected, problem.softmax_scale):
+        cause = None
+        l_ratio = 1.0  # the dump's softmax denominator over the model's. Times this, O differs as its numerator does
+        if block.side == "forward" and "lse" in comparison.got:
+            lse = in_block(comparison.expected, "lse")[rows]
+            l_ratio = np.nan_to_num(np.exp(in_block(comparison.got, "lse")[rows] - lse), nan=1, posinf=1)
+            cause = _extra_keys(np.exp(lse), l_ratio, block, comparison.resolved.forward.tile.keys)
+        cause = cause or _whole(_Difference(got - expected, noise), expected, problem.softmax_scale)
+        if cause or name in ("lse", "d"):
             return cause
-        if name in ("lse", "d"):
-            return None
-        pipeline = found.resolved.passes[block.direction].pipeline
-        made = products(Replayer.of(found), pipeline, block)["dq" if block.side == "queries" else name]
-        scale = float(found.resolved.backward.final_scale or 1) if name.startswith("dq_acc") else 1.0
-        difference = _Difference((got * gain - expected) * scale, noise * scale**2)
-        terms = _Terms(
-            found, block, rows, made, difference, expected if name == "o" and "lse" not in found.got else None
-        )
-        return terms.single() or terms.tiles()
+        scale = float(comparison.resolved.backward.final_scale or 1) if name.startswith("dq_acc") else 1.0
+        difference = _Difference((got * l_ratio - expected) * scale, noise * scale**2)
+        fit = _TermFit(comparison, name, block, rows, difference, expected)
+        return fit.single_term() or fit.tiles()
 
 
-def _sum_ratio(found: Comparison, block: Block, rows: np.ndarray) -> np.ndarray | float:
-    """The dump's softmax denominator over the model's. Times this, O's difference is that of its numerator."""
-    if block.side != "forward" or "lse" not in found.got:
-        return 1.0
-    got, expected = (
-        block.of(found.case.problem, "lse", x["lse"])[rows].astype(float) for x in (found.got, found.expected)
-    )
-    return np.nan_to_num(np.exp(got - expected), nan=1, posinf=1)[:, None]
-
-
-def _extra_keys(found: Comparison, block: Block, rows: np.ndarray) -> Cause | None:
-    if block.side != "forward" or "lse" not in found.got:
-        return None
-    expected = block.of(found.case.problem, "lse", found.expected["lse"])[rows].astype(float)
-    counts = np.exp(expected) * (np.ravel(_sum_ratio(found, block, rows)) - 1)
+def _extra_keys(l_model: np.ndarray, l_ratio: np.ndarray | float, block: Block, block_n: int) -> Cause | None:
+    """A key that scores 0, as padding does, adds 1 to every row's denominator exp(LSE)."""
+    counts = l_model * (l_ratio - 1)
     count = np.round(np.median(counts))
-    if not (count >= 1 and (abs(counts - count) < 0.02 + 2e-6 * np.exp(expected)).mean() > 0.9):
+    if not (count >= 1 and (abs(counts - count) < 0.02 + 2e-6 * l_model).mean() > 0.9):
         return None
-    keys, width = block.sequence.seqlen_k, found.resolved.forward.tile.keys
+    seqlen_k = block.sequence.seqlen_k
+    padding = range(seqlen_k, round_up(seqlen_k, block_n))
     text = f"each row's sum has {count:.0f} extra keys that score 0"
-    if count != round_up(keys, width) - keys:
+    if count != len(padding):
         return Cause(text)
-    return Cause(
-        f"{text}: keys {keys}-{keys + count - 1:.0f}, the padding of the last key tile", range(keys, keys + int(count))
-    )
+    return Cause(f"{text}: keys {padding[0]}-{padding[-1]}, the padding of the last key tile", padding)
 
 
 def _whole(difference: _Difference, expected: np.ndarray, scale: float) -> Cause | None:
+    """A factor or an offset on the output as a whole, or a factor on each row."""
     share, (factor,) = difference.fit(expected, by_row=False)
     if share > 0.99 and expected.size > 1:
         known = {"the softmax scale": scale, "1 / the softmax scale": 1 / (scale or 1), "log2(e)": np.log2(np.e)}
@@ -113,110 +110,126 @@ def _whole(difference: _Difference, expected: np.ndarray, scale: float) -> Cause
     return None
 
 
-def _fate(factor: float) -> str:
-    """Of terms whose share in the difference is this."""
-    return (
-        "is missing"
-        if abs(factor + 1) < 0.15
-        else "is counted twice"
-        if abs(factor - 1) < 0.15
-        else "is weighted wrongly"
-    )
+def _what_happened(factor: float) -> str:
+    """What happened to some terms, if the difference is this multiple of them."""
+    if abs(factor + 1) < 0.15:
+        return "is missing"
+    return "is counted twice" if abs(factor - 1) < 0.15 else "is weighted wrongly"
 
 
-class _Terms:
+class _TermFit:
+    """Fits the difference in some rows of a block to the terms of the matrix product that gives them."""
+
     def __init__(
         self,
-        found: Comparison,
+        comparison: Comparison,
+        name: str,
         block: Block,
         rows: np.ndarray,
-        made: list[Product],
         difference: _Difference,
-        free: np.ndarray | None,
+        expected: np.ndarray,
     ) -> None:
-        """A multiple of `free` in a row is no evidence: without LSE, O's denominator is unknown."""
-        self.problem, self.block, self.rows, self.made = found.case.problem, block, rows, made
-        self.free = None if free is None else np.nan_to_num(free / np.linalg.norm(free, axis=1, keepdims=True))
-        self.difference = _Difference(self._evident(difference.values), difference.noise)
-        self.sums_agree = block.side == "forward" and "lse" in found.got and found.tensors["lse"].verdict != "different"
+        self.problem = comparison.case.problem
+        self.block = block
+        self.rows = rows
         self.noun = "query row" if block.side == "keys" else "key"
+        pipeline = comparison.resolved.passes[block.direction].pipeline
+        self.products = products(Replayer.of(comparison), pipeline, block)["dq" if block.side == "queries" else name]
+        has_lse = block.side == "forward" and "lse" in comparison.got
+        self.lse_agrees = has_lse and comparison.tensors["lse"].verdict != "different"
+        # Without LSE, O's denominator is unknown. A multiple of O in a row then says nothing, and is projected out.
+        self.o_direction = None
+        if name == "o" and not has_lse:
+            self.o_direction = np.nan_to_num(expected / np.linalg.norm(expected, axis=1, keepdims=True))
+        self.difference = _Difference(self._projected(difference.values), difference.noise)
 
-    def _evident(self, x: np.ndarray) -> np.ndarray:
-        return x if self.free is None else x - self.free * (x * self.free).sum(axis=1, keepdims=True)
+    def _projected(self, x: np.ndarray) -> np.ndarray:
+        if self.o_direction is None:
+            return x
+        return x - self.o_direction * (x * self.o_direction).sum(axis=1, keepdims=True)
 
-    def _head(self, product: Product) -> str:
-        return f" of query head {product.head}" if len(self.made) > 1 else ""
-
-    def single(self) -> Cause | None:
-        """One term in each row: the same for all, or one at a fixed distance from the diagonal."""
-        values, operands = self.difference.values, np.stack([product.operand for product in self.made])
+    def single_term(self) -> Cause | None:
+        """One term in each row: the same for all rows, or one at a fixed distance from the diagonal."""
+        values = self.difference.values
+        operands = np.stack([product.operand.T for product in self.products])  # by query head, column and term
         if not operands.size:
             return None
-        columns = operands.transpose(0, 2, 1)
-        sizes = np.square(columns).sum(axis=1, keepdims=True) - (
-            0 if self.free is None else np.square(self.free @ columns)
-        )
-        factors = np.nan_to_num(values @ columns / sizes, posinf=0, neginf=0)  # by query head, row and term
+        sizes = np.square(operands).sum(axis=1, keepdims=True)
+        if self.o_direction is not None:
+            sizes = sizes - np.square(self.o_direction @ operands)
+        factors = np.nan_to_num(values @ operands / sizes, posinf=0, neginf=0)  # by query head, row and term
         energies = (np.square(factors) * sizes).sum(axis=0)  # the operands of a group's heads are nearly orthogonal
-        at = np.arange(len(values)), (term := energies.argmax(axis=1))
-        if self.difference.share(float(np.square(values).sum() - energies[at].sum())) < EXPLAINS:
+        term = energies.argmax(axis=1)  # for each row, the one that fits best
+        at = np.arange(len(values)), term
+        if self.difference.share(float(np.square(values).sum() - energies[at].sum())) < _EXPLAINS:
             return None
+
         head = abs(factors[:, *at]).argmax(axis=0)
-        weights = np.stack([product.weights[self.rows] for product in self.made])[head, *at]
-        strong = energies[at] >= np.median(energies[at])
-        hidden = (weights[strong] == 0).mean() > 0.5
-        fate = "is counted, though hidden" if hidden else _fate(np.median((factors[head, *at] / weights)[strong]))
-        sequence, own = self.block.sequence, self.block.start + self.rows
-        shift = 0 if self.problem.mask == "top_left" else sequence.seqlen_k - sequence.seqlen_q
-        beyond = (own - term if self.block.side == "keys" else term - own) - shift
-        for candidates in (term, beyond):
-            ((common, count),) = Counter(candidates[strong].tolist()).most_common(1)
-            if count >= 0.8 * strong.sum() and candidates is term:
-                last = " (the last)" if common == len(self.made[0].operand) - 1 else ""
-                return Cause(f"{self.noun} {common}{last} {fate}", range(common, common + 1))
-            if count >= 0.8 * strong.sum():
-                place = f"{abs(common)} {'past' if common > 0 else 'before'}" if common else "on"
-                return Cause(f"the key {place} the diagonal {fate}")
+        weights = np.stack([product.weights[self.rows] for product in self.products])[head, *at]
+        strong = energies[at] >= np.median(energies[at])  # the half of the rows whose fit is surest
+        if (weights[strong] == 0).mean() > 0.5:
+            happened = "is counted, though hidden"
+        else:
+            happened = _what_happened(np.median((factors[head, *at] / weights)[strong]))
+        if (common := _nearly_all(term[strong])) is not None:
+            last = " (the last)" if common == operands.shape[2] - 1 else ""
+            return Cause(f"{self.noun} {common}{last} {happened}", range(common, common + 1))
+        sequence = self.block.sequence
+        own = self.block.start + self.rows
+        diagonal = 0 if self.problem.mask == "top_left" else sequence.seqlen_k - sequence.seqlen_q
+        past_diagonal = (own - term if self.block.side == "keys" else term - own) - diagonal
+        if (common := _nearly_all(past_diagonal[strong])) is not None:
+            place = f"{abs(common)} {'past' if common > 0 else 'before'}" if common else "on"
+            return Cause(f"the key {place} the diagonal {happened}")
         return None
 
     def tiles(self) -> Cause | None:
-        """The share of the sum that some adjacent tiles have; or, in O, that of all tiles before one."""
-        parts = {product.head: self._parts(product) for product in self.made if len(product.operand)}
-        if not parts:
+        """Some adjacent tiles' part of the sum; or, in O, a factor on all the tiles before one."""
+        if not len(self.products[0].operand):
             return None
-        share, factor, tiles, product = max(
-            ((*self._best_run(parts[product.head]), product) for product in self.made), key=lambda fit: fit[0]
-        )
+        parts = {product.head: self._tile_sums(product) for product in self.products}
+        fits = [(*self._best_run(parts[product.head]), product) for product in self.products]
+        share, factor, tiles, product = max(fits, key=lambda fit: fit[0])
         terms = range(tiles.start * product.tile, min(tiles.stop * product.tile, len(product.operand)))
         kind = "query tile" if self.block.side == "keys" else "key tile"
         name = f"{kind} {tiles[0]}" if len(tiles) == 1 else f"the run of {kind}s {tiles[0]}-{tiles[-1]}"
-        name += f" ({self.noun}s {terms[0]}-{terms[-1]}){self._head(product)}"
-        if share >= EXPLAINS and len(terms) < sum(len(each.operand) for each in self.made):
-            return Cause(f"{name} {_fate(factor)}", terms)
-        if self.sums_agree:
+        name += f" ({self.noun}s {terms[0]}-{terms[-1]})"
+        if len(self.products) > 1:
+            name += f" of query head {product.head}"
+        if share >= _EXPLAINS and len(terms) < sum(len(each.operand) for each in self.products):
+            return Cause(f"{name} {_what_happened(factor)}", terms)
+        if self.lse_agrees:
             earlier = np.cumsum(parts[product.head][:-1], axis=0)
             shares = [self.difference.fit(total, by_row=True)[0] for total in earlier]
-            if max(shares, default=0) >= EXPLAINS:
-                tile = np.argmax(shares) + 1
-                return Cause(
-                    f"the sum of the tiles before key tile {tile} has a wrong factor: O's rescale at that tile"
-                )
-        if share >= FOLLOWS and 2 * len(terms) <= len(product.operand):
+            if max(shares, default=0) >= _EXPLAINS:
+                tile = f"key tile {np.argmax(shares) + 1}"
+                return Cause(f"the sum of the tiles before {tile} has a wrong factor: O's rescale at that tile")
+        if share >= _FOLLOWS and 2 * len(terms) <= len(product.operand):
             return Cause(f"the difference follows {name} more than any other", terms)
         return None
 
-    def _parts(self, product: Product) -> np.ndarray:
-        spans = [slice(start, start + product.tile) for start in range(0, len(product.operand), product.tile)]
-        return np.stack([self._evident(product.weights[self.rows, at] @ product.operand[at]) for at in spans])
+    def _tile_sums(self, product: GemmTerms) -> np.ndarray:
+        tiles = [slice(start, start + product.tile) for start in range(0, len(product.operand), product.tile)]
+        return np.stack([self._projected(product.weights[self.rows, tile] @ product.operand[tile]) for tile in tiles])
 
     def _best_run(self, parts: np.ndarray) -> tuple[float, float, range]:
-        """The shortest run of tiles that explains as much as any, from the sums of all runs at once."""
-        totals = np.cumsum([np.zeros_like(parts[0]), *parts], axis=0).reshape(len(parts) + 1, -1)
-        dots, gram = totals @ self.difference.values.ravel(), totals @ totals.T
-        first, stop = np.triu_indices(len(totals), 1)
+        """The shortest run of tiles that explains as much as any: its share, its factor, and the run.
+
+        A run's sum is a difference of two prefix sums, so all runs are fitted at once from the prefixes' dot products.
+        """
+        prefixes = np.cumsum([np.zeros_like(parts[0]), *parts], axis=0).reshape(len(parts) + 1, -1)
+        dots = prefixes @ self.difference.values.ravel()
+        gram = prefixes @ prefixes.T
+        first, stop = np.triu_indices(len(prefixes), 1)
         sizes = gram[stop, stop] - 2 * gram[first, stop] + gram[first, first]
         energies = np.where(sizes > 1e-12 * gram.max(), np.square(dots[stop] - dots[first]) / sizes, 0)
-        best = np.argmin(np.where(energies >= 0.99 * energies.max(), stop - first, len(totals)))
+        best = np.argmin(np.where(energies >= 0.99 * energies.max(), stop - first, len(prefixes)))
         tiles = range(first[best], stop[best])
         share, (factor,) = self.difference.fit(parts[tiles.start : tiles.stop].sum(axis=0), by_row=False)
         return share, factor, tiles
+
+
+def _nearly_all(values: np.ndarray) -> int | None:
+    """The value that four in five have, if there is one."""
+    common, count = Counter(values.tolist()).most_common(1)[0]
+    return common if count >= 0.8 * len(values) else None

@@ -1,12 +1,10 @@
-"""Whether some order of the atomic adds gives a dQ element its bits. Each element may have taken another order.
+"""Whether some order of its atomic adds gives an element its bits. Each element may have taken another order.
 
-A row with few addends is tested against every order. Beyond that, a rigorous bound stands in: whatever the order,
-each partial sum lies between minus the sum of the negative addends and the sum of the positive ones, so no add errs
-by more than half an ulp of the larger, and the first add, onto zero, is exact. Where the bound decides, the errors
-must also look like rounding when they are taken together: see `order_errors`.
+An element with few addends is tested against every order. Beyond that, a rigorous bound stands in: whatever the order,
+each partial sum lies between the sum of the negative addends and the sum of the positive ones, so no add errs by more
+than half an ulp of the larger, and the first add, onto zero, is exact.
 
-The model shows its addends one head at a time. Only sums, the first few addends and a sample of bounded size are
-kept: memory does not grow with the number of key tiles.
+Only those two sums and the first few addends are kept, so memory does not grow with the number of key tiles.
 """
 
 from collections.abc import Callable
@@ -21,7 +19,8 @@ from fmha_ref.atomics.adds import AtomicAdd
 from fmha_ref.verify.bits import differs, ordinal
 
 MOST_ENUMERATED = 6  # addends: 360 orders, since the first two commute
-UNEXPLAINED, BY_SET, BY_BOUND = 0, 1, 2
+UNEXPLAINED, BY_SET, BY_BOUND = 0, 1, 2  # no order gives an element; one of the orders does; it is within the bound
+Elements = tuple[np.ndarray, ...]  # row indices and column indices
 
 
 @jit
@@ -32,40 +31,47 @@ def _add_by_sign(positive: np.ndarray, negative: np.ndarray, values: np.ndarray)
 
 
 class Addends:
-    """What one head's dQ received."""
+    """What the atomic adds have added to each element of a matrix, such as one head's dQ."""
 
     def __init__(self, shape: tuple[int, int], add: AtomicAdd) -> None:
-        self.add, self.counts = add, np.zeros(shape[0], np.int64)
-        self.total = np.zeros(shape, add.format.dtype)  # in the model's order
-        self.first = np.zeros((MOST_ENUMERATED, *shape), add.format.dtype)
-        self.positive, self.negative = np.zeros(shape), np.zeros(shape)
+        self.add = add
+        self.counts = np.zeros(shape[0], np.int64)  # of each row's addends
+        self.total = np.zeros(shape, add.format.dtype)  # their sum in the model's order
+        self._first = np.zeros((MOST_ENUMERATED, *shape), add.format.dtype)
+        self._positive = np.zeros(shape)
+        self._negative = np.zeros(shape)
 
-    def record(self, top: int, values: np.ndarray) -> None:
-        rows, width = self.total.shape
-        values = np.ascontiguousarray(values[: max(rows - top, 0), :width])
-        span = slice(top, top + len(values))
-        self.add.add_rows(self.total.reshape(-1), np.array([top * width]), values.reshape(1, -1))
+    def record(self, start: int, values: np.ndarray) -> None:
+        """Take a tile of addends that begins at row `start`. Its padding is cut off."""
+        height, width = self.total.shape
+        values = np.ascontiguousarray(values[: max(height - start, 0), :width])
+        rows = slice(start, start + len(values))
+        self.add.add_rows(self.total.reshape(-1), np.array([start * width]), values.reshape(1, -1))
         wide = values if values.itemsize == 4 else widen(values)
-        _add_by_sign(self.positive[span].reshape(-1), self.negative[span].reshape(-1), wide.reshape(-1))
-        early = np.flatnonzero(self.counts[span] < MOST_ENUMERATED)
-        self.first[self.counts[span][early], top + early] = values[early]
-        self.counts[span] += 1
+        _add_by_sign(self._positive[rows].reshape(-1), self._negative[rows].reshape(-1), wide.reshape(-1))
+        early = np.flatnonzero(self.counts[rows] < MOST_ENUMERATED)
+        self._first[self.counts[rows][early], start + early] = values[early]
+        self.counts[rows] += 1
         if (self.counts > MOST_ENUMERATED).all():  # no element's orders will be tried, so this memory can go
-            self.first = np.zeros((MOST_ENUMERATED, 0, width), self.first.dtype)
+            self._first = np.zeros((MOST_ENUMERATED, 0, width), self._first.dtype)
 
-    def radius(self, at: tuple[np.ndarray, ...]) -> np.ndarray:
-        """How far from the exact sum any order can end."""
-        form, count = self.add.format, self.counts[at[0]]
+    def radius(self, at: Elements) -> np.ndarray:
+        """How far from the exact sum any order can end. It is NaN where a partial sum may overflow."""
+        form = self.add.format
+        count = self.counts[at[0]]
         growth = (1 + 2.0 ** -(form.fraction_bits + 1)) ** count  # the errors so far also move a partial sum
-        largest = np.maximum(self.positive[at], -self.negative[at]) * growth
+        largest = np.maximum(self._positive[at], -self._negative[at]) * growth
         exponent = np.maximum(np.frexp(largest)[1] - 1, form.min_exponent)
         rounding = (count - 1) * np.ldexp(0.5, exponent - form.fraction_bits)
         flushing = 3 * count * float(SMALLEST_NORMAL) * self.add.flush_inputs
-        return np.where(largest <= form.largest, rounding + flushing + count * largest * 2.0**-51, np.nan)
+        float64_error = count * largest * 2.0**-51  # of our own two sums
+        return np.where(largest <= form.largest, rounding + flushing + float64_error, np.nan)
 
-    def interval(self, at: tuple[np.ndarray, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The least and the greatest sum that the bound allows, and where it holds (nothing overflows)."""
-        exact, radius, dtype = self.positive[at] + self.negative[at], self.radius(at), self.total.dtype
+    def interval(self, at: Elements) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The least and the greatest sum that the bound allows, and a mask of where the bound holds."""
+        exact = self._positive[at] + self._negative[at]
+        radius = self.radius(at)
+        dtype = self.total.dtype
         ends = []
         for end, inward in ((exact - radius, 1), (exact + radius, -1)):
             nearest = end.astype(dtype)
@@ -73,30 +79,29 @@ class Addends:
             ends.append(np.where(outside, np.nextafter(nearest, np.array(inward * np.inf, dtype)), nearest))
         return ends[0], ends[1], np.isfinite(radius)
 
-    def explain(
-        self, at: tuple[np.ndarray, ...], got: np.ndarray, finish: Callable[[np.ndarray], np.ndarray]
-    ) -> np.ndarray:
+    def explain(self, at: Elements, got: np.ndarray, finish: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """UNEXPLAINED, BY_SET or BY_BOUND for these elements. `finish` turns a sum into what the dump holds."""
         low, high, bounded = self.interval(at)
-        ends = ordinal(finish(low)), ordinal(finish(high))
+        ends = ordinal(finish(low)), ordinal(finish(high))  # a negative scale swaps them
         within = (np.minimum(*ends) <= ordinal(got)) & (ordinal(got) <= np.maximum(*ends))
-        within &= self.positive[at] != self.negative[at]  # only zeros were added, which give +0 in any order
+        within &= self._positive[at] != self._negative[at]  # only zeros were added, which give +0 in any order
         if got.itemsize > self.total.itemsize:  # a narrow accumulator holds only the values of its own type
             within &= ~differs(widen(got.astype(self.total.dtype)), got)
         counts = self.counts[at[0]]
         methods = np.where((counts > MOST_ENUMERATED) & bounded & within, BY_BOUND, UNEXPLAINED)
-        for count in range(3, MOST_ENUMERATED + 1):
-            open_ = np.flatnonzero((counts == count) & (within | ~bounded))
-            terms = self.first[:count, at[0][open_], at[1][open_]]
+        for count in range(3, MOST_ENUMERATED + 1):  # two addends commute, so they have only the model's sum
+            undecided = np.flatnonzero((counts == count) & (within | ~bounded))
+            terms = self._first[:count, at[0][undecided], at[1][undecided]]
             for order in _orders_of(count):
-                if not len(open_):
+                if not len(undecided):
                     break
-                missed = differs(finish(self._sum(terms, order)), got[open_])
-                methods[open_[~missed]] = BY_SET
-                open_, terms = open_[missed], terms[:, missed]
+                missed = differs(finish(self._sum(terms, order)), got[undecided])
+                methods[undecided[~missed]] = BY_SET
+                undecided = undecided[missed]
+                terms = terms[:, missed]
         return methods
 
-    def nearest(self, at: tuple[np.ndarray, ...], read: np.ndarray) -> np.ndarray:
+    def nearest(self, at: Elements, read: np.ndarray) -> np.ndarray:
         """The legal sums that are nearest to these float32 values, which were read from text."""
         low, high, bounded = self.interval(at)
         counts = self.counts[at[0]]
@@ -104,7 +109,7 @@ class Addends:
         nearest = np.where(bounded & (counts > MOST_ENUMERATED), clipped, widen(self.total[at]))
         for count in range(3, MOST_ENUMERATED + 1):
             few = np.flatnonzero(counts == count)
-            terms = self.first[:count, at[0][few], at[1][few]]
+            terms = self._first[:count, at[0][few], at[1][few]]
             for order in _orders_of(count) if len(few) else ():
                 total = widen(self._sum(terms, order))
                 closer = abs(total - read[few]) < abs(nearest[few] - read[few])
@@ -113,8 +118,8 @@ class Addends:
 
     def _sum(self, terms: np.ndarray, order: tuple[int, ...]) -> np.ndarray:
         total = np.zeros(terms.shape[1], terms.dtype)
-        for n in order:
-            total = self.add.add(total, terms[n])
+        for index in order:
+            total = self.add.add(total, terms[index])
         return total
 
 

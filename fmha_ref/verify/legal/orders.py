@@ -1,4 +1,9 @@
-"""Which differences in a whole dQ or dsink another order of the atomic adds explains."""
+"""Which differences in a whole dQ or dsink another order of the atomic adds explains.
+
+Each element is judged on the model's own addends (`addends.py`). Where only the bound decides, the errors must also
+look like rounding when they are taken together (`statistics.py`). If the dump has dq_acc, its dQ must be exactly the
+cast of that. A dq_acc that was saved as text must be what some legal sum prints as.
+"""
 
 from functools import partial
 
@@ -14,7 +19,7 @@ from fmha_ref.problem.tensors import SECOND_RUN, Tensors, head_of, logical_shape
 from fmha_ref.tiles.records import Backward
 from fmha_ref.verify.bits import differs
 from fmha_ref.verify.legal.addends import BY_BOUND, MOST_ENUMERATED, UNEXPLAINED, Addends
-from fmha_ref.verify.legal.statistics import AddendSample, ErrorCheck, Outcomes, tally_rows
+from fmha_ref.verify.legal.statistics import AddendSample, ErrorCheck, Outcomes, sums_by_row
 
 ORDER_DEPENDENT = ("dq", "dq_acc", *SECOND_RUN)
 _BLOCK_ROWS = 512  # judged at once, since each element takes about 100 bytes meanwhile
@@ -22,7 +27,10 @@ _HALVINGS = 32  # enough to come from an ulp of dQ down to less than one of floa
 
 
 class Orders:
-    """Give it to the model as `on_addend`; `explained` then says which differences an order of the adds allows."""
+    """Judges a dump's dQ. Give it to the model as `on_addend`, and call `explained` after the run.
+
+    The model shows its addends one head at a time, and each head is judged and freed when the next begins.
+    """
 
     def __init__(self, kernel: Backward, add: AtomicAdd, case: Case) -> None:
         self.kernel = kernel
@@ -32,7 +40,7 @@ class Orders:
         self.dump = {name: x for name, x in case.outputs.items() if name in ORDER_DEPENDENT}
         shape = logical_shapes(case.problem)["dq"]
         self._methods = {name: np.zeros(shape, np.uint8) for name in self.dump}
-        self._replayed = np.zeros(shape, add.format.dtype)
+        self._model_sums = np.zeros(shape, add.format.dtype)
         self._widest_bound = 0.0  # the largest radius that was used, in dq_acc's units
 
         # A dq_acc that was read from text is judged by the nearest legal sums, which must then print as it does.
@@ -48,17 +56,17 @@ class Orders:
         self._addends = Addends((0, 0), add)
         self._sample: AddendSample | None = None
 
-    def __call__(self, sequence: Sequence, head: int, top: int, values: np.ndarray) -> None:
+    def __call__(self, sequence: Sequence, head: int, start: int, values: np.ndarray) -> None:
         if self._head != (sequence, head):
             self._judge_head()
             self._start_head(sequence, head)
         if self._sample:
-            self._sample.record(top, values, self._addends.counts)
-        self._addends.record(top, values)
+            self._sample.record(start, values, self._addends.counts)
+        self._addends.record(start, values)
 
     @property
     def notes(self) -> list[str]:
-        """What the user should know of how `explained` decided."""
+        """Notes for the user on how `explained` decided."""
         notes = []
         if self._widest_bound:
             notes.append(f"the bound on the order of atomics is at most {self._widest_bound:.2g} in dq_acc")
@@ -76,7 +84,7 @@ class Orders:
             self._judge_head()
             # Where an add strayed, an element's addends are not those of its own row, and no other order is granted.
             name = "dq_acc" if "dq_acc" in model else "dq"
-            strayed = differs(self._finish(name, self._replayed), model[name])
+            strayed = differs(self._finish(name, self._model_sums), model[name])
             for name, methods in self._methods.items():
                 methods[strayed] = UNEXPLAINED
                 if name in self._checks and self._checks[name].whole_fails():
@@ -84,11 +92,12 @@ class Orders:
                 if name in self._nearest:
                     methods[~self._prints_as_dump(name, self._nearest[name])] = UNEXPLAINED
                 accumulator = name.replace("dq", "dq_acc")
-                if accumulator in self.dump:  # then dQ is no matter of order: it follows from that
-                    methods[~self._follows(name, accumulator)] = UNEXPLAINED
+                if accumulator in self.dump:  # then dQ must be the cast of the dump's own dq_acc
+                    methods[~self._is_cast_of(name, accumulator)] = UNEXPLAINED
         return self._methods
 
     def _finish(self, name: str, total: np.ndarray) -> np.ndarray:
+        """From a sum of atomic adds to what the output `name` holds."""
         return widen(total) if name.startswith("dq_acc") else self.kernel.finish_dq(widen(total))
 
     def _prints_as_dump(self, name: str, values: np.ndarray) -> np.ndarray:
@@ -99,16 +108,16 @@ class Orders:
         with np.errstate(all="ignore"):
             return self._prints_as_dump(name, self.dump[name] * np.float32(1 + 2.0**-self.add.format.fraction_bits))
 
-    def _follows(self, name: str, accumulator: str) -> np.ndarray:
+    def _is_cast_of(self, name: str, accumulator: str) -> np.ndarray:
         """Where the dump's dQ is the cast of its dq_acc, or of a sum that prints as its dq_acc does."""
         dq = self.dump[name]
         total = widen(Cast(self.add.format).encode(self.dump[accumulator]))
-        follows = ~differs(self._finish(name, total), dq)
+        off = differs(self._finish(name, total), dq)
         if accumulator not in self._nearest:
-            return follows
-        # Find the nearest sum that gives this dQ, by halving the way from the sum that was read to one that does.
-        wanted = dq[~follows]
-        misses = total[~follows].astype(np.float64)
+            return ~off
+        # Find the nearest sum that gives this dQ, by bisection between the sum that was read and one that gives it.
+        wanted = dq[off]
+        misses = total[off].astype(np.float64)
         gives = widen(wanted).astype(np.float64) / float(self.kernel.final_scale or 1)
         for _ in range(_HALVINGS):
             middle = (misses + gives) / 2
@@ -116,8 +125,8 @@ class Orders:
             gives = np.where(hit, middle, gives)
             misses = np.where(hit, misses, middle)
         total = total.copy()
-        total[~follows] = gives
-        return follows | self._prints_as_dump(accumulator, total)
+        total[off] = gives
+        return ~off | self._prints_as_dump(accumulator, total)
 
     def _start_head(self, sequence: Sequence, head: int) -> None:
         self._head = sequence, head
@@ -134,7 +143,7 @@ class Orders:
     def _judge_head(self) -> None:
         if self._head is None:
             return
-        self._of_head(self._replayed)[...] = self._addends.total
+        self._of_head(self._model_sums)[...] = self._addends.total
         for name in self.dump:
             self._judge_elements(name)
         by_bound = [name for name in self._checks if (self._of_head(self._methods[name]) == BY_BOUND).any()]
@@ -143,7 +152,6 @@ class Orders:
             outcomes = outcomes.only(self._addends.counts[outcomes.rows] > MOST_ENUMERATED).distinct()
             for name in by_bound:
                 self._judge_errors(name, outcomes)
-        # One head's addends are freed before the next one's come.
         self._head = None
         self._addends = Addends((0, 0), self.add)
         self._sample = None
@@ -157,12 +165,12 @@ class Orders:
         got = self._of_head(self._nearest.get(name, self.dump[name]))
         methods = self._of_head(self._methods[name])
         finish = partial(self._finish, name)
-        for top in range(0, len(got), _BLOCK_ROWS):
-            block = slice(top, top + _BLOCK_ROWS)
+        for start in range(0, len(got), _BLOCK_ROWS):
+            block = slice(start, start + _BLOCK_ROWS)
             rows, columns = np.nonzero(differs(got[block], finish(addends.total[block])))
             if not len(rows):
                 continue
-            at = top + rows, columns
+            at = start + rows, columns
             if name in self._nearest:
                 got[at] = addends.nearest(at, got[at])
             methods[at] = addends.explain(at, got[at], finish)
@@ -170,7 +178,7 @@ class Orders:
             self._widest_bound = float(radii.max(initial=self._widest_bound))
 
     def _judge_errors(self, name: str, outcomes: Outcomes) -> None:
-        """Take back BY_BOUND from the rows whose errors do not look like rounding."""
+        """Turn BY_BOUND into UNEXPLAINED in the rows whose errors do not look like rounding."""
         at = outcomes.rows, outcomes.columns
         got = widen(self._of_head(self.dump[name])[at])
         radius = self._addends.radius(at)
@@ -179,13 +187,16 @@ class Orders:
             usable &= ~self._of_head(self._blurred[name])[at]
         half_ulp = radius / (self._addends.counts[outcomes.rows] - 1)
         methods = self._of_head(self._methods[name])
-        rows = tally_rows(outcomes.only(usable), got[usable], half_ulp[usable], len(methods))
+        rows = sums_by_row(outcomes.only(usable), got[usable], half_ulp[usable], len(methods))
         failing = self._checks[name].failing_rows(rows)
         methods[failing[:, None] & (methods == BY_BOUND)] = UNEXPLAINED
 
 
 def explain_dsink(kernel: Backward, case: Case, lse: np.ndarray, model: Tensors) -> np.ndarray:
-    """For each head: UNEXPLAINED, BY_SET or BY_BOUND. `lse` is what the backward read, and `model` has its outputs."""
+    """For each head's dsink: UNEXPLAINED, BY_SET or BY_BOUND. Each wave of rows adds to it once, in every sequence.
+
+    `lse` is what the backward read, and `model` has the model's outputs.
+    """
     read = case.outputs["dsink"]
     heads = len(read)
     at = np.arange(heads), np.zeros(heads, np.int64)
@@ -204,5 +215,5 @@ def explain_dsink(kernel: Backward, case: Case, lse: np.ndarray, model: Tensors)
             nearest = addends.nearest(at, read)
             methods = addends.explain(at, nearest, widen)
             methods[~printed_alike(read, nearest, case.digits["dsink"])] = UNEXPLAINED
-    methods[addends.total[:, 0] != model["dsink"]] = UNEXPLAINED  # the kernel's addends were other ones
+    methods[addends.total[:, 0] != model["dsink"]] = UNEXPLAINED  # the model did not add these addends
     return methods

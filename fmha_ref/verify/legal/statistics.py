@@ -3,12 +3,13 @@
 A bound on one element must allow every add to err by half an ulp in one direction. Real errors mostly cancel, so a
 gain or an offset far inside the bound still stands out in a sum over many elements.
 
+So a sample of each head's elements is summed in 33 orders of its real addends: 24 shuffles, and 9 chosen ones.
 An error is the distance from the exact sum, in units of what a shuffled order gives that element. Three sums of
 errors are taken: along the sign of the value (gain), as they are (mean), and squared (RMS). Each must lie in the
-range that the sampled orders give, which holds what is systematic, such as small addends that are lost in a large
-sum. The range is widened for the orders that were not sampled, and then by `_DEVIATIONS` standard deviations. A
-deviation allows for errors that go together, as those of similar rows or columns do: the shuffles show how much
-more a sum varies than it would if its terms were independent.
+range that the sampled orders give. That range holds what is systematic, such as small addends that are lost in a large
+sum. It is widened for the orders that were not sampled, and then by `_DEVIATIONS` standard deviations. A deviation
+allows for correlated errors, as similar rows or columns have: the shuffles show how much more a sum varies than it
+would if its terms were independent.
 """
 
 import math
@@ -20,15 +21,23 @@ import numpy as np
 from fmha_ref.arith.casts import Cast, widen
 from fmha_ref.arith.formats import FP32, Format
 
-SHUFFLES = 24  # the first orders. Some chosen ones follow
-_MOST_ELEMENTS = 2**17
+_SHUFFLES = 24  # they come first among the orders
+_MOST_ELEMENTS = 2**17  # that are sampled in a head
 _MOST_ADDENDS = 2**22  # so more key tiles mean fewer elements, and no more memory
-_FLOAT32_SHARE = 4  # float32 atomics hide little in their bound: they keep one addend for this many elements
+_FLOAT32_SHARE = 4  # the bound of float32 atomics hides little, so they keep only one addend for this many elements
+_DEVIATIONS = 8
+_LARGEST_ERROR = 4.0  # errors are cut off here, so that a few unlucky elements decide nothing
+_UNIT_DEVIATIONS = np.array([[1.0], [1.0], [2.0]])  # of one element's term in each of the three sums
+_TILE_ROWS = 16  # a GPU may take another order for each tile of this many rows
+_BLOCK_ELEMENTS = 512  # a block has as many tiles as hold this many sampled elements
+_FEWEST_ELEMENTS = 32  # distinct ones. A smaller group is not judged: its sums are far from normally distributed
+_WIDER_RANGE = 0.5  # of gain and mean: the share of the range's width that is added on each side
+_WIDER_SQUARES = 1.25  # the factor on the largest sum of squares. A small one is no fault: some orders are very exact
 
 
 @dataclass(frozen=True)
 class Outcomes:
-    """Some elements of one head, and what each order gives them."""
+    """Some elements of one head's dQ, and the sum that each order of the adds gives them."""
 
     rows: np.ndarray
     columns: np.ndarray
@@ -36,10 +45,11 @@ class Outcomes:
     sums: np.ndarray  # [orders, elements]
 
     def only(self, kept: np.ndarray) -> "Outcomes":
+        """The elements that a mask or an index array picks."""
         return Outcomes(self.rows[kept], self.columns[kept], self.exact[kept], self.sums[:, kept])
 
     def distinct(self) -> "Outcomes":
-        """Elements that every order rounds alike, but for a sign and a power of two, are one piece of evidence."""
+        """Keep one of the elements that every order rounds alike, up to a sign and a power of two."""
         signature = np.zeros(len(self.exact))
         for weight, sums in zip(np.random.default_rng(0).random(len(self.sums)), self.sums, strict=True):
             signature += weight * abs(sums).astype(np.float64)
@@ -61,24 +71,25 @@ class AddendSample:
         self.addends = np.zeros((key_tiles, count), np.float32)  # in order of arrival; zeros where fewer arrive
         self._cast = Cast(form)
 
-    def record(self, top: int, values: np.ndarray, earlier: np.ndarray) -> None:
-        """A tile of addends that starts at row `top`. `earlier` says how many each row of the head has had."""
-        inside = np.arange(*np.searchsorted(self.rows, [top, top + len(values)]))
+    def record(self, start: int, values: np.ndarray, earlier: np.ndarray) -> None:
+        """Take a tile of addends that begins at row `start`. `earlier` says how many each row of the head has had."""
+        inside = np.arange(*np.searchsorted(self.rows, [start, start + len(values)]))
         rows = self.rows[inside]
-        self.addends[earlier[rows], inside] = widen(values[rows - top, self.columns[inside]])
+        self.addends[earlier[rows], inside] = widen(values[rows - start, self.columns[inside]])
 
     def outcomes(self) -> Outcomes:
+        """Sum the sampled elements in every order."""
         sums = np.stack([self._sum(order) for order in self._orders()])
         return Outcomes(self.rows, self.columns, self.addends.sum(axis=0, dtype=np.float64), sums)
 
     def _orders(self) -> Iterator[list[np.ndarray]]:
-        """All elements share a shuffle, so that errors which go together in a real run go together here.
+        """All elements share a shuffle, so that errors which are correlated in a real run are so here.
 
         Then come the model's order, begun at each quarter and backwards, and two sorted ones both ways.
         By value, the partial sums are the largest possible. By size, the most and the fewest small addends are lost.
         """
         rng = np.random.default_rng(0)
-        for _ in range(SHUFFLES):
+        for _ in range(_SHUFFLES):
             yield [self.addends[tile] for tile in rng.permutation(len(self.addends))]
         for start in (quarter * len(self.addends) // 4 for quarter in (1, 2, 3)):
             yield [*self.addends[start:], *self.addends[:start]]
@@ -98,62 +109,50 @@ class AddendSample:
         return total
 
 
-_DEVIATIONS = 8
-_LARGEST_ERROR = 4.0  # errors are cut off here, so that a few unlucky elements decide nothing
-_UNIT_DEVIATIONS = np.array([[1.0], [1.0], [2.0]])  # of one element's term in each of the three sums
-_TILE_ROWS = 16  # a GPU may take another order for each tile of this many rows
-_BLOCK_ELEMENTS = 512  # a block has as many tiles as hold this many sampled elements
-_FEWEST_ELEMENTS = 32  # a smaller group is not judged: its sums are far from normally distributed
-_WIDER_RANGE = 0.5  # of gain and mean: the share of the range's width that is added on each side
-_WIDER_SQUARES = 1.25  # the factor on the largest sum of squares. A small one is no fault: some orders are very exact
-
-
 @dataclass(frozen=True)
-class Tally:
-    """Sums over groups of elements. The groups are the last axis."""
+class ErrorSums:
+    """The three sums of errors, for the dump and for each order, in groups of elements. Groups are the last axis."""
 
-    count: np.ndarray
-    variance: np.ndarray  # of each element's error over the shuffles
+    count: np.ndarray  # of elements
+    variance: np.ndarray  # the sum of each element's variance over the shuffles
     dump: np.ndarray  # [3, groups]
     orders: np.ndarray  # [orders, 3, groups]
     least: np.ndarray  # [3, groups], as is `most`: the range that orders give
     most: np.ndarray
-    plain: np.ndarray  # [5, groups], for the user: error x value, value^2, error, error^2, a shuffle's error^2
+    moments: np.ndarray  # [5, groups], for the note: error x value, value^2, error, error^2, a shuffle's error^2
 
     @classmethod
     def of(
-        cls, count: np.ndarray, variance: np.ndarray, dump: np.ndarray, orders: np.ndarray, plain: np.ndarray
-    ) -> "Tally":
-        return cls(count, variance, dump, orders, orders.min(axis=0), orders.max(axis=0), plain)
+        cls, count: np.ndarray, variance: np.ndarray, dump: np.ndarray, orders: np.ndarray, moments: np.ndarray
+    ) -> "ErrorSums":
+        """Sums for groups in which all elements take the same order."""
+        return cls(count, variance, dump, orders, orders.min(axis=0), orders.max(axis=0), moments)
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(*(mine + others for mine, others in zip(vars(self).values(), vars(other).values(), strict=True)))
+    def __add__(self, other: "ErrorSums") -> "ErrorSums":
+        return ErrorSums(*(sums + getattr(other, name) for name, sums in vars(self).items()))
 
-    def total(self, chosen: np.ndarray) -> "Tally":
+    def total(self, chosen: np.ndarray) -> "ErrorSums":
         """The chosen groups as one. Each may have taken another order, so their ranges add up."""
-        return Tally(*(sums[..., chosen].sum(axis=-1, keepdims=True) for sums in vars(self).values()))
+        return ErrorSums(*(sums[..., chosen].sum(axis=-1, keepdims=True) for sums in vars(self).values()))
 
-    def in_blocks(self, height: int, chosen: np.ndarray) -> "Tally":
+    def in_blocks(self, height: int, chosen: np.ndarray) -> "ErrorSums":
         """From a group for each row, to one for the chosen rows of each block."""
         starts = np.arange(0, len(chosen), height)
-        parts = (self.count, self.variance, self.dump, self.orders, self.plain)
-        return Tally.of(*(np.add.reduceat(sums * chosen, starts, axis=-1) for sums in parts))
+        parts = (self.count, self.variance, self.dump, self.orders, self.moments)
+        return ErrorSums.of(*(np.add.reduceat(sums * chosen, starts, axis=-1) for sums in parts))
 
     def fails(self) -> np.ndarray:
-        least, most = self.widened_range()
-        margin = _DEVIATIONS * self.deviation()
-        outside = (self.dump < least - margin) | (self.dump > most + margin)
-        return outside.any(axis=0) & (self.count >= _FEWEST_ELEMENTS)
-
-    def widened_range(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each group, whether one of the dump's sums is outside the widened range of the orders."""
         extra = _WIDER_RANGE * np.ptp(self.orders[:, :2], axis=0)
         least = np.concatenate([self.least[:2] - extra, np.zeros_like(self.least[2:])])
         most = np.concatenate([self.most[:2] + extra, self.most[2:] * _WIDER_SQUARES])
-        return least, most
+        margin = _DEVIATIONS * self._deviation()
+        outside = (self.dump < least - margin) | (self.dump > most + margin)
+        return outside.any(axis=0) & (self.count >= _FEWEST_ELEMENTS)
 
-    def deviation(self) -> np.ndarray:
+    def _deviation(self) -> np.ndarray:
         """The standard deviation of each of the three sums, or more."""
-        observed = self.orders[:SHUFFLES].var(axis=0)
+        observed = self.orders[:_SHUFFLES].var(axis=0)
         # How many elements err as one: 1 if they are independent, and all of them if they are copies.
         together = np.ones(len(self.count))
         np.divide(observed[:2].max(axis=0), self.variance, out=together, where=self.variance > 0)
@@ -162,21 +161,21 @@ class Tally:
 
     def __str__(self) -> str:
         count = self.count.sum()
-        along, energy, error, squares, shuffled_squares = self.plain.sum(axis=-1)
+        along, energy, error, squares, shuffled_squares = self.moments.sum(axis=-1)
         return (
             f"the gain is {100 * along / energy:+.2g}%, the mean error {error / count:+.2g} and the RMS error "
             f"{np.sqrt(squares / count):.2g}, where a shuffled order has {np.sqrt(shuffled_squares / count):.2g}"
         )
 
 
-def tally_rows(outcomes: Outcomes, got: np.ndarray, half_ulp: np.ndarray, rows: int) -> Tally:
-    """A group for each row of a head. `half_ulp` is the most that one add can err in each element."""
+def sums_by_row(outcomes: Outcomes, got: np.ndarray, half_ulp: np.ndarray, rows: int) -> ErrorSums:
+    """The sums with a group for each row of a head. `half_ulp` is the most that one add can err in each element."""
 
     def by_row(*terms: np.ndarray) -> np.ndarray:
         return np.stack([np.bincount(outcomes.rows, term, rows) for term in terms])
 
     exact = outcomes.exact
-    mean_square = sum(np.square(sums - exact) for sums in outcomes.sums[:SHUFFLES]) / SHUFFLES
+    mean_square = sum(np.square(sums - exact) for sums in outcomes.sums[:_SHUFFLES]) / _SHUFFLES
     unit = np.maximum(np.sqrt(mean_square), half_ulp)
     sign = np.sign(exact)
 
@@ -187,22 +186,22 @@ def tally_rows(outcomes: Outcomes, got: np.ndarray, half_ulp: np.ndarray, rows: 
         return by_row(errors * sign, errors, errors * errors)
 
     error = got - exact
-    plain = by_row(error * exact, exact * exact, error, error * error, np.asarray(mean_square))
+    moments = by_row(error * exact, exact * exact, error, error * error, np.asarray(mean_square))
     errors = np.stack([errors_of(sums) for sums in outcomes.sums])
-    count, variance = by_row(np.ones(len(exact)), errors[:SHUFFLES].var(axis=0))
+    count, variance = by_row(np.ones(len(exact)), errors[:_SHUFFLES].var(axis=0))
     orders = np.stack([three_sums(each) for each in errors])
-    return Tally.of(count, variance, three_sums(errors_of(got)), orders, plain)
+    return ErrorSums.of(count, variance, three_sums(errors_of(got)), orders, moments)
 
 
 class ErrorCheck:
-    """For one tensor: each row, each block of rows, each head, and at last the whole."""
+    """Tests one tensor's errors in each row, each block of rows, each head, and at last in the whole tensor."""
 
     def __init__(self) -> None:
-        self._passed: Tally | None = None
-        self._failed: Tally | None = None
+        self._passed: ErrorSums | None = None
+        self._failed: ErrorSums | None = None
 
-    def failing_rows(self, rows: Tally) -> np.ndarray:
-        """Of one head. What has failed is left out of the larger groups, so that a local fault is named locally."""
+    def failing_rows(self, rows: ErrorSums) -> np.ndarray:
+        """A mask of one head's rows. A group that fails is left out of larger ones, so a local fault stays local."""
         if rows.count.sum() < _FEWEST_ELEMENTS:
             return np.zeros(len(rows.count), bool)
         failing = rows.fails()
@@ -225,6 +224,6 @@ class ErrorCheck:
         """Whether the heads that passed one by one fail together."""
         return self._passed is not None and bool(self._passed.fails().any())
 
-    def failure(self) -> Tally | None:
-        """The elements that failed, if any did."""
+    def failure(self) -> ErrorSums | None:
+        """The sums over the elements that failed, if any did."""
         return self._passed if self.whole_fails() else self._failed

@@ -1,4 +1,7 @@
-"""The least and the greatest value that other last bits can give each element, from that element's own terms."""
+"""The least and the greatest value that other last bits can give each element, from that element's own terms.
+
+A hidden key, another head or a larger value in the same row gives an element no room.
+"""
 
 import numpy as np
 
@@ -11,7 +14,7 @@ from fmha_ref.tiles.scores import LOG2E_64
 from fmha_ref.verify.blocks import Block
 from fmha_ref.verify.compare import Comparison
 from fmha_ref.verify.legal.addends import MOST_ENUMERATED, Addends
-from fmha_ref.verify.products import Product, d_sizes, products
+from fmha_ref.verify.products import GemmTerms, d_sizes, products
 from fmha_ref.verify.replay import Replayer, Span, group_sum
 
 _TERMS_PER_ROUNDING = 128  # a long sum drifts: this many terms count as one more rounding
@@ -27,19 +30,19 @@ def _cast(cast: Cast, span: Span) -> Span:
 
 
 class Bounds:
-    """`unit` is the relative error that a score, a dP or a float32 sum may have."""
+    """The bounds for one comparison. `unit` is the relative error that a score, a dP or a float32 sum may have."""
 
-    def __init__(self, found: Comparison, unit: float) -> None:
-        self.found = found
-        self.problem = found.case.problem
-        self.kernel = found.resolved
+    def __init__(self, comparison: Comparison, unit: float) -> None:
+        self.comparison = comparison
+        self.problem = comparison.case.problem
+        self.kernel = comparison.resolved
         self.unit = unit
-        self._replayer = Replayer.of(found)
+        self._replayer = Replayer.of(comparison)
         self._spans: dict[Block, dict[str, Span]] = {}
         self.one_sided: dict[tuple[str, Block], np.ndarray | bool] = {}  # the rows that last bits can move one way
 
     def of(self, name: str, block: Block) -> Span:
-        """For a block's rows of any output but dsink."""
+        """The bounds of a block's rows, for any output except dsink."""
         if name == "d":
             sizes = d_sizes(self._replayer, block.sequence, block.head)[block.start : block.stop]
             return _around(self._expected("d", block), _D_ROUNDINGS * self.unit * sizes)
@@ -51,17 +54,17 @@ class Bounds:
         return self._spans[block][SECOND_RUN.get(name, name)]
 
     def dsink(self) -> Span:
-        """Each head's is the sum over its rows of -exp(sink - lse) * D."""
-        tensors = self.found.case.tensors | self._replayer.earlier
+        """The bounds of dsink, which for each head is the sum over its rows of -exp(sink - lse) * D."""
+        tensors = self.comparison.case.tensors | self._replayer.earlier
         slack = np.zeros(self.problem.heads)
-        for sequence, head in self.found.case.selection.slices(self.problem):
+        for sequence, head in self.comparison.case.selection.slices(self.problem):
             exponent = tensors["sink"][head] - head_of(self.problem, "lse", tensors["lse"], sequence, head)
-            d = head_of(self.problem, "d", self.found.model.outputs["d"], sequence, head)
+            d = head_of(self.problem, "d", self.comparison.model.outputs["d"], sequence, head)
             errors = abs(d) * (1 + abs(exponent)) + _D_ROUNDINGS * d_sizes(self._replayer, sequence, head)
             slack[head] += self.unit * np.nansum(np.exp(exponent.astype(np.float64)) * errors)
-        return _around(self.found.expected["dsink"], slack)
+        return _around(self.comparison.expected["dsink"], slack)
 
-    def sharers(self, sequence: Sequence, head: int) -> list[tuple[Sequence, int]]:
+    def sharing_bias(self, sequence: Sequence, head: int) -> list[tuple[Sequence, int]]:
         """The sequences and heads that read the same bias as this one, and whose dbias the host adds up."""
         batches, heads = self.problem.bias or (1, 1)
         group = self.problem.heads // heads
@@ -70,18 +73,18 @@ class Bounds:
         return [(each, other) for each in sequences for other in range(first, first + group)]
 
     def _expected(self, name: str, block: Block) -> np.ndarray:
-        return block.of(self.problem, name, self.found.expected[name])
+        return block.of(self.problem, name, self.comparison.expected[name])
 
-    def _products(self, block: Block) -> dict[str, list[Product]]:
+    def _products(self, block: Block) -> dict[str, list[GemmTerms]]:
         return products(self._replayer, self.kernel.passes[block.direction].pipeline, block, self.unit)
 
-    def _ends(self, product: Product, terms: slice = slice(None)) -> Span:
-        """Of the float32 sum of these terms."""
+    def _ends(self, product: GemmTerms, terms: slice = slice(None)) -> Span:
+        """The bounds of the float32 sum of these terms."""
         operand = product.operand[terms]
-        slack = (product.doubt[:, terms] + self._rounding(product, terms)) @ abs(operand)
+        slack = (product.slack[:, terms] + self._rounding(product, terms)) @ abs(operand)
         return _around(product.weights[:, terms] @ operand, slack)
 
-    def _rounding(self, product: Product, terms: slice = slice(None)) -> np.ndarray:
+    def _rounding(self, product: GemmTerms, terms: slice = slice(None)) -> np.ndarray:
         """How far the float32 arithmetic after the cast can move each weight."""
         weights = product.weights[:, terms]
         visible = np.count_nonzero(weights, axis=1)[:, None]
@@ -92,11 +95,11 @@ class Bounds:
         self.one_sided["o", block] = product.one_sided
         ends = self._ends(product)
         if self.kernel.forward.o_cast.format is FP32:
-            # An 8-bit matrix instruction can leave the model itself far from the exact product, and a run close to it.
+            # With an 8-bit matrix instruction the model itself can be far from the exact product, so allow for both.
             own = _around(self._expected("o", block), self._rounding(product) @ abs(product.operand))
             ends = Span(np.minimum(ends.low, own.low), np.maximum(ends.high, own.high))
         spans = {"o": _cast(self.kernel.forward.o_cast, ends)}
-        if "lse" in self.found.expected:  # its error is the relative error of the row's sum
+        if "lse" in self.comparison.expected:  # its error is the relative error of the row's sum
             spans["lse"] = _around(self._expected("lse", block), np.ravel(product.drift) / LOG2E_64)
         return spans
 
@@ -118,41 +121,41 @@ class Bounds:
         unscaled = np.float32(1) / (backward.final_scale or np.float32(1))
         return {"dq_acc": Span(total.low * unscaled, total.high * unscaled), "dq": _cast(backward.query_cast, total)}
 
-    def _narrow_sum(self, block: Block, product: Product, add: AtomicAdd) -> Span:
+    def _narrow_sum(self, block: Block, product: GemmTerms, add: AtomicAdd) -> Span:
         """With 16-bit atomics: the ends of each addend, summed in any order.
 
-        That bound is wide, and `legal` has judged the orders more sharply. So an element gets no room if its addends
-        can only be the model's, or if it lies within the bound of the model's addends, where `legal` may refuse it.
+        That bound is wide, and `legal` has already no_room the orders more sharply. So an element gets no room if last
+        bits cannot change its addends, or if it lies within the bound of the model's addends: there, `legal` decides.
         """
         backward = self.kernel.backward
         shape = block.stop - block.start, product.operand.shape[1]
         lows = Addends(shape, add)
         highs = Addends(shape, add)
-        judged = np.ones(shape, bool)
+        no_room = np.ones(shape, bool)
         for start in range(0, len(product.operand), product.tile):
             terms = slice(start, start + product.tile)
-            seeing = np.flatnonzero((abs(product.weights[:, terms]) + product.doubt[:, terms]).any(axis=1))
-            if len(seeing):
+            rows = np.flatnonzero((abs(product.weights[:, terms]) + product.slack[:, terms]).any(axis=1))
+            if len(rows):
                 addend = _cast(backward.query_cast, self._ends(product, terms))
-                lows.record(seeing[0], addend.low[seeing[0] : seeing[-1] + 1])
-                highs.record(seeing[0], addend.high[seeing[0] : seeing[-1] + 1])
-                judged &= addend.low == addend.high
-        name = next(name for name in ("dq_acc", "dq", *SECOND_RUN) if name in self.found.got)
+                lows.record(rows[0], addend.low[rows[0] : rows[-1] + 1])
+                highs.record(rows[0], addend.high[rows[0] : rows[-1] + 1])
+                no_room &= addend.low == addend.high
+        name = next(name for name in ("dq_acc", "dq", *SECOND_RUN) if name in self.comparison.got)
         if (by_bound := lows.counts > MOST_ENUMERATED).any():
             legal = self._replayer.run(backward, block)[SECOND_RUN.get(name, name)]
-            judged |= by_bound[:, None] & ~legal.excludes(block.of(self.problem, name, self.found.got[name]))
+            no_room |= by_bound[:, None] & ~legal.excludes(block.of(self.problem, name, self.comparison.got[name]))
         every = tuple(np.indices(shape))
         expected = widen(self._expected(name, block))
-        low = np.where(judged, expected, widen(lows.interval(every)[0]))
-        high = np.where(judged, expected, widen(highs.interval(every)[1]))
+        low = np.where(no_room, expected, widen(lows.interval(every)[0]))
+        high = np.where(no_room, expected, widen(highs.interval(every)[1]))
         return Span(low, high)
 
     def _dbias(self, block: Block) -> Span:
-        """It is dS after its cast."""
+        """dbias is dS after its cast, summed over the heads that share the bias."""
         centre = np.zeros((block.stop - block.start, block.sequence.seqlen_k))
         slack = np.zeros_like(centre)
-        for sequence, head in self.sharers(block.sequence, block.head):
+        for sequence, head in self.sharing_bias(block.sequence, block.head):
             (product,) = self._products(block._replace(sequence=sequence, head=head))["dbias"]
             centre += product.weights
-            slack += product.doubt
-        return _cast(Cast(format_of(self.found.got["dbias"].dtype)), _around(centre, slack))
+            slack += product.slack
+        return _cast(Cast(format_of(self.comparison.got["dbias"].dtype)), _around(centre, slack))

@@ -1,13 +1,13 @@
-"""What `verify` tells the user, as text and as JSON."""
+"""The result of `verify`, and its report as text and as JSON."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.families.evidence import Evidence
-from fmha_ref.verify.accuracy import Accuracy, measure
+from fmha_ref.verify.accuracy import Accuracy, Float64Reference
 from fmha_ref.verify.compare import Comparison, TensorCheck
 from fmha_ref.verify.faults import Faults
 from fmha_ref.verify.verdict import PASSED, UNSETTLED, Judgement, Verdict, exit_status
@@ -34,22 +34,27 @@ class Verification:
 
     @property
     def exit_status(self) -> int:
+        """What `verify` exits with: 0 for a pass, 1 for a failure, 2 if not everything was checked."""
         return exit_status(self.judgement)
 
     @property
     def passed(self) -> bool:
+        """Whether `verify` would exit with 0."""
         return self.exit_status == PASSED
 
     @property
     def verdict(self) -> Verdict:
+        """`identical`, `legal`, `faulty`, `near` or `different`."""
         return self.judgement.verdict
 
     @property
     def comparison(self) -> Comparison:
+        """The dump's outputs beside the model's."""
         return self.judgement.comparison
 
     @property
     def faults(self) -> Faults:
+        """What the kernel itself does wrong on this problem."""
         return self.judgement.faults
 
     @property
@@ -59,15 +64,18 @@ class Verification:
 
     @property
     def tensors(self) -> dict[str, TensorCheck]:
+        """How each output compares, by its canonical name."""
         return self.comparison.tensors
 
     @property
     def notes(self) -> tuple[str, ...]:
+        """Remarks on the kernel, and on how the dump was read and checked."""
         said = {text for defect in self.faults.defects for text in (defect.what, str(defect))}
         return tuple(note for note in dict.fromkeys(self.comparison.notes) if note not in said)
 
     @property
     def evidence(self) -> Evidence:
+        """How well the model of this kernel is established."""
         assert self.comparison.model.evidence
         return self.comparison.model.evidence
 
@@ -83,7 +91,7 @@ class Verification:
         case = self.comparison.case
         first_wrong = self.diagnosis.first_wrong(case.problem) if self.diagnosis else None
         with ieee_mode():
-            return measure(case, self.comparison.got, first_wrong)
+            return Float64Reference(case, first_wrong).measure(self.comparison.got)
 
     @property
     def identified(self) -> str | None:
@@ -94,12 +102,13 @@ class Verification:
 
     @property
     def not_checked(self) -> list[str]:
-        """What the user gave that played no part, whether they said so or not. Harmless extras are `not_used`."""
+        """What the dump has that was not checked, including what the user asked to ignore."""
         empty = [check.name for check in self.tensors.values() if check.verdict == "not checked"]
         return [*self.judgement.unsettled, *empty, *self.comparison.case.ignored]
 
     @property
     def not_used(self) -> list[str]:
+        """The dump's entries that have nothing to do with attention."""
         return [each.name for each in self.comparison.case.unused if each.kind == "extra"]
 
     @property
@@ -110,7 +119,7 @@ class Verification:
 
     @property
     def reasons(self) -> list[str]:
-        """What counts against the run, or nearly does, besides the outputs that differ."""
+        """The report's lines on faults, warnings and overwritten gaps."""
         labels = self.comparison.case.labels
         lines = [
             f"{labels.get(name, name)}: {count} elements in rows that no sequence writes have lost the stated fill"
@@ -118,12 +127,12 @@ class Verification:
         ]
         lines += self.faults.lines()
         if self.verdict == "faulty" and not self.passed:
-            lines.append("The bits are the kernel's, and the kernel is wrong here. --accept faulty lets that pass.")
+            lines.append("The dump matches the kernel, but the kernel is wrong here. --accept faulty lets it pass.")
         return lines
 
     @property
     def complaint(self) -> str:
-        """The message of an assertion that this run passes."""
+        """The message of the AssertionError for a run that does not pass."""
         if self.exit_status == UNSETTLED:
             cause = f"not everything was checked. {self.judgement.unsettled_message}"
         elif self.verdict == "faulty":
@@ -132,7 +141,8 @@ class Verification:
             cause = "the outputs are not those of the kernel's model"
         return f"{cause}\n{self}"
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
+        """What `verify --json` prints."""
         faults = self.faults
         findings = {
             "faults": faults.predicted,

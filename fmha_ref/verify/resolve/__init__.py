@@ -1,1 +1,5 @@
-"""Finding the build that gives a dump: a family lists its builds, a sample filters them, the whole dump confirms."""
+"""Finding the build of a kernel that gives a dump, as far as the user has left the build open.
+
+Each family lists its builds (`candidates.py`). They are tried on a few blocks of the dump (`sample.py`, `search.py`,
+`fusing.py`), and the best one is confirmed on the whole dump (`confirm.py`).
+"""

@@ -1,11 +1,11 @@
-"""Which builds a dump may have come from: what was stated binds, and the rest is open."""
+"""Which builds a dump may have come from. What the user stated must hold, and the other options are open."""
 
 import re
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import replace
 from enum import Enum
 from itertools import chain, zip_longest
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from fmha_ref.backends.interface import spec_of
 from fmha_ref.families import registry as families
@@ -16,43 +16,155 @@ from fmha_ref.families.spec import Spec
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, FmhaError, NoKernel
 
-# Tried for an architecture, in this order. rocm_ck has CK Tile's arithmetic, so only a spec can name it.
-FAMILIES = ("ck_tile", "aiter_v3", "aiter", "flash_attn_2")
-_PORTABLE = ("atomic_order", "compute_units", "matrix", "functions")  # options that are kept in another family
-
 MakeKernel = Callable[[Case, Spec, Direction | None], Kernel]
-"""Resolves a spec for a case: every pass, or only one."""
+"""Resolves a spec for a case: every pass, or only the one named."""
 
 
 class Open(Enum):
     """How much of the build is found from the dump."""
 
-    FUSING = 0  # a gate: the compiler's fusing, where it is not stated. The rest takes its default
+    FUSING = 0  # a gate: only the compiler's fusing, unless it is stated. Other options take their defaults
     UNSTATED = 1  # whatever the spec, the flags and the dump leave out
-    EVERYTHING = 2  # --identify
+    EVERYTHING = 2  # --identify: even what is stated
 
 
-class Build(NamedTuple):
-    """A spec, and the one option of a problem that only changes the order of sums."""
+class Candidate(NamedTuple):
+    """A build to try. `deterministic` belongs to the problem, but it only changes the order of sums."""
 
     spec: Spec
     deterministic: bool
 
-    def pose(self, case: Case) -> Case:
+    def applied_to(self, case: Case) -> Case:
         """The case as this build would have run it."""
         if self.deterministic != case.problem.deterministic:
             case = replace(case, problem=replace(case.problem, deterministic=self.deterministic))
         return replace(case, kernel=str(self.spec))
 
-    def flags(self, kernel: Kernel, case: Case) -> str:
-        """The flags that state it, for a case as the user posed it. `kernel` is what it resolves to."""
-        if self.deterministic == case.problem.deterministic:
-            return f"--kernel {kernel}"
-        return f"--kernel {kernel} {'--deterministic' if self.deterministic else '--no-deterministic'}"
+    def with_options(self, change: Change) -> "Candidate":
+        """The same build with these options set."""
+        return self._replace(spec=self.spec.with_options(**change))
 
 
-def plain_kernel(case: Case, spec: Spec, only: Direction | None = None) -> Kernel:
+def make_kernel(case: Case, spec: Spec, only: Direction | None = None) -> Kernel:
+    """The kernel that a spec gives for a case."""
     return families.resolve(spec, case.problem, case.pass_, case.placement, only)
+
+
+class Candidates:
+    """The builds that are open for one case. A search meets most of them many times, so their kernels are kept."""
+
+    def __init__(self, case: Case, open_: Open, make: MakeKernel = make_kernel) -> None:
+        self.case = case
+        self.open_ = open_
+        self._make = make
+        self._kernels: dict[tuple[Candidate, Direction | None], Kernel | FmhaError] = {}
+        specs = _stated_specs(case, other_families=open_ is Open.EVERYTHING)
+        self._stated = {spec.family: spec for spec in specs}
+        self._builds = {spec.family: families.family_of(spec).builds(spec.arch) for spec in specs}
+        # A resolved spec, as results and case files hold it, means one build, even in what it leaves to the dispatcher.
+        self._all_open = {spec.family for spec in specs if open_ is Open.UNSTATED and not _is_resolved(case, spec)}
+
+    def starts(self) -> Iterator[Candidate]:
+        """Where searches begin: each family's default, and each other choice of the options that both passes share.
+
+        Families take turns, so that every default comes early. Builds that give the same bits come once.
+        """
+        each_family = [self._family_starts(spec) for spec in self._stated.values()]
+        seen = set()
+        for candidate in filter(None, chain.from_iterable(zip_longest(*each_family))):
+            try:
+                key = candidate.spec.family, self.identity(candidate)
+            except FmhaError:  # the family has no such kernel for this problem
+                continue
+            if key not in seen:
+                seen.add(key)
+                yield candidate
+
+    def _family_starts(self, stated: Spec) -> list[Candidate]:
+        case = self.case
+        given = case.problem.deterministic
+        # A stated `deterministic` is part of the problem, even under --identify. With it there is no dq_acc to dump.
+        is_open = self.open_ is not Open.FUSING and "deterministic" in case.unstated and "dq_acc" not in case.tensors
+        has_gradients = case.outputs.keys() - {"o", "lse"}
+        orders = [given, not given] if is_open and has_gradients else [given]
+        default = Candidate(stated, given)
+        shared = self.changed(default, [{}, *self.builds_of(default).shared])
+        return [Candidate(each.spec, deterministic) for each in shared for deterministic in orders]
+
+    def builds_of(self, candidate: Candidate) -> Builds:
+        """What the candidate's family lists."""
+        return self._builds[candidate.spec.family]
+
+    def changed(self, candidate: Candidate, changes: Iterable[Change]) -> list[Candidate]:
+        """The candidate with each of these changes, as far as their options are open."""
+        results = []
+        for change in changes:
+            allowed = {name: value for name, value in change.items() if self.is_open(candidate, name)}
+            results.append(candidate.with_options(allowed))
+        return list(dict.fromkeys(results))
+
+    def is_open(self, candidate: Candidate, option: str) -> bool:
+        """Whether the search may change this option of the candidate's family."""
+        if self.open_ is Open.EVERYTHING:
+            return True
+        family = candidate.spec.family
+        builds = self._builds[family]
+        if self._stated[family].options.keys() & {option, *builds.decided_by.get(option, ())}:
+            return False
+        return family in self._all_open or option in builds.fusing_options
+
+    def is_default(self, candidate: Candidate) -> bool:
+        """Whether it is the stated spec, with nothing added."""
+        return candidate == Candidate(self._stated[candidate.spec.family], self.case.problem.deterministic)
+
+    def widens_bound(self, candidate: Candidate, kernel: Kernel) -> bool:
+        """Whether an option that the user did not state makes it sum dQ in 16 bits, where `legal` allows far more."""
+        add = kernel.backward.unordered_add if "backward" in kernel.passes else None
+        if add is None or add.format.bits >= 32:
+            return False
+        stated = self._stated[candidate.spec.family]
+        looser = self.builds_of(candidate).looser
+        return any(candidate.spec.options.get(name) == str(looser[name]) != stated.options.get(name) for name in looser)
+
+    def kernel(self, candidate: Candidate, only: Direction | None = None) -> Kernel:
+        """The candidate's kernel, or one pass of it. Raises NoKernel or NotModelled if there is none."""
+        if self.case.pass_ != "both":
+            only = self.case.pass_
+        if (candidate, only) not in self._kernels:
+            try:
+                self._kernels[candidate, only] = self._make(candidate.applied_to(self.case), candidate.spec, only)
+            except FmhaError as error:
+                self._kernels[candidate, only] = error
+        kernel = self._kernels[candidate, only]
+        if isinstance(kernel, FmhaError):
+            raise kernel
+        return kernel
+
+    def kernel_with_notes(self, candidate: Candidate) -> Kernel:
+        """The candidate's kernel for a whole run, with the notes that the user reads."""
+        return self._make(candidate.applied_to(self.case), candidate.spec, None)
+
+    def identity(self, candidate: Candidate, kernel: Kernel | None = None, with_fusing: bool = True) -> Hashable:
+        """A key that is equal for builds that give the same bits, as when two families run one kernel.
+
+        `kernel` may hold only some of the candidate's passes.
+        """
+        builds = self.builds_of(candidate)
+        ignored = () if with_fusing else builds.fusing_options
+        alterations = {name: value for name, value in candidate.spec.options.items() if name in ALTERATIONS}
+        passes = []
+        for direction, pass_kernel in (kernel or self.kernel(candidate)).passes.items():
+            taken = pass_kernel.options
+            options = {builds.synonyms.get(name, name): str(taken[name]) for name in taken if name not in ignored}
+            options |= alterations
+            if direction == "backward" and candidate.deterministic:
+                options["deterministic"] = "true"
+            else:  # the device's size then acts only through the instance that is chosen
+                options.pop("compute_units", None)
+            passes.append(
+                (direction, repr(pass_kernel.instance), frozenset(options.items()), pass_kernel.pipeline.restated)
+            )
+        return tuple(passes)
 
 
 def is_architecture(text: str) -> bool:
@@ -60,164 +172,31 @@ def is_architecture(text: str) -> bool:
     return bool(re.match(r"\s*(gfx|sm)\w+\s*(,|$)", text, re.IGNORECASE))
 
 
-@dataclass(frozen=True)
-class Candidates:
-    """One family's builds, as far as they are open."""
-
-    stated: Spec
-    builds: Builds
-    open_: Open
-
-    def changed(self, build: Build, changes: Iterable[Change]) -> list[Build]:
-        """The build with each change, but for the options that are not open."""
-        allowed = ({name: value for name, value in change.items() if self.is_open(name)} for change in changes)
-        return list(dict.fromkeys(build._replace(spec=build.spec.with_options(**change)) for change in allowed))
-
-    def is_open(self, option: str) -> bool:
-        if self.open_ is Open.EVERYTHING:
-            return True
-        if self.stated.options.keys() & {option, *self.builds.decided_by.get(option, ())}:
-            return False
-        return self.open_ is Open.UNSTATED or option in self.builds.fusing_options
-
-    @property
-    def opens_fusing(self) -> bool:
-        return any(map(self.is_open, self.builds.fusing_options))
-
-    def is_looser(self, build: Build, kernel: Kernel) -> bool:
-        """Whether an option that the user did not state makes it sum dQ in 16 bits, with a far wider bound."""
-        add = kernel.backward.unordered_add if "backward" in kernel.passes else None
-        loosened = any(
-            build.spec.options.get(name) == str(value) != self.stated.options.get(name)
-            for name, value in self.builds.looser.items()
-        )
-        return loosened and add is not None and add.format.bits < 32
-
-    def starts(self, orders: list[bool]) -> Iterator[Build]:
-        """The stated spec with its defaults, and then each other choice of what both passes share."""
-        for build in self.changed(Build(self.stated, orders[0]), [{}, *self.builds.shared]):
-            yield from (build._replace(deterministic=order) for order in orders)
+def default_kernel(case: Case) -> Kernel | None:
+    """The first kernel that `resolve` tries for the case. As a rule, that is the stated spec with its defaults."""
+    candidates = Candidates(case, Open.UNSTATED)
+    return next(map(candidates.kernel, candidates.starts()), None)
 
 
-class Start(NamedTuple):
-    """Where a search begins. Each pass's variant and fusing are then chosen on their own."""
-
-    candidates: Candidates
-    build: Build
-    kernel: Kernel
-
-
-def identity_of(kernel: Kernel, build: Build, apart_from: Collection[str] = ()) -> Hashable:
-    """Equal for two builds that give the same bits, as when two families name one kernel, but for these options."""
-    passes = []
-    for direction, pass_kernel in kernel.passes.items():
-        # The family `aiter` runs the kernels of two others, under its own names for the cast.
-        options = {
-            "bf16_cast" if "bf16" in name else name: str(value)
-            for name, value in pass_kernel.options.items()
-            if name not in apart_from
-        }
-        options |= {name: value for name, value in build.spec.options.items() if name in ALTERATIONS}
-        if direction == "backward" and build.deterministic:
-            options["deterministic"] = "true"
-        else:  # the device's size then acts only through the instance that is chosen
-            options.pop("compute_units", None)
-        passes.append(
-            (direction, repr(pass_kernel.instance), frozenset(options.items()), pass_kernel.pipeline.restated)
-        )
-    return tuple(passes)
-
-
-class Kernels:
-    """The kernel of each build for one case. A search meets most builds many times, and each is resolved once."""
-
-    def __init__(self, case: Case, make: MakeKernel = plain_kernel) -> None:
-        self.case = case
-        self._make = make
-        self._made: dict[tuple[Build, Direction | None], Kernel | FmhaError] = {}
-
-    def of(self, build: Build, only: Direction | None = None) -> Kernel:
-        """Raises as `families.resolve` does."""
-        key = build, only if self.case.pass_ == "both" else cast(Direction, self.case.pass_)
-        if key not in self._made:
-            try:
-                self._made[key] = self._make(build.pose(self.case), build.spec, key[1])
-            except FmhaError as error:
-                self._made[key] = error
-        made = self._made[key]
-        if isinstance(made, FmhaError):
-            raise made
-        return made
-
-    def whole(self, build: Build) -> Kernel:
-        """With the notes that a user reads."""
-        return self._make(build.pose(self.case), build.spec, None)
-
-    def starts(self, open_: Open) -> Iterator[Start]:
-        """Each family's distinct kernels for the case. Families take turns, so that each one's default comes early."""
-        case = self.case
-        each_family = []
-        for spec in stated_specs(case, open_ is Open.EVERYTHING):
-            pinned = open_ is Open.UNSTATED and _is_resolved(case, spec)
-            candidates = Candidates(spec, families.family_of(spec).builds(spec.arch), Open.FUSING if pinned else open_)
-            each_family.append([(candidates, build) for build in candidates.starts(_orders(case, open_))])
-        seen = set()
-        for candidates, build in filter(None, chain.from_iterable(zip_longest(*each_family))):
-            try:
-                kernel = self.of(build)
-            except FmhaError:
-                continue
-            identity = build.spec.family, identity_of(kernel, build)
-            if identity not in seen:
-                seen.add(identity)
-                yield Start(candidates, build, kernel)
-
-
-def stated_specs(case: Case, other_families: bool = False) -> list[Spec]:
-    """The case's spec with what its dump states; for an architecture alone, that of each family which takes it."""
+def why_no_kernel(case: Case) -> FmhaError | None:
+    """The error that the stated spec gives for the case, or None if it has a modelled kernel."""
     text = _stated_text(case)
-    if not is_architecture(text):
-        spec = Spec.parse(text)
-        families.family_of(spec)  # refuses an unknown family or option
-        portable = {name: value for name, value in spec.options.items() if name in _PORTABLE}
-        others = [Spec(name, spec.arch, portable) for name in FAMILIES if other_families and name != spec.family]
-        return [families.with_call(spec, case.call), *others]
-    specs = []
-    for name in FAMILIES:
-        spec = Spec.parse(f"{name}:{text}")
-        try:
-            families.family_of(spec)
-        except BadInput:  # it lacks one of the options
-            continue
-        specs.append(families.with_call(spec, case.call))
-    return specs
-
-
-def refusal(case: Case) -> FmhaError | None:
-    """Why the spec as it is stated has no modelled kernel for the case, if it has none."""
-    text = _stated_text(case)
-    alone = is_architecture(text)
     errors = {}
-    for spec in [Spec.parse(f"{name}:{text}") for name in FAMILIES] if alone else [Spec.parse(text)]:
+    for spec in _parsed(text):
         try:
-            plain_kernel(case, families.with_call(spec, case.call))
+            make_kernel(case, families.with_call(spec, case.call))
         except FmhaError as error:
             errors[spec.family] = error
         else:
             return None
-    if not alone:
+    if not is_architecture(text):
         return next(iter(errors.values()))
     reasons = "".join(f"\n  {family}: {error}" for family, error in errors.items())
     return NoKernel(f"no family has a modelled kernel for this problem on {text}:{reasons}")
 
 
-def default_kernel(case: Case) -> Kernel | None:
-    """The first that `resolve` tries for the case: as a rule, the stated spec with its defaults."""
-    return next((start.kernel for start in Kernels(case).starts(Open.UNSTATED)), None)
-
-
 def gate_spec(ran: Kernel, stated: str | None) -> str:
-    """What a real kernel's run is held to: the spec that it ran under, less the fusing that nobody stated."""
+    """The spec that a real kernel's run is held to: the one that it ran under, less any fusing that was not stated."""
     fusing = families.family_of(ran.spec).builds(ran.spec.arch).fusing_options
     given = Spec.parse(stated).options if stated else {}
     return str(ran.spec.with_options(**dict.fromkeys(fusing - given.keys())))
@@ -228,17 +207,33 @@ def _stated_text(case: Case) -> str:
     return spec_of(replace(case, call={})).strip()
 
 
+def _parsed(text: str) -> list[Spec]:
+    """An architecture alone stands for a spec of each family."""
+    if is_architecture(text):
+        return [Spec.parse(f"{family}:{text}") for family in families.SEARCHED_FAMILIES]
+    return [Spec.parse(text)]
+
+
+def _stated_specs(case: Case, other_families: bool) -> list[Spec]:
+    """The stated spec of each family that is searched, with the options that the dump's own arguments state."""
+    text = _stated_text(case)
+    specs = []
+    for spec in _parsed(text):
+        try:
+            families.family_of(spec)
+        except BadInput:  # there is no such family, or it lacks one of the options
+            if is_architecture(text):
+                continue
+            raise
+        specs.append(families.with_call(spec, case.call))
+        if other_families and not is_architecture(text):
+            device = {name: value for name, value in spec.options.items() if name in families.DEVICE_OPTIONS}
+            specs += [Spec(family, spec.arch, device) for family in families.SEARCHED_FAMILIES if family != spec.family]
+    return specs
+
+
 def _is_resolved(case: Case, spec: Spec) -> bool:
-    """A resolved spec, as results and case files hold it, means one build: even what it leaves to the dispatcher."""
     try:
-        return plain_kernel(case, spec).spec == spec
+        return make_kernel(case, spec).spec == spec
     except FmhaError:
         return False
-
-
-def _orders(case: Case, open_: Open) -> list[bool]:
-    """The values of `deterministic` to try. A deterministic backward has no `dq_acc` to dump."""
-    given = case.problem.deterministic
-    is_open = open_ is not Open.FUSING and "deterministic" in case.unstated  # a stated one is part of the problem
-    has_gradients = case.outputs.keys() - {"o", "lse"}
-    return [given, not given] if is_open and has_gradients and "dq_acc" not in case.tensors else [given]

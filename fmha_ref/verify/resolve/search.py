@@ -1,181 +1,304 @@
-"""Filtering the open builds on a sample: the first that gives all of it, or else the closest."""
+"""Filtering the open builds on a sample: the first that gives all of it wins, or else the closest."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from fmha_ref.families.builds import Changes
-from fmha_ref.families.kernel import Direction
+from fmha_ref.families.kernel import Direction, Kernel
+from fmha_ref.problem.errors import FmhaError
+from fmha_ref.verify.blocks import Block
 from fmha_ref.verify.resolve import fusing
-from fmha_ref.verify.resolve.candidates import Build, Candidates, Open, Start
-from fmha_ref.verify.resolve.misses import Misses, Replays, plausible
+from fmha_ref.verify.resolve.candidates import Candidate, Candidates, Open
+from fmha_ref.verify.resolve.sample import DumpSample
 
-_FUSING_AT_WORST = 0.2  # the share of a block that other fusing can spoil
-_FEW = 0.001  # a share this small is a fault of the kernel that misses it, or its fusing
-_MOST_FINISHED = 4  # of the starts whose forward misses, the closest so many have their backward tried
-_MOST_VARIED = 3  # in a hasty search, how many starts have their variants tried
-ByPass = Mapping[Direction, Changes]
-Refine = Callable[[Build], Build]
+# Shares of a block's elements. Another tile or another cast changes far more of them than other fusing does.
+_FUSING_AS_A_RULE = 0.03
+_FUSING_AT_WORST = 0.2
+_FEW = 0.001  # a build that misses so little is the dump's own, with a fault or with other fusing
+_LESS_THAN_AN_ELEMENT = 1e-9
+
+_MOST_BACKWARDS = 4  # of the candidates whose forward differs, only the closest few have their backward tried
+_MOST_VARIED = 3  # in a quick search, how many candidates have their variants tried
+
+ChangesByPass = Mapping[Direction, Changes]
 
 
-def _as_it_is(build: Build) -> Build:
-    return build
+@dataclass(frozen=True)
+class Misses:
+    """How many elements of some blocks a build does not give."""
+
+    shares: tuple[float, ...] = ()  # of each block
+    count: int = 0
+    coarse: float = 0.0  # the least share of a block that is missed by more than a float32's last bits
+
+    def __add__(self, other: "Misses") -> "Misses":
+        return Misses(self.shares + other.shares, self.count + other.count, max(self.coarse, other.coarse))
+
+    @property
+    def none(self) -> bool:
+        """Whether the build gives every element."""
+        return not any(self.shares)
+
+    @property
+    def share(self) -> float:
+        """The mean over the blocks. It is infinite for a build that has no kernel."""
+        return sum(self.shares) / max(len(self.shares), 1)
+
+    def beats(self, other: "Misses") -> bool:
+        """Whether this build gives more blocks exactly, or misses clearly less. A small gain is only noise."""
+        more_exact = self.shares.count(0) - other.shares.count(0)
+        return more_exact > 0 or (more_exact == 0 and self.share < 0.8 * other.share)
 
 
-class Trial(NamedTuple):
-    candidates: Candidates
-    build: Build
-    misses: Misses  # of the forward alone, if that already misses
+_NO_KERNEL = Misses((math.inf,), 0, math.inf)
+
+
+def _plausible(least: float) -> float:
+    """The largest share that the right build can miss with the wrong fusing, if the closest build misses `least`."""
+    return 2 * least + _FUSING_AS_A_RULE
+
+
+class Scoreboard:
+    """What each candidate misses of one sample. Candidates that give the same bits are replayed once.
+
+    `refuted` has the identities of builds that have failed on the whole dump.
+    `rejected` has the kernels whose backward may not be adopted at all.
+    """
+
+    def __init__(
+        self,
+        sample: DumpSample,
+        candidates: Candidates,
+        refuted: Collection[Hashable] = (),
+        rejected: Iterable[Kernel] = (),
+    ) -> None:
+        self.sample = sample
+        self.candidates = candidates
+        self._refuted = refuted
+        self._rejected = {repr(kernel.passes["backward"].instance) for kernel in rejected}
+        self._by_candidate: dict[tuple[Candidate, Direction], Misses] = {}
+        self._by_identity: dict[Hashable, Misses] = {}
+        self._least: dict[Block, float] = {}  # the smallest share that any build has missed
+
+    @property
+    def kernels_tried(self) -> int:
+        """How many distinct kernels have been replayed."""
+        return len(self._by_identity)
+
+    def kernel(self, candidate: Candidate, direction: Direction) -> Kernel:
+        """The kernel that a replay of this pass needs: that pass alone, or both if the dump lacks O or LSE."""
+        needs_both = direction == "backward" and self.sample.lacks_forward
+        return self.candidates.kernel(candidate, None if needs_both else direction)
+
+    def in_all(self, candidate: Candidate) -> Misses:
+        """What the candidate misses of the whole sample."""
+        return sum((self.in_pass(candidate, direction) for direction in self.sample.directions), Misses())
+
+    def so_far(self, candidate: Candidate) -> Misses:
+        """As `in_all`, but the backward is skipped if the forward already differs."""
+        forward = self.in_pass(candidate, "forward")
+        return self.in_all(candidate) if forward.none else forward
+
+    def in_pass(self, candidate: Candidate, direction: Direction) -> Misses:
+        """What the candidate misses of one pass's blocks."""
+        if direction not in self.sample.directions:
+            return Misses()
+        if (candidate, direction) not in self._by_candidate:
+            try:
+                misses = self._replay(candidate, direction)
+                if misses.none and self._failed_elsewhere(candidate, direction):
+                    # It stays the closest build, but must no longer end the search.
+                    misses = replace(misses, shares=(*misses.shares[:-1], _LESS_THAN_AN_ELEMENT))
+            except FmhaError:  # the family has no such build, or none that takes these strides
+                misses = _NO_KERNEL
+            self._by_candidate[candidate, direction] = misses
+        return self._by_candidate[candidate, direction]
+
+    def _failed_elsewhere(self, candidate: Candidate, direction: Direction) -> bool:
+        """Whether a candidate that gives the sample's last pass gives all of it, and yet failed on the whole dump."""
+        if direction != self.sample.directions[-1] or not self._refuted:
+            return False
+        if direction == "backward" and not self.in_pass(candidate, "forward").none:
+            return False
+        return self.candidates.identity(candidate) in self._refuted
+
+    def _replay(self, candidate: Candidate, direction: Direction) -> Misses:
+        kernel = self.kernel(candidate, direction)
+        if direction == "backward" and repr(kernel.passes[direction].instance) in self._rejected:
+            return _NO_KERNEL
+        identity = self.candidates.identity(candidate, kernel)
+        if identity not in self._by_identity:
+            self._by_identity[identity] = self._count(kernel, direction)
+        return self._by_identity[identity]
+
+    def _count(self, kernel: Kernel, direction: Direction) -> Misses:
+        blocks = self.sample.blocks_of(direction)
+        shares = [1.0] * len(blocks)
+        count = 0
+        coarse = 1.0
+        for index, outputs in enumerate(self.sample.replay(kernel, direction)):
+            size = max(sum(output.missed.size for output in outputs), 1)
+            missed = sum(int(output.missed.sum()) for output in outputs)
+            shares[index] = missed / size
+            count += missed
+            coarse = min(coarse, sum(output.count_coarse() for output in outputs) / size)
+            least = min(self._least.get(blocks[index], 1), shares[index])
+            self._least[blocks[index]] = least
+            if shares[index] > _plausible(least):
+                break  # this cannot be the build, so its other blocks count as missed without a replay
+        return Misses(tuple(shares), count, coarse)
 
 
 class Search:
-    """From each start, the forward's variant and fusing are chosen, and then the backward's."""
+    """Picks a candidate. From each start, the forward's variant and fusing are chosen, and then the backward's."""
 
-    def __init__(self, replays: Replays) -> None:
-        self.replays = replays
-        self._directions = replays.sample.directions
+    def __init__(self, scores: Scoreboard) -> None:
+        self.scores = scores
+        self.candidates = scores.candidates
+        self._directions = scores.sample.directions
 
-    def best(self, starts: Iterable[Start], hasty: bool = False) -> Trial | None:
-        """Dispatchers' own choices are tried first, then their variants, and what no vendor ships last.
+    def best(self, quick: bool = False) -> Candidate | None:
+        """The first candidate that gives the whole sample, or else the closest.
 
-        A `hasty` search, on which no verdict depends, tries fewer variants.
+        The dispatchers' own choices come first, then their variants, and last the builds that no vendor ships.
+        A `quick` search, on which no verdict depends, tries fewer variants.
         """
-        trials = []
-        for start in starts:
-            trials.append(self._improve(start.candidates, start.build, {}))
-            if self._fits(trials[-1]):
-                return trials[-1]
-        trials = self._worth_varying(trials, hasty)
-        for custom in (False, True):
-            for at in sorted(range(len(trials)), key=lambda at: trials[at].misses.share):
-                candidates, build, _ = trials[at]
-                if custom and candidates.open_ is not Open.EVERYTHING:
-                    continue
-                changes = candidates.builds.custom if custom else candidates.builds.variants
-                trials[at] = self._improve(candidates, build, changes)
-                if self._fits(trials[at]):
-                    return trials[at]
-        return self._closest(trials)
+        tuned = []
+        for start in self.candidates.starts():
+            tuned.append(self._tune(start, {}))
+            if self.scores.so_far(tuned[-1]).none:
+                return tuned[-1]
+        tuned = self._worth_varying(tuned, quick)
+        for custom in (False, True) if self.candidates.open_ is Open.EVERYTHING else (False,):
+            for index in sorted(range(len(tuned)), key=lambda index: self._share(tuned[index])):
+                builds = self.candidates.builds_of(tuned[index])
+                tuned[index] = self._tune(tuned[index], builds.custom if custom else builds.variants)
+                if self.scores.so_far(tuned[index]).none:
+                    return tuned[index]
+        return self._closest(tuned)
 
-    def fitting(self, starts: Iterable[Start]) -> Iterator[Trial]:
+    def fitting(self) -> Iterator[Candidate]:
         """The starts that give the whole sample, each with the fusing that it needs."""
-        for start in starts:
-            trial = self._improve(start.candidates, start.build, {})
-            if self._fits(trial):
-                yield trial
+        for start in self.candidates.starts():
+            candidate = self._tune(start, {})
+            if self.scores.so_far(candidate).none:
+                yield candidate
 
-    def solve_fusing(self, trial: Trial) -> Trial | None:
-        """The trial's build with a pattern that no list has, if one gives the whole sample."""
-        build: Build | None = trial.build
+    def solve_fusing(self, candidate: Candidate) -> Candidate | None:
+        """The candidate with a pattern of fusing that its family does not list, if one gives the whole sample."""
         for direction in self._directions:
-            if build and not self.replays.in_pass(build, direction).none:
-                build = self._solve(trial.candidates, build, direction)
-        return Trial(trial.candidates, build, self.replays.in_all(build)) if build else None
+            if not self.scores.in_pass(candidate, direction).none:
+                solved = self._solve_pass(candidate, direction)
+                if solved is None:
+                    return None
+                candidate = solved
+        return candidate
 
-    def _fits(self, trial: Trial) -> bool:
-        return trial.misses.none and self._is_whole(trial)
+    def _share(self, candidate: Candidate) -> float:
+        return self.scores.so_far(candidate).share
 
-    def _is_whole(self, trial: Trial) -> bool:
-        """Whether the trial has met every block, and did not end after its forward."""
-        return len(trial.misses.shares) == len(self.replays.sample.blocks)
+    def _met_every_block(self, candidate: Candidate) -> bool:
+        return len(self.scores.so_far(candidate).shares) == len(self.scores.sample.blocks)
 
-    def _forward_share(self, trial: Trial) -> float:
-        return self.replays.in_pass(trial.build, "forward").share
-
-    def _worth_varying(self, trials: list[Trial], hasty: bool) -> list[Trial]:
-        """Where one start misses only a few elements, no variant of a start that misses many will mend them."""
-        least = min((trial.misses.share for trial in trials if self._is_whole(trial)), default=math.inf)
+    def _worth_varying(self, tuned: list[Candidate], quick: bool) -> list[Candidate]:
+        """If one candidate misses only a few elements, no variant of a candidate that misses many will do better."""
+        least = min(map(self._share, filter(self._met_every_block, tuned)), default=math.inf)
         if least < _FEW:
-            trials = [trial for trial in trials if trial.misses.share <= plausible(least)]
-        if hasty:
-            closest = sorted(trials, key=lambda trial: (self._forward_share(trial), trial.misses.share))[:_MOST_VARIED]
-            trials = [trial for trial in trials if trial in closest]
-        return trials
+            tuned = [each for each in tuned if self._share(each) <= _plausible(least)]
+        if quick:
+            ranked = sorted(tuned, key=lambda each: (self.scores.in_pass(each, "forward").share, self._share(each)))
+            tuned = [each for each in tuned if each in ranked[:_MOST_VARIED]]
+        return tuned
 
-    def _improve(self, candidates: Candidates, build: Build, variants: ByPass, finish: bool = False) -> Trial:
-        """The backward is skipped where the forward already differs, unless the trial is to `finish`."""
-        known_fusing = {direction: patterns.seen for direction, patterns in candidates.builds.fusing.items()}
-        worth_fusing = _FUSING_AT_WORST if finish else _FUSING_AT_WORST / 2
-
-        def with_best_fusing(direction: Direction, variant: Build) -> Build:
-            """Two variants may differ by no more than fusing does, so each is judged with its own best."""
-            if self.replays.in_pass(variant, direction).coarse > worth_fusing:
-                return variant
-            return self._choose_in_pass(candidates, variant, direction, known_fusing)
-
-        for direction in self._directions:
-            build = self._choose_in_pass(candidates, build, direction, variants, partial(with_best_fusing, direction))
-            misses = self.replays.in_pass(build, direction)
-            if direction == "forward" and not misses.none and not finish:
-                return Trial(candidates, build, misses)
-        return Trial(candidates, build, self.replays.in_all(build))
-
-    def _closest(self, trials: list[Trial]) -> Trial | None:
-        """Where no build fits: the likeliest, unless a later one beats it."""
-
-        def share(trial: Trial) -> float:
-            return self.replays.in_pass(trial.build, self._directions[0]).share
-
-        close = [trial for trial in trials if share(trial) <= plausible(min(map(share, trials)))]
-        unfinished = sorted((trial for trial in close[1:] if not self._is_whole(trial)), key=share)
+    def _closest(self, tuned: list[Candidate]) -> Candidate | None:
+        """Where none gives the sample: the likeliest candidate, unless a later one is clearly closer."""
+        first_pass = {each: self.scores.in_pass(each, self._directions[0]).share for each in tuned}
+        close = [each for each in tuned if first_pass[each] <= _plausible(min(first_pass.values()))]
+        unfinished = sorted((each for each in close[1:] if not self._met_every_block(each)), key=first_pass.__getitem__)
         best = None
-        for trial in close:
-            if trial in unfinished[_MOST_FINISHED:]:
+        for candidate in close:
+            if candidate in unfinished[_MOST_BACKWARDS:]:
                 continue
-            candidates = trial.candidates
-            trial = self._improve(candidates, trial.build, candidates.builds.variants, finish=True)
-            if trial.misses.share == math.inf or self._is_only_looser(candidates, trial.build, self._directions[-1]):
+            candidate = self._tune(candidate, self.candidates.builds_of(candidate).variants, finish=True)
+            misses = self.scores.in_all(candidate)
+            if misses.share == math.inf or self._only_widens_bound(candidate, self._directions[-1]):
                 continue
-            if best is None or trial.misses.beats(best.misses):
-                best = trial
+            if best is None or misses.beats(self.scores.in_all(best)):
+                best = candidate
         return best
 
-    def _choose_in_pass(
-        self, candidates: Candidates, build: Build, direction: Direction, changes: ByPass, refine: Refine = _as_it_is
-    ) -> Build:
-        """The build, or the change of it that gives this pass best. Each is first given to `refine`."""
-        misses = self.replays.in_pass
-        forwards = [build]
-        # Two forwards can give one `o` and yet differ in LSE. If the dump lacks that, only the gradients tell them.
-        if direction == "backward" and self.replays.borrows:
-            forwards += candidates.changed(build, changes.get("forward", ()))
-        best = refine(build)
+    def _tune(self, candidate: Candidate, variants: ChangesByPass, finish: bool = False) -> Candidate:
+        """Choose each pass's variant and fusing. Without `finish`, stop after a forward that differs."""
+        listed_fusing = {way: each.seen for way, each in self.candidates.builds_of(candidate).fusing.items()}
+        worth_fusing = _FUSING_AT_WORST if finish else _FUSING_AT_WORST / 2
+
+        def with_best_fusing(variant: Candidate, direction: Direction) -> Candidate:
+            """Two variants may differ by no more than fusing does, so each is judged with its own best fusing."""
+            if self.scores.in_pass(variant, direction).coarse > worth_fusing:
+                return variant
+            return self._best_change(variant, direction, listed_fusing)
+
+        for direction in self._directions:
+            candidate = self._best_change(candidate, direction, variants, with_best_fusing)
+            if not finish and not self.scores.in_pass(candidate, direction).none:
+                break
+        return candidate
+
+    def _best_change(
+        self,
+        candidate: Candidate,
+        direction: Direction,
+        changes: ChangesByPass,
+        refine: Callable[[Candidate, Direction], Candidate] = lambda candidate, direction: candidate,
+    ) -> Candidate:
+        """The candidate, or the change of it that misses least of this pass. Each is first given to `refine`."""
+        misses = self.scores.in_pass
+        forwards = [candidate]
+        # Two forwards can give one O and yet differ in LSE. If the dump lacks LSE, only the gradients tell them apart.
+        if direction == "backward" and self.scores.sample.lacks_forward:
+            forwards += self.candidates.changed(candidate, changes.get("forward", ()))
+        best = refine(candidate, direction)
         for forward in forwards:
             if misses(best, direction).none:
                 break
-            if misses(build, "forward").beats(misses(forward, "forward")):
+            if misses(candidate, "forward").beats(misses(forward, "forward")):
                 continue
-            for other in map(refine, candidates.changed(forward, [{}, *changes.get(direction, ())])):
+            for other in self.candidates.changed(forward, [{}, *changes.get(direction, ())]):
+                other = refine(other, direction)
                 closer = misses(other, direction).beats(misses(best, direction))
-                if closer and not self._is_only_looser(candidates, other, direction):
+                if closer and not self._only_widens_bound(other, direction):
                     best = other
                 if misses(best, direction).none:
                     break
         return best
 
-    def _is_only_looser(self, candidates: Candidates, build: Build, direction: Direction) -> bool:
-        """A wider bound always misses less. That means nothing unless it misses nothing."""
-        share = self.replays.in_pass(build, direction).share
-        return 0 < share < math.inf and candidates.is_looser(build, self.replays.kernel(build, direction))
+    def _only_widens_bound(self, candidate: Candidate, direction: Direction) -> bool:
+        """A build with a wider bound always misses less, which counts only if it misses nothing."""
+        if not 0 < self.scores.in_pass(candidate, direction).share < math.inf:
+            return False
+        return self.candidates.widens_bound(candidate, self.scores.kernel(candidate, direction))
 
-    def _solve(self, candidates: Candidates, build: Build, direction: Direction) -> Build | None:
-        patterns = candidates.builds.fusing.get(direction)
-        misses = self.replays.in_pass(build, direction)
-        if not patterns or not candidates.is_open(patterns.positions) or misses.coarse > _FUSING_AT_WORST:
+    def _solve_pass(self, candidate: Candidate, direction: Direction) -> Candidate | None:
+        listed = self.candidates.builds_of(candidate).fusing.get(direction)
+        misses = self.scores.in_pass(candidate, direction)
+        if not listed or not self.candidates.is_open(candidate, listed.positions) or misses.coarse > _FUSING_AT_WORST:
             return None
-        # Among so many positions, one often explains a single flipped last bit by chance. So, but for --identify,
-        # a pattern must mend two elements at least, and one for each of its runs.
-        lenient = candidates.open_ is Open.EVERYTHING
-        if misses.count < (1 if lenient else 2):
+        # Among so many key positions, one often explains a single flipped last bit by chance. So a pattern must
+        # correct two elements at least, and one for each of its runs of positions. --identify lifts these limits.
+        unlimited = self.candidates.open_ is Open.EVERYTHING
+        if misses.count < (1 if unlimited else 2):
             return None
 
-        def unfused(positions: fusing.Positions) -> Build:
-            return build._replace(spec=build.spec.with_options(**{patterns.positions: tuple(sorted(positions))}))
+        def unfused(positions: fusing.Positions) -> Candidate:
+            return candidate.with_options({listed.positions: tuple(sorted(positions))})
 
-        solutions = fusing.solve(
-            lambda positions: self.replays.missed_elements(unfused(positions), direction),
-            width=self.replays.kernel(build, direction).passes[direction].pipeline.tile.keys,
-            most_runs=math.inf if lenient else misses.count,
-        )
-        return next(map(unfused, solutions), None)
+        def missed_elements(positions: fusing.Positions) -> np.ndarray:
+            blocks = self.scores.sample.replay(self.scores.kernel(unfused(positions), direction), direction)
+            return np.concatenate([output.missed.ravel() for outputs in blocks for output in outputs])
+
+        block_n = self.scores.kernel(candidate, direction).passes[direction].pipeline.tile.keys
+        positions = fusing.solve(missed_elements, block_n, most_runs=math.inf if unlimited else misses.count)
+        return None if positions is None else unfused(positions)
