@@ -18,7 +18,6 @@ from safetensors import deserialize
 from fmha_ref.cli import main
 
 DIGESTS = Path(__file__).with_name("digests.jsonl")
-COUNT = 480
 
 _CK_ARCHS = ("gfx90a", "gfx942", "gfx942", "gfx950", "gfx950", "gfx1100", "gfx1151", "gfx1201", "gfx1250")
 _AITER_ARCHS = ("gfx942", "gfx942", "gfx950", "gfx950", "gfx1250")
@@ -44,6 +43,22 @@ _FEATURES = (
     *("--deterministic", "--deterministic", "--scale 0.3", "--values peaked", "--values extreme"),
     *("--poison", "--tight", "--only-heads 0", "--only-rows 0"),
 )
+_DTYPES = ("bf16",) * 7 + ("fp16", "fp16", "fp8", "fp8", "mxfp8", "mxfp8", "mxfp4")
+# What the general draw seldom reaches: a family, words that the flags must all have, and the number of problems.
+_RARE = (
+    ("aiter_v3", (":gfx1250", "--dtype bf16", "--pass both"), 16),
+    ("aiter_v3", (":gfx1250", "--dtype bf16", "--pass forward"), 8),
+    ("aiter_v3", (":gfx1250", "--dtype mxfp8"), 8),
+    ("aiter_v3", ("--dtype fp8",), 8),
+    ("aiter_v3", ("atomic_bits=16", "--pass both"), 8),
+    ("ck_tile", ("--dtype mxfp8",), 12),
+    ("ck_tile", ("--dtype mxfp4",), 6),
+    ("ck_tile", ("--dtype fp8",), 8),
+    ("ck_tile", ("splits=3",), 8),
+    ("ck_tile", ("--deterministic", "--pass both", "version=2026"), 8),
+)
+_COMMON_COUNT = 480
+COUNT = _COMMON_COUNT + sum(count for *_, count in _RARE)
 _LENGTHS = (1, 16, 33, 64, 100, 128, 192, 257, 300)
 _FINDING_FIELDS = ("kind", "tensor", "stage", "count", "ranges", "workgroup", "tile", "row", "column", "value")
 _NAN_ABOVE = {"F32": 0x7F800000, "BF16": 0x7F80, "F16": 0x7C00}  # the largest magnitude that is no NaN
@@ -54,7 +69,7 @@ def draw_flags(draw, family):
     options = draw.sample(own_options * 3 + _COMMON_OPTIONS, draw.choice((0, 0, 1, 2)))
     if family != "flash_attn_2":
         options.append(f"version={draw.choice((2025, 2026))}")
-    dtype = draw.choice(("bf16",) * 7 + ("fp16", "fp16", "fp8", "fp8", "mxfp8", "mxfp8", "mxfp4"))
+    dtype = draw.choice(_DTYPES)
     hdim, hdim_v = draw.choice([(n, n) for n in (32, 59, 64, 64, 72, 96, 128, 128, 128, 160, 256)] + [(192, 128)])
     heads, kv_heads = draw.choice(((1, 1), (2, 1), (2, 2), (4, 2)))
     flags = [
@@ -96,14 +111,27 @@ def _draw_lengths(draw, heads, hdim):
 
 
 def frozen_records():
-    """COUNT problems that have a modelled kernel, each family in its share."""
+    """COUNT problems that have a modelled kernel: each family in its share, and then the rare kinds."""
     draw = random.Random(0)
     turns = [family for family, (*_, share) in _FAMILIES.items() for _ in range(share)]
-    for number in range(COUNT):
-        record = None
-        while record is None:
-            record = record_of(draw_flags(draw, turns[number % len(turns)]))
-        yield record
+    for number in range(_COMMON_COUNT):
+        yield _draw_record(draw, turns[number % len(turns)])
+    yield from rare_records()
+
+
+def rare_records():
+    draw = random.Random(1)
+    for family, words, count in _RARE:
+        for _ in range(count):
+            yield _draw_record(draw, family, words)
+
+
+def _draw_record(draw, family, words=()):
+    while True:
+        flags = draw_flags(draw, family)
+        record = record_of(flags) if all(word in flags for word in words) else None
+        if record is not None:
+            return record
 
 
 def record_of(flags):
