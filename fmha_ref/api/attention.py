@@ -1,56 +1,66 @@
 """Running attention on arrays."""
 
 from dataclasses import replace
-from typing import Any, Literal, Unpack
+from typing import Literal
 
-from fmha_ref.api.arrays import converter_like
-from fmha_ref.api.options import Options, make_case
+from fmha_ref.api.keywords import KEYWORDS, make_case, takes_keywords
 from fmha_ref.api.result import Result
+from fmha_ref.arith.from_float64 import round_once
 from fmha_ref.backends.interface import Settings, run
 from fmha_ref.mx.cases import quantise_case
+from fmha_ref.problem.arrays import Array, converter_like, to_numpy
 from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.problem import Unchecked
 
 
+@takes_keywords(KEYWORDS)
 def forward(
-    q: Any,
-    k: Any,
-    v: Any,
+    q: Array,
+    k: Array,
+    v: Array,
     *,
     kernel: str | None = None,
     backend: str = "model",
     quantise: Literal["mxfp8", "mxfp4"] | None = None,
     threads: int | None = None,
-    **options: Unpack[Options],
+    **options: Unchecked,
 ) -> Result:
-    """`o` and `lse`, as the kernel that the spec names gives them.
+    """Compute `o` and `lse` with the bits that a kernel gives.
 
-    Arrays are numpy or torch, `[batch, seqlen, heads, dim]`, with any strides. `quantise` first turns 16-bit inputs
-    into block-scaled ones.
+    Arrays are numpy or torch, `[batch, seqlen, heads, dim]`, with any strides. `kernel` is a spec such as
+    "ck_tile:gfx942". `backend` is model, float64, emulator, hip or torch. `quantise` first turns 16-bit inputs into
+    block-scaled ones. The number of `threads` changes no bit.
     """
     original = make_case("forward", {"q": q, "k": k, "v": v}, kernel, options)
     case = original
-    if quantise:  # the arrays' own strides were those of the 16-bit tensors
+    if quantise:
         case = quantise_case(original, quantise)
         bystanders = {name: original.tensors[name] for name in options.get("bystanders") or ()}
-        placement = Placement.parse(options.get("memory") or {})
+        placement = Placement.parse(options.get("memory") or {})  # without the strides of the 16-bit arrays
         case = replace(case, tensors=case.tensors | bystanders, kernel=original.kernel, placement=placement)
     return Result(run(case, backend, Settings(threads=threads)), converter_like(q), original if quantise else None)
 
 
+@takes_keywords(KEYWORDS)
 def backward(
-    do: Any,
-    q: Any,
-    k: Any,
-    v: Any,
-    o: Any,
-    lse: Any,
+    do: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    o: Array,
+    lse: Array,
     *,
     kernel: str | None = None,
     backend: str = "model",
     threads: int | None = None,
-    **options: Unpack[Options],
+    **options: Unchecked,
 ) -> Result:
-    """`dq`, `dk`, `dv`, `d` and, where the kernel has them, `dq_acc` and `dbias`."""
-    arrays = {"q": q, "k": k, "v": v, "o": o, "lse": lse, "do": do}
-    case = make_case("backward", arrays, kernel, options, narrow=backend == "float64")
+    """Compute `dq`, `dk`, `dv`, `d` and, where the kernel has them, `dq_acc`, `dbias` and `dsink`.
+
+    `o` and `lse` are the forward's outputs, and `do` is the gradient of `o`. The rest is as in `forward`.
+    """
+    if backend == "float64":  # it computes its own o and lse, so it takes them in any type
+        o = round_once(to_numpy("o", o), to_numpy("q", q).dtype)
+        lse = to_numpy("lse", lse).astype("float32")
+    case = make_case("backward", {"q": q, "k": k, "v": v, "o": o, "lse": lse, "do": do}, kernel, options)
     return Result(run(case, backend, Settings(threads=threads)), converter_like(q))

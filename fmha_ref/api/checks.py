@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, get_args
+from typing import get_args
 
-from fmha_ref.api.options import mask_of, selection_of
+from fmha_ref.api.keywords import OPTION_KEYWORDS, problem_fields, selection_of, takes_keywords
 from fmha_ref.api.result import Result
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.backends.interface import Settings
@@ -15,12 +15,13 @@ from fmha_ref.files.atomic_write import check_output
 from fmha_ref.files.hints import Hints
 from fmha_ref.files.ignoring import GAPS
 from fmha_ref.files.load import load_case
-from fmha_ref.problem.arrays import to_numpy
+from fmha_ref.problem.arrays import Array, to_numpy
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import make_problem
+from fmha_ref.problem.masks import Mask
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.problem import Mask, Pass
+from fmha_ref.problem.problem import Pass, Unchecked
 from fmha_ref.problem.tensors import output_names
 from fmha_ref.verify.faults import with_known
 from fmha_ref.verify.known import Known, read_known
@@ -31,6 +32,22 @@ from fmha_ref.verify.verdict import Policy
 FilePath = str | os.PathLike[str]
 Subject = Result | FilePath
 Words = str | Iterable[str] | None  # one, or several
+
+_SHAPE_KEYWORDS = {
+    "batch": "The batch size. By default 1.",
+    "heads": "Query heads. By default 1.",
+    "kv_heads": "KV heads. By default `heads`.",
+    "seqlen_q": "Query rows. By default 128. A list of lengths gives group mode (varlen).",
+    "seqlen_k": "Keys. By default `seqlen_q`.",
+    "starts_q": "Group mode with gaps: each sequence's first row, and the end.",
+    "starts_k": "The same for the keys.",
+    "hdim": "The head dim. By default 64.",
+    "hdim_v": "V's head dim. By default `hdim`.",
+    "dtype": "bf16 (the default), fp16, fp8, mxfp8 or mxfp4.",
+    "bias": "True adds a bias tensor.",
+    "alibi": "True adds ALiBi slopes.",
+    "sink_logits": "True adds a sink logit for each head.",
+}
 
 
 def check(
@@ -50,12 +67,15 @@ def check(
     mask: Mask | None = None,
     dtype: str | None = None,
     pass_: Pass | None = None,
-    **keywords: Any,
+    batches: Iterable[int] | None = None,
+    heads: Iterable[int] | None = None,
+    rows: Iterable[int] | None = None,
+    **outputs: Array,
 ) -> Verification:
-    """Compare a result, a case file or a dump with the model of its kernel. What it returns is true if that passes.
+    """Compare a result, a case file or a dump with the model of its kernel. The Verification is true if it passes.
 
-    Outputs given by name (`o=...`, `dq=...`) take the place of the subject's own, which then only poses the problem.
-    `batches`, `heads` and `rows` choose a part. The named keywords are as the flags of `fmha-ref verify`.
+    Outputs given by name (`o=...`, `dq=...`) are checked in place of the subject's own, on the subject's inputs.
+    `batches`, `heads` and `rows` choose a part. The other keywords are the flags of `fmha-ref verify`.
     """
     policy = Policy.of(accept, identify, strict, known_from(known))
     if report is not None:
@@ -66,9 +86,9 @@ def check(
     hints = Hints(
         ignore=words_of(ignore), names=map or {}, layout=layout, dtype=dtype, pass_=pass_, options={"mask": mask}
     )
-    outputs = {name: x for name, x in keywords.items() if name not in ("batches", "heads", "rows")}
     case = case_of(subject, outputs, hints)
-    case = replace(case, kernel=kernel or case.kernel, selection=selection_of(keywords).within(case.selection))
+    selection = selection_of(batches, heads, rows).within(case.selection)
+    case = replace(case, kernel=kernel or case.kernel, selection=selection)
     settings = Settings(threads=threads)
     if isinstance(subject, Result) and not outputs and subject._run.produced_by != "model":
         real = replace(subject._run, case=case, outputs=case.outputs)
@@ -82,7 +102,7 @@ def check(
     return found
 
 
-def assert_matches(subject: Subject, **keywords: Any) -> Verification:
+def assert_matches(subject: Subject, **keywords: Unchecked) -> Verification:
     """As `check`, but raises AssertionError with the findings and the diagnosis unless it passes."""
     __tracebackhide__ = True
     verification = check(subject, **keywords)
@@ -91,8 +111,8 @@ def assert_matches(subject: Subject, **keywords: Any) -> Verification:
     return verification
 
 
-def case_of(subject: Subject, outputs: Mapping[str, Any], hints: Hints | None = None) -> Case:
-    """The subject's problem under the spec that was stated for it, with its own outputs or with these."""
+def case_of(subject: Subject, outputs: Mapping[str, Array], hints: Hints | None = None) -> Case:
+    """The subject as a case, with these outputs if there are any. Its spec holds only what the user stated."""
     hints = hints or Hints()
     if isinstance(subject, Result):
         if hints != Hints(ignore=hints.ignore):
@@ -109,15 +129,18 @@ def case_of(subject: Subject, outputs: Mapping[str, Any], hints: Hints | None = 
     return with_outputs(case, outputs) if outputs else case
 
 
-def with_outputs(case: Case, outputs: Mapping[str, Any], ignore: tuple[str, ...] = ()) -> Case:
+def with_outputs(case: Case, outputs: Mapping[str, Array], ignore: tuple[str, ...] = ()) -> Case:
     """The case with these arrays in place of all its own outputs."""
     names = output_names(case.problem, case.pass_)
-    if strangers := outputs.keys() - set(names):
-        raise BadInput(f"{', '.join(sorted(strangers))}: the outputs of this pass are {', '.join(names)}")
-    if strangers := set(ignore) - outputs.keys() - {GAPS}:
-        raise BadInput(f"ignore names {min(strangers)!r}, which is neither gaps nor one of {', '.join(outputs)}")
+    unknown = outputs.keys() - set(names)
+    if unknown:
+        raise BadInput(f"{', '.join(sorted(unknown))}: the outputs of this pass are {', '.join(names)}")
+    unknown = set(ignore) - outputs.keys() - {GAPS}
+    if unknown:
+        raise BadInput(f"ignore names {min(unknown)!r}, which is neither gaps nor one of {', '.join(outputs)}")
     arrays = {name: x for name, x in outputs.items() if name not in ignore}
-    if missing := [name for name, x in arrays.items() if x is None]:
+    missing = [name for name, x in arrays.items() if x is None]
+    if missing:
         raise BadInput(f"{', '.join(missing)} is None, so it cannot be checked. Give the array, or leave the name out")
     kept = {name: x for name, x in case.tensors.items() if name not in case.outputs}
     return replace(
@@ -133,10 +156,12 @@ def with_outputs(case: Case, outputs: Mapping[str, Any], ignore: tuple[str, ...]
 
 
 def known_from(path: FilePath | None) -> Known:
+    """The known findings that the file lists, if there is one."""
     return () if path is None else read_known(os.fspath(path))
 
 
 def words_of(words: Words) -> tuple[str, ...]:
+    """One word, several or none, as a tuple."""
     return (words,) if isinstance(words, str) else tuple(words or ())
 
 
@@ -145,19 +170,22 @@ def _paths_of(subject: Subject) -> list[str]:
     return [os.fspath(path) for path in paths if isinstance(path, str | os.PathLike)]
 
 
+@takes_keywords(_SHAPE_KEYWORDS | OPTION_KEYWORDS)
 def sanitize(
     kernel: str,
     *,
     pass_: Pass = "both",
-    memory: Mapping[str, Any] | str = "{}",
+    memory: Mapping[str, Unchecked] | str = "{}",
     known: FilePath | None = None,
-    **problem: Any,
+    **options: Unchecked,
 ) -> MemoryReport:
-    """The memory report of a problem from its shape alone: `batch`, `heads`, `seqlen_q`, `hdim`, `mask`..."""
+    """Report a kernel's stray accesses and unwritten outputs. This needs only shapes, and computes no values.
+
+    `memory` places tensors, as in `forward`. `known` is a file of findings to accept, from `--write-known`.
+    """
     if pass_ not in get_args(Pass):
         raise BadInput(f"pass_ is {pass_!r}; use one of {', '.join(get_args(Pass))}")
-    given = {name: value for name, value in problem.items() if value is not None}
-    shape = {name: value for name, value in given.items() if name != "causal"} | mask_of(given)
-    posed, placement = make_problem(**shape), Placement.parse(memory)
-    resolved = resolve(kernel, posed, pass_, placement)
-    return with_known(walk(resolved, posed, placement), resolved, known_from(known), placement)
+    problem = make_problem(**problem_fields(options))
+    placement = Placement.parse(memory)
+    resolved = resolve(kernel, problem, pass_, placement)
+    return with_known(walk(resolved, problem, placement), resolved, known_from(known), placement)

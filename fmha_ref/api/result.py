@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 
@@ -12,26 +11,29 @@ from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.backends.interface import Run, kernel_of
 from fmha_ref.families.evidence import Evidence
 from fmha_ref.files.case_file import write_case
+from fmha_ref.problem.arrays import Array
 from fmha_ref.problem.case import Case
 from fmha_ref.verify.quantisation import ErrorSplit, split_error
 
 
 class Result:
-    """Each output is an attribute (`o`, `lse`, `dq`, `dk`, `dv`, `d`, `dq_acc`, ...), in the kind of array given.
+    """The outputs of one pass, with the kernel that gave them and its memory report.
 
-    It keeps its own copy of the inputs and the outputs, so a later change to an array does not reach `save`.
+    Each output is an attribute (`o`, `lse`, `dq`, `dk`, `dv`, `d`, `dq_acc`, ...), numpy or torch as `q` was.
+    A result keeps its own copy of the inputs and the outputs, so a later change to an array does not reach `save`.
     """
 
-    def __init__(self, run: Run, convert: Callable[[np.ndarray], Any], unquantised: Case | None = None) -> None:
-        self._run, self._unquantised = run, unquantised
-        self.tensors: dict[str, Any] = {name: convert(x.copy()) for name, x in run.outputs.items()}
+    def __init__(self, run: Run, convert: Callable[[np.ndarray], Array], unquantised: Case | None = None) -> None:
+        self._run = run
+        self._unquantised = unquantised
+        self.tensors: dict[str, Array] = {name: convert(x.copy()) for name, x in run.outputs.items()}
         self.backend: str = run.backend
         self.kernel: str | None = str(run.kernel) if run.kernel else None  # the resolved spec
         self.evidence: Evidence | None = run.evidence
         self.p_cast = run.p_cast
         self.notes: tuple[str, ...] = (*run.case.notes, *run.notes)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Array:
         tensors = vars(self).get("tensors", {})
         if name not in tensors:
             raise AttributeError(f"this result has no {name}; its tensors are {', '.join(tensors)}")
@@ -52,7 +54,7 @@ class Result:
 
     @property
     def memory(self) -> MemoryReport | None:
-        """None for a backend that cannot see addresses."""
+        """The stray accesses and unwritten outputs of this run. None for a backend that cannot see addresses."""
         return self._run.memory
 
     @cached_property

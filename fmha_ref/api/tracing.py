@@ -22,8 +22,7 @@ def trace(
 ) -> Trace:
     """The model's intermediates in the tile that holds this query row and this key, each counted in its sequence.
 
-    The subject is a result, a case file or a dump. With both passes in it, the forward is traced unless `direction`
-    says otherwise.
+    The subject is a result, a case file or a dump. If it has both passes, `direction` defaults to the forward.
     """
     case = case_of(subject, {})
     if isinstance(subject, Result):

@@ -11,7 +11,6 @@ import typer
 
 import fmha_ref
 from fmha_ref.cli import calibrate, demo, dispatch, emulator, golden, kernels, repro, run, sanitize, sweep, verify
-from fmha_ref.cli.help_page import Command
 from fmha_ref.cli.terminal import escaping_output
 from fmha_ref.problem.errors import BadInput, FmhaError
 from fmha_ref.problem.printing import printable
@@ -39,13 +38,24 @@ def _about(
     """
 
 
-def _app(first_word: str) -> typer.Typer:
+def _app(arguments: list[str]) -> typer.Typer:
     """Typer reads the flags of every command that it has, at each start. So it gets only the one that is named."""
-    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.callback(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})(_about)
-    named = [command for command in COMMANDS if command.__name__.replace("_", "-") == first_word]
+    # Only the help is drawn by rich, which is slow to import and would break an error's line to fit a box.
+    shows_help = arguments in ([], ["golden"]) or "-h" in arguments or "--help" in arguments
+    if shows_help:
+        from typer import rich_utils
+
+        rich_utils.COLOR_SYSTEM = None  # `escaping_output` would show the codes as text
+    app = typer.Typer(
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode="markdown" if shows_help else None,
+    )
+    app.callback(context_settings={"help_option_names": ["-h", "--help"]})(_about)
+    named = [command for command in COMMANDS if [command.__name__.replace("_", "-")] == arguments[:1]]
     for command in named or COMMANDS:
-        app.command(cls=Command)(command)
+        app.command()(command)
     if not named:
         app.add_typer(golden.app, name="golden")
     return app
@@ -69,7 +79,7 @@ def main(arguments: list[str] | None = None) -> None:
 def _run(arguments: list[str]) -> None:
     try:
         _refuse_unquoted(arguments)
-        _app(arguments[0] if arguments else "")(arguments, prog_name="fmha-ref")
+        _app(arguments)(arguments, prog_name="fmha-ref")
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)

@@ -6,17 +6,17 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from fmha_ref.cli.flags import Json, Overwrite
+from fmha_ref.cli.flags import JsonFlag, OverwriteFlag
 from fmha_ref.problem.printing import shell_line
 
 
 def calibrate(
     *,
-    output: Annotated[Path | None, Option("--output", "-o", help="The profile. [default: profile-ARCH.json]")] = None,
-    overwrite: Overwrite = False,
+    output: Annotated[Path | None, Option("--output", "-o", help="The profile. By default profile-ARCH.json.")] = None,
+    overwrite: OverwriteFlag = False,
     executions: Annotated[int, Option(help="Of each matrix instruction; 1024 times as many of the others.")] = 2048,
     seed: Annotated[int, Option(help="The seed of the operands.")] = 0,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Measure this GPU's instructions against the models.
 

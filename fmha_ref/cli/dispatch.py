@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fmha_ref.cli.flags import Common, Input, Json, Shape, grouped
+from fmha_ref.cli.flags import InputArgument, InputFlags, JsonFlag, ShapeFlags, grouped
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 
 if TYPE_CHECKING:
@@ -19,21 +19,21 @@ MOST_SHAPES = 200_000
 @grouped
 def dispatch(
     *,
-    words: Input = None,
+    words: InputArgument = None,
     holes: Annotated[
         list[str] | None,
         typer.Option(metavar="AXIS=LIST", help="List shapes without a kernel. AXIS is hdim, seqlen_q or seqlen_k."),
     ] = None,
-    as_json: Json = False,
-    common: Common,
-    shape: Shape,
+    as_json: JsonFlag = False,
+    flags: InputFlags,
+    shape: ShapeFlags,
 ) -> None:
     """Say which kernel upstream runs, and why not the others."""
     from fmha_ref.backends.interface import spec_of
-    from fmha_ref.cli.inputs import pose
+    from fmha_ref.cli.inputs import read_input
     from fmha_ref.families import registry as families
 
-    posed = pose(words, common, shape, as_run=True)
+    posed = read_input(words, flags, shape, as_run=True)
     if holes:
         _list_holes(posed, holes, as_json)
         return

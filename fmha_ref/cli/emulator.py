@@ -6,23 +6,25 @@ from typing import Annotated
 
 import typer
 
-from fmha_ref.cli.flags import Common, Effort, Input, Json, Objects, Shape, grouped
+from fmha_ref.cli.flags import CpuFlags, InputArgument, InputFlags, JsonFlag, ShapeFlags, SourceFlags, grouped
 
 _Object = Annotated[list[str], typer.Option(metavar="[STAGE=]FILE", help="An object of the second kernel.")]
 
 
 @grouped
-def switches(*, words: Input = None, common: Common, shape: Shape, effort: Effort, objects: Objects) -> None:
+def switches(
+    *, words: InputArgument = None, flags: InputFlags, shape: ShapeFlags, cpu: CpuFlags, objects: SourceFlags
+) -> None:
     """Print the kernel spec that a CK code object follows.
 
     It reads what the compiler and the macros decided: unfused_keys, rescale_fma and bf16_cast.
     """
     from fmha_ref.backends.emulator_switches import read_switches
-    from fmha_ref.cli.inputs import case_of, pose
+    from fmha_ref.cli.inputs import case_of, read_input
     from fmha_ref.cli.working import say, working
 
-    posed = pose(words, common, shape)
-    with working(posed, effort, objects, modelled=False) as settings:
+    posed = read_input(words, flags, shape)
+    with working(posed, cpu, objects, modelled=False) as settings:
         found = read_switches(case_of(posed), settings)
     print(found.spec)
     for switch in found.undecided:
@@ -32,13 +34,13 @@ def switches(*, words: Input = None, common: Common, shape: Shape, effort: Effor
 @grouped
 def diff_objects(
     *,
-    words: Input = None,
+    words: InputArgument = None,
     against: _Object,
-    as_json: Json = False,
-    common: Common,
-    shape: Shape,
-    effort: Effort,
-    objects: Objects,
+    as_json: JsonFlag = False,
+    flags: InputFlags,
+    shape: ShapeFlags,
+    cpu: CpuFlags,
+    objects: SourceFlags,
 ) -> None:
     """Compare the bits and memory faults of two code objects.
 
@@ -46,12 +48,12 @@ def diff_objects(
     --against. A difference says "got" of the second and "expected" of the first.
     """
     from fmha_ref.backends import interface
-    from fmha_ref.cli.inputs import case_of, pose
+    from fmha_ref.cli.inputs import case_of, read_input
     from fmha_ref.cli.working import working
     from fmha_ref.verify.compare import check_tensor
 
-    posed = pose(words, common, shape)
-    with working(posed, effort, objects, modelled=False) as settings:
+    posed = read_input(words, flags, shape)
+    with working(posed, cpu, objects, modelled=False) as settings:
         case = case_of(posed)
         other = replace(settings, sources=replace(settings.sources, code_objects=tuple(against)))
         runs = {side: interface.run(case, "emulator", each) for side, each in (("first", settings), ("second", other))}

@@ -1,187 +1,220 @@
-"""Flags that several commands share, as dataclasses that a command takes whole.
+"""Flags that several commands share.
 
-The docstring of each is the heading of its flags in the help.
+Each dataclass here is a group of flags, and its docstring is the title of their panel in the help. A command that is
+decorated with `grouped` takes such a group as one parameter.
 """
 
+import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, get_args
 
-import typer
-from typer import Option
+from typer import Argument, Option
+from typer.models import OptionInfo
 
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
-Backend = Annotated[str, Option(help="model, float64, emulator, hip or torch.")]
-Profile = Annotated[Path | None, Option(help="Your GPU's measured arithmetic, from calibrate.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace an output file that exists.")]
-GridFile = Annotated[str, typer.Argument(metavar="GRID", help="A TOML grid, or the name of a shipped suite.")]
-Input = Annotated[
+from fmha_ref.problem.masks import MASK_HELP
+from fmha_ref.problem.options import OptionValue
+from fmha_ref.problem.problem import OPTIONS
+
+JsonFlag = Annotated[bool, Option("--json", help="Print JSON.")]
+BackendFlag = Annotated[str, Option(help="What runs the kernel: model, float64, emulator, hip or torch.")]
+ProfileFlag = Annotated[Path | None, Option(help="Use your GPU's measured arithmetic, from fmha-ref calibrate.")]
+OverwriteFlag = Annotated[bool, Option("--overwrite", help="Replace an output file that exists.")]
+ThreadsFlag = Annotated[int | None, Option(help="CPU threads. They change no bit. By default every core, up to 8.")]
+GridKernelFlag = Annotated[str | None, Option(metavar="SPEC", help="Use this kernel in place of the grid's.")]
+GridArgument = Annotated[str, Argument(metavar="GRID", help="A TOML grid of problems, or a shipped suite's name.")]
+InputArgument = Annotated[
     list[str] | None,
-    typer.Argument(
-        metavar="[INPUT]...",
-        help="A case file, a dump's files or folder, or a pasted command line in quotes. By default, seeded inputs.",
+    Argument(
+        metavar="INPUT",
+        help="A case file, a dump's files or folder, or a test program's command line in quotes. "
+        "Without it, inputs are generated from a seed.",
     ),
 ]
 
 
 @dataclass(frozen=True)
-class _Attention:
-    """The kernel and the problem, over what a file says."""
+class _KernelFlags:
+    """Kernel (these override what a file says)."""
 
     kernel: Annotated[
         str | None,
         Option(
             metavar="SPEC",
-            help="FAMILY:ARCH[,OPTION=VALUE...], as in ck_tile:gfx942,version=2025. "
-            "The families are ck_tile, rocm_ck, aiter, aiter_v3 and flash_attn_2.",
+            help="The kernel, as FAMILY:ARCH and any OPTION=VALUE. "
+            "For example ck_tile:gfx942,version=2025 or aiter:gfx950 or flash_attn_2:sm90.",
         ),
     ] = None
-    profile: Profile = None
+    profile: ProfileFlag = None
     pass_: Annotated[str | None, Option("--pass", help="forward, backward or both.")] = None
-    dtype: Annotated[str | None, Option(help="bf16, fp16, fp8 (e4m3fn, e4m3fnuz), mxfp8 or mxfp4.")] = None
-    causal: Annotated[
-        bool, Option("--causal", help="As flash-attention's causal=True: bottom_right, and no later key.")
-    ] = False
-    mask: Annotated[
-        str | None, Option(help="none, top_left or bottom_right. The last two are causal unless there is a --window.")
+    dtype: Annotated[
+        str | None, Option(help="The type of q, k and v: bf16, fp16, fp8 (e4m3fn, e4m3fnuz), mxfp8 or mxfp4.")
     ] = None
-    window: Annotated[str | None, Option(metavar="LEFT,RIGHT", help="A sliding window; -1 is unbounded.")] = None
-    scale: Annotated[float | None, Option(help="The softmax scale. [default: 1/sqrt(hdim)]")] = None
-    deterministic: Annotated[bool | None, Option(help="The backward without unordered atomics.")] = None
-    softcap: Annotated[float | None, Option(help="The soft cap of the scores.")] = None
-    dropout_p: Annotated[float | None, Option(help="The dropout probability.")] = None
-    dropout_seed: Annotated[int | None, Option(help="Philox's seed.")] = None
-    dropout_offset: Annotated[int | None, Option(help="Philox's offset.")] = None
-    sink_tokens: Annotated[int | None, Option(help="Leading keys that a window does not hide.")] = None
-    min_seqlen_q: Annotated[int | None, Option(help="Group mode skips sequences of at most this length.")] = None
-    max_seqlen_q: Annotated[int | None, Option(help="Group mode: as passed to the call. [default: the longest]")] = None
-    max_seqlen_k: Annotated[int | None, Option(help="The same for the keys.")] = None
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _OptionFlags:
+    """Options of the problem (these override what a file says)."""
+
+    causal: Annotated[bool, Option("--causal", help=MASK_HELP["causal"])] = False
+    mask: Annotated[str | None, Option(help=MASK_HELP["mask"])] = None
+    window: Annotated[str | None, Option(metavar="LEFT,RIGHT", help=MASK_HELP["window"])] = None
+    # This stands for one flag for each option that Problem declares. It holds those given, by Problem's field names.
+    problem_options: Mapping[str, OptionValue] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _DumpFlags:
     """Reading a dump."""
 
     layout: Annotated[
         list[str] | None,
-        Option(metavar="[NAME=]AXES", help="Its axes: bshd, bhsd or sbhd. Or one tensor's. [default: inferred]"),
+        Option(metavar="[NAME=]AXES", help="All tensors' axes, or one's: bshd, bhsd or sbhd. By default inferred."),
     ] = None
     shape: Annotated[list[str] | None, Option(metavar="NAME=1x2x3x4", help="The shape of a raw tensor.")] = None
-    map_: Annotated[list[str] | None, Option("--map", metavar="q=NAME", help="Its name for a tensor.")] = None
-    ignore: Annotated[list[str] | None, Option(metavar="NAME", help="Entries to leave out, as in ref_out,'*_ck'.")] = (
-        None
-    )
+    map_: Annotated[list[str] | None, Option("--map", metavar="q=NAME", help="The dump's name for a tensor.")] = None
+    ignore: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Leave out these entries of the dump, as in ref_out,'*_ck'.")
+    ] = None
 
 
 @dataclass(frozen=True)
-class _Placing:
+class _PlacementFlags:
     """Where tensors lie in memory."""
 
     memory: Annotated[
         str | None,
-        Option(metavar="JSON", help="""Strides, base, size or neighbour, as in '{"dq_acc": {"size": 40000}}'."""),
+        Option(metavar="JSON", help="""A tensor's strides, base, size or neighbour: '{"dq_acc": {"size": 40000}}'."""),
     ] = None
     tight: Annotated[bool, Option("--tight", help="Place allocations back to back.")] = False
-    poison: Annotated[bool, Option("--poison", help="Fill outputs, and all memory around, with NaN bytes.")] = False
+    poison: Annotated[bool, Option("--poison", help="Fill outputs, and all unused memory, with NaN bytes.")] = False
 
 
 @dataclass(frozen=True)
-class _Part:
-    """A part of a large problem."""
+class _SelectionFlags:
+    """Computing a part of a large problem."""
 
-    only_batches: Annotated[str | None, Option(metavar="LIST", help="Only these batches, as in 0,6-7.")] = None
+    only_batches: Annotated[str | None, Option(metavar="LIST", help="Only these batch entries, as in 0,6-7.")] = None
     only_heads: Annotated[str | None, Option(metavar="LIST", help="Only these query heads.")] = None
     only_rows: Annotated[str | None, Option(metavar="LIST", help="Only these rows of each output.")] = None
 
 
 @dataclass(frozen=True)
-class Common(_Part, _Placing, _Reading, _Attention):
-    """For any input. A dataclass lists the fields of its last base first."""
+class InputFlags(_SelectionFlags, _PlacementFlags, _DumpFlags, _OptionFlags, _KernelFlags):
+    """The flags that go with any INPUT. The help shows the last base first."""
 
 
 @dataclass(frozen=True)
-class Shape:
+class ShapeFlags:
     """Seeded inputs, in place of INPUT."""
 
-    batch: Annotated[int | None, Option(help="The batch size. [default: 1]")] = None
-    heads: Annotated[int | None, Option(help="Query heads. [default: 1]")] = None
-    kv_heads: Annotated[int | None, Option(help="KV heads. [default: --heads]")] = None
+    batch: Annotated[int | None, Option(help="The batch size. By default 1.")] = None
+    heads: Annotated[int | None, Option(help="Query heads. By default 1.")] = None
+    kv_heads: Annotated[int | None, Option(help="KV heads. By default --heads.")] = None
     seqlen_q: Annotated[
-        str | None, Option(help="Query rows; a list such as 100,0,33 is group mode. [default: 128]")
+        str | None, Option(help="Query rows. By default 128. A list such as 100,0,33 gives group mode (varlen).")
     ] = None
-    seqlen_k: Annotated[str | None, Option(help="Keys. [default: --seqlen-q]")] = None
+    seqlen_k: Annotated[str | None, Option(help="Keys. By default --seqlen-q.")] = None
     starts_q: Annotated[str | None, Option(help="Group mode with gaps: each sequence's first row, and the end.")] = None
-    starts_k: Annotated[str | None, Option(help="The same for the keys. [default: no gaps]")] = None
-    hdim: Annotated[int | None, Option(help="The head dim. [default: 64]")] = None
-    hdim_v: Annotated[int | None, Option(help="V's head dim. [default: --hdim]")] = None
-    bias: Annotated[bool | None, Option("--bias", help="With a bias tensor.")] = None
-    alibi: Annotated[bool | None, Option("--alibi", help="With ALiBi slopes.")] = None
-    sink_logits: Annotated[bool | None, Option("--sink-logits", help="With a sink logit for each head.")] = None
-    seed: Annotated[int | None, Option(help="The seed of the values. [default: 0]")] = None
-    values: Annotated[str | None, Option(help="normal, uniform, integers, peaked or extreme. [default: normal]")] = None
+    starts_k: Annotated[str | None, Option(help="The same for the keys. By default there are no gaps.")] = None
+    hdim: Annotated[int | None, Option(help="The head dim. By default 64.")] = None
+    hdim_v: Annotated[int | None, Option(help="V's head dim. By default --hdim.")] = None
+    bias: Annotated[bool | None, Option("--bias", help="Add a bias tensor.")] = None
+    alibi: Annotated[bool | None, Option("--alibi", help="Add ALiBi slopes.")] = None
+    sink_logits: Annotated[bool | None, Option("--sink-logits", help="Add a sink logit for each head.")] = None
+    seed: Annotated[int | None, Option(help="The seed of the values. By default 0.")] = None
+    values: Annotated[
+        str | None, Option(help="The distribution: normal (the default), uniform, integers, peaked or extreme.")
+    ] = None
 
 
 @dataclass(frozen=True)
-class Effort:
-    """Effort."""
+class CpuFlags:
+    """CPU time."""
 
-    threads: Annotated[int | None, Option(help="[default: every core, up to 8]")] = None
-    yes: Annotated[bool, Option("--yes", help="Do all the work, however long it will take.")] = False
+    threads: ThreadsFlag = None
+    yes: Annotated[bool, Option("--yes", help="Do all the work, even if it will take more than an hour.")] = False
 
 
 @dataclass(frozen=True)
-class Objects:
-    """Real kernels."""
+class SourceFlags:
+    """Where real kernels come from."""
 
     aiter_root: Annotated[Path | None, Option(help="Your AITER checkout, in place of the pinned wheel.")] = None
     ck_root: Annotated[Path | None, Option(help="Your Composable Kernel checkout.")] = None
-    code_object: Annotated[list[str] | None, Option(metavar="[STAGE=]FILE", help="Your own code object.")] = None
+    code_object: Annotated[
+        list[str] | None, Option(metavar="[STAGE=]FILE", help="Your own code object, for the main kernel or for STAGE.")
+    ] = None
 
 
 @dataclass(frozen=True)
-class Emulating:
+class EmulatorFlags:
     """With --backend emulator."""
 
-    waves: Annotated[str | None, Option(help="How waves take turns: lockstep or to_barrier. [default: lockstep]")] = (
-        None
-    )
+    waves: Annotated[str | None, Option(help="How waves take turns: lockstep (the default) or to_barrier.")] = None
     workgroup: Annotated[
         str | None, Option(metavar="TILE,HEAD,BATCH", help="Run only this workgroup of the main kernel.")
     ] = None
-    max_instructions: Annotated[int | None, Option(help="The limit for one workgroup.")] = None
+    max_instructions: Annotated[int | None, Option(help="Stop a workgroup after this many instructions.")] = None
 
 
 @dataclass(frozen=True)
-class Gpu:
-    """On a GPU."""
+class GpuFlags:
+    """With --backend hip or torch."""
 
-    repeat: Annotated[int, Option(help="Run this often, and show which outputs vary.")] = 1
-    library: Annotated[str | None, Option(help="For the torch backend: aiter, flash_attn or pytorch.")] = None
+    repeat: Annotated[int, Option(help="Run this many times, and show which outputs vary.")] = 1
+    library: Annotated[str | None, Option(help="What the torch backend calls: aiter, flash_attn or pytorch.")] = None
+
+
+def flag_name(parameter: str) -> str:
+    """`--kv-heads` for `kv_heads`."""
+    return "--" + parameter.replace("_", "-")
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
     """Show typer the fields of each dataclass parameter as flags, and hand the command the dataclass."""
     parameters = inspect.signature(command).parameters.values()
-    groups: dict[str, Any] = {p.name: p.annotation for p in parameters if dataclasses.is_dataclass(p.annotation)}
-    flags = [p for p in parameters if p.name not in groups]
-    flags += [field for group in groups.values() for field in inspect.signature(group).parameters.values()]
+    groups: dict[str, type] = {each.name: each.annotation for each in parameters if _is_group(each)}
+    flags = [each.replace(kind=each.KEYWORD_ONLY) for each in parameters if each.name not in groups]
+    for group in groups.values():
+        flags += _flags_of(group)
 
     @functools.wraps(command)
-    def wrapper(**given: Any) -> None:
+    def wrapper(**given: object) -> None:
+        options = {option.field: given.pop(option.short_name, None) for option in OPTIONS}
         for name, group in groups.items():
-            given[name] = group(**{field.name: given.pop(field.name) for field in dataclasses.fields(group)})
+            if issubclass(group, InputFlags):
+                given["problem_options"] = {key: value for key, value in options.items() if value is not None}
+            given[name] = group(**{each.name: given.pop(each.name) for each in dataclasses.fields(group)})
         command(**given)
 
-    wrapper.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flags])  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {p.name: p.annotation for p in flags}
-    wrapper.headings = {  # type: ignore[attr-defined]
-        name: str(part.__doc__).rstrip(".")
-        for group in groups.values()
-        for part in group.__mro__[:-1]
-        for name in inspect.get_annotations(part)
-    }
+    vars(wrapper)["__signature__"] = inspect.Signature(flags)
+    wrapper.__annotations__ = {flag.name: flag.annotation for flag in flags}
     return wrapper
+
+
+def _is_group(parameter: inspect.Parameter) -> bool:
+    return dataclasses.is_dataclass(parameter.annotation)
+
+
+def _flags_of(group: type) -> Iterator[inspect.Parameter]:
+    """A group's flags, each in the panel of the class that declares it."""
+    for part in reversed(group.__mro__[:-1]):
+        panel = str(part.__doc__).rstrip(".")
+        for name, annotation in inspect.get_annotations(part).items():
+            if name == "problem_options":
+                for option in OPTIONS:
+                    yield _flag(option.short_name, option.limits.type | None, Option(help=option.help), panel, None)
+            else:
+                kind, info = get_args(annotation)
+                yield _flag(name, kind, info, panel, getattr(part, name))
+
+
+def _flag(name: str, kind: object, info: OptionInfo, panel: str, default: object) -> inspect.Parameter:
+    info = copy.copy(info)  # an alias such as OverwriteFlag appears in several panels
+    info.rich_help_panel = panel
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info])

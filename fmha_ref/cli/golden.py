@@ -8,8 +8,16 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from fmha_ref.cli.flags import Backend, Effort, GridFile, Json, Objects, Overwrite, Profile, grouped
-from fmha_ref.cli.help_page import Command
+from fmha_ref.cli.flags import (
+    BackendFlag,
+    CpuFlags,
+    GridArgument,
+    JsonFlag,
+    OverwriteFlag,
+    ProfileFlag,
+    SourceFlags,
+    grouped,
+)
 from fmha_ref.problem.errors import BadInput
 
 app = typer.Typer(no_args_is_help=True, help="Make and replay sets of golden outputs.")
@@ -17,20 +25,20 @@ _SKIPS_SHOWN = 5
 _UNREAD_SHOWN = 10
 
 
-@app.command(cls=Command)
+@app.command()
 @grouped
 def make(
     *,
-    source: GridFile,
+    source: GridArgument,
     output: Annotated[Path, Option("--output", "-o", help="A new folder, or with --compact a .json file.")],
     compact: Annotated[bool, Option("--compact", help="Store seeds and digests, and no tensor.")] = False,
     raw: Annotated[bool, Option("--raw", help="Store .bin files for a C++ harness.")] = False,
     kernel: Annotated[str | None, Option(metavar="SPEC", help="In place of the grid's.")] = None,
-    profile: Profile = None,
-    backend: Backend = "model",
-    overwrite: Overwrite = False,
-    effort: Effort,
-    objects: Objects,
+    profile: ProfileFlag = None,
+    backend: BackendFlag = "model",
+    overwrite: OverwriteFlag = False,
+    cpu: CpuFlags,
+    objects: SourceFlags,
 ) -> None:
     """Run every case of a grid, and store the results."""
     from fmha_ref.backends.interface import Settings
@@ -52,9 +60,9 @@ def make(
     form: Form = "compact" if compact else "raw" if raw else "full"
     grid = load_grid(source, kernel)
     seconds = core_seconds(grid, range(len(grid)), backend)
-    announce(seconds, effort.yes, "Make the grid smaller", f"these {len(grid):,} cases")
+    announce(seconds, cpu.yes, "Make the grid smaller", f"these {len(grid):,} cases")
     with compile_notice(), progress_bar() as progress:
-        settings = Settings(threads=effort.threads, progress=progress, sources=sources_of(objects))
+        settings = Settings(threads=cpu.threads, progress=progress, sources=sources_of(objects))
         made = make_goldens(grid, output, form, backend=backend, settings=settings, overwrite=overwrite)
     for case in made.skipped[:_SKIPS_SHOWN]:
         print(f"skipped {case['name']}: {case['reason']}")
@@ -62,14 +70,14 @@ def make(
     print(f"wrote {len(made.cases)} cases to {output}{skipped}\n{ABOUT[made.produced_by]}")
 
 
-@app.command(cls=Command)
+@app.command()
 def check(
     sources: Annotated[
-        list[str] | None, typer.Argument(metavar="[SET]...", help="Golden sets, case files, folders or shipped suites.")
+        list[str] | None, typer.Argument(metavar="SET", help="Golden sets, case files, folders or shipped suites.")
     ] = None,
     kernel: Annotated[str | None, Option(metavar="SPEC", help="In place of each case's.")] = None,
-    threads: Annotated[int | None, Option(help="[default: every core, up to 8]")] = None,
-    as_json: Json = False,
+    threads: Annotated[int | None, Option(help="By default every core, up to 8.")] = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Replay goldens on the model, and say what changed.
 

@@ -1,128 +1,140 @@
 """From INPUT and the flags to a case, or to the recipe for one."""
 
 import os
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from fmha_ref.cli.flags import Common, Shape
+from fmha_ref.cli.flags import InputFlags, ShapeFlags, flag_name
 from fmha_ref.families.pasted.reader import looks_like_command, parse_command, refuse_other_command
 from fmha_ref.families.profile import use_profile
+from fmha_ref.files.hints import Hints
 from fmha_ref.files.ignoring import GAPS
-from fmha_ref.files.load import Hints, load_case, load_dumps
+from fmha_ref.files.load import load_case, load_dumps
 from fmha_ref.files.names import TENSORS, shortlist
 from fmha_ref.problem.case import Case, Reading
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import make_problem
+from fmha_ref.problem.masks import NO_MASK, Masking
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.problem import Problem
+from fmha_ref.problem.problem import Unchecked
 from fmha_ref.problem.selection import Selection
 from fmha_ref.workflows.recipe import POISON, Recipe, usual_pass
 
-Posed = TypeVar("Posed", Case, Recipe)
-# Flags that set the field of a Problem with their own name.
-_PROBLEM_FLAGS = [field.name for field in fields(Problem) if field.name != "dtype" and hasattr(Common, field.name)]
+CaseOrRecipe = TypeVar("CaseOrRecipe", Case, Recipe)
 
 
-def pose(words: list[str] | None, common: Common, shape: Shape, as_run: bool = False) -> Case | Recipe:
-    """With `as_run`, a pasted forward that stores no LSE keeps its own instance, in place of the twin that does."""
+def read_input(words: list[str] | None, flags: InputFlags, shape: ShapeFlags, as_run: bool = False) -> Case | Recipe:
+    """A case if INPUT names files. Otherwise a recipe, whose tensors are not made yet.
+
+    A pasted forward that stores no LSE is normally run as its twin that does. With `as_run` it keeps its own instance.
+    """
     given = {name: value for name, value in asdict(shape).items() if value is not None}
     pasted = is_pasted(words)
-    if words and (extra := given.keys() - ({"seed", "values"} if pasted else set())):
-        raise BadInput(f"--{min(extra).replace('_', '-')} describes generated inputs, and cannot be used with INPUT")
+    seeding = {name: given.pop(name) for name in ("seed", "values") if name in given and (pasted or not words)}
+    if words and given:
+        raise BadInput(f"{flag_name(min(given))} describes generated inputs, and cannot be used with INPUT")
     if words and not pasted:
-        return load(words, common)
-    hints = _hints(common)
-    if common.layout or hints.shapes or hints.names or set(hints.ignore) - {GAPS}:
+        return _load(words, flags)
+    hints = _hints(flags)
+    if flags.layout or hints.shapes or hints.names or set(hints.ignore) - {GAPS}:
         raise BadInput("--layout, --shape, --map and --ignore describe a dump, and there is none")
-    recipe = _pasted(" ".join(words), common, hints, as_run) if words else _from_flags(given, hints)
-    recipe = replace(recipe, **{name: given[name] for name in ("seed", "values") if name in given})
-    return _with_flags(recipe, common if not words else replace(common, kernel=None))
+    if words:
+        recipe = _from_command(" ".join(words), flags.kernel, hints, as_run)
+        flags = replace(flags, kernel=None)  # it is part of the recipe's spec now
+    else:
+        recipe = _from_shape(given, hints)
+    return _with_flags(replace(recipe, **seeding), flags)
 
 
 def is_pasted(words: list[str] | None) -> bool:
+    """Whether INPUT is a test program's command line, and not a file."""
     return bool(words and not Path(words[0][:255]).exists() and looks_like_command(" ".join(words)))
 
 
-def load(paths: list[str], common: Common) -> Case:
-    """For commands that compute. Outputs play no part in them, so what is unused is only named."""
-    _refuse_commands(paths)
-    case = _read_with_flags(load_case(paths, _hints(common)), common)
-    inputs = [case.labels.get(name, name) for name in case.inputs]
-    unused = [each.name + " (it may be an option)" * (each.kind == "option") for each in case.unused]
-    unused = [name for name in unused if name not in inputs]
-    return replace(case, notes=(*case.notes, f"not used: {shortlist(unused)}")) if unused else case
-
-
-def load_each(paths: list[str], common: Common) -> dict[str, Case]:
-    """The dumps to verify, by a label for each."""
+def read_dumps(paths: list[str], flags: InputFlags) -> dict[str, Case]:
+    """The dumps to verify, each under a label for the report."""
     if is_pasted(paths):
-        parse_command(" ".join(paths))  # one that is not understood is told so first
+        parse_command(" ".join(paths))  # an error in the command line comes first
         raise BadInput(
             "a command line has no outputs to verify. Give it to dispatch, sanitize or run, or dump its tensors"
         )
     _refuse_commands(paths)
-    return {label: _read_with_flags(case, common) for label, case in load_dumps(paths, _hints(common)).items()}
+    return {label: _dump_with_flags(case, flags) for label, case in load_dumps(paths, _hints(flags)).items()}
+
+
+def case_of(given: Case | Recipe) -> Case:
+    """The case itself, or the one that the recipe makes."""
+    return given if isinstance(given, Case) else given.case()
+
+
+def placement_of(flags: InputFlags, stored: Placement) -> Placement:
+    """The stored placement under --memory, --poison and --tight."""
+    placement = Placement.parse(flags.memory or {}, over=stored)
+    return replace(placement, fill=POISON if flags.poison else placement.fill, tight=flags.tight or placement.tight)
+
+
+def _load(paths: list[str], flags: InputFlags) -> Case:
+    """For commands that compute. They check no stored output, so an unused entry is a note and not an error."""
+    _refuse_commands(paths)
+    case = _dump_with_flags(load_case(paths, _hints(flags)), flags)
+    inputs = [case.labels.get(name, name) for name in case.inputs]
+    unused = [f"{each.name} (it may be an option)" if each.kind == "option" else each.name for each in case.unused]
+    unused = [name for name in unused if name not in inputs]
+    return replace(case, notes=(*case.notes, f"not used: {shortlist(unused)}")) if unused else case
 
 
 def _refuse_commands(paths: list[str]) -> None:
     refuse_other_command(" ".join(path for path in paths if not os.path.lexists(path)))
 
 
-def _read_with_flags(case: Case, common: Common) -> Case:
+def _dump_with_flags(case: Case, flags: InputFlags) -> Case:
     """The flags hold for the dump's other readings too. A tensor that --memory places is a bystander, and in use."""
 
     def with_flags(other: Reading) -> Reading:
-        return Reading(other.message, lambda: _with_flags(other.read(), common))
+        return Reading(other.message, lambda: _with_flags(other.read(), flags))
 
-    case = _with_flags(case, common)
+    case = _with_flags(case, flags)
     bystanders = case.placement.tensors.keys() & case.tensors.keys() - TENSORS
     unused = tuple(each for each in case.unused if each.name not in bystanders)
     return replace(case, unused=unused, other_readings=tuple(map(with_flags, case.other_readings)))
 
 
-def case_of(posed: Case | Recipe) -> Case:
-    return posed if isinstance(posed, Case) else posed.case()
-
-
-def placement_of(common: Common, stored: Placement) -> Placement:
-    placement = Placement.parse(common.memory or {}, over=stored)
-    return replace(placement, fill=POISON if common.poison else placement.fill, tight=common.tight or placement.tight)
-
-
-def _hints(common: Common) -> Hints:
+def _hints(flags: InputFlags) -> Hints:
     return Hints.parse(
-        pass_=common.pass_,
-        layout=common.layout,
-        dtype=common.dtype,
-        causal=common.causal,
-        shapes=common.shape,
-        names=common.map_,
-        ignore=common.ignore,
-        softmax_scale=common.scale,
-        launch_seqlen_q=common.max_seqlen_q,
-        launch_seqlen_k=common.max_seqlen_k,
-        **{name: getattr(common, name) for name in _PROBLEM_FLAGS},
+        pass_=flags.pass_,
+        layout=flags.layout,
+        dtype=flags.dtype,
+        causal=flags.causal,
+        shapes=flags.shape,
+        names=flags.map_,
+        ignore=flags.ignore,
+        mask=flags.mask,
+        window=flags.window,
+        **dict[str, Unchecked](flags.problem_options),
     )
 
 
-def _from_flags(given: dict[str, Any], hints: Hints) -> Recipe:
-    keywords = {name: value for name, value in given.items() if name not in ("seed", "values")}
-    keywords |= {name: _lengths(name, text) for name, text in given.items() if name.startswith(("seqlen", "starts"))}
-    problem = make_problem(**keywords, **_options(hints, {}))
+def _from_shape(shape: dict[str, Unchecked], hints: Hints) -> Recipe:
+    shape |= {name: _lengths(name, text) for name, text in shape.items() if name.startswith(("seqlen", "starts"))}
+    problem = make_problem(**shape, **_problem_fields(hints, NO_MASK))
     return Recipe(problem, hints.pass_ or usual_pass(problem))
 
 
-def _pasted(line: str, common: Common, hints: Hints, as_run: bool) -> Recipe:
+def _from_command(line: str, kernel: str | None, hints: Hints, as_run: bool) -> Recipe:
     pasted = parse_command(line)
-    problem = replace(pasted.problem, **_options(hints, {"mask": pasted.problem.mask, "window": pasted.problem.window}))
+    problem = replace(pasted.problem, **_problem_fields(hints, pasted.problem.masking))
     pass_ = hints.pass_ or pasted.pass_
-    kernel = pasted.kernel(common.kernel, with_lse=not (as_run and pass_ == "forward"))
+    kernel = pasted.kernel(kernel, with_lse=not (as_run and pass_ == "forward"))
     return Recipe(problem, pass_, kernel, pasted.seed, pasted.values, pasted.placement, notes=pasted.notes)
 
 
-def _options(hints: Hints, stored: dict[str, Any]) -> dict[str, Any]:
-    return hints.override(stored) | ({"dtype": hints.dtype} if hints.dtype else {})
+def _problem_fields(hints: Hints, stored: Masking) -> dict[str, Unchecked]:
+    """The fields of Problem that the flags set."""
+    fields = {**hints.options, **hints.masking(stored)._asdict()}
+    if hints.dtype:
+        fields["dtype"] = hints.dtype
+    return fields
 
 
 def _lengths(name: str, text: str) -> int | list[int]:
@@ -130,14 +142,14 @@ def _lengths(name: str, text: str) -> int | list[int]:
     try:
         return [int(word) for word in text.rstrip(",").split(",")] if listed else int(text)
     except ValueError:
-        raise BadInput(f"--{name.replace('_', '-')} is {text!r}; give a length, or a list such as 100,0,33") from None
+        raise BadInput(f"{flag_name(name)} is {text!r}; give a length, or a list such as 100,0,33") from None
 
 
-def _with_flags(posed: Posed, common: Common) -> Posed:
-    if common.profile:
-        use_profile(common.profile)
-    placement = placement_of(common, posed.placement)
-    selection = Selection.parse(common.only_batches, common.only_heads, common.only_rows)
-    selection.check(posed.problem)
-    selection = selection.within(posed.selection)
-    return replace(posed, kernel=common.kernel or posed.kernel, placement=placement, selection=selection)
+def _with_flags(given: CaseOrRecipe, flags: InputFlags) -> CaseOrRecipe:
+    if flags.profile:
+        use_profile(flags.profile)
+    placement = placement_of(flags, given.placement)
+    selection = Selection.parse(flags.only_batches, flags.only_heads, flags.only_rows)
+    selection.check(given.problem)
+    selection = selection.within(given.selection)
+    return replace(given, kernel=flags.kernel or given.kernel, placement=placement, selection=selection)

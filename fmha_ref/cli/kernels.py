@@ -2,24 +2,31 @@
 
 import json
 
-from fmha_ref.cli.flags import Common, Input, Json, Objects, Shape, grouped
+from fmha_ref.cli.flags import InputArgument, InputFlags, JsonFlag, ShapeFlags, SourceFlags, grouped
 
 
 @grouped
-def kernels(*, words: Input = None, as_json: Json = False, common: Common, shape: Shape, objects: Objects) -> None:
+def kernels(
+    *,
+    words: InputArgument = None,
+    as_json: JsonFlag = False,
+    flags: InputFlags,
+    shape: ShapeFlags,
+    objects: SourceFlags,
+) -> None:
     """Fetch and build a problem's real kernels ahead of time.
 
     Without --kernel or INPUT, fetch the pinned wheel and list what has been built.
     """
     from fmha_ref.backends.interface import kernel_of
-    from fmha_ref.cli.inputs import pose
+    from fmha_ref.cli.inputs import read_input
     from fmha_ref.cli.working import sources_of
     from fmha_ref.families.plans.planner import find_stages
 
-    if not words and common == Common() and shape == Shape() and objects == Objects():
+    if not words and flags == InputFlags() and shape == ShapeFlags() and objects == SourceFlags():
         _list_cache(as_json)
         return
-    posed = pose(words, common, shape)
+    posed = read_input(words, flags, shape)
     kernel = kernel_of(posed)
     sources = sources_of(objects)
     stages = [stage for way in kernel.passes for stage in find_stages(kernel, way, posed.problem, sources).stages]

@@ -5,15 +5,15 @@ from typing import Annotated
 
 import typer
 
-from fmha_ref.cli.flags import Overwrite
+from fmha_ref.cli.flags import OverwriteFlag
 from fmha_ref.problem.errors import BadInput
 
 
 def repro(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Without it, list the gallery.")] = None,
+    name: Annotated[str | None, typer.Argument(metavar="NAME", help="Without it, list the gallery.")] = None,
     save: Annotated[Path | None, typer.Option(help="Write the faulty side as a case file.")] = None,
     save_fixed: Annotated[Path | None, typer.Option(help="Write the fixed side as a case file.")] = None,
-    overwrite: Overwrite = False,
+    overwrite: OverwriteFlag = False,
 ) -> None:
     """Reproduce an upstream bug, faulty beside fixed."""
     from fmha_ref.cli.working import compile_notice

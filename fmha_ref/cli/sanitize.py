@@ -6,7 +6,18 @@ from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
-from fmha_ref.cli.flags import Backend, Common, Effort, Emulating, Input, Json, Objects, Overwrite, Shape, grouped
+from fmha_ref.cli.flags import (
+    BackendFlag,
+    CpuFlags,
+    EmulatorFlags,
+    InputArgument,
+    InputFlags,
+    JsonFlag,
+    OverwriteFlag,
+    ShapeFlags,
+    SourceFlags,
+    grouped,
+)
 from fmha_ref.cli.judging import KnownFindings
 from fmha_ref.problem.errors import BadInput, FmhaError
 
@@ -23,19 +34,19 @@ VALUES_WITHIN = 3  # seconds: a problem this small runs with values, so that eac
 @grouped
 def sanitize(
     *,
-    words: Input = None,
-    backend: Backend = "model",
+    words: InputArgument = None,
+    backend: BackendFlag = "model",
     addresses_only: Annotated[
         bool, typer.Option("--addresses-only", help="Compute no values, even for a small problem.")
     ] = False,
-    as_json: Json = False,
-    overwrite: Overwrite = False,
+    as_json: JsonFlag = False,
+    overwrite: OverwriteFlag = False,
     findings: KnownFindings,
-    common: Common,
-    shape: Shape,
-    effort: Effort,
-    objects: Objects,
-    emulation: Emulating,
+    flags: InputFlags,
+    shape: ShapeFlags,
+    cpu: CpuFlags,
+    objects: SourceFlags,
+    emulation: EmulatorFlags,
 ) -> None:
     """Report stray accesses, and outputs left unwritten.
 
@@ -52,15 +63,15 @@ def sanitize(
     if addresses_only and backend != "model":
         raise BadInput(f"--addresses-only walks the model's schedule, so it cannot be used with --backend {backend}")
     emulating(interface.Settings(), emulation, backend)  # refuses flags that the backend does not take
-    known = findings.read(overwrite, [*(words or ()), common.profile, *(objects.code_object or ())])
-    posed, has_values = _whole_problem(words, common, shape)
+    known = findings.read(overwrite, [*(words or ()), flags.profile, *(objects.code_object or ())])
+    posed, has_values = _whole_problem(words, flags, shape)
     if backend != "hip":  # where a device completes the spec
         interface.kernel_of(posed)  # a problem without a kernel is refused before its inputs are made
-    if backend == "model" and (addresses_only or not has_values or seconds_for(posed, effort) > VALUES_WITHIN):
+    if backend == "model" and (addresses_only or not has_values or seconds_for(posed, cpu) > VALUES_WITHIN):
         kernel, result = interface.kernel_of(posed), None
-        report, notes = _walk(kernel, posed, effort.yes)
+        report, notes = _walk(kernel, posed, cpu.yes)
     else:
-        with working(posed, effort, objects, modelled=False, emulated=backend == "emulator") as settings:
+        with working(posed, cpu, objects, modelled=False, emulated=backend == "emulator") as settings:
             result = interface.run(case_of(posed), backend, emulating(settings, emulation, backend))
         assert result.kernel and result.memory  # the backends that give none are refused above
         kernel, report, notes = result.kernel, result.memory, [*posed.notes, *result.notes]
@@ -83,28 +94,30 @@ def sanitize(
     raise typer.Exit(1 if report.faults else 0)
 
 
-def _whole_problem(words: list[str] | None, common: Common, shape: Shape) -> "tuple[Case | Recipe, bool]":
+def _whole_problem(words: list[str] | None, flags: InputFlags, shape: ShapeFlags) -> "tuple[Case | Recipe, bool]":
     """What to walk, and whether the input has values for all of it. Zeros stand in for those that a file lacks."""
     import numpy as np
 
-    from fmha_ref.cli.inputs import is_pasted, pose
+    from fmha_ref.cli.inputs import is_pasted, read_input
     from fmha_ref.problem.case import Case
     from fmha_ref.problem.selection import Selection
     from fmha_ref.problem.tensors import input_names, logical_shapes
 
     if not words or is_pasted(words):
-        return pose(words, common, shape), True
-    reading = replace(common, only_batches=None, only_heads=None, only_rows=None)
-    case = pose(words, reading if common.pass_ not in ("both", "backward") else replace(reading, pass_=None), shape)
+        return read_input(words, flags, shape), True
+    reading = replace(flags, only_batches=None, only_heads=None, only_rows=None)
+    case = read_input(
+        words, reading if flags.pass_ not in ("both", "backward") else replace(reading, pass_=None), shape
+    )
     assert isinstance(case, Case)
-    pass_ = cast("Pass", common.pass_ or _pass_of(case))
+    pass_ = cast("Pass", flags.pass_ or _pass_of(case))
     shapes = logical_shapes(case.problem)
     zeros = {
         name: np.zeros(shapes[name], np.float32 if name == "lse" else case.tensors["q"].dtype)
         for name in input_names(case.problem, pass_)
         if name not in case.tensors
     }
-    selection = Selection.parse(common.only_batches, common.only_heads, common.only_rows)
+    selection = Selection.parse(flags.only_batches, flags.only_heads, flags.only_rows)
     has_values = not zeros and (case.selection.whole or pass_ != "backward")
     return replace(case, pass_=pass_, tensors=case.tensors | zeros, selection=selection), has_values
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from fmha_ref.cli.flags import Backend, Gpu, GridFile, Objects, Overwrite, Profile, grouped
+from fmha_ref.cli.flags import BackendFlag, GpuFlags, GridArgument, OverwriteFlag, ProfileFlag, SourceFlags, grouped
 from fmha_ref.cli.judging import Accept, KnownFindings
 from fmha_ref.problem.errors import BadInput, NoKernel
 
@@ -30,8 +30,8 @@ class Where:
 
     shard: Annotated[str, Option(metavar="I/N", help="Only part I of N, counted from 1.")] = "1/1"
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None
-    jobs: Annotated[int | None, Option(min=1, max=1024, help="Local processes. [default: a core each]")] = None
-    threads: Annotated[int | None, Option(min=1, max=1024, help="For each case. [default: 1 in a worker]")] = None
+    jobs: Annotated[int | None, Option(min=1, max=1024, help="Local processes. By default a core each.")] = None
+    threads: Annotated[int | None, Option(min=1, max=1024, help="For each case. By default 1 in a worker.")] = None
     yes: Annotated[bool, Option("--yes", help="Start even if it will take more than an hour.")] = False
 
 
@@ -42,24 +42,26 @@ class Outputs:
     output: Annotated[Path | None, Option("--output", "-o", help="Write a line of JSON for each case.")] = None
     junit: Annotated[Path | None, Option(help="Write JUnit XML.")] = None
     resume: Annotated[bool, Option("--resume", help="Run only the cases that --output lacks.")] = False
-    overwrite: Overwrite = False
+    overwrite: OverwriteFlag = False
 
 
 @grouped
 def sweep(
     *,
-    source: GridFile,
-    backend: Backend = "model",
-    against: Annotated[str | None, Option(help="model or sanitizer. [default: model; sanitizer for the model]")] = None,
+    source: GridArgument,
+    backend: BackendFlag = "model",
+    against: Annotated[
+        str | None, Option(help="model or sanitizer. By default model; sanitizer for the model.")
+    ] = None,
     addresses_only: Annotated[bool, Option("--addresses-only", help="Sanitize without computing values.")] = False,
     kernel: Annotated[str | None, Option(metavar="SPEC", help="In place of the grid's.")] = None,
-    profile: Profile = None,
+    profile: ProfileFlag = None,
     accept: Accept = None,
     findings: KnownFindings,
     outputs: Outputs,
     where: Where,
-    objects: Objects,
-    gpu: Gpu,
+    objects: SourceFlags,
+    gpu: GpuFlags,
 ) -> None:
     """Check a grid of problems, by the model or the sanitizer."""
     from fmha_ref.cli.working import announce, check_objects, say, sources_of

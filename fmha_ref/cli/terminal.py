@@ -15,9 +15,12 @@ class _Escaping(io.TextIOBase):
     def __init__(self, stream: TextIO | None) -> None:
         self.stream = stream or io.StringIO()  # None if the shell closed it
 
+    @property
+    def encoding(self) -> str:  # type: ignore[override]
+        return self.stream.encoding or "utf-8"
+
     def write(self, text: str) -> int:
-        encoding = self.stream.encoding or "utf-8"
-        self.stream.write(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+        self.stream.write(printable(text).encode(self.encoding, "backslashreplace").decode(self.encoding))
         return len(text)
 
     def flush(self) -> None:

@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fmha_ref.cli.flags import Common, Effort, Gpu, Input, Json, Objects, Overwrite, Shape, grouped
+from fmha_ref.cli.flags import (
+    CpuFlags,
+    GpuFlags,
+    InputArgument,
+    InputFlags,
+    JsonFlag,
+    OverwriteFlag,
+    ShapeFlags,
+    SourceFlags,
+    grouped,
+)
 from fmha_ref.cli.judging import Accept, KnownFindings
 from fmha_ref.problem.errors import BadInput
 
@@ -30,7 +40,7 @@ class _Verdict:
     ] = False
     accept: Accept = None
     report: Annotated[Path | None, typer.Option(metavar="OUT.html", help="Write a page with heat maps.")] = None
-    overwrite: Overwrite = False
+    overwrite: OverwriteFlag = False
 
 
 @dataclass(frozen=True)
@@ -53,31 +63,31 @@ class Judging(KnownFindings, _Verdict):
 @grouped
 def verify(
     *,
-    dumps: Annotated[list[str], typer.Argument(metavar="DUMP...", help="Case files or dumps, or one dump's files.")],
+    dumps: Annotated[list[str], typer.Argument(metavar="DUMP", help="Case files or dumps, or one dump's files.")],
     strict: Strict = False,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
     judging: Judging,
-    common: Common,
-    effort: Effort,
+    flags: InputFlags,
+    cpu: CpuFlags,
 ) -> None:
     """Check every bit of a dump against its kernel's model.
 
     What the spec leaves out is found from the dump, among the builds that exist. Here --kernel may be an architecture
     alone, such as gfx942. If bits differ, say where, and which other build or which mistake gives them.
     """
-    from fmha_ref.cli.inputs import load_each
+    from fmha_ref.cli.inputs import read_dumps
     from fmha_ref.cli.working import working
     from fmha_ref.verify.resolve.candidates import default_kernel
     from fmha_ref.verify.steps import refuse_unread, verify_case
 
-    policy = judging.policy(strict, [*dumps, common.profile])
-    cases = load_each(dumps, common)
+    policy = judging.policy(strict, [*dumps, flags.profile])
+    cases = read_dumps(dumps, flags)
     for label, case in cases.items():
         refuse_unread(case, label if len(cases) > 1 else None)
     found = {}
     for label, case in cases.items():
         usual = default_kernel(case)
-        with working(replace(case, kernel=str(usual) if usual else None), effort) as settings:
+        with working(replace(case, kernel=str(usual) if usual else None), cpu) as settings:
             found[label] = verify_case(case, settings, policy)
     _conclude(found, as_json, judging, policy)
 
@@ -85,32 +95,32 @@ def verify(
 @grouped
 def diff(
     *,
-    words: Input = None,
+    words: InputArgument = None,
     backend: Annotated[str, typer.Option(help="emulator, hip, torch or float64.")],
-    as_json: Json = False,
+    as_json: JsonFlag = False,
     judging: Judging,
-    common: Common,
-    shape: Shape,
-    effort: Effort,
-    objects: Objects,
-    gpu: Gpu,
+    flags: InputFlags,
+    shape: ShapeFlags,
+    cpu: CpuFlags,
+    objects: SourceFlags,
+    gpu: GpuFlags,
 ) -> None:
     """Run a real kernel, and verify its bits and its addresses.
 
     The kernel runs on --backend, and its model on the same input. To check dumps that you have, use verify.
     """
     from fmha_ref.backends import interface
-    from fmha_ref.cli.inputs import case_of, pose
+    from fmha_ref.cli.inputs import case_of, read_input
     from fmha_ref.cli.working import check_objects, working
     from fmha_ref.verify.steps import verify_run
 
     if backend == "model":
         raise BadInput("the model always equals itself: name another --backend, or check a dump with verify")
     check_objects(objects, backend)
-    policy = judging.policy(not judging.identify, [*(words or ()), common.profile, *(objects.code_object or ())])
-    posed = pose(words, common, shape)
+    policy = judging.policy(not judging.identify, [*(words or ()), flags.profile, *(objects.code_object or ())])
+    posed = read_input(words, flags, shape)
     with working(
-        posed, effort, objects, emulated=backend == "emulator", float64_runs=int(backend == "float64")
+        posed, cpu, objects, emulated=backend == "emulator", float64_runs=int(backend == "float64")
     ) as settings:
         result = interface.run(case_of(posed), backend, replace(settings, **vars(gpu)))
         verification = verify_run(result, settings, policy)

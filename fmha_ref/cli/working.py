@@ -9,7 +9,7 @@ from dataclasses import replace
 from fmha_ref.arith import jit
 from fmha_ref.backends.cost import estimate_seconds, float64_seconds, input_seconds
 from fmha_ref.backends.interface import Settings
-from fmha_ref.cli.flags import Effort, Emulating, Objects
+from fmha_ref.cli.flags import CpuFlags, EmulatorFlags, SourceFlags
 from fmha_ref.cli.terminal import escaping_output, plain_stderr
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.registry import resolve
@@ -25,14 +25,14 @@ def say(text: str) -> None:
     print(text, file=sys.stderr)
 
 
-def seconds_for(posed: Case | Recipe, effort: Effort, modelled: bool = True, float64_runs: int = 0) -> float:
+def seconds_for(posed: Case | Recipe, cpu: CpuFlags, modelled: bool = True, float64_runs: int = 0) -> float:
     """What it takes to make the inputs, to run the model if `modelled`, and to run float64 attention so many times."""
     seconds = float64_runs * float64_seconds(posed.problem, posed.pass_, posed.selection) if float64_runs else 0.0
     if isinstance(posed, Recipe):
         seconds += input_seconds(posed.problem, posed.pass_, posed.selection)
     if modelled and posed.kernel:
         kernel = resolve(posed.kernel, posed.problem, posed.pass_, posed.placement)
-        seconds += estimate_seconds(kernel, posed.problem, posed.selection, thread_count(effort.threads))
+        seconds += estimate_seconds(kernel, posed.problem, posed.selection, thread_count(cpu.threads))
     return seconds
 
 
@@ -67,33 +67,33 @@ def compile_notice() -> Iterator[None]:
         jit.on_compile.remove(notice)
 
 
-def check_objects(objects: Objects, backend: str) -> None:
+def check_objects(objects: SourceFlags, backend: str) -> None:
     given = [name for name, value in vars(objects).items() if value]
     if given and backend in ("model", "float64", "torch"):
         raise BadInput(f"--{given[0].replace('_', '-')} is for --backend emulator or hip, not for {backend}")
 
 
-def sources_of(objects: Objects) -> Sources:
+def sources_of(objects: SourceFlags) -> Sources:
     return Sources(objects.aiter_root, objects.ck_root, tuple(objects.code_object or ()))
 
 
 @contextlib.contextmanager
 def working(
     posed: Case | Recipe,
-    effort: Effort,
-    objects: Objects | None = None,
+    cpu: CpuFlags,
+    objects: SourceFlags | None = None,
     modelled: bool = True,
     emulated: bool = False,
     float64_runs: int = 0,
 ) -> Iterator[Settings]:
     """Refuses hours of work without `--yes`. Enter it before a recipe's inputs are made, which may be most of it."""
-    seconds = seconds_for(posed, effort, modelled, float64_runs)
-    announce(seconds, effort.yes, "Choose a part with --only-batches, --only-heads and --only-rows")
+    seconds = seconds_for(posed, cpu, modelled, float64_runs)
+    announce(seconds, cpu.yes, "Choose a part with --only-batches, --only-heads and --only-rows")
     with compile_notice(), progress_bar(emulated or seconds > 2) as progress:
-        yield Settings(threads=effort.threads, progress=progress, sources=sources_of(objects or Objects()))
+        yield Settings(threads=cpu.threads, progress=progress, sources=sources_of(objects or SourceFlags()))
 
 
-def emulating(settings: Settings, flags: Emulating, backend: str) -> Settings:
+def emulating(settings: Settings, flags: EmulatorFlags, backend: str) -> Settings:
     given = {name: value for name, value in vars(flags).items() if value is not None}
     if given and backend != "emulator":
         raise BadInput(f"--{min(given).replace('_', '-')} is for --backend emulator")

@@ -1,4 +1,4 @@
-"""Case files: a problem, its tensors and its kernel spec in one `.safetensors` file (docs/files.md)."""
+"""Case files: a problem, its tensors and its kernel spec in one `.safetensors` file (docs/reference/formats.md)."""
 
 import re
 from collections.abc import Mapping
@@ -15,19 +15,16 @@ from fmha_ref.files.safetensors_file import read_metadata, read_safetensors, wri
 from fmha_ref.files.stored import describe
 from fmha_ref.problem.case import Case, Digits
 from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.masks import resolve_mask
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.problem import default_window
+from fmha_ref.problem.problem import OPTIONS
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import LENGTHS, Tensors, length_tensors
 
 FORMAT = "fmha-ref-case/1"
 
-# Problem's options that are left out when zero or false, by their keys.
-_OPTIONAL = {name: name for name in ("deterministic", "softcap", "dropout_p", "dropout_seed", "dropout_offset")}
-_OPTIONAL |= {name: name for name in ("sink_tokens", "min_seqlen_q")}
-_OPTIONAL |= {"max_seqlen_q": "launch_seqlen_q", "max_seqlen_k": "launch_seqlen_k"}
 _OF_THE_HEADER = ("format", "memory", "selection", "evidence", "digits")
-KEYS = {"kernel", "pass", "softmax_scale", "mask", "window", *_OPTIONAL, *_OF_THE_HEADER}
+KEYS = {"kernel", "pass", "mask", "window", *(option.name for option in OPTIONS), *_OF_THE_HEADER}
 
 
 def write_case(path: str | Path, case: Case, overwrite: bool = True) -> None:
@@ -57,8 +54,8 @@ def case_metadata(case: Case) -> dict[str, str]:
         "pass": case.pass_,
         "softmax_scale": repr(problem.softmax_scale),
         "mask": problem.mask,
-        "window": problem.window != default_window(problem.mask, None) and "{},{}".format(*problem.window),
-        **{key: str(getattr(problem, name)).lower() for key, name in _OPTIONAL.items() if getattr(problem, name)},
+        "window": problem.masking != resolve_mask(problem.mask) and "{},{}".format(*problem.window),
+        **{option.name: str(getattr(problem, option.field)).lower() for option in problem.options_in_use},
         "memory": case.placement != Placement() and _sorted(case.placement).to_json(),
         "selection": not case.selection.whole and case.selection.to_json(),
         "evidence": case.evidence,

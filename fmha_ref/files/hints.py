@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any, get_args
 
 from fmha_ref.problem.errors import BadInput
-from fmha_ref.problem.problem import Pass, default_window
+from fmha_ref.problem.masks import NO_MASK, Masking, resolve_mask
+from fmha_ref.problem.problem import Pass
 
 LAYOUTS = ("bshd", "bhsd", "sbhd")
 DTYPES = ("bf16", "fp16", "fp8", "e4m3fn", "e4m3fnuz", "mxfp8", "mxfp4")
-_OPTIONS = {"mask", "window", "softmax_scale", "deterministic", "softcap", "sink_tokens", "min_seqlen_q"}
-_OPTIONS |= {"dropout_p", "dropout_seed", "dropout_offset", "launch_seqlen_q", "launch_seqlen_k"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,10 +38,7 @@ class Hints:
         for flag, (value, allowed) in choices.items():
             if value is not None and value not in allowed:
                 raise BadInput(f"--{flag} is {value!r}; use one of {', '.join(allowed)}")
-        if self.causal and self.options.get("mask") not in (None, "bottom_right"):
-            raise BadInput(f"--causal means --mask bottom_right; leave it out to use --mask {self.options['mask']}")
-        if unknown := sorted(set(self.options) - _OPTIONS):
-            raise BadInput(f"{', '.join(unknown)}: not an option of a problem")
+        self.masking()  # refuses flags that contradict each other
 
     def _split_layouts(self) -> None:
         """`layout` may be given as the flag is: `bshd,dq_acc=bhsd`."""
@@ -83,21 +79,14 @@ class Hints:
             options=options,
         )
 
-    def override(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """A file's options under the user's.
+    @property
+    def states_mask(self) -> bool:
+        """Whether any of --causal, --mask and --window is given."""
+        return self.causal or "mask" in self.options or "window" in self.options
 
-        A new mask realigns a stored window, and `none` removes it. `--causal` cuts any window's right side to 0.
-        """
-        options = {**stored, **self.options}
-        if self.causal:
-            options["mask"] = "bottom_right"
-        elif "window" in self.options and "mask" not in self.options and stored.get("mask", "none") == "none":
-            options["mask"] = "none" if tuple(options["window"]) == (-1, -1) else "bottom_right"
-        if "window" not in self.options and "none" in (options.get("mask"), stored.get("mask")):
-            options["window"] = None
-        left, right = default_window(options.get("mask", "none"), options.get("window"))
-        options["window"] = (left, 0 if self.causal else right)
-        return options
+    def masking(self, stored: Masking = NO_MASK) -> Masking:
+        """The user's mask and window, over those of a file or a pasted command."""
+        return resolve_mask(self.options.get("mask"), self.options.get("window"), self.causal, over=stored)
 
 
 def _items(texts: Iterable[str] | None) -> list[str]:

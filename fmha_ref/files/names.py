@@ -7,7 +7,7 @@ import numpy as np
 
 from fmha_ref.files.stored import Entries, Skipped, describe, is_tensor
 from fmha_ref.files.stored_options import plain_value, same_value
-from fmha_ref.problem import printing
+from fmha_ref.problem import printing, problem
 from fmha_ref.problem.case import ignore_flag
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.tensors import BACKWARD_OUTPUTS, FORWARD_OUTPUTS, SECOND_RUN
@@ -55,18 +55,11 @@ _OPTIONS = {
     "sliding_window": "sliding_window_size",
     "window_size_left": "window_left",
     "window_size_right": "window_right",
-    "sink_tokens": "sink_size",
-    "softmax_scale": "scale sm_scale scale_s scaling",
-    "softcap": "logits_soft_cap logit_softcap logit_cap attn_logit_softcapping",
-    "dropout_p": "dropout p_drop p_dropout",
-    "dropout_seed": "philox_seed drop_seed",
-    "dropout_offset": "philox_offset drop_offset",
-    "max_seqlen_q": "max_q",
-    "max_seqlen_k": "max_seqlen_kv max_k",
+    **{option.name: " ".join(option.aliases) for option in problem.OPTIONS},
     "kernel": "kernel_spec",
     "how_v3_bf16_cvt": "v3_bf16_cvt",
     "is_v3_atomic_fp32": "v3_atomic_fp32",
-    **dict.fromkeys(("deterministic", "rng_state", "min_seqlen_q", "max_seqlen", "layout", "dtype", "pass"), ""),
+    **dict.fromkeys(("rng_state", "max_seqlen", "layout", "dtype", "pass"), ""),
 }
 _OUT_OF_SCOPE = {
     "paged KV": "block_table block_tables page_table kv_page_indices page_block_size",

@@ -11,12 +11,13 @@ from fmha_ref.files.hints import Hints
 from fmha_ref.files.log import Alternative, Log
 from fmha_ref.files.stored import Entries, RawBytes, TextValues, describe, is_tensor
 from fmha_ref.problem.errors import BadInput, NotModelled
-from fmha_ref.problem.problem import Problem
+from fmha_ref.problem.masks import MASK_CODES, NO_MASK, UNBOUNDED, Mask, Masking, resolve_mask
+from fmha_ref.problem.options import OptionValue, ProblemOption
+from fmha_ref.problem.problem import OPTIONS, Problem
 
 _MAX_ITEMS = 4
-_MASKS = {"none": "none", "no_mask": "none", "top_left": "top_left", "bottom_right": "bottom_right"}
-_MASKS |= {"causal": "bottom_right", "0": "none", "1": "top_left", "t": "top_left", "2": "bottom_right"}
-_MASKS |= {"b": "bottom_right"}
+_MASKS: dict[str, Mask] = {"none": "none", "no_mask": "none", "top_left": "top_left", "bottom_right": "bottom_right"}
+_MASKS |= {"causal": "bottom_right", **MASK_CODES}
 _CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
 # Arguments that PyTorch's scaled_dot_product_attention does not have.
 _NOT_PYTORCHS = ("window_size", "window_size_left", "window_size_right", "how_v3_bf16_cvt", "is_v3_atomic_fp32")
@@ -106,6 +107,11 @@ class StoredOptions:
             raise self.wrong(name, "true or false")
         return bool(items[0]) if items else None
 
+    def option(self, option: ProblemOption) -> OptionValue | None:
+        """The stored value of a declared option."""
+        readers = {bool: self.flag, int: self.integer, float: self.number}
+        return readers[option.limits.type](option.name)
+
     def wrong(self, name: str, form: str) -> BadInput:
         return BadInput(f"the dump's {name} is {describe(self.entries[name])}; it must be {form}")
 
@@ -121,27 +127,26 @@ def host_arguments(stored: StoredOptions) -> dict[str, int]:
 
 def problem_options(stored: StoredOptions, shape: Problem, hints: Hints, log: Log) -> dict[str, Any]:
     """Problem's options: the user's, over the dump's. `shape` is the problem without them."""
-    state = stored.integers("rng_state", (2,), "a seed and an offset")
-    seed = _agreed("rng_state", state[0] if state else None, "dropout_seed", stored.integer("dropout_seed"))
-    offset = _agreed("rng_state", state[1] if state else None, "dropout_offset", stored.integer("dropout_offset"))
-    given = {
-        "softmax_scale": stored.number("softmax_scale"),
-        "softcap": stored.number("softcap"),
-        "deterministic": stored.flag("deterministic"),
-        "dropout_p": stored.number("dropout_p"),
-        "dropout_seed": seed,
-        "dropout_offset": offset,
-        "min_seqlen_q": stored.integer("min_seqlen_q"),
-        "sink_tokens": stored.integer("sink_tokens"),
-        "launch_seqlen_q": _launch_seqlen(stored, "q", shape, log),
-        "launch_seqlen_k": _launch_seqlen(stored, "k", shape, log),
-        **_mask(stored, shape, hints, log),
-    }
-    options = hints.override({name: value for name, value in given.items() if value is not None})
-    if stored.flag("causal") and "window" in hints.options and "mask" not in hints.options:
-        options["window"] = (options["window"][0], 0)  # --window replaces the stored window, and not `causal`
+    given = {option.field: stored.option(option) for option in OPTIONS}
 
-    if "mask" not in options:
+    # These options can be stored in a second way too.
+    seed, offset = stored.integers("rng_state", (2,), "a seed and an offset") or (None, None)
+    given["dropout_seed"] = _agreed("rng_state", seed, "dropout_seed", stored.integer("dropout_seed"))
+    given["dropout_offset"] = _agreed("rng_state", offset, "dropout_offset", stored.integer("dropout_offset"))
+    given["launch_seqlen_q"] = _launch_seqlen(stored, "q", shape, log)
+    given["launch_seqlen_k"] = _launch_seqlen(stored, "k", shape, log)
+    stored_masking = _masking(stored, shape, hints, log)
+    window = _window(stored)
+    if window and len(window) == 3 and window[2]:
+        given["sink_tokens"] = _agreed("window_size", window[2], "sink_tokens", stored.integer("sink_tokens") or None)
+
+    masking = hints.masking(stored_masking or NO_MASK)
+    if stored.flag("causal") and "mask" not in hints.options:
+        masking = masking.without_later_keys()  # --window replaces the stored window, and not `causal`
+    options = {name: value for name, value in given.items() if value is not None}
+    options = {**options, **hints.options, **masking._asdict()}
+
+    if stored_masking is None and not hints.states_mask:
         log.notes.append("the dump gives no mask: none is assumed (--mask, --window)")
     if "softmax_scale" not in options:
         log.notes.append(f"the dump gives no scale: 1/sqrt(hdim) = {shape.softmax_scale:.6g} is assumed (--scale)")
@@ -171,7 +176,8 @@ def _launch_seqlen(stored: StoredOptions, side: str, shape: Problem, log: Log) -
     return None
 
 
-def _mask(stored: StoredOptions, shape: Problem, hints: Hints, log: Log) -> dict[str, object]:
+def _masking(stored: StoredOptions, shape: Problem, hints: Hints, log: Log) -> Masking | None:
+    """The dump's own mask and window, or None if it says nothing about them."""
     if isinstance(stored.value("mask"), np.ndarray | RawBytes):
         raise NotModelled(
             f"the dump has mask ({describe(stored.entries['mask'])}): a mask given as a tensor is not modelled"
@@ -187,18 +193,13 @@ def _mask(stored: StoredOptions, shape: Problem, hints: Hints, log: Log) -> dict
         raise BadInput("the dump has causal set, and also mask=none")
     window = _window(stored) or _sliding_window(stored, shape, hints, log)
     if causal is None and mask is None and window is None:
-        return {}
-    left, right = window[:2] if window else (-1, -1)
-    if causal or (window is None and mask in ("top_left", "bottom_right")):
-        right = 0
-    if (left, right) == (-1, -1):
-        mask = mask if mask and stored.of_case_file else "none"
-    elif mask in (None, "none"):
+        return None
+    masking = resolve_mask(None if causal else mask, window[:2] if window else None, causal)
+    if masking.window == UNBOUNDED:  # only a case file keeps a mask that hides nothing
+        return masking if stored.of_case_file else NO_MASK
+    if mask is None or mask == "none":
         mask = _alignment(stored, shape, hints, log)
-    options: dict[str, object] = {"mask": mask, "window": (left, right)}
-    if window and len(window) == 3 and window[2]:
-        options["sink_tokens"] = _agreed("window_size", window[2], "sink_tokens", stored.integer("sink_tokens") or None)
-    return options
+    return Masking(mask, masking.window)
 
 
 def _window(stored: StoredOptions) -> list[int] | None:
@@ -237,7 +238,7 @@ def _sliding_window(stored: StoredOptions, shape: Problem, hints: Hints, log: Lo
     return window
 
 
-def _alignment(stored: StoredOptions, shape: Problem, hints: Hints, log: Log) -> str:
+def _alignment(stored: StoredOptions, shape: Problem, hints: Hints, log: Log) -> Mask:
     """For a dump that does not state it. It matters only where the lengths differ."""
     if shape.seqlens_q == shape.seqlens_k or hints.causal or "mask" in hints.options or not stored.flag("causal"):
         return "bottom_right"

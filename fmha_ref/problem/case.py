@@ -3,13 +3,14 @@
 import shlex
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
 from fmha_ref.problem.errors import BadInput, NotModelled
+from fmha_ref.problem.masks import resolve_mask
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.problem import DType, Pass, Problem, default_window
+from fmha_ref.problem.problem import DType, Pass, Problem, Unchecked
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import (
     DESCALES,
@@ -48,22 +49,24 @@ class Unused(NamedTuple):
 
     @property
     def message(self) -> str:
+        """Why this entry stops a verification, and how to leave it out."""
         return unsettled_message([self])
 
 
 def unsettled_message(unused: Iterable[Unused]) -> str:
-    """One message for all that may be an output or an option. It is empty if there is none."""
+    """One message about every unused entry that may be an output or an option. It is empty if there is none."""
     unsettled = [each for each in unused if each.kind != "extra"]
     sentences = [each.cause for each in unsettled[:_MOST_CAUSES]]
     if len(unsettled) > _MOST_CAUSES:
         sentences.append(f"{len(unsettled) - _MOST_CAUSES} more entries are not used")
-    if names := [each.name for each in unsettled if each.can_ignore]:
+    names = [each.name for each in unsettled if each.can_ignore]
+    if names:
         sentences.append(f"To leave {'it' if len(unsettled) == 1 else 'them'} out, add {ignore_flag(names)}")
     return ".\n  ".join(sentences) if len(unsettled) > 1 else ". ".join(sentences)
 
 
 def ignore_flag(names: Iterable[str]) -> str:
-    """As a shell takes it. A comma would part a name in two, so a wildcard stands for it."""
+    """The --ignore flag for these names, quoted for a shell. A comma would split a name, so `?` stands for it."""
     return "--ignore " + shlex.quote(",".join(name.replace(",", "?") for name in names))
 
 
@@ -76,7 +79,7 @@ class Reading(NamedTuple):
 
 @dataclass(frozen=True)
 class Case:
-    """Logical tensors by their canonical names: every input of the pass, and any of its outputs."""
+    """A problem and its tensors: every input of the pass, and any of its outputs, named and shaped as in tensors.py."""
 
     problem: Problem
     pass_: Pass
@@ -99,7 +102,8 @@ class Case:
     def __post_init__(self) -> None:
         if self.pass_ not in get_args(Pass):
             raise BadInput(f"pass is {self.pass_!r}; use one of {', '.join(get_args(Pass))}")
-        if missing := [name for name in input_names(self.problem, self.pass_) if name not in self.tensors]:
+        missing = [name for name in input_names(self.problem, self.pass_) if name not in self.tensors]
+        if missing:
             raise BadInput(f"the {self.pass_.replace('both', 'backward')} pass needs {', '.join(missing)}")
         self.selection.check(self.problem)
         shapes = logical_shapes(self.problem)
@@ -109,6 +113,7 @@ class Case:
 
     @property
     def inputs(self) -> Tensors:
+        """The tensors that the pass reads."""
         return {name: self.tensors[name] for name in input_names(self.problem, self.pass_)}
 
     @property
@@ -137,16 +142,17 @@ def _check_tensor(problem: Problem, name: str, tensor: np.ndarray, shape: tuple[
         raise BadInput(f"{name} is {tensor.dtype}; with {problem.dtype} inputs it must be {allowed[0]}")
 
 
-def infer_problem(tensors: Mapping[str, np.ndarray], **options: Any) -> Problem:
-    """The problem that these tensors pose. `options` are Problem's; a scale of None means 1/sqrt(hdim)."""
-    if missing := [name for name in "qkv" if name not in tensors]:
+def infer_problem(tensors: Mapping[str, np.ndarray], **options: Unchecked) -> Problem:
+    """The problem that has these tensors. `options` are `causal` and the fields of Problem that shapes do not give."""
+    missing = [name for name in "qkv" if name not in tensors]
+    if missing:
         raise BadInput(f"{', '.join(missing)} missing: an attention problem needs q, k and v")
-    q, k, v = (tensors[name] for name in "qkv")
+    q, k, v = tensors["q"], tensors["k"], tensors["v"]
     varlen = "cu_seqlens_q" in tensors or "cu_seqlens_k" in tensors
-    for name, x in zip("qkv", (q, k, v), strict=True):
-        if x.ndim != 4 - varlen:
+    for name in "qkv":
+        if tensors[name].ndim != (3 if varlen else 4):
             wanted = "[total, heads, dim] with cu_seqlens" if varlen else "[batch, seqlen, heads, dim]"
-            raise BadInput(f"{name} has shape {list(x.shape)}; it must be {wanted}")
+            raise BadInput(f"{name} has shape {list(tensors[name].shape)}; it must be {wanted}")
     for side, x in (("q", q), ("k", k)):
         if varlen:
             options[f"starts_{side}"], options[f"seqlens_{side}"] = _group_lengths(tensors, side, len(x))
@@ -154,14 +160,15 @@ def infer_problem(tensors: Mapping[str, np.ndarray], **options: Any) -> Problem:
             raise NotModelled(f"seqlens_{side} without cu_seqlens_{side} (a padded batch) is not modelled")
         else:
             options[f"seqlens_{side}"] = (x.shape[1],) * len(x)
+    batch = len(options["seqlens_q"])
     if "bias" in tensors:
-        shape = (1,) * varlen + tensors["bias"].shape + (1, 1)
-        options["bias"] = (1 if shape[0] == 1 else len(options["seqlens_q"]), 1 if shape[1] == 1 else q.shape[-2])
+        shape = (1,) * varlen + tensors["bias"].shape + (1, 1)  # a bias with too few axes is refused by Case
+        options["bias"] = (1 if shape[0] == 1 else batch, 1 if shape[1] == 1 else q.shape[-2])
     if "alibi_slopes" in tensors:
-        options["alibi"] = (1 if tensors["alibi_slopes"].shape[:1] == (1,) else len(options["seqlens_q"]),)
+        options["alibi"] = (1 if tensors["alibi_slopes"].shape[:1] == (1,) else batch,)
     if options.get("softmax_scale") is None:
         options["softmax_scale"] = max(q.shape[-1], 1) ** -0.5
-    options["window"] = default_window(options.get("mask", "none"), options.get("window"))
+    options |= resolve_mask(options.get("mask"), options.get("window"), options.pop("causal", None))._asdict()
     return Problem(
         dtype=_dtype_name(q.dtype, scaled=any(name in tensors for name in SCALES)),
         heads=q.shape[-2],

@@ -12,13 +12,14 @@ import numbers
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import fields
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import ml_dtypes
 import numpy as np
 
 from fmha_ref.problem.errors import BadInput
-from fmha_ref.problem.problem import MAX_SLICES, DType, Pass, Problem, default_window
+from fmha_ref.problem.masks import resolve_mask
+from fmha_ref.problem.problem import MAX_SLICES, DType, Pass, Problem, Unchecked
 from fmha_ref.problem.tensors import (
     ELEMENT_TYPES,
     MX_BLOCK,
@@ -58,42 +59,54 @@ def make_problem(
     hdim: int = 64,
     hdim_v: int | None = None,
     dtype: DType = "bf16",
-    **options: Any,
+    **options: Unchecked,
 ) -> Problem:
-    """A list of lengths gives group mode. What is None follows its counterpart; the scale defaults to 1/sqrt(hdim).
+    """A problem from a few numbers. A list of lengths gives group mode.
 
-    `options` are Problem's. `bias=True` and `alibi=True` ask for one for each batch entry and head, and `starts_q`
-    and `starts_k` leave gaps.
+    `kv_heads`, `seqlen_k` and `hdim_v` default to `heads`, `seqlen_q` and `hdim`. `options` are `causal` and the other
+    fields of Problem. `bias=True` and `alibi=True` ask for one for each batch entry and head.
     """
+    options |= resolve_mask(options.get("mask"), options.get("window"), options.pop("causal", None))._asdict()
     known = {field.name for field in fields(Problem)} - {"seqlens_q", "seqlens_k", "hdim_q"}
-    if unknown := sorted(options.keys() - known):
+    unknown = sorted(options.keys() - known)
+    if unknown:
         raise BadInput(f"{', '.join(unknown)}: no such option of a problem. There are {', '.join(sorted(known))}")
     for name, count in {"batch": batch, "heads": heads, "kv_heads": kv_heads, "hdim": hdim, "hdim_v": hdim_v}.items():
         if not isinstance(count, numbers.Integral | None):
             raise BadInput(f"{name} is {count!r}; it must be a whole number")
+
     lengths = {"q": _lengths(seqlen_q)}
     lengths["k"] = lengths["q"] if seqlen_k is None else _lengths(seqlen_k)
     lists = [given for given in lengths.values() if isinstance(given, tuple)]
-    batch = batch if batch is not None else len(lists[0]) if lists else 1
+    if batch is None:
+        batch = len(lists[0]) if lists else 1
     if not 1 <= batch <= MAX_SLICES:
         raise BadInput(f"batch is {batch}; it must lie between 1 and {MAX_SLICES}")
     varlen = bool(lists or options.get("starts_q") or options.get("starts_k"))
     for side, given in lengths.items():
-        each = options[f"seqlens_{side}"] = given if isinstance(given, tuple) else (given,) * batch
-        if len(each) != batch:
-            raise BadInput(f"seqlen_{side} lists {len(each)} sequences, but the batch has {batch}")
+        seqlens = given if isinstance(given, tuple) else (given,) * batch
+        if len(seqlens) != batch:
+            raise BadInput(f"seqlen_{side} lists {len(seqlens)} sequences, but the batch has {batch}")
+        options[f"seqlens_{side}"] = seqlens
         if varlen:
-            options[f"starts_{side}"] = tuple(options.get(f"starts_{side}") or (0, *itertools.accumulate(each)))
-    for name, whole in (("bias", (1 if varlen else batch, heads)), ("alibi", (batch,))):
-        options[name] = whole if options.get(name) is True else options.get(name) or None
+            options[f"starts_{side}"] = tuple(options.get(f"starts_{side}") or (0, *itertools.accumulate(seqlens)))
+
+    full_extents = {"bias": (1 if varlen else batch, heads), "alibi": (batch,)}
+    for name, extents in full_extents.items():
+        options[name] = extents if options.get(name) is True else options.get(name) or None
     if options.get("softmax_scale") is None:
         options["softmax_scale"] = 1 / math.sqrt(max(hdim, 1))
-    options["window"] = default_window(options.get("mask", "none"), options.get("window"))
-    kv_heads, hdim_v = heads if kv_heads is None else kv_heads, hdim if hdim_v is None else hdim_v
-    return Problem(dtype=dtype, heads=heads, kv_heads=kv_heads, hdim_q=hdim, hdim_v=hdim_v, **options)
+    return Problem(
+        dtype=dtype,
+        heads=heads,
+        kv_heads=heads if kv_heads is None else kv_heads,
+        hdim_q=hdim,
+        hdim_v=hdim if hdim_v is None else hdim_v,
+        **options,
+    )
 
 
-def _lengths(given: Any) -> int | tuple[int, ...]:
+def _lengths(given: Lengths) -> int | tuple[int, ...]:
     each = tuple(given) if isinstance(given, Iterable) else (given,)
     if not all(isinstance(length, numbers.Integral) for length in each):
         raise BadInput(f"a sequence length is a whole number or a list of them, not {given!r}")
@@ -101,7 +114,7 @@ def _lengths(given: Any) -> int | tuple[int, ...]:
 
 
 def generate(problem: Problem, pass_: Pass, seed: int, values: Values = "normal", fp8: Fp8 = "ocp") -> Tensors:
-    """Every input of the pass but `o` and `lse`, and group mode's lengths. A tensor is the same in every pass.
+    """Seeded inputs for the pass, except `o` and `lse`, with group mode's lengths. A tensor is the same in every pass.
 
     `fp8` is the element type of an fp8 problem: gfx90a and gfx942 have FNUZ, and later GPUs OCP.
     """
@@ -117,7 +130,7 @@ def generate(problem: Problem, pass_: Pass, seed: int, values: Values = "normal"
 
     tensors: Tensors = {}
     for name in sorted(names, key=lambda name: not name.endswith("scale")):  # elements are divided by their scales
-        dtype, draw = _recipe(problem, name, values, element, tensors)
+        dtype, draw = _distribution(problem, name, values, element, tensors)
         tensors[name] = _fill(shapes[name], dtype, f"{int(seed)} {name}", draw)
     return {name: tensors[name] for name in names} | length_tensors(problem)
 
@@ -131,7 +144,8 @@ def physical_memory() -> float:
 
 
 def _check_size(size: int) -> None:
-    if size > (memory := physical_memory()):
+    memory = physical_memory()
+    if size > memory:
         raise BadInput(f"the inputs would take {size / 2**30:,.0f} GiB; this machine has {memory / 2**30:,.0f} GiB")
 
 
@@ -141,7 +155,8 @@ _Draw = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 def _fill(shape: tuple[int, ...], dtype: np.dtype, stream: str, draw: _Draw) -> np.ndarray:
     key = np.uint64(int.from_bytes(hashlib.sha256(stream.encode()).digest()[:8], "little"))
-    rows, columns = math.prod(shape[:-1]), shape[-1]
+    rows = math.prod(shape[:-1])
+    columns = shape[-1]
     out = np.empty((rows, columns), dtype)
     step = max(_CHUNK // max(columns, 1), 1)
     for first in range(0, rows if columns else 0, step):
@@ -162,7 +177,9 @@ def _split_mix(key: np.uint64, start: int, stop: int) -> np.ndarray:
     return words
 
 
-def _recipe(problem: Problem, name: str, values: Values, element: np.dtype, made: Tensors) -> tuple[np.dtype, _Draw]:
+def _distribution(
+    problem: Problem, name: str, values: Values, element: np.dtype, made: Tensors
+) -> tuple[np.dtype, _Draw]:
     """A tensor's type, and how its values are drawn."""
     octaves = _PEAK_OCTAVES.get(name.partition("_")[0], 0) if values == "peaked" else 0
     if name == "alibi_slopes":  # from 0 to 0.3, as in flash-attention's tests
@@ -178,7 +195,8 @@ def _recipe(problem: Problem, name: str, values: Values, element: np.dtype, made
         return SCALE_TYPE, lambda words, _: (words % len(exponents) + lowest).astype(np.uint8).view(SCALE_TYPE)
 
     dtype = _FLOAT32 if name == "bias" and element.itemsize == 1 else element
-    divisors, largest = _divisors(problem, name, made), np.float32(ml_dtypes.finfo(dtype).max)
+    divisors = _divisors(problem, name, made)
+    largest = np.float32(ml_dtypes.finfo(dtype).max)
 
     def draw(words: np.ndarray, rows: np.ndarray) -> np.ndarray:
         x = _DISTRIBUTIONS[values](words)
@@ -200,13 +218,15 @@ def _divisors(problem: Problem, name: str, made: Tensors) -> Callable[[np.ndarra
     table = scales.reshape(-1, scales.shape[-1])
     if name != "v":
         return lambda rows: table[rows].astype(np.float32).repeat(MX_BLOCK, axis=1)[:, : problem.hdim_q]
-    blocks, heads = _key_blocks(problem), problem.kv_heads
+    blocks = _key_blocks(problem)
+    heads = problem.kv_heads
     return lambda rows: table[blocks[rows // heads] * heads + rows % heads].astype(np.float32)
 
 
 def _key_blocks(problem: Problem) -> np.ndarray:
     """For each key of v, all batch entries in a row, its block in v_scale. A key in a gap takes the first."""
-    blocks, first = np.zeros(math.prod(logical_shapes(problem)["v"][:-2]), np.int64), 0
+    blocks = np.zeros(math.prod(logical_shapes(problem)["v"][:-2]), np.int64)
+    first = 0
     for sequence in problem.sequences:
         keys = blocks if problem.varlen else blocks.reshape(problem.batch, -1)[sequence.batch]
         keys[row_range(problem, "v", sequence)] = first + np.arange(sequence.seqlen_k) // MX_BLOCK
@@ -215,10 +235,12 @@ def _key_blocks(problem: Problem) -> np.ndarray:
 
 
 def _normal(words: np.ndarray) -> np.ndarray:
-    """The heads among 32 coins, smoothed by two uniform draws: close to normal, and within 6 deviations."""
-    low, high = words.astype(np.uint32), (words >> np.uint64(32)).astype(np.uint32)
+    """The count of ones among 32 random bits, plus two uniform draws: close to normal, and within 6 deviations."""
+    low = words.astype(np.uint32)
+    high = (words >> np.uint64(32)).astype(np.uint32)
     total = (np.bitwise_count(high).astype(np.uint32) << 16) + (low >> 16) + (low & 0xFFFF)
-    mean, deviation = 17 * 2**16 - 1, 2**16 * math.sqrt(32 / 4 + 2 / 12)
+    mean = 17 * 2**16 - 1
+    deviation = 2**16 * math.sqrt(32 / 4 + 2 / 12)
     return (total.view(np.int32) - mean).astype(np.float32) * np.float32(1 / deviation)
 
 
@@ -237,9 +259,11 @@ def _wide(words: np.ndarray) -> np.ndarray:
 
 def _with_special_values(x: np.ndarray, words: np.ndarray) -> np.ndarray:
     """One element in eight becomes a boundary value. These are made as codes, which no flush mode touches."""
-    info, code = ml_dtypes.finfo(x.dtype), np.dtype(f"u{x.itemsize}")
-    normal, one = 1 << info.nmant, int(np.ones(1, x.dtype).view(code)[0])
-    sizes = np.array([0, 0, 1, normal - 1, normal, one - 1, one, one + 1], code)
+    info = ml_dtypes.finfo(x.dtype)
+    code = np.dtype(f"u{x.itemsize}")
+    least_normal = 1 << info.nmant
+    one = int(np.ones(1, x.dtype).view(code)[0])
+    sizes = np.array([0, 0, 1, least_normal - 1, least_normal, one - 1, one, one + 1], code)
     signed_zero = "fnuz" not in x.dtype.name  # FNUZ's -0 is its NaN
     specials = np.concatenate([sizes, np.where((sizes > 0) | signed_zero, sizes | 1 << info.bits - 1, 0)])
     choice = words.astype(np.uint8) >> 1

@@ -10,6 +10,7 @@ MAX_ITEMS = 2**22
 
 
 def parse_list(text: str, what: str) -> tuple[int, ...]:
+    """The numbers that the text lists, sorted. `what` names the text in an error."""
     if text == "none":
         return ()
     items: set[int] = set()
@@ -23,6 +24,7 @@ def parse_list(text: str, what: str) -> tuple[int, ...]:
 
 
 def format_list(items: Iterable[int]) -> str:
+    """The text that `parse_list` reads as these numbers."""
     groups = itertools.groupby(enumerate(sorted(items)), lambda pair: pair[1] - pair[0])
     runs = [[item for _, item in run] for _, run in groups]
     return "+".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) or "none"

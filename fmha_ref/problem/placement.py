@@ -3,18 +3,18 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
 from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.problem import Unchecked
 
 ADDRESS_LIMIT = 2**57
 
 
 @dataclass(frozen=True)
 class Place:
-    """One tensor's place. What is left out is the kernel's usual choice."""
+    """Where one tensor lies. A field that is None takes the kernel's usual value."""
 
     strides: tuple[int, ...] | None = None  # in elements, one for each logical axis
     base: int | None = None  # the allocation's address
@@ -33,7 +33,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Placement:
-    """By default each tensor is contiguous, in an allocation of its own, far from the others, with zeros between."""
+    """Where all tensors lie. By default each is contiguous and far from the others, with zeros between them."""
 
     tensors: Mapping[str, Place] = field(default_factory=dict)
     fill: int = 0  # the byte in every address that holds no input, outputs included; 0xFF reads as NaN
@@ -50,20 +50,20 @@ class Placement:
         return self.tensors.get(name, Place())
 
     def with_strides_of(self, tensors: Mapping[str, np.ndarray]) -> "Placement":
-        """Take the strides of each array that has none here and that a kernel can read where it lies.
+        """This placement, with each array's own strides where it gives none.
 
-        Like upstream's callers, this lets an array with a strided last axis or a negative stride become contiguous.
+        An array with a strided last axis or a negative stride stays contiguous, since upstream's callers copy it.
         """
         places = dict(self.tensors)
         for name, x in tensors.items():
-            in_place = (
-                x.ndim > 1 and x.strides[-1] == x.itemsize and all(s >= 0 and s % x.itemsize == 0 for s in x.strides)
-            )
+            whole_elements = all(stride >= 0 and stride % x.itemsize == 0 for stride in x.strides)
+            in_place = x.ndim > 1 and x.strides[-1] == x.itemsize and whole_elements
             if in_place and not x.flags.c_contiguous and self[name].strides is None:
                 places[name] = replace(self[name], strides=tuple(s // x.itemsize for s in x.strides))
         return replace(self, tensors=places)
 
     def to_json(self) -> str:
+        """The text that `parse` reads."""
         places = {
             name: {k: v for k, v in asdict(place).items() if v is not None} for name, place in self.tensors.items()
         }
@@ -71,7 +71,7 @@ class Placement:
         return json.dumps({**places, **fill, "tight": self.tight}, default=int)
 
     @classmethod
-    def parse(cls, source: "str | Mapping[str, Any]", over: "Placement | None" = None) -> "Placement":
+    def parse(cls, source: "str | Mapping[str, Unchecked]", over: "Placement | None" = None) -> "Placement":
         """From JSON text or the same as a dict: `{"dq_acc": {"strides": [...], "size": 4096}, "fill": 255}`.
 
         What it leaves out is as in `over`.
@@ -80,7 +80,8 @@ class Placement:
         try:
             fields = dict(json.loads(source) if isinstance(source, str) else source)
             states_fill = over.states_fill or "fill" in fields
-            fill, tight = fields.pop("fill", over.fill), fields.pop("tight", over.tight)
+            fill = fields.pop("fill", over.fill)
+            tight = fields.pop("tight", over.tight)
             places = {name: Place(**place) for name, place in fields.items()}
             return cls({**over.tensors, **places}, fill, tight, states_fill)
         except (TypeError, ValueError, RecursionError) as error:

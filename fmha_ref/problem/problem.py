@@ -1,16 +1,26 @@
 """An attention problem without its values: enough to dispatch a kernel and to walk its addresses."""
 
-import math
+import ctypes
+import itertools
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, get_args
-
-import numpy as np
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from fmha_ref.problem.errors import BadInput, NotModelled
+from fmha_ref.problem.masks import CAUSAL, UNBOUNDED, Mask, Masking, checked_window
+from fmha_ref.problem.options import (
+    FINITE,
+    LENGTH,
+    NON_NEGATIVE,
+    PROBABILITY,
+    SWITCH,
+    UINT64,
+    ProblemOption,
+    declared_options,
+)
 
 Pass = Literal["forward", "backward", "both"]
-Mask = Literal["none", "top_left", "bottom_right"]
 DType = Literal["bf16", "fp16", "fp8", "mxfp8", "mxfp4"]
+Unchecked = Any  # a value that a caller gave by name. Whoever takes it checks it, and raises BadInput
 
 MAX_HDIM = 512
 MAX_SEQLEN = 2**31 - 1  # kernels hold lengths and starts in int32
@@ -29,48 +39,125 @@ class Sequence(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
+    """The shapes and options of one attention call.
+
+    In batch mode every sequence has the same length. In group mode, which flash-attention calls varlen, sequences of
+    any length are packed along one axis. To add a scalar option, add a field with a `ProblemOption` below.
+    """
+
     dtype: DType
     heads: int
     kv_heads: int
     hdim_q: int
     hdim_v: int
-    seqlens_q: tuple[int, ...]  # one for each batch entry; all equal in batch mode
+    seqlens_q: tuple[int, ...]  # one for each batch entry
     seqlens_k: tuple[int, ...]
     starts_q: tuple[int, ...] | None = None  # group mode: batch + 1 physical starts, which may leave gaps
     starts_k: tuple[int, ...] | None = None
-    softmax_scale: float  # held as a float32
-    mask: Mask = "none"  # the window's alignment
-    window: tuple[int, int] = (-1, -1)  # left, right; -1 is unbounded. A mask without a window is (-1, 0)
-    deterministic: bool = False
-    softcap: float = 0.0
-    dropout_p: float = 0.0
-    dropout_seed: int = 0
-    dropout_offset: int = 0
+    mask: Mask = "none"  # see problem/masks.py
+    window: tuple[int, int] = UNBOUNDED
     bias: tuple[int, int] | None = None  # the bias tensor's batch and head extents; 1 broadcasts
     alibi: tuple[int] | None = None  # the slopes' batch extent
-    sink_tokens: int = 0  # leading keys that a window does not hide
-    sink_logits: bool = False  # one extra logit for each head
-    min_seqlen_q: int = 0  # group mode: sequences of at most this length are skipped
-    # Group mode: the max_seqlen_q and max_seqlen_k that the caller passed. 0 stands for the longest sequence.
-    launch_seqlen_q: int = 0
-    launch_seqlen_k: int = 0
+    sink_logits: bool = False  # whether each head has one extra logit
+
+    softmax_scale: Annotated[
+        float,
+        ProblemOption(
+            FINITE,
+            "The factor on Q K^T before the softmax. By default 1/sqrt(hdim).",
+            short_name="scale",
+            aliases=("scale", "sm_scale", "scale_s", "scaling"),
+            in_every_kernel=True,
+        ),
+    ]
+    deterministic: Annotated[
+        bool, ProblemOption(SWITCH, "Use the backward kernel that has no unordered atomic adds.", in_every_kernel=True)
+    ] = False
+    softcap: Annotated[
+        float,
+        ProblemOption(
+            NON_NEGATIVE,
+            "Cap each score s at softcap * tanh(s / softcap). 0 is no cap.",
+            aliases=("logits_soft_cap", "logit_softcap", "logit_cap", "attn_logit_softcapping"),
+            forward_only=True,
+        ),
+    ] = 0.0
+    dropout_p: Annotated[
+        float,
+        ProblemOption(
+            PROBABILITY,
+            "The probability that dropout zeroes an element of P.",
+            aliases=("dropout", "p_drop", "p_dropout"),
+            feature="dropout",
+        ),
+    ] = 0.0
+    dropout_seed: Annotated[
+        int,
+        ProblemOption(
+            UINT64, "The Philox seed of dropout.", aliases=("philox_seed", "drop_seed"), in_every_kernel=True
+        ),
+    ] = 0
+    dropout_offset: Annotated[
+        int,
+        ProblemOption(
+            UINT64, "The Philox offset of dropout.", aliases=("philox_offset", "drop_offset"), in_every_kernel=True
+        ),
+    ] = 0
+    sink_tokens: Annotated[
+        int,
+        ProblemOption(
+            UINT64, "How many leading keys stay visible outside a window.", aliases=("sink_size",), forward_only=True
+        ),
+    ] = 0
+    min_seqlen_q: Annotated[
+        int, ProblemOption(UINT64, "Group mode: skip sequences with at most this many query rows.", forward_only=True)
+    ] = 0
+    # These two are 0 if the call passed the length of the longest sequence.
+    launch_seqlen_q: Annotated[
+        int,
+        ProblemOption(
+            LENGTH,
+            "Group mode: the max_seqlen_q that the call passed. By default the longest sequence's.",
+            name="max_seqlen_q",
+            aliases=("max_q",),
+            in_every_kernel=True,
+        ),
+    ] = 0
+    launch_seqlen_k: Annotated[
+        int,
+        ProblemOption(
+            LENGTH,
+            "Group mode: the max_seqlen_k that the call passed. By default the longest sequence's.",
+            name="max_seqlen_k",
+            aliases=("max_seqlen_kv", "max_k"),
+            in_every_kernel=True,
+        ),
+    ] = 0
 
     def __post_init__(self) -> None:
-        with np.errstate(over="ignore"):
-            for name in ("softmax_scale", "softcap", "dropout_p"):
-                object.__setattr__(self, name, float(np.float32(getattr(self, name))))
-        object.__setattr__(self, "window", tuple(max(int(side), -1) for side in self.window))
         self._check_shape()
-        self._check_sequences()
-        self._check_options()
-        self._normalise_launch_seqlens()
+        self._check_sequences("q", self.seqlens_q, self.starts_q)
+        self._check_sequences("k", self.seqlens_k, self.starts_k)
+        object.__setattr__(self, "window", checked_window(self.mask, self.window))
+        for option in OPTIONS:
+            value = option.convert(getattr(self, option.field))
+            if option.limits.type is float:
+                value = ctypes.c_float(value).value  # a kernel is passed a float32
+            if value not in option.limits:
+                raise option.refusal(value)
+            object.__setattr__(self, option.field, value)
+        self._check_combinations()
+        self._normalise_launch_seqlen("q", self.max_seqlen_q)
+        self._normalise_launch_seqlen("k", self.max_seqlen_k)
 
     @property
     def batch(self) -> int:
+        """The number of sequences."""
         return len(self.seqlens_q)
 
     @property
     def varlen(self) -> bool:
+        """Whether the problem is in group mode."""
         return self.starts_q is not None
 
     @property
@@ -80,10 +167,12 @@ class Problem:
 
     @property
     def max_seqlen_q(self) -> int:
+        """The query rows of the longest sequence."""
         return max(self.seqlens_q)
 
     @property
     def max_seqlen_k(self) -> int:
+        """The keys of the longest sequence."""
         return max(self.seqlens_k)
 
     @property
@@ -93,44 +182,51 @@ class Problem:
 
     @property
     def host_seqlen_k(self) -> int:
+        """The `max_seqlen_k` that host code sees."""
         return self.launch_seqlen_k or self.max_seqlen_k
 
     @property
     def causal(self) -> bool:
-        """A mask that hides the future and nothing else."""
-        return self.window == (-1, 0)
+        """Whether the mask hides later keys and nothing else."""
+        return self.window == CAUSAL
 
     @property
     def windowed(self) -> bool:
+        """Whether there is a mask, and it is not the plain causal one."""
         return self.mask != "none" and not self.causal
 
     @property
+    def masking(self) -> Masking:
+        """The mask and the window together."""
+        return Masking(self.mask, self.window)
+
+    @property
     def sequences(self) -> list[Sequence]:
+        """Each batch entry. In batch mode all start at row 0."""
         zeros = (0,) * self.batch
         columns = (range(self.batch), self.seqlens_q, self.seqlens_k, self.starts_q or zeros, self.starts_k or zeros)
         return [Sequence(*row) for row in zip(*columns, strict=False)]
 
     @property
+    def options_in_use(self) -> list[ProblemOption]:
+        """The scalar options that differ from their defaults."""
+        return [option for option in OPTIONS if getattr(self, option.field) != option.default]
+
+    @property
     def features(self) -> frozenset[str]:
         """The optional features in use, by the names under which a kernel accepts or refuses them."""
-        gaps = any(
-            starts and (starts[0] > 0 or tuple(np.diff(starts)) != lengths)
-            for starts, lengths in ((self.starts_q, self.seqlens_q), (self.starts_k, self.seqlens_k))
-        )
         used = {
             "varlen": self.varlen,
-            "padded_varlen": gaps,
+            "padded_varlen": _has_gaps(self.starts_q, self.seqlens_q) or _has_gaps(self.starts_k, self.seqlens_k),
             "window": self.windowed,
-            "softcap": self.softcap,
-            "dropout": self.dropout_p,
             "bias": self.bias,
             "alibi": self.alibi,
-            "sink_tokens": self.sink_tokens,
             "sink_logits": self.sink_logits,
-            "min_seqlen_q": self.min_seqlen_q,
             "unequal_hdims": self.hdim_q != self.hdim_v,
         }
-        return frozenset(name for name, value in used.items() if value)
+        features = {name for name, value in used.items() if value}
+        features |= {option.feature for option in self.options_in_use if not option.in_every_kernel}
+        return frozenset(features)
 
     def _check_shape(self) -> None:
         if self.dtype not in get_args(DType):
@@ -145,59 +241,50 @@ class Problem:
         if self.batch * self.heads > MAX_SLICES:
             raise BadInput(f"batch x heads is {self.batch * self.heads}; the limit is {MAX_SLICES}")
 
-    def _check_sequences(self) -> None:
+    def _check_sequences(self, side: str, lengths: tuple[int, ...], starts: tuple[int, ...] | None) -> None:
         if len(self.seqlens_k) != self.batch or (self.starts_k is None) != (self.starts_q is None):
             raise BadInput(f"there are {self.batch} query sequences but {len(self.seqlens_k)} key sequences")
-        for side, lengths, starts in (("q", self.seqlens_q, self.starts_q), ("k", self.seqlens_k, self.starts_k)):
-            if not 0 <= min(lengths) <= max(*lengths, *(starts or (0,))) <= MAX_SEQLEN:
-                raise BadInput(f"seqlen_{side} must lie between 0 and {MAX_SEQLEN}")
-            if starts is None and len(set(lengths)) > 1:
+        if min(lengths) < 0 or max(lengths) > MAX_SEQLEN or max(starts or (0,)) > MAX_SEQLEN:
+            raise BadInput(f"seqlen_{side} must lie between 0 and {MAX_SEQLEN}")
+        if starts is None:
+            if len(set(lengths)) > 1:
                 raise BadInput(f"sequences of different lengths need cu_seqlens_{side}")
-            if starts and starts[0] < 0:
-                raise BadInput(f"cu_seqlens_{side} begins at {starts[0]}; it must not be negative")
-            if starts is not None and (len(starts) != self.batch + 1 or (np.diff(starts) < lengths).any()):
-                raise BadInput(f"seqlens_{side} {list(lengths)} do not fit between cu_seqlens_{side} {list(starts)}")
+            return
+        if starts and starts[0] < 0:
+            raise BadInput(f"cu_seqlens_{side} begins at {starts[0]}; it must not be negative")
+        room = _steps(starts)
+        if len(room) != self.batch or any(rows < length for rows, length in zip(room, lengths, strict=True)):
+            raise BadInput(f"seqlens_{side} {list(lengths)} do not fit between cu_seqlens_{side} {list(starts)}")
 
-    def _check_options(self) -> None:
-        if self.mask not in get_args(Mask):
-            raise BadInput(f"mask is {self.mask!r}; use one of {', '.join(get_args(Mask))}")
-        if len(self.window) != 2:
-            raise BadInput(f"window is {self.window}; give (left, right)")
-        if self.mask == "none" and self.window != (-1, -1):
-            raise BadInput(f"window {self.window} needs a mask, top_left or bottom_right, to give its alignment")
-        if not math.isfinite(self.softmax_scale):
-            raise BadInput(f"softmax_scale is {self.softmax_scale}; it must be a finite float32")
-        if not 0 <= self.softcap < math.inf:
-            raise BadInput(f"softcap is {self.softcap}; give a positive number, or 0 for none")
-        if not 0 <= self.dropout_p < 1:
-            raise BadInput(f"dropout_p is {self.dropout_p}; it must be at least 0 and below 1")
-        for name in ("dropout_seed", "dropout_offset", "sink_tokens", "min_seqlen_q"):
-            if not 0 <= getattr(self, name) < 2**64:
-                raise BadInput(f"{name} is {getattr(self, name)}; it must be an unsigned 64-bit number")
-        if len(transforms := sorted(self.features & {"bias", "alibi", "softcap"})) > 1:
+    def _check_combinations(self) -> None:
+        transforms = [name for name in ("alibi", "bias", "softcap") if getattr(self, name)]
+        if len(transforms) > 1:
             raise BadInput(f"{' and '.join(transforms)} exclude each other: a kernel has at most one")
         if self.min_seqlen_q and not self.varlen:
             raise BadInput("min_seqlen_q needs cu_seqlens_q: only group mode skips sequences")
 
-    def _normalise_launch_seqlens(self) -> None:
-        for side, longest in (("q", self.max_seqlen_q), ("k", self.max_seqlen_k)):
-            given = getattr(self, f"launch_seqlen_{side}")
-            if given in (0, longest):
-                object.__setattr__(self, f"launch_seqlen_{side}", 0)
-            elif not self.varlen:
-                raise BadInput(
-                    f"max_seqlen_{side} is {given}, but seqlen_{side} is {longest}. "
-                    f"They can differ only in group mode, with cu_seqlens_{side}"
-                )
-            elif given < longest:
-                raise BadInput(
-                    f"max_seqlen_{side} is {given}, but the longest sequence has {longest} rows: "
-                    "a kernel launched like that leaves the rest of it out"
-                )
-            elif given > MAX_SEQLEN:
-                raise BadInput(f"max_seqlen_{side} is {given}; the limit is {MAX_SEQLEN}")
+    def _normalise_launch_seqlen(self, side: str, longest: int) -> None:
+        given = getattr(self, f"launch_seqlen_{side}")
+        if given in (0, longest):
+            object.__setattr__(self, f"launch_seqlen_{side}", 0)
+        elif not self.varlen:
+            raise BadInput(
+                f"max_seqlen_{side} is {given}, but seqlen_{side} is {longest}. "
+                f"They can differ only in group mode, with cu_seqlens_{side}"
+            )
+        elif given < longest:
+            raise BadInput(
+                f"max_seqlen_{side} is {given}, but the longest sequence has {longest} rows: "
+                "a kernel launched like that leaves the rest of it out"
+            )
 
 
-def default_window(mask: str, window: tuple[int, int] | None) -> tuple[int, int]:
-    """A mask without a window is causal."""
-    return window if window is not None else (-1, -1) if mask == "none" else (-1, 0)
+OPTIONS = declared_options(Problem)
+
+
+def _steps(starts: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(end - start for start, end in itertools.pairwise(starts))
+
+
+def _has_gaps(starts: tuple[int, ...] | None, lengths: tuple[int, ...]) -> bool:
+    return starts is not None and (starts[0] > 0 or _steps(starts) != lengths)

@@ -13,7 +13,10 @@ from fmha_ref.problem.tensors import KEY_SIDE, head_of
 
 @dataclass(frozen=True)
 class Selection:
-    """None means all. `rows` counts from each sequence's start: query rows of o and dq, keys of dk and dv."""
+    """The batches, query heads and rows to compute. None means all.
+
+    Rows count from each sequence's start. They are the query rows of o and dq, and the keys of dk and dv.
+    """
 
     batches: tuple[int, ...] | None = None
     heads: tuple[int, ...] | None = None
@@ -21,21 +24,25 @@ class Selection:
 
     @classmethod
     def parse(cls, batches: str | None = None, heads: str | None = None, rows: str | None = None) -> "Selection":
+        """From lists such as `0,6-7`."""
         texts = {"batches": batches, "heads": heads, "rows": rows}
         return cls(*(None if text is None else parse_list(text, name) for name, text in texts.items()))
 
     @classmethod
     def from_json(cls, text: str) -> "Selection":
+        """From the text that `to_json` writes."""
         try:
             return cls.parse(**json.loads(text))
         except (TypeError, ValueError, RecursionError) as error:
             raise BadInput(f"selection is not a JSON object of batches, heads and rows: {error}") from error
 
     def to_json(self) -> str:
+        """As a case file stores it."""
         return json.dumps({name: format_list(items) for name, items in asdict(self).items() if items is not None})
 
     @property
     def whole(self) -> bool:
+        """Whether everything is chosen."""
         return self == Selection()
 
     def within(self, stored: "Selection") -> "Selection":
@@ -54,6 +61,7 @@ class Selection:
         return Selection(**common)
 
     def check(self, problem: Problem) -> None:
+        """Raise BadInput unless the problem has all that is chosen."""
         limits = (problem.batch, problem.heads, max(problem.max_seqlen_q, problem.max_seqlen_k))
         for (name, items), limit in zip(vars(self).items(), limits, strict=True):
             if items is not None and not (items and 0 <= min(items) <= max(items) < limit):
@@ -74,11 +82,13 @@ class Selection:
         if self.whole and not problem.features & {"padded_varlen", "min_seqlen_q"}:
             return np.array(True)
         mask = np.zeros(shape if name in ("lse", "d") else (*shape[:-1], 1), bool)
-        rows, heads = np.array(self.rows or (), int), set(self.heads or range(problem.heads))
+        rows = np.array(self.rows or (), int)
+        heads = set(self.heads or range(problem.heads))
         for sequence, head in self.slices(problem):
             first = head - head % problem.group
             skipped = name in ("o", "lse") and problem.min_seqlen_q and sequence.seqlen_q <= problem.min_seqlen_q
-            if not skipped and (name not in KEY_SIDE or heads.issuperset(range(first, first + problem.group))):
+            has_all_terms = name not in KEY_SIDE or heads.issuperset(range(first, first + problem.group))
+            if has_all_terms and not skipped:
                 part = head_of(problem, name, mask, sequence, head)
                 part[slice(None) if self.rows is None else rows[rows < len(part)]] = True
         return mask

@@ -1,6 +1,6 @@
 """The named tensors of a problem: which exist, their logical shapes, and how one head of one sequence is indexed."""
 
-from typing import Any
+from typing import TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from fmha_ref.problem.problem import Pass, Problem, Sequence
 
 Tensors = dict[str, np.ndarray]
+Integers = TypeVar("Integers", int, np.ndarray)
 
 MX_BLOCK = 32
 ELEMENT_TYPES: dict[str, tuple[np.dtype, ...]] = {
@@ -24,27 +25,32 @@ DESCALES = ("q_descale", "k_descale", "v_descale")
 LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k")
 FORWARD_OUTPUTS = ("o", "lse")
 BACKWARD_OUTPUTS = ("d", "dv", "dk", "dbias", "dsink", "dq_acc", "dq")  # in the order in which they are computed
-SECOND_RUN = {"dq_alt": "dq", "dq_acc_alt": "dq_acc"}
+SECOND_RUN = {"dq_alt": "dq", "dq_acc_alt": "dq_acc"}  # the same outputs from another run of the real kernel
 ROW_STATISTICS = ("lse", "d")
 KEY_SIDE = ("k", "v", "dk", "dv", "k_scale", "v_scale")
 
 
-def ceil_div(a: Any, b: int) -> Any:
-    """Of an integer or an array of them."""
+def ceil_div(a: Integers, b: int) -> Integers:
+    """a / b, rounded up."""
     return -(-a // b)
 
 
-def round_up(a: Any, b: int) -> Any:
+def round_up(a: Integers, b: int) -> Integers:
+    """The least multiple of b that is not below a."""
     return ceil_div(a, b) * b
 
 
 def input_names(problem: Problem, pass_: Pass) -> tuple[str, ...]:
     """The tensors whose values a pass reads. Sequence lengths belong to the problem."""
     names = ["q", "k", "v"]
-    names += SCALES if problem.dtype.startswith("mx") else DESCALES if problem.dtype == "fp8" else ()
+    if problem.dtype.startswith("mx"):
+        names += SCALES
+    elif problem.dtype == "fp8":
+        names += DESCALES
     optional = {"bias": problem.bias, "alibi_slopes": problem.alibi, "sink": problem.sink_logits}
     names += [name for name, present in optional.items() if present]
-    return (*names, *{"forward": (), "backward": ("o", "lse", "do"), "both": ("do",)}[pass_])
+    names += {"forward": (), "backward": ("o", "lse", "do"), "both": ("do",)}[pass_]
+    return tuple(names)
 
 
 def output_names(problem: Problem, pass_: Pass) -> tuple[str, ...]:
@@ -82,8 +88,10 @@ def logical_shapes(problem: Problem) -> dict[str, tuple[int, ...]]:
 def axis_names(name: str, varlen: bool) -> tuple[str, ...]:
     """What each axis of a tensor counts. Group mode has no batch axis."""
     axes: tuple[str, ...]
-    if name in ("sink", "dsink", "alibi_slopes"):
-        return ("batch", "head") if name == "alibi_slopes" else ("head",)
+    if name in ("sink", "dsink"):
+        return ("head",)
+    if name == "alibi_slopes":
+        return ("batch", "head")
     if name in ROW_STATISTICS:
         axes = ("batch", "head", "row")
     elif name in ("bias", "dbias"):

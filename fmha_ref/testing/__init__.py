@@ -1,1 +1,1 @@
-"""For users' test suites: a pytest plugin and hypothesis strategies (docs/pytest.md)."""
+"""For users' test suites: a pytest plugin and hypothesis strategies (docs/gate-your-changes.md)."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from fmha_ref.api import attention
 from fmha_ref.api.checks import FilePath, Words, known_from, with_outputs, words_of
-from fmha_ref.api.options import make_case, whole_spec
+from fmha_ref.api.keywords import make_case, whole_spec
 from fmha_ref.api.result import Result
 from fmha_ref.backends.interface import Settings
 from fmha_ref.files.case_file import read_case, write_case

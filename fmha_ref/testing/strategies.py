@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, get_args
+from typing import get_args
 
 import numpy as np
 
 from fmha_ref.problem.errors import BadInput, missing_extra
 from fmha_ref.problem.generate import Values, generate, make_problem
-from fmha_ref.problem.problem import DType, Mask, Problem, default_window
+from fmha_ref.problem.masks import Mask, resolve_mask
+from fmha_ref.problem.problem import DType, Problem, Unchecked
 from fmha_ref.problem.tensors import Tensors
 
 try:
@@ -47,31 +48,43 @@ class Example:
     do = cached_property(lambda self: _laid_out(self._tensors["do"], self.layout))
 
     @property
-    def options(self) -> dict[str, Any]:
+    def options(self) -> dict[str, Unchecked]:
         """The keywords of `fmha_ref.forward` and `fmha_ref.backward`."""
         problem = self.problem
-        options: dict[str, Any] = {name: x for name, x in self._tensors.items() if name not in ("q", "k", "v", "do")}
+        options: dict[str, Unchecked] = {
+            name: x for name, x in self._tensors.items() if name not in ("q", "k", "v", "do")
+        }
         return options | {name: getattr(problem, name) for name in ("softmax_scale", "mask", "window")}
 
     def __repr__(self) -> str:
-        p = self.problem
-        sides = [list(each) if p.varlen else each[0] for each in (p.seqlens_q, p.seqlens_k)]
-        fields: dict[str, Any] = {"batch": p.batch, "heads": p.heads, "kv_heads": p.kv_heads}
-        fields |= {"seqlen_q": sides[0], "seqlen_k": sides[1], "hdim": p.hdim_q, "dtype": p.dtype, "mask": p.mask}
-        fields |= {"window": p.window} if p.window != default_window(p.mask, None) else {}
-        problem = ", ".join(f"{name}={value!r}" for name, value in fields.items())
-        return f"Example.of({problem}, values={self.values!r}, layout={self.layout!r}, seed={self.seed})"
+        problem = self.problem
+        keywords: dict[str, object] = {
+            "batch": problem.batch,
+            "heads": problem.heads,
+            "kv_heads": problem.kv_heads,
+            "seqlen_q": list(problem.seqlens_q) if problem.varlen else problem.max_seqlen_q,
+            "seqlen_k": list(problem.seqlens_k) if problem.varlen else problem.max_seqlen_k,
+            "hdim": problem.hdim_q,
+            "dtype": problem.dtype,
+            "mask": problem.mask,
+        }
+        if problem.masking != resolve_mask(problem.mask):
+            keywords["window"] = problem.window
+        shape = ", ".join(f"{name}={value!r}" for name, value in keywords.items())
+        return f"Example.of({shape}, values={self.values!r}, layout={self.layout!r}, seed={self.seed})"
 
     @classmethod
-    def of(cls, *, values: Values = "normal", layout: str = "bshd", seed: int = 0, **problem: Any) -> "Example":
-        """From the keywords that the repr shows. `options` would leave out any other."""
-        if unknown := problem.keys() - set(_PROBLEM_KEYS):
+    def of(cls, *, values: Values = "normal", layout: str = "bshd", seed: int = 0, **problem: Unchecked) -> "Example":
+        """An example from the keywords that its repr shows. Others are refused, since `options` would lose them."""
+        unknown = problem.keys() - set(_PROBLEM_KEYS)
+        if unknown:
             raise BadInput(f"an example has no {min(unknown)}; it takes {', '.join(_PROBLEM_KEYS)}")
         return cls(make_problem(**problem), values, layout, seed)
 
 
 def _check_layouts(layouts: Sequence[str]) -> None:
-    if unknown := set(layouts) - set(LAYOUTS):
+    unknown = set(layouts) - set(LAYOUTS)
+    if unknown:
         raise BadInput(f"there is no layout {min(unknown)!r}; use any of {', '.join(LAYOUTS)}")
 
 
@@ -90,7 +103,8 @@ def _laid_out(x: np.ndarray, layout: str) -> np.ndarray:
 def lengths(draw: st.DrawFn, least: int = 1, most: int = 300) -> int:
     """Any length, and often one at or next to a multiple of a tile."""
     # A plain length comes first and is only ever lowered, so that shrinking can drop the tile and keep the failure.
-    length, tile = draw(st.integers(least, most)), draw(st.sampled_from(_TILES))
+    length = draw(st.integers(least, most))
+    tile = draw(st.sampled_from(_TILES))
     edge = length - length % tile + (draw(st.sampled_from((0, 1, -1))) if tile > 1 else 0)
     return edge if max(least, 2) <= edge <= length else length
 
@@ -109,12 +123,17 @@ def problems(
     varlen: bool = True,
     empty: bool = True,
 ) -> Problem:
-    """Shapes and masks, without values. Each sequence shrinks towards its first item. `empty` is for group mode."""
-    batch, heads = draw(st.integers(1, max_batch)), draw(st.integers(1, max_heads))
+    """Shapes and masks, without values. Each list shrinks to its first item. `empty` allows lengths of 0 in varlen."""
+    batch = draw(st.integers(1, max_batch))
+    heads = draw(st.integers(1, max_heads))
     kv_heads = draw(st.sampled_from([n for n in range(heads, 0, -1) if heads % n == 0]))
-    sides: list[Any] = [draw(lengths(1, max_seqlen)), draw(lengths(1, max_seqlen))]
+    sides: list[Unchecked] = [draw(lengths(1, max_seqlen)), draw(lengths(1, max_seqlen))]
     mask = draw(st.sampled_from(masks))
-    shape: dict[str, Any] = {"hdim": draw(st.sampled_from(hdims)), "dtype": draw(st.sampled_from(dtypes)), "mask": mask}
+    shape: dict[str, Unchecked] = {
+        "hdim": draw(st.sampled_from(hdims)),
+        "dtype": draw(st.sampled_from(dtypes)),
+        "mask": mask,
+    }
     if windows and mask != "none" and draw(st.booleans()):
         shape["window"] = draw(st.integers(0, max_seqlen)), draw(st.integers(0, max_seqlen))
     if varlen and draw(st.booleans()):
@@ -125,7 +144,7 @@ def problems(
 
 
 def examples(
-    *, values: Sequence[Values] = get_args(Values), layouts: Sequence[str] = LAYOUTS, **shape: Any
+    *, values: Sequence[Values] = get_args(Values), layouts: Sequence[str] = LAYOUTS, **shape: Unchecked
 ) -> "st.SearchStrategy[Example]":
     """Problems with inputs. `shape` is for `problems`."""
     _check_layouts(layouts)

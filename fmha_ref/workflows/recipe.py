@@ -21,7 +21,7 @@ POISON = 0xFF  # as a fill, it reads as NaN in every float type
 
 def usual_pass(problem: Problem) -> Pass:
     """Both, where kernels have a backward."""
-    forward_only = problem.softcap or problem.sink_tokens or problem.min_seqlen_q
+    forward_only = any(option.forward_only for option in problem.options_in_use)
     return "both" if problem.dtype in ("bf16", "fp16") and not forward_only else "forward"
 
 

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -54,10 +55,17 @@ def test_causal_is_the_bottom_right_mask(fmha, tmp_path):
 
 
 def test_help_has_whole_summaries_and_flags_under_headings(fmha):
-    assert "..." not in fmha("-h").out.partition("Commands:")[2]
+    commands = fmha("-h").out.partition(" Commands ")[2]
+    assert "sanitize" in commands and "..." not in commands and "\N{HORIZONTAL ELLIPSIS}" not in commands
     page = fmha("run --help").out
-    assert page.startswith("Usage: fmha-ref run [INPUT]... [OPTIONS]")
-    assert page.partition("\nReading a dump:\n")[2].split()[0] == "--layout"
+    assert page.split()[:3] == ["Usage:", "fmha-ref", "run"]
+    assert "--layout" in page.partition(" Reading a dump ")[2].splitlines()[1]
+
+
+def test_help_has_no_escaped_colour_codes_on_a_terminal():
+    command = [sys.executable, "-m", "fmha_ref", "run", "--help"]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | {"FORCE_COLOR": "1"}, capture_output=True, check=True)
+    assert b"--kernel" in done.stdout and b"x1b" not in done.stdout
 
 
 def test_a_command_line_in_the_wrong_place_is_recognised(fmha):
@@ -150,7 +158,7 @@ def test_bad_input_is_one_message_and_leaves_the_old_file(fmha, tmp_path, line, 
 
 
 def test_help_loads_no_compiler():
-    code = "import sys, fmha_ref.cli; sys.exit('numba' in sys.modules)"
+    code = "import sys, fmha_ref.cli; sys.exit('numba' in sys.modules or 'numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=False).returncode == 0
 
 

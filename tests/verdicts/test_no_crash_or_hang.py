@@ -44,7 +44,7 @@ def python(*words, **variables):
 @pytest.mark.parametrize("name", ["golden make", "golden check", *(c.__name__.replace("_", "-") for c in COMMANDS)])
 def test_every_command_has_help(fmha, name):
     done = fmha(name, "--help")
-    assert (done.status, done.out.startswith(f"Usage: fmha-ref {name} ")) == (0, True)
+    assert (done.status, done.out.lstrip().startswith(f"Usage: fmha-ref {name} ")) == (0, True)
 
 
 def test_damaged_or_misplaced_machine_code_is_compiled_again(tmp_path):

@@ -5,7 +5,6 @@ A point is plain JSON, so that a manifest can hold it and a worker can be sent i
 
 import hashlib
 import json
-import math
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, get_args
@@ -15,8 +14,10 @@ from fmha_ref.families.registry import family_of
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import Values, make_problem
+from fmha_ref.problem.masks import Mask
+from fmha_ref.problem.options import SWITCH, UINT64, Limits
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.problem import MAX_HDIM, MAX_SEQLEN, MAX_SLICES, DType, Mask, Pass
+from fmha_ref.problem.problem import MAX_HDIM, MAX_SEQLEN, MAX_SLICES, OPTIONS, DType, Pass
 from fmha_ref.workflows.recipe import POISON, Recipe, usual_pass
 
 Point = Mapping[str, Any]
@@ -30,13 +31,16 @@ class Kind(NamedTuple):
     read: Callable[[Any], Any]  # the value in its one stored form, or None if it is not of this kind
 
 
-def _whole(least: int, most: int = 2**64 - 1) -> Kind:
+def _whole(least: int, most: int) -> Kind:
     words = f"a whole number from {least} " + ("up" if most >= MAX_SLICES else f"to {most}")
     return Kind(words, lambda value: value if type(value) is int and least <= value <= most else None)
 
 
-def _number(words: str, least: float, below: float = math.inf) -> Kind:
-    return Kind(words, lambda value: float(value) if type(value) in (int, float) and least <= value < below else None)
+def _within(limits: Limits) -> Kind:
+    types = (int, float) if limits.type is float else (limits.type,)
+    return Kind(
+        limits.description, lambda value: limits.type(value) if type(value) in types and value in limits else None
+    )
 
 
 def _word(choices: tuple[str, ...]) -> Kind:
@@ -67,7 +71,7 @@ def _kernel(value: Any) -> str | None:
     return str(spec)
 
 
-_FLAG = Kind("true or false", lambda value: value if isinstance(value, bool) else None)
+# A manifest lists the keys of a point in this order.
 KEYS: dict[str, Kind] = {
     "kernel": Kind('a spec such as "ck_tile:gfx942"', _kernel),
     "pass": _word(get_args(Pass)),
@@ -77,15 +81,15 @@ KEYS: dict[str, Kind] = {
     **dict.fromkeys(("hdim", "hdim_v"), _whole(1, MAX_HDIM)),
     "mask": _word(get_args(Mask)),
     "window": Kind("[left, right], where -1 is unbounded", _window),
-    "scale": _number("a finite number", -3e38, 3e38),
-    "softcap": _number("a number from 0 up", 0, 3e38),
-    "dropout_p": _number("a number from 0 to below 1", 0, 1),
-    **dict.fromkeys(("dropout_seed", "dropout_offset", "sink_tokens", "min_seqlen_q", "seed"), _whole(0)),
-    **dict.fromkeys(("deterministic", "bias", "alibi", "sink_logits", "poison", "tight"), _FLAG),
+    **{option.short_name: _within(option.limits) for option in OPTIONS if option.limits is not SWITCH},
+    "seed": _within(UINT64),
+    **{option.short_name: _within(SWITCH) for option in OPTIONS if option.limits is SWITCH},
+    **dict.fromkeys(("bias", "alibi", "sink_logits", "poison", "tight"), _within(SWITCH)),
     "values": _word(get_args(Values)),
     "layout": _word(("bshd", "bhsd", "sbhd")),
 }
-_NOT_OF_THE_PROBLEM = ("kernel", "pass", "seed", "values", "layout", "poison", "tight", "scale")
+_NOT_OF_THE_PROBLEM = ("kernel", "pass", "seed", "values", "layout", "poison", "tight")
+_FIELDS = {option.short_name: option.field for option in OPTIONS}
 
 
 def read_value(key: str, value: Any) -> Any:
@@ -97,8 +101,8 @@ def read_value(key: str, value: Any) -> Any:
 
 
 def recipe_of(point: Point) -> Recipe:
-    options = {key: value for key, value in point.items() if key not in _NOT_OF_THE_PROBLEM}
-    problem = make_problem(**options, softmax_scale=point.get("scale"))
+    options = {_FIELDS.get(key, key): value for key, value in point.items() if key not in _NOT_OF_THE_PROBLEM}
+    problem = make_problem(**options)
     pass_, layout = point.get("pass") or usual_pass(problem), point.get("layout", "bshd")
     names = ("q", "k", "v", "o") + ("do", "dq", "dk", "dv") * (pass_ != "forward")
     places = dense_places(problem, dict.fromkeys(names, str(layout)))

@@ -1,0 +1,87 @@
+"""How a scalar option of a problem is declared. The declarations themselves are the fields of `Problem`.
+
+One declaration gives the option its flag, its Python keyword, its key in a grid, its names in a dump, its field in a
+case file, and the help for all of them. It also makes the option a feature, which a kernel family or a backend refuses
+by name unless it lists it. A case file leaves out an option that has its default, so a new option changes no old file.
+"""
+
+import dataclasses
+import operator
+from dataclasses import dataclass, replace
+from typing import SupportsFloat, SupportsIndex, cast
+
+from fmha_ref.problem.errors import BadInput
+
+OptionValue = bool | int | float
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The type of a value and its range."""
+
+    type: type[OptionValue]
+    description: str  # completes "it must be ..."
+    least: float
+    below: float
+
+    def __contains__(self, value: OptionValue) -> bool:
+        return self.least <= value < self.below
+
+
+SWITCH = Limits(bool, "true or false", 0, 2)
+UINT64 = Limits(int, "a whole number from 0 to 2^64 - 1", 0, 2**64)
+LENGTH = Limits(int, "a whole number from 0 to 2^31 - 1", 0, 2**31)  # kernels hold lengths in int32
+FINITE = Limits(float, "a finite number that fits float32", -(2**128), 2**128)
+NON_NEGATIVE = Limits(float, "a number from 0 up that fits float32", 0, 2**128)
+PROBABILITY = Limits(float, "a number from 0 to below 1", 0, 1)
+
+
+@dataclass(frozen=True)
+class ProblemOption:
+    """The declaration of one scalar option. A name that is left empty is taken from the field that it annotates."""
+
+    limits: Limits
+    help: str
+    name: str = ""  # the Python keyword, and the key in a case file
+    short_name: str = ""  # the flag, with dashes for underscores, and the key in a grid
+    aliases: tuple[str, ...] = ()  # other names that it has in dumps
+    feature: str = ""  # its name in `Problem.features`, while it differs from its default
+    in_every_kernel: bool = False  # then it is no feature, and nothing refuses it
+    forward_only: bool = False  # no backward kernel has it, so seeded problems run the forward alone
+
+    # `declared_options` fills these in.
+    field: str = ""
+    default: OptionValue | None = None
+
+    def convert(self, value: object) -> OptionValue:
+        """A caller's value, such as a numpy or torch scalar, as Python's own type."""
+        try:
+            if self.limits.type is float:
+                return float(cast(SupportsFloat, value))
+            if self.limits.type is int:
+                return operator.index(cast(SupportsIndex, value))
+            return bool(value)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise self.refusal(value) from error
+
+    def refusal(self, value: object) -> BadInput:
+        """The error for a value of the wrong type, or outside the limits."""
+        return BadInput(f"{self.name} is {value!r}; it must be {self.limits.description}")
+
+
+def declared_options(problem_class: type) -> tuple[ProblemOption, ...]:
+    """The options among a dataclass's fields: those written as `name: Annotated[type, ProblemOption(...)]`."""
+    options = []
+    for field in dataclasses.fields(problem_class):
+        for option in getattr(field.type, "__metadata__", ()):
+            name = option.name or field.name
+            completed = replace(
+                option,
+                name=name,
+                short_name=option.short_name or name,
+                feature=option.feature or name,
+                field=field.name,
+                default=None if field.default is dataclasses.MISSING else field.default,
+            )
+            options.append(completed)
+    return tuple(options)
