@@ -46,7 +46,7 @@ _HOMES = {
     "families.evidence": ("Evidence",),
     "problem.errors": ("FmhaError", "BadInput", "FaultyKernel", "NoKernel", "NotModelled", "Unavailable"),
     "verify.trace": ("Trace",),
-    "verify.verification": ("Verification",),
+    "verify.report.text": ("Verification",),
 }
 
 
