@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.recordings import support_table
 from tests.support import GOLDEN, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -97,3 +98,7 @@ def test_links(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if str(page.relative_to(ROOT)) not in readme] == []
+
+
+def test_the_support_table_is_current():
+    assert support_table.PAGE.read_text() == support_table.page_text(), "run: python -m tests.regenerate evidence"

@@ -40,10 +40,8 @@ def altered(spec: Spec, direction: str, pass_kernel: PassKernel, problem: Proble
                 defects.append(_borrowed_strides(stage_name, name, lender))
     if _sees_padded_keys(pipeline, problem):  # pad flags against the shape do this too
         defects.append(_padded_keys(direction))
-    evidence = (
-        pass_kernel.evidence if pipeline is pass_kernel.pipeline else replace(pass_kernel.evidence, order="source")
-    )
-    return pass_kernel._replace(pipeline=pipeline, evidence=evidence, defects=tuple(defects))
+    fingerprint = pass_kernel.fingerprint if pipeline is pass_kernel.pipeline else None
+    return pass_kernel._replace(pipeline=pipeline, fingerprint=fingerprint, defects=tuple(defects))
 
 
 def _borrowed_strides(stage: str, name: str, lender: str) -> Defect:

@@ -1,30 +1,106 @@
-"""How far a result can be trusted: in its order of operations, and in the bits of each instruction."""
+"""How far a result can be trusted: in its order of operations, and in the bits of each instruction.
 
-from collections.abc import Iterable
+No family states a level for the order of operations. The level is looked up in `recorded.json`, which lists every
+kernel whose real outputs the repository holds, and which the tests replay on the model.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from functools import cache
+from pathlib import Path
+from typing import Literal, NamedTuple, get_args
 
-OrderLevel = Literal["source", "machine_code", "hardware"]  # weakest first
+from fmha_ref.families.spec import Spec
+from fmha_ref.problem.problem import Problem
+
+OrderLevel = Literal["source", "machine_code", "hardware"]
+LEVELS: tuple[OrderLevel, ...] = get_args(OrderLevel)  # weakest first
+
+INDEX = Path(__file__).with_name("recorded.json")
 
 
 @dataclass(frozen=True)
 class Evidence:
+    """The evidence for a kernel's model, on two axes: the order of operations, and the instructions' arithmetic."""
+
     order: OrderLevel
     assumed: tuple[str, ...] = ()  # the instructions whose bits no test holds to captures from this GPU
 
     @property
     def arithmetic(self) -> Literal["measured", "assumed"]:
+        """`measured` if every instruction equals captures from this GPU, and otherwise `assumed`."""
         return "assumed" if self.assumed else "measured"
 
     @classmethod
     def weakest(cls, parts: Iterable["Evidence"]) -> "Evidence":
+        """Return what holds for all the parts: the lowest level, and every assumption."""
         parts = list(parts)
-        order = min((part.order for part in parts), key=get_args(OrderLevel).index)
-        return cls(order, tuple(dict.fromkeys(name for part in parts for name in part.assumed)))
+        order = min((part.order for part in parts), key=LEVELS.index)
+        assumed = [name for part in parts for name in part.assumed]
+        return cls(order, tuple(dict.fromkeys(assumed)))
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
+        """Return the `evidence` field of the JSON reports."""
         return {"order": self.order, "arithmetic": self.arithmetic, "assumed": list(self.assumed)}
 
     def __str__(self) -> str:
         assumed = f" ({'; '.join(self.assumed)})" if self.assumed else ""
         return f"operation order: {self.order}; instruction arithmetic: {self.arithmetic}{assumed}"
+
+
+class Fingerprint(NamedTuple):
+    """What a recording must share with a forward or backward kernel to be evidence for it. Shapes may differ."""
+
+    arch: str
+    build: str  # every spec option that the kernel reads, with its value
+    instance: str  # upstream's name
+    features: str  # the problem's element type and features, with spaces between them
+
+    @classmethod
+    def of(cls, arch: str, options: Mapping[str, object], instance: str, features: Iterable[str]) -> "Fingerprint":
+        """Put the options and the features in a fixed order, so that equal kernels have equal fingerprints."""
+        as_text = Spec("", arch).with_options(**options).options
+        build = ",".join(f"{name}={value}" for name, value in sorted(as_text.items()))
+        return cls(arch, build, instance, " ".join(sorted(features)))
+
+
+def features_in_use(problem: Problem, backward: bool) -> set[str]:
+    """Return the element type, and every feature of the problem that changes what one direction computes."""
+    features = {problem.dtype, *problem.features}
+    if problem.causal:
+        features.add("causal")
+    if problem.deterministic and backward:
+        features.add("deterministic")
+    return features
+
+
+class Recorded(NamedTuple):
+    """What the index says about one fingerprint."""
+
+    family: str
+    direction: str
+    level: OrderLevel
+
+
+def parse_index(text: str) -> dict[Fingerprint, Recorded]:
+    """Read the text of an index. It has a group for each build and direction, which maps instances to features."""
+    index = {}
+    for group in json.loads(text):
+        recorded = Recorded(group["family"], group["direction"], group["level"])
+        for instance, feature_sets in group["instances"].items():
+            for features in feature_sets:
+                index[Fingerprint(group["arch"], group["build"], instance, features)] = recorded
+    return index
+
+
+@cache
+def shipped_index() -> dict[Fingerprint, Recorded]:
+    """Return the package's own index, which is read when a level is first asked for."""
+    return parse_index(INDEX.read_text(encoding="utf-8"))
+
+
+def order_level(fingerprint: Fingerprint | None) -> OrderLevel:
+    """Look up a kernel's level. One that has no recording, or no fingerprint, rests on upstream's source alone."""
+    recorded = shipped_index().get(fingerprint) if fingerprint else None
+    return recorded.level if recorded else "source"

@@ -6,6 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from fmha_ref.families.builds import Builds
 from fmha_ref.families.choice import Choice, KernelInstance
+from fmha_ref.families.evidence import Fingerprint, features_in_use
 from fmha_ref.families.kernel import Direction, PassKernel
 from fmha_ref.families.pasted.command import Pasted
 from fmha_ref.families.spec import Spec
@@ -41,3 +42,13 @@ class Family(Generic[InstanceT]):
     with_call: Callable[[Spec, Mapping[str, int]], Spec] | None = None
     # Upstream's test programs by file name, each with the reader of its command-line arguments.
     programs: Mapping[str, Callable[[Sequence[str]], Pasted]] = field(default_factory=dict)
+
+
+def fingerprint_of(request: Request, pass_kernel: PassKernel) -> Fingerprint:
+    """Return the key under which this kernel's evidence is looked up."""
+    features = features_in_use(request.problem, backward=request.direction == "backward")
+    # Upstream's name for a split-KV kernel leaves out the number of splits, which changes the bits.
+    splits = getattr(pass_kernel.instance, "splits", 1)
+    if splits > 1:
+        features.add(f"splits={splits}")
+    return Fingerprint.of(request.spec.arch, pass_kernel.options, pass_kernel.instance.name, features)

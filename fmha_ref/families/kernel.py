@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from fmha_ref.families.choice import KernelInstance
-from fmha_ref.families.evidence import Evidence
+from fmha_ref.families.evidence import Evidence, Fingerprint, order_level
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.problem import Pass
 from fmha_ref.problem.tensors import Tensors
@@ -41,11 +41,17 @@ class PassKernel(NamedTuple):
 
     pipeline: Forward | Backward
     instance: KernelInstance  # what the dispatcher picked
-    evidence: Evidence
+    assumed: tuple[str, ...]  # the instructions whose bits no test holds to captures from this GPU
     options: Mapping[str, object]  # every spec option that this pass reads, with the value that it took
     notes: tuple[str, ...] = ()
     defects: tuple[Defect, ...] = ()
     lacks: Mapping[str, str] = {}  # options of the family that this instance does not have, and why
+    fingerprint: Fingerprint | None = None  # The registry fills this in. An altered kernel has none.
+
+    @property
+    def evidence(self) -> Evidence:
+        """The level that the repository's recordings give this kernel, and what its arithmetic assumes."""
+        return Evidence(order_level(self.fingerprint), self.assumed)
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,7 @@ class Kernel:
 
     @property
     def evidence(self) -> Evidence:
+        """The weaker evidence of the passes that run."""
         return Evidence.weakest(pass_kernel.evidence for pass_kernel in self.passes.values())
 
     @property

@@ -14,7 +14,7 @@ from fmha_ref.families.alterations import ALTERATIONS, altered
 from fmha_ref.families.choice import Choice, KernelInstance
 from fmha_ref.families.ck import pass_rule as ck_rule
 from fmha_ref.families.flash_attn_2 import pass_rule as flash_attention_rule
-from fmha_ref.families.interface import Family, Request
+from fmha_ref.families.interface import Family, Request, fingerprint_of
 from fmha_ref.families.kernel import Direction, Kernel, PassKernel, directions
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, FmhaError
@@ -120,6 +120,8 @@ def _requests(spec: Spec, problem: Problem, pass_: Pass, placement: Placement | 
 
 def _pass_kernel(family: AnyFamily, request: Request) -> PassKernel:
     pass_kernel = family.model(request, family.choose(request).require())
+    if pass_kernel.fingerprint is None:  # A family that launches another's kernel has passed that one's on.
+        pass_kernel = pass_kernel._replace(fingerprint=fingerprint_of(request, pass_kernel))
     return altered(request.spec, request.direction, pass_kernel, request.problem, request.placement)
 
 

@@ -22,6 +22,7 @@ from fmha_ref.problem.generate import generate, make_problem
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import head_of
+from tests.recordings.digests import make_sums_cancel
 from tests.support import GOLDEN, words
 
 DIGESTS = GOLDEN / "aiter-2026-digests.json"
@@ -98,33 +99,19 @@ def _backward_options(kernel, rng, options):
     return found
 
 
+def pass_of(kernel):
+    return "forward" if isinstance(kernel, ForwardObject) else "backward"
+
+
 def case_for(kernel, problem, seed=0, placement=None, values="normal"):
-    pass_ = "forward" if isinstance(kernel, ForwardObject) else "backward"
+    pass_ = pass_of(kernel)
     tensors = generate(problem, pass_, seed, values, fp8="fnuz" if kernel.arch == "gfx942" else "ocp")
     if pass_ == "backward":
         true = run(Case(problem, "forward", tensors), "float64").outputs
         tensors |= {"o": round_once(true["o"], tensors["q"].dtype), "lse": true["lse"].astype(np.float32)}
     if seed % 2:
-        _cancel(problem, tensors)
+        make_sums_cancel(problem, tensors)
     return Case(problem, pass_, tensors, spec_of(kernel), placement or Placement())
-
-
-def _cancel(problem, tensors):
-    """Rounding to 16 bits hides nearly every float32 error, so make O, dK and dV of such errors alone.
-
-    The second half of the summed rows repeats the first with the other sign, and an odd distance keeps a pair apart.
-    """
-    forward = "do" not in tensors
-    signed, equal = ("v", ("k",)) if forward else ("do", ("q", "o", "lse"))
-    for sequence, head in Selection().slices(problem):
-        x = head_of(problem, signed, tensors[signed], sequence, head)
-        half = min(len(x) // 2 - 1 | 1, 37) if len(x) > 1 else 0
-        start = 0 if forward else len(x) - 2 * half  # under a causal mask, most rows see these keys, or these rows most
-        first, second = slice(start, start + half), slice(start + half, start + 2 * half)
-        x[second], x[:start], x[second.stop :] = -x[first].astype(np.float32), 0, 0
-        for name in equal:
-            y = head_of(problem, name, tensors[name], sequence, head)
-            y[first] = y[second]
 
 
 def emulate(case, d=None, settings=None):
@@ -172,6 +159,17 @@ def seeded_case(kernel, seed):
 
 def modelled(version):
     return [each for each in objects_of(version) if not why_not(str(version), f"{each.arch}/{each.name}")]
+
+
+def digests_of_2026(golden=GOLDEN):
+    """Each recorded object of 2026, with a seed and the digest of what it gave on the emulator."""
+    by_label = {label(kernel): kernel for kernel in objects_of(2026)}
+    recorded = json.loads((golden / DIGESTS.name).read_text())
+    return [
+        (by_label[name], seed, each)
+        for name, digests in recorded.items()
+        for seed, each in zip(SEEDS, digests.split(), strict=True)
+    ]
 
 
 if __name__ == "__main__":  # records DIGESTS: FMHA_REF_AITER_ROOT=... python -m tests.families.aiter_objects

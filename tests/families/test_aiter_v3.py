@@ -15,7 +15,6 @@ from fmha_ref.problem.placement import Place, Placement
 from fmha_ref.verify.compare import compare
 from fmha_ref.workflows.recipe import Recipe
 from fmha_ref.workflows.repro.gallery import GALLERY
-from tests.families import aiter_objects as objects
 from tests.support import GOLDEN, assert_same_bits, external
 
 BOTTOM_RIGHT, TOP_LEFT = {"mask": "bottom_right"}, {"mask": "top_left"}
@@ -128,16 +127,6 @@ def test_recorded_cases(path):
 def test_external_cases():
     for path in sorted(external("aiter-gfx942").iterdir()):
         replay(path)
-
-
-@pytest.mark.parametrize("part", [0, *(pytest.param(n, marks=pytest.mark.wide) for n in range(1, 7))])
-def test_what_the_2026_objects_gave_on_the_emulator(part):
-    recorded, kernels = json.loads(objects.DIGESTS.read_text()), objects.modelled(2026)
-    assert list(recorded) == [objects.label(kernel) for kernel in kernels]
-    for kernel in kernels[part::7]:
-        cases = (objects.seeded_case(kernel, seed) for seed in objects.SEEDS)
-        digests = " ".join(objects.digest(case, run(case).outputs) for case in cases)
-        assert digests == recorded[objects.label(kernel)], objects.label(kernel)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ import pytest
 
 from fmha_ref.backends.emulator_switches import read_switches
 from fmha_ref.backends.interface import Settings, kernel_of, run
-from fmha_ref.families.ck.held import HELD, used_features
 from fmha_ref.families.plans.planner import find_stages
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.files.case_file import read_case
@@ -28,6 +27,7 @@ from tests.support import GOLDEN
 pytestmark = pytest.mark.kernels
 wide = pytest.mark.wide
 AITER = "aiter_v3:gfx942,version=2025"
+REUSE_LDS_WITHOUT_A_BARRIER = ("aiter-gfx950/*", "aiter-gfx1250/bwd_*", "aiter-gfx1250/fwd_*_causal.*", "mx/aiter_*")
 LACK_A_BARRIER = re.compile(r"fwd_d(96|192)_.*_qr_async_vr|bwd_.*_pd\w*1\w*_bias_")
 
 
@@ -58,7 +58,10 @@ def test_machine_code_reproduces_a_recorded_case(file):
     result = run(case, "emulator", Settings(sources=sources))
     assert not differences(case, result.outputs, case.outputs)
     assert not [note for note in result.notes if "unlike the spec" in note]
-    assert not result.memory.find("race") or "gfx1250" in case.kernel  # whose objects reuse LDS without a barrier
+    racy = any(file.match(pattern) for pattern in REUSE_LDS_WITHOUT_A_BARRIER)
+    main_stage = "forward" if case.pass_ == "forward" else "dq_dk_dv"
+    races = [(race.tensor, race.stage) for race in result.memory.find("race")]
+    assert races == ([("LDS", main_stage)] if racy else [])
 
 
 def inexact_loads(result):
@@ -125,17 +128,6 @@ def test_ck_model_equals_machine_code_on_twenty_shapes(variant):
             LACK_A_BARRIER.search(emulated.kernel.instances["forward" if race.stage == "forward" else "backward"])
             for race in races
         )
-
-
-def test_the_evidence_table_claims_no_more_than_the_matrix_holds():
-    held = {}
-    for variant in VARIANTS:
-        for recipe in variant.recipes(6):
-            for pass_kernel in kernel_of(recipe).passes.values():
-                key = variant.arch, pass_kernel.instance.pipeline
-                used = used_features(recipe.problem, pass_kernel.instance, pass_kernel.options.get("atomics"))
-                held[key] = held.get(key, set()) | used
-    assert {key: set(claimed.split()) for key, claimed in HELD.items()} == held
 
 
 @pytest.mark.parametrize("order", ["descending", "7"])

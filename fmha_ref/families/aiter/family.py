@@ -15,7 +15,7 @@ from fmha_ref.families.choice import Choice, Refusal
 from fmha_ref.families.ck import family as ck
 from fmha_ref.families.ck import targets
 from fmha_ref.families.host_window import host_window_defects
-from fmha_ref.families.interface import Family, Request
+from fmha_ref.families.interface import Family, Request, fingerprint_of
 from fmha_ref.families.kernel import PassKernel
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Pass, Sequence
@@ -86,11 +86,12 @@ def model(request: Request, instance: Any) -> PassKernel:
     return PassKernel(
         pipeline,
         instance,
-        pass_kernel.evidence,
+        pass_kernel.assumed,
         options,
         (*notes, *pass_kernel.notes),
         defects,
         _lacks(request, route, pass_kernel),
+        fingerprint_of(route.request, pass_kernel),
     )
 
 

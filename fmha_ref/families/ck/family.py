@@ -14,7 +14,6 @@ from fmha_ref.families.ck.build import Build
 from fmha_ref.families.ck.defects import backward_defects, forward_defects
 from fmha_ref.families.ck.forward_dispatch import choose_forward
 from fmha_ref.families.ck.forward_forms import form_of
-from fmha_ref.families.ck.held import order_level
 from fmha_ref.families.ck.instances import BackwardInstance, CkInstance, ForwardInstance, VLayout
 from fmha_ref.families.ck.model_backward import backward_record
 from fmha_ref.families.ck.model_forward import forward_record
@@ -22,7 +21,6 @@ from fmha_ref.families.ck.options import OPTIONS, check_dispatch_options
 from fmha_ref.families.ck.pasted import PROGRAMS
 from fmha_ref.families.ck.releases import RELEASES
 from fmha_ref.families.common import refuse_others
-from fmha_ref.families.evidence import Evidence
 from fmha_ref.families.interface import Family, Request
 from fmha_ref.families.kernel import PassKernel
 from fmha_ref.problem.errors import BadInput, NotModelled
@@ -82,7 +80,7 @@ def _forward(request: Request, build: Build, instance: ForwardInstance) -> PassK
     return PassKernel(
         pipeline=pipeline,
         instance=instance,
-        evidence=Evidence(order_level(request.spec.arch, problem, instance, build.atomics), build.arithmetic.assumed),
+        assumed=build.arithmetic.assumed,
         options=build.options | options,
         notes=tuple(_forward_notes(problem, build, instance)),
         defects=tuple(forward_defects(problem, instance, pipeline)),
@@ -120,7 +118,7 @@ def _backward(request: Request, build: Build, instance: BackwardInstance, host_b
     return PassKernel(
         pipeline=pipeline,
         instance=instance,
-        evidence=Evidence(order_level(request.spec.arch, problem, instance, build.atomics), build.arithmetic.assumed),
+        assumed=build.arithmetic.assumed,
         options=build.options | options,
         notes=(sink_note,) if problem.sink_logits else (),
         defects=tuple(backward_defects(problem, request.placement, instance, pipeline)),

@@ -14,7 +14,6 @@ from fmha_ref.atomics.layout import Role
 from fmha_ref.families.builds import Builds, each
 from fmha_ref.families.choice import Choice
 from fmha_ref.families.common import ELEMENTS, Arithmetic, backward_layouts, forward_layouts, refuse_others, runs
-from fmha_ref.families.evidence import Evidence
 from fmha_ref.families.flash_attn_2 import dispatch
 from fmha_ref.families.flash_attn_2.dispatch import Instance
 from fmha_ref.families.host_window import host_window_change, host_window_defects, with_host_window
@@ -64,7 +63,7 @@ def model(request: Request, instance: Instance) -> PassKernel:
     options = {"compute_units": instance.multiprocessors, **arithmetic.options}
     notes = tuple(f"FlashAttention-2: {change}." for change in host_window_change(request.problem))
     defects = tuple(host_window_defects(request.problem))
-    return PassKernel(pipeline, instance, Evidence("hardware", arithmetic.assumed), options, notes, defects)
+    return PassKernel(pipeline, instance, arithmetic.assumed, options, notes, defects)
 
 
 def _forward(problem: Problem, instance: Instance, arithmetic: Arithmetic, shared: dict[str, Any]) -> Forward:

@@ -1,6 +1,6 @@
 """Replaying goldens on the model, and saying what changed and why."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -135,6 +135,6 @@ def _spec_changes(was: str, now: str) -> list[str]:
     return _changes("the spec's ", old, new, old | new)
 
 
-def _changes(subject: str, old: dict[str, str], new: dict[str, str], keys: Iterable[str]) -> list[str]:
+def _changes(subject: str, old: Mapping[str, object], new: Mapping[str, object], keys: Iterable[str]) -> list[str]:
     pairs = {key: (old.get(key, "not set"), new.get(key, "not set")) for key in keys}
     return [f"{subject}{key} was {was}, and is now {now}" for key, (was, now) in pairs.items() if was != now]

@@ -15,7 +15,7 @@ from fmha_ref.families.aiter.v3.arithmetic import cast_of, interleaved
 from fmha_ref.families.aiter.v3.defects import backward_defects
 from fmha_ref.families.aiter.v3.dispatch import Options
 from fmha_ref.families.aiter.v3.objects import BackwardObject
-from fmha_ref.families.aiter.v3.support import evidence_of, lacking_options, refuse_unmodelled
+from fmha_ref.families.aiter.v3.support import lacking_options, refuse_unmodelled
 from fmha_ref.families.aiter.v3.workspace import backward_tensors
 from fmha_ref.families.common import ELEMENTS, Arithmetic, runs
 from fmha_ref.families.interface import Request
@@ -74,9 +74,7 @@ def model(request: Request, kernel: BackwardObject) -> PassKernel:
     )
     taken = {**options.resolved, "atomic_bits": kernel.atomic_bits, **arithmetic.options}
     defects = tuple(backward_defects(request, kernel, pipeline, options.shipped))
-    return PassKernel(
-        pipeline, kernel, evidence_of(options, arithmetic), taken, (), defects, lacking_options(request, kernel)
-    )
+    return PassKernel(pipeline, kernel, arithmetic.assumed, taken, (), defects, lacking_options(request, kernel))
 
 
 def _casts(kernel: BackwardObject) -> tuple[Cast, Cast, Cast]:

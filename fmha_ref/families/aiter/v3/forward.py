@@ -15,7 +15,7 @@ from fmha_ref.families.aiter.v3.dispatch import Options
 from fmha_ref.families.aiter.v3.forward_fp8 import in_fp8
 from fmha_ref.families.aiter.v3.forward_variants import variant_of
 from fmha_ref.families.aiter.v3.objects import ForwardObject
-from fmha_ref.families.aiter.v3.support import evidence_of, lacking_options, refuse_unmodelled
+from fmha_ref.families.aiter.v3.support import lacking_options, refuse_unmodelled
 from fmha_ref.families.common import Arithmetic, forward_layouts
 from fmha_ref.families.interface import Request
 from fmha_ref.families.kernel import PassKernel
@@ -66,9 +66,7 @@ def model(request: Request, kernel: ForwardObject) -> PassKernel:
         pipeline = in_fp8(pipeline, kernel, problem, elements, options.shipped)
     taken = {**options.resolved, **({"device": kernel.device} if kernel.device else {}), **arithmetic.options}
     defects = tuple(forward_defects(problem, kernel, pipeline, options.shipped))
-    return PassKernel(
-        pipeline, kernel, evidence_of(options, arithmetic), taken, (), defects, lacking_options(request, kernel)
-    )
+    return PassKernel(pipeline, kernel, arithmetic.assumed, taken, (), defects, lacking_options(request, kernel))
 
 
 def _schedule(kernel: ForwardObject, tile: Tile, shipped: bool, sequence: Sequence, head: int) -> Work:

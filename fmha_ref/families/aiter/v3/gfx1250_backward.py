@@ -15,7 +15,6 @@ from fmha_ref.atomics.layout import Role, Swizzle
 from fmha_ref.families.aiter.v3.defects import gfx1250_backward_defects
 from fmha_ref.families.aiter.v3.gfx1250_dispatch import HDIM, Instance
 from fmha_ref.families.common import Arithmetic, backward_layouts, runs
-from fmha_ref.families.evidence import Evidence
 from fmha_ref.families.interface import Request
 from fmha_ref.families.kernel import PassKernel
 from fmha_ref.problem.problem import Sequence
@@ -85,10 +84,9 @@ def model(request: Request, instance: Instance) -> PassKernel:
             convert=Stage("convert_dq", dict.fromkeys(("dq_acc", "dq"), ranged), 64),
         ),
     )
-    evidence = Evidence("machine_code" if shipped else "source", arithmetic.assumed)
     options = {**instance.options, "atomic_bits": 32, **arithmetic.options}
     defects = tuple(gfx1250_backward_defects(problem, pipeline, shipped))
-    return PassKernel(pipeline, instance, evidence, options, defects=defects)
+    return PassKernel(pipeline, instance, arithmetic.assumed, options, defects=defects)
 
 
 def _as_shipped(work: Work, seqlen_q: int) -> Work:

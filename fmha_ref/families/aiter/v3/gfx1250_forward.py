@@ -14,7 +14,6 @@ from fmha_ref.atomics.layout import Layout, Role, Swizzle, dense_strides
 from fmha_ref.families.aiter.v3.defects import gfx1250_forward_defects
 from fmha_ref.families.aiter.v3.gfx1250_dispatch import HDIM, Instance
 from fmha_ref.families.common import ELEMENTS, Arithmetic, forward_layouts, plain_layouts, refuse_others, runs
-from fmha_ref.families.evidence import Evidence
 from fmha_ref.families.interface import Request
 from fmha_ref.families.kernel import PassKernel
 from fmha_ref.mx import layouts as scale_layouts
@@ -126,9 +125,10 @@ def model(request: Request, instance: Instance) -> PassKernel:
         empty_lse=-np.inf,
         o_cast=Cast(BF16),
     )
-    evidence = Evidence("machine_code", arithmetic.assumed)
     defects = tuple(gfx1250_forward_defects(problem, pipeline))
-    return PassKernel(pipeline, instance, evidence, {**instance.options, **arithmetic.options}, defects=defects)
+    return PassKernel(
+        pipeline, instance, arithmetic.assumed, {**instance.options, **arithmetic.options}, defects=defects
+    )
 
 
 def _shifted(tree: Tree, by: int) -> Tree:

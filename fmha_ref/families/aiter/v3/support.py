@@ -3,10 +3,9 @@
 from fnmatch import fnmatch
 from typing import NamedTuple
 
-from fmha_ref.families.aiter.v3.dispatch import Options, default_rounding
+from fmha_ref.families.aiter.v3.dispatch import default_rounding
 from fmha_ref.families.aiter.v3.objects import BackwardObject, ForwardObject
-from fmha_ref.families.common import Arithmetic, refuse_others
-from fmha_ref.families.evidence import Evidence
+from fmha_ref.families.common import refuse_others
 from fmha_ref.families.interface import Request
 from fmha_ref.problem.errors import NotModelled
 
@@ -63,8 +62,3 @@ def lacking_options(request: Request, kernel: ForwardObject | BackwardObject) ->
     if kernel.rounding is None and request.spec.options.get("bf16_cast", usual) != usual:
         return {"bf16_cast": f"{kernel.name} has one rounding only"}
     return {}
-
-
-def evidence_of(options: Options, arithmetic: Arithmetic) -> Evidence:
-    """Tests hold the wheel's objects on the emulator, and those of 2026 by digests of what the emulator gave."""
-    return Evidence("machine_code" if options.shipped else "source", arithmetic.assumed)

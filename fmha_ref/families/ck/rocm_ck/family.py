@@ -42,7 +42,7 @@ def model(request: Request, instance: CkInstance | RocmCkInstance) -> PassKernel
     return backward._replace(
         pipeline=pipeline,
         instance=instance,
-        evidence=replace(backward.evidence, order="source"),
+        assumed=backward.assumed,
         options={**backward.options, **options},
         notes=(*backward.notes, *notes),
         lacks=lacks,
