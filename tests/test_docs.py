@@ -102,3 +102,10 @@ def test_the_readme_lists_every_page():
 
 def test_the_support_table_is_current():
     assert support_table.PAGE.read_text() == support_table.page_text(), "run: python -m tests.regenerate evidence"
+
+
+def test_the_code_names_only_pages_that_exist():
+    files = [file for folder in ("fmha_ref", "benchmarks") for file in (ROOT / folder).rglob("*.*")]
+    sources = [file for file in files if file.suffix in (".py", ".hpp")]
+    named = {page for file in sources for page in re.findall(r"docs/[\w/*-]+\.md", file.read_text())}
+    assert [page for page in named if not (ROOT / page).exists()] == []
