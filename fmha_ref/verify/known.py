@@ -1,4 +1,7 @@
-"""Lists of known findings: the user's own, and the harmless ones of the vendors' kernels."""
+"""Lists of known findings: the user's own, and the harmless ones of the vendors' kernels.
+
+docs/find-stray-accesses.md shows how to use them.
+"""
 
 import functools
 import json

@@ -1,4 +1,4 @@
-"""Judging: from a comparison and the kernel's faults to the verdict, and from that to the exit status."""
+"""From a comparison and the kernel's faults to the verdict, and from the verdict to the exit status."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,7 @@ from fmha_ref.verify.near import check as near
 from fmha_ref.verify.resolve.candidates import Open
 
 Verdict = Literal["identical", "legal", "faulty", "near", "different"]
-PASSED, FAILED, UNSETTLED = 0, 1, 2  # exit statuses
+PASSED, FAILED, UNSETTLED = 0, 1, 2  # exit statuses. UNSETTLED: what was checked passes, but not everything was
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Policy:
     def of(
         cls, accept: str | Iterable[str] | None = None, identify: bool = False, strict: bool = False, known: Known = ()
     ) -> "Policy":
-        """From the flags. `accept` is one verdict, or several."""
+        """The policy that these flags ask for. `accept` names one verdict, or several."""
         if identify and strict:
             raise BadInput("--strict takes the default build, and --identify looks for another: give one of the two")
         texts = [accept] if isinstance(accept, str) else list(accept or ())
@@ -38,23 +38,26 @@ class Policy:
         if unknown := words - {"legal", "near", "faulty"}:
             raise BadInput(f"accept is {min(unknown)!r}; use near, faulty or both. legal always passes")
         extra: set[Verdict] = {verdict for verdict in ("near", "faulty") if verdict in words}
-        open_ = Open.FUSING if strict else Open.EVERYTHING if identify else Open.UNSTATED
-        return cls(open_, cls.accepted | extra, known)
+        open_ = Open.EVERYTHING if identify else Open.UNSTATED
+        return cls(Open.FUSING if strict else open_, cls.accepted | extra, known)
 
 
 @dataclass(frozen=True)
 class Judgement:
-    """All that the exit status depends on."""
+    """Everything that the exit status of `verify` depends on."""
 
     comparison: Comparison  # with `near` where it applies
     faults: Faults
     policy: Policy
-    unstable: tuple[str, ...] = ()  # the real kernel's outputs that vary from run to run without cause
+    unstable: tuple[
+        str, ...
+    ] = ()  # the real kernel's outputs that vary from run to run, though its model says that they cannot
     # The elements of each output that a diagnosis has to account for: those beyond near, or else all that differ.
     wrong: Tensors = field(default_factory=dict, repr=False)
 
     @property
     def verdict(self) -> Verdict:
+        """The bits decide first. If the policy accepts them, a fault of the kernel makes the verdict `faulty`."""
         bits = self.comparison.verdict
         device_failed = any(fault.kind in DEVICE_FAILURES for fault in self.faults.observed)
         if self.unstable or device_failed or self.overwritten_gaps:
@@ -67,29 +70,29 @@ class Judgement:
 
     @property
     def overwritten_gaps(self) -> dict[str, int]:
-        """Rows outside every sequence can be judged only if the user has said what they held before the run."""
+        """For each output, how many elements between the sequences have lost the fill that the user stated."""
         placement = self.comparison.case.placement
         return self.comparison.changed_gaps if placement.fill or placement.states_fill else {}
 
     @property
-    def unjudged_gaps(self) -> list[str]:
+    def _unjudged_gaps(self) -> list[str]:
         """The outputs, by the user's names, whose gaps are not zero and have no stated fill."""
         labels = self.comparison.case.labels
         return [] if self.overwritten_gaps else [labels.get(name, name) for name in self.comparison.changed_gaps]
 
     @property
     def unsettled(self) -> list[str]:
-        """What the user gave, and did not say to leave out, that was not checked."""
+        """What the dump has that could not be checked, and that the user did not ask to ignore."""
         names = [each.name for each in self.comparison.case.unused if each.kind != "extra"]
-        return names + [f"the gaps of {name}" for name in self.unjudged_gaps]
+        return names + [f"the gaps of {name}" for name in self._unjudged_gaps]
 
     @property
     def unsettled_message(self) -> str:
-        """Why those were not checked, and the flags that settle it."""
+        """Why the `unsettled` entries were not checked, and which flags to give."""
         messages = [unsettled_message(self.comparison.case.unused)]
-        if self.unjudged_gaps:
+        if self._unjudged_gaps:
             messages.append(
-                f"{', '.join(self.unjudged_gaps)}: rows that the kernel does not write, between sequences or of "
+                f"{', '.join(self._unjudged_gaps)}: rows that the kernel does not write, between sequences or of "
                 "skipped ones, are not zero. State the byte that they held before the run, with --poison or "
                 "--memory '{\"fill\": 0}', or give --ignore gaps"
             )
@@ -104,7 +107,7 @@ def exit_status(judgement: Judgement) -> int:
 
 
 def judge(comparison: Comparison, policy: Policy, settings: Settings, real: Run | None = None) -> Judgement:
-    """`real` is the run of the real kernel that gave the dump, if we made it."""
+    """Judge a comparison. `real` is the run of the real kernel that gave the dump, if this process made it."""
     graded, wrong = grade(comparison, thorough="near" in policy.accepted)
     earlier = {name: x for name, x in comparison.got.items() if name in ("o", "lse", "d")}
     faults = assess(comparison.model, policy.known, real, earlier, settings.threads)
@@ -112,7 +115,7 @@ def judge(comparison: Comparison, policy: Policy, settings: Settings, real: Run 
 
 
 def grade(comparison: Comparison, thorough: bool) -> tuple[Comparison, Tensors]:
-    """Tell `near` from `different`. Also gives the elements that a diagnosis has to account for."""
+    """Mark the outputs that are `near`. Also returns masks of the elements that a diagnosis has to explain."""
     if comparison.matches:
         return comparison, {}
     nearness = near.judge(comparison, thorough)
