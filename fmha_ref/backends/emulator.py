@@ -11,6 +11,7 @@ from fmha_ref.backends.emulator_switches import switch_notes
 from fmha_ref.backends.interface import Run, Settings, kernel_of
 from fmha_ref.families.plans.owners import AttentionLaunch
 from fmha_ref.families.plans.planner import make_plan
+from fmha_ref.families.plans.sources import MAIN_STAGES
 from fmha_ref.gpu.emulator.device import run_plan
 from fmha_ref.gpu.emulator.instruction_sets import emulated_gpu
 from fmha_ref.gpu.plan import Dim3
@@ -18,8 +19,6 @@ from fmha_ref.problem.case import Case
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import Tensors
 from fmha_ref.tiles.records import Backward, Forward
-
-_MAIN_STAGES = ("forward", "dq_dk_dv")
 
 
 def run(case: Case, settings: Settings) -> Run:
@@ -72,6 +71,6 @@ def _with_progress(
 ) -> Iterator[Dim3]:
     workgroups = list(order(launch))
     for started, workgroup in enumerate(workgroups, 1):
-        if launch.stage in _MAIN_STAGES:
+        if launch.stage in MAIN_STAGES:
             report((done + started / len(workgroups)) / passes)
         yield workgroup

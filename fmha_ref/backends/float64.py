@@ -1,4 +1,4 @@
-"""Attention as it is defined, in float64 and in blocks of rows: what a kernel's result is close to, or not.
+"""The `float64` backend: attention as it is defined, in blocks of rows. A kernel's accuracy is measured against it.
 
 Where the definition leaves a choice, it is the kernels':
 
@@ -15,6 +15,9 @@ import numpy as np
 
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.arith.philox import dropout_bytes, keep_threshold
+from fmha_ref.backends.interface import Run, Settings
+from fmha_ref.families.registry import family_of
+from fmha_ref.families.spec import Spec
 from fmha_ref.mx.blocks import dequantise
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.problem import Problem, Sequence
@@ -27,6 +30,16 @@ Stored = Callable[[np.ndarray], np.ndarray]
 
 def _exactly(x: np.ndarray) -> np.ndarray:
     return x
+
+
+def run(case: Case, settings: Settings) -> Run:
+    """It needs no kernel, and its outputs are float64."""
+    if case.kernel:  # The spec is not used, but a file that is written keeps it, so it must be valid.
+        family_of(Spec.parse(case.kernel))
+    report = settings.progress
+    tensors = attention(case, (lambda done, total: report(done / total)) if report else None)
+    outputs = {name: tensors[name] for name in output_names(case.problem, case.pass_) if name in tensors}
+    return Run(case=case, backend="float64", outputs=outputs, kernel=None)
 
 
 def attention(case: Case, progress: Callable[[int, int], None] | None = None) -> Tensors:

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fmha_ref.atomics.report import MemoryReport
-from fmha_ref.backends.gpu_spec import spec_for_device
+from fmha_ref.backends.hardware import Repeats, spec_for_device
 from fmha_ref.backends.interface import Run, Settings, kernel_of
-from fmha_ref.backends.repeats import Repeats
 from fmha_ref.families.kernel import Kernel
 from fmha_ref.families.plans.owners import AttentionPlan
-from fmha_ref.families.plans.planner import make_plan
+from fmha_ref.families.plans.planner import fusing_is_unsure, make_plan
 from fmha_ref.families.plans.sources import Sources
+from fmha_ref.families.registry import DEFAULT_FAMILY, family_named
 from fmha_ref.families.spec import Spec
 from fmha_ref.gpu.device.device import Device
 from fmha_ref.gpu.device.guarded import GuardedRun
@@ -19,10 +19,12 @@ from fmha_ref.problem.tensors import Tensors
 
 
 def run(case: Case, settings: Settings) -> Run:
-    repeats, reports = Repeats(settings.repeat, case.problem.deterministic), []
+    """Run the case's real kernels on the first GPU. After a fault or a hang, no further pass runs."""
+    repeats = Repeats(settings.repeat, case.problem.deterministic)
+    reports = []
     notes: list[str] = []
     with Device("hip") as device:
-        spec = Spec.parse(case.kernel) if case.kernel else _usual_spec(device.arch, settings.sources)
+        spec = Spec.parse(case.kernel) if case.kernel else _default_spec(device.arch, settings.sources)
         case = replace(case, kernel=str(spec_for_device(spec, device.name, device.arch, device.compute_units)))
         kernel = kernel_of(case)
         for direction in kernel.passes:
@@ -45,8 +47,10 @@ def run(case: Case, settings: Settings) -> Run:
     )
 
 
-def _usual_spec(arch: str, sources: Sources) -> Spec:
-    return Spec("ck_tile", arch).with_options(version=2026 if sources.ck_root else 2025)
+def _default_spec(arch: str, sources: Sources) -> Spec:
+    plans = family_named(DEFAULT_FAMILY).plans
+    options = plans.default_options(sources) if plans else {}
+    return Spec(DEFAULT_FAMILY, arch).with_options(**options)
 
 
 def _run_plan(device: Device, plan: AttentionPlan, repeats: Repeats) -> tuple[MemoryReport, bool]:
@@ -70,7 +74,5 @@ def _notes(device: Device, kernel: Kernel, case: Case, sources: Sources) -> Iter
     yield f"Ran on {device.name} ({device.compute_units} compute units). Guards show stray writes, not stray reads."
     if any(place.base is not None for place in case.placement.tensors.values()):
         yield "A GPU chooses its own addresses: a given base keeps only its alignment and its near neighbours."
-    options = kernel.spec.options
-    unfused = {options.get(name, "none") for name in ("unfused_keys", "unfused_keys_backward")} != {"none"}
-    if sources.code_objects or unfused or options.get("rescale_fma") == "false":
+    if fusing_is_unsure(kernel, sources):
         yield "The compiler chose this object's fusing. The emulator backend tells whether it is the spec's."

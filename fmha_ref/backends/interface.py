@@ -14,7 +14,7 @@ from fmha_ref.families.alterations import ALTERATIONS, is_altered
 from fmha_ref.families.evidence import Evidence
 from fmha_ref.families.kernel import Defect, Kernel
 from fmha_ref.families.plans.sources import Sources
-from fmha_ref.families.registry import resolve, with_call
+from fmha_ref.families.registry import DEFAULT_FAMILY, resolve, with_call
 from fmha_ref.families.spec import Spec
 from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.problem.case import Case
@@ -28,7 +28,7 @@ DEVICE_FAILURES = ("gpu_fault", "gpu_hang")  # faults after which no output was 
 # Each is a module with `run(case, settings) -> Run`, imported on first use.
 BACKENDS = {
     "model": "fmha_ref.backends.model",
-    "float64": "fmha_ref.backends.reference",
+    "float64": "fmha_ref.backends.float64",
     "emulator": "fmha_ref.backends.emulator",
     "hip": "fmha_ref.backends.hip",
     "torch": "fmha_ref.backends.torch_gpu",
@@ -46,7 +46,7 @@ class Settings:
     emulator: EmulatorSettings = field(default_factory=EmulatorSettings)
     workgroup: tuple[int, int, int] | None = None  # (tile, head, batch): the emulator runs this one of the main kernel
     repeat: int = 1  # runs on a GPU, to show what varies
-    library: str | None = None  # which the torch backend calls: aiter, flash_attn or pytorch
+    library: str | None = None  # which of `TORCH_LIBRARIES` the torch backend calls
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +108,7 @@ def rounded(case: Case, outputs: Tensors) -> Tensors:
     }
 
 
-class Posed(Protocol):
+class CaseLike(Protocol):
     """A case, or anything else that says what is to run."""
 
     @property
@@ -123,16 +123,14 @@ class Posed(Protocol):
     def call(self) -> Mapping[str, int]: ...
 
 
-def spec_of(case: Posed) -> str:
+def spec_of(case: CaseLike) -> str:
     """The case's spec, with the options that its stored arguments stand for."""
     if case.kernel is None:
-        raise BadInput(
-            "no kernel is named; give --kernel (in Python, kernel=) a spec such as ck_tile:gfx942 or aiter:gfx950"
-        )
+        raise BadInput(f"no kernel is named; give --kernel (in Python, kernel=) a spec such as {DEFAULT_FAMILY}:gfx942")
     return str(with_call(Spec.parse(case.kernel), case.call)) if case.call else case.kernel
 
 
-def kernel_of(case: Posed) -> Kernel:
+def kernel_of(case: CaseLike) -> Kernel:
     return resolve(spec_of(case), case.problem, case.pass_, case.placement)
 
 

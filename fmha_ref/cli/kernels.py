@@ -31,17 +31,19 @@ def kernels(
     sources = sources_of(objects)
     stages = [stage for way in kernel.passes for stage in find_stages(kernel, way, posed.problem, sources).stages]
     if as_json:
-        found = [{"stage": s.name, "path": str(s.binary.path), "symbol": s.binary.kernel} for s in stages]
+        found = [{"stage": s.name, "path": str(s.binary.path), "symbol": s.binary.symbol} for s in stages]
         print(json.dumps({"kernel": str(kernel), "stages": found}, indent=2))
     else:
         print(f"{'kernel':<12}{kernel}", *(f"{stage.name:<12}{stage.binary.path}" for stage in stages), sep="\n")
 
 
 def _list_cache(as_json: bool) -> None:
-    from fmha_ref.families.ck.plans.build import built_objects
     from fmha_ref.families.plans.wheel import wheel_aiter
+    from fmha_ref.families.registry import FAMILIES, family_named
 
-    wheel, built = str(wheel_aiter()), [str(path) for path in built_objects()]
+    wheel = str(wheel_aiter())
+    all_plans = [family_named(name).plans for name in FAMILIES]
+    built = [str(path) for plans in all_plans if plans for path in plans.built()]
     if as_json:
         print(json.dumps({"wheel": wheel, "built": built}, indent=2))
     else:

@@ -18,6 +18,11 @@ class Fusing:
 
     seen: Changes  # what real builds were seen to have
     positions: str  # The option that lists key positions. If none of `seen` fits a dump, `verify` solves for it.
+    rescale: str | None = None  # The option that says whether the exponent of the rescale factor is fused.
+
+    def any_unfused(self, options: Mapping[str, object]) -> bool:
+        """Whether a pass with these resolved options leaves any multiply-add unfused."""
+        return bool(options[self.positions]) or (self.rescale is not None and not options[self.rescale])
 
 
 @dataclass(frozen=True)

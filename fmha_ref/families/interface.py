@@ -9,6 +9,7 @@ from fmha_ref.families.choice import Choice, KernelInstance
 from fmha_ref.families.evidence import Fingerprint, features_in_use
 from fmha_ref.families.kernel import Direction, PassKernel
 from fmha_ref.families.pasted.command import Pasted
+from fmha_ref.families.plans.stages import LaunchPlans
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass, Problem
@@ -42,6 +43,10 @@ class Family(Generic[InstanceT]):
     with_call: Callable[[Spec, Mapping[str, int]], Spec] | None = None
     # Upstream's test programs by file name, each with the reader of its command-line arguments.
     programs: Mapping[str, Callable[[Sequence[str]], Pasted]] = field(default_factory=dict)
+    # How the emulator and the hip backend reach its code objects. Without this, they refuse the family.
+    plans: LaunchPlans[InstanceT] | None = None
+    # The entry of `registry.TORCH_LIBRARIES` for the torch backend, if only one library has these kernels.
+    torch_library: str | None = None
 
 
 def fingerprint_of(request: Request, pass_kernel: PassKernel) -> Fingerprint:

@@ -38,6 +38,14 @@ FAMILIES = {
     "flash_attn_2": FamilyRow("fmha_ref.families.flash_attn_2.family"),
 }
 SEARCHED_FAMILIES = tuple(name for name, row in FAMILIES.items() if row.searched)
+DEFAULT_FAMILY = "ck_tile"  # what the hip backend runs when no kernel is named
+
+# The libraries that the torch backend can call, the preferred first. The last is PyTorch itself, which is always there.
+TORCH_LIBRARIES = {
+    "aiter": "fmha_ref.families.aiter.torch_call:AiterLibrary",
+    "flash_attn": "fmha_ref.families.flash_attn_2.torch_call:FlashAttnLibrary",
+    "pytorch": "fmha_ref.families.flash_attn_2.torch_call:PyTorchLibrary",
+}
 
 # Every family takes these, which describe the GPU and not the kernel, and the alterations.
 DEVICE_OPTIONS = ("atomic_order", "compute_units", "matrix", "functions")

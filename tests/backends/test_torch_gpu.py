@@ -1,6 +1,5 @@
 """The torch backend: against stand-in libraries that have upstream's signatures, and on a real GPU if there is one."""
 
-import itertools
 import sys
 import types
 
@@ -10,7 +9,7 @@ import pytest
 from benchmarks.gpu_agreement import diff, random_flags
 from fmha_ref.backends import interface, torch_gpu
 from fmha_ref.backends.interface import Settings
-from fmha_ref.backends.torch_entries import entry_for
+from fmha_ref.families.aiter.releases import RELEASES
 from fmha_ref.problem.case import Case, infer_problem
 from fmha_ref.problem.errors import BadInput, FmhaError, NotModelled, Unavailable
 from fmha_ref.problem.generate import make_problem
@@ -32,8 +31,8 @@ def case_for(kernel=None, pass_="both", placement=None, **fields):
 
 
 def pretend(monkeypatch, arch, compute_units=132):
-    gpu = torch_gpu.Gpu(torch.device("cpu"), "Stand-in", arch, compute_units)
-    monkeypatch.setattr(torch_gpu, "current_gpu", lambda torch: gpu)
+    gpu = torch_gpu.TorchDevice(torch.device("cpu"), "Stand-in", arch, compute_units)
+    monkeypatch.setattr(torch_gpu, "current_gpu", lambda: gpu)
     monkeypatch.setattr(torch.version, "hip", "7.0" if arch.startswith("gfx") else None)
 
 
@@ -158,16 +157,20 @@ def install(monkeypatch, library):
     return calls
 
 
-@pytest.mark.parametrize("varlen", [False, True])
-@pytest.mark.parametrize("direction", ["forward", "backward"])
-@pytest.mark.parametrize(
-    ("route", "version"), [*itertools.product(["aiter", "aiter_v3", "aiter_ck"], [2025, 2026]), ("flash_attn", 2026)]
-)
-def test_every_entry_fits_upstreams_signature(route, version, direction, varlen):
-    entry, library = entry_for(route, direction, varlen), route if route == "flash_attn" else f"aiter {version}"
-    parameters = SIGNATURES[library][entry.function].replace(",", " ").split()
-    required, known = {name for name in parameters if "=" not in name}, {name.partition("=")[0] for name in parameters}
-    assert required <= set(entry.keywords(version, make_problem())) <= known
+@pytest.mark.parametrize("library", ["aiter 2025", "aiter 2026", "flash_attn"])
+def test_every_call_fits_upstreams_signature(library):
+    from fmha_ref.families.aiter import torch_call as aiter
+    from fmha_ref.families.flash_attn_2 import torch_call as flash_attn
+
+    if library == "flash_attn":
+        calls = {name: keywords.split() for name, keywords in flash_attn.FUNCTIONS.values()}
+    else:
+        release = RELEASES[library.removeprefix("aiter ")]
+        calls = {each.name: each.keywords(release) for row in aiter.FUNCTIONS.values() for each in row}
+    for function, keywords in calls.items():
+        parameters = SIGNATURES[library][function].replace(",", " ").split()
+        required = {name for name in parameters if "=" not in name}
+        assert required <= set(keywords) <= {name.partition("=")[0] for name in parameters}, function
 
 
 @pytest.mark.parametrize(
@@ -244,6 +247,16 @@ def test_what_a_library_cannot_be_given_is_refused(monkeypatch, library, fields,
     calls = install(monkeypatch, library)
     with pytest.raises(FmhaError, match=message):
         interface.run(case_for(pass_="forward", **fields), "torch", Settings(library=library.partition(" ")[0]))
+    assert not calls
+
+
+def test_a_feature_that_no_keyword_is_listed_for_is_refused(monkeypatch):
+    from fmha_ref.families.flash_attn_2 import torch_call
+
+    calls = install(monkeypatch, "aiter 2026")
+    monkeypatch.delitem(torch_call._KEYWORDS_OF_FEATURE, "alibi")
+    with pytest.raises(NotModelled, match="cannot be given alibi"):
+        interface.run(case_for("aiter:gfx942", "forward", alibi=True), "torch")
     assert not calls
 
 

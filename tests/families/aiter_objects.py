@@ -13,10 +13,11 @@ import pytest
 from fmha_ref.arith.from_float64 import round_once
 from fmha_ref.atomics.layout import Role
 from fmha_ref.backends.interface import kernel_of, run
+from fmha_ref.families.aiter.plans.stages import hsa_folder, own_stages
 from fmha_ref.families.aiter.releases import RELEASES
-from fmha_ref.families.aiter.v3.objects import ARCHS, ForwardObject, backward_objects, forward_objects
-from fmha_ref.families.aiter.v3.support import why_not
+from fmha_ref.families.aiter.v3.objects import ARCHS, ForwardObject, backward_objects, forward_objects, why_unmodelled
 from fmha_ref.families.plans.sources import Sources
+from fmha_ref.families.plans.stages import PlanRequest
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.generate import generate, make_problem
 from fmha_ref.problem.placement import Placement
@@ -51,7 +52,7 @@ def sources_of(version):
 
 
 def hsa_of(version):
-    return sources_of(version).hsa(str(version), in_wheel=True)
+    return hsa_folder(sources_of(version), RELEASES[str(version)])
 
 
 def spec_of(kernel):
@@ -116,13 +117,13 @@ def case_for(kernel, problem, seed=0, placement=None, values="normal"):
 
 def emulate(case, d=None, settings=None):
     """AITER's own objects only. In 2025 CK's kernels would have to be built for d and dq, so `d` is given."""
-    from fmha_ref.families.aiter.plans.stages import own_stages
     from fmha_ref.families.plans.planner import bind
     from fmha_ref.gpu.emulator.device import run_plan
 
     pass_kernel = kernel_of(case).passes[case.pass_]
     instance, pipeline = pass_kernel.instance, pass_kernel.pipeline
-    stages = own_stages(instance, case.pass_, instance.arch, case.problem, sources_of(instance.release.name))
+    request = PlanRequest(instance.arch, case.pass_, case.problem, {}, sources_of(instance.release.name))
+    stages = own_stages(request, instance)
     absent = set()
     if case.pass_ == "backward" and instance.release.name == "2025":
         absent = {"d", "dq"} if instance.atomic_bits == 32 else {"d"}
@@ -158,7 +159,7 @@ def seeded_case(kernel, seed):
 
 
 def modelled(version):
-    return [each for each in objects_of(version) if not why_not(str(version), f"{each.arch}/{each.name}")]
+    return [each for each in objects_of(version) if not why_unmodelled(each.release, f"{each.arch}/{each.name}")]
 
 
 def digests_of_2026(golden=GOLDEN):

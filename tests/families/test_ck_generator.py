@@ -12,7 +12,7 @@ import pytest
 from fmha_ref.families.ck.backward_dispatch import backward_instances, choose_backward
 from fmha_ref.families.ck.forward_dispatch import choose_forward, forward_instances
 from fmha_ref.families.ck.releases import CK_2025
-from fmha_ref.families.plans.wheel import wheel_ck
+from fmha_ref.families.plans.wheel import CK_IN_WHEEL, wheel_aiter
 from fmha_ref.problem.errors import Unavailable
 from tests.families.problems import ck, problem
 
@@ -73,7 +73,7 @@ CALLS = list(random_calls(600))
 @pytest.fixture(scope="module", params=[("gfx942", "gfx9"), ("gfx950", "gfx950"), ("gfx1201", "gfx12")], ids=str)
 def generated(request):
     try:
-        folder = wheel_ck() / "example/ck_tile/01_fmha"
+        folder = wheel_aiter() / CK_IN_WHEEL / "example/ck_tile/01_fmha"
     except Unavailable as error:
         pytest.skip(str(error))
     arch, table = request.param

@@ -9,6 +9,8 @@ import pytest
 from fmha_ref.backends.interface import kernel_of
 from fmha_ref.families.plans.planner import make_plan
 from fmha_ref.families.plans.sources import Sources
+from fmha_ref.families.plans.stages import PlanRequest
+from fmha_ref.families.registry import family_named
 from fmha_ref.gpu.compiler import CompileError, compile_kernel
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled, Unavailable
 from fmha_ref.problem.generate import make_problem
@@ -57,6 +59,13 @@ def test_padded_groups_turn_the_grid_and_get_tables():
     tables = [plan.bases[name] for name in ("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k")]
     assert list(struct.unpack("<6Q", launch.arguments(plan.bases)[-48:])) == [*tables, 0, 0]
     assert sorted(plan.results()) == ["lse", "o"]
+
+
+def test_a_feature_that_the_plans_do_not_list_is_refused():
+    plans = replace(family_named("ck_tile").plans, features=("varlen",))
+    request = PlanRequest("gfx942", "forward", make_problem(softcap=5.0), {}, Sources())
+    with pytest.raises(NotModelled, match="do not pass softcap on"):
+        plans.find(request, None)
 
 
 def test_rocm_ck_launches_the_grid_of_its_own_host():

@@ -21,7 +21,7 @@ class AiterRelease:
     # Which kernels it has.
     gfx1250: bool = False
     fp8_forward: bool = False
-    hdim192_forward_archs: tuple[str, ...] = ("gfx950",)  # for head dims 192/128
+    gfx942_hdim192_forward: bool = False  # for head dims 192/128, which gfx950 always has
     masked_hdim192_backward: bool = False  # at 192/128: a bottom_right object, and the Python layer passes masks
     own_dot_do_o_and_convert_dq: bool = False  # otherwise CK's kernels run before and after the main backward
     hip_split_kv: bool = False  # mha_fwd_native_splitkv, on gfx942
@@ -69,7 +69,7 @@ AITER_2026 = replace(
     ck=CK_2026,
     gfx1250=True,
     fp8_forward=True,
-    hdim192_forward_archs=("gfx942", "gfx950"),
+    gfx942_hdim192_forward=True,
     masked_hdim192_backward=True,
     own_dot_do_o_and_convert_dq=True,
     hip_split_kv=True,

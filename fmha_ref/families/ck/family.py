@@ -19,6 +19,7 @@ from fmha_ref.families.ck.model_backward import backward_record
 from fmha_ref.families.ck.model_forward import forward_record
 from fmha_ref.families.ck.options import OPTIONS, check_dispatch_options
 from fmha_ref.families.ck.pasted import PROGRAMS
+from fmha_ref.families.ck.plans.stages import PLANS
 from fmha_ref.families.ck.releases import RELEASES
 from fmha_ref.families.common import refuse_others
 from fmha_ref.families.interface import Family, Request
@@ -175,7 +176,7 @@ def builds(arch: str) -> Builds:
             "backward": (*each(tile_backward=(None,)), *devices),
         },
         fusing={
-            "forward": Fusing(forward_fusing, "unfused_keys"),
+            "forward": Fusing(forward_fusing, "unfused_keys", rescale="rescale_fma"),
             "backward": Fusing(each(unfused_keys_backward=("none", "64-127", "128-191")), "unfused_keys_backward"),
         },
         custom={
@@ -189,4 +190,4 @@ def builds(arch: str) -> Builds:
     )
 
 
-FAMILY = Family(options=OPTIONS, choose=choose, model=model, builds=builds, programs=PROGRAMS)
+FAMILY = Family(options=OPTIONS, choose=choose, model=model, builds=builds, programs=PROGRAMS, plans=PLANS)

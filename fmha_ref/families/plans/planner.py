@@ -8,14 +8,12 @@ import numpy as np
 
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.atomics.space import SPACING
-from fmha_ref.families.aiter.plans.stages import aiter_stages
-from fmha_ref.families.ck.instances import BackwardInstance, ForwardInstance
-from fmha_ref.families.ck.plans.stages import ck_stages
-from fmha_ref.families.ck.rocm_ck.registry import RocmCkInstance
+from fmha_ref.families.builds import Fusing
 from fmha_ref.families.kernel import Direction, Kernel
 from fmha_ref.families.plans.owners import AttentionPlan, HeadOwners
 from fmha_ref.families.plans.sources import STAGES, Sources
-from fmha_ref.families.plans.stages import Stages
+from fmha_ref.families.plans.stages import PlanRequest, RealPass
+from fmha_ref.families.registry import family_named
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, NotModelled, missing_extra
 from fmha_ref.problem.placement import Place, Placement
@@ -28,27 +26,40 @@ from fmha_ref.tiles.records import Pipeline
 _TABLE_BASE = 0x100_0000_0000  # far below the tensors, so that they lie where the model has them
 
 
-def find_stages(kernel: Kernel, direction: Direction, problem: Problem, sources: Sources) -> Stages:
-    """The real kernels of one direction. On first use they are fetched or built."""
-    pass_kernel, arch = kernel.passes[direction], kernel.spec.arch
-    if not arch.startswith("gfx"):
-        raise NotModelled(f"{kernel.spec.family}:{arch} has no code objects here; the torch backend runs it on a GPU")
+def find_stages(kernel: Kernel, direction: Direction, problem: Problem, sources: Sources) -> RealPass:
+    """The real kernels of one pass. On first use they are fetched or built."""
+    spec = kernel.spec
+    plans = family_named(spec.family).plans
+    if plans is None:
+        raise NotModelled(f"{spec.family}:{spec.arch} has no code objects here; the torch backend runs it on a GPU")
     if not all(map(importlib.util.find_spec, ("elftools", "msgpack"))):  # before 40 MB are fetched for nothing
         raise missing_extra("kernels", "Running real machine code")
-    problem = pass_kernel.pipeline.restated.seen if pass_kernel.pipeline.restated else problem
-    if (kernel.spec.family, direction, problem.host_seqlen_k) == ("aiter", "forward", 0):
-        raise NotModelled("with no keys AITER launches no forward kernel, so there is none to run")
-    if pass_kernel.options.get("addressing") == "repaired" and not sources.code_objects:
-        raise BadInput("addressing=repaired mends the model only. To run an object that is mended, give --code-object")
-    sources.check_objects([stage for way in kernel.passes for stage in STAGES[way]])
-    if isinstance(pass_kernel.instance, ForwardInstance | BackwardInstance | RocmCkInstance):
-        found = ck_stages(pass_kernel.instance, arch, pass_kernel.options, problem, sources)
-    else:
-        found = aiter_stages(pass_kernel.instance, direction, arch, problem, sources)
+    sources.check_objects([stage for each in kernel.passes for stage in STAGES[each]])
+
+    pass_kernel = kernel.passes[direction]
+    if pass_kernel.pipeline.restated:
+        problem = pass_kernel.pipeline.restated.seen
+    found = plans.find(PlanRequest(spec.arch, direction, problem, pass_kernel.options, sources), pass_kernel.instance)
     for absent in set(STAGES[direction]) - {stage.name for stage in found.stages}:
-        if sources.own_object(absent):
+        if sources.given_object(absent):
             raise BadInput(f"a code object is given for it, but {pass_kernel.instance.name} has no {absent} stage")
     return found
+
+
+def compiled_passes(kernel: Kernel) -> dict[Direction, Fusing]:
+    """The passes whose fusing a compiler chose, each with the options that describe it. Assembly has none."""
+    fusings = family_named(kernel.spec.family).builds(kernel.spec.arch).fusing
+    return {
+        direction: fusings[direction]
+        for direction, pass_kernel in kernel.passes.items()
+        if direction in fusings and fusings[direction].positions in pass_kernel.options
+    }
+
+
+def fusing_is_unsure(kernel: Kernel, sources: Sources) -> bool:
+    """Whether the objects may be fused otherwise than the spec says. No compiler flag asks for a given pattern."""
+    passes = compiled_passes(kernel).items()
+    return bool(sources.code_objects) or any(fusing.any_unfused(kernel.passes[d].options) for d, fusing in passes)
 
 
 def make_plan(
@@ -58,18 +69,18 @@ def make_plan(
     sources: Sources | None = None,
     earlier: Mapping[str, np.ndarray] | None = None,
 ) -> AttentionPlan:
-    """One direction of the case. `earlier` holds the results of its forward, if the backward is to read those."""
-    stages = find_stages(kernel, direction, case.problem, sources or Sources())
-    return bind(kernel.passes[direction].pipeline, stages, case, earlier or {})
+    """The plan of one pass. `earlier` holds the results of its forward, if the backward is to read those."""
+    real = find_stages(kernel, direction, case.problem, sources or Sources())
+    return bind(kernel.passes[direction].pipeline, real, case, earlier or {})
 
 
-def bind(pipeline: Pipeline, stages: Stages, case: Case, earlier: Mapping[str, np.ndarray]) -> AttentionPlan:
-    """Lay the case out as the pipeline does, and point the stages at it."""
-    tensors = {**case.tensors, **earlier, **stages.tables}
-    memory = host.lay_out(pipeline, case.problem, _with_tables(case.placement, stages), tensors)
+def bind(pipeline: Pipeline, real: RealPass, case: Case, earlier: Mapping[str, np.ndarray]) -> AttentionPlan:
+    """Lay the case out as the pipeline does, and point the real kernels at it."""
+    tensors = {**case.tensors, **earlier, **real.tables}
+    memory = host.lay_out(pipeline, case.problem, _with_tables(case.placement, real), tensors)
     host.upload(memory, tensors)
-    launches = tuple(stage.launch(memory) for stage in stages.stages)
-    unasked = stages.tables.keys() - case.placement.tensors.keys()
+    launches = tuple(stage.launch(memory) for stage in real.stages)
+    unasked = real.tables.keys() - case.placement.tensors.keys()
 
     def results() -> Tensors:
         with ieee_mode(), np.errstate(all="ignore"):
@@ -82,15 +93,17 @@ def bind(pipeline: Pipeline, stages: Stages, case: Case, earlier: Mapping[str, n
     return plan
 
 
-def _with_tables(placement: Placement, stages: Stages) -> Placement:
-    places = {name: Place(base=_TABLE_BASE + n * SPACING) for n, name in enumerate(stages.tables)}
+def _with_tables(placement: Placement, real: RealPass) -> Placement:
+    """Add a place for each of the host's tables. A workspace takes the place of dq_acc, which then follows it."""
+    places = {name: Place(base=_TABLE_BASE + n * SPACING) for n, name in enumerate(real.tables)}
     places |= placement.tensors
-    if "workspace" in stages.tables:
-        own, front = placement["dq_acc"], stages.tables["workspace"].size
-        if own.strides is not None:
-            raise BadInput("this CK lays dq_acc out itself, so it takes no strides")
-        if own.after or own.base is not None:
-            places["workspace"] = Place(base=None if own.base is None else own.base - front, after=own.after)
-        size = stages.workspace_bytes if own.size is None else own.size
+    if "workspace" in real.tables:
+        dq_acc = placement["dq_acc"]
+        if dq_acc.strides is not None:
+            raise BadInput("this kernel lays dq_acc out itself, so it takes no strides")
+        if dq_acc.after or dq_acc.base is not None:
+            base = None if dq_acc.base is None else dq_acc.base - real.tables["workspace"].size
+            places["workspace"] = Place(base=base, after=dq_acc.after)
+        size = real.workspace_bytes if dq_acc.size is None else dq_acc.size
         places["dq_acc"] = Place(after="workspace", size=size)
     return replace(placement, tensors=places)

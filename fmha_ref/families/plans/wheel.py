@@ -1,4 +1,7 @@
-"""AMD's amd-aiter wheel: the 2025 CK sources and AITER objects. Never installed, which would shadow the user's own."""
+"""AMD's amd-aiter wheel, which holds AITER's code objects and CK's sources for the releases that are `in_wheel`.
+
+It is unpacked into the cache and never installed, which would shadow the user's own AITER.
+"""
 
 import hashlib
 import importlib.util
@@ -16,18 +19,23 @@ from fmha_ref.problem.errors import Unavailable
 REQUIREMENT = "amd-aiter==0.1.7.post2.dev18"
 SHA256 = "fe139d74438217c35e87e3b961166bac8db2d381eadccb371da2e63615f05a31"
 
-_CK = "3rdparty/composable_kernel"
-_KEPT = re.compile(rf"aiter_meta/(hsa/\w+/fmha_v3_|csrc/cpp_itfs/mha_|{_CK}/(include/ck_tile|example/ck_tile/01_))")
+CK_IN_WHEEL = "3rdparty/composable_kernel"
+_KEPT = re.compile(
+    rf"aiter_meta/(hsa/\w+/fmha_v3_|csrc/cpp_itfs/mha_|{CK_IN_WHEEL}/(include/ck_tile|example/ck_tile/01_))"
+)
 
 
 def wheel_aiter() -> Path:
-    """The folder that holds `hsa/`, as the root of an AITER checkout does."""
+    """The folder that holds `hsa/`, as the root of an AITER checkout does. It is fetched on first use."""
     return stored("wheel", SHA256[:24], _unpack, f"fetching {REQUIREMENT} (40 MB) with pip, once") / "aiter_meta"
 
 
-def wheel_ck() -> Path:
-    """The folder that holds CK's `include/` and `example/`."""
-    return wheel_aiter() / _CK
+def not_in_wheel(what: str, version: str, flag: str) -> Unavailable:
+    """The error for a release that needs a checkout, when none is given."""
+    return Unavailable(
+        f"no package holds the {what} of version={version}. Give a checkout with {flag}, "
+        "or add version=2025 to the kernel spec to use the amd-aiter wheel"
+    )
 
 
 def _unpack(folder: Path) -> None:

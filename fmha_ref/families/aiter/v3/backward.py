@@ -13,9 +13,8 @@ from fmha_ref.atomics.adds import NATIVE_ADDS, PACKED_BF16, PACKED_FP16
 from fmha_ref.families.aiter.v3.addressing import backward_guard, check_strides
 from fmha_ref.families.aiter.v3.arithmetic import cast_of, interleaved
 from fmha_ref.families.aiter.v3.defects import backward_defects
-from fmha_ref.families.aiter.v3.dispatch import Options
+from fmha_ref.families.aiter.v3.dispatch import V3Options, lacking_options, refuse_unmodelled
 from fmha_ref.families.aiter.v3.objects import BackwardObject
-from fmha_ref.families.aiter.v3.support import lacking_options, refuse_unmodelled
 from fmha_ref.families.aiter.v3.workspace import backward_tensors
 from fmha_ref.families.common import ELEMENTS, Arithmetic, runs
 from fmha_ref.families.interface import Request
@@ -30,7 +29,7 @@ from fmha_ref.tiles.sums import RowDot
 
 
 def model(request: Request, kernel: BackwardObject) -> PassKernel:
-    problem, options = request.problem, Options.of(request.spec)
+    problem, options = request.problem, V3Options.of(request.spec)
     arithmetic = Arithmetic.of(request.spec, "cdna3", "amd")
     refuse_unmodelled(request, kernel)
     check_strides(request, options.shipped, "q k v o do dq dk dv", "lse d")

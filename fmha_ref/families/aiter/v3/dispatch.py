@@ -1,10 +1,11 @@
 """Which of AITER's gfx942 and gfx950 objects takes a problem: `fmha_fwd_v3` and `fmha_v3_bwd` of its C++ API."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 from fmha_ref.arith.casts import Rounding
+from fmha_ref.arith.gpus import GPUS
 from fmha_ref.families.aiter.releases import AiterRelease, release_of
 from fmha_ref.families.aiter.v3.objects import (
     DEVICES,
@@ -13,167 +14,182 @@ from fmha_ref.families.aiter.v3.objects import (
     MaskKind,
     backward_objects,
     forward_objects,
+    why_unmodelled,
 )
 from fmha_ref.families.aiter.v3.strides import shares_strides, stride
 from fmha_ref.families.choice import Choice, Refusal
+from fmha_ref.families.common import refuse_others
 from fmha_ref.families.interface import Request
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Problem
+from fmha_ref.problem.tensors import round_up
+
+ObjectT = TypeVar("ObjectT", ForwardObject, BackwardObject)
 
 _MI308_COMPUTE_UNITS = (64, 80)
-_DECLINED = {"bias": "a bias", "alibi": "ALiBi", "dropout": "dropout"}
-_UNSEEN = ("softcap", "sink_tokens", "sink_logits", "min_seqlen_q")  # the dispatcher does not look at these
+_MODELLED_FEATURES = ("varlen", "padded_varlen", "window", "unequal_hdims")
+_DECLINED_FEATURES = {"bias": "bias", "alibi": "ALiBi", "dropout": "dropout"}
+_IGNORED_FEATURES = ("softcap", "sink_tokens", "sink_logits", "min_seqlen_q")  # the dispatcher does not look at these
 
 
 @dataclass(frozen=True)
-class Options:
+class V3Options:
+    """A spec's options for gfx942 and gfx950, with their defaults filled in."""
+
     release: AiterRelease
     rounding: Rounding  # how_v3_bf16_cvt
-    atomic_bits: int  # v3_atomic_fp32
-    device: str | None
+    atomic_bits: int  # is_v3_atomic_fp32
+    device: str | None  # on gfx942, which set of forwards is loaded
     shipped: bool  # with the defects of the binaries
 
     @classmethod
-    def of(cls, spec: Spec) -> "Options":
-        gfx942 = spec.arch == "gfx942"
-        cast = spec.choice("bf16_cast", list(Rounding), default_rounding(spec.arch))
-        small = spec.integer("compute_units", 304) in _MI308_COMPUTE_UNITS
-        if not gfx942:
-            spec.allow(spec.options.keys() - {"device"})
+    def of(cls, spec: Spec) -> "V3Options":
+        """Raises BadInput for a value that an option cannot have."""
+        rounding = Rounding(spec.choice("bf16_cast", list(Rounding), _default_rounding(spec.arch)))
+        device = None
+        if spec.arch == "gfx942":
+            units = spec.integer("compute_units", GPUS[spec.arch].compute_units)
+            device = spec.choice("device", DEVICES, "mi308" if units in _MI308_COMPUTE_UNITS else "mi300")
         return cls(
             release=release_of(spec),
-            rounding=Rounding(cast),
+            rounding=rounding,
             atomic_bits=int(spec.choice("atomic_bits", ("32", "16"))),
-            device=spec.choice("device", DEVICES, DEVICES[small]) if gfx942 else None,
+            device=device,
             shipped=spec.choice("addressing", ("shipped", "repaired")) == "shipped",
         )
 
     @property
     def resolved(self) -> dict[str, object]:
+        """The options that both passes read, as a resolved spec has them."""
         addressing = "shipped" if self.shipped else "repaired"
         return {"version": self.release.name, "bf16_cast": self.rounding.value, "addressing": addressing}
 
 
-def default_rounding(arch: str) -> Rounding:
+def _default_rounding(arch: str) -> Rounding:
     return Rounding.NEAREST_AWAY if arch == "gfx942" else Rounding.NEAREST_EVEN
 
 
-def choose(request: Request) -> Choice[Any]:
-    spec, problem, options = request.spec, request.problem, Options.of(request.spec)
+def choose(request: Request) -> Choice[ForwardObject | BackwardObject]:
+    """The object that AITER's C++ dispatcher launches."""
+    spec = request.spec
+    problem = request.problem
+    options = V3Options.of(spec)
     forced = spec.choice("dispatch", ("checked", "forced")) == "forced"
     choice = _forward(request, options) if request.direction == "forward" else _backward(request, options)
     if choice.instance is None:
+        cause = f"AITER's v3 dispatcher declines this {request.direction}: {choice.cause}"
         if forced:
-            raise NotModelled(f"dispatch=forced is not modelled on {spec.arch}. {choice.cause}")
-        return choice
-    notes = [f"AITER would launch this and ignore {name}" for name in _UNSEEN if name in problem.features]
-    if (
-        spec.arch == "gfx950"
-        and choice.instance.rounding is None
-        and problem.dtype != "fp16"
-        and options.rounding is not Rounding.NEAREST_EVEN
-    ):
+            raise NotModelled(f"dispatch=forced is not modelled on {spec.arch}. {cause}")
+        return Choice(None, choice.refused, cause=cause)
+
+    notes = [f"AITER would launch this and ignore {name}" for name in _IGNORED_FEATURES if name in problem.features]
+    has_one_rounding = spec.arch == "gfx950" and choice.instance.rounding is None and problem.dtype != "fp16"
+    if has_one_rounding and options.rounding is not Rounding.NEAREST_EVEN:
         notes.append(f"this object rounds to nearest even; AITER ignores bf16_cast={options.rounding} for it")
     return Choice(choice.instance, choice.refused, (*choice.path, *notes))
 
 
-def _forward(request: Request, options: Options) -> Choice[ForwardObject]:
-    problem, mask = request.problem, _mask_kind(request.problem)
-    if (
-        mask == "top_left"
-        and _square(problem)
-        and (not problem.varlen or options.release.group_top_left_as_bottom_right)
-    ):
-        mask = "bottom_right"
-    uneven = mask != _mask_kind(problem) and problem.seqlens_q != problem.seqlens_k
-    path = ("AITER compares only the total lengths, and runs bottom_right for this top_left mask",) * uneven
-    wanted = {"hdims": (problem.hdim_q, problem.hdim_v), "mask": mask, "device": options.device}
-    found, cause = _narrow(request, options, forward_objects(request.spec.arch, options.release), wanted)
-    if found and problem.dtype == "fp8" and options.device and options.rounding is not Rounding.NEAREST_AWAY:
-        found, cause = [], f"{found[0].name} is listed under bf16_cast=nearest_away only"
-    return Choice(found[0], path=path) if found else _declined(request, cause)
-
-
-def _backward(request: Request, options: Options) -> Choice[BackwardObject]:
-    problem, arch = request.problem, request.spec.arch
-    if problem.deterministic:
-        return _declined(request, "it has no deterministic kernel")
-    if problem.hdim_q % 8 or problem.hdim_v % 8:
-        return _declined(request, "head dims must be multiples of 8")
-    hdims = problem.hdim_q, problem.hdim_v
-    if problem.hdim_q == problem.hdim_v <= 192:
-        hdims = (-(-problem.hdim_q // 64) * 64,) * 2
+def _forward(request: Request, options: V3Options) -> Choice[ForwardObject]:
+    problem = request.problem
     mask = _mask_kind(problem)
-    if mask == "bottom_right" and _takes_top_left(problem, options, arch, hdims[1]):
+    path = []
+    may_swap_mask = not problem.varlen or options.release.group_top_left_as_bottom_right
+    if mask == "top_left" and _is_square(problem) and may_swap_mask:
+        mask = "bottom_right"
+        if problem.seqlens_q != problem.seqlens_k:
+            path.append("AITER compares only the total lengths, and runs bottom_right for this top_left mask")
+    objects = [each for each in forward_objects(request.spec.arch, options.release) if each.device == options.device]
+    found, cause = _narrow(request, options, objects, (problem.hdim_q, problem.hdim_v), {"mask": mask})
+    if not found:
+        return Choice(None, cause=cause)
+    if problem.dtype == "fp8" and options.device and options.rounding is not Rounding.NEAREST_AWAY:
+        return Choice(None, cause=f"{found[0].name} is listed under bf16_cast=nearest_away only")
+    return Choice(found[0], path=tuple(path))
+
+
+def _backward(request: Request, options: V3Options) -> Choice[BackwardObject]:
+    problem = request.problem
+    arch = request.spec.arch
+    if problem.deterministic:
+        return Choice(None, cause="it has no deterministic kernel")
+    if problem.hdim_q % 8 or problem.hdim_v % 8:
+        return Choice(None, cause="head dims must be multiples of 8")
+    hdims = (problem.hdim_q, problem.hdim_v)
+    if problem.hdim_q == problem.hdim_v <= 192:
+        hdims = (round_up(problem.hdim_q, 64), round_up(problem.hdim_v, 64))
+    mask = _mask_kind(problem)
+    if mask == "bottom_right" and _runs_as_top_left(problem, options, arch, hdims[1]):
         mask = "top_left"
     if mask == "window" and options.release.window_needs_positive_side and max(problem.window) <= 0:
-        return _declined(request, "a window needs a side above 0")
-    wanted = {"hdims": hdims, "atomic_bits": options.atomic_bits, "mask": mask}
-    found, cause = _narrow(request, options, backward_objects(arch, options.release), wanted)
+        return Choice(None, cause="a window needs a side above 0")
+
+    objects = backward_objects(arch, options.release)
+    found, cause = _narrow(request, options, objects, hdims, {"atomic_bits": options.atomic_bits, "mask": mask})
     refused: list[Refusal] = []
     for candidate in found:
-        if not (reason := _misfit(request, candidate)):
+        reason = _misfit(request, candidate)
+        if not reason:
             return Choice(candidate, tuple(refused))
         refused.append(Refusal(candidate.name, reason))
-    return _declined(request, cause or f"{refused[-1].candidate} {refused[-1].reason}", refused)
+        cause = f"{candidate.name} {reason}"
+    return Choice(None, tuple(refused), cause=cause)
 
 
-def _takes_top_left(problem: Problem, options: Options, arch: str, hdim_v: int) -> bool:
+def _runs_as_top_left(problem: Problem, options: V3Options, arch: str, hdim_v: int) -> bool:
     """Whether a bottom_right mask on equal lengths goes to the top_left object."""
-    if problem.varlen or not _square(problem):
+    if problem.varlen or not _is_square(problem):
         return False
     if options.release.square_causal_prefers_top_left:
         return arch == "gfx942" or hdim_v != 128
     return arch == "gfx942" and options.atomic_bits == 16
 
 
-def _misfit(request: Request, candidate: BackwardObject) -> str:
+def _misfit(request: Request, candidate: BackwardObject) -> str | None:
+    """Why an object's padding does not cover the problem."""
     problem = request.problem
+    release = candidate.release
     if not candidate.pads_hdim and problem.hdim_q != candidate.hdim_q:
         return f"needs head dim {candidate.hdim_q}"
     if candidate.pads_lengths:
-        return ""
-    multiple = candidate.keys if candidate.release.unpadded_a32_whole_tiles and candidate.atomic_bits == 32 else 64
-    if not _square(problem) or problem.max_seqlen_k % multiple:
+        return None
+    multiple = candidate.keys if release.unpadded_a32_whole_tiles and candidate.atomic_bits == 32 else 64
+    if not _is_square(problem) or problem.max_seqlen_k % multiple:
         return f"needs seqlen_q = seqlen_k, a multiple of {multiple}"
-    if candidate.release.checks_unpadded_strides and not (
-        shares_strides(request) and stride(request, "q", "batch") >= stride(request, "q", "row")
-    ):
-        return "needs do with the strides of q, and v, dk and dv with those of k"
-    return ""
+    if release.checks_unpadded_strides:
+        batches_outside_rows = stride(request, "q", "batch") >= stride(request, "q", "row")
+        if not (shares_strides(request) and batches_outside_rows):
+            return "needs do with the strides of q, and v, dk and dv with those of k"
+    return None
 
 
 def _narrow(
-    request: Request, options: Options, objects: Iterable[Any], wanted: Mapping[str, object]
-) -> tuple[list[Any], str]:
-    """The objects that have every wanted trait, or the first trait that leaves none."""
+    request: Request,
+    options: V3Options,
+    objects: Iterable[ObjectT],
+    hdims: tuple[int, int],
+    traits: Mapping[str, object],
+) -> tuple[Sequence[ObjectT], str]:
+    """The objects that have the problem's type and mode, these head dims and these traits. If none does, why not."""
     problem = request.problem
-    if declined := [words for feature, words in _DECLINED.items() if feature in problem.features]:
-        return [], f"it takes no {' and no '.join(declined).removeprefix('a ')}"
-    found = [each for each in objects if each.rounding in (None, options.rounding)]
-    traits: list[str] = []
-    for name, value in {"dtype": problem.dtype, **wanted, "group": problem.varlen}.items():
-        found = [x for x in found if ((x.hdim_q, x.hdim_v) if name == "hdims" else getattr(x, name)) == value]
-        traits += _words(problem, name, value)
-        if not found:
-            return [], f"version {options.release.name} has no {request.spec.arch} object for {', '.join(traits)}"
-    return found, ""
-
-
-def _words(problem: Problem, name: str, value: object) -> list[str]:
-    words: dict[str, list[str]] = {
-        "dtype": [problem.dtype],
-        "hdims": [f"head dims {problem.hdim_q} and {problem.hdim_v}"],
-        "atomic_bits": [f"{value}-bit atomics"],
-        "mask": ["a window" if value == "window" else f"mask {value}"],
-        "group": ["group mode" if value else "batch mode"],
+    if declined := [words for feature, words in _DECLINED_FEATURES.items() if feature in problem.features]:
+        return [], f"it takes no {' and no '.join(declined)}"
+    mask = traits["mask"]
+    words = {
+        "dtype": problem.dtype,
+        "hdims": f"head dims {problem.hdim_q} and {problem.hdim_v}",
+        "atomic_bits": f"{options.atomic_bits}-bit atomics",
+        "mask": "a window" if mask == "window" else f"mask {mask}",
+        "group": "group mode" if problem.varlen else "batch mode",
     }
-    return words.get(name, [])
-
-
-def _declined(request: Request, reason: str, refused: Iterable[Refusal] = ()) -> Choice[Any]:
-    return Choice(None, tuple(refused), cause=f"AITER's v3 dispatcher declines this {request.direction}: {reason}")
+    found = [each for each in objects if each.rounding in (None, options.rounding)]
+    tested = []
+    for name, value in {"dtype": problem.dtype, "hdims": hdims, **traits, "group": problem.varlen}.items():
+        found = [each for each in found if getattr(each, name) == value]
+        tested.append(words[name])
+        if not found:
+            return [], f"version {options.release.name} has no {request.spec.arch} object for {', '.join(tested)}"
+    return found, ""
 
 
 def _mask_kind(problem: Problem) -> MaskKind:
@@ -182,8 +198,26 @@ def _mask_kind(problem: Problem) -> MaskKind:
     return problem.mask if problem.causal else "window"
 
 
-def _square(problem: Problem) -> bool:
-    """In group mode the dispatcher is given the totals."""
+def _is_square(problem: Problem) -> bool:
+    """Whether seqlen_q equals seqlen_k. In group mode the dispatcher is given the totals."""
     if problem.starts_q and problem.starts_k:
         return problem.starts_q[-1] == problem.starts_k[-1]
     return problem.max_seqlen_q == problem.max_seqlen_k
+
+
+def refuse_unmodelled(request: Request, kernel: ForwardObject | BackwardObject) -> None:
+    """Raise NotModelled if the dispatcher's choice has no model, or none for this problem."""
+    path = f"{kernel.arch}/{kernel.name}"
+    if reason := why_unmodelled(kernel.release, path):
+        raise NotModelled(f"AITER runs {path}, which is not modelled: {reason}")
+    refuse_others(request.spec, request.problem, _MODELLED_FEATURES)
+    if request.problem.softmax_scale <= 0:
+        raise NotModelled("aiter_v3 masks scores before it scales them; a softmax_scale of 0 or less is not modelled")
+
+
+def lacking_options(request: Request, kernel: ForwardObject | BackwardObject) -> dict[str, str]:
+    """The stated options that the object does not have. The default cast passes, since a resolved spec states it."""
+    default = _default_rounding(kernel.arch)
+    if kernel.rounding is None and request.spec.options.get("bf16_cast", default) != default:
+        return {"bf16_cast": f"{kernel.name} has one rounding only"}
+    return {}

@@ -11,11 +11,10 @@ from fmha_ref.arith.gpus import GPUS
 from fmha_ref.families.aiter.v3.addressing import check_strides, forward_guard
 from fmha_ref.families.aiter.v3.arithmetic import cast_of, lowest_maximum, lse_of, product
 from fmha_ref.families.aiter.v3.defects import forward_defects
-from fmha_ref.families.aiter.v3.dispatch import Options
+from fmha_ref.families.aiter.v3.dispatch import V3Options, lacking_options, refuse_unmodelled
 from fmha_ref.families.aiter.v3.forward_fp8 import in_fp8
 from fmha_ref.families.aiter.v3.forward_variants import variant_of
 from fmha_ref.families.aiter.v3.objects import ForwardObject
-from fmha_ref.families.aiter.v3.support import lacking_options, refuse_unmodelled
 from fmha_ref.families.common import Arithmetic, forward_layouts
 from fmha_ref.families.interface import Request
 from fmha_ref.families.kernel import PassKernel
@@ -29,7 +28,7 @@ from fmha_ref.tiles.softmax import Rescale
 
 
 def model(request: Request, kernel: ForwardObject) -> PassKernel:
-    problem, options = request.problem, Options.of(request.spec)
+    problem, options = request.problem, V3Options.of(request.spec)
     refuse_unmodelled(request, kernel)
     check_strides(request, options.shipped, "q k v o", "lse")
     variant, elements = variant_of(kernel), BF16 if kernel.dtype == "bf16" else GPUS[kernel.arch].fp8

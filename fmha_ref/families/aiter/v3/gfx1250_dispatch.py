@@ -1,8 +1,9 @@
-"""Which of AITER's gfx1250 objects takes a problem."""
+"""Which of AITER's gfx1250 objects takes a problem. `dispatch=forced` also runs lengths that AITER declines."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from fmha_ref.families.aiter.releases import AiterRelease, release_of
+from fmha_ref.families.aiter.releases import release_of
+from fmha_ref.families.aiter.v3.objects import Gfx1250Object
 from fmha_ref.families.choice import Choice, Refusal
 from fmha_ref.families.interface import Request
 from fmha_ref.problem.errors import NoKernel
@@ -10,27 +11,18 @@ from fmha_ref.problem.errors import NoKernel
 HDIM = 128
 
 
-@dataclass(frozen=True)
-class Instance:
-    name: str  # the object's path under hsa/gfx1250
-    release: AiterRelease
-    causal: bool
-    forced: bool  # the spec runs lengths that AITER would decline
-    shipped: bool  # with the defects of the binaries
+class _Conditions(NamedTuple):
+    """An object, and what it needs of a problem. Each need is in words, with whether it is met."""
 
-    @property
-    def options(self) -> dict[str, object]:
-        dispatch, addressing = "forced" if self.forced else "checked", "shipped" if self.shipped else "repaired"
-        return {
-            "version": self.release.name,
-            "bf16_cast": "nearest_even",
-            "dispatch": dispatch,
-            "addressing": addressing,
-        }
+    file: str
+    needs: dict[str, bool]
+    length_needs: dict[str, bool]  # those that dispatch=forced overrides
 
 
-def choose(request: Request) -> Choice[Instance]:
-    spec, problem = request.spec, request.problem
+def choose(request: Request) -> Choice[Gfx1250Object]:
+    """The object that AITER launches. The problem's type and mask leave only one candidate."""
+    spec = request.spec
+    problem = request.problem
     release = release_of(spec)
     if not release.gfx1250:
         raise NoKernel(f"AITER {release.name} has no gfx1250 objects; use version=2026")
@@ -38,28 +30,34 @@ def choose(request: Request) -> Choice[Instance]:
     spec.choice("atomic_bits", ("32",))
     forced = spec.choice("dispatch", ("checked", "forced")) == "forced"
     shipped = spec.choice("addressing", ("shipped", "repaired")) == "shipped"
-    name, needs, lengths = (_forward if request.direction == "forward" else _backward)(request)
-    square = problem.seqlens_q == problem.seqlens_k
-    needs |= {
-        "no mask, or a causal one that is bottom_right": problem.mask == "none"
-        or (problem.causal and (problem.mask == "bottom_right" or (square and request.direction == "forward"))),
-        "equal head dims": problem.hdim_q == problem.hdim_v,
-        **{
-            f"no {feature}": feature not in problem.features
-            for feature in ("bias", "alibi", "dropout", "softcap", "sink_tokens")
-        },
-    }
+
+    file, needs, length_needs = _conditions(request)
+    masked = problem.mask != "none"
+    square_forward = request.direction == "forward" and problem.seqlens_q == problem.seqlens_k
+    bottom_right = problem.causal and (problem.mask == "bottom_right" or square_forward)
+    needs["no mask, or a causal one that is bottom_right"] = not masked or bottom_right
+    needs["equal head dims"] = problem.hdim_q == problem.hdim_v
+    for feature in ("bias", "alibi", "dropout", "softcap", "sink_tokens"):
+        needs[f"no {feature}"] = feature not in problem.features
+
     unmet = [need for need, met in needs.items() if not met]
-    declined = [f"{need} (dispatch=forced runs it all the same)" for need, met in lengths.items() if not met]
-    if reasons := unmet or ([] if forced else declined):
-        reason = f"needs {'; '.join(reasons)}"
-        return Choice(None, (Refusal(name, reason),), cause=f"AITER declines this {request.direction}: {name} {reason}")
+    declined = [f"{need} (dispatch=forced runs it all the same)" for need, met in length_needs.items() if not met]
+    if unmet or (declined and not forced):
+        reason = f"needs {'; '.join(unmet or declined)}"
+        return Choice(None, (Refusal(file, reason),), cause=f"AITER declines this {request.direction}: {file} {reason}")
     path = ("AITER would decline these lengths; the spec forces the launch",) if declined else ()
-    return Choice(Instance(name, release, problem.mask != "none", forced, shipped), path=path)
+    return Choice(Gfx1250Object(file, release, masked, forced, shipped), path=path)
 
 
-def _backward(request: Request) -> tuple[str, dict[str, bool], dict[str, bool]]:
+def _conditions(request: Request) -> _Conditions:
+    if request.direction == "backward":
+        return _backward(request)
+    return _mxfp8_forward(request) if request.problem.dtype == "mxfp8" else _bf16_forward(request)
+
+
+def _backward(request: Request) -> _Conditions:
     problem = request.problem
+    mask = "" if problem.mask == "none" else "_causal_br"
     needs = {
         "bf16": problem.dtype == "bf16",
         f"head dim {HDIM}": problem.hdim_q == HDIM,
@@ -67,20 +65,27 @@ def _backward(request: Request) -> tuple[str, dict[str, bool], dict[str, bool]]:
         "deterministic=False": not problem.deterministic,
         "no sink": not problem.sink_logits,
     }
-    whole = problem.seqlens_q == problem.seqlens_k and problem.max_seqlen_k % 128 == 0
-    mask = "" if problem.mask == "none" else "_causal_br"
-    return f"fmha_v3_bwd/bwd_hd128_bf16{mask}_a32_pssk.co", needs, {"seqlen_q = seqlen_k, a multiple of 128": whole}
+    whole_tiles = problem.seqlens_q == problem.seqlens_k and problem.max_seqlen_k % 128 == 0
+    length_needs = {"seqlen_q = seqlen_k, a multiple of 128": whole_tiles}
+    return _Conditions(f"fmha_v3_bwd/bwd_hd128_bf16{mask}_a32_pssk.co", needs, length_needs)
 
 
-def _forward(request: Request) -> tuple[str, dict[str, bool], dict[str, bool]]:
-    problem, mask = request.problem, "" if request.problem.mask == "none" else "_mask"
-    if problem.dtype != "mxfp8":
-        needs = {
-            "bf16 or mxfp8": problem.dtype == "bf16",
-            "head dim 128 without a sink, or 64 with one": problem.hdim_q == (64 if problem.sink_logits else HDIM),
-        }
-        folder, mode = ("fmha_fwd_bf16_varlen", "_varlen") if problem.varlen else ("fmha_fwd_bf16", "")
-        return f"{folder}/fmha_bf16_pertokenBf16_hd{problem.hdim_q}_128x256{mask}{mode}.co", needs, {}
+def _bf16_forward(request: Request) -> _Conditions:
+    problem = request.problem
+    mask = "" if problem.mask == "none" else "_mask"
+    mode = "_varlen" if problem.varlen else ""
+    needs = {
+        "bf16 or mxfp8": problem.dtype == "bf16",
+        "head dim 128 without a sink, or 64 with one": problem.hdim_q == (64 if problem.sink_logits else HDIM),
+    }
+    return _Conditions(
+        f"fmha_fwd_bf16{mode}/fmha_bf16_pertokenBf16_hd{problem.hdim_q}_128x256{mask}{mode}.co", needs, {}
+    )
+
+
+def _mxfp8_forward(request: Request) -> _Conditions:
+    problem = request.problem
+    mask = "" if problem.mask == "none" else "_causal"
     strides = [request.placement[name].strides for name in "qkv"]
     needs = {
         f"head dim {HDIM}": problem.hdim_q == HDIM,
@@ -89,5 +94,5 @@ def _forward(request: Request) -> tuple[str, dict[str, bool], dict[str, bool]]:
         "q, k and v with heads before rows in memory": all(not s or len(s) != 4 or s[1] == HDIM for s in strides),
         "seqlen_k a multiple of 128": problem.max_seqlen_k % 128 == 0,
     }
-    lengths = {"seqlen_q = seqlen_k under a mask": not mask or problem.seqlens_q == problem.seqlens_k}
-    return f"fmha_fwd_mxfp8/fmha_fwd_mxfp8_d128{'_causal' if mask else ''}.co", needs, lengths
+    length_needs = {"seqlen_q = seqlen_k under a mask": not mask or problem.seqlens_q == problem.seqlens_k}
+    return _Conditions(f"fmha_fwd_mxfp8/fmha_fwd_mxfp8_d128{mask}.co", needs, length_needs)

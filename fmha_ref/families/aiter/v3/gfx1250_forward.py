@@ -12,7 +12,8 @@ from fmha_ref.arith.formats import BF16, E8M0
 from fmha_ref.atomics.guards import GFX1250_RULE
 from fmha_ref.atomics.layout import Layout, Role, Swizzle, dense_strides
 from fmha_ref.families.aiter.v3.defects import gfx1250_forward_defects
-from fmha_ref.families.aiter.v3.gfx1250_dispatch import HDIM, Instance
+from fmha_ref.families.aiter.v3.gfx1250_dispatch import HDIM
+from fmha_ref.families.aiter.v3.objects import Gfx1250Object
 from fmha_ref.families.common import ELEMENTS, Arithmetic, forward_layouts, plain_layouts, refuse_others, runs
 from fmha_ref.families.interface import Request
 from fmha_ref.families.kernel import PassKernel
@@ -71,7 +72,7 @@ _VARIANTS = {
 }
 
 
-def model(request: Request, instance: Instance) -> PassKernel:
+def model(request: Request, instance: Gfx1250Object) -> PassKernel:
     spec, problem = request.spec, request.problem
     refuse_others(spec, problem, ())
     variant, elements, scaled = _VARIANTS[problem.dtype], ELEMENTS[problem.dtype], problem.dtype == "mxfp8"

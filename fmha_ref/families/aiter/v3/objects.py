@@ -1,19 +1,21 @@
-"""AITER's attention code objects for gfx942 and gfx950: which exist, and what each is called.
+"""AITER's attention code objects: which exist, what each is called, and which of them have no model.
 
-Sources: the codegen.py files under hsa/ in amd-aiter 0.1.7.post2.dev18 (2025), and the .csv tables beside the objects
-in ROCm/aiter e4048607a5 (2026).
+An *unpadded* backward has no bounds on its rows. It needs batch mode and equal lengths that are whole tiles. A
+*native* backward was written for gfx950. That GPU's other backwards are gfx942's programs, assembled again.
+
+Sources: the codegen.py files under hsa/ in the wheel, and the .csv tables beside the objects in a checkout.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from fnmatch import fnmatch
 from functools import cache
 from itertools import product
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from fmha_ref.arith.casts import Rounding
 from fmha_ref.families.aiter.releases import AiterRelease
 
-ARCHS = ("gfx942", "gfx950")
+ARCHS = ("gfx942", "gfx950")  # gfx1250 has objects of another design
 DEVICES = ("mi300", "mi308")  # gfx942 has a set of forwards for each
 
 MaskKind = Literal["none", "top_left", "bottom_right", "window"]
@@ -22,19 +24,26 @@ _CAST_NAMES = {None: "", Rounding.NEAREST_EVEN: "_rtne", Rounding.NEAREST_AWAY: 
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Object:
+class CdnaObject:
+    """What the objects for gfx942 and gfx950 are told apart by."""
+
     arch: str
     release: AiterRelease
     dtype: str
     hdim_q: int  # of the tile
     hdim_v: int
     mask: MaskKind
-    group: bool
-    rounding: Rounding | None  # None: it converts with the hardware's instruction
+    group: bool  # group mode
+    rounding: Rounding | None = None  # of its casts to bf16; None if it converts with the hardware's instruction
+
+    @property
+    def hdims(self) -> tuple[int, int]:
+        """Both head dims of the tile."""
+        return self.hdim_q, self.hdim_v
 
     @property
     def paired(self) -> bool:
-        """Workgroup x does tile x, then the x-th from the end."""
+        """Whether workgroup x does tile x and then the x-th from the end, which evens out the work under a mask."""
         return self.mask in ("top_left", "bottom_right")
 
     @property
@@ -43,31 +52,35 @@ class _Object:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ForwardObject(_Object):
-    device: str | None
+class ForwardObject(CdnaObject):
+    """A forward for gfx942 or gfx950."""
+
+    device: str | None  # one of DEVICES, on gfx942
 
     @property
     def name(self) -> str:
         """The path under hsa/ARCH."""
         folder = f"{self.device.upper()}/" if self.device else ""
-        hdims = (
-            f"{self.hdim_q}{'x' if self.device else '_hd'}{self.hdim_v}" if self.hdim_q != self.hdim_v else self.hdim_q
-        )
+        hdims = f"hd{self.hdim_q}"
+        if self.hdim_v != self.hdim_q:
+            hdims += f"x{self.hdim_v}" if self.device else f"_hd{self.hdim_v}"
         causal = "" if self.mask == "none" else "_causal"
-        return f"fmha_v3_fwd/{folder}fwd_hd{hdims}_{self.dtype}{causal}{_CAST_NAMES[self.rounding]}{self._mode}.co"
+        return f"fmha_v3_fwd/{folder}fwd_{hdims}_{self.dtype}{causal}{_CAST_NAMES[self.rounding]}{self._mode}.co"
 
     @property
     def rows(self) -> int:
+        """The query rows of a workgroup's tile."""
         return 128 if self.hdim_q == 192 else 256
 
     @property
     def paired(self) -> bool:
+        """As in the others, but gfx942's objects for 192/128 do one tile each."""
         return super().paired and (self.arch, self.hdim_q) != ("gfx942", 192)
 
 
 @dataclass(frozen=True, kw_only=True)
-class BackwardObject(_Object):
-    """The main kernel, dq_dk_dv."""
+class BackwardObject(CdnaObject):
+    """The main kernel of a backward for gfx942 or gfx950, dq_dk_dv."""
 
     atomic_bits: int
     padding: str  # pssk takes any lengths, pddv any head dim up to the tile's, and psskddv both
@@ -75,110 +88,203 @@ class BackwardObject(_Object):
     @property
     def name(self) -> str:
         """The path under hsa/ARCH."""
-        second = f"_{self.release.hdim_v_prefix}{self.hdim_v}" if self.hdim_q != self.hdim_v else ""
+        hdims = f"hd{self.hdim_q}"
+        if self.hdim_v != self.hdim_q:
+            hdims += f"_{self.release.hdim_v_prefix}{self.hdim_v}"
         kind = f"{self.dtype}{_MASK_NAMES[self.mask]}_a{self.atomic_bits}{_CAST_NAMES[self.rounding]}"
-        return f"fmha_v3_bwd/bwd_hd{self.hdim_q}{second}_{kind}{self.padding and '_'}{self.padding}{self._mode}.co"
+        padding = f"_{self.padding}" if self.padding else ""
+        return f"fmha_v3_bwd/bwd_{hdims}_{kind}{padding}{self._mode}.co"
 
     @property
     def pads_lengths(self) -> bool:
+        """Whether it takes any seqlen_q and seqlen_k. If not, it is unpadded."""
         return self.padding.startswith("pssk")
 
     @property
     def pads_hdim(self) -> bool:
+        """Whether it takes a head dim below its tile's."""
         return self.padding.endswith("ddv")
 
     @property
     def native(self) -> bool:
-        """Written for gfx950. Its other objects are gfx942's programs, assembled again."""
+        """Whether it was written for gfx950."""
         return self.arch == "gfx950" and self.hdim_v == 128 and self.mask != "window"
 
     @property
     def keys(self) -> int:
-        return 64 if self.hdim_v == 192 else 256 if self.native and self.hdim_q == 128 else 192
+        """The keys of a workgroup's tile."""
+        if self.hdim_v == 192:
+            return 64
+        return 256 if self.native and self.hdim_q == 128 else 192
 
     @property
     def returns_without_queries(self) -> bool:
-        """In group mode, a workgroup whose sequence has no query row returns at once, and stores no dK or dV."""
-        return self.group and (self.native or self.arch != "gfx950" or self.release.ported_backward_returns_early)
+        """Whether a workgroup whose sequence has no query row returns at once, and stores no dK or dV."""
+        ported = self.arch == "gfx950" and not self.native
+        return self.group and (not ported or self.release.ported_backward_returns_early)
+
+    @property
+    def has_workspace(self) -> bool:
+        """Whether its atomics go to dq_acc. Otherwise they go straight into dq, and there is no third stage."""
+        return self.atomic_bits == 32 or self.native
 
     @property
     def dot_do_o(self) -> str | None:
-        """The object of the first stage, if that is AITER's own."""
+        """The object of the first stage, if that is AITER's own and not CK's."""
         if not self.release.own_dot_do_o_and_convert_dq:
             return None
         return f"fmha_v3_bwd/bwd_hd{self.hdim_v}_odo_{self.dtype}{self._mode}.co"
 
     @property
-    def has_workspace(self) -> bool:
-        """Otherwise the atomics go straight into dq, and there is no third stage."""
-        return self.atomic_bits == 32 or self.native
-
-    @property
     def convert_dq(self) -> str | None:
-        """The object of the third stage, if that is AITER's own."""
+        """The object of the third stage, if there is one and it is AITER's own."""
         if self.atomic_bits == 16:
             return f"fmha_v3_bwd/bwd_hd{self.hdim_q}_dq_shuffle{self._mode}.co" if self.native else None
+        if not self.release.own_dot_do_o_and_convert_dq:
+            return None
         cast = _CAST_NAMES[self.rounding] if self.arch == "gfx942" else ""
-        name = f"fmha_v3_bwd/bwd_hd{self.hdim_q}_dq_convert_{self.dtype}{cast}{self._mode}.co"
-        return name if self.release.own_dot_do_o_and_convert_dq else None
+        return f"fmha_v3_bwd/bwd_hd{self.hdim_q}_dq_convert_{self.dtype}{cast}{self._mode}.co"
 
 
-_TOP_LEFT: tuple[MaskKind, ...] = ("none", "top_left")
-_CAUSAL: tuple[MaskKind, ...] = (*_TOP_LEFT, "bottom_right")
-_BATCH, _GROUP, _BOTH = (False,), (True,), (False, True)
-_BACKWARDS: tuple[
-    tuple[tuple[str, ...], int, int, tuple[int, ...], str, tuple[MaskKind, ...], tuple[bool, ...]], ...
-] = (
-    # architectures, head dims, atomic bits, padding, masks, modes. The less padding, the sooner it is tried.
-    (ARCHS, 64, 64, (16,), "", _TOP_LEFT, _BATCH),
-    (ARCHS, 64, 64, (32,), "pssk", _CAUSAL, _BOTH),
-    (("gfx942",), 128, 128, (16, 32), "", _TOP_LEFT, _BATCH),
-    (("gfx942",), 128, 128, (16,), "pddv", _TOP_LEFT, _BATCH),
-    (("gfx942",), 128, 128, (32,), "pssk", _CAUSAL, _GROUP),
-    (("gfx942",), 128, 128, (32,), "psskddv", _CAUSAL, _BOTH),
-    (("gfx950",), 128, 128, (16, 32), "psskddv", _CAUSAL, _BOTH),
-    (ARCHS, 128, 128, (32,), "psskddv", ("window",), _BATCH),
-    (("gfx950",), 192, 128, (16, 32), "pssk", _CAUSAL, _BATCH),
-    (ARCHS, 192, 192, (32,), "psskddv", _CAUSAL, _BOTH),
+@dataclass(frozen=True)
+class Gfx1250Object:
+    """A forward, or the main kernel of the backward, for gfx1250."""
+
+    name: str  # the path under hsa/gfx1250
+    release: AiterRelease
+    causal: bool
+    forced: bool  # the spec runs lengths that AITER would decline
+    shipped: bool  # with the defects of the binaries
+
+    @property
+    def options(self) -> dict[str, object]:
+        """The spec options that it stands for."""
+        return {
+            "version": self.release.name,
+            "bf16_cast": "nearest_even",
+            "dispatch": "forced" if self.forced else "checked",
+            "addressing": "shipped" if self.shipped else "repaired",
+        }
+
+
+V3Object = ForwardObject | BackwardObject | Gfx1250Object
+
+_NO_MASK_OR_TOP_LEFT: tuple[MaskKind, ...] = ("none", "top_left")
+_NO_MASK_OR_CAUSAL: tuple[MaskKind, ...] = ("none", "top_left", "bottom_right")
+_BATCH = (False,)
+_GROUP = (True,)
+_BOTH = (False, True)
+
+
+class _BackwardSet(NamedTuple):
+    """An object exists for every combination of these, in bf16 and in fp16."""
+
+    archs: tuple[str, ...]
+    hdim_q: int
+    hdim_v: int
+    atomic_bits: tuple[int, ...]
+    padding: str
+    masks: tuple[MaskKind, ...]
+    group_modes: tuple[bool, ...]
+
+
+_BACKWARD_SETS = (  # The dispatcher tries those with less padding first.
+    _BackwardSet(ARCHS, 64, 64, (16,), "", _NO_MASK_OR_TOP_LEFT, _BATCH),
+    _BackwardSet(ARCHS, 64, 64, (32,), "pssk", _NO_MASK_OR_CAUSAL, _BOTH),
+    _BackwardSet(("gfx942",), 128, 128, (16, 32), "", _NO_MASK_OR_TOP_LEFT, _BATCH),
+    _BackwardSet(("gfx942",), 128, 128, (16,), "pddv", _NO_MASK_OR_TOP_LEFT, _BATCH),
+    _BackwardSet(("gfx942",), 128, 128, (32,), "pssk", _NO_MASK_OR_CAUSAL, _GROUP),
+    _BackwardSet(("gfx942",), 128, 128, (32,), "psskddv", _NO_MASK_OR_CAUSAL, _BOTH),
+    _BackwardSet(("gfx950",), 128, 128, (16, 32), "psskddv", _NO_MASK_OR_CAUSAL, _BOTH),
+    _BackwardSet(ARCHS, 128, 128, (32,), "psskddv", ("window",), _BATCH),
+    _BackwardSet(("gfx950",), 192, 128, (16, 32), "pssk", _NO_MASK_OR_CAUSAL, _BATCH),
+    _BackwardSet(ARCHS, 192, 192, (32,), "psskddv", _NO_MASK_OR_CAUSAL, _BOTH),
 )
 
 
 @cache
 def forward_objects(arch: str, release: AiterRelease) -> tuple[ForwardObject, ...]:
-    devices = DEVICES if arch == "gfx942" else (None,)
-    roundings = tuple(Rounding) if arch == "gfx942" else (None,)
-    hdims = (128, 192) if arch in release.hdim192_forward_archs else (128,)
-    kinds: list[tuple[str, int, int, str | None, Rounding | None]] = [
-        ("bf16", hdim, 128, device, rounding) for hdim, device, rounding in product(hdims, devices, roundings)
-    ]
+    """Every forward that a release has for gfx942 or gfx950."""
+    kinds = [("bf16", 128, 128)]
+    if arch == "gfx950" or release.gfx942_hdim192_forward:
+        kinds.append(("bf16", 192, 128))
     if release.fp8_forward:
-        kinds += [("fp8", 128, 128, device, None) for device in devices]
-        kinds += [("fp8", 256, 256, None, None)] * (arch == "gfx950")
+        kinds.append(("fp8", 128, 128))
+    if release.fp8_forward and arch == "gfx950":
+        kinds.append(("fp8", 256, 256))
+    devices = DEVICES if arch == "gfx942" else (None,)
     masks: tuple[MaskKind, ...] = ("none", "bottom_right")
-    return tuple(
-        ForwardObject(
-            arch=arch, release=release, dtype=dtype, hdim_q=hdim_q, hdim_v=hdim_v, mask=mask, group=group,
-            rounding=rounding, device=device,
+    objects: list[ForwardObject] = []
+    for (dtype, hdim_q, hdim_v), device, mask, group in product(kinds, devices, masks, _BOTH):
+        plain = ForwardObject(
+            arch=arch, release=release, dtype=dtype, hdim_q=hdim_q, hdim_v=hdim_v, mask=mask, group=group, device=device
         )
-        for (dtype, hdim_q, hdim_v, device, rounding), mask, group in product(kinds, masks, _BOTH)
-    )  # fmt: skip
+        rounds_in_software = arch == "gfx942" and dtype == "bf16"
+        objects += [replace(plain, rounding=each) for each in Rounding] if rounds_in_software else [plain]
+    return tuple(objects)
 
 
 @cache
 def backward_objects(arch: str, release: AiterRelease) -> tuple[BackwardObject, ...]:
-    return tuple(_backward_objects(arch, release))
-
-
-def _backward_objects(arch: str, release: AiterRelease) -> Iterator[BackwardObject]:
-    for archs, hdim_q, hdim_v, widths, padding, masks, modes in _BACKWARDS:
-        for bits, mask, group, dtype in product(widths, masks, modes, ("bf16", "fp16")):
-            if arch not in archs or (
-                hdim_q != hdim_v and mask == "bottom_right" and not release.masked_hdim192_backward
-            ):
+    """Every main backward that a release has for gfx942 or gfx950, in the order in which they are tried."""
+    objects: list[BackwardObject] = []
+    for row in _BACKWARD_SETS:
+        if arch not in row.archs:
+            continue
+        for bits, mask, group, dtype in product(row.atomic_bits, row.masks, row.group_modes, ("bf16", "fp16")):
+            if row.hdim_q != row.hdim_v and mask == "bottom_right" and not release.masked_hdim192_backward:
                 continue
             plain = BackwardObject(
-                arch=arch, release=release, dtype=dtype, hdim_q=hdim_q, hdim_v=hdim_v, mask=mask, group=group,
-                rounding=None, atomic_bits=bits, padding=padding,
-            )  # fmt: skip
-            by_hand = dtype == "bf16" and not plain.native
-            yield from [replace(plain, rounding=rounding) for rounding in Rounding] if by_hand else [plain]
+                arch=arch,
+                release=release,
+                dtype=dtype,
+                hdim_q=row.hdim_q,
+                hdim_v=row.hdim_v,
+                mask=mask,
+                group=group,
+                atomic_bits=bits,
+                padding=row.padding,
+            )
+            rounds_in_software = dtype == "bf16" and not plain.native
+            objects += [replace(plain, rounding=each) for each in Rounding] if rounds_in_software else [plain]
+    return tuple(objects)
+
+
+class UnmodelledObjects(NamedTuple):
+    """Objects of a release that have no model."""
+
+    version: str
+    objects: str  # a pattern of paths under hsa/
+    reason: str
+
+
+UNMODELLED = (
+    UnmodelledObjects("2025", "gfx942/fmha_v3_fwd/*/fwd_hd128_bf16{,_causal}{,_group}.co", "no dispatcher loads it"),
+    UnmodelledObjects(
+        "2026", "gfx950/fmha_v3_bwd/bwd_hd192_dq_shuffle_group.co", "no main kernel writes the workspace that it reads"
+    ),
+    UnmodelledObjects(
+        "2026",
+        "gfx950/fmha_v3_fwd/fwd_hd256_fp8*.co",
+        "a wave votes on whether a key tile gets exp2 or an approximation",
+    ),
+    UnmodelledObjects(
+        "2026", "gfx9*/fmha_v4_fwd/*.co", "it belongs to another API, mha_v4, which takes inputs quantised by AITER"
+    ),
+)
+
+
+def why_unmodelled(release: AiterRelease, path: str) -> str | None:
+    """Why the object at this path under hsa/ has no model. None if it has one."""
+    for row in UNMODELLED:
+        if row.version == release.name and any(fnmatch(path, pattern) for pattern in _expand_braces(row.objects)):
+            return row.reason
+    return None
+
+
+def _expand_braces(pattern: str) -> list[str]:
+    if "{" not in pattern:
+        return [pattern]
+    start, rest = pattern.split("{", 1)
+    choices, end = rest.split("}", 1)
+    return [start + choice + tail for choice in choices.split(",") for tail in _expand_braces(end)]

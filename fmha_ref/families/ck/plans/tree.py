@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from fmha_ref.families.plans.sources import CK_EXAMPLE
 from fmha_ref.families.plans.wheel import SHA256
 from fmha_ref.gpu.store import digest, stored
 from fmha_ref.problem.errors import BadInput, NoKernel
 
+CK_EXAMPLE = "example/ck_tile/01_fmha"
 # Where the name of a backward stage goes in the generator's --filter.
 _FILTERS = {"forward": "{}", "dot_do_o": "{}@*@*", "convert_dq": "*@{}@*", "dq_dk_dv": "*@*@{}"}
 _SPLIT_KV_FILTERS = {"forward": "*@{}", "combine": "{}@none"}

@@ -4,15 +4,18 @@ rocm_ck has no forward, so CK Tile's runs in its place.
 """
 
 from dataclasses import replace
+from functools import partial
 
 from fmha_ref.families.choice import Choice
 from fmha_ref.families.ck import family as ck
 from fmha_ref.families.ck.instances import CkInstance
+from fmha_ref.families.ck.plans.stages import PLANS, ck_stages
 from fmha_ref.families.ck.rocm_ck import registry
 from fmha_ref.families.ck.rocm_ck.registry import RocmCkInstance
 from fmha_ref.families.ck.rocm_ck.variants import DQDKDV_PREFIX
 from fmha_ref.families.interface import Family, Request
 from fmha_ref.families.kernel import PassKernel
+from fmha_ref.families.plans.stages import LaunchPlans, PlanRequest, RealPass
 from fmha_ref.problem.errors import NotModelled
 
 
@@ -49,6 +52,13 @@ def model(request: Request, instance: CkInstance | RocmCkInstance) -> PassKernel
     )
 
 
+def _stages(request: PlanRequest, instance: CkInstance | RocmCkInstance) -> RealPass:
+    """A variant is built as the CK Tile instance that it wraps, and launched on the grid of rocm_ck's host."""
+    if not isinstance(instance, RocmCkInstance):
+        return ck_stages(request, instance)
+    return ck_stages(request, instance.ck, partial(instance.grid, request.problem))
+
+
 FAMILY = Family(
     options={
         **ck.FAMILY.options,
@@ -58,4 +68,5 @@ FAMILY = Family(
     choose=choose,
     model=model,
     builds=ck.builds,
+    plans=LaunchPlans(stages=_stages, features=PLANS.features, read_listing=PLANS.read_listing),
 )
