@@ -13,7 +13,7 @@ from fmha_ref.families.aiter.plans.hosts import HostLaunch, host_launches
 from fmha_ref.families.aiter.releases import AiterRelease
 from fmha_ref.families.aiter.v3.objects import BackwardObject, V3Object
 from fmha_ref.families.ck.instances import ROWS_1D
-from fmha_ref.families.ck.plans.build import Instance
+from fmha_ref.families.ck.plans.build import CompileUnit
 from fmha_ref.families.ck.plans.stages import CkStage, ck_tree
 from fmha_ref.families.plans.owners import AttentionLaunch
 from fmha_ref.families.plans.sources import Sources, find_in_checkout
@@ -92,7 +92,7 @@ def _ck_stage(stage: str, request: PlanRequest, kernel: BackwardObject) -> RealS
     ]
     if not is_first:
         words.append("ndeterministic")
-    instance = Instance(name="_".join(words), stage=stage, arch=kernel.arch)
+    instance = CompileUnit(name="_".join(words), stage=stage, arch=kernel.arch)
     tree = ck_tree(request.sources, kernel.release.ck)
     return CkStage(tree, instance, request.sources, GPUS[kernel.arch].compute_units).stage
 

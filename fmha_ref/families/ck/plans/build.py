@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from fmha_ref.families.ck.plans.split_kv import one_kernel
-from fmha_ref.families.ck.plans.tree import Tree
+from fmha_ref.families.ck.instances import ForwardInstance
+from fmha_ref.families.ck.plans.tree import CkTree
 from fmha_ref.gpu.compiler import compile_hip, compiler_identity
 from fmha_ref.gpu.store import digest, entries, stored
+from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.problem import Problem
 
 LANGUAGE_FLAGS = ("-std=c++20", "-DNDEBUG", "-DCK_TILE_FMHA_FWD_FAST_EXP2=1")
 # AITER's own flags, but for its two forced-inlining options: with them, upstream LLVM takes many minutes.
@@ -26,10 +28,18 @@ _RAW_ATOMICS = """#include "ck_tile/core/config.hpp"
 #undef CK_TILE_USE_AMD_BUFFER_ATOMIC_ADD_FLOAT
 #define CK_TILE_USE_AMD_BUFFER_ATOMIC_ADD_FLOAT 0
 """
+# A generated split-KV file holds several kernels, among which its host code chooses. This ending builds only one.
+_END_OF_TEMPLATE = "} // anonymous namespace"
+_SPLIT_KV_ENDING = """
+using fmha_kernel = instance<{arguments}>::fmha_kernel;
+void fmha_launch(const ck_tile::stream_config& s, fmha_fwd_splitkv_args a) {{ instance<{arguments}>::run(s, a); }}
+__device__ float __ocml_exp_f32(float x) {{ return __builtin_expf(x); }}  // as ROCm's device library defines it
+#endif
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Instance:
+class CompileUnit:
     """One kernel of CK's generator, by name, and the switches that decide its machine code."""
 
     name: str
@@ -52,10 +62,10 @@ class Instance:
         """Whether this is gfx950's hand-scheduled forward, which has its own kernel class, arguments and grid."""
         return "_trload_v3_" in self.name
 
-    def source(self, tree: Tree) -> str:
+    def source(self, tree: CkTree) -> str:
         """The C++ source of this kernel alone."""
         text = tree.instance_source(self.name, self.api, self.stage, self.arch).read_text()
-        return one_kernel(text, self.split_kv) if self.split_kv else text
+        return _one_split_kv_kernel(text, self.split_kv) if self.split_kv else text
 
     @property
     def flags(self) -> list[str]:
@@ -71,20 +81,20 @@ class Instance:
         ]
 
 
-def build_instance(tree: Tree, instance: Instance) -> Path:
+def build_unit(tree: CkTree, unit: CompileUnit) -> Path:
     """The path of the kernel's code object, which is built on first use and then cached."""
-    source = instance.source(tree)
-    if instance.raw_atomics and instance.stage == "dq_dk_dv":
+    source = unit.source(tree)
+    if unit.raw_atomics and unit.stage == "dq_dk_dv":
         source = _with_raw_atomics(source)
-    file_name = f"{instance.name}.co"
+    file_name = f"{unit.name}.co"
 
     def build(folder: Path) -> None:
         (folder / "instance.cpp").write_text(source)
-        (folder / "flags.txt").write_text(" ".join([instance.arch, *instance.flags]) + "\n")
-        compile_hip(folder / "instance.cpp", folder / file_name, instance.arch, [*tree.includes, *instance.flags])
+        (folder / "flags.txt").write_text(" ".join([unit.arch, *unit.flags]) + "\n")
+        compile_hip(folder / "instance.cpp", folder / file_name, unit.arch, [*tree.includes, *unit.flags])
 
-    key = digest(compiler_identity(), tree.identity, instance.arch, instance.name, source, *instance.flags)
-    return stored("ck", key, build, f"building {instance.name} for {instance.arch} (up to a minute, once)") / file_name
+    key = digest(compiler_identity(), tree.identity, unit.arch, unit.name, source, *unit.flags)
+    return stored("ck", key, build, f"building {unit.name} for {unit.arch} (up to a minute, once)") / file_name
 
 
 def built_objects() -> list[Path]:
@@ -95,3 +105,19 @@ def built_objects() -> list[Path]:
 def _with_raw_atomics(source: str) -> str:
     """Switch buffer atomics off, also in a generated source that switches them on itself, as some do for gfx11."""
     return _RAW_ATOMICS + source.replace("BUFFER_ATOMIC_ADD_FLOAT 1", "BUFFER_ATOMIC_ADD_FLOAT 0")
+
+
+def split_kv_arguments(instance: ForwardInstance, problem: Problem) -> dict[str, str]:
+    """The template arguments that the host code would choose for each of the two split-KV stages."""
+    uneven = problem.varlen or problem.max_seqlen_k % (instance.splits * instance.bn0) != 0
+    plain = instance.hdim_q == 128 and instance.bias == "none" and not instance.mask
+    heads_as_rows = plain and problem.host_seqlen_q == 1 and problem.group > 1
+    log2_splits = max((instance.splits - 1).bit_length(), 3)
+    return {"forward": f"{uneven}, {heads_as_rows}".lower(), "combine": str(log2_splits)}
+
+
+def _one_split_kv_kernel(source: str, arguments: str) -> str:
+    template, found, _ = source.partition(_END_OF_TEMPLATE)
+    if not found:
+        raise BadInput("this CK generates its split-KV kernels in a form that is not known here")
+    return template + found + _SPLIT_KV_ENDING.format(arguments=arguments)

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from fmha_ref.arith.gpus import gpu_named
-from fmha_ref.families.ck.plans.build import LANGUAGE_FLAGS, Instance
-from fmha_ref.families.ck.plans.tree import Tree
+from fmha_ref.families.ck.plans.build import LANGUAGE_FLAGS, CompileUnit
+from fmha_ref.families.ck.plans.tree import CkTree
 from fmha_ref.gpu.compiler import compile_for_host, compiler_identity, host_support, link_shared
 from fmha_ref.gpu.plan import Dim3
 from fmha_ref.gpu.store import digest, stored
@@ -40,12 +40,12 @@ _MAX_ARGUMENT_BYTES = 4096
 class Packer:
     """The host code of one kernel. `fields` names the members of its argument struct."""
 
-    def __init__(self, tree: Tree, instance: Instance, compute_units: int) -> None:
-        self.name = instance.name
-        self.fields = tree.argument_fields(instance.api)
-        self._library = _load(_build(tree, instance, self.fields))
-        wave_size = gpu_named(instance.arch).wave_size
-        self._device = np.array((instance.arch.encode(), compute_units, wave_size), _DEVICE)
+    def __init__(self, tree: CkTree, unit: CompileUnit, compute_units: int) -> None:
+        self.name = unit.name
+        self.fields = tree.argument_fields(unit.api)
+        self._library = _load(_build(tree, unit, self.fields))
+        wave_size = gpu_named(unit.arch).wave_size
+        self._device = np.array((unit.arch.encode(), compute_units, wave_size), _DEVICE)
 
     def pack(self, fields: Fields) -> tuple[bytes, Dim3]:
         """The argument struct and the grid. A field that is left out keeps CK's default."""
@@ -97,8 +97,8 @@ def _load(library: Path) -> ctypes.PyDLL:
     return ctypes.PyDLL(str(library))  # holds the GIL, which guards the library's globals
 
 
-def _build(tree: Tree, instance: Instance, fields: list[str]) -> Path:
-    source = _source(instance.source(tree), instance, fields)
+def _build(tree: CkTree, unit: CompileUnit, fields: list[str]) -> Path:
+    source = _source(unit.source(tree), unit, fields)
 
     def build(folder: Path) -> None:
         (folder / "packer.cpp").write_text(source)
@@ -112,25 +112,25 @@ def _build(tree: Tree, instance: Instance, fields: list[str]) -> Path:
     return stored("ck-host", key, build) / "packer.so"
 
 
-def _source(generated: str, instance: Instance, fields: list[str]) -> str:
+def _source(generated: str, unit: CompileUnit, fields: list[str]) -> str:
     kernel = re.search(r"using\s+(fmha\w*_kernel(?:_\d+)?)\s*=", generated)
     if not kernel:
-        raise BadInput(f"the generated source of {instance.name} defines no fmha_kernel type")
-    stage = "" if instance.stage == "forward" else f"_{instance.stage}"
-    if instance.v3:
+        raise BadInput(f"the generated source of {unit.name} defines no fmha_kernel type")
+    stage = "" if unit.stage == "forward" else f"_{unit.stage}"
+    if unit.v3:
         stage = "_v3"
     lines = [
         generated,
         f"using Kernel = {kernel[1]};",
-        f"using Args = fmha_{instance.api}_args;",
-        f"#define MAKE_KARGS_AND_GRID fmha_{instance.api}{stage}_create_kargs_and_grids",
+        f"using Args = fmha_{unit.api}_args;",
+        f"#define MAKE_KARGS_AND_GRID fmha_{unit.api}{stage}_create_kargs_and_grids",
         "#define FIELDS(X) " + " ".join(f"X({name})" for name in fields),
         _INTERFACE.read_text().replace("#pragma once", ""),
     ]
     return "\n".join(lines)
 
 
-def _precompiled_headers(tree: Tree) -> Path:
+def _precompiled_headers(tree: CkTree) -> Path:
     def build(folder: Path) -> None:
         includes = [f'#include "ck_tile/{name}.hpp"' for name in _COMMON_HEADERS]
         header = stored("ck-headers", digest(*includes), lambda to: (to / "ck.hpp").write_text("\n".join(includes)))

@@ -1,4 +1,4 @@
-"""CK Tile's forward and its three backward stages as launches."""
+"""CK Tile's real kernels as launches: the forward, with a combine kernel for split-KV, and the backward's three."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -6,10 +6,9 @@ from dataclasses import replace
 
 from fmha_ref.families.ck.instances import CkInstance, ForwardInstance
 from fmha_ref.families.ck.plans import arguments
-from fmha_ref.families.ck.plans.build import Instance, build_instance, built_objects
+from fmha_ref.families.ck.plans.build import CompileUnit, build_unit, built_objects, split_kv_arguments
 from fmha_ref.families.ck.plans.packer import Fields, Packer
-from fmha_ref.families.ck.plans.split_kv import template_arguments
-from fmha_ref.families.ck.plans.tree import CK_EXAMPLE, Tree
+from fmha_ref.families.ck.plans.tree import CK_EXAMPLE, CkTree
 from fmha_ref.families.ck.releases import DEFAULT_RELEASE, RELEASES, CkRelease
 from fmha_ref.families.plans.owners import AttentionLaunch
 from fmha_ref.families.plans.sources import Sources, find_in_checkout
@@ -27,95 +26,100 @@ _CAST_INSTRUCTIONS = {"nearest_even": r"v_cvt_pk_bf16_f32|v_bfe_u32 .*, 16, 1$",
 _FEWEST_CASTS = 8
 
 
-def ck_tree(sources: Sources, release: CkRelease) -> Tree:
+def ck_tree(sources: Sources, release: CkRelease) -> CkTree:
     """CK's sources: in the user's checkout, or else in the pinned wheel."""
     if sources.ck_root is not None:
         root = find_in_checkout(sources.ck_root, _CK_FOLDERS, f"{CK_EXAMPLE}/generate.py", "--ck-root")
-        return Tree(root, pinned=False)
+        return CkTree(root, pinned=False)
     if not release.in_wheel:
         raise not_in_wheel("CK sources", release.name, "--ck-root")
-    return Tree(wheel_aiter() / CK_IN_WHEEL, pinned=True)
+    return CkTree(wheel_aiter() / CK_IN_WHEEL, pinned=True)
 
 
 class CkStage:
-    """One instance: its machine code, and its host code."""
+    """One kernel: its machine code, and the host code that packs its arguments."""
 
-    def __init__(self, tree: Tree, instance: Instance, sources: Sources, compute_units: int) -> None:
-        self.name, self.packer = instance.stage, Packer(tree, instance, compute_units)
-        self.binary = find_binary(self.name, instance.arch, sources, lambda: build_instance(tree, instance))
-        self._v3 = instance.v3
-        self.grid: Dim3 | None = None  # for a host that does not ask CK
+    def __init__(self, tree: CkTree, unit: CompileUnit, sources: Sources, compute_units: int) -> None:
+        self.unit = unit
+        self.packer = Packer(tree, unit, compute_units)
+        self.binary = find_binary(unit.stage, unit.arch, sources, lambda: build_unit(tree, unit))
+        self.grid: Dim3 | None = None  # set for a host that does not ask CK for the grid
 
     @property
     def stage(self) -> RealStage:
-        return RealStage(self.name, self.binary, self._launch)
+        """The kernel as the planner takes it."""
+        return RealStage(self.unit.stage, self.binary, self._launch)
 
     def _fields(self, memory: AttentionMemory, bases: Bases) -> Fields:
-        of_pass = arguments.forward_fields if self.name in ("forward", "combine") else arguments.backward_fields
-        return of_pass(memory, bases, self.packer.fields)
+        fields_of = arguments.backward_fields if self.unit.api == "bwd" else arguments.forward_fields
+        return fields_of(memory, bases, self.packer.fields)
 
     def _launch(self, memory: AttentionMemory) -> AttentionLaunch:
-        p, (_, code, kernel) = memory.problem, self.binary
+        problem = memory.problem
+        _, code, kernel = self.binary
         fields = self._fields(memory, {name: tensor.allocation.base for name, tensor in memory.tensors.items()})
         axes = ("tile", "head", "batch")
-        if self.name == "forward" and "o_acc" not in memory:
-            turned = p.varlen if self._v3 else fields["seqlen_k_ptr"]
-            axes = ("head", "batch", "tile") if turned else ("head", "tile", "batch")
+        if self.unit.api == "fwd":
+            tiles_last = problem.varlen if self.unit.v3 else fields["seqlen_k_ptr"]
+            axes = ("head", "batch", "tile") if tiles_last else ("head", "tile", "batch")
         grid = self.grid or self.packer.pack(fields)[1]
         unknown = ", ".join(arguments.unknown_fields(fields, self.packer.fields))
         return AttentionLaunch(
-            stage=self.name,
+            stage=self.unit.stage,
             code=code,
             kernel=kernel,
             grid=grid,
             block=(code.kernel(kernel).max_workgroup_size, 1, 1),  # CK's launch bound is its block size
             pack=lambda bases: self.packer.pack(self._fields(memory, bases))[0],
             axes=axes,
-            remapped=(grid[axes.index("head")], grid[axes.index("batch")]) != (p.heads, p.batch),  # persistent
+            # The grid of a persistent kernel has no axes for heads and sequences.
+            remapped=grid[axes.index("head")] != problem.heads or grid[axes.index("batch")] != problem.batch,
             notes=(f"This CK has arguments that are left at their defaults: {unknown}.",) if unknown else (),
         )
 
 
 def ck_stages(request: PlanRequest, instance: CkInstance, main_grid: Callable[[int], Dim3] | None = None) -> RealPass:
     """Build an instance's kernels. A host that does not ask CK gives `main_grid`, a function of the compute units."""
-    arch, _, problem, options, sources = request
-    units = int(str(options["compute_units"]))
-    tree = ck_tree(sources, instance.release)
+    compute_units = int(str(request.options["compute_units"]))
+    tree = ck_tree(request.sources, instance.release)
     _check_release(tree, instance.release)
-    split_kv: dict[str, str] = {}
+    built = {unit.stage: CkStage(tree, unit, request.sources, compute_units) for unit in _units(request, instance)}
+    if main_grid:
+        built["dq_dk_dv"].grid = main_grid(compute_units)
+    stages = RealPass(tuple(each.stage for each in built.values()), arguments.tables(request.problem))
+    if "convert_dq" not in built:
+        return stages
+    return _with_workspace(stages, built["dq_dk_dv"].packer, str(request.options["dq_acc_layout"]), request.problem)
+
+
+def _units(request: PlanRequest, instance: CkInstance) -> list[CompileUnit]:
+    """What to compile for an instance, in the order of the launches."""
+    options = request.options
     if isinstance(instance, ForwardInstance):
-        names, fused = {"forward": instance.name}, not options["unfused_keys"] and bool(options["rescale_fma"])
-        if instance.combine_name:
-            names["combine"], split_kv = instance.combine_name, template_arguments(instance, problem)
+        names = {"forward": instance.name, "combine": instance.combine_name}
+        fused = not options["unfused_keys"] and bool(options["rescale_fma"])
+        split_kv = split_kv_arguments(instance, request.problem) if instance.splits else {}
     else:
-        names = {"dot_do_o": instance.dot_do_o_name, "dq_dk_dv": instance.name}
-        names |= {"convert_dq": instance.convert_dq_name} if instance.convert_dq_name else {}
+        names = {"dot_do_o": instance.dot_do_o_name, "dq_dk_dv": instance.name, "convert_dq": instance.convert_dq_name}
         fused = not options["unfused_keys_backward"]
-    cast = str(options.get("bf16_cast", "nearest_even"))
-    raw = options.get("atomics") == "raw"
-    builds = [
-        Instance(
+        split_kv = {}
+    return [
+        CompileUnit(
             name=name,
             stage=stage,
-            arch=arch,
+            arch=request.arch,
             fused=fused,
-            bf16_cast=cast,
-            raw_atomics=raw,
+            bf16_cast=str(options.get("bf16_cast", "nearest_even")),
+            raw_atomics=options.get("atomics") == "raw",
             split_kv=split_kv.get(stage, ""),
         )
         for stage, name in names.items()
+        if name
     ]
-    built = {build.stage: CkStage(tree, build, sources, units) for build in builds}
-    if main_grid:
-        built["dq_dk_dv"].grid = main_grid(units)
-    stages = RealPass(tuple(each.stage for each in built.values()), arguments.tables(problem))
-    if "convert_dq" not in built:
-        return stages
-    return _with_workspace(stages, built["dq_dk_dv"].packer, str(options["dq_acc_layout"]), problem)
 
 
-def _check_release(tree: Tree, release: CkRelease) -> None:
-    """Releases name their instances differently, so the wrong one would only say that an instance is missing."""
+def _check_release(tree: CkTree, release: CkRelease) -> None:
+    """Refuse a tree of another release. Its generator would only say that the instance is missing."""
     reads_descales = "scale_p" not in tree.argument_fields("fwd")
     if reads_descales != release.reads_descales:
         found = " or ".join(name for name, other in RELEASES.items() if other.reads_descales == reads_descales)
@@ -125,7 +129,10 @@ def _check_release(tree: Tree, release: CkRelease) -> None:
 
 
 def _with_workspace(stages: RealPass, packer: Packer, layout: str, problem: Problem) -> RealPass:
-    """A CK that manages its own workspace has layout C. One that takes dq_acc's strides cannot have it in groups."""
+    """Add the workspace of a CK that manages its own, and refuse a layout of dq_acc that this CK cannot have.
+
+    Such a CK has layout C, which is B in batch mode. One that takes dq_acc's strides cannot have C in group mode.
+    """
     if "workspace_ptr" not in packer.fields:
         if layout == "C" and problem.varlen:
             raise BadInput("this CK takes the strides of dq_acc, which cannot describe dq_acc_layout=C; use A or B")

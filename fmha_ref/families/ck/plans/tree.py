@@ -21,7 +21,7 @@ _RECEIPTS = (0, 1)
 
 
 @dataclass(frozen=True)
-class Tree:
+class CkTree:
     """A folder that holds CK's `include/` and `example/`: the pinned wheel's, or a user's checkout."""
 
     root: Path
