@@ -4,6 +4,7 @@ The unit of access is a rectangle. Where it lies inside the region that is known
 slice of the allocation. The rest goes element by element, to whatever address the kernel's arithmetic gives.
 """
 
+import threading
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from fmha_ref.atomics.memory import Tensor
 from fmha_ref.atomics.space import AddressSpace, Allocation
 
 MAX_SAMPLES = 16
+_SAMPLING = threading.Lock()
 
 
 class Box(NamedTuple):
@@ -189,7 +191,7 @@ class View:
     def telling_value(self, box: Box, chosen: np.ndarray) -> np.generic | None:
         """Of the sampled values that moved at the chosen elements of a box: a NaN, or else one that is not zero."""
         moved = []
-        for sampled, values in self.samples.items():
+        for sampled, values in sorted(self.samples.items()):
             both = box.overlap(sampled)
             if not both.empty:
                 mask = np.broadcast_to(chosen, box.shape)[both.within(box)]
@@ -239,15 +241,23 @@ class View:
             add.add_rows(data.view(self.tensor.dtype), starts, values)
 
     def _sampled(self, box: Box, values: np.ndarray) -> np.ndarray:
-        """Pass values on, and keep them if the box is not clean. Of a box that repeats, keep the most telling."""
+        """Pass values on, and keep them for the report if the box is not clean.
+
+        Threads load in no fixed order, so the boxes kept are the topmost and not the earliest. Of a box that repeats,
+        the most telling values are kept.
+        """
         if self.is_clean(box):
             return values
-        if box in self.samples:
-            keep = _interest(values).max() > _interest(self.samples[box]).max()
-        else:
-            keep = len(self.samples) < MAX_SAMPLES
-        if keep:
-            self.samples[box] = values.copy()
+        samples = self.samples
+        with _SAMPLING:
+            if box in samples:
+                keep = _interest(values).max() > _interest(samples[box]).max()
+            else:
+                keep = len(samples) < MAX_SAMPLES or box < max(samples)
+            if keep:
+                samples[box] = values.copy()
+            if len(samples) > MAX_SAMPLES:
+                del samples[max(samples)]
         return values
 
 

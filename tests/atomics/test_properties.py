@@ -6,6 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fmha_ref
+from fmha_ref.atomics.guards import Checks
+from fmha_ref.atomics.layout import Layout, Matrix, Role
+from fmha_ref.atomics.memory import Memory
+from fmha_ref.atomics.view import Box, Descriptor, View
 from fmha_ref.atomics.walk import Walk
 from fmha_ref.backends.interface import Settings, kernel_of, run
 from fmha_ref.backends.model import walk
@@ -156,3 +160,19 @@ def test_reading_past_an_allocation_gives_the_fill():
 def test_shapes_that_aiter_declines_are_refused():
     with pytest.raises(NoKernel, match="multiple of 128"):
         fmha_ref.sanitize("aiter_v3:gfx1250", pass_="backward", seqlen_q=33, hdim=128)
+
+
+def test_the_values_that_a_view_samples_do_not_depend_on_the_order_of_its_loads():
+    """Threads decide that order."""
+    layout = Layout("x", np.dtype(np.float32), Role.INPUT, ("row", "column"), (40, 8), (8, 1))
+    memory = Memory([layout], Placement())
+    memory["x"].array[...] = np.arange(320).reshape(40, 8)
+    descriptor = Descriptor(memory["x"].allocation.base, skip=0, stride=32, num_records=None)
+
+    def value_after_loading(rows):
+        view = View(memory.space, memory["x"], Matrix(0, 40, 4, 8), descriptor, Checks())
+        for row in rows:
+            view.load(Box(row, row + 1, 0, 8))
+        return view.telling_value(Box(0, 40, 4, 8), np.array(True))
+
+    assert value_after_loading(range(40)) == value_after_loading(reversed(range(40))) == 4
