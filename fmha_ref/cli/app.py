@@ -16,8 +16,18 @@ from fmha_ref.problem.errors import BadInput, FmhaError
 from fmha_ref.problem.printing import printable
 
 COMMANDS = (
-    *(verify.verify, run.run, verify.diff, sanitize.sanitize, dispatch.dispatch, repro.repro, demo.demo),
-    *(sweep.sweep, emulator.switches, emulator.diff_objects, kernels.kernels, calibrate.calibrate),
+    verify.verify,
+    run.run,
+    verify.diff,
+    sanitize.sanitize,
+    dispatch.dispatch,
+    repro.repro,
+    demo.demo,
+    sweep.sweep,
+    emulator.switches,
+    emulator.diff_objects,
+    kernels.kernels,
+    calibrate.calibrate,
 )
 
 
@@ -62,7 +72,7 @@ def _app(arguments: list[str]) -> typer.Typer:
 
 
 def _refuse_unquoted(arguments: list[str]) -> None:
-    """Typer would blame the first letter of the pasted program's first flag."""
+    """Catch a pasted command line without quotes, whose flags typer would take for ours."""
     flags = [at for at, word in enumerate(arguments) if re.match(r"-(?!o|h$)[a-z]", word)]
     if flags and "--" not in arguments[: flags[0]]:
         from fmha_ref.families.pasted.reader import looks_like_command
@@ -72,6 +82,7 @@ def _refuse_unquoted(arguments: list[str]) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Run one command line, by default the process's own, and exit with its status."""
     with escaping_output():
         _run(sys.argv[1:] if arguments is None else arguments)
 
@@ -92,7 +103,7 @@ def _run(arguments: list[str]) -> None:
 
 
 def _show_crash(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    """Python would exit with 1, which here is a verdict on the user's kernel."""
+    """Exit with 2. Python's usual 1 would say that the user's kernel failed."""
     text = "".join(traceback.format_exception(kind, error, trace))
     print(f"{printable(text)}error: this is a bug in fmha-ref, and no verdict was reached", file=sys.stderr)
     sys.exit(2)

@@ -7,23 +7,27 @@ import typer
 from typer import Option
 
 from fmha_ref.cli.flags import JsonFlag, OverwriteFlag
+from fmha_ref.cli.terminal import progress_bar, say
 from fmha_ref.problem.printing import shell_line
 
 
 def calibrate(
     *,
-    output: Annotated[Path | None, Option("--output", "-o", help="The profile. By default profile-ARCH.json.")] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Where to write. By default profile-ARCH.json.")
+    ] = None,
     overwrite: OverwriteFlag = False,
-    executions: Annotated[int, Option(help="Of each matrix instruction; 1024 times as many of the others.")] = 2048,
+    executions: Annotated[
+        int, Option(help="Runs of each matrix instruction. The others get 1024 times as many.")
+    ] = 2048,
     seed: Annotated[int, Option(help="The seed of the operands.")] = 0,
     as_json: JsonFlag = False,
 ) -> None:
-    """Measure this GPU's instructions against the models.
+    """Check this GPU's arithmetic against our models of it.
 
-    The result is a profile, for --profile. Exit status 1 means that some part fits no model; the profile then holds
-    counter-examples.
+    The result is a profile, for --profile. Exit status 1 means that some instruction fits no model. The profile then
+    holds operands that show it.
     """
-    from fmha_ref.cli.working import progress_bar, say
     from fmha_ref.files.atomic_write import check_output, write_text
     from fmha_ref.gpu.device.device import open_any_device
     from fmha_ref.workflows import calibration

@@ -2,14 +2,17 @@
 
 import json
 from itertools import groupby
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fmha_ref.cli.flags import InputArgument, InputFlags, JsonFlag, ShapeFlags, grouped
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
+from fmha_ref.problem.lists import parse_list
+from fmha_ref.problem.problem import Problem
 
 if TYPE_CHECKING:
+    from fmha_ref.families.choice import Choice, KernelInstance
     from fmha_ref.problem.case import Case
     from fmha_ref.workflows.recipe import Recipe
 
@@ -22,73 +25,88 @@ def dispatch(
     words: InputArgument = None,
     holes: Annotated[
         list[str] | None,
-        typer.Option(metavar="AXIS=LIST", help="List shapes without a kernel. AXIS is hdim, seqlen_q or seqlen_k."),
+        typer.Option(
+            metavar="AXIS=LIST",
+            help="List the shapes that have no kernel, over hdim, seqlen_q or seqlen_k: hdim=8-256.",
+        ),
     ] = None,
     as_json: JsonFlag = False,
     flags: InputFlags,
     shape: ShapeFlags,
 ) -> None:
-    """Say which kernel upstream runs, and why not the others."""
+    """Say which kernel the library picks, and why."""
     from fmha_ref.backends.interface import spec_of
     from fmha_ref.cli.inputs import read_input
     from fmha_ref.families import registry as families
 
-    posed = read_input(words, flags, shape, as_run=True)
+    subject = read_input(words, flags, shape, as_run=True)
     if holes:
-        _list_holes(posed, holes, as_json)
+        _list_holes(subject, holes, as_json)
         return
-    choices = families.dispatch(spec_of(posed), posed.problem, posed.pass_, posed.placement)
-    found: dict[str, Any] = {
-        direction: {
-            "instance": choice.instance and choice.instance.name,
-            "path": list(choice.path),
-            "refused": [refusal._asdict() for refusal in choice.refused],
-        }
-        for direction, choice in choices.items()
-    }
-    lines = [f"note: {note}" for note in posed.notes]
+    choices = families.dispatch(spec_of(subject), subject.problem, subject.pass_, subject.placement)
+    found: dict[str, object] = {direction: _to_dict(choice) for direction, choice in choices.items()}
+    lines = [f"note: {note}" for note in subject.notes]
     for direction, choice in choices.items():
-        lines += [f"{direction}: {found[direction]['instance'] or 'no kernel'}", *(f"  {step}" for step in choice.path)]
-        for reason, refusals in groupby(choice.refused, lambda refusal: refusal.reason):
-            first, *others = (name for name, _ in refusals)
-            lines += [f"  not {first}" + f" and {len(others)} more" * bool(others), f"      {reason}"]
+        lines += _describe(direction, choice)
     failure = None
     try:
         for choice in choices.values():
             choice.require()
-        kernel = families.resolve(spec_of(posed), posed.problem, posed.pass_, posed.placement)
+        kernel = families.resolve(spec_of(subject), subject.problem, subject.pass_, subject.placement)
         found |= {"modelled": True, "kernel": str(kernel), "evidence": kernel.evidence.to_dict()}
         lines += [f"kernel: {kernel}", f"evidence: {kernel.evidence}"]
     except (NoKernel, NotModelled) as error:
         found |= {"modelled": False, "cause": str(error)}
-        failure = error if isinstance(error, NoKernel) else None
-        lines += [] if failure else [f"not modelled: {error}"]
+        if isinstance(error, NoKernel):
+            failure = error
+        else:
+            lines.append(f"not modelled: {error}")
     print(json.dumps(found, indent=2) if as_json else "\n".join(lines))
     if failure:
         raise failure
 
 
-def _list_holes(posed: "Case | Recipe", axes: list[str], as_json: bool) -> None:
+def _to_dict(choice: "Choice[KernelInstance]") -> dict[str, object]:
+    return {
+        "instance": choice.instance and choice.instance.name,
+        "path": list(choice.path),
+        "refused": [refusal._asdict() for refusal in choice.refused],
+    }
+
+
+def _describe(direction: str, choice: "Choice[KernelInstance]") -> list[str]:
+    lines = [f"{direction}: {choice.instance.name if choice.instance else 'no kernel'}"]
+    lines += [f"  {step}" for step in choice.path]
+    for reason, refusals in groupby(choice.refused, lambda refusal: refusal.reason):
+        first, *others = (name for name, _ in refusals)
+        lines.append(f"  not {first} and {len(others)} more" if others else f"  not {first}")
+        lines.append(f"      {reason}")
+    return lines
+
+
+def _list_holes(subject: "Case | Recipe", axes: list[str], as_json: bool) -> None:
     from fmha_ref.backends.interface import spec_of
     from fmha_ref.families import registry as families
     from fmha_ref.families.choice import find_holes
-    from fmha_ref.problem.lists import parse_list
 
-    problem = posed.problem
+    problem = subject.problem
     grid: dict[str, tuple[int, ...]] = {
         "hdim": (problem.hdim_q,),
         "seqlen_q": (problem.max_seqlen_q,),
         "seqlen_k": (problem.max_seqlen_k,),
     }
-    for name, _, text in (word.partition("=") for word in axes):
-        if (axis := name.replace("-", "_")) not in grid:
+    for word in axes:
+        name, _, text = word.partition("=")
+        axis = name.replace("-", "_")
+        if axis not in grid:
             raise BadInput(f"--holes takes {', '.join(grid)}, as in --holes hdim=8-256 --holes seqlen_k=200+256")
         grid[axis] = parse_list(text, axis)
-    if (count := len(grid["hdim"]) * len(grid["seqlen_q"]) * len(grid["seqlen_k"])) > MOST_SHAPES:
+    count = len(grid["hdim"]) * len(grid["seqlen_q"]) * len(grid["seqlen_k"])
+    if count > MOST_SHAPES:
         raise BadInput(f"the grid has {count} shapes; the limit is {MOST_SHAPES}")
 
-    def first_refusal(shaped: Any) -> Any:
-        choices = list(families.dispatch(spec_of(posed), shaped, posed.pass_).values())
+    def first_refusal(shaped: Problem) -> "Choice[KernelInstance]":
+        choices = list(families.dispatch(spec_of(subject), shaped, subject.pass_).values())
         return next((choice for choice in choices if choice.instance is None), choices[0])
 
     found = find_holes(first_refusal, problem, *grid.values())

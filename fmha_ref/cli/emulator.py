@@ -7,25 +7,27 @@ from typing import Annotated
 import typer
 
 from fmha_ref.cli.flags import CpuFlags, InputArgument, InputFlags, JsonFlag, ShapeFlags, SourceFlags, grouped
+from fmha_ref.cli.terminal import say
 
-_Object = Annotated[list[str], typer.Option(metavar="[STAGE=]FILE", help="An object of the second kernel.")]
+_AgainstFlag = Annotated[list[str], typer.Option(metavar="[STAGE=]FILE", help="The code object to compare with.")]
 
 
 @grouped
 def switches(
-    *, words: InputArgument = None, flags: InputFlags, shape: ShapeFlags, cpu: CpuFlags, objects: SourceFlags
+    *, words: InputArgument = None, flags: InputFlags, shape: ShapeFlags, cpu: CpuFlags, sources: SourceFlags
 ) -> None:
     """Print the kernel spec that a CK code object follows.
 
-    It reads what the compiler and the macros decided: unfused_keys, rescale_fma and bf16_cast.
+    It runs the object on the emulator, to find what its compiler and macros decided: unfused_keys, rescale_fma and
+    bf16_cast.
     """
     from fmha_ref.backends.emulator_switches import read_switches
     from fmha_ref.cli.inputs import case_of, read_input
-    from fmha_ref.cli.working import say, working
+    from fmha_ref.cli.working import working
 
-    posed = read_input(words, flags, shape)
-    with working(posed, cpu, objects, modelled=False) as settings:
-        found = read_switches(case_of(posed), settings)
+    subject = read_input(words, flags, shape)
+    with working(subject, cpu, sources, modelled=False) as settings:
+        found = read_switches(case_of(subject), settings)
     print(found.spec)
     for switch in found.undecided:
         say(f"note: this input cannot tell {switch}. Try one with more keys and rows, no mask, and normal values")
@@ -35,12 +37,12 @@ def switches(
 def diff_objects(
     *,
     words: InputArgument = None,
-    against: _Object,
+    against: _AgainstFlag,
     as_json: JsonFlag = False,
     flags: InputFlags,
     shape: ShapeFlags,
     cpu: CpuFlags,
-    objects: SourceFlags,
+    sources: SourceFlags,
 ) -> None:
     """Compare the bits and memory faults of two code objects.
 
@@ -52,12 +54,13 @@ def diff_objects(
     from fmha_ref.cli.working import working
     from fmha_ref.verify.compare import check_tensor
 
-    posed = read_input(words, flags, shape)
-    with working(posed, cpu, objects, modelled=False) as settings:
-        case = case_of(posed)
+    subject = read_input(words, flags, shape)
+    with working(subject, cpu, sources, modelled=False) as settings:
+        case = case_of(subject)
         other = replace(settings, sources=replace(settings.sources, code_objects=tuple(against)))
         runs = {side: interface.run(case, "emulator", each) for side, each in (("first", settings), ("second", other))}
-    got, expected = runs["second"].outputs, runs["first"].outputs
+    got = runs["second"].outputs
+    expected = runs["first"].outputs
     checks = {name: check_tensor(case, name, got[name], x, None) for name, x in expected.items()}
     faults = {side: run.memory.faults if run.memory else () for side, run in runs.items()}
     first, second = ({(f.kind, f.tensor, f.stage, f.count, f.ranges) for f in each} for each in faults.values())
@@ -73,4 +76,4 @@ def diff_objects(
         lines += [f"{side} object: {note}" for side, run in runs.items() for note in run.notes]
         lines += [f"{side} object: {fault}" for side, each in faults.items() for fault in each]
         print(*lines, "", f"verdict: {verdict}", sep="\n")
-    raise typer.Exit(int(verdict != "identical"))
+    raise typer.Exit(0 if verdict == "identical" else 1)

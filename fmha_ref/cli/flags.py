@@ -16,6 +16,7 @@ from typing import Annotated, get_args
 from typer import Argument, Option
 from typer.models import OptionInfo
 
+from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.masks import MASK_HELP
 from fmha_ref.problem.options import OptionValue
 from fmha_ref.problem.problem import OPTIONS
@@ -150,6 +151,12 @@ class SourceFlags:
         list[str] | None, Option(metavar="[STAGE=]FILE", help="Your own code object, for the main kernel or for STAGE.")
     ] = None
 
+    def check(self, backend: str) -> None:
+        """Refuse these flags with a backend that would ignore them."""
+        given = [name for name, value in vars(self).items() if value]
+        if given and backend in ("model", "float64", "torch"):
+            raise BadInput(f"{flag_name(given[0])} is for --backend emulator or hip, not for {backend}")
+
 
 @dataclass(frozen=True)
 class EmulatorFlags:
@@ -173,6 +180,11 @@ class GpuFlags:
 def flag_name(parameter: str) -> str:
     """`--kv-heads` for `kv_heads`."""
     return "--" + parameter.replace("_", "-")
+
+
+def files_read(words: list[str] | None, flags: InputFlags, sources: SourceFlags) -> list[str | Path | None]:
+    """The files that a command reads, which none of its outputs may replace."""
+    return [*(words or ()), flags.profile, *(sources.code_object or ())]
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:

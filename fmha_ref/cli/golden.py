@@ -12,12 +12,15 @@ from fmha_ref.cli.flags import (
     BackendFlag,
     CpuFlags,
     GridArgument,
+    GridKernelFlag,
     JsonFlag,
     OverwriteFlag,
     ProfileFlag,
     SourceFlags,
+    ThreadsFlag,
     grouped,
 )
+from fmha_ref.cli.terminal import progress_bar, say
 from fmha_ref.problem.errors import BadInput
 
 app = typer.Typer(no_args_is_help=True, help="Make and replay sets of golden outputs.")
@@ -31,18 +34,18 @@ def make(
     *,
     source: GridArgument,
     output: Annotated[Path, Option("--output", "-o", help="A new folder, or with --compact a .json file.")],
-    compact: Annotated[bool, Option("--compact", help="Store seeds and digests, and no tensor.")] = False,
+    compact: Annotated[bool, Option("--compact", help="Store only seeds and digests.")] = False,
     raw: Annotated[bool, Option("--raw", help="Store .bin files for a C++ harness.")] = False,
-    kernel: Annotated[str | None, Option(metavar="SPEC", help="In place of the grid's.")] = None,
+    kernel: GridKernelFlag = None,
     profile: ProfileFlag = None,
     backend: BackendFlag = "model",
     overwrite: OverwriteFlag = False,
     cpu: CpuFlags,
-    objects: SourceFlags,
+    sources: SourceFlags,
 ) -> None:
     """Run every case of a grid, and store the results."""
     from fmha_ref.backends.interface import Settings
-    from fmha_ref.cli.working import announce, check_objects, compile_notice, progress_bar, sources_of
+    from fmha_ref.cli.working import announce, compile_notice, sources_of
     from fmha_ref.families.profile import use_profile
     from fmha_ref.files.atomic_write import check_output
     from fmha_ref.workflows.goldens.make import make_goldens
@@ -52,17 +55,19 @@ def make(
 
     if compact and raw:
         raise BadInput("--compact stores no tensor, so it cannot be used with --raw")
-    check_objects(objects, backend)
+    sources.check(backend)
     if output.suffix == ".json":
         check_output(output, overwrite, keep=[source, profile])
     if profile:
         use_profile(profile)
-    form: Form = "compact" if compact else "raw" if raw else "full"
+    form: Form = "raw" if raw else "full"
+    if compact:
+        form = "compact"
     grid = load_grid(source, kernel)
     seconds = core_seconds(grid, range(len(grid)), backend)
     announce(seconds, cpu.yes, "Make the grid smaller", f"these {len(grid):,} cases")
     with compile_notice(), progress_bar() as progress:
-        settings = Settings(threads=cpu.threads, progress=progress, sources=sources_of(objects))
+        settings = Settings(threads=cpu.threads, progress=progress, sources=sources_of(sources))
         made = make_goldens(grid, output, form, backend=backend, settings=settings, overwrite=overwrite)
     for case in made.skipped[:_SKIPS_SHOWN]:
         print(f"skipped {case['name']}: {case['reason']}")
@@ -72,11 +77,11 @@ def make(
 
 @app.command()
 def check(
-    sources: Annotated[
+    sets: Annotated[
         list[str] | None, typer.Argument(metavar="SET", help="Golden sets, case files, folders or shipped suites.")
     ] = None,
-    kernel: Annotated[str | None, Option(metavar="SPEC", help="In place of each case's.")] = None,
-    threads: Annotated[int | None, Option(help="By default every core, up to 8.")] = None,
+    kernel: Annotated[str | None, Option(metavar="SPEC", help="Use this kernel in place of each case's.")] = None,
+    threads: ThreadsFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Replay goldens on the model, and say what changed.
@@ -84,15 +89,16 @@ def check(
     Without SET, replay the recorded cases that fmha-ref ships.
     """
     from fmha_ref.backends.interface import Settings
-    from fmha_ref.cli.working import compile_notice, say
+    from fmha_ref.cli.working import compile_notice
     from fmha_ref.workflows.demo import CASES
     from fmha_ref.workflows.goldens.check import replays_of
     from fmha_ref.workflows.goldens.search import find_goldens
     from fmha_ref.workflows.grids.grid import suite_or_path
     from fmha_ref.workflows.grids.point import read_value
 
-    kernel, settings = kernel and read_value("kernel", kernel), Settings(threads=threads)
-    paths = [suite_or_path(source, ".json") for source in sources] if sources else [CASES]
+    kernel = kernel and read_value("kernel", kernel)
+    settings = Settings(threads=threads)
+    paths = [suite_or_path(name, ".json") for name in sets] if sets else [CASES]
     found = [find_goldens(path) for path in paths]
     replays = [replay for each in found for replay in replays_of(each, kernel, settings)]
     not_read = [str(path) for each in found for path in each.not_read]

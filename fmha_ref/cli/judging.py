@@ -7,26 +7,30 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from fmha_ref.cli.flags import OverwriteFlag
+from fmha_ref.cli.terminal import say
+
 if TYPE_CHECKING:
     from fmha_ref.verify.known import Key, Known
+    from fmha_ref.verify.verdict import Policy
 
-Accept = Annotated[
-    list[str] | None, Option(metavar="near|faulty", help="Let this verdict pass too. It may be given twice.")
+AcceptFlag = Annotated[
+    list[str] | None, Option(metavar="near|faulty", help="Let this verdict pass too. Give the flag twice for both.")
 ]
 
 
 @dataclass(frozen=True)
-class KnownFindings:
-    """Known findings."""
+class KnownFlags:
+    """Known memory findings."""
 
     known: Annotated[
         Path | None,
-        Option(metavar="FILE", help="Accept the memory findings that it lists, unless they change a result."),
+        Option(metavar="FILE", help="Accept the findings that FILE lists, unless they change a result."),
     ] = None
-    write_known: Annotated[Path | None, Option(metavar="FILE", help="List this run's findings, for --known.")] = None
+    write_known: Annotated[Path | None, Option(metavar="FILE", help="Save this run's findings, for --known.")] = None
 
     def read(self, overwrite: bool, keep: Iterable[str | Path | None]) -> "Known":
-        """Also refuses now a --write-known that would fail after the work."""
+        """The findings that --known lists. A --write-known that would fail after the work is refused now."""
         from fmha_ref.files.atomic_write import check_output
         from fmha_ref.verify.known import read_known
 
@@ -37,7 +41,6 @@ class KnownFindings:
     def write(self, listable: "set[Key]", harmful: "set[Key]", kept: "Known") -> None:
         """With --write-known, list these findings beside those that --known gave."""
         from fmha_ref.atomics.report import in_words
-        from fmha_ref.cli.working import say
         from fmha_ref.verify.known import write_known
 
         if not self.write_known:
@@ -46,3 +49,27 @@ class KnownFindings:
         say(f"Wrote {self.write_known}, which lists {count} finding{'s' * (count != 1)}.")
         for key in sorted(harmful):
             say(f"Not listed, since it changes a result: {in_words(key)}.")
+
+
+@dataclass(frozen=True)
+class VerdictFlags(KnownFlags):
+    """What passes."""
+
+    identify: Annotated[
+        bool, Option("--identify", help="Pass if any build gives these bits, even one that --kernel rules out.")
+    ] = False
+    accept: AcceptFlag = None
+    report: Annotated[Path | None, Option(metavar="OUT.html", help="Write a page with heat maps.")] = None
+    overwrite: OverwriteFlag = False
+
+    def policy(self, strict: bool, inputs: list[str | Path | None]) -> "Policy":
+        """What these flags let pass. A --report that would fail after the work is refused now."""
+        from fmha_ref.files.atomic_write import check_output
+        from fmha_ref.verify.verdict import Policy
+
+        if self.report:
+            from fmha_ref.verify.report.page import require_extra
+
+            require_extra()
+            check_output(self.report, self.overwrite, [*inputs, self.known, self.write_known])
+        return Policy.of(self.accept, self.identify, strict, self.read(self.overwrite, inputs))

@@ -12,7 +12,7 @@ def kernels(
     as_json: JsonFlag = False,
     flags: InputFlags,
     shape: ShapeFlags,
-    objects: SourceFlags,
+    sources: SourceFlags,
 ) -> None:
     """Fetch and build a problem's real kernels ahead of time.
 
@@ -23,13 +23,14 @@ def kernels(
     from fmha_ref.cli.working import sources_of
     from fmha_ref.families.plans.planner import find_stages
 
-    if not words and flags == InputFlags() and shape == ShapeFlags() and objects == SourceFlags():
+    if not words and flags == InputFlags() and shape == ShapeFlags() and sources == SourceFlags():
         _list_cache(as_json)
         return
-    posed = read_input(words, flags, shape)
-    kernel = kernel_of(posed)
-    sources = sources_of(objects)
-    stages = [stage for way in kernel.passes for stage in find_stages(kernel, way, posed.problem, sources).stages]
+    subject = read_input(words, flags, shape)
+    kernel = kernel_of(subject)
+    stages = []
+    for direction in kernel.passes:
+        stages += list(find_stages(kernel, direction, subject.problem, sources_of(sources)).stages)
     if as_json:
         found = [{"stage": s.name, "path": str(s.binary.path), "symbol": s.binary.symbol} for s in stages]
         print(json.dumps({"kernel": str(kernel), "stages": found}, indent=2))

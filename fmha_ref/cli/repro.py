@@ -10,12 +10,12 @@ from fmha_ref.problem.errors import BadInput
 
 
 def repro(
-    name: Annotated[str | None, typer.Argument(metavar="NAME", help="Without it, list the gallery.")] = None,
-    save: Annotated[Path | None, typer.Option(help="Write the faulty side as a case file.")] = None,
-    save_fixed: Annotated[Path | None, typer.Option(help="Write the fixed side as a case file.")] = None,
+    name: Annotated[str | None, typer.Argument(metavar="NAME", help="The bug. Without it, list them all.")] = None,
+    save: Annotated[Path | None, typer.Option(help="Write the faulty kernel's run as a case file.")] = None,
+    save_fixed: Annotated[Path | None, typer.Option(help="Write the fixed kernel's run as a case file.")] = None,
     overwrite: OverwriteFlag = False,
 ) -> None:
-    """Reproduce an upstream bug, faulty beside fixed."""
+    """Reproduce a real kernel bug, before and after its fix."""
     from fmha_ref.cli.working import compile_notice
     from fmha_ref.files.atomic_write import check_output
     from fmha_ref.files.case_file import write_case

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -15,8 +15,10 @@ from fmha_ref.cli.flags import (
     OverwriteFlag,
     ShapeFlags,
     SourceFlags,
+    files_read,
     grouped,
 )
+from fmha_ref.cli.terminal import say
 from fmha_ref.problem.errors import BadInput
 
 
@@ -28,12 +30,12 @@ def run(
     overwrite: OverwriteFlag = False,
     backend: BackendFlag = "model",
     quantise: Annotated[
-        str | None, Option("--quantise", "--quantize", help="mxfp8 or mxfp4: quantise 16-bit inputs first.")
+        str | None, Option("--quantise", "--quantize", help="First quantise 16-bit inputs to mxfp8 or mxfp4.")
     ] = None,
     flags: InputFlags,
     shape: ShapeFlags,
     cpu: CpuFlags,
-    objects: SourceFlags,
+    sources: SourceFlags,
     gpu: GpuFlags,
 ) -> None:
     """Compute a kernel's outputs, and write a case file.
@@ -42,7 +44,7 @@ def run(
     """
     from fmha_ref.backends import interface
     from fmha_ref.cli.inputs import case_of, placement_of, read_input
-    from fmha_ref.cli.working import check_objects, say, working
+    from fmha_ref.cli.working import working
     from fmha_ref.files.atomic_write import check_output
     from fmha_ref.files.case_file import is_case_file, write_case
     from fmha_ref.mx.cases import quantise_case
@@ -51,23 +53,23 @@ def run(
     inputs = words or []
     if [Path(word) for word in inputs] == [output] and is_case_file(output):
         inputs = []  # a case file may be computed again in place, since the new one holds the same inputs
-    check_output(output, overwrite, keep=[*inputs, flags.profile, *(objects.code_object or ())])
+    check_output(output, overwrite, keep=files_read(inputs, flags, sources))
     if quantise and flags.pass_ not in (None, "forward"):
         raise BadInput(f"--quantise gives a forward only; leave out --pass {flags.pass_}")
-    check_objects(objects, backend)
-    posed = read_input(words, flags, shape)
+    sources.check(backend)
+    subject = read_input(words, flags, shape)
     float64_runs = int(backend == "float64")
     original = None
     if quantise:
-        original = case_of(replace(posed, pass_="forward"))
+        original = case_of(replace(subject, pass_="forward"))
         quantised = quantise_case(original, quantise)  # type: ignore[arg-type]
-        posed = replace(quantised, kernel=original.kernel, placement=placement_of(flags, quantised.placement))
+        subject = replace(quantised, kernel=original.kernel, placement=placement_of(flags, quantised.placement))
         float64_runs += 2  # to tell the error of the quantisation from the kernel's
     modelled = backend == "model"
-    with working(posed, cpu, objects, modelled, backend == "emulator", float64_runs) as settings:
-        result = interface.run(case_of(posed), backend, replace(settings, **vars(gpu)))
+    with working(subject, cpu, sources, modelled, backend == "emulator", float64_runs) as settings:
+        result = interface.run(case_of(subject), backend, replace(settings, **vars(gpu)))
         write_case(output, result.recording(), overwrite)
-        facts: dict[str, list[Any]] = {
+        facts: dict[str, list[object]] = {
             "kernel": [result.kernel],
             "evidence": [result.evidence],
             "note": [*result.case.notes, *result.notes],
@@ -75,6 +77,8 @@ def run(
             "accuracy": [original and split_error(original, result)],
             "wrote": [f"{output}: {', '.join(result.outputs)}"],
         }
-    print("\n".join(f"{label:<10}{text}" for label, texts in facts.items() for text in texts if text))
+    for label, texts in facts.items():
+        for text in filter(None, texts):
+            print(f"{label:<10}{text}")
     for fault in result.memory.faults if result.memory else ():
         say(f"warning: {fault}")

@@ -1,6 +1,7 @@
 """`fmha-ref sanitize`."""
 
 import json
+import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, cast
 
@@ -16,19 +17,22 @@ from fmha_ref.cli.flags import (
     OverwriteFlag,
     ShapeFlags,
     SourceFlags,
+    files_read,
+    flag_name,
     grouped,
 )
-from fmha_ref.cli.judging import KnownFindings
+from fmha_ref.cli.judging import KnownFlags
 from fmha_ref.problem.errors import BadInput, FmhaError
+from fmha_ref.problem.problem import Pass
 
 if TYPE_CHECKING:
     from fmha_ref.atomics.report import MemoryReport
+    from fmha_ref.backends.interface import Settings
     from fmha_ref.families.kernel import Kernel
     from fmha_ref.problem.case import Case
-    from fmha_ref.problem.problem import Pass
     from fmha_ref.workflows.recipe import Recipe
 
-VALUES_WITHIN = 3  # seconds: a problem this small runs with values, so that each finding can show one
+VALUES_WITHIN = 3  # seconds: a problem this small runs with values, so that each finding shows what it read or wrote
 
 
 @grouped
@@ -41,47 +45,52 @@ def sanitize(
     ] = False,
     as_json: JsonFlag = False,
     overwrite: OverwriteFlag = False,
-    findings: KnownFindings,
+    findings: KnownFlags,
     flags: InputFlags,
     shape: ShapeFlags,
     cpu: CpuFlags,
-    objects: SourceFlags,
+    sources: SourceFlags,
     emulation: EmulatorFlags,
 ) -> None:
-    """Report stray accesses, and outputs left unwritten.
+    """Find out-of-bounds accesses and unwritten outputs.
 
-    Addresses need no values, so a file's whole problem is walked, unless --pass or --only-... chooses a part.
+    This needs shapes and no values. So it checks a file's whole problem, even if the file holds only a part of it.
+    Use --pass or the --only flags to check less.
     """
     from fmha_ref.backends import interface, model
     from fmha_ref.cli.inputs import case_of
-    from fmha_ref.cli.working import check_objects, emulating, seconds_for, working
+    from fmha_ref.cli.working import seconds_for, working
     from fmha_ref.verify.faults import with_known
     from fmha_ref.verify.known import split_keys
+    from fmha_ref.verify.verdict import MemoryJudgement, exit_status
 
     interface.check_sees_addresses(backend)
-    check_objects(objects, backend)
+    sources.check(backend)
     if addresses_only and backend != "model":
         raise BadInput(f"--addresses-only walks the model's schedule, so it cannot be used with --backend {backend}")
-    emulating(interface.Settings(), emulation, backend)  # refuses flags that the backend does not take
-    known = findings.read(overwrite, [*(words or ()), flags.profile, *(objects.code_object or ())])
-    posed, has_values = _whole_problem(words, flags, shape)
-    if backend != "hip":  # where a device completes the spec
-        interface.kernel_of(posed)  # a problem without a kernel is refused before its inputs are made
-    if backend == "model" and (addresses_only or not has_values or seconds_for(posed, cpu) > VALUES_WITHIN):
-        kernel, result = interface.kernel_of(posed), None
-        report, notes = _walk(kernel, posed, cpu.yes)
+    _with_emulator_flags(interface.Settings(), emulation, backend)  # refuses flags that the backend does not take
+    known = findings.read(overwrite, files_read(words, flags, sources))
+    subject, has_values = _whole_problem(words, flags, shape)
+    if backend != "hip":  # with hip, the device completes the spec
+        interface.kernel_of(subject)  # a problem without a kernel is refused before its inputs are made
+    if backend == "model" and (addresses_only or not has_values or seconds_for(subject, cpu) > VALUES_WITHIN):
+        result = None
+        kernel = interface.kernel_of(subject)
+        report, notes = _walk(kernel, subject, cpu.yes)
     else:
-        with working(posed, cpu, objects, modelled=False, emulated=backend == "emulator") as settings:
-            result = interface.run(case_of(posed), backend, emulating(settings, emulation, backend))
+        with working(subject, cpu, sources, modelled=False, emulated=backend == "emulator") as settings:
+            result = interface.run(case_of(subject), backend, _with_emulator_flags(settings, emulation, backend))
         assert result.kernel and result.memory  # the backends that give none are refused above
-        kernel, report, notes = result.kernel, result.memory, [*posed.notes, *result.notes]
+        kernel = result.kernel
+        report = result.memory
+        notes = [*subject.notes, *result.notes]
     report = replace(
-        with_known(report, kernel, known, posed.placement, getattr(posed, "tensors", {}), result),
-        skipped=model.skipped_rows(kernel, posed.problem),
+        with_known(report, kernel, known, subject.placement, getattr(subject, "tensors", {}), result),
+        skipped=model.skipped_rows(kernel, subject.problem),
     )
     notes = [note for note in notes if note not in report.skipped]
-    if not posed.selection.whole:
-        notes.append(f"only a selection is covered: {posed.selection.to_json()}")
+    if not subject.selection.whole:
+        notes.append(f"only a selection is covered: {subject.selection.to_json()}")
     passes = list(kernel.passes)
     if as_json:
         head = {"kernel": str(kernel), "evidence": kernel.evidence.to_dict(), "passes": passes, "notes": notes}
@@ -91,7 +100,19 @@ def sanitize(
         lines = [f"kernel    {kernel}", f"evidence  {kernel.evidence}", f"passes    {covered}"]
         print(*lines, *(f"note      {note}" for note in notes), "", report, sep="\n")
     findings.write(*split_keys(report.faults), known)
-    raise typer.Exit(1 if report.faults else 0)
+    raise typer.Exit(exit_status(MemoryJudgement(report.faults)))
+
+
+def _with_emulator_flags(settings: "Settings", flags: EmulatorFlags, backend: str) -> "Settings":
+    given = {name: value for name, value in vars(flags).items() if value is not None}
+    if given and backend != "emulator":
+        raise BadInput(f"{flag_name(min(given))} is for --backend emulator")
+    if "workgroup" in given:
+        found = re.fullmatch(r"(\d{1,10}),(\d{1,10}),(\d{1,10})", given.pop("workgroup"))
+        if not found:
+            raise BadInput(f"--workgroup is {flags.workgroup!r}; give its tile, head and batch, as in 3,0,1")
+        settings = replace(settings, workgroup=(int(found[1]), int(found[2]), int(found[3])))
+    return replace(settings, emulator=replace(settings.emulator, **given))
 
 
 def _whole_problem(words: list[str] | None, flags: InputFlags, shape: ShapeFlags) -> "tuple[Case | Recipe, bool]":
@@ -106,11 +127,11 @@ def _whole_problem(words: list[str] | None, flags: InputFlags, shape: ShapeFlags
     if not words or is_pasted(words):
         return read_input(words, flags, shape), True
     reading = replace(flags, only_batches=None, only_heads=None, only_rows=None)
-    case = read_input(
-        words, reading if flags.pass_ not in ("both", "backward") else replace(reading, pass_=None), shape
-    )
+    if flags.pass_ in ("both", "backward"):  # the file need not hold the backward's inputs
+        reading = replace(reading, pass_=None)
+    case = read_input(words, reading, shape)
     assert isinstance(case, Case)
-    pass_ = cast("Pass", flags.pass_ or _pass_of(case))
+    pass_ = cast(Pass, flags.pass_ or _pass_of(case))
     shapes = logical_shapes(case.problem)
     zeros = {
         name: np.zeros(shapes[name], np.float32 if name == "lse" else case.tensors["q"].dtype)
@@ -122,8 +143,8 @@ def _whole_problem(words: list[str] | None, flags: InputFlags, shape: ShapeFlags
     return replace(case, pass_=pass_, tensors=case.tensors | zeros, selection=selection), has_values
 
 
-def _pass_of(case: "Case") -> "Pass":
-    """A dump without `do` may well be from a program that has a backward, so that is walked too if it has a kernel."""
+def _pass_of(case: "Case") -> Pass:
+    """A dump without `do` may come from a program that has a backward too. Check that as well, if it has a kernel."""
     from fmha_ref.families.registry import resolve
     from fmha_ref.workflows.recipe import usual_pass
 
@@ -136,14 +157,15 @@ def _pass_of(case: "Case") -> "Pass":
     return "both"
 
 
-def _walk(kernel: "Kernel", posed: "Case | Recipe", yes: bool) -> "tuple[MemoryReport, list[str]]":
-    """The report and its notes, from addresses alone. A long walk ends at its trial head if that has faults."""
+def _walk(kernel: "Kernel", subject: "Case | Recipe", yes: bool) -> "tuple[MemoryReport, list[str]]":
+    """The report and its notes, from addresses alone. One head is timed first, and its faults end a long walk."""
     from fmha_ref.backends import model
     from fmha_ref.cli.working import WORTH_SAYING, announce
 
-    walk = kernel, posed.problem, posed.placement, posed.selection, getattr(posed, "tensors", {})
-    trial, heads = model.try_walk(*walk), len(posed.selection.slices(posed.problem))
-    notes = [*posed.notes, *kernel.notes, "addresses only: no values were computed"]
+    walk = kernel, subject.problem, subject.placement, subject.selection, getattr(subject, "tensors", {})
+    trial = model.try_walk(*walk)
+    heads = len(subject.selection.slices(subject.problem))
+    notes = [*subject.notes, *kernel.notes, "addresses only: no values were computed"]
     if heads == 1:
         return trial.report, notes
     if trial.report.faults and trial.least_seconds > WORTH_SAYING and not yes:

@@ -6,17 +6,28 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
 
-from fmha_ref.cli.flags import BackendFlag, GpuFlags, GridArgument, OverwriteFlag, ProfileFlag, SourceFlags, grouped
-from fmha_ref.cli.judging import Accept, KnownFindings
+from fmha_ref.cli.flags import (
+    BackendFlag,
+    GpuFlags,
+    GridArgument,
+    GridKernelFlag,
+    OverwriteFlag,
+    ProfileFlag,
+    SourceFlags,
+    grouped,
+)
+from fmha_ref.cli.judging import AcceptFlag, KnownFlags
+from fmha_ref.cli.terminal import progress_bar, say
 from fmha_ref.problem.errors import BadInput, NoKernel
 
 if TYPE_CHECKING:
     from fmha_ref.verify.known import Key
+    from fmha_ref.workflows.sweeps.job import Record
     from fmha_ref.workflows.sweeps.pools import Pool
     from fmha_ref.workflows.sweeps.results import Results
 
@@ -25,18 +36,18 @@ _WORTH_PROCESSES = 10  # seconds of work: each process takes about one to start
 
 
 @dataclass(frozen=True)
-class Where:
+class WorkerFlags:
     """Where it runs."""
 
-    shard: Annotated[str, Option(metavar="I/N", help="Only part I of N, counted from 1.")] = "1/1"
+    shard: Annotated[str, Option(metavar="I/N", help="Run only part I of N, counted from 1.")] = "1/1"
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None
-    jobs: Annotated[int | None, Option(min=1, max=1024, help="Local processes. By default a core each.")] = None
-    threads: Annotated[int | None, Option(min=1, max=1024, help="For each case. By default 1 in a worker.")] = None
+    jobs: Annotated[int | None, Option(min=1, max=1024, help="Local processes. By default one a core.")] = None
+    threads: Annotated[int | None, Option(min=1, max=1024, help="Threads a case. By default 1 in a worker.")] = None
     yes: Annotated[bool, Option("--yes", help="Start even if it will take more than an hour.")] = False
 
 
 @dataclass(frozen=True)
-class Outputs:
+class ResultFlags:
     """Results."""
 
     output: Annotated[Path | None, Option("--output", "-o", help="Write a line of JSON for each case.")] = None
@@ -51,20 +62,24 @@ def sweep(
     source: GridArgument,
     backend: BackendFlag = "model",
     against: Annotated[
-        str | None, Option(help="model or sanitizer. By default model; sanitizer for the model.")
+        str | None,
+        Option(
+            help="What judges each case: model (bits and addresses) or sanitizer (addresses only). "
+            "By default sanitizer with --backend model, and otherwise model."
+        ),
     ] = None,
     addresses_only: Annotated[bool, Option("--addresses-only", help="Sanitize without computing values.")] = False,
-    kernel: Annotated[str | None, Option(metavar="SPEC", help="In place of the grid's.")] = None,
+    kernel: GridKernelFlag = None,
     profile: ProfileFlag = None,
-    accept: Accept = None,
-    findings: KnownFindings,
-    outputs: Outputs,
-    where: Where,
-    objects: SourceFlags,
+    accept: AcceptFlag = None,
+    findings: KnownFlags,
+    outputs: ResultFlags,
+    workers: WorkerFlags,
+    sources: SourceFlags,
     gpu: GpuFlags,
 ) -> None:
-    """Check a grid of problems, by the model or the sanitizer."""
-    from fmha_ref.cli.working import announce, check_objects, say, sources_of
+    """Check every problem of a grid."""
+    from fmha_ref.cli.working import announce, sources_of
     from fmha_ref.families.profile import use_profile
     from fmha_ref.workflows.grids.cost import core_seconds
     from fmha_ref.workflows.grids.grid import load_grid
@@ -76,23 +91,23 @@ def sweep(
     if profile:
         use_profile(profile)
     against = against or ("sanitizer" if backend == "model" else "model")
-    inputs = [source, profile, *(objects.code_object or ())]
+    inputs = [source, profile, *(sources.code_object or ())]
     known = findings.read(outputs.overwrite, [*inputs, outputs.output, outputs.junit])
     accepted = tuple(sorted(accept or ()))
-    job = Job(backend, against, addresses_only, sources_of(objects), gpu.repeat, gpu.library, accepted, known)
-    check_objects(objects, backend)
-    _check(outputs, where, findings)
+    job = Job(backend, against, addresses_only, sources_of(sources), gpu.repeat, gpu.library, accepted, known)
+    sources.check(backend)
+    _check(outputs, workers, findings)
     grid = load_grid(source, kernel)
     identity = sweep_id(grid, job)
     _check_files(outputs, identity, [*inputs, findings.known])
-    indices = shard_of(len(grid), where.shard)
+    indices = shard_of(len(grid), workers.shard)
     with ExitStack() as stack:
         path = outputs.output or Path(stack.enter_context(tempfile.TemporaryDirectory())) / "results.jsonl"
         seconds = core_seconds(grid, indices, backend, values=not addresses_only)
-        pool = stack.enter_context(_pool(where, backend, seconds))
+        pool = stack.enter_context(_pool(workers, backend, seconds))
         advice = "Take a part with --shard, use a cluster with --scheduler"
         if not outputs.resume:  # before --overwrite drops anything
-            announce(seconds / pool.workers(), where.yes, advice, f"these {len(indices):,} cases")
+            announce(seconds / pool.workers(), workers.yes, advice, f"these {len(indices):,} cases")
         results = stack.enter_context(open_results(path, identity, outputs.resume, outputs.overwrite))
         left = [index for index in indices if index not in results.statuses]
         again = outdated_cases(grid, results).intersection(left)
@@ -100,7 +115,7 @@ def sweep(
             say(f"note: another version of fmha-ref judged {len(again):,} cases. Those lines stay, and they run again")
         seconds *= len(left) / max(len(indices), 1)
         if outputs.resume:
-            announce(seconds / pool.workers(), where.yes, advice, f"the remaining {len(left):,} cases")
+            announce(seconds / pool.workers(), workers.yes, advice, f"the remaining {len(left):,} cases")
         _follow(run_sweep(grid, left, job, pool, results, seconds), len(left))
         if outputs.junit:
             write_junit(outputs.junit, Path(source).stem, results, identity, outputs.overwrite)
@@ -109,16 +124,16 @@ def sweep(
         _conclude(results, len(left))
 
 
-def _check(outputs: Outputs, where: Where, findings: KnownFindings) -> None:
+def _check(outputs: ResultFlags, workers: WorkerFlags, findings: KnownFlags) -> None:
     if outputs.resume and not outputs.output:
         raise BadInput("--resume needs --output, the file with the results so far")
     if outputs.overwrite and not (outputs.output or outputs.junit or findings.write_known):
         raise BadInput("--overwrite needs --output, --junit or --write-known, the file that it replaces")
-    if where.jobs and where.scheduler:
+    if workers.jobs and workers.scheduler:
         raise BadInput("--jobs counts local processes, so it cannot be used with --scheduler")
 
 
-def _check_files(outputs: Outputs, identity: str, inputs: list[str | Path | None]) -> None:
+def _check_files(outputs: ResultFlags, identity: str, inputs: list[str | Path | None]) -> None:
     from fmha_ref.files.atomic_write import check_output
     from fmha_ref.workflows.sweeps.junit import is_report_of
 
@@ -132,24 +147,25 @@ def _check_files(outputs: Outputs, identity: str, inputs: list[str | Path | None
         raise BadInput(f"{outputs.junit} is not this sweep's report, and was left as it is. Give --junit another file")
 
 
-def _pool(where: Where, backend: str, seconds: float) -> "AbstractContextManager[Pool]":
+def _pool(workers: WorkerFlags, backend: str, seconds: float) -> "AbstractContextManager[Pool]":
     from fmha_ref.tiles.threads import thread_count
     from fmha_ref.workflows.sweeps.pools import cluster_pool, local_pool
 
-    if where.scheduler:
-        return cluster_pool(where.scheduler, where.threads)
+    if workers.scheduler:
+        return cluster_pool(workers.scheduler, workers.threads)
     alone = backend in ("hip", "torch") or seconds < _WORTH_PROCESSES  # processes would share one GPU
-    return local_pool(where.jobs or (1 if alone else thread_count()), where.threads)
+    return local_pool(workers.jobs or (1 if alone else thread_count()), workers.threads)
 
 
-def _follow(records: Iterator[dict[str, Any]], total: int) -> None:
-    from fmha_ref.cli.working import compile_notice, progress_bar
+def _follow(records: "Iterator[Record]", total: int) -> None:
+    from fmha_ref.cli.working import compile_notice
     from fmha_ref.workflows.sweeps.junit import headline
 
     failures = 0
     with compile_notice(), progress_bar() as progress:
         for done, record in enumerate(records, 1):
-            if record["status"] in ("fail", "error") and (failures := failures + 1) <= _FAILURES_SHOWN:
+            if record["status"] in ("fail", "error") and failures < _FAILURES_SHOWN:
+                failures += 1
                 print(f"{record['status']:<6}{record['name']}: {headline(record)}", flush=True)
             if progress:
                 progress(done / total)
@@ -163,7 +179,8 @@ def _keys(results: "Results", group: str) -> "set[Key]":
 def _conclude(results: "Results", new: int) -> None:
     from fmha_ref.atomics.report import in_words
 
-    if known := sorted(_keys(results, "known")):
+    known = sorted(_keys(results, "known"))
+    if known:
         print("known (no fault): " + "; ".join(map(in_words, known)))
     counts = Counter(results.statuses.values())
     earlier = f" ({counts.total() - new} from before)" if counts.total() > new else ""

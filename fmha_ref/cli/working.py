@@ -1,16 +1,13 @@
 """What the user sees while a command works: the estimate, the notice of a compilation, and progress."""
 
 import contextlib
-import re
-import sys
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 
 from fmha_ref.arith import jit
 from fmha_ref.backends.cost import estimate_seconds, float64_seconds, input_seconds
 from fmha_ref.backends.interface import Settings
-from fmha_ref.cli.flags import CpuFlags, EmulatorFlags, SourceFlags
-from fmha_ref.cli.terminal import escaping_output, plain_stderr
+from fmha_ref.cli.flags import CpuFlags, SourceFlags
+from fmha_ref.cli.terminal import progress_bar, say
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.registry import resolve
 from fmha_ref.problem.case import Case
@@ -18,25 +15,22 @@ from fmha_ref.problem.errors import BadInput
 from fmha_ref.tiles.threads import thread_count
 from fmha_ref.workflows.recipe import Recipe
 
-WORTH_SAYING, WORTH_ASKING = 10, 3600  # seconds
+WORTH_SAYING = 10  # seconds of work, above which the estimate is printed
+WORTH_ASKING = 3600  # and above which the work needs --yes
 
 
-def say(text: str) -> None:
-    print(text, file=sys.stderr)
-
-
-def seconds_for(posed: Case | Recipe, cpu: CpuFlags, modelled: bool = True, float64_runs: int = 0) -> float:
-    """What it takes to make the inputs, to run the model if `modelled`, and to run float64 attention so many times."""
-    seconds = float64_runs * float64_seconds(posed.problem, posed.pass_, posed.selection) if float64_runs else 0.0
-    if isinstance(posed, Recipe):
-        seconds += input_seconds(posed.problem, posed.pass_, posed.selection)
-    if modelled and posed.kernel:
-        kernel = resolve(posed.kernel, posed.problem, posed.pass_, posed.placement)
-        seconds += estimate_seconds(kernel, posed.problem, posed.selection, thread_count(cpu.threads))
+def seconds_for(subject: Case | Recipe, cpu: CpuFlags, modelled: bool = True, float64_runs: int = 0) -> float:
+    """The time to make the inputs, to run the model if `modelled`, and to run float64 attention so many times."""
+    seconds = float64_runs * float64_seconds(subject.problem, subject.pass_, subject.selection) if float64_runs else 0.0
+    if isinstance(subject, Recipe):
+        seconds += input_seconds(subject.problem, subject.pass_, subject.selection)
+    if modelled and subject.kernel:
+        kernel = resolve(subject.kernel, subject.problem, subject.pass_, subject.placement)
+        seconds += estimate_seconds(kernel, subject.problem, subject.selection, thread_count(cpu.threads))
     return seconds
 
 
-def duration(seconds: float) -> str:
+def _duration(seconds: float) -> str:
     for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
         if seconds >= 2 * size:
             return f"{seconds / size:.0f} {unit}"
@@ -44,15 +38,16 @@ def duration(seconds: float) -> str:
 
 
 def announce(seconds: float, yes: bool, advice: str, work: str = "this") -> None:
-    """Say what long work will take, and refuse hours of it without `--yes`."""
+    """Say how long the work will take, if that is long. Refuse more than an hour of it without --yes."""
     if seconds > WORTH_ASKING and not yes:
-        raise BadInput(f"{work} would take about {duration(seconds)}. {advice}, or give --yes")
+        raise BadInput(f"{work} would take about {_duration(seconds)}. {advice}, or give --yes")
     if seconds > WORTH_SAYING:
-        say(f"{work.capitalize()} will take about {duration(seconds)}.")
+        say(f"{work.capitalize()} will take about {_duration(seconds)}.")
 
 
 @contextlib.contextmanager
 def compile_notice() -> Iterator[None]:
+    """Within the block, say once that numba is compiling, if it does."""
     said: list[str] = []
 
     def notice(name: str) -> None:
@@ -67,53 +62,25 @@ def compile_notice() -> Iterator[None]:
         jit.on_compile.remove(notice)
 
 
-def check_objects(objects: SourceFlags, backend: str) -> None:
-    given = [name for name, value in vars(objects).items() if value]
-    if given and backend in ("model", "float64", "torch"):
-        raise BadInput(f"--{given[0].replace('_', '-')} is for --backend emulator or hip, not for {backend}")
-
-
-def sources_of(objects: SourceFlags) -> Sources:
-    return Sources(objects.aiter_root, objects.ck_root, tuple(objects.code_object or ()))
+def sources_of(flags: SourceFlags) -> Sources:
+    """The flags as the backends take them."""
+    return Sources(flags.aiter_root, flags.ck_root, tuple(flags.code_object or ()))
 
 
 @contextlib.contextmanager
 def working(
-    posed: Case | Recipe,
+    subject: Case | Recipe,
     cpu: CpuFlags,
-    objects: SourceFlags | None = None,
+    sources: SourceFlags | None = None,
     modelled: bool = True,
     emulated: bool = False,
     float64_runs: int = 0,
 ) -> Iterator[Settings]:
-    """Refuses hours of work without `--yes`. Enter it before a recipe's inputs are made, which may be most of it."""
-    seconds = seconds_for(posed, cpu, modelled, float64_runs)
+    """Announce the work, and give the settings that show its progress.
+
+    Enter it before a recipe's inputs are made, since making them may be most of the work.
+    """
+    seconds = seconds_for(subject, cpu, modelled, float64_runs)
     announce(seconds, cpu.yes, "Choose a part with --only-batches, --only-heads and --only-rows")
     with compile_notice(), progress_bar(emulated or seconds > 2) as progress:
-        yield Settings(threads=cpu.threads, progress=progress, sources=sources_of(objects or SourceFlags()))
-
-
-def emulating(settings: Settings, flags: EmulatorFlags, backend: str) -> Settings:
-    given = {name: value for name, value in vars(flags).items() if value is not None}
-    if given and backend != "emulator":
-        raise BadInput(f"--{min(given).replace('_', '-')} is for --backend emulator")
-    if (text := given.pop("workgroup", None)) is not None:
-        if not (found := re.fullmatch(r"(\d{1,10}),(\d{1,10}),(\d{1,10})", text)):
-            raise BadInput(f"--workgroup is {text!r}; give its tile, head and batch, as in 3,0,1")
-        settings = replace(settings, workgroup=(int(found[1]), int(found[2]), int(found[3])))
-    return replace(settings, emulator=replace(settings.emulator, **given))
-
-
-@contextlib.contextmanager
-def progress_bar(wanted: bool = True) -> Iterator[Callable[[float], None] | None]:
-    """Shown on a terminal only."""
-    if not (wanted and sys.stderr.isatty()):
-        yield None
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    bar = Progress(console=Console(file=plain_stderr()), transient=True, redirect_stdout=False)
-    with bar, escaping_output():  # the bar puts a stream of its own in place of stderr
-        task = bar.add_task("", total=1)
-        yield lambda share: bar.update(task, completed=share)
+        yield Settings(threads=cpu.threads, progress=progress, sources=sources_of(sources or SourceFlags()))

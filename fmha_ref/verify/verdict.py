@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from fmha_ref.atomics.report import Finding
 from fmha_ref.backends.interface import DEVICE_FAILURES, Run, Settings
+from fmha_ref.families.kernel import Defect
 from fmha_ref.problem.case import unsettled_message
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.tensors import Tensors
@@ -99,7 +101,24 @@ class Judgement:
         return ".\n  ".join(filter(None, messages))
 
 
-def exit_status(judgement: Judgement) -> int:
+@dataclass(frozen=True)
+class MemoryJudgement:
+    """The judgement of a run whose bits are not compared: `sanitize`, and a sweep against the sanitizer."""
+
+    faults: tuple[Finding, ...]  # without those that a list of known findings accepts
+    defects: tuple[Defect, ...] = ()
+    policy: Policy = field(default_factory=Policy)
+    unsettled = ()  # such a run has no dump whose entries could go unchecked
+
+    @property
+    def verdict(self) -> Verdict:
+        """`different` if the GPU faulted or hung, which no policy accepts."""
+        if any(fault.kind in DEVICE_FAILURES for fault in self.faults):
+            return "different"
+        return "faulty" if self.faults or self.defects else "identical"
+
+
+def exit_status(judgement: Judgement | MemoryJudgement) -> int:
     """The one place that decides whether a run passes."""
     if judgement.verdict not in judgement.policy.accepted:
         return FAILED

@@ -16,7 +16,7 @@ from fmha_ref.problem.errors import BadInput, FmhaError, NoKernel, NotModelled, 
 from fmha_ref.verify.faults import with_known
 from fmha_ref.verify.known import Key, Known, split_keys
 from fmha_ref.verify.steps import verify_run
-from fmha_ref.verify.verdict import Policy
+from fmha_ref.verify.verdict import PASSED, MemoryJudgement, Policy, exit_status
 from fmha_ref.workflows.goldens.manifest import joint_digest
 from fmha_ref.workflows.grids.point import Point, name_of, recipe_of
 
@@ -120,8 +120,7 @@ def _findings(job: Job, point: Point, settings: interface.Settings) -> dict[str,
 
 def _sanitized(job: Job, report: MemoryReport, defects: tuple[Defect, ...]) -> dict[str, Any]:
     record: dict[str, Any] = {"status": "pass"}
-    device_failed = any(fault.kind in interface.DEVICE_FAILURES for fault in report.faults)
-    if device_failed or ((report.faults or defects) and "faulty" not in job.policy.accepted):
+    if exit_status(MemoryJudgement(report.faults, defects, job.policy)) != PASSED:
         lines = [*map(str, report.faults), *(f"known defect: {defect}" for defect in defects)]
         record = {"status": "fail", "message": "\n".join(lines)}
     record["faults"] = [{"kind": fault.kind, "tensor": fault.tensor, "count": fault.count} for fault in report.faults]
