@@ -1,4 +1,7 @@
-"""The torch backend: against stand-in libraries that have upstream's signatures, and on a real GPU if there is one."""
+"""The torch backend: against stand-in libraries that have upstream's signatures, and on a real GPU if there is one.
+
+The stand-ins compute with the model, so without a GPU this compares the model with itself and tests only the calls.
+"""
 
 import sys
 import types

@@ -1,3 +1,8 @@
+"""The drop-ins for flash_attn and aiter.
+
+Where bits are compared, both sides are the model: this tests how a call is translated, and not the bits.
+"""
+
 import inspect
 import math
 

@@ -1,4 +1,7 @@
-"""Each CK feature on each target gives the same bits by flags, by a case file and by the Python API."""
+"""Each CK feature on each target gives the same bits by flags, by a case file and by the Python API.
+
+All three sides are the model: this tests the ways in, and not the bits.
+"""
 
 import numpy as np
 import pytest

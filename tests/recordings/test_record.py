@@ -53,7 +53,7 @@ def test_aiter_on_the_emulator(code_object):
 
 
 @pytest.mark.gpu
-def test_flash_attention_2_on_an_h100():
+def test_flash_attention_2_on_an_sm90_gpu():
     torch = pytest.importorskip("torch")
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs an sm90 GPU")

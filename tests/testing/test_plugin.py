@@ -1,3 +1,8 @@
+"""The pytest plugin, in test suites of its own.
+
+The model stands in for the kernel under test, and so is compared with itself.
+"""
+
 import os
 import subprocess
 import sys

@@ -1,4 +1,7 @@
-"""`legal` passes every real order of the atomic adds, and no fault that merely fits the bound on them."""
+"""`legal` passes every real order of the atomic adds, and no fault that merely fits the bound on them.
+
+The dumps here come from the model, so this compares the model with itself and says nothing about real kernels.
+"""
 
 from dataclasses import replace
 from functools import cache

@@ -1,4 +1,7 @@
-"""`near` bounds each element by its own visible terms, and refuses a gain or an offset inside those bounds."""
+"""`near` bounds each element by its own visible terms, and refuses a gain or an offset inside those bounds.
+
+The dumps here come from the model, so this compares the model with itself and says nothing about real kernels.
+"""
 
 import numpy as np
 import pytest

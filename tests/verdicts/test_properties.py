@@ -1,4 +1,7 @@
-"""Seeded, over containers, families and selections: a spoilt dump never passes, and a right one never fails."""
+"""Seeded, over containers, families and selections: a spoilt dump never passes, and a right one never fails.
+
+The dumps here come from the model, so this compares the model with itself and says nothing about real kernels.
+"""
 
 import os
 import random

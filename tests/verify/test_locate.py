@@ -1,3 +1,8 @@
+"""Locating the first difference in a dump.
+
+The dumps here come from the model, so this compares the model with itself and says nothing about real kernels.
+"""
+
 from dataclasses import replace
 from functools import cache
 

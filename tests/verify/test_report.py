@@ -1,3 +1,8 @@
+"""Reports as text, JSON and HTML, and the exit status.
+
+The dumps here come from the model, so this compares the model with itself and says nothing about real kernels.
+"""
+
 import json
 import subprocess
 import sys

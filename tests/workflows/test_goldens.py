@@ -1,3 +1,8 @@
+"""Making and checking golden sets.
+
+The pins are the model's own outputs, so they show that nothing changed, and not that it is right.
+"""
+
 import hashlib
 import json
 from dataclasses import replace

@@ -1,3 +1,8 @@
+"""Sweeps: shards, resuming, and clusters.
+
+Where two sweeps are compared, both ran the model: this tests the bookkeeping, and not the bits.
+"""
+
 import json
 import os
 import signal
