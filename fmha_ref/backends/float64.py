@@ -25,7 +25,7 @@ from fmha_ref.problem.tensors import Tensors, head_of, logical_shapes, output_na
 
 _BLOCK_ROWS = 256
 _BLOCK_SCORES = 2**21  # 16 MiB; about six such arrays live at once
-Stored = Callable[[np.ndarray], np.ndarray]
+Stored = Callable[[np.ndarray], np.ndarray]  # rounds an intermediate as a tensor of some type would
 
 
 def _exactly(x: np.ndarray) -> np.ndarray:
@@ -33,35 +33,34 @@ def _exactly(x: np.ndarray) -> np.ndarray:
 
 
 def run(case: Case, settings: Settings) -> Run:
-    """It needs no kernel, and its outputs are float64."""
+    """Run float64 attention on a case. It needs no kernel."""
     if case.kernel:  # The spec is not used, but a file that is written keeps it, so it must be valid.
         family_of(Spec.parse(case.kernel))
-    report = settings.progress
-    tensors = attention(case, (lambda done, total: report(done / total)) if report else None)
+    tensors = attention(case, settings.progress)
     outputs = {name: tensors[name] for name in output_names(case.problem, case.pass_) if name in tensors}
     return Run(case=case, backend="float64", outputs=outputs, kernel=None)
 
 
-def attention(case: Case, progress: Callable[[int, int], None] | None = None) -> Tensors:
+def attention(case: Case, progress: Callable[[float], None] | None = None) -> Tensors:
     """Every output of the case's pass but `dq_acc`, and always `o` and `lse`, from the inputs alone.
 
-    Only what `case.selection.covered` names is meaningful. `progress` is called with the (sequence, head) slices
-    done and their total.
+    Only what `case.selection.covered` names is meaningful. `progress` is called with the share that is done.
     """
-    problem, shapes = case.problem, logical_shapes(case.problem)
+    problem = case.problem
+    shapes = logical_shapes(problem)
     names = output_names(problem, "forward" if case.pass_ == "forward" else "both")
     outputs = {name: np.zeros(shapes[name]) for name in names if name != "dq_acc"}
     slices = case.selection.slices(problem)
     with ieee_mode(), np.errstate(all="ignore"):
         for done, (sequence, head) in enumerate(slices, 1):
-            _run_slice(case, sequence, head, outputs)
+            _run_head(case, sequence, head, outputs)
             if progress:
-                progress(done, len(slices))
+                progress(done / len(slices))
     return outputs
 
 
 @dataclass(frozen=True)
-class _Slice:
+class _HeadInputs:
     """The inputs of one query head of one sequence."""
 
     problem: Problem
@@ -76,8 +75,9 @@ class _Slice:
     sink: float  # -inf for none
 
 
-def _load(case: Case, sequence: Sequence, head: int) -> _Slice:
-    problem, inputs = case.problem, case.inputs
+def _load(case: Case, sequence: Sequence, head: int) -> _HeadInputs:
+    problem = case.problem
+    inputs = case.inputs
 
     def part(name: str) -> np.ndarray:
         return head_of(problem, name, inputs[name], sequence, head)
@@ -87,23 +87,26 @@ def _load(case: Case, sequence: Sequence, head: int) -> _Slice:
             return dequantise(part(name), part(f"{name}_scale"), axis=0 if name == "v" else 1, dtype=np.float64)
         return part(name).astype(np.float64) * inputs.get(f"{name}_descale", 1.0)
 
-    q, k, v = map(values, "qkv")
-    do, bias = values("do") if "do" in inputs else None, part("bias") if problem.bias else None
+    do = values("do") if "do" in inputs else None
+    bias = part("bias") if problem.bias else None
     slope = float(part("alibi_slopes")) if problem.alibi else 0.0
     sink = float(part("sink")) if problem.sink_logits else -np.inf
-    return _Slice(problem, sequence, head, q, k, v, do, bias, slope, sink)
+    return _HeadInputs(problem, sequence, head, values("q"), values("k"), values("v"), do, bias, slope, sink)
 
 
-def _run_slice(case: Case, sequence: Sequence, head: int, outputs: Tensors) -> None:
-    problem, inputs = case.problem, _load(case, sequence, head)
+def _run_head(case: Case, sequence: Sequence, head: int, outputs: Tensors) -> None:
+    """Add one head's results to the outputs, a block of rows at a time."""
+    problem = case.problem
+    inputs = _load(case, sequence, head)
     parts = {name: head_of(problem, name, x, sequence, head) for name, x in outputs.items() if name != "dsink"}
     if problem.min_seqlen_q and sequence.seqlen_q <= problem.min_seqlen_q:  # the forward leaves it unwritten
         del parts["o"], parts["lse"]
     chosen = None if case.selection.rows is None else np.sort(case.selection.rows)
     step = min(max(_BLOCK_SCORES // max(sequence.seqlen_k, 1), 1), _BLOCK_ROWS)
-    for row0 in range(0, sequence.seqlen_q, step):
-        rows = slice(row0, min(row0 + step, sequence.seqlen_q))
-        keys = _key_range(problem, sequence, rows)
+    for q_start in range(0, sequence.seqlen_q, step):
+        rows = slice(q_start, min(q_start + step, sequence.seqlen_q))
+        k_start, k_end = key_range(problem, sequence, rows.start, rows.stop)
+        keys = slice(int(k_start), int(k_end))
         # A chosen key's gradient needs every row that sees it.
         if chosen is not None and not (_holds(rows, chosen) or (inputs.do is not None and _holds(keys, chosen))):
             continue
@@ -137,29 +140,35 @@ def _diagonal(problem: Problem, sequence: Sequence) -> int:
 
 
 def _window(problem: Problem, sequence: Sequence) -> tuple[int, int]:
-    """Left and right, with a side that hides nothing as a plain number."""
+    """The window's left and right side. An unbounded side becomes a number that is too large to hide any key."""
     whole = sequence.seqlen_q + sequence.seqlen_k
     left, right = (whole if side < 0 else min(side, whole) for side in problem.window)
     return left, right
 
 
-def _key_range(problem: Problem, sequence: Sequence, rows: slice) -> slice:
-    """The keys outside it are hidden from all these rows."""
-    (left, right), diagonal = _window(problem, sequence), _diagonal(problem, sequence)
-    stop = min(max(rows.stop + diagonal + right, 0), sequence.seqlen_k)
-    return slice(0 if problem.sink_tokens else min(max(rows.start + diagonal - left, 0), stop), stop)
+def key_range(
+    problem: Problem, sequence: Sequence, q_start: np.ndarray | int, q_end: np.ndarray | int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The first key that any of the rows from `q_start` to `q_end` may see, and the end of those keys."""
+    left, right = _window(problem, sequence)
+    diagonal = _diagonal(problem, sequence)
+    k_end = np.clip(q_end + diagonal + right, 0, sequence.seqlen_k)
+    k_start = np.clip(0 if problem.sink_tokens else q_start + diagonal - left, 0, k_end)
+    return k_start, k_end
 
 
-def _scores(inputs: _Slice, rows: slice, keys: slice) -> tuple[np.ndarray, np.ndarray | None]:
+def _scores(inputs: _HeadInputs, rows: slice, keys: slice) -> tuple[np.ndarray, np.ndarray | None]:
     """The logits, with -inf where hidden, and the soft cap's derivative."""
-    problem, cap_slope = inputs.problem, None
+    problem = inputs.problem
+    cap_slope = None
     key = np.arange(keys.start, keys.stop)
     own_key = np.arange(rows.start, rows.stop)[:, None] + _diagonal(problem, inputs.sequence)
     s = inputs.q[rows] @ inputs.k[keys].T
     s *= problem.softmax_scale
     if problem.softcap:
         tanh = np.tanh(s / problem.softcap)
-        s, cap_slope = problem.softcap * tanh, 1 - tanh * tanh
+        s = problem.softcap * tanh
+        cap_slope = 1 - tanh * tanh
     if inputs.bias is not None:
         s += inputs.bias[rows, keys].astype(np.float64)
     if problem.alibi:
@@ -170,7 +179,7 @@ def _scores(inputs: _Slice, rows: slice, keys: slice) -> tuple[np.ndarray, np.nd
     return s, cap_slope
 
 
-def _dropout_factors(inputs: _Slice, rows: slice, keys: slice) -> np.ndarray | None:
+def _dropout_factors(inputs: _HeadInputs, rows: slice, keys: slice) -> np.ndarray | None:
     problem = inputs.problem
     if not problem.dropout_p:
         return None
@@ -180,17 +189,18 @@ def _dropout_factors(inputs: _Slice, rows: slice, keys: slice) -> np.ndarray | N
     return np.ascontiguousarray(keep_threshold(problem.dropout_p) >= drawn.T) / (1 - problem.dropout_p)
 
 
-def _block(inputs: _Slice, rows: slice, keys: slice, stored: Stored = _exactly) -> Tensors:
+def _block(inputs: _HeadInputs, rows: slice, keys: slice, stored: Stored = _exactly) -> Tensors:
     """These rows' outputs, and their terms of the sums over rows."""
     s, cap_slope = _scores(inputs, rows, keys)
     s = stored(s)
-    peak = s.max(axis=1, keepdims=True, initial=inputs.sink)
-    peak[peak == -np.inf] = 0
-    p, p_sink = np.exp(np.subtract(s, peak, out=s), out=s), np.exp(inputs.sink - peak)
-    total = p.sum(axis=1, keepdims=True) + p_sink
-    lse = peak + np.log(total)
-    total[total == 0] = 1
-    p = stored(np.divide(p, total, out=p))
+    m = s.max(axis=1, keepdims=True, initial=inputs.sink)
+    m[m == -np.inf] = 0
+    p = np.exp(np.subtract(s, m, out=s), out=s)
+    p_sink = np.exp(inputs.sink - m)
+    row_sum = p.sum(axis=1, keepdims=True) + p_sink
+    lse = m + np.log(row_sum)
+    row_sum[row_sum == 0] = 1
+    p = stored(np.divide(p, row_sum, out=p))
     factors = _dropout_factors(inputs, rows, keys)
     kept = p if factors is None else p * factors
     o = stored(kept @ inputs.v[keys])
@@ -198,15 +208,16 @@ def _block(inputs: _Slice, rows: slice, keys: slice, stored: Stored = _exactly) 
     if inputs.do is None:
         return outputs
 
-    do, scale = inputs.do[rows], inputs.problem.softmax_scale
+    do = inputs.do[rows]
     d = (do * o).sum(axis=1, keepdims=True)
     dp = stored(do @ inputs.v[keys].T)
     ds = stored(p * ((dp if factors is None else dp * factors) - d))
     if inputs.bias is not None:
         outputs["dbias"] = ds
     if inputs.problem.sink_logits:
-        outputs["dsink"] = -(p_sink / total * d).sum()
+        outputs["dsink"] = -(p_sink / row_sum * d).sum()
     if cap_slope is not None:
         ds = ds * cap_slope
-    dq, dk = ds @ inputs.k[keys] * scale, ds.T @ inputs.q[rows] * scale
+    dq = ds @ inputs.k[keys] * inputs.problem.softmax_scale
+    dk = ds.T @ inputs.q[rows] * inputs.problem.softmax_scale
     return outputs | {"d": d[:, 0] * (1 - inputs.problem.dropout_p), "dv": kept.T @ do, "dk": dk, "dq": dq}

@@ -6,6 +6,7 @@ from typing import Any
 from fmha_ref.compat.call import Call, Tensor, common_options, group_options, refuse_paging, window_of
 from fmha_ref.compat.target import current, modelling
 from fmha_ref.families.aiter.host_arguments import value_of, with_call
+from fmha_ref.families.aiter.releases import release_of
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NotModelled
 
@@ -56,7 +57,7 @@ def _results(
 def _takes_opus(call: Call, q: Tensor, v: Tensor) -> bool:
     """The family `aiter` always stores LSE, so it never meets this kernel."""
     spec, options = call.spec, call.options
-    build = (spec.family, spec.arch, spec.options.get("version", "2026")) == ("aiter", "gfx950", "2026")
+    build = (spec.family, spec.arch) == ("aiter", "gfx950") and release_of(spec).opus_forward
     plain = options["alibi_slopes"] is None and not options["dropout_p"] and options["window"] in ((-1, -1), (-1, 0))
     plain &= call.forward_options["sink"] is None and not call.forward_options.get("softcap")
     return build and plain and (str(q.dtype), q.shape[-1], v.shape[-1]) == ("torch.bfloat16", 192, 128)

@@ -141,8 +141,8 @@ def test_a_backward_does_not_read_the_given_o_and_lse():
 def test_a_selection_gives_the_same_values_where_it_covers(options, pass_, small_blocks):
     case, selection, steps = make_case(pass_, **options), Selection((0,), (2, 3), (1, 18, 19)), []
     whole = float64.attention(case)
-    part = float64.attention(replace(case, selection=selection), lambda *step: steps.append(step))
-    assert steps == [(1, 2), (2, 2)]
+    part = float64.attention(replace(case, selection=selection), steps.append)
+    assert steps == [0.5, 1.0]
     for name in part.keys() - {"dsink"}:
         covered = np.broadcast_to(selection.covered(case.problem, name, part[name].shape), part[name].shape)
         assert covered.any() and not part[name].all()

@@ -30,7 +30,7 @@ def value_of(argument: str, given: int) -> str:
 
 
 def with_call(spec: Spec, call: Mapping[str, int]) -> Spec:
-    """The spec, with the options that a host's stored arguments stand for in its family."""
+    """The spec, with the options that a dump's stored arguments stand for. Raises BadInput if the two disagree."""
     for argument, option in _OPTIONS.get((spec.family, spec.arch), {}).items():
         if argument not in call:
             continue

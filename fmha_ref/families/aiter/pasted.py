@@ -4,7 +4,7 @@ import argparse
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from fmha_ref.families.pasted.command import Pasted, PastedSpec, dense_places, mt19937
 from fmha_ref.problem.errors import BadInput, NotModelled
@@ -22,10 +22,12 @@ class _Parser(argparse.ArgumentParser):
 
 
 def boolean(word: str) -> bool:
+    """A truth value, as the script spells them. argparse reports the ValueError for any other word."""
     return ("no", "false", "f", "n", "0", "yes", "true", "t", "y", "1").index(word.lower()) >= 5
 
 
 def pair(word: str) -> tuple[int, int]:
+    """Two head dims, as in `192,128`."""
     hdim_q, hdim_v = word.strip("()").split(",")
     return int(hdim_q), int(hdim_v)
 
@@ -50,23 +52,23 @@ def _parser() -> _Parser:
 
 
 def parse(words: Sequence[str]) -> Pasted:
-    """The script runs a grid; this is its first point."""
+    """Read the script's arguments. It runs a grid of problems, and this is the first of them."""
     args = _parser().parse_args(words)
     if args.num_splits > 1:
         raise NotModelled(f"-ns {args.num_splits}: AITER's native split-K forward is not modelled")
     if not (1 <= args.batch_size <= MAX_SLICES and 1 <= args.seqlen_k <= MAX_SEQLEN):
         raise BadInput(f"test_mha.py: -b must lie between 1 and {MAX_SLICES}, and -k between 1 and {MAX_SEQLEN}")
-    point = {name: getattr(args, name)[0] for name in _GRID}
+    point = argparse.Namespace(**vars(args) | {name: getattr(args, name)[0] for name in _GRID})
     notes = []
     if open_axes := [name for name in _GRID if len(getattr(args, name)) > 1]:
         count = math.prod(len(getattr(args, name)) for name in _GRID)
         chosen = " ".join(
-            f"{_GRID[name]} {str(point[name]).strip('()').replace(' ', '').lower()}" for name in open_axes
+            f"{_GRID[name]} {str(getattr(point, name)).strip('()').replace(' ', '').lower()}" for name in open_axes
         )
         notes.append(f"this line runs {count} problems, and the first is taken: {chosen}. Set those flags for another")
     if args.dropout_p:
         notes.append("the dropout seed and offset are 0; the script takes them from the GPU's generator")
-    problem = _problem(args, **point)
+    problem = _problem(point)
     return Pasted(
         problem=problem,
         pass_="both",
@@ -79,25 +81,25 @@ def parse(words: Sequence[str]) -> Pasted:
     )
 
 
-def _problem(args: argparse.Namespace, **point: Any) -> Problem:
-    if args.nheads % point["gqa_ratio"]:
-        raise BadInput(f"test_mha.py: -n {args.nheads} is not a multiple of -gr {point['gqa_ratio']}")
+def _problem(args: argparse.Namespace) -> Problem:
+    if args.nheads % args.gqa_ratio:
+        raise BadInput(f"test_mha.py: -n {args.nheads} is not a multiple of -gr {args.gqa_ratio}")
     left, right = -1, -1
-    if point["local"]:  # torch.randint(0, seqlen_k, (2,)), the first draw after the seed is set
+    if args.local:  # torch.randint(0, seqlen_k, (2,)), the first draw after the seed is set
         left, right = (word % args.seqlen_k for word in itertools.islice(mt19937(SEED), 2))
-    hdim_q, hdim_v = point["d_qk_v"]
+    hdim_q, hdim_v = args.d_qk_v
     return Problem(
-        dtype=point["dtype"],
+        dtype=args.dtype,
         heads=args.nheads,
-        kv_heads=args.nheads // point["gqa_ratio"],
+        kv_heads=args.nheads // args.gqa_ratio,
         hdim_q=hdim_q,
         hdim_v=hdim_v,
         seqlens_q=(args.seqlen_q,) * args.batch_size,
         seqlens_k=(args.seqlen_k,) * args.batch_size,
         softmax_scale=min(max(hdim_q, 1), MAX_SEQLEN) ** -0.5,
-        mask="bottom_right" if point["causal"] or point["local"] else "none",
-        window=(left, 0 if point["causal"] else right),
-        deterministic=point["deterministic"],
+        mask="bottom_right" if args.causal or args.local else "none",
+        window=(left, 0 if args.causal else right),
+        deterministic=args.deterministic,
         dropout_p=args.dropout_p,
         bias=(1, 1) if args.bias_type == "bias" else None,
         alibi=(args.batch_size,) if args.bias_type == "alibi" else None,
@@ -105,6 +107,7 @@ def _problem(args: argparse.Namespace, **point: Any) -> Problem:
 
 
 def _places(problem: Problem, layout: str) -> dict[str, Place]:
+    """The strides of the inputs. In a packed layout, one row holds the heads of several tensors."""
     if not layout.endswith("PACKED"):
         return dense_places(problem, dict.fromkeys("qkv", layout.lower()))
     names = layout.removesuffix("PACKED").lower()

@@ -15,31 +15,33 @@ _HDIM_MULTIPLE = 8
 
 def restate(request: Request) -> tuple[Request, list[str]]:
     """The call as it reaches a dispatcher, and each change in words."""
-    problem, steps = request.problem, list[str]()
+    problem = request.problem
     _check_expressible(problem)
-    hdims = {name: round_up(getattr(problem, name), _HDIM_MULTIPLE) for name in ("hdim_q", "hdim_v")}
-    padded = [name for name, hdim in hdims.items() if hdim != getattr(problem, name)]
-    steps += [f"{name} is padded with zeros from {getattr(problem, name)} to {hdims[name]}" for name in padded]
+    hdim_q = round_up(problem.hdim_q, _HDIM_MULTIPLE)
+    hdim_v = round_up(problem.hdim_v, _HDIM_MULTIPLE)
+    changes = []
+    for name, asked, padded in (("hdim_q", problem.hdim_q, hdim_q), ("hdim_v", problem.hdim_v, hdim_v)):
+        if padded != asked:
+            changes.append(f"{name} is padded with zeros from {asked} to {padded}")
 
     left, right = with_host_window(problem).window
-    steps += host_window_change(problem)
+    changes += host_window_change(problem)
     if request.direction == "forward" and right == 0 and problem.host_seqlen_q == 1 and not problem.alibi:
         right = -1
-        steps.append("with one query row, causal is dropped")
-    mask = "none" if (left, right) == (-1, -1) else "bottom_right"
-    seen = replace(problem, mask=mask, window=(left, right), **hdims)  # type: ignore[arg-type]
-    return _with_dv(request._replace(problem=seen, placement=for_copies(request.placement, problem, seen))), steps
+        changes.append("with one query row, causal is dropped")
+    window = (left, right)
+    seen = replace(
+        problem, mask="none" if window == (-1, -1) else "bottom_right", window=window, hdim_q=hdim_q, hdim_v=hdim_v
+    )
+    restated = request._replace(problem=seen, placement=for_copies(request.placement, problem, seen))
+    return _with_dv_like_v(restated), changes
 
 
-def _with_dv(request: Request) -> Request:
-    """dv is `empty_like(v)`, whatever the order of k's axes. Under GQA the kernel writes another buffer."""
+def _with_dv_like_v(request: Request) -> Request:
+    """The host makes dv as `empty_like(v)`, whatever the order of k's axes. Under GQA the kernel writes elsewhere."""
     placement = request.placement
-    if (
-        request.direction == "forward"
-        or request.problem.group > 1
-        or placement["dv"].strides
-        or not (placement["k"].strides or placement["v"].strides)
-    ):
+    has_strided_inputs = placement["k"].strides or placement["v"].strides
+    if request.direction == "forward" or request.problem.group > 1 or placement["dv"].strides or not has_strided_inputs:
         return request
     dv = replace(placement["dv"], strides=empty_like(request, "v", logical_shapes(request.problem)["v"]))
     return request._replace(placement=replace(placement, tensors={**placement.tensors, "dv": dv}))
@@ -53,7 +55,10 @@ def _check_expressible(problem: Problem) -> None:
 
 
 def folded_heads(problem: Problem) -> Problem | None:
-    """With one query row, the forward runs a GQA group's heads as the rows of one head. No row's arithmetic changes."""
+    """The problem that is dispatched for one query row, where a GQA group's heads become the rows of one head.
+
+    None if the host does not fold them. No row's arithmetic changes, so only the dispatcher needs this.
+    """
     if problem.varlen or problem.max_seqlen_q != 1 or problem.group == 1:
         return None
     if problem.mask != "none" or problem.features & {"dropout", "alibi", "bias", "sink_logits"}:

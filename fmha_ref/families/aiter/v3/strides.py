@@ -10,12 +10,14 @@ _LIKE = {"dq": "q", "dk": "k", "dv": "k"}
 
 
 def strides_of(request: Request, name: str) -> tuple[int, ...]:
-    """A gradient without strides of its own has its axes in the order that an unpadded object needs.
+    """A tensor's strides. A gradient without any of its own has its axes in the order that an unpadded object needs.
 
     With GQA, dk and dv have a slice for each query head.
     """
-    problem, given = request.problem, kernel_place(request.problem, request.placement, name).strides
-    axes, shape = axis_names(name, problem.varlen), logical_shapes(problem)[name]
+    problem = request.problem
+    given = kernel_place(problem, request.placement, name).strides
+    axes = axis_names(name, problem.varlen)
+    shape = logical_shapes(problem)[name]
     if given and len(given) == len(axes):
         return given
     if name in KV_GRADIENTS and problem.group > 1:
@@ -24,11 +26,12 @@ def strides_of(request: Request, name: str) -> tuple[int, ...]:
 
 
 def stride(request: Request, name: str, axis: str) -> int:
+    """One of a tensor's strides, by the name of its axis."""
     return strides_of(request, name)[axis_names(name, request.problem.varlen).index(axis)]
 
 
 def empty_like(request: Request, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """As torch's: without gaps, and with the axes in the order of that tensor's."""
+    """The strides that `torch.empty_like` gives: without gaps, and with the axes in the order of that tensor's."""
     axes = axis_names(name, request.problem.varlen)
     outer = sorted(axes[:-1], key=lambda axis: -stride(request, name, axis))
     return dense_strides(axes, shape, (*outer, axes[-1]))
