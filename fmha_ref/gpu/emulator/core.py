@@ -22,9 +22,11 @@ def _fewest_signals(waves: np.ndarray) -> int:
 @jit
 def run(groups: np.ndarray, waves: np.ndarray, steps: np.ndarray) -> int:
     """Give each wave turns of `group.turn` instructions. After any return, a second call goes on from there."""
-    group, idle = groups[0], 0
+    group = groups[0]
+    idle = 0
     while group.arrived != _EVERYONE:
-        wave, left = waves[group.current], group.turn
+        wave = waves[group.current]
+        left = group.turn
         idle += 1
         while left and not wave.ended:
             step = steps[wave.pc]

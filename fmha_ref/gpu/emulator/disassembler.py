@@ -21,7 +21,7 @@ _OBJDUMP_VERSION = 22
 
 @lru_cache(maxsize=32)
 def disassemble(code: CodeObject) -> dict[int, str]:
-    """By address, ascending. A word that is no instruction reads `.long`."""
+    """The text of each instruction, by ascending address. A word that is no instruction reads `.long`."""
     listing = _by_objdump(code) if isa_of(emulated_gpu(code.arch)).needs_objdump else _by_library(code)
     return {address: re.sub(r" ?/\*.*?\*/", "", text).strip() for address, text in listing}
 
@@ -37,10 +37,11 @@ def _output(code: CodeObject, command: list[str], given: bytes = b"") -> str:
 def _by_library(code: CodeObject) -> list[tuple[int, str]]:
     package = importlib.util.find_spec("rocm")
     folders = (package.submodule_search_locations or []) if package else []
-    libraries = [file for folder in folders if (file := Path(folder, "llvm", "librocmllvm.so")).exists()]
+    libraries = [file for folder in folders for file in Path(folder).glob("llvm/librocmllvm.so")]
     if not libraries:
         raise missing_extra("kernels", "Decoding machine code")
-    script, text = Path(__file__).with_name("llvm_listing.py"), code.text
+    script = Path(__file__).with_name("llvm_listing.py")
+    text = code.text
     command = [sys.executable, "-I", "-S", str(script), str(libraries[0]), code.arch]
     lines = _output(code, command, code.image[text.offset : text.offset + text.size]).splitlines()
     return [(text.address + int(offset), rest) for offset, _, rest in (line.partition(" ") for line in lines)]
@@ -78,7 +79,7 @@ def _by_objdump(code: CodeObject) -> list[tuple[int, str]]:
 
 
 def _repair_tensor_instructions(words: np.ndarray) -> None:
-    """AITER's assembler leaves two unused fields zero, where LLVM wants fixed values."""
+    """The assembler of AMD's hand-written kernels leaves two unused fields zero, where LLVM wants fixed values."""
     at = np.flatnonzero((words[:-2] | 0x4000 == 0xD0314000) & (words[1:-1] == 0) & (words[2:] >> 16 == 0x7C7C))
     words[at] |= 0x00400001
     words[at + 1] = 0x7C000000

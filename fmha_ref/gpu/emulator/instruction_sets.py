@@ -90,7 +90,7 @@ EMULATED = tuple(name for name, gpu in GPUS.items() if gpu.instruction_set in IN
 
 
 def emulated_gpu(arch: str) -> Gpu:
-    """The record of a GPU whose code the emulator runs. Any other is refused."""
+    """The record of a GPU whose code the emulator runs. Raises NotModelled for another."""
     if arch not in EMULATED:
         raise NotModelled(f"the emulator runs code for {', '.join(EMULATED)}, not for {arch}")
     return GPUS[arch]

@@ -8,14 +8,20 @@ import sys
 
 
 def main(library: str, arch: str) -> None:
-    llvm, pointer, size = ctypes.CDLL(library), ctypes.c_void_p, ctypes.c_uint64
+    """Disassemble standard input with the C API of this LLVM library."""
+    llvm = ctypes.CDLL(library)
+    pointer = ctypes.c_void_p
+    size = ctypes.c_uint64
     for part in ("TargetInfo", "TargetMC", "Disassembler"):
         llvm[f"LLVMInitializeAMDGPU{part}"]()
     create, decode = llvm.LLVMCreateDisasmCPU, llvm.LLVMDisasmInstruction
     create.restype, create.argtypes = pointer, [pointer, pointer, pointer, ctypes.c_int, pointer, pointer]
     decode.restype, decode.argtypes = size, [pointer, pointer, size, size, pointer, size]
     context = create(b"amdgcn-amd-amdhsa", arch.encode(), None, 0, None, None)
-    code, text, offset, lines = sys.stdin.buffer.read(), ctypes.create_string_buffer(512), 0, []
+    code = sys.stdin.buffer.read()
+    text = ctypes.create_string_buffer(512)
+    offset = 0
+    lines = []
     buffer = ctypes.create_string_buffer(code)
     while offset < len(code):
         used = decode(context, ctypes.addressof(buffer) + offset, len(code) - offset, offset, text, len(text))

@@ -18,13 +18,12 @@ from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.atomics.space import AddressSpace, Allocation
 from fmha_ref.gpu.code_object import CodeObject
 from fmha_ref.gpu.emulator import state
-from fmha_ref.gpu.emulator.mapping import Mapping
 from fmha_ref.gpu.emulator.observations import OperandSample, Race, races_of, samples_of
 from fmha_ref.gpu.emulator.program import CODE_BASE, DecodedKernel, decode
 from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.gpu.emulator.startup import ARGUMENTS_BASE, PACKET_BASE, Startup
 from fmha_ref.gpu.emulator.steps.regions import commit
-from fmha_ref.gpu.emulator.workgroup import WorkgroupRunner
+from fmha_ref.gpu.emulator.workgroup import RegionTable, WorkgroupRunner
 from fmha_ref.gpu.plan import Dim3
 from fmha_ref.problem.errors import BadInput
 
@@ -34,6 +33,8 @@ Observer = Callable[[DecodedKernel, Dim3, np.ndarray], None]
 
 @dataclass
 class Observations:
+    """What a launch showed, besides its effect on memory."""
+
     instructions: int = 0  # counted once for each wave
     races: list[Race] = field(default_factory=list)  # one for each pair of instructions
     samples: list[OperandSample] = field(
@@ -42,7 +43,7 @@ class Observations:
 
 
 def ascending(grid: Dim3) -> Iterator[Dim3]:
-    """x fastest."""
+    """Every workgroup of a grid, with x counting fastest."""
     return ((x, y, z) for z in range(grid[2]) for y in range(grid[1]) for x in range(grid[0]))
 
 
@@ -62,19 +63,20 @@ def launch(
 ) -> Observations:
     """Run `workgroups` (by default all, ascending) in that order.
 
-    `passes_on` is for kernels in which workgroup x does tile x and then the x-th from the end. A wave that reads that
-    allocation after an atomic has begun its second pass. The atomics of second passes land after those of the first,
-    in the opposite order of x.
+    `passes_on` is for kernels in which workgroup x does piece x of the work, and then the x-th from the end. A wave
+    that reads that allocation after an atomic has begun its second pass. The atomics of second passes land after those
+    of the first, in the opposite order of x, so that all land in the order of the pieces.
     """
-    settings, info = settings or EmulatorSettings(), code.kernel(kernel)
+    settings = settings or EmulatorSettings()
+    info = code.kernel(kernel)
     program = decode(code, info.name, settings.for_decoding())
     startup = Startup(code, info, program.gpu, grid, block, arguments, dynamic_lds)
-    mapping = Mapping(space)
-    mapping.add(ARGUMENTS_BASE, startup.argument_segment)
-    mapping.add(PACKET_BASE, startup.dispatch_packet)
-    mapping.add(CODE_BASE, _loaded_image(code))
+    regions = RegionTable(space)
+    regions.add(ARGUMENTS_BASE, startup.argument_segment)
+    regions.add(PACKET_BASE, startup.dispatch_packet)
+    regions.add(CODE_BASE, _loaded_image(code))
     marker = (passes_on.base, passes_on.end) if passes_on else (0, 0)
-    scheduler = _Scheduler(lambda: WorkgroupRunner(program, startup, mapping, settings), marker, observer)
+    scheduler = _Scheduler(lambda: WorkgroupRunner(program, startup, regions, settings), marker, observer)
     threads = settings.threads or len(os.sched_getaffinity(0))
     with ieee_mode():
         return scheduler.run(ascending(grid) if workgroups is None else _inside(workgroups, grid), threads)
@@ -99,14 +101,17 @@ class _Scheduler:
     def __init__(
         self, new: Callable[[], WorkgroupRunner], passes_on: tuple[int, int], observer: Observer | None
     ) -> None:
-        self.new, self.passes_on, self.observer = new, passes_on, observer
-        self.cancelled, self.result = threading.Event(), Observations()
+        self.new = new
+        self.passes_on = passes_on
+        self.observer = observer
+        self.cancelled = threading.Event()
+        self.result = Observations()
         self.turn = 0  # how many workgroups have landed
         self.written_in = np.full(state.MAX_REGIONS, -1)  # the last turn that wrote each region
         self.races: dict[tuple[str, str], Race] = {}
         self.second_passes: list[list[np.ndarray]] = []  # of each workgroup of the current row
         self.row: tuple[int, ...] = ()
-        self.flush_limit = np.float32(0)
+        self.atomic_ftz = np.float32(0)
 
     def run(self, workgroups: Iterator[Dim3], threads: int) -> Observations:
         if threads == 1:
@@ -127,7 +132,8 @@ class _Scheduler:
                     running.append((pool.submit(self._begin, self.new(), workgroup), self.turn))
                 while running:
                     future, began = running.popleft()
-                    self._land(group := future.result(), began)
+                    group = future.result()
+                    self._land(group, began)
                     for workgroup in itertools.islice(workgroups, 1):
                         running.append((pool.submit(self._begin, group, workgroup), self.turn))
             finally:
@@ -139,13 +145,15 @@ class _Scheduler:
         return group
 
     def _land(self, group: WorkgroupRunner, began: int) -> None:
-        """The workgroup's turn."""
+        """Take the workgroup's turn: run it again if it read stale bytes, finish it, and commit its writes."""
         touched = group.state["touched"]
         if np.any(self.written_in[touched & state.READ != 0] >= began):
             self._begin(group, group.id)
         if group.id[1:] != self.row:
             self._land_second_passes()
-        self.row, self.flush_limit, group.state["exclusive"] = group.id[1:], group.state["atomic_limit"], 1
+        self.row = group.id[1:]
+        self.atomic_ftz = group.state["atomic_ftz"]
+        group.state["exclusive"] = 1
         self.second_passes.append([])
         while group.failure is None:
             self._commit(group)
@@ -160,19 +168,22 @@ class _Scheduler:
         self.turn += 1
 
     def _commit(self, group: WorkgroupRunner) -> None:
-        accesses, writes = group.take("accesses", "access_count"), group.take("writes", "write_count")
+        accesses = group.take("accesses", "access_count")
+        writes = group.take("writes", "write_count")
         if self.observer:
-            self.observer(group.program, group.id, accesses.compress((accesses["address"] - CODE_BASE) >> 32 != 0))
+            in_user_memory = (accesses["address"] - CODE_BASE) >> 32 != 0  # not the code or the arguments
+            self.observer(group.program, group.id, accesses.compress(in_user_memory))
         if self.passes_on[1]:
             self.second_passes[-1].append(writes.compress(writes["passes"] > 0))
             writes = writes.compress(writes["passes"] == 0)
-        commit(writes, self.flush_limit)
+        commit(writes, self.atomic_ftz)
         self.result.samples += samples_of(group.program, group.id, group.take("samples", "sample_count"))
         for race in races_of(group.program, group.id, group.take("races", "race_count")):
-            first = self.races.get(key := (race.instruction, race.other_instruction), replace(race, count=0))
+            key = race.instruction, race.other_instruction
+            first = self.races.get(key, replace(race, count=0))
             self.races[key] = replace(first, count=first.count + race.count)
 
     def _land_second_passes(self) -> None:
         while self.second_passes:
             for writes in self.second_passes.pop():
-                commit(writes, self.flush_limit)
+                commit(writes, self.atomic_ftz)

@@ -10,7 +10,7 @@ from fmha_ref.gpu.plan import Dim3
 
 @dataclass(frozen=True)
 class Race:
-    """Two waves touched an LDS word with no barrier between, and one of them changed it. The place is the first."""
+    """Two waves touched an LDS word with no barrier between, and one changed it. The fields tell of the first time."""
 
     instruction: str
     wave: int
@@ -50,6 +50,7 @@ def values_of(samples: list[OperandSample], operand: int = 1) -> np.ndarray:
 
 
 def races_of(program: DecodedKernel, workgroup: Dim3, log: np.ndarray) -> list[Race]:
+    """The races in one workgroup's log."""
     return [
         Race(program.describe(instruction), wave, program.describe(other), other_wave, workgroup, address, count)
         for instruction, other, wave, other_wave, address, count in log.tolist()
@@ -57,10 +58,11 @@ def races_of(program: DecodedKernel, workgroup: Dim3, log: np.ndarray) -> list[R
 
 
 def samples_of(program: DecodedKernel, workgroup: Dim3, log: np.ndarray) -> list[OperandSample]:
+    """The samples in one workgroup's log."""
     words = log["values"][:, : program.gpu.wave_size].copy()
-    heads = log[["instruction", "wave", "operand", "register", "exec"]].tolist()
+    labels = log[["instruction", "wave", "operand", "register", "exec"]].tolist()
     samples = []
-    for (instruction, wave, operand, register, on), lanes in zip(heads, words, strict=True):
+    for (instruction, wave, operand, register, on), lanes in zip(labels, words, strict=True):
         address, text = program.instructions[instruction]
         samples.append(OperandSample(workgroup, wave, address, text, operand, register, lanes, on % 2**64))
     return samples

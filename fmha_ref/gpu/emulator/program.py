@@ -33,15 +33,18 @@ Place = tuple[int, int]  # an address, and the state of s_set_vgpr_msb: code rea
 
 @dataclass(frozen=True, eq=False)
 class DecodedKernel:
+    """The reachable instructions of a kernel, and the steps of each."""
+
     code: CodeObject
     gpu: Gpu
     instructions: list[tuple[int, str]]  # address and text
     refusals: dict[int, str]  # by instruction: what the emulator lacks
-    rows: int
+    rows: int  # how many vector registers a wave needs, temporaries included
     chains: list[tuple[Step, ...]]  # by instruction
-    jump_table: np.ndarray
+    jump_table: np.ndarray  # for computed jumps: the step at each dword of the code, or -1
 
     def describe(self, instruction: int) -> str:
+        """An instruction's address and text, for a message."""
         return "{:#x}: {}".format(*self.instructions[instruction])
 
 
@@ -58,12 +61,16 @@ def link(program: DecodedKernel) -> np.ndarray:
 
 @lru_cache(maxsize=32)
 def decode(code: CodeObject, kernel: str, settings: EmulatorSettings) -> DecodedKernel:
+    """Follow every branch from the entry, and lower what is reached. Nothing is compiled yet."""
     return _Decoder(code, kernel, settings).program()
 
 
 class _Decoder:
     def __init__(self, code: CodeObject, kernel: str, settings: EmulatorSettings) -> None:
-        self.code, self.gpu, self.settings, info = code, emulated_gpu(code.arch), settings, code.kernel(kernel)
+        self.code = code
+        self.gpu = emulated_gpu(code.arch)
+        self.settings = settings
+        info = code.kernel(kernel)
         if info.wave_size != self.gpu.wave_size:
             raise NotModelled(f"{code.label} is wave{info.wave_size}; the emulator runs {code.arch} in the other size")
         self.listing = disassemble(code)
@@ -102,8 +109,9 @@ class _Decoder:
         self.lowered.append(Lowered((Step(control.branch, a=ZERO),), 0))
 
     def _add(self, place: Place) -> Place | None:
-        """Decode one instruction. Returns the place that it can fall through to."""
-        (address, banks), index = place, len(self.instructions)
+        """Lower the instruction at a place. Returns the place after it, unless control never gets there."""
+        address, banks = place
+        index = len(self.instructions)
         text = self.listing.get(address, "(not the start of an instruction)")
         mnemonic, _, rest = text.partition(" ")
         name = gfx9_name(self.gpu, mnemonic)
@@ -122,10 +130,13 @@ class _Decoder:
         self.lowered.append(lowered)
         if lowered.refusal or name in ("s_endpgm", "s_branch", "s_setpc_b64"):
             return None
-        return self.following[address], int(rest, 0) & 255 if name == "s_set_vgpr_msb" else banks
+        if name == "s_set_vgpr_msb":
+            banks = int(rest, 0) & 255
+        return self.following[address], banks
 
     def _branch(self, place: Place, name: str) -> Lowered:
-        (address, banks), (register, if_set) = place, _BRANCHES[name]
+        address, banks = place
+        register, if_set = _BRANCHES[name]
         at = self.code.text.offset + address - self.code.text.address
         destination = address + 4 + 4 * int.from_bytes(self.code.image[at : at + 2], "little", signed=True), banks
         self.destinations[len(self.lowered)] = destination
@@ -138,5 +149,6 @@ class _Decoder:
         if not self.jumps:
             self.jumps = True
             self.pending += [(address, 0) for address in reversed(self.listing)]
-        table, start = self.jump_table, CODE_BASE + self.code.text.address
+        table = self.jump_table
+        start = CODE_BASE + self.code.text.address
         return Lowered((Step(control.jump, a=register, x=table.ctypes.data, y=start, z=len(table)),), 0)

@@ -11,6 +11,8 @@ from fmha_ref.problem.errors import BadInput
 
 @dataclass(frozen=True, kw_only=True)
 class EmulatorSettings:
+    """The choices for an emulated run. The defaults model the GPU, and check for races."""
+
     waves: Literal["lockstep", "to_barrier"] = "lockstep"
     """Waves take turns at every instruction, or each runs on to its next barrier. Only a race can tell."""
     threads: int | None = None
@@ -18,7 +20,7 @@ class EmulatorSettings:
     races: bool = True
     """Check LDS accesses for races."""
     core: str | None = None
-    """A name in `arith.matrix.cores.CORES`, in place of the target's for the formats that it takes."""
+    """A name in `arith.matrix.cores.CORES`, in place of the GPU's for the formats that it takes."""
     functions: str = "amd"
     """A name in `arith.special.FUNCTIONS`."""
     soffset_checked: bool = True

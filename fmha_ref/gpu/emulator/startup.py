@@ -22,6 +22,8 @@ _ARGUMENT_SLACK = 1024  # scalar loads are wide, and preloading has a reach of i
 
 @dataclass(frozen=True)
 class Startup:
+    """A launch's arguments, and the state in which its waves start. Raises BadInput if a GPU would refuse it."""
+
     code: CodeObject
     info: KernelInfo
     gpu: Gpu
@@ -36,8 +38,8 @@ class Startup:
             raise BadInput(f"{label} takes 1 to {min(info.max_workgroup_size, 1024)} threads, not {self.block}")
         if min(self.grid) < 0 or max(self.grid) > M32:
             raise BadInput(f"{self.grid} is no grid")
-        if self.dynamic_lds < 0 or info.lds_bytes + self.dynamic_lds > self.gpu.lds_bytes:
-            wanted = info.lds_bytes + self.dynamic_lds
+        wanted = info.lds_bytes + self.dynamic_lds
+        if self.dynamic_lds < 0 or wanted > self.gpu.lds_bytes:
             raise BadInput(f"{label} asks for {wanted} bytes of LDS; {self.gpu.name} has {self.gpu.lds_bytes}")
         if info.scratch_bytes > _MAX_SCRATCH:
             raise BadInput(
@@ -48,10 +50,12 @@ class Startup:
 
     @property
     def threads(self) -> int:
+        """How many a workgroup has."""
         return math.prod(self.block)
 
     @property
     def lds_bytes(self) -> int:
+        """A workgroup's LDS, rounded up as the hardware allocates it."""
         granule = isa_of(self.gpu).lds_granule
         return -(-(self.info.lds_bytes + self.dynamic_lds) // granule) * granule
 
@@ -76,19 +80,22 @@ class Startup:
 
     @property
     def dispatch_packet(self) -> np.ndarray:
+        """HSA's packet for this launch, from which a kernel may read its sizes."""
         sizes = [count * size & M32 for count, size in zip(self.grid, self.block, strict=True)]
         fields = 0, 3, *self.block, *sizes, self.info.scratch_bytes, self.lds_bytes, ARGUMENTS_BASE
         return np.frombuffer(bytearray(struct.pack("<5H2x5I8xQ16x", *fields)), np.uint8)
 
     @cached_property
     def waves(self) -> np.ndarray:
-        """Their scalar state, but for the workgroup's ids."""
+        """The state of each wave, all but the workgroup's ids."""
         size = self.gpu.wave_size
         waves = np.zeros(-(-self.threads // size), WAVE)
         waves["number"], waves["mode"] = np.arange(len(waves)), self.mode
-        waves["flush_limit"] = SMALLEST_NORMAL * (self.mode >> 4 & 3 == 0)
-        registers, user = waves["s"], self._user_registers()
-        registers[:, :SCC], registers[:, ALL : ALL + 2] = POISON, M32
+        waves["ftz"] = SMALLEST_NORMAL * (self.mode >> 4 & 3 == 0)
+        registers = waves["s"]
+        user = self._user_registers()
+        registers[:, :SCC] = POISON
+        registers[:, ALL : ALL + 2] = M32
         registers[:, : len(user)] = user
         for number in range(len(waves)):
             on = (1 << min(size, self.threads - number * size)) - 1
@@ -103,12 +110,16 @@ class Startup:
         return thread % width | thread // width % height << 10 | thread // (width * height) << 20
 
     def set_ids(self, waves: np.ndarray, workgroup: Dim3) -> None:
-        (x, y, z), rsrc2, registers = workgroup, self.info.descriptor.rsrc2, waves["s"]
+        """Write a workgroup's ids into the scalar registers of its waves."""
+        x, y, z = workgroup
+        rsrc2 = self.info.descriptor.rsrc2
+        registers = waves["s"]
         if isa_of(self.gpu).ids_in_ttmp:
             registers[:, TTMP + 6 : TTMP + 10] = 0, (z << 16 | y) & M32, 0, x
             registers[:, TTMP + 8] = 1 << 30 | waves["number"] << 25
         else:
-            ids, first = [index for axis, index in enumerate(workgroup) if rsrc2 >> 7 + axis & 1], rsrc2 >> 1 & 31
+            ids = [index for axis, index in enumerate(workgroup) if rsrc2 >> 7 + axis & 1]
+            first = rsrc2 >> 1 & 31
             registers[:, first : first + len(ids)] = ids
 
     def _user_registers(self) -> list[int]:
@@ -117,5 +128,6 @@ class Startup:
         # In the order of their bits: scratch descriptor, packet, queue, arguments, dispatch id, flat scratch, its size.
         offered = [POISON] * 4, packet, [POISON] * 2, arguments, [0, 0], [POISON] * 2, [self.info.scratch_bytes]
         words = [word for bit, values in enumerate(offered) if descriptor.properties >> bit & 1 for word in values]
-        first, count = descriptor.preload >> 7, min(descriptor.preload & 127, 32)
+        first = descriptor.preload >> 7
+        count = min(descriptor.preload & 127, 32)
         return words + self.argument_segment.view(np.uint32)[first : first + count].tolist()

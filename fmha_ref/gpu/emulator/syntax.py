@@ -13,9 +13,12 @@ _NAMED = {
     "exec": (EXEC, 2), "exec_lo": (EXEC, 1), "exec_hi": (EXEC + 1, 1),
 }  # fmt: skip
 _FILES = {"v": ("v", 0), "a": ("v", 256), "s": ("s", 0), "ttmp": ("s", TTMP)}
+_REGISTER = re.compile(r"(?P<file>v|a|s|ttmp)\[?(?P<first>\d+)(?::(?P<last>\d+)\])?(?:\.(?P<half>[lh]))?")
 _WRAPPERS = {r"neg\((.*)\)|-([^\d].*)": "neg", r"\|(.*)\||abs\((.*)\)": "abs", r"sext\((.*)\)": "sext"}
 _TOKEN = re.compile(r"(?:[^\s,(\[]|\([^)]*\)|\[[^\]]*\])+")
 _FLAGS = re.compile(r"offen|idxen|lds|gds|sc[01]|nt|nv|glc|slc|clamp|scale_offset|row_\w*mirror|matrix_._reuse")
+
+Modifiers = dict[str, Any]  # by name: True for a flag, or else a number, a list of numbers or a word
 
 
 class Unsupported(Exception):
@@ -23,7 +26,9 @@ class Unsupported(Exception):
 
 
 @dataclass(frozen=True)
-class Operand:
+class AsmOperand:
+    """An operand of an instruction: `count` registers from `index` on, or a constant."""
+
     kind: str  # v (accumulators follow the 256 VGPRs), s, constant, none (`null` or `off`), or row: a temporary
     index: int = 0
     count: int = 1
@@ -40,32 +45,37 @@ class Operand:
         value = int(self.text, 0)
         return value << 32 if is_float and bits == 64 and "x" in self.text and value < 2**32 else value
 
-    def part(self, word: int, count: int = 1) -> "Operand":
+    def part(self, word: int, count: int = 1) -> "AsmOperand":
+        """Some registers of a wider operand."""
         return replace(self, index=self.index + word, count=count)
 
 
 @lru_cache(maxsize=8192)
-def operand(text: str) -> Operand:
+def operand(text: str) -> AsmOperand:
+    """Parse one operand, such as `-|v3|`, `s[4:7]` or `0x10`."""
     for pattern, flag in _WRAPPERS.items():
         if found := re.fullmatch(pattern, text):
             changes: dict[str, Any] = {flag: True}
             return replace(operand(found[found.lastindex or 1]), **changes)
     if text in _NAMED:
-        return Operand("s", *_NAMED[text])
+        return AsmOperand("s", *_NAMED[text])
     if text in ("null", "off"):
-        return Operand("none")
-    if found := re.fullmatch(r"(v|a|s|ttmp)\[?(\d+)(?::(\d+)\])?(?:\.([lh]))?", text):
-        (kind, first), low = _FILES[found[1]], int(found[2])
-        half = "lh".index(found[4]) if found[4] else None
-        return Operand(kind, first + low, int(found[3] or low) - low + 1, half=half)
+        return AsmOperand("none")
+    if found := _REGISTER.fullmatch(text):
+        kind, origin = _FILES[found["file"]]
+        first = int(found["first"])
+        count = int(found["last"] or first) - first + 1
+        half = "lh".index(found["half"]) if found["half"] else None
+        return AsmOperand(kind, origin + first, count, half=half)
     if found := re.fullmatch(r"(?:lit(?:64)?\()?(-?(?:0x[0-9a-f]+|\d+(?:\.\d+)?))\)?", text):
-        return Operand("constant", text=found[1])
+        return AsmOperand("constant", text=found[1])
     raise Unsupported(f"the operand {text}")
 
 
-def split(text: str) -> tuple[list[Operand], dict[str, Any]]:
-    """What follows a mnemonic."""
-    operands, modifiers = [], {}
+def split(text: str) -> tuple[list[AsmOperand], Modifiers]:
+    """The operands and the modifiers in the text that follows a mnemonic."""
+    operands = []
+    modifiers: Modifiers = {}
     for token in _TOKEN.findall(text):
         if found := re.fullmatch(r"([a-z_0-9]+):(.+)", token):
             modifiers[found[1]] = _modifier(found[2])
@@ -76,7 +86,7 @@ def split(text: str) -> tuple[list[Operand], dict[str, Any]]:
     return operands, modifiers
 
 
-def _modifier(text: str) -> Any:
+def _modifier(text: str) -> int | list[int] | str:
     if text.startswith("["):
         return [int(item) for item in text[1:-1].split(",")]
     return int(text, 0) if re.fullmatch(r"-?(0x[0-9a-f]+|\d+)", text) else text

@@ -1,4 +1,4 @@
-"""One workgroup's registers, LDS and logs. They are allocated once, and used again for workgroup after workgroup."""
+"""Runs one workgroup at a time: its registers, LDS and logs, and its way into global memory."""
 
 import threading
 
@@ -6,9 +6,9 @@ import numpy as np
 
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.atomics.adds import NATIVE_ADDS
+from fmha_ref.atomics.space import AddressSpace
 from fmha_ref.gpu.emulator import core, state
 from fmha_ref.gpu.emulator.errors import Deadlock, EndlessLoop, KernelFault, UnknownInstruction
-from fmha_ref.gpu.emulator.mapping import Mapping
 from fmha_ref.gpu.emulator.program import DecodedKernel, link
 from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.gpu.emulator.startup import Startup
@@ -32,11 +32,57 @@ def _words(*shape: int) -> np.ndarray:
     return spare[-spare.ctypes.data % 64 // 4 :][: spare.size - 32].reshape(shape)
 
 
+class RegionTable:
+    """The table through which compiled code reaches an address space. A region is added when a wave first needs it."""
+
+    def __init__(self, space: AddressSpace) -> None:
+        self.space = space
+        self.entries = np.zeros(state.MAX_REGIONS, state.REGION)
+        self._backings: list[np.ndarray] = []
+        self._lock = threading.Lock()
+
+    def add(self, low: int, data: np.ndarray) -> None:
+        """Back the addresses from `low` on with these bytes."""
+        region = self.entries[len(self._backings)]
+        self._backings.append(data)
+        region["low"], region["host"] = low, data.ctypes.data
+        region["high"] = low + data.size  # last, since other threads take the first empty region for the end
+
+    def map(self, address: int, where: str) -> None:
+        """Back an address by its allocation, or else by the part of a stray page that lies between allocations."""
+        with self._lock:
+            known = self.entries[: len(self._backings)]
+            if np.any((known["low"] <= address) & (address < known["high"])):
+                return
+            if not 0 <= address < 2**62:
+                raise KernelFault(f"{where} accesses {address % 2**64:#x}, which no GPU can map")
+            if len(known) == state.MAX_REGIONS:
+                raise KernelFault(f"{where} accesses {address:#x}, after thousands of pages outside every allocation")
+            ((backing, _),) = self.space.route(np.array([address]))
+            low, high = backing.base, backing.base + backing.data.size
+            for other in self.space.touching(low, high):
+                if other.base > address:
+                    high = min(high, other.base)
+                elif other is not backing:
+                    low = max(low, other.base + other.data.size)
+            self.add(low, backing.data[low - backing.base : high - backing.base])
+
+
 class WorkgroupRunner:
-    def __init__(self, program: DecodedKernel, startup: Startup, mapping: Mapping, settings: EmulatorSettings) -> None:
-        self.program, self.startup, self.mapping, self.settings = program, startup, mapping, settings
-        self.steps, self.waves, self._groups = link(program), startup.waves.copy(), np.zeros(1, state.GROUP)
-        self.state, count = self._groups[0], len(self.waves)
+    """Registers, LDS and logs. They are allocated once, and used for one workgroup after another."""
+
+    def __init__(
+        self, program: DecodedKernel, startup: Startup, regions: RegionTable, settings: EmulatorSettings
+    ) -> None:
+        self.program = program
+        self.startup = startup
+        self.regions = regions
+        self.settings = settings
+        self.steps = link(program)
+        self.waves = startup.waves.copy()
+        self._groups = np.zeros(1, state.GROUP)
+        self.state = self._groups[0]
+        count = len(self.waves)
         self._vectors = _words(count, program.rows + 2, state.LANES)  # a step may read one row past a register
         self._scratch = _words(count, state.LANES * -(-startup.info.scratch_bytes // 4))
         self._lds = _words(startup.lds_bytes // 4)
@@ -52,7 +98,10 @@ class WorkgroupRunner:
         self.failure: FmhaError | None = None
 
     def start(self, workgroup: Dim3, passes_on: tuple[int, int]) -> None:
-        self.id, self.finished, self.failure = workgroup, False, None
+        """Reset everything for this workgroup. Registers, LDS and scratch are poisoned."""
+        self.id = workgroup
+        self.finished = False
+        self.failure = None
         for memory in (self._vectors, self._scratch, self._lds):
             memory.fill(state.POISON)
         self._shadow.view(np.uint8).fill(0)
@@ -68,10 +117,10 @@ class WorkgroupRunner:
             "lds_bytes": self._lds.nbytes,
             "shadow": self._shadow.ctypes.data if self._shadow.size else 0,
             "scratch_bytes": self._scratch.shape[1] // state.LANES * 4,
-            "regions": self.mapping.regions.ctypes.data,
+            "regions": self.regions.entries.ctypes.data,
             "pass_low": passes_on[0],
             "pass_high": passes_on[1],
-            "atomic_limit": NATIVE_ADDS[self.program.gpu.atomic_add].limits[0],
+            "atomic_ftz": NATIVE_ADDS[self.program.gpu.atomic_add].limits[0],
         }
         for name, value in (fields | {name: log.ctypes.data for name, log in self._logs.items()}).items():
             self.state[name] = value
@@ -87,15 +136,17 @@ class WorkgroupRunner:
 
     def take(self, log: str, counter: str) -> np.ndarray:
         """Empty a log. The entries last until the workgroup runs on."""
-        entries, self.state[counter] = self._logs[log][: self.state[counter]], 0
+        entries = self._logs[log][: self.state[counter]]
+        self.state[counter] = 0
         return entries
 
     def _run_slice(self) -> bool:
+        """Run for a while. Returns whether the workgroup can go on without waiting for its turn."""
         limit = self.settings.max_instructions
         self.state["deadline"] = min(self.state["executed"] + _SLICE, limit + 1)
         status = core.run(self._groups, self.waves, self.steps)
         if status == state.UNMAPPED:
-            self.mapping.map(int(self.state["wanted"]), self._where())
+            self.regions.map(int(self.state["wanted"]), self._where())
         elif status == state.TRAPPED:
             raise self._trap()
         elif status == state.DEADLOCKED:

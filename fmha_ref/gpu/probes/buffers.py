@@ -17,14 +17,16 @@ _MARK = 0x10000  # set in every input word, so that a loaded word is never zero
 
 
 def descriptor(gpu: Gpu, base: str, size: str) -> str:
-    """An expression for a raw buffer with the flags that CK Tile gives one."""
+    """An expression for a raw buffer of `size` bytes."""
     return f"__builtin_amdgcn_make_buffer_rsrc((void*)({base}), 0, {size}, {gpu.raw_buffer_flags:#x})"
 
 
 def buffer_probes(gpu: Gpu) -> list[Probe]:
+    """A load and an atomic add that cross the end of a buffer. NVIDIA has no such instructions."""
     if gpu.vendor == "nvidia":
         return []
-    wave, where = gpu.wave_size, "4 * threadIdx.x, soffset, 0"
+    wave = gpu.wave_size
+    where = "4 * threadIdx.x, soffset, 0"
     source, target = (descriptor(gpu, f"{array} + first", "bound") for array in ("all_in", "all_out"))
     load = f"store(out, __builtin_amdgcn_raw_buffer_load_b128({source}, {where}));"
     add = f"__builtin_amdgcn_raw_ptr_buffer_atomic_fadd_f32(1.0f, {target}, {where});"
@@ -42,7 +44,8 @@ def buffer_probes(gpu: Gpu) -> list[Probe]:
 
 def _experiment(wave: int, dwords: int, rng: np.random.Generator, waves: int) -> Experiment:
     """Lane l accesses `dwords` dwords at byte 4 l + soffset. The results say which of them were in range."""
-    bounds, soffsets = 2 * rng.integers(0, 2 * wave, (waves, 1, 1)), 4 * rng.integers(0, 4, (waves, 1, 1)) ** 2
+    bounds = 2 * rng.integers(0, 2 * wave, (waves, 1, 1))
+    soffsets = 4 * rng.integers(0, 4, (waves, 1, 1)) ** 2
     inputs = np.full((waves, wave * _WORDS), _MARK, np.uint32)
     inputs[:, :2] |= np.hstack([bounds[:, 0], soffsets[:, 0]]).astype(np.uint32)
     within = 4 * np.arange(dwords)

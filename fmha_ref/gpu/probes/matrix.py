@@ -3,19 +3,18 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from fmha_ref.arith.formats import BF16, E2M1, E4M3, E4M3_FNUZ, FP16, FP32, Format
 from fmha_ref.arith.gpus import Gpu
+from fmha_ref.arith.matrix.block import SCALE_BLOCK
 from fmha_ref.arith.matrix.cores import CORES, MatrixCore
 from fmha_ref.arith.matrix.gemm import Gemm
-from fmha_ref.gpu.probes.probe import Experiment, Probe, hexadecimal
-from fmha_ref.gpu.probes.values import boundary_values, spread_values
+from fmha_ref.gpu.probes.probe import Experiment, Probe, boundary_values, hexadecimal, spread_values
 
 Map = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]  # (lane, element) to two indices
-_SCALE_BLOCK = 32
+_Index = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -30,15 +29,15 @@ class Fragments:
     scale: Map | None = None  # row or column, block; for the four bytes of a scale register
 
 
-def _amd(m: int, k: int, wave: int, k_of: Callable[..., Any], row_of: Callable[..., Any], **more: Any) -> Fragments:
+def _amd(m: int, k: int, wave: int, k_of: _Index, row_of: _Index, scale: Map | None = None) -> Fragments:
     """`k_of` and `row_of` take the lane's group of m lanes, and the element."""
 
     def operand(lane: np.ndarray, e: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return lane % m, k_of(lane // m, e)
 
-    held = more.pop("held", m * k // wave)
+    held = m * k // wave
     counts = (held, held, m * m // wave)
-    return Fragments((m, m, k), counts, operand, operand, lambda lane, r: (row_of(lane // m, r), lane % m), **more)
+    return Fragments((m, m, k), counts, operand, operand, lambda lane, r: (row_of(lane // m, r), lane % m), scale)
 
 
 def _cdna_row(group: np.ndarray, r: np.ndarray) -> np.ndarray:
@@ -56,14 +55,12 @@ def _scaled_mfma(m: int, k: int) -> Fragments:
     return _amd(m, k, 64, k_of, _cdna_row, scale=lambda lane, byte: (lane % m, lane // m))
 
 
-def _gfx12_wmma(k: int, run: int, **more: Any) -> Fragments:
+def _gfx12_wmma(k: int, run: int, scale: Map | None = None) -> Fragments:
     """The two halves of the wave take turns, `run` elements at a time."""
-    return _amd(
-        16, k, 32, lambda half, e: (2 * (e // run) + half) * run + e % run, lambda half, r: 8 * half + r, **more
-    )
+    return _amd(16, k, 32, lambda half, e: (2 * (e // run) + half) * run + e % run, lambda half, r: 8 * half + r, scale)
 
 
-_GFX11_WMMA = _amd(16, 16, 32, lambda half, e: e, lambda half, r: 2 * r + half, held=16)
+_GFX11_WMMA = replace(_amd(16, 16, 32, lambda half, e: e, lambda half, r: 2 * r + half), counts=(16, 16, 8))
 _NVIDIA_MMA = Fragments(
     shape=(16, 8, 16),
     counts=(8, 4, 4),
@@ -90,7 +87,8 @@ class _Instruction:
 
     @property
     def body(self) -> str:
-        words, results = self.fragments.counts[0] * self.format.bits // 32, self.fragments.counts[2]
+        words = self.fragments.counts[0] * self.format.bits // 32
+        results = self.fragments.counts[2]
         scales = f"const int sa = in[{2 * words + results}], sb = in[{2 * words + results + 1}];"
         return f"""const auto a = load<{self.operand}>(in), b = load<{self.operand}>(in + {words});
     const auto c = load<Vector<float, {results}>>(in + {2 * words});
@@ -167,7 +165,7 @@ _INSTRUCTIONS = {
 
 
 def matrix_probes(gpu: Gpu) -> list[Probe]:
-    """The instructions that attention kernels use there."""
+    """The probes of the GPU's matrix instructions for 16 bits and fewer."""
     if gpu.vendor == "nvidia":
         forms = (("bf16", BF16), ("f16", FP16))
         found = [(f"mma_m16n8k16_{name}", _NVIDIA_BODY % (name, name), form, _NVIDIA_MMA) for name, form in forms]
@@ -201,7 +199,7 @@ def _block(rng: np.random.Generator, form: Format, shape: tuple[int, int, int], 
 def _experiment(form: Format, fragments: Fragments, wave: int, rng: np.random.Generator, waves: int) -> Experiment:
     m, n, k = fragments.shape
     a, b, c = map(np.stack, zip(*(_block(rng, form, fragments.shape, turn) for turn in range(waves)), strict=True))
-    scales = [rng.integers(120, 135, (waves, rows, k // _SCALE_BLOCK), np.uint8) for rows in (m, n) if fragments.scale]
+    scales = [rng.integers(120, 135, (waves, rows, k // SCALE_BLOCK), np.uint8) for rows in (m, n) if fragments.scale]
     lanes = np.arange(wave)[:, None]
 
     def registers(blocks: np.ndarray, where: Map, count: int) -> np.ndarray:
@@ -217,7 +215,8 @@ def _experiment(form: Format, fragments: Fragments, wave: int, rng: np.random.Ge
         return d
 
     def predict(core: MatrixCore) -> np.ndarray:
-        gemm, d = Gemm(core, form), c.copy()
+        gemm = Gemm(core, form)
+        d = c.copy()
         for i in range(waves):
             left, right = (scales[0][i], scales[1][i].T) if scales else (None, None)
             gemm.accumulate(
@@ -225,10 +224,11 @@ def _experiment(form: Format, fragments: Fragments, wave: int, rng: np.random.Ge
             )
         return d
 
-    def operands(index: tuple[int, ...]) -> dict[str, Any]:
+    def operands(index: tuple[int, ...]) -> dict[str, str]:
         i, row, column = index
         named = {"a": a[i, row], "b": b[i, column], "c": c[index]}
-        named |= {"a_scales": scales[0][i, row], "b_scales": scales[1][i, column]} if scales else {}
+        if scales:
+            named |= {"a_scales": scales[0][i, row], "b_scales": scales[1][i, column]}
         return {name: hexadecimal(values) for name, values in named.items()}
 
     parts = [

@@ -11,14 +11,13 @@ from fmha_ref.arith.gpus import Gpu
 from fmha_ref.arith.special import FUNCTIONS
 from fmha_ref.atomics.adds import NATIVE_ADDS
 from fmha_ref.gpu.probes.buffers import descriptor
-from fmha_ref.gpu.probes.probe import Experiment, Probe, hexadecimal
-from fmha_ref.gpu.probes.values import boundary_values, random_bits, spread_values
+from fmha_ref.gpu.probes.probe import Experiment, Probe, boundary_values, hexadecimal, random_bits, spread_values
 
 Model = Callable[[np.ndarray], np.ndarray]
 Draw = Callable[[np.random.Generator, int], np.ndarray]
 
 _SAMPLES_PER_WAVE = 1024  # these are cheap beside a matrix instruction, so a wave's worth of effort buys more
-# Where softmax calls each function: scores below the maximum, and row sums.
+# Where each function is mostly used: exp2 below 0, and the others on sums of its results.
 _WORKING_RANGES: dict[str, Draw] = {
     "exp2": lambda rng, count: -rng.uniform(0, 32, count) * rng.choice([1, 1, 4, 2**-6], count),
     "log2": lambda rng, count: 2 ** (rng.uniform(-1, 16, count) * rng.choice([1, 1, 2**-8], count)),
@@ -27,6 +26,7 @@ _WORKING_RANGES: dict[str, Draw] = {
 
 
 def scalar_probes(gpu: Gpu) -> list[Probe]:
+    """The probes of the GPU's special functions, casts and float32 atomic add."""
     return [*_function_probes(gpu), *_cast_probes(gpu), _atomic_probe(gpu)]
 
 
@@ -39,7 +39,8 @@ def _function_probes(gpu: Gpu) -> list[Probe]:
             body = f'float y; asm("{ptx}.approx.f32 %0, %1;" : "=f"(y) : "f"(__uint_as_float(*in)));'
             body += " *out = __float_as_uint(y);"
         else:
-            name, body = f"v_{amd}_f32", f"store(out, __builtin_amdgcn_{builtin}(load<float>(in)));"
+            name = f"v_{amd}_f32"
+            body = f"store(out, __builtin_amdgcn_{builtin}(load<float>(in)));"
         models = {functions.name: getattr(functions, function) for functions in FUNCTIONS.values()}
         probes.append(Probe(name, "functions", body, partial(_unary, _WORKING_RANGES[function], FP32, models)))
     return probes
@@ -51,7 +52,8 @@ def _cast_probes(gpu: Gpu) -> list[Probe]:
         body = 'unsigned short y; asm("cvt.rn.%s.f32 %%0, %%1;" : "=h"(y) : "f"(__uint_as_float(*in))); *out = y;'
         casts = [(f"cvt_rn_{name}_f32", form, even, body % name) for name, form in (("f16", FP16), ("bf16", BF16))]
     else:
-        x, narrow = "load<float>(in)", "*out = __builtin_bit_cast(unsigned short, (%s)load<float>(in));"
+        x = "load<float>(in)"
+        narrow = "*out = __builtin_bit_cast(unsigned short, (%s)load<float>(in));"
         casts = [
             ("v_cvt_f16_f32", FP16, even, narrow % "_Float16"),
             ("v_cvt_pkrtz_f16_f32", FP16, zero, f"store(out, __builtin_amdgcn_cvt_pkrtz({x}, {x}));"),

@@ -1,1 +1,5 @@
-"""From instructions to steps, one family a file. Nothing here is compiled."""
+"""From instructions to steps, with a file for each kind of instruction. Nothing here is compiled.
+
+A function under `@lowers(pattern)` handles the instructions whose gfx9 name matches. It gets a `StepBuilder` and the
+pattern's groups, emits steps, and pops each modifier that it honours. If one is left, the instruction is refused.
+"""

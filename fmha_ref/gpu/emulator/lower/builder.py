@@ -4,9 +4,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from fmha_ref.arith.gpus import Gpu
 from fmha_ref.gpu.emulator.instruction_sets import InstructionSet, isa_of
@@ -14,8 +15,8 @@ from fmha_ref.gpu.emulator.native import Handler
 from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.gpu.emulator.state import ALL, EXEC, M32, SCALAR_TEMPORARIES, SCALARS, SINK, TEMPORARIES, ZERO
 from fmha_ref.gpu.emulator.steps import floats, integers, lanes, scalar
-from fmha_ref.gpu.emulator.steps.lanewise import Operation, Type
-from fmha_ref.gpu.emulator.syntax import Operand, Unsupported
+from fmha_ref.gpu.emulator.steps.lanewise import LaneType, Operation
+from fmha_ref.gpu.emulator.syntax import AsmOperand, Modifiers, Unsupported
 
 SRC0, SRC1, SRC2, DST = range(4)  # the fields of s_set_vgpr_msb
 OPERATIONS = integers.OPERATIONS | floats.OPERATIONS
@@ -23,6 +24,8 @@ _TABLES: dict[bytes, np.ndarray] = {}
 
 
 class Step(NamedTuple):
+    """A step before it is compiled. `state.StepArgs` explains the fields."""
+
     handler: Handler
     d: int = 0
     a: int = 0
@@ -36,28 +39,27 @@ class Step(NamedTuple):
 
 @cache
 def operation(name: str) -> Operation:
+    """The lanewise operation of this name."""
     if name not in OPERATIONS:
         raise Unsupported("the opcode")
     return Operation(name.replace(" ", "_"), *OPERATIONS[name])
 
 
-def table(values: Any, dtype: Any) -> int:
-    """The address of a copy that lasts as long as the process."""
+def table(values: ArrayLike, dtype: DTypeLike) -> int:
+    """The address of an array of these values, which lasts as long as the process."""
     array = np.array(values, dtype, order="C")
     return int(_TABLES.setdefault(array.tobytes(), array).ctypes.data)
 
 
-def to_int64(value: int) -> int:
-    return (value + 2**63) % 2**64 - 2**63
-
-
 @dataclass
 class StepBuilder:
+    """One instruction's operands, and the steps emitted for it so far. Methods give rows and registers by number."""
+
     gpu: Gpu
     settings: EmulatorSettings
     banks: int  # the state of s_set_vgpr_msb
-    operands: list[Operand] = field(default_factory=list)
-    modifiers: dict[str, Any] = field(default_factory=dict)  # a family pops those that it honours
+    operands: list[AsmOperand] = field(default_factory=list)
+    modifiers: Modifiers = field(default_factory=dict)  # a lowering pops those that it honours
     steps: list[Step] = field(default_factory=list)
     mask: int = EXEC  # the lanes that the instruction writes
     rows: int = TEMPORARIES  # how many the vector file needs
@@ -66,29 +68,35 @@ class StepBuilder:
 
     @property
     def isa(self) -> InstructionSet:
+        """The details of the GPU's instruction set."""
         return isa_of(self.gpu)
 
     @property
     def mask_words(self) -> int:
+        """How many scalar registers a mask of lanes takes."""
         return self.gpu.wave_size // 32
 
     def emit(self, handler: Handler, **fields: int) -> None:
-        self.steps.append(Step(handler, **{name: to_int64(int(value)) for name, value in fields.items()}))
+        """Append a step."""
+        as_int64 = {name: (int(value) + 2**63) % 2**64 - 2**63 for name, value in fields.items()}
+        self.steps.append(Step(handler, **as_int64))
 
     def temporary(self, count: int = 1) -> int:
+        """The first of `count` rows that are free until the instruction ends."""
         self._free_row += count
         if self._free_row > TEMPORARIES:
             raise Unsupported("an instruction with so many operands")
         return self._free_row - count
 
     def scalar_temporary(self) -> int:
+        """A scalar pair that is free until the instruction ends."""
         self._free_scalar += 2
         if self._free_scalar > SCALARS:
             raise Unsupported("an instruction with so many operands")
         return self._free_scalar - 2
 
-    def register(self, operand: Operand, slot: int | None, count: int = 1) -> int:
-        """The first of `count` rows that an operand names."""
+    def register(self, operand: AsmOperand, slot: int | None, count: int = 1) -> int:
+        """The first of `count` rows that an operand names. `slot` picks the bank that s_set_vgpr_msb gives it."""
         if operand.kind == "row":
             return operand.index
         if operand.kind != "v" or operand.count < count:
@@ -97,7 +105,7 @@ class StepBuilder:
         self.rows = max(self.rows, first + operand.count)
         return first
 
-    def scalar(self, operand: Operand, bits: int = 32) -> int:
+    def scalar(self, operand: AsmOperand, bits: int = 32) -> int:
         """A scalar register that holds the operand."""
         if operand.kind == "constant":
             return self.scalar_constant(operand.value(bits))
@@ -106,31 +114,38 @@ class StepBuilder:
         return ZERO if operand.kind == "none" else operand.index
 
     def scalar_constant(self, value: int) -> int:
+        """A scalar pair that holds this value."""
         if value in (0, -1):
             return ALL if value else ZERO
-        self.emit(scalar.constant, d=(register := self.scalar_temporary()), x=value, y=2)
+        register = self.scalar_temporary()
+        self.emit(scalar.constant, d=register, x=value, y=2)
         return register
 
-    def scalar_result(self, operand: Operand) -> int:
+    def scalar_result(self, operand: AsmOperand) -> int:
+        """The scalar register that a destination names."""
         if operand.kind not in ("s", "none"):
             raise Unsupported("this kind of operand")
         return SINK if operand.kind == "none" else operand.index
 
     def constant(self, value: int) -> int:
-        self.emit(lanes.broadcast, d=(row := self.temporary()), a=ZERO, x=value & M32)
+        """A row with this value in every lane."""
+        row = self.temporary()
+        self.emit(lanes.broadcast, d=row, a=ZERO, x=value & M32)
         return row
 
-    def by_lane(self, values: Any) -> int:
+    def by_lane(self, values: ArrayLike) -> int:
         """A row with a constant for each lane."""
-        self.emit(lanes.fill, d=(row := self.temporary()), x=table(np.asarray(values) & M32, np.uint32))
+        row = self.temporary()
+        self.emit(lanes.fill, d=row, x=table(np.asarray(values) & M32, np.uint32))
         return row
 
     def flags(self, mask: int) -> int:
         """A row with each lane's bit of a scalar pair."""
-        self.emit(lanes.spread, d=(row := self.temporary()), a=mask)
+        row = self.temporary()
+        self.emit(lanes.spread, d=row, a=mask)
         return row
 
-    def words(self, operand: Operand, slot: int | None, bits: int = 32, is_float: bool = False) -> int:
+    def words(self, operand: AsmOperand, slot: int | None, bits: int = 32, is_float: bool = False) -> int:
         """A row that holds the operand, or two for 64 bits. No modifier is applied."""
         count = 2 if bits == 64 else 1
         if operand.kind in ("v", "row"):
@@ -143,16 +158,19 @@ class StepBuilder:
                 self.emit(lanes.broadcast, d=first + word, a=ZERO, x=operand.value(bits, is_float) >> 32 * word & M32)
         return first
 
-    def with_signs(self, row: int, operand: Operand, kind: Type) -> int:
-        """After abs and neg."""
+    def with_signs(self, row: int, operand: AsmOperand, kind: LaneType) -> int:
+        """A row with the operand's abs and neg applied."""
         if not (operand.abs or operand.neg):
             return row
-        wide, sign = int(kind.bits == 64), 1 << (kind.bits - 1) % 32
+        wide = int(kind.bits == 64)
+        sign = 1 << (kind.bits - 1) % 32
         out = self.temporary(1 + wide)
         if wide:
             self.compute("mov_b32", row, into=out)
-        name = "or_b32" if operand.abs and operand.neg else "xor_b32" if operand.neg else "and_b32"
-        self.compute(name, row + wide, self.constant(sign if operand.neg else ~sign), into=out + wide)
+        if operand.neg:
+            self.compute("or_b32" if operand.abs else "xor_b32", row + wide, self.constant(sign), into=out + wide)
+        else:
+            self.compute("and_b32", row + wide, self.constant(~sign), into=out + wide)
         return out
 
     def compute(self, name: str, *sources: int, into: int | None = None, mask: int = ALL) -> int:
@@ -164,16 +182,17 @@ class StepBuilder:
         self.emit(chosen.handler, d=into, mask=mask, **dict(zip("abc", sources, strict=False)))
         return into
 
-    def write(self, destination: Operand, name: str, *sources: int) -> None:
-        """The instruction's result."""
+    def write(self, destination: AsmOperand, name: str, *sources: int) -> None:
+        """Compute the instruction's result into its destination, in the lanes that it writes."""
         row = self.register(destination, DST, 2 if operation(name).result.bits == 64 else 1)
         self.compute(name, *sources, into=row, mask=self.mask)
 
     def extract(self, row: int, low: int, width: int, signed: bool = False) -> int:
+        """A row with `width` bits of another, from bit `low` up."""
         return self.compute("bfe_i32" if signed else "bfe_u32", row, self.constant(low), self.constant(width))
 
-    def insert(self, destination: Operand, row: int, low: int, width: int, keep: bool = True) -> None:
-        """The instruction's result is a field of its register. The rest is kept, or cleared."""
+    def insert(self, destination: AsmOperand, row: int, low: int, width: int, keep: bool = True) -> None:
+        """Write a row into a bit field of the destination. The register's other bits are kept, or cleared."""
         moved = self.compute("lshlrev_b32", self.constant(low), row) if low else row
         rest = self.register(destination, DST) if keep else self.constant(0)
         self.write(destination, "bfi_b32", self.constant((1 << width) - 1 << low), moved, rest)

@@ -1,4 +1,4 @@
-"""Barriers, the MODE register, and instructions without an effect on values. Branches are the program's business."""
+"""Barriers, the MODE register, and instructions without an effect on values. Branches are in `program.py`."""
 
 import re
 
@@ -6,7 +6,7 @@ from fmha_ref.gpu.emulator.lower.builder import Lowerings, StepBuilder
 from fmha_ref.gpu.emulator.steps import control, scalar
 from fmha_ref.gpu.emulator.syntax import Unsupported, operand
 
-family = Lowerings()
+lowers = Lowerings()
 
 # Memory operations complete at issue, so waits, cache control and prefetches do nothing.
 NO_EFFECT = re.compile(
@@ -16,25 +16,25 @@ NO_EFFECT = re.compile(
 _REGISTER_FIELD = re.compile(r"hwreg\(HW_REG_(?:WAVE_)?(\w+)(?:, (\d+), (\d+))?\)")
 
 
-@family("s_endpgm")
+@lowers("s_endpgm")
 def _end(b: StepBuilder) -> None:
     b.emit(control.end)
 
 
-@family("s_barrier")
+@lowers("s_barrier")
 def _barrier(b: StepBuilder) -> None:
     b.emit(control.signal)
     b.emit(control.wait)
 
 
-@family("s_barrier_(signal|wait)")
+@lowers("s_barrier_(signal|wait)")
 def _half_barrier(b: StepBuilder, half: str) -> None:
     if b.operands[0].kind != "constant" or b.operands[0].value() & 0xFFFF != 0xFFFF:
         raise Unsupported("a barrier other than the workgroup's")
     b.emit(control.signal if half == "signal" else control.wait)
 
 
-@family("s_(round|denorm)_mode")
+@lowers("s_(round|denorm)_mode")
 def _float_mode(b: StepBuilder, part: str) -> None:
     low = 0 if part == "round" else 4
     b.emit(control.set_mode, a=b.scalar(b.operands[0]), x=low, y=15 << low)
@@ -42,10 +42,12 @@ def _float_mode(b: StepBuilder, part: str) -> None:
 
 def hardware_register(b: StepBuilder, name: str, text: str) -> None:
     """s_getreg and s_setreg, whose operand has a syntax of its own."""
-    if not (found := _REGISTER_FIELD.search(text)):
+    found = _REGISTER_FIELD.search(text)
+    if not found:
         raise Unsupported("this hardware register")
     low, width = int(found[2] or 0), int(found[3] or 32)
-    other, mask = operand(text.replace(found[0], "").strip(", ")), (1 << width) - 1 << low
+    other = operand(text.replace(found[0], "").strip(", "))
+    mask = (1 << width) - 1 << low
     if found[1] == "MODE" and name.startswith("s_getreg"):
         b.emit(control.get_mode, d=b.scalar_result(other), x=low, y=mask)
     elif found[1] == "MODE":

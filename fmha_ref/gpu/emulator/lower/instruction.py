@@ -11,12 +11,14 @@ from fmha_ref.gpu.emulator.lower.builder import DST, Lowering, Step, StepBuilder
 from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.gpu.emulator.steps import control as control_steps
 from fmha_ref.gpu.emulator.steps.lanewise import TYPES
-from fmha_ref.gpu.emulator.syntax import Operand, Unsupported, split
+from fmha_ref.gpu.emulator.syntax import AsmOperand, Unsupported, split
 
-_FAMILIES = (control, memory, matrix, lanes, lds, scalar, vector)
+_MODULES = (control, memory, matrix, lanes, lds, scalar, vector)
 
 
 class Lowered(NamedTuple):
+    """An instruction's steps, the rows that they need, and what the emulator lacks if it cannot run it."""
+
     steps: tuple[Step, ...]
     rows: int
     refusal: str | None = None
@@ -24,30 +26,34 @@ class Lowered(NamedTuple):
 
 @lru_cache(maxsize=1 << 16)
 def lower(gpu: Gpu, settings: EmulatorSettings, banks: int, text: str, watched: bool) -> Lowered:
+    """Lower one line of assembly. An unknown instruction becomes a step that traps if a wave reaches it."""
     b = StepBuilder(gpu, settings, banks)
     try:
         if watched:
             _sample(b, text, before=True)
-        _lower_dual(b, text) if " :: " in text else _lower(b, text)
+        if " :: " in text:
+            _lower_dual(b, text)
+        else:
+            _lower(b, text)
         if watched:
             _sample(b, text, before=False)
     except Unsupported as reason:
         return Lowered((Step(control_steps.refuse),), b.rows, str(reason))
-    except (ValueError, IndexError, KeyError, TypeError):  # other operands than the family expects
+    except (ValueError, IndexError, KeyError, TypeError):  # other operands than the lowering expects
         return Lowered((Step(control_steps.refuse),), b.rows, "this form of the opcode")
     return Lowered(tuple(b.steps) or (Step(control_steps.nothing),), b.rows)
 
 
 @cache
 def _rule(name: str) -> tuple[Lowering, tuple[str, ...]]:
-    for module in _FAMILIES:
-        for pattern, lowering in module.family.rules:
+    for module in _MODULES:
+        for pattern, lowering in module.lowers.rules:
             if found := pattern.fullmatch(name):
                 return lowering, found.groups()
     raise Unsupported("the opcode")
 
 
-def _lower(b: StepBuilder, text: str, result: Operand | None = None) -> None:
+def _lower(b: StepBuilder, text: str, result: AsmOperand | None = None) -> None:
     mnemonic, _, rest = text.partition(" ")
     name = gfx9_name(b.gpu, mnemonic)
     if control.NO_EFFECT.fullmatch(name) or text == "s_sendmsg sendmsg(MSG_DEALLOC_VGPRS)":
@@ -57,7 +63,9 @@ def _lower(b: StepBuilder, text: str, result: Operand | None = None) -> None:
     lowering, groups = _rule(name)
     b.operands, b.modifiers = split(rest)
     if result:
-        b.operands = [result, *b.operands[1:], *([vector.accumulator(b, b.operands[0])] if "fmac" in name else [])]
+        if "fmac" in name:
+            b.operands.append(vector.accumulator(b, b.operands[0]))
+        b.operands[0] = result
     lowering(b, *groups)
     if b.modifiers:
         raise Unsupported(f"the modifier {', '.join(b.modifiers)}")
@@ -66,7 +74,7 @@ def _lower(b: StepBuilder, text: str, result: Operand | None = None) -> None:
 def _lower_dual(b: StepBuilder, text: str) -> None:
     """The first result waits in a temporary, since the second operation may read the register that it replaces."""
     first, second = text.replace("v_dual_", "v_").split(" :: ")
-    held = Operand("row", b.temporary(2), 2)
+    held = AsmOperand("row", b.temporary(2), 2)
     _lower(b, first, held)
     _lower(b, second)
     destination = split(first.partition(" ")[2])[0][0]
@@ -85,7 +93,7 @@ def _sample(b: StepBuilder, text: str, before: bool) -> None:
                 b.emit(control_steps.sample, a=row, x=position, y=word)
 
 
-def _rows(b: StepBuilder, operand: Operand, slot: int) -> Iterator[int]:
+def _rows(b: StepBuilder, operand: AsmOperand, slot: int) -> Iterator[int]:
     for word in range(operand.count):
         row = b.words(operand.part(word), slot)
         yield b.with_signs(row, operand, TYPES["f"]) if operand.count == 1 else row

@@ -3,12 +3,11 @@
 import numpy as np
 
 from fmha_ref.gpu.emulator.lower.builder import DST, SRC0, SRC1, Lowerings, StepBuilder, table
-from fmha_ref.gpu.emulator.lower.data import data_of, loading, stored
-from fmha_ref.gpu.emulator.lower.memory import ignore_cache_policy
+from fmha_ref.gpu.emulator.lower.memory import data_of, ignore_cache_policy, loading, stored
 from fmha_ref.gpu.emulator.state import EXEC, LANES
 from fmha_ref.gpu.emulator.steps import lanes, lds
 
-family = Lowerings()
+lowers = Lowerings()
 
 # Transposing reads: (bytes a lane, bytes an element, (lane, element) -> the lane and element that it receives).
 _TRANSPOSES = {
@@ -19,10 +18,13 @@ _TRANSPOSES = {
 }
 
 
-@family(f"ds_read_({'|'.join(_TRANSPOSES)})")
+@lowers(f"ds_read_({'|'.join(_TRANSPOSES)})")
 def _read_transposed(b: StepBuilder, form: str) -> None:
-    (size, unit, origin), (destination, address) = _TRANSPOSES[form], b.operands
-    rows, per_word, read = size // 4, 4 // unit, b.temporary(size // 4)
+    size, unit, origin = _TRANSPOSES[form]
+    destination, address = b.operands
+    rows = size // 4
+    per_word = 4 // unit
+    read = b.temporary(size // 4)
     b.emit(lds.load, d=read, a=b.register(address, SRC0), x=b.modifiers.pop("offset", 0), y=size)
     register, lane, place = np.indices((rows, LANES, per_word))
     lane, element = origin(lane, register * per_word + place)
@@ -30,12 +32,13 @@ def _read_transposed(b: StepBuilder, form: str) -> None:
     b.emit(lanes.rearrange, d=b.register(destination, DST, rows), a=read, x=index, y=rows, z=unit, mask=EXEC)
 
 
-@family(r"ds_(read|write)2(st64)?_(b32|b64)")
+@lowers(r"ds_(read|write)2(st64)?_(b32|b64)")
 def _two_addresses(b: StepBuilder, action: str, strided: str | None, suffix: str) -> None:
     data = data_of(suffix)
     offsets = [b.modifiers.pop(f"offset{n}", 0) * data.size * (64 if strided else 1) for n in range(2)]
     if action == "read":
-        first, address = b.register(b.operands[0], DST, 2 * data.rows), b.register(b.operands[1], SRC0)
+        first = b.register(b.operands[0], DST, 2 * data.rows)
+        address = b.register(b.operands[1], SRC0)
         address = b.compute("mov_b32", address)  # the first read may overwrite it
         for n, offset in enumerate(offsets):
             b.emit(lds.load, d=first + n * data.rows, a=address, x=offset, y=data.size)
@@ -45,24 +48,25 @@ def _two_addresses(b: StepBuilder, action: str, strided: str | None, suffix: str
             b.emit(lds.store, d=source, a=b.register(b.operands[0], SRC0), x=offset, y=data.size)
 
 
-@family(r"ds_read_(\w+)")
+@lowers(r"ds_read_(\w+)")
 def _read(b: StepBuilder, suffix: str) -> None:
     data = data_of(suffix)
     with loading(b, b.operands[0], data) as row:
         b.emit(lds.load, d=row, a=b.register(b.operands[1], SRC0), x=b.modifiers.pop("offset", 0), y=data.size)
 
 
-@family(r"ds_write_(\w+)")
+@lowers(r"ds_write_(\w+)")
 def _write(b: StepBuilder, suffix: str) -> None:
     data = data_of(suffix)
     source = stored(b, b.operands[1], SRC1, data)
     b.emit(lds.store, d=source, a=b.register(b.operands[0], SRC0), x=b.modifiers.pop("offset", 0), y=data.size)
 
 
-@family(r"scratch_(load|store)_(\w+)")
+@lowers(r"scratch_(load|store)_(\w+)")
 def _scratch(b: StepBuilder, action: str, suffix: str) -> None:
     ignore_cache_policy(b)
-    data, offset = data_of(suffix), b.modifiers.pop("offset", 0)
+    data = data_of(suffix)
+    offset = b.modifiers.pop("offset", 0)
     register, lane_part = b.operands[:2] if action == "load" else b.operands[1::-1]
     lanes_ = b.words(lane_part, SRC0)
     if b.modifiers.pop("scale_offset", False):

@@ -17,9 +17,9 @@ from fmha_ref.arith.matrix.gemm import Gemm
 from fmha_ref.gpu.emulator.lower.builder import DST, SRC0, SRC1, SRC2, Lowerings, StepBuilder, table
 from fmha_ref.gpu.emulator.state import LANES
 from fmha_ref.gpu.emulator.steps import matrix
-from fmha_ref.gpu.emulator.syntax import Operand, Unsupported
+from fmha_ref.gpu.emulator.syntax import AsmOperand, Unsupported
 
-family = Lowerings()
+lowers = Lowerings()
 
 _OCP = {"bf16": BF16, "f16": FP16, "fp8": E4M3, "bf8": E5M2}
 _FORMATS = {E4M3: _OCP, E4M3_FNUZ: _OCP | {"fp8": E4M3_FNUZ, "bf8": E5M2_FNUZ}}
@@ -31,6 +31,8 @@ _INT8 = replace(BF16, dtype=np.dtype(np.int8), bits=8)
 
 
 class Factor(NamedTuple):
+    """How one operand of a matrix instruction lies in its registers."""
+
     format: Format
     run: int  # consecutive k in one lane
     scales: tuple[int, int, int] = (0, 0, 0)  # the byte of block 0 and line 0; bytes to the next block; and line
@@ -44,8 +46,10 @@ def _shape(core: str, wave_size: int, n: int, depth: int, left: Factor, right: F
     handle = Gemm(CORES[core], left.format, right_format=right.format).instruction
     fields = [handle, n, depth, wave_size, n // groups, not constant_c]
     for (form, run, (first, per_block, per_line)), lines in ((left, rows), (right, np.arange(n))):
-        k, blocks = np.arange(depth)[:, None], np.arange(-(-depth // 32))[:, None]
-        lane, bit = k // run % groups * n + lines, (k // (run * groups) * run + k % run) * form.bits
+        k = np.arange(depth)[:, None]
+        blocks = np.arange(-(-depth // 32))[:, None]
+        lane = k // run % groups * n + lines
+        bit = (k // (run * groups) * run + k % run) * form.bits
         fields += [
             table((bit // 32 * LANES + lane) * 32 + bit % 32, np.uint16),
             {BF16: matrix.AS_BF16, FP16: matrix.AS_FP16}[form] if form.bits == 16 else table(code_values(form), "f4"),
@@ -56,14 +60,18 @@ def _shape(core: str, wave_size: int, n: int, depth: int, left: Factor, right: F
 
 def _multiply(b: StepBuilder, n: int, depth: int, left: Factor, right: Factor) -> None:
     d, a_operand, b_operand, c, *scales = b.operands
-    size, chosen = b.gpu.wave_size, b.settings.core
+    size = b.gpu.wave_size
+    chosen = b.settings.core
     if not chosen or not {left.format.name, right.format.name} <= set(CORES[chosen].formats):
         chosen = b.gpu.matrix_core if left.format.name in ("bf16", "fp16") else b.gpu.narrow_matrix_core
     if chosen is None:
         raise Unsupported("the opcode")
     if n * depth > 2048 or c.neg or c.abs or (scales and not CORES[chosen].scaled):
         raise Unsupported(f"this form of the opcode on the {chosen} matrix core")
-    rows = [b.words(scale, None) for scale in scales] or [b.constant(_UNIT_SCALES) if CORES[chosen].scaled else 0] * 2
+    if scales:
+        rows = [b.words(scale, None) for scale in scales]
+    else:
+        rows = [b.constant(_UNIT_SCALES) if CORES[chosen].scaled else 0] * 2
     b.emit(
         matrix.multiply,
         d=b.register(d, DST, n * n // size),
@@ -76,24 +84,29 @@ def _multiply(b: StepBuilder, n: int, depth: int, left: Factor, right: Factor) -
     )
 
 
-@family(r"v_(mfma|wmma)_f32_(16|32)x\2x(\d+)_(bf16|f16|fp8|bf8)(?:_(fp8|bf8))?")
+@lowers(r"v_(mfma|wmma)_f32_(16|32)x\2x(\d+)_(bf16|f16|fp8|bf8)(?:_(fp8|bf8))?")
 def _plain(b: StepBuilder, unit: str, lines: str, depth: str, left: str, right: str | None) -> None:
-    n, k, formats = int(lines), int(depth), [_FORMATS[b.gpu.fp8][name] for name in (left, right or left)]
+    n = int(lines)
+    k = int(depth)
+    formats = [_FORMATS[b.gpu.fp8][name] for name in (left, right or left)]
     run = k * n // LANES if unit == "mfma" else _WMMA_RUNS[k, formats[0].bits]
     _ignore_reuse(b)
     _multiply(b, n, k, *(Factor(form, run) for form in formats))
 
 
-@family(r"v_mfma(?:_scale)?_f32_(16|32)x\1x(\d+)_f8f6f4")
+@lowers(r"v_mfma(?:_scale)?_f32_(16|32)x\1x(\d+)_f8f6f4")
 def _mfma_any_format(b: StepBuilder, lines: str, depth: str) -> None:
-    n, low, high, factors = int(lines), b.modifiers.pop("op_sel", [0, 0]), b.modifiers.pop("op_sel_hi", [0, 0]), []
+    n = int(lines)
+    low = b.modifiers.pop("op_sel", [0, 0])
+    high = b.modifiers.pop("op_sel_hi", [0, 0])
+    factors = []
     for side, key in enumerate(("cbsz", "blgp")):
         form = _BY_NUMBER[b.modifiers.pop(key, 0)]
         factors.append(Factor(form, 16 if form.bits == 8 else 32, (low[side] + 2 * high[side], 4 * n, 4)))
     _multiply(b, n, int(depth), *factors)
 
 
-@family(r"v_wmma(?:_scale)?_f32_16x16x128_f8f6f4")
+@lowers(r"v_wmma(?:_scale)?_f32_16x16x128_f8f6f4")
 def _wmma_any_format(b: StepBuilder) -> None:
     factors = []
     for side in "ab":
@@ -104,12 +117,15 @@ def _wmma_any_format(b: StepBuilder) -> None:
     _multiply(b, 16, 128, *factors)
 
 
-@family(r"v_mfma_i32_(16|32)x\1x(\d+)_i8")
+@lowers(r"v_mfma_i32_(16|32)x\1x(\d+)_i8")
 def _integers(b: StepBuilder, lines: str, depth: str) -> None:
     """Bytes are exact as bf16, and the sum of their products in float32. The accumulator is added afterwards."""
-    n, k, (d, left, right, c) = int(lines), int(depth), b.operands
-    sums = Operand("row", b.temporary(n * n // LANES), n * n // LANES)
-    b.operands, factor = [sums, left, right, Operand("constant")], Factor(_INT8, k * n // LANES)
+    n = int(lines)
+    k = int(depth)
+    d, left, right, c = b.operands
+    sums = AsmOperand("row", b.temporary(n * n // LANES), n * n // LANES)
+    b.operands = [sums, left, right, AsmOperand("constant")]
+    factor = Factor(_INT8, k * n // LANES)
     _multiply(b, n, k, factor, factor)
     constant = None if c.kind == "v" else b.words(c, SRC2)
     for register in range(sums.count):

@@ -7,10 +7,10 @@ from fmha_ref.gpu.emulator.lower.builder import DST, OPERATIONS, Lowerings, Step
 from fmha_ref.gpu.emulator.lower.lanes import through_dpp
 from fmha_ref.gpu.emulator.state import EXEC, VCC
 from fmha_ref.gpu.emulator.steps import lanes, special
-from fmha_ref.gpu.emulator.steps.lanewise import TYPES, Type
-from fmha_ref.gpu.emulator.syntax import Operand, Unsupported
+from fmha_ref.gpu.emulator.steps.lanewise import TYPES, LaneType
+from fmha_ref.gpu.emulator.syntax import AsmOperand, Unsupported
 
-family = Lowerings()
+lowers = Lowerings()
 
 _FIELDS: dict[str, tuple[int, int]] = {f"BYTE_{n}": (8 * n, 8) for n in range(4)} | {
     f"WORD_{n}": (16 * n, 16) for n in range(2)
@@ -25,15 +25,17 @@ _MIRRORED = {"gt": "lt", "ge": "le"}
 _OPPOSITES = {"u": "o", **{f"n{test}": test for test in ("eq", "lg", "lt", "le", "gt", "ge")}}
 
 
-def sources(b: StepBuilder, operands: Sequence[Operand], kinds: Sequence[Type]) -> list[int]:
+def sources(b: StepBuilder, operands: Sequence[AsmOperand], kinds: Sequence[LaneType]) -> list[int]:
     """Rows that hold the operands, after DPP, SDWA, op_sel, abs and neg."""
     if len(operands) != len(kinds):
         raise Unsupported("this form of the opcode")
-    halves, rows = b.modifiers.get("op_sel", [0] * 4), []
+    halves = b.modifiers.get("op_sel", [0] * 4)
+    rows = []
     for slot, (operand, kind) in enumerate(zip(operands, kinds, strict=True)):
         row = b.words(operand, slot, kind.bits, kind.is_float)
         row = through_dpp(b, row) if slot == 0 and kind.bits < 64 else row
-        if (select := b.modifiers.pop(f"src{slot}_sel", "DWORD")) != "DWORD":
+        select = b.modifiers.pop(f"src{slot}_sel", "DWORD")
+        if select != "DWORD":
             row = b.extract(row, *_FIELDS[select], operand.sext)
         if operand.half or halves[slot]:
             if kind.bits != 16:
@@ -43,12 +45,15 @@ def sources(b: StepBuilder, operands: Sequence[Operand], kinds: Sequence[Type]) 
     return rows
 
 
-def finish(b: StepBuilder, destination: Operand, name: str, rows: Sequence[int], keep: bool = False) -> None:
-    """The operation, then clamp, then the place of its result in the register."""
+def finish(b: StepBuilder, destination: AsmOperand, name: str, rows: Sequence[int], keep: bool = False) -> None:
+    """Emit the operation, then any clamp, and place the result in its part of the destination."""
     result = operation(name).result
     if b.modifiers.pop("clamp", False):
-        floating = result.is_float and result.bits == 32
-        name, rows = ("clamp", [b.compute(name, *rows)]) if floating else (f"{name} clamp", rows)
+        if result.is_float and result.bits == 32:
+            rows = [b.compute(name, *rows)]
+            name = "clamp"
+        else:
+            name = f"{name} clamp"
     select, unused = b.modifiers.pop("dst_sel", "DWORD"), b.modifiers.pop("dst_unused", None)
     halves = b.modifiers.pop("op_sel", [0])
     high = destination.half or (halves[-1] and len(halves) > len(rows))
@@ -64,15 +69,18 @@ def finish(b: StepBuilder, destination: Operand, name: str, rows: Sequence[int],
 
 def comparison(b: StepBuilder, test: str, kind: str, rows: list[int]) -> tuple[int, bool]:
     """A row of flags, and whether they are the opposite of the test."""
-    inverted, test = test in _OPPOSITES, _OPPOSITES.get(test, test)
-    return b.compute(f"cmp_{_MIRRORED.get(test, test)}_{kind}", *rows[:: -1 if test in _MIRRORED else 1]), inverted
+    inverted = test in _OPPOSITES
+    test = _OPPOSITES.get(test, test)
+    if test in _MIRRORED:
+        test, rows = _MIRRORED[test], rows[::-1]
+    return b.compute(f"cmp_{test}_{kind}", *rows), inverted
 
 
 def _set_mask(b: StepBuilder, register: int, flags: int, inverted: bool = False) -> None:
     b.emit(lanes.ballot, d=register, a=flags, x=-inverted, y=b.mask_words, mask=b.mask)
 
 
-@family(r"v_cmp(x?)_(\w+)_([iuf]\d\d)")
+@lowers(r"v_cmp(x?)_(\w+)_([iuf]\d\d)")
 def _compare(b: StepBuilder, to_exec: str, test: str, kind: str) -> None:
     kinds = [TYPES["u"]] * 2 if test == "class" else operation(f"cmp_eq_{kind}").sources
     flags, inverted = comparison(b, test, kind, sources(b, b.operands[-2:], kinds))
@@ -81,7 +89,7 @@ def _compare(b: StepBuilder, to_exec: str, test: str, kind: str) -> None:
         _set_mask(b, register, flags, inverted)
 
 
-@family(r"v_cndmask_b(16|32)")
+@lowers(r"v_cndmask_b(16|32)")
 def _select(b: StepBuilder, bits: str) -> None:
     destination, *operands = b.operands
     rows = sources(b, operands[:2], [TYPES["u" if bits == "32" else "w"]] * 2)
@@ -92,12 +100,12 @@ def _select(b: StepBuilder, bits: str) -> None:
         _finish_half(b, destination, b.compute("select", *rows))
 
 
-def _finish_half(b: StepBuilder, destination: Operand, row: int) -> None:
+def _finish_half(b: StepBuilder, destination: AsmOperand, row: int) -> None:
     halves = b.modifiers.pop("op_sel", [0])
     b.insert(destination, row, 16 * (destination.half or halves[-1]), 16)
 
 
-@family(r"v_(add|sub)[cb]?(rev)?_co_u32")
+@lowers(r"v_(add|sub)[cb]?(rev)?_co_u32")
 def _with_carry(b: StepBuilder, name: str, reverse: str | None) -> None:
     destination, carry_out, *operands = b.operands
     rows = sources(b, operands[:2], [TYPES["u"]] * 2)[:: -1 if reverse else 1]
@@ -106,7 +114,7 @@ def _with_carry(b: StepBuilder, name: str, reverse: str | None) -> None:
     _set_mask(b, b.scalar_result(carry_out), total + 1)
 
 
-@family(r"v_(mad_u64_u32|mad_i64_i32|div_scale_f32|div_scale_f64)")
+@lowers(r"v_(mad_u64_u32|mad_i64_i32|div_scale_f32|div_scale_f64)")
 def _with_flag(b: StepBuilder, name: str) -> None:
     destination, *flag = b.operands[:-3]
     rows = sources(b, b.operands[-3:], operation(name).sources)
@@ -116,19 +124,21 @@ def _with_flag(b: StepBuilder, name: str) -> None:
         _set_mask(b, register, row)
 
 
-@family(r"v_(div_fmas_f32|div_fmas_f64)")
+@lowers(r"v_(div_fmas_f32|div_fmas_f64)")
 def _last_division_step(b: StepBuilder, name: str) -> None:
     destination, *operands = b.operands
-    rows, flags = sources(b, operands, operation(name).sources), b.flags(VCC)
+    rows = sources(b, operands, operation(name).sources)
+    flags = b.flags(VCC)
     plain, scaled = b.compute(name, *rows), b.compute(f"{name} scaled", *rows)
     for word in range(operation(name).result.bits // 32):
         b.write(destination.part(word), "select", plain + word, scaled + word, flags)
 
 
-@family(r"v_(?:s_)?(exp|log|rcp)(?:_iflag)?_f32")
+@lowers(r"v_(?:s_)?(exp|log|rcp)(?:_iflag)?_f32")
 def _special(b: StepBuilder, name: str) -> None:
     destination, source = b.operands
-    (row,), result = sources(b, [source], [TYPES["r"]]), b.temporary()
+    (row,) = sources(b, [source], [TYPES["r"]])
+    result = b.temporary()
     b.emit(special.handler(b.settings.functions, name), d=result, a=row, y=b.gpu.wave_size)
     if destination.kind == "s":
         b.emit(lanes.read_lane, d=b.scalar_result(destination), a=result)
@@ -136,10 +146,11 @@ def _special(b: StepBuilder, name: str) -> None:
         finish(b, destination, "mov_b32" if "clamp" not in b.modifiers else "clamp", [result])
 
 
-@family(r"v_bitop[23]_b(16|32)")
+@lowers(r"v_bitop[23]_b(16|32)")
 def _truth_table(b: StepBuilder, bits: str) -> None:
-    destination, *operands = [*b.operands, Operand("constant")][:4]  # in dual issue, the third source is 0
-    table, (x, y, z) = b.modifiers.pop("bitop3", 0), sources(b, operands, [TYPES["u" if bits == "32" else "w"]] * 3)
+    destination, *operands = [*b.operands, AsmOperand("constant")][:4]  # in dual issue, the third source is 0
+    table = b.modifiers.pop("bitop3", 0)
+    x, y, z = sources(b, operands, [TYPES["u" if bits == "32" else "w"]] * 3)
     of_z = [b.constant(0), b.compute("not_b32", z), z, b.constant(-1)]
     without_x, with_x = (b.compute("bfi_b32", y, of_z[table >> n + 2 & 3], of_z[table >> n & 3]) for n in (0, 4))
     if bits == "32":
@@ -148,7 +159,7 @@ def _truth_table(b: StepBuilder, bits: str) -> None:
         _finish_half(b, destination, b.compute("bfi_b32", x, with_x, without_x))
 
 
-@family(r"v_(cvt_pk_[fb][pf]8_f32)")
+@lowers(r"v_(cvt_pk_[fb][pf]8_f32)")
 def _to_float8(b: StepBuilder, name: str) -> None:
     destination, *operands = b.operands
     high = b.modifiers.pop("op_sel", [0] * 3)[2:]
@@ -156,7 +167,7 @@ def _to_float8(b: StepBuilder, name: str) -> None:
     b.insert(destination, row, 16 * (destination.half or any(high)), 16)
 
 
-@family(r"v_cvt_(pk_)?f32_(fp8|bf8)")
+@lowers(r"v_cvt_(pk_)?f32_(fp8|bf8)")
 def _from_float8(b: StepBuilder, packed: str | None, kind: str) -> None:
     destination, source = b.operands
     (row,) = sources(b, [source], [TYPES["w" if packed else "u"]])
@@ -167,7 +178,7 @@ def _from_float8(b: StepBuilder, packed: str | None, kind: str) -> None:
         b.write(destination.part(n), f"cvt_f32_{kind} {b.isa.fp8_casts}", code)
 
 
-@family(r"v_fma_mix(_f32|lo_f16|hi_f16)")
+@lowers(r"v_fma_mix(_f32|lo_f16|hi_f16)")
 def _mixed(b: StepBuilder, form: str) -> None:
     """op_sel_hi marks the fp16 sources. An fp16 result is rounded to float32 first: assumed, not measured."""
     destination, *operands = b.operands
@@ -181,18 +192,22 @@ def _mixed(b: StepBuilder, form: str) -> None:
         b.insert(destination, b.compute("cvt_f16_f32", b.compute("fma_f32", *rows)), 16 * (form == "hi_f16"), 16)
 
 
-@family(r"v_pk_(\w+)")
+@lowers(r"v_pk_(\w+)")
 def _packed(b: StepBuilder, name: str) -> None:
     """Two operations: on the two registers of a pair, or on the two halves of a register."""
     destination, *operands = b.operands
-    count, kind, halves = len(operands), operation(name).result, []
+    count = len(operands)
+    kind = operation(name).result
+    halves = []
     picks = [b.modifiers.pop("op_sel", [0] * count), b.modifiers.pop("op_sel_hi", [1] * count)]
     for half, signs in enumerate(b.modifiers.pop(key, [0] * count) for key in ("neg_lo", "neg_hi")):
         if name == "mov_b32":
             rows = [_half_of(b, operands[half], half, picks[0][half], kind)]
         else:
             rows = [_half_of(b, operands[slot], slot, picks[half][slot], kind) for slot in range(count)]
-        rows = [b.with_signs(row, Operand("row", neg=bool(neg)), kind) for row, neg in zip(rows, signs, strict=False)]
+        rows = [
+            b.with_signs(row, AsmOperand("row", neg=bool(neg)), kind) for row, neg in zip(rows, signs, strict=False)
+        ]
         halves.append(rows)
     low = b.compute(name, *halves[0])
     if kind.bits == 16:
@@ -202,7 +217,7 @@ def _packed(b: StepBuilder, name: str) -> None:
         b.write(destination.part(0), "mov_b32", low)
 
 
-def _half_of(b: StepBuilder, operand: Operand, slot: int, pick: int, kind: Type) -> int:
+def _half_of(b: StepBuilder, operand: AsmOperand, slot: int, pick: int, kind: LaneType) -> int:
     if kind.bits == 16:
         row = b.words(operand, slot, 16 if kind.is_float else 32)
         return b.extract(row, 16, 16) if pick else row
@@ -211,7 +226,7 @@ def _half_of(b: StepBuilder, operand: Operand, slot: int, pick: int, kind: Type)
     return b.constant(operand.value() >> 32 * pick) if operand.kind == "constant" else b.words(operand.part(pick), slot)
 
 
-@family(r"v_(\w+)")
+@lowers(r"v_(\w+)")
 def _plain(b: StepBuilder, name: str) -> None:
     chosen = _ALIASES.get(name, name)
     if chosen not in OPERATIONS:
@@ -222,6 +237,6 @@ def _plain(b: StepBuilder, name: str) -> None:
     finish(b, destination, chosen, sources(b, operands, operation(chosen).sources), keep=name in _KEEP_HIGH_HALF)
 
 
-def accumulator(b: StepBuilder, destination: Operand) -> Operand:
+def accumulator(b: StepBuilder, destination: AsmOperand) -> AsmOperand:
     """The destination as a source, which keeps the destination's bank."""
     return replace(destination, kind="row", index=b.register(destination, DST, destination.count))

@@ -1,12 +1,11 @@
 """Vector operations on floats, under their gfx9 names."""
 
 import math
-from typing import Any
 
 import numpy as np
 from numpy import float32, float64
 
-from fmha_ref.arith.casts import Cast, NanRule, Rounding, code_values, encode_scalar, widen_bf16
+from fmha_ref.arith.casts import Cast, NanRule, Rounding, Rule, code_values, encode_scalar, widen_bf16
 from fmha_ref.arith.formats import BF16, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, FP16
 from fmha_ref.arith.jit import inline
 from fmha_ref.arith.scalar import EXPONENT, SIGN, bits, fma, from_bits
@@ -23,7 +22,8 @@ _E4M3, _E5M2, _E4M3_FNUZ, _E5M2_FNUZ = map(code_values, (E4M3, E5M2, E4M3_FNUZ, 
 @inline
 def _max(a: float32, b: float32) -> float32:
     """A NaN loses, and +0 beats -0."""
-    return from_bits(bits(a) & bits(b)) if a == b else a if (a > b) | (b != b) else b
+    larger = a if (a > b) | (b != b) else b
+    return from_bits(bits(a) & bits(b)) if a == b else larger
 
 
 @inline
@@ -42,20 +42,22 @@ def _median(a: float32, b: float32, c: float32) -> float32:
 
 
 @inline
-def _to_integer(x: Any, low: int, high: int) -> int:
+def _to_integer(x: float32, low: int, high: int) -> int:
     return int(min(max(float64(x), low), high)) if x == x else 0
 
 
 @inline
-def _pack(a: float32, b: float32, rule: Any) -> Any:
+def _pack(a: float32, b: float32, rule: Rule) -> np.integer:
     return np.int64(encode_scalar(a, rule)) | np.int64(encode_scalar(b, rule)) << rule.width
 
 
 @inline
 def _class_bit(word: int) -> int:
+    """The bit of v_cmp_class's mask for this float: two kinds of NaN, then from -Inf up to +Inf."""
     size = word & ~SIGN
     rank = (size > 0) + (size >= 1 << 23) + (size >= EXPONENT)
-    return size >> 22 & 1 if size > EXPONENT else 5 - rank if word & SIGN else 6 + rank
+    bit = 5 - rank if word & SIGN else 6 + rank
+    return size >> 22 & 1 if size > EXPONENT else bit
 
 
 @inline
@@ -75,19 +77,19 @@ def _division_scale(is_den: bool, den: int, num: int, gap: int, huge: int, tiny:
 
 @inline
 def _scale32(x: float32, den: float32, num: float32) -> tuple[float32, bool]:
-    way, flag = _division_scale(x == den, wide(bits(den)) >> 23 & 255, wide(bits(num)) >> 23 & 255, 96, 253, 24)
-    return float32(np.nan if den == 0 or num == 0 else math.ldexp(x, 64 * way)), flag
+    direction, flag = _division_scale(x == den, wide(bits(den)) >> 23 & 255, wide(bits(num)) >> 23 & 255, 96, 253, 24)
+    return float32(np.nan if den == 0 or num == 0 else math.ldexp(x, 64 * direction)), flag
 
 
 @inline
 def _scale64(x: float64, den: float64, num: float64) -> tuple[float, bool]:
     fields = wide(float64(den).view(np.int64)) >> 52 & 2047, wide(float64(num).view(np.int64)) >> 52 & 2047
-    way, flag = _division_scale(x == den, fields[0], fields[1], 768, 2045, 53)
-    return np.nan if den == 0 or num == 0 else math.ldexp(x, 128 * way), flag
+    direction, flag = _division_scale(x == den, fields[0], fields[1], 768, 2045, 53)
+    return np.nan if den == 0 or num == 0 else math.ldexp(x, 128 * direction), flag
 
 
 @inline
-def _fix_quotient(quotient: Any, den: Any, num: Any) -> Any:
+def _fix_quotient(quotient: np.floating, den: np.floating, num: np.floating) -> np.floating:
     """v_div_fixup. Where the refinement has no finite result, the true quotient is a zero, an infinity or a NaN."""
     true = num / den
     return np.copysign(quotient, true) if np.isfinite(quotient) and np.isfinite(true) and true != 0 else true
@@ -156,7 +158,7 @@ OPERATIONS: Table = {
     "cvt_pkrtz_f16_f32": ("uff", lambda a, b: _pack(a, b, _FP16_TOWARD_ZERO)),
     "cvt_pk_f16_f32": ("uff", lambda a, b: _pack(a, b, _FP16)),
     "cvt_pk_bf16_f32": ("urr", lambda a, b: _pack(a, b, _BF16)),
-    # After a space: the target's flavour of 8-bit floats.
+    # After a space: the instruction set's kind of 8-bit floats.
     "cvt_pk_fp8_f32 ocp": ("wrr", lambda a, b: _pack(a, b, _FP8)),
     "cvt_pk_bf8_f32 ocp": ("wrr", lambda a, b: _pack(a, b, _BF8)),
     "cvt_pk_fp8_f32 rdna": ("wrr", lambda a, b: _pack(a, b, _FP8_RDNA)),

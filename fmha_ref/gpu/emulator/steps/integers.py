@@ -11,13 +11,17 @@ from fmha_ref.gpu.emulator.steps.scalar import count_ones, field, reverse, shift
 
 @inline
 def _pick_byte(source: int, select: int) -> int:
+    """v_perm's selectors: 0 to 7 pick a byte, 8 to 11 repeat a sign bit, 12 gives 0, and any other 255."""
     sign = -(source >> 16 * (select & 3) + 15 & 1) & 255
-    return source >> 8 * (select & 7) & 255 if select < 8 else sign if select < 12 else 0 if select == 12 else 255
+    constant = 0 if select == 12 else 255
+    special = sign if select < 12 else constant
+    return source >> 8 * (select & 7) & 255 if select < 8 else special
 
 
 @inline
 def _permute_bytes(high: int, low: int, selects: int) -> int:
-    source, word = high << 32 | low, 0
+    source = high << 32 | low
+    word = 0
     for place in range(0, 32, 8):
         word |= _pick_byte(source, selects >> place & 255) << place
     return word

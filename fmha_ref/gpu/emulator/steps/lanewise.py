@@ -9,17 +9,23 @@ from fmha_ref.arith.casts import Cast, encode_scalar, widen_fp16
 from fmha_ref.arith.formats import FP16
 from fmha_ref.arith.jit import inline
 from fmha_ref.arith.scalar import bits, flush_below, from_bits
-from fmha_ref.gpu.emulator.native import Handler, Pointer, Record, pair, row, specialise, stack, write_lanes
-from fmha_ref.gpu.emulator.state import CONTINUE, LANES
+from fmha_ref.gpu.emulator import state
+from fmha_ref.gpu.emulator.native import Handler, Pointer, pair, placeholder, row, specialise, stack, write_lanes
+from fmha_ref.gpu.emulator.state import LANES, GroupState, StepArgs, WaveState
 
 _TO_FP16 = Cast(FP16).rule
 
 
-class Type(NamedTuple):
+Value = Any  # a lane's number in compiled code. Its type differs from one operation to the next
+
+
+class LaneType(NamedTuple):
+    """How an operation reads a number from its registers, and writes one back."""
+
     bits: int
     is_float: bool
-    read: Any  # (lanes, lane, flush limit) -> value
-    write: Any  # (value, flush limit) -> bits
+    read: Callable[[Pointer, int, np.float32], Value]  # from the row, the lane and ftz
+    write: Callable[[Value, np.float32], int | np.int64]  # the bits of a value, under ftz
 
 
 @inline
@@ -27,61 +33,68 @@ def _long(lanes: Pointer, lane: int) -> np.int64:
     return np.int64(lanes[lane]) | np.int64(lanes[lane + LANES]) << 32
 
 
-def _type(width: int, is_float: bool, read: Callable[..., Any], write: Callable[..., Any] | None = None) -> Type:
-    return Type(width, is_float, inline(read), inline(write) if write else _as_integer)
+def _type(
+    width: int, is_float: bool, read: Callable[..., Value], write: Callable[..., Value] | None = None
+) -> LaneType:
+    return LaneType(width, is_float, inline(read), inline(write) if write else _as_integer)
 
 
 @inline
-def _as_integer(value: Any, limit: np.float32) -> np.int64:
+def _as_integer(value: Value, ftz: np.float32) -> np.int64:
     return np.int64(value)
 
 
-# Integers of any width are handed over as int64, and fp16 as float32.
+# u and i are unsigned and signed 32 bits, w and s 16 bits, and Q and q 64 bits. An operation gets them as int64.
+# f is a float32 under the denormal mode, and r one that is never flushed. h is fp16, as a float32, and d is float64.
 TYPES = {
-    "u": _type(32, False, lambda lanes, lane, limit: np.int64(lanes[lane])),
-    "i": _type(32, False, lambda lanes, lane, limit: np.int64(np.int32(lanes[lane]))),
-    "w": _type(16, False, lambda lanes, lane, limit: np.int64(np.uint16(lanes[lane])), lambda x, limit: x & 0xFFFF),
-    "s": _type(16, False, lambda lanes, lane, limit: np.int64(np.int16(lanes[lane]))),
-    "q": _type(64, False, lambda lanes, lane, limit: _long(lanes, lane)),
-    "Q": _type(64, False, lambda lanes, lane, limit: np.uint64(_long(lanes, lane))),
-    "f": _type(  # under the denormal mode
-        32, True, lambda lanes, lane, limit: flush_below(from_bits(lanes[lane]), limit),
-        lambda x, limit: np.int64(bits(flush_below(np.float32(x), limit))),
+    "u": _type(32, False, lambda lanes, lane, ftz: np.int64(lanes[lane])),
+    "i": _type(32, False, lambda lanes, lane, ftz: np.int64(np.int32(lanes[lane]))),
+    "w": _type(16, False, lambda lanes, lane, ftz: np.int64(np.uint16(lanes[lane])), lambda x, ftz: x & 0xFFFF),
+    "s": _type(16, False, lambda lanes, lane, ftz: np.int64(np.int16(lanes[lane]))),
+    "q": _type(64, False, lambda lanes, lane, ftz: _long(lanes, lane)),
+    "Q": _type(64, False, lambda lanes, lane, ftz: np.uint64(_long(lanes, lane))),
+    "f": _type(
+        32, True, lambda lanes, lane, ftz: flush_below(from_bits(lanes[lane]), ftz),
+        lambda x, ftz: np.int64(bits(flush_below(np.float32(x), ftz))),
     ),
-    "r": _type(32, True, lambda lanes, lane, limit: from_bits(lanes[lane]), lambda x, limit: np.int64(bits(x))),
+    "r": _type(32, True, lambda lanes, lane, ftz: from_bits(lanes[lane]), lambda x, ftz: np.int64(bits(x))),
     "h": _type(
-        16, True, lambda lanes, lane, limit: widen_fp16(lanes[lane]),
-        lambda x, limit: np.int64(encode_scalar(np.float32(x), _TO_FP16)),
+        16, True, lambda lanes, lane, ftz: widen_fp16(lanes[lane]),
+        lambda x, ftz: np.int64(encode_scalar(np.float32(x), _TO_FP16)),
     ),
     "d": _type(
-        64, True, lambda lanes, lane, limit: np.int64(_long(lanes, lane)).view(np.float64),
-        lambda x, limit: np.float64(x).view(np.int64),
+        64, True, lambda lanes, lane, ftz: np.int64(_long(lanes, lane)).view(np.float64),
+        lambda x, ftz: np.float64(x).view(np.int64),
     ),
 }  # fmt: skip
 
-operation: Any = None
+# `specialise` replaces these in each copy of `_lanewise`.
+operation: Callable[..., Value] = placeholder
 read_a = read_b = read_c = write = operation
-SOURCES, WIDE = 3, False
+SOURCES = 3
+WIDE = False  # the result has 64 bits
 
 
-def _lanewise(group: Record, wave: Record, step: Record) -> int:
-    a, b, c, limit, out = row(wave, step.a), row(wave, step.b), row(wave, step.c), wave.flush_limit, stack(128)
+def _lanewise(group: GroupState, wave: WaveState, step: StepArgs) -> int:
+    a, b, c = row(wave, step.a), row(wave, step.b), row(wave, step.c)
+    ftz = wave.ftz
+    out = stack(128)
     for lane in range(LANES):
-        sources = read_a(a, lane, limit), read_b(b, lane, limit), read_c(c, lane, limit)
-        result = write(operation(*sources[:SOURCES]), limit)
+        sources = read_a(a, lane, ftz), read_b(b, lane, ftz), read_c(c, lane, ftz)
+        result = write(operation(*sources[:SOURCES]), ftz)
         out[lane] = result
         if WIDE:
             out[lane + LANES] = result >> 32
     write_lanes(row(wave, step.d), out, 0, pair(wave, step.mask))
     if WIDE:
         write_lanes(row(wave, step.d + 1), out, LANES, pair(wave, step.mask))
-    return CONTINUE
+    return state.CONTINUE
 
 
 class Operation:
-    """`types` has a letter of TYPES for the result, then one for each source."""
+    """A lanewise operation and its step. `types` has a letter of TYPES for the result, then one for each source."""
 
-    def __init__(self, name: str, types: str, function: Callable[..., Any]) -> None:
+    def __init__(self, name: str, types: str, function: Callable[..., Value]) -> None:
         self.result, *self.sources = (TYPES[letter] for letter in types)
         reads = [kind.read for kind in (*self.sources, TYPES["u"], TYPES["u"])]
         self.handler: Handler = specialise(
@@ -90,4 +103,5 @@ class Operation:
         )  # fmt: skip
 
 
-Table = dict[str, tuple[str, Callable[..., Any]]]
+Table = dict[str, tuple[str, Callable[..., Value]]]
+"""Operations by name: the letters of their types, and what they compute."""

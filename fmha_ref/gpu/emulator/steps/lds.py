@@ -1,10 +1,11 @@
 """The workgroup's LDS, with the check for races, and each lane's scratch memory."""
 
 from fmha_ref.arith.jit import inline, jit
+from fmha_ref.gpu.emulator import state
 from fmha_ref.gpu.emulator.native import (
+    Entry,
     Handler,
     Pointer,
-    Record,
     bytes_at,
     halves_at,
     pair,
@@ -13,20 +14,22 @@ from fmha_ref.gpu.emulator.native import (
     wide,
     words_at,
 )
-from fmha_ref.gpu.emulator.state import CONTINUE, EXEC, LANES, M32, MAX_RACES, OUTSIDE_SCRATCH, RACE, TOUCH, TRAPPED
+from fmha_ref.gpu.emulator.state import LANES, M32, GroupState, StepArgs, WaveState
 
-_touch, _race = records_of(TOUCH), records_of(RACE)
+_touch, _race = records_of(state.TOUCH), records_of(state.RACE)
 _EACH_BYTE = 0x0001_0001_0001_0001
 _READS, _WRITES = 0, 1
 
 
 @jit
-def _report(group: Record, mark: int, touch: Record, address: int) -> None:
+def _report(group: GroupState, mark: int, touch: Entry, address: int) -> None:
+    """Log a race, or count one more between the same two instructions. A mark is instruction << 5 | wave."""
     other = touch.last if touch.last & 31 != mark & 31 else touch.other
-    for index in range(min(group.race_count + 1, MAX_RACES)):
+    for index in range(min(group.race_count + 1, state.MAX_RACES)):
         race = _race(group.races, index)
         if index == group.race_count:
-            race.instruction, race.wave, race.other, race.other_wave = mark >> 5, mark & 31, other >> 5, other & 31
+            race.instruction, race.wave = mark >> 5, mark & 31
+            race.other, race.other_wave = other >> 5, other & 31
             race.address, race.count = address, 0
             group.race_count += 1
         if race.instruction == mark >> 5 and race.other == other >> 5:
@@ -35,13 +38,13 @@ def _report(group: Record, mark: int, touch: Record, address: int) -> None:
 
 
 @inline
-def _unordered(touch: Record, wave: Record) -> int:
-    """Who touched the word with no barrier since: none that they signalled and this wave then waited for."""
+def _unordered(touch: Entry, wave: WaveState) -> int:
+    """The waves that touched the word, unless a barrier that this wave has passed orders them before it."""
     return touch.waves if touch.signals >= wave.waits else 0
 
 
 @inline
-def _note(touch: Record, wave: Record, mine: int, mark: int) -> None:
+def _note(touch: Entry, wave: WaveState, mine: int, mark: int) -> None:
     # Only the latest interval is kept. That can miss a race across a split barrier, and never invents one.
     if touch.signals <= wave.signals:
         touch.waves = mine | (touch.waves if touch.signals == wave.signals else 0)
@@ -50,9 +53,12 @@ def _note(touch: Record, wave: Record, mine: int, mark: int) -> None:
 
 
 @inline
-def _check(group: Record, wave: Record, step: Record, address: int, size: int, side: int, changes: bool) -> None:
+def _check(
+    group: GroupState, wave: WaveState, step: StepArgs, address: int, size: int, side: int, changes: bool
+) -> None:
     """An access within one word. A store that changes nothing, as when two waves store one value, is no race."""
-    word, mark = address >> 2, step.instruction << 5 | wave.number
+    word = address >> 2
+    mark = step.instruction << 5 | wave.number
     bytes_ = (_EACH_BYTE >> 64 - 16 * size) << 16 * (address & 3)
     mine = bytes_ << (wave.number & 15)
     others = bytes_ * 0xFFFF & ~mine
@@ -66,8 +72,8 @@ def _check(group: Record, wave: Record, step: Record, address: int, size: int, s
 
 
 @inline
-def read_unit(group: Record, wave: Record, step: Record, address: int, size: int) -> int:
-    """1, 2 or 4 bytes within one word. Outside the allocation they read as zero."""
+def read_unit(group: GroupState, wave: WaveState, step: StepArgs, address: int, size: int) -> int:
+    """Read 1, 2 or 4 bytes within one LDS word. Outside the allocation they read as zero."""
     if address >= group.lds_bytes:
         return 0
     if group.shadow:
@@ -76,9 +82,11 @@ def read_unit(group: Record, wave: Record, step: Record, address: int, size: int
 
 
 @inline
-def write_unit(group: Record, wave: Record, step: Record, address: int, size: int, value: int) -> None:
+def write_unit(group: GroupState, wave: WaveState, step: StepArgs, address: int, size: int, value: int) -> None:
+    """Write 1, 2 or 4 bytes within one LDS word. Outside the allocation nothing happens."""
     if address < group.lds_bytes:
-        old, place = wide(words_at(group.lds)[address >> 2]), 8 * (address & 3)
+        old = wide(words_at(group.lds)[address >> 2])
+        place = 8 * (address & 3)
         new = old ^ (old ^ value << place) & (1 << 8 * size) - 1 << place
         if group.shadow:
             _check(group, wave, step, address, size, _WRITES, new != old)
@@ -98,9 +106,11 @@ def _put_bytes(lanes: Pointer, lane: int, byte: int, value: int) -> None:
 
 
 @Handler
-def load(group: Record, wave: Record, step: Record) -> int:
-    """y bytes at row a plus x, to the rows from d."""
-    addresses, data, on, size = row(wave, step.a), row(wave, step.d), pair(wave, EXEC), step.y
+def load(group: GroupState, wave: WaveState, step: StepArgs) -> int:
+    """Load y bytes a lane, from the LDS address in row a plus x, into the rows from d on."""
+    addresses, data = row(wave, step.a), row(wave, step.d)
+    on = pair(wave, state.EXEC)
+    size = step.y
     for lane in range(LANES):
         if on >> lane & 1:
             address = wide(addresses[lane]) + step.x & M32
@@ -110,31 +120,37 @@ def load(group: Record, wave: Record, step: Record) -> int:
             else:
                 for byte in range(size):
                     _put_bytes(data, lane, byte, read_unit(group, wave, step, address + byte, 1))
-    return CONTINUE
+    return state.CONTINUE
 
 
 @Handler
-def store(group: Record, wave: Record, step: Record) -> int:
-    addresses, data, on, size = row(wave, step.a), row(wave, step.d), pair(wave, EXEC), step.y
+def store(group: GroupState, wave: WaveState, step: StepArgs) -> int:
+    """Store y bytes a lane, from the rows from d on, at the LDS address in row a plus x."""
+    addresses, data = row(wave, step.a), row(wave, step.d)
+    on = pair(wave, state.EXEC)
+    size = step.y
     for lane in range(LANES):
         if on >> lane & 1:
             address = wide(addresses[lane]) + step.x & M32
-            unit = 4 if (address | size) & 3 == 0 else 2 if (address | size) & 1 == 0 else 1
+            either = address | size | 4
+            unit = either & -either  # 4, 2 or 1: the most that divides both
             for byte in range(0, size, unit):
                 write_unit(group, wave, step, address + byte, unit, _byte_of(data, lane, byte))
-    return CONTINUE
+    return state.CONTINUE
 
 
 @Handler
-def scratch(group: Record, wave: Record, step: Record) -> int:
-    """y bytes of each lane's own memory, at row a plus x: to the rows from d, or with z from them."""
-    offsets, data, on, size = row(wave, step.a), row(wave, step.d), pair(wave, EXEC), step.y
+def scratch(group: GroupState, wave: WaveState, step: StepArgs) -> int:
+    """Load y bytes of each lane's own memory, at row a plus x, into the rows from d on. With z, store them."""
+    offsets, data = row(wave, step.a), row(wave, step.d)
+    on = pair(wave, state.EXEC)
+    size = step.y
     for lane in range(LANES):
         if on >> lane & 1:
             offset = wide(offsets[lane]) + step.x & M32
             if offset + size > group.scratch_bytes:
-                group.trap = OUTSIDE_SCRATCH
-                return TRAPPED
+                group.trap = state.OUTSIDE_SCRATCH
+                return state.TRAPPED
             host = wave.scratch + lane * group.scratch_bytes + offset
             for byte in range(0, size, 4):
                 if not step.z:
@@ -145,4 +161,4 @@ def scratch(group: Record, wave: Record, step: Record) -> int:
                     halves_at(host)[0] = data[lane]
                 else:
                     words_at(host + byte)[0] = data[(byte >> 2) * LANES + lane]
-    return CONTINUE
+    return state.CONTINUE

@@ -5,10 +5,11 @@ import numpy as np
 from fmha_ref.arith.casts import widen_bf16, widen_fp16
 from fmha_ref.arith.jit import inline
 from fmha_ref.arith.matrix.entries import multiply_add
+from fmha_ref.gpu.emulator import state
 from fmha_ref.gpu.emulator.native import (
+    Entry,
     Handler,
     Pointer,
-    Record,
     address_of,
     bytes_at,
     halves_at,
@@ -16,20 +17,23 @@ from fmha_ref.gpu.emulator.native import (
     records_of,
     row,
     stack,
-)  # fmt: skip
-from fmha_ref.gpu.emulator.state import CONTINUE, LANES
+)
+from fmha_ref.gpu.emulator.state import LANES, GroupState, StepArgs, WaveState
 
 # `places` has the place in bits of each element [k, line], from the first register; `scales`, the byte of each
 # [block, line]. `values` is the table of a format of at most 8 bits, or one of the two numbers below.
 FACTOR = np.dtype([(name, np.int64) for name in ("places", "values", "scales")])
 SHAPE = np.dtype([(name, np.int64) for name in ("core", "lines", "depth", "lanes", "registers", "c_stride")])
+_FACTORS_AT = SHAPE.itemsize
 AS_BF16, AS_FP16 = 0, 1
 _shape, _factor, _floats_at = records_of(SHAPE), records_of(FACTOR), pointer_to(np.float32)
 
 
 @inline
-def _unpack(factor: Record, registers: Pointer, count: int, out: Pointer) -> None:
-    places, halves, values = halves_at(factor.places), halves_at(address_of(registers)), _floats_at(address_of(out))
+def _unpack(factor: Entry, registers: Pointer, count: int, out: Pointer) -> None:
+    places = halves_at(factor.places)
+    halves = halves_at(address_of(registers))
+    values = _floats_at(address_of(out))
     if factor.values == AS_BF16:
         for i in range(count):
             values[i] = widen_bf16(halves[places[i] >> 4])
@@ -46,16 +50,18 @@ def _unpack(factor: Record, registers: Pointer, count: int, out: Pointer) -> Non
 
 
 @inline
-def _unpack_scales(factor: Record, register: Pointer, count: int, out: Pointer) -> None:
+def _unpack_scales(factor: Entry, register: Pointer, count: int, out: Pointer) -> None:
     for i in range(count if factor.scales else 0):
         bytes_at(address_of(out))[i] = bytes_at(address_of(register))[halves_at(factor.scales)[i]]
 
 
 @Handler
-def multiply(group: Record, wave: Record, step: Record) -> int:
+def multiply(group: GroupState, wave: WaveState, step: StepArgs) -> int:
     """d = c + a b, with the scales in rows y and z. At x are a SHAPE and two FACTORs. EXEC is ignored."""
-    shape, left, right = _shape(step.x, 0), _factor(step.x + 48, 0), _factor(step.x + 48, 1)
-    a, b, c, a_scales, b_scales = stack(2048), stack(2048), stack(1024), stack(16), stack(16)
+    shape = _shape(step.x, 0)
+    left, right = _factor(step.x + _FACTORS_AT, 0), _factor(step.x + _FACTORS_AT, 1)
+    a, b, c = stack(2048), stack(2048), stack(1024)
+    a_scales, b_scales = stack(16), stack(16)
     _unpack(left, row(wave, step.a), shape.lines * shape.depth, a)
     _unpack(right, row(wave, step.b), shape.lines * shape.depth, b)
     _unpack_scales(left, row(wave, step.y), shape.lines * (shape.depth + 31 >> 5), a_scales)
@@ -72,4 +78,4 @@ def multiply(group: Record, wave: Record, step: Record) -> int:
         lanes = row(wave, step.d + register)
         for lane in range(LANES):
             lanes[lane] = c[register * shape.lanes + lane]
-    return CONTINUE
+    return state.CONTINUE

@@ -11,54 +11,31 @@ from fmha_ref.arith.formats import BF16, FP16
 from fmha_ref.arith.jit import inline, jit
 from fmha_ref.arith.scalar import bits, from_bits
 from fmha_ref.atomics.adds import add_float32
-from fmha_ref.gpu.emulator.native import Record, address_of, copy, records_of, wide, words_at
-from fmha_ref.gpu.emulator.state import (
-    ACCESS,
-    CONTINUE,
-    MAX_ACCESSES,
-    MAX_REGIONS,
-    MAX_WRITES,
-    NEEDS_TURN,
-    PENDING,
-    READ,
-    REGION,
-    UNMAPPED,
-    WRITE,
-)  # fmt: skip
+from fmha_ref.gpu.emulator import state
+from fmha_ref.gpu.emulator.native import address_of, copy, records_of, wide, words_at
+from fmha_ref.gpu.emulator.state import GroupState, StepArgs, WaveState
 
-ATOMICS = (
-    "add_f32",
-    "pk_add_bf16",
-    "pk_add_f16",
-    "add",
-    "sub",
-    "and",
-    "or",
-    "xor",
-    "umin",
-    "umax",
-    "smin",
-    "smax",
-    "swap",
-)
+_FLOAT_ATOMICS = ("add_f32", "pk_add_bf16", "pk_add_f16")
+ATOMICS = (*_FLOAT_ATOMICS, "add", "sub", "and", "or", "xor", "umin", "umax", "smin", "smax", "swap")
 PLAIN, COMPARE_AND_SWAP = -1, len(ATOMICS)
-_DATA = WRITE.fields["data"][1]  # type: ignore[index]
+_DATA = state.WRITE.fields["data"][1]  # type: ignore[index]
 _BF16, _FP16 = Cast(BF16).rule, Cast(FP16).rule
-region_at, _access, _write = records_of(REGION), records_of(ACCESS), records_of(WRITE)
+region_at, _access, _write = records_of(state.REGION), records_of(state.ACCESS), records_of(state.WRITE)
 
 
 @inline
-def has_room(group: Record, entries: int) -> bool:
-    return group.access_count + entries <= MAX_ACCESSES and group.write_count + entries <= MAX_WRITES
+def has_room(group: GroupState, entries: int) -> bool:
+    """Whether both logs can take so many more entries."""
+    return group.access_count + entries <= state.MAX_ACCESSES and group.write_count + entries <= state.MAX_WRITES
 
 
 @inline
-def find(group: Record, address: int) -> int:
+def find(group: GroupState, address: int) -> int:
     """The region that holds an address, or -1. The table ends at an empty one."""
     recent = region_at(group.regions, group.recent)
     if recent.low <= address < recent.high:
         return group.recent
-    for index in range(MAX_REGIONS):
+    for index in range(state.MAX_REGIONS):
         region = region_at(group.regions, index)
         if region.high == 0:
             break
@@ -70,7 +47,7 @@ def find(group: Record, address: int) -> int:
 
 
 @inline
-def note(group: Record, wave: Record, step: Record, first: int, address: int, size: int, kind: int) -> None:
+def note(group: GroupState, wave: WaveState, step: StepArgs, first: int, address: int, size: int, kind: int) -> None:
     """Log an access. It extends the last entry if that is this instruction's (from `first` on) and ends here."""
     if size == 0:
         return
@@ -80,58 +57,65 @@ def note(group: Record, wave: Record, step: Record, first: int, address: int, si
             last.size += size
             return
     entry = _access(group.accesses, group.access_count)
-    entry.address, entry.size, entry.origin = address, size, wave.origin
+    entry.address = address
+    entry.size = size
+    entry.origin = wave.origin
     entry.kind, entry.instruction = kind, step.instruction
     group.access_count += 1
 
 
 @inline
-def count_passes(group: Record, wave: Record, step: Record) -> None:
-    """After a load. The instruction is remembered, since in a last, short tile its address may lie past the end."""
+def count_passes(group: GroupState, wave: WaveState, step: StepArgs) -> None:
+    """After a load, see if it starts a pass. Its instruction is remembered, as a later address may be out of range."""
     if wave.pass_load == step.instruction + 1 or group.pass_low <= wave.origin < group.pass_high:
-        wave.passes, wave.adding = wave.passes + wave.adding, 0
+        wave.passes = wave.passes + wave.adding
+        wave.adding = 0
         wave.pass_load = wave.pass_load or step.instruction + 1
 
 
 @inline
-def read(group: Record, address: int, size: int, target: int) -> int:
+def read(group: GroupState, address: int, size: int, target: int) -> int:
+    """Copy bytes of global memory to a host address. Returns a status."""
     while size > 0:
         index = find(group, address)
         if index < 0:
-            return UNMAPPED
-        if group.touched[index] & PENDING:
-            return NEEDS_TURN
-        group.touched[index] |= READ
+            return state.UNMAPPED
+        if group.touched[index] & state.PENDING:
+            return state.NEEDS_TURN
+        group.touched[index] |= state.READ
         region = region_at(group.regions, index)
         part = min(size, region.high - address)
         copy(target, region.host + address - region.low, part)
         address, size, target = address + part, size - part, target + part
-    return CONTINUE
+    return state.CONTINUE
 
 
 @inline
-def write(group: Record, wave: Record, address: int, size: int, source: int, operation: int) -> int:
-    """At most 16 bytes, in at most five entries: a region has a word or more."""
+def write(group: GroupState, wave: WaveState, address: int, size: int, source: int, operation: int) -> int:
+    """Log a store or an atomic of at most 16 bytes. That takes up to five entries, as a region has a word or more."""
     while size > 0:
         index = find(group, address)
         if index < 0:
-            return UNMAPPED
-        group.touched[index] |= PENDING
-        region, entry = region_at(group.regions, index), _write(group.writes, group.write_count)
+            return state.UNMAPPED
+        group.touched[index] |= state.PENDING
+        region = region_at(group.regions, index)
+        entry = _write(group.writes, group.write_count)
         part = min(size, region.high - address)
-        entry.host, entry.size, entry.operation = region.host + address - region.low, part, operation
+        entry.host = region.host + address - region.low
+        entry.size = part
+        entry.operation = operation
         entry.passes = 0 if operation == PLAIN else wave.passes
         copy(address_of(entry) + _DATA, source, part)
         group.write_count += 1
         address, size, source = address + part, size - part, source + part
-    return CONTINUE
+    return state.CONTINUE
 
 
 @inline
-def combine(operation: int, old: int, value: int, flush_limit: np.float32) -> int:
+def combine(operation: int, old: int, value: int, ftz: np.float32) -> int:
     """What the atomic of that index in ATOMICS leaves in memory."""
     if operation == 0:
-        return int(bits(add_float32(from_bits(old), from_bits(value), flush_limit, np.float32(0))))
+        return int(bits(add_float32(from_bits(old), from_bits(value), ftz, np.float32(0))))
     if operation <= 2:
         word = 0
         for place in range(0, 32, 16):
@@ -145,10 +129,12 @@ def combine(operation: int, old: int, value: int, flush_limit: np.float32) -> in
 
 
 @jit
-def commit(writes: np.ndarray, flush_limit: np.float32) -> None:
+def commit(writes: np.ndarray, ftz: np.float32) -> None:
+    """Carry out logged stores and atomics, in order."""
     for entry in writes:
         if entry.operation == PLAIN:
             copy(entry.host, address_of(entry) + _DATA, entry.size)
         else:
-            word, value = words_at(entry.host), wide(words_at(address_of(entry) + _DATA)[0])
-            word[0] = combine(entry.operation, wide(word[0]), value, flush_limit)
+            word = words_at(entry.host)
+            value = wide(words_at(address_of(entry) + _DATA)[0])
+            word[0] = combine(entry.operation, wide(word[0]), value, ftz)

@@ -2,50 +2,56 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numpy as np
 from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
 from fmha_ref.arith.jit import inline
-from fmha_ref.gpu.emulator.native import Handler, Record, pair, set_scalar, specialise, wide
-from fmha_ref.gpu.emulator.state import CONTINUE, M32, SCC
+from fmha_ref.gpu.emulator import state
+from fmha_ref.gpu.emulator.native import Handler, pair, placeholder, set_scalar, specialise, wide
+from fmha_ref.gpu.emulator.state import M32, GroupState, StepArgs, WaveState
 
 NONZERO = 2  # SCC says whether the result is not zero
-operation: Any = None
+operation: Callable[[int, int, int], tuple[int, int]] = placeholder
 
 
 @inline
 def signed(x: int) -> int:
+    """The low 32 bits, as a signed number."""
     return (x & M32 ^ 0x80000000) - 0x80000000
 
 
 @inline
 def shift_right(x: int, places: int) -> int:
-    """Of 64 bits, with zeros coming in."""
+    """A shift of 64 bits, with zeros coming in."""
     return wide(np.uint64(x) >> np.uint64(places & 63))
 
 
 @inline
 def field(x: int, low: int, width: int) -> int:
+    """`width` bits of x, from bit `low` up."""
     return x >> low & (1 << width) - 1
 
 
 @inline
 def signed_field(x: int, low: int, width: int) -> int:
+    """The same field, with its sign extended."""
     return (field(x, low, width) ^ 1 << width >> 1) - (1 << width >> 1)
 
 
 @inline
 def count_ones(x: int) -> int:
+    """How many bits are set."""
     total = 0
     while x:
-        total, x = total + 1, x & x - 1
+        total = total + 1
+        x = x & x - 1
     return total
 
 
 @inline
 def reverse(x: int) -> int:
+    """The low 32 bits in the opposite order."""
     mirrored = 0
     for bit in range(32):
         mirrored |= (x >> bit & 1) << 31 - bit
@@ -133,20 +139,22 @@ OPERATIONS: dict[str, Callable[[int, int, int], tuple[int, int]]] = {
 }
 
 
-def _apply(group: Record, wave: Record, step: Record) -> int:
-    """y words at d, from the bits x of pairs a and b."""
-    result, flag = operation(pair(wave, step.a) & step.x, pair(wave, step.b) & step.x, wide(wave.s[SCC]))
+def _apply(group: GroupState, wave: WaveState, step: StepArgs) -> int:
+    """Set y words at d, and SCC, to the operation on pairs a and b. x masks those to 32 or 64 bits."""
+    result, flag = operation(pair(wave, step.a) & step.x, pair(wave, step.b) & step.x, wide(wave.s[state.SCC]))
     set_scalar(wave, step.d, wide(result), step.y)
-    wave.s[SCC] = result & step.x != 0 if flag == NONZERO else flag
-    return CONTINUE
+    wave.s[state.SCC] = result & step.x != 0 if flag == NONZERO else flag
+    return state.CONTINUE
 
 
 @cache
 def handler(name: str) -> Handler:
+    """The step of an entry of OPERATIONS."""
     return specialise(_apply, f"s_{name}", OPERATIONS[name])
 
 
 @Handler
-def constant(group: Record, wave: Record, step: Record) -> int:
+def constant(group: GroupState, wave: WaveState, step: StepArgs) -> int:
+    """Set y scalar words at d to x."""
     set_scalar(wave, step.d, step.x, step.y)
-    return CONTINUE
+    return state.CONTINUE

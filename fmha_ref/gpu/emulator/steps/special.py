@@ -1,14 +1,15 @@
 """v_exp_f32, v_log_f32 and v_rcp_f32, by any of `arith.special.FUNCTIONS`."""
 
+from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from fmha_ref.arith import special_amd, special_sm90
 from fmha_ref.arith.scalar import bits, from_bits
-from fmha_ref.gpu.emulator.native import Handler, Record, row, specialise, stack, write_lanes
-from fmha_ref.gpu.emulator.state import CONTINUE
+from fmha_ref.gpu.emulator import state
+from fmha_ref.gpu.emulator.native import Handler, placeholder, row, specialise, stack, write_lanes
+from fmha_ref.gpu.emulator.state import GroupState, StepArgs, WaveState
 
 FUNCTIONS = {
     "amd": {
@@ -27,18 +28,20 @@ FUNCTIONS = {
         "rcp": lambda x: 1 / np.float64(x),
     },
 }
-operation: Any = None
+operation: Callable[[np.float32], float] = placeholder
 
 
-def _apply(group: Record, wave: Record, step: Record) -> int:
-    """The first y lanes of row a, into row d."""
-    source, out = row(wave, step.a), stack(64)
+def _apply(group: GroupState, wave: WaveState, step: StepArgs) -> int:
+    """Apply the function to the first y lanes of row a, into row d."""
+    source = row(wave, step.a)
+    out = stack(64)
     for lane in range(step.y):
         out[lane] = bits(np.float32(operation(from_bits(source[lane]))))
     write_lanes(row(wave, step.d), out, 0, -1 if step.y == 64 else (1 << step.y) - 1)
-    return CONTINUE
+    return state.CONTINUE
 
 
 @cache
 def handler(functions: str, name: str) -> Handler:
+    """The step for exp, log or rcp, by one set of FUNCTIONS."""
     return specialise(_apply, f"{functions}_{name}", FUNCTIONS[functions][name])

@@ -1,59 +1,70 @@
 """gfx1250's tensor instructions: a tile of one or two dimensions moves between global memory and LDS."""
 
 from fmha_ref.arith.jit import inline
-from fmha_ref.gpu.emulator.native import Handler, Record, address_of, pair, stack, wide
-from fmha_ref.gpu.emulator.state import CONTINUE, LOAD, NEEDS_TURN, STOPPED, STORE, TENSOR_KIND, TRAPPED
+from fmha_ref.gpu.emulator import state
+from fmha_ref.gpu.emulator.native import Handler, address_of, pair, stack, wide
+from fmha_ref.gpu.emulator.state import GroupState, StepArgs, WaveState
 from fmha_ref.gpu.emulator.steps.lds import read_unit, write_unit
 from fmha_ref.gpu.emulator.steps.regions import PLAIN, count_passes, has_room, note, read, write
 
-_IMAGE = 2  # a descriptor's type. AITER's forward clears it to cancel a prefetch
+_IMAGE = 2  # a descriptor's type. A kernel can clear it to cancel a prefetch
 _MOST_UNITS = 1 << 17
 
 
 @inline
-def _field(wave: Record, first: int, low: int, width: int) -> int:
+def _field(wave: WaveState, first: int, low: int, width: int) -> int:
     return pair(wave, first + (low >> 5)) >> (low & 31) & (1 << width) - 1
 
 
 @Handler
-def transfer(group: Record, wave: Record, step: Record) -> int:
-    """By the descriptor groups at a and b: to LDS, or with z from it. Outside the tensor, a load gives zeros."""
+def transfer(group: GroupState, wave: WaveState, step: StepArgs) -> int:
+    """Move a tile to LDS, or with z from it, by the descriptor groups at a and b. A load out of range gives zeros."""
     if _field(wave, step.a, 126, 2) != _IMAGE:
-        return CONTINUE
-    element, start, base = 1 << _field(wave, step.b, 16, 2), _field(wave, step.a, 32, 32), _field(wave, step.a, 64, 57)
-    width, height = _field(wave, step.b, 112, 16) * element, _field(wave, step.b, 128, 16)
-    inside, stride = min(_field(wave, step.b, 48, 32) * element, width), _field(wave, step.b, 160, 48) * element
-    rows_inside, height = _field(wave, step.b, 80, 32) if height else 1, max(height, 1)
+        return state.CONTINUE
+    start = _field(wave, step.a, 32, 32)  # in LDS
+    base = _field(wave, step.a, 64, 57)  # in global memory
+    element = 1 << _field(wave, step.b, 16, 2)  # in bytes, as are width, inside and stride
+    width = _field(wave, step.b, 112, 16) * element
+    height = _field(wave, step.b, 128, 16)
+    inside = min(_field(wave, step.b, 48, 32) * element, width)  # the part of a row that lies in the tensor
+    stride = _field(wave, step.b, 160, 48) * element
+    rows_inside = _field(wave, step.b, 80, 32) if height else 1
+    height = max(height, 1)
     unit = 4 if (start | width | inside) & 3 == 0 else 1
     gather_or_iterate = _field(wave, step.a, 0, 32) != 1 or _field(wave, step.b, 18, 2) != 0
     if gather_or_iterate or _field(wave, step.b, 144, 16) or width * height > _MOST_UNITS * unit // 2:
-        group.trap = TENSOR_KIND
-        return TRAPPED
+        group.trap = state.TENSOR_KIND
+        return state.TRAPPED
     if not has_room(group, max(2 * width * height // unit, 2 * height)):
-        return NEEDS_TURN
+        return state.NEEDS_TURN
     interval = 3 + _field(wave, step.b, 22, 3)
     padding = 4 * (_field(wave, step.b, 25, 7) + 1) if _field(wave, step.b, 20, 1) and not step.z else 0
-    word, writes = stack(1), group.write_count
+    word = stack(1)
+    writes = group.write_count
     for r in range(height):
         for byte in range(0, width, unit):
-            place, held, status = r * width + byte, r < rows_inside and byte < inside, CONTINUE
+            place = r * width + byte
+            held = r < rows_inside and byte < inside
+            status = state.CONTINUE
             place += start + (place >> interval) * padding
             if not step.z:
                 word[0] = 0
                 status = read(group, base + r * stride + byte, unit * held, address_of(word))
-                if status == CONTINUE:
+                if status == state.CONTINUE:
                     write_unit(group, wave, step, place, unit, wide(word[0]))
             elif held:
                 word[0] = read_unit(group, wave, step, place, unit)
                 status = write(group, wave, base + r * stride + byte, unit, address_of(word), PLAIN)
-            if status != CONTINUE:
+            if status != state.CONTINUE:
                 group.write_count = writes
                 return status
-    wave.origin, kind, first = base, STORE if step.z else LOAD, group.access_count
+    wave.origin = base
+    kind = state.STORE if step.z else state.LOAD
+    first = group.access_count
     for r in range(height):
         kept = inside if r < rows_inside else 0
         note(group, wave, step, first, base + r * stride, kept, kind)
-        note(group, wave, step, first, base + r * stride + kept, width - kept, kind + STOPPED)
+        note(group, wave, step, first, base + r * stride + kept, width - kept, kind + state.STOPPED)
     if not step.z:
         count_passes(group, wave, step)
-    return CONTINUE
+    return state.CONTINUE
