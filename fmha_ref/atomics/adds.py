@@ -10,23 +10,25 @@ from fmha_ref.arith.scalar import SMALLEST_NORMAL, flush_below
 
 
 @inline
-def add_float32(old: np.float32, value: np.float32, input_limit: np.float32, result_limit: np.float32) -> np.float32:
+def add_float32(old: np.float32, value: np.float32, input_ftz: np.float32, result_ftz: np.float32) -> np.float32:
     """One add, for jitted code. The limits are `AtomicAdd.limits`."""
-    return flush_below(flush_below(old, input_limit) + flush_below(value, input_limit), result_limit)
+    return flush_below(flush_below(old, input_ftz) + flush_below(value, input_ftz), result_ftz)
 
 
 @jit
 def _add_rows(
-    words: np.ndarray, starts: np.ndarray, values: np.ndarray, input_limit: np.float32, result_limit: np.float32
+    words: np.ndarray, starts: np.ndarray, values: np.ndarray, input_ftz: np.float32, result_ftz: np.float32
 ) -> None:
     for r in range(len(starts)):
         target, source = words[starts[r] : starts[r] + values.shape[1]], values[r]
         for c in range(len(target)):
-            target[c] = add_float32(target[c], source[c], input_limit, result_limit)
+            target[c] = add_float32(target[c], source[c], input_ftz, result_ftz)
 
 
 @dataclass(frozen=True)
 class AtomicAdd:
+    """One kind of atomic add: the format in memory, and which float32 subnormals it flushes to zero."""
+
     name: str
     format: Format = FP32
     flush_inputs: bool = False
@@ -34,6 +36,7 @@ class AtomicAdd:
 
     @property
     def limits(self) -> tuple[np.float32, np.float32]:
+        """The sizes below which an input and a result are flushed. Each is 0 where nothing is."""
         return SMALLEST_NORMAL * self.flush_inputs, SMALLEST_NORMAL * self.flush_result
 
     def add_rows(self, elements: np.ndarray, starts: np.ndarray, values: np.ndarray) -> None:
