@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 U32 = 2**32
-REJECTED = 2**31  # CK adds this to the offset of a store whose coordinate test fails, and leaves it to the bound
+REJECTED = 2**31  # a kernel may add this to the offset of a store that fails a test, so that the bound stops it
 
 
 @dataclass(frozen=True)
