@@ -2,7 +2,8 @@
 
 Where the definition leaves a choice, it is the kernels':
 
-- Dropout keeps the elements that CK Tile's generator keeps, and `d` is rowsum(do * o) times 1 - dropout_p.
+- Dropout keeps the elements that the kernels' generator keeps (arith/philox.py).
+- With dropout, `d` is rowsum(do * o) times 1 - dropout_p.
 - Under a causal mask, ALiBi adds `slope * key`. That is `-slope * distance` plus a constant in each row, which stays
   in `lse`.
 - A row with no visible key has o = 0, and lse = -inf or its sink logit.

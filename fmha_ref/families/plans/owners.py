@@ -81,8 +81,8 @@ class AttentionPlan(Plan[AttentionLaunch]):
     def for_heads(self, heads: Selection, column_tested: frozenset[str] = frozenset()) -> "AttentionPlan":
         """The same plan, for a run in which only these heads' outputs must be written.
 
-        CK loads a tile's padding columns from beyond the row, and then selects zeros. For the tensors named as
-        `column_tested`, such a load is no fault.
+        A kernel may load a tile's padding columns from beyond the row, and then select zeros. For the tensors named
+        as `column_tested`, such a load is no fault.
         """
         return replace(self, owners=replace(self.owners, heads=heads, column_tested=column_tested))
 

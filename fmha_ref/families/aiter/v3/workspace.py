@@ -1,4 +1,10 @@
-"""Where the backward's atomics go: dq itself, or a dq_acc that AITER's host allocates."""
+"""Where the backward's atomics go: dq itself, or a dq_acc that AITER's host allocates.
+
+32-bit          float32 dq_acc [batch, heads, seqlen_q, hdim]; in group mode [heads, total_q, hdim]
+16-bit, native  16-bit dq_acc [batch, heads, max_seqlen_q rounded up to 16, the tile's hdim], also in group mode.
+                It is permuted in blocks of 16 rows, and dq_shuffle copies it to dq
+16-bit, other   dq itself, which the caller must have zeroed
+"""
 
 from dataclasses import replace
 
@@ -16,17 +22,21 @@ BLOCK_ROWS = 16
 
 
 def backward_tensors(request: Request, kernel: BackwardObject) -> tuple[Layout, ...]:
-    problem, element = request.problem, ELEMENTS[request.problem.dtype].dtype
-    layouts, follow = backward_layouts(problem, element), () if kernel.pads_lengths else ("dq", "dk", "dv")
-    layouts = tuple(replace(x, strides=strides_of(request, x.name)) if x.name in follow else x for x in layouts)
+    """The layouts of all tensors of a backward. If there is a dq_acc, it comes last."""
+    problem = request.problem
+    element = ELEMENTS[problem.dtype].dtype
+    layouts = backward_layouts(problem, element)
+    if not kernel.pads_lengths:  # the gradients must follow the inputs' order of axes
+        gradients = ("dq", "dk", "dv")
+        layouts = tuple(replace(x, strides=strides_of(request, x.name)) if x.name in gradients else x for x in layouts)
     if kernel.atomic_bits == 32:
         return (*layouts, layout_of(problem, "dq_acc", np.float32, Role.ZEROED, HEADS_FIRST, scratch=True))
     if not kernel.has_workspace:
         return tuple(replace(layout, role=Role.ZEROED) if layout.name == "dq" else layout for layout in layouts)
-    # In group mode too, each sequence has a slot of max_seqlen_q rows.
     axes = ("batch", "row", "head", "column")
     shape = (problem.batch, round_up(problem.host_seqlen_q, BLOCK_ROWS), problem.heads, kernel.hdim_q)
-    strides, swizzle = dense_strides(axes, shape, HEADS_FIRST), _swizzle(kernel.hdim_q)
+    strides = dense_strides(axes, shape, HEADS_FIRST)
+    swizzle = _swizzle(kernel.hdim_q)
     return (*layouts, Layout("dq_acc", element, Role.ZEROED, axes, shape, strides, swizzle=swizzle, scratch=True))
 
 
