@@ -208,6 +208,8 @@ class Lowerings:
         self.rules: list[tuple[re.Pattern[str], Lowering]] = []
 
     def __call__(self, pattern: str) -> Callable[[Lowering], Lowering]:
+        """A decorator that registers a lowering for the names that match."""
+
         def register(lowering: Lowering) -> Lowering:
             self.rules.append((re.compile(pattern), lowering))
             return lowering
