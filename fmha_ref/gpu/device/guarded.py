@@ -20,19 +20,30 @@ _FAILURE_ADVICE = "No output was read back. The emulator backend runs the same c
 
 
 class DeviceLaunch(Protocol):
-    """What a device needs of a launch. The members are those of `KernelLaunch`, but the image may be NVIDIA's."""
+    """What a device needs of a launch. Unlike a `KernelLaunch`, it may be for an NVIDIA GPU."""
 
     @property
-    def stage(self) -> str: ...
+    def stage(self) -> str:
+        """The name under which findings list it."""
+
     @property
-    def image(self) -> bytes: ...
+    def image(self) -> bytes:
+        """The code object."""
+
     @property
-    def kernel(self) -> str: ...
+    def kernel(self) -> str:
+        """The kernel's symbol."""
+
     @property
-    def grid(self) -> Dim3: ...
+    def grid(self) -> Dim3:
+        """The grid, in workgroups."""
+
     @property
-    def block(self) -> Dim3: ...
-    def arguments(self, bases: Bases) -> bytes: ...
+    def block(self) -> Dim3:
+        """A workgroup, in threads."""
+
+    def arguments(self, bases: Bases) -> bytes:
+        """The packed kernel arguments, for allocations at these addresses."""
 
 
 class GuardedRun:
