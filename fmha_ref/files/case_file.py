@@ -10,7 +10,7 @@ from fmha_ref.files.contents import Dump, Header
 from fmha_ref.files.dump import case_of_dump
 from fmha_ref.files.hints import Hints
 from fmha_ref.files.log import Log
-from fmha_ref.files.reading import reading
+from fmha_ref.files.plain_files import reading
 from fmha_ref.files.safetensors_file import read_metadata, read_safetensors, write_safetensors
 from fmha_ref.files.stored import describe
 from fmha_ref.problem.case import Case, Digits

@@ -11,9 +11,8 @@ from fmha_ref.files import numpy_file
 from fmha_ref.files.archive import open_archive
 from fmha_ref.files.case_file import dump_from, is_case
 from fmha_ref.files.contents import Dump
-from fmha_ref.files.plain_files import MAX_META_BYTES, read_bin, read_numbers, read_text
+from fmha_ref.files.plain_files import MAX_META_BYTES, read_bin, read_numbers, read_text, reading
 from fmha_ref.files.raw_export import is_manifest, read_raw
-from fmha_ref.files.reading import reading
 from fmha_ref.files.safe_pickle import Foreign
 from fmha_ref.files.safetensors_file import read_safetensors
 from fmha_ref.files.stored import Entries, describe

@@ -1,14 +1,18 @@
-"""Files that hold values and little else: raw `.bin`, AITER's `.bin` with `.meta`, and text such as CK's `savetxt`."""
+"""Files that hold values and little else: raw `.bin`, AITER's `.bin` with `.meta`, and text such as CK's `savetxt`.
+
+The readers of all other formats also take from here the way to open a file and to name it in an error.
+"""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from fmha_ref.files.digits import digits_of
-from fmha_ref.files.reading import reading
 from fmha_ref.files.stored import FLOAT4, TYPE_OF_TORCH, RawBytes, TextValues, describe, from_bytes, unpack_float4
-from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.errors import BadInput, FmhaError
 
 MAX_META_BYTES = 2**16
 
@@ -16,14 +20,50 @@ _SETTING = re.compile(r"""["']?([\w.]+)["']?\s*[:=]([^#]*)""")
 _NUMBER = re.compile(r"[-+]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]+)?|inf(?:inity)?|nan)")
 
 
+@contextmanager
+def errors_about(subject: str | Path) -> Iterator[None]:
+    """Put `subject` before the message of any of our errors that the block raises."""
+    try:
+        yield
+    except FmhaError as error:
+        raise type(error)(f"{subject}: {error}") from error
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn whatever goes wrong while the block reads `path` into one message that names the file."""
+    with errors_about(path):
+        try:
+            if not path.is_file():  # a pipe or a device would block, or never end
+                raise BadInput("it is not a file" if path.exists() else "there is no such file")
+            if not path.stat().st_size:
+                raise BadInput("the file is empty")
+            yield
+        except OSError as error:
+            raise BadInput(f"cannot read it: {error.strerror or error}") from error
+        except MemoryError as error:
+            raise BadInput("it does not fit in this machine's memory") from error
+
+
+def check_format(found: object, expected: str) -> None:
+    """Refuse a file whose `format` field is not the one that this version reads."""
+    if found != expected:
+        raise BadInput(
+            f"its format is {describe(found)}, and this version reads {expected}. For a newer one, upgrade fmha-ref"
+        )
+
+
 def read_text(path: Path, limit: int | None = None) -> str:
-    """UTF-8, with any line ends."""
+    """Read UTF-8, with or without a byte order mark, and with any line ends. `limit` is in bytes."""
     if limit is not None and path.stat().st_size > limit:
         raise BadInput(f"{path.name} has {path.stat().st_size} bytes; the limit for such a file is {limit}")
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        raise BadInput(f"byte {error.start} of {path.name} is not UTF-8: save the text as UTF-8") from error
+        raise BadInput(
+            f"byte {error.start} of {path.name} is not UTF-8: save the text as UTF-8. "
+            "In Windows PowerShell, `>` writes UTF-16, so use `| Out-File -Encoding utf8`"
+        ) from error
 
 
 def read_settings(path: Path) -> tuple[tuple[str, str], ...]:

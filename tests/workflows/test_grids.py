@@ -47,6 +47,11 @@ def test_a_name_depends_on_its_point_alone():
     assert name_of(small[0]) == name_of(large[1]) != name_of(large[0])
 
 
+def test_the_digest_is_the_one_in_stored_sweep_results():
+    grid = Grid(KERNEL + "seed = {from = 1, to = 3}\n[[cases]]\nscale = [1, 0.5]\n[[cases]]\nhdim = 32")
+    assert grid.digest == "d1e8f31e894edb133488002fe4bf1a39ee1f66d934765e9a363a3dab609011c3"
+
+
 def test_the_kernel_flag_replaces_the_whole_axis():
     grid = Grid('kernel = ["ck_tile:gfx942", "ck_tile:gfx950"]\nseed = [1, 2]', "flash_attn_2:sm90")
     assert column(grid, "kernel", "seed") == [("flash_attn_2:sm90", 1), ("flash_attn_2:sm90", 2)]
@@ -69,33 +74,35 @@ def test_ordinary_variants_give_the_same_grid(tmp_path, data):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("# x = 1\n\nseqlenq = 3", "line 4: there is no key 'seqlenq'. Did you mean seqlen_q"),
-        ("causal = true", "line 2: .*Did you mean mask"),
-        ("[[cases]]\nhdim = 64\n[[cases]]\nhdim = [64, 600]", "line 5, hdim: 600 is not a whole number from 1 to 512"),
-        ("shapes = [\n{heads = 1},\n{heads = true},\n]", "line 4, heads: true is not a whole number"),
-        ('seqlen_q = "100,33"', "line 2, seqlen_q: .* is not a length.*without quotes"),
-        ("hdim = 64.0", "line 2, hdim"),
-        ("scale = nan", "line 2, scale"),
-        ("seed = []", "line 2, seed: the list is empty"),
-        ("seed = {from = 5, to = 1}", "line 2, seed: a range runs upwards"),
-        ("seed = {start = 5}", "line 2, seed: a range is written"),
-        ("dtype = bf16", "line 2, 'dtype = bf16', is not TOML.*quotes"),
-        ("seed = 1\nseed = 2", "line 3, 'seed = 2', .*given twice"),
-        ("kv-heads = 1\nkv_heads = 1", "line 3: kv_heads is also set on line 2"),
-        ("[a]\nseed = 1\n[b]\nseed = 2", "line 5: seed is also set on line 3"),
-        ("seed = [1, 2]\n[[cases]]\nseed = 3", "line 4: seed would repeat its cases"),
-        ("seed = 1\nheads = [2, 3]\nkv_heads = 2", "kv_heads on line 4: 3 query heads are not a multiple"),
-        ("window = [3, 4]", "window on line 2: .*needs a mask"),
-        ("\n[[seed]]\nheads = 1", "line 3, seed"),
-        ('[[cases]]\nkernel = "ck_tile:gfx942,verison=2025"', "line 3, kernel: .*Did you mean version"),
-        ('[[cases]]\nkernel = "ck_tile:gfx942,version=2027"', "line 3, kernel: version=2027"),
-        ('format = "fmha-ref-grid/2"', "line 2: format"),
+        ("# x = 1\n\nseqlenq = 3", "^seqlenq: there is no such key. Did you mean seqlen_q"),
+        ("causal = true", "^causal: .*Did you mean mask"),
+        ("[[cases]]\nhdim = 64\n[[cases]]\nhdim = [64, 600]", r"^cases\[1\].hdim: 600 is not .* from 1 to 512"),
+        ("shapes = [\n{heads = 1},\n{heads = true},\n]", r"^shapes\[1\].heads: true is not a whole number"),
+        ('seqlen_q = "100,33"', "^seqlen_q: .* is not a length.*without quotes"),
+        ("hdim = 64.0", "^hdim"),
+        ("scale = nan", "^scale"),
+        ("seed = []", "^seed: the list is empty"),
+        ("seed = {from = 5, to = 1}", "^seed: a range runs upwards"),
+        ("seed = {start = 5}", "^seed: a range is written"),
+        ("dtype = bf16", "not TOML.*line 2,.*quotes"),
+        ("seed = 1\nseed = 2", "not TOML.*line 3,.*only once"),
+        ("kv-heads = 1\nkv_heads = 1", "^kv-heads and kv_heads both set kv_heads"),
+        ("[a]\nseed = 1\n[b]\nseed = 2", "^a.seed and b.seed both set seed"),
+        ("seed = [1, 2]\n[[cases]]\nseed = 3", r"^cases\[0\].seed would repeat its cases"),
+        ("seed = 1\nheads = [2, 3]\nkv_heads = 2", "^heads, kv_heads: 3 query heads are not a multiple"),
+        ("window = [3, 4]", "^window: .*needs a mask"),
+        ("\n[[seed]]\nheads = 1", "^seed: "),
+        ('[[cases]]\nkernel = "ck_tile:gfx942,verison=2025"', r"^cases\[0\].kernel: .*Did you mean version"),
+        ('[[cases]]\nkernel = "ck_tile:gfx942,version=2027"', r"^cases\[0\].kernel: version=2027"),
+        ('format = "fmha-ref-grid/2"', "its format is 'fmha-ref-grid/2'"),
         ("seed = {from = 0, to = 9999}\nseqlen_q = {from = 1, to = 9999}", "99,990,000 cases"),
         ("x = " + "[" * 5000 + "]" * 5000, "nests too deeply"),
+        ("[[seed]]\n[seed" + ".x" * 2000 + "]", "nests too deeply|^seed: "),
+        ("seed = " + "9" * 5000, "not TOML.*digits"),
     ],
-    ids=range(23),
+    ids=range(25),
 )
-def test_a_mistake_names_its_key_and_line(text, message):
+def test_a_mistake_names_the_path_of_its_key(text, message):
     with pytest.raises(BadInput, match=message):
         Grid(KERNEL + text)
 

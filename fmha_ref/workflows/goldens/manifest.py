@@ -10,8 +10,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from fmha_ref.files.plain_files import read_text
-from fmha_ref.files.reading import reading
+from fmha_ref.files.plain_files import read_text, reading
 from fmha_ref.files.stored import describe
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.verify.bits import is_nan

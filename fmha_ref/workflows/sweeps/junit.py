@@ -2,53 +2,50 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from xml.etree.ElementTree import Element, SubElement, tostring
 
-from fmha_ref.files.atomic_write import write_text
+import junitparser
+
+from fmha_ref.files.atomic_write import atomic_write
 from fmha_ref.workflows.sweeps.job import Record
 
-_TAGS = {"fail": "failure", "error": "error", "skip": "skipped"}
-_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+_RESULTS = {"fail": junitparser.Failure, "error": junitparser.Error, "skip": junitparser.Skipped}
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")  # junitparser does not escape these
 
 
 def write_junit(path: Path, name: str, records: Iterable[Record], sweep: str, overwrite: bool = False) -> None:
-    """A sweep may replace its own earlier report, and another file only with `overwrite`."""
-    root = Element("testsuites")
-    suite, counts, cases, seconds = SubElement(root, "testsuite", name=name), Counter[str](), {}, 0.0
-    for record in records:
-        counts[record["status"]] += 1
-        seconds += record["seconds"]
-        cases[record["index"]] = _test_case(record)
-    suite.extend(case for _, case in sorted(cases.items()))
-    totals = {"tests": counts.total(), "failures": counts["fail"], "errors": counts["error"], "skipped": counts["skip"]}
-    suite.attrib |= {key: str(count) for key, count in totals.items()} | {"time": f"{seconds:.3f}"}
-    text = _header(sweep) + _NOT_XML.sub("?", tostring(root, "unicode")) + "\n"
-    write_text(path, text, overwrite or is_report_of(path, sweep))
+    """Write one test case for each record. Only this sweep's earlier report is replaced without `overwrite`."""
+    by_index = {record["index"]: _test_case(record) for record in records}
+    suite = junitparser.TestSuite(_NOT_XML.sub("?", name))
+    suite.add_testcases([by_index[index] for index in sorted(by_index)])
+    report = junitparser.JUnitXml()
+    report.add_testsuite(suite)
+    with atomic_write(path, overwrite or is_report_of(path, sweep)) as stream:
+        stream.write(_header(sweep) + report.tostring() + b"\n")
 
 
 def is_report_of(path: Path, sweep: str) -> bool:
+    """Whether the file is a report that this sweep wrote."""
     if not path.is_file():
         return False
-    header = _header(sweep).encode()
     with path.open("rb") as stream:
-        return stream.read(len(header)) == header
-
-
-def _header(sweep: str) -> str:
-    return f'<?xml version="1.0" encoding="utf-8"?>\n<!-- fmha-ref sweep {sweep} -->\n'
-
-
-def _test_case(record: Record) -> Element:
-    case = Element(
-        "testcase", classname=record["point"]["kernel"], name=record["name"], time=f"{record['seconds']:.3f}"
-    )
-    if tag := _TAGS.get(record["status"]):
-        SubElement(case, tag, message=headline(record)).text = f"{json.dumps(record['point'])}\n{record['message']}"
-    return case
+        return stream.read(len(_header(sweep))) == _header(sweep)
 
 
 def headline(record: Record) -> str:
-    return str(record.get("verdict") or record["message"].partition("\n")[0])
+    """One line about a case that did not pass."""
+    return record.get("verdict") or record["message"].partition("\n")[0]
+
+
+def _header(sweep: str) -> bytes:
+    return f'<?xml version="1.0" encoding="utf-8"?>\n<!-- fmha-ref sweep {sweep} -->\n'.encode()
+
+
+def _test_case(record: Record) -> junitparser.TestCase:
+    case = junitparser.TestCase(record["name"], record["point"]["kernel"], round(record["seconds"], 3))
+    if record["status"] != "pass":
+        result = _RESULTS[record["status"]](_NOT_XML.sub("?", headline(record)))
+        result.text = _NOT_XML.sub("?", f"{json.dumps(record['point'])}\n{record['message']}")
+        case.result = [result]
+    return case
