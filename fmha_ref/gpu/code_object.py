@@ -125,7 +125,11 @@ def _parse(image: bytes, label: str) -> CodeObject:
         elf: Any = ELFFile(io.BytesIO(image))
         if elf["e_machine"] != "EM_AMDGPU" or elf["e_type"] != "ET_DYN":
             raise BadInput(f"{label} is not a linked AMDGPU code object: it is {elf['e_type']} for {elf['e_machine']}")
-        metadata = msgpack.unpackb(_metadata_note(elf), strict_map_key=False)
+        notes = (note for part in elf.iter_segments("PT_NOTE") for note in part.iter_notes())
+        note = next((note for note in notes if note["n_type"] == _METADATA_NOTE), None)
+        if note is None:
+            raise ValueError("it has no metadata note")
+        metadata = msgpack.unpackb(bytes(note["n_descdata"]), strict_map_key=False)
         segments = tuple(
             _segment(image, part["p_vaddr"], part["p_offset"], part["p_filesz"])
             for part in elf.iter_segments("PT_LOAD")
@@ -146,14 +150,6 @@ def _arch(machine: int, metadata: Mapping[str, object]) -> str:
     """The note of a kernel that was written in assembly may name no target, so the ELF header comes first."""
     named = str(metadata.get("amdhsa.target", "")).partition("--")[2].partition(":")[0]
     return _MACHINES.get(machine) or named or f"EF_AMDGPU_MACH {machine:#x}"
-
-
-def _metadata_note(elf: Any) -> bytes:
-    for segment in elf.iter_segments("PT_NOTE"):
-        for note in segment.iter_notes():
-            if note["n_type"] == _METADATA_NOTE:
-                return bytes(note["n_descdata"])
-    raise ValueError("it has no metadata note")
 
 
 def _segment(image: bytes, address: int, offset: int, size: int) -> Segment:

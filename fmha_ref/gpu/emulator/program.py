@@ -145,7 +145,7 @@ class _Decoder:
         return Lowered((Step(control.branch, a=register, y=bits, z=if_set),), 0)
 
     def _jump(self, register: int) -> Lowered:
-        """To a computed address, as in a long branch. Any instruction may then be reached."""
+        """To a computed address, as in a long branch. Every instruction can then be reached."""
         if not self.jumps:
             self.jumps = True
             self.pending += [(address, 0) for address in reversed(self.listing)]

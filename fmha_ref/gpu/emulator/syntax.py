@@ -55,7 +55,7 @@ def operand(text: str) -> AsmOperand:
     """Parse one operand, such as `-|v3|`, `s[4:7]` or `0x10`."""
     for pattern, flag in _WRAPPERS.items():
         if found := re.fullmatch(pattern, text):
-            changes: dict[str, Any] = {flag: True}
+            changes: Modifiers = {flag: True}
             return replace(operand(found[found.lastindex or 1]), **changes)
     if text in _NAMED:
         return AsmOperand("s", *_NAMED[text])
