@@ -1,14 +1,24 @@
 """`aiter`'s attention functions, on the kernel that AITER picks for each call (ROCm/aiter e4048607a5)."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-from fmha_ref.compat.call import Call, Tensor, common_options, group_options, refuse_paging, window_of
+from fmha_ref.compat.call import (
+    Call,
+    Keywords,
+    Outputs,
+    Tensor,
+    common_options,
+    group_options,
+    refuse_paging,
+    window_of,
+)
 from fmha_ref.compat.target import current, modelling
 from fmha_ref.families.aiter.host_arguments import value_of, with_call
 from fmha_ref.families.aiter.releases import release_of
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NotModelled
+from fmha_ref.problem.masks import CAUSAL, UNBOUNDED
 
 __all__ = [
     "flash_attn_fp8_pertensor_func",
@@ -22,7 +32,7 @@ _UPSTREAM_NAMES = {"sink_tokens": "window_size[2]", "softcap": "logits_soft_cap"
 
 
 def _spec(how_v3_bf16_cvt: int | None = 1, num_splits: int = 0) -> Spec:
-    """A rounding that the user's spec names wins over the call's."""
+    """The spec for a call with these arguments. A rounding that the user's spec names wins over the call's."""
     spec = current().spec("aiter")
     how_v3_bf16_cvt = 1 if how_v3_bf16_cvt is None else how_v3_bf16_cvt
     is_default = value_of("how_v3_bf16_cvt", how_v3_bf16_cvt) == "nearest_away"
@@ -33,34 +43,49 @@ def _spec(how_v3_bf16_cvt: int | None = 1, num_splits: int = 0) -> Spec:
 
 
 def _call(
-    spec: Spec, options: dict[str, Any], causal: bool, window_size: Any, seqlen_k: int, sink: Tensor, **forward: Any
+    spec: Spec,
+    options: Keywords,
+    causal: bool,
+    window_size: Sequence[int],
+    seqlen_k: int,
+    sink: Tensor | None,
+    **forward: float,
 ) -> Call:
-    """AITER's autograd gives its backward none of `forward`. The sink logits are in `lse`, so those do no harm."""
+    """`forward` holds the options that AITER's autograd does not give its backward.
+
+    The backward is not given the sink logits either. That does no harm, since `lse` includes them.
+    """
     window = window_of(window_size, causal, seqlen_k)
-    tokens = int(window_size[2]) if len(window_size) > 2 and window[0] >= 0 else 0
-    dropped = "cu_seqlens_q" in options and tokens >= seqlen_k  # only the varlen functions do this
-    forward["sink_tokens"] = 0 if dropped else tokens
+    sink_tokens = int(window_size[2]) if len(window_size) > 2 and window[0] >= 0 else 0
+    if "cu_seqlens_q" in options and sink_tokens >= seqlen_k:  # only the varlen functions drop them
+        sink_tokens = 0
+    forward["sink_tokens"] = sink_tokens
     lost = tuple(_UPSTREAM_NAMES.get(name, name) for name, value in forward.items() if value)
     return Call(spec, options | {"window": window}, forward | {"sink": None if sink is None else sink.float()}, lost)
 
 
 def _results(
-    call: Call, qkv: tuple[Tensor, Tensor, Tensor], bias: Tensor, seqlen_k: int, with_lse: bool, with_bytes: bool
+    call: Call, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, seqlen_k: int, with_lse: bool, with_bytes: bool
 ) -> list[Tensor]:
-    q, k, v = qkv
     if not with_lse and bias is None and _takes_opus(call, q, v):
         raise NotModelled("without return_lse AITER runs fmha_fwd_bf16_opus for this call, which is not modelled")
     out, lse = call(q, k, v, bias)
-    return [out, *([lse] if with_lse else []), *([call.dropout_bytes(q, seqlen_k)] if with_bytes else [])]
+    results = [out, lse] if with_lse else [out]
+    if with_bytes:
+        results.append(call.dropout_bytes(q, seqlen_k))
+    return results
 
 
 def _takes_opus(call: Call, q: Tensor, v: Tensor) -> bool:
-    """The family `aiter` always stores LSE, so it never meets this kernel."""
-    spec, options = call.spec, call.options
-    build = (spec.family, spec.arch) == ("aiter", "gfx950") and release_of(spec).opus_forward
-    plain = options["alibi_slopes"] is None and not options["dropout_p"] and options["window"] in ((-1, -1), (-1, 0))
-    plain &= call.forward_options["sink"] is None and not call.forward_options.get("softcap")
-    return build and plain and (str(q.dtype), q.shape[-1], v.shape[-1]) == ("torch.bfloat16", 192, 128)
+    """Whether AITER picks its opus kernel, which stores no LSE. The family `aiter` always asks for LSE."""
+    if (call.spec.family, call.spec.arch) != ("aiter", "gfx950") or not release_of(call.spec).opus_forward:
+        return False
+    options = call.options | call.forward_options
+    if options["alibi_slopes"] is not None or options["sink"] is not None:
+        return False
+    if options["dropout_p"] or options.get("softcap") or options["window"] not in (UNBOUNDED, CAUSAL):
+        return False
+    return (str(q.dtype), q.shape[-1], v.shape[-1]) == ("torch.bfloat16", 192, 128)
 
 
 def _two_dimensional(bias: Tensor) -> Tensor:
@@ -76,25 +101,25 @@ def flash_attn_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Any = (-1, -1, 0),
-    bias: Tensor = None,
-    alibi_slopes: Tensor = None,
+    window_size: Sequence[int] = (-1, -1, 0),
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
     deterministic: bool = True,
     return_lse: bool = False,
     return_attn_probs: bool = False,
     how_v3_bf16_cvt: int = 1,
-    cu_seqlens_q: Tensor = None,
-    cu_seqlens_kv: Tensor = None,
-    sink_ptr: Tensor = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_kv: Tensor | None = None,
+    sink_ptr: Tensor | None = None,
     num_splits: int = 0,
-) -> Any:
-    """On `[batch, seqlen, heads, dim]`. Gives `out`, and after it `lse` and dropout's bytes if they are asked for."""
+) -> Outputs:
+    """Attention on `[batch, seqlen, heads, dim]`. Gives `out`, then `lse` and dropout's bytes if asked for."""
     if cu_seqlens_q is not None or cu_seqlens_kv is not None:
         raise NotModelled("cu_seqlens_q and cu_seqlens_kv ask for a padded batch, which is not modelled")
     options = common_options(q, dropout_p, softmax_scale, alibi_slopes, deterministic)
     call = _call(_spec(how_v3_bf16_cvt, num_splits), options, causal, window_size, k.shape[1], sink_ptr)
     bias = None if bias is None else _two_dimensional(bias)[None, None]
-    out, *more = _results(call, (q, k, v), bias, k.shape[1], return_lse, return_attn_probs)
+    out, *more = _results(call, q, k, v, bias, k.shape[1], return_lse, return_attn_probs)
     return (out, *more) if more else out
 
 
@@ -111,31 +136,30 @@ def flash_attn_varlen_func(
     softmax_scale: float | None = None,
     logits_soft_cap: float = 0.0,
     causal: bool = False,
-    window_size: Any = (-1, -1, 0),
-    bias: Tensor = None,
-    alibi_slopes: Tensor = None,
+    window_size: Sequence[int] = (-1, -1, 0),
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     return_attn_probs: bool = False,
     how_v3_bf16_cvt: int = 1,
-    block_table: Tensor = None,
-    out: Tensor = None,
-    cu_seqlens_q_padded: Tensor = None,
-    cu_seqlens_k_padded: Tensor = None,
-    sink_ptr: Tensor = None,
-) -> Any:
-    """On `[total, heads, dim]`."""
+    block_table: Tensor | None = None,
+    out: Tensor | None = None,
+    cu_seqlens_q_padded: Tensor | None = None,
+    cu_seqlens_k_padded: Tensor | None = None,
+    sink_ptr: Tensor | None = None,
+) -> Outputs:
+    """Attention on packed sequences, `[total, heads, dim]`. Gives what `flash_attn_func` gives."""
     refuse_paging(block_table)
     options = common_options(q, dropout_p, softmax_scale, alibi_slopes, deterministic)
     options |= group_options("q", cu_seqlens_q, max_seqlen_q, cu_seqlens_q_padded)
     options |= group_options("k", cu_seqlens_k, max_seqlen_k, cu_seqlens_k_padded)
-    options |= {"max_seqlen_q": int(max_seqlen_q), "max_seqlen_k": int(max_seqlen_k)}
     forward = {"softcap": logits_soft_cap, "min_seqlen_q": min_seqlen_q}
     call = _call(_spec(how_v3_bf16_cvt), options, causal, window_size, int(max_seqlen_k), sink_ptr, **forward)
     if bias is not None:
         bias = _two_dimensional(bias)[None, : len(q), : int(cu_seqlens_k.diff().max())]
         call = replace(call, lost=(*call.lost, "bias"))
-    result, *more = _results(call, (q, k, v), bias, int(max_seqlen_k), return_lse, return_attn_probs)
+    result, *more = _results(call, q, k, v, bias, int(max_seqlen_k), return_lse, return_attn_probs)
     if out is not None:
         if (out.shape, out.dtype) != (result.shape, result.dtype):
             raise BadInput(f"out is {out.dtype} {list(out.shape)}; it must be {result.dtype} {list(result.shape)}")
@@ -151,11 +175,11 @@ def flash_attn_fp8_pertensor_func(
     k_descale: Tensor,
     v_descale: Tensor,
     causal: bool = False,
-    window_size: Any = (-1, -1, 0),
+    window_size: Sequence[int] = (-1, -1, 0),
     softmax_scale: float | None = None,
-    sink_ptr: Tensor = None,
+    sink_ptr: Tensor | None = None,
 ) -> Tensor:
-    """On 8-bit `[batch, seqlen, heads, dim]`, with one scale for each tensor. Gives `out` in bf16."""
+    """Attention on fp8 `[batch, seqlen, heads, dim]`, with one scale for each tensor. Gives `out` in bf16."""
     options = common_options(q, 0.0, softmax_scale, None, False)
     options |= {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
     return _call(_spec(), options, causal, window_size, k.shape[1], sink_ptr)(q, k, v)[0]
@@ -175,14 +199,13 @@ def flash_attn_varlen_fp8_pertensor_func(
     min_seqlen_q: int = 0,
     logits_soft_cap: float = 0.0,
     causal: bool = False,
-    window_size: Any = (-1, -1, 0),
+    window_size: Sequence[int] = (-1, -1, 0),
     softmax_scale: float | None = None,
-    sink_ptr: Tensor = None,
+    sink_ptr: Tensor | None = None,
 ) -> Tensor:
-    """The same on `[total, heads, dim]`."""
+    """Attention on packed fp8 sequences, `[total, heads, dim]`, with one scale for each tensor."""
     options = common_options(q, 0.0, softmax_scale, None, False)
     options |= {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
     options |= group_options("q", cu_seqlens_q, max_seqlen_q) | group_options("k", cu_seqlens_k, max_seqlen_k)
-    options |= {"max_seqlen_q": int(max_seqlen_q), "max_seqlen_k": int(max_seqlen_k)}
     forward = {"softcap": logits_soft_cap, "min_seqlen_q": min_seqlen_q}
     return _call(_spec(), options, causal, window_size, int(max_seqlen_k), sink_ptr, **forward)(q, k, v)[0]

@@ -1,8 +1,7 @@
-"""What both upstreams do around their kernels: padding, windows, dropout's state and its bytes, and autograd."""
+"""What flash_attn and aiter both do around a kernel: padding, windows, dropout's state and bytes, and autograd."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
@@ -12,52 +11,63 @@ from fmha_ref.arith.philox import dropout_bytes
 from fmha_ref.compat.target import Target, current
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, FaultyKernel, NotModelled, missing_extra
+from fmha_ref.problem.masks import resolve_mask
+from fmha_ref.problem.problem import Unchecked
 from fmha_ref.verify.faults import assess
 
 try:
     import torch
+    from torch import Tensor
+    from torch.autograd.function import FunctionCtx
 except ImportError as error:
     raise ModuleNotFoundError(str(missing_extra("torch", "A drop-in function")), name="torch") from error
 
-Tensor = Any  # torch's
+Keywords = dict[str, Unchecked]  # of fmha_ref.forward and fmha_ref.backward
+Outputs = Tensor | tuple[Tensor, ...]  # `out`, alone or with what else the caller asked for
 HDIM_MULTIPLE = 8
 
 
 @dataclass(frozen=True)
 class Call:
-    """One call of an attention function, but for the tensors that get a gradient."""
+    """One call of an attention function, without the tensors that get a gradient."""
 
     spec: Spec
-    options: Mapping[str, Any]  # of fmha_ref.forward and fmha_ref.backward
-    forward_options: Mapping[str, Any] = field(default_factory=dict)  # what the forward is given otherwise
+    options: Keywords
+    forward_options: Keywords = field(default_factory=dict)  # for the forward alone; they override `options`
     lost: tuple[str, ...] = ()  # arguments that upstream does not pass on to its backward
     target: Target = field(default_factory=current)
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor = None) -> tuple[Tensor, Tensor]:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """`out` and `lse`. Head dims are padded with zeros to a multiple of 8, so a kernel sees the padded ones."""
-        padded = (torch.nn.functional.pad(x, (0, n)) if (n := -x.shape[-1] % HDIM_MULTIPLE) else x for x in (q, k, v))
-        out, lse = _Attention.apply(self, *padded, bias)
+        out, lse = _Attention.apply(self, _padded(q), _padded(k), _padded(v), bias)
         return out[..., : v.shape[-1]], lse
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Run the model's forward on padded tensors."""
         options = {**self.options, **self.forward_options}
-        result = self._kept(attention.forward(q, k, v, kernel=str(self.spec), bias=bias, **options))
+        result = self._checked(attention.forward(q, k, v, kernel=str(self.spec), bias=bias, **options))
         return result.o, result.tensors.get("lse")
 
-    def backward(self, do: Tensor, q: Tensor, k: Tensor, v: Tensor, o: Tensor, lse: Tensor, bias: Tensor) -> Result:
-        if lost := " or ".join(self.lost):
+    def backward(
+        self, do: Tensor, q: Tensor, k: Tensor, v: Tensor, o: Tensor, lse: Tensor, bias: Tensor | None
+    ) -> Result:
+        """Run the model's backward on padded tensors."""
+        if self.lost:
+            lost = " or ".join(self.lost)
             raise NotModelled(f"upstream's backward is not given {lost}, so its gradients are not those of this call")
-        # Upstream's gradients are `empty_like` their inputs, and dispatchers compare strides. GQA's are summed later.
-        likes = {"dq": q} | ({"dk": k, "dv": v} if q.shape[-2] == k.shape[-2] else {})
+        # Upstream allocates each gradient with `empty_like`, and dispatchers compare strides. Under GQA the kernel
+        # writes dk and dv to other buffers, which are summed later.
+        likes = {"dq": q, "dk": k, "dv": v} if q.shape[-2] == k.shape[-2] else {"dq": q}
         empties = {name: torch.empty_like(x, device="meta") for name, x in likes.items() if x.stride(-1) == 1}
         memory = {name: {"strides": x.stride()} for name, x in empties.items() if not x.is_contiguous()}
         options = {**self.options, "bias": bias, "memory": memory}
-        return self._kept(attention.backward(do, q, k, v, o, lse, kernel=str(self.spec), **options))
+        return self._checked(attention.backward(do, q, k, v, o, lse, kernel=str(self.spec), **options))
 
-    def _kept(self, result: Result) -> Result:
+    def _checked(self, result: Result) -> Result:
         if self.target.calls is not None:
             self.target.calls.append(result)
-        if not self.target.accepts_faulty and (faults := assess(result._run)):
+        faults = None if self.target.accepts_faulty else assess(result._run)
+        if faults:
             reasons = "\n".join(replace(faults, warnings=(), known=()).lines())
             raise FaultyKernel(
                 f"{result.kernel} is wrong on this call, so a GPU would be too.\n{reasons}\n"
@@ -69,7 +79,8 @@ class Call:
         """What CK returns as `S_dmask`: its random bytes. Without dropout, nothing."""
         if not self.options["dropout_p"]:
             return q.new_empty(0)
-        state, heads = (self.options["dropout_seed"], self.options["dropout_offset"]), q.shape[-2]
+        state = (self.options["dropout_seed"], self.options["dropout_offset"])
+        heads = q.shape[-2]
         if q.ndim == 4:
             drawn = np.zeros((len(q), heads, q.shape[1], seqlen_k), np.uint8)
             sequences = list(drawn)
@@ -84,7 +95,9 @@ class Call:
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: FunctionCtx, call: Call, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         out, lse = call.forward(q, k, v, bias)
         ctx.call = call
         ctx.save_for_backward(q, k, v, out, lse, bias)
@@ -92,43 +105,56 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, do: Tensor, dlse: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: FunctionCtx, do: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
         """As upstream, this takes no gradient through `lse`."""
         grads = ctx.call.backward(do, *ctx.saved_tensors)
         return None, grads.dq, grads.dk, grads.dv, grads.tensors.get("dbias")
 
 
+def _padded(x: Tensor) -> Tensor:
+    padding = -x.shape[-1] % HDIM_MULTIPLE
+    return torch.nn.functional.pad(x, (0, padding)) if padding else x
+
+
 def common_options(
-    q: Tensor, dropout_p: float, softmax_scale: float | None, alibi_slopes: Tensor, deterministic: bool
-) -> dict[str, Any]:
-    """The default scale is that of the head dim before padding."""
-    scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
-    options = {"softmax_scale": scale, "alibi_slopes": alibi_slopes, "deterministic": deterministic}
+    q: Tensor, dropout_p: float, softmax_scale: float | None, alibi_slopes: Tensor | None, deterministic: bool
+) -> Keywords:
+    """The arguments that every function has. The default scale is that of the head dim before padding."""
+    options: Keywords = {
+        "softmax_scale": q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale,
+        "alibi_slopes": alibi_slopes,
+        "deterministic": deterministic,
+        "dropout_p": dropout_p,
+    }
     if dropout_p:
-        # A GPU's generator cannot be asked here. The CPU's, too, repeats after manual_seed and moves on with each call.
-        fixed = current().rng_state
-        seed, offset = (torch.initial_seed(), 4 * torch.randint(2**40, (), device="cpu")) if fixed is None else fixed
+        state = current().rng_state
+        if state is None:  # The CPU's generator, like a GPU's, repeats after manual_seed and moves on with each call.
+            state = (torch.initial_seed(), 4 * torch.randint(2**40, (), device="cpu"))
+        seed, offset = state
         options |= {"dropout_seed": int(seed) % 2**64, "dropout_offset": int(offset) % 2**64}
-    return options | {"dropout_p": dropout_p}
+    return options
 
 
-def window_of(window_size: Any, causal: bool, seqlen_k: int) -> tuple[int, int]:
-    """A side that reaches `seqlen_k` counts as unbounded, even where more query rows than keys make that differ."""
-    left, right = (-1 if int(side) >= seqlen_k else int(side) for side in (window_size[0], window_size[1]))
-    return left, 0 if causal else right
+def window_of(window_size: Sequence[int], causal: bool, seqlen_k: int) -> tuple[int, int]:
+    """The window that upstream's host passes on. It drops a side that reaches `seqlen_k`, even one that hides keys."""
+    sides = [-1 if int(side) >= seqlen_k else int(side) for side in (window_size[0], window_size[1])]
+    return resolve_mask(window=sides, causal=causal).window
 
 
-def group_options(
-    side: str, cu_seqlens: Tensor, max_seqlen: int, cu_seqlens_padded: Tensor = None
-) -> dict[str, Tensor]:
+def group_options(side: str, cu_seqlens: Tensor, max_seqlen: int, cu_seqlens_padded: Tensor | None = None) -> Keywords:
+    """A varlen function's arguments for the side `q` or `k`."""
     lengths = cu_seqlens.diff()
-    if len(lengths) and (longest := int(lengths.max())) > max_seqlen:
-        raise BadInput(f"max_seqlen_{side} is {max_seqlen}, but cu_seqlens_{side} has a sequence of {longest}")
-    if cu_seqlens_padded is None:
-        return {f"cu_seqlens_{side}": cu_seqlens}
-    return {f"cu_seqlens_{side}": cu_seqlens_padded, f"seqlens_{side}": lengths}
+    if len(lengths) and int(lengths.max()) > max_seqlen:
+        raise BadInput(
+            f"max_seqlen_{side} is {max_seqlen}, but cu_seqlens_{side} has a sequence of {int(lengths.max())}"
+        )
+    options: Keywords = {f"max_seqlen_{side}": int(max_seqlen), f"cu_seqlens_{side}": cu_seqlens}
+    if cu_seqlens_padded is not None:
+        options |= {f"cu_seqlens_{side}": cu_seqlens_padded, f"seqlens_{side}": lengths}
+    return options
 
 
-def refuse_paging(block_table: Tensor) -> None:
+def refuse_paging(block_table: Tensor | None) -> None:
+    """Raise NotModelled if a block table is given."""
     if block_table is not None:
         raise NotModelled("block_table asks for paged KV, which is not modelled")

@@ -18,13 +18,15 @@ DEFAULT_ARCH = "gfx942"
 
 @dataclass(frozen=True)
 class Target:
+    """The arguments of the innermost `modelling` block."""
+
     kernel: str | None = None
     rng_state: tuple[int, int] | None = None
     calls: list[Result] | None = None
     accepts_faulty: bool = False
 
     def spec(self, family: str) -> Spec:
-        """`family` is for a text that names only an architecture, and perhaps options."""
+        """The kernel to model. It is of this family if the user named only an architecture."""
         return whole_spec(self.kernel or os.environ.get(VARIABLE) or DEFAULT_ARCH, family)
 
 
@@ -32,6 +34,7 @@ _TARGET = ContextVar("fmha_ref.compat.target", default=Target())  # noqa: B039
 
 
 def current() -> Target:
+    """The target of a call that is made now."""
     return _TARGET.get()
 
 

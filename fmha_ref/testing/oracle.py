@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from fmha_ref.api import attention
 from fmha_ref.api.checks import FilePath, Words, known_from, with_outputs, words_of
@@ -14,9 +13,11 @@ from fmha_ref.api.result import Result
 from fmha_ref.backends.interface import Settings
 from fmha_ref.files.case_file import read_case, write_case
 from fmha_ref.files.ignoring import GAPS
+from fmha_ref.problem.arrays import Array
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.problem.printing import shell_line
+from fmha_ref.problem.problem import Unchecked
 from fmha_ref.problem.tensors import BACKWARD_OUTPUTS, FORWARD_OUTPUTS, output_names
 from fmha_ref.verify.bits import differs
 from fmha_ref.verify.compare import check_tensor
@@ -30,7 +31,11 @@ from fmha_ref.verify.verdict import Policy
 
 @dataclass
 class Oracle:
-    """Its assertions take `q, k, v`, the outputs by name, `do` with gradients, and `fmha_ref.forward`'s options."""
+    """Checks one test's attention outputs against the model of a kernel, or against a recorded golden.
+
+    Its assertions take `q, k, v`, then by name the outputs, `do` if there are gradients, and `fmha_ref.forward`'s
+    keywords.
+    """
 
     kernel: str
     golden_stem: Path
@@ -41,28 +46,29 @@ class Oracle:
     known: Path | None = None
     _uses: Counter[Path] = field(default_factory=Counter, repr=False)
 
-    def forward(self, *arrays: Any, kernel: str | None = None, **options: Any) -> Result:
+    def forward(self, *arrays: Array, kernel: str | None = None, **options: Unchecked) -> Result:
         """`fmha_ref.forward` for the chosen kernel."""
         return attention.forward(*arrays, kernel=self._spec(kernel), **options)
 
-    def backward(self, *arrays: Any, kernel: str | None = None, **options: Any) -> Result:
+    def backward(self, *arrays: Array, kernel: str | None = None, **options: Unchecked) -> Result:
         """`fmha_ref.backward` for the chosen kernel."""
         return attention.backward(*arrays, kernel=self._spec(kernel), **options)
 
     def assert_matches(
         self,
-        q: Any,
-        k: Any,
-        v: Any,
+        q: Array,
+        k: Array,
+        v: Array,
         *,
         accept: Words = None,
         identify: bool = False,
         known: FilePath | None = None,
-        **given: Any,
+        **given: Unchecked,
     ) -> Verification:
-        """The outputs are the model's, but for the order of atomic adds, and the kernel is not at fault here.
+        """Assert that the outputs are the model's, for some order of atomic adds, and that the kernel has no fault.
 
-        This is a gate: of what the spec leaves out, only the compiler's fusing is found from the outputs.
+        Options that the spec leaves out take their defaults, so a changed cast fails. Only the compiler's fusing is
+        found from the outputs, unless `identify` is set.
         """
         __tracebackhide__ = True
         case = self._case(q, k, v, given)
@@ -72,31 +78,38 @@ class Oracle:
         if verification:
             return verification
         flags = ["--identify" if identify else "--strict"]
-        flags += [word for verdict in accepted for word in ("--accept", verdict)]
-        flags += [word for name in case.ignored if name == GAPS for word in ("--ignore", name)]
-        flags += ["--known", str(Path(known).absolute())] if known else []
+        for verdict in accepted:
+            flags += ["--accept", verdict]
+        if GAPS in case.ignored:
+            flags += ["--ignore", GAPS]
+        if known:
+            flags += ["--known", str(Path(known).absolute())]
         command = shell_line("fmha-ref", "verify", self._saved(case), *flags)
         raise AssertionError(f"{verification.complaint}\n\nThe case is saved. To see this again: {command}")
 
-    def assert_golden(self, q: Any, k: Any, v: Any, **given: Any) -> None:
-        """The outputs are those that this test recorded. Only a kernel with unordered atomics needs a model."""
+    def assert_golden(self, q: Array, k: Array, v: Array, **given: Unchecked) -> None:
+        """Assert that the outputs are those that this test recorded. This needs a model only for unordered atomics."""
         __tracebackhide__ = True
-        case, path = self._case(q, k, v, given), self._next(self.golden_stem)
+        case = self._case(q, k, v, given)
+        path = self._next(self.golden_stem)
         if not path.exists():
             if not (self.record or self.update):
                 raise AssertionError(f"there is no golden {path}. Record it with --fmha-record-goldens")
             write_case(path, case, overwrite=False)
-        elif changes := _changes(read_case(path), case):
-            if not self.update:
-                advice = f"This run is saved as {self._saved(case)}. If it is right, give --fmha-update-goldens"
-                raise AssertionError("\n".join([f"this run differs from the golden {path}", *changes, advice]))
+            return
+        changes = _changes(read_case(path), case)
+        if changes and self.update:
             write_case(path, case)
+        elif changes:
+            advice = f"This run is saved as {self._saved(case)}. If it is right, give --fmha-update-goldens"
+            raise AssertionError("\n".join([f"this run differs from the golden {path}", *changes, advice]))
 
     def _spec(self, kernel: str | None) -> str:
         return str(whole_spec(kernel)) if kernel else self.kernel
 
-    def _case(self, q: Any, k: Any, v: Any, given: dict[str, Any]) -> Case:
-        kernel, do = self._spec(given.pop("kernel", None)), given.pop("do", None)
+    def _case(self, q: Array, k: Array, v: Array, given: dict[str, Unchecked]) -> Case:
+        kernel = self._spec(given.pop("kernel", None))
+        do = given.pop("do", None)
         outputs = {name: given.pop(name) for name in (*FORWARD_OUTPUTS, *BACKWARD_OUTPUTS) if name in given}
         ignore = words_of(given.pop("ignore", None))
         arrays = {"q": q, "k": k, "v": v} | ({} if do is None else {"do": do})
@@ -110,30 +123,36 @@ class Oracle:
         return with_outputs(case, outputs, ignore)
 
     def _saved(self, case: Case) -> Path:
-        write_case(path := self._next(self.failure_stem), case)
+        path = self._next(self.failure_stem)
+        write_case(path, case)
         return path
 
     def _next(self, stem: Path) -> Path:
-        """A test may assert more than once."""
+        """A test may assert more than once, and each assertion gets a file of its own."""
         self._uses[stem] += 1
-        return stem.with_name(f"{stem.name}{f'+{n}' if (n := self._uses[stem]) > 1 else ''}.safetensors")
+        count = f"+{self._uses[stem]}" if self._uses[stem] > 1 else ""
+        return stem.with_name(f"{stem.name}{count}.safetensors")
 
 
 def file_name(test: str) -> str:
-    """Unlike any other test's, also where file names ignore case."""
+    """A file name that no other test gets, even on a file system that ignores letter case."""
     plain = re.sub(r"[^\w.-]+", "-", test, flags=re.ASCII).strip("-.")[:120]
     return plain if plain == test.lower() else f"{plain}-{hashlib.sha256(test.encode()).hexdigest()[:8]}"
 
 
 def _changes(golden: Case, case: Case) -> list[str]:
+    """How the run differs from the golden. Two legal orders of atomic adds are no difference."""
     if (golden.problem, golden.pass_) != (case.problem, case.pass_):
         old, new = (vars(each.problem) | {"pass": each.pass_} for each in (golden, case))
         return [f"the problem changed: {key} was {old[key]}, and is {new[key]}" for key in old if old[key] != new[key]]
     old, new = ({name: x.dtype.name for name, x in each.tensors.items()} for each in (golden, case))
     if old != new:
         return [f"the tensors changed: the golden has {old}, and this run {new}"]
-    if changed := [name for name, x in case.inputs.items() if differs(x, golden.tensors[name]).any()]:
-        return [f"the inputs changed ({', '.join(changed)}), so the outputs say nothing. Is every generator seeded?"]
+    changed = [name for name, x in case.inputs.items() if differs(x, golden.tensors[name]).any()]
+    if changed:
+        return [
+            f"the inputs changed ({', '.join(changed)}), so the outputs cannot be compared. Is every generator seeded?"
+        ]
     found = {name: check_tensor(case, name, x, golden.tensors[name], None) for name, x in case.outputs.items()}
     lines = {name: f"{name}: {check.summary}" for name, check in found.items() if check.differing}
     if not lines:

@@ -12,6 +12,7 @@ DEFAULT_KERNEL = "ck_tile:gfx942"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    """Add the --fmha flags."""
     group = parser.getgroup("fmha-ref")
     group.addoption("--fmha-kernel", metavar="SPEC", help=f"The kernel to compare with. Default: {DEFAULT_KERNEL}.")
     group.addoption("--fmha-record-goldens", action="store_true", help="Write the goldens that are missing.")
@@ -25,6 +26,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Add the fmha_kernel marker."""
     config.addinivalue_line("markers", "fmha_kernel(spec): the kernel that fmha_oracle compares this test with")
 
 
@@ -34,13 +36,15 @@ def fmha_oracle(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPat
     from fmha_ref.api.keywords import whole_spec
     from fmha_ref.testing.oracle import Oracle, file_name
 
-    config, marker = request.config, request.node.get_closest_marker("fmha_kernel")
+    config = request.config
+    marker = request.node.get_closest_marker("fmha_kernel")
     specs = [config.getoption("fmha_kernel"), config.getini("fmha_kernel"), os.environ.get("FMHA_REF_KERNEL")]
     if marker:
         specs = [*marker.args, *marker.kwargs.values()]
         if len(specs) != 1 or not isinstance(specs[0], str):
             pytest.fail('fmha_kernel takes one spec, as in fmha_kernel("aiter:gfx950")', pytrace=False)
-    save, test = config.getoption("fmha_save"), request.node.nodeid.partition("::")[2]
+    save = config.getoption("fmha_save")
+    test = request.node.nodeid.partition("::")[2]
     failures = config.invocation_params.dir / save if save else tmp_path_factory.getbasetemp() / "fmha-ref"
     known = config.getoption("fmha_known")
     return Oracle(
