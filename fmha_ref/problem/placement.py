@@ -7,7 +7,6 @@ from dataclasses import asdict, dataclass, field, replace
 import numpy as np
 
 from fmha_ref.problem.errors import BadInput
-from fmha_ref.problem.problem import Unchecked
 
 ADDRESS_LIMIT = 2**57
 
@@ -71,7 +70,7 @@ class Placement:
         return json.dumps({**places, **fill, "tight": self.tight}, default=int)
 
     @classmethod
-    def parse(cls, source: "str | Mapping[str, Unchecked]", over: "Placement | None" = None) -> "Placement":
+    def parse(cls, source: "str | Mapping[str, object]", over: "Placement | None" = None) -> "Placement":
         """From JSON text or the same as a dict: `{"dq_acc": {"strides": [...], "size": 4096}, "fill": 255}`.
 
         What it leaves out is as in `over`.
