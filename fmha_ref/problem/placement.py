@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -77,7 +78,7 @@ class Placement:
         """
         over = over or cls()
         try:
-            fields = dict(json.loads(source) if isinstance(source, str) else source)
+            fields: dict[str, Any] = dict(json.loads(source) if isinstance(source, str) else source)
             states_fill = over.states_fill or "fill" in fields
             fill = fields.pop("fill", over.fill)
             tight = fields.pop("tight", over.tight)
