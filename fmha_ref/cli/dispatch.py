@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fmha_ref.cli.flags import InputArgument, InputFlags, JsonFlag, ShapeFlags, grouped
+from fmha_ref.cli.flags import JsonFlag, ProblemFlags, grouped
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.problem.lists import parse_list
 from fmha_ref.problem.problem import Problem
@@ -22,7 +22,6 @@ MOST_SHAPES = 200_000
 @grouped
 def dispatch(
     *,
-    words: InputArgument = None,
     holes: Annotated[
         list[str] | None,
         typer.Option(
@@ -31,15 +30,14 @@ def dispatch(
         ),
     ] = None,
     as_json: JsonFlag = False,
-    flags: InputFlags,
-    shape: ShapeFlags,
+    flags: ProblemFlags,
 ) -> None:
     """Say which kernel the library picks, and why."""
     from fmha_ref.backends.interface import spec_of
     from fmha_ref.cli.inputs import read_input
     from fmha_ref.families import registry as families
 
-    subject = read_input(words, flags, shape, as_run=True)
+    subject = read_input(flags, as_run=True)
     if holes:
         _list_holes(subject, holes, as_json)
         return

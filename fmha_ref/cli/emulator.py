@@ -6,16 +6,14 @@ from typing import Annotated
 
 import typer
 
-from fmha_ref.cli.flags import CpuFlags, InputArgument, InputFlags, JsonFlag, ShapeFlags, SourceFlags, grouped
+from fmha_ref.cli.flags import JsonFlag, RunFlags, grouped
 from fmha_ref.cli.terminal import say
 
 _AgainstFlag = Annotated[list[str], typer.Option(metavar="[STAGE=]FILE", help="The code object to compare with.")]
 
 
 @grouped
-def switches(
-    *, words: InputArgument = None, flags: InputFlags, shape: ShapeFlags, cpu: CpuFlags, sources: SourceFlags
-) -> None:
+def switches(*, flags: RunFlags) -> None:
     """Print the kernel spec that a CK code object follows.
 
     It runs the object on the emulator, to find what its compiler and macros decided: unfused_keys, rescale_fma and
@@ -25,8 +23,8 @@ def switches(
     from fmha_ref.cli.inputs import case_of, read_input
     from fmha_ref.cli.working import working
 
-    subject = read_input(words, flags, shape)
-    with working(subject, cpu, sources, modelled=False) as settings:
+    subject = read_input(flags)
+    with working(subject, flags, modelled=False) as settings:
         found = read_switches(case_of(subject), settings)
     print(found.spec)
     for switch in found.undecided:
@@ -34,16 +32,7 @@ def switches(
 
 
 @grouped
-def diff_objects(
-    *,
-    words: InputArgument = None,
-    against: _AgainstFlag,
-    as_json: JsonFlag = False,
-    flags: InputFlags,
-    shape: ShapeFlags,
-    cpu: CpuFlags,
-    sources: SourceFlags,
-) -> None:
+def diff_objects(*, against: _AgainstFlag, as_json: JsonFlag = False, flags: RunFlags) -> None:
     """Compare the bits and memory faults of two code objects.
 
     Both run on the emulator. The first is --code-object, or else the one that the kernel spec names. The second is
@@ -54,8 +43,8 @@ def diff_objects(
     from fmha_ref.cli.working import working
     from fmha_ref.verify.compare import check_tensor
 
-    subject = read_input(words, flags, shape)
-    with working(subject, cpu, sources, modelled=False) as settings:
+    subject = read_input(flags)
+    with working(subject, flags, modelled=False) as settings:
         case = case_of(subject)
         other = replace(settings, sources=replace(settings.sources, code_objects=tuple(against)))
         runs = {side: interface.run(case, "emulator", each) for side, each in (("first", settings), ("second", other))}

@@ -1,7 +1,7 @@
 """Flags that several commands share.
 
 Each dataclass here is a group of flags, and its docstring is the title of their panel in the help. A command that is
-decorated with `grouped` takes such a group as one parameter.
+decorated with `grouped` takes such a group as one parameter. A class that inherits from several groups joins them.
 """
 
 import copy
@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Annotated, get_args
 
 from typer import Argument, Option
-from typer.models import OptionInfo
+from typer.models import ParameterInfo
 
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.masks import MASK_HELP
-from fmha_ref.problem.options import OptionValue
-from fmha_ref.problem.problem import OPTIONS
+from fmha_ref.problem.options import SHAPE_HELP, OptionValue
+from fmha_ref.problem.problem import OPTIONS, Unchecked
 
 JsonFlag = Annotated[bool, Option("--json", help="Print JSON.")]
 BackendFlag = Annotated[str, Option(help="What runs the kernel: model, float64, emulator, hip or torch.")]
@@ -28,14 +28,6 @@ OverwriteFlag = Annotated[bool, Option("--overwrite", help="Replace an output fi
 ThreadsFlag = Annotated[int | None, Option(help="CPU threads. They change no bit. By default every core, up to 8.")]
 GridKernelFlag = Annotated[str | None, Option(metavar="SPEC", help="Use this kernel in place of the grid's.")]
 GridArgument = Annotated[str, Argument(metavar="GRID", help="A TOML grid of problems, or a shipped suite's name.")]
-InputArgument = Annotated[
-    list[str] | None,
-    Argument(
-        metavar="INPUT",
-        help="A case file, a dump's files or folder, or a test program's command line in quotes. "
-        "Without it, inputs are generated from a seed.",
-    ),
-]
 
 
 @dataclass(frozen=True)
@@ -52,9 +44,7 @@ class _KernelFlags:
     ] = None
     profile: ProfileFlag = None
     pass_: Annotated[str | None, Option("--pass", help="forward, backward or both.")] = None
-    dtype: Annotated[
-        str | None, Option(help="The type of q, k and v: bf16, fp16, fp8 (e4m3fn, e4m3fnuz), mxfp8 or mxfp4.")
-    ] = None
+    dtype: Annotated[str | None, Option(help=SHAPE_HELP["dtype"] + " A raw fp8 dump is e4m3fn or e4m3fnuz.")] = None
 
 
 @dataclass(frozen=True)
@@ -106,30 +96,42 @@ class _SelectionFlags:
 
 @dataclass(frozen=True)
 class InputFlags(_SelectionFlags, _PlacementFlags, _DumpFlags, _OptionFlags, _KernelFlags):
-    """The flags that go with any INPUT. The help shows the last base first."""
+    """The flags that go with any input, a dump included. The help shows the last base first."""
 
 
 @dataclass(frozen=True)
 class ShapeFlags:
     """Seeded inputs, in place of INPUT."""
 
-    batch: Annotated[int | None, Option(help="The batch size. By default 1.")] = None
-    heads: Annotated[int | None, Option(help="Query heads. By default 1.")] = None
-    kv_heads: Annotated[int | None, Option(help="KV heads. By default --heads.")] = None
-    seqlen_q: Annotated[
-        str | None, Option(help="Query rows. By default 128. A list such as 100,0,33 gives group mode (varlen).")
-    ] = None
-    seqlen_k: Annotated[str | None, Option(help="Keys. By default --seqlen-q.")] = None
-    starts_q: Annotated[str | None, Option(help="Group mode with gaps: each sequence's first row, and the end.")] = None
-    starts_k: Annotated[str | None, Option(help="The same for the keys. By default there are no gaps.")] = None
-    hdim: Annotated[int | None, Option(help="The head dim. By default 64.")] = None
-    hdim_v: Annotated[int | None, Option(help="V's head dim. By default --hdim.")] = None
-    bias: Annotated[bool | None, Option("--bias", help="Add a bias tensor.")] = None
-    alibi: Annotated[bool | None, Option("--alibi", help="Add ALiBi slopes.")] = None
-    sink_logits: Annotated[bool | None, Option("--sink-logits", help="Add a sink logit for each head.")] = None
+    batch: Annotated[int | None, Option(help=SHAPE_HELP["batch"])] = None
+    heads: Annotated[int | None, Option(help=SHAPE_HELP["heads"])] = None
+    kv_heads: Annotated[int | None, Option(help=SHAPE_HELP["kv_heads"])] = None
+    seqlen_q: Annotated[str | None, Option(help=SHAPE_HELP["seqlen_q"])] = None
+    seqlen_k: Annotated[str | None, Option(help=SHAPE_HELP["seqlen_k"])] = None
+    starts_q: Annotated[str | None, Option(help=SHAPE_HELP["starts_q"])] = None
+    starts_k: Annotated[str | None, Option(help=SHAPE_HELP["starts_k"])] = None
+    hdim: Annotated[int | None, Option(help=SHAPE_HELP["hdim"])] = None
+    hdim_v: Annotated[int | None, Option(help=SHAPE_HELP["hdim_v"])] = None
+    bias: Annotated[bool | None, Option("--bias", help=SHAPE_HELP["bias"])] = None
+    alibi: Annotated[bool | None, Option("--alibi", help=SHAPE_HELP["alibi"])] = None
+    sink_logits: Annotated[bool | None, Option("--sink-logits", help=SHAPE_HELP["sink_logits"])] = None
     seed: Annotated[int | None, Option(help="The seed of the values. By default 0.")] = None
     values: Annotated[
         str | None, Option(help="The distribution: normal (the default), uniform, integers, peaked or extreme.")
+    ] = None
+
+
+@dataclass(frozen=True)
+class ProblemFlags(ShapeFlags, InputFlags):
+    """Arguments."""
+
+    words: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="INPUT",
+            help="A case file, a dump's files or folder, or a test program's command line in quotes. "
+            "Without it, inputs are generated from a seed.",
+        ),
     ] = None
 
 
@@ -151,11 +153,21 @@ class SourceFlags:
         list[str] | None, Option(metavar="[STAGE=]FILE", help="Your own code object, for the main kernel or for STAGE.")
     ] = None
 
-    def check(self, backend: str) -> None:
+    def check_sources(self, backend: str) -> None:
         """Refuse these flags with a backend that would ignore them."""
-        given = [name for name, value in vars(self).items() if value]
+        given = list(given_flags(self, SourceFlags))
         if given and backend in ("model", "float64", "torch"):
             raise BadInput(f"{flag_name(given[0])} is for --backend emulator or hip, not for {backend}")
+
+
+@dataclass(frozen=True)
+class RunFlags(SourceFlags, CpuFlags, ProblemFlags):
+    """The flags of every command that runs one problem."""
+
+    @property
+    def files_read(self) -> list[str | Path | None]:
+        """The files that the command reads, which none of its outputs may replace."""
+        return [*(self.words or ()), self.profile, *(self.code_object or ())]
 
 
 @dataclass(frozen=True)
@@ -182,9 +194,10 @@ def flag_name(parameter: str) -> str:
     return "--" + parameter.replace("_", "-")
 
 
-def files_read(words: list[str] | None, flags: InputFlags, sources: SourceFlags) -> list[str | Path | None]:
-    """The files that a command reads, which none of its outputs may replace."""
-    return [*(words or ()), flags.profile, *(sources.code_object or ())]
+def given_flags(flags: object, group: type) -> dict[str, Unchecked]:
+    """The flags of one group that the user gave, by their parameters' names."""
+    values = {name: getattr(flags, name) for name in inspect.get_annotations(group)}
+    return {name: value for name, value in values.items() if value not in (None, [], ())}
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
@@ -226,7 +239,7 @@ def _flags_of(group: type) -> Iterator[inspect.Parameter]:
                 yield _flag(name, kind, info, panel, getattr(part, name))
 
 
-def _flag(name: str, kind: object, info: OptionInfo, panel: str, default: object) -> inspect.Parameter:
+def _flag(name: str, kind: object, info: ParameterInfo, panel: str, default: object) -> inspect.Parameter:
     info = copy.copy(info)  # an alias such as OverwriteFlag appears in several panels
     info.rich_help_panel = panel
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info])

@@ -55,7 +55,7 @@ def make(
 
     if compact and raw:
         raise BadInput("--compact stores no tensor, so it cannot be used with --raw")
-    sources.check(backend)
+    sources.check_sources(backend)
     if output.suffix == ".json":
         check_output(output, overwrite, keep=[source, profile])
     if profile:

@@ -1,11 +1,11 @@
 """From INPUT and the flags to a case, or to the recipe for one."""
 
 import os
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from fmha_ref.cli.flags import InputFlags, ShapeFlags, flag_name
+from fmha_ref.cli.flags import InputFlags, ProblemFlags, ShapeFlags, flag_name, given_flags
 from fmha_ref.families.pasted.reader import looks_like_command, parse_command, refuse_other_command
 from fmha_ref.families.profile import use_profile
 from fmha_ref.files.hints import Hints
@@ -24,12 +24,13 @@ from fmha_ref.workflows.recipe import POISON, Recipe, usual_pass
 CaseOrRecipe = TypeVar("CaseOrRecipe", Case, Recipe)
 
 
-def read_input(words: list[str] | None, flags: InputFlags, shape: ShapeFlags, as_run: bool = False) -> Case | Recipe:
+def read_input(flags: ProblemFlags, as_run: bool = False) -> Case | Recipe:
     """A case if INPUT names files. Otherwise a recipe, whose tensors are not made yet.
 
     A pasted forward that stores no LSE is normally run as its twin that does. With `as_run` it keeps its own instance.
     """
-    given = {name: value for name, value in asdict(shape).items() if value is not None}
+    words = flags.words
+    given = given_flags(flags, ShapeFlags)
     pasted = is_pasted(words)
     seeding = {name: given.pop(name) for name in ("seed", "values") if name in given and (pasted or not words)}
     if words and given:

@@ -2,18 +2,11 @@
 
 import json
 
-from fmha_ref.cli.flags import InputArgument, InputFlags, JsonFlag, ShapeFlags, SourceFlags, grouped
+from fmha_ref.cli.flags import JsonFlag, ProblemFlags, SourceFlags, grouped
 
 
 @grouped
-def kernels(
-    *,
-    words: InputArgument = None,
-    as_json: JsonFlag = False,
-    flags: InputFlags,
-    shape: ShapeFlags,
-    sources: SourceFlags,
-) -> None:
+def kernels(*, as_json: JsonFlag = False, flags: ProblemFlags, sources: SourceFlags) -> None:
     """Fetch and build a problem's real kernels ahead of time.
 
     Without --kernel or INPUT, fetch the pinned wheel and list what has been built.
@@ -23,10 +16,10 @@ def kernels(
     from fmha_ref.cli.working import sources_of
     from fmha_ref.families.plans.planner import find_stages
 
-    if not words and flags == InputFlags() and shape == ShapeFlags() and sources == SourceFlags():
+    if flags == ProblemFlags() and sources == SourceFlags():
         _list_cache(as_json)
         return
-    subject = read_input(words, flags, shape)
+    subject = read_input(flags)
     kernel = kernel_of(subject)
     stages = []
     for direction in kernel.passes:

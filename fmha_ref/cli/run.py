@@ -6,18 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from fmha_ref.cli.flags import (
-    BackendFlag,
-    CpuFlags,
-    GpuFlags,
-    InputArgument,
-    InputFlags,
-    OverwriteFlag,
-    ShapeFlags,
-    SourceFlags,
-    files_read,
-    grouped,
-)
+from fmha_ref.cli.flags import BackendFlag, GpuFlags, OverwriteFlag, RunFlags, grouped
 from fmha_ref.cli.terminal import say
 from fmha_ref.problem.errors import BadInput
 
@@ -25,17 +14,13 @@ from fmha_ref.problem.errors import BadInput
 @grouped
 def run(
     *,
-    words: InputArgument = None,
     output: Annotated[Path, Option("--output", "-o", help="The .safetensors case file to write.")],
     overwrite: OverwriteFlag = False,
     backend: BackendFlag = "model",
     quantise: Annotated[
         str | None, Option("--quantise", "--quantize", help="First quantise 16-bit inputs to mxfp8 or mxfp4.")
     ] = None,
-    flags: InputFlags,
-    shape: ShapeFlags,
-    cpu: CpuFlags,
-    sources: SourceFlags,
+    flags: RunFlags,
     gpu: GpuFlags,
 ) -> None:
     """Compute a kernel's outputs, and write a case file.
@@ -50,14 +35,14 @@ def run(
     from fmha_ref.mx.cases import quantise_case
     from fmha_ref.verify.quantisation import split_error
 
-    inputs = words or []
-    if [Path(word) for word in inputs] == [output] and is_case_file(output):
-        inputs = []  # a case file may be computed again in place, since the new one holds the same inputs
-    check_output(output, overwrite, keep=files_read(inputs, flags, sources))
+    keep = flags.files_read
+    if [Path(word) for word in flags.words or ()] == [output] and is_case_file(output):
+        keep = replace(flags, words=None).files_read  # a case file may be run again in place: its inputs stay the same
+    check_output(output, overwrite, keep=keep)
     if quantise and flags.pass_ not in (None, "forward"):
         raise BadInput(f"--quantise gives a forward only; leave out --pass {flags.pass_}")
-    sources.check(backend)
-    subject = read_input(words, flags, shape)
+    flags.check_sources(backend)
+    subject = read_input(flags)
     float64_runs = int(backend == "float64")
     original = None
     if quantise:
@@ -66,7 +51,7 @@ def run(
         subject = replace(quantised, kernel=original.kernel, placement=placement_of(flags, quantised.placement))
         float64_runs += 2  # to tell the error of the quantisation from the kernel's
     modelled = backend == "model"
-    with working(subject, cpu, sources, modelled, backend == "emulator", float64_runs) as settings:
+    with working(subject, flags, modelled, backend == "emulator", float64_runs) as settings:
         result = interface.run(case_of(subject), backend, replace(settings, **vars(gpu)))
         write_case(output, result.recording(), overwrite)
         facts: dict[str, list[object]] = {

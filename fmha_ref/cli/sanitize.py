@@ -9,16 +9,12 @@ import typer
 
 from fmha_ref.cli.flags import (
     BackendFlag,
-    CpuFlags,
     EmulatorFlags,
-    InputArgument,
-    InputFlags,
     JsonFlag,
     OverwriteFlag,
-    ShapeFlags,
-    SourceFlags,
-    files_read,
+    RunFlags,
     flag_name,
+    given_flags,
     grouped,
 )
 from fmha_ref.cli.judging import KnownFlags
@@ -38,7 +34,6 @@ VALUES_WITHIN = 3  # seconds: a problem this small runs with values, so that eac
 @grouped
 def sanitize(
     *,
-    words: InputArgument = None,
     backend: BackendFlag = "model",
     addresses_only: Annotated[
         bool, typer.Option("--addresses-only", help="Compute no values, even for a small problem.")
@@ -46,10 +41,7 @@ def sanitize(
     as_json: JsonFlag = False,
     overwrite: OverwriteFlag = False,
     findings: KnownFlags,
-    flags: InputFlags,
-    shape: ShapeFlags,
-    cpu: CpuFlags,
-    sources: SourceFlags,
+    flags: RunFlags,
     emulation: EmulatorFlags,
 ) -> None:
     """Find out-of-bounds accesses and unwritten outputs.
@@ -65,20 +57,20 @@ def sanitize(
     from fmha_ref.verify.verdict import MemoryJudgement, exit_status
 
     interface.check_sees_addresses(backend)
-    sources.check(backend)
+    flags.check_sources(backend)
     if addresses_only and backend != "model":
         raise BadInput(f"--addresses-only walks the model's schedule, so it cannot be used with --backend {backend}")
     _with_emulator_flags(interface.Settings(), emulation, backend)  # refuses flags that the backend does not take
-    known = findings.read(overwrite, files_read(words, flags, sources))
-    subject, has_values = _whole_problem(words, flags, shape)
+    known = findings.read(overwrite, flags.files_read)
+    subject, has_values = _whole_problem(flags)
     if backend != "hip":  # with hip, the device completes the spec
         interface.kernel_of(subject)  # a problem without a kernel is refused before its inputs are made
-    if backend == "model" and (addresses_only or not has_values or seconds_for(subject, cpu) > VALUES_WITHIN):
+    if backend == "model" and (addresses_only or not has_values or seconds_for(subject, flags) > VALUES_WITHIN):
         result = None
         kernel = interface.kernel_of(subject)
-        report, notes = _walk(kernel, subject, cpu.yes)
+        report, notes = _walk(kernel, subject, flags.yes)
     else:
-        with working(subject, cpu, sources, modelled=False, emulated=backend == "emulator") as settings:
+        with working(subject, flags, modelled=False, emulated=backend == "emulator") as settings:
             result = interface.run(case_of(subject), backend, _with_emulator_flags(settings, emulation, backend))
         assert result.kernel and result.memory  # the backends that give none are refused above
         kernel = result.kernel
@@ -104,7 +96,7 @@ def sanitize(
 
 
 def _with_emulator_flags(settings: "Settings", flags: EmulatorFlags, backend: str) -> "Settings":
-    given = {name: value for name, value in vars(flags).items() if value is not None}
+    given = given_flags(flags, EmulatorFlags)
     if given and backend != "emulator":
         raise BadInput(f"{flag_name(min(given))} is for --backend emulator")
     if "workgroup" in given:
@@ -115,7 +107,7 @@ def _with_emulator_flags(settings: "Settings", flags: EmulatorFlags, backend: st
     return replace(settings, emulator=replace(settings.emulator, **given))
 
 
-def _whole_problem(words: list[str] | None, flags: InputFlags, shape: ShapeFlags) -> "tuple[Case | Recipe, bool]":
+def _whole_problem(flags: RunFlags) -> "tuple[Case | Recipe, bool]":
     """What to walk, and whether the input has values for all of it. Zeros stand in for those that a file lacks."""
     import numpy as np
 
@@ -124,12 +116,12 @@ def _whole_problem(words: list[str] | None, flags: InputFlags, shape: ShapeFlags
     from fmha_ref.problem.selection import Selection
     from fmha_ref.problem.tensors import input_names, logical_shapes
 
-    if not words or is_pasted(words):
-        return read_input(words, flags, shape), True
+    if not flags.words or is_pasted(flags.words):
+        return read_input(flags), True
     reading = replace(flags, only_batches=None, only_heads=None, only_rows=None)
     if flags.pass_ in ("both", "backward"):  # the file need not hold the backward's inputs
         reading = replace(reading, pass_=None)
-    case = read_input(words, reading, shape)
+    case = read_input(reading)
     assert isinstance(case, Case)
     pass_ = cast(Pass, flags.pass_ or _pass_of(case))
     shapes = logical_shapes(case.problem)

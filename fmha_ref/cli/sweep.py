@@ -95,7 +95,7 @@ def sweep(
     known = findings.read(outputs.overwrite, [*inputs, outputs.output, outputs.junit])
     accepted = tuple(sorted(accept or ()))
     job = Job(backend, against, addresses_only, sources_of(sources), gpu.repeat, gpu.library, accepted, known)
-    sources.check(backend)
+    sources.check_sources(backend)
     _check(outputs, workers, findings)
     grid = load_grid(source, kernel)
     identity = sweep_id(grid, job)

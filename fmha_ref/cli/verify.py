@@ -6,17 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fmha_ref.cli.flags import (
-    CpuFlags,
-    GpuFlags,
-    InputArgument,
-    InputFlags,
-    JsonFlag,
-    ShapeFlags,
-    SourceFlags,
-    files_read,
-    grouped,
-)
+from fmha_ref.cli.flags import CpuFlags, GpuFlags, InputFlags, JsonFlag, RunFlags, grouped
 from fmha_ref.cli.judging import VerdictFlags
 from fmha_ref.cli.terminal import say
 from fmha_ref.problem.errors import BadInput
@@ -67,14 +57,10 @@ def verify(
 @grouped
 def diff(
     *,
-    words: InputArgument = None,
     backend: Annotated[str, typer.Option(help="What runs the kernel: emulator, hip, torch or float64.")],
     as_json: JsonFlag = False,
     judging: VerdictFlags,
-    flags: InputFlags,
-    shape: ShapeFlags,
-    cpu: CpuFlags,
-    sources: SourceFlags,
+    flags: RunFlags,
     gpu: GpuFlags,
 ) -> None:
     """Run a real kernel, and verify its bits and its addresses.
@@ -88,11 +74,11 @@ def diff(
 
     if backend == "model":
         raise BadInput("the model always equals itself: name another --backend, or check a dump with verify")
-    sources.check(backend)
-    policy = judging.policy(not judging.identify, files_read(words, flags, sources))
-    subject = read_input(words, flags, shape)
+    flags.check_sources(backend)
+    policy = judging.policy(not judging.identify, flags.files_read)
+    subject = read_input(flags)
     float64_runs = 1 if backend == "float64" else 0
-    with working(subject, cpu, sources, emulated=backend == "emulator", float64_runs=float64_runs) as settings:
+    with working(subject, flags, emulated=backend == "emulator", float64_runs=float64_runs) as settings:
         result = interface.run(case_of(subject), backend, replace(settings, **vars(gpu)))
         verification = verify_run(result, settings, policy)
     _conclude({backend: verification}, as_json, judging, policy)

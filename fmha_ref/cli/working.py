@@ -69,18 +69,14 @@ def sources_of(flags: SourceFlags) -> Sources:
 
 @contextlib.contextmanager
 def working(
-    subject: Case | Recipe,
-    cpu: CpuFlags,
-    sources: SourceFlags | None = None,
-    modelled: bool = True,
-    emulated: bool = False,
-    float64_runs: int = 0,
+    subject: Case | Recipe, flags: CpuFlags, modelled: bool = True, emulated: bool = False, float64_runs: int = 0
 ) -> Iterator[Settings]:
     """Announce the work, and give the settings that show its progress.
 
     Enter it before a recipe's inputs are made, since making them may be most of the work.
     """
-    seconds = seconds_for(subject, cpu, modelled, float64_runs)
-    announce(seconds, cpu.yes, "Choose a part with --only-batches, --only-heads and --only-rows")
+    seconds = seconds_for(subject, flags, modelled, float64_runs)
+    announce(seconds, flags.yes, "Choose a part with --only-batches, --only-heads and --only-rows")
+    sources = sources_of(flags) if isinstance(flags, SourceFlags) else Sources()
     with compile_notice(), progress_bar(emulated or seconds > 2) as progress:
-        yield Settings(threads=cpu.threads, progress=progress, sources=sources_of(sources or SourceFlags()))
+        yield Settings(threads=flags.threads, progress=progress, sources=sources)

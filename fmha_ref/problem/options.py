@@ -14,6 +14,23 @@ from fmha_ref.problem.errors import BadInput
 
 OptionValue = bool | int | float
 
+# The help of what describes a problem that has no tensors yet: the command line's flags, and `sanitize`'s keywords.
+SHAPE_HELP = {
+    "batch": "The batch size. By default 1.",
+    "heads": "Query heads. By default 1.",
+    "kv_heads": "KV heads. By default one for each query head.",
+    "seqlen_q": "Query rows. By default 128. A list such as 100,0,33 gives group mode (varlen).",
+    "seqlen_k": "Keys. By default as many as query rows.",
+    "starts_q": "Group mode with gaps: each sequence's first row, and the end.",
+    "starts_k": "The same for the keys. By default there are no gaps.",
+    "hdim": "The head dim. By default 64.",
+    "hdim_v": "V's head dim. By default Q's.",
+    "dtype": "The type of q, k and v: bf16, fp16, fp8, mxfp8 or mxfp4.",
+    "bias": "Add a bias tensor.",
+    "alibi": "Add ALiBi slopes.",
+    "sink_logits": "Add a sink logit for each head.",
+}
+
 
 @dataclass(frozen=True)
 class Limits:
