@@ -6,11 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from fmha_ref.arith.casts import widen
-from fmha_ref.backends.interface import Settings, run
+from fmha_ref.backends.interface import Settings, kernel_of, run
+from fmha_ref.backends.model import execute
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.generate import Values
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import Tensors
+from fmha_ref.tiles.access import Write
 from fmha_ref.verify.legal.addends import UNEXPLAINED
 from fmha_ref.verify.legal.orders import Orders
 from fmha_ref.workflows.recipe import Recipe
@@ -73,7 +75,7 @@ class Recording:
     def __init__(self, case: Case) -> None:
         self.case = case
         self.calls: list[tuple[Sequence, int, int, np.ndarray]] = []
-        result = run(case, settings=Settings(threads=1, on_addend=self._keep))
+        result = execute(kernel_of(case), case, Settings(threads=1), watchers=[self._keep])
         self.outputs: Tensors = result.outputs
         self.kernel = result.kernel.backward
         self.add = self.kernel.unordered_add
@@ -84,8 +86,9 @@ class Recording:
             part = values[: max(rows - top, 0), :width]
             self.addends[index % tiles, top : top + len(part), head] = part
 
-    def _keep(self, sequence: Sequence, head: int, top: int, values: np.ndarray) -> None:
-        self.calls.append((sequence, head, top, values.copy()))
+    def _keep(self, write: Write) -> None:
+        if write.add:
+            self.calls.append((write.sequence, write.work.head, write.box.top, write.values.copy()))
 
     def orders(self, seed: int) -> Iterator[tuple[str, np.ndarray]]:
         """Each order's name, and the sums that it gives."""

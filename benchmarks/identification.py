@@ -39,11 +39,11 @@ def _fusing(draw: random.Random, case: Case) -> dict[str, Any]:
     """As a vectoriser leaves them: the rescale or any one register of the forward, and any run of the backward."""
     passes, options = kernel_of(case).passes, dict[str, Any]()
     if "forward" in passes:
-        key = draw.randrange(passes["forward"].pipeline.tile.keys)
+        key = draw.randrange(passes["forward"].pipeline.tile.block_n)
         register = {"unfused_keys": tuple(sorted({key, key ^ draw.choice((4, 8))}))}
         options |= draw.choice(({}, {"rescale_fma": False}, {"unfused_keys": "23+31"}, register, register))
     if "backward" in passes:
-        width, run_length = passes["backward"].pipeline.tile.keys, draw.choice((16, 32, 64, 64))
+        width, run_length = passes["backward"].pipeline.tile.block_n, draw.choice((16, 32, 64, 64))
         start = draw.randrange(0, width, run_length)
         options["unfused_keys_backward"] = draw.choice(((), tuple(range(start, min(start + run_length, width)))))
     return options

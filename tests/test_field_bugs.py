@@ -75,10 +75,10 @@ def test_a_nan_in_dq_alone_is_traced_to_a_padded_key():
 def test_tail_rows_of_the_dq_atomics_stray_and_change_no_value(layout, hdim):
     """ROCm/rocm-libraries#7586."""
     kernel = f"ck_tile:gfx1100,dq_acc_layout={layout}"
-    height = kernel_of(seeded(kernel, "backward", hdim=hdim)).backward.tile.rows
+    height = kernel_of(seeded(kernel, "backward", hdim=hdim)).backward.tile.block_m
     case = seeded(kernel, "backward", heads=2, seqlen_q=height + 1, seqlen_k=64, hdim=hdim)
     right, faulty = run(case), run(replace(case, kernel=f"{kernel},atomics=raw"))
-    tail = 2 * (height - 1) * hdim * ceil_div(64, right.kernel.backward.tile.keys)
+    tail = 2 * (height - 1) * hdim * ceil_div(64, right.kernel.backward.tile.block_n)
     assert (right.memory.faults, right.memory.count("dropped", "dq_acc")) == ((), tail)
     assert sum(faulty.memory.count(kind, "dq_acc") for kind in ("out_of_bounds_write", "neighbour_write")) == tail
     assert_same_bits(faulty.outputs["dq"], right.outputs["dq"])
@@ -95,8 +95,8 @@ def test_no_access_strays_without_sequence_padding(rows, keys):
     padding = 10 * (instance.bm0 - rows)
     assert [report.count("dropped", "lse"), report.count("zero_filled", "q")] == [padding, 128 * padding]
 
-    main = kernel.forward.main
-    unbounded = Rig(kernel, case).altered("forward", main=main._replace(guards=dict.fromkeys(main.guards, RAW)))
+    guards = dict.fromkeys(kernel.forward.guards["forward"], RAW)
+    unbounded = Rig(kernel, case).altered("forward", guards={"forward": guards})
     report = walk(unbounded.kernel, case.problem)
     assert report.highest_byte["lse"] == report.sizes["lse"] - 1 + 4 * (instance.bm0 - rows)
     assert {fault.tensor for fault in report.find("out_of_bounds_write")} == {"o", "lse"}

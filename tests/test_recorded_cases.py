@@ -8,11 +8,10 @@ from dataclasses import replace
 
 import pytest
 
-from fmha_ref.backends.interface import Settings, run
-from fmha_ref.backends.model import walk
 from fmha_ref.files.load import load_case
 from fmha_ref.verify.compare import compare
 from tests.support import EXTERNAL, GOLDEN, assert_same_bits, external
+from tests.tiles.touched import run_and_compare_with_the_walk
 
 OWN = sorted(path.relative_to(GOLDEN) for path in GOLDEN.glob("*/*.safetensors"))
 OTHERS = sorted({path.relative_to(EXTERNAL) for path in EXTERNAL.glob("*/*.safetensors")} - set(OWN))
@@ -20,7 +19,7 @@ OTHERS = sorted({path.relative_to(EXTERNAL) for path in EXTERNAL.glob("*/*.safet
 
 def replay(path):
     case = load_case(path)
-    result = run(replace(case, tensors=case.inputs), settings=Settings(threads=2))
+    result = run_and_compare_with_the_walk(replace(case, tensors=case.inputs))
     # On a GPU, three or more key tiles reach dQ in no fixed order.
     unordered = case.evidence == "hardware" and not case.problem.deterministic
     assert case.outputs
@@ -28,7 +27,6 @@ def replay(path):
         if not (unordered and name.startswith("dq")):
             assert_same_bits(result.outputs[name], recorded, name)
     assert compare(case).verdict in (("identical", "legal") if unordered else ("identical",))
-    assert result.memory == walk(result.kernel, case.problem, case.placement)
     expected = {"hardware": "hardware", "emulated": "machine_code", "model": "source"}[case.evidence]
     assert result.evidence.order == expected
 

@@ -11,7 +11,8 @@ from fmha_ref.problem.generate import physical_memory
 from fmha_ref.problem.problem import Pass, Problem, Sequence
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import input_names, logical_shapes
-from fmha_ref.tiles.launch import chosen, row_spans, score_count
+from fmha_ref.tiles.launches import main_launch
+from fmha_ref.tiles.runner import Select
 from fmha_ref.tiles.tensors import AttentionMemory
 
 # Multiply-adds a second on one recent x86 core, softmax included. An estimate needs only the order of magnitude.
@@ -29,29 +30,34 @@ MOST_TILES = 2**21  # of one head: its schedule is held whole
 def check_grid(kernel: Kernel, problem: Problem) -> None:
     for direction, pass_kernel in kernel.passes.items():
         side, size = (
-            ("q", pass_kernel.pipeline.tile.rows) if direction == "forward" else ("k", pass_kernel.pipeline.tile.keys)
+            ("q", pass_kernel.pipeline.tile.block_m)
+            if direction == "forward"
+            else ("k", pass_kernel.pipeline.tile.block_n)
         )
         if (length := getattr(problem, f"max_seqlen_{side}")) > MOST_TILES * size:
             raise BadInput(f"seqlen_{side} is {length}; the model takes up to {MOST_TILES} tiles of {size}")
 
 
+def selected(kernel: Kernel, direction: Direction, problem: Problem, selection: Selection) -> Select:
+    """What one pass must run for a selection. Any key's dK and dV need the O and LSE of every row."""
+    rows = None if direction == "forward" and "backward" in kernel.passes else selection.rows
+    return Select(selection.slices(problem), rows, rows, kernel.atomic_order)
+
+
 def score_counts(kernel: Kernel, problem: Problem, selection: Selection) -> dict[Direction, int]:
-    """How many scores each direction computes, padding included."""
+    """How many scores each pass computes, padding included."""
     check_grid(kernel, problem)
-    slices, counts = selection.slices(problem), {}
-    lengths = {sequence[1:3]: sequence for sequence, _ in slices}
+    counts = {}
     for direction, pass_kernel in kernel.passes.items():
-        by_length = {}
-        for key, sequence in lengths.items():
-            works = pass_kernel.pipeline.schedule(sequence, 0).each()
-            if direction == "backward":
-                by_length[key] = sum(
-                    score_count(w, row_spans(selection, w, pass_kernel.pipeline.tile.rows)) for w in works
-                )
-            else:
-                every = "backward" in kernel.passes
-                by_length[key] = sum(score_count(w) for w in works if every or chosen(selection, w.top, w.bottom))
-        counts[direction] = sum(by_length[sequence[1:3]] for sequence, _ in slices)
+        launch = main_launch(pass_kernel.pipeline)
+        select = selected(kernel, direction, problem, selection)._replace(order="ascending")
+        by_lengths: dict[tuple[int, int], int] = {}
+        counts[direction] = 0
+        for sequence, _ in select.heads:
+            lengths = sequence.seqlen_q, sequence.seqlen_k
+            if lengths not in by_lengths:
+                by_lengths[lengths] = sum(job.scores for job in launch.jobs(sequence, 0, select))
+            counts[direction] += by_lengths[lengths]
     return counts
 
 
@@ -61,7 +67,7 @@ def estimate_seconds(kernel: Kernel, problem: Problem, selection: Selection, thr
         tile = kernel.passes[direction].pipeline.tile
         forward = direction == "forward"
         depth = tile.hdim_q + tile.hdim_v if forward else 3 * tile.hdim_q + 2 * tile.hdim_v
-        core = kernel.forward.qk.core if forward else kernel.backward.scores.core
+        core = kernel.passes[direction].pipeline.gemm_qk.core
         seconds += scores * depth / _RATES.get(core.name, _OTHER_RATE)
     return seconds / threads
 

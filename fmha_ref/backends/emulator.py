@@ -18,7 +18,8 @@ from fmha_ref.gpu.plan import Dim3
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import Tensors
-from fmha_ref.tiles.records import Backward, Forward
+from fmha_ref.tiles.backward import Backward
+from fmha_ref.tiles.forward import Forward
 
 
 def run(case: Case, settings: Settings) -> Run:
@@ -58,8 +59,8 @@ def run(case: Case, settings: Settings) -> Run:
 
 
 def _column_tested(pipeline: Forward | Backward) -> set[str]:
-    stages = [pipeline.main, *([pipeline.dot_do_o] if isinstance(pipeline, Backward) else [])]
-    return {name for stage in stages for name, guard in stage.guards.items() if guard.columns and guard.bound}
+    launches = [guards for name, guards in pipeline.guards.items() if name not in ("combine", "convert_dq")]
+    return {name for guards in launches for name, guard in guards.items() if guard.columns and guard.bound}
 
 
 def _with_progress(

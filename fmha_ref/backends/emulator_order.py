@@ -12,13 +12,14 @@ from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import ceil_div
-from fmha_ref.tiles.launch import Order, arranged
-from fmha_ref.tiles.records import Backward, Forward
+from fmha_ref.tiles.backward import Backward
+from fmha_ref.tiles.forward import Forward
+from fmha_ref.tiles.runner import Order, arranged
 
 
 def emulation_for(pipeline: Forward | Backward, settings: Settings) -> EmulatorSettings:
     """The machine code gets the matrix core and the special functions that the spec gives the model."""
-    gemm, chosen = pipeline.qk if isinstance(pipeline, Forward) else pipeline.scores, settings.emulator
+    gemm, chosen = pipeline.gemm_qk, settings.emulator
     functions = pipeline.functions.name if chosen.functions == "amd" else chosen.functions
     return replace(
         chosen, core=chosen.core or gemm.core.name, functions=functions, threads=chosen.threads or settings.threads
@@ -58,17 +59,17 @@ def _tiles(
     every = list(range(launch.place_of(launch.grid)[0]))
     if isinstance(pipeline, Forward) and selection.rows:
         # Under a mask, kernels count tiles from the end, or pair each with its mirror image.
-        tiles = {row // pipeline.tile.rows for row in selection.rows}
-        ends = {ceil_div(rows, pipeline.tile.rows) - 1 for rows in (sequence.seqlen_q, problem.host_seqlen_q)}
+        tiles = {row // pipeline.tile.block_m for row in selection.rows}
+        ends = {ceil_div(rows, pipeline.tile.block_m) - 1 for rows in (sequence.seqlen_q, problem.host_seqlen_q)}
         return [x for x in every if x in tiles or any(end - x in tiles for end in ends)]
     if order == "ascending" or launch.stage != "dq_dk_dv" or not isinstance(pipeline, Backward):
         return every
-    if pipeline.accumulator is None or pipeline.accumulator.splits:
+    if pipeline.unordered_add is None:
         return every
     if launch.paired_tiles > 2:
         raise NotModelled(
             f"each workgroup of {launch.code.label} does two key tiles, so the emulator cannot give the atomic order "
             f"{order}. It can give ascending"
         )
-    works = arranged(list(pipeline.schedule(sequence, head).each()), order, (sequence.batch, head))
-    return list(dict.fromkeys([*(work.x for work in works if work.x < len(every)), *every]))
+    works = arranged(pipeline.schedule(sequence, head).rows(), order, (sequence.batch, head))
+    return list(dict.fromkeys([*(work.block for work in works if work.block < len(every)), *every]))

@@ -27,10 +27,13 @@ from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.lists import format_list
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import Tensors
-from fmha_ref.tiles import host
-from fmha_ref.tiles.launch import Launcher
-from fmha_ref.tiles.records import Backward, Forward
-from fmha_ref.tiles.softmax import Rescale
+from fmha_ref.tiles import host, runner
+from fmha_ref.tiles.backward import Backward
+from fmha_ref.tiles.elementwise import Rescale
+from fmha_ref.tiles.forward import Forward
+from fmha_ref.tiles.launches import launches_of
+from fmha_ref.tiles.runner import Select, Sink
+from fmha_ref.tiles.work import Rect
 
 
 class Switches(NamedTuple):
@@ -57,15 +60,17 @@ def read_switches(case: Case, settings: Settings | None = None) -> Switches:
         pass_kernel = kernel.passes[direction]
         pipeline = pass_kernel.pipeline
         if direction == "backward" and "forward" in kernel.passes:
-            tensors |= _model(kernel.forward, case, tensors, one_head)
+            tensors |= _model(kernel.forward, case, tensors, one_head, Sink())
         # A query tile that sees every key, or a key tile that every row sees.
-        row = max(sequence.seqlen_q - pipeline.tile.rows, 0) if direction == "forward" else 0
+        row = max(sequence.seqlen_q - pipeline.tile.block_m, 0) if direction == "forward" else 0
         selection = replace(one_head, rows=(row,))
         seen, code = _exponents_of_machine_code(kernel, direction, case, tensors, selection, settings)
         votes = _votes(pipeline, case, tensors, selection, seen)
 
         key_votes = votes[:-1]
-        unfused = np.where(key_votes == 0, pipeline.unfused, key_votes > 0)
+        unfused = np.where(
+            key_votes == 0, np.isin(np.arange(len(key_votes)), pipeline.softmax.unfused_keys), key_votes > 0
+        )
         options[fusing.positions] = tuple(np.flatnonzero(unfused).tolist())
         if tied := np.flatnonzero(key_votes == 0).tolist():
             undecided.append(f"{fusing.positions} at {format_list(tied)}")
@@ -102,12 +107,12 @@ def _exponents_of_machine_code(
     return np.unique(values_of(run.samples)), main.code
 
 
-def _model(pipeline: Forward | Backward, case: Case, tensors: Tensors, selection: Selection) -> Tensors:
+def _model(pipeline: Forward | Backward, case: Case, tensors: Tensors, selection: Selection, sink: Sink) -> Tensors:
     memory = host.lay_out(pipeline, case.problem, case.placement, tensors)
+    select = Select(selection.slices(case.problem), selection.rows, selection.rows)
     with ieee_mode(), np.errstate(all="ignore"):
         host.upload(memory, tensors)
-        launcher = Launcher(memory, selection)
-        launcher.forward(pipeline) if isinstance(pipeline, Forward) else launcher.backward(pipeline)
+        runner.run(launches_of(pipeline), memory, pipeline.ops, select, sink)
         return host.download(pipeline, memory)
 
 
@@ -115,18 +120,23 @@ def _exponents_of_model(
     pipeline: Forward | Backward, case: Case, tensors: Tensors, selection: Selection, unfused: bool
 ) -> list[np.ndarray]:
     """Tiles of [keys, rows]. The forward's have a further line, for the rescale factor."""
-    tiles, keys = [], pipeline.tile.keys
+    tiles = []
 
-    def exp2(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        if x.ndim == 2 and len(x) in (keys, keys + 1):
-            tiles.append(x.copy())
-        return pipeline.functions.exp2(x, out)
+    def keep(name: str, rect: Rect, values: np.ndarray) -> None:
+        if name == "exponent":
+            tiles.append(values.T.copy())
+        elif name == "alpha_exponent":
+            tiles[-1] = np.vstack([tiles[-1], values])
 
-    watched = replace(pipeline, functions=replace(pipeline.functions, exp2=exp2))
-    watched = replace(watched, unfused_keys=tuple(range(keys)) if unfused else ())
-    if isinstance(watched, Forward) and watched.rescale in (Rescale.FUSED, Rescale.UNFUSED):
-        watched = replace(watched, rescale=Rescale.UNFUSED if unfused else Rescale.FUSED)
-    _model(watched, case, tensors, selection)
+    keys = tuple(range(pipeline.tile.block_n)) if unfused else ()
+    if isinstance(pipeline, Backward):
+        pipeline = replace(pipeline, softmax=replace(pipeline.softmax, unfused_keys=keys))
+    else:
+        rescale = pipeline.softmax.rescale
+        if rescale in (Rescale.FUSED, Rescale.UNFUSED):
+            rescale = Rescale.UNFUSED if unfused else Rescale.FUSED
+        pipeline = replace(pipeline, softmax=replace(pipeline.softmax, unfused_keys=keys, rescale=rescale))
+    _model(pipeline, case, tensors, selection, Sink(keep))
     return tiles
 
 
@@ -134,7 +144,7 @@ def _votes(
     pipeline: Forward | Backward, case: Case, tensors: Tensors, selection: Selection, seen: np.ndarray
 ) -> np.ndarray:
     """For each key position, and last for the rescale factor: positive if unfused, negative if fused."""
-    votes = np.zeros(pipeline.tile.keys + 1, np.int64)
+    votes = np.zeros(pipeline.tile.block_n + 1, np.int64)
     forms = (_exponents_of_model(pipeline, case, tensors, selection, unfused) for unfused in (False, True))
     for tiles in zip(*forms, strict=True):
         fused, unfused = (np.isin(tile, seen) for tile in tiles)

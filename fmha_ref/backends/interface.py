@@ -22,7 +22,6 @@ from fmha_ref.problem.errors import BadInput, FmhaError
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass, Problem
 from fmha_ref.problem.tensors import Tensors
-from fmha_ref.tiles.launch import OnAddend
 
 DEVICE_FAILURES = ("gpu_fault", "gpu_hang")  # faults after which no output was read back
 # Each is a module with `run(case, settings) -> Run`, imported on first use.
@@ -41,7 +40,6 @@ class Settings:
 
     threads: int | None = None
     progress: Callable[[float], None] | None = None  # given the share that is done; may be called from any thread
-    on_addend: OnAddend | None = None  # the model's atomic adds to dQ
     sources: Sources = field(default_factory=Sources)  # where real code objects come from
     emulator: EmulatorSettings = field(default_factory=EmulatorSettings)
     workgroup: tuple[int, int, int] | None = None  # (tile, head, batch): the emulator runs this one of the main kernel

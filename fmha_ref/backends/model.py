@@ -1,110 +1,166 @@
 """The `model` backend: the tile pipelines. And address-only mode, which walks their schedules without values."""
 
-import operator
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from functools import reduce
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.atomics.report import MemoryReport
-from fmha_ref.backends.cost import SECONDS_A_VIEW, check_fits, check_grid, score_counts
+from fmha_ref.backends.cost import SECONDS_A_VIEW, check_fits, check_grid, score_counts, selected
 from fmha_ref.backends.interface import Run, Settings, kernel_of
 from fmha_ref.families.kernel import Direction, Kernel
+from fmha_ref.mx.p_cast import CastCounts
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.lists import format_list
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.problem import Problem, Sequence
+from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import SECOND_RUN, Tensors, input_names, output_names
-from fmha_ref.tiles import addresses, host
-from fmha_ref.tiles.findings import Access, memory_report
-from fmha_ref.tiles.launch import Launcher, OnStore
+from fmha_ref.tiles import host, runner
+from fmha_ref.tiles.access import Write
+from fmha_ref.tiles.findings import memory_report
+from fmha_ref.tiles.launches import WORKSPACES, launches_of
+from fmha_ref.tiles.runner import Job, Sink, accesses, audit
 from fmha_ref.tiles.tensors import AttentionMemory
 from fmha_ref.tiles.threads import thread_count
 
+Substitute = Callable[[Tensors], Tensors]
+"""From what a launch has computed to what the next reads in its place. It is given the forward's outputs, and D."""
+
 
 def run(case: Case, settings: Settings) -> Run:
+    """The model of the kernel that the case names."""
     return execute(kernel_of(case), case, settings)
+
+
+class PassRun(NamedTuple):
+    """One pass that has run. Its memory has the addresses, but no longer the bytes."""
+
+    outputs: Tensors
+    per_head: Tensors
+    memory: AttentionMemory
+    sink: Sink
 
 
 @dataclass
 class KeptForward:
     """Holds a forward once it has run, for a later run that has the same one."""
 
-    outputs: Tensors = field(default_factory=dict)
-    launcher: Launcher | None = None
+    run: PassRun | None = None
+
+
+class _WatchedSink(Sink):
+    def __init__(self, watchers: Iterable[Callable[[Write], None]], progress: Callable[[int], None] | None) -> None:
+        super().__init__()
+        self.watchers = list(watchers)
+        self.progress = progress
+
+    def write(self, write: Write) -> None:
+        super().write(write)
+        for watcher in self.watchers:
+            watcher(write)
+
+    def finished(self, job: Job) -> None:
+        if self.progress:
+            self.progress(job.scores)
 
 
 def execute(
     kernel: Kernel,
     case: Case,
     settings: Settings,
-    between: Callable[[Tensors], Tensors] = dict,
-    given_d: Callable[[np.ndarray], np.ndarray] | None = None,
-    on_store: OnStore | None = None,
+    substitute: Substitute = dict,
+    watchers: Collection[Callable[[Write], None]] = (),
     kept: KeptForward | None = None,
 ) -> Run:
-    """Run the directions that the kernel has.
-
-    `between` turns the forward's outputs into what the backward reads, and `given_d` does the same for D.
-    """
-    problem, placement = case.problem, case.placement
-    # A stray write that can reach an input would race with the threads that read it.
-    neighbours = placement.tight or any(place.after or place.base is not None for place in placement.tensors.values())
-    threads = 1 if neighbours else thread_count(settings.threads)
-    on_scores = _progress(kernel, case, settings.progress) if settings.progress else None
+    """Run the passes that the kernel has. Each watcher sees every store and atomic add as it lands."""
+    problem = case.problem
+    progress = _progress(kernel, case, settings.progress) if settings.progress else None
     outputs: Tensors = {}
-    per_head: Tensors = {}
-    launchers = []
-    for direction, memory in _memories(kernel, problem, placement, case.tensors):
-        if direction == "forward" and kept and kept.launcher:
-            outputs |= kept.outputs
-            launchers.append(kept.launcher)
-            continue
-        pipeline = kernel.passes[direction].pipeline
-        check_fits(memory, case.selection)
-        launcher = Launcher(
-            memory, case.selection, threads, kernel.atomic_order, on_scores, settings.on_addend, given_d, on_store
-        )
-        if direction == "forward" and "backward" in kernel.passes:  # any key's dK and dV need every row's O and LSE
-            launcher.selection = Selection(case.selection.batches, case.selection.heads)
-        with ieee_mode(), np.errstate(all="ignore"):
-            host.upload(memory, {**case.tensors, **(between(outputs) if outputs else {})})
-            getattr(launcher, direction)(pipeline)
-            outputs |= host.download(pipeline, memory)
-        if direction == "backward":
-            per_head = {name: memory[name].array[..., : x.shape[-1]].copy() for name, x in case.per_head.items()}
-        memory.release()
-        launchers.append(launcher)
-        if direction == "forward" and kept:
-            kept.outputs, kept.launcher = dict(outputs), launcher
-
+    passes: dict[Direction, PassRun] = {}
+    for direction, memory in _memories(kernel, problem, case.placement, case.tensors):
+        if direction == "forward" and kept and kept.run:
+            passes[direction] = kept.run
+        else:
+            sink = _WatchedSink(watchers, progress)
+            threads = 1 if _tensors_may_touch(case.placement) else thread_count(settings.threads)
+            passes[direction] = _run_pass(kernel, direction, case, memory, outputs, substitute, sink, threads)
+            sink.watchers.clear()  # the result outlives them
+        outputs |= passes[direction].outputs
+    if kept:
+        kept.run = passes.get("forward")
     skipped = skipped_rows(kernel, problem)
 
     def report() -> MemoryReport:
-        if case.selection.rows is not None:
-            return walk(kernel, problem, placement, case.selection, case.tensors)
-        slices = case.selection.slices(problem)
-        found = MemoryReport.joined([memory_report(each.memory, each.journal.accesses(), slices) for each in launchers])
-        return replace(found, skipped=skipped)
+        if case.selection.rows is not None:  # the run has seen only some of the values that stray
+            return walk(kernel, problem, case.placement, case.selection, case.tensors)
+        heads = case.selection.slices(problem)
+        reports = [
+            audit(launches_of(kernel.passes[direction].pipeline), each.memory, heads, each.sink.samples)
+            for direction, each in passes.items()
+        ]
+        return replace(MemoryReport.joined(reports), skipped=skipped)
 
-    losses = launchers[0].losses
-    p_cast = reduce(operator.add, losses) if losses else None
+    losses = passes["forward"].sink.p_cast_losses if "forward" in passes else []
     return Run(
         case=case,
         backend="model",
         outputs=outputs,
-        per_head=per_head,
+        per_head=passes["backward"].per_head if "backward" in passes else {},
         kernel=kernel,
         audit=report,
-        p_cast=p_cast,
+        p_cast=sum(losses, CastCounts()) if losses else None,
         notes=(*kernel.notes, *skipped),
     )
+
+
+def _tensors_may_touch(placement: Placement) -> bool:
+    """If so, a stray write can reach an input, and would race with the threads that read it."""
+    return placement.tight or any(place.after or place.base is not None for place in placement.tensors.values())
+
+
+def _run_pass(
+    kernel: Kernel,
+    direction: Direction,
+    case: Case,
+    memory: AttentionMemory,
+    earlier: Tensors,
+    substitute: Substitute,
+    sink: Sink,
+    threads: int,
+) -> PassRun:
+    pipeline = kernel.passes[direction].pipeline
+    select = selected(kernel, direction, case.problem, case.selection)
+    check_fits(memory, case.selection)
+    with ieee_mode(), np.errstate(all="ignore"):
+        host.upload(memory, case.tensors | (substitute(earlier) if earlier else {}))
+        for launch in launches_of(pipeline):
+            with _substituted(memory, "d", substitute) if launch.name == "dq_dk_dv" else nullcontext():
+                runner.run([launch], memory, pipeline.ops, select, sink, threads)
+        outputs = host.download(pipeline, memory)
+    names = case.per_head if direction == "backward" else {}
+    per_head = {name: memory[name].array[..., : x.shape[-1]].copy() for name, x in names.items()}
+    memory.release()
+    return PassRun(outputs, per_head, memory, sink)
+
+
+@contextmanager
+def _substituted(memory: AttentionMemory, name: str, substitute: Substitute) -> Iterator[None]:
+    """While one launch runs, a tensor holds its substitute. Afterwards it has the model's own values again."""
+    array = memory[name].array
+    own = array.copy()
+    given = substitute({name: own})[name]
+    differs = given.tobytes() != own.tobytes()
+    if differs:
+        array[...] = given
+    yield
+    if differs:
+        array[...] = own
 
 
 def skipped_rows(kernel: Kernel, problem: Problem) -> tuple[str, ...]:
@@ -131,9 +187,9 @@ def walk(
     tensors: Mapping[str, np.ndarray] | None = None,
 ) -> MemoryReport:
     """The memory report of the chosen heads, from addresses alone. `tensors` only gives the sizes of bystanders."""
-    slices, reports = (selection or Selection()).slices(problem), []
-    for direction, memory in _memories(kernel, problem, placement or Placement(), tensors or {}):
-        reports.append(memory_report(memory, _accesses(kernel, direction, memory, slices), slices))
+    heads = (selection or Selection()).slices(problem)
+    memories = _memories(kernel, problem, placement or Placement(), tensors or {})
+    reports = [audit(launches_of(kernel.passes[direction].pipeline), memory, heads) for direction, memory in memories]
     return replace(MemoryReport.joined(reports), skipped=skipped_rows(kernel, problem))
 
 
@@ -150,27 +206,26 @@ class Trial(NamedTuple):
 def try_walk(
     kernel: Kernel, problem: Problem, placement: Placement, selection: Selection, tensors: Mapping[str, np.ndarray]
 ) -> Trial:
-    slices, memories = selection.slices(problem), _memories(kernel, problem, placement, tensors)
-    accesses = [(memory, list(_accesses(kernel, direction, memory, slices[-1:]))) for direction, memory in memories]
+    """Walk one head, to learn what walking all would cost."""
+    heads = selection.slices(problem)
+    last = heads[-1:]
+    walked = [
+        (memory, list(accesses(launches_of(kernel.passes[direction].pipeline), memory, last)))
+        for direction, memory in _memories(kernel, problem, placement, tensors)
+    ]
     start = time.process_time()
-    report = MemoryReport.joined([memory_report(memory, each, slices[-1:]) for memory, each in accesses])
-    least = sum(len(each) for _, each in accesses) * SECONDS_A_VIEW
+    report = MemoryReport.joined([memory_report(memory, each, last) for memory, each in walked])
+    least = sum(len(each) for _, each in walked) * SECONDS_A_VIEW
     spent = max(time.process_time() - start, least) if report.faults else least
-    return Trial(slices[-1][0].batch, slices[-1][1], report, least * len(slices), spent * len(slices))
-
-
-def _accesses(
-    kernel: Kernel, direction: Direction, memory: AttentionMemory, slices: list[tuple[Sequence, int]]
-) -> Iterator[Access]:
-    of_head: Any = addresses.forward_accesses if direction == "forward" else addresses.backward_accesses
-    return (access for piece in slices for access in of_head(kernel.passes[direction].pipeline, memory, *piece))
+    sequence, head = heads[-1]
+    return Trial(sequence.batch, head, report, least * len(heads), spent * len(heads))
 
 
 def _memories(
     kernel: Kernel, problem: Problem, placement: Placement, tensors: Mapping[str, np.ndarray]
 ) -> Iterator[tuple[Direction, AttentionMemory]]:
     check_grid(kernel, problem)
-    known = {*input_names(problem, "both"), *output_names(problem, "both"), *SECOND_RUN, *addresses.WORKSPACES}
+    known = {*input_names(problem, "both"), *output_names(problem, "both"), *SECOND_RUN, *WORKSPACES}
     known |= tensors.keys()
     if unknown := sorted(placement.tensors.keys() - known):
         raise BadInput(f"memory places {unknown[0]!r}, but there is no such tensor")
@@ -179,10 +234,13 @@ def _memories(
 
 
 def _progress(kernel: Kernel, case: Case, report: Callable[[float], None]) -> Callable[[int], None]:
-    total, done = max(sum(score_counts(kernel, case.problem, case.selection).values()), 1), [0]
+    """A function that takes the scores of each finished job, and reports the share of all that are done."""
+    total = max(sum(score_counts(kernel, case.problem, case.selection).values()), 1)
+    done = 0
 
-    def on_scores(count: int) -> None:
-        done[0] += count
-        report(min(done[0] / total, 1.0))
+    def add(scores: int) -> None:
+        nonlocal done
+        done += scores
+        report(min(done / total, 1.0))
 
-    return on_scores
+    return add

@@ -1,7 +1,6 @@
 """Spec options that alter any family's record, to reproduce a fault of a kernel that is not modelled itself."""
 
 from dataclasses import replace
-from typing import Any
 
 from fmha_ref.families.defects import distinct_sequences, is_finite, misaddressed
 from fmha_ref.families.kernel import Defect, PassKernel
@@ -11,10 +10,10 @@ from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import Tensors
 from fmha_ref.tiles.mask import FAR
-from fmha_ref.tiles.records import Pipeline, Stage
+from fmha_ref.tiles.pipeline import Pipeline
 
 ALTERATIONS = ("key_tail", "borrowed_strides")
-_STAGES = {"forward": ("forward", "main"), "dot_do_o": ("backward", "dot_do_o"), "dq_dk_dv": ("backward", "main")}
+_STAGES = ("forward", "dot_do_o", "dq_dk_dv")
 _ALIKE = ({"q", "o", "do", "dq"}, {"k", "v", "dk", "dv"})
 
 
@@ -24,20 +23,19 @@ def is_altered(spec: Spec) -> bool:
 
 def altered(spec: Spec, direction: str, pass_kernel: PassKernel, problem: Problem, placement: Placement) -> PassKernel:
     defects = list(pass_kernel.defects)
-    pipeline: Any = pass_kernel.pipeline
+    pipeline = pass_kernel.pipeline
     if spec.choice("key_tail", ("masked", "unmasked", "unmasked_backward")) in ("unmasked", f"unmasked_{direction}"):
-        window = pipeline.window
-        pipeline = replace(pipeline, window=lambda sequence: window(sequence)._replace(keys=FAR))
-    for stage_name, name, lender in _borrowings(spec):
-        if _STAGES[stage_name][0] == direction:
-            stage: Stage = getattr(pipeline, field := _STAGES[stage_name][1])
-            if not {name, lender} <= {layout.name for layout in pipeline.layouts} or name not in stage.guards:
-                raise BadInput(f"borrowed_strides: {stage_name} cannot address {name} with the strides of {lender}")
-            guards = {**stage.guards, name: replace(stage.guards[name], strides_of=lender)}
-            pipeline = replace(pipeline, **{field: stage._replace(guards=guards)})
-            only_combined = name == "o" and direction == "forward" and pipeline.combine  # another stage stores O
-            if not only_combined and name in misaddressed(pipeline, getattr(pipeline, field), problem, placement):
-                defects.append(_borrowed_strides(stage_name, name, lender))
+        pipeline = pipeline.with_window(lambda window: window._replace(keys=FAR))
+    for launch, name, lender in _borrowings(spec):
+        if launch not in pipeline.guards:
+            continue
+        guards = pipeline.guards[launch]
+        if not {name, lender} <= {layout.name for layout in pipeline.layouts} or name not in guards:
+            raise BadInput(f"borrowed_strides: {launch} cannot address {name} with the strides of {lender}")
+        pipeline = pipeline.with_guard(launch, name, replace(guards[name], strides_of=lender))
+        only_combined = name == "o" and "combine" in pipeline.guards  # another launch stores O
+        if not only_combined and name in misaddressed(pipeline, launch, problem, placement):
+            defects.append(_borrowed_strides(launch, name, lender))
     if _sees_padded_keys(pipeline, problem):  # pad flags against the shape do this too
         defects.append(_padded_keys(direction))
     fingerprint = pass_kernel.fingerprint if pipeline is pass_kernel.pipeline else None
@@ -55,11 +53,11 @@ def _borrowed_strides(stage: str, name: str, lender: str) -> Defect:
 
 def _sees_padded_keys(pipeline: Pipeline, problem: Problem) -> bool:
     for sequence in distinct_sequences(pipeline.restated.seen if pipeline.restated else problem):
-        window, keys = pipeline.window(sequence), sequence.seqlen_k
-        if keys % pipeline.tile.keys == 0 or keys >= min(window.keys, sequence.seqlen_q - 1 + window.x):
+        window, keys = pipeline.score.window(sequence), sequence.seqlen_k
+        if keys % pipeline.tile.block_n == 0 or keys >= min(window.keys, sequence.seqlen_q - 1 + window.x):
             continue
-        work = pipeline.schedule(sequence, 0).table()
-        if ((work.right > keys) & (work.stop > keys)).any():
+        work = pipeline.schedule(sequence, 0)
+        if ((work.k_end > keys) & (work.split_end > keys)).any():
             return True
     return False
 

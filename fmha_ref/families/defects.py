@@ -14,7 +14,7 @@ from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import Tensors
 from fmha_ref.tiles.host import placed_strides
 from fmha_ref.tiles.mask import Window
-from fmha_ref.tiles.records import Pipeline, Stage
+from fmha_ref.tiles.pipeline import Pipeline
 
 # In base 2. From here on a score's rounding error is several octaves, which is enough to overflow a narrow P.
 _HUGE_SCORE = 2.0**26
@@ -53,11 +53,11 @@ def hides_scores(problem: Problem, sequence: Sequence, tile_keys: int) -> bool:
     return masked or sequence.seqlen_k % tile_keys != 0
 
 
-def misaddressed(pipeline: Pipeline, stage: Stage, problem: Problem, placement: Placement) -> list[str]:
-    """The tensors that a stage addresses with strides that are not their own."""
+def misaddressed(pipeline: Pipeline, launch: str, problem: Problem, placement: Placement) -> list[str]:
+    """The tensors that a launch addresses with strides that are not their own."""
     layouts = {layout.name: layout for layout in pipeline.layouts}
     found = []
-    for name, guard in stage.guards.items():
+    for name, guard in pipeline.guards[launch].items():
         if name not in layouts or not (guard.strides_of or guard.assumed):
             continue
         own = placed_strides(pipeline, problem, placement, name)

@@ -9,8 +9,9 @@ from fmha_ref.families.evidence import Evidence, Fingerprint, order_level
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.problem import Pass
 from fmha_ref.problem.tensors import Tensors
-from fmha_ref.tiles.launch import Order
-from fmha_ref.tiles.records import Backward, Forward
+from fmha_ref.tiles.backward import Backward
+from fmha_ref.tiles.forward import Forward
+from fmha_ref.tiles.runner import Order
 
 Direction = Literal["forward", "backward"]
 

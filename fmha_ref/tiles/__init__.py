@@ -1,5 +1,9 @@
-"""The forward and backward tile pipelines, and the records that they read.
+"""The tile pipelines of fused attention, and the parts that a family builds its kernels from.
 
-A score tile is held as [keys, rows]. Query rows are then the vector lanes, and a sum over keys in any order is a list
-of whole-vector adds.
+Read `forward.py` and `backward.py` first: they are the algorithm. A family fills in their records with the parts of
+`score.py`, `softmax.py`, `sums.py` and `dq.py`, and with a schedule made from `work.py`. `launches.py` turns a record
+into launches, and `runner.py` runs those or walks their addresses.
+
+A tile of scores is held transposed, as [batch, keys, rows]. Query rows are then the CPU's vector lanes, and a sum over
+keys in any order is a list of whole-vector adds. `batch` counts pieces of work that go through each step together.
 """

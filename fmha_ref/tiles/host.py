@@ -17,9 +17,10 @@ from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import DESCALES, Tensors, axis_names, ceil_div, head_of, logical_shapes
+from fmha_ref.tiles.backward import Backward
 from fmha_ref.tiles.grouped_heads import kernel_place
 from fmha_ref.tiles.operand import RAW, Operand
-from fmha_ref.tiles.records import Backward, Pipeline
+from fmha_ref.tiles.pipeline import Pipeline
 from fmha_ref.tiles.tensors import AttentionMemory
 
 HEADS_FIRST = ("batch", "head", "split", "row", "column")
@@ -159,7 +160,7 @@ def download(kernel: Pipeline, memory: AttentionMemory) -> Tensors:
         elif name in _SUMMED and layout.shape != shapes[name] and isinstance(kernel, Backward):
             # If the buffer is too short, the host reads past its end, just as the kernel wrote.
             parts = tensor.array if tensor.fits else _read_by_head(memory, name, layout.shape)
-            outputs[name] = host_sum(parts, shapes[name], kernel.group_lanes, kernel.key_cast)
+            outputs[name] = host_sum(parts, shapes[name], kernel.group_lanes, kernel.dkv_cast)
         elif not layout.scratch and (layout.role is not Role.INPUT or name not in shapes):
             outputs[name] = np.ascontiguousarray(tensor.array)
     return _as_asked(outputs, kernel.restated.asked) if kernel.restated else outputs
@@ -194,4 +195,4 @@ def _heads(memory: AttentionMemory, name: str, logical: np.ndarray) -> Iterator[
     for sequence, head in Selection().slices(memory.problem):
         part = head_of(memory.problem, name, logical, sequence, head)
         if part.size:
-            yield Operand(memory, name, RAW).view(sequence, head), part
+            yield Operand(name, RAW).view(memory, sequence, head), part

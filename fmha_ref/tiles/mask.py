@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fmha_ref.arith.jit import jit
 from fmha_ref.problem.problem import Problem, Sequence
+from fmha_ref.tiles import elementwise
 
-FAR = 2**40
+FAR = 2**40  # a row or a key beyond any sequence
 
 
 class Window(NamedTuple):
-    """Row i sees key j if i - y < j < i + x, i < rows and j < keys. x and y are CK's names."""
+    """Row i sees key j if i - y < j < i + x, i < rows and j < keys. x and y are the names that CK gives them."""
 
     x: int
     y: int
@@ -21,27 +21,24 @@ class Window(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem, sequence: Sequence, *, row_tail: bool, key_tail: bool = True) -> "Window":
-        """`row_tail` and `key_tail` say whether the kernel hides the padding of its last tiles."""
+        """The problem's mask. `row_tail` and `key_tail` say whether the kernel masks the padding of its last tiles."""
         shift = sequence.seqlen_k - sequence.seqlen_q if problem.mask == "bottom_right" else 0
         left, right = (FAR if side < 0 else min(side, FAR) for side in problem.window)
-        rows, keys = sequence.seqlen_q if row_tail else FAR, sequence.seqlen_k if key_tail else FAR
+        rows = sequence.seqlen_q if row_tail else FAR
+        keys = sequence.seqlen_k if key_tail else FAR
         return cls(1 + right + shift, 1 + left - shift, rows, keys)
 
-    def hide(self, s: np.ndarray, key: int, row: int) -> None:
-        """Set the hidden scores of the tile at (key, row) to -inf."""
+    def hide(self, s: np.ndarray, k_start: int, q_start: int) -> None:
+        """Set the masked scores to -inf, in a [keys, rows] tile that starts at this key and row."""
         keys, rows = s.shape
-        if key + keys > min(row + self.x, self.keys) or row + rows > min(key + self.y, self.rows):
-            first, sinks = key - self.x + 1 - row, min(max(self.sinks - key, 0), keys)
-            kept = s[:sinks].copy() if sinks else None
-            _hide(s, first, key + self.y - row, self.rows - row, self.keys - key)
-            if kept is not None:
-                _hide(kept, first, FAR, self.keys - row, FAR)
-                np.copyto(s[:sinks], kept, where=kept != -np.inf)
-
-
-@jit
-def _hide(s: np.ndarray, first: int, stop: int, rows: int, keys: int) -> None:
-    for j in range(len(s)):
-        line, low, high = s[j], first + j, min(stop + j, rows) if j < keys else 0
-        for i in range(len(line)):
-            line[i] = line[i] if low <= i < high else np.float32(-np.inf)
+        sees_last_key = k_start + keys <= min(q_start + self.x, self.keys)
+        has_last_row = q_start + rows <= min(k_start + self.y, self.rows)
+        if sees_last_key and has_last_row:
+            return
+        first_row = k_start - self.x + 1 - q_start
+        sinks = min(max(self.sinks - k_start, 0), keys)
+        sink_scores = s[:sinks].copy()
+        elementwise.hide(s, first_row, k_start + self.y - q_start, self.rows - q_start, self.keys - k_start)
+        if sinks:
+            elementwise.hide(sink_scores, first_row, FAR, self.keys - q_start, FAR)
+            np.copyto(s[:sinks], sink_scores, where=sink_scores != -np.inf)

@@ -6,15 +6,17 @@ which a workgroup loads and writes.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from fmha_ref.atomics.guards import U32, Checks
+from fmha_ref.atomics.layout import Layout
 from fmha_ref.atomics.memory import Index
 from fmha_ref.atomics.view import Descriptor, View
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.tiles.tensors import AttentionMemory, AttentionTensor, Slice
+from fmha_ref.tiles.work import Rect, TileShape, Work, WorkRow
 
 
 def last_element(slice_: Slice) -> int:
@@ -44,7 +46,7 @@ def summed_in_32_bits(slice_: Slice, itemsize: int) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Guard(Checks):
-    """How one stage addresses one tensor, and what stops an access that runs past the end of a head."""
+    """How one launch addresses one tensor, and what stops an access that runs past the end of a head."""
 
     bound: Callable[[Slice], int] | None = last_element  # None is a raw pointer
     offset: Callable[[Slice, int], int] = wide
@@ -61,21 +63,73 @@ PREDICATED = Guard(rows=True, columns=True, bound=None)
 RAW = Guard(bound=None)
 
 
-class Operand(NamedTuple):
-    """A tensor as one stage addresses it."""
+class Extent(NamedTuple):
+    """Which part of a tensor a launch needs for a rectangle of scores, and what it does with that."""
 
-    memory: AttentionMemory
+    side: Literal["rows", "keys", "scores"]  # what the tensor's rows follow; "scores" has query rows by keys
+    width: int = 1  # the columns of a tile, padding included
+    writing: bool = False
+    keys_a_row: int = 1  # more than 1 for block scales along the keys
+    walked: bool = False  # every workgroup of a head walks it, so each tile is read and packed once for them all
+    once_a_head: bool = False  # it is stored whole, after the head's last tile
+    splits: Callable[[Sequence, int], int] | None = None  # where a launch reads every split: how many a head has
+
+    def corners(self, layout: Layout, at: Rect | Work) -> tuple[np.ndarray | int, ...]:
+        """Top, bottom, left and right of the matrix in memory, for one rectangle of scores or for a table of them."""
+        rows: _Range = at.q_start, at.q_end
+        columns: _Range = 0, self.width
+        if self.side == "keys":
+            rows = at.k_start // self.keys_a_row, at.k_end // self.keys_a_row
+        elif self.side == "scores":
+            columns = at.k_start, at.k_end
+        if layout.column_major:
+            rows, columns = columns, rows
+        if layout.packed:
+            columns = columns[0] // 2, columns[1] // 2
+        return (*rows, *columns)
+
+    def tile_rows(self, layout: Layout, tile: TileShape) -> int:
+        """How many rows of the matrix in memory one tile has."""
+        if layout.column_major:
+            return self.width
+        return tile.block_n // self.keys_a_row if self.side == "keys" else tile.block_m
+
+
+class Displacement(NamedTuple):
+    """How a workgroup addresses a tensor, where that depends on its work. The default is as every other does."""
+
+    rows: int = 0  # its tiles lie this many rows further down
+    keys: int = 0  # and this many keys further right
+    origin: int = 0  # the row from which it counts the blocks of a swizzle
+    bound: int | None = None  # its buffer's bound in elements, in place of the guard's
+
+
+NOT_DISPLACED = Displacement()
+Displace = Callable[[Sequence, WorkRow], Displacement]
+_Range = tuple[np.ndarray | int, np.ndarray | int]
+_ROWS = Extent("rows")
+
+
+class Operand(NamedTuple):
+    """A tensor as one launch addresses it."""
+
     name: str
     guard: Guard
+    extent: Extent = _ROWS
+    displacement: Displace | None = None
 
     def view(
-        self, sequence: Sequence, head: int, split: int = 0, splits: int = 1, origin: int = 0, bound: int | None = None
+        self,
+        memory: AttentionMemory,
+        sequence: Sequence,
+        head: int,
+        split: int = 0,
+        displacement: Displacement = NOT_DISPLACED,
     ) -> "OperandView":
-        """The view of query head `head` of a sequence, in one of a workspace's `splits`.
-
-        `origin` is the row from which the kernel counts a swizzle's blocks. `bound`, in elements, replaces the guard's.
-        """
-        memory, name, guard = self
+        """The view of query head `head` of a sequence, in one split of a workspace."""
+        name = self.name
+        guard = self.guard
+        splits = self.extent.splits(sequence, head) if self.extent.splits else 1
         tensor = memory[name]
         size = tensor.itemsize
         meant = used = tensor.slice(sequence, head, split)
@@ -86,7 +140,7 @@ class Operand(NamedTuple):
         split_bytes = used.terms["split"].stride * size if guard.spans_splits else 0
         num_records = None
         if guard.bound:
-            elements = guard.bound(used) if bound is None else bound
+            elements = guard.bound(used) if displacement.bound is None else displacement.bound
             num_records = elements * size + (splits - 1) * split_bytes
         offset = guard.offset(used, size)
         descriptor = Descriptor(
@@ -94,10 +148,10 @@ class Operand(NamedTuple):
             skip=split * split_bytes,
             stride=used.stride * size,
             num_records=num_records,
-            origin=origin,
+            origin=displacement.origin,
             base_wrapped=offset != used.offset * size,
         )
-        return OperandView(self, head, meant, descriptor)
+        return OperandView(memory, self, head, meant, descriptor)
 
 
 class OperandView(View):
@@ -105,10 +159,11 @@ class OperandView(View):
 
     tensor: AttentionTensor
 
-    def __init__(self, operand: Operand, head: int, meant: Slice, descriptor: Descriptor) -> None:
-        memory, name, guard = operand
-        super().__init__(memory.space, memory[name], meant, descriptor, guard)
-        self.guard = guard
+    def __init__(
+        self, memory: AttentionMemory, operand: Operand, head: int, meant: Slice, descriptor: Descriptor
+    ) -> None:
+        super().__init__(memory.space, memory[operand.name], meant, descriptor, operand.guard)
+        self.guard = operand.guard
         self.head = head  # the query head
         self.slice = meant
         self.exists = meant.split < self.tensor.layout.extent("split")

@@ -1,111 +1,192 @@
-"""The elementwise steps of both pipelines, on [keys, rows] tiles. One line holds one rounding.
+"""The softmax of both passes: online in the forward, and recomputed from LSE in the backward."""
 
-`limit` is the kernel's float32 denormal mode, as `flush_below` takes it. An exponent is never flushed, since exp2 of
-a subnormal and of zero are both 1.
-"""
-
-from enum import IntEnum
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
-from fmha_ref.arith.jit import inline, jit
-from fmha_ref.arith.scalar import flush_below, fma
+from fmha_ref.arith.casts import Cast
+from fmha_ref.mx.p_cast import CastCounts
+from fmha_ref.tiles.access import Tiles, stacked
+from fmha_ref.tiles.elementwise import Rescale
+from fmha_ref.tiles.ops import Loaded, Ops, RunningMax, Statistics, Tile
+from fmha_ref.tiles.score import Score
+from fmha_ref.tiles.sums import RowSum, add_tree, flushed
+from fmha_ref.tiles.work import Batch
 
 
-class Rescale(IntEnum):
-    """How the exponent of the rescale factor is formed, with t = c * m."""
+class Scalars(NamedTuple):
+    """The numbers that a forward workgroup holds before its first tile. Descales and a sink logit change them."""
 
-    FUSED = 0  # fma(c, m_old, -t)
-    UNFUSED = 1  # c * m_old - t
-    DIFFERENCE = 2  # (m_old - m) * c
-    FUSED_NEW = 3  # fma(-m, c, c * m_old)
+    scale_log2: np.float32  # softmax_scale * log2(e), rounded as the kernel rounds it
+    scale: np.float32  # softmax_scale, for a kernel whose LSE uses that
+    empty_lse: float  # the LSE of a workgroup that visits no tile
+    initial_max: float = -np.inf
+    initial_sum: float = 0.0
+    sink_logit: np.float32 | None = None  # for an epilogue that adds it after the last tile
+    # Factors of O, such as V's descale. Kernels apply them at one of three places.
+    early_o_scale: np.float32 | None = None  # to O before 1 / l
+    reciprocal_scale: np.float32 | None = None  # to 1 / l
+    late_o_scale: np.float32 | None = None  # to O after 1 / l
 
-
-@inline
-def _rescale_exponent(form: int, c: np.float32, old: np.float32, new: np.float32, limit: np.float32) -> np.float32:
-    if form == Rescale.FUSED.value:
-        return fma(c, old, -flush_below(c * new, limit))
-    if form == Rescale.UNFUSED.value:
-        return flush_below(c * old, limit) - flush_below(c * new, limit)
-    if form == Rescale.DIFFERENCE.value:
-        return flush_below(old - new, limit) * c
-    return fma(-new, c, flush_below(c * old, limit))
-
-
-@inline
-def _exponents(s: np.ndarray, c: np.float32, offsets: np.ndarray, unfused: np.ndarray, limit: np.float32) -> None:
-    for j in range(len(s)):
-        line = s[j]
-        if unfused[j]:
-            for i in range(len(line)):
-                line[i] = c * flush_below(line[i], limit) - offsets[i]
-        else:
-            for i in range(len(line)):
-                line[i] = fma(c, flush_below(line[i], limit), -offsets[i])
+    @property
+    def o_scale(self) -> float:
+        """The whole factor of P V / l in O."""
+        factors = self.early_o_scale, self.reciprocal_scale, self.late_o_scale
+        return math.prod(float(each) for each in factors if each is not None)
 
 
-@jit
-def exponents(s: np.ndarray, c: np.float32, offsets: np.ndarray, unfused: np.ndarray, limit: np.float32) -> None:
-    """s = c * s - offsets[row], as one fma except at the `unfused` keys."""
-    _exponents(s, c, offsets, unfused, limit)
+@dataclass(frozen=True, kw_only=True)
+class OnlineSoftmax:
+    """How a kernel updates each row's maximum m and sum l with a tile of scores."""
+
+    rescale: Rescale  # the form of alpha, the factor that takes O and l from the old maximum to the new
+    row_sum: RowSum
+    guarded_max: bool  # a maximum of -inf counts as 0, so that a row without keys gets P = 0 and not NaN
+    unfused_keys: tuple[int, ...] = ()  # the positions in a key tile whose exponent is a multiply and a subtract
+    rescale_threshold: float | None = None  # a row keeps its old maximum unless alpha would be below 2^-threshold
+    rescales_first_tile: bool = True  # otherwise the first tile's alpha is 1
+
+    def start(self, tiles: Tiles, work: Batch, scalars: list[Scalars], scale_log2: np.ndarray) -> "SoftmaxState":
+        """The state before the first tile."""
+        return SoftmaxState(self, tiles, work[0].height, scalars, scale_log2)
 
 
-@jit
-def online_exponents(
-    tile: np.ndarray,
-    maximum: np.ndarray,
-    held: np.ndarray,
-    c: np.float32,
-    unfused: np.ndarray,
-    form: int,
-    threshold: np.float32,
-    guarded: bool,
-    limit: np.float32,
-) -> None:
-    """Update the running maximum, and turn scores into exponents.
+class SoftmaxState:
+    """m and l of every row, during one walk over the keys."""
 
-    The tile has one line more than it has keys; that line gets the exponent of the rescale factor, so that one call
-    of exp2 serves both. With a `threshold` (else NaN), a row whose factor would be 2^-threshold or more is `held`: it
-    keeps its old maximum. `guarded` takes 0 in place of a maximum of -inf.
-    """
-    s, rescale = tile[:-1], tile[-1]
-    offsets = maximum.copy()
-    for j in range(len(s)):
-        line = s[j]
-        for i in range(len(line)):
-            offsets[i] = line[i] if line[i] > offsets[i] else offsets[i]  # a NaN is ignored
-    for i in range(len(maximum)):
-        old, new = maximum[i], flush_below(offsets[i], limit)
-        exponent = _rescale_exponent(form, c, old, np.float32(0) if guarded and new == -np.inf else new, limit)
-        held[i] = threshold == threshold and not exponent < -threshold
-        rescale[i], maximum[i] = (np.float32(0), old) if held[i] else (exponent, new)
-        offsets[i] = flush_below(c * (np.float32(0) if guarded and maximum[i] == -np.inf else maximum[i]), limit)
-    _exponents(s, c, offsets, unfused, limit)
+    def __init__(
+        self, softmax: OnlineSoftmax, tiles: Tiles, rows: int, scalars: list[Scalars], scale_log2: np.ndarray
+    ) -> None:
+        self._softmax = softmax
+        self._tiles = tiles
+        self._scale_log2 = scale_log2
+        m = np.array([[each.initial_max] for each in scalars], np.float32).repeat(rows, axis=1)
+        threshold = np.float32(np.nan if softmax.rescale_threshold is None else softmax.rescale_threshold)
+        skip_rescale = np.zeros(m.shape, bool)
+        self.max = RunningMax(m, np.empty_like(m), skip_rescale, softmax.rescale, threshold, softmax.guarded_max)
+        self.sums = np.empty((len(scalars), len(softmax.row_sum.lanes), rows), np.float32)  # each lane's share of l
+        self.sums.T[:] = [each.initial_sum for each in scalars]
+        self.tiles_seen = 0
 
+    def update(self, s: Tile, at: Batch) -> Tile:
+        """P = exp2(scale_log2 * (s - m)), under the maximum m that includes these scores."""
+        softmax = self._softmax
+        ops = self._tiles.ops
+        offsets = ops.update_max(s, self._scale_log2, self.max)
+        exponents = ops.exponents(s, self._scale_log2, offsets, unfused_mask(softmax.unfused_keys, at))
+        self._tiles.show(at, exponent=exponents.mT, alpha_exponent=self.max.alpha)
+        p = ops.exp2(exponents)
+        self.max.alpha = ops.exp2(self.max.alpha)
+        if self.tiles_seen == 0 and not softmax.rescales_first_tile:
+            self.max.alpha[:] = 1
+        self.sums = ops.row_sum(softmax.row_sum, self.sums, p, self.max.alpha)
+        self.tiles_seen += 1
+        return p
 
-@jit
-def scale_rows(o: np.ndarray, factors: np.ndarray, held: np.ndarray, limit: np.float32) -> None:
-    """o[column, row] *= factors[row], except in the `held` rows."""
-    for column in range(len(o)):
-        line = o[column]
-        for i in range(len(line)):
-            scaled = flush_below(flush_below(line[i], limit) * factors[i], limit)
-            line[i] = line[i] if held[i] else scaled
+    def rescale(self, o: Tile) -> Tile:
+        """O times the last update's alpha."""
+        return self._tiles.ops.scale_rows(o, self.max.alpha, self.max.skip_rescale)
+
+    def total(self) -> Statistics:
+        """l, from the lanes' shares."""
+        return add_tree(self._softmax.row_sum.total, self.sums.swapaxes(0, 1), self._tiles.ops.ftz)
 
 
-@jit
-def scale(x: np.ndarray, factor: np.float32, limit: np.float32) -> None:
-    """A contiguous matrix times a constant."""
-    flat = x.reshape(-1)
-    for i in range(len(flat)):
-        flat[i] = flush_below(flush_below(flat[i], limit) * factor, limit)
+def unfused_mask(unfused_keys: tuple[int, ...], at: Batch) -> np.ndarray:
+    """For each key of a tile, whether it is one of `unfused_keys`."""
+    return _positions_mask(unfused_keys, at[0].k_end - at[0].k_start)
 
 
-@jit
-def score_gradient(dp: np.ndarray, p: np.ndarray, d: np.ndarray, limit: np.float32) -> None:
-    """dP becomes dS = P * (dP - D)."""
-    for j in range(len(p)):
-        line, weights = dp[j], p[j]
-        for i in range(len(line)):
-            difference = flush_below(flush_below(line[i], limit) - d[i], limit)
-            line[i] = flush_below(weights[i] * difference, limit)
+@cache
+def _positions_mask(positions: tuple[int, ...], length: int) -> np.ndarray:
+    return np.isin(np.arange(length), positions)
+
+
+@dataclass(frozen=True)
+class CastP:
+    """The cast of P to the type that P V takes, where that is a plain rounding."""
+
+    cast: Cast
+
+    def __call__(self, tiles: Tiles, p: Tile, at: Batch) -> tuple[Tile, Tile | None]:
+        """The rounded P, and no block scales."""
+        return tiles.ops.cast(self.cast, p), None
+
+
+@dataclass(frozen=True)
+class CastNarrowP:
+    """The cast of P to 8 or 4 bits. It counts the values that it loses, and may give block scales."""
+
+    # From one [keys, rows] tile and the number of rows that are no padding, to the values, scales and losses.
+    cast: Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray | None, CastCounts]]
+
+    def __call__(self, tiles: Tiles, p: Tile, at: Batch) -> tuple[Tile, Tile | None]:
+        """The elements of P, and their scale bytes as [batch, blocks, rows]."""
+        elements = []
+        scales = []
+        for n, rect in enumerate(at):
+            real_rows = min(max(tiles.sequence(rect).seqlen_q - rect.q_start, 0), rect.height)
+            own_elements, own_scales, lost = self.cast(p[n], real_rows)
+            elements.append(own_elements)
+            if own_scales is not None:
+                scales.append(own_scales)
+            tiles.p_cast_losses.append(lost)
+        return stacked(elements), stacked(scales) if scales else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Epilogue:
+    """The forward's steps after the last tile: O / l, and LSE."""
+
+    reciprocal: Callable[[np.ndarray], np.ndarray]  # 1 / l
+    lse: Callable[[np.ndarray, np.ndarray, Scalars], np.ndarray]  # from m and l
+    empty_o: float = 0.0  # the O of a workgroup that visits no tile
+
+    def __call__(self, ops: Ops, o: Tile, softmax: SoftmaxState, scalars: list[Scalars]) -> tuple[Tile, Statistics]:
+        """O as [batch, rows, columns] and LSE, both in float32."""
+        lse = np.empty_like(softmax.max.m)
+        total = softmax.total()
+        for n, own in enumerate(scalars):
+            if softmax.tiles_seen:
+                ops.scale(o[n], own.early_o_scale)
+                lse[n] = self.normalise(ops, o[n : n + 1], softmax.max.m[n], total[n], own)
+                ops.scale(o[n], own.late_o_scale)
+            else:
+                o[n] = self.empty_o
+                lse[n] = own.empty_lse
+        return np.ascontiguousarray(o.mT), lse
+
+    def normalise(self, ops: Ops, o: Tile, m: np.ndarray, total: np.ndarray, scalars: Scalars) -> np.ndarray:
+        """Divide one entry's O by its l in place, and return its LSE."""
+        factors = self.reciprocal(total)
+        if scalars.reciprocal_scale is not None:
+            factors = flushed(factors * scalars.reciprocal_scale, ops.ftz)
+        ops.scale_rows(o, factors[None], np.zeros((1, len(factors)), bool))
+        return self.lse(m, total, scalars)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecomputedSoftmax:
+    """The backward's P = exp2(scale_log2 * s - LSE in base 2). It needs no maximum and no sum."""
+
+    scale_log2: np.float32
+    lse_log2: Callable[[np.ndarray], np.ndarray]  # from the stored LSE
+    unfused_keys: tuple[int, ...] = ()  # as in `OnlineSoftmax`
+    masks_exponents: bool = False  # it masks after LSE is subtracted, so a hidden P is 0 even where LSE is -inf
+
+    def __call__(self, tiles: Tiles, score: Score, s: Tile, lse: Loaded, at: Batch) -> Tile:
+        """P, from Q K^T."""
+        ops = tiles.ops
+        scale_log2 = np.full(len(at), self.scale_log2)
+        s = score(tiles, s, at, scale_log2)
+        tiles.show(at, s=s.mT)
+        offsets = ops.statistics(lse, self.lse_log2)
+        exponents = ops.exponents(s, score.remaining_scale(scale_log2), offsets, unfused_mask(self.unfused_keys, at))
+        if self.masks_exponents:
+            exponents = score.mask(tiles, exponents, at)
+        tiles.show(at, exponent=exponents.mT)
+        return ops.exp2(exponents)

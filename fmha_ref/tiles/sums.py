@@ -3,7 +3,7 @@
 A tree is an index, or a tuple of trees that are added from left to right: (0, 1, (2, 3)) is (x0 + x1) + (x2 + x3).
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import TypeAlias
@@ -39,15 +39,22 @@ def pairwise_tree(terms: Sequence[Tree]) -> Tree:
     return (pairwise_tree(terms[:half]), pairwise_tree(terms[half:])) if half else terms[0]
 
 
-def flushed(x: np.ndarray, limit: np.float32) -> np.ndarray:
+def renumbered(tree: Tree, index: Callable[[int], int]) -> Tree:
+    """The same order of adds over other terms."""
+    if isinstance(tree, Carry):
+        return Carry(renumbered(tree.tree, index), tree.fused)
+    return tuple(renumbered(branch, index) for branch in tree) if isinstance(tree, tuple) else index(tree)
+
+
+def flushed(x: np.ndarray, ftz: np.float32) -> np.ndarray:
     """`flush_below` for short arrays."""
-    return np.where(abs(x) < limit, np.copysign(np.float32(0), x), x) if limit else x
+    return np.where(abs(x) < ftz, np.copysign(np.float32(0), x), x) if ftz else x
 
 
-def add_tree(tree: Tree, terms: np.ndarray, limit: np.float32) -> np.ndarray:
+def add_tree(tree: Tree, terms: np.ndarray, ftz: np.float32) -> np.ndarray:
     """The sum that a tree without a Carry describes, over the first axis of `terms`."""
     if isinstance(tree, tuple):
-        return reduce(lambda a, b: flushed(a + b, limit), (add_tree(branch, terms, limit) for branch in tree))
+        return reduce(lambda a, b: flushed(a + b, ftz), (add_tree(branch, terms, ftz) for branch in tree))
     return terms[tree]  # type: ignore[index]
 
 
@@ -63,8 +70,8 @@ class RowSum:
         steps = [step for lane, tree in enumerate(self.lanes) for step in (*_compile(tree, lane), (_STORE, lane))]
         return np.array(steps, np.int64)
 
-    def update(self, sums: np.ndarray, p: np.ndarray, alpha: np.ndarray, limit: np.float32) -> None:
-        _run(self._program, sums, p, alpha, limit)
+    def update(self, sums: np.ndarray, p: np.ndarray, alpha: np.ndarray, ftz: np.float32) -> None:
+        _run(self._program, sums, p, alpha, ftz)
 
 
 def _compile(tree: Tree, lane: int) -> Iterator[tuple[int, int]]:
@@ -80,7 +87,7 @@ def _compile(tree: Tree, lane: int) -> Iterator[tuple[int, int]]:
 
 
 @jit
-def _run(program: np.ndarray, sums: np.ndarray, p: np.ndarray, alpha: np.ndarray, limit: np.float32) -> None:
+def _run(program: np.ndarray, sums: np.ndarray, p: np.ndarray, alpha: np.ndarray, ftz: np.float32) -> None:
     """A stack machine on whole rows. P is never negative, so only a product can be subnormal."""
     rows, depth = p.shape[1], 0
     stack = np.empty((16, rows), np.float32)
@@ -97,10 +104,10 @@ def _run(program: np.ndarray, sums: np.ndarray, p: np.ndarray, alpha: np.ndarray
                 top[i] += term[i]
         elif step == _FUSED_CARRY:
             for i in range(rows):
-                top[i] = flush_below(fma(alpha[i], sums[at, i], top[i]), limit)
+                top[i] = flush_below(fma(alpha[i], sums[at, i], top[i]), ftz)
         elif step == _CARRY:
             for i in range(rows):
-                top[i] += flush_below(alpha[i] * sums[at, i], limit)
+                top[i] += flush_below(alpha[i] * sums[at, i], ftz)
         else:
             depth -= 1
             for i in range(rows):
@@ -116,14 +123,14 @@ class RowDot:
     run: int = 1
     from_zero: bool = True  # otherwise a chain starts with a bare product, which keeps a -0
 
-    def __call__(self, o: np.ndarray, do: np.ndarray, limit: np.float32) -> np.ndarray:
-        lanes = _chains(o, do, np.array(self.chains, np.uint64), 0 if self.from_zero else SIGN, limit)
+    def __call__(self, o: np.ndarray, do: np.ndarray, ftz: np.float32) -> np.ndarray:
+        lanes = _chains(o, do, np.array(self.chains, np.uint64), 0 if self.from_zero else SIGN, ftz)
         turn = np.arange(len(o)) // self.run % len(self.totals)
-        return np.choose(turn, [add_tree(total, lanes, limit) for total in self.totals])
+        return np.choose(turn, [add_tree(total, lanes, ftz) for total in self.totals])
 
 
 @jit
-def _chains(o: np.ndarray, do: np.ndarray, chains: np.ndarray, start: int, limit: np.float32) -> np.ndarray:
+def _chains(o: np.ndarray, do: np.ndarray, chains: np.ndarray, start: int, ftz: np.float32) -> np.ndarray:
     lanes = np.empty((len(chains), len(o)), np.float32)
     for top in range(0, len(o), 16):  # a few rows at a time, so that their chains overlap
         for lane in range(len(chains)):
@@ -131,6 +138,6 @@ def _chains(o: np.ndarray, do: np.ndarray, chains: np.ndarray, start: int, limit
             totals[:] = from_bits(start)
             for column in chains[lane]:
                 for i in range(len(totals)):
-                    a, b = flush_below(o[top + i, column], limit), flush_below(do[top + i, column], limit)
-                    totals[i] = flush_below(fma(a, b, totals[i]), limit)
+                    a, b = flush_below(o[top + i, column], ftz), flush_below(do[top + i, column], ftz)
+                    totals[i] = flush_below(fma(a, b, totals[i]), ftz)
     return lanes

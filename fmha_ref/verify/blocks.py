@@ -54,8 +54,8 @@ class Block(NamedTuple):
 def tile_height(kernel: Kernel, side: Side) -> int:
     """How many rows of this side's outputs one tile of the kernel covers."""
     if side == "forward":
-        return kernel.forward.tile.rows
-    return kernel.backward.tile.keys if side == "keys" else kernel.backward.tile.rows
+        return kernel.forward.tile.block_m
+    return kernel.backward.tile.block_n if side == "keys" else kernel.backward.tile.block_m
 
 
 def height_of(kernel: Kernel, side: Side) -> int:

@@ -1,6 +1,7 @@
 """Comparing the outputs of a dump with those of one kernel's model, bit by bit and tensor by tensor."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, get_args
@@ -17,8 +18,8 @@ from fmha_ref.files.ignoring import GAPS
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.tensors import FORWARD_OUTPUTS, ROW_STATISTICS, SECOND_RUN, Tensors, axis_names, output_names
+from fmha_ref.tiles.access import Write
 from fmha_ref.tiles.host import host_sum
-from fmha_ref.tiles.launch import OnStore
 from fmha_ref.verify.bits import all_finite, differs, is_nan, ulp_distance
 from fmha_ref.verify.legal.addends import BY_BOUND, MOST_ENUMERATED, UNEXPLAINED
 from fmha_ref.verify.legal.orders import ORDER_DEPENDENT, Orders, explain_dsink
@@ -169,13 +170,13 @@ def compare(
     case: Case,
     settings: Settings | None = None,
     resolved: Kernel | None = None,
-    on_store: OnStore | None = None,
+    watcher: Callable[[Write], None] | None = None,
     kept: model.KeptForward | None = None,
 ) -> Comparison:
     """Run the model of a case's kernel, and compare its outputs with the case's.
 
     Each stage starts from the case's own `o`, `lse`, `d` and `dq_acc`, so no fault is reported twice.
-    `resolved` takes the place of the kernel that the case names. `on_store` sees each store of the model as it lands.
+    `resolved` takes the place of the kernel that the case names. `watcher` sees each write of the model as it lands.
     `kept` holds the forward between calls, so that it runs once for builds that differ only in the backward.
     """
     require_outputs(case)
@@ -191,7 +192,6 @@ def compare(
         kernel = replace(kernel, passes={"forward": kernel.passes["forward"]})
     elif (add := kernel.backward.unordered_add) and dump.keys() & set(ORDER_DEPENDENT):
         orders = Orders(kernel.backward, add, case)
-        settings = replace(settings, on_addend=orders)
 
     def from_dump(computed: Tensors) -> Tensors:
         """These tensors, replaced by the dump's where it has them. Digits that a text file lost are restored."""
@@ -200,10 +200,16 @@ def compare(
             found[name] = restore_digits(found[name], computed[SECOND_RUN.get(name, name)], case.digits[name])
         return computed | found
 
-    def given_d(own: np.ndarray) -> np.ndarray:
-        return np.where(case.selection.covered(case.problem, "d", own.shape), from_dump({"d": own})["d"], own)
+    def substitute(computed: Tensors) -> Tensors:
+        """What the next launch reads. Outside a selection the dump's D means nothing."""
+        found = from_dump(computed)
+        if "d" in computed:
+            covered = case.selection.covered(case.problem, "d", computed["d"].shape)
+            found["d"] = np.where(covered, found["d"], computed["d"])
+        return found
 
-    run = model.execute(kernel, case, settings, from_dump, given_d, on_store, kept)
+    watchers = [each for each in (orders, watcher) if each]
+    run = model.execute(kernel, case, settings, substitute, watchers, kept)
     got = {name: x for name, x in from_dump(run.outputs).items() if name in dump}
     methods = orders.explained(run.outputs) if orders else {}
     if "dsink" in dump and "dsink" in run.outputs:
@@ -249,7 +255,7 @@ def _with_host_sums(case: Case, kernel: Kernel) -> Case:
     backward = kernel.backward
     with ieee_mode(), np.errstate(all="ignore"):
         sums = {
-            name: host_sum(heads, case.tensors[name].shape, backward.group_lanes, backward.key_cast)
+            name: host_sum(heads, case.tensors[name].shape, backward.group_lanes, backward.dkv_cast)
             for name, heads in case.per_head.items()
         }
     return replace(case, tensors=case.tensors | sums)

@@ -12,8 +12,9 @@ from fmha_ref.backends.interface import Run, Settings
 from fmha_ref.families.kernel import Defect, Kernel
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.tensors import FORWARD_OUTPUTS, Tensors, output_names
+from fmha_ref.tiles.backward import Backward
+from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.operand import Guard, wide
-from fmha_ref.tiles.records import Backward, Forward, Stage
 from fmha_ref.verify.bits import all_finite, differs
 from fmha_ref.verify.known import Known, is_listed
 
@@ -126,18 +127,18 @@ def _changes_result(run: Run, findings: list[Finding], earlier: Tensors, threads
     assert run.kernel
     case = run.case
     read_by_backward = {name: x for name, x in run.outputs.items() if name in FORWARD_OUTPUTS} | earlier
+    given_d = {"d": earlier["d"]} if "d" in earlier and case.selection.whole else {}
     placement = case.placement
     if any(each.kind == "unwritten_read" for each in findings):
         placement = replace(placement, fill=0)
     for direction, pass_kernel in run.kernel.passes.items():
-        if not any(each.stage == stage.name for each in findings for stage in _stages(pass_kernel.pipeline)):
+        if not any(each.stage in pass_kernel.pipeline.guards for each in findings):
             continue
         pipeline = _repaired(pass_kernel.pipeline, findings)
         kernel = replace(run.kernel, passes={direction: pass_kernel._replace(pipeline=pipeline)})
         tensors = case.tensors | read_by_backward if direction == "backward" else case.tensors
         alone = replace(case, pass_=direction, tensors=tensors, placement=placement, per_head={})
-        given_d = (lambda own: earlier["d"]) if "d" in earlier and case.selection.whole else None
-        again = model.execute(kernel, alone, Settings(threads=threads), given_d=given_d)
+        again = model.execute(kernel, alone, Settings(threads=threads), lambda computed: computed | given_d)
         for name in again.outputs.keys() & run.outputs.keys():
             changed = differs(again.outputs[name], run.outputs[name])
             if name in output_names(case.problem, direction):  # and not a tensor that only lies next to one
@@ -147,28 +148,13 @@ def _changes_result(run: Run, findings: list[Finding], earlier: Tensors, threads
     return False
 
 
-def _stages(pipeline: Forward | Backward) -> list[Stage]:
-    if isinstance(pipeline, Forward):
-        return [pipeline.main, *([pipeline.combine.stage] if pipeline.combine else [])]
-    convert = pipeline.accumulator and pipeline.accumulator.convert
-    return [pipeline.dot_do_o, pipeline.main, *([convert] if convert else [])]
-
-
 def _repaired(pipeline: Forward | Backward, findings: list[Finding]) -> Forward | Backward:
-    """The pipeline with each finding's tensor addressed correctly in that finding's stage."""
-
-    def repair(stage: Stage) -> Stage:
-        names = {each.tensor for each in findings if each.stage == stage.name} & stage.guards.keys()
-        return stage._replace(guards={**stage.guards, **{name: _exact(stage.guards[name]) for name in names}})
-
-    if isinstance(pipeline, Forward):
-        combine = pipeline.combine and pipeline.combine._replace(stage=repair(pipeline.combine.stage))
-        second = pipeline.second and replace(pipeline.second, main=repair(pipeline.main))
-        return replace(pipeline, main=repair(pipeline.main), combine=combine, second=second)
-    accumulator = pipeline.accumulator
-    if accumulator and accumulator.convert:
-        accumulator = replace(accumulator, convert=repair(accumulator.convert))
-    return replace(pipeline, main=repair(pipeline.main), dot_do_o=repair(pipeline.dot_do_o), accumulator=accumulator)
+    """The pipeline with each finding's tensor addressed correctly in that finding's launch."""
+    for finding in findings:
+        guard = pipeline.guards.get(finding.stage, {}).get(finding.tensor)
+        if guard:
+            pipeline = pipeline.with_guard(finding.stage, finding.tensor, _exact(guard))
+    return pipeline
 
 
 def _exact(guard: Guard) -> Guard:

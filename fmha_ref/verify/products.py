@@ -9,7 +9,6 @@ A size is always that of the weight's own terms, so a key that a row does not se
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -19,12 +18,14 @@ from fmha_ref.mx.blocks import dequantise
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import MX_BLOCK, head_of
-from fmha_ref.tiles.dropout import keep_gain
-from fmha_ref.tiles.records import Backward, Forward
-from fmha_ref.tiles.schedule import Work
-from fmha_ref.tiles.scores import LOG2E_64
+from fmha_ref.tiles.access import Tiles
+from fmha_ref.tiles.backward import Backward
+from fmha_ref.tiles.elementwise import LOG2E_64
+from fmha_ref.tiles.forward import Forward
+from fmha_ref.tiles.score import keep_gain
+from fmha_ref.tiles.work import Rect
 from fmha_ref.verify.blocks import Block
-from fmha_ref.verify.replay import Replayer, Tape, workgroups
+from fmha_ref.verify.replay import Replay, Replayer
 
 _UNIT_SCALE = 127
 # Huge scores are so inexact that any weight could follow. So last bits may move a P by at most this share of itself.
@@ -50,7 +51,7 @@ class GemmTerms:
         shape = block.stop - block.start, len(operand)
         return cls(head, np.zeros(shape), np.zeros(shape), operand.astype(np.float64), tile)
 
-    def add(self, block: Block, row: int, term: int, ends: list[np.ndarray], factor: Any) -> None:
+    def add(self, block: Block, row: int, term: int, ends: list[np.ndarray], factor: np.ndarray | float) -> None:
         """A tile of weights that starts at this row of the sequence and this term, as its least and greatest values."""
         top, bottom = max(row, block.start), min(row + len(ends[0]), block.stop)
         left, right = max(term, 0), min(term + ends[0].shape[1], len(self.operand))
@@ -78,10 +79,10 @@ class _DotSizes:
         self._by_row = np.pad(abs(by_row * np.float32(scale)), zero_row)
         self._by_key = np.pad(abs(by_key), zero_row)
 
-    def of(self, tile: Work) -> np.ndarray:
+    def of(self, tile: Rect) -> np.ndarray:
         """[rows, keys]"""
-        rows = self._by_row.take(np.arange(tile.top, tile.bottom), axis=0, mode="clip")
-        keys = self._by_key.take(np.arange(tile.left, tile.right), axis=0, mode="clip")
+        rows = self._by_row.take(np.arange(tile.q_start, tile.q_end), axis=0, mode="clip")
+        keys = self._by_key.take(np.arange(tile.k_start, tile.k_end), axis=0, mode="clip")
         return rows @ keys.T
 
 
@@ -111,34 +112,41 @@ def products(
     """By output, with one product for each query head. dQ's serves dq_acc too, and dbias is its product's weights."""
     found: dict[str, list[GemmTerms]] = {}
     with ieee_mode(), np.errstate(all="ignore"):
-        for index in block.heads(replayer.problem):
-            tape = Tape(*(("s", "p") if block.side == "forward" else ("p", "ds", "p_cast")))
-            head = replayer.head(pipeline, block.sequence, index, tape)
-            list(workgroups(head, block))
-            make = _forward if block.side == "forward" else _backward
-            for name, product in make(replayer, head, block, tape, unit).items():
+        for head in block.heads(replayer.problem):
+            if isinstance(pipeline, Forward):
+                replay = replayer.replay(pipeline, block, head, ("s", "p"))
+                terms = _forward(replayer, pipeline, block, head, replay, unit)
+            else:
+                replay = replayer.replay(pipeline, block, head, ("p", "ds", "p_cast"))
+                terms = _backward(replayer, pipeline, block, head, replay, unit)
+            for name, product in terms.items():
                 found.setdefault(name, []).append(product)
     return found
 
 
-def _rows_of(values: np.ndarray, start: int, tile: Work) -> np.ndarray:
+def _rows_of(values: np.ndarray, start: int, tile: Rect) -> np.ndarray:
     """From values for the rows from `start` on, a column for a tile's rows. Rows beyond repeat the nearest."""
-    return values.take(np.arange(tile.top, tile.bottom) - start, mode="clip")[:, None]
+    return values.take(np.arange(tile.q_start, tile.q_end) - start, mode="clip")[:, None]
 
 
-def _common_rows(block: Block, tile: Work) -> tuple[slice, slice]:
+def _common_rows(block: Block, tile: Rect) -> tuple[slice, slice]:
     """The rows that both have, as a slice of the block and one of the tile."""
-    top = max(tile.top, block.start)
-    bottom = max(min(tile.bottom, block.stop), top)
-    return slice(top - block.start, bottom - block.start), slice(top - tile.top, bottom - tile.top)
+    top = max(tile.q_start, block.start)
+    bottom = max(min(tile.q_end, block.stop), top)
+    return slice(top - block.start, bottom - block.start), slice(top - tile.q_start, bottom - tile.q_start)
 
 
-def _forward(replayer: Replayer, head: Any, block: Block, tape: Tape, unit: float) -> dict[str, GemmTerms]:
-    kernel, case, c = head.kernel, replayer.case, float(head.c)
-    product = GemmTerms.empty(head.head, block, operand_of(case, "v", block.sequence, head.head), kernel.tile.keys)
-    lse2 = np.full(block.stop - block.start, c * kernel.initial_max if kernel.initial_sum else -np.inf)
+def _forward(
+    replayer: Replayer, kernel: Forward, block: Block, head: int, replay: Replay, unit: float
+) -> dict[str, GemmTerms]:
+    case = replayer.case
+    tiles = replayer.tiles(kernel, block.sequence, head)
+    product = GemmTerms.empty(head, block, operand_of(case, "v", block.sequence, head), kernel.tile.block_n)
+    scalars = kernel.scalars_of(tiles.memory, next(iter(replay.tiles)).work) if replay.tiles else kernel.scalars
+    c = float(kernel.score.remaining_scale(np.array(scalars.scale_log2)))
+    lse2 = np.full(block.stop - block.start, c * scalars.initial_max if scalars.initial_sum else -np.inf)
     shares = {}  # each tile's log2 of what a P of 1 stands for
-    for tile, seen in tape.tiles.items():
+    for tile, seen in replay.tiles.items():
         p, at = seen["p"], seen["p"].argmax(axis=1)[:, None]
         largest = np.take_along_axis(p, at, 1).astype(np.float64)
         share = c * np.take_along_axis(seen["s"], at, 1).astype(np.float64) - np.log2(largest)
@@ -147,12 +155,12 @@ def _forward(replayer: Replayer, head: Any, block: Block, tape: Tape, unit: floa
         in_block, in_tile = _common_rows(block, tile)
         lse2[in_block] = np.logaddexp2(lse2[in_block], total[in_tile])
 
-    score_sizes = _score_sizes(case, block.sequence, head.head)
+    score_sizes = _score_sizes(case, block.sequence, head)
     mean_size = np.zeros(len(lse2))  # of each row's scores, by their weights
     one_sided = np.zeros(len(lse2), bool)
     maximum = np.full(len(lse2), -np.inf)
     maximum_size = np.zeros(len(lse2), np.float32)  # of the score that is the running maximum, which each P depends on
-    for tile, seen in tape.tiles.items():
+    for tile, seen in replay.tiles.items():
         in_block, in_tile = _common_rows(block, tile)
         p = seen["p"]
         sizes = np.where(p > 0, score_sizes.of(tile), 0)
@@ -167,57 +175,62 @@ def _forward(replayer: Replayer, head: Any, block: Block, tape: Tape, unit: floa
         maximum_size[in_block][rises] = sizes[top_key][in_tile][rises]
 
         margin = p * _exponent_error(unit, np.maximum(sizes, _rows_of(maximum_size, block.start, tile)), row_lse2)
-        ends = [_cast_p(head, tile, p + sign * margin) for sign in (-1, 1)]
+        ends = [_cast_p(kernel, tiles, tile, p + sign * margin) for sign in (-1, 1)]
         one_sided[in_block] |= rises & (ends[0][top_key] != ends[1][top_key])[in_tile]
-        product.add(block, tile.top, tile.left, ends, factor * (1 if kernel.o_scale is None else kernel.o_scale))
+        product.add(block, tile.q_start, tile.k_start, ends, factor * scalars.o_scale)
     product.drift = _exponent_error(unit, mean_size, lse2)[:, None]
     product.one_sided = one_sided[:, None]
     return {"o": product}
 
 
-def _cast_p(head: Any, tile: Work, p: np.ndarray) -> np.ndarray:
-    kernel, p = head.kernel, np.ascontiguousarray(p.T)
-    order: Any = slice(None)
-    if kernel.wave_keys:
-        order = np.array(kernel.wave_keys[tile.top % kernel.tile.rows // kernel.wave_rows % len(kernel.wave_keys)])
-    if head.dropout:
-        head.dropout.forward(p, tile.left, tile.top)
-    values, scales, _ = kernel.p_cast(p[order], p.shape[1])
-    p[order] = values if scales is None else np.ldexp(values, scales.astype(int).repeat(MX_BLOCK, 0) - _UNIT_SCALE)
-    return p.T
+def _cast_p(kernel: Forward, tiles: Tiles, tile: Rect, p: np.ndarray) -> np.ndarray:
+    """The values that P V would take for these [rows, keys] probabilities."""
+    p = np.ascontiguousarray(p.T)[None]
+    if kernel.waves:
+        kernel = kernel.waves.kernel_of(kernel, (tile.q_start - tile.work.q_start) // kernel.waves.rows)
+    if kernel.dropout:
+        p = kernel.dropout(tiles, p, (tile,))
+    p, scales = kernel.cast_p(tiles, p, (tile,))
+    if scales is not None:
+        p = np.ldexp(p, scales.astype(int).repeat(MX_BLOCK, axis=1) - _UNIT_SCALE)
+    return p[0].T
 
 
-def _backward(replayer: Replayer, head: Any, block: Block, tape: Tape, unit: float) -> dict[str, GemmTerms]:
-    kernel, case, sequence, problem = head.kernel, replayer.case, block.sequence, replayer.problem
+def _backward(
+    replayer: Replayer, kernel: Backward, block: Block, head: int, replay: Replay, unit: float
+) -> dict[str, GemmTerms]:
+    case = replayer.case
+    problem = replayer.problem
+    sequence = block.sequence
     by_keys = block.side == "keys"
-    lse_log2 = LOG2E_64 * head_of(problem, "lse", (case.tensors | replayer.earlier)["lse"], sequence, head.head)
-    score_sizes = _score_sizes(case, sequence, head.head)
-    dp_sizes = _DotSizes(operand_of(case, "do", sequence, head.head), operand_of(case, "v", sequence, head.head))
-    d_size = d_sizes(replayer, sequence, head.head)
+    lse_log2 = LOG2E_64 * head_of(problem, "lse", (case.tensors | replayer.earlier)["lse"], sequence, head)
+    score_sizes = _score_sizes(case, sequence, head)
+    dp_sizes = _DotSizes(operand_of(case, "do", sequence, head), operand_of(case, "v", sequence, head))
+    d_size = d_sizes(replayer, sequence, head)
 
     def empty(name: str) -> GemmTerms:
-        tile = kernel.tile.rows if by_keys else kernel.tile.keys
-        return GemmTerms.empty(head.head, block, operand_of(case, name, sequence, head.head), tile)
+        tile = kernel.tile.block_m if by_keys else kernel.tile.block_n
+        return GemmTerms.empty(head, block, operand_of(case, name, sequence, head), tile)
 
     found = {"dv": empty("do"), "dk": empty("q")} if by_keys else {"dq": empty("k")}
     if problem.bias and not by_keys:
         found["dbias"] = empty("k")
-    dq_scale = float(kernel.final_scale if kernel.partial_scale is None else kernel.partial_scale)
-    cast: Callable[[np.ndarray], np.ndarray] = kernel.inner_cast.round
-    for tile, seen in tape.tiles.items() if sequence.seqlen_q else ():
+    dq_scale = kernel.dq.scale
+    cast: Callable[[np.ndarray], np.ndarray] = kernel.p_ds_cast.round
+    for tile, seen in replay.tiles.items() if sequence.seqlen_q else ():
         p, ds = seen["p"].T, seen["ds"].T  # [keys, rows], which is how they lie
         relative = _exponent_error(unit, score_sizes.of(tile), _rows_of(lse_log2, 0, tile)).T
         dp_error = unit * (dp_sizes.of(tile) + _rows_of(d_size, 0, tile)).T
         margin = abs(ds) * relative + np.where(p > 0, p * dp_error, 0)
         ends = [cast(ds - margin), cast(ds + margin)]
         if by_keys:
-            found["dk"].add(block, tile.left, tile.top, ends, float(kernel.dk_scale))
-            p = p * (seen["p_cast"].T != 0) if head.dropout else p
+            found["dk"].add(block, tile.k_start, tile.q_start, ends, float(kernel.dk_scale))
+            p = p * (seen["p_cast"].T != 0) if kernel.dropout else p
             ends = [cast(p - p * relative), cast(p + p * relative)]
-            found["dv"].add(block, tile.left, tile.top, ends, float(keep_gain(problem)))
+            found["dv"].add(block, tile.k_start, tile.q_start, ends, float(keep_gain(problem)))
         else:
-            found["dq"].add(block, tile.top, tile.left, [end.T for end in ends], dq_scale)
+            found["dq"].add(block, tile.q_start, tile.k_start, [end.T for end in ends], dq_scale)
         if "dbias" in found:
             ends = [cast((ds + sign * margin) * keep_gain(problem)).T for sign in (-1, 1)]
-            found["dbias"].add(block, tile.top, tile.left, ends, 1.0)
+            found["dbias"].add(block, tile.q_start, tile.k_start, ends, 1.0)
     return found

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.backends.interface import Settings, kernel_of
 from fmha_ref.backends.model import execute
 from fmha_ref.families.kernel import Direction
@@ -12,11 +11,26 @@ from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import Tensors, head_of
-from fmha_ref.tiles.schedule import Work
+from fmha_ref.tiles.work import Rect
 from fmha_ref.verify.blocks import Block
-from fmha_ref.verify.replay import Replayer, Tape, workgroups
+from fmha_ref.verify.replay import Replayer
 
 _BY_KEY = ("dk_acc", "dv_acc")
+_INTERMEDIATES = (
+    "s",
+    "p",
+    "p_cast",
+    "p_scale",
+    "m",
+    "alpha",
+    "l",
+    "o_acc",
+    "dp",
+    "ds",
+    "ds_cast",
+    "dq_partial",
+    *_BY_KEY,
+)
 
 
 @dataclass(frozen=True)
@@ -50,46 +64,55 @@ class Trace:
 
 def trace_tile(case: Case, direction: Direction, batch: int, head: int, row: int, key: int) -> Trace:
     """Of the tile that holds this row and key. The backward reads the case's own `o`, `lse` and `d`, if it has them."""
-    problem, kernel = case.problem, kernel_of(case)
+    problem = case.problem
+    kernel = kernel_of(case)
     if direction not in kernel.passes:
         raise BadInput(f"direction is {direction!r}, but the pass is {case.pass_}")
-    Selection((batch,), (head,)).check(problem)
-    sequence, pipeline = problem.sequences[batch], kernel.passes[direction].pipeline
+    one_head = Selection((batch,), (head,))
+    one_head.check(problem)
+    sequence = problem.sequences[batch]
+    pipeline = kernel.passes[direction].pipeline
     earlier: Tensors = {name: case.tensors[name] for name in ("o", "lse", "d") if name in case.tensors}
     if direction == "backward" and not {"o", "lse"} <= earlier.keys():
         forward = replace(kernel, passes={"forward": kernel.passes["forward"]})
-        earlier = execute(forward, replace(case, selection=Selection((batch,), (head,))), Settings()).outputs | earlier
+        earlier = execute(forward, replace(case, selection=one_head), Settings()).outputs | earlier
 
-    tape, start = Tape(), row if direction == "forward" else key
-    runner = Replayer(case, earlier).head(pipeline, sequence, head, tape)
-    with ieee_mode(), np.errstate(all="ignore"):
-        list(
-            workgroups(runner, Block("forward" if direction == "forward" else "keys", sequence, head, start, start + 1))
-        )
-    strips = [
-        tile for tile, seen in tape.tiles.items() if "s" in seen and tile.left <= key < min(tile.right, tile.stop)
-    ]
-    if not (here := [tile for tile in strips if tile.top <= row < tile.bottom]):
+    replayer = Replayer(case, earlier)
+    if direction == "forward":
+        block = Block("forward", sequence, head, row, row + 1)
+    else:
+        block = Block("keys", sequence, head, key, key + 1)
+    steps = replayer.replay(pipeline, block, head, _INTERMEDIATES).tiles
+    step = next((rect for rect, seen in steps.items() if "s" in seen and _holds(rect, row, key)), None)
+    if step is None:
         raise BadInput(
             f"no tile holds row {row} and key {key}: the kernel skips it, or it lies beyond "
             f"{sequence.seqlen_q} rows and {sequence.seqlen_k} keys"
         )
-    first, height = here[0], pipeline.tile.rows
-    top = row - (row - first.top) % height if direction == "backward" else row - row % height
-    tile = first._replace(top=top, bottom=top + height)
-    tensors = _gathered(tape, tile)
-    for name in ("lse", "d") if direction == "backward" else ():
-        column = head_of(problem, name, runner.ports.memory[name].array, sequence, head)[tile.top : tile.bottom]
-        tensors[name] = np.pad(column, (0, height - len(column)))
-    return Trace(str(kernel), direction, batch, head, range(top, tile.bottom), range(tile.left, tile.right), tensors)
+    block_m = pipeline.tile.block_m
+    q_start = row - (row - step.work.q_start) % block_m
+    tile = step.with_rows(q_start, q_start + block_m)
+    tensors = _gathered(steps, tile)
+    if direction == "backward":
+        for name in ("lse", "d"):
+            column = head_of(problem, name, replayer.memory(pipeline)[name].array, sequence, head)
+            column = column[tile.q_start : tile.q_end]
+            tensors[name] = np.pad(column, (0, block_m - len(column)))
+    rows = range(tile.q_start, tile.q_end)
+    return Trace(str(kernel), direction, batch, head, rows, range(tile.k_start, tile.k_end), tensors)
 
 
-def _gathered(tape: Tape, tile: Work) -> Tensors:
-    """A pipeline shows a tile in waves, or several tiles in one strip."""
+def _holds(rect: Rect, row: int, key: int) -> bool:
+    return rect.q_start <= row < rect.q_end and rect.k_start <= key < min(rect.k_end, rect.work.split_end)
+
+
+def _gathered(steps: dict[Rect, Tensors], tile: Rect) -> Tensors:
+    """One tile's intermediates. A pipeline may show it wave by wave, or with other tiles in one strip."""
+    parts = [rect for rect in steps if rect.k_start == tile.k_start and rect.work.split_end == tile.work.split_end]
     pieces: dict[str, list[np.ndarray]] = {}
-    for part in sorted((part for part in tape.tiles if part.left == tile.left), key=lambda part: part.top):
-        if part.top < tile.bottom and tile.top < part.bottom and part.stop == tile.stop:
-            for name, values in tape.tiles[part].items():
-                rows = slice(None) if name in _BY_KEY else slice(max(tile.top - part.top, 0), tile.bottom - part.top)
-                pieces.setdefault(name, []).append(values[rows])
-    return {name: np.ascontiguousarray(np.concatenate(parts)) for name, parts in pieces.items()}
+    for part in sorted(parts, key=lambda part: part.q_start):
+        if part.q_start < tile.q_end and tile.q_start < part.q_end:
+            rows = slice(max(tile.q_start - part.q_start, 0), tile.q_end - part.q_start)
+            for name, values in steps[part].items():
+                pieces.setdefault(name, []).append(values if name in _BY_KEY else values[rows])
+    return {name: np.ascontiguousarray(np.concatenate(arrays)) for name, arrays in pieces.items()}

@@ -11,13 +11,13 @@ from fmha_ref.atomics.layout import Layout, Matrix, Role
 from fmha_ref.atomics.memory import Memory
 from fmha_ref.atomics.view import Box, Descriptor, View
 from fmha_ref.atomics.walk import Walk
-from fmha_ref.backends.interface import Settings, kernel_of, run
-from fmha_ref.backends.model import walk
+from fmha_ref.backends.interface import Settings, run
 from fmha_ref.problem.errors import NoKernel
 from fmha_ref.problem.placement import Place, Placement
 from fmha_ref.problem.tensors import logical_shapes
 from fmha_ref.workflows.repro.entry import seeded
 from tests.support import assert_same_bits
+from tests.tiles.touched import run_and_compare_with_the_walk
 
 ARCHS = st.sampled_from(["gfx942", "gfx1100", "gfx1201"])
 LAYOUTS = st.sampled_from("ABC")
@@ -64,7 +64,7 @@ def test_raw_atomics_stray_exactly_when_seqlen_q_has_a_tail(arch, layout, shape)
     case = seeded(f"ck_tile:{arch},atomics=raw,dq_acc_layout={layout}", "backward", **shape | {"mask": "none"})
     result, problem = run(case), case.problem
     tile = result.kernel.backward.tile
-    tails = sum(-s.seqlen_q % tile.rows * -(-s.seqlen_k // tile.keys) for s in problem.sequences)
+    tails = sum(-s.seqlen_q % tile.block_m * -(-s.seqlen_k // tile.block_n) for s in problem.sequences)
     assert sum(fault.count for fault in result.memory.faults) == tails * problem.heads * problem.hdim_q
     assert {fault.kind for fault in result.memory.faults} <= {"out_of_bounds_write", "neighbour_write"}
 
@@ -90,20 +90,19 @@ KERNELS = [
 
 @settings(max_examples=60)
 @given(st.sampled_from(KERNELS), shapes(hdims=(40, 64, 128)), st.data())
-def test_the_address_only_report_equals_the_full_one(kernel, shape, data):
+def test_the_walk_has_the_addresses_that_a_run_touches(kernel, shape, data):
     options = {"deterministic": data.draw(st.booleans())}
     if kernel.startswith("ck") and shape["mask"] != "none":
         options["window"] = data.draw(st.sampled_from([(-1, 0), (20, 3)]))
     case = seeded(kernel, "both", **shape, **options)
     case = replace(case, placement=data.draw(placements(case.problem)))
-    assert run(case).memory == walk(kernel_of(case), case.problem, case.placement)
+    run_and_compare_with_the_walk(case)
 
 
 @given(shapes(hdims=(128,), varlen=False), st.sampled_from(["shipped", "repaired"]))
-def test_the_two_reports_agree_on_gfx1250s_defects(shape, addressing):
+def test_the_walk_has_gfx1250s_defects(shape, addressing):
     case = seeded(f"aiter_v3:gfx1250,dispatch=forced,addressing={addressing}", "backward", **shape)
-    report = run(case).memory
-    assert report == walk(kernel_of(case), case.problem)
+    report = run_and_compare_with_the_walk(case).memory
     if addressing == "repaired":
         assert report.faults == ()
     elif shape["seqlen_q"] % 128:

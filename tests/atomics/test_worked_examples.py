@@ -75,9 +75,9 @@ def test_strides_and_num_records(layout, strides, records):
     case = seeded(f"ck_tile:gfx1201,dq_acc_layout={layout}", "backward", **TAIL)
     pipeline, sequence = kernel_of(case).backward, case.problem.sequences[0]
     memory = lay_out(pipeline, case.problem, case.placement, {})
-    view = Operand(memory, "dq_acc", pipeline.main.guards["dq_acc"]).view(sequence, 1)
+    view = Operand("dq_acc", pipeline.guards["dq_dk_dv"]["dq_acc"]).view(memory, sequence, 1)
     assert ((view.slice.stride, view.slice.offset), view.bound) == (strides, records)
-    assert pipeline.schedule(sequence, 0).x.tolist() == [0]
+    assert pipeline.schedule(sequence, 0).block.tolist() == [0]
 
 
 def test_all_atomics_of_the_example():

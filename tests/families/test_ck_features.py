@@ -258,7 +258,7 @@ def test_gfx90a_sums_fp8_as_a_chain_of_float32_fmas():
     bits = np.random.default_rng(0).integers(0, 128, (2, 64, 64), np.uint8)
     a, b = bits.view(ml_dtypes.float8_e4m3fnuz).astype(np.float32)
     got, chain = aligned(64, 64), np.zeros((64, 64), np.float32)
-    kernel.qk.multiply(kernel.qk.left(a), kernel.qk.right(b), got)
+    kernel.gemm_qk.multiply(kernel.gemm_qk.left(a), kernel.gemm_qk.right(b), got)
     for k in np.arange(64).reshape(2, 2, 16).transpose(0, 2, 1).ravel():  # each instruction has n and 16 + n
         chain += a[:, k, None] * b[k]
     assert_same_bits(got, chain)

@@ -7,17 +7,18 @@ import numpy as np
 
 from fmha_ref.atomics.layout import Role
 from fmha_ref.problem.tensors import Tensors
-from fmha_ref.tiles.schedule import Work
 from fmha_ref.tiles.sums import RowDot
+from fmha_ref.tiles.work import WorkRow
 from tests.faults.injection import Fault, Rig, Site, last_tile, one
 
 
 def short_dot(rig: Rig) -> tuple[Rig, Site]:
-    return rig.altered("backward", row_dot=RowDot((tuple(range(rig.problem.hdim_v - 8)),))), Site("d")
+    row_dot = RowDot((tuple(range(rig.problem.hdim_v - 8)),))
+    return rig.altered("backward", dot_do_o=rig.kernel.backward.dot_do_o._replace(row_dot=row_dot)), Site("d")
 
 
 def key_tile_twice(rig: Rig) -> tuple[Rig, Site]:
-    width, problem = rig.kernel.backward.tile.keys, rig.problem
+    width, problem = rig.kernel.backward.tile.block_n, rig.problem
     rows = range(width, problem.max_seqlen_q) if problem.causal else None
     site = Site("dq_acc", one(problem.batch - 1), one(0), rows, terms=range(width, 2 * width))
     return rig.with_schedule("backward", site, lambda works: [*works, works[1]]), site
@@ -26,10 +27,10 @@ def key_tile_twice(rig: Rig) -> tuple[Rig, Site]:
 def last_query_tile_skipped(rig: Rig) -> tuple[Rig, Site]:
     """The first key tile's loop ends one query tile early, in query head 0."""
     tile = rig.kernel.backward.tile
-    site = Site("dv", one(0), one(0), range(tile.keys), terms=last_tile(rig.problem.max_seqlen_q, tile.rows))
+    site = Site("dv", one(0), one(0), range(tile.block_n), terms=last_tile(rig.problem.max_seqlen_q, tile.block_m))
 
-    def early(works: list[Work]) -> list[Work]:
-        return [works[0]._replace(bottom=works[0].bottom - tile.rows), *works[1:]]
+    def early(works: list[WorkRow]) -> list[WorkRow]:
+        return [works[0]._replace(q_end=works[0].q_end - tile.block_m), *works[1:]]
 
     return rig.with_schedule("backward", site, early), site
 
@@ -39,7 +40,7 @@ def unscaled_dk(rig: Rig) -> tuple[Rig, Site]:
 
 
 def grid_rounded_down(rig: Rig) -> tuple[Rig, Site]:
-    site = Site("o", rows=last_tile(rig.problem.max_seqlen_q, rig.kernel.forward.tile.rows))
+    site = Site("o", rows=last_tile(rig.problem.max_seqlen_q, rig.kernel.forward.tile.block_m))
     return rig.with_schedule("forward", site, lambda works: works[:-1]), site
 
 
@@ -65,6 +66,8 @@ def neighbours_lse(rig: Rig) -> tuple[Rig, Site]:
     """In the first batch, the backward of the last head reads the LSE of the head before."""
 
     def between(outputs: Tensors) -> Tensors:
+        if "lse" not in outputs:
+            return outputs
         lse = outputs["lse"].copy()
         lse[0, -1] = lse[0, -2]
         return outputs | {"lse": lse}
@@ -74,8 +77,8 @@ def neighbours_lse(rig: Rig) -> tuple[Rig, Site]:
 
 def scale_in_bf16(rig: Rig) -> tuple[Rig, Site]:
     """The backward's scale times log2(e) is passed in a 16-bit argument."""
-    c = np.float32(ml_dtypes.bfloat16(rig.kernel.backward.c))
-    return rig.altered("backward", c=c), Site("dv")
+    c = np.float32(ml_dtypes.bfloat16(rig.kernel.backward.softmax.scale_log2))
+    return rig.with_part("backward", "softmax", scale_log2=c), Site("dv")
 
 
 FAULTS = (

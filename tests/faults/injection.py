@@ -14,7 +14,7 @@ from fmha_ref.problem.case import Case
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import Tensors
 from fmha_ref.tiles.mask import Window
-from fmha_ref.tiles.schedule import Work
+from fmha_ref.tiles.work import Work, WorkRow
 
 
 class Site(NamedTuple):
@@ -34,7 +34,7 @@ class Rig:
 
     kernel: Kernel
     case: Case
-    between: Callable[[Tensors], Tensors] = dict  # from the forward's outputs to what the backward reads
+    between: Callable[[Tensors], Tensors] = dict  # from the forward's outputs, or D, to what the backward reads
     seen: Tensors = field(default_factory=dict)  # inputs as the kernel reads them, where that is not as they are
 
     @property
@@ -49,25 +49,28 @@ class Rig:
         }
         return replace(self, kernel=replace(self.kernel, passes=passes))
 
-    def with_window(self, direction: Direction, alter: Callable[[Window], Any]) -> "Rig":
-        window = self.kernel.passes[direction].pipeline.window
-        return self.altered(direction, window=lambda sequence: alter(window(sequence)))
+    def with_part(self, direction: Direction, name: str, **fields: Any) -> "Rig":
+        """Other fields in one part of a pipeline, such as its softmax."""
+        return self.altered(
+            direction, **{name: replace(getattr(self.kernel.passes[direction].pipeline, name), **fields)}
+        )
 
-    def with_schedule(self, direction: Direction, site: Site, alter: Callable[[list[Work]], list[Work]]) -> "Rig":
+    def with_window(self, direction: Direction, alter: Callable[[Window], Any]) -> "Rig":
+        return self.altered(direction, score=self.kernel.passes[direction].pipeline.with_window(alter).score)
+
+    def with_schedule(self, direction: Direction, site: Site, alter: Callable[[list[WorkRow]], list[WorkRow]]) -> "Rig":
         """Another list of workgroups for the site's batches and heads."""
         usual = self.kernel.passes[direction].pipeline.schedule
 
         def schedule(sequence: Sequence, head: int) -> Work:
             work = usual(sequence, head)
             hit = sequence.batch in (site.batches or [sequence.batch]) and head in (site.heads or [head])
-            return Work(*map(np.array, zip(*alter(list(work.each())), strict=True))) if hit else work
+            return Work(*map(np.array, zip(*alter(work.rows()), strict=True))) if hit else work
 
         return self.altered(direction, schedule=schedule)
 
     def with_add(self, land: "Landing") -> "Rig":
-        accumulator = self.kernel.backward.accumulator
-        assert accumulator is not None
-        return self.altered("backward", accumulator=replace(accumulator, add=_Add("faulty", land=land)))
+        return self.with_part("backward", "dq", add=_Add("faulty", land=land))
 
     def dump(self) -> Case:
         """The true inputs and spec, with this run's outputs. One thread, since some altered records count calls."""

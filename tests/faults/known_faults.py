@@ -8,8 +8,8 @@ import ml_dtypes
 import numpy as np
 
 from fmha_ref.families.registry import resolve
-from fmha_ref.tiles.launch import arranged
 from fmha_ref.tiles.mask import FAR, Window
+from fmha_ref.tiles.runner import arranged
 from tests.faults.injection import Fault, Masking, Rig, Site, last_tile, one
 
 
@@ -31,8 +31,8 @@ def dq_in_bf16(rig: Rig) -> tuple[Rig, Site]:
 
 
 def lse_in_bf16(rig: Rig) -> tuple[Rig, Site]:
-    lse = rig.kernel.forward.lse
-    return rig.altered("forward", lse=lambda maximum, total: _through_bf16(lse(maximum, total))), Site("lse")
+    lse = rig.kernel.forward.epilogue.lse
+    return rig.with_part("forward", "epilogue", lse=lambda *state: _through_bf16(lse(*state))), Site("lse")
 
 
 def unmasked_padding(rig: Rig) -> tuple[Rig, Site]:
@@ -47,14 +47,14 @@ def last_key_dropped(rig: Rig) -> tuple[Rig, Site]:
 
 
 def last_gradient_row_unwritten(rig: Rig) -> tuple[Rig, Site]:
-    main = rig.kernel.backward.main
-    short = {name: replace(main.guards[name], bound=lambda s: (s.rows - 1) * s.stride) for name in ("dk", "dv")}
+    guards = rig.kernel.backward.guards
+    short = {name: replace(guards["dq_dk_dv"][name], bound=lambda s: (s.rows - 1) * s.stride) for name in ("dk", "dv")}
     site = Site("dv", rows=one(rig.problem.max_seqlen_k - 1))
-    return rig.altered("backward", main=main._replace(guards={**main.guards, **short})), site
+    return rig.altered("backward", guards={**guards, "dq_dk_dv": {**guards["dq_dk_dv"], **short}}), site
 
 
 def one_future_key(rig: Rig) -> tuple[Rig, Site]:
-    rows = last_tile(rig.problem.max_seqlen_q, rig.kernel.forward.tile.rows)
+    rows = last_tile(rig.problem.max_seqlen_q, rig.kernel.forward.tile.block_m)
 
     def leaky(window: Window) -> Masking:
         wider = window._replace(x=window.x + 1)
@@ -85,20 +85,20 @@ def dq_tile_lost(rig: Rig) -> tuple[Rig, Site]:
         kept = ~hit | (adds["to these rows"] != 2)
         usual.add_rows(elements, starts[kept], values[kept])
 
-    works = arranged(list(pipeline.schedule(rig.problem.sequences[0], head).each()), rig.kernel.atomic_order, (0, head))
-    second = [work for work in works if work.top <= top][1]
-    keys = range(second.left, min(second.right, rig.problem.max_seqlen_k))
+    works = arranged(pipeline.schedule(rig.problem.sequences[0], head).rows(), rig.kernel.atomic_order, (0, head))
+    second = [work for work in works if work.q_start <= top][1]
+    keys = range(second.k_start, min(second.k_end, rig.problem.max_seqlen_k))
     return rig.with_add(land), Site("dq_acc", one(0), one(head), range(top, top + 16), terms=keys)
 
 
 def no_last_rescale(rig: Rig) -> tuple[Rig, Site]:
     """The row sum takes its factor first, and then hands O a factor of 1."""
-    usual, tile, state = rig.kernel.forward.row_sum, rig.kernel.forward.tile, dict[str, np.ndarray]()
+    usual, tile, state = rig.kernel.forward.softmax.row_sum, rig.kernel.forward.tile, dict[str, np.ndarray]()
 
     def noting(window: Window) -> Masking:
         def hide(s: np.ndarray, key: int, row: int) -> None:
-            bottoms = (np.arange(row, row + s.shape[1]) // tile.rows + 1) * tile.rows
-            state["last"] = key + tile.keys >= np.minimum(bottoms - 1 + window.x, rig.problem.max_seqlen_k)
+            bottoms = (np.arange(row, row + s.shape[1]) // tile.block_m + 1) * tile.block_m
+            state["last"] = key + tile.block_n >= np.minimum(bottoms - 1 + window.x, rig.problem.max_seqlen_k)
             window.hide(s, key, row)
 
         return Masking(hide)
@@ -108,7 +108,7 @@ def no_last_rescale(rig: Rig) -> tuple[Rig, Site]:
         alpha[state["last"]] = 1
 
     row_sum = SimpleNamespace(lanes=usual.lanes, total=usual.total, update=update)
-    return rig.with_window("forward", noting).altered("forward", row_sum=row_sum), Site("o")
+    return rig.with_window("forward", noting).with_part("forward", "softmax", row_sum=row_sum), Site("o")
 
 
 def scale_applied_twice(rig: Rig) -> tuple[Rig, Site]:

@@ -79,7 +79,7 @@ def test_a_swapped_device_is_recognised_and_its_profile_selects_that_arithmetic(
     use(monkeypatch, tmp_path, profile)
     assert Profile.load(tmp_path / "profile.json") == profile
     kernel = resolve("ck_tile:gfx942", PROBLEM, "forward")
-    assert (kernel.forward.qk.core.name, kernel.forward.functions.name) == ("rdna4", "exact")
+    assert (kernel.forward.gemm_qk.core.name, kernel.forward.functions.name) == ("rdna4", "exact")
     assert (kernel.spec.options["matrix"], kernel.spec.options["functions"]) == ("rdna4", "exact")
     assert kernel.evidence.assumed == (
         "the range check of buffers, which the profile of Emulated GPU does not confirm",

@@ -8,7 +8,7 @@ from fmha_ref.backends.interface import kernel_of
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import NoKernel
 from fmha_ref.problem.selection import Selection
-from fmha_ref.tiles.scores import LOG2E
+from fmha_ref.tiles.elementwise import LOG2E
 from fmha_ref.verify.compare import compare
 from tests.faults.injection import Rig
 from tests.verify.dumps import CK, changed, dump_of, examined, posed
@@ -143,7 +143,9 @@ def test_another_problem_never_passes_even_from_another_build(asked, computed, s
 def test_lse_in_base_2():
     case = posed(pass_="forward")
     rig = Rig(kernel_of(case), case)
-    dump = rig.altered("forward", lse=lambda m, total: rig.kernel.forward.lse(m, total) * LOG2E).dump()
+    dump = rig.with_part(
+        "forward", "epilogue", lse=lambda *state: rig.kernel.forward.epilogue.lse(*state) * LOG2E
+    ).dump()
     cause = examined(dump).diagnosis.identification
     assert (cause.explains, cause.mistakes) == (True, ("LSE is in base 2",))
 

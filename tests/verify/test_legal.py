@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 from itertools import permutations
 
 import numpy as np
@@ -8,7 +9,8 @@ from hypothesis import strategies as st
 
 from benchmarks.legal import caught
 from fmha_ref.atomics.adds import FLUSHING, KEEPING_SUBNORMALS, PACKED_BF16
-from fmha_ref.backends.interface import Settings, run
+from fmha_ref.backends.interface import Settings, kernel_of, run
+from fmha_ref.backends.model import execute
 from fmha_ref.files.load import load_case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.verify.compare import compare
@@ -17,6 +19,11 @@ from fmha_ref.workflows.repro.entry import seeded
 from tests.support import GOLDEN, words
 
 KERNELS = pytest.mark.parametrize("kernel", ["ck_tile:gfx942", "flash_attn_2:sm90"])
+
+
+def keep_addend(addends, write):
+    if write.add:
+        addends.append(write.values.copy())
 
 
 def with_outputs(case, **outputs):
@@ -64,7 +71,7 @@ def test_other_orders_are_legal(kernel, seqlen_k, method, order):
 @pytest.mark.parametrize("name", ["dq", "dq_acc"])
 def test_losing_one_key_tile_of_one_row_fails(kernel, tiles, name):
     case, addends = seeded(kernel, "backward", seqlen_q=20, seqlen_k=128 * tiles), []
-    result = run(case, settings=Settings(on_addend=lambda sequence, head, top, values: addends.append(values.copy())))
+    result = execute(kernel_of(case), case, Settings(), watchers=[partial(keep_addend, addends)])
     assert len(addends) == tiles
     for lost in range(0, tiles, 5):
         total = result.outputs["dq_acc"].copy()
@@ -83,7 +90,7 @@ def test_the_bound_is_tight_enough_to_catch_a_small_error(name, exponent):
 
 def test_set_membership_refuses_a_value_between_two_legal_ones():
     case, addends = seeded("ck_tile:gfx942", "backward", seqlen_q=64, seqlen_k=384), []
-    run(case, settings=Settings(on_addend=lambda sequence, head, top, values: addends.append(values.copy())))
+    execute(kernel_of(case), case, Settings(), watchers=[partial(keep_addend, addends)])
     sums = np.sort([(a + b) + c for a, b, c in permutations(addends)], 0)
     between = np.nextafter(sums[0], np.float32(np.inf))
     gap = (between < sums[-1]) & (between != sums).all(0)

@@ -27,8 +27,9 @@ from fmha_ref.families.plans.stages import LaunchPlans, PlanRequest, RealPass
 from fmha_ref.families.registry import family_named
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Pass, Sequence
-from fmha_ref.tiles.records import Forward, Restated
-from fmha_ref.tiles.schedule import Work
+from fmha_ref.tiles.forward import Forward
+from fmha_ref.tiles.pipeline import Restated
+from fmha_ref.tiles.work import Work
 
 V3 = "aiter_v3"
 CK = "ck_tile"
@@ -114,9 +115,10 @@ def model(request: Request, instance: KernelInstance) -> PassKernel:
 
 def _without_launch(pipeline: Forward) -> Forward:
     def schedule(sequence: Sequence, head: int) -> Work:
-        return pipeline.schedule(sequence, head)._replace(left=0, right=0)
+        return pipeline.schedule(sequence, head).with_columns(k_start=0, k_end=0)
 
-    return replace(pipeline, schedule=schedule, empty_lse=float("inf"), empty_o=0.0)
+    scalars = pipeline.scalars._replace(empty_lse=float("inf"))
+    return replace(pipeline, schedule=schedule, scalars=scalars, epilogue=replace(pipeline.epilogue, empty_o=0.0))
 
 
 def _resolved_options(request: Request, route: Route, inner: PassKernel) -> dict[str, object]:

@@ -14,8 +14,9 @@ from fmha_ref.families.common import ELEMENTS, Arithmetic, runs
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import NoKernel
 from fmha_ref.problem.problem import Problem
+from fmha_ref.tiles.elementwise import LOG2E_64
 from fmha_ref.tiles.operand import Guard, int32_strides
-from fmha_ref.tiles.scores import LOG2E_64
+from fmha_ref.tiles.score import Alibi, Bias, SoftCap, Transform
 
 # For each fragment layout, the sequence in which one matrix instruction meets its k indices.
 K_ORDERS = {
@@ -44,7 +45,7 @@ class Build:
     elements: Format
     arithmetic: Arithmetic
     rounding: Rounding  # of float32 to bf16
-    c: np.float32
+    scale_log2: np.float32
     unfused_keys: tuple[int, ...]
     unfused_keys_backward: tuple[int, ...]
     rescale_fma: bool
@@ -71,7 +72,7 @@ class Build:
             elements=elements,
             arithmetic=arithmetic,
             rounding=Rounding(rounding),
-            c=np.float32(problem.softmax_scale * LOG2E_64),
+            scale_log2=np.float32(problem.softmax_scale * LOG2E_64),
             unfused_keys=unfused_keys,
             rescale_fma=spec.flag("rescale_fma", True),
             unfused_keys_backward=spec.positions("unfused_keys_backward", unfused_keys),
@@ -98,3 +99,12 @@ class Build:
         """A buffer that ends at the head's last element, with the coordinate tests that the pad flags switch on."""
         rule = RANGE_RULES[self.gpu.range_rule]
         return Guard(bool(rows), bool(columns), rule=rule, filler=filler, offset=int32_strides)
+
+
+def score_transform(problem: Problem, bias: Bias, alibi_fuses_score: bool) -> Transform | None:
+    """What the problem adds to the scores. Which product the compiler fuses differs between the passes."""
+    if problem.bias:
+        return bias
+    if problem.alibi:
+        return Alibi(problem, alibi_fuses_score)
+    return SoftCap(np.float32(problem.softcap)) if problem.softcap else None

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fmha_ref.families.ck.forward_forms import form_of, transform_of
+from fmha_ref.families.ck.forward_scalars import WITHOUT_SINK
 from fmha_ref.families.ck.instances import BackwardInstance, ForwardInstance
 from fmha_ref.families.defects import (
     broadcast_do,
@@ -26,8 +27,9 @@ from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import Tensors, head_of
+from fmha_ref.tiles.backward import Backward
+from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.mask import Window
-from fmha_ref.tiles.records import Backward, Forward
 
 _ALIBI_POSITIONS = 2**16  # CK's ALiBi holds a position in 16 bits.
 _NAN_WINDOW = 117  # The MX cast of P overflows for a block that lies this many octaves below the running maximum.
@@ -92,7 +94,7 @@ def backward_defects(
             shows_in=lambda tensors: _has_a_sink(tensors) and is_nonzero(tensors, "do"),
         )
     # Without a mask, only the buffer bound keeps the last tile's padded rows out of dV.
-    padded_rows_count = not instance.mask and not pipeline.main.guards["do"].rows
+    padded_rows_count = not instance.mask and not pipeline.guards["dq_dk_dv"]["do"].rows
     has_padded_rows = any(each.seqlen_q % instance.bm0 for each in sequences)
     if has_broadcast_rows(problem, placement, "do") and padded_rows_count and has_padded_rows:
         yield broadcast_do("CK's backward then adds the padded rows of its last query tile to dV")
@@ -168,7 +170,7 @@ def _sink_split(problem: Problem, pipeline: Forward, splits: int) -> Iterator[De
 
 
 def _counts_sink_again(pipeline: Forward, sequence: Sequence, splits: int) -> bool:
-    without_sink = pipeline.schedule(sequence, 0).second.reshape(-1, splits)
+    without_sink = pipeline.schedule(sequence, 0).variant.reshape(-1, splits) == WITHOUT_SINK
     return bool((without_sink.sum(1) < splits - 1).any())
 
 

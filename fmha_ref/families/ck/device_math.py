@@ -5,7 +5,7 @@ import numpy as np
 from fmha_ref.arith.arrays import flush_array, fma_array
 from fmha_ref.arith.special import SpecialFunctions
 from fmha_ref.families.common import word
-from fmha_ref.tiles.scores import LOG2E
+from fmha_ref.tiles.elementwise import LOG2E
 
 _LN2_HIGH, _LN2_LOW, _LOG2E_LOW = word(0x3F317217), word(0x3377D1CF), word(0x32A5705F)
 _UNDERFLOW, _OVERFLOW = word(0xC2CE8ED0), word(0x42B17218)

@@ -69,7 +69,7 @@ def model(request: Request, instance: CkInstance, host_block_n0: int | None = No
 
 def _forward(request: Request, build: Build, instance: ForwardInstance) -> PassKernel:
     problem = request.problem
-    pipeline = forward_record(build, problem, instance, build.unfused_keys, build.rescale_fma)
+    pipeline = forward_record(build, problem, instance)
     options = {"pipeline": instance.pipeline, "unfused_keys": build.unfused_keys, "rescale_fma": build.rescale_fma}
     # A resolved spec holds the default of every option, so only another value counts as one that is lacking.
     lacks = _lacks_cast(problem)
@@ -91,15 +91,7 @@ def _forward(request: Request, build: Build, instance: ForwardInstance) -> PassK
 
 def _backward(request: Request, build: Build, instance: BackwardInstance, host_block_n0: int) -> PassKernel:
     problem = request.problem
-    pipeline = backward_record(
-        build,
-        problem,
-        instance,
-        unfused=build.unfused_keys_backward,
-        atomics=build.atomics,
-        dq_acc_layout=build.dq_acc_layout,
-        host_block_n0=host_block_n0,
-    )
+    pipeline = backward_record(build, problem, instance, host_block_n0)
     options = {
         "unfused_keys_backward": build.unfused_keys_backward,
         "atomics": build.atomics,

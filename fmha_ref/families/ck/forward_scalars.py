@@ -1,8 +1,5 @@
 """The scalars that a CK forward reads from memory before its first tile: fp8's descales, and a head's sink logit."""
 
-from collections.abc import Callable
-from dataclasses import replace
-
 import numpy as np
 
 from fmha_ref.arith.arrays import flush_array, fma_array
@@ -12,82 +9,94 @@ from fmha_ref.families.ck.device_math import logf
 from fmha_ref.families.ck.forward_forms import FIXED_P_SCALE, form_of, transform_of
 from fmha_ref.families.ck.instances import ForwardInstance
 from fmha_ref.problem.tensors import DESCALES
-from fmha_ref.tiles.records import ONE, Forward
-from fmha_ref.tiles.scores import LOG2E, LOG2E_64
+from fmha_ref.tiles.elementwise import LOG2E, LOG2E_64
+from fmha_ref.tiles.ops import Ops, Tile
+from fmha_ref.tiles.softmax import Epilogue, Scalars
 from fmha_ref.tiles.tensors import AttentionMemory
+from fmha_ref.tiles.work import WorkRow
+
+WITHOUT_SINK = 1  # the `variant` of a split that leaves the sink logit to an earlier split
 
 
-def lse_formula(
-    functions: SpecialFunctions, instance: ForwardInstance, c: np.float32
-) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
-    """The source has a double constant here, so the last steps are float64."""
-
-    def lse(maximum: np.ndarray, total: np.ndarray) -> np.ndarray:
-        ln = logf(functions, total).astype(np.float64)
-        x = (maximum if transform_of(instance) else flush_array(c * maximum)).astype(np.float64)
-        exact = fma_array(x, 1 / np.float64(LOG2E), ln) if form_of(instance).float32_log2e else x / LOG2E_64 + ln
-        return flush_array(exact.astype(np.float32))
-
-    return lse
-
-
-def with_scalars(
-    build: Build, instance: ForwardInstance, kernel: Forward, memory: AttentionMemory, head: int
-) -> Forward:
-    if instance.dtype == "fp8":
-        kernel = _with_descales(build, instance, kernel, memory)
-    if not memory.problem.sink_logits or (sink := memory["sink"].array[head]) == -np.inf:
-        return kernel
-    form = form_of(instance)
-    score = _flushed(sink / (kernel.c if form.cancels_descales else build.c))
-    if form.late_sink:
-        return _with_late_sink(instance, kernel, _flushed(score * kernel.c))
-    return _with_sink(instance, kernel, score)
-
-
-def _with_descales(build: Build, instance: ForwardInstance, kernel: Forward, memory: AttentionMemory) -> Forward:
-    q, k, v = (memory[name].array[0] for name in DESCALES)
-    if not build.release.reads_descales:  # the caller folds them into the arguments
-        c = np.float32(float(np.float32(memory.problem.softmax_scale) * q * k) * LOG2E_64)
+def lse_of(
+    functions: SpecialFunctions, instance: ForwardInstance, m: np.ndarray, total: np.ndarray, scalars: Scalars
+) -> np.ndarray:
+    """m in base e, plus log l. The source has a double constant here, so the last steps are float64."""
+    log_sum = logf(functions, total).astype(np.float64)
+    scaled_max = (m if transform_of(instance) else flush_array(scalars.scale_log2 * m)).astype(np.float64)
+    if form_of(instance).float32_log2e:
+        lse = fma_array(scaled_max, 1 / np.float64(LOG2E), log_sum)
     else:
-        c = _flushed(_flushed(kernel.c * q) * k)
-    scaled = replace(kernel, c=c, lse=lse_formula(kernel.functions, instance, c))
-    if form_of(instance).p_scale == "fixed":
-        return replace(scaled, early_o_scale=_flushed(v / np.float32(FIXED_P_SCALE)))
-    if form_of(instance).p_scale == "blocks":
-        return replace(scaled, reciprocal=lambda total: flush_array(kernel.reciprocal(total) * v))
-    return replace(scaled, o_scale=_flushed(v / np.float32(build.elements.largest)))  # P was cast times the largest
+        lse = scaled_max / LOG2E_64 + log_sum
+    return flush_array(lse.astype(np.float32))
 
 
-def _with_sink(instance: ForwardInstance, kernel: Forward, score: np.float32) -> Forward:
-    """The logit is a first key without a value. `score` is what Q.K would be for it, times ln 2."""
+def read_scalars(
+    build: Build, instance: ForwardInstance, scalars: Scalars, memory: AttentionMemory, work: WorkRow
+) -> Scalars:
+    """A workgroup's scalars, with the descales and its head's sink logit taken in."""
+    if instance.dtype == "fp8":
+        scalars = _with_descales(build, instance, scalars, memory)
+    if not memory.problem.sink_logits or work.variant == WITHOUT_SINK:
+        return scalars
+    sink = memory["sink"].array[work.head]
+    if sink == -np.inf:
+        return scalars
+    form = form_of(instance)
+    score = _flushed(sink / (scalars.scale_log2 if form.cancels_descales else build.scale_log2))
+    logit = _flushed(score * scalars.scale_log2)
+    if form.late_sink:
+        return scalars._replace(sink_logit=logit, empty_lse=float(logit))
     if score == -np.inf:
-        return kernel
-    form, logit = form_of(instance), _flushed(score * kernel.c)
+        return scalars
+    initial_max = _sink_max(instance, score, logit, scalars.scale_log2)
+    return scalars._replace(initial_max=float(initial_max), initial_sum=1.0, empty_lse=float(logit))
+
+
+def _with_descales(build: Build, instance: ForwardInstance, scalars: Scalars, memory: AttentionMemory) -> Scalars:
+    q, k, v = (memory[name].array[0] for name in DESCALES)
+    if build.release.reads_descales:
+        scale_log2 = _flushed(_flushed(scalars.scale_log2 * q) * k)
+    else:  # the caller folds them into the arguments
+        scale_log2 = np.float32(float(scalars.scale * q * k) * LOG2E_64)
+    scalars = scalars._replace(scale_log2=scale_log2)
+    if form_of(instance).p_scale == "fixed":
+        return scalars._replace(early_o_scale=_flushed(v / np.float32(FIXED_P_SCALE)))
+    if form_of(instance).p_scale == "blocks":
+        return scalars._replace(reciprocal_scale=v)
+    # P was multiplied by the largest element before its cast.
+    return scalars._replace(late_o_scale=_flushed(v / np.float32(build.elements.largest)))
+
+
+def _sink_max(instance: ForwardInstance, score: np.float32, logit: np.float32, scale_log2: np.float32) -> np.float32:
+    """The sink is a first key without a value, so m starts at its score. `score` is its Q K^T, times ln 2."""
+    form = form_of(instance)
     scaled = transform_of(instance) in form.scales_sink_with
-    start = logit if scaled else score
-    maximum = start * LOG2E if form.float32_log2e else np.float32(float(start) * LOG2E_64)
     if instance.splits and scaled:  # both products are float64
-        maximum = np.float32(float(score) * LOG2E_64 * float(kernel.c))
-    unseeded = replace(kernel, with_scalars=None) if instance.splits else None
-    return replace(kernel, initial_max=float(maximum), initial_sum=1.0, empty_lse=float(logit), second=unseeded)
+        return np.float32(float(score) * LOG2E_64 * float(scale_log2))
+    start = logit if scaled else score
+    return start * LOG2E if form.float32_log2e else np.float32(float(start) * LOG2E_64)
 
 
-def _with_late_sink(instance: ForwardInstance, kernel: Forward, logit: np.float32) -> Forward:
-    """The logit is a last key without a value, so that it cannot push P down out of fp8's range."""
-    functions, sink = kernel.functions, np.float32(float(logit) * LOG2E_64)
-    c = ONE if transform_of(instance) else kernel.c
+class LateSink(Epilogue):
+    """The sink is a last key without a value, so that it cannot push P down out of fp8's range."""
 
-    def finish(maximum: np.ndarray, total: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        merged = np.fmax(flush_array(c * maximum), sink)
-        weights = np.stack([fma_array(c, maximum, -merged), sink - merged])
-        keys, own = functions.exp2(weights, weights)
-        whole = flush_array(fma_array(total, keys, own))
-        lse = flush_array((merged.astype(np.float64) / LOG2E_64 + logf(functions, whole)).astype(np.float32))
-        alone = ((total == 0) | (logit == np.inf)) & ~np.isnan(logit)
-        return np.where(alone, np.float32(0), flush_array(keys / whole)), np.where(alone, logit, lse)
+    def normalise(self, ops: Ops, o: Tile, m: np.ndarray, total: np.ndarray, scalars: Scalars) -> np.ndarray:
+        """One more update of the softmax, and then the division. A row that has only the sink gets an O of +0."""
+        logit = scalars.sink_logit
+        if logit is None:
+            return super().normalise(ops, o, m, total, scalars)
+        sink = np.float32(float(logit) * LOG2E_64)
+        new_max = np.fmax(flush_array(scalars.scale_log2 * m), sink)
+        alpha, sink_p = ops.exp2(np.stack([fma_array(scalars.scale_log2, m, -new_max), sink - new_max]))
+        new_total = flush_array(fma_array(total, alpha, sink_p))
+        lse = flush_array((new_max.astype(np.float64) / LOG2E_64 + logf(ops.functions, new_total)).astype(np.float32))
 
-    return replace(kernel, late_sink=finish, empty_lse=float(logit))
+        only_sink = ((total == 0) | (logit == np.inf)) & ~np.isnan(logit)
+        factors = np.where(only_sink, np.float32(0), flush_array(alpha / new_total))
+        o[..., factors == 0] = 0
+        ops.scale_rows(o, factors[None], np.zeros((1, len(factors)), bool))
+        return np.where(only_sink, logit, lse)
 
 
 def _flushed(x: np.float32) -> np.float32:

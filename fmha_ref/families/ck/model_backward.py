@@ -2,66 +2,64 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
 from fmha_ref.arith.arrays import flush_array
+from fmha_ref.arith.matrix.gemm import Gemm
 from fmha_ref.atomics.adds import COMPARE_AND_SWAP, NATIVE_ADDS
 from fmha_ref.atomics.layout import Layout, Role, dense_strides
 from fmha_ref.families.ck import targets
-from fmha_ref.families.ck.build import K_ORDERS, Build
+from fmha_ref.families.ck.build import K_ORDERS, Build, score_transform
 from fmha_ref.families.ck.instances import ROWS_1D, BackwardInstance
 from fmha_ref.families.ck.persistent import Workers
 from fmha_ref.families.ck.sink_gradient import sink_addends
 from fmha_ref.families.common import backward_layouts
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import ceil_div
-from fmha_ref.tiles.dropout import keep_gain
+from fmha_ref.tiles.backward import Backward, DotDoO, GemmDkv
+from fmha_ref.tiles.dq import AtomicDq, ChainedDq, SplitDq
+from fmha_ref.tiles.elementwise import LOG2E
 from fmha_ref.tiles.host import HEADS_FIRST, layout_of
 from fmha_ref.tiles.mask import Window
-from fmha_ref.tiles.operand import PREDICATED, int32_strides, wide
-from fmha_ref.tiles.records import Accumulator, Backward, Stage
-from fmha_ref.tiles.schedule import Tile, Work, key_blocks
-from fmha_ref.tiles.scores import LOG2E
+from fmha_ref.tiles.operand import PREDICATED, Displacement, int32_strides, wide
+from fmha_ref.tiles.pipeline import FLUSH_SUBNORMALS, Guards
+from fmha_ref.tiles.score import Bias, Dropout, Score, keep_gain
+from fmha_ref.tiles.softmax import RecomputedSoftmax
 from fmha_ref.tiles.sums import RowDot
 from fmha_ref.tiles.tensors import RaggedLayout
+from fmha_ref.tiles.work import TileShape, Work, WorkRow, key_blocks
 
-# As clang 22 builds them. `kr_ktr_vr_iglp` has a copy of its loop body for the last tile.
-_FUSES_SCORE: dict[str, Any] = {"kr_ktr_vr_iglp": "last", "kr_ktr_vr": "none"}
+# With a bias, the query tiles that fuse the score's product, as clang 22 builds them. Other pipelines fuse it in all.
+# `kr_ktr_vr_iglp` has a copy of its loop body for the last tile.
+_FUSES_SCORE: dict[str, Literal["last", "none"]] = {"kr_ktr_vr_iglp": "last", "kr_ktr_vr": "none"}
 
 
-def backward_record(
-    build: Build,
-    problem: Problem,
-    instance: BackwardInstance,
-    *,
-    unfused: tuple[int, ...],
-    atomics: str,
-    dq_acc_layout: str,
-    host_block_n0: int,
-) -> Backward:
-    tile, guard, gemm = (
-        Tile(instance.bm0, instance.bn0, instance.hdim, instance.hdim),
-        build.guard,
-        build.arithmetic.gemm,
-    )
+def backward_record(build: Build, problem: Problem, instance: BackwardInstance, host_block_n0: int) -> Backward:
+    """An instance's order of operations and its addressing. The host sizes the grid for tiles of `host_block_n0`."""
+    tile = TileShape(instance.bm0, instance.bn0, instance.hdim, instance.hdim)
+    functions = build.arithmetic.functions
     window = partial(Window.of, problem, row_tail=instance.mask)
-    out = keep_gain(problem) * np.float32(problem.softmax_scale)
+    scale = keep_gain(problem) * np.float32(problem.softmax_scale)
     persistent = problem.deterministic and build.release.persistent_deterministic and not instance.short_q
     workers = Workers(problem, tile, targets.compute_units(build.spec)) if persistent else None
 
     def schedule(sequence: Sequence, head: int) -> Work:
         if workers:
-            return workers.schedule(key_blocks(window(sequence), sequence, tile), sequence, head)
+            return workers.schedule(key_blocks(window(sequence), sequence, head, tile), sequence, head)
         count = ceil_div(problem.host_seqlen_k, host_block_n0)
         if problem.varlen:  # a block past its sequence returns at once
             returns = build.release.skips_sequences_without_queries and sequence.seqlen_q == 0
-            count = 0 if returns else min(count, ceil_div(sequence.seqlen_k, tile.keys))
-        work = key_blocks(window(sequence), sequence, tile, count=count)
-        if instance.short_q:  # from key tile to key tile it moves bias and dbias down, as if it walked the rows
-            return work._replace(x=0 * work.x, bias_down=work.x * tile.rows, bias_right=-work.left)
-        return work._replace(split=work.x * problem.deterministic)
+            count = 0 if returns else min(count, ceil_div(sequence.seqlen_k, tile.block_n))
+        work = key_blocks(window(sequence), sequence, head, tile, count=count)
+        if instance.short_q:  # one workgroup takes all key tiles
+            return work.with_columns(block=0)
+        return work.with_columns(split=work.block) if problem.deterministic else work
+
+    def moved_down(sequence: Sequence, work: WorkRow) -> Displacement:
+        """From key tile to key tile, the short-query pipeline moves bias and dbias down as if it walked the rows."""
+        return Displacement(rows=work.k_start // tile.block_n * tile.block_m, keys=-work.k_start)
 
     def lse_log2(lse: np.ndarray) -> np.ndarray:
         validated = instance.mask or instance.bias == "bias"
@@ -69,72 +67,95 @@ def backward_record(
             return flush_array(LOG2E * np.fmax(lse, np.float32(-1e30)))
         return flush_array(LOG2E * np.where((lse == -np.inf) & validated, np.float32(0), lse))
 
-    q_like, v_like = guard(columns=instance.dpad), guard(columns=instance.dvpad)
-    dq_acc = replace(q_like, offset=wide if build.release.wide_dq_acc_offsets else int32_strides)
-    stores = problem.deterministic and not persistent
-    guards = {
-        "q": q_like,
-        "do": v_like,
-        "k": replace(q_like, needs_work=instance.mask),
-        "v": replace(v_like, needs_work=instance.mask),
-        **dict.fromkeys(("dk", "dq"), replace(q_like, lanes_off=True)),
-        "dv": replace(v_like, lanes_off=True),
-        **dict.fromkeys(("lse", "d"), guard(rows=build.release.tests_lse_rows)),
-        **dict.fromkeys(("bias", "dbias"), guard(columns=True)),
-        "dq_acc": replace(dq_acc, bound=None) if atomics == "raw" and not stores else dq_acc,
-    }
-    if "tdm" in instance.pipeline:  # the tensor DMA knows the lengths
-        guards |= dict.fromkeys(("q", "k", "v", "do"), PREDICATED)
-    layouts, accumulator = backward_layouts(problem, build.elements.dtype), None
-    if not instance.short_q:
-        splits = [
-            workers.splits(sequence) if workers else ceil_div(sequence.seqlen_k, tile.keys) if stores else 1
-            for sequence in problem.sequences
-        ]
-        layouts += (
-            _dq_acc(problem, instance, dq_acc_layout, splits, cleared=not stores or instance.mask or problem.varlen),
-        )
-        # HIP's atomicAdd is a loop wherever LLVM does not trust the instruction.
-        looped = atomics == "raw" and build.gpu.atomic_add_is_a_loop
-        convert = {
-            "dq_acc": replace(dq_acc, rows=instance.spad, spans_splits=True),
-            "dq": replace(q_like, rows=instance.spad),
-        }
-        accumulator = Accumulator(
-            add=None if stores else COMPARE_AND_SWAP if looped else NATIVE_ADDS[build.gpu.atomic_add],
-            convert=Stage("convert_dq", convert, ROWS_1D),
-            splits=(lambda sequence, head: splits[sequence.batch]) if problem.deterministic else None,
-        )
-    dot_rows, statistics = replace(v_like, rows=instance.spad), guard(instance.spad)
-    functions = build.arithmetic.functions
+    def gemm(kmap: str) -> Gemm:
+        return build.arithmetic.gemm(build.elements, K_ORDERS[kmap])
+
+    stores = problem.deterministic and not persistent  # each key tile stores its dQ to a split of its own
+    layouts = backward_layouts(problem, build.elements.dtype)
+    if instance.short_q:
+        dq: AtomicDq | SplitDq | ChainedDq = ChainedDq(cast=build.cast, final_scale=scale)
+    else:
+        splits = [_split_count(sequence, tile, workers, stores) for sequence in problem.sequences]
+        cleared = not stores or instance.mask or problem.varlen
+        layouts += (_dq_acc(problem, instance, build.dq_acc_layout, splits, cleared),)
+        dq = _dq_through_workspace(build, scale, splits if problem.deterministic else None, stores)
+
+    bias = Bias(tile.block_m, _FUSES_SCORE.get(instance.pipeline, "all"))
+    sink_gradient = partial(sink_addends, functions, build.gpu.wave_size) if problem.sink_logits else None
     return Backward(
         tile=tile,
-        layouts=layouts,
-        main=Stage("dq_dk_dv", guards),
         schedule=schedule,
-        window=window,
+        layouts=layouts,
+        guards=_guards(build, instance, stores),
+        displacements={"dq_dk_dv": {"bias": moved_down, "dbias": moved_down}} if instance.short_q else {},
         functions=functions,
-        flush=True,
-        c=build.c,
-        unfused_keys=unfused,
-        dot_do_o=Stage("dot_do_o", {"o": dot_rows, "do": dot_rows, "d": statistics, "lse": statistics}, ROWS_1D),
-        sink_addends=partial(sink_addends, functions, targets.wave_size(instance.table))
-        if problem.sink_logits
-        else None,
-        row_dot=RowDot((tuple(range(instance.hdim)),)),
-        lse_log2=lse_log2,
-        fuses_score=_FUSES_SCORE.get(instance.pipeline, "all"),
-        scores=gemm(build.elements, K_ORDERS[instance.kmap_02]),
-        key_gradients=gemm(build.elements, K_ORDERS[instance.kmap_13]),
-        query_gradient=gemm(build.elements, K_ORDERS[instance.kmap_4]),
-        inner_cast=build.cast,
-        key_cast=build.cast,
-        query_cast=build.cast,
-        dk_scale=out,
-        partial_scale=out if accumulator else None,
-        final_scale=None if accumulator else out,
-        accumulator=accumulator,
+        ftz=FLUSH_SUBNORMALS,
+        dot_do_o=DotDoO(ROWS_1D, RowDot((tuple(range(instance.hdim)),)), sink_gradient),
+        gemm_qk=gemm(instance.kmap_02),
+        score=Score(window, score_transform(problem, bias, alibi_fuses_score=True)),
+        softmax=RecomputedSoftmax(
+            scale_log2=build.scale_log2, lse_log2=lse_log2, unfused_keys=build.unfused_keys_backward
+        ),
+        dropout=Dropout(problem) if problem.dropout_p else None,
+        p_ds_cast=build.cast,
+        gemm_dq=gemm(instance.kmap_4),
+        gemm_dkv=GemmDkv(gemm(instance.kmap_13), tile.block_m),
+        dk_scale=scale,
+        dkv_cast=build.cast,
+        dq=dq,
     )
+
+
+def _split_count(sequence: Sequence, tile: TileShape, workers: Workers | None, stores: bool) -> int:
+    if workers:
+        return workers.splits(sequence)
+    return ceil_div(sequence.seqlen_k, tile.block_n) if stores else 1
+
+
+def _dq_through_workspace(
+    build: Build, scale: np.float32, splits: list[int] | None, stores: bool
+) -> AtomicDq | SplitDq:
+    """`splits` has the count for each sequence, in deterministic mode."""
+    # HIP's atomicAdd is a loop wherever LLVM does not trust the instruction.
+    looped = build.atomics == "raw" and build.gpu.atomic_add_is_a_loop
+    add = COMPARE_AND_SWAP if looped else NATIVE_ADDS[build.gpu.atomic_add]
+    if splits is None:
+        return AtomicDq(cast=build.cast, partial_scale=scale, add=add, convert_rows=ROWS_1D)
+    return SplitDq(
+        cast=build.cast,
+        partial_scale=scale,
+        add=None if stores else add,
+        convert_rows=ROWS_1D,
+        splits=lambda sequence, head: splits[sequence.batch],
+    )
+
+
+def _guards(build: Build, instance: BackwardInstance, stores: bool) -> Guards:
+    like_q = build.guard(columns=instance.dpad)
+    like_v = build.guard(columns=instance.dvpad)
+    dq_acc = replace(like_q, offset=wide if build.release.wide_dq_acc_offsets else int32_strides)
+    main = {
+        "q": like_q,
+        "do": like_v,
+        "k": replace(like_q, needs_work=instance.mask),
+        "v": replace(like_v, needs_work=instance.mask),
+        **dict.fromkeys(("dk", "dq"), replace(like_q, lanes_off=True)),
+        "dv": replace(like_v, lanes_off=True),
+        **dict.fromkeys(("lse", "d"), build.guard(rows=build.release.tests_lse_rows)),
+        **dict.fromkeys(("bias", "dbias"), build.guard(columns=True)),
+        "dq_acc": replace(dq_acc, bound=None) if build.atomics == "raw" and not stores else dq_acc,
+    }
+    if "tdm" in instance.pipeline:  # the tensor DMA knows the lengths
+        main |= dict.fromkeys(("q", "k", "v", "do"), PREDICATED)
+    dot_do_o = {
+        **dict.fromkeys(("o", "do"), replace(like_v, rows=instance.spad)),
+        **dict.fromkeys(("d", "lse"), build.guard(rows=instance.spad)),
+    }
+    convert_dq = {
+        "dq_acc": replace(dq_acc, rows=instance.spad, spans_splits=True),
+        "dq": replace(like_q, rows=instance.spad),
+    }
+    return {"dot_do_o": dot_do_o, "dq_dk_dv": main} | ({} if instance.short_q else {"convert_dq": convert_dq})
 
 
 def _dq_acc(problem: Problem, instance: BackwardInstance, name: str, splits: list[int], cleared: bool) -> Layout:

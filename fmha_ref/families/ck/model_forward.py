@@ -9,74 +9,93 @@ from fmha_ref.arith.arrays import flush_array
 from fmha_ref.arith.casts import Cast, Overflow, Rounding
 from fmha_ref.arith.formats import BF16, E8M0, FP16, FP32
 from fmha_ref.atomics.layout import Layout, Role
-from fmha_ref.families.ck.build import K_ORDERS, Build
+from fmha_ref.families.ck.build import K_ORDERS, Build, score_transform
 from fmha_ref.families.ck.forward_forms import FIXED_P_SCALE, form_of
-from fmha_ref.families.ck.forward_scalars import lse_formula, with_scalars
+from fmha_ref.families.ck.forward_scalars import LateSink, lse_of, read_scalars
 from fmha_ref.families.ck.instances import ForwardInstance
 from fmha_ref.families.ck.split_kv import with_splits
 from fmha_ref.families.common import forward_layouts, plain_layouts, runs
+from fmha_ref.mx.p_cast import CastCounts, cast_blocks, cast_unscaled
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import SCALES, input_names
+from fmha_ref.tiles.elementwise import ONE, Rescale
+from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.host import layout_of
 from fmha_ref.tiles.mask import FAR, Window
 from fmha_ref.tiles.operand import PREDICATED, Guard
-from fmha_ref.tiles.records import ONE, Forward, PCast, Stage, rounding_only
-from fmha_ref.tiles.schedule import Tile, Work, query_blocks
-from fmha_ref.tiles.softmax import Rescale
+from fmha_ref.tiles.pipeline import FLUSH_SUBNORMALS
+from fmha_ref.tiles.score import Bias, Dropout, Score
+from fmha_ref.tiles.softmax import CastNarrowP, CastP, Epilogue, OnlineSoftmax, Scalars
 from fmha_ref.tiles.sums import Carry, RowSum, Tree, butterfly, pairwise_tree
+from fmha_ref.tiles.work import TileShape, Work, query_blocks
 
 UNIT_SCALE = 127
 _GFX9_ORDERS = {(32, 32, 16): "M16D", (16, 16, 32): "M16x2", (16, 16, 16): "M16", (32, 32, 32): "M32x2"}
 _RESCALES = {"tree": Rescale.FUSED_NEW, "difference": Rescale.DIFFERENCE}
 
 
-def forward_record(
-    build: Build, problem: Problem, instance: ForwardInstance, unfused: tuple[int, ...], fused_rescale: bool
-) -> Forward:
-    form, functions = form_of(instance), build.arithmetic.functions
-    tile = Tile(instance.bm0, instance.bn0, instance.bk0max, instance.bn1)
-    key_tail = instance.skpad or instance.mask or form.masks_key_tail
-    guarded_sum = instance.mask or (instance.bias == "bias" and form.guards_bias_rows)
-    threshold = 8 if build.elements.bits == 16 else 0  # a narrow P has no room above 1
-    finite_max = form.softmax == "difference"
-    tile_sum = _scheduled_sum(instance.bn0) if form.softmax == "tree" else _lane_sums(instance)
+def forward_record(build: Build, problem: Problem, instance: ForwardInstance) -> Forward:
+    """An instance's order of operations and its addressing, for one problem."""
+    form = form_of(instance)
+    functions = build.arithmetic.functions
+    tile = TileShape(instance.bm0, instance.bn0, instance.bk0max, instance.bn1)
 
     def window(sequence: Sequence) -> Window:
+        key_tail = instance.skpad or instance.mask or form.masks_key_tail
         asked = Window.of(problem, sequence, row_tail=instance.mask, key_tail=key_tail)
-        sinks = min(problem.sink_tokens, FAR) * (form.sink_tokens and asked.y < sequence.seqlen_q)
+        keeps_sinks = form.sink_tokens and asked.y < sequence.seqlen_q
+        sinks = min(problem.sink_tokens, FAR) if keeps_sinks else 0
         return asked._replace(y=FAR if instance.causal_only else asked.y, sinks=sinks)
 
     def schedule(sequence: Sequence, head: int) -> Work:
         skipped = instance.skip and sequence.seqlen_q <= problem.min_seqlen_q
-        return query_blocks(window(sequence), sequence._replace(seqlen_q=0) if skipped else sequence, tile)
+        return query_blocks(window(sequence), sequence._replace(seqlen_q=0) if skipped else sequence, head, tile)
 
+    def reciprocal(total: np.ndarray) -> np.ndarray:
+        tests_for_zero = instance.mask or (instance.bias == "bias" and form.guards_bias_rows)
+        return np.where((total == 0) & tests_for_zero, np.float32(0), flush_array(ONE / total))
+
+    epilogue = LateSink if form.late_sink else Epilogue
     kernel = Forward(
         tile=tile,
-        layouts=_layouts(build, problem, instance),
-        main=Stage("forward", _guards(build, instance)),
         schedule=schedule,
-        window=window,
+        layouts=_layouts(build, problem, instance),
+        guards={"forward": _guards(build, instance)},
         functions=functions,
-        flush=True,
-        c=build.c,
-        unfused_keys=unfused if form.softmax == "compiled" else (),
-        qk=build.arithmetic.gemm(build.elements, _k_order(build, instance, instance.warp_qk, transposed=False)),
-        pv=build.arithmetic.gemm(build.elements, _k_order(build, instance, instance.warp_pv, form.transposes_v)),
-        initial_max=float(np.finfo(np.float32).min) if finite_max else -np.inf,
-        guarded_max=instance.mask or instance.bias == "bias",
-        rescale=_RESCALES.get(form.softmax, Rescale.FUSED if fused_rescale else Rescale.UNFUSED),
-        rescale_threshold=threshold if build.release.conditional_rescale and form.holds_rows else np.nan,
-        row_sum=RowSum((Carry(tile_sum, fused=not finite_max),)),
-        p_cast=_p_cast(build, instance),
-        reciprocal=lambda total: np.where((total == 0) & guarded_sum, np.float32(0), flush_array(ONE / total)),
-        early_o_scale=np.float32(1 / FIXED_P_SCALE) if form.p_scale == "fixed" else None,
-        lse=lse_formula(functions, instance, build.c),
-        empty_lse=-np.inf,
+        ftz=FLUSH_SUBNORMALS,
+        scalars=Scalars(
+            build.scale_log2,
+            np.float32(problem.softmax_scale),
+            empty_lse=-np.inf,
+            initial_max=float(np.finfo(np.float32).min) if form.softmax == "difference" else -np.inf,
+            early_o_scale=np.float32(1 / FIXED_P_SCALE) if form.p_scale == "fixed" else None,
+        ),
+        read_scalars=partial(read_scalars, build, instance),
+        gemm_qk=build.arithmetic.gemm(build.elements, _k_order(build, instance, instance.warp_qk, transposed=False)),
+        score=Score(window, score_transform(problem, Bias(tile.block_m), alibi_fuses_score=False)),
+        softmax=_softmax(build, instance),
+        dropout=Dropout(problem) if problem.dropout_p else None,
+        cast_p=_cast_p(build, instance),
+        gemm_pv=build.arithmetic.gemm(build.elements, _k_order(build, instance, instance.warp_pv, form.transposes_v)),
+        epilogue=epilogue(reciprocal=reciprocal, lse=partial(lse_of, functions, instance)),
         o_cast=Cast(FP32) if problem.dtype.startswith("mx") else build.cast,
-        with_scalars=partial(with_scalars, build, instance),
     )
     return with_splits(kernel, build, problem, instance) if instance.splits else kernel
+
+
+def _softmax(build: Build, instance: ForwardInstance) -> OnlineSoftmax:
+    form = form_of(instance)
+    compiled_rescale = Rescale.FUSED if build.rescale_fma else Rescale.UNFUSED
+    tile_sum = _scheduled_sum(instance.bn0) if form.softmax == "tree" else _lane_sums(instance)
+    threshold = 8 if build.elements.bits == 16 else 0  # a narrow P has no room above 1
+    return OnlineSoftmax(
+        rescale=_RESCALES.get(form.softmax, compiled_rescale),
+        row_sum=RowSum((Carry(tile_sum, fused=form.softmax != "difference"),)),
+        guarded_max=instance.mask or instance.bias == "bias",
+        unfused_keys=build.unfused_keys if form.softmax == "compiled" else (),
+        rescale_threshold=threshold if build.release.conditional_rescale and form.holds_rows else None,
+    )
 
 
 def _k_order(build: Build, instance: ForwardInstance, warp: tuple[int, int, int], transposed: bool) -> tuple[int, ...]:
@@ -115,25 +134,24 @@ def _scheduled_sum(keys: int) -> Tree:
     return (fragment(0), fragment(16)), (fragment(8), fragment(24))
 
 
-def _p_cast(build: Build, instance: ForwardInstance) -> PCast:
+def _cast_p(build: Build, instance: ForwardInstance) -> CastP | CastNarrowP:
     if build.elements.bits == 16:
         toward_zero = build.elements is FP16 and (instance.pipeline, instance.table) == ("qr_async", "gfx9")
-        return rounding_only(Cast(FP16, Rounding.TRUNCATE) if toward_zero else build.cast)
-    from fmha_ref.mx.p_cast import cast_blocks, cast_unscaled
-
+        return CastP(Cast(FP16, Rounding.TRUNCATE) if toward_zero else build.cast)
     form = form_of(instance)
     if form.p_scale == "blocks" or (form.p_scale == "largest" and instance.dtype != "fp8"):
-        return lambda p, rows: cast_blocks(p, build.elements, rows, least=int(instance.table == "gfx125"))
+        least_scale = 1 if instance.table == "gfx125" else 0
+        return CastNarrowP(lambda p, rows: cast_blocks(p, build.elements, rows, least_scale))
     clamps = build.release.clamps_fp8_p and form.softmax == "compiled"
     overflow = Overflow.SATURATE_FINITE if clamps else Overflow.HARDWARE
     cast = Cast(build.elements, overflow=overflow if build.gpu.casts_to_fp8 else Overflow.SATURATE)  # as software does
     factor = np.float32(FIXED_P_SCALE if form.p_scale == "fixed" else build.elements.largest)
 
-    def spread_and_cast(p: np.ndarray, rows: int) -> tuple[np.ndarray, None, object]:
+    def spread_and_cast(p: np.ndarray, rows: int) -> tuple[np.ndarray, None, CastCounts]:
         values, lost = cast_unscaled(p * factor, cast, rows)
         return values, None, lost
 
-    return spread_and_cast
+    return CastNarrowP(spread_and_cast)
 
 
 def _guards(build: Build, instance: ForwardInstance) -> dict[str, Guard]:

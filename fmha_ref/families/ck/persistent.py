@@ -8,17 +8,17 @@ import numpy as np
 
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import ceil_div, round_up
-from fmha_ref.tiles.schedule import Tile, Work
+from fmha_ref.tiles.work import TileShape, Work
 
 
 class Workers:
-    def __init__(self, problem: Problem, tile: Tile, count: int) -> None:
+    def __init__(self, problem: Problem, tile: TileShape, count: int) -> None:
         # In group mode the host deals by the starts, so the gap after a sequence counts.
         spans_q = np.diff(problem.starts_q).tolist() if problem.starts_q else problem.seqlens_q
         spans_k = np.diff(problem.starts_k).tolist() if problem.starts_k else problem.seqlens_k
-        self.problem, self.jobs = problem, [ceil_div(keys, tile.keys) for keys in spans_k]
+        self.problem, self.jobs = problem, [ceil_div(keys, tile.block_n) for keys in spans_k]
         # In group mode a job weighs its sequence's padded rows; in batch mode all weigh the same.
-        self.weights = [round_up(max(rows, 1), tile.rows) if problem.varlen else 1 for rows in spans_q]
+        self.weights = [round_up(max(rows, 1), tile.block_m) if problem.varlen else 1 for rows in spans_q]
         self.starts = np.cumsum([0, *(np.multiply(self.jobs, self.weights) * problem.heads)]).tolist()
         self.share = max(ceil_div(self.starts[-1], count), 1)
 
@@ -42,5 +42,5 @@ class Workers:
         workers, splits = self._assign(sequence, head)
         job = np.arange(len(workers))
         tiles = job if self.problem.mask == "none" else np.where(job % 2, len(job) - 1 - job // 2, job // 2)
-        real = tiles < len(work.x)
-        return Work(*(field[tiles[real]] for field in work.table()))._replace(x=workers[real], split=splits[real])
+        real = tiles < len(work)
+        return work.take(tiles[real]).with_columns(block=workers[real], split=splits[real])

@@ -11,14 +11,14 @@ from fmha_ref.arith.special import SpecialFunctions
 from fmha_ref.atomics.layout import Role
 from fmha_ref.families.ck.build import Build
 from fmha_ref.families.ck.device_math import expf, logf
+from fmha_ref.families.ck.forward_scalars import WITHOUT_SINK
 from fmha_ref.families.ck.instances import ForwardInstance
-from fmha_ref.families.ck.targets import wave_size
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import ceil_div, round_up
+from fmha_ref.tiles.forward import Combine, Forward
 from fmha_ref.tiles.host import HEADS_FIRST, layout_of
-from fmha_ref.tiles.records import Combine, Forward, Stage
-from fmha_ref.tiles.schedule import Work
 from fmha_ref.tiles.sums import add_tree, butterfly
+from fmha_ref.tiles.work import Work
 
 LANES = 8  # of a row, in the sum of the splits' weights
 WAVES = 4  # each takes every fourth split of O
@@ -32,27 +32,39 @@ def with_splits(kernel: Forward, build: Build, problem: Problem, instance: Forwa
     )
     results = {"o": guard(instance.spad, instance.dvpad), "lse": guard(instance.spad)}
     results |= {f"{name}_acc": each for name, each in results.items()}
-    loads = {name: replace(kernel.main.guards[name], rows=False) for name in ("q", "k", "bias")}
-    combine = Stage("combine", results, wave_size(instance.table) // LANES)
+    loads = {name: replace(kernel.guards["forward"][name], rows=False) for name in ("q", "k", "bias")}
+
+    def schedule(sequence: Sequence, head: int) -> Work:
+        return _cut(kernel.schedule(sequence, head), sequence, splits, kernel.tile.block_n)
+
     return replace(
         kernel,
+        schedule=schedule,
         layouts=kernel.layouts + workspaces,
-        main=Stage("forward", {**kernel.main.guards, **loads, **results}),
-        schedule=lambda sequence, head: _cut(kernel.schedule(sequence, head), sequence, splits, kernel.tile.keys),
-        combine=Combine(combine, splits, partial(_merge, kernel.functions)),
+        guards={"forward": {**kernel.guards["forward"], **loads, **results}, "combine": results},
+        combine=Combine(build.gpu.wave_size // LANES, splits, partial(_merge, kernel.functions)),
     )
 
 
-def _cut(work: Work, sequence: Sequence, splits: int, tile_keys: int) -> Work:
+def _cut(work: Work, sequence: Sequence, splits: int, block_n: int) -> Work:
     """Each block of rows once for every split. A split's tiles start at its own first key, aligned or not."""
-    whole = Work(*(field.repeat(splits) for field in work.table()))
-    split, width = np.arange(len(whole.x)) % splits, max(ceil_div(sequence.seqlen_k, splits), 1)
-    left = np.maximum(whole.left, split * width)
-    stop = np.minimum(whole.right, np.minimum((split + 1) * width, sequence.seqlen_k))
-    right = left + round_up(np.maximum(stop - left, 0), tile_keys)
-    busy = right > left
-    second = busy & np.roll(busy, 1) & (split > 0)  # every other split counts the sink logit, an empty one too
-    return whole._replace(x=whole.x * splits + split, left=left, right=right, split=split, stop=stop, second=second)
+    block, split = np.divmod(np.arange(len(work) * splits), splits)
+    work = work.take(block)
+    keys_a_split = max(ceil_div(sequence.seqlen_k, splits), 1)
+    k_start = np.maximum(work.k_start, split * keys_a_split)
+    split_end = np.minimum(work.k_end, np.minimum((split + 1) * keys_a_split, sequence.seqlen_k))
+    k_end = k_start + round_up(np.maximum(split_end - k_start, 0), block_n)
+    # A split leaves the sink logit out only if it and the one before both have keys. So an empty one counts it again.
+    has_keys = k_end > k_start
+    follows_keys = has_keys & np.roll(has_keys, 1) & (split > 0)
+    return work.with_columns(
+        block=work.block * splits + split,
+        k_start=k_start,
+        k_end=k_end,
+        split=split,
+        split_end=split_end,
+        variant=np.where(follows_keys, WITHOUT_SINK, 0),
+    )
 
 
 def _merge(functions: SpecialFunctions, o: np.ndarray, lse: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,7 +1,6 @@
 """FlashAttention-2's kernels as pipeline records. Fusions are those of the machine code in torch 2.11 for CUDA 13."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -22,18 +21,22 @@ from fmha_ref.families.kernel import PassKernel
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import ceil_div
+from fmha_ref.tiles.backward import Backward, DotDoO, GemmDkv
+from fmha_ref.tiles.dq import AtomicDq, SplitDq
+from fmha_ref.tiles.elementwise import LN2, LOG2E, LOG2E_64, ONE, Rescale
+from fmha_ref.tiles.forward import Combine, Forward
 from fmha_ref.tiles.host import layout_of
 from fmha_ref.tiles.mask import Window
 from fmha_ref.tiles.operand import PREDICATED
-from fmha_ref.tiles.records import Accumulator, Backward, Combine, Forward, Stage, rounding_only
-from fmha_ref.tiles.schedule import Tile, Work, key_blocks, query_blocks
-from fmha_ref.tiles.scores import LN2, LOG2E, LOG2E_64
-from fmha_ref.tiles.softmax import Rescale
+from fmha_ref.tiles.pipeline import KEEP_SUBNORMALS
+from fmha_ref.tiles.score import Score
+from fmha_ref.tiles.softmax import CastP, Epilogue, OnlineSoftmax, RecomputedSoftmax, Scalars
 from fmha_ref.tiles.sums import Carry, RowDot, RowSum, add_tree, butterfly
+from fmha_ref.tiles.work import TileShape, Work, key_blocks, query_blocks
 
 _TENSORS = ("q", "k", "v", "o", "lse", "o_acc", "lse_acc", "do", "d", "dq_acc", "dq", "dk", "dv")
 _GUARDS = dict.fromkeys(_TENSORS, PREDICATED)
-_KEEP = np.float32(0)  # the denormal mode: subnormals are kept
+_FLOAT_CAST = Cast(FP32, nan=NanRule.CANONICAL)
 
 
 def builds(arch: str) -> Builds:
@@ -50,60 +53,72 @@ def model(request: Request, instance: Instance) -> PassKernel:
     if problem.softmax_scale <= 0:
         raise NotModelled(f"flash_attn_2 is not modelled with a softmax_scale of {problem.softmax_scale}")
     arithmetic = Arithmetic.of(spec, "sm90", "sm90")
-    shared = {
-        "tile": Tile(instance.rows, instance.keys, instance.hdim, instance.hdim),
-        "window": partial(Window.of, problem, row_tail=True),
-        "functions": arithmetic.functions,
-        "flush": False,
-        "c": np.float32(problem.softmax_scale * LOG2E_64),
-        "unfused_keys": tuple(range(instance.keys)),  # PyTorch builds with UNFUSE_FMA
-        "float_cast": Cast(FP32, nan=NanRule.CANONICAL),
-    }
-    pipeline = (_forward if request.direction == "forward" else _backward)(problem, instance, arithmetic, shared)
+    tile = TileShape(instance.rows, instance.keys, instance.hdim, instance.hdim)
+    record = _forward if request.direction == "forward" else _backward
+    pipeline = record(problem, instance, arithmetic, tile)
     options = {"compute_units": instance.multiprocessors, **arithmetic.options}
     notes = tuple(f"FlashAttention-2: {change}." for change in host_window_change(request.problem))
     defects = tuple(host_window_defects(request.problem))
     return PassKernel(pipeline, instance, arithmetic.assumed, options, notes, defects)
 
 
-def _forward(problem: Problem, instance: Instance, arithmetic: Arithmetic, shared: dict[str, Any]) -> Forward:
-    elements, tile, splits = ELEMENTS[problem.dtype], shared["tile"], instance.splits
-    cast, scale = Cast(elements, nan=NanRule.CANONICAL), np.float32(problem.softmax_scale)
-    no_key = np.float32(np.inf if splits == 1 else -np.inf)
-    layouts, combine = forward_layouts(problem, elements.dtype), None
+def _scale_log2(problem: Problem) -> np.float32:
+    return np.float32(problem.softmax_scale * LOG2E_64)
+
+
+def _forward(problem: Problem, instance: Instance, arithmetic: Arithmetic, tile: TileShape) -> Forward:
+    """It walks the keys from the last tile down. With few query tiles the host splits the keys among workgroups."""
+    elements = ELEMENTS[problem.dtype]
+    cast = Cast(elements, nan=NanRule.CANONICAL)
+    window = partial(Window.of, problem, row_tail=True)
+    splits = instance.splits
+    empty_lse = np.float32(np.inf if splits == 1 else -np.inf)
+    layouts = forward_layouts(problem, elements.dtype)
+    guards = {"forward": _GUARDS}
+    combine = None
     if splits > 1:
-        layouts += tuple(
-            layout_of(problem, n, np.float32, Role.OUTPUT, splits=splits, scratch=True) for n in ("o_acc", "lse_acc")
-        )
-        lanes = 32 if instance.hdim % 128 == 0 else 16 if instance.hdim % 64 == 0 else 8
-        combine = Combine(Stage("combine", _GUARDS, 128 // lanes), splits, partial(_merge, lanes))
+        for name in ("o_acc", "lse_acc"):
+            layouts += (layout_of(problem, name, np.float32, Role.OUTPUT, splits=splits, scratch=True),)
+        lanes = next(count for count in (32, 16, 8) if instance.hdim % (4 * count) == 0)  # that share a row
+        guards["combine"] = _GUARDS
+        combine = Combine(128 // lanes, splits, partial(_merge, lanes))
 
     def schedule(sequence: Sequence, head: int) -> Work:
-        work = query_blocks(shared["window"](sequence), sequence, tile)
-        x, split = np.divmod(np.arange(len(work.x) * splits), splits)
-        span = ceil_div(ceil_div(problem.host_seqlen_k, tile.keys), splits) * tile.keys
-        right = np.maximum(np.minimum(work.right[x], (split + 1) * span), split * span)
-        return Work(x, work.top[x], work.bottom[x], split * span, right, descending=True, split=split)
+        work = query_blocks(window(sequence), sequence, head, tile)
+        block, split = np.divmod(np.arange(len(work) * splits), splits)
+        keys_a_split = ceil_div(ceil_div(problem.host_seqlen_k, tile.block_n), splits) * tile.block_n
+        k_start = split * keys_a_split
+        k_end = np.clip(work.k_end[block], k_start, k_start + keys_a_split)
+        return work.take(block).with_columns(k_start=k_start, k_end=k_end, descending=True, split=split)
 
-    def lse(maximum: np.ndarray, total: np.ndarray) -> np.ndarray:
-        return np.where(total > 0, fma_array(maximum, scale, arithmetic.functions.log2(total) * LN2), no_key)
+    def reciprocal(total: np.ndarray) -> np.ndarray:
+        return np.where(total > 0, ONE / total, ONE)
+
+    def lse(m: np.ndarray, total: np.ndarray, scalars: Scalars) -> np.ndarray:
+        return np.where(total > 0, fma_array(m, scalars.scale, arithmetic.functions.log2(total) * LN2), empty_lse)
 
     # Lane t owns keys 8j + 2t and 8j + 2t + 1. The compiler fuses the rescale with the lane's first add.
-    owned = [runs(2, *range(2 * lane, tile.keys, 8)) for lane in range(4)]
+    owned = [runs(2, *range(2 * lane, tile.block_n, 8)) for lane in range(4)]
     return Forward(
-        **shared,
-        layouts=layouts,
-        main=Stage("forward", _GUARDS),
+        tile=tile,
         schedule=schedule,
-        qk=arithmetic.gemm(elements),
-        pv=arithmetic.gemm(elements),
-        guarded_max=True,
-        rescale=Rescale.DIFFERENCE,
-        row_sum=RowSum(tuple((Carry(first), *rest) for first, *rest in owned), butterfly(range(4))),
-        p_cast=rounding_only(cast),
-        reciprocal=lambda total: np.where(total > 0, np.float32(1) / total, np.float32(1)),
-        lse=lse,
-        empty_lse=float(no_key),
+        layouts=layouts,
+        guards=guards,
+        functions=arithmetic.functions,
+        ftz=KEEP_SUBNORMALS,
+        float_cast=_FLOAT_CAST,
+        scalars=Scalars(_scale_log2(problem), np.float32(problem.softmax_scale), float(empty_lse)),
+        gemm_qk=arithmetic.gemm(elements),
+        score=Score(window),
+        softmax=OnlineSoftmax(
+            rescale=Rescale.DIFFERENCE,
+            row_sum=RowSum(tuple((Carry(first), *rest) for first, *rest in owned), butterfly(range(4))),
+            guarded_max=True,
+            unfused_keys=tuple(range(tile.block_n)),  # PyTorch builds with UNFUSE_FMA
+        ),
+        cast_p=CastP(cast),
+        gemm_pv=arithmetic.gemm(elements),
+        epilogue=Epilogue(reciprocal=reciprocal, lse=lse),
         o_cast=cast,
         combine=combine,
     )
@@ -116,7 +131,7 @@ def _merge(lanes: int, parts: np.ndarray, part_lse: np.ndarray) -> tuple[np.ndar
     maximum[maximum == -np.inf] = 0
     lanes = min(lanes, len(padded))
     tree = butterfly([tuple(range(lane, len(padded), lanes)) for lane in range(lanes)])
-    total = add_tree(tree, special_sm90.expf(padded - maximum), _KEEP)
+    total = add_tree(tree, special_sm90.expf(padded - maximum), KEEP_SUBNORMALS)
     lse = np.where(total > 0, special_sm90.logf(total) + maximum, np.float32(np.inf))
     o = np.zeros(parts.shape[1:], np.float32)
     for weights, part in zip(special_sm90.expf(part_lse - lse), parts, strict=True):
@@ -124,48 +139,53 @@ def _merge(lanes: int, parts: np.ndarray, part_lse: np.ndarray) -> tuple[np.ndar
     return o, lse
 
 
-def _backward(problem: Problem, instance: Instance, arithmetic: Arithmetic, shared: dict[str, Any]) -> Backward:
-    elements, tile = ELEMENTS[problem.dtype], shared["tile"]
-    cast, scale, gemm = (
-        Cast(elements, nan=NanRule.CANONICAL),
-        np.float32(problem.softmax_scale),
-        arithmetic.gemm(elements),
-    )
+def _backward(problem: Problem, instance: Instance, arithmetic: Arithmetic, tile: TileShape) -> Backward:
+    """It walks the rows from the last tile down. dQ is added unscaled, and scaled when it is cast."""
+    elements = ELEMENTS[problem.dtype]
+    cast = Cast(elements, nan=NanRule.CANONICAL)
+    gemm = arithmetic.gemm(elements)
+    scale = np.float32(problem.softmax_scale)
+    window = partial(Window.of, problem, row_tail=True)
     splits = 1
+    dq: AtomicDq | SplitDq = AtomicDq(cast=cast, final_scale=scale, add=FLUSHING, convert_rows=tile.block_m)
     if problem.deterministic:  # accumulators beyond the number of key tiles would stay zero
-        tiles = max(ceil_div(problem.max_seqlen_k, tile.keys), 1)
-        splits = min(ceil_div(instance.multiprocessors, problem.batch * problem.heads), tiles)
+        key_tiles = max(ceil_div(problem.max_seqlen_k, tile.block_n), 1)
+        splits = min(ceil_div(instance.multiprocessors, problem.batch * problem.heads), key_tiles)
+        dq = SplitDq(
+            cast=cast, final_scale=scale, add=FLUSHING, convert_rows=tile.block_m, splits=lambda sequence, head: splits
+        )
 
     def schedule(sequence: Sequence, head: int) -> Work:
-        work = key_blocks(shared["window"](sequence), sequence, tile)
-        return work._replace(descending=True, split=work.x % splits)
+        work = key_blocks(window(sequence), sequence, head, tile)
+        return work.with_columns(descending=True, split=work.block % splits)
 
-    lanes = 8 if instance.hdim % 64 == 0 else 4
+    lanes = 8 if instance.hdim % 64 == 0 else 4  # that share a row of D
     chains = [runs(8, *range(8 * lane, instance.hdim, 8 * lanes)) for lane in range(lanes)]
+    # A chain's first fma takes the first product, and the second product as its addend.
+    row_dot = RowDot(tuple((b, a, *rest) for a, b, *rest in chains), (butterfly(range(lanes)),), from_zero=False)
     dq_acc = layout_of(problem, "dq_acc", np.float32, Role.ZEROED, splits=splits, scratch=True)
     return Backward(
-        **shared,
-        layouts=(*backward_layouts(problem, elements.dtype), dq_acc),
-        main=Stage("dq_dk_dv", _GUARDS),
+        tile=tile,
         schedule=schedule,
-        dot_do_o=Stage("dot_do_o", _GUARDS, tile.rows),
-        # A chain's first fma takes the first product, and the second product as its addend.
-        row_dot=RowDot(tuple((b, a, *rest) for a, b, *rest in chains), (butterfly(range(lanes)),), from_zero=False),
-        lse_log2=lambda lse: np.where(lse == -np.inf, np.float32(0), lse * LOG2E),
-        scores=gemm,
-        key_gradients=gemm,
-        query_gradient=gemm,
-        inner_cast=cast,
-        key_cast=cast,
-        query_cast=cast,
-        dk_scale=scale,
-        partial_scale=None,
-        final_scale=scale,
-        accumulator=Accumulator(
-            add=FLUSHING,
-            convert=Stage("convert_dq", _GUARDS, tile.rows),
-            splits=(lambda sequence, head: splits) if problem.deterministic else None,
+        layouts=(*backward_layouts(problem, elements.dtype), dq_acc),
+        guards=dict.fromkeys(("dot_do_o", "dq_dk_dv", "convert_dq"), _GUARDS),
+        functions=arithmetic.functions,
+        ftz=KEEP_SUBNORMALS,
+        float_cast=_FLOAT_CAST,
+        dot_do_o=DotDoO(tile.block_m, row_dot),
+        gemm_qk=gemm,
+        score=Score(window),
+        softmax=RecomputedSoftmax(
+            scale_log2=_scale_log2(problem),
+            lse_log2=lambda lse: np.where(lse == -np.inf, np.float32(0), lse * LOG2E),
+            unfused_keys=tuple(range(tile.block_n)),
         ),
+        p_ds_cast=cast,
+        gemm_dq=gemm,
+        gemm_dkv=GemmDkv(gemm, tile.block_m),
+        dk_scale=scale,
+        dkv_cast=cast,
+        dq=dq,
         group_lanes=4,
     )
 

@@ -21,7 +21,7 @@ from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import Tensors
 from fmha_ref.tiles import host
-from fmha_ref.tiles.records import Pipeline
+from fmha_ref.tiles.pipeline import Pipeline
 
 _TABLE_BASE = 0x100_0000_0000  # far below the tensors, so that they lie where the model has them
 

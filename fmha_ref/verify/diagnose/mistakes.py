@@ -20,10 +20,13 @@ from fmha_ref.problem.errors import FmhaError
 from fmha_ref.problem.placement import Place
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import SCALES, axis_names, logical_shapes
+from fmha_ref.tiles.backward import Backward
+from fmha_ref.tiles.elementwise import LOG2E, LOG2E_64
+from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.host import HEADS_FIRST
+from fmha_ref.tiles.launches import main_launch
 from fmha_ref.tiles.mask import FAR
-from fmha_ref.tiles.records import Backward, Forward
-from fmha_ref.tiles.scores import LOG2E, LOG2E_64
+from fmha_ref.tiles.softmax import Scalars
 from fmha_ref.verify.blocks import Block
 from fmha_ref.verify.compare import Comparison
 from fmha_ref.verify.resolve.candidates import make_kernel
@@ -224,20 +227,21 @@ def _root(excess: Callable[[float], float], start: float, precision: float) -> f
 
 
 def _unmasked(pipeline: Forward | Backward) -> Forward | Backward:
-    return replace(pipeline, window=lambda sequence: pipeline.window(sequence)._replace(keys=FAR))
+    return pipeline.with_window(lambda window: window._replace(keys=FAR))
 
 
-_BASE_2: tuple[Callable[[Forward, np.ndarray, np.ndarray], np.ndarray], ...] = (
-    lambda kernel, maximum, total: kernel.lse(maximum, total) * LOG2E,
-    lambda kernel, maximum, total: kernel.c * maximum + kernel.functions.log2(total),
-    lambda kernel, maximum, total: fma_array(maximum, kernel.c, kernel.functions.log2(total)),
+_BASE_2: tuple[Callable[[Forward, np.ndarray, np.ndarray, Scalars], np.ndarray], ...] = (
+    lambda kernel, m, total, scalars: kernel.epilogue.lse(m, total, scalars) * LOG2E,
+    lambda kernel, m, total, scalars: scalars.scale_log2 * m + kernel.functions.log2(total),
+    lambda kernel, m, total, scalars: fma_array(m, scalars.scale_log2, kernel.functions.log2(total)),
 )
 
 
 def _in_base_2(lse: Callable[..., np.ndarray], pipeline: Forward | Backward) -> Forward | Backward:
     if isinstance(pipeline, Forward):
-        return replace(pipeline, lse=partial(lse, pipeline))
-    return replace(pipeline, lse_log2=lambda lse: np.where(lse == -np.inf, np.float32(0), lse))
+        return replace(pipeline, epilogue=replace(pipeline.epilogue, lse=partial(lse, pipeline)))
+    softmax = replace(pipeline.softmax, lse_log2=lambda lse: np.where(lse == -np.inf, np.float32(0), lse))
+    return replace(pipeline, softmax=softmax)
 
 
 def _strides(case: Case) -> Iterator[Mistake]:
@@ -275,12 +279,10 @@ def _copies(case: Case) -> Iterator[Mistake]:
         yield Mistake(text, read=partial(replace, placement=dense))
 
 
-def _with_strides_of(stage_name: str, name: str, other: str, pipeline: Any) -> Any:
-    stage = getattr(pipeline, stage_name, None)
-    if stage is None or name not in stage.guards:
-        return pipeline
-    guards = {**stage.guards, name: replace(stage.guards[name], strides_of=other)}
-    return replace(pipeline, **{stage_name: stage._replace(guards=guards)})
+def _with_strides_of(launch: str, name: str, other: str, pipeline: Forward | Backward) -> Forward | Backward:
+    launch = main_launch(pipeline).name if launch == "main" else launch
+    guard = pipeline.guards.get(launch, {}).get(name)
+    return pipeline.with_guard(launch, name, replace(guard, strides_of=other)) if guard else pipeline
 
 
 def _block_scales(case: Case) -> Iterator[Mistake]:

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from fmha_ref.arith.casts import widen
-from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.problem.tensors import KEY_SIDE
-from fmha_ref.tiles.schedule import Work
+from fmha_ref.tiles.work import Rect
 from fmha_ref.verify.blocks import SIDE_OF, Block, as_matrix, block_at, head_matrix, heads_of
 from fmha_ref.verify.compare import Comparison
 from fmha_ref.verify.products import operand_of
-from fmha_ref.verify.replay import Replayer, Tape, workgroups
+from fmha_ref.verify.replay import Replayer
 
 # The steps of a tile, by their names in a trace. Their values are [rows, keys], [rows, ...] and [keys, ...].
 _BY_SCORE = {
@@ -85,10 +84,8 @@ def _traced(comparison: Comparison, name: str, block: Block, at: int, what: str)
         if text := _bad_input(replayer, kind, block, head, at):
             return origin("input", head, None, None, text)
     for head in block.heads(replayer.problem) if kind in _FEEDS else ():
-        tape = Tape(*_FEEDS[kind])
-        with ieee_mode(), np.errstate(all="ignore"):
-            list(workgroups(replayer.head(pipeline, sequence, head, tape), block))
-        steps = [(step, tile, x) for tile, seen in tape.tiles.items() for step, x in seen.items()]
+        replay = replayer.replay(pipeline, block, head, _FEEDS[kind])
+        steps = [(step, tile, x) for tile, seen in replay.tiles.items() for step, x in seen.items()]
         for step, tile, x in sorted(steps, key=lambda each: each[0] in ("dq_partial", *_BY_KEY)):
             if hit := _first_bad(step, tile, x, block.side == "keys", at):
                 row, key, value = hit
@@ -98,7 +95,7 @@ def _traced(comparison: Comparison, name: str, block: Block, at: int, what: str)
                     if n is not None
                 ]
                 if key is None:
-                    places.append(f"in the tile from key {tile.left}")
+                    places.append(f"in the tile from key {tile.k_start}")
                 operation = (_BY_SCORE | _BY_ROW | _BY_KEY)[step]
                 return origin(step, head, row, key, f"It begins with {operation}: {value} at {', '.join(places)}")
     row, key = (None, at) if block.side == "keys" else (at, None)
@@ -125,11 +122,11 @@ def _bad_input(replayer: Replayer, kind: str, block: Block, head: int, at: int) 
 
 
 def _first_bad(
-    step: str, tile: Work, values: np.ndarray, by_keys: bool, at: int
+    step: str, tile: Rect, values: np.ndarray, by_keys: bool, at: int
 ) -> tuple[int | None, int | None, float] | None:
     """The row, the key and the value of a step's first bad element in row `at`, or with `by_keys` at that key."""
     values = as_matrix(values).T if by_keys and step in _BY_SCORE else as_matrix(values)
-    index = at - (tile.left if by_keys else tile.top)
+    index = at - (tile.k_start if by_keys else tile.q_start)
     if not 0 <= index < len(values):
         return None
     line = values[index]
@@ -137,5 +134,5 @@ def _first_bad(
     bad = np.flatnonzero(~np.isfinite(line) & ~is_masked)
     if not len(bad):
         return None
-    other = (tile.top if by_keys else tile.left) + int(bad[0]) if step in _BY_SCORE else None
+    other = (tile.q_start if by_keys else tile.k_start) + int(bad[0]) if step in _BY_SCORE else None
     return (other, at, float(line[bad[0]])) if by_keys else (at, other, float(line[bad[0]]))

@@ -70,11 +70,11 @@ def find_cause(comparison: Comparison, name: str, block: Block, wrong: np.ndarra
         if block.side == "forward" and "lse" in comparison.got:
             lse = in_block(comparison.expected, "lse")[rows]
             l_ratio = np.nan_to_num(np.exp(in_block(comparison.got, "lse")[rows] - lse), nan=1, posinf=1)
-            cause = _extra_keys(np.exp(lse), l_ratio, block, comparison.resolved.forward.tile.keys)
+            cause = _extra_keys(np.exp(lse), l_ratio, block, comparison.resolved.forward.tile.block_n)
         cause = cause or _whole(_Difference(got - expected, noise), expected, problem.softmax_scale)
         if cause or name in ("lse", "d"):
             return cause
-        scale = float(comparison.resolved.backward.final_scale or 1) if name.startswith("dq_acc") else 1.0
+        scale = float(comparison.resolved.backward.dq.final_scale or 1) if name.startswith("dq_acc") else 1.0
         difference = _Difference((got * l_ratio - expected) * scale, noise * scale**2)
         fit = _TermFit(comparison, name, block, rows, difference, expected)
         return fit.single_term() or fit.tiles()

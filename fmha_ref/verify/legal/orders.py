@@ -16,7 +16,8 @@ from fmha_ref.files.digits import printed_alike
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import SECOND_RUN, Tensors, head_of, logical_shapes, round_up
-from fmha_ref.tiles.records import Backward
+from fmha_ref.tiles.access import Write
+from fmha_ref.tiles.backward import Backward
 from fmha_ref.verify.bits import differs
 from fmha_ref.verify.legal.addends import BY_BOUND, MOST_ENUMERATED, UNEXPLAINED, Addends
 from fmha_ref.verify.legal.statistics import AddendSample, ErrorCheck, Outcomes, sums_by_row
@@ -27,7 +28,7 @@ _HALVINGS = 32  # enough to come from an ulp of dQ down to less than one of floa
 
 
 class Orders:
-    """Judges a dump's dQ. Give it to the model as `on_addend`, and call `explained` after the run.
+    """Judges a dump's dQ. Give it to the model as a watcher, and call `explained` after the run.
 
     The model shows its addends one head at a time, and each head is judged and freed when the next begins.
     """
@@ -49,20 +50,23 @@ class Orders:
         self._blurred = {name: self._blurred_by_text(name) for name in printed}
 
         # A dQ that is cast from a wider sum has the errors of that cast, which hide those of the order.
-        dq_is_the_sum = kernel.query_cast.format is add.format and kernel.final_scale is None
+        dq_is_the_sum = kernel.dq.cast.format is add.format and kernel.dq.final_scale is None
         self._checks = {name: ErrorCheck() for name in self.dump if dq_is_the_sum or name.startswith("dq_acc")}
 
         self._head: tuple[Sequence, int] | None = None
         self._addends = Addends((0, 0), add)
         self._sample: AddendSample | None = None
 
-    def __call__(self, sequence: Sequence, head: int, start: int, values: np.ndarray) -> None:
-        if self._head != (sequence, head):
+    def __call__(self, write: Write) -> None:
+        """Take one of the model's writes. Only atomic adds count."""
+        if write.add is None:
+            return
+        if self._head != (write.sequence, write.work.head):
             self._judge_head()
-            self._start_head(sequence, head)
+            self._start_head(write.sequence, write.work.head)
         if self._sample:
-            self._sample.record(start, values, self._addends.counts)
-        self._addends.record(start, values)
+            self._sample.record(write.box.top, write.values, self._addends.counts)
+        self._addends.record(write.box.top, write.values)
 
     @property
     def notes(self) -> list[str]:
@@ -118,7 +122,7 @@ class Orders:
         # Find the nearest sum that gives this dQ, by bisection between the sum that was read and one that gives it.
         wanted = dq[off]
         misses = total[off].astype(np.float64)
-        gives = widen(wanted).astype(np.float64) / float(self.kernel.final_scale or 1)
+        gives = widen(wanted).astype(np.float64) / float(self.kernel.dq.final_scale or 1)
         for _ in range(_HALVINGS):
             middle = (misses + gives) / 2
             hit = ~differs(self._finish(name, middle.astype(self.add.format.dtype)), wanted)
@@ -133,7 +137,7 @@ class Orders:
         self._addends = Addends((sequence.seqlen_q, self.problem.hdim_q), self.add)
         if not self._checks:
             return
-        key_tiles = len(list(self.kernel.schedule(sequence, head).each()))
+        key_tiles = len(self.kernel.schedule(sequence, head))
         if key_tiles > MOST_ENUMERATED:
             rows = np.arange(sequence.seqlen_q)
             if self.case.selection.rows is not None:
@@ -206,8 +210,8 @@ def explain_dsink(kernel: Backward, case: Case, lse: np.ndarray, model: Tensors)
             padding = 0, round_up(sequence.seqlen_q, kernel.dot_do_o.rows) - sequence.seqlen_q
             lse_rows = np.pad(head_of(case.problem, "lse", lse, sequence, head), padding, constant_values=np.inf)
             d_rows = np.pad(head_of(case.problem, "d", model["d"], sequence, head), padding)
-            if kernel.sink_addends and sequence.seqlen_q:
-                for addend in kernel.sink_addends(case.tensors["sink"][head], lse_rows, d_rows):
+            if kernel.dot_do_o.sink_addends and sequence.seqlen_q:
+                for addend in kernel.dot_do_o.sink_addends(case.tensors["sink"][head], lse_rows, d_rows):
                     addends.record(head, np.full((1, 1), addend, np.float32))
         if "dsink" not in case.digits:
             methods = addends.explain(at, read, widen)

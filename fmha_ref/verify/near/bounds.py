@@ -10,7 +10,7 @@ from fmha_ref.arith.formats import FP32, format_of
 from fmha_ref.atomics.adds import AtomicAdd
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import SECOND_RUN, head_of
-from fmha_ref.tiles.scores import LOG2E_64
+from fmha_ref.tiles.elementwise import LOG2E_64
 from fmha_ref.verify.blocks import Block
 from fmha_ref.verify.compare import Comparison
 from fmha_ref.verify.legal.addends import MOST_ENUMERATED, Addends
@@ -107,7 +107,7 @@ class Bounds:
         backward = self.kernel.backward
         spans = {}
         for name, each_head in self._products(block).items():
-            ends = [_cast(backward.key_cast, self._ends(product)) for product in each_head]
+            ends = [_cast(backward.dkv_cast, self._ends(product)) for product in each_head]
             low = group_sum(backward, [span.low for span in ends])
             high = group_sum(backward, [span.high for span in ends])
             spans[name] = Span(low, high)
@@ -118,8 +118,8 @@ class Bounds:
         (product,) = self._products(block)["dq"]
         add = backward.unordered_add
         total = self._narrow_sum(block, product, add) if add and add.format is not FP32 else self._ends(product)
-        unscaled = np.float32(1) / (backward.final_scale or np.float32(1))
-        return {"dq_acc": Span(total.low * unscaled, total.high * unscaled), "dq": _cast(backward.query_cast, total)}
+        unscaled = np.float32(1) / (backward.dq.final_scale or np.float32(1))
+        return {"dq_acc": Span(total.low * unscaled, total.high * unscaled), "dq": _cast(backward.dq.cast, total)}
 
     def _narrow_sum(self, block: Block, product: GemmTerms, add: AtomicAdd) -> Span:
         """With 16-bit atomics: the ends of each addend, summed in any order.
@@ -136,7 +136,7 @@ class Bounds:
             terms = slice(start, start + product.tile)
             rows = np.flatnonzero((abs(product.weights[:, terms]) + product.slack[:, terms]).any(axis=1))
             if len(rows):
-                addend = _cast(backward.query_cast, self._ends(product, terms))
+                addend = _cast(backward.dq.cast, self._ends(product, terms))
                 lows.record(rows[0], addend.low[rows[0] : rows[-1] + 1])
                 highs.record(rows[0], addend.high[rows[0] : rows[-1] + 1])
                 no_room &= addend.low == addend.high

@@ -16,8 +16,8 @@ from fmha_ref.backends.model import KeptForward, walk
 from fmha_ref.families.kernel import Kernel
 from fmha_ref.problem.case import Case, Reading
 from fmha_ref.problem.errors import BadInput, FmhaError
-from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import KEY_SIDE, logical_shapes
+from fmha_ref.tiles.access import Write
 from fmha_ref.verify.bits import differs
 from fmha_ref.verify.blocks import OUTPUTS_OF, SIDE_OF, Block, block_at, head_matrix, score_total
 from fmha_ref.verify.compare import Comparison, compare, require_outputs
@@ -231,10 +231,10 @@ class Resolver:
         identity = self._candidates.identity(candidate, kernel)
         if identity in self._finished:
             return False
-        on_store = _EarlyStop(case, kernel) if stop_early and identity not in self._started else None
+        watcher = _EarlyStop(case, kernel) if stop_early and identity not in self._started else None
         self._started.add(identity)
         try:
-            comparison = compare(case, self._settings, kernel, on_store, self._kept_forward(candidate, kernel))
+            comparison = compare(case, self._settings, kernel, watcher, self._kept_forward(candidate, kernel))
         except _StoreDiffers as stop:
             self._blocks.append(stop.block)
             return True
@@ -263,7 +263,7 @@ class _StoreDiffers(Exception):
 
 
 class _EarlyStop:
-    """The model's `on_store`. It ends a run at the first store that differs from the dump, to save the rest of it."""
+    """A watcher of the model. It ends a run at the first store that differs from the dump, to save the rest of it."""
 
     def __init__(self, case: Case, kernel: Kernel) -> None:
         self._case = case
@@ -272,10 +272,15 @@ class _EarlyStop:
         self._names = [name for name in stored if name in case.outputs and name not in case.digits]
         self._groups: dict[Hashable, dict[int, np.ndarray]] = defaultdict(dict)  # tiles of dK and dV, by query head
 
-    def __call__(self, name: str, sequence: Sequence, head: int, start: int, values: np.ndarray) -> None:
+    def __call__(self, write: Write) -> None:
         case = self._case
+        name = write.name
+        values = write.values
         if name not in self._names or values.dtype != case.tensors[name].dtype:
             return
+        sequence = write.sequence
+        head = write.work.head
+        start = write.box.top
         first_head = head - head % case.problem.group if name in KEY_SIDE else head
         if name in KEY_SIDE and name not in case.per_head:  # wait for the group's other heads, and add them up
             key = name, sequence.batch, first_head, start

@@ -299,6 +299,6 @@ class Search:
             blocks = self.scores.sample.replay(self.scores.kernel(unfused(positions), direction), direction)
             return np.concatenate([output.missed.ravel() for outputs in blocks for output in outputs])
 
-        block_n = self.scores.kernel(candidate, direction).passes[direction].pipeline.tile.keys
+        block_n = self.scores.kernel(candidate, direction).passes[direction].pipeline.tile.block_n
         positions = fusing.solve(missed_elements, block_n, most_runs=math.inf if unlimited else misses.count)
         return None if positions is None else unfused(positions)

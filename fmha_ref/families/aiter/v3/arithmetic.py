@@ -7,7 +7,8 @@ from fmha_ref.arith.casts import Cast, NanRule, Rounding
 from fmha_ref.arith.formats import Format
 from fmha_ref.arith.special import SpecialFunctions
 from fmha_ref.families.common import runs
-from fmha_ref.tiles.scores import LOG2E
+from fmha_ref.tiles.elementwise import LOG2E
+from fmha_ref.tiles.softmax import Scalars
 
 _LOWEST = np.finfo(np.float32).min
 
@@ -35,7 +36,13 @@ def lowest_maximum(functions: SpecialFunctions, factor: np.float32) -> float:
 
 
 def lse_of(
-    nan_to_minus_inf: bool, functions: SpecialFunctions, scale: np.float32, maximum: np.ndarray, total: np.ndarray
+    nan_to_minus_inf: bool, functions: SpecialFunctions, m: np.ndarray, total: np.ndarray, scalars: Scalars
 ) -> np.ndarray:
-    lse = flush_array(fma_array(functions.log2(total), functions.rcp(LOG2E), flush_array(maximum * scale)))
+    """log2(l) / log2(e) + m * scale, as one fma."""
+    lse = flush_array(fma_array(functions.log2(total), functions.rcp(LOG2E), flush_array(m * scalars.scale)))
     return np.where(np.isnan(lse), np.float32(-np.inf), lse) if nan_to_minus_inf else lse
+
+
+def reciprocal_or_zero(functions: SpecialFunctions, total: np.ndarray) -> np.ndarray:
+    """1 / l by v_rcp_f32, and 0 for a row that saw no key."""
+    return np.where(total == 0, np.float32(0), functions.rcp(total))

@@ -21,11 +21,16 @@ from fmha_ref.families.interface import Request
 from fmha_ref.families.kernel import PassKernel
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import round_up
+from fmha_ref.tiles.backward import Backward, DotDoO, GemmDkv
+from fmha_ref.tiles.dq import AtomicDq
+from fmha_ref.tiles.elementwise import LOG2E
 from fmha_ref.tiles.mask import Window
-from fmha_ref.tiles.records import Accumulator, Backward, Stage
-from fmha_ref.tiles.schedule import Tile, Work, key_blocks
-from fmha_ref.tiles.scores import LOG2E
+from fmha_ref.tiles.operand import Guard
+from fmha_ref.tiles.pipeline import FLUSH_SUBNORMALS
+from fmha_ref.tiles.score import Score
+from fmha_ref.tiles.softmax import RecomputedSoftmax
 from fmha_ref.tiles.sums import RowDot
+from fmha_ref.tiles.work import TileShape, Work, key_blocks
 
 
 def model(request: Request, kernel: BackwardObject) -> PassKernel:
@@ -34,42 +39,46 @@ def model(request: Request, kernel: BackwardObject) -> PassKernel:
     refuse_unmodelled(request, kernel)
     check_strides(request, options.shipped, "q k v o do dq dk dv", "lse d")
     elements, scale = ELEMENTS[problem.dtype], np.float32(problem.softmax_scale)
-    tile = Tile(32 if kernel.hdim_q == 64 else 16, kernel.keys, kernel.hdim_q, kernel.hdim_v)
+    tile = TileShape(32 if kernel.hdim_q == 64 else 16, kernel.keys, kernel.hdim_q, kernel.hdim_v)
     window, gemm = partial(Window.of, problem, row_tail=False), partial(arithmetic.gemm, elements)
 
-    def stage(name: str, tensors: str, rows: int = 0) -> Stage:
-        guard = partial(backward_guard, request, kernel, options.shipped, name)
-        return Stage(name, {tensor: guard(tensor) for tensor in tensors.split()}, rows)
+    def guards_of(launch: str, tensors: str) -> dict[str, Guard]:
+        return {name: backward_guard(request, kernel, options.shipped, launch, name) for name in tensors.split()}
 
     chains = [runs(8, start) for start in range(0, kernel.hdim_v, 8)] if kernel.dot_do_o else [runs(kernel.hdim_v, 0)]
     # These start at a multiple of 16, and so can meet rows that see no key.
     validates = kernel.mask == "window" or (kernel.native and (kernel.mask, kernel.atomic_bits) == ("bottom_right", 16))
-    inner_cast, key_cast, query_cast = _casts(kernel)
+    p_ds_cast, dkv_cast, dq_cast = _casts(kernel)
     packed = PACKED_BF16 if elements is BF16 else PACKED_FP16
     add = NATIVE_ADDS[GPUS[kernel.arch].atomic_add] if kernel.atomic_bits == 32 else packed
-    convert = stage("convert_dq", "dq_acc dq", 64) if kernel.has_workspace else None
+    dq = AtomicDq(cast=dq_cast, partial_scale=scale, add=add, convert_rows=64 if kernel.has_workspace else None)
+    guards = {
+        "dot_do_o": guards_of("dot_do_o", "o do d"),
+        "dq_dk_dv": guards_of("dq_dk_dv", f"q k v do lse d dk dv {dq.target}"),
+    }
+    if kernel.has_workspace:
+        guards["convert_dq"] = guards_of("convert_dq", "dq_acc dq")
+
+    def lse_log2(lse: np.ndarray) -> np.ndarray:
+        return flush_array(np.where((lse == -np.inf) & validates, np.float32(0), lse) * LOG2E)
+
     pipeline = Backward(
         tile=tile,
-        layouts=backward_tensors(request, kernel),
-        main=stage("dq_dk_dv", f"q k v do lse d dk dv {'dq_acc' if convert else 'dq'}"),
         schedule=partial(_schedule, kernel, tile, window, options.shipped),
-        window=window,
+        layouts=backward_tensors(request, kernel),
+        guards=guards,
         functions=arithmetic.functions,
-        flush=True,
-        c=LOG2E * scale,
-        dot_do_o=stage("dot_do_o", "o do d", 128 if kernel.dot_do_o else 64),
-        row_dot=RowDot(tuple(chains), (tuple(range(len(chains))),)),
-        lse_log2=lambda lse: flush_array(np.where((lse == -np.inf) & validates, np.float32(0), lse) * LOG2E),
-        masks_exponents=kernel.native,
-        scores=gemm(),
-        key_gradients=gemm(),
-        query_gradient=gemm(() if kernel.native else interleaved(8, 2, 2)),
-        inner_cast=inner_cast,
-        key_cast=key_cast,
-        query_cast=query_cast,
+        ftz=FLUSH_SUBNORMALS,
+        dot_do_o=DotDoO(128 if kernel.dot_do_o else 64, RowDot(tuple(chains), (tuple(range(len(chains))),))),
+        gemm_qk=gemm(),
+        score=Score(window),
+        softmax=RecomputedSoftmax(scale_log2=LOG2E * scale, lse_log2=lse_log2, masks_exponents=kernel.native),
+        p_ds_cast=p_ds_cast,
+        gemm_dq=gemm(() if kernel.native else interleaved(8, 2, 2)),
+        gemm_dkv=GemmDkv(gemm(), tile.block_m),
         dk_scale=scale,
-        partial_scale=scale,
-        accumulator=Accumulator(add=add, convert=convert),
+        dkv_cast=dkv_cast,
+        dq=dq,
     )
     taken = {**options.resolved, "atomic_bits": kernel.atomic_bits, **arithmetic.options}
     defects = tuple(backward_defects(request, kernel, pipeline, options.shipped))
@@ -94,7 +103,7 @@ def _casts(kernel: BackwardObject) -> tuple[Cast, Cast, Cast]:
 
 def _schedule(
     kernel: BackwardObject,
-    tile: Tile,
+    tile: TileShape,
     window: Callable[[Sequence], Window],
     shipped: bool,
     sequence: Sequence,
@@ -104,9 +113,9 @@ def _schedule(
     seen = window(sequence)
     returns = shipped and kernel.returns_without_queries and sequence.seqlen_q == 0
     aligned = kernel.native and kernel.atomic_bits == 16
-    work = key_blocks(seen, sequence, tile, count=0 if returns else None, aligned=aligned)
+    work = key_blocks(seen, sequence, head, tile, count=0 if returns else None, aligned=aligned)
     if kernel.mask == "window":  # one row more at each end
-        top = np.clip(work.left - seen.x, 0, sequence.seqlen_q) // tile.rows * tile.rows
-        bottom = round_up(np.clip(work.right + seen.y, 0, sequence.seqlen_q), tile.rows)
-        return work._replace(top=top, bottom=np.maximum(top, bottom))
-    return work._replace(x=np.minimum(work.x, work.x[::-1])) if kernel.paired else work
+        q_start = np.clip(work.k_start - seen.x, 0, sequence.seqlen_q) // tile.block_m * tile.block_m
+        q_end = round_up(np.clip(work.k_end + seen.y, 0, sequence.seqlen_q), tile.block_m)
+        return work.with_columns(q_start=q_start, q_end=np.maximum(q_start, q_end))
+    return work.with_columns(block=np.minimum(work.block, work.block[::-1])) if kernel.paired else work

@@ -24,7 +24,9 @@ from fmha_ref.families.defects import (
 from fmha_ref.families.interface import Request
 from fmha_ref.families.kernel import Defect
 from fmha_ref.problem.problem import Problem, Sequence
-from fmha_ref.tiles.records import Backward, Forward
+from fmha_ref.tiles.backward import Backward
+from fmha_ref.tiles.forward import Forward
+from fmha_ref.tiles.operand import Displacement
 
 
 def forward_defects(problem: Problem, kernel: ForwardObject, pipeline: Forward, shipped: bool) -> Iterator[Defect]:
@@ -64,9 +66,9 @@ def forward_defects(problem: Problem, kernel: ForwardObject, pipeline: Forward, 
 
 
 def _sees_before_key_0(pipeline: Forward, sequence: Sequence) -> bool:
-    work = pipeline.schedule(sequence, 0).table()
-    last_row = np.minimum(work.bottom, sequence.seqlen_q) - 1
-    return bool(((work.left < 0) & (work.left < last_row + pipeline.window(sequence).x)).any())
+    work = pipeline.schedule(sequence, 0)
+    last_row = np.minimum(work.q_end, sequence.seqlen_q) - 1
+    return bool(((work.k_start < 0) & (work.k_start < last_row + pipeline.score.window(sequence).x)).any())
 
 
 def backward_defects(request: Request, kernel: BackwardObject, pipeline: Backward, shipped: bool) -> Iterator[Defect]:
@@ -90,7 +92,7 @@ def backward_defects(request: Request, kernel: BackwardObject, pipeline: Backwar
 
 
 def _unpadded_defects(request: Request, pipeline: Backward) -> Iterator[Defect]:
-    names = misaddressed(pipeline, pipeline.main, request.problem, request.placement)
+    names = misaddressed(pipeline, "dq_dk_dv", request.problem, request.placement)
     if shared := tuple(name for name in names if name in ("do", "dq", "v", "dk", "dv")):
         yield Defect(
             "shared-strides",
@@ -112,12 +114,12 @@ def _unpadded_defects(request: Request, pipeline: Backward) -> Iterator[Defect]:
 def gfx1250_forward_defects(problem: Problem, pipeline: Forward) -> Iterator[Defect]:
     yield huge_score(problem)
     # Under a negative scale the maximum starts above every score.
-    if any(problem.softmax_scale or hides_scores(problem, each, pipeline.tile.keys) for each in with_keys(problem)):
+    if any(problem.softmax_scale or hides_scores(problem, each, pipeline.tile.block_n) for each in with_keys(problem)):
         yield from scale_not_positive(problem)
 
 
 def gfx1250_backward_defects(problem: Problem, pipeline: Backward, shipped: bool) -> Iterator[Defect]:
-    if any(hides_scores(problem, each, pipeline.tile.keys) for each in with_keys(problem)):
+    if any(hides_scores(problem, each, pipeline.tile.block_n) for each in with_keys(problem)):
         yield from scale_not_positive(problem)
     if shipped:
         yield from _gfx1250_tail_defects(problem, pipeline)
@@ -126,19 +128,20 @@ def gfx1250_backward_defects(problem: Problem, pipeline: Backward, shipped: bool
 def _gfx1250_tail_defects(problem: Problem, pipeline: Backward) -> Iterator[Defect]:
     """Only dispatch=forced reaches these."""
     avoid = "Pad seqlen_q and seqlen_k to one multiple of 128, as AITER's dispatcher demands."
+    displace = pipeline.displacements["dq_dk_dv"]["dq_acc"]
     for sequence in distinct_sequences(problem):
-        work = pipeline.schedule(sequence, 0).table()
-        busy = work.bottom > work.top
+        work = pipeline.schedule(sequence, 0)
+        busy = work.q_end > work.q_start
         if sequence.seqlen_q % pipeline.dot_do_o.rows:
             what = "On gfx1250, odo and dq_convert write whole tiles: into the next head, and past the end."
             yield Defect("overrun", what, avoid, findings=("o", "do", "d", "dq_acc", "dq"))
         if sequence.seqlen_q % 16 and busy.any():
             what = "On gfx1250, the bound of dq_acc drops real elements of its last block of 16 rows."
             yield Defect("partial-block", what, avoid, findings=("dq_acc",))
-        other_bound = work.bound != sequence.seqlen_q * problem.hdim_q
-        if (busy & ((work.origin != 0) | other_bound)).any():
+        right = Displacement(bound=sequence.seqlen_q * problem.hdim_q)
+        if any(displace(sequence, row) != right for row in work.take(busy).rows()):
             what = "On gfx1250, a causal key tile's dQ lands on wrong elements, is dropped, or passes the end."
             yield Defect("causal-start", what, avoid, findings=("dq_acc",))
-        if work.stale.any():
+        if ((work.q_end - work.q_start) // pipeline.tile.block_m % 4 == 3).any():
             what = "On gfx1250, dK and dV lose the last query tile of a key tile that has 3, 7, 11... of them."
             yield Defect("lost-tile", what, avoid)

@@ -18,7 +18,7 @@ from fmha_ref.families.interface import Family, Request
 from fmha_ref.families.kernel import PassKernel
 from fmha_ref.problem.errors import NoKernel
 from fmha_ref.problem.problem import Pass
-from fmha_ref.tiles.records import Restated
+from fmha_ref.tiles.pipeline import Restated
 
 OPTIONS: dict[str, Pass] = {
     "version": "both",

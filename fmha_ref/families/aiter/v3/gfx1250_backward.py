@@ -1,4 +1,4 @@
-"""AITER's gfx1250 backward as a pipeline record. `addressing=shipped` has the binaries' defects in its schedule."""
+"""AITER's gfx1250 backward as a pipeline record. `addressing=shipped` has the binaries' defects."""
 
 from dataclasses import replace
 from functools import partial
@@ -19,15 +19,21 @@ from fmha_ref.families.common import Arithmetic, backward_layouts, runs
 from fmha_ref.families.interface import Request
 from fmha_ref.families.kernel import PassKernel
 from fmha_ref.problem.problem import Sequence
+from fmha_ref.tiles.access import Tiles
+from fmha_ref.tiles.backward import Backward, DotDoO, GemmDkv
+from fmha_ref.tiles.dq import AtomicDq
+from fmha_ref.tiles.elementwise import LOG2E
 from fmha_ref.tiles.host import HEADS_FIRST, layout_of
 from fmha_ref.tiles.mask import Window
-from fmha_ref.tiles.operand import Guard, last_row, summed_in_32_bits, wide
-from fmha_ref.tiles.records import Accumulator, Backward, Stage
-from fmha_ref.tiles.schedule import Tile, Work, key_blocks
-from fmha_ref.tiles.scores import LOG2E
+from fmha_ref.tiles.operand import Displacement, Guard, last_row, summed_in_32_bits, wide
+from fmha_ref.tiles.ops import Loaded, Tile
+from fmha_ref.tiles.pipeline import FLUSH_SUBNORMALS
+from fmha_ref.tiles.score import Score
+from fmha_ref.tiles.softmax import RecomputedSoftmax
 from fmha_ref.tiles.sums import RowDot
+from fmha_ref.tiles.work import Batch, TileShape, Work, WorkRow, key_blocks
 
-TILE = Tile(rows=32, keys=128, hdim_q=HDIM, hdim_v=HDIM)
+TILE = TileShape(block_m=32, block_n=128, hdim_q=HDIM, hdim_v=HDIM)
 WAVE_KEYS = 32  # each of the four waves of 32 threads owns this many keys
 
 _r, _c = np.indices((16, HDIM))
@@ -47,10 +53,9 @@ def model(request: Request, instance: Gfx1250Object) -> PassKernel:
     cast, gemm, shipped = Cast(BF16), arithmetic.gemm(BF16), instance.shipped
 
     def schedule(sequence: Sequence, head: int) -> Work:
-        work = key_blocks(window(sequence), sequence, TILE, aligned=False)
-        if instance.causal:  # workgroup x does tile x, then the x-th from the end
-            work = work._replace(x=np.minimum(work.x, work.x[::-1]))
-        return _as_shipped(work, sequence.seqlen_q) if shipped else work
+        work = key_blocks(window(sequence), sequence, head, TILE, aligned=False)
+        # Under a causal mask workgroup x does tile x, and then the x-th from the end.
+        return work.with_columns(block=np.minimum(work.block, work.block[::-1])) if instance.causal else work
 
     # Tensor loads and stores count rows. odo and dq_convert write their byte count where older GPUs keep it, which
     # makes their range 128 times too large: it stops nothing in a tile.
@@ -60,42 +65,56 @@ def model(request: Request, instance: Gfx1250Object) -> PassKernel:
     odo = dict.fromkeys(("o", "do"), replace(ranged, offset=counted.offset))
     swizzle = DQ_ACC_SWIZZLE if shipped else None
     dq_acc = layout_of(problem, "dq_acc", np.float32, Role.ZEROED, HEADS_FIRST, swizzle=swizzle, scratch=True)
+    add = NATIVE_ADDS[GPUS["gfx1250"].atomic_add]
     pipeline = Backward(
         tile=TILE,
-        layouts=(*backward_layouts(problem, BF16.dtype), dq_acc),
-        main=Stage("dq_dk_dv", {**main, "dq_acc": replace(counted, rows=False, bound=last_row)}),
         schedule=schedule,
-        window=window,
+        layouts=(*backward_layouts(problem, BF16.dtype), dq_acc),
+        guards={
+            "dot_do_o": {**odo, "d": replace(odo["o"], lane_bytes=0)},
+            "dq_dk_dv": {**main, "dq_acc": replace(counted, rows=False, bound=last_row)},
+            "convert_dq": {"dq_acc": ranged, "dq": ranged},
+        },
+        displacements={"dq_dk_dv": {"dq_acc": _dq_acc_from_first_row}} if shipped else {},
         functions=arithmetic.functions,
-        flush=True,
-        c=LOG2E * scale,
-        dot_do_o=Stage("dot_do_o", {**odo, "d": replace(odo["o"], lane_bytes=0)}, 128),
-        row_dot=_ROW_DOT,
-        lse_log2=lambda lse: flush_array(lse * LOG2E),
-        scores=gemm,
-        key_gradients=gemm,
-        query_gradient=gemm,
-        inner_cast=cast,
-        key_cast=cast,
-        query_cast=cast,
+        ftz=FLUSH_SUBNORMALS,
+        dot_do_o=DotDoO(128, _ROW_DOT),
+        gemm_qk=gemm,
+        score=Score(window),
+        softmax=RecomputedSoftmax(scale_log2=LOG2E * scale, lse_log2=lambda lse: flush_array(lse * LOG2E)),
+        p_ds_cast=cast,
+        gemm_dq=gemm,
+        gemm_dkv=(_StaleLastTile if shipped else GemmDkv)(gemm, TILE.block_m),
         dk_scale=scale,
-        partial_scale=scale,
-        accumulator=Accumulator(
-            add=NATIVE_ADDS[GPUS["gfx1250"].atomic_add],
-            convert=Stage("convert_dq", dict.fromkeys(("dq_acc", "dq"), ranged), 64),
-        ),
+        dkv_cast=cast,
+        dq=AtomicDq(cast=cast, partial_scale=scale, add=add, convert_rows=64),
     )
     options = {**instance.options, "atomic_bits": 32, **arithmetic.options}
     defects = tuple(gfx1250_backward_defects(problem, pipeline, shipped))
     return PassKernel(pipeline, instance, arithmetic.assumed, options, defects=defects)
 
 
-def _as_shipped(work: Work, seqlen_q: int) -> Work:
-    tiles = (work.bottom - work.top) // TILE.rows
-    return work._replace(
-        # The permutation of dq_acc is applied from the first row visited, and the last tile's range ignores that row.
-        origin=work.top % DQ_ACC_SWIZZLE.rows,
-        bound=np.maximum(work.bottom - TILE.rows + (seqlen_q - 1) % TILE.rows + 1, 0) * HDIM,
-        # The epilogue picks its LDS slot by the wave's index where it means the tile count, so three waves read zeros.
-        stale=np.where(tiles % 4 == 3, 3 * WAVE_KEYS, 0),
-    )
+def _dq_acc_from_first_row(sequence: Sequence, work: WorkRow) -> Displacement:
+    """The permutation of dq_acc is applied from the first row visited, and the last tile's range ignores that row."""
+    rows_in_last_tile = (sequence.seqlen_q - 1) % TILE.block_m + 1
+    rows_in_range = max(work.q_end - TILE.block_m + rows_in_last_tile, 0)
+    return Displacement(origin=work.q_start % DQ_ACC_SWIZZLE.rows, bound=rows_in_range * HDIM)
+
+
+class _StaleLastTile(GemmDkv):
+    """The epilogue picks its LDS slot by the wave's index, where it means the count of tiles.
+
+    So if that count is 3 modulo 4, the keys of three waves meet zeros in place of the last tile's Q and dO.
+    """
+
+    def __call__(self, tiles: Tiles, weights: Tile, operand: Loaded, acc: Tile, at: Batch) -> Tile:
+        """As `GemmDkv`, but for those keys."""
+        work = at[0].work
+        if at[0].q_end < work.q_end or (work.q_end - work.q_start) // TILE.block_m % 4 != 3:
+            return super().__call__(tiles, weights, operand, acc, at)
+        stale_keys = 3 * WAVE_KEYS
+        stale_rows = np.array([each.read()[0] for each in operand.inputs])
+        stale_rows[:, -TILE.block_m :] = 0
+        tiles.ops.gemm(self.gemm, weights[:, :stale_keys], stale_rows, acc[:, :stale_keys])
+        tiles.ops.gemm(self.gemm, weights[:, stale_keys:], operand, acc[:, stale_keys:])
+        return acc

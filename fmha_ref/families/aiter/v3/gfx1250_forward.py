@@ -9,8 +9,10 @@ import numpy as np
 from fmha_ref.arith.arrays import flush_array, fma_array
 from fmha_ref.arith.casts import Cast
 from fmha_ref.arith.formats import BF16, E8M0
+from fmha_ref.arith.matrix.gemm import Gemm, Left
 from fmha_ref.atomics.guards import GFX1250_RULE
 from fmha_ref.atomics.layout import Layout, Role, Swizzle, dense_strides
+from fmha_ref.families.aiter.v3.arithmetic import reciprocal_or_zero
 from fmha_ref.families.aiter.v3.defects import gfx1250_forward_defects
 from fmha_ref.families.aiter.v3.gfx1250_dispatch import HDIM
 from fmha_ref.families.aiter.v3.objects import Gfx1250Object
@@ -18,23 +20,25 @@ from fmha_ref.families.common import ELEMENTS, Arithmetic, forward_layouts, plai
 from fmha_ref.families.interface import Request
 from fmha_ref.families.kernel import PassKernel
 from fmha_ref.mx import layouts as scale_layouts
-from fmha_ref.mx.p_cast import cast_packed_in_place
+from fmha_ref.mx.p_cast import CastCounts, cast_packed_in_place
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import SCALES, round_up
+from fmha_ref.tiles.elementwise import LN2, LOG2E, Rescale
+from fmha_ref.tiles.forward import Forward, Waves
 from fmha_ref.tiles.host import HEADS_FIRST, layout_of
 from fmha_ref.tiles.mask import Window
 from fmha_ref.tiles.operand import RAW, Guard
-from fmha_ref.tiles.records import Forward, Stage, rounding_only
-from fmha_ref.tiles.schedule import Tile, Work, query_blocks
-from fmha_ref.tiles.scores import LN2, LOG2E
-from fmha_ref.tiles.softmax import Rescale
-from fmha_ref.tiles.sums import Carry, RowSum, Tree
+from fmha_ref.tiles.pipeline import FLUSH_SUBNORMALS
+from fmha_ref.tiles.score import Score
+from fmha_ref.tiles.softmax import CastNarrowP, CastP, Epilogue, OnlineSoftmax, Scalars
+from fmha_ref.tiles.sums import Carry, RowSum, Tree, renumbered
+from fmha_ref.tiles.work import TileShape, Work, query_blocks
 
 LOWEST = np.finfo(np.float32).min
 
 
 class Variant(NamedTuple):
-    tile: Tile
+    tile: TileShape
     wave_rows: int
     core: str
     key_order: tuple[int, ...]  # in the PV instruction
@@ -45,7 +49,7 @@ class Variant(NamedTuple):
 
 _VARIANTS = {
     "bf16": Variant(
-        Tile(128, 256, HDIM, HDIM),
+        TileShape(128, 256, HDIM, HDIM),
         wave_rows=32,
         core="cdna3",
         key_order=(),
@@ -58,7 +62,7 @@ _VARIANTS = {
         total=((0, 1), (2, 3)),
     ),
     "mxfp8": Variant(
-        Tile(256, 128, HDIM, HDIM),
+        TileShape(256, 128, HDIM, HDIM),
         wave_rows=64,
         core="cdna4_narrow",
         key_order=runs(8, 0, 16, 8, 24),
@@ -82,11 +86,11 @@ def model(request: Request, instance: Gfx1250Object) -> PassKernel:
 
     def schedule(sequence: Sequence, head: int) -> Work:
         """A workgroup does tile x, then the x-th from the end. In bf16 it walks that one's keys downward."""
-        work = query_blocks(window(sequence), sequence, tile)
-        x = np.minimum(work.x, work.x[::-1]) if instance.causal or not scaled else work.x
-        return work._replace(x=x, descending=(x != work.x) & (not scaled))
+        work = query_blocks(window(sequence), sequence, head, tile)
+        block = np.minimum(work.block, work.block[::-1]) if instance.causal or not scaled else work.block
+        return work.with_columns(block=block, descending=(block != work.block) & (not scaled))
 
-    def cast_p(p: np.ndarray, rows: int) -> tuple[np.ndarray, None, object]:
+    def cast_p(p: np.ndarray, rows: int) -> tuple[np.ndarray, None, CastCounts]:
         values, lost = cast_packed_in_place(p, rows)
         return values, None, lost
 
@@ -94,37 +98,35 @@ def model(request: Request, instance: Gfx1250Object) -> PassKernel:
         SCALES, RAW
     )
     if instance.shipped:
-        guards["k_scale"] = replace(RAW, lookahead=2 * tile.keys)
+        guards["k_scale"] = replace(RAW, lookahead=2 * tile.block_n)
     with np.errstate(all="ignore"):
         initial_max = float(np.fmax(LOWEST, LOWEST * functions.rcp(LOG2E * scale)))
+
+    def lse(m: np.ndarray, total: np.ndarray, scalars: Scalars) -> np.ndarray:
+        return flush_array(fma_array(functions.log2(total), LN2, flush_array(m * scalars.scale)))
+
+    def lane_sum(base: int) -> Tree:
+        even = renumbered(variant.tree, lambda key: key + base)
+        odd = renumbered(variant.tree, lambda key: key + base + 1)
+        return Carry((even, odd), fused=False)
+
+    row_sum = RowSum(tuple(map(lane_sum, variant.bases)), variant.total)
     pipeline = Forward(
         tile=tile,
-        layouts=_mx_layouts(problem) if scaled else forward_layouts(problem, BF16.dtype),
-        main=Stage("forward", guards),
         schedule=schedule,
-        window=window,
+        layouts=_mx_layouts(problem) if scaled else forward_layouts(problem, BF16.dtype),
+        guards={"forward": guards},
         functions=functions,
-        flush=True,
-        c=LOG2E * scale,
-        qk=arithmetic.gemm(elements),
-        pv=arithmetic.gemm(elements, variant.key_order),
-        initial_max=initial_max,
-        guarded_max=False,
-        rescale=Rescale.FUSED_NEW,
-        rescales_first_tile=False,
-        row_sum=RowSum(
-            tuple(
-                Carry((_shifted(variant.tree, b), _shifted(variant.tree, b + 1)), fused=False) for b in variant.bases
-            ),
-            variant.total,
-        ),
-        wave_rows=variant.wave_rows,
-        wave_keys=(tuple(range(tile.keys)), tuple(key ^ 32 for key in range(tile.keys))),
-        p_cast=cast_p if scaled else rounding_only(Cast(BF16)),
-        reciprocal=lambda total: np.where(total == 0, np.float32(0), functions.rcp(total)),
-        lse=lambda maximum, total: flush_array(fma_array(functions.log2(total), LN2, flush_array(maximum * scale))),
-        empty_lse=-np.inf,
+        ftz=FLUSH_SUBNORMALS,
+        scalars=Scalars(LOG2E * scale, scale, empty_lse=-np.inf, initial_max=initial_max),
+        gemm_qk=arithmetic.gemm(elements),
+        score=Score(window),
+        softmax=OnlineSoftmax(rescale=Rescale.FUSED_NEW, row_sum=row_sum, guarded_max=False, rescales_first_tile=False),
+        cast_p=CastNarrowP(cast_p) if scaled else CastP(Cast(BF16)),
+        gemm_pv=arithmetic.gemm(elements, variant.key_order),
+        epilogue=Epilogue(reciprocal=partial(reciprocal_or_zero, functions), lse=lse),
         o_cast=Cast(BF16),
+        waves=Waves(variant.wave_rows, _kernel_of_wave),
     )
     defects = tuple(gfx1250_forward_defects(problem, pipeline))
     return PassKernel(
@@ -132,8 +134,35 @@ def model(request: Request, instance: Gfx1250Object) -> PassKernel:
     )
 
 
-def _shifted(tree: Tree, by: int) -> Tree:
-    return tuple(_shifted(branch, by) for branch in tree) if isinstance(tree, tuple) else tree + by  # type: ignore[operator]
+def _kernel_of_wave(kernel: Forward, wave: int) -> Forward:
+    """An odd wave holds key j XOR 32 where an even one holds key j. So its row sum, cast and P V go in that order."""
+    if wave % 2 == 0:
+        return kernel
+    row_sum = kernel.softmax.row_sum
+    lanes = tuple(renumbered(lane, lambda key: key ^ 32) for lane in row_sum.lanes)
+    period = kernel.gemm_pv.order or (0,)
+    order = tuple((first + key) ^ 32 for first in range(0, 64, len(period)) for key in period)
+    cast_p = kernel.cast_p
+    return replace(
+        kernel,
+        softmax=replace(kernel.softmax, row_sum=replace(row_sum, lanes=lanes)),
+        cast_p=CastNarrowP(partial(_cast_swapped, cast_p)) if isinstance(cast_p, CastNarrowP) else cast_p,
+        gemm_pv=_SwappedBlocks(kernel.gemm_pv.core, kernel.gemm_pv.format, order),
+    )
+
+
+def _cast_swapped(usual: CastNarrowP, p: np.ndarray, rows: int) -> tuple[np.ndarray, None, CastCounts]:
+    swapped = np.arange(len(p)) ^ 32
+    values, _, lost = usual.cast(p[swapped], rows)
+    return values[swapped], None, lost
+
+
+class _SwappedBlocks(Gemm):
+    """P V of an odd wave. A `Gemm` takes block scales in the order of its sum, so V's change places too."""
+
+    def left(self, a: np.ndarray, scales: np.ndarray | None = None) -> Left:
+        """Pack V^T."""
+        return super().left(a, None if scales is None else scales[:, np.arange(scales.shape[1]) ^ 1])
 
 
 def _mx_layouts(problem: Problem) -> tuple[Layout, ...]:

@@ -1,0 +1,104 @@
+"""The three ways in which the key tiles' shares of dQ = dS K come together."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fmha_ref.arith.casts import Cast
+from fmha_ref.atomics.adds import AtomicAdd
+from fmha_ref.problem.problem import Sequence
+from fmha_ref.tiles import elementwise
+from fmha_ref.tiles.access import Tiles
+from fmha_ref.tiles.ops import Tile
+from fmha_ref.tiles.sums import flushed
+from fmha_ref.tiles.work import Batch
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Dq:
+    """Where the softmax scale is applied, and the last cast."""
+
+    cast: Cast
+    partial_scale: np.float32 | None = None  # applied to each key tile's share
+    final_scale: np.float32 | None = None  # applied to the sum
+
+    @property
+    def scale(self) -> float:
+        """The whole factor of dS K in dQ."""
+        return math.prod(float(each) for each in (self.partial_scale, self.final_scale) if each is not None)
+
+    def finish(self, total: np.ndarray, ftz: np.float32) -> np.ndarray:
+        """From the float32 sum over key tiles to dQ. It never decreases where the scale is positive."""
+        if self.final_scale is not None:
+            total = np.add(total, np.float32(0), order="C")
+            elementwise.scale(total.reshape(-1), self.final_scale, ftz)
+        return self.cast.encode(total)
+
+    def _share(self, tiles: Tiles, at: Batch, dq: Tile, target: str) -> np.ndarray:
+        """A key tile's share, scaled, and in the type of the tensor that takes it."""
+        dq = tiles.ops.scale(dq, self.partial_scale)
+        tiles.show(at, dq_partial=dq)
+        return dq if tiles.memory[target].dtype == dq.dtype else self.cast.encode(dq)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AtomicDq(_Dq):
+    """Every key tile adds its share atomically, in whatever order the GPU runs them."""
+
+    add: AtomicAdd
+    convert_rows: int | None  # of a workgroup that casts dq_acc to dq. With None the atomics go straight into dq
+
+    @property
+    def target(self) -> str:
+        """The tensor that the main launch writes."""
+        return "dq_acc" if self.convert_rows else "dq"
+
+    def store(self, tiles: Tiles, at: Batch, dq: Tile) -> None:
+        """Add one workgroup's share."""
+        tiles.add(at, self.target, self._share(tiles, at, dq, self.target), self.add)
+
+    def total(self, tiles: Tiles, at: Batch, hdim: int) -> np.ndarray:
+        """The sum of all shares, after the main launch."""
+        return tiles.read("dq_acc", at)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitDq(_Dq):
+    """Deterministic: no two workgroups write the same split of dq_acc, and a last launch adds the splits in order."""
+
+    add: AtomicAdd | None  # for a workgroup that does several key tiles. With None each share is stored
+    convert_rows: int
+    splits: Callable[[Sequence, int], int]  # how many a head uses
+    target = "dq_acc"
+
+    def store(self, tiles: Tiles, at: Batch, dq: Tile) -> None:
+        """Write one workgroup's share to its split."""
+        tiles.add(at, self.target, self._share(tiles, at, dq, self.target), self.add)
+
+    def total(self, tiles: Tiles, at: Batch, hdim: int) -> np.ndarray:
+        """The sum of all shares, after the main launch."""
+        count = self.splits(tiles.sequence(at[0]), at[0].work.head)
+        splits = (tiles.read("dq_acc", at, split) for split in range(count))
+        return self.sum_splits(splits, (len(at), at[0].height, hdim), tiles.ops.ftz)
+
+    def sum_splits(self, splits: Iterable[np.ndarray], shape: tuple[int, ...], ftz: np.float32) -> np.ndarray:
+        """From +0, in ascending order."""
+        total = np.zeros(shape, np.float32)
+        for split in splits:
+            total += flushed(split, ftz)
+            total = flushed(total, ftz)
+        return total
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChainedDq(_Dq):
+    """One workgroup takes every key tile of a head, so dQ stays in its registers and needs no workspace."""
+
+    target = "dq"
+    convert_rows = None
+
+    def store(self, tiles: Tiles, at: Batch, dq: Tile) -> None:
+        """Store the head's whole dQ."""
+        tiles.store(at, dq=self.finish(dq, tiles.ops.ftz))

@@ -1,0 +1,202 @@
+"""A pipeline as a list of launches: the tensors that each uses, and how its work is cut into jobs."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from fmha_ref.atomics.report import merge_ranges
+from fmha_ref.problem.problem import Sequence
+from fmha_ref.problem.tensors import MX_BLOCK
+from fmha_ref.tiles import backward, forward
+from fmha_ref.tiles.access import Tiles
+from fmha_ref.tiles.backward import Backward
+from fmha_ref.tiles.dq import ChainedDq, SplitDq
+from fmha_ref.tiles.forward import Forward
+from fmha_ref.tiles.operand import Extent, Operand
+from fmha_ref.tiles.pipeline import Pipeline
+from fmha_ref.tiles.runner import Job, Launch, Select, all_rows, arranged, overlaps
+from fmha_ref.tiles.work import Batch, Rect, WorkRow
+
+WORKSPACES = ("dq_acc", "o_acc", "lse_acc")
+# The forward walks this many rows at once. More would spare Python's time between steps, but leave the L2 cache.
+BAND_ROWS = 256
+
+
+def launches_of(kernel: Forward | Backward) -> list[Launch]:
+    """In the order in which the host enqueues them."""
+    if isinstance(kernel, Forward):
+        return [main_launch(kernel), *_combine(kernel)]
+    return [dot_do_o_launch(kernel), main_launch(kernel), *_convert_dq(kernel)]
+
+
+def main_launch(kernel: Forward | Backward) -> Launch:
+    """The launch that walks the scores."""
+    return _forward(kernel) if isinstance(kernel, Forward) else _dq_dk_dv(kernel)
+
+
+def _operands(kernel: Pipeline, launch: str, **extents: Extent) -> dict[str, Operand]:
+    """Those of these tensors that the kernel has."""
+    present = {layout.name for layout in kernel.layouts}
+    displacements = kernel.displacements.get(launch, {})
+    return {
+        name: Operand(name, kernel.guards[launch][name], extent, displacements.get(name))
+        for name, extent in extents.items()
+        if name in present
+    }
+
+
+def _forward(kernel: Forward) -> Launch:
+    tile = kernel.tile
+    o, lse = ("o_acc", "lse_acc") if kernel.combine else ("o", "lse")
+    operands = _operands(
+        kernel,
+        "forward",
+        q=Extent("rows", tile.hdim_q),
+        k=Extent("keys", tile.hdim_q, walked=True),
+        v=Extent("keys", tile.hdim_v, walked=True),
+        q_scale=Extent("rows", tile.hdim_q // MX_BLOCK),
+        k_scale=Extent("keys", tile.hdim_q // MX_BLOCK),
+        v_scale=Extent("keys", tile.hdim_v, keys_a_row=MX_BLOCK),
+        bias=Extent("scores"),
+        **{o: Extent("rows", tile.hdim_v, writing=True), lse: Extent("rows", writing=True)},
+    )
+    jobs = partial(_band_jobs, kernel, tile.block_m if "bias" in operands else BAND_ROWS)
+    if kernel.waves:
+        waves = [kernel.waves.kernel_of(kernel, wave) for wave in range(tile.block_m // kernel.waves.rows)]
+        jobs = partial(_wave_jobs, kernel, waves)
+    return Launch("forward", tile, kernel.schedule, operands, jobs)
+
+
+def _chosen_blocks(kernel: Forward, sequence: Sequence, head: int, select: Select) -> list[WorkRow]:
+    return [work for work in kernel.schedule(sequence, head).rows() if overlaps(select.rows, work.q_start, work.q_end)]
+
+
+def _band_jobs(kernel: Forward, most_rows: int, sequence: Sequence, head: int, select: Select) -> Iterator[Job]:
+    """Query rows do not meet, so neighbouring workgroups that walk the same keys run as one taller rectangle."""
+    bands: list[Rect] = []
+    for work in sorted(_chosen_blocks(kernel, sequence, head, select), key=lambda work: work.split):
+        if bands and _continues(bands[-1], work) and work.q_end - bands[-1].q_start <= most_rows:
+            bands[-1] = bands[-1].with_rows(bands[-1].q_start, work.q_end)
+        else:
+            bands.append(work.rect)
+    return (Job(partial(forward.attend, kernel, (band,)), band.scores) for band in bands)
+
+
+def _continues(band: Rect, work: WorkRow) -> bool:
+    return work == band.work._replace(block=work.block, q_start=band.q_end, q_end=work.q_end)
+
+
+def _wave_jobs(kernel: Forward, waves: list[Forward], sequence: Sequence, head: int, select: Select) -> Iterator[Job]:
+    rows = kernel.tile.block_m // len(waves)
+    for work in _chosen_blocks(kernel, sequence, head, select):
+        for q_start, wave in zip(range(work.q_start, work.q_end, rows), waves, strict=True):
+            rect = work.rect.with_rows(q_start, q_start + rows)
+            yield Job(partial(forward.attend, wave, (rect,)), rect.scores)
+
+
+def _dq_dk_dv(kernel: Backward) -> Launch:
+    tile = kernel.tile
+    chained = isinstance(kernel.dq, ChainedDq)
+    operands = _operands(
+        kernel,
+        "dq_dk_dv",
+        q=Extent("rows", tile.hdim_q, walked=True),
+        k=Extent("keys", tile.hdim_q),
+        v=Extent("keys", tile.hdim_v),
+        do=Extent("rows", tile.hdim_v, walked=True),
+        lse=Extent("rows", walked=True),
+        d=Extent("rows", walked=True),
+        bias=Extent("scores"),
+        dk=Extent("keys", tile.hdim_q, writing=True),
+        dv=Extent("keys", tile.hdim_v, writing=True),
+        dbias=Extent("scores", writing=True),
+        **{kernel.dq.target: Extent("rows", tile.hdim_q, writing=True, once_a_head=chained)},
+    )
+    return Launch("dq_dk_dv", tile, kernel.schedule, operands, partial(_chain if chained else _key_tile_jobs, kernel))
+
+
+def _key_tile_jobs(kernel: Backward, sequence: Sequence, head: int, select: Select) -> Iterator[Job]:
+    """A key tile that has a chosen key runs whole. Any other computes only its share of the chosen rows of dQ."""
+    works = kernel.schedule(sequence, head).rows()
+    if kernel.unordered_add:
+        works = arranged(works, select.order, (sequence.batch, head))
+    chosen_rows = np.array(() if select.rows is None else select.rows, np.int64)
+    for work in works:
+        wants_dkv = overlaps(select.keys, work.k_start, work.k_end)
+        for rect in [work.rect] if wants_dkv else _chosen_query_tiles(work, chosen_rows, kernel.tile.block_m):
+            yield Job(partial(backward.dq_dk_dv, kernel, (rect,), [(rect,)], wants_dkv), rect.scores)
+
+
+def _chosen_query_tiles(work: WorkRow, rows: np.ndarray, block_m: int) -> list[Rect]:
+    """The runs of a walk's tiles that hold some of `rows`."""
+    inside = rows[(rows >= work.q_start) & (rows < work.q_end)]
+    starts = work.q_start + np.unique((inside - work.q_start) // block_m) * block_m
+    runs = merge_ranges(((start, start + block_m) for start in starts.tolist()), np.inf)
+    return [work.rect.with_rows(*run) for run in runs]
+
+
+def _chain(kernel: Backward, sequence: Sequence, head: int, select: Select) -> Iterator[Job]:
+    """One workgroup takes every key tile. All of them add to any row of dQ."""
+    (rows,) = all_rows(sequence, head, kernel.tile.block_m).rows()
+    works = kernel.schedule(sequence, head).rows()
+    if select.rows is not None and not select.rows:
+        works = [work for work in works if overlaps(select.keys, work.k_start, work.k_end)]
+    program = partial(backward.dq_dk_dv, kernel, (rows.rect,), [(work.rect,) for work in works], True)
+    yield Job(program, sum(work.rect.scores for work in works))
+
+
+def _combine(kernel: Forward) -> Iterator[Launch]:
+    if (combine := kernel.combine) is None:
+        return
+    hdim_v = kernel.tile.hdim_v
+    operands = _operands(
+        kernel,
+        "combine",
+        o_acc=Extent("rows", hdim_v, splits=lambda sequence, head: combine.splits),
+        lse_acc=Extent("rows", splits=lambda sequence, head: combine.splits),
+        o=Extent("rows", hdim_v, writing=True),
+        lse=Extent("rows", writing=True),
+    )
+    yield _row_launch(kernel, "combine", combine.rows, operands, partial(forward.combine_splits, kernel, combine))
+
+
+def dot_do_o_launch(kernel: Backward) -> Launch:
+    """The launch that computes D."""
+    extents = {
+        "o": Extent("rows", kernel.tile.hdim_v),
+        "do": Extent("rows", kernel.tile.hdim_v),
+        "d": Extent("rows", writing=True),
+    }
+    if kernel.dot_do_o.sink_addends:
+        extents["lse"] = Extent("rows")
+    operands = _operands(kernel, "dot_do_o", **extents)
+    return _row_launch(kernel, "dot_do_o", kernel.dot_do_o.rows, operands, partial(backward.dot_do_o, kernel))
+
+
+def _convert_dq(kernel: Backward) -> Iterator[Launch]:
+    dq = kernel.dq
+    if isinstance(dq, ChainedDq) or dq.convert_rows is None:
+        return
+    operands = _operands(
+        kernel,
+        "convert_dq",
+        dq_acc=Extent("rows", kernel.tile.hdim_q, splits=dq.splits if isinstance(dq, SplitDq) else None),
+        dq=Extent("rows", kernel.tile.hdim_q, writing=True),
+    )
+    yield _row_launch(kernel, "convert_dq", dq.convert_rows, operands, partial(backward.convert_dq, kernel, dq))
+
+
+def _row_launch(
+    kernel: Pipeline, name: str, rows: int, operands: dict[str, Operand], program: Callable[[Batch, Tiles], None]
+) -> Launch:
+    """A launch whose workgroups each map `rows` query rows to the same rows. One job does all of a head."""
+    schedule = partial(all_rows, block_m=rows)
+
+    def jobs(sequence: Sequence, head: int, select: Select) -> Iterator[Job]:
+        if sequence.seqlen_q:
+            (work,) = schedule(sequence, head).rows()
+            yield Job(partial(program, (work.rect,)), scores=0)
+
+    # These launches are brief, and an overrun can read what an earlier workgroup wrote.
+    return Launch(name, kernel.tile._replace(block_m=rows), schedule, operands, jobs, one_thread=True)

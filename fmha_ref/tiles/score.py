@@ -1,0 +1,138 @@
+"""What happens to the scores between Q K^T and the softmax: a bias, ALiBi or a soft cap, and then the mask.
+
+Also dropout, which acts on P.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from fmha_ref.arith.philox import dropout_bytes
+from fmha_ref.problem.problem import Problem, Sequence
+from fmha_ref.tiles import elementwise
+from fmha_ref.tiles.access import Tiles
+from fmha_ref.tiles.elementwise import LOG2E_64
+from fmha_ref.tiles.mask import FAR, Window
+from fmha_ref.tiles.ops import Statistics, Tile
+from fmha_ref.tiles.work import Batch, Rect
+
+Transform = Callable[[Tiles, Tile, Batch, np.ndarray], Tile]
+"""From the scores at a batch, and each entry's `scale_log2`, to scores that are scaled and in base 2."""
+
+
+@dataclass(frozen=True)
+class Score:
+    """A kernel's mask for each sequence, and the transform that comes before it."""
+
+    window: Callable[[Sequence], Window]
+    transform: Transform | None = None
+
+    def __call__(self, tiles: Tiles, s: Tile, at: Batch, scale_log2: np.ndarray) -> Tile:
+        """The scores as the softmax takes them."""
+        if self.transform:
+            s = self.transform(tiles, s, at, scale_log2)
+        return self.mask(tiles, s, at)
+
+    def mask(self, tiles: Tiles, s: Tile, at: Batch) -> Tile:
+        """The mask alone."""
+        return tiles.ops.mask(s, [self.window(tiles.sequence(rect)) for rect in at], at)
+
+    def remaining_scale(self, scale_log2: np.ndarray) -> np.ndarray:
+        """What the softmax must still multiply the scores by. A transform has scaled them already."""
+        return np.ones_like(scale_log2) if self.transform else scale_log2
+
+
+@dataclass(frozen=True)
+class Bias:
+    """scale_log2 * s + log2(e) * bias. The compiler fuses one of the two products with the add."""
+
+    block_m: int
+    fuses_score: Literal["all", "last", "none"] = "all"  # the query tiles of a walk that fuse the score's product
+
+    def __call__(self, tiles: Tiles, s: Tile, at: Batch, scale_log2: np.ndarray) -> Tile:
+        """See `Transform`."""
+        bias = tiles.read("bias", at)
+        arguments = [(scale_log2[n], bias[n], self._first_fused_row(rect)) for n, rect in enumerate(at)]
+        return tiles.ops.each(elementwise.add_bias, s, arguments)
+
+    def _first_fused_row(self, rect: Rect) -> int:
+        if self.fuses_score == "last":
+            return rect.work.q_end - self.block_m - rect.q_start
+        return 0 if self.fuses_score == "all" else FAR
+
+
+@dataclass(frozen=True)
+class Alibi:
+    """scale_log2 * s - log2(e) * slope * |row - key|, where a row stands at the key of its diagonal.
+
+    Under a causal mask the term is + slope * key, which gives the same P but shifts each row's LSE.
+    """
+
+    problem: Problem
+    fuses_score: bool  # otherwise the slope's product is the fused one
+
+    def __call__(self, tiles: Tiles, s: Tile, at: Batch, scale_log2: np.ndarray) -> Tile:
+        """See `Transform`."""
+        arguments = [(scale_log2[n], *self._term(tiles, rect), self.fuses_score) for n, rect in enumerate(at)]
+        return tiles.ops.each(elementwise.add_alibi, s, arguments)
+
+    def _term(self, tiles: Tiles, rect: Rect) -> tuple[np.float32, int, int, int]:
+        """The slope in base 2, the first row's position, the step from row to row, and the first key's position."""
+        slopes = tiles.memory["alibi_slopes"].array
+        slope = np.float32(float(slopes[rect.work.batch % len(slopes), rect.work.head]) * LOG2E_64)
+        if self.problem.causal:
+            return slope, 0, 0, rect.k_start
+        sequence = tiles.sequence(rect)
+        shift = 0 if self.problem.mask == "top_left" else sequence.seqlen_k - sequence.seqlen_q
+        return -slope, rect.q_start + max(shift, 0), 1, rect.k_start + max(-shift, 0)
+
+
+@dataclass(frozen=True)
+class SoftCap:
+    """cap * tanh(scale * s / cap)."""
+
+    cap: np.float32
+
+    def __call__(self, tiles: Tiles, s: Tile, at: Batch, scale_log2: np.ndarray) -> Tile:
+        """See `Transform`."""
+        return tiles.ops.soft_cap(s, scale_log2, self.cap)
+
+
+def keep_rate(problem: Problem) -> np.float32:
+    """The share of P that dropout keeps."""
+    return np.float32(1 - problem.dropout_p)
+
+
+def keep_gain(problem: Problem) -> np.float32:
+    """What the kept elements are scaled by."""
+    return np.float32(1 / float(keep_rate(problem)))
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """Dropout by one Philox byte for each score. Both passes draw the same bytes."""
+
+    problem: Problem
+
+    def __call__(self, tiles: Tiles, p: Tile, at: Batch) -> Tile:
+        """The forward's P, dropped and scaled."""
+        arguments = [(self._bytes(rect).reshape(-1), self._threshold, keep_gain(self.problem)) for rect in at]
+        return tiles.ops.each(elementwise.drop, p.reshape(len(p), -1), arguments).reshape(p.shape)
+
+    def score_gradient(self, tiles: Tiles, p: Tile, dp: Tile, d: Statistics, at: Batch) -> Tile:
+        """The backward's dS. `p` loses its dropped elements, and neither is scaled."""
+        arguments = [(p[n], d[n], self._bytes(rect), self._threshold) for n, rect in enumerate(at)]
+        return tiles.ops.each(elementwise.dropped_score_gradient, dp, arguments)
+
+    @property
+    def _threshold(self) -> np.uint8:
+        return np.uint8(keep_rate(self.problem) * np.float32(255))
+
+    def _bytes(self, rect: Rect) -> np.ndarray:
+        """[keys, rows]"""
+        problem = self.problem
+        stream = problem.dropout_seed, problem.dropout_offset, rect.work.batch * problem.heads + rect.work.head
+        keys = rect.k_end - rect.k_start
+        return dropout_bytes(*stream, rect.q_start, rect.height, rect.k_start, keys).reshape(keys, rect.height)
