@@ -1,4 +1,8 @@
-"""Spec options that alter any family's record, to reproduce a fault of a kernel that is not modelled itself."""
+"""Spec options that alter any family's model, to reproduce a fault of a kernel that is not modelled itself.
+
+`key_tail=unmasked` leaves the padded keys of the last tile unmasked, and `unmasked_backward` does so in the backward
+alone. `borrowed_strides=dot_do_o.do:o` makes the stage dot_do_o address dO with the strides of O.
+"""
 
 from dataclasses import replace
 
@@ -14,14 +18,16 @@ from fmha_ref.tiles.pipeline import Pipeline
 
 ALTERATIONS = ("key_tail", "borrowed_strides")
 _STAGES = ("forward", "dot_do_o", "dq_dk_dv")
-_ALIKE = ({"q", "o", "do", "dq"}, {"k", "v", "dk", "dv"})
+_ALIKE = ({"q", "o", "do", "dq"}, {"k", "v", "dk", "dv"})  # tensors with the same rows
 
 
 def is_altered(spec: Spec) -> bool:
+    """Whether the spec asks for an alteration, which only the model can run."""
     return spec.options.get("key_tail", "masked") != "masked" or spec.options.get("borrowed_strides", "none") != "none"
 
 
 def altered(spec: Spec, direction: str, pass_kernel: PassKernel, problem: Problem, placement: Placement) -> PassKernel:
+    """The kernel with the spec's alterations, and with the defects that they cause."""
     defects = list(pass_kernel.defects)
     pipeline = pass_kernel.pipeline
     if spec.choice("key_tail", ("masked", "unmasked", "unmasked_backward")) in ("unmasked", f"unmasked_{direction}"):
@@ -36,7 +42,7 @@ def altered(spec: Spec, direction: str, pass_kernel: PassKernel, problem: Proble
         only_combined = name == "o" and "combine" in pipeline.guards  # another launch stores O
         if not only_combined and name in misaddressed(pipeline, launch, problem, placement):
             defects.append(_borrowed_strides(launch, name, lender))
-    if _sees_padded_keys(pipeline, problem):  # pad flags against the shape do this too
+    if _sees_padded_keys(pipeline, problem):  # A spec's own pad flags can cause this too.
         defects.append(_padded_keys(direction))
     fingerprint = pass_kernel.fingerprint if pipeline is pass_kernel.pipeline else None
     return pass_kernel._replace(pipeline=pipeline, fingerprint=fingerprint, defects=tuple(defects))
@@ -52,8 +58,10 @@ def _borrowed_strides(stage: str, name: str, lender: str) -> Defect:
 
 
 def _sees_padded_keys(pipeline: Pipeline, problem: Problem) -> bool:
+    """Whether some workgroup computes scores beyond seqlen_k that its mask does not hide."""
     for sequence in distinct_sequences(pipeline.restated.seen if pipeline.restated else problem):
-        window, keys = pipeline.score.window(sequence), sequence.seqlen_k
+        window = pipeline.score.window(sequence)
+        keys = sequence.seqlen_k
         if keys % pipeline.tile.block_n == 0 or keys >= min(window.keys, sequence.seqlen_q - 1 + window.x):
             continue
         work = pipeline.schedule(sequence, 0)
@@ -76,7 +84,7 @@ def _padded_keys(direction: str) -> Defect:
 
 
 def _borrowings(spec: Spec) -> list[tuple[str, str, str]]:
-    """`dot_do_o.do:o` says that this stage addresses do with the strides of o."""
+    """The items of `borrowed_strides`, each as a stage, a tensor, and the tensor that lends its strides."""
     found = []
     for item in spec.options.get("borrowed_strides", "none").split("+"):
         stage, _, pair = item.partition(".")

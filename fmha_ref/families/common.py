@@ -1,4 +1,4 @@
-"""What every family does alike when it fills in a pipeline record."""
+"""What the families' models share: the choice of a GPU's arithmetic, the usual tensors, and small helpers."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ OWN_CAPTURES = ("sm90",)  # the repository holds recorded results of these GPUs;
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """A device's instructions: the family's defaults, or those that the spec's `matrix` and `functions` name."""
+    """The models of a GPU's matrix instruction, and of its exp2, log2 and rcp."""
 
     arch: str
     core: MatrixCore
@@ -32,9 +32,12 @@ class Arithmetic:
 
     @classmethod
     def of(cls, spec: Spec, core: str, functions: str) -> "Arithmetic":
+        """The spec's `matrix` and `functions`; or else those that fit the profile in use; or else the ones given."""
         group = "matrix" if BF16.name in CORES[core].formats else "matrix_narrow"
-        if (profile := profile_in_use()) and profile.arch == spec.arch:
-            core, functions = profile.choose(group, core), profile.choose("functions", functions)
+        profile = profile_in_use()
+        if profile and profile.arch == spec.arch:
+            core = profile.choose(group, core)
+            functions = profile.choose("functions", functions)
         return cls(
             spec.arch,
             CORES[spec.choice("matrix", CORES, core)],
@@ -45,10 +48,12 @@ class Arithmetic:
 
     @property
     def options(self) -> dict[str, object]:
+        """The spec options that name this arithmetic."""
         return {"matrix": self.core.name, "functions": self.functions.name}
 
     @property
     def assumed(self) -> tuple[str, ...]:
+        """The parts of the arithmetic that neither a profile nor the repository's captures confirm for this GPU."""
         if self.profile and self.profile.arch == self.arch:
             return self.profile.unconfirmed({self.probed_as: self.core.name, "functions": self.functions.name})
         parts = {
@@ -67,25 +72,30 @@ class Arithmetic:
         return tuple(names)
 
     def gemm(self, elements: Format, order: Iterable[int] = ()) -> Gemm:
+        """A product of matrices on this core. `order` permutes the reduction index within each step."""
         return Gemm(self.core, elements, tuple(order))
 
 
 def refuse_others(spec: Spec, problem: Problem, modelled: Collection[str]) -> None:
-    if missing := sorted(problem.features - set(modelled)):
+    """Raise NotModelled if the problem has a feature that is not among `modelled`."""
+    missing = sorted(problem.features - set(modelled))
+    if missing:
         raise NotModelled(f"{spec.family}:{spec.arch} is not modelled with {' or '.join(missing)}")
 
 
 def plain_layouts(problem: Problem, role: Role, **dtypes: np.dtype) -> tuple[Layout, ...]:
+    """Tensors of these names and types, without gaps and with their axes in the logical order."""
     return tuple(layout_of(problem, name, dtype, role) for name, dtype in dtypes.items())
 
 
 def forward_layouts(problem: Problem, element: np.dtype) -> tuple[Layout, ...]:
+    """The tensors of a forward whose inputs and O have one type."""
     inputs = plain_layouts(problem, Role.INPUT, q=element, k=element, v=element, **_extras(problem, element))
     return inputs + plain_layouts(problem, Role.OUTPUT, o=element, lse=np.dtype(np.float32))
 
 
 def backward_layouts(problem: Problem, element: np.dtype) -> tuple[Layout, ...]:
-    """All but dq_acc."""
+    """The tensors of a backward, except dq_acc, whose layout each family chooses."""
     float32 = np.dtype(np.float32)
     inputs = dict.fromkeys(("q", "k", "v", "o", "do"), element) | {"lse": float32} | _extras(problem, element)
     outputs = plain_layouts(problem, Role.OUTPUT, d=float32, dk=element, dv=element, dq=element)
@@ -106,4 +116,5 @@ def runs(length: int, *starts: int) -> tuple[int, ...]:
 
 
 def word(bits: int) -> np.float32:
+    """The float32 with these bits."""
     return np.uint32(bits).view(np.float32)

@@ -9,9 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from fmha_ref.families.ck.backward_dispatch import backward_instances, choose_backward
-from fmha_ref.families.ck.forward_dispatch import choose_forward, forward_instances
+from fmha_ref.families.ck.backward_dispatch import _candidates, choose_backward, missing_from_backward
+from fmha_ref.families.ck.conditions import facts_of, first_failure
+from fmha_ref.families.ck.forward_dispatch import _ForwardCall, choose_forward
 from fmha_ref.families.ck.releases import CK_2025
+from fmha_ref.families.ck.tile_tables import backward_rows, forward_rows
 from fmha_ref.families.plans.wheel import CK_IN_WHEEL, wheel_aiter
 from fmha_ref.problem.errors import Unavailable
 from tests.families.problems import ck, problem
@@ -82,6 +84,21 @@ def generated(request):
     done = subprocess.run(command, cwd=folder, input=asked, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return ck(f"{arch},version=2025"), table, json.loads(done.stdout)
+
+
+def forward_instances(release, table, p, lse):
+    """Every instance in our tables with the problem's type and features, whatever its shape; receipt 1's too."""
+    call = _ForwardCall(p, facts_of(p, compute_units=1) | {"lse": lse, "asked": True}, None)
+    built = call.generated(forward_rows(release, table, p.dtype))
+    return [call.instance(row, pad) for row in built for pad in row.pads if pad.startswith("tt") or not p.varlen]
+
+
+def backward_instances(release, table, p):
+    if missing_from_backward(p, release):
+        return []
+    facts = facts_of(p, compute_units=1)
+    built = [row for row in backward_rows(release, table) if not first_failure(row.needs, facts)]
+    return [instance for instance, _ in _candidates(built, p, facts)]
 
 
 def test_the_same_forward_instances_exist(generated):

@@ -27,7 +27,6 @@ def launches(p, options=""):
 def test_counts():
     lists = (DQDKDV_VARIANTS, variants.DOT_DO_O_VARIANTS, variants.CONVERT_DQ_VARIANTS)
     assert [len({variant.name for variant in each}) for each in lists] == [30, 9, 12]
-    assert {(v.spec.pad_hdim_q, v.spec.pad_hdim_v, v.spec.block_per_cu) for v in DQDKDV_VARIANTS} == {(8, 8, 1)}
 
 
 @pytest.mark.parametrize(
@@ -38,7 +37,7 @@ def test_counts():
         (query("bf16", 128, mask=True), None),
         (query("fp16", 80), None),
         (query("fp16", 128, mask=True), "fp16_d128_batch_cmask"),
-        (query("fp16", 128, pad_hdim_q=0, block_per_cu=2), "fp16_d128_batch"),
+        (query("fp16", 128), "fp16_d128_batch"),
     ],
 )
 def test_find_dqdkdv(asked, name):
@@ -66,32 +65,15 @@ def test_the_lists_do_not_cover_each_other():
     lacking = {
         (dtype, hdim): launches(problem(hdim, dtype=dtype)).fallbacks
         for dtype in ("fp16", "bf16")
-        for hdim in variants.BASE_TILES
+        for hdim in variants.HOST_BLOCK_N0
     }
     assert [key for key, stages in lacking.items() if "dot_do_o" in stages] == [("bf16", d) for d in (32, 64, 96, 256)]
     assert {hdim for (_, hdim), stages in lacking.items() if "convert_dq" in stages} == {32, 96}
 
 
-@pytest.mark.parametrize(
-    ("spec", "cause"),
-    [
-        (query("fp32"), "not fp16 or bf16"),
-        (query(hdim=80), "must be among"),
-        (query(hdim_v=64), "must be equal"),
-        (query(group=True, pad_hdim_q=0, pad_hdim_v=0), "group mode"),
-        (query(dbias=True), "needs a bias"),
-        (query(pad_hdim_q=4), "0, 1 or 8"),
-        (query(block_per_cu=0), "block_per_cu"),
-    ],
-)
-def test_validation(spec, cause):
-    with pytest.raises(BadInput, match=cause):
-        spec.validate()
-
-
 def test_the_base_tiles_are_those_of_ck_tile():
     tiles = {row.tile.hdim: row.tile for row in backward_rows(CK_2026, "gfx9")}
-    assert {hdim: (t.bm0, t.bn0, t.bk4, t.occupancy, 256) for hdim, t in tiles.items()} == variants.BASE_TILES
+    assert {hdim: tile.bn0 for hdim, tile in tiles.items()} == variants.HOST_BLOCK_N0
     assert all(tile.warps_4 == ((1, 4, 1) if hdim % 64 == 0 else (2, 2, 1)) for hdim, tile in tiles.items())
 
 

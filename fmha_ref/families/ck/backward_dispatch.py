@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from fmha_ref.families.choice import Choice
 from fmha_ref.families.ck import options, targets
-from fmha_ref.families.ck.conditions import Facts, facts_of, first_failure
+from fmha_ref.families.ck.conditions import Facts, facts_of
 from fmha_ref.families.ck.instances import ROWS_1D, BackwardInstance, bias_kind
 from fmha_ref.families.ck.releases import DEFAULT_RELEASE, CkRelease, release_of
 from fmha_ref.families.ck.search import FailedTest, Misfit, first_match, no_kernel, row_misfit
@@ -40,15 +40,6 @@ def choose_backward(spec: Spec, problem: Problem, *, alone: bool = False) -> Cho
         return replace(choice, path=tuple(path))
     path.append(f"the spec's own kernel: tile {own.bm0}x{own.bn0}, dpad {own.dpad}, dvpad {own.dvpad}")
     return Choice(own, path=tuple(path))
-
-
-def backward_instances(release: CkRelease, table: str, problem: Problem) -> list[BackwardInstance]:
-    """Every generated instance with the problem's type and features, whatever its shape."""
-    if missing_from_backward(problem, release):
-        return []
-    facts = facts_of(problem, compute_units=1)
-    built = [row for row in backward_rows(release, table) if not first_failure(row.needs, facts)]
-    return [instance for instance, _ in _candidates(built, problem, facts)]
 
 
 def customise(spec: Spec, problem: Problem, usual: BackwardInstance, alone: bool) -> BackwardInstance:

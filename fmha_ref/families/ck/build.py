@@ -1,24 +1,28 @@
-"""What a CK kernel's bits owe to its device and its build, in both directions."""
+"""What the models of both passes share: the GPU, the release, the compiler's switches and its `logf` and `expf`."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from fmha_ref.arith.arrays import flush_array, fma_array
 from fmha_ref.arith.casts import Cast, Rounding
 from fmha_ref.arith.formats import BF16, FP16, Format
 from fmha_ref.arith.gpus import Gpu
+from fmha_ref.arith.special import SpecialFunctions
 from fmha_ref.atomics.guards import RANGE_RULES
 from fmha_ref.families.ck import targets
 from fmha_ref.families.ck.releases import CkRelease, release_of
-from fmha_ref.families.common import ELEMENTS, Arithmetic, runs
+from fmha_ref.families.common import ELEMENTS, Arithmetic, runs, word
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import NoKernel
 from fmha_ref.problem.problem import Problem
-from fmha_ref.tiles.elementwise import LOG2E_64
+from fmha_ref.tiles.elementwise import LOG2E, LOG2E_64
 from fmha_ref.tiles.operand import Guard, int32_strides
 from fmha_ref.tiles.score import Alibi, Bias, SoftCap, Transform
 
-# For each fragment layout, the sequence in which one matrix instruction meets its k indices.
+# The order in which one warp step adds its products, for each way in which CK lays the k indices out over the lanes.
+# An empty order is the ascending one. M is an MFMA step of this many indices, and W is WMMA on gfx11, gfx12 or gfx125.
+# With D, a lane holds two separate runs of indices. x2 and x16 are steps that take that many instructions.
 K_ORDERS = {
     "natural": (),
     "M16": (),
@@ -33,19 +37,26 @@ K_ORDERS = {
     "W125": (),
 }
 
+# The constants of `logf` and `expf`. ln 2 and log2 e each have a high and a low part.
+_LN2_HIGH = word(0x3F317217)
+_LN2_LOW = word(0x3377D1CF)
+_LOG2E_LOW = word(0x32A5705F)
+_EXP_UNDERFLOW = word(0xC2CE8ED0)
+_EXP_OVERFLOW = word(0x42B17218)
+
 
 @dataclass(frozen=True)
-class Build:
+class CkBuild:
     """The spec's options for the GPU, the release and the compiler, read and checked. options.py explains them."""
 
     spec: Spec
     gpu: Gpu
     release: CkRelease
     dtype: str
-    elements: Format
+    elements: Format  # of Q, K and V
     arithmetic: Arithmetic
     rounding: Rounding  # of float32 to bf16
-    scale_log2: np.float32
+    scale_log2: np.float32  # the softmax scale times log2 e
     unfused_keys: tuple[int, ...]
     unfused_keys_backward: tuple[int, ...]
     rescale_fma: bool
@@ -53,7 +64,8 @@ class Build:
     dq_acc_layout: str
 
     @classmethod
-    def of(cls, spec: Spec, problem: Problem) -> "Build":
+    def of(cls, spec: Spec, problem: Problem) -> "CkBuild":
+        """Read the spec. An option that it leaves out takes the default of the release on this GPU."""
         gpu = targets.gpu_of(spec.arch)
         release = release_of(spec)
         elements = ELEMENTS.get(problem.dtype, gpu.fp8)
@@ -82,11 +94,12 @@ class Build:
 
     @property
     def cast(self) -> Cast:
-        """To the kernel's 16-bit type, which with fp8 inputs is bf16."""
+        """The cast to the kernel's 16-bit type, which with fp8 inputs is bf16."""
         return Cast(FP16) if self.elements is FP16 else Cast(BF16, self.rounding)
 
     @property
     def options(self) -> dict[str, object]:
+        """The resolved values of the options that both passes read."""
         cast = {"bf16_cast": self.rounding.value} if self.dtype in ("bf16", "fp8") else {}
         return {
             "version": self.release.name,
@@ -95,10 +108,10 @@ class Build:
             **self.arithmetic.options,
         }
 
-    def guard(self, rows: object = False, columns: object = False, filler: int = 0) -> Guard:
+    def guard(self, rows: bool = False, columns: bool = False, filler: int = 0) -> Guard:
         """A buffer that ends at the head's last element, with the coordinate tests that the pad flags switch on."""
         rule = RANGE_RULES[self.gpu.range_rule]
-        return Guard(bool(rows), bool(columns), rule=rule, filler=filler, offset=int32_strides)
+        return Guard(rows, columns, rule=rule, filler=filler, offset=int32_strides)
 
 
 def score_transform(problem: Problem, bias: Bias, alibi_fuses_score: bool) -> Transform | None:
@@ -108,3 +121,22 @@ def score_transform(problem: Problem, bias: Bias, alibi_fuses_score: bool) -> Tr
     if problem.alibi:
         return Alibi(problem, alibi_fuses_score)
     return SoftCap(np.float32(problem.softcap)) if problem.softcap else None
+
+
+def logf(functions: SpecialFunctions, x: np.ndarray) -> np.ndarray:
+    """`logf` as the compiler expands it for AMD GPUs: the hardware's log2, times ln 2 in two parts."""
+    y = functions.log2(x)
+    high = y * _LN2_HIGH
+    low = fma_array(y, _LN2_LOW, fma_array(y, _LN2_HIGH, -high))
+    return np.where(np.isfinite(y), high + low, y)
+
+
+def expf(functions: SpecialFunctions, x: np.ndarray) -> np.ndarray:
+    """`expf` as the compiler expands it: the hardware's exp2 of the fraction of x log2 e. Subnormals are flushed."""
+    high = x * LOG2E
+    low = fma_array(x, _LOG2E_LOW, fma_array(x, LOG2E, -high))
+    whole = np.rint(high)
+    exponent = np.nan_to_num(whole).clip(-200, 200).astype(np.int32)
+    result = flush_array(np.ldexp(functions.exp2((high - whole) + low), exponent))
+    result = np.where(x > _EXP_OVERFLOW, np.float32(np.inf), result)
+    return np.where(x < _EXP_UNDERFLOW, np.float32(0), result)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fmha_ref.families.ck.forward_forms import form_of, transform_of
+from fmha_ref.families.ck.forward_forms import form_of
 from fmha_ref.families.ck.forward_scalars import WITHOUT_SINK
 from fmha_ref.families.ck.instances import BackwardInstance, ForwardInstance
 from fmha_ref.families.defects import (
@@ -38,7 +38,7 @@ _NAN_WINDOW = 117  # The MX cast of P overflows for a block that lies this many 
 def forward_defects(problem: Problem, instance: ForwardInstance, pipeline: Forward) -> Iterator[Defect]:
     """The defects that this problem reaches in a forward instance."""
     sequences = with_keys(problem)
-    if not transform_of(instance):
+    if not instance.transform:
         yield huge_score(problem)
         # The first rescale multiplies the initial maximum of -inf by the scale. A sink logit replaces that maximum.
         starts_finite = problem.sink_logits if problem.softmax_scale else form_of(instance).softmax == "difference"
@@ -141,7 +141,8 @@ def _sees_padding_as_sinks(problem: Problem, sequence: Sequence, tile_keys: int)
 
 
 def _sink_scale_defects(problem: Problem, instance: ForwardInstance) -> Iterator[Defect]:
-    form, transform = form_of(instance), transform_of(instance)
+    form = form_of(instance)
+    transform = instance.transform
     if transform not in (None, *form.scales_sink_with):
         if problem.softmax_scale != 1 or problem.dtype == "fp8":
             yield Defect(

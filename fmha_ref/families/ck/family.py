@@ -10,7 +10,7 @@ from fmha_ref.arith.gpus import GPUS
 from fmha_ref.families.builds import BF16_CASTS, Builds, Fusing, each
 from fmha_ref.families.choice import Choice
 from fmha_ref.families.ck.backward_dispatch import choose_backward
-from fmha_ref.families.ck.build import Build
+from fmha_ref.families.ck.build import CkBuild
 from fmha_ref.families.ck.defects import backward_defects, forward_defects
 from fmha_ref.families.ck.forward_dispatch import choose_forward
 from fmha_ref.families.ck.forward_forms import form_of
@@ -61,13 +61,13 @@ def model(request: Request, instance: CkInstance, host_block_n0: int | None = No
     if isinstance(instance, ForwardInstance):
         _refuse_unmodelled(request.problem, instance)
     check_dispatch_options(request.spec, request.problem)
-    build = Build.of(request.spec, request.problem)
+    build = CkBuild.of(request.spec, request.problem)
     if isinstance(instance, ForwardInstance):
         return _forward(request, build, instance)
     return _backward(request, build, instance, host_block_n0 or instance.bn0)
 
 
-def _forward(request: Request, build: Build, instance: ForwardInstance) -> PassKernel:
+def _forward(request: Request, build: CkBuild, instance: ForwardInstance) -> PassKernel:
     problem = request.problem
     pipeline = forward_record(build, problem, instance)
     options = {"pipeline": instance.pipeline, "unfused_keys": build.unfused_keys, "rescale_fma": build.rescale_fma}
@@ -89,7 +89,7 @@ def _forward(request: Request, build: Build, instance: ForwardInstance) -> PassK
     )
 
 
-def _backward(request: Request, build: Build, instance: BackwardInstance, host_block_n0: int) -> PassKernel:
+def _backward(request: Request, build: CkBuild, instance: BackwardInstance, host_block_n0: int) -> PassKernel:
     problem = request.problem
     pipeline = backward_record(build, problem, instance, host_block_n0)
     options = {
@@ -128,7 +128,7 @@ def _refuse_unmodelled(problem: Problem, instance: ForwardInstance) -> None:
         raise NotModelled("CK's qr_async is not modelled with mxfp8 and sink tokens, whose scales it reads elsewhere")
 
 
-def _forward_notes(problem: Problem, build: Build, instance: ForwardInstance) -> Iterator[str]:
+def _forward_notes(problem: Problem, build: CkBuild, instance: ForwardInstance) -> Iterator[str]:
     pipeline = instance.pipeline
     vector = 128 // build.elements.bits
     if pipeline == "qr_async" and (problem.hdim_q % vector or problem.hdim_v % vector):

@@ -75,13 +75,6 @@ def choose_forward(
     return replace(choice, path=tuple(path), cause=cause)
 
 
-def forward_instances(release: CkRelease, table: str, problem: Problem, lse: bool) -> list[ForwardInstance]:
-    """Every generated instance with the problem's type and features, whatever its shape. Receipt 1's are included."""
-    call = _ForwardCall(problem, facts_of(problem, compute_units=1) | {"lse": lse, "asked": True}, None)
-    built = call.generated(forward_rows(release, table, problem.dtype))
-    return [call.instance(row, pad) for row in built for pad in row.pads if pad.startswith("tt") or not problem.varlen]
-
-
 @dataclass(frozen=True)
 class _ForwardCall:
     """One call of `fmha_fwd`, against which rows of the tables are tested."""

@@ -1,4 +1,7 @@
-"""Where CK's forward pipelines differ from `qr`."""
+"""Where CK's forward pipelines differ from the plain one, `qr`. All are an online softmax over ascending key tiles.
+
+`qr` and `qr_hpad` run on any GPU, `qr_async` on gfx9, the `trload` pipelines on gfx950 and the `tdm` ones on gfx1250.
+"""
 
 from typing import Literal, NamedTuple
 
@@ -7,67 +10,75 @@ from fmha_ref.families.ck.instances import ForwardInstance
 FIXED_P_SCALE = 256
 
 
-class Form(NamedTuple):
-    # What stops a load beyond a head's rows or columns, besides the buffer's bound: the pad flags' tests; no test of K
-    # and V; or the tensor DMA, which knows the lengths.
+class ForwardForm(NamedTuple):
+    """The habits of one pipeline. The defaults are those of `qr`."""
+
+    # What stops a load beyond a head's rows or columns, besides the buffer's bound:
+    #   flags     the tests that the pad flags switch on
+    #   untested  those for Q, and nothing for K and V
+    #   dma       the tensor DMA, which knows the lengths
     loads: Literal["flags", "untested", "dma"] = "flags"
-    prefetch: tuple[int, int] = (0, 0)  # tiles of K and of V that are loaded beyond the last that is used
-    masks_key_tail: bool = False  # whatever skpad says
-    holds_rows: bool = True  # with `conditional_rescale`, it skips a rescale by a factor near 1
-    transposes_v: bool = False  # the transposing LDS load gives PV another order of k, and the row sum shorter runs
-    # A hand-written softmax has its own fmas: "tree" adds the row sum as a tree; "difference" starts from the lowest
-    # finite maximum, rescales by c * (m_old - m), and adds to the rescaled row sum without an fma.
+    prefetch: tuple[int, int] = (0, 0)  # how many tiles of K and of V are loaded beyond the last that is used
+    masks_key_tail: bool = False  # It masks the padded keys even without skpad.
+    can_skip_rescale: bool = True  # It has the conditional rescale, in a release that has it at all.
+    transposes_v: bool = False  # The transposing LDS load reorders the keys in P V and in the row sum.
+    # Who decides the softmax's fmas:
+    #   compiled    the compiler; see the options `unfused_keys` and `rescale_fma`
+    #   tree        the source, which also adds the row sum as a tree
+    #   difference  the source: m starts at the lowest float32, alpha = exp2(scale_log2 * (m_old - m)), and
+    #               l = alpha * l + rowsum(P) has two roundings
     softmax: Literal["compiled", "tree", "difference"] = "compiled"
-    float32_log2e: bool = False  # in LSE and the sink logit, where the others have a float64 constant
-    guards_bias_rows: bool = False  # a row that a bias of -inf hides gives 0, not NaN
-    # How P fills fp8's range: times the largest value, undone last; by MX scales; or times 256, undone before 1 / l.
+    float32_log2e: bool = False  # LSE and the sink logit use a float32 log2 e, where the others have a float64.
+    guards_bias_rows: bool = False  # A row that a bias of -inf hides gives 0, not NaN.
+    # How P is spread over fp8's range before its cast, and how that is undone at the end:
+    #   largest  times the largest fp8 value M  (O * (1 / l)) * (v_descale / M)
+    #   blocks   by an MX scale for 32 keys     O * ((1 / l) * v_descale)
+    #   fixed    times 256                      (O * (v_descale / 256)) * (1 / l)
     p_scale: Literal["largest", "blocks", "fixed"] = "largest"
-    cancels_descales: bool = False  # in fp8, the sink logit is divided by the scale that has the descales in it
-    late_sink: bool = False  # the sink logit joins after the last tile, not before the first
-    sink_tokens: bool = True  # otherwise they are ignored
-    scales_sink_with: tuple[str, ...] = ("bias", "alibi", "softcap")  # with another of these, the sink logit is wrong
+    cancels_descales: bool = False  # In fp8, the sink logit is divided by the scale that includes the descales.
+    late_sink: bool = False  # The sink logit joins after the last tile, not before the first.
+    sink_tokens: bool = True  # It obeys sink tokens. Otherwise it ignores them.
+    scales_sink_with: tuple[str, ...] = ("bias", "alibi", "softcap")  # With another transform, the sink logit is wrong.
 
 
 FORMS = {
-    "qr": Form(),
-    "qr_hpad": Form(),
-    "qr_async": Form(loads="untested", float32_log2e=True, scales_sink_with=("bias", "alibi")),
-    "qr_async_trload": Form(
-        prefetch=(2, 1), masks_key_tail=True, holds_rows=False, transposes_v=True, sink_tokens=False
+    "qr": ForwardForm(),
+    "qr_hpad": ForwardForm(),
+    "qr_async": ForwardForm(loads="untested", float32_log2e=True, scales_sink_with=("bias", "alibi")),
+    "qr_async_trload": ForwardForm(
+        prefetch=(2, 1), masks_key_tail=True, can_skip_rescale=False, transposes_v=True, sink_tokens=False
     ),
-    "qr_tdm": Form(
+    "qr_tdm": ForwardForm(
         loads="dma",
         masks_key_tail=True,
-        holds_rows=False,
+        can_skip_rescale=False,
         guards_bias_rows=True,
         p_scale="blocks",
         cancels_descales=True,
         scales_sink_with=(),
     ),
-    "qr_tdm_sched": Form(loads="dma", masks_key_tail=True, holds_rows=False, softmax="tree"),
-    "qr_tdm_fp8_sched": Form(
+    "qr_tdm_sched": ForwardForm(loads="dma", masks_key_tail=True, can_skip_rescale=False, softmax="tree"),
+    "qr_tdm_fp8_sched": ForwardForm(
         loads="dma",
         masks_key_tail=True,
-        holds_rows=False,
+        can_skip_rescale=False,
         softmax="tree",
         guards_bias_rows=True,
         p_scale="fixed",
         cancels_descales=True,
         late_sink=True,
     ),
-    "qr_async_trload_v3": Form(
-        loads="untested", prefetch=(2, 1), holds_rows=False, transposes_v=True, softmax="difference"
+    "qr_async_trload_v3": ForwardForm(
+        loads="untested", prefetch=(2, 1), can_skip_rescale=False, transposes_v=True, softmax="difference"
     ),
 }
-_SPLIT_KV = Form(masks_key_tail=True, holds_rows=False, guards_bias_rows=True, scales_sink_with=("bias", "alibi"))
+_SPLIT_KV = ForwardForm(
+    masks_key_tail=True, can_skip_rescale=False, guards_bias_rows=True, scales_sink_with=("bias", "alibi")
+)
 
 
-def form_of(instance: ForwardInstance) -> Form:
+def form_of(instance: ForwardInstance) -> ForwardForm:
+    """The habits of an instance's pipeline."""
     form = _SPLIT_KV if instance.splits else FORMS[instance.pipeline]
     single_buffer = instance.pipeline == "qr_async_trload" and instance.bm0 <= 32
     return form._replace(prefetch=(1, 0)) if single_buffer else form
-
-
-def transform_of(instance: ForwardInstance) -> str | None:
-    """What scales the scores before the softmax, if anything does."""
-    return "softcap" if instance.softcap else None if instance.bias == "none" else instance.bias

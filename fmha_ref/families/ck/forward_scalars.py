@@ -1,12 +1,14 @@
-"""The scalars that a CK forward reads from memory before its first tile: fp8's descales, and a head's sink logit."""
+"""The scalars that a CK forward reads from memory before its first tile: fp8's descales, and a head's sink logit.
+
+They also enter the epilogue, so LSE and the late sink are here too.
+"""
 
 import numpy as np
 
 from fmha_ref.arith.arrays import flush_array, fma_array
 from fmha_ref.arith.special import SpecialFunctions
-from fmha_ref.families.ck.build import Build
-from fmha_ref.families.ck.device_math import logf
-from fmha_ref.families.ck.forward_forms import FIXED_P_SCALE, form_of, transform_of
+from fmha_ref.families.ck.build import CkBuild, logf
+from fmha_ref.families.ck.forward_forms import FIXED_P_SCALE, form_of
 from fmha_ref.families.ck.instances import ForwardInstance
 from fmha_ref.problem.tensors import DESCALES
 from fmha_ref.tiles.elementwise import LOG2E, LOG2E_64
@@ -23,7 +25,7 @@ def lse_of(
 ) -> np.ndarray:
     """m in base e, plus log l. The source has a double constant here, so the last steps are float64."""
     log_sum = logf(functions, total).astype(np.float64)
-    scaled_max = (m if transform_of(instance) else flush_array(scalars.scale_log2 * m)).astype(np.float64)
+    scaled_max = (m if instance.transform else flush_array(scalars.scale_log2 * m)).astype(np.float64)
     if form_of(instance).float32_log2e:
         lse = fma_array(scaled_max, 1 / np.float64(LOG2E), log_sum)
     else:
@@ -32,7 +34,7 @@ def lse_of(
 
 
 def read_scalars(
-    build: Build, instance: ForwardInstance, scalars: Scalars, memory: AttentionMemory, work: WorkRow
+    build: CkBuild, instance: ForwardInstance, scalars: Scalars, memory: AttentionMemory, work: WorkRow
 ) -> Scalars:
     """A workgroup's scalars, with the descales and its head's sink logit taken in."""
     if instance.dtype == "fp8":
@@ -53,11 +55,11 @@ def read_scalars(
     return scalars._replace(initial_max=float(initial_max), initial_sum=1.0, empty_lse=float(logit))
 
 
-def _with_descales(build: Build, instance: ForwardInstance, scalars: Scalars, memory: AttentionMemory) -> Scalars:
+def _with_descales(build: CkBuild, instance: ForwardInstance, scalars: Scalars, memory: AttentionMemory) -> Scalars:
     q, k, v = (memory[name].array[0] for name in DESCALES)
     if build.release.reads_descales:
         scale_log2 = _flushed(_flushed(scalars.scale_log2 * q) * k)
-    else:  # the caller folds them into the arguments
+    else:  # The caller passes scale_s = scale * q * k, scale_p = the largest fp8, and scale_o = v / scale_p.
         scale_log2 = np.float32(float(scalars.scale * q * k) * LOG2E_64)
     scalars = scalars._replace(scale_log2=scale_log2)
     if form_of(instance).p_scale == "fixed":
@@ -71,7 +73,7 @@ def _with_descales(build: Build, instance: ForwardInstance, scalars: Scalars, me
 def _sink_max(instance: ForwardInstance, score: np.float32, logit: np.float32, scale_log2: np.float32) -> np.float32:
     """The sink is a first key without a value, so m starts at its score. `score` is its Q K^T, times ln 2."""
     form = form_of(instance)
-    scaled = transform_of(instance) in form.scales_sink_with
+    scaled = instance.transform in form.scales_sink_with
     if instance.splits and scaled:  # both products are float64
         return np.float32(float(score) * LOG2E_64 * float(scale_log2))
     start = logit if scaled else score

@@ -72,6 +72,13 @@ class ForwardInstance(ForwardTile):
         return "".join("t" if flag else "f" for flag in (self.spad, self.skpad, self.dpad, self.dvpad))
 
     @property
+    def transform(self) -> str | None:
+        """What changes the scores before the softmax: softcap, bias, alibi or nothing. Each also scales them."""
+        if self.softcap:
+            return "softcap"
+        return None if self.bias == "none" else self.bias
+
+    @property
     def name(self) -> str:
         """The generator's name for this kernel."""
         warps = f"r{self.warps}x1x1"

@@ -1,4 +1,9 @@
-"""CK Tile's backward instances as pipeline records."""
+"""The model of a CK backward: it fills in `tiles.backward.Backward` for one instance.
+
+dot_do_o computes D. In dq_dk_dv each workgroup takes one key tile, and adds its part of dQ to the float32 dq_acc, which
+convert_dq casts. A deterministic kernel gives each key tile, or each worker (persistent.py), its own split of dq_acc.
+A `short_q` kernel has no dq_acc: one workgroup walks all keys, and keeps dQ in registers.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -8,13 +13,14 @@ import numpy as np
 
 from fmha_ref.arith.arrays import flush_array
 from fmha_ref.arith.matrix.gemm import Gemm
+from fmha_ref.arith.scalar import SMALLEST_NORMAL
+from fmha_ref.arith.special import SpecialFunctions
 from fmha_ref.atomics.adds import COMPARE_AND_SWAP, NATIVE_ADDS
 from fmha_ref.atomics.layout import Layout, Role, dense_strides
 from fmha_ref.families.ck import targets
-from fmha_ref.families.ck.build import K_ORDERS, Build, score_transform
+from fmha_ref.families.ck.build import K_ORDERS, CkBuild, expf, score_transform
 from fmha_ref.families.ck.instances import ROWS_1D, BackwardInstance
 from fmha_ref.families.ck.persistent import Workers
-from fmha_ref.families.ck.sink_gradient import sink_addends
 from fmha_ref.families.common import backward_layouts
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import ceil_div
@@ -27,16 +33,17 @@ from fmha_ref.tiles.operand import PREDICATED, Displacement, int32_strides, wide
 from fmha_ref.tiles.pipeline import FLUSH_SUBNORMALS, Guards
 from fmha_ref.tiles.score import Bias, Dropout, Score, keep_gain
 from fmha_ref.tiles.softmax import RecomputedSoftmax
-from fmha_ref.tiles.sums import RowDot
+from fmha_ref.tiles.sums import RowDot, add_tree, butterfly
 from fmha_ref.tiles.tensors import RaggedLayout
 from fmha_ref.tiles.work import TileShape, Work, WorkRow, key_blocks
 
-# With a bias, the query tiles that fuse the score's product, as clang 22 builds them. Other pipelines fuse it in all.
+# With a bias, the exponent starts from fma(scale_log2, S, log2e * bias), or from fma(log2e, bias, scale_log2 * S).
+# These are the query tiles that have the first form, as clang 22 builds them; other pipelines have it in all tiles.
 # `kr_ktr_vr_iglp` has a copy of its loop body for the last tile.
 _FUSES_SCORE: dict[str, Literal["last", "none"]] = {"kr_ktr_vr_iglp": "last", "kr_ktr_vr": "none"}
 
 
-def backward_record(build: Build, problem: Problem, instance: BackwardInstance, host_block_n0: int) -> Backward:
+def backward_record(build: CkBuild, problem: Problem, instance: BackwardInstance, host_block_n0: int) -> Backward:
     """An instance's order of operations and its addressing. The host sizes the grid for tiles of `host_block_n0`."""
     tile = TileShape(instance.bm0, instance.bn0, instance.hdim, instance.hdim)
     functions = build.arithmetic.functions
@@ -62,10 +69,11 @@ def backward_record(build: Build, problem: Problem, instance: BackwardInstance, 
         return Displacement(rows=work.k_start // tile.block_n * tile.block_m, keys=-work.k_start)
 
     def lse_log2(lse: np.ndarray) -> np.ndarray:
-        validated = instance.mask or instance.bias == "bias"
-        if validated and instance.pipeline == "tdm_kr_ktr":
+        # A row without keys has an LSE of -inf. Only instances that can hide a whole row test for that.
+        tests_lse = instance.mask or instance.bias == "bias"
+        if tests_lse and instance.pipeline == "tdm_kr_ktr":
             return flush_array(LOG2E * np.fmax(lse, np.float32(-1e30)))
-        return flush_array(LOG2E * np.where((lse == -np.inf) & validated, np.float32(0), lse))
+        return flush_array(LOG2E * np.where((lse == -np.inf) & tests_lse, np.float32(0), lse))
 
     def gemm(kmap: str) -> Gemm:
         return build.arithmetic.gemm(build.elements, K_ORDERS[kmap])
@@ -81,7 +89,7 @@ def backward_record(build: Build, problem: Problem, instance: BackwardInstance, 
         dq = _dq_through_workspace(build, scale, splits if problem.deterministic else None, stores)
 
     bias = Bias(tile.block_m, _FUSES_SCORE.get(instance.pipeline, "all"))
-    sink_gradient = partial(sink_addends, functions, build.gpu.wave_size) if problem.sink_logits else None
+    sink_gradient = partial(_sink_addends, functions, build.gpu.wave_size) if problem.sink_logits else None
     return Backward(
         tile=tile,
         schedule=schedule,
@@ -113,9 +121,9 @@ def _split_count(sequence: Sequence, tile: TileShape, workers: Workers | None, s
 
 
 def _dq_through_workspace(
-    build: Build, scale: np.float32, splits: list[int] | None, stores: bool
+    build: CkBuild, scale: np.float32, splits: list[int] | None, stores: bool
 ) -> AtomicDq | SplitDq:
-    """`splits` has the count for each sequence, in deterministic mode."""
+    """How dQ reaches dq_acc. In deterministic mode, `splits` has the number of splits for each sequence."""
     # HIP's atomicAdd is a loop wherever LLVM does not trust the instruction.
     looped = build.atomics == "raw" and build.gpu.atomic_add_is_a_loop
     add = COMPARE_AND_SWAP if looped else NATIVE_ADDS[build.gpu.atomic_add]
@@ -130,9 +138,10 @@ def _dq_through_workspace(
     )
 
 
-def _guards(build: Build, instance: BackwardInstance, stores: bool) -> Guards:
-    like_q = build.guard(columns=instance.dpad)
-    like_v = build.guard(columns=instance.dvpad)
+def _guards(build: CkBuild, instance: BackwardInstance, stores: bool) -> Guards:
+    """How each launch addresses each tensor. dq_dk_dv tests no row of a matrix: only the bound stops a tile's tail."""
+    like_q = build.guard(columns=instance.dpad > 0)
+    like_v = build.guard(columns=instance.dvpad > 0)
     dq_acc = replace(like_q, offset=wide if build.release.wide_dq_acc_offsets else int32_strides)
     main = {
         "q": like_q,
@@ -159,19 +168,29 @@ def _guards(build: Build, instance: BackwardInstance, stores: bool) -> Guards:
 
 
 def _dq_acc(problem: Problem, instance: BackwardInstance, name: str, splits: list[int], cleared: bool) -> Layout:
-    """A has rows before heads. B has heads first. C is B for each sequence apart, which differs only in group mode."""
-    role, order = Role.ZEROED if cleared or name != "A" else Role.OUTPUT, None if name == "A" else HEADS_FIRST
+    """dq_acc in the layout of this name. `cleared` says that the kernel needs it zeroed.
+
+    A has rows before heads. B has heads first. C is B for each sequence apart, which differs only in group mode.
+    """
+    role = Role.ZEROED if cleared or name != "A" else Role.OUTPUT
+    order = None if name == "A" else HEADS_FIRST
     allocated = max(*splits, 1)
     if problem.deterministic and not instance.release.persistent_deterministic:
         # The caller has a split for each tile of max_seqlen_k.
         allocated = max(allocated, ceil_div(problem.host_seqlen_k, instance.bn0))
     layout = layout_of(problem, "dq_acc", np.float32, role, order, splits=allocated, scratch=True)
     width = instance.hdim if instance.pads_dq_acc_rows else problem.hdim_q
-    strides, size = (
-        dense_strides(layout.axes, (*layout.shape[:-1], width), order),
-        int(np.prod(layout.shape[:-1])) * width,
-    )
+    strides = dense_strides(layout.axes, (*layout.shape[:-1], width), order)
+    size = int(np.prod(layout.shape[:-1])) * width
     if name == "C" and problem.starts_q:
         size = int(np.dot(np.diff(problem.starts_q), splits)) * problem.heads * width
         layout = RaggedLayout(**vars(layout), splits=tuple(splits))
     return replace(layout, strides=strides, size=size)
+
+
+def _sink_addends(
+    functions: SpecialFunctions, wave: int, sink: np.float32, lse: np.ndarray, d: np.ndarray
+) -> np.ndarray:
+    """What each wave of dot_do_o adds to dsink: its rows' -exp(sink - lse) * D (rocm-libraries 03b3e57bb6c4)."""
+    terms = flush_array(-expf(functions, flush_array(sink - lse)) * d)
+    return add_tree(butterfly(range(wave)), terms.reshape(-1, wave).T, SMALLEST_NORMAL)

@@ -1,4 +1,8 @@
-"""CK Tile's forward instances as pipeline records."""
+"""The model of a CK forward: it fills in `tiles.forward.Forward` for one instance.
+
+The instance gives the tile and the pad flags, its `ForwardForm` the habits of its pipeline, and the build the GPU and
+the compiler's choices. Head dims below the tile's are padded with zeros.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -9,7 +13,7 @@ from fmha_ref.arith.arrays import flush_array
 from fmha_ref.arith.casts import Cast, Overflow, Rounding
 from fmha_ref.arith.formats import BF16, E8M0, FP16, FP32
 from fmha_ref.atomics.layout import Layout, Role
-from fmha_ref.families.ck.build import K_ORDERS, Build, score_transform
+from fmha_ref.families.ck.build import K_ORDERS, CkBuild, score_transform
 from fmha_ref.families.ck.forward_forms import FIXED_P_SCALE, form_of
 from fmha_ref.families.ck.forward_scalars import LateSink, lse_of, read_scalars
 from fmha_ref.families.ck.instances import ForwardInstance
@@ -30,12 +34,13 @@ from fmha_ref.tiles.softmax import CastNarrowP, CastP, Epilogue, OnlineSoftmax, 
 from fmha_ref.tiles.sums import Carry, RowSum, Tree, butterfly, pairwise_tree
 from fmha_ref.tiles.work import TileShape, Work, query_blocks
 
-UNIT_SCALE = 127
+UNIT_SCALE = 127  # the E8M0 scale of 1, which a load of a scale gives outside the tensor
+# By warp tile. gfx90a and gfx942 issue a step as two instructions, each with half of every lane's elements.
 _GFX9_ORDERS = {(32, 32, 16): "M16D", (16, 16, 32): "M16x2", (16, 16, 16): "M16", (32, 32, 32): "M32x2"}
 _RESCALES = {"tree": Rescale.FUSED_NEW, "difference": Rescale.DIFFERENCE}
 
 
-def forward_record(build: Build, problem: Problem, instance: ForwardInstance) -> Forward:
+def forward_record(build: CkBuild, problem: Problem, instance: ForwardInstance) -> Forward:
     """An instance's order of operations and its addressing, for one problem."""
     form = form_of(instance)
     functions = build.arithmetic.functions
@@ -44,7 +49,7 @@ def forward_record(build: Build, problem: Problem, instance: ForwardInstance) ->
     def window(sequence: Sequence) -> Window:
         key_tail = instance.skpad or instance.mask or form.masks_key_tail
         asked = Window.of(problem, sequence, row_tail=instance.mask, key_tail=key_tail)
-        keeps_sinks = form.sink_tokens and asked.y < sequence.seqlen_q
+        keeps_sinks = form.sink_tokens and asked.y < sequence.seqlen_q  # They matter only if the left edge hides a key.
         sinks = min(problem.sink_tokens, FAR) if keeps_sinks else 0
         return asked._replace(y=FAR if instance.causal_only else asked.y, sinks=sinks)
 
@@ -84,25 +89,28 @@ def forward_record(build: Build, problem: Problem, instance: ForwardInstance) ->
     return with_splits(kernel, build, problem, instance) if instance.splits else kernel
 
 
-def _softmax(build: Build, instance: ForwardInstance) -> OnlineSoftmax:
+def _softmax(build: CkBuild, instance: ForwardInstance) -> OnlineSoftmax:
     form = form_of(instance)
     compiled_rescale = Rescale.FUSED if build.rescale_fma else Rescale.UNFUSED
     tile_sum = _scheduled_sum(instance.bn0) if form.softmax == "tree" else _lane_sums(instance)
-    threshold = 8 if build.elements.bits == 16 else 0  # a narrow P has no room above 1
+    # A row keeps its maximum until that has grown by 8 in the exponent, so P can reach 256. fp8 has no such room.
+    threshold = 8 if build.elements.bits == 16 else 0
     return OnlineSoftmax(
         rescale=_RESCALES.get(form.softmax, compiled_rescale),
         row_sum=RowSum((Carry(tile_sum, fused=form.softmax != "difference"),)),
         guarded_max=instance.mask or instance.bias == "bias",
         unfused_keys=build.unfused_keys if form.softmax == "compiled" else (),
-        rescale_threshold=threshold if build.release.conditional_rescale and form.holds_rows else None,
+        rescale_threshold=threshold if build.release.conditional_rescale and form.can_skip_rescale else None,
     )
 
 
-def _k_order(build: Build, instance: ForwardInstance, warp: tuple[int, int, int], transposed: bool) -> tuple[int, ...]:
-    """gfx90a and gfx942 issue a warp step as two instructions, each with half of every lane's elements."""
-    if build.gpu.instruction_set == "CDNA2" and instance.dtype == "fp8":
+def _k_order(
+    build: CkBuild, instance: ForwardInstance, warp: tuple[int, int, int], transposed: bool
+) -> tuple[int, ...]:
+    """The order of the products in one step of a warp tile. `transposed` says that a transposing load feeds it."""
+    if build.gpu.instruction_set == "CDNA2" and instance.dtype == "fp8":  # It multiplies fp8 with the float32 MFMA.
         return K_ORDERS["M32x16"]
-    if (instance.table, instance.dtype) == ("gfx950", "fp8"):  # as gfx942, unless a lane's elements are two runs of 8
+    if instance.table == "gfx950" and instance.dtype == "fp8":  # as on gfx942, unless a lane holds two runs of 8
         return K_ORDERS["natural" if transposed else "M32x2"]
     if instance.table == "gfx9":
         return K_ORDERS[_GFX9_ORDERS[warp]]
@@ -112,31 +120,37 @@ def _k_order(build: Build, instance: ForwardInstance, warp: tuple[int, int, int]
 
 
 def _lane_sums(instance: ForwardInstance) -> Tree:
-    """Lane group g holds runs of keys, every `groups`-th from the g-th on; a shuffle reduction joins the groups."""
-    wide = instance.warp_qk[1] == 32
+    """The order of a compiled row sum of P.
+
+    A row's keys are dealt in runs to a few lanes in turn. Each lane adds its keys in order; shuffles join the lanes.
+    """
     if instance.table.startswith("gfx9"):
+        wide = instance.warp_qk[1] == 32
+        lanes = 2 if wide else 4
         run = {"fp8": 16, "mxfp8": 16, "mxfp4": 32}.get(instance.dtype, 8 if wide else 4)
-        run, groups = run // 2 if wide and form_of(instance).transposes_v else run, 2 if wide else 4
+        if wide and form_of(instance).transposes_v:
+            run //= 2
     else:
-        run, groups = 1 if instance.table.startswith("gfx11") else 8, 2
-    chains = [runs(run, *range(group * run, instance.bn0, groups * run)) for group in range(groups)]
+        lanes = 2
+        run = 1 if instance.table.startswith("gfx11") else 8
+    chains = [runs(run, *range(lane * run, instance.bn0, lanes * run)) for lane in range(lanes)]
     return butterfly([chain for chain in chains if chain])
 
 
 def _scheduled_sum(keys: int) -> Tree:
-    """A lane has 8 of every 16 keys. It adds neighbouring pairs as a tree, for the even and the odd 16 apart."""
+    """The order of the hand-scheduled row sum, in which each of two lanes has 8 of every 16 keys."""
 
     def fragment(first: int) -> Tree:
-        return tuple(
-            pairwise_tree([start + n for start in range(first, keys, 32) for n in range(e, 8, 2)]) for e in (0, 1)
-        )
+        """The 8 keys from `first` in every 32: a tree of the even ones, plus a tree of the odd ones."""
+        own = runs(8, *range(first, keys, 32))
+        return pairwise_tree(list(own[::2])), pairwise_tree(list(own[1::2]))
 
     return (fragment(0), fragment(16)), (fragment(8), fragment(24))
 
 
-def _cast_p(build: Build, instance: ForwardInstance) -> CastP | CastNarrowP:
+def _cast_p(build: CkBuild, instance: ForwardInstance) -> CastP | CastNarrowP:
     if build.elements.bits == 16:
-        toward_zero = build.elements is FP16 and (instance.pipeline, instance.table) == ("qr_async", "gfx9")
+        toward_zero = build.elements is FP16 and instance.pipeline == "qr_async" and instance.table == "gfx9"
         return CastP(Cast(FP16, Rounding.TRUNCATE) if toward_zero else build.cast)
     form = form_of(instance)
     if form.p_scale == "blocks" or (form.p_scale == "largest" and instance.dtype != "fp8"):
@@ -144,7 +158,9 @@ def _cast_p(build: Build, instance: ForwardInstance) -> CastP | CastNarrowP:
         return CastNarrowP(lambda p, rows: cast_blocks(p, build.elements, rows, least_scale))
     clamps = build.release.clamps_fp8_p and form.softmax == "compiled"
     overflow = Overflow.SATURATE_FINITE if clamps else Overflow.HARDWARE
-    cast = Cast(build.elements, overflow=overflow if build.gpu.casts_to_fp8 else Overflow.SATURATE)  # as software does
+    if not build.gpu.casts_to_fp8:  # gfx90a casts in software, which saturates.
+        overflow = Overflow.SATURATE
+    cast = Cast(build.elements, overflow=overflow)
     factor = np.float32(FIXED_P_SCALE if form.p_scale == "fixed" else build.elements.largest)
 
     def spread_and_cast(p: np.ndarray, rows: int) -> tuple[np.ndarray, None, CastCounts]:
@@ -154,25 +170,24 @@ def _cast_p(build: Build, instance: ForwardInstance) -> CastP | CastNarrowP:
     return CastNarrowP(spread_and_cast)
 
 
-def _guards(build: Build, instance: ForwardInstance) -> dict[str, Guard]:
-    guard, spad, skpad, dpad, dvpad = build.guard, instance.spad, instance.skpad, instance.dpad, instance.dvpad
-    v_flags = (skpad, dvpad) if instance.v_layout == "row" else (dvpad, skpad)
-    loads = {
-        "flags": (
-            replace(guard(spad, dpad), needs_work=instance.table.startswith("gfx9")),
-            guard(skpad, dpad),
-            guard(*v_flags),
-        ),
-        "untested": (replace(guard(spad, dpad), lanes_off=True), guard(), guard()),
-        "dma": (PREDICATED,) * 3,
-    }
+def _guards(build: CkBuild, instance: ForwardInstance) -> dict[str, Guard]:
+    """How the kernel addresses each tensor. The pad flags switch on the tests of rows and of columns."""
     form = form_of(instance)
-    q, *keys = loads[form.loads]
-    k, v = (replace(each, lookahead=tiles * instance.bn0) for each, tiles in zip(keys, form.prefetch, strict=True))
+    guard = build.guard
+    spad, skpad, dpad, dvpad = instance.spad, instance.skpad, instance.dpad, instance.dvpad
+    if form.loads == "flags":
+        q = replace(guard(spad, dpad), needs_work=instance.table.startswith("gfx9"))
+        k = guard(skpad, dpad)
+        v = guard(skpad, dvpad) if instance.v_layout == "row" else guard(dvpad, skpad)
+    elif form.loads == "untested":
+        q = replace(guard(spad, dpad), lanes_off=True)
+        k = v = guard()
+    else:
+        q = k = v = PREDICATED
     guards = {
         "q": q,
-        "k": k,
-        "v": v,
+        "k": replace(k, lookahead=form.prefetch[0] * instance.bn0),
+        "v": replace(v, lookahead=form.prefetch[1] * instance.bn0),
         "q_scale": guard(spad, dpad, UNIT_SCALE),
         "k_scale": guard(False, dpad, UNIT_SCALE),
         "v_scale": guard(False, skpad, UNIT_SCALE),
@@ -180,34 +195,36 @@ def _guards(build: Build, instance: ForwardInstance) -> dict[str, Guard]:
         "o": replace(guard(spad, dvpad), lanes_off=True),
         "lse": guard(spad),
     }
-    if form.p_scale == "fixed":  # it clamps the scales' indices, and stores O by DMA too
+    if form.p_scale == "fixed":  # That pipeline clamps the indices of the scales, and stores O by DMA too.
         return guards | dict.fromkeys(SCALES, replace(PREDICATED, filler=UNIT_SCALE)) | {"o": PREDICATED}
     return guards
 
 
-def _layouts(build: Build, problem: Problem, instance: ForwardInstance) -> tuple[Layout, ...]:
+def _layouts(build: CkBuild, problem: Problem, instance: ForwardInstance) -> tuple[Layout, ...]:
+    """The kernel's tensors, with their types. With narrow inputs, a bias is float32."""
     if build.elements.bits == 16:
         return tuple(x for x in forward_layouts(problem, build.elements.dtype) if instance.lse or x.name != "lse")
-    scalars = [name for name in input_names(problem, "forward") if name not in ("q", "k", "v", *SCALES)]
-    floats = plain_layouts(problem, Role.INPUT, **dict.fromkeys(scalars, FP32.dtype))
+    others = [name for name in input_names(problem, "forward") if name not in ("q", "k", "v", *SCALES)]
+    floats = plain_layouts(problem, Role.INPUT, **dict.fromkeys(others, FP32.dtype))
     if problem.dtype != "fp8":
         return _mx_layouts(build, problem, instance.v_layout == "column") + floats
-    outputs = {"o": BF16.dtype} | ({"lse": FP32.dtype} if instance.lse else {})
     inputs = plain_layouts(problem, Role.INPUT, **dict.fromkeys("qkv", build.elements.dtype))
-    return inputs + floats + plain_layouts(problem, Role.OUTPUT, **outputs)
+    lse = plain_layouts(problem, Role.OUTPUT, lse=FP32.dtype) if instance.lse else ()
+    return inputs + floats + plain_layouts(problem, Role.OUTPUT, o=BF16.dtype) + lse
 
 
-def _mx_layouts(build: Build, problem: Problem, column_major_v: bool) -> tuple[Layout, ...]:
-    """V's scales have their keys contiguous."""
-    packed, keys_last = build.elements.bits == 4, ("batch", "head", "column", "row")
+def _mx_layouts(build: CkBuild, problem: Problem, column_major_v: bool) -> tuple[Layout, ...]:
+    """V's scales have their keys contiguous, and so has V on gfx950. mxfp4 packs two elements in a byte."""
+    packed = build.elements.bits == 4
     if packed and any(start % 2 for start in problem.starts_k or ()):
         raise BadInput("mxfp4 holds two keys of V in a byte, so every entry of cu_seqlens_k must be even")
     stored = np.dtype(np.uint8) if packed else build.elements.dtype
+    keys_last = ("batch", "head", "column", "row")
+    v_order = keys_last if column_major_v else None
     return (
-        *(layout_of(problem, name, stored, Role.INPUT, packed=packed) for name in "qk"),
-        layout_of(problem, "v", stored, Role.INPUT, keys_last, column_major=True, packed=packed)
-        if column_major_v
-        else layout_of(problem, "v", stored, Role.INPUT),
+        layout_of(problem, "q", stored, Role.INPUT, packed=packed),
+        layout_of(problem, "k", stored, Role.INPUT, packed=packed),
+        layout_of(problem, "v", stored, Role.INPUT, v_order, column_major=column_major_v, packed=packed),
         *plain_layouts(problem, Role.INPUT, q_scale=E8M0.dtype, k_scale=E8M0.dtype),
         layout_of(problem, "v_scale", E8M0.dtype, Role.INPUT, keys_last, column_major=True),
         *plain_layouts(problem, Role.OUTPUT, o=FP32.dtype, lse=FP32.dtype),

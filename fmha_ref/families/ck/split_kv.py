@@ -9,8 +9,7 @@ from fmha_ref.arith.arrays import flush_array, fma_array
 from fmha_ref.arith.scalar import SMALLEST_NORMAL
 from fmha_ref.arith.special import SpecialFunctions
 from fmha_ref.atomics.layout import Role
-from fmha_ref.families.ck.build import Build
-from fmha_ref.families.ck.device_math import expf, logf
+from fmha_ref.families.ck.build import CkBuild, expf, logf
 from fmha_ref.families.ck.forward_scalars import WITHOUT_SINK
 from fmha_ref.families.ck.instances import ForwardInstance
 from fmha_ref.problem.problem import Problem, Sequence
@@ -20,17 +19,18 @@ from fmha_ref.tiles.host import HEADS_FIRST, layout_of
 from fmha_ref.tiles.sums import add_tree, butterfly
 from fmha_ref.tiles.work import Work
 
-LANES = 8  # of a row, in the sum of the splits' weights
-WAVES = 4  # each takes every fourth split of O
+LANES = 8  # In the combine kernel, this many lanes share a row's sum of the splits' weights.
+WAVES = 4  # Each of its waves takes every fourth split of O.
 
 
-def with_splits(kernel: Forward, build: Build, problem: Problem, instance: ForwardInstance) -> Forward:
-    splits, guard = instance.splits, build.guard
+def with_splits(kernel: Forward, build: CkBuild, problem: Problem, instance: ForwardInstance) -> Forward:
+    """Turn the model of `qr` into one that writes each split to o_acc and lse_acc, and then combines them."""
+    splits = instance.splits
     workspaces = tuple(
         layout_of(problem, name, np.float32, Role.OUTPUT, HEADS_FIRST, splits=splits, scratch=True)
         for name in ("o_acc", "lse_acc")
     )
-    results = {"o": guard(instance.spad, instance.dvpad), "lse": guard(instance.spad)}
+    results = {"o": build.guard(instance.spad, instance.dvpad), "lse": build.guard(instance.spad)}
     results |= {f"{name}_acc": each for name, each in results.items()}
     loads = {name: replace(kernel.guards["forward"][name], rows=False) for name in ("q", "k", "bias")}
 
@@ -68,13 +68,16 @@ def _cut(work: Work, sequence: Sequence, splits: int, block_n: int) -> Work:
 
 
 def _merge(functions: SpecialFunctions, o: np.ndarray, lse: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The combine kernel: O and LSE, from those of the splits. Both arguments have the split as their first axis."""
+
     def weights(against: np.ndarray) -> np.ndarray:
         return np.where(against == -np.inf, np.float32(0), expf(functions, flush_array(lse - against)))
 
-    each = max(1 << (len(lse) - 1).bit_length(), LANES) // LANES  # the count is padded to a power of two
-    maximum, terms = np.fmax.reduce(lse, initial=-np.inf), np.zeros((LANES * each, lse.shape[1]), np.float32)
+    per_lane = max(1 << (len(lse) - 1).bit_length(), LANES) // LANES  # The splits are padded to a power of two.
+    maximum = np.fmax.reduce(lse, initial=-np.inf)
+    terms = np.zeros((LANES * per_lane, lse.shape[1]), np.float32)
     terms[: len(lse)] = weights(maximum)
-    lanes = [tuple(range(lane * each, (lane + 1) * each)) for lane in range(LANES)]
+    lanes = [tuple(range(lane * per_lane, (lane + 1) * per_lane)) for lane in range(LANES)]
     total = add_tree(butterfly(lanes), terms, SMALLEST_NORMAL)
     merged = np.where(total == 0, np.float32(-np.inf), flush_array(logf(functions, total) + maximum))
 

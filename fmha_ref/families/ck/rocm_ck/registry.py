@@ -9,9 +9,10 @@ from fmha_ref.families.ck.backward_dispatch import customise, missing_from_backw
 from fmha_ref.families.ck.instances import ROWS_1D, BackwardInstance, bias_kind
 from fmha_ref.families.ck.releases import release_of
 from fmha_ref.families.ck.rocm_ck.variants import (
-    BASE_TILES,
     DQDKDV_PREFIX,
     DQDKDV_VARIANTS,
+    HOST_BLOCK_N0,
+    PAD,
     DqDkDvSpec,
     DqDkDvVariant,
     find_convert_dq,
@@ -126,7 +127,7 @@ def _by_name(spec: Spec, query: DqDkDvSpec) -> Choice[DqDkDvVariant]:
     variant = _named(spec)
     # Only the look-up asks for equal head dims: the kernel pads any multiple of 8. And dbias may go unasked.
     own = variant.spec
-    padded = range(8, own.hdim_q, 8)
+    padded = range(PAD, own.hdim_q, PAD)
     hdim_q = own.hdim_q if query.hdim_q in padded else query.hdim_q
     hdim_v = own.hdim_q if query.hdim_v in padded else query.hdim_v
     query = replace(query, dbias=own.dbias, hdim_q=hdim_q, hdim_v=hdim_v)
@@ -149,11 +150,11 @@ def _instance(spec: Spec, problem: Problem, variant: DqDkDvVariant) -> RocmCkIns
     dot_do_o = find_dot_do_o(own.dtype, own.hdim_v, own.group, needs_padding)
     convert_dq = find_convert_dq(own.dtype, own.hdim_q, own.group)
     rows = [row for row in backward_rows(release_of(spec), "gfx9") if row.tile.hdim == own.hdim_q]
-    instance = replace(row_instance(rows[0], problem, own.pad_hdim_q, own.pad_hdim_v), dbias=own.dbias)
+    instance = replace(row_instance(rows[0], problem, PAD, PAD), dbias=own.dbias)
     return RocmCkInstance(
         variant,
         customise(spec, problem, instance, alone=True),
-        spec.integer("host_block_n0", BASE_TILES[own.hdim_q].bn0),
+        spec.integer("host_block_n0", HOST_BLOCK_N0[own.hdim_q]),
         dot_do_o.name if dot_do_o else None,
         convert_dq.name if convert_dq else None,
     )

@@ -1,29 +1,12 @@
 """rocm_ck's three lists of variants and their `findVariant`, as of rocm-libraries #7804."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from fmha_ref.families.ck.instances import BiasKind
-from fmha_ref.problem.errors import BadInput
 
-
-class BaseTile(NamedTuple):
-    """The host's copy of the kernel's tile, for gfx90a and gfx942."""
-
-    bm0: int
-    bn0: int
-    bk4: int
-    occupancy: int = 1
-    block_size: int = 256
-
-
-BASE_TILES = {
-    32: BaseTile(32, 128, 64),
-    64: BaseTile(32, 128, 32),
-    96: BaseTile(32, 128, 32),
-    128: BaseTile(16, 128, 32),
-    256: BaseTile(16, 64, 32),
-}
+HOST_BLOCK_N0 = {32: 128, 64: 128, 96: 128, 128: 128, 256: 64}  # the host's copy of the kernel's key tile, by head dim
+PAD = 8  # the dpad and dvpad of every variant
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,31 +22,10 @@ class DqDkDvSpec:
     deterministic: bool = False
     bias: BiasKind = "none"
     dbias: bool = False
-    pad_hdim_q: int = 8
-    pad_hdim_v: int = 8
-    block_per_cu: int = -1  # the base tile's occupancy
-
-    def validate(self) -> "DqDkDvSpec":
-        """Refuse what `makeSpec` rejects at compile time, and fill in the occupancy."""
-        pads = (self.pad_hdim_q, self.pad_hdim_v)
-        rules = {
-            f"dtype is {self.dtype}, not fp16 or bf16": self.dtype in ("fp16", "bf16"),
-            f"head dims must be among {', '.join(map(str, BASE_TILES))}": {self.hdim_q, self.hdim_v} <= set(BASE_TILES),
-            "hdim_q and hdim_v must be equal": self.hdim_q == self.hdim_v,
-            "group mode needs a padded head dim": not self.group or any(pads),
-            "a bias gradient needs a bias": not self.dbias or self.bias != "none",
-            "a pad is 0, 1 or 8": set(pads) <= {0, 1, 8},
-            "block_per_cu is positive, or -1": self.block_per_cu > 0 or self.block_per_cu == -1,
-        }
-        broken = [rule for rule, holds in rules.items() if not holds]
-        if broken:
-            raise BadInput(f"rocm_ck rejects this dqdkdv spec: {broken[0]}")
-        return self if self.block_per_cu > 0 else replace(self, block_per_cu=BASE_TILES[self.hdim_q].occupancy)
 
     def differences(self, other: "DqDkDvSpec") -> list[str]:
-        """The fields that `findVariant` compares and finds unequal."""
-        compared = ("dtype", "hdim_q", "hdim_v", "group", "mask", "dropout", "deterministic", "bias", "dbias")
-        return [name for name in compared if getattr(self, name) != getattr(other, name)]
+        """The fields that are unequal. `findVariant` compares them all."""
+        return [name for name, value in vars(self).items() if value != getattr(other, name)]
 
 
 class DqDkDvVariant(NamedTuple):
@@ -115,7 +77,7 @@ def _dqdkdv(name: str) -> DqDkDvVariant:
         bias="bias" if "ebias" in words else bias,
         dbias="dbias" in words,
     )
-    return DqDkDvVariant(DQDKDV_PREFIX + name, spec.validate())
+    return DqDkDvVariant(DQDKDV_PREFIX + name, spec)
 
 
 def _row_variant(prefix: str, name: str) -> RowVariant:
