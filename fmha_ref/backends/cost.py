@@ -1,129 +1,140 @@
-"""What a run will cost, known before it starts."""
+"""What a run will cost, known before it starts: its time, to an order of magnitude, and whether it fits at all."""
 
 import math
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 
-from fmha_ref.families.kernel import Direction, Kernel
+from fmha_ref.backends.float64 import key_range
+from fmha_ref.backends.interface import CaseLike
+from fmha_ref.families.kernel import Kernel
+from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import physical_memory
 from fmha_ref.problem.problem import Pass, Problem, Sequence
 from fmha_ref.problem.selection import Selection
-from fmha_ref.problem.tensors import input_names, logical_shapes
-from fmha_ref.tiles.launches import main_launch
-from fmha_ref.tiles.runner import Select
+from fmha_ref.problem.tensors import ceil_div, input_names, logical_shapes, round_up
+from fmha_ref.tiles.launches import launches_of
 from fmha_ref.tiles.tensors import AttentionMemory
 
-# Multiply-adds a second on one recent x86 core, softmax included. An estimate needs only the order of magnitude.
+# The model's multiply-adds a second on one recent x86 core, softmax included, by matrix core.
 _RATES = {"cdna3": 1e10, "sm90": 1e10}
 _OTHER_RATE = 3e9
 _FLOAT64_RATE = 5e9  # multiply-adds a second in its matrix products
-_FLOAT64_SOFTMAX_SECONDS = 1.5e-8  # for each score
+_FLOAT64_SECONDS_A_SCORE = 1.5e-8  # for its softmax
 _FLOAT64_CACHED_KEYS = 2**17  # with more, a block has so few rows that reading K and V takes most of the time
-_SAMPLED_ROWS = 1024
 _SECONDS_AN_INPUT = 1e-8  # to draw one element
-SECONDS_A_VIEW = 4e-4  # address-only mode, for one stage's accesses to one head of one tensor or split
-MOST_TILES = 2**21  # of one head: its schedule is held whole
+_SECONDS_A_VIEW = 4e-4  # to walk one launch's addresses in one head of one tensor or split
+_SAMPLED_BLOCKS = 1024
+MOST_TILES = 2**21  # of one head, whose schedule is held whole
+
+
+def estimate_seconds(
+    case: CaseLike, kernel: Kernel | None, *, model_runs: float = 1, float64_runs: int = 0, values: bool = True
+) -> float:
+    """The time to make any seeded inputs, and to run the kernel's model and float64 attention so many times.
+
+    A run on n threads counts as 1/n. Without `values`, it is the time to walk the kernel's addresses alone.
+    """
+    problem = case.problem
+    selection = case.selection
+    if not values:
+        return _SECONDS_A_VIEW * _views_of_a_head(kernel) * len(selection.slices(problem)) if kernel else 0.0
+    seconds = model_runs * _model_seconds(kernel, problem, selection) if kernel else 0.0
+    if float64_runs:
+        seconds += float64_runs * _float64_seconds(problem, case.pass_, selection)
+    if not isinstance(case, Case):
+        shapes = logical_shapes(problem)
+        elements = sum(math.prod(shapes[name]) for name in input_names(problem, case.pass_))
+        seconds += _SECONDS_AN_INPUT * min(elements, physical_memory())  # more than fit are refused at once
+        if case.pass_ == "backward":  # its o and lse come from float64 attention
+            seconds += _float64_seconds(problem, "forward", replace(selection, rows=None))
+    return seconds
+
+
+def _views_of_a_head(kernel: Kernel) -> int:
+    """One for each operand of each launch. Every further split of a workspace is written, and then read."""
+    views = 0
+    for pass_kernel in kernel.passes.values():
+        pipeline = pass_kernel.pipeline
+        views += sum(len(launch.operands) for launch in launches_of(pipeline))
+        views += sum(2 * (layout.extent("split") - 1) for layout in pipeline.layouts)
+    return views
+
+
+def _model_seconds(kernel: Kernel, problem: Problem, selection: Selection) -> float:
+    seconds = 0.0
+    for direction, pass_kernel in kernel.passes.items():
+        tile = pass_kernel.pipeline.tile
+        rate = _RATES.get(pass_kernel.pipeline.gemm_qk.core.name, _OTHER_RATE)
+        depth = tile.hdim_q + tile.hdim_v
+        rows = None if "backward" in kernel.passes else selection.rows  # a backward needs the O and LSE of every row
+        block_m = tile.block_m
+        if direction == "backward":
+            depth = 3 * tile.hdim_q + 2 * tile.hdim_v
+            rows = selection.rows
+            if rows:  # each chosen position costs a tile of keys as well as a tile of rows
+                block_m += tile.block_n
+        for sequence, heads in heads_by_lengths(problem, selection).items():
+            seconds += heads * _scores(problem, sequence, rows, block_m, tile.block_n) * depth / rate
+    return seconds
+
+
+def _float64_seconds(problem: Problem, pass_: Pass, selection: Selection) -> float:
+    """Its backward computes the forward too, for every row that sees a chosen key."""
+    depth = (problem.hdim_q + problem.hdim_v) * (1 if pass_ == "forward" else 3)
+    seconds = 0.0
+    for sequence, heads in heads_by_lengths(problem, selection).items():
+        scores = _scores(problem, sequence, selection.rows)
+        if selection.rows and pass_ != "forward":
+            scores = max(scores, _scores(problem, sequence, None, seeing=selection.rows))
+        slowdown = max(sequence.seqlen_k / _FLOAT64_CACHED_KEYS, 1)
+        seconds += heads * scores * (_FLOAT64_SECONDS_A_SCORE + slowdown * depth / _FLOAT64_RATE)
+    return seconds
+
+
+def heads_by_lengths(problem: Problem, selection: Selection) -> Counter[Sequence]:
+    """The number of chosen heads. One sequence stands for all that have its lengths."""
+    first: dict[tuple[int, int], Sequence] = {}
+    return Counter(first.setdefault((each.seqlen_q, each.seqlen_k), each) for each, _ in selection.slices(problem))
+
+
+def _scores(
+    problem: Problem,
+    sequence: Sequence,
+    rows: tuple[int, ...] | None,
+    block_m: int = 1,
+    block_n: int = 1,
+    seeing: tuple[int, ...] | None = None,
+) -> float:
+    """About how many scores one head computes, in whole tiles of this size.
+
+    It counts the tiles that hold `rows`, or else a sample of all. With `seeing`, only rows that see one of those keys.
+    """
+    count = ceil_div(sequence.seqlen_q, block_m)
+    blocks = np.linspace(0, count - 1, min(count, _SAMPLED_BLOCKS)).astype(np.int64)
+    if rows is not None:
+        blocks = np.unique([row // block_m for row in rows if row < sequence.seqlen_q])
+        count = len(blocks)
+    k_start, k_end = key_range(problem, sequence, blocks * block_m, (blocks + 1) * block_m)
+    keys = round_up(k_end, block_n) - k_start // block_n * block_n
+    if seeing:
+        keys *= np.searchsorted(sorted(seeing), k_start) < np.searchsorted(sorted(seeing), k_end)
+    return float(np.mean(keys)) * count * block_m if count else 0.0
 
 
 def check_grid(kernel: Kernel, problem: Problem) -> None:
+    """Refuse a sequence that has more tiles than a schedule can hold."""
     for direction, pass_kernel in kernel.passes.items():
-        side, size = (
-            ("q", pass_kernel.pipeline.tile.block_m)
-            if direction == "forward"
-            else ("k", pass_kernel.pipeline.tile.block_n)
-        )
-        if (length := getattr(problem, f"max_seqlen_{side}")) > MOST_TILES * size:
+        tile = pass_kernel.pipeline.tile
+        sides = {
+            "forward": ("q", problem.max_seqlen_q, tile.block_m),
+            "backward": ("k", problem.max_seqlen_k, tile.block_n),
+        }
+        side, length, size = sides[direction]
+        if length > MOST_TILES * size:
             raise BadInput(f"seqlen_{side} is {length}; the model takes up to {MOST_TILES} tiles of {size}")
-
-
-def selected(kernel: Kernel, direction: Direction, problem: Problem, selection: Selection) -> Select:
-    """What one pass must run for a selection. Any key's dK and dV need the O and LSE of every row."""
-    rows = None if direction == "forward" and "backward" in kernel.passes else selection.rows
-    return Select(selection.slices(problem), rows, rows, kernel.atomic_order)
-
-
-def score_counts(kernel: Kernel, problem: Problem, selection: Selection) -> dict[Direction, int]:
-    """How many scores each pass computes, padding included."""
-    check_grid(kernel, problem)
-    counts = {}
-    for direction, pass_kernel in kernel.passes.items():
-        launch = main_launch(pass_kernel.pipeline)
-        select = selected(kernel, direction, problem, selection)._replace(order="ascending")
-        by_lengths: dict[tuple[int, int], int] = {}
-        counts[direction] = 0
-        for sequence, _ in select.heads:
-            lengths = sequence.seqlen_q, sequence.seqlen_k
-            if lengths not in by_lengths:
-                by_lengths[lengths] = sum(job.scores for job in launch.jobs(sequence, 0, select))
-            counts[direction] += by_lengths[lengths]
-    return counts
-
-
-def estimate_seconds(kernel: Kernel, problem: Problem, selection: Selection, threads: int) -> float:
-    seconds = 0.0
-    for direction, scores in score_counts(kernel, problem, selection).items():
-        tile = kernel.passes[direction].pipeline.tile
-        forward = direction == "forward"
-        depth = tile.hdim_q + tile.hdim_v if forward else 3 * tile.hdim_q + 2 * tile.hdim_v
-        core = kernel.passes[direction].pipeline.gemm_qk.core
-        seconds += scores * depth / _RATES.get(core.name, _OTHER_RATE)
-    return seconds / threads
-
-
-def input_seconds(problem: Problem, pass_: Pass, selection: Selection) -> float:
-    """What seeded inputs take. A backward alone gets every row of `o` and `lse` from float64 attention."""
-    shapes = logical_shapes(problem)
-    elements = sum(math.prod(shapes[name]) for name in input_names(problem, pass_))
-    seconds = _SECONDS_AN_INPUT * min(elements, physical_memory())  # more than fit are refused at once
-    if pass_ == "backward":
-        seconds += float64_seconds(problem, "forward", replace(selection, rows=None))
-    return seconds
-
-
-def float64_seconds(problem: Problem, pass_: Pass, selection: Selection) -> float:
-    """What float64 attention takes. Its backward computes the forward too."""
-    depth = problem.hdim_q + problem.hdim_v
-    if pass_ != "forward":
-        depth *= 3
-    by_batch: dict[int, float] = {}
-    seconds = 0.0
-    for sequence, _ in selection.slices(problem):
-        if sequence.batch not in by_batch:
-            slowdown = max(sequence.seqlen_k / _FLOAT64_CACHED_KEYS, 1)
-            each = _FLOAT64_SOFTMAX_SECONDS + slowdown * depth / _FLOAT64_RATE
-            by_batch[sequence.batch] = each * _float64_scores(problem, pass_, sequence, selection.rows)
-        seconds += by_batch[sequence.batch]
-    return seconds
-
-
-def _float64_scores(problem: Problem, pass_: Pass, sequence: Sequence, chosen_rows: tuple[int, ...] | None) -> float:
-    """About how many scores one head needs, from a sample of its rows."""
-    if not sequence.seqlen_q:
-        return 0
-    sample = np.linspace(0, sequence.seqlen_q - 1, _SAMPLED_ROWS).astype(np.int64)
-    start, stop = _visible_keys(problem, sequence, sample)
-    if chosen_rows is None:
-        return float(np.mean(stop - start)) * sequence.seqlen_q
-    rows = np.array(chosen_rows)
-    scores = 0.0
-    if pass_ != "forward":  # a chosen key's gradient needs every row that sees it
-        sees_chosen = np.searchsorted(rows, start) < np.searchsorted(rows, stop)
-        scores = float(np.mean((stop - start) * sees_chosen)) * sequence.seqlen_q
-    start, stop = _visible_keys(problem, sequence, rows[rows < sequence.seqlen_q])
-    return max(scores, float(np.sum(stop - start)))
-
-
-def _visible_keys(problem: Problem, sequence: Sequence, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each row, the first key that float64 attention visits, and the end."""
-    keys = sequence.seqlen_k
-    whole = sequence.seqlen_q + keys
-    left, right = (whole if side < 0 else min(side, whole) for side in problem.window)
-    if problem.sink_tokens:
-        left = whole
-    diagonal = rows if problem.mask == "top_left" else rows + keys - sequence.seqlen_q
-    return np.clip(diagonal - left, 0, keys), np.clip(diagonal + right + 1, 0, keys)
 
 
 def check_fits(memory: AttentionMemory, selection: Selection) -> None:

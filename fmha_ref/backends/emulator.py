@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from fmha_ref.atomics.report import MemoryReport
-from fmha_ref.backends.emulator_order import emulation_for, workgroups_of
+from fmha_ref.backends.emulator_order import WorkgroupOrder, emulation_for
 from fmha_ref.backends.emulator_switches import switch_notes
 from fmha_ref.backends.interface import Run, Settings, kernel_of
 from fmha_ref.families.plans.owners import AttentionLaunch
@@ -21,54 +21,64 @@ from fmha_ref.problem.tensors import Tensors
 from fmha_ref.tiles.backward import Backward
 from fmha_ref.tiles.forward import Forward
 
+Workgroups = Callable[[AttentionLaunch], Iterable[Dim3]]
+
 
 def run(case: Case, settings: Settings) -> Run:
-    kernel, reports, notes = kernel_of(case), [], []
+    """Emulate the case's real kernels. Only the workgroups that its selection needs are run."""
+    kernel = kernel_of(case)
     if kernel.spec.arch.startswith("gfx"):
         emulated_gpu(kernel.spec.arch)  # refused before a kernel is built for it
     outputs: Tensors = {}
     objects: list[str] = []
+    reports = []
+    notes: list[str] = []
     for done, (direction, pass_kernel) in enumerate(kernel.passes.items()):
-        last = done + 1 == len(kernel.passes)
+        pipeline = pass_kernel.pipeline
+        is_last = done + 1 == len(kernel.passes)
         # dK and dV of any key need the O and LSE of every row, and dQ of any row needs every key tile.
-        rows = case.selection.rows if last and direction == "forward" else None
-        selection, alone = replace(case.selection, rows=rows), settings.workgroup if last else None
+        rows = case.selection.rows if is_last and direction == "forward" else None
+        selection = replace(case.selection, rows=rows)
         if settings.workgroup:
-            selection = Selection((settings.workgroup[2],), (settings.workgroup[1],))
+            _, head, batch = settings.workgroup
+            selection = Selection((batch,), (head,))
             selection.check(case.problem)
-        plan = make_plan(kernel, direction, case, settings.sources, outputs)
-        order: Callable[[AttentionLaunch], Iterable[Dim3]]
-        order = partial(workgroups_of, pass_kernel.pipeline, case.problem, selection, kernel.atomic_order, alone)
+        only = settings.workgroup if is_last else None
+        order: Workgroups = WorkgroupOrder(pipeline, case.problem, selection, kernel.atomic_order, only)
         if settings.progress:
             order = partial(_with_progress, order, settings.progress, done, len(kernel.passes))
-        emulation = emulation_for(pass_kernel.pipeline, settings)
-        tested, whole = _column_tested(pass_kernel.pipeline), not (rows or alone)
-        reports.append(run_plan(plan.for_heads(selection, frozenset(tested)), emulation, order, whole=whole).report)
+
+        plan = make_plan(kernel, direction, case, settings.sources, outputs)
+        plan = plan.for_heads(selection, _column_tested(pipeline))
+        reports.append(run_plan(plan, emulation_for(pipeline, settings), order, whole=not (rows or only)).report)
         outputs |= plan.results()
         objects += [hashlib.sha256(launch.image).hexdigest() for launch in plan.launches]
-        notes += [note for launch in plan.launches for note in launch.notes]
+        notes += plan.notes
     notes += switch_notes(case, kernel, settings)
     report = MemoryReport.joined(reports)
     notes += [f"LDS race in {race.stage}: {race.instruction}" for race in report.find("race")]
     if settings.workgroup:
         notes.append("only one workgroup of the main kernel ran, so outputs are not checked for unwritten elements")
     return Run(
-        case=case, backend="emulator", outputs=outputs, kernel=kernel, produced_by="emulated", audit=lambda: report,
-        objects=tuple(objects), notes=(*kernel.notes, *dict.fromkeys(notes)),
-    )  # fmt: skip
+        case=case,
+        backend="emulator",
+        outputs=outputs,
+        kernel=kernel,
+        produced_by="emulated",
+        audit=lambda: report,
+        objects=tuple(objects),
+        notes=(*kernel.notes, *dict.fromkeys(notes)),
+    )
 
 
-def _column_tested(pipeline: Forward | Backward) -> set[str]:
+def _column_tested(pipeline: Forward | Backward) -> frozenset[str]:
+    """The tensors whose padding columns a kernel may load from beyond the row, and then drop."""
     launches = [guards for name, guards in pipeline.guards.items() if name not in ("combine", "convert_dq")]
-    return {name for guards in launches for name, guard in guards.items() if guard.columns and guard.bound}
+    return frozenset(name for guards in launches for name, guard in guards.items() if guard.columns and guard.bound)
 
 
 def _with_progress(
-    order: Callable[[AttentionLaunch], Iterable[Dim3]],
-    report: Callable[[float], None],
-    done: int,
-    passes: int,
-    launch: AttentionLaunch,
+    order: Workgroups, report: Callable[[float], None], done: int, passes: int, launch: AttentionLaunch
 ) -> Iterator[Dim3]:
     workgroups = list(order(launch))
     for started, workgroup in enumerate(workgroups, 1):

@@ -5,13 +5,12 @@ each key position, the form whose values the machine code had is the object's.
 """
 
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from fmha_ref.arith.float_mode import ieee_mode
-from fmha_ref.backends.emulator_order import emulation_for, workgroups_of
+from fmha_ref.backends.emulator_order import WorkgroupOrder, emulation_for
 from fmha_ref.backends.interface import Settings, kernel_of
 from fmha_ref.families.kernel import Direction, Kernel
 from fmha_ref.families.plans.planner import compiled_passes, fusing_is_unsure, make_plan
@@ -68,9 +67,8 @@ def read_switches(case: Case, settings: Settings | None = None) -> Switches:
         votes = _votes(pipeline, case, tensors, selection, seen)
 
         key_votes = votes[:-1]
-        unfused = np.where(
-            key_votes == 0, np.isin(np.arange(len(key_votes)), pipeline.softmax.unfused_keys), key_votes > 0
-        )
+        as_given = np.isin(np.arange(len(key_votes)), pipeline.softmax.unfused_keys)
+        unfused = np.where(key_votes == 0, as_given, key_votes > 0)
         options[fusing.positions] = tuple(np.flatnonzero(unfused).tolist())
         if tied := np.flatnonzero(key_votes == 0).tolist():
             undecided.append(f"{fusing.positions} at {format_list(tied)}")
@@ -100,7 +98,7 @@ def _exponents_of_machine_code(
     plan = make_plan(kernel, direction, case, settings.sources, tensors)
     main = next(launch for launch in plan.launches if launch.stage in MAIN_STAGES)
     first_key_tile = (0, 0, (selection.batches or (0,))[0]) if direction == "backward" and not main.remapped else None
-    order = partial(workgroups_of, pipeline, case.problem, selection, "ascending", first_key_tile)
+    order = WorkgroupOrder(pipeline, case.problem, selection, "ascending", first_key_tile)
     emulation = replace(emulation_for(pipeline, settings), watch=r" v_exp_f32", races=False)
     plan = replace(plan.for_heads(selection), launches=(main,))
     run = run_plan(plan, emulation, order, whole=False).runs[main.stage]
@@ -119,7 +117,7 @@ def _model(pipeline: Forward | Backward, case: Case, tensors: Tensors, selection
 def _exponents_of_model(
     pipeline: Forward | Backward, case: Case, tensors: Tensors, selection: Selection, unfused: bool
 ) -> list[np.ndarray]:
-    """Tiles of [keys, rows]. The forward's have a further line, for the rescale factor."""
+    """The model's operands of exp2, as tiles of [keys, rows]. A forward's have a last line for the rescale factor."""
     tiles = []
 
     def keep(name: str, rect: Rect, values: np.ndarray) -> None:

@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -17,10 +17,12 @@ from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.registry import DEFAULT_FAMILY, resolve, with_call
 from fmha_ref.families.spec import Spec
 from fmha_ref.gpu.emulator.settings import EmulatorSettings
+from fmha_ref.mx.p_cast import CastCounts
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, FmhaError
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass, Problem
+from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import Tensors
 
 DEVICE_FAILURES = ("gpu_fault", "gpu_hang")  # faults after which no output was read back
@@ -59,13 +61,13 @@ class Run:
     produced_by: str = "model"  # or emulated, or hardware: a case file's `evidence`
     audit: Callable[[], MemoryReport] | None = field(default=None, repr=False)  # None if addresses cannot be seen
     objects: tuple[str, ...] = ()  # the SHA-256 of each code object that ran
-    p_cast: Any = None  # for an 8-bit or 4-bit P: how many values the cast flushed, saturated or made NaN
+    p_cast: CastCounts | None = None  # what the cast of an 8-bit or 4-bit P flushed, saturated or made NaN
     unstable: tuple[str, ...] = ()  # outputs that vary from run to run, though no atomic adds to them
     notes: tuple[str, ...] = ()
 
     @property
     def evidence(self) -> Evidence | None:
-        """That of the kernel's model."""
+        """How far the kernel's model can be trusted."""
         return self.kernel.evidence if self.kernel else None
 
     @cached_property
@@ -77,22 +79,27 @@ class Run:
 
     @cached_property
     def memory(self) -> MemoryReport | None:
+        """The memory report, which is made on first use. None if the backend cannot see addresses."""
         return self.audit() if self.audit else None
 
     def recording(self, title: str = "the kernel") -> Case:
         """`to_case`, for storing. After a fault or a hang on a GPU there is nothing to store."""
-        for fault in self.memory.faults if self.produced_by == "hardware" and self.memory else ():
+        report = self.memory if self.produced_by == "hardware" else None
+        for fault in report.faults if report else ():
             if fault.kind in DEVICE_FAILURES:
                 raise FmhaError(f"{title} gave no outputs, so nothing was written.\n{fault}")
         return self.to_case()
 
     def to_case(self) -> Case:
         """The inputs and every output, with the resolved spec: what a golden holds."""
-        case, spec = self.case, str(self.kernel) if self.kernel else self.case.kernel
+        case = self.case
+        spec = str(self.kernel) if self.kernel else case.kernel
         bystanders = {name: x for name, x in case.tensors.items() if name in self.outputs and name not in case.outputs}
         tensors = {**case.inputs, **rounded(case, self.outputs), **bystanders}
         provenance = {key: text for key, text in case.provenance.items() if key != "model_evidence"}
-        provenance |= {"backend": self.backend, **({"model_evidence": str(self.evidence)} if self.kernel else {})}
+        provenance["backend"] = self.backend
+        if self.kernel:
+            provenance["model_evidence"] = str(self.evidence)
         return replace(case, tensors=tensors, kernel=spec, evidence=self.produced_by, provenance=provenance, digits={})
 
 
@@ -107,7 +114,7 @@ def rounded(case: Case, outputs: Tensors) -> Tensors:
 
 
 class CaseLike(Protocol):
-    """A case, or anything else that says what is to run."""
+    """What is to run: a `Case`, or a recipe whose inputs have not been made yet."""
 
     @property
     def kernel(self) -> str | None: ...
@@ -119,6 +126,8 @@ class CaseLike(Protocol):
     def placement(self) -> Placement: ...
     @property
     def call(self) -> Mapping[str, int]: ...
+    @property
+    def selection(self) -> Selection: ...
 
 
 def spec_of(case: CaseLike) -> str:
@@ -129,11 +138,12 @@ def spec_of(case: CaseLike) -> str:
 
 
 def kernel_of(case: CaseLike) -> Kernel:
+    """Resolve the kernel that a case names."""
     return resolve(spec_of(case), case.problem, case.pass_, case.placement)
 
 
 def check_backend(backend: str, settings: Settings) -> None:
-    """That it exists, and would ignore none of the settings."""
+    """Refuse a backend that does not exist, or that would ignore one of the settings."""
     if backend not in BACKENDS:
         raise BadInput(f"there is no backend {backend!r}; use one of {', '.join(BACKENDS)}")
     if settings.repeat != 1 and backend not in ("hip", "torch"):
@@ -143,13 +153,15 @@ def check_backend(backend: str, settings: Settings) -> None:
 
 
 def check_sees_addresses(backend: str) -> None:
+    """Refuse a backend that gives no memory report."""
     if backend in ("float64", "torch"):
         raise BadInput(f"the {backend} backend cannot see addresses; use model, emulator or hip")
 
 
 def run(case: Case, backend: str = "model", settings: Settings | None = None) -> Run:
     """Run the case's pass on its inputs. Outputs that it already holds play no part."""
-    check_backend(backend, settings := settings or Settings())
+    settings = settings or Settings()
+    check_backend(backend, settings)
     if backend not in ("model", "float64") and case.kernel and is_altered(Spec.parse(case.kernel)):
         raise BadInput(f"{' and '.join(ALTERATIONS)} alter the model only; the {backend} backend runs real kernels")
     return importlib.import_module(BACKENDS[backend]).run(case, settings)

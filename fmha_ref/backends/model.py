@@ -1,6 +1,5 @@
 """The `model` backend: the tile pipelines. And address-only mode, which walks their schedules without values."""
 
-import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ import numpy as np
 
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.atomics.report import MemoryReport
-from fmha_ref.backends.cost import SECONDS_A_VIEW, check_fits, check_grid, score_counts, selected
+from fmha_ref.backends.cost import check_fits, check_grid, heads_by_lengths
 from fmha_ref.backends.interface import Run, Settings, kernel_of
 from fmha_ref.families.kernel import Direction, Kernel
 from fmha_ref.mx.p_cast import CastCounts
@@ -23,9 +22,8 @@ from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import SECOND_RUN, Tensors, input_names, output_names
 from fmha_ref.tiles import host, runner
 from fmha_ref.tiles.access import Write
-from fmha_ref.tiles.findings import memory_report
-from fmha_ref.tiles.launches import WORKSPACES, launches_of
-from fmha_ref.tiles.runner import Job, Sink, accesses, audit
+from fmha_ref.tiles.launches import WORKSPACES, launches_of, main_launch
+from fmha_ref.tiles.runner import Job, Select, Sink, audit
 from fmha_ref.tiles.tensors import AttentionMemory
 from fmha_ref.tiles.threads import thread_count
 
@@ -135,7 +133,7 @@ def _run_pass(
     threads: int,
 ) -> PassRun:
     pipeline = kernel.passes[direction].pipeline
-    select = selected(kernel, direction, case.problem, case.selection)
+    select = _selected(kernel, direction, case.problem, case.selection)
     check_fits(memory, case.selection)
     with ieee_mode(), np.errstate(all="ignore"):
         host.upload(memory, case.tensors | (substitute(earlier) if earlier else {}))
@@ -193,32 +191,10 @@ def walk(
     return replace(MemoryReport.joined(reports), skipped=skipped_rows(kernel, problem))
 
 
-class Trial(NamedTuple):
-    """The walk of the last chosen head alone. Its offsets are the largest, so it is the first to overflow."""
-
-    batch: int
-    head: int
-    report: MemoryReport
-    least_seconds: float  # for all chosen heads, by this one's count of views
-    seconds: float  # the same, but by the clock where faults have to be traced element by element
-
-
-def try_walk(
-    kernel: Kernel, problem: Problem, placement: Placement, selection: Selection, tensors: Mapping[str, np.ndarray]
-) -> Trial:
-    """Walk one head, to learn what walking all would cost."""
-    heads = selection.slices(problem)
-    last = heads[-1:]
-    walked = [
-        (memory, list(accesses(launches_of(kernel.passes[direction].pipeline), memory, last)))
-        for direction, memory in _memories(kernel, problem, placement, tensors)
-    ]
-    start = time.process_time()
-    report = MemoryReport.joined([memory_report(memory, each, last) for memory, each in walked])
-    least = sum(len(each) for _, each in walked) * SECONDS_A_VIEW
-    spent = max(time.process_time() - start, least) if report.faults else least
-    sequence, head = heads[-1]
-    return Trial(sequence.batch, head, report, least * len(heads), spent * len(heads))
+def _selected(kernel: Kernel, direction: Direction, problem: Problem, selection: Selection) -> Select:
+    """What one pass must run for a selection. Any key's dK and dV need the O and LSE of every row."""
+    rows = None if direction == "forward" and "backward" in kernel.passes else selection.rows
+    return Select(selection.slices(problem), rows, rows, kernel.atomic_order)
 
 
 def _memories(
@@ -235,7 +211,8 @@ def _memories(
 
 def _progress(kernel: Kernel, case: Case, report: Callable[[float], None]) -> Callable[[int], None]:
     """A function that takes the scores of each finished job, and reports the share of all that are done."""
-    total = max(sum(score_counts(kernel, case.problem, case.selection).values()), 1)
+    check_grid(kernel, case.problem)
+    total = max(sum(_score_count(kernel, direction, case) for direction in kernel.passes), 1)
     done = 0
 
     def add(scores: int) -> None:
@@ -244,3 +221,11 @@ def _progress(kernel: Kernel, case: Case, report: Callable[[float], None]) -> Ca
         report(min(done / total, 1.0))
 
     return add
+
+
+def _score_count(kernel: Kernel, direction: Direction, case: Case) -> int:
+    """How many scores a pass computes, padding included."""
+    launch = main_launch(kernel.passes[direction].pipeline)
+    select = _selected(kernel, direction, case.problem, case.selection)._replace(order="ascending")
+    heads = heads_by_lengths(case.problem, case.selection)
+    return sum(count * job.scores for sequence, count in heads.items() for job in launch.jobs(sequence, 0, select))

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, cast
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from fmha_ref.backends.interface import Settings
     from fmha_ref.families.kernel import Kernel
     from fmha_ref.problem.case import Case
+    from fmha_ref.problem.selection import Selection
     from fmha_ref.workflows.recipe import Recipe
 
 VALUES_WITHIN = 3  # seconds: a problem this small runs with values, so that each finding shows what it read or wrote
@@ -152,17 +154,25 @@ def _pass_of(case: "Case") -> Pass:
 def _walk(kernel: "Kernel", subject: "Case | Recipe", yes: bool) -> "tuple[MemoryReport, list[str]]":
     """The report and its notes, from addresses alone. One head is timed first, and its faults end a long walk."""
     from fmha_ref.backends import model
+    from fmha_ref.backends.cost import estimate_seconds
     from fmha_ref.cli.working import WORTH_SAYING, announce
 
-    walk = kernel, subject.problem, subject.placement, subject.selection, getattr(subject, "tensors", {})
-    trial = model.try_walk(*walk)
-    heads = len(subject.selection.slices(subject.problem))
+    def walk(selection: "Selection") -> "MemoryReport":
+        return model.walk(kernel, subject.problem, subject.placement, selection, getattr(subject, "tensors", {}))
+
     notes = [*subject.notes, *kernel.notes, "addresses only: no values were computed"]
-    if heads == 1:
-        return trial.report, notes
-    if trial.report.faults and trial.least_seconds > WORTH_SAYING and not yes:
-        place = f"head {trial.head} of batch {trial.batch}"
-        notes.append(f"only {place} was walked, since it has faults. --yes walks all {heads}, for their counts")
-        return trial.report, notes
-    announce(trial.seconds, yes, "Choose a part with --only-batches and --only-heads")
-    return model.walk(*walk), notes
+    heads = subject.selection.slices(subject.problem)
+    sequence, head = heads[-1]  # Its offsets are the largest, so it is the first to overflow.
+    start = time.process_time()
+    last = walk(replace(subject.selection, batches=(sequence.batch,), heads=(head,)))
+    if len(heads) == 1:
+        return last, notes
+    seconds = estimate_seconds(subject, kernel, values=False)
+    if last.faults and seconds > WORTH_SAYING and not yes:
+        place = f"head {head} of batch {sequence.batch}"
+        notes.append(f"only {place} was walked, since it has faults. --yes walks all {len(heads)}, for their counts")
+        return last, notes
+    if last.faults:  # These are traced element by element, which only the clock can tell the cost of.
+        seconds = max(seconds, (time.process_time() - start) * len(heads))
+    announce(seconds, yes, "Choose a part with --only-batches and --only-heads")
+    return walk(subject.selection), notes

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from fmha_ref.arith import jit
-from fmha_ref.backends.cost import estimate_seconds, float64_seconds, input_seconds
+from fmha_ref.backends.cost import check_grid, estimate_seconds
 from fmha_ref.backends.interface import Settings
 from fmha_ref.cli.flags import CpuFlags, SourceFlags
 from fmha_ref.cli.terminal import progress_bar, say
@@ -21,13 +21,11 @@ WORTH_ASKING = 3600  # and above which the work needs --yes
 
 def seconds_for(subject: Case | Recipe, cpu: CpuFlags, modelled: bool = True, float64_runs: int = 0) -> float:
     """The time to make the inputs, to run the model if `modelled`, and to run float64 attention so many times."""
-    seconds = float64_runs * float64_seconds(subject.problem, subject.pass_, subject.selection) if float64_runs else 0.0
-    if isinstance(subject, Recipe):
-        seconds += input_seconds(subject.problem, subject.pass_, subject.selection)
+    kernel = None
     if modelled and subject.kernel:
         kernel = resolve(subject.kernel, subject.problem, subject.pass_, subject.placement)
-        seconds += estimate_seconds(kernel, subject.problem, subject.selection, thread_count(cpu.threads))
-    return seconds
+        check_grid(kernel, subject.problem)
+    return estimate_seconds(subject, kernel, model_runs=1 / thread_count(cpu.threads), float64_runs=float64_runs)
 
 
 def _duration(seconds: float) -> str:
