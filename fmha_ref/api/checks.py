@@ -20,6 +20,7 @@ from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.masks import Mask
+from fmha_ref.problem.options import SHAPE_HELP
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass, Unchecked
 from fmha_ref.problem.tensors import output_names
@@ -32,22 +33,6 @@ from fmha_ref.verify.verdict import Policy
 FilePath = str | os.PathLike[str]
 Subject = Result | FilePath
 Words = str | Iterable[str] | None  # one, or several
-
-_SHAPE_KEYWORDS = {
-    "batch": "The batch size. By default 1.",
-    "heads": "Query heads. By default 1.",
-    "kv_heads": "KV heads. By default `heads`.",
-    "seqlen_q": "Query rows. By default 128. A list of lengths gives group mode (varlen).",
-    "seqlen_k": "Keys. By default `seqlen_q`.",
-    "starts_q": "Group mode with gaps: each sequence's first row, and the end.",
-    "starts_k": "The same for the keys.",
-    "hdim": "The head dim. By default 64.",
-    "hdim_v": "V's head dim. By default `hdim`.",
-    "dtype": "bf16 (the default), fp16, fp8, mxfp8 or mxfp4.",
-    "bias": "True adds a bias tensor.",
-    "alibi": "True adds ALiBi slopes.",
-    "sink_logits": "True adds a sink logit for each head.",
-}
 
 
 def check(
@@ -170,7 +155,7 @@ def _paths_of(subject: Subject) -> list[str]:
     return [os.fspath(path) for path in paths if isinstance(path, str | os.PathLike)]
 
 
-@takes_keywords(_SHAPE_KEYWORDS | OPTION_KEYWORDS)
+@takes_keywords(SHAPE_HELP | OPTION_KEYWORDS)
 def sanitize(
     kernel: str,
     *,

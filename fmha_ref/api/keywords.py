@@ -10,7 +10,6 @@ from typing import NoReturn, TypeVar
 
 import numpy as np
 
-from fmha_ref.families.spec import Spec
 from fmha_ref.problem.arrays import Array, to_numpy
 from fmha_ref.problem.case import Case, infer_problem
 from fmha_ref.problem.errors import BadInput, NotModelled
@@ -127,14 +126,6 @@ def _own_copy(x: np.ndarray) -> np.ndarray:
     if stored.shape == x.shape:
         return np.array(x, order="K")
     return np.broadcast_to(np.array(stored, order="K"), x.shape)
-
-
-def whole_spec(text: str, family: str = "ck_tile") -> Spec:
-    """An architecture alone, perhaps with options, gets this family; or on NVIDIA the only one there is."""
-    text = text.strip()
-    if ":" not in text:
-        text = f"{'flash_attn_2' if text.lower().startswith('sm') else family}:{text}"
-    return Spec.parse(text)
 
 
 def selection_of(batches: Iterable[int] | None, heads: Iterable[int] | None, rows: Iterable[int] | None) -> Selection:

@@ -7,8 +7,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal
 
-from fmha_ref.api.keywords import whole_spec
 from fmha_ref.api.result import Result
+from fmha_ref.families.registry import whole_spec
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput
 

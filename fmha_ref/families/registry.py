@@ -76,6 +76,14 @@ def family_of(spec: Spec) -> AnyFamily:
     return family
 
 
+def whole_spec(text: str, family: str = "ck_tile") -> Spec:
+    """Parse a spec that may leave out its family. An AMD GPU then gets `family`, and an NVIDIA one flash_attn_2."""
+    text = text.strip()
+    if ":" in text:
+        return Spec.parse(text)
+    return Spec.parse(f"flash_attn_2:{text}" if text.lower().startswith("sm") else f"{family}:{text}")
+
+
 def with_call(spec: Spec, call: Mapping[str, int]) -> Spec:
     """The spec, with the options that a dump's stored call arguments stand for in its family."""
     if not call:

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from fmha_ref.api import attention
 from fmha_ref.api.checks import FilePath, Words, known_from, with_outputs, words_of
-from fmha_ref.api.keywords import make_case, whole_spec
+from fmha_ref.api.keywords import make_case
 from fmha_ref.api.result import Result
 from fmha_ref.backends.interface import Settings
+from fmha_ref.families.registry import whole_spec
 from fmha_ref.files.case_file import read_case, write_case
 from fmha_ref.files.ignoring import GAPS
 from fmha_ref.problem.arrays import Array

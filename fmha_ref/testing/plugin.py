@@ -33,7 +33,7 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.fixture
 def fmha_oracle(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> "Oracle":
     """Compares an attention kernel's outputs with its model, or with a golden."""
-    from fmha_ref.api.keywords import whole_spec
+    from fmha_ref.families.registry import whole_spec
     from fmha_ref.testing.oracle import Oracle, file_name
 
     config = request.config

@@ -1,5 +1,6 @@
 """An option is declared once, as a field of Problem. Every way in and out must follow from that."""
 
+import contextlib
 import inspect
 import itertools
 from dataclasses import replace
@@ -9,17 +10,21 @@ import pytest
 
 import fmha_ref
 from fmha_ref.api.keywords import make_case
+from fmha_ref.families.plans.sources import Sources
+from fmha_ref.families.plans.stages import PlanRequest
+from fmha_ref.families.registry import FAMILIES, family_named, resolve
 from fmha_ref.files.case_file import case_metadata, read_case, write_case
 from fmha_ref.files.load import load_case
-from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.problem.generate import generate, make_problem
 from fmha_ref.problem.masks import Masking, resolve_mask
-from fmha_ref.problem.problem import OPTIONS
+from fmha_ref.problem.problem import OPTIONS, Problem
 from fmha_ref.workflows.grids.point import DEFAULTS, read_value, recipe_of
 from fmha_ref.workflows.recipe import Recipe
 
 SHAPE = {"seqlen_q": [3, 5], "hdim": 8, "dtype": "fp16"}  # some options need group mode
 PLAIN = make_problem(**SHAPE)
+ARCHS = ("gfx942", "gfx950", "gfx1250", "sm90")
 SAMPLES = {bool: True, int: 7, float: 0.25}
 each_option = pytest.mark.parametrize("option", OPTIONS, ids=lambda option: option.name)
 
@@ -117,3 +122,33 @@ def test_a_resolved_mask_resolves_to_itself():
     for mask, window in itertools.product((None, "top_left", "bottom_right"), (None, (-1, -1), (-1, 0), (3, 2))):
         masking = resolve_mask(mask, window)
         assert resolve_mask(*masking) == resolve_mask(over=masking) == masking
+
+
+@pytest.fixture
+def new_option(monkeypatch):
+    """Every problem gains a feature that nothing lists, as it does when an option is declared and used."""
+    features = Problem.features.fget
+    return lambda: monkeypatch.setattr(Problem, "features", property(lambda self: features(self) | {"new_option"}))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_kernel_refuses_a_new_option_by_name(family, new_option):
+    modelled = []
+    for arch, pass_, hdim in itertools.product(ARCHS, ("forward", "backward"), (64, 128)):
+        with contextlib.suppress(BadInput, NoKernel, NotModelled):
+            call = (f"{family}:{arch}", make_problem(seqlen_q=256, hdim=hdim), pass_)
+            resolve(*call)
+            modelled.append(call)
+    assert modelled
+    new_option()
+    for call in modelled:
+        with pytest.raises(NotModelled, match=f"^{call[0]} is not modelled with new_option"):
+            resolve(*call)
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if family_named(name).plans])
+def test_real_kernels_are_not_launched_without_a_new_option(family, new_option):
+    new_option()
+    request = PlanRequest("gfx942", "forward", PLAIN, {}, Sources())
+    with pytest.raises(NotModelled, match="new_option"):
+        family_named(family).plans.find(request, None)

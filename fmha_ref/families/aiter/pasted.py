@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from fmha_ref.families.pasted.command import Pasted, PastedSpec, dense_places, mt19937
 from fmha_ref.problem.errors import BadInput, NotModelled
+from fmha_ref.problem.masks import resolve_mask
 from fmha_ref.problem.placement import Place, Placement
 from fmha_ref.problem.problem import MAX_SEQLEN, MAX_SLICES, Problem
 
@@ -84,9 +85,10 @@ def parse(words: Sequence[str]) -> Pasted:
 def _problem(args: argparse.Namespace) -> Problem:
     if args.nheads % args.gqa_ratio:
         raise BadInput(f"test_mha.py: -n {args.nheads} is not a multiple of -gr {args.gqa_ratio}")
-    left, right = -1, -1
+    window = None
     if args.local:  # torch.randint(0, seqlen_k, (2,)), the first draw after the seed is set
-        left, right = (word % args.seqlen_k for word in itertools.islice(mt19937(SEED), 2))
+        window = [word % args.seqlen_k for word in itertools.islice(mt19937(SEED), 2)]
+    masking = resolve_mask(window=window, causal=args.causal)
     hdim_q, hdim_v = args.d_qk_v
     return Problem(
         dtype=args.dtype,
@@ -97,8 +99,8 @@ def _problem(args: argparse.Namespace) -> Problem:
         seqlens_q=(args.seqlen_q,) * args.batch_size,
         seqlens_k=(args.seqlen_k,) * args.batch_size,
         softmax_scale=min(max(hdim_q, 1), MAX_SEQLEN) ** -0.5,
-        mask="bottom_right" if args.causal or args.local else "none",
-        window=(left, 0 if args.causal else right),
+        mask=masking.mask,
+        window=masking.window,
         deterministic=args.deterministic,
         dropout_p=args.dropout_p,
         bias=(1, 1) if args.bias_type == "bias" else None,

@@ -7,7 +7,6 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,8 +14,9 @@ from fmha_ref.families.ck.pasted_flags import BACKWARD_FLAGS, FORWARD_FLAGS, Run
 from fmha_ref.families.pasted.command import Pasted, PastedSpec, Values, dense_places, mt19937
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
+from fmha_ref.problem.masks import MASK_CODES, Masking, resolve_mask
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.problem import MAX_SEQLEN, MAX_SLICES, DType, Mask, Problem
+from fmha_ref.problem.problem import MAX_SEQLEN, MAX_SLICES, DType, Problem
 
 MAX_MOVES = 2**19  # of rows between sequences, when lengths are drawn
 
@@ -25,13 +25,6 @@ _UNMODELLED_PRECISIONS = ("fp32", "fp8", "bf8", "fp8fp32")
 _QSCALES = {"fp8": ("pt", "1"), "mxfp8": ("mx", "4"), "mxfp4": ("mx", "4")}  # the spellings of -qscale for each type
 _VALUES: dict[str, Values] = {"0": "integers", "ui": "integers", "ni": "integers", "nf": "normal"}
 _VALUES |= dict.fromkeys(("1", "uf", "2", "tf", "3"), "uniform")
-_ALIGNMENTS: dict[str, Mask] = {"t": "top_left", "1": "top_left", "b": "bottom_right", "2": "bottom_right"}
-
-
-class _MaskFlag(NamedTuple):
-    kind: Mask = "none"
-    window: tuple[int, int] = (-1, -1)
-    sink_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -114,7 +107,7 @@ class ExampleRunner:
         queries, keys = self._lengths(flags, batch, notes)
         if dtype == "mxfp4":  # V holds keys in pairs
             keys = [length + length % 2 for length in keys]
-        mask = _mask(flags)
+        masking, sink_tokens = _mask(flags)
         bias, alibi = _bias_and_alibi(flags, batch, notes)
         return Problem(
             dtype=dtype,
@@ -128,9 +121,9 @@ class ExampleRunner:
             starts_k=_starts(flags, "s_kpad", keys),
             softmax_scale=scale,
             softcap=flags.number("logits_soft_cap"),
-            mask=mask.kind,
-            window=mask.window,
-            sink_tokens=mask.sink_tokens,
+            mask=masking.mask,
+            window=masking.window,
+            sink_tokens=sink_tokens,
             sink_logits=flags.flag("init_sink"),
             bias=bias,
             alibi=alibi,
@@ -234,19 +227,19 @@ def _dtype(flags: RunnerFlags) -> DType:
     return _DTYPES[precision]
 
 
-def _mask(flags: RunnerFlags) -> _MaskFlag:
+def _mask(flags: RunnerFlags) -> tuple[Masking, int]:
+    """The mask and the number of sink tokens."""
     text = flags.text("mask")
-    if text == "0":
-        return _MaskFlag()
-    if text in _ALIGNMENTS:
-        return _MaskFlag(_ALIGNMENTS[text], (-1, 0))
+    if text in MASK_CODES:
+        return resolve_mask(MASK_CODES[text]), 0
     centred = re.fullmatch(r"x([tb]):(-?[0-9]{1,9})", text)  # as in xformers: a window of this many keys
     if centred:
         size = int(centred[2])
-        return _MaskFlag(_ALIGNMENTS[centred[1]], (size // 2, size - 1 - size // 2) if size > 0 else (-1, 0))
+        window = (size // 2, size - 1 - size // 2) if size > 0 else None
+        return resolve_mask(MASK_CODES[centred[1]], window), 0
     sides = re.fullmatch(r"([tb]):(-?[0-9]{1,9}),(-?[0-9]{1,9})(?:,([0-9]{1,9}))?", text)
     if sides:
-        return _MaskFlag(_ALIGNMENTS[sides[1]], (int(sides[2]), int(sides[3])), sink_tokens=int(sides[4] or 0))
+        return resolve_mask(MASK_CODES[sides[1]], (int(sides[2]), int(sides[3]))), int(sides[4] or 0)
     if text.startswith("g:"):
         raise NotModelled(f"-mask={text}, CK's generic mask for debugging, is not modelled; use t:l,r or b:l,r")
     raise flags.invalid("mask", "0, 1, 2, t, b, t:l,r, b:l,r, xt:w or xb:w")

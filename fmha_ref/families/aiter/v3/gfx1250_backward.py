@@ -15,7 +15,7 @@ from fmha_ref.atomics.layout import Role, Swizzle
 from fmha_ref.families.aiter.v3.defects import gfx1250_backward_defects
 from fmha_ref.families.aiter.v3.gfx1250_dispatch import HDIM
 from fmha_ref.families.aiter.v3.objects import Gfx1250Object
-from fmha_ref.families.common import Arithmetic, backward_layouts, runs
+from fmha_ref.families.common import Arithmetic, backward_layouts, refuse_others, runs
 from fmha_ref.families.interface import Request
 from fmha_ref.families.kernel import PassKernel
 from fmha_ref.problem.problem import Sequence
@@ -48,6 +48,7 @@ _ROW_DOT = RowDot(
 
 
 def model(request: Request, instance: Gfx1250Object) -> PassKernel:
+    refuse_others(request.spec, request.problem, ())
     problem, arithmetic = request.problem, Arithmetic.of(request.spec, "cdna3", "amd")
     window, scale = partial(Window.of, problem, row_tail=False), np.float32(problem.softmax_scale)
     cast, gemm, shipped = Cast(BF16), arithmetic.gemm(BF16), instance.shipped
