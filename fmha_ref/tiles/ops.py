@@ -5,13 +5,12 @@ Every tile has the batch as its first axis. A call may overwrite the tile that i
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias, TypeVar, cast
+from typing import TypeAlias, TypeVar, cast
 
 import numpy as np
 
 from fmha_ref.arith.casts import Cast
 from fmha_ref.arith.matrix.gemm import Gemm
-from fmha_ref.arith.matrix.gemm import tile as aligned
 from fmha_ref.arith.special import SpecialFunctions
 from fmha_ref.tiles import elementwise
 from fmha_ref.tiles.elementwise import LN2, LOG2E, ONE, Rescale
@@ -21,26 +20,21 @@ from fmha_ref.tiles.work import Batch
 
 T = TypeVar("T")
 Tile: TypeAlias = np.ndarray
-"""float32 values in registers. Outside `Ops`, take only `.mT`, `len` and slices of one."""
+"""float32 values in registers. Outside `Ops`, take only `.mT`, the shape and slices of one."""
 Statistics: TypeAlias = np.ndarray
 """float32 [batch, rows]: one number for each query row."""
 
 
 class Input:
-    """One rectangle of a tensor in memory. Each form that the steps need it in is made once, and kept."""
+    """One rectangle of a tensor in memory."""
 
     def __init__(self, read: Callable[[], tuple[np.ndarray, np.ndarray | None]]) -> None:
         self.read = read  # gives the values, and in MX their block scales
-        self._forms: dict[Hashable, object] = {}
-
-    def form(self, key: Hashable, make: Callable[[np.ndarray, np.ndarray | None], T]) -> T:
-        """What `make` gives for the values and scales. `key` stands for `make`."""
-        if key not in self._forms:
-            self._forms[key] = make(*self.read())
-        return cast(T, self._forms[key])
+        self.forms: dict[Hashable, object] = {}  # what the steps have made of it, so that each is made once
 
 
-class Loaded(NamedTuple):
+@dataclass(slots=True)
+class Loaded:
     """A tile that comes from memory, with an input for each entry of the batch."""
 
     inputs: list[Input]
@@ -50,6 +44,21 @@ class Loaded(NamedTuple):
     def mT(self) -> "Loaded":
         """Each entry transposed, as numpy's `mT`."""
         return Loaded(self.inputs, not self.transposed)
+
+    def packed(self, n: int, pack: Callable[[np.ndarray, np.ndarray | None], T]) -> T:
+        """Entry n with its block scales, as one side of a matrix product."""
+        forms = self.inputs[n].forms
+        key = pack, self.transposed
+        if key not in forms:
+            values, scales = self.inputs[n].read()
+            if self.transposed:
+                values = values.T
+                scales = None if scales is None else scales.T
+            forms[key] = pack(values, scales)
+        return cast(T, forms[key])
+
+    def __len__(self) -> int:
+        return len(self.inputs)
 
 
 @dataclass
@@ -73,7 +82,7 @@ class Ops:
 
     def zeros(self, batch: int, lines: int, columns: int) -> Tile:
         """An accumulator of +0."""
-        tile = _empty(batch, lines, columns)
+        tile = elementwise.empty_tile(batch, lines, columns)
         tile[:] = 0
         return tile
 
@@ -81,23 +90,28 @@ class Ops:
         self, gemm: Gemm, a: Tile | Loaded, b: Tile | Loaded, acc: Tile | None = None, b_scales: Tile | None = None
     ) -> Tile:
         """acc + a @ b on the matrix core. A loaded tile brings its own block scales."""
-        lefts = _packed(gemm.left, a, None)
-        rights = _packed(gemm.right, b, b_scales)
-        out = _empty(len(lefts), lefts[0].shape[0], rights[0].shape[1]) if acc is None else acc
-        for n, left in enumerate(lefts):
-            if acc is None:
-                gemm.multiply(left, rights[n], out[n])
+        out = acc
+        for n in range(len(a)):
+            left = a.packed(n, gemm.left) if isinstance(a, Loaded) else gemm.left(a[n])
+            if isinstance(b, Loaded):
+                right = b.packed(n, gemm.right)
             else:
-                gemm.accumulate(out[n], left, rights[n])
-        return out
+                right = gemm.right(b[n], None if b_scales is None else b_scales[n])
+            if out is None:
+                out = elementwise.empty_tile(len(a), left.shape[0], right.shape[1])
+            if acc is None:
+                gemm.multiply(left, right, out[n])
+            else:
+                gemm.accumulate(acc[n], left, right)
+        return cast(Tile, out)
 
     def statistics(self, column: Loaded, convert: Callable[[np.ndarray], np.ndarray] = np.asarray) -> Statistics:
         """A loaded LSE or D, flushed, and then converted."""
-
-        def make(values: np.ndarray, scales: np.ndarray | None) -> np.ndarray:
-            return convert(flushed(values[:, 0], self.ftz))
-
-        return np.array([each.form(convert, make) for each in column.inputs])
+        for each in column.inputs:
+            if convert not in each.forms:
+                values, _ = each.read()
+                each.forms[convert] = convert(flushed(values[:, 0], self.ftz))
+        return np.array([each.forms[convert] for each in column.inputs])
 
     def mask(self, s: Tile, windows: Iterable[Window], at: Batch) -> Tile:
         """-inf wherever an entry's window hides the score, and at the keys of later splits."""
@@ -164,9 +178,9 @@ class Ops:
             elementwise.scale(x.reshape(-1), factor, self.ftz)
         return x
 
-    def cast(self, cast: Cast, x: Tile) -> Tile:
+    def cast(self, rule: Cast, x: Tile) -> Tile:
         """Each element rounded to a narrower format, and still held as a float32."""
-        return cast.round(x, x)
+        return rule.round(x, x)
 
     def score_gradient(self, p: Tile, dp: Tile, d: Statistics) -> Tile:
         """dS = P * (dP - D)."""
@@ -179,19 +193,3 @@ class Ops:
         for n, rest in enumerate(arguments):
             step(tile[n], *rest)
         return tile
-
-
-def _empty(batch: int, lines: int, columns: int) -> Tile:
-    return aligned(batch * lines, columns).reshape(batch, lines, columns)
-
-
-def _packed(pack: Callable[[np.ndarray, np.ndarray | None], T], x: Tile | Loaded, scales: Tile | None) -> list[T]:
-    """Each entry as one side of a matrix product. What was loaded is packed once, however often it is used."""
-    if not isinstance(x, Loaded):
-        return [pack(x[n], None if scales is None else scales[n]) for n in range(len(x))]
-
-    def pack_transposed(values: np.ndarray, own_scales: np.ndarray | None) -> T:
-        return pack(values.T, None if own_scales is None else own_scales.T)
-
-    make = pack_transposed if x.transposed else pack
-    return [each.form((pack, x.transposed), make) for each in x.inputs]

@@ -5,6 +5,7 @@ Also dropout, which acts on P.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Literal
 
 import numpy as np
@@ -37,7 +38,12 @@ class Score:
 
     def mask(self, tiles: Tiles, s: Tile, at: Batch) -> Tile:
         """The mask alone."""
-        return tiles.ops.mask(s, [self.window(tiles.sequence(rect)) for rect in at], at)
+        return tiles.ops.mask(s, [self._window_of(tiles.sequence(rect)) for rect in at], at)
+
+    @cached_property
+    def _window_of(self) -> Callable[[Sequence], Window]:
+        """`window`, remembered: every step asks for it."""
+        return lru_cache(maxsize=64)(self.window)
 
     def remaining_scale(self, scale_log2: np.ndarray) -> np.ndarray:
         """What the softmax must still multiply the scores by. A transform has scaled them already."""

@@ -77,7 +77,7 @@ class SoftmaxState:
         softmax = self._softmax
         ops = self._tiles.ops
         offsets = ops.update_max(s, self._scale_log2, self.max)
-        exponents = ops.exponents(s, self._scale_log2, offsets, unfused_mask(softmax.unfused_keys, at))
+        exponents = ops.exponents(s, self._scale_log2, offsets, _unfused_mask(softmax.unfused_keys, s.shape[1]))
         self._tiles.show(at, exponent=exponents.mT, alpha_exponent=self.max.alpha)
         p = ops.exp2(exponents)
         self.max.alpha = ops.exp2(self.max.alpha)
@@ -96,14 +96,9 @@ class SoftmaxState:
         return add_tree(self._softmax.row_sum.total, self.sums.swapaxes(0, 1), self._tiles.ops.ftz)
 
 
-def unfused_mask(unfused_keys: tuple[int, ...], at: Batch) -> np.ndarray:
-    """For each key of a tile, whether it is one of `unfused_keys`."""
-    return _positions_mask(unfused_keys, at[0].k_end - at[0].k_start)
-
-
 @cache
-def _positions_mask(positions: tuple[int, ...], length: int) -> np.ndarray:
-    return np.isin(np.arange(length), positions)
+def _unfused_mask(unfused_keys: tuple[int, ...], block_n: int) -> np.ndarray:
+    return np.isin(np.arange(block_n), unfused_keys)
 
 
 @dataclass(frozen=True)
@@ -185,7 +180,8 @@ class RecomputedSoftmax:
         s = score(tiles, s, at, scale_log2)
         tiles.show(at, s=s.mT)
         offsets = ops.statistics(lse, self.lse_log2)
-        exponents = ops.exponents(s, score.remaining_scale(scale_log2), offsets, unfused_mask(self.unfused_keys, at))
+        unfused = _unfused_mask(self.unfused_keys, s.shape[1])
+        exponents = ops.exponents(s, score.remaining_scale(scale_log2), offsets, unfused)
         if self.masks_exponents:
             exponents = score.mask(tiles, exponents, at)
         tiles.show(at, exponent=exponents.mT)
