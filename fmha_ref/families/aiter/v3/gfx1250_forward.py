@@ -1,7 +1,7 @@
 """AITER's gfx1250 forwards at head dim 128, bf16 and MXFP8, as pipeline records."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -138,17 +138,22 @@ def _kernel_of_wave(kernel: Forward, wave: int) -> Forward:
     """An odd wave holds key j XOR 32 where an even one holds key j. So its row sum, cast and P V go in that order."""
     if wave % 2 == 0:
         return kernel
-    row_sum = kernel.softmax.row_sum
-    lanes = tuple(renumbered(lane, lambda key: key ^ 32) for lane in row_sum.lanes)
-    period = kernel.gemm_pv.order or (0,)
-    order = tuple((first + key) ^ 32 for first in range(0, 64, len(period)) for key in period)
+    row_sum, gemm_pv = _swapped_sums(kernel.softmax.row_sum, kernel.gemm_pv)
     cast_p = kernel.cast_p
     return replace(
         kernel,
-        softmax=replace(kernel.softmax, row_sum=replace(row_sum, lanes=lanes)),
+        softmax=replace(kernel.softmax, row_sum=row_sum),
         cast_p=CastNarrowP(partial(_cast_swapped, cast_p)) if isinstance(cast_p, CastNarrowP) else cast_p,
-        gemm_pv=_SwappedBlocks(kernel.gemm_pv.core, kernel.gemm_pv.format, order),
+        gemm_pv=gemm_pv,
     )
+
+
+@cache  # so that the odd waves share their packed V
+def _swapped_sums(row_sum: RowSum, gemm_pv: Gemm) -> tuple[RowSum, Gemm]:
+    lanes = tuple(renumbered(lane, lambda key: key ^ 32) for lane in row_sum.lanes)
+    period = gemm_pv.order or (0,)
+    order = tuple((first + key) ^ 32 for first in range(0, 64, len(period)) for key in period)
+    return replace(row_sum, lanes=lanes), _SwappedBlocks(gemm_pv.core, gemm_pv.format, order)
 
 
 def _cast_swapped(usual: CastNarrowP, p: np.ndarray, rows: int) -> tuple[np.ndarray, None, CastCounts]:
