@@ -12,8 +12,7 @@ from fmha_ref.backends.interface import Settings
 from fmha_ref.backends.model import walk
 from fmha_ref.families.registry import resolve
 from fmha_ref.files.atomic_write import check_output
-from fmha_ref.files.hints import Hints
-from fmha_ref.files.ignoring import GAPS
+from fmha_ref.files.hints import GAPS, Hints
 from fmha_ref.files.load import load_case
 from fmha_ref.problem.arrays import Array, to_numpy
 from fmha_ref.problem.case import Case

@@ -8,10 +8,10 @@ from typing import TypeVar
 from fmha_ref.cli.flags import InputFlags, ProblemFlags, ShapeFlags, flag_name, given_flags
 from fmha_ref.families.pasted.reader import looks_like_command, parse_command, refuse_other_command
 from fmha_ref.families.profile import use_profile
-from fmha_ref.files.hints import Hints
-from fmha_ref.files.ignoring import GAPS
+from fmha_ref.files.dump_names import TENSORS
+from fmha_ref.files.entries import shortlist
+from fmha_ref.files.hints import GAPS, Hints
 from fmha_ref.files.load import load_case, load_dumps
-from fmha_ref.files.names import TENSORS, shortlist
 from fmha_ref.problem.case import Case, Reading
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import make_problem

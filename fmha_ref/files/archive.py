@@ -18,10 +18,13 @@ _CHUNK = 2**24
 
 @contextmanager
 def open_archive(path: Path) -> Iterator[zipfile.ZipFile]:
+    """Open a zip file that unpacks to a plausible size. Damage that the block meets becomes BadInput."""
     try:
         with zipfile.ZipFile(path) as archive:
-            members, size = archive.infolist(), path.stat().st_size
-            if (claimed := sum(member.file_size for member in members)) > MAX_RATIO * size + ALLOWANCE:
+            members = archive.infolist()
+            size = path.stat().st_size
+            claimed = sum(member.file_size for member in members)
+            if claimed > MAX_RATIO * size + ALLOWANCE:
                 raise BadInput(
                     f"its {size} bytes claim to unpack to {claimed}; the limit is {MAX_RATIO}-fold. "
                     "If it is a real dump, save it without compression"
@@ -43,7 +46,8 @@ def read_member(archive: zipfile.ZipFile, name: str) -> np.ndarray:
         raise BadInput(f"it is damaged: its member {name[:80]!r} is missing") from None
     if member.CRC == 0:  # torch.serialization.set_crc32_options(False)
         member.CRC = None  # type: ignore[assignment]
-    data, filled = np.empty(member.file_size, np.uint8), 0
+    data = np.empty(member.file_size, np.uint8)
+    filled = 0
     with archive.open(member) as stream:
         while chunk := stream.read(_CHUNK):
             data[filled : filled + len(chunk)] = np.frombuffer(chunk, np.uint8)

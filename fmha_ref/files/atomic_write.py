@@ -1,16 +1,22 @@
-"""Writing that loses nothing: a file is replaced only on request, and the old one stays whole until the new one is."""
+"""Writing that loses nothing: a file is replaced only on request, and the old one stays whole until the new one is.
+
+An output is first written into a *draft*, a hidden `.part` folder that its writer locks. The lock ends with the
+process, so a draft that nobody has locked was left by a kill, and the next writer removes it.
+"""
 
 import os
+import re
 import shutil
+import sys
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
-from fmha_ref.files.drafts import draft_in, is_draft, remove_abandoned
 from fmha_ref.problem.errors import BadInput
 
 _REPORT_SUFFIXES = (".html", ".htm")  # such a file in a dump's folder is no part of the dump
+_DRAFT = re.compile(r"\..{0,40}\.[0-9a-f]{12}\.part", re.DOTALL)
 
 
 def check_output(path: str | Path, overwrite: bool, keep: Iterable[str | Path | None] = ()) -> None:
@@ -20,7 +26,7 @@ def check_output(path: str | Path, overwrite: bool, keep: Iterable[str | Path | 
     replaced even with `overwrite`. An empty file, such as `mktemp` makes, may always be replaced.
     """
     path = Path(path)
-    with _naming(path):
+    with _writing(path):
         if path.is_dir():
             raise BadInput(f"cannot write {path}: it is a folder")
         if path.exists() and not path.is_file():  # /dev/null or a pipe
@@ -60,13 +66,13 @@ def atomic_write(path: str | Path, overwrite: bool = True) -> Iterator[BinaryIO]
     """A binary file that takes the name `path` only when the block ends without an error. Makes missing folders."""
     path = Path(path)
     check_output(path, overwrite)
-    with _naming(path):
+    with _writing(path):
         if path.exists() and not path.is_file():  # a rename would replace /dev/null or a pipe, not write to it
             with path.open("wb") as stream:
                 yield stream
             return
         target = _resolved(path)  # a symbolic link keeps pointing at its target
-        with draft_in(target.parent, target.name) as draft:
+        with _draft_in(target.parent, target.name) as draft:
             with draft.open("xb") as stream:
                 yield stream
                 stream.flush()
@@ -76,6 +82,7 @@ def atomic_write(path: str | Path, overwrite: bool = True) -> Iterator[BinaryIO]
 
 
 def write_text(path: str | Path, text: str, overwrite: bool = True) -> None:
+    """Write UTF-8, atomically."""
     with atomic_write(path, overwrite) as stream:
         stream.write(text.encode(errors="backslashreplace"))
 
@@ -89,10 +96,11 @@ def atomic_folder(path: str | Path, replacing: Collection[str] = ()) -> Iterator
     """
     path = Path(path)
     target = _resolved(path)
-    with _naming(path):
-        _check_folder(path, replacing)
-        remove_abandoned(target.parent)
-        with draft_in(target if target.exists() else target.parent, target.name) as draft:
+    with _writing(path):
+        if path.exists() and (not path.is_dir() or any(entry.name not in replacing for entry in entries_of(path))):
+            raise BadInput(f"{path} exists already, and was left as it is; name a new or empty folder")
+        _remove_abandoned_drafts(target.parent)
+        with _draft_in(target if target.exists() else target.parent, target.name) as draft:
             draft.mkdir()
             yield draft
             if target.exists():
@@ -103,14 +111,57 @@ def atomic_folder(path: str | Path, replacing: Collection[str] = ()) -> Iterator
 
 def entries_of(folder: Path) -> list[Path]:
     """What a folder holds, without the drafts of writers."""
-    return sorted(entry for entry in folder.iterdir() if not is_draft(entry))
+    return sorted(entry for entry in folder.iterdir() if not _DRAFT.fullmatch(entry.name))
 
 
-def _check_folder(path: Path, replacing: Collection[str]) -> None:
-    if not path.exists():
-        return
-    if not path.is_dir() or any(entry.name not in replacing for entry in entries_of(path)):
-        raise BadInput(f"{path} exists already, and was left as it is; name a new or empty folder")
+def lock_file(stream: BinaryIO, wait: bool = False) -> Literal["locked", "busy", "unsupported"]:
+    """Lock an open file until it is closed. Windows and some cluster file systems have no such locks."""
+    if sys.platform == "win32":
+        return "unsupported"
+    import fcntl
+
+    try:
+        fcntl.flock(stream, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return "busy" if isinstance(error, BlockingIOError) else "unsupported"
+    return "locked"
+
+
+@contextmanager
+def _draft_in(folder: Path, name: str) -> Iterator[Path]:
+    """A free path inside `folder`, for the file or folder that will be called `name`. What stays there is removed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    _remove_abandoned_drafts(folder)
+    while True:  # another writer may remove a draft in the moment before it is locked
+        draft = folder / f".{name[:40]}.{os.urandom(6).hex()}.part"
+        draft.mkdir()
+        with suppress(FileNotFoundError):
+            lock = (draft / "lock").open("ab")
+            lock_file(lock, wait=True)
+            if (draft / "lock").exists():
+                break
+            lock.close()
+    try:
+        yield draft / "new"
+    finally:
+        lock.close()
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    if any(_DRAFT.fullmatch(parent.name) for parent in folder.parents):
+        return  # the folder is part of a live draft, and listing it for each of its files would be slow
+    drafts = []
+    with suppress(OSError):
+        drafts = [entry for entry in folder.iterdir() if _DRAFT.fullmatch(entry.name) and not entry.is_symlink()]
+    for draft in drafts:
+        with suppress(OSError):  # it is another user's, or its writer has just finished
+            if draft.is_file():  # only a folder can hold a lock
+                draft.unlink()
+                continue
+            with (draft / "lock").open("ab") as lock:
+                if lock_file(lock) == "locked":
+                    shutil.rmtree(draft)
 
 
 def _move_in(draft: Path, target: Path, replacing: Collection[str]) -> None:
@@ -142,7 +193,7 @@ def _resolved(path: Path) -> Path:
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -6,13 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from fmha_ref.files.atomic_write import atomic_write
-from fmha_ref.files.contents import Dump, Header
 from fmha_ref.files.dump import case_of_dump
-from fmha_ref.files.hints import Hints
-from fmha_ref.files.log import Log
-from fmha_ref.files.plain_files import reading
+from fmha_ref.files.dump_log import Log
+from fmha_ref.files.entries import Dump, Header, describe
+from fmha_ref.files.hints import NO_HINTS
+from fmha_ref.files.plain_files import check_format, reading
 from fmha_ref.files.safetensors_file import read_metadata, read_safetensors, write_safetensors
-from fmha_ref.files.stored import describe
 from fmha_ref.problem.case import Case, Digits
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.masks import resolve_mask
@@ -23,31 +22,34 @@ from fmha_ref.problem.tensors import LENGTHS, Tensors, length_tensors
 
 FORMAT = "fmha-ref-case/1"
 
-_OF_THE_HEADER = ("format", "memory", "selection", "evidence", "digits")
-KEYS = {"kernel", "pass", "mask", "window", *(option.name for option in OPTIONS), *_OF_THE_HEADER}
+_HEADER_KEYS = ("format", "memory", "selection", "evidence", "digits")
+KEYS = {"kernel", "pass", "mask", "window", *(option.name for option in OPTIONS), *_HEADER_KEYS}
 
 
 def write_case(path: str | Path, case: Case, overwrite: bool = True) -> None:
-    """Write atomically. Equal cases give equal bytes."""
+    """Write a case file, atomically. Equal cases give equal bytes."""
     with atomic_write(path, overwrite) as stream:
         write_safetensors(stream, case_tensors(case), case_metadata(case))
 
 
 def read_case(path: str | Path) -> Case:
-    """A case file and nothing else; `load.load_case` takes dumps too."""
+    """Read a case file, and refuse any other. `load.load_case` takes dumps too."""
     with reading(Path(path)):
         tensors, metadata = read_safetensors(Path(path))
         if not is_case(metadata):
             raise BadInput(f"it is no case file: its metadata lacks format={FORMAT}")
-        return case_of_dump(dump_from(tensors, metadata), Hints(), Log())
+        return case_of_dump(dump_from(tensors, metadata), Log(NO_HINTS))
 
 
 def case_tensors(case: Case) -> Tensors:
+    """The tensors that a file of this case holds."""
     return {name: x for name, x in case.tensors.items() if name not in LENGTHS} | length_tensors(case.problem)
 
 
 def case_metadata(case: Case) -> dict[str, str]:
+    """The metadata that a file of this case holds. Whatever has its default is left out."""
     problem = case.problem
+    placement = replace(case.placement, tensors=dict(sorted(case.placement.tensors.items())))
     stated = {
         "format": FORMAT,
         "kernel": case.kernel,
@@ -56,7 +58,7 @@ def case_metadata(case: Case) -> dict[str, str]:
         "mask": problem.mask,
         "window": problem.masking != resolve_mask(problem.mask) and "{},{}".format(*problem.window),
         **{option.name: str(getattr(problem, option.field)).lower() for option in problem.options_in_use},
-        "memory": case.placement != Placement() and _sorted(case.placement).to_json(),
+        "memory": case.placement != Placement() and placement.to_json(),
         "selection": not case.selection.whole and case.selection.to_json(),
         "evidence": case.evidence,
         "digits": ",".join(f"{name}={_digits_text(kept)}" for name, kept in sorted(case.digits.items())),
@@ -65,25 +67,19 @@ def case_metadata(case: Case) -> dict[str, str]:
     return provenance | {key: str(value) for key, value in stated.items() if value}
 
 
-def _sorted(placement: Placement) -> Placement:
-    return replace(placement, tensors=dict(sorted(placement.tensors.items())))
-
-
 def is_case(metadata: Mapping[str, str]) -> bool:
+    """Whether this metadata is a case file's, of any version."""
     return metadata.get("format", "").startswith(FORMAT.partition("/")[0])
 
 
 def is_case_file(path: Path) -> bool:
-    """By its contents, whatever its name."""
+    """Whether a file is a case file, whatever its name."""
     return path.is_file() and is_case(read_metadata(path))
 
 
 def dump_from(tensors: Tensors, metadata: Mapping[str, str]) -> Dump:
     """A case file's contents, for the reader of all dumps. The inverse of `case_tensors` and `case_metadata`."""
-    if metadata.get("format") != FORMAT:
-        raise BadInput(
-            f"its format is {describe(metadata.get('format'))}, and this version reads {FORMAT}: upgrade fmha-ref"
-        )
+    check_format(metadata.get("format"), FORMAT)
     header = Header(
         tensors=frozenset(tensors),
         placement=Placement.parse(metadata.get("memory", "{}")),
@@ -92,7 +88,8 @@ def dump_from(tensors: Tensors, metadata: Mapping[str, str]) -> Dump:
         provenance={key: text for key, text in metadata.items() if key not in KEYS},
         digits=_parse_digits(metadata.get("digits", "")),
     )
-    return Dump({key: text for key, text in metadata.items() if key not in _OF_THE_HEADER} | tensors, header)
+    options = {key: text for key, text in metadata.items() if key not in _HEADER_KEYS}
+    return Dump({**options, **tensors}, header)
 
 
 def _digits_text(digits: Digits) -> str:

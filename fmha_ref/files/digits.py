@@ -16,7 +16,7 @@ def digits_of(words: Collection[str]) -> Digits:
 
     `%g` and `%e` keep a number of significant digits, and `%f` a number of decimals.
     """
-    finite = [word for word in words if "n" not in word]
+    finite = [word for word in words if "n" not in word]  # neither inf nor nan
     mantissas = [word.partition("e")[0].lstrip("+-") for word in finite]
     significant = max((len(mantissa.replace(".", "").lstrip("0")) for mantissa in mantissas), default=0)
     fractions = [mantissa.partition(".")[2] for mantissa in mantissas]

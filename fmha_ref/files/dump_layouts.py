@@ -4,21 +4,21 @@ Only shapes decide, never values. Where they leave a choice, the other choices a
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from fmha_ref.files.hints import LAYOUTS, Hints
-from fmha_ref.files.log import Alternative, Log
-from fmha_ref.files.stored import FLOAT4
+from fmha_ref.files.dump_log import Log
+from fmha_ref.files.dump_names import PACKED, unpacked
+from fmha_ref.files.hints import LAYOUTS
+from fmha_ref.files.tensor_bytes import FLOAT4
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.head_sums import per_head_shape
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import DESCALES, MX_BLOCK, ROW_STATISTICS, SCALES, Tensors, ceil_div, logical_shapes
 
 WITH_LAYOUT = ("q", "k", "v", "o", "do", "dq", "dk", "dv", "dq_acc", "dq_alt", "dq_acc_alt", *SCALES)
-_PACKED = {"qkv": ("q", "k", "v"), "kv": ("k", "v"), "dqkv": ("dq", "dk", "dv"), "dkv": ("dk", "dv")}
 _KEYS_LAST = ("bhds", "bdhs")  # how CK and torchao hold a block-scaled V and its scales
 # Tensors to which a runner gives one layout, which need not be q's.
 _LIE_ALIKE = (("dq_acc", "dq_acc_alt"), ("o", "do"), ("dq", "dk", "dv", "dq_alt"))
@@ -27,6 +27,7 @@ _MOST_HEADS = 128  # of any model: an LSE that suggests more does not settle the
 
 
 def apply_shapes(tensors: Tensors, shapes: Mapping[str, tuple[int, ...]]) -> Tensors:
+    """Give tensors the shapes that --shape states."""
     shaped = dict(tensors)
     for name, shape in shapes.items():
         if name not in tensors:
@@ -43,18 +44,17 @@ def apply_shapes(tensors: Tensors, shapes: Mapping[str, tuple[int, ...]]) -> Ten
 class Axes:
     """Arranges the tensors of one dump: `unpack`, then `arrange_inputs`, then `arrange_rest`."""
 
-    def __init__(self, hints: Hints, orders: Mapping[str, str], log: Log) -> None:
-        self.hints = hints
+    def __init__(self, orders: Mapping[str, str], log: Log) -> None:
         self.orders = dict(orders)  # of the tensors whose layout is stated one by one
         self.log = log
         self.layout = "bshd"  # of the others
         self._other_packings: list[tuple[str, int]] = []  # a packed tensor, and an axis counted from its last
 
     def unpack(self, tensors: Tensors) -> Tensors:
-        """Packed QKV and KV become views. flash-attention packs along the axis before the heads."""
+        """Split packed QKV and KV into views. flash-attention packs along the axis before the heads."""
         _check_orders(self.orders, tensors)
         tensors = dict(tensors)
-        for name, parts in _PACKED.items():
+        for name, parts in PACKED.items():
             if name not in tensors:
                 continue
             packed = tensors.pop(name)
@@ -67,7 +67,7 @@ class Axes:
         return tensors
 
     def _packed_axis(self, name: str, packed: np.ndarray) -> int:
-        parts = _PACKED[name]
+        parts = PACKED[name]
         count = str(len(parts))
         axes = [axis for axis, extent in enumerate(packed.shape[:-1]) if extent == len(parts)]
         order = self.orders.get(name) or self.orders.get(name.removeprefix("d"))
@@ -87,22 +87,22 @@ class Axes:
         return axes[0]
 
     def arrange_inputs(self, tensors: Tensors, stored_layout: str | None) -> Tensors:
-        """q, k and v in logical order. Where nothing fits, the problem's own checks will say why."""
+        """View q, k and v in logical order. One that does not fit stays as it is, for the problem to refuse."""
         tensors = _shape_inputs(tensors, self.log.notes)
         varlen = "cu_seqlens_q" in tensors
-        self.layout = self.hints.layout or stored_layout or self._infer_layout(tensors)
+        self.layout = self.log.hints.layout or stored_layout or self._infer_layout(tensors)
         inputs = self._inputs_as(tensors, self.layout)
         if varlen and tensors["q"].ndim == 4 and "q" not in inputs:
             raise NotModelled("cu_seqlens beside a batched q (a padded batch) is not modelled")
         if not varlen and tensors["q"].ndim < 4:
             self.log.notes.append("q has no batch axis and the dump has no cu_seqlens: it is taken as one sequence")
         if "k" in inputs:
-            for order in list(self._readings_of_v(tensors, inputs["k"], self.layout))[1:]:
+            for order in list(self._views_of_v(tensors, inputs["k"], self.layout))[1:]:
                 self._offer({"v": order})
         for name, from_end in self._other_packings:
             rest = self.layout.replace("b", "") if tensors["q"].ndim == 3 else self.layout
             at = len(rest) + 1 - from_end
-            self._offer({name: f"{rest[:at]}{len(_PACKED[name])}{rest[at:]}"})
+            self._offer({name: f"{rest[:at]}{len(PACKED[name])}{rest[at:]}"})
         return {name: inputs.get(name, tensors[name]) for name in "qkv"}
 
     def _inputs_as(self, tensors: Tensors, layout: str) -> Tensors:
@@ -110,10 +110,10 @@ class Axes:
         varlen = "cu_seqlens_q" in tensors
         views = {name: _logical(tensors[name], self.orders.get(name, layout), varlen) for name in "qkv"}
         if views["k"] is not None:
-            views["v"] = next(iter(self._readings_of_v(tensors, views["k"], layout).values()), views["v"])
+            views["v"] = next(iter(self._views_of_v(tensors, views["k"], layout).values()), views["v"])
         return {name: view for name, view in views.items() if view is not None}
 
-    def _readings_of_v(self, tensors: Tensors, k: np.ndarray, layout: str) -> dict[str, np.ndarray]:
+    def _views_of_v(self, tensors: Tensors, k: np.ndarray, layout: str) -> dict[str, np.ndarray]:
         """Each view of v that has k's keys and heads, by its layout; the likeliest first."""
         v = tensors["v"]
         orders = [self.orders.get("v", layout)]
@@ -123,19 +123,21 @@ class Axes:
         readings: dict[str, np.ndarray] = {}
         for order in orders:
             view = _logical(v, order, varlen=k.ndim == 3)
-            if view is not None and v.dtype == FLOAT4:
+            if view is None:
+                continue
+            if v.dtype == FLOAT4:
                 view = _packed_along_keys(view, k.shape[-3], keys_last=order.endswith("s"))
-            fits = view is not None and view.shape[:-1] == k.shape[:-1]
-            if view is not None and fits and not any(_same_view(view, other) for other in readings.values()):
+            if view.shape[:-1] == k.shape[:-1] and not any(_same_view(view, other) for other in readings.values()):
                 readings[order] = view
         return readings
 
     def _infer_layout(self, tensors: Tensors) -> str:
+        """Of the layouts in which q, k and v agree, prefer one that fits LSE, and then the longest sequences."""
         readings: dict[str, Tensors] = {}
         for layout in LAYOUTS:
             inputs = self._inputs_as(tensors, layout)
             repeats = any(all(_same_view(x, other[name]) for name, x in inputs.items()) for other in readings.values())
-            if _make_a_problem(inputs, tensors) and not repeats:
+            if _inputs_agree(inputs, tensors) and not repeats:
                 readings[layout] = inputs
         fitting = {layout: x for layout, x in readings.items() if _fits_statistics(x["q"], tensors)} or readings
         lengths = {layout: x["q"].shape[-3] + x["k"].shape[-3] for layout, x in fitting.items()}
@@ -151,14 +153,13 @@ class Axes:
             if layout != best:
                 rows, heads = inputs["q"].shape[-3:-1]
                 stored = tensors["q"]
-                claim = f"q {list(stored.shape)} is {_spelt(layout, stored.ndim)}, with {heads} heads of {rows} rows"
-                self.log.alternatives.append(
-                    Alternative(claim, f"--layout {layout}", replace(self.hints, layout=layout))
-                )
+                axes = _axes_in_words(layout, stored.ndim)
+                claim = f"q {list(stored.shape)} is {axes}, with {heads} heads of {rows} rows"
+                self.log.offer(claim, f"--layout {layout}", replace(self.log.hints, layout=layout))
         return best
 
     def arrange_rest(self, tensors: Tensors, problem: Problem) -> Tensors:
-        """Tensors whose logical shape the problem gives. One that cannot take it stays as it is, for Case to refuse."""
+        """View the other tensors in the problem's shapes. A misfit stays as it is, for Case to refuse."""
         shapes = logical_shapes(problem)
         arranged = {}
         for name, x in tensors.items():
@@ -189,10 +190,9 @@ class Axes:
             self._offer(dict.fromkeys(groups[-1], other) | dict.fromkeys(statistics, "bsh"))
 
     def _offer(self, orders: Mapping[str, str]) -> None:
-        claim = " and ".join(f"{name} is stored as {_spelt(order)}" for name, order in orders.items())
+        claim = " and ".join(f"{name} is stored as {_axes_in_words(order)}" for name, order in orders.items())
         flags = "--layout " + ",".join(f"{name}={order}" for name, order in orders.items())
-        hints = replace(self.hints, layouts={**self.hints.layouts, **orders})
-        self.log.alternatives.append(Alternative(claim, flags, hints))
+        self.log.offer(claim, flags, replace(self.log.hints, layouts={**self.log.hints.layouts, **orders}))
 
     def _arrange(self, name: str, x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         varlen = len(shape) == 3
@@ -212,8 +212,8 @@ class Axes:
         if x.ndim == 5 and len(x) == 1:  # dq_acc's one split
             x = x[0]
         # CK's runners lay out o by a flag of its own.
-        others = () if name in self.orders else (*LAYOUTS, *_KEYS_LAST) if name == "v_scale" else LAYOUTS
-        for candidate in (layout, *others):
+        others = (*LAYOUTS, *_KEYS_LAST) if name == "v_scale" else LAYOUTS
+        for candidate in [layout] if name in self.orders else [layout, *others]:
             view = _logical(x, candidate, varlen)
             if view is not None and view.shape == shape:
                 if candidate != layout:
@@ -246,18 +246,20 @@ class Axes:
         return x
 
 
-def _check_orders(orders: Mapping[str, str], tensors: Iterable[str]) -> None:
-    present = {part for name in tensors for part in (name, *_PACKED.get(name, ()))}
+def _check_orders(orders: Mapping[str, str], tensors: Tensors) -> None:
+    present = {*tensors, *unpacked(tensors)}
     for name, order in orders.items():
-        if name not in present or name not in (*WITH_LAYOUT, *ROW_STATISTICS, *_PACKED):
+        if name not in present or name not in (*WITH_LAYOUT, *ROW_STATISTICS, *PACKED):
             raise BadInput(f"--layout names {name}, which is none of the dump's tensors with rows and heads")
-        usual = "bhs" if name in ROW_STATISTICS else f"bs{len(_PACKED[name])}hd" if name in _PACKED else "bshd"
+        usual = "bhs" if name in ROW_STATISTICS else "bshd"
+        if name in PACKED:
+            usual = f"bs{len(PACKED[name])}hd"
         in_any_order = sorted(order) in (sorted(usual), sorted(usual[1:]))
         if not in_any_order or (name in ROW_STATISTICS and "b" in order[1:]):
             raise BadInput(f"--layout {name}={order}: give the letters of {usual}, in the order of {name}'s axes")
 
 
-def _spelt(order: str, axes: int | None = None) -> str:
+def _axes_in_words(order: str, axes: int | None = None) -> str:
     present = [axis for axis in order if axes in (None, 4) or axis != "b"]
     return f"[{', '.join(_AXIS_NAMES.get(axis, axis) for axis in present)}]"
 
@@ -279,7 +281,7 @@ def _shape_inputs(tensors: Tensors, notes: list[str]) -> Tensors:
 
 
 def _logical(x: np.ndarray, layout: str, varlen: bool) -> np.ndarray | None:
-    """A tensor with three axes has no batch axis, and one with two has no head axis either."""
+    """View `x` in logical order, if it can be. Three axes lack the batch, and two lack the heads as well."""
     if not 2 <= x.ndim <= 4:
         return None
     present = {2: "sd", 3: "shd", 4: "bshd"}[x.ndim]
@@ -304,7 +306,7 @@ def _packed_along_keys(v: np.ndarray, keys: int, keys_last: bool) -> np.ndarray:
     return np.ascontiguousarray(pairs.reshape(*batch, 2 * rows, heads, columns // 2)[..., :keys, :, :])
 
 
-def _make_a_problem(inputs: Tensors, tensors: Tensors) -> bool:
+def _inputs_agree(inputs: Tensors, tensors: Tensors) -> bool:
     if len(inputs) < 3:
         return False
     q, k, v = (inputs[name] for name in "qkv")
@@ -314,12 +316,8 @@ def _make_a_problem(inputs: Tensors, tensors: Tensors) -> bool:
 
 
 def _same_view(a: np.ndarray, b: np.ndarray) -> bool:
-    """Two views of one array that differ only in axes of one element."""
-
-    def steps(x: np.ndarray) -> list[tuple[int, int]]:
-        return [(extent, stride * (extent > 1)) for extent, stride in zip(x.shape, x.strides, strict=True)]
-
-    return steps(a) == steps(b)
+    """Whether two views of one array differ only in the strides of axes that have one element."""
+    return a.shape == b.shape and all(n <= 1 or x == y for n, x, y in zip(a.shape, a.strides, b.strides, strict=True))
 
 
 def _fits_statistics(q: np.ndarray, tensors: Tensors) -> bool:
@@ -329,11 +327,12 @@ def _fits_statistics(q: np.ndarray, tensors: Tensors) -> bool:
 
 
 def with_leading_axes(tensors: Tensors) -> Tensors:
-    """AITER's bias is [seqlen_q, seqlen_k] and its slopes may be [heads]: they broadcast."""
+    """Add the axes along which a tensor broadcasts: AITER's bias is [seqlen_q, seqlen_k], and its slopes [heads]."""
     tensors = dict(tensors)
     if "bias" in tensors and tensors["bias"].ndim == 1:
         raise BadInput(f"bias has {tensors['bias'].size} values and no shape: give it as in --shape bias=1x1x128x128")
-    heads, slopes = tensors["q"].shape[-2], tensors.get("alibi_slopes")
+    heads = tensors["q"].shape[-2]
+    slopes = tensors.get("alibi_slopes")
     if slopes is not None and slopes.ndim == 1 and heads and slopes.size % heads == 0:
         tensors["alibi_slopes"] = slopes.reshape(slopes.size // heads, heads)
     ranks = dict.fromkeys(("bias", "dbias"), 3 if "cu_seqlens_q" in tensors else 4) | dict.fromkeys(DESCALES, 1)

@@ -1,123 +1,165 @@
-"""Reads a file of any known format into named entries. A file's first bytes count for more than its suffix."""
+"""What files hold before any name in them has been given a meaning, and how a message shows it."""
 
-import json
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+import reprlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from fmha_ref.files import numpy_file
-from fmha_ref.files.archive import open_archive
-from fmha_ref.files.case_file import dump_from, is_case
-from fmha_ref.files.contents import Dump
-from fmha_ref.files.plain_files import MAX_META_BYTES, read_bin, read_numbers, read_text, reading
-from fmha_ref.files.raw_export import is_manifest, read_raw
-from fmha_ref.files.safe_pickle import Foreign
-from fmha_ref.files.safetensors_file import read_safetensors
-from fmha_ref.files.stored import Entries, describe
-from fmha_ref.files.torch_file import pickle_member, read_torch
-from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.case import Digits
+from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.printing import printable
+from fmha_ref.problem.selection import Selection
 
-MAX_ENTRIES = 10_000
-MAX_DEPTH = 12
+# By the user's names: arrays, RawBytes, TextValues, Skipped, and whatever plain values a pickle or JSON can hold.
+Entries = dict[str, object]
 
-CONTAINERS = (".safetensors", ".pt", ".pth", ".npz", ".json")  # may hold many entries
-BINARY, TEXT = (".bin", ".raw", ".dat"), (".txt", ".csv")
-SUFFIXES = (*CONTAINERS, ".npy", *BINARY, *TEXT)
+MAX_OPTION_ITEMS = 4  # a tensor with more elements is no option
+_MOST_LISTED = 24
+_CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
 
 
-def read_entries(path: Path) -> Dump | Entries:
-    """A lone value takes its file's name. What lies inside dicts and tuples is named by its path: `inputs.q`."""
-    with reading(path):
-        content = _read(path)
-        if isinstance(content, Dump):
-            return content
-        entries: Entries = {}
-        root = () if isinstance(content, dict | Foreign) else (path.stem,)
-        for count, (name, value) in enumerate(_walk(content, root, {})):
-            if count > MAX_ENTRIES:
-                raise BadInput(f"it has over {MAX_ENTRIES} entries; save the tensors of one attention call")
-            if name is None:
-                continue
-            while name in entries:  # a key with a dot in it, and a nested one
-                name += "'"
-            entries[name] = value
-        return entries
+@dataclass(frozen=True)
+class RawBytes:
+    """A file with neither shape nor type."""
+
+    data: np.ndarray  # uint8
 
 
-def _read(path: Path) -> Any:
-    suffix = path.suffix.lower()
-    with path.open("rb") as stream:
-        lead = stream.read(64)
-    if lead.startswith(b"version https://git-lfs"):
-        raise BadInput("it is a Git LFS pointer, not the data: run git lfs pull")
-    if lead.startswith(b"PK\3\4"):
-        with open_archive(path) as archive:
-            if member := pickle_member(archive):
-                return read_torch(archive, member)
-        return numpy_file.read_npz(path)
-    if lead.startswith(numpy_file.MAGIC):
-        return numpy_file.parse_npy(np.fromfile(path, np.uint8))
-    if suffix == ".safetensors" or lead[4:10] == b'\0\0\0\0{"':
-        tensors, metadata = read_safetensors(path)
-        if is_case(metadata):
-            return dump_from(tensors, metadata)
-        return {key: text for key, text in metadata.items() if key != "format" and text != "None"} | tensors
-    if is_manifest(path):
-        return read_raw(path)
-    if suffix in BINARY:
-        return read_bin(path)
-    if suffix in TEXT:
-        return read_numbers(path)
-    if suffix == ".json":
-        return _read_json(path)
-    if lead.startswith(b"\x80"):
-        raise BadInput(
-            "it is a bare pickle, or torch's format from before 1.6. Nothing was run. Use torch.save's defaults"
-        )
-    if suffix in SUFFIXES:
-        raise BadInput(f"it is damaged, or no {suffix} file")
-    raise BadInput(f"its format is unknown. These are read: {', '.join(SUFFIXES)}")
+@dataclass(frozen=True)
+class TextValues:
+    """Numbers read from text, which has no shape and may have lost digits."""
+
+    values: np.ndarray  # float64
+    digits: Digits
 
 
-def _read_json(path: Path) -> Any:
+@dataclass(frozen=True)
+class Skipped:
+    """Something that was not read: an object of a foreign class in a pickle, or a file of no known format."""
+
+    what: str
+    may_be_tensor: bool
+    file_size: int | None = None  # None if it is no file
+    settings: tuple[tuple[str, str], ...] = ()  # a text file's lines of the form `name: value`
+
+
+@dataclass(frozen=True)
+class Header:
+    """What a case file or a raw folder states beyond its tensors and options."""
+
+    tensors: frozenset[str]  # the entries that it holds itself, typed and in logical order
+    placement: Placement
+    selection: Selection
+    evidence: str | None
+    provenance: Mapping[str, str]  # these are entries too, since one may be an option under another name
+    digits: Mapping[str, Digits]
+    missing: tuple[str, ...] = ()  # tensors that a manifest lists, and whose files are gone
+    outputs_replaced: bool = False  # other files hold the outputs to check
+
+
+@dataclass(frozen=True)
+class Dump:
+    """Everything in the files of one attention call."""
+
+    entries: Entries
+    header: Header | None = None
+    named_files: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the entries of each file given by name
+    notes: tuple[str, ...] = ()
+
+
+def is_tensor(value: object) -> bool:
+    """Whether an entry is an array with axes, or the untyped contents of a file."""
+    return isinstance(value, RawBytes | TextValues) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def element_counts(value: object) -> list[float]:
+    """How many floating-point values the entry may hold. Untyped bytes may be 16-bit ones, or float32."""
+    if isinstance(value, TextValues):
+        return [len(value.values)]
+    if isinstance(value, list) and any(isinstance(item, float) for item in value):
+        return [len(value)]
+    if isinstance(value, RawBytes):
+        return [len(value.data) / 2, len(value.data) / 4]
+    if isinstance(value, Skipped) and value.file_size is not None and value.may_be_tensor:
+        return [value.file_size / 2, value.file_size / 4]
+    if not isinstance(value, np.ndarray) or value.dtype.kind in "bUS" or value.dtype == np.int64:
+        return []
+    return [value.size, value.size / 2, value.size / 4] if value.dtype == np.uint8 else [value.size]
+
+
+def plain_value(value: object) -> object:
+    """Python's own value for one that is stored as a small tensor, or as the text of safetensors' metadata."""
+    if isinstance(value, TextValues):
+        value = value.values
+    if isinstance(value, np.ndarray) and value.size <= MAX_OPTION_ITEMS:
+        value = value.item() if value.size == 1 else value.ravel().tolist()
+    if isinstance(value, bytes):
+        value = value.decode("latin1")  # options are ASCII words
+    if not isinstance(value, str):
+        return value
+    # Undo `str()` for numbers, flags, None and tuples of those.
+    words = value[:200].strip().lower().strip("()[]").rstrip(",").split(",")
     try:
-        return json.loads(read_text(path, MAX_META_BYTES * 16), object_pairs_hook=_without_repeats)
-    except BadInput:
-        raise
-    except (ValueError, RecursionError) as error:
-        raise BadInput(f"it is not JSON: {error}") from error
+        items = [_scalar(word.strip()) for word in words]
+    except ValueError:
+        return value
+    return items[0] if len(items) == 1 else items
 
 
-def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    found: dict[str, object] = {}
-    for key, value in pairs:
-        if key in found and found[key] != value:
-            raise BadInput(f"it gives {describe(key)} twice, with different values")
-        found[key] = value
-    return found
+def _scalar(word: str) -> float | None:
+    if word in _CONSTANTS:
+        return _CONSTANTS[word]
+    return int(word) if word.lstrip("+-").isdecimal() else float(word)
 
 
-def _walk(value: Any, path: tuple[str, ...], seen: dict[int, Any]) -> Iterator[tuple[str | None, Any]]:
-    """Containers yield a nameless item too, so that the caller's limit ends a walk through shared or empty ones."""
-    if len(path) > MAX_DEPTH:
-        raise BadInput(f"its entries are nested over {MAX_DEPTH} deep")
-    if isinstance(value, Foreign):
-        value = value.contents
-    if isinstance(value, list | tuple) and id(value) not in seen:
-        seen[id(value)] = _scalars(value)
-    if seen.get(id(value)) is not None:
-        yield ".".join(path), seen[id(value)]
-    elif isinstance(value, dict | list | tuple):
-        yield None, None
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _walk(item, (*path, key[:200] if isinstance(key, str) else str(key)), seen)
-    else:
-        yield ".".join(path), value
+def same_value(a: object, b: object) -> bool:
+    """Whether two entries are copies. Tensors must have the same bits."""
+    if isinstance(a, TextValues) and isinstance(b, TextValues):
+        return np.array_equal(a.values, b.values, equal_nan=True)
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and is_tensor(a):
+        return (a.shape, a.dtype) == (b.shape, b.dtype) and a.tobytes() == b.tobytes()
+    if isinstance(a, RawBytes) and isinstance(b, RawBytes):
+        return np.array_equal(a.data, b.data)
+    if isinstance(a, RawBytes) and isinstance(b, np.ndarray):
+        return len(a.data) == b.nbytes and a.data.tobytes() == b.tobytes()
+    a = plain_value(a)
+    b = plain_value(b)
+    return not is_tensor(a) and not is_tensor(b) and a == b
 
 
-def _scalars(items: list[Any] | tuple[Any, ...]) -> list[Any] | None:
-    """A window or a list of lengths is one entry. Its items may be tensors without axes."""
-    scalars = [item.item() if isinstance(item, np.ndarray) and item.ndim == 0 else item for item in items]
-    return scalars if all(isinstance(item, int | float | str | None) for item in scalars) else None
+def describe(value: object) -> str:
+    """A few words for anything that a file can hold, however large or deep."""
+    if isinstance(value, np.ndarray) and value.ndim == 0 and value.dtype.kind in "biufU":
+        return describe(value.item())
+    if isinstance(value, np.ndarray):
+        return f"{value.dtype} {list(value.shape)}"
+    if isinstance(value, RawBytes):
+        return f"{len(value.data)} bytes"
+    if isinstance(value, TextValues):
+        return f"{len(value.values)} numbers"
+    if isinstance(value, Skipped):
+        return value.what
+    short = reprlib.Repr()
+    short.maxlevel = 2
+    short.maxstring = 60
+    return short.repr(value)
+
+
+def escaped(name: str) -> str:
+    """A name from a file, made safe to print on one line of a terminal."""
+    return printable(name).replace("\n", r"\n").replace("\t", r"\t")
+
+
+def shortlist(names: Iterable[str]) -> str:
+    """The first of these names, for a message."""
+    names = list(names)
+    text = ", ".join(escaped(name[:200]) for name in names[:_MOST_LISTED])
+    if len(names) > _MOST_LISTED:
+        text += f" and {len(names) - _MOST_LISTED} more"
+    return text or "nothing"
+
+
+def listing(entries: Entries) -> str:
+    """The first of these entries, each with its shape or value, for a message."""
+    return shortlist(f"{name[:60]} ({describe(value)})" for name, value in entries.items())

@@ -3,19 +3,20 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, get_args
+from typing import get_args
 
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.masks import NO_MASK, Masking, resolve_mask
-from fmha_ref.problem.problem import Pass
+from fmha_ref.problem.problem import Pass, Unchecked
 
 LAYOUTS = ("bshd", "bhsd", "sbhd")
 DTYPES = ("bf16", "fp16", "fp8", "e4m3fn", "e4m3fnuz", "mxfp8", "mxfp4")
+GAPS = "gaps"  # for --ignore. It names no entry, but the rows between the sequences of group mode
 
 
 @dataclass(frozen=True, kw_only=True)
 class Hints:
-    """None, or nothing, leaves a choice to the file and to inference."""
+    """The flags that say how to read a dump. One that is None or empty leaves the choice to the reader."""
 
     pass_: Pass | None = None  # --pass
     layout: str | None = None  # --layout
@@ -25,7 +26,7 @@ class Hints:
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # --shape: as stored, in the layout's order
     names: Mapping[str, str] = field(default_factory=dict)  # --map: from our name to the file's
     ignore: tuple[str, ...] = ()  # --ignore: names or shell-style patterns, of entries to leave out
-    options: Mapping[str, Any] = field(default_factory=dict)  # Problem's, by its names; they override the file's
+    options: Mapping[str, Unchecked] = field(default_factory=dict)  # Problem's, by its names; they override the file's
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "options", {name: value for name, value in self.options.items() if value is not None})
@@ -54,18 +55,20 @@ class Hints:
     def parse(
         cls,
         *,
-        pass_: Any = None,
+        pass_: Unchecked = None,
         layout: str | Iterable[str] | None = None,
         dtype: str | None = None,
         causal: bool = False,
         shapes: Iterable[str] | None = None,
         names: Iterable[str] | None = None,
         ignore: Iterable[str] | None = None,
-        **options: Any,
+        **options: Unchecked,
     ) -> "Hints":
         """From the command line's words: `shapes=["q=1x2x3x4"]`, `names=["q=query", "k=a,v=b"]`, `window="64,0"`."""
-        if isinstance(window := options.get("window"), str):
-            if not (sides := re.fullmatch(r"\s*(-?[0-9]{1,10})\s*,\s*(-?[0-9]{1,10})\s*", window)):
+        window = options.get("window")
+        if isinstance(window, str):
+            sides = re.fullmatch(r"\s*(-?[0-9]{1,10})\s*,\s*(-?[0-9]{1,10})\s*", window)
+            if not sides:
                 raise BadInput(f"--window is {window!r}; give left,right, where -1 is unbounded")
             options["window"] = int(sides[1]), int(sides[2])
         return cls(
@@ -107,3 +110,6 @@ def _shape(name: str, text: str) -> tuple[int, ...]:
     if not all(re.fullmatch("[0-9]{1,10}", extent) for extent in extents):
         raise BadInput(f"the shape of {name} is {text!r}; write --shape {name}=1x2x3x4")
     return tuple(map(int, extents))
+
+
+NO_HINTS = Hints()

@@ -6,29 +6,30 @@
 import ast
 import re
 import warnings
-from pathlib import Path
-from typing import Any
+import zipfile
 
 import ml_dtypes
 import numpy as np
 
-from fmha_ref.files.archive import open_archive, read_member
-from fmha_ref.files.safe_pickle import Builder, Foreign, Unfinished, read_pickle
-from fmha_ref.files.stored import FLOAT4, TYPE_OF_TAG, Entries, Skipped, check_shape, describe, from_bytes
+from fmha_ref.files.archive import read_member
+from fmha_ref.files.entries import Entries, Skipped, describe
+from fmha_ref.files.safe_pickle import Builder, Foreign, Unfinished, Unpickled, read_pickle
+from fmha_ref.files.tensor_bytes import FLOAT4, TYPE_OF_TAG, check_shape, from_bytes
 from fmha_ref.problem.errors import BadInput
 
 MAGIC = b"\x93NUMPY"
 _MAX_HEADER = 10_000  # numpy's own limit
 
 
-def read_npz(path: Path) -> Entries:
-    with open_archive(path) as archive:
-        if strangers := [name for name in archive.namelist() if not name.endswith(".npy")]:
-            raise BadInput(f"it is a zip archive of {describe(strangers)}, not from torch.save or np.savez: unpack it")
-        return {name.removesuffix(".npy"): parse_npy(read_member(archive, name)) for name in archive.namelist()}
+def read_npz(archive: zipfile.ZipFile) -> Entries:
+    """The values that `np.savez` wrote, by name."""
+    others = [name for name in archive.namelist() if not name.endswith(".npy")]
+    if others:
+        raise BadInput(f"it is a zip archive of {describe(others)}, not from torch.save or np.savez: unpack it")
+    return {name.removesuffix(".npy"): parse_npy(read_member(archive, name)) for name in archive.namelist()}
 
 
-def parse_npy(data: np.ndarray) -> Any:
+def parse_npy(data: np.ndarray) -> object:
     """An array, or the Python value that an object array holds."""
     start = len(MAGIC) + 2
     lead = data[: start + 4].tobytes()
@@ -48,7 +49,7 @@ def parse_npy(data: np.ndarray) -> Any:
     return _array(body, _dtype(code), shape, fortran_order)
 
 
-def _dtype(code: Any) -> np.dtype | Skipped:
+def _dtype(code: object) -> np.dtype | Skipped:
     if code in ("<f1", "|f1"):
         return np.dtype(ml_dtypes.float8_e5m2)
     if not isinstance(code, str) or not re.fullmatch(r"[<>|=]?(b1|[iu][1248]|f[248]|V[12]|[US][1-9][0-9]{0,3})", code):
@@ -56,7 +57,7 @@ def _dtype(code: Any) -> np.dtype | Skipped:
     return np.dtype(code)
 
 
-def _array(data: np.ndarray, dtype: np.dtype | Skipped, shape: Any, fortran_order: bool) -> np.ndarray | Skipped:
+def _array(data: np.ndarray, dtype: np.dtype | Skipped, shape: list[int], fortran_order: bool) -> np.ndarray | Skipped:
     if isinstance(dtype, Skipped):
         return dtype
     check_shape(shape)
@@ -68,13 +69,13 @@ def _array(data: np.ndarray, dtype: np.dtype | Skipped, shape: Any, fortran_orde
     return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
 
 
-def _pickled_dtype(code: Any, *_: Any) -> Unfinished:
+def _pickled_dtype(code: Unpickled, *_: object) -> Unfinished:
     if isinstance(code, np.dtype | Foreign):  # a class of ml_dtypes
         return Unfinished(lambda _: code if isinstance(code, np.dtype) else _dtype(code.name))
     return Unfinished(lambda state: object if code == "O8" else _dtype(state[1] + code))
 
 
-def _pickled_array(state: Any) -> Any:
+def _pickled_array(state: Unpickled) -> object:
     _, shape, dtype, fortran_order, data = state
     if dtype is object:
         return data[0] if shape == () else data
@@ -87,15 +88,14 @@ def _array_from_buffer(data: bytes, dtype: np.dtype | Skipped, shape: object, or
     return _pickled_array((1, shape, dtype, order == "F", data))
 
 
-NUMPY_GLOBALS: dict[str, Any] = {
+NUMPY_GLOBALS: dict[str, object] = {
     "_codecs.encode": Builder(lambda text, _: str.encode(text, "latin1")),  # how protocol 2 writes bytes
     "numpy.dtype": Builder(_pickled_dtype),
     "__builtin__.bytes": Builder(lambda: b""),  # and an empty array's
     "numpy.ndarray": "ndarray",
-    "numpy.core.numeric._frombuffer": Builder(_array_from_buffer),  # protocol 5
-    "numpy._core.numeric._frombuffer": Builder(_array_from_buffer),
     **{f"ml_dtypes.{dtype.name}": dtype for dtype in TYPE_OF_TAG.values() if hasattr(ml_dtypes, dtype.name)},
 }
-for _module in ("numpy.core.multiarray", "numpy._core.multiarray"):
-    NUMPY_GLOBALS[f"{_module}._reconstruct"] = Builder(lambda *_: Unfinished(_pickled_array))
-    NUMPY_GLOBALS[f"{_module}.scalar"] = Builder(lambda dtype, data: _pickled_array((1, (), dtype, False, data)))
+for _core in ("numpy.core", "numpy._core"):  # numpy 1 and 2
+    NUMPY_GLOBALS[f"{_core}.numeric._frombuffer"] = Builder(_array_from_buffer)  # protocol 5
+    NUMPY_GLOBALS[f"{_core}.multiarray._reconstruct"] = Builder(lambda *_: Unfinished(_pickled_array))
+    NUMPY_GLOBALS[f"{_core}.multiarray.scalar"] = Builder(lambda dtype, data: _array_from_buffer(data, dtype, (), "C"))

@@ -11,10 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from fmha_ref.files.digits import digits_of
-from fmha_ref.files.stored import FLOAT4, TYPE_OF_TORCH, RawBytes, TextValues, describe, from_bytes, unpack_float4
+from fmha_ref.files.entries import RawBytes, TextValues, describe
+from fmha_ref.files.tensor_bytes import FLOAT4, TYPE_OF_TORCH, from_bytes, unpack_float4
 from fmha_ref.problem.errors import BadInput, FmhaError
 
-MAX_META_BYTES = 2**16
+_MAX_META_BYTES = 2**16
 
 _SETTING = re.compile(r"""["']?([\w.]+)["']?\s*[:=]([^#]*)""")
 _NUMBER = re.compile(r"[-+]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]+)?|inf(?:inity)?|nan)")
@@ -53,6 +54,12 @@ def check_format(found: object, expected: str) -> None:
         )
 
 
+def refuse_lfs_pointer(start: bytes) -> None:
+    """Refuse a file that starts with these bytes, if it only stands in for the real one."""
+    if start.startswith(b"version https://git-lfs"):
+        raise BadInput("it is a Git LFS pointer, not the data: run git lfs pull")
+
+
 def read_text(path: Path, limit: int | None = None) -> str:
     """Read UTF-8, with or without a byte order mark, and with any line ends. `limit` is in bytes."""
     if limit is not None and path.stat().st_size > limit:
@@ -67,25 +74,27 @@ def read_text(path: Path, limit: int | None = None) -> str:
 
 
 def read_settings(path: Path) -> tuple[tuple[str, str], ...]:
-    """The lines like `causal: true` or `causal = true` of a configuration, without its nesting. They never bind."""
+    """The lines like `causal: true` or `causal = true` of a configuration. They are reported, and never applied."""
     with reading(path), path.open("rb") as stream:
-        text = stream.read(MAX_META_BYTES).decode("utf-8-sig", "replace")
+        text = stream.read(_MAX_META_BYTES).decode("utf-8-sig", "replace")
     lines = (_SETTING.match(line.strip(" \t-")) for line in text.splitlines())
     return tuple((line[1], line[2].strip(" \t,'\"")) for line in lines if line)
 
 
 def read_bin(path: Path) -> np.ndarray | RawBytes:
-    """With a `.meta` beside it, a whole tensor. Upstream evaluates that file as Python; here it is parsed."""
-    data, meta = np.fromfile(path, np.uint8), path.with_suffix(".meta")
+    """Read bytes, or a tensor if a `.meta` lies beside them. AITER evaluates that as Python; here it is parsed."""
+    data = np.fromfile(path, np.uint8)
+    meta = path.with_suffix(".meta")
     if not meta.is_file():
         return RawBytes(data)
-    text = re.sub(r"#.*|\s", "", read_text(meta, MAX_META_BYTES))
+    text = re.sub(r"#.*|\s", "", read_text(meta, _MAX_META_BYTES))
     match = re.fullmatch(r"(?:torch\.Size\(\[|[\[(])((?:[0-9]{1,18},)*[0-9]{0,18})[\])]+(?:torch\.)?(\w+)", text)
     if not match or match[2] not in TYPE_OF_TORCH:
         raise BadInput(
             f"{meta.name} holds {describe(text)}; write two lines like torch.Size([1, 8, 2, 16]) and torch.bfloat16"
         )
-    shape, dtype = tuple(int(n) for n in match[1].split(",") if n), TYPE_OF_TORCH[match[2]]
+    shape = tuple(int(n) for n in match[1].split(",") if n)
+    dtype = TYPE_OF_TORCH[match[2]]
     if dtype == FLOAT4:  # torch counts pairs
         return unpack_float4(from_bytes(data, np.dtype(np.uint8), shape))
     return from_bytes(data, dtype, shape)
@@ -100,8 +109,9 @@ def read_numbers(path: Path) -> TextValues:
     text = re.sub(r"nan\(\w*\)", "nan", text).replace(",", " ").replace(";", " ")  # MSVC prints -nan(ind)
     words = text.split()
     distinct = set(words)  # 16-bit tensors have few
-    if strangers := {word for word in distinct if not _NUMBER.fullmatch(word)}:
+    not_numbers = {word for word in distinct if not _NUMBER.fullmatch(word)}
+    if not_numbers:
         lines = enumerate(text.split("\n"), 1)
-        line, word = next((number, word) for number, line in lines for word in line.split() if word in strangers)
+        line, word = next((number, word) for number, line in lines for word in line.split() if word in not_numbers)
         raise BadInput(f"line {line} has {describe(word)}, which is not a number. Give one decimal value a line")
     return TextValues(np.fromiter(map(float, words), np.float64, len(words)), digits_of(distinct))

@@ -10,9 +10,9 @@ import numpy as np
 
 from fmha_ref.files import case_file
 from fmha_ref.files.atomic_write import atomic_folder
-from fmha_ref.files.contents import Dump
-from fmha_ref.files.plain_files import read_text
-from fmha_ref.files.stored import TYPE_OF_TAG, describe, from_bytes, tag_of, to_bytes
+from fmha_ref.files.entries import Dump, describe
+from fmha_ref.files.plain_files import check_format, errors_about, read_text
+from fmha_ref.files.tensor_bytes import TYPE_OF_TAG, from_bytes, tag_of, to_bytes
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 
@@ -26,9 +26,9 @@ _TENSOR = re.compile(rf"({_NAME}) (\w+) ([0-9a-f]{{64}}) ([0-9])((?: [0-9]{{1,18
 def export_raw(folder: str | Path, case: Case) -> None:
     """Write NAME.bin for each tensor, row-major in its logical shape, into a new or empty folder. Atomic."""
     metadata = case_file.case_metadata(replace(case, provenance={})) | {"format": FORMAT}
+    lines = [f"{key} {' '.join(value.split())}" for key, value in metadata.items()]
     if case.provenance:
-        metadata["provenance"] = json.dumps(dict(case.provenance), sort_keys=True, default=str)
-    lines = [f"{key} {' '.join(value.split()) if key != 'provenance' else value}" for key, value in metadata.items()]
+        lines.append(f"provenance {json.dumps(dict(case.provenance), sort_keys=True, default=str)}")
     with atomic_folder(folder) as draft:
         for name, tensor in sorted(case_file.case_tensors(case).items()):
             if not re.fullmatch(_NAME, name):
@@ -41,6 +41,7 @@ def export_raw(folder: str | Path, case: Case) -> None:
 
 
 def is_manifest(path: Path) -> bool:
+    """Whether a file is a raw folder's manifest, of any version."""
     if path.suffix != ".txt" or not path.is_file():
         return False
     mark = FORMAT.partition("/")[0]
@@ -52,7 +53,7 @@ def is_manifest(path: Path) -> bool:
 
 
 def read_raw(manifest: Path) -> Dump:
-    """A harness may have replaced outputs. They are then its own, and no longer the manifest's evidence."""
+    """Read a raw folder. If a harness has replaced one of its files, the manifest's evidence no longer holds."""
     metadata, listed = _parse(read_text(manifest, _MAX_BYTES))
     tensors = {}
     changed = []
@@ -61,10 +62,8 @@ def read_raw(manifest: Path) -> Dump:
         if not path.is_file():
             continue
         data = np.fromfile(path, np.uint8)
-        try:
+        with errors_about(path.name):
             tensors[name] = from_bytes(data, dtype, shape)
-        except BadInput as error:
-            raise BadInput(f"{path.name}: {error}") from error
         if _digest(data) != digest:
             changed.append(f"{path.name} has changed")
     dump = case_file.dump_from(tensors, metadata)
@@ -76,9 +75,12 @@ def read_raw(manifest: Path) -> Dump:
 
 
 def _parse(text: str) -> tuple[dict[str, str], dict[str, tuple[np.dtype, str, tuple[int, ...]]]]:
-    metadata, listed = {}, {}
+    """A case file's metadata, and the type, digest and shape of each tensor."""
+    metadata = {}
+    listed = {}
     for number, line in enumerate(text.split("\n"), 1):
-        key, value = [*line.strip().split(None, 1), "", ""][:2]
+        key = next(iter(line.split()), "")
+        value = line.strip().removeprefix(key).lstrip()
         if key == "tensor":
             match = _TENSOR.fullmatch(" ".join(value.split()))
             if not match or match[2] not in TYPE_OF_TAG or len(match[5].split()) != int(match[4]):
@@ -88,8 +90,7 @@ def _parse(text: str) -> tuple[dict[str, str], dict[str, tuple[np.dtype, str, tu
             metadata[key] = value
         elif key and not key.startswith("#"):
             raise BadInput(f"line {number} starts with {describe(key)}, which is no key of a manifest")
-    if metadata.get("format") != FORMAT:
-        raise BadInput(f"its format is {describe(metadata.get('format'))}, and this version reads {FORMAT}")
+    check_format(metadata.get("format"), FORMAT)
     try:
         provenance = {key: str(value) for key, value in json.loads(metadata.pop("provenance", "{}")).items()}
     except (ValueError, AttributeError, RecursionError) as error:

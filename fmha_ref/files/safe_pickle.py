@@ -8,8 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from fmha_ref.files.stored import Skipped, describe
+from fmha_ref.files.entries import Skipped, describe
 from fmha_ref.problem.errors import BadInput
+
+# Whatever a pickle builds. Its type is not checked: a wrong one raises, which `read_pickle` reports as damage.
+Unpickled = Any
 
 MAX_OPCODES = 2**20  # a tensor or an array takes about 30
 _COPY_ALLOWANCE = 2**23  # bytes
@@ -26,15 +29,15 @@ _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": (
 class Builder:
     """Our own stand-in for a function or class that a pickle may call."""
 
-    build: Callable[..., Any]
+    build: Callable[..., Unpickled]
 
 
 @dataclass
 class Unfinished:
     """An object that a pickle first makes and then gives a state. `finish` turns that state into its value."""
 
-    finish: Callable[[Any], Any]
-    value: Any = None
+    finish: Callable[[Unpickled], Unpickled]
+    value: Unpickled = None
 
 
 @dataclass(eq=False)
@@ -46,9 +49,11 @@ class Foreign:
     attributes: dict[str, object] = field(default_factory=dict, repr=False)  # also the items of a dict's subclass
 
     def build(self, *arguments: object) -> "Foreign":
+        """Stand in for a call of it."""
         return Foreign(self.name, list(arguments))
 
     def set_state(self, state: object) -> None:
+        """Keep what `__setstate__` would get."""
         for part in state if isinstance(state, tuple) else (state,):  # a class with slots has two dicts
             if isinstance(part, dict):
                 self.attributes |= part
@@ -71,13 +76,11 @@ def _may_hold_tensor(item: object) -> bool:
     return isinstance(item, np.ndarray | dict)
 
 
-def finished(value: Any) -> Any:
-    return value.value if isinstance(value, Unfinished) else value
-
-
-def read_pickle(data: bytes, allowed: Mapping[str, Any], persistent: Callable[[Any], Any] | None = None) -> Any:
-    """`allowed` gives the value of each `module.name` that we know; `persistent` resolves torch's storages."""
-    machine = _Machine(allowed, persistent, most_copied=4 * len(data) + _COPY_ALLOWANCE)
+def read_pickle(
+    data: bytes, known: Mapping[str, object], storage: Callable[[Unpickled], object] | None = None
+) -> object:
+    """The pickled value. `known` gives our stand-in for each `module.name`, and `storage` loads torch's storages."""
+    machine = _PickleMachine(known, storage, most_copied=4 * len(data) + _COPY_ALLOWANCE)
     try:
         for count, (opcode, argument, _) in enumerate(pickletools.genops(data)):
             if count > MAX_OPCODES:
@@ -90,18 +93,21 @@ def read_pickle(data: bytes, allowed: Mapping[str, Any], persistent: Callable[[A
         raise BadInput(f"its pickle is truncated or damaged ({str(error)[:200]})") from error
 
 
-class _Machine:
-    """The part of the pickle machine that builds lists, tuples and dicts."""
+class _PickleMachine:
+    """The part of pickle's stack machine that builds lists, tuples and dicts."""
 
-    def __init__(self, allowed: Mapping[str, Any], persistent: Callable[[Any], Any] | None, most_copied: int) -> None:
+    def __init__(
+        self, known: Mapping[str, object], storage: Callable[[Unpickled], object] | None, most_copied: int
+    ) -> None:
+        self.known = known
+        self.storage = storage
         self.most_copied = most_copied
-        self.allowed, self.persistent = allowed, persistent
-        self.stack: list[Any] = []
+        self.stack: list[Unpickled] = []
         self.marks: list[int] = []
-        self.memo: dict[int, Any] = {}
+        self.memo: dict[int, Unpickled] = {}
         self.copied = 0
 
-    def spend(self, arguments: Any) -> None:
+    def count_copies(self, arguments: Unpickled) -> None:
         """Builders copy strings, and a pickle can hand them one large string again and again."""
         self.copied += sum(
             len(item) if isinstance(item, str | bytes | bytearray | tuple | dict) else 1
@@ -112,15 +118,16 @@ class _Machine:
                 f"its pickle builds over {self.most_copied} bytes of values: save tensors, not arrays or lists"
             )
 
-    def pop(self) -> Any:
-        return finished(self.stack.pop())
+    def pop(self) -> Unpickled:
+        value = self.stack.pop()
+        return value.value if isinstance(value, Unfinished) else value
 
-    def pop_many(self, count: int | None = None) -> list[Any]:
+    def pop_many(self, count: int | None = None) -> list[Unpickled]:
         """By default, all since the last mark."""
         count = len(self.stack) - self.marks.pop() if count is None else count
         return [self.pop() for _ in range(count)][::-1]
 
-    def step(self, name: str, argument: Any) -> None:
+    def step(self, name: str, argument: Unpickled) -> None:
         match name:
             case "PROTO" | "FRAME" | "STOP":
                 pass
@@ -137,21 +144,21 @@ class _Machine:
                 # Keys become text, since hashing a deeply nested tuple overflows the C stack.
                 keys = [key if isinstance(key, str) else describe(key) for key in items[::2]]
                 target = self.stack[-1]
-                dict.update(
-                    target.attributes if isinstance(target, Foreign) else target, zip(keys, items[1::2], strict=True)
-                )
+                pairs = zip(keys, items[1::2], strict=True)
+                dict.update(target.attributes if isinstance(target, Foreign) else target, pairs)
             case "BUILD":
-                state, target = self.pop(), self.stack[-1]
+                state = self.pop()
+                target = self.stack[-1]
                 if isinstance(target, Foreign):
-                    self.spend(state if isinstance(state, tuple) else (state,))
+                    self.count_copies(state if isinstance(state, tuple) else (state,))
                     target.set_state(state)
                 elif not isinstance(target, dict):  # a state dict's attributes are bookkeeping
-                    self.spend(state)
+                    self.count_copies(state)
                     target.value = target.finish(state)
             case _:
                 self.stack.append(self.value(name, argument))
 
-    def value(self, name: str, argument: Any) -> Any:
+    def value(self, name: str, argument: Unpickled) -> Unpickled:
         if name in _LITERALS or name in _CONSTANTS:
             return _CONSTANTS.get(name, argument)
         match name:
@@ -169,15 +176,15 @@ class _Machine:
                 return self.memo[argument]
             case "GLOBAL" | "STACK_GLOBAL":
                 path = ".".join(argument.split(" ") if name == "GLOBAL" else self.pop_many(2))
-                return self.allowed[path] if path in self.allowed else Foreign(path)
+                return self.known[path] if path in self.known else Foreign(path)
             case "NEWOBJ_EX":
                 builder, arguments, keywords = self.pop_many(3)
-                self.spend((arguments, keywords))
+                self.count_copies((arguments, keywords))
                 return Foreign(builder.name, list(arguments), dict(keywords))
             case "REDUCE" | "NEWOBJ":
                 builder, arguments = self.pop_many(2)
-                self.spend(arguments)
+                self.count_copies(arguments)
                 return builder.build(*arguments)
-            case "BINPERSID" if self.persistent:
-                return self.persistent(self.pop())
+            case "BINPERSID" if self.storage:
+                return self.storage(self.pop())
         raise BadInput(f"its pickle uses the opcode {name}, which a dump of tensors and plain values does not need")

@@ -8,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from fmha_ref.files.stored import TYPE_OF_TAG, byte_count, from_bytes, tag_of, to_bytes
+from fmha_ref.files.tensor_bytes import TYPE_OF_TAG, byte_count, from_bytes, tag_of, to_bytes
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.tensors import Tensors
 
@@ -36,7 +36,7 @@ def read_safetensors(path: Path) -> tuple[Tensors, dict[str, str]]:
 
 
 def read_metadata(path: Path) -> dict[str, str]:
-    """Empty for a file of another kind."""
+    """The metadata alone. It is empty for a file of another kind."""
     try:
         with safe_open(str(path), framework="numpy") as header:
             return header.metadata() or {}
@@ -45,13 +45,14 @@ def read_metadata(path: Path) -> dict[str, str]:
 
 
 def write_safetensors(stream: BinaryIO, tensors: Tensors, metadata: Mapping[str, str]) -> None:
-    """The same contents always give the same bytes, which the library's writer (it hashes metadata) does not."""
+    """Write the same bytes for the same contents. The library's writer does not, since it hashes the metadata."""
     names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))  # widest first keeps each aligned
     header: dict[str, object] = {"__metadata__": dict(sorted(metadata.items()))}
     end = 0
     for name in names:
         tensor = tensors[name]
-        start, end = end, end + byte_count(tensor.dtype, tensor.shape)
+        start = end
+        end += byte_count(tensor.dtype, tensor.shape)
         header[name] = {"dtype": tag_of(name, tensor.dtype), "shape": tensor.shape, "data_offsets": (start, end)}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % _LENGTH_BYTES)

@@ -4,14 +4,13 @@ import functools
 import math
 import zipfile
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from fmha_ref.files.archive import read_member
 from fmha_ref.files.numpy_file import NUMPY_GLOBALS
-from fmha_ref.files.safe_pickle import Builder, read_pickle
-from fmha_ref.files.stored import FLOAT4, TYPE_OF_STORAGE, TYPE_OF_TORCH, check_shape, unpack_float4
+from fmha_ref.files.safe_pickle import Builder, Unpickled, read_pickle
+from fmha_ref.files.tensor_bytes import FLOAT4, TYPE_OF_STORAGE, TYPE_OF_TORCH, check_shape, unpack_float4
 from fmha_ref.problem.errors import BadInput
 
 MAX_EXPANDED_BYTES = 2**30  # of a view that is larger than its storage, as `expand` makes
@@ -28,7 +27,7 @@ def pickle_member(archive: zipfile.ZipFile) -> str | None:
     return next((name for name in archive.namelist() if name.endswith("/data.pkl") and name.count("/") == 1), None)
 
 
-def read_torch(archive: zipfile.ZipFile, member: str) -> Any:
+def read_torch(archive: zipfile.ZipFile, member: str) -> object:
     """The saved object, with arrays for tensors. A storage's device does not matter: its bytes are in the file."""
     folder = member.removesuffix("data.pkl")
     order = f"{folder}byteorder"
@@ -36,7 +35,7 @@ def read_torch(archive: zipfile.ZipFile, member: str) -> Any:
         raise BadInput("it was saved on a big-endian machine, which is not supported")
     storage_bytes = functools.cache(lambda key: read_member(archive, f"{folder}data/{key}"))
 
-    def storage(reference: Any) -> _Storage:
+    def storage(reference: Unpickled) -> _Storage:
         _, dtype, key, _device, _count = reference
         if not isinstance(dtype, np.dtype) or not isinstance(key, str):
             raise ValueError("a storage has no type or no name")
@@ -45,12 +44,25 @@ def read_torch(archive: zipfile.ZipFile, member: str) -> Any:
     return read_pickle(read_member(archive, member).tobytes(), _GLOBALS, storage)
 
 
-def _view(storage: _Storage, offset: int, shape: Any, strides: Any, dtype: np.dtype, flags: Any) -> np.ndarray:
-    for numbers in (shape, *((number,) for number in (offset, *strides))):
-        check_shape(numbers)
+def _tensor_v3(
+    storage: _Storage,
+    offset: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    _requires_grad: bool,
+    _hooks: object,
+    dtype: object,
+    flags: dict[str, bool] | None = None,
+) -> np.ndarray:
+    if not isinstance(dtype, np.dtype):
+        raise ValueError("a tensor has no type")
+    check_shape(shape)
+    for number in (offset, *strides):
+        check_shape((number,))
     if flags and any(flags.values()):
         raise BadInput("a tensor has torch's lazy negation or conjugation set: save tensor.resolve_neg()")
-    size, held = math.prod(shape) * dtype.itemsize, len(storage.data)
+    size = math.prod(shape) * dtype.itemsize
+    held = len(storage.data)
     if size == 0:
         return np.empty(shape, dtype)
     end = (offset + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True)) + 1) * dtype.itemsize
@@ -65,22 +77,14 @@ def _view(storage: _Storage, offset: int, shape: Any, strides: Any, dtype: np.dt
     return unpack_float4(view) if dtype == FLOAT4 else view
 
 
-def _tensor_v2(
-    storage: _Storage, offset: int, shape: Any, strides: Any, _grad: Any, _hooks: Any, flags: Any = None
-) -> Any:
-    return _view(storage, offset, shape, strides, storage.dtype, flags)
-
-
-def _tensor_v3(
-    storage: _Storage, offset: int, shape: Any, strides: Any, _grad: Any, _hooks: Any, dtype: Any, flags: Any = None
-) -> Any:
-    if not isinstance(dtype, np.dtype):
-        raise ValueError("a tensor has no type")
-    return _view(storage, offset, shape, strides, dtype, flags)
+def _tensor_v2(storage: _Storage, *rest: Unpickled) -> np.ndarray:
+    """The older form takes the type from the storage."""
+    offset, shape, strides, requires_grad, hooks, *flags = rest
+    return _tensor_v3(storage, offset, shape, strides, requires_grad, hooks, storage.dtype, *flags)
 
 
 _FIRST_ARGUMENT = Builder(lambda first, *_: first)
-_GLOBALS: dict[str, Any] = {
+_GLOBALS: dict[str, object] = {
     **NUMPY_GLOBALS,
     **{f"torch.{name}": dtype for name, dtype in (TYPE_OF_TORCH | TYPE_OF_STORAGE).items()},
     "torch.storage.UntypedStorage": np.dtype(np.uint8),

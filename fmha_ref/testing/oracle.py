@@ -13,7 +13,7 @@ from fmha_ref.api.result import Result
 from fmha_ref.backends.interface import Settings
 from fmha_ref.families.registry import whole_spec
 from fmha_ref.files.case_file import read_case, write_case
-from fmha_ref.files.ignoring import GAPS
+from fmha_ref.files.hints import GAPS
 from fmha_ref.problem.arrays import Array
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled

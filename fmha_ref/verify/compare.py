@@ -14,7 +14,7 @@ from fmha_ref.backends import model
 from fmha_ref.backends.interface import Run, Settings, kernel_of
 from fmha_ref.families.kernel import Kernel
 from fmha_ref.files.digits import restore_digits
-from fmha_ref.files.ignoring import GAPS
+from fmha_ref.files.hints import GAPS
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.tensors import FORWARD_OUTPUTS, ROW_STATISTICS, SECOND_RUN, Tensors, axis_names, output_names

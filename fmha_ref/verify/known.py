@@ -15,8 +15,8 @@ from fmha_ref.backends.interface import DEVICE_FAILURES
 from fmha_ref.families.kernel import Kernel
 from fmha_ref.families.registry import KNOWN_LISTS
 from fmha_ref.files.atomic_write import write_text
+from fmha_ref.files.entries import describe
 from fmha_ref.files.plain_files import read_text, reading
-from fmha_ref.files.stored import describe
 from fmha_ref.problem.errors import BadInput
 
 FORMAT = "fmha-ref-known/1"

@@ -6,7 +6,7 @@ import numpy as np
 
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.backends.interface import Run, Settings
-from fmha_ref.files.ignoring import GAPS
+from fmha_ref.files.hints import GAPS
 from fmha_ref.problem.case import Case, unsettled_message
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.verify.report.text import Verification

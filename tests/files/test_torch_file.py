@@ -6,7 +6,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from fmha_ref.files.entries import read_entries
+from fmha_ref.files.any_file import read_entries
 from fmha_ref.files.load import Hints, load_case
 from fmha_ref.problem.errors import BadInput
 from tests.files.samples import assert_same_case, sample, view_opcodes, write_case_as_pt, write_pt

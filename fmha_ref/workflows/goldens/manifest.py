@@ -10,8 +10,8 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
+from fmha_ref.files.entries import describe
 from fmha_ref.files.plain_files import read_text, reading
-from fmha_ref.files.stored import describe
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.verify.bits import is_nan
 from fmha_ref.workflows.grids.point import DEFAULTS, KEYS, Point, read_value

@@ -1,35 +1,27 @@
-"""Whether an entry that was not read may be an option that the problem lacks, and which option."""
+"""Guesses whether an entry that was not read is an option that the problem lacks, and which option it may be."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection
 
 import numpy as np
 
-from fmha_ref.files import names
-from fmha_ref.files.stored import RawBytes, Skipped, TextValues, element_counts, is_tensor
-from fmha_ref.files.stored_options import plain_value
+from fmha_ref.files import dump_names as names
+from fmha_ref.files.entries import RawBytes, Skipped, TextValues, element_counts, is_tensor, plain_value
 from fmha_ref.problem.problem import Problem
 
+# With one of these words, a name says something about a tensor, and is not the tensor: `o_shape`, `dq_error`.
+SUMMARY_WORDS = {"shape", "stride", "strides", "err", "error", "errors", "diff", "norm", "norms", "max", "mean", "sum"}
+SUMMARY_WORDS |= {"ids", "weight", "weights", "proj", "step", "steps", "seed", "seeds", "hash", "checksum"}
 # Parts of a name that suggest an option, with the features of a problem that such an option would switch on.
-_OPTION_STEMS = {
-    "causal": {"mask"},
-    "mask": {"mask"},
-    "window": {"window"},
-    "sliding": {"window"},
-    "softcap": {"softcap"},
-    "capping": {"softcap"},
+_OPTION_STEMS: dict[str, set[str]] = {
+    **{stem: {"mask"} for stem in ("causal", "mask")},
+    **{stem: {"window"} for stem in ("window", "sliding")},
+    **{stem: {"softcap"} for stem in ("softcap", "capping")},
+    **{stem: {"alibi"} for stem in ("alibi", "slope")},
     "sink": {"sink_tokens", "sink_logits"},
-    "alibi": {"alibi"},
-    "slope": {"alibi"},
     "bias": {"bias"},
     "dropout": {"dropout"},
-    "scale": set(),
-    "scaling": set(),
-    "chunk": set(),
-    "temperature": set(),
-    "sparse": set(),
-    "lookahead": set(),
-    "lookback": set(),
+    **{stem: set() for stem in ("scale", "scaling", "chunk", "temperature", "sparse", "lookahead", "lookback")},
 }
 _OPTION_WORDS = {"cap", "clamp", "clip", "drop", "pdrop", "swa", "mod", "multiplier", "scalar", "temp", "segment"}
 _OPTION_WORDS |= {"left", "right", "diagonal", "offset", "prefix", "bidirectional", "tanh", "band", "dilation"}
@@ -40,7 +32,7 @@ _NEGATIONS = {"no", "non", "not"}
 # Words in a value such as `mode="causal"`, with the feature that each asks for.
 _KINDS = {"causal": "causal", "alibi": "alibi", "softcap": "softcap", **dict.fromkeys(_WINDOW_WORDS, "window")}
 _KINDS |= {"bidirectional": "noncausal", "noncausal": "noncausal"}
-_UNMODELLED_KINDS = {"chunked", "sparse", "dilated", "prefix", "document"}
+_KINDS |= {word: word for word in ("chunked", "sparse", "dilated", "prefix", "document")}  # no problem has these
 # With one of these words, a name is about another part of the model or of the job: `hidden_dropout`, `local_rank`.
 _ELSEWHERE = {"hidden", "resid", "residual", "embd", "embed", "emb", "mlp", "ffn", "activation", "classifier", "lora"}
 _ELSEWHERE |= {"proj", "layers", "experts", "router", "id", "penalty", "rank", "world"}
@@ -50,24 +42,29 @@ _LABEL_WORDS = {"name", "tag", "tags", "label", "title", "note", "notes", "comme
 _LABEL_WORDS |= {"test", "run", "experiment", "file", "host", "hostname", "branch", "architectures"}
 
 
-def may_be_option(name: str, value: object, problem: Problem, used: Mapping[str, object]) -> bool:
-    """False also for an option that is switched off, or that says what the problem has anyway."""
-    if isinstance(value, Skipped) and value.settings:
-        return any(may_be_option(key, text, problem, used) for key, text in value.settings)
-    if isinstance(value, Skipped) and value.size is not None and not value.may_be_tensor:  # a log, or a script
+def may_be_option(name: str, value: object, problem: Problem, used: Collection[str]) -> bool:
+    """False also for an option that is switched off, or that the problem has anyway. `used` are our names in use."""
+    if isinstance(value, Skipped) and value.file_size is not None and not value.may_be_tensor:  # a log, or a script
         return False
-    words = set(names.words_in(name))
+    words = names.words_in(name)
     plain = plain_value(value)
-    if names.is_of_the_run(name) or _is_neutral(name, plain):
+    if names.is_about_the_job(name) or _is_switched_off(name, plain):
         return False
     features = _features(problem, used)
-    if kinds := _kinds_named(name, plain):
-        return not kinds <= features
-    if words & _DOCUMENT_WORDS and (ids := _ids_of_rows(value, problem)) is not None:
-        return any(len(np.unique(sequence)) > 1 for sequence in ids)
-    if _is_elsewhere(name, value) or _repeats_the_problem(name, plain, problem):
+    wanted = _features_named(name, plain)
+    if wanted:
+        return not wanted <= features
+    keys = sum(problem.seqlens_k)
+    if words & _DOCUMENT_WORDS and isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.size == keys:
+        # A document id for each key. Several ids in one sequence are a mask.
+        ids_by_sequence = np.split(value.ravel(), np.cumsum(problem.seqlens_k)[:-1])
+        return any(len(np.unique(ids)) > 1 for ids in ids_by_sequence)
+    # A tensor is judged by its shape too, so its name alone does not clear it.
+    is_elsewhere = not is_tensor(value) and _ELSEWHERE & names.words_in(names.leaf(name))
+    if is_elsewhere or _repeats_the_problem(name, plain, problem):
         return False
-    if stems := [stem for stem in _OPTION_STEMS if stem in name.lower()]:
+    stems = [stem for stem in _OPTION_STEMS if stem in name.lower()]
+    if stems:
         return plain is not True or not all(_OPTION_STEMS[stem] & features for stem in stems)
     if words & _OPTION_WORDS or names.our_name(name) in names.OPTIONS:
         return True
@@ -75,21 +72,21 @@ def may_be_option(name: str, value: object, problem: Problem, used: Mapping[str,
         return not _are_the_lengths(plain, problem)
     if "local" in words and not words & _SIZE_WORDS and isinstance(plain, int | list):
         return plain is not True or "window" not in features
-    return not words & names.SUMMARY_WORDS and _shaped_like_option(value, problem)
+    return not words & SUMMARY_WORDS and _shaped_like_option(value, problem)
 
 
 def meanings(name: str, value: object) -> list[str]:
     """Those of our options that fit both the name and the kind of value."""
-    words = set(names.words_in(name))
+    words = names.words_in(name)
     plain = plain_value(value)
     if isinstance(plain, bool):
         return ["causal"] if "causal" in words and not words & _NEGATIONS else []
     if isinstance(plain, str):
-        return ["mask"] if _kinds_named(name, plain) or "mask" in words else []
+        return ["mask"] if _features_named(name, plain) or "mask" in words else []
     if words & _WINDOW_WORDS and isinstance(plain, list):
         return ["window_size"]
-    if isinstance(plain, int) and (sides := sorted(words & {"left", "right"})):
-        return [f"window_size_{sides[0]}"]
+    if isinstance(plain, int) and words & {"left", "right"}:
+        return ["window_size_left" if "left" in words else "window_size_right"]
     if isinstance(plain, int) and words & _WINDOW_WORDS:
         return ["sliding_window"]
     by_stem = {"cap": "softcap", "scale": "softmax_scale", "scaling": "softmax_scale", "drop": "dropout_p"}
@@ -104,12 +101,7 @@ def meanings(name: str, value: object) -> list[str]:
     return [ours for stem, ours in by_stem.items() if stem in name.lower()][:1] or ["bias", "alibi_slopes", "sink"]
 
 
-def _is_elsewhere(name: str, value: object) -> bool:
-    """A tensor is judged by its shape too, so its name alone does not clear it."""
-    return not is_tensor(value) and not _ELSEWHERE.isdisjoint(names.words_in(names.leaf(name)))
-
-
-def _features(problem: Problem, used: Mapping[str, object]) -> set[str]:
+def _features(problem: Problem, used: Collection[str]) -> set[str]:
     features = set(problem.features)
     features.add("causal" if problem.mask != "none" and problem.window[1] == 0 else "noncausal")
     if problem.mask != "none":
@@ -119,27 +111,20 @@ def _features(problem: Problem, used: Mapping[str, object]) -> set[str]:
     return features
 
 
-def _kinds_named(name: str, value: object) -> set[str]:
+def _features_named(name: str, value: object) -> set[str]:
     """The features that a word such as "sliding_attention" asks for. A sentence or a path asks for none."""
-    if not _LABEL_WORDS.isdisjoint(names.words_in(names.leaf(name))):
+    if _LABEL_WORDS & names.words_in(names.leaf(name)):
         return set()
     kinds = set()
     for text in value if isinstance(value, list) else [value]:
         if not isinstance(text, str) or "/" in text or len(text.split()) > 3:
             continue
-        words = set(names.words_in(text))
-        if words & _NEGATIONS:
-            kinds |= {"noncausal"} if "causal" in words else set()
-        else:
-            kinds |= {_KINDS[word] for word in words & _KINDS.keys()} | words & _UNMODELLED_KINDS
+        words = names.words_in(text)
+        if not words & _NEGATIONS:
+            kinds |= {_KINDS[word] for word in words & _KINDS.keys()}
+        elif "causal" in words:
+            kinds.add("noncausal")
     return kinds
-
-
-def _ids_of_rows(value: object, problem: Problem) -> list[np.ndarray] | None:
-    """For a tensor with a whole number for each key: the numbers of each sequence."""
-    if not isinstance(value, np.ndarray) or value.dtype.kind not in "iu" or value.size != sum(problem.seqlens_k):
-        return None
-    return np.split(value.ravel(), np.cumsum(problem.seqlens_k)[:-1])
 
 
 def _repeats_the_problem(name: str, value: object, problem: Problem) -> bool:
@@ -147,7 +132,7 @@ def _repeats_the_problem(name: str, value: object, problem: Problem) -> bool:
     ours = names.our_name(name)
     if ours in ("softmax_scale", "softcap", "dropout_p") and isinstance(value, int | float):
         return abs(value) < 2**128 and math.isclose(value, getattr(problem, ours), rel_tol=1e-6)
-    words = set(names.words_in(name))
+    words = names.words_in(name)
     if not problem.windowed or not words & _WINDOW_WORDS or isinstance(value, bool):
         return False
     left, right = problem.window
@@ -156,8 +141,7 @@ def _repeats_the_problem(name: str, value: object, problem: Problem) -> bool:
     return isinstance(value, int) and value in ((right,) if "right" in words else (left, left + 1))
 
 
-def _is_neutral(name: str, value: object) -> bool:
-    """Whether an option with this value would be switched off."""
+def _is_switched_off(name: str, value: object) -> bool:
     if isinstance(value, np.ndarray):
         return value.size == 0
     if isinstance(value, list | tuple):
@@ -177,10 +161,8 @@ def _is_neutral(name: str, value: object) -> bool:
 def _are_the_lengths(value: object, problem: Problem) -> bool:
     """A stored `seqlen` that only repeats the shapes."""
     lengths = np.ravel(value).tolist() if isinstance(value, int | float | list | np.ndarray) else []
-    for sides in (problem.seqlens_q, problem.seqlens_k):
-        if lengths in ([], list(sides), [max(sides)], [sum(sides)]):
-            return True
-    return False
+    sides = (problem.seqlens_q, problem.seqlens_k)
+    return any(lengths in ([], list(side), [max(side)], [sum(side)]) for side in sides)
 
 
 def _shaped_like_option(value: object, problem: Problem) -> bool:
