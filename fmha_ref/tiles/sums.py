@@ -71,6 +71,7 @@ class RowSum:
         return np.array(steps, np.int64)
 
     def update(self, sums: np.ndarray, p: np.ndarray, alpha: np.ndarray, ftz: np.float32) -> None:
+        """Add a [keys, rows] tile of P to the lanes' [lanes, rows] sums, in place."""
         _run(self._program, sums, p, alpha, ftz)
 
 
@@ -124,6 +125,7 @@ class RowDot:
     from_zero: bool = True  # otherwise a chain starts with a bare product, which keeps a -0
 
     def __call__(self, o: np.ndarray, do: np.ndarray, ftz: np.float32) -> np.ndarray:
+        """D of each row, from O and dO as [rows, columns]."""
         lanes = _chains(o, do, np.array(self.chains, np.uint64), 0 if self.from_zero else SIGN, ftz)
         turn = np.arange(len(o)) // self.run % len(self.totals)
         return np.choose(turn, [add_tree(total, lanes, ftz) for total in self.totals])

@@ -44,6 +44,7 @@ class Span(NamedTuple):
         return outside
 
     def excludes(self, got: np.ndarray) -> np.ndarray:
+        """Which elements lie outside their two ends."""
         outside = differs(got, self.low)
         if self.high is not self.low and outside.any():
             low, high, at = (ordinal(x[outside]) for x in (self.low, self.high, got))

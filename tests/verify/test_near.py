@@ -52,7 +52,7 @@ def test_each_recorded_case_under_exact_arithmetic(path):
         ("ck_tile:gfx942", {"sink_logits": True, "seqlen_q": [90, 0, 40], "seqlen_k": [200, 5, 0]}),
         ("ck_tile:gfx950", {"seqlen_q": 11, "hdim": 128}),
         ("ck_tile:gfx950", {"pass_": "forward", "dtype": "mxfp8", "hdim": 128}),
-        ("aiter_v3:gfx942", {"pass_": "forward", "dtype": "fp8", "hdim": 128}),  # V's descale multiplies 1 / l
+        ("ck_tile:gfx1250", {"pass_": "forward", "dtype": "fp8", "hdim": 128}),  # V's descale comes before O / l
         ("aiter_v3:gfx942,atomic_bits=16", {"seqlen_q": 448, "hdim": 128, "seqlen_k": 448, "pass_": "backward"}),
         ("aiter:gfx942", {"hdim": 59}),
         ("flash_attn_2:sm90", {"mask": "bottom_right"}),
