@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fmha_ref.arith.formats import BF16, E2M1, E4M3, FP16, Format
+from fmha_ref.arith.gpus import gpu_named
 from fmha_ref.arith.matrix.cores import CORES, MatrixCore
 from fmha_ref.arith.matrix.gemm import Gemm
 from fmha_ref.arith.special import FUNCTIONS, SpecialFunctions
@@ -31,8 +32,15 @@ class Arithmetic:
     probed_as: str = "matrix"  # the group of probes that tests this kernel's matrix instruction
 
     @classmethod
-    def of(cls, spec: Spec, core: str, functions: str) -> "Arithmetic":
-        """The spec's `matrix` and `functions`; or else those that fit the profile in use; or else the ones given."""
+    def of(cls, spec: Spec, narrow: bool = False) -> "Arithmetic":
+        """The spec's `matrix` and `functions`; or else those that fit the profile in use; or else the GPU's own.
+
+        `narrow` is for operands of 8 bits or fewer.
+        """
+        gpu = gpu_named(spec.arch)
+        functions = gpu.functions
+        core = gpu.narrow_matrix_core if narrow else gpu.matrix_core
+        assert core  # a family refuses a type that the GPU has no instruction for
         group = "matrix" if BF16.name in CORES[core].formats else "matrix_narrow"
         profile = profile_in_use()
         if profile and profile.arch == spec.arch:

@@ -21,7 +21,7 @@ from fmha_ref.families.ck import family as ck
 from fmha_ref.families.ck.instances import CkInstance
 from fmha_ref.families.ck.plans.stages import PLANS as CK_PLANS
 from fmha_ref.families.common import refuse_others
-from fmha_ref.families.host_window import host_window_defects
+from fmha_ref.families.flash_attn_2.host_window import host_window_defects
 from fmha_ref.families.interface import Family, Request, fingerprint_of
 from fmha_ref.families.kernel import PassKernel
 from fmha_ref.families.plans.stages import LaunchPlans, PlanRequest, RealPass
@@ -240,6 +240,6 @@ FAMILY = Family(
     builds=builds,
     with_call=with_call,
     programs={"test_mha.py": pasted.parse},
-    plans=LaunchPlans(stages=_stages, features={*V3_PLANS.features, *CK_PLANS.features}),
+    plans=LaunchPlans(stages=_stages, features=_FEATURES),
     torch_library="aiter",
 )

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from fmha_ref.families.aiter.v3.strides import empty_like
-from fmha_ref.families.host_window import host_window_change, with_host_window
+from fmha_ref.families.aiter.v3.layouts import empty_like
+from fmha_ref.families.flash_attn_2.host_window import host_window_change, with_host_window
 from fmha_ref.families.interface import Request
 from fmha_ref.problem.errors import NoKernel
 from fmha_ref.problem.problem import Problem

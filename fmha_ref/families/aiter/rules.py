@@ -7,8 +7,8 @@ Source: aiter/ops/mha.py in each release of releases.py.
 """
 
 from fmha_ref.families.aiter.releases import AiterRelease
+from fmha_ref.families.aiter.v3.layouts import shares_strides, stride
 from fmha_ref.families.aiter.v3.objects import ARCHS
-from fmha_ref.families.aiter.v3.strides import shares_strides, stride
 from fmha_ref.families.ck.targets import compute_units
 from fmha_ref.families.interface import Request
 from fmha_ref.problem.problem import Problem

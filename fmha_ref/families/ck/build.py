@@ -69,12 +69,12 @@ class CkBuild:
         gpu = targets.gpu_of(spec.arch)
         release = release_of(spec)
         elements = ELEMENTS.get(problem.dtype, gpu.fp8)
-        core = gpu.matrix_core if elements.bits == 16 else gpu.narrow_matrix_core
-        if core is None:
+        narrow = elements.bits < 16
+        if narrow and gpu.narrow_matrix_core is None:
             raise NoKernel(f"{gpu.name} has no matrix instruction for {problem.dtype}")
         native = spec.arch.startswith(release.native_bf16_cast_on)
         rounding = spec.choice("bf16_cast", [rule.value for rule in Rounding], "nearest_even" if native else "truncate")
-        arithmetic = Arithmetic.of(spec, core, gpu.functions)
+        arithmetic = Arithmetic.of(spec, narrow)
         unfused_keys = spec.positions("unfused_keys")
         return cls(
             spec=spec,

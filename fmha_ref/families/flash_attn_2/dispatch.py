@@ -7,7 +7,7 @@ import numpy as np
 
 from fmha_ref.arith.gpus import GPUS
 from fmha_ref.families.choice import Choice
-from fmha_ref.families.spec import Spec
+from fmha_ref.families.interface import Request
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import ceil_div
@@ -34,7 +34,7 @@ _TILES_BY_HDIM = {
 
 
 @dataclass(frozen=True)
-class Instance:
+class FlashKernel:
     """One of FlashAttention-2's kernels, and what its launch takes from the GPU."""
 
     kernel: str
@@ -51,8 +51,10 @@ class Instance:
         return f"{self.kernel}(d={self.hdim}, M={self.rows}, N={self.keys}{splits})"
 
 
-def choose(spec: Spec, problem: Problem, direction: str) -> Choice[Instance]:
+def choose(request: Request) -> Choice[FlashKernel]:
     """The kernel of the smallest head dim that fits. A forward may also split its keys."""
+    spec = request.spec
+    problem = request.problem
     if spec.arch != "sm90":
         raise NotModelled(f"flash_attn_2 is modelled on sm90 only, not on {spec.arch}")
     if cause := _refusal(problem):
@@ -61,14 +63,14 @@ def choose(spec: Spec, problem: Problem, direction: str) -> Choice[Instance]:
     tiles = _TILES_BY_HDIM[hdim]
     units = spec.integer("compute_units", GPUS[spec.arch].compute_units)
     padding = f"head dim {problem.hdim_q} is padded to {hdim}"
-    if direction == "backward":
-        instance = Instance("flash_bwd_dq_dk_dv_loop_seqk_parallel_kernel", hdim, *tiles.backward, units)
+    if request.direction == "backward":
+        instance = FlashKernel("flash_bwd_dq_dk_dv_loop_seqk_parallel_kernel", hdim, *tiles.backward, units)
         return Choice(instance, path=(padding,))
     splits = _split_count(problem, *tiles.split_kv, units)
     path = (padding, f"{splits} key split{'s' * (splits > 1)} on {units} multiprocessors")
     if splits > 1:
-        return Choice(Instance("flash_fwd_splitkv_kernel", hdim, *tiles.split_kv, units, splits), path=path)
-    return Choice(Instance("flash_fwd_kernel", hdim, *tiles.forward, units), path=path)
+        return Choice(FlashKernel("flash_fwd_splitkv_kernel", hdim, *tiles.split_kv, units, splits), path=path)
+    return Choice(FlashKernel("flash_fwd_kernel", hdim, *tiles.forward, units), path=path)
 
 
 def _refusal(problem: Problem) -> str | None:

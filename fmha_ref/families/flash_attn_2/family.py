@@ -1,4 +1,9 @@
-"""FlashAttention-2's kernels as pipeline records. Fusions are those of the machine code in torch 2.11 for CUDA 13."""
+"""The family `flash_attn_2`: FlashAttention-2 as PyTorch builds it, on sm90.
+
+The source is Dao-AILab/flash-attention, csrc/flash_attn at 0251105a. Fusions and constants are those of the machine
+code in torch 2.11 for CUDA 13. Subnormals are kept, and a stored NaN has every bit set but the sign. Every access tests
+its row and column, so none strays. The real workspaces are padded to whole tiles, and the model's are not.
+"""
 
 from functools import partial
 
@@ -11,11 +16,9 @@ from fmha_ref.arith.formats import FP32
 from fmha_ref.atomics.adds import FLUSHING
 from fmha_ref.atomics.layout import Role
 from fmha_ref.families.builds import Builds, each
-from fmha_ref.families.choice import Choice
 from fmha_ref.families.common import ELEMENTS, Arithmetic, backward_layouts, forward_layouts, refuse_others, runs
-from fmha_ref.families.flash_attn_2 import dispatch
-from fmha_ref.families.flash_attn_2.dispatch import Instance
-from fmha_ref.families.host_window import host_window_change, host_window_defects, with_host_window
+from fmha_ref.families.flash_attn_2.dispatch import FlashKernel, choose
+from fmha_ref.families.flash_attn_2.host_window import host_window_change, host_window_defects, with_host_window
 from fmha_ref.families.interface import Family, Request
 from fmha_ref.families.kernel import PassKernel
 from fmha_ref.problem.errors import NotModelled
@@ -40,19 +43,17 @@ _FLOAT_CAST = Cast(FP32, nan=NanRule.CANONICAL)
 
 
 def builds(arch: str) -> Builds:
+    """There is one build. Only the size of the GPU varies, which decides how the keys are split."""
     return Builds(shared=each(compute_units=(132, 114, 78)))  # H100 SXM and H200; H100 PCIe; H20
 
 
-def choose(request: Request) -> Choice[Instance]:
-    return dispatch.choose(request.spec, request.problem, request.direction)
-
-
-def model(request: Request, instance: Instance) -> PassKernel:
-    spec, problem = request.spec, with_host_window(request.problem)
-    refuse_others(spec, problem, ["varlen"])
+def model(request: Request, instance: FlashKernel) -> PassKernel:
+    """The model of a kernel for one problem."""
+    problem = with_host_window(request.problem)
+    refuse_others(request.spec, problem, ["varlen"])
     if problem.softmax_scale <= 0:
         raise NotModelled(f"flash_attn_2 is not modelled with a softmax_scale of {problem.softmax_scale}")
-    arithmetic = Arithmetic.of(spec, "sm90", "sm90")
+    arithmetic = Arithmetic.of(request.spec)
     tile = TileShape(instance.rows, instance.keys, instance.hdim, instance.hdim)
     record = _forward if request.direction == "forward" else _backward
     pipeline = record(problem, instance, arithmetic, tile)
@@ -66,7 +67,7 @@ def _scale_log2(problem: Problem) -> np.float32:
     return np.float32(problem.softmax_scale * LOG2E_64)
 
 
-def _forward(problem: Problem, instance: Instance, arithmetic: Arithmetic, tile: TileShape) -> Forward:
+def _forward(problem: Problem, instance: FlashKernel, arithmetic: Arithmetic, tile: TileShape) -> Forward:
     """It walks the keys from the last tile down. With few query tiles the host splits the keys among workgroups."""
     elements = ELEMENTS[problem.dtype]
     cast = Cast(elements, nan=NanRule.CANONICAL)
@@ -125,6 +126,11 @@ def _forward(problem: Problem, instance: Instance, arithmetic: Arithmetic, tile:
 
 
 def _merge(lanes: int, parts: np.ndarray, part_lse: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The combine kernel. Each split has a normalised float32 O.
+
+    The LSE is logf(sum of expf(lse_n - max)) + max, summed across lanes by a butterfly. Then expf(lse_n - lse) * O_n is
+    added by an fma, in ascending order of the splits.
+    """
     padded = np.full((1 << (len(parts) - 1).bit_length(), part_lse.shape[1]), -np.inf, np.float32)
     padded[: len(parts)] = part_lse
     maximum = np.fmax.reduce(padded)
@@ -139,7 +145,7 @@ def _merge(lanes: int, parts: np.ndarray, part_lse: np.ndarray) -> tuple[np.ndar
     return o, lse
 
 
-def _backward(problem: Problem, instance: Instance, arithmetic: Arithmetic, tile: TileShape) -> Backward:
+def _backward(problem: Problem, instance: FlashKernel, arithmetic: Arithmetic, tile: TileShape) -> Backward:
     """It walks the rows from the last tile down. dQ is added unscaled, and scaled when it is cast."""
     elements = ELEMENTS[problem.dtype]
     cast = Cast(elements, nan=NanRule.CANONICAL)
@@ -148,7 +154,8 @@ def _backward(problem: Problem, instance: Instance, arithmetic: Arithmetic, tile
     window = partial(Window.of, problem, row_tail=True)
     splits = 1
     dq: AtomicDq | SplitDq = AtomicDq(cast=cast, final_scale=scale, add=FLUSHING, convert_rows=tile.block_m)
-    if problem.deterministic:  # accumulators beyond the number of key tiles would stay zero
+    if problem.deterministic:
+        # Key tile n goes to accumulator n modulo their number. Those beyond the number of key tiles would stay zero.
         key_tiles = max(ceil_div(problem.max_seqlen_k, tile.block_n), 1)
         splits = min(ceil_div(instance.multiprocessors, problem.batch * problem.heads), key_tiles)
         dq = SplitDq(

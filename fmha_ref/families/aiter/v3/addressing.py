@@ -10,9 +10,8 @@ from functools import partial
 
 from fmha_ref.atomics.guards import U32
 from fmha_ref.atomics.layout import dense_strides
+from fmha_ref.families.aiter.v3.layouts import BLOCK_ROWS, backward_tensors, stride
 from fmha_ref.families.aiter.v3.objects import BackwardObject, ForwardObject
-from fmha_ref.families.aiter.v3.strides import stride
-from fmha_ref.families.aiter.v3.workspace import BLOCK_ROWS, backward_tensors
 from fmha_ref.families.interface import Request
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.tensors import KEY_SIDE, axis_names, logical_shapes, round_up

@@ -1,4 +1,12 @@
-"""AITER's gfx942 and gfx950 backwards as pipeline records."""
+"""The model of AITER's gfx942 and gfx950 backwards. Vector instructions flush subnormals.
+
+    P  = exp2(fma(S, c, -lse * log2(e)))    c is scale * log2(e). Native objects mask this exponent, the others S
+    dS = P * (dP - D)                       from the float32 P
+    dV, dK                                  one chain over the rows each; dK is scaled at the end
+    dQ += scale * (cast(dS) K)              atomically, for each key tile; layouts.py says into what
+
+A 16-bit atomic rounds at every add, so with those the order of the key tiles changes dq a good deal.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,11 +19,11 @@ from fmha_ref.arith.formats import BF16, FP16
 from fmha_ref.arith.gpus import GPUS
 from fmha_ref.atomics.adds import NATIVE_ADDS, PACKED_BF16, PACKED_FP16
 from fmha_ref.families.aiter.v3.addressing import backward_guard, check_strides
-from fmha_ref.families.aiter.v3.arithmetic import cast_of, interleaved
+from fmha_ref.families.aiter.v3.arithmetic import bf16_cast, interleaved
 from fmha_ref.families.aiter.v3.defects import backward_defects
 from fmha_ref.families.aiter.v3.dispatch import V3Options, lacking_options, refuse_unmodelled
+from fmha_ref.families.aiter.v3.layouts import backward_tensors
 from fmha_ref.families.aiter.v3.objects import BackwardObject
-from fmha_ref.families.aiter.v3.workspace import backward_tensors
 from fmha_ref.families.common import ELEMENTS, Arithmetic, runs
 from fmha_ref.families.interface import Request
 from fmha_ref.families.kernel import PassKernel
@@ -34,20 +42,24 @@ from fmha_ref.tiles.work import TileShape, Work, key_blocks
 
 
 def model(request: Request, kernel: BackwardObject) -> PassKernel:
-    problem, options = request.problem, V3Options.of(request.spec)
-    arithmetic = Arithmetic.of(request.spec, "cdna3", "amd")
+    """The model of a main backward object, with the stages around it, for one problem."""
+    problem = request.problem
+    options = V3Options.of(request.spec)
+    arithmetic = Arithmetic.of(request.spec)
     refuse_unmodelled(request, kernel)
     check_strides(request, options.shipped, "q k v o do dq dk dv", "lse d")
-    elements, scale = ELEMENTS[problem.dtype], np.float32(problem.softmax_scale)
+    elements = ELEMENTS[problem.dtype]
+    scale = np.float32(problem.softmax_scale)
     tile = TileShape(32 if kernel.hdim_q == 64 else 16, kernel.keys, kernel.hdim_q, kernel.hdim_v)
-    window, gemm = partial(Window.of, problem, row_tail=False), partial(arithmetic.gemm, elements)
+    window = partial(Window.of, problem, row_tail=False)
+    gemm = arithmetic.gemm(elements)
 
     def guards_of(launch: str, tensors: str) -> dict[str, Guard]:
         return {name: backward_guard(request, kernel, options.shipped, launch, name) for name in tensors.split()}
 
-    chains = [runs(8, start) for start in range(0, kernel.hdim_v, 8)] if kernel.dot_do_o else [runs(kernel.hdim_v, 0)]
-    # These start at a multiple of 16, and so can meet rows that see no key.
-    validates = kernel.mask == "window" or (kernel.native and (kernel.mask, kernel.atomic_bits) == ("bottom_right", 16))
+    # These objects start at a multiple of 16 rows, and so can meet a row that sees no key. They take its LSE as 0.
+    aligned_causal = kernel.native and kernel.mask == "bottom_right" and kernel.atomic_bits == 16
+    meets_empty_rows = kernel.mask == "window" or aligned_causal
     p_ds_cast, dkv_cast, dq_cast = _casts(kernel)
     packed = PACKED_BF16 if elements is BF16 else PACKED_FP16
     add = NATIVE_ADDS[GPUS[kernel.arch].atomic_add] if kernel.atomic_bits == 32 else packed
@@ -60,7 +72,7 @@ def model(request: Request, kernel: BackwardObject) -> PassKernel:
         guards["convert_dq"] = guards_of("convert_dq", "dq_acc dq")
 
     def lse_log2(lse: np.ndarray) -> np.ndarray:
-        return flush_array(np.where((lse == -np.inf) & validates, np.float32(0), lse) * LOG2E)
+        return flush_array(np.where((lse == -np.inf) & meets_empty_rows, np.float32(0), lse) * LOG2E)
 
     pipeline = Backward(
         tile=tile,
@@ -69,36 +81,44 @@ def model(request: Request, kernel: BackwardObject) -> PassKernel:
         guards=guards,
         functions=arithmetic.functions,
         ftz=FLUSH_SUBNORMALS,
-        dot_do_o=DotDoO(128 if kernel.dot_do_o else 64, RowDot(tuple(chains), (tuple(range(len(chains))),))),
-        gemm_qk=gemm(),
+        dot_do_o=_dot_do_o(kernel),
+        gemm_qk=gemm,
         score=Score(window),
         softmax=RecomputedSoftmax(scale_log2=LOG2E * scale, lse_log2=lse_log2, masks_exponents=kernel.native),
         p_ds_cast=p_ds_cast,
-        gemm_dq=gemm(() if kernel.native else interleaved(8, 2, 2)),
-        gemm_dkv=GemmDkv(gemm(), tile.block_m),
+        gemm_dq=gemm if kernel.native else arithmetic.gemm(elements, interleaved(8)),
+        gemm_dkv=GemmDkv(gemm, tile.block_m),
         dk_scale=scale,
         dkv_cast=dkv_cast,
         dq=dq,
     )
-    taken = {**options.resolved, "atomic_bits": kernel.atomic_bits, **arithmetic.options}
+    resolved = {**options.resolved, "atomic_bits": kernel.atomic_bits, **arithmetic.options}
     defects = tuple(backward_defects(request, kernel, pipeline, options.shipped))
-    return PassKernel(pipeline, kernel, arithmetic.assumed, taken, (), defects, lacking_options(request, kernel))
+    return PassKernel(pipeline, kernel, arithmetic.assumed, resolved, (), defects, lacking_options(request, kernel))
+
+
+def _dot_do_o(kernel: BackwardObject) -> DotDoO:
+    """AITER's own stage has a chain of fmas over each 8 columns, and adds those in order. CK's has one chain."""
+    columns = 8 if kernel.dot_do_o else kernel.hdim_v
+    chains = tuple(runs(columns, start) for start in range(0, kernel.hdim_v, columns))
+    return DotDoO(128 if kernel.dot_do_o else 64, RowDot(chains, (tuple(range(len(chains))),)))
 
 
 def _casts(kernel: BackwardObject) -> tuple[Cast, Cast, Cast]:
-    """Of P and dS, of dK and dV, and of dQ: its sum with 32-bit atomics, and each addend with 16-bit ones."""
+    """The casts of P and dS, of dK and dV, and of dQ: of its sum with 32-bit atomics, and of each addend otherwise."""
     hardware = Cast(ELEMENTS[kernel.dtype])
     if kernel.native:
         return hardware, hardware, hardware
     if kernel.dtype == "fp16":
-        inner = key = query = Cast(FP16, Rounding.TRUNCATE)  # v_cvt_pkrtz_f16_f32
+        p_ds = dkv = dq = Cast(FP16, Rounding.TRUNCATE)  # v_cvt_pkrtz_f16_f32
     else:
-        inner = query = cast_of(BF16, kernel.rounding)
-        key = cast_of(BF16, Rounding.NEAREST_EVEN)
+        p_ds = dq = bf16_cast(kernel.rounding)
+        dkv = bf16_cast(Rounding.NEAREST_EVEN)
         if kernel.release.unpadded_a32_ignores_cast and kernel.atomic_bits == 32 and not kernel.padding:
-            inner = cast_of(BF16, Rounding.NEAREST_AWAY)
-    converts_by_hardware = kernel.atomic_bits == 32 and (kernel.convert_dq is None or kernel.arch == "gfx950")
-    return inner, key, hardware if converts_by_hardware else query
+            p_ds = bf16_cast(Rounding.NEAREST_AWAY)
+    if kernel.atomic_bits == 32 and (kernel.convert_dq is None or kernel.arch == "gfx950"):
+        dq = hardware  # in CK's convert_dq, or in that of gfx950
+    return p_ds, dkv, dq
 
 
 def _schedule(
@@ -111,9 +131,9 @@ def _schedule(
 ) -> Work:
     """The rows of a key tile start at the first that sees it, or at the multiple of 16 before that."""
     seen = window(sequence)
-    returns = shipped and kernel.returns_without_queries and sequence.seqlen_q == 0
+    returns_at_once = shipped and kernel.returns_without_queries and sequence.seqlen_q == 0
     aligned = kernel.native and kernel.atomic_bits == 16
-    work = key_blocks(seen, sequence, head, tile, count=0 if returns else None, aligned=aligned)
+    work = key_blocks(seen, sequence, head, tile, count=0 if returns_at_once else None, aligned=aligned)
     if kernel.mask == "window":  # one row more at each end
         q_start = np.clip(work.k_start - seen.x, 0, sequence.seqlen_q) // tile.block_m * tile.block_m
         q_end = round_up(np.clip(work.k_end + seen.y, 0, sequence.seqlen_q), tile.block_m)

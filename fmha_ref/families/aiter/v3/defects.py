@@ -30,6 +30,7 @@ from fmha_ref.tiles.operand import Displacement
 
 
 def forward_defects(problem: Problem, kernel: ForwardObject, pipeline: Forward, shipped: bool) -> Iterator[Defect]:
+    """The defects of a gfx942 or gfx950 forward that this problem reaches."""
     yield huge_score(problem)
     if problem.mask == "top_left" and any(each.seqlen_q != each.seqlen_k for each in with_keys(problem)):
         yield Defect(
@@ -66,12 +67,14 @@ def forward_defects(problem: Problem, kernel: ForwardObject, pipeline: Forward, 
 
 
 def _sees_before_key_0(pipeline: Forward, sequence: Sequence) -> bool:
+    """Whether a workgroup visits a tile before key 0 that its mask does not hide."""
     work = pipeline.schedule(sequence, 0)
     last_row = np.minimum(work.q_end, sequence.seqlen_q) - 1
     return bool(((work.k_start < 0) & (work.k_start < last_row + pipeline.score.window(sequence).x)).any())
 
 
 def backward_defects(request: Request, kernel: BackwardObject, pipeline: Backward, shipped: bool) -> Iterator[Defect]:
+    """The defects of a gfx942 or gfx950 backward that this problem reaches."""
     problem = request.problem
     if has_broadcast_rows(problem, request.placement, "do") and with_keys(problem):
         yield broadcast_do("AITER's backward bounds it by rows x stride, so it reads zeros")
@@ -112,6 +115,7 @@ def _unpadded_defects(request: Request, pipeline: Backward) -> Iterator[Defect]:
 
 
 def gfx1250_forward_defects(problem: Problem, pipeline: Forward) -> Iterator[Defect]:
+    """The defects of a gfx1250 forward that this problem reaches."""
     yield huge_score(problem)
     # Under a negative scale the maximum starts above every score.
     if any(problem.softmax_scale or hides_scores(problem, each, pipeline.tile.block_n) for each in with_keys(problem)):
@@ -119,6 +123,7 @@ def gfx1250_forward_defects(problem: Problem, pipeline: Forward) -> Iterator[Def
 
 
 def gfx1250_backward_defects(problem: Problem, pipeline: Backward, shipped: bool) -> Iterator[Defect]:
+    """The defects of the gfx1250 backward that this problem reaches."""
     if any(hides_scores(problem, each, pipeline.tile.block_n) for each in with_keys(problem)):
         yield from scale_not_positive(problem)
     if shipped:

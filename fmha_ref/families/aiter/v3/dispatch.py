@@ -7,6 +7,7 @@ from typing import TypeVar
 from fmha_ref.arith.casts import Rounding
 from fmha_ref.arith.gpus import GPUS
 from fmha_ref.families.aiter.releases import AiterRelease, release_of
+from fmha_ref.families.aiter.v3.layouts import shares_strides, stride
 from fmha_ref.families.aiter.v3.objects import (
     DEVICES,
     BackwardObject,
@@ -16,7 +17,6 @@ from fmha_ref.families.aiter.v3.objects import (
     forward_objects,
     why_unmodelled,
 )
-from fmha_ref.families.aiter.v3.strides import shares_strides, stride
 from fmha_ref.families.choice import Choice, Refusal
 from fmha_ref.families.common import refuse_others
 from fmha_ref.families.interface import Request

@@ -1,45 +1,66 @@
-"""AITER's gfx942 and gfx950 forwards as pipeline records."""
+"""The model of AITER's gfx942 and gfx950 forwards. Vector instructions flush subnormals.
+
+For each key tile, with c the float32 product of the scale and log2(e), and m starting at the lowest finite value:
+
+    S = Q K^T, -inf where hidden        m' = max(m, S)
+    a = exp2(c * (m - m'))              P  = exp2(fma(S, c, -c * m'))
+    l = a * l + sum(P)                  O  = a * O + cast(P) V
+
+At the end o = cast(O * rcp(l)), or 0 if l is 0. arithmetic.py has the order of each sum.
+"""
 
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from fmha_ref.arith.casts import Rounding
-from fmha_ref.arith.formats import BF16
+from fmha_ref.arith.arrays import flush_array, fma_array
+from fmha_ref.arith.casts import Cast, Rounding
+from fmha_ref.arith.formats import BF16, FP32, Format
 from fmha_ref.arith.gpus import GPUS
+from fmha_ref.arith.special import SpecialFunctions
+from fmha_ref.atomics.layout import Role
 from fmha_ref.families.aiter.v3.addressing import check_strides, forward_guard
-from fmha_ref.families.aiter.v3.arithmetic import cast_of, lowest_maximum, lse_of, product, reciprocal_or_zero
+from fmha_ref.families.aiter.v3.arithmetic import bf16_cast, forward_orders
 from fmha_ref.families.aiter.v3.defects import forward_defects
 from fmha_ref.families.aiter.v3.dispatch import V3Options, lacking_options, refuse_unmodelled
-from fmha_ref.families.aiter.v3.forward_fp8 import SECOND_TILE, in_fp8
-from fmha_ref.families.aiter.v3.forward_variants import variant_of
 from fmha_ref.families.aiter.v3.objects import ForwardObject
-from fmha_ref.families.common import Arithmetic, forward_layouts
+from fmha_ref.families.common import Arithmetic, forward_layouts, plain_layouts
 from fmha_ref.families.interface import Request
 from fmha_ref.families.kernel import PassKernel
-from fmha_ref.problem.problem import Sequence
-from fmha_ref.problem.tensors import ceil_div, round_up
-from fmha_ref.tiles.elementwise import LOG2E, Rescale
+from fmha_ref.mx.p_cast import CastCounts, cast_unscaled
+from fmha_ref.problem.errors import NotModelled
+from fmha_ref.problem.problem import Problem, Sequence
+from fmha_ref.problem.tensors import DESCALES, ceil_div, round_up
+from fmha_ref.tiles.elementwise import LN2, LOG2E, Rescale
 from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.mask import FAR, Window
 from fmha_ref.tiles.pipeline import FLUSH_SUBNORMALS
 from fmha_ref.tiles.score import Score
-from fmha_ref.tiles.softmax import CastP, Epilogue, OnlineSoftmax, Scalars
-from fmha_ref.tiles.work import TileShape, Work
+from fmha_ref.tiles.softmax import CastNarrowP, CastP, Epilogue, OnlineSoftmax, Scalars
+from fmha_ref.tiles.tensors import AttentionMemory
+from fmha_ref.tiles.work import TileShape, Work, WorkRow
+
+_LOWEST = np.finfo(np.float32).min
+_SECOND_TILE = 1  # the `variant` of the work that a workgroup does after another tile
 
 
 def model(request: Request, kernel: ForwardObject) -> PassKernel:
-    problem, options = request.problem, V3Options.of(request.spec)
+    """The model of a forward object for one problem."""
+    problem = request.problem
+    options = V3Options.of(request.spec)
     refuse_unmodelled(request, kernel)
     check_strides(request, options.shipped, "q k v o", "lse")
-    variant, elements = variant_of(kernel), BF16 if kernel.dtype == "bf16" else GPUS[kernel.arch].fp8
-    arithmetic = Arithmetic.of(request.spec, variant.core, "amd")
-    tile, functions = TileShape(kernel.rows, variant.keys, kernel.hdim_q, kernel.hdim_v), arithmetic.functions
+    fp8 = kernel.dtype == "fp8"
+    elements = GPUS[kernel.arch].fp8 if fp8 else BF16
+    arithmetic = Arithmetic.of(request.spec, narrow=fp8)
+    functions = arithmetic.functions
+    orders = forward_orders(kernel)
+    tile = TileShape(kernel.rows, orders.keys, kernel.hdim_q, kernel.hdim_v)
     scale = np.float32(problem.softmax_scale)
-    rounding = Rounding.NEAREST_AWAY if (kernel.arch, kernel.dtype) == ("gfx942", "fp8") else kernel.rounding
-    scale_log2 = product(LOG2E, scale)
-    cast = cast_of(BF16, rounding)
+    rounding = Rounding.NEAREST_AWAY if fp8 and kernel.arch == "gfx942" else kernel.rounding
+    scale_log2 = _product(LOG2E, scale)
+    cast = bf16_cast(rounding)
     guards = {name: forward_guard(kernel, options.shipped, name) for name in ("q", "k", "v", "o", "lse")}
     pipeline = Forward(
         tile=tile,
@@ -49,26 +70,27 @@ def model(request: Request, kernel: ForwardObject) -> PassKernel:
         functions=functions,
         ftz=FLUSH_SUBNORMALS,
         # Only the defect in `_schedule` leaves a block without a tile. Its O and LSE are NaN.
-        scalars=Scalars(scale_log2, scale, empty_lse=np.nan, initial_max=lowest_maximum(functions, scale_log2)),
-        gemm_qk=arithmetic.gemm(elements, variant.column_order),
+        scalars=Scalars(scale_log2, scale, empty_lse=np.nan, initial_max=_lowest_maximum(functions, scale_log2)),
+        gemm_qk=arithmetic.gemm(elements, orders.column_order),
         score=Score(partial(Window.of, replace(problem, mask="bottom_right"), row_tail=False)),
         softmax=OnlineSoftmax(
-            rescale=Rescale.DIFFERENCE, row_sum=variant.row_sum, guarded_max=False, rescales_first_tile=False
+            rescale=Rescale.DIFFERENCE, row_sum=orders.row_sum, guarded_max=False, rescales_first_tile=False
         ),
         cast_p=CastP(cast),
-        gemm_pv=arithmetic.gemm(elements, variant.key_order),
+        gemm_pv=arithmetic.gemm(elements, orders.key_order),
         epilogue=Epilogue(
             reciprocal=partial(reciprocal_or_zero, functions),
-            lse=partial(lse_of, kernel.release.nan_lse_becomes_minus_inf, functions),
+            lse=partial(_lse, kernel.release.nan_lse_becomes_minus_inf, functions),
             empty_o=np.nan,
         ),
         o_cast=cast,
     )
-    if kernel.dtype == "fp8":
-        pipeline = in_fp8(pipeline, kernel, problem, elements, options.shipped)
-    taken = {**options.resolved, **({"device": kernel.device} if kernel.device else {}), **arithmetic.options}
+    if fp8:
+        pipeline = _in_fp8(pipeline, kernel, problem, elements, options.shipped)
+    device = {"device": kernel.device} if kernel.device else {}
+    resolved = {**options.resolved, **device, **arithmetic.options}
     defects = tuple(forward_defects(problem, kernel, pipeline, options.shipped))
-    return PassKernel(pipeline, kernel, arithmetic.assumed, taken, (), defects, lacking_options(request, kernel))
+    return PassKernel(pipeline, kernel, arithmetic.assumed, resolved, (), defects, lacking_options(request, kernel))
 
 
 def _schedule(kernel: ForwardObject, tile: TileShape, shipped: bool, sequence: Sequence, head: int) -> Work:
@@ -101,5 +123,89 @@ def _schedule(kernel: ForwardObject, tile: TileShape, shipped: bool, sequence: S
         k_start=k_start,
         k_end=k_end,
         descending=descending,
-        variant=np.where(second, SECOND_TILE, 0),
+        variant=np.where(second, _SECOND_TILE, 0),
     )
+
+
+def _in_fp8(pipeline: Forward, kernel: ForwardObject, problem: Problem, elements: Format, shipped: bool) -> Forward:
+    """What the FP8 objects add. They cast P to fp8 unscaled, and have one descale factor for each of Q, K and V.
+
+    Those of Q and K are folded into the scale, and that of V into rcp(l).
+    """
+    if kernel.arch == "gfx950" and problem.group not in (1, 2, 4, 8, 16):
+        raise NotModelled(
+            f"{kernel.name} finds a KV head by a shift of 0 to 4; a GQA ratio of {problem.group} is not modelled"
+        )
+    inputs = dict.fromkeys("qkv", elements.dtype) | dict.fromkeys(DESCALES, FP32.dtype)
+    outputs = plain_layouts(problem, Role.OUTPUT, o=BF16.dtype, lse=FP32.dtype)
+
+    def cast_p(p: np.ndarray, rows: int) -> tuple[np.ndarray, None, CastCounts]:
+        values, lost = cast_unscaled(p, Cast(elements), rows)
+        return values, None, lost
+
+    functions = pipeline.functions
+    layouts = plain_layouts(problem, Role.INPUT, **inputs) + outputs
+    pipeline = replace(pipeline, layouts=layouts, cast_p=CastNarrowP(cast_p))
+    if kernel.arch == "gfx942":
+        return replace(
+            pipeline,
+            read_scalars=partial(_read_descales_gfx942, functions, shipped),
+            epilogue=replace(pipeline.epilogue, lse=partial(_lse, True, functions)),
+        )
+
+    def lse(m: np.ndarray, total: np.ndarray, scalars: Scalars) -> np.ndarray:
+        return flush_array(flush_array(m * scalars.scale) + flush_array(functions.log2(total) * LN2))
+
+    return replace(
+        pipeline,
+        read_scalars=_read_descales_gfx950,
+        softmax=replace(pipeline.softmax, guarded_max=True),
+        epilogue=replace(pipeline.epilogue, lse=lse),
+    )
+
+
+def _read_descales_gfx942(
+    functions: SpecialFunctions, shipped: bool, scalars: Scalars, memory: AttentionMemory, work: WorkRow
+) -> Scalars:
+    q, k, v = (memory[name].array[0] for name in DESCALES)
+    descale = _product(q, k)
+    scale = scalars.scale
+    # The kernel overwrites the scale with its product by the descales, so a second tile has them twice.
+    if shipped and work.variant == _SECOND_TILE:
+        scale = _product(scale, descale)
+    return scalars._replace(
+        scale_log2=_product(_product(LOG2E, scale), descale),
+        scale=_product(scale, descale),
+        initial_max=_lowest_maximum(functions, descale),
+        reciprocal_scale=v,
+    )
+
+
+def _read_descales_gfx950(scalars: Scalars, memory: AttentionMemory, work: WorkRow) -> Scalars:
+    q, k, v = (memory[name].array[0] for name in DESCALES)
+    scale = _product(_product(q, scalars.scale), k)
+    return scalars._replace(scale_log2=_product(LOG2E, scale), scale=scale, initial_max=-np.inf, reciprocal_scale=v)
+
+
+def _product(a: np.float32, b: np.float32) -> np.float32:
+    """A float32 product that flushes a subnormal result."""
+    with np.errstate(all="ignore"):
+        return np.float32(flush_array(np.array([a * b]))[0])
+
+
+def _lowest_maximum(functions: SpecialFunctions, factor: np.float32) -> float:
+    """Where the running maximum starts: the lowest float32 that stays finite times `factor`."""
+    return float(np.fmax(_LOWEST, _product(_LOWEST, np.float32(functions.rcp(factor)))))
+
+
+def _lse(
+    nan_to_minus_inf: bool, functions: SpecialFunctions, m: np.ndarray, total: np.ndarray, scalars: Scalars
+) -> np.ndarray:
+    """log2(l) / log2(e) + m * scale, as one fma."""
+    lse = flush_array(fma_array(functions.log2(total), functions.rcp(LOG2E), flush_array(m * scalars.scale)))
+    return np.where(np.isnan(lse), np.float32(-np.inf), lse) if nan_to_minus_inf else lse
+
+
+def reciprocal_or_zero(functions: SpecialFunctions, total: np.ndarray) -> np.ndarray:
+    """1 / l by v_rcp_f32, and 0 for a row that saw no key."""
+    return np.where(total == 0, np.float32(0), functions.rcp(total))

@@ -1,4 +1,8 @@
-"""AITER's gfx1250 backward as a pipeline record. `addressing=shipped` has the binaries' defects."""
+"""The model of AITER's gfx1250 backward. With `addressing=shipped` it has the defects of the binaries.
+
+A workgroup owns 128 keys, and walks 32 rows at a time from the first row that sees one of them. The formulas are those
+of backward.py. Every cast rounds to nearest even, and dQ is always added to a float32 dq_acc that is then converted.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -36,9 +40,12 @@ from fmha_ref.tiles.work import Batch, TileShape, Work, WorkRow, key_blocks
 TILE = TileShape(block_m=32, block_n=128, hdim_q=HDIM, hdim_v=HDIM)
 WAVE_KEYS = 32  # each of the four waves of 32 threads owns this many keys
 
+# dq_acc is permuted in blocks of 16 rows. This is the place of element (r, c) in its block.
 _r, _c = np.indices((16, HDIM))
 DQ_ACC_SWIZZLE = Swizzle(1024 * (_c // 16 % 2) + 128 * (_r % 8) + 32 * (_c // 32) + 16 * (_r // 8) + _c % 16)
 
+# odo has a chain of fmas over each 8 columns. It adds those in fours as (a + b) + (c + d), and the four results in
+# order. Rows 16 to 31 of each 32 take the results as second, first, fourth, third.
 _QUADS = [((n, n + 1), (n + 2, n + 3)) for n in range(0, 16, 4)]
 _ROW_DOT = RowDot(
     chains=tuple(runs(8, start) for start in range(0, HDIM, 8)),
@@ -48,10 +55,15 @@ _ROW_DOT = RowDot(
 
 
 def model(request: Request, instance: Gfx1250Object) -> PassKernel:
-    refuse_others(request.spec, request.problem, ())
-    problem, arithmetic = request.problem, Arithmetic.of(request.spec, "cdna3", "amd")
-    window, scale = partial(Window.of, problem, row_tail=False), np.float32(problem.softmax_scale)
-    cast, gemm, shipped = Cast(BF16), arithmetic.gemm(BF16), instance.shipped
+    """The model of the three stages for one problem."""
+    problem = request.problem
+    refuse_others(request.spec, problem, ())
+    arithmetic = Arithmetic.of(request.spec)
+    window = partial(Window.of, problem, row_tail=False)
+    scale = np.float32(problem.softmax_scale)
+    cast = Cast(BF16)
+    gemm = arithmetic.gemm(BF16)
+    shipped = instance.shipped
 
     def schedule(sequence: Sequence, head: int) -> Work:
         work = key_blocks(window(sequence), sequence, head, TILE, aligned=False)
@@ -60,10 +72,10 @@ def model(request: Request, instance: Gfx1250Object) -> PassKernel:
 
     # Tensor loads and stores count rows. odo and dq_convert write their byte count where older GPUs keep it, which
     # makes their range 128 times too large: it stops nothing in a tile.
-    counted = Guard(rows=True, rule=GFX1250_RULE, offset=summed_in_32_bits if shipped else wide)
-    ranged = Guard(bound=None if shipped else last_row, rule=GFX1250_RULE, lane_bytes=16)
-    main = dict.fromkeys(("q", "k", "v", "do", "lse", "d", "dk", "dv"), counted)
-    odo = dict.fromkeys(("o", "do"), replace(ranged, offset=counted.offset))
+    counts_rows = Guard(rows=True, rule=GFX1250_RULE, offset=summed_in_32_bits if shipped else wide)
+    by_range = Guard(bound=None if shipped else last_row, rule=GFX1250_RULE, lane_bytes=16)
+    main = dict.fromkeys(("q", "k", "v", "do", "lse", "d", "dk", "dv"), counts_rows)
+    odo = dict.fromkeys(("o", "do"), replace(by_range, offset=counts_rows.offset))
     swizzle = DQ_ACC_SWIZZLE if shipped else None
     dq_acc = layout_of(problem, "dq_acc", np.float32, Role.ZEROED, HEADS_FIRST, swizzle=swizzle, scratch=True)
     add = NATIVE_ADDS[GPUS["gfx1250"].atomic_add]
@@ -73,8 +85,8 @@ def model(request: Request, instance: Gfx1250Object) -> PassKernel:
         layouts=(*backward_layouts(problem, BF16.dtype), dq_acc),
         guards={
             "dot_do_o": {**odo, "d": replace(odo["o"], lane_bytes=0)},
-            "dq_dk_dv": {**main, "dq_acc": replace(counted, rows=False, bound=last_row)},
-            "convert_dq": {"dq_acc": ranged, "dq": ranged},
+            "dq_dk_dv": {**main, "dq_acc": replace(counts_rows, rows=False, bound=last_row)},
+            "convert_dq": {"dq_acc": by_range, "dq": by_range},
         },
         displacements={"dq_dk_dv": {"dq_acc": _dq_acc_from_first_row}} if shipped else {},
         functions=arithmetic.functions,

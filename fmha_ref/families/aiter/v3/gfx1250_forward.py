@@ -1,4 +1,11 @@
-"""AITER's gfx1250 forwards at head dim 128, bf16 and MXFP8, as pipeline records."""
+"""The model of AITER's gfx1250 forwards at head dim 128, for bf16 and MXFP8. Vector instructions flush subnormals.
+
+    m' = max(m, S), from the lowest finite value    a = exp2(fma(-m', c, m * c)), or 1 in the first tile
+    P  = exp2(fma(S, c, -(m' * c)))                 l = l * a + tree(P);  O = O * a + cast(P) V
+
+c is scale * log2(e). Loads and stores of Q, K, V and O count rows, and cannot stray. The MX scales are read through raw
+pointers, and those of K are prefetched two tiles past their end.
+"""
 
 from dataclasses import replace
 from functools import cache, partial
@@ -12,8 +19,8 @@ from fmha_ref.arith.formats import BF16, E8M0
 from fmha_ref.arith.matrix.gemm import Gemm, Left
 from fmha_ref.atomics.guards import GFX1250_RULE
 from fmha_ref.atomics.layout import Layout, Role, Swizzle, dense_strides
-from fmha_ref.families.aiter.v3.arithmetic import reciprocal_or_zero
 from fmha_ref.families.aiter.v3.defects import gfx1250_forward_defects
+from fmha_ref.families.aiter.v3.forward import reciprocal_or_zero
 from fmha_ref.families.aiter.v3.gfx1250_dispatch import HDIM
 from fmha_ref.families.aiter.v3.objects import Gfx1250Object
 from fmha_ref.families.common import ELEMENTS, Arithmetic, forward_layouts, plain_layouts, refuse_others, runs
@@ -34,24 +41,24 @@ from fmha_ref.tiles.softmax import CastNarrowP, CastP, Epilogue, OnlineSoftmax, 
 from fmha_ref.tiles.sums import Carry, RowSum, Tree, renumbered
 from fmha_ref.tiles.work import TileShape, Work, query_blocks
 
-LOWEST = np.finfo(np.float32).min
+_LOWEST = np.finfo(np.float32).min
 
 
-class Variant(NamedTuple):
+class _Design(NamedTuple):
+    """One object's tile, and the order of its sums."""
+
     tile: TileShape
     wave_rows: int
-    core: str
     key_order: tuple[int, ...]  # in the PV instruction
     bases: tuple[int, ...]  # each running sum adds `tree` at its base and at base + 1
-    tree: Tree
-    total: Tree
+    tree: Tree  # over the keys of a tile
+    total: Tree  # over the running sums, after the last tile
 
 
-_VARIANTS = {
-    "bf16": Variant(
+_DESIGNS = {
+    "bf16": _Design(
         TileShape(128, 256, HDIM, HDIM),
         wave_rows=32,
-        core="cdna3",
         key_order=(),
         bases=(0, 32, 8, 40),
         tree=(
@@ -61,10 +68,9 @@ _VARIANTS = {
         ),
         total=((0, 1), (2, 3)),
     ),
-    "mxfp8": Variant(
+    "mxfp8": _Design(
         TileShape(256, 128, HDIM, HDIM),
         wave_rows=64,
-        core="cdna4_narrow",
         key_order=runs(8, 0, 16, 8, 24),
         bases=(0, 8),
         tree=(
@@ -77,44 +83,48 @@ _VARIANTS = {
 
 
 def model(request: Request, instance: Gfx1250Object) -> PassKernel:
-    spec, problem = request.spec, request.problem
-    refuse_others(spec, problem, ())
-    variant, elements, scaled = _VARIANTS[problem.dtype], ELEMENTS[problem.dtype], problem.dtype == "mxfp8"
-    arithmetic, tile = Arithmetic.of(spec, variant.core, "amd"), variant.tile
-    window, functions = partial(Window.of, problem, row_tail=False), arithmetic.functions
+    """The model of a forward object for one problem."""
+    problem = request.problem
+    refuse_others(request.spec, problem, ())
+    design = _DESIGNS[problem.dtype]
+    tile = design.tile
+    elements = ELEMENTS[problem.dtype]
+    is_mx = problem.dtype == "mxfp8"
+    arithmetic = Arithmetic.of(request.spec, narrow=is_mx)
+    functions = arithmetic.functions
+    window = partial(Window.of, problem, row_tail=False)
     scale = np.float32(problem.softmax_scale)
 
     def schedule(sequence: Sequence, head: int) -> Work:
         """A workgroup does tile x, then the x-th from the end. In bf16 it walks that one's keys downward."""
         work = query_blocks(window(sequence), sequence, head, tile)
-        block = np.minimum(work.block, work.block[::-1]) if instance.causal or not scaled else work.block
-        return work.with_columns(block=block, descending=(block != work.block) & (not scaled))
+        block = np.minimum(work.block, work.block[::-1]) if instance.causal or not is_mx else work.block
+        return work.with_columns(block=block, descending=(block != work.block) & (not is_mx))
 
     def cast_p(p: np.ndarray, rows: int) -> tuple[np.ndarray, None, CastCounts]:
         values, lost = cast_packed_in_place(p, rows)
         return values, None, lost
 
-    guards = dict.fromkeys(("q", "k", "v", "o", "lse"), Guard(rows=True, rule=GFX1250_RULE)) | dict.fromkeys(
-        SCALES, RAW
-    )
+    guards = dict.fromkeys(("q", "k", "v", "o", "lse"), Guard(rows=True, rule=GFX1250_RULE))
+    guards |= dict.fromkeys(SCALES, RAW)
     if instance.shipped:
         guards["k_scale"] = replace(RAW, lookahead=2 * tile.block_n)
     with np.errstate(all="ignore"):
-        initial_max = float(np.fmax(LOWEST, LOWEST * functions.rcp(LOG2E * scale)))
+        initial_max = float(np.fmax(_LOWEST, _LOWEST * functions.rcp(LOG2E * scale)))
 
     def lse(m: np.ndarray, total: np.ndarray, scalars: Scalars) -> np.ndarray:
         return flush_array(fma_array(functions.log2(total), LN2, flush_array(m * scalars.scale)))
 
     def lane_sum(base: int) -> Tree:
-        even = renumbered(variant.tree, lambda key: key + base)
-        odd = renumbered(variant.tree, lambda key: key + base + 1)
+        even = renumbered(design.tree, lambda key: key + base)
+        odd = renumbered(design.tree, lambda key: key + base + 1)
         return Carry((even, odd), fused=False)
 
-    row_sum = RowSum(tuple(map(lane_sum, variant.bases)), variant.total)
+    row_sum = RowSum(tuple(map(lane_sum, design.bases)), design.total)
     pipeline = Forward(
         tile=tile,
         schedule=schedule,
-        layouts=_mx_layouts(problem) if scaled else forward_layouts(problem, BF16.dtype),
+        layouts=_mx_layouts(problem) if is_mx else forward_layouts(problem, BF16.dtype),
         guards={"forward": guards},
         functions=functions,
         ftz=FLUSH_SUBNORMALS,
@@ -122,16 +132,15 @@ def model(request: Request, instance: Gfx1250Object) -> PassKernel:
         gemm_qk=arithmetic.gemm(elements),
         score=Score(window),
         softmax=OnlineSoftmax(rescale=Rescale.FUSED_NEW, row_sum=row_sum, guarded_max=False, rescales_first_tile=False),
-        cast_p=CastNarrowP(cast_p) if scaled else CastP(Cast(BF16)),
-        gemm_pv=arithmetic.gemm(elements, variant.key_order),
+        cast_p=CastNarrowP(cast_p) if is_mx else CastP(Cast(BF16)),
+        gemm_pv=arithmetic.gemm(elements, design.key_order),
         epilogue=Epilogue(reciprocal=partial(reciprocal_or_zero, functions), lse=lse),
         o_cast=Cast(BF16),
-        waves=Waves(variant.wave_rows, _kernel_of_wave),
+        waves=Waves(design.wave_rows, _kernel_of_wave),
     )
     defects = tuple(gfx1250_forward_defects(problem, pipeline))
-    return PassKernel(
-        pipeline, instance, arithmetic.assumed, {**instance.options, **arithmetic.options}, defects=defects
-    )
+    options = {**instance.options, **arithmetic.options}
+    return PassKernel(pipeline, instance, arithmetic.assumed, options, defects=defects)
 
 
 def _kernel_of_wave(kernel: Forward, wave: int) -> Forward:
@@ -178,8 +187,9 @@ def _mx_layouts(problem: Problem) -> tuple[Layout, ...]:
 
 
 def _scale_layout(problem: Problem, name: str) -> Layout:
-    """Padded to whole tiles, and permuted within each."""
-    layout, rows = layout_of(problem, name, E8M0.dtype, Role.INPUT, scratch=True), scale_layouts.AITER_TILE_ROWS[name]
+    """The scales are padded to whole tiles, and permuted within each."""
+    layout = layout_of(problem, name, E8M0.dtype, Role.INPUT, scratch=True)
+    rows = scale_layouts.AITER_TILE_ROWS[name]
     batch, length, heads, columns = layout.shape
     index = scale_layouts.scale_offset("aiter_v3", name, (1, rows, 1, columns), *np.indices((1, rows, 1, columns)))
     return replace(

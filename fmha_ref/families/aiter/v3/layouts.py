@@ -1,4 +1,6 @@
-"""Where the backward's atomics go: dq itself, or a dq_acc that AITER's host allocates.
+"""The strides that AITER's host passes on, in elements, and the tensors of a backward.
+
+The backward's atomics go to dq itself, or a dq_acc that AITER's host allocates.
 
 32-bit          float32 dq_acc [batch, heads, seqlen_q, hdim]; in group mode [heads, total_q, hdim]
 16-bit, native  16-bit dq_acc [batch, heads, max_seqlen_q rounded up to 16, the tile's hdim], also in group mode.
@@ -12,13 +14,53 @@ import numpy as np
 
 from fmha_ref.atomics.layout import Layout, Role, Swizzle, dense_strides
 from fmha_ref.families.aiter.v3.objects import BackwardObject
-from fmha_ref.families.aiter.v3.strides import strides_of
 from fmha_ref.families.common import ELEMENTS, backward_layouts
 from fmha_ref.families.interface import Request
-from fmha_ref.problem.tensors import round_up
+from fmha_ref.problem.head_sums import KV_GRADIENTS
+from fmha_ref.problem.tensors import axis_names, logical_shapes, round_up
+from fmha_ref.tiles.grouped_heads import kernel_place
 from fmha_ref.tiles.host import HEADS_FIRST, layout_of
 
-BLOCK_ROWS = 16
+BLOCK_ROWS = 16  # of a 16-bit dq_acc
+_LIKE = {"dq": "q", "dk": "k", "dv": "k"}
+
+
+def strides_of(request: Request, name: str) -> tuple[int, ...]:
+    """A tensor's strides. A gradient without any of its own has its axes in the order that an unpadded object needs.
+
+    With GQA, dk and dv have a slice for each query head.
+    """
+    problem = request.problem
+    given = kernel_place(problem, request.placement, name).strides
+    axes = axis_names(name, problem.varlen)
+    shape = logical_shapes(problem)[name]
+    if given and len(given) == len(axes):
+        return given
+    if name in KV_GRADIENTS and problem.group > 1:
+        return dense_strides(axes, (*shape[:-2], problem.heads, shape[-1]))
+    return empty_like(request, _LIKE[name], shape) if name in _LIKE else dense_strides(axes, shape)
+
+
+def stride(request: Request, name: str, axis: str) -> int:
+    """One of a tensor's strides, by the name of its axis."""
+    return strides_of(request, name)[axis_names(name, request.problem.varlen).index(axis)]
+
+
+def empty_like(request: Request, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The strides that `torch.empty_like` gives: without gaps, and with the axes in the order of that tensor's."""
+    axes = axis_names(name, request.problem.varlen)
+    outer = sorted(axes[:-1], key=lambda axis: -stride(request, name, axis))
+    return dense_strides(axes, shape, (*outer, axes[-1]))
+
+
+def shares_strides(request: Request) -> bool:
+    """Whether the strides of q and k describe do, v, dk and dv too, which is all that an unpadded object is told."""
+    inputs = all(strides_of(request, a) == strides_of(request, b) for a, b in (("q", "do"), ("k", "v")))
+    return inputs and all(
+        stride(request, name, "head") == stride(request, "k", "head")
+        and stride(request, name, "batch") == request.problem.group * stride(request, "k", "batch")
+        for name in ("dk", "dv")
+    )
 
 
 def backward_tensors(request: Request, kernel: BackwardObject) -> tuple[Layout, ...]:
