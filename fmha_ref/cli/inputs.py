@@ -3,22 +3,26 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
+
+import numpy as np
 
 from fmha_ref.cli.flags import InputFlags, ProblemFlags, ShapeFlags, flag_name, given_flags
 from fmha_ref.families.pasted.reader import looks_like_command, parse_command, refuse_other_command
 from fmha_ref.families.profile import use_profile
+from fmha_ref.families.registry import resolve
 from fmha_ref.files.dump_names import TENSORS
 from fmha_ref.files.entries import shortlist
 from fmha_ref.files.hints import GAPS, Hints
 from fmha_ref.files.load import load_case, load_dumps
 from fmha_ref.problem.case import Case, Reading
-from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.errors import BadInput, FmhaError
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.masks import NO_MASK, Masking
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.problem import Unchecked
+from fmha_ref.problem.problem import Pass, Unchecked
 from fmha_ref.problem.selection import Selection
+from fmha_ref.problem.tensors import input_names, logical_shapes
 from fmha_ref.workflows.recipe import POISON, Recipe, usual_pass
 
 CaseOrRecipe = TypeVar("CaseOrRecipe", Case, Recipe)
@@ -31,7 +35,7 @@ def read_input(flags: ProblemFlags, as_run: bool = False) -> Case | Recipe:
     """
     words = flags.words
     given = given_flags(flags, ShapeFlags)
-    pasted = is_pasted(words)
+    pasted = _is_pasted(words)
     seeding = {name: given.pop(name) for name in ("seed", "values") if name in given and (pasted or not words)}
     if words and given:
         raise BadInput(f"{flag_name(min(given))} describes generated inputs, and cannot be used with INPUT")
@@ -48,14 +52,46 @@ def read_input(flags: ProblemFlags, as_run: bool = False) -> Case | Recipe:
     return _with_flags(replace(recipe, **seeding), flags)
 
 
-def is_pasted(words: list[str] | None) -> bool:
+def read_whole_problem(flags: ProblemFlags) -> tuple[Case | Recipe, bool]:
+    """The whole problem, for `sanitize`, and whether it has all its values. Zeros stand in for any that it lacks."""
+    if not flags.words or _is_pasted(flags.words):
+        return read_input(flags), True
+    reading = replace(flags, only_batches=None, only_heads=None, only_rows=None)
+    if flags.pass_ in ("both", "backward"):  # the file need not hold the backward's inputs
+        reading = replace(reading, pass_=None)
+    case = read_input(reading)
+    assert isinstance(case, Case)
+    pass_ = cast(Pass, flags.pass_ or _pass_of(case))
+    shapes = logical_shapes(case.problem)
+    zeros = {
+        name: np.zeros(shapes[name], np.float32 if name == "lse" else case.tensors["q"].dtype)
+        for name in input_names(case.problem, pass_)
+        if name not in case.tensors
+    }
+    selection = Selection.parse(flags.only_batches, flags.only_heads, flags.only_rows)
+    has_values = not zeros and (case.selection.whole or pass_ != "backward")
+    return replace(case, pass_=pass_, tensors=case.tensors | zeros, selection=selection), has_values
+
+
+def _pass_of(case: Case) -> Pass:
+    """A dump without `do` may come from a program that has a backward too. Check that as well, if it has a kernel."""
+    if "pass" not in case.unstated or usual_pass(case.problem) != "both" or not case.kernel:
+        return case.pass_
+    try:
+        resolve(case.kernel, case.problem, "both", case.placement)
+    except FmhaError:
+        return case.pass_
+    return "both"
+
+
+def _is_pasted(words: list[str] | None) -> bool:
     """Whether INPUT is a test program's command line, and not a file."""
     return bool(words and not Path(words[0][:255]).exists() and looks_like_command(" ".join(words)))
 
 
 def read_dumps(paths: list[str], flags: InputFlags) -> dict[str, Case]:
     """The dumps to verify, each under a label for the report."""
-    if is_pasted(paths):
+    if _is_pasted(paths):
         parse_command(" ".join(paths))  # an error in the command line comes first
         raise BadInput(
             "a command line has no outputs to verify. Give it to dispatch, sanitize or run, or dump its tensors"

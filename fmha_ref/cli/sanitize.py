@@ -4,7 +4,7 @@ import json
 import re
 import time
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -19,8 +19,7 @@ from fmha_ref.cli.flags import (
     grouped,
 )
 from fmha_ref.cli.judging import KnownFlags
-from fmha_ref.problem.errors import BadInput, FmhaError
-from fmha_ref.problem.problem import Pass
+from fmha_ref.problem.errors import BadInput
 
 if TYPE_CHECKING:
     from fmha_ref.atomics.report import MemoryReport
@@ -52,7 +51,7 @@ def sanitize(
     Use --pass or the --only flags to check less.
     """
     from fmha_ref.backends import interface, model
-    from fmha_ref.cli.inputs import case_of
+    from fmha_ref.cli.inputs import case_of, read_whole_problem
     from fmha_ref.cli.working import seconds_for, working
     from fmha_ref.verify.faults import with_known
     from fmha_ref.verify.known import split_keys
@@ -64,7 +63,7 @@ def sanitize(
         raise BadInput(f"--addresses-only walks the model's schedule, so it cannot be used with --backend {backend}")
     _with_emulator_flags(interface.Settings(), emulation, backend)  # refuses flags that the backend does not take
     known = findings.read(overwrite, flags.files_read)
-    subject, has_values = _whole_problem(flags)
+    subject, has_values = read_whole_problem(flags)
     if backend != "hip":  # with hip, the device completes the spec
         interface.kernel_of(subject)  # a problem without a kernel is refused before its inputs are made
     if backend == "model" and (addresses_only or not has_values or seconds_for(subject, flags) > VALUES_WITHIN):
@@ -107,48 +106,6 @@ def _with_emulator_flags(settings: "Settings", flags: EmulatorFlags, backend: st
             raise BadInput(f"--workgroup is {flags.workgroup!r}; give its tile, head and batch, as in 3,0,1")
         settings = replace(settings, workgroup=(int(found[1]), int(found[2]), int(found[3])))
     return replace(settings, emulator=replace(settings.emulator, **given))
-
-
-def _whole_problem(flags: RunFlags) -> "tuple[Case | Recipe, bool]":
-    """What to walk, and whether the input has values for all of it. Zeros stand in for those that a file lacks."""
-    import numpy as np
-
-    from fmha_ref.cli.inputs import is_pasted, read_input
-    from fmha_ref.problem.case import Case
-    from fmha_ref.problem.selection import Selection
-    from fmha_ref.problem.tensors import input_names, logical_shapes
-
-    if not flags.words or is_pasted(flags.words):
-        return read_input(flags), True
-    reading = replace(flags, only_batches=None, only_heads=None, only_rows=None)
-    if flags.pass_ in ("both", "backward"):  # the file need not hold the backward's inputs
-        reading = replace(reading, pass_=None)
-    case = read_input(reading)
-    assert isinstance(case, Case)
-    pass_ = cast(Pass, flags.pass_ or _pass_of(case))
-    shapes = logical_shapes(case.problem)
-    zeros = {
-        name: np.zeros(shapes[name], np.float32 if name == "lse" else case.tensors["q"].dtype)
-        for name in input_names(case.problem, pass_)
-        if name not in case.tensors
-    }
-    selection = Selection.parse(flags.only_batches, flags.only_heads, flags.only_rows)
-    has_values = not zeros and (case.selection.whole or pass_ != "backward")
-    return replace(case, pass_=pass_, tensors=case.tensors | zeros, selection=selection), has_values
-
-
-def _pass_of(case: "Case") -> Pass:
-    """A dump without `do` may come from a program that has a backward too. Check that as well, if it has a kernel."""
-    from fmha_ref.families.registry import resolve
-    from fmha_ref.workflows.recipe import usual_pass
-
-    if "pass" not in case.unstated or usual_pass(case.problem) != "both" or not case.kernel:
-        return case.pass_
-    try:
-        resolve(case.kernel, case.problem, "both", case.placement)
-    except FmhaError:
-        return case.pass_
-    return "both"
 
 
 def _walk(kernel: "Kernel", subject: "Case | Recipe", yes: bool) -> "tuple[MemoryReport, list[str]]":
