@@ -1,9 +1,10 @@
-"""Spec options that alter any family's model, to reproduce a fault of a kernel that is not modelled itself.
+"""Faults that can be planted in any family's pipeline. A spec asks for one, and a diagnosis tries them on a dump.
 
 `key_tail=unmasked` leaves the padded keys of the last tile unmasked, and `unmasked_backward` does so in the backward
 alone. `borrowed_strides=dot_do_o.do:o` makes the stage dot_do_o address dO with the strides of O.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from fmha_ref.families.defects import distinct_sequences, is_finite, misaddressed
@@ -13,12 +14,27 @@ from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import Tensors
+from fmha_ref.tiles.backward import Backward
+from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.mask import FAR
 from fmha_ref.tiles.pipeline import Pipeline
 
 ALTERATIONS = ("key_tail", "borrowed_strides")
 _STAGES = ("forward", "dot_do_o", "dq_dk_dv")
 _ALIKE = ({"q", "o", "do", "dq"}, {"k", "v", "dk", "dv"})  # tensors with the same rows
+
+
+def unmask_key_tail(pipeline: Forward | Backward) -> Forward | Backward:
+    """The pipeline with the padded keys of its last tile visible."""
+    return pipeline.with_window(lambda window: window._replace(keys=FAR))
+
+
+def borrow_strides(pipeline: Forward | Backward, launches: Iterable[str], name: str, lender: str) -> Forward | Backward:
+    """The pipeline with the tensor `name` addressed by the strides of `lender`, in those launches that it has."""
+    for launch in launches:
+        if guard := pipeline.guards.get(launch, {}).get(name):
+            pipeline = pipeline.with_guard(launch, name, replace(guard, strides_of=lender))
+    return pipeline
 
 
 def is_altered(spec: Spec) -> bool:
@@ -31,14 +47,13 @@ def altered(spec: Spec, direction: str, pass_kernel: PassKernel, problem: Proble
     defects = list(pass_kernel.defects)
     pipeline = pass_kernel.pipeline
     if spec.choice("key_tail", ("masked", "unmasked", "unmasked_backward")) in ("unmasked", f"unmasked_{direction}"):
-        pipeline = pipeline.with_window(lambda window: window._replace(keys=FAR))
+        pipeline = unmask_key_tail(pipeline)
     for launch, name, lender in _borrowings(spec):
         if launch not in pipeline.guards:
             continue
-        guards = pipeline.guards[launch]
-        if not {name, lender} <= {layout.name for layout in pipeline.layouts} or name not in guards:
+        if not {name, lender} <= {layout.name for layout in pipeline.layouts} or name not in pipeline.guards[launch]:
             raise BadInput(f"borrowed_strides: {launch} cannot address {name} with the strides of {lender}")
-        pipeline = pipeline.with_guard(launch, name, replace(guards[name], strides_of=lender))
+        pipeline = borrow_strides(pipeline, [launch], name, lender)
         only_combined = name == "o" and "combine" in pipeline.guards  # another launch stores O
         if not only_combined and name in misaddressed(pipeline, launch, problem, placement):
             defects.append(_borrowed_strides(launch, name, lender))

@@ -7,8 +7,6 @@ A size is always that of the weight's own terms, so a key that a row does not se
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -27,40 +25,42 @@ from fmha_ref.tiles.work import Rect
 from fmha_ref.verify.blocks import Block
 from fmha_ref.verify.replay import Replay, Replayer
 
-_UNIT_SCALE = 127
+_UNIT_SCALE = 127  # the e8m0 code of a block scale of 1
 # Huge scores are so inexact that any weight could follow. So last bits may move a P by at most this share of itself.
 _LARGEST_ERROR = np.float32(2.0**-7)
 
 
-@dataclass
 class GemmTerms:
-    """One query head's share of a block of an output: `weights @ operand`, scales included."""
+    """What one query head adds to a block of an output: `weights @ operand`, scales included."""
 
-    head: int
-    weights: np.ndarray  # [the block's rows, terms]
-    slack: np.ndarray
-    operand: np.ndarray  # [terms, columns]
-    tile: int  # terms that the kernel takes at a time
-    drift: np.ndarray | float = 0.0  # for each row, the relative error of factors that no cast hides
-    # The rows whose largest P can round both ways. Unfused, it is exactly 1; fused, it may be just below, and a
-    # truncating cast then lowers it. So in these rows, last bits can move a whole tensor one way.
-    one_sided: np.ndarray | bool = False
+    def __init__(self, block: Block, head: int, operand: np.ndarray, tile: int) -> None:
+        self.block = block
+        self.head = head
+        self.operand = operand.astype(np.float64)  # [terms, columns]
+        self.tile = tile  # terms that the kernel takes at a time
+        self.weights = np.zeros((block.stop - block.start, len(operand)))
+        self.slack = np.zeros_like(self.weights)
+        self.drift: np.ndarray | float = 0.0  # for each row, the relative error of factors that no cast hides
+        # The rows whose largest P can round both ways. Unfused, it is exactly 1; fused, it may be just below, and a
+        # truncating cast then lowers it. So in these rows, last bits can move a whole tensor one way.
+        self.one_sided: np.ndarray | bool = False
 
-    @classmethod
-    def empty(cls, head: int, block: Block, operand: np.ndarray, tile: int) -> "GemmTerms":
-        shape = block.stop - block.start, len(operand)
-        return cls(head, np.zeros(shape), np.zeros(shape), operand.astype(np.float64), tile)
+    def add(self, row: int, term: int, low: np.ndarray, high: np.ndarray, factor: np.ndarray | float) -> None:
+        """Add a tile of weights, as their least and greatest values, that begins at this row and this term."""
+        rows, tile_rows = _overlap(self.block.start, self.block.stop, row, row + len(low))
+        terms, tile_terms = _overlap(0, len(self.operand), term, term + low.shape[1])
+        half = np.broadcast_to(factor, low.shape)[tile_rows, tile_terms] * 0.5
+        low = low[tile_rows, tile_terms]
+        high = high[tile_rows, tile_terms]
+        self.weights[rows, terms] += np.add(low, high, dtype=np.float64) * half
+        self.slack[rows, terms] += abs((high - low) * half)
 
-    def add(self, block: Block, row: int, term: int, ends: list[np.ndarray], factor: np.ndarray | float) -> None:
-        """A tile of weights that starts at this row of the sequence and this term, as its least and greatest values."""
-        top, bottom = max(row, block.start), min(row + len(ends[0]), block.stop)
-        left, right = max(term, 0), min(term + ends[0].shape[1], len(self.operand))
-        if top < bottom and left < right:
-            inside = slice(top - row, bottom - row), slice(left - term, right - term)
-            low, high, half = *(end[inside] for end in ends), np.broadcast_to(factor, ends[0].shape)[inside] * 0.5
-            here = slice(top - block.start, bottom - block.start), slice(left, right)
-            self.weights[here] += np.add(low, high, dtype=np.float64) * half
-            self.slack[here] += abs((high - low) * half)
+
+def _overlap(start: int, stop: int, other_start: int, other_stop: int) -> tuple[slice, slice]:
+    """What two ranges have in common, as a slice of the first and a slice of the other."""
+    first = max(start, other_start)
+    end = max(min(stop, other_stop), first)
+    return slice(first - start, end - start), slice(first - other_start, end - other_start)
 
 
 def operand_of(case: Case, name: str, sequence: Sequence, head: int) -> np.ndarray:
@@ -80,14 +80,14 @@ class _DotSizes:
         self._by_key = np.pad(abs(by_key), zero_row)
 
     def of(self, tile: Rect) -> np.ndarray:
-        """[rows, keys]"""
+        """The sizes of a tile, as [rows, keys]."""
         rows = self._by_row.take(np.arange(tile.q_start, tile.q_end), axis=0, mode="clip")
         keys = self._by_key.take(np.arange(tile.k_start, tile.k_end), axis=0, mode="clip")
         return rows @ keys.T
 
 
 def _score_sizes(case: Case, sequence: Sequence, head: int) -> _DotSizes:
-    """In base 2, as the scores go into the exponents."""
+    """The sizes of the scores times `scale_log2`, which is how they go into exp2."""
     descales = [float(case.tensors[name][0]) for name in ("q_descale", "k_descale") if name in case.tensors]
     scale = LOG2E_64 * case.problem.softmax_scale * math.prod(descales)
     return _DotSizes(operand_of(case, "q", sequence, head), operand_of(case, "k", sequence, head), scale)
@@ -109,7 +109,7 @@ def d_sizes(replayer: Replayer, sequence: Sequence, head: int) -> np.ndarray:
 def products(
     replayer: Replayer, pipeline: Forward | Backward, block: Block, unit: float = 0
 ) -> dict[str, list[GemmTerms]]:
-    """By output, with one product for each query head. dQ's serves dq_acc too, and dbias is its product's weights."""
+    """For each output, the terms of each query head. dQ's serve for dq_acc too, and of dbias only the weights count."""
     found: dict[str, list[GemmTerms]] = {}
     with ieee_mode(), np.errstate(all="ignore"):
         for head in block.heads(replayer.problem):
@@ -129,58 +129,56 @@ def _rows_of(values: np.ndarray, start: int, tile: Rect) -> np.ndarray:
     return values.take(np.arange(tile.q_start, tile.q_end) - start, mode="clip")[:, None]
 
 
-def _common_rows(block: Block, tile: Rect) -> tuple[slice, slice]:
-    """The rows that both have, as a slice of the block and one of the tile."""
-    top = max(tile.q_start, block.start)
-    bottom = max(min(tile.q_end, block.stop), top)
-    return slice(top - block.start, bottom - block.start), slice(top - tile.q_start, bottom - tile.q_start)
-
-
 def _forward(
     replayer: Replayer, kernel: Forward, block: Block, head: int, replay: Replay, unit: float
 ) -> dict[str, GemmTerms]:
+    """A tile's P is relative to the running maximum of its own time. Its weight in O is relative to the final LSE."""
     case = replayer.case
     tiles = replayer.tiles(kernel, block.sequence, head)
-    product = GemmTerms.empty(head, block, operand_of(case, "v", block.sequence, head), kernel.tile.block_n)
+    height = block.stop - block.start
     scalars = kernel.scalars_of(tiles.memory, next(iter(replay.tiles)).work) if replay.tiles else kernel.scalars
-    c = float(kernel.score.remaining_scale(np.array(scalars.scale_log2)))
-    lse2 = np.full(block.stop - block.start, c * scalars.initial_max if scalars.initial_sum else -np.inf)
-    shares = {}  # each tile's log2 of what a P of 1 stands for
-    for tile, seen in replay.tiles.items():
-        p, at = seen["p"], seen["p"].argmax(axis=1)[:, None]
-        largest = np.take_along_axis(p, at, 1).astype(np.float64)
-        share = c * np.take_along_axis(seen["s"], at, 1).astype(np.float64) - np.log2(largest)
-        shares[tile] = np.where(largest > 0, share, -np.inf)
-        total = (shares[tile] + np.log2(p.sum(axis=1, keepdims=True, dtype=np.float64)))[:, 0]
-        in_block, in_tile = _common_rows(block, tile)
-        lse2[in_block] = np.logaddexp2(lse2[in_block], total[in_tile])
+    scale_log2 = float(kernel.score.remaining_scale(np.array(scalars.scale_log2)))
 
-    score_sizes = _score_sizes(case, block.sequence, head)
-    mean_size = np.zeros(len(lse2))  # of each row's scores, by their weights
-    one_sided = np.zeros(len(lse2), bool)
-    maximum = np.full(len(lse2), -np.inf)
-    maximum_size = np.zeros(len(lse2), np.float32)  # of the score that is the running maximum, which each P depends on
+    # First the LSE, in base 2. A row's offset is what a tile subtracted from the scaled scores, so P = 2^(S - offset).
+    lse_log2 = np.full(height, scale_log2 * scalars.initial_max if scalars.initial_sum else -np.inf)
+    offsets = {}
     for tile, seen in replay.tiles.items():
-        in_block, in_tile = _common_rows(block, tile)
+        in_block, in_tile = _overlap(block.start, block.stop, tile.q_start, tile.q_end)
+        p = seen["p"]
+        top_key = np.arange(len(p)), p.argmax(axis=1)
+        offset = scale_log2 * seen["s"][top_key].astype(np.float64) - np.log2(p[top_key].astype(np.float64))
+        offsets[tile] = np.where(p[top_key] > 0, offset, -np.inf)
+        tile_lse = offsets[tile] + np.log2(p.sum(axis=1, dtype=np.float64))
+        lse_log2[in_block] = np.logaddexp2(lse_log2[in_block], tile_lse[in_tile])
+
+    terms = GemmTerms(block, head, operand_of(case, "v", block.sequence, head), kernel.tile.block_n)
+    score_sizes = _score_sizes(case, block.sequence, head)
+    mean_size = np.zeros(height)  # of each row's scores, by their weights
+    one_sided = np.zeros(height, bool)
+    m = np.full(height, -np.inf)
+    m_size = np.zeros(height, np.float32)  # of the score that is the running maximum, on which each P depends
+    for tile, seen in replay.tiles.items():
+        in_block, in_tile = _overlap(block.start, block.stop, tile.q_start, tile.q_end)
         p = seen["p"]
         sizes = np.where(p > 0, score_sizes.of(tile), 0)
-        row_lse2 = _rows_of(lse2, block.start, tile)
-        factor = np.nan_to_num(np.exp2(shares[tile] - row_lse2))
+        row_lse = _rows_of(lse_log2, block.start, tile)
+        factor = np.nan_to_num(np.exp2(offsets[tile][:, None] - row_lse))
         mean_size[in_block] += (factor[:, 0] * (p * sizes).sum(axis=1))[in_tile]
 
         top_key = np.arange(len(p)), p.argmax(axis=1)
-        top_score = c * seen["s"][top_key][in_tile]
-        rises = top_score > maximum[in_block]
-        maximum[in_block][rises] = top_score[rises]
-        maximum_size[in_block][rises] = sizes[top_key][in_tile][rises]
+        top_score = scale_log2 * seen["s"][top_key][in_tile]
+        rises = top_score > m[in_block]
+        m[in_block][rises] = top_score[rises]
+        m_size[in_block][rises] = sizes[top_key][in_tile][rises]
 
-        margin = p * _exponent_error(unit, np.maximum(sizes, _rows_of(maximum_size, block.start, tile)), row_lse2)
-        ends = [_cast_p(kernel, tiles, tile, p + sign * margin) for sign in (-1, 1)]
-        one_sided[in_block] |= rises & (ends[0][top_key] != ends[1][top_key])[in_tile]
-        product.add(block, tile.q_start, tile.k_start, ends, factor * scalars.o_scale)
-    product.drift = _exponent_error(unit, mean_size, lse2)[:, None]
-    product.one_sided = one_sided[:, None]
-    return {"o": product}
+        margin = p * _exponent_error(unit, np.maximum(sizes, _rows_of(m_size, block.start, tile)), row_lse)
+        low = _cast_p(kernel, tiles, tile, p - margin)
+        high = _cast_p(kernel, tiles, tile, p + margin)
+        one_sided[in_block] |= rises & (low[top_key] != high[top_key])[in_tile]
+        terms.add(tile.q_start, tile.k_start, low, high, factor * scalars.o_scale)
+    terms.drift = _exponent_error(unit, mean_size, lse_log2)[:, None]
+    terms.one_sided = one_sided[:, None]
+    return {"o": terms}
 
 
 def _cast_p(kernel: Forward, tiles: Tiles, tile: Rect, p: np.ndarray) -> np.ndarray:
@@ -207,30 +205,28 @@ def _backward(
     score_sizes = _score_sizes(case, sequence, head)
     dp_sizes = _DotSizes(operand_of(case, "do", sequence, head), operand_of(case, "v", sequence, head))
     d_size = d_sizes(replayer, sequence, head)
-
-    def empty(name: str) -> GemmTerms:
-        tile = kernel.tile.block_m if by_keys else kernel.tile.block_n
-        return GemmTerms.empty(head, block, operand_of(case, name, sequence, head), tile)
-
-    found = {"dv": empty("do"), "dk": empty("q")} if by_keys else {"dq": empty("k")}
+    operands = {"dv": "do", "dk": "q"} if by_keys else {"dq": "k"}
     if problem.bias and not by_keys:
-        found["dbias"] = empty("k")
-    dq_scale = kernel.dq.scale
-    cast: Callable[[np.ndarray], np.ndarray] = kernel.p_ds_cast.round
+        operands["dbias"] = "k"
+    step = kernel.tile.block_m if by_keys else kernel.tile.block_n
+    terms = {name: GemmTerms(block, head, operand_of(case, x, sequence, head), step) for name, x in operands.items()}
+    cast = kernel.p_ds_cast.round
+    gain = keep_gain(problem)
     for tile, seen in replay.tiles.items() if sequence.seqlen_q else ():
-        p, ds = seen["p"].T, seen["ds"].T  # [keys, rows], which is how they lie
+        p = seen["p"].T  # [keys, rows], which is how the pipeline holds it
+        ds = seen["ds"].T
         relative = _exponent_error(unit, score_sizes.of(tile), _rows_of(lse_log2, 0, tile)).T
         dp_error = unit * (dp_sizes.of(tile) + _rows_of(d_size, 0, tile)).T
         margin = abs(ds) * relative + np.where(p > 0, p * dp_error, 0)
-        ends = [cast(ds - margin), cast(ds + margin)]
+        low = ds - margin
+        high = ds + margin
         if by_keys:
-            found["dk"].add(block, tile.k_start, tile.q_start, ends, float(kernel.dk_scale))
-            p = p * (seen["p_cast"].T != 0) if kernel.dropout else p
-            ends = [cast(p - p * relative), cast(p + p * relative)]
-            found["dv"].add(block, tile.k_start, tile.q_start, ends, float(keep_gain(problem)))
+            terms["dk"].add(tile.k_start, tile.q_start, cast(low), cast(high), float(kernel.dk_scale))
+            if kernel.dropout:
+                p = p * (seen["p_cast"].T != 0)
+            terms["dv"].add(tile.k_start, tile.q_start, cast(p - p * relative), cast(p + p * relative), float(gain))
         else:
-            found["dq"].add(block, tile.q_start, tile.k_start, [end.T for end in ends], dq_scale)
-        if "dbias" in found:
-            ends = [cast((ds + sign * margin) * keep_gain(problem)).T for sign in (-1, 1)]
-            found["dbias"].add(block, tile.q_start, tile.k_start, ends, 1.0)
-    return found
+            terms["dq"].add(tile.q_start, tile.k_start, cast(low).T, cast(high).T, kernel.dq.scale)
+        if "dbias" in terms:
+            terms["dbias"].add(tile.q_start, tile.k_start, cast(low * gain).T, cast(high * gain).T, 1.0)
+    return terms

@@ -96,7 +96,7 @@ def identify(case: Case, failed: Resolution, judgement: Judgement, settings: Set
         mistakes, tried = suspects(comparison, blocks)
         result = replace(result, mistakes_tried=tried)
         if mistakes:
-            mistaken = replace(mistakes[0].read(comparison.case), kernel=comparison.kernel, call={})
+            mistaken = replace(mistakes[0].alter_case(comparison.case), kernel=comparison.kernel, call={})
             candidates = Candidates(mistaken, Open.EVERYTHING, mistakes[0].kernel)
             if resolution := Resolver(candidates, settings, blocks).find():
                 texts = tuple(dict.fromkeys(each.text for each in mistakes))
