@@ -1,4 +1,7 @@
-"""Fifteen faults that were reported upstream: the right value, the faulty one, and what `verify` says of it."""
+"""Fifteen faults that were reported upstream: the right value, the faulty one, and what `verify` says of it.
+
+Each fault is put into the model, and the right value is the model's or float64's. No real kernel runs here.
+"""
 
 from dataclasses import replace
 

@@ -27,17 +27,19 @@ def replay(path):
         if not (unordered and name.startswith("dq")):
             assert_same_bits(result.outputs[name], recorded, name)
     assert compare(case).verdict in (("identical", "legal") if unordered else ("identical",))
-    expected = {"hardware": "hardware", "emulated": "machine_code", "model": "source"}[case.evidence]
-    assert result.evidence.order == expected
+    return case, result
 
 
 @pytest.mark.parametrize("name", OWN, ids=str)
 def test_golden_case(name):
-    replay(GOLDEN / name)
+    case, result = replay(GOLDEN / name)
+    expected = {"hardware": "hardware", "emulated": "machine_code", "model": "source"}[case.evidence]
+    assert result.evidence.order == expected
 
 
 @pytest.mark.parametrize("name", OTHERS or ["sm90"], ids=str)
 def test_external_case(name):
+    """The repository does not hold these, so they raise no level of evidence."""
     replay(external(name))
 
 

@@ -1,3 +1,8 @@
+"""Finding the build that made a dump.
+
+The dumps here come from the model, so this compares the model with itself and says nothing about real kernels.
+"""
+
 from dataclasses import replace
 
 import numpy as np

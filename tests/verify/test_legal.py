@@ -1,3 +1,8 @@
+"""Legal orders of the atomic adds to dQ.
+
+Dumps that are not read from golden/ come from the model, and so compare the model with itself.
+"""
+
 from dataclasses import replace
 from functools import partial
 from itertools import permutations

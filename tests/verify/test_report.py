@@ -1,6 +1,6 @@
 """Reports as text, JSON and HTML, and the exit status.
 
-The dumps here come from the model, so this compares the model with itself and says nothing about real kernels.
+Dumps that are not read from golden/ come from the model, and so compare the model with itself.
 """
 
 import json

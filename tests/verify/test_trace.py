@@ -1,3 +1,8 @@
+"""Traces of one tile.
+
+A trace and the outputs both come from the model, so this shows only that the two agree.
+"""
+
 import ml_dtypes
 import numpy as np
 import pytest
