@@ -92,7 +92,7 @@ def test_the_scheduled_row_sum_is_a_tree_over_neighbouring_pairs():
     kernel = resolve("ck_tile:gfx1250", make_problem(seqlen_q=128, hdim=128), "forward").forward
     p = np.random.default_rng(0).random((128, 128), np.float32)
     sums = np.zeros((1, 128), np.float32)
-    kernel.row_sum.update(sums, p, np.ones(128, np.float32), kernel.limit)
+    kernel.softmax.row_sum.update(sums, p, np.ones(128, np.float32), kernel.ftz)
     # key = 32 stage + 16 fragment + 8 lane + 2 pair + element; each lane's registers run over (stage, pair).
     x = p.reshape(4, 2, 2, 4, 2, 128).transpose(0, 3, 4, 1, 2, 5).reshape(16, 2, 2, 2, 128)
     while len(x) > 1:

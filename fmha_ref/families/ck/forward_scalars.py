@@ -3,6 +3,8 @@
 They also enter the epilogue, so LSE and the late sink are here too.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from fmha_ref.arith.arrays import flush_array, fma_array
@@ -11,7 +13,7 @@ from fmha_ref.families.ck.build import CkBuild, logf
 from fmha_ref.families.ck.forward_forms import FIXED_P_SCALE, form_of
 from fmha_ref.families.ck.instances import ForwardInstance
 from fmha_ref.problem.tensors import DESCALES
-from fmha_ref.tiles.elementwise import LOG2E, LOG2E_64
+from fmha_ref.tiles.elementwise import LOG2E, LOG2E_64, ONE
 from fmha_ref.tiles.ops import Ops, Tile
 from fmha_ref.tiles.softmax import Epilogue, Scalars
 from fmha_ref.tiles.tensors import AttentionMemory
@@ -80,8 +82,11 @@ def _sink_max(instance: ForwardInstance, score: np.float32, logit: np.float32, s
     return start * LOG2E if form.float32_log2e else np.float32(float(start) * LOG2E_64)
 
 
+@dataclass(frozen=True, kw_only=True)
 class LateSink(Epilogue):
     """The sink is a last key without a value, so that it cannot push P down out of fp8's range."""
+
+    max_is_scaled: bool  # A bias or another transform has already scaled the scores, and so m.
 
     def normalise(self, ops: Ops, o: Tile, m: np.ndarray, total: np.ndarray, scalars: Scalars) -> np.ndarray:
         """One more update of the softmax, and then the division. A row that has only the sink gets an O of +0."""
@@ -89,8 +94,9 @@ class LateSink(Epilogue):
         if logit is None:
             return super().normalise(ops, o, m, total, scalars)
         sink = np.float32(float(logit) * LOG2E_64)
-        new_max = np.fmax(flush_array(scalars.scale_log2 * m), sink)
-        alpha, sink_p = ops.exp2(np.stack([fma_array(scalars.scale_log2, m, -new_max), sink - new_max]))
+        scale_log2 = ONE if self.max_is_scaled else scalars.scale_log2
+        new_max = np.fmax(flush_array(scale_log2 * m), sink)
+        alpha, sink_p = ops.exp2(np.stack([fma_array(scale_log2, m, -new_max), sink - new_max]))
         new_total = flush_array(fma_array(total, alpha, sink_p))
         lse = flush_array((new_max.astype(np.float64) / LOG2E_64 + logf(ops.functions, new_total)).astype(np.float32))
 

@@ -61,7 +61,10 @@ def forward_record(build: CkBuild, problem: Problem, instance: ForwardInstance) 
         tests_for_zero = instance.mask or (instance.bias == "bias" and form.guards_bias_rows)
         return np.where((total == 0) & tests_for_zero, np.float32(0), flush_array(ONE / total))
 
-    epilogue = LateSink if form.late_sink else Epilogue
+    lse = partial(lse_of, functions, instance)
+    epilogue = Epilogue(reciprocal=reciprocal, lse=lse)
+    if form.late_sink:
+        epilogue = LateSink(reciprocal=reciprocal, lse=lse, max_is_scaled=instance.transform is not None)
     kernel = Forward(
         tile=tile,
         schedule=schedule,
@@ -83,7 +86,7 @@ def forward_record(build: CkBuild, problem: Problem, instance: ForwardInstance) 
         dropout=Dropout(problem) if problem.dropout_p else None,
         cast_p=_cast_p(build, instance),
         gemm_pv=build.arithmetic.gemm(build.elements, _k_order(build, instance, instance.warp_pv, form.transposes_v)),
-        epilogue=epilogue(reciprocal=reciprocal, lse=partial(lse_of, functions, instance)),
+        epilogue=epilogue,
         o_cast=Cast(FP32) if problem.dtype.startswith("mx") else build.cast,
     )
     return with_splits(kernel, build, problem, instance) if instance.splits else kernel

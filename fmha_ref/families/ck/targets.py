@@ -23,10 +23,6 @@ def compute_units(spec: Spec) -> int:
     return spec.integer("compute_units", gpu_of(spec.arch).compute_units)
 
 
-def wave_size(table: str) -> int:
-    return 64 if table.startswith("gfx9") else 32
-
-
 def table_of(target: str, release: CkRelease = DEFAULT_RELEASE, direction: Direction = "forward") -> str | None:
     """The branch that one word of `--targets` selects. If there is none, the generator stops with an error."""
     return next((table for table in table_names(release, direction) if target.startswith(table)), None)
