@@ -113,21 +113,16 @@ def rounded(case: Case, outputs: Tensors) -> Tensors:
     }
 
 
+@dataclass(frozen=True, match_args=False)  # so that frozen records fit this protocol
 class CaseLike(Protocol):
     """What is to run: a `Case`, or a recipe whose inputs have not been made yet."""
 
-    @property
-    def kernel(self) -> str | None: ...
-    @property
-    def problem(self) -> Problem: ...
-    @property
-    def pass_(self) -> Pass: ...
-    @property
-    def placement(self) -> Placement: ...
-    @property
-    def call(self) -> Mapping[str, int]: ...
-    @property
-    def selection(self) -> Selection: ...
+    kernel: str | None
+    problem: Problem
+    pass_: Pass
+    placement: Placement
+    selection: Selection
+    call: Mapping[str, int]
 
 
 def spec_of(case: CaseLike) -> str:

@@ -5,6 +5,7 @@ import json
 import os
 import random
 from dataclasses import replace
+from fnmatch import fnmatch
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from fmha_ref.atomics.layout import Role
 from fmha_ref.backends.interface import kernel_of, run
 from fmha_ref.families.aiter.plans.stages import hsa_folder, own_stages
 from fmha_ref.families.aiter.releases import RELEASES
-from fmha_ref.families.aiter.v3.objects import ARCHS, ForwardObject, backward_objects, forward_objects, why_unmodelled
+from fmha_ref.families.aiter.v3.objects import ARCHS, ForwardObject, backward_objects, forward_objects
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.plans.stages import PlanRequest
 from fmha_ref.problem.case import Case
@@ -28,6 +29,22 @@ from tests.support import GOLDEN, words
 
 DIGESTS = GOLDEN / "aiter-2026-digests.json"
 SEEDS = (0, 1)  # an odd seed has long sequences, and values that cancel
+# By release, the objects under hsa/ that have no model.
+UNMODELLED = {
+    "2025": {
+        f"gfx942/fmha_v3_fwd/*/fwd_hd128_bf16{kind}.co": "no dispatcher loads it"
+        for kind in ("", "_causal", "_group", "_causal_group")
+    },
+    "2026": {
+        "gfx950/fmha_v3_bwd/bwd_hd192_dq_shuffle_group.co": "no main kernel writes the workspace that it reads",
+        "gfx950/fmha_v3_fwd/fwd_hd256_fp8*.co": "a wave votes on whether a key tile gets exp2 or an approximation",
+        "gfx9*/fmha_v4_fwd/*.co": "it belongs to another API, mha_v4, which takes inputs quantised by AITER",
+    },
+}
+
+
+def why_unmodelled(version, path):
+    return next((reason for pattern, reason in UNMODELLED[str(version)].items() if fnmatch(path, pattern)), None)
 
 
 def objects_of(version):
@@ -159,7 +176,7 @@ def seeded_case(kernel, seed):
 
 
 def modelled(version):
-    return [each for each in objects_of(version) if not why_unmodelled(each.release, f"{each.arch}/{each.name}")]
+    return [each for each in objects_of(version) if not why_unmodelled(version, f"{each.arch}/{each.name}")]
 
 
 def digests_of_2026(golden=GOLDEN):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from fmha_ref.backends.interface import run
+from fmha_ref.families.aiter import releases
 from fmha_ref.families.registry import dispatch, resolve
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import NoKernel, NotModelled
@@ -148,3 +149,13 @@ def test_packed_k_and_v_send_an_unpadded_object_out_of_bounds():
     case = replace(case, placement=Placement(dict.fromkeys("kv", Place((49152, 256, 128, 1)))))
     assert {fault.kind for fault in run(case).memory.faults} == {"out_of_bounds_write", "unwritten"}
     assert not run(replace(case, kernel="aiter:gfx942,version=2025")).memory.faults
+
+
+def test_a_new_release_is_one_row_whatever_its_name(monkeypatch):
+    row = replace(releases.AITER_2026, name="v0.1.9", gfx942_hdim192_forward=False, ck=releases.AITER_2025.ck)
+    monkeypatch.setitem(releases.RELEASES, row.name, row)
+    problem = make_problem(seqlen_q=256, hdim=192, hdim_v=128)
+    assert resolve("aiter:gfx942", problem, "forward").instances["forward"].endswith(".co")
+    kernel = resolve("aiter:gfx942,version=v0.1.9", problem, "forward")
+    assert kernel.passes["forward"].instance.release is row.ck
+    assert kernel.spec.options["version"] == "v0.1.9"

@@ -9,8 +9,7 @@ import pytest
 
 from fmha_ref.atomics.layout import dense_strides
 from fmha_ref.backends.interface import Settings, run
-from fmha_ref.families.aiter.releases import RELEASES
-from fmha_ref.families.aiter.v3.objects import ARCHS, BackwardObject, why_unmodelled
+from fmha_ref.families.aiter.v3.objects import ARCHS, BackwardObject
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.placement import Place, Placement
 from fmha_ref.problem.tensors import axis_names, logical_shapes
@@ -68,7 +67,7 @@ def test_every_object_is_modelled_or_has_a_reason(version):
     files = {str(path.relative_to(hsa)) for arch in ARCHS for path in (hsa / arch).glob("fmha_v[34]_*/**/*.co")}
     stages = ("name", "dot_do_o", "convert_dq")
     reached = {f"{x.arch}/{file}" for x in modelled(version) for stage in stages if (file := getattr(x, stage, None))}
-    assert reached == {file for file in files if not why_unmodelled(RELEASES[str(version)], file)}
+    assert reached == {file for file in files if not objects.why_unmodelled(version, file)}
 
 
 @pytest.mark.wide

@@ -11,6 +11,7 @@ from fmha_ref.arith.gpus import GPUS
 from fmha_ref.families.aiter.plans.abi import byte_stride
 from fmha_ref.families.aiter.plans.hosts import HostLaunch, host_launches
 from fmha_ref.families.aiter.releases import AiterRelease
+from fmha_ref.families.aiter.v3.layouts import total_lengths
 from fmha_ref.families.aiter.v3.objects import BackwardObject, V3Object
 from fmha_ref.families.ck.instances import ROWS_1D
 from fmha_ref.families.ck.plans.build import CompileUnit
@@ -100,7 +101,7 @@ def _ck_stage(stage: str, request: PlanRequest, kernel: BackwardObject) -> RealS
 def _launch(stage: str, host: HostLaunch, binary: Binary, memory: AttentionMemory) -> AttentionLaunch:
     problem = memory.problem
     # In group mode the forward has a workgroup for every tile of the total, and those past a sequence return at once.
-    lengths = {"forward": _total_lengths(problem)[0], "dq_dk_dv": problem.host_seqlen_k}
+    lengths = {"forward": total_lengths(problem)[0], "dq_dk_dv": problem.host_seqlen_k}
     tiles = ceil_div(lengths.get(stage, problem.host_seqlen_q), host.tile)
     extents = {"tile": ceil_div(tiles, 2) if host.paired else tiles, "head": problem.heads, "batch": problem.batch}
     x, y, z = (extents[axis] for axis in host.axes)
@@ -125,17 +126,10 @@ def _launch(stage: str, host: HostLaunch, binary: Binary, memory: AttentionMemor
     )
 
 
-def _total_lengths(problem: Problem) -> tuple[int, int]:
-    """The host's seqlen_q and seqlen_k, which in group mode are the totals."""
-    if problem.starts_q and problem.starts_k:
-        return problem.starts_q[-1], problem.starts_k[-1]
-    return problem.max_seqlen_q, problem.max_seqlen_k
-
-
 def _scalars(host: HostLaunch, memory: AttentionMemory) -> dict[str, int | float]:
     """The value of every scalar that a struct in abi.py names."""
     problem = memory.problem
-    seqlen_q, seqlen_k = _total_lengths(problem)
+    seqlen_q, seqlen_k = total_lengths(problem)
     has_16_bit_atomics = "dq_acc" not in memory or memory["dq_acc"].itemsize == 2
     mask_x, mask_y = _window_corner(problem) if problem.windowed else (0, 0)
     return {
@@ -161,7 +155,7 @@ def _scalars(host: HostLaunch, memory: AttentionMemory) -> dict[str, int | float
 
 def _window_corner(problem: Problem) -> tuple[int, int]:
     """CK's x and y of a window: how many keys the first row sees, and how many rows see the first key."""
-    seqlen_q, seqlen_k = _total_lengths(problem)
+    seqlen_q, seqlen_k = total_lengths(problem)
     bottom_right = problem.mask == "bottom_right"
     left, right = problem.window
     if left < 0:

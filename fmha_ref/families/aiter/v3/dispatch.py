@@ -7,7 +7,7 @@ from typing import TypeVar
 from fmha_ref.arith.casts import Rounding
 from fmha_ref.arith.gpus import GPUS
 from fmha_ref.families.aiter.releases import AiterRelease, release_of
-from fmha_ref.families.aiter.v3.layouts import shares_strides, stride
+from fmha_ref.families.aiter.v3.layouts import shares_strides, stride, total_lengths
 from fmha_ref.families.aiter.v3.objects import (
     DEVICES,
     BackwardObject,
@@ -15,7 +15,6 @@ from fmha_ref.families.aiter.v3.objects import (
     MaskKind,
     backward_objects,
     forward_objects,
-    why_unmodelled,
 )
 from fmha_ref.families.choice import Choice, Refusal
 from fmha_ref.families.common import refuse_others
@@ -199,17 +198,15 @@ def _mask_kind(problem: Problem) -> MaskKind:
 
 
 def _is_square(problem: Problem) -> bool:
-    """Whether seqlen_q equals seqlen_k. In group mode the dispatcher is given the totals."""
-    if problem.starts_q and problem.starts_k:
-        return problem.starts_q[-1] == problem.starts_k[-1]
-    return problem.max_seqlen_q == problem.max_seqlen_k
+    seqlen_q, seqlen_k = total_lengths(problem)
+    return seqlen_q == seqlen_k
 
 
 def refuse_unmodelled(request: Request, kernel: ForwardObject | BackwardObject) -> None:
     """Raise NotModelled if the dispatcher's choice has no model, or none for this problem."""
-    path = f"{kernel.arch}/{kernel.name}"
-    if reason := why_unmodelled(kernel.release, path):
-        raise NotModelled(f"AITER runs {path}, which is not modelled: {reason}")
+    if kernel.hdims == (256, 256):
+        reason = "a wave votes on whether a key tile gets exp2 or an approximation"
+        raise NotModelled(f"AITER runs {kernel.arch}/{kernel.name}, which is not modelled: {reason}")
     refuse_others(request.spec, request.problem, _MODELLED_FEATURES)
     if request.problem.softmax_scale <= 0:
         raise NotModelled("aiter_v3 masks scores before it scales them; a softmax_scale of 0 or less is not modelled")

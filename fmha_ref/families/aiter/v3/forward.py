@@ -70,7 +70,7 @@ def model(request: Request, kernel: ForwardObject) -> PassKernel:
         functions=functions,
         ftz=FLUSH_SUBNORMALS,
         # Only the defect in `_schedule` leaves a block without a tile. Its O and LSE are NaN.
-        scalars=Scalars(scale_log2, scale, empty_lse=np.nan, initial_max=_lowest_maximum(functions, scale_log2)),
+        scalars=Scalars(scale_log2, scale, empty_lse=np.nan, initial_max=lowest_maximum(functions, scale_log2)),
         gemm_qk=arithmetic.gemm(elements, orders.column_order),
         score=Score(partial(Window.of, replace(problem, mask="bottom_right"), row_tail=False)),
         softmax=OnlineSoftmax(
@@ -176,7 +176,7 @@ def _read_descales_gfx942(
     return scalars._replace(
         scale_log2=_product(_product(LOG2E, scale), descale),
         scale=_product(scale, descale),
-        initial_max=_lowest_maximum(functions, descale),
+        initial_max=lowest_maximum(functions, descale),
         reciprocal_scale=v,
     )
 
@@ -193,7 +193,7 @@ def _product(a: np.float32, b: np.float32) -> np.float32:
         return np.float32(flush_array(np.array([a * b]))[0])
 
 
-def _lowest_maximum(functions: SpecialFunctions, factor: np.float32) -> float:
+def lowest_maximum(functions: SpecialFunctions, factor: np.float32) -> float:
     """Where the running maximum starts: the lowest float32 that stays finite times `factor`."""
     return float(np.fmax(_LOWEST, _product(_LOWEST, np.float32(functions.rcp(factor)))))
 

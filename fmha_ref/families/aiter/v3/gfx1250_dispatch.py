@@ -1,7 +1,5 @@
 """Which of AITER's gfx1250 objects takes a problem. `dispatch=forced` also runs lengths that AITER declines."""
 
-from typing import NamedTuple
-
 from fmha_ref.families.aiter.releases import release_of
 from fmha_ref.families.aiter.v3.objects import Gfx1250Object
 from fmha_ref.families.choice import Choice, Refusal
@@ -11,12 +9,9 @@ from fmha_ref.problem.errors import NoKernel
 HDIM = 128
 
 
-class _Conditions(NamedTuple):
-    """An object, and what it needs of a problem. Each need is in words, with whether it is met."""
-
-    file: str
-    needs: dict[str, bool]
-    length_needs: dict[str, bool]  # those that dispatch=forced overrides
+# An object's path, what it needs of a problem, and what it needs of the lengths, which dispatch=forced overrides.
+# Each need is in words, with whether it is met.
+_Conditions = tuple[str, dict[str, bool], dict[str, bool]]
 
 
 def choose(request: Request) -> Choice[Gfx1250Object]:
@@ -31,7 +26,8 @@ def choose(request: Request) -> Choice[Gfx1250Object]:
     forced = spec.choice("dispatch", ("checked", "forced")) == "forced"
     shipped = spec.choice("addressing", ("shipped", "repaired")) == "shipped"
 
-    file, needs, length_needs = _conditions(request)
+    forward = _mxfp8_forward if problem.dtype == "mxfp8" else _bf16_forward
+    file, needs, length_needs = forward(request) if request.direction == "forward" else _backward(request)
     masked = problem.mask != "none"
     square_forward = request.direction == "forward" and problem.seqlens_q == problem.seqlens_k
     bottom_right = problem.causal and (problem.mask == "bottom_right" or square_forward)
@@ -49,12 +45,6 @@ def choose(request: Request) -> Choice[Gfx1250Object]:
     return Choice(Gfx1250Object(file, release, masked, forced, shipped), path=path)
 
 
-def _conditions(request: Request) -> _Conditions:
-    if request.direction == "backward":
-        return _backward(request)
-    return _mxfp8_forward(request) if request.problem.dtype == "mxfp8" else _bf16_forward(request)
-
-
 def _backward(request: Request) -> _Conditions:
     problem = request.problem
     mask = "" if problem.mask == "none" else "_causal_br"
@@ -67,7 +57,7 @@ def _backward(request: Request) -> _Conditions:
     }
     whole_tiles = problem.seqlens_q == problem.seqlens_k and problem.max_seqlen_k % 128 == 0
     length_needs = {"seqlen_q = seqlen_k, a multiple of 128": whole_tiles}
-    return _Conditions(f"fmha_v3_bwd/bwd_hd128_bf16{mask}_a32_pssk.co", needs, length_needs)
+    return f"fmha_v3_bwd/bwd_hd128_bf16{mask}_a32_pssk.co", needs, length_needs
 
 
 def _bf16_forward(request: Request) -> _Conditions:
@@ -78,9 +68,7 @@ def _bf16_forward(request: Request) -> _Conditions:
         "bf16 or mxfp8": problem.dtype == "bf16",
         "head dim 128 without a sink, or 64 with one": problem.hdim_q == (64 if problem.sink_logits else HDIM),
     }
-    return _Conditions(
-        f"fmha_fwd_bf16{mode}/fmha_bf16_pertokenBf16_hd{problem.hdim_q}_128x256{mask}{mode}.co", needs, {}
-    )
+    return f"fmha_fwd_bf16{mode}/fmha_bf16_pertokenBf16_hd{problem.hdim_q}_128x256{mask}{mode}.co", needs, {}
 
 
 def _mxfp8_forward(request: Request) -> _Conditions:
@@ -95,4 +83,4 @@ def _mxfp8_forward(request: Request) -> _Conditions:
         "seqlen_k a multiple of 128": problem.max_seqlen_k % 128 == 0,
     }
     length_needs = {"seqlen_q = seqlen_k under a mask": not mask or problem.seqlens_q == problem.seqlens_k}
-    return _Conditions(f"fmha_fwd_mxfp8/fmha_fwd_mxfp8_d128{mask}.co", needs, length_needs)
+    return f"fmha_fwd_mxfp8/fmha_fwd_mxfp8_d128{mask}.co", needs, length_needs

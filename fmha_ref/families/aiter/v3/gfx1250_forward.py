@@ -20,7 +20,7 @@ from fmha_ref.arith.matrix.gemm import Gemm, Left
 from fmha_ref.atomics.guards import GFX1250_RULE
 from fmha_ref.atomics.layout import Layout, Role, Swizzle, dense_strides
 from fmha_ref.families.aiter.v3.defects import gfx1250_forward_defects
-from fmha_ref.families.aiter.v3.forward import reciprocal_or_zero
+from fmha_ref.families.aiter.v3.forward import lowest_maximum, reciprocal_or_zero
 from fmha_ref.families.aiter.v3.gfx1250_dispatch import HDIM
 from fmha_ref.families.aiter.v3.objects import Gfx1250Object
 from fmha_ref.families.common import ELEMENTS, Arithmetic, forward_layouts, plain_layouts, refuse_others, runs
@@ -40,8 +40,6 @@ from fmha_ref.tiles.score import Score
 from fmha_ref.tiles.softmax import CastNarrowP, CastP, Epilogue, OnlineSoftmax, Scalars
 from fmha_ref.tiles.sums import Carry, RowSum, Tree, renumbered
 from fmha_ref.tiles.work import TileShape, Work, query_blocks
-
-_LOWEST = np.finfo(np.float32).min
 
 
 class _Design(NamedTuple):
@@ -109,8 +107,7 @@ def model(request: Request, instance: Gfx1250Object) -> PassKernel:
     guards |= dict.fromkeys(SCALES, RAW)
     if instance.shipped:
         guards["k_scale"] = replace(RAW, lookahead=2 * tile.block_n)
-    with np.errstate(all="ignore"):
-        initial_max = float(np.fmax(_LOWEST, _LOWEST * functions.rcp(LOG2E * scale)))
+    initial_max = lowest_maximum(functions, LOG2E * scale)
 
     def lse(m: np.ndarray, total: np.ndarray, scalars: Scalars) -> np.ndarray:
         return flush_array(fma_array(functions.log2(total), LN2, flush_array(m * scalars.scale)))

@@ -1,4 +1,4 @@
-"""The strides that AITER's host passes on, in elements, and the tensors of a backward.
+"""The lengths and strides that AITER's host passes on, in elements, and the tensors of a backward.
 
 The backward's atomics go to dq itself, or a dq_acc that AITER's host allocates.
 
@@ -17,12 +17,20 @@ from fmha_ref.families.aiter.v3.objects import BackwardObject
 from fmha_ref.families.common import ELEMENTS, backward_layouts
 from fmha_ref.families.interface import Request
 from fmha_ref.problem.head_sums import KV_GRADIENTS
+from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import axis_names, logical_shapes, round_up
 from fmha_ref.tiles.grouped_heads import kernel_place
 from fmha_ref.tiles.host import HEADS_FIRST, layout_of
 
 BLOCK_ROWS = 16  # of a 16-bit dq_acc
 _LIKE = {"dq": "q", "dk": "k", "dv": "k"}
+
+
+def total_lengths(problem: Problem) -> tuple[int, int]:
+    """The host's seqlen_q and seqlen_k, which in group mode are the totals."""
+    if problem.starts_q and problem.starts_k:
+        return problem.starts_q[-1], problem.starts_k[-1]
+    return problem.max_seqlen_q, problem.max_seqlen_k
 
 
 def strides_of(request: Request, name: str) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""AITER's attention code objects: which exist, what each is called, and which of them have no model.
+"""AITER's attention code objects: which exist, and what each is called.
 
 An *unpadded* backward has no bounds on its rows. It needs batch mode and equal lengths that are whole tiles. A
 *native* backward was written for gfx950. That GPU's other backwards are gfx942's programs, assembled again.
@@ -7,7 +7,6 @@ Sources: the codegen.py files under hsa/ in the wheel, and the .csv tables besid
 """
 
 from dataclasses import dataclass, replace
-from fnmatch import fnmatch
 from functools import cache
 from itertools import product
 from typing import Literal, NamedTuple
@@ -248,43 +247,3 @@ def backward_objects(arch: str, release: AiterRelease) -> tuple[BackwardObject, 
             rounds_in_software = dtype == "bf16" and not plain.native
             objects += [replace(plain, rounding=each) for each in Rounding] if rounds_in_software else [plain]
     return tuple(objects)
-
-
-class UnmodelledObjects(NamedTuple):
-    """Objects of a release that have no model."""
-
-    version: str
-    objects: str  # a pattern of paths under hsa/
-    reason: str
-
-
-UNMODELLED = (
-    UnmodelledObjects("2025", "gfx942/fmha_v3_fwd/*/fwd_hd128_bf16{,_causal}{,_group}.co", "no dispatcher loads it"),
-    UnmodelledObjects(
-        "2026", "gfx950/fmha_v3_bwd/bwd_hd192_dq_shuffle_group.co", "no main kernel writes the workspace that it reads"
-    ),
-    UnmodelledObjects(
-        "2026",
-        "gfx950/fmha_v3_fwd/fwd_hd256_fp8*.co",
-        "a wave votes on whether a key tile gets exp2 or an approximation",
-    ),
-    UnmodelledObjects(
-        "2026", "gfx9*/fmha_v4_fwd/*.co", "it belongs to another API, mha_v4, which takes inputs quantised by AITER"
-    ),
-)
-
-
-def why_unmodelled(release: AiterRelease, path: str) -> str | None:
-    """Why the object at this path under hsa/ has no model. None if it has one."""
-    for row in UNMODELLED:
-        if row.version == release.name and any(fnmatch(path, pattern) for pattern in _expand_braces(row.objects)):
-            return row.reason
-    return None
-
-
-def _expand_braces(pattern: str) -> list[str]:
-    if "{" not in pattern:
-        return [pattern]
-    start, rest = pattern.split("{", 1)
-    choices, end = rest.split("}", 1)
-    return [start + choice + tail for choice in choices.split(",") for tail in _expand_braces(end)]
