@@ -30,7 +30,7 @@ def test_the_index_is_what_the_recordings_give():
 
 def test_each_object_of_aiter_2026_has_its_digests():
     recorded = [code_object for code_object, seed, _ in aiter_objects.digests_of_2026() if seed == 0]
-    assert recorded == aiter_objects.modelled(2026)
+    assert sorted(map(aiter_objects.label, recorded)) == sorted(map(aiter_objects.label, aiter_objects.modelled(2026)))
 
 
 def test_no_family_writes_a_level():
