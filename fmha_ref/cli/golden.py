@@ -1,5 +1,6 @@
 """`fmha-ref golden`."""
 
+import itertools
 import json
 from dataclasses import asdict
 from pathlib import Path
@@ -91,7 +92,7 @@ def check(
     from fmha_ref.backends.interface import Settings
     from fmha_ref.cli.working import compile_notice
     from fmha_ref.workflows.demo import CASES
-    from fmha_ref.workflows.goldens.check import replays_of
+    from fmha_ref.workflows.goldens.check import replay_goldens
     from fmha_ref.workflows.goldens.search import find_goldens
     from fmha_ref.workflows.grids.grid import suite_or_path
     from fmha_ref.workflows.grids.point import read_value
@@ -100,17 +101,16 @@ def check(
     settings = Settings(threads=threads)
     paths = [suite_or_path(name, ".json") for name in sets] if sets else [CASES]
     found = [find_goldens(path) for path in paths]
-    replays = [replay for each in found for replay in replays_of(each, kernel, settings)]
     not_read = [str(path) for each in found for path in each.not_read]
     if not_read:
         more = f" and {len(not_read) - _UNREAD_SHOWN} more" if len(not_read) > _UNREAD_SHOWN else ""
         say(f"note: hidden or no golden, and not read: {', '.join(not_read[:_UNREAD_SHOWN])}{more}")
     results = []
     with compile_notice():
-        for replay in replays:
-            results.append(replay())
+        for result in itertools.chain(*(replay_goldens(each, kernel, settings) for each in found)):
+            results.append(result)
             if not as_json:
-                print(results[-1], flush=True)
+                print(result, flush=True)
     passed = sum(result.passed for result in results)
     records = [asdict(result) for result in results]
     print(json.dumps(records, indent=2) if as_json else f"{passed} of {len(results)} cases match")

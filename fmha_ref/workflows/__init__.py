@@ -1,1 +1,1 @@
-"""Whole jobs built from the layers below: seeded cases, goldens, the demo and the gallery of bugs."""
+"""Whole jobs built from the layers below: seeded cases, goldens, sweeps, calibration and the gallery of bugs."""

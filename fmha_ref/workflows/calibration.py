@@ -1,7 +1,6 @@
-"""Runs the probes on a GPU, and holds each candidate model to the results."""
+"""Runs the probes on a GPU, and compares each candidate model of its arithmetic with the results."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -14,14 +13,15 @@ from fmha_ref.problem.errors import BadInput
 from fmha_ref.verify.bits import differs
 
 DEFAULT_WAVES = 2048
-LEAST_WAVES, MOST_WAVES = 8, 2**16  # 8 hold every kind of input once
+LEAST_WAVES = 8  # these hold every kind of input once
+MOST_WAVES = 2**16
 KEPT_COUNTER_EXAMPLES = 32
 
 
 def calibrate(
     device: Device, waves: int = DEFAULT_WAVES, seed: int = 0, progress: Callable[[float], None] | None = None
 ) -> Profile:
-    """Each probe runs `waves` matrix instructions, or 1024 times as many scalar ones."""
+    """Measure a device's arithmetic. Each probe runs `waves` matrix instructions, or 1024 scalar ones for each."""
     if not LEAST_WAVES <= waves <= MOST_WAVES or seed < 0:
         raise BadInput(f"calibration takes {LEAST_WAVES} to {MOST_WAVES} waves and a seed of 0 or more")
     gpu = gpu_to_probe(device.arch)
@@ -63,7 +63,7 @@ def _judge(probe: Probe, experiment: Experiment, results: np.ndarray) -> ProbeOu
     differing = {name: int(np.count_nonzero(where)) for name, where in wrong.items()}
     nearest = probe.expected or min(differing, key=differing.__getitem__)
 
-    def counter_example(index: tuple[int, ...]) -> dict[str, Any]:
+    def counter_example(index: tuple[int, ...]) -> dict[str, object]:
         answers = {"device": hexadecimal(results[index]), nearest: hexadecimal(predictions[nearest][index])}
         return {**experiment.operands(index), **answers}
 

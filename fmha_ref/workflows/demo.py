@@ -1,4 +1,4 @@
-"""The main job on a small recorded case, with and without a planted fault."""
+"""The demo: verify a small recorded case, with and without a planted fault."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,15 +14,9 @@ CASES = Path(__file__).parent / "cases"  # recorded cases that ship inside the p
 def demo() -> Iterator[tuple[str, Verification, bool]]:
     """Each step's title, its verification, and whether that should pass."""
     case = load_case(CASES / "h100_flash_attn_2.safetensors")
-    yield (
-        "FlashAttention-2, forward and backward, recorded on an NVIDIA H100 (fp16, causal, 300 x 32)",
-        verify_case(case),
-        True,
-    )
+    title = "FlashAttention-2, forward and backward, recorded on an NVIDIA H100 (fp16, causal, 300 x 32)"
+    yield title, verify_case(case), True
     dk = case.tensors["dk"].copy()
     dk.view("u2")[217, 0, 3] ^= 1
-    yield (
-        "The same, with the last bit of one element of dk flipped",
-        verify_case(replace(case, tensors=case.tensors | {"dk": dk})),
-        False,
-    )
+    flipped = replace(case, tensors=case.tensors | {"dk": dk})
+    yield "The same, with the last bit of one element of dk flipped", verify_case(flipped), False

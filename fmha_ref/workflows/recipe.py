@@ -20,14 +20,14 @@ POISON = 0xFF  # as a fill, it reads as NaN in every float type
 
 
 def usual_pass(problem: Problem) -> Pass:
-    """Both, where kernels have a backward."""
+    """The pass to run if the user names none: both, where kernels have a backward."""
     forward_only = any(option.forward_only for option in problem.options_in_use)
     return "both" if problem.dtype in ("bf16", "fp16") and not forward_only else "forward"
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Its fields are a Case's, but for the tensors."""
+    """A `Case` with a seed and a kind of `values` in place of its tensors."""
 
     problem: Problem
     pass_: Pass
@@ -40,11 +40,11 @@ class Recipe:
     call: Mapping[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        # No dump has lent these strides, so those of dk and dv are meant for the kernel.
+        # Here strides of dk and dv always describe the kernel's buffers, which have a slice for each query head.
         object.__setattr__(self, "placement", with_kv_gradient_sizes(self.problem, self.placement))
 
     def case(self) -> Case:
-        """A backward alone gets `o` and `lse` from float64 attention, as in CK's own tests."""
+        """Draw the inputs. A backward alone gets `o` and `lse` from float64 attention, as in CK's own tests."""
         gpu = GPUS.get(Spec.parse(self.kernel).arch) if self.kernel and self.problem.dtype == "fp8" else None
         fnuz = gpu is not None and gpu.fp8 is E4M3_FNUZ
         drawn = generate(self.problem, self.pass_, self.seed, self.values, "fnuz" if fnuz else "ocp")
@@ -52,16 +52,6 @@ class Recipe:
         if self.pass_ == "backward":
             forward = Case(self.problem, "forward", tensors, selection=replace(self.selection, rows=None))
             tensors = tensors | rounded(forward, attention(forward))
+        case = Case(self.problem, self.pass_, tensors, self.kernel, self.placement, self.selection)
         provenance = {"inputs": f"{self.values}, seed {self.seed}"}
-        return Case(
-            self.problem,
-            self.pass_,
-            tensors,
-            self.kernel,
-            self.placement,
-            self.selection,
-            None,
-            provenance,
-            self.notes,
-            call=self.call,
-        )
+        return replace(case, provenance=provenance, notes=self.notes, call=self.call)

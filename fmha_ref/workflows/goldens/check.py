@@ -1,8 +1,7 @@
 """Replaying goldens on the model, and saying what changed and why."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import fmha_ref
@@ -10,12 +9,14 @@ from fmha_ref.backends.interface import Settings, kernel_of, run
 from fmha_ref.families.kernel import Kernel
 from fmha_ref.families.spec import Spec
 from fmha_ref.files.load import load_case
+from fmha_ref.files.plain_files import errors_about
 from fmha_ref.problem.errors import BadInput, FmhaError
 from fmha_ref.problem.printing import shell_line
+from fmha_ref.problem.tensors import Tensors
 from fmha_ref.verify.steps import verify_case
 from fmha_ref.verify.verdict import UNSETTLED, Policy
 from fmha_ref.workflows.goldens.manifest import MANIFEST, Golden, Manifest, file_digest, joint_digest, tensor_digest
-from fmha_ref.workflows.goldens.search import Found
+from fmha_ref.workflows.goldens.search import GoldenFiles
 from fmha_ref.workflows.grids.point import recipe_of
 
 # A golden pins bits. Those of a faulty kernel are a golden too, for as long as they stay the same.
@@ -23,7 +24,9 @@ _GATE = Policy.of(accept="faulty", strict=True)
 
 
 @dataclass(frozen=True)
-class Replay:
+class GoldenResult:
+    """The verdict on one golden, with what changed and why."""
+
     label: str
     verdict: str  # as verify's; or damaged, for a file that is not the manifest's; or refused, if it no longer runs
     what: tuple[str, ...] = ()
@@ -31,6 +34,7 @@ class Replay:
 
     @property
     def passed(self) -> bool:
+        """Whether the model still gives the stored outputs."""
         return self.verdict in ("identical", "legal")
 
     def __str__(self) -> str:
@@ -38,54 +42,63 @@ class Replay:
         return "\n    ".join([f"{self.verdict:<10} {self.label}", *details])
 
 
-def replays_of(found: Found, kernel: str | None, settings: Settings) -> list[Callable[[], Replay]]:
-    """One for each case that was found. `kernel` overrides their specs."""
-    replays: list[Callable[[], Replay]] = []
+def replay_goldens(found: GoldenFiles, kernel: str | None, settings: Settings) -> Iterator[GoldenResult]:
+    """Replay each case that was found. `kernel` overrides their specs."""
     for path, manifest in found.sets.items():
-        replay = _replay_digests if manifest.form == "compact" else _replay_stored
-        replays += [partial(replay, path, manifest, golden, kernel, settings) for golden in manifest.cases]
-    return replays + [partial(_replay_file, path, kernel, settings) for path in found.cases]
+        for golden in manifest.cases:
+            yield _replay_golden(path, manifest, golden, kernel, settings)
+    for path in found.cases:
+        yield _replay_file(path, kernel, settings)
 
 
-def _replay_file(path: Path, kernel: str | None, settings: Settings) -> Replay:
+def _replay_golden(
+    path: Path, manifest: Manifest, golden: Golden, kernel: str | None, settings: Settings
+) -> GoldenResult:
+    stored = path.parent / (f"{golden.name}.safetensors" if manifest.form == "full" else golden.name)
+    label = str(stored)
+    if manifest.form == "compact":
+        label = f"{path.parent.name if path.name == MANIFEST else path.stem}/{golden.name}"
+    damage = tuple(_damage(path.parent, golden))
+    if damage:
+        why = "the file changed, not the model. Restore it, or make the set again"
+        return GoldenResult(label, "damaged", damage, (why,))
+    try:
+        recipe = replace(recipe_of(golden.point), kernel=kernel or golden.kernel)
+        now = kernel_of(recipe)
+    except FmhaError as error:
+        return GoldenResult(label, "refused", (), (str(error),))
+
+    if manifest.form == "compact":
+        case = recipe.case()
+        if joint_digest(case.inputs) != golden.inputs:
+            why = "the point and its seed give other values here: the point was edited, or the generator has a fault"
+            return GoldenResult(label, "different", ("the inputs",), (why,))
+        result = _compare_digests(label, golden, run(case, "model", settings).to_case().outputs)
+    else:
+        result = _replay_file(stored, kernel, settings)
+    if result.passed:
+        return result
+    return replace(result, why=tuple(dict.fromkeys((*_causes(manifest, golden, now), *result.why))))
+
+
+def _replay_file(path: Path, kernel: str | None, settings: Settings) -> GoldenResult:
     case = load_case(path)
     stored_spec = case.kernel
     case = replace(case, kernel=kernel or case.kernel)
-    try:
+    with errors_about(path):
         found = verify_case(case, settings, _GATE)
-    except FmhaError as error:
-        raise type(error)(f"{path}: {error}") from error
     if found.exit_status == UNSETTLED:
         raise BadInput(f"{path}: {found.judgement.unsettled_message}")
+    flags = ["--strict", "--kernel", kernel] if kernel else ["--strict"]
+    hint = f"for the diagnosis, run: {shell_line('fmha-ref', 'verify', path, *flags)}"
     if found:
-        faulty = f"the kernel is faulty on this problem, and this pins its result; {_hint(path, kernel)}"
-        return Replay(str(path), found.comparison.verdict, (faulty,) if found.faults else ())
+        faulty = f"the kernel is faulty on this problem, and this pins its result; {hint}"
+        return GoldenResult(str(path), found.comparison.verdict, (faulty,) if found.faults else ())
     what = [f"{check.name}: {check.summary}" for check in found.tensors.values() if check.unexplained]
     what += [f"{name}: {count} elements in the gaps" for name, count in found.judgement.overwritten_gaps.items()]
     why = _spec_changes(stored_spec, found.kernel) if kernel and stored_spec else []
     why += [f"this spec would match: {found.identified}"] if found.identified else []
-    return Replay(str(path), "different", tuple(what), (*why, _hint(path, kernel)))
-
-
-def _hint(path: Path, kernel: str | None) -> str:
-    """The `verify` command that reaches the same verdict."""
-    flags = ["--strict", "--kernel", kernel] if kernel else ["--strict"]
-    return f"for the diagnosis, run: {shell_line('fmha-ref', 'verify', path, *flags)}"
-
-
-def _replay_stored(path: Path, manifest: Manifest, golden: Golden, kernel: str | None, settings: Settings) -> Replay:
-    stored = path.parent / (golden.name + ".safetensors" * (manifest.form == "full"))
-    if damage := tuple(_damage(path.parent, golden)):
-        why = "the file changed, not the model. Restore it, or make the set again"
-        return Replay(str(stored), "damaged", damage, (why,))
-    try:
-        now = kernel_of(replace(recipe_of(golden.point), kernel=kernel or golden.kernel))
-    except FmhaError as error:
-        return Replay(str(stored), "refused", (), (str(error),))
-    replay = _replay_file(stored, kernel, settings)
-    if replay.passed:
-        return replay
-    return replace(replay, why=tuple(dict.fromkeys((*_causes(manifest, golden, now), *replay.why))))
+    return GoldenResult(str(path), "different", tuple(what), (*why, hint))
 
 
 def _damage(folder: Path, golden: Golden) -> Iterator[str]:
@@ -96,31 +109,22 @@ def _damage(folder: Path, golden: Golden) -> Iterator[str]:
             yield f"{name} does not have the manifest's SHA-256"
 
 
-def _replay_digests(path: Path, manifest: Manifest, golden: Golden, kernel: str | None, settings: Settings) -> Replay:
-    label = f"{path.parent.name if path.name == MANIFEST else path.stem}/{golden.name}"
-    try:
-        recipe = replace(recipe_of(golden.point), kernel=kernel or golden.kernel)
-        now = kernel_of(recipe)
-    except FmhaError as error:
-        return Replay(label, "refused", (), (str(error),))
-    case = recipe.case()
-    if joint_digest(case.inputs) != golden.inputs:
-        why = "the point and its seed give other values here: the point was edited, or the generator has a fault"
-        return Replay(label, "different", ("the inputs",), (why,))
-    outputs = {name: tensor_digest(x) for name, x in run(case, "model", settings).to_case().outputs.items()}
+def _compare_digests(label: str, golden: Golden, tensors: Tensors) -> GoldenResult:
+    outputs = {name: tensor_digest(x) for name, x in tensors.items()}
     order = [*outputs, *golden.outputs]  # as they are computed, so the first is nearest to the cause
     changed = [name for name in dict.fromkeys(order) if golden.outputs.get(name) not in (None, outputs.get(name))]
     if not changed:
-        return Replay(label, "identical")
+        return GoldenResult(label, "identical")
     same = [name for name in golden.outputs if name not in changed]
     what = f"{', '.join(changed)} changed" + (f"; {', '.join(same)} did not" if same else "")
-    return Replay(label, "different", (what,), tuple(_causes(manifest, golden, now)))
+    return GoldenResult(label, "different", (what,))
 
 
 def _causes(manifest: Manifest, golden: Golden, now: Kernel) -> list[str]:
     causes = _spec_changes(golden.kernel, str(now))
     for direction, name in now.instances.items():
-        if (was := golden.instances.get(direction)) != name:
+        was = golden.instances.get(direction)
+        if was != name:
             causes.append(f"the {direction} kernel was {was}, and is now {name}")
     if not causes and manifest.produced_by != "model":
         causes.append(f"the spec and the kernel are the same: the model disagrees with this {manifest.produced_by} run")

@@ -1,6 +1,5 @@
 """From a grid to a golden set. Nothing takes the set's name until all of it is written."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,17 +11,8 @@ from fmha_ref.files.raw_export import export_raw
 from fmha_ref.gpu.emulator.errors import UnknownInstruction
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
-from fmha_ref.workflows.goldens.manifest import (
-    MANIFEST,
-    Form,
-    Golden,
-    Manifest,
-    file_digest,
-    is_manifest,
-    joint_digest,
-    read_manifest,
-    tensor_digest,
-)
+from fmha_ref.workflows.goldens import manifest
+from fmha_ref.workflows.goldens.manifest import MANIFEST, Form, Golden, Manifest
 from fmha_ref.workflows.grids.grid import Grid
 from fmha_ref.workflows.grids.point import Point, name_of, recipe_of
 
@@ -36,46 +26,39 @@ def make_goldens(
     settings: Settings | None = None,
     overwrite: bool = False,
 ) -> Manifest:
-    """`output` is a folder, or for the compact form also a `.json` file."""
+    """Run every point of the grid. `output` is a folder, or for the compact form also a `.json` file."""
     settings = settings or Settings()
-    one_file = output.suffix == ".json"
-    if one_file and form != "compact":
+    if output.suffix == ".json" and form != "compact":
         raise BadInput(f"the {form} form is a folder; only --compact fits in one file such as {output}")
-    _check_request(grid, form, backend)
-    if one_file:
-        check_output(output, overwrite)
-        manifest = _run_all(grid, form, backend, settings, lambda name, case: {})
-        write_text(output, manifest.to_json(), overwrite)
-        return manifest
-    with atomic_folder(output, _old_set(output, overwrite)) as draft:
-        manifest = _run_all(grid, form, backend, settings, lambda name, case: _store(draft, form, name, case))
-        write_text(draft / MANIFEST, manifest.to_json())
-    return manifest
-
-
-def _check_request(grid: Grid, form: Form, backend: str) -> None:
     if backend == "float64":
         raise BadInput("a golden holds a kernel's bits, and float64 is no kernel")
-    if form != "compact":
-        return
-    if backend not in ("model", "emulator"):
+    if form == "compact" and backend not in ("model", "emulator"):
         raise BadInput("a GPU orders its atomics anew in each run, which a digest cannot allow: leave out --compact")
-    if any(point.get("pass") == "backward" for point in grid):
+    if form == "compact" and any(point.get("pass") == "backward" for point in grid):
         raise BadInput(
             'pass = "backward" takes o and lse from float64 attention, whose last bits differ between platforms. '
             'Use pass = "both", or leave out --compact'
         )
+    if output.suffix == ".json":
+        check_output(output, overwrite)
+        made = _run_all(grid, form, backend, settings, output.parent)
+        write_text(output, made.to_json(), overwrite)
+        return made
+    with atomic_folder(output, _old_set(output, overwrite)) as draft:
+        made = _run_all(grid, form, backend, settings, draft)
+        write_text(draft / MANIFEST, made.to_json())
+    return made
 
 
 def _old_set(folder: Path, overwrite: bool) -> set[str]:
     """The entries of `folder` that the new set replaces. `overwrite` deletes a golden set, and never anything else."""
     if not folder.exists() or (folder.is_dir() and not entries_of(folder)):
         return set()
-    if not is_manifest(folder / MANIFEST):
+    if not manifest.is_manifest(folder / MANIFEST):
         raise BadInput(f"{folder} exists and is no golden set, so it was left as it is. Name a new or empty folder")
     if not overwrite:
         raise BadInput(f"{folder} exists already, and was left as it is. Give --overwrite to replace it")
-    own = {MANIFEST, *read_manifest(folder / MANIFEST).files}
+    own = {MANIFEST, *manifest.read_manifest(folder / MANIFEST).files}
     own |= {file.partition("/")[0] for file in own}  # a raw case's folder
     entries = entries_of(folder)
     inner = [file for entry in entries if entry.is_dir() for file in entries_of(entry)]
@@ -85,10 +68,10 @@ def _old_set(folder: Path, overwrite: bool) -> set[str]:
     return {entry.name for entry in entries}
 
 
-def _run_all(
-    grid: Grid, form: Form, backend: str, settings: Settings, store: Callable[[str, Case], dict[str, str]]
-) -> Manifest:
-    cases, skipped, produced_by = [], [], ""
+def _run_all(grid: Grid, form: Form, backend: str, settings: Settings, folder: Path) -> Manifest:
+    cases = []
+    skipped: list[dict[str, object]] = []
+    produced_by = ""
     points = {name_of(point): point for point in grid}
     for done, (name, point) in enumerate(points.items(), 1):
         try:
@@ -98,7 +81,7 @@ def _run_all(
         except (NoKernel, NotModelled) as error:
             skipped.append({"name": name, "point": point, "reason": str(error).partition("\n")[0]})
         else:
-            cases.append(replace(golden, files=store(name, case)))
+            cases.append(replace(golden, files=_store(folder, form, name, case)))
             produced_by = str(case.evidence)
         if settings.progress:
             settings.progress(done / len(points))
@@ -111,20 +94,22 @@ def _run_one(name: str, point: Point, backend: str, settings: Settings) -> tuple
     recipe = recipe_of(point)
     kernel = kernel_of(recipe)  # a case without a model is skipped before its inputs are made
     result = run(recipe.case(), backend, settings)
-    kernel, case = result.kernel or kernel, result.recording(name)  # a device or a library completes the spec
+    kernel = result.kernel or kernel  # a device or a library completes the spec
+    case = result.recording(name)
     golden = Golden(
         name=name,
         point={**point, "pass": recipe.pass_},
         kernel=str(kernel),
         instances=kernel.instances,
         evidence=kernel.evidence.to_dict(),
-        inputs=joint_digest(case.inputs),
-        outputs={name: tensor_digest(x) for name, x in case.outputs.items()},
+        inputs=manifest.joint_digest(case.inputs),
+        outputs={name: manifest.tensor_digest(x) for name, x in case.outputs.items()},
     )
     return golden, case
 
 
 def _store(folder: Path, form: Form, name: str, case: Case) -> dict[str, str]:
+    """Write the files of one case, of which the compact form has none, and return their digests."""
     files: list[Path] = []
     if form == "full":
         files = [folder / f"{name}.safetensors"]
@@ -132,4 +117,4 @@ def _store(folder: Path, form: Form, name: str, case: Case) -> dict[str, str]:
     elif form == "raw":
         export_raw(folder / name, case)
         files = sorted((folder / name).iterdir())
-    return {file.relative_to(folder).as_posix(): file_digest(file) for file in files}
+    return {file.relative_to(folder).as_posix(): manifest.file_digest(file) for file in files}

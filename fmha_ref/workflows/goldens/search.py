@@ -17,23 +17,25 @@ _RAW_FILES = {f"{name}.bin" for name in ("q", "k", "v", *FORWARD_OUTPUTS, *BACKW
 
 
 @dataclass(frozen=True)
-class Found:
+class GoldenFiles:
+    """What `golden check` finds under one path."""
+
     sets: dict[Path, Manifest] = field(default_factory=dict)
     cases: list[Path] = field(default_factory=list)  # case files and raw folders' manifests that no set lists
     not_read: list[Path] = field(default_factory=list)
 
 
-def find_goldens(path: Path) -> Found:
-    """`path` is a manifest, a case file, or a folder with any of them at any depth."""
+def find_goldens(path: Path) -> GoldenFiles:
+    """Find the goldens in a manifest, a case file, or a folder with any of them at any depth."""
     if path.is_dir():
         return _search(path)
     if path.suffix.lower() == ".json":
-        return Found(sets={path: read_manifest(path)})
-    return Found(cases=[path])
+        return GoldenFiles(sets={path: read_manifest(path)})
+    return GoldenFiles(cases=[path])
 
 
-def _search(folder: Path) -> Found:
-    found = Found()
+def _search(folder: Path) -> GoldenFiles:
+    found = GoldenFiles()
     paths = list(_walk(folder, seen=set()))
     visible = {path for path in paths if not path.name.startswith(".") and not path.is_dir()}
     for path in sorted(visible):

@@ -14,7 +14,7 @@ _EMULATOR_SLOWDOWN = 100  # against the model, to an order of magnitude
 
 
 def core_seconds(grid: Grid, indices: Sequence[int], backend: str = "model", values: bool = True) -> float:
-    """On one core. Without `values`, only addresses are walked."""
+    """The seconds that these points take on one core. Without `values`, only addresses are walked."""
     chosen = sample(indices, _SAMPLE)
     seconds = sum(_SECONDS_A_CASE + _case_seconds(grid[index], backend, values) for index in chosen)
     return seconds * len(indices) / max(len(chosen), 1)

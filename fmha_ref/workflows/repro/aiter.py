@@ -1,18 +1,19 @@
-"""Defects of AITER's gfx942 and gfx950 objects, and of their callers. AITER's dispatcher reaches every one."""
+"""Defects of AITER's code objects, and of their callers."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass
-from fmha_ref.workflows.repro.entry import Repro, filled, seeded, under
+from fmha_ref.workflows.repro.entry import Repro, and_contiguous, filled, seeded, under, with_broadcast_do
 
 _PULL = "https://github.com/ROCm/aiter/pull"
 _UNREPORTED = "the objects of ROCm/aiter e4048607a5, run on an emulator; not confirmed on a GPU"
+_GFX1250 = f"the objects of {_PULL}/3281, run on an emulator; not confirmed on a GPU"
+_FORCED = "gfx1250,dispatch=forced"  # for shapes that AITER's dispatcher declines. It reaches all other entries
 _HALF_WRAP = {"strides": [2**30, 128, 128, 1]}  # batch 2 starts at 4 GiB
 _TRANSPOSED = {"strides": [2 * 192 * 128, 128, 192 * 128, 1]}
 _PACKED = {"strides": [192 * 768, 768, 128, 1]}
@@ -20,7 +21,10 @@ _WHEEL = "the objects of amd-aiter 0.1.7.post2.dev18 and of e4048607a5, run on a
 _GAPPED = {"strides": [288 * 256, 256, 128, 1]}
 
 
-def _shipped(target: str, pass_: Pass, memory: Any = None, **shape: Any) -> Callable[[], tuple[Case, Case]]:
+def _shipped(
+    target: str, pass_: Pass, memory: Mapping[str, object] | None = None, **shape: object
+) -> Callable[[], tuple[Case, Case]]:
+    """A case on the shipped object, and on one with its addressing repaired."""
     kernel = f"aiter_v3:{target}"
     return lambda: under(seeded(kernel, pass_, memory, hdim=128, **shape), f"{kernel},addressing=repaired")
 
@@ -41,22 +45,14 @@ def _dropped_window() -> tuple[Case, Case]:
     return under(filled(case, q=0, v=np.arange(16)[:, None, None]), "ck_tile:gfx942")
 
 
-def _beside_contiguous(kernel: str, memory: Mapping[str, object]) -> tuple[Case, Case]:
-    """A backward on these strides, and on contiguous copies of the same tensors."""
-    case = seeded(kernel, "backward", memory, batch=2, heads=2, seqlen_q=192, hdim=128)
-    return case, replace(case, placement=Placement())
-
-
-def _broadcast_do() -> tuple[Case, Case]:
-    faulty, fixed = _beside_contiguous("aiter:gfx950", {"do": {"strides": [256, 0, 128, 1]}})
-    faulty.tensors["do"][:] = faulty.tensors["do"][:, :1].copy()
-    return faulty, fixed
+def _strided(kernel: str, memory: Mapping[str, object]) -> Case:
+    return seeded(kernel, "backward", memory, batch=2, heads=2, seqlen_q=192, hdim=128)
 
 
 def _kv_head_gradients() -> tuple[Case, Case]:
     one_head = {name: {"size": 64 * 128 * 2} for name in ("dk", "dv")}
     case = seeded("aiter_v3:gfx942", "backward", one_head, heads=4, kv_heads=1, seqlen_q=64, hdim=128)
-    return case, replace(case, placement=Placement())
+    return and_contiguous(case)
 
 
 REPROS = (
@@ -123,7 +119,7 @@ REPROS = (
         _UNREPORTED,
         "This is what flash_attn_func gets from [batch, heads, seqlen, dim] tensors. The unpadded object reads dO with "
         "the strides of Q. The fixed side has contiguous copies.",
-        lambda: _beside_contiguous("aiter:gfx942", dict.fromkeys("qkv", _TRANSPOSED)),
+        lambda: and_contiguous(_strided("aiter:gfx942", dict.fromkeys("qkv", _TRANSPOSED))),
     ),
     Repro(
         "aiter-packed-inputs",
@@ -131,7 +127,7 @@ REPROS = (
         _UNREPORTED,
         "The unpadded object gives dO, dK and dV the strides of the packed tensor, and looks for batch 1's LSE three "
         "times too far. The fixed side has contiguous copies.",
-        lambda: _beside_contiguous("aiter:gfx942", dict.fromkeys("qkv", _PACKED)),
+        lambda: and_contiguous(_strided("aiter:gfx942", dict.fromkeys("qkv", _PACKED))),
     ),
     Repro(
         "aiter-sliced-inputs",
@@ -139,7 +135,7 @@ REPROS = (
         _WHEEL,
         "The 2025 dispatcher compares the strides of Q and dO, and does not look for gaps. The fixed side has "
         "contiguous copies.",
-        lambda: _beside_contiguous("aiter:gfx942,version=2025", dict.fromkeys(("q", "do"), _GAPPED)),
+        lambda: and_contiguous(_strided("aiter:gfx942,version=2025", dict.fromkeys(("q", "do"), _GAPPED))),
     ),
     Repro(
         "aiter-broadcast-do",
@@ -147,7 +143,7 @@ REPROS = (
         _WHEEL,
         "Autograd gives a row stride of 0 after a sum over the sequence, and the buffer bound is rows x stride. The "
         "fixed side has a contiguous dO.",
-        _broadcast_do,
+        lambda: with_broadcast_do(_strided("aiter:gfx950", {"do": {"strides": [256, 0, 128, 1]}})),
     ),
     Repro(
         "aiter-kv-head-gradients",
@@ -201,5 +197,42 @@ REPROS = (
         "aiter/ops/mha.py at ROCm/aiter e4048607a5, read from source",
         "A side that reaches seqlen_k counts as unbounded. With more queries than keys, it bounds the first rows.",
         _dropped_window,
+    ),
+    Repro(
+        "gfx1250-overrun",
+        "odo and dq_convert write their whole tile",
+        _GFX1250,
+        "Their byte count is in the wrong field of the descriptor. In descending order, head 0 overwrites head 1's D.",
+        _shipped(f"{_FORCED},atomic_order=descending", "backward", heads=2, seqlen_q=48, seqlen_k=128),
+    ),
+    Repro(
+        "gfx1250-partial-block",
+        "the last rows of dQ lose half their columns",
+        _GFX1250,
+        "dq_acc is permuted in blocks of 16 rows, so a byte range that ends inside a block drops real elements.",
+        _shipped(_FORCED, "backward", seqlen_q=33, seqlen_k=130),
+    ),
+    Repro(
+        "gfx1250-causal-start",
+        "causal dQ lands on the wrong elements",
+        _GFX1250,
+        "The permutation of dq_acc is counted from a key tile's first row, which here is 26.",
+        _shipped(_FORCED, "backward", seqlen_q=48, seqlen_k=150, mask="bottom_right"),
+    ),
+    Repro(
+        "gfx1250-lost-tile",
+        "dK and dV lose the last query tile",
+        _GFX1250,
+        "With 3, 7, 11... query tiles, three of the four waves read a zeroed LDS slot in the epilogue.",
+        _shipped(_FORCED, "backward", seqlen_q=96, seqlen_k=128),
+    ),
+    Repro(
+        "gfx1250-offset-wrap",
+        "batch 1 reads the Q of batch 0",
+        _GFX1250,
+        "Batch and head offsets are formed in 32 bits, and the host does not check them. Q's batch stride is 4 GiB.",
+        _shipped(
+            "gfx1250,dispatch=checked", "backward", {"q": {"strides": [2**31, 128, 128, 1]}}, batch=2, seqlen_q=128
+        ),
     ),
 )

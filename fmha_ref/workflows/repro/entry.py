@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import NoKernel
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.problem import Pass
+from fmha_ref.problem.problem import Pass, Unchecked
 from fmha_ref.verify.bits import differs, is_nan
 from fmha_ref.workflows.recipe import Recipe
 
@@ -21,6 +21,8 @@ MOST_FAULTS = 3  # shown in full
 
 @dataclass(frozen=True)
 class Repro:
+    """One bug of the gallery."""
+
     name: str
     title: str
     source: str  # the upstream report or fix, or how the fault is known
@@ -29,22 +31,22 @@ class Repro:
     backend: str = "model"
     waves: Literal["lockstep", "to_barrier"] = "lockstep"  # on the emulator
 
-    def run(self, settings: Settings | None = None) -> "Outcome":
+    def run(self, settings: Settings | None = None) -> "ReproResult":
+        """Run the faulty case, which may have no kernel at all, and the fixed one."""
         settings = settings or Settings()
         settings = replace(settings, emulator=replace(settings.emulator, waves=self.waves))
-
-        def attempt(case: Case) -> Run | NoKernel:
-            try:
-                return run(case, self.backend, settings)
-            except NoKernel as refusal:
-                return refusal
-
         faulty, fixed = self.cases()
-        return Outcome(self, (faulty, fixed), attempt(faulty), run(fixed, self.backend, settings))
+        try:
+            faulty_run: Run | NoKernel = run(faulty, self.backend, settings)
+        except NoKernel as refusal:
+            faulty_run = refusal
+        return ReproResult(self, (faulty, fixed), faulty_run, run(fixed, self.backend, settings))
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ReproResult:
+    """Both runs of a reproduction. Its `str` is the report."""
+
     repro: Repro
     cases: tuple[Case, Case]
     faulty: Run | NoKernel
@@ -55,12 +57,11 @@ class Outcome:
         """For each tensor that the two runs leave different, the mask of those elements."""
         if isinstance(self.faulty, NoKernel):
             return {}
-        pairs = {name: (x, self.fixed.outputs.get(name)) for name, x in self.faulty.outputs.items()}
-        masks = {
-            name: differs(x, y if y.dtype == x.dtype else y.astype(x.dtype))
-            for name, (x, y) in pairs.items()
-            if y is not None and y.shape == x.shape
-        }
+        masks = {}
+        for name, x in self.faulty.outputs.items():
+            y = self.fixed.outputs.get(name)
+            if y is not None and y.shape == x.shape:
+                masks[name] = differs(x, y.astype(x.dtype, copy=False))
         return {name: mask for name, mask in masks.items() if mask.any()}
 
     def to_case(self, fixed: bool = False) -> Case:
@@ -82,13 +83,15 @@ class Outcome:
         if not self.differences:
             yield "every bit is the same, so no comparison of values can see this"
         for name, mask in self.differences.items():
-            x, y = faulty.outputs[name], self.fixed.outputs[name]
-            nan = int((is_nan(x) & mask).sum())
+            x = faulty.outputs[name]
+            y = self.fixed.outputs[name]
+            nans = int((is_nan(x) & mask).sum())
+            of_them = f", {nans} of them NaN" if nans else ""
             with np.errstate(invalid="ignore"):
                 gaps = np.nan_to_num(abs(x.astype(np.float64) - y.astype(np.float64)), nan=np.inf, posinf=np.inf)
             at = np.unravel_index(np.where(mask, gaps, -1).argmax(), x.shape)
             yield (
-                f"{name}: {int(mask.sum())} of {x.size} elements differ{f', {nan} of them NaN' * bool(nan)}; at "
+                f"{name}: {int(mask.sum())} of {x.size} elements differ{of_them}; at "
                 f"{[int(n) for n in at]}, {describe_value(x[at])} in place of {describe_value(y[at])}"
             )
 
@@ -104,30 +107,42 @@ def _findings(result: Run | NoKernel) -> Iterator[str]:
     yield from (f"known defect: {defect}" for defect in result.defects)
     if result.p_cast is not None:
         yield f"the cast of P: {result.p_cast}"
-    if report := result.memory:
+    report = result.memory
+    if report:
         writes_first = sorted(report.faults, key=lambda fault: fault.kind.endswith("read"))
         for fault in writes_first[:MOST_FAULTS]:
             yield from str(fault).splitlines()
         yield from (str(fault).splitlines()[0] for fault in writes_first[MOST_FAULTS:])
         if not report.faults:
             dropped = report.count("dropped")
-            yield "no stray access" + f"; a buffer bound dropped {dropped} stores and atomics" * bool(dropped)
+            yield "no stray access" + (f"; a buffer bound dropped {dropped} stores and atomics" if dropped else "")
 
 
-def seeded(kernel: str, pass_: Pass, memory: Mapping[str, Any] | None = None, **problem: Any) -> Case:
+def seeded(kernel: str, pass_: Pass, memory: Mapping[str, object] | None = None, **problem: Unchecked) -> Case:
+    """A case with random inputs. `memory` is a placement, and `problem` is as for `make_problem`."""
     return Recipe(make_problem(**problem), pass_, kernel, placement=Placement.parse(memory or {})).case()
 
 
-def filled(case: Case, **values: Any) -> Case:
+def filled(case: Case, **values: float | np.ndarray) -> Case:
     """The case with each named tensor set to a constant, or to anything that broadcasts."""
-    old = case.tensors
-    new = {
-        name: np.broadcast_to(np.asarray(x, np.float32), old[name].shape).astype(old[name].dtype)
-        for name, x in values.items()
-    }
-    return replace(case, tensors=old | new)
+    tensors = dict(case.tensors)
+    for name, value in values.items():
+        old = tensors[name]
+        tensors[name] = np.broadcast_to(np.asarray(value, np.float32), old.shape).astype(old.dtype)
+    return replace(case, tensors=tensors)
 
 
 def under(case: Case, fixed_kernel: str) -> tuple[Case, Case]:
     """The case, and the same under another kernel."""
     return case, replace(case, kernel=fixed_kernel)
+
+
+def and_contiguous(case: Case) -> tuple[Case, Case]:
+    """The case, and the same with every tensor contiguous and of its full size."""
+    return case, replace(case, placement=Placement())
+
+
+def with_broadcast_do(case: Case) -> tuple[Case, Case]:
+    """Give every row of dO the values of the first, as its row stride of 0 demands. The second case is contiguous."""
+    case.tensors["do"][:] = case.tensors["do"][:, :1].copy()
+    return and_contiguous(case)

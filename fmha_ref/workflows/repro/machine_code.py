@@ -1,10 +1,7 @@
 """Faults shown by the wheel's own machine code, on the emulator. No model takes part."""
 
-from dataclasses import replace
-
 from fmha_ref.problem.case import Case
-from fmha_ref.problem.placement import Placement
-from fmha_ref.workflows.repro.entry import Repro, seeded, under
+from fmha_ref.workflows.repro.entry import Repro, and_contiguous, seeded, under
 
 _CK = "ck_tile:gfx942,version=2025"
 
@@ -15,15 +12,14 @@ def _tail_atomics() -> tuple[Case, Case]:
 
 
 def _missing_barrier() -> tuple[Case, Case]:
-    return under(
-        seeded(f"{_CK},pipeline=qr_async", "forward", seqlen_q=100, seqlen_k=150, hdim=96), f"{_CK},pipeline=qr"
-    )
+    case = seeded(f"{_CK},pipeline=qr_async", "forward", seqlen_q=100, seqlen_k=150, hdim=96)
+    return under(case, f"{_CK},pipeline=qr")
 
 
 def _batch_wrap() -> tuple[Case, Case]:
     memory = {"o": {"strides": [2**30, 128, 128, 1]}}  # batch 2 starts at 4 GiB
     case = seeded("aiter_v3:gfx942,version=2025", "forward", memory, batch=3, seqlen_q=40, seqlen_k=100, hdim=128)
-    return case, replace(case, placement=Placement())
+    return and_contiguous(case)
 
 
 REPROS = (

@@ -1,26 +1,27 @@
 """Block-scaled attention: the cast of P, and loads that leave their head."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from fmha_ref.problem.case import Case
+from fmha_ref.problem.placement import Placement
 from fmha_ref.workflows.repro.entry import Repro, filled, seeded, under
 
 _PREDICTED = "predicted from the source of https://github.com/ROCm/rocm-libraries/pull/6526; not confirmed on a GPU"
 
 
-def uniform(kernel: str, **shape: Any) -> Case:
+def uniform(kernel: str, **shape: object) -> Case:
     """Q and K are 0, V is 1, and every scale is 1: the true O is 1 whatever the scores."""
-    case = seeded(kernel, "forward", dtype="mxfp8", seqlen_q=1, **shape)
+    case = seeded(kernel, "forward", None, dtype="mxfp8", seqlen_q=1, **shape)
     return filled(case, q=0, k=0, v=1, q_scale=1, k_scale=1, v_scale=1)
 
 
 def two_levels(kernel: str, keys: int, high: int, gap: float) -> Case:
     """The first `high` keys have a scaled score of 0, and the others one of -gap."""
     case = uniform(kernel, seqlen_k=keys, hdim=128, softmax_scale=gap)
-    case.tensors["q"][..., 0], case.tensors["k"][0, high:, 0, 0] = 1, -1
+    case.tensors["q"][..., 0] = 1
+    case.tensors["k"][0, high:, 0, 0] = -1
     return case
 
 
@@ -31,10 +32,8 @@ def _stray_loads() -> tuple[Case, Case]:
 
 
 def _scale_over_read() -> tuple[Case, Case]:
-    shape: dict[str, Any] = {"dtype": "mxfp8", "seqlen_q": 256, "hdim": 128}
-    case = seeded("aiter_v3:gfx1250", "forward", **shape)
-    padded = seeded("aiter_v3:gfx1250", "forward", {"k_scale": {"size": 256 * 4 + 1024}}, **shape)
-    return case, replace(case, placement=padded.placement)
+    case = seeded("aiter_v3:gfx1250", "forward", dtype="mxfp8", seqlen_q=256, hdim=128)
+    return case, replace(case, placement=Placement.parse({"k_scale": {"size": 256 * 4 + 1024}}))
 
 
 REPROS = (

@@ -21,8 +21,8 @@ from fmha_ref.workflows.goldens.manifest import joint_digest
 from fmha_ref.workflows.grids.point import Point, name_of, recipe_of
 
 Status = Literal["pass", "fail", "skip", "error"]
-Record = dict[str, Any]
-Chunk = list[tuple[int, Point]]
+Record = dict[str, Any]  # one line of a sweep's results (docs/reference/formats.md)
+Chunk = list[tuple[int, Point]]  # points, each with its index in the grid
 
 CHECKS = ("model", "sanitizer")
 
@@ -34,6 +34,8 @@ def _profile_digest() -> str | None:
 
 @dataclass(frozen=True)
 class Job:
+    """How each case is run and checked. Stored results hold a digest of its repr, so keep the fields as they are."""
+
     backend: str = "model"
     against: str = "sanitizer"
     addresses_only: bool = False
@@ -60,13 +62,16 @@ class Job:
 
     @property
     def policy(self) -> Policy:
+        """The rules of a gate, with what the user accepts."""
         return Policy.of(self.accept, strict=True, known=self.known)
 
     def settings(self, threads: int | None = None) -> interface.Settings:
+        """The backend's settings for one case."""
         return interface.Settings(threads=threads, sources=self.sources, repeat=self.repeat, library=self.library)
 
 
 def run_chunk(job: Job, chunk: Chunk, threads: int | None = 1) -> list[Record]:
+    """Run and check each point. A case that raises becomes a record too."""
     if job.version != fmha_ref.__version__:
         raise Unavailable(f"a worker has fmha-ref {fmha_ref.__version__}; install {job.version} on every worker")
     if job.profile != _profile_digest():
@@ -74,34 +79,34 @@ def run_chunk(job: Job, chunk: Chunk, threads: int | None = 1) -> list[Record]:
     return [_run_point(job, index, point, threads) for index, point in chunk]
 
 
-def record_of(index: int, point: Point, status: Status, seconds: float = 0.0, **findings: Any) -> Record:
-    return {"index": index, "name": name_of(point), "status": status, **findings, "point": point, "seconds": seconds}
+def record_of(index: int, point: Point, result: Record, seconds: float = 0.0) -> Record:
+    """The line for one case. `result` has its status, and whatever was found."""
+    return {"index": index, "name": name_of(point), **result, "point": point, "seconds": seconds}
 
 
 def _run_point(job: Job, index: int, point: Point, threads: int | None) -> Record:
     start = time.perf_counter()
     try:
-        findings = _findings(job, point, job.settings(threads))
+        result = _check_point(job, point, job.settings(threads))
     except Unavailable:  # every other case would end the same way
         raise
+    except UnknownInstruction as error:  # the kernel exists, so this is no case to skip
+        result = {"status": "error", "message": str(error)}
     except (NoKernel, NotModelled) as error:
-        unfinished = isinstance(error, UnknownInstruction)  # a kernel that exists was not checked
-        findings = {"status": "error" if unfinished else "skip", "message": str(error)}
-    except Exception as error:  # one case must not cost the sweep; its record fails it
-        findings = {"status": "error", "message": str(error) if isinstance(error, FmhaError) else repr(error)}
-    return record_of(index, point, seconds=round(time.perf_counter() - start, 5), **findings)
+        result = {"status": "skip", "message": str(error)}
+    except Exception as error:  # one case must not end the sweep
+        result = {"status": "error", "message": str(error) if isinstance(error, FmhaError) else repr(error)}
+    return record_of(index, point, result, round(time.perf_counter() - start, 5))
 
 
-def _findings(job: Job, point: Point, settings: interface.Settings) -> dict[str, Any]:
+def _check_point(job: Job, point: Point, settings: interface.Settings) -> Record:
     recipe = recipe_of(point)
     if job.addresses_only:
         kernel = interface.kernel_of(recipe)
         report = model.walk(kernel, recipe.problem, recipe.placement)
         defects = tuple(defect for defect in kernel.defects if defect.shows_in is None)  # the others need values
-        return _sanitized(job, with_known(report, kernel, job.known, recipe.placement), defects) | {
-            "kernel": str(kernel),
-            "evidence": kernel.evidence.to_dict(),
-        }
+        result = _sanitized(job, with_known(report, kernel, job.known, recipe.placement), defects)
+        return result | {"kernel": str(kernel), "evidence": kernel.evidence.to_dict()}
     if job.against == "model" or job.backend == "model":
         interface.kernel_of(recipe)  # a case without a model is skipped before its inputs are made
     run = interface.run(recipe.case(), job.backend, settings)
@@ -111,25 +116,25 @@ def _findings(job: Job, point: Point, settings: interface.Settings) -> dict[str,
     if job.against == "sanitizer":
         assert run.memory and run.kernel  # Job has refused the backends that give none
         report = with_known(run.memory, run.kernel, job.known, case.placement, case.inputs, run)
-        # A real kernel may be a mended one, so only its own findings count.
+        # A real kernel may have been fixed, so only its own findings count.
         return _sanitized(job, report, run.defects if job.backend == "model" else ()) | facts
     found = verify_run(run, settings, job.policy)
     outcome = {"status": "pass"} if found else {"status": "fail", "message": str(found)}
-    return outcome | {"verdict": found.verdict} | _for_lists(found.faults.findings, found.faults.known) | facts
+    return outcome | {"verdict": found.verdict} | _finding_keys(found.faults.findings, found.faults.known) | facts
 
 
-def _sanitized(job: Job, report: MemoryReport, defects: tuple[Defect, ...]) -> dict[str, Any]:
-    record: dict[str, Any] = {"status": "pass"}
+def _sanitized(job: Job, report: MemoryReport, defects: tuple[Defect, ...]) -> Record:
+    record: Record = {"status": "pass"}
     if exit_status(MemoryJudgement(report.faults, defects, job.policy)) != PASSED:
         lines = [*map(str, report.faults), *(f"known defect: {defect}" for defect in defects)]
         record = {"status": "fail", "message": "\n".join(lines)}
     record["faults"] = [{"kind": fault.kind, "tensor": fault.tensor, "count": fault.count} for fault in report.faults]
     if defects:
         record["defects"] = [defect.name for defect in defects]
-    return record | _for_lists(report.faults, report.known)
+    return record | _finding_keys(report.faults, report.known)
 
 
-def _for_lists(findings: tuple[Finding, ...], known: tuple[Finding, ...]) -> dict[str, list[Key]]:
+def _finding_keys(findings: tuple[Finding, ...], known: tuple[Finding, ...]) -> dict[str, list[Key]]:
     """Findings by kind, tensor and stage: those that a list accepted, could accept, and can never accept."""
     listable, harmful = split_keys(findings)
     lists = {"known": {each.key for each in known}, "listable": listable, "harmful": harmful}

@@ -11,17 +11,19 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Future, ProcessPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from fmha_ref.problem.errors import Unavailable, missing_extra
 from fmha_ref.workflows.sweeps.job import Chunk, Job, Record, record_of, run_chunk
 
 CONNECT_SECONDS = 30
 _AHEAD = 3  # chunks in flight for each worker, so that none waits for its next
+_KILLER = {"status": "error", "message": "each worker that was given this case died"}
 
 
 @dataclass(frozen=True)
 class Pool:
+    """Workers that chunks can be sent to."""
+
     submit: Callable[[Job, Chunk], Future[list[Record]]]
     workers: Callable[[], int]  # a cluster may grow
     ahead: int = _AHEAD
@@ -30,34 +32,34 @@ class Pool:
     advice: str = ""
 
     def map(self, job: Job, chunks: Iterator[Chunk]) -> Iterator[list[Record]]:
-        """As they finish. Few are in flight, so memory does not grow with the grid."""
+        """Yield each chunk's records as it finishes. Few are in flight, so memory does not grow with the grid."""
         try:
             yield from self._map(job, chunks)
         except self.broken as error:
             raise Unavailable(f"the sweep stopped: {error!r}. {self.advice}, then go on with --resume") from error
 
     def _map(self, job: Job, chunks: Iterator[Chunk]) -> Iterator[list[Record]]:
-        flying: dict[Future[list[Record]], Chunk] = {}
-        again: deque[Chunk] = deque()
+        running: dict[Future[list[Record]], Chunk] = {}
+        again: deque[Chunk] = deque()  # the single cases of a chunk that killed its workers
         while True:
             room = self.ahead * self.workers()
-            while len(flying) < room and (chunk := again.popleft() if again else next(chunks, None)):
-                flying[self.submit(job, chunk)] = chunk
-            if not flying:
+            while len(running) < room and (chunk := again.popleft() if again else next(chunks, None)):
+                running[self.submit(job, chunk)] = chunk
+            if not running:
                 return
-            for future in wait(flying, return_when=FIRST_COMPLETED).done:
-                chunk = flying.pop(future)
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                chunk = running.pop(future)
                 if not isinstance(future.exception(), self.killed):
                     yield future.result()
                 elif len(chunk) > 1:
                     again.extend([item] for item in chunk)
                 else:
-                    yield [record_of(*chunk[0], "error", message="each worker that was given this case died")]
+                    yield [record_of(*chunk[0], _KILLER)]
 
 
 @contextmanager
 def local_pool(jobs: int, threads: int | None = None) -> Iterator[Pool]:
-    """Processes, since a small case spends most of its time in Python. One job runs in this process."""
+    """A pool of processes, since a small case spends most of its time in Python. One job runs in this process."""
     if jobs == 1:
         yield Pool(lambda job, chunk: _finished(run_chunk(job, chunk, threads)), lambda: 1, ahead=1)
         return
@@ -82,7 +84,7 @@ def _finished(records: list[Record]) -> Future[list[Record]]:
     return future
 
 
-def _end_with(stop: Any) -> None:
+def _end_with(stop: multiprocessing.connection.Connection) -> None:
     """The pipe closes when the sweep ends, even by a kill, so no worker is left behind."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
@@ -95,7 +97,7 @@ def _end_with(stop: Any) -> None:
 
 @contextmanager
 def cluster_pool(address: str, threads: int | None = None) -> Iterator[Pool]:
-    """Dask runs a chunk again if its worker dies."""
+    """A pool on the Dask cluster at `address`. Dask runs a chunk again if its worker dies."""
     try:
         from distributed import Client, KilledWorker
     except ImportError as error:

@@ -2,13 +2,13 @@
 
 import json
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, get_args
 
 import fmha_ref
+from fmha_ref.files.atomic_write import lock_file
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.workflows.sweeps.job import Record, Status
 
@@ -19,13 +19,14 @@ _LINE_START = json.dumps({"format": FORMAT})[:-1].encode()
 class Results:
     """The results of one sweep. Lines from another version of fmha-ref stay in the file, but do not count."""
 
-    def __init__(self, stream: BinaryIO, sweep: str, name: object) -> None:
+    def __init__(self, stream: BinaryIO, sweep: str, path: Path) -> None:
         self._stream = stream
         self._sweep = sweep
-        self.name = name
+        self.path = path
         self.statuses: dict[int, Status] = {record["index"]: record["status"] for record in self}
 
     def add(self, records: list[Record]) -> None:
+        """Append these records to the file."""
         self._stream.seek(0, os.SEEK_END)
         head = {"format": FORMAT, "sweep": self._sweep, "version": fmha_ref.__version__}
         for record in records:
@@ -42,10 +43,11 @@ class Results:
                 yield record
 
     def of_other_versions(self) -> Iterator[Record]:
+        """The lines that do not count."""
         return (record for record in self._lines() if not _is_current(record))
 
     def _lines(self) -> Iterator[Record]:
-        """A torn last line is cut off."""
+        """Every record in the file. A last line that a kill left incomplete is cut off."""
         self._stream.seek(0)
         for number, line in enumerate(self._stream, 1):
             if not line.endswith(b"\n") and _LINE_START.startswith(line[: len(_LINE_START)]):
@@ -62,10 +64,10 @@ class Results:
         except (ValueError, KeyError, TypeError, RecursionError):
             whole = False
         if not whole:
-            raise BadInput(f"{self.name}: line {number} is no result in {FORMAT}, so the file was left as it is")
+            raise BadInput(f"{self.path}: line {number} is no result in {FORMAT}, so the file was left as it is")
         if _is_current(record) and record["sweep"] != self._sweep:
             raise BadInput(
-                f"{self.name}: line {number} is from a sweep with another grid, backend, check, "
+                f"{self.path}: line {number} is from a sweep with another grid, backend, check, "
                 "profile or list of known findings. "
                 "Name another file, or start again with --overwrite"
             )
@@ -78,14 +80,15 @@ def _is_current(record: Record) -> bool:
 
 @contextmanager
 def open_results(path: Path, sweep: str, resume: bool = False, overwrite: bool = False) -> Iterator[Results]:
-    """`sweep` names what is being run. Old results count only if asked for: the kernel may have changed since."""
+    """Open and lock the results of the sweep with this id. Old ones count only with `resume`: kernels change."""
     if resume and overwrite:
         raise BadInput("--resume keeps the old results and --overwrite drops them; give one of the two")
     if path.exists() and not path.is_file():
         raise BadInput(f"cannot keep results in {path}: it is not a file")
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b") as stream:
-        _lock(stream, path)
+        if lock_file(stream) == "busy":
+            raise BadInput(f"another sweep is writing to {path}; give each shard a file of its own")
         if path.stat().st_size and not resume:
             if not overwrite:
                 raise BadInput(
@@ -94,15 +97,3 @@ def open_results(path: Path, sweep: str, resume: bool = False, overwrite: bool =
                 )
             stream.truncate(0)
         yield Results(stream, sweep, path)
-
-
-def _lock(stream: BinaryIO, path: Path) -> None:
-    if sys.platform != "win32":
-        import fcntl
-
-        try:
-            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise BadInput(f"another sweep is writing to {path}; give each shard a file of its own") from error
-        except OSError:  # some cluster file systems have no locks
-            pass

@@ -17,7 +17,7 @@ _CHUNKS_A_WORKER = 4  # at least, so that workers finish together
 
 
 def sweep_id(grid: Grid, job: Job) -> str:
-    """The same for every shard, and whatever the grid's comments and layout."""
+    """A digest of the grid and the job. It is the same for every shard, and ignores the grid's comments."""
     return hashlib.sha256(f"{grid.digest} {job}".encode()).hexdigest()[:16]
 
 
@@ -28,29 +28,34 @@ def outdated_cases(grid: Grid, results: Results) -> set[int]:
         index = record["index"]
         if index not in range(len(grid)) or name_of(grid[index]) != record["name"]:
             raise BadInput(
-                f"{results.name} is from a sweep with another grid. Name another file, or start again with --overwrite"
+                f"{results.path} is from a sweep with another grid. Name another file, or start again with --overwrite"
             )
         outdated.add(index)
     return outdated - results.statuses.keys()
 
 
 def shard_of(count: int, shard: str) -> Sequence[int]:
-    """Of each N points in a row, every shard takes one. The turn is hashed, or a shard could fall in step with an axis
-    and get all of the longest sequences."""
+    """The indices of shard `I/N`, which takes one of every N points in a row.
+
+    Which one is hashed, or a shard could fall in step with an axis and get all of the longest sequences.
+    """
     found = re.fullmatch(r"(\d{1,9})/(\d{1,9})", shard.strip())
     if not found or not 1 <= int(found[1]) <= int(found[2]):
         raise BadInput(f"--shard is {shard!r}; give I/N, where I runs from 1 to N")
-    part, parts = int(found[1]), int(found[2])
+    part, parts = map(int, found.groups())
     if parts == 1:
         return range(count)
-    turns = ((row, int(hashlib.sha256(b"%d" % row).hexdigest()[:8], 16)) for row in range(0, count, parts))
-    return [index for row, turn in turns if (index := row + (part + turn) % parts) < count]
+    indices = []
+    for first in range(0, count, parts):
+        turn = int(hashlib.sha256(b"%d" % first).hexdigest()[:8], 16)
+        indices.append(first + (part + turn) % parts)
+    return [index for index in indices if index < count]
 
 
 def run_sweep(
     grid: Grid, indices: Sequence[int], job: Job, pool: Pool, results: Results, core_seconds: float
 ) -> Iterator[Record]:
-    """Each new record, once it is on disk. `core_seconds` is the estimate for all of `indices`."""
+    """Run these points, and yield each record once it is on disk. `core_seconds` is the estimate for them all."""
     by_time = _CHUNK_SECONDS * len(indices) / max(core_seconds, _CHUNK_SECONDS)
     size = max(int(min(by_time, len(indices) / (_CHUNKS_A_WORKER * pool.workers()))), 1)
     points = ((index, grid[index]) for index in indices)

@@ -1,18 +1,18 @@
-"""Tail rows, short grids and workspaces in CK Tile's backward."""
+"""Bugs that are shown on CK Tile, and one on FlashAttention-2: tail rows, workspaces, padded keys and dispatch."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from fmha_ref.problem.case import Case
-from fmha_ref.problem.placement import Placement
-from fmha_ref.workflows.repro.entry import Repro, seeded, under
+from fmha_ref.workflows.repro.entry import Repro, filled, seeded, under, with_broadcast_do
 
+_TARGETS = "https://github.com/ROCm/aiter/pull/4797"
 _GFX11 = "https://github.com/ROCm/rocm-libraries/pull/7586"
 
 
-def _raw_tail(**memory: Any) -> Case:
+def _raw_tail(**memory: Mapping[str, str]) -> Case:
     return seeded("ck_tile:gfx1100,atomics=raw", "backward", memory, heads=2, seqlen_q=40, seqlen_k=64, hdim=64)
 
 
@@ -49,9 +49,25 @@ def _int32_stride() -> tuple[Case, Case]:
 
 
 def _broadcast_do() -> tuple[Case, Case]:
-    case = seeded("ck_tile:gfx942", "backward", {"do": {"strides": [64, 0, 64, 1]}}, seqlen_q=40, seqlen_k=64)
-    case.tensors["do"][:] = case.tensors["do"][:, :1].copy()
-    return case, replace(case, placement=Placement())
+    memory = {"do": {"strides": [64, 0, 64, 1]}}
+    return with_broadcast_do(seeded("ck_tile:gfx942", "backward", memory, seqlen_q=40, seqlen_k=64))
+
+
+def _padded_keys() -> tuple[Case, Case]:
+    kernel = "ck_tile:gfx942,pipeline=qr,tile=128x64"
+    case = seeded(f"{kernel},pad=tfff", "forward", seqlen_q=1, seqlen_k=65, hdim=128)
+    return under(filled(case, q=0, v=1), f"{kernel},pad=ttff")
+
+
+def _padded_keys_nan() -> tuple[Case, Case]:
+    case = seeded("flash_attn_2:sm90,key_tail=unmasked_backward", "both", seqlen_q=1, hdim=64)
+    return under(filled(case, q=4, k=-4, v=1, do=1), "flash_attn_2:sm90")
+
+
+def _do_with_strides_of_o() -> tuple[Case, Case]:
+    heads_first = {"do": {"strides": [2 * 64 * 128, 128, 64 * 128, 1]}}
+    kernel = "ck_tile:gfx942,borrowed_strides=dot_do_o.do:o"
+    return under(seeded(kernel, "backward", heads_first, batch=2, heads=2, seqlen_q=64, hdim=128), "ck_tile:gfx942")
 
 
 REPROS = (
@@ -104,5 +120,49 @@ REPROS = (
         "Autograd gives a row stride of 0 after a sum over the sequence. Only the buffer bound zeroes padded rows, and "
         "they then all lie inside it. The fixed side has a contiguous dO.",
         _broadcast_do,
+    ),
+    Repro(
+        "padded-keys",
+        "padded keys enter the softmax sum",
+        "https://github.com/ROCm/rocm-libraries/pull/10309 (gfx1250; shown on gfx942)",
+        "An instance built without key padding has no tail mask. Its 63 padded keys score 0, and take their share.",
+        _padded_keys,
+    ),
+    Repro(
+        "padded-keys-nan",
+        "padded keys give NaN in dQ alone",
+        "https://github.com/Dao-AILab/flash-attention/issues/443",
+        "With an LSE of -128, a padded key's P is exp(128), which overflows; infinity times its zero K row is NaN.",
+        _padded_keys_nan,
+    ),
+    Repro(
+        "do-strides",
+        "dO is read with the strides of O",
+        "https://github.com/ROCm/aiter/pull/2379 (AITER v3; shown on CK)",
+        "One set of strides serves both tensors in the kernel that computes D. So dQ and dK are wrong, and dV exact.",
+        _do_with_strides_of_o,
+    ),
+    Repro(
+        "default-targets",
+        'every CK call on gfx1250 is an "invalid argument"',
+        _TARGETS,
+        "Without --targets, CK's generator writes kernels for gfx9 and gfx950 only.",
+        lambda: under(seeded("ck_tile:gfx1250,targets=default", "backward"), "ck_tile:gfx1250,targets=gfx1250"),
+    ),
+    Repro(
+        "build-arch",
+        "the architecture of the build is not that of the running GPU",
+        _TARGETS,
+        "AITER passes GPU_ARCHS as --targets. A build for gfx1250 has no branch for the gfx942 that it runs on.",
+        lambda: under(seeded("ck_tile:gfx942,targets=gfx1250", "forward"), "ck_tile:gfx942,targets=gfx942+gfx1250"),
+    ),
+    Repro(
+        "dispatch-hole",
+        "MXFP8 in qr_async leaves padded fp16 head dims without an instance",
+        "https://github.com/ROCm/rocm-libraries/pull/6526, reverted by pull/9461",
+        "One qr_async instance needs unpadded head dims, the other a key tail. Head dim 160 with 256 keys has neither.",
+        lambda: under(
+            seeded("ck_tile:gfx942,instances=pr6526", "forward", seqlen_k=256, hdim=160, dtype="fp16"), "ck_tile:gfx942"
+        ),
     ),
 )
