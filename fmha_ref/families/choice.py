@@ -43,7 +43,7 @@ class Choice(Generic[InstanceT]):
         return self.instance
 
 
-class Hole(NamedTuple):
+class DispatchHole(NamedTuple):
     """A shape that no instance takes."""
 
     hdim: int
@@ -58,13 +58,13 @@ def find_holes(
     hdims: Iterable[int],
     seqlens_q: Iterable[int],
     seqlens_k: Iterable[int],
-) -> list[Hole]:
+) -> list[DispatchHole]:
     """Ask a dispatcher for every shape of the grid, with the type, mode and features of `like`."""
     holes = []
     for shape in itertools.product(hdims, seqlens_q, seqlens_k):
         choice = choose(_reshaped(like, *shape))
         if choice.instance is None:
-            holes.append(Hole(*shape, choice.cause))
+            holes.append(DispatchHole(*shape, choice.cause))
     return holes
 
 
