@@ -40,7 +40,7 @@ def compile_kernel(
     def build(folder: Path) -> None:
         file = folder / ("kernel.hip" if language == "hip" else "kernel.s")
         out = folder / "kernel.co"
-        file.write_text(source)
+        file.write_text(source, "utf-8")
         if language == "hip":
             compile_hip(file, out, arch, [*_KERNEL_FLAGS, *flags])
         else:

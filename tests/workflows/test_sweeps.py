@@ -116,6 +116,13 @@ def test_joined_shards_are_the_whole_sweep(fmha, swept, grid):
     assert lines(joined) == swept("whole.jsonl")
 
 
+def test_results_that_are_not_utf_8_are_refused_by_name(refusal, swept, grid):
+    swept("out.jsonl")
+    path = grid.with_name("out.jsonl")
+    path.write_text(path.read_text(), "utf-16")
+    assert "line 1 is not UTF-8" in refusal("sweep", grid, "-o", path, "--resume")
+
+
 @pytest.mark.parametrize("kept", [5, -20, -1])
 def test_a_torn_last_line_is_run_again(swept, grid, kept):
     whole, path = swept("out.jsonl"), grid.with_name("out.jsonl")

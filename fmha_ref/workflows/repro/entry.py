@@ -31,9 +31,9 @@ class Repro:
     backend: str = "model"
     waves: Literal["lockstep", "to_barrier"] = "lockstep"  # on the emulator
 
-    def run(self, settings: Settings | None = None) -> "ReproResult":
+    def run(self) -> "ReproResult":
         """Run the faulty case, which may have no kernel at all, and the fixed one."""
-        settings = settings or Settings()
+        settings = Settings()
         settings = replace(settings, emulator=replace(settings.emulator, waves=self.waves))
         faulty, fixed = self.cases()
         try:

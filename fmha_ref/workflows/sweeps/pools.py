@@ -43,7 +43,10 @@ class Pool:
         again: deque[Chunk] = deque()  # the single cases of a chunk that killed its workers
         while True:
             room = self.ahead * self.workers()
-            while len(running) < room and (chunk := again.popleft() if again else next(chunks, None)):
+            while len(running) < room:
+                chunk = again.popleft() if again else next(chunks, None)
+                if not chunk:
+                    break
                 running[self.submit(job, chunk)] = chunk
             if not running:
                 return

@@ -61,6 +61,8 @@ class Results:
             whole = record["format"] == FORMAT and type(record["index"]) is int and record["status"] in get_args(Status)
             whole &= {"sweep", "name", "point", "seconds"} <= record.keys() and "kernel" in record["point"]
             whole &= record["status"] == "pass" or isinstance(record["message"], str)
+        except UnicodeDecodeError as error:  # as after joining shards with PowerShell's `>`
+            raise BadInput(f"{self.path}: line {number} is not UTF-8, so the file was left as it is") from error
         except (ValueError, KeyError, TypeError, RecursionError):
             whole = False
         if not whole:
@@ -68,8 +70,7 @@ class Results:
         if _is_current(record) and record["sweep"] != self._sweep:
             raise BadInput(
                 f"{self.path}: line {number} is from a sweep with another grid, backend, check, "
-                "profile or list of known findings. "
-                "Name another file, or start again with --overwrite"
+                "profile or list of known findings. Name another file, or start again with --overwrite"
             )
         return record
 

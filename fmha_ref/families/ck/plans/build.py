@@ -64,7 +64,7 @@ class CompileUnit:
 
     def source(self, tree: CkTree) -> str:
         """The C++ source of this kernel alone."""
-        text = tree.instance_source(self.name, self.api, self.stage, self.arch).read_text()
+        text = tree.instance_source(self.name, self.api, self.stage, self.arch).read_text("utf-8-sig")
         return _one_split_kv_kernel(text, self.split_kv) if self.split_kv else text
 
     @property
@@ -89,7 +89,7 @@ def build_unit(tree: CkTree, unit: CompileUnit) -> Path:
     file_name = f"{unit.name}.co"
 
     def build(folder: Path) -> None:
-        (folder / "instance.cpp").write_text(source)
+        (folder / "instance.cpp").write_text(source, "utf-8")
         (folder / "flags.txt").write_text(" ".join([unit.arch, *unit.flags]) + "\n")
         compile_hip(folder / "instance.cpp", folder / file_name, unit.arch, [*tree.includes, *unit.flags])
 

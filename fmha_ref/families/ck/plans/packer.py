@@ -101,7 +101,7 @@ def _build(tree: CkTree, unit: CompileUnit, fields: list[str]) -> Path:
     source = _source(unit.source(tree), unit, fields)
 
     def build(folder: Path) -> None:
-        (folder / "packer.cpp").write_text(source)
+        (folder / "packer.cpp").write_text(source, "utf-8")
         # A checkout changes with every edit, so only the wheel's headers are worth 44 MB precompiled.
         shared = ["-include-pch", str(_precompiled_headers(tree))] if tree.pinned else []
         compile_for_host(folder / "packer.cpp", folder / "packer.o", [*_HOST_FLAGS, *tree.includes, *shared])
@@ -125,7 +125,7 @@ def _source(generated: str, unit: CompileUnit, fields: list[str]) -> str:
         f"using Args = fmha_{unit.api}_args;",
         f"#define MAKE_KARGS_AND_GRID fmha_{unit.api}{stage}_create_kargs_and_grids",
         "#define FIELDS(X) " + " ".join(f"X({name})" for name in fields),
-        _INTERFACE.read_text().replace("#pragma once", ""),
+        _INTERFACE.read_text("utf-8").replace("#pragma once", ""),
     ]
     return "\n".join(lines)
 

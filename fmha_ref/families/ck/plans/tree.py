@@ -53,7 +53,7 @@ class CkTree:
             for receipt in _RECEIPTS:
                 text = self._generate(name, api, stage, arch, receipt)
                 if text:
-                    (folder / "instance.cpp").write_text(text)
+                    (folder / "instance.cpp").write_text(text, "utf-8")
                     return
             raise NoKernel(
                 f"the generator in {self.example} has no instance {name} for {arch}. "
@@ -66,7 +66,7 @@ class CkTree:
         """The names of the members of `fmha_{api}_args`, where `api` is fwd, fwd_splitkv or bwd."""
         header = self.example / f"fmha_{api[:3]}.hpp"
         # Drop comments and preprocessor lines. A member's name is then the last word before its initialiser.
-        text = re.sub(r"//.*|/\*[\s\S]*?\*/|^\s*#.*", "", header.read_text(), flags=re.MULTILINE)
+        text = re.sub(r"//.*|/\*[\s\S]*?\*/|^\s*#.*", "", header.read_text("utf-8-sig"), flags=re.MULTILINE)
         struct = re.search(rf"struct fmha_{api}_args\s*\{{(.*?)^\}};", text, re.DOTALL | re.MULTILINE)
         if not struct:
             raise BadInput(f"{header} does not define fmha_{api}_args")
@@ -90,4 +90,4 @@ class CkTree:
                 reason = (done.stderr.strip().splitlines() or ["no message"])[-1]
                 raise NoKernel(f"CK's generator in {self.example} failed for {arch}: {reason}")
             files = [file for file in Path(out).rglob("*.cpp") if re.fullmatch(rf"{name}(_gfx\w+)?", file.stem)]
-            return files[0].read_text() if files else None
+            return files[0].read_text("utf-8-sig") if files else None
