@@ -49,7 +49,7 @@ class Bounds:
         if name == "dbias":
             return self._dbias(block)
         if block not in self._spans:
-            make = {"forward": self._forward, "keys": self._key_gradients, "queries": self._query_gradient}
+            make = {"forward": self._forward, "keys": self._dk_dv, "queries": self._dq}
             self._spans[block] = make[block.side](block)
         return self._spans[block][SECOND_RUN.get(name, name)]
 
@@ -103,7 +103,7 @@ class Bounds:
             spans["lse"] = _around(self._expected("lse", block), np.ravel(product.drift) / LOG2E_64)
         return spans
 
-    def _key_gradients(self, block: Block) -> dict[str, Span]:
+    def _dk_dv(self, block: Block) -> dict[str, Span]:
         backward = self.kernel.backward
         spans = {}
         for name, each_head in self._products(block).items():
@@ -113,7 +113,7 @@ class Bounds:
             spans[name] = Span(low, high)
         return spans
 
-    def _query_gradient(self, block: Block) -> dict[str, Span]:
+    def _dq(self, block: Block) -> dict[str, Span]:
         backward = self.kernel.backward
         (product,) = self._products(block)["dq"]
         add = backward.unordered_add
@@ -124,7 +124,7 @@ class Bounds:
     def _narrow_sum(self, block: Block, product: GemmTerms, add: AtomicAdd) -> Span:
         """With 16-bit atomics: the ends of each addend, summed in any order.
 
-        That bound is wide, and `legal` has already no_room the orders more sharply. So an element gets no room if last
+        That bound is wide, and `legal` has already judged the orders more sharply. So an element gets no room if last
         bits cannot change its addends, or if it lies within the bound of the model's addends: there, `legal` decides.
         """
         backward = self.kernel.backward
