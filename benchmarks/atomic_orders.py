@@ -10,7 +10,7 @@ from fmha_ref.backends.interface import Settings, kernel_of, run
 from fmha_ref.backends.model import execute
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.generate import Values
-from fmha_ref.problem.problem import Problem, Sequence
+from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import Tensors
 from fmha_ref.tiles.access import Write
 from fmha_ref.verify.legal.addends import UNEXPLAINED
@@ -74,21 +74,22 @@ class Recording:
 
     def __init__(self, case: Case) -> None:
         self.case = case
-        self.calls: list[tuple[Sequence, int, int, np.ndarray]] = []
+        self.writes: list[Write] = []
         result = execute(kernel_of(case), case, Settings(threads=1), watchers=[self._keep])
         self.outputs: Tensors = result.outputs
         self.kernel = result.kernel.backward
         self.add = self.kernel.unordered_add
         _, rows, heads, width = self.outputs["dq"].shape
-        tiles = len(self.calls) // heads
+        tiles = len(self.writes) // heads
         self.addends = np.zeros((tiles, rows, heads, width), self.add.format.dtype)
-        for index, (_, head, top, values) in enumerate(self.calls):
-            part = values[: max(rows - top, 0), :width]
-            self.addends[index % tiles, top : top + len(part), head] = part
+        for index, write in enumerate(self.writes):
+            top = write.box.top
+            part = write.values[: max(rows - top, 0), :width]
+            self.addends[index % tiles, top : top + len(part), write.work.head] = part
 
     def _keep(self, write: Write) -> None:
         if write.add:
-            self.calls.append((write.sequence, write.work.head, write.box.top, write.values.copy()))
+            self.writes.append(write._replace(values=write.values.copy()))
 
     def orders(self, seed: int) -> Iterator[tuple[str, np.ndarray]]:
         """Each order's name, and the sums that it gives."""
@@ -122,7 +123,7 @@ class Recording:
         name = "dq_acc" if "dq_acc" in self.outputs else "dq"
         got = total.astype(self.add.format.dtype).astype(self.outputs[name].dtype)
         orders = Orders(self.kernel, self.add, replace(self.case, tensors=self.case.inputs | {name: got}))
-        for call in self.calls:
-            orders(*call)
+        for write in self.writes:
+            orders(write)
         methods = orders.explained(self.outputs)[name]
         return int(((methods == UNEXPLAINED) & (got != self.outputs[name])).sum())
