@@ -1,7 +1,7 @@
 """Running attention on arrays."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from fmha_ref.api.keywords import KEYWORDS, make_case, takes_keywords
 from fmha_ref.api.result import Result
@@ -10,7 +10,6 @@ from fmha_ref.backends.interface import Settings, run
 from fmha_ref.mx.cases import quantise_case
 from fmha_ref.problem.arrays import Array, converter_like, to_numpy
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.problem import Unchecked
 
 
 @takes_keywords(KEYWORDS)
@@ -23,7 +22,7 @@ def forward(
     backend: str = "model",
     quantise: Literal["mxfp8", "mxfp4"] | None = None,
     threads: int | None = None,
-    **options: Unchecked,
+    **options: Any,
 ) -> Result:
     """Compute `o` and `lse` with the bits that a kernel gives.
 
@@ -53,7 +52,7 @@ def backward(
     kernel: str | None = None,
     backend: str = "model",
     threads: int | None = None,
-    **options: Unchecked,
+    **options: Any,
 ) -> Result:
     """Compute `dq`, `dk`, `dv`, `d` and, where the kernel has them, `dq_acc`, `dbias` and `dsink`.
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import get_args
+from typing import Any, get_args
 
 from fmha_ref.api.keywords import OPTION_KEYWORDS, problem_fields, selection_of, takes_keywords
 from fmha_ref.api.result import Result
@@ -21,7 +21,7 @@ from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.masks import Mask
 from fmha_ref.problem.options import SHAPE_HELP
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.problem import Pass, Unchecked
+from fmha_ref.problem.problem import Pass
 from fmha_ref.problem.tensors import output_names
 from fmha_ref.verify.faults import with_known
 from fmha_ref.verify.known import Known, read_known
@@ -86,7 +86,7 @@ def check(
     return found
 
 
-def assert_matches(subject: Subject, **keywords: Unchecked) -> Verification:
+def assert_matches(subject: Subject, **keywords: Any) -> Verification:
     """As `check`, but raises AssertionError with the findings and the diagnosis unless it passes."""
     __tracebackhide__ = True
     verification = check(subject, **keywords)
@@ -159,9 +159,9 @@ def sanitize(
     kernel: str,
     *,
     pass_: Pass = "both",
-    memory: Mapping[str, Unchecked] | str = "{}",
+    memory: Mapping[str, Any] | str = "{}",
     known: FilePath | None = None,
-    **options: Unchecked,
+    **options: Any,
 ) -> MemoryReport:
     """Report a kernel's stray accesses and unwritten outputs. This needs only shapes, and computes no values.
 

@@ -6,7 +6,7 @@ import operator
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from fmha_ref.problem.case import Case, infer_problem
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.masks import MASK_HELP
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.problem import OPTIONS, Pass, Problem, Unchecked
+from fmha_ref.problem.problem import OPTIONS, Pass, Problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import BACKWARD_OUTPUTS, DESCALES, FORWARD_OUTPUTS, LENGTHS, SCALES, Tensors
 
@@ -67,13 +67,13 @@ def takes_keywords(keywords: Mapping[str, str]) -> Callable[[Function], Function
     return document
 
 
-def problem_fields(keywords: Mapping[str, Unchecked]) -> dict[str, Unchecked]:
+def problem_fields(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords that are not None, with each option under the name of its field in Problem."""
     fields = {option.name: option.field for option in OPTIONS}
     return {fields.get(name, name): value for name, value in keywords.items() if value is not None}
 
 
-def make_case(pass_: Pass, arrays: Mapping[str, Array], kernel: str | None, keywords: Mapping[str, Unchecked]) -> Case:
+def make_case(pass_: Pass, arrays: Mapping[str, Array], kernel: str | None, keywords: Mapping[str, Any]) -> Case:
     """The case of one call. It has its own copy of each array, so the caller may change them later."""
     given = {name: value for name, value in keywords.items() if value is not None}
     for name in given.keys() - KEYWORDS.keys():
@@ -95,7 +95,7 @@ def make_case(pass_: Pass, arrays: Mapping[str, Array], kernel: str | None, keyw
     )
 
 
-def _tensors(arrays: Mapping[str, Array], given: Mapping[str, Unchecked]) -> Tensors:
+def _tensors(arrays: Mapping[str, Array], given: Mapping[str, Any]) -> Tensors:
     try:
         bystanders = dict(given.get("bystanders", {}))
     except (TypeError, ValueError) as error:

@@ -21,9 +21,14 @@ from fmha_ref.families.registry import family_of
 from fmha_ref.families.spec import Spec
 from fmha_ref.mx.blocks import dequantise
 from fmha_ref.problem.case import Case
+from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import Tensors, head_of, logical_shapes, output_names
 
+_FEATURES = {
+    *("varlen", "padded_varlen", "unequal_hdims", "min_seqlen_q", "window", "sink_tokens", "sink_logits"),
+    *("bias", "alibi", "softcap", "dropout"),
+}
 _BLOCK_ROWS = 256
 _BLOCK_SCORES = 2**21  # 16 MiB; about six such arrays live at once
 Stored = Callable[[np.ndarray], np.ndarray]  # rounds an intermediate as a tensor of some type would
@@ -48,6 +53,8 @@ def attention(case: Case, progress: Callable[[float], None] | None = None) -> Te
     Only what `case.selection.covered` names is meaningful. `progress` is called with the share that is done.
     """
     problem = case.problem
+    if missing := problem.features - _FEATURES:
+        raise NotModelled(f"float64 attention is not defined with {' or '.join(sorted(missing))}")
     shapes = logical_shapes(problem)
     names = output_names(problem, "forward" if case.pass_ == "forward" else "both")
     outputs = {name: np.zeros(shapes[name]) for name in names if name != "dq_acc"}

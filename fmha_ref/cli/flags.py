@@ -11,7 +11,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, get_args
+from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
 from typer.models import ParameterInfo
@@ -19,7 +19,7 @@ from typer.models import ParameterInfo
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.masks import MASK_HELP
 from fmha_ref.problem.options import SHAPE_HELP, OptionValue
-from fmha_ref.problem.problem import OPTIONS, Unchecked
+from fmha_ref.problem.problem import OPTIONS
 
 JsonFlag = Annotated[bool, Option("--json", help="Print JSON.")]
 BackendFlag = Annotated[str, Option(help="What runs the kernel: model, float64, emulator, hip or torch.")]
@@ -194,7 +194,7 @@ def flag_name(parameter: str) -> str:
     return "--" + parameter.replace("_", "-")
 
 
-def given_flags(flags: object, group: type) -> dict[str, Unchecked]:
+def given_flags(flags: object, group: type) -> dict[str, Any]:
     """The flags of one group that the user gave, by their parameters' names."""
     values = {name: getattr(flags, name) for name in inspect.get_annotations(group)}
     return {name: value for name, value in values.items() if value not in (None, [], ())}

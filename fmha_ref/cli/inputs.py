@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from fmha_ref.problem.errors import BadInput, FmhaError
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.masks import NO_MASK, Masking
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.problem import Pass, Unchecked
+from fmha_ref.problem.problem import Pass
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import input_names, logical_shapes
 from fmha_ref.workflows.recipe import POISON, Recipe, usual_pass
@@ -148,11 +148,11 @@ def _hints(flags: InputFlags) -> Hints:
         ignore=flags.ignore,
         mask=flags.mask,
         window=flags.window,
-        **dict[str, Unchecked](flags.problem_options),
+        **dict[str, Any](flags.problem_options),
     )
 
 
-def _from_shape(shape: dict[str, Unchecked], hints: Hints) -> Recipe:
+def _from_shape(shape: dict[str, Any], hints: Hints) -> Recipe:
     shape |= {name: _lengths(name, text) for name, text in shape.items() if name.startswith(("seqlen", "starts"))}
     problem = make_problem(**shape, **_problem_fields(hints, NO_MASK))
     return Recipe(problem, hints.pass_ or usual_pass(problem))
@@ -166,7 +166,7 @@ def _from_command(line: str, kernel: str | None, hints: Hints, as_run: bool) -> 
     return Recipe(problem, pass_, kernel, pasted.seed, pasted.values, pasted.placement, notes=pasted.notes)
 
 
-def _problem_fields(hints: Hints, stored: Masking) -> dict[str, Unchecked]:
+def _problem_fields(hints: Hints, stored: Masking) -> dict[str, Any]:
     """The fields of Problem that the flags set."""
     fields = {**hints.options, **hints.masking(stored)._asdict()}
     if hints.dtype:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,6 @@ from fmha_ref.compat.target import Target, current
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, FaultyKernel, NotModelled, missing_extra
 from fmha_ref.problem.masks import resolve_mask
-from fmha_ref.problem.problem import Unchecked
 from fmha_ref.verify.faults import assess
 
 try:
@@ -22,7 +22,7 @@ try:
 except ImportError as error:
     raise ModuleNotFoundError(str(missing_extra("torch", "A drop-in function")), name="torch") from error
 
-Keywords = dict[str, Unchecked]  # of fmha_ref.forward and fmha_ref.backward
+Keywords = dict[str, Any]  # of fmha_ref.forward and fmha_ref.backward
 Outputs = Tensor | tuple[Tensor, ...]  # `out`, alone or with what else the caller asked for
 HDIM_MULTIPLE = 8
 

@@ -74,7 +74,7 @@ def _borrowed_strides(stage: str, name: str, lender: str) -> Defect:
 
 def _sees_padded_keys(pipeline: Pipeline, problem: Problem) -> bool:
     """Whether some workgroup computes scores beyond seqlen_k that its mask does not hide."""
-    for sequence in distinct_sequences(pipeline.restated.seen if pipeline.restated else problem):
+    for sequence in distinct_sequences(pipeline.host_change.seen if pipeline.host_change else problem):
         window = pipeline.score.window(sequence)
         keys = sequence.seqlen_k
         if keys % pipeline.tile.block_n == 0 or keys >= min(window.keys, sequence.seqlen_q - 1 + window.x):

@@ -91,8 +91,8 @@ class Kernel:
     @property
     def skips_short_sequences(self) -> bool:
         """Whether the forward obeys the problem's min_seqlen_q. If not, it stores O and LSE of every sequence."""
-        restated = self.forward.restated if "forward" in self.passes else None
-        return restated is None or restated.seen.min_seqlen_q == restated.asked.min_seqlen_q
+        changed = self.forward.host_change if "forward" in self.passes else None
+        return changed is None or changed.seen.min_seqlen_q == changed.asked.min_seqlen_q
 
     @property
     def notes(self) -> tuple[str, ...]:

@@ -355,7 +355,7 @@ def _masks_nothing(name: str, value: object) -> bool:
     """Whether it is a mask of all ones, or one of all zeros that is added to the scores."""
     if "mask" not in words_in(leaf(name)) or not isinstance(value, np.ndarray):
         return False
-    if value.size <= 1 or value.dtype.kind in "US":
+    if value.size <= 1 or value.dtype.kind in "US" or value.dtype.type is np.void:
         return False
     if value.dtype.kind in "biu":
         return bool((value == 1).all())

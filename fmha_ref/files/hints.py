@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import get_args
+from typing import Any, get_args
 
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.masks import NO_MASK, Masking, resolve_mask
-from fmha_ref.problem.problem import Pass, Unchecked
+from fmha_ref.problem.problem import Pass
 
 LAYOUTS = ("bshd", "bhsd", "sbhd")
 DTYPES = ("bf16", "fp16", "fp8", "e4m3fn", "e4m3fnuz", "mxfp8", "mxfp4")
@@ -26,7 +26,7 @@ class Hints:
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # --shape: as stored, in the layout's order
     names: Mapping[str, str] = field(default_factory=dict)  # --map: from our name to the file's
     ignore: tuple[str, ...] = ()  # --ignore: names or shell-style patterns, of entries to leave out
-    options: Mapping[str, Unchecked] = field(default_factory=dict)  # Problem's, by its names; they override the file's
+    options: Mapping[str, Any] = field(default_factory=dict)  # Problem's, by its names; they override the file's
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "options", {name: value for name, value in self.options.items() if value is not None})
@@ -55,14 +55,14 @@ class Hints:
     def parse(
         cls,
         *,
-        pass_: Unchecked = None,
+        pass_: Any = None,
         layout: str | Iterable[str] | None = None,
         dtype: str | None = None,
         causal: bool = False,
         shapes: Iterable[str] | None = None,
         names: Iterable[str] | None = None,
         ignore: Iterable[str] | None = None,
-        **options: Unchecked,
+        **options: Any,
     ) -> "Hints":
         """From the command line's words: `shapes=["q=1x2x3x4"]`, `names=["q=query", "k=a,v=b"]`, `window="64,0"`."""
         window = options.get("window")

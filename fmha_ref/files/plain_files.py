@@ -76,7 +76,8 @@ def read_text(path: Path, limit: int | None = None) -> str:
 def read_settings(path: Path) -> tuple[tuple[str, str], ...]:
     """The lines like `causal: true` or `causal = true` of a configuration. They are reported, and never applied."""
     with reading(path), path.open("rb") as stream:
-        text = stream.read(_MAX_META_BYTES).decode("utf-8-sig", "replace")
+        # Settings are ASCII words, so this reads them in UTF-8 and in UTF-16, with or without a byte order mark.
+        text = stream.read(_MAX_META_BYTES).replace(b"\0", b"").decode("ascii", "ignore")
     lines = (_SETTING.match(line.strip(" \t-")) for line in text.splitlines())
     return tuple((line[1], line[2].strip(" \t,'\"")) for line in lines if line)
 

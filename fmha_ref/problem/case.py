@@ -3,14 +3,14 @@
 import shlex
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.masks import resolve_mask
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.problem import DType, Pass, Problem, Unchecked
+from fmha_ref.problem.problem import DType, Pass, Problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import (
     DESCALES,
@@ -142,7 +142,7 @@ def _check_tensor(problem: Problem, name: str, tensor: np.ndarray, shape: tuple[
         raise BadInput(f"{name} is {tensor.dtype}; with {problem.dtype} inputs it must be {allowed[0]}")
 
 
-def infer_problem(tensors: Mapping[str, np.ndarray], **options: Unchecked) -> Problem:
+def infer_problem(tensors: Mapping[str, np.ndarray], **options: Any) -> Problem:
     """The problem that has these tensors. `options` are `causal` and the fields of Problem that shapes do not give."""
     missing = [name for name in "qkv" if name not in tensors]
     if missing:

@@ -10,16 +10,17 @@ import itertools
 import math
 import numbers
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import ml_dtypes
 import numpy as np
 
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.masks import resolve_mask
-from fmha_ref.problem.problem import MAX_SLICES, DType, Pass, Problem, Unchecked
+from fmha_ref.problem.placement import Place
+from fmha_ref.problem.problem import MAX_SLICES, DType, Pass, Problem
 from fmha_ref.problem.tensors import (
     ELEMENT_TYPES,
     MX_BLOCK,
@@ -59,7 +60,7 @@ def make_problem(
     hdim: int = 64,
     hdim_v: int | None = None,
     dtype: DType = "bf16",
-    **options: Unchecked,
+    **options: Any,
 ) -> Problem:
     """A problem from a few numbers. A list of lengths gives group mode.
 
@@ -271,3 +272,19 @@ def _with_special_values(x: np.ndarray, words: np.ndarray) -> np.ndarray:
 
 
 _DISTRIBUTIONS = {"normal": _normal, "uniform": _uniform, "integers": _integers, "peaked": _normal, "extreme": _wide}
+
+
+def dense_places(problem: Problem, orders: Mapping[str, str]) -> dict[str, Place]:
+    """Strides for tensors stored without gaps. An order lists the letters of bshd from slowest to fastest."""
+    shapes = logical_shapes(problem)
+    places = {}
+    for name, order in orders.items():
+        extents = dict(zip("bshd"[-len(shapes[name]) :], shapes[name], strict=True))
+        strides = {}
+        step = 1
+        for axis in reversed(order):
+            strides[axis] = step
+            step *= extents.get(axis, 1)
+        if order != "bshd":
+            places[name] = Place(strides=tuple(strides[axis] for axis in extents))
+    return places

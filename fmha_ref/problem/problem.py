@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, NamedTuple, get_args
+from typing import Annotated, Literal, NamedTuple, get_args
 
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.masks import CAUSAL, UNBOUNDED, Mask, Masking, checked_window
@@ -20,7 +20,6 @@ from fmha_ref.problem.options import (
 
 Pass = Literal["forward", "backward", "both"]
 DType = Literal["bf16", "fp16", "fp8", "mxfp8", "mxfp4"]
-Unchecked = Any  # a value that a caller gave by name. Whoever takes it checks it, and raises BadInput
 
 MAX_HDIM = 512
 MAX_SEQLEN = 2**31 - 1  # kernels hold lengths and starts in int32

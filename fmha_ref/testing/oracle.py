@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from fmha_ref.api import attention
 from fmha_ref.api.checks import FilePath, Words, known_from, with_outputs, words_of
@@ -18,7 +19,6 @@ from fmha_ref.problem.arrays import Array
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.problem.printing import shell_line
-from fmha_ref.problem.problem import Unchecked
 from fmha_ref.problem.tensors import BACKWARD_OUTPUTS, FORWARD_OUTPUTS, output_names
 from fmha_ref.verify.bits import differs
 from fmha_ref.verify.compare import check_tensor
@@ -47,11 +47,11 @@ class Oracle:
     known: Path | None = None
     _uses: Counter[Path] = field(default_factory=Counter, repr=False)
 
-    def forward(self, *arrays: Array, kernel: str | None = None, **options: Unchecked) -> Result:
+    def forward(self, *arrays: Array, kernel: str | None = None, **options: Any) -> Result:
         """`fmha_ref.forward` for the chosen kernel."""
         return attention.forward(*arrays, kernel=self._spec(kernel), **options)
 
-    def backward(self, *arrays: Array, kernel: str | None = None, **options: Unchecked) -> Result:
+    def backward(self, *arrays: Array, kernel: str | None = None, **options: Any) -> Result:
         """`fmha_ref.backward` for the chosen kernel."""
         return attention.backward(*arrays, kernel=self._spec(kernel), **options)
 
@@ -64,7 +64,7 @@ class Oracle:
         accept: Words = None,
         identify: bool = False,
         known: FilePath | None = None,
-        **given: Unchecked,
+        **given: Any,
     ) -> Verification:
         """Assert that the outputs are the model's, for some order of atomic adds, and that the kernel has no fault.
 
@@ -88,7 +88,7 @@ class Oracle:
         command = shell_line("fmha-ref", "verify", self._saved(case), *flags)
         raise AssertionError(f"{verification.complaint}\n\nThe case is saved. To see this again: {command}")
 
-    def assert_golden(self, q: Array, k: Array, v: Array, **given: Unchecked) -> None:
+    def assert_golden(self, q: Array, k: Array, v: Array, **given: Any) -> None:
         """Assert that the outputs are those that this test recorded. This needs a model only for unordered atomics."""
         __tracebackhide__ = True
         case = self._case(q, k, v, given)
@@ -108,7 +108,7 @@ class Oracle:
     def _spec(self, kernel: str | None) -> str:
         return str(whole_spec(kernel)) if kernel else self.kernel
 
-    def _case(self, q: Array, k: Array, v: Array, given: dict[str, Unchecked]) -> Case:
+    def _case(self, q: Array, k: Array, v: Array, given: dict[str, Any]) -> Case:
         kernel = self._spec(given.pop("kernel", None))
         do = given.pop("do", None)
         outputs = {name: given.pop(name) for name in (*FORWARD_OUTPUTS, *BACKWARD_OUTPUTS) if name in given}

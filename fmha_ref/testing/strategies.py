@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 
 from fmha_ref.problem.errors import BadInput, missing_extra
 from fmha_ref.problem.generate import Values, generate, make_problem
 from fmha_ref.problem.masks import Mask, resolve_mask
-from fmha_ref.problem.problem import DType, Problem, Unchecked
+from fmha_ref.problem.problem import DType, Problem
 from fmha_ref.problem.tensors import Tensors
 
 try:
@@ -48,12 +48,10 @@ class Example:
     do = cached_property(lambda self: _laid_out(self._tensors["do"], self.layout))
 
     @property
-    def options(self) -> dict[str, Unchecked]:
+    def options(self) -> dict[str, Any]:
         """The keywords of `fmha_ref.forward` and `fmha_ref.backward`."""
         problem = self.problem
-        options: dict[str, Unchecked] = {
-            name: x for name, x in self._tensors.items() if name not in ("q", "k", "v", "do")
-        }
+        options: dict[str, Any] = {name: x for name, x in self._tensors.items() if name not in ("q", "k", "v", "do")}
         return options | {name: getattr(problem, name) for name in ("softmax_scale", "mask", "window")}
 
     def __repr__(self) -> str:
@@ -74,7 +72,7 @@ class Example:
         return f"Example.of({shape}, values={self.values!r}, layout={self.layout!r}, seed={self.seed})"
 
     @classmethod
-    def of(cls, *, values: Values = "normal", layout: str = "bshd", seed: int = 0, **problem: Unchecked) -> "Example":
+    def of(cls, *, values: Values = "normal", layout: str = "bshd", seed: int = 0, **problem: Any) -> "Example":
         """An example from the keywords that its repr shows. Others are refused, since `options` would lose them."""
         unknown = problem.keys() - set(_PROBLEM_KEYS)
         if unknown:
@@ -127,9 +125,9 @@ def problems(
     batch = draw(st.integers(1, max_batch))
     heads = draw(st.integers(1, max_heads))
     kv_heads = draw(st.sampled_from([n for n in range(heads, 0, -1) if heads % n == 0]))
-    sides: list[Unchecked] = [draw(lengths(1, max_seqlen)), draw(lengths(1, max_seqlen))]
+    sides: list[Any] = [draw(lengths(1, max_seqlen)), draw(lengths(1, max_seqlen))]
     mask = draw(st.sampled_from(masks))
-    shape: dict[str, Unchecked] = {
+    shape: dict[str, Any] = {
         "hdim": draw(st.sampled_from(hdims)),
         "dtype": draw(st.sampled_from(dtypes)),
         "mask": mask,
@@ -144,7 +142,7 @@ def problems(
 
 
 def examples(
-    *, values: Sequence[Values] = get_args(Values), layouts: Sequence[str] = LAYOUTS, **shape: Unchecked
+    *, values: Sequence[Values] = get_args(Values), layouts: Sequence[str] = LAYOUTS, **shape: Any
 ) -> "st.SearchStrategy[Example]":
     """Problems with inputs. `shape` is for `problems`."""
     _check_layouts(layouts)

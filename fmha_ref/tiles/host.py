@@ -75,9 +75,9 @@ def lay_out(
     kernel: Pipeline, problem: Problem, placement: Placement, tensors: Mapping[str, np.ndarray]
 ) -> AttentionMemory:
     """The kernel's tensors at their addresses, and any bystander: an array with a place but no part in attention."""
-    if kernel.restated:
-        problem = kernel.restated.seen
-        placement = for_copies(placement, *kernel.restated)
+    if kernel.host_change:
+        problem = kernel.host_change.seen
+        placement = for_copies(placement, *kernel.host_change)
     shapes = logical_shapes(problem)
     layouts = {layout.name: layout for layout in kernel.layouts}
     for name in placement.tensors:
@@ -103,8 +103,8 @@ def _bystander(name: str, array: np.ndarray) -> Layout:
 
 def placed_strides(kernel: Pipeline, problem: Problem, placement: Placement, name: str) -> dict[str, int]:
     """By axis, the strides that one of the kernel's tensors has in memory."""
-    if kernel.restated:
-        placement = for_copies(placement, *kernel.restated)
+    if kernel.host_change:
+        placement = for_copies(placement, *kernel.host_change)
     layout = next(layout for layout in kernel.layouts if layout.name == name)
     given = kernel_place(problem, placement, name).strides
     strides = given if given and len(given) == len(layout.axes) else layout.strides
@@ -163,7 +163,7 @@ def download(kernel: Pipeline, memory: AttentionMemory) -> Tensors:
             outputs[name] = host_sum(parts, shapes[name], kernel.group_lanes, kernel.dkv_cast)
         elif not layout.scratch and (layout.role is not Role.INPUT or name not in shapes):
             outputs[name] = np.ascontiguousarray(tensor.array)
-    return _as_asked(outputs, kernel.restated.asked) if kernel.restated else outputs
+    return _as_asked(outputs, kernel.host_change.asked) if kernel.host_change else outputs
 
 
 def host_sum(parts: np.ndarray, shape: tuple[int, ...], lanes: int, cast: Cast) -> np.ndarray:

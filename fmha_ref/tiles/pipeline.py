@@ -30,7 +30,7 @@ The launches are forward and combine; and dot_do_o, dq_dk_dv and convert_dq.
 """
 
 
-class Restated(NamedTuple):
+class HostChange(NamedTuple):
     """The host alters the caller's problem before the launch. Wider head dims are padded with zeros, and cut again."""
 
     asked: Problem
@@ -47,7 +47,7 @@ class Pipeline:
     layouts: tuple[Layout, ...]
     guards: Guards
     displacements: Mapping[str, Mapping[str, Displace]] = field(default_factory=dict)  # keyed as `guards` is
-    restated: Restated | None = None
+    host_change: HostChange | None = None
 
     functions: SpecialFunctions  # the GPU's exp2, log2 and rcp
     ftz: np.float32  # FLUSH_SUBNORMALS or KEEP_SUBNORMALS: the mode of float32 vector instructions

@@ -106,7 +106,7 @@ class Replayer:
 
     def memory(self, pipeline: Forward | Backward) -> AttentionMemory:
         """The inputs as this pipeline lays them out. The last few layouts are kept."""
-        key = pipeline.layouts, pipeline.restated
+        key = pipeline.layouts, pipeline.host_change
         memory = self._memories.pop(key, None)
         if memory is None:
             memory = host.lay_out(pipeline, self.problem, self.case.placement, self.case.tensors)
@@ -155,7 +155,7 @@ class Replayer:
             else:
                 d = self._d(pipeline, block.sequence, block.head)[block.start : block.stop]
                 spans = _dq(pipeline, memory, block, replays[0]) | _exactly({"d": d})
-        if pipeline.restated:  # the host cuts off the columns that it padded
+        if pipeline.host_change:  # the host cuts off the columns that it padded
             shapes = logical_shapes(self.problem)
             for name, span in spans.items():
                 if span.low.ndim == 2:

@@ -10,6 +10,7 @@ import pytest
 
 import fmha_ref
 from fmha_ref.api.keywords import make_case
+from fmha_ref.backends.float64 import attention
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.plans.stages import PlanRequest
 from fmha_ref.families.registry import FAMILIES, family_named, resolve
@@ -21,6 +22,7 @@ from fmha_ref.problem.masks import Masking, resolve_mask
 from fmha_ref.problem.problem import OPTIONS, Problem
 from fmha_ref.workflows.grids.point import DEFAULTS, read_value, recipe_of
 from fmha_ref.workflows.recipe import Recipe
+from fmha_ref.workflows.repro.entry import seeded
 
 SHAPE = {"seqlen_q": [3, 5], "hdim": 8, "dtype": "fp16"}  # some options need group mode
 PLAIN = make_problem(**SHAPE)
@@ -152,3 +154,10 @@ def test_real_kernels_are_not_launched_without_a_new_option(family, new_option):
     request = PlanRequest("gfx942", "forward", PLAIN, {}, Sources())
     with pytest.raises(NotModelled, match="new_option"):
         family_named(family).plans.find(request, None)
+
+
+def test_float64_refuses_a_new_option_by_name(new_option):
+    case = seeded("ck_tile:gfx942", "forward")
+    new_option()
+    with pytest.raises(NotModelled, match="new_option"):
+        attention(case)

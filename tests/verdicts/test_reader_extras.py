@@ -3,11 +3,13 @@
 import re
 import shlex
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from fmha_ref import BadInput, NotModelled
 from fmha_ref.files.load import Hints, load_case
+from fmha_ref.problem.errors import NotModelled
 from tests.verdicts.dumps import CK, right_dump, save_folder, save_pt
 
 pytestmark = pytest.mark.usefixtures("no_diagnosis")
@@ -144,9 +146,10 @@ def test_an_option_that_the_problem_lacks(save, extras, agreeing):
 
 
 @pytest.mark.parametrize(("file", "sign"), [("config.yaml", ":"), ("run.toml", " ="), ("args.txt", "=")])
-def test_options_in_a_file_that_is_not_read(tmp_path, file, sign):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_options_in_a_file_that_is_not_read(tmp_path, file, sign, encoding):
     folder = save_folder(tmp_path / "dump", right_dump(pass_="forward"))
-    (folder / file).write_text(f"lr{sign} 0.1\nscale{sign} 0.125\n  causal{sign} true  # a decoder\n")
+    (folder / file).write_text(f"lr{sign} 0.1\nscale{sign} 0.125\n  causal{sign} true  # a decoder\n", encoding)
     assert unsettled(load_case(folder)) == {file: "option"}
     assert unsettled(load_case(folder, Hints(causal=True))) == {}
     assert unsettled(load_case(folder, Hints(ignore=(file,)))) == {}
@@ -196,3 +199,12 @@ def test_only_a_mapping_that_works_is_offered(save, extras, meanings):
     assert re.findall(r"--map (\w+)=", found.message) == meanings
     for ours in meanings:
         assert unsettled(load_case(saved, Hints(names={ours: found.name}))) == {}
+
+
+def test_a_bf16_mask_in_an_npz_file(tmp_path):
+    """numpy stores bf16 as two plain bytes, so the mask cannot be shown to hide nothing."""
+    path = tmp_path / "dump.npz"
+    dump = {name: np.asarray(x, np.float32) for name, x in right_dump(pass_="forward").items() if name in "qkvo"}
+    np.savez(path, **dump, attn_mask=np.ones((40, 40), ml_dtypes.bfloat16))
+    with pytest.raises(NotModelled, match="--ignore attn_mask"):
+        load_case(path, Hints(dtype="bf16"))

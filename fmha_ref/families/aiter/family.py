@@ -29,7 +29,7 @@ from fmha_ref.families.registry import family_named
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Pass, Sequence
 from fmha_ref.tiles.forward import Forward
-from fmha_ref.tiles.pipeline import Restated
+from fmha_ref.tiles.pipeline import HostChange
 from fmha_ref.tiles.work import Work
 
 V3 = "aiter_v3"
@@ -94,7 +94,7 @@ def choose(request: Request) -> Choice[KernelInstance]:
 
 
 def model(request: Request, instance: KernelInstance) -> PassKernel:
-    """The model of the family that is taken, on the call as AITER restated it."""
+    """The model of the family that is taken, on the call as AITER changed it."""
     if isinstance(instance, UnmodelledKernel):
         raise NotModelled(f"AITER runs {instance.name} for this call, which is not modelled")
     refuse_others(request.spec, request.problem, _FEATURES)
@@ -103,9 +103,9 @@ def model(request: Request, instance: KernelInstance) -> PassKernel:
     pipeline = inner.pipeline
     notes = [f"AITER: {change}." for change in route.changes]
     defects = (*host_window_defects(request.problem), *inner.defects)
-    seen = pipeline.restated.seen if pipeline.restated else route.request.problem
+    seen = pipeline.host_change.seen if pipeline.host_change else route.request.problem
     if seen != request.problem:
-        pipeline = replace(pipeline, restated=Restated(request.problem, seen))
+        pipeline = replace(pipeline, host_change=HostChange(request.problem, seen))
     if isinstance(pipeline, Forward) and seen.host_seqlen_k == 0:
         pipeline = _without_launch(pipeline)
         notes.append("AITER: with no keys it launches nothing, and fills o with 0 and lse with +inf.")

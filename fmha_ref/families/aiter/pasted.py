@@ -6,8 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import NoReturn
 
-from fmha_ref.families.pasted.command import Pasted, PastedSpec, dense_places, mt19937
+from fmha_ref.families.pasted.command import Pasted, PastedSpec, mt19937
 from fmha_ref.problem.errors import BadInput, NotModelled
+from fmha_ref.problem.generate import dense_places
 from fmha_ref.problem.masks import resolve_mask
 from fmha_ref.problem.placement import Place, Placement
 from fmha_ref.problem.problem import MAX_SEQLEN, MAX_SLICES, Problem

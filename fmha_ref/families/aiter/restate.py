@@ -33,8 +33,8 @@ def restate(request: Request) -> tuple[Request, list[str]]:
     seen = replace(
         problem, mask="none" if window == (-1, -1) else "bottom_right", window=window, hdim_q=hdim_q, hdim_v=hdim_v
     )
-    restated = request._replace(problem=seen, placement=for_copies(request.placement, problem, seen))
-    return _with_dv_like_v(restated), changes
+    changed = request._replace(problem=seen, placement=for_copies(request.placement, problem, seen))
+    return _with_dv_like_v(changed), changes
 
 
 def _with_dv_like_v(request: Request) -> Request:

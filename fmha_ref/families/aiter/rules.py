@@ -45,7 +45,7 @@ def forward_needs(request: Request, release: AiterRelease) -> list[str]:
 
 
 def backward_needs(request: Request, asked: Problem, release: AiterRelease, atomic_bits: int) -> list[str]:
-    """What a call lacks for the assembly backward. gfx950's rule looks at `asked`, the call before it was restated."""
+    """What a call lacks for the assembly backward. gfx950's rule looks at `asked`, the user's own call."""
     problem = request.problem
     arch = request.spec.arch
     needs = {" or ".join(ARCHS): arch in ARCHS, **_without(problem, "alibi", "dropout")}

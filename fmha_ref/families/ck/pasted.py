@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fmha_ref.families.ck.pasted_flags import BACKWARD_FLAGS, FORWARD_FLAGS, RunnerFlags, defaults
-from fmha_ref.families.pasted.command import Pasted, PastedSpec, Values, dense_places, mt19937
+from fmha_ref.families.pasted.command import Pasted, PastedSpec, Values, mt19937
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
+from fmha_ref.problem.generate import dense_places
 from fmha_ref.problem.masks import MASK_CODES, Masking, resolve_mask
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import MAX_SEQLEN, MAX_SLICES, DType, Problem

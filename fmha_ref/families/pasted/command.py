@@ -7,9 +7,8 @@ from typing import Literal
 import numpy as np
 
 from fmha_ref.families.spec import Spec
-from fmha_ref.problem.placement import Place, Placement
+from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass, Problem
-from fmha_ref.problem.tensors import logical_shapes
 
 DEFAULT_ARCH = "gfx942"
 Values = Literal["normal", "uniform", "integers"]
@@ -52,22 +51,6 @@ class Pasted:
         if self.without_lse and not with_lse:
             spec = self.without_lse(spec)
         return str(spec)
-
-
-def dense_places(problem: Problem, orders: Mapping[str, str]) -> dict[str, Place]:
-    """Strides for tensors stored without gaps. An order lists the letters of bshd from slowest to fastest."""
-    shapes = logical_shapes(problem)
-    places = {}
-    for name, order in orders.items():
-        extents = dict(zip("bshd"[-len(shapes[name]) :], shapes[name], strict=True))
-        strides = {}
-        step = 1
-        for axis in reversed(order):
-            strides[axis] = step
-            step *= extents.get(axis, 1)
-        if order != "bshd":
-            places[name] = Place(strides=tuple(strides[axis] for axis in extents))
-    return places
 
 
 def mt19937(seed: int) -> Iterator[int]:

@@ -37,8 +37,8 @@ def find_stages(kernel: Kernel, direction: Direction, problem: Problem, sources:
     sources.check_objects([stage for each in kernel.passes for stage in STAGES[each]])
 
     pass_kernel = kernel.passes[direction]
-    if pass_kernel.pipeline.restated:
-        problem = pass_kernel.pipeline.restated.seen
+    if pass_kernel.pipeline.host_change:
+        problem = pass_kernel.pipeline.host_change.seen
     found = plans.find(PlanRequest(spec.arch, direction, problem, pass_kernel.options, sources), pass_kernel.instance)
     for absent in set(STAGES[direction]) - {stage.name for stage in found.stages}:
         if sources.given_object(absent):

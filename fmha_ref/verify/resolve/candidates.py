@@ -162,7 +162,7 @@ class Candidates:
             else:  # the device's size then acts only through the instance that is chosen
                 options.pop("compute_units", None)
             passes.append(
-                (direction, repr(pass_kernel.instance), frozenset(options.items()), pass_kernel.pipeline.restated)
+                (direction, repr(pass_kernel.instance), frozenset(options.items()), pass_kernel.pipeline.host_change)
             )
         return tuple(passes)
 

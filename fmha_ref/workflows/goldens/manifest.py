@@ -6,14 +6,13 @@ import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 from fmha_ref.files.entries import describe
 from fmha_ref.files.plain_files import check_format, read_text, reading, refuse_lfs_pointer
 from fmha_ref.problem.errors import BadInput
-from fmha_ref.problem.problem import Unchecked
 from fmha_ref.verify.bits import is_nan
 from fmha_ref.workflows.grids.point import DEFAULTS, KEYS, Point, read_value
 
@@ -98,7 +97,7 @@ def read_manifest(path: Path) -> Manifest:
             raise BadInput(f"it is not a whole manifest: {cause}") from error
 
 
-def _golden(stored: dict[str, Unchecked], form: Form) -> Golden:
+def _golden(stored: dict[str, Any], form: Form) -> Golden:
     name = stored["name"]
     if not re.fullmatch(r"\w[\w-]*", name):
         raise BadInput(f"the case {describe(name)} has no plain name")

@@ -7,21 +7,20 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
-from fmha_ref.families.pasted.command import dense_places
 from fmha_ref.families.registry import family_of
 from fmha_ref.families.spec import Spec
 from fmha_ref.files.hints import LAYOUTS
 from fmha_ref.problem.errors import BadInput
-from fmha_ref.problem.generate import Values, make_problem
+from fmha_ref.problem.generate import Values, dense_places, make_problem
 from fmha_ref.problem.masks import Mask
 from fmha_ref.problem.options import SWITCH, UINT64, Limits
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.problem import MAX_HDIM, MAX_SEQLEN, MAX_SLICES, OPTIONS, DType, Pass, Unchecked
+from fmha_ref.problem.problem import MAX_HDIM, MAX_SEQLEN, MAX_SLICES, OPTIONS, DType, Pass
 from fmha_ref.workflows.recipe import POISON, Recipe, usual_pass
 
-Point = Mapping[str, Unchecked]  # `read_value` checks each value, and `recipe_of` how they go together
+Point = Mapping[str, Any]  # `read_value` checks each value, and `recipe_of` how they go together
 
 # Written into every point, so that a later change of a default cannot change a golden.
 DEFAULTS = {"heads": 1, "seqlen_q": 128, "hdim": 64, "dtype": "bf16", "mask": "none", "seed": 0, "values": "normal"}
@@ -35,7 +34,7 @@ class KeyType(NamedTuple):
 
 
 def _within(limits: Limits) -> KeyType:
-    def read(value: Unchecked) -> object:
+    def read(value: Any) -> object:
         types = (int, float) if limits.type is float else (limits.type,)
         return limits.type(value) if type(value) in types and value in limits else None
 
@@ -92,7 +91,7 @@ _NOT_OF_THE_PROBLEM = ("kernel", "pass", "seed", "values", "layout", "poison", "
 _FIELDS = {option.short_name: option.field for option in OPTIONS}
 
 
-def read_value(key: str, value: object) -> Unchecked:
+def read_value(key: str, value: object) -> Any:
     """Check one value of a key, and return it in the one form that is stored."""
     stored = KEYS[key].read(value)
     if stored is None:

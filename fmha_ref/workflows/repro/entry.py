@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import NoKernel
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.problem import Pass, Unchecked
+from fmha_ref.problem.problem import Pass
 from fmha_ref.verify.bits import differs, is_nan
 from fmha_ref.workflows.recipe import Recipe
 
@@ -118,7 +118,7 @@ def _findings(result: Run | NoKernel) -> Iterator[str]:
             yield "no stray access" + (f"; a buffer bound dropped {dropped} stores and atomics" if dropped else "")
 
 
-def seeded(kernel: str, pass_: Pass, memory: Mapping[str, object] | None = None, **problem: Unchecked) -> Case:
+def seeded(kernel: str, pass_: Pass, memory: Mapping[str, object] | None = None, **problem: Any) -> Case:
     """A case with random inputs. `memory` is a placement, and `problem` is as for `make_problem`."""
     return Recipe(make_problem(**problem), pass_, kernel, placement=Placement.parse(memory or {})).case()
 

@@ -18,7 +18,7 @@ from fmha_ref.families.interface import Family, Request
 from fmha_ref.families.kernel import PassKernel
 from fmha_ref.problem.errors import NoKernel
 from fmha_ref.problem.problem import Pass
-from fmha_ref.tiles.pipeline import Restated
+from fmha_ref.tiles.pipeline import HostChange
 
 OPTIONS: dict[str, Pass] = {
     "version": "both",
@@ -46,7 +46,7 @@ def model(request: Request, kernel: V3Object) -> PassKernel:
     pass_kernel = _model_of_design(request._replace(problem=seen), kernel)
     if seen == request.problem:
         return pass_kernel
-    pipeline = replace(pass_kernel.pipeline, restated=Restated(request.problem, seen))
+    pipeline = replace(pass_kernel.pipeline, host_change=HostChange(request.problem, seen))
     note = "AITER's assembly ignores min_seqlen_q, and computes every sequence."
     return pass_kernel._replace(pipeline=pipeline, notes=(*pass_kernel.notes, note))
 
