@@ -12,7 +12,7 @@ from typing import Any
 
 from fmha_ref.workflows.grids.cost import core_seconds
 from fmha_ref.workflows.grids.grid import Grid
-from fmha_ref.workflows.sweeps.job import Job
+from fmha_ref.workflows.sweeps.job import SweepJob
 from fmha_ref.workflows.sweeps.pools import Pool, cluster_pool
 from fmha_ref.workflows.sweeps.results import open_results
 from fmha_ref.workflows.sweeps.sweep import run_sweep
@@ -58,7 +58,7 @@ def timed(grid: Grid, count: int, pool: Pool) -> tuple[float, float, float]:
     with tempfile.TemporaryDirectory() as folder, open_results(Path(folder) / "results.jsonl", "timed") as results:
         estimate = core_seconds(grid, range(count))
         wall, cpu = time.perf_counter(), time.process_time()
-        records = list(run_sweep(grid, range(count), Job(), pool, results, estimate))
+        records = list(run_sweep(grid, range(count), SweepJob(), pool, results, estimate))
         wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     if any(record["status"] != "pass" for record in records):
         sys.exit("a case did not pass, so the timing means nothing")

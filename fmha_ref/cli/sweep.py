@@ -83,7 +83,7 @@ def sweep(
     from fmha_ref.families.profile import use_profile
     from fmha_ref.workflows.grids.cost import core_seconds
     from fmha_ref.workflows.grids.grid import load_grid
-    from fmha_ref.workflows.sweeps.job import Job
+    from fmha_ref.workflows.sweeps.job import SweepJob
     from fmha_ref.workflows.sweeps.junit import write_junit
     from fmha_ref.workflows.sweeps.results import open_results
     from fmha_ref.workflows.sweeps.sweep import outdated_cases, run_sweep, shard_of, sweep_id
@@ -94,7 +94,7 @@ def sweep(
     inputs = [source, profile, *(sources.code_object or ())]
     known = findings.read(outputs.overwrite, [*inputs, outputs.output, outputs.junit])
     accepted = tuple(sorted(accept or ()))
-    job = Job(backend, against, addresses_only, sources_of(sources), gpu.repeat, gpu.library, accepted, known)
+    job = SweepJob(backend, against, addresses_only, sources_of(sources), gpu.repeat, gpu.library, accepted, known)
     sources.check_sources(backend)
     _check(outputs, workers, findings)
     grid = load_grid(source, kernel)

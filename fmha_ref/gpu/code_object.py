@@ -31,7 +31,7 @@ class HiddenArgument:
 
 
 @dataclass(frozen=True)
-class Descriptor:
+class KernelDescriptor:
     """The registers and flags that decide the state in which a wave starts."""
 
     entry: int
@@ -58,7 +58,7 @@ class KernelInfo:
     """For each lane."""
     wave_size: int
     max_workgroup_size: int
-    descriptor: Descriptor
+    descriptor: KernelDescriptor
 
 
 @dataclass(frozen=True)
@@ -184,5 +184,5 @@ def _kernel(
         scratch_bytes=scratch,
         wave_size=int(entry[".wavefront_size"]),
         max_workgroup_size=int(entry[".max_flat_workgroup_size"]),
-        descriptor=Descriptor(address + to_entry, rsrc1, rsrc2, rsrc3, properties, preload),
+        descriptor=KernelDescriptor(address + to_entry, rsrc1, rsrc2, rsrc3, properties, preload),
     )

@@ -22,7 +22,7 @@ from fmha_ref.verify.compare import compare
 from fmha_ref.verify.steps import verify_run
 from fmha_ref.workflows.grids.grid import Grid
 from fmha_ref.workflows.recipe import Recipe
-from fmha_ref.workflows.sweeps.job import Job, run_chunk
+from fmha_ref.workflows.sweeps.job import SweepJob, run_chunk
 from tests.backends.upstream_signatures import SIGNATURES
 
 torch = pytest.importorskip("torch")
@@ -232,7 +232,7 @@ def test_a_call_that_the_library_rejects_does_not_end_a_sweep(monkeypatch):
     install(monkeypatch, "aiter 2026")
     monkeypatch.setattr(sys.modules["aiter"], "record", reject)
     point = Grid('kernel = "aiter:gfx942"\nseqlen_q = 20')[0]
-    (record,) = run_chunk(Job("torch", "model"), [(0, point)])
+    (record,) = run_chunk(SweepJob("torch", "model"), [(0, point)])
     assert record["status"] == "error"
     assert record["message"] == "aiter failed in the forward: invalid argument for fmha_fwd"
 

@@ -9,7 +9,6 @@ import pytest
 
 from fmha_ref import BadInput, NotModelled
 from fmha_ref.files.load import Hints, load_case
-from fmha_ref.problem.errors import NotModelled
 from tests.verdicts.dumps import CK, right_dump, save_folder, save_pt
 
 pytestmark = pytest.mark.usefixtures("no_diagnosis")

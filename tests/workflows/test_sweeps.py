@@ -22,7 +22,7 @@ from fmha_ref.families.profile import PROFILE_VARIABLE
 from fmha_ref.problem.errors import Unavailable
 from fmha_ref.workflows.grids.grid import Grid
 from fmha_ref.workflows.sweeps import pools
-from fmha_ref.workflows.sweeps.job import Job, run_chunk
+from fmha_ref.workflows.sweeps.job import SweepJob, run_chunk
 from fmha_ref.workflows.sweeps.results import open_results
 from fmha_ref.workflows.sweeps.sweep import shard_of
 from tests.support import ROOT
@@ -219,21 +219,21 @@ def test_a_case_that_kills_its_workers_is_singled_out():
         return future
 
     pool = pools.Pool(submit, lambda: 1, killed=(ChildProcessError,))
-    answers = pool.map(Job(addresses_only=True), iter([list(enumerate(Grid(MIXED)))]))
+    answers = pool.map(SweepJob(addresses_only=True), iter([list(enumerate(Grid(MIXED)))]))
     statuses = sorted((record["index"], record["status"]) for records in answers for record in records)
     assert statuses == [(0, "pass"), (1, "error"), (2, "skip")]
 
 
 def test_a_worker_of_another_version_is_refused():
     with pytest.raises(Unavailable, match=r"install 0\.0\.1 on every worker"):
-        run_chunk(Job(version="0.0.1"), [])
+        run_chunk(SweepJob(version="0.0.1"), [])
 
 
 def test_a_profile_is_part_of_the_sweep_and_a_worker_without_it_is_refused(refusal, swept, grid, monkeypatch):
     monkeypatch.setenv(PROFILE_VARIABLE, "")  # so that what --profile sets is undone
     first, *_ = swept("out.jsonl", "--profile", ROOT / "tests/gpu/h100_profile.json")
     assert "the profile is of sm90" in str(first["evidence"])
-    job = Job()
+    job = SweepJob()
     monkeypatch.setenv(PROFILE_VARIABLE, "")
     assert "profile" in refusal("sweep", grid, "-o", grid.with_name("out.jsonl"), "--resume")
     with pytest.raises(Unavailable, match=PROFILE_VARIABLE):

@@ -33,7 +33,7 @@ def _profile_digest() -> str | None:
 
 
 @dataclass(frozen=True)
-class Job:
+class SweepJob:
     """How each case is run and checked. Stored results hold a digest of its repr, so keep the fields as they are."""
 
     backend: str = "model"
@@ -70,7 +70,7 @@ class Job:
         return interface.Settings(threads=threads, sources=self.sources, repeat=self.repeat, library=self.library)
 
 
-def run_chunk(job: Job, chunk: Chunk, threads: int | None = 1) -> list[Record]:
+def run_chunk(job: SweepJob, chunk: Chunk, threads: int | None = 1) -> list[Record]:
     """Run and check each point. A case that raises becomes a record too."""
     if job.version != fmha_ref.__version__:
         raise Unavailable(f"a worker has fmha-ref {fmha_ref.__version__}; install {job.version} on every worker")
@@ -84,7 +84,7 @@ def record_of(index: int, point: Point, result: Record, seconds: float = 0.0) ->
     return {"index": index, "name": name_of(point), **result, "point": point, "seconds": seconds}
 
 
-def _run_point(job: Job, index: int, point: Point, threads: int | None) -> Record:
+def _run_point(job: SweepJob, index: int, point: Point, threads: int | None) -> Record:
     start = time.perf_counter()
     try:
         result = _check_point(job, point, job.settings(threads))
@@ -99,7 +99,7 @@ def _run_point(job: Job, index: int, point: Point, threads: int | None) -> Recor
     return record_of(index, point, result, round(time.perf_counter() - start, 5))
 
 
-def _check_point(job: Job, point: Point, settings: interface.Settings) -> Record:
+def _check_point(job: SweepJob, point: Point, settings: interface.Settings) -> Record:
     recipe = recipe_of(point)
     if job.addresses_only:
         kernel = interface.kernel_of(recipe)
@@ -114,7 +114,7 @@ def _check_point(job: Job, point: Point, settings: interface.Settings) -> Record
     facts = {"kernel": case.kernel, "evidence": run.evidence and run.evidence.to_dict()}
     facts["outputs"] = joint_digest(case.outputs)
     if job.against == "sanitizer":
-        assert run.memory and run.kernel  # Job has refused the backends that give none
+        assert run.memory and run.kernel  # SweepJob has refused the backends that give none
         report = with_known(run.memory, run.kernel, job.known, case.placement, case.inputs, run)
         # A real kernel may have been fixed, so only its own findings count.
         return _sanitized(job, report, run.defects if job.backend == "model" else ()) | facts
@@ -123,7 +123,7 @@ def _check_point(job: Job, point: Point, settings: interface.Settings) -> Record
     return outcome | {"verdict": found.verdict} | _finding_keys(found.faults.findings, found.faults.known) | facts
 
 
-def _sanitized(job: Job, report: MemoryReport, defects: tuple[Defect, ...]) -> Record:
+def _sanitized(job: SweepJob, report: MemoryReport, defects: tuple[Defect, ...]) -> Record:
     record: Record = {"status": "pass"}
     if exit_status(MemoryJudgement(report.faults, defects, job.policy)) != PASSED:
         lines = [*map(str, report.faults), *(f"known defect: {defect}" for defect in defects)]

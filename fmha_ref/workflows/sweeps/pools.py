@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from fmha_ref.problem.errors import Unavailable, missing_extra
-from fmha_ref.workflows.sweeps.job import Chunk, Job, Record, record_of, run_chunk
+from fmha_ref.workflows.sweeps.job import Chunk, Record, SweepJob, record_of, run_chunk
 
 CONNECT_SECONDS = 30
 _AHEAD = 3  # chunks in flight for each worker, so that none waits for its next
@@ -24,21 +24,21 @@ _KILLER = {"status": "error", "message": "each worker that was given this case d
 class Pool:
     """Workers that chunks can be sent to."""
 
-    submit: Callable[[Job, Chunk], Future[list[Record]]]
+    submit: Callable[[SweepJob, Chunk], Future[list[Record]]]
     workers: Callable[[], int]  # a cluster may grow
     ahead: int = _AHEAD
     killed: tuple[type[Exception], ...] = ()  # says that a chunk took down every worker that it was given to
     broken: tuple[type[Exception], ...] = ()  # says that the pool itself has failed
     advice: str = ""
 
-    def map(self, job: Job, chunks: Iterator[Chunk]) -> Iterator[list[Record]]:
+    def map(self, job: SweepJob, chunks: Iterator[Chunk]) -> Iterator[list[Record]]:
         """Yield each chunk's records as it finishes. Few are in flight, so memory does not grow with the grid."""
         try:
             yield from self._map(job, chunks)
         except self.broken as error:
             raise Unavailable(f"the sweep stopped: {error!r}. {self.advice}, then go on with --resume") from error
 
-    def _map(self, job: Job, chunks: Iterator[Chunk]) -> Iterator[list[Record]]:
+    def _map(self, job: SweepJob, chunks: Iterator[Chunk]) -> Iterator[list[Record]]:
         running: dict[Future[list[Record]], Chunk] = {}
         again: deque[Chunk] = deque()  # the single cases of a chunk that killed its workers
         while True:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.workflows.grids.grid import Grid
 from fmha_ref.workflows.grids.point import name_of
-from fmha_ref.workflows.sweeps.job import Job, Record
+from fmha_ref.workflows.sweeps.job import Record, SweepJob
 from fmha_ref.workflows.sweeps.pools import Pool
 from fmha_ref.workflows.sweeps.results import Results
 
@@ -16,7 +16,7 @@ _CHUNK_SECONDS = 0.5  # long beside the cost of scheduling it, and little to los
 _CHUNKS_A_WORKER = 4  # at least, so that workers finish together
 
 
-def sweep_id(grid: Grid, job: Job) -> str:
+def sweep_id(grid: Grid, job: SweepJob) -> str:
     """A digest of the grid and the job. It is the same for every shard, and ignores the grid's comments."""
     return hashlib.sha256(f"{grid.digest} {job}".encode()).hexdigest()[:16]
 
@@ -53,7 +53,7 @@ def shard_of(count: int, shard: str) -> Sequence[int]:
 
 
 def run_sweep(
-    grid: Grid, indices: Sequence[int], job: Job, pool: Pool, results: Results, core_seconds: float
+    grid: Grid, indices: Sequence[int], job: SweepJob, pool: Pool, results: Results, core_seconds: float
 ) -> Iterator[Record]:
     """Run these points, and yield each record once it is on disk. `core_seconds` is the estimate for them all."""
     by_time = _CHUNK_SECONDS * len(indices) / max(core_seconds, _CHUNK_SECONDS)
