@@ -7,6 +7,7 @@
 3. `convert_dq`: dQ from the float32 sum of the shares.
 
 Tiles of scores are held transposed, with the query rows last: `s` is K Q^T. `.mT` transposes one.
+`work`, `tiles` and `ops` are as in `forward.py`.
 """
 
 from collections.abc import Callable
@@ -32,7 +33,7 @@ from fmha_ref.tiles.work import Batch, query_steps
 class DotDoO(NamedTuple):
     """The launch that computes D."""
 
-    rows: int  # of a workgroup
+    rows: int  # the query rows of one workgroup
     row_dot: RowDot
     # From a head's sink logit, LSE and D to what each wave adds to the logit's gradient.
     sink_addends: Callable[[np.float32, np.ndarray, np.ndarray], np.ndarray] | None = None
@@ -54,6 +55,7 @@ class GemmDkv:
 
 @cache
 def _last_tile_first(gemm: Gemm, block_m: int, rows: int) -> Gemm:
+    """The same product over several query tiles, which sums the last tile first and each tile in its usual order."""
     period = gemm.order or (0,)
     order = []
     for tile in reversed(range(0, rows, block_m)):
@@ -105,7 +107,7 @@ def dot_do_o(kernel: Backward, work: Batch, tiles: Tiles) -> None:
 def dq_dk_dv(kernel: Backward, work: Batch, key_tiles: list[Batch], wants_dkv: bool, tiles: Tiles) -> None:
     """The main launch. `work` is a workgroup's query rows, and `key_tiles` has the tiles of keys that it owns.
 
-    That is one tile, unless dQ is a `ChainedDq`.
+    That is one tile, unless dQ is a `ChainedDq`. `wants_dkv` is false in a run for only a few rows of dQ.
     """
     dq = tiles.ops.zeros(len(work), work[0].height, kernel.tile.hdim_q)
     for keys in key_tiles:
@@ -115,7 +117,7 @@ def dq_dk_dv(kernel: Backward, work: Batch, key_tiles: list[Batch], wants_dkv: b
 
 
 def _walk_rows(kernel: Backward, keys: Batch, dq: Tile, wants_dkv: bool, tiles: Tiles) -> None:
-    """One tile of keys: store its dK and dV, and add its share to `dq`. A run for a few rows of dQ skips dK and dV."""
+    """One tile of keys: store its dK and dV, and add its share to `dq`."""
     ops = tiles.ops
     k = tiles.load("k", keys)
     v = tiles.load("v", keys)
@@ -134,11 +136,11 @@ def _walk_rows(kernel: Backward, keys: Batch, dq: Tile, wants_dkv: bool, tiles: 
             ds = ops.score_gradient(p, dp, ops.statistics(d))
         tiles.show(rows, ds=ds.mT)
         if "dbias" in tiles.memory:
-            tiles.store(rows, dbias=kernel.p_ds_cast.encode(_undropped(kernel, tiles, ds.mT.copy())))
+            tiles.store(rows, dbias=kernel.p_ds_cast.encode(_times_keep_gain(kernel, tiles, ds.mT.copy())))
         ds = ops.cast(kernel.p_ds_cast, ds)
         tiles.show(rows, ds_cast=ds.mT)
         first = rows[0].q_start - keys[0].q_start
-        ops.gemm(kernel.gemm_dq, ds.mT, k, dq[:, first : first + rows[0].height])
+        ops.gemm(kernel.gemm_dq, ds.mT, k, dq[:, first : first + rows[0].height])  # dQ += dS K, in place
         if wants_dkv:
             p = ops.cast(kernel.p_ds_cast, p)
             tiles.show(rows, p_cast=p.mT)
@@ -148,12 +150,12 @@ def _walk_rows(kernel: Backward, keys: Batch, dq: Tile, wants_dkv: bool, tiles: 
     if wants_dkv:
         tiles.show(keys, dk_acc=dk, dv_acc=dv)
         dk = ops.scale(dk, kernel.dk_scale)
-        dv = _undropped(kernel, tiles, dv)
+        dv = _times_keep_gain(kernel, tiles, dv)
         tiles.store(keys, dk=kernel.dkv_cast.encode(dk), dv=kernel.dkv_cast.encode(dv))
 
 
-def _undropped(kernel: Backward, tiles: Tiles, gradient: Tile) -> Tile:
-    """The backward leaves dropout's gain out of P, and applies it to the results. dK and dQ have it in their scale."""
+def _times_keep_gain(kernel: Backward, tiles: Tiles, gradient: Tile) -> Tile:
+    """Apply dropout's 1 / (1 - p), which the backward leaves out of P. dK and dQ have it in their own scale."""
     return tiles.ops.scale(gradient, keep_gain(kernel.dropout.problem) if kernel.dropout else None)
 
 

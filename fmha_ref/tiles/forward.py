@@ -4,7 +4,9 @@ For each tile of keys it computes S = Q K^T, raises each row's running maximum m
 O and the row sums of P to l. O and l were relative to the old maximum, so both are first multiplied by
 alpha = exp(m_old - m). At the end O is divided by l, and LSE = m + log l.
 
-Tiles are held transposed, with the query rows last: `s` is K Q^T and `o` is V^T P. `.mT` transposes one.
+Tiles are held transposed, with the query rows last: `s` is K Q^T and `o` is V^T P. `.mT` transposes one. Their
+first axis has an entry for each workgroup in `work`; it is not the problem's batch. `tiles` is the kernel's access to
+memory, `ops` its instructions, and `tiles.show` only hands an intermediate to `trace`.
 """
 
 from collections.abc import Callable
@@ -25,7 +27,7 @@ from fmha_ref.tiles.work import Batch, WorkRow, key_steps
 class Combine(NamedTuple):
     """The second launch of a split-KV forward. The first stored an O and an LSE for each run of keys."""
 
-    rows: int  # of a workgroup
+    rows: int  # the query rows of one workgroup
     splits: int
     merge: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]  # from [split, row, ...] to O and LSE
 
@@ -33,18 +35,17 @@ class Combine(NamedTuple):
 class Waves(NamedTuple):
     """For a kernel whose waves differ in their order of operations. Each wave's rows are then walked apart."""
 
-    rows: int  # of a wave
+    rows: int  # the query rows of one wave
     kernel_of: Callable[["Forward", int], "Forward"]  # from the kernel and a wave's index in its workgroup
 
 
 @dataclass(frozen=True, kw_only=True)
 class Forward(Pipeline):
-    """A forward kernel: the parts that `attend` calls, in that order."""
+    """A forward kernel: the parts that `attend` calls. `Pipeline` has the tile, `gemm_qk`, `score` and `dropout`."""
 
     scalars: Scalars
-    read_scalars: Callable[[Scalars, AttentionMemory, WorkRow], Scalars] | None = (
-        None  # takes in descales and a sink logit
-    )
+    # Updates `scalars` with the descales and the sink logit that a workgroup reads from memory.
+    read_scalars: Callable[[Scalars, AttentionMemory, WorkRow], Scalars] | None = None
     softmax: OnlineSoftmax
     cast_p: CastP | CastNarrowP
     gemm_pv: Gemm
@@ -71,7 +72,7 @@ def attend(kernel: Forward, work: Batch, tiles: Tiles) -> None:
         k = tiles.load("k", keys)
         v = tiles.load("v", keys)
         s = ops.gemm(kernel.gemm_qk, k, q.mT)
-        s = kernel.score(tiles, s, keys, scale_log2)
+        s = kernel.score(tiles, s, keys, scale_log2)  # a bias, ALiBi or a soft cap, and then the mask
         tiles.show(keys, s=s.mT)
         p = softmax.update(s, keys)
         tiles.show(keys, p=p.mT)
@@ -91,7 +92,7 @@ def attend(kernel: Forward, work: Batch, tiles: Tiles) -> None:
 
 
 def combine_splits(kernel: Forward, combine: Combine, work: Batch, tiles: Tiles) -> None:
-    """The launch `combine`: each split's O, weighed by its LSE."""
+    """The launch `combine`: O is the sum of the splits' O, each weighted by its LSE."""
     o_splits = np.stack([tiles.read("o_acc", work, split) for split in range(combine.splits)], axis=1)
     lse_splits = np.stack([tiles.read("lse_acc", work, split)[..., 0] for split in range(combine.splits)], axis=1)
     for n, rect in enumerate(work):
