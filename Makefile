@@ -29,6 +29,7 @@ lint: .venv/lint.ok
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python tools/check_structure.py
 
 BENCHMARKS := gemm elementwise attention footprint emulator sweep legal near identification resolve diagnosis
 bench: .venv/bench.ok  ## all run, even after one that misses its target
