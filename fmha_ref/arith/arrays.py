@@ -15,9 +15,10 @@ Floats = np.ndarray | np.floating | float
 
 
 class Elementwise(Protocol):
-    """A function of a float32 array of any shape and strides. `out` may be `x`."""
+    """A function of a float32 array of any shape and strides."""
 
-    def __call__(self, x: Any, out: np.ndarray | None = None) -> np.ndarray: ...
+    def __call__(self, x: Any, out: np.ndarray | None = None) -> np.ndarray:
+        """The function of each element, in a new array or in `out`, which may be `x`."""
 
 
 def require_float32(x: Floats) -> np.ndarray:

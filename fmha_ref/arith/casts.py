@@ -1,6 +1,6 @@
 """Conversions from float32 to narrower formats, and back.
 
-A `Cast` is the record. It compiles to a `Rule` of integers, which the scalar forms (`round_scalar`, `encode_scalar`)
+A `Cast` is the record. It compiles to a `Rule` of integers, which the scalar forms (`round_narrow`, `encode_scalar`)
 take at run time, so that one compilation serves every cast.
 """
 
@@ -103,7 +103,7 @@ class Cast:
 
     @cached_property
     def rule(self) -> Rule:
-        """This cast as the integers that `round_scalar` and `encode_scalar` take."""
+        """This cast as the integers that the scalar forms take."""
         return Rule(*self.words)
 
     @cached_property
@@ -201,7 +201,7 @@ def _round_bf16(x: float32, rule: Rule) -> float32:
 
 @inline
 def round_narrow(x: float32, rule: Rule) -> float32:
-    """`round_scalar` for a format with fewer exponents than float32."""
+    """`Cast.round` of one value, for a format with fewer exponents than float32."""
     word = int32(bits(x))
     size = int32(word & _MAGNITUDE)
     # Beside `shifter`, float32's last place is the format's smallest subnormal, so the sum rounds to a multiple of it.
@@ -226,12 +226,6 @@ def _code_narrow(value: float32, rule: Rule) -> int32:
     code = subnormal if size < rule.smallest_normal else normal
     sign = int32(1 << rule.width - 1) if word < 0 else int32(0)
     return int32((nan if size > EXPONENT else code) | sign)
-
-
-@inline
-def round_scalar(x: float32, rule: Rule) -> float32:
-    """`Cast.round` of one value, by `cast.rule`."""
-    return _round_bf16(x, rule) if rule.dropped in (0, 16) else round_narrow(x, rule)
 
 
 @inline

@@ -160,30 +160,6 @@ def rcp(x: np.ndarray) -> None:
 
 @elementwise
 @jit
-def exp2_ftz(x: np.ndarray) -> None:
-    """`exp2_ftz_scalar` of each element."""
-    for i in range(len(x)):
-        x[i] = exp2_ftz_scalar(x[i])
-
-
-@elementwise
-@jit
-def log2_ftz(x: np.ndarray) -> None:
-    """`log2_ftz_scalar` of each element."""
-    for i in range(len(x)):
-        x[i] = log2_ftz_scalar(x[i])
-
-
-@elementwise
-@jit
-def rcp_ftz(x: np.ndarray) -> None:
-    """`rcp_ftz_scalar` of each element."""
-    for i in range(len(x)):
-        x[i] = rcp_ftz_scalar(x[i])
-
-
-@elementwise
-@jit
 def expf(x: np.ndarray) -> None:
     """`expf_scalar` of each element."""
     for i in range(len(x)):

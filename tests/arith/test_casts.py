@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from fmha_ref.arith.casts import Cast, NanRule, Overflow, Rounding, encode_scalar, round_scalar, widen
+from fmha_ref.arith.casts import Cast, NanRule, Overflow, Rounding, encode_scalar, widen
 from fmha_ref.arith.formats import BF16, E2M1, E2M3, E3M2, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, E8M0, FORMATS, FP16, FP32
 from fmha_ref.arith.from_float64 import round_once
 from tests.support import assert_same_bits, words
@@ -139,7 +139,6 @@ def test_overflow(form, overflow, codes):
 def test_scalar_forms_equal_the_array_forms(form):
     cast, x = Cast(form), boundaries(E4M3)[::13] * np.float32(1.001)
     assert [encode_scalar(each, cast.rule) for each in x] == words(cast.encode(x)).tolist()
-    np.testing.assert_array_equal([round_scalar(each, cast.rule) for each in x], cast.round(x))
 
 
 def test_float32_is_the_identity():

@@ -19,7 +19,11 @@ from tests.support import GOLDEN, ROOT, assert_same_bits, external, words
 
 INSTRUCTIONS = {"v_exp_f32": AMD.exp2, "v_log_f32": AMD.log2, "v_rcp_f32": AMD.rcp}
 PTX = {"ex2": SM90.exp2, "lg2": SM90.log2, "rcp": SM90.rcp, "expf": special_sm90.expf, "logf": special_sm90.logf}
-PTX |= {"ex2_ftz": special_sm90.exp2_ftz, "lg2_ftz": special_sm90.log2_ftz, "rcp_ftz": special_sm90.rcp_ftz}
+PTX |= {
+    "ex2_ftz": lambda x: each(special_sm90.exp2_ftz_scalar, x),
+    "lg2_ftz": lambda x: each(special_sm90.log2_ftz_scalar, x),
+    "rcp_ftz": lambda x: each(special_sm90.rcp_ftz_scalar, x),
+}
 VENDORS = pytest.mark.parametrize("vendor", [special_amd, special_sm90], ids=["amd", "sm90"])
 
 

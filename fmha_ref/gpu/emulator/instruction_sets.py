@@ -38,10 +38,8 @@ _WIDTHS = {
     "d16_hi_b8": "byte_d16_hi",
 }  # fmt: skip
 _GFX12 = {
-    r"^s_(add|sub)_co_ci_u32": r"s_\1_with_carry",
-    r"^v_(add|sub|subrev)_co_ci_u32": r"v_\1_with_carry",
-    r"^(.)_add_with_carry": r"\1_addc_co_u32",
-    r"^(.)_sub(rev)?_with_carry": r"\1_subb\2_co_u32",
+    r"_add_co_ci_u32": "_addc_co_u32",
+    r"_sub(rev)?_co_ci_u32": r"_subb\1_co_u32",
     r"^(s_\w+|v_mad)_co_": r"\1_",
     r"_nc_|_num_": "_",
     r"_not1_": "n2_",

@@ -99,25 +99,26 @@ class GroupState:
     touched: Annotated[np.ndarray, np.uint8, MAX_REGIONS]  # READ, PENDING and WRITTEN, for each region
 
 
-def _dtype_of(record: type) -> np.dtype:
+def _dtype_of(fields_of: type) -> np.dtype:
     """The layout of one of the classes above, which serve only as types: steps receive elements of such arrays."""
     fields = []
-    for name, kind in record.__annotations__.items():
+    for name, kind in fields_of.__annotations__.items():
         element_and_length = getattr(kind, "__metadata__", [np.int64 if kind is int else kind])
         fields.append((name, *element_and_length))
     return np.dtype(fields, align=True)
 
 
-def _record(integers: str, *others: tuple) -> np.dtype:
+def record(integers: str, *others: tuple) -> np.dtype:
+    """A layout with an int64 for each name in `integers`, and then the other fields."""
     return np.dtype([(name, np.int64) for name in integers.split()] + list(others), align=True)
 
 
 STEP, WAVE, GROUP = map(_dtype_of, (StepArgs, WaveState, GroupState))
-REGION = _record("low high host")  # simulated addresses [low, high), backed from `host` on
+REGION = record("low high host")  # simulated addresses [low, high), backed from `host` on
 # The entries of the four logs.
-ACCESS = _record("address origin", ("size", np.int32), ("instruction", np.int32), ("kind", np.int32))
-WRITE = _record("host", ("size", np.int16), ("operation", np.int16), ("passes", np.int32), ("data", np.uint8, 16))
-SAMPLE = _record("instruction wave operand register exec", ("values", np.uint32, LANES))
-RACE = _record("instruction other wave other_wave address count")
+ACCESS = record("address origin", ("size", np.int32), ("instruction", np.int32), ("kind", np.int32))
+WRITE = record("host", ("size", np.int16), ("operation", np.int16), ("passes", np.int32), ("data", np.uint8, 16))
+SAMPLE = record("instruction wave operand register exec", ("values", np.uint32, LANES))
+RACE = record("instruction other wave other_wave address count")
 # Who has read, or written, an LDS word since a barrier: 16 wave bits for each byte, and the last two waves' marks.
-TOUCH = _record("waves", ("signals", np.int32), ("last", np.int32), ("other", np.int32))
+TOUCH = record("waves", ("signals", np.int32), ("last", np.int32), ("other", np.int32))

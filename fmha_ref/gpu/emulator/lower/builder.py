@@ -1,9 +1,8 @@
 """Collects the steps of one instruction. Every register number that compiled code sees has passed through here."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -71,11 +70,6 @@ class StepBuilder:
         """The details of the GPU's instruction set."""
         return isa_of(self.gpu)
 
-    @property
-    def mask_words(self) -> int:
-        """How many scalar registers a mask of lanes takes."""
-        return self.gpu.wave_size // 32
-
     def emit(self, handler: Handler, **fields: int) -> None:
         """Append a step."""
         as_int64 = {name: (int(value) + 2**63) % 2**64 - 2**63 for name, value in fields.items()}
@@ -127,23 +121,23 @@ class StepBuilder:
             raise Unsupported("this kind of operand")
         return SINK if operand.kind == "none" else operand.index
 
+    def into_temporary(self, handler: Handler, **fields: int) -> int:
+        """Append a step that writes one row, and return that row."""
+        row = self.temporary()
+        self.emit(handler, d=row, **fields)
+        return row
+
     def constant(self, value: int) -> int:
         """A row with this value in every lane."""
-        row = self.temporary()
-        self.emit(lanes.broadcast, d=row, a=ZERO, x=value & M32)
-        return row
+        return self.into_temporary(lanes.broadcast, a=ZERO, x=value & M32)
 
     def by_lane(self, values: ArrayLike) -> int:
         """A row with a constant for each lane."""
-        row = self.temporary()
-        self.emit(lanes.fill, d=row, x=table(np.asarray(values) & M32, np.uint32))
-        return row
+        return self.into_temporary(lanes.fill, x=table(np.asarray(values) & M32, np.uint32))
 
     def flags(self, mask: int) -> int:
         """A row with each lane's bit of a scalar pair."""
-        row = self.temporary()
-        self.emit(lanes.spread, d=row, a=mask)
-        return row
+        return self.into_temporary(lanes.spread, a=mask)
 
     def words(self, operand: AsmOperand, slot: int | None, bits: int = 32, is_float: bool = False) -> int:
         """A row that holds the operand, or two for 64 bits. No modifier is applied."""
@@ -199,19 +193,9 @@ class StepBuilder:
 
 
 Lowering = Callable[..., None]  # (builder, the groups of its pattern)
+LOWERINGS: dict[str, Lowering] = {}  # by a pattern of the gfx9 name. The first that matches is taken
 
 
-class Lowerings:
-    """Lowerings by a pattern of the gfx9 name. The first that matches is taken."""
-
-    def __init__(self) -> None:
-        self.rules: list[tuple[re.Pattern[str], Lowering]] = []
-
-    def __call__(self, pattern: str) -> Callable[[Lowering], Lowering]:
-        """A decorator that registers a lowering for the names that match."""
-
-        def register(lowering: Lowering) -> Lowering:
-            self.rules.append((re.compile(pattern), lowering))
-            return lowering
-
-        return register
+def lowers(pattern: str) -> Callable[[Lowering], Lowering]:
+    """A decorator that enters a function in LOWERINGS. No two files may have patterns that match one name."""
+    return partial(LOWERINGS.setdefault, pattern)

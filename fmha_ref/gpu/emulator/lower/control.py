@@ -2,11 +2,9 @@
 
 import re
 
-from fmha_ref.gpu.emulator.lower.builder import Lowerings, StepBuilder
+from fmha_ref.gpu.emulator.lower.builder import StepBuilder, lowers
 from fmha_ref.gpu.emulator.steps import control, scalar
 from fmha_ref.gpu.emulator.syntax import Unsupported, operand
-
-lowers = Lowerings()
 
 # Memory operations complete at issue, so waits, cache control and prefetches do nothing.
 NO_EFFECT = re.compile(

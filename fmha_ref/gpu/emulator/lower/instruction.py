@@ -1,19 +1,20 @@
 """One instruction's text, as steps."""
 
-from collections.abc import Iterator
+import re
 from functools import cache, lru_cache
 from typing import NamedTuple
 
 from fmha_ref.arith.gpus import Gpu
 from fmha_ref.gpu.emulator.instruction_sets import gfx9_name
-from fmha_ref.gpu.emulator.lower import control, lanes, lds, matrix, memory, scalar, vector
-from fmha_ref.gpu.emulator.lower.builder import DST, Lowering, Step, StepBuilder
+from fmha_ref.gpu.emulator.lower import control, lanes, lds, matrix, memory, scalar, vector  # noqa: F401
+from fmha_ref.gpu.emulator.lower.builder import DST, LOWERINGS, Lowering, Step, StepBuilder
 from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.gpu.emulator.steps import control as control_steps
 from fmha_ref.gpu.emulator.steps.lanewise import TYPES
 from fmha_ref.gpu.emulator.syntax import AsmOperand, Unsupported, split
 
-_MODULES = (control, memory, matrix, lanes, lds, scalar, vector)
+# These modifiers concern caches, which the emulator does not have.
+_NO_EFFECT = {"sc0", "sc1", "nt", "nv", "glc", "slc", "scope", "th", "matrix_a_reuse", "matrix_b_reuse"}
 
 
 class Lowered(NamedTuple):
@@ -46,10 +47,11 @@ def lower(gpu: Gpu, settings: EmulatorSettings, banks: int, text: str, watched: 
 
 @cache
 def _rule(name: str) -> tuple[Lowering, tuple[str, ...]]:
-    for module in _MODULES:
-        for pattern, lowering in module.lowers.rules:
-            if found := pattern.fullmatch(name):
-                return lowering, found.groups()
+    for pattern, lowering in LOWERINGS.items():
+        if found := re.fullmatch(pattern, name):
+            return lowering, found.groups()
+    if name.startswith("v_"):
+        return vector.lanewise, (name.removeprefix("v_"),)
     raise Unsupported("the opcode")
 
 
@@ -67,8 +69,8 @@ def _lower(b: StepBuilder, text: str, result: AsmOperand | None = None) -> None:
             b.operands.append(vector.accumulator(b, b.operands[0]))
         b.operands[0] = result
     lowering(b, *groups)
-    if b.modifiers:
-        raise Unsupported(f"the modifier {', '.join(b.modifiers)}")
+    if ignored := b.modifiers.keys() - _NO_EFFECT:
+        raise Unsupported(f"the modifier {', '.join(sorted(ignored))}")
 
 
 def _lower_dual(b: StepBuilder, text: str) -> None:
@@ -89,11 +91,8 @@ def _sample(b: StepBuilder, text: str, before: bool) -> None:
         return
     for position, operand in enumerate(operands):
         if before == (position > 0) and operand.kind != "none":
-            for word, row in enumerate(_rows(b, operand, min(position - 1, 2) if position else DST)):
+            for word in range(operand.count):
+                row = b.words(operand.part(word), min(position - 1, 2) if position else DST)
+                if operand.count == 1:
+                    row = b.with_signs(row, operand, TYPES["f"])
                 b.emit(control_steps.sample, a=row, x=position, y=word)
-
-
-def _rows(b: StepBuilder, operand: AsmOperand, slot: int) -> Iterator[int]:
-    for word in range(operand.count):
-        row = b.words(operand.part(word), slot)
-        yield b.with_signs(row, operand, TYPES["f"]) if operand.count == 1 else row

@@ -4,12 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fmha_ref.gpu.emulator.lower.builder import DST, SRC0, SRC1, Lowerings, StepBuilder
+from fmha_ref.gpu.emulator.lower.builder import DST, SRC0, SRC1, StepBuilder, lowers
 from fmha_ref.gpu.emulator.state import ALL, EXEC, LANES, VALID, ZERO
 from fmha_ref.gpu.emulator.steps import lanes
 from fmha_ref.gpu.emulator.syntax import Unsupported
-
-lowers = Lowerings()
 
 LANE = np.arange(LANES)
 _ROW, _PLACE, _NONE = LANE & ~15, LANE & 15, -1
@@ -38,9 +36,7 @@ def _bits(flags: np.ndarray) -> int:
 
 
 def _gather(b: StepBuilder, row: int, index: int, readable: int = EXEC, written: int = -1, zero: bool = True) -> int:
-    out = b.temporary()
-    b.emit(lanes.gather, d=out, a=row, b=index, mask=readable, x=written, y=-zero)
-    return out
+    return b.into_temporary(lanes.gather, a=row, b=index, mask=readable, x=written, y=-zero)
 
 
 def through_dpp(b: StepBuilder, row: int) -> int:

@@ -2,12 +2,10 @@
 
 import numpy as np
 
-from fmha_ref.gpu.emulator.lower.builder import DST, SRC0, SRC1, Lowerings, StepBuilder, table
-from fmha_ref.gpu.emulator.lower.memory import data_of, ignore_cache_policy, loading, stored
+from fmha_ref.gpu.emulator.lower.builder import DST, SRC0, SRC1, StepBuilder, lowers, table
+from fmha_ref.gpu.emulator.lower.memory import data_of, loading, stored
 from fmha_ref.gpu.emulator.state import EXEC, LANES
 from fmha_ref.gpu.emulator.steps import lanes, lds
-
-lowers = Lowerings()
 
 # Transposing reads: (bytes a lane, bytes an element, (lane, element) -> the lane and element that it receives).
 _TRANSPOSES = {
@@ -24,7 +22,7 @@ def _read_transposed(b: StepBuilder, form: str) -> None:
     destination, address = b.operands
     rows = size // 4
     per_word = 4 // unit
-    read = b.temporary(size // 4)
+    read = b.temporary(rows)
     b.emit(lds.load, d=read, a=b.register(address, SRC0), x=b.modifiers.pop("offset", 0), y=size)
     register, lane, place = np.indices((rows, LANES, per_word))
     lane, element = origin(lane, register * per_word + place)
@@ -64,7 +62,6 @@ def _write(b: StepBuilder, suffix: str) -> None:
 
 @lowers(r"scratch_(load|store)_(\w+)")
 def _scratch(b: StepBuilder, action: str, suffix: str) -> None:
-    ignore_cache_policy(b)
     data = data_of(suffix)
     offset = b.modifiers.pop("offset", 0)
     register, lane_part = b.operands[:2] if action == "load" else b.operands[1::-1]

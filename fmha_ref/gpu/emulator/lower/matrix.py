@@ -14,12 +14,10 @@ from fmha_ref.arith.casts import code_values
 from fmha_ref.arith.formats import BF16, E2M1, E2M3, E3M2, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, FP16, Format
 from fmha_ref.arith.matrix.cores import CORES
 from fmha_ref.arith.matrix.gemm import Gemm
-from fmha_ref.gpu.emulator.lower.builder import DST, SRC0, SRC1, SRC2, Lowerings, StepBuilder, table
+from fmha_ref.gpu.emulator.lower.builder import DST, SRC0, SRC1, SRC2, StepBuilder, lowers, table
 from fmha_ref.gpu.emulator.state import LANES
 from fmha_ref.gpu.emulator.steps import matrix
 from fmha_ref.gpu.emulator.syntax import AsmOperand, Unsupported
-
-lowers = Lowerings()
 
 _OCP = {"bf16": BF16, "f16": FP16, "fp8": E4M3, "bf8": E5M2}
 _FORMATS = {E4M3: _OCP, E4M3_FNUZ: _OCP | {"fp8": E4M3_FNUZ, "bf8": E5M2_FNUZ}}
@@ -90,7 +88,6 @@ def _plain(b: StepBuilder, unit: str, lines: str, depth: str, left: str, right: 
     k = int(depth)
     formats = [_FORMATS[b.gpu.fp8][name] for name in (left, right or left)]
     run = k * n // LANES if unit == "mfma" else _WMMA_RUNS[k, formats[0].bits]
-    _ignore_reuse(b)
     _multiply(b, n, k, *(Factor(form, run) for form in formats))
 
 
@@ -113,7 +110,6 @@ def _wmma_any_format(b: StepBuilder) -> None:
         upper_lanes = b.modifiers.pop(f"matrix_{side}_scale", "").endswith("ROW1")
         form = _BY_NAME[b.modifiers.pop(f"matrix_{side}_fmt", "MATRIX_FMT_FP8")]
         factors.append(Factor(form, 16, (64 * upper_lanes, 1, 4)))
-    _ignore_reuse(b)
     _multiply(b, 16, 128, *factors)
 
 
@@ -133,8 +129,3 @@ def _integers(b: StepBuilder, lines: str, depth: str) -> None:
         b.compute("add_u32", row, constant or b.register(c.part(register), SRC2), into=row)
     for register in range(sums.count):
         b.compute("mov_b32", sums.index + register, into=b.register(d, DST, sums.count) + register)
-
-
-def _ignore_reuse(b: StepBuilder) -> None:
-    for hint in ("matrix_a_reuse", "matrix_b_reuse"):
-        b.modifiers.pop(hint, None)

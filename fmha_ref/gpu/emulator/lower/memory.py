@@ -4,13 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from fmha_ref.gpu.emulator.lower.builder import DST, SRC0, SRC1, Lowerings, StepBuilder
+from fmha_ref.gpu.emulator.lower.builder import DST, SRC0, SRC1, StepBuilder, lowers
 from fmha_ref.gpu.emulator.lower.lanes import LANE
 from fmha_ref.gpu.emulator.state import M0, ZERO
 from fmha_ref.gpu.emulator.steps import lds, memory, regions, scalar, tensor
 from fmha_ref.gpu.emulator.syntax import AsmOperand, Unsupported
-
-lowers = Lowerings()
 
 _DESCRIPTORS = {"gfx9": memory.GFX9, "gfx12": memory.GFX12, "gfx1250": memory.GFX1250}
 _ATOMICS = {name: index for index, name in enumerate(regions.ATOMICS)} | {"cmpswap": regions.COMPARE_AND_SWAP}
@@ -64,12 +62,6 @@ def stored(b: StepBuilder, source: AsmOperand, slot: int, data: LaneData) -> int
     return b.extract(row, 16, 16) if data.half or source.half else row
 
 
-def ignore_cache_policy(b: StepBuilder) -> None:
-    """Drop the modifiers about caches, which the emulator does not have."""
-    for name in ("sc0", "sc1", "nt", "nv", "glc", "slc", "scope", "th"):
-        b.modifiers.pop(name, None)
-
-
 def _buffer_address(b: StepBuilder, operands: list[AsmOperand], size: int, whole: bool = False) -> None:
     lanes, descriptor, soffset = operands
     indexed, offset_given = b.modifiers.pop("idxen", False), b.modifiers.pop("offen", False)
@@ -93,7 +85,6 @@ def _global_address(b: StepBuilder, lanes: AsmOperand, base: AsmOperand, size: i
 
 def _address(b: StepBuilder, space: str, size: int, is_load: bool, whole: bool = False) -> tuple[AsmOperand, int]:
     """Form the addresses. Returns the data operand, and its field of s_set_vgpr_msb."""
-    ignore_cache_policy(b)
     if space == "buffer":
         _buffer_address(b, b.operands[1:], size, whole)
         return b.operands[0], DST
@@ -118,7 +109,6 @@ def _lanes_from_m0(b: StepBuilder, data: LaneData) -> int:
 
 @lowers(r"global_load_lds_(\w+)")
 def _global_to_lds(b: StepBuilder, suffix: str) -> None:
-    ignore_cache_policy(b)
     data = data_of(suffix)
     offset = b.modifiers.get("offset", 0)
     _global_address(b, b.operands[0], b.operands[1], data.size)
@@ -137,7 +127,6 @@ def _load(b: StepBuilder, space: str, suffix: str) -> None:
     data = data_of(suffix)
     offset = b.modifiers.get("offset", 0)
     if space == "buffer" and b.modifiers.pop("lds", False):
-        ignore_cache_policy(b)
         _buffer_address(b, b.operands[-3:], data.size)
         _load_to_lds(b, data, _lanes_from_m0(b, data), offset)
         return
@@ -166,7 +155,6 @@ def _atomic(b: StepBuilder, space: str, name: str) -> None:
 
 @lowers(r"s_load_(ubyte|ushort|dword(?:x\d+)?)")
 def _scalar_load(b: StepBuilder, suffix: str) -> None:
-    ignore_cache_policy(b)
     destination, base, extra = b.operands
     size = 4 * destination.count if "dword" in suffix else data_of(suffix).size
     register, offset = (ZERO, extra.value()) if extra.kind == "constant" else (b.scalar(extra), 0)
@@ -180,7 +168,6 @@ def _scalar_load(b: StepBuilder, suffix: str) -> None:
 
 @lowers(r"tensor_(load_to|store_from)_lds")
 def _tensor(b: StepBuilder, direction: str) -> None:
-    ignore_cache_policy(b)
     first, second, *further = b.operands
     if any(group.kind != "none" for group in further):
         raise Unsupported("a tensor of more than two dimensions")

@@ -1,13 +1,10 @@
 """Scalar instructions."""
 
-from fmha_ref.gpu.emulator.lower.builder import Lowerings, StepBuilder, operation
-from fmha_ref.gpu.emulator.lower.vector import comparison
+from fmha_ref.gpu.emulator.lower.builder import StepBuilder, lowers, operation
+from fmha_ref.gpu.emulator.lower.vector import MIRRORED, comparison
 from fmha_ref.gpu.emulator.state import ALL, EXEC, M32, SINK, ZERO
 from fmha_ref.gpu.emulator.steps import lanes, scalar
 from fmha_ref.gpu.emulator.syntax import Unsupported
-
-lowers = Lowerings()
-_MIRRORED = {"gt": "lt", "ge": "le"}
 
 
 def _apply(b: StepBuilder, name: str, d: int, words: int, *sources: int, wide: bool = False) -> None:
@@ -28,8 +25,8 @@ def _short(b: StepBuilder, signed: bool = True) -> int:
 def _compare(b: StepBuilder, short: str, test: str, kind: str) -> None:
     bits = int(kind[1:])
     sources = [b.scalar(b.operands[0], bits), _short(b, kind[0] == "i") if short else b.scalar(b.operands[1], bits)]
-    ordered = sources[::-1] if test in _MIRRORED else sources
-    _apply(b, f"cmp_{_MIRRORED.get(test, test)}_{kind}", SINK, 1, *ordered, wide=bits == 64)
+    ordered = sources[::-1] if test in MIRRORED else sources
+    _apply(b, f"cmp_{MIRRORED.get(test, test)}_{kind}", SINK, 1, *ordered, wide=bits == 64)
 
 
 @lowers(r"s_(bitcmp[01]_b32)")
@@ -79,10 +76,7 @@ def _float(b: StepBuilder, name: str) -> None:
     destination, *sources = b.operands
     if name in ("fmac_f32", "fmamk_f32", "fmaak_f32"):
         name, sources = "fma_f32", [*sources, destination][:3]
-    kinds = operation(name).sources
-    if len(sources) != len(kinds):
-        raise Unsupported("the opcode")
-    rows = [b.words(source, None, kind.bits) for source, kind in zip(sources, kinds, strict=True)]
+    rows = [b.words(source, None, kind.bits) for source, kind in zip(sources, operation(name).sources, strict=True)]
     b.emit(lanes.read_lane, d=b.scalar_result(destination), a=b.compute(name, *rows), b=ZERO)
 
 

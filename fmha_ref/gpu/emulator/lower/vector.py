@@ -3,32 +3,26 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fmha_ref.gpu.emulator.lower.builder import DST, OPERATIONS, Lowerings, StepBuilder, operation
+from fmha_ref.gpu.emulator.lower.builder import DST, StepBuilder, lowers, operation
 from fmha_ref.gpu.emulator.lower.lanes import through_dpp
 from fmha_ref.gpu.emulator.state import EXEC, VCC
 from fmha_ref.gpu.emulator.steps import lanes, special
 from fmha_ref.gpu.emulator.steps.lanewise import TYPES, LaneType
 from fmha_ref.gpu.emulator.syntax import AsmOperand, Unsupported
 
-lowers = Lowerings()
-
-_FIELDS: dict[str, tuple[int, int]] = {f"BYTE_{n}": (8 * n, 8) for n in range(4)} | {
-    f"WORD_{n}": (16 * n, 16) for n in range(2)
-}
+_FIELDS = {"WORD_0": (0, 16), "WORD_1": (16, 16), **{f"BYTE_{n}": (8 * n, 8) for n in range(4)}}  # low bit and width
 _ALIASES = {
     **dict.fromkeys(("accvgpr_read_b32", "accvgpr_write_b32", "accvgpr_mov_b32"), "mov_b32"),
     **dict.fromkeys(("fmamk_f32", "fmaak_f32", "fmac_f32"), "fma_f32"),
     "fmac_f64": "fma_f64", "mad_legacy_u16": "mad_u16", "add_i16": "add_u16", "sub_i16": "sub_u16",
 }  # fmt: skip
 _KEEP_HIGH_HALF = {"mad_u16", "add_i16", "sub_i16"}  # on gfx9 too
-_MIRRORED = {"gt": "lt", "ge": "le"}
+MIRRORED = {"gt": "lt", "ge": "le"}  # the same test, with its sources swapped
 _OPPOSITES = {"u": "o", **{f"n{test}": test for test in ("eq", "lg", "lt", "le", "gt", "ge")}}
 
 
 def sources(b: StepBuilder, operands: Sequence[AsmOperand], kinds: Sequence[LaneType]) -> list[int]:
     """Rows that hold the operands, after DPP, SDWA, op_sel, abs and neg."""
-    if len(operands) != len(kinds):
-        raise Unsupported("this form of the opcode")
     halves = b.modifiers.get("op_sel", [0] * 4)
     rows = []
     for slot, (operand, kind) in enumerate(zip(operands, kinds, strict=True)):
@@ -71,13 +65,13 @@ def comparison(b: StepBuilder, test: str, kind: str, rows: list[int]) -> tuple[i
     """A row of flags, and whether they are the opposite of the test."""
     inverted = test in _OPPOSITES
     test = _OPPOSITES.get(test, test)
-    if test in _MIRRORED:
-        test, rows = _MIRRORED[test], rows[::-1]
+    if test in MIRRORED:
+        test, rows = MIRRORED[test], rows[::-1]
     return b.compute(f"cmp_{test}_{kind}", *rows), inverted
 
 
 def _set_mask(b: StepBuilder, register: int, flags: int, inverted: bool = False) -> None:
-    b.emit(lanes.ballot, d=register, a=flags, x=-inverted, y=b.mask_words, mask=b.mask)
+    b.emit(lanes.ballot, d=register, a=flags, x=-inverted, y=b.gpu.wave_size // 32, mask=b.mask)
 
 
 @lowers(r"v_cmp(x?)_(\w+)_([iuf]\d\d)")
@@ -138,8 +132,8 @@ def _last_division_step(b: StepBuilder, name: str) -> None:
 def _special(b: StepBuilder, name: str) -> None:
     destination, source = b.operands
     (row,) = sources(b, [source], [TYPES["r"]])
-    result = b.temporary()
-    b.emit(special.handler(b.settings.functions, name), d=result, a=row, y=b.gpu.wave_size)
+    handler = special.handler(b.settings.functions, name if name == "rcp" else f"{name}2")
+    result = b.into_temporary(handler, a=row, y=b.gpu.wave_size)
     if destination.kind == "s":
         b.emit(lanes.read_lane, d=b.scalar_result(destination), a=result)
     else:
@@ -226,15 +220,14 @@ def _half_of(b: StepBuilder, operand: AsmOperand, slot: int, pick: int, kind: La
     return b.constant(operand.value() >> 32 * pick) if operand.kind == "constant" else b.words(operand.part(pick), slot)
 
 
-@lowers(r"v_(\w+)")
-def _plain(b: StepBuilder, name: str) -> None:
+def lanewise(b: StepBuilder, name: str) -> None:
+    """Any vector instruction that no pattern matches: an entry of the tables in `steps/`, by its name after `v_`."""
     chosen = _ALIASES.get(name, name)
-    if chosen not in OPERATIONS:
-        raise Unsupported("the opcode")
+    kinds = operation(chosen).sources
     destination, *operands = b.operands
     if name.startswith("fmac") and len(operands) == 2:
         operands.append(accumulator(b, destination))
-    finish(b, destination, chosen, sources(b, operands, operation(chosen).sources), keep=name in _KEEP_HIGH_HALF)
+    finish(b, destination, chosen, sources(b, operands, kinds), keep=name in _KEEP_HIGH_HALF)
 
 
 def accumulator(b: StepBuilder, destination: AsmOperand) -> AsmOperand:

@@ -11,7 +11,7 @@ from fmha_ref.arith.jit import inline
 from fmha_ref.arith.scalar import EXPONENT, SIGN, bits, fma, from_bits
 from fmha_ref.gpu.emulator.native import wide
 from fmha_ref.gpu.emulator.state import M32
-from fmha_ref.gpu.emulator.steps.lanewise import Table
+from fmha_ref.gpu.emulator.steps.lanewise import Table, for_types
 
 _BF16, _FP16, _FP16_TOWARD_ZERO = Cast(BF16).rule, Cast(FP16).rule, Cast(FP16, Rounding.TRUNCATE).rule
 _FP8, _BF8, _FP8_FNUZ, _BF8_FNUZ = (Cast(form).rule for form in (E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ))
@@ -96,13 +96,14 @@ def _fix_quotient(quotient: np.floating, den: np.floating, num: np.floating) -> 
 
 
 OPERATIONS: Table = {
-    "add_f32": ("fff", lambda a, b: a + b),
-    "sub_f32": ("fff", lambda a, b: a - b),
+    # fp16 is computed in float32. Rounding twice is harmless, as 24 >= 2 * 11 + 2.
+    **for_types("add", "f16 f32 f64", lambda a, b: a + b),
+    **for_types("sub", "f16 f32", lambda a, b: a - b),
     "subrev_f32": ("fff", lambda a, b: b - a),
-    "mul_f32": ("fff", lambda a, b: a * b),
-    "fma_f32": ("ffff", lambda a, b, c: fma(a, b, c)),
-    "max_f32": ("fff", lambda a, b: _max(a, b)),
-    "min_f32": ("fff", lambda a, b: _min(a, b)),
+    **for_types("mul", "f16 f32 f64", lambda a, b: a * b),
+    **for_types("fma", "f32 f64", lambda a, b, c: fma(a, b, c)),
+    **for_types("max", "f16 f32", lambda a, b: _max(a, b)),
+    **for_types("min", "f16 f32", lambda a, b: _min(a, b)),
     "max3_f32": ("ffff", lambda a, b, c: _max(_max(a, b), c)),
     "min3_f32": ("ffff", lambda a, b, c: _min(_min(a, b), c)),
     "med3_f32": ("ffff", lambda a, b, c: _median(a, b, c)),
@@ -124,22 +125,18 @@ OPERATIONS: Table = {
     "div_scale_f32 flag": ("ufff", lambda a, b, c: _scale32(a, b, c)[1]),
     "div_fmas_f32": ("frrr", lambda a, b, c: fma(a, b, c)),
     "div_fmas_f32 scaled": ("frrr", lambda a, b, c: fma(float64(a), b, c) * (2.0**64 if abs(c) >= 2 else 2.0**-64)),
-    "div_fixup_f32": ("ffff", lambda a, b, c: _fix_quotient(a, b, c)),
+    **for_types("div_fixup", "f32 f64", lambda a, b, c: _fix_quotient(a, b, c)),
+    **for_types("cmp_eq", "f16 f32 f64", lambda a, b: a == b),
+    **for_types("cmp_lt", "f16 f32 f64", lambda a, b: a < b),
+    **for_types("cmp_le", "f16 f32 f64", lambda a, b: a <= b),
+    **for_types("cmp_lg", "f16 f32 f64", lambda a, b: (a < b) | (a > b)),
+    **for_types("cmp_o", "f16 f32 f64", lambda a, b: (a == a) & (b == b)),
     "cmp_class_f32": ("uuu", lambda a, b: b >> _class_bit(a) & 1),
-    "add_f16": ("hhh", lambda a, b: a + b),  # rounding to float32 first is harmless, as 24 >= 2 * 11 + 2
-    "sub_f16": ("hhh", lambda a, b: a - b),
-    "mul_f16": ("hhh", lambda a, b: a * b),
-    "max_f16": ("hhh", lambda a, b: _max(a, b)),
-    "min_f16": ("hhh", lambda a, b: _min(a, b)),
-    "add_f64": ("ddd", lambda a, b: a + b),
-    "mul_f64": ("ddd", lambda a, b: a * b),
-    "fma_f64": ("dddd", lambda a, b, c: fma(a, b, c)),
     "rcp_f64": ("dd", lambda a: 1 / a),  # the hardware's is coarser; compilers only use it to seed a division
     "div_scale_f64": ("dddd", lambda a, b, c: _scale64(a, b, c)[0]),
     "div_scale_f64 flag": ("uddd", lambda a, b, c: _scale64(a, b, c)[1]),
     "div_fmas_f64": ("dddd", lambda a, b, c: fma(a, b, c)),
     "div_fmas_f64 scaled": ("dddd", lambda a, b, c: fma(a, b, c) * (2.0**128 if abs(c) >= 2 else 2.0**-128)),
-    "div_fixup_f64": ("dddd", lambda a, b, c: _fix_quotient(a, b, c)),
     "cvt_f32_u32": ("fu", lambda a: float32(a)),
     "cvt_f32_i32": ("fi", lambda a: float32(a)),
     "cvt_u32_f32": ("uf", lambda a: _to_integer(a, 0, M32)),
@@ -171,17 +168,3 @@ OPERATIONS: Table = {
     "cvt_f32_bf8 fnuz": ("ru", lambda a: _E5M2_FNUZ[a & 255]),
 }
 OPERATIONS |= {f"cvt_f32_{kind} rdna": OPERATIONS[f"cvt_f32_{kind} ocp"] for kind in ("fp8", "bf8")}
-
-_TESTS = {
-    "eq": lambda a, b: a == b,
-    "lt": lambda a, b: a < b,
-    "le": lambda a, b: a <= b,
-    "lg": lambda a, b: (a < b) | (a > b),
-    "o": lambda a, b: (a == a) & (b == b),
-}
-_COMPARED = {"f16": "h", "f32": "f", "f64": "d"}
-OPERATIONS |= {
-    f"cmp_{name}_{kind}": ("u" + 2 * letter, test)
-    for name, test in _TESTS.items()
-    for kind, letter in _COMPARED.items()
-}

@@ -5,7 +5,7 @@ from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
 from fmha_ref.arith.jit import inline
 from fmha_ref.gpu.emulator.state import M32
-from fmha_ref.gpu.emulator.steps.lanewise import Table
+from fmha_ref.gpu.emulator.steps.lanewise import Table, for_types
 from fmha_ref.gpu.emulator.steps.scalar import count_ones, field, reverse, shift_right, signed_field
 
 
@@ -33,35 +33,26 @@ def _i24(x: int) -> int:
 
 
 OPERATIONS: Table = {
-    "mov_b32": ("uu", lambda a: a),
-    "mov_b64": ("qq", lambda a: a),
-    "mov_b16": ("ww", lambda a: a),
+    **for_types("mov", "b16 b32 b64", lambda a: a),
     "not_b32": ("uu", lambda a: ~a),
-    "and_b32": ("uuu", lambda a, b: a & b),
-    "or_b32": ("uuu", lambda a, b: a | b),
-    "xor_b32": ("uuu", lambda a, b: a ^ b),
+    **for_types("and", "b16 b32", lambda a, b: a & b),
+    **for_types("or", "b16 b32", lambda a, b: a | b),
+    **for_types("xor", "b16 b32", lambda a, b: a ^ b),
     "xnor_b32": ("uuu", lambda a, b: ~(a ^ b)),
-    "and_b16": ("www", lambda a, b: a & b),
-    "or_b16": ("www", lambda a, b: a | b),
-    "xor_b16": ("www", lambda a, b: a ^ b),
     "or3_b32": ("uuuu", lambda a, b, c: a | b | c),
     "xor3_b32": ("uuuu", lambda a, b, c: a ^ b ^ c),
     "and_or_b32": ("uuuu", lambda a, b, c: a & b | c),
     "bfi_b32": ("uuuu", lambda a, b, c: a & b | ~a & c),
     "select": ("uuuu", lambda a, b, c: b if c else a),
-    "add_u32": ("uuu", lambda a, b: a + b),
-    "sub_u32": ("uuu", lambda a, b: a - b),
-    "subrev_u32": ("uuu", lambda a, b: b - a),
+    **for_types("add", "u16 u32 i32 u64", lambda a, b: a + b),
+    **for_types("sub", "u16 u32 i32 u64", lambda a, b: a - b),
+    **for_types("subrev", "u16 u32", lambda a, b: b - a),
     "add_u32 clamp": ("uuu", lambda a, b: min(a + b, M32)),
     "sub_u32 clamp": ("uuu", lambda a, b: max(a - b, 0)),
-    "add_i32": ("iii", lambda a, b: a + b),
-    "sub_i32": ("iii", lambda a, b: a - b),
     "add_i32 clamp": ("iii", lambda a, b: max(min(a + b, 2**31 - 1), -(2**31))),
     "sub_i32 clamp": ("iii", lambda a, b: max(min(a - b, 2**31 - 1), -(2**31))),
     "add_carry": ("quuu", lambda a, b, c: a + b + c),  # the upper word is not zero if there is a carry, or a borrow
     "sub_carry": ("quuu", lambda a, b, c: a - b - c),
-    "add_u64": ("qqq", lambda a, b: a + b),
-    "sub_u64": ("qqq", lambda a, b: a - b),
     "mul_u64": ("qqq", lambda a, b: a * b),
     "add3_u32": ("uuuu", lambda a, b, c: a + b + c),
     "xad_u32": ("uuuu", lambda a, b, c: (a ^ b) + c),
@@ -85,14 +76,13 @@ OPERATIONS: Table = {
     "alignbit_b32": ("uuuu", lambda a, b, c: (a << 32 | b) >> (c & 31)),
     "alignbyte_b32": ("uuuu", lambda a, b, c: (a << 32 | b) >> 8 * (c & 3)),
     "perm_b32": ("uuuu", lambda a, b, c: _permute_bytes(a, b, c)),
-    "mul_lo_u32": ("uuu", lambda a, b: a * b),
-    "mul_hi_u32": ("uuu", lambda a, b: a * b >> 32),
-    "mul_hi_i32": ("iii", lambda a, b: a * b >> 32),
+    **for_types("mul_lo", "u16 u32", lambda a, b: a * b),
+    **for_types("mul_hi", "u32 i32", lambda a, b: a * b >> 32),
     "mul_u32_u24": ("uuu", lambda a, b: (a & 0xFFFFFF) * (b & 0xFFFFFF)),
     "mul_i32_i24": ("iii", lambda a, b: _i24(a) * _i24(b)),
     "mul_hi_u32_u24": ("uuu", lambda a, b: (a & 0xFFFFFF) * (b & 0xFFFFFF) >> 32),
     "mul_hi_i32_i24": ("iii", lambda a, b: _i24(a) * _i24(b) >> 32),
-    "mad_u32": ("uuuu", lambda a, b, c: a * b + c),
+    **for_types("mad", "u16 u32", lambda a, b, c: a * b + c),
     "mad_u32_u24": ("uuuu", lambda a, b, c: (a & 0xFFFFFF) * (b & 0xFFFFFF) + c),
     "mad_i32_i24": ("iiii", lambda a, b, c: _i24(a) * _i24(b) + c),
     "mad_u32_u16": ("uwwu", lambda a, b, c: a * b + c),
@@ -101,41 +91,23 @@ OPERATIONS: Table = {
     "mad_i64_i32": ("qiiq", lambda a, b, c: a * b + c),
     "mad_u64_u32 flag": ("uuuq", lambda a, b, c: np.uint64(a * b + c) < np.uint64(c)),
     "mad_i64_i32 flag": ("uiiq", lambda a, b, c: (a * b >> 1) + (c >> 1) + (a * b & c & 1) < 0),  # bit 64 of the sum
-    "min_u32": ("uuu", lambda a, b: min(a, b)),
-    "max_u32": ("uuu", lambda a, b: max(a, b)),
-    "min_i32": ("iii", lambda a, b: min(a, b)),
-    "max_i32": ("iii", lambda a, b: max(a, b)),
-    "min3_u32": ("uuuu", lambda a, b, c: min(a, b, c)),
-    "max3_u32": ("uuuu", lambda a, b, c: max(a, b, c)),
-    "min3_i32": ("iiii", lambda a, b, c: min(a, b, c)),
-    "max3_i32": ("iiii", lambda a, b, c: max(a, b, c)),
-    "med3_u32": ("uuuu", lambda a, b, c: max(min(a, b), min(max(a, b), c))),
-    "med3_i32": ("iiii", lambda a, b, c: max(min(a, b), min(max(a, b), c))),
+    **for_types("min", "u16 i16 u32 i32", lambda a, b: min(a, b)),
+    **for_types("max", "u16 i16 u32 i32", lambda a, b: max(a, b)),
+    **for_types("min3", "u32 i32", lambda a, b, c: min(a, b, c)),
+    **for_types("max3", "u32 i32", lambda a, b, c: max(a, b, c)),
+    **for_types("med3", "u32 i32", lambda a, b, c: max(min(a, b), min(max(a, b), c))),
     "minmax_i32": ("iiii", lambda a, b, c: max(min(a, b), c)),
     "maxmin_i32": ("iiii", lambda a, b, c: min(max(a, b), c)),
     "sad_u16": ("uuuu", lambda a, b, c: abs((a & 0xFFFF) - (b & 0xFFFF)) + abs((a >> 16) - (b >> 16)) + c),
     "sad_u32": ("uuuu", lambda a, b, c: abs(a - b) + c),
-    "add_u16": ("www", lambda a, b: a + b),
-    "sub_u16": ("www", lambda a, b: a - b),
-    "subrev_u16": ("www", lambda a, b: b - a),
-    "mul_lo_u16": ("www", lambda a, b: a * b),
-    "mad_u16": ("wwww", lambda a, b, c: a * b + c),
-    "min_u16": ("www", lambda a, b: min(a, b)),
-    "max_u16": ("www", lambda a, b: max(a, b)),
-    "min_i16": ("wss", lambda a, b: min(a, b)),
-    "max_i16": ("wss", lambda a, b: max(a, b)),
     "lshlrev_b16": ("www", lambda a, b: b << (a & 15)),
     "lshrrev_b16": ("www", lambda a, b: b >> (a & 15)),
     "ashrrev_i16": ("wws", lambda a, b: b >> (a & 15)),
     "cvt_u32_u16": ("uw", lambda a: a),
     "cvt_i32_i16": ("is", lambda a: a),
     "pack_b32_f16": ("uww", lambda a, b: a | b << 16),
-}
-
-_TESTS = {"eq": lambda a, b: a == b, "ne": lambda a, b: a != b, "lt": lambda a, b: a < b, "le": lambda a, b: a <= b}
-_COMPARED = {"u16": "w", "i16": "s", "u32": "u", "i32": "i", "u64": "Q", "i64": "q"}
-OPERATIONS |= {
-    f"cmp_{name}_{kind}": ("u" + 2 * letter, test)
-    for name, test in _TESTS.items()
-    for kind, letter in _COMPARED.items()
+    **for_types("cmp_eq", "u16 i16 u32 i32 u64 i64", lambda a, b: a == b),
+    **for_types("cmp_ne", "u16 i16 u32 i32 u64 i64", lambda a, b: a != b),
+    **for_types("cmp_lt", "u16 i16 u32 i32 u64 i64", lambda a, b: a < b),
+    **for_types("cmp_le", "u16 i16 u32 i32 u64 i64", lambda a, b: a <= b),
 }

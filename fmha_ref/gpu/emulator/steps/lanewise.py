@@ -50,7 +50,7 @@ TYPES = {
     "u": _type(32, False, lambda lanes, lane, ftz: np.int64(lanes[lane])),
     "i": _type(32, False, lambda lanes, lane, ftz: np.int64(np.int32(lanes[lane]))),
     "w": _type(16, False, lambda lanes, lane, ftz: np.int64(np.uint16(lanes[lane])), lambda x, ftz: x & 0xFFFF),
-    "s": _type(16, False, lambda lanes, lane, ftz: np.int64(np.int16(lanes[lane]))),
+    "s": _type(16, False, lambda lanes, lane, ftz: np.int64(np.int16(lanes[lane])), lambda x, ftz: x & 0xFFFF),
     "q": _type(64, False, lambda lanes, lane, ftz: _long(lanes, lane)),
     "Q": _type(64, False, lambda lanes, lane, ftz: np.uint64(_long(lanes, lane))),
     "f": _type(
@@ -66,6 +66,11 @@ TYPES = {
         64, True, lambda lanes, lane, ftz: np.int64(_long(lanes, lane)).view(np.float64),
         lambda x, ftz: np.float64(x).view(np.int64),
     ),
+}  # fmt: skip
+_LETTERS = {  # by the suffix of a mnemonic
+    "b16": "w", "u16": "w", "i16": "s", "f16": "h",
+    "b32": "u", "u32": "u", "i32": "i", "f32": "f",
+    "b64": "q", "u64": "Q", "i64": "q", "f64": "d",
 }  # fmt: skip
 
 # `specialise` replaces these in each copy of `_lanewise`.
@@ -105,3 +110,13 @@ class Operation:
 
 Table = dict[str, tuple[str, Callable[..., Value]]]
 """Operations by name: the letters of their types, and what they compute."""
+
+
+def for_types(name: str, suffixes: str, function: Callable[..., Value]) -> Table:
+    """One formula as an operation for each of some types. A comparison gives a flag, and any other that type."""
+    table = {}
+    for suffix in suffixes.split():
+        letter = _LETTERS[suffix]
+        result = "u" if name.startswith("cmp") else letter
+        table[f"{name}_{suffix}"] = result + letter * function.__code__.co_argcount, function
+    return table

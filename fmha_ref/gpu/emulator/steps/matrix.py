@@ -22,8 +22,8 @@ from fmha_ref.gpu.emulator.state import LANES, GroupState, StepArgs, WaveState
 
 # `places` has the place in bits of each element [k, line], from the first register; `scales`, the byte of each
 # [block, line]. `values` is the table of a format of at most 8 bits, or one of the two numbers below.
-FACTOR = np.dtype([(name, np.int64) for name in ("places", "values", "scales")])
-SHAPE = np.dtype([(name, np.int64) for name in ("core", "lines", "depth", "lanes", "registers", "c_stride")])
+FACTOR = state.record("places values scales")
+SHAPE = state.record("core lines depth lanes registers c_stride")
 _FACTORS_AT = SHAPE.itemsize
 AS_BF16, AS_FP16 = 0, 1
 _shape, _factor, _floats_at = records_of(SHAPE), records_of(FACTOR), pointer_to(np.float32)

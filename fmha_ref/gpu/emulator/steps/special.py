@@ -11,23 +11,8 @@ from fmha_ref.gpu.emulator import state
 from fmha_ref.gpu.emulator.native import Handler, placeholder, row, specialise, stack, write_lanes
 from fmha_ref.gpu.emulator.state import GroupState, StepArgs, WaveState
 
-FUNCTIONS = {
-    "amd": {
-        "exp": lambda x: special_amd.exp2_scalar(x),
-        "log": lambda x: special_amd.log2_scalar(x),
-        "rcp": lambda x: special_amd.rcp_scalar(x),
-    },
-    "sm90": {
-        "exp": lambda x: special_sm90.exp2_scalar(x),
-        "log": lambda x: special_sm90.log2_scalar(x),
-        "rcp": lambda x: special_sm90.rcp_scalar(x),
-    },
-    "exact": {
-        "exp": lambda x: np.exp2(np.float64(x)),
-        "log": lambda x: np.log2(np.float64(x)),
-        "rcp": lambda x: 1 / np.float64(x),
-    },
-}
+_VENDORS = {"amd": special_amd, "sm90": special_sm90}
+_EXACT = {"exp2": np.exp2, "log2": np.log2, "rcp": np.reciprocal}
 operation: Callable[[np.float32], float] = placeholder
 
 
@@ -43,5 +28,9 @@ def _apply(group: GroupState, wave: WaveState, step: StepArgs) -> int:
 
 @cache
 def handler(functions: str, name: str) -> Handler:
-    """The step for exp, log or rcp, by one set of FUNCTIONS."""
-    return specialise(_apply, f"{functions}_{name}", FUNCTIONS[functions][name])
+    """The step for exp2, log2 or rcp, by one set of `arith.special.FUNCTIONS`."""
+    if functions in _VENDORS:
+        scalar = getattr(_VENDORS[functions], f"{name}_scalar")
+        return specialise(_apply, f"{functions}_{name}", lambda x: scalar(x))
+    exact = _EXACT[name]
+    return specialise(_apply, f"exact_{name}", lambda x: exact(np.float64(x)))
