@@ -17,6 +17,7 @@ import numpy as np
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.arith.philox import dropout_bytes, keep_threshold
 from fmha_ref.backends.interface import Run, Settings
+from fmha_ref.families.common import USUAL_FEATURES
 from fmha_ref.families.registry import family_of
 from fmha_ref.families.spec import Spec
 from fmha_ref.mx.blocks import dequantise
@@ -25,10 +26,6 @@ from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import Tensors, head_of, logical_shapes, output_names
 
-_FEATURES = {
-    *("varlen", "padded_varlen", "unequal_hdims", "min_seqlen_q", "window", "sink_tokens", "sink_logits"),
-    *("bias", "alibi", "softcap", "dropout"),
-}
 _BLOCK_ROWS = 256
 _BLOCK_SCORES = 2**21  # 16 MiB; about six such arrays live at once
 Stored = Callable[[np.ndarray], np.ndarray]  # rounds an intermediate as a tensor of some type would
@@ -53,7 +50,7 @@ def attention(case: Case, progress: Callable[[float], None] | None = None) -> Te
     Only what `case.selection.covered` names is meaningful. `progress` is called with the share that is done.
     """
     problem = case.problem
-    if missing := problem.features - _FEATURES:
+    if missing := problem.features.difference(USUAL_FEATURES):
         raise NotModelled(f"float64 attention is not defined with {' or '.join(sorted(missing))}")
     shapes = logical_shapes(problem)
     names = output_names(problem, "forward" if case.pass_ == "forward" else "both")

@@ -39,8 +39,15 @@ class Choice(Generic[InstanceT]):
     def require(self) -> InstanceT:
         """Return the instance, or raise NoKernel with the cause."""
         if self.instance is None:
-            raise NoKernel(self.cause or "; ".join(f"{name}: {reason}" for name, reason in self.refused))
+            raise NoKernel(self.cause)
         return self.instance
+
+
+def total_lengths(problem: Problem) -> tuple[int, int]:
+    """The seqlen_q and seqlen_k that AITER and flash-attention pass on, which in group mode are the totals."""
+    if problem.starts_q and problem.starts_k:
+        return problem.starts_q[-1], problem.starts_k[-1]
+    return problem.max_seqlen_q, problem.max_seqlen_k
 
 
 class DispatchHole(NamedTuple):

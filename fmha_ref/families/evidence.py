@@ -83,21 +83,16 @@ class Recorded(NamedTuple):
     level: OrderLevel
 
 
-def parse_index(text: str) -> dict[Fingerprint, Recorded]:
-    """Read the text of an index. It has a group for each build and direction, which maps instances to features."""
+@cache
+def shipped_index() -> dict[Fingerprint, Recorded]:
+    """Read the index. It has a group for each build and direction, which maps instances to features."""
     index = {}
-    for group in json.loads(text):
+    for group in json.loads(INDEX.read_text(encoding="utf-8")):
         recorded = Recorded(group["family"], group["direction"], group["level"])
         for instance, feature_sets in group["instances"].items():
             for features in feature_sets:
                 index[Fingerprint(group["arch"], group["build"], instance, features)] = recorded
     return index
-
-
-@cache
-def shipped_index() -> dict[Fingerprint, Recorded]:
-    """Return the package's own index, which is read when a level is first asked for."""
-    return parse_index(INDEX.read_text(encoding="utf-8"))
 
 
 def order_level(fingerprint: Fingerprint | None) -> OrderLevel:

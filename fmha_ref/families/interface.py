@@ -40,7 +40,7 @@ class Family(Generic[InstanceT]):
     # The builds that exist for an architecture.
     builds: Callable[[str], Builds]
     # Adds to a spec the options that a dump's stored call arguments stand for.
-    with_call: Callable[[Spec, Mapping[str, int]], Spec] | None = None
+    with_call: Callable[[Spec, Mapping[str, int]], Spec] = lambda spec, call: spec
     # Upstream's test programs by file name, each with the reader of its command-line arguments.
     programs: Mapping[str, Callable[[Sequence[str]], Pasted]] = field(default_factory=dict)
     # How the emulator and the hip backend reach its code objects. Without this, they refuse the family.

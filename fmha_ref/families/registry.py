@@ -7,13 +7,11 @@ import functools
 import importlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, cast
 
-from fmha_ref.families.aiter import pass_rule as aiter_rule
+from fmha_ref.families import pass_rules
 from fmha_ref.families.alterations import ALTERATIONS, altered
 from fmha_ref.families.choice import Choice, KernelInstance
-from fmha_ref.families.ck import pass_rule as ck_rule
-from fmha_ref.families.flash_attn_2 import pass_rule as flash_attention_rule
 from fmha_ref.families.interface import Family, Request, fingerprint_of
 from fmha_ref.families.kernel import Direction, Kernel, PassKernel, directions
 from fmha_ref.families.spec import Spec
@@ -22,22 +20,16 @@ from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass, Problem
 from fmha_ref.tiles.runner import Order
 
-
-class FamilyRow(NamedTuple):
-    """Where a family is defined. The module is imported on first use."""
-
-    module: str
-    searched: bool = True  # `verify` tries the family when it is given only an architecture.
-
-
+# The module of each family, which is imported on first use.
 FAMILIES = {
-    "ck_tile": FamilyRow("fmha_ref.families.ck.family"),
-    "rocm_ck": FamilyRow("fmha_ref.families.ck.rocm_ck.family", searched=False),  # It has ck_tile's arithmetic.
-    "aiter_v3": FamilyRow("fmha_ref.families.aiter.v3.family"),
-    "aiter": FamilyRow("fmha_ref.families.aiter.family"),
-    "flash_attn_2": FamilyRow("fmha_ref.families.flash_attn_2.family"),
+    "ck_tile": "fmha_ref.families.ck.family",
+    "rocm_ck": "fmha_ref.families.ck.rocm_ck.family",
+    "aiter_v3": "fmha_ref.families.aiter.v3.family",
+    "aiter": "fmha_ref.families.aiter.family",
+    "flash_attn_2": "fmha_ref.families.flash_attn_2.family",
 }
-SEARCHED_FAMILIES = tuple(name for name, row in FAMILIES.items() if row.searched)
+# What `verify` tries when it is given only an architecture. rocm_ck has the arithmetic of ck_tile.
+SEARCHED_FAMILIES = tuple(name for name in FAMILIES if name != "rocm_ck")
 DEFAULT_FAMILY = "ck_tile"  # what the hip backend runs when no kernel is named
 
 # The libraries that the torch backend can call, the preferred first. The last is PyTorch itself, which is always there.
@@ -50,10 +42,8 @@ TORCH_LIBRARIES = {
 # Every family takes these, which describe the GPU and not the kernel, and the alterations.
 DEVICE_OPTIONS = ("atomic_order", "compute_units", "matrix", "functions")
 
-# These two are not fields of `Family`, because every `verify` reads all of them and should import only one family.
-# The pass rules of upstream's own tests, whose answers are printed for comparison.
-PASS_RULES = {"flash-attention": flash_attention_rule.passes, "AITER": aiter_rule.passes, "CK": ck_rule.passes}
-# A family's known.json lists the memory findings that its pinned kernels have, and that do no harm.
+PASS_RULES = pass_rules.PASS_RULES
+# A family's known.json lists the harmless memory findings of its pinned kernels. They are read without importing it.
 KNOWN_LISTS = sorted(Path(__file__).parent.glob("*/known.json"))
 
 AnyFamily = Family[Any]  # Only a family's own `model` reads the instances of its `choose`.
@@ -64,7 +54,7 @@ def family_named(name: str) -> AnyFamily:
     """Import the family of this name."""
     if name not in FAMILIES:
         raise BadInput(f"there is no kernel family {name!r}; use one of {', '.join(FAMILIES)}")
-    family: AnyFamily = importlib.import_module(FAMILIES[name].module).FAMILY
+    family: AnyFamily = importlib.import_module(FAMILIES[name]).FAMILY
     return family
 
 
@@ -86,10 +76,7 @@ def whole_spec(text: str, family: str = "ck_tile") -> Spec:
 
 def with_call(spec: Spec, call: Mapping[str, int]) -> Spec:
     """The spec, with the options that a dump's stored call arguments stand for in its family."""
-    if not call:
-        return spec
-    add_options = family_named(spec.family).with_call
-    return add_options(spec, call) if add_options else spec
+    return family_named(spec.family).with_call(spec, call) if call else spec
 
 
 def dispatch(
@@ -143,10 +130,8 @@ def _pass_kernel(family: AnyFamily, request: Request) -> PassKernel:
 
 def _atomic_order(spec: Spec) -> Order:
     text = spec.options.get("atomic_order", "ascending")
-    if text == "ascending":
-        return "ascending"
-    if text == "descending":
-        return "descending"
+    if text in ("ascending", "descending"):
+        return cast(Order, text)
     if not text.isdecimal():
         raise BadInput(f"atomic_order={text} is not valid; use ascending, descending, or a whole number as a seed")
     return spec.integer("atomic_order", 0, 0, 2**64 - 1)

@@ -16,7 +16,8 @@ from fmha_ref.atomics.layout import Role
 from fmha_ref.backends.interface import kernel_of, run
 from fmha_ref.families.aiter.plans.stages import hsa_folder, own_stages
 from fmha_ref.families.aiter.releases import RELEASES
-from fmha_ref.families.aiter.v3.objects import ARCHS, ForwardObject, backward_objects, forward_objects
+from fmha_ref.families.aiter.v3 import objects
+from fmha_ref.families.aiter.v3.objects import ARCHS, BackwardObject, ForwardObject
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.plans.stages import PlanRequest
 from fmha_ref.problem.case import Case
@@ -49,7 +50,8 @@ def why_unmodelled(version, path):
 
 def objects_of(version):
     release = RELEASES[str(version)]
-    return [each for arch in ARCHS for each in (*forward_objects(arch, release), *backward_objects(arch, release))]
+    kinds = (ForwardObject, BackwardObject)
+    return [each for arch in ARCHS for kind in kinds for each in objects.objects_of(kind, arch, release)]
 
 
 def label(kernel):

@@ -63,6 +63,11 @@ def test_the_backward_object(spec, options, expected):
     assert chosen(spec, "backward", **options).require().name == f"fmha_v3_bwd/bwd_hd{expected}.co"
 
 
+def test_only_gfx942_takes_a_device():
+    with pytest.raises(BadInput, match=r"has no option 'device'\. Only gfx942"):
+        resolve("aiter_v3:gfx950,device=mi308", make_problem(), "forward")
+
+
 def test_only_2025_tests_the_strides_of_an_unpadded_object():
     names = [chosen(f"gfx942,version={v}", "backward", HEADS_FIRST, heads=2).require().name for v in (2025, 2026)]
     assert ["psskddv" in name for name in names] == [True, False]

@@ -10,7 +10,7 @@ from fmha_ref.arith.gpus import GPUS
 from fmha_ref.arith.matrix.gemm import tile as aligned
 from fmha_ref.backends import float64, model
 from fmha_ref.backends.interface import run
-from fmha_ref.families.ck.rocm_ck import variants
+from fmha_ref.families.ck.rocm_ck.registry import DQDKDV_VARIANTS
 from fmha_ref.families.registry import resolve
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
@@ -345,9 +345,9 @@ def test_a_deterministic_dq_depends_on_the_compute_units_and_dk_does_not():
     assert (few["dq"] != many["dq"]).any()
 
 
-@pytest.mark.parametrize("variant", variants.DQDKDV_VARIANTS, ids=lambda variant: variant.name)
-def test_every_rocm_ck_variant(variant):
-    name, spec = variant.name.removeprefix(variants.DQDKDV_PREFIX), variant.spec
+@pytest.mark.parametrize("name", DQDKDV_VARIANTS)
+def test_every_rocm_ck_variant(name):
+    spec = DQDKDV_VARIANTS[name]
     case = case_of(
         "gfx942", "both", [20, 40] if spec.group else 40, hdim=spec.hdim_q, dtype=spec.dtype,
         mask="bottom_right" if spec.mask else "none", window=(30, 0) if "swa" in name else None,
@@ -355,5 +355,5 @@ def test_every_rocm_ck_variant(variant):
         alibi=spec.bias == "alibi",
     )  # fmt: skip
     result = run(Case(case.problem, "both", case.tensors, f"rocm_ck:gfx942,variant={name}"))
-    assert ("dbias" in result.outputs, result.kernel.instances["backward"]) == (spec.dbias, variant.name)
+    assert ("dbias" in result.outputs, result.kernel.instances["backward"]) == (spec.dbias, spec.name)
     assert all(error < TOLERANCE[spec.dtype] for error in errors(result).values())

@@ -1,15 +1,8 @@
 import pytest
 
 from fmha_ref.families.ck.releases import CK_2026
-from fmha_ref.families.ck.rocm_ck import variants
-from fmha_ref.families.ck.rocm_ck.registry import choose
-from fmha_ref.families.ck.rocm_ck.variants import (
-    DQDKDV_VARIANTS,
-    DqDkDvSpec,
-    find_convert_dq,
-    find_dot_do_o,
-    find_dqdkdv,
-)
+from fmha_ref.families.ck.rocm_ck import registry
+from fmha_ref.families.ck.rocm_ck.registry import DQDKDV_VARIANTS, HOST_BLOCK_N0, DqDkDvVariant, choose
 from fmha_ref.families.ck.tile_tables import backward_rows
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NoKernel
@@ -17,16 +10,27 @@ from tests.families.problems import problem
 
 
 def query(dtype="fp16", hdim=128, **fields):
-    return DqDkDvSpec(dtype=dtype, **{"hdim_q": hdim, "hdim_v": hdim} | fields)
+    return DqDkDvVariant(dtype=dtype, **{"hdim_q": hdim, "hdim_v": hdim} | fields)
 
 
 def launches(p, options=""):
     return choose(Spec.parse(f"rocm_ck:gfx942{options}"), p).require()
 
 
+def find_dqdkdv(asked):
+    return registry._by_features(asked).instance
+
+
+def other_stages(p):
+    return [step.partition(": ")[2] for step in choose(Spec.parse("rocm_ck:gfx942"), p).path[1:3]]
+
+
 def test_counts():
-    lists = (DQDKDV_VARIANTS, variants.DOT_DO_O_VARIANTS, variants.CONVERT_DQ_VARIANTS)
-    assert [len({variant.name for variant in each}) for each in lists] == [30, 9, 12]
+    assert [len(DQDKDV_VARIANTS), len(set(registry._DOT_DO_O.split())), 4 * len(registry._CONVERT_DQ_HDIMS)] == [
+        30,
+        9,
+        12,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -46,26 +50,26 @@ def test_find_dqdkdv(asked, name):
 
 
 def test_d64_came_with_pr7804():
-    assert find_dqdkdv(query("bf16", 64), DQDKDV_VARIANTS[:28]) is None
+    assert all(variant.differences(query("bf16", 64)) for variant in list(DQDKDV_VARIANTS.values())[:28])
 
 
 def test_two_variants_are_reached_only_by_name():
-    shadowed = [v.name for v in DQDKDV_VARIANTS if find_dqdkdv(v.spec) != v]
+    shadowed = [v.name for v in DQDKDV_VARIANTS.values() if find_dqdkdv(v) != v]
     assert shadowed == ["fmha_bwd_dqdkdv_fp16_d128_batch_cmask_br", "fmha_bwd_dqdkdv_fp16_d128_batch_swa"]
 
 
 def test_find_the_other_stages():
-    assert find_dot_do_o("fp16", 128, False, padded=False).name == "fmha_bwd_ograd_dot_o_fp16_d128_batch_npad"
-    assert find_dot_do_o("fp16", 128, False).name == "fmha_bwd_ograd_dot_o_fp16_d128_batch"
-    assert find_dot_do_o("bf16", 128, False, padded=False).name == "fmha_bwd_ograd_dot_o_bf16_d128_batch"
-    assert find_convert_dq("bf16", 256, True).name == "fmha_bwd_convert_dq_bf16_d256_group_det"
+    assert other_stages(problem(seqlen_q=128, dtype="fp16"))[0] == "fmha_bwd_ograd_dot_o_fp16_d128_batch_npad"
+    assert other_stages(problem(seqlen_q=100, dtype="fp16"))[0] == "fmha_bwd_ograd_dot_o_fp16_d128_batch"
+    assert other_stages(problem(seqlen_q=128, dtype="bf16"))[0] == "fmha_bwd_ograd_dot_o_bf16_d128_batch"
+    assert other_stages(problem(dtype="bf16", group=True))[1] == "fmha_bwd_convert_dq_bf16_d128_group_det"
 
 
 def test_the_lists_do_not_cover_each_other():
     lacking = {
         (dtype, hdim): launches(problem(hdim, dtype=dtype)).fallbacks
         for dtype in ("fp16", "bf16")
-        for hdim in variants.HOST_BLOCK_N0
+        for hdim in HOST_BLOCK_N0
     }
     assert [key for key, stages in lacking.items() if "dot_do_o" in stages] == [("bf16", d) for d in (32, 64, 96, 256)]
     assert {hdim for (_, hdim), stages in lacking.items() if "convert_dq" in stages} == {32, 96}
@@ -73,13 +77,12 @@ def test_the_lists_do_not_cover_each_other():
 
 def test_the_base_tiles_are_those_of_ck_tile():
     tiles = {row.tile.hdim: row.tile for row in backward_rows(CK_2026, "gfx9")}
-    assert {hdim: tile.bn0 for hdim, tile in tiles.items()} == variants.HOST_BLOCK_N0
+    assert {hdim: tile.bn0 for hdim, tile in tiles.items()} == HOST_BLOCK_N0
     assert all(tile.warps_4 == ((1, 4, 1) if hdim % 64 == 0 else (2, 2, 1)) for hdim, tile in tiles.items())
 
 
-@pytest.mark.parametrize("variant", DQDKDV_VARIANTS, ids=lambda variant: variant.name)
-def test_every_variant_resolves_by_name(variant):
-    own = variant.spec
+@pytest.mark.parametrize("own", DQDKDV_VARIANTS.values(), ids=DQDKDV_VARIANTS)
+def test_every_variant_resolves_by_name(own):
     p = problem(
         own.hdim_q,
         dtype=own.dtype,
@@ -90,9 +93,9 @@ def test_every_variant_resolves_by_name(variant):
         bias=(1, 1) if own.bias == "bias" else None,
         alibi=(1,) if own.bias == "alibi" else None,
     )
-    chosen = launches(p, f",variant={variant.name}")
+    chosen = launches(p, f",variant={own.name}")
     i = chosen.ck
-    assert (chosen.variant, i.dbias, i.dpad, i.warps_02, i.custom) == (variant, own.dbias, 8, (1, 4, 1), False)
+    assert (chosen.name, i.dbias, i.dpad, i.warps_02, i.custom) == (own.name, own.dbias, 8, (1, 4, 1), False)
     assert chosen.host_block_n0 == i.bn0
 
 

@@ -20,7 +20,7 @@ from fmha_ref.families.choice import Choice, KernelInstance, Refusal
 from fmha_ref.families.ck import family as ck
 from fmha_ref.families.ck.instances import CkInstance
 from fmha_ref.families.ck.plans.stages import PLANS as CK_PLANS
-from fmha_ref.families.common import refuse_others
+from fmha_ref.families.common import USUAL_FEATURES, refuse_others
 from fmha_ref.families.flash_attn_2.host_window import host_window_defects
 from fmha_ref.families.interface import Family, Request, fingerprint_of
 from fmha_ref.families.kernel import PassKernel
@@ -37,11 +37,6 @@ CK = "ck_tile"
 _TITLES = {V3: "its v3 assembly", CK: "CK Tile"}
 # how_v3_bf16_cvt is an argument of the call, and CK's rounding is fixed when it is built. `bf16_cast` sets both.
 _CAST_OPTIONS = {V3: "v3_bf16_cast", CK: "ck_bf16_cast"}
-# The features of a problem that AITER's Python layer has arguments for.
-_FEATURES = (
-    *("varlen", "padded_varlen", "unequal_hdims", "min_seqlen_q", "window", "sink_tokens", "sink_logits"),
-    *("bias", "alibi", "softcap", "dropout"),
-)
 
 OPTIONS: dict[str, Pass] = {
     **v3.FAMILY.options,
@@ -97,7 +92,7 @@ def model(request: Request, instance: KernelInstance) -> PassKernel:
     """The model of the family that is taken, on the call as AITER changed it."""
     if isinstance(instance, UnmodelledKernel):
         raise NotModelled(f"AITER runs {instance.name} for this call, which is not modelled")
-    refuse_others(request.spec, request.problem, _FEATURES)
+    refuse_others(request.spec, request.problem, USUAL_FEATURES)
     route = _route(request)
     inner = family_named(route.family).model(route.request, instance)
     pipeline = inner.pipeline
@@ -240,6 +235,6 @@ FAMILY = Family(
     builds=builds,
     with_call=with_call,
     programs={"test_mha.py": pasted.parse},
-    plans=LaunchPlans(stages=_stages, features=_FEATURES),
+    plans=LaunchPlans(stages=_stages, features=USUAL_FEATURES),
     torch_library="aiter",
 )

@@ -9,10 +9,9 @@ from dataclasses import replace
 
 from fmha_ref.families.choice import Choice
 from fmha_ref.families.ck import options, targets
-from fmha_ref.families.ck.conditions import Facts, facts_of
+from fmha_ref.families.ck.conditions import Facts, FailedTest, Misfit, facts_of, first_match, no_kernel, row_misfit
 from fmha_ref.families.ck.instances import ROWS_1D, BackwardInstance, bias_kind
 from fmha_ref.families.ck.releases import DEFAULT_RELEASE, CkRelease, release_of
-from fmha_ref.families.ck.search import FailedTest, Misfit, first_match, no_kernel, row_misfit
 from fmha_ref.families.ck.tile_tables import BackwardRow, backward_rows
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NoKernel
@@ -76,10 +75,10 @@ def missing_from_backward(problem: Problem, release: CkRelease) -> str | None:
 def row_instance(row: BackwardRow, problem: Problem, dpad: int, dvpad: int) -> BackwardInstance:
     """A row's instance with these pad flags and the problem's features."""
     only_short = any(test.fact == "max_seqlen_q" and int(test.operand) < ROWS_1D for test in row.tuned_for)
-    tile_fields = dict(vars(row.tile))
-    tile_fields["pipeline"] = _pipeline_for(row.tile.pipeline, dpad, dvpad)
+    fields = vars(row.tile).copy()
+    fields["pipeline"] = _pipeline_for(row.tile.pipeline, dpad, dvpad)
     return BackwardInstance(
-        **tile_fields,
+        **fields,
         dpad=dpad,
         dvpad=dvpad,
         spad=problem.varlen or only_short or problem.max_seqlen_q % ROWS_1D != 0,

@@ -1,20 +1,16 @@
 """What the models of both passes share: the GPU, the release, the compiler's switches and its `logf` and `expf`."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from fmha_ref.arith.arrays import flush_array, fma_array
 from fmha_ref.arith.casts import Cast, Rounding
-from fmha_ref.arith.formats import BF16, FP16, Format
-from fmha_ref.arith.gpus import Gpu
+from fmha_ref.arith.formats import BF16, FP16
 from fmha_ref.arith.special import SpecialFunctions
 from fmha_ref.atomics.guards import RANGE_RULES
 from fmha_ref.families.ck import targets
-from fmha_ref.families.ck.releases import CkRelease, release_of
-from fmha_ref.families.common import ELEMENTS, Arithmetic, runs, word
+from fmha_ref.families.ck.releases import release_of
+from fmha_ref.families.common import Arithmetic, runs, word
 from fmha_ref.families.spec import Spec
-from fmha_ref.problem.errors import NoKernel
 from fmha_ref.problem.problem import Problem
 from fmha_ref.tiles.elementwise import LOG2E, LOG2E_64
 from fmha_ref.tiles.operand import Guard, int32_strides
@@ -45,68 +41,33 @@ _EXP_UNDERFLOW = word(0xC2CE8ED0)
 _EXP_OVERFLOW = word(0x42B17218)
 
 
-@dataclass(frozen=True)
-class CkBuild:
-    """The spec's options for the GPU, the release and the compiler, read and checked. options.py explains them."""
+class CkBuild(Arithmetic):
+    """The GPU's arithmetic, and the spec's options for the release and the compiler. options.py explains them.
 
-    spec: Spec
-    gpu: Gpu
-    release: CkRelease
-    dtype: str
-    elements: Format  # of Q, K and V
-    arithmetic: Arithmetic
-    rounding: Rounding  # of float32 to bf16
-    scale_log2: np.float32  # the softmax scale times log2 e
-    unfused_keys: tuple[int, ...]
-    unfused_keys_backward: tuple[int, ...]
-    rescale_fma: bool
-    atomics: str
-    dq_acc_layout: str
+    An option that the spec leaves out takes the default of the release on this GPU.
+    """
 
-    @classmethod
-    def of(cls, spec: Spec, problem: Problem) -> "CkBuild":
-        """Read the spec. An option that it leaves out takes the default of the release on this GPU."""
-        gpu = targets.gpu_of(spec.arch)
-        release = release_of(spec)
-        elements = ELEMENTS.get(problem.dtype, gpu.fp8)
-        narrow = elements.bits < 16
-        if narrow and gpu.narrow_matrix_core is None:
-            raise NoKernel(f"{gpu.name} has no matrix instruction for {problem.dtype}")
-        native = spec.arch.startswith(release.native_bf16_cast_on)
-        rounding = spec.choice("bf16_cast", [rule.value for rule in Rounding], "nearest_even" if native else "truncate")
-        arithmetic = Arithmetic.of(spec, narrow)
-        unfused_keys = spec.positions("unfused_keys")
-        return cls(
-            spec=spec,
-            gpu=gpu,
-            release=release,
-            dtype=problem.dtype,
-            elements=elements,
-            arithmetic=arithmetic,
-            rounding=Rounding(rounding),
-            scale_log2=np.float32(problem.softmax_scale * LOG2E_64),
-            unfused_keys=unfused_keys,
-            rescale_fma=spec.flag("rescale_fma", True),
-            unfused_keys_backward=spec.positions("unfused_keys_backward", unfused_keys),
-            atomics=spec.choice("atomics", ("buffer", "raw")),
-            dq_acc_layout=spec.choice("dq_acc_layout", ("A", "B", "C"), release.dq_acc_layout),
-        )
-
-    @property
-    def cast(self) -> Cast:
-        """The cast to the kernel's 16-bit type, which with fp8 inputs is bf16."""
-        return Cast(FP16) if self.elements is FP16 else Cast(BF16, self.rounding)
+    def __init__(self, spec: Spec, problem: Problem) -> None:
+        super().__init__(spec, problem.dtype)
+        self.release = release_of(spec)
+        self.compute_units = targets.compute_units(spec)
+        native = spec.arch.startswith(self.release.native_bf16_cast_on)
+        rounding = Rounding(spec.choice("bf16_cast", list(Rounding), "nearest_even" if native else "truncate"))
+        # The cast to the kernel's 16-bit type, which with fp8 inputs is bf16.
+        self.cast = Cast(FP16) if self.elements is FP16 else Cast(BF16, rounding)
+        self.casts_to_bf16 = problem.dtype in ("bf16", "fp8")
+        self.scale_log2 = np.float32(problem.softmax_scale * LOG2E_64)
+        self.unfused_keys = spec.positions("unfused_keys")
+        self.rescale_fma = spec.flag("rescale_fma", True)
+        self.unfused_keys_backward = spec.positions("unfused_keys_backward", self.unfused_keys)
+        self.atomics = spec.choice("atomics", ("buffer", "raw"))
+        self.dq_acc_layout = spec.choice("dq_acc_layout", ("A", "B", "C"), self.release.dq_acc_layout)
 
     @property
     def options(self) -> dict[str, object]:
         """The resolved values of the options that both passes read."""
-        cast = {"bf16_cast": self.rounding.value} if self.dtype in ("bf16", "fp8") else {}
-        return {
-            "version": self.release.name,
-            **cast,
-            "compute_units": targets.compute_units(self.spec),
-            **self.arithmetic.options,
-        }
+        cast = {"bf16_cast": self.cast.rounding.value} if self.casts_to_bf16 else {}
+        return {"version": self.release.name, **cast, "compute_units": self.compute_units, **super().options}
 
     def guard(self, rows: bool = False, columns: bool = False, filler: int = 0) -> Guard:
         """A buffer that ends at the head's last element, with the coordinate tests that the pad flags switch on."""

@@ -1,15 +1,18 @@
-"""The conditions in the tile tables, and the facts about a call that they test.
+"""How both dispatchers search: they test each candidate's conditions on the facts of a call, and take the first fit.
 
-A cell lists conditions between commas, all of which must hold, or is `-`. A condition is a feature (`dropout`), its
-absence (`!dropout`), a comparison with a number or another fact (`max_seqlen_q<=32`, `blocks_of_64<=compute_units`),
-or a test for a multiple (`seqlen_k%64`).
+A cell of a tile table lists conditions between commas, all of which must hold, or is `-`. A condition is a feature
+(`dropout`), its absence (`!dropout`), a comparison with a number or another fact (`max_seqlen_q<=32`,
+`blocks_of_64<=compute_units`), or a test for a multiple (`seqlen_k%64`).
 """
 
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
+from enum import IntEnum
 from typing import NamedTuple
 
+from fmha_ref.families.choice import Choice, InstanceT, Refusal, total_lengths
+from fmha_ref.families.spec import Spec
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import ceil_div
 
@@ -69,7 +72,7 @@ Conditions = tuple[Condition, ...]
 
 def parse_conditions(cell: str) -> Conditions:
     """The conditions in one cell of a table."""
-    return tuple(_parse(word) for word in cell.split(",") if word != "-")
+    return tuple(_parse(word) for word in cell.split(",") if word)
 
 
 def _parse(word: str) -> Condition:
@@ -86,9 +89,7 @@ def first_failure(conditions: Iterable[Condition], facts: Facts) -> str | None:
 
 def facts_of(problem: Problem, compute_units: int) -> dict[str, int]:
     """What the dispatchers know about a call. The forward's adds `lse`, `heads_first` and `asked`."""
-    # In group mode AITER and flash-attention pass the total of rows as seqlen_q and seqlen_k.
-    seqlen_q = problem.starts_q[-1] if problem.starts_q else problem.max_seqlen_q
-    seqlen_k = problem.starts_k[-1] if problem.starts_k else problem.max_seqlen_k
+    seqlen_q, seqlen_k = total_lengths(problem)
     batch_times_heads = problem.batch * problem.heads
     return {
         "bias": problem.bias is not None,
@@ -114,3 +115,59 @@ def facts_of(problem: Problem, compute_units: int) -> dict[str, int]:
         "compute_units": compute_units,
         "twice_compute_units": 2 * compute_units,
     }
+
+
+class FailedTest(IntEnum):
+    """The kinds of test that a candidate can fail. If all candidates fail, the highest kind explains that best."""
+
+    TILE = 0
+    FEATURES = 1
+    SHAPE = 2
+
+
+class Misfit(NamedTuple):
+    """Why a candidate does not take a call."""
+
+    test: FailedTest
+    reason: str
+
+
+def row_misfit(needs: Conditions, when: Conditions, facts: Facts) -> Misfit | None:
+    """Test the conditions of a table's row: first the features that it is generated for, and then the call."""
+    for test, conditions in ((FailedTest.FEATURES, needs), (FailedTest.TILE, when)):
+        reason = first_failure(conditions, facts)
+        if reason:
+            return Misfit(test, reason)
+    return None
+
+
+def first_match(
+    candidates: Iterable[tuple[InstanceT, Misfit | None]], label: Callable[[InstanceT], str]
+) -> Choice[InstanceT]:
+    """Choose the first candidate without a misfit. If there is none, the cause names candidates by their `label`."""
+    refused: dict[str, tuple[InstanceT, Misfit]] = {}
+    chosen = None
+    for instance, misfit in candidates:
+        if misfit is None:
+            chosen = instance
+            refused.pop(instance.name, None)  # A table may list a tile twice, under different conditions.
+            break
+        refused.setdefault(instance.name, (instance, misfit))
+    refusals = tuple(Refusal(name, misfit.reason) for name, (_, misfit) in refused.items())
+    if chosen is not None:
+        return Choice(chosen, refusals)
+
+    highest = max(misfit.test for _, misfit in refused.values())
+    labels: dict[str, list[str]] = {}  # by reason
+    for instance, misfit in refused.values():
+        if misfit.test == highest:
+            labels.setdefault(misfit.reason, []).append(label(instance))
+    if len(labels) == 1:
+        return Choice(None, refusals, cause=next(iter(labels)))
+    causes = [f"{', '.join(dict.fromkeys(names))}: {reason}" for reason, names in labels.items()]
+    return Choice(None, refusals, cause="; ".join(causes))
+
+
+def no_kernel(spec: Spec, direction: str, cause: str) -> str:
+    """The message for a problem that no instance takes."""
+    return f"{spec.family}:{spec.arch} has no {direction} kernel for this problem: {cause}"

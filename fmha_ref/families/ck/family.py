@@ -21,22 +21,21 @@ from fmha_ref.families.ck.options import OPTIONS, check_dispatch_options
 from fmha_ref.families.ck.pasted import PROGRAMS
 from fmha_ref.families.ck.plans.stages import PLANS
 from fmha_ref.families.ck.releases import RELEASES
-from fmha_ref.families.common import refuse_others
+from fmha_ref.families.common import USUAL_FEATURES, refuse_others
 from fmha_ref.families.interface import Family, Request
 from fmha_ref.families.kernel import PassKernel
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.problem import Problem
+from fmha_ref.tiles.backward import Backward
+from fmha_ref.tiles.forward import Forward
 
-# The features of a problem that the dispatchers and the models know. Any other is refused.
-FEATURES = (
-    *("varlen", "padded_varlen", "unequal_hdims", "min_seqlen_q", "window", "sink_tokens", "sink_logits"),
-    *("bias", "alibi", "softcap", "dropout"),
-)
+_DSINK_NOTE = "dsink is a sum of atomics, here in ascending order; a GPU may round it otherwise."
 
 
 def choose(request: Request) -> Choice[CkInstance]:
     """What `fmha_fwd` or `fmha_bwd` launches."""
-    spec, problem = request.spec, request.problem
+    spec = request.spec
+    problem = request.problem
     if request.direction == "backward":
         return choose_backward(spec, problem, alone=request.alone)
     lse = spec.flag("lse", True)
@@ -57,47 +56,42 @@ def choose(request: Request) -> Choice[CkInstance]:
 
 def model(request: Request, instance: CkInstance, host_block_n0: int | None = None) -> PassKernel:
     """The model of an instance. `host_block_n0` is for a host that sizes the backward's grid by its own key tile."""
-    refuse_others(request.spec, request.problem, FEATURES)
-    if isinstance(instance, ForwardInstance):
-        _refuse_unmodelled(request.problem, instance)
-    check_dispatch_options(request.spec, request.problem)
-    build = CkBuild.of(request.spec, request.problem)
-    if isinstance(instance, ForwardInstance):
-        return _forward(request, build, instance)
-    return _backward(request, build, instance, host_block_n0 or instance.bn0)
-
-
-def _forward(request: Request, build: CkBuild, instance: ForwardInstance) -> PassKernel:
     problem = request.problem
-    pipeline = forward_record(build, problem, instance)
-    options = {"pipeline": instance.pipeline, "unfused_keys": build.unfused_keys, "rescale_fma": build.rescale_fma}
+    refuse_others(request.spec, problem, USUAL_FEATURES)
+    if isinstance(instance, ForwardInstance):
+        _refuse_unmodelled(problem, instance)
+    check_dispatch_options(request.spec, problem)
+    build = CkBuild(request.spec, problem)
+    options = build.options
     # A resolved spec holds the default of every option, so only another value counts as one that is lacking.
-    lacks = _lacks_cast(problem)
-    if form_of(instance).softmax != "compiled":
-        if build.unfused_keys:
-            lacks["unfused_keys"] = f"{instance.pipeline} writes its fmas out"
-        if not build.rescale_fma:
-            lacks["rescale_fma"] = f"{instance.pipeline} writes its fmas out"
-    return PassKernel(
-        pipeline=pipeline,
-        instance=instance,
-        assumed=build.arithmetic.assumed,
-        options=build.options | options,
-        notes=tuple(_forward_notes(problem, build, instance)),
-        defects=tuple(forward_defects(problem, instance, pipeline)),
-        lacks=lacks,
-    )
+    lacks = {} if build.casts_to_bf16 else {"bf16_cast": f"with {problem.dtype} inputs nothing is cast to bf16"}
+
+    pipeline: Forward | Backward
+    if isinstance(instance, ForwardInstance):
+        pipeline = forward_record(build, problem, instance)
+        options |= {"pipeline": instance.pipeline, "unfused_keys": build.unfused_keys, "rescale_fma": build.rescale_fma}
+        notes = tuple(_forward_notes(problem, build, instance))
+        defects = forward_defects(problem, instance, pipeline)
+        lacks |= _forward_lacks(build, instance)
+    else:
+        pipeline = backward_record(build, problem, instance, host_block_n0 or instance.bn0)
+        options["unfused_keys_backward"] = build.unfused_keys_backward
+        options |= {"atomics": build.atomics, "dq_acc_layout": build.dq_acc_layout}
+        notes = (_DSINK_NOTE,) if problem.sink_logits else ()
+        defects = backward_defects(problem, request.placement, instance, pipeline)
+        lacks |= _backward_lacks(request, build, instance)
+    return PassKernel(pipeline, instance, build.assumed, options, notes, tuple(defects), lacks)
 
 
-def _backward(request: Request, build: CkBuild, instance: BackwardInstance, host_block_n0: int) -> PassKernel:
-    problem = request.problem
-    pipeline = backward_record(build, problem, instance, host_block_n0)
-    options = {
-        "unfused_keys_backward": build.unfused_keys_backward,
-        "atomics": build.atomics,
-        "dq_acc_layout": build.dq_acc_layout,
-    }
-    lacks = _lacks_cast(problem)
+def _forward_lacks(build: CkBuild, instance: ForwardInstance) -> dict[str, str]:
+    if form_of(instance).softmax == "compiled":
+        return {}
+    changed = {"unfused_keys": build.unfused_keys, "rescale_fma": not build.rescale_fma}
+    return {name: f"{instance.pipeline} writes its fmas out" for name in changed if changed[name]}
+
+
+def _backward_lacks(request: Request, build: CkBuild, instance: BackwardInstance) -> dict[str, str]:
+    lacks = {} if request.alone else {name: f"the backward's is {name}_backward" for name in ("tile", "pad")}
     if "unfused_keys_backward" in request.spec.options:
         lacks["unfused_keys"] = "the backward has unfused_keys_backward"
     stores_dq_acc = instance.deterministic and not build.release.persistent_deterministic
@@ -105,18 +99,7 @@ def _backward(request: Request, build: CkBuild, instance: BackwardInstance, host
         lacks["atomics"] = "this backward has no atomics"
     if instance.short_q and build.dq_acc_layout != build.release.dq_acc_layout:
         lacks["dq_acc_layout"] = f"{instance.pipeline} has no dq_acc"
-    if not request.alone:
-        lacks |= {name: f"the backward's is {name}_backward" for name in ("tile", "pad")}
-    sink_note = "dsink is a sum of atomics, here in ascending order; a GPU may round it otherwise."
-    return PassKernel(
-        pipeline=pipeline,
-        instance=instance,
-        assumed=build.arithmetic.assumed,
-        options=build.options | options,
-        notes=(sink_note,) if problem.sink_logits else (),
-        defects=tuple(backward_defects(problem, request.placement, instance, pipeline)),
-        lacks=lacks,
-    )
+    return lacks
 
 
 def _refuse_unmodelled(problem: Problem, instance: ForwardInstance) -> None:
@@ -139,12 +122,6 @@ def _forward_notes(problem: Problem, build: CkBuild, instance: ForwardInstance) 
         yield "This instance stores no lse."
     elif pipeline == "qr_async_trload_v3":
         yield f"{pipeline} is assumed to compute lse as qr does; the revision that was read stores none."
-
-
-def _lacks_cast(problem: Problem) -> dict[str, str]:
-    if problem.dtype in ("bf16", "fp8"):
-        return {}
-    return {"bf16_cast": f"with {problem.dtype} inputs nothing is cast to bf16"}
 
 
 def builds(arch: str) -> Builds:

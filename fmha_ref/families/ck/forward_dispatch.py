@@ -5,17 +5,26 @@ It never goes on to a larger bucket, so a bucket without a fitting instance mean
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from fmha_ref.families.choice import Choice
 from fmha_ref.families.ck import options, targets
-from fmha_ref.families.ck.conditions import Facts, facts_of, first_failure
+from fmha_ref.families.ck.conditions import (
+    Facts,
+    FailedTest,
+    Misfit,
+    facts_of,
+    first_failure,
+    first_match,
+    no_kernel,
+    row_misfit,
+)
 from fmha_ref.families.ck.instances import ForwardInstance, ForwardTile, VLayout, bias_kind
 from fmha_ref.families.ck.releases import DEFAULT_RELEASE, RELEASES, CkRelease, release_of
-from fmha_ref.families.ck.search import FailedTest, Misfit, first_match, no_kernel, row_misfit
 from fmha_ref.families.ck.tile_tables import ForwardRow, forward_rows
 from fmha_ref.families.spec import Spec
+from fmha_ref.families.tables import record_from
 from fmha_ref.problem.errors import BadInput, NoKernel
 from fmha_ref.problem.problem import DType, Problem
 
@@ -25,27 +34,9 @@ _V_LAYOUTS = {"row": "row-major (head dim contiguous)", "column": "column-major 
 TileT = TypeVar("TileT", bound=ForwardTile)
 
 
-class _PadTests(NamedTuple):
-    """What the dispatcher asks of a call before it takes a pad variant."""
-
-    whole_rows: bool = False  # Without spad, seqlen_q is a multiple of the tile.
-    whole_keys: bool = False  # Without skpad, seqlen_k is a multiple of the tile.
-    only_key_tails: bool = False  # With skpad, seqlen_k is not a multiple of the tile.
-    vector: int = 1  # With dpad or dvpad, the head dim is a multiple of this.
-    rounds_hdim: bool = True  # Without them it is a multiple of bk0max, after that is rounded by _ROUNDED_HDIMS.
-
-
-def _pad_tests(tile: ForwardTile) -> _PadTests:
-    match tile.pipeline:
-        case "qr":
-            return _PadTests(whole_rows=True, whole_keys=True)
-        case "qr_hpad":
-            return _PadTests(whole_rows=True, whole_keys=True, vector=8)
-        case "qr_async":
-            return _PadTests(whole_keys=True, only_key_tails=True, vector=tile.release.async_hdim_multiple)
-        case "qr_tdm":
-            return _PadTests(whole_keys=True, vector=8, rounds_hdim=False)
-    return _PadTests()
+# The pipelines whose pad variants test a call. The others take any length.
+_WHOLE_ROWS = ("qr", "qr_hpad")  # Without spad, seqlen_q must be a multiple of the tile.
+_WHOLE_KEYS = ("qr", "qr_hpad", "qr_async", "qr_tdm")  # Without skpad, seqlen_k must be.
 
 
 def choose_forward(
@@ -93,7 +84,8 @@ class _ForwardCall:
 
     def instance(self, row: ForwardRow, pad: str) -> ForwardInstance:
         """A row's instance with these pad flags and this call's features."""
-        facts, problem = self.facts, self.problem
+        facts = self.facts
+        problem = self.problem
         bias = bias_kind(problem)
         causal_only = row.tile.pipeline == "qr_async_trload_v3" and bool(facts["mask"])
         if row.tile.pipeline == "qr_tdm" and problem.causal:
@@ -191,23 +183,24 @@ def _pad_misfit(instance: ForwardInstance, problem: Problem) -> Misfit | None:
 def _length_failure(instance: ForwardInstance, problem: Problem) -> str | None:
     if instance.group:
         return None
-    tests = _pad_tests(instance)
-    rows, keys = problem.max_seqlen_q, problem.max_seqlen_k
+    rows = problem.max_seqlen_q
+    keys = problem.max_seqlen_k
     whole_key_tiles = (keys > 0 or instance.splits > 0) and keys % instance.bn0 == 0
-    if tests.whole_rows and not instance.spad and rows % instance.bm0:
+    if instance.pipeline in _WHOLE_ROWS and not instance.spad and rows % instance.bm0:
         return f"seqlen_q {rows} is not a multiple of {instance.bm0}"
-    if tests.whole_keys and not instance.skpad and not whole_key_tiles:
+    if instance.pipeline in _WHOLE_KEYS and not instance.skpad and not whole_key_tiles:
         return f"seqlen_k {keys} is not a positive multiple of {instance.bn0}"
-    if tests.only_key_tails and instance.skpad and whole_key_tiles:
+    if instance.pipeline == "qr_async" and instance.skpad and whole_key_tiles:
         return f"seqlen_k {keys} is a multiple of {instance.bn0}, and this variant takes only lengths with a tail"
     return None
 
 
 def _hdim_failure(instance: ForwardInstance, problem: Problem) -> str | None:
-    tests = _pad_tests(instance)
-    whole = _ROUNDED_HDIMS.get(instance.bk0max, instance.bk0max) if tests.rounds_hdim else instance.bk0max
+    """A padded head dim must be a multiple of the pipeline's vector, and any other a multiple of the tile's."""
+    vectors = {"qr_hpad": 8, "qr_tdm": 8, "qr_async": instance.release.async_hdim_multiple}
+    whole = instance.bk0max if instance.pipeline == "qr_tdm" else _ROUNDED_HDIMS.get(instance.bk0max, instance.bk0max)
     for name, hdim, padded in (("hdim_q", problem.hdim_q, instance.dpad), ("hdim_v", problem.hdim_v, instance.dvpad)):
-        step = tests.vector if padded else whole
+        step = vectors.get(instance.pipeline, 1) if padded else whole
         if hdim % step:
             return f"{name} {hdim} is not a multiple of {step}"
     return None
@@ -255,5 +248,5 @@ def _resized(tile: TileT, size: tuple[int, int]) -> TileT:
 
 def _resized_rows(rows: Sequence[ForwardRow], like: ForwardInstance, size: tuple[int, int]) -> list[ForwardRow]:
     """The rows that `like` comes from, with another tile size, so that the pad variant is chosen anew."""
-    tile = ForwardTile(**{field.name: getattr(like, field.name) for field in fields(ForwardTile)})
+    tile = record_from(ForwardTile, vars(like))
     return [row._replace(tile=_resized(tile, size), tuned_for=()) for row in rows if row.tile == tile]

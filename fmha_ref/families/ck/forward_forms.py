@@ -41,6 +41,7 @@ class ForwardForm(NamedTuple):
     scales_sink_with: tuple[str, ...] = ("bias", "alibi", "softcap")  # With another transform, the sink logit is wrong.
 
 
+_TDM = ForwardForm(loads="dma", masks_key_tail=True, can_skip_rescale=False)
 FORMS = {
     "qr": ForwardForm(),
     "qr_hpad": ForwardForm(),
@@ -48,25 +49,10 @@ FORMS = {
     "qr_async_trload": ForwardForm(
         prefetch=(2, 1), masks_key_tail=True, can_skip_rescale=False, transposes_v=True, sink_tokens=False
     ),
-    "qr_tdm": ForwardForm(
-        loads="dma",
-        masks_key_tail=True,
-        can_skip_rescale=False,
-        guards_bias_rows=True,
-        p_scale="blocks",
-        cancels_descales=True,
-        scales_sink_with=(),
-    ),
-    "qr_tdm_sched": ForwardForm(loads="dma", masks_key_tail=True, can_skip_rescale=False, softmax="tree"),
-    "qr_tdm_fp8_sched": ForwardForm(
-        loads="dma",
-        masks_key_tail=True,
-        can_skip_rescale=False,
-        softmax="tree",
-        guards_bias_rows=True,
-        p_scale="fixed",
-        cancels_descales=True,
-        late_sink=True,
+    "qr_tdm": _TDM._replace(guards_bias_rows=True, p_scale="blocks", cancels_descales=True, scales_sink_with=()),
+    "qr_tdm_sched": _TDM._replace(softmax="tree"),
+    "qr_tdm_fp8_sched": _TDM._replace(
+        softmax="tree", guards_bias_rows=True, p_scale="fixed", cancels_descales=True, late_sink=True
     ),
     "qr_async_trload_v3": ForwardForm(
         loads="untested", prefetch=(2, 1), can_skip_rescale=False, transposes_v=True, softmax="difference"

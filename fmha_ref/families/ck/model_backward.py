@@ -12,12 +12,10 @@ from typing import Literal
 import numpy as np
 
 from fmha_ref.arith.arrays import flush_array
-from fmha_ref.arith.matrix.gemm import Gemm
 from fmha_ref.arith.scalar import SMALLEST_NORMAL
 from fmha_ref.arith.special import SpecialFunctions
 from fmha_ref.atomics.adds import COMPARE_AND_SWAP, NATIVE_ADDS
 from fmha_ref.atomics.layout import Layout, Role, dense_strides
-from fmha_ref.families.ck import targets
 from fmha_ref.families.ck.build import K_ORDERS, CkBuild, expf, score_transform
 from fmha_ref.families.ck.instances import ROWS_1D, BackwardInstance
 from fmha_ref.families.ck.persistent import Workers
@@ -46,11 +44,10 @@ _FUSES_SCORE: dict[str, Literal["last", "none"]] = {"kr_ktr_vr_iglp": "last", "k
 def backward_record(build: CkBuild, problem: Problem, instance: BackwardInstance, host_block_n0: int) -> Backward:
     """An instance's order of operations and its addressing. The host sizes the grid for tiles of `host_block_n0`."""
     tile = TileShape(instance.bm0, instance.bn0, instance.hdim, instance.hdim)
-    functions = build.arithmetic.functions
     window = partial(Window.of, problem, row_tail=instance.mask)
     scale = keep_gain(problem) * np.float32(problem.softmax_scale)
     persistent = problem.deterministic and build.release.persistent_deterministic and not instance.short_q
-    workers = Workers(problem, tile, targets.compute_units(build.spec)) if persistent else None
+    workers = Workers(problem, tile, build.compute_units) if persistent else None
 
     def schedule(sequence: Sequence, head: int) -> Work:
         if workers:
@@ -75,11 +72,8 @@ def backward_record(build: CkBuild, problem: Problem, instance: BackwardInstance
             return flush_array(LOG2E * np.fmax(lse, np.float32(-1e30)))
         return flush_array(LOG2E * np.where((lse == -np.inf) & tests_lse, np.float32(0), lse))
 
-    def gemm(kmap: str) -> Gemm:
-        return build.arithmetic.gemm(build.elements, K_ORDERS[kmap])
-
     stores = problem.deterministic and not persistent  # each key tile stores its dQ to a split of its own
-    layouts = backward_layouts(problem, build.elements.dtype)
+    layouts = backward_layouts(problem, build.elements)
     if instance.short_q:
         dq: AtomicDq | SplitDq | ChainedDq = ChainedDq(cast=build.cast, final_scale=scale)
     else:
@@ -89,25 +83,25 @@ def backward_record(build: CkBuild, problem: Problem, instance: BackwardInstance
         dq = _dq_through_workspace(build, scale, splits if problem.deterministic else None, stores)
 
     bias = Bias(tile.block_m, _FUSES_SCORE.get(instance.pipeline, "all"))
-    sink_gradient = partial(_sink_addends, functions, build.gpu.wave_size) if problem.sink_logits else None
+    sink_gradient = partial(_sink_addends, build.functions, build.gpu.wave_size) if problem.sink_logits else None
     return Backward(
         tile=tile,
         schedule=schedule,
         layouts=layouts,
         guards=_guards(build, instance, stores),
         displacements={"dq_dk_dv": {"bias": moved_down, "dbias": moved_down}} if instance.short_q else {},
-        functions=functions,
+        functions=build.functions,
         ftz=FLUSH_SUBNORMALS,
         dot_do_o=DotDoO(ROWS_1D, RowDot((tuple(range(instance.hdim)),)), sink_gradient),
-        gemm_qk=gemm(instance.kmap_02),
+        gemm_qk=build.gemm(K_ORDERS[instance.kmap_02]),
         score=Score(window, score_transform(problem, bias, alibi_fuses_score=True)),
         softmax=RecomputedSoftmax(
             scale_log2=build.scale_log2, lse_log2=lse_log2, unfused_keys=build.unfused_keys_backward
         ),
         dropout=Dropout(problem) if problem.dropout_p else None,
         p_ds_cast=build.cast,
-        gemm_dq=gemm(instance.kmap_4),
-        gemm_dkv=GemmDkv(gemm(instance.kmap_13), tile.block_m),
+        gemm_dq=build.gemm(K_ORDERS[instance.kmap_4]),
+        gemm_dkv=GemmDkv(build.gemm(K_ORDERS[instance.kmap_13]), tile.block_m),
         dk_scale=scale,
         dkv_cast=build.cast,
         dq=dq,

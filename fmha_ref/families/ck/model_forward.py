@@ -11,18 +11,18 @@ import numpy as np
 
 from fmha_ref.arith.arrays import flush_array
 from fmha_ref.arith.casts import Cast, Overflow, Rounding
-from fmha_ref.arith.formats import BF16, E8M0, FP16, FP32
+from fmha_ref.arith.formats import E8M0, FP16, FP32
 from fmha_ref.atomics.layout import Layout, Role
 from fmha_ref.families.ck.build import K_ORDERS, CkBuild, score_transform
 from fmha_ref.families.ck.forward_forms import FIXED_P_SCALE, form_of
 from fmha_ref.families.ck.forward_scalars import LateSink, lse_of, read_scalars
 from fmha_ref.families.ck.instances import ForwardInstance
 from fmha_ref.families.ck.split_kv import with_splits
-from fmha_ref.families.common import forward_layouts, plain_layouts, runs
-from fmha_ref.mx.p_cast import CastCounts, cast_blocks, cast_unscaled
+from fmha_ref.families.common import forward_layouts, optional_inputs, plain_layouts, runs, without_block_scales
+from fmha_ref.mx.p_cast import cast_blocks, cast_unscaled
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.problem import Problem, Sequence
-from fmha_ref.problem.tensors import SCALES, input_names
+from fmha_ref.problem.tensors import SCALES
 from fmha_ref.tiles.elementwise import ONE, Rescale
 from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.host import layout_of
@@ -43,7 +43,6 @@ _RESCALES = {"tree": Rescale.FUSED_NEW, "difference": Rescale.DIFFERENCE}
 def forward_record(build: CkBuild, problem: Problem, instance: ForwardInstance) -> Forward:
     """An instance's order of operations and its addressing, for one problem."""
     form = form_of(instance)
-    functions = build.arithmetic.functions
     tile = TileShape(instance.bm0, instance.bn0, instance.bk0max, instance.bn1)
 
     def window(sequence: Sequence) -> Window:
@@ -61,7 +60,7 @@ def forward_record(build: CkBuild, problem: Problem, instance: ForwardInstance) 
         tests_for_zero = instance.mask or (instance.bias == "bias" and form.guards_bias_rows)
         return np.where((total == 0) & tests_for_zero, np.float32(0), flush_array(ONE / total))
 
-    lse = partial(lse_of, functions, instance)
+    lse = partial(lse_of, build.functions, instance)
     epilogue = Epilogue(reciprocal=reciprocal, lse=lse)
     if form.late_sink:
         epilogue = LateSink(reciprocal=reciprocal, lse=lse, max_is_scaled=instance.transform is not None)
@@ -70,7 +69,7 @@ def forward_record(build: CkBuild, problem: Problem, instance: ForwardInstance) 
         schedule=schedule,
         layouts=_layouts(build, problem, instance),
         guards={"forward": _guards(build, instance)},
-        functions=functions,
+        functions=build.functions,
         ftz=FLUSH_SUBNORMALS,
         scalars=Scalars(
             build.scale_log2,
@@ -80,12 +79,12 @@ def forward_record(build: CkBuild, problem: Problem, instance: ForwardInstance) 
             early_o_scale=np.float32(1 / FIXED_P_SCALE) if form.p_scale == "fixed" else None,
         ),
         read_scalars=partial(read_scalars, build, instance),
-        gemm_qk=build.arithmetic.gemm(build.elements, _k_order(build, instance, instance.warp_qk, transposed=False)),
+        gemm_qk=build.gemm(_k_order(build, instance, instance.warp_qk, transposed=False)),
         score=Score(window, score_transform(problem, Bias(tile.block_m), alibi_fuses_score=False)),
         softmax=_softmax(build, instance),
         dropout=Dropout(problem) if problem.dropout_p else None,
         cast_p=_cast_p(build, instance),
-        gemm_pv=build.arithmetic.gemm(build.elements, _k_order(build, instance, instance.warp_pv, form.transposes_v)),
+        gemm_pv=build.gemm(_k_order(build, instance, instance.warp_pv, form.transposes_v)),
         epilogue=epilogue,
         o_cast=Cast(FP32) if problem.dtype.startswith("mx") else build.cast,
     )
@@ -165,12 +164,7 @@ def _cast_p(build: CkBuild, instance: ForwardInstance) -> CastP | CastNarrowP:
         overflow = Overflow.SATURATE
     cast = Cast(build.elements, overflow=overflow)
     factor = np.float32(FIXED_P_SCALE if form.p_scale == "fixed" else build.elements.largest)
-
-    def spread_and_cast(p: np.ndarray, rows: int) -> tuple[np.ndarray, None, CastCounts]:
-        values, lost = cast_unscaled(p * factor, cast, rows)
-        return values, None, lost
-
-    return CastNarrowP(spread_and_cast)
+    return without_block_scales(lambda p, rows: cast_unscaled(p * factor, cast, rows))
 
 
 def _guards(build: CkBuild, instance: ForwardInstance) -> dict[str, Guard]:
@@ -204,16 +198,9 @@ def _guards(build: CkBuild, instance: ForwardInstance) -> dict[str, Guard]:
 
 
 def _layouts(build: CkBuild, problem: Problem, instance: ForwardInstance) -> tuple[Layout, ...]:
-    """The kernel's tensors, with their types. With narrow inputs, a bias is float32."""
-    if build.elements.bits == 16:
-        return tuple(x for x in forward_layouts(problem, build.elements.dtype) if instance.lse or x.name != "lse")
-    others = [name for name in input_names(problem, "forward") if name not in ("q", "k", "v", *SCALES)]
-    floats = plain_layouts(problem, Role.INPUT, **dict.fromkeys(others, FP32.dtype))
-    if problem.dtype != "fp8":
-        return _mx_layouts(build, problem, instance.v_layout == "column") + floats
-    inputs = plain_layouts(problem, Role.INPUT, **dict.fromkeys("qkv", build.elements.dtype))
-    lse = plain_layouts(problem, Role.OUTPUT, lse=FP32.dtype) if instance.lse else ()
-    return inputs + floats + plain_layouts(problem, Role.OUTPUT, o=BF16.dtype) + lse
+    if problem.dtype.startswith("mx"):
+        return _mx_layouts(build, problem, instance.v_layout == "column") + optional_inputs(problem, build.elements)
+    return tuple(layout for layout in forward_layouts(problem, build.elements) if instance.lse or layout.name != "lse")
 
 
 def _mx_layouts(build: CkBuild, problem: Problem, column_major_v: bool) -> tuple[Layout, ...]:
@@ -228,7 +215,7 @@ def _mx_layouts(build: CkBuild, problem: Problem, column_major_v: bool) -> tuple
         layout_of(problem, "q", stored, Role.INPUT, packed=packed),
         layout_of(problem, "k", stored, Role.INPUT, packed=packed),
         layout_of(problem, "v", stored, Role.INPUT, v_order, column_major=column_major_v, packed=packed),
-        *plain_layouts(problem, Role.INPUT, q_scale=E8M0.dtype, k_scale=E8M0.dtype),
+        *plain_layouts(problem, Role.INPUT, q_scale=E8M0, k_scale=E8M0),
         layout_of(problem, "v_scale", E8M0.dtype, Role.INPUT, keys_last, column_major=True),
-        *plain_layouts(problem, Role.OUTPUT, o=FP32.dtype, lse=FP32.dtype),
+        *plain_layouts(problem, Role.OUTPUT, o=FP32, lse=FP32),
     )

@@ -11,59 +11,41 @@ from fmha_ref.families.spec import Spec
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class CkRelease:
-    """What differs between releases of CK. Code asks for a behaviour, and never for the name."""
+    """What differs between releases of CK. The defaults are those of the oldest. Code never asks for the name."""
 
     name: str  # the value of `version=`
     in_wheel: bool  # The pinned amd-aiter wheel holds its sources, so that real kernels need no checkout.
 
     # The generator and the dispatcher
     tables: str  # the folder under tables/ that lists its tiles
-    instance_lists: tuple[str, ...]  # the values that `instances=` may have
-    async_hdim_multiple: int  # A padded `qr_async` takes only head dims that are a multiple of this.
-    short_backward_names: bool  # Names have `_ntl` and `dropout_w16`, not `_ntrload` and `dropout_wg16`, and no `_o-1`.
+    instance_lists: tuple[str, ...] = ("shipped",)  # the values that `instances=` may have
+    async_hdim_multiple: int = 8  # A padded `qr_async` takes only head dims that are a multiple of this.
+    short_backward_names: bool = False  # `_ntl` and `dropout_w16` for `_ntrload` and `dropout_wg16`, and no `_o-1`
 
     # Both passes
-    has_sinks: bool
+    has_sinks: bool = False
     # On these architectures, by prefix, the compiler's cast to bf16 overrides CK's own, which truncates (with HIP 7).
-    native_bf16_cast_on: tuple[str, ...]
+    native_bf16_cast_on: tuple[str, ...] = ("gfx",)
 
     # The forward
-    reads_descales: bool  # Otherwise the caller folds fp8's descale factors into scalar arguments.
-    conditional_rescale: bool  # A row keeps its old maximum, and skips the rescale, while the new one is close to it.
-    clamps_fp8_p: bool  # P is clamped to fp8's finite range before the cast.
-    async_lacks_barrier: bool  # `qr_async` has a race at head dims 96 and 192.
+    reads_descales: bool = False  # Otherwise the caller folds fp8's descale factors into scalar arguments.
+    conditional_rescale: bool = False  # A row keeps its old maximum, and skips the rescale, while the new one is close.
+    clamps_fp8_p: bool = False  # P is clamped to fp8's finite range before the cast.
+    async_lacks_barrier: bool = True  # `qr_async` has a race at head dims 96 and 192.
 
     # The backward
-    persistent_deterministic: bool  # The deterministic kernel has a fixed number of workers; see persistent.py.
-    skips_sequences_without_queries: bool  # In group mode it never stores their dK and dV.
-    tests_lse_rows: bool  # Loads of LSE and D test the row. Otherwise only the buffer's bound stops them.
-    wide_dq_acc_offsets: bool  # Offsets into dq_acc have 64 bits, not 32.
-    dq_acc_layout: str  # the one that its callers use: A, B or C
+    persistent_deterministic: bool = False  # The deterministic kernel has a fixed number of workers; see persistent.py.
+    skips_sequences_without_queries: bool = True  # In group mode it never stores their dK and dV.
+    tests_lse_rows: bool = False  # Loads of LSE and D test the row. Otherwise only the buffer's bound stops them.
+    wide_dq_acc_offsets: bool = False  # Offsets into dq_acc have 64 bits, not 32.
+    dq_acc_layout: str = "A"  # the one that its callers use: A, B or C
 
     def __repr__(self) -> str:
         return f"CK {self.name}"
 
 
 # The CK in amd-aiter 0.1.7.post2.dev18.
-CK_2025 = CkRelease(
-    name="2025",
-    in_wheel=True,
-    tables="2025",
-    instance_lists=("shipped",),
-    async_hdim_multiple=8,
-    short_backward_names=False,
-    has_sinks=False,
-    native_bf16_cast_on=("gfx",),
-    reads_descales=False,
-    conditional_rescale=False,
-    clamps_fp8_p=False,
-    async_lacks_barrier=True,
-    persistent_deterministic=False,
-    skips_sequences_without_queries=True,
-    tests_lse_rows=False,
-    wide_dq_acc_offsets=False,
-    dq_acc_layout="A",
-)
+CK_2025 = CkRelease(name="2025", in_wheel=True, tables="2025")
 
 # ROCm/rocm-libraries, at the commits that its tables name.
 CK_2026 = CkRelease(

@@ -4,15 +4,11 @@ CK's generator writes one branch for each word of `--targets`. The dispatcher en
 prefix of the device's. A build for other targets therefore has no kernel for the device, or the wrong ones.
 """
 
-from typing import Literal
-
 from fmha_ref.arith.gpus import GPUS, Gpu
 from fmha_ref.families.ck.releases import DEFAULT_RELEASE, RELEASES, CkRelease, release_of
 from fmha_ref.families.ck.tile_tables import table_names
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NoKernel
-
-Direction = Literal["forward", "backward"]
 
 ARCHS = tuple(name for name, gpu in GPUS.items() if gpu.vendor == "amd")
 _DEFAULT_TARGETS = ("gfx9", "gfx950")  # the generator's own, which AITER leaves in force when it builds for any gfx9
@@ -23,12 +19,12 @@ def compute_units(spec: Spec) -> int:
     return spec.integer("compute_units", gpu_of(spec.arch).compute_units)
 
 
-def table_of(target: str, release: CkRelease = DEFAULT_RELEASE, direction: Direction = "forward") -> str | None:
+def table_of(target: str, release: CkRelease = DEFAULT_RELEASE, direction: str = "forward") -> str | None:
     """The branch that one word of `--targets` selects. If there is none, the generator stops with an error."""
     return next((table for table in table_names(release, direction) if target.startswith(table)), None)
 
 
-def dispatch_table(spec: Spec, direction: Direction) -> str:
+def dispatch_table(spec: Spec, direction: str) -> str:
     """The branch that the spec's device enters. Raises NoKernel if that branch holds no code for the device."""
     arch = gpu_of(spec.arch).name
     release = release_of(spec)

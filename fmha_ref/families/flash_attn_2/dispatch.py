@@ -1,7 +1,6 @@
 """Which of FlashAttention-2's kernels runs: its tile by head dim, and its number of key splits."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,23 +13,10 @@ from fmha_ref.problem.tensors import ceil_div
 
 _MOST_SPLITS = 128
 
-
-class _TileSizes(NamedTuple):
-    """Query rows and keys of each kernel's tile."""
-
-    forward: tuple[int, int]
-    split_kv: tuple[int, int]
-    backward: tuple[int, int]
-
-
-_TILES_BY_HDIM = {
-    32: _TileSizes((128, 128), (64, 256), (128, 128)),
-    64: _TileSizes((128, 128), (64, 256), (128, 128)),
-    96: _TileSizes((128, 64), (64, 128), (64, 128)),
-    128: _TileSizes((128, 64), (64, 128), (64, 128)),
-    192: _TileSizes((128, 64), (64, 64), (64, 64)),
-    256: _TileSizes((64, 64), (64, 64), (64, 64)),
-}
+# The query rows and the keys of each kernel's tile, by head dim.
+_FORWARD_TILES = {32: (128, 128), 64: (128, 128), 96: (128, 64), 128: (128, 64), 192: (128, 64), 256: (64, 64)}
+_SPLIT_KV_TILES = {32: (64, 256), 64: (64, 256), 96: (64, 128), 128: (64, 128), 192: (64, 64), 256: (64, 64)}
+_BACKWARD_TILES = {32: (128, 128), 64: (128, 128), 96: (64, 128), 128: (64, 128), 192: (64, 64), 256: (64, 64)}
 
 
 @dataclass(frozen=True)
@@ -59,25 +45,24 @@ def choose(request: Request) -> Choice[FlashKernel]:
         raise NotModelled(f"flash_attn_2 is modelled on sm90 only, not on {spec.arch}")
     if cause := _refusal(problem):
         return Choice(None, cause=f"FlashAttention-2 {cause}")
-    hdim = min(size for size in _TILES_BY_HDIM if size >= problem.hdim_q)
-    tiles = _TILES_BY_HDIM[hdim]
+    hdim = min(size for size in _FORWARD_TILES if size >= problem.hdim_q)
     units = spec.integer("compute_units", GPUS[spec.arch].compute_units)
     padding = f"head dim {problem.hdim_q} is padded to {hdim}"
     if request.direction == "backward":
-        instance = FlashKernel("flash_bwd_dq_dk_dv_loop_seqk_parallel_kernel", hdim, *tiles.backward, units)
+        instance = FlashKernel("flash_bwd_dq_dk_dv_loop_seqk_parallel_kernel", hdim, *_BACKWARD_TILES[hdim], units)
         return Choice(instance, path=(padding,))
-    splits = _split_count(problem, *tiles.split_kv, units)
+    splits = _split_count(problem, *_SPLIT_KV_TILES[hdim], units)
     path = (padding, f"{splits} key split{'s' * (splits > 1)} on {units} multiprocessors")
     if splits > 1:
-        return Choice(FlashKernel("flash_fwd_splitkv_kernel", hdim, *tiles.split_kv, units, splits), path=path)
-    return Choice(FlashKernel("flash_fwd_kernel", hdim, *tiles.forward, units), path=path)
+        return Choice(FlashKernel("flash_fwd_splitkv_kernel", hdim, *_SPLIT_KV_TILES[hdim], units, splits), path=path)
+    return Choice(FlashKernel("flash_fwd_kernel", hdim, *_FORWARD_TILES[hdim], units), path=path)
 
 
 def _refusal(problem: Problem) -> str | None:
     if problem.dtype not in ("fp16", "bf16"):
         return f"takes fp16 and bf16, not {problem.dtype}"
-    if problem.hdim_q > max(_TILES_BY_HDIM):
-        return f"takes head dims up to {max(_TILES_BY_HDIM)}, not {problem.hdim_q}"
+    if problem.hdim_q > max(_FORWARD_TILES):
+        return f"takes head dims up to {max(_FORWARD_TILES)}, not {problem.hdim_q}"
     if problem.hdim_q != problem.hdim_v:
         return f"needs equal head dims, not {problem.hdim_q} and {problem.hdim_v}"
     if problem.mask == "top_left" and problem.seqlens_q != problem.seqlens_k:

@@ -16,7 +16,7 @@ from fmha_ref.arith.formats import FP32
 from fmha_ref.atomics.adds import FLUSHING
 from fmha_ref.atomics.layout import Role
 from fmha_ref.families.builds import Builds, each
-from fmha_ref.families.common import ELEMENTS, Arithmetic, backward_layouts, forward_layouts, refuse_others, runs
+from fmha_ref.families.common import Arithmetic, backward_layouts, forward_layouts, refuse_others, runs
 from fmha_ref.families.flash_attn_2.dispatch import FlashKernel, choose
 from fmha_ref.families.flash_attn_2.host_window import host_window_change, host_window_defects, with_host_window
 from fmha_ref.families.interface import Family, Request
@@ -53,7 +53,7 @@ def model(request: Request, instance: FlashKernel) -> PassKernel:
     refuse_others(request.spec, problem, ["varlen"])
     if problem.softmax_scale <= 0:
         raise NotModelled(f"flash_attn_2 is not modelled with a softmax_scale of {problem.softmax_scale}")
-    arithmetic = Arithmetic.of(request.spec)
+    arithmetic = Arithmetic(request.spec, problem.dtype)
     tile = TileShape(instance.rows, instance.keys, instance.hdim, instance.hdim)
     record = _forward if request.direction == "forward" else _backward
     pipeline = record(problem, instance, arithmetic, tile)
@@ -69,12 +69,11 @@ def _scale_log2(problem: Problem) -> np.float32:
 
 def _forward(problem: Problem, instance: FlashKernel, arithmetic: Arithmetic, tile: TileShape) -> Forward:
     """It walks the keys from the last tile down. With few query tiles the host splits the keys among workgroups."""
-    elements = ELEMENTS[problem.dtype]
-    cast = Cast(elements, nan=NanRule.CANONICAL)
+    cast = Cast(arithmetic.elements, nan=NanRule.CANONICAL)
     window = partial(Window.of, problem, row_tail=True)
     splits = instance.splits
     empty_lse = np.float32(np.inf if splits == 1 else -np.inf)
-    layouts = forward_layouts(problem, elements.dtype)
+    layouts = forward_layouts(problem, arithmetic.elements)
     guards = {"forward": _GUARDS}
     combine = None
     if splits > 1:
@@ -109,7 +108,7 @@ def _forward(problem: Problem, instance: FlashKernel, arithmetic: Arithmetic, ti
         ftz=KEEP_SUBNORMALS,
         float_cast=_FLOAT_CAST,
         scalars=Scalars(_scale_log2(problem), np.float32(problem.softmax_scale), float(empty_lse)),
-        gemm_qk=arithmetic.gemm(elements),
+        gemm_qk=arithmetic.gemm(),
         score=Score(window),
         softmax=OnlineSoftmax(
             rescale=Rescale.DIFFERENCE,
@@ -118,7 +117,7 @@ def _forward(problem: Problem, instance: FlashKernel, arithmetic: Arithmetic, ti
             unfused_keys=tuple(range(tile.block_n)),  # PyTorch builds with UNFUSE_FMA
         ),
         cast_p=CastP(cast),
-        gemm_pv=arithmetic.gemm(elements),
+        gemm_pv=arithmetic.gemm(),
         epilogue=Epilogue(reciprocal=reciprocal, lse=lse),
         o_cast=cast,
         combine=combine,
@@ -147,9 +146,8 @@ def _merge(lanes: int, parts: np.ndarray, part_lse: np.ndarray) -> tuple[np.ndar
 
 def _backward(problem: Problem, instance: FlashKernel, arithmetic: Arithmetic, tile: TileShape) -> Backward:
     """It walks the rows from the last tile down. dQ is added unscaled, and scaled when it is cast."""
-    elements = ELEMENTS[problem.dtype]
-    cast = Cast(elements, nan=NanRule.CANONICAL)
-    gemm = arithmetic.gemm(elements)
+    cast = Cast(arithmetic.elements, nan=NanRule.CANONICAL)
+    gemm = arithmetic.gemm()
     scale = np.float32(problem.softmax_scale)
     window = partial(Window.of, problem, row_tail=True)
     splits = 1
@@ -174,7 +172,7 @@ def _backward(problem: Problem, instance: FlashKernel, arithmetic: Arithmetic, t
     return Backward(
         tile=tile,
         schedule=schedule,
-        layouts=(*backward_layouts(problem, elements.dtype), dq_acc),
+        layouts=(*backward_layouts(problem, arithmetic.elements), dq_acc),
         guards=dict.fromkeys(("dot_do_o", "dq_dk_dv", "convert_dq"), _GUARDS),
         functions=arithmetic.functions,
         ftz=KEEP_SUBNORMALS,

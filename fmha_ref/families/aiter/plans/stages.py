@@ -1,30 +1,102 @@
 """Finds AITER's objects, and launches them as AITER's host does."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from fmha_ref.arith.gpus import GPUS
-from fmha_ref.families.aiter.plans.abi import byte_stride
-from fmha_ref.families.aiter.plans.hosts import HostLaunch, host_launches
+from fmha_ref.families.aiter.plans import abi
+from fmha_ref.families.aiter.plans.abi import Abi, byte_stride
 from fmha_ref.families.aiter.releases import AiterRelease
-from fmha_ref.families.aiter.v3.layouts import total_lengths
-from fmha_ref.families.aiter.v3.objects import BackwardObject, V3Object
-from fmha_ref.families.ck.instances import ROWS_1D
+from fmha_ref.families.aiter.v3.objects import BackwardObject, ForwardObject, V3Object
+from fmha_ref.families.choice import total_lengths
+from fmha_ref.families.ck.backward_dispatch import row_instance
 from fmha_ref.families.ck.plans.build import CompileUnit
-from fmha_ref.families.ck.plans.stages import CkStage, ck_tree
+from fmha_ref.families.ck.plans.stages import ck_stage, ck_tree
+from fmha_ref.families.ck.tile_tables import backward_rows
+from fmha_ref.families.kernel import Direction
 from fmha_ref.families.plans.owners import AttentionLaunch
 from fmha_ref.families.plans.sources import Sources, find_in_checkout
 from fmha_ref.families.plans.stages import Binary, LaunchPlans, PlanRequest, RealPass, RealStage, find_binary
 from fmha_ref.families.plans.wheel import not_in_wheel, wheel_aiter
 from fmha_ref.gpu.plan import Bases
-from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import Tensors, ceil_div, length_tensors, round_up
 from fmha_ref.tiles.tensors import AttentionMemory
+
+_LONG_SEQUENCE = 16384
+
+
+@dataclass(frozen=True)
+class HostLaunch:
+    """How one stage is launched."""
+
+    file: str  # the object's path under hsa/ARCH
+    abi: Abi
+    threads: int
+    tile: int  # query rows; for dq_dk_dv, keys
+    paired: bool = False  # workgroup x does tile x, then the x-th from the end
+    axes: tuple[str, str, str] = ("tile", "head", "batch")  # what the grid's x, y and z count
+    option: int = 0  # the forward's `s_opt`
+    remapped: bool = False  # the kernel deals tiles out again, so that those of a head run on one die
+
+
+def _host_launches(kernel: V3Object, direction: Direction, problem: Problem) -> dict[str, HostLaunch]:
+    """By stage, the launches of AITER's own objects in one pass."""
+    if isinstance(kernel, ForwardObject):
+        return {"forward": _forward(kernel, problem)}
+    if isinstance(kernel, BackwardObject):
+        return _backward(kernel)
+    if problem.varlen:
+        raise NotModelled("there is no launch plan for AITER's gfx1250 kernels in group mode")
+    if direction == "backward":
+        return {
+            "dot_do_o": HostLaunch("fmha_v3_bwd/bwd_hd128_odo_bf16.co", abi.ODO_GFX1250, 128, 128),
+            "dq_dk_dv": HostLaunch(kernel.name, abi.MAIN, 128, 128, paired=problem.causal),
+            "convert_dq": HostLaunch("fmha_v3_bwd/bwd_hd128_dq_convert_bf16.co", abi.CONVERT_GFX1250, 128, 64),
+        }
+    if problem.dtype == "mxfp8":
+        return {"forward": HostLaunch(kernel.name, abi.FORWARD_GFX1250_MXFP8, 128, 256, paired=problem.causal)}
+    axes = ("head", "tile", "batch")
+    return {"forward": HostLaunch(kernel.name, abi.FORWARD_GFX1250, 128, 128, paired=True, axes=axes, option=7)}
+
+
+def _forward(kernel: ForwardObject, problem: Problem) -> HostLaunch:
+    arguments = abi.FORWARD_WITH_DESCALES if kernel.release.forward_takes_descales else abi.FORWARD
+    threads = 256 if kernel.hdim_q == 192 else 512
+    host = HostLaunch(kernel.name, arguments, threads, kernel.rows, paired=kernel.paired, option=3)
+    if (kernel.arch, kernel.hdim_q) == ("gfx942", 192):
+        host = replace(host, axes=("head", "tile", "batch"), option=0)
+    elif kernel.mask == "none" or (problem.heads % 8 == 0 and problem.max_seqlen_q <= _LONG_SEQUENCE):
+        host = replace(host, option=5, remapped=not kernel.group)
+    return replace(host, axes=("head", "batch", "tile")) if kernel.group else host
+
+
+def _backward(kernel: BackwardObject) -> dict[str, HostLaunch]:
+    hosts = {}
+    if kernel.dot_do_o:
+        hosts["dot_do_o"] = HostLaunch(kernel.dot_do_o, abi.ODO, 256, 128)
+    hosts["dq_dk_dv"] = HostLaunch(kernel.name, _main_abi(kernel), 256, kernel.keys, paired=kernel.paired)
+    if kernel.convert_dq:
+        arguments = abi.CONVERT if kernel.release.one_backward_struct else abi.SHUFFLE
+        hosts["convert_dq"] = HostLaunch(kernel.convert_dq, arguments, 256, 64)
+    return hosts
+
+
+def _main_abi(kernel: BackwardObject) -> Abi:
+    if kernel.release.one_backward_struct or kernel.native:
+        return abi.MAIN
+    if kernel.group:
+        return abi.MAIN_GROUP
+    if kernel.mask == "window":
+        return abi.MAIN_WINDOW
+    if kernel.pads_lengths:
+        return abi.MAIN_PADDED
+    return abi.MAIN_PADDED_HDIM if kernel.pads_hdim else abi.MAIN_UNPADDED
 
 
 def hsa_folder(sources: Sources, release: AiterRelease) -> Path:
@@ -54,7 +126,7 @@ PLANS = LaunchPlans(stages=_all_stages, features=("varlen", "padded_varlen", "wi
 def own_stages(request: PlanRequest, kernel: V3Object) -> RealPass:
     """The stages that run AITER's own objects, without any that a release takes from CK."""
     stages = []
-    for stage, host in host_launches(kernel, request.direction, request.problem).items():
+    for stage, host in _host_launches(kernel, request.direction, request.problem).items():
         shipped = partial(_shipped_path, request, kernel.release, host.file)
         binary = find_binary(stage, request.arch, request.sources, shipped)
         stages.append(RealStage(stage, binary, partial(_launch, stage, host, binary)))
@@ -79,23 +151,15 @@ def _tables(problem: Problem) -> Tensors:
 def _ck_stage(stage: str, request: PlanRequest, kernel: BackwardObject) -> RealStage:
     """The instance of CK that AITER's dispatcher names. At head dims 64 and 128 it pads only where it must."""
     problem = request.problem
-    is_first = stage == "dot_do_o"
-    hdim = problem.hdim_v if is_first else problem.hdim_q
+    hdim = problem.hdim_v if stage == "dot_do_o" else problem.hdim_q
     size = next(size for size in (64, 128, 256) if hdim <= size)
-    padded = "s" if kernel.group or size == 256 or problem.max_seqlen_q % ROWS_1D else ""
-    if hdim != size:
-        padded += "dv" if is_first else "d"
-    words = [
-        f"fmha_bwd_{stage}_d{size}_{problem.dtype}",
-        f"b{ROWS_1D}" if is_first else f"b{ROWS_1D}x0",
-        "group_o2" if kernel.group else "batch_o2",
-        f"p{padded}" if padded else "npad",
-    ]
-    if not is_first:
-        words.append("ndeterministic")
-    instance = CompileUnit(name="_".join(words), stage=stage, arch=kernel.arch)
-    tree = ck_tree(request.sources, kernel.release.ck)
-    return CkStage(tree, instance, request.sources, GPUS[kernel.arch].compute_units).stage
+    row = next(row for row in backward_rows(kernel.release.ck, "gfx9") if row.tile.hdim == size)
+    pad = 0 if hdim == size else 8
+    instance = row_instance(row, problem, pad, pad)
+    if size == 256:
+        instance = replace(instance, spad=True)
+    unit = CompileUnit(name=getattr(instance, f"{stage}_name"), stage=stage, arch=kernel.arch)
+    return ck_stage(ck_tree(request.sources, kernel.release.ck), unit, request.sources, GPUS[kernel.arch].compute_units)
 
 
 def _launch(stage: str, host: HostLaunch, binary: Binary, memory: AttentionMemory) -> AttentionLaunch:

@@ -212,12 +212,8 @@ def _backward_offset(kernel: BackwardObject, stage: str, name: str) -> Offset:
     if stage == "dot_do_o":
         return summed_in_32_bits if kernel.arch == "gfx942" else _wide_batch
     if stage == "convert_dq":
-        head_in_32_bits = kernel.atomic_bits == 16 or (kernel.arch, kernel.hdim_q, kernel.group) == (
-            "gfx942",
-            128,
-            False,
-        )
-        return _wide_batch if head_in_32_bits else _wide_sum
+        was_missed = kernel.arch == "gfx942" and kernel.hdim_q == 128 and not kernel.group
+        return _wide_batch if was_missed or kernel.atomic_bits == 16 else _wide_sum
     if name in _still_32_bits(kernel):
         return summed_in_32_bits
     if name in ("dk", "dv") and kernel.paired and not kernel.native:

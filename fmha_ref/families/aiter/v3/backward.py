@@ -8,26 +8,21 @@
 A 16-bit atomic rounds at every add, so with those the order of the key tiles changes dq a good deal.
 """
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 from fmha_ref.arith.arrays import flush_array
 from fmha_ref.arith.casts import Cast, Rounding
-from fmha_ref.arith.formats import BF16, FP16
-from fmha_ref.arith.gpus import GPUS
+from fmha_ref.arith.formats import FP16
 from fmha_ref.atomics.adds import NATIVE_ADDS, PACKED_BF16, PACKED_FP16
 from fmha_ref.families.aiter.v3.addressing import backward_guard, check_strides
 from fmha_ref.families.aiter.v3.arithmetic import bf16_cast, interleaved
-from fmha_ref.families.aiter.v3.defects import backward_defects
-from fmha_ref.families.aiter.v3.dispatch import V3Options, lacking_options, refuse_unmodelled
 from fmha_ref.families.aiter.v3.layouts import backward_tensors
 from fmha_ref.families.aiter.v3.objects import BackwardObject
 from fmha_ref.families.common import ELEMENTS, Arithmetic, runs
 from fmha_ref.families.interface import Request
-from fmha_ref.families.kernel import PassKernel
-from fmha_ref.problem.problem import Sequence
+from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import round_up
 from fmha_ref.tiles.backward import Backward, DotDoO, GemmDkv
 from fmha_ref.tiles.dq import AtomicDq
@@ -41,28 +36,23 @@ from fmha_ref.tiles.sums import RowDot
 from fmha_ref.tiles.work import TileShape, Work, key_blocks
 
 
-def model(request: Request, kernel: BackwardObject) -> PassKernel:
-    """The model of a main backward object, with the stages around it, for one problem."""
+def record(request: Request, kernel: BackwardObject, arithmetic: Arithmetic, shipped: bool) -> Backward:
+    """The order of operations and the addressing of a main object and the stages around it, for one problem."""
     problem = request.problem
-    options = V3Options.of(request.spec)
-    arithmetic = Arithmetic.of(request.spec)
-    refuse_unmodelled(request, kernel)
-    check_strides(request, options.shipped, "q k v o do dq dk dv", "lse d")
-    elements = ELEMENTS[problem.dtype]
+    check_strides(request, shipped, "q k v o do dq dk dv", "lse d")
     scale = np.float32(problem.softmax_scale)
     tile = TileShape(32 if kernel.hdim_q == 64 else 16, kernel.keys, kernel.hdim_q, kernel.hdim_v)
-    window = partial(Window.of, problem, row_tail=False)
-    gemm = arithmetic.gemm(elements)
+    gemm = arithmetic.gemm()
 
     def guards_of(launch: str, tensors: str) -> dict[str, Guard]:
-        return {name: backward_guard(request, kernel, options.shipped, launch, name) for name in tensors.split()}
+        return {name: backward_guard(request, kernel, shipped, launch, name) for name in tensors.split()}
 
     # These objects start at a multiple of 16 rows, and so can meet a row that sees no key. They take its LSE as 0.
     aligned_causal = kernel.native and kernel.mask == "bottom_right" and kernel.atomic_bits == 16
     meets_empty_rows = kernel.mask == "window" or aligned_causal
     p_ds_cast, dkv_cast, dq_cast = _casts(kernel)
-    packed = PACKED_BF16 if elements is BF16 else PACKED_FP16
-    add = NATIVE_ADDS[GPUS[kernel.arch].atomic_add] if kernel.atomic_bits == 32 else packed
+    packed = PACKED_BF16 if kernel.dtype == "bf16" else PACKED_FP16
+    add = NATIVE_ADDS[arithmetic.gpu.atomic_add] if kernel.atomic_bits == 32 else packed
     dq = AtomicDq(cast=dq_cast, partial_scale=scale, add=add, convert_rows=64 if kernel.has_workspace else None)
     guards = {
         "dot_do_o": guards_of("dot_do_o", "o do d"),
@@ -74,27 +64,24 @@ def model(request: Request, kernel: BackwardObject) -> PassKernel:
     def lse_log2(lse: np.ndarray) -> np.ndarray:
         return flush_array(np.where((lse == -np.inf) & meets_empty_rows, np.float32(0), lse) * LOG2E)
 
-    pipeline = Backward(
+    return Backward(
         tile=tile,
-        schedule=partial(_schedule, kernel, tile, window, options.shipped),
+        schedule=partial(_schedule, problem, kernel, tile, shipped),
         layouts=backward_tensors(request, kernel),
         guards=guards,
         functions=arithmetic.functions,
         ftz=FLUSH_SUBNORMALS,
         dot_do_o=_dot_do_o(kernel),
         gemm_qk=gemm,
-        score=Score(window),
+        score=Score(partial(Window.of, problem, row_tail=False)),
         softmax=RecomputedSoftmax(scale_log2=LOG2E * scale, lse_log2=lse_log2, masks_exponents=kernel.native),
         p_ds_cast=p_ds_cast,
-        gemm_dq=gemm if kernel.native else arithmetic.gemm(elements, interleaved(8)),
+        gemm_dq=gemm if kernel.native else arithmetic.gemm(interleaved(8)),
         gemm_dkv=GemmDkv(gemm, tile.block_m),
         dk_scale=scale,
         dkv_cast=dkv_cast,
         dq=dq,
     )
-    resolved = {**options.resolved, "atomic_bits": kernel.atomic_bits, **arithmetic.options}
-    defects = tuple(backward_defects(request, kernel, pipeline, options.shipped))
-    return PassKernel(pipeline, kernel, arithmetic.assumed, resolved, (), defects, lacking_options(request, kernel))
 
 
 def _dot_do_o(kernel: BackwardObject) -> DotDoO:
@@ -122,15 +109,10 @@ def _casts(kernel: BackwardObject) -> tuple[Cast, Cast, Cast]:
 
 
 def _schedule(
-    kernel: BackwardObject,
-    tile: TileShape,
-    window: Callable[[Sequence], Window],
-    shipped: bool,
-    sequence: Sequence,
-    head: int,
+    problem: Problem, kernel: BackwardObject, tile: TileShape, shipped: bool, sequence: Sequence, head: int
 ) -> Work:
     """The rows of a key tile start at the first that sees it, or at the multiple of 16 before that."""
-    seen = window(sequence)
+    seen = Window.of(problem, sequence, row_tail=False)
     returns_at_once = shipped and kernel.returns_without_queries and sequence.seqlen_q == 0
     aligned = kernel.native and kernel.atomic_bits == 16
     work = key_blocks(seen, sequence, head, tile, count=0 if returns_at_once else None, aligned=aligned)

@@ -1,84 +1,67 @@
 """Which of AITER's gfx942 and gfx950 objects takes a problem: `fmha_fwd_v3` and `fmha_v3_bwd` of its C++ API."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
 
 from fmha_ref.arith.casts import Rounding
-from fmha_ref.arith.gpus import GPUS
-from fmha_ref.families.aiter.releases import AiterRelease, release_of
-from fmha_ref.families.aiter.v3.layouts import shares_strides, stride, total_lengths
-from fmha_ref.families.aiter.v3.objects import (
-    DEVICES,
-    BackwardObject,
-    ForwardObject,
-    MaskKind,
-    backward_objects,
-    forward_objects,
-)
-from fmha_ref.families.choice import Choice, Refusal
-from fmha_ref.families.common import refuse_others
+from fmha_ref.families.aiter.releases import release_of
+from fmha_ref.families.aiter.v3.layouts import shares_strides, stride
+from fmha_ref.families.aiter.v3.objects import DEVICES, BackwardObject, ForwardObject, MaskKind, ObjectT, objects_of
+from fmha_ref.families.choice import Choice, Refusal, total_lengths
+from fmha_ref.families.ck.targets import compute_units
 from fmha_ref.families.interface import Request
+from fmha_ref.families.kernel import Direction
 from fmha_ref.families.spec import Spec
-from fmha_ref.problem.errors import NotModelled
+from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import round_up
 
-ObjectT = TypeVar("ObjectT", ForwardObject, BackwardObject)
-
 _MI308_COMPUTE_UNITS = (64, 80)
-_MODELLED_FEATURES = ("varlen", "padded_varlen", "window", "unequal_hdims")
 _DECLINED_FEATURES = {"bias": "bias", "alibi": "ALiBi", "dropout": "dropout"}
 _IGNORED_FEATURES = ("softcap", "sink_tokens", "sink_logits", "min_seqlen_q")  # the dispatcher does not look at these
 
 
-@dataclass(frozen=True)
 class V3Options:
-    """A spec's options for gfx942 and gfx950, with their defaults filled in."""
+    """A spec's options, with their defaults filled in. Raises BadInput for a value that an option cannot have."""
 
-    release: AiterRelease
-    rounding: Rounding  # how_v3_bf16_cvt
-    atomic_bits: int  # is_v3_atomic_fp32
-    device: str | None  # on gfx942, which set of forwards is loaded
-    shipped: bool  # with the defects of the binaries
-
-    @classmethod
-    def of(cls, spec: Spec) -> "V3Options":
-        """Raises BadInput for a value that an option cannot have."""
-        rounding = Rounding(spec.choice("bf16_cast", list(Rounding), _default_rounding(spec.arch)))
-        device = None
+    def __init__(self, spec: Spec) -> None:
+        if "device" in spec.options and spec.arch != "gfx942":
+            raise BadInput(f"{spec.family}:{spec.arch} has no option 'device'. Only gfx942 has two sets of forwards")
+        self.is_gfx1250 = spec.arch == "gfx1250"  # which has one rounding, and one width of atomics
+        self.release = release_of(spec)
+        if self.is_gfx1250 and not self.release.gfx1250:
+            raise NoKernel(f"{self.release} has no gfx1250 objects; use version=2026")
+        self.default_rounding = Rounding.NEAREST_AWAY if spec.arch == "gfx942" else Rounding.NEAREST_EVEN
+        roundings = [self.default_rounding] if self.is_gfx1250 else list(Rounding)
+        self.rounding = Rounding(spec.choice("bf16_cast", roundings, self.default_rounding))  # how_v3_bf16_cvt
+        self.atomic_bits = int(spec.choice("atomic_bits", ["32"] if self.is_gfx1250 else ["32", "16"]))
+        self.forced = spec.choice("dispatch", ("checked", "forced")) == "forced"  # on lengths that AITER declines
+        self.shipped = spec.choice("addressing", ("shipped", "repaired")) == "shipped"  # with the binaries' defects
+        self.device = ""  # on gfx942, which set of forwards is loaded
         if spec.arch == "gfx942":
-            units = spec.integer("compute_units", GPUS[spec.arch].compute_units)
-            device = spec.choice("device", DEVICES, "mi308" if units in _MI308_COMPUTE_UNITS else "mi300")
-        return cls(
-            release=release_of(spec),
-            rounding=rounding,
-            atomic_bits=int(spec.choice("atomic_bits", ("32", "16"))),
-            device=device,
-            shipped=spec.choice("addressing", ("shipped", "repaired")) == "shipped",
-        )
+            usual = "mi308" if compute_units(spec) in _MI308_COMPUTE_UNITS else "mi300"
+            self.device = spec.choice("device", DEVICES, usual)
 
-    @property
-    def resolved(self) -> dict[str, object]:
-        """The options that both passes read, as a resolved spec has them."""
-        addressing = "shipped" if self.shipped else "repaired"
-        return {"version": self.release.name, "bf16_cast": self.rounding.value, "addressing": addressing}
-
-
-def _default_rounding(arch: str) -> Rounding:
-    return Rounding.NEAREST_AWAY if arch == "gfx942" else Rounding.NEAREST_EVEN
+    def resolved(self, direction: Direction) -> dict[str, object]:
+        """The options that one pass reads, as a resolved spec has them."""
+        options: dict[str, object] = {"version": self.release.name, "bf16_cast": self.rounding.value}
+        if self.is_gfx1250:
+            options["dispatch"] = "forced" if self.forced else "checked"
+        options["addressing"] = "shipped" if self.shipped else "repaired"
+        if direction == "backward":
+            options["atomic_bits"] = self.atomic_bits
+        elif self.device:
+            options["device"] = self.device
+        return options
 
 
-def choose(request: Request) -> Choice[ForwardObject | BackwardObject]:
+def choose_object(request: Request, options: V3Options) -> Choice[ForwardObject | BackwardObject]:
     """The object that AITER's C++ dispatcher launches."""
     spec = request.spec
     problem = request.problem
-    options = V3Options.of(spec)
-    forced = spec.choice("dispatch", ("checked", "forced")) == "forced"
     choice = _forward(request, options) if request.direction == "forward" else _backward(request, options)
     if choice.instance is None:
         cause = f"AITER's v3 dispatcher declines this {request.direction}: {choice.cause}"
-        if forced:
+        if options.forced:
             raise NotModelled(f"dispatch=forced is not modelled on {spec.arch}. {cause}")
         return Choice(None, choice.refused, cause=cause)
 
@@ -91,6 +74,7 @@ def choose(request: Request) -> Choice[ForwardObject | BackwardObject]:
 
 def _forward(request: Request, options: V3Options) -> Choice[ForwardObject]:
     problem = request.problem
+    arch = request.spec.arch
     mask = _mask_kind(problem)
     path = []
     may_swap_mask = not problem.varlen or options.release.group_top_left_as_bottom_right
@@ -98,7 +82,7 @@ def _forward(request: Request, options: V3Options) -> Choice[ForwardObject]:
         mask = "bottom_right"
         if problem.seqlens_q != problem.seqlens_k:
             path.append("AITER compares only the total lengths, and runs bottom_right for this top_left mask")
-    objects = [each for each in forward_objects(request.spec.arch, options.release) if each.device == options.device]
+    objects = [each for each in objects_of(ForwardObject, arch, options.release) if each.device == options.device]
     found, cause = _narrow(request, options, objects, (problem.hdim_q, problem.hdim_v), {"mask": mask})
     if not found:
         return Choice(None, cause=cause)
@@ -123,7 +107,7 @@ def _backward(request: Request, options: V3Options) -> Choice[BackwardObject]:
     if mask == "window" and options.release.window_needs_positive_side and max(problem.window) <= 0:
         return Choice(None, cause="a window needs a side above 0")
 
-    objects = backward_objects(arch, options.release)
+    objects = objects_of(BackwardObject, arch, options.release)
     found, cause = _narrow(request, options, objects, hdims, {"atomic_bits": options.atomic_bits, "mask": mask})
     refused: list[Refusal] = []
     for candidate in found:
@@ -200,21 +184,3 @@ def _mask_kind(problem: Problem) -> MaskKind:
 def _is_square(problem: Problem) -> bool:
     seqlen_q, seqlen_k = total_lengths(problem)
     return seqlen_q == seqlen_k
-
-
-def refuse_unmodelled(request: Request, kernel: ForwardObject | BackwardObject) -> None:
-    """Raise NotModelled if the dispatcher's choice has no model, or none for this problem."""
-    if kernel.hdims == (256, 256):
-        reason = "a wave votes on whether a key tile gets exp2 or an approximation"
-        raise NotModelled(f"AITER runs {kernel.arch}/{kernel.name}, which is not modelled: {reason}")
-    refuse_others(request.spec, request.problem, _MODELLED_FEATURES)
-    if request.problem.softmax_scale <= 0:
-        raise NotModelled("aiter_v3 masks scores before it scales them; a softmax_scale of 0 or less is not modelled")
-
-
-def lacking_options(request: Request, kernel: ForwardObject | BackwardObject) -> dict[str, str]:
-    """The stated options that the object does not have. The default cast passes, since a resolved spec states it."""
-    default = _default_rounding(kernel.arch)
-    if kernel.rounding is None and request.spec.options.get("bf16_cast", default) != default:
-        return {"bf16_cast": f"{kernel.name} has one rounding only"}
-    return {}

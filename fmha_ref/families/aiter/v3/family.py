@@ -9,15 +9,19 @@ from dataclasses import replace
 from fmha_ref.families.aiter.host_arguments import with_call
 from fmha_ref.families.aiter.plans.stages import PLANS
 from fmha_ref.families.aiter.releases import RELEASES
-from fmha_ref.families.aiter.v3 import backward, dispatch, forward, gfx1250_backward, gfx1250_dispatch, gfx1250_forward
-from fmha_ref.families.aiter.v3.objects import ARCHS, DEVICES, BackwardObject, ForwardObject, V3Object
+from fmha_ref.families.aiter.v3 import backward, defects, forward, gfx1250_backward, gfx1250_dispatch, gfx1250_forward
+from fmha_ref.families.aiter.v3.dispatch import V3Options, choose_object
+from fmha_ref.families.aiter.v3.objects import ARCHS, DEVICES, BackwardObject, ForwardObject, Gfx1250Object, V3Object
 from fmha_ref.families.aiter.v3.pasted import PROGRAMS
 from fmha_ref.families.builds import BF16_CASTS, Builds, each
 from fmha_ref.families.choice import Choice
+from fmha_ref.families.common import Arithmetic, refuse_others
 from fmha_ref.families.interface import Family, Request
 from fmha_ref.families.kernel import PassKernel
-from fmha_ref.problem.errors import NoKernel
+from fmha_ref.problem.errors import NoKernel, NotModelled
 from fmha_ref.problem.problem import Pass
+from fmha_ref.tiles.backward import Backward
+from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.pipeline import HostChange
 
 OPTIONS: dict[str, Pass] = {
@@ -35,30 +39,52 @@ def choose(request: Request) -> Choice[V3Object]:
     spec = request.spec
     if spec.arch not in (*ARCHS, "gfx1250"):
         raise NoKernel(f"AITER has v3 objects for {', '.join(ARCHS)} and gfx1250, not for {spec.arch}")
-    if spec.arch != "gfx942":
-        spec.allow(spec.options.keys() - {"device"})
-    return dispatch.choose(request) if spec.arch in ARCHS else gfx1250_dispatch.choose(request)
+    options = V3Options(spec)
+    return gfx1250_dispatch.choose(request, options) if options.is_gfx1250 else choose_object(request, options)
 
 
 def model(request: Request, kernel: V3Object) -> PassKernel:
     """The model of an object. The assembly is never told of min_seqlen_q."""
-    seen = replace(request.problem, min_seqlen_q=0)
-    pass_kernel = _model_of_design(request._replace(problem=seen), kernel)
-    if seen == request.problem:
-        return pass_kernel
-    pipeline = replace(pass_kernel.pipeline, host_change=HostChange(request.problem, seen))
-    note = "AITER's assembly ignores min_seqlen_q, and computes every sequence."
-    return pass_kernel._replace(pipeline=pipeline, notes=(*pass_kernel.notes, note))
-
-
-def _model_of_design(request: Request, kernel: V3Object) -> PassKernel:
+    asked = request.problem
+    request = request._replace(problem=replace(asked, min_seqlen_q=0))
+    _refuse_unmodelled(request, kernel)
+    options = V3Options(request.spec)
+    arithmetic = Arithmetic(request.spec, asked.dtype)
+    pipeline: Forward | Backward
     if isinstance(kernel, ForwardObject):
-        return forward.model(request, kernel)
-    if isinstance(kernel, BackwardObject):
-        return backward.model(request, kernel)
-    if request.direction == "forward":
-        return gfx1250_forward.model(request, kernel)
-    return gfx1250_backward.model(request, kernel)
+        pipeline = forward.record(request, kernel, arithmetic, options.shipped)
+        found = defects.forward_defects(request.problem, kernel, pipeline, options.shipped)
+    elif isinstance(kernel, BackwardObject):
+        pipeline = backward.record(request, kernel, arithmetic, options.shipped)
+        found = defects.backward_defects(request, kernel, pipeline, options.shipped)
+    elif request.direction == "forward":
+        pipeline = gfx1250_forward.record(request.problem, arithmetic, options.shipped)
+        found = defects.gfx1250_forward_defects(request.problem, pipeline)
+    else:
+        pipeline = gfx1250_backward.record(request.problem, arithmetic, options.shipped)
+        found = defects.gfx1250_backward_defects(request.problem, pipeline, options.shipped)
+
+    notes: tuple[str, ...] = ()
+    if asked.min_seqlen_q:
+        pipeline = replace(pipeline, host_change=HostChange(asked, request.problem))
+        notes = ("AITER's assembly ignores min_seqlen_q, and computes every sequence.",)
+    lacks = {}
+    if kernel.rounding is None and options.rounding != options.default_rounding:  # A resolved spec states the default.
+        lacks["bf16_cast"] = f"{kernel.name} has one rounding only"
+    resolved = options.resolved(request.direction) | arithmetic.options
+    return PassKernel(pipeline, kernel, arithmetic.assumed, resolved, notes, tuple(found), lacks)
+
+
+def _refuse_unmodelled(request: Request, kernel: V3Object) -> None:
+    if isinstance(kernel, Gfx1250Object):
+        refuse_others(request.spec, request.problem, ())
+        return
+    if kernel.hdims == (256, 256):
+        reason = "a wave votes on whether a key tile gets exp2 or an approximation"
+        raise NotModelled(f"AITER runs {kernel.arch}/{kernel.name}, which is not modelled: {reason}")
+    refuse_others(request.spec, request.problem, ("varlen", "padded_varlen", "window", "unequal_hdims"))
+    if request.problem.softmax_scale <= 0:
+        raise NotModelled("aiter_v3 masks scores before it scales them; a softmax_scale of 0 or less is not modelled")
 
 
 def builds(arch: str) -> Builds:

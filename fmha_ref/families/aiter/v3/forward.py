@@ -16,19 +16,14 @@ import numpy as np
 
 from fmha_ref.arith.arrays import flush_array, fma_array
 from fmha_ref.arith.casts import Cast, Rounding
-from fmha_ref.arith.formats import BF16, FP32, Format
-from fmha_ref.arith.gpus import GPUS
+from fmha_ref.arith.formats import Format
 from fmha_ref.arith.special import SpecialFunctions
-from fmha_ref.atomics.layout import Role
 from fmha_ref.families.aiter.v3.addressing import check_strides, forward_guard
 from fmha_ref.families.aiter.v3.arithmetic import bf16_cast, forward_orders
-from fmha_ref.families.aiter.v3.defects import forward_defects
-from fmha_ref.families.aiter.v3.dispatch import V3Options, lacking_options, refuse_unmodelled
 from fmha_ref.families.aiter.v3.objects import ForwardObject
-from fmha_ref.families.common import Arithmetic, forward_layouts, plain_layouts
+from fmha_ref.families.common import Arithmetic, forward_layouts, without_block_scales
 from fmha_ref.families.interface import Request
-from fmha_ref.families.kernel import PassKernel
-from fmha_ref.mx.p_cast import CastCounts, cast_unscaled
+from fmha_ref.mx.p_cast import cast_unscaled
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import DESCALES, ceil_div, round_up
@@ -37,7 +32,7 @@ from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.mask import FAR, Window
 from fmha_ref.tiles.pipeline import FLUSH_SUBNORMALS
 from fmha_ref.tiles.score import Score
-from fmha_ref.tiles.softmax import CastNarrowP, CastP, Epilogue, OnlineSoftmax, Scalars
+from fmha_ref.tiles.softmax import CastP, Epilogue, OnlineSoftmax, Scalars
 from fmha_ref.tiles.tensors import AttentionMemory
 from fmha_ref.tiles.work import TileShape, Work, WorkRow
 
@@ -45,15 +40,11 @@ _LOWEST = np.finfo(np.float32).min
 _SECOND_TILE = 1  # the `variant` of the work that a workgroup does after another tile
 
 
-def model(request: Request, kernel: ForwardObject) -> PassKernel:
-    """The model of a forward object for one problem."""
+def record(request: Request, kernel: ForwardObject, arithmetic: Arithmetic, shipped: bool) -> Forward:
+    """An object's order of operations and its addressing, for one problem."""
     problem = request.problem
-    options = V3Options.of(request.spec)
-    refuse_unmodelled(request, kernel)
-    check_strides(request, options.shipped, "q k v o", "lse")
+    check_strides(request, shipped, "q k v o", "lse")
     fp8 = kernel.dtype == "fp8"
-    elements = GPUS[kernel.arch].fp8 if fp8 else BF16
-    arithmetic = Arithmetic.of(request.spec, narrow=fp8)
     functions = arithmetic.functions
     orders = forward_orders(kernel)
     tile = TileShape(kernel.rows, orders.keys, kernel.hdim_q, kernel.hdim_v)
@@ -61,23 +52,23 @@ def model(request: Request, kernel: ForwardObject) -> PassKernel:
     rounding = Rounding.NEAREST_AWAY if fp8 and kernel.arch == "gfx942" else kernel.rounding
     scale_log2 = _product(LOG2E, scale)
     cast = bf16_cast(rounding)
-    guards = {name: forward_guard(kernel, options.shipped, name) for name in ("q", "k", "v", "o", "lse")}
+    guards = {name: forward_guard(kernel, shipped, name) for name in ("q", "k", "v", "o", "lse")}
     pipeline = Forward(
         tile=tile,
-        schedule=partial(_schedule, kernel, tile, options.shipped),
-        layouts=forward_layouts(problem, BF16.dtype),
+        schedule=partial(_schedule, kernel, tile, shipped),
+        layouts=forward_layouts(problem, arithmetic.elements),
         guards={"forward": guards},
         functions=functions,
         ftz=FLUSH_SUBNORMALS,
         # Only the defect in `_schedule` leaves a block without a tile. Its O and LSE are NaN.
         scalars=Scalars(scale_log2, scale, empty_lse=np.nan, initial_max=lowest_maximum(functions, scale_log2)),
-        gemm_qk=arithmetic.gemm(elements, orders.column_order),
+        gemm_qk=arithmetic.gemm(orders.column_order),
         score=Score(partial(Window.of, replace(problem, mask="bottom_right"), row_tail=False)),
         softmax=OnlineSoftmax(
             rescale=Rescale.DIFFERENCE, row_sum=orders.row_sum, guarded_max=False, rescales_first_tile=False
         ),
         cast_p=CastP(cast),
-        gemm_pv=arithmetic.gemm(elements, orders.key_order),
+        gemm_pv=arithmetic.gemm(orders.key_order),
         epilogue=Epilogue(
             reciprocal=partial(reciprocal_or_zero, functions),
             lse=partial(_lse, kernel.release.nan_lse_becomes_minus_inf, functions),
@@ -85,12 +76,7 @@ def model(request: Request, kernel: ForwardObject) -> PassKernel:
         ),
         o_cast=cast,
     )
-    if fp8:
-        pipeline = _in_fp8(pipeline, kernel, problem, elements, options.shipped)
-    device = {"device": kernel.device} if kernel.device else {}
-    resolved = {**options.resolved, **device, **arithmetic.options}
-    defects = tuple(forward_defects(problem, kernel, pipeline, options.shipped))
-    return PassKernel(pipeline, kernel, arithmetic.assumed, resolved, (), defects, lacking_options(request, kernel))
+    return _in_fp8(pipeline, kernel, problem, arithmetic.elements, shipped) if fp8 else pipeline
 
 
 def _schedule(kernel: ForwardObject, tile: TileShape, shipped: bool, sequence: Sequence, head: int) -> Work:
@@ -136,16 +122,8 @@ def _in_fp8(pipeline: Forward, kernel: ForwardObject, problem: Problem, elements
         raise NotModelled(
             f"{kernel.name} finds a KV head by a shift of 0 to 4; a GQA ratio of {problem.group} is not modelled"
         )
-    inputs = dict.fromkeys("qkv", elements.dtype) | dict.fromkeys(DESCALES, FP32.dtype)
-    outputs = plain_layouts(problem, Role.OUTPUT, o=BF16.dtype, lse=FP32.dtype)
-
-    def cast_p(p: np.ndarray, rows: int) -> tuple[np.ndarray, None, CastCounts]:
-        values, lost = cast_unscaled(p, Cast(elements), rows)
-        return values, None, lost
-
     functions = pipeline.functions
-    layouts = plain_layouts(problem, Role.INPUT, **inputs) + outputs
-    pipeline = replace(pipeline, layouts=layouts, cast_p=CastNarrowP(cast_p))
+    pipeline = replace(pipeline, cast_p=without_block_scales(lambda p, rows: cast_unscaled(p, Cast(elements), rows)))
     if kernel.arch == "gfx942":
         return replace(
             pipeline,

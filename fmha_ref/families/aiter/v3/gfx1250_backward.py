@@ -12,17 +12,12 @@ import numpy as np
 from fmha_ref.arith.arrays import flush_array
 from fmha_ref.arith.casts import Cast
 from fmha_ref.arith.formats import BF16
-from fmha_ref.arith.gpus import GPUS
 from fmha_ref.atomics.adds import NATIVE_ADDS
 from fmha_ref.atomics.guards import GFX1250_RULE
 from fmha_ref.atomics.layout import Role, Swizzle
-from fmha_ref.families.aiter.v3.defects import gfx1250_backward_defects
 from fmha_ref.families.aiter.v3.gfx1250_dispatch import HDIM
-from fmha_ref.families.aiter.v3.objects import Gfx1250Object
-from fmha_ref.families.common import Arithmetic, backward_layouts, refuse_others, runs
-from fmha_ref.families.interface import Request
-from fmha_ref.families.kernel import PassKernel
-from fmha_ref.problem.problem import Sequence
+from fmha_ref.families.common import Arithmetic, backward_layouts, runs
+from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.tiles.access import Tiles
 from fmha_ref.tiles.backward import Backward, DotDoO, GemmDkv
 from fmha_ref.tiles.dq import AtomicDq
@@ -54,21 +49,17 @@ _ROW_DOT = RowDot(
 )
 
 
-def model(request: Request, instance: Gfx1250Object) -> PassKernel:
-    """The model of the three stages for one problem."""
-    problem = request.problem
-    refuse_others(request.spec, problem, ())
-    arithmetic = Arithmetic.of(request.spec)
+def record(problem: Problem, arithmetic: Arithmetic, shipped: bool) -> Backward:
+    """The order of operations and the addressing of the three stages, for one problem."""
     window = partial(Window.of, problem, row_tail=False)
     scale = np.float32(problem.softmax_scale)
     cast = Cast(BF16)
-    gemm = arithmetic.gemm(BF16)
-    shipped = instance.shipped
+    gemm = arithmetic.gemm()
 
     def schedule(sequence: Sequence, head: int) -> Work:
         work = key_blocks(window(sequence), sequence, head, TILE, aligned=False)
         # Under a causal mask workgroup x does tile x, and then the x-th from the end.
-        return work.with_columns(block=np.minimum(work.block, work.block[::-1])) if instance.causal else work
+        return work.with_columns(block=np.minimum(work.block, work.block[::-1])) if problem.causal else work
 
     # Tensor loads and stores count rows. odo and dq_convert write their byte count where older GPUs keep it, which
     # makes their range 128 times too large: it stops nothing in a tile.
@@ -78,11 +69,11 @@ def model(request: Request, instance: Gfx1250Object) -> PassKernel:
     odo = dict.fromkeys(("o", "do"), replace(by_range, offset=counts_rows.offset))
     swizzle = DQ_ACC_SWIZZLE if shipped else None
     dq_acc = layout_of(problem, "dq_acc", np.float32, Role.ZEROED, HEADS_FIRST, swizzle=swizzle, scratch=True)
-    add = NATIVE_ADDS[GPUS["gfx1250"].atomic_add]
-    pipeline = Backward(
+    add = NATIVE_ADDS[arithmetic.gpu.atomic_add]
+    return Backward(
         tile=TILE,
         schedule=schedule,
-        layouts=(*backward_layouts(problem, BF16.dtype), dq_acc),
+        layouts=(*backward_layouts(problem, BF16), dq_acc),
         guards={
             "dot_do_o": {**odo, "d": replace(odo["o"], lane_bytes=0)},
             "dq_dk_dv": {**main, "dq_acc": replace(counts_rows, rows=False, bound=last_row)},
@@ -102,9 +93,6 @@ def model(request: Request, instance: Gfx1250Object) -> PassKernel:
         dkv_cast=cast,
         dq=AtomicDq(cast=cast, partial_scale=scale, add=add, convert_rows=64),
     )
-    options = {**instance.options, "atomic_bits": 32, **arithmetic.options}
-    defects = tuple(gfx1250_backward_defects(problem, pipeline, shipped))
-    return PassKernel(pipeline, instance, arithmetic.assumed, options, defects=defects)
 
 
 def _dq_acc_from_first_row(sequence: Sequence, work: WorkRow) -> Displacement:

@@ -1,10 +1,9 @@
 """Which of AITER's gfx1250 objects takes a problem. `dispatch=forced` also runs lengths that AITER declines."""
 
-from fmha_ref.families.aiter.releases import release_of
+from fmha_ref.families.aiter.v3.dispatch import V3Options
 from fmha_ref.families.aiter.v3.objects import Gfx1250Object
 from fmha_ref.families.choice import Choice, Refusal
 from fmha_ref.families.interface import Request
-from fmha_ref.problem.errors import NoKernel
 
 HDIM = 128
 
@@ -14,35 +13,25 @@ HDIM = 128
 _Conditions = tuple[str, dict[str, bool], dict[str, bool]]
 
 
-def choose(request: Request) -> Choice[Gfx1250Object]:
+def choose(request: Request, options: V3Options) -> Choice[Gfx1250Object]:
     """The object that AITER launches. The problem's type and mask leave only one candidate."""
-    spec = request.spec
     problem = request.problem
-    release = release_of(spec)
-    if not release.gfx1250:
-        raise NoKernel(f"AITER {release.name} has no gfx1250 objects; use version=2026")
-    spec.choice("bf16_cast", ("nearest_even",))  # every conversion is v_cvt_pk_bf16_f32
-    spec.choice("atomic_bits", ("32",))
-    forced = spec.choice("dispatch", ("checked", "forced")) == "forced"
-    shipped = spec.choice("addressing", ("shipped", "repaired")) == "shipped"
-
     forward = _mxfp8_forward if problem.dtype == "mxfp8" else _bf16_forward
     file, needs, length_needs = forward(request) if request.direction == "forward" else _backward(request)
-    masked = problem.mask != "none"
     square_forward = request.direction == "forward" and problem.seqlens_q == problem.seqlens_k
     bottom_right = problem.causal and (problem.mask == "bottom_right" or square_forward)
-    needs["no mask, or a causal one that is bottom_right"] = not masked or bottom_right
+    needs["no mask, or a causal one that is bottom_right"] = problem.mask == "none" or bottom_right
     needs["equal head dims"] = problem.hdim_q == problem.hdim_v
     for feature in ("bias", "alibi", "dropout", "softcap", "sink_tokens"):
         needs[f"no {feature}"] = feature not in problem.features
 
     unmet = [need for need, met in needs.items() if not met]
     declined = [f"{need} (dispatch=forced runs it all the same)" for need, met in length_needs.items() if not met]
-    if unmet or (declined and not forced):
+    if unmet or (declined and not options.forced):
         reason = f"needs {'; '.join(unmet or declined)}"
         return Choice(None, (Refusal(file, reason),), cause=f"AITER declines this {request.direction}: {file} {reason}")
     path = ("AITER would decline these lengths; the spec forces the launch",) if declined else ()
-    return Choice(Gfx1250Object(file, release, masked, forced, shipped), path=path)
+    return Choice(Gfx1250Object(file, options.release, options.shipped), path=path)
 
 
 def _backward(request: Request) -> _Conditions:

@@ -15,17 +15,13 @@ import numpy as np
 
 from fmha_ref.arith.arrays import flush_array, fma_array
 from fmha_ref.arith.casts import Cast
-from fmha_ref.arith.formats import BF16, E8M0
+from fmha_ref.arith.formats import BF16, E4M3, E8M0
 from fmha_ref.arith.matrix.gemm import Gemm, Left
 from fmha_ref.atomics.guards import GFX1250_RULE
 from fmha_ref.atomics.layout import Layout, Role, Swizzle, dense_strides
-from fmha_ref.families.aiter.v3.defects import gfx1250_forward_defects
 from fmha_ref.families.aiter.v3.forward import lowest_maximum, reciprocal_or_zero
 from fmha_ref.families.aiter.v3.gfx1250_dispatch import HDIM
-from fmha_ref.families.aiter.v3.objects import Gfx1250Object
-from fmha_ref.families.common import ELEMENTS, Arithmetic, forward_layouts, plain_layouts, refuse_others, runs
-from fmha_ref.families.interface import Request
-from fmha_ref.families.kernel import PassKernel
+from fmha_ref.families.common import Arithmetic, forward_layouts, runs, without_block_scales
 from fmha_ref.mx import layouts as scale_layouts
 from fmha_ref.mx.p_cast import CastCounts, cast_packed_in_place
 from fmha_ref.problem.problem import Problem, Sequence
@@ -80,15 +76,11 @@ _DESIGNS = {
 }
 
 
-def model(request: Request, instance: Gfx1250Object) -> PassKernel:
-    """The model of a forward object for one problem."""
-    problem = request.problem
-    refuse_others(request.spec, problem, ())
+def record(problem: Problem, arithmetic: Arithmetic, shipped: bool) -> Forward:
+    """The order of operations and the addressing of the object for one problem."""
     design = _DESIGNS[problem.dtype]
     tile = design.tile
-    elements = ELEMENTS[problem.dtype]
     is_mx = problem.dtype == "mxfp8"
-    arithmetic = Arithmetic.of(request.spec, narrow=is_mx)
     functions = arithmetic.functions
     window = partial(Window.of, problem, row_tail=False)
     scale = np.float32(problem.softmax_scale)
@@ -96,16 +88,12 @@ def model(request: Request, instance: Gfx1250Object) -> PassKernel:
     def schedule(sequence: Sequence, head: int) -> Work:
         """A workgroup does tile x, then the x-th from the end. In bf16 it walks that one's keys downward."""
         work = query_blocks(window(sequence), sequence, head, tile)
-        block = np.minimum(work.block, work.block[::-1]) if instance.causal or not is_mx else work.block
+        block = np.minimum(work.block, work.block[::-1]) if problem.causal or not is_mx else work.block
         return work.with_columns(block=block, descending=(block != work.block) & (not is_mx))
-
-    def cast_p(p: np.ndarray, rows: int) -> tuple[np.ndarray, None, CastCounts]:
-        values, lost = cast_packed_in_place(p, rows)
-        return values, None, lost
 
     guards = dict.fromkeys(("q", "k", "v", "o", "lse"), Guard(rows=True, rule=GFX1250_RULE))
     guards |= dict.fromkeys(SCALES, RAW)
-    if instance.shipped:
+    if shipped:
         guards["k_scale"] = replace(RAW, lookahead=2 * tile.block_n)
     initial_max = lowest_maximum(functions, LOG2E * scale)
 
@@ -118,26 +106,23 @@ def model(request: Request, instance: Gfx1250Object) -> PassKernel:
         return Carry((even, odd), fused=False)
 
     row_sum = RowSum(tuple(map(lane_sum, design.bases)), design.total)
-    pipeline = Forward(
+    return Forward(
         tile=tile,
         schedule=schedule,
-        layouts=_mx_layouts(problem) if is_mx else forward_layouts(problem, BF16.dtype),
+        layouts=_mx_layouts(problem) if is_mx else forward_layouts(problem, BF16),
         guards={"forward": guards},
         functions=functions,
         ftz=FLUSH_SUBNORMALS,
         scalars=Scalars(LOG2E * scale, scale, empty_lse=-np.inf, initial_max=initial_max),
-        gemm_qk=arithmetic.gemm(elements),
+        gemm_qk=arithmetic.gemm(),
         score=Score(window),
         softmax=OnlineSoftmax(rescale=Rescale.FUSED_NEW, row_sum=row_sum, guarded_max=False, rescales_first_tile=False),
-        cast_p=CastNarrowP(cast_p) if is_mx else CastP(Cast(BF16)),
-        gemm_pv=arithmetic.gemm(elements, design.key_order),
+        cast_p=without_block_scales(cast_packed_in_place) if is_mx else CastP(Cast(BF16)),
+        gemm_pv=arithmetic.gemm(design.key_order),
         epilogue=Epilogue(reciprocal=partial(reciprocal_or_zero, functions), lse=lse),
         o_cast=Cast(BF16),
         waves=Waves(design.wave_rows, _kernel_of_wave),
     )
-    defects = tuple(gfx1250_forward_defects(problem, pipeline))
-    options = {**instance.options, **arithmetic.options}
-    return PassKernel(pipeline, instance, arithmetic.assumed, options, defects=defects)
 
 
 def _kernel_of_wave(kernel: Forward, wave: int) -> Forward:
@@ -177,10 +162,10 @@ class _SwappedBlocks(Gemm):
 
 
 def _mx_layouts(problem: Problem) -> tuple[Layout, ...]:
-    elements = (layout_of(problem, name, ELEMENTS["mxfp8"].dtype, Role.INPUT, HEADS_FIRST) for name in "qkv")
+    elements = (layout_of(problem, name, E4M3.dtype, Role.INPUT, HEADS_FIRST) for name in "qkv")
     o = layout_of(problem, "o", BF16.dtype, Role.OUTPUT, HEADS_FIRST)
-    outputs = (o, *plain_layouts(problem, Role.OUTPUT, lse=np.dtype(np.float32)))
-    return (*elements, *(_scale_layout(problem, name) for name in SCALES), *outputs)
+    lse = layout_of(problem, "lse", np.float32, Role.OUTPUT)
+    return (*elements, *(_scale_layout(problem, name) for name in SCALES), o, lse)
 
 
 def _scale_layout(problem: Problem, name: str) -> Layout:

@@ -1,6 +1,6 @@
-"""The lengths and strides that AITER's host passes on, in elements, and the tensors of a backward.
+"""The strides that AITER's host passes on, in elements, and the tensors of a backward.
 
-The backward's atomics go to dq itself, or a dq_acc that AITER's host allocates.
+The backward's atomics go to dq itself, or to a dq_acc that AITER's host allocates.
 
 32-bit          float32 dq_acc [batch, heads, seqlen_q, hdim]; in group mode [heads, total_q, hdim]
 16-bit, native  16-bit dq_acc [batch, heads, max_seqlen_q rounded up to 16, the tile's hdim], also in group mode.
@@ -17,20 +17,12 @@ from fmha_ref.families.aiter.v3.objects import BackwardObject
 from fmha_ref.families.common import ELEMENTS, backward_layouts
 from fmha_ref.families.interface import Request
 from fmha_ref.problem.head_sums import KV_GRADIENTS
-from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import axis_names, logical_shapes, round_up
 from fmha_ref.tiles.grouped_heads import kernel_place
 from fmha_ref.tiles.host import HEADS_FIRST, layout_of
 
 BLOCK_ROWS = 16  # of a 16-bit dq_acc
 _LIKE = {"dq": "q", "dk": "k", "dv": "k"}
-
-
-def total_lengths(problem: Problem) -> tuple[int, int]:
-    """The host's seqlen_q and seqlen_k, which in group mode are the totals."""
-    if problem.starts_q and problem.starts_k:
-        return problem.starts_q[-1], problem.starts_k[-1]
-    return problem.max_seqlen_q, problem.max_seqlen_k
 
 
 def strides_of(request: Request, name: str) -> tuple[int, ...]:
@@ -74,8 +66,8 @@ def shares_strides(request: Request) -> bool:
 def backward_tensors(request: Request, kernel: BackwardObject) -> tuple[Layout, ...]:
     """The layouts of all tensors of a backward. If there is a dq_acc, it comes last."""
     problem = request.problem
-    element = ELEMENTS[problem.dtype].dtype
-    layouts = backward_layouts(problem, element)
+    elements = ELEMENTS[problem.dtype]
+    layouts = backward_layouts(problem, elements)
     if not kernel.pads_lengths:  # the gradients must follow the inputs' order of axes
         gradients = ("dq", "dk", "dv")
         layouts = tuple(replace(x, strides=strides_of(request, x.name)) if x.name in gradients else x for x in layouts)
@@ -86,8 +78,8 @@ def backward_tensors(request: Request, kernel: BackwardObject) -> tuple[Layout, 
     axes = ("batch", "row", "head", "column")
     shape = (problem.batch, round_up(problem.host_seqlen_q, BLOCK_ROWS), problem.heads, kernel.hdim_q)
     strides = dense_strides(axes, shape, HEADS_FIRST)
-    swizzle = _swizzle(kernel.hdim_q)
-    return (*layouts, Layout("dq_acc", element, Role.ZEROED, axes, shape, strides, swizzle=swizzle, scratch=True))
+    dq_acc = Layout("dq_acc", elements.dtype, Role.ZEROED, axes, shape, strides, scratch=True)
+    return (*layouts, replace(dq_acc, swizzle=_swizzle(kernel.hdim_q)))
 
 
 def _swizzle(width: int) -> Swizzle:
@@ -97,7 +89,6 @@ def _swizzle(width: int) -> Swizzle:
     if width == 128:
         start = 256 * (pair // 8) + 128 * (pair % 2) + 32 * (pair // 2 % 4)
     else:
-        start = (
-            768 * (pair // 8 % 4) + 384 * (pair % 2) + 192 * (pair // 4 % 2) + 64 * (pair // 32) + 32 * (pair // 2 % 2)
-        )
+        start = 768 * (pair // 8 % 4) + 384 * (pair % 2) + 192 * (pair // 4 % 2)
+        start += 64 * (pair // 32) + 32 * (pair // 2 % 2)
     return Swizzle(start + 2 * row + column % 2)

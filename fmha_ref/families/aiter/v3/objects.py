@@ -1,4 +1,4 @@
-"""AITER's attention code objects: which exist, and what each is called.
+"""AITER's attention code objects: what each is called, and how it is built. tables/ lists those that exist.
 
 An *unpadded* backward has no bounds on its rows. It needs batch mode and equal lengths that are whole tiles. A
 *native* backward was written for gfx950. That GPU's other backwards are gfx942's programs, assembled again.
@@ -8,11 +8,12 @@ Sources: the codegen.py files under hsa/ in the wheel, and the .csv tables besid
 
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import product
-from typing import Literal, NamedTuple
+from pathlib import Path
+from typing import Literal, TypeVar
 
 from fmha_ref.arith.casts import Rounding
 from fmha_ref.families.aiter.releases import AiterRelease
+from fmha_ref.families.tables import read_table, record_from
 
 ARCHS = ("gfx942", "gfx950")  # gfx1250 has objects of another design
 DEVICES = ("mi300", "mi308")  # gfx942 has a set of forwards for each
@@ -54,7 +55,7 @@ class CdnaObject:
 class ForwardObject(CdnaObject):
     """A forward for gfx942 or gfx950."""
 
-    device: str | None  # one of DEVICES, on gfx942
+    device: str  # one of DEVICES on gfx942, and otherwise empty
 
     @property
     def name(self) -> str:
@@ -65,6 +66,11 @@ class ForwardObject(CdnaObject):
             hdims += f"x{self.hdim_v}" if self.device else f"_hd{self.hdim_v}"
         causal = "" if self.mask == "none" else "_causal"
         return f"fmha_v3_fwd/{folder}fwd_{hdims}_{self.dtype}{causal}{_CAST_NAMES[self.rounding]}{self._mode}.co"
+
+    @property
+    def rounds_in_software(self) -> bool:
+        """Whether its casts to bf16 are integer code, so that there is an object for each rounding."""
+        return self.arch == "gfx942" and self.dtype == "bf16"
 
     @property
     def rows(self) -> int:
@@ -110,6 +116,11 @@ class BackwardObject(CdnaObject):
         return self.arch == "gfx950" and self.hdim_v == 128 and self.mask != "window"
 
     @property
+    def rounds_in_software(self) -> bool:
+        """As in `ForwardObject`."""
+        return self.dtype == "bf16" and not self.native
+
+    @property
     def keys(self) -> int:
         """The keys of a workgroup's tile."""
         if self.hdim_v == 192:
@@ -151,99 +162,21 @@ class Gfx1250Object:
 
     name: str  # the path under hsa/gfx1250
     release: AiterRelease
-    causal: bool
-    forced: bool  # the spec runs lengths that AITER would decline
     shipped: bool  # with the defects of the binaries
-
-    @property
-    def options(self) -> dict[str, object]:
-        """The spec options that it stands for."""
-        return {
-            "version": self.release.name,
-            "bf16_cast": "nearest_even",
-            "dispatch": "forced" if self.forced else "checked",
-            "addressing": "shipped" if self.shipped else "repaired",
-        }
+    rounding = None  # Every conversion is v_cvt_pk_bf16_f32.
 
 
 V3Object = ForwardObject | BackwardObject | Gfx1250Object
-
-_NO_MASK_OR_TOP_LEFT: tuple[MaskKind, ...] = ("none", "top_left")
-_NO_MASK_OR_CAUSAL: tuple[MaskKind, ...] = ("none", "top_left", "bottom_right")
-_BATCH = (False,)
-_GROUP = (True,)
-_BOTH = (False, True)
-
-
-class _BackwardSet(NamedTuple):
-    """An object exists for every combination of these, in bf16 and in fp16."""
-
-    archs: tuple[str, ...]
-    hdim_q: int
-    hdim_v: int
-    atomic_bits: tuple[int, ...]
-    padding: str
-    masks: tuple[MaskKind, ...]
-    group_modes: tuple[bool, ...]
-
-
-_BACKWARD_SETS = (  # The dispatcher tries those with less padding first.
-    _BackwardSet(ARCHS, 64, 64, (16,), "", _NO_MASK_OR_TOP_LEFT, _BATCH),
-    _BackwardSet(ARCHS, 64, 64, (32,), "pssk", _NO_MASK_OR_CAUSAL, _BOTH),
-    _BackwardSet(("gfx942",), 128, 128, (16, 32), "", _NO_MASK_OR_TOP_LEFT, _BATCH),
-    _BackwardSet(("gfx942",), 128, 128, (16,), "pddv", _NO_MASK_OR_TOP_LEFT, _BATCH),
-    _BackwardSet(("gfx942",), 128, 128, (32,), "pssk", _NO_MASK_OR_CAUSAL, _GROUP),
-    _BackwardSet(("gfx942",), 128, 128, (32,), "psskddv", _NO_MASK_OR_CAUSAL, _BOTH),
-    _BackwardSet(("gfx950",), 128, 128, (16, 32), "psskddv", _NO_MASK_OR_CAUSAL, _BOTH),
-    _BackwardSet(ARCHS, 128, 128, (32,), "psskddv", ("window",), _BATCH),
-    _BackwardSet(("gfx950",), 192, 128, (16, 32), "pssk", _NO_MASK_OR_CAUSAL, _BATCH),
-    _BackwardSet(ARCHS, 192, 192, (32,), "psskddv", _NO_MASK_OR_CAUSAL, _BOTH),
-)
+ObjectT = TypeVar("ObjectT", ForwardObject, BackwardObject)
 
 
 @cache
-def forward_objects(arch: str, release: AiterRelease) -> tuple[ForwardObject, ...]:
-    """Every forward that a release has for gfx942 or gfx950."""
-    kinds = [("bf16", 128, 128)]
-    if arch == "gfx950" or release.gfx942_hdim192_forward:
-        kinds.append(("bf16", 192, 128))
-    if release.fp8_forward:
-        kinds.append(("fp8", 128, 128))
-    if release.fp8_forward and arch == "gfx950":
-        kinds.append(("fp8", 256, 256))
-    devices = DEVICES if arch == "gfx942" else (None,)
-    masks: tuple[MaskKind, ...] = ("none", "bottom_right")
-    objects: list[ForwardObject] = []
-    for (dtype, hdim_q, hdim_v), device, mask, group in product(kinds, devices, masks, _BOTH):
-        plain = ForwardObject(
-            arch=arch, release=release, dtype=dtype, hdim_q=hdim_q, hdim_v=hdim_v, mask=mask, group=group, device=device
-        )
-        rounds_in_software = arch == "gfx942" and dtype == "bf16"
-        objects += [replace(plain, rounding=each) for each in Rounding] if rounds_in_software else [plain]
-    return tuple(objects)
-
-
-@cache
-def backward_objects(arch: str, release: AiterRelease) -> tuple[BackwardObject, ...]:
-    """Every main backward that a release has for gfx942 or gfx950, in the order in which they are tried."""
-    objects: list[BackwardObject] = []
-    for row in _BACKWARD_SETS:
-        if arch not in row.archs:
-            continue
-        for bits, mask, group, dtype in product(row.atomic_bits, row.masks, row.group_modes, ("bf16", "fp16")):
-            if row.hdim_q != row.hdim_v and mask == "bottom_right" and not release.masked_hdim192_backward:
-                continue
-            plain = BackwardObject(
-                arch=arch,
-                release=release,
-                dtype=dtype,
-                hdim_q=row.hdim_q,
-                hdim_v=row.hdim_v,
-                mask=mask,
-                group=group,
-                atomic_bits=bits,
-                padding=row.padding,
-            )
-            rounds_in_software = dtype == "bf16" and not plain.native
-            objects += [replace(plain, rounding=each) for each in Rounding] if rounds_in_software else [plain]
+def objects_of(kind: type[ObjectT], arch: str, release: AiterRelease) -> tuple[ObjectT, ...]:
+    """Every forward, or every main backward, that a release has for gfx942 or gfx950, in the dispatcher's order."""
+    table = "forward.txt" if kind is ForwardObject else "backward.txt"
+    objects: list[ObjectT] = []
+    for line in read_table(Path(__file__).parent / "tables" / table):
+        if line["arch"] == arch and (not line["needs"] or getattr(release, line["needs"])):
+            plain = record_from(kind, line, release=release)
+            objects += [replace(plain, rounding=each) for each in Rounding] if plain.rounds_in_software else [plain]
     return tuple(objects)

@@ -9,6 +9,7 @@ from collections.abc import Collection
 import numpy as np
 
 from fmha_ref.arith.formats import format_of
+from fmha_ref.families.choice import total_lengths
 from fmha_ref.families.ck.plans.packer import Fields, FieldValue
 from fmha_ref.gpu.plan import Bases
 from fmha_ref.problem.errors import BadInput
@@ -90,6 +91,7 @@ def unknown_fields(fields: Fields, members: Collection[str]) -> list[str]:
 
 def _common_fields(memory: AttentionMemory, bases: Bases) -> dict[str, FieldValue]:
     problem = memory.problem
+    seqlen_q, seqlen_k = total_lengths(problem)
     fields: dict[str, FieldValue] = {
         **_tensor(memory, bases, "q"),
         **_tensor(memory, bases, "k"),
@@ -100,8 +102,8 @@ def _common_fields(memory: AttentionMemory, bases: Bases) -> dict[str, FieldValu
         "seqstart_k_ptr": bases.get("cu_seqlens_k", 0),
         "seqlen_q_ptr": bases.get("seqlens_q", 0),
         "seqlen_k_ptr": bases.get("seqlens_k", 0),
-        "seqlen_q": problem.starts_q[-1] if problem.starts_q else problem.max_seqlen_q,
-        "seqlen_k": problem.starts_k[-1] if problem.starts_k else problem.max_seqlen_k,
+        "seqlen_q": seqlen_q,
+        "seqlen_k": seqlen_k,
         "max_seqlen_q": problem.host_seqlen_q,
         "batch": problem.batch,
         "hdim_q": problem.hdim_q,

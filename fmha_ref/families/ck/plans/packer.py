@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from fmha_ref.arith.gpus import gpu_named
+from fmha_ref.families.choice import total_lengths
 from fmha_ref.families.ck.plans.build import LANGUAGE_FLAGS, CompileUnit
 from fmha_ref.families.ck.plans.tree import CkTree
 from fmha_ref.gpu.compiler import compile_for_host, compiler_identity, host_support, link_shared
@@ -64,9 +65,7 @@ class Packer:
 
     def workspace(self, problem: Problem) -> tuple[np.ndarray, int]:
         """For a backward that manages its own workspace: the bytes in front of dq_acc, and the size of dq_acc."""
-        seqlen_q = problem.starts_q[-1] if problem.starts_q else problem.max_seqlen_q
-        seqlen_k = problem.starts_k[-1] if problem.starts_k else problem.max_seqlen_k
-        sizes = np.array([problem.batch, problem.hdim_q, problem.heads, seqlen_q, seqlen_k], np.int32)
+        sizes = np.array([problem.batch, problem.hdim_q, problem.heads, *total_lengths(problem)], np.int32)
         starts = [None if side is None else np.array(side, np.int32) for side in (problem.starts_q, problem.starts_k)]
         out = np.zeros(2**16 + 64 * (problem.batch + int(self._device["compute_units"])), np.uint8)
         dq_acc_bytes = np.zeros(1, np.int64)

@@ -7,14 +7,15 @@ from dataclasses import replace
 from fmha_ref.families.ck.instances import CkInstance, ForwardInstance
 from fmha_ref.families.ck.plans import arguments
 from fmha_ref.families.ck.plans.build import CompileUnit, build_unit, built_objects, split_kv_arguments
-from fmha_ref.families.ck.plans.packer import Fields, Packer
+from fmha_ref.families.ck.plans.packer import Packer
 from fmha_ref.families.ck.plans.tree import CK_EXAMPLE, CkTree
 from fmha_ref.families.ck.releases import DEFAULT_RELEASE, RELEASES, CkRelease
+from fmha_ref.families.common import USUAL_FEATURES
 from fmha_ref.families.plans.owners import AttentionLaunch
 from fmha_ref.families.plans.sources import Sources, find_in_checkout
 from fmha_ref.families.plans.stages import LaunchPlans, PlanRequest, RealPass, RealStage, find_binary
 from fmha_ref.families.plans.wheel import CK_IN_WHEEL, not_in_wheel, wheel_aiter
-from fmha_ref.gpu.plan import Bases, Dim3
+from fmha_ref.gpu.plan import Dim3
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.problem import Problem
 from fmha_ref.tiles.tensors import AttentionMemory
@@ -36,46 +37,36 @@ def ck_tree(sources: Sources, release: CkRelease) -> CkTree:
     return CkTree(wheel_aiter() / CK_IN_WHEEL, pinned=True)
 
 
-class CkStage:
-    """One kernel: its machine code, and the host code that packs its arguments."""
+def ck_stage(tree: CkTree, unit: CompileUnit, sources: Sources, units: int, grid: Dim3 | None = None) -> RealStage:
+    """One kernel, for a GPU of `units` compute units. A host that does not ask CK for the grid gives its own."""
+    packer = Packer(tree, unit, units)
+    binary = find_binary(unit.stage, unit.arch, sources, lambda: build_unit(tree, unit))
+    fields_of = arguments.backward_fields if unit.api == "bwd" else arguments.forward_fields
 
-    def __init__(self, tree: CkTree, unit: CompileUnit, sources: Sources, compute_units: int) -> None:
-        self.unit = unit
-        self.packer = Packer(tree, unit, compute_units)
-        self.binary = find_binary(unit.stage, unit.arch, sources, lambda: build_unit(tree, unit))
-        self.grid: Dim3 | None = None  # set for a host that does not ask CK for the grid
-
-    @property
-    def stage(self) -> RealStage:
-        """The kernel as the planner takes it."""
-        return RealStage(self.unit.stage, self.binary, self._launch)
-
-    def _fields(self, memory: AttentionMemory, bases: Bases) -> Fields:
-        fields_of = arguments.backward_fields if self.unit.api == "bwd" else arguments.forward_fields
-        return fields_of(memory, bases, self.packer.fields)
-
-    def _launch(self, memory: AttentionMemory) -> AttentionLaunch:
+    def launch(memory: AttentionMemory) -> AttentionLaunch:
         problem = memory.problem
-        _, code, kernel = self.binary
-        fields = self._fields(memory, {name: tensor.allocation.base for name, tensor in memory.tensors.items()})
+        bases = {name: tensor.allocation.base for name, tensor in memory.tensors.items()}
+        fields = fields_of(memory, bases, packer.fields)
         axes = ("tile", "head", "batch")
-        if self.unit.api == "fwd":
-            tiles_last = problem.varlen if self.unit.v3 else fields["seqlen_k_ptr"]
+        if unit.api == "fwd":
+            tiles_last = problem.varlen if unit.v3 else fields["seqlen_k_ptr"]
             axes = ("head", "batch", "tile") if tiles_last else ("head", "tile", "batch")
-        grid = self.grid or self.packer.pack(fields)[1]
-        unknown = ", ".join(arguments.unknown_fields(fields, self.packer.fields))
+        launched = grid or packer.pack(fields)[1]
+        unknown = ", ".join(arguments.unknown_fields(fields, packer.fields))
         return AttentionLaunch(
-            stage=self.unit.stage,
-            code=code,
-            kernel=kernel,
-            grid=grid,
-            block=(code.kernel(kernel).max_workgroup_size, 1, 1),  # CK's launch bound is its block size
-            pack=lambda bases: self.packer.pack(self._fields(memory, bases))[0],
+            stage=unit.stage,
+            code=binary.code,
+            kernel=binary.symbol,
+            grid=launched,
+            block=(binary.code.kernel(binary.symbol).max_workgroup_size, 1, 1),  # CK's launch bound is its block size
+            pack=lambda bases: packer.pack(fields_of(memory, bases, packer.fields))[0],
             axes=axes,
             # The grid of a persistent kernel has no axes for heads and sequences.
-            remapped=grid[axes.index("head")] != problem.heads or grid[axes.index("batch")] != problem.batch,
+            remapped=launched[axes.index("head")] != problem.heads or launched[axes.index("batch")] != problem.batch,
             notes=(f"This CK has arguments that are left at their defaults: {unknown}.",) if unknown else (),
         )
+
+    return RealStage(unit.stage, binary, launch)
 
 
 def ck_stages(request: PlanRequest, instance: CkInstance, main_grid: Callable[[int], Dim3] | None = None) -> RealPass:
@@ -83,13 +74,14 @@ def ck_stages(request: PlanRequest, instance: CkInstance, main_grid: Callable[[i
     compute_units = int(str(request.options["compute_units"]))
     tree = ck_tree(request.sources, instance.release)
     _check_release(tree, instance.release)
-    built = {unit.stage: CkStage(tree, unit, request.sources, compute_units) for unit in _units(request, instance)}
-    if main_grid:
-        built["dq_dk_dv"].grid = main_grid(compute_units)
-    stages = RealPass(tuple(each.stage for each in built.values()), arguments.tables(request.problem))
-    if "convert_dq" not in built:
-        return stages
-    return _with_workspace(stages, built["dq_dk_dv"].packer, str(request.options["dq_acc_layout"]), request.problem)
+    units = {unit.stage: unit for unit in _units(request, instance)}
+    grids = {"dq_dk_dv": main_grid(compute_units)} if main_grid else {}
+    stages = tuple(ck_stage(tree, units[name], request.sources, compute_units, grids.get(name)) for name in units)
+    real = RealPass(stages, arguments.tables(request.problem))
+    if "convert_dq" not in units:
+        return real
+    packer = Packer(tree, units["dq_dk_dv"], compute_units)
+    return _with_workspace(real, packer, str(request.options["dq_acc_layout"]), request.problem)
 
 
 def _units(request: PlanRequest, instance: CkInstance) -> list[CompileUnit]:
@@ -160,10 +152,7 @@ def _read_bf16_cast(listing: str, options: Mapping[str, object]) -> dict[str, ob
 
 PLANS: LaunchPlans[CkInstance] = LaunchPlans(
     stages=ck_stages,
-    features={
-        *("varlen", "padded_varlen", "window", "unequal_hdims", "min_seqlen_q"),
-        *("bias", "alibi", "softcap", "dropout", "sink_tokens", "sink_logits"),
-    },
+    features=USUAL_FEATURES,
     default_options=_default_options,
     read_listing=_read_bf16_cast,
     built=built_objects,

@@ -11,19 +11,12 @@ from fmha_ref.families.ck import family as ck
 from fmha_ref.families.ck.instances import CkInstance
 from fmha_ref.families.ck.plans.stages import PLANS, ck_stages
 from fmha_ref.families.ck.rocm_ck import registry
-from fmha_ref.families.ck.rocm_ck.registry import RocmCkInstance
-from fmha_ref.families.ck.rocm_ck.variants import DQDKDV_PREFIX
-from fmha_ref.families.common import refuse_others
+from fmha_ref.families.ck.rocm_ck.registry import DQDKDV_PREFIX, RocmCkInstance
+from fmha_ref.families.common import USUAL_FEATURES, refuse_others
 from fmha_ref.families.interface import Family, Request
 from fmha_ref.families.kernel import PassKernel
 from fmha_ref.families.plans.stages import LaunchPlans, PlanRequest, RealPass
 from fmha_ref.problem.errors import NotModelled
-
-# A feature that CK Tile gains is refused here until rocm_ck's host is known to pass it on.
-_FEATURES = (
-    *("varlen", "padded_varlen", "unequal_hdims", "min_seqlen_q", "window", "sink_tokens", "sink_logits"),
-    *("bias", "alibi", "softcap", "dropout"),
-)
 
 
 def choose(request: Request) -> Choice[CkInstance | RocmCkInstance]:
@@ -33,7 +26,7 @@ def choose(request: Request) -> Choice[CkInstance | RocmCkInstance]:
 
 def model(request: Request, instance: CkInstance | RocmCkInstance) -> PassKernel:
     """CK Tile's model of the instance, on the grid that rocm_ck's host launches."""
-    refuse_others(request.spec, request.problem, _FEATURES)
+    refuse_others(request.spec, request.problem, USUAL_FEATURES)
     if request.problem.sink_logits and (request.direction == "backward" or not request.alone):
         raise NotModelled("rocm_ck's backward is not modelled with sink logits; ck_tile's is")
     if not isinstance(instance, RocmCkInstance):
@@ -53,7 +46,6 @@ def model(request: Request, instance: CkInstance | RocmCkInstance) -> PassKernel
     return backward._replace(
         pipeline=pipeline,
         instance=instance,
-        assumed=backward.assumed,
         options={**backward.options, **options},
         notes=(*backward.notes, *notes),
         lacks=lacks,
@@ -76,5 +68,5 @@ FAMILY = Family(
     choose=choose,
     model=model,
     builds=ck.builds,
-    plans=LaunchPlans(stages=_stages, features=PLANS.features, read_listing=PLANS.read_listing),
+    plans=LaunchPlans(stages=_stages, features=USUAL_FEATURES, read_listing=PLANS.read_listing),
 )

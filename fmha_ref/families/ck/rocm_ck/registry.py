@@ -1,4 +1,4 @@
-"""What rocm_ck's host launches for a problem: three variants, and a grid from its own copy of the tile size."""
+"""rocm_ck's precompiled variants as of rocm-libraries #7804, and which of them its host launches, on what grid."""
 
 import difflib
 from dataclasses import dataclass, replace
@@ -6,20 +6,9 @@ from dataclasses import dataclass, replace
 from fmha_ref.families.choice import Choice, Refusal
 from fmha_ref.families.ck import targets
 from fmha_ref.families.ck.backward_dispatch import customise, missing_from_backward, row_instance
-from fmha_ref.families.ck.instances import ROWS_1D, BackwardInstance, bias_kind
+from fmha_ref.families.ck.conditions import no_kernel
+from fmha_ref.families.ck.instances import ROWS_1D, BackwardInstance, BiasKind, bias_kind
 from fmha_ref.families.ck.releases import release_of
-from fmha_ref.families.ck.rocm_ck.variants import (
-    DQDKDV_PREFIX,
-    DQDKDV_VARIANTS,
-    HOST_BLOCK_N0,
-    PAD,
-    DqDkDvSpec,
-    DqDkDvVariant,
-    find_convert_dq,
-    find_dot_do_o,
-    find_dqdkdv,
-)
-from fmha_ref.families.ck.search import no_kernel
 from fmha_ref.families.ck.tile_tables import backward_rows
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NoKernel
@@ -27,27 +16,75 @@ from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import ceil_div
 
 ARCHS = ("gfx90a", "gfx942")
+HOST_BLOCK_N0 = {32: 128, 64: 128, 96: 128, 128: 128, 256: 64}  # the host's copy of the kernel's key tile, by head dim
+PAD = 8  # the dpad and dvpad of every variant
+
+DQDKDV_PREFIX = "fmha_bwd_dqdkdv_"
+_DQDKDV = """
+    fp16_d32_batch bf16_d32_batch fp16_d96_batch bf16_d96_batch
+    fp16_d128_batch bf16_d128_batch fp16_d256_batch bf16_d256_batch
+    fp16_d128_batch_cmask fp16_d128_batch_cmask_br fp16_d128_batch_swa fp16_d128_batch_det
+    fp16_d128_group bf16_d128_group fp16_d128_group_cmask fp16_d128_group_det fp16_d128_group_dropout
+    fp16_d128_group_ebias fp16_d128_group_alibi fp16_d128_group_ebias_dbias
+    fp16_d128_batch_ebias bf16_d128_batch_ebias fp16_d128_batch_alibi bf16_d128_batch_alibi
+    fp16_d128_batch_ebias_dbias bf16_d128_batch_ebias_dbias fp16_d128_batch_dropout fp16_d128_batch_cmask_det
+    fp16_d64_batch bf16_d64_batch
+"""
+_DOT_DO_O = """
+    fp16_d32_batch fp16_d128_batch bf16_d128_batch fp16_d64_batch fp16_d96_batch fp16_d256_batch
+    fp16_d128_group bf16_d128_group fp16_d128_batch_npad
+"""
+_CONVERT_DQ_HDIMS = (64, 128, 256)  # each has a variant for both types and both modes
+
+
+@dataclass(frozen=True, kw_only=True)
+class DqDkDvVariant:
+    """A precompiled variant of the main backward kernel. A call asks with such a record, without a name."""
+
+    name: str = ""
+    dtype: str
+    hdim_q: int
+    hdim_v: int
+    group: bool = False
+    mask: bool = False  # its type and window are run-time scalars
+    dropout: bool = False
+    deterministic: bool = False
+    bias: BiasKind = "none"
+    dbias: bool = False
+
+    def differences(self, other: "DqDkDvVariant") -> list[str]:
+        """The features that are unequal. `findVariant` compares them all."""
+        return [name for name, value in vars(self).items() if name != "name" and value != getattr(other, name)]
+
+
+def _parse(name: str) -> DqDkDvVariant:
+    dtype, hdim, *words = name.split("_")
+    bias: BiasKind = "alibi" if "alibi" in words else "none"
+    return DqDkDvVariant(
+        name=DQDKDV_PREFIX + name,
+        dtype=dtype,
+        hdim_q=int(hdim[1:]),
+        hdim_v=int(hdim[1:]),
+        group="group" in words,
+        mask="cmask" in words or "swa" in words,
+        dropout="dropout" in words,
+        deterministic="det" in words,
+        bias="bias" if "ebias" in words else bias,
+        dbias="dbias" in words,
+    )
+
+
+DQDKDV_VARIANTS = {name: _parse(name) for name in _DQDKDV.split()}
 
 
 @dataclass(frozen=True)
 class RocmCkInstance:
-    """The variants of the three stages that run, and the tile by which the host sizes the grid."""
+    """The variant of dq_dk_dv that runs, and the tile by which the host sizes the grid."""
 
-    variant: DqDkDvVariant
+    name: str
     ck: BackwardInstance  # the CK Tile kernel that the variant is a build of
     host_block_n0: int  # the keys for which the host launches one workgroup; the kernel works on ck.bn0
-    dot_do_o: str | None  # rocm_ck's variant; with None, CK Tile's own stands in
-    convert_dq: str | None
-
-    @property
-    def name(self) -> str:
-        """The name of the dq_dk_dv variant."""
-        return self.variant.name
-
-    @property
-    def fallbacks(self) -> tuple[str, ...]:
-        """The stages that rocm_ck lacks."""
-        return tuple(stage for stage in ("dot_do_o", "convert_dq") if getattr(self, stage) is None)
+    fallbacks: tuple[str, ...]  # the other stages that rocm_ck has no variant of, so that CK Tile's stand in
 
     @property
     def persistent(self) -> bool:
@@ -63,7 +100,7 @@ class RocmCkInstance:
 
 def choose(spec: Spec, problem: Problem) -> Choice[RocmCkInstance]:
     """The variant that the spec names, or else the one that `findVariant` gives."""
-    query = DqDkDvSpec(
+    query = DqDkDvVariant(
         dtype=problem.dtype,
         hdim_q=problem.hdim_q,
         hdim_v=problem.hdim_v,
@@ -81,9 +118,18 @@ def choose(spec: Spec, problem: Problem) -> Choice[RocmCkInstance]:
     choice = _by_name(spec, query) if "variant" in spec.options else _by_features(query)
     if choice.instance is None:
         return Choice(None, choice.refused, choice.path, no_kernel(spec, "backward", choice.cause))
-    instance = _instance(spec, problem, choice.instance)
-    path = [*choice.path, *(_stage_step(instance, stage) for stage in ("dot_do_o", "convert_dq"))]
-    path.append(f"grid {instance.grid(problem, targets.compute_units(spec))} for tiles of {instance.ck.bn0} keys")
+    variant = choice.instance
+    row = next(row for row in backward_rows(release_of(spec), "gfx9") if row.tile.hdim == variant.hdim_q)
+    ck = customise(spec, problem, replace(row_instance(row, problem, PAD, PAD), dbias=variant.dbias), alone=True)
+    others = _other_stages(variant, problem)
+    fallbacks = tuple(stage for stage, name in others.items() if name is None)
+    instance = RocmCkInstance(variant.name, ck, spec.integer("host_block_n0", HOST_BLOCK_N0[variant.hdim_q]), fallbacks)
+
+    path = list(choice.path)
+    for stage, stand_in in (("dot_do_o", ck.dot_do_o_name), ("convert_dq", ck.convert_dq_name)):
+        name = others[stage] or f"rocm_ck has no variant, so {stand_in} of CK Tile stands in"
+        path.append(f"{stage}: {name}")
+    path.append(f"grid {instance.grid(problem, targets.compute_units(spec))} for tiles of {ck.bn0} keys")
     return Choice(instance, choice.refused, tuple(path))
 
 
@@ -96,15 +142,16 @@ def _check_build(spec: Spec, problem: Problem) -> None:
         raise NoKernel(cause)
 
 
-def _by_features(query: DqDkDvSpec) -> Choice[DqDkDvVariant]:
-    found = find_dqdkdv(query)
-    tried = DQDKDV_VARIANTS[: DQDKDV_VARIANTS.index(found)] if found else DQDKDV_VARIANTS
-    refused = tuple(Refusal(variant.name, _mismatch(variant, query)) for variant in tried)
-    if found:
-        return Choice(found, refused, (f"findVariant gives {found.name}",))
-    nearest = min(DQDKDV_VARIANTS, key=lambda variant: len(variant.spec.differences(query)))
+def _by_features(query: DqDkDvVariant) -> Choice[DqDkDvVariant]:
+    """`findVariant` gives the first with equal features. Unlike CK's dispatcher, it never rounds a head dim up."""
+    refused: list[Refusal] = []
+    for variant in DQDKDV_VARIANTS.values():
+        if not variant.differences(query):
+            return Choice(variant, tuple(refused), (f"findVariant gives {variant.name}",))
+        refused.append(Refusal(variant.name, _mismatch(variant, query)))
+    nearest = min(DQDKDV_VARIANTS.values(), key=lambda variant: len(variant.differences(query)))
     cause = f"findVariant returns null. The nearest variant, {nearest.name}, {_mismatch(nearest, query)}"
-    return Choice(None, refused, ("findVariant returns null",), cause)
+    return Choice(None, tuple(refused), ("findVariant returns null",), cause)
 
 
 def check_options(spec: Spec) -> None:
@@ -115,51 +162,39 @@ def check_options(spec: Spec) -> None:
 
 
 def _named(spec: Spec) -> DqDkDvVariant:
-    variants = {variant.name.removeprefix(DQDKDV_PREFIX): variant for variant in DQDKDV_VARIANTS}
     name = spec.options["variant"].removeprefix(DQDKDV_PREFIX)
-    if name not in variants:
-        near = difflib.get_close_matches(name, variants, 1, 0)[0]
+    if name not in DQDKDV_VARIANTS:
+        near = difflib.get_close_matches(name, DQDKDV_VARIANTS, 1, 0)[0]
         raise BadInput(f"rocm_ck has no variant {spec.options['variant']!r}. Did you mean {near}?")
-    return variants[name]
+    return DQDKDV_VARIANTS[name]
 
 
-def _by_name(spec: Spec, query: DqDkDvSpec) -> Choice[DqDkDvVariant]:
+def _by_name(spec: Spec, query: DqDkDvVariant) -> Choice[DqDkDvVariant]:
     variant = _named(spec)
     # Only the look-up asks for equal head dims: the kernel pads any multiple of 8. And dbias may go unasked.
-    own = variant.spec
-    padded = range(PAD, own.hdim_q, PAD)
-    hdim_q = own.hdim_q if query.hdim_q in padded else query.hdim_q
-    hdim_v = own.hdim_q if query.hdim_v in padded else query.hdim_v
-    query = replace(query, dbias=own.dbias, hdim_q=hdim_q, hdim_v=hdim_v)
-    if own.differences(query):
+    padded = range(PAD, variant.hdim_q, PAD)
+    hdim_q = variant.hdim_q if query.hdim_q in padded else query.hdim_q
+    hdim_v = variant.hdim_q if query.hdim_v in padded else query.hdim_v
+    query = replace(query, dbias=variant.dbias, hdim_q=hdim_q, hdim_v=hdim_v)
+    if variant.differences(query):
         reason = _mismatch(variant, query)
         return Choice(None, (Refusal(variant.name, reason),), cause=f"{variant.name} {reason}")
     return Choice(variant, path=(f"the spec names {variant.name}",))
 
 
-def _mismatch(variant: DqDkDvVariant, query: DqDkDvSpec) -> str:
-    def differences(spec: DqDkDvSpec) -> str:
-        return ", ".join(f"{name}={str(getattr(spec, name)).lower()}" for name in variant.spec.differences(query))
+def _mismatch(variant: DqDkDvVariant, query: DqDkDvVariant) -> str:
+    def differences(side: DqDkDvVariant) -> str:
+        return ", ".join(f"{name}={str(getattr(side, name)).lower()}" for name in variant.differences(query))
 
-    return f"has {differences(variant.spec)}, and the problem has {differences(query)}"
-
-
-def _instance(spec: Spec, problem: Problem, variant: DqDkDvVariant) -> RocmCkInstance:
-    own = variant.spec
-    needs_padding = own.group or problem.max_seqlen_q % ROWS_1D != 0 or problem.hdim_v != own.hdim_v
-    dot_do_o = find_dot_do_o(own.dtype, own.hdim_v, own.group, needs_padding)
-    convert_dq = find_convert_dq(own.dtype, own.hdim_q, own.group)
-    rows = [row for row in backward_rows(release_of(spec), "gfx9") if row.tile.hdim == own.hdim_q]
-    instance = replace(row_instance(rows[0], problem, PAD, PAD), dbias=own.dbias)
-    return RocmCkInstance(
-        variant,
-        customise(spec, problem, instance, alone=True),
-        spec.integer("host_block_n0", HOST_BLOCK_N0[own.hdim_q]),
-        dot_do_o.name if dot_do_o else None,
-        convert_dq.name if convert_dq else None,
-    )
+    return f"has {differences(variant)}, and the problem has {differences(query)}"
 
 
-def _stage_step(instance: RocmCkInstance, stage: str) -> str:
-    stand_in = getattr(instance.ck, f"{stage}_name")
-    return f"{stage}: {getattr(instance, stage) or f'rocm_ck has no variant, so {stand_in} of CK Tile stands in'}"
+def _other_stages(variant: DqDkDvVariant, problem: Problem) -> dict[str, str | None]:
+    """rocm_ck's variants of dot_do_o and of convert_dq for this call, or None where it has none."""
+    kind = f"{variant.dtype}_d{variant.hdim_q}_{'group' if variant.group else 'batch'}"
+    needs_padding = problem.max_seqlen_q % ROWS_1D != 0 or problem.hdim_v != variant.hdim_v
+    wanted = [kind] if needs_padding else [f"{kind}_npad", kind]
+    return {
+        "dot_do_o": next((f"fmha_bwd_ograd_dot_o_{name}" for name in wanted if name in _DOT_DO_O.split()), None),
+        "convert_dq": f"fmha_bwd_convert_dq_{kind}_det" if variant.hdim_q in _CONVERT_DQ_HDIMS else None,
+    }
