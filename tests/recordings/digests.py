@@ -12,6 +12,7 @@ import numpy as np
 from filelock import FileLock
 
 from fmha_ref.backends.interface import kernel_of
+from fmha_ref.families.spec import Spec
 from fmha_ref.problem.cache import cache_root
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.selection import Selection
@@ -28,6 +29,11 @@ class Digest:
     cancelling: bool  # the inputs go through `make_sums_cancel`
     evidence: str  # as in a case file: emulated, or hardware
     outputs: dict[str, str]
+
+    @property
+    def run(self):
+        """What was run, whatever the order in which a line spells the options."""
+        return Spec.parse(self.recipe.kernel), replace(self.recipe, kernel=None), self.cancelling, self.evidence
 
     def case(self):
         case = self.recipe.case()
@@ -77,10 +83,9 @@ def record(recipe, case, outputs, evidence, *, cancelling=False, folder=FOLDER):
     cache_root().mkdir(parents=True, exist_ok=True)
     with FileLock(cache_root() / "digests.lock"):  # the long runs use several processes
         lines = path.read_text().splitlines() if path.exists() else []
-        same_inputs = new.line().partition('"outputs"')[0]
-        for line in lines:
-            if line.startswith(same_inputs):
-                assert line == new.line(), "the real kernel no longer gives what was recorded"
+        for stored in map(Digest.parse, lines):
+            if stored.run == new.run:
+                assert stored.outputs == new.outputs, "the real kernel no longer gives what was recorded"
                 return
         path.write_text("".join(f"{line}\n" for line in sorted([*lines, new.line()])))
 

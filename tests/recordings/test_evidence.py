@@ -1,5 +1,6 @@
 """Evidence levels come from the recordings, and from nothing else."""
 
+import json
 import re
 import shutil
 
@@ -97,8 +98,10 @@ def test_only_a_real_kernel_is_recorded_and_a_digest_never_changes(tmp_path):
     result = run(case)
     with pytest.raises(AssertionError, match="only a real kernel"):
         record(recipe, case, result.outputs, result.produced_by, folder=tmp_path)
-    for _ in range(2):
-        record(recipe, case, result.outputs, "emulated", folder=tmp_path)
+    record(recipe, case, result.outputs, "emulated", folder=tmp_path)
+    (path,) = tmp_path.iterdir()
+    path.write_text(json.dumps(json.loads(path.read_text()), sort_keys=True) + "\n")  # the same, in another order
+    record(recipe, case, result.outputs, "emulated", folder=tmp_path)
     (digest,) = read_digests(tmp_path)
     changed = result.outputs | {"o": -result.outputs["o"]}
     assert digest.recipe.problem == recipe.problem
