@@ -175,7 +175,7 @@ def _archs_with(dtype: DType) -> list[str]:
 
 def _pad_misfit(instance: ForwardInstance, problem: Problem) -> Misfit | None:
     if instance.group and not (instance.spad and instance.skpad):
-        return Misfit(FailedTest.TILE, "group mode needs spad and skpad")
+        return Misfit(FailedTest.TILE, "group mode needs an instance that pads both lengths")
     reason = _length_failure(instance, problem) or _hdim_failure(instance, problem)
     return Misfit(FailedTest.SHAPE, reason) if reason else None
 

@@ -11,7 +11,7 @@ FIXED_P_SCALE = 256
 
 
 class ForwardForm(NamedTuple):
-    """The habits of one pipeline. The defaults are those of `qr`."""
+    """What one pipeline does in its own way. The defaults are those of `qr`."""
 
     # What stops a load beyond a head's rows or columns, besides the buffer's bound:
     #   flags     the tests that the pad flags switch on
@@ -64,7 +64,7 @@ _SPLIT_KV = ForwardForm(
 
 
 def form_of(instance: ForwardInstance) -> ForwardForm:
-    """The habits of an instance's pipeline."""
+    """The form of an instance's pipeline."""
     form = _SPLIT_KV if instance.splits else FORMS[instance.pipeline]
     single_buffer = instance.pipeline == "qr_async_trload" and instance.bm0 <= 32
     return form._replace(prefetch=(1, 0)) if single_buffer else form

@@ -1,7 +1,7 @@
 """The model of a CK forward: it fills in `tiles.forward.Forward` for one instance.
 
-The instance gives the tile and the pad flags, its `ForwardForm` the habits of its pipeline, and the build the GPU and
-the compiler's choices. Head dims below the tile's are padded with zeros.
+The instance gives the tile and the pad flags, and the build gives the GPU and the compiler's choices. `ForwardForm`
+says how the instance's pipeline differs from `qr`. Head dims below the tile's are padded with zeros.
 """
 
 from dataclasses import replace
@@ -35,7 +35,8 @@ from fmha_ref.tiles.sums import Carry, RowSum, Tree, butterfly, pairwise_tree
 from fmha_ref.tiles.work import TileShape, Work, query_blocks
 
 UNIT_SCALE = 127  # the E8M0 scale of 1, which a load of a scale gives outside the tensor
-# By warp tile. gfx90a and gfx942 issue a step as two instructions, each with half of every lane's elements.
+# The entry of K_ORDERS for each warp tile (m, n, k). gfx90a and gfx942 issue a step as two instructions, each with half
+# of every lane's elements.
 _GFX9_ORDERS = {(32, 32, 16): "M16D", (16, 16, 32): "M16x2", (16, 16, 16): "M16", (32, 32, 32): "M32x2"}
 _RESCALES = {"tree": Rescale.FUSED_NEW, "difference": Rescale.DIFFERENCE}
 
@@ -48,7 +49,8 @@ def forward_record(build: CkBuild, problem: Problem, instance: ForwardInstance) 
     def window(sequence: Sequence) -> Window:
         key_tail = instance.skpad or instance.mask or form.masks_key_tail
         asked = Window.of(problem, sequence, row_tail=instance.mask, key_tail=key_tail)
-        keeps_sinks = form.sink_tokens and asked.y < sequence.seqlen_q  # They matter only if the left edge hides a key.
+        # `y` is the window's left edge. Sink tokens matter only if that hides a key.
+        keeps_sinks = form.sink_tokens and asked.y < sequence.seqlen_q
         sinks = min(problem.sink_tokens, FAR) if keeps_sinks else 0
         return asked._replace(y=FAR if instance.causal_only else asked.y, sinks=sinks)
 
@@ -56,6 +58,7 @@ def forward_record(build: CkBuild, problem: Problem, instance: ForwardInstance) 
         skipped = instance.skip and sequence.seqlen_q <= problem.min_seqlen_q
         return query_blocks(window(sequence), sequence._replace(seqlen_q=0) if skipped else sequence, head, tile)
 
+    # `total` is l, the row's sum of P.
     def reciprocal(total: np.ndarray) -> np.ndarray:
         tests_for_zero = instance.mask or (instance.bias == "bias" and form.guards_bias_rows)
         return np.where((total == 0) & tests_for_zero, np.float32(0), flush_array(ONE / total))
@@ -151,6 +154,7 @@ def _scheduled_sum(keys: int) -> Tree:
 
 
 def _cast_p(build: CkBuild, instance: ForwardInstance) -> CastP | CastNarrowP:
+    """The cast of P to V's type. In 8 or 4 bits P is scaled first, as `ForwardForm.p_scale` says."""
     if build.elements.bits == 16:
         toward_zero = build.elements is FP16 and instance.pipeline == "qr_async" and instance.table == "gfx9"
         return CastP(Cast(FP16, Rounding.TRUNCATE) if toward_zero else build.cast)

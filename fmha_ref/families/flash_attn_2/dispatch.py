@@ -32,7 +32,7 @@ class FlashKernel:
 
     @property
     def name(self) -> str:
-        """The kernel's name in the source, with its tile."""
+        """The kernel's name in the source, with its tile. Its evidence is looked up by this name."""
         splits = f", splits={self.splits}" if self.splits > 1 else ""
         return f"{self.kernel}(d={self.hdim}, M={self.rows}, N={self.keys}{splits})"
 
@@ -47,7 +47,7 @@ def choose(request: Request) -> Choice[FlashKernel]:
         return Choice(None, cause=f"FlashAttention-2 {cause}")
     hdim = min(size for size in _FORWARD_TILES if size >= problem.hdim_q)
     units = spec.integer("compute_units", GPUS[spec.arch].compute_units)
-    padding = f"head dim {problem.hdim_q} is padded to {hdim}"
+    padding = f"head dim {problem.hdim_q} takes the kernel for head dims up to {hdim}"
     if request.direction == "backward":
         instance = FlashKernel("flash_bwd_dq_dk_dv_loop_seqk_parallel_kernel", hdim, *_BACKWARD_TILES[hdim], units)
         return Choice(instance, path=(padding,))

@@ -50,13 +50,13 @@ def builds(arch: str) -> Builds:
 def model(request: Request, instance: FlashKernel) -> PassKernel:
     """The model of a kernel for one problem."""
     problem = with_host_window(request.problem)
-    refuse_others(request.spec, problem, ["varlen"])
+    refuse_others(request.spec, problem, ["varlen"])  # the optional features that are modelled
     if problem.softmax_scale <= 0:
         raise NotModelled(f"flash_attn_2 is not modelled with a softmax_scale of {problem.softmax_scale}")
     arithmetic = Arithmetic(request.spec, problem.dtype)
     tile = TileShape(instance.rows, instance.keys, instance.hdim, instance.hdim)
-    record = _forward if request.direction == "forward" else _backward
-    pipeline = record(problem, instance, arithmetic, tile)
+    make_pipeline = _forward if request.direction == "forward" else _backward
+    pipeline = make_pipeline(problem, instance, arithmetic, tile)
     options = {"compute_units": instance.multiprocessors, **arithmetic.options}
     notes = tuple(f"FlashAttention-2: {change}." for change in host_window_change(request.problem))
     defects = tuple(host_window_defects(request.problem))
@@ -68,7 +68,7 @@ def _scale_log2(problem: Problem) -> np.float32:
 
 
 def _forward(problem: Problem, instance: FlashKernel, arithmetic: Arithmetic, tile: TileShape) -> Forward:
-    """It walks the keys from the last tile down. With few query tiles the host splits the keys among workgroups."""
+    """The forward walks the keys from the last tile down. With few query tiles, workgroups split the keys."""
     cast = Cast(arithmetic.elements, nan=NanRule.CANONICAL)
     window = partial(Window.of, problem, row_tail=True)
     splits = instance.splits
@@ -79,18 +79,19 @@ def _forward(problem: Problem, instance: FlashKernel, arithmetic: Arithmetic, ti
     if splits > 1:
         for name in ("o_acc", "lse_acc"):
             layouts += (layout_of(problem, name, np.float32, Role.OUTPUT, splits=splits, scratch=True),)
-        lanes = next(count for count in (32, 16, 8) if instance.hdim % (4 * count) == 0)  # that share a row
+        lanes = next(count for count in (32, 16, 8) if instance.hdim % (4 * count) == 0)  # the lanes that share a row
         guards["combine"] = _GUARDS
-        combine = Combine(128 // lanes, splits, partial(_merge, lanes))
+        combine = Combine(128 // lanes, splits, partial(_merge, lanes))  # a workgroup has 128 threads
 
     def schedule(sequence: Sequence, head: int) -> Work:
         work = query_blocks(window(sequence), sequence, head, tile)
         block, split = np.divmod(np.arange(len(work) * splits), splits)
-        keys_a_split = ceil_div(ceil_div(problem.host_seqlen_k, tile.block_n), splits) * tile.block_n
-        k_start = split * keys_a_split
-        k_end = np.clip(work.k_end[block], k_start, k_start + keys_a_split)
+        keys_per_split = ceil_div(ceil_div(problem.host_seqlen_k, tile.block_n), splits) * tile.block_n
+        k_start = split * keys_per_split
+        k_end = np.clip(work.k_end[block], k_start, k_start + keys_per_split)
         return work.take(block).with_columns(k_start=k_start, k_end=k_end, descending=True, split=split)
 
+    # `total` is l, the row's sum of P.
     def reciprocal(total: np.ndarray) -> np.ndarray:
         return np.where(total > 0, ONE / total, ONE)
 
@@ -114,7 +115,7 @@ def _forward(problem: Problem, instance: FlashKernel, arithmetic: Arithmetic, ti
             rescale=Rescale.DIFFERENCE,
             row_sum=RowSum(tuple((Carry(first), *rest) for first, *rest in owned), butterfly(range(4))),
             guarded_max=True,
-            unfused_keys=tuple(range(tile.block_n)),  # PyTorch builds with UNFUSE_FMA
+            unfused_keys=tuple(range(tile.block_n)),  # No exponent is an fma: PyTorch builds with UNFUSE_FMA.
         ),
         cast_p=CastP(cast),
         gemm_pv=arithmetic.gemm(),
@@ -145,7 +146,7 @@ def _merge(lanes: int, parts: np.ndarray, part_lse: np.ndarray) -> tuple[np.ndar
 
 
 def _backward(problem: Problem, instance: FlashKernel, arithmetic: Arithmetic, tile: TileShape) -> Backward:
-    """It walks the rows from the last tile down. dQ is added unscaled, and scaled when it is cast."""
+    """The backward walks the rows from the last tile down. dQ is added unscaled, and scaled when it is cast."""
     cast = Cast(arithmetic.elements, nan=NanRule.CANONICAL)
     gemm = arithmetic.gemm()
     scale = np.float32(problem.softmax_scale)
@@ -164,7 +165,7 @@ def _backward(problem: Problem, instance: FlashKernel, arithmetic: Arithmetic, t
         work = key_blocks(window(sequence), sequence, head, tile)
         return work.with_columns(descending=True, split=work.block % splits)
 
-    lanes = 8 if instance.hdim % 64 == 0 else 4  # that share a row of D
+    lanes = 8 if instance.hdim % 64 == 0 else 4  # the lanes that share a row of D
     chains = [runs(8, *range(8 * lane, instance.hdim, 8 * lanes)) for lane in range(lanes)]
     # A chain's first fma takes the first product, and the second product as its addend.
     row_dot = RowDot(tuple((b, a, *rest) for a, b, *rest in chains), (butterfly(range(lanes)),), from_zero=False)

@@ -9,7 +9,7 @@ from fmha_ref.problem.problem import Problem
 
 
 def with_host_window(problem: Problem) -> Problem:
-    """A right side of 0 stands for `causal`, and stays."""
+    """The problem as the host passes it to the kernel. A right side of 0 stands for `causal`, and stays."""
     left, right = problem.window
     if left >= problem.host_seqlen_k:
         left = -1
@@ -21,7 +21,7 @@ def with_host_window(problem: Problem) -> Problem:
 
 
 def host_window_change(problem: Problem) -> list[str]:
-    """In words, if there is one."""
+    """What `with_host_window` changes, in words. The list is empty if it changes nothing."""
     window = with_host_window(problem).window
     if window == problem.window:
         return []
@@ -29,7 +29,7 @@ def host_window_change(problem: Problem) -> list[str]:
 
 
 def host_window_defects(problem: Problem) -> Iterator[Defect]:
-    """Such a left side hides nothing. A right side does, from the first rows, if there are more queries than keys."""
+    """Dropping the left side is harmless. Dropping the right side is a defect if there are more queries than keys."""
     dropped = with_host_window(problem).window[1] != problem.window[1]
     if dropped and any(right_edge_hides_a_key(problem, sequence) for sequence in with_keys(problem)):
         yield Defect(
