@@ -99,7 +99,7 @@ def execute(
             return walk(kernel, problem, case.placement, case.selection, case.tensors)
         heads = case.selection.slices(problem)
         reports = [
-            audit(launches_of(kernel.passes[direction].pipeline), each.memory, heads, each.sink.samples)
+            audit(launches_of(kernel.passes[direction].pipeline), each.memory, heads, each.sink.views)
             for direction, each in passes.items()
         ]
         return replace(MemoryReport.joined(reports), skipped=skipped)

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fmha_ref.arith.casts import widen
-from fmha_ref.arith.formats import E2M1, E8M0
+from fmha_ref.arith.formats import E8M0
 from fmha_ref.atomics.adds import AtomicAdd
 from fmha_ref.atomics.view import Box
+from fmha_ref.mx.blocks import unpack_e2m1
 from fmha_ref.mx.p_cast import CastCounts
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.tiles.operand import NOT_DISPLACED, Displacement, Operand, OperandView
@@ -17,8 +18,9 @@ from fmha_ref.tiles.ops import Input, Loaded, Ops
 from fmha_ref.tiles.tensors import AttentionMemory
 from fmha_ref.tiles.work import Batch, Rect, WorkRow
 
-Samples = dict[tuple[object, ...], dict[Box, np.ndarray]]
-"""For each view of a run, some of the values that it moved outside its tensor. The memory report quotes them."""
+ViewKey = tuple[str, int, int, int | None]  # the tensor, the split, and a displacement's origin and bound
+KeptViews = dict[tuple[str, int, int], dict[ViewKey, OperandView]]
+"""By launch, batch and head, the views of a run. They hold samples of the values that strayed, for the report."""
 
 
 class HeadViews:
@@ -30,26 +32,24 @@ class HeadViews:
         operands: Mapping[str, Operand],
         memory: AttentionMemory,
         at: tuple[Sequence, int],
-        samples: Samples,
+        kept: KeptViews,
     ) -> None:
         self.operands = operands
         self.memory = memory
         self.sequence, self.head = at
         self.walked: dict[tuple[str, int, int], Input] = {}
         self.launch = launch
-        self._samples = samples
-        self._views: dict[tuple[str, int, int, int | None], OperandView] = {}
+        self._views = kept.setdefault((launch, self.sequence.batch, self.head), {})
 
-    def split_of(self, name: str, split: int) -> int:
-        """The split of a tensor that work of this split uses. Only a workspace has more than one."""
-        return split if "split" in self.memory[name].layout.axes else 0
+    def has_splits(self, name: str) -> bool:
+        """Whether a tensor has a part for each split of the work, as only a workspace can."""
+        return "split" in self.memory[name].layout.axes
 
     def view(self, name: str, split: int = 0, displacement: Displacement = NOT_DISPLACED) -> OperandView:
         """The view of one split of a tensor."""
         key = name, split, displacement.origin, displacement.bound
         if key not in self._views:
             view = self.operands[name].view(self.memory, self.sequence, self.head, split, displacement)
-            view.samples = self._samples.setdefault((self.launch, self.sequence.batch, self.head, *key), {})
             self._views.setdefault(key, view)
         return self._views[key]
 
@@ -61,7 +61,9 @@ class HeadViews:
             moved = operand.displacement(self.sequence, rect.work)
             rows = rect.q_start + moved.rows, rect.q_end + moved.rows
             rect = Rect(rect.work, *rows, rect.k_start + moved.keys, rect.k_end + moved.keys)
-        view = self.view(name, self.split_of(name, rect.work.split) if split is None else split, moved)
+        if split is None:
+            split = rect.work.split if self.has_splits(name) else 0
+        view = self.view(name, split, moved)
         return view, Box._make(operand.extent.corners(view.tensor.layout, rect))
 
     def read(self, name: str, rect: Rect, split: int | None = None) -> np.ndarray:
@@ -70,7 +72,7 @@ class HeadViews:
         layout = view.tensor.layout
         raw = view.load(box)
         if layout.packed:
-            raw = np.stack([raw & 0xF, raw >> 4], -1).reshape(len(raw), -1).view(E2M1.dtype)
+            raw = unpack_e2m1(raw, axis=1)
         values = np.ascontiguousarray(raw).view(np.uint8) if raw.dtype == E8M0.dtype else widen(raw)
         return values.T if layout.column_major else values
 
@@ -112,6 +114,7 @@ class Tiles:
     def __init__(self, heads: Iterable[HeadViews], ops: Ops, show: Show | None = None) -> None:
         self._heads = {(views.sequence.batch, views.head): views for views in heads}
         self._show = show
+        self.tracing = show is not None
         self.ops = ops
         self.memory = next(iter(self._heads.values())).memory
         self.writes: list[Write] = []

@@ -99,12 +99,12 @@ def dot_do_o(kernel: Backward, work: Batch, tiles: Tiles) -> None:
     if kernel.dot_do_o.sink_addends:
         lse = tiles.read("lse", work)[..., 0]
         for n, rect in enumerate(work):
-            # This launch runs on one thread, so these atomics land in the order of its workgroups.
+            # One float a head cannot stray, so it needs no view. This launch has one thread, which orders the adds.
             for addend in kernel.dot_do_o.sink_addends(memory["sink"].array[rect.work.head], lse[n], d[n]):
                 memory["dsink"].array[rect.work.head] += addend
 
 
-def dq_dk_dv(kernel: Backward, work: Batch, key_tiles: list[Batch], wants_dkv: bool, tiles: Tiles) -> None:
+def dq_dk_dv(kernel: Backward, work: Batch, key_tiles: list[Batch], tiles: Tiles, *, wants_dkv: bool) -> None:
     """The main launch. `work` is a workgroup's query rows, and `key_tiles` has the tiles of keys that it owns.
 
     That is one tile, unless dQ is a `ChainedDq`. `wants_dkv` is false in a run for only a few rows of dQ.
@@ -131,7 +131,7 @@ def _walk_rows(kernel: Backward, keys: Batch, dq: Tile, wants_dkv: bool, tiles: 
         dp = ops.gemm(kernel.gemm_qk, v, do.mT)
         tiles.show(rows, p=p.mT, dp=dp.mT)
         if kernel.dropout:
-            ds = kernel.dropout.score_gradient(tiles, p, dp, ops.statistics(d), rows)
+            ds = kernel.dropout.score_gradient(tiles, p, dp, ops.statistics(d), rows)  # and drops from `p`
         else:
             ds = ops.score_gradient(p, dp, ops.statistics(d))
         tiles.show(rows, ds=ds.mT)

@@ -36,19 +36,13 @@ class _Dq:
             elementwise.scale(total.reshape(-1), self.final_scale, ftz)
         return self.cast.encode(total)
 
-    def _share(self, tiles: Tiles, at: Batch, dq: Tile, target: str) -> np.ndarray:
-        """A key tile's share, scaled, and in the type of the tensor that takes it."""
-        dq = tiles.ops.scale(dq, self.partial_scale)
-        tiles.show(at, dq_partial=dq)
-        return dq if tiles.memory[target].dtype == dq.dtype else self.cast.encode(dq)
-
 
 @dataclass(frozen=True, kw_only=True)
-class AtomicDq(_Dq):
-    """Every key tile adds its share atomically, in whatever order the GPU runs them."""
+class _SummedInMemory(_Dq):
+    """Each workgroup writes its share to memory."""
 
-    add: AtomicAdd
-    convert_rows: int | None  # of a workgroup that casts dq_acc to dq. With None the atomics go straight into dq
+    add: AtomicAdd | None  # with None a share is stored, not added
+    convert_rows: int | None  # of a workgroup that casts dq_acc to dq. With None the shares go straight into dq
 
     @property
     def target(self) -> str:
@@ -56,8 +50,19 @@ class AtomicDq(_Dq):
         return "dq_acc" if self.convert_rows else "dq"
 
     def store(self, tiles: Tiles, at: Batch, dq: Tile) -> None:
-        """Add one workgroup's share."""
-        tiles.add(at, self.target, self._share(tiles, at, dq, self.target), self.add)
+        """Write one workgroup's share, scaled, and in the type of the tensor that takes it."""
+        dq = tiles.ops.scale(dq, self.partial_scale)
+        tiles.show(at, dq_partial=dq)
+        if tiles.memory[self.target].dtype != dq.dtype:
+            dq = self.cast.encode(dq)
+        tiles.add(at, self.target, dq, self.add)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AtomicDq(_SummedInMemory):
+    """Every key tile adds its share atomically, in whatever order the GPU runs them."""
+
+    add: AtomicAdd
 
     def total(self, tiles: Tiles, at: Batch, hdim: int) -> np.ndarray:
         """The sum of all shares, after the main launch."""
@@ -65,17 +70,13 @@ class AtomicDq(_Dq):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SplitDq(_Dq):
-    """Deterministic: no two workgroups write the same split of dq_acc, and a last launch adds the splits in order."""
+class SplitDq(_SummedInMemory):
+    """Deterministic: no two workgroups write the same split of dq_acc, and a last launch adds the splits in order.
 
-    add: AtomicAdd | None  # for a workgroup that does several key tiles. With None each share is stored
-    convert_rows: int
+    A workgroup that does several key tiles needs an `add`.
+    """
+
     splits: Callable[[Sequence, int], int]  # how many a head uses
-    target = "dq_acc"
-
-    def store(self, tiles: Tiles, at: Batch, dq: Tile) -> None:
-        """Write one workgroup's share to its split."""
-        tiles.add(at, self.target, self._share(tiles, at, dq, self.target), self.add)
 
     def total(self, tiles: Tiles, at: Batch, hdim: int) -> np.ndarray:
         """The sum of all shares, after the main launch."""

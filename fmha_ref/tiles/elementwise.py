@@ -1,4 +1,6 @@
-"""The compiled steps between the matrix products, each on one [keys, rows] tile, in place. One line holds one rounding.
+"""The compiled steps between the matrix products, in place. One line holds one rounding.
+
+Those that every problem has take a whole batch, as [batch, keys, rows]. The others take one [keys, rows] tile.
 
 `ftz` is the kernel's float32 denormal mode: magnitudes below it are flushed to zero, and 0 flushes none. An exponent is
 never flushed, since exp2 of a subnormal and of zero are both 1.
@@ -96,16 +98,19 @@ def scaled_tanh(s: np.ndarray, factor: np.float32) -> None:
 
 
 @jit
-def exponents(s: np.ndarray, scale_log2: np.float32, offsets: np.ndarray, unfused: np.ndarray, ftz: np.float32) -> None:
+def exponents(s: np.ndarray, scale_log2: np.ndarray, offsets: np.ndarray, unfused: np.ndarray, ftz: np.float32) -> None:
     """s = scale_log2 * s - offsets[row], as one fma except at the `unfused` keys."""
-    for j in range(len(s)):
-        line = s[j]
-        if unfused[j]:
-            for i in range(len(line)):
-                line[i] = scale_log2 * flush_below(line[i], ftz) - offsets[i]
-        else:
-            for i in range(len(line)):
-                line[i] = fma(scale_log2, flush_below(line[i], ftz), -offsets[i])
+    for n in range(len(s)):
+        scale = scale_log2[n]
+        offset = offsets[n]
+        for j in range(s.shape[1]):
+            line = s[n, j]
+            if unfused[j]:
+                for i in range(len(line)):
+                    line[i] = scale * flush_below(line[i], ftz) - offset[i]
+            else:
+                for i in range(len(line)):
+                    line[i] = fma(scale, flush_below(line[i], ftz), -offset[i])
 
 
 @inline
@@ -125,48 +130,52 @@ def _guarded(m: np.float32, guarded_max: bool) -> np.float32:
 
 
 @jit
-def update_max(
+def online_exponents(
     s: np.ndarray,
     m: np.ndarray,
-    offsets: np.ndarray,
     alpha: np.ndarray,
     skip_rescale: np.ndarray,
-    scale_log2: np.float32,
+    scale_log2: np.ndarray,
+    unfused: np.ndarray,
     form: int,
     threshold: np.float32,
     guarded_max: bool,
     ftz: np.float32,
 ) -> None:
-    """Take a tile's scores into the running maximum `m`. `OnlineSoftmax` explains the rule.
+    """Take the scores into the running maximum `m`, and turn them into exponents. `OnlineSoftmax` explains the rule.
 
-    `offsets` gets scale_log2 * m, `alpha` the exponent of the rescale factor, and `skip_rescale` the rows that keep
-    their old maximum. A `threshold` of NaN skips none.
+    `alpha` gets the exponent of the rescale factor, and `skip_rescale` the rows that keep their old maximum.
+    A `threshold` of NaN skips none.
     """
-    largest = m.copy()
-    for j in range(len(s)):
-        line = s[j]
-        for i in range(len(line)):
-            largest[i] = line[i] if line[i] > largest[i] else largest[i]  # a NaN is ignored
-    for i in range(len(m)):
-        new = flush_below(largest[i], ftz)
-        exponent = _alpha_exponent(form, scale_log2, m[i], _guarded(new, guarded_max), ftz)
-        skip_rescale[i] = threshold == threshold and not exponent < -threshold
-        if skip_rescale[i]:
-            alpha[i] = 0
-        else:
-            alpha[i] = exponent
-            m[i] = new
-        offsets[i] = flush_below(scale_log2 * _guarded(m[i], guarded_max), ftz)
+    offsets = m.copy()
+    for n in range(len(s)):
+        largest = offsets[n]
+        for j in range(s.shape[1]):
+            line = s[n, j]
+            for i in range(len(line)):
+                largest[i] = line[i] if line[i] > largest[i] else largest[i]  # a NaN is ignored
+        for i in range(len(largest)):
+            new = flush_below(largest[i], ftz)
+            exponent = _alpha_exponent(form, scale_log2[n], m[n, i], _guarded(new, guarded_max), ftz)
+            skip = threshold == threshold and not exponent < -threshold
+            skip_rescale[n, i] = skip
+            alpha[n, i] = np.float32(0) if skip else exponent
+            m[n, i] = m[n, i] if skip else new
+            offsets[n, i] = flush_below(scale_log2[n] * _guarded(m[n, i], guarded_max), ftz)
+    exponents(s, scale_log2, offsets, unfused, ftz)
 
 
 @jit
 def scale_rows(o: np.ndarray, factors: np.ndarray, skipped: np.ndarray, ftz: np.float32) -> None:
-    """o[column, row] *= factors[row], except in the `skipped` rows."""
-    for column in range(len(o)):
-        line = o[column]
-        for i in range(len(line)):
-            scaled = flush_below(flush_below(line[i], ftz) * factors[i], ftz)
-            line[i] = line[i] if skipped[i] else scaled
+    """o[batch, column, row] *= factors[batch, row], except in the `skipped` rows."""
+    for n in range(len(o)):
+        factor = factors[n]
+        skip = skipped[n]
+        for column in range(o.shape[1]):
+            line = o[n, column]
+            for i in range(len(line)):
+                scaled = flush_below(flush_below(line[i], ftz) * factor[i], ftz)
+                line[i] = line[i] if skip[i] else scaled
 
 
 @jit
@@ -179,12 +188,14 @@ def scale(x: np.ndarray, factor: np.float32, ftz: np.float32) -> None:
 @jit
 def score_gradient(dp: np.ndarray, p: np.ndarray, d: np.ndarray, ftz: np.float32) -> None:
     """dP becomes dS = P * (dP - D)."""
-    for j in range(len(p)):
-        line = dp[j]
-        weights = p[j]
-        for i in range(len(line)):
-            difference = flush_below(flush_below(line[i], ftz) - d[i], ftz)
-            line[i] = flush_below(weights[i] * difference, ftz)
+    for n in range(len(p)):
+        row_d = d[n]
+        for j in range(p.shape[1]):
+            line = dp[n, j]
+            weights = p[n, j]
+            for i in range(len(line)):
+                difference = flush_below(flush_below(line[i], ftz) - row_d[i], ftz)
+                line[i] = flush_below(weights[i] * difference, ftz)
 
 
 @jit

@@ -19,7 +19,7 @@ from fmha_ref.arith.casts import Cast
 from fmha_ref.arith.matrix.gemm import Gemm
 from fmha_ref.tiles.access import Tiles
 from fmha_ref.tiles.pipeline import Pipeline
-from fmha_ref.tiles.softmax import CastNarrowP, CastP, Epilogue, OnlineSoftmax, Scalars
+from fmha_ref.tiles.softmax import CastNarrowP, CastP, Epilogue, OnlineSoftmax, Scalars, SoftmaxState
 from fmha_ref.tiles.tensors import AttentionMemory
 from fmha_ref.tiles.work import Batch, WorkRow, key_steps
 
@@ -64,7 +64,7 @@ def attend(kernel: Forward, work: Batch, tiles: Tiles) -> None:
     ops = tiles.ops
     scalars = [kernel.scalars_of(tiles.memory, rect.work) for rect in work]
     scale_log2 = np.array([each.scale_log2 for each in scalars])
-    softmax = kernel.softmax.start(tiles, work, scalars, kernel.score.remaining_scale(scale_log2))
+    softmax = SoftmaxState(kernel.softmax, tiles, work, scalars, kernel.score.remaining_scale(scale_log2))
     q = tiles.load("q", work)
     o = ops.zeros(len(work), kernel.tile.hdim_v, work[0].height)
 
@@ -81,8 +81,9 @@ def attend(kernel: Forward, work: Batch, tiles: Tiles) -> None:
         p, p_scales = kernel.cast_p(tiles, p, keys)
         o = softmax.rescale(o)
         o = ops.gemm(kernel.gemm_pv, v.mT, p, o, p_scales)
-        tiles.show(keys, p_cast=p.mT, p_scale=None if p_scales is None else p_scales.mT)
-        tiles.show(keys, m=softmax.max.m, alpha=softmax.max.alpha, l=softmax.sums.mT, o_acc=o.mT)
+        if tiles.tracing:
+            tiles.show(keys, p_cast=p.mT, p_scale=None if p_scales is None else p_scales.mT)
+            tiles.show(keys, m=softmax.max.m, alpha=softmax.max.alpha, l=softmax.sums.mT, o_acc=o.mT)
 
     o, lse = kernel.epilogue(ops, o, softmax, scalars)
     if kernel.combine:

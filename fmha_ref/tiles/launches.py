@@ -125,7 +125,7 @@ def _key_tile_jobs(kernel: Backward, sequence: Sequence, head: int, select: Sele
     for work in works:
         wants_dkv = overlaps(select.keys, work.k_start, work.k_end)
         for rect in [work.rect] if wants_dkv else _chosen_query_tiles(work, chosen_rows, kernel.tile.block_m):
-            yield Job(partial(backward.dq_dk_dv, kernel, (rect,), [(rect,)], wants_dkv), rect.scores)
+            yield Job(partial(backward.dq_dk_dv, kernel, (rect,), [(rect,)], wants_dkv=wants_dkv), rect.scores)
 
 
 def _chosen_query_tiles(work: WorkRow, rows: np.ndarray, block_m: int) -> list[Rect]:
@@ -140,10 +140,12 @@ def _chain(kernel: Backward, sequence: Sequence, head: int, select: Select) -> I
     """One workgroup takes every key tile. All of them add to any row of dQ."""
     (rows,) = all_rows(sequence, head, kernel.tile.block_m).rows()
     works = kernel.schedule(sequence, head).rows()
-    if select.rows is not None and not select.rows:
-        works = [work for work in works if overlaps(select.keys, work.k_start, work.k_end)]
-    program = partial(backward.dq_dk_dv, kernel, (rows.rect,), [(work.rect,) for work in works], True)
-    yield Job(program, sum(work.rect.scores for work in works))
+    wants_dq = select.rows is None or len(select.rows) > 0
+    key_tiles: list[Batch] = [
+        (work.rect,) for work in works if wants_dq or overlaps(select.keys, work.k_start, work.k_end)
+    ]
+    program = partial(backward.dq_dk_dv, kernel, (rows.rect,), key_tiles, wants_dkv=True)
+    yield Job(program, sum(rect.scores for (rect,) in key_tiles))
 
 
 def _combine(kernel: Forward) -> Iterator[Launch]:

@@ -1,6 +1,7 @@
 """The arithmetic on whole tiles. The pipelines compute on a tile only through `Ops`, which numba provides.
 
-Every tile has the batch as its first axis. A call may overwrite the tile that it is given, so use what it returns.
+Every tile has the batch as its first axis. A call overwrites the tile that it is given, or in `gemm` the
+accumulator, and returns it.
 """
 
 from collections.abc import Callable, Hashable, Iterable
@@ -13,7 +14,7 @@ from fmha_ref.arith.casts import Cast
 from fmha_ref.arith.matrix.gemm import Gemm
 from fmha_ref.arith.special import SpecialFunctions
 from fmha_ref.tiles import elementwise
-from fmha_ref.tiles.elementwise import LN2, LOG2E, ONE, Rescale
+from fmha_ref.tiles.elementwise import LN2, LOG2E, ONE
 from fmha_ref.tiles.mask import Window
 from fmha_ref.tiles.sums import RowSum, flushed
 from fmha_ref.tiles.work import Batch
@@ -68,9 +69,7 @@ class RunningMax:
     m: Statistics
     alpha: Statistics  # the last update's rescale factor
     skip_rescale: np.ndarray  # bool [batch, rows]: the rows that the last update left as they were
-    form: Rescale
-    threshold: np.float32
-    guarded: bool
+    rule: tuple[int, np.float32, bool]  # the form of alpha, the threshold for a skip, and whether -inf counts as 0
 
 
 @dataclass(frozen=True)
@@ -132,28 +131,16 @@ class Ops:
             elementwise.scaled_tanh(self.functions.rcp(flat, flat), LOG2E * cap)
         return s
 
-    def update_max(self, s: Tile, scale_log2: np.ndarray, state: RunningMax) -> Statistics:
-        """Take the scores into the running maximum, and return scale_log2 * m. `state.alpha` becomes an exponent."""
-        offsets = np.empty_like(state.m)
-        for n in range(len(s)):
-            elementwise.update_max(
-                s[n],
-                state.m[n],
-                offsets[n],
-                state.alpha[n],
-                state.skip_rescale[n],
-                scale_log2[n],
-                int(state.form),
-                state.threshold,
-                state.guarded,
-                self.ftz,
-            )
-        return offsets
+    def online_exponents(self, s: Tile, scale_log2: np.ndarray, unfused: np.ndarray, state: RunningMax) -> Tile:
+        """As `exponents`, against the maximum that includes these scores. `state.alpha` becomes an exponent too."""
+        elementwise.online_exponents(
+            s, state.m, state.alpha, state.skip_rescale, scale_log2, unfused, *state.rule, self.ftz
+        )
+        return s
 
     def exponents(self, s: Tile, scale_log2: np.ndarray, offsets: Statistics, unfused: np.ndarray) -> Tile:
         """scale_log2 * s - offsets[row], as one fma except at the `unfused` keys."""
-        for n in range(len(s)):
-            elementwise.exponents(s[n], scale_log2[n], offsets[n], unfused, self.ftz)
+        elementwise.exponents(s, scale_log2, offsets, unfused, self.ftz)
         return s
 
     def exp2(self, x: Tile) -> Tile:
@@ -166,10 +153,9 @@ class Ops:
             order.update(sums[n], p[n], alpha[n], self.ftz)
         return sums
 
-    def scale_rows(self, o: Tile, factors: Statistics, skipped: np.ndarray) -> Tile:
+    def scale_rows(self, o: Tile, factors: Statistics, skipped: np.ndarray | None = None) -> Tile:
         """Each query row of [batch, columns, rows] times its factor, but for the `skipped` ones."""
-        for n in range(len(o)):
-            elementwise.scale_rows(o[n], factors[n], skipped[n], self.ftz)
+        elementwise.scale_rows(o, factors, np.zeros(factors.shape, bool) if skipped is None else skipped, self.ftz)
         return o
 
     def scale(self, x: Tile, factor: np.float32 | None) -> Tile:
@@ -184,8 +170,7 @@ class Ops:
 
     def score_gradient(self, p: Tile, dp: Tile, d: Statistics) -> Tile:
         """dS = P * (dP - D)."""
-        for n in range(len(p)):
-            elementwise.score_gradient(dp[n], p[n], d[n], self.ftz)
+        elementwise.score_gradient(dp, p, d, self.ftz)
         return dp
 
     def each(self, step: Callable[..., None], tile: Tile, arguments: Iterable[tuple[object, ...]]) -> Tile:

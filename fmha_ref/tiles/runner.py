@@ -13,7 +13,7 @@ from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.mx.p_cast import CastCounts
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import round_up
-from fmha_ref.tiles.access import HeadViews, Samples, Show, Tiles, Write
+from fmha_ref.tiles.access import HeadViews, KeptViews, Show, Tiles, Write
 from fmha_ref.tiles.findings import BY_TILE, Access, memory_report
 from fmha_ref.tiles.operand import Displacement, Operand, OperandView
 from fmha_ref.tiles.ops import Ops
@@ -57,11 +57,14 @@ class Launch:
 
 
 class Sink:
-    """Takes what a run produces. This one lets each write reach memory; a replay overrides that."""
+    """Takes what a run produces; it has nothing to do with attention sinks.
+
+    This one lets each write reach memory; a replay overrides that.
+    """
 
     def __init__(self, show: Show | None = None) -> None:
         self.show = show
-        self.samples: Samples = {}
+        self.views: KeptViews = {}
         self.p_cast_losses: list[CastCounts] = []
 
     def write(self, write: Write) -> None:
@@ -94,7 +97,7 @@ def _tasks(
         return job, tiles
 
     for sequence, head in arranged(select.heads, select.order):
-        views = HeadViews(launch.name, launch.operands, memory, (sequence, head), sink.samples)
+        views = HeadViews(launch.name, launch.operands, memory, (sequence, head), sink.views)
         for job in launch.jobs(sequence, head, select):
             yield partial(compute, job, views)
 
@@ -118,26 +121,26 @@ def all_rows(sequence: Sequence, head: int, block_m: int) -> Work:
 
 
 def audit(
-    launches: list[Launch], memory: AttentionMemory, heads: list[Head], samples: Samples | None = None
+    launches: list[Launch], memory: AttentionMemory, heads: list[Head], views: KeptViews | None = None
 ) -> MemoryReport:
-    """The memory report of these heads. With the `samples` of a run, its findings quote the values that strayed."""
-    return memory_report(memory, accesses(launches, memory, heads, samples), heads)
+    """The memory report of these heads. With the `views` of a run, its findings quote the values that strayed."""
+    return memory_report(memory, accesses(launches, memory, heads, views), heads)
 
 
 def accesses(
-    launches: list[Launch], memory: AttentionMemory, heads: list[Head], samples: Samples | None = None
+    launches: list[Launch], memory: AttentionMemory, heads: list[Head], views: KeptViews | None = None
 ) -> Iterator[Access]:
     """What the launches load and write: a rectangle for each workgroup and tensor, which covers its whole walk."""
     for head in heads:
         for launch in launches:
-            views = HeadViews(launch.name, launch.operands, memory, head, {} if samples is None else samples)
+            of_head = HeadViews(launch.name, launch.operands, memory, head, {} if views is None else views)
             work = launch.schedule(*head)
             walks = [(operand, work) for operand in launch.operands.values()]
             if work.sink_end.any():
                 sinks = work.with_columns(k_start=0, k_end=work.sink_end)
                 walks += [(operand, sinks) for operand in launch.operands.values() if operand.extent.side != "rows"]
             for operand, walk in walks:
-                for view, part in _by_view(launch, views, operand, walk):
+                for view, part in _by_view(launch, of_head, operand, walk):
                     yield _access(launch, operand, view, part)
 
 
@@ -159,10 +162,10 @@ def _by_view(launch: Launch, views: HeadViews, operand: Operand, work: Work) -> 
         descriptors = [Displacement(origin=move.origin, bound=move.bound) for move in moves]
         indices: dict[tuple[Displacement, int], list[int]] = {}
         for n, split in enumerate(work.split.tolist()):
-            indices.setdefault((descriptors[n], views.split_of(name, split)), []).append(n)
-        for (descriptor, split), index in sorted(indices.items()):
+            indices.setdefault((descriptors[n], split if views.has_splits(name) else 0), []).append(n)
+        for (descriptor, split), index in indices.items():
             yield views.view(name, split, descriptor), work.take(np.array(index))
-    elif views.split_of(name, 1) and work.split.any():
+    elif views.has_splits(name) and work.split.any():
         for split in np.unique(work.split).tolist():
             yield views.view(name, split), work.take(work.split == split)
     else:

@@ -10,7 +10,7 @@ from typing import Literal
 
 import numpy as np
 
-from fmha_ref.arith.philox import dropout_bytes
+from fmha_ref.arith.philox import dropout_bytes, keep_threshold
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.tiles import elementwise
 from fmha_ref.tiles.access import Tiles
@@ -134,7 +134,7 @@ class Dropout:
 
     @property
     def _threshold(self) -> np.uint8:
-        return np.uint8(keep_rate(self.problem) * np.float32(255))
+        return np.uint8(keep_threshold(self.problem.dropout_p))
 
     def _bytes(self, rect: Rect) -> np.ndarray:
         """[keys, rows]"""

@@ -50,35 +50,35 @@ class OnlineSoftmax:
     rescale_threshold: float | None = None  # a row keeps its old maximum unless alpha would be below 2^-threshold
     rescales_first_tile: bool = True  # otherwise the first tile's alpha is 1
 
-    def start(self, tiles: Tiles, work: Batch, scalars: list[Scalars], scale_log2: np.ndarray) -> "SoftmaxState":
-        """The state before the first tile."""
-        return SoftmaxState(self, tiles, work[0].height, scalars, scale_log2)
-
 
 class SoftmaxState:
     """m and l of every row, during one walk over the keys."""
 
     def __init__(
-        self, softmax: OnlineSoftmax, tiles: Tiles, rows: int, scalars: list[Scalars], scale_log2: np.ndarray
+        self, softmax: OnlineSoftmax, tiles: Tiles, work: Batch, scalars: list[Scalars], scale_log2: np.ndarray
     ) -> None:
         self._softmax = softmax
         self._tiles = tiles
         self._scale_log2 = scale_log2
-        m = np.array([[each.initial_max] for each in scalars], np.float32).repeat(rows, axis=1)
+        shape = len(work), work[0].height
+        m = np.empty(shape, np.float32)
+        self.sums = np.empty((len(work), len(softmax.row_sum.lanes), work[0].height), np.float32)  # l, by lane
+        for n, own in enumerate(scalars):
+            m[n] = own.initial_max
+            self.sums[n] = own.initial_sum
         threshold = np.float32(np.nan if softmax.rescale_threshold is None else softmax.rescale_threshold)
-        skip_rescale = np.zeros(m.shape, bool)
-        self.max = RunningMax(m, np.empty_like(m), skip_rescale, softmax.rescale, threshold, softmax.guarded_max)
-        self.sums = np.empty((len(scalars), len(softmax.row_sum.lanes), rows), np.float32)  # each lane's share of l
-        self.sums.T[:] = [each.initial_sum for each in scalars]
+        rule = int(softmax.rescale), threshold, softmax.guarded_max
+        self.max = RunningMax(m, np.empty(shape, np.float32), np.zeros(shape, bool), rule)
         self.tiles_seen = 0
 
     def update(self, s: Tile, at: Batch) -> Tile:
         """P = exp2(scale_log2 * (s - m)), under the maximum m that includes these scores."""
         softmax = self._softmax
         ops = self._tiles.ops
-        offsets = ops.update_max(s, self._scale_log2, self.max)
-        exponents = ops.exponents(s, self._scale_log2, offsets, _unfused_mask(softmax.unfused_keys, s.shape[1]))
-        self._tiles.show(at, exponent=exponents.mT, alpha_exponent=self.max.alpha)
+        unfused = _unfused_mask(softmax.unfused_keys, s.shape[1])
+        exponents = ops.online_exponents(s, self._scale_log2, unfused, self.max)
+        if self._tiles.tracing:
+            self._tiles.show(at, exponent=exponents.mT, alpha_exponent=self.max.alpha)
         p = ops.exp2(exponents)
         self.max.alpha = ops.exp2(self.max.alpha)
         if self.tiles_seen == 0 and not softmax.rescales_first_tile:
@@ -160,7 +160,7 @@ class Epilogue:
         factors = self.reciprocal(total)
         if scalars.reciprocal_scale is not None:
             factors = flushed(factors * scalars.reciprocal_scale, ops.ftz)
-        ops.scale_rows(o, factors[None], np.zeros((1, len(factors)), bool))
+        ops.scale_rows(o, factors[None])
         return self.lse(m, total, scalars)
 
 

@@ -12,8 +12,10 @@ import numpy as np
 
 from fmha_ref.arith.jit import jit
 from fmha_ref.arith.scalar import SIGN, flush_below, fma, from_bits
+from fmha_ref.problem.errors import NotModelled
 
 _PUSH, _ADD, _JOIN, _FUSED_CARRY, _CARRY, _STORE = range(6)
+_STACK = 16  # partial sums that a row sum may hold at once
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,9 @@ class RowSum:
     @cached_property
     def _program(self) -> np.ndarray:
         steps = [step for lane, tree in enumerate(self.lanes) for step in (*_compile(tree, lane), (_STORE, lane))]
+        depths = np.cumsum([(step == _PUSH) - (step in (_JOIN, _STORE)) for step, _ in steps])
+        if depths.max() >= _STACK:  # compiled code checks no bounds
+            raise NotModelled(f"a row sum that holds {_STACK} or more partial sums at once is not modelled")
         return np.array(steps, np.int64)
 
     def update(self, sums: np.ndarray, p: np.ndarray, alpha: np.ndarray, ftz: np.float32) -> None:
@@ -91,7 +96,7 @@ def _compile(tree: Tree, lane: int) -> Iterator[tuple[int, int]]:
 def _run(program: np.ndarray, sums: np.ndarray, p: np.ndarray, alpha: np.ndarray, ftz: np.float32) -> None:
     """A stack machine on whole rows. P is never negative, so only a product can be subnormal."""
     rows, depth = p.shape[1], 0
-    stack = np.empty((16, rows), np.float32)
+    stack = np.empty((_STACK, rows), np.float32)
     for n in range(len(program)):
         step, at = program[n, 0], program[n, 1]
         depth += (step == _PUSH) - (step == _JOIN)

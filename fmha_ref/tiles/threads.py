@@ -18,7 +18,8 @@ MOST_THREADS = 8  # the Python between steps holds the GIL, so more only queue; 
 def thread_count(threads: int | None = None) -> int:
     """`threads`, or `$FMHA_REF_THREADS`, or the cores that this process may use."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    text = str(os.environ.get("FMHA_REF_THREADS") or min(cores, MOST_THREADS) if threads is None else threads)
+    default = os.environ.get("FMHA_REF_THREADS") or min(cores, MOST_THREADS)
+    text = str(default if threads is None else threads)
     if not text.isdecimal() or not 1 <= int(text) <= 1024:
         raise BadInput(f"the number of threads is {text}; give 1 to 1024")
     return int(text)

@@ -145,7 +145,7 @@ class Rect(NamedTuple):
 
     @property
     def scores(self) -> int:
-        """How many scores a walk over this rectangle computes."""
+        """How many scores a walk over this rectangle computes, those of the sink tokens included."""
         return self.height * (self.work.sink_end + self.k_end - self.k_start)
 
     def with_rows(self, q_start: int, q_end: int) -> "Rect":
@@ -156,7 +156,7 @@ class Rect(NamedTuple):
 Batch = tuple[Rect, ...]
 """Rectangles that go through each step together, one for each entry of a tile's batch axis.
 
-They may be of different heads. They must have one size, and walks of the same steps.
+They may be of different heads. They must have one size, walks of the same steps, and as many splits.
 """
 
 

@@ -30,7 +30,7 @@ def writes_of(case, direction, batches):
         if direction == "forward":
             forward.attend(kernel, work, tiles)
         else:
-            backward.dq_dk_dv(kernel, work, [work], True, tiles)
+            backward.dq_dk_dv(kernel, work, [work], tiles, wants_dkv=True)
         writes |= {(each.name, each.work, each.box): each.values for each in tiles.writes}
     return writes
 

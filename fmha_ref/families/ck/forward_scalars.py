@@ -103,7 +103,7 @@ class LateSink(Epilogue):
         only_sink = ((total == 0) | (logit == np.inf)) & ~np.isnan(logit)
         factors = np.where(only_sink, np.float32(0), flush_array(alpha / new_total))
         o[..., factors == 0] = 0
-        ops.scale_rows(o, factors[None], np.zeros((1, len(factors)), bool))
+        ops.scale_rows(o, factors[None])
         return np.where(only_sink, logit, lse)
 
 
