@@ -10,7 +10,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-from fmha_ref.workflows.grids.cost import core_seconds
 from fmha_ref.workflows.grids.grid import Grid
 from fmha_ref.workflows.sweeps.job import SweepJob
 from fmha_ref.workflows.sweeps.pools import Pool, cluster_pool
@@ -56,7 +55,7 @@ def local_cluster() -> Any:
 def timed(grid: Grid, count: int, pool: Pool) -> tuple[float, float, float]:
     """The wall time, the time inside cases, and this process's CPU time."""
     with tempfile.TemporaryDirectory() as folder, open_results(Path(folder) / "results.jsonl", "timed") as results:
-        estimate = core_seconds(grid, range(count))
+        estimate = grid.core_seconds(range(count))
         wall, cpu = time.perf_counter(), time.process_time()
         records = list(run_sweep(grid, range(count), SweepJob(), pool, results, estimate))
         wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
@@ -75,7 +74,7 @@ def main() -> None:
     print(f"workers outside cases {WORKERS * wall - inside:.1f} s; scheduler and client {cpu:.1f} s of CPU")
     print(f"scheduling: {share:.1%} of the workers' time (target: under {TARGET:.0%})")
     each = {"these small cases": WORKERS * wall / len(grid)}
-    each["upstream's shapes, by the cost model"] = core_seconds(upstream, range(len(upstream))) / len(upstream)
+    each["upstream's shapes, by the cost model"] = upstream.core_seconds(range(len(upstream))) / len(upstream)
     for label, seconds in each.items():
         print(f"{SUITE_CASES:,} of {label}: {SUITE_CASES * seconds / 3600:.1f} core-hours")
     sys.exit(share >= TARGET)

@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fmha_ref.api.attention import backward, forward
-    from fmha_ref.api.checks import assert_matches, check, sanitize
+    from fmha_ref.api.checks import assert_matches, check, sanitize, trace
     from fmha_ref.api.result import Result
-    from fmha_ref.api.tracing import trace
     from fmha_ref.atomics.report import Finding, MemoryReport
     from fmha_ref.families.evidence import Evidence
     from fmha_ref.problem.errors import BadInput, FaultyKernel, FmhaError, NoKernel, NotModelled, Unavailable
@@ -39,9 +38,8 @@ __all__ = [
 # Imported on first use, so that `--help` and the pytest plugin do not load numba.
 _HOMES = {
     "api.attention": ("forward", "backward"),
-    "api.checks": ("check", "assert_matches", "sanitize"),
+    "api.checks": ("check", "assert_matches", "sanitize", "trace"),
     "api.result": ("Result",),
-    "api.tracing": ("trace",),
     "atomics.report": ("Finding", "MemoryReport"),
     "families.evidence": ("Evidence",),
     "problem.errors": ("FmhaError", "BadInput", "FaultyKernel", "NoKernel", "NotModelled", "Unavailable"),

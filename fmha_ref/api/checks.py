@@ -1,5 +1,6 @@
-"""Checking outputs against the model, and addresses against their tensors."""
+"""Checking outputs against the model and addresses against their tensors, and looking inside one tile."""
 
+import operator
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -10,26 +11,28 @@ from fmha_ref.api.result import Result
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.backends.interface import Settings
 from fmha_ref.backends.model import walk
+from fmha_ref.families.kernel import Direction
 from fmha_ref.families.registry import resolve
-from fmha_ref.files.atomic_write import check_output
 from fmha_ref.files.hints import GAPS, Hints
 from fmha_ref.files.load import load_case
+from fmha_ref.files.plain_files import FilePath
 from fmha_ref.problem.arrays import Array, to_numpy
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.masks import Mask
-from fmha_ref.problem.options import SHAPE_HELP
+from fmha_ref.problem.options import SHAPE_HELP, check_choice
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass
 from fmha_ref.problem.tensors import output_names
 from fmha_ref.verify.faults import with_known
-from fmha_ref.verify.known import Known, read_known
+from fmha_ref.verify.known import read_known
+from fmha_ref.verify.report.page import check_report, write_report
 from fmha_ref.verify.report.text import Verification
 from fmha_ref.verify.steps import verify_case, verify_run
+from fmha_ref.verify.trace import Trace, trace_tile
 from fmha_ref.verify.verdict import Policy
 
-FilePath = str | os.PathLike[str]
 Subject = Result | FilePath
 Words = str | Iterable[str] | None  # one, or several
 
@@ -61,12 +64,10 @@ def check(
     Outputs given by name (`o=...`, `dq=...`) are checked in place of the subject's own, on the subject's inputs.
     `batches`, `heads` and `rows` choose a part. The other keywords are the flags of `fmha-ref verify`.
     """
-    policy = Policy.of(accept, identify, strict, known_from(known))
+    policy = Policy.of(accept, identify, strict, read_known(known))
     if report is not None:
-        from fmha_ref.verify.report.page import require_extra
-
-        require_extra()
-        check_output(os.fspath(report), overwrite, [*_paths_of(subject), os.fspath(known) if known else None])
+        paths = subject if isinstance(subject, list | tuple) else [subject]
+        check_report(report, overwrite, [path for path in (*paths, known) if isinstance(path, str | os.PathLike)])
     hints = Hints(
         ignore=words_of(ignore), names=map or {}, layout=layout, dtype=dtype, pass_=pass_, options={"mask": mask}
     )
@@ -80,9 +81,7 @@ def check(
     else:
         found = verify_case(case, settings, policy)
     if report is not None:
-        from fmha_ref.verify.report.page import write_report
-
-        write_report(os.fspath(report), {subject.backend if isinstance(subject, Result) else str(subject): found})
+        write_report(report, {subject.backend if isinstance(subject, Result) else str(subject): found})
     return found
 
 
@@ -139,19 +138,9 @@ def with_outputs(case: Case, outputs: Mapping[str, Array], ignore: tuple[str, ..
     )
 
 
-def known_from(path: FilePath | None) -> Known:
-    """The known findings that the file lists, if there is one."""
-    return () if path is None else read_known(os.fspath(path))
-
-
 def words_of(words: Words) -> tuple[str, ...]:
     """One word, several or none, as a tuple."""
     return (words,) if isinstance(words, str) else tuple(words or ())
-
-
-def _paths_of(subject: Subject) -> list[str]:
-    paths = subject if isinstance(subject, list | tuple) else [subject]
-    return [os.fspath(path) for path in paths if isinstance(path, str | os.PathLike)]
 
 
 @takes_keywords(SHAPE_HELP | OPTION_KEYWORDS)
@@ -167,9 +156,33 @@ def sanitize(
 
     `memory` places tensors, as in `forward`. `known` is a file of findings to accept, from `--write-known`.
     """
-    if pass_ not in get_args(Pass):
-        raise BadInput(f"pass_ is {pass_!r}; use one of {', '.join(get_args(Pass))}")
+    check_choice("pass_", pass_, get_args(Pass))
     problem = make_problem(**problem_fields(options))
     placement = Placement.parse(memory)
     resolved = resolve(kernel, problem, pass_, placement)
-    return with_known(walk(resolved, problem, placement), resolved, known_from(known), placement)
+    return with_known(walk(resolved, problem, placement), resolved, read_known(known), placement)
+
+
+def trace(
+    subject: Subject,
+    *,
+    batch: int = 0,
+    head: int = 0,
+    row: int = 0,
+    key: int = 0,
+    direction: Direction | None = None,
+    kernel: str | None = None,
+) -> Trace:
+    """The model's intermediates in the tile that holds this query row and this key, each counted in its sequence.
+
+    The subject is a result, a case file or a dump. If it has both passes, `direction` defaults to the forward.
+    """
+    case = case_of(subject, {})
+    if isinstance(subject, Result):
+        case = replace(case, kernel=subject.kernel)  # the build that ran, not only what was stated
+    try:
+        place = [operator.index(n) for n in (batch, head, row, key)]
+    except TypeError as error:
+        raise BadInput(f"batch, head, row and key are whole numbers: {error}") from error
+    direction = direction or ("backward" if case.pass_ == "backward" else "forward")
+    return trace_tile(replace(case, kernel=kernel or case.kernel), direction, *place)

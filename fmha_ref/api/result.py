@@ -1,6 +1,5 @@
 """What `forward` and `backward` return."""
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
@@ -11,6 +10,7 @@ from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.backends.interface import Run, kernel_of
 from fmha_ref.families.evidence import Evidence
 from fmha_ref.files.case_file import write_case
+from fmha_ref.files.plain_files import FilePath
 from fmha_ref.problem.arrays import Array
 from fmha_ref.problem.case import Case
 from fmha_ref.verify.quantisation import ErrorSplit, split_error
@@ -62,6 +62,6 @@ class Result:
         """After `forward(..., quantise=...)`: O's error against float64, by cause."""
         return split_error(self._unquantised, self._run) if self._unquantised else None
 
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    def save(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write the inputs, the outputs and the resolved spec as a case file."""
-        write_case(os.fspath(path), self._run.recording(), overwrite=overwrite)
+        write_case(path, self._run.recording(), overwrite=overwrite)

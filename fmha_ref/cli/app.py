@@ -11,7 +11,7 @@ import typer
 
 import fmha_ref
 from fmha_ref.cli import calibrate, demo, dispatch, emulator, golden, kernels, repro, run, sanitize, sweep, verify
-from fmha_ref.cli.terminal import escaping_output
+from fmha_ref.cli.terminal import escaping_output, say
 from fmha_ref.problem.errors import BadInput, FmhaError
 from fmha_ref.problem.printing import printable
 
@@ -50,8 +50,8 @@ def _about(
 
 def _app(arguments: list[str]) -> typer.Typer:
     """Typer reads the flags of every command that it has, at each start. So it gets only the one that is named."""
-    # Only the help is drawn by rich, which is slow to import and would break an error's line to fit a box.
-    shows_help = arguments in ([], ["golden"]) or "-h" in arguments or "--help" in arguments
+    # Rich is slow to import, and would break an error's line to fit a box. It only draws a command's own help.
+    shows_help = not {"-h", "--help"}.isdisjoint(arguments[1:])
     if shows_help:
         from typer import rich_utils
 
@@ -62,7 +62,7 @@ def _app(arguments: list[str]) -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode="markdown" if shows_help else None,
     )
-    app.callback(context_settings={"help_option_names": ["-h", "--help"]})(_about)
+    app.callback(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})(_about)
     named = [command for command in COMMANDS if [command.__name__.replace("_", "-")] == arguments[:1]]
     for command in named or COMMANDS:
         app.command()(command)
@@ -83,23 +83,20 @@ def _refuse_unquoted(arguments: list[str]) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     """Run one command line, by default the process's own, and exit with its status."""
+    arguments = sys.argv[1:] if arguments is None else arguments
     with escaping_output():
-        _run(sys.argv[1:] if arguments is None else arguments)
-
-
-def _run(arguments: list[str]) -> None:
-    try:
-        _refuse_unquoted(arguments)
-        _app(arguments)(arguments, prog_name="fmha-ref")
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
-    except (FmhaError, OSError, MemoryError) as error:
-        print(f"error: {str(error) or 'out of memory'}", file=sys.stderr)
-        sys.exit(2)
-    except Exception:
-        sys.excepthook = _show_crash
-        raise
+        try:
+            _refuse_unquoted(arguments)
+            _app(arguments)(arguments, prog_name="fmha-ref")
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(141)
+        except (FmhaError, OSError, MemoryError) as error:
+            say(f"error: {str(error) or 'out of memory'}")
+            sys.exit(2)
+        except Exception:
+            sys.excepthook = _show_crash
+            raise
 
 
 def _show_crash(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:

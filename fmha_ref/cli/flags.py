@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
-from typer.models import ParameterInfo
+from typer.models import ArgumentInfo, ParameterInfo
 
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.masks import MASK_HELP
@@ -26,8 +26,6 @@ BackendFlag = Annotated[str, Option(help="What runs the kernel: model, float64, 
 ProfileFlag = Annotated[Path | None, Option(help="Use your GPU's measured arithmetic, from fmha-ref calibrate.")]
 OverwriteFlag = Annotated[bool, Option("--overwrite", help="Replace an output file that exists.")]
 ThreadsFlag = Annotated[int | None, Option(help="CPU threads. They change no bit. By default every core, up to 8.")]
-GridKernelFlag = Annotated[str | None, Option(metavar="SPEC", help="Use this kernel in place of the grid's.")]
-GridArgument = Annotated[str, Argument(metavar="GRID", help="A TOML grid of problems, or a shipped suite's name.")]
 
 
 @dataclass(frozen=True)
@@ -123,7 +121,7 @@ class ShapeFlags:
 
 @dataclass(frozen=True)
 class ProblemFlags(ShapeFlags, InputFlags):
-    """Arguments."""
+    """The flags of every command that takes one problem."""
 
     words: Annotated[
         list[str] | None,
@@ -171,6 +169,23 @@ class RunFlags(SourceFlags, CpuFlags, ProblemFlags):
 
 
 @dataclass(frozen=True)
+class GridFlags(SourceFlags):
+    """The problems, and what runs them."""
+
+    grid: Annotated[str, Argument(metavar="GRID", help="A TOML grid of problems, or a shipped suite's name.")] = field(
+        kw_only=True
+    )
+    kernel: Annotated[str | None, Option(metavar="SPEC", help="Use this kernel in place of the grid's.")] = None
+    profile: ProfileFlag = None
+    backend: BackendFlag = "model"
+
+    @property
+    def files_read(self) -> list[str | Path | None]:
+        """The files that the command reads, which none of its outputs may replace."""
+        return [self.grid, self.profile, *(self.code_object or ())]
+
+
+@dataclass(frozen=True)
 class EmulatorFlags:
     """With --backend emulator."""
 
@@ -203,7 +218,7 @@ def given_flags(flags: object, group: type) -> dict[str, Any]:
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
     """Show typer the fields of each dataclass parameter as flags, and hand the command the dataclass."""
     parameters = inspect.signature(command).parameters.values()
-    groups: dict[str, type] = {each.name: each.annotation for each in parameters if _is_group(each)}
+    groups: dict[str, Any] = {p.name: p.annotation for p in parameters if dataclasses.is_dataclass(p.annotation)}
     flags = [each.replace(kind=each.KEYWORD_ONLY) for each in parameters if each.name not in groups]
     for group in groups.values():
         flags += _flags_of(group)
@@ -222,10 +237,6 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
-def _is_group(parameter: inspect.Parameter) -> bool:
-    return dataclasses.is_dataclass(parameter.annotation)
-
-
 def _flags_of(group: type) -> Iterator[inspect.Parameter]:
     """A group's flags, each in the panel of the class that declares it."""
     for part in reversed(group.__mro__[:-1]):
@@ -236,10 +247,10 @@ def _flags_of(group: type) -> Iterator[inspect.Parameter]:
                     yield _flag(option.short_name, option.limits.type | None, Option(help=option.help), panel, None)
             else:
                 kind, info = get_args(annotation)
-                yield _flag(name, kind, info, panel, getattr(part, name))
+                yield _flag(name, kind, info, panel, getattr(part, name, inspect.Parameter.empty))
 
 
 def _flag(name: str, kind: object, info: ParameterInfo, panel: str, default: object) -> inspect.Parameter:
     info = copy.copy(info)  # an alias such as OverwriteFlag appears in several panels
-    info.rich_help_panel = panel
+    info.rich_help_panel = None if isinstance(info, ArgumentInfo) else panel
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info])

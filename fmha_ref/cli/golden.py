@@ -9,20 +9,10 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from fmha_ref.cli.flags import (
-    BackendFlag,
-    CpuFlags,
-    GridArgument,
-    GridKernelFlag,
-    JsonFlag,
-    OverwriteFlag,
-    ProfileFlag,
-    SourceFlags,
-    ThreadsFlag,
-    grouped,
-)
+from fmha_ref.cli.flags import CpuFlags, GridFlags, JsonFlag, OverwriteFlag, ThreadsFlag, grouped
 from fmha_ref.cli.terminal import progress_bar, say
 from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.printing import first_of
 
 app = typer.Typer(no_args_is_help=True, help="Make and replay sets of golden outputs.")
 _SKIPS_SHOWN = 5
@@ -33,16 +23,12 @@ _UNREAD_SHOWN = 10
 @grouped
 def make(
     *,
-    source: GridArgument,
     output: Annotated[Path, Option("--output", "-o", help="A new folder, or with --compact a .json file.")],
     compact: Annotated[bool, Option("--compact", help="Store only seeds and digests.")] = False,
     raw: Annotated[bool, Option("--raw", help="Store .bin files for a C++ harness.")] = False,
-    kernel: GridKernelFlag = None,
-    profile: ProfileFlag = None,
-    backend: BackendFlag = "model",
     overwrite: OverwriteFlag = False,
+    flags: GridFlags,
     cpu: CpuFlags,
-    sources: SourceFlags,
 ) -> None:
     """Run every case of a grid, and store the results."""
     from fmha_ref.backends.interface import Settings
@@ -51,25 +37,24 @@ def make(
     from fmha_ref.files.atomic_write import check_output
     from fmha_ref.workflows.goldens.make import make_goldens
     from fmha_ref.workflows.goldens.manifest import ABOUT, Form
-    from fmha_ref.workflows.grids.cost import core_seconds
     from fmha_ref.workflows.grids.grid import load_grid
 
     if compact and raw:
         raise BadInput("--compact stores no tensor, so it cannot be used with --raw")
-    sources.check_sources(backend)
+    flags.check_sources(flags.backend)
     if output.suffix == ".json":
-        check_output(output, overwrite, keep=[source, profile])
-    if profile:
-        use_profile(profile)
+        check_output(output, overwrite, keep=flags.files_read)
+    if flags.profile:
+        use_profile(flags.profile)
     form: Form = "raw" if raw else "full"
     if compact:
         form = "compact"
-    grid = load_grid(source, kernel)
-    seconds = core_seconds(grid, range(len(grid)), backend)
+    grid = load_grid(flags.grid, flags.kernel)
+    seconds = grid.core_seconds(range(len(grid)), flags.backend)
     announce(seconds, cpu.yes, "Make the grid smaller", f"these {len(grid):,} cases")
     with compile_notice(), progress_bar() as progress:
-        settings = Settings(threads=cpu.threads, progress=progress, sources=sources_of(sources))
-        made = make_goldens(grid, output, form, backend=backend, settings=settings, overwrite=overwrite)
+        settings = Settings(threads=cpu.threads, progress=progress, sources=sources_of(flags))
+        made = make_goldens(grid, output, form, backend=flags.backend, settings=settings, overwrite=overwrite)
     for case in made.skipped[:_SKIPS_SHOWN]:
         print(f"skipped {case['name']}: {case['reason']}")
     skipped = f", and skipped {len(made.skipped)}, which the manifest lists" if made.skipped else ""
@@ -91,9 +76,8 @@ def check(
     """
     from fmha_ref.backends.interface import Settings
     from fmha_ref.cli.working import compile_notice
-    from fmha_ref.workflows.demo import CASES
     from fmha_ref.workflows.goldens.check import replay_goldens
-    from fmha_ref.workflows.goldens.search import find_goldens
+    from fmha_ref.workflows.goldens.search import CASES, find_goldens
     from fmha_ref.workflows.grids.grid import suite_or_path
     from fmha_ref.workflows.grids.point import read_value
 
@@ -103,8 +87,7 @@ def check(
     found = [find_goldens(path) for path in paths]
     not_read = [str(path) for each in found for path in each.not_read]
     if not_read:
-        more = f" and {len(not_read) - _UNREAD_SHOWN} more" if len(not_read) > _UNREAD_SHOWN else ""
-        say(f"note: hidden or no golden, and not read: {', '.join(not_read[:_UNREAD_SHOWN])}{more}")
+        say(f"note: hidden or no golden, and not read: {first_of(not_read, _UNREAD_SHOWN)}")
     results = []
     with compile_notice():
         for result in itertools.chain(*(replay_goldens(each, kernel, settings) for each in found)):

@@ -1,6 +1,7 @@
 """From INPUT and the flags to a case, or to the recipe for one."""
 
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -13,7 +14,7 @@ from fmha_ref.families.profile import use_profile
 from fmha_ref.families.registry import resolve
 from fmha_ref.files.dump_names import TENSORS
 from fmha_ref.files.entries import shortlist
-from fmha_ref.files.hints import GAPS, Hints
+from fmha_ref.files.hints import GAPS, Hints, split_items, split_pairs
 from fmha_ref.files.load import load_case, load_dumps
 from fmha_ref.problem.case import Case, Reading
 from fmha_ref.problem.errors import BadInput, FmhaError
@@ -41,7 +42,7 @@ def read_input(flags: ProblemFlags, as_run: bool = False) -> Case | Recipe:
         raise BadInput(f"{flag_name(min(given))} describes generated inputs, and cannot be used with INPUT")
     if words and not pasted:
         return _load(words, flags)
-    hints = _hints(flags)
+    hints = hints_of(flags)
     if flags.layout or hints.shapes or hints.names or set(hints.ignore) - {GAPS}:
         raise BadInput("--layout, --shape, --map and --ignore describe a dump, and there is none")
     if words:
@@ -97,7 +98,7 @@ def read_dumps(paths: list[str], flags: InputFlags) -> dict[str, Case]:
             "a command line has no outputs to verify. Give it to dispatch, sanitize or run, or dump its tensors"
         )
     _refuse_commands(paths)
-    return {label: _dump_with_flags(case, flags) for label, case in load_dumps(paths, _hints(flags)).items()}
+    return {label: _dump_with_flags(case, flags) for label, case in load_dumps(paths, hints_of(flags)).items()}
 
 
 def case_of(given: Case | Recipe) -> Case:
@@ -114,8 +115,8 @@ def placement_of(flags: InputFlags, stored: Placement) -> Placement:
 def _load(paths: list[str], flags: InputFlags) -> Case:
     """For commands that compute. They check no stored output, so an unused entry is a note and not an error."""
     _refuse_commands(paths)
-    case = _dump_with_flags(load_case(paths, _hints(flags)), flags)
-    inputs = [case.labels.get(name, name) for name in case.inputs]
+    case = _dump_with_flags(load_case(paths, hints_of(flags)), flags)
+    inputs = [case.label(name) for name in case.inputs]
     unused = [f"{each.name} (it may be an option)" if each.kind == "option" else each.name for each in case.unused]
     unused = [name for name in unused if name not in inputs]
     return replace(case, notes=(*case.notes, f"not used: {shortlist(unused)}")) if unused else case
@@ -137,19 +138,32 @@ def _dump_with_flags(case: Case, flags: InputFlags) -> Case:
     return replace(case, unused=unused, other_readings=tuple(map(with_flags, case.other_readings)))
 
 
-def _hints(flags: InputFlags) -> Hints:
-    return Hints.parse(
-        pass_=flags.pass_,
-        layout=flags.layout,
-        dtype=flags.dtype,
+def hints_of(flags: InputFlags) -> Hints:
+    """What the flags say about how to read a dump, and about the problem's options."""
+    return Hints(
+        pass_=cast(Pass | None, flags.pass_),
+        layout=",".join(flags.layout or ()),
+        dtype=flags.dtype and flags.dtype.lower(),
         causal=flags.causal,
-        shapes=flags.shape,
-        names=flags.map_,
-        ignore=flags.ignore,
-        mask=flags.mask,
-        window=flags.window,
-        **dict[str, Any](flags.problem_options),
+        shapes={name: _shape(name, text) for name, text in split_pairs(flags.shape, "--shape NAME=1x2x3x4")},
+        names=dict(split_pairs(flags.map_, "--map q=NAME")),
+        ignore=tuple(split_items(flags.ignore)),
+        options={**flags.problem_options, "mask": flags.mask, "window": _window(flags.window)},
     )
+
+
+def _shape(name: str, text: str) -> tuple[int, ...]:
+    extents = re.split(r"\s*[x,]\s*", text.lower().strip("[]() "))
+    if not all(re.fullmatch("[0-9]{1,10}", extent) for extent in extents):
+        raise BadInput(f"the shape of {name} is {text!r}; write --shape {name}=1x2x3x4")
+    return tuple(map(int, extents))
+
+
+def _window(text: str | None) -> tuple[int, int] | None:
+    sides = re.fullmatch(r"\s*(-?[0-9]{1,10})\s*,\s*(-?[0-9]{1,10})\s*", text or "")
+    if text is not None and not sides:
+        raise BadInput(f"--window is {text!r}; give left,right, where -1 is unbounded")
+    return (int(sides[1]), int(sides[2])) if sides else None
 
 
 def _from_shape(shape: dict[str, Any], hints: Hints) -> Recipe:

@@ -36,7 +36,7 @@ class KnownFlags:
 
         if self.write_known:
             check_output(self.write_known, overwrite, keep)
-        return read_known(self.known) if self.known else ()
+        return read_known(self.known)
 
     def write(self, listable: "set[Key]", harmful: "set[Key]", kept: "Known") -> None:
         """With --write-known, list these findings beside those that --known gave."""
@@ -46,7 +46,7 @@ class KnownFlags:
         if not self.write_known:
             return
         count = write_known(self.write_known, listable, kept)
-        say(f"Wrote {self.write_known}, which lists {count} finding{'s' * (count != 1)}.")
+        say(f"Wrote {self.write_known}, which lists {count} {'finding' if count == 1 else 'findings'}.")
         for key in sorted(harmful):
             say(f"Not listed, since it changes a result: {in_words(key)}.")
 
@@ -64,12 +64,9 @@ class VerdictFlags(KnownFlags):
 
     def policy(self, strict: bool, inputs: list[str | Path | None]) -> "Policy":
         """What these flags let pass. A --report that would fail after the work is refused now."""
-        from fmha_ref.files.atomic_write import check_output
+        from fmha_ref.verify.report.page import check_report
         from fmha_ref.verify.verdict import Policy
 
         if self.report:
-            from fmha_ref.verify.report.page import require_extra
-
-            require_extra()
-            check_output(self.report, self.overwrite, [*inputs, self.known, self.write_known])
+            check_report(self.report, self.overwrite, [*inputs, self.known, self.write_known])
         return Policy.of(self.accept, self.identify, strict, self.read(self.overwrite, inputs))

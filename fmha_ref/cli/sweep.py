@@ -3,7 +3,7 @@
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,24 +11,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from fmha_ref.cli.flags import (
-    BackendFlag,
-    GpuFlags,
-    GridArgument,
-    GridKernelFlag,
-    OverwriteFlag,
-    ProfileFlag,
-    SourceFlags,
-    grouped,
-)
+from fmha_ref.cli.flags import GpuFlags, GridFlags, OverwriteFlag, grouped
 from fmha_ref.cli.judging import AcceptFlag, KnownFlags
 from fmha_ref.cli.terminal import progress_bar, say
 from fmha_ref.problem.errors import BadInput, NoKernel
 
 if TYPE_CHECKING:
-    from fmha_ref.verify.known import Key
     from fmha_ref.workflows.sweeps.job import Record
-    from fmha_ref.workflows.sweeps.pools import Pool
     from fmha_ref.workflows.sweeps.results import Results
 
 _FAILURES_SHOWN = 20
@@ -59,8 +48,6 @@ class ResultFlags:
 @grouped
 def sweep(
     *,
-    source: GridArgument,
-    backend: BackendFlag = "model",
     against: Annotated[
         str | None,
         Option(
@@ -69,48 +56,57 @@ def sweep(
         ),
     ] = None,
     addresses_only: Annotated[bool, Option("--addresses-only", help="Sanitize without computing values.")] = False,
-    kernel: GridKernelFlag = None,
-    profile: ProfileFlag = None,
     accept: AcceptFlag = None,
+    flags: GridFlags,
     findings: KnownFlags,
     outputs: ResultFlags,
     workers: WorkerFlags,
-    sources: SourceFlags,
     gpu: GpuFlags,
 ) -> None:
     """Check every problem of a grid."""
     from fmha_ref.cli.working import announce, sources_of
     from fmha_ref.families.profile import use_profile
-    from fmha_ref.workflows.grids.cost import core_seconds
+    from fmha_ref.files.atomic_write import check_output
+    from fmha_ref.tiles.threads import thread_count
     from fmha_ref.workflows.grids.grid import load_grid
     from fmha_ref.workflows.sweeps.job import SweepJob
-    from fmha_ref.workflows.sweeps.junit import write_junit
+    from fmha_ref.workflows.sweeps.junit import check_junit, write_junit
+    from fmha_ref.workflows.sweeps.pools import cluster_pool, local_pool
     from fmha_ref.workflows.sweeps.results import open_results
-    from fmha_ref.workflows.sweeps.sweep import outdated_cases, run_sweep, shard_of, sweep_id
+    from fmha_ref.workflows.sweeps.sweep import run_sweep, shard_of, sweep_id
 
-    if profile:
-        use_profile(profile)
+    if flags.profile:
+        use_profile(flags.profile)
+    backend = flags.backend
     against = against or ("sanitizer" if backend == "model" else "model")
-    inputs = [source, profile, *(sources.code_object or ())]
-    known = findings.read(outputs.overwrite, [*inputs, outputs.output, outputs.junit])
+    known = findings.read(outputs.overwrite, [*flags.files_read, outputs.output, outputs.junit])
     accepted = tuple(sorted(accept or ()))
-    job = SweepJob(backend, against, addresses_only, sources_of(sources), gpu.repeat, gpu.library, accepted, known)
-    sources.check_sources(backend)
+    job = SweepJob(backend, against, addresses_only, sources_of(flags), gpu.repeat, gpu.library, accepted, known)
+    flags.check_sources(backend)
     _check(outputs, workers, findings)
-    grid = load_grid(source, kernel)
+    grid = load_grid(flags.grid, flags.kernel)
     identity = sweep_id(grid, job)
-    _check_files(outputs, identity, [*inputs, findings.known])
+    inputs = [*flags.files_read, findings.known]
+    if outputs.output:
+        check_output(outputs.output, overwrite=True, keep=inputs)  # open_results judges its contents, under a lock
+    if outputs.junit:
+        check_junit(outputs.junit, identity, outputs.overwrite, outputs.resume, keep=[*inputs, outputs.output])
+
     indices = shard_of(len(grid), workers.shard)
+    seconds = grid.core_seconds(indices, backend, values=not addresses_only)
     with ExitStack() as stack:
         path = outputs.output or Path(stack.enter_context(tempfile.TemporaryDirectory())) / "results.jsonl"
-        seconds = core_seconds(grid, indices, backend, values=not addresses_only)
-        pool = stack.enter_context(_pool(workers, backend, seconds))
+        if workers.scheduler:
+            pool = stack.enter_context(cluster_pool(workers.scheduler, workers.threads))
+        else:
+            alone = backend in ("hip", "torch") or seconds < _WORTH_PROCESSES  # processes would share one GPU
+            pool = stack.enter_context(local_pool(workers.jobs or (1 if alone else thread_count()), workers.threads))
         advice = "Take a part with --shard, use a cluster with --scheduler"
         if not outputs.resume:  # before --overwrite drops anything
             announce(seconds / pool.workers(), workers.yes, advice, f"these {len(indices):,} cases")
         results = stack.enter_context(open_results(path, identity, outputs.resume, outputs.overwrite))
         left = [index for index in indices if index not in results.statuses]
-        again = outdated_cases(grid, results).intersection(left)
+        again = results.outdated_cases(grid).intersection(left)
         if again:
             say(f"note: another version of fmha-ref judged {len(again):,} cases. Those lines stay, and they run again")
         seconds *= len(left) / max(len(indices), 1)
@@ -118,9 +114,9 @@ def sweep(
             announce(seconds / pool.workers(), workers.yes, advice, f"the remaining {len(left):,} cases")
         _follow(run_sweep(grid, left, job, pool, results, seconds), len(left))
         if outputs.junit:
-            write_junit(outputs.junit, Path(source).stem, results, identity, outputs.overwrite)
+            write_junit(outputs.junit, Path(flags.grid).stem, results, identity, outputs.overwrite)
         if findings.write_known:
-            findings.write(_keys(results, "listable"), _keys(results, "harmful"), known)
+            findings.write(results.finding_keys("listable"), results.finding_keys("harmful"), known)
         _conclude(results, len(left))
 
 
@@ -131,30 +127,6 @@ def _check(outputs: ResultFlags, workers: WorkerFlags, findings: KnownFlags) -> 
         raise BadInput("--overwrite needs --output, --junit or --write-known, the file that it replaces")
     if workers.jobs and workers.scheduler:
         raise BadInput("--jobs counts local processes, so it cannot be used with --scheduler")
-
-
-def _check_files(outputs: ResultFlags, identity: str, inputs: list[str | Path | None]) -> None:
-    from fmha_ref.files.atomic_write import check_output
-    from fmha_ref.workflows.sweeps.junit import is_report_of
-
-    if outputs.output:
-        check_output(outputs.output, overwrite=True, keep=inputs)  # open_results judges its contents, under a lock
-    if not outputs.junit:
-        return
-    check_output(outputs.junit, outputs.overwrite or outputs.resume, keep=[*inputs, outputs.output])
-    taken = outputs.junit.is_file() and outputs.junit.stat().st_size > 0
-    if outputs.resume and taken and not is_report_of(outputs.junit, identity):
-        raise BadInput(f"{outputs.junit} is not this sweep's report, and was left as it is. Give --junit another file")
-
-
-def _pool(workers: WorkerFlags, backend: str, seconds: float) -> "AbstractContextManager[Pool]":
-    from fmha_ref.tiles.threads import thread_count
-    from fmha_ref.workflows.sweeps.pools import cluster_pool, local_pool
-
-    if workers.scheduler:
-        return cluster_pool(workers.scheduler, workers.threads)
-    alone = backend in ("hip", "torch") or seconds < _WORTH_PROCESSES  # processes would share one GPU
-    return local_pool(workers.jobs or (1 if alone else thread_count()), workers.threads)
 
 
 def _follow(records: "Iterator[Record]", total: int) -> None:
@@ -171,15 +143,10 @@ def _follow(records: "Iterator[Record]", total: int) -> None:
                 progress(done / total)
 
 
-def _keys(results: "Results", group: str) -> "set[Key]":
-    """The kind, tensor and stage of each finding in one of the records' lists."""
-    return {(kind, tensor, stage) for record in results for kind, tensor, stage in record.get(group, ())}
-
-
 def _conclude(results: "Results", new: int) -> None:
     from fmha_ref.atomics.report import in_words
 
-    known = sorted(_keys(results, "known"))
+    known = sorted(results.finding_keys("known"))
     if known:
         print("known (no fault): " + "; ".join(map(in_words, known)))
     counts = Counter(results.statuses.values())

@@ -86,6 +86,7 @@ def diff(
 
 def _conclude(found: "dict[str, Verification]", as_json: bool, judging: VerdictFlags, policy: "Policy") -> None:
     from fmha_ref.verify.known import split_keys
+    from fmha_ref.verify.report.page import write_report
     from fmha_ref.verify.verdict import UNSETTLED
 
     several = len(found) > 1
@@ -93,14 +94,12 @@ def _conclude(found: "dict[str, Verification]", as_json: bool, judging: VerdictF
         records = [{"file": label, **each.to_dict()} if several else each.to_dict() for label, each in found.items()]
         print(json.dumps(records if several else records[0], indent=2))
     else:
-        print("\n\n".join(f"== {label}\n" * several + str(each) for label, each in found.items()))
+        print("\n\n".join(f"== {label}\n{each}" if several else str(each) for label, each in found.items()))
     if judging.report:
-        from fmha_ref.verify.report.page import write_report
-
         write_report(judging.report, found)
     judging.write(*split_keys(finding for each in found.values() for finding in each.faults.findings), policy.known)
     for label, each in found.items():
         if each.exit_status == UNSETTLED:
             prefix = f"{label}: " if several else ""
-            say(f"error: {prefix}{each.judgement.unsettled_message}")
+            say(f"error: {prefix}{each.unsettled_message}")
     raise typer.Exit(max(each.exit_status for each in found.values()))

@@ -1,17 +1,25 @@
-"""What the user sees while a command works: the estimate, the notice of a compilation, and progress."""
+"""A command at work: its settings, the estimate of its time, the notice of a compilation, and progress."""
 
 import contextlib
+import functools
+import re
+import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 from fmha_ref.arith import jit
+from fmha_ref.atomics.report import MemoryReport
+from fmha_ref.backends import model
 from fmha_ref.backends.cost import check_grid, estimate_seconds
 from fmha_ref.backends.interface import Settings
-from fmha_ref.cli.flags import CpuFlags, SourceFlags
+from fmha_ref.cli.flags import CpuFlags, EmulatorFlags, SourceFlags, flag_name, given_flags
 from fmha_ref.cli.terminal import progress_bar, say
+from fmha_ref.families.kernel import Kernel
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.registry import resolve
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.selection import Selection
 from fmha_ref.tiles.threads import thread_count
 from fmha_ref.workflows.recipe import Recipe
 
@@ -46,23 +54,31 @@ def announce(seconds: float, yes: bool, advice: str, work: str = "this") -> None
 @contextlib.contextmanager
 def compile_notice() -> Iterator[None]:
     """Within the block, say once that numba is compiling, if it does."""
-    said: list[str] = []
-
-    def notice(name: str) -> None:
-        said.append(name)
-        if len(said) == 1:
-            say("Compiling the model for this CPU. This takes under a minute, and the code is kept for later runs.")
-
-    jit.on_compile.append(notice)
+    say_once = functools.cache(say)
+    text = "Compiling the model for this CPU. This takes under a minute, and the code is kept for later runs."
+    jit.on_compile.append(lambda name: say_once(text))
     try:
         yield
     finally:
-        jit.on_compile.remove(notice)
+        jit.on_compile.pop()
 
 
 def sources_of(flags: SourceFlags) -> Sources:
     """The flags as the backends take them."""
     return Sources(flags.aiter_root, flags.ck_root, tuple(flags.code_object or ()))
+
+
+def with_emulator_flags(settings: Settings, flags: EmulatorFlags, backend: str) -> Settings:
+    """The settings under the emulator's flags, which any other backend refuses."""
+    given = given_flags(flags, EmulatorFlags)
+    if given and backend != "emulator":
+        raise BadInput(f"{flag_name(min(given))} is for --backend emulator")
+    if "workgroup" in given:
+        found = re.fullmatch(r"(\d{1,10}),(\d{1,10}),(\d{1,10})", given.pop("workgroup"))
+        if not found:
+            raise BadInput(f"--workgroup is {flags.workgroup!r}; give its tile, head and batch, as in 3,0,1")
+        settings = replace(settings, workgroup=(int(found[1]), int(found[2]), int(found[3])))
+    return replace(settings, emulator=replace(settings.emulator, **given))
 
 
 @contextlib.contextmanager
@@ -78,3 +94,27 @@ def working(
     sources = sources_of(flags) if isinstance(flags, SourceFlags) else Sources()
     with compile_notice(), progress_bar(emulated or seconds > 2) as progress:
         yield Settings(threads=flags.threads, progress=progress, sources=sources)
+
+
+def walk_addresses(kernel: Kernel, subject: Case | Recipe, yes: bool) -> tuple[MemoryReport, list[str]]:
+    """The report and its notes, from addresses alone. One head is timed first, and its faults end a long walk."""
+
+    def walk(selection: Selection) -> MemoryReport:
+        return model.walk(kernel, subject.problem, subject.placement, selection, getattr(subject, "tensors", {}))
+
+    notes = [*subject.notes, *kernel.notes, "addresses only: no values were computed"]
+    heads = subject.selection.slices(subject.problem)
+    sequence, head = heads[-1]  # Its offsets are the largest, so it is the first to overflow.
+    start = time.process_time()
+    last = walk(replace(subject.selection, batches=(sequence.batch,), heads=(head,)))
+    if len(heads) == 1:
+        return last, notes
+    seconds = estimate_seconds(subject, kernel, values=False)
+    if last.faults and seconds > WORTH_SAYING and not yes:
+        place = f"head {head} of batch {sequence.batch}"
+        notes.append(f"only {place} was walked, since it has faults. --yes walks all {len(heads)}, for their counts")
+        return last, notes
+    if last.faults:  # These are traced element by element, which only the clock can tell the cost of.
+        seconds = max(seconds, (time.process_time() - start) * len(heads))
+    announce(seconds, yes, "Choose a part with --only-batches and --only-heads")
+    return walk(subject.selection), notes

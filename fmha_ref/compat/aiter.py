@@ -3,16 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fmha_ref.compat.call import (
-    Call,
-    Keywords,
-    Outputs,
-    Tensor,
-    common_options,
-    group_options,
-    refuse_paging,
-    window_of,
-)
+from fmha_ref.compat.call import Call, Keywords, Outputs, Tensor, common_options, group_options, window_of
 from fmha_ref.compat.target import current, modelling
 from fmha_ref.families.aiter.host_arguments import value_of, with_call
 from fmha_ref.families.aiter.releases import release_of
@@ -150,8 +141,8 @@ def flash_attn_varlen_func(
     sink_ptr: Tensor | None = None,
 ) -> Outputs:
     """Attention on packed sequences, `[total, heads, dim]`. Gives what `flash_attn_func` gives."""
-    refuse_paging(block_table)
     options = common_options(q, dropout_p, softmax_scale, alibi_slopes, deterministic)
+    options["block_table"] = block_table  # `fmha_ref.forward` refuses one
     options |= group_options("q", cu_seqlens_q, max_seqlen_q, cu_seqlens_q_padded)
     options |= group_options("k", cu_seqlens_k, max_seqlen_k, cu_seqlens_k_padded)
     forward = {"softcap": logits_soft_cap, "min_seqlen_q": min_seqlen_q}

@@ -152,9 +152,3 @@ def group_options(side: str, cu_seqlens: Tensor, max_seqlen: int, cu_seqlens_pad
     if cu_seqlens_padded is not None:
         options |= {f"cu_seqlens_{side}": cu_seqlens_padded, f"seqlens_{side}": lengths}
     return options
-
-
-def refuse_paging(block_table: Tensor | None) -> None:
-    """Raise NotModelled if a block table is given."""
-    if block_table is not None:
-        raise NotModelled("block_table asks for paged KV, which is not modelled")

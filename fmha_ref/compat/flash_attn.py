@@ -1,19 +1,11 @@
 """`flash_attn`'s functions, as its ROCm build runs them on CK Tile (Dao-AILab/flash-attention 0251105a)."""
 
+import inspect
 import math
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
-from fmha_ref.compat.call import (
-    Call,
-    Keywords,
-    Outputs,
-    Tensor,
-    common_options,
-    group_options,
-    refuse_paging,
-    window_of,
-)
+from fmha_ref.compat.call import Call, Keywords, Outputs, Tensor, common_options, group_options, window_of
 from fmha_ref.compat.target import current, modelling
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import NoKernel, NotModelled
@@ -30,6 +22,7 @@ __all__ = [
     "modelling",
 ]
 
+Function = Callable[..., Outputs]
 _MAX_HDIM = 256
 
 
@@ -103,43 +96,6 @@ def flash_attn_func(
     return _attend(q, k, v, options, causal, window_size, softcap, return_attn_probs)
 
 
-def flash_attn_kvpacked_func(
-    q: Tensor,
-    kv: Tensor,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
-) -> Outputs:
-    """As `flash_attn_func`, with `kv` packed as `[batch, seqlen, 2, kv_heads, dim]`."""
-    k, v = kv.unbind(2)
-    return flash_attn_func(
-        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    )
-
-
-def flash_attn_qkvpacked_func(
-    qkv: Tensor,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
-) -> Outputs:
-    """As `flash_attn_func`, with `qkv` packed as `[batch, seqlen, 3, heads, dim]`."""
-    q, k, v = qkv.unbind(2)
-    return flash_attn_func(
-        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    )
-
-
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -159,51 +115,53 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Outputs:
     """Attention on packed sequences, `[total, heads, dim]`. Gives what `flash_attn_func` gives."""
-    refuse_paging(block_table)
     options = common_options(q, dropout_p, softmax_scale, alibi_slopes, deterministic)
+    options["block_table"] = block_table  # `fmha_ref.forward` refuses one
     options |= group_options("q", cu_seqlens_q, max_seqlen_q) | group_options("k", cu_seqlens_k, max_seqlen_k)
     return _attend(q, k, v, options, causal, window_size, softcap, return_attn_probs)
 
 
-def flash_attn_varlen_kvpacked_func(
-    q: Tensor,
-    kv: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
-) -> Outputs:
+def _continues_as(unpacked: Function, first: str) -> Callable[[Function], Function]:
+    """Show the parameters of `unpacked` from `first` on in place of `*rest, **keywords`, as upstream has them."""
+
+    def with_signature(packed: Function) -> Function:
+        own = list(inspect.signature(packed).parameters.values())[:-2]
+        shared = inspect.signature(unpacked).parameters
+        names = [name for name in shared if name != "block_table"]
+        vars(packed)["__signature__"] = inspect.Signature(own + [shared[name] for name in names[names.index(first) :]])
+        return packed
+
+    return with_signature
+
+
+@_continues_as(flash_attn_func, "dropout_p")
+def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *rest: Any, **keywords: Any) -> Outputs:
+    """As `flash_attn_func`, with `kv` packed as `[batch, seqlen, 2, kv_heads, dim]`."""
+    k, v = kv.unbind(2)
+    return flash_attn_func(q, k, v, *rest, **keywords)
+
+
+@_continues_as(flash_attn_func, "dropout_p")
+def flash_attn_qkvpacked_func(qkv: Tensor, *rest: Any, **keywords: Any) -> Outputs:
+    """As `flash_attn_func`, with `qkv` packed as `[batch, seqlen, 3, heads, dim]`."""
+    q, k, v = qkv.unbind(2)
+    return flash_attn_func(q, k, v, *rest, **keywords)
+
+
+@_continues_as(flash_attn_varlen_func, "cu_seqlens_q")
+def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *rest: Any, **keywords: Any) -> Outputs:
     """As `flash_attn_varlen_func`, with `kv` packed as `[total, 2, kv_heads, dim]`."""
     k, v = kv.unbind(1)
-    rest = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    return flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *rest)
+    return flash_attn_varlen_func(q, k, v, *rest, **keywords)
 
 
+@_continues_as(flash_attn_varlen_func, "dropout_p")
 def flash_attn_varlen_qkvpacked_func(
-    qkv: Tensor,
-    cu_seqlens: Tensor,
-    max_seqlen: int,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
+    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *rest: Any, **keywords: Any
 ) -> Outputs:
     """As `flash_attn_varlen_func`, with `qkv` packed as `[total, 3, heads, dim]`."""
     q, k, v = qkv.unbind(1)
-    rest = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *rest)
+    return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *rest, **keywords)
 
 
 def flash_attn_with_kvcache(*arguments: object, **keywords: object) -> NoReturn:

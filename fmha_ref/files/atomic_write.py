@@ -13,13 +13,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, Literal
 
+from fmha_ref.files.plain_files import FilePath
 from fmha_ref.problem.errors import BadInput
 
 _REPORT_SUFFIXES = (".html", ".htm")  # such a file in a dump's folder is no part of the dump
 _DRAFT = re.compile(r"\..{0,40}\.[0-9a-f]{12}\.part", re.DOTALL)
 
 
-def check_output(path: str | Path, overwrite: bool, keep: Iterable[str | Path | None] = ()) -> None:
+def check_output(path: FilePath, overwrite: bool, keep: Iterable[FilePath | None] = ()) -> None:
     """Refuse, before the work, an output that cannot be written or that would replace a file.
 
     `keep` names the command's inputs and its other outputs. Those, and the files of a folder among them, are not
@@ -62,7 +63,7 @@ def _is_same(path: Path, other: Path) -> bool:
 
 
 @contextmanager
-def atomic_write(path: str | Path, overwrite: bool = True) -> Iterator[BinaryIO]:
+def atomic_write(path: FilePath, overwrite: bool = True) -> Iterator[BinaryIO]:
     """A binary file that takes the name `path` only when the block ends without an error. Makes missing folders."""
     path = Path(path)
     check_output(path, overwrite)
@@ -81,14 +82,14 @@ def atomic_write(path: str | Path, overwrite: bool = True) -> Iterator[BinaryIO]
             draft.replace(target)
 
 
-def write_text(path: str | Path, text: str, overwrite: bool = True) -> None:
+def write_text(path: FilePath, text: str, overwrite: bool = True) -> None:
     """Write UTF-8, atomically."""
     with atomic_write(path, overwrite) as stream:
         stream.write(text.encode(errors="backslashreplace"))
 
 
 @contextmanager
-def atomic_folder(path: str | Path, replacing: Collection[str] = ()) -> Iterator[Path]:
+def atomic_folder(path: FilePath, replacing: Collection[str] = ()) -> Iterator[Path]:
     """A folder to fill, whose contents then appear at `path`.
 
     `path` must be new, or a folder that holds nothing but the names in `replacing`. A folder that exists stays the

@@ -10,7 +10,7 @@ from fmha_ref.files.dump import case_of_dump
 from fmha_ref.files.dump_log import Log
 from fmha_ref.files.entries import Dump, Header, describe
 from fmha_ref.files.hints import NO_HINTS
-from fmha_ref.files.plain_files import check_format, reading
+from fmha_ref.files.plain_files import FilePath, check_format, reading
 from fmha_ref.files.safetensors_file import read_metadata, read_safetensors, write_safetensors
 from fmha_ref.problem.case import Case, Digits
 from fmha_ref.problem.errors import BadInput
@@ -26,13 +26,13 @@ _HEADER_KEYS = ("format", "memory", "selection", "evidence", "digits")
 KEYS = {"kernel", "pass", "mask", "window", *(option.name for option in OPTIONS), *_HEADER_KEYS}
 
 
-def write_case(path: str | Path, case: Case, overwrite: bool = True) -> None:
+def write_case(path: FilePath, case: Case, overwrite: bool = True) -> None:
     """Write a case file, atomically. Equal cases give equal bytes."""
     with atomic_write(path, overwrite) as stream:
         write_safetensors(stream, case_tensors(case), case_metadata(case))
 
 
-def read_case(path: str | Path) -> Case:
+def read_case(path: FilePath) -> Case:
     """Read a case file, and refuse any other. `load.load_case` takes dumps too."""
     with reading(Path(path)):
         tensors, metadata = read_safetensors(Path(path))
@@ -92,10 +92,6 @@ def dump_from(tensors: Tensors, metadata: Mapping[str, str]) -> Dump:
     return Dump({**options, **tensors}, header)
 
 
-def _digits_text(digits: Digits) -> str:
-    return ":".join(str(count) for count in digits if count is not None)
-
-
 def _parse_digits(text: str) -> dict[str, Digits]:
     digits = {}
     for part in filter(None, text.strip().split(",")):
@@ -104,3 +100,7 @@ def _parse_digits(text: str) -> dict[str, Digits]:
             raise BadInput(f"digits is {describe(text)}; it must be like lse=6,d=7:6")
         digits[match[1]] = Digits(int(match[2]), int(match[3]) if match[3] else None)
     return digits
+
+
+def _digits_text(digits: Digits) -> str:
+    return ":".join(str(count) for count in digits if count is not None)

@@ -22,7 +22,7 @@ def _gradient(*names: str) -> str:
 
 
 # Each of our names, and its aliases. Letter case and punctuation do not count.
-# DELuation do not count. `out.1` is the second item of a tuple named `out`.
+# `out.1` is the second item of a tuple named `out`.
 _TENSORS = {
     "q": "query queries query_states xq qkv.0",
     "k": "key keys key_states xk qkv.1",

@@ -121,7 +121,7 @@ class Leftovers:
         for name, tensor in case.tensors.items():
             if name in case.inputs or name in case.outputs:
                 continue
-            label = case.labels.get(name, name)
+            label = case.label(name)
             if name in names.BACKWARD_TENSORS and case.pass_ == "forward":
                 self._log.not_checked(label, "the file's pass is forward. Give --pass both, or --pass forward")
             elif name in names.BACKWARD_TENSORS:
@@ -142,7 +142,7 @@ class Leftovers:
             meant = names.tensor_in(name)
             if meant in names.BACKWARD_TENSORS or (not meant and self._output_like(name, self._dump.entries.get(name))):
                 return
-        label = case.labels.get("do", "do")
+        label = case.label("do")
         message = (
             f"the dump has {label} but no gradient, so the backward is not checked. "
             "Name the gradients as in --map dq=NAME, or check the forward alone with --pass forward"

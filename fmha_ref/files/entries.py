@@ -8,7 +8,7 @@ import numpy as np
 
 from fmha_ref.problem.case import Digits
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.printing import printable
+from fmha_ref.problem.printing import first_of, printable
 from fmha_ref.problem.selection import Selection
 
 # By the user's names: arrays, RawBytes, TextValues, Skipped, and whatever plain values a pickle or JSON can hold.
@@ -153,11 +153,7 @@ def escaped(name: str) -> str:
 
 def shortlist(names: Iterable[str]) -> str:
     """The first of these names, for a message."""
-    names = list(names)
-    text = ", ".join(escaped(name[:200]) for name in names[:_MOST_LISTED])
-    if len(names) > _MOST_LISTED:
-        text += f" and {len(names) - _MOST_LISTED} more"
-    return text or "nothing"
+    return first_of([escaped(name[:200]) for name in names], _MOST_LISTED) or "nothing"
 
 
 def listing(entries: Entries) -> str:

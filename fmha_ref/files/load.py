@@ -14,18 +14,16 @@ from fmha_ref.files.dump import case_of_dump
 from fmha_ref.files.dump_log import Log, is_named
 from fmha_ref.files.entries import Dump, Entries, Header, Skipped, escaped, shortlist
 from fmha_ref.files.hints import GAPS, NO_HINTS, Hints
-from fmha_ref.files.plain_files import errors_about, read_settings
+from fmha_ref.files.plain_files import FilePath, errors_about, read_settings
 from fmha_ref.files.raw_export import MANIFEST, is_manifest
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
-
-PathLike = str | os.PathLike[str]
 
 _SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".txt")
 _NO_DATA = (".log", ".md", ".rst", ".html", ".png", ".svg", ".py", ".sh", ".cpp", ".hpp", ".h", ".hip", ".s", ".co")
 
 
-def load_case(paths: PathLike | Iterable[PathLike], hints: Hints = NO_HINTS) -> Case:
+def load_case(paths: FilePath | Iterable[FilePath], hints: Hints = NO_HINTS) -> Case:
     """One case from all the paths. Nothing in a file is ever run."""
     dumps = _read_paths([paths] if isinstance(paths, str | os.PathLike) else paths, hints)
     if len(dumps) > 1:
@@ -34,7 +32,7 @@ def load_case(paths: PathLike | Iterable[PathLike], hints: Hints = NO_HINTS) -> 
     return case
 
 
-def load_dumps(paths: Iterable[PathLike], hints: Hints = NO_HINTS) -> dict[str, Case]:
+def load_dumps(paths: Iterable[FilePath], hints: Hints = NO_HINTS) -> dict[str, Case]:
     """The cases to verify, by their paths: one for each path if several hold inputs, and otherwise one for all."""
     return _cases(_read_paths(paths, hints), hints)
 
@@ -143,7 +141,7 @@ class _Files:
         return bool(patterns)
 
 
-def _read_paths(paths: Iterable[PathLike], hints: Hints) -> dict[str, _Files]:
+def _read_paths(paths: Iterable[FilePath], hints: Hints) -> dict[str, _Files]:
     """Two paths that each hold a q, a k or a v are two dumps. Merged, a good one would cover for a bad one."""
     parts: dict[str, _Files] = {}
     for path in paths:

@@ -3,6 +3,7 @@
 The readers of all other formats also take from here the way to open a file and to name it in an error.
 """
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ from fmha_ref.files.digits import digits_of
 from fmha_ref.files.entries import RawBytes, TextValues, describe
 from fmha_ref.files.tensor_bytes import FLOAT4, TYPE_OF_TORCH, from_bytes, unpack_float4
 from fmha_ref.problem.errors import BadInput, FmhaError
+
+FilePath = str | os.PathLike[str]
 
 _MAX_META_BYTES = 2**16
 

@@ -9,24 +9,13 @@ import numpy as np
 
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.masks import resolve_mask
+from fmha_ref.problem.options import check_choice
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.problem import DType, Pass, Problem
+from fmha_ref.problem.problem import Pass, Problem
 from fmha_ref.problem.selection import Selection
-from fmha_ref.problem.tensors import (
-    DESCALES,
-    ELEMENT_TYPES,
-    SCALE_TYPE,
-    SCALES,
-    SECOND_RUN,
-    Tensors,
-    axis_names,
-    input_names,
-    logical_shapes,
-    output_names,
-)
+from fmha_ref.problem.tensors import SCALES, SECOND_RUN, Tensors, check_tensors, dtype_name, input_names, output_names
 
 _MOST_CAUSES = 8
-_FLOAT32 = ("lse", "d", "dq_acc", "dq_acc_alt", "alibi_slopes", "sink", "dsink", *DESCALES)
 
 
 class Digits(NamedTuple):
@@ -46,11 +35,6 @@ class Unused(NamedTuple):
     kind: Literal["output", "option", "extra"]  # what it may be. An extra, such as a step counter, is harmless
     cause: str = ""  # for an output or an option: why it matters, and any flag but --ignore that settles it
     can_ignore: bool = True
-
-    @property
-    def message(self) -> str:
-        """Why this entry stops a verification, and how to leave it out."""
-        return unsettled_message([self])
 
 
 def unsettled_message(unused: Iterable[Unused]) -> str:
@@ -100,16 +84,12 @@ class Case:
     per_head: Tensors = field(default_factory=dict, repr=False)  # dk and dv for each query head, if given that way
 
     def __post_init__(self) -> None:
-        if self.pass_ not in get_args(Pass):
-            raise BadInput(f"pass is {self.pass_!r}; use one of {', '.join(get_args(Pass))}")
+        check_choice("pass", self.pass_, get_args(Pass))
         missing = [name for name in input_names(self.problem, self.pass_) if name not in self.tensors]
         if missing:
             raise BadInput(f"the {self.pass_.replace('both', 'backward')} pass needs {', '.join(missing)}")
         self.selection.check(self.problem)
-        shapes = logical_shapes(self.problem)
-        for name, tensor in self.tensors.items():
-            if name in shapes:
-                _check_tensor(self.problem, name, tensor, shapes[name], self.tensors["q"].dtype)
+        check_tensors(self.problem, self.tensors)
 
     @property
     def inputs(self) -> Tensors:
@@ -123,30 +103,17 @@ class Case:
         names += tuple(second for second, first in SECOND_RUN.items() if first in names)
         return {name: self.tensors[name] for name in names if name in self.tensors}
 
+    def label(self, name: str) -> str:
+        """The user's own name for a tensor."""
+        return self.labels.get(name, name)
 
-def _check_tensor(problem: Problem, name: str, tensor: np.ndarray, shape: tuple[int, ...], element: np.dtype) -> None:
-    if tensor.shape != shape:
-        axes = "" if name in DESCALES else f" ({', '.join(axis_names(name, problem.varlen))})"
-        raise BadInput(f"{name} has shape {list(tensor.shape)}, but q, k and v call for {list(shape)}{axes}")
-    float32 = np.dtype(np.float32)
-    allowed: tuple[np.dtype, ...] = (element,)
-    if name == "q":
-        allowed = ELEMENT_TYPES[problem.dtype]
-    elif name in SCALES:
-        allowed = (SCALE_TYPE,)
-    elif name in _FLOAT32:
-        allowed = (float32,)
-    elif name in ("o", "bias") and element.itemsize == 1:
-        allowed = (float32, *ELEMENT_TYPES["bf16"], element)
-    if tensor.dtype not in allowed:
-        raise BadInput(f"{name} is {tensor.dtype}; with {problem.dtype} inputs it must be {allowed[0]}")
+    def covered(self, name: str, output: np.ndarray) -> np.ndarray:
+        """Which elements of an output are defined and selected, as a mask that broadcasts to its shape."""
+        return self.selection.covered(self.problem, name, output.shape)
 
 
 def infer_problem(tensors: Mapping[str, np.ndarray], **options: Any) -> Problem:
     """The problem that has these tensors. `options` are `causal` and the fields of Problem that shapes do not give."""
-    missing = [name for name in "qkv" if name not in tensors]
-    if missing:
-        raise BadInput(f"{', '.join(missing)} missing: an attention problem needs q, k and v")
     q, k, v = tensors["q"], tensors["k"], tensors["v"]
     varlen = "cu_seqlens_q" in tensors or "cu_seqlens_k" in tensors
     for name in "qkv":
@@ -170,7 +137,7 @@ def infer_problem(tensors: Mapping[str, np.ndarray], **options: Any) -> Problem:
         options["softmax_scale"] = max(q.shape[-1], 1) ** -0.5
     options |= resolve_mask(options.get("mask"), options.get("window"), options.pop("causal", None))._asdict()
     return Problem(
-        dtype=_dtype_name(q.dtype, scaled=any(name in tensors for name in SCALES)),
+        dtype=dtype_name(q.dtype, scaled=any(name in tensors for name in SCALES)),
         heads=q.shape[-2],
         kv_heads=k.shape[-2],
         hdim_q=q.shape[-1],
@@ -178,15 +145,6 @@ def infer_problem(tensors: Mapping[str, np.ndarray], **options: Any) -> Problem:
         sink_logits="sink" in tensors,
         **options,
     )
-
-
-def _dtype_name(dtype: np.dtype, scaled: bool) -> DType:
-    for name in get_args(DType):
-        if dtype in ELEMENT_TYPES[name] and name.startswith("mx") == scaled:
-            return name
-    if scaled:
-        raise BadInput(f"q is {dtype}, but block scales go with float8_e4m3fn or float4_e2m1fn elements")
-    raise NotModelled(f"q is {dtype}: such inputs are not modelled. Give bfloat16, float16, or 8-bit with scales")
 
 
 def _group_lengths(tensors: Mapping[str, np.ndarray], side: str, total: int) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -19,6 +19,7 @@ import numpy as np
 
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.masks import resolve_mask
+from fmha_ref.problem.options import check_choice
 from fmha_ref.problem.placement import Place
 from fmha_ref.problem.problem import MAX_SLICES, DType, Pass, Problem
 from fmha_ref.problem.tensors import (
@@ -119,15 +120,18 @@ def generate(problem: Problem, pass_: Pass, seed: int, values: Values = "normal"
 
     `fp8` is the element type of an fp8 problem: gfx90a and gfx942 have FNUZ, and later GPUs OCP.
     """
-    for what, given, kind in (("values", values, Values), ("fp8", fp8, Fp8), ("pass", pass_, Pass)):
-        if given not in get_args(kind):
-            raise BadInput(f"{what} is {given!r}; use one of {', '.join(get_args(kind))}")
+    check_choice("values", values, get_args(Values))
+    check_choice("fp8", fp8, get_args(Fp8))
+    check_choice("pass", pass_, get_args(Pass))
     if not isinstance(seed, numbers.Integral):
         raise BadInput(f"seed is {seed!r}; it must be a whole number")
     element = ELEMENT_TYPES[problem.dtype][0 if fp8 == "fnuz" else -1]
     shapes = logical_shapes(problem)
     names = [name for name in input_names(problem, pass_) if name not in ("o", "lse")]
-    _check_size(sum(math.prod(shapes[name]) for name in names) * element.itemsize)
+    size = sum(math.prod(shapes[name]) for name in names) * element.itemsize
+    memory = physical_memory()
+    if size > memory:
+        raise BadInput(f"the inputs would take {size / 2**30:,.0f} GiB; this machine has {memory / 2**30:,.0f} GiB")
 
     tensors: Tensors = {}
     for name in sorted(names, key=lambda name: not name.endswith("scale")):  # elements are divided by their scales
@@ -142,12 +146,6 @@ def physical_memory() -> float:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     except (AttributeError, ValueError):
         return math.inf
-
-
-def _check_size(size: int) -> None:
-    memory = physical_memory()
-    if size > memory:
-        raise BadInput(f"the inputs would take {size / 2**30:,.0f} GiB; this machine has {memory / 2**30:,.0f} GiB")
 
 
 # From random words [rows, columns], and the numbers of those rows, to values. Columns are a tensor's last axis.
@@ -279,12 +277,8 @@ def dense_places(problem: Problem, orders: Mapping[str, str]) -> dict[str, Place
     shapes = logical_shapes(problem)
     places = {}
     for name, order in orders.items():
-        extents = dict(zip("bshd"[-len(shapes[name]) :], shapes[name], strict=True))
-        strides = {}
-        step = 1
-        for axis in reversed(order):
-            strides[axis] = step
-            step *= extents.get(axis, 1)
         if order != "bshd":
-            places[name] = Place(strides=tuple(strides[axis] for axis in extents))
+            extents = dict(zip("bshd"[-len(shapes[name]) :], shapes[name], strict=True))
+            strides = (math.prod(extents.get(faster, 1) for faster in order.partition(axis)[2]) for axis in extents)
+            places[name] = Place(strides=tuple(strides))
     return places

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple, get_args
 
 from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.options import check_choice
 
 Mask = Literal["none", "top_left", "bottom_right"]
 
@@ -67,8 +68,7 @@ def resolve_mask(
 
 def checked_window(mask: Mask, window: Iterable[int]) -> tuple[int, int]:
     """The window with -1 for every negative side. Raises BadInput unless it goes with the mask."""
-    if mask not in get_args(Mask):
-        raise BadInput(f"mask is {mask!r}; use one of {', '.join(get_args(Mask))}")
+    check_choice("mask", mask, get_args(Mask))
     sides = _sides(window)
     if mask == "none" and sides != UNBOUNDED:
         raise BadInput(f"window {sides} needs a mask, top_left or bottom_right, to give its alignment")

@@ -5,10 +5,13 @@ case file, and the help for all of them. It also makes the option a feature, whi
 by name unless it lists it. A case file leaves out an option that has its default, so a new option changes no old file.
 """
 
+import array
 import dataclasses
 import operator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import SupportsFloat, SupportsIndex, cast
+from typing import Any
 
 from fmha_ref.problem.errors import BadInput
 
@@ -30,6 +33,12 @@ SHAPE_HELP = {
     "alibi": "Add ALiBi slopes.",
     "sink_logits": "Add a sink logit for each head.",
 }
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Raise BadInput unless the value is one of the choices."""
+    if value not in choices:
+        raise BadInput(f"{name} is {value!r}; use one of {', '.join(choices)}")
 
 
 @dataclass(frozen=True)
@@ -55,7 +64,7 @@ PROBABILITY = Limits(float, "a number from 0 to below 1", 0, 1)
 
 @dataclass(frozen=True)
 class ProblemOption:
-    """The declaration of one scalar option. A name that is left empty is taken from the field that it annotates."""
+    """The declaration of one scalar option. A name that is left empty is taken from its field."""
 
     limits: Limits
     help: str
@@ -70,35 +79,28 @@ class ProblemOption:
     field: str = ""
     default: OptionValue | None = None
 
-    def convert(self, value: object) -> OptionValue:
-        """A caller's value, such as a numpy or torch scalar, as Python's own type."""
-        try:
+    def checked(self, value: Any) -> OptionValue:
+        """A caller's value, such as a numpy or torch scalar, as Python's own type. It must lie within the limits."""
+        with suppress(TypeError, ValueError, OverflowError):
+            plain = operator.index(value) if self.limits.type is int else self.limits.type(value)
             if self.limits.type is float:
-                return float(cast(SupportsFloat, value))
-            if self.limits.type is int:
-                return operator.index(cast(SupportsIndex, value))
-            return bool(value)
-        except (TypeError, ValueError, OverflowError) as error:
-            raise self.refusal(value) from error
-
-    def refusal(self, value: object) -> BadInput:
-        """The error for a value of the wrong type, or outside the limits."""
-        return BadInput(f"{self.name} is {value!r}; it must be {self.limits.description}")
+                plain = array.array("f", [plain])[0]  # a kernel is passed a float32
+            if plain in self.limits:
+                return plain
+        raise BadInput(f"{self.name} is {value!r}; it must be {self.limits.description}")
 
 
-def declared_options(problem_class: type) -> tuple[ProblemOption, ...]:
-    """The options among a dataclass's fields: those written as `name: Annotated[type, ProblemOption(...)]`."""
-    options = []
+def scalar_option(limits: Limits, help: str, default: object = 0, **details: Any) -> Any:
+    """Declare a field of `Problem` as an option. `details` are the other fields of ProblemOption."""
+    return dataclasses.field(default=default, metadata={"option": ProblemOption(limits, help, **details)})
+
+
+def declared_options(problem_class: type) -> Iterator[ProblemOption]:
+    """The options among a dataclass's fields, each with all its names."""
     for field in dataclasses.fields(problem_class):
-        for option in getattr(field.type, "__metadata__", ()):
+        option = field.metadata.get("option")
+        if option:
             name = option.name or field.name
-            completed = replace(
-                option,
-                name=name,
-                short_name=option.short_name or name,
-                feature=option.feature or name,
-                field=field.name,
-                default=None if field.default is dataclasses.MISSING else field.default,
-            )
-            options.append(completed)
-    return tuple(options)
+            names = {"name": name, "short_name": option.short_name or name, "feature": option.feature or name}
+            default = None if field.default is dataclasses.MISSING else field.default
+            yield replace(option, **names, field=field.name, default=default)

@@ -1,22 +1,13 @@
 """An attention problem without its values: enough to dispatch a kernel and to walk its addresses."""
 
-import ctypes
 import itertools
-from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple, get_args
+from dataclasses import MISSING, dataclass
+from typing import Literal, NamedTuple, get_args
 
+from fmha_ref.problem import options
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.masks import CAUSAL, UNBOUNDED, Mask, Masking, checked_window
-from fmha_ref.problem.options import (
-    FINITE,
-    LENGTH,
-    NON_NEGATIVE,
-    PROBABILITY,
-    SWITCH,
-    UINT64,
-    ProblemOption,
-    declared_options,
-)
+from fmha_ref.problem.options import FINITE, LENGTH, NON_NEGATIVE, PROBABILITY, SWITCH, UINT64, scalar_option
 
 Pass = Literal["forward", "backward", "both"]
 DType = Literal["bf16", "fp16", "fp8", "mxfp8", "mxfp4"]
@@ -41,7 +32,7 @@ class Problem:
     """The shapes and options of one attention call.
 
     In batch mode every sequence has the same length. In group mode, which flash-attention calls varlen, sequences of
-    any length are packed along one axis. To add a scalar option, add a field with a `ProblemOption` below.
+    any length are packed along one axis. To add a scalar option, add a field with `scalar_option` below.
     """
 
     dtype: DType
@@ -59,79 +50,56 @@ class Problem:
     alibi: tuple[int] | None = None  # the slopes' batch extent
     sink_logits: bool = False  # whether each head has one extra logit
 
-    softmax_scale: Annotated[
-        float,
-        ProblemOption(
-            FINITE,
-            "The factor on Q K^T before the softmax. By default 1/sqrt(hdim).",
-            short_name="scale",
-            aliases=("scale", "sm_scale", "scale_s", "scaling"),
-            in_every_kernel=True,
-        ),
-    ]
-    deterministic: Annotated[
-        bool, ProblemOption(SWITCH, "Use the backward kernel that has no unordered atomic adds.", in_every_kernel=True)
-    ] = False
-    softcap: Annotated[
-        float,
-        ProblemOption(
-            NON_NEGATIVE,
-            "Cap each score s at softcap * tanh(s / softcap). 0 is no cap.",
-            aliases=("logits_soft_cap", "logit_softcap", "logit_cap", "attn_logit_softcapping"),
-            forward_only=True,
-        ),
-    ] = 0.0
-    dropout_p: Annotated[
-        float,
-        ProblemOption(
-            PROBABILITY,
-            "The probability that dropout zeroes an element of P.",
-            aliases=("dropout", "p_drop", "p_dropout"),
-            feature="dropout",
-        ),
-    ] = 0.0
-    dropout_seed: Annotated[
-        int,
-        ProblemOption(
-            UINT64, "The Philox seed of dropout.", aliases=("philox_seed", "drop_seed"), in_every_kernel=True
-        ),
-    ] = 0
-    dropout_offset: Annotated[
-        int,
-        ProblemOption(
-            UINT64, "The Philox offset of dropout.", aliases=("philox_offset", "drop_offset"), in_every_kernel=True
-        ),
-    ] = 0
-    sink_tokens: Annotated[
-        int,
-        ProblemOption(
-            UINT64, "How many leading keys stay visible outside a window.", aliases=("sink_size",), forward_only=True
-        ),
-    ] = 0
-    min_seqlen_q: Annotated[
-        int, ProblemOption(UINT64, "Group mode: skip sequences with at most this many query rows.", forward_only=True)
-    ] = 0
+    softmax_scale: float = scalar_option(
+        FINITE,
+        "The factor on Q K^T before the softmax. By default 1/sqrt(hdim).",
+        default=MISSING,
+        short_name="scale",
+        aliases=("scale", "sm_scale", "scale_s", "scaling"),
+        in_every_kernel=True,
+    )
+    deterministic: bool = scalar_option(
+        SWITCH, "Use the backward kernel that has no unordered atomic adds.", in_every_kernel=True
+    )
+    softcap: float = scalar_option(
+        NON_NEGATIVE,
+        "Cap each score s at softcap * tanh(s / softcap). 0 is no cap.",
+        aliases=("logits_soft_cap", "logit_softcap", "logit_cap", "attn_logit_softcapping"),
+        forward_only=True,
+    )
+    dropout_p: float = scalar_option(
+        PROBABILITY,
+        "The probability that dropout zeroes an element of P.",
+        aliases=("dropout", "p_drop", "p_dropout"),
+        feature="dropout",
+    )
+    dropout_seed: int = scalar_option(
+        UINT64, "The Philox seed of dropout.", aliases=("philox_seed", "drop_seed"), in_every_kernel=True
+    )
+    dropout_offset: int = scalar_option(
+        UINT64, "The Philox offset of dropout.", aliases=("philox_offset", "drop_offset"), in_every_kernel=True
+    )
+    sink_tokens: int = scalar_option(
+        UINT64, "How many leading keys stay visible outside a window.", aliases=("sink_size",), forward_only=True
+    )
+    min_seqlen_q: int = scalar_option(
+        UINT64, "Group mode: skip sequences with at most this many query rows.", forward_only=True
+    )
     # These two are 0 if the call passed the length of the longest sequence.
-    launch_seqlen_q: Annotated[
-        int,
-        ProblemOption(
-            LENGTH,
-            "Group mode: the max_seqlen_q that the call passed. By default the longest sequence's.",
-            name="max_seqlen_q",
-            aliases=("max_q",),
-            in_every_kernel=True,
-        ),
-    ] = 0
-    launch_seqlen_k: Annotated[
-        int,
-        ProblemOption(
-            LENGTH,
-            "Group mode: the max_seqlen_k that the call passed. By default the longest sequence's.",
-            name="max_seqlen_k",
-            aliases=("max_seqlen_kv", "max_k"),
-            in_every_kernel=True,
-        ),
-    ] = 0
+    launch_seqlen_q: int = scalar_option(
+        LENGTH,
+        "Group mode: the max_seqlen_q that the call passed. By default the longest sequence's.",
+        name="max_seqlen_q",
+        aliases=("max_q",),
+        in_every_kernel=True,
+    )
+    launch_seqlen_k: int = scalar_option(
+        LENGTH,
+        "Group mode: the max_seqlen_k that the call passed. By default the longest sequence's.",
+        name="max_seqlen_k",
+        aliases=("max_seqlen_kv", "max_k"),
+        in_every_kernel=True,
+    )
 
     def __post_init__(self) -> None:
         self._check_shape()
@@ -139,12 +107,7 @@ class Problem:
         self._check_sequences("k", self.seqlens_k, self.starts_k)
         object.__setattr__(self, "window", checked_window(self.mask, self.window))
         for option in OPTIONS:
-            value = option.convert(getattr(self, option.field))
-            if option.limits.type is float:
-                value = ctypes.c_float(value).value  # a kernel is passed a float32
-            if value not in option.limits:
-                raise option.refusal(value)
-            object.__setattr__(self, option.field, value)
+            object.__setattr__(self, option.field, option.checked(getattr(self, option.field)))
         self._check_combinations()
         self._normalise_launch_seqlen("q", self.max_seqlen_q)
         self._normalise_launch_seqlen("k", self.max_seqlen_k)
@@ -207,7 +170,7 @@ class Problem:
         return [Sequence(*row) for row in zip(*columns, strict=False)]
 
     @property
-    def options_in_use(self) -> list[ProblemOption]:
+    def options_in_use(self) -> list[options.ProblemOption]:
         """The scalar options that differ from their defaults."""
         return [option for option in OPTIONS if getattr(self, option.field) != option.default]
 
@@ -278,7 +241,7 @@ class Problem:
             )
 
 
-OPTIONS = declared_options(Problem)
+OPTIONS = tuple(options.declared_options(Problem))
 
 
 def _steps(starts: tuple[int, ...]) -> tuple[int, ...]:

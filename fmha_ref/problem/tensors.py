@@ -1,11 +1,12 @@
 """The named tensors of a problem: which exist, their logical shapes, and how one head of one sequence is indexed."""
 
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 import ml_dtypes
 import numpy as np
 
-from fmha_ref.problem.problem import Pass, Problem, Sequence
+from fmha_ref.problem.errors import BadInput, NotModelled
+from fmha_ref.problem.problem import DType, Pass, Problem, Sequence
 
 Tensors = dict[str, np.ndarray]
 Integers = TypeVar("Integers", int, np.ndarray)
@@ -28,6 +29,7 @@ BACKWARD_OUTPUTS = ("d", "dv", "dk", "dbias", "dsink", "dq_acc", "dq")  # in the
 SECOND_RUN = {"dq_alt": "dq", "dq_acc_alt": "dq_acc"}  # the same outputs from another run of the real kernel
 ROW_STATISTICS = ("lse", "d")
 KEY_SIDE = ("k", "v", "dk", "dv", "k_scale", "v_scale")
+_FLOAT32 = ("lse", "d", "dq_acc", "dq_acc_alt", "alibi_slopes", "sink", "dsink", *DESCALES)
 
 
 def ceil_div(a: Integers, b: int) -> Integers:
@@ -83,6 +85,34 @@ def logical_shapes(problem: Problem) -> dict[str, tuple[int, ...]]:
         DESCALES: (1,),
     }
     return {name: shape for names, shape in groups.items() for name in names}
+
+
+def check_tensors(problem: Problem, tensors: Tensors) -> None:
+    """Raise BadInput unless each of attention's tensors has the shape and the type that the problem calls for."""
+    shapes = logical_shapes(problem)
+    element = tensors["q"].dtype
+    float32 = np.dtype(np.float32)
+    types = {"q": ELEMENT_TYPES[problem.dtype], **dict.fromkeys(SCALES, (SCALE_TYPE,))}
+    types |= dict.fromkeys(_FLOAT32, (float32,))
+    if element.itemsize == 1:
+        types["o"] = types["bias"] = (float32, *ELEMENT_TYPES["bf16"], element)
+    for name, x in tensors.items():
+        if name in shapes and x.shape != shapes[name]:
+            axes = "" if name in DESCALES else f" ({', '.join(axis_names(name, problem.varlen))})"
+            raise BadInput(f"{name} has shape {list(x.shape)}, but q, k and v call for {list(shapes[name])}{axes}")
+        allowed = types.get(name, (element,))
+        if name in shapes and x.dtype not in allowed:
+            raise BadInput(f"{name} is {x.dtype}; with {problem.dtype} inputs it must be {allowed[0]}")
+
+
+def dtype_name(dtype: np.dtype, scaled: bool) -> DType:
+    """The dtype of a problem whose q has this type. `scaled` says whether it has block scales."""
+    for name in get_args(DType):
+        if dtype in ELEMENT_TYPES[name] and name.startswith("mx") == scaled:
+            return name
+    if scaled:
+        raise BadInput(f"q is {dtype}, but block scales go with float8_e4m3fn or float4_e2m1fn elements")
+    raise NotModelled(f"q is {dtype}: such inputs are not modelled. Give bfloat16, float16, or 8-bit with scales")
 
 
 def axis_names(name: str, varlen: bool) -> tuple[str, ...]:

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from fmha_ref.api import attention
-from fmha_ref.api.checks import FilePath, Words, known_from, with_outputs, words_of
+from fmha_ref.api.checks import Words, with_outputs, words_of
 from fmha_ref.api.keywords import make_case
 from fmha_ref.api.result import Result
 from fmha_ref.backends.interface import Settings
 from fmha_ref.families.registry import whole_spec
 from fmha_ref.files.case_file import read_case, write_case
 from fmha_ref.files.hints import GAPS
+from fmha_ref.files.plain_files import FilePath
 from fmha_ref.problem.arrays import Array
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
@@ -22,6 +23,7 @@ from fmha_ref.problem.printing import shell_line
 from fmha_ref.problem.tensors import BACKWARD_OUTPUTS, FORWARD_OUTPUTS, output_names
 from fmha_ref.verify.bits import differs
 from fmha_ref.verify.compare import check_tensor
+from fmha_ref.verify.known import read_known
 from fmha_ref.verify.legal.orders import ORDER_DEPENDENT
 from fmha_ref.verify.report.text import Verification
 from fmha_ref.verify.resolve.candidates import Open
@@ -75,7 +77,7 @@ class Oracle:
         case = self._case(q, k, v, given)
         known = known or self.known
         accepted = (*self.accept, *words_of(accept))
-        verification = verify_case(case, policy=Policy.of(accepted, identify, not identify, known_from(known)))
+        verification = verify_case(case, policy=Policy.of(accepted, identify, not identify, read_known(known)))
         if verification:
             return verification
         flags = ["--identify" if identify else "--strict"]

@@ -118,7 +118,7 @@ class Float64Reference:
 
     def _closeness(self, name: str, output: np.ndarray) -> Closeness | None:
         problem = self._case.problem
-        covered = np.broadcast_to(self._case.selection.covered(problem, name, output.shape), output.shape)
+        covered = np.broadcast_to(self._case.covered(name, output), output.shape)
         parts = [np.zeros((3, 0))]
         for piece, references in self._pieces.items():
             rows = slice(None) if name in KEY_SIDE else slice(piece.rows.start, piece.rows.stop)

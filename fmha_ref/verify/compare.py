@@ -84,7 +84,7 @@ def check_tensor(
     case: Case, name: str, got: np.ndarray, expected: np.ndarray, methods: np.ndarray | None
 ) -> TensorCheck:
     """Compare one output. If its adds are atomic, `methods` says which elements another order of them explains."""
-    covered = case.selection.covered(case.problem, name, got.shape)
+    covered = case.covered(name, got)
     elements = int(covered.sum()) * (got.size // max(covered.size, 1))
     differing = differs(got, expected) & covered
     wrong = differing if methods is None else differing & (methods == UNEXPLAINED)
@@ -109,7 +109,7 @@ def check_tensor(
     if methods is not None and count > unexplained:
         method = "bound" if (methods[differing] == BY_BOUND).any() else "set"
     return TensorCheck(
-        name=case.labels.get(name, name),
+        name=case.label(name),
         verdict="not checked" if got.size and not elements and not case.selection.whole else verdict,
         elements=elements,
         differing=count,
@@ -204,7 +204,7 @@ def compare(
         """What the next launch reads. Outside a selection the dump's D means nothing."""
         found = from_dump(computed)
         if "d" in computed:
-            covered = case.selection.covered(case.problem, "d", computed["d"].shape)
+            covered = case.covered("d", computed["d"])
             found["d"] = np.where(covered, found["d"], computed["d"])
         return found
 
@@ -218,7 +218,7 @@ def compare(
     checks: dict[str, TensorCheck] = {}
     wanted: Tensors = {}
     for name in dump:
-        label = case.labels.get(name, name)
+        label = case.label(name)
         expected = run.outputs.get(SECOND_RUN.get(name, name))
         if expected is None:
             instance = resolved.instances["forward" if name in FORWARD_OUTPUTS else "backward"]
@@ -248,6 +248,11 @@ def require_outputs(case: Case) -> None:
         raise BadInput(f"there is nothing to check: the dump has none of the {case.pass_} pass's outputs ({wanted})")
 
 
+def read_by_backward(tensors: Tensors) -> Tensors:
+    """Those of `o`, `lse` and `d` that are among these tensors. They are the outputs that later launches read."""
+    return {name: x for name, x in tensors.items() if name in ("o", "lse", "d")}
+
+
 def _with_host_sums(case: Case, kernel: Kernel) -> Case:
     """If the dump has dK and dV for each query head, add them up as this kernel's host does."""
     if "backward" not in kernel.passes or not case.per_head:
@@ -265,7 +270,7 @@ def _with_differing_heads(
     case: Case, run: Run, name: str, got: np.ndarray, expected: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """A sum's rounding can hide an error in one query head. There, that head's values take the place of the sums."""
-    if (differs(got, expected) & case.selection.covered(case.problem, name, got.shape)).any():
+    if (differs(got, expected) & case.covered(name, got)).any():
         return got, expected  # the sums show it
     got = got.copy()
     expected = expected.copy()
@@ -285,7 +290,7 @@ def _changed_gaps(case: Case, got: Tensors, expected: Tensors) -> dict[str, int]
         return {}
     counts = {}
     for name in [name for name in _WITH_GAPS if name in got]:
-        covered = case.selection.covered(case.problem, name, got[name].shape)
+        covered = case.covered(name, got[name])
         if covered.all():
             continue
         changed = differs(got[name], expected[name]) & ~covered

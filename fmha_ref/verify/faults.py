@@ -100,8 +100,7 @@ def with_known(
     """A sanitizer's report, with the faults that a list accepts moved to `known`. `run` made it, if a kernel ran."""
     accepted = [each for each in report.faults if is_listed(each, known, kernel, run.objects if run else ())]
     if accepted and run and run.produced_by == "model":
-        harmless = assess(run, known).known
-        accepted = [each for each in accepted if each in harmless]
+        accepted = [] if _changes_result(run, accepted, {}, None) else accepted
     elif accepted:
         # There is no model run to repeat. A tile's padding is multiplied by zero, so finite values there do no harm.
         finite = all(all_finite(x) for name, x in (tensors or {}).items() if name in _MULTIPLIED)
@@ -142,7 +141,7 @@ def _changes_result(run: Run, findings: list[Finding], earlier: Tensors, threads
         for name in again.outputs.keys() & run.outputs.keys():
             changed = differs(again.outputs[name], run.outputs[name])
             if name in output_names(case.problem, direction):  # and not a tensor that only lies next to one
-                changed &= case.selection.covered(case.problem, name, changed.shape)
+                changed &= case.covered(name, changed)
             if changed.any():
                 return True
     return False

@@ -16,7 +16,7 @@ from fmha_ref.families.kernel import Kernel
 from fmha_ref.families.registry import KNOWN_LISTS
 from fmha_ref.files.atomic_write import write_text
 from fmha_ref.files.entries import describe
-from fmha_ref.files.plain_files import read_text, reading
+from fmha_ref.files.plain_files import FilePath, read_text, reading
 from fmha_ref.problem.errors import BadInput
 
 FORMAT = "fmha-ref-known/1"
@@ -73,8 +73,10 @@ def split_keys(findings: Iterable[Finding]) -> tuple[set[Key], set[Key]]:
     return {finding.key for finding in findings} - harmful, harmful
 
 
-def read_known(path: str | Path) -> Known:
-    """Read a list that `write_known` or the user wrote."""
+def read_known(path: FilePath | None) -> Known:
+    """Read a list that `write_known` or the user wrote. Without a path, the list is empty."""
+    if path is None:
+        return ()
     with reading(Path(path)):
         text = read_text(Path(path), _MAX_BYTES)
         try:
@@ -102,7 +104,7 @@ def _entry(number: int, entry: object) -> KnownFinding:
     return KnownFinding(key, tuple(limits["instances"]), tuple(limits["objects"]), str(entry.get("why", "")))
 
 
-def write_known(path: str | Path, keys: Iterable[Key], kept: Known = ()) -> int:
+def write_known(path: FilePath, keys: Iterable[Key], kept: Known = ()) -> int:
     """Write a list of these findings and those `kept`, one on each line. Returns how many the file has."""
     lines = []
     for known in sorted(dict.fromkeys([*kept, *map(KnownFinding, keys)]), key=lambda each: each.key):

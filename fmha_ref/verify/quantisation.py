@@ -28,7 +28,7 @@ def split_error(original: Case, quantised: Run) -> ErrorSplit:
     """`original` has the inputs before they were quantised, and `quantised` is the run on what they became."""
     exact = attention(replace(original, pass_="forward"))["o"]
     coarse = attention(replace(quantised.case, pass_="forward"))["o"]
-    covered = original.selection.covered(original.problem, "o", exact.shape)
+    covered = original.covered("o", exact)
     got = np.where(covered, quantised.outputs["o"].astype(np.float64), coarse)
     norm = np.linalg.norm(exact) or 1.0
     return ErrorSplit(*(float(np.linalg.norm(x) / norm) for x in (coarse - exact, got - coarse, got - exact)))

@@ -22,7 +22,7 @@ from fmha_ref.tiles.tensors import AttentionMemory, AttentionTensor
 from fmha_ref.tiles.work import Rect
 from fmha_ref.verify.bits import differs, ordinal
 from fmha_ref.verify.blocks import Block
-from fmha_ref.verify.compare import Comparison
+from fmha_ref.verify.compare import Comparison, read_by_backward
 from fmha_ref.verify.legal.addends import UNEXPLAINED, Addends
 
 _KEPT_LAYOUTS = 4
@@ -67,7 +67,7 @@ class Replay(Sink):
             self.tiles.setdefault(rect, {})[name] = np.array(values, order="K")
 
     def write(self, write: Write) -> None:
-        """Keep it."""
+        """Keep the write, and leave memory as it is."""
         self.writes.append(write)
 
     def pieces(self, name: str, block: Block, split: int | None = None) -> Iterator[tuple[slice, np.ndarray]]:
@@ -99,10 +99,10 @@ class Replayer:
         self._memories: dict[Hashable, AttentionMemory] = {}
 
     @classmethod
-    def of(cls, found: Comparison, case: Case | None = None) -> "Replayer":
-        """Each stage reads the dump's own earlier tensors, or else the model's."""
-        earlier = {name: x for name, x in found.model.outputs.items() if name in ("o", "lse")}
-        return cls(case or found.case, earlier | {n: x for n, x in found.got.items() if n in ("o", "lse", "d")})
+    def of(cls, comparison: Comparison) -> "Replayer":
+        """A replayer in which each stage reads the dump's own earlier tensors, or else the model's."""
+        forward = {name: x for name, x in comparison.model.outputs.items() if name in ("o", "lse")}
+        return cls(comparison.case, forward | read_by_backward(comparison.got))
 
     def memory(self, pipeline: Forward | Backward) -> AttentionMemory:
         """The inputs as this pipeline lays them out. The last few layouts are kept."""
@@ -111,11 +111,13 @@ class Replayer:
         if memory is None:
             memory = host.lay_out(pipeline, self.problem, self.case.placement, self.case.tensors)
             host.upload(memory, self.case.tensors | self.earlier)
-        self._memories = dict([*self._memories.items(), (key, memory)][-_KEPT_LAYOUTS:])
+        self._memories[key] = memory  # the newest comes last
+        if len(self._memories) > _KEPT_LAYOUTS:
+            del self._memories[next(iter(self._memories))]
         return memory
 
     def tiles(self, pipeline: Forward | Backward, sequence: Sequence, head: int) -> Tiles:
-        """For calling one part of a pipeline alone."""
+        """The tiles of one head, which a part of the pipeline needs when it is called alone."""
         launch = main_launch(pipeline)
         return Tiles(
             [HeadViews(launch.name, launch.operands, self.memory(pipeline), (sequence, head), {})], pipeline.ops

@@ -42,7 +42,7 @@ def verify_case(
                 diagnosis = explain(case, resolution, judgement, settings)
             except Exception as error:  # a diagnosis that breaks must not hide the verdict
                 diagnosis = Diagnosis(error=repr(error))
-    return Verification(judgement, pin, diagnosis)
+    return Verification(**vars(judgement), pin=pin, diagnosis=diagnosis)
 
 
 def refuse_unread(case: Case, label: str | None = None) -> None:

@@ -13,24 +13,12 @@ from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import Tensors, head_of
 from fmha_ref.tiles.work import Rect
 from fmha_ref.verify.blocks import Block
+from fmha_ref.verify.compare import read_by_backward
 from fmha_ref.verify.replay import Replayer
 
 _BY_KEY = ("dk_acc", "dv_acc")
-_INTERMEDIATES = (
-    "s",
-    "p",
-    "p_cast",
-    "p_scale",
-    "m",
-    "alpha",
-    "l",
-    "o_acc",
-    "dp",
-    "ds",
-    "ds_cast",
-    "dq_partial",
-    *_BY_KEY,
-)
+_FORWARD = ("s", "p", "p_cast", "p_scale", "m", "alpha", "l", "o_acc")
+_BACKWARD = ("s", "p", "p_cast", "dp", "ds", "ds_cast", "dq_partial", *_BY_KEY)
 
 
 @dataclass(frozen=True)
@@ -63,7 +51,7 @@ class Trace:
 
 
 def trace_tile(case: Case, direction: Direction, batch: int, head: int, row: int, key: int) -> Trace:
-    """Of the tile that holds this row and key. The backward reads the case's own `o`, `lse` and `d`, if it has them."""
+    """Trace the tile that holds this row and key. The backward reads the case's own `o`, `lse` and `d`, if any."""
     problem = case.problem
     kernel = kernel_of(case)
     if direction not in kernel.passes:
@@ -72,7 +60,7 @@ def trace_tile(case: Case, direction: Direction, batch: int, head: int, row: int
     one_head.check(problem)
     sequence = problem.sequences[batch]
     pipeline = kernel.passes[direction].pipeline
-    earlier: Tensors = {name: case.tensors[name] for name in ("o", "lse", "d") if name in case.tensors}
+    earlier = read_by_backward(case.tensors)
     if direction == "backward" and not {"o", "lse"} <= earlier.keys():
         forward = replace(kernel, passes={"forward": kernel.passes["forward"]})
         earlier = execute(forward, replace(case, selection=one_head), Settings()).outputs | earlier
@@ -82,7 +70,7 @@ def trace_tile(case: Case, direction: Direction, batch: int, head: int, row: int
         block = Block("forward", sequence, head, row, row + 1)
     else:
         block = Block("keys", sequence, head, key, key + 1)
-    steps = replayer.replay(pipeline, block, head, _INTERMEDIATES).tiles
+    steps = replayer.replay(pipeline, block, head, _FORWARD + _BACKWARD).tiles
     step = next((rect for rect, seen in steps.items() if "s" in seen and _holds(rect, row, key)), None)
     if step is None:
         raise BadInput(

@@ -10,7 +10,7 @@ from fmha_ref.families.kernel import Defect
 from fmha_ref.problem.case import unsettled_message
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.tensors import Tensors
-from fmha_ref.verify.compare import Comparison
+from fmha_ref.verify.compare import Comparison, read_by_backward
 from fmha_ref.verify.faults import Faults, assess
 from fmha_ref.verify.known import Known
 from fmha_ref.verify.near import check as near
@@ -43,6 +43,12 @@ class Policy:
         open_ = Open.EVERYTHING if identify else Open.UNSTATED
         return cls(Open.FUSING if strict else open_, cls.accepted | extra, known)
 
+    def exit_status(self, verdict: Verdict, all_checked: bool = True) -> int:
+        """The one place that decides whether a run passes."""
+        if verdict not in self.accepted:
+            return FAILED
+        return PASSED if all_checked else UNSETTLED
+
 
 @dataclass(frozen=True)
 class Judgement:
@@ -51,24 +57,26 @@ class Judgement:
     comparison: Comparison  # with `near` where it applies
     faults: Faults
     policy: Policy
-    unstable: tuple[
-        str, ...
-    ] = ()  # the real kernel's outputs that vary from run to run, though its model says that they cannot
+    unstable: tuple[str, ...]  # the real kernel's outputs that vary from run to run, where its model allows no change
     # The elements of each output that a diagnosis has to account for: those beyond near, or else all that differ.
-    wrong: Tensors = field(default_factory=dict, repr=False)
+    wrong: Tensors = field(repr=False)
 
     @property
     def verdict(self) -> Verdict:
         """The bits decide first. If the policy accepts them, a fault of the kernel makes the verdict `faulty`."""
         bits = self.comparison.verdict
-        device_failed = any(fault.kind in DEVICE_FAILURES for fault in self.faults.observed)
-        if self.unstable or device_failed or self.overwritten_gaps:
+        if self.unstable or self.overwritten_gaps or memory_verdict(self.faults.observed) == "different":
             return "different"
         if bits not in self.policy.accepted:
             return bits
         if self.faults and (bits != "near" or "faulty" not in self.policy.accepted):
             return "faulty"
         return bits
+
+    @property
+    def exit_status(self) -> int:
+        """What `verify` exits with: 0 for a pass, 1 for a failure, 2 if not everything was checked."""
+        return self.policy.exit_status(self.verdict, all_checked=not self.unsettled)
 
     @property
     def overwritten_gaps(self) -> dict[str, int]:
@@ -79,8 +87,7 @@ class Judgement:
     @property
     def _unjudged_gaps(self) -> list[str]:
         """The outputs, by the user's names, whose gaps are not zero and have no stated fill."""
-        labels = self.comparison.case.labels
-        return [] if self.overwritten_gaps else [labels.get(name, name) for name in self.comparison.changed_gaps]
+        return [] if self.overwritten_gaps else list(map(self.comparison.case.label, self.comparison.changed_gaps))
 
     @property
     def unsettled(self) -> list[str]:
@@ -101,35 +108,17 @@ class Judgement:
         return ".\n  ".join(filter(None, messages))
 
 
-@dataclass(frozen=True)
-class MemoryJudgement:
-    """The judgement of a run whose bits are not compared: `sanitize`, and a sweep against the sanitizer."""
-
-    faults: tuple[Finding, ...]  # without those that a list of known findings accepts
-    defects: tuple[Defect, ...] = ()
-    policy: Policy = field(default_factory=Policy)
-    unsettled = ()  # such a run has no dump whose entries could go unchecked
-
-    @property
-    def verdict(self) -> Verdict:
-        """`different` if the GPU faulted or hung, which no policy accepts."""
-        if any(fault.kind in DEVICE_FAILURES for fault in self.faults):
-            return "different"
-        return "faulty" if self.faults or self.defects else "identical"
-
-
-def exit_status(judgement: Judgement | MemoryJudgement) -> int:
-    """The one place that decides whether a run passes."""
-    if judgement.verdict not in judgement.policy.accepted:
-        return FAILED
-    return UNSETTLED if judgement.unsettled else PASSED
+def memory_verdict(faults: tuple[Finding, ...], defects: tuple[Defect, ...] = ()) -> Verdict:
+    """The verdict where no bits are compared, as in `sanitize`. It is `different` if the GPU faulted or hung."""
+    if any(fault.kind in DEVICE_FAILURES for fault in faults):
+        return "different"
+    return "faulty" if faults or defects else "identical"
 
 
 def judge(comparison: Comparison, policy: Policy, settings: Settings, real: Run | None = None) -> Judgement:
     """Judge a comparison. `real` is the run of the real kernel that gave the dump, if this process made it."""
     graded, wrong = grade(comparison, thorough="near" in policy.accepted)
-    earlier = {name: x for name, x in comparison.got.items() if name in ("o", "lse", "d")}
-    faults = assess(comparison.model, policy.known, real, earlier, settings.threads)
+    faults = assess(comparison.model, policy.known, real, read_by_backward(comparison.got), settings.threads)
     return Judgement(graded, faults, policy, real.unstable if real else (), wrong)
 
 

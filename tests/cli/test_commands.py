@@ -55,7 +55,7 @@ def test_causal_is_the_bottom_right_mask(fmha, tmp_path):
 
 
 def test_help_has_whole_summaries_and_flags_under_headings(fmha):
-    commands = fmha("-h").out.partition(" Commands ")[2]
+    commands = fmha("-h").out.partition("Commands:")[2]
     assert "sanitize" in commands and "..." not in commands and "\N{HORIZONTAL ELLIPSIS}" not in commands
     page = fmha("run --help").out
     assert page.split()[:3] == ["Usage:", "fmha-ref", "run"]
@@ -158,8 +158,9 @@ def test_bad_input_is_one_message_and_leaves_the_old_file(fmha, tmp_path, line, 
 
 
 def test_help_loads_no_compiler():
-    code = "import sys, fmha_ref.cli; sys.exit('numba' in sys.modules or 'numpy' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=False).returncode == 0
+    command = [sys.executable, "-X", "importtime", "-m", "fmha_ref", "--help"]
+    imported = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stderr.split()
+    assert "typer" in imported and not {"numba", "numpy", "rich"} & set(imported)
 
 
 def test_run_keeps_provenance_but_not_another_runs(fmha, tmp_path):

@@ -6,6 +6,8 @@ import zipfile
 import ml_dtypes
 import numpy as np
 
+from fmha_ref.cli.flags import InputFlags
+from fmha_ref.cli.inputs import hints_of
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.generate import generate, make_problem
 from fmha_ref.problem.tensors import LENGTHS, logical_shapes
@@ -25,6 +27,13 @@ def sample(pass_="both", **options):
         values = rng.standard_normal(logical_shapes(problem)[name], np.float32)
         tensors[name] = values if name == "lse" else values.astype(element)
     return Case(problem, pass_, tensors)
+
+
+def parsed_hints(layout=None, shapes=None, names=None, **flags):
+    """The hints that these flags of the command line give. Any other keyword is an option of the problem."""
+    options = {name: flags.pop(name) for name in list(flags) if not hasattr(InputFlags, name)}
+    layouts = [layout] if isinstance(layout, str) else layout
+    return hints_of(InputFlags(layout=layouts, shape=shapes, map_=names, problem_options=options, **flags))
 
 
 def assert_same_case(got, expected, but=()):

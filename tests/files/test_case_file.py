@@ -8,14 +8,14 @@ import safetensors
 
 from fmha_ref.files.atomic_write import atomic_write, write_text
 from fmha_ref.files.case_file import case_metadata, read_case, write_case
-from fmha_ref.files.load import Hints, load_case
+from fmha_ref.files.load import load_case
 from fmha_ref.files.raw_export import export_raw
 from fmha_ref.files.safetensors_file import write_safetensors
 from fmha_ref.problem.case import Digits
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.placement import Place, Placement
 from fmha_ref.problem.selection import Selection
-from tests.files.samples import assert_same_case, sample
+from tests.files.samples import assert_same_case, parsed_hints, sample
 from tests.support import EXTERNAL, GOLDEN, assert_same_bits
 
 CASES = {
@@ -128,7 +128,7 @@ def test_a_header_that_claims_terabytes(tmp_path):
 )
 def test_hints_override_the_mask(tmp_path, stored, given, expected):
     write_case(tmp_path / "a", sample(**stored))
-    problem = load_case(tmp_path / "a", Hints.parse(**given)).problem
+    problem = load_case(tmp_path / "a", parsed_hints(**given)).problem
     assert (problem.mask, problem.window) == expected
 
 
@@ -150,7 +150,7 @@ def test_a_harness_may_overwrite_exported_outputs(tmp_path):
     (tmp_path / "dq.bin").unlink()
     got = load_case(tmp_path)
     assert (got.evidence, got.notes) == (None, ("since the export, o.bin has changed",))
-    assert "lists dq.bin, which is missing" in got.unused[0].message
+    assert "lists dq.bin, which is missing" in got.unused[0].cause
     assert_same_bits(got.tensors["o"], -case.tensors["o"])
     with pytest.raises(BadInput, match="exists already"):
         export_raw(tmp_path, case)

@@ -6,11 +6,11 @@ import pytest
 import safetensors.numpy
 
 from fmha_ref.files.digits import printed_alike, restore_digits
-from fmha_ref.files.load import Hints, load_case
+from fmha_ref.files.load import load_case
 from fmha_ref.problem.case import Digits
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.tensors import length_tensors
-from tests.files.samples import BF16, assert_same_case, sample, savetxt, stored_as
+from tests.files.samples import BF16, assert_same_case, parsed_hints, sample, savetxt, stored_as
 from tests.support import assert_same_bits
 
 RAW_SHAPES = ["q=2x4x11x8", "k=2x2x13x8"]
@@ -23,7 +23,7 @@ def load(tmp_path):
 
     def load(entries, **hints):
         np.savez_compressed(tmp_path / "dump.npz", **entries)
-        return load_case(tmp_path / "dump.npz", Hints.parse(**hints))
+        return load_case(tmp_path / "dump.npz", parsed_hints(**hints))
 
     return load
 
@@ -250,8 +250,8 @@ def test_raw_files_ask_for_type_and_shape(tmp_path, dtype):
         ({"dtype": dtype, "shapes": ["q=2x4x12x8"]}, "has 768 elements, but the file has 704"),
     ):
         with pytest.raises(BadInput, match=message):
-            load_case(tmp_path, Hints.parse(**hints))
-    assert_same_case(load_case(tmp_path, Hints.parse(dtype=dtype, shapes=RAW_SHAPES)), case)
+            load_case(tmp_path, parsed_hints(**hints))
+    assert_same_case(load_case(tmp_path, parsed_hints(dtype=dtype, shapes=RAW_SHAPES)), case)
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
@@ -259,13 +259,13 @@ def test_savetxt_keeps_16_bit_values_and_says_what_lse_lost(tmp_path, dtype):
     case = sample(dtype=dtype)
     for name, x in case.tensors.items():
         savetxt(tmp_path / f"{name}_host.txt", stored_as("bhsd", x))
-    got = load_case(tmp_path, Hints.parse(shapes=RAW_SHAPES))
+    got = load_case(tmp_path, parsed_hints(shapes=RAW_SHAPES))
     assert_same_case(got, case, but=["lse"])
     assert got.digits == {"lse": Digits(6)}
     assert (got.tensors["lse"] != case.tensors["lse"]).any()
     assert_same_bits(restore_digits(got.tensors["lse"], case.tensors["lse"], Digits(6)), case.tensors["lse"])
     with pytest.raises(BadInput, match=r"lse is an input of the backward pass.*9 digits"):
-        load_case(tmp_path, Hints.parse(shapes=RAW_SHAPES, pass_="backward"))
+        load_case(tmp_path, parsed_hints(shapes=RAW_SHAPES, pass_="backward"))
 
 
 @pytest.mark.parametrize("dtype", [BF16, np.dtype(np.float16)])
@@ -275,7 +275,7 @@ def test_every_finite_16_bit_value_survives_six_digits(tmp_path, dtype):
     savetxt(tmp_path / "q.txt", values)
     for name in "kv":
         savetxt(tmp_path / f"{name}.txt", values[:64])
-    got = load_case(tmp_path, Hints.parse(shapes=[f"q=1x{len(values) // 64}x1x64", "k=1x1x1x64"], layout="bshd"))
+    got = load_case(tmp_path, parsed_hints(shapes=[f"q=1x{len(values) // 64}x1x64", "k=1x1x1x64"], layout="bshd"))
     assert_same_bits(got.tensors["q"].ravel(), values)
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from fmha_ref.files.any_file import read_entries
-from fmha_ref.files.load import Hints, load_case
+from fmha_ref.files.load import load_case
 from fmha_ref.problem.errors import BadInput
-from tests.files.samples import assert_same_case, sample, view_opcodes, write_case_as_pt, write_pt
+from tests.files.samples import assert_same_case, parsed_hints, sample, view_opcodes, write_case_as_pt, write_pt
 from tests.support import ROOT, external
 
 
@@ -83,7 +83,7 @@ def test_a_tuple_needs_names_and_a_lone_tensor_takes_its_files(torch, tmp_path):
     torch.save(as_torch(torch, case.tensors["lse"]), tmp_path / "LSE.pt")
     with pytest.raises(BadInput, match=r"call\.0 \(bfloat16 \[2, 11, 4, 8\]\).*--map q=NAME"):
         load_case(tmp_path)
-    assert_same_case(load_case(tmp_path, Hints.parse(names=["q=0,k=1", "v=call.2", "out=3"])), case)
+    assert_same_case(load_case(tmp_path, parsed_hints(names=["q=0,k=1", "v=call.2", "out=3"])), case)
 
 
 def test_the_gradient_of_a_sum_is_a_view_of_one_element(tmp_path):

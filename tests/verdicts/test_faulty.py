@@ -233,6 +233,13 @@ def test_a_known_read_that_meets_an_infinity_is_a_fault_with_or_without_values(f
     assert fmha(f"sanitize {how}", tmp_path / "case.safetensors").status == 1
 
 
+def test_a_harmless_known_read_stays_known_beside_a_harmful_one(fmha):
+    flags = "--kernel ck_tile:gfx942,borrowed_strides=dot_do_o.do:q --hdim 72 --heads 2 --seqlen-k 200 --json"
+    done = fmha(f"sanitize {flags} --memory", '{"q": {"strides": [36864, 288, 144, 1]}}')
+    tensors = {group: {finding["tensor"] for finding in done.json[group]} for group in ("faults", "known")}
+    assert (done.status, tensors) == (1, {"faults": {"do"}, "known": {"k", "v"}})
+
+
 def test_a_list_that_is_written_again_keeps_its_reasons(fmha, tmp_path):
     mine = {"kind": "neighbour_write", "tensor": "dq_acc", "stage": "dq_dk_dv", "why": "adds zeros"}
     (known := tmp_path / "known.json").write_text(json.dumps({"format": "fmha-ref-known/1", "findings": [mine]}))

@@ -14,7 +14,7 @@ import fmha_ref
 from fmha_ref import mx
 from fmha_ref.files.case_file import case_tensors, read_case, write_case
 from fmha_ref.files.load import Hints, load_case
-from tests.files.samples import savetxt, stored_as
+from tests.files.samples import parsed_hints, savetxt, stored_as
 from tests.support import assert_same_bits
 from tests.verdicts.dumps import (
     CK,
@@ -280,7 +280,7 @@ def test_a_hosts_arguments_are_kept(path):
     assert (case.problem.host_seqlen_q, case.problem.host_seqlen_k) == (512, 33)
     write_case(path, case)
     assert (read_case(path).problem, read_case(path).unstated) == (case.problem, set())
-    assert "deterministic" not in load_case(path.with_suffix(".npz"), Hints.parse(deterministic=False)).unstated
+    assert "deterministic" not in load_case(path.with_suffix(".npz"), parsed_hints(deterministic=False)).unstated
 
 
 def test_max_seqlen_as_a_flag(fmha, path):

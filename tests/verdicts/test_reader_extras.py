@@ -9,6 +9,7 @@ import pytest
 
 from fmha_ref import BadInput, NotModelled
 from fmha_ref.files.load import Hints, load_case
+from fmha_ref.problem.case import unsettled_message
 from tests.verdicts.dumps import CK, right_dump, save_folder, save_pt
 
 pytestmark = pytest.mark.usefixtures("no_diagnosis")
@@ -159,7 +160,7 @@ def test_an_output_that_is_no_tensor(tmp_path, value):
     dump = right_dump(pass_="forward")
     del dump["o"]
     (found,) = load_case(save_pt(tmp_path / "dump", dump | {"out": value})).unused
-    assert (found.name, found.kind, "--map" in found.message) == ("out", "output", False)
+    assert (found.name, found.kind, "--map" in unsettled_message([found])) == ("out", "output", False)
 
 
 @pytest.mark.parametrize("output", [{}, {"out_ref": like_o(1, 40, 2, 64)}])
@@ -194,8 +195,8 @@ def test_one_message_names_all(fmha, save, output):
 def test_only_a_mapping_that_works_is_offered(save, extras, meanings):
     saved = save(extras)
     (found,) = load_case(saved).unused
-    assert printed_ignore(found.message) == ["--ignore", found.name]
-    assert re.findall(r"--map (\w+)=", found.message) == meanings
+    assert printed_ignore(unsettled_message([found])) == ["--ignore", found.name]
+    assert re.findall(r"--map (\w+)=", unsettled_message([found])) == meanings
     for ours in meanings:
         assert unsettled(load_case(saved, Hints(names={ours: found.name}))) == {}
 

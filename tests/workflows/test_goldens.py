@@ -14,9 +14,9 @@ import pytest
 
 from fmha_ref.families.registry import FAMILIES
 from fmha_ref.files.case_file import read_case, write_case
-from fmha_ref.workflows.demo import CASES
 from fmha_ref.workflows.goldens import make
 from fmha_ref.workflows.goldens.manifest import file_digest, joint_digest, read_manifest, tensor_digest
+from fmha_ref.workflows.goldens.search import CASES
 from fmha_ref.workflows.grids.grid import SUITES, load_grid, suite_names
 from fmha_ref.workflows.grids.point import name_of, recipe_of
 from tests import regenerate

@@ -3,7 +3,6 @@ import codecs
 import pytest
 
 from fmha_ref.problem.errors import BadInput
-from fmha_ref.workflows.grids.cost import core_seconds
 from fmha_ref.workflows.grids.grid import Grid, load_grid
 from fmha_ref.workflows.grids.point import name_of, recipe_of
 
@@ -115,5 +114,5 @@ def test_a_grid_needs_a_kernel(text, message):
 
 def test_millions_of_points_are_costed_from_a_sample():
     grid = Grid(KERNEL + "seed = {from = 1, to = 3000}\nseqlen_q = {from = 1, to = 3000}")
-    assert core_seconds(grid, range(len(grid))) > 86400
+    assert grid.core_seconds(range(len(grid))) > 86400
     assert (grid[-1]["seed"], len(grid)) == (3000, 9_000_000)

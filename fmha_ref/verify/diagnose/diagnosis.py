@@ -28,11 +28,6 @@ class Diagnosis:
     dump_is_finite: bool = False  # in the output where the model is not
     error: str | None = None  # what ended the diagnosis early
 
-    @property
-    def identified(self) -> str | None:
-        """The spec of another build that gives the whole dump."""
-        return self.identification.spec if self.identification else None
-
     def first_wrong(self, problem: Problem) -> tuple[int, int, int] | None:
         """The batch, query head and row of the first wrong element."""
         if self.location and (region := self.location.region):

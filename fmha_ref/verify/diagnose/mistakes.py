@@ -21,6 +21,7 @@ from fmha_ref.families.kernel import Direction, Kernel
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import FmhaError
+from fmha_ref.problem.masks import CAUSAL, UNBOUNDED
 from fmha_ref.problem.placement import Place
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import SCALES, Tensors, axis_names, logical_shapes
@@ -37,8 +38,6 @@ from fmha_ref.verify.resolve.sample import DumpSample, first_blocks
 _CLOSER = 8  # a suspect brings some output at least this many times closer
 _UNRELATED = 0.5  # and leaves none as far off as this
 _MAIN_LAUNCHES = ("forward", "dq_dk_dv")
-_NO_WINDOW = (-1, -1)
-_CAUSAL = (-1, 0)
 
 
 @dataclass(frozen=True)
@@ -144,12 +143,12 @@ def _all_mistakes(comparison: Comparison, sample: DumpSample) -> Iterator[Mistak
 def _masks(problem: Problem) -> Iterator[Mistake]:
     left, right = problem.window
     aligned = "bottom_right" if problem.mask == "none" else problem.mask
-    masks = {("none", _NO_WINDOW): "there is no mask"}
-    masks[aligned, _CAUSAL] = "the window is ignored" if problem.windowed else "the mask is causal"
+    masks = {("none", UNBOUNDED): "there is no mask"}
+    masks[aligned, CAUSAL] = "the window is ignored" if problem.windowed else "the mask is causal"
     if problem.seqlens_q != problem.seqlens_k:
         other = "top_left" if aligned == "bottom_right" else "bottom_right"
-        window = _CAUSAL if problem.mask == "none" else problem.window
-        masks[other, _CAUSAL] = "the mask is causal"
+        window = CAUSAL if problem.mask == "none" else problem.window
+        masks[other, CAUSAL] = "the mask is causal"
         masks[other, window] = f"the mask is aligned {other.replace('_', '-')}"
     if left > 0:
         masks[aligned, (left - 1, right)] = masks[aligned, (left + 1, right)] = "the window is off by one"
@@ -157,7 +156,7 @@ def _masks(problem: Problem) -> Iterator[Mistake]:
         masks[aligned, (left, right + 1)] = "the window is off by one"
     for (mask, window), text in masks.items():
         if (mask, window) != (problem.mask, problem.window):
-            flag = f" --window {window[0]},{window[1]}" if mask != "none" and window != _CAUSAL else ""
+            flag = f" --window {window[0]},{window[1]}" if mask != "none" and window != CAUSAL else ""
             yield Mistake(f"{text} (--mask {mask}{flag})", {"mask": mask, "window": window})
 
 
@@ -272,7 +271,7 @@ def _copies(case: Case) -> Iterator[Mistake]:
     places = case.placement.tensors
     for name in [name for name in case.inputs if case.placement[name].strides]:
         dense = replace(case.placement, tensors={**places, name: replace(places[name], strides=None)})
-        label = case.labels.get(name, name)
+        label = case.label(name)
         text = f"the kernel was given a contiguous copy of {label}, and the dump holds the view: save the copy"
         yield Mistake(text, alter_case=partial(replace, placement=dense))
 

@@ -52,7 +52,7 @@ def first_origin(comparison: Comparison) -> Origin | None:
     case = comparison.case
     for name in [name for name in comparison.not_finite if name in SIDE_OF]:
         output = comparison.expected[name]
-        covered = np.broadcast_to(case.selection.covered(case.problem, name, output.shape), output.shape)
+        covered = np.broadcast_to(case.covered(name, output), output.shape)
         for sequence, head in heads_of(case, name):
             values = widen(head_matrix(case.problem, name, output, sequence, head))
             bad = _is_bad(name, values) & head_matrix(case.problem, name, covered, sequence, head)

@@ -77,7 +77,7 @@ class Orders:
         for name, check in self._checks.items():
             if failure := check.failure():
                 notes.append(
-                    f"{self.case.labels.get(name, name)} has errors that fit the bound one by one, but that together "
+                    f"{self.case.label(name)} has errors that fit the bound one by one, but that together "
                     f"do not look like the rounding of any order of the atomics: in those rows {failure}"
                 )
         return notes

@@ -82,7 +82,7 @@ class _Output:
         self.name = name
         self.wrong = wrong
         self.skipped: tuple[int, int] | None = None
-        self._chosen = np.broadcast_to(self.case.selection.covered(self.case.problem, name, wrong.shape), wrong.shape)
+        self._chosen = np.broadcast_to(self.case.covered(name, wrong), wrong.shape)
         self._beyond: dict[Block, np.ndarray] = {}
         self._means: dict[Block, np.ndarray] = {}  # for `_is_biased`
 

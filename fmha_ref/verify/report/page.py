@@ -2,25 +2,26 @@
 
 import base64
 import importlib.util
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from fmha_ref.atomics.report import Finding
-from fmha_ref.files.atomic_write import write_text
+from fmha_ref.files.atomic_write import check_output, write_text
+from fmha_ref.files.plain_files import FilePath
 from fmha_ref.problem.errors import missing_extra
 from fmha_ref.verify.blocks import SIDE_OF
 from fmha_ref.verify.report.text import Verification
 
 
-def require_extra() -> None:
-    """Refuse a report, before any work is done, if the packages that draw it are missing."""
+def check_report(path: FilePath, overwrite: bool, keep: Iterable[FilePath | None]) -> None:
+    """Refuse, before any work is done, a report that cannot be drawn or written. `keep` is as in `check_output`."""
     if not all(importlib.util.find_spec(name) for name in ("jinja2", "matplotlib")):
         raise missing_extra("report", "An HTML report")
+    check_output(path, overwrite, keep)
 
 
-def write_report(path: str | Path, found: Mapping[str, Verification]) -> None:
+def write_report(path: FilePath, found: Mapping[str, Verification]) -> None:
     """Write a page with a section for each verification, under its label."""
-    require_extra()
     import jinja2
 
     environment = jinja2.Environment(
@@ -64,7 +65,7 @@ def _allocation(found: Verification, name: str, faults: tuple[Finding, ...]) -> 
     length = max(1, *(high for _, _, high in spans)) - start
     bars = [(kind, 100 * (low - start) / length, 100 * (high - low) / length) for kind, low, high in spans]
     return {
-        "name": found.comparison.case.labels.get(name, name),
+        "name": found.comparison.case.label(name),
         "size": size,
         "highest": memory.highest_byte.get(name),
         "bars": bars,

@@ -1,16 +1,16 @@
 """The result of `verify`, and its report as text and as JSON."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.families.evidence import Evidence
+from fmha_ref.problem.printing import first_of
 from fmha_ref.verify.accuracy import Accuracy, Float64Reference
-from fmha_ref.verify.compare import Comparison, TensorCheck
-from fmha_ref.verify.faults import Faults
-from fmha_ref.verify.verdict import PASSED, UNSETTLED, Judgement, Verdict, exit_status
+from fmha_ref.verify.compare import TensorCheck
+from fmha_ref.verify.verdict import PASSED, UNSETTLED, Judgement
 
 if TYPE_CHECKING:
     from fmha_ref.verify.diagnose.diagnosis import Diagnosis
@@ -19,10 +19,9 @@ _MOST_NAMES = 8
 
 
 @dataclass(frozen=True)
-class Verification:
+class Verification(Judgement):
     """The verdict on a dump, and its explanation. It is true if the dump passes; `print` it to read it."""
 
-    judgement: Judgement = field(repr=False)
     pin: str | None = None  # the flags that state the build which was found, where that was not stated
     diagnosis: "Diagnosis | None" = None  # where bits differ, or the model has a NaN or an infinity
 
@@ -33,29 +32,9 @@ class Verification:
         return f"Verification({self.headline}; kernel={self.kernel})"
 
     @property
-    def exit_status(self) -> int:
-        """What `verify` exits with: 0 for a pass, 1 for a failure, 2 if not everything was checked."""
-        return exit_status(self.judgement)
-
-    @property
     def passed(self) -> bool:
         """Whether `verify` would exit with 0."""
         return self.exit_status == PASSED
-
-    @property
-    def verdict(self) -> Verdict:
-        """`identical`, `legal`, `faulty`, `near` or `different`."""
-        return self.judgement.verdict
-
-    @property
-    def comparison(self) -> Comparison:
-        """The dump's outputs beside the model's."""
-        return self.judgement.comparison
-
-    @property
-    def faults(self) -> Faults:
-        """What the kernel itself does wrong on this problem."""
-        return self.judgement.faults
 
     @property
     def kernel(self) -> str:
@@ -98,13 +77,13 @@ class Verification:
         """The spec of a build that gives the whole dump, if one had to be looked for."""
         if self.pin:
             return self.kernel
-        return self.diagnosis.identified if self.diagnosis else None
+        return self.diagnosis.identification.spec if self.diagnosis and self.diagnosis.identification else None
 
     @property
     def not_checked(self) -> list[str]:
         """What the dump has that was not checked, including what the user asked to ignore."""
         empty = [check.name for check in self.tensors.values() if check.verdict == "not checked"]
-        return [*self.judgement.unsettled, *empty, *self.comparison.case.ignored]
+        return [*self.unsettled, *empty, *self.comparison.case.ignored]
 
     @property
     def not_used(self) -> list[str]:
@@ -115,15 +94,17 @@ class Verification:
     def headline(self) -> str:
         """The verdict, and what it does not cover."""
         lists = {"not checked": self.not_checked, "not used": self.not_used}
-        return "; ".join([self.verdict, *(f"{title}: {_some(names)}" for title, names in lists.items() if names)])
+        return "; ".join(
+            [self.verdict, *(f"{title}: {first_of(names, _MOST_NAMES)}" for title, names in lists.items() if names)]
+        )
 
     @property
     def reasons(self) -> list[str]:
         """The report's lines on faults, warnings and overwritten gaps."""
-        labels = self.comparison.case.labels
+        label = self.comparison.case.label
         lines = [
-            f"{labels.get(name, name)}: {count} elements in rows that no sequence writes have lost the stated fill"
-            for name, count in self.judgement.overwritten_gaps.items()
+            f"{label(name)}: {count} elements in rows that no sequence writes have lost the stated fill"
+            for name, count in self.overwritten_gaps.items()
         ]
         lines += self.faults.lines()
         if self.verdict == "faulty" and not self.passed:
@@ -134,7 +115,7 @@ class Verification:
     def complaint(self) -> str:
         """The message of the AssertionError for a run that does not pass."""
         if self.exit_status == UNSETTLED:
-            cause = f"not everything was checked. {self.judgement.unsettled_message}"
+            cause = f"not everything was checked. {self.unsettled_message}"
         elif self.verdict == "faulty":
             cause = "the kernel is at fault on this problem"
         else:
@@ -158,14 +139,14 @@ class Verification:
             "tensors": {name: check.to_dict() for name, check in self.tensors.items()},
             "not_checked": self.not_checked,
             "not_used": self.not_used,
-            "overwritten_gaps": self.judgement.overwritten_gaps,
+            "overwritten_gaps": self.overwritten_gaps,
             "identified": self.identified,
             "pin": self.pin,
             "diagnosis": self.diagnosis and self.diagnosis.to_dict(),
             "accuracy": self.accuracy and self.accuracy.to_dict(),
             **{title: [finding.to_dict() for finding in each] for title, each in findings.items()},
             "defects": [{"name": each.name, "what": each.what, "avoid": each.avoid} for each in faults.defects],
-            "unstable": list(self.judgement.unstable),
+            "unstable": list(self.unstable),
             "notes": list(self.notes),
         }
 
@@ -175,8 +156,3 @@ class Verification:
             head.append(f"pin       the build was found from the dump. To hold later runs to it: {self.pin}")
         parts = ["\n".join(head), self.comparison, "\n".join(self.reasons), self.accuracy, self.diagnosis]
         return "\n\n".join([*(str(part) for part in parts if part), f"verdict: {self.headline}"])
-
-
-def _some(names: list[str]) -> str:
-    rest = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + (f" and {rest} more" if rest > 0 else "")

@@ -122,9 +122,9 @@ class Candidates:
         add = kernel.backward.unordered_add if "backward" in kernel.passes else None
         if add is None or add.format.bits >= 32:
             return False
-        stated = self._stated[candidate.spec.family]
-        looser = self.builds_of(candidate).looser
-        return any(candidate.spec.options.get(name) == str(looser[name]) != stated.options.get(name) for name in looser)
+        stated = self._stated[candidate.spec.family].options
+        looser = {(name, str(value)) for name, value in self.builds_of(candidate).looser.items()}
+        return bool(looser.intersection(candidate.spec.options.items()).difference(stated.items()))
 
     def kernel(self, candidate: Candidate, only: Direction | None = None) -> Kernel:
         """The candidate's kernel, or one pass of it. Raises NoKernel or NotModelled if there is none."""

@@ -14,7 +14,7 @@ from fmha_ref.problem.case import Case
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import FORWARD_OUTPUTS, SECOND_RUN, Tensors, logical_shapes
 from fmha_ref.verify.blocks import OUTPUTS_OF, Block, Side, block_at, differing_blocks, heads_of, height_of
-from fmha_ref.verify.compare import Comparison
+from fmha_ref.verify.compare import Comparison, read_by_backward
 from fmha_ref.verify.replay import Replayer, Span, group_sum
 
 _SCORES_PER_SIDE = 2**18  # but the forward gets two blocks at least, and each side of the backward one
@@ -105,7 +105,7 @@ class DumpSample:
         self.blocks = tuple(dict.fromkeys(blocks))
         self.directions = [direction for direction in directions("both") if self.blocks_of(direction)]
         self.lacks_forward = _lacks_forward(case)
-        earlier = {name: x for name, x in case.outputs.items() if name in ("o", "lse", "d") and name not in case.digits}
+        earlier = {name: x for name, x in read_by_backward(case.outputs).items() if name not in case.digits}
         self._replayer = Replayer(case, earlier)
 
     def blocks_of(self, direction: Direction) -> list[Block]:

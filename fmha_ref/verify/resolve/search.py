@@ -232,7 +232,7 @@ class Search:
 
     def _tune(self, candidate: Candidate, variants: ChangesByPass, finish: bool = False) -> Candidate:
         """Choose each pass's variant and fusing. Without `finish`, stop after a forward that differs."""
-        listed_fusing = {way: each.seen for way, each in self.candidates.builds_of(candidate).fusing.items()}
+        listed_fusing = {name: each.seen for name, each in self.candidates.builds_of(candidate).fusing.items()}
         worth_fusing = _FUSING_AT_WORST if finish else _FUSING_AT_WORST / 2
 
         def with_best_fusing(variant: Candidate, direction: Direction) -> Candidate:

@@ -88,14 +88,14 @@ def _replay_file(path: Path, kernel: str | None, settings: Settings) -> GoldenRe
     with errors_about(path):
         found = verify_case(case, settings, _GATE)
     if found.exit_status == UNSETTLED:
-        raise BadInput(f"{path}: {found.judgement.unsettled_message}")
+        raise BadInput(f"{path}: {found.unsettled_message}")
     flags = ["--strict", "--kernel", kernel] if kernel else ["--strict"]
     hint = f"for the diagnosis, run: {shell_line('fmha-ref', 'verify', path, *flags)}"
     if found:
         faulty = f"the kernel is faulty on this problem, and this pins its result; {hint}"
         return GoldenResult(str(path), found.comparison.verdict, (faulty,) if found.faults else ())
     what = [f"{check.name}: {check.summary}" for check in found.tensors.values() if check.unexplained]
-    what += [f"{name}: {count} elements in the gaps" for name, count in found.judgement.overwritten_gaps.items()]
+    what += [f"{name}: {count} elements in the gaps" for name, count in found.overwritten_gaps.items()]
     why = _spec_changes(stored_spec, found.kernel) if kernel and stored_spec else []
     why += [f"this spec would match: {found.identified}"] if found.identified else []
     return GoldenResult(str(path), "different", tuple(what), (*why, hint))

@@ -13,6 +13,7 @@ from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.tensors import BACKWARD_OUTPUTS, FORWARD_OUTPUTS
 from fmha_ref.workflows.goldens.manifest import MANIFEST, Manifest, is_manifest, read_manifest
 
+CASES = Path(__file__).parents[1] / "cases"  # recorded cases that ship inside the package
 _RAW_FILES = {f"{name}.bin" for name in ("q", "k", "v", *FORWARD_OUTPUTS, *BACKWARD_OUTPUTS)}
 
 

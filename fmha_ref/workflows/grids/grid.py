@@ -18,6 +18,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from fmha_ref.backends.cost import estimate_seconds
 from fmha_ref.backends.interface import kernel_of
 from fmha_ref.files.plain_files import check_format, errors_about, read_text, reading
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
@@ -29,6 +30,9 @@ MAX_BYTES = 2**20
 MAX_POINTS = 10**7
 MAX_DEPTH = 8
 _CHECKED_AT_ONCE = 2000  # points; a clash of keys among the rest is found when its point is reached
+_TIMED_POINTS = 100
+_SECONDS_A_CASE = 0.02  # inputs, layout and the memory report of the smallest problem
+_EMULATOR_SLOWDOWN = 100  # against the model, to an order of magnitude
 _ALIASES = {"causal": "mask", "softmax_scale": "scale", "head_dim": "hdim", "d": "hdim", "seqlen": "seqlen_q"}
 
 
@@ -110,7 +114,7 @@ class Grid:
         self.digest = hashlib.sha256(repr((self._root, self._overrides)).encode()).hexdigest()
 
         index_by_kernel = {}
-        for index in sample(range(len(self)), _CHECKED_AT_ONCE):
+        for index in _sample(range(len(self)), _CHECKED_AT_ONCE):
             index_by_kernel[self._checked_point(index)["kernel"]] = index
         if not kernel:
             # A family reads the values of its options only when it is given a problem.
@@ -128,6 +132,17 @@ class Grid:
 
     def __iter__(self) -> Iterator[Point]:
         return (self[index] for index in range(len(self)))
+
+    def core_seconds(self, indices: Sequence[int], backend: str = "model", values: bool = True) -> float:
+        """The seconds that these points take on one core, from a sample. Without `values`, they are only walked."""
+        chosen = _sample(indices, _TIMED_POINTS)
+        runs = {"model_runs": _EMULATOR_SLOWDOWN if backend == "emulator" else 1, "float64_runs": backend == "float64"}
+        seconds = _SECONDS_A_CASE * len(chosen)
+        for index in chosen:
+            recipe = recipe_of(self[index])
+            with suppress(NoKernel, NotModelled):  # such a case is skipped before its inputs are made
+                seconds += estimate_seconds(recipe, kernel_of(recipe), **runs, values=values)
+        return seconds * len(indices) / max(len(chosen), 1)
 
     def _checked_point(self, index: int) -> Point:
         """If the point is no valid problem, blame the keys without which the error would be another."""
@@ -172,7 +187,7 @@ def suite_or_path(source: str | Path, suffix: str) -> Path:
     return SUITES / f"{source}{suffix}"
 
 
-def sample(indices: Sequence[int], most: int) -> list[int]:
+def _sample(indices: Sequence[int], most: int) -> list[int]:
     """Up to `most` of the indices. They are drawn with a fixed seed, since a stride could fall in step with an axis."""
     return sorted(random.Random(0).sample(indices, min(most, len(indices))))
 

@@ -13,18 +13,17 @@ from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.profile import PROFILE_VARIABLE, profile_in_use
 from fmha_ref.gpu.emulator.errors import UnknownInstruction
 from fmha_ref.problem.errors import BadInput, FmhaError, NoKernel, NotModelled, Unavailable
+from fmha_ref.problem.options import check_choice
 from fmha_ref.verify.faults import with_known
 from fmha_ref.verify.known import Key, Known, split_keys
 from fmha_ref.verify.steps import verify_run
-from fmha_ref.verify.verdict import PASSED, MemoryJudgement, Policy, exit_status
+from fmha_ref.verify.verdict import PASSED, Policy, memory_verdict
 from fmha_ref.workflows.goldens.manifest import joint_digest
 from fmha_ref.workflows.grids.point import Point, name_of, recipe_of
 
 Status = Literal["pass", "fail", "skip", "error"]
 Record = dict[str, Any]  # one line of a sweep's results (docs/reference/formats.md)
 Chunk = list[tuple[int, Point]]  # points, each with its index in the grid
-
-CHECKS = ("model", "sanitizer")
 
 
 def _profile_digest() -> str | None:
@@ -49,8 +48,7 @@ class SweepJob:
 
     def __post_init__(self) -> None:
         interface.check_backend(self.backend, self.settings())
-        if self.against not in CHECKS:
-            raise BadInput(f"--against is {self.against!r}; use {' or '.join(CHECKS)}")
+        check_choice("--against", self.against, ("model", "sanitizer"))
         if self.backend == self.against:
             raise BadInput("the model always equals itself: name another --backend, or use --against sanitizer")
         if self.addresses_only and self.backend != "model":
@@ -125,7 +123,7 @@ def _check_point(job: SweepJob, point: Point, settings: interface.Settings) -> R
 
 def _sanitized(job: SweepJob, report: MemoryReport, defects: tuple[Defect, ...]) -> Record:
     record: Record = {"status": "pass"}
-    if exit_status(MemoryJudgement(report.faults, defects, job.policy)) != PASSED:
+    if job.policy.exit_status(memory_verdict(report.faults, defects)) != PASSED:
         lines = [*map(str, report.faults), *(f"known defect: {defect}" for defect in defects)]
         record = {"status": "fail", "message": "\n".join(lines)}
     record["faults"] = [{"kind": fault.kind, "tensor": fault.tensor, "count": fault.count} for fault in report.faults]

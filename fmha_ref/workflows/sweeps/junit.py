@@ -7,7 +7,9 @@ from pathlib import Path
 
 import junitparser
 
-from fmha_ref.files.atomic_write import atomic_write
+from fmha_ref.files.atomic_write import atomic_write, check_output
+from fmha_ref.files.plain_files import FilePath
+from fmha_ref.problem.errors import BadInput
 from fmha_ref.workflows.sweeps.job import Record
 
 _RESULTS = {"fail": junitparser.Failure, "error": junitparser.Error, "skip": junitparser.Skipped}
@@ -21,12 +23,18 @@ def write_junit(path: Path, name: str, records: Iterable[Record], sweep: str, ov
     suite.add_testcases([by_index[index] for index in sorted(by_index)])
     report = junitparser.JUnitXml()
     report.add_testsuite(suite)
-    with atomic_write(path, overwrite or is_report_of(path, sweep)) as stream:
+    with atomic_write(path, overwrite or _is_report_of(path, sweep)) as stream:
         stream.write(_header(sweep) + report.tostring() + b"\n")
 
 
-def is_report_of(path: Path, sweep: str) -> bool:
-    """Whether the file is a report that this sweep wrote."""
+def check_junit(path: Path, sweep: str, overwrite: bool, resume: bool, keep: Iterable[FilePath | None]) -> None:
+    """Refuse, before the work, a report that would replace a file. A sweep that resumes may replace its own."""
+    check_output(path, overwrite or resume, keep)
+    if resume and path.is_file() and path.stat().st_size and not _is_report_of(path, sweep):
+        raise BadInput(f"{path} is not this sweep's report, and was left as it is. Give --junit another file")
+
+
+def _is_report_of(path: Path, sweep: str) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as stream:

@@ -17,7 +17,7 @@ from fmha_ref.workflows.sweeps.job import Chunk, Record, SweepJob, record_of, ru
 
 CONNECT_SECONDS = 30
 _AHEAD = 3  # chunks in flight for each worker, so that none waits for its next
-_KILLER = {"status": "error", "message": "each worker that was given this case died"}
+_WORKERS_DIED = {"status": "error", "message": "each worker that was given this case died"}
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Pool:
                 elif len(chunk) > 1:
                     again.extend([item] for item in chunk)
                 else:
-                    yield [record_of(*chunk[0], _KILLER)]
+                    yield [record_of(*chunk[0], _WORKERS_DIED)]
 
 
 @contextmanager

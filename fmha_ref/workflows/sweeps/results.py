@@ -10,9 +10,13 @@ from typing import BinaryIO, get_args
 import fmha_ref
 from fmha_ref.files.atomic_write import lock_file
 from fmha_ref.problem.errors import BadInput
+from fmha_ref.verify.known import Key
+from fmha_ref.workflows.grids.grid import Grid
+from fmha_ref.workflows.grids.point import name_of
 from fmha_ref.workflows.sweeps.job import Record, Status
 
 FORMAT = "fmha-ref-sweep/1"
+_START_AGAIN = "Name another file, or start again with --overwrite"
 _LINE_START = json.dumps({"format": FORMAT})[:-1].encode()
 
 
@@ -42,9 +46,16 @@ class Results:
                 seen.add(record["index"])
                 yield record
 
-    def of_other_versions(self) -> Iterator[Record]:
-        """The lines that do not count."""
-        return (record for record in self._lines() if not _is_current(record))
+    def outdated_cases(self, grid: Grid) -> set[int]:
+        """The cases that only another version of fmha-ref has judged. Its rules differ, so they must run again."""
+        outdated = [(record["index"], record["name"]) for record in self._lines() if not _is_current(record)]
+        if any(index not in range(len(grid)) or name_of(grid[index]) != name for index, name in outdated):
+            raise BadInput(f"{self.path} is from a sweep with another grid. {_START_AGAIN}")
+        return {index for index, _ in outdated} - self.statuses.keys()
+
+    def finding_keys(self, group: str) -> set[Key]:
+        """The kind, tensor and stage of each finding in one of the records' lists."""
+        return {(kind, tensor, stage) for record in self for kind, tensor, stage in record.get(group, ())}
 
     def _lines(self) -> Iterator[Record]:
         """Every record in the file. A last line that a kill left incomplete is cut off."""
@@ -70,7 +81,7 @@ class Results:
         if _is_current(record) and record["sweep"] != self._sweep:
             raise BadInput(
                 f"{self.path}: line {number} is from a sweep with another grid, backend, check, "
-                "profile or list of known findings. Name another file, or start again with --overwrite"
+                f"profile or list of known findings. {_START_AGAIN}"
             )
         return record
 

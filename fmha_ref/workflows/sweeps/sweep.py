@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.workflows.grids.grid import Grid
-from fmha_ref.workflows.grids.point import name_of
 from fmha_ref.workflows.sweeps.job import Record, SweepJob
 from fmha_ref.workflows.sweeps.pools import Pool
 from fmha_ref.workflows.sweeps.results import Results
@@ -18,20 +17,8 @@ _CHUNKS_A_WORKER = 4  # at least, so that workers finish together
 
 def sweep_id(grid: Grid, job: SweepJob) -> str:
     """A digest of the grid and the job. It is the same for every shard, and ignores the grid's comments."""
-    return hashlib.sha256(f"{grid.digest} {job}".encode()).hexdigest()[:16]
-
-
-def outdated_cases(grid: Grid, results: Results) -> set[int]:
-    """The cases that only another version of fmha-ref has judged. Its rules differ, so they must run again."""
-    outdated = set()
-    for record in results.of_other_versions():
-        index = record["index"]
-        if index not in range(len(grid)) or name_of(grid[index]) != record["name"]:
-            raise BadInput(
-                f"{results.path} is from a sweep with another grid. Name another file, or start again with --overwrite"
-            )
-        outdated.add(index)
-    return outdated - results.statuses.keys()
+    stored = repr(job).replace(type(job).__name__, "Job", 1)  # as results have always had it
+    return hashlib.sha256(f"{grid.digest} {stored}".encode()).hexdigest()[:16]
 
 
 def shard_of(count: int, shard: str) -> Sequence[int]:
