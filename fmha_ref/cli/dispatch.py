@@ -9,12 +9,10 @@ import typer
 from fmha_ref.cli.flags import JsonFlag, ProblemFlags, grouped
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.problem.lists import parse_list
-from fmha_ref.problem.problem import Problem
+from fmha_ref.problem.problem import Pass, Problem
 
 if TYPE_CHECKING:
     from fmha_ref.families.choice import Choice, KernelInstance
-    from fmha_ref.problem.case import Case
-    from fmha_ref.workflows.recipe import Recipe
 
 MOST_SHAPES = 200_000
 
@@ -39,7 +37,7 @@ def dispatch(
 
     subject = read_input(flags, as_run=True)
     if holes:
-        _list_holes(subject, holes, as_json)
+        _list_holes(spec_of(subject), subject.problem, subject.pass_, holes, as_json)
         return
     choices = families.dispatch(spec_of(subject), subject.problem, subject.pass_, subject.placement)
     found: dict[str, object] = {direction: _to_dict(choice) for direction, choice in choices.items()}
@@ -82,12 +80,10 @@ def _describe(direction: str, choice: "Choice[KernelInstance]") -> list[str]:
     return lines
 
 
-def _list_holes(subject: "Case | Recipe", axes: list[str], as_json: bool) -> None:
-    from fmha_ref.backends.interface import spec_of
+def _list_holes(spec: str, problem: Problem, pass_: Pass, axes: list[str], as_json: bool) -> None:
     from fmha_ref.families import registry as families
     from fmha_ref.families.choice import find_holes
 
-    problem = subject.problem
     grid: dict[str, tuple[int, ...]] = {
         "hdim": (problem.hdim_q,),
         "seqlen_q": (problem.max_seqlen_q,),
@@ -104,7 +100,7 @@ def _list_holes(subject: "Case | Recipe", axes: list[str], as_json: bool) -> Non
         raise BadInput(f"the grid has {count} shapes; the limit is {MOST_SHAPES}")
 
     def first_refusal(shaped: Problem) -> "Choice[KernelInstance]":
-        choices = list(families.dispatch(spec_of(subject), shaped, subject.pass_).values())
+        choices = list(families.dispatch(spec, shaped, pass_).values())
         return next((choice for choice in choices if choice.instance is None), choices[0])
 
     found = find_holes(first_refusal, problem, *grid.values())

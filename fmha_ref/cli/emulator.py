@@ -52,7 +52,8 @@ def diff_objects(*, against: _AgainstFlag, as_json: JsonFlag = False, flags: Run
     expected = runs["first"].outputs
     checks = {name: check_tensor(case, name, got[name], x, None) for name, x in expected.items()}
     faults = {side: run.memory.faults if run.memory else () for side, run in runs.items()}
-    first, second = ({(f.kind, f.tensor, f.stage, f.count, f.ranges) for f in each} for each in faults.values())
+    first = {(fault.key, fault.count, fault.ranges) for fault in faults["first"]}
+    second = {(fault.key, fault.count, fault.ranges) for fault in faults["second"]}
     verdict = "different" if first != second or any(check.differing for check in checks.values()) else "identical"
     if as_json:
         tensors = {name: check.to_dict() for name, check in checks.items()}

@@ -176,7 +176,8 @@ def _from_command(line: str, kernel: str | None, hints: Hints, as_run: bool) -> 
     pasted = parse_command(line)
     problem = replace(pasted.problem, **_problem_fields(hints, pasted.problem.masking))
     pass_ = hints.pass_ or pasted.pass_
-    kernel = pasted.kernel(kernel, with_lse=not (as_run and pass_ == "forward"))
+    has_twin = pass_ == "forward" and problem.dtype in ("bf16", "fp16")
+    kernel = pasted.kernel(kernel, with_lse=not (as_run and has_twin))
     return Recipe(problem, pass_, kernel, pasted.seed, pasted.values, pasted.placement, notes=pasted.notes)
 
 

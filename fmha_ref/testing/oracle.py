@@ -161,12 +161,11 @@ def _changes(golden: Case, case: Case) -> list[str]:
     if not lines:
         return []
     try:
-        comparisons = [
-            resolve(replace(each, kernel=case.kernel), Settings(), Open.FUSING).comparison for each in (golden, case)
-        ]
+        before = resolve(replace(golden, kernel=case.kernel), Settings(), Open.FUSING).comparison
+        now = resolve(case, Settings(), Open.FUSING).comparison
     except (NoKernel, NotModelled) as error:
         return [*lines.values(), f"No model can say which is right: {error}"]
-    if lines.keys() <= {*ORDER_DEPENDENT, "dsink"} and all(each.matches for each in comparisons):
+    if lines.keys() <= {*ORDER_DEPENDENT, "dsink"} and before.matches and now.matches:
         return []
-    judged = "the golden is {}, and this run is {}".format(*(each.verdict for each in comparisons))
+    judged = f"the golden is {before.verdict}, and this run is {now.verdict}"
     return [*lines.values(), f"Against the model of {case.kernel}, {judged}."]
