@@ -128,11 +128,10 @@ def check_grid(kernel: Kernel, problem: Problem) -> None:
     """Refuse a sequence that has more tiles than a schedule can hold."""
     for direction, pass_kernel in kernel.passes.items():
         tile = pass_kernel.pipeline.tile
-        sides = {
-            "forward": ("q", problem.max_seqlen_q, tile.block_m),
-            "backward": ("k", problem.max_seqlen_k, tile.block_n),
-        }
-        side, length, size = sides[direction]
+        if direction == "forward":
+            side, length, size = "q", problem.max_seqlen_q, tile.block_m
+        else:
+            side, length, size = "k", problem.max_seqlen_k, tile.block_n
         if length > MOST_TILES * size:
             raise BadInput(f"seqlen_{side} is {length}; the model takes up to {MOST_TILES} tiles of {size}")
 

@@ -18,8 +18,6 @@ from fmha_ref.gpu.plan import Dim3
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import Tensors
-from fmha_ref.tiles.backward import Backward
-from fmha_ref.tiles.forward import Forward
 
 Workgroups = Callable[[AttentionLaunch], Iterable[Dim3]]
 
@@ -48,8 +46,7 @@ def run(case: Case, settings: Settings) -> Run:
         if settings.progress:
             order = partial(_with_progress, order, settings.progress, done, len(kernel.passes))
 
-        plan = make_plan(kernel, direction, case, settings.sources, outputs)
-        plan = plan.for_heads(selection, _column_tested(pipeline))
+        plan = make_plan(kernel, direction, case, settings.sources, outputs).for_heads(selection)
         reports.append(run_plan(plan, emulation_for(pipeline, settings), order, whole=not (rows or only)).report)
         outputs |= plan.results()
         objects += [hashlib.sha256(launch.image).hexdigest() for launch in plan.launches]
@@ -69,12 +66,6 @@ def run(case: Case, settings: Settings) -> Run:
         objects=tuple(objects),
         notes=(*kernel.notes, *dict.fromkeys(notes)),
     )
-
-
-def _column_tested(pipeline: Forward | Backward) -> frozenset[str]:
-    """The tensors whose padding columns a kernel may load from beyond the row, and then drop."""
-    launches = [guards for name, guards in pipeline.guards.items() if name not in ("combine", "convert_dq")]
-    return frozenset(name for guards in launches for name, guard in guards.items() if guard.columns and guard.bound)
 
 
 def _with_progress(

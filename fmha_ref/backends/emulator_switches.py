@@ -118,13 +118,13 @@ def _exponents_of_model(
     pipeline: Forward | Backward, case: Case, tensors: Tensors, selection: Selection, unfused: bool
 ) -> list[np.ndarray]:
     """The model's operands of exp2, as tiles of [keys, rows]. A forward's have a last line for the rescale factor."""
-    tiles = []
+    tiles: dict[Rect, np.ndarray] = {}
 
     def keep(name: str, rect: Rect, values: np.ndarray) -> None:
         if name == "exponent":
-            tiles.append(values.T.copy())
+            tiles[rect] = values.T.copy()
         elif name == "alpha_exponent":
-            tiles[-1] = np.vstack([tiles[-1], values])
+            tiles[rect] = np.vstack([tiles[rect], values])
 
     keys = tuple(range(pipeline.tile.block_n)) if unfused else ()
     if isinstance(pipeline, Backward):
@@ -135,7 +135,7 @@ def _exponents_of_model(
             rescale = Rescale.UNFUSED if unfused else Rescale.FUSED
         pipeline = replace(pipeline, softmax=replace(pipeline.softmax, unfused_keys=keys, rescale=rescale))
     _model(pipeline, case, tensors, selection, Sink(keep))
-    return tiles
+    return list(tiles.values())
 
 
 def _votes(

@@ -10,7 +10,6 @@ Where the definition leaves a choice, it is the kernels':
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -64,45 +63,10 @@ def attention(case: Case, progress: Callable[[float], None] | None = None) -> Te
     return outputs
 
 
-@dataclass(frozen=True)
-class _HeadInputs:
-    """The inputs of one query head of one sequence."""
-
-    problem: Problem
-    sequence: Sequence
-    head: int
-    q: np.ndarray
-    k: np.ndarray
-    v: np.ndarray
-    do: np.ndarray | None
-    bias: np.ndarray | None  # in its own type: it is as large as all the scores
-    slope: float
-    sink: float  # -inf for none
-
-
-def _load(case: Case, sequence: Sequence, head: int) -> _HeadInputs:
-    problem = case.problem
-    inputs = case.inputs
-
-    def part(name: str) -> np.ndarray:
-        return head_of(problem, name, inputs[name], sequence, head)
-
-    def values(name: str) -> np.ndarray:
-        if f"{name}_scale" in inputs:
-            return dequantise(part(name), part(f"{name}_scale"), axis=0 if name == "v" else 1, dtype=np.float64)
-        return part(name).astype(np.float64) * inputs.get(f"{name}_descale", 1.0)
-
-    do = values("do") if "do" in inputs else None
-    bias = part("bias") if problem.bias else None
-    slope = float(part("alibi_slopes")) if problem.alibi else 0.0
-    sink = float(part("sink")) if problem.sink_logits else -np.inf
-    return _HeadInputs(problem, sequence, head, values("q"), values("k"), values("v"), do, bias, slope, sink)
-
-
 def _run_head(case: Case, sequence: Sequence, head: int, outputs: Tensors) -> None:
     """Add one head's results to the outputs, a block of rows at a time."""
     problem = case.problem
-    inputs = _load(case, sequence, head)
+    exact = _Head(case, sequence, head)
     parts = {name: head_of(problem, name, x, sequence, head) for name, x in outputs.items() if name != "dsink"}
     if problem.min_seqlen_q and sequence.seqlen_q <= problem.min_seqlen_q:  # the forward leaves it unwritten
         del parts["o"], parts["lse"]
@@ -113,9 +77,9 @@ def _run_head(case: Case, sequence: Sequence, head: int, outputs: Tensors) -> No
         k_start, k_end = key_range(problem, sequence, rows.start, rows.stop)
         keys = slice(int(k_start), int(k_end))
         # A chosen key's gradient needs every row that sees it.
-        if chosen is not None and not (_holds(rows, chosen) or (inputs.do is not None and _holds(keys, chosen))):
+        if chosen is not None and not (_holds(rows, chosen) or (exact.do is not None and _holds(keys, chosen))):
             continue
-        for name, values in _block(inputs, rows, keys).items():
+        for name, values in exact.block(rows, keys).items():
             if name in ("dk", "dv"):
                 parts[name][keys] += values
             elif name == "dbias":
@@ -132,7 +96,7 @@ def row_block(case: Case, sequence: Sequence, head: int, rows: slice, stored: St
     `stored` rounds every intermediate that plain PyTorch attention would keep in a tensor.
     """
     with ieee_mode(), np.errstate(all="ignore"):
-        return _block(_load(case, sequence, head), rows, slice(0, sequence.seqlen_k), stored)
+        return _Head(case, sequence, head).block(rows, slice(0, sequence.seqlen_k), stored)
 
 
 def _holds(span: slice, chosen: np.ndarray) -> bool:
@@ -162,67 +126,89 @@ def key_range(
     return k_start, k_end
 
 
-def _scores(inputs: _HeadInputs, rows: slice, keys: slice) -> tuple[np.ndarray, np.ndarray | None]:
-    """The logits, with -inf where hidden, and the soft cap's derivative."""
-    problem = inputs.problem
-    cap_slope = None
-    key = np.arange(keys.start, keys.stop)
-    own_key = np.arange(rows.start, rows.stop)[:, None] + _diagonal(problem, inputs.sequence)
-    s = inputs.q[rows] @ inputs.k[keys].T
-    s *= problem.softmax_scale
-    if problem.softcap:
-        tanh = np.tanh(s / problem.softcap)
-        s = problem.softcap * tanh
-        cap_slope = 1 - tanh * tanh
-    if inputs.bias is not None:
-        s += inputs.bias[rows, keys].astype(np.float64)
-    if problem.alibi:
-        s += inputs.slope * (key if problem.causal else -np.abs(key - own_key))
-    if problem.mask != "none":
-        left, right = _window(problem, inputs.sequence)
-        s[(key > own_key + right) | ((key < own_key - left) & (key >= problem.sink_tokens))] = -np.inf
-    return s, cap_slope
+class _Head:
+    """Attention for one query head of one sequence."""
 
+    def __init__(self, case: Case, sequence: Sequence, head: int) -> None:
+        problem = case.problem
+        inputs = case.inputs
 
-def _dropout_factors(inputs: _HeadInputs, rows: slice, keys: slice) -> np.ndarray | None:
-    problem = inputs.problem
-    if not problem.dropout_p:
-        return None
-    index = inputs.sequence.batch * problem.heads + inputs.head
-    tile = (rows.start, rows.stop - rows.start, keys.start, keys.stop - keys.start)
-    drawn = dropout_bytes(problem.dropout_seed, problem.dropout_offset, index, *tile)
-    return np.ascontiguousarray(keep_threshold(problem.dropout_p) >= drawn.T) / (1 - problem.dropout_p)
+        def part(name: str) -> np.ndarray:
+            return head_of(problem, name, inputs[name], sequence, head)
 
+        def values(name: str) -> np.ndarray:
+            if f"{name}_scale" in inputs:
+                return dequantise(part(name), part(f"{name}_scale"), axis=0 if name == "v" else 1, dtype=np.float64)
+            return part(name).astype(np.float64) * inputs.get(f"{name}_descale", 1.0)
 
-def _block(inputs: _HeadInputs, rows: slice, keys: slice, stored: Stored = _exactly) -> Tensors:
-    """These rows' outputs, and their terms of the sums over rows."""
-    s, cap_slope = _scores(inputs, rows, keys)
-    s = stored(s)
-    m = s.max(axis=1, keepdims=True, initial=inputs.sink)
-    m[m == -np.inf] = 0
-    p = np.exp(np.subtract(s, m, out=s), out=s)
-    p_sink = np.exp(inputs.sink - m)
-    row_sum = p.sum(axis=1, keepdims=True) + p_sink
-    lse = m + np.log(row_sum)
-    row_sum[row_sum == 0] = 1
-    p = stored(np.divide(p, row_sum, out=p))
-    factors = _dropout_factors(inputs, rows, keys)
-    kept = p if factors is None else p * factors
-    o = stored(kept @ inputs.v[keys])
-    outputs = {"o": o, "lse": lse[:, 0]}
-    if inputs.do is None:
-        return outputs
+        self.problem = problem
+        self.sequence = sequence
+        self.head = head
+        self.q, self.k, self.v = map(values, "qkv")
+        self.do = values("do") if "do" in inputs else None
+        self.bias = part("bias") if problem.bias else None  # in its own type: it is as large as all the scores
+        self.slope = float(part("alibi_slopes")) if problem.alibi else 0.0
+        self.sink = float(part("sink")) if problem.sink_logits else -np.inf
 
-    do = inputs.do[rows]
-    d = (do * o).sum(axis=1, keepdims=True)
-    dp = stored(do @ inputs.v[keys].T)
-    ds = stored(p * ((dp if factors is None else dp * factors) - d))
-    if inputs.bias is not None:
-        outputs["dbias"] = ds
-    if inputs.problem.sink_logits:
-        outputs["dsink"] = -(p_sink / row_sum * d).sum()
-    if cap_slope is not None:
-        ds = ds * cap_slope
-    dq = ds @ inputs.k[keys] * inputs.problem.softmax_scale
-    dk = ds.T @ inputs.q[rows] * inputs.problem.softmax_scale
-    return outputs | {"d": d[:, 0] * (1 - inputs.problem.dropout_p), "dv": kept.T @ do, "dk": dk, "dq": dq}
+    def _scores(self, rows: slice, keys: slice) -> tuple[np.ndarray, np.ndarray | None]:
+        """The logits, with -inf where hidden, and the soft cap's derivative."""
+        problem = self.problem
+        cap_slope = None
+        key = np.arange(keys.start, keys.stop)
+        own_key = np.arange(rows.start, rows.stop)[:, None] + _diagonal(problem, self.sequence)
+        s = self.q[rows] @ self.k[keys].T
+        s *= problem.softmax_scale
+        if problem.softcap:
+            tanh = np.tanh(s / problem.softcap)
+            s = problem.softcap * tanh
+            cap_slope = 1 - tanh * tanh
+        if self.bias is not None:
+            s += self.bias[rows, keys].astype(np.float64)
+        if problem.alibi:
+            s += self.slope * (key if problem.causal else -np.abs(key - own_key))
+        if problem.mask != "none":
+            left, right = _window(problem, self.sequence)
+            s[(key > own_key + right) | ((key < own_key - left) & (key >= problem.sink_tokens))] = -np.inf
+        return s, cap_slope
+
+    def _dropout_factors(self, rows: slice, keys: slice) -> np.ndarray | None:
+        problem = self.problem
+        if not problem.dropout_p:
+            return None
+        index = self.sequence.batch * problem.heads + self.head
+        tile = (rows.start, rows.stop - rows.start, keys.start, keys.stop - keys.start)
+        drawn = dropout_bytes(problem.dropout_seed, problem.dropout_offset, index, *tile)
+        return np.ascontiguousarray(keep_threshold(problem.dropout_p) >= drawn.T) / (1 - problem.dropout_p)
+
+    def block(self, rows: slice, keys: slice, stored: Stored = _exactly) -> Tensors:
+        """These rows' outputs, and their terms of the sums over rows."""
+        s, cap_slope = self._scores(rows, keys)
+        s = stored(s)
+        m = s.max(axis=1, keepdims=True, initial=self.sink)
+        m[m == -np.inf] = 0
+        p = np.exp(np.subtract(s, m, out=s), out=s)
+        p_sink = np.exp(self.sink - m)
+        row_sum = p.sum(axis=1, keepdims=True) + p_sink
+        lse = m + np.log(row_sum)
+        row_sum[row_sum == 0] = 1
+        p = stored(np.divide(p, row_sum, out=p))
+        factors = self._dropout_factors(rows, keys)
+        kept = p if factors is None else p * factors
+        o = stored(kept @ self.v[keys])
+        outputs = {"o": o, "lse": lse[:, 0]}
+        if self.do is None:
+            return outputs
+
+        do = self.do[rows]
+        d = (do * o).sum(axis=1, keepdims=True)
+        dp = stored(do @ self.v[keys].T)
+        ds = stored(p * ((dp if factors is None else dp * factors) - d))
+        if self.bias is not None:
+            outputs["dbias"] = ds
+        if self.problem.sink_logits:
+            outputs["dsink"] = -(p_sink / row_sum * d).sum()
+        if cap_slope is not None:
+            ds = ds * cap_slope
+        dq = ds @ self.k[keys] * self.problem.softmax_scale
+        dk = ds.T @ self.q[rows] * self.problem.softmax_scale
+        return outputs | {"d": d[:, 0] * (1 - self.problem.dropout_p), "dv": kept.T @ do, "dk": dk, "dq": dq}

@@ -1,11 +1,13 @@
 """What the two backends for a real GPU share: completing a spec from the device, and finding what varies in repeats."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import numpy as np
 
+from fmha_ref.backends.interface import Run
+from fmha_ref.families.kernel import Kernel
 from fmha_ref.families.spec import Spec
+from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, Unavailable
 from fmha_ref.problem.tensors import SECOND_RUN, Tensors
 
@@ -20,18 +22,15 @@ def spec_for_device(spec: Spec, name: str, arch: str, compute_units: int) -> Spe
     return spec if "compute_units" in spec.options else spec.with_options(compute_units=compute_units)
 
 
-@dataclass
 class Repeats:
     """Runs each pass `count` times, keeps the first outputs, and counts the elements that vary."""
 
-    count: int
-    deterministic: bool
-    outputs: Tensors = field(default_factory=dict)  # of the first run; and dq_alt, from a run in which dq differs
-    varying: dict[str, int] = field(default_factory=dict)  # the elements that differ from the first run in any other
-
-    def __post_init__(self) -> None:
-        if not 1 <= self.count <= MOST_REPEATS:
-            raise BadInput(f"repeat is {self.count}; give 1 to {MOST_REPEATS} runs")
+    def __init__(self, count: int) -> None:
+        if not 1 <= count <= MOST_REPEATS:
+            raise BadInput(f"repeat is {count}; give 1 to {MOST_REPEATS} runs")
+        self.count = count
+        self.outputs: Tensors = {}  # of the first run; and dq_alt, from a run in which dq differs
+        self.varying: dict[str, int] = {}  # the elements that differ from the first run in any other
 
     def add(self, first: Tensors, once_more: Callable[[], Tensors | None]) -> None:
         """Take the first outputs of a pass, and run it again. `once_more` returns None if the device has failed."""
@@ -49,25 +48,29 @@ class Repeats:
                 self.outputs |= {second: again[name].copy() for second, name in second_names.items()}
         self.varying |= {name: int(where.sum()) for name, where in varies.items()}
 
-    @property
-    def unstable(self) -> tuple[str, ...]:
-        """The outputs that vary although no atomic adds to them. That points to a race."""
-        allowed = () if self.deterministic else _ADDED_ATOMICALLY
-        return tuple(name for name, count in self.varying.items() if count and name not in allowed)
+    def result(self, case: Case, backend: str, kernel: Kernel, notes: list[str]) -> Run:
+        """The first outputs, with notes on what varied. An output that no atomic adds to varies only by a race."""
+        allowed = () if case.problem.deterministic else _ADDED_ATOMICALLY
+        unstable = tuple(name for name, count in self.varying.items() if count and name not in allowed)
+        if self.count > 1:
+            notes = [*notes, self._summary()]
+        if unstable:
+            notes.append(f"{' and '.join(unstable)} should never vary: look for a race, or a read of unwritten memory.")
+        return Run(
+            case=case,
+            backend=backend,
+            outputs=self.outputs,
+            kernel=kernel,
+            produced_by="hardware",
+            unstable=unstable,
+            notes=tuple(notes),
+        )
 
-    @property
-    def notes(self) -> list[str]:
-        """What varied and what did not, in words."""
-        if self.count == 1:
-            return []
+    def _summary(self) -> str:
         varying = [f"{name} in {n} of {self.outputs[name].size} elements" for name, n in self.varying.items() if n]
         steady = [name for name, n in self.varying.items() if not n]
         parts = [f"{title}: {', '.join(names)}" for title, names in (("varies", varying), ("steady", steady)) if names]
-        notes = [f"Over {self.count} runs, {'; '.join(parts)}."]
-        if self.unstable:
-            names = " and ".join(self.unstable)
-            notes.append(f"{names} should never vary: look for a race, or a read of unwritten memory.")
-        return notes
+        return f"Over {self.count} runs, {'; '.join(parts)}."
 
 
 def _bits(x: np.ndarray) -> np.ndarray:

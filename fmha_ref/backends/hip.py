@@ -20,7 +20,7 @@ from fmha_ref.problem.tensors import Tensors
 
 def run(case: Case, settings: Settings) -> Run:
     """Run the case's real kernels on the first GPU. After a fault or a hang, no further pass runs."""
-    repeats = Repeats(settings.repeat, case.problem.deterministic)
+    repeats = Repeats(settings.repeat)
     reports = []
     notes: list[str] = []
     with Device("hip") as device:
@@ -34,17 +34,8 @@ def run(case: Case, settings: Settings) -> Run:
             notes += plan.notes
             if failed:
                 break
-    joined = MemoryReport.joined(reports)
-    return Run(
-        case=case,
-        backend="hip",
-        outputs=repeats.outputs,
-        kernel=kernel,
-        produced_by="hardware",
-        audit=lambda: joined,
-        unstable=repeats.unstable,
-        notes=(*_notes(device, kernel, case, settings.sources), *kernel.notes, *notes, *repeats.notes),
-    )
+    notes = [*_notes(device, kernel, case, settings.sources), *kernel.notes, *notes]
+    return replace(repeats.result(case, "hip", kernel, notes), audit=lambda: MemoryReport.joined(reports))
 
 
 def _default_spec(arch: str, sources: Sources) -> Spec:

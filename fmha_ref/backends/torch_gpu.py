@@ -2,7 +2,6 @@
 
 import importlib.util
 import pkgutil
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -41,7 +40,7 @@ class TorchDevice(NamedTuple):
 def run(case: Case, settings: Settings) -> Run:
     """Run the case with a library. The GPU and the installed build complete the case's spec."""
     _refuse_what_a_library_decides(case, settings)
-    repeats = Repeats(settings.repeat, case.problem.deterministic)
+    repeats = Repeats(settings.repeat)
     gpu = current_gpu()
     asked = Spec.parse(case.kernel) if case.kernel else Spec("", gpu.arch)
     asked = spec_for_device(asked, gpu.name, gpu.arch, gpu.compute_units)
@@ -63,16 +62,11 @@ def run(case: Case, settings: Settings) -> Run:
         run_once = partial(_outputs, library, call, dtypes, case.problem)
         repeats.add(run_once(), run_once)
 
-    notes = (*_notes(library, gpu, case), *library.notes(kernel.spec, case.problem), *kernel.notes, *repeats.notes)
-    return Run(
-        case=case,
-        backend="torch",
-        outputs=repeats.outputs,
-        kernel=kernel,
-        produced_by="hardware",
-        unstable=repeats.unstable,
-        notes=notes,
-    )
+    notes = [f"Ran {library.title} on {gpu.name} ({gpu.compute_units} compute units)."]
+    strided = ", ".join(n for n, place in case.placement.tensors.items() if place.strides and n not in case.inputs)
+    if strided:
+        notes.append(f"The library lays out its own outputs, so the strides of {strided} hold for the model only.")
+    return repeats.result(case, "torch", kernel, [*notes, *library.notes(kernel.spec, case.problem), *kernel.notes])
 
 
 def current_gpu() -> TorchDevice:
@@ -142,9 +136,3 @@ def _outputs(library: Library, call: LibraryCall, dtypes: dict[str, np.dtype], a
         # Not Unavailable, which would end a sweep: the library may well take the next case.
         raise FmhaError(f"{library.title} failed in the {call.direction}: {reason}") from error
     return outputs
-
-
-def _notes(library: Library, gpu: TorchDevice, case: Case) -> Iterator[str]:
-    yield f"Ran {library.title} on {gpu.name} ({gpu.compute_units} compute units)."
-    if strided := [name for name, place in case.placement.tensors.items() if place.strides and name not in case.inputs]:
-        yield f"The library lays out its own outputs, so the strides of {', '.join(strided)} hold for the model only."

@@ -5,13 +5,12 @@ kernel whose real outputs the repository holds, and which the tests replay on th
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
-from fmha_ref.families.spec import Spec
 from fmha_ref.problem.problem import Problem
 
 OrderLevel = Literal["source", "machine_code", "hardware"]
@@ -53,16 +52,9 @@ class Fingerprint(NamedTuple):
     """What a recording must share with a forward or backward kernel to be evidence for it. Shapes may differ."""
 
     arch: str
-    build: str  # every spec option that the kernel reads, with its value
+    build: str  # every spec option that the kernel reads, with its value, in alphabetical order
     instance: str  # upstream's name
     features: str  # the problem's element type and features, with spaces between them
-
-    @classmethod
-    def of(cls, arch: str, options: Mapping[str, object], instance: str, features: Iterable[str]) -> "Fingerprint":
-        """Put the options and the features in a fixed order, so that equal kernels have equal fingerprints."""
-        as_text = Spec("", arch).with_options(**options).options
-        build = ",".join(f"{name}={value}" for name, value in sorted(as_text.items()))
-        return cls(arch, build, instance, " ".join(sorted(features)))
 
 
 def features_in_use(problem: Problem, backward: bool) -> set[str]:

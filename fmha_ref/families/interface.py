@@ -56,4 +56,6 @@ def fingerprint_of(request: Request, pass_kernel: PassKernel) -> Fingerprint:
     splits = getattr(pass_kernel.instance, "splits", 1)
     if splits > 1:
         features.add(f"splits={splits}")
-    return Fingerprint.of(request.spec.arch, pass_kernel.options, pass_kernel.instance.name, features)
+    options = Spec("", "").with_options(**pass_kernel.options).options
+    build = ",".join(f"{name}={value}" for name, value in sorted(options.items()))
+    return Fingerprint(request.spec.arch, build, pass_kernel.instance.name, " ".join(sorted(features)))

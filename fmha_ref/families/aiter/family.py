@@ -234,7 +234,7 @@ FAMILY = Family(
     model=model,
     builds=builds,
     with_call=with_call,
-    programs={"test_mha.py": pasted.parse},
+    programs={"test_mha.py": pasted.parse_test_mha},
     plans=LaunchPlans(stages=_stages, features=USUAL_FEATURES),
     torch_library="aiter",
 )

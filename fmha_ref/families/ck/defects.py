@@ -47,8 +47,13 @@ def forward_defects(problem: Problem, instance: ForwardInstance, pipeline: Forwa
     yield from _window_defects(problem, instance, sequences)
     if problem.sink_logits and sequences:
         yield from _sink_scale_defects(problem, instance)
-    if problem.sink_logits and instance.splits > 1:
-        yield from _sink_split(problem, pipeline, instance.splits)
+    if problem.sink_logits and instance.splits > 1 and _counts_sink_again(problem, pipeline, instance.splits):
+        yield Defect(
+            "sink-split",
+            "Split-KV counts the sink logit once more for each split in which a block of rows has no key.",
+            "Do not split the keys.",
+            shows_in=_has_a_sink,
+        )
     yield from _alibi_wraps(problem)
     if problem.bias and not (instance.mask or form_of(instance).guards_bias_rows):
         yield Defect(
@@ -160,19 +165,10 @@ def _sink_scale_defects(problem: Problem, instance: ForwardInstance) -> Iterator
         )
 
 
-def _sink_split(problem: Problem, pipeline: Forward, splits: int) -> Iterator[Defect]:
-    if any(_counts_sink_again(pipeline, each, splits) for each in distinct_sequences(problem)):
-        yield Defect(
-            "sink-split",
-            "Split-KV counts the sink logit once more for each split in which a block of rows has no key.",
-            "Do not split the keys.",
-            shows_in=_has_a_sink,
-        )
-
-
-def _counts_sink_again(pipeline: Forward, sequence: Sequence, splits: int) -> bool:
-    without_sink = pipeline.schedule(sequence, 0).variant.reshape(-1, splits) == WITHOUT_SINK
-    return bool((without_sink.sum(1) < splits - 1).any())
+def _counts_sink_again(problem: Problem, pipeline: Forward, splits: int) -> bool:
+    """Whether some block of rows has the sink logit in more than one split."""
+    variants = (pipeline.schedule(each, 0).variant.reshape(-1, splits) for each in distinct_sequences(problem))
+    return any(((variant != WITHOUT_SINK).sum(1) > 1).any() for variant in variants)
 
 
 def _has_a_sink(tensors: Tensors) -> bool:

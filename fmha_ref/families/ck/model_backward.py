@@ -77,7 +77,9 @@ def backward_record(build: CkBuild, problem: Problem, instance: BackwardInstance
     if instance.short_q:
         dq: AtomicDq | SplitDq | ChainedDq = ChainedDq(cast=build.cast, final_scale=scale)
     else:
-        splits = [_split_count(sequence, tile, workers, stores) for sequence in problem.sequences]
+        splits = [ceil_div(keys, tile.block_n) if stores else 1 for keys in problem.seqlens_k]
+        if workers:
+            splits = [workers.splits(sequence) for sequence in problem.sequences]
         cleared = not stores or instance.mask or problem.varlen
         layouts += (_dq_acc(problem, instance, build.dq_acc_layout, splits, cleared),)
         dq = _dq_through_workspace(build, scale, splits if problem.deterministic else None, stores)
@@ -106,12 +108,6 @@ def backward_record(build: CkBuild, problem: Problem, instance: BackwardInstance
         dkv_cast=build.cast,
         dq=dq,
     )
-
-
-def _split_count(sequence: Sequence, tile: TileShape, workers: Workers | None, stores: bool) -> int:
-    if workers:
-        return workers.splits(sequence)
-    return ceil_div(sequence.seqlen_k, tile.block_n) if stores else 1
 
 
 def _dq_through_workspace(

@@ -1,18 +1,21 @@
 """Which head of which sequence each workgroup of a real kernel owns, so that the emulator can tell a stray access."""
 
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
+from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.atomics.layout import Matrix
 from fmha_ref.atomics.memory import Index, Tensor
 from fmha_ref.atomics.owners import Owners, Share
 from fmha_ref.gpu.plan import Dim3, KernelLaunch, Plan
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import Tensors
+from fmha_ref.tiles import host
 from fmha_ref.tiles.findings import WORDING
+from fmha_ref.tiles.pipeline import Pipeline
 from fmha_ref.tiles.tensors import AttentionMemory, AttentionTensor
 
 
@@ -76,15 +79,25 @@ class AttentionPlan(Plan[AttentionLaunch]):
 
     memory: AttentionMemory
     owners: HeadOwners
-    results: Callable[[], Tensors] = field(repr=False)  # the host's last steps: logical tensors, GQA groups summed
+    pipeline: Pipeline = field(repr=False)
+    tables: Collection[str]  # the host's own arrays, which are no results
 
-    def for_heads(self, heads: Selection, column_tested: frozenset[str] = frozenset()) -> "AttentionPlan":
+    def results(self) -> Tensors:
+        """The host's last steps: the logical tensors, with GQA groups summed."""
+        with ieee_mode(), np.errstate(all="ignore"):
+            outputs = host.download(self.pipeline, self.memory)
+        return {name: x for name, x in outputs.items() if name not in self.tables}
+
+    def for_heads(self, heads: Selection) -> "AttentionPlan":
         """The same plan, for a run in which only these heads' outputs must be written.
 
-        A kernel may load a tile's padding columns from beyond the row, and then select zeros. For the tensors named
-        as `column_tested`, such a load is no fault.
+        A kernel that tests columns may load a tile's padding from beyond the row, and then drop it. That is no fault.
         """
-        return replace(self, owners=replace(self.owners, heads=heads, column_tested=column_tested))
+        tested = set()
+        for stage, guards in self.pipeline.guards.items():
+            if stage not in ("combine", "convert_dq"):
+                tested |= {name for name, guard in guards.items() if guard.columns and guard.bound}
+        return replace(self, owners=replace(self.owners, heads=heads, column_tested=frozenset(tested)))
 
 
 def _owns(tensor: AttentionTensor, head: int, batch: int, index: Index) -> np.ndarray | bool:

@@ -1,12 +1,8 @@
 """From a resolved kernel and a case to launch plans."""
 
 import importlib.util
-from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
-
-from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.atomics.space import SPACING
 from fmha_ref.families.builds import Fusing
 from fmha_ref.families.kernel import Direction, Kernel
@@ -58,36 +54,27 @@ def compiled_passes(kernel: Kernel) -> dict[Direction, Fusing]:
 
 def fusing_is_unsure(kernel: Kernel, sources: Sources) -> bool:
     """Whether the objects may be fused otherwise than the spec says. No compiler flag asks for a given pattern."""
-    passes = compiled_passes(kernel).items()
-    return bool(sources.code_objects) or any(fusing.any_unfused(kernel.passes[d].options) for d, fusing in passes)
+    fusings = compiled_passes(kernel).items()
+    unfused = any(fusing.any_unfused(kernel.passes[direction].options) for direction, fusing in fusings)
+    return unfused or bool(sources.code_objects)
 
 
 def make_plan(
-    kernel: Kernel,
-    direction: Direction,
-    case: Case,
-    sources: Sources | None = None,
-    earlier: Mapping[str, np.ndarray] | None = None,
+    kernel: Kernel, direction: Direction, case: Case, sources: Sources | None = None, earlier: Tensors | None = None
 ) -> AttentionPlan:
     """The plan of one pass. `earlier` holds the results of its forward, if the backward is to read those."""
     real = find_stages(kernel, direction, case.problem, sources or Sources())
     return bind(kernel.passes[direction].pipeline, real, case, earlier or {})
 
 
-def bind(pipeline: Pipeline, real: RealPass, case: Case, earlier: Mapping[str, np.ndarray]) -> AttentionPlan:
+def bind(pipeline: Pipeline, real: RealPass, case: Case, earlier: Tensors) -> AttentionPlan:
     """Lay the case out as the pipeline does, and point the real kernels at it."""
     tensors = {**case.tensors, **earlier, **real.tables}
     memory = host.lay_out(pipeline, case.problem, _with_tables(case.placement, real), tensors)
     host.upload(memory, tensors)
     launches = tuple(stage.launch(memory) for stage in real.stages)
-    unasked = real.tables.keys() - case.placement.tensors.keys()
-
-    def results() -> Tensors:
-        with ieee_mode(), np.errstate(all="ignore"):
-            return {name: x for name, x in host.download(pipeline, memory).items() if name not in unasked}
-
     owners = HeadOwners(memory, {launch.stage: launch for launch in launches}, Selection())
-    plan = AttentionPlan(memory, launches, owners, results)
+    plan = AttentionPlan(memory, launches, owners, pipeline, real.tables.keys() - case.placement.tensors.keys())
     for launch in launches:
         launch.arguments(plan.bases)  # a wrong object is refused before anything runs
     return plan

@@ -7,12 +7,12 @@ design, and so three files of its own. The objects ship without source, so all o
 from dataclasses import replace
 
 from fmha_ref.families.aiter.host_arguments import with_call
+from fmha_ref.families.aiter.pasted import BENCHMARKS
 from fmha_ref.families.aiter.plans.stages import PLANS
 from fmha_ref.families.aiter.releases import RELEASES
 from fmha_ref.families.aiter.v3 import backward, defects, forward, gfx1250_backward, gfx1250_dispatch, gfx1250_forward
 from fmha_ref.families.aiter.v3.dispatch import V3Options, choose_object
 from fmha_ref.families.aiter.v3.objects import ARCHS, DEVICES, BackwardObject, ForwardObject, Gfx1250Object, V3Object
-from fmha_ref.families.aiter.v3.pasted import PROGRAMS
 from fmha_ref.families.builds import BF16_CASTS, Builds, each
 from fmha_ref.families.choice import Choice
 from fmha_ref.families.common import Arithmetic, refuse_others
@@ -107,7 +107,7 @@ FAMILY = Family(
     model=model,
     builds=builds,
     with_call=with_call,
-    programs=PROGRAMS,
+    programs=BENCHMARKS,
     plans=PLANS,
     torch_library="aiter",
 )

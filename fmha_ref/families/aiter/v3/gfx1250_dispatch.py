@@ -7,7 +7,6 @@ from fmha_ref.families.interface import Request
 
 HDIM = 128
 
-
 # An object's path, what it needs of a problem, and what it needs of the lengths, which dispatch=forced overrides.
 # Each need is in words, with whether it is met.
 _Conditions = tuple[str, dict[str, bool], dict[str, bool]]
