@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
 
-from fmha_ref.families import pass_rules
 from fmha_ref.families.alterations import ALTERATIONS, altered
 from fmha_ref.families.choice import Choice, KernelInstance
 from fmha_ref.families.interface import Family, Request, fingerprint_of
@@ -42,7 +41,6 @@ TORCH_LIBRARIES = {
 # Every family takes these, which describe the GPU and not the kernel, and the alterations.
 DEVICE_OPTIONS = ("atomic_order", "compute_units", "matrix", "functions")
 
-PASS_RULES = pass_rules.PASS_RULES
 # A family's known.json lists the harmless memory findings of its pinned kernels. They are read without importing it.
 KNOWN_LISTS = sorted(Path(__file__).parent.glob("*/known.json"))
 

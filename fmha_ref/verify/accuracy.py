@@ -14,8 +14,7 @@ from fmha_ref.arith.casts import Cast
 from fmha_ref.arith.formats import BF16, FP16, format_of
 from fmha_ref.arith.from_float64 import round_once
 from fmha_ref.backends.float64 import row_block
-from fmha_ref.families.pass_rules import OutputErrors
-from fmha_ref.families.registry import PASS_RULES
+from fmha_ref.families.pass_rules import PASS_RULES, OutputErrors
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import KEY_SIDE, Tensors, head_of
