@@ -222,6 +222,10 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
     flags = [each.replace(kind=each.KEYWORD_ONLY) for each in parameters if each.name not in groups]
     for group in groups.values():
         flags += _flags_of(group)
+    for flag in flags:
+        kind, info = get_args(flag.annotation)
+        if kind in (bool, bool | None):
+            info.metavar = ""  # Typer would show `<bool>`, as if the switch took a value.
 
     @functools.wraps(command)
     def wrapper(**given: object) -> None:

@@ -53,7 +53,7 @@ class KnownFlags:
 
 @dataclass(frozen=True)
 class VerdictFlags(KnownFlags):
-    """What passes."""
+    """The verdict and its report."""
 
     identify: Annotated[
         bool, Option("--identify", help="Pass if any build gives these bits, even one that --kernel rules out.")

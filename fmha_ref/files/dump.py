@@ -95,7 +95,7 @@ def _sources(entries: Entries, scopes: Mapping[str, Scope], header: Header | Non
         if name != ours and not is_case_file_key:
             renamed.append(f"{escaped(name)} as {ours}")
     if renamed:
-        log.notes.append(f"read {', '.join(renamed)}")
+        log.notes.append(f"read the dump's {', '.join(renamed)}")
     return sources
 
 

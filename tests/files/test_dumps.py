@@ -97,7 +97,7 @@ def test_fp16_viewed_as_integers_is_not_taken_for_bf16(load, view):
 def test_a_name_cannot_steer_the_terminal(load):
     tensors = dict(sample("forward").tensors)
     got = load({"o\x1b\n": tensors.pop("o")} | tensors)
-    assert (got.labels["o"], got.notes[0]) == (r"o\x1b\n", r"read o\x1b\n as o")
+    assert (got.labels["o"], got.notes[0]) == (r"o\x1b\n", r"read the dump's o\x1b\n as o")
 
 
 def test_an_output_with_a_layout_of_its_own(load):

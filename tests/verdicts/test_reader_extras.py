@@ -77,7 +77,7 @@ def test_what_is_not_the_calls_is_harmless(save, extras):
 def test_a_nested_option_binds_and_is_named(save, holder):
     case = load_case(save({holder: {"sm_scale": 0.5}}))
     assert case.problem.softmax_scale == 0.5
-    assert f"read {holder}.sm_scale as softmax_scale" in case.notes
+    assert f"read the dump's {holder}.sm_scale as softmax_scale" in case.notes
 
 
 def test_the_dict_of_q_is_the_calls_whatever_its_name(tmp_path, save):

@@ -24,7 +24,7 @@ SAYS = {
     "unmasked_padding": "20 extra keys that score 0: keys 300-319",
     "last_key_dropped": "key 299 (the last) is missing",
     "last_gradient_row_unwritten": "never written",
-    "one_future_key": "the key 1 past the diagonal is counted, though hidden",
+    "one_future_key": "the key 1 past the diagonal is counted, though the mask hides it",
     "dq_tile_lost": "key tile 2 (keys 256-299) is missing",
     "no_last_rescale": "O's rescale",
     "scale_applied_twice": "(keys 0-127)",

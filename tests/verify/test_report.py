@@ -56,7 +56,7 @@ def test_json_is_strict_whatever_the_values(fmha, tmp_path):
 def test_assert_matches_raises_with_the_diagnosis():
     out = fmha_ref.forward(*(posed().tensors[name] for name in "qkv"), kernel=f"{CK},bf16_cast=nearest_even")
     other = fmha_ref.forward(*(posed().tensors[name] for name in "qkv"), kernel=f"{CK},bf16_cast=truncate")
-    with pytest.raises(AssertionError, match=r"another build gives the whole dump \(identical\): bf16_cast=truncate"):
+    with pytest.raises(AssertionError, match=r"reproduces the whole dump \(identical\): bf16_cast=truncate"):
         fmha_ref.assert_matches(out, o=other.o)
     assert fmha_ref.assert_matches(out, o=other.o, identify=True).identified == other.kernel
 

@@ -60,11 +60,11 @@ class Identification:
         spec = self.closest.kernel
         build = _changes(self.given, spec)
         if self.explains:
-            outcome = f"gives the whole dump ({self.closest.verdict})"
+            outcome = f"reproduces the whole dump ({self.closest.verdict})"
         elif self.closest.verdict == "near":
-            outcome = "gives the dump except for its last bits (near)"
+            outcome = "reproduces the dump except for its last bits (near)"
         else:
-            outcome = f"fits a sample best, but {self.closest.unexplained} elements of the dump differ from it"
+            outcome = f"comes closest, though {self.closest.unexplained} elements still differ"
         if self.mistakes:
             also = f"; and the build has {build}" if build else ""
             others = [f"this fits the sample as well: {text}" for text in self.mistakes[1:]]
@@ -75,7 +75,7 @@ class Identification:
         for specs, fit in ((self.rivals, "the whole dump"), (self.unconfirmed, "the sample (not run whole)")):
             if specs:
                 changes = "; or with ".join(_changes(spec, other) for other in specs)
-                lines.append(f"several builds fit: it also gives {fit} with {changes}")
+                lines.append(f"several builds fit: {fit} is also reproduced with {changes}")
         return lines
 
 

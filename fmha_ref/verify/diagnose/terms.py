@@ -100,13 +100,13 @@ def _whole(difference: _Difference, expected: np.ndarray, scale: float) -> Cause
     if share > 0.99 and expected.size > 1:
         known = {"the softmax scale": scale, "1 / the softmax scale": 1 / (scale or 1), "log2(e)": np.log2(np.e)}
         names = [f", which is {name}" for name, value in known.items() if abs((1 + factor) / value - 1) < 0.005]
-        return Cause(f"it is the model's times {1 + factor:.4g}{''.join(names)}")
+        return Cause(f"it is the expected value times {1 + factor:.4g}{''.join(names)}")
     share, (offset,) = difference.fit(np.ones_like(expected), by_row=False)
     if share > 0.99 and expected.size > 1:
-        return Cause(f"it is the model's plus {offset:.4g}")
+        return Cause(f"it is the expected value plus {offset:.4g}")
     share, factors = difference.fit(expected, by_row=True)
     if share > 0.99 and expected.shape[1] > 1:
-        return Cause(f"each row is the model's times a factor, from {1 + factors.min():.4g} to {1 + factors.max():.4g}")
+        return Cause(f"each row is scaled by its own factor, from {1 + factors.min():.4g} to {1 + factors.max():.4g}")
     return None
 
 
@@ -168,7 +168,7 @@ class _TermFit:
         weights = np.stack([product.weights[self.rows] for product in self.products])[head, *at]
         strong = energies[at] >= np.median(energies[at])  # the half of the rows whose fit is surest
         if (weights[strong] == 0).mean() > 0.5:
-            happened = "is counted, though hidden"
+            happened = "is counted, though the mask hides it"
         else:
             happened = _what_happened(np.median((factors[head, *at] / weights)[strong]))
         if (common := _nearly_all(term[strong])) is not None:

@@ -183,7 +183,7 @@ def suite_or_path(source: str | Path, suffix: str) -> Path:
     if Path(source).exists():
         return Path(source)
     if str(source) not in suite_names():
-        raise BadInput(f"{source} is neither a file nor a shipped suite ({', '.join(suite_names())})")
+        raise BadInput(f"{source} does not exist, and is not a shipped suite ({', '.join(suite_names())})")
     return SUITES / f"{source}{suffix}"
 
 
