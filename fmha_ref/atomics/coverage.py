@@ -4,29 +4,15 @@ The emulator and a GPU know of single elements. The model stores whole rows, and
 length of a tensor costs it nothing.
 """
 
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import numpy as np
 
 from fmha_ref.atomics.layout import Matrix, Role
 from fmha_ref.atomics.memory import Memory, Tensor
-from fmha_ref.atomics.report import MAX_RANGES, Finding, Ranges, byte_ranges, merge_ranges
+from fmha_ref.atomics.report import MAX_RANGES, Finding, Ranges, byte_ranges, merge_runs
 
 WHOLE_LAUNCH = "the launch"  # in place of a stage, where it is not known which one is at fault
-
-
-class Hole(NamedTuple):
-    """Elements that nothing stored. `row` and `column` place the first within its matrix, if there is one."""
-
-    elements: int
-    ranges: Ranges
-    row: int | None = None
-    column: int | None = None
-
-    def unwritten(self, tensor: Tensor, stage: str) -> Finding:
-        """The finding that an output has this hole."""
-        return Finding("unwritten", tensor.name, stage, self.elements, self.ranges, row=self.row, column=self.column)
 
 
 def checked_outputs(memory: Memory) -> list[Tensor]:
@@ -35,34 +21,23 @@ def checked_outputs(memory: Memory) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor.layout.role is Role.OUTPUT and not tensor.layout.scratch]
 
 
-def element_holes(tensor: Tensor, stored: np.ndarray, required: np.ndarray) -> Iterator[Hole]:
-    """Those of the `required` elements whose flag in `stored` is not set, as one hole or none.
-
-    `required` holds offsets from the tensor's base, as a matrix or as a flat list.
-    """
-    missing = stored[required] == 0
-    if missing.any():
-        ranges = byte_ranges(required[missing] * tensor.itemsize, tensor.itemsize)
-        first = np.argwhere(missing)[0].tolist() if required.ndim == 2 else ()
-        yield Hole(int(missing.sum()), ranges, *first)
+def finding_at(kind: str, tensor: Tensor, stage: str, offsets: np.ndarray) -> Finding:
+    """A finding about single elements, at least one, which lie `offsets` elements from the tensor's base."""
+    return Finding(kind, tensor.name, stage, len(offsets), byte_ranges(offsets * tensor.itemsize, tensor.itemsize))
 
 
-def row_holes(tensor: Tensor, stored: Iterable[np.ndarray], matrix: Matrix) -> Iterator[tuple[range, Hole]]:
+def missing_rows(stored: Iterable[np.ndarray], matrix: Matrix) -> list[range]:
     """Each run of a matrix's rows that is not stored. `stored` holds arrays of [top, bottom) pairs."""
-    spans = np.concatenate([[[0, 0], [matrix.rows, matrix.rows]], *stored])
-    spans = spans[spans[:, 0].argsort(kind="stable")]
-    reached = np.maximum.accumulate(spans[:-1, 1])
-    resumed = spans[1:, 0]
-    for n in np.flatnonzero(resumed > reached):
-        rows = range(reached[n], resumed[n])
-        yield rows, Hole(len(rows) * matrix.columns, _row_ranges(tensor, matrix, rows), rows[0], 0)
+    tops, bottoms = np.concatenate([[[0, 0], [matrix.rows, matrix.rows]], *stored]).T
+    tops, bottoms = merge_runs(tops, bottoms - tops)
+    return list(map(range, bottoms[:-1], tops[1:]))
 
 
-def _row_ranges(tensor: Tensor, matrix: Matrix, rows: range) -> Ranges:
-    def start(row: int) -> int:
-        return (matrix.offset + row * matrix.stride) * tensor.itemsize
-
+def row_ranges(tensor: Tensor, matrix: Matrix, rows: range) -> Ranges:
+    """A finding's `ranges`, for a run of a matrix's rows."""
+    stride = matrix.stride * tensor.itemsize
     width = matrix.columns * tensor.itemsize
+    first = matrix.offset * tensor.itemsize + rows[0] * stride
     if len(rows) > MAX_RANGES:
-        return ((start(rows[0]), start(rows[-1]) + width),)
-    return merge_ranges((start(row), start(row) + width) for row in rows)
+        return ((first, first + (len(rows) - 1) * stride + width),)
+    return byte_ranges(first + stride * np.arange(len(rows)), width)

@@ -15,7 +15,9 @@ class RangeRule:
     wraps: bool  # offsets and num_records have 32 bits
     spare: int  # bytes that a dword must leave free when its vector crosses the end
 
-    def keeps(self, offsets: np.ndarray, size: int, within: np.ndarray, lane_bytes: int, bound: int) -> np.ndarray:
+    def keeps(
+        self, offsets: np.ndarray, size: int, within: np.ndarray, lane_bytes: int, bound: np.ndarray | int
+    ) -> np.ndarray:
         """Which elements of `size` bytes are in range. Each lies `within` bytes into an access of `lane_bytes`."""
         start = offsets - within
         if lane_bytes <= 4:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from typing import Self
 
 import numpy as np
 
@@ -44,7 +45,7 @@ class Layout:
     name: str
     dtype: np.dtype
     role: Role
-    axes: tuple[str, ...]  # "row" and "column" span the matrices that a workgroup addresses; other names are free
+    axes: tuple[str, ...]  # "row" and "column" span a matrix, and "split" counts a workspace's copies; others are free
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements
     size: int | None = None  # in elements, if not what the strides span
@@ -80,9 +81,11 @@ class Layout:
             span += (extent - 1) * stride
         return False
 
-    def with_strides(self, strides: tuple[int, ...]) -> "Layout":
+    def with_strides(self, strides: tuple[int, ...]) -> Self:
         """The same tensor with the user's strides. Those that the kernel cannot follow are refused."""
         name = self.name
+        if "split" in self.axes and self.extent("split") == 1 and len(strides) == len(self.axes) - 1:
+            strides = (0, *strides)  # that of a single split may be left out
         if len(strides) != len(self.axes):
             raise BadInput(f"{name} has the axes {', '.join(self.axes)}, but {len(strides)} strides are given")
         inner = "row" if self.column_major or "column" not in self.axes else "column"
@@ -122,6 +125,8 @@ class Matrix:
     columns: int
     stride: int  # from row to row
 
-    def elements(self) -> np.ndarray:
-        """The offset of every element from the tensor's base, as [rows, columns]."""
-        return self.offset + self.stride * np.arange(self.rows)[:, None] + np.arange(self.columns)
+    def of(self, elements: np.ndarray) -> np.ndarray:
+        """This matrix as a view of a flat array that has an entry for each element from the tensor's base on."""
+        size = elements.itemsize
+        strides = self.stride * size, size
+        return np.ndarray((self.rows, self.columns), elements.dtype, elements, self.offset * size, strides)

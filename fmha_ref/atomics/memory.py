@@ -1,7 +1,7 @@
 """A run's tensors, placed in an address space. Nothing is backed by bytes until it is read or written."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -74,17 +74,13 @@ class Tensor:
                 index[axis] = np.zeros_like(offsets)
         return offsets == 0, index
 
-    @property
-    def shown_axes(self) -> tuple[str, ...]:
-        """The axes by which a finding names an element."""
-        return self.layout.axes
-
     def describe_place(self, address: int, space: AddressSpace) -> str:
         """In words, what an access through this tensor hits at an address."""
         own = self.allocation
         if own.base <= address < own.end:
             held, index = self.locate(np.array([address]))
-            element = ", ".join(f"{axis} {index[axis][0]}" for axis in self.shown_axes)
+            axes = [axis for axis in self.layout.axes if axis != "split" or self.layout.extent(axis) > 1]
+            element = ", ".join(f"{axis} {index[axis][0]}" for axis in axes)
             return f"{self.name}[{element}]" if held[0] else f"the padding of {self.name}"
         for other in space.touching(address, address + 1):
             return f"{other.name}, at its byte {address - other.base}"
@@ -98,17 +94,19 @@ class Memory:
 
     tensors: Mapping[str, Tensor]
 
-    def __init__(self, layouts: Iterable[Layout], placement: Placement) -> None:
+    def __init__(
+        self, layouts: Iterable[Layout], placement: Placement, make: Callable[[Layout, Allocation], Tensor] = Tensor
+    ) -> None:
         placed = {}
         for layout in layouts:
             strides = placement[layout.name].strides
             placed[layout.name] = layout if strides is None else layout.with_strides(strides)
-        sizes = {name: _allocation_size(layout, placement[name]) for name, layout in placed.items()}
-        bases = place(sizes, placement)
+        self.sizes = {name: _allocation_size(layout, placement[name]) for name, layout in placed.items()}  # in bytes
+        bases = place(self.sizes, placement)
         tensors = {}
         for name, layout in placed.items():
             fill = 0 if layout.role is Role.ZEROED else placement.fill
-            tensors[name] = Tensor(layout, Allocation(name, bases[name], sizes[name], fill))
+            tensors[name] = make(layout, Allocation(name, bases[name], self.sizes[name], fill))
         self.tensors = tensors
         self.space = AddressSpace([tensor.allocation for tensor in tensors.values()], placement.fill)
 
@@ -117,11 +115,6 @@ class Memory:
 
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
-
-    @property
-    def sizes(self) -> dict[str, int]:
-        """The bytes of each tensor's allocation."""
-        return {name: tensor.allocation.size for name, tensor in self.tensors.items()}
 
     def by_address(self) -> list[Tensor]:
         """The tensors, from the lowest address to the highest."""

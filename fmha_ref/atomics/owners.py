@@ -9,15 +9,12 @@ from fmha_ref.atomics.layout import Matrix
 from fmha_ref.atomics.memory import Index, Tensor
 from fmha_ref.atomics.report import Wording
 
-Owns = Callable[[Index], np.ndarray | bool]
-"""Tells from the indices of some elements which of them belong to a workgroup."""
-
 
 class Share(NamedTuple):
     """One workgroup's part of one tensor."""
 
     workgroup: tuple[int, int, int]  # as a finding names it
-    owns: Owns = lambda index: True
+    owns: Callable[[Index], np.ndarray | bool] = lambda index: True  # which of some elements, by their indices
     column_tested: Matrix | None = None  # the kernel loads from between these rows, and then selects zeros
 
 

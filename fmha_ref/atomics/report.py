@@ -36,15 +36,11 @@ HARMLESS = {
 
 
 class Wording(NamedTuple):
-    """The phrases of a report that depend on what the kernel computes."""
+    """The phrases of a finding that depend on what the kernel computes."""
 
     workgroup: str = "workgroup ({}, {}, {})"
     own: str = "the same workgroup"
     neighbour: str = "another workgroup's elements"
-    rest_written: str = "the rows that are not skipped are written"
-
-
-_PLAIN = Wording()
 
 
 @dataclass(frozen=True)
@@ -65,7 +61,7 @@ class Finding:
     instruction: str | None = None  # the emulator's program counter and text
     fix: str = ""
     real: bool = field(default=False, compare=False)  # some access was meant for a real element, not a tile's padding
-    wording: Wording = field(default=_PLAIN, compare=False, repr=False)
+    wording: Wording = field(default=Wording(), compare=False, repr=False)
 
     @property
     def bytes(self) -> tuple[int, int] | None:
@@ -112,20 +108,17 @@ class MemoryReport:
     sizes: dict[str, int]  # of each allocation
     known: tuple[Finding, ...] = ()  # faults that a list of known findings accepts
     skipped: tuple[str, ...] = ()  # rows that the call itself leaves unwritten, in words
-    wording: Wording = field(default=_PLAIN, compare=False, repr=False)
 
     @classmethod
-    def of(
-        cls, findings: Iterable[Finding], highest_byte: dict[str, int], sizes: dict[str, int], wording: Wording = _PLAIN
-    ) -> "MemoryReport":
+    def of(cls, findings: Iterable[Finding], highest_byte: dict[str, int], sizes: dict[str, int]) -> "MemoryReport":
         """Sort findings into a report. Those of one kind, tensor and stage become one, at the place of the first."""
         groups: dict[tuple[str, str, str], list[Finding]] = {}
         for finding in findings:
             groups.setdefault(finding.key, []).append(finding)
-        merged = [_merge(group, wording) for _, group in sorted(groups.items())]
+        merged = [_merge(group) for _, group in sorted(groups.items())]
         faults = tuple(finding for finding in merged if finding.kind not in HARMLESS)
         dropped, zero_filled, padding = (tuple(each for each in merged if each.kind == kind) for kind in HARMLESS)
-        return cls(faults, dropped, zero_filled, padding, highest_byte, sizes, wording=wording)
+        return cls(faults, dropped, zero_filled, padding, highest_byte, sizes)
 
     @classmethod
     def joined(cls, reports: list["MemoryReport"]) -> "MemoryReport":
@@ -138,7 +131,7 @@ class MemoryReport:
             sizes |= report.sizes
             for name, byte in report.highest_byte.items():
                 highest[name] = max(byte, highest.get(name, byte))
-        return cls.of(findings, highest, sizes, reports[0].wording if reports else _PLAIN)
+        return cls.of(findings, highest, sizes)
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -160,7 +153,7 @@ class MemoryReport:
 
     def __str__(self) -> str:
         strays = "No stray access but the known ones" if self.known else "No stray access"
-        written = self.wording.rest_written if self.skipped else "every output is written"
+        written = "all but the following rows are written" if self.skipped else "every output is written"
         lines = [str(fault) for fault in self.faults] or [f"{strays}, and {written}."]
         lines += self.skipped
         if self.known:
@@ -220,7 +213,7 @@ def byte_ranges(lows: np.ndarray, sizes: np.ndarray | int, bridge: int = 0) -> R
     return tuple(zip(lows.tolist(), highs.tolist(), strict=True))
 
 
-def _merge(group: list[Finding], wording: Wording) -> Finding:
+def _merge(group: list[Finding]) -> Finding:
     values = [finding.value for finding in group if finding.value]
     return replace(
         group[0],
@@ -228,5 +221,4 @@ def _merge(group: list[Finding], wording: Wording) -> Finding:
         real=any(finding.real for finding in group),
         ranges=merge_ranges(span for finding in group for span in finding.ranges),
         value=max(values, key=lambda text: ("nan" in text, not text.endswith("(0.0)")), default=None),
-        wording=wording,
     )

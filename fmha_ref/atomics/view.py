@@ -5,6 +5,7 @@ slice of the allocation. The rest goes element by element, to whatever address t
 """
 
 import threading
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 from fmha_ref.atomics.adds import AtomicAdd
 from fmha_ref.atomics.guards import REJECTED, U32, Checks
 from fmha_ref.atomics.layout import Matrix
-from fmha_ref.atomics.memory import Tensor
+from fmha_ref.atomics.memory import Index, Tensor
 from fmha_ref.atomics.space import AddressSpace, Allocation
 
 MAX_SAMPLES = 16
@@ -52,37 +53,31 @@ class Box(NamedTuple):
         return np.arange(self.top, self.bottom)[:, None], np.arange(self.left, self.right)[None, :]
 
 
-class Descriptor(NamedTuple):
-    """The numbers from which a kernel forms addresses, right or wrong. All but `origin` are in bytes."""
+@dataclass(eq=False, kw_only=True)
+class View:
+    """Loads and writes rectangles of a matrix, at the addresses that a kernel forms for them, right or wrong."""
 
-    base: int
-    skip: int  # added to every lane's offset
-    stride: int  # from row to row
-    num_records: int | None  # the buffer bound, before it is cut to 32 bits; None is a raw pointer
+    space: AddressSpace
+    tensor: Tensor
+    matrix: Matrix  # what the kernel means to address
+    guard: Checks
+    base: int  # the address in the kernel's descriptor
+    stride: int  # bytes from row to row
+    skip: int = 0  # bytes that are added to every lane's offset
+    num_records: int | None = None  # the buffer bound in bytes, before it is cut to 32 bits; None is a raw pointer
     origin: int = 0  # the row from which the kernel counts a swizzle's blocks
     base_wrapped: bool = False  # the kernel's arithmetic for `base` overflowed
+    exists: bool = True  # the tensor has this matrix at all
+    samples: dict[Box, np.ndarray] = field(default_factory=dict)  # values that moved outside the clean rows
 
+    def __post_init__(self) -> None:
+        self.swizzle = self.tensor.layout.swizzle
+        self.wraps = self.num_records is not None and self.guard.rule.wraps  # offsets from the base have 32 bits
+        self.bound = self.num_records % U32 if self.num_records and self.wraps else self.num_records
 
-class View:
-    """Loads and writes rectangles. `matrix` is what the kernel means to address, and `descriptor` where it goes."""
-
-    exists = True  # the tensor has this matrix at all
-
-    def __init__(
-        self, space: AddressSpace, tensor: Tensor, matrix: Matrix, descriptor: Descriptor, checks: Checks
-    ) -> None:
-        self.space = space
-        self.tensor = tensor
-        self.matrix = matrix
-        self.checks = checks
-        self.base, self.skip, self.stride, self.num_records, self.origin, self.base_wrapped = descriptor
-        self.swizzle = tensor.layout.swizzle
-        self.wraps = False  # offsets from the base have 32 bits
-        self.bound = self.num_records  # as the hardware holds it
-        if self.num_records is not None and checks.rule.wraps:
-            self.wraps = True
-            self.bound = self.num_records % U32
-        self.samples: dict[Box, np.ndarray] = {}  # values that moved outside the clean rows, for the report
+    def owns(self, index: Index) -> np.ndarray | bool:
+        """Which of some elements belong to whoever has this view. By default all do."""
+        return True
 
     @property
     def faithful(self) -> bool:
@@ -127,9 +122,9 @@ class View:
 
     def tested_off(self, box: Box) -> bool:
         """Whether the whole box fails a coordinate test."""
-        if self.checks.rows and box.top >= self.matrix.rows:
+        if self.guard.rows and box.top >= self.matrix.rows:
             return True
-        return self.checks.columns and box.left >= self.matrix.columns
+        return self.guard.columns and box.left >= self.matrix.columns
 
     def meant(self, box: Box) -> np.ndarray:
         """The address at which each element really lies."""
@@ -138,37 +133,37 @@ class View:
 
     def resolve(self, box: Box, writing: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each element: the kernel's address, whether it passes the coordinate tests, and whether it lands."""
-        checks = self.checks
+        guard = self.guard
         size = self.tensor.itemsize
         rows, columns = box.indices()
-        row_passes = (rows < self.matrix.rows) | (not checks.rows)
-        column_passes = (columns < self.matrix.columns) | (not checks.columns)
+        row_passes = (rows < self.matrix.rows) | (not guard.rows)
+        column_passes = (columns < self.matrix.columns) | (not guard.columns)
         lands = passes = row_passes & column_passes
         offsets = self.skip + self._offsets(box, self.stride, self.origin)
-        if self.wraps and writing and not checks.lanes_off:
+        if self.wraps and writing and not guard.lanes_off:
             offsets += REJECTED * ~passes
             lands = np.ones(box.shape, bool)
         if self.wraps:
             offsets %= U32
         if self.bound is not None:
-            within_lane = columns * size % max(checks.lane_bytes, size)
-            lands = lands & checks.rule.keeps(offsets, size, within_lane, checks.lane_bytes, self.bound)
+            within_lane = columns * size % max(guard.lane_bytes, size)
+            lands = lands & guard.rule.keeps(offsets, size, within_lane, guard.lane_bytes, self.bound)
         return self.base + offsets, passes, lands
 
     def load(self, box: Box) -> np.ndarray:
         """The elements, in the tensor's type. The result may share memory with the allocation."""
         direct = self._direct(box)
         if direct == box:
-            return self._sampled(box, self._read(box))
+            return self._read(box)
         values = np.zeros(box.shape, self.tensor.dtype)
         if not direct.empty:
-            values[direct.within(box)] = self._sampled(direct, self._read(direct))
+            values[direct.within(box)] = self._read(direct)
         for part in _fringe(box, direct):
-            if self.checks.filler or not self.tested_off(part):
+            if self.guard.filler or not self.tested_off(part):
                 addresses, passes, lands = self.resolve(part, writing=False)
                 target = values[part.within(box)]
                 target[lands] = self.space.gather(addresses[lands], self.tensor.dtype)
-                target.view(f"u{target.itemsize}")[~passes] = self.checks.filler
+                target.view(f"u{target.itemsize}")[~passes] = self.guard.filler
                 self._sampled(part, target)
         return values
 
@@ -176,7 +171,7 @@ class View:
         """Store `values`, or add them atomically."""
         direct = self._direct(box)
         if not direct.empty:
-            self._write(direct, self._sampled(direct, values[direct.within(box)]), add)
+            self._write(direct, values[direct.within(box)], add)
         for part in _fringe(box, direct):
             addresses, _, lands = self.resolve(part, writing=True)
             addresses = addresses[lands]
@@ -188,7 +183,7 @@ class View:
                 starts = (addresses[chosen] - backing.base) // self.tensor.itemsize
                 add.add_rows(backing.data.view(self.tensor.dtype), starts, landing[chosen][:, None])
 
-    def telling_value(self, box: Box, chosen: np.ndarray) -> np.generic | None:
+    def sample_value(self, box: Box, chosen: np.ndarray) -> np.generic | None:
         """Of the sampled values that moved at the chosen elements of a box: a NaN, or else one that is not zero."""
         moved = []
         for sampled, values in sorted(self.samples.items()):
@@ -228,9 +223,11 @@ class View:
         return np.ndarray(box.shape, self.tensor.dtype, *self._start(box), (self.stride, self.tensor.itemsize))
 
     def _read(self, box: Box) -> np.ndarray:
-        return self.swizzle.undo(self._strided(box)) if self.swizzle else self._strided(box)
+        values = self._strided(box)
+        return self._sampled(box, self.swizzle.undo(values) if self.swizzle else values)
 
     def _write(self, box: Box, values: np.ndarray, add: AtomicAdd | None) -> None:
+        self._sampled(box, values)
         if self.swizzle:
             values = self.swizzle.apply(values)
         if add is None:
@@ -244,7 +241,7 @@ class View:
         """Pass values on, and keep them for the report if the box is not clean.
 
         Threads load in no fixed order, so the boxes kept are the topmost and not the earliest. Of a box that repeats,
-        the most telling values are kept.
+        values with a NaN are preferred, and then those that are not all zero.
         """
         if self.is_clean(box):
             return values

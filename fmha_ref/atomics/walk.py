@@ -12,7 +12,6 @@ import numpy as np
 
 from fmha_ref.atomics.fates import Fate, Landing
 from fmha_ref.atomics.guards import REJECTED, U32
-from fmha_ref.atomics.owners import Owns
 from fmha_ref.atomics.report import Ranges, byte_ranges, describe_value
 from fmha_ref.atomics.view import Box, View
 
@@ -37,11 +36,10 @@ class Miss(NamedTuple):
 class Walk:
     """Follows rectangles through a view. `boxes` is [n, 4], with the fields of `Box`, and none is empty."""
 
-    def __init__(self, view: View, boxes: np.ndarray, writing: bool, owns: Owns = lambda index: True) -> None:
+    def __init__(self, view: View, boxes: np.ndarray, writing: bool) -> None:
         self.view = view
         self.boxes = boxes
         self.writing = writing
-        self.owns = owns
         self.size = view.tensor.itemsize
         self.highest: int | None = None  # the last byte touched, from the tensor's base, once `misses` has ended
 
@@ -57,7 +55,7 @@ class Walk:
 
     def _visit(self, region: Box) -> Iterator[Miss]:
         view = self.view
-        if view.checks.lanes_off and view.tested_off(region):
+        if view.guard.lanes_off and view.tested_off(region):
             return
         floor = np.array([region.top, region.top, region.left, region.left])
         ceiling = np.array([region.bottom, region.bottom, region.right, region.right])
@@ -117,7 +115,7 @@ class Walk:
 
         inside = tensor.allocation.holds(addresses)
         held, index = tensor.locate(addresses)
-        owned = held & self.owns(index)
+        owned = held & view.owns(index)
         real = view.is_real(box)
         correct = (real and view.exists) & (addresses == view.meant(box)) & (owned if view.swizzle else inside)
         landing = Landing(lands, inside, held, owned, correct)
@@ -227,7 +225,7 @@ class Walk:
         if fate.lands:
             addresses, _, _ = view.resolve(Box(row, row + 1, column, column + 1), self.writing)
             lands_in = view.tensor.describe_place(int(addresses[0, 0]), view.space)
-        moved = view.telling_value(box, chosen) if fate.lands or self.writing else None
+        moved = view.sample_value(box, chosen) if fate.lands or self.writing else None
         value = None if moved is None else describe_value(moved)
         overflows = view.wraps and box.top >= 0 and max(self._offsets(box)[1], view.num_records or 0) > U32
         yield Miss(fate, count, ranges, row, column, lands_in, value, view.is_real(box), view.base_wrapped or overflows)

@@ -46,7 +46,7 @@ def _default_spec(arch: str, sources: Sources) -> Spec:
 
 def _run_plan(device: Device, plan: AttentionPlan, repeats: Repeats) -> tuple[MemoryReport, bool]:
     """The report of the first run, with whatever else a later one shows; and whether the device failed."""
-    guarded = GuardedRun(device, plan.memory, plan.launches, plan.owners)
+    guarded = GuardedRun(device, plan)
     first = guarded.run()
     findings = {(finding.kind, finding.tensor, finding.stage): finding for finding in first.findings}
 

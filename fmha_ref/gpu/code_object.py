@@ -3,14 +3,12 @@
 The layouts are those of LLVM's AMDGPUUsage, code object versions 4 to 6.
 """
 
-import hashlib
 import io
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fmha_ref.arith.gpus import GPUS
 from fmha_ref.problem.errors import BadInput, missing_extra
@@ -21,17 +19,15 @@ _EXECUTABLE = 1  # PF_X
 _MACHINES = {gpu.elf_machine: name for name, gpu in GPUS.items()}
 
 
-@dataclass(frozen=True)
-class HiddenArgument:
-    """An argument that the runtime, not the caller, fills in: `hidden_block_count_x` and the like."""
+class Argument(NamedTuple):
+    """A kernel's argument, and the bytes that it has in the argument segment."""
 
     kind: str
     offset: int
     size: int
 
 
-@dataclass(frozen=True)
-class KernelDescriptor:
+class KernelDescriptor(NamedTuple):
     """The registers and flags that decide the state in which a wave starts."""
 
     entry: int
@@ -51,8 +47,9 @@ class KernelInfo:
     kernarg_bytes: int
     """The whole argument segment, hidden arguments included."""
     explicit_bytes: int
-    """The end of the last argument that the caller passes."""
-    hidden: tuple[HiddenArgument, ...]
+    """How many of those bytes the caller passes."""
+    hidden: tuple[Argument, ...]
+    """The arguments that the runtime fills in: `hidden_block_count_x` and the like."""
     lds_bytes: int
     scratch_bytes: int
     """For each lane."""
@@ -61,8 +58,7 @@ class KernelInfo:
     descriptor: KernelDescriptor
 
 
-@dataclass(frozen=True)
-class Segment:
+class Segment(NamedTuple):
     """Bytes that the loader maps, and where they lie in the file."""
 
     address: int
@@ -80,7 +76,8 @@ class CodeObject:
     kernels: Mapping[str, KernelInfo] = field(compare=False)
     image: bytes = field(repr=False)
     text: Segment = field(repr=False)
-    segments: tuple[Segment, ...] = field(repr=False)
+    loaded: bytes = field(repr=False, compare=False)
+    """The segments as the loader maps them, indexed by address."""
 
     @classmethod
     def load(cls, source: Path | str | bytes, label: str | None = None) -> "CodeObject":
@@ -95,11 +92,6 @@ class CodeObject:
         except OSError as error:
             raise BadInput(f"cannot read the code object {path}: {error.strerror}") from error
         return _parse(image, label or path.name)
-
-    @cached_property
-    def digest(self) -> str:
-        """The SHA-256 of the file, in hexadecimal."""
-        return hashlib.sha256(self.image).hexdigest()
 
     def kernel(self, name: str | None = None) -> KernelInfo:
         """The kernel of that symbol name; without a name, the only one."""
@@ -130,20 +122,18 @@ def _parse(image: bytes, label: str) -> CodeObject:
         if note is None:
             raise ValueError("it has no metadata note")
         metadata = msgpack.unpackb(bytes(note["n_descdata"]), strict_map_key=False)
-        segments = tuple(
-            _segment(image, part["p_vaddr"], part["p_offset"], part["p_filesz"])
-            for part in elf.iter_segments("PT_LOAD")
-        )
-        code = next(part for part in elf.iter_segments("PT_LOAD") if part["p_flags"] & _EXECUTABLE)
-        text = _segment(image, code["p_vaddr"], code["p_offset"], code["p_filesz"] & ~3)
+        parts = list(elf.iter_segments("PT_LOAD"))
+        loaded = _loaded(image, [Segment(part["p_vaddr"], part["p_offset"], part["p_filesz"]) for part in parts])
+        code = next(part for part in parts if part["p_flags"] & _EXECUTABLE)
+        text = Segment(code["p_vaddr"], code["p_offset"], code["p_filesz"] & ~3)
         symbols = {symbol.name: symbol["st_value"] for symbol in elf.get_section_by_name(".dynsym").iter_symbols()}
-        kernels = [_kernel(entry, image, segments, symbols, text) for entry in metadata["amdhsa.kernels"]]
+        kernels = [_kernel(entry, loaded, symbols[entry[".symbol"]], text) for entry in metadata["amdhsa.kernels"]]
         arch = _arch(elf["e_flags"] & 0xFF, metadata)
     except BadInput:
         raise
     except Exception as error:  # the two parsers raise whatever a damaged field first leads to
         raise BadInput(f"{label} is a corrupt code object ({type(error).__name__}: {error})") from error
-    return CodeObject(label, arch, {kernel.name: kernel for kernel in kernels}, image, text, segments)
+    return CodeObject(label, arch, {kernel.name: kernel for kernel in kernels}, image, text, loaded)
 
 
 def _arch(machine: int, metadata: Mapping[str, object]) -> str:
@@ -152,25 +142,28 @@ def _arch(machine: int, metadata: Mapping[str, object]) -> str:
     return _MACHINES.get(machine) or named or f"EF_AMDGPU_MACH {machine:#x}"
 
 
-def _segment(image: bytes, address: int, offset: int, size: int) -> Segment:
-    if offset + size > len(image) or address + size > MAX_BYTES:
-        raise ValueError("a segment reaches past the end of the file")
-    return Segment(address, offset, size)
+def _loaded(image: bytes, segments: list[Segment]) -> bytes:
+    loaded = bytearray()
+    for address, offset, size in segments:
+        if offset + size > len(image) or address + size > MAX_BYTES:
+            raise ValueError("a segment reaches past the end of the file")
+        loaded = loaded.ljust(address + size, b"\0")
+        loaded[address : address + size] = image[offset : offset + size]
+    return bytes(loaded)
 
 
-def _kernel(
-    entry: dict[str, Any], image: bytes, segments: tuple[Segment, ...], symbols: dict[str, int], text: Segment
-) -> KernelInfo:
-    address = symbols[entry[".symbol"]]
-    home = next(segment for segment in segments if 0 <= address - segment.address <= segment.size - 64)
+def _kernel(entry: dict[str, Any], loaded: bytes, address: int, text: Segment) -> KernelInfo:
+    """From a kernel's metadata, and the descriptor at `address`."""
     lds, scratch, to_entry, rsrc3, rsrc1, rsrc2, properties, preload = struct.unpack_from(
-        "<II8xq20xIIIHH4x", image, home.offset + address - home.address
+        "<II8xq20xIIIHH4x", loaded, address
     )
     if not 0 <= address + to_entry - text.address < text.size:
         raise ValueError("a kernel starts outside the code")
-    arguments = [(str(arg[".value_kind"]), int(arg[".offset"]), int(arg[".size"])) for arg in entry.get(".args", [])]
-    hidden = tuple(HiddenArgument(*argument) for argument in arguments if argument[0].startswith("hidden"))
-    explicit = max((offset + size for kind, offset, size in arguments if not kind.startswith("hidden")), default=0)
+    arguments = [
+        Argument(str(arg[".value_kind"]), int(arg[".offset"]), int(arg[".size"])) for arg in entry.get(".args", [])
+    ]
+    hidden = tuple(argument for argument in arguments if argument.kind.startswith("hidden"))
+    explicit = max((each.offset + each.size for each in arguments if each not in hidden), default=0)
     kernarg_bytes = int(entry[".kernarg_segment_size"])
     ends = [kernarg_bytes, *(value for _, offset, size in arguments for value in (offset, size))]
     if not all(0 <= end <= 1 << 16 for end in ends):
@@ -178,7 +171,7 @@ def _kernel(
     return KernelInfo(
         name=entry[".symbol"].removesuffix(".kd"),
         kernarg_bytes=kernarg_bytes,
-        explicit_bytes=explicit,
+        explicit_bytes=explicit if hidden else kernarg_bytes,
         hidden=hidden,
         lds_bytes=lds,
         scratch_bytes=scratch,

@@ -22,16 +22,13 @@ from fmha_ref.problem.errors import BadInput, FmhaError, Unavailable, missing_ex
 
 HEADER = Path(__file__).with_name("include") / "fmha_hip.h"
 _HIP_HEADERS = ("runtime", "runtime_api", "version", "fp16", "bf16", "bfloat16")  # HEADER stands in for each
-_KERNEL_FLAGS = ("-O3", "-std=c++20")
 
 
 class CompileError(FmhaError):
     """The compiler refused a source."""
 
 
-def compile_kernel(
-    source: str, arch: str, language: Literal["hip", "assembly"] = "hip", flags: Sequence[str] = ()
-) -> Path:
+def compile_kernel(source: str, arch: str, language: Literal["hip", "assembly"] = "hip") -> Path:
     """The code object of a small source text, cached. HIP source needs no includes.
 
     Assembly must hold its own `.amdhsa_kernel` descriptor and `.amdgpu_metadata`.
@@ -42,13 +39,13 @@ def compile_kernel(
         out = folder / "kernel.co"
         file.write_text(source, "utf-8")
         if language == "hip":
-            compile_hip(file, out, arch, [*_KERNEL_FLAGS, *flags])
+            compile_hip(file, out, arch, ["-O3", "-std=c++20"])
         else:
             target = ["--target=amdgcn-amd-amdhsa", f"-mcpu={_checked(arch)}", "-nogpulib"]
-            _zig("clang", *target, *flags, "-c", file, "-o", folder / "kernel.o")
+            _zig("clang", *target, "-c", file, "-o", folder / "kernel.o")
             link_shared(folder / "kernel.o", out)
 
-    return stored("small", digest(compiler_identity(), arch, language, source, *flags), build) / "kernel.co"
+    return stored("small", digest(compiler_identity(), arch, language, source), build) / "kernel.co"
 
 
 def compile_hip(source: Path, out: Path, arch: str, flags: Sequence[str]) -> None:
@@ -71,7 +68,7 @@ def link_shared(source: Path, out: Path, *options: str | Path) -> None:
 @functools.cache
 def compiler_identity() -> str:
     """What, besides source and flags, decides a build."""
-    _executable()
+    _executable()  # raises if there is no compiler
     return f"ziglang {importlib.metadata.version('ziglang')} {platform.machine()} {digest(HEADER.read_bytes())}"
 
 

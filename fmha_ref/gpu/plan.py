@@ -1,12 +1,14 @@
 """A launch plan: buffers, and the kernel launches that work on them. It knows nothing of the device that runs it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from fmha_ref.atomics.memory import Memory
+from fmha_ref.atomics.coverage import checked_outputs
+from fmha_ref.atomics.layout import Matrix
+from fmha_ref.atomics.memory import Memory, Tensor
 from fmha_ref.atomics.owners import Owners
-from fmha_ref.gpu.code_object import CodeObject, KernelInfo
+from fmha_ref.gpu.code_object import CodeObject
 from fmha_ref.problem.errors import BadInput
 
 Dim3 = tuple[int, int, int]
@@ -28,11 +30,6 @@ class KernelLaunch:
     notes: tuple[str, ...] = ()  # for the user to read
 
     @property
-    def info(self) -> KernelInfo:
-        """What the code object's metadata says about the kernel."""
-        return self.code.kernel(self.kernel)
-
-    @property
     def image(self) -> bytes:
         """The bytes that a runtime loads."""
         return self.code.image
@@ -40,8 +37,7 @@ class KernelLaunch:
     def arguments(self, bases: Bases) -> bytes:
         """The explicit kernel arguments, for allocations at these addresses."""
         packed = self.pack(bases)
-        info = self.info
-        declared = info.explicit_bytes if info.hidden else info.kernarg_bytes
+        declared = self.code.kernel(self.kernel).explicit_bytes
         if len(packed) not in (declared, declared + self.size_slack):
             raise BadInput(
                 f"{self.code.label} takes {declared} bytes of arguments, but the {self.stage} stage of this kernel "
@@ -70,3 +66,9 @@ class Plan(Generic[LaunchType]):
     def bases(self) -> dict[str, int]:
         """The addresses of `memory` itself, for a device that can use them."""
         return {name: tensor.allocation.base for name, tensor in self.memory.tensors.items()}
+
+    def required(self) -> Iterator[tuple[Tensor, Matrix]]:
+        """The parts of outputs that must be written. One whose allocation is too short shows as stray writes."""
+        for tensor in checked_outputs(self.memory):
+            if tensor.fits:
+                yield from ((tensor, part) for part in self.owners.required(tensor) if part.rows and part.columns)

@@ -24,16 +24,16 @@ def digest(*parts: str | bytes) -> str:
 
 def entries(kind: str) -> list[Path]:
     """The folders of the complete entries of one kind."""
-    return [entry for entry in _shelf(kind).glob("*") if not entry.suffix]
+    return [entry for entry in _folder_of(kind).glob("*") if not entry.suffix]
 
 
-def _shelf(kind: str) -> Path:
+def _folder_of(kind: str) -> Path:
     return cache_root().absolute() / "kernels" / kind
 
 
 def stored(kind: str, key: str, make: Callable[[Path], object], notice: str | None = None) -> Path:
     """The folder of an entry. If it is new, `make` fills it first, and `notice` tells the user what takes so long."""
-    entry = _shelf(kind) / key
+    entry = _folder_of(kind) / key
     if _is_whole(entry):
         return entry
     if sys.platform == "win32":

@@ -24,14 +24,14 @@ def _wrap_fix(view: OperandView) -> str:
     cause = f"Here one descriptor spans {view.num_records} bytes"
     if view.base_wrapped:
         size = view.tensor.itemsize
-        terms = [f"{axis} {at} x {step * size} bytes" for axis, (at, step) in view.slice.terms.items() if at * step]
+        terms = [f"{axis} {at} x {step * size} bytes" for axis, (at, step) in view.matrix.terms.items() if at * step]
         cause = f"The offset of this head is {' + '.join(terms)}"
     return f"{cause}, which the kernel's 32-bit arithmetic cannot hold. Widen it, or launch fewer heads at a time."
 
 
 def _layout_fix(view: OperandView, row: int) -> str | None:
     name = view.tensor.name
-    slice_ = view.slice
+    slice_ = view.matrix
     if view.tensor.layout.may_be_short and not view.tensor.fits:
         problem = view.tensor.problem
         return (
@@ -63,7 +63,7 @@ def _layout_fix(view: OperandView, row: int) -> str | None:
 
 def _position_fix(view: OperandView, row: int, column: int, tile_rows: int) -> str:
     name = view.tensor.name
-    slice_ = view.slice
+    slice_ = view.matrix
     if row < 0:
         return f"The loop visits a tile at row {row}. Skip an empty range."
     if column >= slice_.columns:
@@ -82,9 +82,9 @@ def _position_fix(view: OperandView, row: int, column: int, tile_rows: int) -> s
 
 def _tail_fix(view: OperandView, tile_rows: int) -> str:
     name = view.tensor.name
-    rows = view.slice.rows
+    rows = view.matrix.rows
     if view.bound is not None:
-        stride = view.slice.stride
+        stride = view.matrix.stride
         return f"With a row stride of {stride}, rows from {rows} on lie within the buffer bound. Test the row."
     padded = round_up(rows, tile_rows) + view.guard.lookahead
     if view.guard.lookahead:

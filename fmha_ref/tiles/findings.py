@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fmha_ref.atomics.coverage import WHOLE_LAUNCH, Hole, checked_outputs, row_holes
+from fmha_ref.atomics.coverage import WHOLE_LAUNCH, checked_outputs, missing_rows, row_ranges
 from fmha_ref.atomics.fates import Fate
 from fmha_ref.atomics.layout import Role
 from fmha_ref.atomics.report import HARMLESS, Finding, MemoryReport, Wording, describe_value
@@ -21,7 +21,6 @@ WORDING = Wording(
     workgroup="workgroup {} of head {}, batch {}",
     own="the same head",
     neighbour="another head, batch or sequence",
-    rest_written="the rows of every sequence that runs are written",
 )
 
 
@@ -53,23 +52,22 @@ def memory_report(
             continue
         stores.add(access)
         view = access.view
-        walk = Walk(view, access.boxes, access.writing, view.owns)
+        walk = Walk(view, access.boxes, access.writing)
         for miss in walk.misses():
-            for finding in _findings(access, miss):
-                rank = view.slice.batch, view.head, view.slice.split, miss.row, miss.column, *(finding.workgroup or ())
-                ranked.append((rank, finding))
+            rank = view.matrix.batch, view.head, view.matrix.split, miss.row, miss.column
+            ranked += [((*rank, *(finding.workgroup or ())), finding) for finding in _findings(access, miss)]
         if walk.highest is not None:
             highest[view.tensor.name] = max(walk.highest, highest.get(view.tensor.name, walk.highest))
     findings = [finding for _, finding in sorted(ranked, key=lambda pair: pair[0])]
     findings += [*stores.overlaps(), *stores.unwritten(heads), *stores.unwritten_reads()]
     highest = {name: highest[name] for name in memory.tensors if name in highest}
-    return MemoryReport.of(findings, highest, memory.sizes, WORDING)
+    return MemoryReport.of(findings, highest, memory.sizes)
 
 
 def _findings(access: Access, miss: Miss) -> Iterator[Finding]:
     """Give a miss its workgroup, tile and fix. One that an overflow caused is counted as an `offset_wrap` too."""
     view = access.view
-    spilled = miss.fate is Fate.MISPLACED and view.guard.spills and miss.column >= view.slice.columns
+    spilled = miss.fate is Fate.MISPLACED and view.guard.spills and miss.column >= view.matrix.columns
     kinds = [(Fate.PADDING if spilled else miss.fate).kind(access.writing)]
     if miss.wrapped and miss.real:
         kinds.append("offset_wrap")
@@ -89,7 +87,7 @@ def _findings(access: Access, miss: Miss) -> Iterator[Finding]:
             access.stage,
             miss.accesses,
             miss.ranges,
-            workgroup=(x, view.head, view.slice.batch),
+            workgroup=(x, view.head, view.matrix.batch),
             tile=miss.row - (miss.row - int(tops[first])) % access.tile_rows,
             row=miss.row,
             column=miss.column,
@@ -97,6 +95,7 @@ def _findings(access: Access, miss: Miss) -> Iterator[Finding]:
             value=miss.value,
             fix="" if kind in HARMLESS else fix_for(view, miss, access.tile_rows),
             real=miss.real,
+            wording=WORDING,
         )
 
 
@@ -116,7 +115,7 @@ class _Stores:
         if view.tensor.layout.role is not Role.OUTPUT:
             return
         if access.writing:
-            self.stored.setdefault(_key(view.tensor, view.slice), []).append(_clean_rows(access))
+            self.stored.setdefault(_key(view.tensor, view.matrix), []).append(_clean_rows(access))
         else:
             self.reads.append(access)
 
@@ -125,34 +124,29 @@ class _Stores:
         for name, access in self.last_write.items():
             layout = access.view.tensor.layout
             if layout.overlaps:
-                ranges = ((0, access.view.tensor.allocation.size),)
-                yield Finding(
-                    "overlap", name, access.stage, math.prod(layout.shape), ranges, fix=fix_for_overlap(layout)
-                )
+                whole = ((0, self.memory.sizes[name]),)
+                fix = fix_for_overlap(layout)
+                yield Finding("overlap", name, access.stage, math.prod(layout.shape), whole, fix=fix)
 
     def unwritten(self, heads: list[tuple[Sequence, int]]) -> Iterator[Finding]:
         for output in checked_outputs(self.memory):
             tensor = self.memory[output.name]
             for slice_ in tensor.required(heads):
-                for rows, hole in self._holes(tensor, slice_):
-                    fix = (
-                        f"Nothing stores rows {rows[0]} to {rows[-1]} at their own address. "
-                        "Check the grid against the kernel's tile, and any early return."
-                    )
-                    yield _unwritten(tensor, slice_, hole, self.last_write.get(tensor.name), fix)
+                for rows in self._missing_rows(tensor, slice_):
+                    yield _unwritten(tensor, slice_, rows, self.last_write.get(tensor.name))
 
     def unwritten_reads(self) -> Iterator[Finding]:
-        for access in sorted(self.reads, key=lambda read: _key(read.view.tensor, read.view.slice)):
+        for access in sorted(self.reads, key=lambda read: _key(read.view.tensor, read.view.matrix)):
             tensor = access.view.tensor
-            slice_ = access.view.slice
-            for rows, hole in self._holes(tensor, slice_):
+            slice_ = access.view.matrix
+            for rows in self._missing_rows(tensor, slice_):
                 count = int(np.diff(np.clip(_clean_rows(access), rows.start, rows.stop)).sum()) * slice_.columns
                 if count:
                     fix = f"No stage stores rows {rows[0]} to {rows[-1]}. Store them, or clear {tensor.name}."
-                    yield replace(_unwritten(tensor, slice_, hole, access, fix), kind="unwritten_read", count=count)
+                    yield replace(_unwritten(tensor, slice_, rows, access), kind="unwritten_read", count=count, fix=fix)
 
-    def _holes(self, tensor: AttentionTensor, slice_: Slice) -> Iterator[tuple[range, Hole]]:
-        return row_holes(tensor, self.stored.get(_key(tensor, slice_), ()), slice_)
+    def _missing_rows(self, tensor: AttentionTensor, slice_: Slice) -> list[range]:
+        return missing_rows(self.stored.get(_key(tensor, slice_), ()), slice_)
 
 
 def _key(tensor: AttentionTensor, slice_: Slice) -> tuple[str, int, int, int]:
@@ -163,15 +157,23 @@ def _clean_rows(access: Access) -> np.ndarray:
     return np.minimum(np.maximum(access.boxes[:, :2], 0), access.view.clean_rows)
 
 
-def _unwritten(tensor: AttentionTensor, slice_: Slice, hole: Hole, access: Access | None, fix: str) -> Finding:
-    """The workgroup named is the one whose tile holds the hole's first row, whether or not that was launched."""
+def _unwritten(tensor: AttentionTensor, slice_: Slice, rows: range, access: Access | None) -> Finding:
+    """The workgroup named is the one whose tile holds the first of the rows, whether or not that was launched."""
     tile_rows = access.tile_rows if access else MAX_SEQLEN
-    x = (hole.row or 0) // tile_rows
+    x = rows[0] // tile_rows
     old = np.full(tensor.itemsize, tensor.allocation.fill, np.uint8).view(tensor.dtype)[0]
-    return replace(
-        hole.unwritten(tensor, access.stage if access else WHOLE_LAUNCH),
+    return Finding(
+        "unwritten",
+        tensor.name,
+        access.stage if access else WHOLE_LAUNCH,
+        len(rows) * slice_.columns,
+        row_ranges(tensor, slice_, rows),
         workgroup=(x, slice_.head, slice_.batch),
         tile=x * tile_rows,
+        row=rows[0],
+        column=0,
         value=f"{describe_value(old)}, the old bytes",
-        fix=fix,
+        fix=f"Nothing stores rows {rows[0]} to {rows[-1]} at their own address. "
+        "Check the grid against the kernel's tile, and any early return.",
+        wording=WORDING,
     )

@@ -173,12 +173,11 @@ def host_sum(parts: np.ndarray, shape: tuple[int, ...], lanes: int, cast: Cast) 
 
 
 def _as_asked(outputs: Tensors, asked: Problem) -> Tensors:
-    """Undo the host's changes to the problem: cut off the padded columns."""
-    head_dims = _head_dims(asked)
-    cut = {name: x[..., : head_dims[name]] if name in head_dims else x for name, x in outputs.items()}
+    """Undo the host's changes to the problem: cut off the padded columns. A deterministic call has no dq_acc."""
     if asked.deterministic:
-        cut.pop("dq_acc", None)
-    return {name: np.ascontiguousarray(x) for name, x in cut.items()}
+        outputs.pop("dq_acc", None)
+    head_dims = _head_dims(asked)
+    return {name: np.ascontiguousarray(x[..., : head_dims.get(name)]) for name, x in outputs.items()}
 
 
 def _read_by_head(memory: AttentionMemory, name: str, shape: tuple[int, ...]) -> np.ndarray:

@@ -1,7 +1,7 @@
 """How a kernel forms the addresses of one head of a tensor. This is the model's only address arithmetic.
 
-A `Guard` states the kernel's habits, right or wrong. An `Operand` applies them to a tensor, and gives the view through
-which a workgroup loads and writes.
+A `Guard` states the kernel's arithmetic and bounds, right or wrong. An `Operand` applies them to a tensor, and gives
+the view through which a workgroup loads and writes.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ import numpy as np
 from fmha_ref.atomics.guards import U32, Checks
 from fmha_ref.atomics.layout import Layout
 from fmha_ref.atomics.memory import Index
-from fmha_ref.atomics.view import Descriptor, View
+from fmha_ref.atomics.view import View
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.tiles.tensors import AttentionMemory, AttentionTensor, Slice
 from fmha_ref.tiles.work import Rect, TileShape, Work, WorkRow
@@ -127,14 +127,13 @@ class Operand(NamedTuple):
         displacement: Displacement = NOT_DISPLACED,
     ) -> "OperandView":
         """The view of query head `head` of a sequence, in one split of a workspace."""
-        name = self.name
         guard = self.guard
         splits = self.extent.splits(sequence, head) if self.extent.splits else 1
-        tensor = memory[name]
+        tensor = memory[self.name]
         size = tensor.itemsize
         meant = used = tensor.slice(sequence, head, split)
         if guard.strides_of or guard.spans_splits:
-            used = memory[guard.strides_of or name].slice(sequence, head, 0 if guard.spans_splits else split)
+            used = memory[guard.strides_of or self.name].slice(sequence, head, 0 if guard.spans_splits else split)
         if guard.assumed:
             used = used.with_strides(dict(guard.assumed))
         split_bytes = used.terms["split"].stride * size if guard.spans_splits else 0
@@ -143,35 +142,35 @@ class Operand(NamedTuple):
             elements = guard.bound(used) if displacement.bound is None else displacement.bound
             num_records = elements * size + (splits - 1) * split_bytes
         offset = guard.offset(used, size)
-        descriptor = Descriptor(
+        return OperandView(
+            space=memory.space,
+            tensor=tensor,
+            matrix=meant,
+            guard=guard,
             base=tensor.allocation.base + offset,
-            skip=split * split_bytes,
             stride=used.stride * size,
+            skip=split * split_bytes,
             num_records=num_records,
             origin=displacement.origin,
             base_wrapped=offset != used.offset * size,
+            exists=split < tensor.layout.extent("split"),
+            head=head,
         )
-        return OperandView(memory, self, head, meant, descriptor)
 
 
+@dataclass(eq=False, kw_only=True)
 class OperandView(View):
     """The view of one head of an operand."""
 
     tensor: AttentionTensor
-
-    def __init__(
-        self, memory: AttentionMemory, operand: Operand, head: int, meant: Slice, descriptor: Descriptor
-    ) -> None:
-        super().__init__(memory.space, memory[operand.name], meant, descriptor, operand.guard)
-        self.guard = operand.guard
-        self.head = head  # the query head
-        self.slice = meant
-        self.exists = meant.split < self.tensor.layout.extent("split")
+    matrix: Slice
+    guard: Guard
+    head: int  # the query head
 
     def owns(self, index: Index) -> np.ndarray | bool:
         """Which of some elements are in this view's batch, head and split. A broadcast axis belongs to all."""
         owned: np.ndarray | bool = True
-        for axis, position in (("batch", self.slice.batch), ("head", self.slice.head), ("split", self.slice.split)):
+        for axis in ("batch", "head", "split"):
             if axis in index and (self.tensor.layout.stride(axis) or self.tensor.problem.varlen):
-                owned = owned & (index[axis] == position)
+                owned = owned & (index[axis] == getattr(self.matrix, axis))
         return owned

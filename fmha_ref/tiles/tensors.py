@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -43,9 +43,9 @@ class RaggedLayout(Layout):
 
     splits: tuple[int, ...] = ()  # of each sequence
 
-    def with_strides(self, strides: tuple[int, ...]) -> Layout:
+    def with_strides(self, strides: tuple[int, ...]) -> Self:
         """The user's strides make it an ordinary layout."""
-        return replace(self, splits=()).with_strides(strides) if self.splits else super().with_strides(strides)
+        return replace(super().with_strides(strides), splits=())
 
 
 class AttentionTensor(Tensor):
@@ -92,11 +92,6 @@ class AttentionTensor(Tensor):
         """Whether every byte of the allocation belongs to one element of some sequence."""
         return "padded_varlen" not in self.problem.features and super().gapless
 
-    @property
-    def shown_axes(self) -> tuple[str, ...]:
-        """A finding names the split only if there are several."""
-        return tuple(axis for axis in self.layout.axes if axis != "split" or self.layout.extent(axis) > 1)
-
     def locate(self, addresses: np.ndarray) -> tuple[np.ndarray, Index]:
         """Which addresses hold an element of some sequence, and its index. That has a batch in group mode too."""
         problem = self.problem
@@ -142,21 +137,13 @@ class AttentionMemory(Memory):
     tensors: Mapping[str, AttentionTensor]
 
     def __init__(self, problem: Problem, layouts: list[Layout], placement: Placement) -> None:
-        places = dict(placement.tensors)
-        for layout in layouts:  # the stride of a single split may be left out
-            strides = placement[layout.name].strides
-            single_split = "split" in layout.axes and layout.extent("split") == 1
-            if single_split and strides is not None and len(strides) == len(layout.axes) - 1:
-                places[layout.name] = replace(placement[layout.name], strides=(0, *strides))
-        super().__init__(layouts, replace(placement, tensors=places))
         self.problem = problem
-        self.tensors = {name: _in_problem(tensor, problem) for name, tensor in self.tensors.items()}
+        super().__init__(layouts, placement, self._tensor)
 
     def __getitem__(self, name: str) -> AttentionTensor:
         return self.tensors[name]
 
-
-def _in_problem(tensor: Tensor, problem: Problem) -> AttentionTensor:
-    if isinstance(tensor.layout, RaggedLayout) and tensor.layout.splits:
-        return _RaggedTensor(tensor.layout, tensor.allocation, problem)
-    return AttentionTensor(tensor.layout, tensor.allocation, problem)
+    def _tensor(self, layout: Layout, allocation: Allocation) -> AttentionTensor:
+        if isinstance(layout, RaggedLayout) and layout.splits:
+            return _RaggedTensor(layout, allocation, self.problem)
+        return AttentionTensor(layout, allocation, self.problem)

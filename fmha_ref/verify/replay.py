@@ -76,7 +76,7 @@ class Replay(Sink):
             top = max(write.box.top, block.start)
             bottom = min(write.box.bottom, block.stop)
             if write.name == name and top < bottom and split in (None, write.work.split):
-                values = write.values[top - write.box.top : bottom - write.box.top, : write.view.slice.columns]
+                values = write.values[top - write.box.top : bottom - write.box.top, : write.view.matrix.columns]
                 yield slice(top - block.start, bottom - block.start), values
 
     def stored(self, tensor: AttentionTensor, block: Block, split: int | None = None) -> np.ndarray:

@@ -58,7 +58,7 @@ def _verdict(profile: Profile, group: str) -> str:
 
 
 def _judge(probe: Probe, experiment: Experiment, results: np.ndarray) -> ProbeOutcome:
-    predictions = {name: predict() for name, predict in experiment.predictions.items()}
+    predictions = experiment.predictions
     wrong = {name: differs(results, prediction) for name, prediction in predictions.items()}
     differing = {name: int(np.count_nonzero(where)) for name, where in wrong.items()}
     nearest = probe.expected or min(differing, key=differing.__getitem__)

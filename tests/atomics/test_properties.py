@@ -9,7 +9,7 @@ import fmha_ref
 from fmha_ref.atomics.guards import Checks
 from fmha_ref.atomics.layout import Layout, Matrix, Role
 from fmha_ref.atomics.memory import Memory
-from fmha_ref.atomics.view import Box, Descriptor, View
+from fmha_ref.atomics.view import Box, View
 from fmha_ref.atomics.walk import Walk
 from fmha_ref.backends.interface import Settings, run
 from fmha_ref.problem.errors import NoKernel
@@ -166,12 +166,14 @@ def test_the_values_that_a_view_samples_do_not_depend_on_the_order_of_its_loads(
     layout = Layout("x", np.dtype(np.float32), Role.INPUT, ("row", "column"), (40, 8), (8, 1))
     memory = Memory([layout], Placement())
     memory["x"].array[...] = np.arange(320).reshape(40, 8)
-    descriptor = Descriptor(memory["x"].allocation.base, skip=0, stride=32, num_records=None)
+    x = memory["x"]
 
     def value_after_loading(rows):
-        view = View(memory.space, memory["x"], Matrix(0, 40, 4, 8), descriptor, Checks())
+        view = View(
+            space=memory.space, tensor=x, matrix=Matrix(0, 40, 4, 8), guard=Checks(), base=x.address(0), stride=32
+        )
         for row in rows:
             view.load(Box(row, row + 1, 0, 8))
-        return view.telling_value(Box(0, 40, 4, 8), np.array(True))
+        return view.sample_value(Box(0, 40, 4, 8), np.array(True))
 
     assert value_after_loading(range(40)) == value_after_loading(reversed(range(40))) == 4

@@ -76,7 +76,7 @@ def test_strides_and_num_records(layout, strides, records):
     pipeline, sequence = kernel_of(case).backward, case.problem.sequences[0]
     memory = lay_out(pipeline, case.problem, case.placement, {})
     view = Operand("dq_acc", pipeline.guards["dq_dk_dv"]["dq_acc"]).view(memory, sequence, 1)
-    assert ((view.slice.stride, view.slice.offset), view.bound) == (strides, records)
+    assert ((view.matrix.stride, view.matrix.offset), view.bound) == (strides, records)
     assert pipeline.schedule(sequence, 0).block.tolist() == [0]
 
 

@@ -40,7 +40,7 @@ def test_constants():
     assert hip.HIP_LAUNCH_PARAM_BUFFER_SIZE == apis.BUFFER_SIZE
     assert apis.HIP.end_of_extra == hip.HIP_LAUNCH_PARAM_END
     assert apis.HIP.attributes == {"compute_units": hip.hipDeviceAttribute_t.hipDeviceAttributeMultiprocessorCount}
-    assert (hip.hipError_t.hipSuccess, hip.hipError_t.hipErrorNoDevice) == (0, apis.NO_DEVICE)
+    assert hip.hipError_t.hipSuccess == 0
     faults = ["hipErrorIllegalAddress", "hipErrorAssert", "hipErrorLaunchFailure"]
     assert [error.name for error in hip.hipError_t if error in apis.KERNEL_FAULTS] == faults
 

@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+from fmha_ref.atomics.owners import Owners
 from fmha_ref.gpu.device.device import Device
 from fmha_ref.gpu.device.guarded import GuardedRun
+from fmha_ref.gpu.plan import Plan
 from fmha_ref.problem.errors import BadInput, Unavailable
 from fmha_ref.problem.placement import Place, Placement
 from tests.gpu.fake_runtime.library import use_fake_gpu
@@ -31,7 +33,7 @@ def device(request):
 def run(device, memory=None, arch=None, **bounds):
     memory = memory or memory_for(ROWS)
     launch = Accumulate(image_for(arch or device.arch), ROWS, **{"added": ROWS, "stored": ROWS, **bounds})
-    return memory, GuardedRun(device, memory, [launch]).run()
+    return memory, GuardedRun(device, Plan(memory, (launch,), Owners())).run()
 
 
 def summary(report):
@@ -72,7 +74,8 @@ def test_a_computed_nan_with_the_bits_of_the_poison_counts_as_written(device):
 
 def test_neighbours_stay_adjacent_and_a_changed_input_is_reported(device):
     memory = memory_for(ROWS, Placement({"q": Place(after="dq")}))
-    guarded = GuardedRun(device, memory, [Accumulate(image_for(device.arch), ROWS, added=ROWS, stored=ROWS + 1)])
+    launch = Accumulate(image_for(device.arch), ROWS, added=ROWS, stored=ROWS + 1)
+    guarded = GuardedRun(device, Plan(memory, (launch,), Owners()))
     for _ in range(2):  # the second run starts from the input as it was
         assert summary(guarded.run()) == [("out_of_bounds_write", "q", COLUMNS, ((0, ROW_BYTES),))]
         assert not memory["q"].array[0].any()
@@ -118,6 +121,15 @@ def test_the_runtimes_refusals_name_the_call(monkeypatch):
             device.allocate(2**40)
         with pytest.raises(Unavailable, match="hipModuleLoadData returned NoBinaryForGpu"):
             run(device, arch="gfx942")
+
+
+@pytest.mark.kernels
+def test_a_worker_that_has_died_is_an_error_and_no_hang(monkeypatch):
+    use_fake_gpu(monkeypatch, "gfx942")
+    with Device("hip") as device:
+        device._worker.kill()
+        with pytest.raises(Unavailable, match=r"ended during `write`.*Killed"):
+            device.write(0, np.zeros(2**24, np.uint8))  # more than the pipe holds
 
 
 @pytest.mark.kernels

@@ -123,7 +123,7 @@ def test_a_missing_barrier_is_a_race_and_makes_the_wave_order_matter(arch, betwe
         races = run(code, out, threads=2 * lanes, settings=EmulatorSettings(waves=waves)).races
         right[waves] = out.tolist() == [thread ^ lanes for thread in range(2 * lanes)]
         assert bool(races) == racy
-        for race in races:
+        for race in races.values():
             assert {race.wave, race.other_wave} == {0, 1}
             assert sorted(text.split()[-1] for text in (race.instruction, race.other_instruction)) == ["v0", "v2"]
     assert right == {"lockstep": True, "to_barrier": not racy}

@@ -42,7 +42,7 @@ def run_and_compare_with_the_walk(case):
 
 
 def _key(launch, view):
-    return launch, view.tensor.name, view.slice.batch, view.head, view.slice.split, view.origin, view.num_records
+    return launch, view.tensor.name, view.matrix.batch, view.head, view.matrix.split, view.origin, view.num_records
 
 
 def _painted(*box_lists):

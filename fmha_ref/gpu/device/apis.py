@@ -1,9 +1,20 @@
-"""The two runtimes as data: one set of signatures, and each runtime's symbols and constants."""
+"""The two runtimes as data: one set of signatures, each runtime's symbols and constants, and how a kernel fails."""
 
 from collections.abc import Mapping
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from fmha_ref.problem.errors import Unavailable
+
+
+class KernelFailure(Unavailable):
+    """A kernel faulted or did not end. The device is closed."""
+
+    def __init__(self, message: str, kind: str = "gpu_fault", address: int | None = None) -> None:
+        super().__init__(message)
+        self.kind = kind  # or gpu_hang
+        self.address = address  # the faulting page, if the runtime names it
 
 
 class ApiCall(NamedTuple):
@@ -39,7 +50,6 @@ CALLS = {
 
 # Keys of a launch's `extra` list, and statuses. They are the same in both runtimes.
 BUFFER_POINTER, BUFFER_SIZE = 1, 2
-NO_DEVICE = 100
 KERNEL_FAULTS = (700, 710, 714, 715, 716, 717, 718, 719)  # illegal address, assertion, CUDA's traps, launch failure
 
 # hipDeviceProp_tR0600, the layout of ROCm 6.0 and later. No attribute gives the architecture's name.

@@ -1,7 +1,6 @@
 """A Memory's allocations on a device, between guard regions."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,21 +17,14 @@ _TALLEST_TILE = 256  # a guard holds this many rows of any tensor that it protec
 _ALIGNMENT = 256  # of the runtimes' allocations; a base keeps its remainder
 
 
-@dataclass(frozen=True)
-class _GuardRegion:
-    address: int
-    pattern: np.ndarray  # words
-    neighbour: str  # the allocation that it precedes or follows
-
-
 class Arena:
-    """Allocations that the user placed close together keep their distance, so that a stray access lands alike."""
+    """The device's copy of a memory. Close allocations keep their distance, so that a stray access lands alike."""
 
     def __init__(self, device: Device, memory: Memory) -> None:
         self.device = device
         self.memory = memory
         self.bases: dict[str, int] = {}
-        self._guards: list[_GuardRegion] = []
+        self._guards: list[tuple[int, np.ndarray, str]] = []  # address, pattern, and the allocation beside it
         self._blocks: list[int] = []
         for cluster in _clusters(memory):
             self._place(cluster)
@@ -42,27 +34,22 @@ class Arena:
         while self._blocks:
             self.device.free(self._blocks.pop())
 
-    def arm(self) -> None:
-        """Write the pattern into every guard region."""
-        for guard in self._guards:
-            self.device.write(guard.address, guard.pattern)
-
     def breaches(self, stage: str) -> Iterator[Finding]:
-        """What has changed in the guards since they were armed. A disturbed guard is armed again."""
-        for guard in self._guards:
-            words = self.device.read(guard.address, guard.pattern.nbytes).view(np.uint32)
-            changed = np.flatnonzero(words != guard.pattern)
+        """What has changed in the guards since the last call. A disturbed guard gets its pattern back."""
+        for address, pattern, neighbour in self._guards:
+            words = self.device.read(address, pattern.nbytes).view(np.uint32)
+            changed = np.flatnonzero(words != pattern)
             if len(changed):
-                self.device.write(guard.address, guard.pattern)
-                offsets = guard.address - self.bases[guard.neighbour] + WORD * changed
+                self.device.write(address, pattern)
+                offsets = address - self.bases[neighbour] + WORD * changed
                 yield Finding(
                     kind="out_of_bounds_write",
-                    tensor=guard.neighbour,
+                    tensor=neighbour,
                     stage=stage,
                     count=len(changed),
                     ranges=byte_ranges(offsets, WORD, bridge=WORD),
-                    lands_in=f"the guard region {'before' if offsets[0] < 0 else 'after'} {guard.neighbour}",
-                    value=f"0x{words[changed[0]]:08x}, over the guard's 0x{guard.pattern[changed[0]]:08x}",
+                    lands_in=f"the guard region {'before' if offsets[0] < 0 else 'after'} {neighbour}",
+                    value=f"0x{words[changed[0]]:08x}, over the guard's 0x{pattern[changed[0]]:08x}",
                     fix="The count is of changed words. The emulator backend names the instruction and every access.",
                 )
 
@@ -97,7 +84,9 @@ class Arena:
         fill = self.memory.space.fill
         words = np.full(WORD, fill, np.uint8).view(np.uint32) if fill else GUARD_WORDS
         if size > 0:
-            self._guards.append(_GuardRegion(address, np.resize(words, size // WORD), neighbour))
+            pattern = np.resize(words, size // WORD)
+            self.device.write(address, pattern)
+            self._guards.append((address, pattern, neighbour))
 
 
 def _guard_bytes(tensor: Tensor) -> int:

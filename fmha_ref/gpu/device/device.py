@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from fmha_ref.gpu.device.apis import APIS, KERNEL_FAULTS
+from fmha_ref.gpu.device.apis import APIS, KernelFailure
 from fmha_ref.gpu.plan import Dim3
 from fmha_ref.problem.errors import BadInput, Unavailable
 
@@ -22,26 +22,17 @@ _CHUNK = 2**26
 _ROCM_FAULT = re.compile(r"Memory access fault.* on address (0x[0-9a-f]+|\(nil\)).*")
 
 
-class KernelFailure(Unavailable):
-    """A kernel faulted or did not end. The device is closed."""
-
-    def __init__(self, kind: str, message: str, address: int | None = None) -> None:
-        super().__init__(message)
-        self.kind = kind  # gpu_fault or gpu_hang
-        self.address = address  # the faulting page, if the runtime names it
-
-
 class Device:
-    """The first visible GPU of a runtime, `hip` or `cuda`. Name, architecture and compute units are its own answers."""
+    """The first visible GPU of a runtime, `hip` or `cuda`. It reports its `name`, `arch` and `compute_units`."""
 
     def __init__(self, api: str, timeout: float | None = None) -> None:
-        self.api = api
+        self._title = APIS[api].title
         self.timeout = timeout or _timeout_from_environment()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._channel, far_end = multiprocessing.Pipe()
         with far_end:
             self._worker = subprocess.Popen(
-                [sys.executable, "-P", "-m", "fmha_ref.gpu.device.worker", api, str(far_end.fileno())],
+                [sys.executable, "-P", "-m", "fmha_ref.gpu.device.driver", api, str(far_end.fileno())],
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)},
                 pass_fds=[far_end.fileno()],
                 stdin=subprocess.DEVNULL,
@@ -49,13 +40,10 @@ class Device:
                 stderr=self._log,
             )
         try:
-            found = self._ask("describe")
+            self.name, self.arch, self.compute_units = self._ask("describe")
         except BaseException:
             self.close()
             raise
-        self.name: str = found["name"]
-        self.arch: str = found["arch"]
-        self.compute_units: int = found["compute_units"]
 
     def __enter__(self) -> Self:
         return self
@@ -73,36 +61,35 @@ class Device:
 
     def allocate(self, size: int) -> int:
         """The address of so many new bytes of device memory."""
-        return int(self._ask("allocate", size=int(size)))
+        return int(self._ask("allocate", int(size)))
 
     def free(self, address: int) -> None:
         """Give back what `allocate` returned."""
-        self._ask("free", address=int(address))
+        self._ask("free", int(address))
 
     def write(self, address: int, values: np.ndarray) -> None:
         """Copy an array's bytes to the device."""
         data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
         for start in range(0, data.size, _CHUNK):
-            self._ask("write", address=int(address) + start, data=data[start : start + _CHUNK].tobytes())
+            self._ask("write", int(address) + start, data[start : start + _CHUNK].tobytes())
 
     def read(self, address: int, size: int) -> np.ndarray:
         """Copy bytes from the device, as uint8."""
         data = np.empty(size, np.uint8)
         for start in range(0, size, _CHUNK):
             part = data[start : start + _CHUNK]
-            part[:] = np.frombuffer(self._ask("read", address=int(address) + start, size=part.size), np.uint8)
+            part[:] = np.frombuffer(self._ask("read", int(address) + start, part.size), np.uint8)
         return data
 
     def launch(self, image: bytes, kernel: str, grid: Dim3, block: Dim3, arguments: bytes) -> None:
         """Run one kernel to its end. An empty grid, which the runtimes refuse, does nothing."""
         if 0 not in grid:
             sizes = [int(size) for size in (*grid, *block)]  # ctypes does not take numpy's integers
-            self._ask("launch", image=image, kernel=kernel, sizes=sizes, arguments=arguments)
+            self._ask("launch", image, kernel, sizes, arguments)
 
-    def _ask(self, method: str, **arguments: object) -> Any:
+    def _ask(self, method: str, *arguments: object) -> Any:
         """Call a method of the worker's `Driver`."""
         launching = method == "launch"
-        title = APIS[self.api].title
         try:
             self._channel.send((method, arguments))
             if not self._channel.poll(self.timeout if launching else _HOST_TIMEOUT):
@@ -111,22 +98,21 @@ class Device:
         except TimeoutError:
             self.close()
             if launching:
-                raise KernelFailure("gpu_hang", f"the kernel had not ended after {self.timeout:g} s") from None
-            raise Unavailable(f"the {title} did not answer `{method}` in {_HOST_TIMEOUT:g} s") from None
+                raise KernelFailure(f"the kernel had not ended after {self.timeout:g} s", "gpu_hang") from None
+            raise Unavailable(f"the {self._title} did not answer `{method}` in {_HOST_TIMEOUT:g} s") from None
         except (EOFError, OSError):
-            failure = self._last_words()
+            failure = self._failure_from_log()
             if launching:
                 raise failure from None
-            raise Unavailable(f"the {title} ended during `{method}`: {failure}") from None
-        if "error" not in answer:
-            return answer["result"]
-        if launching and answer["status"] in KERNEL_FAULTS:
+            raise Unavailable(f"the {self._title} ended during `{method}`: {failure}") from None
+        if isinstance(answer, KernelFailure):
             self.close()
-            raise KernelFailure("gpu_fault", answer["error"])
-        raise Unavailable(answer["error"])
+        if isinstance(answer, Unavailable):
+            raise answer
+        return answer
 
-    def _last_words(self) -> KernelFailure:
-        """ROCm prints a fault and aborts the process."""
+    def _failure_from_log(self) -> KernelFailure:
+        """Why the worker has ended. ROCm prints a fault and aborts the process."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._worker.wait(5)
         self._log.seek(0)
@@ -135,9 +121,9 @@ class Device:
         self.close()
         fault = _ROCM_FAULT.search(text)
         if fault:
-            return KernelFailure("gpu_fault", fault[0], 0 if fault[1] == "(nil)" else int(fault[1], 16))
+            return KernelFailure(fault[0], address=0 if fault[1] == "(nil)" else int(fault[1], 16))
         ending = signal.strsignal(-status) if status and status < 0 else f"exit status {status}"
-        return KernelFailure("gpu_fault", f"{(text.strip().splitlines() or ['no message'])[-1]} ({ending})")
+        return KernelFailure(f"{(text.strip().splitlines() or ['no message'])[-1]} ({ending})")
 
 
 def open_any_device() -> Device:

@@ -1,25 +1,21 @@
-"""The ctypes binding. A GPU fault aborts the process that holds the runtime, so only the worker uses this."""
+"""The worker process, which holds a GPU runtime through ctypes. A GPU fault aborts this process alone."""
 
+import contextlib
 import ctypes
 import importlib.util
 import os
+import resource
+import sys
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 from fmha_ref.gpu.device import apis
-from fmha_ref.gpu.device.apis import Api
+from fmha_ref.gpu.device.apis import Api, KernelFailure
 from fmha_ref.problem.errors import Unavailable
 
 _ARGUMENT_ROOM = 4096  # HIP copies as many bytes as the metadata declares, which can be more than are passed
-
-
-class DriverError(Unavailable):
-    """A call of the runtime returned a status other than 0."""
-
-    def __init__(self, message: str, status: int) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 class Driver:
@@ -32,14 +28,14 @@ class Driver:
         try:
             self._call("init", 0)
             if not self._output(c_int, "device_count"):
-                raise DriverError("it counts 0 devices", apis.NO_DEVICE)
-        except DriverError as error:
+                raise Unavailable("it counts 0 devices")
+        except Unavailable as error:
             raise Unavailable(f"the {api.title} ({self._library._name}) finds no usable GPU: {error}") from error
         self._device = self._output(c_int, "device", 0)
         if self._symbol("retain_context"):
             self._call("set_context", self._output(c_void_p, "retain_context", self._device))
 
-    def describe(self) -> dict[str, str | int]:
+    def describe(self) -> tuple[str, str, int]:
         """The device's name, architecture and number of compute units."""
         name = ctypes.create_string_buffer(256)
         self._call("device_name", name, len(name), self._device)
@@ -47,7 +43,7 @@ class Driver:
             key: self._output(c_int, "attribute", code, self._device) for key, code in self._api.attributes.items()
         }
         arch = self._arch_name() if self._symbol("properties") else f"sm{found['major']}{found['minor']}"
-        return {"name": name.value.decode(errors="replace"), "arch": arch, "compute_units": found["compute_units"]}
+        return name.value.decode(errors="replace"), arch, found["compute_units"]
 
     def allocate(self, size: int) -> int:
         """The address of so many new bytes."""
@@ -98,9 +94,8 @@ class Driver:
         if status:
             name = c_char_p()
             self._function("error_name")(status, byref(name))
-            raise DriverError(
-                f"{self._symbol(role)} returned {(name.value or b'an error').decode()} ({status})", status
-            )
+            error = KernelFailure if status in apis.KERNEL_FAULTS else Unavailable
+            raise error(f"{self._symbol(role)} returned {(name.value or b'an error').decode()} ({status})")
 
     def _output(self, kind: type[c_int] | type[c_void_p], role: str, *arguments: object) -> int:
         """Make a call whose first parameter receives the result."""
@@ -129,3 +124,21 @@ def _candidates(api: Api) -> list[str]:
             folders.append(Path(spec.origin).parent)
     files = [folder / "lib" / name for folder in folders for name in api.libraries]
     return [*api.libraries, *(str(file) for file in files if file.exists())]
+
+
+def serve(api: Api, channel: Connection) -> None:
+    """Answer each request, which names a method of `Driver`, with its result or its error."""
+    driver = None
+    while True:
+        method, arguments = channel.recv()
+        try:
+            driver = driver or Driver(api)
+            channel.send(getattr(driver, method)(*arguments))
+        except Unavailable as error:
+            channel.send(error)
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # an abort is an expected answer, not worth a core file
+    with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):  # the Device has closed the channel
+        serve(apis.APIS[sys.argv[1]], Connection(int(sys.argv[2])))

@@ -1,69 +1,39 @@
 """Runs launches on a real device, and tells from guard regions and poison what they did besides computing."""
 
-from collections.abc import Iterator, Sequence
-from typing import Protocol
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from fmha_ref.atomics.coverage import WHOLE_LAUNCH, checked_outputs, element_holes
+from fmha_ref.atomics.coverage import WHOLE_LAUNCH, checked_outputs, finding_at
 from fmha_ref.atomics.layout import Role
-from fmha_ref.atomics.memory import Memory, Tensor
-from fmha_ref.atomics.owners import Owners
-from fmha_ref.atomics.report import Finding, MemoryReport, byte_ranges
+from fmha_ref.atomics.memory import Tensor
+from fmha_ref.atomics.report import Finding, MemoryReport
+from fmha_ref.gpu.device.apis import KernelFailure
 from fmha_ref.gpu.device.arena import Arena
-from fmha_ref.gpu.device.device import Device, KernelFailure
-from fmha_ref.gpu.plan import Bases, Dim3
+from fmha_ref.gpu.device.device import Device
+from fmha_ref.gpu.plan import Plan
 
 _POISON = 0xFF  # a NaN in every format
 _SECOND_POISON = 0xFE  # an element that still holds the first may be a computed NaN; a run with this one settles that
 _FAILURE_ADVICE = "No output was read back. The emulator backend runs the same code, and names the instruction."
 
 
-class DeviceLaunch(Protocol):
-    """What a device needs of a launch. Unlike a `KernelLaunch`, it may be for an NVIDIA GPU."""
-
-    @property
-    def stage(self) -> str:
-        """The name under which findings list it."""
-
-    @property
-    def image(self) -> bytes:
-        """The code object."""
-
-    @property
-    def kernel(self) -> str:
-        """The kernel's symbol."""
-
-    @property
-    def grid(self) -> Dim3:
-        """The grid, in workgroups."""
-
-    @property
-    def block(self) -> Dim3:
-        """A workgroup, in threads."""
-
-    def arguments(self, bases: Bases) -> bytes:
-        """The packed kernel arguments, for allocations at these addresses."""
-
-
 class GuardedRun:
-    """Launches bound to a device. Each `run` starts from the same inputs, and leaves its outputs in `memory`."""
+    """A plan bound to a device. Each `run` starts from the same inputs, and leaves its outputs in the plan's memory."""
 
-    def __init__(
-        self, device: Device, memory: Memory, launches: Sequence[DeviceLaunch], owners: Owners | None = None
-    ) -> None:
+    def __init__(self, device: Device, plan: Plan) -> None:
         self.device = device
-        self.memory = memory
-        self.launches = launches
-        self.arena = Arena(device, memory)
+        self.memory = plan.memory
+        self.arena = Arena(device, plan.memory)
         self.failed = False  # a kernel faulted or hung: the device is closed, and the outputs hold poison
         self._overwritten: dict[str, np.ndarray] = {}  # inputs as they were before a kernel wrote into them
-        self._arguments = [launch.arguments(self.arena.bases) for launch in launches]
-        self._required = {
-            tensor.name: _required(tensor, owners or Owners())
-            for tensor in checked_outputs(memory)
-            if tensor.allocation.size
-        }
+        self._launches = [(launch, launch.arguments(self.arena.bases)) for launch in plan.launches]
+        # A flag for each word of an output that has to be stored. In an allocation that is too short, all have to.
+        outputs = [tensor for tensor in checked_outputs(plan.memory) if tensor.allocation.size]
+        self._required = {tensor.name: np.full(_words(tensor).shape, not tensor.fits) for tensor in outputs}
+        for tensor, part in plan.required():
+            part.of(self._required[tensor.name]).fill(True)
 
     def run(self) -> MemoryReport:
         """Run the launches, and again if some output seems unwritten."""
@@ -82,7 +52,7 @@ class GuardedRun:
     def _run_once(self, poison: int) -> list[Finding]:
         self._upload(poison)
         findings: list[Finding] = []
-        for launch, arguments in zip(self.launches, self._arguments, strict=True):
+        for launch, arguments in self._launches:
             try:
                 self.device.launch(launch.image, launch.kernel, launch.grid, launch.block, arguments)
             except KernelFailure as failure:
@@ -92,7 +62,6 @@ class GuardedRun:
         return [*findings, *self._download()]
 
     def _upload(self, poison: int) -> None:
-        self.arena.arm()
         for name, tensor in self.memory.tensors.items():
             if tensor.layout.role is not Role.INPUT:
                 tensor.allocation.data[:] = poison if tensor.layout.role is Role.OUTPUT else 0
@@ -108,18 +77,18 @@ class GuardedRun:
                 continue
             data = self.device.read(self.arena.bases[name], tensor.allocation.data.size)
             if tensor.layout.role is Role.INPUT:
-                changed = _words(tensor, data) != _words(tensor, tensor.allocation.data)
-                if not changed.any():
+                changed = np.flatnonzero(data.view(f"u{tensor.itemsize}") != _words(tensor))
+                if not len(changed):
                     continue
-                yield _stray_writes("out_of_bounds_write", tensor, changed, lands_in=f"{name}, which is an input")
+                stray = finding_at("out_of_bounds_write", tensor, WHOLE_LAUNCH, changed)
+                yield replace(stray, lands_in=f"{name}, which is an input")
                 self._overwritten[name] = tensor.allocation.data.copy()
             tensor.allocation.data[:] = data
 
     def _differing_from(self, poison: int) -> dict[str, np.ndarray]:
         """For each output, which element-sized words of its allocation no longer consist of this byte."""
-        poisoned = np.full(8, poison, np.uint8)
         return {
-            name: _words(tensor, tensor.allocation.data) != _words(tensor, poisoned)[0]
+            name: _words(tensor) != int.from_bytes([poison] * tensor.itemsize)
             for name, tensor in self.memory.tensors.items()
             if tensor.layout.role is Role.OUTPUT
         }
@@ -127,12 +96,9 @@ class GuardedRun:
     def _coverage(self, stored: dict[str, np.ndarray]) -> Iterator[Finding]:
         """What is required and not stored, and what is stored and not required."""
         for name, required in self._required.items():
-            tensor = self.memory[name]
-            for hole in element_holes(tensor, stored[name], np.flatnonzero(required)):
-                yield hole.unwritten(tensor, WHOLE_LAUNCH)
-            in_gaps = stored[name] & ~required
-            if in_gaps.any():
-                yield _stray_writes("gap_write", tensor, in_gaps)
+            for kind, wrong in (("unwritten", required & ~stored[name]), ("gap_write", stored[name] & ~required)):
+                if wrong.any():
+                    yield finding_at(kind, self.memory[name], WHOLE_LAUNCH, np.flatnonzero(wrong))
 
     def _describe(self, failure: KernelFailure, stage: str) -> Finding:
         fix = f"The runtime's account: {failure}. {_FAILURE_ADVICE}"
@@ -142,19 +108,6 @@ class GuardedRun:
         return Finding(failure.kind, name, stage, count=1, ranges=((offset, offset + 1),), fix=fix)
 
 
-def _words(tensor: Tensor, data: np.ndarray) -> np.ndarray:
-    return data.view(f"u{tensor.itemsize}")
-
-
-def _required(tensor: Tensor, owners: Owners) -> np.ndarray:
-    """Which element-sized words of an output's allocation a kernel has to store. If it is too short, all of them."""
-    required = np.full(tensor.allocation.data.size // tensor.itemsize, not tensor.fits)
-    for matrix in owners.required(tensor) if tensor.fits else ():
-        required[matrix.elements()] = True
-    return required
-
-
-def _stray_writes(kind: str, tensor: Tensor, words: np.ndarray, lands_in: str | None = None) -> Finding:
-    offsets = np.flatnonzero(words) * tensor.itemsize
-    ranges = byte_ranges(offsets, tensor.itemsize)
-    return Finding(kind, tensor.name, WHOLE_LAUNCH, len(offsets), ranges, lands_in=lands_in)
+def _words(tensor: Tensor) -> np.ndarray:
+    """The whole allocation, as integers of an element's size."""
+    return tensor.allocation.data.view(f"u{tensor.itemsize}")

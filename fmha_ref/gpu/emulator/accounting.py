@@ -12,17 +12,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fmha_ref.atomics.coverage import checked_outputs, element_holes
+from fmha_ref.atomics.coverage import finding_at
 from fmha_ref.atomics.fates import Fate, Landing
 from fmha_ref.atomics.layout import Matrix, Role
-from fmha_ref.atomics.memory import Memory, Tensor
-from fmha_ref.atomics.owners import Owners, Share
+from fmha_ref.atomics.memory import Tensor
+from fmha_ref.atomics.owners import Share
 from fmha_ref.atomics.report import Finding, MemoryReport, byte_ranges, merge_ranges, merge_runs
 from fmha_ref.atomics.space import untouched_zeros
 from fmha_ref.gpu.emulator.observations import Race
 from fmha_ref.gpu.emulator.program import DecodedKernel
 from fmha_ref.gpu.emulator.state import ATOMIC, LOAD, STOPPED, STORE
-from fmha_ref.gpu.plan import Dim3
+from fmha_ref.gpu.plan import Dim3, Plan
 
 
 class _Source(NamedTuple):
@@ -38,13 +38,12 @@ class _Source(NamedTuple):
 class Accounts:
     """Gathers findings from the log of each workgroup as it ends."""
 
-    def __init__(self, memory: Memory, owners: Owners) -> None:
-        self.memory = memory
-        self.owners = owners
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
         self.findings: dict[tuple[str, str, str], Finding] = {}
         self.highest: dict[str, int] = {}
         self.writers: dict[str, str] = {}  # the last stage that stored to each output
-        tensors = memory.by_address()
+        tensors = plan.memory.by_address()
         written = [tensor for tensor in tensors if tensor.layout.role is not Role.INPUT] or tensors
         added = [tensor for tensor in tensors if tensor.layout.role is Role.ZEROED] or written
         self.candidates = {LOAD: tensors, STORE: written, ATOMIC: added}  # what each kind of access may be meant for
@@ -63,11 +62,11 @@ class Accounts:
                 tensor = candidates[n]
                 runs = of_kind.compress(nearest == n)
                 stopped = runs["kind"] & STOPPED != 0
-                source = _Source(stage, program, tensor, kind != LOAD, Share(self.owners.name(stage, workgroup)))
+                source = _Source(stage, program, tensor, kind != LOAD, Share(self.plan.owners.name(stage, workgroup)))
                 self._record(source, Fate.STOPPED.kind(source.writing), runs.compress(stopped), lands=False)
                 runs = runs.compress(~stopped)
                 if len(runs):
-                    share = self.owners.share(stage, workgroup, tensor, int(runs["address"].min()))
+                    share = self.plan.owners.share(stage, workgroup, tensor, int(runs["address"].min()))
                     source = source._replace(share=share)
                     self._find_strays(source, runs)
                     self._track_stores(source, runs)
@@ -81,23 +80,24 @@ class Accounts:
                 stage=stage,
                 count=sum(race.count for race in races),
                 ranges=merge_ranges((race.address, race.address + 4) for race in races),
-                workgroup=self.owners.name(stage, races[0].workgroup),
+                workgroup=self.plan.owners.name(stage, races[0].workgroup),
                 instruction=str(races[0]),
                 fix="Put a barrier between the two instructions.",
+                wording=self.plan.owners.wording,
             )
 
     def report(self, whole: bool) -> MemoryReport:
         """The report so far. If the launches ran `whole`, an output that is not written is a fault."""
         findings = list(self.findings.values())
-        for tensor in checked_outputs(self.memory):
-            if whole and tensor.fits:  # if it does not fit, its stray writes are reported
+        for tensor, part in self.plan.required() if whole else ():
+            rows, columns = np.nonzero(part.of(self.stored[tensor.name]) == 0)
+            if len(rows):
                 stage = self.writers.get(tensor.name, "no stage")
-                for matrix in self.owners.required(tensor):
-                    holes = element_holes(tensor, self.stored[tensor.name], matrix.elements())
-                    findings += [hole.unwritten(tensor, stage) for hole in holes]
-        with_rows = [name for name, tensor in self.memory.tensors.items() if "row" in tensor.layout.axes]
+                hole = finding_at("unwritten", tensor, stage, part.offset + rows * part.stride + columns)
+                findings.append(replace(hole, row=int(rows[0]), column=int(columns[0])))
+        with_rows = [name for name, tensor in self.plan.memory.tensors.items() if "row" in tensor.layout.axes]
         highest = {name: self.highest[name] for name in with_rows if name in self.highest}
-        return MemoryReport.of(findings, highest, self.memory.sizes, self.owners.wording)
+        return MemoryReport.of(findings, highest, self.plan.memory.sizes)
 
     def _find_strays(self, source: _Source, runs: np.ndarray) -> None:
         tensor = source.tensor
@@ -152,7 +152,8 @@ class Accounts:
             count=0,
             workgroup=source.share.workgroup,
             instruction=source.program.describe(int(runs["instruction"][0])),
-            lands_in=tensor.describe_place(int(runs["address"][0]), self.memory.space) if lands else None,
+            lands_in=tensor.describe_place(int(runs["address"][0]), self.plan.memory.space) if lands else None,
+            wording=self.plan.owners.wording,
         )
         self.findings[key] = replace(earlier, count=earlier.count + count, ranges=merge_ranges(earlier.ranges + ranges))
 

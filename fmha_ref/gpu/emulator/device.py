@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from fmha_ref.atomics.coverage import checked_outputs
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.gpu.emulator import machine
 from fmha_ref.gpu.emulator.accounting import Accounts
+from fmha_ref.gpu.emulator.observations import Observations
 from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.gpu.plan import Dim3, LaunchType, Plan
 
@@ -19,7 +19,7 @@ class Emulated:
     """What running a plan showed, besides its results."""
 
     report: MemoryReport
-    runs: dict[str, machine.Observations]  # by stage
+    runs: dict[str, Observations]  # by stage
 
 
 def run_plan(
@@ -35,8 +35,9 @@ def run_plan(
     requires of the outputs is poisoned first, and must be written. Pass `whole=False` if `order` leaves some out.
     """
     memory = plan.memory
-    accounts = Accounts(memory, plan.owners)
-    _poison_outputs(plan)
+    accounts = Accounts(plan)
+    for tensor, part in plan.required():  # these become NaN, and padding keeps the fill that the user chose
+        part.of(tensor.allocation.data.view(tensor.dtype)).view(np.uint8).fill(0xFF)
     runs = {}
     for launch in plan.launches:
         runs[launch.stage] = machine.launch(
@@ -51,16 +52,5 @@ def run_plan(
             passes_on=memory[launch.passes_on].allocation if launch.passes_on else None,
             observer=partial(accounts.add, launch.stage),
         )
-        accounts.add_races(launch.stage, runs[launch.stage].races)
+        accounts.add_races(launch.stage, list(runs[launch.stage].races.values()))
     return Emulated(accounts.report(whole), runs)
-
-
-def _poison_outputs(plan: Plan) -> None:
-    """Every required element becomes a NaN. Padding keeps the fill that the user chose."""
-    for tensor in checked_outputs(plan.memory):
-        size = tensor.itemsize
-        for matrix in plan.owners.required(tensor) if tensor.fits else ():
-            if matrix.rows and matrix.columns:
-                shape = matrix.rows, matrix.columns * size
-                strides = matrix.stride * size, 1
-                np.ndarray(shape, np.uint8, tensor.allocation.data, matrix.offset * size, strides).fill(0xFF)

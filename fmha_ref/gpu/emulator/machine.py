@@ -10,15 +10,14 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from fmha_ref.arith.float_mode import ieee_mode
-from fmha_ref.atomics.space import AddressSpace, Allocation
+from fmha_ref.atomics.space import AddressSpace, Allocation, align
 from fmha_ref.gpu.code_object import CodeObject
 from fmha_ref.gpu.emulator import state
-from fmha_ref.gpu.emulator.observations import OperandSample, Race, races_of, samples_of
+from fmha_ref.gpu.emulator.observations import Observations
 from fmha_ref.gpu.emulator.program import CODE_BASE, DecodedKernel, decode
 from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.gpu.emulator.startup import ARGUMENTS_BASE, PACKET_BASE, Startup
@@ -29,17 +28,6 @@ from fmha_ref.problem.errors import BadInput
 
 Observer = Callable[[DecodedKernel, Dim3, np.ndarray], None]
 """Given a workgroup's accesses (`state.ACCESS`), in order, in one part or more, just before its writes land."""
-
-
-@dataclass
-class Observations:
-    """What a launch showed, besides its effect on memory."""
-
-    instructions: int = 0  # counted once for each wave
-    races: list[Race] = field(default_factory=list)  # one for each pair of instructions
-    samples: list[OperandSample] = field(
-        default_factory=list
-    )  # of the instructions that `EmulatorSettings.watch` names
 
 
 def ascending(grid: Dim3) -> Iterator[Dim3]:
@@ -74,7 +62,8 @@ def launch(
     regions = RegionTable(space)
     regions.add(ARGUMENTS_BASE, startup.argument_segment)
     regions.add(PACKET_BASE, startup.dispatch_packet)
-    regions.add(CODE_BASE, _loaded_image(code))
+    image = code.loaded.ljust(align(len(code.loaded) + 64, 4), b"\0")  # a scalar load of constants is up to 64 bytes
+    regions.add(CODE_BASE, np.frombuffer(bytearray(image), np.uint8))
     marker = (passes_on.base, passes_on.end) if passes_on else (0, 0)
     scheduler = _Scheduler(lambda: WorkgroupRunner(program, startup, regions, settings), marker, observer)
     threads = settings.threads or len(os.sched_getaffinity(0))
@@ -89,15 +78,9 @@ def _inside(workgroups: Iterable[Dim3], grid: Dim3) -> Iterator[Dim3]:
         yield workgroup
 
 
-def _loaded_image(code: CodeObject) -> np.ndarray:
-    """For the constants that a kernel reads relative to its program counter."""
-    image = np.zeros(max(segment.address + segment.size for segment in code.segments) + 67 & ~3, np.uint8)
-    for segment in code.segments:
-        image[segment.address :][: segment.size] = np.frombuffer(code.image, np.uint8, segment.size, segment.offset)
-    return image
-
-
 class _Scheduler:
+    """Runs workgroups ahead on threads, and commits their writes in turn."""
+
     def __init__(
         self, new: Callable[[], WorkgroupRunner], passes_on: tuple[int, int], observer: Observer | None
     ) -> None:
@@ -108,7 +91,6 @@ class _Scheduler:
         self.result = Observations()
         self.turn = 0  # how many workgroups have landed
         self.written_in = np.full(state.MAX_REGIONS, -1)  # the last turn that wrote each region
-        self.races: dict[tuple[str, str], Race] = {}
         self.second_passes: list[list[np.ndarray]] = []  # of each workgroup of the current row
         self.row: tuple[int, ...] = ()
         self.atomic_ftz = np.float32(0)
@@ -121,7 +103,6 @@ class _Scheduler:
         else:
             self._run_ahead(workgroups, threads)
         self._land_second_passes()
-        self.result.races = list(self.races.values())
         return self.result
 
     def _run_ahead(self, workgroups: Iterator[Dim3], threads: int) -> None:
@@ -177,11 +158,8 @@ class _Scheduler:
             self.second_passes[-1].append(writes.compress(writes["passes"] > 0))
             writes = writes.compress(writes["passes"] == 0)
         commit(writes, self.atomic_ftz)
-        self.result.samples += samples_of(group.program, group.id, group.take("samples", "sample_count"))
-        for race in races_of(group.program, group.id, group.take("races", "race_count")):
-            key = race.instruction, race.other_instruction
-            first = self.races.get(key, replace(race, count=0))
-            self.races[key] = replace(first, count=first.count + race.count)
+        races = group.take("races", "race_count")
+        self.result.add(group.program, group.id, races, group.take("samples", "sample_count"))
 
     def _land_second_passes(self) -> None:
         while self.second_passes:

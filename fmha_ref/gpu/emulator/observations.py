@@ -1,6 +1,6 @@
 """What a run shows besides memory: races in LDS, and the operands of watched instructions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from fmha_ref.gpu.emulator.program import DecodedKernel
 from fmha_ref.gpu.plan import Dim3
 
 
-@dataclass(frozen=True)
+@dataclass
 class Race:
     """Two waves touched an LDS word with no barrier between, and one changed it. The fields tell of the first time."""
 
@@ -18,7 +18,7 @@ class Race:
     other_wave: int
     workgroup: Dim3
     address: int
-    count: int
+    count: int = 0
 
     def __str__(self) -> str:
         return f"wave {self.wave} at {self.instruction}, after wave {self.other_wave} at {self.other_instruction}"
@@ -35,34 +35,32 @@ class OperandSample:
     operand: int
     register: int  # within the operand
     words: np.ndarray  # uint32, by lane
-    exec: int
-
-    @property
-    def active(self) -> np.ndarray:
-        """The words of the lanes that were on."""
-        return self.words[np.uint64(self.exec) >> np.arange(len(self.words), dtype=np.uint64) & np.uint64(1) != 0]
+    active: np.ndarray  # bool, by lane: EXEC
 
 
 def values_of(samples: list[OperandSample], operand: int = 1) -> np.ndarray:
     """Every float32 that the watched instructions had in that operand, in lanes that were on."""
-    words = [sample.active for sample in samples if sample.operand == operand]
+    words = [sample.words[sample.active] for sample in samples if sample.operand == operand]
     return np.concatenate([np.empty(0, np.uint32), *words]).view(np.float32)
 
 
-def races_of(program: DecodedKernel, workgroup: Dim3, log: np.ndarray) -> list[Race]:
-    """The races in one workgroup's log."""
-    return [
-        Race(program.describe(instruction), wave, program.describe(other), other_wave, workgroup, address, count)
-        for instruction, other, wave, other_wave, address, count in log.tolist()
-    ]
+@dataclass
+class Observations:
+    """What a launch showed, besides its effect on memory."""
 
+    instructions: int = 0  # counted once for each wave
+    races: dict[tuple[str, str], Race] = field(default_factory=dict)  # by the pair of instructions
+    samples: list[OperandSample] = field(default_factory=list)  # of what `EmulatorSettings.watch` names
 
-def samples_of(program: DecodedKernel, workgroup: Dim3, log: np.ndarray) -> list[OperandSample]:
-    """The samples in one workgroup's log."""
-    words = log["values"][:, : program.gpu.wave_size].copy()
-    labels = log[["instruction", "wave", "operand", "register", "exec"]].tolist()
-    samples = []
-    for (instruction, wave, operand, register, on), lanes in zip(labels, words, strict=True):
-        address, text = program.instructions[instruction]
-        samples.append(OperandSample(workgroup, wave, address, text, operand, register, lanes, on % 2**64))
-    return samples
+    def add(self, program: DecodedKernel, workgroup: Dim3, races: np.ndarray, samples: np.ndarray) -> None:
+        """Take in two of a workgroup's logs."""
+        for instruction, other, wave, other_wave, address, count in races.tolist():
+            first = Race(program.describe(instruction), wave, program.describe(other), other_wave, workgroup, address)
+            self.races.setdefault((first.instruction, first.other_instruction), first).count += count
+        lanes = np.arange(program.gpu.wave_size)
+        words = samples["values"][:, lanes]
+        active = samples["exec"][:, None] >> lanes & 1 != 0
+        labels = samples[["instruction", "wave", "operand", "register"]].tolist()
+        for n, (instruction, wave, operand, register) in enumerate(labels):
+            address, text = program.instructions[instruction]
+            self.samples.append(OperandSample(workgroup, wave, address, text, operand, register, words[n], active[n]))

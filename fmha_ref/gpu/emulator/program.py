@@ -137,8 +137,8 @@ class _Decoder:
     def _branch(self, place: Place, name: str) -> Lowered:
         address, banks = place
         register, if_set = _BRANCHES[name]
-        at = self.code.text.offset + address - self.code.text.address
-        destination = address + 4 + 4 * int.from_bytes(self.code.image[at : at + 2], "little", signed=True), banks
+        dwords = int.from_bytes(self.code.loaded[address : address + 2], "little", signed=True)
+        destination = address + 4 + 4 * dwords, banks
         self.destinations[len(self.lowered)] = destination
         self.pending.append(destination)
         bits = -1 if self.gpu.wave_size == 64 else M32  # in wave32, vcc_hi is an ordinary register

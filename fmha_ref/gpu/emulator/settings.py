@@ -14,7 +14,7 @@ class EmulatorSettings:
     """The choices for an emulated run. The defaults model the GPU, and check for races."""
 
     waves: Literal["lockstep", "to_barrier"] = "lockstep"
-    """Waves take turns at every instruction, or each runs on to its next barrier. Only a race can tell."""
+    """Waves take turns at every instruction, or each runs on to its next barrier. Without a race, both agree."""
     threads: int | None = None
     """Workgroups that run at once; by default one for each usable core. It changes no result."""
     races: bool = True

@@ -9,6 +9,7 @@ import numpy as np
 
 from fmha_ref.arith.gpus import Gpu
 from fmha_ref.arith.scalar import SMALLEST_NORMAL
+from fmha_ref.atomics.space import align
 from fmha_ref.gpu.code_object import CodeObject, KernelInfo
 from fmha_ref.gpu.emulator.instruction_sets import isa_of
 from fmha_ref.gpu.emulator.state import ALL, EXEC, LANES, M32, POISON, SCC, TTMP, WAVE
@@ -56,8 +57,7 @@ class Startup:
     @property
     def lds_bytes(self) -> int:
         """A workgroup's LDS, rounded up as the hardware allocates it."""
-        granule = isa_of(self.gpu).lds_granule
-        return -(-(self.info.lds_bytes + self.dynamic_lds) // granule) * granule
+        return align(self.info.lds_bytes + self.dynamic_lds, isa_of(self.gpu).lds_granule)
 
     @property
     def mode(self) -> int:
@@ -72,7 +72,7 @@ class Startup:
         for axis, count, size in zip("xyz", self.grid, self.block, strict=True):
             values |= {f"hidden_block_count_{axis}": count, f"hidden_group_size_{axis}": size}
         size = max(self.info.kernarg_bytes, len(self.arguments), *(a.offset + a.size for a in self.info.hidden))
-        segment = bytearray(self.arguments.ljust(size + -size % 4 + _ARGUMENT_SLACK, b"\0"))
+        segment = bytearray(self.arguments.ljust(align(size, 4) + _ARGUMENT_SLACK, b"\0"))
         for hidden in self.info.hidden:
             value = values.get(hidden.kind, 0).to_bytes(max(hidden.size, 8), "little")
             segment[hidden.offset : hidden.offset + hidden.size] = value[: hidden.size]

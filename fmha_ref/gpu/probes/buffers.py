@@ -30,14 +30,9 @@ def buffer_probes(gpu: Gpu) -> list[Probe]:
     source, target = (descriptor(gpu, f"{array} + first", "bound") for array in ("all_in", "all_out"))
     load = f"store(out, __builtin_amdgcn_raw_buffer_load_b128({source}, {where}));"
     add = f"__builtin_amdgcn_raw_ptr_buffer_atomic_fadd_f32(1.0f, {target}, {where});"
+    arguments = _ARGUMENTS.format(wave=wave)
     return [
-        Probe(
-            name,
-            "buffer_range",
-            _ARGUMENTS.format(wave=wave) + body,
-            partial(_experiment, wave, dwords),
-            gpu.range_rule,
-        )
+        Probe(name, "buffer_range", arguments + body, partial(_experiment, wave, dwords), gpu.range_rule)
         for name, body, dwords in (("buffer_load_b128_range", load, 4), ("buffer_atomic_add_range", add, 1))
     ]
 
@@ -56,18 +51,14 @@ def _experiment(wave: int, dwords: int, rng: np.random.Generator, waves: int) ->
             return words.reshape(waves, wave, dwords) != 0
         return np.take_along_axis(words.reshape(waves, -1, 1), (in_lane + soffsets) // 4, 1) != 0
 
-    def by_rule(name: str) -> np.ndarray:
-        cases = zip(bounds.ravel().tolist(), soffsets.ravel().tolist(), strict=True)
-        return np.stack(
-            [RANGE_RULES[name].keeps(in_lane + soffset, 4, within, 4 * dwords, bound) for bound, soffset in cases]
-        )
-
     def operands(index: tuple[int, ...]) -> dict[str, int]:
         i, lane, dword = index
         return {"num_records": bounds[i].item(), "soffset": soffsets[i].item(), "voffset": 4 * lane, "dword": dword}
 
-    predictions = {name: partial(by_rule, name) for name in RANGE_RULES}
-    predictions["cdna_manual"] = partial(np.less, in_lane, bounds)  # neither soffset nor the end of a dword counts
+    predictions = {
+        name: rule.keeps(in_lane + soffsets, 4, within, 4 * dwords, bounds) for name, rule in RANGE_RULES.items()
+    }
+    predictions["cdna_manual"] = in_lane < bounds  # neither soffset nor the end of a dword counts
     return Experiment(
         inputs.reshape(-1, _WORDS), np.zeros((waves * wave, _WORDS), np.uint32), decode, predictions, operands
     )

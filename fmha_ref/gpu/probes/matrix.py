@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -77,39 +78,41 @@ _NVIDIA_BODY = """float d[4];
     for (int r = 0; r < 4; ++r) out[r] = __float_as_uint(d[r]);"""
 
 
-@dataclass(frozen=True)
-class _Instruction:
-    builtin: str  # after __builtin_amdgcn_
+class _Instruction(NamedTuple):
+    name: str
     format: Format
     fragments: Fragments
-    operand: str  # the C type of a and b
-    arguments: str = "a, b, c, 0, 0, 0"
+    body: str
 
-    @property
-    def body(self) -> str:
-        words = self.fragments.counts[0] * self.format.bits // 32
-        results = self.fragments.counts[2]
-        scales = f"const int sa = in[{2 * words + results}], sb = in[{2 * words + results + 1}];"
-        return f"""const auto a = load<{self.operand}>(in), b = load<{self.operand}>(in + {words});
+
+def _builtin(
+    builtin: str, form: Format, fragments: Fragments, operand: str, arguments: str = "a, b, c, 0, 0, 0"
+) -> _Instruction:
+    """AMD's instruction that `__builtin_amdgcn_BUILTIN` gives. `operand` is the C type of a and b."""
+    words = fragments.counts[0] * form.bits // 32
+    results = fragments.counts[2]
+    scales = f"const int sa = in[{2 * words + results}], sb = in[{2 * words + results + 1}];"
+    body = f"""const auto a = load<{operand}>(in), b = load<{operand}>(in + {words});
     const auto c = load<Vector<float, {results}>>(in + {2 * words});
-    {scales if self.fragments.scale else ""}
-    store(out, __builtin_amdgcn_{self.builtin}({self.arguments}));"""
+    {scales if fragments.scale else ""}
+    store(out, __builtin_amdgcn_{builtin}({arguments}));"""
+    return _Instruction("v_" + builtin.partition("_w32")[0] + "_fp4" * (form is E2M1), form, fragments, body)
 
 
 _CDNA = tuple(
-    _Instruction(f"mfma_f32_{m}x{m}x{k}{suffix}", form, _mfma(m, k), f"Vector<{element}, 4>")
+    _builtin(f"mfma_f32_{m}x{m}x{k}{suffix}", form, _mfma(m, k), f"Vector<{element}, 4>")
     for m, k in ((32, 8), (16, 16))
     for suffix, form, element in (("bf16_1k", BF16, "short"), ("f16", FP16, "_Float16"))
 )
 _SIXTEEN_BIT = (("bf16", BF16, "__bf16"), ("f16", FP16, "_Float16"))
 _CDNA4 = (
     *(
-        _Instruction(f"mfma_f32_{m}x{m}x{k}_{suffix}", form, _mfma(m, k), f"Vector<{element}, 8>")
+        _builtin(f"mfma_f32_{m}x{m}x{k}_{suffix}", form, _mfma(m, k), f"Vector<{element}, 8>")
         for m, k in ((32, 16), (16, 32))
         for suffix, form, element in _SIXTEEN_BIT
     ),
     *(
-        _Instruction(
+        _builtin(
             f"mfma_scale_f32_{m}x{m}x{k}_f8f6f4",
             E4M3,
             _scaled_mfma(m, k),
@@ -118,7 +121,7 @@ _CDNA4 = (
         )
         for m, k in ((32, 64), (16, 128))
     ),
-    _Instruction(
+    _builtin(
         "mfma_scale_f32_32x32x64_f8f6f4",
         E2M1,
         replace(_mfma(32, 64), scale=_scaled_mfma(32, 64).scale),
@@ -128,24 +131,24 @@ _CDNA4 = (
 )
 _RDNA_TYPES = (("bf16", BF16, "short"), ("f16", FP16, "_Float16"))
 _RDNA3 = tuple(
-    _Instruction(f"wmma_f32_16x16x16_{suffix}_w32", form, _GFX11_WMMA, f"Vector<{element}, 16>", "a, b, c")
+    _builtin(f"wmma_f32_16x16x16_{suffix}_w32", form, _GFX11_WMMA, f"Vector<{element}, 16>", "a, b, c")
     for suffix, form, element in _RDNA_TYPES
 )
 _RDNA4 = (
     *(
-        _Instruction(f"wmma_f32_16x16x16_{suffix}_w32_gfx12", form, _gfx12_wmma(16, 4), f"Vector<{e}, 8>", "a, b, c")
+        _builtin(f"wmma_f32_16x16x16_{suffix}_w32_gfx12", form, _gfx12_wmma(16, 4), f"Vector<{e}, 8>", "a, b, c")
         for suffix, form, e in _RDNA_TYPES
     ),
-    _Instruction("wmma_f32_16x16x16_fp8_fp8_w32_gfx12", E4M3, _gfx12_wmma(16, 8), "Vector<int, 2>", "a, b, c"),
+    _builtin("wmma_f32_16x16x16_fp8_fp8_w32_gfx12", E4M3, _gfx12_wmma(16, 8), "Vector<int, 2>", "a, b, c"),
 )
 _GFX1250 = (
     *(
-        _Instruction(
+        _builtin(
             f"wmma_f32_16x16x32_{suffix}", form, _gfx12_wmma(32, 8), f"Vector<{element}, 16>", "0, a, 0, b, 0, c, 0, 0"
         )
         for suffix, form, element in _SIXTEEN_BIT
     ),
-    _Instruction(
+    _builtin(
         "wmma_scale_f32_16x16x128_f8f6f4",
         E4M3,
         _gfx12_wmma(128, 16, scale=lambda lane, byte: (lane % 16, byte)),
@@ -156,32 +159,25 @@ _GFX1250 = (
 # By instruction set.
 _INSTRUCTIONS = {
     "CDNA2": _CDNA,
-    "CDNA3": (*_CDNA, _Instruction("mfma_f32_32x32x16_fp8_fp8", E4M3_FNUZ, _mfma(32, 16), "long")),
-    "CDNA4": (*_CDNA, *_CDNA4, _Instruction("mfma_f32_32x32x16_fp8_fp8", E4M3, _mfma(32, 16), "long")),
+    "CDNA3": (*_CDNA, _builtin("mfma_f32_32x32x16_fp8_fp8", E4M3_FNUZ, _mfma(32, 16), "long")),
+    "CDNA4": (*_CDNA, *_CDNA4, _builtin("mfma_f32_32x32x16_fp8_fp8", E4M3, _mfma(32, 16), "long")),
     "RDNA3": _RDNA3,
     "RDNA4": _RDNA4,
     "GFX1250": _GFX1250,
+    "PTX": tuple(
+        _Instruction(f"mma_m16n8k16_{name}", form, _NVIDIA_MMA, _NVIDIA_BODY % (name, name))
+        for name, form, _ in _SIXTEEN_BIT
+    ),
 }
 
 
 def matrix_probes(gpu: Gpu) -> list[Probe]:
     """The probes of the GPU's matrix instructions for 16 bits and fewer."""
-    if gpu.vendor == "nvidia":
-        forms = (("bf16", BF16), ("f16", FP16))
-        found = [(f"mma_m16n8k16_{name}", _NVIDIA_BODY % (name, name), form, _NVIDIA_MMA) for name, form in forms]
-    else:
-        table = _INSTRUCTIONS[gpu.instruction_set]
-        names = ["v_" + entry.builtin.partition("_w32")[0] + "_fp4" * (entry.format is E2M1) for entry in table]
-        found = [(name, entry.body, entry.format, entry.fragments) for name, entry in zip(names, table, strict=True)]
-    return [
-        Probe(
-            name,
-            "matrix" if form.bits == 16 else "matrix_narrow",
-            body,
-            partial(_experiment, form, fragments, gpu.wave_size),
-        )
-        for name, body, form, fragments in found
-    ]
+    probes = []
+    for name, form, fragments, body in _INSTRUCTIONS[gpu.instruction_set]:
+        group = "matrix" if form.bits == 16 else "matrix_narrow"
+        probes.append(Probe(name, group, body, partial(_experiment, form, fragments, gpu.wave_size)))
+    return probes
 
 
 def _block(rng: np.random.Generator, form: Format, shape: tuple[int, int, int], turn: int) -> list[np.ndarray]:
@@ -231,11 +227,9 @@ def _experiment(form: Format, fragments: Fragments, wave: int, rng: np.random.Ge
             named |= {"a_scales": scales[0][i, row], "b_scales": scales[1][i, column]}
         return {name: hexadecimal(values) for name, values in named.items()}
 
-    parts = [
-        registers(*part)
-        for part in zip((a, b, c), (fragments.a, fragments.b, fragments.d), fragments.counts, strict=True)
-    ]
+    maps = fragments.a, fragments.b, fragments.d
+    parts = list(map(registers, (a, b, c), maps, fragments.counts))
     parts += [registers(blocks, fragments.scale, 4) for blocks in scales if fragments.scale]
     cores = [core for core in CORES.values() if form.name in core.formats and (core.scaled or not scales)]
-    predictions = {core.name: partial(predict, core) for core in cores}
+    predictions = {core.name: predict(core) for core in cores}
     return Experiment(np.hstack(parts), np.zeros_like(parts[2]), decode, predictions, operands)

@@ -37,7 +37,7 @@ class Experiment:
     inputs: np.ndarray  # uint32 [threads, words]; whole waves of threads
     outputs: np.ndarray  # uint32 [threads, words]: what the output buffer holds before the kernel runs
     decode: Callable[[np.ndarray], np.ndarray]  # from the output buffer to results, shaped as the predictions
-    predictions: Mapping[str, Callable[[], np.ndarray]]  # by candidate
+    predictions: Mapping[str, np.ndarray]  # by candidate
     operands: Callable[[tuple[int, ...]], Mapping[str, str | int]]  # what went into the result at an index
 
 

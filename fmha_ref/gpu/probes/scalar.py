@@ -16,7 +16,7 @@ from fmha_ref.gpu.probes.probe import Experiment, Probe, boundary_values, hexade
 Model = Callable[[np.ndarray], np.ndarray]
 Draw = Callable[[np.random.Generator, int], np.ndarray]
 
-_SAMPLES_PER_WAVE = 1024  # these are cheap beside a matrix instruction, so a wave's worth of effort buys more
+_SAMPLES_PER_WAVE = 1024  # for each matrix instruction that the other probes run, since these cost far less
 # Where each function is mostly used: exp2 below 0, and the others on sums of its results.
 _WORKING_RANGES: dict[str, Draw] = {
     "exp2": lambda rng, count: -rng.uniform(0, 32, count) * rng.choice([1, 1, 4, 2**-6], count),
@@ -93,7 +93,7 @@ def _unary(draw: Draw, form: Format, models: Mapping[str, Model], rng: np.random
         inputs=x.view(np.uint32)[:, None],
         outputs=np.zeros((len(x), 1), np.uint32),
         decode=lambda words: words[:, 0].astype(f"u{form.dtype.itemsize}").view(form.dtype),
-        predictions={name: partial(model, x) for name, model in models.items()},
+        predictions={name: model(x) for name, model in models.items()},
         operands=lambda index: {"x": hexadecimal(x[index])},
     )
 
@@ -115,6 +115,6 @@ def _sums(rng: np.random.Generator, waves: int) -> Experiment:
         inputs=added.view(np.uint32)[:, None],
         outputs=old.view(np.uint32)[:, None],
         decode=lambda words: words[:, 0].view(np.float32),
-        predictions={name: partial(add.add, old, added) for name, add in NATIVE_ADDS.items()},
+        predictions={name: add.add(old, added) for name, add in NATIVE_ADDS.items()},
         operands=lambda index: {"old": hexadecimal(old[index]), "added": hexadecimal(added[index])},
     )

@@ -145,7 +145,7 @@ def _truth_table(b: StepBuilder, bits: str) -> None:
     destination, *operands = [*b.operands, AsmOperand("constant")][:4]  # in dual issue, the third source is 0
     table = b.modifiers.pop("bitop3", 0)
     x, y, z = sources(b, operands, [TYPES["u" if bits == "32" else "w"]] * 3)
-    of_z = [b.constant(0), b.compute("not_b32", z), z, b.constant(-1)]
+    of_z = [b.constant(0), b.compute("not_b32", z), z, b.constant(-1)]  # what each pair of the table's bits gives
     without_x, with_x = (b.compute("bfi_b32", y, of_z[table >> n + 2 & 3], of_z[table >> n & 3]) for n in (0, 4))
     if bits == "32":
         b.write(destination, "bfi_b32", x, with_x, without_x)
@@ -192,17 +192,15 @@ def _packed(b: StepBuilder, name: str) -> None:
     destination, *operands = b.operands
     count = len(operands)
     kind = operation(name).result
-    halves = []
     picks = [b.modifiers.pop("op_sel", [0] * count), b.modifiers.pop("op_sel_hi", [1] * count)]
-    for half, signs in enumerate(b.modifiers.pop(key, [0] * count) for key in ("neg_lo", "neg_hi")):
+    halves = []
+    for half, modifier in enumerate(("neg_lo", "neg_hi")):
         if name == "mov_b32":
             rows = [_half_of(b, operands[half], half, picks[0][half], kind)]
         else:
             rows = [_half_of(b, operands[slot], slot, picks[half][slot], kind) for slot in range(count)]
-        rows = [
-            b.with_signs(row, AsmOperand("row", neg=bool(neg)), kind) for row, neg in zip(rows, signs, strict=False)
-        ]
-        halves.append(rows)
+        signs = [AsmOperand("row", neg=bool(neg)) for neg in b.modifiers.pop(modifier, [0] * count)]
+        halves.append([b.with_signs(row, sign, kind) for row, sign in zip(rows, signs, strict=False)])
     low = b.compute(name, *halves[0])
     if kind.bits == 16:
         b.write(destination, "pack_b32_f16", low, b.compute(name, *halves[1]))
