@@ -51,6 +51,7 @@ class Evidence:
 class Fingerprint(NamedTuple):
     """What a recording must share with a forward or backward kernel to be evidence for it. Shapes may differ."""
 
+    family: str  # the one whose model computes it
     arch: str
     build: str  # every spec option that the kernel reads, with its value, in alphabetical order
     instance: str  # upstream's name
@@ -70,7 +71,6 @@ def features_in_use(problem: Problem, backward: bool) -> set[str]:
 class Recorded(NamedTuple):
     """What the index says about one fingerprint."""
 
-    family: str
     direction: str
     level: OrderLevel
 
@@ -80,10 +80,10 @@ def shipped_index() -> dict[Fingerprint, Recorded]:
     """Read the index. It has a group for each build and direction, which maps instances to features."""
     index = {}
     for group in json.loads(INDEX.read_text(encoding="utf-8")):
-        recorded = Recorded(group["family"], group["direction"], group["level"])
+        recorded = Recorded(group["direction"], group["level"])
         for instance, feature_sets in group["instances"].items():
             for features in feature_sets:
-                index[Fingerprint(group["arch"], group["build"], instance, features)] = recorded
+                index[Fingerprint(group["family"], group["arch"], group["build"], instance, features)] = recorded
     return index
 
 

@@ -58,4 +58,5 @@ def fingerprint_of(request: Request, pass_kernel: PassKernel) -> Fingerprint:
         features.add(f"splits={splits}")
     options = Spec("", "").with_options(**pass_kernel.options).options
     build = ",".join(f"{name}={value}" for name, value in sorted(options.items()))
-    return Fingerprint(request.spec.arch, build, pass_kernel.instance.name, " ".join(sorted(features)))
+    spec = request.spec
+    return Fingerprint(spec.family, spec.arch, build, pass_kernel.instance.name, " ".join(sorted(features)))

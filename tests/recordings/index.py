@@ -39,7 +39,7 @@ def index_text(golden=GOLDEN):
     best = {}
     for kernel, level in recorded_kernels(golden):
         for direction, pass_kernel in kernel.passes.items():
-            key = (kernel.spec.family, direction, pass_kernel.fingerprint)
+            key = (pass_kernel.fingerprint.family, direction, pass_kernel.fingerprint)
             best[key] = max(level, best.get(key, level), key=LEVELS.index)
     groups = defaultdict(lambda: defaultdict(list))
     for (family, direction, fingerprint), level in sorted(best.items()):

@@ -8,7 +8,7 @@ import pytest
 
 from fmha_ref.backends.interface import run
 from fmha_ref.families import evidence
-from fmha_ref.families.registry import resolve
+from fmha_ref.families.registry import FAMILIES, resolve
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.workflows.recipe import Recipe
 from tests.families import aiter_objects
@@ -70,6 +70,13 @@ def test_a_family_that_launches_another_s_kernel_has_that_kernel_s_level():
     assert level("aiter:gfx942,version=2025,matrix=exact", hdim=128, seqlen_q=300) == "source"
     assert level("rocm_ck:gfx942,version=2025") == "machine_code"  # its forward is CK Tile's
     assert level("rocm_ck:gfx942,version=2025", "backward", dtype="fp16", hdim=128) == "source"  # its host is its own
+
+
+def test_a_copy_of_a_family_inherits_no_evidence(monkeypatch):
+    monkeypatch.setitem(FAMILIES, "copy", FAMILIES["flash_attn_2"])
+    problem = make_problem(seqlen_q=256)
+    assert resolve("flash_attn_2:sm90", problem, "backward").evidence.order == "hardware"
+    assert resolve("copy:sm90", problem, "backward").evidence.order == "source"
 
 
 def test_deleting_a_recording_lowers_a_claim(tmp_path, monkeypatch):

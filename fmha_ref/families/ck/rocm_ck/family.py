@@ -13,7 +13,7 @@ from fmha_ref.families.ck.plans.stages import PLANS, ck_stages
 from fmha_ref.families.ck.rocm_ck import registry
 from fmha_ref.families.ck.rocm_ck.registry import DQDKDV_PREFIX, RocmCkInstance
 from fmha_ref.families.common import USUAL_FEATURES, refuse_others
-from fmha_ref.families.interface import Family, Request
+from fmha_ref.families.interface import Family, Request, fingerprint_of
 from fmha_ref.families.kernel import PassKernel
 from fmha_ref.families.plans.stages import LaunchPlans, PlanRequest, RealPass
 from fmha_ref.problem.errors import NotModelled
@@ -32,7 +32,9 @@ def model(request: Request, instance: CkInstance | RocmCkInstance) -> PassKernel
     if not isinstance(instance, RocmCkInstance):
         registry.check_options(request.spec)
         forward = ck.model(request, instance)
-        return forward._replace(notes=(*forward.notes, "rocm_ck has no forward, so CK Tile's runs."))
+        as_ck_tile = request._replace(spec=replace(request.spec, family="ck_tile"))
+        note = "rocm_ck has no forward, so CK Tile's runs."
+        return forward._replace(notes=(*forward.notes, note), fingerprint=fingerprint_of(as_ck_tile, forward))
 
     backward = ck.model(request, instance.ck, instance.host_block_n0)
     pipeline = backward.pipeline
