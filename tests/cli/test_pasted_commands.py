@@ -25,9 +25,12 @@ def test_flags_override_the_line(fmha, tmp_path):
     assert {"version=2025", "bf16_cast=nearest_even"} <= set(case.kernel.split(","))
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp8bf16 -qscale=pt"])
 @pytest.mark.parametrize(("dtype", "without_lse"), [("fp16", True), ("fp8", False)])
-def test_dispatch_drops_the_lse_only_of_a_16_bit_forward(fmha, dtype, without_lse):
-    kernel = fmha("dispatch", "tile_example_fmha_fwd -prec=bf16 -d=128", "--dtype", dtype, "--json").json["kernel"]
+def test_dispatch_drops_the_lse_only_of_a_16_bit_forward(fmha, precision, dtype, without_lse):
+    kernel = fmha("dispatch", f"tile_example_fmha_fwd -prec={precision} -d=128", "--dtype", dtype, "--json").json[
+        "kernel"
+    ]
     assert ("lse=false" in kernel) == without_lse
 
 

@@ -58,7 +58,7 @@ class ExampleRunner:
             values=_VALUES[flags.text("init")],
             seed=flags.integer("seed") % 2**32,
             notes=tuple(notes),
-            without_lse=_without_lse if stores_no_lse and problem.dtype in ("bf16", "fp16") else None,
+            without_lse=_without_lse if stores_no_lse else None,
         )
 
     def spec(self, flags: RunnerFlags, problem: Problem, notes: list[str]) -> PastedSpec:
