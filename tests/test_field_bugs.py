@@ -118,9 +118,9 @@ def test_keys_without_queries_get_zeros_or_keep_the_old_bytes(arch, rows, keys):
 
 def test_gradients_that_are_never_stored_are_told_from_zeros():
     """ROCm/rocm-libraries#5790."""
-    diagnosis = examined(from_gallery("no-queries")).diagnosis
-    assert diagnosis.location.where == "only sequence 0, every key"
-    assert "version=2025" in diagnosis.identified
+    found = examined(from_gallery("no-queries"))
+    assert found.diagnosis.location.where == "only sequence 0, every key"
+    assert "version=2025" in found.identified
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
