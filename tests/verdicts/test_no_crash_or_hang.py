@@ -181,9 +181,9 @@ def test_escape_codes_are_shown_as_text(fmha, tmp_path, monkeypatch, line):
 
 def test_a_crash_is_no_verdict_and_shows_no_escape_code():
     program = (
-        "from fmha_ref.cli import main; from fmha_ref.workflows import demo\n"
-        "def crash(): raise RuntimeError('\\x1b[2J')\n"
-        "demo.demo = crash; main(['demo'])"
+        "from fmha_ref.cli import main; from fmha_ref.files import load\n"
+        "def crash(path): raise RuntimeError('\\x1b[2J')\n"
+        "load.load_case = crash; main(['demo'])"
     )
     done = python("-c", program)
     assert (done.returncode, "RuntimeError: \\x1b[2J" in done.stderr, "\x1b" in done.stderr) == (2, True, False)
