@@ -36,6 +36,7 @@ class Waves(NamedTuple):
     """For a kernel whose waves differ in their order of operations. Each wave's rows are then walked apart."""
 
     rows: int  # the query rows of one wave
+    variants: int  # wave n is like wave n + variants
     kernel_of: Callable[["Forward", int], "Forward"]  # from the kernel and a wave's index in its workgroup
 
 

@@ -63,8 +63,8 @@ def _forward(kernel: Forward) -> Launch:
     )
     jobs = partial(_band_jobs, kernel, tile.block_m if "bias" in operands else BAND_ROWS)
     if kernel.waves:
-        waves = [kernel.waves.kernel_of(kernel, wave) for wave in range(tile.block_m // kernel.waves.rows)]
-        jobs = partial(_wave_jobs, kernel, waves)
+        variants = [kernel.waves.kernel_of(kernel, wave) for wave in range(kernel.waves.variants)]
+        jobs = partial(_wave_jobs, kernel, kernel.waves.rows, variants)
     return Launch("forward", tile, kernel.schedule, operands, jobs)
 
 
@@ -87,12 +87,18 @@ def _continues(band: Rect, work: WorkRow) -> bool:
     return work == band.work._replace(block=work.block, q_start=band.q_end, q_end=work.q_end)
 
 
-def _wave_jobs(kernel: Forward, waves: list[Forward], sequence: Sequence, head: int, select: Select) -> Iterator[Job]:
-    rows = kernel.tile.block_m // len(waves)
-    for work in _chosen_blocks(kernel, sequence, head, select):
-        for q_start, wave in zip(range(work.q_start, work.q_end, rows), waves, strict=True):
-            rect = work.rect.with_rows(q_start, q_start + rows)
-            yield Job(partial(forward.attend, wave, (rect,)), rect.scores)
+def _wave_jobs(
+    kernel: Forward, rows: int, variants: list[Forward], sequence: Sequence, head: int, select: Select
+) -> Iterator[Job]:
+    """A workgroup's waves of `rows` rows take the variants in turn. Those of one variant run as one batch."""
+
+    def workgroup(work: WorkRow, tiles: Tiles) -> None:
+        waves = tuple(work.rect.with_rows(row, row + rows) for row in range(work.q_start, work.q_end, rows))
+        for n, variant in enumerate(variants):
+            forward.attend(variant, waves[n :: len(variants)], tiles)
+        tiles.writes.sort(key=lambda write: write.box.top)  # where rows overlap in memory, the last lands last
+
+    return (Job(partial(workgroup, work), work.rect.scores) for work in _chosen_blocks(kernel, sequence, head, select))
 
 
 def _dq_dk_dv(kernel: Backward) -> Launch:

@@ -121,7 +121,7 @@ def record(problem: Problem, arithmetic: Arithmetic, shipped: bool) -> Forward:
         gemm_pv=arithmetic.gemm(design.key_order),
         epilogue=Epilogue(reciprocal=partial(reciprocal_or_zero, functions), lse=lse),
         o_cast=Cast(BF16),
-        waves=Waves(design.wave_rows, _kernel_of_wave),
+        waves=Waves(design.wave_rows, 2, _kernel_of_wave),
     )
 
 
@@ -139,7 +139,7 @@ def _kernel_of_wave(kernel: Forward, wave: int) -> Forward:
     )
 
 
-@cache  # so that the odd waves share their packed V
+@cache  # a replay asks for it at every tile
 def _swapped_sums(row_sum: RowSum, gemm_pv: Gemm) -> tuple[RowSum, Gemm]:
     lanes = tuple(renumbered(lane, lambda key: key ^ 32) for lane in row_sum.lanes)
     period = gemm_pv.order or (0,)
