@@ -1,6 +1,6 @@
 """How a program reaches memory: whole tiles in logical order, by the tensor's name, whatever lies in memory."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -37,7 +37,7 @@ class HeadViews:
         self.operands = operands
         self.memory = memory
         self.sequence, self.head = at
-        self.walked: dict[tuple[str, int, int], Input] = {}
+        self._forms: dict[tuple[str, int, int], dict[Hashable, object]] = {}  # of each walked tile
         self.launch = launch
         self._views = kept.setdefault((launch, self.sequence.batch, self.head), {})
 
@@ -81,11 +81,9 @@ class HeadViews:
         extent = self.operands[name].extent
         if not extent.walked:
             tile = self._with_scales(name, rect)
-            return Input(lambda: tile)
+            return Input(lambda: tile, {})
         key = (name, rect.k_start, rect.k_end) if extent.side == "keys" else (name, rect.q_start, rect.q_end)
-        if key not in self.walked:
-            self.walked.setdefault(key, Input(partial(self._with_scales, name, rect)))
-        return self.walked[key]
+        return Input(partial(self._with_scales, name, rect), self._forms.setdefault(key, {}))
 
     def _with_scales(self, name: str, rect: Rect) -> tuple[np.ndarray, np.ndarray | None]:
         scales = f"{name}_scale"

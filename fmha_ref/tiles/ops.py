@@ -26,12 +26,12 @@ Statistics: TypeAlias = np.ndarray
 """float32 [batch, rows]: one number for each query row."""
 
 
+@dataclass(slots=True)
 class Input:
     """One rectangle of a tensor in memory."""
 
-    def __init__(self, read: Callable[[], tuple[np.ndarray, np.ndarray | None]]) -> None:
-        self.read = read  # gives the values, and in MX their block scales
-        self.forms: dict[Hashable, object] = {}  # what the steps have made of it, so that each is made once
+    read: Callable[[], tuple[np.ndarray, np.ndarray | None]]  # gives the values, and in MX their block scales
+    forms: dict[Hashable, object]  # what the steps have made of it, so that each is made once
 
 
 @dataclass(slots=True)

@@ -1,5 +1,6 @@
 """What recorded cases cannot show: every head dim and shape against float64, and independence of how a run is made."""
 
+import gc
 import os
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from fmha_ref.backends.interface import Settings, run
 from fmha_ref.problem.selection import Selection
+from fmha_ref.tiles.access import HeadViews
 from fmha_ref.tiles.sums import Carry, RowSum, butterfly
 from fmha_ref.verify.compare import compare
 from fmha_ref.workflows.repro.entry import filled, seeded
@@ -128,3 +130,15 @@ def test_a_row_sum_follows_its_tree():
     assert_same_bits(sums[0], ((alpha * np.float32(1.7) + p[0]) + p[1]) + (p[2] + p[3]))
     fused = alpha.astype(np.float64) * np.float32(1.7) + ((p[4] + p[6]) + (p[5] + p[7]))
     assert_same_bits(sums[1], fused.astype(np.float32))
+
+
+def test_a_finished_head_frees_its_packed_tiles_at_once():
+    """In a cycle of references they would stay until the collector runs, and memory would grow with the heads."""
+    case = seeded(KERNELS[0], "both", heads=2, seqlen_q=200)
+    gc.collect()
+    gc.disable()
+    try:
+        run(case, settings=Settings(threads=1))
+        assert not any(type(each) is HeadViews for each in gc.get_objects())
+    finally:
+        gc.enable()
