@@ -90,8 +90,8 @@ def execute(
             passes[direction] = _run_pass(kernel, direction, case, memory, outputs, substitute, sink, threads)
             sink.watchers.clear()  # the result outlives them
         outputs |= passes[direction].outputs
-    if kept:
-        kept.run = passes.get("forward")
+        if kept and direction == "forward":  # at once, since a watcher may end the backward
+            kept.run = passes[direction]
     skipped = skipped_rows(kernel, problem)
 
     def report() -> MemoryReport:

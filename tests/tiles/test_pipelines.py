@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fmha_ref.backends.interface import Settings, run
+from fmha_ref.backends.interface import Settings, kernel_of, run
+from fmha_ref.backends.model import KeptForward, execute
 from fmha_ref.problem.selection import Selection
 from fmha_ref.tiles.access import HeadViews
 from fmha_ref.tiles.sums import Carry, RowSum, butterfly
@@ -142,3 +143,15 @@ def test_a_finished_head_frees_its_packed_tiles_at_once():
         assert not any(type(each) is HeadViews for each in gc.get_objects())
     finally:
         gc.enable()
+
+
+def test_the_forward_is_kept_though_a_watcher_ends_the_backward():
+    def stop(write):
+        if write.name == "dk":
+            raise InterruptedError
+
+    case = seeded(KERNELS[0], "both")
+    kept = KeptForward()
+    with pytest.raises(InterruptedError):
+        execute(kernel_of(case), case, Settings(), watchers=[stop], kept=kept)
+    assert_same_bits(kept.run.outputs["o"], run(case).outputs["o"])
