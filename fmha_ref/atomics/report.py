@@ -162,7 +162,7 @@ class MemoryReport:
             counts = {finding.tensor: self.count(kind, finding.tensor) for finding in self.find(kind)}
             if counts:
                 lines.append(f"{meaning} (no fault): " + ", ".join(f"{name} {n}" for name, n in counts.items()))
-        lines.append("highest byte touched, of each allocation's size:")
+        lines.append("the highest byte offset that is touched, and the allocation's size:")
         lines += [f"  {name:<13}{byte:>14} of {self.sizes[name]}" for name, byte in self.highest_byte.items()]
         return "\n".join(lines)
 

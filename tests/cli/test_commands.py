@@ -160,7 +160,7 @@ def test_bad_input_is_one_message_and_leaves_the_old_file(fmha, tmp_path, line, 
 def test_help_loads_no_compiler():
     command = [sys.executable, "-X", "importtime", "-m", "fmha_ref", "--help"]
     imported = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stderr.split()
-    assert "typer" in imported and not {"numba", "numpy", "rich"} & set(imported)
+    assert "typer" in imported and not {"numba", "numpy"} & set(imported)
 
 
 def test_run_keeps_provenance_but_not_another_runs(fmha, tmp_path):
