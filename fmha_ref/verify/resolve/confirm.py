@@ -191,6 +191,7 @@ class Resolver:
                     if not (spare_runs and misses.beats(to_beat)):
                         return
                     spare_runs -= 1
+            del scores, search  # the sample holds a copy of the inputs, and the whole run needs the room
             fusing = candidates.builds_of(candidate).fusing_options
             may_fuse_otherwise = misses.none and any(candidates.is_open(candidate, option) for option in fusing)
             if not self._run_whole(candidate, stop_early=may_fuse_otherwise) or self._is_found:
