@@ -159,12 +159,12 @@ def _by_view(launch: Launch, views: HeadViews, operand: Operand, work: Work) -> 
         work = work.with_columns(
             q_start=work.q_start + rows, q_end=work.q_end + rows, k_start=work.k_start + keys, k_end=work.k_end + keys
         )
-        descriptors = [Displacement(origin=move.origin, bound=move.bound) for move in moves]
-        indices: dict[tuple[Displacement, int], list[int]] = {}
-        for n, split in enumerate(work.split.tolist()):
-            indices.setdefault((descriptors[n], split if views.has_splits(name) else 0), []).append(n)
-        for (descriptor, split), index in indices.items():
-            yield views.view(name, split, descriptor), work.take(np.array(index))
+        splits = work.split.tolist() if views.has_splits(name) else [0] * len(work)
+        indices: dict[tuple[int, int, int | None], list[int]] = {}
+        for n, move in enumerate(moves):
+            indices.setdefault((splits[n], move.origin, move.bound), []).append(n)
+        for (split, origin, bound), index in indices.items():
+            yield views.view(name, split, Displacement(origin=origin, bound=bound)), work.take(np.array(index))
     elif views.has_splits(name) and work.split.any():
         for split in np.unique(work.split).tolist():
             yield views.view(name, split), work.take(work.split == split)
