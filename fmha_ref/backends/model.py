@@ -88,7 +88,7 @@ def execute(
             sink = _WatchedSink(watchers, progress)
             threads = 1 if _tensors_may_touch(case.placement) else thread_count(settings.threads)
             passes[direction] = _run_pass(kernel, direction, case, memory, outputs, substitute, sink, threads)
-            sink.watchers.clear()  # the result outlives them
+            sink.watchers.clear()  # the result keeps the sink, and must not keep the watchers' data alive
         outputs |= passes[direction].outputs
         if kept and direction == "forward":  # at once, since a watcher may end the backward
             kept.run = passes[direction]
@@ -118,7 +118,7 @@ def execute(
 
 
 def _tensors_may_touch(placement: Placement) -> bool:
-    """If so, a stray write can reach an input, and would race with the threads that read it."""
+    """Whether a stray write could reach an input. It would then race with the threads that read that input."""
     return placement.tight or any(place.after or place.base is not None for place in placement.tensors.values())
 
 

@@ -77,7 +77,7 @@ class HeadViews:
         return values.T if layout.column_major else values
 
     def input(self, name: str, rect: Rect) -> Input:
-        """A tile with its block scales. One that is walked keeps only its packed forms, since it stays for long."""
+        """A tile with its block scales. If all workgroups read it, only its packed forms are kept for them."""
         extent = self.operands[name].extent
         if not extent.walked:
             tile = self._with_scales(name, rect)

@@ -99,7 +99,8 @@ def dot_do_o(kernel: Backward, work: Batch, tiles: Tiles) -> None:
     if kernel.dot_do_o.sink_addends:
         lse = tiles.read("lse", work)[..., 0]
         for n, rect in enumerate(work):
-            # One float a head cannot stray, so it needs no view. This launch has one thread, which orders the adds.
+            # dsink is one float for each head, so an add to it cannot be out of bounds and needs no guard.
+            # This launch runs on one thread, so the adds land in a fixed order.
             for addend in kernel.dot_do_o.sink_addends(memory["sink"].array[rect.work.head], lse[n], d[n]):
                 memory["dsink"].array[rect.work.head] += addend
 

@@ -42,7 +42,8 @@ class _SummedInMemory(_Dq):
     """Each workgroup writes its share to memory."""
 
     add: AtomicAdd | None  # with None a share is stored, not added
-    convert_rows: int | None  # of a workgroup that casts dq_acc to dq. With None the shares go straight into dq
+    # The query rows of one workgroup of `convert_dq`. With None there is no dq_acc, and the shares go straight into dq.
+    convert_rows: int | None
 
     @property
     def target(self) -> str:
@@ -98,7 +99,6 @@ class ChainedDq(_Dq):
     """One workgroup takes every key tile of a head, so dQ stays in its registers and needs no workspace."""
 
     target = "dq"
-    convert_rows = None
 
     def store(self, tiles: Tiles, at: Batch, dq: Tile) -> None:
         """Store the head's whole dQ."""
