@@ -33,7 +33,6 @@ _END_OF_TEMPLATE = "} // anonymous namespace"
 _SPLIT_KV_ENDING = """
 using fmha_kernel = instance<{arguments}>::fmha_kernel;
 void fmha_launch(const ck_tile::stream_config& s, fmha_fwd_splitkv_args a) {{ instance<{arguments}>::run(s, a); }}
-__device__ float __ocml_exp_f32(float x) {{ return __builtin_expf(x); }}  // as ROCm's device library defines it
 #endif
 """
 
