@@ -13,12 +13,12 @@ from fmha_ref.gpu.emulator.instruction_sets import InstructionSet, isa_of
 from fmha_ref.gpu.emulator.native import Handler
 from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.gpu.emulator.state import ALL, EXEC, M32, SCALAR_TEMPORARIES, SCALARS, SINK, TEMPORARIES, ZERO
-from fmha_ref.gpu.emulator.steps import floats, integers, lanes, scalar
+from fmha_ref.gpu.emulator.steps import floats, integers, lanes, scalar, scaled
 from fmha_ref.gpu.emulator.steps.lanewise import LaneType, Operation
 from fmha_ref.gpu.emulator.syntax import AsmOperand, Modifiers, Unsupported
 
 SRC0, SRC1, SRC2, DST = range(4)  # the fields of s_set_vgpr_msb
-OPERATIONS = integers.OPERATIONS | floats.OPERATIONS
+OPERATIONS = integers.OPERATIONS | floats.OPERATIONS | scaled.OPERATIONS
 _TABLES: dict[bytes, np.ndarray] = {}
 
 

@@ -1,0 +1,27 @@
+"""gfx950's scaled conversions, with which an MX kernel casts P. They are the casts that the models use."""
+
+import numpy as np
+from numpy import float32
+
+from fmha_ref.arith.casts import Rule, divide_by_scale, encode_scalar
+from fmha_ref.arith.jit import inline
+from fmha_ref.gpu.emulator.steps.lanewise import Table
+from fmha_ref.mx.p_cast import SCALED_CASTS
+
+_FP8, _BF8, _FP4 = (SCALED_CASTS[name].rule for name in ("e4m3", "e5m2", "e2m1"))
+
+
+@inline
+def _pack(a: float32, b: float32, scale: int, rule: Rule) -> np.integer:
+    """Only the exponent field of the scale counts. Its sign and its fraction are ignored."""
+    byte = scale >> 23 & 255
+    low = np.int64(encode_scalar(divide_by_scale(a, byte), rule))
+    high = np.int64(encode_scalar(divide_by_scale(b, byte), rule))
+    return low | high << rule.width
+
+
+OPERATIONS: Table = {
+    "cvt_scalef32_pk_fp8_f32": ("wffu", lambda a, b, scale: _pack(a, b, scale, _FP8)),
+    "cvt_scalef32_pk_bf8_f32": ("wffu", lambda a, b, scale: _pack(a, b, scale, _BF8)),
+    "cvt_scalef32_pk_fp4_f32": ("wffu", lambda a, b, scale: _pack(a, b, scale, _FP4)),
+}
