@@ -29,11 +29,13 @@ class Digest:
     cancelling: bool  # the inputs go through `make_sums_cancel`
     evidence: str  # as in a case file: emulated, or hardware
     outputs: dict[str, str]
+    tree: str | None = None  # where the sources came from, unless from the pinned wheel; see trees.py
 
     @property
     def run(self):
         """What was run, whatever the order in which a line spells the options."""
-        return Spec.parse(self.recipe.kernel), replace(self.recipe, kernel=None), self.cancelling, self.evidence
+        inputs = replace(self.recipe, kernel=None)
+        return Spec.parse(self.recipe.kernel), inputs, self.cancelling, self.evidence, self.tree
 
     def case(self):
         case = self.recipe.case()
@@ -50,7 +52,8 @@ class Digest:
         values = {field.name: getattr(recipe.problem, field.name) for field in fields(Problem)}
         problem = {field.name: values[field.name] for field in fields(Problem) if values[field.name] != field.default}
         inputs = {"problem": problem, "seed": recipe.seed, "values": recipe.values, "cancelling": self.cancelling}
-        result = {"evidence": self.evidence, "outputs": self.outputs}
+        tree = {"tree": self.tree} if self.tree else {}
+        result = {"evidence": self.evidence, **tree, "outputs": self.outputs}
         return json.dumps({"kernel": recipe.kernel, "pass": recipe.pass_, **inputs, **result})
 
     @classmethod
@@ -58,7 +61,7 @@ class Digest:
         stored = json.loads(line)
         options = {name: tuple(x) if isinstance(x, list) else x for name, x in stored["problem"].items()}
         recipe = Recipe(Problem(**options), stored["pass"], stored["kernel"], stored["seed"], stored["values"])
-        return cls(recipe, stored["cancelling"], stored["evidence"], stored["outputs"])
+        return cls(recipe, stored["cancelling"], stored["evidence"], stored["outputs"], stored.get("tree"))
 
 
 def hash_of(case, name, tensor):
@@ -73,12 +76,12 @@ def read_digests(folder=FOLDER):
     return [Digest.parse(line) for path in sorted(folder.glob("*.jsonl")) for line in path.read_text().splitlines()]
 
 
-def record(recipe, case, outputs, evidence, *, cancelling=False, folder=FOLDER):
+def record(recipe, case, outputs, evidence, *, cancelling=False, tree=None, folder=FOLDER):
     """Store what a real kernel gave for `case`, which was made from `recipe`. A stored digest must not change."""
     assert evidence in ("emulated", "hardware"), "only a real kernel's outputs are recorded"
     spec = kernel_of(recipe).spec
     hashes = {name: hash_of(case, name, outputs[name]) for name in sorted(outputs)}
-    new = Digest(replace(recipe, kernel=str(spec)), cancelling, evidence, hashes)
+    new = Digest(replace(recipe, kernel=str(spec)), cancelling, evidence, hashes, tree)
     path = folder / f"{spec.family}.jsonl"
     cache_root().mkdir(parents=True, exist_ok=True)
     with FileLock(cache_root() / "digests.lock"):  # the long runs use several processes
