@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fmha_ref.verify.report.text import Verification
     from fmha_ref.verify.trace import Trace
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "BadInput",
     "Evidence",

@@ -1,7 +1,7 @@
 """Every recorded case, from its inputs and spec alone.
 
-The outputs are a real kernel's, but for mx/ck_*, which a second model gave. No case records a memory report, so that
-check compares the model with itself: a run must report what a walk of its addresses does.
+The outputs are a real kernel's. No case records a memory report, so that check compares the model with itself: a run
+must report what a walk of its addresses does.
 """
 
 from dataclasses import replace
@@ -14,7 +14,8 @@ from tests.support import EXTERNAL, GOLDEN, assert_same_bits, external
 from tests.tiles.touched import run_and_compare_with_the_walk
 
 OWN = sorted(path.relative_to(GOLDEN) for path in GOLDEN.glob("*/*.safetensors"))
-OTHERS = sorted({path.relative_to(EXTERNAL) for path in EXTERNAL.glob("*/*.safetensors")} - set(OWN))
+_FOUND = [*EXTERNAL.glob("*/*.safetensors"), *EXTERNAL.glob("incoming/ck-2026/*.safetensors")]
+OTHERS = sorted({path.relative_to(EXTERNAL) for path in _FOUND} - set(OWN))
 
 
 def replay(path):

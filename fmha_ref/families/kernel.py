@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from fmha_ref.families.choice import KernelInstance
+from fmha_ref.families.corrections import Correction
 from fmha_ref.families.evidence import Evidence, Fingerprint, order_level
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.problem import Pass
@@ -48,6 +49,7 @@ class PassKernel(NamedTuple):
     defects: tuple[Defect, ...] = ()
     lacks: Mapping[str, str] = {}  # options of the family that this instance does not have, and why
     fingerprint: Fingerprint | None = None  # The registry fills this in. An altered kernel has none.
+    corrections: tuple[Correction, ...] = ()  # those of the model that may have changed this problem's result
 
     @property
     def evidence(self) -> Evidence:
@@ -105,6 +107,11 @@ class Kernel:
     def defects(self) -> tuple[Defect, ...]:
         """The known defects that this problem reaches, in either pass."""
         return tuple(dict.fromkeys(defect for pass_kernel in self.passes.values() for defect in pass_kernel.defects))
+
+    @property
+    def corrections(self) -> tuple[Correction, ...]:
+        """The corrections of the model that reach this problem, in either pass."""
+        return tuple(dict.fromkeys(each for pass_kernel in self.passes.values() for each in pass_kernel.corrections))
 
     def __str__(self) -> str:
         return str(self.spec)

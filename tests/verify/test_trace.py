@@ -50,7 +50,7 @@ def test_a_file_with_waves_and_one_with_block_scales():
     tile = fmha_ref.trace(GOLDEN / "aiter-gfx1250/fwd_b1_q200_k600_h1_1.safetensors", row=199, key=599)
     assert tile.p.shape == (len(tile.rows), len(tile.keys))
     assert_same_bits(tile.p_cast, bf16(tile.p).astype(np.float32))
-    tile = fmha_ref.trace(GOLDEN / "mx/ck_b1_q150_k300_h2_1_d128_qr_async.safetensors")
+    tile = fmha_ref.trace(GOLDEN / "mx/ck_qr_async_d80_top_left.safetensors")
     np.testing.assert_allclose(tile.p_cast * 2.0 ** (tile.p_scale.repeat(32, 1) - 127.0), tile.p, rtol=2**-4, atol=1e-5)
 
 

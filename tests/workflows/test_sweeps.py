@@ -12,7 +12,6 @@ import sys
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -248,19 +247,3 @@ def test_a_scheduler_that_does_not_answer(refusal, grid, monkeypatch):
         closed.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{closed.getsockname()[1]}"
         assert f"no Dask scheduler answers at {address}" in refusal("sweep", grid, "--scheduler", address)
-
-
-@pytest.mark.parametrize(
-    ("flags", "identity"), [("", "9aa76eb617d9a2df"), ("--known k.json --accept faulty", "fed6e20334985111")]
-)
-def test_a_sweep_keeps_the_id_that_release_0_2_0_gave_it(fmha, tmp_path, monkeypatch, flags, identity):
-    """With another id, --resume refuses the stored results. Another version's results run again anyway."""
-    monkeypatch.chdir(tmp_path)
-    Path("g.toml").write_text(
-        'kernel = "ck_tile:gfx942"\npass = "forward"\nseqlen_q = {from = 1, to = 2}\n[[cases]]\nhdim = 32'
-    )
-    finding = {"kind": "gap_read", "tensor": "k", "stage": "forward", "why": "x"}
-    Path("k.json").write_text(json.dumps({"format": "fmha-ref-known/1", "findings": [finding]}))
-    fmha(f"sweep g.toml --addresses-only -o out.jsonl {flags}")
-    record = json.loads(Path("out.jsonl").read_text().splitlines()[0])
-    assert record["sweep"] == identity or record["version"] != "0.2.0"

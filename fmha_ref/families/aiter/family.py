@@ -127,7 +127,7 @@ def _resolved_options(request: Request, route: Route, inner: PassKernel) -> dict
     """The inner kernel's options, under this family's names."""
     cast_option = _CAST_OPTIONS[route.family]
     options = {cast_option if name == "bf16_cast" else name: value for name, value in inner.options.items()}
-    options["version"] = release_of(request.spec).name  # not that of the CK that it pins
+    options |= release_of(request.spec).resolved(request.direction)  # `version` is not that of the CK that it pins
     # Where AITER overrides a stated width, the spec keeps the call's, so that it still agrees with a stored call.
     if "atomic_bits" in options and "atomic_bits" in request.spec.options:
         options["atomic_bits"] = request.spec.options["atomic_bits"]
@@ -214,7 +214,11 @@ def builds(arch: str) -> Builds:
         },
         looser=of_v3.looser,
         synonyms=dict.fromkeys(_CAST_OPTIONS.values(), "bf16_cast"),
-        decided_by={**dict.fromkeys(_CAST_OPTIONS.values(), ("bf16_cast",)), "compute_units": ("device",)},
+        decided_by={
+            **dict.fromkeys(_CAST_OPTIONS.values(), ("bf16_cast",)),
+            "compute_units": ("device",),
+            "row_sum_fma": of_ck.decided_by["row_sum_fma"],
+        },
     )
 
 

@@ -7,14 +7,14 @@ nearest row with `replace`, and change what differs.
 from dataclasses import dataclass, replace
 
 from fmha_ref.families.ck.releases import CK_2025, CK_2026, CkRelease
+from fmha_ref.families.releases import Release
 from fmha_ref.families.spec import Spec
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class AiterRelease:
+class AiterRelease(Release):
     """What one release of AITER has and does. The defaults are those of the oldest."""
 
-    name: str  # the value of `version=`
     in_wheel: bool  # The pinned amd-aiter wheel holds its objects, so that real kernels need no checkout.
     ck: CkRelease  # the CK Tile that it pins
 
@@ -102,5 +102,5 @@ RELEASES = {release.name: release for release in (AITER_2026, AITER_2025)}
 
 
 def release_of(spec: Spec) -> AiterRelease:
-    """The release that a spec of the family `aiter` or `aiter_v3` names."""
-    return RELEASES[spec.choice("version", RELEASES)]
+    """The release that a spec of the family `aiter` or `aiter_v3` names, with the behaviours that it states."""
+    return RELEASES[spec.choice("version", RELEASES)].as_stated(spec)

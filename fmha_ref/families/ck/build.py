@@ -59,15 +59,16 @@ class CkBuild(Arithmetic):
         self.scale_log2 = np.float32(problem.softmax_scale * LOG2E_64)
         self.unfused_keys = spec.positions("unfused_keys")
         self.rescale_fma = spec.flag("rescale_fma", True)
+        self.row_sum_fma = spec.flag("row_sum_fma", False)
         self.unfused_keys_backward = spec.positions("unfused_keys_backward", self.unfused_keys)
         self.atomics = spec.choice("atomics", ("buffer", "raw"))
         self.dq_acc_layout = spec.choice("dq_acc_layout", ("A", "B", "C"), self.release.dq_acc_layout)
 
     @property
     def options(self) -> dict[str, object]:
-        """The resolved values of the options that both passes read."""
+        """The resolved values of the options that both passes read, besides the release's."""
         cast = {"bf16_cast": self.cast.rounding.value} if self.casts_to_bf16 else {}
-        return {"version": self.release.name, **cast, "compute_units": self.compute_units, **super().options}
+        return {**cast, "compute_units": self.compute_units, **super().options}
 
     def guard(self, rows: bool = False, columns: bool = False, filler: int = 0) -> Guard:
         """A buffer that ends at the head's last element, with the coordinate tests that the pad flags switch on."""

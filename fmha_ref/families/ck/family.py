@@ -11,9 +11,10 @@ from fmha_ref.families.builds import BF16_CASTS, Builds, Fusing, each
 from fmha_ref.families.choice import Choice
 from fmha_ref.families.ck.backward_dispatch import choose_backward
 from fmha_ref.families.ck.build import CkBuild
+from fmha_ref.families.ck.corrections import forward_corrections
 from fmha_ref.families.ck.defects import backward_defects, forward_defects
 from fmha_ref.families.ck.forward_dispatch import choose_forward
-from fmha_ref.families.ck.forward_forms import form_of
+from fmha_ref.families.ck.forward_forms import form_of, skips_rescales
 from fmha_ref.families.ck.instances import BackwardInstance, CkInstance, ForwardInstance, VLayout
 from fmha_ref.families.ck.model_backward import backward_record
 from fmha_ref.families.ck.model_forward import forward_record
@@ -22,6 +23,7 @@ from fmha_ref.families.ck.pasted import PROGRAMS
 from fmha_ref.families.ck.plans.stages import PLANS
 from fmha_ref.families.ck.releases import RELEASES
 from fmha_ref.families.common import USUAL_FEATURES, refuse_others
+from fmha_ref.families.corrections import Correction
 from fmha_ref.families.interface import Family, Request
 from fmha_ref.families.kernel import PassKernel
 from fmha_ref.problem.errors import BadInput, NotModelled
@@ -62,14 +64,18 @@ def model(request: Request, instance: CkInstance, host_block_n0: int | None = No
         _refuse_unmodelled(problem, instance)
     check_dispatch_options(request.spec, problem)
     build = CkBuild(request.spec, problem)
-    options = build.options
+    options = build.release.resolved(request.direction) | build.options
     # A resolved spec holds the default of every option, so only another value counts as one that is lacking.
     lacks = {} if build.casts_to_bf16 else {"bf16_cast": f"with {problem.dtype} inputs nothing is cast to bf16"}
 
     pipeline: Forward | Backward
+    corrections: tuple[Correction, ...] = ()
     if isinstance(instance, ForwardInstance):
         pipeline = forward_record(build, problem, instance)
         options |= {"pipeline": instance.pipeline, "unfused_keys": build.unfused_keys, "rescale_fma": build.rescale_fma}
+        if build.row_sum_fma and skips_rescales(instance):
+            options["row_sum_fma"] = True
+        corrections = tuple(forward_corrections(build, problem, instance))
         notes = tuple(_forward_notes(problem, build, instance))
         defects = forward_defects(problem, instance, pipeline)
         lacks |= _forward_lacks(build, instance)
@@ -80,14 +86,20 @@ def model(request: Request, instance: CkInstance, host_block_n0: int | None = No
         notes = (_DSINK_NOTE,) if problem.sink_logits else ()
         defects = backward_defects(problem, request.placement, instance, pipeline)
         lacks |= _backward_lacks(request, build, instance)
-    return PassKernel(pipeline, instance, build.assumed, options, notes, tuple(defects), lacks)
+    return PassKernel(pipeline, instance, build.assumed, options, notes, tuple(defects), lacks, corrections=corrections)
 
 
 def _forward_lacks(build: CkBuild, instance: ForwardInstance) -> dict[str, str]:
-    if form_of(instance).softmax == "compiled":
-        return {}
-    changed = {"unfused_keys": build.unfused_keys, "rescale_fma": not build.rescale_fma}
-    return {name: f"{instance.pipeline} writes its fmas out" for name in changed if changed[name]}
+    form = form_of(instance)
+    lacks = {}
+    if form.softmax != "compiled":
+        changed = {"unfused_keys": build.unfused_keys, "rescale_fma": not build.rescale_fma}
+        lacks = {name: f"{instance.pipeline} writes its fmas out" for name in changed if changed[name]}
+    if build.release.conditional_rescale and not form.can_skip_rescale:
+        lacks["rescale"] = f"{instance.pipeline} always rescales"
+    if not skips_rescales(instance):
+        lacks["row_sum_fma"] = "only the conditional rescale leaves that to the compiler"
+    return lacks
 
 
 def _backward_lacks(request: Request, build: CkBuild, instance: BackwardInstance) -> dict[str, str]:
@@ -129,10 +141,12 @@ def builds(arch: str) -> Builds:
     devices = each(compute_units=GPUS[arch].other_compute_units if arch in GPUS else ())
     pipelines = (None, "qr", "qr_async", "qr_async_trload", "qr_tdm", "qr_tdm_sched")
     # clang 22's vectoriser leaves unfused either the rescale, or one register of scores.
+    # It never fuses the row sum of the conditional rescale, but AMD's compiler has not been tried.
+    row_sums = (None, True)
     forward_fusing = (
-        *each(unfused_keys=("none", "23+31"), rescale_fma=(True,)),
-        *each(unfused_keys=("none",), rescale_fma=(False,)),
-        *each(unfused_keys=("87+95", "59+63"), rescale_fma=(True,)),
+        *each(unfused_keys=("none", "23+31"), rescale_fma=(True,), row_sum_fma=row_sums),
+        *each(unfused_keys=("none",), rescale_fma=(False,), row_sum_fma=row_sums),
+        *each(unfused_keys=("87+95", "59+63"), rescale_fma=(True,), row_sum_fma=row_sums),
     )
     return Builds(
         shared=each(bf16_cast=BF16_CASTS, version=tuple(RELEASES), dq_acc_layout=(None,)),
@@ -155,7 +169,8 @@ def builds(arch: str) -> Builds:
                 *each(compute_units=(304, 256, 228, 110, 104, 80, 64, 48, 32)),
             ),
         },
-        decided_by={"splits": ("pipeline", "tile", "pad")},
+        # A resolved spec always has `rescale_fma`, and has `row_sum_fma` only if that is true.
+        decided_by={"splits": ("pipeline", "tile", "pad"), "row_sum_fma": ("rescale_fma",)},
     )
 
 

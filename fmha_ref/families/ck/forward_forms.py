@@ -68,3 +68,8 @@ def form_of(instance: ForwardInstance) -> ForwardForm:
     form = _SPLIT_KV if instance.splits else FORMS[instance.pipeline]
     single_buffer = instance.pipeline == "qr_async_trload" and instance.bm0 <= 32
     return form._replace(prefetch=(1, 0)) if single_buffer else form
+
+
+def skips_rescales(instance: ForwardInstance) -> bool:
+    """Whether the instance has the conditional rescale."""
+    return instance.release.conditional_rescale and form_of(instance).can_skip_rescale

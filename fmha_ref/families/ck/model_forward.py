@@ -14,7 +14,7 @@ from fmha_ref.arith.casts import Cast, Overflow, Rounding
 from fmha_ref.arith.formats import E8M0, FP16, FP32
 from fmha_ref.atomics.layout import Layout, Role
 from fmha_ref.families.ck.build import K_ORDERS, CkBuild, score_transform
-from fmha_ref.families.ck.forward_forms import FIXED_P_SCALE, form_of
+from fmha_ref.families.ck.forward_forms import FIXED_P_SCALE, form_of, skips_rescales
 from fmha_ref.families.ck.forward_scalars import LateSink, lse_of, read_scalars
 from fmha_ref.families.ck.instances import ForwardInstance
 from fmha_ref.families.ck.split_kv import with_splits
@@ -100,12 +100,15 @@ def _softmax(build: CkBuild, instance: ForwardInstance) -> OnlineSoftmax:
     tile_sum = _scheduled_sum(instance.bn0) if form.softmax == "tree" else _lane_sums(instance)
     # A row keeps its maximum until that has grown by 8 in the exponent, so P can reach 256. fp8 has no such room.
     threshold = 8 if build.elements.bits == 16 else 0
+    # Under the conditional rescale one branch adds the tile's sum to alpha * l, and the other to l. The compiler
+    # merges the two adds, and so rounds the product alone.
+    fused_sum = build.row_sum_fma if skips_rescales(instance) else form.softmax != "difference"
     return OnlineSoftmax(
         rescale=_RESCALES.get(form.softmax, compiled_rescale),
-        row_sum=RowSum((Carry(tile_sum, fused=form.softmax != "difference"),)),
+        row_sum=RowSum((Carry(tile_sum, fused=fused_sum),)),
         guarded_max=instance.mask or instance.bias == "bias",
         unfused_keys=build.unfused_keys if form.softmax == "compiled" else (),
-        rescale_threshold=threshold if build.release.conditional_rescale and form.can_skip_rescale else None,
+        rescale_threshold=threshold if skips_rescales(instance) else None,
     )
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from fmha_ref.families.ck.releases import CkRelease
 from fmha_ref.families.ck.tile_tables import forward_pipelines
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput
@@ -12,7 +13,7 @@ from fmha_ref.problem.problem import Pass, Problem
 # Each option, and the pass that reads it.
 OPTIONS: Mapping[str, Pass] = {
     # Which instances exist
-    "version": "both",  # the release; see releases.py
+    **CkRelease.spec_options(),  # `version`, and the behaviours that change bits
     "targets": "both",  # the generator's --targets
     "instances": "forward",  # one of INSTANCE_LISTS
     "filtered": "forward",  # whether the generator wrote instances for this call's features alone, as in AITER
@@ -29,6 +30,7 @@ OPTIONS: Mapping[str, Pass] = {
     "unfused_keys": "both",  # the positions in a key tile at which the exponent is not one fma
     "unfused_keys_backward": "backward",  # by default the same as `unfused_keys`
     "rescale_fma": "forward",  # whether the softmax's rescale factor comes from an fma
+    "row_sum_fma": "forward",  # whether l = alpha * l + rowsum(P) is an fma even under the conditional rescale
     "atomics": "backward",  # `buffer` atomics, which have a bound, or `raw` pointers, which have none
     "dq_acc_layout": "backward",
 }

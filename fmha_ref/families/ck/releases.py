@@ -1,19 +1,20 @@
 """The releases of CK that are modelled. Each is a row of named behaviours, and a spec picks one with `version=`.
 
 To add a release, copy the nearest row with `replace`, and list it in `RELEASES`. `verify` then tries it. For a
-behaviour that no release has yet, add a field whose default is what the others do, and read it where it matters.
+behaviour that no release has yet, add a field whose default is what the others do, and read it where it matters. If it
+changes bits, declare it with `behaviour`, which makes it a spec option.
 """
 
 from dataclasses import dataclass
 
+from fmha_ref.families.releases import Release, behaviour
 from fmha_ref.families.spec import Spec
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class CkRelease:
+class CkRelease(Release):
     """What differs between releases of CK. The defaults are those of the oldest. Code never asks for the name."""
 
-    name: str  # the value of `version=`
     in_wheel: bool  # The pinned amd-aiter wheel holds its sources, so that real kernels need no checkout.
 
     # The generator and the dispatcher
@@ -29,12 +30,14 @@ class CkRelease:
 
     # The forward
     reads_descales: bool = False  # Otherwise the caller folds fp8's descale factors into scalar arguments.
-    conditional_rescale: bool = False  # A row keeps its old maximum, and skips the rescale, while the new one is close.
+    # A row keeps its old maximum, and skips the rescale, while the new one is close.
+    conditional_rescale: bool = behaviour(False, "rescale", "forward", always=False, conditional=True)
     clamps_fp8_p: bool = False  # P is clamped to fp8's finite range before the cast.
     async_lacks_barrier: bool = True  # `qr_async` has a race at head dims 96 and 192.
 
     # The backward
-    persistent_deterministic: bool = False  # The deterministic kernel has a fixed number of workers; see persistent.py.
+    # The deterministic kernel has a fixed number of workers; see persistent.py.
+    persistent_deterministic: bool = behaviour(False, "persistent", "backward")
     skips_sequences_without_queries: bool = True  # In group mode it never stores their dK and dV.
     tests_lse_rows: bool = False  # Loads of LSE and D test the row. Otherwise only the buffer's bound stops them.
     wide_dq_acc_offsets: bool = False  # Offsets into dq_acc have 64 bits, not 32.
@@ -74,5 +77,5 @@ DEFAULT_RELEASE = CK_2026
 
 
 def release_of(spec: Spec) -> CkRelease:
-    """The release that the spec's `version` names."""
-    return RELEASES[spec.choice("version", RELEASES, DEFAULT_RELEASE.name)]
+    """The release that the spec's `version` names, with the behaviours that the spec states."""
+    return RELEASES[spec.choice("version", RELEASES, DEFAULT_RELEASE.name)].as_stated(spec)

@@ -75,13 +75,13 @@ def _replay_golden(
             return GoldenResult(label, "different", ("the inputs",), (why,))
         result = _compare_digests(label, golden, run(case, "model", settings).to_case().outputs)
     else:
-        result = _replay_file(stored, kernel, settings)
+        result = _replay_file(stored, kernel, settings, in_set=True)
     if result.passed:
         return result
     return replace(result, why=tuple(dict.fromkeys((*_causes(manifest, golden, now), *result.why))))
 
 
-def _replay_file(path: Path, kernel: str | None, settings: Settings) -> GoldenResult:
+def _replay_file(path: Path, kernel: str | None, settings: Settings, in_set: bool = False) -> GoldenResult:
     case = load_case(path)
     stored_spec = case.kernel
     case = replace(case, kernel=kernel or case.kernel)
@@ -97,6 +97,10 @@ def _replay_file(path: Path, kernel: str | None, settings: Settings) -> GoldenRe
     what = [f"{check.name}: {check.summary}" for check in found.tensors.values() if check.unexplained]
     what += [f"{name}: {count} elements in the gaps" for name, count in found.overwritten_gaps.items()]
     why = _spec_changes(stored_spec, found.kernel) if kernel and stored_spec else []
+    # A case file does not say which version wrote it. A set's manifest does.
+    corrections = kernel_of(case).corrections if case.evidence == "model" and not in_set and not why else ()
+    if corrections:
+        why += [*map(str, corrections), "if an earlier version wrote this file, write it again with `fmha-ref run`"]
     why += [f"this spec would match: {found.identified}"] if found.identified else []
     return GoldenResult(str(path), "different", tuple(what), (*why, hint))
 
@@ -122,6 +126,10 @@ def _compare_digests(label: str, golden: Golden, tensors: Tensors) -> GoldenResu
 
 def _causes(manifest: Manifest, golden: Golden, now: Kernel) -> list[str]:
     causes = _spec_changes(golden.kernel, str(now))
+    corrections = [correction for correction in now.corrections if correction.is_after(manifest.made_with)]
+    if corrections and not causes and manifest.produced_by == "model":
+        causes += map(str, corrections)
+        causes.append(f"this pin is from {manifest.made_with}; make the set again with `fmha-ref golden make`")
     for direction, name in now.instances.items():
         was = golden.instances.get(direction)
         if was != name:

@@ -43,7 +43,7 @@ class V3Options:
 
     def resolved(self, direction: Direction) -> dict[str, object]:
         """The options that one pass reads, as a resolved spec has them."""
-        options: dict[str, object] = {"version": self.release.name, "bf16_cast": self.rounding.value}
+        options = {**self.release.resolved(direction), "bf16_cast": self.rounding.value}
         if self.is_gfx1250:
             options["dispatch"] = "forced" if self.forced else "checked"
         options["addressing"] = "shipped" if self.shipped else "repaired"

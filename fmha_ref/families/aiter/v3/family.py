@@ -9,7 +9,7 @@ from dataclasses import replace
 from fmha_ref.families.aiter.host_arguments import with_call
 from fmha_ref.families.aiter.pasted import BENCHMARKS
 from fmha_ref.families.aiter.plans.stages import PLANS
-from fmha_ref.families.aiter.releases import RELEASES
+from fmha_ref.families.aiter.releases import RELEASES, AiterRelease
 from fmha_ref.families.aiter.v3 import backward, defects, forward, gfx1250_backward, gfx1250_dispatch, gfx1250_forward
 from fmha_ref.families.aiter.v3.dispatch import V3Options, choose_object
 from fmha_ref.families.aiter.v3.objects import ARCHS, DEVICES, BackwardObject, ForwardObject, Gfx1250Object, V3Object
@@ -25,7 +25,7 @@ from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.pipeline import HostChange
 
 OPTIONS: dict[str, Pass] = {
-    "version": "both",
+    **AiterRelease.spec_options(),
     "bf16_cast": "both",
     "atomic_bits": "backward",
     "dispatch": "both",
