@@ -105,6 +105,17 @@ def test_a_memory_fault_becomes_a_report(monkeypatch, api):
 
 
 @pytest.mark.kernels
+def test_a_runtime_that_returns_the_fault_still_gives_its_address(monkeypatch):
+    use_fake_gpu(monkeypatch, "gfx942", aborts=False)
+    with Device("hip") as device:
+        with pytest.raises(BadInput, match=r"LaunchFailure \(719\).*launch bounds, so it did not run"):
+            device.launch(image_for("gfx942"), "accumulate", (1, 1, 1), (2048, 1, 1), bytes(40))
+        (fault,) = run(device, dq_offset=2**33)[1].faults  # the refused launch has left the device open
+    assert (fault.kind, fault.tensor, fault.bytes[0]) == ("gpu_fault", "dq", 2**33)
+    assert "faulting addr" in fault.fix
+
+
+@pytest.mark.kernels
 def test_a_hang_becomes_a_report(monkeypatch):
     use_fake_gpu(monkeypatch, "gfx942", settings={"max_instructions": 100_000})
     with Device("hip", timeout=1.5) as device:
@@ -119,7 +130,7 @@ def test_the_runtimes_refusals_name_the_call(monkeypatch):
     with Device("hip") as device:
         with pytest.raises(Unavailable, match="hipMalloc returned OutOfMemory"):
             device.allocate(2**40)
-        with pytest.raises(Unavailable, match="hipModuleLoadData returned NoBinaryForGpu"):
+        with pytest.raises(Unavailable, match=r"hipModuleLoadData returned NoBinaryForGpu.*version 6.*ROCm 6\.3"):
             run(device, arch="gfx942")
 
 

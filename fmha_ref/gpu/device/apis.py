@@ -51,6 +51,7 @@ CALLS = {
 # Keys of a launch's `extra` list, and statuses. They are the same in both runtimes.
 BUFFER_POINTER, BUFFER_SIZE = 1, 2
 KERNEL_FAULTS = (700, 710, 714, 715, 716, 717, 718, 719)  # illegal address, assertion, CUDA's traps, launch failure
+LAUNCH_FAILURE = 719  # From HIP's launch call itself, it means a block above the kernel's launch bounds.
 
 # hipDeviceProp_tR0600, the layout of ROCm 6.0 and later. No attribute gives the architecture's name.
 PROPERTIES_BYTES, ARCH_NAME_OFFSET = 1472, 1160

@@ -14,12 +14,13 @@ import numpy as np
 
 from fmha_ref.gpu.device.apis import APIS, KernelFailure
 from fmha_ref.gpu.plan import Dim3
-from fmha_ref.problem.errors import BadInput, Unavailable
+from fmha_ref.problem.errors import BadInput, FmhaError, Unavailable
 
 DEFAULT_TIMEOUT = 60.0  # seconds for one kernel; $FMHA_REF_GPU_TIMEOUT replaces it
 _HOST_TIMEOUT = 300.0  # for any other request
 _CHUNK = 2**26
-_ROCM_FAULT = re.compile(r"Memory access fault.* on address (0x[0-9a-f]+|\(nil\)).*")
+# ROCm prints a fault in the first form and aborts. Newer runtimes print the second, and may return 700 instead.
+_ROCM_FAULT = re.compile(r"Memory (?:access fault.* on address|Fault Error.*faulting addr:) (0x[0-9a-f]+|\(nil\)).*")
 
 
 class Device:
@@ -106,8 +107,9 @@ class Device:
                 raise failure from None
             raise Unavailable(f"the {self._title} ended during `{method}`: {failure}") from None
         if isinstance(answer, KernelFailure):
+            answer = _fault_in(self._read_log()) or answer
             self.close()
-        if isinstance(answer, Unavailable):
+        if isinstance(answer, FmhaError):
             raise answer
         return answer
 
@@ -115,15 +117,25 @@ class Device:
         """Why the worker has ended. ROCm prints a fault and aborts the process."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._worker.wait(5)
-        self._log.seek(0)
-        text = self._log.read().decode(errors="replace")
+        text = self._read_log()
         status = self._worker.returncode
         self.close()
-        fault = _ROCM_FAULT.search(text)
-        if fault:
-            return KernelFailure(fault[0], address=0 if fault[1] == "(nil)" else int(fault[1], 16))
+        if fault := _fault_in(text):
+            return fault
         ending = signal.strsignal(-status) if status and status < 0 else f"exit status {status}"
         return KernelFailure(f"{(text.strip().splitlines() or ['no message'])[-1]} ({ending})")
+
+    def _read_log(self) -> str:
+        self._log.seek(0)
+        return self._log.read().decode(errors="replace")
+
+
+def _fault_in(log: str) -> KernelFailure | None:
+    """The memory fault that ROCm has printed, with its address."""
+    fault = _ROCM_FAULT.search(log)
+    if fault is None:
+        return None
+    return KernelFailure(fault[0], address=0 if fault[1] == "(nil)" else int(fault[1], 16))
 
 
 def open_any_device() -> Device:

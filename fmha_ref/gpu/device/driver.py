@@ -13,9 +13,11 @@ from pathlib import Path
 
 from fmha_ref.gpu.device import apis
 from fmha_ref.gpu.device.apis import Api, KernelFailure
-from fmha_ref.problem.errors import Unavailable
+from fmha_ref.problem.errors import BadInput, FmhaError, Unavailable
 
 _ARGUMENT_ROOM = 4096  # HIP copies as many bytes as the metadata declares, which can be more than are passed
+_ELF_ABI_VERSION = 8  # the offset of this byte in a code object; it holds the code object's version less 2
+_ROCM_NEEDED = "ROCm 6.3 or later"  # for code objects of version 6, which clang builds by default
 
 
 class Driver:
@@ -66,13 +68,21 @@ class Driver:
     def launch(self, image: bytes, kernel: str, sizes: list[int], arguments: bytes) -> None:
         """Run one kernel to its end. `sizes` are the grid's three and then the block's."""
         if image not in self._modules:  # the key also keeps the image alive, as a lazy loader needs
-            self._modules[image] = c_void_p(self._output(c_void_p, "load_module", image))
+            self._modules[image] = self._load(image)
         function = self._output(c_void_p, "function", self._modules[image], kernel.encode())
         buffer = ctypes.create_string_buffer(arguments, len(arguments) + _ARGUMENT_ROOM)
         size = c_size_t(len(arguments))
         pairs = (apis.BUFFER_POINTER, ctypes.addressof(buffer), apis.BUFFER_SIZE, ctypes.addressof(size))
         self._call("launch", function, *sizes, 0, None, None, (c_void_p * 5)(*pairs, self._api.end_of_extra))
         self._call("synchronize")
+
+    def _load(self, image: bytes) -> c_void_p:
+        try:
+            return c_void_p(self._output(c_void_p, "load_module", image))
+        except Unavailable as error:
+            if self._api is apis.HIP and image[_ELF_ABI_VERSION] + 2 == 6:
+                raise Unavailable(f"{error}. It is a version 6 code object, which needs {_ROCM_NEEDED}") from error
+            raise
 
     def _arch_name(self) -> str:
         properties = ctypes.create_string_buffer(apis.PROPERTIES_BYTES)
@@ -85,17 +95,21 @@ class Driver:
     def _function(self, role: str) -> Callable[..., int]:
         function = getattr(self._library, self._symbol(role) or "", None)
         if function is None:
-            raise Unavailable(f"{self._library._name} has no {self._symbol(role)}; it is too old (HIP needs ROCm 6)")
+            advice = f". Use {_ROCM_NEEDED}" if self._api is apis.HIP else ""
+            raise Unavailable(f"{self._library._name} is too old: it has no {self._symbol(role)}{advice}")
         function.argtypes, function.restype = apis.CALLS[role].parameters, c_int
         return function
 
     def _call(self, role: str, *arguments: object) -> None:
         status = self._function(role)(*arguments)
-        if status:
-            name = c_char_p()
-            self._function("error_name")(status, byref(name))
-            error = KernelFailure if status in apis.KERNEL_FAULTS else Unavailable
-            raise error(f"{self._symbol(role)} returned {(name.value or b'an error').decode()} ({status})")
+        if not status:
+            return
+        name = c_char_p()
+        self._function("error_name")(status, byref(name))
+        message = f"{self._symbol(role)} returned {(name.value or b'an error').decode()} ({status})"
+        if self._api is apis.HIP and role == "launch" and status == apis.LAUNCH_FAILURE:
+            raise BadInput(f"{message}: the block has more threads than the kernel's launch bounds, so it did not run")
+        raise KernelFailure(message) if status in apis.KERNEL_FAULTS else Unavailable(message)
 
     def _output(self, kind: type[c_int] | type[c_void_p], role: str, *arguments: object) -> int:
         """Make a call whose first parameter receives the result."""
@@ -134,7 +148,7 @@ def serve(api: Api, channel: Connection) -> None:
         try:
             driver = driver or Driver(api)
             channel.send(getattr(driver, method)(*arguments))
-        except Unavailable as error:
+        except FmhaError as error:
             channel.send(error)
 
 

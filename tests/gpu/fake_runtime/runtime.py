@@ -2,6 +2,7 @@
 
 $FAKE_GPU is JSON: `arch` (null for no device), and optionally `compute_units` and the emulator's `settings`.
 Like ROCm, it prints a message and aborts when a kernel touches an unmapped page; like CUDA, it then returns 700.
+With `aborts` false, it prints the message of newer ROCm runtimes and returns 700.
 """
 
 import ctypes
@@ -28,7 +29,15 @@ INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, NO_CONTEXT, NO_BINARY, NOT_FOUND, ILLEG
     500,
     700,
 )
-ERROR_NAMES = {1: b"InvalidValue", 2: b"OutOfMemory", 100: b"NoDevice", 209: b"NoBinaryForGpu", 700: b"IllegalAddress"}
+LAUNCH_FAILURE = 719
+ERROR_NAMES = {
+    1: b"InvalidValue",
+    2: b"OutOfMemory",
+    100: b"NoDevice",
+    209: b"NoBinaryForGpu",
+    700: b"IllegalAddress",
+    719: b"LaunchFailure",
+}
 DEVICE_BYTES = 2**31
 
 
@@ -136,14 +145,18 @@ class Runtime:
         pointer_key, buffer, size_key, size, end = (c_uint64 * 5).from_address(extra)
         require((pointer_key, size_key, end, parameters) == (1, 2, 3 if self.hip else 0, 0) and gx * gy * gz)
         (code, name), arguments = self.handles[function], ctypes.string_at(buffer, c_uint64.from_address(size).value)
+        require(bx * by * bz <= code.kernel(name).max_workgroup_size, LAUNCH_FAILURE if self.hip else INVALID_VALUE)
         chosen = settings.EmulatorSettings(threads=1, races=False, **CONFIGURATION.get("settings", {}))
         space = MappedOnly(list(self.allocations.values()), fill=0)
         try:
             machine.launch(space, code, (gx, gy, gz), (bx, by, bz), arguments, kernel=name, settings=chosen)
         except Unmapped as stray:
             self.sticky_error = ILLEGAL_ADDRESS
-            if self.hip:
-                page = stray.args[0] & ~0xFFF
+            page = stray.args[0] & ~0xFFF
+            if self.hip and not CONFIGURATION.get("aborts", True):
+                message = f"Memory Fault Error [host: node, GPU index: 0, faulting addr: {page:#x}, kernel: {name}]"
+                print(":0:rocdevice.cpp :3896:", message, file=sys.stderr, flush=True)
+            elif self.hip:
                 message = f"Memory access fault by GPU node-1 (Agent handle: 0x55d0c0de) on address {page:#x}."
                 print(message, "Reason: Page not present or supervisor privilege.", file=sys.stderr, flush=True)
                 os.abort()
