@@ -24,7 +24,7 @@ Workgroups = Callable[[AttentionLaunch], Iterable[Dim3]]
 
 def run(case: Case, settings: Settings) -> Run:
     """Emulate the case's real kernels. Only the workgroups that its selection needs are run."""
-    kernel = kernel_of(case)
+    kernel = kernel_of(case, settings.sources)
     if kernel.spec.arch.startswith("gfx"):
         emulated_gpu(kernel.spec.arch)  # refused before a kernel is built for it
     outputs: Tensors = {}

@@ -45,7 +45,7 @@ class Switches(NamedTuple):
 def read_switches(case: Case, settings: Settings | None = None) -> Switches:
     """The case's kernel spec, with the switches of the objects that `settings.sources` names, or that it builds."""
     settings = settings or Settings()
-    kernel = kernel_of(case)
+    kernel = kernel_of(case, settings.sources)
     plans = family_named(kernel.spec.family).plans
     fusings = compiled_passes(kernel)
     if plans is None or not fusings:

@@ -26,7 +26,7 @@ def run(case: Case, settings: Settings) -> Run:
     with Device("hip") as device:
         spec = Spec.parse(case.kernel) if case.kernel else _default_spec(device.arch, settings.sources)
         case = replace(case, kernel=str(spec_for_device(spec, device.name, device.arch, device.compute_units)))
-        kernel = kernel_of(case)
+        kernel = kernel_of(case, settings.sources)
         for direction in kernel.passes:
             plan = make_plan(kernel, direction, case, settings.sources, repeats.outputs)
             report, failed = _run_plan(device, plan, repeats)

@@ -14,12 +14,13 @@ from fmha_ref.families.alterations import ALTERATIONS, is_altered
 from fmha_ref.families.evidence import Evidence
 from fmha_ref.families.kernel import Defect, Kernel
 from fmha_ref.families.plans.sources import Sources
-from fmha_ref.families.registry import DEFAULT_FAMILY, resolve, with_call
+from fmha_ref.families.plans.stages import FromCheckout
+from fmha_ref.families.registry import DEFAULT_FAMILY, family_of, resolve, with_call
 from fmha_ref.families.spec import Spec
 from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.mx.p_cast import CastCounts
 from fmha_ref.problem.case import Case
-from fmha_ref.problem.errors import BadInput, FmhaError
+from fmha_ref.problem.errors import BadInput, FmhaError, NoKernel
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass, Problem
 from fmha_ref.problem.selection import Selection
@@ -132,9 +133,17 @@ def spec_of(case: CaseLike) -> str:
     return str(with_call(Spec.parse(case.kernel), case.call)) if case.call else case.kernel
 
 
-def kernel_of(case: CaseLike) -> Kernel:
-    """Resolve the kernel that a case names."""
-    return resolve(spec_of(case), case.problem, case.pass_, case.placement)
+def kernel_of(case: CaseLike, sources: Sources | None = None) -> Kernel:
+    """Resolve the kernel that a case names. A checkout among the sources settles what the spec leaves out."""
+    spec = Spec.parse(spec_of(case))
+    plans = family_of(spec).plans
+    found = plans.from_checkout(spec, case.problem, sources) if plans and sources else FromCheckout({})
+    try:
+        kernel = resolve(spec.with_options(**found.options), case.problem, case.pass_, case.placement)
+    except NoKernel as error:
+        # The error may name a release that the user never gave.
+        raise NoKernel("\n".join([str(error), *found.notes])) from error
+    return replace(kernel, option_notes=(*found.notes, *kernel.option_notes))
 
 
 def check_backend(backend: str, settings: Settings) -> None:

@@ -20,7 +20,7 @@ def kernels(*, as_json: JsonFlag = False, flags: ProblemFlags, sources: SourceFl
         _list_cache(as_json)
         return
     subject = read_input(flags)
-    kernel = kernel_of(subject)
+    kernel = kernel_of(subject, sources_of(sources))
     stages = []
     for direction in kernel.passes:
         stages += list(find_stages(kernel, direction, subject.problem, sources_of(sources)).stages)

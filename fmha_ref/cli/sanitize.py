@@ -33,7 +33,7 @@ def sanitize(
     """
     from fmha_ref.backends import interface, model
     from fmha_ref.cli.inputs import case_of, read_whole_problem
-    from fmha_ref.cli.working import seconds_for, walk_addresses, with_emulator_flags, working
+    from fmha_ref.cli.working import seconds_for, sources_of, walk_addresses, with_emulator_flags, working
     from fmha_ref.verify.faults import with_known
     from fmha_ref.verify.known import split_keys
     from fmha_ref.verify.verdict import Policy, memory_verdict
@@ -46,7 +46,7 @@ def sanitize(
     known = findings.read(overwrite, flags.files_read)
     subject, has_values = read_whole_problem(flags)
     if backend != "hip":  # with hip, the device completes the spec
-        interface.kernel_of(subject)  # a problem without a kernel is refused before its inputs are made
+        interface.kernel_of(subject, sources_of(flags))  # refuses a problem without a kernel before inputs are made
     if backend == "model" and (addresses_only or not has_values or seconds_for(subject, flags) > VALUES_WITHIN):
         result = None
         kernel = interface.kernel_of(subject)

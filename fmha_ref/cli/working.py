@@ -11,12 +11,11 @@ from fmha_ref.arith import jit
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.backends import model
 from fmha_ref.backends.cost import check_grid, estimate_seconds
-from fmha_ref.backends.interface import Settings
+from fmha_ref.backends.interface import Settings, kernel_of
 from fmha_ref.cli.flags import CpuFlags, EmulatorFlags, SourceFlags, flag_name, given_flags
 from fmha_ref.cli.terminal import progress_bar, say
 from fmha_ref.families.kernel import Kernel
 from fmha_ref.families.plans.sources import Sources
-from fmha_ref.families.registry import resolve
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.selection import Selection
@@ -31,7 +30,7 @@ def seconds_for(subject: Case | Recipe, cpu: CpuFlags, modelled: bool = True, fl
     """The time to make the inputs, to run the model if `modelled`, and to run float64 attention so many times."""
     kernel = None
     if modelled and subject.kernel:
-        kernel = resolve(subject.kernel, subject.problem, subject.pass_, subject.placement)
+        kernel = kernel_of(subject, sources_of(cpu))
         check_grid(kernel, subject.problem)
     return estimate_seconds(subject, kernel, model_runs=1 / thread_count(cpu.threads), float64_runs=float64_runs)
 
@@ -63,8 +62,10 @@ def compile_notice() -> Iterator[None]:
         jit.on_compile.pop()
 
 
-def sources_of(flags: SourceFlags) -> Sources:
-    """The flags as the backends take them."""
+def sources_of(flags: SourceFlags | CpuFlags) -> Sources:
+    """The flags as the backends take them. A command without such flags has the default sources."""
+    if not isinstance(flags, SourceFlags):
+        return Sources()
     return Sources(flags.aiter_root, flags.ck_root, tuple(flags.code_object or ()))
 
 
@@ -91,9 +92,8 @@ def working(
     """
     seconds = seconds_for(subject, flags, modelled, float64_runs)
     announce(seconds, flags.yes, "Choose a part with --only-batches, --only-heads and --only-rows")
-    sources = sources_of(flags) if isinstance(flags, SourceFlags) else Sources()
     with compile_notice(), progress_bar(emulated or seconds > 2) as progress:
-        yield Settings(threads=flags.threads, progress=progress, sources=sources)
+        yield Settings(threads=flags.threads, progress=progress, sources=sources_of(flags))
 
 
 def walk_addresses(kernel: Kernel, subject: Case | Recipe, yes: bool) -> tuple[MemoryReport, list[str]]:

@@ -75,8 +75,8 @@ template <class K> auto fmha_fwd_v3_create_kargs_and_grids(fmha_PASS_args a) {
 """
 _GENERATOR = '''import argparse, pathlib
 parser = argparse.ArgumentParser()
-for option in ("targets", "api", "receipt", "optdim", "filter", "output_dir"):
-    parser.add_argument("--" + option, required=True)
+for option in ("--targets", "--api", "--receipt", "--optdim", "--filter", "--output_dir"):
+    parser.add_argument(option, required=True)
 given = parser.parse_args()
 name = given.filter.strip("*@")
 pathlib.Path(given.output_dir, name + "_gfx11.cpp").write_text("""#include "fmha_PASS.hpp"

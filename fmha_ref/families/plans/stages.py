@@ -9,6 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 from fmha_ref.families.kernel import Direction
 from fmha_ref.families.plans.owners import AttentionLaunch
 from fmha_ref.families.plans.sources import Sources
+from fmha_ref.families.spec import Spec
 from fmha_ref.gpu.code_object import CodeObject
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.problem import Problem
@@ -56,6 +57,13 @@ class PlanRequest(NamedTuple):
     sources: Sources
 
 
+class FromCheckout(NamedTuple):
+    """What a user's checkout says about a spec."""
+
+    options: Mapping[str, object]  # those that the spec leaves out, and the checkout settles
+    notes: tuple[str, ...] = ()  # what was found, and where it contradicts what the spec states
+
+
 @dataclass(frozen=True, kw_only=True)
 class LaunchPlans(Generic[InstanceT]):
     """How the emulator and the hip backend reach a family's code objects."""
@@ -66,6 +74,8 @@ class LaunchPlans(Generic[InstanceT]):
     features: Collection[str]
     # The spec options that go with these sources, for a run that states no spec.
     default_options: Callable[[Sources], Mapping[str, object]] = lambda sources: {}
+    # Reads from the user's checkout which release it is.
+    from_checkout: Callable[[Spec, Problem, Sources], FromCheckout] = lambda spec, problem, sources: FromCheckout({})
     # Reads spec options off the disassembly of a main kernel. It is given that pass's present options too.
     read_listing: Callable[[str, Mapping[str, object]], Mapping[str, object]] = lambda listing, options: {}
     # The objects that have been built on this machine.

@@ -92,7 +92,7 @@ def _run_all(grid: Grid, form: Form, backend: str, settings: Settings, folder: P
 
 def _run_one(name: str, point: Point, backend: str, settings: Settings) -> tuple[Golden, Case]:
     recipe = recipe_of(point)
-    kernel = kernel_of(recipe)  # a case without a model is skipped before its inputs are made
+    kernel = kernel_of(recipe, settings.sources)  # a case without a model is skipped before its inputs are made
     result = run(recipe.case(), backend, settings)
     kernel = result.kernel or kernel  # a device or a library completes the spec
     case = result.recording(name)

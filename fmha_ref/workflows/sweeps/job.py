@@ -106,7 +106,7 @@ def _check_point(job: SweepJob, point: Point, settings: interface.Settings) -> R
         result = _sanitized(job, with_known(report, kernel, job.known, recipe.placement), defects)
         return result | {"kernel": str(kernel), "evidence": kernel.evidence.to_dict()}
     if job.against == "model" or job.backend == "model":
-        interface.kernel_of(recipe)  # a case without a model is skipped before its inputs are made
+        interface.kernel_of(recipe, job.sources)  # a case without a model is skipped before its inputs are made
     run = interface.run(recipe.case(), job.backend, settings)
     case = run.to_case()
     facts = {"kernel": case.kernel, "evidence": run.evidence and run.evidence.to_dict()}

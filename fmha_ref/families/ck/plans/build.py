@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fmha_ref.families.ck.instances import ForwardInstance
-from fmha_ref.families.ck.plans.tree import CkTree
+from fmha_ref.families.ck.plans.tree import CkTree, Wanted
 from fmha_ref.gpu.compiler import compile_hip, compiler_identity
 from fmha_ref.gpu.store import digest, entries, stored
 from fmha_ref.problem.errors import BadInput
@@ -48,6 +48,7 @@ class CompileUnit:
     bf16_cast: str = "nearest_even"
     raw_atomics: bool = False
     split_kv: str = ""  # in a split-KV stage, the template arguments of the one kernel to build
+    block_n0: int = 0  # in convert_dq, the key tile of the dq_dk_dv before it
 
     @property
     def api(self) -> str:
@@ -61,9 +62,13 @@ class CompileUnit:
         """Whether this is gfx950's hand-scheduled forward, which has its own kernel class, arguments and grid."""
         return "_trload_v3_" in self.name
 
+    def generated(self, tree: CkTree) -> Path:
+        """The generator's file for this kernel, under the tree's own name for it."""
+        return tree.instance_source(Wanted(self.name, self.api, self.stage, self.arch, self.block_n0))
+
     def source(self, tree: CkTree) -> str:
         """The C++ source of this kernel alone."""
-        text = tree.instance_source(self.name, self.api, self.stage, self.arch).read_text("utf-8-sig")
+        text = self.generated(tree).read_text("utf-8")
         return _one_split_kv_kernel(text, self.split_kv) if self.split_kv else text
 
     @property
@@ -85,15 +90,16 @@ def build_unit(tree: CkTree, unit: CompileUnit) -> Path:
     source = unit.source(tree)
     if unit.raw_atomics and unit.stage == "dq_dk_dv":
         source = _with_raw_atomics(source)
-    file_name = f"{unit.name}.co"
+    name = unit.generated(tree).stem
+    file_name = f"{name}.co"
 
     def build(folder: Path) -> None:
         (folder / "instance.cpp").write_text(source, "utf-8")
         (folder / "flags.txt").write_text(" ".join([unit.arch, *unit.flags]) + "\n")
         compile_hip(folder / "instance.cpp", folder / file_name, unit.arch, [*tree.includes, *unit.flags])
 
-    key = digest(compiler_identity(), tree.identity, unit.arch, unit.name, source, *unit.flags)
-    return stored("ck", key, build, f"building {unit.name} for {unit.arch} (up to a minute, once)") / file_name
+    key = digest(compiler_identity(), tree.identity, unit.arch, name, source, *unit.flags)
+    return stored("ck", key, build, f"building {name} for {unit.arch} (up to a minute, once)") / file_name
 
 
 def built_objects() -> list[Path]:

@@ -3,18 +3,22 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from fmha_ref.families.ck.instances import CkInstance, ForwardInstance
 from fmha_ref.families.ck.plans import arguments
 from fmha_ref.families.ck.plans.build import CompileUnit, build_unit, built_objects, split_kv_arguments
+from fmha_ref.families.ck.plans.marks import behaviours_of
 from fmha_ref.families.ck.plans.packer import Packer
+from fmha_ref.families.ck.plans.release_in_tree import read_release
 from fmha_ref.families.ck.plans.tree import CK_EXAMPLE, CkTree
-from fmha_ref.families.ck.releases import DEFAULT_RELEASE, RELEASES, CkRelease
+from fmha_ref.families.ck.releases import RELEASES, CkRelease
 from fmha_ref.families.common import USUAL_FEATURES
 from fmha_ref.families.plans.owners import AttentionLaunch
 from fmha_ref.families.plans.sources import Sources, find_in_checkout
-from fmha_ref.families.plans.stages import LaunchPlans, PlanRequest, RealPass, RealStage, find_binary
+from fmha_ref.families.plans.stages import FromCheckout, LaunchPlans, PlanRequest, RealPass, RealStage, find_binary
 from fmha_ref.families.plans.wheel import CK_IN_WHEEL, not_in_wheel, wheel_aiter
+from fmha_ref.families.spec import Spec
 from fmha_ref.gpu.plan import Dim3
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.problem import Problem
@@ -27,11 +31,15 @@ _CAST_INSTRUCTIONS = {"nearest_even": r"v_cvt_pk_bf16_f32|v_bfe_u32 .*, 16, 1$",
 _FEWEST_CASTS = 8
 
 
+def checkout_at(root: Path) -> CkTree:
+    """The CK that `--ck-root` names."""
+    return CkTree(find_in_checkout(root, _CK_FOLDERS, f"{CK_EXAMPLE}/generate.py", "--ck-root"), pinned=False)
+
+
 def ck_tree(sources: Sources, release: CkRelease) -> CkTree:
     """CK's sources: in the user's checkout, or else in the pinned wheel."""
     if sources.ck_root is not None:
-        root = find_in_checkout(sources.ck_root, _CK_FOLDERS, f"{CK_EXAMPLE}/generate.py", "--ck-root")
-        return CkTree(root, pinned=False)
+        return checkout_at(sources.ck_root)
     if not release.in_wheel:
         raise not_in_wheel("CK sources", release.name, "--ck-root")
     return CkTree(wheel_aiter() / CK_IN_WHEEL, pinned=True)
@@ -73,7 +81,7 @@ def ck_stages(request: PlanRequest, instance: CkInstance, main_grid: Callable[[i
     """Build an instance's kernels. A host that does not ask CK gives `main_grid`, a function of the compute units."""
     compute_units = int(str(request.options["compute_units"]))
     tree = ck_tree(request.sources, instance.release)
-    _check_release(tree, instance.release)
+    _check_interface(tree, instance)
     units = {unit.stage: unit for unit in _units(request, instance)}
     grids = {"dq_dk_dv": main_grid(compute_units)} if main_grid else {}
     stages = tuple(ck_stage(tree, units[name], request.sources, compute_units, grids.get(name)) for name in units)
@@ -104,20 +112,31 @@ def _units(request: PlanRequest, instance: CkInstance) -> list[CompileUnit]:
             bf16_cast=str(options.get("bf16_cast", "nearest_even")),
             raw_atomics=options.get("atomics") == "raw",
             split_kv=split_kv.get(stage, ""),
+            block_n0=instance.bn0 if stage == "convert_dq" else 0,
         )
         for stage, name in names.items()
         if name
     ]
 
 
-def _check_release(tree: CkTree, release: CkRelease) -> None:
-    """Refuse a tree of another release. Its generator would only say that the instance is missing."""
-    reads_descales = "scale_p" not in tree.argument_fields("fwd")
-    if reads_descales != release.reads_descales:
-        found = " or ".join(name for name, other in RELEASES.items() if other.reads_descales == reads_descales)
-        raise BadInput(
-            f"{tree.root} has the interface of version={found}, but the kernel spec has version={release.name}"
-        )
+def _check_interface(tree: CkTree, instance: CkInstance) -> None:
+    """Refuse a spec under which the kernel would get the wrong arguments or buffers. Other differences get a note."""
+    release = instance.release
+    shown = behaviours_of(tree)
+    if isinstance(instance, ForwardInstance):
+        reads_descales = shown.get("reads_descales", release.reads_descales)
+        if instance.dtype == "fp8" and reads_descales != release.reads_descales:
+            raise BadInput(
+                f"the CK in {tree.root} takes fp8's scales otherwise than version={release.name} does. "
+                "Leave version out of the kernel spec, and it is read from the tree"
+            )
+    elif instance.deterministic and not instance.short_q:
+        persistent = shown.get("persistent_deterministic", release.persistent_deterministic)
+        if persistent != release.persistent_deterministic:
+            raise BadInput(
+                f"the deterministic backward in {tree.root} is {'' if persistent else 'not '}persistent, unlike the "
+                f"kernel spec's, so dq_acc would have the wrong size. Give persistent={str(persistent).lower()}"
+            )
 
 
 def _with_workspace(stages: RealPass, packer: Packer, layout: str, problem: Problem) -> RealPass:
@@ -136,9 +155,14 @@ def _with_workspace(stages: RealPass, packer: Packer, layout: str, problem: Prob
 
 
 def _default_options(sources: Sources) -> dict[str, object]:
-    """A checkout is taken to be of the default release. Without one, only the wheel's release can be built."""
-    release = DEFAULT_RELEASE if sources.ck_root else next(each for each in RELEASES.values() if each.in_wheel)
-    return {"version": release.name}
+    """Without a checkout, only the wheel's release can be built."""
+    return {} if sources.ck_root else {"version": next(each for each in RELEASES.values() if each.in_wheel).name}
+
+
+def _from_checkout(spec: Spec, problem: Problem, sources: Sources) -> FromCheckout:
+    if sources.ck_root is None:
+        return FromCheckout({})
+    return read_release(spec, problem.dtype, checkout_at(sources.ck_root))
 
 
 def _read_bf16_cast(listing: str, options: Mapping[str, object]) -> dict[str, object]:
@@ -154,6 +178,7 @@ PLANS: LaunchPlans[CkInstance] = LaunchPlans(
     stages=ck_stages,
     features=USUAL_FEATURES,
     default_options=_default_options,
+    from_checkout=_from_checkout,
     read_listing=_read_bf16_cast,
     built=built_objects,
 )

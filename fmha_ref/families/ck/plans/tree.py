@@ -7,7 +7,9 @@ import tempfile
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
+from fmha_ref.families.ck.plans.names import describe_nearest, essence
 from fmha_ref.families.plans.wheel import SHA256
 from fmha_ref.gpu.store import digest, stored
 from fmha_ref.problem.errors import BadInput, NoKernel
@@ -18,6 +20,17 @@ _FILTERS = {"forward": "{}", "dot_do_o": "{}@*@*", "convert_dq": "*@{}@*", "dq_d
 _SPLIT_KV_FILTERS = {"forward": "*@{}", "combine": "{}@none"}
 # Receipt 0 is the generator's default set. Receipt 1 adds the bias-free `qr` forward on gfx9.
 _RECEIPTS = (0, 1)
+_CPP_COMMENTS = r"//.*|/\*[\s\S]*?\*/"
+
+
+class Wanted(NamedTuple):
+    """One kernel that a generator is asked for."""
+
+    name: str  # as the spec's release spells it
+    api: str  # fwd, fwd_splitkv or bwd
+    stage: str
+    arch: str
+    block_n0: int  # in a backward, the key tile, which some trees put in the name of convert_dq
 
 
 @dataclass(frozen=True)
@@ -46,48 +59,88 @@ class CkTree:
         files = sorted(file for file in found if file.suffix in (".hpp", ".h", ".inc", ".py"))
         return digest(*(part for file in files for part in (str(file.relative_to(self.root)), file.read_bytes())))
 
-    def instance_source(self, name: str, api: str, stage: str, arch: str) -> Path:
-        """The file that CK's generator writes for the instance of this name."""
+    def code(self, file: str) -> str:
+        """The text of a C++ or Python file, without comments and on one line. Empty if the tree lacks the file."""
+        path = self.root / file
+        if not path.is_file():
+            return ""
+        comments = r"#.*" if path.suffix == ".py" else _CPP_COMMENTS
+        return " ".join(re.sub(comments, " ", path.read_text("utf-8-sig", "replace")).split())
+
+    def instance_source(self, wanted: Wanted) -> Path:
+        """The file that CK's generator writes for an instance. Its stem is the tree's own name for that instance."""
 
         def generate(folder: Path) -> None:
-            for receipt in _RECEIPTS:
-                text = self._generate(name, api, stage, arch, receipt)
-                if text:
-                    (folder / "instance.cpp").write_text(text, "utf-8")
-                    return
-            raise NoKernel(
-                f"the generator in {self.example} has no instance {name} for {arch}. "
-                "Check the kernel spec's version, tile and pad, or build the kernel yourself and give --code-object"
-            )
+            if not self._generate(wanted, wanted.name, folder):
+                self._generate(wanted, self._own_name(wanted), folder)
 
-        return stored("ck-source", digest(self.identity, name, arch), generate) / "instance.cpp"
+        key = digest(self.identity, wanted.name, wanted.arch, str(wanted.block_n0))
+        return next(stored("ck-source", key, generate).glob("*.cpp"))
 
     def argument_fields(self, api: str) -> list[str]:
         """The names of the members of `fmha_{api}_args`, where `api` is fwd, fwd_splitkv or bwd."""
         header = self.example / f"fmha_{api[:3]}.hpp"
         # Drop comments and preprocessor lines. A member's name is then the last word before its initialiser.
-        text = re.sub(r"//.*|/\*[\s\S]*?\*/|^\s*#.*", "", header.read_text("utf-8-sig"), flags=re.MULTILINE)
+        text = re.sub(rf"{_CPP_COMMENTS}|^\s*#.*", "", header.read_text("utf-8-sig"), flags=re.MULTILINE)
         struct = re.search(rf"struct fmha_{api}_args\s*\{{(.*?)^\}};", text, re.DOTALL | re.MULTILINE)
         if not struct:
             raise BadInput(f"{header} does not define fmha_{api}_args")
         members = (re.search(r"(\w+)\s*(?:=.*|\{.*\})?$", part.strip(), re.DOTALL) for part in struct[1].split(";"))
         return [member[1] for member in members if member]
 
-    def _generate(self, name: str, api: str, stage: str, arch: str, receipt: int) -> str | None:
-        hdim = re.search(r"_d(\d+)", name)
-        with tempfile.TemporaryDirectory() as out:
-            options = {
-                "--targets": arch,
-                "--api": api,
-                "--receipt": str(receipt),
-                "--optdim": hdim[1] if hdim else "-1",
-                "--filter": (_SPLIT_KV_FILTERS if api == "fwd_splitkv" else _FILTERS)[stage].format(name),
-                "--output_dir": out,
-            }
-            command = [sys.executable, "-B", "generate.py", *(f"{option}={value}" for option, value in options.items())]
-            done = subprocess.run(command, cwd=self.example, capture_output=True, text=True)
-            if done.returncode:
-                reason = (done.stderr.strip().splitlines() or ["no message"])[-1]
-                raise NoKernel(f"CK's generator in {self.example} failed for {arch}: {reason}")
-            files = [file for file in Path(out).rglob("*.cpp") if re.fullmatch(rf"{name}(_gfx\w+)?", file.stem)]
-            return files[0].read_text("utf-8-sig") if files else None
+    def _generate(self, wanted: Wanted, name: str, folder: Path) -> bool:
+        """Write the instance of exactly this name into the folder, if the generator has it."""
+        for receipt in _RECEIPTS:
+            with tempfile.TemporaryDirectory() as out:
+                self._run_generator(wanted, name, receipt, f"--output_dir={out}")
+                for file in Path(out).rglob("*.cpp"):
+                    if _instance_name(file) == name:
+                        (folder / f"{name}.cpp").write_text(file.read_text("utf-8-sig"), "utf-8")
+                        return True
+        return False
+
+    def _own_name(self, wanted: Wanted) -> str:
+        """How this tree spells the instance. Raises NoKernel, with the nearest that it has, if there is none."""
+        words = essence(wanted.name, wanted.block_n0)
+        names = self._names_like(wanted)
+        for name in names:
+            if essence(name, wanted.block_n0) == words:
+                return name
+        nearest = describe_nearest(wanted.name, names, wanted.block_n0)
+        raise NoKernel(
+            f"the generator in {self.example} has no instance {wanted.name} for {wanted.arch}. "
+            + (f"Its nearest are:\n{nearest}\n" if names else "It has none for that head dim and type. ")
+            + "Check the kernel spec's version, tile and pad, or build the kernel yourself and give --code-object"
+        )
+
+    def _names_like(self, wanted: Wanted) -> list[str]:
+        """The generator's instances for the same stage, head dim and type."""
+        start = re.split(r"(?<=_)(?:batch|group|b64)", wanted.name)[0]
+        names = []
+        for receipt in _RECEIPTS:
+            with tempfile.TemporaryDirectory() as out:
+                listing = Path(out, "instances.txt")
+                self._run_generator(wanted, f"{start}*", receipt, f"--list_blobs={listing}")
+                names += [_instance_name(Path(line)) for line in listing.read_text("utf-8").splitlines()]
+        return [name for name in dict.fromkeys(names) if name.startswith(start)]
+
+    def _run_generator(self, wanted: Wanted, pattern: str, receipt: int, output: str) -> None:
+        hdim = re.search(r"_d(\d+)", wanted.name)
+        filters = _SPLIT_KV_FILTERS if wanted.api == "fwd_splitkv" else _FILTERS
+        options = {
+            "--api": wanted.api,
+            "--receipt": str(receipt),
+            "--optdim": hdim[1] if hdim else "-1",
+            "--filter": filters[wanted.stage].format(pattern),
+        }
+        if "--targets" in self.code(f"{CK_EXAMPLE}/generate.py"):  # an older generator writes the same for every GPU
+            options["--targets"] = wanted.arch
+        command = [sys.executable, "-B", "generate.py", *(f"{option}={value}" for option, value in options.items())]
+        done = subprocess.run([*command, output], cwd=self.example, capture_output=True, text=True)
+        if done.returncode:
+            reason = (done.stderr.strip().splitlines() or ["no message"])[-1]
+            raise NoKernel(f"CK's generator in {self.example} failed for {wanted.arch}: {reason}")
+
+
+def _instance_name(file: Path) -> str:
+    return re.sub(r"_gfx\w+$", "", file.stem)

@@ -70,5 +70,7 @@ FAMILY = Family(
     choose=choose,
     model=model,
     builds=ck.builds,
-    plans=LaunchPlans(stages=_stages, features=USUAL_FEATURES, read_listing=PLANS.read_listing),
+    plans=LaunchPlans(
+        stages=_stages, features=USUAL_FEATURES, from_checkout=PLANS.from_checkout, read_listing=PLANS.read_listing
+    ),
 )

@@ -1,0 +1,52 @@
+"""The marks by which a tree's sources show each named behaviour of a release.
+
+A mark is a few words of code. Comments and line breaks play no part, so ordinary edits leave it alone. A behaviour
+without a mark is taken to be that of the nearest release.
+"""
+
+import re
+from typing import NamedTuple
+
+from fmha_ref.families.ck.plans.tree import CK_EXAMPLE, CkTree
+
+FORWARD_GENERATOR = f"{CK_EXAMPLE}/codegen/ops/fmha_fwd.py"
+BACKWARD_GENERATOR = f"{CK_EXAMPLE}/codegen/ops/fmha_bwd.py"
+FORWARD_HOST = f"{CK_EXAMPLE}/fmha_fwd.hpp"
+BACKWARD_HOST = f"{CK_EXAMPLE}/fmha_bwd.hpp"
+BACKWARD_KERNEL = "include/ck_tile/ops/fmha/kernel/fmha_bwd_kernel.hpp"
+QR = "include/ck_tile/ops/fmha/pipeline/block_fmha_pipeline_qr_ks_vs.hpp"
+QR_ASYNC = "include/ck_tile/ops/fmha/pipeline/block_fmha_pipeline_qr_ks_vs_async.hpp"
+
+
+class Mark(NamedTuple):
+    """A pattern that occurs in one of some files if, and only if, the tree has a behaviour."""
+
+    pattern: str
+    files: tuple[str, ...]
+    title: str = ""  # How a note names a behaviour that no option sets. Without a title, it is not worth a note.
+
+
+# By the field of `CkRelease`.
+MARKS = {
+    "short_backward_names": Mark(r"_ntl\b", (BACKWARD_GENERATOR,)),
+    "has_sinks": Mark(r"\bsink_(size|ptr)\b", (FORWARD_HOST,), "attention sinks"),
+    "reads_descales": Mark(r"\bq_descale_ptr\b", (FORWARD_HOST,), "pointers to fp8's descale factors"),
+    "conditional_rescale": Mark(r"(?i)rescale_?threshold|needs?_?rescale", (QR, QR_ASYNC)),
+    "persistent_deterministic": Mark(r"(?i)persistent", (BACKWARD_KERNEL,)),
+    "skips_sequences_without_queries": Mark(
+        r"seqlen_q ?== ?0 ?\|\|", (BACKWARD_KERNEL,), "the backward's early return on a sequence without queries"
+    ),
+    "wide_dq_acc_offsets": Mark(
+        r"long_index_t batch_stride_dq_acc|\bworkspace_ptr\b", (BACKWARD_HOST,), "64-bit offsets into dq_acc"
+    ),
+}
+
+
+def behaviours_of(tree: CkTree) -> dict[str, bool]:
+    """Whether the tree has each behaviour. One whose files are all missing is left out."""
+    shown = {}
+    for name, mark in MARKS.items():
+        code = "".join(tree.code(file) for file in mark.files)
+        if code:
+            shown[name] = bool(re.search(mark.pattern, code))
+    return shown
