@@ -11,8 +11,8 @@ from fmha_ref.arith.gpus import GPUS
 from fmha_ref.families.aiter import pasted, rules
 from fmha_ref.families.aiter.host_arguments import with_call
 from fmha_ref.families.aiter.plans.stages import PLANS as V3_PLANS
-from fmha_ref.families.aiter.releases import RELEASES, release_of
-from fmha_ref.families.aiter.restate import folded_heads, restate
+from fmha_ref.families.aiter.releases import release_of
+from fmha_ref.families.aiter.restate import folded_heads, restate, without_dropped_arguments
 from fmha_ref.families.aiter.v3 import family as v3
 from fmha_ref.families.aiter.v3.objects import V3Object
 from fmha_ref.families.builds import BF16_CASTS, Builds, each
@@ -23,7 +23,7 @@ from fmha_ref.families.ck.plans.stages import PLANS as CK_PLANS
 from fmha_ref.families.common import USUAL_FEATURES, refuse_others
 from fmha_ref.families.flash_attn_2.host_window import host_window_defects
 from fmha_ref.families.interface import Family, Request, fingerprint_of
-from fmha_ref.families.kernel import PassKernel
+from fmha_ref.families.kernel import Defect, PassKernel
 from fmha_ref.families.plans.stages import LaunchPlans, PlanRequest, RealPass
 from fmha_ref.families.registry import family_named
 from fmha_ref.problem.errors import NotModelled
@@ -59,6 +59,7 @@ class Route(NamedTuple):
     request: Request  # as the family that is taken receives it
     changes: tuple[str, ...]  # what AITER changed in the call without saying so
     v3_needs: tuple[str, ...]  # what the call lacks for the assembly; empty if that is taken
+    defects: tuple[Defect, ...] = ()  # the changes that make the result wrong
 
     @property
     def family(self) -> str:
@@ -97,7 +98,7 @@ def model(request: Request, instance: KernelInstance) -> PassKernel:
     inner = family_named(route.family).model(route.request, instance)
     pipeline = inner.pipeline
     notes = [f"AITER: {change}." for change in route.changes]
-    defects = (*host_window_defects(request.problem), *inner.defects)
+    defects = (*host_window_defects(request.problem), *route.defects, *inner.defects)
     seen = pipeline.host_change.seen if pipeline.host_change else route.request.problem
     if seen != request.problem:
         pipeline = replace(pipeline, host_change=HostChange(request.problem, seen))
@@ -160,13 +161,23 @@ def _route(asked: Request) -> Route:
         needs = [refusal.reason.removeprefix("needs ") for refusal in v3.choose(_for_family(V3, request)).refused]
     else:
         needs = rules.forward_needs(request, release)
+        if rules.raises_on_this_gpu(needs, release):
+            changes.append(
+                "flash_attn_func asks for assembly, which this GPU lacks, and raises. This is mha_fwd's kernel"
+            )
     request = _for_family(CK if needs else V3, request)
-    if needs or request.direction == "forward":
+    if needs or request.spec.arch == "gfx1250":
         return Route(request, tuple(changes), tuple(needs))
+    if request.direction == "forward":
+        problem, defects = without_dropped_arguments(request.problem)
+        return Route(request._replace(problem=problem), tuple(changes), (), defects)
 
     # The layer overrides some arguments of the assembly's backward.
     spec = request.spec
     problem = request.problem
+    if problem.sink_logits:
+        problem = replace(problem, sink_logits=False)
+        changes.append("the assembly's backward is not given the sink, and stores no dsink")
     if spec.arch == "gfx950" and not problem.varlen and spec.options.get("bf16_cast", "nearest_even") != "nearest_even":
         spec = spec.with_options(bf16_cast="nearest_even")
         changes.append("on gfx950 the backward rounds to nearest even, whatever was asked")
@@ -196,9 +207,9 @@ def builds(arch: str) -> Builds:
     devices = each(compute_units=GPUS[arch].other_compute_units if arch in GPUS else ())
     return Builds(
         shared=(
-            *each(ck_bf16_cast=BF16_CASTS, v3_bf16_cast=BF16_CASTS, version=tuple(RELEASES), dq_acc_layout=(None,)),
+            *each(ck_bf16_cast=BF16_CASTS, v3_bf16_cast=BF16_CASTS, version=("2026", "2025"), dq_acc_layout=(None,)),
             # Where no object has 16-bit atomics, asking for them sends the backward to CK.
-            *each(atomic_bits=(16,), ck_bf16_cast=BF16_CASTS, v3_bf16_cast=BF16_CASTS, version=tuple(RELEASES)),
+            *each(atomic_bits=(16,), ck_bf16_cast=BF16_CASTS, v3_bf16_cast=BF16_CASTS, version=("2026", "2025")),
             *each(num_splits=(1,), ck_bf16_cast=BF16_CASTS),  # which keeps a call from AITER's own split-KV kernel
         ),
         variants={"forward": devices, "backward": devices},
@@ -216,7 +227,7 @@ def builds(arch: str) -> Builds:
         synonyms=dict.fromkeys(_CAST_OPTIONS.values(), "bf16_cast"),
         decided_by={
             **dict.fromkeys(_CAST_OPTIONS.values(), ("bf16_cast",)),
-            "compute_units": ("device",),
+            "compute_units": ("device", "pci_id"),
             "row_sum_fma": of_ck.decided_by["row_sum_fma"],
         },
     )

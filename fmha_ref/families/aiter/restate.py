@@ -2,9 +2,13 @@
 
 from dataclasses import replace
 
+import numpy as np
+
+from fmha_ref.families.aiter.releases import AiterRelease, release_of
 from fmha_ref.families.aiter.v3.layouts import empty_like
 from fmha_ref.families.flash_attn_2.host_window import host_window_change, with_host_window
 from fmha_ref.families.interface import Request
+from fmha_ref.families.kernel import Defect
 from fmha_ref.problem.errors import NoKernel
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import logical_shapes, round_up
@@ -16,7 +20,7 @@ _HDIM_MULTIPLE = 8
 def restate(request: Request) -> tuple[Request, list[str]]:
     """The call as it reaches a dispatcher, and each change in words."""
     problem = request.problem
-    _check_expressible(problem)
+    _check_expressible(problem, release_of(request.spec))
     hdim_q = round_up(problem.hdim_q, _HDIM_MULTIPLE)
     hdim_v = round_up(problem.hdim_v, _HDIM_MULTIPLE)
     changes = []
@@ -47,7 +51,34 @@ def _with_dv_like_v(request: Request) -> Request:
     return request._replace(placement=replace(placement, tensors={**placement.tensors, "dv": dv}))
 
 
-def _check_expressible(problem: Problem) -> None:
+def without_dropped_arguments(problem: Problem) -> tuple[Problem, tuple[Defect, ...]]:
+    """The call as the Python layer hands it to the assembly forward of gfx942 or gfx950, and the defects of that."""
+    defects = []
+    if problem.sink_logits:
+        defects.append(
+            Defect(
+                "dropped-sink",
+                "AITER takes its assembly forward for this call, and drops sink_ptr: o and lse have no sink.",
+                "Call mha_fwd or mha_varlen_fwd, which run CK.",
+                shows_in=lambda tensors: "sink" not in tensors or bool((tensors["sink"] != -np.inf).any()),
+            )
+        )
+    if problem.softcap:
+        defects.append(
+            Defect(
+                "dropped-softcap",
+                "AITER takes its assembly forward for this call, which ignores logits_soft_cap.",
+                "Call mha_varlen_fwd, which runs CK, or use version=0.1.7.post3 or later.",
+            )
+        )
+    return replace(problem, sink_logits=False, softcap=0.0), tuple(defects)
+
+
+def _check_expressible(problem: Problem, release: AiterRelease) -> None:
+    if problem.sink_logits and not release.takes_sink_ptr:
+        raise NoKernel(f"{release} has no sink_ptr; it came with version=0.1.10")
+    if problem.sink_tokens and not release.takes_sink_size:
+        raise NoKernel(f"{release} has no sink tokens; they came with version=0.1.8")
     if problem.mask == "top_left" and problem.seqlens_q != problem.seqlens_k:
         raise NoKernel("AITER's Python API aligns every mask bottom_right; for top_left use aiter_v3 or ck_tile")
     if problem.softcap and not problem.varlen:

@@ -15,6 +15,7 @@ from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import ceil_div
 
 Needs = dict[str, bool]  # each need in words, and whether the call meets it
+_A_GPU_WITH_ASSEMBLY = " or ".join(ARCHS)
 
 
 def forward_needs(request: Request, release: AiterRelease) -> list[str]:
@@ -22,19 +23,19 @@ def forward_needs(request: Request, release: AiterRelease) -> list[str]:
     problem = request.problem
     arch = request.spec.arch
     hdims = (problem.hdim_q, problem.hdim_v)
-    fp8 = problem.dtype == "fp8" and release.fp8_forward
+    fp8 = problem.dtype == "fp8" and (release.gfx950_fp8_forward if arch == "gfx950" else release.gfx942_fp8_forward)
     allowed = [(128, 128)]
     if not fp8 and (arch == "gfx950" or release.gfx942_hdim192_forward):
         allowed.append((192, 128))
-    if fp8 and arch == "gfx950":
+    if fp8 and arch == "gfx950" and release.hdim256_forward:
         allowed.append((256, 256))
     needs = {
-        " or ".join(ARCHS): arch in ARCHS,
+        _A_GPU_WITH_ASSEMBLY: arch in ARCHS,
         "bf16": problem.dtype == "bf16" or fp8,
         f"head dims {' or '.join(f'{q}/{v}' for q, v in allowed)}": hdims in allowed,
         **_without(problem, "bias", "alibi", "dropout"),
         "no window": not _slides(problem),
-        "a GQA ratio that is a power of 2": not fp8 or problem.group.bit_count() == 1,
+        "a GQA ratio that is a power of 2": not (fp8 and release.checks_fp8_group) or problem.group.bit_count() == 1,
         "seqlen_q above 128": problem.varlen or problem.max_seqlen_q > 128,
         **_without(problem, *release.forward_features_for_ck),
     }
@@ -44,11 +45,24 @@ def forward_needs(request: Request, release: AiterRelease) -> list[str]:
     return _unmet(needs)
 
 
+def raises_on_this_gpu(needs: list[str], release: AiterRelease) -> bool:
+    """Whether the layer asks for the assembly forward, which has these unmet needs, on a GPU that has none."""
+    return needs == [_A_GPU_WITH_ASSEMBLY] and not release.forward_tests_arch
+
+
 def backward_needs(request: Request, asked: Problem, release: AiterRelease, atomic_bits: int) -> list[str]:
     """What a call lacks for the assembly backward. gfx950's rule looks at `asked`, the user's own call."""
+    needs = _backward_needs_on(request.spec.arch, request, asked, release, atomic_bits)
+    if needs and request.spec.arch == "gfx950" and release.gfx950_takes_gfx942_rule:
+        return _backward_needs_on("gfx942", request, asked, release, atomic_bits)
+    return needs
+
+
+def _backward_needs_on(
+    arch: str, request: Request, asked: Problem, release: AiterRelease, atomic_bits: int
+) -> list[str]:
     problem = request.problem
-    arch = request.spec.arch
-    needs = {" or ".join(ARCHS): arch in ARCHS, **_without(problem, "alibi", "dropout")}
+    needs = {_A_GPU_WITH_ASSEMBLY: arch in ARCHS, **_without(problem, "alibi", "dropout")}
     needs["deterministic=False"] = not problem.deterministic or has_one_key_tile(request, asked, release)
     if problem.varlen:
         least, most = (64, 192) if arch == "gfx942" else (72, 128)

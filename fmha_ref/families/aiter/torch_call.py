@@ -24,7 +24,7 @@ class AiterFunction(NamedTuple):
 
     def keywords(self, release: AiterRelease) -> list[str]:
         """The keywords that it takes in this release."""
-        return self.always.split() + (self.newer.split() if release.sink_and_descale_arguments else [])
+        return self.always.split() + (self.newer.split() if release.takes_sink_ptr else [])
 
 
 _PADDED = "cu_seqlens_q_padded cu_seqlens_k_padded"
@@ -69,7 +69,7 @@ class AiterLibrary:
     def __init__(self) -> None:
         self.module = import_library("aiter.ops.mha")
         has_sinks = "sink_size" in inspect.signature(self.module._flash_attn_forward).parameters
-        self.release = next(each for each in RELEASES.values() if each.sink_and_descale_arguments == has_sinks)
+        self.release = next(each for each in RELEASES.values() if each.takes_sink_ptr == has_sinks)
 
     def default_spec(self, arch: str, family: str | None) -> Spec:
         """The installed package fixes the release."""

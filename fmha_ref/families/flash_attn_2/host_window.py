@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fmha_ref.families.defects import right_edge_hides_a_key, with_keys
+from fmha_ref.families.defects import is_nonzero, right_edge_hides_a_key, with_keys
 from fmha_ref.families.kernel import Defect
 from fmha_ref.problem.problem import Problem
 
@@ -29,8 +29,17 @@ def host_window_change(problem: Problem) -> list[str]:
 
 
 def host_window_defects(problem: Problem) -> Iterator[Defect]:
-    """Dropping the left side is harmless. Dropping the right side is a defect if there are more queries than keys."""
-    dropped = with_host_window(problem).window[1] != problem.window[1]
+    """Dropping the right side is a defect if there are more queries than keys. The left side matters only to ALiBi."""
+    seen = with_host_window(problem)
+    if problem.alibi and seen.causal and not problem.causal and with_keys(problem):
+        yield Defect(
+            "alibi-window",
+            "The host turns this window into a causal mask, since its left side reaches seqlen_k. ALiBi then adds "
+            "slope * key, so each row of lse is off by a constant, and a backward needs that lse.",
+            "Give the left side as -1, or keep it below seqlen_k.",
+            shows_in=lambda tensors: is_nonzero(tensors, "alibi_slopes"),
+        )
+    dropped = seen.window[1] != problem.window[1]
     if dropped and any(right_edge_hides_a_key(problem, sequence) for sequence in with_keys(problem)):
         yield Defect(
             "dropped-window",

@@ -69,6 +69,9 @@ FORWARD_GFX1250_MXFP8 = Abi(
 
 _ODO = f"*o *do *d {_backward_strides('o', 'do', 'd')} seqlen_q hdim_q *cu_lengths_q *cu_seqlens_q"
 ODO = Abi(_ODO)
+ODO_SHARED_STRIDES = Abi(
+    f"*o *do *d {_backward_strides('o', 'd')} seqlen_q hdim_q *cu_lengths_q *cu_seqlens_q"  # dO takes those of O
+)
 ODO_GFX1250 = Abi(_ODO, slot=0)
 
 _MAIN = "*dq_acc *dk *dv *q *k *v *do *lse *d scale log2e"
@@ -90,13 +93,12 @@ MAIN = Abi(
     max_seqlen_dq mask_x mask_y"""
 )
 
-_CONVERT = (
-    f"*dq_acc *dq dq_acc.head dq_acc_batch_stride dq_acc.row {_backward_strides('dq')} seqlen_q hdim_q "
-    "*cu_lengths_q *cu_seqlens_q"
+CONVERT = Abi(
+    f"""*dq_acc *dq dq_acc.head dq_acc_batch_stride dq_acc.row {_backward_strides("dq")} seqlen_q hdim_q
+    *cu_lengths_q *cu_seqlens_q""",
+    slack=-16,  # Some objects declare one more argument, and do not use it.
 )
-CONVERT = Abi(_CONVERT)
 SHUFFLE = Abi(
     f"""*dq_acc *dq dq_tile_stride {_backward_strides("dq_acc", "dq")} seqlen_q hdim_q *cu_lengths_q *cu_seqlens_q
     max_seqlen_dq"""
 )
-CONVERT_GFX1250 = Abi(_CONVERT, slack=-16)

@@ -55,9 +55,9 @@ def _host_launches(kernel: V3Object, direction: Direction, problem: Problem) -> 
         raise NotModelled("there is no launch plan for AITER's gfx1250 kernels in group mode")
     if direction == "backward":
         return {
-            "dot_do_o": HostLaunch("fmha_v3_bwd/bwd_hd128_odo_bf16.co", abi.ODO_GFX1250, 128, 128),
+            "dot_do_o": HostLaunch(kernel.files["dot_do_o"], abi.ODO_GFX1250, 128, 128),
             "dq_dk_dv": HostLaunch(kernel.name, abi.MAIN, 128, 128, paired=problem.causal),
-            "convert_dq": HostLaunch("fmha_v3_bwd/bwd_hd128_dq_convert_bf16.co", abi.CONVERT_GFX1250, 128, 64),
+            "convert_dq": HostLaunch(kernel.files["convert_dq"], abi.CONVERT, 128, 64),
         }
     if problem.dtype == "mxfp8":
         return {"forward": HostLaunch(kernel.name, abi.FORWARD_GFX1250_MXFP8, 128, 256, paired=problem.causal)}
@@ -79,10 +79,11 @@ def _forward(kernel: ForwardObject, problem: Problem) -> HostLaunch:
 def _backward(kernel: BackwardObject) -> dict[str, HostLaunch]:
     hosts = {}
     if kernel.dot_do_o:
-        hosts["dot_do_o"] = HostLaunch(kernel.dot_do_o, abi.ODO, 256, 128)
+        arguments = abi.ODO if kernel.release.odo_reads_do_strides else abi.ODO_SHARED_STRIDES
+        hosts["dot_do_o"] = HostLaunch(kernel.dot_do_o, arguments, 256, 128)
     hosts["dq_dk_dv"] = HostLaunch(kernel.name, _main_abi(kernel), 256, kernel.keys, paired=kernel.paired)
     if kernel.convert_dq:
-        arguments = abi.CONVERT if kernel.release.one_backward_struct else abi.SHUFFLE
+        arguments = abi.CONVERT if kernel.dot_do_o else abi.SHUFFLE  # dq_shuffle got these arguments when odo came
         hosts["convert_dq"] = HostLaunch(kernel.convert_dq, arguments, 256, 64)
     return hosts
 
@@ -112,7 +113,7 @@ def _all_stages(request: PlanRequest, kernel: V3Object) -> RealPass:
     if request.options["addressing"] == "repaired" and not request.sources.code_objects:
         raise BadInput("addressing=repaired mends the model only. To run an object that is mended, give --code-object")
     own = own_stages(request, kernel)
-    if not isinstance(kernel, BackwardObject) or kernel.release.own_dot_do_o_and_convert_dq:
+    if not isinstance(kernel, BackwardObject) or kernel.dot_do_o:
         return own
     stages = [_ck_stage("dot_do_o", request, kernel), *own.stages]
     if kernel.atomic_bits == 32:

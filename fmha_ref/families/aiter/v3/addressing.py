@@ -10,6 +10,7 @@ from functools import partial
 
 from fmha_ref.atomics.guards import U32
 from fmha_ref.atomics.layout import dense_strides
+from fmha_ref.families.aiter.releases import Widening
 from fmha_ref.families.aiter.v3.layouts import BLOCK_ROWS, backward_tensors, stride
 from fmha_ref.families.aiter.v3.objects import BackwardObject, ForwardObject
 from fmha_ref.families.interface import Request
@@ -31,8 +32,7 @@ def forward_guard(kernel: ForwardObject, shipped: bool, name: str) -> Guard:
 
 def backward_guard(request: Request, kernel: BackwardObject, shipped: bool, stage: str, name: str) -> Guard:
     """How one stage of a backward addresses one tensor."""
-    files = {"dot_do_o": kernel.dot_do_o, "dq_dk_dv": kernel.name, "convert_dq": kernel.convert_dq}
-    if files[stage] is None:  # this stage is CK's kernel
+    if stage not in kernel.files:  # this stage is CK's kernel
         guard = Guard(rows=True, columns=True)
         return replace(guard, offset=int32_strides) if shipped else guard
     if stage == "dq_dk_dv" and not kernel.pads_lengths:  # no bound: the code itself stops at the last row
@@ -44,6 +44,8 @@ def backward_guard(request: Request, kernel: BackwardObject, shipped: bool, stag
     if not shipped:
         return guard
     guard = replace(guard, offset=_backward_offset(kernel, stage, name))
+    if (stage, name) == ("dot_do_o", "do") and not kernel.release.odo_reads_do_strides:
+        return replace(guard, strides_of="o")
     if stage != "dq_dk_dv":
         return guard
     guard = _with_assumed_strides(request, kernel, name, guard)
@@ -98,7 +100,12 @@ def _with_assumed_strides(request: Request, kernel: BackwardObject, name: str, g
 def _finds_batches_by_q(kernel: BackwardObject) -> bool:
     """Whether an unpadded object has the defect batch-gap: it is not told the heads, and takes Q to have no gaps."""
     mended = kernel.atomic_bits == 16 and not (kernel.pads_hdim and kernel.paired)
-    return not (mended and kernel.release.unpadded_a16_counts_heads)
+    return not (mended and _has_new_unpadded_objects(kernel))
+
+
+def _has_new_unpadded_objects(kernel: BackwardObject) -> bool:
+    """Whether the unpadded objects for this GPU are those that were written again for [rows, batch, heads] order."""
+    return kernel.release.wide_offsets >= (Widening.PR2937 if kernel.arch == "gfx942" else Widening.PR3124)
 
 
 def _lse_bytes_before(request: Request, kernel: BackwardObject, batch: int) -> int:
@@ -110,7 +117,7 @@ def _lse_bytes_before(request: Request, kernel: BackwardObject, batch: int) -> i
         before = 2 * batch * (batch_bytes // problem.hdim_q)
     else:
         before = batch * batch_bytes % U32 // (kernel.hdim_q // 2)
-    if kernel.release.rows_may_lie_outside_batches and batch_bytes < row_bytes:  # then that counted heads, not rows
+    if _has_new_unpadded_objects(kernel) and batch_bytes < row_bytes:  # then that counted heads, not rows
         return before // 4 * 4 * problem.max_seqlen_q
     return before
 
@@ -131,7 +138,8 @@ def _with_wrong_bounds(kernel: BackwardObject, name: str, guard: Guard) -> Guard
 def overruns_keys(kernel: BackwardObject) -> bool:
     """Whether the object has the defect key-overrun."""
     traits = (kernel.keys, kernel.mask, kernel.atomic_bits)
-    return kernel.release.overruns_keys and traits == (256, "bottom_right", 32) and not kernel.group
+    has_defect = kernel.release.overruns_keys_in_groups if kernel.group else kernel.release.overruns_keys
+    return has_defect and traits == (256, "bottom_right", 32)
 
 
 # Bounds, in elements from the slice's base.
@@ -200,17 +208,17 @@ def _scaled_from_lse(before: Callable[[int], int], width: int, wraps: bool, slic
 def _forward_offset(kernel: ForwardObject, name: str) -> Offset:
     if not kernel.release.wide_offsets or name == "lse":
         return summed_in_32_bits
-    if (kernel.arch, kernel.dtype) == ("gfx950", "fp8"):
+    if kernel.native_fp8:
         return _narrow_products if kernel.group or name in ("k", "v") else summed_in_32_bits
     return _wide_sum if (kernel.arch, kernel.hdim_q) == ("gfx950", 192) else _lost_carry
 
 
 def _backward_offset(kernel: BackwardObject, stage: str, name: str) -> Offset:
     """At first every sum had 32 bits. ROCm/aiter#2151 and #2189 widened them object by object, and missed some."""
-    if not kernel.release.wide_offsets:
+    if not kernel.is_widened(stage):
         return summed_in_32_bits
-    if stage == "dot_do_o":
-        return summed_in_32_bits if kernel.arch == "gfx942" else _wide_batch
+    if stage == "dot_do_o":  # gfx942's were made from the narrow source again when they got the strides of dO
+        return summed_in_32_bits if kernel.arch == "gfx942" and kernel.release.odo_reads_do_strides else _wide_batch
     if stage == "convert_dq":
         was_missed = kernel.arch == "gfx942" and kernel.hdim_q == 128 and not kernel.group
         return _wide_batch if was_missed or kernel.atomic_bits == 16 else _wide_sum
@@ -231,4 +239,5 @@ def _still_32_bits(kernel: BackwardObject) -> tuple[str, ...]:
         return inputs + outputs if kernel.paired else ()
     if kernel.atomic_bits == 32:
         return () if (kernel.dtype, kernel.mask) == ("fp16", "none") else outputs
-    return outputs if kernel.pads_hdim and kernel.paired else inputs + outputs
+    was_written_again = _has_new_unpadded_objects(kernel) and not (kernel.pads_hdim and kernel.paired)
+    return inputs + outputs if was_written_again else outputs

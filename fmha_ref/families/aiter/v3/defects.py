@@ -80,14 +80,22 @@ def backward_defects(request: Request, kernel: BackwardObject, pipeline: Backwar
         yield broadcast_do("AITER's backward bounds it by rows x stride, so it reads zeros")
     if not shipped:
         return
+    if "do" in misaddressed(pipeline, "dot_do_o", problem, request.placement):
+        yield Defect(
+            "odo-strides",
+            f"In {kernel.release}, odo addresses do with the strides of o, which differ, so d, dq and dk are wrong.",
+            "Call .contiguous() on the gradient of the output.",
+            findings=("do",),
+        )
     if kernel.returns_without_queries:
         yield from no_queries(problem)
-    if overruns_keys(kernel) and problem.max_seqlen_k > kernel.keys and problem.max_seqlen_k % 128:
+    if overruns_keys(kernel) and any(keys > kernel.keys and keys % 128 for keys in problem.seqlens_k):
+        other_mode = "version=0.1.14 or later" if kernel.group else "the varlen call, 16-bit atomics"
         yield Defect(
             "key-overrun",
             "AITER's bottom_right backward for gfx950 stores zeros in dK and dV up to the next multiple of 128 keys: "
             "in the next batch entry, or past the tensor.",
-            "Use the varlen call, 16-bit atomics, or a seqlen_k that is a multiple of 128.",
+            f"Use {other_mode}, or a seqlen_k that is a multiple of 128.",
             findings=("dk", "dv"),
         )
     if not kernel.pads_lengths and with_keys(problem):

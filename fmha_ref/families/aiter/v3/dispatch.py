@@ -1,11 +1,20 @@
 """Which of AITER's gfx942 and gfx950 objects takes a problem: `fmha_fwd_v3` and `fmha_v3_bwd` of its C++ API."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from fmha_ref.arith.casts import Rounding
-from fmha_ref.families.aiter.releases import release_of
+from fmha_ref.families.aiter.releases import AiterRelease, release_of
 from fmha_ref.families.aiter.v3.layouts import shares_strides, stride
-from fmha_ref.families.aiter.v3.objects import DEVICES, BackwardObject, ForwardObject, MaskKind, ObjectT, objects_of
+from fmha_ref.families.aiter.v3.objects import (
+    DEVICES,
+    BackwardObject,
+    ForwardObject,
+    MaskKind,
+    ObjectT,
+    V3Object,
+    objects_of,
+)
 from fmha_ref.families.choice import Choice, Refusal, total_lengths
 from fmha_ref.families.ck.targets import compute_units
 from fmha_ref.families.interface import Request
@@ -15,7 +24,9 @@ from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import round_up
 
+_MI300_COMPUTE_UNITS = 304
 _MI308_COMPUTE_UNITS = (64, 80)
+_MI308_PCI_IDS = (0x74A2, 0x74A8, 0x74B6, 0x74BC)
 _DECLINED_FEATURES = {"bias": "bias", "alibi": "ALiBi", "dropout": "dropout"}
 _IGNORED_FEATURES = ("softcap", "sink_tokens", "sink_logits", "min_seqlen_q")  # the dispatcher does not look at these
 
@@ -24,12 +35,15 @@ class V3Options:
     """A spec's options, with their defaults filled in. Raises BadInput for a value that an option cannot have."""
 
     def __init__(self, spec: Spec) -> None:
-        if "device" in spec.options and spec.arch != "gfx942":
-            raise BadInput(f"{spec.family}:{spec.arch} has no option 'device'. Only gfx942 has two sets of forwards")
+        for name in ("device", "pci_id"):
+            if name in spec.options and spec.arch != "gfx942":
+                raise BadInput(
+                    f"{spec.family}:{spec.arch} has no option {name!r}. Only gfx942 has two sets of forwards"
+                )
         self.is_gfx1250 = spec.arch == "gfx1250"  # which has one rounding, and one width of atomics
         self.release = release_of(spec)
         if self.is_gfx1250 and not self.release.gfx1250:
-            raise NoKernel(f"{self.release} has no gfx1250 objects; use version=2026")
+            raise NoKernel(f"{self.release} has no gfx1250 objects; they came with version=0.1.16")
         self.default_rounding = Rounding.NEAREST_AWAY if spec.arch == "gfx942" else Rounding.NEAREST_EVEN
         roundings = [self.default_rounding] if self.is_gfx1250 else list(Rounding)
         self.rounding = Rounding(spec.choice("bf16_cast", roundings, self.default_rounding))  # how_v3_bf16_cvt
@@ -38,8 +52,7 @@ class V3Options:
         self.shipped = spec.choice("addressing", ("shipped", "repaired")) == "shipped"  # with the binaries' defects
         self.device = ""  # on gfx942, which set of forwards is loaded
         if spec.arch == "gfx942":
-            usual = "mi308" if compute_units(spec) in _MI308_COMPUTE_UNITS else "mi300"
-            self.device = spec.choice("device", DEVICES, usual)
+            self.device = spec.choice("device", DEVICES, "mi308" if _is_mi308(spec, self.release) else "mi300")
 
     def resolved(self, direction: Direction) -> dict[str, object]:
         """The options that one pass reads, as a resolved spec has them."""
@@ -52,6 +65,30 @@ class V3Options:
         elif self.device:
             options["device"] = self.device
         return options
+
+
+def _is_mi308(spec: Spec, release: AiterRelease) -> bool:
+    """As AITER's host tells it. Where the spec has no PCI id, the compute units of a whole MI308 stand for one."""
+    pci_id = spec.options.get("pci_id")
+    if pci_id is not None and not re.fullmatch("0x[0-9a-fA-F]{1,4}", pci_id):
+        raise BadInput(f"pci_id={pci_id} is not valid; give the GPU's PCI device id in hexadecimal, such as 0x74a2")
+    if pci_id is not None and release.mi308_by_pci_id:
+        return int(pci_id, 16) in _MI308_PCI_IDS
+    return compute_units(spec) in _MI308_COMPUTE_UNITS
+
+
+def open_points(request: Request, kernel: V3Object) -> Iterator[str]:
+    """Where this release leaves open what happens, and what the model then takes."""
+    release = kernel.release
+    if isinstance(kernel, ForwardObject) and kernel.arch == "gfx942":
+        units = compute_units(request.spec)
+        if not release.mi308_by_pci_id and units not in (_MI300_COMPUTE_UNITS, *_MI308_COMPUTE_UNITS):
+            yield f"{release} fails to load a forward on {units} compute units. This is that of {kernel.device}."
+        if release.reads_seqlen_early and (kernel.hdim_q, kernel.mask) == (192, "bottom_right"):
+            yield f"In {release} this object uses seqlen_q without waiting for its load. The model takes it as loaded."
+    is_one_of_three = isinstance(kernel, BackwardObject) and kernel.rounds_in_software
+    if is_one_of_three and kernel.arch == "gfx950" and release.gfx950_ignores_backward_cast:
+        yield f"On gfx950 {release} launches this backward with any of its three roundings. bf16_cast says which ran."
 
 
 def choose_object(request: Request, options: V3Options) -> Choice[ForwardObject | BackwardObject]:
@@ -123,9 +160,9 @@ def _runs_as_top_left(problem: Problem, options: V3Options, arch: str, hdim_v: i
     """Whether a bottom_right mask on equal lengths goes to the top_left object."""
     if problem.varlen or not _is_square(problem):
         return False
-    if options.release.square_causal_prefers_top_left:
+    if options.release.square_as_top_left == "most":
         return arch == "gfx942" or hdim_v != 128
-    return arch == "gfx942" and options.atomic_bits == 16
+    return options.release.square_as_top_left == "a16" and arch == "gfx942" and options.atomic_bits == 16
 
 
 def _misfit(request: Request, candidate: BackwardObject) -> str | None:

@@ -9,9 +9,10 @@ from dataclasses import replace
 from fmha_ref.families.aiter.host_arguments import with_call
 from fmha_ref.families.aiter.pasted import BENCHMARKS
 from fmha_ref.families.aiter.plans.stages import PLANS
-from fmha_ref.families.aiter.releases import RELEASES, AiterRelease
+from fmha_ref.families.aiter.releases import AiterRelease
 from fmha_ref.families.aiter.v3 import backward, defects, forward, gfx1250_backward, gfx1250_dispatch, gfx1250_forward
-from fmha_ref.families.aiter.v3.dispatch import V3Options, choose_object
+from fmha_ref.families.aiter.v3.dispatch import V3Options, choose_object, open_points
+from fmha_ref.families.aiter.v3.layouts import stride
 from fmha_ref.families.aiter.v3.objects import ARCHS, DEVICES, BackwardObject, ForwardObject, Gfx1250Object, V3Object
 from fmha_ref.families.builds import BF16_CASTS, Builds, each
 from fmha_ref.families.choice import Choice
@@ -31,6 +32,7 @@ OPTIONS: dict[str, Pass] = {
     "dispatch": "both",
     "addressing": "both",
     "device": "forward",
+    "pci_id": "forward",
 }
 
 
@@ -58,24 +60,26 @@ def model(request: Request, kernel: V3Object) -> PassKernel:
         pipeline = backward.record(request, kernel, arithmetic, options.shipped)
         found = defects.backward_defects(request, kernel, pipeline, options.shipped)
     elif request.direction == "forward":
-        pipeline = gfx1250_forward.record(request.problem, arithmetic, options.shipped)
+        pipeline = gfx1250_forward.record(request.problem, kernel, arithmetic, options.shipped)
         found = defects.gfx1250_forward_defects(request.problem, pipeline)
     else:
         pipeline = gfx1250_backward.record(request.problem, arithmetic, options.shipped)
         found = defects.gfx1250_backward_defects(request.problem, pipeline, options.shipped)
 
-    notes: tuple[str, ...] = ()
+    notes = list(open_points(request, kernel))
     if asked.min_seqlen_q:
         pipeline = replace(pipeline, host_change=HostChange(asked, request.problem))
-        notes = ("AITER's assembly ignores min_seqlen_q, and computes every sequence.",)
+        notes.append("AITER's assembly ignores min_seqlen_q, and computes every sequence.")
     lacks = {}
     if kernel.rounding is None and options.rounding != options.default_rounding:  # A resolved spec states the default.
         lacks["bf16_cast"] = f"{kernel.name} has one rounding only"
     resolved = options.resolved(request.direction) | arithmetic.options
-    return PassKernel(pipeline, kernel, arithmetic.assumed, resolved, notes, tuple(found), lacks)
+    return PassKernel(pipeline, kernel, arithmetic.assumed, resolved, tuple(notes), tuple(found), lacks)
 
 
 def _refuse_unmodelled(request: Request, kernel: V3Object) -> None:
+    if reason := _unmodelled_in_release(request, kernel):
+        raise NotModelled(f"{kernel.release} runs {kernel.arch}/{kernel.name}, which is not modelled here: {reason}")
     if isinstance(kernel, Gfx1250Object):
         refuse_others(request.spec, request.problem, ())
         return
@@ -87,17 +91,38 @@ def _refuse_unmodelled(request: Request, kernel: V3Object) -> None:
         raise NotModelled("aiter_v3 masks scores before it scales them; a softmax_scale of 0 or less is not modelled")
 
 
+def _unmodelled_in_release(request: Request, kernel: V3Object) -> str | None:
+    """A fault of some releases that this problem reaches, and that the model does not reproduce."""
+    problem = request.problem
+    release = kernel.release
+    if isinstance(kernel, ForwardObject):
+        is_launched_twice = release.doubles_causal_grid and kernel.arch == "gfx950" and kernel.paired
+        if is_launched_twice and problem.max_seqlen_q > kernel.rows:
+            return (
+                f"above {kernel.rows} query rows, two workgroups store each row with other last bits, and timing "
+                "decides which stay. version=0.1.15 launches the same object rightly"
+            )
+    elif isinstance(kernel, BackwardObject):
+        if release.packs_a16_groups and kernel.group and kernel.atomic_bits == 16:
+            return "it and dq_shuffle misplace the sequences in dq_acc, so dq is wrong. version=0.1.14 fixed it"
+    elif request.direction == "forward" and problem.dtype == "bf16":
+        extent = 2 * problem.max_seqlen_k * max(stride(request, name, "row") for name in "kv")
+        if extent >= 2**31 and not release.gfx1250_wide_key_offsets:
+            return "its offsets within a head of k or v overflow at 2 GiB. version=0.1.19 fixed it"
+    return None
+
+
 def builds(arch: str) -> Builds:
     """The releases, roundings and widths of atomics that a dump may come from."""
     repairs = each(addressing=("shipped", "repaired"))
     if arch not in ARCHS:  # a harness of one's own launches gfx1250's objects on lengths that AITER declines
         return Builds(shared=each(dispatch=("checked", "forced")), custom={"forward": repairs, "backward": repairs})
     return Builds(
-        shared=each(bf16_cast=BF16_CASTS, version=tuple(RELEASES)),
+        shared=each(bf16_cast=BF16_CASTS, version=("2026", "2025")),
         variants={"forward": each(device=DEVICES), "backward": each(atomic_bits=(32, 16))},
         custom={"forward": repairs, "backward": repairs},
         looser={"atomic_bits": 16},
-        decided_by={"device": ("compute_units",)},
+        decided_by={"device": ("compute_units", "pci_id")},
     )
 
 

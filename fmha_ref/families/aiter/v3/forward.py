@@ -52,11 +52,12 @@ def record(request: Request, kernel: ForwardObject, arithmetic: Arithmetic, ship
     rounding = Rounding.NEAREST_AWAY if fp8 and kernel.arch == "gfx942" else kernel.rounding
     scale_log2 = _product(LOG2E, scale)
     cast = bf16_cast(rounding)
+    layouts = tuple(x for x in forward_layouts(problem, arithmetic.elements) if x.name != "lse" or kernel.stores_lse)
     guards = {name: forward_guard(kernel, shipped, name) for name in ("q", "k", "v", "o", "lse")}
     pipeline = Forward(
         tile=tile,
         schedule=partial(_schedule, kernel, tile, shipped),
-        layouts=forward_layouts(problem, arithmetic.elements),
+        layouts=layouts,
         guards={"forward": guards},
         functions=functions,
         ftz=FLUSH_SUBNORMALS,
@@ -87,12 +88,12 @@ def _schedule(kernel: ForwardObject, tile: TileShape, shipped: bool, sequence: S
     block = np.arange(ceil_div(sequence.seqlen_q, tile.block_m))
     q_start = block * tile.block_m
     q_end = q_start + tile.block_m
-    native_fp8 = kernel.arch == "gfx950" and kernel.dtype == "fp8"
-    diagonal = q_end + sequence.seqlen_k - sequence.seqlen_q if kernel.mask != "none" else np.full(len(block), FAR)
-    if native_fp8:  # it can visit a tile that is wholly hidden
+    stops_at_diagonal = kernel.paired if kernel.native_fp8 else kernel.mask != "none"
+    diagonal = q_end + sequence.seqlen_k - sequence.seqlen_q if stops_at_diagonal else np.full(len(block), FAR)
+    if kernel.native_fp8:  # it can visit a tile that is wholly hidden
         diagonal = diagonal + tile.block_n - 1
     second = kernel.paired & (len(block) > 1) & (block >= len(block) // 2)  # a middle block is done twice
-    descending = second & (kernel.device != "mi308" and not native_fp8)
+    descending = second & (kernel.device != "mi308" and not kernel.native_fp8)
     k_start = np.zeros_like(block)
     k_end = round_up(np.clip(diagonal, 1, max(sequence.seqlen_k, 1)), tile.block_n)
     if shipped and kernel.release.walks_before_key_0:

@@ -21,6 +21,7 @@ from fmha_ref.atomics.guards import GFX1250_RULE
 from fmha_ref.atomics.layout import Layout, Role, Swizzle, dense_strides
 from fmha_ref.families.aiter.v3.forward import lowest_maximum, reciprocal_or_zero
 from fmha_ref.families.aiter.v3.gfx1250_dispatch import HDIM
+from fmha_ref.families.aiter.v3.objects import Gfx1250Object
 from fmha_ref.families.common import Arithmetic, forward_layouts, runs, without_block_scales
 from fmha_ref.mx import layouts as scale_layouts
 from fmha_ref.mx.p_cast import CastCounts, cast_packed_in_place
@@ -76,13 +77,13 @@ _DESIGNS = {
 }
 
 
-def record(problem: Problem, arithmetic: Arithmetic, shipped: bool) -> Forward:
+def record(problem: Problem, kernel: Gfx1250Object, arithmetic: Arithmetic, shipped: bool) -> Forward:
     """The order of operations and the addressing of the object for one problem."""
     design = _DESIGNS[problem.dtype]
     tile = design.tile
     is_mx = problem.dtype == "mxfp8"
     functions = arithmetic.functions
-    window = partial(Window.of, problem, row_tail=False)
+    window = partial(Window.of, problem, row_tail=False, key_tail=not (shipped and sees_key_tail(problem, kernel)))
     scale = np.float32(problem.softmax_scale)
 
     def schedule(sequence: Sequence, head: int) -> Work:
@@ -123,6 +124,11 @@ def record(problem: Problem, arithmetic: Arithmetic, shipped: bool) -> Forward:
         o_cast=Cast(BF16),
         waves=Waves(design.wave_rows, 2, _kernel_of_wave),
     )
+
+
+def sees_key_tail(problem: Problem, kernel: Gfx1250Object) -> bool:
+    """Whether the object takes the zeros that pad its last key tile for keys, which ROCm/aiter#4852 fixed."""
+    return (problem.dtype, problem.mask) == ("bf16", "none") and not kernel.release.gfx1250_masks_key_tail
 
 
 def _kernel_of_wave(kernel: Forward, wave: int) -> Forward:

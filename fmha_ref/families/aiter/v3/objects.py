@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from fmha_ref.arith.casts import Rounding
-from fmha_ref.families.aiter.releases import AiterRelease
+from fmha_ref.families.aiter.releases import AiterRelease, Widening
 from fmha_ref.families.tables import read_table, record_from
 
 ARCHS = ("gfx942", "gfx950")  # gfx1250 has objects of another design
@@ -79,8 +79,25 @@ class ForwardObject(CdnaObject):
 
     @property
     def paired(self) -> bool:
-        """As in the others, but gfx942's objects for 192/128 do one tile each."""
+        """As in the others, but gfx942's objects for 192/128 do one tile each. So did gfx950's for fp8 at first."""
+        if self.native_fp8 and not self.release.gfx950_fp8_pairs_tiles:
+            return False
         return super().paired and (self.arch, self.hdim_q) != ("gfx942", 192)
+
+    @property
+    def native_fp8(self) -> bool:
+        """Whether it is one of gfx950's objects for fp8, which have a design of their own."""
+        return (self.arch, self.dtype) == ("gfx950", "fp8")
+
+    @property
+    def stores_lse(self) -> bool:
+        """Whether it has a store for LSE at all."""
+        return not self.native_fp8 or self.release.gfx950_fp8_stores_lse
+
+    @property
+    def files(self) -> dict[str, str]:
+        """By stage, the path of each of AITER's own objects in this pass."""
+        return {"forward": self.name}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,7 +158,7 @@ class BackwardObject(CdnaObject):
     @property
     def dot_do_o(self) -> str | None:
         """The object of the first stage, if that is AITER's own and not CK's."""
-        if not self.release.own_dot_do_o_and_convert_dq:
+        if not self._has_own_stages:
             return None
         return f"fmha_v3_bwd/bwd_hd{self.hdim_v}_odo_{self.dtype}{self._mode}.co"
 
@@ -150,10 +167,32 @@ class BackwardObject(CdnaObject):
         """The object of the third stage, if there is one and it is AITER's own."""
         if self.atomic_bits == 16:
             return f"fmha_v3_bwd/bwd_hd{self.hdim_q}_dq_shuffle{self._mode}.co" if self.native else None
-        if not self.release.own_dot_do_o_and_convert_dq:
+        if not self._has_own_stages:
             return None
         cast = _CAST_NAMES[self.rounding] if self.arch == "gfx942" else ""
         return f"fmha_v3_bwd/bwd_hd{self.hdim_q}_dq_convert_{self.dtype}{cast}{self._mode}.co"
+
+    @property
+    def files(self) -> dict[str, str]:
+        """As in `ForwardObject`."""
+        stages = {"dot_do_o": self.dot_do_o, "dq_dk_dv": self.name, "convert_dq": self.convert_dq}
+        return {stage: file for stage, file in stages.items() if file}
+
+    def is_widened(self, stage: str) -> bool:
+        """Whether this stage's object has had its turn in the widening of offsets. Some offsets were missed in it."""
+        if (self.arch, self.hdim_q) == ("gfx942", 128):
+            turn = Widening.PR2151
+        elif self.native or stage != "dq_dk_dv":
+            turn = Widening.PR2189
+        elif self.arch == "gfx950":
+            turn = Widening.PR3124
+        else:
+            turn = Widening.PR2189 if self.pads_lengths and self.mask == "none" else Widening.PR2937
+        return self.release.wide_offsets >= turn
+
+    @property
+    def _has_own_stages(self) -> bool:
+        return self.release.own_stages == "all" or (self.release.own_stages == "native" and self.native)
 
 
 @dataclass(frozen=True)
@@ -164,6 +203,18 @@ class Gfx1250Object:
     release: AiterRelease
     shipped: bool  # with the defects of the binaries
     rounding = None  # Every conversion is v_cvt_pk_bf16_f32.
+    arch = "gfx1250"
+
+    @property
+    def files(self) -> dict[str, str]:
+        """As in `ForwardObject`."""
+        if not self.name.startswith("fmha_v3_bwd/"):
+            return {"forward": self.name}
+        return {
+            "dot_do_o": "fmha_v3_bwd/bwd_hd128_odo_bf16.co",
+            "dq_dk_dv": self.name,
+            "convert_dq": "fmha_v3_bwd/bwd_hd128_dq_convert_bf16.co",
+        }
 
 
 V3Object = ForwardObject | BackwardObject | Gfx1250Object
