@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from typing import NamedTuple, Self, TypeVar
 
-from fmha_ref.families.kernel import Direction, directions
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.problem import Pass
 
@@ -57,10 +56,10 @@ class Release:
                     departures.append((option.name, word))
         return self._departed(tuple(departures)) if departures else self
 
-    def resolved(self, direction: Direction) -> dict[str, object]:
+    def resolved(self, direction: Pass) -> dict[str, object]:
         """The options that name this row for one pass. A behaviour is left out unless it departs from the release."""
         passes = self.spec_options()
-        departures = {option: word for option, word in self.departures if direction in directions(passes[option])}
+        departures = {option: word for option, word in self.departures if passes[option] in (direction, "both")}
         return {"version": self.name, **departures}
 
     @cache  # noqa: B019 - Rows are compared by identity, so each variant must be made once.

@@ -21,7 +21,7 @@ def test_verify_tries_a_new_row(monkeypatch):
     assert Spec.parse(found.kernel).options["version"] == "1.4-rc1"
 
 
-@pytest.mark.parametrize("release", RELEASES.values(), ids=RELEASES)
+@pytest.mark.parametrize("release", dict.fromkeys(RELEASES.values()), ids=str)
 def test_every_branch_of_a_release_has_tiles(release):
     for table in table_names(release, "forward"):
         assert forward_rows(release, table, "bf16") and forward_rows(release, table, "bf16", splits=2)

@@ -37,6 +37,8 @@ _FEATURES = {
     "lse": "LSE output",
     "mask": "a mask",
     "causal": "a causal mask",
+    "window": "a sliding window",
+    "deterministic": "deterministic mode",
     "group": "group mode",
     "key_lengths": "key lengths apart from the starts",
     "heads_first": "Q laid out with heads before rows",
@@ -100,6 +102,8 @@ def facts_of(problem: Problem, compute_units: int) -> dict[str, int]:
         "sink": problem.sink_logits or problem.sink_tokens > 0,
         "mask": problem.mask != "none",
         "causal": problem.causal,
+        "window": problem.mask != "none" and not problem.causal,
+        "deterministic": problem.deterministic,
         "group": problem.varlen,
         "key_lengths": problem.varlen and seqlen_k != sum(problem.seqlens_k),
         "hdim_q": problem.hdim_q,
@@ -112,8 +116,11 @@ def facts_of(problem: Problem, compute_units: int) -> dict[str, int]:
         "batch_times_heads": batch_times_heads,
         "blocks_of_64": batch_times_heads * ceil_div(problem.host_seqlen_q, 64),
         "blocks_of_128": batch_times_heads * ceil_div(problem.host_seqlen_q, 128),
+        "blocks_of_256": batch_times_heads * ceil_div(problem.host_seqlen_q, 256),
+        "blocks_of_64_in_4096_rows": batch_times_heads * ceil_div(min(problem.host_seqlen_q, 4096), 64),
         "compute_units": compute_units,
         "twice_compute_units": 2 * compute_units,
+        "four_times_compute_units": 4 * compute_units,
     }
 
 

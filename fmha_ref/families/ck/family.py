@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from fmha_ref.arith.gpus import GPUS
 from fmha_ref.families.builds import BF16_CASTS, Builds, Fusing, each
 from fmha_ref.families.choice import Choice
+from fmha_ref.families.ck import targets
 from fmha_ref.families.ck.backward_dispatch import choose_backward
 from fmha_ref.families.ck.build import CkBuild
 from fmha_ref.families.ck.corrections import forward_corrections
@@ -21,7 +22,8 @@ from fmha_ref.families.ck.model_forward import forward_record
 from fmha_ref.families.ck.options import OPTIONS, check_dispatch_options
 from fmha_ref.families.ck.pasted import PROGRAMS
 from fmha_ref.families.ck.plans.stages import PLANS
-from fmha_ref.families.ck.releases import RELEASES
+from fmha_ref.families.ck.releases import EVERYTHING, RELEASES
+from fmha_ref.families.ck.table_changes import TableChange
 from fmha_ref.families.common import USUAL_FEATURES, refuse_others
 from fmha_ref.families.corrections import Correction
 from fmha_ref.families.interface import Family, Request
@@ -61,7 +63,7 @@ def model(request: Request, instance: CkInstance, host_block_n0: int | None = No
     problem = request.problem
     refuse_others(request.spec, problem, USUAL_FEATURES)
     if isinstance(instance, ForwardInstance):
-        _refuse_unmodelled(problem, instance)
+        _refuse_unmodelled(problem, instance, targets.compute_units(request.spec))
     check_dispatch_options(request.spec, problem)
     build = CkBuild(request.spec, problem)
     options = build.release.resolved(request.direction) | build.options
@@ -86,6 +88,8 @@ def model(request: Request, instance: CkInstance, host_block_n0: int | None = No
         notes = (_DSINK_NOTE,) if problem.sink_logits else ()
         defects = backward_defects(problem, request.placement, instance, pipeline)
         lacks |= _backward_lacks(request, build, instance)
+    if build.release.inferred:
+        notes += (f"No whole tree of {build.release} was read: its behaviours follow from upstream's dated changes.",)
     return PassKernel(pipeline, instance, build.assumed, options, notes, tuple(defects), lacks, corrections=corrections)
 
 
@@ -106,7 +110,7 @@ def _backward_lacks(request: Request, build: CkBuild, instance: BackwardInstance
     lacks = {} if request.alone else {name: f"the backward's is {name}_backward" for name in ("tile", "pad")}
     if "unfused_keys_backward" in request.spec.options:
         lacks["unfused_keys"] = "the backward has unfused_keys_backward"
-    stores_dq_acc = instance.deterministic and not build.release.persistent_deterministic
+    stores_dq_acc = instance.deterministic and not instance.persistent
     if build.atomics == "raw" and (instance.short_q or stores_dq_acc):
         lacks["atomics"] = "this backward has no atomics"
     if instance.short_q and build.dq_acc_layout != build.release.dq_acc_layout:
@@ -114,13 +118,33 @@ def _backward_lacks(request: Request, build: CkBuild, instance: BackwardInstance
     return lacks
 
 
-def _refuse_unmodelled(problem: Problem, instance: ForwardInstance) -> None:
+def _refuse_unmodelled(problem: Problem, instance: ForwardInstance, compute_units: int) -> None:
     if instance.splits and not instance.lse:
         raise NotModelled("CK's split-KV forward is not modelled with lse=false")
+    if instance.splits and instance.pipeline != "qr":
+        raise NotModelled(f"CK's split-KV forward is not modelled on {instance.pipeline}")
+    if TableChange.TDM_PINGPONG in instance.release.table_changes and instance.table == "gfx125":
+        _refuse_new_tdm_pipelines(problem, instance, compute_units)
     if problem.sink_tokens and instance.splits:
         raise NotModelled("CK's split-KV forward is not modelled with sink tokens; leave out splits")
     if problem.sink_tokens and instance.pipeline == "qr_async" and problem.dtype == "mxfp8":
         raise NotModelled("CK's qr_async is not modelled with mxfp8 and sink tokens, whose scales it reads elsewhere")
+
+
+def _refuse_new_tdm_pipelines(problem: Problem, instance: ForwardInstance, compute_units: int) -> None:
+    """Refuse the calls that gfx1250 has taken away from this instance, for a pipeline that has not been read."""
+    short_queries = problem.host_seqlen_q < 640 and problem.batch * problem.heads >= 2 * compute_units
+    if instance.splits:
+        taken_by = "a split-KV pipeline with the tensor DMA"
+    elif instance.dtype == "fp8" and instance.hdim_q != 128:
+        taken_by = f"qr_tdm_fp8_sched at head dim {instance.hdim_q}"
+    elif instance.pipeline == "qr":
+        taken_by = "an extended qr_tdm"
+    elif short_queries and instance.hdim_q == 128 and instance.dtype in ("fp16", "bf16"):
+        taken_by = "qr_tdm_pingpong"
+    else:
+        return
+    raise NotModelled(f"on gfx1250, {instance.release} runs {taken_by} for this call, which is not modelled")
 
 
 def _forward_notes(problem: Problem, build: CkBuild, instance: ForwardInstance) -> Iterator[str]:
@@ -138,6 +162,9 @@ def _forward_notes(problem: Problem, build: CkBuild, instance: ForwardInstance) 
 
 def builds(arch: str) -> Builds:
     """Every release with every cast, the pipelines and devices that a call can meet, and the fusing that was seen."""
+    versions = tuple(
+        release.name for release in dict.fromkeys(RELEASES.values()) if release.forward_flags == EVERYTHING
+    )
     devices = each(compute_units=GPUS[arch].other_compute_units if arch in GPUS else ())
     pipelines = (None, "qr", "qr_async", "qr_async_trload", "qr_tdm", "qr_tdm_sched")
     # clang 22's vectoriser leaves unfused either the rescale, or one register of scores.
@@ -149,7 +176,7 @@ def builds(arch: str) -> Builds:
         *each(unfused_keys=("87+95", "59+63"), rescale_fma=(True,), row_sum_fma=row_sums),
     )
     return Builds(
-        shared=each(bf16_cast=BF16_CASTS, version=tuple(RELEASES), dq_acc_layout=(None,)),
+        shared=each(bf16_cast=BF16_CASTS, version=versions, dq_acc_layout=(None,)),
         variants={
             "forward": (
                 *each(pipeline=pipelines, tile=(None,), splits=(None,)),

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from fmha_ref.families.choice import Choice
-from fmha_ref.families.ck import options, targets
+from fmha_ref.families.ck import options, receipts, targets
 from fmha_ref.families.ck.conditions import (
     Facts,
     FailedTest,
@@ -21,7 +21,7 @@ from fmha_ref.families.ck.conditions import (
     row_misfit,
 )
 from fmha_ref.families.ck.instances import ForwardInstance, ForwardTile, VLayout, bias_kind
-from fmha_ref.families.ck.releases import DEFAULT_RELEASE, RELEASES, CkRelease, release_of
+from fmha_ref.families.ck.releases import DEFAULT_RELEASE, EVERYTHING, RELEASES, CkRelease, release_of
 from fmha_ref.families.ck.tile_tables import ForwardRow, forward_rows
 from fmha_ref.families.spec import Spec
 from fmha_ref.families.tables import record_from
@@ -50,7 +50,8 @@ def choose_forward(
     pad = options.forward_pad_option(spec)
     pipeline = options.pipeline_option(spec)
     facts = facts_of(problem, targets.compute_units(spec))
-    facts |= {"lse": lse, "heads_first": heads_first, "asked": pipeline == "qr"}
+    asked = pipeline == "qr" or receipts.flags_of(spec, "forward").receipt == 1
+    facts |= {"lse": lse, "heads_first": heads_first, "asked": asked}
     call = _ForwardCall(problem, facts, v_layout)
     path: list[str] = []
     try:
@@ -128,7 +129,8 @@ def _bucket(spec: Spec, call: _ForwardCall, pipeline: str | None, path: list[str
     release = release_of(spec)
     replaced_pads = _replaced_pads(spec, release)
     table = targets.dispatch_table(spec, "forward")
-    path.append(f"{release}, table {table}")
+    flags = receipts.flags_of(spec, "forward")
+    path.append(f"{release}, table {table}" + ("" if flags == EVERYTHING else f", {flags}"))
 
     splits = options.splits_option(spec)
     rows: Sequence[ForwardRow] = forward_rows(release, table, problem.dtype, splits)
@@ -141,6 +143,10 @@ def _bucket(spec: Spec, call: _ForwardCall, pipeline: str | None, path: list[str
         path.append(f"fmha_fwd_splitkv with {splits} splits, then its combine kernel")
     if call.facts["sink"] and not release.has_sinks:
         raise NoKernel(f"{release} has no sinks; use version={DEFAULT_RELEASE.name}")
+    if problem.sink_logits and not release.has_sink_logits:
+        raise NoKernel(f"{release} has sink tokens, but no sink logits; use version={DEFAULT_RELEASE.name}")
+    kept = receipts.kept_by(flags.receipt, release, "split" if splits else "forward", problem.dtype, call.facts)
+    rows = receipts.generated_rows(rows, flags, kept)
     if spec.flag("filtered", False):  # Head dims that have no instance with these features then have no bucket.
         rows = call.generated(rows) or rows
 
@@ -185,7 +191,8 @@ def _length_failure(instance: ForwardInstance, problem: Problem) -> str | None:
         return None
     rows = problem.max_seqlen_q
     keys = problem.max_seqlen_k
-    whole_key_tiles = (keys > 0 or instance.splits > 0) and keys % instance.bn0 == 0
+    takes_no_keys = instance.pipeline == "qr" and (instance.splits > 0 or not instance.release.unpadded_qr_needs_keys)
+    whole_key_tiles = (keys > 0 or takes_no_keys) and keys % instance.bn0 == 0
     if instance.pipeline in _WHOLE_ROWS and not instance.spad and rows % instance.bm0:
         return f"seqlen_q {rows} is not a multiple of {instance.bm0}"
     if instance.pipeline in _WHOLE_KEYS and not instance.skpad and not whole_key_tiles:
@@ -197,7 +204,9 @@ def _length_failure(instance: ForwardInstance, problem: Problem) -> str | None:
 
 def _hdim_failure(instance: ForwardInstance, problem: Problem) -> str | None:
     """A padded head dim must be a multiple of the pipeline's vector, and any other a multiple of the tile's."""
-    vectors = {"qr_hpad": 8, "qr_tdm": 8, "qr_async": instance.release.async_hdim_multiple}
+    vectors = {"qr_hpad": 8, "qr_tdm": 8}
+    if instance.release.async_needs_whole_vectors:
+        vectors["qr_async"] = 16 if instance.dtype == "fp8" else 8
     whole = instance.bk0max if instance.pipeline == "qr_tdm" else _ROUNDED_HDIMS.get(instance.bk0max, instance.bk0max)
     for name, hdim, padded in (("hdim_q", problem.hdim_q, instance.dpad), ("hdim_v", problem.hdim_v, instance.dvpad)):
         step = vectors.get(instance.pipeline, 1) if padded else whole

@@ -99,7 +99,9 @@ class ForwardInstance(ForwardTile):
             words.append("lse_nsquant_npagedkv")
         else:
             words += [_flag("lse", self.lse), _flag("dropout", self.dropout), _flag("skip", self.skip)]
-            words += [self._scaling_word, _flag("trload", "trload" in self.pipeline)]
+            words.append(self._scaling_word)
+            if not self.release.early_names:
+                words.append(_flag("trload", "trload" in self.pipeline))
         if self.pipeline == "qr_tdm":
             wide = self.dtype != "fp8"
             words += [_flag("kvlp", wide and self.hdim_q < 256), _flag("plk", wide)]
@@ -145,6 +147,11 @@ class BackwardTile:
     tuning: str  # the end of the tile's name
 
     @property
+    def hdim_q(self) -> int:
+        """The same as `hdim`, under the name that a forward tile has."""
+        return self.hdim
+
+    @property
     def short_q(self) -> bool:
         """Whether one workgroup holds all query rows and walks the keys. Then there is no dq_acc or convert_dq."""
         return "qr_qtr_dor" in self.pipeline
@@ -156,7 +163,9 @@ class BackwardInstance(BackwardTile):
 
     dpad: int  # 0: the head dim is the tile's; 8: it is a multiple of 8; 1: it is anything
     dvpad: int
-    spad: bool  # Whether dot_do_o and convert_dq test the row. dq_dk_dv never does.
+    spad: bool  # Whether dot_do_o and convert_dq test the row.
+    main_spad: bool = False  # Whether dq_dk_dv does. Only a release with `backward_pads_lengths` has this and the next.
+    main_skpad: bool = False  # Whether dq_dk_dv tests the key.
     dtype: DType
     group: bool
     mask: bool
@@ -165,6 +174,12 @@ class BackwardInstance(BackwardTile):
     dropout: bool
     deterministic: bool
     custom: bool = False  # It has the spec's tile or pad flags, which the dispatcher would not pick.
+
+    @property
+    def persistent(self) -> bool:
+        """Whether a fixed number of workers share the key tiles; see persistent.py."""
+        in_this_mode = self.release.persistent_in_group_mode or not self.group
+        return self.deterministic and self.release.persistent_deterministic and in_this_mode and not self.short_q
 
     @property
     def pads_dq_acc_rows(self) -> bool:
@@ -176,29 +191,38 @@ class BackwardInstance(BackwardTile):
         """The generator's name for dq_dk_dv."""
         short = self.release.short_backward_names
         sizes = _by(self.bm0, self.bn0, self.hdim, self.bm0, self.hdim, self.bm0, self.bk4, self.hdim, self.hdim)
-        pads = "".join(f"{name}{pad}" for name, pad in (("d", self.dpad), ("dv", self.dvpad)) if pad)
+        early = self.release.early_names
         dropout = "dropout_w16" if short else "dropout_wg16"
         words = [
             f"fmha_bwd_d{self.hdim}_{self.dtype}_{_mode(self.group)}_b{sizes}",
             *(f"r{_by(*warps)}" for warps in (self.warps_02, self.warps_13, self.warps_4)),
             f"w16x16x{self.warp_k_02}",
             f"w16x16x{self.warp_k_13}" + (_occupancy(self.occupancy) if short else f"_o{self.occupancy}"),
-            self.tuning,
-            f"p{pads}" if pads else "npad",
+            self.pipeline if early else self.tuning,
+            self._pad_word,
             _bias(self.bias),
             _flag("dbias", self.dbias),
             _flag("mask", self.mask),
             dropout if self.dropout else "ndropout",
             _flag("deterministic", self.deterministic),
-            _flag("tl" if short else "trload", "trload" in self.pipeline),
         ]
+        if not early:
+            words.append(_flag("tl" if short else "trload", "trload" in self.pipeline))
         return "_".join(words)
+
+    @property
+    def _pad_word(self) -> str:
+        if self.release.backward_pads_lengths:
+            return _pads(s=self.main_spad, sk=self.main_skpad, d=self.dpad > 0, dv=self.dvpad > 0)
+        pads = "".join(f"{name}{pad}" for name, pad in (("d", self.dpad), ("dv", self.dvpad)) if pad)
+        return f"p{pads}" if pads else "npad"
 
     @property
     def dot_do_o_name(self) -> str:
         """The name of the kernel that computes D."""
         pads = _pads(s=self.spad, dv=self.dvpad > 0)
-        return f"fmha_bwd_dot_do_o_d{self.hdim}_{self.dtype}_b{ROWS_1D}_{_mode(self.group)}_o2_{pads}"
+        tile = "" if self.release.early_names else f"_b{ROWS_1D}"
+        return f"fmha_bwd_dot_do_o_d{self.hdim}_{self.dtype}{tile}_{_mode(self.group)}_o2_{pads}"
 
     @property
     def convert_dq_name(self) -> str | None:
@@ -207,7 +231,7 @@ class BackwardInstance(BackwardTile):
             return None
         tile = str(ROWS_1D)
         if not self.release.short_backward_names:
-            tile = _by(ROWS_1D, self.bn0 if self.deterministic else 0)
+            tile = _by(ROWS_1D, self.bn0 if self.deterministic or self.release.early_names else 0)
         pads = _pads(s=self.spad, d=self.dpad > 0) + ("_dqaccrow" if self.pads_dq_acc_rows else "")
         ending = f"{_mode(self.group)}_o2_{pads}_{_flag('deterministic', self.deterministic)}"
         return f"fmha_bwd_convert_dq_d{self.hdim}_{self.dtype}_b{tile}_{ending}"

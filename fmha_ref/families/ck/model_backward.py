@@ -46,8 +46,7 @@ def backward_record(build: CkBuild, problem: Problem, instance: BackwardInstance
     tile = TileShape(instance.bm0, instance.bn0, instance.hdim, instance.hdim)
     window = partial(Window.of, problem, row_tail=instance.mask)
     scale = keep_gain(problem) * np.float32(problem.softmax_scale)
-    persistent = problem.deterministic and build.release.persistent_deterministic and not instance.short_q
-    workers = Workers(problem, tile, build.compute_units) if persistent else None
+    workers = Workers(problem, tile, build.compute_units) if instance.persistent else None
 
     def schedule(sequence: Sequence, head: int) -> Work:
         if workers:
@@ -72,7 +71,7 @@ def backward_record(build: CkBuild, problem: Problem, instance: BackwardInstance
             return flush_array(LOG2E * np.fmax(lse, np.float32(-1e30)))
         return flush_array(LOG2E * np.where((lse == -np.inf) & tests_lse, np.float32(0), lse))
 
-    stores = problem.deterministic and not persistent  # each key tile stores its dQ to a split of its own
+    stores = problem.deterministic and not instance.persistent  # each key tile stores its dQ to a split of its own
     layouts = backward_layouts(problem, build.elements)
     if instance.short_q:
         dq: AtomicDq | SplitDq | ChainedDq = ChainedDq(cast=build.cast, final_scale=scale)
@@ -165,7 +164,7 @@ def _dq_acc(problem: Problem, instance: BackwardInstance, name: str, splits: lis
     role = Role.ZEROED if cleared or name != "A" else Role.OUTPUT
     order = None if name == "A" else HEADS_FIRST
     allocated = max(*splits, 1)
-    if problem.deterministic and not instance.release.persistent_deterministic:
+    if problem.deterministic and not instance.persistent:
         # The caller has a split for each tile of max_seqlen_k.
         allocated = max(allocated, ceil_div(problem.host_seqlen_k, instance.bn0))
     layout = layout_of(problem, "dq_acc", np.float32, role, order, splits=allocated, scratch=True)

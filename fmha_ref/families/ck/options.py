@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from fmha_ref.families.ck.receipts import flags_of
 from fmha_ref.families.ck.releases import CkRelease
 from fmha_ref.families.ck.tile_tables import forward_pipelines
 from fmha_ref.families.spec import Spec
@@ -15,6 +16,10 @@ OPTIONS: Mapping[str, Pass] = {
     # Which instances exist
     **CkRelease.spec_options(),  # `version`, and the behaviours that change bits
     "targets": "both",  # the generator's --targets
+    "receipt": "both",  # its --receipt; see receipts.py
+    "optdim": "both",  # its --optdim
+    "receipt_backward": "backward",  # by default the same as `receipt`
+    "optdim_backward": "backward",
     "instances": "forward",  # one of INSTANCE_LISTS
     "filtered": "forward",  # whether the generator wrote instances for this call's features alone, as in AITER
     # Which instance runs
@@ -102,6 +107,7 @@ def check_dispatch_options(spec: Spec, problem: Problem) -> None:
 
     `pad` is left to the dispatcher that reads it, because the two have different syntax.
     """
+    flags_of(spec, "backward")
     tile_option(spec, "tile")
     pipeline_option(spec)
     spec.choice("instances", INSTANCE_LISTS)

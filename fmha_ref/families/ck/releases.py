@@ -2,29 +2,60 @@
 
 To add a release, copy the nearest row with `replace`, and list it in `RELEASES`. `verify` then tries it. For a
 behaviour that no release has yet, add a field whose default is what the others do, and read it where it matters. If it
-changes bits, declare it with `behaviour`, which makes it a spec option.
+changes bits, declare it with `behaviour`, which makes it a spec option. SOURCES.md says how each row is known.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from fmha_ref.families.ck.table_changes import TableChange
 from fmha_ref.families.releases import Release, behaviour
 from fmha_ref.families.spec import Spec
 
 
+class GeneratorFlags(NamedTuple):
+    """The flags of CK's generator that choose which instances of one pass are built. receipts.py applies them."""
+
+    receipt: int = 0
+    optdim: tuple[int, ...] = ()  # the head dims that get tiles; all of them if it is empty
+
+    def __str__(self) -> str:
+        optdim = f" --optdim {','.join(map(str, self.optdim))}" if self.optdim else ""
+        return f"--receipt {self.receipt}{optdim}"
+
+
+EVERYTHING = GeneratorFlags()
+FLASH_ATTN_FLAGS = GeneratorFlags(2, (32, 64, 128, 256))  # of its setup.py
+AITER_FLAGS = GeneratorFlags(600)  # Its Python modules divide the same instances among receipts 100 to 400.
+# Those of example/ck_tile/01_fmha/CMakeLists.txt. A tree that has no tile for head dim 80 or 96 leaves it out.
+EXAMPLE_FORWARD_FLAGS = GeneratorFlags(0, (32, 64, 80, 128, 256))
+EXAMPLE_BACKWARD_FLAGS = GeneratorFlags(3, (32, 64, 96, 128, 256))
+
+
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class CkRelease(Release):
-    """What differs between releases of CK. The defaults are those of the oldest. Code never asks for the name."""
+    """What differs between releases of CK. The defaults are those of November 2025. Code never asks for the name."""
 
-    in_wheel: bool  # The pinned amd-aiter wheel holds its sources, so that real kernels need no checkout.
+    in_wheel: bool = False  # The pinned amd-aiter wheel holds its sources, so that real kernels need no checkout.
+    inferred: bool = False  # No tree of it was read. Its behaviours follow from the dates of upstream's changes.
 
     # The generator and the dispatcher
-    tables: str  # the folder under tables/ that lists its tiles
+    tables: str = "2025.11"  # the folder under tables/ that lists its tiles
+    table_changes: TableChange = TableChange.NONE  # which rows of that folder it has
+    forward_flags: GeneratorFlags = EVERYTHING
+    backward_flags: GeneratorFlags = EVERYTHING
     instance_lists: tuple[str, ...] = ("shipped",)  # the values that `instances=` may have
-    async_hdim_multiple: int = 8  # A padded `qr_async` takes only head dims that are a multiple of this.
+    async_needs_whole_vectors: bool = True  # A padded `qr_async` takes only head dims that are a multiple of 16 bytes.
+    unpadded_qr_needs_keys: bool = True  # Without skpad, `qr` does not take a seqlen_k of 0.
+    # dq_dk_dv has spad and skpad flags, and has no form for head dims that are a multiple of 8.
+    backward_pads_lengths: bool = False
+    early_names: bool = False  # No name says `trload`. dq_dk_dv's gives its pipeline, and dot_do_o's has no tile.
     short_backward_names: bool = False  # `_ntl` and `dropout_w16` for `_ntrload` and `dropout_wg16`, and no `_o-1`
 
     # Both passes
-    has_sinks: bool = False
+    has_sinks: bool = False  # The forward takes sink tokens, and its instances have a flag for sinks.
+    has_sink_logits: bool = False
+    has_sink_gradient: bool = False
     # On these architectures, by prefix, the compiler's cast to bf16 overrides CK's own, which truncates (with HIP 7).
     native_bf16_cast_on: tuple[str, ...] = ("gfx",)
 
@@ -38,6 +69,7 @@ class CkRelease(Release):
     # The backward
     # The deterministic kernel has a fixed number of workers; see persistent.py.
     persistent_deterministic: bool = behaviour(False, "persistent", "backward")
+    persistent_in_group_mode: bool = behaviour(True, "persistent_group", "backward")  # and not only in batch mode
     skips_sequences_without_queries: bool = True  # In group mode it never stores their dK and dV.
     tests_lse_rows: bool = False  # Loads of LSE and D test the row. Otherwise only the buffer's bound stops them.
     wide_dq_acc_offsets: bool = False  # Offsets into dq_acc have 64 bits, not 32.
@@ -47,32 +79,147 @@ class CkRelease(Release):
         return f"CK {self.name}"
 
 
-# The CK in amd-aiter 0.1.7.post2.dev18.
-CK_2025 = CkRelease(name="2025", in_wheel=True, tables="2025")
+# The CK in amd-aiter 0.1.7.post2.dev18, with every instance.
+CK_2025 = CkRelease(name="2025", in_wheel=True)
 
-# ROCm/rocm-libraries, at the commits that its tables name.
-CK_2026 = CkRelease(
-    name="2026",
-    in_wheel=False,
-    tables="2026",
-    instance_lists=("shipped", "pr6526"),
-    async_hdim_multiple=1,
-    short_backward_names=True,
-    has_sinks=True,
-    native_bf16_cast_on=("gfx950", "gfx12"),
-    reads_descales=True,
-    conditional_rescale=True,
-    clamps_fp8_p=True,
-    async_lacks_barrier=False,
-    persistent_deterministic=True,
+# ROCm/composable_kernel e8709c24, of July 2025.
+FLASH_ATTN_2_8_3 = CkRelease(
+    name="flash-attn-2.8.3",
+    tables="2025.07",
+    forward_flags=FLASH_ATTN_FLAGS,
+    backward_flags=FLASH_ATTN_FLAGS,
+    unpadded_qr_needs_keys=False,
+    backward_pads_lengths=True,
+    early_names=True,
     skips_sequences_without_queries=False,
-    tests_lse_rows=True,
-    wide_dq_acc_offsets=True,
-    dq_acc_layout="C",
 )
 
-# `verify` tries them in this order, so the likeliest comes first.
-RELEASES = {release.name: release for release in (CK_2026, CK_2025)}
+# The CK that AITER's tags pin, oldest first. Each row has the name of the first tag that behaves so.
+AITER_0_1_7 = replace(CK_2025, name="aiter-0.1.7", forward_flags=AITER_FLAGS, backward_flags=AITER_FLAGS)
+AITER_0_1_7_POST3 = replace(
+    AITER_0_1_7,
+    name="aiter-0.1.7.post3",
+    in_wheel=False,
+    inferred=True,
+    table_changes=TableChange.FP8_ASYNC,
+    native_bf16_cast_on=("gfx950",),
+    reads_descales=True,
+)
+AITER_0_1_8 = replace(
+    AITER_0_1_7_POST3,
+    name="aiter-0.1.8",
+    table_changes=AITER_0_1_7_POST3.table_changes | TableChange.D192_ALL_FEATURES,
+    has_sinks=True,
+)
+AITER_0_1_10 = replace(
+    AITER_0_1_8,
+    name="aiter-0.1.10",
+    table_changes=AITER_0_1_8.table_changes | TableChange.D80,
+    has_sink_logits=True,
+)
+AITER_0_1_10_POST1 = replace(
+    AITER_0_1_10,
+    name="aiter-0.1.10.post1",
+    table_changes=AITER_0_1_10.table_changes | TableChange.D128_64_ROWS,
+    wide_dq_acc_offsets=True,
+    dq_acc_layout="B",
+)
+AITER_0_1_12 = replace(
+    AITER_0_1_10_POST1,
+    name="aiter-0.1.12",
+    table_changes=(AITER_0_1_10_POST1.table_changes & ~TableChange.D192_ALL_FEATURES)
+    | TableChange.GFX11
+    | TableChange.MX
+    | TableChange.D64_256_KEYS
+    | TableChange.LATER_RECEIPTS,
+    has_sink_gradient=True,
+    native_bf16_cast_on=("gfx950", "gfx12"),
+    async_lacks_barrier=False,
+    persistent_deterministic=True,
+    persistent_in_group_mode=False,
+    skips_sequences_without_queries=False,
+)
+AITER_0_1_13 = replace(AITER_0_1_12, name="aiter-0.1.13", table_changes=AITER_0_1_12.table_changes | TableChange.FP8_V3)
+AITER_0_1_15 = replace(
+    AITER_0_1_13,
+    name="aiter-0.1.15",
+    table_changes=AITER_0_1_13.table_changes | TableChange.TRLOAD_GROUP_MODE | TableChange.D256_TRLOAD,
+    persistent_in_group_mode=True,
+    dq_acc_layout="C",
+)
+AITER_0_1_19 = replace(AITER_0_1_15, name="aiter-0.1.19", conditional_rescale=True)
+
+# CK of 13 January 2026, as its examples build it.
+CK_2026_01 = replace(
+    AITER_0_1_8,
+    name="2026.01",
+    inferred=False,
+    table_changes=AITER_0_1_8.table_changes | TableChange.D80,
+    forward_flags=EXAMPLE_FORWARD_FLAGS,
+    backward_flags=EXAMPLE_BACKWARD_FLAGS,
+)
+
+# ROCm/composable_kernel c56c6750, of the end of May 2026, which flash-attention's main has pinned since 6 July.
+FLASH_ATTN_MAIN = replace(
+    AITER_0_1_15,
+    name="flash-attn-main",
+    forward_flags=FLASH_ATTN_FLAGS,
+    backward_flags=FLASH_ATTN_FLAGS,
+    native_bf16_cast_on=("gfx",),
+)
+
+# ROCm/rocm-libraries with every instance. It is not one tree: each part was read at its own commit.
+CK_2026 = replace(
+    AITER_0_1_19,
+    name="2026",
+    inferred=False,
+    table_changes=AITER_0_1_19.table_changes
+    | TableChange.MX_ASYNC
+    | TableChange.RDNA_ONE_D128
+    | TableChange.GFX125
+    | TableChange.SORTED_HEAD_DIMS,
+    forward_flags=EVERYTHING,
+    backward_flags=EVERYTHING,
+    instance_lists=("shipped", "pr6526"),
+    async_needs_whole_vectors=False,
+    short_backward_names=True,
+    clamps_fp8_p=True,
+    tests_lse_rows=True,
+)
+
+# CK of ROCm 10.3, as its examples build it.
+CK_1_4_0 = replace(
+    CK_2026,
+    name="1.4.0",
+    inferred=True,
+    table_changes=CK_2026.table_changes
+    | TableChange.V3_CAUSAL_ONLY
+    | TableChange.RDNA_RETUNED
+    | TableChange.TDM_PINGPONG,
+    forward_flags=EXAMPLE_FORWARD_FLAGS,
+    backward_flags=EXAMPLE_BACKWARD_FLAGS,
+    instance_lists=("shipped",),
+)
+
+
+def _aiter_tags(release: CkRelease, tags: str) -> dict[str, CkRelease]:
+    return {f"aiter-{tag}": release for tag in tags.split()}
+
+
+# The row of each value of `version=`. `verify` tries the rows in this order, so the likeliest comes first.
+RELEASES = {
+    **{release.name: release for release in (CK_2026, CK_2025, FLASH_ATTN_2_8_3)},
+    **_aiter_tags(AITER_0_1_19, "0.1.19 0.1.19.post1 0.1.19.post2 0.1.20 0.1.20.post1"),
+    **_aiter_tags(AITER_0_1_15, "0.1.15 0.1.15.post1 0.1.15.post2 0.1.15.post3 0.1.16 0.1.16.post1 0.1.16.post2"),
+    **_aiter_tags(AITER_0_1_15, "0.1.16.post3 0.1.16.post4 0.1.16.post5 0.1.16.post6 0.1.17 0.1.18"),
+    **_aiter_tags(AITER_0_1_13, "0.1.13 0.1.13.post1 0.1.14 0.1.14.post1"),
+    **_aiter_tags(AITER_0_1_12, "0.1.12 0.1.12.post1 0.1.12.post2"),
+    **_aiter_tags(AITER_0_1_10_POST1, "0.1.10.post1 0.1.10.post2 0.1.10.post3 0.1.11 0.1.11.post1"),
+    **{release.name: release for release in (FLASH_ATTN_MAIN, CK_1_4_0, CK_2026_01, AITER_0_1_10)},
+    **_aiter_tags(AITER_0_1_8, "0.1.8 0.1.9 0.1.9.post1"),
+    **_aiter_tags(AITER_0_1_7_POST3, "0.1.7.post3 0.1.7.post4 0.1.7.post5"),
+    **_aiter_tags(AITER_0_1_7, "0.1.6.post2 0.1.6.post3 0.1.7 0.1.7.post1 0.1.7.post2"),
+}
 DEFAULT_RELEASE = CK_2026
 
 

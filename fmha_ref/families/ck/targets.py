@@ -5,7 +5,7 @@ prefix of the device's. A build for other targets therefore has no kernel for th
 """
 
 from fmha_ref.arith.gpus import GPUS, Gpu
-from fmha_ref.families.ck.releases import DEFAULT_RELEASE, RELEASES, CkRelease, release_of
+from fmha_ref.families.ck.releases import DEFAULT_RELEASE, CkRelease, release_of
 from fmha_ref.families.ck.tile_tables import table_names
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NoKernel
@@ -29,8 +29,8 @@ def dispatch_table(spec: Spec, direction: str) -> str:
     arch = gpu_of(spec.arch).name
     release = release_of(spec)
     # A prefix can match a device that came later: gfx12 is not for gfx1250, which has its own table in another release.
-    own = max((table_of(arch, other, direction) or "" for other in RELEASES.values()), key=len)
-    if table_of(arch, release, direction) != own:
+    own = table_of(arch, DEFAULT_RELEASE, direction)
+    if own is None or table_of(arch, release, direction) != own:
         raise NoKernel(f"{release} has no tiles for {arch}; use version={DEFAULT_RELEASE.name}")
 
     targets = _targets(spec)

@@ -8,8 +8,11 @@ from typing import Generic, NamedTuple, TypeVar
 from fmha_ref.families.ck.conditions import Conditions, parse_conditions
 from fmha_ref.families.ck.instances import BackwardTile, ForwardTile
 from fmha_ref.families.ck.releases import RELEASES, CkRelease
+from fmha_ref.families.ck.table_changes import TableChange
 from fmha_ref.families.tables import Line, read_table, record_from
 from fmha_ref.problem.problem import DType
+
+_TABLES = Path(__file__).parent / "tables"
 
 TileT = TypeVar("TileT", ForwardTile, BackwardTile)
 
@@ -35,6 +38,7 @@ def table_names(release: CkRelease, direction: str) -> tuple[str, ...]:
     return tuple(sorted(names, key=len, reverse=True))
 
 
+@functools.cache
 def forward_pipelines() -> tuple[str, ...]:
     """The forward pipelines that any release has."""
     lines = [line for release in RELEASES.values() for line in _read(release, "forward_variants")]
@@ -45,9 +49,10 @@ def forward_pipelines() -> tuple[str, ...]:
 def forward_rows(release: CkRelease, table: str, dtype: DType, splits: int = 0) -> tuple[ForwardRow, ...]:
     """The rows of one branch and type, in the dispatcher's order. With `splits`, those of the split-KV forward."""
     tiles = _read(release, "split_tiles" if splits else "forward_tiles")
+    tiles = [line for line in tiles if line["table"] == table and line["dtype"] == dtype]
     rows = []
     for line, variant in product(tiles, _read(release, "forward_variants")):
-        if line["table"] == table and line["dtype"] == dtype and line["variants"] == variant["set"]:
+        if line["variants"] == variant["set"]:
             tile = record_from(ForwardTile, line | variant, release=release, splits=splits)
             needs = parse_conditions(line["needs"]) + parse_conditions(variant["needs"])
             pads = tuple(variant["pads"].split("/"))
@@ -66,6 +71,24 @@ def backward_rows(release: CkRelease, table: str) -> tuple[BackwardRow, ...]:
     return tuple(rows)
 
 
-@functools.cache
+def receipt_lines(release: CkRelease) -> list[Line]:
+    """The release's lines of receipts.txt."""
+    return _lines(_TABLES / "receipts.txt", release.table_changes)
+
+
 def _read(release: CkRelease, name: str) -> list[Line]:
-    return read_table(Path(__file__).parent / "tables" / release.tables / f"{name}.txt")
+    return _lines(_TABLES / release.tables / f"{name}.txt", release.table_changes)
+
+
+@functools.cache
+def _lines(path: Path, changes: TableChange) -> list[Line]:
+    """The lines of a table that a generator with these changes has."""
+    return [line for line in _whole_table(path) if _has(changes, line.get("changes", ""))]
+
+
+_whole_table = functools.cache(read_table)
+
+
+@functools.cache
+def _has(changes: TableChange, cell: str) -> bool:
+    return all((TableChange[each.fact.upper()] in changes) != (each.operator == "!") for each in parse_conditions(cell))

@@ -89,7 +89,7 @@ class RocmCkInstance:
     @property
     def persistent(self) -> bool:
         """Whether the kernel has a fixed number of workers, which number their own jobs."""
-        return self.ck.deterministic and self.ck.release.persistent_deterministic
+        return self.ck.persistent
 
     def grid(self, problem: Problem, compute_units: int) -> tuple[int, int, int]:
         """The workgroups that the host launches for dq_dk_dv."""
