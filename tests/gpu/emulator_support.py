@@ -15,7 +15,7 @@ from fmha_ref.gpu.emulator.instruction_sets import isa_of
 from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.problem.errors import Unavailable
 
-ARCHS = ("gfx942", "gfx950", "gfx1201", "gfx1250")  # one for each instruction set
+ARCHS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201", "gfx1250")  # one for each instruction set
 _ASSEMBLY = """
 .text
 .globl kernel

@@ -20,8 +20,10 @@ from tests.gpu.real import real_device
 
 PROBLEM = make_problem(batch=1, heads=1, kv_heads=1, seqlen_q=128, seqlen_k=128, hdim=128, dtype="bf16")
 USUAL_CORES = {
+    "gfx90a": ("cdna2", None),
     "gfx942": ("cdna3", "cdna3_fp8"),
     "gfx950": ("cdna3", "cdna4_narrow"),
+    "gfx1100": ("rdna3", None),
     "gfx1201": ("rdna4", "rdna4_fp8"),
     "gfx1250": ("cdna3", "cdna4_narrow"),
 }
@@ -58,7 +60,7 @@ def test_probes_compile(arch):
 def test_only_the_emulators_own_arithmetic_fits(monkeypatch, arch):
     profile = on_emulator(monkeypatch, arch)
     fits = [profile.fitting(group) for group in ("matrix", "matrix_narrow", "functions")]
-    assert fits == [[name] for name in (*USUAL_CORES[arch], "amd")], describe(profile)
+    assert fits == [[name] if name else [] for name in (*USUAL_CORES[arch], "amd")], describe(profile)
     assert all(map(profile.confirms, profile.groups)), describe(profile)
     for outcome in profile.outcomes:
         assert not outcome.counter_examples

@@ -71,7 +71,6 @@ def test_one_workgroup_and_the_other_wave_order(fmha, objects):
         ("--backend emulator --workgroup 9,0,0", "no workgroup"),
         ("--backend emulator --max-instructions 500", "loop endlessly"),
         ("--backend emulator --code-object absent.co", "absent.co: No such file"),
-        ("--backend emulator --kernel ck_tile:gfx90a", "not for gfx90a"),
         ("--backend emulator --kernel aiter_v3:gfx942,version=2025,addressing=repaired", "mends the model only"),
     ],
 )

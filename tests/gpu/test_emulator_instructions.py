@@ -1,9 +1,12 @@
 """Instructions and modifiers that a compiler cannot be made to emit, against the ISA manuals' words."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
 
+from fmha_ref.arith.arrays import fma_array
 from fmha_ref.arith.formats import format_of
 from fmha_ref.arith.gpus import GPUS
 from fmha_ref.arith.matrix.cores import CORES
@@ -44,6 +47,13 @@ CASES = [  # target, instructions, v8 on, v64 on
     ("gfx942", "v_mbcnt_lo_u32_b32 v64, -1, 0 | v_mbcnt_hi_u32_b32 v64, -1, v64", [], [LANE]),
     ("gfx942", "v_cvt_pk_fp8_f32 v64, v8, v9", [word(1), word(448)], [0x7FFF8040]),
     ("gfx942", "s_getpc_b64 s[4:5] | s_add_u32 s4, s4, 12 | s_setpc_b64 s[4:5] | s_endpgm | v_mov_b32 v64, 5", [], [5]),
+    ("gfx90a", "v_mad_f32 v64, v8, v8, -1.0 | v_mov_b32 v65, -1.0 | v_mac_f32 v65, v8, v8 | "
+     "v_fma_f32 v66, v8, v8, -1.0",
+     [word(1 + 2**-12)], [word(2**-11), word(2**-11), word(2**-11 + 2**-24)]),
+    ("gfx90a", "s_setreg_imm32_b32 hwreg(HW_REG_MODE, 4, 2), 3 | v_madak_f32 v64, v8, v9, 0 | "
+     "v_madmk_f32 v65, v9, 0x40400000, v9", [0x800000, word(0.5)], [0, word(2)]),
+    ("gfx1100", "v_add_nc_u16 v64, v8, 2", [0x1FFFF], [0x7FFF0001]),
+    ("gfx1151", "s_mov_b32 s4, 2.0 | s_mul_f32 s4, s4, 4.0 | v_mov_b32 v64, s4", [], [word(8)]),
     ("gfx950", "v_cvt_pk_fp8_f32 v64, v8, v9 op_sel:[0,0,1]", [word(1), word(448)], [0x7E387FFF]),
     ("gfx950", "v_bitop3_b32 v64, v8, v9, v10 bitop3:0x9d", [0xF0, 0xCC, 0xAA], [0xFFFFFF9D]),
     ("gfx950", "v_permlane32_swap_b32 v8, v9 | v_mov_b64 v[64:65], v[8:9]", [LANE, LANE + 100],
@@ -90,6 +100,8 @@ MATRICES = [  # target, mnemonic, type, and the k of element e in lane group g
     ("gfx942", "v_mfma_f32_32x32x8_bf16", BF16, lambda g, e: 4 * g + e),
     ("gfx942", "v_mfma_f32_16x16x16_f16", np.float16, lambda g, e: 4 * g + e),
     ("gfx942", "v_mfma_f32_32x32x16_fp8_fp8", ml_dtypes.float8_e4m3fnuz, lambda g, e: 8 * g + e),
+    ("gfx90a", "v_mfma_f32_32x32x8bf16_1k", BF16, lambda g, e: 4 * g + e),
+    ("gfx1100", "v_wmma_f32_16x16x16_f16", np.float16, lambda g, e: 0 * g + e),
     ("gfx950", "v_mfma_f32_16x16x32_bf16", BF16, lambda g, e: 8 * g + e),
     ("gfx950", "v_mfma_f32_32x32x64_f8f6f4", E4M3, lambda g, e: 32 * (e // 16) + 16 * g + e % 16),
     ("gfx1201", "v_wmma_f32_16x16x16_bf16", BF16, lambda g, e: 8 * (e // 4) + 4 * g + e % 4),
@@ -100,14 +112,17 @@ MATRICES = [  # target, mnemonic, type, and the k of element e in lane group g
 
 def multiply(arch, mnemonic, dtype, k_of, settings=None):
     """The instruction's result on random operands, and those operands."""
-    from_name = mnemonic.partition("32_")[2].partition("_")[0].split("x")
-    n, depth, lanes, rng = int(from_name[0]), int(from_name[2]), GPUS[arch].wave_size, np.random.default_rng(0)
+    n, depth = map(int, re.search(r"x(\d+)x(\d+)", mnemonic).groups())
+    lanes, rng = GPUS[arch].wave_size, np.random.default_rng(0)
+    repeated = arch == "gfx1100"  # both half waves hold all of A and B
     a, b = rng.normal(0, 30, (2, n, depth)).astype(dtype)
     c, lane = rng.normal(size=(n, n)).astype(np.float32), np.arange(lanes)
-    ks = k_of(lane[:, None] // n, np.arange(n * depth // lanes))
+    ks = k_of(lane[:, None] // n, np.arange(depth if repeated else n * depth // lanes))
     left, right = (np.ascontiguousarray(x[lane[:, None] % n, ks]).view(np.uint32).T for x in (a, b))
     r = np.arange(n * n // lanes)[:, None]
     place = (8 * (lane // n) + r if lanes == 32 else 4 * (lane // n) + r % 4 + 8 * (r // 4)), lane % n
+    if repeated:
+        place = 2 * r + lane // n, lane % n
     scales = rng.integers(120, 134, (2, 16, 4), np.uint8) if "scale" in mnemonic else None
     inputs = [*left, *right, *c[place].view(np.uint32)]
     bounds = np.cumsum([8, len(left), len(right), len(r)])
@@ -139,6 +154,14 @@ def test_the_integer_matrix_instruction_is_exact():
     assert_same_bits(got.view(np.int32), c.view(np.int32) + a.astype(np.int32) @ b.T)
 
 
+@pytest.mark.parametrize(("arch", "mnemonic"), [("gfx90a", "32x32x2f32"), ("gfx942", "16x16x4_f32")])
+def test_the_float32_matrix_instruction_is_a_chain_of_fmas(arch, mnemonic):
+    got, a, b, total, _ = multiply(arch, f"v_mfma_f32_{mnemonic}", np.float32, lambda g, e: g + e)
+    for left, right in zip(a.T, b.T, strict=True):
+        total = fma_array(*np.broadcast_arrays(left[:, None], right, total))
+    assert_same_bits(got, total)
+
+
 def test_the_matrix_core_can_be_swapped():
     got, *operands = multiply(*MATRICES[0], EmulatorSettings(core="rdna4"))
     assert_same_bits(got, by_core("rdna4", *operands))
@@ -149,13 +172,13 @@ def descriptor(arch, size):
     """For `size` bytes of the first array, in s[12:15]."""
     if arch == "gfx1250":
         return f"s_mov_b32 s12, s8 | s_or_b32 s13, s9, {size << 25 & 0xFFFFFFFF} | s_mov_b64 s[14:15], {size >> 7}"
-    flags = 0x31004000 if arch == "gfx1201" else 0x20000
+    flags = 0x31004000 if arch in ("gfx1100", "gfx1201") else 0x20000
     return f"s_mov_b64 s[12:13], s[8:9] | s_mov_b32 s14, {size} | s_mov_b32 s15, {flags}"
 
 
 @pytest.mark.parametrize(
     ("arch", "checked", "kept"),
-    [("gfx942", True, 38), ("gfx942", False, 42), ("gfx1201", True, 38), ("gfx1250", True, 37)],
+    [("gfx942", True, 38), ("gfx942", False, 42), ("gfx1100", True, 38), ("gfx1201", True, 38), ("gfx1250", True, 37)],
 )
 def test_a_buffer_bound_stops_single_dwords(arch, checked, kept):
     load = "dwordx4" if arch == "gfx942" else "b128"

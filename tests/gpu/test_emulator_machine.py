@@ -19,6 +19,7 @@ pytestmark = pytest.mark.kernels
 
 # Workgroup x takes word x of the second array to v2, in one lane.
 OWN_WORD = "s_mov_b64 exec, 1 | v_lshlrev_b32 v1, 2, s2 | global_load_dword v2, v1, s[10:11] | v_mov_b32 v1, 0"
+WMMA = "v_wmma_f32_16x16x16_f16 v[24:31], v[8:15], v[16:23], v[24:31]"
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -72,9 +73,11 @@ def test_a_workgroup_may_write_more_than_its_log_holds():
     assert totals.tolist() == [15000] * 64
 
 
-def test_a_returning_atomic_hands_out_tickets_in_order():
-    body = "v_mov_b32 v1, 0 | v_mov_b32 v2, 1 | global_atomic_add v3, v1, v2, s[8:9] sc0 | v_lshl_or_b32 v1, s2, 6, v0"
-    code = assemble("gfx942", f"{body} | v_lshlrev_b32 v1, 2, v1 | global_store_dword v1, v3, s[10:11]")
+@pytest.mark.parametrize(("arch", "returns"), [("gfx942", "sc0"), ("gfx90a", "glc")])
+def test_a_returning_atomic_hands_out_tickets_in_order(arch, returns):
+    take = f"v_mov_b32 v1, 0 | v_mov_b32 v2, 1 | global_atomic_add v3, v1, v2, s[8:9] {returns}"
+    keep = "v_lshl_or_b32 v1, s2, 6, v0 | v_lshlrev_b32 v1, 2, v1 | global_store_dword v1, v3, s[10:11]"
+    code = assemble(arch, f"{take} | {keep}")
     counter, tickets = np.zeros(1, np.uint32), np.zeros(320, np.uint32)
     run(code, counter, tickets, grid=5, settings=EmulatorSettings(threads=2))
     assert (counter[0], tickets.tolist()) == (320, list(range(320)))
@@ -111,6 +114,7 @@ def exchange(arch, between):
     [
         ("gfx942", "s_barrier", False),
         ("gfx942", "s_nop 0", True),
+        ("gfx1100", "s_barrier", False),
         ("gfx1201", "s_barrier_signal -1 | s_barrier_wait -1", False),
         ("gfx1201", "s_barrier_signal -1", True),
         ("gfx1250", "s_barrier_signal -1 | s_nop 0 | s_barrier_wait -1", False),
@@ -160,6 +164,9 @@ def test_watching_collects_inputs_and_results():
         ("gfx942", "global_atomic_add_f32 v0, v0, s[8:9]", KernelFault, "not aligned"),
         ("gfx942", "global_load_dword v0, v[2:3], off", KernelFault, "0x7fff7fff7fff7fff"),
         ("gfx942", "s_branch -1", EndlessLoop, "100000 instructions.*s_branch"),
+        ("gfx90a", "v_mfma_f32_32x32x4f16 v[0:31], v[0:1], v[2:3], 0", UnknownInstruction, "the opcode"),  # two blocks
+        ("gfx1100", f"v_mov_b32 v15, v0 | {WMMA}", UnknownInstruction, "v_wmma.*other operands in lanes 16 to 31"),
+        ("gfx1100", f"v_writelane_b32 v16, 0, 31 | {WMMA}", UnknownInstruction, "other operands in lanes 16 to 31"),
         ("gfx1201", "s_barrier_wait -1", Deadlock, "never completes.*s_barrier_wait"),
     ],
 )
@@ -174,8 +181,8 @@ def test_an_unknown_instruction_that_is_not_reached_is_no_failure():
 
 def test_a_wrong_target_or_launch_is_refused(monkeypatch):
     code = assemble("gfx942", "s_nop 0")
-    with pytest.raises(NotModelled, match="not for gfx90a"):
-        run(dataclasses.replace(code, arch="gfx90a"), threads=64)
+    with pytest.raises(NotModelled, match="not for gfx908"):
+        run(dataclasses.replace(code, arch="gfx908"), threads=64)
     with pytest.raises(BadInput, match="threads"):
         run(code, threads=2048)
     with pytest.raises(BadInput, match="LDS"):

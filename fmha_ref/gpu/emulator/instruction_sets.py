@@ -1,6 +1,7 @@
 """How the emulated instruction sets differ, beyond what a GPU's record in `arith/gpus.py` says.
 
-Instructions are known by their gfx9 names. Later instruction sets have a table that renames theirs.
+Instructions are known by their gfx9 names, as gfx942 spells them. Other instruction sets have a table that renames
+theirs.
 """
 
 import re
@@ -17,8 +18,8 @@ from fmha_ref.problem.errors import NotModelled
 class InstructionSet:
     """The details of encodings and of a wave's start that only the emulator needs."""
 
-    descriptor: Literal["gfx9", "gfx12", "gfx1250"]  # the format of a buffer descriptor
-    fp8_casts: Literal["fnuz", "ocp", "rdna"]  # rdna is ocp with a negative NaN
+    descriptor: Literal["gfx9", "gfx11", "gfx1250"]  # the format of a buffer descriptor
+    fp8_casts: Literal["fnuz", "ocp", "rdna"] | None = None  # rdna is ocp with a negative NaN
     lds_granule: int = 512  # LDS is allocated in multiples of this many bytes
     lds_pointer_bits: int = 16  # of M0, in a load to LDS
     ids_in_ttmp: bool = False  # workgroup ids are in ttmp7 and ttmp9, not after the user SGPRs
@@ -26,6 +27,7 @@ class InstructionSet:
     packed_scalar_is_one_word: bool = False  # packed float32 reads the first SGPR of a pair for both halves
     signed_lane_offset: bool = False  # of a global access with a scalar base
     max_sets_scc_if_equal: bool = False
+    wmma_repeats_operands: bool = False  # each half wave holds all of A and B, and they take turns at the rows of C
     preload_prologue: bool = True  # a kernel with preloaded arguments starts 256 bytes after its entry
     needs_objdump: bool = False  # the LLVM that pip installs cannot decode it
     renames: Mapping[str, str] = field(default_factory=dict)  # regular expressions, applied in order
@@ -37,7 +39,11 @@ _WIDTHS = {
     "d16_b16": "short_d16", "d16_hi_b16": "short_d16_hi", "d16_u8": "ubyte_d16", "d16_hi_u8": "ubyte_d16_hi",
     "d16_hi_b8": "byte_d16_hi",
 }  # fmt: skip
-_GFX12 = {
+_GFX90A = {  # only the matrix instructions that compute one block
+    r"^(v_mfma_\w32_(?:32x32x8|16x16x16))(f16|bf16|i8)(?:_1k)?$": r"\1_\2",
+    r"^(v_mfma_f32_(?:32x32x2|16x16x4))f32$": r"\1_f32",
+}
+_RDNA = {
     r"_add_co_ci_u32": "_addc_co_u32",
     r"_sub(rev)?_co_ci_u32": r"_subb\1_co_u32",
     r"^(s_\w+|v_mad)_co_": r"\1_",
@@ -61,17 +67,19 @@ _GFX12 = {
     **{rf"^((?:s|buffer|global|flat|scratch)_(?:load|store))_{new}$": rf"\1_{old}" for new, old in _WIDTHS.items()},
 }
 
-_RDNA4 = InstructionSet(
-    descriptor="gfx12",
-    fp8_casts="rdna",
-    ids_in_ttmp=True,
+_RDNA3 = InstructionSet(
+    descriptor="gfx11",
     keeps_high_half=True,
     max_sets_scc_if_equal=True,
-    renames=_GFX12,
+    wmma_repeats_operands=True,
+    renames=_RDNA,
 )
+_RDNA4 = replace(_RDNA3, fp8_casts="rdna", ids_in_ttmp=True, wmma_repeats_operands=False)
 INSTRUCTION_SETS = {
+    "CDNA2": InstructionSet(descriptor="gfx9", renames=_GFX90A),
     "CDNA3": InstructionSet(descriptor="gfx9", fp8_casts="fnuz"),
     "CDNA4": InstructionSet(descriptor="gfx9", fp8_casts="ocp", lds_granule=1280, lds_pointer_bits=18),
+    "RDNA3": _RDNA3,
     "RDNA4": _RDNA4,
     "GFX1250": replace(
         _RDNA4,

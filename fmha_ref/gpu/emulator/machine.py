@@ -22,12 +22,15 @@ from fmha_ref.gpu.emulator.program import CODE_BASE, DecodedKernel, decode
 from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.gpu.emulator.startup import ARGUMENTS_BASE, PACKET_BASE, Startup
 from fmha_ref.gpu.emulator.steps.regions import commit
+from fmha_ref.gpu.emulator.swap_loops import SwapLoops
 from fmha_ref.gpu.emulator.workgroup import RegionTable, WorkgroupRunner
 from fmha_ref.gpu.plan import Dim3
 from fmha_ref.problem.errors import BadInput
 
 Observer = Callable[[DecodedKernel, Dim3, np.ndarray], None]
-"""Given a workgroup's accesses (`state.ACCESS`), in order, in one part or more, just before its writes land."""
+"""Given a workgroup's accesses (`state.ACCESS`), in order, in one part or more, just before its writes land.
+
+A compare-and-swap loop appears as one atomic, without its reads."""
 
 
 def ascending(grid: Dim3) -> Iterator[Dim3]:
@@ -65,7 +68,7 @@ def launch(
     image = code.loaded.ljust(align(len(code.loaded) + 64, 4), b"\0")  # a scalar load of constants is up to 64 bytes
     regions.add(CODE_BASE, np.frombuffer(bytearray(image), np.uint8))
     marker = (passes_on.base, passes_on.end) if passes_on else (0, 0)
-    scheduler = _Scheduler(lambda: WorkgroupRunner(program, startup, regions, settings), marker, observer)
+    scheduler = _Scheduler(program, lambda: WorkgroupRunner(program, startup, regions, settings), marker, observer)
     threads = settings.threads or len(os.sched_getaffinity(0))
     with ieee_mode():
         return scheduler.run(ascending(grid) if workgroups is None else _inside(workgroups, grid), threads)
@@ -82,11 +85,16 @@ class _Scheduler:
     """Runs workgroups ahead on threads, and commits their writes in turn."""
 
     def __init__(
-        self, new: Callable[[], WorkgroupRunner], passes_on: tuple[int, int], observer: Observer | None
+        self,
+        program: DecodedKernel,
+        new: Callable[[], WorkgroupRunner],
+        passes_on: tuple[int, int],
+        observer: Observer | None,
     ) -> None:
         self.new = new
         self.passes_on = passes_on
         self.observer = observer
+        self.swap_loops = SwapLoops(program)
         self.cancelled = threading.Event()
         self.result = Observations()
         self.turn = 0  # how many workgroups have landed
@@ -153,7 +161,8 @@ class _Scheduler:
         writes = group.take("writes", "write_count")
         if self.observer:
             in_user_memory = (accesses["address"] - CODE_BASE) >> 32 != 0  # not the code or the arguments
-            self.observer(group.program, group.id, accesses.compress(in_user_memory))
+            shown = self.swap_loops.without_reads(accesses.compress(in_user_memory), group.finished)
+            self.observer(group.program, group.id, shown)
         if self.passes_on[1]:
             self.second_passes[-1].append(writes.compress(writes["passes"] > 0))
             writes = writes.compress(writes["passes"] == 0)

@@ -12,12 +12,14 @@ from fmha_ref.arith.scalar import SMALLEST_NORMAL
 from fmha_ref.atomics.space import align
 from fmha_ref.gpu.code_object import CodeObject, KernelInfo
 from fmha_ref.gpu.emulator.instruction_sets import isa_of
-from fmha_ref.gpu.emulator.state import ALL, EXEC, LANES, M32, POISON, SCC, TTMP, WAVE
+from fmha_ref.gpu.emulator.state import ALL, EXEC, LANES, M32, POISON, SCC, SCRATCH_BASE, TTMP, WAVE
 from fmha_ref.gpu.plan import Dim3
 from fmha_ref.problem.errors import BadInput, NotModelled
 
 ARGUMENTS_BASE, PACKET_BASE = 0x7F00_8000_0000, 0x7F00_C000_0000
 _MAX_SCRATCH = 1 << 17
+_SWIZZLE, _ADD_TID = 1 << 31, 1 << 23  # in the second and the fourth word of a gfx9 descriptor
+_SCRATCH_DESCRIPTOR = [SCRATCH_BASE & M32, SCRATCH_BASE >> 32 | _SWIZZLE, M32, _ADD_TID]
 _ARGUMENT_SLACK = 1024  # scalar loads are wide, and preloading has a reach of its own
 
 
@@ -119,6 +121,9 @@ class Startup:
             registers[:, TTMP + 8] = 1 << 30 | waves["number"] << 25
         else:
             ids = [index for axis, index in enumerate(workgroup) if rsrc2 >> 7 + axis & 1]
+            if self.info.descriptor.properties & rsrc2 & 1:  # it has scratch memory, and a descriptor for it
+                ids += [POISON] * (rsrc2 >> 10 & 1)  # the workgroup's info
+                ids.append(0)  # the wave's offset from that descriptor's base
             first = rsrc2 >> 1 & 31
             registers[:, first : first + len(ids)] = ids
 
@@ -126,7 +131,8 @@ class Startup:
         descriptor = self.info.descriptor
         packet, arguments = ([base & M32, base >> 32] for base in (PACKET_BASE, ARGUMENTS_BASE))
         # In the order of their bits: scratch descriptor, packet, queue, arguments, dispatch id, flat scratch, its size.
-        offered = [POISON] * 4, packet, [POISON] * 2, arguments, [0, 0], [POISON] * 2, [self.info.scratch_bytes]
+        unknown = [POISON] * 2
+        offered = _SCRATCH_DESCRIPTOR, packet, unknown, arguments, [0, 0], unknown, [self.info.scratch_bytes]
         words = [word for bit, values in enumerate(offered) if descriptor.properties >> bit & 1 for word in values]
         first = descriptor.preload >> 7
         count = min(descriptor.preload & 127, 32)

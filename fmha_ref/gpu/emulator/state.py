@@ -8,6 +8,7 @@ LANES = 64  # a wave32 keeps the upper lanes off
 ROW_BYTES = 4 * LANES  # a *row* is one vector register, with a word for each lane
 POISON = 0x7FFF7FFF  # a NaN as float32, bf16 and fp16
 M32 = 0xFFFFFFFF
+SCRATCH_BASE = 0x7F00_E000_0000  # in the buffer descriptor through which gfx90a reaches its scratch memory
 
 # Numbers of scalar registers. A *pair* is a register and the next, read as 64 bits. The hardware's come first.
 VCC, TTMP, M0, EXEC = 106, 108, 124, 126
@@ -21,7 +22,9 @@ TEMPORARIES = 48  # rows for the temporaries of one instruction. The hardware's 
 CONTINUE, SIGNALLED, ENDED, BLOCKED, UNMAPPED, NEEDS_TURN, TRAPPED = range(7)
 FINISHED, DEADLOCKED, OUT_OF_TIME = range(7, 10)  # what `core.run` can return besides
 # Why a step trapped.
-NOT_DECODED, FLOAT_MODE, BUFFER_KIND, MISALIGNED_ATOMIC, OUTSIDE_SCRATCH, WILD_JUMP, TENSOR_KIND = range(7)
+NOT_DECODED, FLOAT_MODE, BUFFER_KIND, MISALIGNED_ATOMIC, OUTSIDE_SCRATCH, WILD_JUMP, TENSOR_KIND, HALVES_DIFFER = range(
+    8
+)
 
 LOAD, STORE, ATOMIC, STOPPED = 0, 1, 2, 4  # an access's kind; STOPPED is added if a buffer bound stopped it
 READ, PENDING, WRITTEN = 1, 2, 4  # what a workgroup did to a region; a PENDING write is still in its log
@@ -59,6 +62,7 @@ class WaveState:
     vectors: int  # its rows
     scratch: int
     origin: int  # the base address of the access under way
+    private: int  # 1 if that access is to scratch memory. `address` then holds addresses of the host
     passes: int  # how many passes it has finished; see `passes_on` in `machine.launch`
     adding: int  # 1 if it has made an atomic access in this pass
     pass_load: int  # 1 + the index of the instruction that starts a pass, once that is known

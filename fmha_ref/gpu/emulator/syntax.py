@@ -11,12 +11,13 @@ from fmha_ref.gpu.emulator.state import EXEC, M0, SCC, TTMP, VCC
 _NAMED = {
     "vcc": (VCC, 2), "vcc_lo": (VCC, 1), "vcc_hi": (VCC + 1, 1), "m0": (M0, 1), "src_scc": (SCC, 1),
     "exec": (EXEC, 2), "exec_lo": (EXEC, 1), "exec_hi": (EXEC + 1, 1),
+    "flat_scratch_lo": (102, 1), "flat_scratch_hi": (103, 1),  # gfx90a's kernels set them as they start
 }  # fmt: skip
 _FILES = {"v": ("v", 0), "a": ("v", 256), "s": ("s", 0), "ttmp": ("s", TTMP)}
 _REGISTER = re.compile(r"(?P<file>v|a|s|ttmp)\[?(?P<first>\d+)(?::(?P<last>\d+)\])?(?:\.(?P<half>[lh]))?")
 _WRAPPERS = {r"neg\((.*)\)|-([^\d].*)": "neg", r"\|(.*)\||abs\((.*)\)": "abs", r"sext\((.*)\)": "sext"}
 _TOKEN = re.compile(r"(?:[^\s,(\[]|\([^)]*\)|\[[^\]]*\])+")
-_FLAGS = re.compile(r"offen|idxen|lds|gds|sc[01]|nt|nv|glc|slc|clamp|scale_offset|row_\w*mirror|matrix_._reuse")
+_FLAGS = re.compile(r"offen|idxen|lds|gds|sc[01]|nt|nv|glc|slc|dlc|clamp|scale_offset|row_\w*mirror|matrix_._reuse")
 
 Modifiers = dict[str, Any]  # by name: True for a flag, or else a number, a list of numbers or a word
 

@@ -20,6 +20,10 @@ _TRAPS = {
     state.FLOAT_MODE: (UnknownInstruction, "sets a rounding, denormal or overflow mode that is not emulated"),
     state.BUFFER_KIND: (UnknownInstruction, "uses a swizzled or structured buffer descriptor, which is not emulated"),
     state.TENSOR_KIND: (UnknownInstruction, "uses a tensor descriptor of a kind or size that is not emulated"),
+    state.HALVES_DIFFER: (
+        UnknownInstruction,
+        "has other operands in lanes 16 to 31 than in 0 to 15, which gfx11 forbids",
+    ),
     state.MISALIGNED_ATOMIC: (KernelFault, "makes an atomic access that is not aligned"),
     state.OUTSIDE_SCRATCH: (KernelFault, "reaches outside the lane's scratch memory"),
     state.WILD_JUMP: (KernelFault, "jumps to an address that holds no instruction"),

@@ -9,7 +9,8 @@ from fmha_ref.gpu.emulator.syntax import Unsupported, operand
 # Memory operations complete at issue, so waits, cache control and prefetches do nothing.
 NO_EFFECT = re.compile(
     r"[sv]_nop|s_(waitcnt\w*|wait_\w+|setprio\w*|sleep|clause|delay_alu|version|prefetch_\w+|[id]cache_\w+|set_vgpr_msb)"
-    r"|(buffer|global)_(wbl2|wb|wbinv|inv|prefetch_b8)"
+    r"|s_set_inst_prefetch_distance|(buffer|global)_(wbl2|wb|wbinv|inv|prefetch_b8)"
+    r"|buffer_(wbinvl1(_vol)?|invl2|gl[01]_inv)"
 )
 _REGISTER_FIELD = re.compile(r"hwreg\(HW_REG_(?:WAVE_)?(\w+)(?:, (\d+), (\d+))?\)")
 

@@ -14,7 +14,7 @@ from fmha_ref.gpu.emulator.steps.lanewise import TYPES
 from fmha_ref.gpu.emulator.syntax import AsmOperand, Unsupported, split
 
 # These modifiers concern caches, which the emulator does not have.
-_NO_EFFECT = {"sc0", "sc1", "nt", "nv", "glc", "slc", "scope", "th", "matrix_a_reuse", "matrix_b_reuse"}
+_NO_EFFECT = {"sc0", "sc1", "nt", "nv", "glc", "slc", "dlc", "scope", "th", "matrix_a_reuse", "matrix_b_reuse"}
 
 
 class Lowered(NamedTuple):

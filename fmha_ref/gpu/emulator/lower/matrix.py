@@ -2,6 +2,8 @@
 
 Lane l of A or B holds line l % n, and the lane groups l // n take turns at runs of k. The result registers, laid end
 to end, are an n x n matrix with its rows permuted. So A's lines are permuted likewise, and C and D stay as they are.
+
+On gfx11 a run is the whole of k, so A and B lie in the first half wave. The second must hold a copy of it.
 """
 
 from dataclasses import replace
@@ -12,8 +14,10 @@ import numpy as np
 
 from fmha_ref.arith.casts import code_values
 from fmha_ref.arith.formats import BF16, E2M1, E2M3, E3M2, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, FP16, Format
+from fmha_ref.arith.gpus import Gpu
 from fmha_ref.arith.matrix.cores import CORES
 from fmha_ref.arith.matrix.gemm import Gemm
+from fmha_ref.gpu.emulator.instruction_sets import isa_of
 from fmha_ref.gpu.emulator.lower.builder import DST, SRC0, SRC1, SRC2, StepBuilder, lowers, table
 from fmha_ref.gpu.emulator.state import LANES
 from fmha_ref.gpu.emulator.steps import matrix
@@ -36,13 +40,22 @@ class Factor(NamedTuple):
     scales: tuple[int, int, int] = (0, 0, 0)  # the byte of block 0 and line 0; bytes to the next block; and line
 
 
+def _result_rows(gpu: Gpu, n: int) -> np.ndarray:
+    """The row of D that each group of n lanes holds, register by register."""
+    register, group = np.divmod(np.arange(n), gpu.wave_size // n)
+    if isa_of(gpu).wmma_repeats_operands:
+        return 2 * register + group
+    if gpu.wave_size == 32:
+        return 8 * group + register
+    return 4 * group + register % 4 + 8 * (register // 4)
+
+
 @cache
-def _shape(core: str, wave_size: int, n: int, depth: int, left: Factor, right: Factor, constant_c: bool) -> int:
-    groups = wave_size // n
-    register, group = np.divmod(np.arange(n), groups)
-    rows = 8 * group + register if wave_size == 32 else 4 * group + register % 4 + 8 * (register // 4)
+def _shape(core: str, gpu: Gpu, n: int, depth: int, left: Factor, right: Factor, constant_c: bool) -> int:
+    groups = gpu.wave_size // n
+    rows = _result_rows(gpu, n)
     handle = Gemm(CORES[core], left.format, right_format=right.format).instruction
-    fields = [handle, n, depth, wave_size, n // groups, not constant_c]
+    fields = [handle, n, depth, gpu.wave_size, n // groups, not constant_c]
     for (form, run, (first, per_block, per_line)), lines in ((left, rows), (right, np.arange(n))):
         k = np.arange(depth)[:, None]
         blocks = np.arange(-(-depth // 32))[:, None]
@@ -76,7 +89,7 @@ def _multiply(b: StepBuilder, n: int, depth: int, left: Factor, right: Factor) -
         a=b.register(a_operand, SRC0, n * depth * left.format.bits // (32 * size)),
         b=b.register(b_operand, SRC1, n * depth * right.format.bits // (32 * size)),
         c=b.register(c, SRC2, n * n // size) if c.kind == "v" else b.words(c, SRC2),
-        x=_shape(chosen, size, n, depth, left, right, c.kind != "v"),
+        x=_shape(chosen, b.gpu, n, depth, left, right, c.kind != "v"),
         y=rows[0],
         z=rows[1],
     )
@@ -87,8 +100,35 @@ def _plain(b: StepBuilder, unit: str, lines: str, depth: str, left: str, right: 
     n = int(lines)
     k = int(depth)
     formats = [_FORMATS[b.gpu.fp8][name] for name in (left, right or left)]
-    run = k * n // LANES if unit == "mfma" else _WMMA_RUNS[k, formats[0].bits]
+    if unit == "mfma":
+        run = k * n // LANES
+    elif b.isa.wmma_repeats_operands:
+        run = k
+        registers = k * formats[0].bits // 32
+        for slot, operand in zip((SRC0, SRC1), b.operands[1:3], strict=True):
+            b.emit(matrix.require_equal_halves, a=b.register(operand, slot, registers), y=registers)
+    else:
+        run = _WMMA_RUNS[k, formats[0].bits]
     _multiply(b, n, k, *(Factor(form, run) for form in formats))
+
+
+@lowers(r"v_mfma_f32_(32x32x2|16x16x4)_f32")
+def _float32(b: StepBuilder, shape: str) -> None:
+    """gfx90a multiplies fp8 with this instruction, after widening it."""
+    if b.settings.core not in (None, b.gpu.matrix_core, b.gpu.narrow_matrix_core):
+        raise Unsupported(f"this opcode on the {b.settings.core} matrix core")
+    n = int(shape[:2])
+    registers = n * n // LANES
+    d, left, right, c = b.operands
+    b.emit(
+        matrix.multiply_float32,
+        d=b.register(d, DST, registers),
+        a=b.words(left, SRC0),
+        b=b.words(right, SRC1),
+        c=b.register(c, SRC2, registers) if c.kind == "v" else b.words(c, SRC2),
+        x=n,
+        y=c.kind == "v",
+    )
 
 
 @lowers(r"v_mfma(?:_scale)?_f32_(16|32)x\1x(\d+)_f8f6f4")

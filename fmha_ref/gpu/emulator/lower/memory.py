@@ -10,7 +10,7 @@ from fmha_ref.gpu.emulator.state import M0, ZERO
 from fmha_ref.gpu.emulator.steps import lds, memory, regions, scalar, tensor
 from fmha_ref.gpu.emulator.syntax import AsmOperand, Unsupported
 
-_DESCRIPTORS = {"gfx9": memory.GFX9, "gfx12": memory.GFX12, "gfx1250": memory.GFX1250}
+_DESCRIPTORS = {"gfx9": memory.GFX9, "gfx11": memory.GFX11, "gfx1250": memory.GFX1250}
 _ATOMICS = {name: index for index, name in enumerate(regions.ATOMICS)} | {"cmpswap": regions.COMPARE_AND_SWAP}
 _OFF = AsmOperand("none")
 _SIZES = {
@@ -142,7 +142,7 @@ def _store(b: StepBuilder, space: str, suffix: str) -> None:
 
 @lowers(rf"(buffer|global|flat)_atomic_({'|'.join(_ATOMICS)})")
 def _atomic(b: StepBuilder, space: str, name: str) -> None:
-    returns = "sc0" in b.modifiers or "RETURN" in b.modifiers.get("th", "")
+    returns = "sc0" in b.modifiers or "glc" in b.modifiers or "RETURN" in b.modifiers.get("th", "")
     destination = b.operands.pop(0) if returns and space != "buffer" else b.operands[0]
     source, slot = _address(b, space, 4, is_load=False, whole=True)
     row = b.register(source, slot, 2 if name == "cmpswap" else 1)

@@ -14,6 +14,7 @@ _FIELDS = {"WORD_0": (0, 16), "WORD_1": (16, 16), **{f"BYTE_{n}": (8 * n, 8) for
 _ALIASES = {
     **dict.fromkeys(("accvgpr_read_b32", "accvgpr_write_b32", "accvgpr_mov_b32"), "mov_b32"),
     **dict.fromkeys(("fmamk_f32", "fmaak_f32", "fmac_f32"), "fma_f32"),
+    **dict.fromkeys(("madmk_f32", "madak_f32", "mac_f32"), "mad_f32"),
     "fmac_f64": "fma_f64", "mad_legacy_u16": "mad_u16", "add_i16": "add_u16", "sub_i16": "sub_u16",
 }  # fmt: skip
 _KEEP_HIGH_HALF = {"mad_u16", "add_i16", "sub_i16"}  # on gfx9 too
@@ -235,7 +236,7 @@ def lanewise(b: StepBuilder, name: str) -> None:
     chosen = _ALIASES.get(name, name)
     kinds = operation(chosen).sources
     destination, *operands = b.operands
-    if name.startswith("fmac") and len(operands) == 2:
+    if name.startswith(("fmac", "mac")) and len(operands) == 2:
         operands.append(accumulator(b, destination))
     finish(b, destination, chosen, sources(b, operands, kinds), keep=name in _KEEP_HIGH_HALF)
 

@@ -8,7 +8,7 @@ from numpy import float32, float64
 from fmha_ref.arith.casts import Cast, NanRule, Rounding, Rule, code_values, encode_scalar, widen_bf16
 from fmha_ref.arith.formats import BF16, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, FP16
 from fmha_ref.arith.jit import inline
-from fmha_ref.arith.scalar import EXPONENT, SIGN, bits, fma, from_bits
+from fmha_ref.arith.scalar import EXPONENT, SIGN, bits, flush, fma, from_bits
 from fmha_ref.gpu.emulator.native import wide
 from fmha_ref.gpu.emulator.state import M32
 from fmha_ref.gpu.emulator.steps.lanewise import Table, for_types
@@ -102,6 +102,7 @@ OPERATIONS: Table = {
     "subrev_f32": ("fff", lambda a, b: b - a),
     **for_types("mul", "f16 f32 f64", lambda a, b: a * b),
     **for_types("fma", "f32 f64", lambda a, b, c: fma(a, b, c)),
+    "mad_f32": ("rrrr", lambda a, b, c: flush(flush(flush(a) * flush(b)) + flush(c))),  # whatever MODE says
     **for_types("max", "f16 f32", lambda a, b: _max(a, b)),
     **for_types("min", "f16 f32", lambda a, b: _min(a, b)),
     "max3_f32": ("ffff", lambda a, b, c: _max(_max(a, b), c)),

@@ -5,6 +5,7 @@ import numpy as np
 from fmha_ref.arith.casts import widen_bf16, widen_fp16
 from fmha_ref.arith.jit import inline
 from fmha_ref.arith.matrix.entries import multiply_add
+from fmha_ref.arith.scalar import bits, fma, from_bits
 from fmha_ref.gpu.emulator import state
 from fmha_ref.gpu.emulator.native import (
     Entry,
@@ -78,4 +79,37 @@ def multiply(group: GroupState, wave: WaveState, step: StepArgs) -> int:
         lanes = row(wave, step.d + register)
         for lane in range(LANES):
             lanes[lane] = c[register * shape.lanes + lane]
+    return state.CONTINUE
+
+
+@Handler
+def require_equal_halves(group: GroupState, wave: WaveState, step: StepArgs) -> int:
+    """Trap unless lanes 16 to 31 repeat lanes 0 to 15, in y rows from row a on."""
+    for register in range(step.y):
+        lanes = row(wave, step.a + register)
+        for lane in range(16):
+            if lanes[lane] != lanes[lane + 16]:
+                group.trap = state.HALVES_DIFFER
+                return state.TRAPPED
+    return state.CONTINUE
+
+
+@Handler
+def multiply_float32(group: GroupState, wave: WaveState, step: StepArgs) -> int:
+    """d = c + a b for an MFMA of x lines of float32: a chain of fmas. y is 0 if row c is a constant, and else 1."""
+    lines = step.x
+    registers = lines * lines // LANES
+    a, b = row(wave, step.a), row(wave, step.b)
+    out = stack(1024)
+    for register in range(registers):
+        c = row(wave, step.c + register * step.y)
+        for lane in range(LANES):
+            line = 4 * (lane // lines) + register % 4 + 8 * (register // 4)
+            total = from_bits(c[lane])
+            for first in range(0, LANES, lines):  # each group of lanes holds one k
+                total = fma(from_bits(a[first + line]), from_bits(b[first + lane % lines]), total)
+            out[register * LANES + lane] = bits(total)
+    d = row(wave, step.d)
+    for i in range(registers * LANES):
+        d[i] = out[i]
     return state.CONTINUE
