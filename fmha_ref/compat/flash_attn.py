@@ -1,4 +1,7 @@
-"""`flash_attn`'s functions, as its ROCm build runs them on CK Tile (Dao-AILab/flash-attention 0251105a)."""
+"""`flash_attn`'s functions, as its ROCm build runs them on CK Tile.
+
+Source: Dao-AILab/flash-attention at v2.8.3 and 0251105a, whose hosts test and change a call in the same way.
+"""
 
 import inspect
 import math
@@ -8,7 +11,7 @@ from typing import Any, NoReturn
 from fmha_ref.compat.call import Call, Keywords, Outputs, Tensor, common_options, group_options, window_of
 from fmha_ref.compat.target import current, modelling
 from fmha_ref.families.spec import Spec
-from fmha_ref.problem.errors import NoKernel, NotModelled
+from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.problem.masks import UNBOUNDED
 
 __all__ = [
@@ -30,13 +33,13 @@ class _CkCall(Call):
     """A call with the two short cuts of csrc/flash_attn_ck: one for no keys, and one for a single query row."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        if not k.shape[-3]:
+        if not self.options.get("max_seqlen_k", k.shape[-3]):
             return q.new_zeros(q.shape), q.float().new_full((*q.shape[:-3], q.shape[-2], q.shape[-3]), math.inf)
         heads = q.shape[-2]
         kv_heads = k.shape[-2]
         options = self.options | self.forward_options
         plain = options["window"] == UNBOUNDED and not options["dropout_p"] and options["alibi_slopes"] is None
-        one_row_of_gqa = q.ndim == 4 and q.shape[1] == 1 and heads > kv_heads and heads % kv_heads == 0
+        one_row_of_gqa = q.ndim == 4 and q.shape[1] == 1 and heads > kv_heads
         if not (plain and one_row_of_gqa):
             return super().forward(q, k, v, bias)
         rows = q.reshape(len(q), kv_heads, heads // kv_heads, -1).transpose(1, 2)  # a group's heads become query rows
@@ -52,6 +55,40 @@ def _spec(q: Tensor) -> Spec:
     return spec.with_options(bf16_cast="nearest_even")
 
 
+def _check_tensors(q: Tensor, k: Tensor, v: Tensor, options: Keywords) -> None:
+    """Refuse what upstream's host refuses. It tests all this even for a call that launches no kernel."""
+    varlen = "cu_seqlens_q" in options
+    axes = "[total, heads, dim]" if varlen else "[batch, seqlen, heads, dim]"
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if x.ndim != (3 if varlen else 4):
+            raise BadInput(f"{name} has shape {list(x.shape)}; it must be {axes}")
+        if x.dtype != q.dtype:
+            raise BadInput(f"{name} is {x.dtype}, and q is {q.dtype}; they must have one type")
+    if str(q.dtype) not in ("torch.float16", "torch.bfloat16"):
+        raise NoKernel(f"flash-attention takes float16 and bfloat16, not {q.dtype}")
+    if q.shape[-1] != v.shape[-1] or q.shape[-1] > _MAX_HDIM:
+        raise NoKernel(f"flash-attention takes equal head dims up to {_MAX_HDIM}, not {q.shape[-1]} and {v.shape[-1]}")
+    if k.shape != v.shape:
+        raise BadInput(f"k has shape {list(k.shape)} and v {list(v.shape)}; they must have one shape")
+
+    batch, key_batch = (len(options[f"cu_seqlens_{side}"]) - 1 for side in "qk") if varlen else (len(q), len(k))
+    if not 0 < batch == key_batch:
+        raise BadInput(f"there are {batch} query and {key_batch} key sequences; give as many of each, and at least 1")
+    heads = q.shape[-2]
+    kv_heads = k.shape[-2]
+    if not kv_heads or heads % kv_heads:
+        raise BadInput(f"{heads} query heads are not a multiple of {kv_heads} KV heads")
+    slopes = options["alibi_slopes"]
+    if slopes is not None and (slopes.shape not in ((heads,), (batch, heads)) or slopes.stride(-1) != 1):
+        raise BadInput(f"alibi_slopes must be [{heads}] or [{batch}, {heads}], with a contiguous last axis")
+
+
+def _checked_starts(name: str, cu_seqlens: Tensor) -> Tensor:
+    if str(cu_seqlens.dtype) != "torch.int32" or cu_seqlens.ndim != 1 or not cu_seqlens.is_contiguous():
+        raise BadInput(f"flash-attention takes {name} only as a contiguous int32 tensor of batch + 1 elements")
+    return cu_seqlens
+
+
 def _attend(
     q: Tensor,
     k: Tensor,
@@ -62,15 +99,16 @@ def _attend(
     softcap: float,
     return_attn_probs: bool,
 ) -> Outputs:
-    seqlen_q = options["max_seqlen_q"] if "max_seqlen_q" in options else q.shape[1]
-    seqlen_k = options["max_seqlen_k"] if "max_seqlen_k" in options else k.shape[1]
+    _check_tensors(q, k, v, options)
+    seqlen_q = options.get("max_seqlen_q", q.shape[1])
+    seqlen_k = options.get("max_seqlen_k", k.shape[1])
     spec = _spec(q)
     on_ck = spec.family != "flash_attn_2"
     if softcap > 0 and on_ck:
         raise NotModelled("softcap is refused, because flash-attention's CK build silently ignores it")
-    if q.shape[-1] != v.shape[-1] or q.shape[-1] > _MAX_HDIM:
-        raise NoKernel(f"flash-attention takes equal head dims up to {_MAX_HDIM}, not {q.shape[-1]} and {v.shape[-1]}")
     options = {**options, "window": window_of(window_size, causal, seqlen_k), "softcap": max(softcap, 0)}
+    if on_ck and min(window_size[0], window_size[1]) < -1:  # This host takes the kernel without a mask only for -1.
+        options["mask"] = "bottom_right"
     one_row = seqlen_q == 1 and options["alibi_slopes"] is None  # the forward then drops `causal`
     forward = {"window": window_of(window_size, causal and not one_row, seqlen_k)}
     call = (_CkCall if on_ck else Call)(spec, options, forward)
@@ -116,8 +154,10 @@ def flash_attn_varlen_func(
 ) -> Outputs:
     """Attention on packed sequences, `[total, heads, dim]`. Gives what `flash_attn_func` gives."""
     options = common_options(q, dropout_p, softmax_scale, alibi_slopes, deterministic)
-    options["block_table"] = block_table  # `fmha_ref.forward` refuses one
-    options |= group_options("q", cu_seqlens_q, max_seqlen_q) | group_options("k", cu_seqlens_k, max_seqlen_k)
+    if block_table is not None:
+        raise NotModelled("block_table asks for paged KV, which is not modelled")
+    options |= group_options("q", _checked_starts("cu_seqlens_q", cu_seqlens_q), max_seqlen_q)
+    options |= group_options("k", _checked_starts("cu_seqlens_k", cu_seqlens_k), max_seqlen_k)
     return _attend(q, k, v, options, causal, window_size, softcap, return_attn_probs)
 
 

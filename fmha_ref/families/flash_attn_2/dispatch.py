@@ -51,6 +51,12 @@ def choose(request: Request) -> Choice[FlashKernel]:
     if request.direction == "backward":
         instance = FlashKernel("flash_bwd_dq_dk_dv_loop_seqk_parallel_kernel", hdim, *_BACKWARD_TILES[hdim], units)
         return Choice(instance, path=(padding,))
+    if _folds_heads(problem) and 0 in problem.seqlens_q:  # Dao-AILab/flash-attention#1537
+        cause = (
+            "FlashAttention-2's host raises an error: with max_seqlen_q = 1 and grouped heads it reshapes q as one row "
+            "for each sequence, and a sequence here has none. Leave out the empty ones, or give max_seqlen_q = 2"
+        )
+        return Choice(None, cause=cause)
     splits = _split_count(problem, *_SPLIT_KV_TILES[hdim], units)
     path = (padding, f"{splits} key split{'s' * (splits > 1)} on {units} multiprocessors")
     if splits > 1:
@@ -70,6 +76,11 @@ def _refusal(problem: Problem) -> str | None:
     return "takes no bias tensor" if problem.bias else None
 
 
+def _folds_heads(problem: Problem) -> bool:
+    """Whether the forward's host turns the heads of each group into query rows."""
+    return problem.host_seqlen_q == 1 and problem.group > 1 and not problem.features & {"alibi", "dropout", "window"}
+
+
 def _split_count(problem: Problem, rows: int, keys: int, multiprocessors: int) -> int:
     """Into how many parts the forward splits the keys. So a head's bits depend on the batch size and on the GPU.
 
@@ -78,7 +89,7 @@ def _split_count(problem: Problem, rows: int, keys: int, multiprocessors: int) -
     """
     heads = problem.heads
     seqlen_q = problem.host_seqlen_q
-    if seqlen_q == 1 and problem.group > 1:  # a group's heads become query rows
+    if _folds_heads(problem):
         heads = problem.kv_heads
         seqlen_q = problem.group
     elif problem.varlen:
