@@ -8,6 +8,7 @@ from fmha_ref.problem.case import Case
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import KEY_SIDE
 from fmha_ref.verify.bits import all_finite
+from fmha_ref.verify.compare import Comparison
 from fmha_ref.verify.diagnose.identification import Identification, identify, with_rivals
 from fmha_ref.verify.diagnose.location import Location, locate
 from fmha_ref.verify.diagnose.nonfinite import Origin, first_origin
@@ -16,6 +17,7 @@ from fmha_ref.verify.resolve.confirm import Resolution
 from fmha_ref.verify.verdict import Judgement, grade
 
 _MISREAD = "Hardly anything agrees. Check the notes on how the dump was read, and --layout, --dtype and --shape"
+_WIDESPREAD = 0.01  # Another library's roundings move more than this share of an output. A local fault seldom does.
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Diagnosis:
     identification: Identification | None = None
     origin: Origin | None = None  # of the first NaN or infinity in the model
     dump_is_finite: bool = False  # in the output where the model is not
+    other_library: str | None = None  # PyTorch's default kernels on this GPU, if the dump may well be theirs
     error: str | None = None  # what ended the diagnosis early
 
     def first_wrong(self, problem: Problem) -> tuple[int, int, int] | None:
@@ -41,6 +44,7 @@ class Diagnosis:
             "location": self.location and self.location.to_dict(),
             "identification": self.identification and self.identification.to_dict(),
             "non_finite": self.origin and vars(self.origin),
+            "other_library": self.other_library,
             "error": self.error,
         }
 
@@ -60,6 +64,9 @@ class Diagnosis:
             entries.append(("next", f"The run still fails. If that build is the one meant, give {cause.pin}"))
         elif location and location.unrelated and not (cause and cause.mistakes):
             entries.append(("next", _MISREAD))
+        elif self.other_library:
+            text = f"If PyTorch's scaled_dot_product_attention made this dump, it may have run {self.other_library}"
+            entries.append(("next", f"{text}, which is not modelled"))
         if self.origin:
             entries.append(("not finite", self.origin.text))
         if self.origin and self.dump_is_finite:
@@ -103,4 +110,17 @@ def explain(case: Case, resolution: Resolution, judgement: Judgement, settings: 
     location = locate(subject, wrong, explain=subject.verdict == "different" and not identification.spec)
     origin = first_origin(closest if closest and identification.explains else subject)
     finite = origin is not None and all_finite(comparison.got[origin.output])
-    return Diagnosis(location, identification, origin, dump_is_finite=finite)
+    return Diagnosis(location, identification, origin, finite, _other_library(subject, location, identification))
+
+
+def _other_library(comparison: Comparison, location: Location, identification: Identification) -> str | None:
+    """What PyTorch runs by default, if no model gives the dump and much of its first output differs."""
+    case = comparison.case
+    if case.evidence or case.problem.dtype not in ("bf16", "fp16"):  # a run of our own says what made it
+        return None
+    if identification.explains or identification.mistakes or identification.looser or location.unrelated:
+        return None
+    first = next(iter(comparison.tensors.values()))
+    if first.unexplained <= _WIDESPREAD * first.elements:
+        return None
+    return "AOTriton" if comparison.resolved.spec.arch.startswith("gfx") else "cuDNN"
