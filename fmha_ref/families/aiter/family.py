@@ -1,7 +1,8 @@
 """The family `aiter`: whichever of `aiter_v3` and `ck_tile` AITER's `flash_attn_func` runs for a call.
 
 A call goes through three steps. restate.py changes it as AITER's host does, rules.py decides between the assembly and
-CK, and the family that is taken then dispatches and models it.
+CK, and the family that is taken then dispatches and models it. With `host=pytorch`, PyTorch's rule replaces the
+second step.
 """
 
 from dataclasses import replace
@@ -44,6 +45,7 @@ OPTIONS: dict[str, Pass] = {
     "v3_bf16_cast": "both",
     "ck_bf16_cast": "both",
     "num_splits": "forward",
+    "host": "both",  # who calls the kernels: AITER's Python layer, or PyTorch's CK backend
 }
 
 
@@ -71,7 +73,8 @@ def choose(request: Request) -> Choice[KernelInstance]:
     """What the family that AITER takes would pick."""
     route = _route(request)
     path = list(route.changes)
-    if other := rules.other_kernel(route.request, release_of(request.spec)):
+    other = None if _host_is_pytorch(request) else rules.other_kernel(route.request, release_of(request.spec))
+    if other:
         return Choice(UnmodelledKernel(other), path=(*path, f"AITER runs {other}"))
     inner = route.request
     folded = folded_heads(inner.problem) if request.direction == "forward" else None
@@ -154,6 +157,8 @@ def _lacking_options(request: Request, route: Route, inner: PassKernel) -> dict[
 def _route(asked: Request) -> Route:
     release = release_of(asked.spec)
     request, changes = restate(asked)
+    if _host_is_pytorch(asked):
+        return _pytorch_route(request, tuple(changes))
     atomic_bits = int(asked.spec.choice("atomic_bits", ("32", "16")))
     if request.direction == "backward":
         needs = rules.backward_needs(request, asked.problem, release, atomic_bits)
@@ -187,6 +192,28 @@ def _route(asked: Request) -> Route:
         if atomic_bits == 32:
             changes.append("seqlen_k <= 256 is one key tile, so it takes 16-bit atomics, whatever was asked")
     return Route(request._replace(spec=spec, problem=problem), tuple(changes), ())
+
+
+def _host_is_pytorch(request: Request) -> bool:
+    return request.spec.choice("host", ("aiter", "pytorch")) == "pytorch"
+
+
+def _pytorch_route(request: Request, changes: tuple[str, ...]) -> Route:
+    """PyTorch's backward in batch mode calls AITER's C++ dispatcher, which tries the assembly. All else is CK's.
+
+    Source: mha_bwd_ck.hip and its neighbours in aten/src/ATen/native/transformers/hip/flash_attn/ck.
+    """
+    spec = request.spec
+    options = {"filtered": False, "v3_bf16_cast": "nearest_away", **spec.options}  # It passes how_v3_bf16_cvt=1.
+    request = request._replace(spec=spec.with_options(**options))
+    if request.direction == "forward" or request.problem.varlen or spec.arch not in rules.ARCHS:
+        need = f"a backward in batch mode on {' or '.join(rules.ARCHS)}, when PyTorch is the host"
+        return Route(_for_family(CK, request), changes, (need,))
+    assembly = _for_family(V3, request)
+    choice = v3.choose(assembly)
+    if choice.instance is None:
+        return Route(_for_family(CK, request), changes, (f"an object that fits ({choice.cause})",))
+    return Route(assembly, changes, ())
 
 
 def _for_family(family: str, request: Request) -> Request:
