@@ -73,13 +73,8 @@ class Layout:
 
     @property
     def overlaps(self) -> bool:
-        """Whether some axis steps by less than the faster ones span, so that two elements may have one address."""
-        span = 1
-        for stride, extent in sorted(zip(self.strides, self.shape, strict=True)):
-            if extent > 1 and stride < span:
-                return 0 not in self.shape
-            span += (extent - 1) * stride
-        return False
+        """Whether two elements may have one address."""
+        return overlap(self.shape, self.strides)
 
     def with_strides(self, strides: tuple[int, ...]) -> Self:
         """The same tensor with the user's strides. Those that the kernel cannot follow are refused."""
@@ -103,6 +98,16 @@ class Layout:
                 f"this kernel permutes blocks of rows of {name}, so its row stride must be {self.stride('row')}"
             )
         return new
+
+
+def overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether some axis steps by less than the faster ones span, so that two elements may have one address."""
+    span = 1
+    for stride, extent in sorted(zip(strides, shape, strict=True)):
+        if extent > 1 and stride < span:
+            return 0 not in shape
+        span += (extent - 1) * stride
+    return False
 
 
 def dense_strides(axes: Sequence[str], shape: Sequence[int], order: Sequence[str] | None = None) -> tuple[int, ...]:

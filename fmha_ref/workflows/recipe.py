@@ -3,8 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from fmha_ref.arith.formats import E4M3_FNUZ
 from fmha_ref.arith.gpus import GPUS
+from fmha_ref.atomics.layout import overlap
 from fmha_ref.backends.float64 import attention
 from fmha_ref.backends.interface import rounded
 from fmha_ref.families.spec import Spec
@@ -13,7 +16,7 @@ from fmha_ref.problem.generate import Values, generate
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass, Problem
 from fmha_ref.problem.selection import Selection
-from fmha_ref.problem.tensors import LENGTHS
+from fmha_ref.problem.tensors import LENGTHS, Tensors
 from fmha_ref.tiles.grouped_heads import with_kv_gradient_sizes
 
 POISON = 0xFF  # as a fill, it reads as NaN in every float type
@@ -48,10 +51,25 @@ class Recipe:
         gpu = GPUS.get(Spec.parse(self.kernel).arch) if self.kernel and self.problem.dtype == "fp8" else None
         fnuz = gpu is not None and gpu.fp8 is E4M3_FNUZ
         drawn = generate(self.problem, self.pass_, self.seed, self.values, "fnuz" if fnuz else "ocp")
-        tensors = {name: x for name, x in drawn.items() if name not in LENGTHS}
+        tensors = self._as_stored({name: x for name, x in drawn.items() if name not in LENGTHS})
         if self.pass_ == "backward":
             forward = Case(self.problem, "forward", tensors, selection=replace(self.selection, rows=None))
-            tensors = tensors | rounded(forward, attention(forward))
+            tensors = tensors | self._as_stored(rounded(forward, attention(forward)))
         case = Case(self.problem, self.pass_, tensors, self.kernel, self.placement, self.selection)
         provenance = {"inputs": f"{self.values}, seed {self.seed}"}
         return replace(case, provenance=provenance, notes=self.notes, call=self.call)
+
+    def _as_stored(self, tensors: Tensors) -> Tensors:
+        return {name: _sharing_values(x, self.placement[name].strides) for name, x in tensors.items()}
+
+
+def _sharing_values(x: np.ndarray, strides: tuple[int, ...] | None) -> np.ndarray:
+    """Where strides give several elements one address, as a stride of 0 does, they all take the first one's value."""
+    if strides is None or len(strides) != x.ndim or not overlap(x.shape, strides):
+        return x
+    distinct = x[tuple(slice(None if stride else 1) for stride in strides)]
+    if overlap(distinct.shape, strides):
+        offsets = np.tensordot(strides, np.indices(distinct.shape), 1)
+        _, first, shared = np.unique(offsets, return_index=True, return_inverse=True)
+        distinct = distinct.ravel()[first][shared].reshape(distinct.shape)
+    return np.broadcast_to(distinct, x.shape)

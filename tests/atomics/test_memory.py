@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -5,7 +7,7 @@ import pytest
 import fmha_ref
 from fmha_ref.atomics import adds
 from fmha_ref.atomics.guards import DWORD_RULE, GFX1250_RULE
-from fmha_ref.atomics.space import AddressSpace, Allocation, place
+from fmha_ref.atomics.space import SPARSE, AddressSpace, Allocation, place
 from fmha_ref.backends.interface import run
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.placement import Placement
@@ -83,19 +85,27 @@ def test_stray_stores_stay_in_simulated_memory():
         ({"q": {"size": 16}}, "spans"),
         ({"q": {"strides": [1, 1]}}, "2 strides"),
         ({"q": {"strides": [8192, 1, 1, 128]}}, "contiguous"),
-        ({"q": {"strides": [0, 0, 0, 1]}}, "one address"),
         ({"q": {"strides": [1, -1, 1, 1]}}, "whole numbers"),
         ({"q": {"stride": 1}}, "not a placement"),
         ({"qq": {"base": 0}}, "no such tensor"),
         ({"bias": {"base": 0}}, "no such tensor"),
         ({"fill": 256}, "one byte"),
         ({"tight": "false"}, "true or false"),
-        ({"q": {"strides": [0, 8, 0, 1], "size": 2**20}}, "one address"),
     ],
 )
 def test_bad_placements_name_their_cause(memory, message):
     with pytest.raises(BadInput, match=message):
         run(seeded("ck_tile:gfx942", "forward", memory))
+
+
+@pytest.mark.parametrize("place", [{"strides": [0, 0, 0, 1]}, {"strides": [0, 8, 0, 1], "size": 2**20}])
+def test_an_input_may_overlap_itself_only_where_its_values_agree(place):
+    plain = seeded("ck_tile:gfx942", "forward")
+    shared = seeded("ck_tile:gfx942", "forward", {"q": place})
+    assert (words(shared.tensors["q"][0, 0]) == words(plain.tensors["q"][0, 0])).all()
+    assert not run(shared).memory.faults
+    with pytest.raises(BadInput, match="one address"):
+        run(replace(plain, placement=shared.placement))
 
 
 @pytest.mark.parametrize("name", ["o", "dq_acc"])
@@ -119,3 +129,11 @@ def test_a_neighbour_in_the_other_pass_leaves_the_rest_of_a_place():
 def test_what_is_given_overrides_a_files_placement():
     stored = Placement.parse({"q": {"base": 64}, "fill": 255, "tight": True})
     assert Placement.parse({"fill": 0}, over=stored) == Placement.parse({"q": {"base": 64}, "tight": True})
+
+
+@pytest.mark.parametrize("fill", [0, 0xFF])
+def test_a_huge_allocation_holds_its_fill_and_shares_no_write(fill):
+    first, second = (Allocation("q", 0, 2**35 + 4, fill).data for _ in range(2))
+    first[[5, -1]] = 7
+    assert first[[4, 5, SPARSE + 5, -2, -1]].tolist() == [fill, 7, fill, fill, 7]
+    assert second[[5, -1]].tolist() == [fill, fill]

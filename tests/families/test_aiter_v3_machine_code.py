@@ -44,9 +44,7 @@ def stray_writes(report):
 def check(case, addresses=True):
     model = run(case)
     outputs, emulated = objects.emulate(case, model.outputs.get("d"))
-    # The emulator poisons outputs, and the model leaves the fill. So they differ in just what was never written.
-    unwritten = {f.tensor: f.count for f in emulated.report.faults if f.kind == "unwritten" and not case.placement.fill}
-    assert objects.differences(case, model.outputs, outputs) == unwritten
+    assert objects.differences(case, model.outputs, outputs) == {}
     assert not addresses or stray_writes(model.memory) == stray_writes(emulated.report)
     return model, outputs
 

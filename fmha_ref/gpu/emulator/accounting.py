@@ -18,7 +18,7 @@ from fmha_ref.atomics.layout import Matrix, Role
 from fmha_ref.atomics.memory import Tensor
 from fmha_ref.atomics.owners import Share
 from fmha_ref.atomics.report import Finding, MemoryReport, byte_ranges, merge_ranges, merge_runs
-from fmha_ref.atomics.space import untouched_zeros
+from fmha_ref.atomics.space import untouched
 from fmha_ref.gpu.emulator.observations import Race
 from fmha_ref.gpu.emulator.program import DecodedKernel
 from fmha_ref.gpu.emulator.state import ATOMIC, LOAD, STOPPED, STORE
@@ -48,7 +48,7 @@ class Accounts:
         added = [tensor for tensor in tensors if tensor.layout.role is Role.ZEROED] or written
         self.candidates = {LOAD: tensors, STORE: written, ATOMIC: added}  # what each kind of access may be meant for
         self.stored = {  # a flag for each element
-            tensor.name: untouched_zeros(tensor.allocation.size // tensor.itemsize)
+            tensor.name: untouched(tensor.allocation.size // tensor.itemsize)
             for tensor in tensors
             if tensor.layout.role is Role.OUTPUT
         }

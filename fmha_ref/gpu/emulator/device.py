@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.gpu.emulator import machine
 from fmha_ref.gpu.emulator.accounting import Accounts
@@ -32,12 +30,10 @@ def run_plan(
     """Run the launches. Their results are then in `plan.memory`.
 
     `order` gives the workgroups of a launch that are to run, by default all in ascending order. What `plan.owners`
-    requires of the outputs is poisoned first, and must be written. Pass `whole=False` if `order` leaves some out.
+    requires of the outputs must be written. Pass `whole=False` if `order` leaves some out.
     """
     memory = plan.memory
     accounts = Accounts(plan)
-    for tensor, part in plan.required():  # these become NaN, and padding keeps the fill that the user chose
-        part.of(tensor.allocation.data.view(tensor.dtype)).view(np.uint8).fill(0xFF)
     runs = {}
     for launch in plan.launches:
         runs[launch.stage] = machine.launch(
