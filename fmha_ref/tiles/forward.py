@@ -30,6 +30,10 @@ class Combine(NamedTuple):
     rows: int  # the query rows of one workgroup
     splits: int
     merge: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]  # from [split, row, ...] to O and LSE
+    columns: int | None = None  # those of O in one workgroup, if several share a row. Each of them merges the LSE.
+    column_tiles: int = 1
+    o_padding_splits: int = 0  # It loads whole tiles of splits, so also this many that do not exist.
+    lse_padding_splits: int = 0
 
 
 class Waves(NamedTuple):

@@ -157,14 +157,15 @@ def _chain(kernel: Backward, sequence: Sequence, head: int, select: Select) -> I
 def _combine(kernel: Forward) -> Iterator[Launch]:
     if (combine := kernel.combine) is None:
         return
-    hdim_v = kernel.tile.hdim_v
+    every_split = Extent("rows", splits=lambda sequence, head: combine.splits)
+    hdim_v = combine.columns * combine.column_tiles if combine.columns else kernel.tile.hdim_v
     operands = _operands(
         kernel,
         "combine",
-        o_acc=Extent("rows", hdim_v, splits=lambda sequence, head: combine.splits),
-        lse_acc=Extent("rows", splits=lambda sequence, head: combine.splits),
+        o_acc=every_split._replace(width=hdim_v, padding_splits=combine.o_padding_splits),
+        lse_acc=every_split._replace(repeats=combine.column_tiles, padding_splits=combine.lse_padding_splits),
         o=Extent("rows", hdim_v, writing=True),
-        lse=Extent("rows", writing=True),
+        lse=Extent("rows", writing=True, repeats=combine.column_tiles),
     )
     yield _row_launch(kernel, "combine", combine.rows, operands, partial(forward.combine_splits, kernel, combine))
 

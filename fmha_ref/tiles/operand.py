@@ -5,7 +5,7 @@ the view through which a workgroup loads and writes.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -73,6 +73,8 @@ class Extent(NamedTuple):
     walked: bool = False  # every workgroup of a head walks it, so each tile is read and packed once for them all
     once_a_head: bool = False  # it is stored whole, after the head's last tile
     splits: Callable[[Sequence, int], int] | None = None  # where a launch reads every split: how many a head has
+    padding_splits: int = 0  # and how many more it loads, which have no rows
+    repeats: int = 1  # how many workgroups access each rectangle
 
     def corners(self, layout: Layout, at: Rect | Work) -> tuple[np.ndarray | int, ...]:
         """Top, bottom, left and right of the matrix in memory, for one rectangle of scores or for a table of them."""
@@ -136,6 +138,8 @@ class Operand(NamedTuple):
             used = memory[guard.strides_of or self.name].slice(sequence, head, 0 if guard.spans_splits else split)
         if guard.assumed:
             used = used.with_strides(dict(guard.assumed))
+        if self.extent.padding_splits and split >= splits:
+            meant = replace(meant, rows=0)
         split_bytes = used.terms["split"].stride * size if guard.spans_splits else 0
         num_records = None
         if guard.bound:

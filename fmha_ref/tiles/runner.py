@@ -147,10 +147,12 @@ def accesses(
 def _by_view(launch: Launch, views: HeadViews, operand: Operand, work: Work) -> Iterator[tuple[OperandView, Work]]:
     """The work, grouped by the view through which it reaches an operand."""
     name = operand.name
+    if operand.extent.repeats > 1:
+        work = work.take(np.arange(len(work)).repeat(operand.extent.repeats))
     if operand.extent.once_a_head:
         yield views.view(name), all_rows(views.sequence, views.head, launch.tile.block_m)
     elif operand.extent.splits:
-        for split in range(operand.extent.splits(views.sequence, views.head)):
+        for split in range(operand.extent.splits(views.sequence, views.head) + operand.extent.padding_splits):
             yield views.view(name, split), work
     elif operand.displacement:
         moves = [operand.displacement(views.sequence, row) for row in work.rows()]

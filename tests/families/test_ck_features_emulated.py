@@ -7,6 +7,7 @@ import pytest
 
 from fmha_ref.backends.interface import run
 from tests.families.test_ck_features import case_of
+from tests.gpu.test_emulator_kernels import assert_model_equals_machine_code
 from tests.support import assert_same_bits
 
 pytestmark = [pytest.mark.kernels, pytest.mark.wide]
@@ -30,6 +31,13 @@ def test_split_kv(splits):
     spec = f"gfx942,version=2025,splits={splits}"
     check(case_of(spec, mask="top_left", seqlen_q=150, seqlen_k=300))
     check(case_of(spec, mask="bottom_right", window=(200, 3), seqlen_k=500))
+
+
+@pytest.mark.parametrize(("splits", "hdim"), [(1, 64), (3, 64), (4, 64), (7, 64), (3, 72)])
+def test_split_kv_has_the_findings_of_its_machine_code(splits, hdim):
+    """Both kernels load padding: rows, columns, and in the combine kernel whole splits."""
+    spec = f"gfx942,version=2025,splits={splits}"
+    assert_model_equals_machine_code(case_of(spec, hdim=hdim, mask="top_left", seqlen_q=150, seqlen_k=300))
 
 
 def test_min_seqlen_q():

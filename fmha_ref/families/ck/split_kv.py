@@ -21,6 +21,7 @@ from fmha_ref.tiles.work import Work
 
 LANES = 8  # In the combine kernel, this many lanes share a row's sum of the splits' weights.
 WAVES = 4  # Each of its waves takes every fourth split of O.
+COLUMNS = 32  # the columns of O that one of its workgroups takes
 
 
 def with_splits(kernel: Forward, build: CkBuild, problem: Problem, instance: ForwardInstance) -> Forward:
@@ -31,8 +32,18 @@ def with_splits(kernel: Forward, build: CkBuild, problem: Problem, instance: For
         for name in ("o_acc", "lse_acc")
     )
     results = {"o": build.guard(instance.spad, instance.dvpad), "lse": build.guard(instance.spad)}
-    results |= {f"{name}_acc": each for name, each in results.items()}
-    loads = {name: replace(kernel.guards["forward"][name], rows=False) for name in ("q", "k", "bias")}
+    stores = {f"{name}_acc": guard for name, guard in results.items()}
+    combine_loads = {name: replace(guard, spans_splits=True) for name, guard in stores.items()}
+    loads = {name: replace(kernel.guards["forward"][name], rows=False, needs_work=False) for name in ("q", "k", "bias")}
+    combine = Combine(
+        rows=build.gpu.wave_size // LANES,
+        splits=splits,
+        merge=partial(_merge, kernel.functions),
+        columns=COLUMNS,
+        column_tiles=ceil_div(problem.hdim_v, COLUMNS),
+        o_padding_splits=round_up(splits, WAVES) - splits,
+        lse_padding_splits=_padded_splits(splits) - splits,
+    )
 
     def schedule(sequence: Sequence, head: int) -> Work:
         return _cut(kernel.schedule(sequence, head), sequence, splits, kernel.tile.block_n)
@@ -41,9 +52,14 @@ def with_splits(kernel: Forward, build: CkBuild, problem: Problem, instance: For
         kernel,
         schedule=schedule,
         layouts=kernel.layouts + workspaces,
-        guards={"forward": {**kernel.guards["forward"], **loads, **results}, "combine": results},
-        combine=Combine(build.gpu.wave_size // LANES, splits, partial(_merge, kernel.functions)),
+        guards={"forward": {**kernel.guards["forward"], **loads, **stores}, "combine": results | combine_loads},
+        combine=combine,
     )
+
+
+def _padded_splits(splits: int) -> int:
+    """The combine kernel is compiled for a power of two of splits, and for at least one in each lane."""
+    return max(1 << (splits - 1).bit_length(), LANES)
 
 
 def _cut(work: Work, sequence: Sequence, splits: int, block_n: int) -> Work:
@@ -73,7 +89,7 @@ def _merge(functions: SpecialFunctions, o: np.ndarray, lse: np.ndarray) -> tuple
     def weights(against: np.ndarray) -> np.ndarray:
         return np.where(against == -np.inf, np.float32(0), expf(functions, flush_array(lse - against)))
 
-    per_lane = max(1 << (len(lse) - 1).bit_length(), LANES) // LANES  # The splits are padded to a power of two.
+    per_lane = _padded_splits(len(lse)) // LANES
     maximum = np.fmax.reduce(lse, initial=-np.inf)
     terms = np.zeros((LANES * per_lane, lse.shape[1]), np.float32)
     terms[: len(lse)] = weights(maximum)
