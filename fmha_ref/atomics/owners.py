@@ -15,7 +15,7 @@ class Share(NamedTuple):
 
     workgroup: tuple[int, int, int]  # as a finding names it
     owns: Callable[[Index], np.ndarray | bool] = lambda index: True  # which of some elements, by their indices
-    column_tested: Matrix | None = None  # the kernel loads from between these rows, and then selects zeros
+    column_tested: tuple[Matrix, ...] = ()  # the kernel loads from between their rows, and then selects zeros
 
 
 class Owners:

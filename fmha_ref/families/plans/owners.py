@@ -1,8 +1,9 @@
 """Which head of which sequence each workgroup of a real kernel owns, so that the emulator can tell a stray access."""
 
-from collections.abc import Collection
+import operator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial, reduce
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from fmha_ref.tiles import host
 from fmha_ref.tiles.findings import WORDING
 from fmha_ref.tiles.pipeline import Pipeline
 from fmha_ref.tiles.tensors import AttentionMemory, AttentionTensor
+from fmha_ref.tiles.work import Schedule
+
+Head = tuple[int, int]  # a query head and its batch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +30,8 @@ class AttentionLaunch(KernelLaunch):
     axes: tuple[str, str, str] = ("tile", "head", "batch")  # what x, y and z count
     remapped: bool = False  # the kernel deals its tiles and heads out again, so only the batch follows from `axes`
     paired_tiles: int = 0  # if not 0, workgroup x does tile x and then tile `paired_tiles - 1 - x`
+    # For a persistent kernel, whose workgroups may span heads: which block of the model's schedule workgroup x does.
+    worker: Callable[[int], int] | None = None
 
     def place_of(self, workgroup: Dim3) -> Dim3:
         """A workgroup's (tile, head, batch)."""
@@ -41,9 +47,10 @@ class AttentionLaunch(KernelLaunch):
 
 @dataclass(frozen=True)
 class HeadOwners(Owners):
-    """Each workgroup owns one head of one sequence."""
+    """Each workgroup owns one head of one sequence. A persistent one owns all the heads that it has jobs in."""
 
     memory: AttentionMemory
+    schedule: Schedule  # of the main kernel
     launches: dict[str, AttentionLaunch]  # by stage
     heads: Selection  # those whose outputs must be written
     column_tested: frozenset[str] = frozenset()
@@ -59,18 +66,36 @@ class HeadOwners(Owners):
         return self.launches[stage].place_of(workgroup)
 
     def share(self, stage: str, workgroup: Dim3, tensor: Tensor, lowest_address: int) -> Share:
-        """The workgroup's head. Where a kernel deals out the heads itself, the lowest address tells which that is."""
+        """The workgroup's heads."""
         problem = self.memory.problem
         tensor = self.memory[tensor.name]
-        tile, head, batch = self.name(stage, workgroup)
-        if self.launches[stage].remapped:
+        heads = self._heads(stage, workgroup, tensor, lowest_address)
+        tile, _, _ = self.name(stage, workgroup)
+        share = Share((tile, *heads[0]), partial(_owns_any, tensor, heads))
+        if tensor.name in self.column_tested:
+            slices = (tensor.slice(problem.sequences[batch % problem.batch], head) for head, batch in heads)
+            return share._replace(column_tested=tuple(slices))
+        return share
+
+    def _heads(self, stage: str, workgroup: Dim3, tensor: AttentionTensor, lowest_address: int) -> list[Head]:
+        """Where a kernel deals out single heads in its own way, the lowest address tells which one that is."""
+        launch = self.launches[stage]
+        tile, head, batch = launch.place_of(workgroup)
+        if launch.worker and launch.worker(tile) in self._heads_of_blocks:
+            return self._heads_of_blocks[launch.worker(tile)]
+        if launch.remapped:
             held, index = tensor.locate(np.array([lowest_address]))
             if held[0] and "head" in index:
-                head = int(index["head"][0]) * problem.heads // tensor.layout.extent("head")
-        share = Share((tile, head, batch), partial(_owns, tensor, head, batch))
-        if tensor.name in self.column_tested:
-            return share._replace(column_tested=tensor.slice(problem.sequences[batch % problem.batch], head))
-        return share
+                head = int(index["head"][0]) * self.memory.problem.heads // tensor.layout.extent("head")
+        return [(head, batch)]
+
+    @cached_property
+    def _heads_of_blocks(self) -> dict[int, list[Head]]:
+        heads: dict[int, list[Head]] = {}
+        for sequence, head in Selection().slices(self.memory.problem):
+            for block in np.unique(self.schedule(sequence, head).block).tolist():
+                heads.setdefault(block, []).append((head, sequence.batch))
+        return heads
 
 
 @dataclass(frozen=True)
@@ -98,6 +123,10 @@ class AttentionPlan(Plan[AttentionLaunch]):
             if stage not in ("combine", "convert_dq"):
                 tested |= {name for name, guard in guards.items() if guard.columns and guard.bound}
         return replace(self, owners=replace(self.owners, heads=heads, column_tested=frozenset(tested)))
+
+
+def _owns_any(tensor: AttentionTensor, heads: list[Head], index: Index) -> np.ndarray | bool:
+    return reduce(operator.or_, (_owns(tensor, head, batch, index) for head, batch in heads))
 
 
 def _owns(tensor: AttentionTensor, head: int, batch: int, index: Index) -> np.ndarray | bool:

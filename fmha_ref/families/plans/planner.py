@@ -73,7 +73,7 @@ def bind(pipeline: Pipeline, real: RealPass, case: Case, earlier: Tensors) -> At
     memory = host.lay_out(pipeline, case.problem, _with_tables(case.placement, real), tensors)
     host.upload(memory, tensors)
     launches = tuple(stage.launch(memory) for stage in real.stages)
-    owners = HeadOwners(memory, {launch.stage: launch for launch in launches}, Selection())
+    owners = HeadOwners(memory, pipeline.schedule, {launch.stage: launch for launch in launches}, Selection())
     plan = AttentionPlan(memory, launches, owners, pipeline, real.tables.keys() - case.placement.tensors.keys())
     for launch in launches:
         launch.arguments(plan.bases)  # a wrong object is refused before anything runs

@@ -103,8 +103,8 @@ class Accounts:
         tensor = source.tensor
         clean = _wholly_owned(source, runs)
         elements = _elements(runs.compress(~clean), tensor.itemsize)
-        if source.share.column_tested and not source.writing:
-            elements = elements.compress(~_between_rows(tensor, source.share.column_tested, elements["address"]))
+        for matrix in () if source.writing else source.share.column_tested:
+            elements = elements.compress(~_between_rows(tensor, matrix, elements["address"]))
         addresses = elements["address"]
         ends = np.append((runs["address"] + runs["size"])[clean], addresses + tensor.itemsize)
         if len(ends):

@@ -6,23 +6,28 @@ A spec without `version` gets the nearest release, and the options in which the 
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cache
 
+from fmha_ref.families.ck.backward_dispatch import choose_backward
+from fmha_ref.families.ck.forward_dispatch import choose_forward
 from fmha_ref.families.ck.plans.marks import BACKWARD_GENERATOR, BACKWARD_HOST, FORWARD_GENERATOR, MARKS, behaviours_of
 from fmha_ref.families.ck.plans.tree import CkTree
 from fmha_ref.families.ck.releases import RELEASES, CkRelease, release_of
 from fmha_ref.families.ck.tile_tables import backward_rows, forward_rows, table_names
 from fmha_ref.families.plans.stages import FromCheckout
 from fmha_ref.families.spec import Spec
-from fmha_ref.problem.problem import DType
+from fmha_ref.problem.errors import FmhaError
+from fmha_ref.problem.problem import DType, Problem
 
 Tile = tuple[int, ...]
 _COMPARED_TYPES: tuple[DType, ...] = ("bf16", "fp8", "mxfp8")
 
 
-def read_release(spec: Spec, dtype: DType, tree: CkTree) -> FromCheckout:
+def read_release(spec: Spec, problem: Problem, tree: CkTree) -> FromCheckout:
     """The options that the tree adds to a spec, and a note wherever the two then disagree."""
     shown = behaviours_of(tree)
-    nearest = _nearest(tree, shown, spec.arch, dtype)
+    nearest = _nearest(tree, shown, spec, problem.dtype)
     own = {"version": nearest.name, **departures(nearest, shown), **_dq_acc_layout(tree, nearest)}
     if "version" in spec.options:
         stated = release_of(spec)
@@ -31,6 +36,7 @@ def read_release(spec: Spec, dtype: DType, tree: CkTree) -> FromCheckout:
             notes.append(f"Without version={stated.name}, the spec would take {_spelled(own)} from that tree.")
         return FromCheckout({}, tuple(notes))
     added = {name: value for name, value in own.items() if name not in spec.options}
+    added |= _wider_flags(spec.with_options(**added), problem)
     release = release_of(spec.with_options(**added))
     found = f"The CK in {tree.root} reads as {_spelled(own)}."
     return FromCheckout(added, (found, *contradictions(tree, release, shown)))
@@ -60,28 +66,48 @@ def _fixed_differences(release: CkRelease, shown: Mapping[str, bool]) -> list[st
     return [name for name, value in shown.items() if name not in options and value != getattr(release, name)]
 
 
-def _nearest(tree: CkTree, shown: Mapping[str, bool], arch: str, dtype: DType) -> CkRelease:
-    """What no option can repair counts first. Of equally near releases, the likeliest is taken."""
+def _nearest(tree: CkTree, shown: Mapping[str, bool], spec: Spec, dtype: DType) -> CkRelease:
+    """What no option can repair counts first. Of equally near releases, one whose own tree was read is taken."""
+    releases = list(dict.fromkeys(RELEASES.values()))
     generator = tree.code(FORWARD_GENERATOR)
     tiles = _tiles_of_tree(tree)
-    # The tree may have gained a GPU or a type that the release nearest to it lacks.
-    kinds = {kind for release in RELEASES.values() for kind in _kinds(release, arch, dtype)}
+    # The tree may have gained a GPU, a type or a pipeline that the release nearest to it lacks.
+    kinds = {kind for release in releases for kind in _kinds(release, spec, dtype)}
     named = {kind for kind in kinds if all(f'"{word}"' in generator for word in kind)}
 
-    def distance(release: CkRelease) -> tuple[int, int, int]:
-        lacking = named - _kinds(release, arch, dtype)
+    def distance(release: CkRelease) -> tuple[int, ...]:
+        lacking = named - _kinds(release, spec, dtype)
         other_tiles = tiles ^ _tiles_of_release(release) if tiles else ()
         fixed = _fixed_differences(release, shown)
-        return len(lacking), len(other_tiles) + len(fixed), len(departures(release, shown))
+        return len(lacking), len(other_tiles) + len(fixed), len(departures(release, shown)), release.inferred
 
-    return min(RELEASES.values(), key=distance)
+    return min(releases, key=distance)
 
 
-def _kinds(release: CkRelease, arch: str, dtype: DType) -> set[tuple[str, ...]]:
-    """Each branch of the release that this GPU enters, alone and, if it has tiles for the type, with that."""
-    tables = [table for table in table_names(release, "forward") if arch.startswith(table)]
-    with_type = [table for table in tables if forward_rows(release, table, dtype)]
-    return {(table,) for table in tables} | {(table, dtype) for table in with_type}
+def _kinds(release: CkRelease, spec: Spec, dtype: DType) -> set[tuple[str, ...]]:
+    """What a release has for this run, in the generator's words: a branch, the type in it, and the spec's pipeline."""
+    kinds: set[tuple[str, ...]] = set()
+    for table in filter(spec.arch.startswith, table_names(release, "forward")):
+        kinds.add((table,))
+        for row in forward_rows(release, table, dtype):
+            kinds.add((table, dtype))
+            if row.tile.pipeline == spec.options.get("pipeline"):
+                kinds.add((table, dtype, row.tile.pipeline))
+    return kinds
+
+
+def _wider_flags(spec: Spec, problem: Problem) -> dict[str, str]:
+    """A tree can generate every instance. So where its release's usual flags leave this one out, they are lifted."""
+    added: dict[str, str] = {}
+    for choose, suffix in ((choose_forward, ""), (choose_backward, "_backward")):
+        lifted = {"receipt": "0", "optdim": "all"}
+        stated = {name.removesuffix(suffix) for name in spec.options}
+        wider = {name + suffix: value for name, value in lifted.items() if name not in stated}
+        usual = spec.with_options(**added)
+        with suppress(FmhaError):  # The pass may not run. If it does, its dispatcher reports the error.
+            if choose(usual, problem).instance is None and choose(usual.with_options(**wider), problem).instance:
+                added |= wider
+    return added
 
 
 def _tiles_of_tree(tree: CkTree) -> set[Tile]:
@@ -92,6 +118,7 @@ def _tiles_of_tree(tree: CkTree) -> set[Tile]:
     return {tuple(map(int, re.findall(r"\d+", sizes))) for sizes in (*forward, *backward)}
 
 
+@cache
 def _tiles_of_release(release: CkRelease) -> set[Tile]:
     tiles: set[Tile] = set()
     for table in table_names(release, "forward"):

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from fmha_ref.families.ck.instances import CkInstance, ForwardInstance
+from fmha_ref.families.ck.instances import BackwardInstance, CkInstance, ForwardInstance
 from fmha_ref.families.ck.plans import arguments
 from fmha_ref.families.ck.plans.build import CompileUnit, build_unit, built_objects, split_kv_arguments
-from fmha_ref.families.ck.plans.marks import behaviours_of
+from fmha_ref.families.ck.plans.marks import BACKWARD_KERNEL, behaviours_of
 from fmha_ref.families.ck.plans.packer import Packer
 from fmha_ref.families.ck.plans.release_in_tree import read_release
 from fmha_ref.families.ck.plans.tree import CK_EXAMPLE, CkTree
@@ -29,6 +29,7 @@ _CK_FOLDERS = (".", "projects/composablekernel", "3rdparty/composable_kernel", "
 # What each rounding to bf16 compiles to, once for every element or pair. Truncation needs no arithmetic.
 _CAST_INSTRUCTIONS = {"nearest_even": r"v_cvt_pk_bf16_f32|v_bfe_u32 .*, 16, 1$", "nearest_away": r"v_add3_u32 .*, 1$"}
 _FEWEST_CASTS = 8
+_DIES = 8  # CK takes workgroup x to run on die x % 8, on any GPU.
 
 
 def checkout_at(root: Path) -> CkTree:
@@ -85,11 +86,26 @@ def ck_stages(request: PlanRequest, instance: CkInstance, main_grid: Callable[[i
     units = {unit.stage: unit for unit in _units(request, instance)}
     grids = {"dq_dk_dv": main_grid(compute_units)} if main_grid else {}
     stages = tuple(ck_stage(tree, units[name], request.sources, compute_units, grids.get(name)) for name in units)
+    if isinstance(instance, BackwardInstance) and instance.persistent:
+        stages = tuple(_persistent(stage, tree, instance) if stage.name == "dq_dk_dv" else stage for stage in stages)
     real = RealPass(stages, arguments.tables(request.problem))
     if "convert_dq" not in units:
         return real
     packer = Packer(tree, units["dq_dk_dv"], compute_units)
     return _with_workspace(real, packer, str(request.options["dq_acc_layout"]), request.problem)
+
+
+def _persistent(stage: RealStage, tree: CkTree, instance: BackwardInstance) -> RealStage:
+    """Tell the launch which worker each workgroup is. In group mode a later host gives each die a run of workers."""
+    by_die = instance.group and "NUM_XCDS" in tree.code(BACKWARD_KERNEL)
+
+    def launch(memory: AttentionMemory) -> AttentionLaunch:
+        plain = stage.launch(memory)
+        workers = range(plain.grid[0])
+        workgroups = sorted(workers, key=lambda x: x % _DIES) if by_die else workers
+        return replace(plain, worker=workgroups.index)
+
+    return stage._replace(launch=launch)
 
 
 def _units(request: PlanRequest, instance: CkInstance) -> list[CompileUnit]:
@@ -162,7 +178,7 @@ def _default_options(sources: Sources) -> dict[str, object]:
 def _from_checkout(spec: Spec, problem: Problem, sources: Sources) -> FromCheckout:
     if sources.ck_root is None:
         return FromCheckout({})
-    return read_release(spec, problem.dtype, checkout_at(sources.ck_root))
+    return read_release(spec, problem, checkout_at(sources.ck_root))
 
 
 def _read_bf16_cast(listing: str, options: Mapping[str, object]) -> dict[str, object]:

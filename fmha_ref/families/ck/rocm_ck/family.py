@@ -11,12 +11,13 @@ from fmha_ref.families.ck import family as ck
 from fmha_ref.families.ck.instances import CkInstance
 from fmha_ref.families.ck.plans.stages import PLANS, ck_stages
 from fmha_ref.families.ck.rocm_ck import registry
+from fmha_ref.families.ck.rocm_ck.arguments import ARGS, pack_dq_dk_dv
 from fmha_ref.families.ck.rocm_ck.registry import DQDKDV_PREFIX, RocmCkInstance
 from fmha_ref.families.common import USUAL_FEATURES, refuse_others
 from fmha_ref.families.interface import Family, Request, fingerprint_of
 from fmha_ref.families.kernel import PassKernel
-from fmha_ref.families.plans.stages import LaunchPlans, PlanRequest, RealPass
-from fmha_ref.problem.errors import NotModelled
+from fmha_ref.families.plans.stages import LaunchPlans, PlanRequest, RealPass, RealStage
+from fmha_ref.problem.errors import BadInput, NotModelled
 
 
 def choose(request: Request) -> Choice[CkInstance | RocmCkInstance]:
@@ -58,7 +59,18 @@ def _stages(request: PlanRequest, instance: CkInstance | RocmCkInstance) -> Real
     """A variant is built as the CK Tile instance that it wraps, and launched on the grid of rocm_ck's host."""
     if not isinstance(instance, RocmCkInstance):
         return ck_stages(request, instance)
-    return ck_stages(request, instance.ck, partial(instance.grid, request.problem))
+    real = ck_stages(request, instance.ck, partial(instance.grid, request.problem))
+    return replace(real, stages=tuple(_with_own_arguments(request, stage) for stage in real.stages))
+
+
+def _with_own_arguments(request: PlanRequest, stage: RealStage) -> RealStage:
+    """A dq_dk_dv that rocm_ck built itself is known by the size of its arguments."""
+    declared = stage.binary.code.kernel(stage.binary.symbol).explicit_bytes
+    if stage.name != "dq_dk_dv" or declared != ARGS.itemsize:
+        return stage
+    if request.problem.varlen and request.options["dq_acc_layout"] == "C":
+        raise BadInput("rocm_ck takes the strides of dq_acc, which cannot describe dq_acc_layout=C; use A or B")
+    return stage._replace(launch=lambda memory: replace(stage.launch(memory), pack=partial(pack_dq_dk_dv, memory)))
 
 
 FAMILY = Family(
