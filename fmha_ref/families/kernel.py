@@ -1,6 +1,6 @@
 """A resolved kernel: everything besides the problem that decides bits and addresses."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -38,6 +38,13 @@ class Defect:
         return f"{self.what} {self.avoid}"
 
 
+class KernelKey(NamedTuple):
+    """What is equal for all releases that run the same kernel on a problem."""
+
+    value: Hashable  # It stands for the instance and the release.
+    covers: frozenset[str] = frozenset()  # the options that say no more than `value` does, such as `version`
+
+
 class PassKernel(NamedTuple):
     """The kernel of one pass, the forward or the backward, as its family models it."""
 
@@ -50,6 +57,7 @@ class PassKernel(NamedTuple):
     lacks: Mapping[str, str] = {}  # options of the family that this instance does not have, and why
     fingerprint: Fingerprint | None = None  # The registry fills this in. An altered kernel has none.
     corrections: tuple[Correction, ...] = ()  # those of the model that may have changed this problem's result
+    key: KernelKey | None = None  # Without one, kernels of two releases count as different.
 
     @property
     def evidence(self) -> Evidence:

@@ -1,5 +1,7 @@
 """A release of CK is one row. These tests compare the model with itself."""
 
+import contextlib
+from collections import defaultdict
 from dataclasses import replace
 
 import pytest
@@ -9,8 +11,12 @@ from fmha_ref.families.ck.targets import table_of
 from fmha_ref.families.ck.tile_tables import backward_rows, forward_rows, table_names
 from fmha_ref.families.registry import resolve
 from fmha_ref.families.spec import Spec
-from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.errors import BadInput, NoKernel
+from fmha_ref.verify.resolve.candidates import Candidate, Candidates, Open
 from tests.verify.dumps import dump_of, examined, posed
+
+DISTINCT = tuple(dict.fromkeys(RELEASES.values()))
+DETERMINISTIC = {"deterministic": True}
 
 
 def test_verify_tries_a_new_row(monkeypatch):
@@ -21,7 +27,7 @@ def test_verify_tries_a_new_row(monkeypatch):
     assert Spec.parse(found.kernel).options["version"] == "1.4-rc1"
 
 
-@pytest.mark.parametrize("release", dict.fromkeys(RELEASES.values()), ids=str)
+@pytest.mark.parametrize("release", DISTINCT, ids=str)
 def test_every_branch_of_a_release_has_tiles(release):
     for table in table_names(release, "forward"):
         assert forward_rows(release, table, "bf16") and forward_rows(release, table, "bf16", splits=2)
@@ -71,3 +77,80 @@ def test_a_fused_row_sum_is_found_unless_the_fusing_is_stated(strict):
     found = examined(replace(dump, kernel=str(resolve(case.kernel, case.problem, "forward"))), strict=strict)
     assert not found.passed
     assert "row_sum_fma=true" in found.identified
+
+
+PROBLEMS = {
+    "head dim 64": ("gfx942", "both", {"hdim": 64, "mask": "bottom_right"}),
+    "head dim 192, which some builds lack": ("gfx950", "forward", {"hdim": 192}),
+    "deterministic groups": (
+        "gfx950",
+        "both",
+        {"seqlen_q": [40, 9], "seqlen_k": [300, 70], "hdim": 96} | DETERMINISTIC,
+    ),
+}
+
+
+def dumps_by_release(arch, pass_, problem):
+    """The case under a spec that states no release, and its dump from each release that has a kernel for it."""
+    case = posed(f"ck_tile:{arch}", pass_, **problem)
+    for release in DISTINCT:
+        with contextlib.suppress(NoKernel):
+            yield f"ck_tile:{arch},version={release.name}", dump_of(case, f"ck_tile:{arch},version={release.name}")
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_verify_passes_a_dump_from_any_release_and_gives_a_spec_to_pin(name):
+    dumps = dict(dumps_by_release(*PROBLEMS[name]))
+    assert len(dumps) >= len(DISTINCT) - 2  # The examples' builds have no deterministic backward.
+    different = {tuple(x.tobytes() for x in dump.outputs.values()): (spec, dump) for spec, dump in dumps.items()}
+    assert len(different) > 2
+    for spec, dump in different.values():
+        found = examined(dump)
+        assert found.passed, spec
+        assert examined(replace(dump, kernel=found.kernel), strict=True).passed, spec
+
+
+@pytest.mark.parametrize(
+    ("stated", "built", "problem"),
+    [
+        ("version=2026", "optdim=32+64+128+256", {"hdim": 192}),
+        ("version=flash-attn-main", "optdim=all", {"hdim": 192}),
+        ("version=2026.01", "receipt=0", {"hdim": 64} | DETERMINISTIC),
+    ],
+)
+def test_verify_finds_the_generators_flags_unless_they_are_stated(stated, built, problem):
+    case = posed(f"ck_tile:gfx950,{stated}", **problem)
+    dump = dump_of(case, f"{case.kernel},{built}")
+    found = examined(dump)
+    assert found.passed
+    assert built in found.kernel.split(",")
+    if "optdim" in built:
+        other = "all" if "32" in built else "32+64+128+256"
+        assert not examined(replace(dump, kernel=f"{case.kernel},optdim={other}")).passed
+
+
+@pytest.mark.parametrize(
+    ("arch", "pass_", "problem"),
+    [
+        *PROBLEMS.values(),
+        ("gfx942", "both", {"seqlen_q": [0, 33], "seqlen_k": [5, 40], "hdim": 128, "dtype": "fp16"}),
+        ("gfx942", "forward", {"hdim": 128, "dtype": "fp8"}),
+        ("gfx942", "forward", {"hdim": 64, "mask": "bottom_right", "window": (20, 0), "sink_tokens": 4}),
+        ("gfx950", "both", {"seqlen_q": 20, "hdim": 64, "bias": (1, 1)}),
+    ],
+)
+def test_releases_that_are_tried_once_give_the_same_result(arch, pass_, problem):
+    case = posed(f"ck_tile:{arch}", pass_, **problem)
+    candidates = Candidates(case, Open.UNSTATED)
+    results = defaultdict(list)
+    for spec, dump in dumps_by_release(arch, pass_, problem):
+        candidate = Candidate(Spec.parse(spec), case.problem.deterministic)
+        outputs = {name: tensor.tobytes() for name, tensor in dump.outputs.items()}
+        results[candidates.identity(candidate)].append((outputs, candidates.kernel(candidate).defects))
+    assert all(result == same[0] for same in results.values() for result in same)
+    assert len(results) < sum(map(len, results.values()))
+
+
+def test_a_plain_forward_has_one_start_for_each_rescale_and_cast():
+    starts = Candidates(posed("ck_tile:gfx942", "forward", hdim=64), Open.UNSTATED).starts()
+    assert len(list(starts)) == 2 * 3

@@ -7,7 +7,7 @@ turns that instance into a pipeline record, with notes for the user. `builds` li
 from collections.abc import Iterator
 
 from fmha_ref.arith.gpus import GPUS
-from fmha_ref.families.builds import BF16_CASTS, Builds, Fusing, each
+from fmha_ref.families.builds import BF16_CASTS, Builds, Changes, Fusing, each
 from fmha_ref.families.choice import Choice
 from fmha_ref.families.ck import targets
 from fmha_ref.families.ck.backward_dispatch import choose_backward
@@ -22,7 +22,8 @@ from fmha_ref.families.ck.model_forward import forward_record
 from fmha_ref.families.ck.options import OPTIONS, check_dispatch_options
 from fmha_ref.families.ck.pasted import PROGRAMS
 from fmha_ref.families.ck.plans.stages import PLANS
-from fmha_ref.families.ck.releases import EVERYTHING, RELEASES
+from fmha_ref.families.ck.releases import EVERYTHING, RELEASES, CkRelease
+from fmha_ref.families.ck.same_kernel import kernel_key
 from fmha_ref.families.ck.table_changes import TableChange
 from fmha_ref.families.common import USUAL_FEATURES, refuse_others
 from fmha_ref.families.corrections import Correction
@@ -90,7 +91,10 @@ def model(request: Request, instance: CkInstance, host_block_n0: int | None = No
         lacks |= _backward_lacks(request, build, instance)
     if build.release.inferred:
         notes += (f"No whole tree of {build.release} was read: its behaviours follow from upstream's dated changes.",)
-    return PassKernel(pipeline, instance, build.assumed, options, notes, tuple(defects), lacks, corrections=corrections)
+    key = kernel_key(instance, problem, options)
+    return PassKernel(
+        pipeline, instance, build.assumed, options, notes, tuple(defects), lacks, corrections=corrections, key=key
+    )
 
 
 def _forward_lacks(build: CkBuild, instance: ForwardInstance) -> dict[str, str]:
@@ -162,9 +166,6 @@ def _forward_notes(problem: Problem, build: CkBuild, instance: ForwardInstance) 
 
 def builds(arch: str) -> Builds:
     """Every release with every cast, the pipelines and devices that a call can meet, and the fusing that was seen."""
-    versions = tuple(
-        release.name for release in dict.fromkeys(RELEASES.values()) if release.forward_flags == EVERYTHING
-    )
     devices = each(compute_units=GPUS[arch].other_compute_units if arch in GPUS else ())
     pipelines = (None, "qr", "qr_async", "qr_async_trload", "qr_tdm", "qr_tdm_sched")
     # clang 22's vectoriser leaves unfused either the rescale, or one register of scores.
@@ -176,14 +177,14 @@ def builds(arch: str) -> Builds:
         *each(unfused_keys=("87+95", "59+63"), rescale_fma=(True,), row_sum_fma=row_sums),
     )
     return Builds(
-        shared=each(bf16_cast=BF16_CASTS, version=versions, dq_acc_layout=(None,)),
+        shared=_releases_and_casts(),
         variants={
             "forward": (
                 *each(pipeline=pipelines, tile=(None,), splits=(None,)),
                 *devices,
                 *each(splits=(1, 2, 4, 8), pipeline=(None,)),
             ),
-            "backward": (*each(tile_backward=(None,)), *devices),
+            "backward": (*each(tile_backward=(None,), optdim_backward=(None, "all")), *devices),
         },
         fusing={
             "forward": Fusing(forward_fusing, "unfused_keys", rescale="rescale_fma"),
@@ -197,8 +198,27 @@ def builds(arch: str) -> Builds:
             ),
         },
         # A resolved spec always has `rescale_fma`, and has `row_sum_fma` only if that is true.
-        decided_by={"splits": ("pipeline", "tile", "pad"), "row_sum_fma": ("rescale_fma",)},
+        decided_by={
+            "splits": ("pipeline", "tile", "pad"),
+            "row_sum_fma": ("rescale_fma",),
+            "optdim_backward": ("optdim",),
+        },
     )
+
+
+def _releases_and_casts() -> Changes:
+    """Each release as it is built, and then builds with other flags. Only `optdim` changes bits, by choosing a tile."""
+    releases = dict.fromkeys(RELEASES.values())
+    whole = tuple(release.name for release in releases if release.forward_flags == EVERYTHING)
+    others = tuple(release.name for release in releases if release.name not in whole)
+    changes = (
+        *each(bf16_cast=BF16_CASTS, version=whole),
+        *each(bf16_cast=BF16_CASTS, version=others),
+        *each(bf16_cast=BF16_CASTS, version=whole, optdim=("32+64+128+256",)),
+        *each(bf16_cast=BF16_CASTS, version=(None,), receipt=(0,), optdim=("all",)),
+    )
+    as_released = dict.fromkeys((*CkRelease.spec_options(), "dq_acc_layout", "receipt", "optdim", "receipt_backward"))
+    return tuple({**as_released, **change} for change in changes)
 
 
 FAMILY = Family(options=OPTIONS, choose=choose, model=model, builds=builds, programs=PROGRAMS, plans=PLANS)

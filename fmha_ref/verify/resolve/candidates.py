@@ -11,7 +11,7 @@ from fmha_ref.backends.interface import spec_of
 from fmha_ref.families import registry as families
 from fmha_ref.families.alterations import ALTERATIONS
 from fmha_ref.families.builds import Builds, Change
-from fmha_ref.families.kernel import Direction, Kernel
+from fmha_ref.families.kernel import Direction, Kernel, KernelKey
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, FmhaError, NoKernel
@@ -145,25 +145,25 @@ class Candidates:
         return self._make(candidate.applied_to(self.case), candidate.spec, None)
 
     def identity(self, candidate: Candidate, kernel: Kernel | None = None, with_fusing: bool = True) -> Hashable:
-        """A key that is equal for builds that give the same bits, as when two families run one kernel.
+        """A key that is equal for builds that give the same bits, as when two families or releases run one kernel.
 
         `kernel` may hold only some of the candidate's passes.
         """
         builds = self.builds_of(candidate)
-        ignored = () if with_fusing else builds.fusing_options
+        fusing = set() if with_fusing else builds.fusing_options
         alterations = {name: value for name, value in candidate.spec.options.items() if name in ALTERATIONS}
         passes = []
         for direction, pass_kernel in (kernel or self.kernel(candidate)).passes.items():
+            key = pass_kernel.key or KernelKey(repr(pass_kernel.instance))
             taken = pass_kernel.options
+            ignored = key.covers | fusing
             options = {builds.synonyms.get(name, name): str(taken[name]) for name in taken if name not in ignored}
             options |= alterations
             if direction == "backward" and candidate.deterministic:
                 options["deterministic"] = "true"
             else:  # the device's size then acts only through the instance that is chosen
                 options.pop("compute_units", None)
-            passes.append(
-                (direction, repr(pass_kernel.instance), frozenset(options.items()), pass_kernel.pipeline.host_change)
-            )
+            passes.append((direction, key.value, frozenset(options.items()), pass_kernel.pipeline.host_change))
         return tuple(passes)
 
 

@@ -1,0 +1,68 @@
+"""Tells when two releases of CK run the same kernel on a problem, so that `verify` need try only one of them.
+
+Two kernels are the same if their instances are, and so is every behaviour of their releases that the problem reaches.
+A behaviour that is not listed here counts as reached by every problem. That costs `verify` time, and is never wrong.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+
+from fmha_ref.families.ck.forward_forms import form_of
+from fmha_ref.families.ck.instances import BackwardInstance, CkInstance, ForwardInstance
+from fmha_ref.families.ck.releases import CkRelease
+from fmha_ref.families.kernel import KernelKey
+from fmha_ref.problem.problem import Problem
+from fmha_ref.problem.tensors import ceil_div
+
+# These decide only which instance runs, what it is called, or the default of an option.
+_NOT_IN_THE_KERNEL = {
+    *("name", "departures", "in_wheel", "inferred"),
+    *("tables", "table_changes", "forward_flags", "backward_flags", "instance_lists"),
+    *("async_needs_whole_vectors", "unpadded_qr_needs_keys", "early_names", "short_backward_names"),
+    *("has_sink_logits", "has_sink_gradient", "has_sinks", "native_bf16_cast_on", "dq_acc_layout"),
+}
+
+# For each behaviour of a pass, whether an instance reaches it on a problem.
+_FORWARD: Mapping[str, Callable[[ForwardInstance, Problem], bool]] = {
+    "reads_descales": lambda instance, problem: problem.dtype not in ("fp16", "bf16"),
+    "clamps_fp8_p": lambda instance, problem: problem.dtype not in ("fp16", "bf16"),
+    "conditional_rescale": lambda instance, problem: form_of(instance).can_skip_rescale,
+    "async_lacks_barrier": lambda instance, problem: instance.bk0max in (96, 192),
+}
+_BACKWARD: Mapping[str, Callable[[BackwardInstance, Problem], bool]] = {
+    "backward_pads_lengths": lambda instance, problem: True,
+    "persistent_deterministic": lambda instance, problem: problem.deterministic,
+    "persistent_in_group_mode": lambda instance, problem: problem.deterministic and problem.varlen,
+    "skips_sequences_without_queries": lambda instance, problem: problem.varlen,
+    "tests_lse_rows": lambda instance, problem: instance.bm0 > 32,  # A lane then loads several rows at once.
+    "wide_dq_acc_offsets": lambda instance, problem: _dq_acc_may_overflow(instance, problem),
+}
+
+
+def kernel_key(instance: CkInstance, problem: Problem, options: Mapping[str, object]) -> KernelKey:
+    """`options` are the resolved options of the pass."""
+    release = instance.release
+    behaviours = {each.name for each in fields(release)} - _NOT_IN_THE_KERNEL
+    reached = {(name, getattr(release, name)) for name in behaviours if _reaches(name, instance, problem)}
+    template_arguments = {(name, value) for name, value in vars(instance).items() if name != "release"}
+    covered = set(CkRelease.spec_options())
+    # The layout of dq_acc changes an output only through addresses that go wrong.
+    is_backward = isinstance(instance, BackwardInstance)
+    if is_backward and options["atomics"] == "buffer" and not _dq_acc_may_overflow(instance, problem):
+        covered.add("dq_acc_layout")
+    return KernelKey(frozenset(template_arguments | reached), frozenset(covered))
+
+
+def _reaches(behaviour: str, instance: CkInstance, problem: Problem) -> bool:
+    if behaviour in _FORWARD:
+        return isinstance(instance, ForwardInstance) and _FORWARD[behaviour](instance, problem)
+    if behaviour in _BACKWARD:
+        return isinstance(instance, BackwardInstance) and _BACKWARD[behaviour](instance, problem)
+    return True
+
+
+def _dq_acc_may_overflow(instance: BackwardInstance, problem: Problem) -> bool:
+    """Whether dq_acc can have 2^31 bytes."""
+    rows = problem.starts_q[-1] if problem.starts_q else sum(problem.seqlens_q)
+    splits = ceil_div(problem.host_seqlen_k, instance.bn0) if problem.deterministic else 1
+    return splits * rows * problem.heads * instance.hdim * 4 >= 2**31
