@@ -143,7 +143,12 @@ def kernel_of(case: CaseLike, sources: Sources | None = None) -> Kernel:
     except NoKernel as error:
         # The error may name a release that the user never gave.
         raise NoKernel("\n".join([str(error), *found.notes])) from error
-    return replace(kernel, option_notes=(*found.notes, *kernel.option_notes))
+    passes = dict(kernel.passes)
+    for direction, pass_kernel in kernel.passes.items():
+        if plans and sources and (others := tuple(plans.other_objects(pass_kernel.instance, sources))):
+            # No recording is evidence for another object.
+            passes[direction] = pass_kernel._replace(fingerprint=None, notes=(*others, *pass_kernel.notes))
+    return replace(kernel, passes=passes, option_notes=(*found.notes, *kernel.option_notes))
 
 
 def check_backend(backend: str, settings: Settings) -> None:

@@ -5,6 +5,7 @@ CK, and the family that is taken then dispatches and models it. With `host=pytor
 second step.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ from fmha_ref.families.common import USUAL_FEATURES, refuse_others
 from fmha_ref.families.flash_attn_2.host_window import host_window_defects
 from fmha_ref.families.interface import Family, Request, fingerprint_of
 from fmha_ref.families.kernel import Defect, PassKernel
+from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.plans.stages import LaunchPlans, PlanRequest, RealPass
 from fmha_ref.families.registry import family_named
 from fmha_ref.problem.errors import NotModelled
@@ -115,7 +117,7 @@ def model(request: Request, instance: KernelInstance) -> PassKernel:
         notes=(*notes, *inner.notes),
         defects=defects,
         lacks=_lacking_options(request, route, inner),
-        fingerprint=fingerprint_of(route.request, inner),
+        fingerprint=inner.fingerprint or fingerprint_of(route.request, inner),
     )
 
 
@@ -270,6 +272,10 @@ def _stages(request: PlanRequest, instance: KernelInstance) -> RealPass:
     return CK_PLANS.find(request._replace(options=options), instance)
 
 
+def _other_objects(instance: KernelInstance, sources: Sources) -> Iterable[str]:
+    return V3_PLANS.other_objects(instance, sources) if isinstance(instance, V3Object) else ()
+
+
 FAMILY = Family(
     options=OPTIONS,
     choose=choose,
@@ -277,6 +283,8 @@ FAMILY = Family(
     builds=builds,
     with_call=with_call,
     programs={"test_mha.py": pasted.parse_test_mha},
-    plans=LaunchPlans(stages=_stages, features=USUAL_FEATURES),
+    plans=LaunchPlans(
+        stages=_stages, features=USUAL_FEATURES, from_checkout=V3_PLANS.from_checkout, other_objects=_other_objects
+    ),
     torch_library="aiter",
 )

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Literal
 
-from fmha_ref.families.ck.releases import CK_2025, CK_2026, CkRelease
-from fmha_ref.families.ck.releases import RELEASES as CK_RELEASES
+from fmha_ref.families.ck import releases as ck
+from fmha_ref.families.ck.releases import CkRelease
 from fmha_ref.families.releases import Release, behaviour
 from fmha_ref.families.spec import Spec
 
@@ -102,19 +102,15 @@ class AiterRelease(Release):
         return f"AITER {self.name}"
 
 
-def _pinned_by(tag: str) -> CkRelease:
-    return CK_RELEASES.get(f"aiter-{tag}", CK_2026)
-
-
 # amd-aiter 0.1.7.post2.dev18, the pinned wheel.
-AITER_2025 = AiterRelease(name="2025", in_wheel=True, ck=CK_2025)
+AITER_2025 = AiterRelease(name="2025", in_wheel=True, ck=ck.CK_2025)
 
 _0_1_7 = replace(AITER_2025, name="0.1.7", gfx950_takes_gfx942_rule=True)
 _0_1_7_POST3 = replace(
     AITER_2025,
     name="0.1.7.post3",
     in_wheel=False,
-    ck=_pinned_by("0.1.7.post3"),
+    ck=ck.AITER_0_1_7_POST3,
     forward_features_for_ck=("padded_varlen", "softcap"),
     own_stages="native",
     walks_before_key_0=False,
@@ -123,7 +119,7 @@ _0_1_7_POST3 = replace(
 _0_1_8 = replace(
     _0_1_7_POST3,
     name="0.1.8",
-    ck=_pinned_by("0.1.8"),
+    ck=ck.AITER_0_1_8,
     gfx942_hdim192_forward=True,
     takes_sink_size=True,
     forward_features_for_ck=("softcap",),
@@ -139,14 +135,14 @@ _0_1_8 = replace(
     reads_seqlen_early=True,
     ported_backward_returns_early=True,
 )
-_0_1_9 = replace(_0_1_8, name="0.1.9", ck=_pinned_by("0.1.9"), reads_seqlen_early=False)
-_0_1_9_POST1 = replace(_0_1_9, name="0.1.9.post1", ck=_pinned_by("0.1.9.post1"), group_top_left_as_bottom_right=True)
-_0_1_10 = replace(_0_1_9_POST1, name="0.1.10", ck=_pinned_by("0.1.10"), takes_sink_ptr=True)
-_0_1_10_POST2 = replace(_0_1_10, name="0.1.10.post2", ck=_pinned_by("0.1.10.post2"), bottom_right_hdim192_backward=True)
+_0_1_9 = replace(_0_1_8, name="0.1.9", reads_seqlen_early=False)
+_0_1_9_POST1 = replace(_0_1_9, name="0.1.9.post1", group_top_left_as_bottom_right=True)
+_0_1_10 = replace(_0_1_9_POST1, name="0.1.10", ck=ck.AITER_0_1_10, takes_sink_ptr=True)
+_0_1_10_POST1 = replace(_0_1_10, name="0.1.10.post1", ck=ck.AITER_0_1_10_POST1)
+_0_1_10_POST2 = replace(_0_1_10_POST1, name="0.1.10.post2", bottom_right_hdim192_backward=True)
 _0_1_11 = replace(
     _0_1_10_POST2,
     name="0.1.11",
-    ck=_pinned_by("0.1.11"),
     gfx942_fp8_forward=True,
     masked_hdim192_backward=True,
     square_as_top_left="a16",
@@ -156,7 +152,7 @@ _0_1_11 = replace(
 _0_1_12 = replace(
     _0_1_11,
     name="0.1.12",
-    ck=_pinned_by("0.1.12"),
+    ck=ck.AITER_0_1_12,
     mi308_by_pci_id=True,
     wide_offsets=Widening.PR2189,
     odo_reads_do_strides=True,
@@ -165,12 +161,11 @@ _0_1_12 = replace(
     packs_a16_groups=True,
 )
 _0_1_13 = replace(
-    _0_1_12, name="0.1.13", ck=_pinned_by("0.1.13"), wide_offsets=Widening.PR2937, unpadded_a32_ignores_cast=True
+    _0_1_12, name="0.1.13", ck=ck.AITER_0_1_13, wide_offsets=Widening.PR2937, unpadded_a32_ignores_cast=True
 )
 _0_1_14 = replace(
     _0_1_13,
     name="0.1.14",
-    ck=_pinned_by("0.1.14"),
     gfx950_fp8_forward=True,
     checks_fp8_group=True,
     doubles_causal_grid=True,
@@ -179,7 +174,7 @@ _0_1_14 = replace(
     overruns_keys_in_groups=False,
     packs_a16_groups=False,
 )
-_0_1_15 = replace(_0_1_14, name="0.1.15", ck=_pinned_by("0.1.15"), doubles_causal_grid=False)
+_0_1_15 = replace(_0_1_14, name="0.1.15", ck=ck.AITER_0_1_15, doubles_causal_grid=False)
 _0_1_16 = replace(
     _0_1_15,
     name="0.1.16",
@@ -190,12 +185,12 @@ _0_1_16 = replace(
     gfx950_fp8_pairs_tiles=True,
 )
 _0_1_17 = replace(_0_1_16, name="0.1.17", gfx1250_unmasked_forward=True)
-_0_1_18 = replace(_0_1_17, name="0.1.18", ck=_pinned_by("0.1.18"), gfx1250_causal_mxfp8=True, opus_forward=True)
-_0_1_19 = replace(_0_1_18, name="0.1.19", ck=_pinned_by("0.1.19"), hdim256_forward=True, gfx1250_wide_key_offsets=True)
+_0_1_18 = replace(_0_1_17, name="0.1.18", gfx1250_causal_mxfp8=True, opus_forward=True)
+_0_1_19 = replace(_0_1_18, name="0.1.19", ck=ck.AITER_0_1_19, hdim256_forward=True, gfx1250_wide_key_offsets=True)
 _0_1_20 = replace(_0_1_19, name="0.1.20", checks_kv_extent=True, gfx950_fp8_stores_lse=True)
 
 # ROCm/aiter e4048607a5, two days after v0.1.20.post1.
-AITER_2026 = replace(_0_1_20, name="2026", ck=CK_2026, gfx1250_masks_key_tail=True)
+AITER_2026 = replace(_0_1_20, name="2026", ck=ck.CK_2026, gfx1250_masks_key_tail=True)
 
 # Each row with the tags that it stands for, oldest first.
 _TAGS_OF = {
@@ -205,7 +200,8 @@ _TAGS_OF = {
     _0_1_8: "0.1.8",
     _0_1_9: "0.1.9",
     _0_1_9_POST1: "0.1.9.post1",
-    _0_1_10: "0.1.10 0.1.10.post1",
+    _0_1_10: "0.1.10",
+    _0_1_10_POST1: "0.1.10.post1",
     _0_1_10_POST2: "0.1.10.post2 0.1.10.post3",
     _0_1_11: "0.1.11 0.1.11.post1",
     _0_1_12: "0.1.12 0.1.12.post1 0.1.12.post2",

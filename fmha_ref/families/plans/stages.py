@@ -1,7 +1,7 @@
 """What a family provides so that its real kernels can run: `LaunchPlans`, and the stages that it finds."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
@@ -76,6 +76,8 @@ class LaunchPlans(Generic[InstanceT]):
     default_options: Callable[[Sources], Mapping[str, object]] = lambda sources: {}
     # Reads from the user's checkout which release it is.
     from_checkout: Callable[[Spec, Problem, Sources], FromCheckout] = lambda spec, problem, sources: FromCheckout({})
+    # A sentence for each of an instance's objects in the checkout that is not the one that the model was held to.
+    other_objects: Callable[[InstanceT, Sources], Iterable[str]] = lambda instance, sources: ()
     # Reads spec options off the disassembly of a main kernel. It is given that pass's present options too.
     read_listing: Callable[[str, Mapping[str, object]], Mapping[str, object]] = lambda listing, options: {}
     # The objects that have been built on this machine.

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fmha_ref.arith.gpus import GPUS
+from fmha_ref.families.aiter.checkout import from_checkout, other_objects, source_folder
 from fmha_ref.families.aiter.plans import abi
 from fmha_ref.families.aiter.plans.abi import Abi, byte_stride
 from fmha_ref.families.aiter.releases import AiterRelease
@@ -19,7 +20,7 @@ from fmha_ref.families.ck.plans.stages import ck_stage, ck_tree
 from fmha_ref.families.ck.tile_tables import backward_rows
 from fmha_ref.families.kernel import Direction
 from fmha_ref.families.plans.owners import AttentionLaunch
-from fmha_ref.families.plans.sources import Sources, find_in_checkout
+from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.plans.stages import Binary, LaunchPlans, PlanRequest, RealPass, RealStage, find_binary
 from fmha_ref.families.plans.wheel import not_in_wheel, wheel_aiter
 from fmha_ref.gpu.plan import Bases
@@ -103,7 +104,7 @@ def _main_abi(kernel: BackwardObject) -> Abi:
 def hsa_folder(sources: Sources, release: AiterRelease) -> Path:
     """AITER's folder of code objects: in the user's checkout, or else in the pinned wheel."""
     if sources.aiter_root is not None:
-        return find_in_checkout(sources.aiter_root, (".", "aiter_meta"), "hsa", "--aiter-root") / "hsa"
+        return source_folder(sources.aiter_root) / "hsa"
     if not release.in_wheel:
         raise not_in_wheel("AITER objects", release.name, "--aiter-root")
     return wheel_aiter() / "hsa"
@@ -121,7 +122,12 @@ def _all_stages(request: PlanRequest, kernel: V3Object) -> RealPass:
     return replace(own, stages=tuple(stages))
 
 
-PLANS = LaunchPlans(stages=_all_stages, features=("varlen", "padded_varlen", "window", "unequal_hdims"))
+PLANS = LaunchPlans(
+    stages=_all_stages,
+    features=("varlen", "padded_varlen", "window", "unequal_hdims"),
+    from_checkout=from_checkout,
+    other_objects=other_objects,
+)
 
 
 def own_stages(request: PlanRequest, kernel: V3Object) -> RealPass:

@@ -14,7 +14,7 @@ import numpy as np
 
 from fmha_ref.arith.arrays import flush_array
 from fmha_ref.arith.casts import Cast, Rounding
-from fmha_ref.arith.formats import FP16
+from fmha_ref.arith.formats import BF16, FP16
 from fmha_ref.atomics.adds import NATIVE_ADDS, PACKED_BF16, PACKED_FP16
 from fmha_ref.families.aiter.v3.addressing import backward_guard, check_strides
 from fmha_ref.families.aiter.v3.arithmetic import bf16_cast, interleaved
@@ -103,8 +103,11 @@ def _casts(kernel: BackwardObject) -> tuple[Cast, Cast, Cast]:
         dkv = bf16_cast(Rounding.NEAREST_EVEN)
         if kernel.release.unpadded_a32_ignores_cast and kernel.atomic_bits == 32 and not kernel.padding:
             p_ds = bf16_cast(Rounding.NEAREST_AWAY)
-    if kernel.atomic_bits == 32 and (kernel.convert_dq is None or kernel.arch == "gfx950"):
-        dq = hardware  # in CK's convert_dq, or in that of gfx950
+    if kernel.atomic_bits == 32 and kernel.convert_dq is None:  # CK's convert_dq
+        truncates = kernel.dtype == "bf16" and not kernel.arch.startswith(kernel.release.ck.native_bf16_cast_on)
+        dq = Cast(BF16, Rounding.TRUNCATE) if truncates else hardware
+    elif kernel.atomic_bits == 32 and kernel.arch == "gfx950":
+        dq = hardware
     return p_ds, dkv, dq
 
 

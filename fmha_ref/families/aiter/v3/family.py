@@ -6,6 +6,7 @@ design, and so three files of its own. The objects ship without source, so all o
 
 from dataclasses import replace
 
+from fmha_ref.families.aiter.checkout import first_with_these_objects
 from fmha_ref.families.aiter.host_arguments import with_call
 from fmha_ref.families.aiter.pasted import BENCHMARKS
 from fmha_ref.families.aiter.plans.stages import PLANS
@@ -17,7 +18,7 @@ from fmha_ref.families.aiter.v3.objects import ARCHS, DEVICES, BackwardObject, F
 from fmha_ref.families.builds import BF16_CASTS, Builds, each
 from fmha_ref.families.choice import Choice
 from fmha_ref.families.common import Arithmetic, refuse_others
-from fmha_ref.families.interface import Family, Request
+from fmha_ref.families.interface import Family, Request, fingerprint_of
 from fmha_ref.families.kernel import PassKernel
 from fmha_ref.problem.errors import NoKernel, NotModelled
 from fmha_ref.problem.problem import Pass
@@ -74,7 +75,9 @@ def model(request: Request, kernel: V3Object) -> PassKernel:
     if kernel.rounding is None and options.rounding != options.default_rounding:  # A resolved spec states the default.
         lacks["bf16_cast"] = f"{kernel.name} has one rounding only"
     resolved = options.resolved(request.direction) | arithmetic.options
-    return PassKernel(pipeline, kernel, arithmetic.assumed, resolved, tuple(notes), tuple(found), lacks)
+    pass_kernel = PassKernel(pipeline, kernel, arithmetic.assumed, resolved, tuple(notes), tuple(found), lacks)
+    as_recorded = pass_kernel._replace(options=resolved | {"version": first_with_these_objects(kernel).name})
+    return pass_kernel._replace(fingerprint=fingerprint_of(request, as_recorded))
 
 
 def _refuse_unmodelled(request: Request, kernel: V3Object) -> None:

@@ -1,0 +1,136 @@
+"""Which release a checkout of AITER is, and whether its objects are those that the model was held to.
+
+files.json has the start of the SHA-256 of each object, and of a few files of the host. An entry holds from the release
+that it names until the next entry; null means that the file is gone. `python -m tests.regenerate aiter` writes it.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+from fmha_ref.families.aiter.releases import AITER_2026, RELEASES, ROWS, TAGS, AiterRelease, release_of
+from fmha_ref.families.aiter.v3.objects import BackwardObject, V3Object
+from fmha_ref.families.plans.sources import Sources, find_in_checkout
+from fmha_ref.families.plans.stages import FromCheckout
+from fmha_ref.families.spec import Spec
+from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.problem import Problem
+
+FILES = Path(__file__).with_name("files.json")
+HISTORY = (*TAGS, AITER_2026.name)  # the releases that files.json speaks of, oldest first
+
+Digests = dict[str, str]  # by the path in a checkout
+
+
+def file_digest(path: Path) -> str:
+    """A file's digest, as files.json has it."""
+    try:
+        return hashlib.sha256(path.read_bytes()).hexdigest()[:12]
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from error
+
+
+def source_folder(root: Path) -> Path:
+    """The folder that holds hsa/ and csrc/: the root of a checkout, or aiter_meta/ of an installed package."""
+    return find_in_checkout(root, (".", "aiter_meta"), "hsa", "--aiter-root")
+
+
+def from_checkout(spec: Spec, problem: Problem, sources: Sources) -> FromCheckout:
+    """The release whose files differ least from those under `--aiter-root`. A stated `version` stays."""
+    if sources.aiter_root is None:
+        return FromCheckout({})
+    rows, unknown = _nearest_releases(source_folder(sources.aiter_root))
+    if "version" in spec.options:
+        stated = release_of(spec).name
+        if stated in (row.name for row in rows):
+            return FromCheckout({})
+        return FromCheckout({}, (f"--aiter-root is nearest to {rows[0]}, but the spec says version={stated}.",))
+
+    note = f"--aiter-root is taken as {rows[0]}"
+    if unknown:
+        note += f", the nearest release that is modelled. It differs from that in {unknown} of its attention files"
+    if rows[1:]:
+        note += f". Its files fit {' and '.join(row.name for row in rows[1:])} as well; state version= to choose"
+    return FromCheckout({"version": rows[0].name}, (f"{note}.",))
+
+
+def other_objects(kernel: V3Object, sources: Sources) -> Iterator[str]:
+    """A sentence for each object of this pass that is not, under `--aiter-root`, the one that its release has."""
+    if sources.aiter_root is None:
+        return
+    folder = source_folder(sources.aiter_root)
+    for stage, path in _paths(kernel).items():
+        if sources.given_object(stage) or not (folder / path).is_file():
+            continue
+        found = file_digest(folder / path)
+        if found != _files_of(kernel.release).get(path):
+            owners = [row for row in ROWS if _files_of(row).get(path) == found]
+            whose = f"that of {owners[0]}" if owners else "that of no release that is modelled"
+            yield f"{path} is not the object that the model of {kernel.release} was held to. It is {whose}."
+
+
+def first_with_these_objects(kernel: V3Object) -> AiterRelease:
+    """The first of `ROWS` that runs the very files of this pass. What is recorded of either is evidence for both."""
+    release = kernel.release
+    if release.departures:
+        return release
+    own = _files_of(release)
+    paths = _paths(kernel).values()
+    uses_ck = isinstance(kernel, BackwardObject) and not kernel.dot_do_o
+    for row in ROWS:
+        same_stages = not uses_ck or (row.ck, row.own_stages) == (release.ck, release.own_stages)
+        if same_stages and all(_files_of(row).get(path) == own.get(path) for path in paths):
+            return row
+    return release
+
+
+def _paths(kernel: V3Object) -> dict[str, str]:
+    return {stage: f"hsa/{kernel.arch}/{file}" for stage, file in kernel.files.items()}
+
+
+def _nearest_releases(folder: Path) -> tuple[list[AiterRelease], int]:
+    """The releases that fit best, newest first, and how many of the folder's files are not theirs.
+
+    A checkout may be partial, so a file that it lacks only breaks a tie.
+    """
+    found = {}
+    for path in _entries():
+        for candidate in (folder / path, folder.parent / path):  # an installed aiter/ lies beside aiter_meta/
+            if candidate.is_file():
+                found[path] = file_digest(candidate)
+                break
+    if not found:
+        raise BadInput(f"--aiter-root holds none of AITER's attention objects under {folder / 'hsa'}")
+
+    def distance(files: Digests) -> tuple[int, int]:
+        return sum(files.get(path) != digest for path, digest in found.items()), len(files.keys() - found.keys())
+
+    distances = {name: distance(files) for name, files in reversed(_history().items())}
+    least = min(distances.values())
+    nearest = dict.fromkeys(RELEASES[name] for name in distances if distances[name] == least)
+    return list(nearest), least[0]
+
+
+@cache
+def _entries() -> dict[str, dict[str, str | None]]:
+    entries: dict[str, dict[str, str | None]] = json.loads(FILES.read_text(encoding="utf-8"))
+    return entries
+
+
+@cache
+def _history() -> dict[str, Digests]:
+    """The files of each release of `HISTORY`."""
+    history = {}
+    latest: dict[str, str | None] = {}
+    for name in HISTORY:
+        latest |= {path: entry[name] for path, entry in _entries().items() if name in entry}
+        history[name] = {path: digest for path, digest in latest.items() if digest}
+    return history
+
+
+@cache
+def _files_of(release: AiterRelease) -> Digests:
+    """A row's tags all have the same objects. A row that is not recorded has none."""
+    return next((files for name, files in _history().items() if RELEASES[name].name == release.name), {})
