@@ -13,7 +13,7 @@ from fmha_ref.arith.gpus import GPUS
 from fmha_ref.families.aiter import pasted, rules
 from fmha_ref.families.aiter.host_arguments import with_call
 from fmha_ref.families.aiter.plans.stages import PLANS as V3_PLANS
-from fmha_ref.families.aiter.releases import release_of
+from fmha_ref.families.aiter.releases import VERSIONS, release_of
 from fmha_ref.families.aiter.restate import folded_heads, restate, without_dropped_arguments
 from fmha_ref.families.aiter.v3 import family as v3
 from fmha_ref.families.aiter.v3.objects import V3Object
@@ -236,9 +236,9 @@ def builds(arch: str) -> Builds:
     devices = each(compute_units=GPUS[arch].other_compute_units if arch in GPUS else ())
     return Builds(
         shared=(
-            *each(ck_bf16_cast=BF16_CASTS, v3_bf16_cast=BF16_CASTS, version=("2026", "2025"), dq_acc_layout=(None,)),
+            *each(ck_bf16_cast=BF16_CASTS, v3_bf16_cast=BF16_CASTS, version=VERSIONS, dq_acc_layout=(None,)),
             # Where no object has 16-bit atomics, asking for them sends the backward to CK.
-            *each(atomic_bits=(16,), ck_bf16_cast=BF16_CASTS, v3_bf16_cast=BF16_CASTS, version=("2026", "2025")),
+            *each(atomic_bits=(16,), ck_bf16_cast=BF16_CASTS, v3_bf16_cast=BF16_CASTS, version=VERSIONS),
             *each(num_splits=(1,), ck_bf16_cast=BF16_CASTS),  # which keeps a call from AITER's own split-KV kernel
         ),
         variants={"forward": devices, "backward": devices},

@@ -219,6 +219,7 @@ NEWEST_TAG = list(TAGS)[-1]
 
 # Each row once. The first is the default, and `verify` tries them in this order.
 ROWS = tuple(dict.fromkeys((AITER_2026, AITER_2025, *reversed(_TAGS_OF))))
+VERSIONS = tuple(row.name for row in ROWS)
 RELEASES = {AITER_2026.name: AITER_2026, AITER_2025.name: AITER_2025, **TAGS}
 
 

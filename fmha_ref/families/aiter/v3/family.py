@@ -10,7 +10,7 @@ from fmha_ref.families.aiter.checkout import first_with_these_objects
 from fmha_ref.families.aiter.host_arguments import with_call
 from fmha_ref.families.aiter.pasted import BENCHMARKS
 from fmha_ref.families.aiter.plans.stages import PLANS
-from fmha_ref.families.aiter.releases import AiterRelease
+from fmha_ref.families.aiter.releases import VERSIONS, AiterRelease
 from fmha_ref.families.aiter.v3 import backward, defects, forward, gfx1250_backward, gfx1250_dispatch, gfx1250_forward
 from fmha_ref.families.aiter.v3.dispatch import V3Options, choose_object, open_points
 from fmha_ref.families.aiter.v3.layouts import stride
@@ -19,7 +19,7 @@ from fmha_ref.families.builds import BF16_CASTS, Builds, each
 from fmha_ref.families.choice import Choice
 from fmha_ref.families.common import Arithmetic, refuse_others
 from fmha_ref.families.interface import Family, Request, fingerprint_of
-from fmha_ref.families.kernel import PassKernel
+from fmha_ref.families.kernel import KernelKey, PassKernel
 from fmha_ref.problem.errors import NoKernel, NotModelled
 from fmha_ref.problem.problem import Pass
 from fmha_ref.tiles.backward import Backward
@@ -76,8 +76,10 @@ def model(request: Request, kernel: V3Object) -> PassKernel:
         lacks["bf16_cast"] = f"{kernel.name} has one rounding only"
     resolved = options.resolved(request.direction) | arithmetic.options
     pass_kernel = PassKernel(pipeline, kernel, arithmetic.assumed, resolved, tuple(notes), tuple(found), lacks)
-    as_recorded = pass_kernel._replace(options=resolved | {"version": first_with_these_objects(kernel).name})
-    return pass_kernel._replace(fingerprint=fingerprint_of(request, as_recorded))
+    first = first_with_these_objects(kernel)
+    as_recorded = pass_kernel._replace(options=resolved | {"version": first.name})
+    key = KernelKey((kernel.arch, kernel.name, first), covers=frozenset({"version"}))
+    return pass_kernel._replace(fingerprint=fingerprint_of(request, as_recorded), key=key)
 
 
 def _refuse_unmodelled(request: Request, kernel: V3Object) -> None:
@@ -119,9 +121,12 @@ def builds(arch: str) -> Builds:
     """The releases, roundings and widths of atomics that a dump may come from."""
     repairs = each(addressing=("shipped", "repaired"))
     if arch not in ARCHS:  # a harness of one's own launches gfx1250's objects on lengths that AITER declines
-        return Builds(shared=each(dispatch=("checked", "forced")), custom={"forward": repairs, "backward": repairs})
+        return Builds(
+            shared=each(dispatch=("checked", "forced"), version=VERSIONS),
+            custom={"forward": repairs, "backward": repairs},
+        )
     return Builds(
-        shared=each(bf16_cast=BF16_CASTS, version=("2026", "2025")),
+        shared=each(bf16_cast=BF16_CASTS, version=VERSIONS),
         variants={"forward": each(device=DEVICES), "backward": each(atomic_bits=(32, 16))},
         custom={"forward": repairs, "backward": repairs},
         looser={"atomic_bits": 16},
