@@ -30,6 +30,7 @@ class Digest:
     evidence: str  # as in a case file: emulated, or hardware
     outputs: dict[str, str]
     tree: str | None = None  # where the sources came from, unless from the pinned wheel; see trees.py
+    findings: dict[str, str] | None = None  # what `findings_of` gave, if the addresses were recorded too
 
     @property
     def run(self):
@@ -53,7 +54,8 @@ class Digest:
         problem = {field.name: values[field.name] for field in fields(Problem) if values[field.name] != field.default}
         inputs = {"problem": problem, "seed": recipe.seed, "values": recipe.values, "cancelling": self.cancelling}
         tree = {"tree": self.tree} if self.tree else {}
-        result = {"evidence": self.evidence, **tree, "outputs": self.outputs}
+        findings = {} if self.findings is None else {"findings": self.findings}
+        result = {"evidence": self.evidence, **tree, "outputs": self.outputs, **findings}
         return json.dumps({"kernel": recipe.kernel, "pass": recipe.pass_, **inputs, **result})
 
     @classmethod
@@ -61,7 +63,8 @@ class Digest:
         stored = json.loads(line)
         options = {name: tuple(x) if isinstance(x, list) else x for name, x in stored["problem"].items()}
         recipe = Recipe(Problem(**options), stored["pass"], stored["kernel"], stored["seed"], stored["values"])
-        return cls(recipe, stored["cancelling"], stored["evidence"], stored["outputs"], stored.get("tree"))
+        optional = {name: stored.get(name) for name in ("tree", "findings")}
+        return cls(recipe, stored["cancelling"], stored["evidence"], stored["outputs"], **optional)
 
 
 def hash_of(case, name, tensor):
@@ -72,16 +75,30 @@ def hash_of(case, name, tensor):
     return hashlib.sha256(values.tobytes()).hexdigest()[:12]
 
 
+def findings_of(report):
+    """The count and a hash of the byte ranges of each fault, and how many writes each buffer dropped.
+
+    Races are left out, since only machine code shows them.
+    """
+    found = {" ".join(each.key): str(each.count) for each in report.dropped}
+    for fault in report.faults:
+        if fault.kind != "race":
+            ranges = hashlib.sha256(json.dumps(fault.ranges).encode()).hexdigest()[:12]
+            found[" ".join(fault.key)] = f"{fault.count} {ranges}"
+    return found
+
+
 def read_digests(folder=FOLDER):
     return [Digest.parse(line) for path in sorted(folder.glob("*.jsonl")) for line in path.read_text().splitlines()]
 
 
-def record(recipe, case, outputs, evidence, *, cancelling=False, tree=None, folder=FOLDER):
+def record(recipe, case, outputs, evidence, *, cancelling=False, tree=None, report=None, folder=FOLDER):
     """Store what a real kernel gave for `case`, which was made from `recipe`. A stored digest must not change."""
     assert evidence in ("emulated", "hardware"), "only a real kernel's outputs are recorded"
     spec = kernel_of(recipe).spec
     hashes = {name: hash_of(case, name, outputs[name]) for name in sorted(outputs)}
-    new = Digest(replace(recipe, kernel=str(spec)), cancelling, evidence, hashes, tree)
+    findings = None if report is None else findings_of(report)
+    new = Digest(replace(recipe, kernel=str(spec)), cancelling, evidence, hashes, tree, findings)
     path = folder / f"{spec.family}.jsonl"
     cache_root().mkdir(parents=True, exist_ok=True)
     with FileLock(cache_root() / "digests.lock"):  # the long runs use several processes
@@ -89,6 +106,7 @@ def record(recipe, case, outputs, evidence, *, cancelling=False, tree=None, fold
         for stored in map(Digest.parse, lines):
             if stored.run == new.run:
                 assert stored.outputs == new.outputs, "the real kernel no longer gives what was recorded"
+                assert stored.findings in (None, findings), "the real kernel no longer accesses what was recorded"
                 return
         path.write_text("".join(f"{line}\n" for line in sorted([*lines, new.line()])))
 

@@ -52,7 +52,7 @@ def rare_ck_recipes():
         return Recipe(make_problem(**TAILS | options), "forward", f"ck_tile:{spec},version=2025")
 
     window = {"mask": "bottom_right", "window": (200, 3), "seqlen_k": 500}
-    for arch in ("gfx942", "gfx950", "gfx1201"):
+    for arch in ("gfx90a", "gfx942", "gfx950", "gfx1201"):
         yield recipe(arch, dtype="fp8", hdim=128, seqlen_q=200, seqlen_k=300, mask="top_left")
     for splits in (1, 2, 3, 4, 7, 8):
         yield recipe(f"gfx942,splits={splits}", mask="top_left", seqlen_q=150, seqlen_k=300)

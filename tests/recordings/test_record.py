@@ -15,11 +15,11 @@ pytestmark = pytest.mark.wide
 AITER_OBJECTS = aiter_objects.modelled(2025) + aiter_objects.modelled(2026)
 
 
-def run_and_record(recipe, backend):
+def run_and_record(recipe, backend, with_findings=False):
     case = recipe.case()
     result = run(case, backend)
     assert not result.unstable
-    record(recipe, case, result.outputs, result.produced_by)
+    record(recipe, case, result.outputs, result.produced_by, report=result.memory if with_findings else None)
 
 
 @pytest.mark.kernels
@@ -27,7 +27,7 @@ def run_and_record(recipe, backend):
 def test_ck_on_the_emulator(variant):
     needs_decoder(variant.arch)
     for recipe in problems.ck_recipes(variant):
-        run_and_record(recipe, "emulator")
+        run_and_record(recipe, "emulator", with_findings="atomics=raw" in variant.options)
 
 
 @pytest.mark.kernels

@@ -4,7 +4,7 @@ import pytest
 
 from fmha_ref.backends.interface import Settings, run
 from tests.families import aiter_objects
-from tests.recordings.digests import read_digests
+from tests.recordings.digests import findings_of, read_digests
 
 PARTS = 8
 DIGESTS = read_digests()
@@ -17,8 +17,11 @@ def test_the_model_gives_each_digest(part):
     for digest in DIGESTS[part::PARTS]:
         case = digest.case()
         assert digest.outputs
-        if names := digest.differing(case, run(case, "model", ONE_THREAD).outputs):
+        result = run(case, "model", ONE_THREAD)
+        if names := digest.differing(case, result.outputs):
             differing[digest.line()] = names
+        elif digest.findings is not None and digest.findings != findings_of(result.memory):
+            differing[digest.line()] = findings_of(result.memory)
     assert differing == {}
 
 

@@ -30,12 +30,13 @@ class GivenTree:
     def run(self, case):
         return run(case, "emulator", Settings(sources=self.sources))
 
-    def record(self, recipe):
+    def record(self, recipe, with_findings=False):
         """Run the recipe on the emulator, and store its digest under the resolved spec. Returns the run."""
         case = recipe.case()
         result = self.run(case)
         resolved = replace(recipe, kernel=str(result.kernel))
-        record(resolved, case, result.outputs, result.produced_by, tree=self.origin)
+        report = result.memory if with_findings else None
+        record(resolved, case, result.outputs, result.produced_by, tree=self.origin, report=report)
         return result
 
 
