@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from fmha_ref.arith.casts import Cast, Overflow, widen
 from fmha_ref.arith.float_mode import ieee_mode
-from fmha_ref.arith.formats import BF16, E2M1, E4M3, E5M2, E8M0, FP16, Format
+from fmha_ref.arith.formats import BF16, E2M1, E2M3, E4M3, E5M2, E8M0, FP16, Format
 from fmha_ref.problem.arrays import to_numpy
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.tensors import MX_BLOCK, ceil_div
@@ -17,7 +17,7 @@ ScaleRule = Literal["round_up", "ocp", "even", "ceil"]
 
 SCALE_BIAS = 127
 SCALE_NAN = 255
-ELEMENT_FORMATS = {form.name: form for form in (E4M3, E5M2, E2M1)}
+ELEMENT_FORMATS = {form.name: form for form in (E4M3, E5M2, E2M3, E2M1)}
 
 _SATURATING = {form: Cast(form, overflow=Overflow.SATURATE) for form in ELEMENT_FORMATS.values()}
 _SCALE_VALUES = np.append(np.ldexp(1.0, np.arange(SCALE_NAN) - SCALE_BIAS), np.nan)

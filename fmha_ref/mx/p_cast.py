@@ -21,7 +21,7 @@ from fmha_ref.problem.tensors import MX_BLOCK
 SCALED_CASTS = {
     form.name: Cast(form, nan=NanRule.NEGATIVE if form.bits == 8 else None) for form in ELEMENT_FORMATS.values()
 }
-"""gfx950's `v_cvt_scalef32_pk_{fp8,bf8,fp4}_f32` after its division. The 8-bit forms do not saturate."""
+"""gfx950's `v_cvt_scalef32_*` from float32, after their division. The 8-bit forms do not saturate."""
 
 _AITER_CAST = Cast(E4M3)
 _AITER_KEYS = 128

@@ -5,7 +5,8 @@ import csv
 import numpy as np
 import pytest
 
-from fmha_ref.arith.formats import E2M1, E4M3, E5M2
+from fmha_ref.arith.formats import E2M1, E2M3, E4M3, E5M2
+from fmha_ref.gpu.emulator.errors import UnknownInstruction
 from tests.gpu.emulator_support import compile_hip, on_registers, run
 from tests.support import external
 
@@ -53,6 +54,25 @@ def test_every_tie_is_rounded_after_the_division_and_put_in_its_place(name, plac
     shift = 2 * form.bits * place
     kept = OLD & ~(4**form.bits - 1 << shift)
     np.testing.assert_array_equal(out, kept | (high << form.bits | low) << shift)
+
+
+def test_fp6_interleaves_two_runs_of_registers():
+    rng = np.random.default_rng(0)
+    quotients = rng.permutation(np.resize(boundaries(E2M3), 32 * 64)).reshape(32, 64)
+    scale = np.ldexp(np.float32(1), rng.integers(-100, 100, 64))
+    x = quotients * scale
+    inputs = np.vstack([x[0::2], x[1::2], scale]).view(np.uint32)
+
+    words = on_registers("gfx950", "v_cvt_scalef32_2xpk16_fp6_f32 v[64:69], v[8:23], v[24:39], v40", inputs, 6)
+
+    bits = np.unpackbits(words.T.copy().view(np.uint8), axis=1, bitorder="little")
+    codes = np.packbits(bits.reshape(64, 32, 6), axis=2, bitorder="little")[:, :, 0]
+    np.testing.assert_array_equal(codes.T, quotients.astype(E2M3.dtype).view(np.uint8))
+
+
+def test_fp6_is_refused_where_it_would_overwrite_its_source():
+    with pytest.raises(UnknownInstruction, match="overlaps a source"):
+        on_registers("gfx950", ".long 0xd2520014, 0x041a150a", [], 0)  # v[20:25] from v[10:25]
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def test_known_blocks(element, bytes_, values):
     assert (scales.tolist(), got.tolist(), counts) == ([bytes_], [values] * 32, CastCounts())
 
 
-@pytest.mark.parametrize("element", ["e4m3", "e5m2", "e2m1"])
+@pytest.mark.parametrize("element", ["e4m3", "e5m2", "e2m3", "e2m1"])
 def test_equals_the_library_quantiser_where_the_scale_is_normal(element):
     p = probabilities(96, 37, octaves=60)
     values, scales, counts = cast_blocks(p, element)

@@ -18,6 +18,7 @@ from tests.support import assert_same_bits, words
 OCP = {
     "e4m3": gfloat.formats.format_info_mxfp8_e4m3,
     "e5m2": gfloat.formats.format_info_mxfp8_e5m2,
+    "e2m3": gfloat.formats.format_info_mxfp6_e2m3,
     "e2m1": gfloat.formats.format_info_mxfp4_e2m1,
 }
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fmha_ref.arith.gpus import Gpu
 from fmha_ref.gpu.emulator.instruction_sets import gfx9_name
-from fmha_ref.gpu.emulator.lower import control, lanes, lds, matrix, memory, scalar, vector  # noqa: F401
+from fmha_ref.gpu.emulator.lower import control, lanes, lds, matrix, memory, scalar, scaled, vector  # noqa: F401
 from fmha_ref.gpu.emulator.lower.builder import DST, LOWERINGS, Lowering, Step, StepBuilder
 from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.gpu.emulator.steps import control as control_steps

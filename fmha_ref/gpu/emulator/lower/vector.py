@@ -162,18 +162,6 @@ def _to_float8(b: StepBuilder, name: str) -> None:
     b.insert(destination, row, 16 * (destination.half or any(high)), 16)
 
 
-@lowers(r"v_cvt_scalef32_pk_(fp8|bf8|fp4)_f32")
-def _to_scaled(b: StepBuilder, kind: str) -> None:
-    """The two codes replace one byte of the destination in fp4, and otherwise one half. op_sel says which."""
-    destination, *operands = b.operands
-    _, _, odd_byte, high_half = b.modifiers.pop("op_sel", [0] * 4)
-    row = b.compute(f"cvt_scalef32_pk_{kind}_f32", *sources(b, operands, [TYPES["f"]] * 3))
-    if kind == "fp4":
-        b.insert(destination, row, 16 * high_half + 8 * odd_byte, 8)
-    else:
-        b.insert(destination, row, 16 * high_half, 16)
-
-
 @lowers(r"v_cvt_(pk_)?f32_(fp8|bf8)")
 def _from_float8(b: StepBuilder, packed: str | None, kind: str) -> None:
     destination, source = b.operands

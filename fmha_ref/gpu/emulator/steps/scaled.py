@@ -8,7 +8,7 @@ from fmha_ref.arith.jit import inline
 from fmha_ref.gpu.emulator.steps.lanewise import Table
 from fmha_ref.mx.p_cast import SCALED_CASTS
 
-_FP8, _BF8, _FP4 = (SCALED_CASTS[name].rule for name in ("e4m3", "e5m2", "e2m1"))
+_FP8, _BF8, _FP6, _FP4 = (SCALED_CASTS[name].rule for name in ("e4m3", "e5m2", "e2m3", "e2m1"))
 
 
 @inline
@@ -23,5 +23,6 @@ def _pack(a: float32, b: float32, scale: int, rule: Rule) -> np.integer:
 OPERATIONS: Table = {
     "cvt_scalef32_pk_fp8_f32": ("wffu", lambda a, b, scale: _pack(a, b, scale, _FP8)),
     "cvt_scalef32_pk_bf8_f32": ("wffu", lambda a, b, scale: _pack(a, b, scale, _BF8)),
+    "cvt_scalef32_pk_fp6_f32": ("wffu", lambda a, b, scale: _pack(a, b, scale, _FP6)),  # a sixteenth of 2xpk16
     "cvt_scalef32_pk_fp4_f32": ("wffu", lambda a, b, scale: _pack(a, b, scale, _FP4)),
 }
