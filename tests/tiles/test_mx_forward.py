@@ -9,7 +9,7 @@ from fmha_ref.backends.interface import run
 from fmha_ref.families.common import word
 from fmha_ref.mx import CastCounts
 from fmha_ref.problem.errors import BadInput, NoKernel
-from fmha_ref.workflows.repro.entry import seeded
+from fmha_ref.workflows.repro.entry import filled, seeded
 from fmha_ref.workflows.repro.mx import two_levels, uniform
 from tests.support import assert_same_bits, words
 
@@ -59,12 +59,12 @@ def test_where_a_nan_byte_reaches(planted, in_qr, in_async_too):
         assert {fault.tensor for fault in result.memory.faults} == ({"k", "v"} if pipeline == "qr_async" else set())
 
 
-@pytest.mark.parametrize(("dtype", "limit"), [("mxfp8", 0.04), ("mxfp4", 0.2)])
+@pytest.mark.parametrize(("dtype", "limit"), [("mxfp8", 0.04), ("mxfp4", 0.05)])
 @pytest.mark.parametrize("hdim", [64, 96, 128, 256])
 @pytest.mark.parametrize(
     "shape",
     [
-        {"batch": 2, "seqlen_q": 70, "seqlen_k": 201},
+        {"batch": 2, "seqlen_q": 70, "seqlen_k": 202},
         {"seqlen_q": [40, 0, 130], "seqlen_k": [70, 10, 162], "mask": "bottom_right"},
         {"seqlen_q": 300, "mask": "top_left", "window": (100, 5)},
     ],
@@ -82,6 +82,23 @@ def test_close_to_float64_whatever_lies_around(dtype, limit, hdim, shape):
 def test_mxfp4_takes_half_a_byte():
     report = run(seeded("ck_tile:gfx950", "forward", dtype="mxfp4", hdim=128)).memory
     assert (report.sizes["v"], report.highest_byte["v"]) == (128 * 64, 128 * 64 - 1)
+
+
+def test_mxfp4_casts_p_to_fp6_unless_the_spec_says_fp4():
+    """Beside a P of 1 the scale is 1/4, so 0.3 becomes 1.2: that is 1.25 in fp6 and 1 in fp4."""
+    for options, p in (("", 0.3125), (",mxfp4_p=fp4", 0.25)):
+        case = seeded(f"ck_tile:gfx950{options}", "forward", dtype="mxfp4", seqlen_q=1, seqlen_k=2, softmax_scale=1.204)
+        case = filled(case, q=0, k=0, v=0, q_scale=1, k_scale=1, v_scale=1)
+        case.tensors["q"][..., 0] = 1
+        case.tensors["k"][0, 1, 0, 0] = -1
+        case.tensors["v"][0, 1] = 1
+        np.testing.assert_allclose(run(case).outputs["o"], p / 1.3, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("shape", "lost"), [({"seqlen_k": 33}, {"v"}), ({"hdim": 33}, {"q", "k"}), ({}, set())])
+def test_mxfp4_loses_the_last_element_of_a_head_whose_rows_are_odd(shape, lost):
+    faults = run(seeded("ck_tile:gfx950", "forward", dtype="mxfp4", **shape)).memory.faults
+    assert {(fault.kind, fault.tensor) for fault in faults} == {("lost_read", name) for name in lost}
 
 
 def test_refusals_name_their_cause():

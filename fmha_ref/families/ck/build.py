@@ -4,7 +4,7 @@ import numpy as np
 
 from fmha_ref.arith.arrays import flush_array, fma_array
 from fmha_ref.arith.casts import Cast, Rounding
-from fmha_ref.arith.formats import BF16, FP16
+from fmha_ref.arith.formats import BF16, E2M3, FP16
 from fmha_ref.arith.special import SpecialFunctions
 from fmha_ref.atomics.guards import RANGE_RULES
 from fmha_ref.families.ck import targets
@@ -56,6 +56,8 @@ class CkBuild(Arithmetic):
         # The cast to the kernel's 16-bit type, which with fp8 inputs is bf16.
         self.cast = Cast(FP16) if self.elements is FP16 else Cast(BF16, rounding)
         self.casts_to_bf16 = problem.dtype in ("bf16", "fp8")
+        # The type of P in its product with V.
+        self.p_format = E2M3 if problem.dtype == "mxfp4" and self.release.mxfp4_p_is_fp6 else self.elements
         self.scale_log2 = np.float32(problem.softmax_scale * LOG2E_64)
         self.unfused_keys = spec.positions("unfused_keys")
         self.rescale_fma = spec.flag("rescale_fma", True)

@@ -11,9 +11,15 @@ from fmha_ref.problem.problem import Problem
 _ROW_SUM = Correction(
     "0.3.0", "under the conditional rescale, alpha * l is rounded before the row sum is added", "row_sum_fma=true"
 )
+_FP6_P = Correction("0.3.0", "mxfp4 casts P to fp6, not to fp4", "mxfp4_p=fp4")
+_HALF_BYTE = Correction("0.3.0", "in mxfp4, the buffer bound cuts off a head's last element if its rows are odd")
 
 
 def forward_corrections(build: CkBuild, problem: Problem, instance: ForwardInstance) -> Iterator[Correction]:
     """Those that may have changed this forward's result."""
     if skips_rescales(instance) and not build.row_sum_fma and problem.max_seqlen_k > instance.bn0:
         yield _ROW_SUM
+    if build.p_format != build.elements:
+        yield _FP6_P
+    if problem.dtype == "mxfp4" and any(length % 2 for length in (problem.hdim_q, *problem.seqlens_k)):
+        yield _HALF_BYTE

@@ -27,11 +27,12 @@ from fmha_ref.tiles.elementwise import ONE, Rescale
 from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.host import layout_of
 from fmha_ref.tiles.mask import FAR, Window
-from fmha_ref.tiles.operand import PREDICATED, Guard
+from fmha_ref.tiles.operand import PREDICATED, Guard, last_element
 from fmha_ref.tiles.pipeline import FLUSH_SUBNORMALS
 from fmha_ref.tiles.score import Bias, Dropout, Score
 from fmha_ref.tiles.softmax import CastNarrowP, CastP, Epilogue, OnlineSoftmax, Scalars
 from fmha_ref.tiles.sums import Carry, RowSum, Tree, butterfly, pairwise_tree
+from fmha_ref.tiles.tensors import Slice
 from fmha_ref.tiles.work import TileShape, Work, query_blocks
 
 UNIT_SCALE = 127  # the E8M0 scale of 1, which a load of a scale gives outside the tensor
@@ -67,11 +68,12 @@ def forward_record(build: CkBuild, problem: Problem, instance: ForwardInstance) 
     epilogue = Epilogue(reciprocal=reciprocal, lse=lse)
     if form.late_sink:
         epilogue = LateSink(reciprocal=reciprocal, lse=lse, max_is_scaled=instance.transform is not None)
+    gemm_pv = build.gemm(_k_order(build, instance, instance.warp_pv, form.transposes_v))
     kernel = Forward(
         tile=tile,
         schedule=schedule,
         layouts=_layouts(build, problem, instance),
-        guards={"forward": _guards(build, instance)},
+        guards={"forward": _guards(build, problem, instance)},
         functions=build.functions,
         ftz=FLUSH_SUBNORMALS,
         scalars=Scalars(
@@ -87,7 +89,7 @@ def forward_record(build: CkBuild, problem: Problem, instance: ForwardInstance) 
         softmax=_softmax(build, instance),
         dropout=Dropout(problem) if problem.dropout_p else None,
         cast_p=_cast_p(build, instance),
-        gemm_pv=build.gemm(_k_order(build, instance, instance.warp_pv, form.transposes_v)),
+        gemm_pv=replace(gemm_pv, right_format=build.p_format),
         epilogue=epilogue,
         o_cast=Cast(FP32) if problem.dtype.startswith("mx") else build.cast,
     )
@@ -157,14 +159,14 @@ def _scheduled_sum(keys: int) -> Tree:
 
 
 def _cast_p(build: CkBuild, instance: ForwardInstance) -> CastP | CastNarrowP:
-    """The cast of P to V's type. In 8 or 4 bits P is scaled first, as `ForwardForm.p_scale` says."""
+    """The cast of P for its product with V. In at most 8 bits P is scaled first, as `ForwardForm.p_scale` says."""
     if build.elements.bits == 16:
         toward_zero = build.elements is FP16 and instance.pipeline == "qr_async" and instance.table == "gfx9"
         return CastP(Cast(FP16, Rounding.TRUNCATE) if toward_zero else build.cast)
     form = form_of(instance)
     if form.p_scale == "blocks" or (form.p_scale == "largest" and instance.dtype != "fp8"):
         least_scale = 1 if instance.table == "gfx125" else 0
-        return CastNarrowP(lambda p, rows: cast_blocks(p, build.elements, rows, least_scale))
+        return CastNarrowP(lambda p, rows: cast_blocks(p, build.p_format, rows, least_scale))
     clamps = build.release.clamps_fp8_p and form.softmax == "compiled"
     overflow = Overflow.SATURATE_FINITE if clamps else Overflow.HARDWARE
     if not build.gpu.casts_to_fp8:  # gfx90a casts in software, which saturates.
@@ -174,7 +176,7 @@ def _cast_p(build: CkBuild, instance: ForwardInstance) -> CastP | CastNarrowP:
     return without_block_scales(lambda p, rows: cast_unscaled(p * factor, cast, rows))
 
 
-def _guards(build: CkBuild, instance: ForwardInstance) -> dict[str, Guard]:
+def _guards(build: CkBuild, problem: Problem, instance: ForwardInstance) -> dict[str, Guard]:
     """How the kernel addresses each tensor. The pad flags switch on the tests of rows and of columns."""
     form = form_of(instance)
     guard = build.guard
@@ -188,6 +190,10 @@ def _guards(build: CkBuild, instance: ForwardInstance) -> dict[str, Guard]:
         k = v = guard()
     else:
         q = k = v = PREDICATED
+    if build.elements.bits == 4:
+        q = replace(q, bound=partial(_whole_pairs, (problem.hdim_q,) * problem.batch))
+        k = replace(k, bound=q.bound)
+        v = replace(v, bound=partial(_whole_pairs, problem.seqlens_k))
     guards = {
         "q": q,
         "k": replace(k, lookahead=form.prefetch[0] * instance.bn0),
@@ -202,6 +208,11 @@ def _guards(build: CkBuild, instance: ForwardInstance) -> dict[str, Guard]:
     if form.p_scale == "fixed":  # That pipeline clamps the indices of the scales, and stores O by DMA too.
         return guards | dict.fromkeys(SCALES, replace(PREDICATED, filler=UNIT_SCALE)) | {"o": PREDICATED}
     return guards
+
+
+def _whole_pairs(row_lengths: tuple[int, ...], slice_: Slice) -> int:
+    """fp4's buffer bound, given each sequence's elements in a row. CK rounds it down to a byte."""
+    return max(last_element(slice_) - row_lengths[slice_.batch] % 2, 0)
 
 
 def _layouts(build: CkBuild, problem: Problem, instance: ForwardInstance) -> tuple[Layout, ...]:

@@ -63,6 +63,8 @@ class CkRelease(Release):
     reads_descales: bool = False  # Otherwise the caller folds fp8's descale factors into scalar arguments.
     # A row keeps its old maximum, and skips the rescale, while the new one is close.
     conditional_rescale: bool = behaviour(False, "rescale", "forward", always=False, conditional=True)
+    # mxfp4 casts P to fp6 (e2m3), and not to the type of V.
+    mxfp4_p_is_fp6: bool = behaviour(False, "mxfp4_p", "forward", fp4=False, fp6=True)
     clamps_fp8_p: bool = False  # P is clamped to fp8's finite range before the cast.
     async_lacks_barrier: bool = True  # `qr_async` has a race at head dims 96 and 192.
 
@@ -183,6 +185,7 @@ CK_2026 = replace(
     instance_lists=("shipped", "pr6526"),
     async_needs_whole_vectors=False,
     short_backward_names=True,
+    mxfp4_p_is_fp6=True,
     clamps_fp8_p=True,
     tests_lse_rows=True,
 )

@@ -24,6 +24,7 @@ class Mark(NamedTuple):
     pattern: str
     files: tuple[str, ...]
     title: str = ""  # How a note names a behaviour that no option sets. Without a title, it is not worth a note.
+    only_with: str = ""  # Code without this text lacks the kernel that the behaviour concerns, and so shows nothing.
 
 
 # By the field of `CkRelease`.
@@ -32,6 +33,7 @@ MARKS = {
     "has_sinks": Mark(r"\bsink_(size|ptr)\b", (FORWARD_HOST,), "attention sinks"),
     "reads_descales": Mark(r"\bq_descale_ptr\b", (FORWARD_HOST,), "pointers to fp8's descale factors"),
     "conditional_rescale": Mark(r"(?i)rescale_?threshold|needs?_?rescale", (QR, QR_ASYNC)),
+    "mxfp4_p_is_fp6": Mark(r"PDataType ?= ?(ck_tile::)?pk_fp6", (FORWARD_HOST,), only_with="MxFp4"),
     "persistent_deterministic": Mark(r"(?i)persistent", (BACKWARD_KERNEL,)),
     "skips_sequences_without_queries": Mark(
         r"seqlen_q ?== ?0 ?\|\|", (BACKWARD_KERNEL,), "the backward's early return on a sequence without queries"
@@ -47,6 +49,6 @@ def behaviours_of(tree: CkTree) -> dict[str, bool]:
     shown = {}
     for name, mark in MARKS.items():
         code = "".join(tree.code(file) for file in mark.files)
-        if code:
+        if code and mark.only_with in code:
             shown[name] = bool(re.search(mark.pattern, code))
     return shown
