@@ -6,6 +6,7 @@ import numpy as np
 
 from fmha_ref.backends.interface import Run
 from fmha_ref.families.kernel import Kernel
+from fmha_ref.families.registry import family_named
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, Unavailable
@@ -20,6 +21,14 @@ def spec_for_device(spec: Spec, name: str, arch: str, compute_units: int) -> Spe
     if spec.arch != arch:
         raise Unavailable(f"the kernel spec names {spec.arch}, but this GPU is a {arch} ({name})")
     return spec if "compute_units" in spec.options else spec.with_options(compute_units=compute_units)
+
+
+def with_pci_id(spec: Spec, pci_id: int | None) -> Spec:
+    """The spec with the device's PCI id, where that picks kernels and the spec does not state one."""
+    picks_kernels = spec.arch == "gfx942" and "pci_id" in family_named(spec.family).options
+    if pci_id is None or not picks_kernels or "pci_id" in spec.options:
+        return spec
+    return spec.with_options(pci_id=hex(pci_id))
 
 
 class Repeats:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fmha_ref.atomics.report import MemoryReport
-from fmha_ref.backends.hardware import Repeats, spec_for_device
+from fmha_ref.backends.hardware import Repeats, spec_for_device, with_pci_id
 from fmha_ref.backends.interface import Run, Settings, kernel_of
 from fmha_ref.families.kernel import Kernel
 from fmha_ref.families.plans.owners import AttentionPlan
@@ -25,7 +25,8 @@ def run(case: Case, settings: Settings) -> Run:
     notes: list[str] = []
     with Device("hip") as device:
         spec = Spec.parse(case.kernel) if case.kernel else _default_spec(device.arch, settings.sources)
-        case = replace(case, kernel=str(spec_for_device(spec, device.name, device.arch, device.compute_units)))
+        spec = spec_for_device(spec, device.name, device.arch, device.compute_units)
+        case = replace(case, kernel=str(with_pci_id(spec, device.pci_id)))
         kernel = kernel_of(case, settings.sources)
         for direction in kernel.passes:
             plan = make_plan(kernel, direction, case, settings.sources, repeats.outputs)

@@ -1,6 +1,6 @@
 """The `torch` backend: calls a GPU library that the user has installed, on ROCm or CUDA."""
 
-import importlib.util
+import contextlib
 import pkgutil
 from dataclasses import replace
 from functools import partial
@@ -10,12 +10,13 @@ import numpy as np
 
 from fmha_ref.atomics.layout import Role
 from fmha_ref.atomics.memory import Tensor
-from fmha_ref.backends.hardware import Repeats, spec_for_device
+from fmha_ref.backends.hardware import Repeats, spec_for_device, with_pci_id
 from fmha_ref.backends.interface import Run, Settings, kernel_of
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.registry import FAMILIES, TORCH_LIBRARIES, family_named, with_call
 from fmha_ref.families.spec import Spec
-from fmha_ref.families.torch_library import Library, LibraryCall
+from fmha_ref.families.torch_library import Library, LibraryCall, NotInstalled
+from fmha_ref.gpu.device import pci
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, FmhaError, NotModelled, Unavailable, missing_extra
 from fmha_ref.problem.problem import Problem
@@ -35,6 +36,13 @@ class TorchDevice(NamedTuple):
     name: str
     arch: str
     compute_units: int
+    pci_id: int | None = None
+
+    def tensor(self, values: np.ndarray) -> "torch.Tensor":
+        """A copy of an array on this GPU."""
+        import torch
+
+        return torch.tensor(values, device=self.device)
 
 
 def run(case: Case, settings: Settings) -> Run:
@@ -44,10 +52,10 @@ def run(case: Case, settings: Settings) -> Run:
     gpu = current_gpu()
     asked = Spec.parse(case.kernel) if case.kernel else Spec("", gpu.arch)
     asked = spec_for_device(asked, gpu.name, gpu.arch, gpu.compute_units)
-    library = _open_library(settings.library, asked.family)
+    library = _open_library(settings.library, asked)
     defaults = library.default_spec(gpu.arch, asked.family or None)
     stated = with_call(replace(defaults, options=asked.options), case.call)
-    case = replace(case, kernel=str(defaults.with_options(**stated.options)))
+    case = replace(case, kernel=str(with_pci_id(defaults.with_options(**stated.options), gpu.pci_id)))
     kernel = kernel_of(case)
 
     for direction, pass_kernel in kernel.passes.items():
@@ -55,10 +63,14 @@ def run(case: Case, settings: Settings) -> Run:
         memory = host.lay_out(pass_kernel.pipeline, case.problem, case.placement, tensors)
         host.upload(memory, tensors)
         inputs = {name: _to_device(x, gpu) for name, x in memory.tensors.items() if x.layout.role is Role.INPUT}
+        if (
+            "sink" in tensors and "sink" not in inputs
+        ):  # Where the model's host drops it, the library must do so itself.
+            inputs["sink"] = gpu.tensor(tensors["sink"])
         # A library's outermost function pads head dims, as `memory` has. We call the one below it, which does the rest.
         padded = replace(case.problem, hdim_q=memory.problem.hdim_q, hdim_v=memory.problem.hdim_v)
-        call = LibraryCall(kernel.spec, pass_kernel.options, direction, padded, inputs)
-        dtypes = {layout.name: layout.dtype for layout in pass_kernel.pipeline.layouts}
+        dtypes = {name: x.dtype for name, x in memory.tensors.items() if x.layout.role is not Role.INPUT}
+        call = LibraryCall(kernel.spec, pass_kernel.options, direction, padded, inputs, frozenset(dtypes))
         run_once = partial(_outputs, library, call, dtypes, case.problem)
         repeats.add(run_once(), run_once)
 
@@ -80,19 +92,22 @@ def current_gpu() -> TorchDevice:
     device = torch.device("cuda", torch.cuda.current_device())
     found = torch.cuda.get_device_properties(device)
     arch = found.gcnArchName.partition(":")[0] if torch.version.hip else f"sm{found.major}{found.minor}"
-    return TorchDevice(device, found.name, arch, found.multi_processor_count)
+    has_address = torch.version.hip and hasattr(found, "pci_bus_id")  # older PyTorch does not give it
+    pci_id = pci.device_id(found.pci_domain_id, found.pci_bus_id, found.pci_device_id) if has_address else None
+    return TorchDevice(device, found.name, arch, found.multi_processor_count, pci_id)
 
 
-def _open_library(name: str | None, family: str) -> Library:
-    """By default, the one that the family needs. Failing that, on ROCm the first that is installed; else PyTorch."""
+def _open_library(name: str | None, asked: Spec) -> Library:
+    """By default, the one that the spec needs. Failing that, on ROCm the first that is installed; else PyTorch."""
     import torch
 
-    if name is None and family in FAMILIES:
-        name = family_named(family).torch_library
+    if name is None and asked.family in FAMILIES:
+        name = asked.options.get("host") or family_named(asked.family).torch_library
     if name is None:
-        *packages, own = TORCH_LIBRARIES
-        installed = (package for package in packages if torch.version.hip and importlib.util.find_spec(package))
-        name = next(installed, own)
+        *packages, name = TORCH_LIBRARIES
+        for package in packages if torch.version.hip else ():
+            with contextlib.suppress(NotInstalled):
+                return pkgutil.resolve_name(TORCH_LIBRARIES[package])()
     if name not in TORCH_LIBRARIES:
         raise BadInput(f"there is no library {name!r}; use one of {', '.join(TORCH_LIBRARIES)}")
     return pkgutil.resolve_name(TORCH_LIBRARIES[name])()
@@ -114,7 +129,7 @@ def _to_device(tensor: Tensor, gpu: TorchDevice) -> "torch.Tensor":
     import torch
 
     data = np.concatenate([tensor.allocation.data, np.zeros(_SPARE_BYTES, np.uint8)])
-    flat = torch.from_numpy(data).to(gpu.device).view(getattr(torch, tensor.dtype.name))
+    flat = gpu.tensor(data).view(getattr(torch, tensor.dtype.name))
     return flat if tensor.layout.swizzle else flat.as_strided(tensor.layout.shape, tensor.layout.strides)
 
 
@@ -126,7 +141,10 @@ def _outputs(library: Library, call: LibraryCall, dtypes: dict[str, np.dtype], a
     asked_shapes = logical_shapes(asked)
     outputs = {}
     try:
-        for name, x in library.run(call).items():
+        returned = library.run(call)
+        for name, x in returned.items():
+            if name not in call.outputs:  # such as an LSE that the kernel does not store
+                continue
             data = torch.empty(x.numel(), dtype=x.dtype).copy_(x.reshape(-1)).view(torch.uint8).numpy()
             outputs[name] = data.view(dtypes[name]).reshape(shapes[name])[..., : asked_shapes[name][-1]]
     except FmhaError:

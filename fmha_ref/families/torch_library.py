@@ -1,6 +1,7 @@
 """An installed GPU library that the `torch` backend can call. Each lives in its family's torch_call.py."""
 
 import importlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import ModuleType
@@ -26,6 +27,11 @@ class LibraryCall:
     direction: Direction
     problem: Problem
     inputs: DeviceTensors
+    outputs: frozenset[str]  # the names of all that the model's kernel stores
+
+
+class NotInstalled(Unavailable):
+    """The library is absent, as against broken or unusable."""
 
 
 class Library(Protocol):
@@ -43,15 +49,34 @@ class Library(Protocol):
         """Run one pass, and return its outputs. Raises NotModelled for any feature that it does not pass on."""
 
 
-def import_library(name: str) -> ModuleType:
-    """Import a module of a GPU library. Raises Unavailable if that fails, or gives our own drop-in."""
+def import_library(name: str, advice: str = "") -> ModuleType:
+    """Import a module of a GPU library. Raises Unavailable if that fails, or gives our own drop-in.
+
+    `advice` says where to get a library that is not installed.
+    """
     try:
         module = importlib.import_module(name)
     except Exception as error:  # these packages build and load GPU code as they are imported
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            raise NotInstalled(f"cannot import {name}: {error}. {advice}".strip()) from error
         raise Unavailable(f"cannot import {name}: {error}") from error
     if module.__name__.startswith("fmha_ref"):
         raise Unavailable(f"{name} is fmha-ref's own drop-in in this process, not the GPU library")
     return module
+
+
+def version_numbers(version: str) -> tuple[int, int, int, int]:
+    """The three numbers of a version, and that of its post-release. Text that is no version gives zeros."""
+    found = re.match(r"v?(\d+)\.(\d+)\.(\d+)(?:\.post(\d+))?", version)
+    major, minor, patch, post = map(int, found.groups("0")) if found else (0, 0, 0, 0)
+    return major, minor, patch, post
+
+
+def guessed_release_notes(spec: Spec, guess: str, reason: str) -> list[str]:
+    """A note that the spec's release is only the nearest, unless the user has stated another."""
+    if spec.options.get("version") != guess:
+        return []
+    return [f"{reason}, so this takes version={guess}. If the bits differ, --identify tries the other releases."]
 
 
 def held_family(title: str, asked: str | None, *held: str) -> str:

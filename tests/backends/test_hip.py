@@ -5,6 +5,7 @@ import pytest
 from fmha_ref.families.profile import PROFILE_VARIABLE
 from fmha_ref.files.case_file import read_case
 from fmha_ref.gpu.compiler import compile_kernel
+from fmha_ref.gpu.device import pci
 from tests.gpu.fake_runtime.library import use_fake_gpu
 from tests.gpu.real import real_device
 from tests.support import GOLDEN, assert_same_bits
@@ -34,12 +35,15 @@ def test_recorded_cases_come_back_in_every_bit(monkeypatch, fmha, tmp_path, name
         assert_same_bits(got.tensors[tensor], expected, tensor)
 
 
-def test_diff_takes_the_compute_units_from_the_device_and_repeats(monkeypatch, fmha):
+def test_diff_takes_the_compute_units_and_the_pci_id_from_the_device_and_repeats(monkeypatch, fmha, tmp_path):
+    (tmp_path / "fa4e:c1:00.0").mkdir()
+    (tmp_path / "fa4e:c1:00.0" / "device").write_text("0x74a0\n")
+    monkeypatch.setattr(pci, "DEVICES", tmp_path)
     use_fake_gpu(monkeypatch, "gfx942", compute_units=228)
     done = fmha(f"diff --backend=hip --json --repeat=3 --mask=bottom_right {AITER_FORWARD}")
     found = done.json
     assert (done.status, found["verdict"], found["observed_faults"]) == (0, "identical", [])
-    assert "compute_units=228" in found["kernel"]
+    assert {"compute_units=228", "pci_id=0x74a0"} <= set(found["kernel"].split(","))
     assert "Over 3 runs, steady: o, lse." in found["notes"]
 
 

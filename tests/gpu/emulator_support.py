@@ -10,7 +10,7 @@ from fmha_ref.atomics.space import AddressSpace, Allocation
 from fmha_ref.gpu.code_object import CodeObject
 from fmha_ref.gpu.compiler import compile_kernel
 from fmha_ref.gpu.emulator import machine
-from fmha_ref.gpu.emulator.disassembler import find_objdump
+from fmha_ref.gpu.emulator.disassembler import find_library, find_objdump
 from fmha_ref.gpu.emulator.instruction_sets import isa_of
 from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.problem.errors import Unavailable
@@ -48,7 +48,7 @@ amdhsa.kernels:
 
 def needs_decoder(arch):
     pytest.importorskip("ziglang", reason="needs the kernels extra")
-    if isa_of(GPUS[arch]).needs_objdump:
+    if isa_of(GPUS[arch]).needs_objdump or not find_library():
         try:
             find_objdump()
         except Unavailable as error:

@@ -39,7 +39,13 @@ def test_constants():
     assert hip.HIP_LAUNCH_PARAM_BUFFER_POINTER == apis.BUFFER_POINTER
     assert hip.HIP_LAUNCH_PARAM_BUFFER_SIZE == apis.BUFFER_SIZE
     assert apis.HIP.end_of_extra == hip.HIP_LAUNCH_PARAM_END
-    assert apis.HIP.attributes == {"compute_units": hip.hipDeviceAttribute_t.hipDeviceAttributeMultiprocessorCount}
+    assert {name: hip.hipDeviceAttribute_t(number).name for name, number in apis.HIP.attributes.items()} == {
+        "compute_units": "hipDeviceAttributeMultiprocessorCount",
+        "pci_domain": "hipDeviceAttributePciDomainId",
+        "pci_bus": "hipDeviceAttributePciBusId",
+        "pci_slot": "hipDeviceAttributePciDeviceId",
+    }
+    assert hip.hipError_t.hipErrorLaunchFailure == apis.LAUNCH_FAILURE
     assert hip.hipError_t.hipSuccess == 0
     faults = ["hipErrorIllegalAddress", "hipErrorAssert", "hipErrorLaunchFailure"]
     assert [error.name for error in hip.hipError_t if error in apis.KERNEL_FAULTS] == faults

@@ -1,53 +1,39 @@
 """Calls the `flash_attn` package or PyTorch's own operators: FlashAttention-2 on CUDA, and CK Tile on ROCm.
 
-AITER's functions extend the interface of `flash_attn`, so aiter/torch_call.py uses `call_function` too.
-Source: flash_attn/flash_attn_interface.py at 0251105a2f.
+Source: flash_attn/flash_attn_interface.py at each tag from v2.6.0, and at 0251105a2f.
 """
 
 import contextlib
-import re
-from collections.abc import Iterator, Mapping
-from itertools import accumulate
-from types import ModuleType
+from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
+from fmha_ref.families.flash_attn_2.torch_keywords import call_function, keyword_values
+from fmha_ref.families.registry import dispatch
 from fmha_ref.families.spec import Spec
-from fmha_ref.families.torch_library import DeviceTensors, LibraryCall, held_family, import_library
-from fmha_ref.problem.errors import NotModelled
+from fmha_ref.families.torch_library import (
+    DeviceTensors,
+    LibraryCall,
+    guessed_release_notes,
+    held_family,
+    import_library,
+    version_numbers,
+)
+from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.problem import Problem
 
-# The keywords that all functions of a kind take.
-FORWARD = "q k v dropout_p softmax_scale window_size_left window_size_right alibi_slopes"
-BACKWARD = f"{FORWARD} dout out softmax_lse dq dk dv deterministic rng_state"
-VARLEN = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k zero_tensors"
-
-# By direction and group mode: the function of flash_attn, and the keywords that it is given.
+# By direction and group mode, the function that `flash_attn_func` or `flash_attn_varlen_func` calls.
 FUNCTIONS = {
-    ("forward", False): ("_flash_attn_forward", f"{FORWARD} causal softcap return_softmax"),
-    ("backward", False): ("_flash_attn_backward", f"{BACKWARD} causal softcap"),
-    ("forward", True): ("_flash_attn_varlen_forward", f"{FORWARD} causal softcap return_softmax {VARLEN}"),
-    ("backward", True): ("_flash_attn_varlen_backward", f"{BACKWARD} causal softcap {VARLEN}"),
+    ("forward", False): "_flash_attn_forward",
+    ("backward", False): "_flash_attn_backward",
+    ("forward", True): "_flash_attn_varlen_forward",
+    ("backward", True): "_flash_attn_varlen_backward",
 }
+AITER_SOURCE = "AMD's AITER comes from github.com/ROCm/aiter. The package called aiter on PyPI is unrelated"
 
-# A feature is passed on by one of these keywords. A feature that is not listed here is refused.
-_KEYWORDS_OF_FEATURE = {
-    "varlen": {"cu_seqlens_q"},
-    "padded_varlen": {"cu_seqlens_q_padded"},
-    "window": {"window_size_left"},
-    "unequal_hdims": {"v"},
-    "dropout": {"dropout_p"},
-    "bias": {"bias"},
-    "alibi": {"alibi_slopes"},
-    "softcap": {"logits_soft_cap"},  # not flash_attn's `softcap`, which on ROCm is never read
-    "sink_tokens": {"sink_size"},
-    "sink_logits": {"sink_ptr", "sink"},
-    "min_seqlen_q": {"min_seqlen_q"},
-    "8-bit inputs": {"q_descale"},
-}
-
-# The release of CK that flash_attn pins, by the first version of flash_attn that has it. The newest comes first.
-_CK_RELEASES = {(2, 8, 4): "2026", (): "2025"}
+# PyTorch has pinned AITER 9a469a608b, two weeks after this tag, and a CK of the same month (pytorch/pytorch#172592).
+_PYTORCH_AITER = "0.1.10"
 
 
 class FlashAttnLibrary:
@@ -55,57 +41,97 @@ class FlashAttnLibrary:
 
     def __init__(self) -> None:
         self.module = import_library("flash_attn.flash_attn_interface")
-        self.version = import_library("flash_attn").__version__
-        self.title = f"flash_attn {self.version}"
+        version = import_library("flash_attn").__version__
+        self.title = f"flash_attn {version}"
+        self.numbers = version_numbers(version)[:3]
+        self.ck_release = "flash-attn-main" if self.numbers > (2, 8, 3) else "flash-attn-2.8.3"
         if getattr(self.module, "USE_TRITON_ROCM", False):
             raise NotModelled("this flash_attn runs Triton kernels, which are not modelled")
 
     def default_spec(self, arch: str, family: str | None) -> Spec:
-        """On ROCm, the package's version decides the release of CK."""
-        spec = _platform_spec(self.title, arch, family)
+        """On ROCm, the package's version decides the release of CK and its rounding."""
         if not torch.version.hip:
-            return spec
-        numbers = tuple(int(number) for number in re.findall(r"\d+", self.version)[:3])
-        release = next(name for first, name in _CK_RELEASES.items() if numbers >= first)
-        return spec.with_options(version=release, bf16_cast="nearest_even")
+            return Spec(held_family(self.title, family, "flash_attn_2"), arch)
+        spec = Spec(held_family(self.title, family, "ck_tile"), arch)
+        cast = "nearest_even" if self.numbers >= (2, 7, 0) else "truncate"  # Earlier builds leave CK's default.
+        return spec.with_options(version=self.ck_release, bf16_cast=cast)
 
     def notes(self, spec: Spec, problem: Problem) -> list[str]:
         """On CUDA, the package is compiled with other flags than the model's kernel."""
-        if torch.version.hip:
-            return one_row_notes(problem)
-        return ["The model is of PyTorch's build; this one's fusing differs."]
+        if not torch.version.hip:
+            return ["The model is of PyTorch's build; this one's fusing differs."]
+        notes = one_row_notes(problem)
+        if self.numbers < (2, 8, 3):
+            notes += guessed_release_notes(spec, self.ck_release, f"The CK of {self.title} is older than any modelled")
+        elif self.numbers > (2, 8, 3):
+            notes += guessed_release_notes(spec, self.ck_release, f"{self.title} does not say which CK it has")
+        return notes
 
     def run(self, call: LibraryCall) -> DeviceTensors:
         """Call the function that `flash_attn_func` or `flash_attn_varlen_func` would."""
-        function, keywords = FUNCTIONS[call.direction, call.problem.varlen]
-        return call_function(self.module, function, keywords.split(), call, {})
+        function = FUNCTIONS[call.direction, call.problem.varlen]
+        if torch.version.hip and call.problem.varlen and self.numbers < (2, 7, 0):
+            return self._run_with_padded_lse(function, call)
+        return call_function(self.module, function, call, {})
+
+    def _run_with_padded_lse(self, function: str, call: LibraryCall) -> DeviceTensors:
+        """In group mode, the ROCm build of 2.6 keeps LSE and D as [batch, heads, max_seqlen_q]."""
+        lengths = call.problem.seqlens_q
+        if call.direction == "backward":
+            sequences = call.inputs["lse"].split(lengths, dim=-1)
+            padded = [torch.nn.functional.pad(x, (0, call.problem.host_seqlen_q - x.shape[-1])) for x in sequences]
+            call = replace(call, inputs=call.inputs | {"lse": torch.stack(padded)})
+        outputs = call_function(self.module, function, call, {})
+        for name in ("lse", "d"):
+            if name in outputs and outputs[name].ndim == 3:
+                rows = [x[:, :length] for x, length in zip(outputs[name], lengths, strict=True)]
+                outputs[name] = torch.cat(rows, dim=-1)
+        return outputs
 
 
 class PyTorchLibrary:
-    """PyTorch's two flash attention operators. On ROCm they run CK's kernels, if PyTorch was built with those."""
+    """PyTorch's two flash attention operators. On ROCm they run CK's and AITER's kernels, if it is built with CK."""
 
     def __init__(self) -> None:
         self.title = f"PyTorch {torch.__version__}"
         if torch.version.hip and not getattr(torch.backends.cuda, "is_ck_sdpa_available", bool)():
-            raise NotModelled("this PyTorch has AOTriton's kernels only, which are not modelled. Install AMD's AITER")
+            reason = "this PyTorch has AOTriton's kernels only, which are not modelled"
+            raise NotModelled(f"{reason}. Use flash-attn or AITER. {AITER_SOURCE}")
 
     def default_spec(self, arch: str, family: str | None) -> Spec:
-        """PyTorch fixes only the family."""
-        return _platform_spec(self.title, arch, family)
+        """On ROCm, `aiter` with `host=pytorch` picks between the other two families as PyTorch does."""
+        if not torch.version.hip:
+            return Spec(held_family(self.title, family, "flash_attn_2"), arch)
+        ck_build = {"optdim": "32+64+128+256"}
+        options = {
+            "aiter": {"version": _PYTORCH_AITER, "host": "pytorch", **ck_build},
+            "ck_tile": {"version": f"aiter-{_PYTORCH_AITER}", **ck_build},
+            "aiter_v3": {"version": _PYTORCH_AITER, "bf16_cast": "nearest_away"},
+        }
+        family = held_family(self.title, family, *options)
+        return Spec(family, arch, options[family])
 
     def notes(self, spec: Spec, problem: Problem) -> list[str]:
         """On CUDA, this is the very kernel that is modelled."""
-        return one_row_notes(problem) if torch.version.hip else []
+        if not torch.version.hip:
+            return []
+        guess = self.default_spec(spec.arch, spec.family).options["version"]
+        notes = guessed_release_notes(spec, guess, f"{self.title} does not say which CK and AITER it has")
+        return notes if spec.family == "aiter" else [*notes, *one_row_notes(problem)]
 
     def run(self, call: LibraryCall) -> DeviceTensors:
         """The backward takes the forward's generator state, so the forward runs in either case."""
         problem = call.problem
         if lost := sorted(problem.features - {"varlen"}):
             raise NotModelled(f"the torch backend does not call PyTorch's own kernels with {' or '.join(lost)}")
+        if "lse" not in call.inputs.keys() | call.outputs:
+            raise NotModelled("PyTorch's forward always stores LSE, so it cannot be given lse=false")
+        if torch.version.hip:
+            _check_pytorch_takes_the_spec(call)
         tensors = dict(call.inputs)
         if padding := -problem.hdim_q % 8:  # as scaled_dot_product_attention pads
             tensors |= {name: torch.nn.functional.pad(x, (0, padding)) for name, x in tensors.items() if name != "lse"}
-        values = _keyword_values(problem, tensors)
+        values = keyword_values(problem, tensors)
         qkv = [tensors[name] for name in "qkv"]
         names = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k", "dropout_p", "causal")
         shared = [values[name] for name in names]
@@ -121,8 +147,19 @@ class PyTorchLibrary:
         return {name: x[..., : problem.hdim_q] for name, x in zip(("dq", "dk", "dv"), gradients, strict=True)}
 
 
-def _platform_spec(title: str, arch: str, family: str | None) -> Spec:
-    return Spec(held_family(title, family, "ck_tile" if torch.version.hip else "flash_attn_2"), arch)
+def _check_pytorch_takes_the_spec(call: LibraryCall) -> None:
+    """Refuse a spec whose family or arguments are not those of the kernel that PyTorch picks."""
+    spec = call.spec
+    version = spec.options["version"] if spec.family != "ck_tile" else _PYTORCH_AITER
+    own = Spec("aiter", spec.arch, {"version": version, "host": "pytorch"})
+    choice = dispatch(own, call.problem, call.direction)[call.direction]
+    takes_assembly = all(refusal.candidate != "aiter_v3" for refusal in choice.refused)
+    family = "aiter_v3" if takes_assembly else "ck_tile"
+    if spec.family != family and spec.options.get("host") != "pytorch":
+        raise BadInput(f"PyTorch runs {family} for this {call.direction}; use --kernel aiter:{spec.arch},host=pytorch")
+    cast = call.options.get("v3_bf16_cast", call.options.get("bf16_cast"))
+    if takes_assembly and (cast != "nearest_away" or str(call.options["atomic_bits"]) != "32"):
+        raise NotModelled("PyTorch calls AITER's assembly only with atomic_bits=32 and the rounding nearest_away")
 
 
 @contextlib.contextmanager
@@ -145,105 +182,3 @@ def one_row_notes(problem: Problem) -> list[str]:
     if problem.host_seqlen_q != 1:
         return []
     return ["With one query row the library drops a causal mask and turns a GQA group into rows; the model does not."]
-
-
-def call_function(
-    module: ModuleType, function: str, keywords: list[str], call: LibraryCall, extra: Mapping[str, object]
-) -> DeviceTensors:
-    """Call a function in the style of flash_attn with these keywords. `extra` has the values of a library's own."""
-    problem = call.problem
-    _refuse_what_is_not_passed(function, keywords, problem)
-    gradients = _empty_gradients(call.inputs) if call.direction == "backward" else {}
-    values = {**_keyword_values(problem, call.inputs | gradients), **extra}
-    with _dropout_generator(problem):
-        result = getattr(module, function)(**{name: values[name] for name in keywords})
-    if call.direction == "forward":
-        return {"o": result[0], "lse": result[1]}
-    d = result[-1] if isinstance(result, tuple | list) else result
-    if d is not None and d.shape == call.inputs["lse"].shape:  # on CUDA it is padded, and so left out
-        gradients["d"] = d
-    return gradients
-
-
-def _refuse_what_is_not_passed(function: str, keywords: list[str], problem: Problem) -> None:
-    used = sorted(problem.features)
-    if problem.dtype not in ("bf16", "fp16"):
-        used.append("8-bit inputs")
-    if lost := [feature for feature in used if _KEYWORDS_OF_FEATURE.get(feature, set()).isdisjoint(keywords)]:
-        raise NotModelled(f"the installed {function} cannot be given {' or '.join(lost)}")
-    if problem.hdim_q % 8 or problem.hdim_v % 8:
-        raise NotModelled(
-            "this library pads head dims to a multiple of 8 before it dispatches; give the padded problem"
-        )
-    if problem.bias not in (None, (1, 1)):
-        raise NotModelled("aiter takes one bias for all batches and heads")
-
-
-def _empty_gradients(inputs: DeviceTensors) -> DeviceTensors:
-    """NaN shows an element that is never written. dq starts at zero, which 16-bit atomics need."""
-    fills = {"q": 0.0, "k": torch.nan, "v": torch.nan, "bias": torch.nan, "sink": 0.0}
-    return {f"d{name}": x.new_full(x.shape, fills[name]) for name, x in inputs.items() if name in fills}
-
-
-def _keyword_values(problem: Problem, tensors: DeviceTensors) -> dict[str, object]:
-    """The value of every keyword that the problem and its tensors decide."""
-    device = tensors["q"].device
-    values: dict[str, object] = {name: tensors.get(name) for name in ("q", "k", "v", "dq", "dk", "dv")}
-    for name in ("bias", "dbias"):
-        values[name] = tensors[name].flatten(0, -2) if name in tensors else None
-    for name in "qkv":
-        values[f"{name}_descale"] = tensors.get(f"{name}_scale", tensors.get(f"{name}_descale"))
-
-    sides = {"q": (problem.seqlens_q, problem.starts_q), "k": (problem.seqlens_k, problem.starts_k)}
-    has_gaps = "padded_varlen" in problem.features
-    for side, (lengths, starts) in sides.items():
-        sums = list(accumulate(lengths, initial=0))
-        values[f"cu_seqlens_{side}"] = torch.tensor(sums, dtype=torch.int32, device=device) if starts else None
-        values[f"cu_seqlens_{side}_padded"] = (
-            torch.tensor(starts, dtype=torch.int32, device=device) if has_gaps else None
-        )
-
-    left, right = (-1, -1) if problem.causal else problem.window
-    slopes = tensors.get("alibi_slopes")
-    signed_state = [(word + 2**63) % 2**64 - 2**63 for word in (problem.dropout_seed, problem.dropout_offset)]
-    return values | {
-        **dict.fromkeys(("causal", "is_causal"), problem.causal),
-        **dict.fromkeys(("return_lse", "return_softmax_lse"), True),
-        **dict.fromkeys(("return_softmax", "return_dropout_randval", "zero_tensors"), False),
-        **dict.fromkeys(("softcap", "logits_soft_cap"), problem.softcap),
-        "dout": tensors.get("do"),
-        "out": tensors.get("o"),
-        "softmax_lse": tensors.get("lse"),
-        "max_seqlen_q": problem.host_seqlen_q,
-        "max_seqlen_k": problem.host_seqlen_k,
-        "window_size_left": left,
-        "window_size_right": right,
-        "softmax_scale": problem.softmax_scale,
-        "dropout_p": problem.dropout_p,
-        "rng_state": torch.tensor(signed_state, dtype=torch.int64, device=device) if problem.dropout_p else None,
-        "deterministic": problem.deterministic,
-        "min_seqlen_q": problem.min_seqlen_q,
-        "alibi_slopes": slopes[0] if slopes is not None and len(slopes) == 1 else slopes,
-        "sink_size": problem.sink_tokens,
-        "sink_ptr": tensors.get("sink"),
-        "sink": tensors["sink"].expand(problem.batch, -1).contiguous() if "sink" in tensors else None,
-        "d_sink": tensors.get("dsink"),
-    }
-
-
-@contextlib.contextmanager
-def _dropout_generator(problem: Problem) -> Iterator[None]:
-    """A forward takes its dropout seed and offset from the device's generator. Set those, and then put them back."""
-    if not problem.dropout_p:
-        yield
-        return
-    offset = problem.dropout_offset
-    if offset % 4:
-        raise NotModelled(f"PyTorch's generator takes a dropout_offset that is a multiple of 4, not {offset}")
-    generator = torch.cuda.default_generators[torch.cuda.current_device()]
-    state = generator.get_state()
-    try:
-        generator.manual_seed(problem.dropout_seed).set_offset(offset)
-        yield
-    finally:
-        generator.set_state(state)

@@ -75,7 +75,7 @@ HIP = Api(
     libraries=("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6"),
     library_variable="FMHA_REF_HIP_LIBRARY",
     end_of_extra=3,
-    attributes={"compute_units": 63},
+    attributes={"compute_units": 63, "pci_domain": 69, "pci_bus": 67, "pci_slot": 68},
 )
 CUDA = Api(
     name="cuda",

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from fmha_ref.gpu.device import pci
 from fmha_ref.gpu.device.apis import APIS, KernelFailure
 from fmha_ref.gpu.plan import Dim3
 from fmha_ref.problem.errors import BadInput, FmhaError, Unavailable
@@ -24,7 +25,7 @@ _ROCM_FAULT = re.compile(r"Memory (?:access fault.* on address|Fault Error.*faul
 
 
 class Device:
-    """The first visible GPU of a runtime, `hip` or `cuda`. It reports its `name`, `arch` and `compute_units`."""
+    """The first visible GPU of a runtime, `hip` or `cuda`. It has a `name`, `arch`, `compute_units` and `pci_id`."""
 
     def __init__(self, api: str, timeout: float | None = None) -> None:
         self._title = APIS[api].title
@@ -41,10 +42,14 @@ class Device:
                 stderr=self._log,
             )
         try:
-            self.name, self.arch, self.compute_units = self._ask("describe")
+            self.name, self.arch, attributes = self._ask("describe")
         except BaseException:
             self.close()
             raise
+        self.compute_units: int = attributes["compute_units"]
+        self.pci_id: int | None = None
+        if "pci_bus" in attributes:
+            self.pci_id = pci.device_id(attributes["pci_domain"], attributes["pci_bus"], attributes["pci_slot"])
 
     def __enter__(self) -> Self:
         return self

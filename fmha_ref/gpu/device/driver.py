@@ -37,15 +37,15 @@ class Driver:
         if self._symbol("retain_context"):
             self._call("set_context", self._output(c_void_p, "retain_context", self._device))
 
-    def describe(self) -> tuple[str, str, int]:
-        """The device's name, architecture and number of compute units."""
+    def describe(self) -> tuple[str, str, dict[str, int]]:
+        """The device's name, its architecture, and the value of each of `Api.attributes`."""
         name = ctypes.create_string_buffer(256)
         self._call("device_name", name, len(name), self._device)
         found = {
             key: self._output(c_int, "attribute", code, self._device) for key, code in self._api.attributes.items()
         }
         arch = self._arch_name() if self._symbol("properties") else f"sm{found['major']}{found['minor']}"
-        return name.value.decode(errors="replace"), arch, found["compute_units"]
+        return name.value.decode(errors="replace"), arch, found
 
     def allocate(self, size: int) -> int:
         """The address of so many new bytes."""

@@ -100,7 +100,8 @@ class Runtime:
 
     def attribute(self, out, which, device):
         units = CONFIGURATION.get("compute_units", 304)
-        put(out, c_int, ({63: units} if self.hip else {16: units, 75: 9, 76: 0})[which])
+        # 69, 67 and 68 give a PCI address that no machine has.
+        put(out, c_int, ({63: units, 69: 0xFA4E, 67: 0xC1, 68: 0} if self.hip else {16: units, 75: 9, 76: 0})[which])
 
     def properties(self, out, device):
         name = f"{CONFIGURATION['arch']}:sramecc+:xnack-".encode()
