@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from fmha_ref.backends.interface import kernel_of
+from fmha_ref.families.ck.plans.marks import BACKWARD_KERNEL
 from fmha_ref.families.plans.planner import make_plan
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.plans.stages import PlanRequest
@@ -72,6 +73,19 @@ def test_rocm_ck_launches_the_grid_of_its_own_host():
     sources = standing_in(dot_do_o=72, dq_dk_dv=200, convert_dq=56)
     plan = plan_for("rocm_ck:gfx942,version=2025,host_block_n0=256", "backward", sources)
     assert [launch.grid for launch in plan.launches] == [(4, 4, 1), (2, 4, 1), (4, 4, 1)]
+
+
+def test_rocm_ck_s_own_object_gets_its_slots():
+    sources = standing_in(dot_do_o=72, dq_dk_dv=1552, convert_dq=56)
+    plan = plan_for("rocm_ck:gfx942,version=2025", "backward", sources, batch=3, softmax_scale=0.5)
+    packed = plan.launches[1].arguments(plan.bases)
+    slots = [struct.unpack_from("<Q6i6q", packed, 80 * n) for n in range(16)]
+    names = ("q", "k", "v", "lse", "do", "d", "dq_acc", "dk", "dv")
+    assert [slot[0] for slot in slots] == [plan.bases[name] for name in names] + [0] * 7
+    assert (slots[0][1:3], slots[0][7:10]) == ((200, 64), (256, 64, 200 * 256))
+    assert (slots[1][1:3], slots[1][7:10]) == ((300, 64), (128, 64, 300 * 128))
+    assert slots[3][7:9] == (200, 800)
+    assert struct.unpack_from("<f4xf4xi4xi", packed, 1280) == (0.5, np.float32(0.5 * np.log2(np.e)), 4, 2)
 
 
 def test_the_short_q_backward_of_gfx950_has_two_stages():
@@ -166,6 +180,22 @@ def test_a_2026_backward_gets_its_workspace_in_front_of_dq_acc(checkout):
         )
     with pytest.raises(BadInput, match="takes fp8's scales otherwise than version=2025"):
         plan_for(CK, "forward", checkout, dtype="fp8", hdim=128)
+
+
+def test_a_persistent_worker_owns_every_head_that_it_has_a_job_in(checkout):
+    """Each worker takes four key tiles. Workgroups 0 and 8 share a die, so they are the first two workers."""
+    kernel = checkout.ck_root / "projects/composablekernel" / BACKWARD_KERNEL
+    kernel.parent.mkdir(parents=True)
+    kernel.write_text("bool kUsePersistent = true; int NUM_XCDS;")
+    lengths = {"seqlen_q": [32] * 4, "seqlen_k": [384, 384, 384, 896]}
+    plan = plan_for("ck_tile:gfx942,version=2026,compute_units=16", "backward", checkout, **lengths)
+    head, batch = np.divmod(np.arange(16), 4)[::-1]
+
+    def owned(workgroup):
+        share = plan.owners.share("dq_dk_dv", (workgroup, 0, 0), plan.memory["dk"], plan.bases["dk"])
+        return np.flatnonzero(share.owns({"head": head, "batch": batch})).tolist()
+
+    assert [owned(workgroup) for workgroup in (0, 8, 1, 9, 15)] == [[0, 1], [1, 2], [2, 3], [4, 5], [15]]
 
 
 def test_a_2026_forward_takes_block_scales_and_an_edit_is_seen(checkout):

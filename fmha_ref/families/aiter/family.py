@@ -21,16 +21,19 @@ from fmha_ref.families.builds import BF16_CASTS, Builds, each
 from fmha_ref.families.choice import Choice, KernelInstance, Refusal
 from fmha_ref.families.ck import family as ck
 from fmha_ref.families.ck.instances import CkInstance
+from fmha_ref.families.ck.plans.release_in_tree import read_behaviours
 from fmha_ref.families.ck.plans.stages import PLANS as CK_PLANS
+from fmha_ref.families.ck.plans.stages import checkout_at
 from fmha_ref.families.common import USUAL_FEATURES, refuse_others
 from fmha_ref.families.flash_attn_2.host_window import host_window_defects
 from fmha_ref.families.interface import Family, Request, fingerprint_of
 from fmha_ref.families.kernel import Defect, PassKernel
 from fmha_ref.families.plans.sources import Sources
-from fmha_ref.families.plans.stages import LaunchPlans, PlanRequest, RealPass
+from fmha_ref.families.plans.stages import FromCheckout, LaunchPlans, PlanRequest, RealPass
 from fmha_ref.families.registry import family_named
+from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import NotModelled
-from fmha_ref.problem.problem import Pass, Sequence
+from fmha_ref.problem.problem import Pass, Problem, Sequence
 from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.pipeline import HostChange
 from fmha_ref.tiles.work import Work
@@ -276,6 +279,16 @@ def _other_objects(instance: KernelInstance, sources: Sources) -> Iterable[str]:
     return V3_PLANS.other_objects(instance, sources) if isinstance(instance, V3Object) else ()
 
 
+def _from_checkouts(spec: Spec, problem: Problem, sources: Sources) -> FromCheckout:
+    """AITER's checkout gives the release, and CK's the behaviours in which it is not the CK of that release."""
+    of_aiter = V3_PLANS.from_checkout(spec, problem, sources)
+    if sources.ck_root is None:
+        return of_aiter
+    pinned = release_of(spec.with_options(**of_aiter.options)).ck
+    of_ck = read_behaviours(spec, pinned, checkout_at(sources.ck_root))
+    return FromCheckout({**of_aiter.options, **of_ck.options}, (*of_aiter.notes, *of_ck.notes))
+
+
 FAMILY = Family(
     options=OPTIONS,
     choose=choose,
@@ -284,7 +297,7 @@ FAMILY = Family(
     with_call=with_call,
     programs={"test_mha.py": pasted.parse_test_mha},
     plans=LaunchPlans(
-        stages=_stages, features=USUAL_FEATURES, from_checkout=V3_PLANS.from_checkout, other_objects=_other_objects
+        stages=_stages, features=USUAL_FEATURES, from_checkout=_from_checkouts, other_objects=_other_objects
     ),
     torch_library="aiter",
 )

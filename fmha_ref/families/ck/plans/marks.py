@@ -30,11 +30,17 @@ class Mark(NamedTuple):
 # By the field of `CkRelease`.
 MARKS = {
     "short_backward_names": Mark(r"_ntl\b", (BACKWARD_GENERATOR,)),
-    "has_sinks": Mark(r"\bsink_(size|ptr)\b", (FORWARD_HOST,), "attention sinks"),
+    "backward_pads_lengths": Mark("skpad", (BACKWARD_GENERATOR,), "the backward's pad flags for rows and keys"),
+    "has_sinks": Mark(r"\bsink_size\b", (FORWARD_HOST,), "sink tokens"),
+    "has_sink_logits": Mark(r"\bsink_ptr\b", (FORWARD_HOST,), "sink logits"),
+    "has_sink_gradient": Mark(r"\bd_sink_ptr\b", (BACKWARD_HOST,), "the sink's gradient"),
     "reads_descales": Mark(r"\bq_descale_ptr\b", (FORWARD_HOST,), "pointers to fp8's descale factors"),
     "conditional_rescale": Mark(r"(?i)rescale_?threshold|needs?_?rescale", (QR, QR_ASYNC)),
     "mxfp4_p_is_fp6": Mark(r"PDataType ?= ?(ck_tile::)?pk_fp6", (FORWARD_HOST,), only_with="MxFp4"),
     "persistent_deterministic": Mark(r"(?i)persistent", (BACKWARD_KERNEL,)),
+    "persistent_in_group_mode": Mark(
+        r"kUsePersistent ?=(?![^;]*!kIsGroupMode)", (BACKWARD_KERNEL,), only_with="kUsePersistent"
+    ),
     "skips_sequences_without_queries": Mark(
         r"seqlen_q ?== ?0 ?\|\|", (BACKWARD_KERNEL,), "the backward's early return on a sequence without queries"
     ),

@@ -31,7 +31,7 @@ def read_release(spec: Spec, problem: Problem, tree: CkTree) -> FromCheckout:
     own = {"version": nearest.name, **departures(nearest, shown), **_dq_acc_layout(tree, nearest)}
     if "version" in spec.options:
         stated = release_of(spec)
-        notes = list(contradictions(tree, stated, shown))
+        notes = list(_contradictions(tree, stated, shown))
         if notes or _tiles_of_release(stated) != _tiles_of_release(nearest):
             notes.append(f"Without version={stated.name}, the spec would take {_spelled(own)} from that tree.")
         return FromCheckout({}, tuple(notes))
@@ -39,7 +39,16 @@ def read_release(spec: Spec, problem: Problem, tree: CkTree) -> FromCheckout:
     added |= _wider_flags(spec.with_options(**added), problem)
     release = release_of(spec.with_options(**added))
     found = f"The CK in {tree.root} reads as {_spelled(own)}."
-    return FromCheckout(added, (found, *contradictions(tree, release, shown)))
+    return FromCheckout(added, (found, *_contradictions(tree, release, shown)))
+
+
+def read_behaviours(spec: Spec, pinned: CkRelease, tree: CkTree) -> FromCheckout:
+    """The same for a library whose own `version` pins a release of CK. The tree can then add only behaviours."""
+    shown = behaviours_of(tree)
+    own = {} if "version" in spec.options else {**departures(pinned, shown), **_dq_acc_layout(tree, pinned)}
+    added = {name: value for name, value in own.items() if name not in spec.options}
+    found = [f"The CK in {tree.root} has {_spelled(own)}."] if own else []
+    return FromCheckout(added, (*found, *_contradictions(tree, pinned.as_stated(spec.with_options(**added)), shown)))
 
 
 def departures(release: CkRelease, shown: Mapping[str, bool]) -> dict[str, str]:
@@ -51,13 +60,13 @@ def departures(release: CkRelease, shown: Mapping[str, bool]) -> dict[str, str]:
     return found
 
 
-def contradictions(tree: CkTree, release: CkRelease, shown: Mapping[str, bool]) -> Iterator[str]:
+def _contradictions(tree: CkTree, release: CkRelease, shown: Mapping[str, bool]) -> Iterator[str]:
     """Say in which behaviours the tree is not the release, as the spec has it."""
     if options := departures(release, shown):
         yield f"The CK in {tree.root} has {_spelled(options)}, unlike the spec. The model follows the spec."
     titled = [name for name in _fixed_differences(release, shown) if MARKS[name].title]
     if listed := "; ".join(f"{'has' if shown[name] else 'lacks'} {MARKS[name].title}" for name in titled):
-        yield f"Unlike version={release.name}, which the model follows, the CK in {tree.root} {listed}."
+        yield f"Unlike {release}, which the model follows, the CK in {tree.root} {listed}."
 
 
 def _fixed_differences(release: CkRelease, shown: Mapping[str, bool]) -> list[str]:

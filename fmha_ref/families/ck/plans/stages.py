@@ -10,7 +10,7 @@ from fmha_ref.families.ck.plans import arguments
 from fmha_ref.families.ck.plans.build import CompileUnit, build_unit, built_objects, split_kv_arguments
 from fmha_ref.families.ck.plans.marks import BACKWARD_KERNEL, behaviours_of
 from fmha_ref.families.ck.plans.packer import Packer
-from fmha_ref.families.ck.plans.release_in_tree import read_release
+from fmha_ref.families.ck.plans.release_in_tree import departures, read_release
 from fmha_ref.families.ck.plans.tree import CK_EXAMPLE, CkTree
 from fmha_ref.families.ck.releases import RELEASES, CkRelease
 from fmha_ref.families.common import USUAL_FEATURES
@@ -146,12 +146,13 @@ def _check_interface(tree: CkTree, instance: CkInstance) -> None:
                 f"the CK in {tree.root} takes fp8's scales otherwise than version={release.name} does. "
                 "Leave version out of the kernel spec, and it is read from the tree"
             )
-    elif instance.deterministic and not instance.short_q:
-        persistent = shown.get("persistent_deterministic", release.persistent_deterministic)
-        if persistent != release.persistent_deterministic:
+    else:
+        words = {name: word for name, word in departures(release, shown).items() if name.startswith("persistent")}
+        if replace(instance, release=release.as_stated(Spec("", "", words))).persistent != instance.persistent:
+            options = (f"{name}={word}" for name, word in words.items())
             raise BadInput(
-                f"the deterministic backward in {tree.root} is {'' if persistent else 'not '}persistent, unlike the "
-                f"kernel spec's, so dq_acc would have the wrong size. Give persistent={str(persistent).lower()}"
+                f"the deterministic backward in {tree.root} is {'not ' if instance.persistent else ''}persistent, "
+                f"unlike the kernel spec's, so dq_acc would have the wrong size. Give {','.join(options)}"
             )
 
 
