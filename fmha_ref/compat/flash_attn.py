@@ -27,6 +27,9 @@ __all__ = [
 
 Function = Callable[..., Outputs]
 _MAX_HDIM = 256
+# By architecture: the newest published release, or else the first that builds for it. None builds for gfx1250.
+_RELEASES = {("gfx9",): "flash-attn-2.8.3", ("gfx11", "gfx120"): "flash-attn-main"}
+_GENERATOR_FLAGS = {"receipt": "2", "optdim": "32+64+128+256"}  # which those two have of themselves
 
 
 class _CkCall(Call):
@@ -48,11 +51,17 @@ class _CkCall(Call):
 
 
 def _spec(q: Tensor) -> Spec:
+    """The user's spec. What it leaves out is as flash-attention's setup.py builds CK."""
     spec = current().spec("ck_tile")
-    if spec.family not in ("ck_tile", "rocm_ck") or "bf16_cast" in spec.options or str(q.dtype) != "torch.bfloat16":
+    if spec.family not in ("ck_tile", "rocm_ck"):
         return spec
-    # CK's own default truncates, but flash-attention's setup.py builds it with conversion 3, or on RDNA with 5.
-    return spec.with_options(bf16_cast="nearest_even")
+    defaults = {}
+    if spec.family == "ck_tile":
+        release = next((name for archs, name in _RELEASES.items() if spec.arch.startswith(archs)), None)
+        defaults = {"version": release} if release and "version" not in spec.options else dict(_GENERATOR_FLAGS)
+    if str(q.dtype) == "torch.bfloat16":  # CK's own default truncates, but it is built with conversion 3, or on RDNA 5.
+        defaults["bf16_cast"] = "nearest_even"
+    return spec.with_options(**{name: value for name, value in defaults.items() if name not in spec.options})
 
 
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor, options: Keywords) -> None:

@@ -95,7 +95,7 @@ def test_flash_attn_pads_and_rounds_as_its_build():
     out = flash_attn.flash_attn_func(*inputs, causal=True)
     grads = torch.autograd.grad(out, inputs, do := torch.randn_like(out))
     q, k, v, do = (torch.nn.functional.pad(x, (0, 5)) for x in (*inputs, do))
-    options = {"kernel": "ck_tile:gfx942,bf16_cast=nearest_even", "causal": True, "softmax_scale": 59**-0.5}
+    options = {"kernel": "ck_tile:gfx942,version=flash-attn-2.8.3", "causal": True, "softmax_scale": 59**-0.5}
     forward = fmha_ref.forward(q, k, v, **options)
     backward = fmha_ref.backward(do, q, k, v, forward.o, forward.lse, **options)
     for got, expected in zip((out, *grads), (forward.o, backward.dq, backward.dk, backward.dv), strict=True):
@@ -141,11 +141,30 @@ def test_dropout_follows_torchs_seed_or_a_given_state():
         torch.manual_seed(3)
         outs += [flash_attn.flash_attn_func(*inputs, 0.5) for _ in range(2)]
     assert (same(outs[0], outs[2]), same(outs[0], outs[1])) == (True, False)
-    with modelling("ck_tile:gfx942,bf16_cast=truncate", rng_state=(7, 12)):
+    with modelling("ck_tile:gfx942,version=2026,bf16_cast=truncate", rng_state=(7, 12)):
         out = flash_attn.flash_attn_func(*inputs, 0.5)
     assert same(
         out, fmha_ref.forward(*inputs, kernel="ck_tile:gfx942", dropout_p=0.5, dropout_seed=7, dropout_offset=12).o
     )
+
+
+@pytest.mark.parametrize(
+    ("stated", "version", "hdim"),
+    [
+        ("gfx90a", "flash-attn-2.8.3", 256),
+        ("gfx950", "flash-attn-2.8.3", 256),
+        ("gfx1100", "flash-attn-main", 256),
+        ("gfx1201", "flash-attn-main", 256),
+        ("gfx1250", "2026", 256),
+        ("gfx950,version=2026", "2026", 256),
+        ("gfx950,version=2026,optdim=all", "2026", 192),
+    ],
+)
+def test_flash_attn_takes_the_newest_release_that_has_the_gpu_and_only_its_head_dims(stated, version, hdim):
+    with modelling(stated) as calls:
+        flash_attn.flash_attn_func(*qkv(hdim=192))
+    assert f"version={version}" in calls[0].kernel.split(",")
+    assert calls[0]._run.kernel.instances["forward"].startswith(f"fmha_fwd_d{hdim}_")
 
 
 def test_the_block_wins_over_the_variable_and_a_backward_keeps_its_target(monkeypatch):
@@ -158,7 +177,7 @@ def test_the_block_wins_over_the_variable_and_a_backward_keeps_its_target(monkey
             out = flash_attn.flash_attn_func(*inputs)
         out.sum().backward()
         flash_attn.flash_attn_func(*inputs)
-    assert default[0].kernel.startswith("ck_tile:gfx942,version=2026")
+    assert default[0].kernel.startswith("ck_tile:gfx942,version=flash-attn-2.8.3,")
     assert [call.kernel.partition(",")[0] for call in inner] == ["flash_attn_2:sm90"] * 2
     assert [call.kernel.split(",")[:2] for call in outer] == [["ck_tile:gfx942", "version=2025"]]
 

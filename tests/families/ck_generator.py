@@ -8,6 +8,7 @@ import inspect
 import json
 import re
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 sys.path.insert(0, "")
@@ -16,6 +17,8 @@ from codegen.ops import fmha_bwd, fmha_fwd, fmha_fwd_splitkv
 
 # It only asserts that no instance hides another, in quadratic time.
 fmha_fwd.check_duplicates_and_paddings = fmha_bwd.check_duplicates_and_paddings = lambda *_: None
+# The generator of July 2025 lacks this entry, and so fails with receipt 1.
+fmha_fwd.K0_MAX_SUBMAX_MAP.setdefault(160, 256)
 
 
 def generate(function, target, receipt, optdim):
@@ -79,8 +82,11 @@ def backward_checks(trait):
 
 
 def backward_names(trait):
+    convert_dq = trait.convert_dq_kernel
+    if callable(trait.scheck):  # July's dispatcher gives convert_dq the flag of dot_do_o, which its trait does not.
+        convert_dq = replace(convert_dq, F_spad=trait.spad1)
     converts = not getattr(trait.tile, "max_seq_q", 0)
-    return [trait.dot_do_o_kernel.name, trait.dq_dk_dv_kernel.name, trait.convert_dq_kernel.name * converts]
+    return [trait.dot_do_o_kernel.name, trait.dq_dk_dv_kernel.name, convert_dq.name * converts]
 
 
 def backward(calls, **build):

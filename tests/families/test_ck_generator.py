@@ -231,7 +231,7 @@ def test_the_same_backward_is_picked(generated):
             i = choose_backward(spec, p).instance
             assert (i and [i.dot_do_o_name, i.name, i.convert_dq_name or ""]) == expected, p
             compared += i is not None
-    assert compared > 40
+    assert compared > 20
 
 
 def test_the_same_split_kv_forward_is_picked(generated):

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from fmha_ref.arith.gpus import GPUS
 from fmha_ref.families.builds import BF16_CASTS, Builds, Changes, Fusing, each
 from fmha_ref.families.choice import Choice
-from fmha_ref.families.ck import targets
 from fmha_ref.families.ck.backward_dispatch import choose_backward
 from fmha_ref.families.ck.build import CkBuild
 from fmha_ref.families.ck.corrections import forward_corrections
@@ -24,7 +23,6 @@ from fmha_ref.families.ck.pasted import PROGRAMS
 from fmha_ref.families.ck.plans.stages import PLANS
 from fmha_ref.families.ck.releases import EVERYTHING, RELEASES, CkRelease
 from fmha_ref.families.ck.same_kernel import kernel_key
-from fmha_ref.families.ck.table_changes import TableChange
 from fmha_ref.families.common import USUAL_FEATURES, refuse_others
 from fmha_ref.families.corrections import Correction
 from fmha_ref.families.interface import Family, Request
@@ -64,7 +62,7 @@ def model(request: Request, instance: CkInstance, host_block_n0: int | None = No
     problem = request.problem
     refuse_others(request.spec, problem, USUAL_FEATURES)
     if isinstance(instance, ForwardInstance):
-        _refuse_unmodelled(problem, instance, targets.compute_units(request.spec))
+        _refuse_unmodelled(problem, instance)
     check_dispatch_options(request.spec, problem)
     build = CkBuild(request.spec, problem)
     options = build.release.resolved(request.direction) | build.options
@@ -122,33 +120,15 @@ def _backward_lacks(request: Request, build: CkBuild, instance: BackwardInstance
     return lacks
 
 
-def _refuse_unmodelled(problem: Problem, instance: ForwardInstance, compute_units: int) -> None:
+def _refuse_unmodelled(problem: Problem, instance: ForwardInstance) -> None:
     if instance.splits and not instance.lse:
         raise NotModelled("CK's split-KV forward is not modelled with lse=false")
     if instance.splits and instance.pipeline != "qr":
         raise NotModelled(f"CK's split-KV forward is not modelled on {instance.pipeline}")
-    if TableChange.TDM_PINGPONG in instance.release.table_changes and instance.table == "gfx125":
-        _refuse_new_tdm_pipelines(problem, instance, compute_units)
     if problem.sink_tokens and instance.splits:
         raise NotModelled("CK's split-KV forward is not modelled with sink tokens; leave out splits")
     if problem.sink_tokens and instance.pipeline == "qr_async" and problem.dtype == "mxfp8":
         raise NotModelled("CK's qr_async is not modelled with mxfp8 and sink tokens, whose scales it reads elsewhere")
-
-
-def _refuse_new_tdm_pipelines(problem: Problem, instance: ForwardInstance, compute_units: int) -> None:
-    """Refuse the calls that gfx1250 has taken away from this instance, for a pipeline that has not been read."""
-    short_queries = problem.host_seqlen_q < 640 and problem.batch * problem.heads >= 2 * compute_units
-    if instance.splits:
-        taken_by = "a split-KV pipeline with the tensor DMA"
-    elif instance.dtype == "fp8" and instance.hdim_q != 128:
-        taken_by = f"qr_tdm_fp8_sched at head dim {instance.hdim_q}"
-    elif instance.pipeline == "qr":
-        taken_by = "an extended qr_tdm"
-    elif short_queries and instance.hdim_q == 128 and instance.dtype in ("fp16", "bf16"):
-        taken_by = "qr_tdm_pingpong"
-    else:
-        return
-    raise NotModelled(f"on gfx1250, {instance.release} runs {taken_by} for this call, which is not modelled")
 
 
 def _forward_notes(problem: Problem, build: CkBuild, instance: ForwardInstance) -> Iterator[str]:

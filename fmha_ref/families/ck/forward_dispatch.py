@@ -22,10 +22,11 @@ from fmha_ref.families.ck.conditions import (
 )
 from fmha_ref.families.ck.instances import ForwardInstance, ForwardTile, VLayout, bias_kind
 from fmha_ref.families.ck.releases import DEFAULT_RELEASE, EVERYTHING, RELEASES, CkRelease, release_of
+from fmha_ref.families.ck.table_changes import TableChange
 from fmha_ref.families.ck.tile_tables import ForwardRow, forward_rows
 from fmha_ref.families.spec import Spec
 from fmha_ref.families.tables import record_from
-from fmha_ref.problem.errors import BadInput, NoKernel
+from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.problem.problem import DType, Problem
 
 _ROUNDED_HDIMS = {80: 96, 96: 128, 160: 256}
@@ -133,6 +134,8 @@ def _bucket(spec: Spec, call: _ForwardCall, pipeline: str | None, path: list[str
     path.append(f"{release}, table {table}" + ("" if flags == EVERYTHING else f", {flags}"))
 
     splits = options.splits_option(spec)
+    if TableChange.TDM_PINGPONG in release.table_changes and table == "gfx125":
+        _refuse_new_tdm_pipelines(release, call, splits)
     rows: Sequence[ForwardRow] = forward_rows(release, table, problem.dtype, splits)
     if splits and not rows:
         raise NoKernel("its split-KV forward is built for fp16, for bf16, and for fp8 with an O of fp8, not of bf16")
@@ -165,6 +168,27 @@ def _bucket(spec: Spec, call: _ForwardCall, pipeline: str | None, path: list[str
         for row in rows
         if pipeline in (None, row.tile.pipeline)
     ]
+
+
+def _refuse_new_tdm_pipelines(release: CkRelease, call: _ForwardCall, splits: int) -> None:
+    """Refuse the calls that gfx1250 gives to a pipeline which has not been read. The tables hold for the others."""
+    problem = call.problem
+    facts = call.facts
+    hdim = max(problem.hdim_q, problem.hdim_v)
+    short_queries = facts["max_seqlen_q"] < 640 and facts["batch_times_heads"] >= facts["twice_compute_units"]
+    if splits:
+        taken_by = "a split-KV pipeline with the tensor DMA"
+    elif problem.dtype not in ("fp16", "bf16"):
+        if (problem.hdim_q, problem.hdim_v) not in ((64, 64), (192, 128), (256, 256)):
+            return
+        taken_by = f"qr_tdm_fp8_sched at head dim {problem.hdim_q}"
+    elif facts["softcap"] or facts["dropout"] or facts["skip"] or problem.hdim_q % 8 or problem.hdim_v % 8:
+        taken_by = "an extended qr_tdm"
+    elif short_queries and 64 < hdim <= 128:
+        taken_by = "qr_tdm_pingpong"
+    else:
+        return
+    raise NotModelled(f"on gfx1250, {release} runs {taken_by} for this call, which is not modelled")
 
 
 def _replaced_pads(spec: Spec, release: CkRelease) -> dict[tuple[str, str], str]:

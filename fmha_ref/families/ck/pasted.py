@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fmha_ref.families.ck.pasted_flags import BACKWARD_FLAGS, FORWARD_FLAGS, RunnerFlags, defaults
+from fmha_ref.families.ck.releases import EVERYTHING, EXAMPLE_BACKWARD_FLAGS, EXAMPLE_FORWARD_FLAGS, GeneratorFlags
 from fmha_ref.families.pasted.command import Pasted, PastedSpec, Values, mt19937
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
@@ -22,6 +23,7 @@ from fmha_ref.problem.problem import MAX_SEQLEN, MAX_SLICES, DType, Problem
 MAX_MOVES = 2**19  # of rows between sequences, when lengths are drawn
 
 _DTYPES: dict[str, DType] = {"fp16": "fp16", "bf16": "bf16", "fp8bf16": "fp8", "mxfp8": "mxfp8", "mxfp4": "mxfp4"}
+_HDIMS_OF_EVERY_BUILD = (32, 64, 128, 256)
 _UNMODELLED_PRECISIONS = ("fp32", "fp8", "bf8", "fp8fp32")
 _QSCALES = {"fp8": ("pt", "1"), "mxfp8": ("mx", "4"), "mxfp4": ("mx", "4")}  # the spellings of -qscale for each type
 _VALUES: dict[str, Values] = {"0": "integers", "ui": "integers", "ni": "integers", "nf": "normal"}
@@ -35,6 +37,7 @@ class ExampleRunner:
     name: str
     forward: bool
     defaults: Mapping[str, str]
+    generator: GeneratorFlags = EVERYTHING
 
     def read(self, words: Sequence[str]) -> Pasted:
         """What the program does with these arguments."""
@@ -63,7 +66,7 @@ class ExampleRunner:
 
     def spec(self, flags: RunnerFlags, problem: Problem, notes: list[str]) -> PastedSpec:
         """The kernel that the program runs. What the user should know about it is added to `notes`."""
-        options = {}
+        options = self._generator_options(problem, notes)
         splits = flags.integer("num_splits", "1")
         if splits < 1:
             raise NotModelled(f"-num_splits={splits} leaves the count to the runner's heuristic, which is not modelled")
@@ -78,6 +81,27 @@ class ExampleRunner:
         # The backward is built to round to nearest on every GPU, and the forward on RDNA.
         prefixes = ("gfx11", "gfx120") if self.forward else ("",)
         return PastedSpec("ck_tile", options, bf16_casts=dict.fromkeys(prefixes, "nearest_even"))
+
+    def _generator_options(self, problem: Problem, notes: list[str]) -> dict[str, str]:
+        """The flags with which the program's kernels were generated, unless the line shows that they were others.
+
+        They are left out where every build has the same instance.
+        """
+        generator = self.generator
+        if generator == EVERYTHING:
+            return {}
+        if not self.forward and (problem.bias or problem.deterministic):
+            notes.append(
+                f"as shipped, with --receipt {generator.receipt}, {self.name} has no kernel with a bias tensor or in "
+                "deterministic mode; this is a build with receipt=0"
+            )
+            generator = generator._replace(receipt=0)
+        if problem.hdim_q == problem.hdim_v and problem.hdim_q in _HDIMS_OF_EVERY_BUILD:
+            return {}
+        if max(problem.hdim_q, problem.hdim_v) > max(generator.optdim):
+            notes.append(f"as shipped, {self.name} has no kernel for these head dims; this is a build with optdim=all")
+            generator = generator._replace(optdim=())
+        return {"receipt": str(generator.receipt), "optdim": "+".join(map(str, generator.optdim)) or "all"}
 
     def group_lengths(
         self, words: Iterator[int], flags: RunnerFlags, queries: list[int], keys: list[int], key_pad: int
@@ -154,8 +178,15 @@ class ExampleRunner:
 
 
 _RUNNERS = (
-    ExampleRunner("tile_example_fmha_fwd", True, FORWARD_FLAGS | defaults("s_qpad=-1 init_sink=0 pack_gqa=1")),
-    ExampleRunner("tile_example_fmha_bwd", False, BACKWARD_FLAGS | defaults("s_qpad=-1 s_kpad=-1")),
+    ExampleRunner(
+        "tile_example_fmha_fwd",
+        True,
+        FORWARD_FLAGS | defaults("s_qpad=-1 init_sink=0 pack_gqa=1"),
+        EXAMPLE_FORWARD_FLAGS,
+    ),
+    ExampleRunner(
+        "tile_example_fmha_bwd", False, BACKWARD_FLAGS | defaults("s_qpad=-1 s_kpad=-1"), EXAMPLE_BACKWARD_FLAGS
+    ),
 )
 PROGRAMS = {runner.name: runner.read for runner in _RUNNERS}
 

@@ -47,8 +47,8 @@ def kernel_key(instance: CkInstance, problem: Problem, options: Mapping[str, obj
     template_arguments = {(name, value) for name, value in vars(instance).items() if name != "release"}
     covered = set(CkRelease.spec_options())
     # The layout of dq_acc changes an output only through addresses that go wrong.
-    is_backward = isinstance(instance, BackwardInstance)
-    if is_backward and options["atomics"] == "buffer" and not _dq_acc_may_overflow(instance, problem):
+    has_buffer_atomics = options.get("atomics") == "buffer"
+    if has_buffer_atomics and not _dq_acc_may_overflow(instance, problem):
         covered.add("dq_acc_layout")
     return KernelKey(frozenset(template_arguments | reached), frozenset(covered))
 
@@ -61,8 +61,8 @@ def _reaches(behaviour: str, instance: CkInstance, problem: Problem) -> bool:
     return True
 
 
-def _dq_acc_may_overflow(instance: BackwardInstance, problem: Problem) -> bool:
+def _dq_acc_may_overflow(instance: CkInstance, problem: Problem) -> bool:
     """Whether dq_acc can have 2^31 bytes."""
     rows = problem.starts_q[-1] if problem.starts_q else sum(problem.seqlens_q)
     splits = ceil_div(problem.host_seqlen_k, instance.bn0) if problem.deterministic else 1
-    return splits * rows * problem.heads * instance.hdim * 4 >= 2**31
+    return splits * rows * problem.heads * instance.hdim_q * 4 >= 2**31

@@ -27,4 +27,4 @@ class TableChange(Flag):
     SORTED_HEAD_DIMS = auto()  # gfx950's backward tries its head dims in ascending order.
     V3_CAUSAL_ONLY = auto()  # `qr_async_trload_v3` no longer takes a sliding window, which it cannot compute.
     RDNA_RETUNED = auto()  # The forward tiles of gfx11 and gfx12 depend on the features and on the size of the grid.
-    TDM_PINGPONG = auto()  # gfx1250 has forward pipelines that are not modelled; see `_refuse_unmodelled` in family.py.
+    TDM_PINGPONG = auto()  # gfx1250 has forward pipelines that are not modelled; forward_dispatch.py refuses them.
