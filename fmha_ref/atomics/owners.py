@@ -15,7 +15,8 @@ class Share(NamedTuple):
 
     workgroup: tuple[int, int, int]  # as a finding names it
     owns: Callable[[Index], np.ndarray | bool] = lambda index: True  # which of some elements, by their indices
-    column_tested: tuple[Matrix, ...] = ()  # the kernel loads from between their rows, and then selects zeros
+    matrices: tuple[Matrix, ...] = ()  # the same elements by address. Where axes overlap, an index cannot tell them
+    tested_width: int = 0  # the kernel loads rows this wide, and then selects zeros for the columns that do not exist
 
 
 class Owners:

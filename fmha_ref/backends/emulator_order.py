@@ -44,7 +44,7 @@ class WorkgroupOrder:
         if self.only and launch.stage in MAIN_STAGES:
             yield launch.workgroup_at(*self.only)
         elif launch.remapped:  # Which workgroup has which head is not known, so only batches can be left out.
-            batches = self.selection.batches if launch.place_of(launch.grid)[2] == self.problem.batch else None
+            batches = self.selection.batches if launch.extents[2] == self.problem.batch else None
             yield from (each for each in ascending(launch.grid) if not batches or launch.place_of(each)[2] in batches)
         else:
             for sequence, head in arranged(self.selection.slices(self.problem), self.order):
@@ -53,7 +53,7 @@ class WorkgroupOrder:
 
     def _tiles(self, launch: AttentionLaunch, sequence: Sequence, head: int) -> list[int]:
         pipeline = self.pipeline
-        every = list(range(launch.place_of(launch.grid)[0]))
+        every = list(range(launch.extents[0]))
         if isinstance(pipeline, Forward):
             if not self.selection.rows:
                 return every

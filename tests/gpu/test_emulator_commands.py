@@ -89,3 +89,16 @@ def test_a_wrong_object_gets_one_message(fmha, objects, tmp_path):
         (tmp_path / "my.co").write_bytes(image)
         done = fmha(f"sanitize {FORWARD} --backend emulator --code-object", tmp_path / "my.co")
         assert (done.status, words in done.err) == (2, True), done.err
+
+
+@pytest.mark.parametrize(("heads", "seqlen_q"), [(16, 1300), (3, 8500)])
+def test_a_selection_finds_its_workgroup_where_the_kernel_deals_work_out_again(fmha, objects, heads, seqlen_q):
+    shape = f"--heads {heads} --seqlen-q {seqlen_q} --seqlen-k {seqlen_q} --causal"
+    chosen = f"--only-heads {heads - 2} --only-rows {seqlen_q // 4}"
+    done = fmha(f"diff {FORWARD} {shape} {chosen} --backend emulator --json")
+    assert (done.status, done.json["verdict"]) == (0, "identical")
+
+
+def test_a_kernel_that_leaves_an_output_unwritten_is_faulty_and_not_different(fmha, objects):
+    memory = json.dumps({"o": {"strides": [2**30, 128, 128, 1]}})
+    assert fmha(f"diff {FORWARD} --batch 3 --backend emulator --json --memory", memory).json["verdict"] == "faulty"

@@ -30,7 +30,7 @@ from tests.recordings.digests import FOLDER, hash_of
 GIB = 2**30
 FILL = 0x3C  # a small number in every float type. A NaN from one stray read would hide all the others
 MATRICES = ("q", "k", "v", "o", "do", "dq", "dk", "dv")
-WIDE_ROW = 2**23 - 1024  # bytes. Row 257 is the first past 2 GiB, and row 513 the first past 4 GiB
+_ROWS_BEYOND = {2 * GIB: 44, 4 * GIB: 300}  # the wide rows past each limit. Past 4 GiB, some tile starts among them
 ONE_THREAD = Settings(threads=1)
 
 
@@ -45,6 +45,7 @@ class Subject:
     group: bool = False
     rows: int = 9
     keys: int = 12
+    wide_row: int = 2**23 - 1024  # a row stride in bytes. The wider it is, the fewer rows reach 4 GiB
     square: int = 0  # if not 0, the kernel needs seqlen_q = seqlen_k, a multiple of this
 
 
@@ -84,6 +85,8 @@ class Awkward:
     keys: int | tuple[int, ...] | None = None
     options: Mapping[str, object] = field(default_factory=dict)  # more for `make_problem`
     modes: tuple[str, ...] = ("batch", "group")
+    far_side: str = ""  # "rows" or "keys": that side has the subject's wide rows, and enough of them to pass `reach`
+    reach: int = 0  # in bytes
 
 
 def _in_order(*order: str) -> Strides:
@@ -113,8 +116,8 @@ def _far(**strides: int) -> Strides:
     return lambda operand: operand.apart(**strides)
 
 
-def _far_rows(key_side: bool) -> Strides:
-    return lambda operand: operand.apart(row=WIDE_ROW) if (operand.name in KEY_SIDE) == key_side else None
+def _far_rows(side: str, stride: int) -> Strides:
+    return lambda operand: operand.apart(row=stride) if (operand.name in KEY_SIDE) == (side == "keys") else None
 
 
 BATCH = ("batch",)
@@ -125,6 +128,7 @@ _FAR_STARTS = {"starts_q": (0, 513, 1025, 1040), "starts_k": (0, 513, 1025, 1040
 CASES = {
     # Lengths of 0 and 1. An axis of one element also makes two strides equal.
     "q1": Awkward(rows=1),
+    "q1long": Awkward(rows=1, keys=270),
     "k1": Awkward(keys=1),
     "q1k1": Awkward(heads=1, rows=1, keys=1),
     "q0": Awkward(rows=0),
@@ -160,15 +164,21 @@ CASES = {
     "stride4g": Awkward(_far(batch=4 * GIB + 2**17), heads=1, modes=BATCH),
     "starts": Awkward(_far(row=2**22), batch=3, heads=1, options=_FAR_STARTS, modes=GROUP),
     "carrystarts": Awkward(_far(row=2**22, head=2 * GIB + 2**17), batch=3, options=_FAR_STARTS, modes=GROUP),
-    "rows2g": Awkward(_far_rows(key_side=False), rows=300, **_ALONE),
-    "rows4g": Awkward(_far_rows(key_side=False), rows=600, **_ALONE),
-    "keys2g": Awkward(_far_rows(key_side=True), keys=300, **_ALONE),
-    "keys4g": Awkward(_far_rows(key_side=True), keys=600, **_ALONE),
+    # 4 GiB falls among the rows of a head, which has several tiles of them.
+    "acrossbatch": Awkward(_far(batch=4 * GIB - 2**14), heads=1, rows=140, keys=270, modes=BATCH),
+    "acrosshead": Awkward(_far(head=4 * GIB - 2**14), batch=1, rows=140, keys=270),
+    "rows2g": Awkward(far_side="rows", reach=2 * GIB, **_ALONE),
+    "rows4g": Awkward(far_side="rows", reach=4 * GIB, **_ALONE),
+    "keys2g": Awkward(far_side="keys", reach=2 * GIB, **_ALONE),
+    "keys4g": Awkward(far_side="keys", reach=4 * GIB, **_ALONE),
 }
 
 
 def recipe_of(subject: Subject, awkward: Awkward) -> Recipe:
     """The awkward case with the subject's type, head dims and mask."""
+    if awkward.far_side:
+        length = {awkward.far_side: awkward.reach // subject.wide_row + _ROWS_BEYOND[awkward.reach]}
+        awkward = replace(awkward, strides=_far_rows(awkward.far_side, subject.wide_row), **length)
     rows = subject.rows if awkward.rows is None else awkward.rows
     keys = subject.keys if awkward.keys is None else awkward.keys
     if subject.square:

@@ -1,9 +1,10 @@
 """Which head of which sequence each workgroup of a real kernel owns, so that the emulator can tell a stray access."""
 
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial, reduce
+from typing import Protocol
 
 import numpy as np
 
@@ -15,12 +16,24 @@ from fmha_ref.gpu.plan import Dim3, KernelLaunch, Plan
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import Tensors
 from fmha_ref.tiles import host
+from fmha_ref.tiles.backward import Backward
 from fmha_ref.tiles.findings import WORDING
-from fmha_ref.tiles.pipeline import Pipeline
+from fmha_ref.tiles.forward import Forward
+from fmha_ref.tiles.launches import launches_of
 from fmha_ref.tiles.tensors import AttentionMemory, AttentionTensor
 from fmha_ref.tiles.work import Schedule
 
 Head = tuple[int, int]  # a query head and its batch
+
+
+class Deal(Protocol):
+    """How a kernel deals out its work again. Each place is a (tile, head, batch)."""
+
+    def taken(self, place: Dim3) -> Dim3:
+        """The work of the workgroup that has this place in the grid."""
+
+    def taker(self, work: Dim3) -> Dim3:
+        """The reverse of `taken`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,20 +42,32 @@ class AttentionLaunch(KernelLaunch):
 
     axes: tuple[str, str, str] = ("tile", "head", "batch")  # what x, y and z count
     remapped: bool = False  # the kernel deals its tiles and heads out again, so only the batch follows from `axes`
+    deal: Deal | None = None  # the same, where it is known how
     paired_tiles: int = 0  # if not 0, workgroup x does tile x and then tile `paired_tiles - 1 - x`
     # For a persistent kernel, whose workgroups may span heads: which block of the model's schedule workgroup x does.
     worker: Callable[[int], int] | None = None
 
+    @property
+    def extents(self) -> Dim3:
+        """How many tiles, heads and batch entries the grid has."""
+        return self._by_axis(self.grid)
+
     def place_of(self, workgroup: Dim3) -> Dim3:
         """A workgroup's (tile, head, batch)."""
-        place = dict(zip(self.axes, workgroup, strict=True))
-        return place["tile"], place["head"], place["batch"]
+        place = self._by_axis(workgroup)
+        return self.deal.taken(place) if self.deal else place
 
     def workgroup_at(self, tile: int, head: int, batch: int) -> Dim3:
         """The reverse of `place_of`."""
+        if self.deal:
+            tile, head, batch = self.deal.taker((tile, head, batch))
         place = {"tile": tile, "head": head, "batch": batch}
         x, y, z = self.axes
         return place[x], place[y], place[z]
+
+    def _by_axis(self, numbers: Dim3) -> Dim3:
+        place = dict(zip(self.axes, numbers, strict=True))
+        return place["tile"], place["head"], place["batch"]
 
 
 @dataclass(frozen=True)
@@ -53,7 +78,7 @@ class HeadOwners(Owners):
     schedule: Schedule  # of the main kernel
     launches: dict[str, AttentionLaunch]  # by stage
     heads: Selection  # those whose outputs must be written
-    column_tested: frozenset[str] = frozenset()
+    tested_widths: Mapping[tuple[str, str], int] = field(default_factory=dict)  # by stage and tensor; see `Share`
 
     wording = WORDING
 
@@ -71,11 +96,11 @@ class HeadOwners(Owners):
         tensor = self.memory[tensor.name]
         heads = self._heads(stage, workgroup, tensor, lowest_address)
         tile, _, _ = self.name(stage, workgroup)
-        share = Share((tile, *heads[0]), partial(_owns_any, tensor, heads))
-        if tensor.name in self.column_tested:
-            slices = (tensor.slice(problem.sequences[batch % problem.batch], head) for head, batch in heads)
-            return share._replace(column_tested=tuple(slices))
-        return share
+        width = self.tested_widths.get((stage, tensor.name), 0)
+        matrices: tuple[Matrix, ...] = ()
+        if width or (tensor.layout.overlaps and "row" in tensor.layout.axes):
+            matrices = tuple(tensor.slice(problem.sequences[batch % problem.batch], head) for head, batch in heads)
+        return Share((tile, *heads[0]), partial(_owns_any, tensor, heads), matrices, width)
 
     def _heads(self, stage: str, workgroup: Dim3, tensor: AttentionTensor, lowest_address: int) -> list[Head]:
         """Where a kernel deals out single heads in its own way, the lowest address tells which one that is."""
@@ -104,7 +129,7 @@ class AttentionPlan(Plan[AttentionLaunch]):
 
     memory: AttentionMemory
     owners: HeadOwners
-    pipeline: Pipeline = field(repr=False)
+    pipeline: Forward | Backward = field(repr=False)
     tables: Collection[str]  # the host's own arrays, which are no results
 
     def results(self) -> Tensors:
@@ -118,11 +143,14 @@ class AttentionPlan(Plan[AttentionLaunch]):
 
         A kernel that tests columns may load a tile's padding from beyond the row, and then drop it. That is no fault.
         """
-        tested = set()
-        for stage, guards in self.pipeline.guards.items():
-            if stage not in ("combine", "convert_dq"):
-                tested |= {name for name, guard in guards.items() if guard.columns and guard.bound}
-        return replace(self, owners=replace(self.owners, heads=heads, column_tested=frozenset(tested)))
+        widths = {}
+        for launch in launches_of(self.pipeline):
+            for name, operand in launch.operands.items():
+                if operand.guard.columns and operand.guard.bound and launch.name not in ("combine", "convert_dq"):
+                    columns_are_keys = operand.extent.side == "scores" or self.memory[name].layout.column_major
+                    padded_keys = self.memory.problem.max_seqlen_k + launch.tile.block_n
+                    widths[launch.name, name] = padded_keys if columns_are_keys else operand.extent.width
+        return replace(self, owners=replace(self.owners, heads=heads, tested_widths=widths))
 
 
 def _owns_any(tensor: AttentionTensor, heads: list[Head], index: Index) -> np.ndarray | bool:
@@ -132,7 +160,7 @@ def _owns_any(tensor: AttentionTensor, heads: list[Head], index: Index) -> np.nd
 def _owns(tensor: AttentionTensor, head: int, batch: int, index: Index) -> np.ndarray | bool:
     layout = tensor.layout
     owned: np.ndarray | bool = True
-    if "head" in index:
+    if "head" in index and (layout.stride("head") or tensor.problem.varlen):
         owned = index["head"] == head * layout.extent("head") // tensor.problem.heads
     broadcast = "batch" in layout.axes and layout.stride("batch") == 0
     if "batch" in index and not broadcast and (layout.extent("batch") > 1 or tensor.problem.varlen):

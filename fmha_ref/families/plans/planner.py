@@ -17,7 +17,8 @@ from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import Tensors
 from fmha_ref.tiles import host
-from fmha_ref.tiles.pipeline import Pipeline
+from fmha_ref.tiles.backward import Backward
+from fmha_ref.tiles.forward import Forward
 
 _TABLE_BASE = 0x100_0000_0000  # far below the tensors, so that they lie where the model has them
 
@@ -67,7 +68,7 @@ def make_plan(
     return bind(kernel.passes[direction].pipeline, real, case, earlier or {})
 
 
-def bind(pipeline: Pipeline, real: RealPass, case: Case, earlier: Tensors) -> AttentionPlan:
+def bind(pipeline: Forward | Backward, real: RealPass, case: Case, earlier: Tensors) -> AttentionPlan:
     """Lay the case out as the pipeline does, and point the real kernels at it."""
     tensors = {**case.tensors, **earlier, **real.tables}
     memory = host.lay_out(pipeline, case.problem, _with_tables(case.placement, real), tensors)

@@ -103,8 +103,9 @@ class Accounts:
         tensor = source.tensor
         clean = _wholly_owned(source, runs)
         elements = _elements(runs.compress(~clean), tensor.itemsize)
-        for matrix in () if source.writing else source.share.column_tested:
-            elements = elements.compress(~_between_rows(tensor, matrix, elements["address"]))
+        share = source.share
+        for matrix in () if source.writing else share.matrices:
+            elements = elements.compress(~_in_padding(tensor, matrix, share.tested_width, elements["address"]))
         addresses = elements["address"]
         ends = np.append((runs["address"] + runs["size"])[clean], addresses + tensor.itemsize)
         if len(ends):
@@ -112,7 +113,9 @@ class Accounts:
             self.highest[tensor.name] = max(last, self.highest.get(tensor.name, last))
         if len(elements):
             held, index = tensor.locate(addresses)
-            owned = held & source.share.owns(index)
+            owned = held & share.owns(index)
+            for matrix in share.matrices if tensor.layout.overlaps else ():
+                owned |= _in_matrix(tensor, matrix, addresses)
             landing = Landing(inside=tensor.allocation.holds(addresses), held=held, correct=owned)
             for fate, chosen in landing.fates(np.ones_like(held), real=False, scratch=tensor.layout.scratch):
                 self._record(source, fate.kind(source.writing), elements[chosen])
@@ -176,9 +179,15 @@ def _wholly_owned(source: _Source, runs: np.ndarray) -> np.ndarray:
     return owned[0] & owned[1] & (number[1] - number[0] == steps)
 
 
-def _between_rows(tensor: Tensor, matrix: Matrix, addresses: np.ndarray) -> np.ndarray:
+def _in_matrix(tensor: Tensor, matrix: Matrix, addresses: np.ndarray) -> np.ndarray:
+    offsets = (addresses - tensor.address(matrix.offset)) // tensor.itemsize
+    row = np.minimum(offsets // max(matrix.stride, 1), matrix.rows - 1)
+    return (row >= 0) & (offsets - row * matrix.stride < matrix.columns)
+
+
+def _in_padding(tensor: Tensor, matrix: Matrix, width: int, addresses: np.ndarray) -> np.ndarray:
     row, column = np.divmod((addresses - tensor.address(matrix.offset)) // tensor.itemsize, max(matrix.stride, 1))
-    return (row >= 0) & (row < matrix.rows - 1) & (column >= matrix.columns)
+    return (row >= 0) & (row < matrix.rows - 1) & (column >= matrix.columns) & (column < width)
 
 
 def _element_counts(sizes: np.ndarray, itemsize: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Finds AITER's objects, and launches them as AITER's host does."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from fmha_ref.arith.gpus import GPUS
 from fmha_ref.families.aiter.checkout import from_checkout, other_objects, source_folder
 from fmha_ref.families.aiter.plans import abi
 from fmha_ref.families.aiter.plans.abi import Abi, byte_stride
+from fmha_ref.families.aiter.plans.deals import HeadsToDies, TilesToDies
 from fmha_ref.families.aiter.releases import AiterRelease
 from fmha_ref.families.aiter.v3.objects import BackwardObject, ForwardObject, V3Object
 from fmha_ref.families.choice import total_lengths
@@ -19,7 +21,7 @@ from fmha_ref.families.ck.plans.build import CompileUnit
 from fmha_ref.families.ck.plans.stages import ck_stage, ck_tree
 from fmha_ref.families.ck.tile_tables import backward_rows
 from fmha_ref.families.kernel import Direction
-from fmha_ref.families.plans.owners import AttentionLaunch
+from fmha_ref.families.plans.owners import AttentionLaunch, Deal
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.plans.stages import Binary, LaunchPlans, PlanRequest, RealPass, RealStage, find_binary
 from fmha_ref.families.plans.wheel import not_in_wheel, wheel_aiter
@@ -43,7 +45,7 @@ class HostLaunch:
     paired: bool = False  # workgroup x does tile x, then the x-th from the end
     axes: tuple[str, str, str] = ("tile", "head", "batch")  # what the grid's x, y and z count
     option: int = 0  # the forward's `s_opt`
-    remapped: bool = False  # the kernel deals tiles out again, so that those of a head run on one die
+    deal: Callable[[int], Deal] | None = None  # from the grid's count of tiles
 
 
 def _host_launches(kernel: V3Object, direction: Direction, problem: Problem) -> dict[str, HostLaunch]:
@@ -73,7 +75,9 @@ def _forward(kernel: ForwardObject, problem: Problem) -> HostLaunch:
     if (kernel.arch, kernel.hdim_q) == ("gfx942", 192):
         host = replace(host, axes=("head", "tile", "batch"), option=0)
     elif kernel.mask == "none" or (problem.heads % 8 == 0 and problem.max_seqlen_q <= _LONG_SEQUENCE):
-        host = replace(host, option=5, remapped=not kernel.group)
+        host = replace(host, option=5)
+    if kernel.paired and not (kernel.group or kernel.native_fp8 or kernel.device == "mi308"):  # these ignore `option`
+        host = replace(host, deal=HeadsToDies if host.option == 5 else TilesToDies)
     return replace(host, axes=("head", "batch", "tile")) if kernel.group else host
 
 
@@ -190,7 +194,7 @@ def _launch(stage: str, host: HostLaunch, binary: Binary, memory: AttentionMemor
         block=(host.threads, 1, 1),
         pack=pack,
         axes=host.axes,
-        remapped=host.remapped,
+        deal=host.deal(extents["tile"]) if host.deal else None,
         paired_tiles=tiles if host.paired else 0,
         passes_on="k" if stage == "dq_dk_dv" and host.paired and tiles > 2 else None,
         size_slack=host.abi.slack,
