@@ -9,19 +9,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy import float32, int32
 
-from fmha_ref.arith.casts import Cast, NanRule, divide_by_scale, encode_scalar, overflows, round_narrow, rule_of
+from fmha_ref.arith.casts import Cast, divide_by_scale, encode_scalar, overflows, round_narrow, rule_of
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.arith.formats import E4M3, Format
 from fmha_ref.arith.jit import jit
 from fmha_ref.arith.scalar import bits, flush, from_bits
-from fmha_ref.mx.blocks import ELEMENT_FORMATS, element_format
+from fmha_ref.arith.scaled_casts import SCALED_CASTS
+from fmha_ref.mx.blocks import element_format
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.tensors import MX_BLOCK
-
-SCALED_CASTS = {
-    form.name: Cast(form, nan=NanRule.NEGATIVE if form.bits == 8 else None) for form in ELEMENT_FORMATS.values()
-}
-"""gfx950's `v_cvt_scalef32_*` from float32, after their division. The 8-bit forms do not saturate."""
 
 _AITER_CAST = Cast(E4M3)
 _AITER_KEYS = 128
@@ -61,7 +57,7 @@ def cast_blocks(
     scales = np.empty((len(p) // MX_BLOCK, p.shape[1]), np.uint8)
     with ieee_mode():
         _scale_blocks(p, float32(1 / form.largest), least, values, scales)
-        return values, scales, _round(p, values, SCALED_CASTS[form.name], rows)
+        return values, scales, _round(p, values, SCALED_CASTS[form], rows)
 
 
 def cast_unscaled(p: np.ndarray, cast: Cast, rows: int | None = None) -> tuple[np.ndarray, CastCounts]:

@@ -6,10 +6,11 @@ import pytest
 
 from fmha_ref.arith.arrays import flush_array
 from fmha_ref.arith.casts import Cast, Overflow, divide_by_scale
-from fmha_ref.arith.formats import E4M3
+from fmha_ref.arith.formats import E4M3, FORMATS
+from fmha_ref.arith.scaled_casts import SCALED_CASTS
 from fmha_ref.arith.special import AMD
 from fmha_ref.mx import quantise
-from fmha_ref.mx.p_cast import SCALED_CASTS, CastCounts, cast_blocks, cast_packed_in_place, cast_unscaled
+from fmha_ref.mx.p_cast import CastCounts, cast_blocks, cast_packed_in_place, cast_unscaled
 from fmha_ref.problem.errors import BadInput
 from tests.support import assert_same_bits, external, words
 
@@ -82,7 +83,7 @@ def test_scaled_conversions_captured_on_mi350x(name, element, width):
         x = from_words(row["a"], row["b"])
         x = flush_array(x) if row.get("flush_input_denormals") else x
         scaled = np.float32([divide_by_scale(each, row["scale"] >> 23 & 255) for each in x])
-        low, high = words(SCALED_CASTS[element].encode(scaled)).tolist()
+        low, high = words(SCALED_CASTS[FORMATS[element]].encode(scaled)).tolist()
         assert row["old_d"] >> 2 * width << 2 * width | high << width | low == row["d"]
 
 

@@ -22,7 +22,7 @@ def _pair(b: StepBuilder, kind: str) -> None:
 def _fp6_block(b: StepBuilder) -> None:
     """The codes of two runs of 16 registers, taken in turns, fill six registers."""
     destination, even, odd, scale = b.operands
-    # CK works around the wrong results that a GPU gives where the compiler has done this (LCOMPILER-561).
+    # A GPU gives wrong results where the compiler has done this (AMD's LCOMPILER-561).
     if any(_overlap(destination, source) for source in (even, odd, scale)):
         raise Unsupported("this opcode with a destination that overlaps a source")
     (scale_row,) = sources(b, [scale], [TYPES["f"]])

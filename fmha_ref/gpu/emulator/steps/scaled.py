@@ -4,11 +4,12 @@ import numpy as np
 from numpy import float32
 
 from fmha_ref.arith.casts import Rule, divide_by_scale, encode_scalar
+from fmha_ref.arith.formats import E2M1, E2M3, E4M3, E5M2
 from fmha_ref.arith.jit import inline
+from fmha_ref.arith.scaled_casts import SCALED_CASTS
 from fmha_ref.gpu.emulator.steps.lanewise import Table
-from fmha_ref.mx.p_cast import SCALED_CASTS
 
-_FP8, _BF8, _FP6, _FP4 = (SCALED_CASTS[name].rule for name in ("e4m3", "e5m2", "e2m3", "e2m1"))
+_FP8, _BF8, _FP6, _FP4 = (SCALED_CASTS[form].rule for form in (E4M3, E5M2, E2M3, E2M1))
 
 
 @inline
