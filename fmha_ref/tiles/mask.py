@@ -18,6 +18,7 @@ class Window(NamedTuple):
     rows: int
     keys: int
     sinks: int = 0  # leading keys that the left side does not hide, in rows below `keys`
+    sinks_look_ahead: bool = False  # nor does the right side, in rows that it leaves two keys or more
 
     @classmethod
     def of(cls, problem: Problem, sequence: Sequence, *, row_tail: bool, key_tail: bool = True) -> "Window":
@@ -40,5 +41,8 @@ class Window(NamedTuple):
         sink_scores = s[:sinks].copy()
         elementwise.hide(s, first_row, k_start + self.y - q_start, self.rows - q_start, self.keys - k_start)
         if sinks:
+            if self.sinks_look_ahead:
+                sink_scores[:, : max(2 - self.x - q_start, 0)] = -np.inf
+                first_row = -FAR
             elementwise.hide(sink_scores, first_row, FAR, self.keys - q_start, FAR)
             np.copyto(s[:sinks], sink_scores, where=sink_scores != -np.inf)

@@ -301,11 +301,13 @@ def test_split_kv_refusals():
 
 def test_each_empty_split_counts_the_sink_logit_again():
     """Under a causal mask the first 64 rows see the first of three splits only, so the sink weighs threefold."""
-    split = case_of("gfx942,splits=3", seqlen_q=64, seqlen_k=192, mask="top_left", sink_logits=True)
+    split = case_of(
+        "gfx942,splits=3,version=aiter-0.1.13", seqlen_q=64, seqlen_k=192, mask="top_left", sink_logits=True
+    )
     tripled = replace(split, tensors={**split.tensors, "sink": split.tensors["sink"] + np.float32(np.log(3))})
     result = run(split)
     np.testing.assert_allclose(result.outputs["lse"], float64.attention(tripled)["lse"], atol=1e-5)
-    assert any("once more for each split" in note for note in result.notes)
+    assert any("more than once" in note for note in result.notes)
 
 
 def test_mxfp8_with_sink_tokens_is_refused_in_qr_async():

@@ -40,7 +40,12 @@ EDGES = [
     ("sink-unscaled", "o", "ck_tile:gfx1250", {"alibi": True, **SINK}, {"softmax_scale": 1.0}),
     ("sink-unscaled", "o", "aiter:gfx1250", {"bias": True, **SINK}, {"bias": False}),
     ("sink-unscaled", "o", "rocm_ck:gfx942", {"softcap": 5.0, **SINK}, {"sink_logits": False}),
-    ("sink-split", "o", "ck_tile:gfx942,splits=4", {"seqlen_q": 200, **CAUSAL, **SINK}, {"mask": "none"}),
+    ("sink-split", "o", "ck_tile:gfx942,splits=4", {"seqlen_q": 200, "window": (9, 0), **CAUSAL, **SINK},
+        {"window": (-1, 0)}),
+    ("sink-tokens-jump", "o", "ck_tile:gfx942,version=2026.01", {"seqlen_q": 400, "window": (9, 0), "sink_tokens": 2,
+        **CAUSAL}, {"seqlen_q": 256}),
+    ("sink-tokens-ahead", "o", "ck_tile:gfx942,version=2026.01", {"window": (9, 0), "sink_tokens": 8, **CAUSAL},
+        {"sink_tokens": 2}),
     ("window-ignored", "o", "ck_tile:gfx950", {"dtype": "fp8", "window": (9, 0), **CAUSAL}, {"window": (127, 0)}),
     ("sink-tokens-ignored", "o", "ck_tile:gfx950", {"seqlen_q": 16, "window": (3, 0), "sink_tokens": 4, **CAUSAL},
         {"window": (15, 0)}),
@@ -88,7 +93,7 @@ def test_a_sink_logit_that_no_factor_changes_is_no_defect(sink):
 
 
 def test_a_row_that_the_bias_hides():
-    case = seeded("ck_tile:gfx942", "forward", bias=True)
+    case = seeded("ck_tile:gfx942,version=2025", "forward", bias=True)
     case.tensors["bias"][0, 0, 5, 1:] = -np.inf
     assert names(case) == [] and run(case).notes == ()
     case.tensors["bias"][0, 0, 5] = -np.inf

@@ -51,10 +51,12 @@ class CkBuild(Arithmetic):
         super().__init__(spec, problem.dtype)
         self.release = release_of(spec)
         self.compute_units = targets.compute_units(spec)
-        native = spec.arch.startswith(self.release.native_bf16_cast_on)
-        rounding = Rounding(spec.choice("bf16_cast", list(Rounding), "nearest_even" if native else "truncate"))
+        rounds = spec.arch.startswith(self.release.rounds_bf16_on)
+        rounding = Rounding(spec.choice("bf16_cast", list(Rounding), "nearest_even" if rounds else "truncate"))
         # The cast to the kernel's 16-bit type, which with fp8 inputs is bf16.
         self.cast = Cast(FP16) if self.elements is FP16 else Cast(BF16, rounding)
+        backward_rounding = Rounding(self.release.backward_bf16_cast or rounding)
+        self.backward_cast = Cast(FP16) if self.elements is FP16 else Cast(BF16, backward_rounding)
         self.casts_to_bf16 = problem.dtype in ("bf16", "fp8")
         # The type of P in its product with V.
         self.p_format = E2M3 if problem.dtype == "mxfp4" and self.release.mxfp4_p_is_fp6 else self.elements

@@ -13,6 +13,11 @@ _ROW_SUM = Correction(
 )
 _FP6_P = Correction("0.3.0", "mxfp4 casts P to fp6, not to fp4", "mxfp4_p=fp4")
 _HALF_BYTE = Correction("0.3.0", "in mxfp4, the buffer bound cuts off a head's last element if its rows are odd")
+_HIDDEN_ROW = Correction("0.3.0", "a row whose bias is -inf at every key has an O of 0, not NaN", "hidden_row=nan")
+_SPLIT_SINK = Correction(
+    "0.3.0", "of the splits without keys, only the first counts the sink logit again", "split_sink=each_empty"
+)
+_DSINK = Correction("0.3.0", "dsink takes its exponential in base 2")
 
 
 def forward_corrections(build: CkBuild, problem: Problem, instance: ForwardInstance) -> Iterator[Correction]:
@@ -23,3 +28,15 @@ def forward_corrections(build: CkBuild, problem: Problem, instance: ForwardInsta
         yield _FP6_P
     if problem.dtype == "mxfp4" and any(length % 2 for length in (problem.hdim_q, *problem.seqlens_k)):
         yield _HALF_BYTE
+    release = instance.release
+    plain = instance.pipeline in ("qr", "qr_hpad") and not instance.splits
+    if plain and release.guards_bias_rows and problem.bias and not instance.mask:
+        yield _HIDDEN_ROW
+    if problem.sink_logits and instance.splits > 1 and release.empty_splits_with_sink == "first":
+        yield _SPLIT_SINK
+
+
+def backward_corrections(problem: Problem) -> Iterator[Correction]:
+    """Those that may have changed this backward's result."""
+    if problem.sink_logits:
+        yield _DSINK

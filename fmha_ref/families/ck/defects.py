@@ -6,6 +6,7 @@ import numpy as np
 
 from fmha_ref.families.ck.forward_forms import form_of
 from fmha_ref.families.ck.forward_scalars import WITHOUT_SINK
+from fmha_ref.families.ck.forward_schedule import misses_jump
 from fmha_ref.families.ck.instances import BackwardInstance, ForwardInstance
 from fmha_ref.families.defects import (
     broadcast_do,
@@ -50,7 +51,7 @@ def forward_defects(problem: Problem, instance: ForwardInstance, pipeline: Forwa
     if problem.sink_logits and instance.splits > 1 and _counts_sink_again(problem, pipeline, instance.splits):
         yield Defect(
             "sink-split",
-            "Split-KV counts the sink logit once more for each split in which a block of rows has no key.",
+            "Split-KV counts the sink logit more than once where a block of rows has a split without keys.",
             "Do not split the keys.",
             shows_in=_has_a_sink,
         )
@@ -84,7 +85,8 @@ def backward_defects(
         if row_tail or any(hides_scores(problem, each, instance.bn0) for each in sequences):
             yield from scale_not_positive(problem)
     yield from _alibi_wraps(problem)
-    if instance.short_q and problem.bias and any(_sees_key(problem, each, instance.bn0) for each in sequences):
+    misplaces_bias = problem.bias and instance.short_q and instance.release.misplaces_short_q_bias
+    if misplaces_bias and any(_sees_key(problem, each, instance.bn0) for each in sequences):
         yield Defect(
             "short-q-bias",
             f"{instance.pipeline} applies the bias, and stores dbias, for the first {instance.bn0} keys only.",
@@ -130,12 +132,33 @@ def _window_defects(problem: Problem, instance: ForwardInstance, sequences: list
             f"{instance.pipeline} ignores sink tokens, so the window hides them.",
             "Use a build without that pipeline, which is pipeline=qr_async in the spec.",
         )
-    elif any(each.seqlen_q > each.seqlen_k or _sees_padding_as_sinks(problem, each, instance.bn0) for each in sliding):
+        return
+    if misses_jump(problem, instance):
+        yield Defect(
+            "sink-tokens-jump",
+            f"{instance.pipeline} does not jump from the sink tokens' tiles to the window's at the right tile, and "
+            "so misses keys.",
+            "Use CK of ROCm 10.1 or later.",
+        )
+    if instance.release.sink_tokens_look_ahead and any(_looks_ahead(problem, each) for each in sliding):
+        yield Defect(
+            "sink-tokens-ahead",
+            "CK shows a row the sink tokens beyond the window's right edge, so a causal row sees later keys.",
+            "Use CK of May 2026 or later, or at most 2 sink tokens.",
+        )
+    if any(each.seqlen_q > each.seqlen_k or _sees_padding_as_sinks(problem, each, instance.bn0) for each in sliding):
         yield Defect(
             "sink-tokens-bounds",
             "CK hides sink tokens from rows at or past seqlen_k, and takes padding below sink_tokens for keys.",
             "Use sink tokens only where seqlen_k is at least seqlen_q and sink_tokens.",
         )
+
+
+def _looks_ahead(problem: Problem, sequence: Sequence) -> bool:
+    """Whether the first row with two keys before its right edge has a sink token beyond that edge."""
+    x = Window.of(problem, sequence, row_tail=True).x
+    row = max(2 - x, 0)
+    return row < min(sequence.seqlen_q, sequence.seqlen_k) and row + x < problem.sink_tokens
 
 
 def _sees_padding_as_sinks(problem: Problem, sequence: Sequence, tile_keys: int) -> bool:

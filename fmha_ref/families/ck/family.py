@@ -11,7 +11,7 @@ from fmha_ref.families.builds import BF16_CASTS, Builds, Changes, Fusing, each
 from fmha_ref.families.choice import Choice
 from fmha_ref.families.ck.backward_dispatch import choose_backward
 from fmha_ref.families.ck.build import CkBuild
-from fmha_ref.families.ck.corrections import forward_corrections
+from fmha_ref.families.ck.corrections import backward_corrections, forward_corrections
 from fmha_ref.families.ck.defects import backward_defects, forward_defects
 from fmha_ref.families.ck.forward_dispatch import choose_forward
 from fmha_ref.families.ck.forward_forms import form_of, skips_rescales
@@ -24,7 +24,6 @@ from fmha_ref.families.ck.plans.stages import PLANS
 from fmha_ref.families.ck.releases import EVERYTHING, RELEASES, CkRelease
 from fmha_ref.families.ck.same_kernel import kernel_key
 from fmha_ref.families.common import USUAL_FEATURES, refuse_others
-from fmha_ref.families.corrections import Correction
 from fmha_ref.families.interface import Family, Request
 from fmha_ref.families.kernel import PassKernel
 from fmha_ref.problem.errors import BadInput, NotModelled
@@ -32,7 +31,7 @@ from fmha_ref.problem.problem import Problem
 from fmha_ref.tiles.backward import Backward
 from fmha_ref.tiles.forward import Forward
 
-_DSINK_NOTE = "dsink is a sum of atomics, here in ascending order; a GPU may round it otherwise."
+_RACE_NOTE = "This {} lacks a barrier, so a GPU can give other values at times. These are with waves in step."
 
 
 def choose(request: Request) -> Choice[CkInstance]:
@@ -70,7 +69,6 @@ def model(request: Request, instance: CkInstance, host_block_n0: int | None = No
     lacks = {} if build.casts_to_bf16 else {"bf16_cast": f"with {problem.dtype} inputs nothing is cast to bf16"}
 
     pipeline: Forward | Backward
-    corrections: tuple[Correction, ...] = ()
     if isinstance(instance, ForwardInstance):
         pipeline = forward_record(build, problem, instance)
         options |= {"pipeline": instance.pipeline, "unfused_keys": build.unfused_keys, "rescale_fma": build.rescale_fma}
@@ -84,7 +82,10 @@ def model(request: Request, instance: CkInstance, host_block_n0: int | None = No
         pipeline = backward_record(build, problem, instance, host_block_n0 or instance.bn0)
         options["unfused_keys_backward"] = build.unfused_keys_backward
         options |= {"atomics": build.atomics, "dq_acc_layout": build.dq_acc_layout}
-        notes = (_DSINK_NOTE,) if problem.sink_logits else ()
+        if build.release.backward_bf16_cast:
+            options.pop("bf16_cast", None)
+        corrections = tuple(backward_corrections(problem))
+        notes = tuple(_backward_notes(problem, instance))
         defects = backward_defects(problem, request.placement, instance, pipeline)
         lacks |= _backward_lacks(request, build, instance)
     if build.release.inferred:
@@ -112,6 +113,8 @@ def _backward_lacks(request: Request, build: CkBuild, instance: BackwardInstance
     lacks = {} if request.alone else {name: f"the backward's is {name}_backward" for name in ("tile", "pad")}
     if "unfused_keys_backward" in request.spec.options:
         lacks["unfused_keys"] = "the backward has unfused_keys_backward"
+    if build.backward_cast != build.cast:
+        lacks["bf16_cast"] = f"the backward has bf16_cast_backward={build.release.backward_bf16_cast}"
     stores_dq_acc = instance.deterministic and not instance.persistent
     if build.atomics == "raw" and (instance.short_q or stores_dq_acc):
         lacks["atomics"] = "this backward has no atomics"
@@ -137,11 +140,23 @@ def _forward_notes(problem: Problem, build: CkBuild, instance: ForwardInstance) 
     if pipeline == "qr_async" and (problem.hdim_q % vector or problem.hdim_v % vector):
         yield f"qr_async moves {vector} elements at a time; this is its result on head dims zero-padded to that."
     if pipeline == "qr_async" and build.release.async_lacks_barrier and instance.bk0max in (96, 192):
-        yield "This qr_async lacks a barrier, so a GPU can give other values at times. These are with waves in step."
+        yield _RACE_NOTE.format(pipeline)
+    if problem.dropout_p and build.release.lacks_lds_barriers:
+        yield _RACE_NOTE.format("dropout")
     if not instance.lse:
         yield "This instance stores no lse."
     elif pipeline == "qr_async_trload_v3":
         yield f"{pipeline} is assumed to compute lse as qr does; the revision that was read stores none."
+
+
+def _backward_notes(problem: Problem, instance: BackwardInstance) -> Iterator[str]:
+    if problem.sink_logits:
+        yield "dsink is a sum of atomics, here in ascending order; a GPU may round it otherwise."
+    several_tiles = problem.max_seqlen_q > instance.bm0
+    if instance.release.lacks_lds_barriers and instance.pipeline == "kr_ktr_vr_iglp" and several_tiles:
+        yield _RACE_NOTE.format(instance.pipeline)
+    if instance.release.dot_do_o_lanes > 1 and "dot_do_o_lanes" not in dict(instance.release.departures):
+        yield "dot_do_o is assumed to give each lane 8 columns of a row. If D differs, try a smaller dot_do_o_lanes."
 
 
 def builds(arch: str) -> Builds:

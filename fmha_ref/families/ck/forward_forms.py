@@ -38,14 +38,14 @@ class ForwardForm(NamedTuple):
     cancels_descales: bool = False  # In fp8, the sink logit is divided by the scale that includes the descales.
     late_sink: bool = False  # The sink logit joins after the last tile, not before the first.
     sink_tokens: bool = True  # It obeys sink tokens. Otherwise it ignores them.
+    jumps_after: Literal["sink_tiles", "first_tile", "never"] = "sink_tiles"  # when it goes on to the window's tiles
     scales_sink_with: tuple[str, ...] = ("bias", "alibi", "softcap")  # With another transform, the sink logit is wrong.
 
 
 _TDM = ForwardForm(loads="dma", masks_key_tail=True, can_skip_rescale=False)
 FORMS = {
     "qr": ForwardForm(),
-    "qr_hpad": ForwardForm(),
-    "qr_async": ForwardForm(loads="untested", float32_log2e=True, scales_sink_with=("bias", "alibi")),
+    "qr_async": ForwardForm(loads="untested", float32_log2e=True),
     "qr_async_trload": ForwardForm(
         prefetch=(2, 1), masks_key_tail=True, can_skip_rescale=False, transposes_v=True, sink_tokens=False
     ),
@@ -58,16 +58,23 @@ FORMS = {
         loads="untested", prefetch=(2, 1), can_skip_rescale=False, transposes_v=True, softmax="difference"
     ),
 }
-_SPLIT_KV = ForwardForm(
-    masks_key_tail=True, can_skip_rescale=False, guards_bias_rows=True, scales_sink_with=("bias", "alibi")
-)
+_SPLIT_KV = ForwardForm(masks_key_tail=True, can_skip_rescale=False, guards_bias_rows=True)
 
 
 def form_of(instance: ForwardInstance) -> ForwardForm:
-    """The form of an instance's pipeline."""
-    form = _SPLIT_KV if instance.splits else FORMS[instance.pipeline]
-    single_buffer = instance.pipeline == "qr_async_trload" and instance.bm0 <= 32
-    return form._replace(prefetch=(1, 0)) if single_buffer else form
+    """The form of an instance's pipeline, in its release."""
+    release = instance.release
+    name = "split" if instance.splits else instance.pipeline.removesuffix("_hpad")
+    form = _SPLIT_KV if instance.splits else FORMS[name]
+    if name == "qr_async_trload" and instance.bm0 <= 32:  # It has a single buffer.
+        form = form._replace(prefetch=(1, 0))
+    if name == "qr" and release.guards_bias_rows:
+        form = form._replace(guards_bias_rows=True)
+    if name in ("qr", "qr_async") and release.misses_sink_jump:
+        form = form._replace(jumps_after="first_tile" if name == "qr" else "never")
+    if name in ("qr", "qr_async", "split") and name not in release.scales_capped_sink_in:
+        form = form._replace(scales_sink_with=("bias", "alibi"))
+    return form
 
 
 def skips_rescales(instance: ForwardInstance) -> bool:

@@ -5,21 +5,22 @@ convert_dq casts. A deterministic kernel gives each key tile, or each worker (pe
 A `short_q` kernel has no dq_acc: one workgroup walks all keys, and keeps dQ in registers.
 """
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Literal
 
 import numpy as np
 
-from fmha_ref.arith.arrays import flush_array
+from fmha_ref.arith.arrays import flush_array, fma_array
 from fmha_ref.arith.scalar import SMALLEST_NORMAL
 from fmha_ref.arith.special import SpecialFunctions
 from fmha_ref.atomics.adds import COMPARE_AND_SWAP, NATIVE_ADDS
 from fmha_ref.atomics.layout import Layout, Role, dense_strides
-from fmha_ref.families.ck.build import K_ORDERS, CkBuild, expf, score_transform
+from fmha_ref.families.ck.build import K_ORDERS, CkBuild, score_transform
 from fmha_ref.families.ck.instances import ROWS_1D, BackwardInstance
 from fmha_ref.families.ck.persistent import Workers
-from fmha_ref.families.common import backward_layouts
+from fmha_ref.families.common import backward_layouts, runs
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import ceil_div
 from fmha_ref.tiles.backward import Backward, DotDoO, GemmDkv
@@ -39,6 +40,7 @@ from fmha_ref.tiles.work import TileShape, Work, WorkRow, key_blocks
 # These are the query tiles that have the first form, as clang 22 builds them; other pipelines have it in all tiles.
 # `kr_ktr_vr_iglp` has a copy of its loop body for the last tile.
 _FUSES_SCORE: dict[str, Literal["last", "none"]] = {"kr_ktr_vr_iglp": "last", "kr_ktr_vr": "none"}
+_VECTOR = 8  # the elements of one 16-byte load
 
 
 def backward_record(build: CkBuild, problem: Problem, instance: BackwardInstance, host_block_n0: int) -> Backward:
@@ -74,7 +76,7 @@ def backward_record(build: CkBuild, problem: Problem, instance: BackwardInstance
     stores = problem.deterministic and not instance.persistent  # each key tile stores its dQ to a split of its own
     layouts = backward_layouts(problem, build.elements)
     if instance.short_q:
-        dq: AtomicDq | SplitDq | ChainedDq = ChainedDq(cast=build.cast, final_scale=scale)
+        dq: AtomicDq | SplitDq | ChainedDq = ChainedDq(cast=build.backward_cast, final_scale=scale)
     else:
         splits = [ceil_div(keys, tile.block_n) if stores else 1 for keys in problem.seqlens_k]
         if workers:
@@ -84,29 +86,37 @@ def backward_record(build: CkBuild, problem: Problem, instance: BackwardInstance
         dq = _dq_through_workspace(build, scale, splits if problem.deterministic else None, stores)
 
     bias = Bias(tile.block_m, _FUSES_SCORE.get(instance.pipeline, "all"))
+    misplaces_bias = instance.short_q and build.release.misplaces_short_q_bias
     sink_gradient = partial(_sink_addends, build.functions, build.gpu.wave_size) if problem.sink_logits else None
     return Backward(
         tile=tile,
         schedule=schedule,
         layouts=layouts,
         guards=_guards(build, instance, stores),
-        displacements={"dq_dk_dv": {"bias": moved_down, "dbias": moved_down}} if instance.short_q else {},
+        displacements={"dq_dk_dv": {"bias": moved_down, "dbias": moved_down}} if misplaces_bias else {},
         functions=build.functions,
         ftz=FLUSH_SUBNORMALS,
-        dot_do_o=DotDoO(ROWS_1D, RowDot((tuple(range(instance.hdim)),)), sink_gradient),
+        dot_do_o=DotDoO(ROWS_1D, _row_dot(instance), sink_gradient),
         gemm_qk=build.gemm(K_ORDERS[instance.kmap_02]),
         score=Score(window, score_transform(problem, bias, alibi_fuses_score=True)),
         softmax=RecomputedSoftmax(
             scale_log2=build.scale_log2, lse_log2=lse_log2, unfused_keys=build.unfused_keys_backward
         ),
         dropout=Dropout(problem) if problem.dropout_p else None,
-        p_ds_cast=build.cast,
+        p_ds_cast=build.backward_cast,
         gemm_dq=build.gemm(K_ORDERS[instance.kmap_4]),
         gemm_dkv=GemmDkv(build.gemm(K_ORDERS[instance.kmap_13]), tile.block_m),
         dk_scale=scale,
-        dkv_cast=build.cast,
+        dkv_cast=build.backward_cast,
         dq=dq,
     )
+
+
+def _row_dot(instance: BackwardInstance) -> RowDot:
+    """D's order. A row's vectors are dealt to the lanes in turn; each has one fma chain, and shuffles join them."""
+    lanes = math.gcd(instance.hdim // _VECTOR, instance.release.dot_do_o_lanes)
+    chains = tuple(runs(_VECTOR, *range(lane * _VECTOR, instance.hdim, lanes * _VECTOR)) for lane in range(lanes))
+    return RowDot(chains, (butterfly(range(lanes)),))
 
 
 def _dq_through_workspace(
@@ -117,9 +127,9 @@ def _dq_through_workspace(
     looped = build.atomics == "raw" and build.gpu.atomic_add_is_a_loop
     add = COMPARE_AND_SWAP if looped else NATIVE_ADDS[build.gpu.atomic_add]
     if splits is None:
-        return AtomicDq(cast=build.cast, partial_scale=scale, add=add, convert_rows=ROWS_1D)
+        return AtomicDq(cast=build.backward_cast, partial_scale=scale, add=add, convert_rows=ROWS_1D)
     return SplitDq(
-        cast=build.cast,
+        cast=build.backward_cast,
         partial_scale=scale,
         add=None if stores else add,
         convert_rows=ROWS_1D,
@@ -128,25 +138,30 @@ def _dq_through_workspace(
 
 
 def _guards(build: CkBuild, instance: BackwardInstance, stores: bool) -> Guards:
-    """How each launch addresses each tensor. dq_dk_dv tests no row of a matrix: only the bound stops a tile's tail."""
-    like_q = build.guard(columns=instance.dpad > 0)
-    like_v = build.guard(columns=instance.dvpad > 0)
+    """How each launch addresses each tensor. In most releases dq_dk_dv tests no row, so only the bound stops a tail."""
+    spad = instance.main_spad
+    skpad = instance.main_skpad
+    like_q = build.guard(spad, instance.dpad > 0)
+    like_o = build.guard(spad, instance.dvpad > 0)
+    like_k = build.guard(skpad, instance.dpad > 0)
+    like_v = build.guard(skpad, instance.dvpad > 0)
     dq_acc = replace(like_q, offset=wide if build.release.wide_dq_acc_offsets else int32_strides)
     main = {
         "q": like_q,
-        "do": like_v,
-        "k": replace(like_q, needs_work=instance.mask),
+        "do": like_o,
+        "k": replace(like_k, needs_work=instance.mask),
         "v": replace(like_v, needs_work=instance.mask),
-        **dict.fromkeys(("dk", "dq"), replace(like_q, lanes_off=True)),
+        "dq": replace(like_q, lanes_off=True),
+        "dk": replace(like_k, lanes_off=True),
         "dv": replace(like_v, lanes_off=True),
-        **dict.fromkeys(("lse", "d"), build.guard(rows=build.release.tests_lse_rows)),
-        **dict.fromkeys(("bias", "dbias"), build.guard(columns=True)),
+        **dict.fromkeys(("lse", "d"), build.guard(rows=spad or build.release.tests_lse_rows)),
+        **dict.fromkeys(("bias", "dbias"), build.guard(spad, skpad or not build.release.backward_pads_lengths)),
         "dq_acc": replace(dq_acc, bound=None) if build.atomics == "raw" and not stores else dq_acc,
     }
     if "tdm" in instance.pipeline:  # the tensor DMA knows the lengths
         main |= dict.fromkeys(("q", "k", "v", "do"), PREDICATED)
     dot_do_o = {
-        **dict.fromkeys(("o", "do"), replace(like_v, rows=instance.spad)),
+        **dict.fromkeys(("o", "do"), replace(like_o, rows=instance.spad)),
         **dict.fromkeys(("d", "lse"), build.guard(rows=instance.spad)),
     }
     convert_dq = {
@@ -180,6 +195,10 @@ def _dq_acc(problem: Problem, instance: BackwardInstance, name: str, splits: lis
 def _sink_addends(
     functions: SpecialFunctions, wave: int, sink: np.float32, lse: np.ndarray, d: np.ndarray
 ) -> np.ndarray:
-    """What each wave of dot_do_o adds to dsink: its rows' -exp(sink - lse) * D (rocm-libraries 03b3e57bb6c4)."""
-    terms = flush_array(-expf(functions, flush_array(sink - lse)) * d)
+    """What each wave of dot_do_o adds to dsink: its rows' -exp(sink - lse) * D. A sink of -inf adds nothing."""
+    if sink == -np.inf:
+        return np.empty(0, np.float32)
+    sink_log2 = flush_array(np.full_like(lse, LOG2E * sink))
+    p = functions.exp2(flush_array(fma_array(-LOG2E, lse, sink_log2)))
+    terms = flush_array(-p * d)
     return add_tree(butterfly(range(wave)), terms.reshape(-1, wave).T, SMALLEST_NORMAL)

@@ -16,24 +16,23 @@ from fmha_ref.atomics.layout import Layout, Role
 from fmha_ref.families.ck.build import K_ORDERS, CkBuild, score_transform
 from fmha_ref.families.ck.forward_forms import FIXED_P_SCALE, form_of, skips_rescales
 from fmha_ref.families.ck.forward_scalars import LateSink, lse_of, read_scalars
+from fmha_ref.families.ck.forward_schedule import refuse_unmodelled_jumps, schedule_of, tile_of, window_of
 from fmha_ref.families.ck.instances import ForwardInstance
 from fmha_ref.families.ck.split_kv import with_splits
 from fmha_ref.families.common import forward_layouts, optional_inputs, plain_layouts, runs, without_block_scales
 from fmha_ref.mx.p_cast import cast_blocks, cast_unscaled
 from fmha_ref.problem.errors import BadInput
-from fmha_ref.problem.problem import Problem, Sequence
+from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import SCALES
 from fmha_ref.tiles.elementwise import ONE, Rescale
 from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.host import layout_of
-from fmha_ref.tiles.mask import FAR, Window
 from fmha_ref.tiles.operand import PREDICATED, Guard, last_element
 from fmha_ref.tiles.pipeline import FLUSH_SUBNORMALS
 from fmha_ref.tiles.score import Bias, Dropout, Score
 from fmha_ref.tiles.softmax import CastNarrowP, CastP, Epilogue, OnlineSoftmax, Scalars
 from fmha_ref.tiles.sums import Carry, RowSum, Tree, butterfly, pairwise_tree
 from fmha_ref.tiles.tensors import Slice
-from fmha_ref.tiles.work import TileShape, Work, query_blocks
 
 UNIT_SCALE = 127  # the E8M0 scale of 1, which a load of a scale gives outside the tensor
 # The entry of K_ORDERS for each warp tile (m, n, k). gfx90a and gfx942 issue a step as two instructions, each with half
@@ -45,19 +44,9 @@ _RESCALES = {"tree": Rescale.FUSED_NEW, "difference": Rescale.DIFFERENCE}
 def forward_record(build: CkBuild, problem: Problem, instance: ForwardInstance) -> Forward:
     """An instance's order of operations and its addressing, for one problem."""
     form = form_of(instance)
-    tile = TileShape(instance.bm0, instance.bn0, instance.bk0max, instance.bn1)
-
-    def window(sequence: Sequence) -> Window:
-        key_tail = instance.skpad or instance.mask or form.masks_key_tail
-        asked = Window.of(problem, sequence, row_tail=instance.mask, key_tail=key_tail)
-        # `y` is the window's left edge. Sink tokens matter only if that hides a key.
-        keeps_sinks = form.sink_tokens and asked.y < sequence.seqlen_q
-        sinks = min(problem.sink_tokens, FAR) if keeps_sinks else 0
-        return asked._replace(y=FAR if instance.causal_only else asked.y, sinks=sinks)
-
-    def schedule(sequence: Sequence, head: int) -> Work:
-        skipped = instance.skip and sequence.seqlen_q <= problem.min_seqlen_q
-        return query_blocks(window(sequence), sequence._replace(seqlen_q=0) if skipped else sequence, head, tile)
+    refuse_unmodelled_jumps(problem, instance)
+    tile = tile_of(instance)
+    window = partial(window_of, problem, instance)
 
     # `total` is l, the row's sum of P.
     def reciprocal(total: np.ndarray) -> np.ndarray:
@@ -71,7 +60,7 @@ def forward_record(build: CkBuild, problem: Problem, instance: ForwardInstance) 
     gemm_pv = build.gemm(_k_order(build, instance, instance.warp_pv, form.transposes_v))
     kernel = Forward(
         tile=tile,
-        schedule=schedule,
+        schedule=partial(schedule_of, problem, instance),
         layouts=_layouts(build, problem, instance),
         guards={"forward": _guards(build, problem, instance)},
         functions=build.functions,
@@ -161,7 +150,8 @@ def _scheduled_sum(keys: int) -> Tree:
 def _cast_p(build: CkBuild, instance: ForwardInstance) -> CastP | CastNarrowP:
     """The cast of P for its product with V. In at most 8 bits P is scaled first, as `ForwardForm.p_scale` says."""
     if build.elements.bits == 16:
-        toward_zero = build.elements is FP16 and instance.pipeline == "qr_async" and instance.table == "gfx9"
+        packs = instance.table == "gfx9" or build.release.truncates_fp16_p_on_gfx950
+        toward_zero = build.elements is FP16 and instance.pipeline == "qr_async" and packs
         return CastP(Cast(FP16, Rounding.TRUNCATE) if toward_zero else build.cast)
     form = form_of(instance)
     if form.p_scale == "blocks" or (form.p_scale == "largest" and instance.dtype != "fp8"):

@@ -6,7 +6,7 @@ changes bits, declare it with `behaviour`, which makes it a spec option. SOURCES
 """
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from fmha_ref.families.ck.table_changes import TableChange
 from fmha_ref.families.releases import Release, behaviour
@@ -56,8 +56,9 @@ class CkRelease(Release):
     has_sinks: bool = False  # The forward takes sink tokens, and its instances have a flag for sinks.
     has_sink_logits: bool = False
     has_sink_gradient: bool = False
-    # On these architectures, by prefix, the compiler's cast to bf16 overrides CK's own, which truncates (with HIP 7).
-    native_bf16_cast_on: tuple[str, ...] = ("gfx",)
+    lacks_lds_barriers: bool = False  # `kr_ktr_vr_iglp` has a race in its last tile, and so has the forward's dropout.
+    # On these architectures, by prefix, its build rounds bf16 to nearest even (with HIP 7). Elsewhere it truncates.
+    rounds_bf16_on: tuple[str, ...] = ("gfx",)
 
     # The forward
     reads_descales: bool = False  # Otherwise the caller folds fp8's descale factors into scalar arguments.
@@ -66,12 +67,37 @@ class CkRelease(Release):
     # mxfp4 casts P to fp6 (e2m3), and not to the type of V.
     mxfp4_p_is_fp6: bool = behaviour(False, "mxfp4_p", "forward", fp4=False, fp6=True)
     clamps_fp8_p: bool = False  # P is clamped to fp8's finite range before the cast.
+    truncates_fp16_p_on_gfx950: bool = behaviour(  # `qr_async` does, as it always has on gfx90a and gfx942.
+        False, "fp16_p_gfx950", "forward", nearest_even=False, truncate=True
+    )
+    # Without a mask, `qr` gives 0 and not NaN in a row whose bias is -inf at every key.
+    guards_bias_rows: bool = behaviour(False, "hidden_row", "forward", nan=False, zero=True)
+    # From the tiles of the sink tokens to the window's, `qr` jumps after the first tile and `qr_async` never.
+    misses_sink_jump: bool = behaviour(False, "sink_jump", "forward", right=False, faulty=True)
+    # A row that sees two keys or more sees every sink token, even beyond the window's right edge.
+    sink_tokens_look_ahead: bool = behaviour(False, "sink_lookahead", "forward")
+    # Which splits without keys give the sink logit as their LSE. The first split with keys always counts it too.
+    empty_splits_with_sink: Literal["all", "first", "lone"] = behaviour(
+        "all", "split_sink", "forward", each_empty="all", twice="first", once="lone"
+    )
+    # The pipelines that scale the sink logit under a soft cap. In the others it stays divided by the scale.
+    scales_capped_sink_in: tuple[str, ...] = behaviour(
+        (), "softcap_sink", "forward", unscaled=(), scaled_in_qr=("qr",), scaled=("qr", "qr_async", "split")
+    )
     async_lacks_barrier: bool = True  # `qr_async` has a race at head dims 96 and 192.
 
     # The backward
     # The deterministic kernel has a fixed number of workers; see persistent.py.
     persistent_deterministic: bool = behaviour(False, "persistent", "backward")
     persistent_in_group_mode: bool = behaviour(True, "persistent_group", "backward")  # and not only in batch mode
+    # Its generated sources round bf16 in this way, whatever `bf16_cast` says.
+    backward_bf16_cast: str | None = behaviour(
+        None, "bf16_cast_backward", "backward", same=None, nearest_even="nearest_even", truncate="truncate"
+    )
+    # dot_do_o deals a row to as many lanes as divide its vectors of 16 bytes, up to this many.
+    dot_do_o_lanes: int = behaviour(1, "dot_do_o_lanes", "backward", **{str(n): n for n in (1, 2, 4, 8, 16, 32)})
+    # The short-Q pipeline moves its tiles of bias and dbias down the rows, where it should move them along the keys.
+    misplaces_short_q_bias: bool = behaviour(True, "short_q_bias", "backward", right=False, faulty=True)
     skips_sequences_without_queries: bool = True  # In group mode it never stores their dK and dV.
     tests_lse_rows: bool = False  # Loads of LSE and D test the row. Otherwise only the buffer's bound stops them.
     wide_dq_acc_offsets: bool = False  # Offsets into dq_acc have 64 bits, not 32.
@@ -93,6 +119,8 @@ FLASH_ATTN_2_8_3 = CkRelease(
     unpadded_qr_needs_keys=False,
     backward_pads_lengths=True,
     early_names=True,
+    lacks_lds_barriers=True,
+    truncates_fp16_p_on_gfx950=True,
     skips_sequences_without_queries=False,
 )
 
@@ -104,7 +132,7 @@ AITER_0_1_7_POST3 = replace(
     in_wheel=False,
     inferred=True,
     table_changes=TableChange.FP8_ASYNC,
-    native_bf16_cast_on=("gfx950",),
+    rounds_bf16_on=("gfx950",),
     reads_descales=True,
 )
 AITER_0_1_8 = replace(
@@ -112,12 +140,15 @@ AITER_0_1_8 = replace(
     name="aiter-0.1.8",
     table_changes=AITER_0_1_7_POST3.table_changes | TableChange.D192_ALL_FEATURES,
     has_sinks=True,
+    misses_sink_jump=True,
+    sink_tokens_look_ahead=True,
 )
 AITER_0_1_10 = replace(
     AITER_0_1_8,
     name="aiter-0.1.10",
     table_changes=AITER_0_1_8.table_changes | TableChange.D80,
     has_sink_logits=True,
+    guards_bias_rows=True,
 )
 AITER_0_1_10_POST1 = replace(
     AITER_0_1_10,
@@ -135,15 +166,16 @@ AITER_0_1_12 = replace(
     | TableChange.D64_256_KEYS
     | TableChange.LATER_RECEIPTS,
     has_sink_gradient=True,
-    native_bf16_cast_on=("gfx950", "gfx12"),
+    rounds_bf16_on=("gfx950", "gfx12"),
     async_lacks_barrier=False,
     persistent_deterministic=True,
     persistent_in_group_mode=False,
     skips_sequences_without_queries=False,
 )
 AITER_0_1_13 = replace(AITER_0_1_12, name="aiter-0.1.13", table_changes=AITER_0_1_12.table_changes | TableChange.FP8_V3)
+AITER_0_1_14 = replace(AITER_0_1_13, name="aiter-0.1.14", sink_tokens_look_ahead=False)
 AITER_0_1_15 = replace(
-    AITER_0_1_13,
+    AITER_0_1_14,
     name="aiter-0.1.15",
     table_changes=AITER_0_1_13.table_changes | TableChange.TRLOAD_GROUP_MODE | TableChange.D256_TRLOAD,
     persistent_in_group_mode=True,
@@ -167,7 +199,7 @@ FLASH_ATTN_MAIN = replace(
     name="flash-attn-main",
     forward_flags=FLASH_ATTN_FLAGS,
     backward_flags=FLASH_ATTN_FLAGS,
-    native_bf16_cast_on=("gfx",),
+    rounds_bf16_on=("gfx",),
 )
 
 # ROCm/rocm-libraries with every instance. It is not one tree: each part was read at its own commit.
@@ -187,6 +219,9 @@ CK_2026 = replace(
     short_backward_names=True,
     mxfp4_p_is_fp6=True,
     clamps_fp8_p=True,
+    misses_sink_jump=False,
+    empty_splits_with_sink="first",
+    scales_capped_sink_in=("qr",),
     tests_lse_rows=True,
 )
 
@@ -202,6 +237,12 @@ CK_1_4_0 = replace(
     forward_flags=EXAMPLE_FORWARD_FLAGS,
     backward_flags=EXAMPLE_BACKWARD_FLAGS,
     instance_lists=("shipped",),
+    rounds_bf16_on=("gfx950", "gfx11", "gfx12"),
+    empty_splits_with_sink="lone",
+    scales_capped_sink_in=("qr", "qr_async", "split"),
+    backward_bf16_cast="nearest_even",
+    dot_do_o_lanes=32,
+    misplaces_short_q_bias=False,
 )
 
 
@@ -215,7 +256,8 @@ RELEASES = {
     **_aiter_tags(AITER_0_1_19, "0.1.19 0.1.19.post1 0.1.19.post2 0.1.20 0.1.20.post1"),
     **_aiter_tags(AITER_0_1_15, "0.1.15 0.1.15.post1 0.1.15.post2 0.1.15.post3 0.1.16 0.1.16.post1 0.1.16.post2"),
     **_aiter_tags(AITER_0_1_15, "0.1.16.post3 0.1.16.post4 0.1.16.post5 0.1.16.post6 0.1.17 0.1.18"),
-    **_aiter_tags(AITER_0_1_13, "0.1.13 0.1.13.post1 0.1.14 0.1.14.post1"),
+    **_aiter_tags(AITER_0_1_14, "0.1.14 0.1.14.post1"),
+    **_aiter_tags(AITER_0_1_13, "0.1.13 0.1.13.post1"),
     **_aiter_tags(AITER_0_1_12, "0.1.12 0.1.12.post1 0.1.12.post2"),
     **_aiter_tags(AITER_0_1_10_POST1, "0.1.10.post1 0.1.10.post2 0.1.10.post3 0.1.11 0.1.11.post1"),
     **{release.name: release for release in (FLASH_ATTN_MAIN, CK_1_4_0, CK_2026_01, AITER_0_1_10)},

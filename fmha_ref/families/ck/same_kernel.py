@@ -14,25 +14,35 @@ from fmha_ref.families.kernel import KernelKey
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import ceil_div
 
-# These decide only which instance runs, what it is called, or the default of an option.
+# These decide only which instance runs, what it is called, the default of an option, or a note.
 _NOT_IN_THE_KERNEL = {
     *("name", "departures", "in_wheel", "inferred"),
     *("tables", "table_changes", "forward_flags", "backward_flags", "instance_lists"),
     *("async_needs_whole_vectors", "unpadded_qr_needs_keys", "early_names", "short_backward_names"),
-    *("has_sink_logits", "has_sink_gradient", "has_sinks", "native_bf16_cast_on", "dq_acc_layout"),
+    *("has_sink_logits", "has_sink_gradient", "has_sinks", "lacks_lds_barriers", "rounds_bf16_on", "dq_acc_layout"),
 }
 
 # For each behaviour of a pass, whether an instance reaches it on a problem.
 _FORWARD: Mapping[str, Callable[[ForwardInstance, Problem], bool]] = {
     "reads_descales": lambda instance, problem: problem.dtype not in ("fp16", "bf16"),
+    "mxfp4_p_is_fp6": lambda instance, problem: problem.dtype == "mxfp4",
     "clamps_fp8_p": lambda instance, problem: problem.dtype not in ("fp16", "bf16"),
     "conditional_rescale": lambda instance, problem: form_of(instance).can_skip_rescale,
+    "truncates_fp16_p_on_gfx950": lambda instance, problem: problem.dtype == "fp16" and instance.table == "gfx950",
+    "guards_bias_rows": lambda instance, problem: instance.bias == "bias" and not instance.mask,
+    "misses_sink_jump": lambda instance, problem: problem.sink_tokens > 0,
+    "sink_tokens_look_ahead": lambda instance, problem: problem.sink_tokens > 0,
+    "empty_splits_with_sink": lambda instance, problem: problem.sink_logits and instance.splits > 1,
+    "scales_capped_sink_in": lambda instance, problem: problem.sink_logits and instance.softcap,
     "async_lacks_barrier": lambda instance, problem: instance.bk0max in (96, 192),
 }
 _BACKWARD: Mapping[str, Callable[[BackwardInstance, Problem], bool]] = {
     "backward_pads_lengths": lambda instance, problem: True,
     "persistent_deterministic": lambda instance, problem: problem.deterministic,
     "persistent_in_group_mode": lambda instance, problem: problem.deterministic and problem.varlen,
+    "backward_bf16_cast": lambda instance, problem: problem.dtype == "bf16",
+    "dot_do_o_lanes": lambda instance, problem: True,
+    "misplaces_short_q_bias": lambda instance, problem: instance.short_q and instance.bias == "bias",
     "skips_sequences_without_queries": lambda instance, problem: problem.varlen,
     "tests_lse_rows": lambda instance, problem: instance.bm0 > 32,  # A lane then loads several rows at once.
     "wide_dq_acc_offsets": lambda instance, problem: _dq_acc_may_overflow(instance, problem),

@@ -12,6 +12,7 @@ from fmha_ref.atomics.layout import Role
 from fmha_ref.families.ck.build import CkBuild, expf, logf
 from fmha_ref.families.ck.forward_scalars import WITHOUT_SINK
 from fmha_ref.families.ck.instances import ForwardInstance
+from fmha_ref.families.ck.releases import CkRelease
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import ceil_div, round_up
 from fmha_ref.tiles.forward import Combine, Forward
@@ -46,7 +47,7 @@ def with_splits(kernel: Forward, build: CkBuild, problem: Problem, instance: For
     )
 
     def schedule(sequence: Sequence, head: int) -> Work:
-        return _cut(kernel.schedule(sequence, head), sequence, splits, kernel.tile.block_n)
+        return _cut(kernel.schedule(sequence, head), sequence, instance)
 
     return replace(
         kernel,
@@ -62,25 +63,32 @@ def _padded_splits(splits: int) -> int:
     return max(1 << (splits - 1).bit_length(), LANES)
 
 
-def _cut(work: Work, sequence: Sequence, splits: int, block_n: int) -> Work:
+def _cut(work: Work, sequence: Sequence, instance: ForwardInstance) -> Work:
     """Each block of rows once for every split. A split's tiles start at its own first key, aligned or not."""
+    splits = instance.splits
     block, split = np.divmod(np.arange(len(work) * splits), splits)
     work = work.take(block)
     keys_a_split = max(ceil_div(sequence.seqlen_k, splits), 1)
     k_start = np.maximum(work.k_start, split * keys_a_split)
     split_end = np.minimum(work.k_end, np.minimum((split + 1) * keys_a_split, sequence.seqlen_k))
-    k_end = k_start + round_up(np.maximum(split_end - k_start, 0), block_n)
-    # A split leaves the sink logit out only if it and the one before both have keys. So an empty one counts it again.
-    has_keys = k_end > k_start
-    follows_keys = has_keys & np.roll(has_keys, 1) & (split > 0)
+    k_end = k_start + round_up(np.maximum(split_end - k_start, 0), instance.bn0)
+    has_sink = _splits_with_sink((k_end > k_start).reshape(-1, splits), instance.release).ravel()
     return work.with_columns(
         block=work.block * splits + split,
         k_start=k_start,
         k_end=k_end,
         split=split,
         split_end=split_end,
-        variant=np.where(follows_keys, WITHOUT_SINK, 0),
+        variant=np.where(has_sink, 0, WITHOUT_SINK),
     )
+
+
+def _splits_with_sink(has_keys: np.ndarray, release: CkRelease) -> np.ndarray:
+    """Which splits count the sink logit, as [block of rows, split]. Exactly one in each block should."""
+    first = np.arange(has_keys.shape[1]) == 0
+    follows_keys = np.roll(has_keys, 1, axis=1) & ~first
+    counted_if_empty = {"all": True, "first": first, "lone": first & ~has_keys.any(axis=1, keepdims=True)}
+    return np.where(has_keys, ~follows_keys, counted_if_empty[release.empty_splits_with_sink])
 
 
 def _merge(functions: SpecialFunctions, o: np.ndarray, lse: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -104,7 +104,7 @@ def _casts(kernel: BackwardObject) -> tuple[Cast, Cast, Cast]:
         if kernel.release.unpadded_a32_ignores_cast and kernel.atomic_bits == 32 and not kernel.padding:
             p_ds = bf16_cast(Rounding.NEAREST_AWAY)
     if kernel.atomic_bits == 32 and kernel.convert_dq is None:  # CK's convert_dq
-        truncates = kernel.dtype == "bf16" and not kernel.arch.startswith(kernel.release.ck.native_bf16_cast_on)
+        truncates = kernel.dtype == "bf16" and not kernel.arch.startswith(kernel.release.ck.rounds_bf16_on)
         dq = Cast(BF16, Rounding.TRUNCATE) if truncates else hardware
     elif kernel.atomic_bits == 32 and kernel.arch == "gfx950":
         dq = hardware

@@ -16,6 +16,9 @@ BACKWARD_HOST = f"{CK_EXAMPLE}/fmha_bwd.hpp"
 BACKWARD_KERNEL = "include/ck_tile/ops/fmha/kernel/fmha_bwd_kernel.hpp"
 QR = "include/ck_tile/ops/fmha/pipeline/block_fmha_pipeline_qr_ks_vs.hpp"
 QR_ASYNC = "include/ck_tile/ops/fmha/pipeline/block_fmha_pipeline_qr_ks_vs_async.hpp"
+SHORT_Q = "include/ck_tile/ops/fmha/pipeline/block_fmha_bwd_dq_dk_dv_pipeline_trload_qr_qtr_dor.hpp"
+MASKS = "include/ck_tile/ops/fmha/block/block_masking.hpp"
+TILE_CASTS = "include/ck_tile/core/tensor/tile_elementwise.hpp"
 
 
 class Mark(NamedTuple):
@@ -37,6 +40,11 @@ MARKS = {
     "reads_descales": Mark(r"\bq_descale_ptr\b", (FORWARD_HOST,), "pointers to fp8's descale factors"),
     "conditional_rescale": Mark(r"(?i)rescale_?threshold|needs?_?rescale", (QR, QR_ASYNC)),
     "mxfp4_p_is_fp6": Mark(r"PDataType ?= ?(ck_tile::)?pk_fp6", (FORWARD_HOST,), only_with="MxFp4"),
+    "truncates_fp16_p_on_gfx950": Mark(r"__gfx90a__\) ?\|\| ?defined\(__gfx94__", (TILE_CASTS,)),
+    "guards_bias_rows": Mark(r"if ?\(l_\[i_idx\] ?== ?0", (QR,)),
+    "misses_sink_jump": Mark(r"i_total_loops ?== ?0\)[ {]*move_tile_window\(k_dram", (QR,), only_with="kHasSink"),
+    "sink_tokens_look_ahead": Mark(r"\(i_y ?\+ ?x\) ?> ?1", (MASKS,), only_with="IsOutOfSinkBound"),
+    "misplaces_short_q_bias": Mark(r"move_tile_window\(bias_dram_window, ?\{kM0, ?0\}", (SHORT_Q,)),
     "persistent_deterministic": Mark(r"(?i)persistent", (BACKWARD_KERNEL,)),
     "persistent_in_group_mode": Mark(
         r"kUsePersistent ?=(?![^;]*!kIsGroupMode)", (BACKWARD_KERNEL,), only_with="kUsePersistent"

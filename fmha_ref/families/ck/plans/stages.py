@@ -115,17 +115,19 @@ def _units(request: PlanRequest, instance: CkInstance) -> list[CompileUnit]:
         names = {"forward": instance.name, "combine": instance.combine_name}
         fused = not options["unfused_keys"] and bool(options["rescale_fma"])
         split_kv = split_kv_arguments(instance, request.problem) if instance.splits else {}
+        own_cast = None
     else:
         names = {"dot_do_o": instance.dot_do_o_name, "dq_dk_dv": instance.name, "convert_dq": instance.convert_dq_name}
         fused = not options["unfused_keys_backward"]
         split_kv = {}
+        own_cast = instance.release.backward_bf16_cast
     return [
         CompileUnit(
             name=name,
             stage=stage,
             arch=request.arch,
             fused=fused,
-            bf16_cast=str(options.get("bf16_cast", "nearest_even")),
+            bf16_cast=own_cast or str(options.get("bf16_cast", "nearest_even")),
             raw_atomics=options.get("atomics") == "raw",
             split_kv=split_kv.get(stage, ""),
             block_n0=instance.bn0 if stage == "convert_dq" else 0,
