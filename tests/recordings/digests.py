@@ -31,18 +31,19 @@ class Digest:
     outputs: dict[str, str]
     tree: str | None = None  # where the sources came from, unless from the pinned wheel; see trees.py
     findings: dict[str, str] | None = None  # what `findings_of` gave, if the addresses were recorded too
+    hidden_rows: bool = False  # the inputs go through `hide_rows`
 
     @property
     def run(self):
         """What was run, whatever the order in which a line spells the options."""
         inputs = replace(self.recipe, kernel=None)
-        return Spec.parse(self.recipe.kernel), inputs, self.cancelling, self.evidence, self.tree
+        return Spec.parse(self.recipe.kernel), inputs, self.cancelling, self.hidden_rows, self.evidence, self.tree
 
     def case(self):
         case = self.recipe.case()
         if self.cancelling:
             make_sums_cancel(case.problem, case.tensors)
-        return case
+        return hide_rows(case) if self.hidden_rows else case
 
     def differing(self, case, outputs):
         """The names of the recorded outputs that these do not equal."""
@@ -53,6 +54,7 @@ class Digest:
         values = {field.name: getattr(recipe.problem, field.name) for field in fields(Problem)}
         problem = {field.name: values[field.name] for field in fields(Problem) if values[field.name] != field.default}
         inputs = {"problem": problem, "seed": recipe.seed, "values": recipe.values, "cancelling": self.cancelling}
+        inputs |= {"hidden_rows": True} if self.hidden_rows else {}
         tree = {"tree": self.tree} if self.tree else {}
         findings = {} if self.findings is None else {"findings": self.findings}
         result = {"evidence": self.evidence, **tree, "outputs": self.outputs, **findings}
@@ -63,7 +65,7 @@ class Digest:
         stored = json.loads(line)
         options = {name: tuple(x) if isinstance(x, list) else x for name, x in stored["problem"].items()}
         recipe = Recipe(Problem(**options), stored["pass"], stored["kernel"], stored["seed"], stored["values"])
-        optional = {name: stored.get(name) for name in ("tree", "findings")}
+        optional = {name: stored[name] for name in ("tree", "findings", "hidden_rows") if name in stored}
         return cls(recipe, stored["cancelling"], stored["evidence"], stored["outputs"], **optional)
 
 
@@ -92,13 +94,15 @@ def read_digests(folder=FOLDER):
     return [Digest.parse(line) for path in sorted(folder.glob("*.jsonl")) for line in path.read_text().splitlines()]
 
 
-def record(recipe, case, outputs, evidence, *, cancelling=False, tree=None, report=None, folder=FOLDER):
+def record(
+    recipe, case, outputs, evidence, *, cancelling=False, hidden_rows=False, tree=None, report=None, folder=FOLDER
+):
     """Store what a real kernel gave for `case`, which was made from `recipe`. A stored digest must not change."""
     assert evidence in ("emulated", "hardware"), "only a real kernel's outputs are recorded"
     spec = kernel_of(recipe).spec
     hashes = {name: hash_of(case, name, outputs[name]) for name in sorted(outputs)}
     findings = None if report is None else findings_of(report)
-    new = Digest(replace(recipe, kernel=str(spec)), cancelling, evidence, hashes, tree, findings)
+    new = Digest(replace(recipe, kernel=str(spec)), cancelling, evidence, hashes, tree, findings, hidden_rows)
     path = folder / f"{spec.family}.jsonl"
     cache_root().mkdir(parents=True, exist_ok=True)
     with FileLock(cache_root() / "digests.lock"):  # the long runs use several processes
@@ -109,6 +113,13 @@ def record(recipe, case, outputs, evidence, *, cancelling=False, tree=None, repo
                 assert stored.findings in (None, findings), "the real kernel no longer accesses what was recorded"
                 return
         path.write_text("".join(f"{line}\n" for line in sorted([*lines, new.line()])))
+
+
+def hide_rows(case):
+    """The case with a bias of -inf at every key of every fifth row."""
+    bias = case.tensors["bias"].copy()
+    bias[..., ::5, :] = -np.inf
+    return replace(case, tensors={**case.tensors, "bias": bias})
 
 
 def make_sums_cancel(problem, tensors):

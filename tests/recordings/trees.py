@@ -14,7 +14,7 @@ from fmha_ref.backends.interface import Settings, run
 from fmha_ref.families.ck.plans.stages import ck_tree
 from fmha_ref.families.ck.releases import DEFAULT_RELEASE
 from fmha_ref.families.plans.sources import Sources
-from tests.recordings.digests import record
+from tests.recordings.digests import hide_rows, record
 
 JANUARY_2026 = "ROCm/TheRock d4ea124b7647, projects/composablekernel"
 JULY_2025 = "ROCm/composable_kernel e8709c24, as in flash-attn 2.8.3"
@@ -30,13 +30,15 @@ class GivenTree:
     def run(self, case):
         return run(case, "emulator", Settings(sources=self.sources))
 
-    def record(self, recipe, with_findings=False):
+    def record(self, recipe, with_findings=False, hidden_rows=False):
         """Run the recipe on the emulator, and store its digest under the resolved spec. Returns the run."""
-        case = recipe.case()
+        case = hide_rows(recipe.case()) if hidden_rows else recipe.case()
         result = self.run(case)
         resolved = replace(recipe, kernel=str(result.kernel))
         report = result.memory if with_findings else None
-        record(resolved, case, result.outputs, result.produced_by, tree=self.origin, report=report)
+        record(
+            resolved, case, result.outputs, result.produced_by, hidden_rows=hidden_rows, tree=self.origin, report=report
+        )
         return result
 
 
