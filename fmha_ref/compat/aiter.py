@@ -1,4 +1,4 @@
-"""`aiter`'s attention functions, on the kernel that AITER picks for each call (ROCm/aiter e4048607a5)."""
+"""`aiter`'s attention functions, on the kernel that AITER picks for each call. Source: aiter/ops/mha.py at its tags."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 from fmha_ref.compat.call import Call, Keywords, Outputs, Tensor, common_options, group_options, window_of
 from fmha_ref.compat.target import current, modelling
 from fmha_ref.families.aiter.host_arguments import value_of, with_call
-from fmha_ref.families.aiter.releases import release_of
+from fmha_ref.families.aiter.releases import NEWEST_TAG, release_of
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.masks import CAUSAL, UNBOUNDED
@@ -25,6 +25,10 @@ _UPSTREAM_NAMES = {"sink_tokens": "window_size[2]", "softcap": "logits_soft_cap"
 def _spec(how_v3_bf16_cvt: int | None = 1, num_splits: int = 0) -> Spec:
     """The spec for a call with these arguments. A rounding that the user's spec names wins over the call's."""
     spec = current().spec("aiter")
+    if spec.family in ("aiter", "aiter_v3") and "version" not in spec.options:
+        spec = spec.with_options(version=NEWEST_TAG)
+    if num_splits and spec.family == "aiter" and not release_of(spec).hip_split_kv:
+        raise BadInput(f"{release_of(spec)} has no argument num_splits; it came with version=0.1.16")
     how_v3_bf16_cvt = 1 if how_v3_bf16_cvt is None else how_v3_bf16_cvt
     is_default = value_of("how_v3_bf16_cvt", how_v3_bf16_cvt) == "nearest_away"
     has_cast = "bf16_cast" in spec.options or "v3_bf16_cast" in spec.options
@@ -82,7 +86,23 @@ def _takes_opus(call: Call, q: Tensor, v: Tensor) -> bool:
 def _two_dimensional(bias: Tensor) -> Tensor:
     if bias.ndim != 2:
         raise BadInput(f"bias has shape {list(bias.shape)}; AITER takes one [query rows, keys] for every head")
+    if bias.stride(-1) != 1:
+        raise BadInput("AITER takes a bias only with a contiguous last axis")
     return bias
+
+
+def _fp8_spec(options: Keywords, **descales: Tensor) -> Spec:
+    """Add the descales to the options. AITER takes its assembly only for those of shape [1], so the spec says which."""
+    for name, descale in descales.items():
+        if descale.numel() != 1:
+            raise NotModelled(f"{name} has shape {list(descale.shape)}; a scale for each head is not modelled")
+        if str(descale.dtype) != "torch.float32":
+            raise BadInput(f"{name} is {descale.dtype}; AITER reads it as torch.float32")
+        options[name] = descale.reshape(1)
+    spec = _spec()
+    if spec.family == "aiter" and any(descale.shape != (1,) for descale in descales.values()):
+        return spec.with_options(scalar_descales=True)
+    return spec
 
 
 def flash_attn_func(
@@ -172,8 +192,8 @@ def flash_attn_fp8_pertensor_func(
 ) -> Tensor:
     """Attention on fp8 `[batch, seqlen, heads, dim]`, with one scale for each tensor. Gives `out` in bf16."""
     options = common_options(q, 0.0, softmax_scale, None, False)
-    options |= {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
-    return _call(_spec(), options, causal, window_size, k.shape[1], sink_ptr)(q, k, v)[0]
+    spec = _fp8_spec(options, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    return _call(spec, options, causal, window_size, k.shape[1], sink_ptr)(q, k, v)[0]
 
 
 def flash_attn_varlen_fp8_pertensor_func(
@@ -196,7 +216,7 @@ def flash_attn_varlen_fp8_pertensor_func(
 ) -> Tensor:
     """Attention on packed fp8 sequences, `[total, heads, dim]`, with one scale for each tensor."""
     options = common_options(q, 0.0, softmax_scale, None, False)
-    options |= {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
+    spec = _fp8_spec(options, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     options |= group_options("q", cu_seqlens_q, max_seqlen_q) | group_options("k", cu_seqlens_k, max_seqlen_k)
     forward = {"softcap": logits_soft_cap, "min_seqlen_q": min_seqlen_q}
-    return _call(_spec(), options, causal, window_size, int(max_seqlen_k), sink_ptr, **forward)(q, k, v)[0]
+    return _call(spec, options, causal, window_size, int(max_seqlen_k), sink_ptr, **forward)(q, k, v)[0]

@@ -143,6 +143,9 @@ def window_of(window_size: Sequence[int], causal: bool, seqlen_k: int) -> tuple[
 
 def group_options(side: str, cu_seqlens: Tensor, max_seqlen: int, cu_seqlens_padded: Tensor | None = None) -> Keywords:
     """A varlen function's arguments for the side `q` or `k`."""
+    for name, starts in ((f"cu_seqlens_{side}", cu_seqlens), (f"cu_seqlens_{side}_padded", cu_seqlens_padded)):
+        if starts is not None and (starts.dtype != torch.int32 or starts.ndim != 1 or not starts.is_contiguous()):
+            raise BadInput(f"upstream takes {name} only as a contiguous int32 tensor of batch + 1 elements")
     lengths = cu_seqlens.diff()
     if len(lengths) and int(lengths.max()) > max_seqlen:
         raise BadInput(

@@ -92,12 +92,6 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor, options: Keywords) -> None:
         raise BadInput(f"alibi_slopes must be [{heads}] or [{batch}, {heads}], with a contiguous last axis")
 
 
-def _checked_starts(name: str, cu_seqlens: Tensor) -> Tensor:
-    if str(cu_seqlens.dtype) != "torch.int32" or cu_seqlens.ndim != 1 or not cu_seqlens.is_contiguous():
-        raise BadInput(f"flash-attention takes {name} only as a contiguous int32 tensor of batch + 1 elements")
-    return cu_seqlens
-
-
 def _attend(
     q: Tensor,
     k: Tensor,
@@ -165,8 +159,8 @@ def flash_attn_varlen_func(
     options = common_options(q, dropout_p, softmax_scale, alibi_slopes, deterministic)
     if block_table is not None:
         raise NotModelled("block_table asks for paged KV, which is not modelled")
-    options |= group_options("q", _checked_starts("cu_seqlens_q", cu_seqlens_q), max_seqlen_q)
-    options |= group_options("k", _checked_starts("cu_seqlens_k", cu_seqlens_k), max_seqlen_k)
+    options |= group_options("q", cu_seqlens_q, max_seqlen_q)
+    options |= group_options("k", cu_seqlens_k, max_seqlen_k)
     return _attend(q, k, v, options, causal, window_size, softcap, return_attn_probs)
 
 

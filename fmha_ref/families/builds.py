@@ -30,6 +30,7 @@ class Builds:
     """One family's builds. Each list has the likeliest first. A change that the family refuses is skipped."""
 
     shared: Changes = ()  # what both passes read, such as the release
+    casts: Changes = ()  # Both passes read these too. Each is tried on those of `shared` that differ without it.
     variants: Mapping[Direction, Changes] = field(default_factory=dict)  # what a call or a device chooses
     fusing: Mapping[Direction, Fusing] = field(default_factory=dict)
     # What no vendor ships, such as another tile. It can explain a failure, and passes only with --identify.

@@ -300,3 +300,43 @@ def _on_gfx950(function, *arguments):
 def test_what_is_not_modelled_is_refused_by_name(call, message):
     with pytest.raises(fmha_ref.FmhaError, match=message):
         call()
+
+
+def test_aiter_is_its_newest_tag_unless_the_spec_names_a_release():
+    inputs = qkv(rows=130, hdim=128)
+    for kernel, version in (("gfx950", "0.1.20"), ("aiter_v3:gfx942", "0.1.20"), ("gfx950,version=2026", "2026")):
+        with modelling(kernel) as calls:
+            aiter.flash_attn_func(*inputs)
+        assert f"version={version}," in calls[0].kernel
+
+
+@pytest.mark.parametrize(("shape", "runs_assembly"), [((1,), True), ((), False)])
+def test_aiter_takes_assembly_only_for_descales_with_an_axis(shape, runs_assembly):
+    inputs = [x.detach().to(torch.float8_e4m3fnuz) for x in qkv(rows=130, hdim=128)]
+    with modelling("gfx942") as calls:
+        aiter.flash_attn_fp8_pertensor_func(*inputs, *[torch.ones(shape)] * 3)
+    assert ("device=mi300" in calls[0].kernel) == runs_assembly
+
+
+def test_aiter_is_faulty_where_its_assembly_drops_the_sink():
+    inputs, sink = qkv(rows=130, hdim=128), torch.tensor([4.0, 5.0])
+    with pytest.raises(fmha_ref.FaultyKernel, match="drops sink_ptr"):
+        aiter.flash_attn_func(*inputs, sink_ptr=sink)
+    with modelling(accept="faulty"):
+        assert same(aiter.flash_attn_func(*inputs, sink_ptr=sink), aiter.flash_attn_func(*inputs))
+
+
+@pytest.mark.parametrize(
+    ("version", "keywords", "words"),
+    [
+        ("0.1.9", {"sink_ptr": torch.zeros(2)}, "has no sink_ptr"),
+        ("0.1.7.post5", {"window_size": (9, 0, 4)}, "has no sink tokens"),
+        ("0.1.15", {"num_splits": 1}, "has no argument num_splits"),
+        ("0.1.20", {"num_splits": -1}, "num_splits=-1 is not valid"),
+        ("0.1.20", {"bias": torch.zeros(70, 40, dtype=torch.bfloat16).T}, "contiguous last axis"),
+        ("0.1.20", {"bias": torch.zeros(1, 70, dtype=torch.bfloat16)}, "bias has shape"),
+    ],
+)
+def test_aiter_refuses_what_its_host_refuses(version, keywords, words):
+    with modelling(f"gfx950,version={version}"), pytest.raises(fmha_ref.FmhaError, match=words):
+        aiter.flash_attn_func(*qkv(), **keywords)

@@ -13,8 +13,14 @@ from fmha_ref.arith.gpus import GPUS
 from fmha_ref.families.aiter import pasted, rules
 from fmha_ref.families.aiter.host_arguments import with_call
 from fmha_ref.families.aiter.plans.stages import PLANS as V3_PLANS
-from fmha_ref.families.aiter.releases import VERSIONS, release_of
-from fmha_ref.families.aiter.restate import folded_heads, restate, without_dropped_arguments
+from fmha_ref.families.aiter.releases import ROWS, VERSIONS, release_of
+from fmha_ref.families.aiter.restate import (
+    folded_heads,
+    folds_sink,
+    restate,
+    with_folded_sink,
+    without_dropped_arguments,
+)
 from fmha_ref.families.aiter.v3 import family as v3
 from fmha_ref.families.aiter.v3.objects import V3Object
 from fmha_ref.families.builds import BF16_CASTS, Builds, each
@@ -25,6 +31,7 @@ from fmha_ref.families.ck.plans.release_in_tree import read_behaviours
 from fmha_ref.families.ck.plans.stages import PLANS as CK_PLANS
 from fmha_ref.families.ck.plans.stages import checkout_at
 from fmha_ref.families.common import USUAL_FEATURES, refuse_others
+from fmha_ref.families.corrections import Correction
 from fmha_ref.families.flash_attn_2.host_window import host_window_defects
 from fmha_ref.families.interface import Family, Request, fingerprint_of
 from fmha_ref.families.kernel import Defect, PassKernel
@@ -44,12 +51,19 @@ _TITLES = {V3: "its v3 assembly", CK: "CK Tile"}
 # how_v3_bf16_cvt is an argument of the call, and CK's rounding is fixed when it is built. `bf16_cast` sets both.
 _CAST_OPTIONS = {V3: "v3_bf16_cast", CK: "ck_bf16_cast"}
 
+# By defect, the correction that brought it into the model.
+_CORRECTIONS = {
+    "folded-sink": Correction("0.3.0", "with one query row and GQA, AITER gives each head the sink of another"),
+    "alibi-window": Correction("0.3.0", "ALiBi under a window that the host makes causal is a known defect"),
+}
+
 OPTIONS: dict[str, Pass] = {
     **v3.FAMILY.options,
     **ck.FAMILY.options,
     "v3_bf16_cast": "both",
     "ck_bf16_cast": "both",
     "num_splits": "forward",
+    "scalar_descales": "forward",
     "host": "both",  # who calls the kernels: AITER's Python layer, or PyTorch's CK backend
 }
 
@@ -104,6 +118,8 @@ def model(request: Request, instance: KernelInstance) -> PassKernel:
     refuse_others(request.spec, request.problem, USUAL_FEATURES)
     route = _route(request)
     inner = family_named(route.family).model(route.request, instance)
+    if isinstance(instance, CkInstance) and folds_sink(route.request.problem, request.direction):
+        inner = with_folded_sink(inner, request.problem.group)
     pipeline = inner.pipeline
     notes = [f"AITER: {change}." for change in route.changes]
     defects = (*host_window_defects(request.problem), *route.defects, *inner.defects)
@@ -119,6 +135,7 @@ def model(request: Request, instance: KernelInstance) -> PassKernel:
         options=_resolved_options(request, route, inner),
         notes=(*notes, *inner.notes),
         defects=defects,
+        corrections=(*inner.corrections, *(each for defect in defects if (each := _CORRECTIONS.get(defect.name)))),
         lacks=_lacking_options(request, route, inner),
         fingerprint=inner.fingerprint or fingerprint_of(route.request, inner),
     )
@@ -153,7 +170,7 @@ def _lacking_options(request: Request, route: Route, inner: PassKernel) -> dict[
     lacks = dict.fromkeys(foreign, reason) | dict(inner.lacks)
     if "bf16_cast" in inner.lacks:
         lacks[_CAST_OPTIONS[route.family]] = inner.lacks["bf16_cast"]
-    asks_for_splits = request.spec.options.get("num_splits", "0") != "0"
+    asks_for_splits = request.spec.integer("num_splits", 0, least=0) > 0
     if asks_for_splits and not rules.suits_split_kv(route.request, release_of(request.spec)):
         lacks["num_splits"] = "AITER splits the keys only in its gfx942 kernel for plain bf16 at head dim 64"
     return lacks
@@ -237,14 +254,16 @@ def builds(arch: str) -> Builds:
     of_ck = ck.builds(arch)
     of_v3 = v3.builds(arch)
     devices = each(compute_units=GPUS[arch].other_compute_units if arch in GPUS else ())
+    splitting = tuple(row.name for row in ROWS if row.hip_split_kv and arch == "gfx942")
     return Builds(
         shared=(
-            *each(ck_bf16_cast=BF16_CASTS, v3_bf16_cast=BF16_CASTS, version=VERSIONS, dq_acc_layout=(None,)),
+            *each(version=VERSIONS, dq_acc_layout=(None,)),
             # Where no object has 16-bit atomics, asking for them sends the backward to CK.
-            *each(atomic_bits=(16,), ck_bf16_cast=BF16_CASTS, v3_bf16_cast=BF16_CASTS, version=VERSIONS),
-            *each(num_splits=(1,), ck_bf16_cast=BF16_CASTS),  # which keeps a call from AITER's own split-KV kernel
+            *each(atomic_bits=(16,), version=VERSIONS),
+            *each(num_splits=(1,), version=splitting),  # which keeps a call from AITER's own split-KV kernel
         ),
-        variants={"forward": devices, "backward": devices},
+        casts=each(ck_bf16_cast=BF16_CASTS, v3_bf16_cast=BF16_CASTS),
+        variants={"forward": (*devices, *each(scalar_descales=(True,))), "backward": devices},
         fusing=of_ck.fusing,
         custom={
             direction: (
@@ -271,6 +290,8 @@ def _stages(request: PlanRequest, instance: KernelInstance) -> RealPass:
     if isinstance(instance, V3Object):
         return V3_PLANS.find(request, instance)
     assert isinstance(instance, CkInstance)  # `model` has refused any other
+    if folds_sink(request.problem, request.direction):
+        raise NotModelled("there is no launch plan for a sink where AITER makes a GQA group's heads the rows of one")
     options = {"bf16_cast" if name == "ck_bf16_cast" else name: value for name, value in request.options.items()}
     return CK_PLANS.find(request._replace(options=options), instance)
 

@@ -8,11 +8,15 @@ from fmha_ref.families.aiter.releases import AiterRelease, release_of
 from fmha_ref.families.aiter.v3.layouts import empty_like
 from fmha_ref.families.flash_attn_2.host_window import host_window_change, with_host_window
 from fmha_ref.families.interface import Request
-from fmha_ref.families.kernel import Defect
+from fmha_ref.families.kernel import Defect, Direction, PassKernel
 from fmha_ref.problem.errors import NoKernel
 from fmha_ref.problem.problem import Problem
-from fmha_ref.problem.tensors import logical_shapes, round_up
+from fmha_ref.problem.tensors import Tensors, logical_shapes, round_up
+from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.host import for_copies
+from fmha_ref.tiles.softmax import Scalars
+from fmha_ref.tiles.tensors import AttentionMemory
+from fmha_ref.tiles.work import WorkRow
 
 _HDIM_MULTIPLE = 8
 
@@ -37,6 +41,8 @@ def restate(request: Request) -> tuple[Request, list[str]]:
     seen = replace(
         problem, mask="none" if window == (-1, -1) else "bottom_right", window=window, hdim_q=hdim_q, hdim_v=hdim_v
     )
+    if request.direction == "forward" and folded_heads(seen) and hdim_q != hdim_v:
+        raise NoKernel("with one query row, GQA and unequal head dims, AITER raises an error as it reshapes o")
     changed = request._replace(problem=seen, placement=for_copies(request.placement, problem, seen))
     return _with_dv_like_v(changed), changes
 
@@ -88,10 +94,40 @@ def _check_expressible(problem: Problem, release: AiterRelease) -> None:
 def folded_heads(problem: Problem) -> Problem | None:
     """The problem that is dispatched for one query row, where a GQA group's heads become the rows of one head.
 
-    None if the host does not fold them. No row's arithmetic changes, so only the dispatcher needs this.
+    None if the host does not fold them. No row's arithmetic changes, so only the dispatcher and a sink need this.
     """
     if problem.varlen or problem.max_seqlen_q != 1 or problem.group == 1:
         return None
-    if problem.mask != "none" or problem.features & {"dropout", "alibi", "bias", "sink_logits"}:
+    if problem.mask != "none" or problem.features & {"dropout", "alibi", "bias"}:
         return None
     return replace(problem, heads=problem.kv_heads, seqlens_q=(problem.group,) * problem.batch)
+
+
+def folds_sink(problem: Problem, direction: Direction) -> bool:
+    """Whether the host folds the heads of a call that has a sink for each."""
+    return direction == "forward" and problem.sink_logits and folded_heads(problem) is not None
+
+
+def with_folded_sink(kernel: PassKernel, group: int) -> PassKernel:
+    """CK's forward with the defect folded-sink. The kernel sees the KV heads, and reads a sink for each of those."""
+    pipeline = kernel.pipeline
+    assert isinstance(pipeline, Forward) and pipeline.read_scalars
+    read_own = pipeline.read_scalars
+
+    def read_scalars(scalars: Scalars, memory: AttentionMemory, work: WorkRow) -> Scalars:
+        return read_own(scalars, memory, work._replace(head=work.head // group))
+
+    def sinks_differ(tensors: Tensors) -> bool:
+        if "sink" not in tensors:
+            return True
+        sink = tensors["sink"]
+        return bool((sink != sink[np.arange(len(sink)) // group]).any())
+
+    defect = Defect(
+        "folded-sink",
+        "With one query row, AITER makes a GQA group's heads the rows of one head, and passes sink_ptr as it is. So "
+        "each query head gets the sink that has its KV head's number.",
+        "Call flash_attn_varlen_func, which does not fold the heads.",
+        shows_in=sinks_differ,
+    )
+    return kernel._replace(pipeline=replace(pipeline, read_scalars=read_scalars), defects=(defect, *kernel.defects))

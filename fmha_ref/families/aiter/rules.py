@@ -36,6 +36,7 @@ def forward_needs(request: Request, release: AiterRelease) -> list[str]:
         **_without(problem, "bias", "alibi", "dropout"),
         "no window": not _slides(problem),
         "a GQA ratio that is a power of 2": not (fp8 and release.checks_fp8_group) or problem.group.bit_count() == 1,
+        "descales of shape [1]": not fp8 or not request.spec.flag("scalar_descales", False),
         "seqlen_q above 128": problem.varlen or problem.max_seqlen_q > 128,
         **_without(problem, *release.forward_features_for_ck),
     }

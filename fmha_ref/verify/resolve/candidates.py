@@ -70,17 +70,9 @@ class Candidates:
         Families take turns, so that every default comes early. Builds that give the same bits come once.
         """
         each_family = [self._family_starts(spec) for spec in self._stated.values()]
-        seen = set()
-        for candidate in filter(None, chain.from_iterable(zip_longest(*each_family))):
-            try:
-                key = candidate.spec.family, self.identity(candidate)
-            except FmhaError:  # the family has no such kernel for this problem
-                continue
-            if key not in seen:
-                seen.add(key)
-                yield candidate
+        return filter(None, chain.from_iterable(zip_longest(*each_family)))
 
-    def _family_starts(self, stated: Spec) -> list[Candidate]:
+    def _family_starts(self, stated: Spec) -> Iterator[Candidate]:
         case = self.case
         given = case.problem.deterministic
         # A stated `deterministic` is part of the problem, even under --identify. With it there is no dq_acc to dump.
@@ -88,8 +80,31 @@ class Candidates:
         has_gradients = case.outputs.keys() - {"o", "lse"}
         orders = [given, not given] if is_open and has_gradients else [given]
         default = Candidate(stated, given)
-        shared = self.changed(default, [{}, *self.builds_of(default).shared])
-        return [Candidate(each.spec, deterministic) for each in shared for deterministic in orders]
+        builds = self.builds_of(default)
+        shared = self.changed(default, [{}, *builds.shared])
+        seen: set[Hashable] = set()
+        distinct = []
+        for candidate in self._unseen((Candidate(each.spec, order) for each in shared for order in orders), seen):
+            distinct.append(candidate)
+            yield candidate
+        for cast in builds.casts:
+            yield from self._unseen((self._with_cast(each, cast) for each in distinct), seen)
+
+    def _with_cast(self, candidate: Candidate, cast: Change) -> Candidate:
+        """The candidate with those options of the change that its kernels read."""
+        read = self.kernel(candidate).spec.options
+        return self.changed(candidate, [{name: value for name, value in cast.items() if name in read}])[0]
+
+    def _unseen(self, candidates: Iterable[Candidate], seen: set[Hashable]) -> Iterator[Candidate]:
+        """Those that have a kernel whose identity is not in `seen`, which gains it."""
+        for candidate in candidates:
+            try:
+                key = self.identity(candidate)
+            except FmhaError:  # the family has no such kernel for this problem
+                continue
+            if key not in seen:
+                seen.add(key)
+                yield candidate
 
     def builds_of(self, candidate: Candidate) -> Builds:
         """What the candidate's family lists."""

@@ -126,7 +126,8 @@ def builds(arch: str) -> Builds:
             custom={"forward": repairs, "backward": repairs},
         )
     return Builds(
-        shared=each(bf16_cast=BF16_CASTS, version=VERSIONS),
+        shared=each(version=VERSIONS),
+        casts=each(bf16_cast=BF16_CASTS),
         variants={"forward": each(device=DEVICES), "backward": each(atomic_bits=(32, 16))},
         custom={"forward": repairs, "backward": repairs},
         looser={"atomic_bits": 16},
