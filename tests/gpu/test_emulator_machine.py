@@ -163,6 +163,7 @@ def test_watching_collects_inputs_and_results():
         ("gfx942", "scratch_store_dword off, v0, off offset:64", KernelFault, "scratch"),
         ("gfx942", "global_atomic_add_f32 v0, v0, s[8:9]", KernelFault, "not aligned"),
         ("gfx942", "global_load_dword v0, v[2:3], off", KernelFault, "0x7fff7fff7fff7fff"),
+        ("gfx942", "v_mov_b64 v[2:3], src_shared_base | flat_load_dword v0, v[2:3]", KernelFault, "no GPU can map"),
         ("gfx942", "s_branch -1", EndlessLoop, "100000 instructions.*s_branch"),
         ("gfx90a", "v_mfma_f32_32x32x4f16 v[0:31], v[0:1], v[2:3], 0", UnknownInstruction, "the opcode"),  # two blocks
         ("gfx1100", f"v_mov_b32 v15, v0 | {WMMA}", UnknownInstruction, "v_wmma.*other operands in lanes 16 to 31"),

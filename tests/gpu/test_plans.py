@@ -188,7 +188,7 @@ def test_a_persistent_worker_owns_every_head_that_it_has_a_job_in(checkout):
     kernel.parent.mkdir(parents=True)
     kernel.write_text("bool kUsePersistent = true; int NUM_XCDS;")
     lengths = {"seqlen_q": [32] * 4, "seqlen_k": [384, 384, 384, 896]}
-    plan = plan_for("ck_tile:gfx942,version=2026,compute_units=16", "backward", checkout, **lengths)
+    plan = plan_for("ck_tile:gfx942,version=2026,compute_units=16", "backward", checkout, deterministic=True, **lengths)
     head, batch = np.divmod(np.arange(16), 4)[::-1]
 
     def owned(workgroup):

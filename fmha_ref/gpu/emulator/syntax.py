@@ -13,6 +13,9 @@ _NAMED = {
     "exec": (EXEC, 2), "exec_lo": (EXEC, 1), "exec_hi": (EXEC + 1, 1),
     "flat_scratch_lo": (102, 1), "flat_scratch_hi": (103, 1),  # gfx90a's kernels set them as they start
 }  # fmt: skip
+# Where flat addresses reach LDS. Compilers also read it only to test a pointer for null. Flat access to LDS is not
+# emulated, so it lies above all that can be mapped, where an access ends the run.
+_SHARED_BASE = 1 << 62
 _FILES = {"v": ("v", 0), "a": ("v", 256), "s": ("s", 0), "ttmp": ("s", TTMP)}
 _REGISTER = re.compile(r"(?P<file>v|a|s|ttmp)\[?(?P<first>\d+)(?::(?P<last>\d+)\])?(?:\.(?P<half>[lh]))?")
 _WRAPPERS = {r"neg\((.*)\)|-([^\d].*)": "neg", r"\|(.*)\||abs\((.*)\)": "abs", r"sext\((.*)\)": "sext"}
@@ -60,6 +63,8 @@ def operand(text: str) -> AsmOperand:
             return replace(operand(found[found.lastindex or 1]), **changes)
     if text in _NAMED:
         return AsmOperand("s", *_NAMED[text])
+    if text == "src_shared_base":
+        return AsmOperand("constant", text=str(_SHARED_BASE))
     if text in ("null", "off"):
         return AsmOperand("none")
     if found := _REGISTER.fullmatch(text):
