@@ -3,13 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fmha_ref.compat.call import Call, Keywords, Outputs, Tensor, common_options, group_options, window_of
+from fmha_ref.compat.call import (
+    HDIM_MULTIPLE,
+    Call,
+    Keywords,
+    Outputs,
+    Tensor,
+    common_options,
+    group_options,
+    window_of,
+)
 from fmha_ref.compat.target import current, modelling
 from fmha_ref.families.aiter.host_arguments import value_of, with_call
 from fmha_ref.families.aiter.releases import NEWEST_TAG, release_of
 from fmha_ref.families.spec import Spec
-from fmha_ref.problem.errors import BadInput, NotModelled
+from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.problem.masks import CAUSAL, UNBOUNDED
+from fmha_ref.problem.tensors import round_up
 
 __all__ = [
     "flash_attn_fp8_pertensor_func",
@@ -64,6 +74,8 @@ def _results(
 ) -> list[Tensor]:
     if not with_lse and bias is None and _takes_opus(call, q, v):
         raise NotModelled("without return_lse AITER runs fmha_fwd_bf16_opus for this call, which is not modelled")
+    if bias is None and _fails_to_unfold(call, q, v):
+        raise NoKernel("with one query row, GQA and unequal head dims, AITER raises an error as it reshapes out")
     out, lse = call(q, k, v, bias)
     results = [out, lse] if with_lse else [out]
     if with_bytes:
@@ -71,14 +83,26 @@ def _results(
     return results
 
 
+def _fails_to_unfold(call: Call, q: Tensor, v: Tensor) -> bool:
+    """Whether AITER makes a GQA group's heads the rows of one head, and undoes that with the head dim of q."""
+    one_row_of_gqa = q.ndim == 4 and q.shape[1] == 1 and q.shape[2] > v.shape[2]
+    hdims_differ = round_up(q.shape[-1], HDIM_MULTIPLE) != round_up(v.shape[-1], HDIM_MULTIPLE)
+    return call.spec.family == "aiter" and one_row_of_gqa and hdims_differ and _is_plain(call)
+
+
+def _is_plain(call: Call) -> bool:
+    """Whether the call has no ALiBi, dropout, soft cap or sliding window."""
+    options = call.options | call.forward_options
+    if options["alibi_slopes"] is not None or options["dropout_p"] or options.get("softcap"):
+        return False
+    return options["window"] in (UNBOUNDED, CAUSAL)
+
+
 def _takes_opus(call: Call, q: Tensor, v: Tensor) -> bool:
     """Whether AITER picks its opus kernel, which stores no LSE. The family `aiter` always asks for LSE."""
     if (call.spec.family, call.spec.arch) != ("aiter", "gfx950") or not release_of(call.spec).opus_forward:
         return False
-    options = call.options | call.forward_options
-    if options["alibi_slopes"] is not None or options["sink"] is not None:
-        return False
-    if options["dropout_p"] or options.get("softcap") or options["window"] not in (UNBOUNDED, CAUSAL):
+    if call.forward_options["sink"] is not None or not _is_plain(call):
         return False
     return (str(q.dtype), q.shape[-1], v.shape[-1]) == ("torch.bfloat16", 192, 128)
 

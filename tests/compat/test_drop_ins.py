@@ -340,3 +340,9 @@ def test_aiter_is_faulty_where_its_assembly_drops_the_sink():
 def test_aiter_refuses_what_its_host_refuses(version, keywords, words):
     with modelling(f"gfx950,version={version}"), pytest.raises(fmha_ref.FmhaError, match=words):
         aiter.flash_attn_func(*qkv(), **keywords)
+
+
+def test_aiter_raises_on_one_query_row_with_gqa_and_unequal_head_dims():
+    inputs = leaves((1, 1, 2, 192), (1, 9, 1, 192), (1, 9, 1, 128))
+    with pytest.raises(fmha_ref.NoKernel, match="reshapes out"):
+        aiter.flash_attn_func(*inputs)

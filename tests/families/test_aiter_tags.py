@@ -186,8 +186,6 @@ def test_one_query_row_gives_each_head_the_sink_with_its_kv_head_s_number():
     seen = replace(case, tensors=case.tensors | {"sink": case.tensors["sink"][[0, 0, 1, 1]]})
     assert np.allclose(got.outputs["lse"], run(seen, "float64").outputs["lse"], rtol=1e-5)
     assert not np.allclose(got.outputs["lse"], run(case, "float64").outputs["lse"], rtol=1e-5)
-    with pytest.raises(NoKernel, match="reshapes o"):
-        resolve("aiter:gfx942", problem_of(seqlen_q=1, heads=2, kv_heads=1, **HDIM_192), "forward")
 
 
 @pytest.mark.parametrize(("left", "defects"), [(69, []), (70, ["alibi-window"])])

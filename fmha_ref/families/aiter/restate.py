@@ -42,7 +42,7 @@ def restate(request: Request) -> tuple[Request, list[str]]:
         problem, mask="none" if window == (-1, -1) else "bottom_right", window=window, hdim_q=hdim_q, hdim_v=hdim_v
     )
     if request.direction == "forward" and folded_heads(seen) and hdim_q != hdim_v:
-        raise NoKernel("with one query row, GQA and unequal head dims, AITER raises an error as it reshapes o")
+        changes.append("with one query row, GQA and unequal head dims it raises an error, after the kernel has run")
     changed = request._replace(problem=seen, placement=for_copies(request.placement, problem, seen))
     return _with_dv_like_v(changed), changes
 
