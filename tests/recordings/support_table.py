@@ -41,6 +41,7 @@ def recorded_table():
     instances, features = defaultdict(set), defaultdict(set)
     for fingerprint, recorded in shipped_index().items():
         version = "".join(f",{option}" for option in fingerprint.build.split(",") if option.startswith("version="))
+        version = re.sub(r"=0\.1\..*", "=0.1.*", version)  # AITER's tags share a row
         row = (f"`{fingerprint.family}:{fingerprint.arch}{version}`", recorded.direction, f"`{recorded.level}`")
         instances[row].add(fingerprint.instance)
         features[row].update(feature.partition("=")[0] for feature in fingerprint.features.split())
