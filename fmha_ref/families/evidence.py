@@ -25,6 +25,7 @@ class Evidence:
 
     order: OrderLevel
     assumed: tuple[str, ...] = ()  # the instructions whose bits no test holds to captures from this GPU
+    patched_tree: bool = False  # The level rests on machine code from a tree that was edited, and not on upstream's.
 
     @property
     def arithmetic(self) -> Literal["measured", "assumed"]:
@@ -37,15 +38,18 @@ class Evidence:
         parts = list(parts)
         order = min((part.order for part in parts), key=LEVELS.index)
         assumed = [name for part in parts for name in part.assumed]
-        return cls(order, tuple(dict.fromkeys(assumed)))
+        patched_tree = any(part.patched_tree for part in parts if part.order == order)
+        return cls(order, tuple(dict.fromkeys(assumed)), patched_tree)
 
     def to_dict(self) -> dict[str, object]:
         """Return the `evidence` field of the JSON reports."""
-        return {"order": self.order, "arithmetic": self.arithmetic, "assumed": list(self.assumed)}
+        patched = {"patched_tree": True} if self.patched_tree else {}
+        return {"order": self.order, **patched, "arithmetic": self.arithmetic, "assumed": list(self.assumed)}
 
     def __str__(self) -> str:
         assumed = f" ({'; '.join(self.assumed)})" if self.assumed else ""
-        return f"operation order: {self.order}; instruction arithmetic: {self.arithmetic}{assumed}"
+        patched = " (of a patched tree)" if self.patched_tree else ""
+        return f"operation order: {self.order}{patched}; instruction arithmetic: {self.arithmetic}{assumed}"
 
 
 class Fingerprint(NamedTuple):
@@ -73,6 +77,7 @@ class Recorded(NamedTuple):
 
     direction: str
     level: OrderLevel
+    patched_tree: bool
 
 
 @cache
@@ -80,14 +85,14 @@ def shipped_index() -> dict[Fingerprint, Recorded]:
     """Read the index. It has a group for each build and direction, which maps instances to features."""
     index = {}
     for group in json.loads(INDEX.read_text(encoding="utf-8")):
-        recorded = Recorded(group["direction"], group["level"])
+        recorded = Recorded(group["direction"], group["level"], group.get("patched_tree", False))
         for instance, feature_sets in group["instances"].items():
             for features in feature_sets:
                 index[Fingerprint(group["family"], group["arch"], group["build"], instance, features)] = recorded
     return index
 
 
-def order_level(fingerprint: Fingerprint | None) -> OrderLevel:
-    """Look up a kernel's level. One that has no recording, or no fingerprint, rests on upstream's source alone."""
+def look_up(fingerprint: Fingerprint | None, assumed: tuple[str, ...]) -> Evidence:
+    """A kernel's evidence. One that has no recording, or no fingerprint, rests on upstream's source alone."""
     recorded = shipped_index().get(fingerprint) if fingerprint else None
-    return recorded.level if recorded else "source"
+    return Evidence(recorded.level, assumed, recorded.patched_tree) if recorded else Evidence("source", assumed)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from fmha_ref.families.choice import KernelInstance
 from fmha_ref.families.corrections import Correction
-from fmha_ref.families.evidence import Evidence, Fingerprint, order_level
+from fmha_ref.families.evidence import Evidence, Fingerprint, look_up
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.problem import Pass
 from fmha_ref.problem.tensors import Tensors
@@ -62,7 +62,7 @@ class PassKernel(NamedTuple):
     @property
     def evidence(self) -> Evidence:
         """The level that the repository's recordings give this kernel, and what its arithmetic assumes."""
-        return Evidence(order_level(self.fingerprint), self.assumed)
+        return look_up(self.fingerprint, self.assumed)
 
 
 @dataclass(frozen=True)

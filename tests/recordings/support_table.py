@@ -42,7 +42,8 @@ def recorded_table():
     for fingerprint, recorded in shipped_index().items():
         version = "".join(f",{option}" for option in fingerprint.build.split(",") if option.startswith("version="))
         version = re.sub(r"=0\.1\..*", "=0.1.*", version)  # AITER's tags share a row
-        row = (f"`{fingerprint.family}:{fingerprint.arch}{version}`", recorded.direction, f"`{recorded.level}`")
+        level = f"`{recorded.level}`{', patched tree' if recorded.patched_tree else ''}"
+        row = (f"`{fingerprint.family}:{fingerprint.arch}{version}`", recorded.direction, level)
         instances[row].add(fingerprint.instance)
         features[row].update(feature.partition("=")[0] for feature in fingerprint.features.split())
     lines = ["| Kernel | Pass | Level | Instances | Features recorded |", "|---|---|---|---|---|"]

@@ -6,9 +6,10 @@ import shutil
 
 import pytest
 
-from fmha_ref.backends.interface import run
+from fmha_ref.backends.interface import kernel_of, run
 from fmha_ref.families import evidence
 from fmha_ref.families.registry import FAMILIES, resolve
+from fmha_ref.files.case_file import read_case
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.workflows.recipe import Recipe
 from tests.families import aiter_objects
@@ -53,6 +54,13 @@ def test_another_build_than_the_recorded_one_rests_on_the_source(spec, pass_, op
     assert level(spec, pass_, **options) == recorded
     for option in others.split():
         assert level(f"{spec},{option}", pass_, **options) == "source", option
+
+
+def test_evidence_from_a_patched_tree_says_so():
+    patched = kernel_of(read_case(GOLDEN / "mx/ck_qr_d128_causal_gqa.safetensors")).evidence
+    assert str(patched).startswith("operation order: machine_code (of a patched tree);")
+    assert patched.to_dict()["patched_tree"]
+    assert not resolve(CK, make_problem(**SHAPE), "forward").evidence.patched_tree
 
 
 def test_shapes_and_the_order_of_atomics_may_differ_from_the_recording_s():
