@@ -37,6 +37,6 @@ class Checks:
     rows: bool = False  # a coordinate test: a load beyond the last row gives `filler`, and a store is not made
     columns: bool = False
     rule: RangeRule = DWORD_RULE
-    lane_bytes: int = 0  # of one lane's access, if more than an element
+    lane_bytes: int = 0  # of one lane's access, if more than an element; the column test looks at its first element
     filler: int = 0  # the byte that a failed coordinate test gives; a failed bound always gives 0
     lanes_off: bool = False  # a failed coordinate test turns the lane off, so nothing is left to the bound

@@ -15,7 +15,7 @@ from fmha_ref.atomics.adds import AtomicAdd
 from fmha_ref.atomics.guards import REJECTED, U32, Checks
 from fmha_ref.atomics.layout import Matrix
 from fmha_ref.atomics.memory import Index, Tensor
-from fmha_ref.atomics.space import AddressSpace, Allocation
+from fmha_ref.atomics.space import AddressSpace, Allocation, align
 
 MAX_SAMPLES = 16
 _SAMPLING = threading.Lock()
@@ -74,6 +74,8 @@ class View:
         self.swizzle = self.tensor.layout.swizzle
         self.wraps = self.num_records is not None and self.guard.rule.wraps  # offsets from the base have 32 bits
         self.bound = self.num_records % U32 if self.num_records and self.wraps else self.num_records
+        lane_columns = max(self.guard.lane_bytes // self.tensor.itemsize, 1)
+        self.passing_columns = align(self.matrix.columns, lane_columns)  # those that a test of the column lets through
 
     def owns(self, index: Index) -> np.ndarray | bool:
         """Which of some elements belong to whoever has this view. By default all do."""
@@ -94,9 +96,10 @@ class View:
         if not holders:
             return self.tensor.allocation, 0
         room = holders[0].end - start
-        if self.bound is not None:
-            room = min(room, self.bound - self.skip)
         width = self.matrix.columns * self.tensor.itemsize
+        if self.bound is not None:
+            rest_of_dword = -width % 4 if self.guard.lane_bytes else 0  # the bound stops a vector's dwords whole
+            room = min(room, self.bound - self.skip - rest_of_dword)
         if room < width or (self.swizzle and self.origin % self.swizzle.rows):
             return self.tensor.allocation, 0
         rows = self.matrix.rows
@@ -124,7 +127,7 @@ class View:
         """Whether the whole box fails a coordinate test."""
         if self.guard.rows and box.top >= self.matrix.rows:
             return True
-        return self.guard.columns and box.left >= self.matrix.columns
+        return self.guard.columns and box.left >= self.passing_columns
 
     def meant(self, box: Box) -> np.ndarray:
         """The address at which each element really lies."""
@@ -137,7 +140,7 @@ class View:
         size = self.tensor.itemsize
         rows, columns = box.indices()
         row_passes = (rows < self.matrix.rows) | (not guard.rows)
-        column_passes = (columns < self.matrix.columns) | (not guard.columns)
+        column_passes = (columns < self.passing_columns) | (not guard.columns)
         lands = passes = row_passes & column_passes
         offsets = self.skip + self._offsets(box, self.stride, self.origin)
         if self.wraps and writing and not guard.lanes_off:

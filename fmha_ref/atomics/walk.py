@@ -48,9 +48,9 @@ class Walk:
         view = self.view
         top, bottom, left, right = _hull(self.boxes)
         rows = {top, bottom} | {row for row in (0, view.clean_rows, view.matrix.rows) if top < row < bottom}
-        columns = [left, view.matrix.columns, right] if left < view.matrix.columns < right else [left, right]
+        columns = {left, right} | {edge for edge in (view.matrix.columns, view.passing_columns) if left < edge < right}
         for row_span in pairwise(sorted(rows)):
-            for column_span in pairwise(columns):
+            for column_span in pairwise(sorted(columns)):
                 yield from self._visit(Box(*row_span, *column_span))
 
     def _visit(self, region: Box) -> Iterator[Miss]:
@@ -148,7 +148,7 @@ class Walk:
                 return None
             low %= U32
             high = (high - 1) % U32 + 1
-        if view.bound is not None and high > view.bound:
+        if view.bound is not None and high + view.guard.lane_bytes > view.bound:
             return None if low < view.bound else Landing(lands=False)
         if box.shape[0] * box.shape[1] <= SMALL:
             return None

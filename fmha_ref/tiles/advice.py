@@ -75,6 +75,9 @@ def _position_fix(view: OperandView, row: int, column: int, tile_rows: int) -> s
         return f"A byte range cannot bound part of a permuted block. Pad the rows to a multiple of {view.swizzle.rows}."
     if not view.exists:
         return f"The grid uses split {slice_.split}, which {name} lacks. Size it by the grid."
+    ends_within_access = view.tensor.layout.packed or view.passing_columns > slice_.columns
+    if ends_within_access and view.faithful and row == slice_.rows - 1:
+        return f"The rows of {name} end within one access, so the bound cuts the last one short. Pad their length."
     if view.tensor.fits:
         return f"The kernel's bound or addresses do not suit the strides of {name}. Make {name} contiguous."
     return f"{name} has {view.tensor.allocation.size} bytes, fewer than its strides span. Allocate more."

@@ -99,6 +99,7 @@ def test_mxfp4_casts_p_to_fp6_unless_the_spec_says_fp4():
 def test_mxfp4_loses_the_last_element_of_a_head_whose_rows_are_odd(shape, lost):
     faults = run(seeded("ck_tile:gfx950", "forward", dtype="mxfp4", **shape)).memory.faults
     assert {(fault.kind, fault.tensor) for fault in faults} == {("lost_read", name) for name in lost}
+    assert all("Pad their length" in fault.fix for fault in faults)
 
 
 def test_refusals_name_their_cause():

@@ -38,9 +38,23 @@ def test_every_head_dim(kernel, hdim):
     assert_near_float64(seeded(kernel, "both", dtype=dtype, heads=2, kv_heads=1, seqlen_q=70, seqlen_k=270, hdim=hdim))
 
 
-@pytest.mark.parametrize("kernel", KERNELS[1:])
+@pytest.mark.parametrize("kernel", ["ck_tile:gfx942,pipeline=qr", "aiter:gfx942", "flash_attn_2:sm90"])
 def test_a_head_dim_that_is_no_multiple_of_8(kernel):
     assert_near_float64(seeded(kernel, "both", heads=2, seqlen_q=70, hdim=59))
+
+
+@pytest.mark.parametrize(
+    ("hdims", "strays"),
+    [
+        ({"hdim": 56}, set()),
+        ({"hdim": 60, "hdim_v": 60}, {("neighbour_read", "q", 4 * 69 * 2)}),
+        ({"hdim": 64, "hdim_v": 62}, {("neighbour_write", "o", 2 * 69 * 2)}),
+    ],
+)
+def test_qr_async_moves_whole_vectors(hdims, strays):
+    """Q goes by 8 elements and O by 4. The buffer bound stops only the last row of each head."""
+    faults = run(seeded("ck_tile:gfx942", "forward", heads=2, seqlen_q=70, **hdims)).memory.faults
+    assert {(each.kind, each.tensor, each.count) for each in faults if each.tensor in ("q", "o")} == strays
 
 
 @given(

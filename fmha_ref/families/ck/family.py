@@ -138,7 +138,9 @@ def _forward_notes(problem: Problem, build: CkBuild, instance: ForwardInstance) 
     pipeline = instance.pipeline
     vector = 128 // build.elements.bits
     if pipeline == "qr_async" and (problem.hdim_q % vector or problem.hdim_v % vector):
-        yield f"qr_async moves {vector} elements at a time; this is its result on head dims zero-padded to that."
+        yield f"qr_async moves {vector} elements at a time, and runs into the next row. Zero-pad the head dims to that."
+    if problem.dtype == "mxfp4" and any(length % 2 for length in (problem.hdim_q, *problem.seqlens_k)):
+        yield "With an odd seqlen_k or hdim, mxfp4's buffer bound cuts off each head's last element. Make them even."
     if pipeline == "qr_async" and build.release.async_lacks_barrier and instance.bk0max in (96, 192):
         yield _RACE_NOTE.format(pipeline)
     if problem.dropout_p and build.release.lacks_lds_barriers:

@@ -171,13 +171,17 @@ def _guards(build: CkBuild, problem: Problem, instance: ForwardInstance) -> dict
     form = form_of(instance)
     guard = build.guard
     spad, skpad, dpad, dvpad = instance.spad, instance.skpad, instance.dpad, instance.dvpad
+    o = replace(guard(spad, dvpad), lanes_off=True)
     if form.loads == "flags":
         q = replace(guard(spad, dpad), needs_work=instance.table.startswith("gfx9"))
         k = guard(skpad, dpad)
         v = guard(skpad, dvpad) if instance.v_layout == "row" else guard(dvpad, skpad)
     elif form.loads == "untested":
-        q = replace(guard(spad, dpad), lanes_off=True)
-        k = v = guard()
+        # Even a padded instance moves whole vectors. Only column-major V, whose rows have any length, goes by bytes.
+        q = replace(guard(spad, dpad), lanes_off=True, lane_bytes=16)
+        k = replace(guard(), lane_bytes=4)
+        v = k if instance.v_layout == "row" else guard()
+        o = replace(o, lane_bytes=16 if problem.dtype.startswith("mx") else 8)
     else:
         q = k = v = PREDICATED
     if build.elements.bits == 4:
@@ -192,7 +196,7 @@ def _guards(build: CkBuild, problem: Problem, instance: ForwardInstance) -> dict
         "k_scale": guard(False, dpad, UNIT_SCALE),
         "v_scale": guard(False, skpad, UNIT_SCALE),
         "bias": guard(spad, skpad),
-        "o": replace(guard(spad, dvpad), lanes_off=True),
+        "o": o,
         "lse": guard(spad),
     }
     if form.p_scale == "fixed":  # That pipeline clamps the indices of the scales, and stores O by DMA too.

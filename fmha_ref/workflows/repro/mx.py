@@ -8,7 +8,8 @@ from fmha_ref.problem.case import Case
 from fmha_ref.problem.placement import Placement
 from fmha_ref.workflows.repro.entry import Repro, filled, seeded, under
 
-_PREDICTED = "predicted from the source of https://github.com/ROCm/rocm-libraries/pull/6526; not confirmed on a GPU"
+_PULL_6526 = "https://github.com/ROCm/rocm-libraries/pull/6526"
+_EMULATED = "seen on the emulator, in a tree patched with {}; not confirmed on a GPU"
 
 
 def uniform(kernel: str, **shape: object) -> Case:
@@ -31,6 +32,19 @@ def _stray_loads() -> tuple[Case, Case]:
     return under(case, "ck_tile:gfx950,pipeline=qr")
 
 
+def _partial_vector() -> tuple[Case, Case]:
+    case = seeded("ck_tile:gfx950,pipeline=qr_async", "forward", dtype="mxfp8", seqlen_q=8, seqlen_k=64, hdim=72)
+    return under(case, "ck_tile:gfx950,pipeline=qr")
+
+
+def _odd_keys() -> tuple[Case, Case]:
+    """K is 0 and V is 1, so the true O is 1. The second case has a fourth key, which the mask hides."""
+    shape = {"dtype": "mxfp4", "seqlen_q": 3, "mask": "top_left"}
+    cases = (seeded("ck_tile:gfx950", "forward", None, seqlen_k=keys, **shape) for keys in (3, 4))
+    odd, even = (filled(case, k=0, v=1, v_scale=1) for case in cases)
+    return odd, even
+
+
 def _scale_over_read() -> tuple[Case, Case]:
     case = seeded("aiter_v3:gfx1250", "forward", dtype="mxfp8", seqlen_q=256, hdim=128)
     return case, replace(case, placement=Placement.parse({"k_scale": {"size": 256 * 4 + 1024}}))
@@ -40,16 +54,31 @@ REPROS = (
     Repro(
         "mx-nan-window",
         "a block of scores 81.5 below the maximum makes the whole row NaN",
-        _PREDICTED,
+        _EMULATED.format(_PULL_6526),
         "The block's scale flushes to 2^-127, and the scaled P overflows e4m3. The other run has a gap of 81.0.",
         lambda: (two_levels("ck_tile:gfx950", 64, 32, 81.5), two_levels("ck_tile:gfx950", 64, 32, 81.0)),
     ),
     Repro(
         "mx-stray-loads",
         "a NaN in head 1's K reaches head 0's O",
-        _PREDICTED,
+        _EMULATED.format(_PULL_6526),
         "qr_async loads K to the tile's head dim without a column test, and 0 x NaN is NaN.",
         _stray_loads,
+    ),
+    Repro(
+        "async-partial-vector",
+        "qr_async is wrong at a head dim that is no multiple of 16 bytes",
+        _EMULATED.format(_PULL_6526),
+        "Q's column is tested once for each 16 bytes, so S takes in the start of the next rows of Q and K. "
+        "The dispatcher no longer rejects such a head dim, in any type.",
+        _partial_vector,
+    ),
+    Repro(
+        "mx-odd-keys",
+        "MXFP4 loses the last key in O's last column if the keys are odd in number",
+        _EMULATED.format("https://github.com/ROCm/rocm-libraries/pull/4368"),
+        "V's buffer bound is rounded down to a byte, past which the last key lies. The other run has an even count.",
+        _odd_keys,
     ),
     Repro(
         "mx-small-probabilities",
