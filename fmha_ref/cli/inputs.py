@@ -12,12 +12,13 @@ from fmha_ref.cli.flags import InputFlags, ProblemFlags, ShapeFlags, flag_name, 
 from fmha_ref.families.pasted.reader import looks_like_command, parse_command, refuse_other_command
 from fmha_ref.families.profile import use_profile
 from fmha_ref.families.registry import resolve
+from fmha_ref.families.spec import Spec
 from fmha_ref.files.dump_names import TENSORS
 from fmha_ref.files.entries import shortlist
 from fmha_ref.files.hints import GAPS, Hints, split_items, split_pairs
 from fmha_ref.files.load import load_case, load_dumps
 from fmha_ref.problem.case import Case, Reading
-from fmha_ref.problem.errors import BadInput, FmhaError
+from fmha_ref.problem.errors import BadInput, FmhaError, NotModelled
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.masks import NO_MASK, Masking
 from fmha_ref.problem.placement import Placement
@@ -37,7 +38,9 @@ def read_input(flags: ProblemFlags, as_run: bool = False) -> Case | Recipe:
     words = flags.words
     given = given_flags(flags, ShapeFlags)
     pasted = _is_pasted(words)
-    seeding = {name: given.pop(name) for name in ("seed", "values") if name in given and (pasted or not words)}
+    seeding: dict[str, Any] = {
+        name: given.pop(name) for name in ("seed", "values") if name in given and (pasted or not words)
+    }
     if words and given:
         raise BadInput(f"{flag_name(min(given))} describes generated inputs, and cannot be used with INPUT")
     if words and not pasted:
@@ -46,11 +49,11 @@ def read_input(flags: ProblemFlags, as_run: bool = False) -> Case | Recipe:
     if flags.layout or hints.shapes or hints.names or set(hints.ignore) - {GAPS}:
         raise BadInput("--layout, --shape, --map and --ignore describe a dump, and there is none")
     if words:
-        recipe = _from_command(" ".join(words), flags.kernel, hints, as_run)
+        recipe = _from_command(" ".join(words), flags.kernel, hints, as_run, seeding)
         flags = replace(flags, kernel=None)  # it is part of the recipe's spec now
     else:
-        recipe = _from_shape(given, hints)
-    return _with_flags(replace(recipe, **seeding), flags)
+        recipe = replace(_from_shape(given, hints), **seeding)
+    return _with_flags(recipe, flags)
 
 
 def read_whole_problem(flags: ProblemFlags) -> tuple[Case | Recipe, bool]:
@@ -95,7 +98,8 @@ def read_dumps(paths: list[str], flags: InputFlags) -> dict[str, Case]:
     if _is_pasted(paths):
         parse_command(" ".join(paths))  # an error in the command line comes first
         raise BadInput(
-            "a command line has no outputs to verify. Give it to dispatch, sanitize or run, or dump its tensors"
+            "a command line has no outputs to verify. Give its log or a dump of its tensors, "
+            "or give the line to dispatch, sanitize or run"
         )
     _refuse_commands(paths)
     return {label: _dump_with_flags(case, flags) for label, case in load_dumps(paths, hints_of(flags)).items()}
@@ -172,13 +176,28 @@ def _from_shape(shape: dict[str, Any], hints: Hints) -> Recipe:
     return Recipe(problem, hints.pass_ or usual_pass(problem))
 
 
-def _from_command(line: str, kernel: str | None, hints: Hints, as_run: bool) -> Recipe:
+def _from_command(line: str, kernel: str | None, hints: Hints, as_run: bool, seeding: dict[str, Any]) -> Recipe:
+    """The recipe has the program's own inputs, unless they cannot be had or `seeding` asks for others."""
     pasted = parse_command(line)
     problem = replace(pasted.problem, **_problem_fields(hints, pasted.problem.masking))
     pass_ = hints.pass_ or pasted.pass_
     has_twin = pass_ == "forward" and problem.dtype in ("bf16", "fp16")
     kernel = pasted.kernel(kernel, with_lse=not (as_run and has_twin))
-    return Recipe(problem, pass_, kernel, pasted.seed, pasted.values, pasted.placement, notes=pasted.notes)
+    recipe = replace(Recipe(problem, pass_, kernel, pasted.seed, pasted.values, pasted.placement), **seeding)
+    if seeding:
+        reason = f"{flag_name(min(seeding))} is given"
+    elif pasted.pass_ == "forward" and pass_ != "forward":
+        reason = "it has no backward"
+    else:
+        try:
+            runner = pasted.inputs(Spec.parse(kernel), problem)
+        except NotModelled as error:
+            reason = str(error)
+        else:
+            notes = (f"the inputs are {runner.description}", *runner.notes, *pasted.notes)
+            return replace(recipe, runner=runner, notes=notes)
+    note = f"the inputs are {recipe.values} values from seed {recipe.seed}, and not those of {pasted.program}: {reason}"
+    return replace(recipe, notes=(note, *pasted.notes))
 
 
 def _problem_fields(hints: Hints, stored: Masking) -> dict[str, Any]:

@@ -24,7 +24,9 @@ _StrictFlag = Annotated[
 @grouped
 def verify(
     *,
-    dumps: Annotated[list[str], typer.Argument(metavar="DUMP", help="Case files or dumps, or one dump's files.")],
+    dumps: Annotated[
+        list[str], typer.Argument(metavar="DUMP", help="Case files or dumps, one dump's files, or a runner's log.")
+    ],
     strict: _StrictFlag = False,
     as_json: JsonFlag = False,
     judging: VerdictFlags,
@@ -36,13 +38,19 @@ def verify(
     Options that --kernel leaves out are found from the dump, by trying the builds that exist. Here --kernel may be an
     architecture alone, such as gfx942. If bits differ, the report says where, and which other build or which common
     mistake would give them.
+
+    Given the log of one of CK's or AITER's C++ test programs, it checks the elements that the log prints. If the log
+    lacks the command line, give that too, in quotes.
     """
     from fmha_ref.cli.inputs import read_dumps
+    from fmha_ref.cli.log import logs_among, verify_log
     from fmha_ref.cli.working import working
     from fmha_ref.verify.resolve.candidates import default_kernel
     from fmha_ref.verify.steps import refuse_unread, verify_case
 
     policy = judging.policy(strict, [*dumps, flags.profile])
+    if logs_among(dumps):
+        raise typer.Exit(verify_log(dumps, policy, as_json, judging, flags, cpu))
     cases = read_dumps(dumps, flags)
     for label, case in cases.items():
         refuse_unread(case, label if len(cases) > 1 else None)

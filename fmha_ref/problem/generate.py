@@ -128,16 +128,20 @@ def generate(problem: Problem, pass_: Pass, seed: int, values: Values = "normal"
     element = ELEMENT_TYPES[problem.dtype][0 if fp8 == "fnuz" else -1]
     shapes = logical_shapes(problem)
     names = [name for name in input_names(problem, pass_) if name not in ("o", "lse")]
-    size = sum(math.prod(shapes[name]) for name in names) * element.itemsize
-    memory = physical_memory()
-    if size > memory:
-        raise BadInput(f"the inputs would take {size / 2**30:,.0f} GiB; this machine has {memory / 2**30:,.0f} GiB")
+    check_fit(sum(math.prod(shapes[name]) for name in names) * element.itemsize)
 
     tensors: Tensors = {}
     for name in sorted(names, key=lambda name: not name.endswith("scale")):  # elements are divided by their scales
         dtype, draw = _distribution(problem, name, values, element, tensors)
         tensors[name] = _fill(shapes[name], dtype, f"{int(seed)} {name}", draw)
     return {name: tensors[name] for name in names} | length_tensors(problem)
+
+
+def check_fit(size: float) -> None:
+    """Refuse inputs of this many bytes, if this machine cannot hold them."""
+    memory = physical_memory()
+    if size > memory:
+        raise BadInput(f"the inputs would take {size / 2**30:,.0f} GiB; this machine has {memory / 2**30:,.0f} GiB")
 
 
 def physical_memory() -> float:

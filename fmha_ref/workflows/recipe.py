@@ -10,6 +10,7 @@ from fmha_ref.arith.gpus import GPUS
 from fmha_ref.atomics.layout import overlap
 from fmha_ref.backends.float64 import attention
 from fmha_ref.backends.interface import rounded
+from fmha_ref.families.pasted.command import RunnerInputs
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.generate import Values, generate
@@ -41,13 +42,25 @@ class Recipe:
     selection: Selection = field(default_factory=Selection)
     notes: tuple[str, ...] = ()
     call: Mapping[str, int] = field(default_factory=dict)
+    runner: RunnerInputs | None = None  # a test program's own inputs, in place of those of the seed
 
     def __post_init__(self) -> None:
         # Here strides of dk and dv always describe the kernel's buffers, which have a slice for each query head.
         object.__setattr__(self, "placement", with_kv_gradient_sizes(self.problem, self.placement))
 
     def case(self) -> Case:
-        """Draw the inputs. A backward alone gets `o` and `lse` from float64 attention, as in CK's own tests."""
+        """Draw the inputs."""
+        if self.runner:
+            tensors = self._as_stored(self.runner.draw(self.pass_, self.selection))
+            inputs = self.runner.description + ("" if self.selection.whole else ", in the selected heads")
+        else:
+            tensors = self._seeded()
+            inputs = f"{self.values}, seed {self.seed}"
+        case = Case(self.problem, self.pass_, tensors, self.kernel, self.placement, self.selection)
+        return replace(case, provenance={"inputs": inputs}, notes=self.notes, call=self.call)
+
+    def _seeded(self) -> Tensors:
+        """A backward alone gets `o` and `lse` from float64 attention."""
         gpu = GPUS.get(Spec.parse(self.kernel).arch) if self.kernel and self.problem.dtype == "fp8" else None
         fnuz = gpu is not None and gpu.fp8 is E4M3_FNUZ
         drawn = generate(self.problem, self.pass_, self.seed, self.values, "fnuz" if fnuz else "ocp")
@@ -55,9 +68,7 @@ class Recipe:
         if self.pass_ == "backward":
             forward = Case(self.problem, "forward", tensors, selection=replace(self.selection, rows=None))
             tensors = tensors | self._as_stored(rounded(forward, attention(forward)))
-        case = Case(self.problem, self.pass_, tensors, self.kernel, self.placement, self.selection)
-        provenance = {"inputs": f"{self.values}, seed {self.seed}"}
-        return replace(case, provenance=provenance, notes=self.notes, call=self.call)
+        return tensors
 
     def _as_stored(self, tensors: Tensors) -> Tensors:
         return {name: _sharing_values(x, self.placement[name].strides) for name, x in tensors.items()}

@@ -8,9 +8,9 @@ FORWARD = "./bin/tile_example_fmha_fwd -prec=bf16 -b=1 -h=2 -s=33 -s_k=70 -d=64 
 BACKWARD = "tile_example_fmha_bwd -prec=bf16 -b=1 -h=1 -s=50 -d=64"
 
 
-def test_run_keeps_the_runners_defaults_and_says_that_values_differ(fmha, tmp_path):
+def test_run_keeps_the_runners_defaults_and_inputs(fmha, tmp_path):
     ran = fmha("run", FORWARD, "-o", path := tmp_path / "out.safetensors")
-    assert (ran.status, "values" in ran.out) == (0, True)
+    assert (ran.status, "the inputs are tile_example_fmha_fwd's own" in ran.out) == (0, True)
     case = read_case(path)
     assert (case.pass_, case.problem.mask, case.problem.seqlens_k) == ("forward", "top_left", (70,))
     assert case.placement["q"].strides == (2 * 33 * 64, 64, 33 * 64, 1)

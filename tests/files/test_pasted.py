@@ -16,7 +16,6 @@ def test_cks_defaults():
     assert pasted.kernel(with_lse=False) == "ck_tile:gfx942,lse=false"
     assert pasted.placement["q"].strides == pasted.placement["o"].strides == (8 * 3328 * 128, 128, 3328 * 128, 1)
     assert pasted.kernel() == "ck_tile:gfx942"
-    assert "differ from those that tile_example_fmha_fwd generates" in pasted.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -104,10 +103,10 @@ def test_test_mha():
     pasted = parse_command(line + " -i SBHD")
     options = {"mask": "bottom_right", "window": (172, 47), "deterministic": True}  # torch.randint after seed 0
     assert pasted.problem == make_problem(1, 8, 1, 64, 512, 192, 128, "fp16", **options)
-    assert (pasted.pass_, pasted.kernel(), len(pasted.notes)) == ("both", "aiter:gfx942", 1)
+    assert (pasted.pass_, pasted.kernel(), len(pasted.notes)) == ("both", "aiter:gfx942", 0)
     assert pasted.placement["k"].strides == (192, 192, 192, 1)
     grid = parse_command("python op_tests/test_mha.py -c true -i KVPACKED")
-    assert "runs 112 problems, and the first is taken: -d bf16 -d_qk_v 32,32 -gr 1 -l false -det false" in grid.notes[1]
+    assert "runs 112 problems, and the first is taken: -d bf16 -d_qk_v 32,32 -gr 1 -l false -det false" in grid.notes[0]
     assert (grid.kernel(), grid.placement["v"].strides) == ("aiter:gfx942,v3_bf16_cast=truncate", (524288, 1024, 32, 1))
 
 

@@ -11,10 +11,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
+from fmha_ref.arith.casts import Rounding
+from fmha_ref.arith.formats import E4M3_FNUZ, Format
 from fmha_ref.families.aiter.host_arguments import V3_CASTS
+from fmha_ref.families.aiter.releases import release_of
 from fmha_ref.families.ck.pasted import ExampleRunner, draw_lengths
 from fmha_ref.families.ck.pasted_flags import BACKWARD_FLAGS, FORWARD_FLAGS, RunnerFlags, defaults
-from fmha_ref.families.pasted.command import Pasted, PastedSpec, mt19937
+from fmha_ref.families.ck.releases import CkRelease, RunnerBehaviour
+from fmha_ref.families.ck.runner_inputs import BACKWARD_INITS, FORWARD_INITS
+from fmha_ref.families.pasted.command import Pasted, PastedSpec
+from fmha_ref.families.pasted.fills import Uniform, mt19937
+from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.generate import dense_places
 from fmha_ref.problem.masks import resolve_mask
@@ -85,10 +92,15 @@ def parse_test_mha(words: Sequence[str]) -> Pasted:
         placement=Placement(_places(problem, args.input_layout)),
         # The script passes how_v3_bf16_cvt=2.
         spec=PastedSpec("aiter", bf16_casts={"gfx942": "truncate"}, cast_option="v3_bf16_cast"),
+        inputs=_refuse_inputs,
         values="normal",
         seed=SEED,
         notes=tuple(notes),
     )
+
+
+def _refuse_inputs(spec: Spec, problem: Problem) -> NoReturn:
+    raise NotModelled("it calls torch.randn on the GPU, whose values depend on the device and on rocRAND's arithmetic")
 
 
 def _problem(args: argparse.Namespace) -> Problem:
@@ -131,6 +143,8 @@ def _places(problem: Problem, layout: str) -> dict[str, Place]:
 class _Benchmark(ExampleRunner):
     def spec(self, flags: RunnerFlags, problem: Problem, notes: list[str]) -> PastedSpec:
         """The assembly kernel if the line asks for it, and CK Tile's otherwise."""
+        if not self.forward:
+            notes.append("`build_mha.sh bwd_v3` builds another program as bwd.exe, whose inputs differ from these")
         switch = "fwd_v3" if self.forward else "bwd_v3"
         if not flags.flag(switch):
             notes.append(f"without -{switch}=1, {self.name} runs CK Tile's kernel")
@@ -147,6 +161,20 @@ class _Benchmark(ExampleRunner):
         # Later architectures convert in hardware, and have one rounding only.
         return PastedSpec("aiter_v3", options, bf16_casts={"gfx942": V3_CASTS[flags.integer("v3_bf16_cvt")]})
 
+    def release(self, spec: Spec) -> CkRelease:
+        """The CK that AITER's release pins."""
+        return release_of(spec).ck if spec.family.startswith("aiter") else super().release(spec)
+
+    def behaviour(self, release: CkRelease) -> RunnerBehaviour:
+        """Only CK's library is the release's. The copies took none of the runners' later changes."""
+        return RunnerBehaviour(shares_seed=not self.forward, fills_with_minstd=release.runner.fills_with_minstd)
+
+    def host_types(self, spec: Spec, release: CkRelease, problem: Problem) -> tuple[Rounding, Format]:
+        """build_mha.sh defines none of CK's macros, so the host has CK's defaults whatever the GPU."""
+        if problem.dtype == "fp8" and super().host_types(spec, release, problem)[1] is not E4M3_FNUZ:
+            raise NotModelled(f"it fills FNUZ fp8, which {spec.arch} reads as another type")
+        return Rounding.NEAREST_EVEN if release.runner.has_native_bf16_cast else Rounding.TRUNCATE, E4M3_FNUZ
+
     def group_lengths(
         self, words: Iterator[int], flags: RunnerFlags, queries: list[int], keys: list[int], key_pad: int
     ) -> tuple[list[int], list[int], bool]:
@@ -159,8 +187,15 @@ class _Benchmark(ExampleRunner):
         return queries, keys, batch == 1
 
 
-_FORWARD = _Benchmark("benchmark_mha_fwd", True, FORWARD_FLAGS | defaults("fwd_v3=0 v3_bf16_cvt=1"))
-_BACKWARD = _Benchmark("benchmark_mha_bwd", False, BACKWARD_FLAGS | defaults("bwd_v3=0 v3_atomic_fp32=1 v3_bf16_cvt=1"))
+_FORWARD = _Benchmark(
+    "benchmark_mha_fwd", True, FORWARD_FLAGS | defaults("fwd_v3=0 v3_bf16_cvt=1"), inits=FORWARD_INITS
+)
+_BACKWARD = _Benchmark(
+    "benchmark_mha_bwd",
+    False,
+    BACKWARD_FLAGS | defaults("bwd_v3=0 v3_atomic_fp32=1 v3_bf16_cvt=1"),
+    inits={**BACKWARD_INITS, "1": Uniform(-1, 1)},
+)
 BENCHMARKS = {
     "benchmark_mha_fwd": _FORWARD.read,
     "benchmark_mha_bwd": _BACKWARD.read,

@@ -1,18 +1,34 @@
-"""The problem and the kernel that CK's example runners build from their flags.
+"""The problem, the inputs and the kernel that CK's example runners build from their flags.
 
 Source: example/ck_tile/01_fmha, in amd-aiter 0.1.7.post2.dev18 and in rocm-libraries 036dc481f3.
 """
 
+import functools
 import itertools
+import platform
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from fmha_ref.arith.casts import Rounding
+from fmha_ref.arith.formats import E4M3, Format
+from fmha_ref.arith.gpus import GPUS
 from fmha_ref.families.ck.pasted_flags import BACKWARD_FLAGS, FORWARD_FLAGS, RunnerFlags, defaults
-from fmha_ref.families.ck.releases import EVERYTHING, EXAMPLE_BACKWARD_FLAGS, EXAMPLE_FORWARD_FLAGS, GeneratorFlags
-from fmha_ref.families.pasted.command import Pasted, PastedSpec, Values, mt19937
+from fmha_ref.families.ck.releases import (
+    DEFAULT_RELEASE,
+    EVERYTHING,
+    EXAMPLE_BACKWARD_FLAGS,
+    EXAMPLE_FORWARD_FLAGS,
+    CkRelease,
+    GeneratorFlags,
+    RunnerBehaviour,
+    release_of,
+)
+from fmha_ref.families.ck.runner_inputs import BACKWARD_INITS, FORWARD_INITS, MOST_SEEDS, CkInputs, Host
+from fmha_ref.families.pasted.command import Pasted, PastedSpec, Values
+from fmha_ref.families.pasted.fills import Distribution, mt19937
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.problem.generate import dense_places
@@ -23,6 +39,7 @@ from fmha_ref.problem.problem import MAX_SEQLEN, MAX_SLICES, DType, Problem
 MAX_MOVES = 2**19  # of rows between sequences, when lengths are drawn
 
 _DTYPES: dict[str, DType] = {"fp16": "fp16", "bf16": "bf16", "fp8bf16": "fp8", "mxfp8": "mxfp8", "mxfp4": "mxfp4"}
+_GPU_REFERENCE = "with -v=2 the reference comes from another GPU kernel, which is not modelled; run it with -v=1"
 _HDIMS_OF_EVERY_BUILD = (32, 64, 128, 256)
 _UNMODELLED_PRECISIONS = ("fp32", "fp8", "bf8", "fp8fp32")
 _QSCALES = {"fp8": ("pt", "1"), "mxfp8": ("mx", "4"), "mxfp4": ("mx", "4")}  # the spellings of -qscale for each type
@@ -38,6 +55,7 @@ class ExampleRunner:
     forward: bool
     defaults: Mapping[str, str]
     generator: GeneratorFlags = EVERYTHING
+    inits: Mapping[str, Distribution] = field(kw_only=True)  # what each value of -init fills the tensors with
 
     def read(self, words: Sequence[str]) -> Pasted:
         """What the program does with these arguments."""
@@ -45,10 +63,13 @@ class ExampleRunner:
         notes: list[str] = []
         if flags.text("init") not in _VALUES:
             raise flags.invalid("init", f"one of {', '.join(_VALUES)}")
-        problem = self._problem(flags, notes)
+        engine = mt19937(flags.integer("seed") % 2**32)
+        problem = self._problem(flags, engine, notes)
+        seeds = tuple(itertools.islice(engine, MOST_SEEDS))
         stores_no_lse = self.forward and not flags.flag("lse")
         if not self.forward:
-            notes.append(f"{self.name} gives the kernel its CPU reference's o and lse")
+            unset = ", but with -v=0 it leaves both uninitialised" if flags.text("v", "1") == "0" else ""
+            notes.append(f"{self.name} gives the kernel its CPU reference's o and lse{unset}")
         if stores_no_lse:
             notes.append(
                 "without -lse=1 the runner's kernel stores no LSE; `run` gives it all the same, unless lse=false"
@@ -58,9 +79,11 @@ class ExampleRunner:
             pass_="forward" if self.forward else "backward",
             spec=self.spec(flags, problem, notes),
             placement=_placement(flags, problem),
+            inputs=functools.partial(self._inputs, flags, seeds),
             values=_VALUES[flags.text("init")],
             seed=flags.integer("seed") % 2**32,
             notes=tuple(notes),
+            unknown_reference=_GPU_REFERENCE if self.forward and flags.text("v", "1") == "2" else "",
             without_lse=_without_lse if stores_no_lse else None,
         )
 
@@ -81,6 +104,53 @@ class ExampleRunner:
         # The backward is built to round to nearest on every GPU, and the forward on RDNA.
         prefixes = ("gfx11", "gfx120") if self.forward else ("",)
         return PastedSpec("ck_tile", options, bf16_casts=dict.fromkeys(prefixes, "nearest_even"))
+
+    def release(self, spec: Spec) -> CkRelease:
+        """The CK that the program was built with, if its kernel is the spec's."""
+        return release_of(spec) if spec.family == "ck_tile" else DEFAULT_RELEASE
+
+    def behaviour(self, release: CkRelease) -> RunnerBehaviour:
+        """What the program does when it is built with this release."""
+        return release.runner
+
+    def host_types(self, spec: Spec, release: CkRelease, problem: Problem) -> tuple[Rounding, Format]:
+        """How the program's host code rounds to bf16, and its fp8 type. CMake sets both for all targets together."""
+        others = set(spec.options.get("targets", spec.arch).split("+")) - {spec.arch}
+        if "bf16_cast" in spec.options:
+            nearest = spec.options["bf16_cast"] != "truncate"  # On the host, ties never go away from zero.
+        else:
+            nearest = not self.forward or spec.arch.startswith(release.rounds_bf16_on)
+        has_ocp_target = any(target.startswith(("gfx950", "gfx12")) for target in others)
+        fp8 = GPUS[spec.arch].fp8 if spec.arch in GPUS else E4M3
+        if problem.dtype == "fp8" and has_ocp_target and fp8 is not E4M3:
+            raise NotModelled(f"a build for these targets fills OCP fp8, which {spec.arch} reads as another type")
+        return Rounding.NEAREST_EVEN if nearest or "gfx950" in others else Rounding.TRUNCATE, fp8
+
+    def _inputs(self, flags: RunnerFlags, seeds: tuple[int, ...], spec: Spec, problem: Problem) -> CkInputs:
+        release = self.release(spec)
+        init = flags.text("init")
+        seed = flags.integer("seed") % 2**32
+        if not seed:
+            raise NotModelled("with -seed=0 they differ on every run")
+        behaviour = self.behaviour(release)
+        shares_seed = behaviour.shares_seed
+        # The older backward reads -init as a number.
+        if init not in self.inits or (shares_seed and not self.forward and not init.isdigit()):
+            raise NotModelled(f"it has no fill -init={init}")
+        listed = len(flags.integers("s")) if self.forward else 1
+        if shares_seed and problem.varlen and listed < problem.batch:
+            raise NotModelled("it draws other lengths on every run")
+        rounding, fp8 = self.host_types(spec, release, problem)
+        notes = []
+        if problem.dtype == "bf16":
+            notes.append(f"the host's cast to bf16 is taken to be {rounding}; a build's flags can change it")
+        if platform.libc_ver()[0] != "glibc" and (init not in ("0", "ui", "1", "uf", "3") or not self.forward):
+            notes.append("this machine's C library is not glibc, so a few of the values may differ in their last bit")
+        known = "as inferred for" if release.inferred else "with"
+        description = f"{self.name}'s own {known} {release}, -init={init} -seed={seed}"
+        seeds = (seed,) * MOST_SEEDS if shares_seed else seeds
+        host = Host(self.forward, release, behaviour, self.inits[init], seeds, _orders(flags), rounding, fp8)
+        return host.inputs(problem, description, tuple(notes))
 
     def _generator_options(self, problem: Problem, notes: list[str]) -> dict[str, str]:
         """The flags with which the program's kernels were generated, unless the line shows that they were others.
@@ -115,7 +185,7 @@ class ExampleRunner:
         keys = keys + draw_lengths(words, missing, keys[-1], most=key_pad)
         return queries, keys, missing < 2 or flags.integer("seed") != 0
 
-    def _problem(self, flags: RunnerFlags, notes: list[str]) -> Problem:
+    def _problem(self, flags: RunnerFlags, words: Iterator[int], notes: list[str]) -> Problem:
         batch = flags.integer("b")
         heads = flags.integer("h")
         hdim = flags.integer("d")
@@ -129,7 +199,7 @@ class ExampleRunner:
         if dropout_p and flags.integer("num_splits") > 1:
             notes.append("split-KV kernels have no dropout: the runner ignores -p_drop")
             dropout_p = 0
-        queries, keys = self._lengths(flags, batch, notes)
+        queries, keys = self._lengths(flags, words, batch, notes)
         if dtype == "mxfp4":  # V holds keys in pairs
             keys = [length + length % 2 for length in keys]
         masking, sink_tokens = _mask(flags)
@@ -158,7 +228,9 @@ class ExampleRunner:
             dropout_offset=flags.integer("drop_offset") % 2**64 if dropout_p else 0,
         )
 
-    def _lengths(self, flags: RunnerFlags, batch: int, notes: list[str]) -> tuple[list[int], list[int]]:
+    def _lengths(
+        self, flags: RunnerFlags, words: Iterator[int], batch: int, notes: list[str]
+    ) -> tuple[list[int], list[int]]:
         """Each sequence's seqlen_q and seqlen_k. In group mode, those that the line leaves out come from the seed."""
         if flags.integer("mode") not in (0, 1):
             raise flags.invalid("mode", "0 (batch) or 1 (group)")
@@ -168,7 +240,6 @@ class ExampleRunner:
         if not group:
             return queries * batch, keys * batch
         listed = len(queries)
-        words = mt19937(flags.integer("seed") % 2**32)
         queries, keys, repeatable = self.group_lengths(words, flags, queries, keys, _spans(flags, "s_kpad")[-1])
         if not repeatable:
             notes.append(f"{self.name} draws other lengths on every run; this is one such draw")
@@ -183,9 +254,14 @@ _RUNNERS = (
         True,
         FORWARD_FLAGS | defaults("s_qpad=-1 init_sink=0 pack_gqa=1"),
         EXAMPLE_FORWARD_FLAGS,
+        inits=FORWARD_INITS,
     ),
     ExampleRunner(
-        "tile_example_fmha_bwd", False, BACKWARD_FLAGS | defaults("s_qpad=-1 s_kpad=-1"), EXAMPLE_BACKWARD_FLAGS
+        "tile_example_fmha_bwd",
+        False,
+        BACKWARD_FLAGS | defaults("s_qpad=-1 s_kpad=-1"),
+        EXAMPLE_BACKWARD_FLAGS,
+        inits=BACKWARD_INITS,
     ),
 )
 PROGRAMS = {runner.name: runner.read for runner in _RUNNERS}
@@ -298,21 +374,25 @@ def _bias_and_alibi(
     return None, None
 
 
-def _placement(flags: RunnerFlags, problem: Problem) -> Placement:
+def _orders(flags: RunnerFlags) -> dict[str, str]:
+    """The axes of q, k, v, o and do in memory, from the slowest to the fastest."""
     inputs = "bhsd" if flags.flag("iperm") else "bshd"
     outputs = "bhsd" if flags.flag("operm") else "bshd"
     orders = {"q": inputs, "k": inputs, "v": inputs, "o": outputs}
+    if flags.text("vlayout", "r") != "r":
+        orders["v"] = "bhds" if inputs == "bhsd" else "bdhs"
+    return orders if flags.forward else orders | {"do": outputs}
+
+
+def _placement(flags: RunnerFlags, problem: Problem) -> Placement:
+    orders = _orders(flags)
     if not flags.forward:
-        orders |= {"do": outputs, "dq": inputs}
         # With grouped heads the kernel writes dk and dv for each query head, so those are not the logical tensors.
-        if problem.group == 1:
-            orders |= {"dk": inputs, "dv": inputs}
+        orders |= dict.fromkeys(("dq", "dk", "dv") if problem.group == 1 else ("dq",), orders["q"])
     column_major = flags.text("vlayout", "r") != "r"
     block_scaled = problem.dtype.startswith("mx")
     if block_scaled and not column_major:
         raise BadInput(f"-prec={flags.text('prec')} needs -vlayout=c: CK's MX kernels read V with its keys contiguous")
     if column_major and not block_scaled:
         raise NoKernel(f"-vlayout={flags.text('vlayout')}: CK generates column-major V only for mxfp8 and mxfp4")
-    if column_major:
-        orders["v"] = "bhds" if inputs == "bhsd" else "bdhs"
     return Placement(dense_places(problem, orders))

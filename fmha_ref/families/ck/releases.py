@@ -32,12 +32,24 @@ EXAMPLE_FORWARD_FLAGS = GeneratorFlags(0, (32, 64, 80, 128, 256))
 EXAMPLE_BACKWARD_FLAGS = GeneratorFlags(3, (32, 64, 96, 128, 256))
 
 
+class RunnerBehaviour(NamedTuple):
+    """How the example runners make their inputs and their reference. None of it is in a kernel."""
+
+    shares_seed: bool = False  # Every tensor is filled from -seed itself, and the lengths of group mode from no seed.
+    fills_with_minstd: bool = False  # Uniform floats come from `minstd_rand`, and not from `mt19937`.
+    has_native_bf16_cast: bool = False  # With HIP 7, host code rounds bf16 to nearest even whatever the build's flags.
+    scales_dropout_last: bool = False  # The reference's gradients take 1 / (1 - p) after their sums.
+    keeps_fp8_p_in_float: bool = False  # Without dropout, the reference does not cast P to fp8.
+    has_small_sinks: bool = False  # Sink logits are uniform from -1 to 1. The earlier ones are not known.
+
+
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class CkRelease(Release):
     """What differs between releases of CK. The defaults are those of November 2025. Code never asks for the name."""
 
     in_wheel: bool = False  # The pinned amd-aiter wheel holds its sources, so that real kernels need no checkout.
     inferred: bool = False  # No tree of it was read. Its behaviours follow from the dates of upstream's changes.
+    runner: RunnerBehaviour = RunnerBehaviour(has_native_bf16_cast=True)  # noqa: RUF009 - It is a tuple.
 
     # The generator and the dispatcher
     tables: str = "2025.11"  # the folder under tables/ that lists its tiles
@@ -113,6 +125,7 @@ CK_2025 = CkRelease(name="2025", in_wheel=True)
 # ROCm/composable_kernel e8709c24, of July 2025.
 FLASH_ATTN_2_8_3 = CkRelease(
     name="flash-attn-2.8.3",
+    runner=RunnerBehaviour(shares_seed=True),
     tables="2025.07",
     forward_flags=FLASH_ATTN_FLAGS,
     backward_flags=FLASH_ATTN_FLAGS,
@@ -129,6 +142,7 @@ AITER_0_1_7 = replace(CK_2025, name="aiter-0.1.7", forward_flags=AITER_FLAGS, ba
 AITER_0_1_7_POST3 = replace(
     AITER_0_1_7,
     name="aiter-0.1.7.post3",
+    runner=RunnerBehaviour(),
     in_wheel=False,
     inferred=True,
     table_changes=TableChange.FP8_ASYNC,
@@ -138,6 +152,7 @@ AITER_0_1_7_POST3 = replace(
 AITER_0_1_8 = replace(
     AITER_0_1_7_POST3,
     name="aiter-0.1.8",
+    runner=RunnerBehaviour(fills_with_minstd=True, scales_dropout_last=True),
     table_changes=AITER_0_1_7_POST3.table_changes | TableChange.D192_ALL_FEATURES,
     has_sinks=True,
     misses_sink_jump=True,
@@ -206,6 +221,7 @@ FLASH_ATTN_MAIN = replace(
 CK_2026 = replace(
     AITER_0_1_19,
     name="2026",
+    runner=AITER_0_1_19.runner._replace(keeps_fp8_p_in_float=True, has_small_sinks=True),
     inferred=False,
     table_changes=AITER_0_1_19.table_changes
     | TableChange.MX_ASYNC

@@ -16,7 +16,7 @@ from fmha_ref.problem.tensors import ceil_div
 
 # These decide only which instance runs, what it is called, the default of an option, or a note.
 _NOT_IN_THE_KERNEL = {
-    *("name", "departures", "in_wheel", "inferred"),
+    *("name", "departures", "in_wheel", "inferred", "runner"),
     *("tables", "table_changes", "forward_flags", "backward_flags", "instance_lists"),
     *("async_needs_whole_vectors", "unpadded_qr_needs_keys", "early_names", "short_backward_names"),
     *("has_sink_logits", "has_sink_gradient", "has_sinks", "lacks_lds_barriers", "rounds_bf16_on", "dq_acc_layout"),

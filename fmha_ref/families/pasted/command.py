@@ -1,14 +1,14 @@
-"""What a pasted command line asks for, and the helpers that the families' readers share."""
+"""What a pasted command line asks for."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
-
-import numpy as np
+from typing import Literal, Protocol
 
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.problem import Pass, Problem
+from fmha_ref.problem.problem import Pass, Problem, Sequence
+from fmha_ref.problem.selection import Selection
+from fmha_ref.problem.tensors import Tensors
 
 DEFAULT_ARCH = "gfx942"
 Values = Literal["normal", "uniform", "integers"]
@@ -24,17 +24,39 @@ class PastedSpec:
     cast_option: str = "bf16_cast"  # the family's name for that cast
 
 
+class RunnerInputs(Hashable, Protocol):
+    """The very inputs that one build of a program gives its kernel. Builds that do not differ in them are equal."""
+
+    @property
+    def description(self) -> str:
+        """Whose inputs they are, for a note and for a file's provenance."""
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What they assume about the build."""
+
+    def draw(self, pass_: Pass, selection: Selection) -> Tensors:
+        """The inputs of a pass. In a large tensor, heads outside the selection may be left 0."""
+
+    def reference(self, inputs: Tensors, sequence: Sequence, head: int, rows: Collection[int] | None = None) -> Tensors:
+        """What the program compares one query head's outputs with, at least in these rows."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Pasted:
-    """The problem and the kernel of one command line."""
+    """The problem, the inputs and the kernel of one command line."""
 
     problem: Problem
     pass_: Pass
     placement: Placement
     spec: PastedSpec
-    values: Values  # the nearest of our generators to the program's own
+    # The inputs of the build that has this kernel. Raises NotModelled, with the reason, if they cannot be had.
+    inputs: Callable[[Spec, Problem], RunnerInputs] = field(compare=False)
+    values: Values  # the nearest of our generators, for that case
     seed: int
     notes: tuple[str, ...] = ()
+    unknown_reference: str = ""  # why the program's reference is not that of `inputs`, if it is not
+    program: str = field(default="", compare=False)  # its name in the line
     # If the program's forward stores no LSE: turns a spec into that of the instance without LSE.
     without_lse: Callable[[Spec], Spec] | None = None
 
@@ -51,10 +73,3 @@ class Pasted:
         if self.without_lse and not with_lse:
             spec = self.without_lse(spec)
         return str(spec)
-
-
-def mt19937(seed: int) -> Iterator[int]:
-    """The words of `std::mt19937(seed)`, which is torch's CPU generator too. numpy keeps this stream frozen."""
-    state = np.random.RandomState(seed)
-    while True:
-        yield from state.randint(0, 2**32, 624, dtype=np.uint32).tolist()

@@ -54,11 +54,7 @@ def parse_command(text: str) -> Pasted:
     if len(with_arguments) > 1:
         raise BadInput(f"the text holds {len(with_arguments)} commands; give one at a time")
     name, arguments = (with_arguments or commands)[-1]
-    pasted = _programs()[name](arguments)
-    note = (
-        f"the inputs are {pasted.values} values from seed {pasted.seed}; they differ from those that {name} generates"
-    )
-    return replace(pasted, notes=(note, *pasted.notes))
+    return replace(_programs()[name](arguments), program=name)
 
 
 @functools.cache
