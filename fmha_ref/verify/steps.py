@@ -42,7 +42,9 @@ def verify_case(
                 diagnosis = explain(case, resolution, judgement, settings)
             except Exception as error:  # a diagnosis that breaks must not hide the verdict
                 diagnosis = Diagnosis(error=repr(error))
-    return Verification(**vars(judgement), pin=pin, diagnosis=diagnosis)
+    real_passes = real.kernel.passes.values() if real and real.kernel else ()
+    other_objects = any(each.fingerprint is None for each in real_passes)
+    return Verification(**vars(judgement), pin=pin, diagnosis=diagnosis, other_objects=other_objects)
 
 
 def refuse_unread(case: Case, label: str | None = None) -> None:

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fmha_ref.backends.interface import kernel_of, run
+from fmha_ref.backends.interface import Settings, kernel_of, run
 from fmha_ref.families.aiter import checkout
 from fmha_ref.families.aiter.releases import ROWS, TAGS
 from fmha_ref.families.ck.releases import RELEASES as CK_RELEASES
@@ -20,6 +20,7 @@ from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.problem.generate import generate, make_problem
 from fmha_ref.problem.placement import Place, Placement
 from fmha_ref.verify.resolve.candidates import Candidates, Open
+from fmha_ref.verify.steps import verify_run
 from tests.families import aiter_objects
 from tests.support import assert_same_bits
 
@@ -209,7 +210,10 @@ def test_a_checkout_gives_the_release_and_another_object_loses_the_evidence(tmp_
     assert (stated.spec.options["version"], stated.evidence.order) == ("0.1.13", "source")
     assert any("held to. It is that of AITER 2025" in note for note in stated.notes)
 
-    shutil.copy(forwards / "fwd_hd128_bf16_causal.co", forwards / "fwd_hd128_bf16.co")
-    kernel = kernel_of(case, sources)
-    assert (kernel.spec.options["version"], kernel.evidence.order) == ("2025", "source")
-    assert any("fwd_hd128_bf16.co is not the object" in note for note in kernel.notes)
+    with (forwards / "fwd_hd128_bf16.co").open("ab") as file:
+        file.write(b"rebuilt")
+    checked = verify_run(run(case, "emulator", Settings(sources=sources)))
+    assert checked.passed
+    assert "version=2025" in checked.kernel
+    assert checked.evidence.order == "source"
+    assert any("fwd_hd128_bf16.co is not the object" in note for note in checked.notes)

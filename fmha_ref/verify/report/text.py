@@ -1,6 +1,6 @@
 """The result of `verify`, and its report as text and as JSON."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -24,6 +24,7 @@ class Verification(Judgement):
 
     pin: str | None = None  # the flags that state the build which was found, where that was not stated
     diagnosis: "Diagnosis | None" = None  # where bits differ, or the model has a NaN or an infinity
+    other_objects: bool = False  # The real run had objects that the model was not held to.
 
     def __bool__(self) -> bool:
         return self.passed
@@ -55,8 +56,9 @@ class Verification(Judgement):
     @property
     def evidence(self) -> Evidence:
         """How well the model of this kernel is established."""
-        assert self.comparison.model.evidence
-        return self.comparison.model.evidence
+        evidence = self.comparison.model.evidence
+        assert evidence
+        return replace(evidence, order="source") if self.other_objects else evidence
 
     @property
     def memory(self) -> MemoryReport:

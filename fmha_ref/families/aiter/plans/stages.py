@@ -14,6 +14,7 @@ from fmha_ref.families.aiter.plans import abi
 from fmha_ref.families.aiter.plans.abi import Abi, byte_stride
 from fmha_ref.families.aiter.plans.deals import HeadsToDies, TilesToDies
 from fmha_ref.families.aiter.releases import AiterRelease
+from fmha_ref.families.aiter.v3.arithmetic import ck_rounding
 from fmha_ref.families.aiter.v3.objects import BackwardObject, ForwardObject, V3Object
 from fmha_ref.families.choice import total_lengths
 from fmha_ref.families.ck.backward_dispatch import row_instance
@@ -169,7 +170,9 @@ def _ck_stage(stage: str, request: PlanRequest, kernel: BackwardObject) -> RealS
     instance = row_instance(row, problem, pad, pad)
     if size == 256:
         instance = replace(instance, spad=True)
-    unit = CompileUnit(name=getattr(instance, f"{stage}_name"), stage=stage, arch=kernel.arch)
+    unit = CompileUnit(
+        name=getattr(instance, f"{stage}_name"), stage=stage, arch=kernel.arch, bf16_cast=ck_rounding(kernel).value
+    )
     return ck_stage(ck_tree(request.sources, kernel.release.ck), unit, request.sources, GPUS[kernel.arch].compute_units)
 
 

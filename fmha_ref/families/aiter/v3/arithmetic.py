@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fmha_ref.arith.casts import Cast, NanRule, Rounding
 from fmha_ref.arith.formats import BF16
-from fmha_ref.families.aiter.v3.objects import ForwardObject
+from fmha_ref.families.aiter.v3.objects import BackwardObject, ForwardObject
 from fmha_ref.families.common import runs
 from fmha_ref.tiles.sums import Carry, RowSum, Tree
 
@@ -21,6 +21,12 @@ def bf16_cast(rounding: Rounding | None) -> Cast:
     if rounding is None:
         return Cast(BF16)
     return Cast(BF16, rounding, NanRule.UPPER_HALF if rounding is Rounding.TRUNCATE else NanRule.CANONICAL)
+
+
+def ck_rounding(kernel: BackwardObject) -> Rounding:
+    """How CK's convert_dq rounds to bf16 after this main kernel. AITER's build leaves that to CK, which truncates."""
+    rounds = kernel.arch.startswith(kernel.release.ck.rounds_bf16_on)
+    return Rounding.NEAREST_EVEN if rounds else Rounding.TRUNCATE
 
 
 def interleaved(run: int) -> Keys:

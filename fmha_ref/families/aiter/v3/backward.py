@@ -17,7 +17,7 @@ from fmha_ref.arith.casts import Cast, Rounding
 from fmha_ref.arith.formats import BF16, FP16
 from fmha_ref.atomics.adds import NATIVE_ADDS, PACKED_BF16, PACKED_FP16
 from fmha_ref.families.aiter.v3.addressing import backward_guard, check_strides
-from fmha_ref.families.aiter.v3.arithmetic import bf16_cast, interleaved
+from fmha_ref.families.aiter.v3.arithmetic import bf16_cast, ck_rounding, interleaved
 from fmha_ref.families.aiter.v3.layouts import backward_tensors
 from fmha_ref.families.aiter.v3.objects import BackwardObject
 from fmha_ref.families.common import ELEMENTS, Arithmetic, runs
@@ -104,8 +104,7 @@ def _casts(kernel: BackwardObject) -> tuple[Cast, Cast, Cast]:
         if kernel.release.unpadded_a32_ignores_cast and kernel.atomic_bits == 32 and not kernel.padding:
             p_ds = bf16_cast(Rounding.NEAREST_AWAY)
     if kernel.atomic_bits == 32 and kernel.convert_dq is None:  # CK's convert_dq
-        truncates = kernel.dtype == "bf16" and not kernel.arch.startswith(kernel.release.ck.rounds_bf16_on)
-        dq = Cast(BF16, Rounding.TRUNCATE) if truncates else hardware
+        dq = Cast(BF16, ck_rounding(kernel)) if kernel.dtype == "bf16" else hardware
     elif kernel.atomic_bits == 32 and kernel.arch == "gfx950":
         dq = hardware
     return p_ds, dkv, dq
