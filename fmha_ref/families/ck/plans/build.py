@@ -1,5 +1,6 @@
 """Compiles one CK kernel into a code object, with AITER's flags."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,11 +30,10 @@ _RAW_ATOMICS = """#include "ck_tile/core/config.hpp"
 #define CK_TILE_USE_AMD_BUFFER_ATOMIC_ADD_FLOAT 0
 """
 # A generated split-KV file holds several kernels, among which its host code chooses. This ending builds only one.
-_END_OF_TEMPLATE = "} // anonymous namespace"
+_UP_TO_TEMPLATE_END = re.compile(r".*?\nstruct instance\b.*?\n\};[^\n]*\s*\}[^\n]*", re.DOTALL)  # and its namespace's
 _SPLIT_KV_ENDING = """
 using fmha_kernel = instance<{arguments}>::fmha_kernel;
 void fmha_launch(const ck_tile::stream_config& s, fmha_fwd_splitkv_args a) {{ instance<{arguments}>::run(s, a); }}
-#endif
 """
 
 
@@ -122,7 +122,9 @@ def split_kv_arguments(instance: ForwardInstance, problem: Problem) -> dict[str,
 
 
 def _one_split_kv_kernel(source: str, arguments: str) -> str:
-    template, found, _ = source.partition(_END_OF_TEMPLATE)
+    found = _UP_TO_TEMPLATE_END.match(source)
     if not found:
         raise BadInput("this CK generates its split-KV kernels in a form that is not known here")
-    return template + found + _SPLIT_KV_ENDING.format(arguments=arguments)
+    template = found[0]
+    open_conditions = template.count("\n#if") - template.count("\n#endif")  # a later generator tests the GPU
+    return template + _SPLIT_KV_ENDING.format(arguments=arguments) + "#endif\n" * open_conditions
