@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from fmha_ref.gpu.emulator.errors import KernelFault
 from tests.gpu.emulator_support import ARCHS, compile_hip, run
 from tests.support import assert_same_bits
 
@@ -92,3 +93,17 @@ def test_divergent_loops_scratch_and_a_partial_wave(code):
     expected = [count and count + 2 for count in (steps(n % 25 + 1) for n in range(100))]  # each path ends 2, 1
     assert out.tolist() == [value + 3 for value in expected[::-1]]
     assert not result.races
+
+
+def test_gfx90a_s_descriptor_does_not_reach_past_the_lane_s_scratch_memory():
+    source = """extern "C" __global__ void poke(uint32_t* at) {
+        volatile uint32_t own[8];
+        own[at[0]] = 7;
+        at[1] = own[at[0]];
+    }"""
+    code = compile_hip("gfx90a", source)
+    last = np.array([7, 0], U32)
+    run(code, last)
+    assert last[1] == 7
+    with pytest.raises(KernelFault, match=r"buffer_store_dword.*scratch"):
+        run(code, np.array([64, 0], U32))

@@ -74,6 +74,8 @@ def inexact_loads(result):
         found.add(("k", "forward"))
     if forward and forward.bm0 == 16 and forward.bk0 < forward.hdim_q:  # it prefetches only half of K's columns
         found.add(("k", "forward"))
+    if forward and forward.table.startswith("gfx11"):  # both half waves load each element
+        found.add(("q", "forward"))
     if backward and backward.short_q:  # it loads the rows once, where the model does for each key tile
         found |= {(name, "dq_dk_dv") for name in ("q", "do", "lse", "d")}
     if backward and backward.deterministic:  # a second split is prefetched, and tail rows are loaded and discarded
