@@ -18,7 +18,7 @@ from codegen.ops import fmha_bwd, fmha_fwd, fmha_fwd_splitkv
 # It only asserts that no instance hides another, in quadratic time.
 fmha_fwd.check_duplicates_and_paddings = fmha_bwd.check_duplicates_and_paddings = lambda *_: None
 # The generator of July 2025 lacks this entry, and so fails with receipt 1.
-fmha_fwd.K0_MAX_SUBMAX_MAP.setdefault(160, 256)
+fmha_fwd.K0_MAX_SUBMAX_MAP[160] = fmha_fwd_splitkv.K0_MAX_SUBMAX_MAP[160] = 256
 
 
 def generate(function, target, receipt, optdim):
