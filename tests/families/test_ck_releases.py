@@ -111,6 +111,19 @@ def test_verify_passes_a_dump_from_any_release_and_gives_a_spec_to_pin(name):
 
 
 @pytest.mark.parametrize(
+    ("built", "problem"),
+    [
+        ("gfx950,version=2025,pipeline=qr_async", {"seqlen_q": 20, "hdim": 128}),
+        ("gfx942,version=1.4.0,splits=4", {"hdim": 64, "sink_logits": True, "mask": "bottom_right", "window": (8, 0)}),
+        ("gfx90a,version=flash-attn-main,compute_units=110", {"heads": 108, "kv_heads": 1, "seqlen_q": 8, "hdim": 128}),
+    ],
+)
+def test_verify_finds_a_release_that_only_a_variant_tells_from_another(built, problem):
+    case = posed(f"ck_tile:{built.partition(',')[0]}", "forward", **problem)
+    assert examined(dump_of(case, f"ck_tile:{built}")).passed
+
+
+@pytest.mark.parametrize(
     ("stated", "built", "problem"),
     [
         ("version=2026", "optdim=32+64+128+256", {"hdim": 192}),

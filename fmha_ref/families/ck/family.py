@@ -174,7 +174,7 @@ def builds(arch: str) -> Builds:
         *each(unfused_keys=("87+95", "59+63"), rescale_fma=(True,), row_sum_fma=row_sums),
     )
     return Builds(
-        shared=_releases_and_casts(),
+        shared=_releases_and_casts(arch),
         variants={
             "forward": (
                 *each(pipeline=pipelines, tile=(None,), splits=(None,)),
@@ -203,16 +203,20 @@ def builds(arch: str) -> Builds:
     )
 
 
-def _releases_and_casts() -> Changes:
+def _releases_and_casts(arch: str) -> Changes:
     """Each release as it is built, and then builds with other flags. Only `optdim` changes bits, by choosing a tile."""
     releases = dict.fromkeys(RELEASES.values())
     whole = tuple(release.name for release in releases if release.forward_flags == EVERYTHING)
     others = tuple(release.name for release in releases if release.name not in whole)
+    # Two releases that take one tile on the usual device may take different ones on a larger device.
+    gpu = GPUS.get(arch)
+    larger_devices = tuple(units for units in gpu.other_compute_units if units > gpu.compute_units) if gpu else ()
     changes = (
         *each(bf16_cast=BF16_CASTS, version=whole),
         *each(bf16_cast=BF16_CASTS, version=others),
         *each(bf16_cast=BF16_CASTS, version=whole, optdim=("32+64+128+256",)),
         *each(bf16_cast=BF16_CASTS, version=(None,), receipt=(0,), optdim=("all",)),
+        *each(compute_units=larger_devices, bf16_cast=BF16_CASTS, version=others),
     )
     as_released = dict.fromkeys((*CkRelease.spec_options(), "dq_acc_layout", "receipt", "optdim", "receipt_backward"))
     return tuple({**as_released, **change} for change in changes)

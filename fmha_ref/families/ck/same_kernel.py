@@ -2,12 +2,12 @@
 
 Two kernels are the same if their instances are, and so is every behaviour of their releases that the problem reaches.
 A behaviour that is not listed here counts as reached by every problem. That costs `verify` time, and is never wrong.
+`verify` goes on to try other pipelines and splits of the one release that it keeps, so no test below depends on those.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import fields
 
-from fmha_ref.families.ck.forward_forms import form_of
 from fmha_ref.families.ck.instances import BackwardInstance, CkInstance, ForwardInstance
 from fmha_ref.families.ck.releases import CkRelease
 from fmha_ref.families.kernel import KernelKey
@@ -27,12 +27,12 @@ _FORWARD: Mapping[str, Callable[[ForwardInstance, Problem], bool]] = {
     "reads_descales": lambda instance, problem: problem.dtype not in ("fp16", "bf16"),
     "mxfp4_p_is_fp6": lambda instance, problem: problem.dtype == "mxfp4",
     "clamps_fp8_p": lambda instance, problem: problem.dtype not in ("fp16", "bf16"),
-    "conditional_rescale": lambda instance, problem: form_of(instance).can_skip_rescale,
+    "conditional_rescale": lambda instance, problem: True,
     "truncates_fp16_p_on_gfx950": lambda instance, problem: problem.dtype == "fp16" and instance.table == "gfx950",
     "guards_bias_rows": lambda instance, problem: instance.bias == "bias" and not instance.mask,
     "misses_sink_jump": lambda instance, problem: problem.sink_tokens > 0,
     "sink_tokens_look_ahead": lambda instance, problem: problem.sink_tokens > 0,
-    "empty_splits_with_sink": lambda instance, problem: problem.sink_logits and instance.splits > 1,
+    "empty_splits_with_sink": lambda instance, problem: problem.sink_logits,
     "scales_capped_sink_in": lambda instance, problem: problem.sink_logits and instance.softcap,
     "async_lacks_barrier": lambda instance, problem: instance.bk0max in (96, 192),
 }

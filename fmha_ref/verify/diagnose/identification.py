@@ -119,17 +119,21 @@ def with_rivals(result: Identification, case: Case, found: Resolution, settings:
     scores.in_all(found.build)  # once a build has given a block, any that misses much of it is dropped at once
     # Patterns of fusing that a dump cannot tell apart do not count as rivals.
     seen = {candidates.identity(found.build, with_fusing=False)}
+    version = found.comparison.resolved.spec.options.get("version")
     rivals: list[Candidate] = []
     for candidate in Search(scores).fitting():
         identity = candidates.identity(candidate, with_fusing=False)
         if candidate.deterministic == found.build.deterministic and identity not in seen:
             seen.add(identity)
-            rivals.append(candidate)
+            rivals.append(candidates.in_each_release(candidate).get(version, candidate))
         if len(rivals) == _MOST_RIVALS:
             break
+    # One other release of the same kernel is named too. It needs no run.
+    others = [each for name, each in candidates.in_each_release(found.build).items() if name != version]
+    confirmed = [str(candidates.kernel(each)) for each in others[:1]]
     if score_total(case) > SMALL_DUMP:
-        return replace(result, unconfirmed=tuple(str(candidates.kernel(rival)) for rival in rivals))
-    confirmed = []
+        unconfirmed = tuple(str(candidates.kernel(rival)) for rival in rivals)
+        return replace(result, rivals=tuple(confirmed), unconfirmed=unconfirmed)
     for rival in rivals:
         try:
             comparison = compare(rival.applied_to(case), settings, candidates.kernel(rival))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from enum import Enum
 from itertools import chain, zip_longest
@@ -105,6 +106,16 @@ class Candidates:
             if key not in seen:
                 seen.add(key)
                 yield candidate
+
+    def in_each_release(self, candidate: Candidate) -> dict[str | None, Candidate]:
+        """The candidate's very kernel in each release of its family that runs it, by `version`. A search tries one."""
+        identity = self.identity(candidate)
+        found: dict[str | None, Candidate] = {}
+        for other in [candidate, *self.changed(candidate, self.builds_of(candidate).shared)]:
+            with suppress(FmhaError):  # that release has no kernel for this problem
+                if self.identity(other) == identity:
+                    found.setdefault(self.kernel(other).spec.options.get("version"), other)
+        return found
 
     def builds_of(self, candidate: Candidate) -> Builds:
         """What the candidate's family lists."""
