@@ -4,8 +4,7 @@ The reference comes first. It needs no GPU, so if it is equal the inputs are the
 verdict. A log has a few elements of an output at most, so it never passes.
 """
 
-import contextlib
-import functools
+import itertools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -120,32 +119,24 @@ def check_run(run: LoggedRun, kernel: str, policy: Policy, settings: Settings) -
     problem = pasted.problem
     sequences = [each for each in problem.sequences if run.batch in (None, each.batch)]
     builds = _builds(pasted, run, kernel, policy)
-
-    @functools.lru_cache(maxsize=1)
-    def case_of(inputs: RunnerInputs, selection: Selection) -> Case:
-        return Recipe(problem, pasted.pass_, placement=pasted.placement, selection=selection, runner=inputs).case()
-
-    def with_references(build: Build, sequence: Sequence, elements: list[Element]) -> LogCheck:
-        tensors = case_of(build.inputs, _selection(sequence, elements)).inputs
-        references = {
-            head: build.inputs.reference(tensors, sequence, head, [each.at[0] for each in elements])
-            for head in {each.head for each in elements}
-        }
-        values = [references[each.head][each.printed.tensor][each.at] for each in elements]
-        return LogCheck(run, build, sequence.batch, elements, values)
-
     located = [(sequence, elements) for sequence in sequences if (elements := _located(run, pasted, sequence))]
     if not located:
         raise BadInput("the log prints an element or a batch entry that the command's problem does not have")
-    first_with_inputs = {build.inputs: build for build in reversed(builds)}
+    builds_with: dict[RunnerInputs, list[Build]] = {}
+    for build in builds:
+        builds_with.setdefault(build.inputs, []).append(build)
     unequal = []
-    for inputs in dict.fromkeys(build.inputs for build in builds):
-        for sequence, elements in located:
-            check = with_references(first_with_inputs[inputs], sequence, elements)
-            if all(check.equal_references):
-                case = case_of(inputs, _selection(sequence, elements))
-                return _best_build(check, case, [each for each in builds if each.inputs == inputs], policy, settings)
-            unequal.append(check)
+    for (inputs, alike), (sequence, elements) in itertools.product(builds_with.items(), located):
+        heads = sorted({each.head for each in elements})
+        rows = sorted({each.at[0] for each in elements})
+        selection = Selection((sequence.batch,), tuple(heads), tuple(rows))
+        case = Recipe(problem, pasted.pass_, placement=pasted.placement, selection=selection, runner=inputs).case()
+        references = {head: inputs.reference(case.inputs, sequence, head, rows) for head in heads}
+        values = [references[each.head][each.printed.tensor][each.at] for each in elements]
+        check = LogCheck(run, alike[0], sequence.batch, elements, values)
+        if all(check.equal_references):
+            return _with_model(check, case, alike, policy, settings)
+        unequal.append(check)
     return max(unequal, key=lambda check: sum(check.equal_references))
 
 
@@ -224,28 +215,19 @@ def _head_shape(problem: Problem, name: str, sequence: Sequence) -> tuple[int, .
     return rows, sequence.seqlen_k if name == "dbias" else logical_shapes(problem)[name][-1]
 
 
-def _selection(sequence: Sequence, elements: list[Element]) -> Selection:
-    heads = sorted({each.head for each in elements})
-    rows = sorted({each.at[0] for each in elements})
-    return Selection((sequence.batch,), tuple(heads), tuple(rows))
-
-
-def _best_build(check: LogCheck, case: Case, builds: list[Build], policy: Policy, settings: Settings) -> LogCheck:
-    """The first build that gives the printed outputs, or else the likeliest."""
+def _with_model(check: LogCheck, case: Case, builds: list[Build], policy: Policy, settings: Settings) -> LogCheck:
+    """Add the outputs of the first build that gives the printed ones, or else those of the likeliest."""
     named = [build for build in builds if _is_named(build.kernel, check.run)]
-    first = None
+    tried = []
     for build in named or builds:
         runs = _run_heads(replace(case, kernel=str(build.kernel)), settings)
-        with contextlib.suppress(KeyError):  # The instance stores no LSE.
-            outputs = [_output(runs[each.head], check.batch, each) for each in check.elements]
-            tried = replace(check, build=build, outputs=outputs), runs
-            first = first or tried
-            if all(tried[0].equal_outputs):
-                first = tried
-                break
-    if first is None:
-        raise BadInput("the log prints an output that the command's kernel does not store")
-    check, runs = first
+        outputs = [_output(runs[each.head], check.batch, each) for each in check.elements]
+        check = replace(check, build=build, outputs=outputs)
+        if all(check.equal_outputs):
+            break
+        tried.append((check, runs))
+    else:
+        check, runs = tried[0]
     notes = list(check.build.inputs.notes)
     if not named and "fmha_" in check.run.heading:
         notes.append(
@@ -275,7 +257,9 @@ def _run_heads(case: Case, settings: Settings) -> dict[int, Run]:
 def _output(run: Run, batch: int, element: Element) -> np.generic:
     name = element.printed.tensor
     problem = run.case.problem
-    tensor = (run.outputs | run.per_head)[name]
+    tensor = (run.outputs | run.per_head).get(name)
+    if tensor is None:
+        raise BadInput(f"the log prints {name}, which the command's kernel does not store")
     return head_of(problem, name, tensor, problem.sequences[batch], element.head)[element.at]
 
 

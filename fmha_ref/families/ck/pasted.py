@@ -56,6 +56,7 @@ class ExampleRunner:
     defaults: Mapping[str, str]
     generator: GeneratorFlags = EVERYTHING
     inits: Mapping[str, Distribution] = field(kw_only=True)  # what each value of -init fills the tensors with
+    takes_sink_tokens: bool = False
 
     def read(self, words: Sequence[str]) -> Pasted:
         """What the program does with these arguments."""
@@ -203,6 +204,9 @@ class ExampleRunner:
         if dtype == "mxfp4":  # V holds keys in pairs
             keys = [length + length % 2 for length in keys]
         masking, sink_tokens = _mask(flags)
+        if sink_tokens and not self.takes_sink_tokens:
+            notes.append(f"{self.name} ignores the sink tokens of -mask")
+            sink_tokens = 0
         bias, alibi = _bias_and_alibi(flags, batch, notes)
         return Problem(
             dtype=dtype,
@@ -255,6 +259,7 @@ _RUNNERS = (
         FORWARD_FLAGS | defaults("s_qpad=-1 init_sink=0 pack_gqa=1"),
         EXAMPLE_FORWARD_FLAGS,
         inits=FORWARD_INITS,
+        takes_sink_tokens=True,
     ),
     ExampleRunner(
         "tile_example_fmha_bwd",

@@ -55,7 +55,8 @@ class Pasted:
     values: Values  # the nearest of our generators, for that case
     seed: int
     notes: tuple[str, ...] = ()
-    unknown_reference: str = ""  # why the program's reference is not that of `inputs`, if it is not
+    # Why the program's reference is not that of `inputs`, if it is not.
+    unknown_reference: str = field(default="", compare=False)
     program: str = field(default="", compare=False)  # its name in the line
     # If the program's forward stores no LSE: turns a spec into that of the instance without LSE.
     without_lse: Callable[[Spec], Spec] | None = None

@@ -40,13 +40,13 @@ class PrintedElement(NamedTuple):
 
 @dataclass
 class LoggedRun:
-    """What a log has of one run of a program."""
+    """What a log has of one run of a program, up to the first sequence that it names as wrong."""
 
     line: int  # where it starts
     command: str | None = None
     heading: str = ""  # the runner's own summary, which ends with the kernels' names if -kname=1 is given
     elements: list[PrintedElement] = field(default_factory=list)
-    batch: int | None = None  # A runner stops at the first sequence that fails, and names it after the elements.
+    batch: int | None = None  # The runner names it after the elements, so a log that is cut short lacks it.
     unread: int = 0  # lines about other tensors, or that are cut short
 
     def fits(self, problem: Problem) -> bool:
@@ -82,8 +82,10 @@ def read_log(path: Path) -> list[LoggedRun]:
                 runs.append(LoggedRun(number))
             runs[-1].heading = heading[0]
         if "!= ref[" in line:
-            if not runs or runs[-1].batch is not None:
+            if not runs:
                 runs.append(LoggedRun(number))
+            elif runs[-1].batch is not None:  # The later runners go on after a wrong LSE.
+                runs.append(LoggedRun(number, runs[-1].command, runs[-1].heading))
             _add_element(runs[-1], line)
         elif runs and runs[-1].batch is None and (batch := _BATCH.search(line)):
             runs[-1].batch = int(batch[1])
