@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fmha_ref.atomics.layout import Layout, Role
+from fmha_ref.atomics.layout import Layout, Matrix, Role
 from fmha_ref.atomics.space import AddressSpace, Allocation, place
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.placement import Place, Placement
@@ -62,6 +62,12 @@ class Tensor:
         for axis, extent in zip(layout.axes, layout.shape, strict=True):
             held &= index[axis] < extent
         return held, index
+
+    def in_matrix(self, matrix: Matrix, addresses: np.ndarray) -> np.ndarray:
+        """Which addresses hold an element of one matrix. Unlike `locate`, this is right where axes overlap."""
+        offsets = (addresses - self.address(matrix.offset)) // self.itemsize
+        row = np.minimum(offsets // max(matrix.stride, 1), matrix.rows - 1)
+        return (row >= 0) & (offsets - row * matrix.stride < matrix.columns)
 
     def _unravel(self, offsets: np.ndarray) -> tuple[np.ndarray, Index]:
         """Divide offsets by the strides, slowest first. Also tell which of them leave no remainder."""

@@ -1,29 +1,20 @@
 """A sparse 64-bit address space of named allocations."""
 
-import atexit
-import ctypes
-import mmap
-import sys
-import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import pairwise
-from typing import BinaryIO
 
 import numpy as np
 
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.untouched import MAX_FILLED, untouched
 
 WORD = 4  # allocations start on a word, so no element straddles two of them
 FIRST_BASE = 0x1000_0000_0000
 SPACING = 2**36  # more than a wrapped 32-bit offset can cross
 PAGE = 2**16
-SPARSE = 2**24  # bytes from which an allocation costs only the pages that are written
-MAX_FILLED = 2**38  # a nonzero fill takes a mapping for each SPARSE bytes, and Linux allows a process 65,530
-_MAP_FIXED = 0x10  # on Linux and macOS
-_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
 def align(address: int, alignment: int) -> int:
@@ -59,39 +50,6 @@ class Allocation:
             return untouched(size, self.fill)
         except (OSError, MemoryError, OverflowError) as error:
             raise BadInput(f"{self.name} spans {size} bytes, too many for this machine; sanitize needs none") from error
-
-
-def untouched(size: int, fill: int = 0) -> np.ndarray:
-    """Bytes that all hold `fill`. If they are many, a page takes memory only once it is written."""
-    if size < SPARSE or not hasattr(mmap, "MAP_PRIVATE"):
-        return np.full(size, fill, np.uint8) if fill else np.zeros(size, np.uint8)
-    flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
-    data = np.frombuffer(mmap.mmap(-1, size, flags | mmap.MAP_ANONYMOUS), np.uint8)
-    if fill:
-        _map_fill(data, fill, flags)
-    return data
-
-
-def _map_fill(data: np.ndarray, fill: int, flags: int) -> None:
-    """Lay one file of the fill over these pages again and again, copy on write. Python's mmap takes no address."""
-    map_at = ctypes.CDLL(None, use_errno=True).mmap
-    map_at.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
-    map_at.restype = ctypes.c_void_p
-    file = _file_of(fill).fileno()
-    for offset in range(0, data.size, SPARSE):
-        address = data.ctypes.data + offset
-        size = min(SPARSE, data.size - offset)
-        if map_at(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags | _MAP_FIXED, file, 0) != address:
-            raise OSError(ctypes.get_errno(), "mmap failed")
-
-
-@cache
-def _file_of(fill: int) -> BinaryIO:
-    file = tempfile.TemporaryFile()  # noqa: SIM115
-    atexit.register(file.close)
-    file.write(bytes([fill]) * SPARSE)
-    file.flush()
-    return file
 
 
 def place(sizes: Mapping[str, int], placement: Placement) -> dict[str, int]:

@@ -116,6 +116,8 @@ class Walk:
         inside = tensor.allocation.holds(addresses)
         held, index = tensor.locate(addresses)
         owned = held & view.owns(index)
+        if tensor.layout.overlaps:
+            owned = owned | tensor.in_matrix(view.matrix, addresses)
         real = view.is_real(box)
         correct = (real and view.exists) & (addresses == view.meant(box)) & (owned if view.swizzle else inside)
         landing = Landing(lands, inside, held, owned, correct)

@@ -11,7 +11,7 @@ from fmha_ref.backends.interface import CaseLike
 from fmha_ref.families.kernel import Kernel
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
-from fmha_ref.problem.generate import physical_memory
+from fmha_ref.problem.generate import elements_to_draw, physical_memory
 from fmha_ref.problem.problem import Pass, Problem, Sequence
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import ceil_div, input_names, logical_shapes, round_up
@@ -46,7 +46,8 @@ def estimate_seconds(
         seconds += float64_runs * _float64_seconds(problem, case.pass_, selection)
     if not isinstance(case, Case):
         shapes = logical_shapes(problem)
-        elements = sum(math.prod(shapes[name]) for name in input_names(problem, case.pass_))
+        names = input_names(problem, case.pass_)
+        elements = sum(elements_to_draw(shapes[name], case.drawn_rows.get(name)) for name in names)
         seconds += _SECONDS_AN_INPUT * min(elements, physical_memory())  # more than fit are refused at once
         if case.pass_ == "backward":  # its o and lse come from float64 attention
             seconds += _float64_seconds(problem, "forward", replace(selection, rows=None))
@@ -136,13 +137,14 @@ def check_grid(kernel: Kernel, problem: Problem) -> None:
             raise BadInput(f"seqlen_{side} is {length}; the model takes up to {MOST_TILES} tiles of {size}")
 
 
-def check_fits(memory: AttentionMemory, selection: Selection) -> None:
+def check_fits(memory: AttentionMemory, case: Case) -> None:
     """Refuse at once a run whose workspaces the machine cannot hold."""
-    share = len(selection.slices(memory.problem)) / (memory.problem.batch * memory.problem.heads)
-    sizes = {
-        name: min(math.prod(t.layout.shape) * t.itemsize, t.allocation.size) * (share if t.layout.scratch else 1)
-        for name, t in memory.tensors.items()
-    }
+    problem = memory.problem
+    share = len(case.selection.slices(problem)) / (problem.batch * problem.heads)
+    sizes = {}
+    for name, tensor in memory.tensors.items():
+        size = min(math.prod(tensor.layout.shape) * tensor.itemsize, tensor.allocation.size)
+        sizes[name] = size * share if tensor.layout.scratch or case.drawn_rows else size
     if sum(sizes.values()) > physical_memory():
         largest = max(sizes, key=sizes.__getitem__)
         raise BadInput(

@@ -24,6 +24,7 @@ from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import Tensors, head_of, logical_shapes, output_names
+from fmha_ref.problem.untouched import untouched_zeros
 
 _BLOCK_ROWS = 256
 _BLOCK_SCORES = 2**21  # 16 MiB; about six such arrays live at once
@@ -53,7 +54,7 @@ def attention(case: Case, progress: Callable[[float], None] | None = None) -> Te
         raise NotModelled(f"float64 attention is not defined with {' or '.join(sorted(missing))}")
     shapes = logical_shapes(problem)
     names = output_names(problem, "forward" if case.pass_ == "forward" else "both")
-    outputs = {name: np.zeros(shapes[name]) for name in names if name != "dq_acc"}
+    outputs = {name: untouched_zeros(shapes[name], np.float64) for name in names if name != "dq_acc"}
     slices = case.selection.slices(problem)
     with ieee_mode(), np.errstate(all="ignore"):
         for done, (sequence, head) in enumerate(slices, 1):

@@ -74,7 +74,7 @@ class Run:
     @cached_property
     def defects(self) -> tuple[Defect, ...]:
         """The kernel's known defects that change this run's result."""
-        tensors = {**self.case.inputs, **self.outputs}
+        tensors = {**self.case.existing_inputs, **self.outputs}
         listed = self.kernel.defects if self.kernel else ()
         return tuple(defect for defect in listed if defect.shows_in is None or defect.shows_in(tensors))
 
@@ -124,6 +124,7 @@ class CaseLike(Protocol):
     placement: Placement
     selection: Selection
     call: Mapping[str, int]
+    drawn_rows: Tensors
 
 
 def spec_of(case: CaseLike) -> str:

@@ -134,13 +134,13 @@ def _run_pass(
 ) -> PassRun:
     pipeline = kernel.passes[direction].pipeline
     select = _selected(kernel, direction, case.problem, case.selection)
-    check_fits(memory, case.selection)
+    check_fits(memory, case)
     with ieee_mode(), np.errstate(all="ignore"):
-        host.upload(memory, case.tensors | (substitute(earlier) if earlier else {}))
+        host.upload(memory, case.tensors | (substitute(earlier) if earlier else {}), case.drawn_rows)
         for launch in launches_of(pipeline):
             with _substituted(memory, "d", substitute) if launch.name == "dq_dk_dv" else nullcontext():
                 runner.run([launch], memory, pipeline.ops, select, sink, threads)
-        outputs = host.download(pipeline, memory)
+        outputs = host.download(pipeline, memory, case.heads_to_copy)
     names = case.per_head if direction == "backward" else {}
     per_head = {name: memory[name].array[..., : x.shape[-1]].copy() for name, x in names.items()}
     memory.release()

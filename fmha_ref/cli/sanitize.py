@@ -33,7 +33,14 @@ def sanitize(
     """
     from fmha_ref.backends import interface, model
     from fmha_ref.cli.inputs import case_of, read_whole_problem
-    from fmha_ref.cli.working import seconds_for, sources_of, walk_addresses, with_emulator_flags, working
+    from fmha_ref.cli.working import (
+        only_what_is_read,
+        seconds_for,
+        sources_of,
+        walk_addresses,
+        with_emulator_flags,
+        working,
+    )
     from fmha_ref.verify.faults import with_known
     from fmha_ref.verify.known import split_keys
     from fmha_ref.verify.verdict import Policy, memory_verdict
@@ -52,6 +59,7 @@ def sanitize(
         kernel = interface.kernel_of(subject)
         report, notes = walk_addresses(kernel, subject, flags.yes)
     else:
+        subject = only_what_is_read(subject, backend, flags)
         with working(subject, flags, modelled=False, emulated=backend == "emulator") as settings:
             result = interface.run(case_of(subject), backend, with_emulator_flags(settings, emulation, backend))
         assert result.kernel and result.memory  # the backends that give none are refused above

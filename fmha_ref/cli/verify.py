@@ -77,14 +77,14 @@ def diff(
     """
     from fmha_ref.backends import interface
     from fmha_ref.cli.inputs import case_of, read_input
-    from fmha_ref.cli.working import working
+    from fmha_ref.cli.working import only_what_is_read, working
     from fmha_ref.verify.steps import verify_run
 
     if backend == "model":
         raise BadInput("the model always equals itself: name another --backend, or check a dump with verify")
     flags.check_sources(backend)
     policy = judging.policy(not judging.identify, flags.files_read)
-    subject = read_input(flags)
+    subject = only_what_is_read(read_input(flags), backend, flags)
     float64_runs = 1 if backend == "float64" else 0
     with working(subject, flags, emulated=backend == "emulator", float64_runs=float64_runs) as settings:
         result = interface.run(case_of(subject), backend, replace(settings, **vars(gpu)))

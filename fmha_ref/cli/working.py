@@ -69,6 +69,13 @@ def sources_of(flags: SourceFlags | CpuFlags) -> Sources:
     return Sources(flags.aiter_root, flags.ck_root, tuple(flags.code_object or ()))
 
 
+def only_what_is_read(subject: Case | Recipe, backend: str, flags: SourceFlags) -> Case | Recipe:
+    """For a command that stores no inputs. A GPU runs every head, so there all inputs are made."""
+    if isinstance(subject, Case) or backend not in ("model", "emulator"):
+        return subject
+    return subject.sparse(kernel_of(subject, sources_of(flags)))
+
+
 def with_emulator_flags(settings: Settings, flags: EmulatorFlags, backend: str) -> Settings:
     """The settings under the emulator's flags, which any other backend refuses."""
     given = given_flags(flags, EmulatorFlags)

@@ -13,7 +13,16 @@ from fmha_ref.problem.options import check_choice
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass, Problem
 from fmha_ref.problem.selection import Selection
-from fmha_ref.problem.tensors import SCALES, SECOND_RUN, Tensors, check_tensors, dtype_name, input_names, output_names
+from fmha_ref.problem.tensors import (
+    SCALES,
+    SECOND_RUN,
+    Tensors,
+    check_tensors,
+    dtype_name,
+    input_names,
+    output_names,
+    row_index,
+)
 
 _MOST_CAUSES = 8
 
@@ -82,6 +91,8 @@ class Case:
     call: Mapping[str, int] = field(default_factory=dict)  # a host's arguments that choose a build: how_v3_bf16_cvt...
     unstated: frozenset[str] = frozenset()  # options of the problem that have their default since nobody gave them
     per_head: Tensors = field(default_factory=dict, repr=False)  # dk and dv for each query head, if given that way
+    # For inputs that exist only where they are read: those rows, numbered over all axes but the last.
+    drawn_rows: Tensors = field(default_factory=dict, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         check_choice("pass", self.pass_, get_args(Pass))
@@ -95,6 +106,20 @@ class Case:
     def inputs(self) -> Tensors:
         """The tensors that the pass reads."""
         return {name: self.tensors[name] for name in input_names(self.problem, self.pass_)}
+
+    @property
+    def existing_inputs(self) -> Tensors:
+        """The inputs, for a test of all their values. Of a sparse one there are only its drawn rows."""
+        drawn = {name: rows for name, rows in self.drawn_rows.items() if name in ("q", "k", "v", "do")}
+        inputs = self.inputs
+        return inputs | {name: inputs[name][row_index(inputs[name], rows)] for name, rows in drawn.items()}
+
+    @property
+    def heads_to_copy(self) -> Selection:
+        """The heads whose outputs are read back. With sparse inputs, the others would cost more than the run."""
+        if not self.drawn_rows:
+            return Selection()
+        return Selection(self.selection.batches or tuple(range(self.problem.batch)), self.selection.heads)
 
     @property
     def outputs(self) -> Tensors:

@@ -33,6 +33,7 @@ from fmha_ref.problem.tensors import (
     logical_shapes,
     row_range,
 )
+from fmha_ref.problem.untouched import untouched_zeros
 
 Values = Literal["normal", "uniform", "integers", "peaked", "extreme"]
 """What q, k, v, do and bias hold, after any scales:
@@ -115,10 +116,18 @@ def _lengths(given: Lengths) -> int | tuple[int, ...]:
     return tuple(map(int, each)) if isinstance(given, Iterable) else int(given)
 
 
-def generate(problem: Problem, pass_: Pass, seed: int, values: Values = "normal", fp8: Fp8 = "ocp") -> Tensors:
+def generate(
+    problem: Problem,
+    pass_: Pass,
+    seed: int,
+    values: Values = "normal",
+    fp8: Fp8 = "ocp",
+    drawn_rows: Tensors | None = None,
+) -> Tensors:
     """Seeded inputs for the pass, except `o` and `lse`, with group mode's lengths. A tensor is the same in every pass.
 
     `fp8` is the element type of an fp8 problem: gfx90a and gfx942 have FNUZ, and later GPUs OCP.
+    A tensor in `drawn_rows` gets its usual values in those rows, and takes no memory elsewhere; see `Case`.
     """
     check_choice("values", values, get_args(Values))
     check_choice("fp8", fp8, get_args(Fp8))
@@ -128,13 +137,19 @@ def generate(problem: Problem, pass_: Pass, seed: int, values: Values = "normal"
     element = ELEMENT_TYPES[problem.dtype][0 if fp8 == "fnuz" else -1]
     shapes = logical_shapes(problem)
     names = [name for name in input_names(problem, pass_) if name not in ("o", "lse")]
-    check_fit(sum(math.prod(shapes[name]) for name in names) * element.itemsize)
+    drawn_rows = drawn_rows or {}
+    check_fit(sum(elements_to_draw(shapes[name], drawn_rows.get(name)) for name in names) * element.itemsize)
 
     tensors: Tensors = {}
     for name in sorted(names, key=lambda name: not name.endswith("scale")):  # elements are divided by their scales
         dtype, draw = _distribution(problem, name, values, element, tensors)
-        tensors[name] = _fill(shapes[name], dtype, f"{int(seed)} {name}", draw)
+        tensors[name] = _fill(shapes[name], dtype, f"{int(seed)} {name}", draw, drawn_rows.get(name))
     return {name: tensors[name] for name in names} | length_tensors(problem)
+
+
+def elements_to_draw(shape: tuple[int, ...], rows: np.ndarray | None) -> int:
+    """How many elements these rows of a tensor have. None is all its rows."""
+    return math.prod(shape) if rows is None else len(rows) * shape[-1]
 
 
 def check_fit(size: float) -> None:
@@ -156,21 +171,22 @@ def physical_memory() -> float:
 _Draw = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
-def _fill(shape: tuple[int, ...], dtype: np.dtype, stream: str, draw: _Draw) -> np.ndarray:
+def _fill(shape: tuple[int, ...], dtype: np.dtype, stream: str, draw: _Draw, rows: np.ndarray | None) -> np.ndarray:
     key = np.uint64(int.from_bytes(hashlib.sha256(stream.encode()).digest()[:8], "little"))
-    rows = math.prod(shape[:-1])
+    count = math.prod(shape[:-1])
     columns = shape[-1]
-    out = np.empty((rows, columns), dtype)
+    out = np.empty((count, columns), dtype) if rows is None else untouched_zeros((count, columns), dtype)
+    total = count if rows is None else len(rows)
     step = max(_CHUNK // max(columns, 1), 1)
-    for first in range(0, rows if columns else 0, step):
-        last = min(first + step, rows)
-        words = _split_mix(key, first * columns, last * columns).reshape(-1, columns)
-        out[first:last] = draw(words, np.arange(first, last))
+    for first in range(0, total if columns else 0, step):
+        chunk = np.arange(first, min(first + step, total)) if rows is None else rows[first : first + step]
+        out[chunk] = draw(_split_mix(key, chunk[:, None] * columns + np.arange(columns)), chunk)
     return out.reshape(shape)
 
 
-def _split_mix(key: np.uint64, start: int, stop: int) -> np.ndarray:
-    words = np.arange(start + 1, stop + 1, dtype=np.uint64)
+def _split_mix(key: np.uint64, indices: np.ndarray) -> np.ndarray:
+    words = indices.view(np.uint64)
+    words += np.uint64(1)
     words *= np.uint64(0x9E3779B97F4A7C15)
     words += key
     for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):

@@ -154,6 +154,11 @@ def head_of(problem: Problem, name: str, tensor: np.ndarray, sequence: Sequence,
     return tensor[tuple(index[axis] for axis in axes)]
 
 
+def row_index(tensor: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The index of some rows of a tensor, which are numbered over all its axes but the last."""
+    return np.unravel_index(rows, tensor.shape[:-1])
+
+
 def length_tensors(problem: Problem) -> Tensors:
     """Group mode's starts and, where they leave gaps, its lengths."""
     if not problem.varlen:

@@ -78,8 +78,9 @@ class HeadViews:
 
     def input(self, name: str, rect: Rect) -> Input:
         """A tile with its block scales. If all workgroups read it, only its packed forms are kept for them."""
-        extent = self.operands[name].extent
-        if not extent.walked:
+        operand = self.operands[name]
+        extent = operand.extent
+        if not extent.walked or operand.displacement:
             tile = self._with_scales(name, rect)
             return Input(lambda: tile, {})
         key = (name, rect.k_start, rect.k_end) if extent.side == "keys" else (name, rect.q_start, rect.q_end)

@@ -22,6 +22,11 @@ def fix_for_overlap(layout: Layout) -> str:
 
 def _wrap_fix(view: OperandView) -> str:
     cause = f"Here one descriptor spans {view.num_records} bytes"
+    if view.rows_wrapped:
+        return (
+            f"The {view.matrix.rows} rows of this head are {view.stride} bytes apart, and the kernel's arithmetic "
+            "overflows on the way to them. Widen it, or lay the tensor out with heads before rows."
+        )
     if view.base_wrapped:
         size = view.tensor.itemsize
         terms = [f"{axis} {at} x {step * size} bytes" for axis, (at, step) in view.matrix.terms.items() if at * step]

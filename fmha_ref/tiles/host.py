@@ -16,7 +16,8 @@ from fmha_ref.problem.head_sums import KV_GRADIENTS, sum_to_shape
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.selection import Selection
-from fmha_ref.problem.tensors import DESCALES, Tensors, axis_names, ceil_div, head_of, logical_shapes
+from fmha_ref.problem.tensors import DESCALES, Tensors, axis_names, ceil_div, head_of, logical_shapes, row_index
+from fmha_ref.problem.untouched import untouched_zeros
 from fmha_ref.tiles.backward import Backward
 from fmha_ref.tiles.grouped_heads import kernel_place
 from fmha_ref.tiles.operand import RAW, Operand
@@ -123,8 +124,8 @@ def _head_dims(problem: Problem) -> dict[str, int]:
     return like_q | dict.fromkeys(("v", "v_scale", "o", "do", "dv"), problem.hdim_v)
 
 
-def upload(memory: AttentionMemory, tensors: Mapping[str, np.ndarray]) -> None:
-    """Copy each input into memory, padded, packed and permuted as its layout says."""
+def upload(memory: AttentionMemory, tensors: Mapping[str, np.ndarray], drawn_rows: Tensors | None = None) -> None:
+    """Copy each input into memory, padded, packed and permuted as its layout says. See `Case.drawn_rows`."""
     head_dims = _head_dims(memory.problem)
     for name, tensor in memory.tensors.items():
         layout = tensor.layout
@@ -133,13 +134,17 @@ def upload(memory: AttentionMemory, tensors: Mapping[str, np.ndarray]) -> None:
         values = tensors[name]
         if name in ("q", "k", "v") and memory.problem.dtype == "fp8" and values.dtype != tensor.dtype:
             raise BadInput(f"{name} is {values.dtype}, but this GPU's fp8 is {tensor.dtype}")
+        if drawn_rows and name in drawn_rows:
+            index = row_index(values, drawn_rows[name])
+            tensor.array[index] = np.pad(values[index], [(0, 0), (0, layout.shape[-1] - values.shape[-1])])
+            continue
         if name in head_dims and values.shape[-1] < head_dims[name]:
             widths = [(0, 0)] * (values.ndim - 1) + [(0, head_dims[name] - values.shape[-1])]
             values = np.pad(values, widths, constant_values=1 if name == "v_scale" else 0)
         if layout.packed:
             values = pack_e2m1(values, layout.axes.index("row" if layout.column_major else "column"))
         if layout.swizzle:
-            for view, part in _heads(memory, name, values):
+            for view, part in _heads(memory, name, values, Selection()):
                 view.write(Box(0, len(part), 0, part.shape[1]), part)
             continue
         tensor.array[...] = values
@@ -148,22 +153,42 @@ def upload(memory: AttentionMemory, tensors: Mapping[str, np.ndarray]) -> None:
             raise BadInput(f"the strides of {name} give one address to elements that differ")
 
 
-def download(kernel: Pipeline, memory: AttentionMemory) -> Tensors:
-    """The logical outputs, and any bystander as the run left it."""
+def download(kernel: Pipeline, memory: AttentionMemory, heads: Selection | None = None) -> Tensors:
+    """The logical outputs, and any bystander as the run left it. With `heads`, the other heads may be left at zero."""
+    heads = heads or Selection()
     shapes = logical_shapes(memory.problem)
     outputs = {}
     for name, tensor in memory.tensors.items():
         layout = tensor.layout
         if name == "dq_acc" and not memory.problem.deterministic:
-            total = _read_by_head(memory, name, shapes[name])
-            outputs[name] = kernel.float_cast.round(total, total) if tensor.itemsize == 4 else widen(total)
+            outputs[name] = untouched_zeros(shapes[name], np.float32)
+            for view, part in _heads(memory, name, outputs[name], heads):
+                total = _load_head(view, part)
+                part[...] = kernel.float_cast.round(total, total) if tensor.itemsize == 4 else widen(total)
         elif name in _SUMMED and layout.shape != shapes[name] and isinstance(kernel, Backward):
             # If the buffer is too short, the host reads past its end, just as the kernel wrote.
-            parts = tensor.array if tensor.fits else _read_by_head(memory, name, layout.shape)
-            outputs[name] = host_sum(parts, shapes[name], kernel.group_lanes, kernel.dkv_cast)
+            parts = tensor.array if tensor.fits else _read_by_head(memory, name, layout.shape, heads)
+            outputs[name] = _summed(kernel, memory.problem, name, parts, heads)
+        elif name in _head_dims(memory.problem) and layout.role is not Role.INPUT and not layout.scratch:
+            in_place = heads.whole or tensor.array.flags.c_contiguous
+            outputs[name] = tensor.array if in_place else _read_by_head(memory, name, layout.shape, heads)
         elif not layout.scratch and (layout.role is not Role.INPUT or name not in shapes):
-            outputs[name] = np.ascontiguousarray(tensor.array)
+            outputs[name] = tensor.array
+    outputs = {name: np.ascontiguousarray(x) for name, x in outputs.items()}
     return _as_asked(outputs, kernel.host_change.asked) if kernel.host_change else outputs
+
+
+def _summed(kernel: Backward, problem: Problem, name: str, parts: np.ndarray, heads: Selection) -> np.ndarray:
+    """The host's sum of what the kernel wrote for each query head."""
+    shape = logical_shapes(problem)[name]
+    if heads.whole or name not in KV_GRADIENTS:
+        return host_sum(parts, shape, kernel.group_lanes, kernel.dkv_cast)
+    sums = untouched_zeros(shape, parts.dtype)
+    for sequence, first in {(sequence, head - head % problem.group) for sequence, head in heads.slices(problem)}:
+        group = np.stack([head_of(problem, name, parts, sequence, first + n) for n in range(problem.group)])
+        total = host_sum(group, (1, *group.shape[1:]), kernel.group_lanes, kernel.dkv_cast)
+        head_of(problem, name, sums, sequence, first)[...] = total[0]
+    return sums
 
 
 def host_sum(parts: np.ndarray, shape: tuple[int, ...], lanes: int, cast: Cast) -> np.ndarray:
@@ -180,18 +205,25 @@ def _as_asked(outputs: Tensors, asked: Problem) -> Tensors:
     return {name: np.ascontiguousarray(x[..., : head_dims.get(name)]) for name, x in outputs.items()}
 
 
-def _read_by_head(memory: AttentionMemory, name: str, shape: tuple[int, ...]) -> np.ndarray:
+def _read_by_head(memory: AttentionMemory, name: str, shape: tuple[int, ...], heads: Selection) -> np.ndarray:
     """What lies at each element's address, in logical order, even beyond the allocation."""
-    values = np.zeros(shape, memory[name].dtype)
-    for view, part in _heads(memory, name, values):
-        whole_rows = view.load(Box(0, len(part), 0, view.matrix.columns))
-        part[...] = whole_rows[:, : part.shape[1]]
+    values = untouched_zeros(shape, memory[name].dtype)
+    for view, part in _heads(memory, name, values, heads):
+        part[...] = _load_head(view, part)
     return values
 
 
-def _heads(memory: AttentionMemory, name: str, logical: np.ndarray) -> Iterator[tuple[View, np.ndarray]]:
-    """For each head that is not empty, its view of memory and its part of an array in logical order."""
-    for sequence, head in Selection().slices(memory.problem):
+def _load_head(view: View, like: np.ndarray) -> np.ndarray:
+    """A contiguous copy of as many rows and columns as `like` has."""
+    whole_rows = view.load(Box(0, len(like), 0, view.matrix.columns))
+    return whole_rows[:, : like.shape[1]].copy()
+
+
+def _heads(
+    memory: AttentionMemory, name: str, logical: np.ndarray, heads: Selection
+) -> Iterator[tuple[View, np.ndarray]]:
+    """For each of these heads that is not empty, its view of memory and its part of an array in logical order."""
+    for sequence, head in heads.slices(memory.problem):
         part = head_of(memory.problem, name, logical, sequence, head)
         if part.size:
             yield Operand(name, RAW).view(memory, sequence, head), part

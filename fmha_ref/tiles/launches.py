@@ -61,7 +61,8 @@ def _forward(kernel: Forward) -> Launch:
         bias=Extent("scores"),
         **{o: Extent("rows", tile.hdim_v, writing=True), lse: Extent("rows", writing=True)},
     )
-    jobs = partial(_band_jobs, kernel, tile.block_m if "bias" in operands else BAND_ROWS)
+    runs_alone = "bias" in operands or any(operand.displacement for operand in operands.values())
+    jobs = partial(_band_jobs, kernel, tile.block_m if runs_alone else BAND_ROWS)
     if kernel.waves:
         variants = [kernel.waves.kernel_of(kernel, wave) for wave in range(kernel.waves.variants)]
         jobs = partial(_wave_jobs, kernel, kernel.waves.rows, variants)

@@ -4,16 +4,18 @@ A `Guard` states the kernel's arithmetic and bounds, right or wrong. An `Operand
 the view through which a workgroup loads and writes.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, fields, replace
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from fmha_ref.atomics.adds import AtomicAdd
 from fmha_ref.atomics.guards import U32, Checks
 from fmha_ref.atomics.layout import Layout
 from fmha_ref.atomics.memory import Index
-from fmha_ref.atomics.view import View
+from fmha_ref.atomics.view import Box, View
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.tiles.tensors import AttentionMemory, AttentionTensor, Slice
 from fmha_ref.tiles.work import Rect, TileShape, Work, WorkRow
@@ -44,6 +46,24 @@ def summed_in_32_bits(slice_: Slice, itemsize: int) -> int:
     return slice_.offset * itemsize % U32
 
 
+UNBOUNDED = 2**61  # in place of a bound
+_PADDING_ROWS = 512  # more than any tile and its prefetch
+
+
+class HeadAddress(NamedTuple):
+    """What a kernel has for one head before it addresses its rows. All is in bytes, and nothing is cut to 32 bits."""
+
+    slice: Slice
+    itemsize: int
+    offset: int  # from the tensor's base, as the kernel formed it
+    stride: int
+    bound: int
+    origin: int  # see `Displacement`
+
+
+RowAddresses = Callable[[HeadAddress, np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Guard(Checks):
     """How one launch addresses one tensor, and what stops an access that runs past the end of a head."""
@@ -56,6 +76,11 @@ class Guard(Checks):
     spans_splits: bool = False  # one descriptor covers all splits, so the split's offset is part of the lane's
     needs_work: bool = False  # a workgroup whose tile the mask hides whole returns before this load
     lookahead: int = 0  # rows that are prefetched beyond those used
+    least_rows: int = 0  # it prefetches this many from its first, however few it uses
+    # For some rows: the offset of each from the head's address, and how many bytes from there the bound lets pass.
+    # Without it, each lane forms its offset in 32 bits.
+    row_addresses: RowAddresses | None = None
+    clamps: int = 0  # past a bound of 4 GiB or more, a load gets this many last bytes of the range, again and again
     spills: bool = False  # by design, columns of padding fall on the head's next row; that is reported as padding
 
 
@@ -102,7 +127,7 @@ class Displacement(NamedTuple):
 
     rows: int = 0  # its tiles lie this many rows further down
     keys: int = 0  # and this many keys further right
-    origin: int = 0  # the row from which it counts the blocks of a swizzle
+    origin: int = 0  # the row from which it counts the blocks of a swizzle, or the tiles of `row_addresses`
     bound: int | None = None  # its buffer's bound in elements, in place of the guard's
 
 
@@ -146,7 +171,7 @@ class Operand(NamedTuple):
             elements = guard.bound(used) if displacement.bound is None else displacement.bound
             num_records = elements * size + (splits - 1) * split_bytes
         offset = guard.offset(used, size)
-        return OperandView(
+        view = OperandView(
             space=memory.space,
             tensor=tensor,
             matrix=meant,
@@ -160,6 +185,53 @@ class Operand(NamedTuple):
             exists=split < tensor.layout.extent("split"),
             head=head,
         )
+        if guard.row_addresses:
+            bound = UNBOUNDED if num_records is None else num_records
+            address = HeadAddress(used, size, offset, view.stride, bound, displacement.origin)
+            view.pieces = _pieces(view, guard.row_addresses, address)
+        return view
+
+
+def _pieces(view: "OperandView", row_addresses: RowAddresses, head: HeadAddress) -> list["Piece"]:
+    """Cut a head into runs of rows that each have one base and one bound, and whose offsets do not wrap.
+
+    There are none if the view itself is right for every row.
+    """
+    count = view.matrix.rows
+    rows = np.arange(count + _PADDING_ROWS)
+    offsets, room = row_addresses(head, rows)
+    shifts = offsets - rows * head.stride
+    ends = np.clip(rows * head.stride + room, 0, UNBOUNDED // 2)
+    is_clamped = view.guard.clamps and head.bound >= U32
+    usual_end = UNBOUNDED // 2 if view.bound is None else view.bound
+    stays_below_4_gib = len(rows) * head.stride < U32
+    if stays_below_4_gib and not shifts.any() and (ends[: max(count, 1)] == usual_end).all():
+        return []
+    cuts = {0, len(rows), *(np.flatnonzero(np.diff(shifts) | np.diff(ends)) + 1).tolist()}
+    guard = replace(view.guard, rule=replace(view.guard.rule, wraps=False))
+    pieces = [Piece(-UNBOUNDED, 0, replace(view, samples={}))]
+    for top, bottom in pairwise(sorted(cuts | {count})):
+        shift = int(shifts[top])
+        end = int(ends[top])
+        part = replace(view, guard=guard, base=view.base + shift, samples={})
+        part = replace(part, num_records=None if end == UNBOUNDED // 2 else end)
+        if shift or end < min(head.bound, UNBOUNDED // 2):
+            part.rows_wrapped = not view.base_wrapped
+            part.base_wrapped = True
+        if is_clamped and top >= count:
+            part = _ClampedView(**{each.name: getattr(part, each.name) for each in fields(part)})
+            part.base = view.base + head.bound - guard.clamps
+            part.stride = 0
+        pieces.append(Piece(top, bottom, part))
+    return pieces
+
+
+class Piece(NamedTuple):
+    """Some rows of a head, and the view that has their addresses."""
+
+    top: int
+    bottom: int
+    view: "OperandView"
 
 
 @dataclass(eq=False, kw_only=True)
@@ -170,6 +242,29 @@ class OperandView(View):
     matrix: Slice
     guard: Guard
     head: int  # the query head
+    pieces: list[Piece] = field(default_factory=list)  # if there are any, their views stand in for this one
+    rows_wrapped: bool = False  # the head's address is right, and the overflow came on the way to these rows
+
+    def load(self, box: Box) -> np.ndarray:
+        """The elements, in the tensor's type."""
+        if not self.pieces:
+            return super().load(box)
+        values = np.zeros(box.shape, self.tensor.dtype)
+        for view, part in self._parts(box):
+            values[part.within(box)] = view.load(part)
+        return values
+
+    def write(self, box: Box, values: np.ndarray, add: AtomicAdd | None = None) -> None:
+        """Store `values`, or add them atomically."""
+        if not self.pieces:
+            super().write(box, values, add)
+        for view, part in self._parts(box):
+            view.write(part, values[part.within(box)], add)
+
+    def _parts(self, box: Box) -> Iterator[tuple["OperandView", Box]]:
+        for top, bottom, view in self.pieces:
+            if top < box.bottom and box.top < bottom:
+                yield view, box._replace(top=max(top, box.top), bottom=min(bottom, box.bottom))
 
     def owns(self, index: Index) -> np.ndarray | bool:
         """Which of some elements are in this view's batch, head and split. A broadcast axis belongs to all."""
@@ -178,3 +273,13 @@ class OperandView(View):
             if axis in index and (self.tensor.layout.stride(axis) or self.tensor.problem.varlen):
                 owned = owned & (index[axis] == getattr(self.matrix, axis))
         return owned
+
+
+class _ClampedView(OperandView):
+    """Every lane reads the same `guard.clamps` bytes."""
+
+    def _offsets(self, box: Box, stride: int, origin: int) -> np.ndarray:
+        return super()._offsets(box, 0, origin) % self.guard.clamps
+
+    def _direct(self, box: Box) -> Box:
+        return box._replace(bottom=box.top)

@@ -3,7 +3,7 @@
 import hashlib
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, NamedTuple, TypeVar
 
@@ -141,7 +141,16 @@ def accesses(
                 walks += [(operand, sinks) for operand in launch.operands.values() if operand.extent.side != "rows"]
             for operand, walk in walks:
                 for view, part in _by_view(launch, of_head, operand, walk):
-                    yield _access(launch, operand, view, part)
+                    yield from _by_piece(_access(launch, operand, view, part))
+
+
+def _by_piece(access: Access) -> Iterator[Access]:
+    if not access.view.pieces:
+        yield access
+    for top, bottom, view in access.view.pieces:
+        boxes = access.boxes.copy()
+        boxes[:, :2] = boxes[:, :2].clip(top, bottom)
+        yield replace(access, view=view, boxes=boxes)
 
 
 def _by_view(launch: Launch, views: HeadViews, operand: Operand, work: Work) -> Iterator[tuple[OperandView, Work]]:
@@ -186,5 +195,7 @@ def _access(launch: Launch, operand: Operand, view: OperandView, work: Work) -> 
         np.copyto(bottom, top, where=~(has_keys & (work.q_end > work.q_start)))
     if operand.guard.lookahead:
         bottom[bottom > top] += operand.guard.lookahead
+    if operand.guard.least_rows:
+        np.maximum(bottom, top + operand.guard.least_rows, out=bottom, where=bottom > top)
     tile_rows = operand.extent.tile_rows(layout, launch.tile)
     return Access(launch.name, operand.extent.writing, view, tile_rows, work.block, boxes)

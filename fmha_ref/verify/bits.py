@@ -1,5 +1,7 @@
 """Comparing arrays of any float type by their bits."""
 
+from types import EllipsisType
+
 import numpy as np
 
 
@@ -33,3 +35,13 @@ def ulp_distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """How many floats apart each pair is, as float64. It is infinite where only one of the two is NaN."""
     distance = np.where(is_nan(a) | is_nan(b), np.inf, abs(ordinal(a) - ordinal(b)))
     return np.where(differs(a, b), distance, 0)
+
+
+Where = np.ndarray | EllipsisType
+
+
+def rows_of(covered: np.ndarray, shape: tuple[int, ...]) -> Where:
+    """As an index, what `Case.covered` gives for an array of this shape. Indexing with it touches no other row."""
+    if covered.ndim == 0 and covered:
+        return ...
+    return covered[..., 0] if covered.shape == (*shape[:-1], 1) else np.broadcast_to(covered, shape)

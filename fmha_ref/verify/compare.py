@@ -20,7 +20,7 @@ from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.tensors import FORWARD_OUTPUTS, ROW_STATISTICS, SECOND_RUN, Tensors, axis_names, output_names
 from fmha_ref.tiles.access import Write
 from fmha_ref.tiles.host import host_sum
-from fmha_ref.verify.bits import all_finite, differs, is_nan, ulp_distance
+from fmha_ref.verify.bits import all_finite, differs, is_nan, rows_of, ulp_distance
 from fmha_ref.verify.legal.addends import BY_BOUND, MOST_ENUMERATED, UNEXPLAINED
 from fmha_ref.verify.legal.orders import ORDER_DEPENDENT, Orders, explain_dsink
 
@@ -86,12 +86,17 @@ def check_tensor(
     """Compare one output. If its adds are atomic, `methods` says which elements another order of them explains."""
     covered = case.covered(name, got)
     elements = int(covered.sum()) * (got.size // max(covered.size, 1))
-    differing = differs(got, expected) & covered
-    wrong = differing if methods is None else differing & (methods == UNEXPLAINED)
+    rows = rows_of(covered, got.shape)
+    differing = differs(got[rows], expected[rows])
+    methods = None if methods is None else methods[rows]
+    unexplained_rows = differing if methods is None else differing & (methods == UNEXPLAINED)
     count = int(differing.sum())
-    unexplained = int(wrong.sum())
+    unexplained = int(unexplained_rows.sum())
 
-    shown = np.flatnonzero(wrong if unexplained else differing)
+    wrong = np.zeros(got.shape if count else 0, bool)  # or else, those that differ legally
+    if count:
+        wrong[rows] = unexplained_rows if unexplained else differing
+    shown = np.flatnonzero(wrong)
     worst = 0.0
     for start in range(0, len(shown), _CHUNK):
         at = np.unravel_index(shown[start : start + _CHUNK], got.shape)
@@ -159,7 +164,8 @@ class Comparison:
     @cached_property
     def not_finite(self) -> list[str]:
         """The outputs in which the model has a NaN or an infinity. LSE is rightly infinite in a row without keys."""
-        return [name for name, x in self.expected.items() if (is_nan(x).any() if name == "lse" else not all_finite(x))]
+        chosen = {name: x[rows_of(self.case.covered(name, x), x.shape)] for name, x in self.expected.items()}
+        return [name for name, x in chosen.items() if (is_nan(x).any() if name == "lse" else not all_finite(x))]
 
     def __str__(self) -> str:
         width = max(len(check.name) for check in self.tensors.values())
@@ -286,7 +292,7 @@ def _with_differing_heads(
 
 def _changed_gaps(case: Case, got: Tensors, expected: Tensors) -> dict[str, int]:
     """Count the changed elements in rows that no sequence writes. No selection covers those rows."""
-    if not case.selection.whole or GAPS in case.ignored:
+    if not case.selection.whole or GAPS in case.ignored or case.drawn_rows:  # a sparse run's findings show them
         return {}
     counts = {}
     for name in [name for name in _WITH_GAPS if name in got]:

@@ -15,7 +15,7 @@ from fmha_ref.problem.tensors import FORWARD_OUTPUTS, Tensors, output_names
 from fmha_ref.tiles.backward import Backward
 from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.operand import Guard, wide
-from fmha_ref.verify.bits import all_finite, differs
+from fmha_ref.verify.bits import all_finite, differs, rows_of
 from fmha_ref.verify.known import Known, is_listed
 
 _MULTIPLIED = ("q", "k", "v", "do")  # the inputs of matrix products
@@ -139,10 +139,10 @@ def _changes_result(run: Run, findings: list[Finding], earlier: Tensors, threads
         alone = replace(case, pass_=direction, tensors=tensors, placement=placement, per_head={})
         again = model.execute(kernel, alone, Settings(threads=threads), lambda computed: computed | given_d)
         for name in again.outputs.keys() & run.outputs.keys():
-            changed = differs(again.outputs[name], run.outputs[name])
-            if name in output_names(case.problem, direction):  # and not a tensor that only lies next to one
-                changed &= case.covered(name, changed)
-            if changed.any():
+            output = run.outputs[name]
+            is_output = name in output_names(case.problem, direction)  # and not a tensor that only lies next to one
+            rows = rows_of(case.covered(name, output), output.shape) if is_output else ...
+            if differs(again.outputs[name][rows], output[rows]).any():
                 return True
     return False
 
@@ -158,4 +158,5 @@ def _repaired(pipeline: Forward | Backward, findings: list[Finding]) -> Forward 
 
 def _exact(guard: Guard) -> Guard:
     """A guard that cannot stray: both coordinates are tested, with 64-bit offsets and the tensor's own strides."""
-    return replace(guard, rows=True, columns=True, bound=None, offset=wide, strides_of=None, assumed=(), lookahead=0)
+    tested = replace(guard, rows=True, columns=True, bound=None, lookahead=0, least_rows=0)
+    return replace(tested, offset=wide, strides_of=None, assumed=(), row_addresses=None)

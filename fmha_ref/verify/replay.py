@@ -110,7 +110,7 @@ class Replayer:
         memory = self._memories.pop(key, None)
         if memory is None:
             memory = host.lay_out(pipeline, self.problem, self.case.placement, self.case.tensors)
-            host.upload(memory, self.case.tensors | self.earlier)
+            host.upload(memory, self.case.tensors | self.earlier, self.case.drawn_rows)
         self._memories[key] = memory  # the newest comes last
         if len(self._memories) > _KEPT_LAYOUTS:
             del self._memories[next(iter(self._memories))]

@@ -10,6 +10,8 @@ from fmha_ref.arith.gpus import GPUS
 from fmha_ref.atomics.layout import overlap
 from fmha_ref.backends.float64 import attention
 from fmha_ref.backends.interface import rounded
+from fmha_ref.backends.rows_read import rows_read
+from fmha_ref.families.kernel import Kernel
 from fmha_ref.families.pasted.command import RunnerInputs
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.case import Case
@@ -17,7 +19,8 @@ from fmha_ref.problem.generate import Values, generate
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass, Problem
 from fmha_ref.problem.selection import Selection
-from fmha_ref.problem.tensors import LENGTHS, Tensors
+from fmha_ref.problem.tensors import LENGTHS, Tensors, row_index
+from fmha_ref.problem.untouched import untouched_zeros
 from fmha_ref.tiles.grouped_heads import with_kv_gradient_sizes
 
 POISON = 0xFF  # as a fill, it reads as NaN in every float type
@@ -43,10 +46,15 @@ class Recipe:
     notes: tuple[str, ...] = ()
     call: Mapping[str, int] = field(default_factory=dict)
     runner: RunnerInputs | None = None  # a test program's own inputs, in place of those of the seed
+    drawn_rows: Tensors = field(default_factory=dict, repr=False, compare=False)  # as in `Case`
 
     def __post_init__(self) -> None:
         # Here strides of dk and dv always describe the kernel's buffers, which have a slice for each query head.
         object.__setattr__(self, "placement", with_kv_gradient_sizes(self.problem, self.placement))
+
+    def sparse(self, kernel: Kernel) -> "Recipe":
+        """The same, with seeded inputs only where this kernel's model reads them. Such a case is not for storing."""
+        return self if self.runner else replace(self, drawn_rows=rows_read(kernel, self))
 
     def case(self) -> Case:
         """Draw the inputs."""
@@ -57,18 +65,29 @@ class Recipe:
             tensors = self._seeded()
             inputs = f"{self.values}, seed {self.seed}"
         case = Case(self.problem, self.pass_, tensors, self.kernel, self.placement, self.selection)
-        return replace(case, provenance={"inputs": inputs}, notes=self.notes, call=self.call)
+        return replace(
+            case, provenance={"inputs": inputs}, notes=self.notes, call=self.call, drawn_rows=self.drawn_rows
+        )
 
     def _seeded(self) -> Tensors:
         """A backward alone gets `o` and `lse` from float64 attention."""
         gpu = GPUS.get(Spec.parse(self.kernel).arch) if self.kernel and self.problem.dtype == "fp8" else None
         fnuz = gpu is not None and gpu.fp8 is E4M3_FNUZ
-        drawn = generate(self.problem, self.pass_, self.seed, self.values, "fnuz" if fnuz else "ocp")
+        drawn = generate(self.problem, self.pass_, self.seed, self.values, "fnuz" if fnuz else "ocp", self.drawn_rows)
         tensors = self._as_stored({name: x for name, x in drawn.items() if name not in LENGTHS})
         if self.pass_ == "backward":
             forward = Case(self.problem, "forward", tensors, selection=replace(self.selection, rows=None))
-            tensors = tensors | self._as_stored(rounded(forward, attention(forward)))
+            tensors = tensors | self._as_stored(self._rounded(forward, attention(forward)))
         return tensors
+
+    def _rounded(self, forward: Case, exact: Tensors) -> Tensors:
+        if "o" not in self.drawn_rows:
+            return rounded(forward, exact)
+        index = row_index(exact["o"], self.drawn_rows["o"])
+        drawn = rounded(forward, exact | {"o": exact["o"][index]})
+        o = untouched_zeros(exact["o"].shape, drawn["o"].dtype)
+        o[index] = drawn["o"]
+        return drawn | {"o": o}
 
     def _as_stored(self, tensors: Tensors) -> Tensors:
         return {name: _sharing_values(x, self.placement[name].strides) for name, x in tensors.items()}
@@ -83,4 +102,4 @@ def _sharing_values(x: np.ndarray, strides: tuple[int, ...] | None) -> np.ndarra
         offsets = np.tensordot(strides, np.indices(distinct.shape), 1)
         _, first, shared = np.unique(offsets, return_index=True, return_inverse=True)
         distinct = distinct.ravel()[first][shared].reshape(distinct.shape)
-    return np.broadcast_to(distinct, x.shape)
+    return np.broadcast_to(distinct, x.shape).copy()

@@ -7,10 +7,11 @@ import pytest
 import fmha_ref
 from fmha_ref.atomics import adds
 from fmha_ref.atomics.guards import DWORD_RULE, GFX1250_RULE
-from fmha_ref.atomics.space import SPARSE, AddressSpace, Allocation, place
+from fmha_ref.atomics.space import AddressSpace, Allocation, place
 from fmha_ref.backends.interface import run
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.untouched import SPARSE
 from fmha_ref.workflows.repro.entry import seeded
 from tests.support import words
 

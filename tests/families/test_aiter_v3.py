@@ -189,7 +189,28 @@ def test_a_shared_workspace_leaves_the_first_sequence_right():
     assert (faulty[40:] != fixed[40:]).mean() > 0.9
 
 
-@pytest.mark.parametrize("name", ["batch-wrap", "odo-wrap", "unpadded-wrap", "lost-carry", "shared-strides"])
+def test_one_query_loses_the_gradients_of_a_head_from_0_1_12_on():
+    case = GALLERY["aiter-q-bound"].cases()[0]
+    result = run(case)
+    assert [bool(x.astype(np.float32).any()) for x in result.outputs["dv"][1].swapaxes(0, 1)] == [False, True]
+    assert result.memory.count("out_of_bounds_read", "q") == 8064
+    for mended in ("version=0.1.11", "equal_strides=false"):
+        assert not run(replace(case, kernel=f"aiter_v3:gfx950,{mended}")).memory.faults
+
+
+@pytest.mark.parametrize(("version", "defects"), [("0.1.17", ["long-head"]), ("0.1.18", []), ("2026", [])])
+def test_keys_past_4_gib_at_192_128(version, defects):
+    problem = problem_of(hdim=192, hdim_v=128, seqlen_q=[8], seqlen_k=[16640], **BOTTOM_RIGHT)
+    plain = Recipe(problem, "forward", f"aiter_v3:gfx950,version={version}").case()
+    wide = run(replace(plain, placement=Placement(dict.fromkeys("kv", Place((131072, 192, 1))))))
+    assert [defect.name for defect in wide.defects] == defects
+    assert (wide.outputs["lse"] == run(plain).outputs["lse"]).all() == (not defects)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["batch-wrap", "odo-wrap", "unpadded-wrap", "lost-carry", "shared-strides", "long-head", "wide-rows"],
+)
 def test_repaired_addresses_give_the_bits_of_contiguous_tensors(name):
     faulty, fixed = GALLERY[f"aiter-{name}"].cases()
     got = run(fixed).outputs

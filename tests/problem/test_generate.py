@@ -51,7 +51,7 @@ def test_values_do_not_depend_on_the_chunk(monkeypatch):
 
 def test_the_hash_is_splitmix64():
     expected = [6457827717110365317, 3203168211198807973, 9817491932198370423]
-    assert module._split_mix(np.uint64(1234567), 0, 3).tolist() == expected
+    assert module._split_mix(np.uint64(1234567), np.arange(0, 3)).tolist() == expected
 
 
 @pytest.mark.parametrize("kind", KINDS)

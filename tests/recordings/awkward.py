@@ -116,6 +116,11 @@ def _far(**strides: int) -> Strides:
     return lambda operand: operand.apart(**strides)
 
 
+def _across(axis: str) -> Strides:
+    """The second step along this axis has 40 rows below 4 GiB."""
+    return lambda operand: operand.apart(**{axis: 4 * GIB - 40 * operand.extents["column"] * operand.itemsize})
+
+
 def _far_rows(side: str, stride: int) -> Strides:
     return lambda operand: operand.apart(row=stride) if (operand.name in KEY_SIDE) == (side == "keys") else None
 
@@ -165,8 +170,8 @@ CASES = {
     "starts": Awkward(_far(row=2**22), batch=3, heads=1, options=_FAR_STARTS, modes=GROUP),
     "carrystarts": Awkward(_far(row=2**22, head=2 * GIB + 2**17), batch=3, options=_FAR_STARTS, modes=GROUP),
     # 4 GiB falls among the rows of a head, which has several tiles of them.
-    "acrossbatch": Awkward(_far(batch=4 * GIB - 2**14), heads=1, rows=140, keys=270, modes=BATCH),
-    "acrosshead": Awkward(_far(head=4 * GIB - 2**14), batch=1, rows=140, keys=270),
+    "acrossbatch": Awkward(_across("batch"), heads=1, rows=140, keys=270, modes=BATCH),
+    "acrosshead": Awkward(_across("head"), batch=1, rows=140, keys=270),
     "rows2g": Awkward(far_side="rows", reach=2 * GIB, **_ALONE),
     "rows4g": Awkward(far_side="rows", reach=4 * GIB, **_ALONE),
     "keys2g": Awkward(far_side="keys", reach=2 * GIB, **_ALONE),

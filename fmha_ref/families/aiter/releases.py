@@ -83,6 +83,8 @@ class AiterRelease(Release):
     walks_before_key_0: bool = behaviour(True, "empty_rows", "forward")  # the defects empty-rows and no-keys
     nan_lse_becomes_minus_inf: bool = behaviour(False, "hides_nan_lse", "forward")
     reads_seqlen_early: bool = False  # gfx942's causal objects for 192/128 use seqlen_q before they have waited for it
+    # gfx950's objects for 192/128 are free of the defect o-from-q, and the causal ones of long-head: ROCm/aiter#4239.
+    wide_hdim192_rows: bool = behaviour(False, "wide_rows", "forward")
     gfx950_fp8_pairs_tiles: bool = behaviour(False, "fp8_pairs", "forward")  # and stops at the mask's diagonal
     gfx950_fp8_stores_lse: bool = False
     gfx1250_wide_key_offsets: bool = False  # within a head of K or V
@@ -94,6 +96,7 @@ class AiterRelease(Release):
     unpadded_a32_ignores_cast: bool = behaviour(False, "ignores_cast", "backward")  # its roundings are one program
     overruns_keys: bool = behaviour(False, "key_overrun", "backward")  # the defect key-overrun
     overruns_keys_in_groups: bool = behaviour(False, "group_key_overrun", "backward")  # the same in group mode
+    equal_strides_cut_bound: bool = behaviour(False, "equal_strides", "backward")  # the defect q-bound, at head dim 128
     packs_a16_groups: bool = False  # gfx950's dq_shuffle looks for a sequence at its first row, and not at its batch
     # The defect no-queries, in gfx942's programs on gfx950.
     ported_backward_returns_early: bool = behaviour(False, "ported_no_queries", "backward")
@@ -157,6 +160,7 @@ _0_1_12 = replace(
     wide_offsets=Widening.PR2189,
     odo_reads_do_strides=True,
     overruns_keys=True,
+    equal_strides_cut_bound=True,
     overruns_keys_in_groups=True,
     packs_a16_groups=True,
 )
@@ -185,7 +189,7 @@ _0_1_16 = replace(
     gfx950_fp8_pairs_tiles=True,
 )
 _0_1_17 = replace(_0_1_16, name="0.1.17", gfx1250_unmasked_forward=True)
-_0_1_18 = replace(_0_1_17, name="0.1.18", gfx1250_causal_mxfp8=True, opus_forward=True)
+_0_1_18 = replace(_0_1_17, name="0.1.18", gfx1250_causal_mxfp8=True, wide_hdim192_rows=True, opus_forward=True)
 _0_1_19 = replace(_0_1_18, name="0.1.19", ck=ck.AITER_0_1_19, hdim256_forward=True, gfx1250_wide_key_offsets=True)
 _0_1_20 = replace(_0_1_19, name="0.1.20", checks_kv_extent=True, gfx950_fp8_stores_lse=True)
 

@@ -131,11 +131,12 @@ class AttentionPlan(Plan[AttentionLaunch]):
     owners: HeadOwners
     pipeline: Forward | Backward = field(repr=False)
     tables: Collection[str]  # the host's own arrays, which are no results
+    heads_to_copy: Selection = field(default_factory=Selection)  # see `Case`
 
     def results(self) -> Tensors:
         """The host's last steps: the logical tensors, with GQA groups summed."""
         with ieee_mode(), np.errstate(all="ignore"):
-            outputs = host.download(self.pipeline, self.memory)
+            outputs = host.download(self.pipeline, self.memory, self.heads_to_copy)
         return {name: x for name, x in outputs.items() if name not in self.tables}
 
     def for_heads(self, heads: Selection) -> "AttentionPlan":

@@ -72,10 +72,11 @@ def bind(pipeline: Forward | Backward, real: RealPass, case: Case, earlier: Tens
     """Lay the case out as the pipeline does, and point the real kernels at it."""
     tensors = {**case.tensors, **earlier, **real.tables}
     memory = host.lay_out(pipeline, case.problem, _with_tables(case.placement, real), tensors)
-    host.upload(memory, tensors)
+    host.upload(memory, tensors, case.drawn_rows)
     launches = tuple(stage.launch(memory) for stage in real.stages)
     owners = HeadOwners(memory, pipeline.schedule, {launch.stage: launch for launch in launches}, Selection())
-    plan = AttentionPlan(memory, launches, owners, pipeline, real.tables.keys() - case.placement.tensors.keys())
+    tables = real.tables.keys() - case.placement.tensors.keys()
+    plan = AttentionPlan(memory, launches, owners, pipeline, tables, case.heads_to_copy)
     for launch in launches:
         launch.arguments(plan.bases)  # a wrong object is refused before anything runs
     return plan

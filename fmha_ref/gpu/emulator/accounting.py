@@ -18,11 +18,11 @@ from fmha_ref.atomics.layout import Matrix, Role
 from fmha_ref.atomics.memory import Tensor
 from fmha_ref.atomics.owners import Share
 from fmha_ref.atomics.report import Finding, MemoryReport, byte_ranges, merge_ranges, merge_runs
-from fmha_ref.atomics.space import untouched
 from fmha_ref.gpu.emulator.observations import Race
 from fmha_ref.gpu.emulator.program import DecodedKernel
 from fmha_ref.gpu.emulator.state import ATOMIC, LOAD, STOPPED, STORE
 from fmha_ref.gpu.plan import Dim3, Plan
+from fmha_ref.problem.untouched import untouched
 
 
 class _Source(NamedTuple):
@@ -115,7 +115,7 @@ class Accounts:
             held, index = tensor.locate(addresses)
             owned = held & share.owns(index)
             for matrix in share.matrices if tensor.layout.overlaps else ():
-                owned |= _in_matrix(tensor, matrix, addresses)
+                owned |= tensor.in_matrix(matrix, addresses)
             landing = Landing(inside=tensor.allocation.holds(addresses), held=held, correct=owned)
             for fate, chosen in landing.fates(np.ones_like(held), real=False, scratch=tensor.layout.scratch):
                 self._record(source, fate.kind(source.writing), elements[chosen])
@@ -177,12 +177,6 @@ def _wholly_owned(source: _Source, runs: np.ndarray) -> np.ndarray:
     outer, inner = ("column", "row") if tensor.layout.column_major else ("row", "column")
     number = index.get(outer, np.zeros_like(ends)) * tensor.layout.extent(inner) + index.get(inner, 0)
     return owned[0] & owned[1] & (number[1] - number[0] == steps)
-
-
-def _in_matrix(tensor: Tensor, matrix: Matrix, addresses: np.ndarray) -> np.ndarray:
-    offsets = (addresses - tensor.address(matrix.offset)) // tensor.itemsize
-    row = np.minimum(offsets // max(matrix.stride, 1), matrix.rows - 1)
-    return (row >= 0) & (offsets - row * matrix.stride < matrix.columns)
 
 
 def _in_padding(tensor: Tensor, matrix: Matrix, width: int, addresses: np.ndarray) -> np.ndarray:

@@ -16,9 +16,10 @@ from fmha_ref.files.digits import printed_alike
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import SECOND_RUN, Tensors, head_of, logical_shapes, round_up
+from fmha_ref.problem.untouched import untouched_zeros
 from fmha_ref.tiles.access import Write
 from fmha_ref.tiles.backward import Backward
-from fmha_ref.verify.bits import differs
+from fmha_ref.verify.bits import Where, differs, rows_of
 from fmha_ref.verify.legal.addends import BY_BOUND, MOST_ENUMERATED, UNEXPLAINED, Addends
 from fmha_ref.verify.legal.statistics import AddendSample, ErrorCheck, Outcomes, sums_by_row
 
@@ -40,8 +41,8 @@ class Orders:
         self.problem = case.problem
         self.dump = {name: x for name, x in case.outputs.items() if name in ORDER_DEPENDENT}
         shape = logical_shapes(case.problem)["dq"]
-        self._methods = {name: np.zeros(shape, np.uint8) for name in self.dump}
-        self._model_sums = np.zeros(shape, add.format.dtype)
+        self._methods = {name: untouched_zeros(shape, np.uint8) for name in self.dump}
+        self._model_sums = untouched_zeros(shape, add.format.dtype)
         self._widest_bound = 0.0  # the largest radius that was used, in dq_acc's units
 
         # A dq_acc that was read from text is judged by the nearest legal sums, which must then print as it does.
@@ -88,34 +89,37 @@ class Orders:
             self._judge_head()
             # Where an add strayed, an element's addends are not those of its own row, and no other order is granted.
             name = "dq_acc" if "dq_acc" in model else "dq"
-            strayed = differs(self._finish(name, self._model_sums), model[name])
-            for name, methods in self._methods.items():
+            rows = rows_of(self.case.covered(name, model[name]), model[name].shape)
+            strayed = differs(self._finish(name, self._model_sums[rows]), model[name][rows])
+            for name, of_all_rows in self._methods.items():
+                methods = of_all_rows[rows]
                 methods[strayed] = UNEXPLAINED
                 if name in self._checks and self._checks[name].whole_fails():
                     methods[methods == BY_BOUND] = UNEXPLAINED
                 if name in self._nearest:
-                    methods[~self._prints_as_dump(name, self._nearest[name])] = UNEXPLAINED
+                    methods[~self._prints_as_dump(name, self._nearest[name][rows], rows)] = UNEXPLAINED
                 accumulator = name.replace("dq", "dq_acc")
                 if accumulator in self.dump:  # then dQ must be the cast of the dump's own dq_acc
-                    methods[~self._is_cast_of(name, accumulator)] = UNEXPLAINED
+                    methods[~self._is_cast_of(name, accumulator, rows)] = UNEXPLAINED
+                of_all_rows[rows] = methods
         return self._methods
 
     def _finish(self, name: str, total: np.ndarray) -> np.ndarray:
         """From a sum of atomic adds to what the output `name` holds."""
         return widen(total) if name.startswith("dq_acc") else self.kernel.finish_dq(widen(total))
 
-    def _prints_as_dump(self, name: str, values: np.ndarray) -> np.ndarray:
-        return printed_alike(self.dump[name], values, self.case.digits[name])
+    def _prints_as_dump(self, name: str, values: np.ndarray, rows: Where = ...) -> np.ndarray:
+        return printed_alike(self.dump[name][rows], values, self.case.digits[name])
 
     def _blurred_by_text(self, name: str) -> np.ndarray:
         """Where the text has too few digits to tell one sum from the next."""
         with np.errstate(all="ignore"):
             return self._prints_as_dump(name, self.dump[name] * np.float32(1 + 2.0**-self.add.format.fraction_bits))
 
-    def _is_cast_of(self, name: str, accumulator: str) -> np.ndarray:
+    def _is_cast_of(self, name: str, accumulator: str, rows: Where) -> np.ndarray:
         """Where the dump's dQ is the cast of its dq_acc, or of a sum that prints as its dq_acc does."""
-        dq = self.dump[name]
-        total = widen(Cast(self.add.format).encode(self.dump[accumulator]))
+        dq = self.dump[name][rows]
+        total = widen(Cast(self.add.format).encode(self.dump[accumulator][rows]))
         off = differs(self._finish(name, total), dq)
         if accumulator not in self._nearest:
             return ~off
@@ -130,7 +134,7 @@ class Orders:
             misses = np.where(hit, misses, middle)
         total = total.copy()
         total[off] = gives
-        return ~off | self._prints_as_dump(accumulator, total)
+        return ~off | self._prints_as_dump(accumulator, total, rows)
 
     def _start_head(self, sequence: Sequence, head: int) -> None:
         self._head = sequence, head

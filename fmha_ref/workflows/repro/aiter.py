@@ -8,7 +8,7 @@ import numpy as np
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass
-from fmha_ref.workflows.repro.entry import Repro, and_contiguous, filled, seeded, under, with_broadcast_do
+from fmha_ref.workflows.repro.entry import Repro, and_contiguous, filled, seeded, under
 
 _PULL = "https://github.com/ROCm/aiter/pull"
 _UNREPORTED = "the objects of ROCm/aiter e4048607a5, run on an emulator; not confirmed on a GPU"
@@ -18,6 +18,7 @@ _HALF_WRAP = {"strides": [2**30, 128, 128, 1]}  # batch 2 starts at 4 GiB
 _TRANSPOSED = {"strides": [2 * 192 * 128, 128, 192 * 128, 1]}
 _PACKED = {"strides": [192 * 768, 768, 128, 1]}
 _WHEEL = "the objects of amd-aiter 0.1.7.post2.dev18 and of e4048607a5, run on an emulator; not confirmed on a GPU"
+_WIDE_ROWS = {"strides": [0, 2**21, 128, 1]}
 _GAPPED = {"strides": [288 * 256, 256, 128, 1]}
 
 
@@ -143,7 +144,36 @@ REPROS = (
         _WHEEL,
         "Autograd gives a row stride of 0 after a sum over the sequence, and the buffer bound is rows x stride. The "
         "fixed side has a contiguous dO.",
-        lambda: with_broadcast_do(_strided("aiter:gfx950", {"do": {"strides": [256, 0, 128, 1]}})),
+        lambda: and_contiguous(_strided("aiter:gfx950", {"do": {"strides": [256, 0, 128, 1]}})),
+    ),
+    Repro(
+        "aiter-q-bound",
+        "with one query, dK and dV of batch 1, head 0 are zero",
+        f"{_PULL}/3243",
+        "The row stride of Q and dO equals their batch stride, so gfx950's backward takes the batch's offset off their "
+        "bound. That leaves head 0 a bound of 0, and head 1 one of nearly 4 GiB.",
+        _shipped("gfx950", "backward", batch=2, heads=2, seqlen_q=1, seqlen_k=256),
+    ),
+    Repro(
+        "aiter-long-head",
+        "most keys of a head that spans 4 GiB read as zeros",
+        f"{_PULL}/4239, which mends only gfx950's causal forward for head dims 192/128",
+        "The buffer's bound is keys x stride in 32 bits. K has 1100 rows of 4 MiB.",
+        _shipped("gfx950", "forward", {"k": _WIDE_ROWS}, seqlen_q=8, seqlen_k=1100),
+    ),
+    Repro(
+        "aiter-wide-rows",
+        "rows 64 to 127 of Q read as zeros",
+        _WHEEL,
+        "gfx950's forward cuts up to three times Q's row stride to a signed 24 bits. Q has rows of 4 MiB.",
+        _shipped("gfx950", "forward", {"q": _WIDE_ROWS}, seqlen_q=128),
+    ),
+    Repro(
+        "aiter-o-from-q",
+        "O is stored two rows too low",
+        _WHEEL,
+        "The forward finds a tile's first row by dividing its offset in Q by Q's row stride, which here is 0.",
+        _shipped("gfx942", "forward", {"q": {"strides": [0, 0, 0, 1]}, "fill": 255}, seqlen_q=8),
     ),
     Repro(
         "aiter-kv-head-gradients",

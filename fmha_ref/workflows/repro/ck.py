@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from fmha_ref.problem.case import Case
-from fmha_ref.workflows.repro.entry import Repro, filled, seeded, under, with_broadcast_do
+from fmha_ref.workflows.repro.entry import Repro, and_contiguous, filled, seeded, under
 
 _TARGETS = "https://github.com/ROCm/aiter/pull/4797"
 _GFX11 = "https://github.com/ROCm/rocm-libraries/pull/7586"
@@ -50,7 +50,7 @@ def _int32_stride() -> tuple[Case, Case]:
 
 def _broadcast_do() -> tuple[Case, Case]:
     memory = {"do": {"strides": [64, 0, 64, 1]}}
-    return with_broadcast_do(seeded("ck_tile:gfx942", "backward", memory, seqlen_q=40, seqlen_k=64))
+    return and_contiguous(seeded("ck_tile:gfx942", "backward", memory, seqlen_q=40, seqlen_k=64))
 
 
 def _padded_keys() -> tuple[Case, Case]:

@@ -140,9 +140,3 @@ def under(case: Case, fixed_kernel: str) -> tuple[Case, Case]:
 def and_contiguous(case: Case) -> tuple[Case, Case]:
     """The case, and the same with every tensor contiguous and of its full size."""
     return case, replace(case, placement=Placement())
-
-
-def with_broadcast_do(case: Case) -> tuple[Case, Case]:
-    """Give every row of dO the values of the first, as its row stride of 0 demands. The second case is contiguous."""
-    case.tensors["do"][:] = case.tensors["do"][:, :1].copy()
-    return and_contiguous(case)

@@ -18,8 +18,10 @@ from fmha_ref.arith.formats import BF16, FP16
 from fmha_ref.atomics.adds import NATIVE_ADDS, PACKED_BF16, PACKED_FP16
 from fmha_ref.families.aiter.v3.addressing import backward_guard, check_strides
 from fmha_ref.families.aiter.v3.arithmetic import bf16_cast, ck_rounding, interleaved
+from fmha_ref.families.aiter.v3.far_rows import from_first_row
 from fmha_ref.families.aiter.v3.layouts import backward_tensors
 from fmha_ref.families.aiter.v3.objects import BackwardObject
+from fmha_ref.families.aiter.v3.q_bound import has_wrong_bound
 from fmha_ref.families.common import ELEMENTS, Arithmetic, runs
 from fmha_ref.families.interface import Request
 from fmha_ref.problem.problem import Problem, Sequence
@@ -64,11 +66,13 @@ def record(request: Request, kernel: BackwardObject, arithmetic: Arithmetic, shi
     def lse_log2(lse: np.ndarray) -> np.ndarray:
         return flush_array(np.where((lse == -np.inf) & meets_empty_rows, np.float32(0), lse) * LOG2E)
 
+    reads_past_q = shipped and kernel.native and any(has_wrong_bound(request, kernel, name) for name in ("q", "do"))
     return Backward(
         tile=tile,
-        schedule=partial(_schedule, problem, kernel, tile, shipped),
+        schedule=partial(_schedule, problem, kernel, tile, shipped, reads_past_q),
         layouts=backward_tensors(request, kernel),
         guards=guards,
+        displacements={"dq_dk_dv": from_first_row(request, kernel)} if shipped else {},
         functions=arithmetic.functions,
         ftz=FLUSH_SUBNORMALS,
         dot_do_o=_dot_do_o(kernel),
@@ -111,7 +115,13 @@ def _casts(kernel: BackwardObject) -> tuple[Cast, Cast, Cast]:
 
 
 def _schedule(
-    problem: Problem, kernel: BackwardObject, tile: TileShape, shipped: bool, sequence: Sequence, head: int
+    problem: Problem,
+    kernel: BackwardObject,
+    tile: TileShape,
+    shipped: bool,
+    reads_past_q: bool,
+    sequence: Sequence,
+    head: int,
 ) -> Work:
     """The rows of a key tile start at the first that sees it, or at the multiple of 16 before that."""
     seen = Window.of(problem, sequence, row_tail=False)
@@ -122,4 +132,6 @@ def _schedule(
         q_start = np.clip(work.k_start - seen.x, 0, sequence.seqlen_q) // tile.block_m * tile.block_m
         q_end = round_up(np.clip(work.k_end + seen.y, 0, sequence.seqlen_q), tile.block_m)
         return work.with_columns(q_start=q_start, q_end=np.maximum(q_start, q_end))
+    if reads_past_q:  # A tile is done before the first test. With a right bound, one past the last row adds nothing.
+        work = work.with_columns(q_end=np.maximum(work.q_end, work.q_start + tile.block_m))
     return work.with_columns(block=np.minimum(work.block, work.block[::-1])) if kernel.paired else work

@@ -1,14 +1,15 @@
 """The known defects of AITER's objects, each where it changes the result. docs/reference/kernels.md lists them.
 
-An offset that wraps at 4 GiB is not among them: the memory report names it, with its cause, as `offset_wrap`.
+A head's offset that wraps at 4 GiB is not among them: the memory report names it, with its cause, as `offset_wrap`.
 """
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from fmha_ref.families.aiter.v3.addressing import overruns_keys
+from fmha_ref.families.aiter.v3.layouts import longest, reaches_far, row_bytes, spans_4_gib
 from fmha_ref.families.aiter.v3.objects import BackwardObject, ForwardObject
+from fmha_ref.families.aiter.v3.q_bound import cuts_off_elements
 from fmha_ref.families.defects import (
     broadcast_do,
     descales_matter,
@@ -26,11 +27,16 @@ from fmha_ref.families.kernel import Defect
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.tiles.backward import Backward
 from fmha_ref.tiles.forward import Forward
-from fmha_ref.tiles.operand import Displacement
+from fmha_ref.tiles.operand import UNBOUNDED, Displacement, Guard, HeadAddress
+from fmha_ref.tiles.pipeline import Pipeline
+from fmha_ref.tiles.tensors import Slice, Term
+
+_MATRICES = ("q", "k", "v", "o", "do", "dq", "dk", "dv")
 
 
-def forward_defects(problem: Problem, kernel: ForwardObject, pipeline: Forward, shipped: bool) -> Iterator[Defect]:
+def forward_defects(request: Request, kernel: ForwardObject, pipeline: Forward, shipped: bool) -> Iterator[Defect]:
     """The defects of a gfx942 or gfx950 forward that this problem reaches."""
+    problem = request.problem
     yield huge_score(problem)
     if problem.mask == "top_left" and any(each.seqlen_q != each.seqlen_k for each in with_keys(problem)):
         yield Defect(
@@ -40,6 +46,15 @@ def forward_defects(problem: Problem, kernel: ForwardObject, pipeline: Forward, 
         )
     if not shipped:
         return
+    yield from _row_defects(request, pipeline)
+    if pipeline.displacements:
+        yield Defect(
+            "o-from-q",
+            "AITER's forward finds the rows of o by dividing a 32-bit offset in q by q's row stride. That stride is 0, "
+            "or a head of q spans 4 GiB, so o is stored in the wrong rows.",
+            "Give q a row stride above 0, and lay it out with heads before rows.",
+            findings=("o",),
+        )
     sequences = list(distinct_sequences(problem))
     if kernel.release.walks_before_key_0 and any(_sees_before_key_0(pipeline, each) for each in sequences):
         yield Defect(
@@ -66,6 +81,40 @@ def forward_defects(problem: Problem, kernel: ForwardObject, pipeline: Forward, 
         )
 
 
+def _row_defects(request: Request, pipeline: Pipeline) -> Iterator[Defect]:
+    """The defects by which rows are lost or misplaced even in the first head."""
+    guards = [each for stage in pipeline.guards.values() for each in stage.items() if each[0] in _MATRICES]
+    names = dict.fromkeys(name for name, guard in guards if _misses_rows(request, name, guard))
+    if long := tuple(name for name in names if spans_4_gib(request, name)):
+        yield Defect(
+            "long-head",
+            f"The rows of one head of {', '.join(long)} span 4 GiB, and AITER forms their offsets or bound in 32 bits.",
+            "Lay those tensors out with heads before rows.",
+            findings=long,
+        )
+    if wide := tuple(name for name in names if name not in long):
+        yield Defect(
+            "wide-rows",
+            f"AITER cuts a multiple of the row stride of {', '.join(wide)} to 24 bits, and so misses some of its rows.",
+            "Lay those tensors out with heads before rows.",
+            findings=wide,
+        )
+
+
+def _misses_rows(request: Request, name: str, guard: Guard) -> bool:
+    if not reaches_far(request, name):
+        return False
+    if guard.row_addresses is None:
+        return spans_4_gib(request, name) and guard.bound is not None and guard.rule.wraps
+    count = longest(request, name)
+    stride = row_bytes(request, name)
+    in_bytes = Slice(0, count, 1, stride, 0, 0, 0, {"head": Term(0, 0)})
+    head = HeadAddress(in_bytes, 1, 0, stride, count * stride if guard.bound else UNBOUNDED, 0)
+    rows = np.arange(count)
+    offsets, room = guard.row_addresses(head, rows)
+    return stride > 0 and bool(((offsets != rows * stride) | (room <= 0)).any())
+
+
 def _sees_before_key_0(pipeline: Forward, sequence: Sequence) -> bool:
     """Whether a workgroup visits a tile before key 0 that its mask does not hide."""
     work = pipeline.schedule(sequence, 0)
@@ -87,9 +136,19 @@ def backward_defects(request: Request, kernel: BackwardObject, pipeline: Backwar
             "Call .contiguous() on the gradient of the output.",
             findings=("do",),
         )
+    yield from _row_defects(request, pipeline)
+    cut = tuple(name for name in ("q", "do") if kernel.native and cuts_off_elements(request, kernel, name))
+    if cut and with_keys(problem):
+        yield Defect(
+            "q-bound",
+            f"AITER's backward for gfx950 reads rows of {' and '.join(cut)} as zeros. It shortens their bound for a "
+            "head or batch stride that equals the row stride, as with one query, or that is 2 GiB or more.",
+            "Pass deterministic=True, or use strides that differ and are below 2 GiB.",
+            findings=cut,
+        )
     if kernel.returns_without_queries:
         yield from no_queries(problem)
-    if overruns_keys(kernel) and any(keys > kernel.keys and keys % 128 for keys in problem.seqlens_k):
+    if kernel.overruns_keys and any(keys > kernel.keys and keys % 128 for keys in problem.seqlens_k):
         other_mode = "version=0.1.14 or later" if kernel.group else "the varlen call, 16-bit atomics"
         yield Defect(
             "key-overrun",
@@ -122,20 +181,28 @@ def _unpadded_defects(request: Request, pipeline: Backward) -> Iterator[Defect]:
         )
 
 
-def gfx1250_forward_defects(problem: Problem, pipeline: Forward) -> Iterator[Defect]:
+def gfx1250_forward_defects(request: Request, pipeline: Forward) -> Iterator[Defect]:
     """The defects of a gfx1250 forward that this problem reaches."""
+    problem = request.problem
     yield huge_score(problem)
+    yield from _row_defects(request, pipeline)
+    if problem.max_seqlen_q and not problem.max_seqlen_k and np.isnan(pipeline.scalars.empty_lse):
+        yield Defect("no-keys", "Without keys and a mask, o and lse are NaN on gfx1250.", "Leave such calls out.")
     # Under a negative scale the maximum starts above every score.
     if any(problem.softmax_scale or hides_scores(problem, each, pipeline.tile.block_n) for each in with_keys(problem)):
         yield from scale_not_positive(problem)
 
 
-def gfx1250_backward_defects(problem: Problem, pipeline: Backward, shipped: bool) -> Iterator[Defect]:
+def gfx1250_backward_defects(request: Request, pipeline: Backward, shipped: bool) -> Iterator[Defect]:
     """The defects of the gfx1250 backward that this problem reaches."""
+    problem = request.problem
     if any(hides_scores(problem, each, pipeline.tile.block_n) for each in with_keys(problem)):
         yield from scale_not_positive(problem)
     if shipped:
         yield from _gfx1250_tail_defects(problem, pipeline)
+        yield from _row_defects(request, pipeline)
+    if has_broadcast_rows(problem, request.placement, "do") and with_keys(problem):
+        yield broadcast_do("AITER's odo bounds it by rows x stride, so D is 0")
 
 
 def _gfx1250_tail_defects(problem: Problem, pipeline: Backward) -> Iterator[Defect]:

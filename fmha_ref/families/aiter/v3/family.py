@@ -12,6 +12,7 @@ from fmha_ref.families.aiter.pasted import BENCHMARKS
 from fmha_ref.families.aiter.plans.stages import PLANS
 from fmha_ref.families.aiter.releases import VERSIONS, AiterRelease
 from fmha_ref.families.aiter.v3 import backward, defects, forward, gfx1250_backward, gfx1250_dispatch, gfx1250_forward
+from fmha_ref.families.aiter.v3.corrections import corrections
 from fmha_ref.families.aiter.v3.dispatch import V3Options, choose_object, open_points
 from fmha_ref.families.aiter.v3.layouts import stride
 from fmha_ref.families.aiter.v3.objects import ARCHS, DEVICES, BackwardObject, ForwardObject, Gfx1250Object, V3Object
@@ -56,16 +57,16 @@ def model(request: Request, kernel: V3Object) -> PassKernel:
     pipeline: Forward | Backward
     if isinstance(kernel, ForwardObject):
         pipeline = forward.record(request, kernel, arithmetic, options.shipped)
-        found = defects.forward_defects(request.problem, kernel, pipeline, options.shipped)
+        found = defects.forward_defects(request, kernel, pipeline, options.shipped)
     elif isinstance(kernel, BackwardObject):
         pipeline = backward.record(request, kernel, arithmetic, options.shipped)
         found = defects.backward_defects(request, kernel, pipeline, options.shipped)
     elif request.direction == "forward":
-        pipeline = gfx1250_forward.record(request.problem, kernel, arithmetic, options.shipped)
-        found = defects.gfx1250_forward_defects(request.problem, pipeline)
+        pipeline = gfx1250_forward.record(request, kernel, arithmetic, options.shipped)
+        found = defects.gfx1250_forward_defects(request, pipeline)
     else:
-        pipeline = gfx1250_backward.record(request.problem, arithmetic, options.shipped)
-        found = defects.gfx1250_backward_defects(request.problem, pipeline, options.shipped)
+        pipeline = gfx1250_backward.record(request, arithmetic, options.shipped)
+        found = defects.gfx1250_backward_defects(request, pipeline, options.shipped)
 
     notes = list(open_points(request, kernel))
     if asked.min_seqlen_q:
@@ -76,6 +77,7 @@ def model(request: Request, kernel: V3Object) -> PassKernel:
         lacks["bf16_cast"] = f"{kernel.name} has one rounding only"
     resolved = options.resolved(request.direction) | arithmetic.options
     pass_kernel = PassKernel(pipeline, kernel, arithmetic.assumed, resolved, tuple(notes), tuple(found), lacks)
+    pass_kernel = pass_kernel._replace(corrections=tuple(corrections(request, kernel)))
     first = first_with_these_objects(kernel)
     as_recorded = pass_kernel._replace(options=resolved | {"version": first.name})
     key = KernelKey((kernel.arch, kernel.name, first), covers=frozenset({"version"}))

@@ -20,6 +20,7 @@ from fmha_ref.arith.formats import Format
 from fmha_ref.arith.special import SpecialFunctions
 from fmha_ref.families.aiter.v3.addressing import check_strides, forward_guard
 from fmha_ref.families.aiter.v3.arithmetic import bf16_cast, forward_orders
+from fmha_ref.families.aiter.v3.far_rows import misplaced_o
 from fmha_ref.families.aiter.v3.objects import ForwardObject
 from fmha_ref.families.common import Arithmetic, forward_layouts, without_block_scales
 from fmha_ref.families.interface import Request
@@ -34,7 +35,7 @@ from fmha_ref.tiles.pipeline import FLUSH_SUBNORMALS
 from fmha_ref.tiles.score import Score
 from fmha_ref.tiles.softmax import CastP, Epilogue, OnlineSoftmax, Scalars
 from fmha_ref.tiles.tensors import AttentionMemory
-from fmha_ref.tiles.work import TileShape, Work, WorkRow
+from fmha_ref.tiles.work import Schedule, TileShape, Work, WorkRow
 
 _LOWEST = np.finfo(np.float32).min
 _SECOND_TILE = 1  # the `variant` of the work that a workgroup does after another tile
@@ -53,12 +54,15 @@ def record(request: Request, kernel: ForwardObject, arithmetic: Arithmetic, ship
     scale_log2 = _product(LOG2E, scale)
     cast = bf16_cast(rounding)
     layouts = tuple(x for x in forward_layouts(problem, arithmetic.elements) if x.name != "lse" or kernel.stores_lse)
-    guards = {name: forward_guard(kernel, shipped, name) for name in ("q", "k", "v", "o", "lse")}
+    guards = {name: forward_guard(request, kernel, shipped, name) for name in ("q", "k", "v", "o", "lse")}
+    displace_o = misplaced_o(request, kernel) if shipped else None
+    schedule = partial(_schedule, kernel, tile, shipped)
     pipeline = Forward(
         tile=tile,
-        schedule=partial(_schedule, kernel, tile, shipped),
+        schedule=partial(_in_launch_order, kernel, schedule) if displace_o else schedule,
         layouts=layouts,
         guards={"forward": guards},
+        displacements={"forward": {"o": displace_o}} if displace_o else {},
         functions=functions,
         ftz=FLUSH_SUBNORMALS,
         # Only the defect in `_schedule` leaves a block without a tile. Its O and LSE are NaN.
@@ -112,6 +116,13 @@ def _schedule(kernel: ForwardObject, tile: TileShape, shipped: bool, sequence: S
         descending=descending,
         variant=np.where(second, _SECOND_TILE, 0),
     )
+
+
+def _in_launch_order(kernel: ForwardObject, schedule: Schedule, sequence: Sequence, head: int) -> Work:
+    """Where misplaced tiles of O meet, the last workgroup's stays. Unpaired causal objects count from the end."""
+    work = schedule(sequence, head)
+    order = np.argsort(work.block, kind="stable")
+    return work.take(order[::-1] if kernel.mask != "none" and not kernel.paired else order)
 
 
 def _in_fp8(pipeline: Forward, kernel: ForwardObject, problem: Problem, elements: Format, shipped: bool) -> Forward:

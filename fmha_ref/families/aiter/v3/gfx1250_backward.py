@@ -16,15 +16,19 @@ from fmha_ref.atomics.adds import NATIVE_ADDS
 from fmha_ref.atomics.guards import GFX1250_RULE
 from fmha_ref.atomics.layout import Role, Swizzle
 from fmha_ref.families.aiter.v3.gfx1250_dispatch import HDIM
+from fmha_ref.families.aiter.v3.layouts import reaches_far, stride
+from fmha_ref.families.aiter.v3.offsets import wide_sum
+from fmha_ref.families.aiter.v3.row_addresses import WHOLE_WALK, TileInBase
 from fmha_ref.families.common import Arithmetic, backward_layouts, runs
-from fmha_ref.problem.problem import Problem, Sequence
+from fmha_ref.families.interface import Request
+from fmha_ref.problem.problem import Sequence
 from fmha_ref.tiles.access import Tiles
 from fmha_ref.tiles.backward import Backward, DotDoO, GemmDkv
 from fmha_ref.tiles.dq import AtomicDq
 from fmha_ref.tiles.elementwise import LOG2E
 from fmha_ref.tiles.host import HEADS_FIRST, layout_of
 from fmha_ref.tiles.mask import Window
-from fmha_ref.tiles.operand import Displacement, Guard, last_row, summed_in_32_bits, wide
+from fmha_ref.tiles.operand import Displace, Displacement, Guard, last_element, last_row, summed_in_32_bits
 from fmha_ref.tiles.ops import Loaded, Tile
 from fmha_ref.tiles.pipeline import FLUSH_SUBNORMALS
 from fmha_ref.tiles.score import Score
@@ -34,6 +38,11 @@ from fmha_ref.tiles.work import Batch, TileShape, Work, WorkRow, key_blocks
 
 TILE = TileShape(block_m=32, block_n=128, hdim_q=HDIM, hdim_v=HDIM)
 WAVE_KEYS = 32  # each of the four waves of 32 threads owns this many keys
+_TENSORS = {
+    "dot_do_o": ("o", "do", "d"),
+    "dq_dk_dv": ("q", "k", "v", "do", "lse", "d", "dk", "dv", "dq_acc"),
+    "convert_dq": ("dq_acc", "dq"),
+}
 
 # dq_acc is permuted in blocks of 16 rows. This is the place of element (r, c) in its block.
 _r, _c = np.indices((16, HDIM))
@@ -49,8 +58,9 @@ _ROW_DOT = RowDot(
 )
 
 
-def record(problem: Problem, arithmetic: Arithmetic, shipped: bool) -> Backward:
+def record(request: Request, arithmetic: Arithmetic, shipped: bool) -> Backward:
     """The order of operations and the addressing of the three stages, for one problem."""
+    problem = request.problem
     window = partial(Window.of, problem, row_tail=False)
     scale = np.float32(problem.softmax_scale)
     cast = Cast(BF16)
@@ -58,28 +68,21 @@ def record(problem: Problem, arithmetic: Arithmetic, shipped: bool) -> Backward:
 
     def schedule(sequence: Sequence, head: int) -> Work:
         work = key_blocks(window(sequence), sequence, head, TILE, aligned=False)
+        if shipped and not sequence.seqlen_q:  # the first tile is done before any test
+            work = work.with_columns(q_start=0, q_end=TILE.block_m)
         # Under a causal mask workgroup x does tile x, and then the x-th from the end.
         return work.with_columns(block=np.minimum(work.block, work.block[::-1])) if problem.causal else work
 
-    # Tensor loads and stores count rows. odo and dq_convert write their byte count where older GPUs keep it, which
-    # makes their range 128 times too large: it stops nothing in a tile.
-    counts_rows = Guard(rows=True, rule=GFX1250_RULE, offset=summed_in_32_bits if shipped else wide)
-    by_range = Guard(bound=None if shipped else last_row, rule=GFX1250_RULE, lane_bytes=16)
-    main = dict.fromkeys(("q", "k", "v", "do", "lse", "d", "dk", "dv"), counts_rows)
-    odo = dict.fromkeys(("o", "do"), replace(by_range, offset=counts_rows.offset))
     swizzle = DQ_ACC_SWIZZLE if shipped else None
     dq_acc = layout_of(problem, "dq_acc", np.float32, Role.ZEROED, HEADS_FIRST, swizzle=swizzle, scratch=True)
     add = NATIVE_ADDS[arithmetic.gpu.atomic_add]
+    guards = {stage: {name: _guard(request, shipped, stage, name) for name in _TENSORS[stage]} for stage in _TENSORS}
     return Backward(
         tile=TILE,
         schedule=schedule,
         layouts=(*backward_layouts(problem, BF16), dq_acc),
-        guards={
-            "dot_do_o": {**odo, "d": replace(odo["o"], lane_bytes=0)},
-            "dq_dk_dv": {**main, "dq_acc": replace(counts_rows, rows=False, bound=last_row)},
-            "convert_dq": {"dq_acc": by_range, "dq": by_range},
-        },
-        displacements={"dq_dk_dv": {"dq_acc": _dq_acc_from_first_row}} if shipped else {},
+        guards=guards,
+        displacements={"dq_dk_dv": _displacements(request)} if shipped else {},
         functions=arithmetic.functions,
         ftz=FLUSH_SUBNORMALS,
         dot_do_o=DotDoO(128, _ROW_DOT),
@@ -93,6 +96,38 @@ def record(problem: Problem, arithmetic: Arithmetic, shipped: bool) -> Backward:
         dkv_cast=cast,
         dq=AtomicDq(cast=cast, partial_scale=scale, add=add, convert_rows=64),
     )
+
+
+def _guard(request: Request, shipped: bool, stage: str, name: str) -> Guard:
+    """Tensor loads and stores count rows. The other accesses have a range."""
+    if stage != "dq_dk_dv":
+        guard = Guard(bound=last_row, rule=GFX1250_RULE, lane_bytes=0 if name == "d" else 16)
+    else:
+        guard = Guard(rows=name != "dq_acc", rule=GFX1250_RULE, bound=last_row if name == "dq_acc" else last_element)
+    if not shipped:
+        return guard
+    guard = replace(guard, offset=wide_sum if stage == "convert_dq" else summed_in_32_bits)
+    is_matrix = name not in ("lse", "d", "dq_acc")
+    # odo and dq_convert write their byte count where older GPUs keep it, which makes their range 128 times too large.
+    # Unless the row stride is 0, it stops nothing in a tile.
+    if stage != "dq_dk_dv" and not (is_matrix and stride(request, name, "row") == 0):
+        guard = replace(guard, bound=None)
+    if not (is_matrix and reaches_far(request, name)):
+        return guard
+    if stage == "convert_dq":
+        return replace(guard, row_addresses=TileInBase(64))
+    if stage == "dot_do_o":
+        return replace(guard, row_addresses=TileInBase(128, "all"))
+    rows = WHOLE_WALK if name in ("q", "do") else WAVE_KEYS
+    return replace(guard, row_addresses=TileInBase(rows, bound_wraps=False))
+
+
+def _displacements(request: Request) -> dict[str, Displace]:
+    def from_first_row(sequence: Sequence, work: WorkRow) -> Displacement:
+        return Displacement(origin=work.q_start)
+
+    far = [name for name in ("q", "do") if request.problem.causal and reaches_far(request, name)]
+    return {"dq_acc": _dq_acc_from_first_row, **dict.fromkeys(far, from_first_row)}
 
 
 def _dq_acc_from_first_row(sequence: Sequence, work: WorkRow) -> Displacement:

@@ -21,8 +21,12 @@ from fmha_ref.atomics.guards import GFX1250_RULE
 from fmha_ref.atomics.layout import Layout, Role, Swizzle, dense_strides
 from fmha_ref.families.aiter.v3.forward import lowest_maximum, reciprocal_or_zero
 from fmha_ref.families.aiter.v3.gfx1250_dispatch import HDIM
+from fmha_ref.families.aiter.v3.layouts import reaches_far
 from fmha_ref.families.aiter.v3.objects import Gfx1250Object
+from fmha_ref.families.aiter.v3.offsets import wide_sum
+from fmha_ref.families.aiter.v3.row_addresses import TileInBase, lost_carry_of_waves
 from fmha_ref.families.common import Arithmetic, forward_layouts, runs, without_block_scales
+from fmha_ref.families.interface import Request
 from fmha_ref.mx import layouts as scale_layouts
 from fmha_ref.mx.p_cast import CastCounts, cast_packed_in_place
 from fmha_ref.problem.problem import Problem, Sequence
@@ -31,7 +35,7 @@ from fmha_ref.tiles.elementwise import LN2, LOG2E, Rescale
 from fmha_ref.tiles.forward import Forward, Waves
 from fmha_ref.tiles.host import HEADS_FIRST, layout_of
 from fmha_ref.tiles.mask import Window
-from fmha_ref.tiles.operand import RAW, Guard
+from fmha_ref.tiles.operand import RAW, Guard, RowAddresses, summed_in_32_bits
 from fmha_ref.tiles.pipeline import FLUSH_SUBNORMALS
 from fmha_ref.tiles.score import Score
 from fmha_ref.tiles.softmax import CastNarrowP, CastP, Epilogue, OnlineSoftmax, Scalars
@@ -77,8 +81,9 @@ _DESIGNS = {
 }
 
 
-def record(problem: Problem, kernel: Gfx1250Object, arithmetic: Arithmetic, shipped: bool) -> Forward:
+def record(request: Request, kernel: Gfx1250Object, arithmetic: Arithmetic, shipped: bool) -> Forward:
     """The order of operations and the addressing of the object for one problem."""
+    problem = request.problem
     design = _DESIGNS[problem.dtype]
     tile = design.tile
     is_mx = problem.dtype == "mxfp8"
@@ -89,6 +94,10 @@ def record(problem: Problem, kernel: Gfx1250Object, arithmetic: Arithmetic, ship
     def schedule(sequence: Sequence, head: int) -> Work:
         """A workgroup does tile x, then the x-th from the end. In bf16 it walks that one's keys downward."""
         work = query_blocks(window(sequence), sequence, head, tile)
+        if (
+            shipped and not sequence.seqlen_k and not no_keys_give_nan(problem, kernel)
+        ):  # the first tile is done before any test
+            work = work.with_columns(k_start=0, k_end=tile.block_n)
         block = np.minimum(work.block, work.block[::-1]) if problem.causal or not is_mx else work.block
         return work.with_columns(block=block, descending=(block != work.block) & (not is_mx))
 
@@ -96,7 +105,11 @@ def record(problem: Problem, kernel: Gfx1250Object, arithmetic: Arithmetic, ship
     guards |= dict.fromkeys(SCALES, RAW)
     if shipped:
         guards["k_scale"] = replace(RAW, lookahead=2 * tile.block_n)
+        guards |= {name: _as_shipped(request, name, guards[name]) for name in ("q", "k", "v", "o")}
     initial_max = lowest_maximum(functions, LOG2E * scale)
+
+    empty_is_nan = shipped and no_keys_give_nan(problem, kernel)
+    empty_o = np.nan if empty_is_nan else 0.0
 
     def lse(m: np.ndarray, total: np.ndarray, scalars: Scalars) -> np.ndarray:
         return flush_array(fma_array(functions.log2(total), LN2, flush_array(m * scalars.scale)))
@@ -114,16 +127,31 @@ def record(problem: Problem, kernel: Gfx1250Object, arithmetic: Arithmetic, ship
         guards={"forward": guards},
         functions=functions,
         ftz=FLUSH_SUBNORMALS,
-        scalars=Scalars(LOG2E * scale, scale, empty_lse=-np.inf, initial_max=initial_max),
+        scalars=Scalars(LOG2E * scale, scale, empty_lse=np.nan if empty_is_nan else -np.inf, initial_max=initial_max),
         gemm_qk=arithmetic.gemm(),
         score=Score(window),
         softmax=OnlineSoftmax(rescale=Rescale.FUSED_NEW, row_sum=row_sum, guarded_max=False, rescales_first_tile=False),
         cast_p=without_block_scales(cast_packed_in_place) if is_mx else CastP(Cast(BF16)),
         gemm_pv=arithmetic.gemm(design.key_order),
-        epilogue=Epilogue(reciprocal=partial(reciprocal_or_zero, functions), lse=lse),
+        epilogue=Epilogue(reciprocal=partial(reciprocal_or_zero, functions), lse=lse, empty_o=empty_o),
         o_cast=Cast(BF16),
         waves=Waves(design.wave_rows, 2, _kernel_of_wave),
     )
+
+
+def _as_shipped(request: Request, name: str, guard: Guard) -> Guard:
+    """Strides are passed in 32 bits. The MXFP8 objects sum all their offsets in 32 bits too."""
+    is_far = reaches_far(request, name)
+    if request.problem.dtype == "mxfp8":
+        rows: RowAddresses | None = TileInBase(_DESIGNS["mxfp8"].wave_rows) if is_far else None
+        return replace(guard, offset=summed_in_32_bits, row_addresses=rows)
+    rows = lost_carry_of_waves if is_far and name in ("k", "v") else None
+    return replace(guard, offset=wide_sum, row_addresses=rows)
+
+
+def no_keys_give_nan(problem: Problem, kernel: Gfx1250Object) -> bool:
+    """Whether the object has the defect no-keys."""
+    return (problem.dtype, problem.mask) == ("bf16", "none") and kernel.release.gfx1250_masks_key_tail
 
 
 def sees_key_tail(problem: Problem, kernel: Gfx1250Object) -> bool:

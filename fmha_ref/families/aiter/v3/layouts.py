@@ -12,16 +12,19 @@ from dataclasses import replace
 
 import numpy as np
 
+from fmha_ref.atomics.guards import U32
 from fmha_ref.atomics.layout import Layout, Role, Swizzle, dense_strides
 from fmha_ref.families.aiter.v3.objects import BackwardObject
 from fmha_ref.families.common import ELEMENTS, backward_layouts
 from fmha_ref.families.interface import Request
-from fmha_ref.problem.head_sums import KV_GRADIENTS
-from fmha_ref.problem.tensors import axis_names, logical_shapes, round_up
+from fmha_ref.problem.head_sums import KV_GRADIENTS, per_head_shape
+from fmha_ref.problem.tensors import KEY_SIDE, axis_names, logical_shapes, round_up
 from fmha_ref.tiles.grouped_heads import kernel_place
 from fmha_ref.tiles.host import HEADS_FIRST, layout_of
 
 BLOCK_ROWS = 16  # of a 16-bit dq_acc
+SHARED_STRIDES = {"do": "q", "dq": "q", "v": "k"}  # an unpadded object addresses each with the other's strides
+_NARROWEST_LIMIT = 2**19  # of a row stride that some object multiplies by 16, and then cuts to 24 bits
 _LIKE = {"dq": "q", "dk": "k", "dv": "k"}
 
 
@@ -44,6 +47,37 @@ def strides_of(request: Request, name: str) -> tuple[int, ...]:
 def stride(request: Request, name: str, axis: str) -> int:
     """One of a tensor's strides, by the name of its axis."""
     return strides_of(request, name)[axis_names(name, request.problem.varlen).index(axis)]
+
+
+def row_bytes(request: Request, name: str) -> int:
+    """A matrix's row stride in bytes."""
+    return _itemsize(request, name) * stride(request, name, "row")
+
+
+def _itemsize(request: Request, name: str) -> int:
+    return 4 if name == "dq_acc" else 1 if "fp8" in request.problem.dtype and name != "o" else 2
+
+
+def longest(request: Request, name: str) -> int:
+    """The rows that the longest sequence has in a matrix."""
+    return request.problem.max_seqlen_k if name in KEY_SIDE else request.problem.max_seqlen_q
+
+
+def spans_4_gib(request: Request, name: str) -> bool:
+    """Whether the rows of one head of a matrix do."""
+    return longest(request, name) * row_bytes(request, name) >= U32
+
+
+def reaches_far(request: Request, *names: str) -> bool:
+    """Whether an offset within a head of one of these matrices may overflow. Few problems are so large."""
+    for name in names:
+        shape = logical_shapes(request.problem)[name]
+        if name in KV_GRADIENTS:
+            shape = per_head_shape(request.problem, name)
+        span = sum(max(extent - 1, 0) * step for extent, step in zip(shape, strides_of(request, name), strict=True))
+        if span * _itemsize(request, name) >= U32 // 2 or row_bytes(request, name) >= _NARROWEST_LIMIT:
+            return True
+    return False
 
 
 def empty_like(request: Request, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:

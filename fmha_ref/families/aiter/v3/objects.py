@@ -151,6 +151,12 @@ class BackwardObject(CdnaObject):
         return self.group and (not ported or self.release.ported_backward_returns_early)
 
     @property
+    def overruns_keys(self) -> bool:
+        """Whether it has the defect key-overrun."""
+        has_defect = self.release.overruns_keys_in_groups if self.group else self.release.overruns_keys
+        return has_defect and (self.keys, self.mask, self.atomic_bits) == (256, "bottom_right", 32)
+
+    @property
     def has_workspace(self) -> bool:
         """Whether its atomics go to dq_acc. Otherwise they go straight into dq, and there is no third stage."""
         return self.atomic_bits == 32 or self.native

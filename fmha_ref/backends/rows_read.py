@@ -1,0 +1,88 @@
+"""Which rows of its inputs a kernel's model reads, so that a large problem needs values nowhere else."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from fmha_ref.atomics.layout import Role
+from fmha_ref.atomics.memory import Tensor
+from fmha_ref.atomics.view import Box
+from fmha_ref.backends.interface import CaseLike
+from fmha_ref.families.kernel import Kernel
+from fmha_ref.problem.problem import Problem, Sequence
+from fmha_ref.problem.tensors import Tensors, axis_names, logical_shapes, row_range
+from fmha_ref.tiles import host
+from fmha_ref.tiles.findings import Access
+from fmha_ref.tiles.launches import launches_of
+from fmha_ref.tiles.runner import accesses
+
+_MATRICES = ("q", "k", "v", "o", "do", "bias")
+_WORTH_IT = 2**22  # elements, below which a tensor is made whole
+_AT_ONCE = 2**20  # addresses
+
+
+def rows_read(kernel: Kernel, case: CaseLike) -> Tensors:
+    """`Case.drawn_rows`: the rows of the chosen heads, and any other that one of their reads strays into.
+
+    Small inputs are left out, and so are those that a layout permutes, packs or overlaps.
+    """
+    problem = case.problem
+    shapes = logical_shapes(problem)
+    large = {name for name in _MATRICES if math.prod(shapes[name]) >= _WORTH_IT}
+    if not large or (
+        case.selection.batches is case.selection.heads is None and "padded_varlen" not in problem.features
+    ):
+        return {}
+    heads = case.selection.slices(problem)
+    found: dict[str, list[np.ndarray]] = {}
+    for pass_kernel in kernel.passes.values():
+        memory = host.lay_out(pass_kernel.pipeline, problem, case.placement, {})
+        inputs = {name: memory[name] for name in large if name in memory and memory[name].layout.role is Role.INPUT}
+        for name, tensor in inputs.items():
+            layout = tensor.layout
+            if layout.swizzle or layout.packed or layout.overlaps:
+                large.discard(name)
+            found.setdefault(name, []).extend(_own_rows(problem, name, *head) for head in heads)
+        for access in accesses(launches_of(pass_kernel.pipeline), memory, heads):
+            for addresses in _stray_reads(access):
+                for name, tensor in inputs.items():
+                    found[name].append(_rows_at(tensor, addresses))
+    return {name: np.unique(np.concatenate(rows)) for name, rows in found.items() if name in large}
+
+
+def _own_rows(problem: Problem, name: str, sequence: Sequence, head: int) -> np.ndarray:
+    shape = logical_shapes(problem)[name][:-1]
+    extents = dict(zip(axis_names(name, problem.varlen), shape, strict=False))
+    span = row_range(problem, name, sequence)
+    index = {
+        "batch": np.array(sequence.batch % extents.get("batch", 1)),
+        "head": np.array(head * extents["head"] // problem.heads),
+        "row": np.arange(span.start, span.stop),
+    }
+    return np.ravel_multi_index([index[axis] for axis in extents], shape)
+
+
+def _stray_reads(access: Access) -> Iterator[np.ndarray]:
+    """The addresses that are read outside the rectangle which is known to be right."""
+    view = access.view
+    boxes = access.boxes[access.boxes[:, 1] > access.boxes[:, 0]]
+    if access.writing or not len(boxes):
+        return
+    top, _, left, _ = boxes.min(0).tolist()
+    _, bottom, _, right = boxes.max(0).tolist()
+    clean = min(max(view.clean_rows, top), bottom) if top >= 0 else top
+    for part in (Box(top, clean, max(view.matrix.columns, left), right), Box(clean, bottom, left, right)):
+        if part.empty or view.tested_off(part):
+            continue
+        step = max(_AT_ONCE // part.shape[1], 1)
+        for row in range(part.top, part.bottom, step):
+            addresses, _, lands = view.resolve(part._replace(top=row, bottom=min(row + step, part.bottom)), False)
+            yield addresses[lands]
+
+
+def _rows_at(tensor: Tensor, addresses: np.ndarray) -> np.ndarray:
+    """Rows between sequences count too."""
+    layout = tensor.layout
+    held, index = Tensor.locate(tensor, addresses[tensor.allocation.holds(addresses)])
+    return np.unique(np.ravel_multi_index([index[axis][held] for axis in layout.axes[:-1]], layout.shape[:-1]))

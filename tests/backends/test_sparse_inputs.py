@@ -1,0 +1,59 @@
+"""Seeded inputs that exist only where they are read give the results of whole ones, and cost little."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from fmha_ref.backends import rows_read
+from fmha_ref.backends.interface import kernel_of, run
+from fmha_ref.problem.generate import make_problem
+from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.selection import Selection
+from fmha_ref.verify.steps import verify_run
+from fmha_ref.workflows.recipe import Recipe
+from tests.support import words
+
+SHAPE = {"batch": 3, "heads": 4, "seqlen_q": 20, "seqlen_k": 30, "hdim": 128}
+GAPS = {"batch": 2, "seqlen_q": [20, 7], "seqlen_k": [30, 9], "starts_q": (0, 50, 90), "starts_k": (4, 60, 70)}
+HEADS_FIRST = {"strides": [4 * 20 * 128, 128, 20 * 128, 1]}
+WRAPS = {"strides": [2**30, 512, 128, 1]}  # batch 2 reads batch 0
+LAST = Selection(batches=(2,), heads=(2, 3))
+
+
+@pytest.mark.parametrize(
+    ("spec", "pass_", "options", "memory", "selection"),
+    [
+        ("aiter_v3:gfx942", "both", {"kv_heads": 2}, {"o": HEADS_FIRST, "dq": HEADS_FIRST}, LAST),
+        ("aiter_v3:gfx950,version=2025", "backward", {}, {"q": WRAPS, "v": WRAPS, "fill": 255}, LAST),
+        ("aiter_v3:gfx950", "backward", {"hdim": 72}, {"tight": True, "fill": 255}, Selection(heads=(1,))),
+        ("aiter:gfx942", "both", {"hdim": 125}, {}, LAST),
+        ("ck_tile:gfx942", "both", {"bias": True}, {}, LAST),
+        ("ck_tile:gfx942", "both", GAPS | {"kv_heads": 2}, {"fill": 255}, Selection()),
+    ],
+)
+def test_the_same_bits_and_findings(monkeypatch, spec, pass_, options, memory, selection):
+    monkeypatch.setattr(rows_read, "_WORTH_IT", 1)
+    recipe = Recipe(make_problem(**SHAPE | options), pass_, spec, 5, "normal", Placement.parse(memory), selection)
+    whole = run(recipe.case())
+    sparse = run(recipe.sparse(kernel_of(recipe)).case())
+    assert np.count_nonzero(words(sparse.case.tensors["q"])) < 0.7 * whole.case.tensors["q"].size
+    assert sparse.memory == whole.memory
+    for name, x in whole.outputs.items():
+        covered = np.broadcast_to(whole.case.covered(name, x), x.shape)
+        assert (words(sparse.outputs[name])[covered] == words(x)[covered]).all(), name
+    assert verify_run(sparse).verdict == verify_run(whole).verdict
+
+
+@pytest.mark.kernels
+@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss counts KiB on Linux only")
+def test_one_head_of_tensors_past_4_gib_takes_little_memory():
+    pytest.importorskip("elftools")
+    flags = "--kernel aiter_v3:gfx942,version=2025 --pass forward --hdim 128 --batch 700 --heads 96 --seqlen-q 256"
+    command = f"diff {flags} --only-batches 699 --only-heads 95 --poison --backend emulator"
+    measure = "import resource, subprocess, sys; subprocess.run(sys.argv[1:]); print(resource.getrusage(-1).ru_maxrss)"
+    line = [sys.executable, "-c", measure, sys.executable, "-m", "fmha_ref", *command.split()]
+    *report, peak = subprocess.run(line, capture_output=True, text=True).stdout.splitlines()
+    assert "verdict: faulty" in report  # its offsets wrap, and the bits are the model's
+    assert int(peak) < 2**20
