@@ -16,7 +16,7 @@ class Share(NamedTuple):
     workgroup: tuple[int, int, int]  # as a finding names it
     owns: Callable[[Index], np.ndarray | bool] = lambda index: True  # which of some elements, by their indices
     matrices: tuple[Matrix, ...] = ()  # the same elements by address. Where axes overlap, an index cannot tell them
-    tested_width: int = 0  # the kernel loads rows this wide, and then selects zeros for the columns that do not exist
+    padded: tuple[Matrix, ...] = ()  # The kernel loads these, and then selects zeros for what is a tile's padding.
 
 
 class Owners:

@@ -68,6 +68,7 @@ class View:
     origin: int = 0  # the row from which the kernel counts a swizzle's blocks
     base_wrapped: bool = False  # the kernel's arithmetic for `base` overflowed
     exists: bool = True  # the tensor has this matrix at all
+    spare: bool = False  # the kernel loads it in passing, and means none of its elements
     samples: dict[Box, np.ndarray] = field(default_factory=dict)  # values that moved outside the clean rows
 
     def __post_init__(self) -> None:
@@ -76,6 +77,11 @@ class View:
         self.bound = self.num_records % U32 if self.num_records and self.wraps else self.num_records
         lane_columns = max(self.guard.lane_bytes // self.tensor.itemsize, 1)
         self.passing_columns = align(self.matrix.columns, lane_columns)  # those that a test of the column lets through
+
+    @property
+    def negative_bound(self) -> bool:
+        """Whether the kernel's bound is below 0. The GPU takes that for nearly 4 GiB."""
+        return self.num_records is not None and self.num_records < 0
 
     def owns(self, index: Index) -> np.ndarray | bool:
         """Which of some elements belong to whoever has this view. By default all do."""
@@ -121,7 +127,8 @@ class View:
 
     def is_real(self, box: Box) -> bool:
         """Whether a box holds only elements of the matrix, and none of a tile's padding."""
-        return box.top >= 0 and box.bottom <= self.matrix.rows and box.right <= self.matrix.columns
+        inside = box.top >= 0 and box.bottom <= self.matrix.rows and box.right <= self.matrix.columns
+        return inside and not self.spare
 
     def tested_off(self, box: Box) -> bool:
         """Whether the whole box fails a coordinate test."""
@@ -145,6 +152,8 @@ class View:
         offsets = self.skip + self._offsets(box, self.stride, self.origin)
         if self.wraps and writing and not guard.lanes_off:
             offsets += REJECTED * ~passes
+            lands = np.ones(box.shape, bool)
+        elif self.negative_bound and not guard.lanes_off:  # a load that fails a test is issued, and may go anywhere
             lands = np.ones(box.shape, bool)
         if self.wraps:
             offsets %= U32

@@ -98,7 +98,8 @@ class Walk:
 
     def _discards(self, box: Box, low: int) -> bool:
         """A load that fails a coordinate test is still issued. Within the bound it is made, and its value not used."""
-        return not self.writing and self.view.tested_off(box) and 0 <= low < (self.view.bound or 0)
+        view = self.view
+        return not (self.writing or view.negative_bound) and view.tested_off(box) and 0 <= low < (view.bound or 0)
 
     # The definition: element by element.
 
@@ -117,7 +118,8 @@ class Walk:
         held, index = tensor.locate(addresses)
         owned = held & view.owns(index)
         if tensor.layout.overlaps:
-            owned = owned | tensor.in_matrix(view.matrix, addresses)
+            owned |= inside & tensor.in_matrix(view.matrix, addresses)
+            held |= owned
         real = view.is_real(box)
         correct = (real and view.exists) & (addresses == view.meant(box)) & (owned if view.swizzle else inside)
         landing = Landing(lands, inside, held, owned, correct)
@@ -144,7 +146,7 @@ class Walk:
         view = self.view
         if view.tested_off(box):
             leaks = self.writing and view.wraps and max(high, view.bound or 0) > REJECTED
-            return None if leaks or self._discards(box, low) else Landing(lands=False)
+            return None if leaks or view.negative_bound or self._discards(box, low) else Landing(lands=False)
         if view.wraps:
             if low // U32 != (high - 1) // U32:
                 return None

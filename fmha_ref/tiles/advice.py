@@ -69,6 +69,8 @@ def _layout_fix(view: OperandView, row: int) -> str | None:
 def _position_fix(view: OperandView, row: int, column: int, tile_rows: int) -> str:
     name = view.tensor.name
     slice_ = view.matrix
+    if view.negative_bound:
+        return f"Where a length is 0, the buffer bound of {name} is negative and stops nothing. Return before the loop."
     if row < 0:
         return f"The loop visits a tile at row {row}. Skip an empty range."
     if column >= slice_.columns:

@@ -78,10 +78,11 @@ class SplitDq(_SummedInMemory):
     """
 
     splits: Callable[[Sequence, int], int]  # how many a head uses
+    least_splits: int = 0  # the last launch adds this many even if the head has fewer
 
     def total(self, tiles: Tiles, at: Batch, hdim: int) -> np.ndarray:
         """The sum of all shares, after the main launch."""
-        count = self.splits(tiles.sequence(at[0]), at[0].work.head)
+        count = max(self.splits(tiles.sequence(at[0]), at[0].work.head), self.least_splits)
         splits = (tiles.read("dq_acc", at, split) for split in range(count))
         return self.sum_splits(splits, (len(at), at[0].height, hdim), tiles.ops.ftz)
 

@@ -15,7 +15,7 @@ from fmha_ref.tiles.dq import ChainedDq, SplitDq
 from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.operand import Extent, Operand
 from fmha_ref.tiles.pipeline import Pipeline
-from fmha_ref.tiles.runner import Job, Launch, Select, all_rows, arranged, overlaps
+from fmha_ref.tiles.runner import Job, Launch, Select, all_rows, arranged, chained_rows, overlaps
 from fmha_ref.tiles.work import Batch, Rect, WorkRow
 
 WORKSPACES = ("dq_acc", "o_acc", "lse_acc")
@@ -145,7 +145,7 @@ def _chosen_query_tiles(work: WorkRow, rows: np.ndarray, block_m: int) -> list[R
 
 def _chain(kernel: Backward, sequence: Sequence, head: int, select: Select) -> Iterator[Job]:
     """One workgroup takes every key tile. All of them add to any row of dQ."""
-    (rows,) = all_rows(sequence, head, kernel.tile.block_m).rows()
+    (rows,) = chained_rows(sequence, head, kernel.tile.block_m).rows()
     works = kernel.schedule(sequence, head).rows()
     wants_dq = select.rows is None or len(select.rows) > 0
     key_tiles: list[Batch] = [
@@ -188,12 +188,10 @@ def _convert_dq(kernel: Backward) -> Iterator[Launch]:
     dq = kernel.dq
     if isinstance(dq, ChainedDq) or dq.convert_rows is None:
         return
-    operands = _operands(
-        kernel,
-        "convert_dq",
-        dq_acc=Extent("rows", kernel.tile.hdim_q, splits=dq.splits if isinstance(dq, SplitDq) else None),
-        dq=Extent("rows", kernel.tile.hdim_q, writing=True),
-    )
+    dq_acc = Extent("rows", kernel.tile.hdim_q)
+    if isinstance(dq, SplitDq):
+        dq_acc = dq_acc._replace(splits=dq.splits, least_splits=dq.least_splits)
+    operands = _operands(kernel, "convert_dq", dq_acc=dq_acc, dq=Extent("rows", kernel.tile.hdim_q, writing=True))
     yield _row_launch(kernel, "convert_dq", dq.convert_rows, operands, partial(backward.convert_dq, kernel, dq))
 
 

@@ -26,6 +26,11 @@ def last_element(slice_: Slice) -> int:
     return (slice_.rows - 1) * slice_.stride + slice_.columns if slice_.rows and slice_.columns else 0
 
 
+def signed_extent(slice_: Slice) -> int:
+    """`last_element` without its test for an empty slice, where it is negative unless rows have no gap between them."""
+    return (slice_.rows - 1) * slice_.stride + slice_.columns
+
+
 def last_row(slice_: Slice) -> int:
     """A buffer bound that includes the gap after the last row."""
     return slice_.rows * slice_.stride
@@ -36,9 +41,14 @@ def wide(slice_: Slice, itemsize: int) -> int:
     return slice_.offset * itemsize
 
 
+def as_int32(value: int) -> int:
+    """What a conversion to int32 leaves of a number."""
+    return (value + 2**31) % U32 - 2**31
+
+
 def int32_strides(slice_: Slice, itemsize: int) -> int:
     """The same offset from 64-bit products of strides that were passed as int32."""
-    return sum(position * ((stride + 2**31) % U32 - 2**31) for position, stride in slice_.terms.values()) * itemsize
+    return sum(position * as_int32(stride) for position, stride in slice_.terms.values()) * itemsize
 
 
 def summed_in_32_bits(slice_: Slice, itemsize: int) -> int:
@@ -81,6 +91,7 @@ class Guard(Checks):
     # Without it, each lane forms its offset in 32 bits.
     row_addresses: RowAddresses | None = None
     clamps: int = 0  # past a bound of 4 GiB or more, a load gets this many last bytes of the range, again and again
+    spare_columns: int = 0  # columns that are loaded beyond a tile's, and not used
     spills: bool = False  # by design, columns of padding fall on the head's next row; that is reported as padding
 
 
@@ -99,6 +110,7 @@ class Extent(NamedTuple):
     once_a_head: bool = False  # it is stored whole, after the head's last tile
     splits: Callable[[Sequence, int], int] | None = None  # where a launch reads every split: how many a head has
     padding_splits: int = 0  # and how many more it loads, which have no rows
+    least_splits: int = 0  # it loads this many even of a head that has fewer, and leaves the rest to the bound
     repeats: int = 1  # how many workgroups access each rectangle
 
     def corners(self, layout: Layout, at: Rect | Work) -> tuple[np.ndarray | int, ...]:
@@ -163,7 +175,8 @@ class Operand(NamedTuple):
             used = memory[guard.strides_of or self.name].slice(sequence, head, 0 if guard.spans_splits else split)
         if guard.assumed:
             used = used.with_strides(dict(guard.assumed))
-        if self.extent.padding_splits and split >= splits:
+        spare = self.extent.splits is not None and split >= splits
+        if spare and (self.extent.padding_splits or not guard.bound):  # the kernel tests the split
             meant = replace(meant, rows=0)
         split_bytes = used.terms["split"].stride * size if guard.spans_splits else 0
         num_records = None
@@ -183,6 +196,7 @@ class Operand(NamedTuple):
             origin=displacement.origin,
             base_wrapped=offset != used.offset * size,
             exists=split < tensor.layout.extent("split"),
+            spare=spare,
             head=head,
         )
         if guard.row_addresses:

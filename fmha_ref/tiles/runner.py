@@ -120,6 +120,11 @@ def all_rows(sequence: Sequence, head: int, block_m: int) -> Work:
     return Work.of(sequence, head, np.array([BY_TILE]), q_end=round_up(sequence.seqlen_q, block_m))
 
 
+def chained_rows(sequence: Sequence, head: int, block_m: int) -> Work:
+    """The rows of a workgroup that keeps all of a head's dQ. It has a tile of them even where there are none."""
+    return all_rows(sequence._replace(seqlen_q=max(sequence.seqlen_q, 1)), head, block_m)
+
+
 def audit(
     launches: list[Launch], memory: AttentionMemory, heads: list[Head], views: KeptViews | None = None
 ) -> MemoryReport:
@@ -159,9 +164,11 @@ def _by_view(launch: Launch, views: HeadViews, operand: Operand, work: Work) -> 
     if operand.extent.repeats > 1:
         work = work.take(np.arange(len(work)).repeat(operand.extent.repeats))
     if operand.extent.once_a_head:
-        yield views.view(name), all_rows(views.sequence, views.head, launch.tile.block_m)
+        yield views.view(name), chained_rows(views.sequence, views.head, launch.tile.block_m)
     elif operand.extent.splits:
-        for split in range(operand.extent.splits(views.sequence, views.head) + operand.extent.padding_splits):
+        extent = operand.extent
+        count = operand.extent.splits(views.sequence, views.head)
+        for split in range(max(count + extent.padding_splits, extent.least_splits)):
             yield views.view(name, split), work
     elif operand.displacement:
         moves = [operand.displacement(views.sequence, row) for row in work.rows()]
@@ -197,5 +204,6 @@ def _access(launch: Launch, operand: Operand, view: OperandView, work: Work) -> 
         bottom[bottom > top] += operand.guard.lookahead
     if operand.guard.least_rows:
         np.maximum(bottom, top + operand.guard.least_rows, out=bottom, where=bottom > top)
+    boxes[:, 3] += operand.guard.spare_columns
     tile_rows = operand.extent.tile_rows(layout, launch.tile)
     return Access(launch.name, operand.extent.writing, view, tile_rows, work.block, boxes)

@@ -73,7 +73,10 @@ def test_raw_atomics_stray_exactly_when_seqlen_q_has_a_tail(arch, layout, shape)
 def test_strides_and_placement_change_no_bit(kernel, shape, data):
     case = seeded(kernel, "both", deterministic=data.draw(st.booleans()), **shape)
     moved = run(replace(case, placement=data.draw(placements(case.problem))), settings=Settings(threads=2))
-    assert moved.memory.faults == ()
+    spare_columns = moved.kernel.forward.guards["forward"]["k"].spare_columns  # qr_async has some at head dim 32
+    assert {(fault.tensor, fault.stage) for fault in moved.memory.faults} <= (
+        {("k", "forward")} if spare_columns else set()
+    )
     for name, tensor in run(case, settings=Settings(threads=1)).outputs.items():
         assert_same_bits(moved.outputs[name], tensor, name)
 

@@ -78,8 +78,6 @@ def inexact_loads(result):
         found.add(("q", "forward"))
     if backward and backward.short_q:  # it loads the rows once, where the model does for each key tile
         found |= {(name, "dq_dk_dv") for name in ("q", "do", "lse", "d")}
-    if backward and backward.deterministic:  # a second split is prefetched, and tail rows are loaded and discarded
-        found.add(("dq_acc", "convert_dq"))
     return found
 
 

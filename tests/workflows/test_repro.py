@@ -183,3 +183,11 @@ def test_without_the_extra_only_machine_code_is_refused(fmha, monkeypatch):
         assert (done.status, "pip install '.[kernels]'" in done.err) == (2, True), done.err
     assert "emulated-batch-wrap" in fmha("repro").out
     assert fmha("repro tail-atomics").status == 0
+
+
+def test_empty_sequences_have_gradients_from_beyond_their_tensors():
+    for name, tensor, rows in (("empty-walk", "dv", slice(None)), ("no-splits", "dq", slice(5))):
+        faulty, fixed = both(name, tensor)
+        assert np.isnan(faulty[rows]).all() and not fixed[rows].any()
+        assert name in [defect.name for defect in outcome(name).faulty.defects]
+        assert not outcome(name).fixed.defects and not faults(outcome(name).fixed)

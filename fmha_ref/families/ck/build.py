@@ -13,7 +13,7 @@ from fmha_ref.families.common import Arithmetic, runs, word
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.problem import Problem
 from fmha_ref.tiles.elementwise import LOG2E, LOG2E_64
-from fmha_ref.tiles.operand import Guard, int32_strides
+from fmha_ref.tiles.operand import Guard, int32_strides, last_element, signed_extent
 from fmha_ref.tiles.score import Alibi, Bias, SoftCap, Transform
 
 # The order in which one warp step adds its products, for each way in which CK lays the k indices out over the lanes.
@@ -77,7 +77,9 @@ class CkBuild(Arithmetic):
     def guard(self, rows: bool = False, columns: bool = False, filler: int = 0) -> Guard:
         """A buffer that ends at the head's last element, with the coordinate tests that the pad flags switch on."""
         rule = RANGE_RULES[self.gpu.range_rule]
-        return Guard(rows, columns, rule=rule, filler=filler, offset=int32_strides)
+        # What gfx1250's wider descriptors make of a negative bound is not known.
+        bound = signed_extent if rule.wraps else last_element
+        return Guard(rows, columns, rule=rule, filler=filler, bound=bound, offset=int32_strides)
 
 
 def score_transform(problem: Problem, bias: Bias, alibi_fuses_score: bool) -> Transform | None:

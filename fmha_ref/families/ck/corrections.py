@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fmha_ref.families.ck.build import CkBuild
 from fmha_ref.families.ck.forward_forms import skips_rescales
-from fmha_ref.families.ck.instances import ForwardInstance
+from fmha_ref.families.ck.instances import BackwardInstance, ForwardInstance
 from fmha_ref.families.corrections import Correction
 from fmha_ref.problem.problem import Problem
 
@@ -18,6 +18,7 @@ _HIDDEN_ROW = Correction("0.3.0", "a row whose bias is -inf at every key has an 
 _SPLIT_SINK = Correction(
     "0.3.0", "of the splits without keys, only the first counts the sink logit again", "split_sink=each_empty"
 )
+_EMPTY_SEQUENCE = Correction("0.3.0", "the backward loads a tile even of an empty sequence, with no bound to stop it")
 _DSINK = Correction("0.3.0", "dsink takes its exponential in base 2")
 
 
@@ -40,7 +41,10 @@ def forward_corrections(build: CkBuild, problem: Problem, instance: ForwardInsta
         yield _SPLIT_SINK
 
 
-def backward_corrections(problem: Problem) -> Iterator[Correction]:
+def backward_corrections(problem: Problem, instance: BackwardInstance) -> Iterator[Correction]:
     """Those that may have changed this backward's result."""
     if problem.sink_logits:
         yield _DSINK
+    walks_rows = instance.walks_without_queries and 0 in problem.seqlens_q
+    if walks_rows or (0 in problem.seqlens_k and (instance.walks_without_keys or problem.deterministic)):
+        yield _EMPTY_SEQUENCE

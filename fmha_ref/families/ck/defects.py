@@ -32,6 +32,7 @@ from fmha_ref.tiles.backward import Backward
 from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.mask import Window
 
+_GRADIENTS = ("dq", "dk", "dv")
 _ALIBI_POSITIONS = 2**16  # CK's ALiBi holds a position in 16 bits.
 _NAN_WINDOW = 117  # The MX cast of P overflows for a block that lies this many octaves below the running maximum.
 
@@ -107,6 +108,45 @@ def backward_defects(
         yield broadcast_do("CK's backward then adds the padded rows of its last query tile to dV")
     if problem.varlen and instance.release.skips_sequences_without_queries:
         yield from no_queries(problem)
+    yield from _empty_sequence_defects(problem, instance)
+
+
+def _empty_sequence_defects(problem: Problem, instance: BackwardInstance) -> Iterator[Defect]:
+    """An empty head's buffer bound is negative if its rows have gaps between them, and then stops nothing."""
+    returns_early = problem.varlen and instance.release.skips_sequences_without_queries
+    lengths = set(zip(problem.seqlens_q, problem.seqlens_k, strict=True))
+    lacks_queries = any(keys and not rows for rows, keys in lengths) and not returns_early
+    lacks_keys = any(rows and not keys for rows, keys in lengths)
+    walks_rows = lacks_queries and instance.walks_without_queries and not instance.main_spad
+    if walks_rows or (lacks_keys and instance.walks_without_keys):
+        yield Defect(
+            "empty-walk",
+            f"{instance.pipeline} does one tile even of an empty sequence, whose buffer bound is negative.",
+            "Do not launch the backward on a length of 0; zero the gradients instead.",
+            shows_in=lambda tensors: _has_gradients_of_nothing(problem, tensors),
+            findings=("q", "k", "v", "do", "dq", "dq_acc", "dk", "dv"),
+            rare=True,
+        )
+    if lacks_keys and instance.deterministic and not (instance.persistent or instance.short_q):
+        yield Defect(
+            "no-splits",
+            "In deterministic mode, convert_dq adds two splits of dq_acc to the dQ of a sequence without keys.",
+            "Leave such sequences out, or zero their dQ after the call.",
+            shows_in=lambda tensors: _has_gradients_of_nothing(problem, tensors),
+            findings=("dq_acc",),
+            rare=True,
+        )
+
+
+def _has_gradients_of_nothing(problem: Problem, tensors: Tensors) -> bool:
+    """Whether a sequence without scores has a gradient that is not zero."""
+    for sequence, head in Selection().slices(problem):
+        if sequence.seqlen_q and sequence.seqlen_k:
+            continue
+        gradients = (head_of(problem, name, tensors[name], sequence, head) for name in tensors.keys() & _GRADIENTS)
+        if any((gradient != 0).any() for gradient in gradients):
+            return True
+    return False
 
 
 def _sees_key(problem: Problem, sequence: Sequence, key: int) -> bool:

@@ -176,6 +176,17 @@ class BackwardInstance(BackwardTile):
     custom: bool = False  # It has the spec's tile or pad flags, which the dispatcher would not pick.
 
     @property
+    def walks_without_keys(self) -> bool:
+        """Whether it does one tile of keys where there are none. A short-Q loop tests for its end only after a tile."""
+        return self.pipeline == "trload_qr_qtr_dor"
+
+    @property
+    def walks_without_queries(self) -> bool:
+        """Whether it does one tile of rows where there are none."""
+        tests_late = self.pipeline in ("kr_ktr_vr_iglp", "trload_kr_ktr_vr")
+        return self.walks_without_keys or (tests_late and self.release.enters_empty_walk and not self.mask)
+
+    @property
     def persistent(self) -> bool:
         """Whether a fixed number of workers share the key tiles; see persistent.py."""
         in_this_mode = self.release.persistent_in_group_mode or not self.group

@@ -54,10 +54,13 @@ def backward_record(build: CkBuild, problem: Problem, instance: BackwardInstance
         if workers:
             return workers.schedule(key_blocks(window(sequence), sequence, head, tile), sequence, head)
         count = ceil_div(problem.host_seqlen_k, host_block_n0)
+        if instance.walks_without_keys:
+            count = max(count, 1)
         if problem.varlen:  # a block past its sequence returns at once
             returns = build.release.skips_sequences_without_queries and sequence.seqlen_q == 0
             count = 0 if returns else min(count, ceil_div(sequence.seqlen_k, tile.block_n))
-        work = key_blocks(window(sequence), sequence, head, tile, count=count)
+        walked_rows = max(sequence.seqlen_q, 1) if instance.walks_without_queries else sequence.seqlen_q
+        work = key_blocks(window(sequence), sequence._replace(seqlen_q=walked_rows), head, tile, count=count)
         if instance.short_q:  # one workgroup takes all key tiles
             return work.with_columns(block=0)
         return work.with_columns(split=work.block) if problem.deterministic else work
@@ -134,6 +137,7 @@ def _dq_through_workspace(
         add=None if stores else add,
         convert_rows=ROWS_1D,
         splits=lambda sequence, head: splits[sequence.batch],
+        least_splits=2,  # It loads one split ahead, and tests for the end only after that.
     )
 
 
@@ -146,11 +150,12 @@ def _guards(build: CkBuild, instance: BackwardInstance, stores: bool) -> Guards:
     like_k = build.guard(skpad, instance.dpad > 0)
     like_v = build.guard(skpad, instance.dvpad > 0)
     dq_acc = replace(like_q, offset=wide if build.release.wide_dq_acc_offsets else int32_strides)
+    returns_without_work = instance.mask or not (instance.short_q or build.release.enters_empty_walk)
     main = {
         "q": like_q,
         "do": like_o,
-        "k": replace(like_k, needs_work=instance.mask),
-        "v": replace(like_v, needs_work=instance.mask),
+        "k": replace(like_k, needs_work=returns_without_work),
+        "v": replace(like_v, needs_work=returns_without_work),
         "dq": replace(like_q, lanes_off=True),
         "dk": replace(like_k, lanes_off=True),
         "dv": replace(like_v, lanes_off=True),

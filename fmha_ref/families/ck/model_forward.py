@@ -182,6 +182,8 @@ def _guards(build: CkBuild, problem: Problem, instance: ForwardInstance) -> dict
         k = replace(guard(), lane_bytes=4)
         v = k if instance.v_layout == "row" else guard()
         o = replace(o, lane_bytes=16 if problem.dtype.startswith("mx") else 8)
+        if instance.pipeline == "qr_async":  # It loads each slice of K as wide as a step of P V.
+            k = replace(k, spare_columns=max(instance.bk1 - instance.bk0, 0))
     else:
         q = k = v = PREDICATED
     if build.elements.bits == 4:

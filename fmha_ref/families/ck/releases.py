@@ -111,6 +111,8 @@ class CkRelease(Release):
     # The short-Q pipeline moves its tiles of bias and dbias down the rows, where it should move them along the keys.
     misplaces_short_q_bias: bool = behaviour(True, "short_q_bias", "backward", right=False, faulty=True)
     skips_sequences_without_queries: bool = True  # In group mode it never stores their dK and dV.
+    # Without a mask it does not test for an empty walk, and most pipelines then do one tile of rows.
+    enters_empty_walk: bool = behaviour(True, "empty_walk", "backward", skipped=False, entered=True)
     tests_lse_rows: bool = False  # Loads of LSE and D test the row. Otherwise only the buffer's bound stops them.
     wide_dq_acc_offsets: bool = False  # Offsets into dq_acc have 64 bits, not 32.
     dq_acc_layout: str = "A"  # the one that its callers use: A, B or C
@@ -186,6 +188,7 @@ AITER_0_1_12 = replace(
     persistent_deterministic=True,
     persistent_in_group_mode=False,
     skips_sequences_without_queries=False,
+    enters_empty_walk=False,
 )
 AITER_0_1_13 = replace(AITER_0_1_12, name="aiter-0.1.13", table_changes=AITER_0_1_12.table_changes | TableChange.FP8_V3)
 AITER_0_1_14 = replace(AITER_0_1_13, name="aiter-0.1.14", sink_tokens_look_ahead=False)

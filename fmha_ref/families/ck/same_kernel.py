@@ -44,6 +44,7 @@ _BACKWARD: Mapping[str, Callable[[BackwardInstance, Problem], bool]] = {
     "dot_do_o_lanes": lambda instance, problem: True,
     "misplaces_short_q_bias": lambda instance, problem: instance.short_q and instance.bias == "bias",
     "skips_sequences_without_queries": lambda instance, problem: problem.varlen,
+    "enters_empty_walk": lambda instance, problem: 0 in problem.seqlens_q,
     "tests_lse_rows": lambda instance, problem: instance.bm0 > 32,  # A lane then loads several rows at once.
     "wide_dq_acc_offsets": lambda instance, problem: _dq_acc_may_overflow(instance, problem),
 }

@@ -1,7 +1,7 @@
 """Which head of which sequence each workgroup of a real kernel owns, so that the emulator can tell a stray access."""
 
 import operator
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial, reduce
 from typing import Protocol
@@ -13,13 +13,15 @@ from fmha_ref.atomics.layout import Matrix
 from fmha_ref.atomics.memory import Index, Tensor
 from fmha_ref.atomics.owners import Owners, Share
 from fmha_ref.gpu.plan import Dim3, KernelLaunch, Plan
+from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.selection import Selection
-from fmha_ref.problem.tensors import Tensors
+from fmha_ref.problem.tensors import Tensors, round_up
 from fmha_ref.tiles import host
 from fmha_ref.tiles.backward import Backward
 from fmha_ref.tiles.findings import WORDING
 from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.launches import launches_of
+from fmha_ref.tiles.runner import Launch
 from fmha_ref.tiles.tensors import AttentionMemory, AttentionTensor
 from fmha_ref.tiles.work import Schedule
 
@@ -78,7 +80,7 @@ class HeadOwners(Owners):
     schedule: Schedule  # of the main kernel
     launches: dict[str, AttentionLaunch]  # by stage
     heads: Selection  # those whose outputs must be written
-    tested_widths: Mapping[tuple[str, str], int] = field(default_factory=dict)  # by stage and tensor; see `Share`
+    launched: Mapping[str, Launch] = field(default_factory=dict)  # the model's launches, by stage
 
     wording = WORDING
 
@@ -96,11 +98,30 @@ class HeadOwners(Owners):
         tensor = self.memory[tensor.name]
         heads = self._heads(stage, workgroup, tensor, lowest_address)
         tile, _, _ = self.name(stage, workgroup)
-        width = self.tested_widths.get((stage, tensor.name), 0)
-        matrices: tuple[Matrix, ...] = ()
-        if width or (tensor.layout.overlaps and "row" in tensor.layout.axes):
-            matrices = tuple(tensor.slice(problem.sequences[batch % problem.batch], head) for head, batch in heads)
-        return Share((tile, *heads[0]), partial(_owns_any, tensor, heads), matrices, width)
+        places = [(problem.sequences[batch % problem.batch], head) for head, batch in heads]
+        overlaps = tensor.layout.overlaps and "row" in tensor.layout.axes
+        matrices = tuple(tensor.slice(*place) for place in places) if overlaps else ()
+        padded = tuple(matrix for place in places for matrix in self._padded(stage, tensor, *place))
+        return Share((tile, *heads[0]), partial(_owns_any, tensor, heads), matrices, padded)
+
+    def _padded(self, stage: str, tensor: AttentionTensor, sequence: Sequence, head: int) -> Iterator[Matrix]:
+        """A load that fails a coordinate test is still made if it lies within the bound. That is no fault."""
+        launch = self.launched.get(stage)
+        operand = launch and launch.operands.get(tensor.name)
+        if not (launch and operand and operand.guard.bound) or stage == "combine":
+            return
+        guard = operand.guard
+        width = operand.extent.width
+        if operand.extent.side == "scores" or tensor.layout.column_major:
+            width = self.memory.problem.max_seqlen_k + launch.tile.block_n
+        splits = operand.extent.splits(sequence, head) if operand.extent.splits else 1
+        for split in range(splits):
+            matrix = tensor.slice(sequence, head, split)
+            rows = matrix.rows - 1  # The bound ends with the last row's own columns,
+            if split < splits - 1:  # unless it also spans the later splits.
+                rows = round_up(matrix.rows, launch.tile.block_m) if guard.rows else matrix.rows
+            if guard.columns or rows > matrix.rows:
+                yield replace(matrix, rows=rows, columns=width if guard.columns else matrix.columns)
 
     def _heads(self, stage: str, workgroup: Dim3, tensor: AttentionTensor, lowest_address: int) -> list[Head]:
         """Where a kernel deals out single heads in its own way, the lowest address tells which one that is."""
@@ -140,18 +161,9 @@ class AttentionPlan(Plan[AttentionLaunch]):
         return {name: x for name, x in outputs.items() if name not in self.tables}
 
     def for_heads(self, heads: Selection) -> "AttentionPlan":
-        """The same plan, for a run in which only these heads' outputs must be written.
-
-        A kernel that tests columns may load a tile's padding from beyond the row, and then drop it. That is no fault.
-        """
-        widths = {}
-        for launch in launches_of(self.pipeline):
-            for name, operand in launch.operands.items():
-                if operand.guard.columns and operand.guard.bound and launch.name not in ("combine", "convert_dq"):
-                    columns_are_keys = operand.extent.side == "scores" or self.memory[name].layout.column_major
-                    padded_keys = self.memory.problem.max_seqlen_k + launch.tile.block_n
-                    widths[launch.name, name] = padded_keys if columns_are_keys else operand.extent.width
-        return replace(self, owners=replace(self.owners, heads=heads, tested_widths=widths))
+        """The same plan, for a run in which only these heads' outputs must be written."""
+        launched = {launch.name: launch for launch in launches_of(self.pipeline)}
+        return replace(self, owners=replace(self.owners, heads=heads, launched=launched))
 
 
 def _owns_any(tensor: AttentionTensor, heads: list[Head], index: Index) -> np.ndarray | bool:

@@ -14,7 +14,7 @@ import numpy as np
 
 from fmha_ref.atomics.coverage import finding_at
 from fmha_ref.atomics.fates import Fate, Landing
-from fmha_ref.atomics.layout import Matrix, Role
+from fmha_ref.atomics.layout import Role
 from fmha_ref.atomics.memory import Tensor
 from fmha_ref.atomics.owners import Share
 from fmha_ref.atomics.report import Finding, MemoryReport, byte_ranges, merge_ranges, merge_runs
@@ -102,23 +102,28 @@ class Accounts:
     def _find_strays(self, source: _Source, runs: np.ndarray) -> None:
         tensor = source.tensor
         clean = _wholly_owned(source, runs)
+        self._reach(tensor, (runs["address"] + runs["size"])[clean])
+        if clean.all():
+            return
         elements = _elements(runs.compress(~clean), tensor.itemsize)
-        share = source.share
-        for matrix in () if source.writing else share.matrices:
-            elements = elements.compress(~_in_padding(tensor, matrix, share.tested_width, elements["address"]))
         addresses = elements["address"]
-        ends = np.append((runs["address"] + runs["size"])[clean], addresses + tensor.itemsize)
+        held, index = tensor.locate(addresses)
+        owned = held & source.share.owns(index)
+        for matrix in source.share.matrices:
+            owned |= tensor.in_matrix(matrix, addresses)
+        used = np.ones_like(held)
+        for matrix in () if source.writing else source.share.padded:
+            used &= owned | ~tensor.in_matrix(matrix, addresses)
+        self._reach(tensor, addresses[used] + tensor.itemsize)
+        landing = Landing(inside=tensor.allocation.holds(addresses), held=held, correct=owned)
+        for fate, chosen in landing.fates(used, real=False, scratch=tensor.layout.scratch):
+            self._record(source, fate.kind(source.writing), elements[chosen])
+
+    def _reach(self, tensor: Tensor, ends: np.ndarray) -> None:
+        """Note the highest byte of accesses that end at these addresses."""
         if len(ends):
             last = int(ends.max()) - 1 - tensor.allocation.base
             self.highest[tensor.name] = max(last, self.highest.get(tensor.name, last))
-        if len(elements):
-            held, index = tensor.locate(addresses)
-            owned = held & share.owns(index)
-            for matrix in share.matrices if tensor.layout.overlaps else ():
-                owned |= tensor.in_matrix(matrix, addresses)
-            landing = Landing(inside=tensor.allocation.holds(addresses), held=held, correct=owned)
-            for fate, chosen in landing.fates(np.ones_like(held), real=False, scratch=tensor.layout.scratch):
-                self._record(source, fate.kind(source.writing), elements[chosen])
 
     def _track_stores(self, source: _Source, runs: np.ndarray) -> None:
         """Flag the elements of an output that are stored, and report a read of one that is not yet."""
@@ -177,11 +182,6 @@ def _wholly_owned(source: _Source, runs: np.ndarray) -> np.ndarray:
     outer, inner = ("column", "row") if tensor.layout.column_major else ("row", "column")
     number = index.get(outer, np.zeros_like(ends)) * tensor.layout.extent(inner) + index.get(inner, 0)
     return owned[0] & owned[1] & (number[1] - number[0] == steps)
-
-
-def _in_padding(tensor: Tensor, matrix: Matrix, width: int, addresses: np.ndarray) -> np.ndarray:
-    row, column = np.divmod((addresses - tensor.address(matrix.offset)) // tensor.itemsize, max(matrix.stride, 1))
-    return (row >= 0) & (row < matrix.rows - 1) & (column >= matrix.columns) & (column < width)
 
 
 def _element_counts(sizes: np.ndarray, itemsize: int) -> np.ndarray:

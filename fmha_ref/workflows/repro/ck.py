@@ -41,6 +41,18 @@ def _no_queries() -> tuple[Case, Case]:
     return under(case, "ck_tile:gfx942,version=2026,bf16_cast=nearest_even")
 
 
+def _empty_walk() -> tuple[Case, Case]:
+    shape = {"batch": 2, "heads": 2, "seqlen_q": 0, "seqlen_k": 12, "hdim": 64}
+    case = seeded("ck_tile:gfx942,version=2025", "backward", {"fill": 0xFF}, **shape)
+    return under(case, "ck_tile:gfx942,version=2025,empty_walk=skipped")
+
+
+def _no_splits() -> tuple[Case, Case]:
+    shape = {"heads": 2, "seqlen_q": [5, 4], "seqlen_k": [0, 3], "hdim": 128, "deterministic": True}
+    case = seeded("ck_tile:gfx942,version=2025", "backward", {"fill": 0xFF}, **shape)
+    return under(case, "ck_tile:gfx942,version=2025,persistent=true")
+
+
 def _int32_stride() -> tuple[Case, Case]:
     memory = {"dq_acc": {"strides": [64 * 128, 2**31, 128, 2 * 64 * 128, 1]}}  # split, batch, row, head, column
     shape = {"batch": 2, "seqlen_q": 64, "seqlen_k": 256, "hdim": 128, "deterministic": True}
@@ -105,6 +117,22 @@ REPROS = (
         "https://github.com/ROCm/rocm-libraries/pull/5790",
         "In group mode the 2025 kernel returns at once when seqlen_q is 0, before it has stored zeros.",
         _no_queries,
+    ),
+    Repro(
+        "empty-walk",
+        "a backward without queries does one tile, with no bound",
+        "https://github.com/ROCm/rocm-libraries/pull/5790",
+        "Without a mask the loop tests for its end only after a tile. The bound of no rows is negative, which the GPU "
+        "takes for nearly 4 GiB. gfx950's short-Q kernel does the same without keys, in every release.",
+        _empty_walk,
+    ),
+    Repro(
+        "no-splits",
+        "the deterministic dQ of a sequence without keys comes from beyond dq_acc",
+        "found in CK's machine code; no upstream report is known",
+        "convert_dq always adds two splits, and leaves it to the bound to zero those that do not exist. With no split "
+        "at all, that bound is negative. The persistent kernel always has one.",
+        _no_splits,
     ),
     Repro(
         "dq-acc-int32-stride",

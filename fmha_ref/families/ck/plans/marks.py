@@ -16,6 +16,7 @@ BACKWARD_HOST = f"{CK_EXAMPLE}/fmha_bwd.hpp"
 BACKWARD_KERNEL = "include/ck_tile/ops/fmha/kernel/fmha_bwd_kernel.hpp"
 QR = "include/ck_tile/ops/fmha/pipeline/block_fmha_pipeline_qr_ks_vs.hpp"
 QR_ASYNC = "include/ck_tile/ops/fmha/pipeline/block_fmha_pipeline_qr_ks_vs_async.hpp"
+BACKWARD_IGLP = "include/ck_tile/ops/fmha/pipeline/block_fmha_bwd_dq_dk_dv_pipeline_kr_ktr_vr_iglp.hpp"
 SHORT_Q = "include/ck_tile/ops/fmha/pipeline/block_fmha_bwd_dq_dk_dv_pipeline_trload_qr_qtr_dor.hpp"
 MASKS = "include/ck_tile/ops/fmha/block/block_masking.hpp"
 TILE_CASTS = "include/ck_tile/core/tensor/tile_elementwise.hpp"
@@ -52,6 +53,7 @@ MARKS = {
     "skips_sequences_without_queries": Mark(
         r"seqlen_q ?== ?0 ?\|\|", (BACKWARD_KERNEL,), "the backward's early return on a sequence without queries"
     ),
+    "enters_empty_walk": Mark(r"IsMasking ?\) ?\{ ?if ?\( ?num_total_loop ?<= ?0", (BACKWARD_IGLP,)),
     "wide_dq_acc_offsets": Mark(
         r"long_index_t batch_stride_dq_acc|\bworkspace_ptr\b", (BACKWARD_HOST,), "64-bit offsets into dq_acc"
     ),

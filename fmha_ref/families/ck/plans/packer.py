@@ -21,6 +21,7 @@ from fmha_ref.gpu.plan import Dim3
 from fmha_ref.gpu.store import digest, stored
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.problem import Problem
+from fmha_ref.tiles.operand import as_int32
 
 FieldValue = int | float | tuple[int, int]  # The pair is dropout's seed and offset.
 Fields = Mapping[str, FieldValue]
@@ -59,7 +60,10 @@ class Packer:
         size = self._call("fmha_pack", values, out, out.size, grid)
         if size <= _FIRST_MISFIT:
             name = self.fields[_FIRST_MISFIT - size]
-            raise BadInput(f"{name} is {fields[name]}, which does not fit in that argument of CK")
+            value = fields[name]
+            if "stride" in name and isinstance(value, int) and value != as_int32(value):
+                return self.pack({**fields, name: as_int32(value)})  # as every caller's conversion does
+            raise BadInput(f"{name} is {value}, which does not fit in that argument of CK")
         x, y, z = grid.tolist()
         return out[:size].tobytes(), (x, y, z)
 
