@@ -55,12 +55,17 @@ class AttentionTensor(Tensor):
         super().__init__(layout, allocation)
         self.problem = problem
 
+    def _span(self, sequence: Sequence) -> range:
+        """A sequence's part of the row axis, as the layout counts it: in bytes where each holds two rows."""
+        rows = row_range(self.problem, self.name, sequence)
+        if self.layout.packed and self.layout.column_major:
+            return range(rows.start // 2, ceil_div(rows.stop, 2))
+        return range(rows.start, rows.stop)
+
     def slice(self, sequence: Sequence, head: int, split: int = 0) -> Slice:
         """What query head `head` of a sequence owns here."""
         layout = self.layout
-        span = row_range(self.problem, self.name, sequence)
-        if layout.packed and layout.column_major:
-            span = slice(span.start // 2, ceil_div(span.stop, 2))
+        span = self._span(sequence)
         rows = span.stop - span.start
         columns = sequence.seqlen_k if self.name in ("bias", "dbias") else layout.extent("column")
         if layout.column_major:
@@ -99,7 +104,7 @@ class AttentionTensor(Tensor):
         if self.name == "dq_acc" and "batch" in self.layout.axes:  # a sequence's slot may be longer than it is
             held &= index["row"] < np.take(problem.seqlens_q, index["batch"], mode="clip")
         elif problem.varlen and "row" in index:
-            spans = [row_range(problem, self.name, sequence) for sequence in problem.sequences]
+            spans = [self._span(sequence) for sequence in problem.sequences]
             index["batch"] = np.searchsorted([span.start for span in spans], index["row"], "right") - 1
             held &= index["row"] < np.take([span.stop for span in spans], index["batch"])
         return held, index

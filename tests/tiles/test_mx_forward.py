@@ -5,10 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fmha_ref.backends.interface import run
+from fmha_ref.backends.interface import kernel_of, run
 from fmha_ref.families.common import word
 from fmha_ref.mx import CastCounts
 from fmha_ref.problem.errors import BadInput, NoKernel
+from fmha_ref.tiles.host import lay_out
 from fmha_ref.workflows.repro.entry import filled, seeded
 from fmha_ref.workflows.repro.mx import two_levels, uniform
 from tests.support import assert_same_bits, words
@@ -100,6 +101,13 @@ def test_mxfp4_loses_the_last_element_of_a_head_whose_rows_are_odd(shape, lost):
     faults = run(seeded("ck_tile:gfx950", "forward", dtype="mxfp4", **shape)).memory.faults
     assert {(fault.kind, fault.tensor) for fault in faults} == {("lost_read", name) for name in lost}
     assert all("Pad their length" in fault.fix for fault in faults)
+
+
+def test_a_byte_of_mxfp4_s_v_belongs_to_the_sequence_of_its_two_keys():
+    case = seeded("ck_tile:gfx950", "forward", dtype="mxfp4", seqlen_q=[4, 6])
+    v = lay_out(kernel_of(case).passes["forward"].pipeline, case.problem, case.placement, case.tensors)["v"]
+    held, index = v.locate(v.allocation.base + np.arange(5))
+    assert held.all() and index["batch"].tolist() == [0, 0, 1, 1, 1]
 
 
 def test_refusals_name_their_cause():
