@@ -4,7 +4,6 @@ The reference comes first. It needs no GPU, so if it is equal the inputs are the
 verdict. A log has a few elements of an output at most, so it never passes.
 """
 
-import itertools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -126,17 +125,19 @@ def check_run(run: LoggedRun, kernel: str, policy: Policy, settings: Settings) -
     for build in builds:
         builds_with.setdefault(build.inputs, []).append(build)
     unequal = []
-    for (inputs, alike), (sequence, elements) in itertools.product(builds_with.items(), located):
-        heads = sorted({each.head for each in elements})
-        rows = sorted({each.at[0] for each in elements})
-        selection = Selection((sequence.batch,), tuple(heads), tuple(rows))
-        case = Recipe(problem, pasted.pass_, placement=pasted.placement, selection=selection, runner=inputs).case()
-        references = {head: inputs.reference(case.inputs, sequence, head, rows) for head in heads}
-        values = [references[each.head][each.printed.tensor][each.at] for each in elements]
-        check = LogCheck(run, alike[0], sequence.batch, elements, values)
-        if all(check.equal_references):
-            return _with_model(check, case, alike, policy, settings)
-        unequal.append(check)
+    for inputs, alike in builds_with.items():
+        tensors = inputs.draw("forward" if pasted.pass_ == "forward" else "both", Selection())  # without o and lse
+        for sequence, elements in located:
+            heads = sorted({each.head for each in elements})
+            rows = sorted({each.at[0] for each in elements})
+            references = {head: inputs.reference(tensors, sequence, head, rows) for head in heads}
+            values = [references[each.head][each.printed.tensor][each.at] for each in elements]
+            check = LogCheck(run, alike[0], sequence.batch, elements, values)
+            if all(check.equal_references):
+                selection = Selection((sequence.batch,), tuple(heads), tuple(rows))
+                recipe = Recipe(problem, pasted.pass_, placement=pasted.placement, selection=selection, runner=inputs)
+                return _with_model(check, recipe.case(), alike, policy, settings)
+            unequal.append(check)
     return max(unequal, key=lambda check: sum(check.equal_references))
 
 

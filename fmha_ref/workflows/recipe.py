@@ -53,14 +53,14 @@ class Recipe:
         object.__setattr__(self, "placement", with_kv_gradient_sizes(self.problem, self.placement))
 
     def sparse(self, kernel: Kernel) -> "Recipe":
-        """The same, with seeded inputs only where this kernel's model reads them. Such a case is not for storing."""
-        return self if self.runner else replace(self, drawn_rows=rows_read(kernel, self))
+        """The same, with inputs only where this kernel's model reads them. Such a case is not for storing."""
+        return replace(self, drawn_rows=rows_read(kernel, self))
 
     def case(self) -> Case:
         """Draw the inputs."""
         if self.runner:
-            tensors = self._as_stored(self.runner.draw(self.pass_, self.selection))
-            inputs = self.runner.description + ("" if self.selection.whole else ", in the selected heads")
+            tensors = self._as_stored(self.runner.draw(self.pass_, self.selection, self.drawn_rows))
+            inputs = self.runner.description
         else:
             tensors = self._seeded()
             inputs = f"{self.values}, seed {self.seed}"

@@ -6,6 +6,7 @@ covers those inputs and the first sequence's reference. fmha_ref/families/ck/SOU
 """
 
 import hashlib
+import itertools
 import json
 import platform
 from pathlib import Path
@@ -14,13 +15,16 @@ import numpy as np
 import pytest
 
 from fmha_ref.backends.float64 import attention
-from fmha_ref.families.ck import runner_inputs
+from fmha_ref.backends.interface import kernel_of
+from fmha_ref.families.pasted.fills import mt19937
 from fmha_ref.families.pasted.reader import parse_command
 from fmha_ref.families.spec import Spec
 from fmha_ref.files.case_file import read_case
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.generate import generate
 from fmha_ref.problem.selection import Selection
+from fmha_ref.problem.tensors import row_index
+from fmha_ref.workflows.recipe import Recipe
 
 RECORDS = list(map(json.loads, Path(__file__).with_name("runner_digests.jsonl").read_text().splitlines()))
 SMALL = "-b=2 -h=4 -h_k=2 -s=37 -s_k=50 -d=64"
@@ -44,16 +48,27 @@ def test_inputs_and_reference_are_the_real_programs(record):
 
 
 @pytest.mark.parametrize("flags", ["-init=uf", "-init=uf -iperm=0", "-init=nf -s=700", "-init=ui -iperm=0 -s=700"])
-def test_a_selection_of_a_large_tensor_has_the_same_values(monkeypatch, flags):
-    _, runner = inputs_of(f"{FORWARD} {flags}")
-    selection = Selection(batches=(1,), heads=(2,))
-    whole = runner.draw("forward", selection)
-    assert whole["q"][0, :, 0].any()
-    monkeypatch.setattr(runner_inputs, "WHOLE_UP_TO", 0)
-    part = runner.draw("forward", selection)
-    for name, head in {"q": 2, "k": 1, "v": 1}.items():
-        assert part[name][1, :, head].tobytes() == whole[name][1, :, head].tobytes()
-        assert np.count_nonzero(part[name]) == np.count_nonzero(part[name][1, :, head])
+def test_rows_drawn_alone_have_the_values_of_the_whole(flags):
+    _, runner = inputs_of(f"{FORWARD} -bias=e {flags}")
+    rows = dict.fromkeys(("q", "k", "v"), np.array([1, 2, 7, 130, 199])) | {"bias": np.array([3, 36])}
+    rows["q"] = np.append(rows["q"], 8 * runner.problem.max_seqlen_q - 1)
+    whole = runner.draw("forward", Selection())
+    part = runner.draw("forward", Selection(), rows)
+    for name, x in part.items():
+        index = row_index(x, rows[name])
+        assert x[index].tobytes() == whole[name][index].tobytes()
+        assert np.count_nonzero(x) == np.count_nonzero(x[index])
+
+
+def test_a_part_of_a_huge_problem_draws_only_what_it_reads():
+    pasted, runner = inputs_of("tile_example_fmha_fwd -b=64 -h=64 -s=1 -s_k=8192")  # K and V take 16 GiB
+    last_head = Selection(batches=(63,), heads=(63,))
+    recipe = Recipe(pasted.problem, "forward", pasted.kernel(), selection=last_head, runner=runner)
+    k = recipe.sparse(kernel_of(recipe)).case().tensors["k"]
+    seed = list(itertools.islice(mt19937(11939), 3))[-1]
+    last_word = seed * pow(48271, k.size, 2**31 - 1) % (2**31 - 1)  # of minstd_rand, 2^32 draws on
+    assert k[63, -1, 63, -1] == np.float16(np.float32(last_word - 1) / 2**31)
+    assert not k[0, :, 0].any()
 
 
 @pytest.mark.parametrize(

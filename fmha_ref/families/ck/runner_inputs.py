@@ -18,10 +18,11 @@ from fmha_ref.families.ck.host_reference import HostReference
 from fmha_ref.families.ck.releases import CkRelease, RunnerBehaviour
 from fmha_ref.families.pasted.fills import Distribution, Normal, Uniform, WholeCosine, fill
 from fmha_ref.problem.errors import NotModelled
-from fmha_ref.problem.generate import check_fit
+from fmha_ref.problem.generate import check_fit, elements_to_draw
 from fmha_ref.problem.problem import Pass, Problem, Sequence
 from fmha_ref.problem.selection import Selection
-from fmha_ref.problem.tensors import DESCALES, KEY_SIDE, SCALE_TYPE, SCALES, Tensors, head_of, logical_shapes
+from fmha_ref.problem.tensors import DESCALES, SCALE_TYPE, SCALES, Tensors, head_of, logical_shapes
+from fmha_ref.problem.untouched import untouched_zeros
 
 FULL_RANGE = Uniform(-math.inf, math.inf)  # stands for the range of the inputs' type
 FORWARD_INITS: Mapping[str, Distribution] = {
@@ -39,8 +40,6 @@ BACKWARD_INITS: Mapping[str, Distribution] = {
 }
 MOST_SEEDS = 11  # that one run draws
 
-# A tensor of up to this many elements is filled whole under a selection too, so that a stray read finds its values.
-WHOLE_UP_TO = 2**24
 # The tensors in the order of their fills. Each takes a seed, even one that the problem does not have.
 _FORWARD_ORDER = ("q", "k", "knew", "v", "vnew", "bias")
 _BACKWARD_ORDER = ("q", "k", "v", "bias", "do")
@@ -139,15 +138,16 @@ class CkInputs:
     description: str = field(compare=False)
     notes: tuple[str, ...] = field(compare=False)
 
-    def draw(self, pass_: Pass, selection: Selection) -> Tensors:
+    def draw(self, pass_: Pass, selection: Selection, drawn_rows: Tensors | None = None) -> Tensors:
         """The inputs of a pass. A backward's `o` and `lse` are the host reference's, in the selected heads."""
         problem = self.problem
         fills = [each for each in self.fills if each.name != "do" or pass_ != "forward"]
         shapes = logical_shapes(problem)
-        share = len(selection.slices(problem)) / (problem.batch * problem.heads)
-        check_fit(share * sum(math.prod(shapes[each.name]) * each.cast.format.dtype.itemsize for each in fills))
+        rows = drawn_rows or {}
+        counts = {each: elements_to_draw(shapes[each.name], rows.get(each.name)) for each in fills}
+        check_fit(sum(count * each.cast.format.dtype.itemsize for each, count in counts.items()))
         with ieee_mode(), np.errstate(all="ignore"):
-            tensors = {each.name: self._filled(each, selection) for each in fills}
+            tensors = {each.name: self._filled(each, rows.get(each.name)) for each in fills}
         if problem.alibi:
             tensors["alibi_slopes"] = np.tile(alibi_slopes(problem.heads), (*problem.alibi, 1))
         if problem.dtype == "fp8":
@@ -161,35 +161,28 @@ class CkInputs:
 
     def _o_and_lse(self, inputs: Tensors, selection: Selection) -> Tensors:
         shapes = logical_shapes(self.problem)
-        whole = {"o": np.zeros(shapes["o"], inputs["q"].dtype), "lse": np.zeros(shapes["lse"], np.float32)}
+        whole = {"o": untouched_zeros(shapes["o"], inputs["q"].dtype), "lse": np.zeros(shapes["lse"], np.float32)}
         forward_inputs = {name: x for name, x in inputs.items() if name != "do"}
         for sequence, head in selection.slices(self.problem):
             for name, x in self.reference(forward_inputs, sequence, head).items():
                 head_of(self.problem, name, whole[name], sequence, head)[:] = x
         return whole
 
-    def _filled(self, how: Fill, selection: Selection) -> np.ndarray:
+    def _filled(self, how: Fill, rows: np.ndarray | None) -> np.ndarray:
         problem = self.problem
         shape = logical_shapes(problem)[how.name]
         stream = how.distribution.stream(how.seed)
         if how.name in ("bias", "sink"):
             matrix = {"s": math.prod(shape[:-1]), "d": shape[-1]}
-            return fill(stream, how.cast, matrix, "sd", {}).reshape(shape)
+            return fill(stream, how.cast, matrix, "sd", rows).reshape(shape)
         extents = dict(zip("bshd", (1,) * problem.varlen + shape, strict=True))
-        rows = extents["s"]
-        if how.name == "v_scale":  # In batch mode too, each entry has room for the blocks of all.
-            extents["s"] *= extents["b"]
-        only = {} if math.prod(shape) <= WHOLE_UP_TO else self._selected(how.name, selection)
-        x = fill(stream, how.cast, extents, self.orders[how.name.removesuffix("_scale")], only)[:, :rows].reshape(shape)
-        return (x + 127).astype(np.uint8).view(SCALE_TYPE) if how.name in SCALES else x
-
-    def _selected(self, name: str, selection: Selection) -> dict[str, list[int]]:
-        only = {}
-        if selection.batches and not self.problem.varlen:
-            only["b"] = list(selection.batches)
-        if selection.heads:
-            only["h"] = list({head // self.problem.group if name in KEY_SIDE else head for head in selection.heads})
-        return only
+        order = self.orders[how.name.removesuffix("_scale")]
+        if how.name not in SCALES:
+            return fill(stream, how.cast, extents, order, rows).reshape(shape)
+        # In batch mode too, each entry of V's scales has room for the blocks of all entries.
+        room = extents["s"] * (extents["b"] if how.name == "v_scale" else 1)
+        exponents = fill(stream, how.cast, extents | {"s": room}, order)[:, : extents["s"]].reshape(shape)
+        return (exponents + 127).astype(np.uint8).view(SCALE_TYPE)
 
 
 def alibi_slopes(heads: int) -> np.ndarray:

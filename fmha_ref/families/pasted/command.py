@@ -35,8 +35,8 @@ class RunnerInputs(Hashable, Protocol):
     def notes(self) -> tuple[str, ...]:
         """What they assume about the build."""
 
-    def draw(self, pass_: Pass, selection: Selection) -> Tensors:
-        """The inputs of a pass. In a large tensor, heads outside the selection may be left 0."""
+    def draw(self, pass_: Pass, selection: Selection, drawn_rows: Tensors | None = None) -> Tensors:
+        """The inputs of a pass. A backward's `o` and `lse` are those of the selected heads. See `Case.drawn_rows`."""
 
     def reference(self, inputs: Tensors, sequence: Sequence, head: int, rows: Collection[int] | None = None) -> Tensors:
         """What the program compares one query head's outputs with, at least in these rows."""

@@ -6,13 +6,15 @@ jumps ahead to each, and `mt19937` runs past the others.
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from fmha_ref.arith.casts import Cast
 from fmha_ref.arith.host_math import cosf, logf
+from fmha_ref.problem.tensors import row_index
+from fmha_ref.problem.untouched import untouched_zeros
 
 # From the places at which some rows start, and their length, to float32 [rows, length]. Places only ever ascend.
 Stream = Callable[[np.ndarray, int], np.ndarray]
@@ -83,24 +85,25 @@ def mt19937(seed: int) -> Iterator[int]:
 
 
 def fill(
-    stream: Stream, cast: Cast, shape: Mapping[str, int], order: str, only: Mapping[str, Sequence[int]]
+    stream: Stream, cast: Cast, shape: Mapping[str, int], order: str, rows: np.ndarray | None = None
 ) -> np.ndarray:
     """A tensor with the axes of `shape`, whose memory has them in `order`, from the slowest to the fastest.
 
-    `only` lists the indices to fill along some axes, other than the fastest. The rest of the tensor is 0.
+    With `rows`, which are numbered over all axes of `shape` but the last, the others may be left 0.
     """
-    tensor = np.zeros(tuple(shape.values()), cast.format.dtype)
-    memory = tensor.transpose([list(shape).index(axis) for axis in order])
+    tensor = untouched_zeros(tuple(shape.values()), cast.format.dtype)
+    axes = [list(shape).index(axis) for axis in order]
+    memory = tensor.transpose(axes)
     length = memory.shape[-1]
-    chosen = [np.array(sorted(only[axis])) if axis in only else np.arange(shape[axis]) for axis in order[:-1]]
-    extents = [len(indices) for indices in chosen]
-    rows = math.prod(extents) if length else 0
+    if rows is None or axes[-1] != tensor.ndim - 1:
+        memory_rows = np.arange(math.prod(memory.shape[:-1]) if length else 0)
+    else:
+        index = row_index(tensor, rows)
+        memory_rows = np.sort(np.ravel_multi_index([index[axis] for axis in axes[:-1]], memory.shape[:-1]))
     step = max(_CHUNK // max(length, 1), 1)
-    for first in range(0, rows, step):
-        among_chosen = np.unravel_index(np.arange(first, min(first + step, rows)), extents)
-        index = tuple(indices[at] for indices, at in zip(chosen, among_chosen, strict=True))
-        starts = np.ravel_multi_index(index, memory.shape[:-1]) * length
-        memory[index] = cast.encode(stream(starts, length))
+    for first in range(0, len(memory_rows), step):
+        chunk = memory_rows[first : first + step]
+        memory[row_index(memory, chunk)] = cast.encode(stream(chunk * length, length))
     return tensor
 
 
