@@ -97,13 +97,13 @@ def test_divergent_loops_scratch_and_a_partial_wave(code):
 
 def test_gfx90a_s_descriptor_does_not_reach_past_the_lane_s_scratch_memory():
     source = """extern "C" __global__ void poke(uint32_t* at) {
-        volatile uint32_t own[8];
-        own[at[0]] = 7;
-        at[1] = own[at[0]];
+        uint32_t own[200];
+        own[at[0]] = at[2];
+        at[2] = own[at[1]] + 1;
     }"""
     code = compile_hip("gfx90a", source)
-    last = np.array([7, 0], U32)
+    last = np.array([199, 199, 6], U32)
     run(code, last)
-    assert last[1] == 7
+    assert last[2] == 7
     with pytest.raises(KernelFault, match=r"buffer_store_dword.*scratch"):
-        run(code, np.array([64, 0], U32))
+        run(code, np.array([256, 0, 6], U32))
