@@ -1,5 +1,7 @@
 """What the models of both passes share: the GPU, the release, the compiler's switches and its `logf` and `expf`."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from fmha_ref.arith.arrays import flush_array, fma_array
@@ -80,6 +82,10 @@ class CkBuild(Arithmetic):
         # What gfx1250's wider descriptors make of a negative bound is not known.
         bound = signed_extent if rule.wraps else last_element
         return Guard(rows, columns, rule=rule, filler=filler, bound=bound, offset=int32_strides)
+
+    def loading(self, guard: Guard) -> Guard:
+        """The guard of a plain load into registers, whose failed tests may leave nothing to the bound."""
+        return replace(guard, lanes_off=True) if self.release.skips_failed_loads else guard
 
 
 def score_transform(problem: Problem, bias: Bias, alibi_fuses_score: bool) -> Transform | None:

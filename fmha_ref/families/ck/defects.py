@@ -117,7 +117,7 @@ def _empty_sequence_defects(problem: Problem, instance: BackwardInstance) -> Ite
     lengths = set(zip(problem.seqlens_q, problem.seqlens_k, strict=True))
     lacks_queries = any(keys and not rows for rows, keys in lengths) and not returns_early
     lacks_keys = any(rows and not keys for rows, keys in lengths)
-    walks_rows = lacks_queries and instance.walks_without_queries and not instance.main_spad
+    walks_rows = lacks_queries and instance.walks_without_queries
     if walks_rows or (lacks_keys and instance.walks_without_keys):
         yield Defect(
             "empty-walk",

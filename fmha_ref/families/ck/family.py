@@ -143,8 +143,8 @@ def _forward_notes(problem: Problem, build: CkBuild, instance: ForwardInstance) 
         yield "With an odd seqlen_k or hdim, mxfp4's buffer bound cuts off each head's last element. Make them even."
     if pipeline == "qr_async" and build.release.async_lacks_barrier and instance.bk0max in (96, 192):
         yield _RACE_NOTE.format(pipeline)
-    if problem.dropout_p and build.release.lacks_lds_barriers:
-        yield _RACE_NOTE.format("dropout")
+    if pipeline == "qr" and problem.dropout_p and build.release.lacks_lds_barriers:
+        yield _RACE_NOTE.format(pipeline)
     if not instance.lse:
         yield "This instance stores no lse."
     elif pipeline == "qr_async_trload_v3":

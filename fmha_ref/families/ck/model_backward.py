@@ -163,14 +163,17 @@ def _guards(build: CkBuild, instance: BackwardInstance, stores: bool) -> Guards:
         **dict.fromkeys(("bias", "dbias"), build.guard(spad, skpad or not build.release.backward_pads_lengths)),
         "dq_acc": replace(dq_acc, bound=None) if build.atomics == "raw" and not stores else dq_acc,
     }
+    plain_loads = ("bias",) if "trload" in instance.pipeline else ("bias", "q", "k", "v", "do")
+    main |= {name: build.loading(main[name]) for name in (*plain_loads, "lse", "d")}
     if "tdm" in instance.pipeline:  # the tensor DMA knows the lengths
         main |= dict.fromkeys(("q", "k", "v", "do"), PREDICATED)
     dot_do_o = {
-        **dict.fromkeys(("o", "do"), replace(like_o, rows=instance.spad)),
-        **dict.fromkeys(("d", "lse"), build.guard(rows=instance.spad)),
+        **dict.fromkeys(("o", "do"), build.loading(replace(like_o, rows=instance.spad))),
+        "lse": build.loading(build.guard(rows=instance.spad)),
+        "d": build.guard(rows=instance.spad),
     }
     convert_dq = {
-        "dq_acc": replace(dq_acc, rows=instance.spad, spans_splits=True),
+        "dq_acc": build.loading(replace(dq_acc, rows=instance.spad, spans_splits=True)),
         "dq": replace(like_q, rows=instance.spad),
     }
     return {"dot_do_o": dot_do_o, "dq_dk_dv": main} | ({} if instance.short_q else {"convert_dq": convert_dq})

@@ -176,6 +176,9 @@ def _guards(build: CkBuild, problem: Problem, instance: ForwardInstance) -> dict
         q = replace(guard(spad, dpad), needs_work=instance.table.startswith("gfx9"))
         k = guard(skpad, dpad)
         v = guard(skpad, dvpad) if instance.v_layout == "row" else guard(dvpad, skpad)
+        if instance.pipeline in ("qr", "qr_hpad"):
+            tests_v_rows = v.rows and (instance.v_layout == "column" or instance.splits > 0)
+            q, k, v = map(build.loading, (q, replace(k, rows=False), replace(v, rows=tests_v_rows)))
     elif form.loads == "untested":
         # Even a padded instance moves whole vectors. Only column-major V, whose rows have any length, goes by bytes.
         q = replace(guard(spad, dpad), lanes_off=True, lane_bytes=16)
@@ -197,7 +200,7 @@ def _guards(build: CkBuild, problem: Problem, instance: ForwardInstance) -> dict
         "q_scale": guard(spad, dpad, UNIT_SCALE),
         "k_scale": guard(False, dpad, UNIT_SCALE),
         "v_scale": guard(False, skpad, UNIT_SCALE),
-        "bias": guard(spad, skpad),
+        "bias": build.loading(guard(spad, skpad)),
         "o": o,
         "lse": guard(spad),
     }

@@ -68,7 +68,8 @@ class CkRelease(Release):
     has_sinks: bool = False  # The forward takes sink tokens, and its instances have a flag for sinks.
     has_sink_logits: bool = False
     has_sink_gradient: bool = False
-    lacks_lds_barriers: bool = False  # `kr_ktr_vr_iglp` has a race in its last tile, and so has the forward's dropout.
+    lacks_lds_barriers: bool = False  # `kr_ktr_vr_iglp` has a race in its last tile, and `qr` one in its dropout.
+    skips_failed_loads: bool = False  # A load into registers that fails a coordinate test is not issued at all.
     # On these architectures, by prefix, its build rounds bf16 to nearest even (with HIP 7). Elsewhere it truncates.
     rounds_bf16_on: tuple[str, ...] = ("gfx",)
 
@@ -157,6 +158,7 @@ AITER_0_1_8 = replace(
     runner=RunnerBehaviour(fills_with_minstd=True, scales_dropout_last=True),
     table_changes=AITER_0_1_7_POST3.table_changes | TableChange.D192_ALL_FEATURES,
     has_sinks=True,
+    skips_failed_loads=True,
     misses_sink_jump=True,
     sink_tokens_look_ahead=True,
 )
@@ -238,6 +240,7 @@ CK_2026 = replace(
     short_backward_names=True,
     mxfp4_p_is_fp6=True,
     clamps_fp8_p=True,
+    skips_failed_loads=False,  # Its buffer loads are those of 2025.
     misses_sink_jump=False,
     empty_splits_with_sink="first",
     scales_capped_sink_in=("qr",),
@@ -262,6 +265,7 @@ CK_1_4_0 = replace(
     backward_bf16_cast="nearest_even",
     dot_do_o_lanes=32,
     misplaces_short_q_bias=False,
+    skips_failed_loads=True,
 )
 
 

@@ -19,7 +19,15 @@ _NOT_IN_THE_KERNEL = {
     *("name", "departures", "in_wheel", "inferred", "runner"),
     *("tables", "table_changes", "forward_flags", "backward_flags", "instance_lists"),
     *("async_needs_whole_vectors", "unpadded_qr_needs_keys", "early_names", "short_backward_names"),
-    *("has_sink_logits", "has_sink_gradient", "has_sinks", "lacks_lds_barriers", "rounds_bf16_on", "dq_acc_layout"),
+    *(
+        "has_sink_logits",
+        "has_sink_gradient",
+        "has_sinks",
+        "lacks_lds_barriers",
+        "skips_failed_loads",
+        "rounds_bf16_on",
+        "dq_acc_layout",
+    ),
 }
 
 # For each behaviour of a pass, whether an instance reaches it on a problem.

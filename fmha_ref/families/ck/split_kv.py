@@ -34,7 +34,10 @@ def with_splits(kernel: Forward, build: CkBuild, problem: Problem, instance: For
     )
     results = {"o": build.guard(instance.spad, instance.dvpad), "lse": build.guard(instance.spad)}
     stores = {f"{name}_acc": guard for name, guard in results.items()}
-    combine_loads = {name: replace(guard, spans_splits=True) for name, guard in stores.items()}
+    # A split of padding has no rows, and always fails the test of its index.
+    combine_loads = {
+        name: build.loading(replace(guard, rows=True, spans_splits=True)) for name, guard in stores.items()
+    }
     loads = {name: replace(kernel.guards["forward"][name], rows=False, needs_work=False) for name in ("q", "k", "bias")}
     combine = Combine(
         rows=build.gpu.wave_size // LANES,
