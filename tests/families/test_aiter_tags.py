@@ -15,12 +15,12 @@ from fmha_ref.families.aiter.releases import ROWS, TAGS
 from fmha_ref.families.ck.releases import RELEASES as CK_RELEASES
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.registry import dispatch, resolve
-from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
-from fmha_ref.problem.generate import generate, make_problem
+from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.placement import Place, Placement
 from fmha_ref.verify.resolve.candidates import Candidates, Open
 from fmha_ref.verify.steps import verify_run
+from fmha_ref.workflows.recipe import Recipe
 from tests.families import aiter_objects
 from tests.support import assert_same_bits
 
@@ -34,7 +34,7 @@ def problem_of(**options):
 
 def case_of(spec, pass_="forward", **options):
     problem = problem_of(**options)
-    return Case(problem, pass_, generate(problem, pass_, 0), spec)
+    return Recipe(problem, pass_, spec).case()
 
 
 def chosen(spec, direction, options):
@@ -152,6 +152,30 @@ def test_the_defects_that_only_tags_have(spec, pass_, options, fixed_in, defect)
 
     assert defect in defects(spec)
     assert defect not in defects(f"{spec.split(',')[0]},version={fixed_in}")
+
+
+@pytest.mark.parametrize(
+    ("arch", "pass_", "options", "last_wrong", "first_right"),
+    [
+        ("gfx950", "forward", HDIM_192, "0.1.17", "0.1.18"),
+        ("gfx942", "backward", {}, "0.1.10.post3", "0.1.11"),
+        ("gfx950", "backward", {}, "0.1.11.post1", "0.1.12"),
+        ("gfx942", "backward", {"hdim": 64, **CAUSAL}, "0.1.12.post2", "0.1.13"),
+        ("gfx950", "backward", {"hdim": 64}, "0.1.13.post1", "0.1.14"),
+    ],
+)
+def test_the_tag_from_which_an_offset_keeps_its_carry(arch, pass_, options, last_wrong, first_right):
+    def wraps(tag):
+        case = case_of(f"aiter_v3:{arch},version={tag}", pass_, batch=2, heads=2, seqlen_q=3, seqlen_k=5, **options)
+        placement = Placement({"k": Place((2**31 - 2**19, 256, 2**20, 1))})
+        return bool(run(replace(case, placement=placement)).memory.find("offset_wrap", "k"))
+
+    assert wraps(last_wrong)
+    assert not wraps(first_right)
+
+
+def test_no_keys_give_nan_on_gfx1250_in_the_tags_too():
+    assert np.isnan(run(case_of("aiter_v3:gfx1250,version=0.1.20", seqlen_k=0)).outputs["lse"]).all()
 
 
 def test_a_behaviour_is_an_option_too():

@@ -13,7 +13,7 @@ from fmha_ref.problem.generate import make_problem
 from fmha_ref.verify.known import is_listed
 from tests.families import aiter_objects, aiter_tags
 from tests.gpu.emulator_support import needs_decoder
-from tests.recordings import problems
+from tests.recordings import awkward, awkward_aiter, problems
 from tests.recordings.digests import make_sums_cancel, record
 
 pytestmark = [pytest.mark.wide, pytest.mark.kernels]
@@ -43,6 +43,14 @@ def test_each_design_that_only_tags_have(kernel):
 @pytest.mark.parametrize("recipe", aiter_tags.gfx1250_recipes(), ids=lambda recipe: recipe.kernel)
 def test_gfx1250(recipe):
     check_and_record(recipe, cancelling=False)
+
+
+@pytest.mark.parametrize("kernel", aiter_tags.one_of_each_design(), ids=aiter_objects.label)
+def test_offsets_past_4_gib(kernel):
+    sources = Sources(aiter_root=aiter_tags.checkout_of(kernel.release.name))
+    for name, recipe in awkward.cases(awkward_aiter._cdna_subject(kernel), ("batches", "carry", "carrystarts")):
+        case = recipe.case()
+        assert awkward.on_the_model(case).differences(awkward.on_the_emulator(case, sources)) == [], name
 
 
 def test_the_list_of_files_is_that_of_the_tags():

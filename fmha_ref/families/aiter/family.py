@@ -188,6 +188,8 @@ def _route(asked: Request) -> Route:
         needs = [refusal.reason.removeprefix("needs ") for refusal in v3.choose(_for_family(V3, request)).refused]
     else:
         needs = rules.forward_needs(request, release)
+        if needs and request.problem.sink_logits and not (request.problem.sink_tokens or release.sink_ptr_sets_flag):
+            changes.append("it gives sink_ptr to CK's instance without the sink flag; the model has the one with it")
         if rules.raises_on_this_gpu(needs, release):
             changes.append(
                 "flash_attn_func asks for assembly, which this GPU lacks, and raises. This is mha_fwd's kernel"

@@ -50,6 +50,7 @@ class AiterRelease(Release):
     # The Python layer.
     takes_sink_size: bool = False  # as the third number of window_size
     takes_sink_ptr: bool = False
+    sink_ptr_sets_flag: bool = False  # Otherwise only sink tokens make it ask CK for an instance with the sink flag.
     forward_tests_arch: bool = False  # Otherwise it asks for the assembly on any GPU, and then raises an error.
     forward_features_for_ck: tuple[str, ...] = ("padded_varlen",)  # besides bias, ALiBi, dropout and windows
     checks_fp8_group: bool = False  # fp8 with a GQA ratio that is no power of 2 goes to CK
@@ -170,6 +171,7 @@ _0_1_13 = replace(
 _0_1_14 = replace(
     _0_1_13,
     name="0.1.14",
+    ck=ck.AITER_0_1_14,
     gfx950_fp8_forward=True,
     checks_fp8_group=True,
     doubles_causal_grid=True,
@@ -189,7 +191,14 @@ _0_1_16 = replace(
     gfx950_fp8_pairs_tiles=True,
 )
 _0_1_17 = replace(_0_1_16, name="0.1.17", gfx1250_unmasked_forward=True)
-_0_1_18 = replace(_0_1_17, name="0.1.18", gfx1250_causal_mxfp8=True, wide_hdim192_rows=True, opus_forward=True)
+_0_1_18 = replace(
+    _0_1_17,
+    name="0.1.18",
+    gfx1250_causal_mxfp8=True,
+    sink_ptr_sets_flag=True,
+    wide_hdim192_rows=True,
+    opus_forward=True,
+)
 _0_1_19 = replace(_0_1_18, name="0.1.19", ck=ck.AITER_0_1_19, hdim256_forward=True, gfx1250_wide_key_offsets=True)
 _0_1_20 = replace(_0_1_19, name="0.1.20", checks_kv_extent=True, gfx950_fp8_stores_lse=True)
 

@@ -88,15 +88,16 @@ def record(request: Request, kernel: Gfx1250Object, arithmetic: Arithmetic, ship
     tile = design.tile
     is_mx = problem.dtype == "mxfp8"
     functions = arithmetic.functions
-    window = partial(Window.of, problem, row_tail=False, key_tail=not (shipped and sees_key_tail(problem, kernel)))
+    is_unmasked_bf16 = not is_mx and problem.mask == "none"
+    # Before ROCm/aiter#4852, that object took the zeros that pad its last key tile for keys.
+    sees_key_tail = shipped and is_unmasked_bf16 and not kernel.release.gfx1250_masks_key_tail
+    window = partial(Window.of, problem, row_tail=False, key_tail=not sees_key_tail)
     scale = np.float32(problem.softmax_scale)
 
     def schedule(sequence: Sequence, head: int) -> Work:
         """A workgroup does tile x, then the x-th from the end. In bf16 it walks that one's keys downward."""
         work = query_blocks(window(sequence), sequence, head, tile)
-        if (
-            shipped and not sequence.seqlen_k and not no_keys_give_nan(problem, kernel)
-        ):  # the first tile is done before any test
+        if shipped and not sequence.seqlen_k and not is_unmasked_bf16:  # the first tile is done before any test
             work = work.with_columns(k_start=0, k_end=tile.block_n)
         block = np.minimum(work.block, work.block[::-1]) if problem.causal or not is_mx else work.block
         return work.with_columns(block=block, descending=(block != work.block) & (not is_mx))
@@ -108,7 +109,7 @@ def record(request: Request, kernel: Gfx1250Object, arithmetic: Arithmetic, ship
         guards |= {name: _as_shipped(request, name, guards[name]) for name in ("q", "k", "v", "o")}
     initial_max = lowest_maximum(functions, LOG2E * scale)
 
-    empty_is_nan = shipped and no_keys_give_nan(problem, kernel)
+    empty_is_nan = shipped and is_unmasked_bf16  # the defect no-keys
     empty_o = np.nan if empty_is_nan else 0.0
 
     def lse(m: np.ndarray, total: np.ndarray, scalars: Scalars) -> np.ndarray:
@@ -147,16 +148,6 @@ def _as_shipped(request: Request, name: str, guard: Guard) -> Guard:
         return replace(guard, offset=summed_in_32_bits, row_addresses=rows)
     rows = lost_carry_of_waves if is_far and name in ("k", "v") else None
     return replace(guard, offset=wide_sum, row_addresses=rows)
-
-
-def no_keys_give_nan(problem: Problem, kernel: Gfx1250Object) -> bool:
-    """Whether the object has the defect no-keys."""
-    return (problem.dtype, problem.mask) == ("bf16", "none") and kernel.release.gfx1250_masks_key_tail
-
-
-def sees_key_tail(problem: Problem, kernel: Gfx1250Object) -> bool:
-    """Whether the object takes the zeros that pad its last key tile for keys, which ROCm/aiter#4852 fixed."""
-    return (problem.dtype, problem.mask) == ("bf16", "none") and not kernel.release.gfx1250_masks_key_tail
 
 
 def _kernel_of_wave(kernel: Forward, wave: int) -> Forward:

@@ -47,7 +47,8 @@ def forward_offset(kernel: ForwardObject, name: str) -> Offset:
         return summed_in_32_bits
     if kernel.native_fp8:
         return _narrow_products if kernel.group or name in ("k", "v") else summed_in_32_bits
-    return wide_sum if (kernel.arch, kernel.hdim_q) == ("gfx950", 192) else _lost_carry
+    keeps_carry = kernel.release.wide_hdim192_rows and (kernel.arch, kernel.hdim_q) == ("gfx950", 192)
+    return wide_sum if keeps_carry else _lost_carry
 
 
 def backward_offset(kernel: BackwardObject, stage: str, name: str) -> Offset:
