@@ -6,6 +6,7 @@
 from typing import Literal, NamedTuple
 
 from fmha_ref.families.ck.instances import ForwardInstance
+from fmha_ref.problem.problem import Problem
 
 FIXED_P_SCALE = 256
 
@@ -18,6 +19,7 @@ class ForwardForm(NamedTuple):
     #   untested  those for Q, and nothing for K and V
     #   dma       the tensor DMA, which knows the lengths
     loads: Literal["flags", "untested", "dma"] = "flags"
+    moves_vectors: bool = False  # Even a padded instance moves 16 bytes at a time, and tests only the first column.
     prefetch: tuple[int, int] = (0, 0)  # how many tiles of K and of V are loaded beyond the last that is used
     masks_key_tail: bool = False  # It masks the padded keys even without skpad.
     can_skip_rescale: bool = True  # It has the conditional rescale, in a release that has it at all.
@@ -45,9 +47,14 @@ class ForwardForm(NamedTuple):
 _TDM = ForwardForm(loads="dma", masks_key_tail=True, can_skip_rescale=False)
 FORMS = {
     "qr": ForwardForm(),
-    "qr_async": ForwardForm(loads="untested", float32_log2e=True),
+    "qr_async": ForwardForm(loads="untested", moves_vectors=True, float32_log2e=True),
     "qr_async_trload": ForwardForm(
-        prefetch=(2, 1), masks_key_tail=True, can_skip_rescale=False, transposes_v=True, sink_tokens=False
+        moves_vectors=True,
+        prefetch=(2, 1),
+        masks_key_tail=True,
+        can_skip_rescale=False,
+        transposes_v=True,
+        sink_tokens=False,
     ),
     "qr_tdm": _TDM._replace(guards_bias_rows=True, p_scale="blocks", cancels_descales=True, scales_sink_with=()),
     "qr_tdm_sched": _TDM._replace(softmax="tree"),
@@ -80,3 +87,9 @@ def form_of(instance: ForwardInstance) -> ForwardForm:
 def skips_rescales(instance: ForwardInstance) -> bool:
     """Whether the instance has the conditional rescale."""
     return instance.release.conditional_rescale and form_of(instance).can_skip_rescale
+
+
+def overruns_rows(instance: ForwardInstance, problem: Problem) -> bool:
+    """Whether a head dim ends within one of the instance's vectors, which then reaches into the next row."""
+    vector = 8 if problem.dtype in ("bf16", "fp16") else 16
+    return form_of(instance).moves_vectors and bool(problem.hdim_q % vector or problem.hdim_v % vector)

@@ -180,15 +180,17 @@ def _guards(build: CkBuild, problem: Problem, instance: ForwardInstance) -> dict
             tests_v_rows = v.rows and (instance.v_layout == "column" or instance.splits > 0)
             q, k, v = map(build.loading, (q, replace(k, rows=False), replace(v, rows=tests_v_rows)))
     elif form.loads == "untested":
-        # Even a padded instance moves whole vectors. Only column-major V, whose rows have any length, goes by bytes.
-        q = replace(guard(spad, dpad), lanes_off=True, lane_bytes=16)
-        k = replace(guard(), lane_bytes=4)
-        v = k if instance.v_layout == "row" else guard()
-        o = replace(o, lane_bytes=16 if problem.dtype.startswith("mx") else 8)
+        q = replace(guard(spad, dpad), lanes_off=True)
+        k = v = guard()
         if instance.pipeline == "qr_async":  # It loads each slice of K as wide as a step of P V.
             k = replace(k, spare_columns=max(instance.bk1 - instance.bk0, 0))
     else:
         q = k = v = PREDICATED
+    if form.moves_vectors:
+        q = replace(q, lane_bytes=16)
+        k = replace(k, lane_bytes=16)
+        v = replace(v, lane_bytes=16 if instance.v_layout == "row" else 0)  # Rows of keys have any length.
+        o = replace(o, lane_bytes=16 if problem.dtype.startswith("mx") else 8)  # four elements
     if build.elements.bits == 4:
         q = replace(q, bound=partial(_whole_pairs, (problem.hdim_q,) * problem.batch))
         k = replace(k, bound=q.bound)
