@@ -22,7 +22,7 @@ from fmha_ref.arith.matrix.gemm import Gemm
 from fmha_ref.atomics.adds import AtomicAdd
 from fmha_ref.tiles.access import Tiles
 from fmha_ref.tiles.dq import AtomicDq, ChainedDq, SplitDq
-from fmha_ref.tiles.ops import Loaded, Tile
+from fmha_ref.tiles.ops import Loaded, Statistics, Tile
 from fmha_ref.tiles.pipeline import Pipeline
 from fmha_ref.tiles.score import keep_gain, keep_rate
 from fmha_ref.tiles.softmax import RecomputedSoftmax
@@ -76,6 +76,7 @@ class Backward(Pipeline):
     dk_scale: np.float32
     dkv_cast: Cast
     dq: AtomicDq | SplitDq | ChainedDq
+    ds_adds_zero: bool = False  # dS is an fma with +0, so an exact zero is never -0
     group_lanes: int = 1  # the host adds a GQA group's dK and dV in this many interleaved accumulators
 
     @property
@@ -131,10 +132,7 @@ def _walk_rows(kernel: Backward, keys: Batch, dq: Tile, wants_dkv: bool, tiles: 
         p = kernel.softmax(tiles, kernel.score, s, lse, rows)
         dp = ops.gemm(kernel.gemm_qk, v, do.mT)
         tiles.show(rows, p=p.mT, dp=dp.mT)
-        if kernel.dropout:
-            ds = kernel.dropout.score_gradient(tiles, p, dp, ops.statistics(d), rows)  # and drops from `p`
-        else:
-            ds = ops.score_gradient(p, dp, ops.statistics(d))
+        ds = _score_gradient(kernel, tiles, p, dp, ops.statistics(d), rows)  # dropout also drops from `p`
         tiles.show(rows, ds=ds.mT)
         if "dbias" in tiles.memory:
             tiles.store(rows, dbias=kernel.p_ds_cast.encode(_times_keep_gain(kernel, tiles, ds.mT.copy())))
@@ -153,6 +151,22 @@ def _walk_rows(kernel: Backward, keys: Batch, dq: Tile, wants_dkv: bool, tiles: 
         dk = ops.scale(dk, kernel.dk_scale)
         dv = _times_keep_gain(kernel, tiles, dv)
         tiles.store(keys, dk=kernel.dkv_cast.encode(dk), dv=kernel.dkv_cast.encode(dv))
+
+
+def _score_gradient(kernel: Backward, tiles: Tiles, p: Tile, dp: Tile, d: Statistics, rows: Batch) -> Tile:
+    """dS = P * (dP - D), in place of dP."""
+
+    def product(p: Tile, dp: Tile) -> Tile:
+        if kernel.dropout:
+            return kernel.dropout.score_gradient(tiles, p, dp, d, rows)
+        return tiles.ops.score_gradient(p, dp, d)
+
+    if not kernel.ds_adds_zero:
+        return product(p, dp)
+    has_zero_factor = (p == 0) | (product(np.ones_like(p), dp.copy()) == 0)
+    ds = product(p, dp)
+    ds[has_zero_factor] += 0  # A product that only underflows keeps its sign.
+    return ds
 
 
 def _times_keep_gain(kernel: Backward, tiles: Tiles, gradient: Tile) -> Tile:

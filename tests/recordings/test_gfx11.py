@@ -24,6 +24,7 @@ TAIL_SHAPES = [
 PADDED = GROUP | MASK | DROPOUT | {"dtype": "fp16", "alibi": True, "hdim": 72, "heads": 2, "kv_heads": 1}
 OTHERS = {
     "masks": Recipe(make_problem(heads=2, kv_heads=1, **TAILS, **MASK), "both", f"{CK},rescale=always"),
+    "fp16, bias": Recipe(make_problem(dtype="fp16", hdim=32, bias=True, **TAILS, **MASK), "backward", CK),
     "most features, raw": Recipe(make_problem(**PADDED), "backward", f"{CK_GFX1151},atomics=raw,dq_acc_layout=B"),
 }
 

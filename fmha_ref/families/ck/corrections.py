@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from fmha_ref.families.ck.build import CkBuild
 from fmha_ref.families.ck.forward_forms import skips_rescales
 from fmha_ref.families.ck.instances import BackwardInstance, ForwardInstance
+from fmha_ref.families.ck.model_backward import ds_adds_zero
 from fmha_ref.families.corrections import Correction
 from fmha_ref.problem.problem import Problem
 
@@ -20,6 +21,7 @@ _SPLIT_SINK = Correction(
 )
 _EMPTY_SEQUENCE = Correction("0.3.0", "the backward loads a tile even of an empty sequence, with no bound to stop it")
 _DSINK = Correction("0.3.0", "dsink takes its exponential in base 2")
+_ZERO_DS = Correction("0.3.0", "in fp16, a dS with a factor of zero is +0, not -0")
 
 
 def forward_corrections(build: CkBuild, problem: Problem, instance: ForwardInstance) -> Iterator[Correction]:
@@ -41,10 +43,12 @@ def forward_corrections(build: CkBuild, problem: Problem, instance: ForwardInsta
         yield _SPLIT_SINK
 
 
-def backward_corrections(problem: Problem, instance: BackwardInstance) -> Iterator[Correction]:
+def backward_corrections(build: CkBuild, problem: Problem, instance: BackwardInstance) -> Iterator[Correction]:
     """Those that may have changed this backward's result."""
     if problem.sink_logits:
         yield _DSINK
+    if ds_adds_zero(build, problem):
+        yield _ZERO_DS
     walks_rows = instance.walks_without_queries and 0 in problem.seqlens_q
     if walks_rows or (0 in problem.seqlens_k and (instance.walks_without_keys or problem.deterministic)):
         yield _EMPTY_SEQUENCE

@@ -84,7 +84,7 @@ def model(request: Request, instance: CkInstance, host_block_n0: int | None = No
         options |= {"atomics": build.atomics, "dq_acc_layout": build.dq_acc_layout}
         if build.release.backward_bf16_cast:
             options.pop("bf16_cast", None)
-        corrections = tuple(backward_corrections(problem, instance))
+        corrections = tuple(backward_corrections(build, problem, instance))
         notes = tuple(_backward_notes(problem, instance))
         defects = backward_defects(problem, request.placement, instance, pipeline)
         lacks |= _backward_lacks(request, build, instance)

@@ -112,7 +112,16 @@ def backward_record(build: CkBuild, problem: Problem, instance: BackwardInstance
         dk_scale=scale,
         dkv_cast=build.backward_cast,
         dq=dq,
+        ds_adds_zero=ds_adds_zero(build, problem),
     )
+
+
+def ds_adds_zero(build: CkBuild, problem: Problem) -> bool:
+    """Clang makes dS and its cast to fp16 one `v_fma_mix` with an addend of +0.
+
+    It shows on gfx11, whose matrix core rounds by the sign of a zero.
+    """
+    return problem.dtype == "fp16" and build.gpu.instruction_set == "RDNA3"
 
 
 def _row_dot(instance: BackwardInstance) -> RowDot:
