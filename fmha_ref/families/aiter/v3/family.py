@@ -89,6 +89,8 @@ def _refuse_unmodelled(request: Request, kernel: V3Object) -> None:
         raise NotModelled(f"{kernel.release} runs {kernel.arch}/{kernel.name}, which is not modelled here: {reason}")
     if isinstance(kernel, Gfx1250Object):
         refuse_others(request.spec, request.problem, ())
+        if (request.problem.dtype, request.problem.mask, request.problem.max_seqlen_k) == ("mxfp8", "none", 0):
+            raise NotModelled(f"without keys, {kernel.name} stores an lse of ln 128 and an o of NaN: not modelled")
         return
     if kernel.hdims == (256, 256):
         reason = "a wave votes on whether a key tile gets exp2 or an approximation"

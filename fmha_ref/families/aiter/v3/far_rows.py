@@ -90,6 +90,8 @@ def backward_rows(kernel: BackwardObject, stage: str, name: str, offset: Offset)
     if kernel.paired and kernel.pads_lengths:
         summed = "nothing"
     if name in ("k", "v"):
+        if kernel.native and (kernel.hdim_q, kernel.atomic_bits) == (128, 16) and offset is wide_batch:
+            return TileInBase(kernel.keys, offset_wraps=not kernel.paired)  # these were widened with more care
         return TileInBase(kernel.keys, summed)
     if name in ("q", "do"):
         if kernel.native:
@@ -113,9 +115,11 @@ def from_first_row(request: Request, kernel: BackwardObject) -> dict[str, Displa
         end = min(max(work.k_end + Window.of(problem, sequence, row_tail=False).y, 0), sequence.seqlen_q)
         return Displacement(origin=work.q_start, bound=end * stride(request, name, "row"))
 
-    def matters(name: str) -> bool:
-        is_far = reaches_far(request, name, borrowed_from(kernel, "dq_dk_dv", name))
-        return kernel.mask != "none" and (is_far or (kernel.native and has_wrong_bound(request, kernel, name)))
-
-    names = ("q", "do") if kernel.pads_lengths else ("q", "do", "dq_acc" if kernel.has_workspace else "dq")
-    return {name: partial(displace, name) for name in names if matters(name)}
+    if kernel.mask == "none":
+        return {}
+    names = ["q", "do"] if kernel.pads_lengths else ["q", "do", "dq_acc" if kernel.has_workspace else "dq"]
+    if not (kernel.native and any(has_wrong_bound(request, kernel, name) for name in names)):
+        names = [name for name in names if reaches_far(request, name, borrowed_from(kernel, "dq_dk_dv", name))]
+    elif kernel.atomic_bits == 16:  # rows past the end add something, and the last block of 16 has room for it
+        names.append("dq_acc")
+    return {name: partial(displace, name) for name in names}

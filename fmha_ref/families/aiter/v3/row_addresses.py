@@ -25,6 +25,7 @@ class TileInBase:
     rows: int
     summed: Summed = "nothing"
     bound_wraps: bool = True  # otherwise the bound is that of one tile, which always fits
+    offset_wraps: bool = True  # otherwise the tile's offset has 64 bits
 
     def __call__(self, head: HeadAddress, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """See `Guard.row_addresses`."""
@@ -34,7 +35,8 @@ class TileInBase:
         remaining = head.bound - tile
         if self.bound_wraps and head.bound != UNBOUNDED:
             remaining %= U32
-        return (before + tile) % U32 - before + within, remaining - within
+        start = (before + tile) % U32 - before if self.offset_wraps else tile
+        return start + within, remaining - within
 
 
 @dataclass(frozen=True)
