@@ -46,7 +46,7 @@ def ck_recipes(variant):
 
 
 def rare_ck_recipes():
-    """fp8, split-KV and min_seqlen_q, which have a forward only."""
+    """fp8, split-KV, min_seqlen_q and odd head dims, which have a forward only."""
 
     def recipe(spec, **options):
         return Recipe(make_problem(**TAILS | options), "forward", f"ck_tile:{spec},version=2025")
@@ -60,6 +60,9 @@ def rare_ck_recipes():
     yield recipe("gfx950,splits=3", **window)
     yield recipe("gfx1201,splits=3", **window)
     yield recipe("gfx942", seqlen_q=[8, 70, 9], seqlen_k=[50, 50, 50], min_seqlen_q=8)
+    for hdim in (60, 59):  # The async pipelines overrun these rows.
+        yield recipe("gfx950", hdim=hdim, hdim_v=60, seqlen_q=128, seqlen_k=128)
+        yield recipe("gfx942,pad=tttt", hdim=hdim, hdim_v=60, mask="top_left")
 
 
 def aiter_recipes(code_object):
