@@ -47,7 +47,8 @@ def run(case: Case, settings: Settings) -> Run:
             order = partial(_with_progress, order, settings.progress, done, len(kernel.passes))
 
         plan = make_plan(kernel, direction, case, settings.sources, outputs).for_heads(selection)
-        reports.append(run_plan(plan, emulation_for(pipeline, settings), order, whole=not (rows or only)).report)
+        stored_rows = () if only else rows
+        reports.append(run_plan(plan, emulation_for(pipeline, settings), order, stored_rows=stored_rows).report)
         outputs |= plan.results()
         objects += [hashlib.sha256(launch.image).hexdigest() for launch in plan.launches]
         notes += plan.notes

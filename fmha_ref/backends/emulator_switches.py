@@ -101,7 +101,7 @@ def _exponents_of_machine_code(
     order = WorkgroupOrder(pipeline, case.problem, selection, "ascending", first_key_tile)
     emulation = replace(emulation_for(pipeline, settings), watch=r" v_exp_f32", races=False)
     plan = replace(plan.for_heads(selection), launches=(main,))
-    run = run_plan(plan, emulation, order, whole=False).runs[main.stage]
+    run = run_plan(plan, emulation, order, stored_rows=()).runs[main.stage]
     return np.unique(values_of(run.samples)), main.code
 
 

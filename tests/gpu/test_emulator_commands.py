@@ -102,3 +102,10 @@ def test_a_selection_finds_its_workgroup_where_the_kernel_deals_work_out_again(f
 def test_a_kernel_that_leaves_an_output_unwritten_is_faulty_and_not_different(fmha, objects):
     memory = json.dumps({"o": {"strides": [2**30, 128, 128, 1]}})
     assert fmha(f"diff {FORWARD} --batch 3 --backend emulator --json --memory", memory).json["verdict"] == "faulty"
+
+
+def test_an_unwritten_output_is_found_in_a_selection_of_rows(fmha, objects):
+    memory = json.dumps({"o": {"strides": [2**30, 128, 128, 1]}})
+    done = fmha(f"sanitize {FORWARD} --batch 3 --only-rows 5,7 --backend emulator --json --memory", memory)
+    (unwritten,) = (fault for fault in done.json["faults"] if fault["kind"] == "unwritten")
+    assert (unwritten["count"], unwritten["row"]) == (2 * 128, 5)

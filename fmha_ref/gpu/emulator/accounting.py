@@ -6,6 +6,7 @@ Machine code shows where an access went, not where it was meant to go. So the ki
 A run is one record of a workgroup's log: `size` contiguous bytes at `address`, accessed by one instruction.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -86,11 +87,15 @@ class Accounts:
                 wording=self.plan.owners.wording,
             )
 
-    def report(self, whole: bool) -> MemoryReport:
-        """The report so far. If the launches ran `whole`, an output that is not written is a fault."""
+    def report(self, stored_rows: Sequence[int] | None) -> MemoryReport:
+        """The report so far. An output that is not written in `stored_rows` is a fault. None is every row."""
         findings = list(self.findings.values())
-        for tensor, part in self.plan.required() if whole else ():
-            rows, columns = np.nonzero(part.of(self.stored[tensor.name]) == 0)
+        for tensor, part in self.plan.required():
+            rows = np.arange(part.rows)
+            if stored_rows is not None:
+                rows = rows[np.isin(rows, stored_rows)]
+            places, columns = np.nonzero(part.of(self.stored[tensor.name])[rows] == 0)
+            rows = rows[places]
             if len(rows):
                 stage = self.writers.get(tensor.name, "no stage")
                 hole = finding_at("unwritten", tensor, stage, part.offset + rows * part.stride + columns)

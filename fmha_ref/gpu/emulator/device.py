@@ -1,6 +1,6 @@
 """Runs a plan's launches on the emulator, and reports what they did to its memory."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -25,12 +25,12 @@ def run_plan(
     settings: EmulatorSettings | None = None,
     order: Callable[[LaunchType], Iterable[Dim3]] | None = None,
     *,
-    whole: bool = True,
+    stored_rows: Sequence[int] | None = None,
 ) -> Emulated:
     """Run the launches. Their results are then in `plan.memory`.
 
     `order` gives the workgroups of a launch that are to run, by default all in ascending order. What `plan.owners`
-    requires of the outputs must be written. Pass `whole=False` if `order` leaves some out.
+    requires of the outputs must be written. If `order` leaves some out, only in `stored_rows`.
     """
     memory = plan.memory
     accounts = Accounts(plan)
@@ -49,4 +49,4 @@ def run_plan(
             observer=partial(accounts.add, launch.stage),
         )
         accounts.add_races(launch.stage, list(runs[launch.stage].races.values()))
-    return Emulated(accounts.report(whole), runs)
+    return Emulated(accounts.report(stored_rows), runs)
