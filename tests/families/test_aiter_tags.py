@@ -23,6 +23,7 @@ from fmha_ref.verify.steps import verify_run
 from fmha_ref.workflows.recipe import Recipe
 from tests.families import aiter_objects
 from tests.support import assert_same_bits
+from tests.verify.dumps import dump_of, examined, posed
 
 CAUSAL = {"mask": "bottom_right"}
 HDIM_192 = {"hdim": 192, "hdim_v": 128}
@@ -241,3 +242,13 @@ def test_a_checkout_gives_the_release_and_another_object_loses_the_evidence(tmp_
     assert "version=2025" in checked.kernel
     assert checked.evidence.order == "source"
     assert any("fwd_hd128_bf16.co is not the object" in note for note in checked.notes)
+
+
+@pytest.mark.parametrize(
+    ("problem", "verdict"),
+    [({"seqlen_k": 0}, "identical"), ({"seqlen_q": 1, "heads": 4, "kv_heads": 2, "sink_logits": True}, "faulty")],
+    ids=["no keys", "a folded sink"],
+)
+def test_verify_tells_what_the_host_changes_from_the_bare_kernel(problem, verdict):
+    dump = dump_of(posed("aiter:gfx942", "forward", hdim=64, **problem))
+    assert examined(replace(dump, kernel="gfx942,version=2026")).verdict == verdict

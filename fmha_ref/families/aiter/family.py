@@ -128,6 +128,7 @@ def model(request: Request, instance: KernelInstance) -> PassKernel:
         pipeline = replace(pipeline, host_change=HostChange(request.problem, seen))
     if isinstance(pipeline, Forward) and seen.host_seqlen_k == 0:
         pipeline = _without_launch(pipeline)
+        inner = inner._replace(key=None)  # It no longer gives the bits of the bare kernel.
         notes.append("AITER: with no keys it launches nothing, and fills o with 0 and lse with +inf.")
         defects = ()
     return inner._replace(

@@ -130,4 +130,6 @@ def with_folded_sink(kernel: PassKernel, group: int) -> PassKernel:
         "Call flash_attn_varlen_func, which does not fold the heads.",
         shows_in=sinks_differ,
     )
-    return kernel._replace(pipeline=replace(pipeline, read_scalars=read_scalars), defects=(defect, *kernel.defects))
+    pipeline = replace(pipeline, read_scalars=read_scalars)
+    # Without its key, `verify` does not take it for the bare kernel.
+    return kernel._replace(pipeline=pipeline, defects=(defect, *kernel.defects), key=None)
