@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from fmha_ref.backends.interface import run
+from fmha_ref.families.pasted.log import is_log
 from fmha_ref.families.pasted.reader import parse_command
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.selection import Selection
@@ -226,6 +227,15 @@ ELEMENT = "OUT Error: Incorrect results!        out[3] != ref[3]: 1 != 0.5"
 def test_refusals(verify, lines, arguments, message):
     ran = verify(lines, *arguments)
     assert (ran.status, message in ran.err) == (2, True), ran
+
+
+def test_a_raw_tensor_is_no_log(tmp_path):
+    """Two neighbours in fp16 can spell a few characters of a heading, as 0.0085 and 0.798 do."""
+    path = tmp_path / "q.bin"
+    path.write_bytes(np.full(64, 0.3, np.float16).tobytes() + b"] b:")
+    assert not is_log(path)
+    path.write_text(HEADING)
+    assert is_log(path)
 
 
 def test_the_gpu_is_never_guessed(verify):

@@ -22,7 +22,8 @@ _ELEMENT = re.compile(
 )
 _HEADING = re.compile(r"\[(\w+)\|(batch|group)\|[a-z-]+\] b:(\d+), h:(\d+)/(\d+), s:(\d+)/(\d+)\S*, d:(\d+)/(\d+).*")
 _BATCH = re.compile(r"mismatch found at batch: (\d{1,9})")
-_MARKS = ("] != ref[", "] b:")  # One of these is in every log.
+# One of these is in every log. They are long enough not to occur by chance in a raw dump, which may have no byte of 0.
+_MARKS = ("] != ref[", "|batch|", "|group|")
 _COLOUR = re.compile(r"(?:\x1b|\^\[|\\x1b|\\033)\[[0-9;?]*[A-Za-z]")
 _TIMESTAMP = re.compile(r"^(?:[^\t]*\t){0,2}\W?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d\S*\s?")
 # A build's lines name the program too. A command has a flag of a runner, or follows a shell's prompt.
