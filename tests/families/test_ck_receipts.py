@@ -46,6 +46,7 @@ def test_the_kernels_in_the_log_of_composable_kernel_3369():
         ("tile_example_fmha_fwd -d=512", "gfx1250", "fmha_fwd_d512_"),
         ("tile_example_fmha_bwd -d=96", "gfx942", "fmha_bwd_d96_"),
         ("tile_example_fmha_bwd -d=96 -deterministic=1", "gfx942", "fmha_bwd_d96_"),
+        ("tile_example_fmha_bwd -d=128 -deterministic=1", "gfx942,version=2026.01", "fmha_bwd_d128_"),
         ("benchmark_mha_fwd -d=192", "gfx942", "fmha_fwd_d192_"),
     ],
 )

@@ -168,7 +168,7 @@ class ExampleRunner:
             )
             generator = generator._replace(receipt=0)
         if problem.hdim_q == problem.hdim_v and problem.hdim_q in _HDIMS_OF_EVERY_BUILD:
-            return {}
+            return {} if generator == self.generator else {"receipt": str(generator.receipt)}
         if max(problem.hdim_q, problem.hdim_v) > max(generator.optdim):
             notes.append(f"as shipped, {self.name} has no kernel for these head dims; this is a build with optdim=all")
             generator = generator._replace(optdim=())
