@@ -63,9 +63,8 @@ def run(case: Case, settings: Settings) -> Run:
         memory = host.lay_out(pass_kernel.pipeline, case.problem, case.placement, tensors)
         host.upload(memory, tensors)
         inputs = {name: _to_device(x, gpu) for name, x in memory.tensors.items() if x.layout.role is Role.INPUT}
-        if (
-            "sink" in tensors and "sink" not in inputs
-        ):  # Where the model's host drops it, the library must do so itself.
+        # Where the model's host drops the sink, the library is given it all the same and must drop it itself.
+        if "sink" in tensors and "sink" not in inputs:
             inputs["sink"] = gpu.tensor(tensors["sink"])
         # A library's outermost function pads head dims, as `memory` has. We call the one below it, which does the rest.
         padded = replace(case.problem, hdim_q=memory.problem.hdim_q, hdim_v=memory.problem.hdim_v)

@@ -9,10 +9,7 @@ from fmha_ref.families.aiter.v3.objects import BackwardObject
 from fmha_ref.families.aiter.v3.offsets import products
 from fmha_ref.families.interface import Request
 from fmha_ref.problem.tensors import axis_names, round_up
-from fmha_ref.tiles.operand import (
-    last_element,
-    last_row,
-)
+from fmha_ref.tiles.operand import as_int32, last_element, last_row
 from fmha_ref.tiles.tensors import Slice, Term
 
 
@@ -32,16 +29,12 @@ def to_the_last_head(kernel: BackwardObject, slice_: Slice) -> int:
         batch = (batch + head % U32) // U32
     taken_off = 0
     for axis, offset in {"head": head, "batch": 0 if kernel.group else batch}.items():
-        if _signed(2 * slice_.stride) + counts_equal > _signed(2 * slice_.terms[axis].stride):
+        if as_int32(2 * slice_.stride) + counts_equal > as_int32(2 * slice_.terms[axis].stride):
             taken_off += offset
     bound = 2 * last_row(slice_) - taken_off % U32
     bound = bound % U32 if bound < 0 else bound
     lane_dwords = 4 if slice_.columns <= 128 else 1  # It counts dwords, and tests only a lane's first.
     return round_up(bound // 4, lane_dwords) * 2
-
-
-def _signed(number: int) -> int:
-    return (number + U32 // 2) % U32 - U32 // 2
 
 
 def has_wrong_bound(request: Request, kernel: BackwardObject, name: str) -> bool:
