@@ -149,7 +149,9 @@ def kernel_of(case: CaseLike, sources: Sources | None = None) -> Kernel:
         if plans and sources and (others := tuple(plans.other_objects(pass_kernel.instance, sources))):
             # No recording is evidence for another object.
             passes[direction] = pass_kernel._replace(fingerprint=None, notes=(*others, *pass_kernel.notes))
-    return replace(kernel, passes=passes, option_notes=(*found.notes, *kernel.option_notes))
+    added = tuple(f"{name}=" for name in found.options)  # The user did not ask for these, so they need no note.
+    option_notes = (note for note in kernel.option_notes if not note.startswith(added))
+    return replace(kernel, passes=passes, option_notes=(*found.notes, *option_notes))
 
 
 def check_backend(backend: str, settings: Settings) -> None:

@@ -2,16 +2,19 @@
 
 import contextlib
 from collections import defaultdict
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import pytest
 
+from fmha_ref.backends.interface import run
+from fmha_ref.families.ck import same_kernel
 from fmha_ref.families.ck.releases import CK_2025, RELEASES
 from fmha_ref.families.ck.targets import table_of
 from fmha_ref.families.ck.tile_tables import backward_rows, forward_rows, table_names
 from fmha_ref.families.registry import resolve
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NoKernel
+from fmha_ref.problem.placement import Place, Placement
 from fmha_ref.verify.resolve.candidates import Candidate, Candidates, Open
 from tests.verify.dumps import dump_of, examined, posed
 
@@ -45,6 +48,17 @@ def test_a_behaviour_is_an_option_in_any_release():
     assert bits_of(old) != bits_of(new)
     assert bits_of(f"{new},rescale=always") == bits_of(old)
     assert bits_of(f"{old},rescale=conditional") == bits_of(new)
+
+
+def test_each_behaviour_of_a_kernel_that_changes_bits_is_an_option():
+    without_bits = {"async_lacks_barrier", "tests_lse_rows"}  # They change notes and counts.
+    in_the_kernel = {each.name for each in fields(CK_2025)} - same_kernel._NOT_IN_THE_KERNEL
+    assert in_the_kernel - without_bits <= CK_2025.behaviour_options().keys()
+
+    problem = posed(seqlen_q=[0, 33], seqlen_k=[5, 40]).problem
+    for word in ("faulty", "right"):
+        defects = resolve(f"ck_tile:gfx942,no_queries={word}", problem, "backward").defects
+        assert ("no-queries" in {defect.name for defect in defects}) == (word == "faulty")
 
 
 def test_only_the_persistent_backward_depends_on_the_device():
@@ -162,6 +176,21 @@ def test_releases_that_are_tried_once_give_the_same_result(arch, pass_, problem)
         results[candidates.identity(candidate)].append((outputs, candidates.kernel(candidate).defects))
     assert all(result == same[0] for same in results.values() for result in same)
     assert len(results) < sum(map(len, results.values()))
+
+
+@pytest.mark.parametrize(
+    ("seqlen_q", "places"),
+    [(40, {"dq_acc": Place(strides=(0, 2**31, 64, 2560, 1))}), (0, {})],
+    ids=["a batch stride of 2^31", "no queries"],
+)
+def test_releases_that_differ_in_dq_acc_are_both_tried_where_it_strays(seqlen_q, places):
+    case = posed("ck_tile:gfx942", "backward", batch=2, heads=2, seqlen_q=seqlen_q, seqlen_k=40)
+    case = replace(case, placement=Placement(places))
+    candidates = Candidates(case, Open.UNSTATED)
+    specs = [f"ck_tile:gfx942,version={name}" for name in ("aiter-0.1.10", "aiter-0.1.10.post1")]
+    earlier, later = (run(replace(case, kernel=spec)).memory.faults for spec in specs)
+    assert {fault.key for fault in earlier} > {fault.key for fault in later}
+    assert len({candidates.identity(Candidate(Spec.parse(spec), False)) for spec in specs}) == 2
 
 
 def test_a_plain_forward_has_one_start_for_each_rescale_and_cast():

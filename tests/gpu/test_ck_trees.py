@@ -130,7 +130,8 @@ def test_a_gpu_exists_if_the_generator_has_it(tmp_path):
     assert release_options(kernel_for(tmp_path)) == "version=2026.01"
     kernel = kernel_for(tmp_path, "ck_tile:gfx1100")
     assert not kernel.passes["forward"].instance.release.conditional_rescale
-    assert any("lacks 64-bit offsets into dq_acc" in note for note in kernel.notes)
+    assert kernel.spec.options["dq_acc_offsets"] == "int32"
+    assert any("lacks sink logits" in note for note in kernel.notes)
 
 
 def test_a_tree_has_the_instances_that_its_release_s_receipt_leaves_out(tmp_path):
@@ -150,7 +151,9 @@ def test_what_the_spec_states_binds_and_the_contradiction_is_named(tmp_path, sta
 
 def test_aiter_s_calls_of_ck_follow_the_tree(tmp_path):
     write_tree(tmp_path, "2026.01", JANUARY)
-    assert release_options(kernel_for(tmp_path, "aiter:gfx942")) == "version=2026,rescale=always,persistent=false"
+    kernel = kernel_for(tmp_path, "aiter:gfx942")
+    assert release_options(kernel) == "version=2026,rescale=always,persistent=false"
+    assert not any("is not an option" in note for note in kernel.notes)
 
 
 @pytest.mark.kernels

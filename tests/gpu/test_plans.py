@@ -178,7 +178,7 @@ def test_a_2026_backward_gets_its_workspace_in_front_of_dq_acc(checkout):
         plan_for(
             "ck_tile:gfx1100", "backward", checkout, seqlen_q=[30, 50], seqlen_k=[70, 5], hdim=40, heads=13, kv_heads=13
         )
-    with pytest.raises(BadInput, match="takes fp8's scales otherwise than version=2025"):
+    with pytest.raises(BadInput, match=r"takes fp8's scales otherwise .* Give descales=loaded"):
         plan_for(CK, "forward", checkout, dtype="fp8", hdim=128)
 
 

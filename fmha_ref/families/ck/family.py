@@ -90,7 +90,7 @@ def model(request: Request, instance: CkInstance, host_block_n0: int | None = No
         lacks |= _backward_lacks(request, build, instance)
     if build.release.inferred:
         notes += (f"No whole tree of {build.release} was read: its behaviours follow from upstream's dated changes.",)
-    key = kernel_key(instance, problem, options)
+    key = kernel_key(instance, request, options)
     return PassKernel(
         pipeline, instance, build.assumed, options, notes, tuple(defects), lacks, corrections=corrections, key=key
     )

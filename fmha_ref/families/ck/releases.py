@@ -60,7 +60,7 @@ class CkRelease(Release):
     async_needs_whole_vectors: bool = True  # A padded `qr_async` takes only head dims that are a multiple of 16 bytes.
     unpadded_qr_needs_keys: bool = True  # Without skpad, `qr` does not take a seqlen_k of 0.
     # dq_dk_dv has spad and skpad flags, and has no form for head dims that are a multiple of 8.
-    backward_pads_lengths: bool = False
+    backward_pads_lengths: bool = behaviour(False, "pads_lengths_backward", "backward")
     early_names: bool = False  # No name says `trload`. dq_dk_dv's gives its pipeline, and dot_do_o's has no tile.
     short_backward_names: bool = False  # `_ntl` and `dropout_w16` for `_ntrload` and `dropout_wg16`, and no `_o-1`
 
@@ -74,12 +74,13 @@ class CkRelease(Release):
     rounds_bf16_on: tuple[str, ...] = ("gfx",)
 
     # The forward
-    reads_descales: bool = False  # Otherwise the caller folds fp8's descale factors into scalar arguments.
+    # The kernel loads fp8's descale factors. Otherwise the caller folds them into scalar arguments.
+    reads_descales: bool = behaviour(False, "descales", "forward", folded=False, loaded=True)
     # A row keeps its old maximum, and skips the rescale, while the new one is close.
     conditional_rescale: bool = behaviour(False, "rescale", "forward", always=False, conditional=True)
     # mxfp4 casts P to fp6 (e2m3), and not to the type of V.
     mxfp4_p_is_fp6: bool = behaviour(False, "mxfp4_p", "forward", fp4=False, fp6=True)
-    clamps_fp8_p: bool = False  # P is clamped to fp8's finite range before the cast.
+    clamps_fp8_p: bool = behaviour(False, "clamps_p", "forward")  # to fp8's finite range, before the cast
     truncates_fp16_p_on_gfx950: bool = behaviour(  # `qr_async` does, as it always has on gfx90a and gfx942.
         False, "fp16_p_gfx950", "forward", nearest_even=False, truncate=True
     )
@@ -111,11 +112,12 @@ class CkRelease(Release):
     dot_do_o_lanes: int = behaviour(1, "dot_do_o_lanes", "backward", **{str(n): n for n in (1, 2, 4, 8, 16, 32)})
     # The short-Q pipeline moves its tiles of bias and dbias down the rows, where it should move them along the keys.
     misplaces_short_q_bias: bool = behaviour(True, "short_q_bias", "backward", right=False, faulty=True)
-    skips_sequences_without_queries: bool = True  # In group mode it never stores their dK and dV.
+    # In group mode it never stores their dK and dV.
+    skips_sequences_without_queries: bool = behaviour(True, "no_queries", "backward", right=False, faulty=True)
     # Without a mask it does not test for an empty walk, and most pipelines then do one tile of rows.
     enters_empty_walk: bool = behaviour(True, "empty_walk", "backward", skipped=False, entered=True)
     tests_lse_rows: bool = False  # Loads of LSE and D test the row. Otherwise only the buffer's bound stops them.
-    wide_dq_acc_offsets: bool = False  # Offsets into dq_acc have 64 bits, not 32.
+    wide_dq_acc_offsets: bool = behaviour(False, "dq_acc_offsets", "backward", int32=False, int64=True)
     dq_acc_layout: str = "A"  # the one that its callers use: A, B or C
 
     def __repr__(self) -> str:

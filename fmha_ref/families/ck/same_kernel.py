@@ -10,6 +10,7 @@ from dataclasses import fields
 
 from fmha_ref.families.ck.instances import BackwardInstance, CkInstance, ForwardInstance
 from fmha_ref.families.ck.releases import CkRelease
+from fmha_ref.families.interface import Request
 from fmha_ref.families.kernel import KernelKey
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import ceil_div
@@ -54,21 +55,21 @@ _BACKWARD: Mapping[str, Callable[[BackwardInstance, Problem], bool]] = {
     "skips_sequences_without_queries": lambda instance, problem: problem.varlen,
     "enters_empty_walk": lambda instance, problem: 0 in problem.seqlens_q,
     "tests_lse_rows": lambda instance, problem: instance.bm0 > 32,  # A lane then loads several rows at once.
-    "wide_dq_acc_offsets": lambda instance, problem: _dq_acc_may_overflow(instance, problem),
+    "wide_dq_acc_offsets": lambda instance, problem: True,
 }
 
 
-def kernel_key(instance: CkInstance, problem: Problem, options: Mapping[str, object]) -> KernelKey:
+def kernel_key(instance: CkInstance, request: Request, options: Mapping[str, object]) -> KernelKey:
     """`options` are the resolved options of the pass."""
     release = instance.release
     behaviours = {each.name for each in fields(release)} - _NOT_IN_THE_KERNEL
-    reached = {(name, getattr(release, name)) for name in behaviours if _reaches(name, instance, problem)}
-    template_arguments = {(name, value) for name, value in vars(instance).items() if name != "release"}
     covered = set(CkRelease.spec_options())
-    # The layout of dq_acc changes an output only through addresses that go wrong.
-    has_buffer_atomics = options.get("atomics") == "buffer"
-    if has_buffer_atomics and not _dq_acc_may_overflow(instance, problem):
+    # The layout of dq_acc and the width of its offsets matter only where its addresses go wrong.
+    if options.get("atomics") == "buffer" and not _dq_acc_may_stray(instance, request):
+        behaviours.remove("wide_dq_acc_offsets")
         covered.add("dq_acc_layout")
+    reached = {(name, getattr(release, name)) for name in behaviours if _reaches(name, instance, request.problem)}
+    template_arguments = {(name, value) for name, value in vars(instance).items() if name != "release"}
     return KernelKey(frozenset(template_arguments | reached), frozenset(covered))
 
 
@@ -80,8 +81,11 @@ def _reaches(behaviour: str, instance: CkInstance, problem: Problem) -> bool:
     return True
 
 
-def _dq_acc_may_overflow(instance: CkInstance, problem: Problem) -> bool:
-    """Whether dq_acc can have 2^31 bytes."""
+def _dq_acc_may_stray(instance: CkInstance, request: Request) -> bool:
+    """Whether the user has placed dq_acc, an empty sequence may have no bound in it, or it can have 2^31 bytes."""
+    problem = request.problem
+    if "dq_acc" in request.placement.tensors or 0 in (*problem.seqlens_q, *problem.seqlens_k):
+        return True
     rows = problem.starts_q[-1] if problem.starts_q else sum(problem.seqlens_q)
     splits = ceil_div(problem.host_seqlen_k, instance.bn0) if problem.deterministic else 1
     return splits * rows * problem.heads * instance.hdim_q * 4 >= 2**31

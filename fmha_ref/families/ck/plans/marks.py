@@ -34,11 +34,11 @@ class Mark(NamedTuple):
 # By the field of `CkRelease`.
 MARKS = {
     "short_backward_names": Mark(r"_ntl\b", (BACKWARD_GENERATOR,)),
-    "backward_pads_lengths": Mark("skpad", (BACKWARD_GENERATOR,), "the backward's pad flags for rows and keys"),
+    "backward_pads_lengths": Mark("skpad", (BACKWARD_GENERATOR,)),
     "has_sinks": Mark(r"\bsink_size\b", (FORWARD_HOST,), "sink tokens"),
     "has_sink_logits": Mark(r"\bsink_ptr\b", (FORWARD_HOST,), "sink logits"),
     "has_sink_gradient": Mark(r"\bd_sink_ptr\b", (BACKWARD_HOST,), "the sink's gradient"),
-    "reads_descales": Mark(r"\bq_descale_ptr\b", (FORWARD_HOST,), "pointers to fp8's descale factors"),
+    "reads_descales": Mark(r"\bq_descale_ptr\b", (FORWARD_HOST,)),
     "conditional_rescale": Mark(r"(?i)rescale_?threshold|needs?_?rescale", (QR, QR_ASYNC)),
     "mxfp4_p_is_fp6": Mark(r"PDataType ?= ?(ck_tile::)?pk_fp6", (FORWARD_HOST,), only_with="MxFp4"),
     "truncates_fp16_p_on_gfx950": Mark(r"__gfx90a__\) ?\|\| ?defined\(__gfx94__", (TILE_CASTS,)),
@@ -50,13 +50,9 @@ MARKS = {
     "persistent_in_group_mode": Mark(
         r"kUsePersistent ?=(?![^;]*!kIsGroupMode)", (BACKWARD_KERNEL,), only_with="kUsePersistent"
     ),
-    "skips_sequences_without_queries": Mark(
-        r"seqlen_q ?== ?0 ?\|\|", (BACKWARD_KERNEL,), "the backward's early return on a sequence without queries"
-    ),
+    "skips_sequences_without_queries": Mark(r"seqlen_q ?== ?0 ?\|\|", (BACKWARD_KERNEL,)),
     "enters_empty_walk": Mark(r"IsMasking ?\) ?\{ ?if ?\( ?num_total_loop ?<= ?0", (BACKWARD_IGLP,)),
-    "wide_dq_acc_offsets": Mark(
-        r"long_index_t batch_stride_dq_acc|\bworkspace_ptr\b", (BACKWARD_HOST,), "64-bit offsets into dq_acc"
-    ),
+    "wide_dq_acc_offsets": Mark(r"long_index_t batch_stride_dq_acc|\bworkspace_ptr\b", (BACKWARD_HOST,)),
 }
 
 

@@ -140,16 +140,15 @@ def _units(request: PlanRequest, instance: CkInstance) -> list[CompileUnit]:
 def _check_interface(tree: CkTree, instance: CkInstance) -> None:
     """Refuse a spec under which the kernel would get the wrong arguments or buffers. Other differences get a note."""
     release = instance.release
-    shown = behaviours_of(tree)
+    differing = departures(release, behaviours_of(tree))
     if isinstance(instance, ForwardInstance):
-        reads_descales = shown.get("reads_descales", release.reads_descales)
-        if instance.dtype == "fp8" and reads_descales != release.reads_descales:
+        if instance.dtype == "fp8" and "descales" in differing:
             raise BadInput(
-                f"the CK in {tree.root} takes fp8's scales otherwise than version={release.name} does. "
-                "Leave version out of the kernel spec, and it is read from the tree"
+                f"the CK in {tree.root} takes fp8's scales otherwise than the kernel spec says. "
+                f"Give descales={differing['descales']}"
             )
     else:
-        words = {name: word for name, word in departures(release, shown).items() if name.startswith("persistent")}
+        words = {name: word for name, word in differing.items() if name.startswith("persistent")}
         if replace(instance, release=release.as_stated(Spec("", "", words))).persistent != instance.persistent:
             options = (f"{name}={word}" for name, word in words.items())
             raise BadInput(
