@@ -55,7 +55,7 @@ class WorkgroupOrder:
         pipeline = self.pipeline
         every = list(range(launch.extents[0]))
         if isinstance(pipeline, Forward):
-            if not self.selection.rows:
+            if not self.selection.rows or pipeline.combine:  # Split-KV's two grids count splits and columns too.
                 return every
             # Under a mask, kernels count tiles from the end, or pair each with its mirror image.
             block_m = pipeline.tile.block_m

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from fmha_ref.backends.interface import run
+from fmha_ref.problem.selection import Selection
 from tests.families.test_ck_features import case_of
 from tests.gpu.test_emulator_kernels import assert_model_equals_machine_code
 from tests.support import assert_same_bits
@@ -31,6 +32,11 @@ def test_split_kv(splits):
     spec = f"gfx942,version=2025,splits={splits}"
     check(case_of(spec, mask="top_left", seqlen_q=150, seqlen_k=300))
     check(case_of(spec, mask="bottom_right", window=(200, 3), seqlen_k=500))
+
+
+def test_split_kv_on_a_selection_of_rows():
+    case = case_of("gfx942,version=2025,splits=3", mask="top_left", seqlen_q=150, seqlen_k=300)
+    check(replace(case, selection=Selection(rows=(140,))))
 
 
 @pytest.mark.parametrize(("splits", "hdim"), [(1, 64), (3, 64), (4, 64), (7, 64), (3, 72)])
