@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fmha_ref.arith.arrays import fma_array
 from fmha_ref.arith.casts import Cast
 from fmha_ref.mx.p_cast import CastCounts
 from fmha_ref.tiles.access import Tiles, stacked
-from fmha_ref.tiles.elementwise import Rescale
+from fmha_ref.tiles.elementwise import LOG2E, Rescale
 from fmha_ref.tiles.ops import Loaded, Ops, RunningMax, Statistics, Tile
 from fmha_ref.tiles.score import Score
 from fmha_ref.tiles.sums import RowSum, add_tree, flushed
@@ -172,6 +173,7 @@ class RecomputedSoftmax:
     lse_log2: Callable[[np.ndarray], np.ndarray]  # from the stored LSE
     unfused_keys: tuple[int, ...] = ()  # as in `OnlineSoftmax`
     masks_exponents: bool = False  # it masks after LSE is subtracted, so a hidden P is 0 even where LSE is -inf
+    fuses_lse: bool = False  # the score is in base 2 already, and one fma converts LSE and subtracts it
 
     def __call__(self, tiles: Tiles, score: Score, s: Tile, lse: Loaded, at: Batch) -> Tile:
         """P, from Q K^T."""
@@ -179,10 +181,17 @@ class RecomputedSoftmax:
         scale_log2 = np.full(len(at), self.scale_log2)
         s = score(tiles, s, at, scale_log2)
         tiles.show(at, s=s.mT)
-        offsets = ops.statistics(lse, self.lse_log2)
-        unfused = _unfused_mask(self.unfused_keys, s.shape[1])
-        exponents = ops.exponents(s, score.remaining_scale(scale_log2), offsets, unfused)
+        if self.fuses_lse:
+            exponents = ops.each(_subtract_lse, s, [(rows,) for rows in ops.statistics(lse)])
+        else:
+            offsets = ops.statistics(lse, self.lse_log2)
+            unfused = _unfused_mask(self.unfused_keys, s.shape[1])
+            exponents = ops.exponents(s, score.remaining_scale(scale_log2), offsets, unfused)
         if self.masks_exponents:
             exponents = score.mask(tiles, exponents, at)
         tiles.show(at, exponent=exponents.mT)
         return ops.exp2(exponents)
+
+
+def _subtract_lse(s: np.ndarray, lse: np.ndarray) -> None:
+    s[:] = fma_array(-LOG2E, lse, s)

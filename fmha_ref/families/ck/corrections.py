@@ -21,6 +21,7 @@ _SPLIT_SINK = Correction(
 )
 _EMPTY_SEQUENCE = Correction("0.3.0", "the backward loads a tile even of an empty sequence, with no bound to stop it")
 _DSINK = Correction("0.3.0", "dsink takes its exponential in base 2")
+_ALIBI_LSE = Correction("0.3.0", "with ALiBi and no mask, the backward subtracts log2(e) * lse in one fma")
 _ZERO_DS = Correction("0.3.0", "in fp16, a dS with a factor of zero is +0, not -0")
 
 
@@ -47,6 +48,8 @@ def backward_corrections(build: CkBuild, problem: Problem, instance: BackwardIns
     """Those that may have changed this backward's result."""
     if problem.sink_logits:
         yield _DSINK
+    if problem.alibi and not instance.mask:
+        yield _ALIBI_LSE
     if ds_adds_zero(build, problem):
         yield _ZERO_DS
     walks_rows = instance.walks_without_queries and 0 in problem.seqlens_q

@@ -103,7 +103,10 @@ def backward_record(build: CkBuild, problem: Problem, instance: BackwardInstance
         gemm_qk=build.gemm(K_ORDERS[instance.kmap_02]),
         score=Score(window, score_transform(problem, bias, alibi_fuses_score=True)),
         softmax=RecomputedSoftmax(
-            scale_log2=build.scale_log2, lse_log2=lse_log2, unfused_keys=build.unfused_keys_backward
+            scale_log2=build.scale_log2,
+            lse_log2=lse_log2,
+            unfused_keys=build.unfused_keys_backward,
+            fuses_lse=instance.bias == "alibi" and not instance.mask,
         ),
         dropout=Dropout(problem) if problem.dropout_p else None,
         p_ds_cast=build.backward_cast,
