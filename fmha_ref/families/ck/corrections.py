@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fmha_ref.families.ck.build import CkBuild
-from fmha_ref.families.ck.forward_forms import skips_rescales
+from fmha_ref.families.ck.forward_forms import overruns_rows, skips_rescales
 from fmha_ref.families.ck.instances import BackwardInstance, ForwardInstance
 from fmha_ref.families.ck.model_backward import ds_adds_zero
 from fmha_ref.families.corrections import Correction
@@ -14,7 +14,7 @@ _ROW_SUM = Correction(
 )
 _FP6_P = Correction("0.3.0", "mxfp4 casts P to fp6, not to fp4", "mxfp4_p=fp4")
 _HALF_BYTE = Correction("0.3.0", "in mxfp4, the buffer bound cuts off a head's last element if its rows are odd")
-_WHOLE_VECTORS = Correction("0.3.0", "qr_async runs into the next row where a head dim is no multiple of 16 bytes")
+_WHOLE_VECTORS = Correction("0.3.0", "the async pipelines overrun a row that is no multiple of 16 bytes")
 _HIDDEN_ROW = Correction("0.3.0", "a row whose bias is -inf at every key has an O of 0, not NaN", "hidden_row=nan")
 _SPLIT_SINK = Correction(
     "0.3.0", "of the splits without keys, only the first counts the sink logit again", "split_sink=each_empty"
@@ -33,8 +33,7 @@ def forward_corrections(build: CkBuild, problem: Problem, instance: ForwardInsta
         yield _FP6_P
     if problem.dtype == "mxfp4" and any(length % 2 for length in (problem.hdim_q, *problem.seqlens_k)):
         yield _HALF_BYTE
-    vector = 128 // build.elements.bits
-    if instance.pipeline == "qr_async" and (problem.hdim_q % vector or problem.hdim_v % vector):
+    if overruns_rows(instance, problem):
         yield _WHOLE_VECTORS
     release = instance.release
     plain = instance.pipeline in ("qr", "qr_hpad") and not instance.splits
