@@ -98,6 +98,7 @@ VARIANTS = [
     Variant("padded head dims, masks", "gfx942", "backward", MASK | {"hdim": 72}),
     Variant("padded head dims", "gfx942", "forward", {"hdim": 80}),
     Variant("odd head dim, bias", "gfx942", "backward", {"hdim": 43, "bias": True}),
+    Variant("fp16, d32, masks, bias", "gfx942", "backward", MASK | {"dtype": "fp16", "hdim": 32, "bias": True}),
     Variant("raw atomics", "gfx942", "backward", {}, ",atomics=raw"),
     Variant("d32, deterministic", "gfx942", "both", {"hdim": 32, "deterministic": True}, ",bf16_cast=nearest_away"),
     Variant("d128, masks, bias", "gfx942", "forward", MASK | {"hdim": 128, "bias": True}),

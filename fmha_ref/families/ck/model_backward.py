@@ -120,11 +120,14 @@ def backward_record(build: CkBuild, problem: Problem, instance: BackwardInstance
 
 
 def ds_adds_zero(build: CkBuild, problem: Problem) -> bool:
-    """Clang makes dS and its cast to fp16 one `v_fma_mix` with an addend of +0.
+    """Clang makes dS and its cast to fp16 one `v_fma_mix` with an addend of +0, unless the GPU has a packed cast.
 
-    It shows on gfx11, whose matrix core rounds by the sign of a zero.
+    It shows in dbias, and in dQ and dK on gfx11, whose matrix core rounds by the sign of a zero.
     """
-    return problem.dtype == "fp16" and build.gpu.instruction_set == "RDNA3"
+    instruction_set = build.gpu.instruction_set
+    if problem.dtype != "fp16" or instruction_set in ("CDNA4", "GFX1250"):
+        return False
+    return bool(problem.bias) or instruction_set == "RDNA3"
 
 
 def _row_dot(instance: BackwardInstance) -> RowDot:
