@@ -29,6 +29,8 @@ from fmha_ref.verify.resolve.candidates import Open
 from fmha_ref.verify.verdict import UNSETTLED, Policy, Verdict
 from fmha_ref.workflows.recipe import Recipe
 
+_FEWEST_REFERENCES = 3  # The usual inputs give outputs near 0.5, where one or two 16-bit values often agree by chance.
+
 
 class Element(NamedTuple):
     """A printed element, and where it is in its sequence."""
@@ -230,6 +232,8 @@ def _with_model(check: LogCheck, case: Case, builds: list[Build], policy: Policy
     else:
         check, runs = tried[0]
     notes = list(check.build.inputs.notes)
+    if len({printed(value) for value in check.references}) < _FEWEST_REFERENCES:
+        notes.append("the log prints so few values of its reference that other inputs may give them too")
     if not named and "fmha_" in check.run.heading:
         notes.append(
             f"the log names another kernel than the model's {', '.join(check.build.kernel.instances.values())}"

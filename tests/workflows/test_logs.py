@@ -229,6 +229,12 @@ def test_refusals(verify, lines, arguments, message):
     assert (ran.status, message in ran.err) == (2, True), ran
 
 
+@pytest.mark.parametrize("count", [1, 5])
+def test_a_reference_that_may_agree_by_chance_has_a_note(verify, count):
+    ran = verify([FORWARD, *printed_by_model(FORWARD, "o", count=count).lines()])
+    assert ("other inputs may give them too" in ran.out) == (count == 1)
+
+
 def test_a_raw_tensor_is_no_log(tmp_path):
     """Two neighbours in fp16 can spell a few characters of a heading, as 0.0085 and 0.798 do."""
     path = tmp_path / "q.bin"
