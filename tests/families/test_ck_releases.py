@@ -77,7 +77,7 @@ def test_a_resolved_spec_names_a_behaviour_that_was_stated(family):
     assert kernel.spec.options["rescale"] == "always"
     assert kernel.forward.softmax.rescale_threshold is None
     with pytest.raises(BadInput, match=r"rescale=never is not valid .* always, conditional"):
-        resolve(f"{family}:gfx942,rescale=never", problem, "forward")
+        resolve(f"{family}:gfx942,rescale=never", posed(hdim=128).problem, "forward")  # AITER takes its assembly.
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -179,6 +179,7 @@ def _lacking_options(request: Request, route: Route, inner: PassKernel) -> dict[
 
 def _route(asked: Request) -> Route:
     release = release_of(asked.spec)
+    release.ck.as_stated(asked.spec)  # This refuses a bad value of CK's behaviours, even where the assembly runs.
     request, changes = restate(asked)
     if _host_is_pytorch(asked):
         return _pytorch_route(request, tuple(changes))
