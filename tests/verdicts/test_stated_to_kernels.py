@@ -202,7 +202,7 @@ def test_the_drop_ins_pass_max_seqlen_on(module):
     drop_in = importlib.import_module(f"fmha_ref.compat.{module}")
     q = torch.ones(29, 1, 64, dtype=torch.bfloat16, requires_grad=True)
     starts = torch.tensor([0, 20, 29], dtype=torch.int32)
-    with drop_in.modelling("gfx950") as calls:
+    with drop_in.modelling("gfx950,version=2026") as calls:
         for max_seqlen in (20, 64):
             drop_in.flash_attn_varlen_func(q, q, q, starts, starts, max_seqlen, max_seqlen).sum().backward()
     assert ["dq_acc" in call.tensors for call in calls[1::2]] == [False, True]  # the short-Q backward has none
