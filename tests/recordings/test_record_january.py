@@ -2,10 +2,11 @@
 
 import pytest
 
+from fmha_ref.backends.interface import kernel_of
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.verify.steps import verify_run
 from fmha_ref.workflows.recipe import Recipe, usual_pass
-from tests.recordings.trees import JANUARY_2026, given_tree
+from tests.recordings.trees import JANUARY_2026, PATCHED, given_tree
 
 pytestmark = [pytest.mark.wide, pytest.mark.kernels]
 
@@ -29,3 +30,15 @@ def test_january_on_the_emulator(arch, kind):
         assert result.kernel.spec.options["version"] == "2026.01"
         verification = verify_run(result)
         assert verification, verification
+
+
+def test_persistent_workers_that_span_heads_and_batches():
+    """Each of three workers takes four key tiles, and a head has three."""
+    tree = given_tree(PATCHED)
+    shape = {"batch": 2, "heads": 2, "kv_heads": 1, "seqlen_q": 64, "seqlen_k": 384}
+    problem = make_problem(**shape, mask="bottom_right", deterministic=True)
+    recipe = Recipe(problem, "backward", "ck_tile:gfx942,compute_units=3")
+    if not kernel_of(recipe, tree.sources).passes["backward"].instance.persistent:
+        pytest.skip("this needs a tree whose deterministic backward is persistent")
+    verification = verify_run(tree.record(recipe))
+    assert verification, verification
