@@ -121,7 +121,7 @@ def test_tall_problems_empty_sequences_and_a_nan_in_lse(kernel):
         check(case_for(kernel, short(kernel, 40, 0)))
         case = case_for(kernel, short(kernel, 0, 40), placement=Placement(fill=0xFF))
         dk = check(case)[1]["dk"][:40].astype(np.float32)
-        zeroes = (kernel.release.name, kernel.arch, kernel.native) == ("2025", "gfx950", False)
+        zeroes = not kernel.returns_without_queries
         assert (dk == 0 if zeroes else np.isnan(dk)).all()
 
 

@@ -50,8 +50,6 @@ def subjects() -> list[tuple[Subject, tuple[str, ...]]]:
     designs = set()
     for kernel in aiter_objects.modelled(2025) + aiter_objects.modelled(2026):
         design = replace(kernel, dtype="fp8" if kernel.dtype == "fp8" else "bf16", rounding=None)
-        if kernel.release.name == "2025" and isinstance(kernel, BackwardObject) and not kernel.native:
-            design = replace(design, arch="gfx942")  # the same program, assembled again
         in_turn = _REMAINING[zlib.crc32(aiter_objects.label(kernel).encode()) % 5 :: 5]
         found.append((_cdna_subject(kernel), FOR_EVERY_OBJECT if design in designs else FOR_EVERY_DESIGN + in_turn))
         designs.add(design)

@@ -12,6 +12,7 @@ _FAR = Correction("0.3.0", "in a tensor of 2 GiB or with very wide rows, offsets
 _Q_BOUND = Correction("0.3.0", "gfx950's backward shortens the bound of q and do for equal strides, and for the batch")
 _O_FROM_Q = Correction("0.3.0", "with a row stride of 0 in q, the forward stores o two rows too low")
 _WINDOW = Correction("0.3.0", "a window's backward prefetches 64 rows of lse and d, so more of its reads stray")
+_NO_QUERIES = Correction("0.3.0", "a bottom_right backward leaves dk and dv of a sequence without queries unwritten")
 _GFX1250 = Correction("0.3.0", "gfx1250 does one tile at a length of 0, and bounds a tensor with a row stride of 0")
 
 
@@ -28,6 +29,9 @@ def corrections(request: Request, kernel: V3Object) -> Iterator[Correction]:
             yield _Q_BOUND
         if kernel.mask == "window":
             yield _WINDOW
+        is_early_port = kernel.arch == "gfx950" and not (kernel.native or kernel.release.ported_backward_returns_early)
+        if is_early_port and kernel.returns_without_queries and 0 in problem.seqlens_q:
+            yield _NO_QUERIES
     if isinstance(kernel, Gfx1250Object):
         is_empty = not (problem.max_seqlen_q and problem.max_seqlen_k)
         if is_empty or not all(row_bytes(request, name) for name in names):

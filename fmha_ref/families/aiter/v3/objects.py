@@ -148,7 +148,8 @@ class BackwardObject(CdnaObject):
     def returns_without_queries(self) -> bool:
         """Whether a workgroup whose sequence has no query row returns at once, and stores no dK or dV."""
         ported = self.arch == "gfx950" and not self.native
-        return self.group and (not ported or self.release.ported_backward_returns_early)
+        came_later = ported and self.mask != "bottom_right"
+        return self.group and (not came_later or self.release.ported_backward_returns_early)
 
     @property
     def overruns_keys(self) -> bool:
