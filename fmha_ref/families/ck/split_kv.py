@@ -17,7 +17,9 @@ from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import ceil_div, round_up
 from fmha_ref.tiles.forward import Combine, Forward
 from fmha_ref.tiles.host import HEADS_FIRST, layout_of
+from fmha_ref.tiles.operand import as_int32, int32_strides
 from fmha_ref.tiles.sums import add_tree, butterfly
+from fmha_ref.tiles.tensors import Slice
 from fmha_ref.tiles.work import Work
 
 LANES = 8  # In the combine kernel, this many lanes share a row's sum of the splits' weights.
@@ -38,6 +40,7 @@ def with_splits(kernel: Forward, build: CkBuild, problem: Problem, instance: For
     combine_loads = {
         name: build.loading(replace(guard, rows=True, spans_splits=True)) for name, guard in stores.items()
     }
+    stores = {name: replace(guard, offset=_split_offset_in_int32) for name, guard in stores.items()}
     loads = {name: replace(kernel.guards["forward"][name], rows=False, needs_work=False) for name in ("q", "k", "bias")}
     combine = Combine(
         rows=build.gpu.wave_size // LANES,
@@ -59,6 +62,12 @@ def with_splits(kernel: Forward, build: CkBuild, problem: Problem, instance: For
         guards={"forward": {**kernel.guards["forward"], **loads, **stores}, "combine": results | combine_loads},
         combine=combine,
     )
+
+
+def _split_offset_in_int32(slice_: Slice, itemsize: int) -> int:
+    """The forward multiplies a split by its stride in int32, and the other axes in 64 bits."""
+    split, stride = slice_.terms["split"]
+    return int32_strides(slice_, itemsize) + (as_int32(split * stride) - split * as_int32(stride)) * itemsize
 
 
 def _padded_splits(splits: int) -> int:
