@@ -6,6 +6,7 @@ verdict. A log has a few elements of an output at most, so it never passes.
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from fmha_ref.families.kernel import Kernel
 from fmha_ref.families.pasted.command import Pasted, RunnerInputs
 from fmha_ref.families.pasted.log import LoggedRun, PrintedElement
 from fmha_ref.families.pasted.reader import parse_command
+from fmha_ref.families.plans.planner import compiled_passes
 from fmha_ref.families.registry import family_of, resolve
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.case import Case
@@ -45,6 +47,7 @@ class Build(NamedTuple):
 
     kernel: Kernel
     inputs: RunnerInputs
+    may_fuse_otherwise: bool = False  # the user has stated none of the compiler's fusing
 
 
 @dataclass(frozen=True)
@@ -163,9 +166,9 @@ def _builds(pasted: Pasted, run: LoggedRun, kernel: str, policy: Policy) -> list
     errors = []
     for spec in _specs(pasted, kernel, policy):
         try:
-            build = Build(
-                resolve(spec, pasted.problem, pasted.pass_, pasted.placement), pasted.inputs(spec, pasted.problem)
-            )
+            resolved = resolve(spec, pasted.problem, pasted.pass_, pasted.placement)
+            states_fusing = spec.options.keys() & family_of(spec).builds(spec.arch).fusing_options
+            build = Build(resolved, pasted.inputs(spec, pasted.problem), may_fuse_otherwise=not states_fusing)
         except FmhaError as error:
             errors.append(error)
             continue
@@ -222,7 +225,8 @@ def _with_model(check: LogCheck, case: Case, builds: list[Build], policy: Policy
     """Add the outputs of the first build that gives the printed ones, or else those of the likeliest."""
     named = [build for build in builds if _is_named(build.kernel, check.run)]
     tried = []
-    for build in named or builds:
+    likely = named or builds
+    for build in chain(likely, _fused_otherwise(likely[0], case)):
         runs = _run_heads(replace(case, kernel=str(build.kernel)), settings)
         outputs = [_output(runs[each.head], check.batch, each) for each in check.elements]
         check = replace(check, build=build, outputs=outputs)
@@ -244,6 +248,14 @@ def _with_model(check: LogCheck, case: Case, builds: list[Build], policy: Policy
         filter(None, (assess(run, policy.known, threads=settings.threads) for run in runs.values())), Faults()
     )
     return replace(check, legal=_is_legal(check, runs, settings), faults=faults, notes=tuple(notes))
+
+
+def _fused_otherwise(build: Build, case: Case) -> Iterator[Build]:
+    """The build with each other fusing that a compiler was seen to choose."""
+    for fusing in compiled_passes(build.kernel).values() if build.may_fuse_otherwise else ():
+        for change in fusing.seen[1:]:
+            spec = build.kernel.spec.with_options(**change)
+            yield build._replace(kernel=resolve(spec, case.problem, case.pass_, case.placement))
 
 
 def _run_heads(case: Case, settings: Settings) -> dict[int, Run]:

@@ -3,6 +3,7 @@
 import pytest
 
 from fmha_ref.families.registry import resolve
+from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import make_problem
 
 
@@ -25,3 +26,14 @@ def test_which_kernels_run(arch, fields, backward):
     assert kernel.passes["forward"].instance.name.startswith("fmha_fwd_d")
     assert backward in kernel.passes["backward"].instance.name
     assert str(resolve(kernel.spec, problem, "both")) == str(kernel)
+
+
+def test_a_stated_cast_binds():
+    kernel = resolve("aiter:gfx942,host=pytorch,bf16_cast=truncate", make_problem(hdim=128, seqlen_q=200), "backward")
+    assert "_rtz_" in kernel.instances["backward"]
+
+
+@pytest.mark.parametrize("option", ["pci_id=MI308", "scalar_descales=1"])
+def test_a_bad_value_is_refused_where_ck_runs(option):
+    with pytest.raises(BadInput, match=f"{option} is not valid"):
+        resolve(f"aiter:gfx942,host=pytorch,{option}", make_problem(), "forward")

@@ -151,6 +151,13 @@ def test_the_release_and_the_batch_entry_are_found_unless_stated(verify):
         assert (ran.status, "no verdict" in ran.err, "identical" in ran.out) == (2, True, False)
 
 
+def test_another_compilers_fusing_is_found_unless_stated(verify):
+    command = FORWARD.replace("-s_k=70", "-s_k=700 -init=nf")
+    lines = [command, *printed_by_model(command, "lse", "gfx942,version=2025,rescale_fma=false", count=40).lines()]
+    assert "identical: 40 of 40" in verify(lines, kernel="gfx942,version=2025").out
+    assert verify(lines, kernel="gfx942,version=2025,rescale_fma=true").status == 1
+
+
 def test_a_faulty_kernels_own_bits_fail(verify):
     kernel = "gfx942,key_tail=unmasked"
     lines = [FORWARD, *printed_by_model(FORWARD, "o", kernel).lines()]

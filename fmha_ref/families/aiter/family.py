@@ -22,6 +22,7 @@ from fmha_ref.families.aiter.restate import (
     without_dropped_arguments,
 )
 from fmha_ref.families.aiter.v3 import family as v3
+from fmha_ref.families.aiter.v3.dispatch import pci_id_option
 from fmha_ref.families.aiter.v3.objects import V3Object
 from fmha_ref.families.builds import BF16_CASTS, Builds, each
 from fmha_ref.families.choice import Choice, KernelInstance, Refusal
@@ -179,7 +180,10 @@ def _lacking_options(request: Request, route: Route, inner: PassKernel) -> dict[
 
 def _route(asked: Request) -> Route:
     release = release_of(asked.spec)
-    release.ck.as_stated(asked.spec)  # This refuses a bad value of CK's behaviours, even where the assembly runs.
+    # A bad value is refused whichever family runs.
+    release.ck.as_stated(asked.spec)
+    pci_id_option(asked.spec)
+    asked.spec.flag("scalar_descales", False)
     request, changes = restate(asked)
     if _host_is_pytorch(asked):
         return _pytorch_route(request, tuple(changes))
@@ -230,7 +234,8 @@ def _pytorch_route(request: Request, changes: tuple[str, ...]) -> Route:
     Source: mha_bwd_ck.hip and its neighbours in aten/src/ATen/native/transformers/hip/flash_attn/ck.
     """
     spec = request.spec
-    options = {"filtered": False, "v3_bf16_cast": "nearest_away", **spec.options}  # It passes how_v3_bf16_cvt=1.
+    cast = spec.options.get("bf16_cast", "nearest_away")  # It passes how_v3_bf16_cvt=1.
+    options = {"filtered": False, "v3_bf16_cast": cast, **spec.options}
     request = request._replace(spec=spec.with_options(**options))
     if request.direction == "forward" or request.problem.varlen or spec.arch not in rules.ARCHS:
         need = f"a backward in batch mode on {' or '.join(rules.ARCHS)}, when PyTorch is the host"

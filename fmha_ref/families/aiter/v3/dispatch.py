@@ -67,13 +67,19 @@ class V3Options:
         return options
 
 
+def pci_id_option(spec: Spec) -> int | None:
+    """The GPU's PCI device id, if the spec has one."""
+    text = spec.options.get("pci_id")
+    if text is not None and not re.fullmatch("0x[0-9a-fA-F]{1,4}", text):
+        raise BadInput(f"pci_id={text} is not valid; give the GPU's PCI device id in hexadecimal, such as 0x74a2")
+    return None if text is None else int(text, 16)
+
+
 def _is_mi308(spec: Spec, release: AiterRelease) -> bool:
     """As AITER's host tells it. Where the spec has no PCI id, the compute units of a whole MI308 stand for one."""
-    pci_id = spec.options.get("pci_id")
-    if pci_id is not None and not re.fullmatch("0x[0-9a-fA-F]{1,4}", pci_id):
-        raise BadInput(f"pci_id={pci_id} is not valid; give the GPU's PCI device id in hexadecimal, such as 0x74a2")
+    pci_id = pci_id_option(spec)
     if pci_id is not None and release.mi308_by_pci_id:
-        return int(pci_id, 16) in _MI308_PCI_IDS
+        return pci_id in _MI308_PCI_IDS
     return compute_units(spec) in _MI308_COMPUTE_UNITS
 
 

@@ -80,6 +80,8 @@ class CkTree:
     def argument_fields(self, api: str) -> list[str]:
         """The names of the members of `fmha_{api}_args`, where `api` is fwd, fwd_splitkv or bwd."""
         header = self.example / f"fmha_{api[:3]}.hpp"
+        if not header.is_file():
+            raise BadInput(f"{self.root} is no whole tree of CK: it lacks {header.relative_to(self.root)}")
         # Drop comments and preprocessor lines. A member's name is then the last word before its initialiser.
         text = re.sub(rf"{_CPP_COMMENTS}|^\s*#.*", "", header.read_text("utf-8-sig"), flags=re.MULTILINE)
         struct = re.search(rf"struct fmha_{api}_args\s*\{{(.*?)^\}};", text, re.DOTALL | re.MULTILINE)
