@@ -134,11 +134,18 @@ def spec_of(case: CaseLike) -> str:
     return str(with_call(Spec.parse(case.kernel), case.call)) if case.call else case.kernel
 
 
+def stated_by_checkout(case: CaseLike, sources: Sources | None) -> FromCheckout:
+    """The options that a checkout among the sources adds to the case's spec, with notes that say so."""
+    spec = Spec.parse(spec_of(case))
+    plans = family_of(spec).plans
+    return plans.from_checkout(spec, case.problem, sources) if plans and sources else FromCheckout({})
+
+
 def kernel_of(case: CaseLike, sources: Sources | None = None) -> Kernel:
     """Resolve the kernel that a case names. A checkout among the sources settles what the spec leaves out."""
     spec = Spec.parse(spec_of(case))
     plans = family_of(spec).plans
-    found = plans.from_checkout(spec, case.problem, sources) if plans and sources else FromCheckout({})
+    found = stated_by_checkout(case, sources)
     try:
         kernel = resolve(spec.with_options(**found.options), case.problem, case.pass_, case.placement)
     except NoKernel as error:

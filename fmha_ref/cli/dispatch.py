@@ -2,6 +2,7 @@
 
 import json
 from itertools import groupby
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -27,28 +28,37 @@ def dispatch(
             help="List the shapes that have no kernel, over hdim, seqlen_q or seqlen_k: hdim=8-256.",
         ),
     ] = None,
+    aiter_root: Annotated[Path | None, typer.Option(help="Take the release from your AITER checkout.")] = None,
+    ck_root: Annotated[Path | None, typer.Option(help="Take the release from your Composable Kernel checkout.")] = None,
     as_json: JsonFlag = False,
     flags: ProblemFlags,
 ) -> None:
     """Say which kernel the library picks, and why."""
-    from fmha_ref.backends.interface import spec_of
+    from fmha_ref.backends.interface import kernel_of, spec_of, stated_by_checkout
     from fmha_ref.cli.inputs import read_input
     from fmha_ref.families import registry as families
+    from fmha_ref.families.plans.sources import Sources
+    from fmha_ref.families.spec import Spec
 
     subject = read_input(flags, as_run=True)
+    sources = Sources(aiter_root, ck_root)
+    checkout = stated_by_checkout(subject, sources)
+    if (aiter_root or ck_root) and not checkout.options and "version=" not in spec_of(subject):
+        raise BadInput(f"{spec_of(subject)} does not take its release from this kind of checkout; state version=")
+    spec = str(Spec.parse(spec_of(subject)).with_options(**checkout.options))
     if holes:
-        _list_holes(spec_of(subject), subject.problem, subject.pass_, holes, as_json)
+        _list_holes(spec, subject.problem, subject.pass_, holes, as_json)
         return
-    choices = families.dispatch(spec_of(subject), subject.problem, subject.pass_, subject.placement)
+    choices = families.dispatch(spec, subject.problem, subject.pass_, subject.placement)
     found: dict[str, object] = {direction: _to_dict(choice) for direction, choice in choices.items()}
-    lines = [f"note: {note}" for note in subject.notes]
+    lines = [f"note: {note}" for note in (*subject.notes, *checkout.notes)]
     for direction, choice in choices.items():
         lines += _describe(direction, choice)
     failure = None
     try:
         for choice in choices.values():
             choice.require()
-        kernel = families.resolve(spec_of(subject), subject.problem, subject.pass_, subject.placement)
+        kernel = kernel_of(subject, sources)
         found |= {"modelled": True, "kernel": str(kernel), "evidence": kernel.evidence.to_dict()}
         lines += [f"kernel: {kernel}", f"evidence: {kernel.evidence}"]
     except (NoKernel, NotModelled) as error:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.lists import format_list, parse_list
 
+_SHORT_LIST = 12
+
 
 @dataclass(frozen=True)
 class Spec:
@@ -59,7 +61,7 @@ class Spec:
         """An option that is one of `values`. Without `default`, the first of them is the default."""
         value = self.options.get(name, default or next(iter(values)))
         if value not in values:
-            raise BadInput(f"{name}={value} is not valid for {self.family}:{self.arch}; use one of {', '.join(values)}")
+            raise BadInput(f"{name}={value} is not valid for {self.family}:{self.arch}; {_what_to_use(value, values)}")
         return value
 
     def flag(self, name: str, default: bool) -> bool:
@@ -82,3 +84,19 @@ def _text(value: object) -> str:
     if isinstance(value, tuple):
         return format_list(value)
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _what_to_use(wrong: str, values: Collection[str]) -> str:
+    """A long list, such as that of the releases, is sorted, and follows any value with the same number."""
+    if len(values) <= _SHORT_LIST:
+        return f"use one of {', '.join(values)}"
+    same_number = [value for value in values if _dotted_number(value) == _dotted_number(wrong)]
+    near = difflib.get_close_matches(wrong, same_number, 1, cutoff=0)
+    hint = f"did you mean {near[0]}? Otherwise " if near else ""
+    in_order = sorted(values, key=lambda value: re.sub("[0-9]+", lambda digits: digits[0].zfill(4), value))
+    return f"{hint}use one of {', '.join(in_order)}"
+
+
+def _dotted_number(text: str) -> list[str]:
+    """The 0.1.13 of v0.1.13 or of aiter-0.1.13.post1."""
+    return re.findall(r"[0-9]+(?:\.[0-9]+)*", text)[:1]

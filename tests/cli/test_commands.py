@@ -120,6 +120,18 @@ def test_dispatch(fmha):
     assert [(hole["hdim"], hole["seqlen_k"]) for hole in holes] == [(160, 256)]
 
 
+def test_dispatch_takes_the_release_from_a_checkout(fmha, tmp_path):
+    stranger = tmp_path / "hsa/gfx950/fmha_v3_fwd/fwd_hd128_bf16.co"
+    stranger.parent.mkdir(parents=True)
+    stranger.touch()
+    line = "dispatch --hdim 128 --seqlen-q 200 --pass forward --kernel"
+    done = fmha(f"{line} aiter:gfx950 --aiter-root", tmp_path)
+    assert (done.status, "--aiter-root is taken as" in done.out, "order: source" in done.out) == (0, True, True)
+    assert "version=2026" not in done.out
+    assert "is not a folder" in fmha(f"{line} ck_tile:gfx950 --ck-root", tmp_path / "typo").err
+    assert "does not take its release" in fmha(f"{line} ck_tile:gfx950 --aiter-root", tmp_path).err
+
+
 def test_repro_lists_runs_and_saves(fmha, tmp_path):
     assert "tail-atomics" in fmha("repro").out
     assert "never written" in fmha("repro short-grid --save", tmp_path / "a.safetensors").out

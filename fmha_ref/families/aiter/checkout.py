@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
+from fmha_ref.families.aiter.host_tables import check_rows
 from fmha_ref.families.aiter.releases import AITER_2026, RELEASES, ROWS, TAGS, AiterRelease, release_of
 from fmha_ref.families.aiter.v3.objects import BackwardObject, V3Object
 from fmha_ref.families.plans.sources import Sources, find_in_checkout
@@ -34,7 +35,7 @@ def file_digest(path: Path) -> str:
 
 def source_folder(root: Path) -> Path:
     """The folder that holds hsa/ and csrc/: the root of a checkout, or aiter_meta/ of an installed package."""
-    return find_in_checkout(root, (".", "aiter_meta"), "hsa", "--aiter-root")
+    return find_in_checkout(root, (".", "aiter_meta"), "hsa", "--aiter-root", "AITER")
 
 
 def from_checkout(spec: Spec, problem: Problem, sources: Sources) -> FromCheckout:
@@ -57,13 +58,17 @@ def from_checkout(spec: Spec, problem: Problem, sources: Sources) -> FromCheckou
 
 
 def other_objects(kernel: V3Object, sources: Sources) -> Iterator[str]:
-    """A sentence for each object of this pass that is not, under `--aiter-root`, the one that its release has."""
+    """A sentence for each object of this pass that is not, under `--aiter-root`, the one that its release has.
+
+    Raises BadInput if the checkout's tables would launch something else.
+    """
     if sources.aiter_root is None:
         return
     folder = source_folder(sources.aiter_root)
     for stage, path in _paths(kernel).items():
         if sources.given_object(stage) or not (folder / path).is_file():
             continue
+        check_rows(folder, path)
         found = file_digest(folder / path)
         if found != _files_of(kernel.release).get(path):
             owners = [row for row in ROWS if _files_of(row).get(path) == found]

@@ -58,9 +58,10 @@ class Sources:
                 yield GivenObject(stage, Path(rest), None)
 
 
-def find_in_checkout(root: Path, folders: tuple[str, ...], marker: str, flag: str) -> Path:
+def find_in_checkout(root: Path, folders: tuple[str, ...], marker: str, flag: str, library: str) -> Path:
     """The first of these folders under `root` that holds `marker`. `flag` is the option that gave the root."""
     for folder in folders:
         if Path(root, folder, marker).exists():
             return Path(root, folder).resolve()
-    raise BadInput(f"{flag} is {root}, which holds no {marker}")
+    fault = f"holds no {marker}" if Path(root).is_dir() else "is not a folder"
+    raise BadInput(f"{flag} is '{root}', which {fault}. Give the top folder of a checkout of {library}")

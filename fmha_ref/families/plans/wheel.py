@@ -33,7 +33,7 @@ def wheel_aiter() -> Path:
 def not_in_wheel(what: str, version: str, flag: str) -> Unavailable:
     """The error for a release that needs a checkout, when none is given."""
     return Unavailable(
-        f"no package holds the {what} of version={version}. Give a checkout with {flag}, "
+        f"fmha-ref cannot fetch the {what} of version={version}. Give a checkout with {flag}, "
         "or add version=2025 to the kernel spec to use the amd-aiter wheel"
     )
 

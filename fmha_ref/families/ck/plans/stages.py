@@ -34,7 +34,8 @@ _DIES = 8  # CK takes workgroup x to run on die x % 8, on any GPU.
 
 def checkout_at(root: Path) -> CkTree:
     """The CK that `--ck-root` names."""
-    return CkTree(find_in_checkout(root, _CK_FOLDERS, f"{CK_EXAMPLE}/generate.py", "--ck-root"), pinned=False)
+    holders = "CK, or of rocm-libraries, AITER or flash-attention with its CK checked out"
+    return CkTree(find_in_checkout(root, _CK_FOLDERS, f"{CK_EXAMPLE}/generate.py", "--ck-root", holders), pinned=False)
 
 
 def ck_tree(sources: Sources, release: CkRelease) -> CkTree:
