@@ -198,6 +198,12 @@ def test_one_query_loses_the_gradients_of_a_head_from_0_1_12_on():
         assert not run(replace(case, kernel=f"aiter_v3:gfx950,{mended}")).memory.faults
 
 
+def test_a_row_that_a_wrap_cuts_in_two_is_refused():
+    case = Recipe(problem_of(hdim=128, seqlen_q=574, seqlen_k=8), "forward", "aiter_v3:gfx942").case()
+    with pytest.raises(NotModelled, match="wraps in the middle of row 565"):
+        run(replace(case, placement=Placement({"q": Place((128, 3800856, 128, 1))})))
+
+
 @pytest.mark.parametrize(("version", "defects"), [("0.1.17", ["long-head"]), ("0.1.18", []), ("2026", [])])
 def test_keys_past_4_gib_at_192_128(version, defects):
     problem = problem_of(hdim=192, hdim_v=128, seqlen_q=[8], seqlen_k=[16640], **BOTTOM_RIGHT)

@@ -11,6 +11,7 @@ from typing import Literal
 import numpy as np
 
 from fmha_ref.atomics.guards import U32
+from fmha_ref.problem.errors import NotModelled
 from fmha_ref.tiles.operand import UNBOUNDED, HeadAddress
 
 Summed = Literal["nothing", "head", "all"]  # what the 32-bit sum that takes a tile's offset holds already
@@ -54,7 +55,7 @@ class TileInOffset:
         first = _first_rows(head, rows, self.rows)
         formed = first + (rows - first) // 16 % self.waves * 16 + (rows - first) % self.lane_rows
         before = _already_summed(head, self.summed)
-        offsets = (before + formed * head.stride) % U32 + (rows - formed) * head.stride
+        offsets = _in_lanes(head, formed, before + formed * head.stride) + (rows - formed) * head.stride
         bound = head.bound if head.bound == UNBOUNDED else (before + head.bound) % U32
         return offsets - before, bound - offsets
 
@@ -105,7 +106,7 @@ class ForwardRows:
             tile = rows // 128 * 128 * head.stride
             return tile + (rows * head.stride - tile + shifts) % U32, np.full(len(rows), UNBOUNDED)
         tile = rows // self.scalar_rows * self.scalar_rows * head.stride * (self.scalar_rows > 1)
-        offsets = tile % U32 + (rows * head.stride - tile + shifts) % U32
+        offsets = tile % U32 + _in_lanes(head, rows, rows * head.stride - tile + shifts)
         return offsets, head.bound % U32 - offsets
 
 
@@ -115,6 +116,18 @@ def lost_carry_of_waves(head: HeadAddress, rows: np.ndarray) -> tuple[np.ndarray
     low_half = rows // 256 * 256 * head.stride % U32
     wave = rows % 128 // 32 * 32 * head.stride
     return offsets - (low_half + wave) // U32 * U32, np.full(len(rows), UNBOUNDED)
+
+
+def _in_lanes(head: HeadAddress, rows: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """The rows' offsets as lanes hold them, in 32 bits. Each lane adds its column, so a wrap could cut a row in two."""
+    offsets = offsets % U32
+    cut = (offsets + head.slice.columns * head.itemsize > U32) & (rows < head.slice.rows)
+    if cut.any():
+        raise NotModelled(
+            f"a 32-bit offset of AITER's wraps in the middle of row {rows[cut][0]}, which is not modelled. "
+            "The emulator backend runs it"
+        )
+    return offsets
 
 
 def _first_rows(head: HeadAddress, rows: np.ndarray, tile_rows: int) -> np.ndarray:
