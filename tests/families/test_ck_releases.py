@@ -193,6 +193,23 @@ def test_releases_that_differ_in_dq_acc_are_both_tried_where_it_strays(seqlen_q,
     assert len({candidates.identity(Candidate(Spec.parse(spec), False)) for spec in specs}) == 2
 
 
+def test_a_failing_dump_resolves_no_kernel_twice_and_no_fusing_that_it_lacks(monkeypatch):
+    dump = dump_of(posed("ck_tile:gfx942,version=2025", "forward", seqlen_q=40, seqlen_k=100, hdim=64))
+    dump.tensors["o"][0, 3, 0, 5] += 1
+    resolved = []
+
+    def recording(spec, problem, *arguments):
+        if problem == dump.problem:
+            resolved.append(spec)
+        return resolve(spec, problem, *arguments)
+
+    monkeypatch.setattr("fmha_ref.families.registry.resolve", recording)
+    assert examined(replace(dump, kernel="ck_tile:gfx942")).verdict == "different"
+    fused = [spec for spec in resolved if "row_sum_fma" in spec.options]
+    assert {spec.options.get("version", "2026") for spec in fused} == {"2026"}
+    assert len(set(map(str, fused))) == len(fused)
+
+
 def test_a_plain_forward_has_one_start_for_each_rescale_and_cast():
     starts = Candidates(posed("ck_tile:gfx942", "forward", hdim=64), Open.UNSTATED).starts()
     assert len(list(starts)) == 2 * 3

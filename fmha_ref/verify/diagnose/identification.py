@@ -103,7 +103,7 @@ def identify(case: Case, failed: Resolution, judgement: Judgement, settings: Set
                 return replace(result, closest=resolution.comparison, mistakes=texts)
     if judgement.policy.open_ is Open.EVERYTHING:
         return result  # every build has been tried already
-    wider = Resolver(Candidates(case, Open.EVERYTHING), settings).improve_on(failed)
+    wider = Resolver(failed.candidates.widened(), settings).improve_on(failed)
     result = replace(result, builds_tried=wider.builds_tried, looser=wider.looser_allows)
     if wider.comparison is failed.comparison:
         return result
@@ -113,7 +113,7 @@ def identify(case: Case, failed: Resolution, judgement: Judgement, settings: Set
 
 def with_rivals(result: Identification, case: Case, found: Resolution, settings: Settings) -> Identification:
     """Add the other builds that give the same dump as `found`. A large dump is only sampled for them."""
-    candidates = Candidates(case, Open.EVERYTHING)
+    candidates = found.candidates.widened()
     blocks = found.blocks or first_blocks(case, found.comparison.resolved)
     scores = Scoreboard(DumpSample(found.comparison.case, blocks), candidates)
     scores.in_all(found.build)  # once a build has given a block, any that misses much of it is dropped at once

@@ -65,6 +65,12 @@ class Candidates:
         # A resolved spec, as results and case files hold it, means one build, even in what it leaves to the dispatcher.
         self._all_open = {spec.family for spec in specs if open_ is Open.UNSTATED and not _is_resolved(case, spec)}
 
+    def widened(self) -> "Candidates":
+        """The candidates of the same case with every option open. They keep the kernels that these have resolved."""
+        wider = Candidates(self.case, Open.EVERYTHING, self._make)
+        wider._kernels = self._kernels
+        return wider
+
     def starts(self) -> Iterator[Candidate]:
         """Where searches begin: each family's default, and each other choice of the options that both passes share.
 

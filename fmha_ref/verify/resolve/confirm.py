@@ -40,6 +40,7 @@ class Resolution:
 
     comparison: Comparison
     build: Candidate
+    candidates: Candidates  # those from which it was picked
     is_default: bool  # the build is the stated spec with its defaults
     blocks: tuple[Block, ...] = ()  # the sample, as it has grown
     builds_tried: int = 1
@@ -253,7 +254,7 @@ class Resolver:
                 self._looser_allows = comparison.kernel
             return True
         if self._best is None or comparison.unexplained < self._best.comparison.unexplained:
-            self._best = Resolution(comparison, candidate, self._candidates.is_default(candidate))
+            self._best = Resolution(comparison, candidate, self._candidates, self._candidates.is_default(candidate))
         self._blocks += failed_blocks(comparison)
         return True
 

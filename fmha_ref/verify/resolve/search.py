@@ -239,7 +239,11 @@ class Search:
             """Two variants may differ by no more than fusing does, so each is judged with its own best fusing."""
             if self.scores.in_pass(variant, direction).coarse > worth_fusing:
                 return variant
-            return self._best_change(variant, direction, listed_fusing)
+            # An option that this kernel lacks changes no bit, so a pattern that sets one is not worth resolving.
+            lacks = self.scores.kernel(variant, direction).passes[direction].lacks
+            listed = listed_fusing.get(direction, ())
+            possible = tuple(change for change in listed if not any(change.get(option) for option in lacks))
+            return self._best_change(variant, direction, {**listed_fusing, direction: possible})
 
         for direction in self._directions:
             candidate = self._best_change(candidate, direction, variants, with_best_fusing)
