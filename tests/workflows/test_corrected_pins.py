@@ -53,3 +53,16 @@ def test_a_case_file_is_told_if_the_model_wrote_it(fmha, tmp_path, evidence, tol
     done = fmha("golden check", tmp_path / "case.safetensors")
     assert (done.status, CORRECTED in done.out) == (1, told)
     assert "row_sum_fma=true" in done.out
+
+
+def test_a_change_of_the_backward_alone_is_not_blamed_on_the_forward(fmha, tmp_path):
+    grid = tmp_path / "grid.toml"
+    grid.write_text('kernel = "ck_tile:gfx942"\nsink_logits = true\nseqlen_q = 40\nseqlen_k = 100')
+    pins = tmp_path / "pins.json"
+    assert fmha("golden make", grid, "-o", pins, "--compact").status == 0
+    manifest = json.loads(pins.read_text()) | {"made_with": "0.2.0"}
+    for output, forward_is_named in (("dsink", False), ("lse", True)):
+        manifest["cases"][0]["outputs"][output] = "0" * 64
+        pins.write_text(json.dumps(manifest))
+        done = fmha("golden check", pins)
+        assert (done.status, "dsink takes" in done.out, CORRECTED in done.out) == (1, True, forward_is_named)

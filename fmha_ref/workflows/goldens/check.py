@@ -1,11 +1,12 @@
 """Replaying goldens on the model, and saying what changed and why."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import fmha_ref
 from fmha_ref.backends.interface import Settings, kernel_of, run
+from fmha_ref.families.corrections import Correction
 from fmha_ref.families.kernel import Kernel
 from fmha_ref.families.spec import Spec
 from fmha_ref.files.load import load_case
@@ -31,6 +32,7 @@ class GoldenResult:
     verdict: str  # as verify's; or damaged, for a file that is not the manifest's; or refused, if it no longer runs
     what: tuple[str, ...] = ()
     why: tuple[str, ...] = ()
+    changed: tuple[str, ...] = ()  # the outputs that differ
 
     @property
     def passed(self) -> bool:
@@ -78,7 +80,7 @@ def _replay_golden(
         result = _replay_file(stored, kernel, settings, in_set=True)
     if result.passed:
         return result
-    return replace(result, why=tuple(dict.fromkeys((*_causes(manifest, golden, now), *result.why))))
+    return replace(result, why=tuple(dict.fromkeys((*_causes(manifest, golden, now, result.changed), *result.why))))
 
 
 def _replay_file(path: Path, kernel: str | None, settings: Settings, in_set: bool = False) -> GoldenResult:
@@ -94,15 +96,16 @@ def _replay_file(path: Path, kernel: str | None, settings: Settings, in_set: boo
     if found:
         faulty = f"the kernel is faulty on this problem, and this pins its result; {hint}"
         return GoldenResult(str(path), found.comparison.verdict, (faulty,) if found.faults else ())
-    what = [f"{check.name}: {check.summary}" for check in found.tensors.values() if check.unexplained]
+    changed = tuple(name for name, check in found.tensors.items() if check.unexplained)
+    what = [f"{found.tensors[name].name}: {found.tensors[name].summary}" for name in changed]
     what += [f"{name}: {count} elements in the gaps" for name, count in found.overwritten_gaps.items()]
     why = _spec_changes(stored_spec, found.kernel) if kernel and stored_spec else []
     # A case file does not say which version wrote it. A set's manifest does.
-    corrections = kernel_of(case).corrections if case.evidence == "model" and not in_set and not why else ()
-    if corrections:
+    from_model = case.evidence == "model" and not in_set and not why
+    if from_model and (corrections := _corrections_behind(changed, case.outputs, kernel_of(case))):
         why += [*map(str, corrections), "if an earlier version wrote this file, write it again with `fmha-ref run`"]
     why += [f"this spec would match: {found.identified}"] if found.identified else []
-    return GoldenResult(str(path), "different", tuple(what), (*why, hint))
+    return GoldenResult(str(path), "different", tuple(what), (*why, hint), changed)
 
 
 def _damage(folder: Path, golden: Golden) -> Iterator[str]:
@@ -121,12 +124,21 @@ def _compare_digests(label: str, golden: Golden, tensors: Tensors) -> GoldenResu
         return GoldenResult(label, "identical")
     same = [name for name in golden.outputs if name not in changed]
     what = f"{', '.join(changed)} changed" + (f"; {', '.join(same)} did not" if same else "")
-    return GoldenResult(label, "different", (what,))
+    return GoldenResult(label, "different", (what,), changed=tuple(changed))
 
 
-def _causes(manifest: Manifest, golden: Golden, now: Kernel) -> list[str]:
+def _corrections_behind(changed: Collection[str], pinned: Collection[str], kernel: Kernel) -> tuple[Correction, ...]:
+    """The corrections that reach the problem. Those of the forward explain nothing if its outputs are the same."""
+    forward_is_same = all(name in pinned and name not in changed for name in ("o", "lse"))
+    if forward_is_same and "backward" in kernel.passes:
+        return kernel.passes["backward"].corrections
+    return kernel.corrections
+
+
+def _causes(manifest: Manifest, golden: Golden, now: Kernel, changed: Collection[str]) -> list[str]:
     causes = _spec_changes(golden.kernel, str(now))
-    corrections = [correction for correction in now.corrections if correction.is_after(manifest.made_with)]
+    reaching = _corrections_behind(changed, golden.outputs, now)
+    corrections = [correction for correction in reaching if correction.is_after(manifest.made_with)]
     if corrections and not causes and manifest.produced_by == "model":
         causes += map(str, corrections)
         causes.append(f"this pin is from {manifest.made_with}; make the set again with `fmha-ref golden make`")
