@@ -86,7 +86,8 @@ def _position_fix(view: OperandView, row: int, column: int, tile_rows: int) -> s
     if ends_within_access and view.faithful and row == slice_.rows - 1:
         return f"The rows of {name} end within one access, so the bound cuts the last one short. Pad their length."
     if view.tensor.fits:
-        return f"The kernel's bound or addresses do not suit the strides of {name}. Make {name} contiguous."
+        remedy = "Reorder its axes, or pad its strides." if view.tensor.gapless else f"Make {name} contiguous."
+        return f"The kernel's bound or addresses do not suit the strides of {name}. {remedy}"
     return f"{name} has {view.tensor.allocation.size} bytes, fewer than its strides span. Allocate more."
 
 

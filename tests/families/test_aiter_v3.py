@@ -233,3 +233,9 @@ def test_tails_and_a_padded_head_dim_are_no_fault(spec):
 def test_tail_atomics_are_dropped():
     report = run(Recipe(problem_of(seqlen_q=17, seqlen_k=200), "backward", "aiter_v3:gfx942").case()).memory
     assert [f.count for f in report.dropped if f.tensor == "dq_acc"] == [15 * 128 * 2]
+
+
+def test_a_contiguous_q_is_not_told_to_become_contiguous(fmha):
+    shape = "--hdim 128 --batch 2 --heads 2 --seqlen-q 1 --seqlen-k 256"
+    done = fmha(f"sanitize --kernel aiter_v3:gfx950 --pass backward {shape}")
+    assert (done.status, "lost_read: q" in done.out, "Make q contiguous" in done.out) == (1, True, False)
