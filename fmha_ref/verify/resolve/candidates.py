@@ -74,10 +74,12 @@ class Candidates:
     def starts(self) -> Iterator[Candidate]:
         """Where searches begin: each family's default, and each other choice of the options that both passes share.
 
-        Families take turns, so that every default comes early. Builds that give the same bits come once.
+        A family that the user named comes first, and the others take turns, so that every default comes early.
+        Builds that give the same bits come once.
         """
         each_family = [self._family_starts(spec) for spec in self._stated.values()]
-        return filter(None, chain.from_iterable(zip_longest(*each_family)))
+        named = () if is_architecture(_stated_text(self.case)) else each_family.pop(0)
+        return chain(named, filter(None, chain.from_iterable(zip_longest(*each_family))))
 
     def _family_starts(self, stated: Spec) -> Iterator[Candidate]:
         case = self.case
@@ -89,6 +91,7 @@ class Candidates:
         default = Candidate(stated, given)
         builds = self.builds_of(default)
         shared = self.changed(default, [{}, *builds.shared])
+        shared.sort(key=lambda each: len(stated.options.items() - each.spec.options.items()))  # the nearest first
         seen: set[Hashable] = set()
         distinct = []
         for candidate in self._unseen((Candidate(each.spec, order) for each in shared for order in orders), seen):

@@ -33,9 +33,11 @@ class Misses:
     shares: tuple[float, ...] = ()  # of each block
     count: int = 0
     coarse: float = 0.0  # the least share of a block that is missed by more than a float32's last bits
+    coarsest: float = 0.0  # the largest such share
 
     def __add__(self, other: "Misses") -> "Misses":
-        return Misses(self.shares + other.shares, self.count + other.count, max(self.coarse, other.coarse))
+        coarse = max(self.coarse, other.coarse)
+        return Misses(self.shares + other.shares, self.count + other.count, coarse, max(self.coarsest, other.coarsest))
 
     @property
     def none(self) -> bool:
@@ -138,18 +140,18 @@ class Scoreboard:
         blocks = self.sample.blocks_of(direction)
         shares = [1.0] * len(blocks)
         count = 0
-        coarse = 1.0
+        coarse = []
         for index, outputs in enumerate(self.sample.replay(kernel, direction)):
             size = max(sum(output.missed.size for output in outputs), 1)
             missed = sum(int(output.missed.sum()) for output in outputs)
             shares[index] = missed / size
             count += missed
-            coarse = min(coarse, sum(output.count_coarse() for output in outputs) / size)
+            coarse.append(sum(output.count_coarse() for output in outputs) / size)
             least = min(self._least.get(blocks[index], 1), shares[index])
             self._least[blocks[index]] = least
             if shares[index] > _plausible(least):
                 break  # this cannot be the build, so its other blocks count as missed without a replay
-        return Misses(tuple(shares), count, coarse)
+        return Misses(tuple(shares), count, min(coarse, default=1.0), max(coarse, default=1.0))
 
 
 class Search:
@@ -218,9 +220,10 @@ class Search:
         first_pass = {each: self.scores.in_pass(each, self._directions[0]).share for each in tuned}
         close = [each for each in tuned if first_pass[each] <= _plausible(min(first_pass.values()))]
         unfinished = sorted((each for each in close[1:] if not self._met_every_block(each)), key=first_pass.__getitem__)
+        finished = sorted(filter(self._met_every_block, close[1:]), key=self._share)
         best = None
         for candidate in close:
-            if candidate in unfinished[_MOST_BACKWARDS:]:
+            if candidate in unfinished[_MOST_BACKWARDS:] or candidate in finished[_MOST_VARIED:]:
                 continue
             candidate = self._tune(candidate, self.candidates.builds_of(candidate).variants, finish=True)
             misses = self.scores.in_all(candidate)
@@ -237,7 +240,9 @@ class Search:
 
         def with_best_fusing(variant: Candidate, direction: Direction) -> Candidate:
             """Two variants may differ by no more than fusing does, so each is judged with its own best fusing."""
-            if self.scores.in_pass(variant, direction).coarse > worth_fusing:
+            misses = self.scores.in_pass(variant, direction)
+            can_become_exact = misses.coarsest <= 2 * _FUSING_AT_WORST
+            if misses.coarse > worth_fusing or not (finish or can_become_exact):
                 return variant
             # An option that this kernel lacks changes no bit, so a pattern that sets one is not worth resolving.
             lacks = self.scores.kernel(variant, direction).passes[direction].lacks
