@@ -129,7 +129,8 @@ def test_the_dropout_bytes_are_those_that_both_passes_use():
 def test_group_mode_returns_each_sequences_bytes():
     q, k, v = leaves((30, 2, 64), (50, 2, 64), (50, 2, 64))
     lengths = starts(0, 10, 10, 30), starts(0, 20, 25, 50), 20, 25
-    out, lse, drawn = flash_attn.flash_attn_varlen_func(q, k, v, *lengths, 0.25, return_attn_probs=True)
+    with flash_attn.modelling("gfx942,version=flash-attn-main"):  # 2.8.3 strays on a sequence without queries
+        out, lse, drawn = flash_attn.flash_attn_varlen_func(q, k, v, *lengths, 0.25, return_attn_probs=True)
     assert (lse.shape, drawn.shape) == ((2, 30), (2, 30, 25))
     last = plain(q[None, 10:], k[None, 25:], v[None, 25:], keep=(drawn[:, 10:] <= 191) / 0.75)
     assert_close_with_gradients(out[None, 10:], last, (q, k, v))

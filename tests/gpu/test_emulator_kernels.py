@@ -144,13 +144,13 @@ def test_a_selection_runs_only_its_workgroups():
     )
     emulated = run(recipe.case(), "emulator")
     assert not differences(recipe.case(), emulated.outputs, run(recipe.case(), "model").outputs)
-    assert np.isnan(emulated.outputs["lse"][1, 33 + 300])
+    assert emulated.outputs["lse"][1, 33 + 130] != 0 == emulated.outputs["lse"][1, 33 + 300]
 
 
 def test_one_workgroup_of_a_huge_launch():
     case = Recipe(make_problem(heads=1, seqlen_q=2**17, seqlen_k=64, hdim=128), "forward", AITER).case()
     lse = run(case, "emulator", Settings(workgroup=(300, 0, 0))).outputs["lse"]
-    assert np.flatnonzero(np.isfinite(lse)).tolist() == list(range(300 * 256, 301 * 256))
+    assert np.flatnonzero(lse).tolist() == list(range(300 * 256, 301 * 256))
 
 
 def in_both_wave_orders(case):

@@ -121,10 +121,13 @@ def test_a_wrong_code_object_is_refused(objects, message):
         plan_for(CK, "forward", Sources(code_objects=tuple(map(str, objects()))))
 
 
-def test_a_stride_that_ck_cannot_hold():
-    placement = Placement({"q": Place(strides=(2**31, 256, 64, 1))})
-    with pytest.raises(BadInput, match="batch_stride_q is 2147483648, which does not fit"):
-        plan_for(CK, "forward", standing_in(forward=144), placement, batch=2)
+def test_a_stride_that_ck_cannot_hold_wraps_as_in_a_caller():
+    def arguments(batch_stride):
+        placement = Placement({"q": Place(strides=(batch_stride, 256, 64, 1))})
+        plan = plan_for(CK, "forward", standing_in(forward=144), placement, batch=2)
+        return plan.launches[0].pack({name: x.allocation.base for name, x in plan.memory.tensors.items()})
+
+    assert (-(2**31) + 2**20).to_bytes(4, "little", signed=True) in arguments(2**31 + 2**20)
 
 
 @pytest.mark.parametrize(

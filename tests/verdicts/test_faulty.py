@@ -192,7 +192,9 @@ def test_a_drop_in_raises_on_a_broadcast_gradient(library):
     def largest_dv(fix=lambda out: out):
         q, k, v = torch.randn(3, 1, 100, 2, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
         v.requires_grad_()
-        fix(module.flash_attn_func(q, k, v)).sum(1).square().sum().backward()
+        with module.modelling("gfx942,version=2026"):  # The CK of flash-attn 2.8.3 tests the rows.
+            out = module.flash_attn_func(q, k, v)
+        fix(out).sum(1).square().sum().backward()
         return v.grad.abs().max().item()
 
     def contiguous_gradient(out):

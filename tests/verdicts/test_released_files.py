@@ -34,8 +34,15 @@ def test_a_stored_golden_gives_every_tensor(name, suffix):
 
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
 def test_a_case_file_verifies(fmha, path):
-    done = fmha("verify", path, "--json")
+    earlier_model = ["--kernel", f"{read_case(path).kernel},mxfp4_p=fp4"] if path.stem == "mxfp4" else []
+    done = fmha("verify", path, "--json", *earlier_model)
     assert (done.status, done.json["verdict"]) == (0, "identical")
+
+
+@pytest.mark.parametrize("command", ["verify", "golden check"])
+def test_a_case_file_of_a_corrected_model_is_told_so(fmha, command):
+    done = fmha(command, RELEASED / "cases" / "mxfp4.safetensors")
+    assert (done.status, "corrected in fmha-ref 0.3.0: mxfp4 casts P to fp6" in done.out) == (1, True)
 
 
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)

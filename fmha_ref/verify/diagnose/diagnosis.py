@@ -29,6 +29,7 @@ class Diagnosis:
     origin: Origin | None = None  # of the first NaN or infinity in the model
     dump_is_finite: bool = False  # in the output where the model is not
     other_library: str | None = None  # PyTorch's default kernels on this GPU, if the dump may well be theirs
+    corrections: tuple[str, ...] = ()  # of the model, if an earlier version of it may have written the file
     error: str | None = None  # what ended the diagnosis early
 
     def first_wrong(self, problem: Problem) -> tuple[int, int, int] | None:
@@ -45,6 +46,7 @@ class Diagnosis:
             "identification": self.identification and self.identification.to_dict(),
             "non_finite": self.origin and vars(self.origin),
             "other_library": self.other_library,
+            "corrections": self.corrections,
             "error": self.error,
         }
 
@@ -60,6 +62,7 @@ class Diagnosis:
             entries += [("pattern", text) for text in location.findings]
         if cause:
             entries += [("cause", line) for line in cause.lines()]
+        entries += [("cause", f"if an earlier version wrote this file: {text}") for text in self.corrections]
         if location and cause and cause.spec:
             entries.append(("next", f"The run still fails. If that build is the one meant, give {cause.pin}"))
         elif location and location.unrelated and not (cause and cause.mistakes):
@@ -110,7 +113,9 @@ def explain(case: Case, resolution: Resolution, judgement: Judgement, settings: 
     location = locate(subject, wrong, explain=subject.verdict == "different" and not identification.spec)
     origin = first_origin(closest if closest and identification.explains else subject)
     finite = origin is not None and all_finite(comparison.got[origin.output])
-    return Diagnosis(location, identification, origin, finite, _other_library(subject, location, identification))
+    other_library = _other_library(subject, location, identification)
+    corrections = comparison.resolved.corrections if case.evidence == "model" and not identification.spec else ()
+    return Diagnosis(location, identification, origin, finite, other_library, tuple(map(str, corrections)))
 
 
 def _other_library(comparison: Comparison, location: Location, identification: Identification) -> str | None:
