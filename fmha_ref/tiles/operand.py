@@ -23,7 +23,7 @@ from fmha_ref.tiles.work import Rect, TileShape, Work, WorkRow
 
 def last_element(slice_: Slice) -> int:
     """A buffer bound, in elements from the slice's base, that ends with its last element."""
-    return (slice_.rows - 1) * slice_.stride + slice_.columns if slice_.rows and slice_.columns else 0
+    return signed_extent(slice_) if slice_.rows and slice_.columns else 0
 
 
 def signed_extent(slice_: Slice) -> int:

@@ -161,13 +161,13 @@ def _by_piece(access: Access) -> Iterator[Access]:
 def _by_view(launch: Launch, views: HeadViews, operand: Operand, work: Work) -> Iterator[tuple[OperandView, Work]]:
     """The work, grouped by the view through which it reaches an operand."""
     name = operand.name
-    if operand.extent.repeats > 1:
-        work = work.take(np.arange(len(work)).repeat(operand.extent.repeats))
-    if operand.extent.once_a_head:
+    extent = operand.extent
+    if extent.repeats > 1:
+        work = work.take(np.arange(len(work)).repeat(extent.repeats))
+    if extent.once_a_head:
         yield views.view(name), chained_rows(views.sequence, views.head, launch.tile.block_m)
-    elif operand.extent.splits:
-        extent = operand.extent
-        count = operand.extent.splits(views.sequence, views.head)
+    elif extent.splits:
+        count = extent.splits(views.sequence, views.head)
         for split in range(max(count + extent.padding_splits, extent.least_splits)):
             yield views.view(name, split), work
     elif operand.displacement:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fmha_ref.families.ck.build import CkBuild
-from fmha_ref.families.ck.forward_forms import overruns_rows, skips_rescales
+from fmha_ref.families.ck.forward_forms import ends_within_a_byte, overruns_rows, skips_rescales
 from fmha_ref.families.ck.instances import BackwardInstance, ForwardInstance
 from fmha_ref.families.ck.model_backward import ds_adds_zero
 from fmha_ref.families.corrections import Correction
@@ -13,7 +13,7 @@ _ROW_SUM = Correction(
     "0.3.0", "under the conditional rescale, alpha * l is rounded before the row sum is added", "row_sum_fma=true"
 )
 _FP6_P = Correction("0.3.0", "mxfp4 casts P to fp6, not to fp4", "mxfp4_p=fp4")
-_HALF_BYTE = Correction("0.3.0", "in mxfp4, the buffer bound cuts off a head's last element if its rows are odd")
+_HALF_BYTE = Correction("0.3.0", "in mxfp4, the buffer bound cuts off a head's last element at an odd seqlen_k or hdim")
 _WHOLE_VECTORS = Correction("0.3.0", "the async pipelines overrun a row that is no multiple of 16 bytes")
 _HIDDEN_ROW = Correction("0.3.0", "a row whose bias is -inf at every key has an O of 0, not NaN", "hidden_row=nan")
 _SPLIT_SINK = Correction(
@@ -31,7 +31,7 @@ def forward_corrections(build: CkBuild, problem: Problem, instance: ForwardInsta
         yield _ROW_SUM
     if build.p_format != build.elements:
         yield _FP6_P
-    if problem.dtype == "mxfp4" and any(length % 2 for length in (problem.hdim_q, *problem.seqlens_k)):
+    if ends_within_a_byte(problem):
         yield _HALF_BYTE
     if overruns_rows(instance, problem):
         yield _WHOLE_VECTORS

@@ -14,7 +14,7 @@ from fmha_ref.families.ck.build import CkBuild
 from fmha_ref.families.ck.corrections import backward_corrections, forward_corrections
 from fmha_ref.families.ck.defects import backward_defects, forward_defects
 from fmha_ref.families.ck.forward_dispatch import choose_forward
-from fmha_ref.families.ck.forward_forms import form_of, overruns_rows, skips_rescales
+from fmha_ref.families.ck.forward_forms import ends_within_a_byte, form_of, overruns_rows, skips_rescales
 from fmha_ref.families.ck.instances import BackwardInstance, CkInstance, ForwardInstance, VLayout
 from fmha_ref.families.ck.model_backward import backward_record
 from fmha_ref.families.ck.model_forward import forward_record
@@ -138,7 +138,7 @@ def _forward_notes(problem: Problem, build: CkBuild, instance: ForwardInstance) 
     pipeline = instance.pipeline
     if overruns_rows(instance, problem):
         yield f"{pipeline} moves 16 bytes at a time, and runs into the next row. Zero-pad the head dims to that."
-    if problem.dtype == "mxfp4" and any(length % 2 for length in (problem.hdim_q, *problem.seqlens_k)):
+    if ends_within_a_byte(problem):
         yield "With an odd seqlen_k or hdim, mxfp4's buffer bound cuts off each head's last element. Make them even."
     if pipeline == "qr_async" and build.release.async_lacks_barrier and instance.bk0max in (96, 192):
         yield _RACE_NOTE.format(pipeline)

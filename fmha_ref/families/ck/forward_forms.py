@@ -89,6 +89,11 @@ def skips_rescales(instance: ForwardInstance) -> bool:
     return instance.release.conditional_rescale and form_of(instance).can_skip_rescale
 
 
+def ends_within_a_byte(problem: Problem) -> bool:
+    """Whether a row of mxfp4, at two elements a byte, has an odd length. The buffer bound then cuts off the last."""
+    return problem.dtype == "mxfp4" and any(length % 2 for length in (problem.hdim_q, *problem.seqlens_k))
+
+
 def overruns_rows(instance: ForwardInstance, problem: Problem) -> bool:
     """Whether a head dim ends within one of the instance's vectors, which then reaches into the next row."""
     vector = 8 if problem.dtype in ("bf16", "fp16") else 16

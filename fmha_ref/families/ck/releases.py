@@ -112,7 +112,7 @@ class CkRelease(Release):
     dot_do_o_lanes: int = behaviour(1, "dot_do_o_lanes", "backward", **{str(n): n for n in (1, 2, 4, 8, 16, 32)})
     # The short-Q pipeline moves its tiles of bias and dbias down the rows, where it should move them along the keys.
     misplaces_short_q_bias: bool = behaviour(True, "short_q_bias", "backward", right=False, faulty=True)
-    # In group mode it never stores their dK and dV.
+    # In group mode the backward never stores the dK and dV of a sequence without queries.
     skips_sequences_without_queries: bool = behaviour(True, "no_queries", "backward", right=False, faulty=True)
     # Without a mask it does not test for an empty walk, and most pipelines then do one tile of rows.
     enters_empty_walk: bool = behaviour(True, "empty_walk", "backward", skipped=False, entered=True)
