@@ -142,12 +142,16 @@ def stated_by_checkout(case: CaseLike, sources: Sources | None) -> FromCheckout:
 
 
 def kernel_of(case: CaseLike, sources: Sources | None = None) -> Kernel:
-    """Resolve the kernel that a case names. A checkout among the sources settles what the spec leaves out."""
+    """Resolve the model that a case names, or with `sources` the real kernel, which may lack a model.
+
+    A checkout among the sources settles what the spec leaves out.
+    """
     spec = Spec.parse(spec_of(case))
     plans = family_of(spec).plans
     found = stated_by_checkout(case, sources)
+    spec = spec.with_options(**found.options)
     try:
-        kernel = resolve(spec.with_options(**found.options), case.problem, case.pass_, case.placement)
+        kernel = resolve(spec, case.problem, case.pass_, case.placement, sources=sources)
     except NoKernel as error:
         # The error may name a release that the user never gave.
         raise NoKernel("\n".join([str(error), *found.notes])) from error

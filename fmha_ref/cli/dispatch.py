@@ -49,7 +49,7 @@ def dispatch(
     if holes:
         _list_holes(spec, subject.problem, subject.pass_, holes, as_json)
         return
-    choices = families.dispatch(spec, subject.problem, subject.pass_, subject.placement)
+    choices = families.dispatch(spec, subject.problem, subject.pass_, subject.placement, sources)
     found: dict[str, object] = {direction: _to_dict(choice) for direction, choice in choices.items()}
     lines = [f"note: {note}" for note in (*subject.notes, *checkout.notes)]
     for direction, choice in choices.items():
@@ -59,6 +59,8 @@ def dispatch(
         for choice in choices.values():
             choice.require()
         kernel = kernel_of(subject, sources)
+        if kernel.unmodelled:
+            raise NotModelled(kernel.unmodelled)
         found |= {"modelled": True, "kernel": str(kernel), "evidence": kernel.evidence.to_dict()}
         lines += [f"kernel: {kernel}", f"evidence: {kernel.evidence}"]
     except (NoKernel, NotModelled) as error:

@@ -9,6 +9,8 @@ from fmha_ref.families.choice import Choice, KernelInstance
 from fmha_ref.families.evidence import Fingerprint, features_in_use
 from fmha_ref.families.kernel import Direction, PassKernel
 from fmha_ref.families.pasted.command import Pasted
+from fmha_ref.families.plans.change import Checkouts
+from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.plans.stages import LaunchPlans
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.placement import Placement
@@ -25,6 +27,8 @@ class Request(NamedTuple):
     direction: Direction
     placement: Placement  # Some dispatchers test strides.
     alone: bool  # The other pass does not run.
+    # Where the real kernel comes from, or None if the model is to run. A checkout among them decides the dispatch.
+    sources: Sources | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +41,8 @@ class Family(Generic[InstanceT]):
     choose: Callable[[Request], Choice[InstanceT]]
     # The model of the instance that `choose` picked. Raises NotModelled, naming what is missing.
     model: Callable[[Request, InstanceT], PassKernel]
+    # For a real kernel that `model` refuses: a stand-in whose pipeline has the right buffers, and no claim to its bits.
+    buffers_only: Callable[[Request, InstanceT], PassKernel] | None = None
     # The builds that exist for an architecture.
     builds: Callable[[str], Builds]
     # Adds to a spec the options that a dump's stored call arguments stand for.
@@ -45,6 +51,8 @@ class Family(Generic[InstanceT]):
     programs: Mapping[str, Callable[[Sequence[str]], Pasted]] = field(default_factory=dict)
     # How the emulator and the hip backend reach its code objects. Without this, they refuse the family.
     plans: LaunchPlans[InstanceT] | None = None
+    # How `review` takes two checkouts of its library.
+    checkouts: Checkouts[InstanceT] | None = None
     # The entry of `registry.TORCH_LIBRARIES` for the torch backend, if only one library has these kernels.
     torch_library: str | None = None
 

@@ -58,6 +58,7 @@ class PassKernel(NamedTuple):
     fingerprint: Fingerprint | None = None  # The registry fills this in. An altered kernel has none.
     corrections: tuple[Correction, ...] = ()  # those of the model that may have changed this problem's result
     key: KernelKey | None = None  # Without one, kernels of two releases count as different.
+    unmodelled: str = ""  # If this real kernel has no model, the reason. Then `pipeline` only lays out its buffers.
 
     @property
     def evidence(self) -> Evidence:
@@ -92,6 +93,11 @@ class Kernel:
     def evidence(self) -> Evidence:
         """The weaker evidence of the passes that run."""
         return Evidence.weakest(pass_kernel.evidence for pass_kernel in self.passes.values())
+
+    @property
+    def unmodelled(self) -> str:
+        """Why some pass has no model, or an empty string. Only a kernel that is resolved with sources can lack one."""
+        return next((each.unmodelled for each in self.passes.values() if each.unmodelled), "")
 
     @property
     def instances(self) -> dict[str, str]:

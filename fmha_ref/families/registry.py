@@ -13,8 +13,9 @@ from fmha_ref.families.alterations import ALTERATIONS, altered
 from fmha_ref.families.choice import Choice, KernelInstance
 from fmha_ref.families.interface import Family, Request, fingerprint_of
 from fmha_ref.families.kernel import Direction, Kernel, PassKernel, directions
+from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.spec import Spec
-from fmha_ref.problem.errors import BadInput, FmhaError
+from fmha_ref.problem.errors import BadInput, FmhaError, NoKernel, NotModelled
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass, Problem
 from fmha_ref.tiles.runner import Order
@@ -78,25 +79,35 @@ def with_call(spec: Spec, call: Mapping[str, int]) -> Spec:
 
 
 def dispatch(
-    spec: Spec | str, problem: Problem, pass_: Pass, placement: Placement | None = None
+    spec: Spec | str, problem: Problem, pass_: Pass, placement: Placement | None = None, sources: Sources | None = None
 ) -> dict[Direction, Choice[KernelInstance]]:
-    """What upstream's dispatcher picks for each pass, with its reasons. The instances need not be modelled."""
+    """What upstream's dispatcher picks for each pass, with its reasons. The instances need not be modelled.
+
+    A checkout among the `sources` decides by its own tables or its generator.
+    """
     spec = Spec.parse(spec) if isinstance(spec, str) else spec
     family = family_of(spec)
-    requests = _requests(spec, problem, pass_, placement)
+    requests = _requests(spec, problem, pass_, placement, sources)
     return {request.direction: family.choose(request) for request in requests}
 
 
 def resolve(
-    spec: Spec | str, problem: Problem, pass_: Pass, placement: Placement | None = None, only: Direction | None = None
+    spec: Spec | str,
+    problem: Problem,
+    pass_: Pass,
+    placement: Placement | None = None,
+    only: Direction | None = None,
+    sources: Sources | None = None,
 ) -> Kernel:
     """The modelled kernel for a problem. `only` resolves one pass of the two, as it would be with the other.
 
     Raises NoKernel if upstream has no kernel for the problem, and NotModelled if it has one that we do not model.
+    With `sources` it is the real kernel that they launch, which need not have a model: see `Kernel.unmodelled`.
     """
     spec = Spec.parse(spec) if isinstance(spec, str) else spec
     family = family_of(spec)
-    requests = [each for each in _requests(spec, problem, pass_, placement) if only in (None, each.direction)]
+    requests = _requests(spec, problem, pass_, placement, sources)
+    requests = [each for each in requests if only in (None, each.direction)]
     passes = {request.direction: _pass_kernel(family, request) for request in requests}
     order = _atomic_order(spec)
 
@@ -114,16 +125,35 @@ def resolve(
     return Kernel(resolved, order, passes, notes)
 
 
-def _requests(spec: Spec, problem: Problem, pass_: Pass, placement: Placement | None) -> list[Request]:
+def _requests(
+    spec: Spec, problem: Problem, pass_: Pass, placement: Placement | None, sources: Sources | None
+) -> list[Request]:
     placement = placement or Placement()
-    return [Request(spec, problem, direction, placement, alone=pass_ != "both") for direction in directions(pass_)]
+    alone = pass_ != "both"
+    return [Request(spec, problem, direction, placement, alone, sources) for direction in directions(pass_)]
 
 
 def _pass_kernel(family: AnyFamily, request: Request) -> PassKernel:
-    pass_kernel = family.model(request, family.choose(request).require())
+    instance = family.choose(request).require()
+    try:
+        pass_kernel = family.model(request, instance)
+    except NotModelled as error:
+        if request.sources is None or family.buffers_only is None:
+            raise
+        return _without_model(family.buffers_only(request, instance), error)
+    if request.sources and request.sources.has_checkout:
+        try:  # A run is verified against the model of its spec, which knows no checkout.
+            _pass_kernel(family, request._replace(sources=None))
+        except (NoKernel, NotModelled) as error:
+            return _without_model(pass_kernel, error)
     if pass_kernel.fingerprint is None:  # A family that launches another's kernel has passed that one's on.
         pass_kernel = pass_kernel._replace(fingerprint=fingerprint_of(request, pass_kernel))
     return altered(request.spec, request.direction, pass_kernel, request.problem, request.placement)
+
+
+def _without_model(stand_in: PassKernel, reason: FmhaError) -> PassKernel:
+    note = f"{stand_in.instance.name} runs without a model: {reason}"
+    return stand_in._replace(unmodelled=str(reason), notes=(note,), defects=(), corrections=(), fingerprint=None)
 
 
 def _atomic_order(spec: Spec) -> Order:

@@ -28,6 +28,11 @@ class Sources:
     ck_root: Path | None = None
     code_objects: tuple[str, ...] = ()
 
+    @property
+    def has_checkout(self) -> bool:
+        """Whether the user gave a checkout of either library."""
+        return self.aiter_root is not None or self.ck_root is not None
+
     def check_objects(self, running: Collection[str]) -> None:
         """Refuse a code object that none of these stages would use, or that two of them would."""
         for stage, path, _ in self._objects():
