@@ -67,7 +67,7 @@ def attention(case: Case, progress: Callable[[float], None] | None = None) -> Te
 def _run_head(case: Case, sequence: Sequence, head: int, outputs: Tensors) -> None:
     """Add one head's results to the outputs, a block of rows at a time."""
     problem = case.problem
-    exact = _Head(case, sequence, head)
+    exact = ExactHead(case, sequence, head)
     parts = {name: head_of(problem, name, x, sequence, head) for name, x in outputs.items() if name != "dsink"}
     if problem.min_seqlen_q and sequence.seqlen_q <= problem.min_seqlen_q:  # the forward leaves it unwritten
         del parts["o"], parts["lse"]
@@ -97,7 +97,7 @@ def row_block(case: Case, sequence: Sequence, head: int, rows: slice, stored: St
     `stored` rounds every intermediate that plain PyTorch attention would keep in a tensor.
     """
     with ieee_mode(), np.errstate(all="ignore"):
-        return _Head(case, sequence, head).block(rows, slice(0, sequence.seqlen_k), stored)
+        return ExactHead(case, sequence, head).block(rows, slice(0, sequence.seqlen_k), stored)
 
 
 def _holds(span: slice, chosen: np.ndarray) -> bool:
@@ -127,7 +127,18 @@ def key_range(
     return k_start, k_end
 
 
-class _Head:
+def input_values(case: Case, name: str, sequence: Sequence, head: int) -> np.ndarray:
+    """One head's part of an input in float64, times its scales if it has any."""
+    problem = case.problem
+    inputs = case.inputs
+    elements = head_of(problem, name, inputs[name], sequence, head)
+    if f"{name}_scale" in inputs:
+        scales = head_of(problem, f"{name}_scale", inputs[f"{name}_scale"], sequence, head)
+        return dequantise(elements, scales, axis=0 if name == "v" else 1, dtype=np.float64)
+    return elements.astype(np.float64) * inputs.get(f"{name}_descale", 1.0)
+
+
+class ExactHead:
     """Attention for one query head of one sequence."""
 
     def __init__(self, case: Case, sequence: Sequence, head: int) -> None:
@@ -137,16 +148,11 @@ class _Head:
         def part(name: str) -> np.ndarray:
             return head_of(problem, name, inputs[name], sequence, head)
 
-        def values(name: str) -> np.ndarray:
-            if f"{name}_scale" in inputs:
-                return dequantise(part(name), part(f"{name}_scale"), axis=0 if name == "v" else 1, dtype=np.float64)
-            return part(name).astype(np.float64) * inputs.get(f"{name}_descale", 1.0)
-
         self.problem = problem
         self.sequence = sequence
         self.head = head
-        self.q, self.k, self.v = map(values, "qkv")
-        self.do = values("do") if "do" in inputs else None
+        self.q, self.k, self.v = (input_values(case, name, sequence, head) for name in "qkv")
+        self.do = input_values(case, "do", sequence, head) if "do" in inputs else None
         self.bias = part("bias") if problem.bias else None  # in its own type: it is as large as all the scores
         self.slope = float(part("alibi_slopes")) if problem.alibi else 0.0
         self.sink = float(part("sink")) if problem.sink_logits else -np.inf

@@ -18,6 +18,18 @@ def first_of(names: Sequence[str], most: int) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
+def shortened(value: object, most: int = 60) -> str:
+    """A value as text, cut off if it is long."""
+    text = str(value)
+    return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """A table's lines, with its columns lined up."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
 def shell_line(*words: str | Path) -> str:
     """A command line that gives these words when it is pasted into a shell."""
     return " ".join(_quoted(word) for word in words)

@@ -3,27 +3,33 @@
 This is printed beside the verdict, and never changes the exit status. A large problem is sampled.
 """
 
+import bisect
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from fmha_ref.arith.casts import Cast
+from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.arith.formats import BF16, FP16, format_of
 from fmha_ref.arith.from_float64 import round_once
-from fmha_ref.backends.float64 import row_block
+from fmha_ref.backends.float64 import ExactHead, key_range
 from fmha_ref.families.pass_rules import PASS_RULES, OutputErrors
 from fmha_ref.problem.case import Case
+from fmha_ref.problem.printing import aligned
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import KEY_SIDE, Tensors, head_of
+from fmha_ref.verify.error_map import ErrorMap, finite, percent
 from fmha_ref.verify.products import operand_of
 
 LEAST_BUDGET = 2**18  # scores that are computed in float64, or a 16th of the problem's if that is more
 _MOST_BUDGET = 2**23
 _FAR = 10  # times the error of plain attention in the input type, or the output's rounding if that is more
 _SCORES_AT_ONCE = 2**18
+_LEAST_ROWS = 16  # at once. With fewer, reading K and V takes most of the time
 _OUTPUTS = ("o", "lse", "dv", "dk", "dq")
 
 
@@ -31,11 +37,23 @@ _OUTPUTS = ("o", "lse", "dv", "dk", "dq")
 class Closeness:
     """The errors of one output against float64 attention."""
 
+    relative_l2: float  # the L2 norm of the error, over that of the true values
     largest_error: float
     mean_error: float  # signed
     gain: float  # the mean error in the direction of the true value, over the mean true magnitude: truncation shrinks
     limit: float  # a larger error than this makes the dump `far`
     rules: dict[str, bool | None]  # whether each upstream test suite would pass it
+    errors: ErrorMap = field(repr=False, compare=False)  # `relative_l2` by head and by row
+
+    @property
+    def far(self) -> bool:
+        """Whether the output is further from float64 than rounding explains. One with a NaN or an infinity is."""
+        return not self.largest_error <= self.limit
+
+    def to_dict(self) -> dict[str, object]:
+        """The fields of `--json`."""
+        figures = {name: finite(x) for name, x in vars(self).items() if isinstance(x, float)}
+        return {**figures, "far": self.far, "rules": self.rules}
 
 
 @dataclass(frozen=True)
@@ -48,7 +66,7 @@ class Accuracy:
     @property
     def verdict(self) -> Literal["close", "far"]:
         """`far` if some error is larger than the input type explains."""
-        return "close" if all(each.largest_error <= each.limit for each in self.tensors.values()) else "far"
+        return "far" if any(each.far for each in self.tensors.values()) else "close"
 
     @property
     def rules(self) -> dict[str, bool | None]:
@@ -57,11 +75,8 @@ class Accuracy:
         return {suite: all(each) if each else None for suite, each in answers.items()}
 
     def to_dict(self) -> dict[str, object]:
-        """The fields of `--json`, which has no NaN and no infinity."""
-        tensors = {
-            name: {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in vars(each).items()}
-            for name, each in self.tensors.items()
-        }
+        """The fields of `--json`."""
+        tensors = {name: each.to_dict() for name, each in self.tensors.items()}
         return {"verdict": self.verdict, "share": self.share, "rules": self.rules, "tensors": tensors}
 
     @property
@@ -73,17 +88,17 @@ class Accuracy:
     def table(self) -> list[list[str]]:
         """A row of headings, and a row for each output."""
         words = {True: "pass", False: "fail", None: "-"}
-        rows = [["", "largest error", "mean error", "gain", *PASS_RULES]]
+        rows = [
+            ["(sample)" if self.share < 1 else "", "relative L2", "largest error", "mean error", "gain", *PASS_RULES]
+        ]
         for name, each in self.tensors.items():
+            errors = [percent(each.relative_l2), f"{each.largest_error:.2e}", f"{each.mean_error:+.1e}"]
             answers = [words[answer] for answer in each.rules.values()]
-            rows.append([name, f"{each.largest_error:.2e}", f"{each.mean_error:+.1e}", f"{each.gain:+.3%}", *answers])
+            rows.append([name, *errors, f"{each.gain:+.3%}", *answers])
         return rows
 
     def __str__(self) -> str:
-        table = self.table()
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-        return "\n".join([f"accuracy: {self.headline}", *lines])
+        return "\n  ".join([f"accuracy: {self.headline}", *aligned(self.table())])
 
 
 class _Piece(NamedTuple):
@@ -91,7 +106,7 @@ class _Piece(NamedTuple):
 
     sequence: Sequence
     heads: range
-    rows: range
+    rows: range | tuple[int, ...]
 
 
 class Float64Reference:
@@ -101,9 +116,9 @@ class Float64Reference:
     """
 
     def __init__(self, case: Case, first: tuple[int, int, int] | None = None, whole: bool = False) -> None:
-        self._case = case
-        pieces, self._share = _sample(case, first, whole)
-        with np.errstate(all="ignore"):
+        self.case = case
+        pieces, self.share = _sample(case, first, whole)
+        with ieee_mode(), np.errstate(all="ignore"):
             self._pieces = {piece: _attention(case, piece) for piece in pieces}
 
     def measure(self, outputs: Tensors) -> Accuracy | None:
@@ -113,19 +128,26 @@ class Float64Reference:
             for name in _OUTPUTS:
                 if name in outputs and (closeness := self._closeness(name, outputs[name])):
                     tensors[name] = closeness
-        return Accuracy(tensors, self._share) if tensors else None
+        return Accuracy(tensors, self.share) if tensors else None
 
     def _closeness(self, name: str, output: np.ndarray) -> Closeness | None:
-        problem = self._case.problem
-        covered = np.broadcast_to(self._case.covered(name, output), output.shape)
+        problem = self.case.problem
+        covered = np.broadcast_to(self.case.covered(name, output), output.shape)
         parts = [np.zeros((3, 0))]
+        error_map = ErrorMap()
         for piece, references in self._pieces.items():
-            rows = slice(None) if name in KEY_SIDE else slice(piece.rows.start, piece.rows.stop)
+            sequence = piece.sequence
+            length = sequence.seqlen_k if name in KEY_SIDE else sequence.seqlen_q
+            rows = np.arange(length) if name in KEY_SIDE else np.array(piece.rows, int)
             for head, (exact, plain) in references[name].items():
-                got = head_of(problem, name, output, piece.sequence, head)[rows]
+                got = head_of(problem, name, output, sequence, head)[rows].astype(np.float64)
                 # The LSE of a row without keys is infinite, and has no error.
-                chosen = head_of(problem, name, covered, piece.sequence, head)[rows] & np.isfinite(exact)
-                parts.append(np.stack([got[chosen].astype(np.float64), exact[chosen], plain[chosen]]))
+                chosen = head_of(problem, name, covered, sequence, head)[rows] & np.isfinite(exact)
+                parts.append(np.stack([got[chosen], exact[chosen], plain[chosen]]))
+                measured = chosen if chosen.ndim == 1 else chosen.any(axis=1)
+                place = sequence.batch, head // problem.group if name in KEY_SIDE else head
+                values = np.where(chosen, got, exact)
+                error_map.add(place, length, rows[measured], values[measured], exact[measured])
         got, exact, plain = np.concatenate(parts, axis=1)
         if not len(got):
             return None
@@ -135,17 +157,19 @@ class Float64Reference:
         errors = OutputErrors(name, distance, reference, float(np.nan_to_num(plain_errors, posinf=0).max()))
         error = got - exact
         return Closeness(
+            relative_l2=error_map.relative_l2,
             largest_error=float(np.nan_to_num(abs(error), nan=np.inf, posinf=np.inf).max()),
             mean_error=float(error.mean()),
             gain=float((error * np.sign(exact)).mean() / (abs(exact).mean() or 1)),
             limit=max(_FAR * errors.plain, self._error_of_types(name, float(abs(exact).max()))),
             rules={suite: passes(problem, errors) for suite, passes in PASS_RULES.items()},
+            errors=error_map,
         )
 
     def _error_of_types(self, name: str, largest_exact: float) -> float:
         """An error that the types alone can cause. It is the limit where plain attention happens to be exact."""
-        case = self._case
-        piece = next(iter(self._pieces))
+        case = self.case
+        piece = max(self._pieces, key=lambda each: each.sequence.seqlen_k * len(each.rows))
         element = format_of(case.tensors["q"].dtype)
         half_ulp = 2.0 ** -(element.fraction_bits + 1)
 
@@ -173,55 +197,70 @@ def _sample(case: Case, first: tuple[int, int, int] | None, whole: bool) -> tupl
     chosen_rows = case.selection.rows
     groups = defaultdict(list)
     for sequence, head in case.selection.slices(problem):
-        if sequence.seqlen_q:
-            groups[sequence, head // problem.group].append(head)
+        groups[sequence, head // problem.group].append(head)
     batch, first_head, row = first or (0, 0, chosen_rows[-1] if chosen_rows else problem.max_seqlen_q)
     first_group = batch, first_head // problem.group
     costs = {}
     for sequence, kv_head in sorted(groups, key=lambda key: (key[0].batch, key[1]) != first_group):
         heads = groups[sequence, kv_head]
-        piece = _Piece(sequence, range(heads[0], heads[-1] + 1), range(sequence.seqlen_q))
-        costs[piece] = max(sequence.seqlen_k, 1) * sequence.seqlen_q * len(heads)
+        rows: range | tuple[int, ...] = range(sequence.seqlen_q)
+        if chosen_rows is not None and case.pass_ == "forward":  # but a chosen key's gradient needs every row
+            rows = tuple(sorted(each for each in chosen_rows if each < sequence.seqlen_q))
+        piece = _Piece(sequence, range(heads[0], heads[-1] + 1), rows)
+        costs[piece] = max(sequence.seqlen_k, 1) * len(rows) * len(heads)
     total = sum(costs.values())
     wanted = total // 16 if chosen_rows is None else 0
     budget = math.inf if whole else min(max(LEAST_BUDGET, wanted), _MOST_BUDGET)
     pieces: list[_Piece] = []
     spent = 0
     for piece, cost in costs.items():
-        if not pieces and cost > max(budget, 2 * LEAST_BUDGET):
+        if not spent and cost > max(budget, 2 * LEAST_BUDGET):
             row_cost = cost // len(piece.rows)
             count = max(LEAST_BUDGET // row_cost, 1)
-            start = max(min(row, len(piece.rows) - count), 0)
-            return [piece._replace(rows=range(start, start + count))], count * row_cost / total
-        if not pieces or spent + cost <= budget:
+            start = max(min(bisect.bisect_left(piece.rows, row), len(piece.rows) - count), 0)
+            return [piece._replace(rows=piece.rows[start : start + count])], count * row_cost / total
+        if not spent or spent + cost <= budget:
             pieces.append(piece)
             spent += cost
-    return pieces, spent / max(total, 1)
+    return pieces, spent / total if total else 1.0
 
 
 def _attention(case: Case, piece: _Piece) -> dict[str, dict[int, np.ndarray]]:
     """By output and query head, a stack of two: float64 attention, and plain attention in the input type."""
     sequence, heads, rows = piece
     cast = Cast(FP16 if case.problem.dtype == "fp16" else BF16)
-    step = max(_SCORES_AT_ONCE // max(sequence.seqlen_k, 1), 1)
+    step = max(_SCORES_AT_ONCE // max(sequence.seqlen_k, 1), _LEAST_ROWS)
     has_all_terms = len(rows) == sequence.seqlen_q and len(heads) == case.problem.group  # of dK and dV
 
     def stored(x: np.ndarray) -> np.ndarray:
         return cast.round(x.astype(np.float32)).astype(np.float64)
 
     references: dict[str, dict[int, np.ndarray]] = {name: {} for name in _OUTPUTS}
+    if has_all_terms and case.pass_ != "forward":  # they are zero if no row sees the key
+        references["dk"][heads[0]] = np.zeros((2, sequence.seqlen_k, case.problem.hdim_q))
+        references["dv"][heads[0]] = np.zeros((2, sequence.seqlen_k, case.problem.hdim_v))
     for head in heads:
+        attention = ExactHead(case, sequence, head)
         parts = defaultdict(list)
-        for start in range(rows.start, rows.stop, step):
-            chunk = slice(start, min(start + step, rows.stop))
-            exact = row_block(case, sequence, head, chunk)
-            plain = row_block(case, sequence, head, chunk, stored)
+        for chunk in _chunks(rows, step):
+            k_start, k_end = key_range(case.problem, sequence, chunk.start, chunk.stop)
+            keys = slice(int(k_start), int(k_end))
+            exact = attention.block(chunk, keys)
+            plain = attention.block(chunk, keys, stored)
             for name in exact.keys() & references.keys():
                 both = np.stack([exact[name], plain[name]])
                 if name not in KEY_SIDE:
                     parts[name].append(both)
                 elif has_all_terms:
-                    references[name][heads[0]] = references[name].get(heads[0], 0) + both
+                    references[name][heads[0]][:, keys] += both
         for name, chunks in parts.items():
             references[name][head] = np.concatenate(chunks, axis=1)
     return references
+
+
+def _chunks(rows: range | tuple[int, ...], most: int) -> Iterator[slice]:
+    """The rows as runs of at most so many consecutive ones."""
+    numbers = np.array(rows, int)
+    for run in np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1):
+        for start in range(0, len(run), most):
+            yield slice(int(run[start]), int(run[start : start + most][-1]) + 1)

@@ -1,0 +1,86 @@
+"""Whether two cases are one problem on one set of inputs, so that a difference in their outputs is the kernels'."""
+
+from collections.abc import Iterator
+from dataclasses import fields
+
+import numpy as np
+
+from fmha_ref.backends.float64 import input_values
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.printing import shortened
+from fmha_ref.problem.problem import Problem
+from fmha_ref.problem.selection import Selection
+from fmha_ref.problem.tensors import DESCALES, head_of, input_names
+from fmha_ref.verify.bits import differs
+from fmha_ref.verify.error_map import relative, row_squares
+
+# These change how the result is computed, and not what it should be.
+_OF_THE_KERNEL = ("dtype", "deterministic", "launch_seqlen_q", "launch_seqlen_k")
+# The relative L2 distance of a tensor from its cast to another type. MXFP4 gives about 0.15, and other values 1.4.
+_MOST_CAST_ERROR = 0.5
+
+
+def check_same_problem(a: Problem, b: Problem, label_a: str, label_b: str) -> None:
+    """Refuse two problems whose results should differ. Their types may differ."""
+    for name in _fields_that_matter(a, b):
+        of_a = getattr(a, name)
+        of_b = getattr(b, name)
+        if of_a != of_b:
+            values = f"{shortened(of_a)} in {label_a} and {shortened(of_b)} in {label_b}"
+            raise BadInput(f"the two are different problems, so their outputs cannot be compared: {name} is {values}")
+
+
+def _fields_that_matter(a: Problem, b: Problem) -> list[str]:
+    ignored = list(_OF_THE_KERNEL)
+    if np.float32(a.softmax_scale) == np.float32(b.softmax_scale):  # as a kernel takes it
+        ignored.append("softmax_scale")
+    if not a.dropout_p:
+        ignored += ["dropout_seed", "dropout_offset"]
+    if a.seqlens_q == a.seqlens_k and a.window == b.window:  # both alignments of the diagonal are then the same
+        ignored.append("mask")
+    return [each.name for each in fields(a) if each.name not in ignored]
+
+
+def check_same_inputs(a: Case, b: Case, label_a: str, label_b: str) -> None:
+    """Refuse two cases of one problem and selection whose inputs differ, by more than a cast if their types do."""
+    if a.problem.dtype == b.problem.dtype and a.tensors["q"].dtype == b.tensors["q"].dtype:
+        unlike = [name for name in a.inputs if not same_input(name, a, b, a.selection)]
+    else:
+        unlike = list(_more_than_cast(a, b))
+    if unlike:
+        raise BadInput(
+            f"{label_a} and {label_b} have different inputs ({', '.join(unlike)}), so their outputs cannot be "
+            "compared. Give both kernels the same inputs, or check each one alone with verify"
+        )
+
+
+def same_input(name: str, a: Case, b: Case, selection: Selection) -> bool:
+    """Only the chosen heads count. Elsewhere, and between sequences, an input may hold anything."""
+    of_a = a.tensors[name]
+    of_b = b.tensors[name]
+    if of_a is of_b:
+        return True
+    if of_a.dtype != of_b.dtype:
+        return False
+    if name in (*DESCALES, "sink", "alibi_slopes"):
+        return not differs(of_a, of_b).any()
+    problem = a.problem
+    return not any(
+        differs(head_of(problem, name, of_a, *head), head_of(problem, name, of_b, *head)).any()
+        for head in selection.slices(problem)
+    )
+
+
+def _more_than_cast(a: Case, b: Case) -> Iterator[str]:
+    for name in input_names(a.problem, a.pass_):
+        if name.endswith("scale"):  # `input_values` applies these
+            continue
+        squares = np.zeros(2)
+        for head in a.selection.slices(a.problem):
+            of_a = input_values(a, name, *head).reshape(-1)
+            of_b = input_values(b, name, *head).reshape(-1)
+            both_finite = np.isfinite(of_a) & np.isfinite(of_b)
+            squares += row_squares(of_a[both_finite], of_b[both_finite]).sum(axis=1)
+        if relative(squares) > _MOST_CAST_ERROR:
+            yield name
