@@ -7,7 +7,7 @@ import json
 import sys
 
 from fmha_ref.families import evidence
-from fmha_ref.families.aiter import checkout, host_tables
+from fmha_ref.families.aiter import checkout
 from fmha_ref.files.atomic_write import write_text
 from fmha_ref.files.case_file import read_case
 from fmha_ref.workflows.goldens.make import make_goldens
@@ -51,7 +51,6 @@ def main(what, *names):
         write_text(support_table.PAGE, support_table.page_text())
     elif what == "aiter":
         write_text(checkout.FILES, aiter_tags.files_text())
-        write_text(host_tables.ROWS_FILE, aiter_tags.rows_text())
     elif what == "frozen":
         write_text(DIGESTS, "".join(json.dumps(record) + "\n" for record in frozen_records()))
     elif what == "pins":

@@ -25,6 +25,7 @@ class Argument(NamedTuple):
     kind: str
     offset: int
     size: int
+    name: str = ""
 
 
 class KernelDescriptor(NamedTuple):
@@ -48,6 +49,8 @@ class KernelInfo:
     """The whole argument segment, hidden arguments included."""
     explicit_bytes: int
     """How many of those bytes the caller passes."""
+    explicit: tuple[Argument, ...]
+    """The arguments that the caller passes."""
     hidden: tuple[Argument, ...]
     """The arguments that the runtime fills in: `hidden_block_count_x` and the like."""
     lds_bytes: int
@@ -160,18 +163,21 @@ def _kernel(entry: dict[str, Any], loaded: bytes, address: int, text: Segment) -
     if not 0 <= address + to_entry - text.address < text.size:
         raise ValueError("a kernel starts outside the code")
     arguments = [
-        Argument(str(arg[".value_kind"]), int(arg[".offset"]), int(arg[".size"])) for arg in entry.get(".args", [])
+        Argument(str(arg[".value_kind"]), int(arg[".offset"]), int(arg[".size"]), str(arg.get(".name", "")))
+        for arg in entry.get(".args", [])
     ]
     hidden = tuple(argument for argument in arguments if argument.kind.startswith("hidden"))
-    explicit = max((each.offset + each.size for each in arguments if each not in hidden), default=0)
+    explicit = tuple(argument for argument in arguments if argument not in hidden)
+    explicit_end = max((each.offset + each.size for each in explicit), default=0)
     kernarg_bytes = int(entry[".kernarg_segment_size"])
-    ends = [kernarg_bytes, *(value for _, offset, size in arguments for value in (offset, size))]
+    ends = [kernarg_bytes, *(value for each in arguments for value in (each.offset, each.size))]
     if not all(0 <= end <= 1 << 16 for end in ends):
         raise ValueError("a kernel's arguments have an impossible size")
     return KernelInfo(
         name=entry[".symbol"].removesuffix(".kd"),
         kernarg_bytes=kernarg_bytes,
-        explicit_bytes=explicit if hidden else kernarg_bytes,
+        explicit_bytes=explicit_end if hidden else kernarg_bytes,
+        explicit=explicit,
         hidden=hidden,
         lds_bytes=lds,
         scratch_bytes=scratch,

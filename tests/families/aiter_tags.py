@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from fmha_ref.families.aiter.checkout import HISTORY, file_digest, first_with_these_objects
-from fmha_ref.families.aiter.host_tables import rows_digest, rows_for, table_key
 from fmha_ref.families.aiter.releases import ROWS, TAGS
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.workflows.recipe import Recipe
@@ -46,18 +45,6 @@ def files_text():
                 entries.setdefault(path, {})[name] = files.get(path)
         before = files
     return _one_entry_a_line(entries)
-
-
-def rows_text():
-    """The text of fmha_ref/families/aiter/rows.json."""
-    entries = {}
-    for name in HISTORY:
-        root = checkout_of(name)
-        for path in {str(table_key(path.relative_to(root).as_posix())) for path in root.glob("hsa/*/fmha_*/**/*.co")}:
-            rows = rows_for(root, path)
-            if rows is not None:
-                entries.setdefault(path, set()).add(rows_digest(rows))
-    return _one_entry_a_line({path: sorted(digests) for path, digests in entries.items()})
 
 
 def _one_entry_a_line(entries):

@@ -7,10 +7,10 @@ that it names until the next entry; null means that the file is gone. `python -m
 import hashlib
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from fmha_ref.families.aiter.host_tables import check_rows
 from fmha_ref.families.aiter.releases import AITER_2026, RELEASES, ROWS, TAGS, AiterRelease, release_of
 from fmha_ref.families.aiter.v3.objects import BackwardObject, V3Object
 from fmha_ref.families.plans.sources import Sources, find_in_checkout
@@ -58,19 +58,18 @@ def from_checkout(spec: Spec, problem: Problem, sources: Sources) -> FromCheckou
 
 
 def other_objects(kernel: V3Object, sources: Sources) -> Iterator[str]:
-    """A sentence for each object of this pass that is not, under `--aiter-root`, the one that its release has.
-
-    Raises BadInput if the checkout's tables would launch something else.
-    """
+    """A sentence for each object of this pass that is not, under `--aiter-root`, the one that its release has."""
     if sources.aiter_root is None:
         return
     folder = source_folder(sources.aiter_root)
+    usual = _paths(replace(kernel, listed={}))
     for stage, path in _paths(kernel).items():
         if sources.given_object(stage) or not (folder / path).is_file():
             continue
-        check_rows(folder, path)
         found = file_digest(folder / path)
-        if found != _files_of(kernel.release).get(path):
+        if path != usual[stage]:
+            yield f"The checkout's table gives {path}, where {kernel.release} runs {usual[stage]}."
+        elif found != _files_of(kernel.release).get(path):
             owners = [row for row in ROWS if _files_of(row).get(path) == found]
             whose = f"that of {owners[0]}" if owners else "that of no release that is modelled"
             yield f"{path} is not the object that the model of {kernel.release} was held to. It is {whose}."

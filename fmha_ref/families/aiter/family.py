@@ -143,6 +143,16 @@ def model(request: Request, instance: KernelInstance) -> PassKernel:
     )
 
 
+def buffers_only(request: Request, instance: KernelInstance) -> PassKernel:
+    """The stand-in of the family that is taken."""
+    route = _route(request)
+    stand_in = family_named(route.family).buffers_only
+    if isinstance(instance, UnmodelledKernel) or stand_in is None or route.request.problem != request.problem:
+        raise NotModelled(f"AITER runs {instance.name} for this call, which has no model and no launch plan")
+    inner = stand_in(route.request, instance)
+    return inner._replace(options=_resolved_options(request, route, inner))
+
+
 def _without_launch(pipeline: Forward) -> Forward:
     def schedule(sequence: Sequence, head: int) -> Work:
         return pipeline.schedule(sequence, head).with_columns(k_start=0, k_end=0)
@@ -323,6 +333,7 @@ FAMILY = Family(
     options=OPTIONS,
     choose=choose,
     model=model,
+    buffers_only=buffers_only,
     builds=builds,
     with_call=with_call,
     programs={"test_mha.py": pasted.parse_test_mha},

@@ -1,74 +1,175 @@
-"""Holds the .csv tables of a checkout to those of AITER's releases.
+"""Reads the tables in which AITER's host looks a call up, and finds the object to load, its symbol and its tile.
 
-AITER's host looks a call up in them, and finds the object to load and its tile sizes. The model has those built in, so
-with other rows it would test a launch that the checkout does not make. rows.json has, for each object, the digests of
-its rows in every release. `python -m tests.regenerate aiter` writes it.
+They are .csv files beside the objects. Before version 0.1.8 they were C++ templates in a codegen.py.
 """
 
 import csv
-import hashlib
-import json
-from functools import cache
-from pathlib import Path, PurePosixPath
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Literal
 
+from fmha_ref.arith.casts import Rounding
+from fmha_ref.families.aiter.host_arguments import V3_CASTS
 from fmha_ref.problem.errors import BadInput
 
-ROWS_FILE = Path(__file__).with_name("rows.json")
-_CALL = ("dtype", "hdim_q", "hdim_v", "mask", "atomic32", "pssk", "pddv", "mode", "bf16_cvt")  # what is looked up
-_LAUNCH = ("ts_qo", "ts_kv", "ts", "co_name")  # what is found
+MaskKind = Literal["none", "top_left", "bottom_right", "window"]
+
+# By a table's name, its path under hsa/ARCH.
+TABLES = {
+    "forward": "fmha_v3_fwd/fmha_fwd.csv",
+    "dot_do_o": "fmha_v3_bwd/fmha_bwd_odo.csv",
+    "dq_dk_dv": "fmha_v3_bwd/fmha_bwd_dqdkdv.csv",
+    "dq_convert": "fmha_v3_bwd/fmha_bwd_dq_convert.csv",
+    "dq_shuffle": "fmha_v3_bwd/fmha_bwd_dq_shuffle.csv",
+    "bf16": "fmha_fwd_bf16/fmha_fwd_bf16.csv",
+    "bf16_varlen": "fmha_fwd_bf16_varlen/fmha_fwd_bf16_varlen.csv",
+    "mxfp8": "fmha_fwd_mxfp8/fmha_fwd_mxfp8.csv",
+}
+_GFX1250_FORWARDS = ("bf16", "bf16_varlen", "mxfp8")  # Their rows have no tile, and a mask of 1 is bottom_right.
+_MASKS: dict[int, MaskKind] = {0: "none", 1: "top_left", 2: "bottom_right", 3: "window"}
+_CASTS: dict[int, Rounding | None] = {**{number: Rounding(name) for number, name in V3_CASTS.items()}, 3: None}
+_FLAGS = {0: False, 1: True}
+_DTYPES = {"fp8bf16": "fp8", "mxfp8bf16": "mxfp8"}
+_COMMENT = re.compile(r"/\*.*?(\*/|\Z)|(#|//|(^|(?<=[ \t]));)[^\n]*", re.DOTALL | re.MULTILINE)
+_TEMPLATE = re.compile(r"template<> struct Fmha[FB]wdV3(Name|Buf|Ts)<\w+<(.*?)>>(.*)")
 
 
-def table_key(path: str) -> PurePosixPath:
-    """An object's path in a checkout, without a device's folder: MI300 and MI308 share the tables above them."""
-    parts = PurePosixPath(path).parts
-    return PurePosixPath(*parts[:3], parts[-1])
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """One row of a table. A column that the table lacks has its default."""
+
+    # The calls that it takes.
+    dtype: str
+    hdim_q: int
+    hdim_v: int
+    mask: MaskKind
+    group: bool
+    cast: Rounding | None  # None takes any how_v3_bf16_cvt
+    atomic_bits: int
+    pads_lengths: bool  # pssk
+    pads_hdim: bool  # pddv
+    # What it launches.
+    file: str  # under hsa/ARCH
+    symbol: str
+    tile: int | None  # query rows; for dq_dk_dv, keys
+    place: str = field(compare=False)  # the table and the line, for messages
 
 
-def rows_for(folder: Path, path: str) -> list[str] | None:
-    """The rows for each call that the tables send to this object. None if the checkout has no tables for it."""
-    key = table_key(path)
-    tables = sorted((folder / key.parent).glob("*.csv"))
-    if not tables:
+def table_path(hsa: Path, arch: str, table: str) -> Path | None:
+    """The file that holds one of `TABLES`, if the checkout has it."""
+    path = hsa / arch / TABLES[table]
+    if path.exists():
+        return path
+    generator = path.with_name("codegen.py")
+    return generator if table in ("forward", "dq_dk_dv") and generator.exists() else None
+
+
+def rows_of(hsa: Path, arch: str, table: str) -> tuple[Row, ...] | None:
+    """The rows of one of `TABLES`, in their order. None if the checkout lacks it, as a partial one may."""
+    path = table_path(hsa, arch, table)
+    if path is None:
         return None
-    found = []
-    for table in tables:
-        rows = _read(table)
-        calls = {_columns(row, _CALL) for row in rows if row.get("co_name") == key.name}
-        found += [_columns(row, _CALL + _LAUNCH) for row in rows if _columns(row, _CALL) in calls]
-    return sorted(found)
-
-
-def rows_digest(rows: list[str]) -> str:
-    """The digest of an object's rows, as rows.json has it."""
-    return hashlib.sha256("\n".join(rows).encode()).hexdigest()[:12]
-
-
-def check_rows(folder: Path, path: str) -> None:
-    """Refuse a checkout whose tables launch this object as no release does."""
-    rows = rows_for(folder, path)
-    key = table_key(path)
-    if rows is None or rows_digest(rows) in _recorded().get(str(key), ()):
-        return
-    change = f"have rows for {key.name} that no release has: {'; '.join(rows)}" if rows else f"do not name {key.name}"
-    raise BadInput(
-        f"the .csv tables in {folder / key.parent} {change}. The model has the releases' objects and tile sizes "
-        "built in. Restore the rows, and give another object with --code-object"
-    )
-
-
-def _read(table: Path) -> list[dict[str, str]]:
     try:
-        lines = table.read_text(encoding="utf-8-sig").splitlines()
-        return list(csv.DictReader(lines, restval="", skipinitialspace=True))
+        return _parse(path, table, path.read_text(encoding="utf-8-sig"))
     except (OSError, UnicodeError, csv.Error) as error:
-        raise BadInput(f"cannot read {table}: {error}") from error
+        raise BadInput(f"cannot read the table {path}: {error}") from error
 
 
-def _columns(row: dict[str, str], names: tuple[str, ...]) -> str:
-    return " ".join(f"{name}={row[name]}" for name in names if name in row)
+@lru_cache(maxsize=64)
+def _parse(path: Path, table: str, text: str) -> tuple[Row, ...]:
+    lines = _csv_lines(path, text) if path.suffix == ".csv" else _template_lines(text, table)
+    rows = []
+    for number, cells in lines:
+        try:
+            rows.append(_row(table, cells, f"{'/'.join(path.parts[-4:])}:{number}"))
+        except ValueError as error:
+            raise BadInput(f"cannot read the table {path}: in line {number}, {error}") from None
+    return tuple(rows)
 
 
-@cache
-def _recorded() -> dict[str, list[str]]:
-    recorded: dict[str, list[str]] = json.loads(ROWS_FILE.read_text(encoding="utf-8"))
-    return recorded
+def _csv_lines(path: Path, text: str) -> Iterator[tuple[int, Mapping[str, str]]]:
+    """Each row's line number and cells. AITER's generator drops comments in the styles of C, Python and assembly."""
+    bare = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), text)
+    lines = [(number, line) for number, line in enumerate(bare.splitlines(), 1) if line.strip(" \t,")]
+    rows = [(number, [cell.strip() for cell in next(csv.reader([line]))]) for number, line in lines]
+    if not rows or "co_name" not in rows[0][1]:
+        raise BadInput(f"cannot read the table {path}: its first line must name the columns, with commas between them")
+    _, header = rows[0]
+    for number, cells in rows[1:]:
+        if len(cells) != len(header):
+            counts = f"line {number} has {len(cells)} cells, and the header has {len(header)}"
+            raise BadInput(f"cannot read the table {path}: {counts}")
+        yield number, dict(zip(header, cells, strict=True))
+
+
+def _template_lines(text: str, table: str) -> Iterator[tuple[int, Mapping[str, str]]]:
+    """The same from a codegen.py, which has one template each for the symbol, the file and the tile."""
+    found: dict[tuple[str, ...], dict[str, str]] = {}
+    numbers = {}
+    for number, line in enumerate(text.splitlines(), 1):
+        if template := _TEMPLATE.match(line.strip()):
+            kind, traits, body = template.groups()
+            key = tuple(traits.replace("true", "1").replace("false", "0").replace(" ", "").split(","))
+            numbers[key] = number if kind == "Buf" else numbers.get(key, number)
+            cells = found.setdefault(key, {})
+            cells |= dict(re.findall(r"(ts_\w+) = (\w+)", body))
+            if name := re.search('"(.*?)"', body):
+                cells["co_name" if kind == "Buf" else "knl_name"] = name[1]
+    for key, cells in found.items():
+        traits = _forward_traits(key) if table == "forward" else _backward_traits(key)
+        if traits.get("lse") != "0":  # Each forward has a row without LSE too, and fmha-ref always asks for LSE.
+            yield numbers[key], cells | traits | {"dtype": traits["dtype"][-4:].lower(), "ts": cells.get("ts_kv", "")}
+
+
+def _forward_traits(key: tuple[str, ...]) -> dict[str, str]:
+    names = ("dtype", "hdim_q", "mask", "pads_seq", "pads_dim", "lse", "arch", "bf16_cvt", "mode")
+    traits = {"bf16_cvt": "1", "mode": "0", "hdim_v": "128"} | dict(zip(names, key, strict=False))
+    return traits | {"mask": "2" if traits.get("mask") == "1" else traits.get("mask", "")}
+
+
+def _backward_traits(key: tuple[str, ...]) -> dict[str, str]:
+    values = [value for value in key if not value.startswith("GPUArch")]
+    if len(values) < 2 or not values[1].isdigit():  # At first there was one head dim.
+        values.insert(0, values[0])
+    names = ("hdim_q", "hdim_v", "dtype", "mask", "atomic32", "bf16_cvt", "pssk", "pddv", "mode")
+    traits = {"dtype": "", "mode": "0"} | dict(zip(names, values, strict=False))
+    return traits | {"mask": {"2": "3", "3": "2"}.get(traits.get("mask", ""), traits.get("mask", ""))}
+
+
+def _row(table: str, cells: Mapping[str, str], place: str) -> Row:
+    """Raises ValueError for a cell that is missing, or that AITER's host would not know."""
+
+    def text(column: str) -> str:
+        if not cells.get(column):
+            raise ValueError(f"there is no {column}")
+        return cells[column]
+
+    def number(column: str, allowed: Mapping[int, object] | None = None, default: int | None = None) -> int:
+        if default is not None and column not in cells:
+            return default
+        cell = text(column)
+        if not cell.isdecimal() or (int(cell) not in allowed if allowed else not 0 < int(cell) <= 2**16):
+            choices = f"one of {', '.join(map(str, allowed))}" if allowed else "a number from 1 to 65536"
+            raise ValueError(f"{column} is {cell!r}, and must be {choices}")
+        return int(cell)
+
+    is_gfx1250_forward = table in _GFX1250_FORWARDS
+    mask = _MASKS[number("mask", _MASKS)]
+    return Row(
+        dtype=_DTYPES.get(text("dtype"), text("dtype")),
+        hdim_q=number("hdim_q"),
+        hdim_v=number("hdim_v"),
+        mask="bottom_right" if is_gfx1250_forward and mask == "top_left" else mask,
+        group=_FLAGS[number("mode", _FLAGS, default=int(table == "bf16_varlen"))],
+        cast=_CASTS[number("bf16_cvt", _CASTS, default=3)],
+        atomic_bits=32 if number("atomic32", _FLAGS, default=1) else 16,
+        pads_lengths=_FLAGS[number("pssk", _FLAGS, default=1)],
+        pads_hdim=_FLAGS[number("pddv", _FLAGS, default=0)],
+        file=f"{TABLES[table].partition('/')[0]}/{text('co_name')}",
+        symbol=text("knl_name"),
+        tile=None if is_gfx1250_forward else number("ts_qo" if table == "forward" else "ts"),
+        place=place,
+    )

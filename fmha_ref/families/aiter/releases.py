@@ -60,6 +60,7 @@ class AiterRelease(Release):
     masked_hdim192_backward: bool = False  # it takes the assembly for a backward at 192/128 under a mask
 
     # The C++ dispatcher and its launches.
+    dispatches_by_table: bool = False  # otherwise by a chain of tests, which a new row does not change
     mi308_by_pci_id: bool = False  # otherwise by its compute units
     group_top_left_as_bottom_right: bool = behaviour(False, "swaps_group_mask", "forward")  # with equal total lengths
     doubles_causal_grid: bool = False  # on gfx950, a causal forward is launched for each tile, though it does two
@@ -128,6 +129,7 @@ _0_1_8 = replace(
     takes_sink_size=True,
     forward_features_for_ck=("softcap",),
     gfx950_window_backward=False,
+    dispatches_by_table=True,
     square_as_top_left="none",
     window_needs_positive_side=False,
     checks_unpadded_strides=False,

@@ -90,14 +90,16 @@ class LaunchPlans(Generic[InstanceT]):
         return self.stages(request, instance)
 
 
-def find_binary(stage: str, arch: str, sources: Sources, usual: Callable[[], Path]) -> Binary:
-    """The user's code object for the stage, or else the one that `usual` fetches or builds."""
+def find_binary(
+    stage: str, arch: str, sources: Sources, usual: Callable[[], Path], symbol: str | None = None
+) -> Binary:
+    """The user's code object for the stage, or else the one that `usual` fetches or builds, which holds `symbol`."""
     given = sources.given_object(stage)
     path = given.path if given else usual()
     code = CodeObject.load(path)
     if code.arch != arch:
         raise BadInput(f"{path} is built for {code.arch}, but the kernel spec names {arch}")
-    symbol = given.symbol if given else None
+    symbol = given.symbol if given else symbol
     candidates = [name for name in code.kernels if not _HOUSEKEEPING.search(name)]
     if not symbol:
         symbol = candidates[0] if len(candidates) == 1 else None

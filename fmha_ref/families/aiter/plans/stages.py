@@ -15,7 +15,7 @@ from fmha_ref.families.aiter.plans.abi import Abi, byte_stride
 from fmha_ref.families.aiter.plans.deals import HeadsToDies, TilesToDies
 from fmha_ref.families.aiter.releases import AiterRelease
 from fmha_ref.families.aiter.v3.arithmetic import ck_rounding
-from fmha_ref.families.aiter.v3.objects import BackwardObject, ForwardObject, V3Object
+from fmha_ref.families.aiter.v3.objects import BackwardObject, ForwardObject, Gfx1250Object, V3Object
 from fmha_ref.families.choice import total_lengths
 from fmha_ref.families.ck.backward_dispatch import row_instance
 from fmha_ref.families.ck.plans.build import CompileUnit
@@ -39,10 +39,8 @@ _LONG_SEQUENCE = 16384
 class HostLaunch:
     """How one stage is launched."""
 
-    file: str  # the object's path under hsa/ARCH
     abi: Abi
     threads: int
-    tile: int  # query rows; for dq_dk_dv, keys
     paired: bool = False  # workgroup x does tile x, then the x-th from the end
     axes: tuple[str, str, str] = ("tile", "head", "batch")  # what the grid's x, y and z count
     option: int = 0  # the forward's `s_opt`
@@ -55,24 +53,22 @@ def _host_launches(kernel: V3Object, direction: Direction, problem: Problem) -> 
         return {"forward": _forward(kernel, problem)}
     if isinstance(kernel, BackwardObject):
         return _backward(kernel)
-    if problem.varlen:
-        raise NotModelled("there is no launch plan for AITER's gfx1250 kernels in group mode")
     if direction == "backward":
         return {
-            "dot_do_o": HostLaunch(kernel.files["dot_do_o"], abi.ODO_GFX1250, 128, 128),
-            "dq_dk_dv": HostLaunch(kernel.name, abi.MAIN, 128, 128, paired=problem.causal),
-            "convert_dq": HostLaunch(kernel.files["convert_dq"], abi.CONVERT, 128, 64),
+            "dot_do_o": HostLaunch(abi.ODO_GFX1250, 128),
+            "dq_dk_dv": HostLaunch(abi.MAIN, 128, paired=problem.causal),
+            "convert_dq": HostLaunch(abi.CONVERT, 128),
         }
     if problem.dtype == "mxfp8":
-        return {"forward": HostLaunch(kernel.name, abi.FORWARD_GFX1250_MXFP8, 128, 256, paired=problem.causal)}
-    axes = ("head", "tile", "batch")
-    return {"forward": HostLaunch(kernel.name, abi.FORWARD_GFX1250, 128, 128, paired=True, axes=axes, option=7)}
+        return {"forward": HostLaunch(abi.FORWARD_GFX1250_MXFP8, 128, paired=problem.causal)}
+    arguments = abi.FORWARD_GFX1250_GROUP if problem.varlen else abi.FORWARD_GFX1250
+    return {"forward": HostLaunch(arguments, 128, paired=True, axes=("head", "tile", "batch"), option=7)}
 
 
 def _forward(kernel: ForwardObject, problem: Problem) -> HostLaunch:
     arguments = abi.FORWARD_WITH_DESCALES if kernel.release.forward_takes_descales else abi.FORWARD
     threads = 256 if kernel.hdim_q == 192 else 512
-    host = HostLaunch(kernel.name, arguments, threads, kernel.rows, paired=kernel.paired, option=3)
+    host = HostLaunch(arguments, threads, paired=kernel.paired, option=3)
     if (kernel.arch, kernel.hdim_q) == ("gfx942", 192):
         host = replace(host, axes=("head", "tile", "batch"), option=0)
     elif kernel.mask == "none" or (problem.heads % 8 == 0 and problem.max_seqlen_q <= _LONG_SEQUENCE):
@@ -86,11 +82,11 @@ def _backward(kernel: BackwardObject) -> dict[str, HostLaunch]:
     hosts = {}
     if kernel.dot_do_o:
         arguments = abi.ODO if kernel.release.odo_reads_do_strides else abi.ODO_SHARED_STRIDES
-        hosts["dot_do_o"] = HostLaunch(kernel.dot_do_o, arguments, 256, 128)
-    hosts["dq_dk_dv"] = HostLaunch(kernel.name, _main_abi(kernel), 256, kernel.keys, paired=kernel.paired)
+        hosts["dot_do_o"] = HostLaunch(arguments, 256)
+    hosts["dq_dk_dv"] = HostLaunch(_main_abi(kernel), 256, paired=kernel.paired)
     if kernel.convert_dq:
         arguments = abi.CONVERT if kernel.dot_do_o else abi.SHUFFLE  # dq_shuffle got these arguments when odo came
-        hosts["convert_dq"] = HostLaunch(kernel.convert_dq, arguments, 256, 64)
+        hosts["convert_dq"] = HostLaunch(arguments, 256)
     return hosts
 
 
@@ -118,6 +114,8 @@ def hsa_folder(sources: Sources, release: AiterRelease) -> Path:
 def _all_stages(request: PlanRequest, kernel: V3Object) -> RealPass:
     if request.options["addressing"] == "repaired" and not request.sources.code_objects:
         raise BadInput("addressing=repaired mends the model only. To run an object that is mended, give --code-object")
+    if request.problem.sink_logits and not isinstance(kernel, Gfx1250Object):
+        raise NotModelled(f"{kernel.name} is not given the sink")
     own = own_stages(request, kernel)
     if not isinstance(kernel, BackwardObject) or kernel.dot_do_o:
         return own
@@ -129,7 +127,7 @@ def _all_stages(request: PlanRequest, kernel: V3Object) -> RealPass:
 
 PLANS = LaunchPlans(
     stages=_all_stages,
-    features=("varlen", "padded_varlen", "window", "unequal_hdims"),
+    features=("varlen", "padded_varlen", "window", "unequal_hdims", "sink_logits"),
     from_checkout=from_checkout,
     other_objects=other_objects,
 )
@@ -139,17 +137,20 @@ def own_stages(request: PlanRequest, kernel: V3Object) -> RealPass:
     """The stages that run AITER's own objects, without any that a release takes from CK."""
     stages = []
     for stage, host in _host_launches(kernel, request.direction, request.problem).items():
-        shipped = partial(_shipped_path, request, kernel.release, host.file)
-        binary = find_binary(stage, request.arch, request.sources, shipped)
-        stages.append(RealStage(stage, binary, partial(_launch, stage, host, binary)))
+        shipped = partial(_shipped_path, request, kernel, stage)
+        symbol = kernel.listed[stage].symbol if stage in kernel.listed else None
+        binary = find_binary(stage, request.arch, request.sources, shipped, symbol)
+        stages.append(RealStage(stage, binary, partial(_launch, stage, host, kernel.tile_of(stage), binary)))
     return RealPass(tuple(stages), _tables(request.problem))
 
 
-def _shipped_path(request: PlanRequest, release: AiterRelease, file: str) -> Path:
-    path = hsa_folder(request.sources, release) / request.arch / file
-    if not path.is_file():
-        raise BadInput(f"AITER would load {path}, which is not there. Is this checkout of the kernel spec's version?")
-    return path
+def _shipped_path(request: PlanRequest, kernel: V3Object, stage: str) -> Path:
+    path = hsa_folder(request.sources, kernel.release) / request.arch / kernel.files[stage]
+    if path.is_file():
+        return path
+    if stage in kernel.listed:
+        raise BadInput(f"{kernel.listed[stage].place} names {path}, which is not there")
+    raise BadInput(f"AITER would load {path}, which is not there. Is this checkout of the kernel spec's version?")
 
 
 def _tables(problem: Problem) -> Tensors:
@@ -176,18 +177,20 @@ def _ck_stage(stage: str, request: PlanRequest, kernel: BackwardObject) -> RealS
     return ck_stage(ck_tree(request.sources, kernel.release.ck), unit, request.sources, GPUS[kernel.arch].compute_units)
 
 
-def _launch(stage: str, host: HostLaunch, binary: Binary, memory: AttentionMemory) -> AttentionLaunch:
+def _launch(stage: str, host: HostLaunch, tile: int, binary: Binary, memory: AttentionMemory) -> AttentionLaunch:
     problem = memory.problem
-    # In group mode the forward has a workgroup for every tile of the total, and those past a sequence return at once.
-    lengths = {"forward": total_lengths(problem)[0], "dq_dk_dv": problem.host_seqlen_k}
-    tiles = ceil_div(lengths.get(stage, problem.host_seqlen_q), host.tile)
+    # In group mode most forwards have a workgroup for every tile of the total. Those past a sequence return at once.
+    rows = problem.host_seqlen_q if host.abi is abi.FORWARD_GFX1250_GROUP else total_lengths(problem)[0]
+    lengths = {"forward": rows, "dq_dk_dv": problem.host_seqlen_k}
+    tiles = ceil_div(lengths.get(stage, problem.host_seqlen_q), tile)
     extents = {"tile": ceil_div(tiles, 2) if host.paired else tiles, "head": problem.heads, "batch": problem.batch}
     x, y, z = (extents[axis] for axis in host.axes)
-    scalars = _scalars(host, memory)
+    scalars = _scalars(host, tile, memory)
+    arguments = host.abi.for_kernel(binary.code, binary.symbol)
 
     def pack(bases: Bases) -> bytes:
         # Without a workspace, the atomics go to dq.
-        return host.abi.pack(memory, scalars, {"dq_acc": bases.get("dq", 0), **bases})
+        return arguments.pack(memory, scalars, {"dq_acc": bases.get("dq", 0), **bases})
 
     return AttentionLaunch(
         stage=stage,
@@ -200,11 +203,12 @@ def _launch(stage: str, host: HostLaunch, binary: Binary, memory: AttentionMemor
         deal=host.deal(extents["tile"]) if host.deal else None,
         paired_tiles=tiles if host.paired else 0,
         passes_on="k" if stage == "dq_dk_dv" and host.paired and tiles > 2 else None,
-        size_slack=host.abi.slack,
+        size_slack=arguments.slack,
+        notes=arguments.notes,
     )
 
 
-def _scalars(host: HostLaunch, memory: AttentionMemory) -> dict[str, int | float]:
+def _scalars(host: HostLaunch, tile: int, memory: AttentionMemory) -> dict[str, int | float]:
     """The value of every scalar that a struct in abi.py names."""
     problem = memory.problem
     seqlen_q, seqlen_k = total_lengths(problem)
@@ -216,16 +220,17 @@ def _scalars(host: HostLaunch, memory: AttentionMemory) -> dict[str, int | float
         "seqlen_q": seqlen_q,
         "seqlen_k": seqlen_k,
         "max_seqlen_dq": round_up(problem.host_seqlen_q, 16 if has_16_bit_atomics else 1),
+        "max_seqlen_q": problem.host_seqlen_q,
         "hdim_q": problem.hdim_q,
         "hdim_v": problem.hdim_v,
         "heads": problem.heads,
         "group": problem.group,
         "option": host.option,
         "store_lse": 1,
-        "q_tile_stride": host.tile * byte_stride(memory, "q", "row"),
-        "k_tile_stride": host.tile * byte_stride(memory, "k", "row"),
+        "q_tile_stride": tile * byte_stride(memory, "q", "row"),
+        "k_tile_stride": tile * byte_stride(memory, "k", "row"),
         "dq_acc_batch_stride": byte_stride(memory, "dq_acc", "batch") if problem.batch > 1 else 0,
-        "dq_tile_stride": host.tile * byte_stride(memory, "dq", "row"),
+        "dq_tile_stride": tile * byte_stride(memory, "dq", "row"),
         "mask_x": mask_x,
         "mask_y": mask_y,
     }

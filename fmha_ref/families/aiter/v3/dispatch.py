@@ -4,17 +4,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from fmha_ref.arith.casts import Rounding
+from fmha_ref.families.aiter.host_tables import MaskKind
 from fmha_ref.families.aiter.releases import AiterRelease, release_of
+from fmha_ref.families.aiter.v3 import listed
 from fmha_ref.families.aiter.v3.layouts import shares_strides, stride
-from fmha_ref.families.aiter.v3.objects import (
-    DEVICES,
-    BackwardObject,
-    ForwardObject,
-    MaskKind,
-    ObjectT,
-    V3Object,
-    objects_of,
-)
+from fmha_ref.families.aiter.v3.objects import DEVICES, BackwardObject, ForwardObject, ObjectT, V3Object
 from fmha_ref.families.choice import Choice, Refusal, total_lengths
 from fmha_ref.families.ck.targets import compute_units
 from fmha_ref.families.interface import Request
@@ -112,24 +106,24 @@ def choose_object(request: Request, options: V3Options) -> Choice[ForwardObject 
     has_one_rounding = spec.arch == "gfx950" and choice.instance.rounding is None and problem.dtype != "fp16"
     if has_one_rounding and options.rounding is not Rounding.NEAREST_EVEN:
         notes.append(f"this object rounds to nearest even; AITER ignores bf16_cast={options.rounding} for it")
-    return Choice(choice.instance, choice.refused, (*choice.path, *notes))
+    return Choice(choice.instance, choice.refused, (*choice.path, *listed.rows_taken(choice.instance), *notes))
 
 
 def _forward(request: Request, options: V3Options) -> Choice[ForwardObject]:
     problem = request.problem
-    arch = request.spec.arch
-    mask = _mask_kind(problem)
+    mask = mask_kind(problem)
     path = []
     may_swap_mask = not problem.varlen or options.release.group_top_left_as_bottom_right
     if mask == "top_left" and _is_square(problem) and may_swap_mask:
         mask = "bottom_right"
         if problem.seqlens_q != problem.seqlens_k:
             path.append("AITER compares only the total lengths, and runs bottom_right for this top_left mask")
-    objects = [each for each in objects_of(ForwardObject, arch, options.release) if each.device == options.device]
+    objects = [each for each in listed.forwards(request, options.release) if each.device == options.device]
     found, cause = _narrow(request, options, objects, (problem.hdim_q, problem.hdim_v), {"mask": mask})
     if not found:
         return Choice(None, cause=cause)
-    if problem.dtype == "fp8" and options.device and options.rounding is not Rounding.NEAREST_AWAY:
+    has_one_row = problem.dtype == "fp8" and options.device and not found[0].listed
+    if has_one_row and options.rounding is not Rounding.NEAREST_AWAY:
         return Choice(None, cause=f"{found[0].name} is listed under bf16_cast=nearest_away only")
     return Choice(found[0], path=tuple(path))
 
@@ -141,25 +135,30 @@ def _backward(request: Request, options: V3Options) -> Choice[BackwardObject]:
         return Choice(None, cause="it has no deterministic kernel")
     if problem.hdim_q % 8 or problem.hdim_v % 8:
         return Choice(None, cause="head dims must be multiples of 8")
-    hdims = (problem.hdim_q, problem.hdim_v)
-    if problem.hdim_q == problem.hdim_v <= 192:
-        hdims = (round_up(problem.hdim_q, 64), round_up(problem.hdim_v, 64))
-    mask = _mask_kind(problem)
+    hdims = padded_hdims(problem)
+    mask = mask_kind(problem)
     if mask == "bottom_right" and _runs_as_top_left(problem, options, arch, hdims[1]):
         mask = "top_left"
     if mask == "window" and options.release.window_needs_positive_side and max(problem.window) <= 0:
         return Choice(None, cause="a window needs a side above 0")
 
-    objects = objects_of(BackwardObject, arch, options.release)
+    objects = listed.backwards(request, options.release)
     found, cause = _narrow(request, options, objects, hdims, {"atomic_bits": options.atomic_bits, "mask": mask})
     refused: list[Refusal] = []
     for candidate in found:
         reason = _misfit(request, candidate)
         if not reason:
-            return Choice(candidate, tuple(refused))
+            return listed.with_stages(request, Choice(candidate, tuple(refused)), options.rounding)
         refused.append(Refusal(candidate.name, reason))
         cause = f"{candidate.name} {reason}"
     return Choice(None, tuple(refused), cause=cause)
+
+
+def padded_hdims(problem: Problem) -> tuple[int, int]:
+    """The head dims under which a backward is looked up."""
+    if problem.hdim_q == problem.hdim_v <= 192:
+        return round_up(problem.hdim_q, 64), round_up(problem.hdim_v, 64)
+    return problem.hdim_q, problem.hdim_v
 
 
 def _runs_as_top_left(problem: Problem, options: V3Options, arch: str, hdim_v: int) -> bool:
@@ -179,7 +178,8 @@ def _misfit(request: Request, candidate: BackwardObject) -> str | None:
         return f"needs head dim {candidate.hdim_q}"
     if candidate.pads_lengths:
         return None
-    multiple = candidate.keys if release.unpadded_a32_whole_tiles and candidate.atomic_bits == 32 else 64
+    needs_whole_tiles = release.unpadded_a32_whole_tiles and candidate.atomic_bits == 32
+    multiple = candidate.tile_of("dq_dk_dv") if needs_whole_tiles else 64
     if not _is_square(problem) or problem.max_seqlen_k % multiple:
         return f"needs seqlen_q = seqlen_k, a multiple of {multiple}"
     if release.checks_unpadded_strides:
@@ -208,17 +208,25 @@ def _narrow(
         "mask": "a window" if mask == "window" else f"mask {mask}",
         "group": "group mode" if problem.varlen else "batch mode",
     }
-    found = [each for each in objects if each.rounding in (None, options.rounding)]
+    found = list(objects)
+    owner = f"version {options.release.name}" if found and not found[0].listed else "the checkout's table"
     tested = []
     for name, value in {"dtype": problem.dtype, "hdims": hdims, **traits, "group": problem.varlen}.items():
         found = [each for each in found if getattr(each, name) == value]
         tested.append(words[name])
         if not found:
-            return [], f"version {options.release.name} has no {request.spec.arch} object for {', '.join(tested)}"
-    return found, ""
+            return [], f"{owner} has no {request.spec.arch} object for {', '.join(tested)}"
+    found = [each for each in found if _cast_of(each) in (None, options.rounding)]
+    return found, f"{owner} has no {request.spec.arch} object for {', '.join(tested)}, bf16_cast={options.rounding}"
 
 
-def _mask_kind(problem: Problem) -> MaskKind:
+def _cast_of(kernel: ObjectT) -> Rounding | None:
+    """The rounding that a call must ask for to get this object. None if any will do."""
+    return next((row.cast for row in kernel.listed.values()), kernel.rounding)
+
+
+def mask_kind(problem: Problem) -> MaskKind:
+    """The problem's mask, as the tables tell masks apart."""
     if problem.window == (-1, -1):
         return "none"
     return problem.mask if problem.causal else "window"

@@ -85,6 +85,8 @@ def model(request: Request, kernel: V3Object) -> PassKernel:
 
 
 def _refuse_unmodelled(request: Request, kernel: V3Object) -> None:
+    if kernel.listed and (reason := _new_in_checkout(request, kernel)):
+        raise NotModelled(reason)
     if reason := _unmodelled_in_release(request, kernel):
         raise NotModelled(f"{kernel.release} runs {kernel.arch}/{kernel.name}, which is not modelled here: {reason}")
     if isinstance(kernel, Gfx1250Object):
@@ -98,6 +100,19 @@ def _refuse_unmodelled(request: Request, kernel: V3Object) -> None:
     refuse_others(request.spec, request.problem, ("varlen", "padded_varlen", "window", "unequal_hdims"))
     if request.problem.softmax_scale <= 0:
         raise NotModelled("aiter_v3 masks scores before it scales them; a softmax_scale of 0 or less is not modelled")
+
+
+def _new_in_checkout(request: Request, kernel: V3Object) -> str | None:
+    """Why a checkout's row is none that a model follows. Another file for the same call and tile keeps the model."""
+    usual = choose(request._replace(sources=None)).instance
+    row = next(iter(kernel.listed.values()))
+    if usual != kernel:
+        return f"{row.place} takes a call that {kernel.release} declines, or gives to another kernel"
+    tiles = usual.tiles
+    for stage, row in kernel.listed.items():
+        if row.tile not in (None, tiles[stage]):
+            return f"{row.place} has a tile of {row.tile}, and the model of {kernel.release} has {tiles[stage]}"
+    return None
 
 
 def _unmodelled_in_release(request: Request, kernel: V3Object) -> str | None:
@@ -119,6 +134,23 @@ def _unmodelled_in_release(request: Request, kernel: V3Object) -> str | None:
         if extent >= 2**31 and not release.gfx1250_wide_key_offsets:
             return "its offsets within a head of k or v overflow at 2 GiB. version=0.1.19 fixed it"
     return None
+
+
+def buffers_only(request: Request, kernel: V3Object) -> PassKernel:
+    """For an object without a model: the pipeline of a like one, with this problem's tensors."""
+    problem = request.problem
+    options = V3Options(request.spec)
+    arithmetic = Arithmetic(request.spec, problem.dtype)
+    pipeline: Forward | Backward
+    if isinstance(kernel, ForwardObject):
+        pipeline = forward.buffers_only(request, kernel, arithmetic)
+    elif isinstance(kernel, BackwardObject):
+        pipeline = backward.record(request, kernel, arithmetic, shipped=False)
+    elif request.direction == "forward":
+        pipeline = gfx1250_forward.buffers_only(request, kernel, arithmetic)
+    else:
+        pipeline = gfx1250_backward.buffers_only(request, arithmetic)
+    return PassKernel(pipeline, kernel, arithmetic.assumed, options.resolved(request.direction) | arithmetic.options)
 
 
 def builds(arch: str) -> Builds:
@@ -143,6 +175,7 @@ FAMILY = Family(
     options=OPTIONS,
     choose=choose,
     model=model,
+    buffers_only=buffers_only,
     builds=builds,
     with_call=with_call,
     programs=BENCHMARKS,

@@ -84,6 +84,14 @@ def record(request: Request, kernel: ForwardObject, arithmetic: Arithmetic, ship
     return _in_fp8(pipeline, kernel, problem, arithmetic.elements, shipped) if fp8 else pipeline
 
 
+def buffers_only(request: Request, kernel: ForwardObject, arithmetic: Arithmetic) -> Forward:
+    """For an object without a model: the record of the plainest one, with this one's tile and tensors."""
+    pipeline = record(request, replace(kernel, dtype="bf16", hdim_q=128), arithmetic, shipped=False)
+    tile = TileShape(kernel.tile_of("forward"), pipeline.tile.block_n, kernel.hdim_q, kernel.hdim_v)
+    layouts = tuple(each for each in pipeline.layouts if each.name != "lse" or kernel.stores_lse)
+    return replace(pipeline, tile=tile, layouts=layouts)
+
+
 def _schedule(kernel: ForwardObject, tile: TileShape, shipped: bool, sequence: Sequence, head: int) -> Work:
     """Under a mask a workgroup does block x, and then the x-th from the end with its key tiles descending.
 

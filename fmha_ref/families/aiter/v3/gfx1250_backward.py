@@ -98,6 +98,14 @@ def record(request: Request, arithmetic: Arithmetic, shipped: bool) -> Backward:
     )
 
 
+def buffers_only(request: Request, arithmetic: Arithmetic) -> Backward:
+    """For objects without a model: the record of those for bf16 at head dim 128, with this problem's tensors."""
+    problem = request.problem
+    pipeline = record(request, arithmetic, shipped=False)
+    layouts = (*backward_layouts(problem, arithmetic.elements), pipeline.layouts[-1])
+    return replace(pipeline, tile=TILE._replace(hdim_q=problem.hdim_q, hdim_v=problem.hdim_v), layouts=layouts)
+
+
 def _guard(request: Request, shipped: bool, stage: str, name: str) -> Guard:
     """Tensor loads and stores count rows. The other accesses have a range."""
     if stage != "dq_dk_dv":

@@ -140,6 +140,22 @@ def record(request: Request, kernel: Gfx1250Object, arithmetic: Arithmetic, ship
     )
 
 
+def buffers_only(request: Request, kernel: Gfx1250Object, arithmetic: Arithmetic) -> Forward:
+    """For an object without a model: the record of the one for head dim 128, with this problem's tensors."""
+    problem = request.problem
+    is_mx = problem.dtype == "mxfp8"
+    like = problem if is_mx else replace(problem, dtype="bf16")
+    pipeline = record(request._replace(problem=like), kernel, arithmetic, shipped=False)
+    pipeline = replace(pipeline, tile=pipeline.tile._replace(hdim_q=problem.hdim_q, hdim_v=problem.hdim_v))
+    if is_mx:
+        return pipeline
+    layouts = forward_layouts(problem, arithmetic.elements)
+    if problem.varlen:  # These objects store LSE with the heads of a row together.
+        lse = layout_of(problem, "lse", np.float32, Role.OUTPUT, ("row", "head"))
+        layouts = tuple(lse if each.name == "lse" else each for each in layouts)
+    return replace(pipeline, layouts=layouts)
+
+
 def _as_shipped(request: Request, name: str, guard: Guard) -> Guard:
     """Strides are passed in 32 bits. The MXFP8 objects sum all their offsets in 32 bits too."""
     is_far = reaches_far(request, name)

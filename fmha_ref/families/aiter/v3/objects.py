@@ -6,25 +6,47 @@ An *unpadded* backward has no bounds on its rows. It needs batch mode and equal 
 Sources: the codegen.py files under hsa/ in the wheel, and the .csv tables beside the objects in a checkout.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from fmha_ref.arith.casts import Rounding
+from fmha_ref.families.aiter.host_tables import MaskKind, Row
 from fmha_ref.families.aiter.releases import AiterRelease, Widening
 from fmha_ref.families.tables import read_table, record_from
 
 ARCHS = ("gfx942", "gfx950")  # gfx1250 has objects of another design
 DEVICES = ("mi300", "mi308")  # gfx942 has a set of forwards for each
 
-MaskKind = Literal["none", "top_left", "bottom_right", "window"]
 _MASK_NAMES = {"none": "", "top_left": "_causal", "bottom_right": "_causal_br", "window": "_swa"}
 _CAST_NAMES = {None: "", Rounding.NEAREST_EVEN: "_rtne", Rounding.NEAREST_AWAY: "_rtna", Rounding.TRUNCATE: "_rtz"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class CdnaObject:
+class Listed:
+    """An object that may have been found in the tables of a checkout, which then say what is launched."""
+
+    listed: Mapping[str, Row] = field(default_factory=dict, compare=False, repr=False)  # by stage
+
+    def file_of(self, stage: str, usual: str) -> str:
+        """The path under hsa/ARCH of a stage's object."""
+        return self.listed[stage].file if stage in self.listed else usual
+
+    @property
+    def tiles(self) -> dict[str, int]:
+        """By stage, the tile of the releases' objects: query rows, or keys for dq_dk_dv."""
+        raise NotImplementedError
+
+    def tile_of(self, stage: str) -> int:
+        """The tile by which the host counts a stage's workgroups."""
+        row = self.listed.get(stage)
+        return row.tile if row and row.tile else self.tiles[stage]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CdnaObject(Listed):
     """What the objects for gfx942 and gfx950 are told apart by."""
 
     arch: str
@@ -65,7 +87,8 @@ class ForwardObject(CdnaObject):
         if self.hdim_v != self.hdim_q:
             hdims += f"x{self.hdim_v}" if self.device else f"_hd{self.hdim_v}"
         causal = "" if self.mask == "none" else "_causal"
-        return f"fmha_v3_fwd/{folder}fwd_{hdims}_{self.dtype}{causal}{_CAST_NAMES[self.rounding]}{self._mode}.co"
+        kind = f"{self.dtype}{causal}{_CAST_NAMES[self.rounding]}{self._mode}"
+        return self.file_of("forward", f"fmha_v3_fwd/{folder}fwd_{hdims}_{kind}.co")
 
     @property
     def rounds_in_software(self) -> bool:
@@ -99,6 +122,11 @@ class ForwardObject(CdnaObject):
         """By stage, the path of each of AITER's own objects in this pass."""
         return {"forward": self.name}
 
+    @property
+    def tiles(self) -> dict[str, int]:
+        """As in `Listed`."""
+        return {"forward": self.rows}
+
 
 @dataclass(frozen=True, kw_only=True)
 class BackwardObject(CdnaObject):
@@ -115,7 +143,7 @@ class BackwardObject(CdnaObject):
             hdims += f"_{self.release.hdim_v_prefix}{self.hdim_v}"
         kind = f"{self.dtype}{_MASK_NAMES[self.mask]}_a{self.atomic_bits}{_CAST_NAMES[self.rounding]}"
         padding = f"_{self.padding}" if self.padding else ""
-        return f"fmha_v3_bwd/bwd_{hdims}_{kind}{padding}{self._mode}.co"
+        return self.file_of("dq_dk_dv", f"fmha_v3_bwd/bwd_{hdims}_{kind}{padding}{self._mode}.co")
 
     @property
     def pads_lengths(self) -> bool:
@@ -183,7 +211,12 @@ class BackwardObject(CdnaObject):
     def files(self) -> dict[str, str]:
         """As in `ForwardObject`."""
         stages = {"dot_do_o": self.dot_do_o, "dq_dk_dv": self.name, "convert_dq": self.convert_dq}
-        return {stage: file for stage, file in stages.items() if file}
+        return {stage: self.file_of(stage, file) for stage, file in stages.items() if file}
+
+    @property
+    def tiles(self) -> dict[str, int]:
+        """As in `Listed`."""
+        return {"dot_do_o": 128, "dq_dk_dv": self.keys, "convert_dq": 64}
 
     def is_widened(self, stage: str) -> bool:
         """Whether this stage's object has had its turn in the widening of offsets. Some offsets were missed in it."""
@@ -203,7 +236,7 @@ class BackwardObject(CdnaObject):
 
 
 @dataclass(frozen=True)
-class Gfx1250Object:
+class Gfx1250Object(Listed):
     """A forward, or the main kernel of the backward, for gfx1250."""
 
     name: str  # the path under hsa/gfx1250
@@ -218,10 +251,16 @@ class Gfx1250Object:
         if not self.name.startswith("fmha_v3_bwd/"):
             return {"forward": self.name}
         return {
-            "dot_do_o": "fmha_v3_bwd/bwd_hd128_odo_bf16.co",
+            "dot_do_o": self.file_of("dot_do_o", "fmha_v3_bwd/bwd_hd128_odo_bf16.co"),
             "dq_dk_dv": self.name,
-            "convert_dq": "fmha_v3_bwd/bwd_hd128_dq_convert_bf16.co",
+            "convert_dq": self.file_of("convert_dq", "fmha_v3_bwd/bwd_hd128_dq_convert_bf16.co"),
         }
+
+    @property
+    def tiles(self) -> dict[str, int]:
+        """As in `Listed`."""
+        rows = 256 if self.name.startswith("fmha_fwd_mxfp8/") else 128
+        return {"forward": rows, "dot_do_o": 128, "dq_dk_dv": 128, "convert_dq": 64}
 
 
 V3Object = ForwardObject | BackwardObject | Gfx1250Object
