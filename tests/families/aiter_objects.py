@@ -77,6 +77,7 @@ def hsa_of(version):
 def spec_of(kernel):
     options = {"version": kernel.release.name, "bf16_cast": kernel.rounding}
     options |= {name: getattr(kernel, name, None) for name in ("device", "atomic_bits")}
+    options["dispatch"] = getattr(kernel, "lacks_a_row", False) and "forced"
     return ",".join([f"aiter_v3:{kernel.arch}", *(f"{name}={value}" for name, value in options.items() if value)])
 
 

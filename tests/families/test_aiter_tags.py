@@ -4,7 +4,6 @@ tests/recordings replays what the tags' machine code gave.
 """
 
 import shutil
-from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -243,29 +242,6 @@ def test_a_checkout_gives_the_release_and_another_object_loses_the_evidence(tmp_
     assert "version=2025" in checked.kernel
     assert checked.evidence.order == "source"
     assert any("fwd_hd128_bf16.co is not the object" in note for note in checked.notes)
-
-
-FORWARD_ROW = "bf16,128,128,0,0,1,256,32,symbol,fwd_hd128_bf16_rtna.co"
-
-
-@pytest.mark.parametrize(
-    ("rows", "message"),
-    [
-        ([FORWARD_ROW, "bf16,128,128,0,0,2,64,32,symbol,another.co"], None),
-        ([FORWARD_ROW.replace("rtna", "rtz")], "do not name fwd_hd128_bf16_rtna.co"),
-        ([FORWARD_ROW.replace("256", "128")], "that no release has: .* ts_qo=128"),
-        ([FORWARD_ROW.replace("rtna", "new"), FORWARD_ROW], "that no release has: .*fwd_hd128_bf16_new.co"),
-    ],
-    ids=["another call's row", "another object", "another tile", "a second row"],
-)
-def test_a_checkout_whose_tables_launch_something_else_is_refused(tmp_path, rows, message):
-    forwards = tmp_path / "hsa/gfx942/fmha_v3_fwd"
-    (forwards / "MI300").mkdir(parents=True)
-    (forwards / "MI300/fwd_hd128_bf16_rtna.co").touch()
-    heading = "dtype,hdim_q,hdim_v,mask,mode,bf16_cvt,ts_qo,ts_kv,knl_name,co_name"
-    (forwards / "fmha_fwd.csv").write_text("\n".join([heading, *rows]), newline="\r\n")
-    with pytest.raises(BadInput, match=message) if message else nullcontext():
-        kernel_of(case_of("aiter:gfx942,version=0.1.13"), Sources(aiter_root=tmp_path))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from fmha_ref.families.aiter.releases import AITER_2026, RELEASES, ROWS, TAGS, AiterRelease, release_of
@@ -28,9 +28,16 @@ Digests = dict[str, str]  # by the path in a checkout
 def file_digest(path: Path) -> str:
     """A file's digest, as files.json has it."""
     try:
-        return hashlib.sha256(path.read_bytes()).hexdigest()[:12]
+        status = path.stat()
+        return _digest(path, (status.st_ino, status.st_size, status.st_ctime_ns))
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from error
+
+
+@lru_cache(maxsize=4096)
+def _digest(path: Path, version: tuple[int, int, int]) -> str:
+    """Each run asks for some 400 files. `version` changes whenever the file does."""
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:12]
 
 
 def source_folder(root: Path) -> Path:

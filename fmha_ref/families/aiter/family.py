@@ -23,7 +23,7 @@ from fmha_ref.families.aiter.restate import (
 )
 from fmha_ref.families.aiter.v3 import family as v3
 from fmha_ref.families.aiter.v3.dispatch import pci_id_option
-from fmha_ref.families.aiter.v3.objects import V3Object
+from fmha_ref.families.aiter.v3.objects import BackwardObject, V3Object
 from fmha_ref.families.builds import BF16_CASTS, Builds, each
 from fmha_ref.families.choice import Choice, KernelInstance, Refusal
 from fmha_ref.families.ck import family as ck
@@ -254,6 +254,8 @@ def _pytorch_route(request: Request, changes: tuple[str, ...]) -> Route:
     choice = v3.choose(assembly)
     if choice.instance is None:
         return Route(_for_family(CK, request), changes, (f"an object that fits ({choice.cause})",))
+    if isinstance(choice.instance, BackwardObject) and choice.instance.lacks_a_row:
+        return Route(_for_family(CK, request), changes, (f"a row for {choice.instance.name}",))
     return Route(assembly, changes, ())
 
 

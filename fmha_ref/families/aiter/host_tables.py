@@ -108,7 +108,7 @@ def _csv_lines(path: Path, text: str) -> Iterator[tuple[int, Mapping[str, str]]]
 def _template_lines(text: str, table: str) -> Iterator[tuple[int, Mapping[str, str]]]:
     """The same from a codegen.py, which has one template each for the symbol, the file and the tile."""
     found: dict[tuple[str, ...], dict[str, str]] = {}
-    numbers = {}
+    numbers: dict[tuple[str, ...], int] = {}
     for number, line in enumerate(text.splitlines(), 1):
         if template := _TEMPLATE.match(line.strip()):
             kind, traits, body = template.groups()
@@ -116,8 +116,11 @@ def _template_lines(text: str, table: str) -> Iterator[tuple[int, Mapping[str, s
             numbers[key] = number if kind == "Buf" else numbers.get(key, number)
             cells = found.setdefault(key, {})
             cells |= dict(re.findall(r"(ts_\w+) = (\w+)", body))
-            if name := re.search('"(.*?)"', body):
-                cells["co_name" if kind == "Buf" else "knl_name"] = name[1]
+            name = re.search(r'= (?:"|mi300_or_mi308\()?([\w.]+)', body)
+            if name and kind == "Name":
+                cells["knl_name"] = f"_ZN5aiter{len(name[1])}{name[1]}E"  # as the host mangles it
+            elif name and kind == "Buf":  # Version 0.1.8 embeds the object, under its file's stem.
+                cells["co_name"] = name[1].removesuffix(".co") + ".co"
     for key, cells in found.items():
         traits = _forward_traits(key) if table == "forward" else _backward_traits(key)
         if traits.get("lse") != "0":  # Each forward has a row without LSE too, and fmha-ref always asks for LSE.

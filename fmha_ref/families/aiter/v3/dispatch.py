@@ -8,7 +8,7 @@ from fmha_ref.families.aiter.host_tables import MaskKind
 from fmha_ref.families.aiter.releases import AiterRelease, release_of
 from fmha_ref.families.aiter.v3 import listed
 from fmha_ref.families.aiter.v3.layouts import shares_strides, stride
-from fmha_ref.families.aiter.v3.objects import DEVICES, BackwardObject, ForwardObject, ObjectT, V3Object
+from fmha_ref.families.aiter.v3.objects import DEVICES, BackwardObject, ForwardObject, ObjectT, V3Object, objects_of
 from fmha_ref.families.choice import Choice, Refusal, total_lengths
 from fmha_ref.families.ck.targets import compute_units
 from fmha_ref.families.interface import Request
@@ -103,6 +103,8 @@ def choose_object(request: Request, options: V3Options) -> Choice[ForwardObject 
         return Choice(None, choice.refused, cause=cause)
 
     notes = [f"AITER would launch this and ignore {name}" for name in _IGNORED_FEATURES if name in problem.features]
+    if isinstance(choice.instance, BackwardObject) and choice.instance.lacks_a_row:
+        notes.append(f"{options.release} has no row for this object, and declines the call; a harness can launch it")
     has_one_rounding = spec.arch == "gfx950" and choice.instance.rounding is None and problem.dtype != "fp16"
     if has_one_rounding and options.rounding is not Rounding.NEAREST_EVEN:
         notes.append(f"this object rounds to nearest even; AITER ignores bf16_cast={options.rounding} for it")
@@ -143,6 +145,8 @@ def _backward(request: Request, options: V3Options) -> Choice[BackwardObject]:
         return Choice(None, cause="a window needs a side above 0")
 
     objects = listed.backwards(request, options.release)
+    if options.forced:
+        objects = [*objects, *(each for each in objects_of(BackwardObject, arch, options.release) if each.lacks_a_row)]
     found, cause = _narrow(request, options, objects, hdims, {"atomic_bits": options.atomic_bits, "mask": mask})
     refused: list[Refusal] = []
     for candidate in found:

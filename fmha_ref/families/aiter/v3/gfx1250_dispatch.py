@@ -114,6 +114,9 @@ def _needs_of_the_host(request: Request) -> _Needs:
         }
     else:
         needs = {"head dim 128 without a sink, or 64 with one": problem.sink_logits == (problem.hdim_q == 64)}
+        if problem.varlen:  # These objects are given no strides.
+            is_strided = any(request.placement[name].strides for name in ("q", "k", "v", "o", "lse"))
+            needs["contiguous tensors, with no gaps"] = not is_strided and "padded_varlen" not in problem.features
     for feature in ("bias", "alibi", "dropout", "softcap", "sink_tokens"):
         needs[f"no {feature}"] = feature not in problem.features
     return needs

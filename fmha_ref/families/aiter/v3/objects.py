@@ -161,6 +161,11 @@ class BackwardObject(CdnaObject):
         return self.arch == "gfx950" and self.hdim_v == 128 and self.mask != "window"
 
     @property
+    def lacks_a_row(self) -> bool:
+        """Whether the release ships it, but has no row for it. Then only a harness of one's own launches it."""
+        return not self.listed and self.release.dispatches_by_table and (self.arch, self.mask) == ("gfx950", "window")
+
+    @property
     def rounds_in_software(self) -> bool:
         """As in `ForwardObject`."""
         return self.dtype == "bf16" and not self.native
