@@ -5,21 +5,26 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fmha_ref.api.attention import backward, forward
-    from fmha_ref.api.checks import assert_matches, check, sanitize, trace
+    from fmha_ref.api.checks import assert_matches, check, dispatch, load, sanitize, trace
+    from fmha_ref.api.comparing import compare
+    from fmha_ref.api.loaded import Loaded
     from fmha_ref.api.result import Result
     from fmha_ref.atomics.report import Finding, MemoryReport
     from fmha_ref.families.evidence import Evidence
     from fmha_ref.problem.errors import BadInput, FaultyKernel, FmhaError, NoKernel, NotModelled, Unavailable
+    from fmha_ref.verify.difference import Difference
     from fmha_ref.verify.report.text import Verification
     from fmha_ref.verify.trace import Trace
 
 __version__ = "0.3.0"
 __all__ = [
     "BadInput",
+    "Difference",
     "Evidence",
     "FaultyKernel",
     "Finding",
     "FmhaError",
+    "Loaded",
     "MemoryReport",
     "NoKernel",
     "NotModelled",
@@ -30,7 +35,10 @@ __all__ = [
     "assert_matches",
     "backward",
     "check",
+    "compare",
+    "dispatch",
     "forward",
+    "load",
     "sanitize",
     "trace",
 ]
@@ -38,11 +46,14 @@ __all__ = [
 # Imported on first use, so that `--help` and the pytest plugin do not load numba.
 _HOMES = {
     "api.attention": ("forward", "backward"),
-    "api.checks": ("check", "assert_matches", "sanitize", "trace"),
+    "api.checks": ("check", "assert_matches", "sanitize", "trace", "load", "dispatch"),
+    "api.comparing": ("compare",),
+    "api.loaded": ("Loaded",),
     "api.result": ("Result",),
     "atomics.report": ("Finding", "MemoryReport"),
     "families.evidence": ("Evidence",),
     "problem.errors": ("FmhaError", "BadInput", "FaultyKernel", "NoKernel", "NotModelled", "Unavailable"),
+    "verify.difference": ("Difference",),
     "verify.trace": ("Trace",),
     "verify.report.text": ("Verification",),
 }

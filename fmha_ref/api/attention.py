@@ -2,17 +2,18 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from fmha_ref.api.keywords import KEYWORDS, make_case, takes_keywords
 from fmha_ref.api.result import Result
 from fmha_ref.arith.from_float64 import round_once
 from fmha_ref.backends.interface import Settings, run
 from fmha_ref.families.plans.sources import Sources
-from fmha_ref.mx.cases import quantise_case
+from fmha_ref.files.plain_files import FilePath
 from fmha_ref.problem.arrays import Array, converter_like, to_numpy
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.placement import Placement
+from fmha_ref.verify.quantisation import Quantised, quantised
 
 
 @takes_keywords(KEYWORDS)
@@ -23,7 +24,7 @@ def forward(
     *,
     kernel: str | None = None,
     backend: str = "model",
-    quantise: Literal["mxfp8", "mxfp4"] | None = None,
+    quantise: Quantised | None = None,
     threads: int | None = None,
     ck_root: str | Path | None = None,
     aiter_root: str | Path | None = None,
@@ -33,17 +34,17 @@ def forward(
 
     Arrays are numpy or torch, `[batch, seqlen, heads, dim]`, with any strides. `kernel` is a spec such as
     "ck_tile:gfx942". `backend` is model, float64, emulator, hip or torch. `quantise` first turns 16-bit inputs into
-    block-scaled ones. The number of `threads` changes no bit. `ck_root` and `aiter_root` name your checkouts, for the
+    fp8, mxfp8 or mxfp4. The number of `threads` changes no bit. `ck_root` and `aiter_root` name your checkouts, for the
     emulator and hip backends.
     """
     original = make_case("forward", {"q": q, "k": k, "v": v}, kernel, options)
     case = original
     if quantise:
-        case = quantise_case(original, quantise)
-        bystanders = {name: original.tensors[name] for name in options.get("bystanders") or ()}
         placement = Placement.parse(options.get("memory") or {})  # without the strides of the 16-bit arrays
-        case = replace(case, tensors=case.tensors | bystanders, kernel=original.kernel, placement=placement)
-    settings = _settings(backend, threads, ck_root, aiter_root)
+        case = quantised(original, quantise, placement)
+        bystanders = {name: original.tensors[name] for name in options.get("bystanders") or ()}
+        case = replace(case, tensors=case.tensors | bystanders)
+    settings = Settings(threads=threads, sources=sources_for(backend, ck_root, aiter_root))
     return Result(run(case, backend, settings), converter_like(q), original if quantise else None)
 
 
@@ -71,12 +72,12 @@ def backward(
         o = round_once(to_numpy("o", o), to_numpy("q", q).dtype)
         lse = to_numpy("lse", lse).astype("float32")
     case = make_case("backward", {"q": q, "k": k, "v": v, "o": o, "lse": lse, "do": do}, kernel, options)
-    settings = _settings(backend, threads, ck_root, aiter_root)
+    settings = Settings(threads=threads, sources=sources_for(backend, ck_root, aiter_root))
     return Result(run(case, backend, settings), converter_like(q))
 
 
-def _settings(backend: str, threads: int | None, ck_root: str | Path | None, aiter_root: str | Path | None) -> Settings:
+def sources_for(backend: str, ck_root: FilePath | None, aiter_root: FilePath | None) -> Sources:
+    """The checkouts, which only a backend that runs real kernels takes."""
     if (ck_root or aiter_root) and backend not in ("emulator", "hip"):
         raise BadInput(f"{'ck_root' if ck_root else 'aiter_root'} is for the emulator and hip backends, not {backend}")
-    sources = Sources(Path(aiter_root) if aiter_root else None, Path(ck_root) if ck_root else None)
-    return Settings(threads=threads, sources=sources)
+    return Sources(Path(aiter_root) if aiter_root else None, Path(ck_root) if ck_root else None)

@@ -6,13 +6,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, get_args
 
+from fmha_ref.api.attention import sources_for
 from fmha_ref.api.keywords import OPTION_KEYWORDS, problem_fields, selection_of, takes_keywords
+from fmha_ref.api.loaded import Loaded
 from fmha_ref.api.result import Result
 from fmha_ref.atomics.report import MemoryReport
-from fmha_ref.backends.interface import Settings
+from fmha_ref.backends.interface import Settings, with_checkout
 from fmha_ref.backends.model import walk
+from fmha_ref.families import registry
+from fmha_ref.families.choice import Choice, KernelInstance
 from fmha_ref.families.kernel import Direction
-from fmha_ref.families.registry import resolve
+from fmha_ref.families.spec import Spec
 from fmha_ref.files.hints import GAPS, Hints
 from fmha_ref.files.load import load_case
 from fmha_ref.files.plain_files import FilePath
@@ -32,8 +36,9 @@ from fmha_ref.verify.report.text import Verification
 from fmha_ref.verify.steps import verify_case, verify_run
 from fmha_ref.verify.trace import Trace, trace_tile
 from fmha_ref.verify.verdict import Policy
+from fmha_ref.verify.without_model import Float64Verification
 
-Subject = Result | FilePath
+Subject = Result | Loaded | FilePath
 Words = str | Iterable[str] | None  # one, or several
 
 
@@ -58,7 +63,7 @@ def check(
     heads: Iterable[int] | None = None,
     rows: Iterable[int] | None = None,
     **outputs: Array,
-) -> Verification:
+) -> Verification | Float64Verification:
     """Compare a result, a case file or a dump with the model of its kernel. The Verification is true if it passes.
 
     Outputs given by name (`o=...`, `dq=...`) are checked in place of the subject's own, on the subject's inputs.
@@ -66,8 +71,7 @@ def check(
     """
     policy = Policy.of(accept, identify, strict, read_known(known))
     if report is not None:
-        paths = subject if isinstance(subject, list | tuple) else [subject]
-        check_report(report, overwrite, [path for path in (*paths, known) if isinstance(path, str | os.PathLike)])
+        check_report(report, overwrite, [*paths_of(subject), known])
     hints = Hints(
         ignore=words_of(ignore), names=map or {}, layout=layout, dtype=dtype, pass_=pass_, options={"mask": mask}
     )
@@ -75,6 +79,7 @@ def check(
     selection = selection_of(batches, heads, rows).within(case.selection)
     case = replace(case, kernel=kernel or case.kernel, selection=selection)
     settings = Settings(threads=threads)
+    found: Verification | Float64Verification
     if isinstance(subject, Result) and not outputs and subject._run.produced_by != "model":
         real = replace(subject._run, case=case, outputs=case.outputs)
         found = verify_run(real, settings, policy) if kernel is None else verify_case(case, settings, policy, real)
@@ -85,7 +90,7 @@ def check(
     return found
 
 
-def assert_matches(subject: Subject, **keywords: Any) -> Verification:
+def assert_matches(subject: Subject, **keywords: Any) -> Verification | Float64Verification:
     """As `check`, but raises AssertionError with the findings and the diagnosis unless it passes."""
     __tracebackhide__ = True
     verification = check(subject, **keywords)
@@ -97,9 +102,13 @@ def assert_matches(subject: Subject, **keywords: Any) -> Verification:
 def case_of(subject: Subject, outputs: Mapping[str, Array], hints: Hints | None = None) -> Case:
     """The subject as a case, with these outputs if there are any. Its spec holds only what the user stated."""
     hints = hints or Hints()
+    if isinstance(subject, Result | Loaded) and hints != Hints(ignore=hints.ignore):
+        kind = type(subject).__name__
+        raise BadInput(f"map, layout, mask, dtype and pass_ say how a dump is read, and the subject is a {kind}")
+    if isinstance(subject, Loaded):
+        case = subject._as_case()
+        return with_outputs(case, outputs or case.outputs, hints.ignore) if outputs or hints.ignore else case
     if isinstance(subject, Result):
-        if hints != Hints(ignore=hints.ignore):
-            raise BadInput("map, layout, mask, dtype and pass_ say how a dump is read, and the subject is a Result")
         if subject.kernel is None and not outputs:
             raise BadInput("a float64 result is no kernel's output: give the outputs to check, as in o=...")
         case = replace(subject._run.case, kernel=subject._run.case.kernel or subject.kernel)
@@ -110,6 +119,31 @@ def case_of(subject: Subject, outputs: Mapping[str, Array], hints: Hints | None 
         raise BadInput(f"the subject is a {type(subject).__name__}; give a Result or a path, and outputs by name")
     case = load_case(subject, hints)
     return with_outputs(case, outputs) if outputs else case
+
+
+def paths_of(subject: object) -> list[FilePath]:
+    """The files that a subject names."""
+    items = subject if isinstance(subject, list | tuple) else [subject]
+    return [item for item in items if isinstance(item, str | os.PathLike)]
+
+
+def load(
+    path: FilePath | list[FilePath],
+    *,
+    ignore: Words = None,
+    map: Mapping[str, str] | None = None,
+    layout: str | None = None,
+    mask: Mask | None = None,
+    dtype: str | None = None,
+    pass_: Pass | None = None,
+) -> Loaded:
+    """Read a case file, or a dump's file, files or folder. Nothing in them is run. The keywords are as in `check`."""
+    hints = Hints(
+        ignore=words_of(ignore), names=map or {}, layout=layout, dtype=dtype, pass_=pass_, options={"mask": mask}
+    )
+    if not paths_of(path):
+        raise BadInput(f"the path is a {type(path).__name__}; give a file, a folder or a list of files")
+    return Loaded(load_case(path, hints))
 
 
 def with_outputs(case: Case, outputs: Mapping[str, Array], ignore: tuple[str, ...] = ()) -> Case:
@@ -159,8 +193,29 @@ def sanitize(
     check_choice("pass_", pass_, get_args(Pass))
     problem = make_problem(**problem_fields(options))
     placement = Placement.parse(memory)
-    resolved = resolve(kernel, problem, pass_, placement)
+    resolved = registry.resolve(kernel, problem, pass_, placement)
     return with_known(walk(resolved, problem, placement), resolved, read_known(known), placement)
+
+
+@takes_keywords(SHAPE_HELP | OPTION_KEYWORDS)
+def dispatch(
+    kernel: str,
+    *,
+    pass_: Pass = "both",
+    memory: Mapping[str, Any] | str = "{}",
+    aiter_root: FilePath | None = None,
+    ck_root: FilePath | None = None,
+    **options: Any,
+) -> dict[Direction, Choice[KernelInstance]]:
+    """For each pass, the kernel that the library picks: its `name`, which is None if it has none. `print` says why.
+
+    A checkout decides by its own tables or its generator.
+    """
+    check_choice("pass_", pass_, get_args(Pass))
+    problem = make_problem(**problem_fields(options))
+    sources = sources_for("emulator", ck_root, aiter_root)
+    spec, _ = with_checkout(Spec.parse(kernel), problem, sources)
+    return registry.dispatch(spec, problem, pass_, Placement.parse(memory), sources)
 
 
 def trace(

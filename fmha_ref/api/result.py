@@ -39,6 +39,9 @@ class Result:
             raise AttributeError(f"this result has no {name}; its tensors are {', '.join(tensors)}")
         return tensors[name]
 
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self.tensors]
+
     def __getstate__(self) -> dict[str, object]:
         """A kernel holds functions, so it is left out and resolved again from its spec."""
         audit = None if self.memory is None else partial(replace, self.memory)

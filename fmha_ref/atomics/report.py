@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fmha_ref.problem.printing import ShownAsText
+
 Ranges = tuple[tuple[int, int], ...]  # each is the bytes [low, high)
 MAX_RANGES = 256
 
@@ -96,8 +98,8 @@ class Finding:
         return "\n  ".join([title, *(f"{label}: {text}" for label, text in details.items() if text)])
 
 
-@dataclass(frozen=True)
-class MemoryReport:
+@dataclass(frozen=True, repr=False)
+class MemoryReport(ShownAsText):
     """A run's findings: its faults, and three kinds of access that miss their element and do no harm."""
 
     faults: tuple[Finding, ...]
@@ -150,6 +152,9 @@ class MemoryReport:
         """The report as JSON values."""
         lists = {name: [each.to_dict() for each in getattr(self, name)] for name in ("faults", "known", *HARMLESS)}
         return {**lists, "skipped": list(self.skipped), "highest_byte": self.highest_byte, "sizes": self.sizes}
+
+    def __repr__(self) -> str:
+        return f"MemoryReport({in_one_line(self.faults) or 'no faults'})"
 
     def __str__(self) -> str:
         strays = "No stray access but the known ones" if self.known else "No stray access"

@@ -83,7 +83,7 @@ def read_switches(case: Case, settings: Settings | None = None) -> Switches:
 def switch_notes(case: Case, kernel: Kernel, settings: Settings) -> list[str]:
     """A note if the machine code's switches are not the spec's."""
     has_scores = all(each.seqlen_q * each.seqlen_k for each in case.problem.sequences)
-    if not (has_scores and compiled_passes(kernel) and fusing_is_unsure(kernel, settings.sources)):
+    if kernel.unmodelled or not (has_scores and compiled_passes(kernel) and fusing_is_unsure(kernel, settings.sources)):
         return []
     found = read_switches(case, settings).spec
     differing = [f"{name}={value}" for name, value in found.options.items() if kernel.spec.options.get(name) != value]

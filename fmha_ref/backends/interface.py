@@ -68,8 +68,8 @@ class Run:
 
     @property
     def evidence(self) -> Evidence | None:
-        """How far the kernel's model can be trusted."""
-        return self.kernel.evidence if self.kernel else None
+        """How far the kernel's model can be trusted, if it has one."""
+        return self.kernel.evidence if self.kernel and not self.kernel.unmodelled else None
 
     @cached_property
     def defects(self) -> tuple[Defect, ...]:
@@ -99,7 +99,7 @@ class Run:
         tensors = {**case.inputs, **rounded(case, self.outputs), **bystanders}
         provenance = {key: text for key, text in case.provenance.items() if key != "model_evidence"}
         provenance["backend"] = self.backend
-        if self.kernel:
+        if self.evidence:
             provenance["model_evidence"] = str(self.evidence)
         return replace(case, tensors=tensors, kernel=spec, evidence=self.produced_by, provenance=provenance, digits={})
 
@@ -134,11 +134,13 @@ def spec_of(case: CaseLike) -> str:
     return str(with_call(Spec.parse(case.kernel), case.call)) if case.call else case.kernel
 
 
-def stated_by_checkout(case: CaseLike, sources: Sources | None) -> FromCheckout:
-    """The options that a checkout among the sources adds to the case's spec, with notes that say so."""
-    spec = Spec.parse(spec_of(case))
+def with_checkout(spec: Spec, problem: Problem, sources: Sources | None) -> tuple[Spec, FromCheckout]:
+    """The spec with the options that a checkout among the sources settles, and those options with their notes."""
     plans = family_of(spec).plans
-    return plans.from_checkout(spec, case.problem, sources) if plans and sources else FromCheckout({})
+    found = plans.from_checkout(spec, problem, sources) if plans and sources else FromCheckout({})
+    if sources and sources.has_checkout and not found.options and "version" not in spec.options:
+        raise BadInput(f"{spec} does not take its release from this kind of checkout; state version=")
+    return spec.with_options(**found.options), found
 
 
 def kernel_of(case: CaseLike, sources: Sources | None = None) -> Kernel:
@@ -146,10 +148,8 @@ def kernel_of(case: CaseLike, sources: Sources | None = None) -> Kernel:
 
     A checkout among the sources settles what the spec leaves out.
     """
-    spec = Spec.parse(spec_of(case))
+    spec, found = with_checkout(Spec.parse(spec_of(case)), case.problem, sources)
     plans = family_of(spec).plans
-    found = stated_by_checkout(case, sources)
-    spec = spec.with_options(**found.options)
     try:
         kernel = resolve(spec, case.problem, case.pass_, case.placement, sources=sources)
     except NoKernel as error:

@@ -30,9 +30,8 @@ def rows_read(kernel: Kernel, case: CaseLike) -> Tensors:
     problem = case.problem
     shapes = logical_shapes(problem)
     large = {name for name in _MATRICES if math.prod(shapes[name]) >= _WORTH_IT}
-    if not large or (
-        case.selection.batches is case.selection.heads is None and "padded_varlen" not in problem.features
-    ):
+    reads_all = case.selection.batches is case.selection.heads is None and "padded_varlen" not in problem.features
+    if not large or reads_all:
         return {}
     heads = case.selection.slices(problem)
     found: dict[str, list[np.ndarray]] = {}

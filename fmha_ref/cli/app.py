@@ -10,7 +10,20 @@ from typing import Annotated
 import typer
 
 import fmha_ref
-from fmha_ref.cli import calibrate, demo, dispatch, emulator, golden, kernels, repro, run, sanitize, sweep, verify
+from fmha_ref.cli import (
+    calibrate,
+    compare,
+    demo,
+    dispatch,
+    golden,
+    kernels,
+    repro,
+    run,
+    sanitize,
+    sweep,
+    switches,
+    verify,
+)
 from fmha_ref.cli.terminal import escaping_output, say
 from fmha_ref.problem.errors import BadInput, FmhaError
 from fmha_ref.problem.printing import printable
@@ -19,13 +32,14 @@ COMMANDS = (
     verify.verify,
     run.run,
     verify.diff,
+    compare.compare,
     sanitize.sanitize,
     dispatch.dispatch,
     repro.repro,
     demo.demo,
     sweep.sweep,
-    emulator.switches,
-    emulator.diff_objects,
+    switches.switches,
+    compare.diff_objects,
     kernels.kernels,
     calibrate.calibrate,
 )

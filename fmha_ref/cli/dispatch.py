@@ -1,7 +1,6 @@
 """`fmha-ref dispatch`."""
 
 import json
-from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,6 +13,8 @@ from fmha_ref.problem.problem import Pass, Problem
 
 if TYPE_CHECKING:
     from fmha_ref.families.choice import Choice, KernelInstance
+    from fmha_ref.families.plans.sources import Sources
+    from fmha_ref.families.spec import Spec
 
 MOST_SHAPES = 200_000
 
@@ -28,13 +29,13 @@ def dispatch(
             help="List the shapes that have no kernel, over hdim, seqlen_q or seqlen_k: hdim=8-256.",
         ),
     ] = None,
-    aiter_root: Annotated[Path | None, typer.Option(help="Take the release from your AITER checkout.")] = None,
-    ck_root: Annotated[Path | None, typer.Option(help="Take the release from your Composable Kernel checkout.")] = None,
+    aiter_root: Annotated[Path | None, typer.Option(help="Ask the tables of your AITER checkout.")] = None,
+    ck_root: Annotated[Path | None, typer.Option(help="Ask the generator of your Composable Kernel checkout.")] = None,
     as_json: JsonFlag = False,
     flags: ProblemFlags,
 ) -> None:
     """Say which kernel the library picks, and why."""
-    from fmha_ref.backends.interface import kernel_of, spec_of, stated_by_checkout
+    from fmha_ref.backends.interface import kernel_of, spec_of, with_checkout
     from fmha_ref.cli.inputs import read_input
     from fmha_ref.families import registry as families
     from fmha_ref.families.plans.sources import Sources
@@ -42,18 +43,15 @@ def dispatch(
 
     subject = read_input(flags, as_run=True)
     sources = Sources(aiter_root, ck_root)
-    checkout = stated_by_checkout(subject, sources)
-    if (aiter_root or ck_root) and not checkout.options and "version=" not in spec_of(subject):
-        raise BadInput(f"{spec_of(subject)} does not take its release from this kind of checkout; state version=")
-    spec = str(Spec.parse(spec_of(subject)).with_options(**checkout.options))
+    spec, checkout = with_checkout(Spec.parse(spec_of(subject)), subject.problem, sources)
     if holes:
-        _list_holes(spec, subject.problem, subject.pass_, holes, as_json)
+        _list_holes(spec, sources, subject.problem, subject.pass_, holes, as_json)
         return
     choices = families.dispatch(spec, subject.problem, subject.pass_, subject.placement, sources)
     found: dict[str, object] = {direction: _to_dict(choice) for direction, choice in choices.items()}
     lines = [f"note: {note}" for note in (*subject.notes, *checkout.notes)]
     for direction, choice in choices.items():
-        lines += _describe(direction, choice)
+        lines.append(f"{direction}: {choice}")
     failure = None
     try:
         for choice in choices.values():
@@ -76,23 +74,15 @@ def dispatch(
 
 def _to_dict(choice: "Choice[KernelInstance]") -> dict[str, object]:
     return {
-        "instance": choice.instance and choice.instance.name,
+        "instance": choice.name,
         "path": list(choice.path),
         "refused": [refusal._asdict() for refusal in choice.refused],
     }
 
 
-def _describe(direction: str, choice: "Choice[KernelInstance]") -> list[str]:
-    lines = [f"{direction}: {choice.instance.name if choice.instance else 'no kernel'}"]
-    lines += [f"  {step}" for step in choice.path]
-    for reason, refusals in groupby(choice.refused, lambda refusal: refusal.reason):
-        first, *others = (name for name, _ in refusals)
-        lines.append(f"  not {first} and {len(others)} more" if others else f"  not {first}")
-        lines.append(f"      {reason}")
-    return lines
-
-
-def _list_holes(spec: str, problem: Problem, pass_: Pass, axes: list[str], as_json: bool) -> None:
+def _list_holes(
+    spec: "Spec", sources: "Sources", problem: Problem, pass_: Pass, axes: list[str], as_json: bool
+) -> None:
     from fmha_ref.families import registry as families
     from fmha_ref.families.choice import find_holes
 
@@ -112,7 +102,7 @@ def _list_holes(spec: str, problem: Problem, pass_: Pass, axes: list[str], as_js
         raise BadInput(f"the grid has {count} shapes; the limit is {MOST_SHAPES}")
 
     def first_refusal(shaped: Problem) -> "Choice[KernelInstance]":
-        choices = list(families.dispatch(spec, shaped, pass_).values())
+        choices = list(families.dispatch(spec, shaped, pass_, sources=sources).values())
         return next((choice for choice in choices if choice.instance is None), choices[0])
 
     found = find_holes(first_refusal, problem, *grid.values())

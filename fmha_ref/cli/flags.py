@@ -25,6 +25,9 @@ JsonFlag = Annotated[bool, Option("--json", help="Print JSON.")]
 BackendFlag = Annotated[str, Option(help="What runs the kernel: model, float64, emulator, hip or torch.")]
 ProfileFlag = Annotated[Path | None, Option(help="Use your GPU's measured arithmetic, from fmha-ref calibrate.")]
 OverwriteFlag = Annotated[bool, Option("--overwrite", help="Replace an output file that exists.")]
+QuantiseFlag = Annotated[
+    str | None, Option("--quantise", "--quantize", help="First quantise 16-bit inputs to fp8, mxfp8 or mxfp4.")
+]
 ThreadsFlag = Annotated[int | None, Option(help="CPU threads. They change no bit. By default every core, up to 8.")]
 
 
@@ -138,7 +141,7 @@ class CpuFlags:
     """CPU time."""
 
     threads: ThreadsFlag = None
-    yes: Annotated[bool, Option("--yes", help="Do all the work, even if it will take more than an hour.")] = False
+    yes: Annotated[bool, Option("--yes", help="Do all the work: take no sample, and start even above an hour.")] = False
 
 
 @dataclass(frozen=True)

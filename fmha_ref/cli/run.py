@@ -2,13 +2,12 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 from typer import Option
 
-from fmha_ref.cli.flags import BackendFlag, GpuFlags, OverwriteFlag, RunFlags, grouped
+from fmha_ref.cli.flags import BackendFlag, GpuFlags, OverwriteFlag, QuantiseFlag, RunFlags, grouped
 from fmha_ref.cli.terminal import say
-from fmha_ref.problem.errors import BadInput
 
 
 @grouped
@@ -17,9 +16,7 @@ def run(
     output: Annotated[Path, Option("--output", "-o", help="The .safetensors case file to write.")],
     overwrite: OverwriteFlag = False,
     backend: BackendFlag = "model",
-    quantise: Annotated[
-        str | None, Option("--quantise", "--quantize", help="First quantise 16-bit inputs to mxfp8 or mxfp4.")
-    ] = None,
+    quantise: QuantiseFlag = None,
     flags: RunFlags,
     gpu: GpuFlags,
 ) -> None:
@@ -29,26 +26,25 @@ def run(
     """
     from fmha_ref.backends import interface
     from fmha_ref.cli.inputs import case_of, placement_of, read_input
-    from fmha_ref.cli.working import working
+    from fmha_ref.cli.working import refuse_backward, working
     from fmha_ref.files.atomic_write import check_output
     from fmha_ref.files.case_file import is_case_file, write_case
-    from fmha_ref.mx.cases import quantise_case
-    from fmha_ref.verify.quantisation import split_error
+    from fmha_ref.problem.placement import Placement
+    from fmha_ref.verify.quantisation import Quantised, quantised, split_error
 
     keep = flags.files_read
     if [Path(word) for word in flags.words or ()] == [output] and is_case_file(output):
         keep = replace(flags, words=None).files_read  # a case file may be run again in place: its inputs stay the same
     check_output(output, overwrite, keep=keep)
-    if quantise and flags.pass_ not in (None, "forward"):
-        raise BadInput(f"--quantise gives a forward only; leave out --pass {flags.pass_}")
+    if quantise:
+        refuse_backward(flags.pass_)
     flags.check_sources(backend)
     subject = read_input(flags)
     float64_runs = int(backend == "float64")
     original = None
     if quantise:
         original = case_of(replace(subject, pass_="forward"))
-        quantised = quantise_case(original, quantise)  # type: ignore[arg-type]
-        subject = replace(quantised, kernel=original.kernel, placement=placement_of(flags, quantised.placement))
+        subject = quantised(original, cast(Quantised, quantise), placement_of(flags, Placement()))
         float64_runs += 2  # to tell the error of the quantisation from the kernel's
     modelled = backend == "model"
     with working(subject, flags, modelled, backend == "emulator", float64_runs) as settings:

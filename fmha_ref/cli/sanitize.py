@@ -74,12 +74,13 @@ def sanitize(
     if not subject.selection.whole:
         notes.append(f"only a selection is covered: {subject.selection.to_json()}")
     passes = list(kernel.passes)
+    evidence = None if kernel.unmodelled else kernel.evidence
     if as_json:
-        head = {"kernel": str(kernel), "evidence": kernel.evidence.to_dict(), "passes": passes, "notes": notes}
+        head = {"kernel": str(kernel), "evidence": evidence and evidence.to_dict(), "passes": passes, "notes": notes}
         print(json.dumps(head | report.to_dict(), indent=2))
     else:
         covered = "forward and backward" if len(passes) > 1 else f"{passes[0]} only"
-        lines = [f"kernel    {kernel}", f"evidence  {kernel.evidence}", f"passes    {covered}"]
+        lines = [f"kernel    {kernel}", f"evidence  {evidence or 'no model'}", f"passes    {covered}"]
         print(*lines, *(f"note      {note}" for note in notes), "", report, sep="\n")
     findings.write(*split_keys(report.faults), known)
     raise typer.Exit(Policy().exit_status(memory_verdict(report.faults)))

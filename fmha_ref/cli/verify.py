@@ -1,6 +1,7 @@
 """`fmha-ref verify` and `fmha-ref diff`."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,6 +15,7 @@ from fmha_ref.problem.errors import BadInput
 if TYPE_CHECKING:
     from fmha_ref.verify.report.text import Verification
     from fmha_ref.verify.verdict import Policy
+    from fmha_ref.verify.without_model import Float64Verification
 
 _StrictFlag = Annotated[
     bool,
@@ -58,7 +60,7 @@ def verify(
     for label, case in cases.items():
         usual = default_kernel(case)
         with working(replace(case, kernel=str(usual) if usual else None), cpu) as settings:
-            found[label] = verify_case(case, settings, policy)
+            found[label] = replace(verify_case(case, settings, policy), whole_float64=cpu.yes)
     _conclude(found, as_json, judging, policy)
 
 
@@ -73,7 +75,8 @@ def diff(
 ) -> None:
     """Run a real kernel, and verify its bits and its addresses.
 
-    The kernel runs on --backend, and its model on the same input. To check dumps that you have, use verify.
+    The kernel runs on --backend, and its model on the same input. A checkout's kernel that has no model is held to
+    float64 attention. To check dumps that you have, use verify.
     """
     from fmha_ref.backends import interface
     from fmha_ref.cli.inputs import case_of, read_input
@@ -92,9 +95,12 @@ def diff(
     _conclude({backend: verification}, as_json, judging, policy)
 
 
-def _conclude(found: "dict[str, Verification]", as_json: bool, judging: VerdictFlags, policy: "Policy") -> None:
+def _conclude(
+    found: "Mapping[str, Verification | Float64Verification]", as_json: bool, judging: VerdictFlags, policy: "Policy"
+) -> None:
     from fmha_ref.verify.known import split_keys
     from fmha_ref.verify.report.page import write_report
+    from fmha_ref.verify.report.text import Verification
     from fmha_ref.verify.verdict import UNSETTLED
 
     several = len(found) > 1
@@ -107,7 +113,7 @@ def _conclude(found: "dict[str, Verification]", as_json: bool, judging: VerdictF
         write_report(judging.report, found)
     judging.write(*split_keys(finding for each in found.values() for finding in each.faults.findings), policy.known)
     for label, each in found.items():
-        if each.exit_status == UNSETTLED:
+        if isinstance(each, Verification) and each.exit_status == UNSETTLED:
             prefix = f"{label}: " if several else ""
             say(f"error: {prefix}{each.unsettled_message}")
     raise typer.Exit(max(each.exit_status for each in found.values()))

@@ -76,6 +76,12 @@ def only_what_is_read(subject: Case | Recipe, backend: str, flags: SourceFlags) 
     return subject.sparse(kernel_of(subject, sources_of(flags)))
 
 
+def refuse_backward(pass_: str | None) -> None:
+    """For --quantise."""
+    if pass_ not in (None, "forward"):
+        raise BadInput(f"--quantise gives a forward only; leave out --pass {pass_}")
+
+
 def with_emulator_flags(settings: Settings, flags: EmulatorFlags, backend: str) -> Settings:
     """The settings under the emulator's flags, which any other backend refuses."""
     given = given_flags(flags, EmulatorFlags)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from fmha_ref.problem.errors import NoKernel
+from fmha_ref.problem.printing import ShownAsText
 from fmha_ref.problem.problem import Problem
 
 
@@ -27,14 +28,30 @@ class Refusal(NamedTuple):
     reason: str
 
 
-@dataclass(frozen=True)
-class Choice(Generic[InstanceT]):
+@dataclass(frozen=True, repr=False)
+class Choice(ShownAsText, Generic[InstanceT]):
     """What a dispatcher picks for one pass. `instance` is None if upstream has no kernel for the problem."""
 
     instance: InstanceT | None
     refused: tuple[Refusal, ...] = ()  # the candidates that were tried before the instance, or all of them
     path: tuple[str, ...] = ()  # the dispatcher's steps, in words
     cause: str = ""  # without an instance: one message that says why
+
+    @property
+    def name(self) -> str | None:
+        """Upstream's name for the instance."""
+        return self.instance.name if self.instance else None
+
+    def __repr__(self) -> str:
+        return f"Choice({self.name or 'no kernel'})"
+
+    def __str__(self) -> str:
+        lines = [self.name or "no kernel", *(f"  {step}" for step in self.path)]
+        for reason, refusals in itertools.groupby(self.refused, lambda refusal: refusal.reason):
+            first, *others = (name for name, _ in refusals)
+            lines.append(f"  not {first} and {len(others)} more" if others else f"  not {first}")
+            lines.append(f"      {reason}")
+        return "\n".join(lines)
 
     def require(self) -> InstanceT:
         """Return the instance, or raise NoKernel with the cause."""

@@ -4,6 +4,18 @@ import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Protocol
+
+
+class _Printer(Protocol):
+    def text(self, text: str) -> None: ...
+
+
+class ShownAsText:
+    """For a report: at the end of a notebook's cell it shows as `print` would show it."""
+
+    def _repr_pretty_(self, printer: _Printer, cycle: bool) -> None:
+        printer.text(printable(str(self)))
 
 
 def printable(text: str) -> str:

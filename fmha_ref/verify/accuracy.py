@@ -22,11 +22,13 @@ from fmha_ref.problem.case import Case
 from fmha_ref.problem.printing import aligned
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import KEY_SIDE, Tensors, head_of
+from fmha_ref.verify.blocks import score_total
 from fmha_ref.verify.error_map import ErrorMap, finite, percent
 from fmha_ref.verify.products import operand_of
 
 LEAST_BUDGET = 2**18  # scores that are computed in float64, or a 16th of the problem's if that is more
 _MOST_BUDGET = 2**23
+_AFFORDABLE = 2**24  # scores
 _FAR = 10  # times the error of plain attention in the input type, or the output's rounding if that is more
 _SCORES_AT_ONCE = 2**18
 _LEAST_ROWS = 16  # at once. With fewer, reading K and V takes most of the time
@@ -99,6 +101,11 @@ class Accuracy:
 
     def __str__(self) -> str:
         return "\n  ".join([f"accuracy: {self.headline}", *aligned(self.table())])
+
+
+def is_affordable(case: Case) -> bool:
+    """Whether float64 attention on the whole case takes no more than seconds."""
+    return score_total(case) <= _AFFORDABLE
 
 
 class _Piece(NamedTuple):

@@ -17,17 +17,16 @@ from fmha_ref.backends.interface import Run
 from fmha_ref.families.common import USUAL_FEATURES
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
-from fmha_ref.problem.printing import aligned
+from fmha_ref.problem.printing import ShownAsText, aligned
 from fmha_ref.problem.problem import Pass
 from fmha_ref.problem.tensors import FORWARD_OUTPUTS, KEY_SIDE, head_of, logical_shapes
-from fmha_ref.verify.accuracy import Closeness, Float64Reference
+from fmha_ref.verify.accuracy import Closeness, Float64Reference, is_affordable
 from fmha_ref.verify.bits import rows_of
-from fmha_ref.verify.blocks import SIDE_OF, heads_of, score_total
+from fmha_ref.verify.blocks import SIDE_OF, heads_of
 from fmha_ref.verify.compare import TensorCheck, check_tensor
 from fmha_ref.verify.error_map import ErrorMap, finite, percent, relative, row_squares
 from fmha_ref.verify.same_problem import check_same_inputs, check_same_problem, same_input
 
-LARGE = 2**24  # scores, above which float64 attention is sampled
 _MOST_HEADS = 3  # that the text names
 
 
@@ -96,6 +95,7 @@ class TensorDifference:
         """The fields of `--json`."""
         sides = {"a": self.a, "b": self.b}
         return {
+            "verdict": self.bits.verdict,
             "differing": self.differing,
             "count": self.count,
             "worst_ulps": self.bits.to_dict()["worst_ulps"],
@@ -129,7 +129,7 @@ class TensorDifference:
 
 
 @dataclass(frozen=True, repr=False)
-class Difference:
+class Difference(ShownAsText):
     """How A and B differ. `print` it to read it."""
 
     a: Side
@@ -362,7 +362,7 @@ def _worst_place(case: Case, tensors: dict[str, TensorDifference]) -> tuple[int,
 def _reference(case: Case, tensors: dict[str, TensorDifference], whole: bool) -> Float64Reference | None:
     if case.problem.features.difference(USUAL_FEATURES):  # float64 attention is not defined with these
         return None
-    return Float64Reference(case, _worst_place(case, tensors), whole or score_total(case) <= LARGE)
+    return Float64Reference(case, _worst_place(case, tensors), whole or is_affordable(case))
 
 
 def _closeness(reference: Float64Reference, case: Case, name: str) -> Closeness | None:

@@ -1,12 +1,54 @@
-"""The error of a block-scaled forward, split into what quantising the inputs costs and what the kernel adds."""
+"""A 16-bit case in 8 or 4 bits, and its error: what quantising the inputs costs, and what the kernel adds."""
 
 from dataclasses import dataclass, replace
+from typing import Literal, get_args
 
 import numpy as np
 
+from fmha_ref.arith.formats import E4M3
+from fmha_ref.arith.from_float64 import round_once
+from fmha_ref.arith.gpus import GPUS
 from fmha_ref.backends.float64 import attention
 from fmha_ref.backends.interface import Run
+from fmha_ref.families.spec import Spec
+from fmha_ref.mx.cases import quantise_case
 from fmha_ref.problem.case import Case
+from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.options import check_choice
+from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.selection import Selection
+from fmha_ref.problem.tensors import head_of, input_names, length_tensors
+
+Quantised = Literal["fp8", "mxfp8", "mxfp4"]
+
+
+def quantised(case: Case, dtype: Quantised, placement: Placement) -> Case:
+    """The forward of a 16-bit case under the same spec, with q, k and v in this type and at these places."""
+    check_choice("quantise", dtype, get_args(Quantised))
+    if case.problem.dtype not in ("bf16", "fp16"):
+        raise BadInput(f"the inputs are {case.problem.dtype} already; only bf16 and fp16 are quantised")
+    coarse = _to_fp8(case) if dtype == "fp8" else quantise_case(case, dtype)
+    return replace(coarse, kernel=case.kernel, placement=placement)
+
+
+def _to_fp8(case: Case) -> Case:
+    """One scale for each tensor takes its largest magnitude to the largest of the GPU's e4m3."""
+    gpu = GPUS.get(Spec.parse(case.kernel).arch) if case.kernel else None
+    form = (gpu and gpu.fp8) or E4M3
+    problem = replace(case.problem, dtype="fp8")
+    tensors = {name: case.tensors[name] for name in input_names(case.problem, "forward")} | length_tensors(problem)
+    if problem.bias:
+        tensors["bias"] = tensors["bias"].astype(np.float32)
+    for name in "qkv":
+        values = tensors[name].astype(np.float32)
+        heads = (abs(head_of(problem, name, values, *head)) for head in Selection().slices(problem))  # not the gaps
+        largest = max(np.float32(x[np.isfinite(x)].max(initial=0)) for x in heads)
+        descale = largest / np.float32(form.largest) or np.float32(1)
+        scaled = np.clip(values / descale, -form.largest, form.largest)
+        tensors[name] = round_once(scaled.astype(np.float64), form.dtype)
+        tensors[f"{name}_descale"] = np.array([descale], np.float32)
+    note = f"q, k and v are quantised from {case.problem.dtype} to {form.name}, with one scale each"
+    return Case(problem, "forward", tensors, selection=case.selection, notes=(*case.notes, note))
 
 
 @dataclass(frozen=True)
@@ -24,11 +66,11 @@ class ErrorSplit:
         )
 
 
-def split_error(original: Case, quantised: Run) -> ErrorSplit:
-    """`original` has the inputs before they were quantised, and `quantised` is the run on what they became."""
+def split_error(original: Case, run: Run) -> ErrorSplit:
+    """`original` has the inputs before they were quantised, and `run` is that on what they became."""
     exact = attention(replace(original, pass_="forward"))["o"]
-    coarse = attention(replace(quantised.case, pass_="forward"))["o"]
+    coarse = attention(replace(run.case, pass_="forward"))["o"]
     covered = original.covered("o", exact)
-    got = np.where(covered, quantised.outputs["o"].astype(np.float64), coarse)
+    got = np.where(covered, run.outputs["o"].astype(np.float64), coarse)
     norm = np.linalg.norm(exact) or 1.0
     return ErrorSplit(*(float(np.linalg.norm(x) / norm) for x in (coarse - exact, got - coarse, got - exact)))

@@ -13,6 +13,7 @@ from fmha_ref.verify.report.text import Verification
 from fmha_ref.verify.resolve.candidates import Open, gate_spec, is_architecture
 from fmha_ref.verify.resolve.confirm import resolve
 from fmha_ref.verify.verdict import Policy, judge
+from fmha_ref.verify.without_model import Float64Verification, verify_against_float64
 
 
 def verify_case(
@@ -54,8 +55,16 @@ def refuse_unread(case: Case, label: str | None = None) -> None:
         raise BadInput(f"{label}: {message}" if label else message)
 
 
-def verify_run(real: Run, settings: Settings | None = None, policy: Policy | None = None) -> Verification:
-    """Check a backend's run against its model. By default, as in a gate, only fusing that was not stated is open."""
+def verify_run(
+    real: Run, settings: Settings | None = None, policy: Policy | None = None
+) -> Verification | Float64Verification:
+    """Check a backend's run against its model, or against float64 attention if it has none.
+
+    By default, as in a gate, only fusing that was not stated is open.
+    """
+    policy = policy or Policy(Open.FUSING)
+    if real.kernel and real.kernel.unmodelled:
+        return verify_against_float64(real, policy)
     case = real.to_case()
     ignored = case.ignored
     has_gaps = case.problem.features & {"padded_varlen", "min_seqlen_q"}
@@ -72,4 +81,4 @@ def verify_run(real: Run, settings: Settings | None = None, policy: Policy | Non
         other_readings=(),
         per_head={},
     )
-    return verify_case(case, settings, policy or Policy(Open.FUSING), real)
+    return verify_case(case, settings, policy, real)

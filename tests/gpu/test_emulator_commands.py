@@ -43,7 +43,7 @@ def test_two_objects_with_the_same_bits_differ_by_a_fault(fmha, objects, monkeyp
 
     monkeypatch.setattr(interface, "run", second_strays)
     done = fmha(f"diff-objects {FORWARD} --against", objects / "MI300/fwd_hd128_bf16_rtna.co")
-    assert (done.status, "o       identical" in done.out, "memory  different" in done.out) == (1, True, True)
+    assert (done.status, "o    0 of 5120" in done.out, "only in B: out_of_bounds_read" in done.out) == (1, True, True)
 
 
 def test_sanitize_names_the_instruction_of_a_shipped_fault(fmha, objects):

@@ -9,8 +9,12 @@ from fmha_ref.atomics.report import Finding
 from fmha_ref.files.atomic_write import check_output, write_text
 from fmha_ref.files.plain_files import FilePath
 from fmha_ref.problem.errors import missing_extra
+from fmha_ref.verify.accuracy import Accuracy
 from fmha_ref.verify.blocks import SIDE_OF
+from fmha_ref.verify.difference import Difference
+from fmha_ref.verify.error_map import ErrorMap
 from fmha_ref.verify.report.text import Verification
+from fmha_ref.verify.without_model import Float64Verification
 
 
 def check_report(path: FilePath, overwrite: bool, keep: Iterable[FilePath | None]) -> None:
@@ -20,15 +24,45 @@ def check_report(path: FilePath, overwrite: bool, keep: Iterable[FilePath | None
     check_output(path, overwrite, keep)
 
 
-def write_report(path: FilePath, found: Mapping[str, Verification]) -> None:
-    """Write a page with a section for each verification, under its label."""
+def write_report(path: FilePath, found: Mapping[str, Verification | Float64Verification | Difference]) -> None:
+    """Write a page with a section for each result, under its label."""
     import jinja2
 
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     template = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
-    write_text(path, template.render(sections=[_section(label, each) for label, each in found.items()]))
+    sections = [
+        _section(label, each) if isinstance(each, Verification) else _section_without_model(label, each)
+        for label, each in found.items()
+    ]
+    write_text(path, template.render(sections=sections))
+
+
+def _section_without_model(label: str, found: Float64Verification | Difference) -> dict[str, object]:
+    if isinstance(found, Float64Verification):
+        return {"label": label, "found": found, "pictures": _accuracy_pictures(found.accuracy)}
+    pictures: dict[str, str] = {}
+    for name, each in found.tensors.items():
+        sides = {"A from float64": each.a, "B from float64": each.b}
+        maps = {"A from B": each.errors} | {title: side.errors for title, side in sides.items() if side}
+        pictures |= _picture(name, maps)
+    return {"label": label, "found": found, "pictures": pictures}
+
+
+def _accuracy_pictures(accuracy: Accuracy | None) -> dict[str, str]:
+    pictures: dict[str, str] = {}
+    for name, each in accuracy.tensors.items() if accuracy else ():
+        pictures |= _picture(name, {"from float64": each.errors})
+    return pictures
+
+
+def _picture(name: str, maps: Mapping[str, ErrorMap]) -> dict[str, str]:
+    """The PNG in base64 under the output's name, or nothing if nothing was measured."""
+    from fmha_ref.verify.report.error_picture import error_picture  # it needs matplotlib
+
+    drawn = {title: each for title, each in maps.items() if each.squares}
+    return {name: base64.b64encode(error_picture(name, drawn)).decode()} if drawn else {}
 
 
 def _section(label: str, found: Verification) -> dict[str, object]:
@@ -48,6 +82,7 @@ def _section(label: str, found: Verification) -> dict[str, object]:
         "label": label,
         "found": found,
         "maps": maps,
+        "pictures": {} if maps else _accuracy_pictures(found.accuracy),
         "allocations": [_allocation(found, name, faults) for name in found.memory.sizes],
     }
 

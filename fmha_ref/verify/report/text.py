@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.families.evidence import Evidence
-from fmha_ref.problem.printing import first_of
+from fmha_ref.problem.printing import ShownAsText, first_of
+from fmha_ref.problem.tensors import FORWARD_OUTPUTS
 from fmha_ref.verify.accuracy import Accuracy, Float64Reference
 from fmha_ref.verify.compare import TensorCheck
 from fmha_ref.verify.verdict import PASSED, UNSETTLED, Judgement
@@ -19,12 +20,13 @@ _MOST_NAMES = 8
 
 
 @dataclass(frozen=True)
-class Verification(Judgement):
+class Verification(Judgement, ShownAsText):
     """The verdict on a dump, and its explanation. It is true if the dump passes; `print` it to read it."""
 
     pin: str | None = None  # the flags that state the build which was found, where that was not stated
     diagnosis: "Diagnosis | None" = None  # where bits differ, or the model has a NaN or an infinity
     other_objects: bool = False  # The real run had objects that the model was not held to.
+    whole_float64: bool = False  # `accuracy` takes no sample, however large the problem is.
 
     def __bool__(self) -> bool:
         return self.passed
@@ -72,7 +74,7 @@ class Verification(Judgement):
         case = self.comparison.case
         first_wrong = self.diagnosis.first_wrong(case.problem) if self.diagnosis else None
         with ieee_mode():
-            return Float64Reference(case, first_wrong).measure(self.comparison.got)
+            return Float64Reference(case, first_wrong, self.whole_float64).measure(self.comparison.got)
 
     @property
     def identified(self) -> str | None:
@@ -108,6 +110,12 @@ class Verification(Judgement):
             f"{label(name)}: {count} elements in rows that no sequence writes have lost the stated fill"
             for name, count in self.overwritten_gaps.items()
         ]
+        read_again = [label(name) for name in ("o", "lse", "d", "dq_acc") if name in self.tensors]
+        if not self.comparison.matches and read_again and self.tensors.keys() - set(FORWARD_OUTPUTS):
+            lines.append(
+                f"Each stage starts from the dump's own {', '.join(read_again)}, so these errors do not add up. "
+                "For the distance from start to end, use compare DUMP --against SPEC."
+            )
         lines += self.faults.lines()
         if self.verdict == "faulty" and not self.passed:
             lines.append("The dump matches the kernel, but the kernel is wrong here. --accept faulty lets it pass.")

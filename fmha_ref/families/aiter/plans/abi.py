@@ -69,7 +69,7 @@ class Abi:
         if self.other_slot is not None and (earlier := self._laid_out(self.other_slot)).size == declared:
             return earlier
         usual = self._laid_out(self.slot)
-        if declared < usual.size - self.slack:
+        if usual.size // 2 <= declared < usual.size - self.slack:  # With still fewer, it is another kind of kernel.
             note = f"{code.label} declares {declared} bytes of arguments, and gets the {usual.size} that AITER passes."
             return Arguments(usual.fields, usual.size, usual.size - declared, (note,))
         return usual

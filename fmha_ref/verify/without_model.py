@@ -1,0 +1,84 @@
+"""The verdict on a real kernel that has no model: its distance from float64 attention, and its memory findings."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from fmha_ref.backends.interface import Run
+from fmha_ref.problem.printing import ShownAsText, aligned
+from fmha_ref.verify.accuracy import Accuracy, Float64Reference, is_affordable
+from fmha_ref.verify.faults import Faults, with_known
+from fmha_ref.verify.verdict import FAILED, PASSED, Policy, memory_verdict
+
+
+@dataclass(frozen=True, repr=False)
+class Float64Verification(ShownAsText):
+    """What takes the place of a `Verification` for such a kernel. It is true if the run passes."""
+
+    run: Run = field(repr=False)
+    accuracy: Accuracy | None  # None if the outputs have no element
+    faults: Faults
+    policy: Policy
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        return f"Float64Verification({self.verdict}; kernel={self.kernel})"
+
+    @property
+    def kernel(self) -> str:
+        """The resolved spec."""
+        return str(self.run.kernel)
+
+    @property
+    def verdict(self) -> Literal["close", "faulty", "different"]:
+        """`close` says that rounding explains every error. It says nothing of the last bits."""
+        is_far = self.accuracy is not None and self.accuracy.verdict == "far"
+        if is_far or self.run.unstable or memory_verdict(self.faults.observed) == "different":
+            return "different"
+        return "faulty" if self.faults else "close"
+
+    @property
+    def passed(self) -> bool:
+        """Whether `diff` would exit with 0."""
+        return self.verdict == "close" or self.verdict in self.policy.accepted
+
+    @property
+    def exit_status(self) -> int:
+        """What `diff` exits with."""
+        return PASSED if self.passed else FAILED
+
+    @property
+    def complaint(self) -> str:
+        """The message of the AssertionError for a run that does not pass."""
+        return f"the kernel, which has no model, is wrong on this problem\n{self}"
+
+    def to_dict(self) -> dict[str, object]:
+        """What `diff --json` prints."""
+        return {
+            "verdict": self.verdict,
+            "passed": self.passed,
+            "kernel": self.kernel,
+            "evidence": None,
+            "accuracy": self.accuracy and self.accuracy.to_dict(),
+            "observed_faults": [finding.to_dict() for finding in self.faults.observed],
+            "known": [finding.to_dict() for finding in self.faults.known],
+            "unstable": list(self.run.unstable),
+            "notes": list(self.run.notes),
+        }
+
+    def __str__(self) -> str:
+        facts = [("kernel", self.kernel), *(("note", note) for note in (*self.run.case.notes, *self.run.notes))]
+        unstable = [f"{name} varies from run to run" for name in self.run.unstable]
+        parts = ["\n".join(aligned(facts)), self.accuracy, "\n".join([*unstable, *self.faults.lines()])]
+        verdict = f"verdict: {self.verdict}; without a model, no bits were compared"
+        return "\n\n".join([*(str(part) for part in parts if part), verdict])
+
+
+def verify_against_float64(real: Run, policy: Policy) -> Float64Verification:
+    """Judge the run of a real kernel that has no model."""
+    assert real.kernel and real.memory  # only the backends that see addresses run such a kernel
+    case = real.case
+    accuracy = Float64Reference(case, whole=is_affordable(case)).measure(real.outputs)
+    report = with_known(real.memory, real.kernel, policy.known, case.placement, case.existing_inputs, real)
+    return Float64Verification(real, accuracy, Faults(observed=report.faults, known=report.known), policy)
