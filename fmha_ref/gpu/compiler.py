@@ -18,13 +18,13 @@ from pathlib import Path
 from typing import Literal
 
 from fmha_ref.gpu.store import digest, stored
-from fmha_ref.problem.errors import BadInput, FmhaError, Unavailable, missing_extra
+from fmha_ref.problem.errors import BadInput, DoesNotBuild, Unavailable, missing_extra
 
 HEADER = Path(__file__).with_name("include") / "fmha_hip.h"
 _HIP_HEADERS = ("runtime", "runtime_api", "version", "fp16", "bf16", "bfloat16")  # HEADER stands in for each
 
 
-class CompileError(FmhaError):
+class CompileError(DoesNotBuild):
     """The compiler refused a source."""
 
 

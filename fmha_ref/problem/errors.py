@@ -21,6 +21,10 @@ class FaultyKernel(FmhaError):
     """A drop-in function was given a call on which the modelled kernel is wrong."""
 
 
+class DoesNotBuild(FmhaError):
+    """The user's checkout or source does not give the kernel that it should: it fails to generate, compile or load."""
+
+
 class Unavailable(FmhaError):
     """This machine lacks something that the request needs: an extra, a runtime, a device."""
 

@@ -14,12 +14,13 @@ from fmha_ref.backends.interface import Settings, run
 from fmha_ref.families.ck.plans.stages import ck_tree
 from fmha_ref.families.ck.releases import DEFAULT_RELEASE
 from fmha_ref.families.plans.sources import Sources
+from fmha_ref.gpu.store import digest
 from tests.recordings.digests import hide_rows, record
 
 JANUARY_2026 = "ROCm/TheRock d4ea124b7647, projects/composablekernel"
 JULY_2025 = "ROCm/composable_kernel e8709c24, as in flash-attn 2.8.3"
 PATCHED = "patched: "
-_UNEDITED = {"2b38bb49a59bd0b86454cf1f": JANUARY_2026, "fc8e97bcc0e738dcaf996e93": JULY_2025}  # by `CkTree.identity`
+_UNEDITED = {"2b38bb49a59bd0b86454cf1f": JANUARY_2026, "fc8e97bcc0e738dcaf996e93": JULY_2025}  # by `_digest_of`
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def given_tree(origin):
     if not root:
         pytest.skip("this tree of CK is in no package; set FMHA_REF_CK_ROOT to a checkout")
     sources = Sources(ck_root=Path(root))
-    found = _origin_of(ck_tree(sources, DEFAULT_RELEASE).identity)
+    found = _origin_of(_digest_of(ck_tree(sources, DEFAULT_RELEASE)))
     if not found.startswith(origin):
         pytest.skip(f"this needs the tree {origin!r}, but FMHA_REF_CK_ROOT is {found!r}")
     return GivenTree(sources, found)
@@ -61,3 +62,9 @@ def _origin_of(identity):
     if not patches:
         pytest.skip("FMHA_REF_CK_ROOT is no known tree; give its origin and its changes in FMHA_REF_CK_PATCHED")
     return PATCHED + patches
+
+
+def _digest_of(tree):
+    found = [*(tree.root / "include" / "ck_tile").rglob("*"), *tree.example.rglob("*")]
+    files = sorted(file for file in found if file.suffix in (".hpp", ".h", ".inc", ".py"))
+    return digest(*(part for file in files for part in (str(file.relative_to(tree.root)), file.read_bytes())))

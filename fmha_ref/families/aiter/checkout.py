@@ -8,11 +8,12 @@ import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 
 from fmha_ref.families.aiter.releases import AITER_2026, RELEASES, ROWS, TAGS, AiterRelease, release_of
 from fmha_ref.families.aiter.v3.objects import BackwardObject, V3Object
+from fmha_ref.families.plans.source_text import until_edited
 from fmha_ref.families.plans.sources import Sources, find_in_checkout
 from fmha_ref.families.plans.stages import FromCheckout
 from fmha_ref.families.spec import Spec
@@ -25,18 +26,9 @@ HISTORY = (*TAGS, AITER_2026.name)  # the releases that files.json speaks of, ol
 Digests = dict[str, str]  # by the path in a checkout
 
 
+@until_edited
 def file_digest(path: Path) -> str:
     """A file's digest, as files.json has it."""
-    try:
-        status = path.stat()
-        return _digest(path, (status.st_ino, status.st_size, status.st_ctime_ns))
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from error
-
-
-@lru_cache(maxsize=4096)
-def _digest(path: Path, version: tuple[int, int, int]) -> str:
-    """Each run asks for some 400 files. `version` changes whenever the file does."""
     return hashlib.sha256(path.read_bytes()).hexdigest()[:12]
 
 

@@ -15,6 +15,7 @@ from fmha_ref.families.ck.corrections import backward_corrections, forward_corre
 from fmha_ref.families.ck.defects import backward_defects, forward_defects
 from fmha_ref.families.ck.forward_dispatch import choose_forward
 from fmha_ref.families.ck.forward_forms import ends_within_a_byte, form_of, overruns_rows, skips_rescales
+from fmha_ref.families.ck.generated.dispatch import choose_in_checkout
 from fmha_ref.families.ck.instances import BackwardInstance, CkInstance, ForwardInstance, VLayout
 from fmha_ref.families.ck.model_backward import backward_record
 from fmha_ref.families.ck.model_forward import forward_record
@@ -35,7 +36,13 @@ _RACE_NOTE = "This {} lacks a barrier, so a GPU can give other values at times. 
 
 
 def choose(request: Request) -> Choice[CkInstance]:
-    """What `fmha_fwd` or `fmha_bwd` launches."""
+    """What `fmha_fwd` or `fmha_bwd` launches: that of the checkout if there is one, and otherwise the release's."""
+    if request.sources and request.sources.ck_root:
+        return choose_in_checkout(request, _choose_in_release)
+    return _choose_in_release(request)
+
+
+def _choose_in_release(request: Request) -> Choice[CkInstance]:
     spec = request.spec
     problem = request.problem
     if request.direction == "backward":
@@ -58,6 +65,12 @@ def choose(request: Request) -> Choice[CkInstance]:
 
 def model(request: Request, instance: CkInstance, host_block_n0: int | None = None) -> PassKernel:
     """The model of an instance. `host_block_n0` is for a host that sizes the backward's grid by its own key tile."""
+    if instance.launched and not instance.launched.is_usual:
+        raise NotModelled(f"the checkout's generator picks other kernels for this call than {instance.release} does")
+    return _record(request, instance, host_block_n0)
+
+
+def _record(request: Request, instance: CkInstance, host_block_n0: int | None = None) -> PassKernel:
     problem = request.problem
     refuse_others(request.spec, problem, USUAL_FEATURES)
     if isinstance(instance, ForwardInstance):
@@ -94,6 +107,11 @@ def model(request: Request, instance: CkInstance, host_block_n0: int | None = No
     return PassKernel(
         pipeline, instance, build.assumed, options, notes, tuple(defects), lacks, corrections=corrections, key=key
     )
+
+
+def buffers_only(request: Request, instance: CkInstance) -> PassKernel:
+    """For a checkout's kernel that has no model. Its instance has the tile and the buffers of that kernel."""
+    return _record(request, instance)
 
 
 def _forward_lacks(build: CkBuild, instance: ForwardInstance) -> dict[str, str]:
@@ -221,4 +239,12 @@ def _releases_and_casts(arch: str) -> Changes:
     return tuple({**as_released, **change} for change in changes)
 
 
-FAMILY = Family(options=OPTIONS, choose=choose, model=model, builds=builds, programs=PROGRAMS, plans=PLANS)
+FAMILY = Family(
+    options=OPTIONS,
+    choose=choose,
+    model=model,
+    buffers_only=buffers_only,
+    builds=builds,
+    programs=PROGRAMS,
+    plans=PLANS,
+)

@@ -3,8 +3,9 @@
 A *tile* record holds what a row of the tile tables says. An *instance* adds the pad flags and the features.
 """
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from fmha_ref.families.ck.releases import CkRelease
 from fmha_ref.problem.problem import DType, Problem
@@ -21,6 +22,45 @@ def bias_kind(problem: Problem) -> BiasKind:
     if problem.bias:
         return "bias"
     return "alibi" if problem.alibi else "none"
+
+
+class GeneratedKernel(NamedTuple):
+    """One source file that a checkout's generator writes."""
+
+    name: str
+    digest: str  # of its code
+    uses: str  # its #include lines, and every name in it
+
+
+class Launched(NamedTuple):
+    """What a checkout's own dispatcher launches."""
+
+    kernels: Mapping[str, GeneratedKernel]  # by stage
+    is_usual: bool  # whether the release's dispatcher launches the same. If not, there is no model
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compiled:
+    """What the instances of both passes have."""
+
+    custom: bool = False  # It has the spec's tile or pad flags, which the dispatcher would not pick.
+    launched: Launched | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def stage_names(self) -> dict[str, str]:
+        """The generator's name for the kernel of each stage, in the order of the launches."""
+        if self.launched and not self.launched.is_usual:
+            return {stage: kernel.name for stage, kernel in self.launched.kernels.items()}
+        return {stage: name for stage, name in self._usual_names().items() if name}
+
+    @property
+    def name(self) -> str:
+        """That of the main kernel."""
+        names = self.stage_names
+        return names.get("forward") or names["dq_dk_dv"]
+
+    def _usual_names(self) -> dict[str, str | None]:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +88,7 @@ class ForwardTile:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ForwardInstance(ForwardTile):
+class ForwardInstance(ForwardTile, Compiled):
     """A forward kernel."""
 
     spad: bool  # Whether accesses test the query row. The next three test the key, and the columns of Q and of V.
@@ -64,7 +104,6 @@ class ForwardInstance(ForwardTile):
     softcap: bool
     skip: bool  # leaves out sequences of at most min_seqlen_q rows
     sink: bool
-    custom: bool = False  # It has the spec's tile or pad flags, which the dispatcher would not pick.
 
     @property
     def pad(self) -> str:
@@ -78,9 +117,11 @@ class ForwardInstance(ForwardTile):
             return "softcap"
         return None if self.bias == "none" else self.bias
 
+    def _usual_names(self) -> dict[str, str | None]:
+        return {"forward": self._main_name, "combine": self.combine_name}
+
     @property
-    def name(self) -> str:
-        """The generator's name for this kernel."""
+    def _main_name(self) -> str:
         warps = f"r{self.warps}x1x1"
         words = [
             "fmha_fwd_splitkv" if self.splits else "fmha_fwd",
@@ -158,7 +199,7 @@ class BackwardTile:
 
 
 @dataclass(frozen=True, kw_only=True)
-class BackwardInstance(BackwardTile):
+class BackwardInstance(BackwardTile, Compiled):
     """A dq_dk_dv kernel, with the dot_do_o and the convert_dq that the dispatcher launches before and after it."""
 
     dpad: int  # 0: the head dim is the tile's; 8: it is a multiple of 8; 1: it is anything
@@ -173,7 +214,6 @@ class BackwardInstance(BackwardTile):
     dbias: bool
     dropout: bool
     deterministic: bool
-    custom: bool = False  # It has the spec's tile or pad flags, which the dispatcher would not pick.
 
     @property
     def walks_without_keys(self) -> bool:
@@ -197,9 +237,11 @@ class BackwardInstance(BackwardTile):
         """Whether the rows of dq_acc have the tile's head dim, and not the problem's."""
         return self.pipeline == "tdm_kr_ktr" and self.dpad > 0
 
+    def _usual_names(self) -> dict[str, str | None]:
+        return {"dot_do_o": self.dot_do_o_name, "dq_dk_dv": self._main_name, "convert_dq": self.convert_dq_name}
+
     @property
-    def name(self) -> str:
-        """The generator's name for dq_dk_dv."""
+    def _main_name(self) -> str:
         short = self.release.short_backward_names
         sizes = _by(self.bm0, self.bn0, self.hdim, self.bm0, self.hdim, self.bm0, self.bk4, self.hdim, self.hdim)
         early = self.release.early_names

@@ -33,7 +33,7 @@ def dispatch_table(spec: Spec, direction: str) -> str:
     if own is None or table_of(arch, release, direction) != own:
         raise NoKernel(f"{release} has no tiles for {arch}; use version={DEFAULT_RELEASE.name}")
 
-    targets = _targets(spec)
+    targets = targets_of(spec)
     built = [table_of(target, release, direction) for target in targets]
     if None in built:
         unknown = targets[built.index(None)]
@@ -54,7 +54,7 @@ def dispatch_table(spec: Spec, direction: str) -> str:
     return own
 
 
-def _targets(spec: Spec) -> tuple[str, ...]:
+def targets_of(spec: Spec) -> tuple[str, ...]:
     """The option is written `targets=gfx942+gfx1250`, or `default`. Without it, CK is built for the spec's device."""
     text = spec.options.get("targets", spec.arch).lower()
     return _DEFAULT_TARGETS if text == "default" else tuple(word.strip() for word in text.split("+"))

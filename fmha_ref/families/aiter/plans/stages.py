@@ -27,7 +27,7 @@ from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.plans.stages import Binary, LaunchPlans, PlanRequest, RealPass, RealStage, find_binary
 from fmha_ref.families.plans.wheel import not_in_wheel, wheel_aiter
 from fmha_ref.gpu.plan import Bases
-from fmha_ref.problem.errors import BadInput, NotModelled
+from fmha_ref.problem.errors import BadInput, DoesNotBuild, NotModelled
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import Tensors, ceil_div, length_tensors, round_up
 from fmha_ref.tiles.tensors import AttentionMemory
@@ -149,7 +149,7 @@ def _shipped_path(request: PlanRequest, kernel: V3Object, stage: str) -> Path:
     if path.is_file():
         return path
     if stage in kernel.listed:
-        raise BadInput(f"{kernel.listed[stage].place} names {path}, which is not there")
+        raise DoesNotBuild(f"{kernel.listed[stage].place} names {path}, which is not there")
     raise BadInput(f"AITER would load {path}, which is not there. Is this checkout of the kernel spec's version?")
 
 

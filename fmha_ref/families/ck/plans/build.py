@@ -96,9 +96,10 @@ def build_unit(tree: CkTree, unit: CompileUnit) -> Path:
     def build(folder: Path) -> None:
         (folder / "instance.cpp").write_text(source, "utf-8")
         (folder / "flags.txt").write_text(" ".join([unit.arch, *unit.flags]) + "\n")
-        compile_hip(folder / "instance.cpp", folder / file_name, unit.arch, [*tree.includes, *unit.flags])
+        with tree.compiling(name):
+            compile_hip(folder / "instance.cpp", folder / file_name, unit.arch, [*tree.includes, *unit.flags])
 
-    key = digest(compiler_identity(), tree.identity, unit.arch, name, source, *unit.flags)
+    key = digest(compiler_identity(), tree.build_key(source), unit.arch, name, *unit.flags)
     return stored("ck", key, build, f"building {name} for {unit.arch} (up to a minute, once)") / file_name
 
 

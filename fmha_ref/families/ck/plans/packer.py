@@ -107,11 +107,12 @@ def _build(tree: CkTree, unit: CompileUnit, fields: list[str]) -> Path:
         (folder / "packer.cpp").write_text(source, "utf-8")
         # A checkout changes with every edit, so only the wheel's headers are worth 44 MB precompiled.
         shared = ["-include-pch", str(_precompiled_headers(tree))] if tree.pinned else []
-        compile_for_host(folder / "packer.cpp", folder / "packer.o", [*_HOST_FLAGS, *tree.includes, *shared])
+        with tree.compiling(unit.name):
+            compile_for_host(folder / "packer.cpp", folder / "packer.o", [*_HOST_FLAGS, *tree.includes, *shared])
         _link(folder / "packer.o", folder / "packer.so")
         (folder / "packer.o").unlink()
 
-    key = digest(compiler_identity(), tree.identity, source, _LINKER_SCRIPT, *_HOST_FLAGS)
+    key = digest(compiler_identity(), tree.build_key(source), _LINKER_SCRIPT, *_HOST_FLAGS)
     return stored("ck-host", key, build) / "packer.so"
 
 

@@ -25,7 +25,7 @@ from fmha_ref.problem.problem import Problem
 from fmha_ref.tiles.tensors import AttentionMemory
 
 # Where a checkout of CK, rocm-libraries, AITER or flash-attention keeps CK.
-_CK_FOLDERS = (".", "projects/composablekernel", "3rdparty/composable_kernel", "csrc/composable_kernel")
+CK_FOLDERS = (".", "projects/composablekernel", "3rdparty/composable_kernel", "csrc/composable_kernel")
 # What each rounding to bf16 compiles to, once for every element or pair. Truncation needs no arithmetic.
 _CAST_INSTRUCTIONS = {"nearest_even": r"v_cvt_pk_bf16_f32|v_bfe_u32 .*, 16, 1$", "nearest_away": r"v_add3_u32 .*, 1$"}
 _FEWEST_CASTS = 8
@@ -35,7 +35,7 @@ _DIES = 8  # CK takes workgroup x to run on die x % 8, on any GPU.
 def checkout_at(root: Path) -> CkTree:
     """The CK that `--ck-root` names."""
     holders = "CK, or of rocm-libraries, AITER or flash-attention with its CK checked out"
-    return CkTree(find_in_checkout(root, _CK_FOLDERS, f"{CK_EXAMPLE}/generate.py", "--ck-root", holders), pinned=False)
+    return CkTree(find_in_checkout(root, CK_FOLDERS, f"{CK_EXAMPLE}/generate.py", "--ck-root", holders), pinned=False)
 
 
 def ck_tree(sources: Sources, release: CkRelease) -> CkTree:
@@ -113,12 +113,10 @@ def _units(request: PlanRequest, instance: CkInstance) -> list[CompileUnit]:
     """What to compile for an instance, in the order of the launches."""
     options = request.options
     if isinstance(instance, ForwardInstance):
-        names = {"forward": instance.name, "combine": instance.combine_name}
         fused = not options["unfused_keys"] and bool(options["rescale_fma"])
         split_kv = split_kv_arguments(instance, request.problem) if instance.splits else {}
         own_cast = None
     else:
-        names = {"dot_do_o": instance.dot_do_o_name, "dq_dk_dv": instance.name, "convert_dq": instance.convert_dq_name}
         fused = not options["unfused_keys_backward"]
         split_kv = {}
         own_cast = instance.release.backward_bf16_cast
@@ -133,8 +131,7 @@ def _units(request: PlanRequest, instance: CkInstance) -> list[CompileUnit]:
             split_kv=split_kv.get(stage, ""),
             block_n0=instance.bn0 if stage == "convert_dq" else 0,
         )
-        for stage, name in names.items()
-        if name
+        for stage, name in instance.stage_names.items()
     ]
 
 
