@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from fmha_ref.workflows.grids.grid import Grid
+from fmha_ref.workflows.pools import Pool, cluster_pool
 from fmha_ref.workflows.sweeps.job import SweepJob
-from fmha_ref.workflows.sweeps.pools import Pool, cluster_pool
 from fmha_ref.workflows.sweeps.results import open_results
 from fmha_ref.workflows.sweeps.sweep import run_sweep
 

@@ -18,6 +18,7 @@ from fmha_ref.cli import (
     golden,
     kernels,
     repro,
+    review,
     run,
     sanitize,
     sweep,
@@ -30,6 +31,7 @@ from fmha_ref.problem.printing import printable
 
 COMMANDS = (
     verify.verify,
+    review.review,
     run.run,
     verify.diff,
     compare.compare,

@@ -88,13 +88,15 @@ def diff_objects(
 def _of_two_runs(flags: RunFlags, a: "Contender", b: "Contender") -> "Difference":
     from fmha_ref.api.comparing import compare_runs, settled
     from fmha_ref.cli.inputs import case_of, read_input
-    from fmha_ref.cli.working import refuse_backward, working
+    from fmha_ref.cli.working import only_what_is_read, refuse_backward, working
 
     if a.quantise or b.quantise:
         refuse_backward(flags.pass_)
     subject = read_input(flags)
     a = replace(a, kernel=a.kernel and subject.kernel)  # a pasted command line adds to the spec
     backends = [side.backend for side in settled(a, b)]
+    if not (a.quantise or b.quantise):
+        subject = only_what_is_read(subject, str(backends[0]), flags)
     is_modelled = backends[0] == "model" and not a.quantise
     with working(subject, flags, is_modelled, "emulator" in backends, backends.count("float64")) as settings:
         return compare_runs(case_of(subject), a, b, settings, flags.yes)

@@ -207,6 +207,19 @@ class GpuFlags:
     library: Annotated[str | None, Option(help="What the torch backend calls: aiter, flash_attn or pytorch.")] = None
 
 
+@dataclass(frozen=True)
+class PoolFlags:
+    """Where it runs."""
+
+    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None
+    jobs: Annotated[int | None, Option(min=1, max=1024, help="Local processes. By default one a core.")] = None
+    threads: Annotated[int | None, Option(min=1, max=1024, help="Threads a case. By default 1 in a worker.")] = None
+
+    def __post_init__(self) -> None:
+        if self.jobs and self.scheduler:
+            raise BadInput("--jobs counts local processes, so it cannot be used with --scheduler")
+
+
 def flag_name(parameter: str) -> str:
     """`--kv-heads` for `kv_heads`."""
     return "--" + parameter.replace("_", "-")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from fmha_ref.cli.flags import GpuFlags, GridFlags, OverwriteFlag, grouped
+from fmha_ref.cli.flags import GpuFlags, GridFlags, OverwriteFlag, PoolFlags, grouped
 from fmha_ref.cli.judging import AcceptFlag, KnownFlags
 from fmha_ref.cli.terminal import progress_bar, say
 from fmha_ref.problem.errors import BadInput, NoKernel
@@ -25,13 +25,10 @@ _WORTH_PROCESSES = 10  # seconds of work: each process takes about one to start
 
 
 @dataclass(frozen=True)
-class WorkerFlags:
+class WorkerFlags(PoolFlags):
     """Where it runs."""
 
     shard: Annotated[str, Option(metavar="I/N", help="Run only part I of N, counted from 1.")] = "1/1"
-    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None
-    jobs: Annotated[int | None, Option(min=1, max=1024, help="Local processes. By default one a core.")] = None
-    threads: Annotated[int | None, Option(min=1, max=1024, help="Threads a case. By default 1 in a worker.")] = None
     yes: Annotated[bool, Option("--yes", help="Start even if it will take more than an hour.")] = False
 
 
@@ -64,14 +61,12 @@ def sweep(
     gpu: GpuFlags,
 ) -> None:
     """Check every problem of a grid."""
-    from fmha_ref.cli.working import announce, sources_of
+    from fmha_ref.cli.working import announce, pool_of, sources_of
     from fmha_ref.families.profile import use_profile
     from fmha_ref.files.atomic_write import check_output
-    from fmha_ref.tiles.threads import thread_count
     from fmha_ref.workflows.grids.grid import load_grid
     from fmha_ref.workflows.sweeps.job import SweepJob
     from fmha_ref.workflows.sweeps.junit import check_junit, write_junit
-    from fmha_ref.workflows.sweeps.pools import cluster_pool, local_pool
     from fmha_ref.workflows.sweeps.results import open_results
     from fmha_ref.workflows.sweeps.sweep import run_sweep, shard_of, sweep_id
 
@@ -83,7 +78,7 @@ def sweep(
     accepted = tuple(sorted(accept or ()))
     job = SweepJob(backend, against, addresses_only, sources_of(flags), gpu.repeat, gpu.library, accepted, known)
     flags.check_sources(backend)
-    _check(outputs, workers, findings)
+    _check(outputs, findings)
     grid = load_grid(flags.grid, flags.kernel)
     identity = sweep_id(grid, job)
     inputs = [*flags.files_read, findings.known]
@@ -96,11 +91,8 @@ def sweep(
     seconds = grid.core_seconds(indices, backend, values=not addresses_only)
     with ExitStack() as stack:
         path = outputs.output or Path(stack.enter_context(tempfile.TemporaryDirectory())) / "results.jsonl"
-        if workers.scheduler:
-            pool = stack.enter_context(cluster_pool(workers.scheduler, workers.threads))
-        else:
-            alone = backend in ("hip", "torch") or seconds < _WORTH_PROCESSES  # processes would share one GPU
-            pool = stack.enter_context(local_pool(workers.jobs or (1 if alone else thread_count()), workers.threads))
+        alone = backend in ("hip", "torch") or seconds < _WORTH_PROCESSES  # processes would share one GPU
+        pool = stack.enter_context(pool_of(workers, alone))
         advice = "Take a part with --shard, use a cluster with --scheduler"
         if not outputs.resume:  # before --overwrite drops anything
             announce(seconds / pool.workers(), workers.yes, advice, f"these {len(indices):,} cases")
@@ -120,13 +112,11 @@ def sweep(
         _conclude(results, len(left))
 
 
-def _check(outputs: ResultFlags, workers: WorkerFlags, findings: KnownFlags) -> None:
+def _check(outputs: ResultFlags, findings: KnownFlags) -> None:
     if outputs.resume and not outputs.output:
         raise BadInput("--resume needs --output, the file with the results so far")
     if outputs.overwrite and not (outputs.output or outputs.junit or findings.write_known):
         raise BadInput("--overwrite needs --output, --junit or --write-known, the file that it replaces")
-    if workers.jobs and workers.scheduler:
-        raise BadInput("--jobs counts local processes, so it cannot be used with --scheduler")
 
 
 def _follow(records: "Iterator[Record]", total: int) -> None:

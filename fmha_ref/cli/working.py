@@ -6,13 +6,14 @@ import re
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from fmha_ref.arith import jit
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.backends import model
 from fmha_ref.backends.cost import check_grid, estimate_seconds
 from fmha_ref.backends.interface import Settings, kernel_of
-from fmha_ref.cli.flags import CpuFlags, EmulatorFlags, SourceFlags, flag_name, given_flags
+from fmha_ref.cli.flags import CpuFlags, EmulatorFlags, PoolFlags, SourceFlags, flag_name, given_flags
 from fmha_ref.cli.terminal import progress_bar, say
 from fmha_ref.families.kernel import Kernel
 from fmha_ref.families.plans.sources import Sources
@@ -21,6 +22,9 @@ from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.selection import Selection
 from fmha_ref.tiles.threads import thread_count
 from fmha_ref.workflows.recipe import Recipe
+
+if TYPE_CHECKING:
+    from fmha_ref.workflows.pools import Pool
 
 WORTH_SAYING = 10  # seconds of work, above which the estimate is printed
 WORTH_ASKING = 3600  # and above which the work needs --yes
@@ -60,6 +64,15 @@ def compile_notice() -> Iterator[None]:
         yield
     finally:
         jit.on_compile.pop()
+
+
+def pool_of(flags: PoolFlags, alone: bool) -> "contextlib.AbstractContextManager[Pool]":
+    """The workers that the flags ask for. With `alone`, the default is this process."""
+    from fmha_ref.workflows.pools import cluster_pool, local_pool
+
+    if flags.scheduler:
+        return cluster_pool(flags.scheduler, flags.threads)
+    return local_pool(flags.jobs or (1 if alone else thread_count()), flags.threads)
 
 
 def sources_of(flags: SourceFlags | CpuFlags) -> Sources:

@@ -36,6 +36,7 @@ class Choice(ShownAsText, Generic[InstanceT]):
     refused: tuple[Refusal, ...] = ()  # the candidates that were tried before the instance, or all of them
     path: tuple[str, ...] = ()  # the dispatcher's steps, in words
     cause: str = ""  # without an instance: one message that says why
+    doubts: tuple[str, ...] = ()  # why a checkout's own dispatcher might pick another
 
     @property
     def name(self) -> str | None:
@@ -46,7 +47,7 @@ class Choice(ShownAsText, Generic[InstanceT]):
         return f"Choice({self.name or 'no kernel'})"
 
     def __str__(self) -> str:
-        lines = [self.name or "no kernel", *(f"  {step}" for step in self.path)]
+        lines = [self.name or "no kernel", *(f"  {step}" for step in (*self.path, *self.doubts))]
         for reason, refusals in itertools.groupby(self.refused, lambda refusal: refusal.reason):
             first, *others = (name for name, _ in refusals)
             lines.append(f"  not {first} and {len(others)} more" if others else f"  not {first}")

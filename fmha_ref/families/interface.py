@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 from fmha_ref.families.builds import Builds
@@ -9,7 +10,7 @@ from fmha_ref.families.choice import Choice, KernelInstance
 from fmha_ref.families.evidence import Fingerprint, features_in_use
 from fmha_ref.families.kernel import Direction, PassKernel
 from fmha_ref.families.pasted.command import Pasted
-from fmha_ref.families.plans.change import Checkouts
+from fmha_ref.families.plans.change import Change
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.plans.stages import LaunchPlans
 from fmha_ref.families.spec import Spec
@@ -51,8 +52,8 @@ class Family(Generic[InstanceT]):
     programs: Mapping[str, Callable[[Sequence[str]], Pasted]] = field(default_factory=dict)
     # How the emulator and the hip backend reach its code objects. Without this, they refuse the family.
     plans: LaunchPlans[InstanceT] | None = None
-    # How `review` takes two checkouts of its library.
-    checkouts: Checkouts[InstanceT] | None = None
+    # For `review`: from BASE, HEAD and some architectures, what differs. None unless both folders hold its library.
+    change: Callable[[Path, Path, Sequence[str]], Change[InstanceT] | None] = lambda base, head, archs: None
     # The entry of `registry.TORCH_LIBRARIES` for the torch backend, if only one library has these kernels.
     torch_library: str | None = None
 

@@ -134,7 +134,8 @@ def _requests(
 
 
 def _pass_kernel(family: AnyFamily, request: Request) -> PassKernel:
-    instance = family.choose(request).require()
+    choice = family.choose(request)
+    instance = choice.require()
     try:
         pass_kernel = family.model(request, instance)
     except NotModelled as error:
@@ -146,6 +147,7 @@ def _pass_kernel(family: AnyFamily, request: Request) -> PassKernel:
             _pass_kernel(family, request._replace(sources=None))
         except (NoKernel, NotModelled) as error:
             return _without_model(pass_kernel, error)
+    pass_kernel = pass_kernel._replace(notes=(*choice.doubts, *pass_kernel.notes))
     if pass_kernel.fingerprint is None:  # A family that launches another's kernel has passed that one's on.
         pass_kernel = pass_kernel._replace(fingerprint=fingerprint_of(request, pass_kernel))
     return altered(request.spec, request.direction, pass_kernel, request.problem, request.placement)

@@ -65,12 +65,17 @@ def verify_run(
     policy = policy or Policy(Open.FUSING)
     if real.kernel and real.kernel.unmodelled:
         return verify_against_float64(real, policy)
+    return verify_case(case_of_run(real), settings, policy, real)
+
+
+def case_of_run(real: Run) -> Case:
+    """A backend's run as a dump, under the spec that it is held to."""
     case = real.to_case()
     ignored = case.ignored
     has_gaps = case.problem.features & {"padded_varlen", "min_seqlen_q"}
     if has_gaps and (real.produced_by == "hardware" or real.kernel is None):
         ignored += (GAPS,)  # nothing says what the outputs held before the run
-    case = replace(
+    return replace(
         case,
         kernel=gate_spec(real.kernel, real.case.kernel) if real.kernel else case.kernel,
         placement=replace(case.placement, states_fill=True),
@@ -81,4 +86,3 @@ def verify_run(
         other_readings=(),
         per_head={},
     )
-    return verify_case(case, settings, policy, real)

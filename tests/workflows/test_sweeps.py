@@ -12,6 +12,7 @@ import sys
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from xml.etree import ElementTree
 
 import pytest
@@ -20,8 +21,8 @@ from benchmarks.sweep import SMALL, local_cluster
 from fmha_ref.backends import interface, model
 from fmha_ref.families.profile import PROFILE_VARIABLE
 from fmha_ref.problem.errors import Unavailable
+from fmha_ref.workflows import pools
 from fmha_ref.workflows.grids.grid import Grid
-from fmha_ref.workflows.sweeps import pools
 from fmha_ref.workflows.sweeps.job import SweepJob, run_chunk
 from fmha_ref.workflows.sweeps.results import open_results
 from fmha_ref.workflows.sweeps.sweep import shard_of
@@ -210,16 +211,17 @@ def test_a_cluster_that_goes_away_leaves_results_to_resume(refusal, swept, grid)
 
 
 def test_a_case_that_kills_its_workers_is_singled_out():
-    def submit(job, chunk):
+    def submit(work, chunk):
         future = Future()
         if any(index == 1 for index, _ in chunk):
             future.set_exception(ChildProcessError())
         else:
-            future.set_result(run_chunk(job, chunk))
+            future.set_result(work(chunk))
         return future
 
     pool = pools.Pool(submit, lambda: 1, killed=(ChildProcessError,))
-    answers = pool.map(SweepJob(addresses_only=True), iter([list(enumerate(Grid(MIXED)))]))
+    work = partial(run_chunk, SweepJob(addresses_only=True))
+    answers = pool.map(work, iter([list(enumerate(Grid(MIXED)))]), lambda item: {"index": item[0], "status": "error"})
     statuses = sorted((record["index"], record["status"]) for records in answers for record in records)
     assert statuses == [(0, "pass"), (1, "error"), (2, "skip")]
 

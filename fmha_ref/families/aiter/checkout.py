@@ -56,6 +56,11 @@ def from_checkout(spec: Spec, problem: Problem, sources: Sources) -> FromCheckou
     return FromCheckout({"version": rows[0].name}, (f"{note}.",))
 
 
+def nearest_release(folder: Path) -> AiterRelease:
+    """The release whose files differ least from those in a `source_folder`."""
+    return _nearest_releases(folder)[0][0]
+
+
 def other_objects(kernel: V3Object, sources: Sources) -> Iterator[str]:
     """A sentence for each object of this pass that is not, under `--aiter-root`, the one that its release has."""
     if sources.aiter_root is None:

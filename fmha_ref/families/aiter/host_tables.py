@@ -6,7 +6,7 @@ They are .csv files beside the objects. Before version 0.1.8 they were C++ templ
 import csv
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal
@@ -78,15 +78,35 @@ def rows_of(hsa: Path, arch: str, table: str) -> tuple[Row, ...] | None:
         raise BadInput(f"cannot read the table {path}: {error}") from error
 
 
+def rows_unlike_their_twins(hsa: Path, arch: str) -> list[str]:
+    """A codegen.py has each forward twice, with LSE and without. One object serves both, so they should agree."""
+    path = table_path(hsa, arch, "forward")
+    if path is None or path.suffix == ".csv":
+        return []
+    twins: dict[Row, Row] = {}
+    places = []
+    for number, cells in _template_lines(path.read_text("utf-8-sig"), "forward"):
+        row = _row("forward", cells, _place(path, number))
+        if twins.setdefault(replace(row, file="", symbol="", tile=None), row) != row:
+            places.append(row.place)
+    return places
+
+
+def _place(path: Path, number: int) -> str:
+    return f"{'/'.join(path.parts[-4:])}:{number}"
+
+
 @lru_cache(maxsize=64)
 def _parse(path: Path, table: str, text: str) -> tuple[Row, ...]:
     lines = _csv_lines(path, text) if path.suffix == ".csv" else _template_lines(text, table)
     rows = []
     for number, cells in lines:
         try:
-            rows.append(_row(table, cells, f"{'/'.join(path.parts[-4:])}:{number}"))
+            row = _row(table, cells, _place(path, number))
         except ValueError as error:
             raise BadInput(f"cannot read the table {path}: in line {number}, {error}") from None
+        if cells.get("lse") != "0":  # fmha-ref always asks for LSE
+            rows.append(row)
     return tuple(rows)
 
 
@@ -123,8 +143,7 @@ def _template_lines(text: str, table: str) -> Iterator[tuple[int, Mapping[str, s
                 cells["co_name"] = name[1].removesuffix(".co") + ".co"
     for key, cells in found.items():
         traits = _forward_traits(key) if table == "forward" else _backward_traits(key)
-        if traits.get("lse") != "0":  # Each forward has a row without LSE too, and fmha-ref always asks for LSE.
-            yield numbers[key], cells | traits | {"dtype": traits["dtype"][-4:].lower(), "ts": cells.get("ts_kv", "")}
+        yield numbers[key], cells | traits | {"dtype": traits["dtype"][-4:].lower(), "ts": cells.get("ts_kv", "")}
 
 
 def _forward_traits(key: tuple[str, ...]) -> dict[str, str]:

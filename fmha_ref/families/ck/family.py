@@ -11,6 +11,7 @@ from fmha_ref.families.builds import BF16_CASTS, Builds, Changes, Fusing, each
 from fmha_ref.families.choice import Choice
 from fmha_ref.families.ck.backward_dispatch import choose_backward
 from fmha_ref.families.ck.build import CkBuild
+from fmha_ref.families.ck.change import change
 from fmha_ref.families.ck.corrections import backward_corrections, forward_corrections
 from fmha_ref.families.ck.defects import backward_defects, forward_defects
 from fmha_ref.families.ck.forward_dispatch import choose_forward
@@ -247,4 +248,5 @@ FAMILY = Family(
     builds=builds,
     programs=PROGRAMS,
     plans=PLANS,
+    change=change,
 )

@@ -11,7 +11,7 @@ from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NoKernel
 
 ARCHS = tuple(name for name, gpu in GPUS.items() if gpu.vendor == "amd")
-_DEFAULT_TARGETS = ("gfx9", "gfx950")  # the generator's own, which AITER leaves in force when it builds for any gfx9
+DEFAULT_TARGETS = ("gfx9", "gfx950")  # the generator's own, which AITER leaves in force when it builds for any gfx9
 
 
 def compute_units(spec: Spec) -> int:
@@ -57,7 +57,7 @@ def dispatch_table(spec: Spec, direction: str) -> str:
 def targets_of(spec: Spec) -> tuple[str, ...]:
     """The option is written `targets=gfx942+gfx1250`, or `default`. Without it, CK is built for the spec's device."""
     text = spec.options.get("targets", spec.arch).lower()
-    return _DEFAULT_TARGETS if text == "default" else tuple(word.strip() for word in text.split("+"))
+    return DEFAULT_TARGETS if text == "default" else tuple(word.strip() for word in text.split("+"))
 
 
 def gpu_of(arch: str) -> Gpu:

@@ -3,7 +3,7 @@
 import hashlib
 import time
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import fmha_ref
 from fmha_ref.atomics.report import Finding, MemoryReport
@@ -21,7 +21,6 @@ from fmha_ref.verify.verdict import PASSED, Policy, memory_verdict
 from fmha_ref.workflows.goldens.manifest import joint_digest
 from fmha_ref.workflows.grids.point import Point, name_of, recipe_of
 
-Status = Literal["pass", "fail", "skip", "error"]
 Record = dict[str, Any]  # one line of a sweep's results (docs/reference/formats.md)
 Chunk = list[tuple[int, Point]]  # points, each with its index in the grid
 

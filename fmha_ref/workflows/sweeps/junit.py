@@ -1,42 +1,14 @@
-"""JUnit XML, for CI servers: of any list of tests, and of a sweep's results."""
+"""A sweep's results as JUnit XML."""
 
 import json
-import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
-
-import junitparser
 
 from fmha_ref.files.atomic_write import atomic_write, check_output
 from fmha_ref.files.plain_files import FilePath
 from fmha_ref.problem.errors import BadInput
-from fmha_ref.workflows.sweeps.job import Record, Status
-
-_DECLARATION = b'<?xml version="1.0" encoding="utf-8"?>\n'
-_RESULTS = {"fail": junitparser.Failure, "error": junitparser.Error, "skip": junitparser.Skipped}
-_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")  # junitparser does not escape these
-
-
-@dataclass(frozen=True)
-class JunitTest:
-    """One test of a report. The headline and the text are left out if it passed."""
-
-    name: str
-    class_name: str
-    seconds: float
-    status: Status
-    headline: str = ""
-    text: str = ""
-
-
-def junit_xml(suite_name: str, tests: Iterable[JunitTest], header: bytes = _DECLARATION) -> bytes:
-    """A whole report. A character that XML cannot hold becomes a question mark."""
-    suite = junitparser.TestSuite(_xml_text(suite_name))
-    suite.add_testcases([_test_case(test) for test in tests])
-    report = junitparser.JUnitXml()
-    report.add_testsuite(suite)
-    return header + report.tostring() + b"\n"
+from fmha_ref.workflows.junit import DECLARATION, JunitTest, junit_xml
+from fmha_ref.workflows.sweeps.job import Record
 
 
 def write_junit(path: Path, name: str, records: Iterable[Record], sweep: str, overwrite: bool = False) -> None:
@@ -67,7 +39,7 @@ def headline(record: Record) -> str:
 
 
 def _header(sweep: str) -> bytes:
-    return _DECLARATION + f"<!-- fmha-ref sweep {sweep} -->\n".encode()
+    return DECLARATION + f"<!-- fmha-ref sweep {sweep} -->\n".encode()
 
 
 def _test_of(record: Record) -> JunitTest:
@@ -77,16 +49,3 @@ def _test_of(record: Record) -> JunitTest:
 
 def _details(record: Record) -> str:
     return f"{json.dumps(record['point'])}\n{record['message']}"
-
-
-def _test_case(test: JunitTest) -> junitparser.TestCase:
-    case = junitparser.TestCase(_xml_text(test.name), _xml_text(test.class_name), round(test.seconds, 3))
-    if test.status != "pass":
-        result = _RESULTS[test.status](_xml_text(test.headline))
-        result.text = _xml_text(test.text)
-        case.result = [result]
-    return case
-
-
-def _xml_text(text: str) -> str:
-    return _NOT_XML.sub("?", text)

@@ -13,7 +13,8 @@ from fmha_ref.problem.errors import BadInput
 from fmha_ref.verify.known import Key
 from fmha_ref.workflows.grids.grid import Grid
 from fmha_ref.workflows.grids.point import name_of
-from fmha_ref.workflows.sweeps.job import Record, Status
+from fmha_ref.workflows.junit import Status
+from fmha_ref.workflows.sweeps.job import Record
 
 FORMAT = "fmha-ref-sweep/1"
 _START_AGAIN = "Name another file, or start again with --overwrite"

@@ -4,11 +4,13 @@ import hashlib
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.workflows.grids.grid import Grid
-from fmha_ref.workflows.sweeps.job import Record, SweepJob
-from fmha_ref.workflows.sweeps.pools import Pool
+from fmha_ref.workflows.grids.point import Point
+from fmha_ref.workflows.pools import WORKERS_DIED, Pool, Stopped
+from fmha_ref.workflows.sweeps.job import Record, SweepJob, record_of, run_chunk
 from fmha_ref.workflows.sweeps.results import Results
 
 _CHUNK_SECONDS = 0.5  # long beside the cost of scheduling it, and little to lose to a kill
@@ -46,6 +48,14 @@ def run_sweep(
     by_time = _CHUNK_SECONDS * len(indices) / max(core_seconds, _CHUNK_SECONDS)
     size = max(int(min(by_time, len(indices) / (_CHUNKS_A_WORKER * pool.workers()))), 1)
     points = ((index, grid[index]) for index in indices)
-    for records in pool.map(job, iter(lambda: list(itertools.islice(points, size)), [])):
-        results.add(records)
-        yield from records
+    chunks = iter(lambda: list(itertools.islice(points, size)), [])
+    try:
+        for records in pool.map(partial(run_chunk, job), chunks, _record_of_death):
+            results.add(records)
+            yield from records
+    except Stopped as error:
+        raise Stopped(f"{error}, then go on with --resume") from error
+
+
+def _record_of_death(item: tuple[int, Point]) -> Record:
+    return record_of(*item, {"status": "error", "message": WORKERS_DIED})

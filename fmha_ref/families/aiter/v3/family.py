@@ -6,6 +6,7 @@ design, and so three files of its own. The objects ship without source, so all o
 
 from dataclasses import replace
 
+from fmha_ref.families.aiter.change import change
 from fmha_ref.families.aiter.checkout import first_with_these_objects
 from fmha_ref.families.aiter.host_arguments import with_call
 from fmha_ref.families.aiter.pasted import BENCHMARKS
@@ -180,5 +181,6 @@ FAMILY = Family(
     with_call=with_call,
     programs=BENCHMARKS,
     plans=PLANS,
+    change=change,
     torch_library="aiter",
 )

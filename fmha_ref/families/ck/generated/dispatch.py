@@ -25,7 +25,6 @@ _OWN_KERNEL = {"forward": ("tile", "pad", "instances"), "backward": ("tile_backw
 _MASKS = {"none": "no_mask", "top_left": "mask_top_left", "bottom_right": "mask_bottom_right"}
 _BIASES = {"none": "no_bias", "bias": "elementwise_bias", "alibi": "alibi"}
 _SCALES = {"fp8": "pertensor", "mxfp8": "mx", "mxfp4": "mx"}
-UNREADABLE = "the checkout's dispatcher was not followed"
 
 
 def choose_in_checkout(request: Request, by_release: Choose) -> Choice[CkInstance]:
@@ -39,8 +38,8 @@ def choose_in_checkout(request: Request, by_release: Choose) -> Choice[CkInstanc
     except NoKernel as error:
         return Choice(None, cause=no_kernel(request.spec, request.direction, str(error)))
     except Unreadable as error:
-        choice = by_release(request)
-        return replace(choice, path=(*choice.path, f"{UNREADABLE}, since {error}. The release's tables decide"))
+        doubt = f"the checkout's dispatcher could not be followed, since {error}. The release's tables decide"
+        return replace(by_release(request), doubts=(doubt,))
     path = (f"the generator in {tree.example} decides",)
     usual = _instance_of(by_release, request)
     if usual and _same_kernels(usual, kernels):

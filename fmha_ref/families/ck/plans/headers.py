@@ -16,6 +16,7 @@ from fmha_ref.gpu.store import digest
 INCLUDED_ONLY = 9  # the distance of a header that counts, though no chain of names leads to it
 _TEMPLATES_ONLY = ("fmha/pipeline", "fmha/kernel")
 _INCLUDE = re.compile(r'^# ?include ?["<](.*?)[">]', re.MULTILINE)
+_DIRECTIVE = re.compile(r"^#(?:.*\\\n)*.*", re.MULTILINE)
 _DEFINITION = re.compile(r"\b(?:struct|class|enum|using|concept) (\w+)|(\w+) ?[(=]")
 _NO_NAMES = {"void", "decltype", "sizeof", "static_assert", "typename", "class", "operator", "__attribute__", "defined"}
 
@@ -31,9 +32,10 @@ class Header(NamedTuple):
 
 
 def _scan(code: str) -> Header:
-    directives = re.findall(r"^#(?! ?include)(?:.*\\\n)*.*", code, re.MULTILINE)
-    macros = re.findall(r"^# ?define (\w+)", code, re.MULTILINE)
-    names = {kind or other for kind, other in _DEFINITION.findall(_outside_bodies(code))}
+    directives = [each for each in _DIRECTIVE.findall(code) if not _INCLUDE.match(each)]
+    macros = set(re.findall(r"^# ?define (\w+)", code, re.MULTILINE))
+    macros -= set(re.findall(r"^# ?undef (\w+)", code, re.MULTILINE))  # those that the file keeps to itself
+    names = {kind or other for kind, other in _DEFINITION.findall(_outside_bodies(_DIRECTIVE.sub("", code)))}
     return Header(
         digest=digest(code),
         includes=tuple(_INCLUDE.findall(code)),
@@ -54,7 +56,7 @@ def _outside_bodies(code: str) -> str:
             is_body.append(not re.search(r"\bnamespace[\w: ]*\s*$", text))
         elif is_body:
             is_body.pop()
-    return re.sub(r"template ?<(?:[^<>]|<[^<>]*>)*>|^#.*", "", ";".join(kept), flags=re.MULTILINE)
+    return re.sub(r"template ?<(?:[^<>]|<[^<>]*>)*>", "", ";".join(kept))
 
 
 @until_edited
@@ -68,26 +70,26 @@ class Headers:
     def __init__(self, source: str, folders: Sequence[Path]) -> None:
         self._source = _scan(bare_cpp(source))
         self._folders = folders
-        self._included: dict[Path, Header] = {}
+        self.included: dict[Path, Header] = {}
         self._include(self._source, folders[-1])
         self.distances = self._distances()  # for each header that counts, how many names lie between it and the source
 
     @property
     def digest(self) -> str:
         """A key for the source and all that it is made from. It is the same in another copy of the tree."""
-        parts = (each.digest if path in self.distances else each.directives for path, each in self._included.items())
+        parts = (each.digest if path in self.distances else each.directives for path, each in self.included.items())
         return digest(self._source.digest, *parts)
 
     def _include(self, header: Header, beside: Path) -> None:
         for name in header.includes:
             path = next((folder / name for folder in (*self._folders, beside) if (folder / name).is_file()), None)
-            if path and path not in self._included:
-                self._included[path] = _header(path)
-                self._include(self._included[path], path.parent)
+            if path and path not in self.included:
+                self.included[path] = _header(path)
+                self._include(self.included[path], path.parent)
 
     def _distances(self) -> dict[Path, int]:
         definers: dict[str, list[Path]] = {}
-        for path, header in self._included.items():
+        for path, header in self.included.items():
             for name in header.defines:
                 definers.setdefault(name, []).append(path)
         found: dict[Path, int] = {}
@@ -100,12 +102,12 @@ class Headers:
                     for path in definers[name]:
                         if path not in found:
                             found[path] = min(distance, INCLUDED_ONLY)
-                            waiting.append((self._included[path], distance + 1))
+                            waiting.append((self.included[path], distance + 1))
 
         follow(iter([(self._source, 0)]))
-        rest = [path for path in self._included if path not in found and not _holds_templates_only(path)]
+        rest = [path for path in self.included if path not in found and not _holds_templates_only(path)]
         found |= dict.fromkeys(rest, INCLUDED_ONLY)
-        follow((self._included[path], INCLUDED_ONLY) for path in rest)
+        follow((self.included[path], INCLUDED_ONLY) for path in rest)
         return found
 
 

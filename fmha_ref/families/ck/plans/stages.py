@@ -25,7 +25,13 @@ from fmha_ref.problem.problem import Problem
 from fmha_ref.tiles.tensors import AttentionMemory
 
 # Where a checkout of CK, rocm-libraries, AITER or flash-attention keeps CK.
-CK_FOLDERS = (".", "projects/composablekernel", "3rdparty/composable_kernel", "csrc/composable_kernel")
+_CK_FOLDERS = (
+    ".",
+    "projects/composablekernel",
+    "3rdparty/composable_kernel",
+    "csrc/composable_kernel",
+    f"aiter_meta/{CK_IN_WHEEL}",
+)
 # What each rounding to bf16 compiles to, once for every element or pair. Truncation needs no arithmetic.
 _CAST_INSTRUCTIONS = {"nearest_even": r"v_cvt_pk_bf16_f32|v_bfe_u32 .*, 16, 1$", "nearest_away": r"v_add3_u32 .*, 1$"}
 _FEWEST_CASTS = 8
@@ -35,7 +41,7 @@ _DIES = 8  # CK takes workgroup x to run on die x % 8, on any GPU.
 def checkout_at(root: Path) -> CkTree:
     """The CK that `--ck-root` names."""
     holders = "CK, or of rocm-libraries, AITER or flash-attention with its CK checked out"
-    return CkTree(find_in_checkout(root, CK_FOLDERS, f"{CK_EXAMPLE}/generate.py", "--ck-root", holders), pinned=False)
+    return CkTree(find_in_checkout(root, _CK_FOLDERS, f"{CK_EXAMPLE}/generate.py", "--ck-root", holders), pinned=False)
 
 
 def ck_tree(sources: Sources, release: CkRelease) -> CkTree:

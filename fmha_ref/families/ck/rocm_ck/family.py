@@ -3,26 +3,41 @@
 rocm_ck has no forward, so CK Tile's runs in its place.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from fmha_ref.families.choice import Choice
 from fmha_ref.families.ck import family as ck
+from fmha_ref.families.ck.change import BUILD_SECONDS, ck_in
 from fmha_ref.families.ck.instances import CkInstance
-from fmha_ref.families.ck.plans.stages import PLANS, ck_stages
+from fmha_ref.families.ck.plans.stages import PLANS, checkout_at, ck_stages
 from fmha_ref.families.ck.rocm_ck import registry
 from fmha_ref.families.ck.rocm_ck.arguments import ARGS, pack_dq_dk_dv
+from fmha_ref.families.ck.rocm_ck.checkout import FOLDERS, Registry, registry_in
 from fmha_ref.families.ck.rocm_ck.registry import DQDKDV_PREFIX, RocmCkInstance
 from fmha_ref.families.common import USUAL_FEATURES, refuse_others
 from fmha_ref.families.interface import Family, Request, fingerprint_of
 from fmha_ref.families.kernel import PassKernel
+from fmha_ref.families.plans.change import Change, Reach, differing_files
+from fmha_ref.families.plans.source_text import bare_code
+from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.plans.stages import LaunchPlans, PlanRequest, RealPass, RealStage
+from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NotModelled
 
 
 def choose(request: Request) -> Choice[CkInstance | RocmCkInstance]:
     """CK Tile's forward, or the variant that rocm_ck's registry finds for the backward."""
-    return ck.choose(request) if request.direction == "forward" else registry.choose(request.spec, request.problem)
+    if request.direction == "forward":
+        return ck.choose(request)
+    return registry.choose(request.spec, request.problem, _checkout_of(request))
+
+
+def _checkout_of(request: Request) -> Registry | None:
+    root = request.sources and request.sources.ck_root
+    return registry_in(checkout_at(root).root) if root else None
 
 
 def model(request: Request, instance: CkInstance | RocmCkInstance) -> PassKernel:
@@ -31,7 +46,7 @@ def model(request: Request, instance: CkInstance | RocmCkInstance) -> PassKernel
     if request.problem.sink_logits and (request.direction == "backward" or not request.alone):
         raise NotModelled("rocm_ck's backward is not modelled with sink logits; ck_tile's is")
     if not isinstance(instance, RocmCkInstance):
-        registry.check_options(request.spec)
+        registry.check_options(request.spec, _checkout_of(request))
         forward = ck.model(request, instance)
         as_ck_tile = request._replace(spec=replace(request.spec, family="ck_tile"))
         note = "rocm_ck has no forward, so CK Tile's runs."
@@ -73,6 +88,36 @@ def _with_own_arguments(request: PlanRequest, stage: RealStage) -> RealStage:
     return stage._replace(launch=lambda memory: replace(stage.launch(memory), pack=partial(pack_dq_dk_dv, memory)))
 
 
+def _buffers_only(request: Request, instance: CkInstance | RocmCkInstance) -> PassKernel:
+    return model(request, instance) if isinstance(instance, RocmCkInstance) else ck.buffers_only(request, instance)
+
+
+class _RocmCkChange(Change[CkInstance | RocmCkInstance]):
+    def reach(self, base: CkInstance | RocmCkInstance | None, head: CkInstance | RocmCkInstance) -> Reach | None:
+        return None if base == head else Reach(head.name, 0, ", ".join(self.files))
+
+
+def _change(base: Path, head: Path, archs: Sequence[str]) -> _RocmCkChange | None:
+    """Its variants, tiles and grid are read. Its own device code is not built: CK Tile's kernel stands for it."""
+    old = ck_in(base)
+    new = ck_in(head)
+    checkout = new and registry_in(new.root)
+    if not (old and new and checkout):
+        return None
+    differing = differing_files(old.root, new.root, [f"{folder}/**/*fmha*/**/*.*" for folder in FOLDERS], bare_code)
+    files = [file for file in differing if new.root / file in checkout.files]
+    covered = [arch for arch in archs if arch in registry.ARCHS and files]
+    return _RocmCkChange(
+        base=Sources(ck_root=base),
+        head=Sources(ck_root=head),
+        files=tuple(files),
+        not_run=tuple(file for file in differing if file not in files),
+        specs=tuple((Spec("rocm_ck", arch), "backward") for arch in covered[:1]),
+        features=USUAL_FEATURES,
+        build_seconds=BUILD_SECONDS,
+    )
+
+
 FAMILY = Family(
     options={
         **ck.FAMILY.options,
@@ -81,6 +126,8 @@ FAMILY = Family(
     },
     choose=choose,
     model=model,
+    buffers_only=_buffers_only,
+    change=_change,
     builds=ck.builds,
     plans=LaunchPlans(
         stages=_stages, features=USUAL_FEATURES, from_checkout=PLANS.from_checkout, read_listing=PLANS.read_listing

@@ -1,6 +1,7 @@
 """rocm_ck's precompiled variants as of rocm-libraries #7804, and which of them its host launches, on what grid."""
 
 import difflib
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from fmha_ref.families.choice import Choice, Refusal
@@ -9,6 +10,7 @@ from fmha_ref.families.ck.backward_dispatch import customise, missing_from_backw
 from fmha_ref.families.ck.conditions import no_kernel
 from fmha_ref.families.ck.instances import ROWS_1D, BackwardInstance, BiasKind, bias_kind
 from fmha_ref.families.ck.releases import release_of
+from fmha_ref.families.ck.rocm_ck.checkout import Registry
 from fmha_ref.families.ck.tile_tables import backward_rows
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NoKernel
@@ -34,7 +36,12 @@ _DOT_DO_O = """
     fp16_d32_batch fp16_d128_batch bf16_d128_batch fp16_d64_batch fp16_d96_batch fp16_d256_batch
     fp16_d128_group bf16_d128_group fp16_d128_batch_npad
 """
+_BIAS_KINDS: dict[str, BiasKind] = {"ELEMENTWISE": "bias", "ALIBI": "alibi"}
 _CONVERT_DQ_HDIMS = (64, 128, 256)  # each has a variant for both types and both modes
+
+
+class UnknownVariant(BadInput, NoKernel):
+    """A name that is mistyped, or that only a checkout has."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +84,28 @@ def _parse(name: str) -> DqDkDvVariant:
 DQDKDV_VARIANTS = {name: _parse(name) for name in _DQDKDV.split()}
 
 
+def _variants_of(checkout: Registry) -> dict[str, DqDkDvVariant]:
+    """By the fields of each configuration, and not by its name."""
+    variants = {}
+    for name, fields in checkout.variants.items():
+        try:
+            variants[name.removeprefix(DQDKDV_PREFIX)] = DqDkDvVariant(
+                name=name,
+                dtype=fields["dtype"].lower(),
+                hdim_q=int(fields["hdim_q"]),
+                hdim_v=int(fields["hdim_v"]),
+                group=fields.get("mode") == "GROUP",
+                mask=fields.get("has_mask") == "true" or fields.get("mask_type", "NO_MASK") not in ("NO_MASK", "NONE"),
+                dropout=fields.get("has_dropout") == "true",
+                deterministic=fields.get("is_deterministic") == "true",
+                bias=_BIAS_KINDS.get(fields.get("bias_type", ""), "none"),
+                dbias=fields.get("has_bias_grad") == "true",
+            )
+        except (KeyError, ValueError):
+            raise BadInput(f"cannot read the table {checkout.files[0]}: {name} lacks a type or a head dim") from None
+    return variants
+
+
 @dataclass(frozen=True)
 class RocmCkInstance:
     """The variant of dq_dk_dv that runs, and the tile by which the host sizes the grid."""
@@ -98,8 +127,9 @@ class RocmCkInstance:
         return ceil_div(problem.host_seqlen_k, self.host_block_n0), problem.heads, problem.batch
 
 
-def choose(spec: Spec, problem: Problem) -> Choice[RocmCkInstance]:
-    """The variant that the spec names, or else the one that `findVariant` gives."""
+def choose(spec: Spec, problem: Problem, checkout: Registry | None = None) -> Choice[RocmCkInstance]:
+    """The variant that the spec names, or else the one that `findVariant` gives. A checkout has its own."""
+    variants = _variants_of(checkout) if checkout else DQDKDV_VARIANTS
     query = DqDkDvVariant(
         dtype=problem.dtype,
         hdim_q=problem.hdim_q,
@@ -115,15 +145,24 @@ def choose(spec: Spec, problem: Problem) -> Choice[RocmCkInstance]:
         _check_build(spec, problem)
     except NoKernel as error:
         return Choice(None, cause=no_kernel(spec, "backward", str(error)))
-    choice = _by_name(spec, query) if "variant" in spec.options else _by_features(query)
+    choice = _by_name(spec, query, variants) if "variant" in spec.options else _by_features(query, variants)
     if choice.instance is None:
         return Choice(None, choice.refused, choice.path, no_kernel(spec, "backward", choice.cause))
     variant = choice.instance
-    row = next(row for row in backward_rows(release_of(spec), "gfx9") if row.tile.hdim == variant.hdim_q)
-    ck = customise(spec, problem, replace(row_instance(row, problem, PAD, PAD), dbias=variant.dbias), alone=True)
+    rows = [row for row in backward_rows(release_of(spec), "gfx9") if row.tile.hdim >= variant.hdim_q]
+    if not rows:
+        return Choice(None, cause=no_kernel(spec, "backward", f"CK Tile has no tile for {variant.name}"))
+    host_block_n0 = HOST_BLOCK_N0.get(variant.hdim_q, rows[0].tile.bn0)
+    tiled = spec
+    if checkout and (tile := checkout.tiles.get(variant.hdim_q)):
+        host_block_n0 = tile[1]
+        tiled = spec if "tile" in spec.options else spec.with_options(tile="{}x{}".format(*tile))
+    if checkout and checkout.block_n0:
+        host_block_n0 = checkout.block_n0
+    ck = customise(tiled, problem, replace(row_instance(rows[0], problem, PAD, PAD), dbias=variant.dbias), alone=True)
     others = _other_stages(variant, problem)
     fallbacks = tuple(stage for stage, name in others.items() if name is None)
-    instance = RocmCkInstance(variant.name, ck, spec.integer("host_block_n0", HOST_BLOCK_N0[variant.hdim_q]), fallbacks)
+    instance = RocmCkInstance(variant.name, ck, spec.integer("host_block_n0", host_block_n0), fallbacks)
 
     path = list(choice.path)
     for stage, stand_in in (("dot_do_o", ck.dot_do_o_name), ("convert_dq", ck.convert_dq_name)):
@@ -142,35 +181,35 @@ def _check_build(spec: Spec, problem: Problem) -> None:
         raise NoKernel(cause)
 
 
-def _by_features(query: DqDkDvVariant) -> Choice[DqDkDvVariant]:
+def _by_features(query: DqDkDvVariant, variants: Mapping[str, DqDkDvVariant]) -> Choice[DqDkDvVariant]:
     """`findVariant` gives the first with equal features. Unlike CK's dispatcher, it never rounds a head dim up."""
     refused: list[Refusal] = []
-    for variant in DQDKDV_VARIANTS.values():
+    for variant in variants.values():
         if not variant.differences(query):
             return Choice(variant, tuple(refused), (f"findVariant gives {variant.name}",))
         refused.append(Refusal(variant.name, _mismatch(variant, query)))
-    nearest = min(DQDKDV_VARIANTS.values(), key=lambda variant: len(variant.differences(query)))
+    nearest = min(variants.values(), key=lambda variant: len(variant.differences(query)))
     cause = f"findVariant returns null. The nearest variant, {nearest.name}, {_mismatch(nearest, query)}"
     return Choice(None, tuple(refused), ("findVariant returns null",), cause)
 
 
-def check_options(spec: Spec) -> None:
+def check_options(spec: Spec, checkout: Registry | None) -> None:
     """Refuse a bad value of rocm_ck's own options in a forward, which does not read them."""
     spec.integer("host_block_n0", 1)
     if "variant" in spec.options:
-        _named(spec)
+        _named(spec, _variants_of(checkout) if checkout else DQDKDV_VARIANTS)
 
 
-def _named(spec: Spec) -> DqDkDvVariant:
+def _named(spec: Spec, variants: Mapping[str, DqDkDvVariant]) -> DqDkDvVariant:
     name = spec.options["variant"].removeprefix(DQDKDV_PREFIX)
-    if name not in DQDKDV_VARIANTS:
-        near = difflib.get_close_matches(name, DQDKDV_VARIANTS, 1, 0)[0]
-        raise BadInput(f"rocm_ck has no variant {spec.options['variant']!r}. Did you mean {near}?")
-    return DQDKDV_VARIANTS[name]
+    if name not in variants:
+        near = difflib.get_close_matches(name, variants, 1, 0)[0]
+        raise UnknownVariant(f"rocm_ck has no variant {spec.options['variant']!r}. Did you mean {near}?")
+    return variants[name]
 
 
-def _by_name(spec: Spec, query: DqDkDvVariant) -> Choice[DqDkDvVariant]:
-    variant = _named(spec)
+def _by_name(spec: Spec, query: DqDkDvVariant, variants: Mapping[str, DqDkDvVariant]) -> Choice[DqDkDvVariant]:
+    variant = _named(spec, variants)
     # Only the look-up asks for equal head dims: the kernel pads any multiple of 8. And dbias may go unasked.
     padded = range(PAD, variant.hdim_q, PAD)
     hdim_q = variant.hdim_q if query.hdim_q in padded else query.hdim_q

@@ -1,4 +1,4 @@
-"""Where chunks of a sweep run: in this process, in local ones, or on a Dask cluster. Each chunk is answered once."""
+"""Where chunks of work run: in this process, in local ones, or on a Dask cluster. Each chunk is answered once."""
 
 import asyncio
 import multiprocessing.connection
@@ -11,43 +11,54 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Future, ProcessPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from fmha_ref.problem.errors import Unavailable, missing_extra
-from fmha_ref.workflows.sweeps.job import Chunk, Record, SweepJob, record_of, run_chunk
 
 CONNECT_SECONDS = 30
 _AHEAD = 3  # chunks in flight for each worker, so that none waits for its next
-_WORKERS_DIED = {"status": "error", "message": "each worker that was given this case died"}
+WORKERS_DIED = "each worker that was given this case died"
+
+ItemT = TypeVar("ItemT")
+ResultT = TypeVar("ResultT")
+Work = Callable[[list[ItemT], int | None], list[ResultT]]  # from a chunk and a count of threads; it must pickle
 
 
 @dataclass(frozen=True)
 class Pool:
     """Workers that chunks can be sent to."""
 
-    submit: Callable[[SweepJob, Chunk], Future[list[Record]]]
+    submit: Callable[[Work[Any, Any], list[Any]], Future[list[Any]]]
     workers: Callable[[], int]  # a cluster may grow
     ahead: int = _AHEAD
     killed: tuple[type[Exception], ...] = ()  # says that a chunk took down every worker that it was given to
     broken: tuple[type[Exception], ...] = ()  # says that the pool itself has failed
     advice: str = ""
 
-    def map(self, job: SweepJob, chunks: Iterator[Chunk]) -> Iterator[list[Record]]:
-        """Yield each chunk's records as it finishes. Few are in flight, so memory does not grow with the grid."""
-        try:
-            yield from self._map(job, chunks)
-        except self.broken as error:
-            raise Unavailable(f"the sweep stopped: {error!r}. {self.advice}, then go on with --resume") from error
+    def map(
+        self, work: Work[ItemT, ResultT], chunks: Iterator[list[ItemT]], died: Callable[[ItemT], ResultT]
+    ) -> Iterator[list[ResultT]]:
+        """Yield each chunk's results as it finishes. `died` gives the result of an item that kills its workers.
 
-    def _map(self, job: SweepJob, chunks: Iterator[Chunk]) -> Iterator[list[Record]]:
-        running: dict[Future[list[Record]], Chunk] = {}
-        again: deque[Chunk] = deque()  # the single cases of a chunk that killed its workers
+        Few chunks are in flight, so memory does not grow with their number.
+        """
+        try:
+            yield from self._map(work, chunks, died)
+        except self.broken as error:
+            raise Stopped(f"the workers stopped: {error!r}. {self.advice}") from error
+
+    def _map(
+        self, work: Work[ItemT, ResultT], chunks: Iterator[list[ItemT]], died: Callable[[ItemT], ResultT]
+    ) -> Iterator[list[ResultT]]:
+        running: dict[Future[list[ResultT]], list[ItemT]] = {}
+        again: deque[list[ItemT]] = deque()  # the single items of a chunk that killed its workers
         while True:
             room = self.ahead * self.workers()
             while len(running) < room:
                 chunk = again.popleft() if again else next(chunks, None)
                 if not chunk:
                     break
-                running[self.submit(job, chunk)] = chunk
+                running[self.submit(work, chunk)] = chunk
             if not running:
                 return
             for future in wait(running, return_when=FIRST_COMPLETED).done:
@@ -57,21 +68,25 @@ class Pool:
                 elif len(chunk) > 1:
                     again.extend([item] for item in chunk)
                 else:
-                    yield [record_of(*chunk[0], _WORKERS_DIED)]
+                    yield [died(chunk[0])]
+
+
+class Stopped(Unavailable):
+    """The pool itself has failed."""
 
 
 @contextmanager
 def local_pool(jobs: int, threads: int | None = None) -> Iterator[Pool]:
     """A pool of processes, since a small case spends most of its time in Python. One job runs in this process."""
     if jobs == 1:
-        yield Pool(lambda job, chunk: _finished(run_chunk(job, chunk, threads)), lambda: 1, ahead=1)
+        yield Pool(lambda work, chunk: _finished(work(chunk, threads)), lambda: 1, ahead=1)
         return
     context = multiprocessing.get_context("spawn")
     stop, stopper = context.Pipe(duplex=False)
     executor = ProcessPoolExecutor(jobs, context, _end_with, (stop,))
     try:
         yield Pool(
-            lambda job, chunk: executor.submit(run_chunk, job, chunk, threads or 1),
+            lambda work, chunk: executor.submit(work, chunk, threads or 1),
             lambda: jobs,
             broken=(BrokenExecutor,),
             advice="If a process ran out of memory, give fewer --jobs",
@@ -81,14 +96,14 @@ def local_pool(jobs: int, threads: int | None = None) -> Iterator[Pool]:
         executor.shutdown(cancel_futures=True)
 
 
-def _finished(records: list[Record]) -> Future[list[Record]]:
-    future: Future[list[Record]] = Future()
-    future.set_result(records)
+def _finished(results: list[ResultT]) -> Future[list[ResultT]]:
+    future: Future[list[ResultT]] = Future()
+    future.set_result(results)
     return future
 
 
 def _end_with(stop: multiprocessing.connection.Connection) -> None:
-    """The pipe closes when the sweep ends, even by a kill, so no worker is left behind."""
+    """The pipe closes when the work ends, even by a kill, so no worker is left behind."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def watch() -> None:
@@ -111,13 +126,13 @@ def cluster_pool(address: str, threads: int | None = None) -> Iterator[Pool]:
         client.__init__(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except Exception as error:  # the scheduler's own errors are raised here, whatever their type
         client.close()
-        raise Unavailable(f"the Dask scheduler at {address} refused the sweep: {error!r}. Check --scheduler") from error
+        raise Unavailable(f"the Dask scheduler at {address} refused the work: {error!r}. Check --scheduler") from error
     with client:
         if not client.nthreads():
             print(f"Waiting for a worker to join {address}.", file=sys.stderr)
         executor = client.get_executor(pure=False)
         yield Pool(
-            lambda job, chunk: executor.submit(run_chunk, job, chunk, threads or 1),
+            lambda work, chunk: executor.submit(work, chunk, threads or 1),
             lambda: max(sum(client.nthreads().values()), 1),
             killed=(KilledWorker,),
             broken=(CancelledError, ImportError, OSError, RuntimeError),

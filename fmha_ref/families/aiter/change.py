@@ -1,0 +1,160 @@
+"""What a change to a checkout of AITER reaches: its code objects, its tables, and the GPUs that it builds CK for."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fmha_ref.families.aiter.checkout import HISTORY, file_digest, nearest_release, source_folder
+from fmha_ref.families.aiter.host_tables import TABLES, rows_of, rows_unlike_their_twins, table_path
+from fmha_ref.families.aiter.releases import RELEASES, AiterRelease
+from fmha_ref.families.aiter.v3.objects import ARCHS, DEVICES, V3Object
+from fmha_ref.families.builds import BF16_CASTS
+from fmha_ref.families.ck import targets
+from fmha_ref.families.ck.change import ck_in
+from fmha_ref.families.kernel import Direction
+from fmha_ref.families.plans.change import Breakage, Change, Reach, differing_files, lost_targets
+from fmha_ref.families.plans.source_text import bare_code
+from fmha_ref.families.plans.sources import MAIN_STAGES, Sources
+from fmha_ref.families.spec import Spec
+from fmha_ref.problem.errors import BadInput
+
+_HOST_CODE = ("csrc/**/*mha*", "csrc/**/mha*/**/*", "hsa/codegen.py", "hsa/*/fmha_v3_*/codegen.py")
+_PYTHON_CODE = ("aiter/ops/mha.py", "aiter/ops/attention.py", "aiter/mla.py", "aiter/ops/triton/**/*mha*.py")
+_OTHER_KERNELS = ("hsa/*/fmha_v4*/**/*", "hsa/*/pa/*", "hsa/*/pa_*/*", "hsa/*/pa_*.co", "hsa/*/mla*/*")
+_BUILD_FILES = ("aiter/jit/optCompilerConfig.json", "aiter/jit/core.py", "aiter/jit/utils/mha_recipes.py")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AiterChange(Change[V3Object]):
+    """A kernel is reached if the object or the row of one of its stages differs."""
+
+    def reach(self, base: V3Object | None, head: V3Object) -> Reach | None:
+        """One kernel is enough to test a stage that many share."""
+        changed = {}
+        for stage, file in head.files.items():
+            path = f"hsa/{head.arch}/{file}"
+            row = head.listed.get(stage)
+            if base is None or base.files.get(stage) != file or base.listed.get(stage) != row:
+                changed[stage] = f"{row.place} ({file})" if row else path
+            elif path in self.files:
+                changed[stage] = path
+        if not changed:
+            return None
+        main = [changed[stage] for stage in MAIN_STAGES if stage in changed]
+        through = ", ".join(changed.values())
+        return Reach(through, 0 if main else 1, through)
+
+
+def change(base: Path, head: Path, archs: Sequence[str]) -> AiterChange | None:
+    """None if BASE is no checkout of AITER. Both sides are launched as the later of their releases would."""
+    folders = [_folder_of(root) for root in (base, head)]
+    if folders[0] is None or folders[1] is None:
+        return None
+    old, new = folders[0], folders[1]
+    release = max(nearest_release(old), nearest_release(new), key=_age)
+    files = []
+    specs = []
+    broken = list(_lost_builds(base, head, archs))
+    for arch in (each for each in (*ARCHS, "gfx1250") if each in archs):
+        for direction in ("forward", "backward"):
+            changed = _changed_files(old, new, arch, direction)
+            files += changed
+            specs += [(spec, direction) for spec in _specs(arch, direction, release) if changed]
+        broken += _broken_tables(old / "hsa", new / "hsa", arch)
+    not_run = differing_files(old, new, _HOST_CODE, bare_code) + differing_files(old, new, _OTHER_KERNELS, file_digest)
+    not_run += differing_files(_package_root(old), _package_root(new), _PYTHON_CODE + _BUILD_FILES, bare_code)
+    return AiterChange(
+        base=_sources(base, release),
+        head=_sources(head, release),
+        files=tuple(files),
+        not_run=tuple(not_run),
+        broken=tuple(broken),
+        specs=tuple(specs),
+        features=("sink_logits",) if any(spec.arch == "gfx1250" for spec, _ in specs) else (),
+    )
+
+
+def _folder_of(root: Path) -> Path | None:
+    try:
+        return source_folder(root)
+    except BadInput:
+        return None
+
+
+def _package_root(folder: Path) -> Path:
+    """The folder that holds aiter/, which in an installed package lies beside aiter_meta/."""
+    return folder.parent if folder.name == "aiter_meta" and not (folder / "aiter").is_dir() else folder
+
+
+def _age(release: AiterRelease) -> int:
+    return [RELEASES[name] for name in HISTORY].index(release)
+
+
+def _sources(root: Path, release: AiterRelease) -> Sources:
+    """Early releases take two stages of the backward from CK, which the wheel has for some of them only."""
+    needs_ck = release.own_stages != "all" and not release.ck.in_wheel
+    return Sources(root, root if needs_ck and ck_in(root) else None)
+
+
+def _changed_files(base: Path, head: Path, arch: str, direction: Direction) -> list[str]:
+    tables = [name for name, path in TABLES.items() if ("bwd" in path) == (direction == "backward")]
+    patterns = {f"hsa/{arch}/{TABLES[name].partition('/')[0]}/**/*.co" for name in tables}
+    changed = differing_files(base, head, patterns, file_digest)
+    for name in tables:
+        path = table_path(head / "hsa", arch, name)
+        if path and rows_of(base / "hsa", arch, name) != rows_of(head / "hsa", arch, name):
+            changed.append(path.relative_to(head).as_posix())
+    return changed
+
+
+def _specs(arch: str, direction: Direction, release: AiterRelease) -> Iterator[Spec]:
+    plain = Spec("aiter_v3", arch).with_options(version=release.name)
+    if arch not in ARCHS:
+        yield plain if release.gfx1250 else plain.with_options(version="0.1.16")
+        return
+    others: list[dict[str, object]] = [{}, {"atomic_bits": 16}]
+    if direction == "forward":
+        others = [{"device": device} for device in DEVICES] if arch == "gfx942" else [{}]
+    usual_cast = "nearest_away" if arch == "gfx942" else "nearest_even"
+    for cast in (None, *(each for each in BF16_CASTS if each != usual_cast)):
+        yield from (plain.with_options(bf16_cast=cast, **options) for options in others)
+
+
+def _broken_tables(base: Path, head: Path, arch: str) -> Iterator[Breakage]:
+    for name, file in TABLES.items():
+        if rows_of(base, arch, name) and rows_of(head, arch, name) is None:
+            yield Breakage(f"hsa/{arch}/{file} is gone, so no call finds its kernels")
+    for place in rows_unlike_their_twins(head, arch) if not rows_unlike_their_twins(base, arch) else ():
+        yield Breakage(f"{place} gives a call without LSE another object, symbol or tile than the same call with LSE")
+
+
+def _lost_builds(base: Path, head: Path, archs: Sequence[str]) -> Iterator[Breakage]:
+    for build, lost in lost_targets(_ck_builds(base, archs), _ck_builds(head, archs)).items():
+        pass_ = "backward" if "-d bwd" in build else "forward"
+        command = ("dispatch", "--kernel", f"ck_tile:{lost[0]},targets=default", "--pass", pass_)
+        is_default = not set(lost) & set(_built_for(targets.DEFAULT_TARGETS, archs))
+        what = f"{build} no longer generates CK's kernels for {', '.join(lost)}. See its --targets"
+        yield Breakage(what, command if is_default else ())
+
+
+def _ck_builds(root: Path, archs: Sequence[str]) -> dict[str, list[str]]:
+    """For each command with which AITER runs CK's generator, the GPUs that get kernels."""
+    package = _package_root(source_folder(root))
+    texts = {file: bare_code(package / file) for file in (*_BUILD_FILES, _PYTHON_CODE[0]) if (package / file).is_file()}
+    can_pass_targets = any("--targets" in text for text in texts.values())
+    builds: dict[str, list[str]] = {}
+    for file, text in texts.items():
+        for command in re.findall(r"01_fmha/generate\.py((?:(?!generate\.py).)*)", text):
+            built = list(archs)  # if the flag is computed, then from the GPU that AITER builds for
+            if listed := re.search(r"--targets[ =](gfx[\w,]+)", command):
+                built = _built_for(listed[1].split(","), archs)
+            elif not (can_pass_targets and "target" in command.lower()):
+                built = _built_for(targets.DEFAULT_TARGETS, archs)
+            name = f"{file}: generate.py {' '.join(re.findall(r'(?:-d|--receipt) [^ ]+', command))}"
+            builds[name] = [arch for arch in builds.get(name, archs) if arch in built]
+    return builds
+
+
+def _built_for(words: Sequence[str], archs: Sequence[str]) -> list[str]:
+    return [arch for arch in archs if targets.table_of(arch) in map(targets.table_of, words)]

@@ -1,0 +1,154 @@
+"""What a change to a checkout of CK reaches: what its generator writes, and the headers that kernels are made from."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fmha_ref.families.ck import targets
+from fmha_ref.families.ck.instances import BackwardInstance, CkInstance
+from fmha_ref.families.ck.plans.stages import checkout_at
+from fmha_ref.families.ck.plans.tree import CK_EXAMPLE, CkTree
+from fmha_ref.families.common import USUAL_FEATURES
+from fmha_ref.families.kernel import Direction
+from fmha_ref.families.plans.change import Breakage, Change, Reach, differing_files, lost_targets
+from fmha_ref.families.plans.source_text import bare_code
+from fmha_ref.families.plans.sources import Sources
+from fmha_ref.families.spec import Spec
+from fmha_ref.problem.errors import BadInput
+
+BUILD_SECONDS = 120
+_SOURCES = ("include/ck_tile/**/*.*", f"{CK_EXAMPLE}/**/*.*pp", f"{CK_EXAMPLE}/**/*.py", f"{CK_EXAMPLE}/CMakeLists.txt")
+# The receipts of those who ship CK: AITER's modules and library, flash-attention and PyTorch.
+_RECEIPTS: dict[Direction, tuple[int, ...]] = {"forward": (100, 200, 600, 2, 4), "backward": (300, 400, 600, 2, 4)}
+_API_HEADERS: dict[Direction, str] = {"forward": '#include "fmha_fwd.hpp"', "backward": '#include "fmha_bwd.hpp"'}
+_OTHER_APIS = re.compile("splitkv|appendkv|pagedkv|batch_prefill")
+_OTHER_PIPELINE = 5  # added to the distance of a pipeline that a kernel names, but does not select
+
+
+@dataclass(frozen=True, kw_only=True)
+class CkChange(Change[CkInstance]):
+    """A kernel is reached if its generated source differs, or a header that it is made from."""
+
+    tree: CkTree  # HEAD's
+    _used: dict[str, dict[str, int]] = field(default_factory=dict, repr=False)  # by `GeneratedKernel.uses`
+
+    def reach(self, base: CkInstance | None, head: CkInstance) -> Reach | None:
+        """The nearest change of any stage."""
+        if head.launched is None:  # The release's tables gave it: a split-KV forward, or the dispatcher is unreadable.
+            headers = [file for file in self.files if not file.endswith(".py")]
+            return Reach(head.name, 0, ", ".join(headers)) if headers else None
+        before = base.launched.kernels if base and base.launched else {}
+        found = []
+        for stage, kernel in head.launched.kernels.items():
+            if stage not in before or before[stage].digest != kernel.digest:
+                found.append(Reach(kernel.name, -1, "the generator"))
+            for file, distance in self._changed_headers(kernel.uses).items():
+                found.append(Reach(kernel.name, distance + _OTHER_PIPELINE * _is_other_pipeline(file, head), file))
+        # What all stages share is tested with each main kernel.
+        nearest = min(found, key=lambda each: (each.distance, each.kernel != head.name), default=None)
+        return nearest and nearest._replace(kernel=f"{head.table}/{nearest.kernel}", distance=nearest.distance + 1)
+
+    def _changed_headers(self, uses: str) -> Mapping[str, int]:
+        if uses not in self._used:
+            distances = self.tree.headers(uses).distances
+            paths = {file: self.tree.root / file for file in self.files}
+            self._used[uses] = {file: distances[path] for file, path in paths.items() if path in distances}
+            self._used[uses] |= {file: 0 for file, path in paths.items() if not path.exists()}
+        return self._used[uses]
+
+
+def _is_other_pipeline(file: str, instance: CkInstance) -> bool:
+    pipeline = re.search(r"dq_dk_dv_pipeline_(\w*r\w*_\w+)\.hpp", file)
+    return bool(pipeline and isinstance(instance, BackwardInstance) and pipeline[1] != instance.pipeline)
+
+
+def ck_in(root: Path) -> CkTree | None:
+    """The CK that a folder holds, if any."""
+    try:
+        return checkout_at(root)
+    except BadInput:
+        return None
+
+
+def change(base: Path, head: Path, archs: Sequence[str]) -> CkChange | None:
+    """None unless both folders hold a CK."""
+    old = ck_in(base)
+    new = ck_in(head)
+    if old is None or new is None:
+        return None
+    differing = differing_files(old.root, new.root, _SOURCES, bare_code)
+    generator = {path.relative_to(tree.root).as_posix() for tree in (old, new) for path in tree.generator_files}
+    files = []
+    specs = []
+    for direction, source in _API_HEADERS.items():
+        included = {
+            path.relative_to(tree.root).as_posix() for tree in (old, new) for path in tree.headers(source).included
+        }
+        other = "_bwd" if direction == "forward" else "_fwd"
+        own = [file for file in differing if file in included or (file in generator and other not in file)]
+        own = [file for file in own if not _OTHER_APIS.search(file) and (other not in file or _is_shared(new, file))]
+        files += own
+        if own:
+            specs += [(spec, direction) for spec in _specs(archs, direction, bool(generator.intersection(own)))]
+    split_kv = [file for file in differing if "splitkv" in file and file.startswith("include")]
+    if split_kv:
+        specs += [(_everything(arch).with_options(splits=3), "forward") for arch in archs[:1]]
+    files = list(dict.fromkeys(files + split_kv))
+    return CkChange(
+        base=Sources(ck_root=base),
+        head=Sources(ck_root=head),
+        tree=new,
+        files=tuple(files),
+        not_run=tuple(file for file in differing if file not in files and "fmha" in file),
+        broken=tuple(_lost_builds(old, new, archs)),
+        specs=tuple(specs),
+        features=USUAL_FEATURES,
+        same_dispatch=old.generator_digest == new.generator_digest,
+        build_seconds=BUILD_SECONDS,
+    )
+
+
+def _is_shared(tree: CkTree, file: str) -> bool:
+    """Whether a header of the other pass can act on this one, by a macro that it leaves defined."""
+    code = tree.code(file)
+    return code.count("#define") > code.count("#undef")
+
+
+def _everything(arch: str) -> Spec:
+    return Spec("ck_tile", arch).with_options(receipt=0, optdim="all")
+
+
+def _specs(archs: Sequence[str], direction: Direction, generator_differs: bool) -> Iterator[Spec]:
+    """gfx90a has gfx942's kernels."""
+    distinct = [arch for arch in archs if arch != "gfx90a" or "gfx942" not in archs]
+    yield from map(_everything, distinct)
+    if direction == "forward":  # On so small a GPU, a small problem gets the tiles of a large one.
+        yield from (_everything(arch).with_options(compute_units=1) for arch in distinct)
+    if generator_differs:
+        yield from (_everything(distinct[0]).with_options(receipt=receipt) for receipt in _RECEIPTS[direction])
+
+
+def _lost_builds(base: CkTree, head: CkTree, archs: Sequence[str]) -> Iterator[Breakage]:
+    for build, lost in lost_targets(_builds(base, archs), _builds(head, archs)).items():
+        command = ("dispatch", "--kernel", f"ck_tile:{lost[0]},targets=default", "--ck-root", str(head.root))
+        what = f"{CK_EXAMPLE}/{build} no longer generates kernels for {', '.join(lost)}"
+        yield Breakage(what, command if "default" in build or "--targets" not in _cmake(head) else ())
+
+
+def _cmake(tree: CkTree) -> str:
+    path = tree.example / "CMakeLists.txt"
+    return bare_code(path) if path.is_file() else ""
+
+
+def _builds(tree: CkTree, archs: Sequence[str]) -> dict[str, list[str]]:
+    """For each way in which the generator is run, the GPUs that get kernels."""
+    tables = {targets.table_of(word) for word in tree.default_targets}
+    by_default = [arch for arch in archs if targets.table_of(arch) in tables or not tables]
+    builds = {"generate.py, with its default --targets,": by_default}
+    if cmake := _cmake(tree):
+        built = list(archs) if "--targets" in cmake else by_default
+        for kind, pattern in re.findall(r'FILTER INST_TARGETS (IN|EX)CLUDE REGEX "([\w|^$.]+)"', cmake):
+            built = [arch for arch in built if bool(re.search(pattern, arch)) == (kind == "IN")]
+        builds["CMakeLists.txt"] = built
+    return builds

@@ -1,0 +1,1 @@
+"""`review`: whether a change to a checkout of AITER or CK has made any attention kernel worse."""

@@ -1,0 +1,191 @@
+"""Runs one problem on HEAD and on BASE, and says whether HEAD is worse."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from fmha_ref.arith.float_mode import ieee_mode
+from fmha_ref.arith.formats import format_of
+from fmha_ref.atomics.report import Finding, in_words
+from fmha_ref.backends import interface
+from fmha_ref.backends.interface import Run, Settings
+from fmha_ref.families.plans.sources import Sources
+from fmha_ref.families.spec import Spec
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.errors import DoesNotBuild, FmhaError, NoKernel, NotModelled, Unavailable
+from fmha_ref.verify.accuracy import Float64Reference
+from fmha_ref.verify.bits import is_nan, rows_of
+from fmha_ref.verify.difference import Difference, TensorDifference, compare_sides, side_of
+from fmha_ref.verify.error_map import percent
+from fmha_ref.verify.faults import with_known
+from fmha_ref.verify.resolve.candidates import Open
+from fmha_ref.verify.resolve.confirm import resolve
+from fmha_ref.verify.steps import case_of_run
+from fmha_ref.workflows.recipe import Recipe
+
+_WORSE = 5  # times BASE's distance from float64. A cast that truncates in place of rounding gives about 3
+
+Kind = Literal["does not build", "does not run", "new finding", "wrong output", "other bits"]
+Status = Literal["pass", "mended", "both wrong", "worse", "not run"]
+
+
+class Outcome(NamedTuple):
+    """The result for one problem."""
+
+    status: Status
+    kind: Kind | None = None  # if HEAD is worse
+    reasons: tuple[str, ...] = ()  # each starts with a line that can stand alone
+    has_base: bool = False  # Both sides ran, so that `compare` shows it.
+
+
+@dataclass(frozen=True)
+class Trial:
+    """How both sides run."""
+
+    base: Sources
+    head: Sources
+    backend: str = "emulator"
+
+    def judge(self, recipe: Recipe, threads: int | None = None) -> Outcome:
+        """BASE runs only if HEAD is not plainly right."""
+        try:
+            case = recipe.sparse(interface.kernel_of(recipe, self.head)).case()
+        except FmhaError as error:
+            return Outcome("not run", reasons=(str(error),))
+        try:
+            head = interface.run(case, self.backend, Settings(threads=threads, sources=self.head))
+        except DoesNotBuild as error:
+            return Outcome("worse", "does not build", (str(error),))
+        except (NotModelled, Unavailable) as error:
+            return Outcome("not run", reasons=(str(error),))
+        except FmhaError as error:  # the object is corrupt, or the kernel hangs or traps
+            if self._base_run(case, threads):
+                return Outcome("worse", "does not run", (str(error),))
+            return Outcome("not run", reasons=(str(error),))
+        with ieee_mode(), np.errstate(all="ignore"):
+            has_model_s_bits = _follows_a_model(head, threads, Open.FUSING)
+            if has_model_s_bits and not _faults(head) and not _far_outputs(head):
+                return Outcome("pass")
+            base = self._base_run(case, threads)
+            if base is None:
+                return _judge_alone(head, has_model_s_bits, threads)
+            return _judge_against(head, base, has_model_s_bits, threads)
+
+    def _base_run(self, case: Case, threads: int | None) -> Run | None:
+        """None if BASE has no kernel for it, or none that runs."""
+        try:
+            return interface.run(case, self.backend, Settings(threads=threads, sources=self.base))
+        except Unavailable:
+            raise
+        except FmhaError:
+            return None
+
+
+def _follows_a_model(run: Run, threads: int | None, open_: Open) -> bool:
+    """With `Open.UNSTATED`, that of any release will do."""
+    if run.kernel is None or run.kernel.unmodelled or not any(x.size for x in run.outputs.values()):
+        return False
+    case = case_of_run(run)
+    if open_ is Open.UNSTATED:
+        case = replace(case, kernel=str(Spec.parse(str(case.kernel)).with_options(version=None)))
+    try:
+        return resolve(case, Settings(threads=threads), open_).comparison.matches
+    except (NoKernel, NotModelled):
+        return False
+
+
+def _faults(run: Run) -> tuple[Finding, ...]:
+    """Without those that are known to be harmless in the vendor's kernel."""
+    assert run.memory and run.kernel
+    case = run.case
+    return with_known(run.memory, run.kernel, (), case.placement, case.existing_inputs, run).faults
+
+
+def _far_outputs(run: Run) -> set[str]:
+    accuracy = Float64Reference(run.case, whole=True).measure(run.outputs)
+    return {name for name, each in accuracy.tensors.items() if each.far} if accuracy else set()
+
+
+def _has_nan(run: Run, name: str) -> bool:
+    """This also sees the LSE of a row without keys, which has no distance from float64."""
+    output = run.outputs[name]
+    return bool(is_nan(output[rows_of(run.case.covered(name, output), output.shape)]).any())
+
+
+def _judge_alone(head: Run, has_model_s_bits: bool, threads: int | None) -> Outcome:
+    """BASE has no kernel for this call. What the model of a release does too is that release's fault."""
+    faults = [fault for fault in _faults(head) if fault.kind != "race"]
+    far = _far_outputs(head)
+    if has_model_s_bits:
+        model = interface.run(replace(head.case, kernel=str(head.kernel)), "model", Settings(threads=threads))
+        assert model.memory
+        predicted = {fault.key[1:] for fault in model.memory.faults}
+        faults = [fault for fault in faults if fault.key[1:] not in predicted]
+        far = set()
+    if faults:
+        return Outcome("worse", "new finding", tuple(map(str, faults)))
+    if far:
+        return Outcome(
+            "worse", "wrong output", (f"{', '.join(sorted(far))}: further from float64 than rounding explains",)
+        )
+    return Outcome("pass")
+
+
+def _judge_against(head: Run, base: Run, has_model_s_bits: bool, threads: int | None) -> Outcome:
+    difference = compare_sides(side_of(head, "HEAD"), side_of(base, "BASE"), whole=True)
+    new_faults = _only_in(head, base)
+    old_faults = _only_in(base, head)
+    wrong = {name: reason for name in difference.tensors if (reason := _why_worse(name, difference, head, base))}
+    mended = [name for name, each in difference.tensors.items() if _is_much_further(each, "b", base, head, name)]
+    if old_faults or mended:
+        reasons = [*(in_words(fault.key) for fault in old_faults), *mended]
+        return Outcome("both wrong" if new_faults or wrong else "mended", reasons=tuple(reasons))
+    if new_faults or wrong:
+        kind: Kind = "new finding" if new_faults else "wrong output"
+        return Outcome("worse", kind, (*map(str, new_faults), *wrong.values()), has_base=True)
+    if any(each.a and each.a.far for each in difference.tensors.values()):
+        return Outcome("both wrong" if not difference.identical else "pass")
+    differing = {name: each for name, each in difference.tensors.items() if each.differing}
+    could_have_left = differing and not has_model_s_bits and head.kernel and not head.kernel.unmodelled
+    if could_have_left and _follows_a_model(base, threads, Open.UNSTATED):
+        if not _follows_a_model(head, threads, Open.UNSTATED):
+            lines = [f"{name} has left its model: {_distances(each)}" for name, each in differing.items()]
+            return Outcome("worse", "other bits", tuple(lines), has_base=True)
+    return Outcome("pass")
+
+
+def _only_in(run: Run, other: Run) -> list[Finding]:
+    """A fault that now hits real elements, and not only a tile's padding, counts as another."""
+    assert other.memory
+    theirs = {(fault.key, real) for fault in other.memory.faults for real in (False, fault.real)}
+    return [fault for fault in _faults(run) if (fault.key, fault.real) not in theirs]
+
+
+def _is_much_further(each: TensorDifference, side: Literal["a", "b"], run: Run, other: Run, name: str) -> bool:
+    own, theirs = (each.a, each.b) if side == "a" else (each.b, each.a)
+    if name == "lse" and _has_nan(run, name) and not _has_nan(other, name):
+        return True
+    if own is None or theirs is None or theirs.far:
+        return False
+    one_ulp = 2.0 ** -format_of(run.case.tensors["q"].dtype).fraction_bits
+    return own.far or own.relative_l2 > max(_WORSE * theirs.relative_l2, one_ulp)
+
+
+def _why_worse(name: str, difference: Difference, head: Run, base: Run) -> str | None:
+    each = difference.tensors[name]
+    if not _is_much_further(each, "a", head, base, name):
+        return None
+    places = (f"  {heading}: {text}" for heading, text in each.places(name)[:1])
+    return (
+        "\n".join([f"{name} is wrong: {_distances(each)}", *places])
+        .replace("A has", "HEAD has")
+        .replace("B has", "BASE has")
+    )
+
+
+def _distances(each: TensorDifference) -> str:
+    text = f"{each.differing} of {each.count} elements differ from BASE's"
+    if each.a and each.b:
+        text += f". From float64, HEAD is {percent(each.a.relative_l2)} off and BASE {percent(each.b.relative_l2)}"
+    return text

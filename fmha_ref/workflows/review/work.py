@@ -1,0 +1,118 @@
+"""What a worker does with a touched kernel: it poses problems at its edges, and shrinks one that fails."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import fmha_ref
+from fmha_ref.problem.errors import DoesNotBuild, Unavailable
+from fmha_ref.workflows.recipe import Recipe
+from fmha_ref.workflows.review.edges import EDGES, recipe_at
+from fmha_ref.workflows.review.shrink import smallest
+from fmha_ref.workflows.review.survey import AnyChange, Call, Dispatcher
+from fmha_ref.workflows.review.trial import Outcome, Trial
+
+_SHRINK_SECONDS = 15
+
+
+class Task(NamedTuple):
+    """One edge of one kernel."""
+
+    kernel: int  # its index among the touched ones
+    call: Call
+    edge: int  # its index in `EDGES`, whose functions do not pickle
+
+
+class Done(NamedTuple):
+    """A task's result. Without a recipe, the kernel takes no such problem, or time ran out."""
+
+    task: Task
+    recipe: Recipe | None = None
+    outcome: Outcome | None = None
+    seconds: float = 0
+    is_late: bool = False
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a worker needs."""
+
+    change: AnyChange
+    backend: str
+    deadline: float  # by `time.time`, after which no problem starts
+    version: str = fmha_ref.__version__
+
+    def run(self, chunk: list[Task], threads: int | None = None) -> list[Done]:
+        """The chunk's tasks are of one kernel. They end at the first on which HEAD is worse."""
+        self._check_version()
+        results = []
+        for task in chunk:
+            results.append(done := self._run(task, threads))
+            if done.outcome and done.outcome.status == "worse" and done.outcome.kind != "other bits":
+                break
+        return results
+
+    def shrink(self, chunk: list[Done], threads: int | None = None) -> list[Done]:
+        """Each result again, on the smallest problem that gives its kind."""
+        return [self._shrunk(done, threads) for done in chunk]
+
+    @property
+    def _trial(self) -> Trial:
+        return Trial(self.change.base, self.change.head, self.backend)
+
+    def _check_version(self) -> None:
+        if self.version != fmha_ref.__version__:
+            raise Unavailable(f"a worker has fmha-ref {fmha_ref.__version__}; install {self.version} on every worker")
+
+    def _reaches(self, call: Call) -> Callable[[Recipe], bool]:
+        """A test of whether a problem goes to the kernel that this call goes to."""
+        head = Dispatcher(call.spec, call.direction, self.change.head)
+        base = Dispatcher(call.spec, call.direction, self.change.base)
+
+        def kernel_of(recipe: Recipe) -> str | None:
+            now = head(recipe.problem, recipe.placement).instance
+            try:
+                before = base(recipe.problem, recipe.placement).instance
+            except DoesNotBuild:
+                before = None
+            reach = now and self.change.reach(before, now)
+            return reach.kernel if reach else None
+
+        wanted = kernel_of(call.recipe())
+        return lambda recipe: kernel_of(recipe) == wanted
+
+    def _run(self, task: Task, threads: int | None) -> Done:
+        start = time.time()
+        if start > self.deadline:
+            return Done(task, is_late=True)
+        reaches = self._reaches(task.call)
+        recipe = recipe_at(EDGES[task.edge], task.call, reaches)
+        if recipe is None:
+            return Done(task)
+        outcome = self._trial.judge(recipe, threads)
+        # Where both sides are wrong, an old fault can hide a new one. So each tensor's place is tried by itself.
+        places = recipe.placement.tensors if outcome.status == "both wrong" else {}
+        for name in places if len(places) > 1 else ():
+            alone = replace(recipe, placement=replace(recipe.placement, tensors={name: places[name]}))
+            if time.time() < self.deadline and reaches(alone):
+                if (found := self._trial.judge(alone, threads)).status == "worse":
+                    return Done(task, alone, found, time.time() - start)
+        return Done(task, recipe, outcome, time.time() - start)
+
+    def _shrunk(self, done: Done, threads: int | None) -> Done:
+        assert done.recipe and done.outcome
+        kind = done.outcome.kind
+        if kind == "does not build":
+            return done
+        reaches = self._reaches(done.task.call)
+        outcomes = [done.outcome]
+
+        def fails(recipe: Recipe) -> bool:
+            if reaches(recipe) and (outcome := self._trial.judge(recipe, threads)).kind == kind:
+                outcomes.append(outcome)
+                return True
+            return False
+
+        recipe = smallest(done.recipe, fails, _SHRINK_SECONDS)
+        return done._replace(recipe=recipe, outcome=outcomes[-1])
