@@ -138,7 +138,7 @@ def _in_order(touched: list[Touched], backend: str) -> list[Touched]:
         has_its_pass = any(direction == call.direction for _, direction in kinds)
         return cannot_run, each.reach.distance, has_like, has_its_pass, -novelty, not is_plain
 
-    ordered = []
+    ordered: list[Touched] = []
     left = list(touched)
     while left and len(ordered) < _MOST_ORDERED:
         best = min(range(len(left)), key=lambda index: rank(left[index]))

@@ -148,10 +148,10 @@ def _judge_against(head: Run, base: Run, has_model_s_bits: bool, threads: int | 
         return Outcome("both wrong" if not difference.identical else "pass")
     differing = {name: each for name, each in difference.tensors.items() if each.differing}
     could_have_left = differing and not has_model_s_bits and head.kernel and not head.kernel.unmodelled
-    if could_have_left and _follows_a_model(base, threads, Open.UNSTATED):
-        if not _follows_a_model(head, threads, Open.UNSTATED):
-            lines = [f"{name} has left its model: {_distances(each)}" for name, each in differing.items()]
-            return Outcome("worse", "other bits", tuple(lines), has_base=True)
+    had_a_model = could_have_left and _follows_a_model(base, threads, Open.UNSTATED)
+    if had_a_model and not _follows_a_model(head, threads, Open.UNSTATED):
+        lines = [f"{name} has left its model: {_distances(each)}" for name, each in differing.items()]
+        return Outcome("worse", "other bits", tuple(lines), has_base=True)
     return Outcome("pass")
 
 

@@ -95,9 +95,11 @@ class Job:
         places = recipe.placement.tensors if outcome.status == "both wrong" else {}
         for name in places if len(places) > 1 else ():
             alone = replace(recipe, placement=replace(recipe.placement, tensors={name: places[name]}))
-            if time.time() < self.deadline and reaches(alone):
-                if (found := self._trial.judge(alone, threads)).status == "worse":
-                    return Done(task, alone, found, time.time() - start)
+            if time.time() > self.deadline or not reaches(alone):
+                continue
+            found = self._trial.judge(alone, threads)
+            if found.status == "worse":
+                return Done(task, alone, found, time.time() - start)
         return Done(task, recipe, outcome, time.time() - start)
 
     def _shrunk(self, done: Done, threads: int | None) -> Done:
