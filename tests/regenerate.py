@@ -55,7 +55,13 @@ def main(what, *names):
         write_text(DIGESTS, "".join(json.dumps(record) + "\n" for record in frozen_records()))
     elif what == "pins":
         for name in names or suite_names():
-            made = make_goldens(load_grid(SUITES / f"{name}.toml"), SUITES / f"{name}.json", "compact", overwrite=True)
+            made = make_goldens(
+                load_grid(SUITES / f"{name}.toml"),
+                SUITES / f"{name}.json",
+                "compact",
+                overwrite=True,
+                accept_faulty=True,
+            )
             print(
                 f"{name}: {len(made.cases)} cases",
                 *(f"skipped {case['name']}: {case['reason']}" for case in made.skipped),

@@ -75,13 +75,18 @@ class Finding:
         """The kind, tensor and stage, which stay the same on another shape and after a rebuild."""
         return self.kind, self.tensor, self.stage
 
+    @property
+    def title(self) -> str:
+        """The first line of its text: what, where and how often."""
+        meaning = (FAULTS | HARMLESS).get(self.kind, "").format_map(self.wording._asdict())
+        return f"{self.kind}: {self.tensor}, in {self.stage}: {self.count} {meaning}"
+
     def to_dict(self) -> dict[str, object]:
         """The finding as JSON values."""
         names = [each.name for each in fields(self) if each.name != "wording"]
         return {name: getattr(self, name) for name in (*names, "bytes")}
 
     def __str__(self) -> str:
-        meaning = (FAULTS | HARMLESS).get(self.kind, "").format_map(self.wording._asdict())
         coordinates = {"tile at row": self.tile, "row": self.row, "column": self.column}
         first = [f"{name} {at}" for name, at in coordinates.items() if at is not None]
         if self.workgroup:
@@ -94,8 +99,7 @@ class Finding:
             "instruction": self.instruction,
             "fix": self.fix,
         }
-        title = f"{self.kind}: {self.tensor}, in {self.stage}: {self.count} {meaning}"
-        return "\n  ".join([title, *(f"{label}: {text}" for label, text in details.items() if text)])
+        return "\n  ".join([self.title, *(f"{label}: {text}" for label, text in details.items() if text)])
 
 
 @dataclass(frozen=True, repr=False)

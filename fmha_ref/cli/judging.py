@@ -17,16 +17,16 @@ if TYPE_CHECKING:
 AcceptFlag = Annotated[
     list[str] | None, Option(metavar="near|faulty", help="Let this verdict pass too. Give the flag twice for both.")
 ]
+KnownFlag = Annotated[
+    Path | None, Option(metavar="FILE", help="Accept the findings that FILE lists, unless they change a result.")
+]
 
 
 @dataclass(frozen=True)
 class KnownFlags:
     """Known memory findings."""
 
-    known: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="Accept the findings that FILE lists, unless they change a result."),
-    ] = None
+    known: KnownFlag = None
     write_known: Annotated[Path | None, Option(metavar="FILE", help="Save this run's findings, for --known.")] = None
 
     def read(self, overwrite: bool, keep: Iterable[str | Path | None]) -> "Known":

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from fmha_ref.workflows.sweeps.results import Results
 
 _FAILURES_SHOWN = 20
+_SKIPS_SHOWN = 5
 _WORTH_PROCESSES = 10  # seconds of work: each process takes about one to start
 
 
@@ -124,11 +125,17 @@ def _follow(records: "Iterator[Record]", total: int) -> None:
     from fmha_ref.workflows.sweeps.junit import headline
 
     failures = 0
+    skips = 0
     with compile_notice(), progress_bar() as progress:
         for done, record in enumerate(records, 1):
             if record["status"] in ("fail", "error") and failures < _FAILURES_SHOWN:
                 failures += 1
                 print(f"{record['status']:<6}{record['name']}: {headline(record)}", flush=True)
+                if "command" in record:
+                    print(f"      {record['command']}", flush=True)
+            elif record["status"] == "skip" and skips < _SKIPS_SHOWN:
+                skips += 1
+                print(f"skip  {record['name']}: {headline(record)}", flush=True)
             if progress:
                 progress(done / total)
 

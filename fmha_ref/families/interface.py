@@ -38,6 +38,8 @@ class Family(Generic[InstanceT]):
 
     # Its spec options beyond those that every family has, each with the pass that reads it, or "both".
     options: Mapping[str, Pass]
+    # Those of them that say which instances a build has. A spec without them is the stock build.
+    instance_options: tuple[str, ...] = ()
     # What upstream's dispatcher picks, whether or not it is modelled.
     choose: Callable[[Request], Choice[InstanceT]]
     # The model of the instance that `choose` picked. Raises NotModelled, naming what is missing.

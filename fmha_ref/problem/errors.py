@@ -18,7 +18,7 @@ class NoKernel(FmhaError):
 
 
 class FaultyKernel(FmhaError):
-    """A drop-in function was given a call on which the modelled kernel is wrong."""
+    """The kernel is wrong on a call that a drop-in function was given, or that was to become a golden."""
 
 
 class DoesNotBuild(FmhaError):

@@ -3,7 +3,8 @@
 import hashlib
 import re
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +14,22 @@ from fmha_ref.api.keywords import make_case
 from fmha_ref.api.result import Result
 from fmha_ref.backends.interface import Settings
 from fmha_ref.families.registry import whole_spec
+from fmha_ref.families.spec import Spec
 from fmha_ref.files.case_file import read_case, write_case
 from fmha_ref.files.hints import GAPS
 from fmha_ref.files.plain_files import FilePath
 from fmha_ref.problem.arrays import Array
 from fmha_ref.problem.case import Case
-from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
+from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.printing import shell_line
 from fmha_ref.problem.tensors import BACKWARD_OUTPUTS, FORWARD_OUTPUTS, output_names
 from fmha_ref.verify.bits import differs
-from fmha_ref.verify.compare import check_tensor
 from fmha_ref.verify.known import read_known
-from fmha_ref.verify.legal.orders import ORDER_DEPENDENT
 from fmha_ref.verify.report.text import Verification
-from fmha_ref.verify.resolve.candidates import Open
-from fmha_ref.verify.resolve.confirm import resolve
 from fmha_ref.verify.steps import verify_case
 from fmha_ref.verify.verdict import Policy
+from fmha_ref.workflows.goldens.faulty import faults_of_outputs
+from fmha_ref.workflows.goldens.outputs import tensor_changes
 
 
 @dataclass
@@ -47,6 +47,7 @@ class Oracle:
     update: bool = False
     accept: tuple[str, ...] = ()
     known: Path | None = None
+    on_replace: Callable[[str], object] = lambda line: None  # is told of each golden that is replaced
     _uses: Counter[Path] = field(default_factory=Counter, repr=False)
 
     def forward(self, *arrays: Array, kernel: str | None = None, **options: Any) -> Result:
@@ -90,22 +91,42 @@ class Oracle:
         command = shell_line("fmha-ref", "verify", self._saved(case), *flags)
         raise AssertionError(f"{verification.complaint}\n\nThe case is saved. To see this again: {command}")
 
-    def assert_golden(self, q: Array, k: Array, v: Array, **given: Any) -> None:
+    def assert_golden(self, q: Array, k: Array, v: Array, *, accept: Words = None, **given: Any) -> None:
         """Assert that the outputs are those that this test recorded. This needs a model only for unordered atomics."""
         __tracebackhide__ = True
+        accepted = (*self.accept, *words_of(accept))
         case = self._case(q, k, v, given)
-        path = self._next(self.golden_stem)
+        path = self._golden_path(case)
         if not path.exists():
             if not (self.record or self.update):
                 raise AssertionError(f"there is no golden {path}. Record it with --fmha-record-goldens")
+            self._refuse_faulty(case, accepted)
             write_case(path, case, overwrite=False)
             return
         changes = _changes(read_case(path), case)
         if changes and self.update:
+            self._refuse_faulty(case, accepted)
             write_case(path, case)
+            self.on_replace(f"{path}: {changes[0]}")
         elif changes:
             advice = f"This run is saved as {self._saved(case)}. If it is right, give --fmha-update-goldens"
             raise AssertionError("\n".join([f"this run differs from the golden {path}", *changes, advice]))
+
+    def _golden_path(self, case: Case) -> Path:
+        """The first architecture that is recorded has the plain name, and any other adds its own."""
+        plain = self._next(self.golden_stem)
+        arch = Spec.parse(str(case.kernel)).arch
+        own = plain.with_suffix(f".{arch}{plain.suffix}")
+        is_taken = plain.exists() and whole_spec(read_case(plain).kernel or arch).arch != arch
+        return own if own.exists() or is_taken else plain
+
+    def _refuse_faulty(self, case: Case, accepted: tuple[str, ...]) -> None:
+        __tracebackhide__ = True
+        if "faulty" in Policy.of(accepted).accepted:
+            return
+        if faults := faults_of_outputs(case, read_known(self.known)):
+            advice = "No golden was written. To pin this result all the same, give --fmha-accept faulty"
+            raise AssertionError("\n".join(["this run is faulty:", *faults, advice]))
 
     def _spec(self, kernel: str | None) -> str:
         return str(whole_spec(kernel)) if kernel else self.kernel
@@ -156,16 +177,5 @@ def _changes(golden: Case, case: Case) -> list[str]:
         return [
             f"the inputs changed ({', '.join(changed)}), so the outputs cannot be compared. Is every generator seeded?"
         ]
-    found = {name: check_tensor(case, name, x, golden.tensors[name], None) for name, x in case.outputs.items()}
-    lines = {name: f"{name}: {check.summary}" for name, check in found.items() if check.differing}
-    if not lines:
-        return []
-    try:
-        before = resolve(replace(golden, kernel=case.kernel), Settings(), Open.FUSING).comparison
-        now = resolve(case, Settings(), Open.FUSING).comparison
-    except (NoKernel, NotModelled) as error:
-        return [*lines.values(), f"No model can say which is right: {error}"]
-    if lines.keys() <= {*ORDER_DEPENDENT, "dsink"} and before.matches and now.matches:
-        return []
-    judged = f"the golden is {before.verdict}, and this run is {now.verdict}"
-    return [*lines.values(), f"Against the model of {case.kernel}, {judged}."]
+    changes = tensor_changes(golden, case, Settings())
+    return [*changes.what, *(f"{why[0].upper()}{why[1:]}" for why in changes.why)]

@@ -6,9 +6,12 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
+    from _pytest.terminal import TerminalReporter
+
     from fmha_ref.testing.oracle import Oracle
 
 DEFAULT_KERNEL = "ck_tile:gfx942"
+_REPLACED = "fmha-ref replaced"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -28,6 +31,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     """Add the fmha_kernel marker."""
     config.addinivalue_line("markers", "fmha_kernel(spec): the kernel that fmha_oracle compares this test with")
+
+
+def pytest_terminal_summary(terminalreporter: "TerminalReporter") -> None:
+    """List the goldens that --fmha-update-goldens replaced."""
+    reports = [report for each in terminalreporter.stats.values() for report in each]
+    properties = (pair for report in reports for pair in getattr(report, "user_properties", ()))
+    for line in dict.fromkeys(line for name, line in properties if name == _REPLACED):
+        terminalreporter.write_line(f"{_REPLACED} {line}")
 
 
 @pytest.fixture
@@ -55,4 +66,5 @@ def fmha_oracle(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPat
         record=config.getoption("fmha_record_goldens"),
         accept=tuple(config.getoption("fmha_accept")),
         known=config.invocation_params.dir / known if known else None,
+        on_replace=lambda line: request.node.user_properties.append((_REPLACED, line)),
     )

@@ -49,6 +49,13 @@ class Float64Verification(ShownAsText):
         return PASSED if self.passed else FAILED
 
     @property
+    def cause(self) -> str:
+        """One line on why it does not pass."""
+        far = [name for name, each in self.accuracy.tensors.items() if each.far] if self.accuracy else []
+        titles = [each.title for each in self.faults.observed]
+        return next(iter(titles), f"{', '.join(far)}: far from float64" if far else "outputs vary from run to run")
+
+    @property
     def complaint(self) -> str:
         """The message of the AssertionError for a run that does not pass."""
         return f"the kernel, which has no model, is wrong on this problem\n{self}"

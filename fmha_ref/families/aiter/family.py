@@ -333,6 +333,7 @@ def _from_checkouts(spec: Spec, problem: Problem, sources: Sources) -> FromCheck
 
 FAMILY = Family(
     options=OPTIONS,
+    instance_options=ck.FAMILY.instance_options,
     choose=choose,
     model=model,
     buffers_only=buffers_only,

@@ -20,7 +20,7 @@ from fmha_ref.families.ck.generated.dispatch import choose_in_checkout
 from fmha_ref.families.ck.instances import BackwardInstance, CkInstance, ForwardInstance, VLayout
 from fmha_ref.families.ck.model_backward import backward_record
 from fmha_ref.families.ck.model_forward import forward_record
-from fmha_ref.families.ck.options import OPTIONS, check_dispatch_options
+from fmha_ref.families.ck.options import INSTANCE_OPTIONS, OPTIONS, check_dispatch_options
 from fmha_ref.families.ck.pasted import PROGRAMS
 from fmha_ref.families.ck.plans.stages import PLANS
 from fmha_ref.families.ck.releases import EVERYTHING, RELEASES, CkRelease
@@ -242,6 +242,7 @@ def _releases_and_casts(arch: str) -> Changes:
 
 FAMILY = Family(
     options=OPTIONS,
+    instance_options=INSTANCE_OPTIONS,
     choose=choose,
     model=model,
     buffers_only=buffers_only,

@@ -39,6 +39,7 @@ OPTIONS: Mapping[str, Pass] = {
     "atomics": "backward",  # `buffer` atomics, which have a bound, or `raw` pointers, which have none
     "dq_acc_layout": "backward",
 }
+INSTANCE_OPTIONS = ("targets", "receipt", "optdim", "receipt_backward", "optdim_backward", "instances", "filtered")
 
 MAX_TILE = 512
 MAX_SPLITS = 128

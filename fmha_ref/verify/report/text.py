@@ -122,6 +122,14 @@ class Verification(Judgement, ShownAsText):
         return lines
 
     @property
+    def cause(self) -> str:
+        """One line on why it does not pass: the diagnosis, or else the first output or fault."""
+        entries = dict(reversed(list(self.diagnosis.entries()))) if self.diagnosis else {}
+        outputs = [f"{each.name}: {each.summary}" for each in self.tensors.values() if each.unexplained]
+        faults = [*(each.title for each in self.faults.findings), *map(str, self.faults.defects), *self.reasons]
+        return next(iter([*filter(None, [entries.get("cause")]), *outputs, *faults]), "")
+
+    @property
     def complaint(self) -> str:
         """The message of the AssertionError for a run that does not pass."""
         if self.exit_status == UNSETTLED:

@@ -1,27 +1,59 @@
-"""Replaying goldens on the model, and saying what changed and why."""
+"""Replaying goldens on a backend, and saying what changed: the bits, the memory findings and the code objects."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import fmha_ref
-from fmha_ref.backends.interface import Settings, kernel_of, run
-from fmha_ref.families.corrections import Correction
-from fmha_ref.families.kernel import Kernel
+from fmha_ref.backends import interface
+from fmha_ref.backends.interface import Run, Settings, kernel_of
+from fmha_ref.families.plans.sources import Sources
+from fmha_ref.families.registry import family_of
 from fmha_ref.families.spec import Spec
 from fmha_ref.files.load import load_case
 from fmha_ref.files.plain_files import errors_about
-from fmha_ref.problem.errors import BadInput, FmhaError
+from fmha_ref.problem.case import Case, unsettled_message
+from fmha_ref.problem.errors import BadInput, FmhaError, NoKernel, NotModelled
 from fmha_ref.problem.printing import shell_line
-from fmha_ref.problem.tensors import Tensors
+from fmha_ref.verify.compare import require_outputs
+from fmha_ref.verify.known import Key, Known
 from fmha_ref.verify.steps import verify_case
-from fmha_ref.verify.verdict import UNSETTLED, Policy
-from fmha_ref.workflows.goldens.manifest import MANIFEST, Golden, Manifest, file_digest, joint_digest, tensor_digest
+from fmha_ref.verify.verdict import UNSETTLED, Policy, memory_verdict
+from fmha_ref.workflows.goldens import causes
+from fmha_ref.workflows.goldens.faulty import faults_of_run, wrong_outputs
+from fmha_ref.workflows.goldens.findings import changed_findings, modelled_findings, new_findings
+from fmha_ref.workflows.goldens.manifest import MANIFEST, Golden, Manifest, file_digest, joint_digest
+from fmha_ref.workflows.goldens.objects import RUN_OBJECTS, changed_objects
+from fmha_ref.workflows.goldens.outputs import OutputChanges, digest_changes, only_order_may_differ, tensor_changes
 from fmha_ref.workflows.goldens.search import GoldenFiles
 from fmha_ref.workflows.grids.point import recipe_of
+from fmha_ref.workflows.lost_kernels import lost_kernel
+from fmha_ref.workflows.recipe_flags import flags_of, flags_of_sources
 
 # A golden pins bits. Those of a faulty kernel are a golden too, for as long as they stay the same.
 _GATE = Policy.of(accept="faulty", strict=True)
+_PINS_A_FAULT = "the kernel is faulty on this problem, and this pins its result"
+
+
+@dataclass(frozen=True)
+class Replay:
+    """What goldens are run on."""
+
+    kernel: str | None = None  # in place of each case's spec
+    backend: str | None = None  # By default the model, or float64 for a set that it made.
+    settings: Settings = field(default_factory=Settings)
+    known: Known = ()
+
+    def backend_for(self, manifest: Manifest | None) -> str:
+        """The backend for a set, or for a case file that no set lists."""
+        of_float64 = manifest is not None and manifest.produced_by == "float64"
+        if self.backend == "float64" and not of_float64:
+            raise BadInput("float64 is no kernel, so it checks only a set that `golden make --backend float64` wrote")
+        return self.backend or ("float64" if of_float64 and not self.kernel else "model")
+
+    @property
+    def sources(self) -> Sources | None:
+        """None unless real code objects run."""
+        return self.settings.sources if self.backend in RUN_OBJECTS else None
 
 
 @dataclass(frozen=True)
@@ -29,83 +61,127 @@ class GoldenResult:
     """The verdict on one golden, with what changed and why."""
 
     label: str
-    verdict: str  # as verify's; or damaged, for a file that is not the manifest's; or refused, if it no longer runs
+    # As verify's. Also `close`, to a golden of float64; `damaged`, for a file that is not the manifest's; and
+    # `refused`, if the case no longer runs.
+    verdict: str
     what: tuple[str, ...] = ()
     why: tuple[str, ...] = ()
     changed: tuple[str, ...] = ()  # the outputs that differ
+    backend: str = "model"  # what ran now
+    produced_by: str | None = None  # what made the golden
+    objects: tuple[str, ...] = ()  # a line for each code object that is not the one that made the golden
 
     @property
     def passed(self) -> bool:
-        """Whether the model still gives the stored outputs."""
-        return self.verdict in ("identical", "legal")
+        """Whether the backend still gives the stored result."""
+        return self.verdict in ("identical", "legal", "close")
 
     def __str__(self) -> str:
         details = [*(f"what: {text}" for text in self.what), *(f"why:  {text}" for text in self.why)]
         return "\n    ".join([f"{self.verdict:<10} {self.label}", *details])
 
 
-def replay_goldens(found: GoldenFiles, kernel: str | None, settings: Settings) -> Iterator[GoldenResult]:
-    """Replay each case that was found. `kernel` overrides their specs."""
+def replay_goldens(found: GoldenFiles, replay: Replay) -> Iterator[GoldenResult]:
+    """Replay each case that was found."""
     for path, manifest in found.sets.items():
+        backend = replay.backend_for(manifest)
         for golden in manifest.cases:
-            yield _replay_golden(path, manifest, golden, kernel, settings)
+            result = _replay_golden(path, manifest, golden, replay)
+            yield replace(result, backend=backend, produced_by=manifest.produced_by)
     for path in found.cases:
-        yield _replay_file(path, kernel, settings)
+        backend = replay.backend_for(None)
+        stored = load_case(path)
+        yield replace(_replay_file(path, stored, replay), backend=backend, produced_by=stored.evidence)
 
 
-def _replay_golden(
-    path: Path, manifest: Manifest, golden: Golden, kernel: str | None, settings: Settings
-) -> GoldenResult:
-    stored = path.parent / (f"{golden.name}.safetensors" if manifest.form == "full" else golden.name)
-    label = str(stored)
+def _replay_golden(path: Path, manifest: Manifest, golden: Golden, replay: Replay) -> GoldenResult:
+    file = path.parent / (f"{golden.name}.safetensors" if manifest.form == "full" else golden.name)
+    label = str(file)
     if manifest.form == "compact":
         label = f"{path.parent.name if path.name == MANIFEST else path.stem}/{golden.name}"
     damage = tuple(_damage(path.parent, golden))
     if damage:
         why = "the file changed, not the model. Restore it, or make the set again"
         return GoldenResult(label, "damaged", damage, (why,))
-    try:
-        recipe = replace(recipe_of(golden.point), kernel=kernel or golden.kernel)
-        now = kernel_of(recipe)
-    except FmhaError as error:
-        return GoldenResult(label, "refused", (), (str(error),))
 
-    if manifest.form == "compact":
-        case = recipe.case()
-        if joint_digest(case.inputs) != golden.inputs:
-            why = "the point and its seed give other values here: the point was edited, or the generator has a fault"
-            return GoldenResult(label, "different", ("the inputs",), (why,))
-        result = _compare_digests(label, golden, run(case, "model", settings).to_case().outputs)
+    backend = replay.backend_for(manifest)
+    # A resolved spec states a release and a pipeline. A checkout is asked for its own, as `golden make` would.
+    spec = replay.kernel or (golden.point["kernel"] if replay.settings.sources.has_checkout else golden.kernel)
+    try:
+        recipe = replace(recipe_of(golden.point), kernel=spec)
+        family_of(Spec.parse(spec))
+        if backend == "model":
+            kernel_of(recipe)
+    except FmhaError as error:
+        needs_backend = isinstance(error, NotModelled) and manifest.produced_by != "model"
+        advice = ["only the real kernel can replay it: give --backend"] if needs_backend else []
+        return GoldenResult(label, "refused", (), (str(error), *advice))
+
+    case = recipe.case() if manifest.form == "compact" else replace(load_case(file), kernel=spec)
+    if manifest.form == "compact" and joint_digest(case.inputs) != golden.inputs:
+        why = "the point and its seed give other values here: the point was edited, or the generator has a fault"
+        return GoldenResult(label, "different", ("the inputs",), (why,))
+    try:
+        if manifest.produced_by == "float64":
+            return _against_float64(label, case, backend, replay)
+        if manifest.form == "compact":
+            run, bits = _against_digests(case, golden, backend, replay.settings)
+        else:
+            run, bits = _against_file(file, case, backend, replay)
+    except (NoKernel, NotModelled) as error:
+        return _refused(label, case, replay, error)
+
+    assert run.kernel
+    findings = _finding_changes(run, manifest, golden, replay)
+    objects = changed_objects(run, replay.settings.sources, golden.objects)
+    result = replace(_result(label, bits, findings), objects=objects)
+    if result.passed:
+        faults = tuple(f"{_PINS_A_FAULT}: {fault}" for fault in golden.faults[:1])
+        return replace(result, what=faults or result.what)
+    if backend == "model":
+        reasons = [*causes.model_causes(manifest, golden, run.kernel, bits.changed), *bits.why]
     else:
-        result = _replay_file(stored, kernel, settings, in_set=True)
+        reasons = [*causes.real_causes(manifest, golden, run.kernel, objects), *bits.why]
+        reasons.append(_diff_hint(flags_of(recipe), replay))
+    return replace(result, why=tuple(dict.fromkeys(reasons)))
+
+
+def _replay_file(path: Path, stored: Case, replay: Replay) -> GoldenResult:
+    """A case file pins no findings, so it is held to those of the model of its own spec."""
+    backend = replay.backend_for(None)
+    case = replace(stored, kernel=replay.kernel or stored.kernel)
+    try:
+        run, bits = _against_file(path, case, backend, replay)
+    except NoKernel as error:
+        return _refused(str(path), case, replay, error)
+    assert run.kernel
+    is_own_model = backend == "model" and not replay.kernel
+    findings = [] if is_own_model else new_findings(run, modelled_findings(stored), replay.known)
+    result = _result(str(path), bits, findings)
     if result.passed:
         return result
-    return replace(result, why=tuple(dict.fromkeys((*_causes(manifest, golden, now, result.changed), *result.why))))
 
-
-def _replay_file(path: Path, kernel: str | None, settings: Settings, in_set: bool = False) -> GoldenResult:
-    case = load_case(path)
-    stored_spec = case.kernel
-    case = replace(case, kernel=kernel or case.kernel)
-    with errors_about(path):
-        found = verify_case(case, settings, _GATE)
-    if found.exit_status == UNSETTLED:
-        raise BadInput(f"{path}: {found.unsettled_message}")
-    flags = ["--strict", "--kernel", kernel] if kernel else ["--strict"]
-    hint = f"for the diagnosis, run: {shell_line('fmha-ref', 'verify', path, *flags)}"
-    if found:
-        faulty = f"the kernel is faulty on this problem, and this pins its result; {hint}"
-        return GoldenResult(str(path), found.comparison.verdict, (faulty,) if found.faults else ())
-    changed = tuple(name for name, check in found.tensors.items() if check.unexplained)
-    what = [f"{found.tensors[name].name}: {found.tensors[name].summary}" for name in changed]
-    what += [f"{name}: {count} elements in the gaps" for name, count in found.overwritten_gaps.items()]
-    why = _spec_changes(stored_spec, found.kernel) if kernel and stored_spec else []
+    why = causes.spec_changes(stored.kernel, str(run.kernel)) if replay.kernel and stored.kernel else []
+    if backend != "model":
+        hint = _diff_hint([path, *(["--kernel", replay.kernel] if replay.kernel else [])], replay)
+        return replace(result, why=(*why, *bits.why, hint))
     # A case file does not say which version wrote it. A set's manifest does.
-    from_model = case.evidence == "model" and not in_set and not why
-    if from_model and (corrections := _corrections_behind(changed, case.outputs, kernel_of(case))):
+    corrections = causes.corrections_behind(bits.changed, case.outputs, run.kernel)
+    if corrections and stored.evidence == "model" and not why:
         why += [*map(str, corrections), "if an earlier version wrote this file, write it again with `fmha-ref run`"]
-    why += [f"this spec would match: {found.identified}"] if found.identified else []
-    return GoldenResult(str(path), "different", tuple(what), (*why, hint), changed)
+    return replace(result, why=(*why, *bits.why))
+
+
+def _result(label: str, bits: OutputChanges, findings: list[str]) -> GoldenResult:
+    if not findings:
+        return GoldenResult(label, bits.verdict, bits.what, bits.why, bits.changed)
+    changes = bits.what if bits.verdict == "different" else ("the bits match, but the memory findings do not",)
+    return GoldenResult(label, "different", (*changes, *findings), bits.why, bits.changed)
+
+
+def _refused(label: str, case: Case, replay: Replay, error: NoKernel | NotModelled) -> GoldenResult:
+    lost = lost_kernel(case, replay.sources, error) if case.kernel and ":" in case.kernel else ""
+    return GoldenResult(label, "refused", (lost,) if lost else (), (str(error),))
 
 
 def _damage(folder: Path, golden: Golden) -> Iterator[str]:
@@ -116,49 +192,95 @@ def _damage(folder: Path, golden: Golden) -> Iterator[str]:
             yield f"{name} does not have the manifest's SHA-256"
 
 
-def _compare_digests(label: str, golden: Golden, tensors: Tensors) -> GoldenResult:
-    outputs = {name: tensor_digest(x) for name, x in tensors.items()}
-    order = [*outputs, *golden.outputs]  # as they are computed, so the first is nearest to the cause
-    changed = [name for name in dict.fromkeys(order) if golden.outputs.get(name) not in (None, outputs.get(name))]
-    if not changed:
+def _against_file(path: Path, case: Case, backend: str, replay: Replay) -> tuple[Run, OutputChanges]:
+    if backend == "model":
+        return _verify_file(path, case, replay)
+    with errors_about(path):
+        require_outputs(case)
+        if any(each.kind != "extra" for each in case.unused):
+            raise BadInput(unsettled_message(case.unused))
+    run = interface.run(_inputs_of(case), backend, replay.settings)
+    return run, _device_failure(run) or tensor_changes(case, run.to_case(), replay.settings)
+
+
+def _verify_file(path: Path, case: Case, replay: Replay) -> tuple[Run, OutputChanges]:
+    with errors_about(path):
+        found = verify_case(case, replay.settings, _GATE)
+    if found.exit_status == UNSETTLED:
+        raise BadInput(f"{path}: {found.unsettled_message}")
+    run = replace(found.comparison.model, kernel=found.comparison.resolved)
+    flags = ["--strict", "--kernel", replay.kernel] if replay.kernel else ["--strict"]
+    hint = f"for the diagnosis, run: {shell_line('fmha-ref', 'verify', path, *flags)}"
+    if found:
+        return run, OutputChanges(found.comparison.verdict, what=(f"{_PINS_A_FAULT}; {hint}",) if found.faults else ())
+    changed = tuple(name for name, check in found.tensors.items() if check.unexplained)
+    what = [f"{found.tensors[name].name}: {found.tensors[name].summary}" for name in changed]
+    what += [f"{name}: {count} elements in the gaps" for name, count in found.overwritten_gaps.items()]
+    why = [f"this spec would match: {found.identified}"] if found.identified else []
+    return run, OutputChanges("different", changed, tuple(what), (*why, hint))
+
+
+def _against_digests(case: Case, golden: Golden, backend: str, settings: Settings) -> tuple[Run, OutputChanges]:
+    run = interface.run(case, backend, settings)
+    bits = _device_failure(run) or digest_changes(golden.outputs, run.to_case().outputs, backend == "model")
+    if backend == "model" or not bits.changed or not only_order_may_differ(bits.changed) or run.unstable:
+        return run, bits
+    try:  # A digest allows no other order of atomic adds. The model may give back the tensors behind it.
+        pinned = interface.run(replace(case, kernel=golden.kernel), "model", settings).to_case()
+    except (NoKernel, NotModelled):
+        return run, bits
+    if digest_changes(golden.outputs, pinned.outputs).changed:
+        return run, bits
+    return run, tensor_changes(pinned, run.to_case(), settings)
+
+
+def _against_float64(label: str, stored: Case, backend: str, replay: Replay) -> GoldenResult:
+    """No kernel gives float64's bits, and their last ones differ between platforms. So close is enough."""
+    run = interface.run(_inputs_of(stored), backend, replay.settings)
+    failure = _device_failure(run)
+    if failure:
+        return GoldenResult(label, "different", failure.what)
+    if backend != "float64":
+        faults = faults_of_run(run, replay.known, replay.settings)
+        return GoldenResult(label, "faulty" if faults else "close", tuple(faults))
+    if joint_digest(run.to_case().outputs) == joint_digest(stored.outputs):
         return GoldenResult(label, "identical")
-    same = [name for name in golden.outputs if name not in changed]
-    what = f"{', '.join(changed)} changed" + (f"; {', '.join(same)} did not" if same else "")
-    return GoldenResult(label, "different", (what,), changed=tuple(changed))
+    wrong = wrong_outputs(stored)
+    return GoldenResult(label, "different" if wrong else "close", tuple(wrong))
 
 
-def _corrections_behind(changed: Collection[str], pinned: Collection[str], kernel: Kernel) -> tuple[Correction, ...]:
-    """The corrections that reach the problem. Those of the forward explain nothing if its outputs are the same."""
-    forward_is_same = all(name in pinned and name not in changed for name in ("o", "lse"))
-    if forward_is_same and "backward" in kernel.passes:
-        return kernel.passes["backward"].corrections
-    return kernel.corrections
+def _inputs_of(case: Case) -> Case:
+    """The case without its outputs, so that none of them can pass for a result of the run."""
+    tensors = {name: x for name, x in case.tensors.items() if name not in case.outputs}
+    return replace(case, tensors=tensors, per_head={})
 
 
-def _causes(manifest: Manifest, golden: Golden, now: Kernel, changed: Collection[str]) -> list[str]:
-    causes = _spec_changes(golden.kernel, str(now))
-    reaching = _corrections_behind(changed, golden.outputs, now)
-    corrections = [correction for correction in reaching if correction.is_after(manifest.made_with)]
-    if corrections and not causes and manifest.produced_by == "model":
-        causes += map(str, corrections)
-        causes.append(f"this pin is from {manifest.made_with}; make the set again with `fmha-ref golden make`")
-    for direction, name in now.instances.items():
-        was = golden.instances.get(direction)
-        if was != name:
-            causes.append(f"the {direction} kernel was {was}, and is now {name}")
-    if not causes and manifest.produced_by != "model":
-        causes.append(f"the spec and the kernel are the same: the model disagrees with this {manifest.produced_by} run")
-    elif not causes:
-        versions = f"made with {manifest.made_with}, checked with {fmha_ref.__version__}"
-        causes.append(f"the inputs, the spec and the kernel are the same, so the model itself changed ({versions})")
-    return causes + _changes("the model's evidence: ", golden.evidence, now.evidence.to_dict(), ("order", "arithmetic"))
+def _device_failure(run: Run) -> OutputChanges | None:
+    """What fails a run on a GPU whatever its bits are: a fault, a hang, or an output that varies."""
+    if run.produced_by != "hardware":
+        return None
+    faults = run.memory.faults if run.memory else ()
+    if memory_verdict(faults) == "different":
+        return OutputChanges("different", what=tuple(fault.title for fault in faults))
+    if run.unstable:
+        return OutputChanges(
+            "different", run.unstable, tuple(f"{name} varies from run to run" for name in run.unstable)
+        )
+    return None
 
 
-def _spec_changes(was: str, now: str) -> list[str]:
-    old, new = ({"family": s.family, "arch": s.arch, **s.options} for s in (Spec.parse(was), Spec.parse(now)))
-    return _changes("the spec's ", old, new, old | new)
+def _finding_changes(run: Run, manifest: Manifest, golden: Golden, replay: Replay) -> list[str]:
+    """Backends see different things. So on another than the set's, only a finding that nothing predicts is a change."""
+    earlier: set[Key] = {pin.key for pin in golden.findings or ()}
+    if golden.findings is not None and run.produced_by == manifest.produced_by and run.memory:
+        return [*new_findings(run, earlier, replay.known), *changed_findings(run, golden.findings, replay.known)]
+    if run.produced_by == "model" and not replay.kernel:
+        return []
+    earlier |= modelled_findings(replace(run.case, kernel=golden.kernel))
+    return new_findings(run, earlier, replay.known)
 
 
-def _changes(subject: str, old: Mapping[str, object], new: Mapping[str, object], keys: Iterable[str]) -> list[str]:
-    pairs = {key: (old.get(key, "not set"), new.get(key, "not set")) for key in keys}
-    return [f"{subject}{key} was {was}, and is now {now}" for key, (was, now) in pairs.items() if was != now]
+def _diff_hint(subject: Sequence[str | Path], replay: Replay) -> str:
+    words = [*subject, "--backend", str(replay.backend), *flags_of_sources(replay.settings.sources)]
+    library = ["--library", replay.settings.library] if replay.settings.library else []
+    return f"for the diagnosis, run: {shell_line('fmha-ref', 'diff', *words, *library)}"

@@ -1,6 +1,7 @@
 """From a grid to a golden set. Nothing takes the set's name until all of it is written."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import fmha_ref
@@ -10,11 +11,16 @@ from fmha_ref.files.case_file import write_case
 from fmha_ref.files.raw_export import export_raw
 from fmha_ref.gpu.emulator.errors import UnknownInstruction
 from fmha_ref.problem.case import Case
-from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
+from fmha_ref.problem.errors import BadInput, FaultyKernel, NoKernel, NotModelled
+from fmha_ref.verify.known import Known
 from fmha_ref.workflows.goldens import manifest
+from fmha_ref.workflows.goldens.faulty import faults_of_run
+from fmha_ref.workflows.goldens.findings import pinned_findings
 from fmha_ref.workflows.goldens.manifest import MANIFEST, Form, Golden, Manifest
+from fmha_ref.workflows.goldens.objects import RUN_OBJECTS, object_digests
 from fmha_ref.workflows.grids.grid import Grid
 from fmha_ref.workflows.grids.point import Point, name_of, recipe_of
+from fmha_ref.workflows.lost_kernels import lost_kernel
 
 
 def make_goldens(
@@ -25,13 +31,18 @@ def make_goldens(
     backend: str = "model",
     settings: Settings | None = None,
     overwrite: bool = False,
+    accept_faulty: bool = False,
+    known: Known = (),
 ) -> Manifest:
-    """Run every point of the grid. `output` is a folder, or for the compact form also a `.json` file."""
-    settings = settings or Settings()
+    """Run every point of the grid. `output` is a folder, or for the compact form also a `.json` file.
+
+    Raises FaultyKernel, and writes nothing, if a result is faulty and that is not accepted.
+    """
+    maker = _Maker(form, backend, settings or Settings(), accept_faulty, known)
     if output.suffix == ".json" and form != "compact":
         raise BadInput(f"the {form} form is a folder; only --compact fits in one file such as {output}")
-    if backend == "float64":
-        raise BadInput("a golden holds a kernel's bits, and float64 is no kernel")
+    if form == "compact" and backend == "float64":
+        raise BadInput("float64's last bits differ between platforms, which a digest cannot allow: leave out --compact")
     if form == "compact" and backend not in ("model", "emulator"):
         raise BadInput("a GPU orders its atomics anew in each run, which a digest cannot allow: leave out --compact")
     if form == "compact" and any(point.get("pass") == "backward" for point in grid):
@@ -41,11 +52,11 @@ def make_goldens(
         )
     if output.suffix == ".json":
         check_output(output, overwrite)
-        made = _run_all(grid, form, backend, settings, output.parent)
+        made = maker.run_all(grid, output.parent)
         write_text(output, made.to_json(), overwrite)
         return made
     with atomic_folder(output, _old_set(output, overwrite)) as draft:
-        made = _run_all(grid, form, backend, settings, draft)
+        made = maker.run_all(grid, draft)
         write_text(draft / MANIFEST, made.to_json())
     return made
 
@@ -68,44 +79,82 @@ def _old_set(folder: Path, overwrite: bool) -> set[str]:
     return {entry.name for entry in entries}
 
 
-def _run_all(grid: Grid, form: Form, backend: str, settings: Settings, folder: Path) -> Manifest:
-    cases = []
-    skipped: list[dict[str, object]] = []
-    produced_by = ""
-    points = {name_of(point): point for point in grid}
-    for done, (name, point) in enumerate(points.items(), 1):
-        try:
-            golden, case = _run_one(name, point, backend, replace(settings, progress=None))
-        except UnknownInstruction:  # the kernel exists, so its case is not one to skip
-            raise
-        except (NoKernel, NotModelled) as error:
-            skipped.append({"name": name, "point": point, "reason": str(error).partition("\n")[0]})
-        else:
-            cases.append(replace(golden, files=_store(folder, form, name, case)))
-            produced_by = str(case.evidence)
-        if settings.progress:
-            settings.progress(done / len(points))
-    if not cases:
-        raise NoKernel(f"no case of the grid can run. The first: {skipped[0]['reason']}")
-    return Manifest(form=form, made_with=fmha_ref.__version__, produced_by=produced_by, cases=cases, skipped=skipped)
+def replaced_cases(old: Manifest, new: Manifest) -> Iterator[str]:
+    """A line for each case of the old set that the new one lacks, or has with another result."""
+    now = {case.name: case for case in new.cases}
+    for case in old.cases:
+        if case.name not in now:
+            yield f"dropped {case.name}"
+            continue
+        changed = [name for name, digest in case.outputs.items() if now[case.name].outputs.get(name) != digest]
+        if case.findings is not None and case.findings != now[case.name].findings:
+            changed.append("the findings")
+        if changed:
+            yield f"replaced {case.name}: {', '.join(changed)} changed"
 
 
-def _run_one(name: str, point: Point, backend: str, settings: Settings) -> tuple[Golden, Case]:
-    recipe = recipe_of(point)
-    kernel = kernel_of(recipe, settings.sources)  # a case without a model is skipped before its inputs are made
-    result = run(recipe.case(), backend, settings)
-    kernel = result.kernel or kernel  # a device or a library completes the spec
-    case = result.recording(name)
-    golden = Golden(
-        name=name,
-        point={**point, "pass": recipe.pass_},
-        kernel=str(kernel),
-        instances=kernel.instances,
-        evidence=kernel.evidence.to_dict(),
-        inputs=manifest.joint_digest(case.inputs),
-        outputs={name: manifest.tensor_digest(x) for name, x in case.outputs.items()},
-    )
-    return golden, case
+@dataclass(frozen=True)
+class _Maker:
+    form: Form
+    backend: str
+    settings: Settings
+    accept_faulty: bool
+    known: Known
+
+    def run_all(self, grid: Grid, folder: Path) -> Manifest:
+        cases = []
+        skipped: list[dict[str, object]] = []
+        produced_by = ""
+        points = {name_of(point): point for point in grid}
+        for done, (name, point) in enumerate(points.items(), 1):
+            try:
+                golden, case = self._run_one(name, point)
+            except UnknownInstruction:  # the kernel exists, so its case is not one to skip
+                raise
+            except (NoKernel, NotModelled) as error:
+                sources = self.settings.sources if self.backend in RUN_OBJECTS else None
+                if lost := lost_kernel(recipe_of(point), sources, error):
+                    self._refuse(name, [lost, str(error)])
+                skipped.append({"name": name, "point": point, "reason": str(error).partition("\n")[0]})
+            else:
+                cases.append(replace(golden, files=_store(folder, self.form, name, case)))
+                produced_by = "float64" if self.backend == "float64" else str(case.evidence)
+            if self.settings.progress:
+                self.settings.progress(done / len(points))
+        if not cases:
+            reason = f"The first: {skipped[0]['reason']}"
+            raise NoKernel(f"no case of the grid can run. {reason}\n--backend float64 needs no kernel and no model")
+        version = fmha_ref.__version__
+        return Manifest(form=self.form, made_with=version, produced_by=produced_by, cases=cases, skipped=skipped)
+
+    def _run_one(self, name: str, point: Point) -> tuple[Golden, Case]:
+        recipe = recipe_of(point)
+        settings = replace(self.settings, progress=None)
+        if self.backend != "float64":  # a case without a kernel is skipped before its inputs are made
+            kernel_of(recipe, settings.sources if self.backend in RUN_OBJECTS else None)
+        result = run(recipe.case(), self.backend, settings)
+        case = result.recording(name)
+        faults = faults_of_run(result, self.known, settings)
+        if faults:
+            self._refuse(name, faults)
+        golden = Golden(
+            name=name,
+            point={**point, "pass": recipe.pass_},
+            kernel=str(case.kernel),  # A device or a library completes the spec.
+            instances=result.kernel.instances if result.kernel else {},
+            evidence=result.evidence.to_dict() if result.evidence else {},
+            inputs=manifest.joint_digest(case.inputs),
+            outputs={name: manifest.tensor_digest(x) for name, x in case.outputs.items()},
+            findings=pinned_findings(result, self.known),
+            faults=faults,
+            objects=object_digests(result, settings.sources),
+        )
+        return golden, case
+
+    def _refuse(self, name: str, faults: list[str]) -> None:
+        if not self.accept_faulty:
+            advice = "Nothing was written. To pin it as it is, give --accept faulty"
+            raise FaultyKernel("\n  ".join([f"the kernel is faulty on {name}:", *faults]) + f"\n{advice}")
 
 
 def _store(folder: Path, form: Form, name: str, case: Case) -> dict[str, str]:

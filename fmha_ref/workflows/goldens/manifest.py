@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -22,9 +22,25 @@ ABOUT = {
     "model": "Regression pins: the model's own outputs. They show that it has not changed, not that it is right.",
     "emulated": "Outputs of real machine code, run on an emulator.",
     "hardware": "Outputs of a GPU.",
+    "float64": "Attention in float64, rounded once. No kernel has these bits; a kernel is checked for being close.",
 }
 
 Form = Literal["full", "compact", "raw"]
+
+
+class PinnedFinding(NamedTuple):
+    """A memory finding of the run that made a golden."""
+
+    kind: str
+    tensor: str
+    stage: str
+    accesses: int
+    known: bool  # whether a list accepted it
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        """As in `Finding`."""
+        return self.kind, self.tensor, self.stage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +55,9 @@ class Golden:
     inputs: str  # one digest of them all
     outputs: dict[str, str]  # a digest for each
     files: dict[str, str] = field(default_factory=dict)  # SHA-256, by path from the manifest; none in the compact form
+    findings: list[PinnedFinding] | None = None  # None if the backend saw no addresses, or an early version wrote it
+    faults: list[str] = field(default_factory=list)  # why it needed --accept faulty
+    objects: dict[str, str] = field(default_factory=dict)  # by stage, the SHA-256 of each code object that ran
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +66,7 @@ class Manifest:
 
     form: Form
     made_with: str  # the version of fmha-ref
-    produced_by: str  # model, emulated or hardware
+    produced_by: str  # a key of ABOUT
     cases: list[Golden]
     skipped: list[dict[str, object]]  # each has a name, a point and a reason
 
@@ -118,7 +137,14 @@ def _golden(stored: dict[str, Any], form: Form) -> Golden:
         inputs=str(stored["inputs"]),
         outputs=dict(stored["outputs"]),
         files=files,
+        findings=None if stored.get("findings") is None else [_finding(*each) for each in stored["findings"]],
+        faults=list(map(str, stored.get("faults", ()))),
+        objects={str(stage): str(digest) for stage, digest in stored.get("objects", {}).items()},
     )
+
+
+def _finding(kind: str, tensor: str, stage: str, accesses: int, known: bool) -> PinnedFinding:
+    return PinnedFinding(str(kind), str(tensor), str(stage), int(accesses), bool(known))
 
 
 def tensor_digest(x: np.ndarray) -> str:

@@ -2,7 +2,8 @@
 
 import hashlib
 import time
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import fmha_ref
@@ -14,12 +15,16 @@ from fmha_ref.families.profile import PROFILE_VARIABLE, profile_in_use
 from fmha_ref.gpu.emulator.errors import UnknownInstruction
 from fmha_ref.problem.errors import BadInput, FmhaError, NoKernel, NotModelled, Unavailable
 from fmha_ref.problem.options import check_choice
+from fmha_ref.problem.printing import shell_line
 from fmha_ref.verify.faults import with_known
 from fmha_ref.verify.known import Key, Known, split_keys
 from fmha_ref.verify.steps import verify_run
 from fmha_ref.verify.verdict import PASSED, Policy, memory_verdict
 from fmha_ref.workflows.goldens.manifest import joint_digest
+from fmha_ref.workflows.goldens.objects import RUN_OBJECTS
 from fmha_ref.workflows.grids.point import Point, name_of, recipe_of
+from fmha_ref.workflows.lost_kernels import lost_kernel
+from fmha_ref.workflows.recipe_flags import flags_of, flags_of_sources
 
 Record = dict[str, Any]  # one line of a sweep's results (docs/reference/formats.md)
 Chunk = list[tuple[int, Point]]  # points, each with its index in the grid
@@ -90,10 +95,36 @@ def _run_point(job: SweepJob, index: int, point: Point, threads: int | None) -> 
     except UnknownInstruction as error:  # the kernel exists, so this is no case to skip
         result = {"status": "error", "message": str(error)}
     except (NoKernel, NotModelled) as error:
-        result = {"status": "skip", "message": str(error)}
+        result = _refused(job, point, error)
     except Exception as error:  # one case must not end the sweep
         result = {"status": "error", "message": str(error) if isinstance(error, FmhaError) else repr(error)}
+    if result["status"] in ("fail", "error"):
+        with suppress(FmhaError):  # the point itself may be what is wrong
+            result["command"] = _command(job, point, result)
     return record_of(index, point, result, round(time.perf_counter() - start, 5))
+
+
+def _refused(job: SweepJob, point: Point, error: NoKernel | NotModelled) -> Record:
+    """A case that has lost its kernel fails. One that never had one is skipped."""
+    lost = lost_kernel(recipe_of(point), job.sources if job.backend in RUN_OBJECTS else None, error)
+    if lost:
+        return {"status": "fail", "message": f"{lost}\n{error}", "lost_kernel": True}
+    return {"status": "skip", "message": str(error)}
+
+
+def _command(job: SweepJob, point: Point, result: Record) -> str:
+    """The command that runs this case again."""
+    flags = flags_of(recipe_of(point))
+    if result.get("lost_kernel"):
+        return shell_line("fmha-ref", "dispatch", *flags, *flags_of_sources(replace(job.sources, code_objects=())))
+    flags += flags_of_sources(job.sources)
+    if job.against == "sanitizer":
+        return shell_line(
+            "fmha-ref", "sanitize", *flags, *(["--backend", job.backend] if job.backend != "model" else [])
+        )
+    flags += ["--library", job.library] if job.library else []
+    flags += ["--repeat", str(job.repeat)] if job.repeat > 1 else []
+    return shell_line("fmha-ref", "diff", *flags, "--backend", job.backend)
 
 
 def _check_point(job: SweepJob, point: Point, settings: interface.Settings) -> Record:
@@ -105,7 +136,8 @@ def _check_point(job: SweepJob, point: Point, settings: interface.Settings) -> R
         result = _sanitized(job, with_known(report, kernel, job.known, recipe.placement), defects)
         return result | {"kernel": str(kernel), "evidence": kernel.evidence.to_dict()}
     if job.against == "model" or job.backend == "model":
-        interface.kernel_of(recipe, job.sources)  # a case without a model is skipped before its inputs are made
+        # A case without a kernel is skipped before its inputs are made.
+        interface.kernel_of(recipe, job.sources if job.backend in RUN_OBJECTS else None)
     run = interface.run(recipe.case(), job.backend, settings)
     case = run.to_case()
     facts = {"kernel": case.kernel, "evidence": run.evidence and run.evidence.to_dict()}
@@ -116,7 +148,7 @@ def _check_point(job: SweepJob, point: Point, settings: interface.Settings) -> R
         # A real kernel may have been fixed, so only its own findings count.
         return _sanitized(job, report, run.defects if job.backend == "model" else ()) | facts
     found = verify_run(run, settings, job.policy)
-    outcome = {"status": "pass"} if found else {"status": "fail", "message": str(found)}
+    outcome = {"status": "pass"} if found else {"status": "fail", "message": str(found), "cause": found.cause}
     return outcome | {"verdict": found.verdict} | _finding_keys(found.faults.findings, found.faults.known) | facts
 
 

@@ -35,7 +35,7 @@ def _is_report_of(path: Path, sweep: str) -> bool:
 
 def headline(record: Record) -> str:
     """One line about a case that did not pass."""
-    return record.get("verdict") or record["message"].partition("\n")[0]
+    return ": ".join(filter(None, map(record.get, ("verdict", "cause")))) or record["message"].partition("\n")[0]
 
 
 def _header(sweep: str) -> bytes:
@@ -48,4 +48,5 @@ def _test_of(record: Record) -> JunitTest:
 
 
 def _details(record: Record) -> str:
-    return f"{json.dumps(record['point'])}\n{record['message']}"
+    again = f"\nTo see it again: {record['command']}" if "command" in record else ""
+    return f"{json.dumps(record['point'])}\n{record['message']}{again}"

@@ -124,6 +124,7 @@ FAMILY = Family(
         "variant": "backward",  # a variant by name, in place of the one that `findVariant` gives
         "host_block_n0": "backward",  # the key tile by which the host sizes the grid
     },
+    instance_options=ck.FAMILY.instance_options,
     choose=choose,
     model=model,
     buffers_only=_buffers_only,
