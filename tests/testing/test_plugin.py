@@ -115,7 +115,10 @@ def test_a_golden_is_written_only_by_its_flag(oracle, example, tmp_path):
     with pytest.raises(AssertionError, match=r"dk: 25600 of(.|\n)*golden is identical, and this run is different"):
         oracle(record=True).assert_golden(**changed)
     assert (tmp_path / "golden.safetensors").read_bytes() == before
-    oracle(update=True).assert_golden(**changed)
+    with pytest.raises(AssertionError, match=r"dk is far from float64(.|\n)*No golden was written"):
+        oracle(update=True).assert_golden(**changed)
+    assert (tmp_path / "golden.safetensors").read_bytes() == before
+    oracle(update=True).assert_golden(**changed, accept="faulty")
     oracle().assert_golden(**changed)
 
 
@@ -135,7 +138,7 @@ def test_a_golden_says_what_else_changed(oracle, example):
 def test_no_two_assertions_share_a_file(oracle, example, tmp_path):
     twice = oracle(record=True)
     for scale in (1, 2):
-        twice.assert_golden(example.q, example.k, example.v, o=example.q, softmax_scale=scale)
+        twice.assert_golden(example.q, example.k, example.v, o=example.q, softmax_scale=scale, accept="faulty")
     assert len(list(tmp_path.iterdir())) == 2
     tests = ["test_a[1/2]", "test_a[1-2]", "test_a-1-2", "test_A", "test_a", "test_a[../" + "x" * 300 + "]"]
     names = {file_name(test).lower() for test in tests}

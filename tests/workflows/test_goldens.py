@@ -185,7 +185,7 @@ def test_a_case_without_a_kernel_is_listed_as_skipped(made, grid):
         ("hdim = 512", (), "no case of the grid can run"),
         ('pass = "backward"', ("--compact",), "differ between platforms"),
         ("batch = 64\nheads = 64\nseed = {from = 1, to = 99999}", (), "days"),
-        ("", ("--backend", "float64"), "no kernel"),
+        ("", ("--backend", "float64", "--compact"), "float64's last bits"),
         ("", ("--compact", "--backend", "hip"), "atomics"),
     ],
 )

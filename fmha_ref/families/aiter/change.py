@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fmha_ref.families.aiter.checkout import HISTORY, file_digest, nearest_release, source_folder
+from fmha_ref.families.aiter.checkout import file_digest, release_for, source_folder
 from fmha_ref.families.aiter.host_tables import TABLES, rows_of, rows_unlike_their_twins, table_path
-from fmha_ref.families.aiter.releases import RELEASES, AiterRelease
+from fmha_ref.families.aiter.releases import AiterRelease
 from fmha_ref.families.aiter.v3.objects import ARCHS, DEVICES, V3Object
 from fmha_ref.families.builds import BF16_CASTS
 from fmha_ref.families.ck import targets
 from fmha_ref.families.ck.change import ck_in
-from fmha_ref.families.kernel import Direction
+from fmha_ref.families.kernel import Direction, directions
 from fmha_ref.families.plans.change import Breakage, Change, Reach, differing_files, lost_targets
 from fmha_ref.families.plans.source_text import bare_code
 from fmha_ref.families.plans.sources import MAIN_STAGES, Sources
@@ -47,21 +47,17 @@ class AiterChange(Change[V3Object]):
 
 
 def change(base: Path, head: Path, archs: Sequence[str]) -> AiterChange | None:
-    """None if BASE is no checkout of AITER. Both sides are launched as the later of their releases would."""
-    folders = [_folder_of(root) for root in (base, head)]
-    if folders[0] is None or folders[1] is None:
+    """None unless both folders are checkouts of AITER."""
+    old = _folder_of(base)
+    new = _folder_of(head)
+    if old is None or new is None:
         return None
-    old, new = folders[0], folders[1]
-    release = max(nearest_release(old), nearest_release(new), key=_age)
-    files = []
-    specs = []
-    broken = list(_lost_builds(base, head, archs))
-    for arch in (each for each in (*ARCHS, "gfx1250") if each in archs):
-        for direction in ("forward", "backward"):
-            changed = _changed_files(old, new, arch, direction)
-            files += changed
-            specs += [(spec, direction) for spec in _specs(arch, direction, release) if changed]
-        broken += _broken_tables(old / "hsa", new / "hsa", arch)
+    archs_here = [arch for arch in (*ARCHS, "gfx1250") if arch in archs]
+    changed = {(arch, each): _changed_files(old, new, arch, each) for arch in archs_here for each in directions("both")}
+    files = [file for each in changed.values() for file in each]
+    release = release_for((old, new), files)
+    specs = [(spec, each) for (arch, each), own in changed.items() if own for spec in _specs(arch, each, release)]
+    broken = [each for arch in archs_here for each in _broken_tables(old / "hsa", new / "hsa", arch)]
     not_run = differing_files(old, new, _HOST_CODE, bare_code) + differing_files(old, new, _OTHER_KERNELS, file_digest)
     not_run += differing_files(_package_root(old), _package_root(new), _PYTHON_CODE + _BUILD_FILES, bare_code)
     return AiterChange(
@@ -69,7 +65,8 @@ def change(base: Path, head: Path, archs: Sequence[str]) -> AiterChange | None:
         head=_sources(head, release),
         files=tuple(files),
         not_run=tuple(not_run),
-        broken=tuple(broken),
+        broken=(*broken, *_lost_builds(base, head, archs)),
+        notes=(f"Both sides are launched as the host of {release} does it.",) if specs else (),
         specs=tuple(specs),
         features=("sink_logits",) if any(spec.arch == "gfx1250" for spec, _ in specs) else (),
     )
@@ -85,10 +82,6 @@ def _folder_of(root: Path) -> Path | None:
 def _package_root(folder: Path) -> Path:
     """The folder that holds aiter/, which in an installed package lies beside aiter_meta/."""
     return folder.parent if folder.name == "aiter_meta" and not (folder / "aiter").is_dir() else folder
-
-
-def _age(release: AiterRelease) -> int:
-    return [RELEASES[name] for name in HISTORY].index(release)
 
 
 def _sources(root: Path, release: AiterRelease) -> Sources:

@@ -6,7 +6,7 @@ that it names until the next entry; null means that the file is gone. `python -m
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -50,15 +50,25 @@ def from_checkout(spec: Spec, problem: Problem, sources: Sources) -> FromCheckou
 
     note = f"--aiter-root is taken as {rows[0]}"
     if unknown:
-        note += f", the nearest release that is modelled. It differs from that in {unknown} of its attention files"
+        note += f", the nearest release that is modelled. It differs from that in {len(unknown)} of its attention files"
+    if host := [path for path in unknown if not path.endswith(".co")]:
+        note += f". Its {' and '.join(host)} cannot be run here, so that release's host code stands in"
     if rows[1:]:
         note += f". Its files fit {' and '.join(row.name for row in rows[1:])} as well; state version= to choose"
     return FromCheckout({"version": rows[0].name}, (f"{note}.",))
 
 
-def nearest_release(folder: Path) -> AiterRelease:
-    """The release whose files differ least from those in a `source_folder`."""
-    return _nearest_releases(folder)[0][0]
+def release_for(folders: Sequence[Path], changed: Sequence[str]) -> AiterRelease:
+    """The release whose host launches both of two `source_folder`s, which differ in these files.
+
+    A new object comes with the host code that it needs. So it is the release that first had one, if that is later than
+    the nearest.
+    """
+    order = [RELEASES[name] for name in HISTORY]
+    found = [_nearest_releases(folder)[0][0] for folder in folders]
+    for path, digest in ((path, file_digest(f / path)) for f in folders for path in changed if (f / path).is_file()):
+        found += [RELEASES[name] for name, known in _entries().get(path, {}).items() if known == digest][:1]
+    return max(found, key=order.index)
 
 
 def other_objects(kernel: V3Object, sources: Sources) -> Iterator[str]:
@@ -98,8 +108,8 @@ def _paths(kernel: V3Object) -> dict[str, str]:
     return {stage: f"hsa/{kernel.arch}/{file}" for stage, file in kernel.files.items()}
 
 
-def _nearest_releases(folder: Path) -> tuple[list[AiterRelease], int]:
-    """The releases that fit best, newest first, and how many of the folder's files are not theirs.
+def _nearest_releases(folder: Path) -> tuple[list[AiterRelease], list[str]]:
+    """The releases that fit best, newest first, and those of the folder's files that are not theirs.
 
     A checkout may be partial, so a file that it lacks only breaks a tie.
     """
@@ -118,7 +128,8 @@ def _nearest_releases(folder: Path) -> tuple[list[AiterRelease], int]:
     distances = {name: distance(files) for name, files in reversed(_history().items())}
     least = min(distances.values())
     nearest = dict.fromkeys(RELEASES[name] for name in distances if distances[name] == least)
-    return list(nearest), least[0]
+    best = next(_history()[name] for name in distances if distances[name] == least)
+    return list(nearest), [path for path, digest in found.items() if best.get(path) != digest]
 
 
 @cache

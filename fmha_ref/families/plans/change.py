@@ -36,6 +36,7 @@ class Change(Generic[InstanceT]):
     files: tuple[str, ...]  # those that kernels or dispatch are made from, by their paths in the checkout
     not_run: tuple[str, ...] = ()  # other files that may matter to attention, such as those of the host
     broken: tuple[Breakage, ...] = ()
+    notes: tuple[str, ...] = ()
     specs: tuple[tuple[Spec, Direction], ...] = ()  # under which a call can meet the change; the usual ones first
     features: Collection[str] = ()  # of a problem, those that can lead it to other kernels
     same_dispatch: bool = False  # Every call has the same instance on both sides.

@@ -69,6 +69,7 @@ def review(changes: Sequence[AnyChange], pool: Pool, options: Options) -> Review
     for change in changes:
         found.files += change.files
         found.not_run += change.not_run
+        found.notes += change.notes
         found.regressions += map(_of_breakage, change.broken)
     active = [change for change in changes if change.specs]
     for number, change in enumerate(active):
