@@ -78,11 +78,11 @@ def test_a_problem_without_a_kernel_gets_a_golden_from_float64(fmha, grid):
 
 
 def test_a_lost_kernel_fails_a_sweep_and_one_that_never_was_is_skipped(fmha, grid):
-    grid('kernel = "ck_tile:gfx942,version=2025"\npass = "forward"\nhdim = [160, 512]\nseqlen_k = 256')
+    grid('kernel = "ck_tile:gfx942"\npass = "forward"\nhdim = [160, 512]\nseqlen_k = 256')
     stock = fmha("sweep grid.toml")
     assert (stock.status, "skip  ck_tile-gfx942-bf16-q128-k256-d512" in stock.out) == (0, True)
     assert "known (no fault): misplaced_read" in stock.out
-    lost = fmha("sweep grid.toml --kernel ck_tile:gfx942,version=2025,instances=pr6526")
+    lost = fmha("sweep grid.toml --kernel ck_tile:gfx942,instances=pr6526")
     assert (lost.status, "1 failed, 0 errors, 1 skipped" in lost.out, "lost kernel" in lost.out) == (1, True, True)
 
 

@@ -41,6 +41,14 @@ class _Matrix(NamedTuple):
         return Place(tuple(far[axis] // self.itemsize if axis in far else strides[axis] for axis in self.extents))
 
 
+def _heads_first(matrix: _Matrix) -> Place:
+    return matrix.in_order("batch", "head", "row")
+
+
+def _rows_first(matrix: _Matrix) -> Place:
+    return matrix.in_order("row", "batch", "head")
+
+
 def _own_order(matrix: _Matrix) -> Place:
     """No two tensors that a kernel might confuse have the same strides."""
     orders = list(itertools.permutations(("batch", "row", "head")))
@@ -88,8 +96,9 @@ EDGES = (
     Edge("no rows", 0, 33, heads=2, exact_lengths=True),
     Edge("empty sequences", (40, 0, 70, 0), (50, 30, 0, 0), heads=2, exact_lengths=True),
     Edge("gaps between sequences", (40, 70, 9), (50, 30, 100), heads=2, gaps=True, exact_lengths=True),
-    Edge("one row", 1, 270, batch=2, heads=2, exact_lengths=True),
-    Edge("one key", 35, 1, exact_lengths=True),
+    # An axis of length 1 has the stride of its neighbour, which misleads a kernel that compares strides.
+    Edge("one row", 1, 270, batch=2, heads=2, place=_heads_first, exact_lengths=True),
+    Edge("one key", 35, 1, batch=2, heads=2, place=_heads_first, exact_lengths=True),
     Edge("whole tiles", 256, 256),
     Edge("rows past 4 GiB", 600, 20, place=_wide_rows(of_keys=False)),
     Edge("keys past 4 GiB", 20, 800, place=_wide_rows(of_keys=True)),
@@ -97,9 +106,10 @@ EDGES = (
     Edge("many row tiles", 1030, 20, heads=2),
     Edge("eight heads", 270, 24, heads=8),
     Edge("peaked scores and another scale", 100, 290, values="peaked", options={"softmax_scale": 0.2}),
-    Edge("heads before rows", 40, 50, batch=2, heads=2, place=lambda matrix: matrix.in_order("batch", "head", "row")),
-    Edge("rows before batches", 40, 50, batch=2, heads=2, place=lambda matrix: matrix.in_order("row", "batch", "head")),
-    Edge("one head, with the stride of a row", 150, 140, batch=2, place=lambda x: x.in_order("batch", "row", "head")),
+    Edge("heads before rows", 40, 50, batch=2, heads=2, place=_heads_first),
+    Edge("rows before batches", 40, 50, batch=2, heads=2, place=_rows_first),
+    Edge("rows before a batch of one", 150, 140, heads=2, place=_rows_first),
+    Edge("one row and one key", 1, 1, batch=2, exact_lengths=True),
     Edge("addresses that cross 4 GiB", 70, 90, batch=2, heads=2, place=_across_4_gib),
     Edge(
         "offsets whose sum passes 4 GiB", 20, 30, 2, 2, place=lambda x: x.apart(batch=_PAST_2_GIB, head=2**31 - 2**16)

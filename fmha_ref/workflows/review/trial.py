@@ -187,5 +187,5 @@ def _why_worse(name: str, difference: Difference, head: Run, base: Run) -> str |
 def _distances(each: TensorDifference) -> str:
     text = f"{each.differing} of {each.count} elements differ from BASE's"
     if each.a and each.b:
-        text += f". From float64, HEAD is {percent(each.a.relative_l2)} off and BASE {percent(each.b.relative_l2)}"
+        text += f". Relative L2 from float64: HEAD {percent(each.a.relative_l2)}, BASE {percent(each.b.relative_l2)}"
     return text
