@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fmha_ref.families.ck import targets
 from fmha_ref.families.ck.instances import BackwardInstance, CkInstance
+from fmha_ref.families.ck.plans.marks import FORWARD_GENERATOR
 from fmha_ref.families.ck.plans.stages import checkout_at
 from fmha_ref.families.ck.plans.tree import CK_EXAMPLE, CkTree
 from fmha_ref.families.common import USUAL_FEATURES
@@ -79,6 +80,7 @@ def change(base: Path, head: Path, archs: Sequence[str]) -> CkChange | None:
         return None
     differing = differing_files(old.root, new.root, _SOURCES, bare_code)
     generator = {path.relative_to(tree.root).as_posix() for tree in (old, new) for path in tree.generator_files}
+    distinct = _one_for_each_table(archs, (old, new))
     files = []
     specs = []
     for direction, source in _API_HEADERS.items():
@@ -90,10 +92,10 @@ def change(base: Path, head: Path, archs: Sequence[str]) -> CkChange | None:
         own = [file for file in own if not _OTHER_APIS.search(file) and (other not in file or _is_shared(new, file))]
         files += own
         if own:
-            specs += [(spec, direction) for spec in _specs(archs, direction, bool(generator.intersection(own)))]
+            specs += [(spec, direction) for spec in _specs(distinct, direction, bool(generator.intersection(own)))]
     split_kv = [file for file in differing if "splitkv" in file and file.startswith("include")]
     if split_kv:
-        specs += [(_everything(arch).with_options(splits=3), "forward") for arch in archs[:1]]
+        specs += [(_everything(arch).with_options(splits=3), "forward") for arch in distinct[:1]]
     files = list(dict.fromkeys(files + split_kv))
     return CkChange(
         base=Sources(ck_root=base),
@@ -119,14 +121,22 @@ def _everything(arch: str) -> Spec:
     return Spec("ck_tile", arch).with_options(receipt=0, optdim="all")
 
 
+def _one_for_each_table(archs: Sequence[str], trees: Sequence[CkTree]) -> list[str]:
+    """GPUs of one table get the same sources. A table that neither generator names is left out."""
+    code = "".join(tree.code(FORWARD_GENERATOR) for tree in trees)
+    by_table: dict[str | None, str] = {}
+    for arch in archs:
+        by_table.setdefault(targets.table_of(arch), arch)
+    first = list(by_table.values())
+    return [arch for arch in first if arch == first[0] or f'"{targets.table_of(arch)}"' in code]
+
+
 def _specs(archs: Sequence[str], direction: Direction, generator_differs: bool) -> Iterator[Spec]:
-    """gfx90a has gfx942's kernels."""
-    distinct = [arch for arch in archs if arch != "gfx90a" or "gfx942" not in archs]
-    yield from map(_everything, distinct)
+    yield from map(_everything, archs)
     if direction == "forward":  # On so small a GPU, a small problem gets the tiles of a large one.
-        yield from (_everything(arch).with_options(compute_units=1) for arch in distinct)
-    if generator_differs:
-        yield from (_everything(distinct[0]).with_options(receipt=receipt) for receipt in _RECEIPTS[direction])
+        yield from (_everything(arch).with_options(compute_units=1) for arch in archs)
+    for arch in archs[:1] if generator_differs else ():
+        yield from (_everything(arch).with_options(receipt=receipt) for receipt in _RECEIPTS[direction])
 
 
 def _lost_builds(base: CkTree, head: CkTree, archs: Sequence[str]) -> Iterator[Breakage]:

@@ -69,7 +69,9 @@ def kernel_key(instance: CkInstance, request: Request, options: Mapping[str, obj
         behaviours.remove("wide_dq_acc_offsets")
         covered.add("dq_acc_layout")
     reached = {(name, getattr(release, name)) for name in behaviours if _reaches(name, instance, request.problem)}
-    template_arguments = {(name, value) for name, value in vars(instance).items() if name != "release"}
+    template_arguments = {
+        (name, value) for name, value in vars(instance).items() if name not in ("release", "launched")
+    }
     return KernelKey(frozenset(template_arguments | reached), frozenset(covered))
 
 

@@ -13,7 +13,7 @@ from fmha_ref.families.registry import FAMILIES, family_named
 from fmha_ref.gpu.emulator.instruction_sets import EMULATED
 from fmha_ref.problem.errors import BadInput, Unavailable
 from fmha_ref.problem.options import check_choice
-from fmha_ref.problem.printing import first_of, shell_line
+from fmha_ref.problem.printing import shell_line
 from fmha_ref.workflows.pools import WORKERS_DIED, Pool
 from fmha_ref.workflows.recipe import Recipe
 from fmha_ref.workflows.recipe_flags import flags_of, flags_of_sources
@@ -23,7 +23,8 @@ from fmha_ref.workflows.review.survey import AnyChange, Call, Survey, Touched, s
 from fmha_ref.workflows.review.trial import Outcome
 from fmha_ref.workflows.review.work import Done, Job, Task
 
-ARCHS = ("gfx942", "gfx950", *(name for name, gpu in GPUS.items() if gpu.vendor == "amd"))
+# The most used first, and then the others that the emulator runs.
+ARCHS = ("gfx942", "gfx950", *EMULATED, *(name for name, gpu in GPUS.items() if gpu.vendor == "amd"))
 _OTHER_CALLS = 3  # kinds of call, besides a kernel's usual one, that get the first few edges
 _EDGES_OF_OTHER_CALLS = 2
 _ENOUGH_REGRESSIONS = 3
@@ -111,17 +112,16 @@ def _compare_dispatch(change: AnyChange, pool: Pool, found: Review, options: Opt
 
 
 def _of_lost_calls(change: AnyChange, found: Survey) -> Regression:
-    def size(lost: tuple[Call, str, str]) -> int:
-        return sum(each.seqlen_q * each.seqlen_k for each in lost[0].problem().sequences)
+    def size(lost: tuple[Call, str, str]) -> tuple[int, int]:
+        call = lost[0]
+        return len(call.options), sum(each.seqlen_q * each.seqlen_k for each in call.problem().sequences)
 
     call, kernel, cause = min(found.lost, key=size)
-    others = list(dict.fromkeys(name for _, name, _ in found.lost if name != kernel))
-    reasons = [f"{len(found.lost)} of {found.calls} calls have lost their kernel. For the smallest: {cause}"]
-    if others:
-        reasons.append(f"The others went to {first_of(others, 2)}")
+    kernels = len({name for _, name, _ in found.lost})
+    reasons = f"{len(found.lost)} of {found.calls} calls, which {kernels} of BASE's kernels took, have none", cause
     flags = flags_of(call.recipe())
     command = shell_line("fmha-ref", "dispatch", *flags, *flags_of_sources(change.head))
-    return Regression("lost kernel", f"{call.spec.arch} {kernel}", tuple(reasons), shell_line(*flags), command)
+    return Regression("lost kernel", f"{call.spec.arch} {kernel}", reasons, shell_line(*flags), command)
 
 
 def _in_order(touched: list[Touched], backend: str) -> list[Touched]:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,19 +20,21 @@ from fmha_ref.problem.problem import Problem
 from fmha_ref.workflows.recipe import Recipe
 
 Lengths = int | tuple[int, ...]  # a tuple is group mode
+_Pair = tuple[Lengths, Lengths]
+_Options = dict[str, Any]
 AnyChange = Change[Any]
 
 # Each list starts with what is most used.
 _DTYPES = {"forward": ("bf16", "fp16", "fp8", "mxfp8", "mxfp4"), "backward": ("bf16", "fp16")}
-_HDIMS = ((128, 128), (64, 64), (192, 128), *((n, n) for n in (192, 256, 96, 32, 160, 80, 72, 40, 100)), (96, 128))
-_MASKS: tuple[dict[str, Any], ...] = (
+_HDIMS = ((128, 128), (64, 64), (192, 128), *((n, n) for n in (256, 192, 96, 32, 160, 80, 72, 40, 100)), (96, 128))
+_USUAL_HDIMS = 5  # the first so many
+_MASKS: tuple[_Options, ...] = (
     {},
     {"mask": "bottom_right"},
     {"mask": "top_left"},
     {"mask": "bottom_right", "window": (50, 7)},
 )
-_FEATURES: dict[str, dict[str, Any]] = {
-    "deterministic": {"deterministic": True},
+_FEATURES: dict[str, _Options] = {
     "bias": {"bias": True},
     "alibi": {"alibi": True},
     "dropout": {"dropout_p": 0.25},
@@ -41,7 +43,7 @@ _FEATURES: dict[str, dict[str, Any]] = {
     "sink_tokens": {"sink_tokens": 4, "mask": "top_left", "window": (50, 0)},
 }
 # Tails, whole tiles of every size, each on one side only, few rows, and enough rows for the largest tiles.
-_LENGTHS: tuple[tuple[Lengths, Lengths], ...] = (
+_LENGTHS: tuple[_Pair, ...] = (
     *((70, 90), (70, 70), (70, 256), (256, 90), (256, 256), (384, 384), (64, 64)),
     *((9, 90), (1, 256), (32, 256), (2050, 90), (2048, 256)),
     *(((70, 33), (90, 20)), ((9, 5), (90, 20))),
@@ -54,7 +56,7 @@ class Call(NamedTuple):
     spec: Spec
     direction: Direction
     options: Mapping[str, Any]  # of `make_problem`, but for the lengths
-    lengths: tuple[Lengths, Lengths]
+    lengths: _Pair
 
     def problem(self, **changes: Any) -> Problem:
         """The problem of this call."""
@@ -162,18 +164,25 @@ def _kind(call: Call) -> str:
 
 
 def _calls(spec: Spec, direction: Direction, features: Collection[str]) -> Iterator[tuple[Call, Problem]]:
-    """Each optional feature is tried by itself, and on fewer shapes."""
-    extras = [_FEATURES[name] for name in _FEATURES if name in features or (name == "deterministic" and features)]
-    for dtype, (hdim, hdim_v), variant in itertools.product(_DTYPES[direction], _HDIMS, (*_MASKS, *extras)):
-        options = {"dtype": dtype, "hdim": hdim, "hdim_v": hdim_v, **variant}
-        if "deterministic" in variant and direction == "forward":
-            continue
-        is_usual = variant in _MASKS or "sink_logits" in variant
-        for lengths in _LENGTHS if is_usual else _LENGTHS[::4]:
-            for mask in _MASKS[:2] if "mask" not in variant and variant else ({},):
-                call = Call(spec, direction, options | mask, lengths)
-                try:
-                    problem = call.problem()
-                except FmhaError:  # such as a head dim that is no whole number of MX blocks
-                    break
-                yield call, problem
+    for options, all_lengths in _kinds_of_call(direction, features):
+        for lengths in all_lengths:
+            call = Call(spec, direction, options, lengths)
+            try:
+                problem = call.problem()
+            except FmhaError:  # such as a feature that does not go with this type
+                break
+            yield call, problem
+
+
+def _kinds_of_call(direction: Direction, features: Collection[str]) -> Iterator[tuple[_Options, Sequence[_Pair]]]:
+    """The 8-bit types, and each optional feature by itself, are tried on fewer shapes."""
+    extras = [options for name, options in _FEATURES.items() if name in features]
+    if direction == "backward" and features:
+        extras.append({"deterministic": True})
+    for dtype, (number, (hdim, hdim_v)) in itertools.product(_DTYPES[direction], enumerate(_HDIMS)):
+        plain = {"dtype": dtype, "hdim": hdim, "hdim_v": hdim_v}
+        is_16_bit = dtype in ("bf16", "fp16")
+        if is_16_bit or number < _USUAL_HDIMS:
+            yield from ((plain | mask, _LENGTHS) for mask in _MASKS)
+        if is_16_bit and number < _USUAL_HDIMS:
+            yield from ((plain | mask | extra, _LENGTHS[::4]) for extra in extras for mask in _MASKS[:2])
