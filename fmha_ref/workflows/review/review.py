@@ -24,7 +24,7 @@ from fmha_ref.workflows.review.trial import Outcome
 from fmha_ref.workflows.review.work import Done, Job, Task
 
 # The most used first, and then the others that the emulator runs.
-ARCHS = ("gfx942", "gfx950", *EMULATED, *(name for name, gpu in GPUS.items() if gpu.vendor == "amd"))
+ARCHS = ("gfx942", "gfx950", "gfx1201", *EMULATED, *(name for name, gpu in GPUS.items() if gpu.vendor == "amd"))
 _OTHER_CALLS = 3  # kinds of call, besides a kernel's usual one, that get the first few edges
 _EDGES_OF_OTHER_CALLS = 2
 _ENOUGH_REGRESSIONS = 3

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from fmha_ref.families.choice import Choice, total_lengths
 from fmha_ref.families.ck import options, receipts, targets
+from fmha_ref.families.ck.backward_dispatch import missing_from_backward
 from fmha_ref.families.ck.conditions import no_kernel
 from fmha_ref.families.ck.generated.cpp import Arguments, Block, Call, CppString, Unreadable
 from fmha_ref.families.ck.generated.output import Generated, generated
@@ -13,7 +14,7 @@ from fmha_ref.families.ck.instances import BackwardInstance, CkInstance, Generat
 from fmha_ref.families.ck.plans.names import essence
 from fmha_ref.families.ck.plans.stages import checkout_at
 from fmha_ref.families.ck.plans.tree import CkTree
-from fmha_ref.families.ck.releases import DEFAULT_RELEASE
+from fmha_ref.families.ck.releases import DEFAULT_RELEASE, release_of
 from fmha_ref.families.interface import Request
 from fmha_ref.problem.errors import DoesNotBuild, FmhaError, NoKernel, NotModelled
 from fmha_ref.problem.tensors import ceil_div
@@ -30,7 +31,7 @@ _SCALES = {"fp8": "pertensor", "mxfp8": "mx", "mxfp4": "mx"}
 def choose_in_checkout(request: Request, by_release: Choose) -> Choice[CkInstance]:
     """`by_release` is the dispatcher that restates a release's. Its instance is kept if the checkout's is the same."""
     assert request.sources and request.sources.ck_root
-    if _names_its_kernel(request):
+    if _names_its_kernel(request) or _asks_for_more_than_traits(request):
         return by_release(request)
     tree = checkout_at(request.sources.ck_root)
     try:
@@ -52,6 +53,15 @@ def _names_its_kernel(request: Request) -> bool:
     names = _OWN_KERNEL[request.direction] + (("tile", "pad") if request.alone else ())
     is_split = request.direction == "forward" and options.splits_option(spec) > 0
     return is_split or any(name in spec.options for name in names)
+
+
+def _asks_for_more_than_traits(request: Request) -> bool:
+    """A dispatcher has no test for a feature that its API lacks, and would launch a kernel that ignores it."""
+    problem = request.problem
+    release = release_of(request.spec)
+    if request.direction == "backward":
+        return missing_from_backward(problem, release) is not None
+    return (problem.sink_tokens > 0 and not release.has_sinks) or (problem.sink_logits and not release.has_sink_logits)
 
 
 def _instance_of(by_release: Choose, request: Request) -> CkInstance | None:
