@@ -81,6 +81,11 @@ class Edge:
     last_head_only: bool = False
     exact_lengths: bool = False  # It is not worth running with the nearest lengths that a kernel takes.
 
+    @property
+    def is_far(self) -> bool:
+        """Whether it needs addresses that are 2 GiB or more apart."""
+        return "GiB" in self.name
+
 
 # Those that show most for their time come first.
 EDGES = (

@@ -96,6 +96,8 @@ class Review:
     calls: int = 0  # whose dispatch was compared
     kernels: list[KernelReport] = field(default_factory=list)
     regressions: list[Regression] = field(default_factory=list)
+    # The first fault that needs addresses 2 GiB apart, in a kernel that mends one on an ordinary problem.
+    trades: list[Regression] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     seconds: float = 0
 
@@ -119,6 +121,8 @@ class Review:
             return f"HEAD is worse ({', '.join(f'{kind}: {count}' for kind, count in counts.items())})"
         if self.verdict == "not checked":
             return "not checked: the change reaches kernels, and none of them ran"
+        if self.trades:
+            return "no worse on ordinary problems, where it mends a fault; but it has a new one past 2 GiB"
         if not self.kernels:
             return "no worse: the change reaches no kernel that can be run here"
         return "no worse, in what was covered"
@@ -159,7 +163,7 @@ class Review:
         return texts[:_MOST_NAMES] + [f"and for {len(texts) - _MOST_NAMES} more reasons"] * (len(texts) > _MOST_NAMES)
 
     def __str__(self) -> str:
-        parts = [f"{each.title}\n{textwrap.indent(each.details, '  ')}" for each in self.regressions]
+        parts = [f"{each.title}\n{textwrap.indent(each.details, '  ')}" for each in self.regressions + self.trades]
         coverage = "\n".join(f"{heading}: {text}" for heading, text in self.coverage())
         return "\n\n".join([*parts, coverage, f"verdict: {self.headline}"])
 
@@ -185,7 +189,7 @@ class Review:
     def markdown(self) -> str:
         """For a pull request. All that comes from the checkouts is in code blocks."""
         parts = [f"## fmha-ref review: {self.headline}"]
-        for each in self.regressions:
+        for each in self.regressions + self.trades:
             parts += [
                 f"### {each.kind.capitalize()}",
                 _code_block("\n".join(filter(None, (each.kernel, each.details)))),

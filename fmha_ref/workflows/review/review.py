@@ -212,6 +212,8 @@ class _Runs:
             return
         was_settled = self._is_settled(kernel)
         self._reports[kernel].add(EDGES[done.task.edge].name, done.outcome, done.seconds)
+        if done.outcome and done.outcome.status == "traded" and not self._found.trades:
+            self._found.trades.append(self._regression(done))
         if done.outcome is None or done.outcome.status != "worse" or was_settled:
             return
         if done.outcome.kind == "other bits":

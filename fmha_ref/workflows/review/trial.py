@@ -27,7 +27,7 @@ from fmha_ref.workflows.recipe import Recipe
 _WORSE = 5  # times BASE's distance from float64. A cast that truncates in place of rounding gives about 3
 
 Kind = Literal["does not build", "does not run", "new finding", "wrong output", "other bits"]
-Status = Literal["pass", "mended", "both wrong", "worse", "not run"]
+Status = Literal["pass", "mended", "both wrong", "worse", "traded", "not run"]
 
 
 class Outcome(NamedTuple):
@@ -47,8 +47,8 @@ class Trial:
     head: Sources
     backend: str = "emulator"
 
-    def judge(self, recipe: Recipe, threads: int | None = None) -> Outcome:
-        """BASE runs only if HEAD is not plainly right."""
+    def judge(self, recipe: Recipe, threads: int | None = None, always_base: bool = False) -> Outcome:
+        """By default BASE runs only if HEAD is not plainly right."""
         try:
             case = recipe.sparse(interface.kernel_of(recipe, self.head)).case()
         except FmhaError as error:
@@ -64,13 +64,13 @@ class Trial:
                 return Outcome("worse", "does not run", (str(error),))
             return Outcome("not run", reasons=(str(error),))
         with ieee_mode(), np.errstate(all="ignore"):
-            has_model_s_bits = _follows_a_model(head, threads, Open.FUSING)
-            if has_model_s_bits and not _faults(head) and not _far_outputs(head):
+            follows_model = _follows_a_model(head, threads, Open.FUSING)
+            if follows_model and not always_base and not _faults(head) and not _far_outputs(head):
                 return Outcome("pass")
             base = self._base_run(case, threads)
             if base is None:
-                return _judge_alone(head, has_model_s_bits, threads)
-            return _judge_against(head, base, has_model_s_bits, threads)
+                return _judge_alone(head, follows_model, threads)
+            return _judge_against(head, base, follows_model, threads)
 
     def _base_run(self, case: Case, threads: int | None) -> Run | None:
         """None if BASE has no kernel for it, or none that runs."""
@@ -113,11 +113,11 @@ def _has_nan(run: Run, name: str) -> bool:
     return bool(is_nan(output[rows_of(run.case.covered(name, output), output.shape)]).any())
 
 
-def _judge_alone(head: Run, has_model_s_bits: bool, threads: int | None) -> Outcome:
+def _judge_alone(head: Run, follows_model: bool, threads: int | None) -> Outcome:
     """BASE has no kernel for this call. What the model of a release does too is that release's fault."""
     faults = [fault for fault in _faults(head) if fault.kind != "race"]
     far = _far_outputs(head)
-    if has_model_s_bits:
+    if follows_model:
         model = interface.run(replace(head.case, kernel=str(head.kernel)), "model", Settings(threads=threads))
         assert model.memory
         predicted = {fault.key[1:] for fault in model.memory.faults}
@@ -132,22 +132,23 @@ def _judge_alone(head: Run, has_model_s_bits: bool, threads: int | None) -> Outc
     return Outcome("pass")
 
 
-def _judge_against(head: Run, base: Run, has_model_s_bits: bool, threads: int | None) -> Outcome:
+def _judge_against(head: Run, base: Run, follows_model: bool, threads: int | None) -> Outcome:
     difference = compare_sides(side_of(head, "HEAD"), side_of(base, "BASE"), whole=True)
     new_faults = _only_in(head, base)
     old_faults = _only_in(base, head)
     wrong = {name: reason for name in difference.tensors if (reason := _why_worse(name, difference, head, base))}
     mended = [name for name, each in difference.tensors.items() if _is_much_further(each, "b", base, head, name)]
-    if old_faults or mended:
-        reasons = [*(in_words(fault.key) for fault in old_faults), *mended]
-        return Outcome("both wrong" if new_faults or wrong else "mended", reasons=tuple(reasons))
+    base_is_wrong = any(each.b and each.b.far for each in difference.tensors.values())
+    head_is_wrong = any(each.a and each.a.far for each in difference.tensors.values())
+    if (old_faults or mended) and not (new_faults or wrong or head_is_wrong):
+        return Outcome("mended", reasons=(*(in_words(fault.key) for fault in old_faults), *mended))
+    if base_is_wrong or mended or (old_faults and not wrong):  # One wrong result is not worse than another.
+        return Outcome("both wrong")
     if new_faults or wrong:
         kind: Kind = "new finding" if new_faults else "wrong output"
         return Outcome("worse", kind, (*map(str, new_faults), *wrong.values()), has_base=True)
-    if any(each.a and each.a.far for each in difference.tensors.values()):
-        return Outcome("both wrong" if not difference.identical else "pass")
     differing = {name: each for name, each in difference.tensors.items() if each.differing}
-    could_have_left = differing and not has_model_s_bits and head.kernel and not head.kernel.unmodelled
+    could_have_left = differing and not follows_model and head.kernel and not head.kernel.unmodelled
     had_a_model = could_have_left and _follows_a_model(base, threads, Open.UNSTATED)
     if had_a_model and not _follows_a_model(head, threads, Open.UNSTATED):
         lines = [f"{name} has left its model: {_distances(each)}" for name, each in differing.items()]

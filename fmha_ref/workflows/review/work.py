@@ -14,6 +14,8 @@ from fmha_ref.workflows.review.survey import AnyChange, Call, Dispatcher
 from fmha_ref.workflows.review.trial import Outcome, Trial
 
 _SHRINK_SECONDS = 15
+_EDGES_FOR_A_TRADE = 12
+_Reaches = Callable[[Recipe], bool]
 
 
 class Task(NamedTuple):
@@ -65,7 +67,7 @@ class Job:
         if self.version != fmha_ref.__version__:
             raise Unavailable(f"a worker has fmha-ref {fmha_ref.__version__}; install {self.version} on every worker")
 
-    def _reaches(self, call: Call) -> Callable[[Recipe], bool]:
+    def _reaches(self, call: Call) -> _Reaches:
         """A test of whether a problem goes to the kernel that this call goes to."""
         head = Dispatcher(call.spec, call.direction, self.change.head)
         base = Dispatcher(call.spec, call.direction, self.change.base)
@@ -90,8 +92,15 @@ class Job:
         recipe = recipe_at(EDGES[task.edge], task.call, reaches)
         if recipe is None:
             return Done(task)
+        recipe, outcome = self._judge(recipe, reaches, threads)
+        is_far_fault = outcome.kind in ("new finding", "wrong output") and EDGES[task.edge].is_far
+        if is_far_fault and self._mends_an_ordinary_problem(task.call, reaches, threads):
+            outcome = outcome._replace(status="traded")
+        return Done(task, recipe, outcome, time.time() - start)
+
+    def _judge(self, recipe: Recipe, reaches: _Reaches, threads: int | None) -> tuple[Recipe, Outcome]:
+        """Where both sides are wrong, an old fault can hide a new one. Then each tensor's place is tried by itself."""
         outcome = self._trial.judge(recipe, threads)
-        # Where both sides are wrong, an old fault can hide a new one. So each tensor's place is tried by itself.
         places = recipe.placement.tensors if outcome.status == "both wrong" else {}
         for name in places if len(places) > 1 else ():
             alone = replace(recipe, placement=replace(recipe.placement, tensors={name: places[name]}))
@@ -99,8 +108,13 @@ class Job:
                 continue
             found = self._trial.judge(alone, threads)
             if found.status == "worse":
-                return Done(task, alone, found, time.time() - start)
-        return Done(task, recipe, outcome, time.time() - start)
+                return alone, found
+        return recipe, outcome
+
+    def _mends_an_ordinary_problem(self, call: Call, reaches: _Reaches, threads: int | None) -> bool:
+        edges = [edge for edge in EDGES if not edge.is_far][:_EDGES_FOR_A_TRADE]
+        recipes = filter(None, (recipe_at(edge, call, reaches) for edge in edges))
+        return any(self._trial.judge(recipe, threads, always_base=True).status == "mended" for recipe in recipes)
 
     def _shrunk(self, done: Done, threads: int | None) -> Done:
         assert done.recipe and done.outcome
