@@ -144,7 +144,8 @@ def _ck_builds(root: Path, archs: Sequence[str]) -> dict[str, list[str]]:
                 built = _built_for(listed[1].split(","), archs)
             elif not (can_pass_targets and "target" in command.lower()):
                 built = _built_for(targets.DEFAULT_TARGETS, archs)
-            name = f"{file}: generate.py {' '.join(re.findall(r'(?:-d|--receipt) [^ ]+', command))}"
+            flags = re.findall(r"(?:-d|--receipt) [\w{}]+", command)
+            name = f"{file}: generate.py {' '.join(flags)}"
             builds[name] = [arch for arch in builds.get(name, archs) if arch in built]
     return builds
 

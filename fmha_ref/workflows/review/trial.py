@@ -69,7 +69,7 @@ class Trial:
                 return Outcome("pass")
             base = self._base_run(case, threads)
             if base is None:
-                return _judge_alone(head, follows_model, threads)
+                return _judge_alone(head, threads)
             return _judge_against(head, base, follows_model, threads)
 
     def _base_run(self, case: Case, threads: int | None) -> Run | None:
@@ -113,16 +113,16 @@ def _has_nan(run: Run, name: str) -> bool:
     return bool(is_nan(output[rows_of(run.case.covered(name, output), output.shape)]).any())
 
 
-def _judge_alone(head: Run, follows_model: bool, threads: int | None) -> Outcome:
+def _judge_alone(head: Run, threads: int | None) -> Outcome:
     """BASE has no kernel for this call. What the model of a release does too is that release's fault."""
     faults = [fault for fault in _faults(head) if fault.kind != "race"]
     far = _far_outputs(head)
-    if follows_model:
+    if head.kernel and not head.kernel.unmodelled:
         model = interface.run(replace(head.case, kernel=str(head.kernel)), "model", Settings(threads=threads))
         assert model.memory
         predicted = {fault.key[1:] for fault in model.memory.faults}
         faults = [fault for fault in faults if fault.key[1:] not in predicted]
-        far = set()
+        far -= _far_outputs(model)
     if faults:
         return Outcome("worse", "new finding", tuple(map(str, faults)))
     if far:
