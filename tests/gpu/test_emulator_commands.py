@@ -109,3 +109,9 @@ def test_an_unwritten_output_is_found_in_a_selection_of_rows(fmha, objects):
     done = fmha(f"sanitize {FORWARD} --batch 3 --only-rows 5,7 --backend emulator --json --memory", memory)
     (unwritten,) = (fault for fault in done.json["faults"] if fault["kind"] == "unwritten")
     assert (unwritten["count"], unwritten["row"]) == (2 * 128, 5)
+
+
+@pytest.mark.wide
+def test_ck_s_wider_tile_around_aiter_s_backward_is_no_stray_read(fmha, objects):
+    call = "--kernel aiter_v3:gfx942,version=2025 --pass backward --hdim 192 --heads 2 --seqlen-q 2, --seqlen-k 1,"
+    assert fmha(f"diff {call} --backend emulator").status == 0

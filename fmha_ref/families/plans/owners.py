@@ -45,6 +45,7 @@ class AttentionLaunch(KernelLaunch):
     axes: tuple[str, str, str] = ("tile", "head", "batch")  # what x, y and z count
     remapped: bool = False  # the kernel deals its tiles and heads out again, so only the batch follows from `axes`
     deal: Deal | None = None  # the same, where it is known how
+    tile_columns: int = 0  # of a kernel that is built for a wider tile than its pipeline's
     paired_tiles: int = 0  # if not 0, workgroup x does tile x and then tile `paired_tiles - 1 - x`
     # For a persistent kernel, whose workgroups may span heads: which block of the model's schedule workgroup x does.
     worker: Callable[[int], int] | None = None
@@ -112,6 +113,8 @@ class HeadOwners(Owners):
             return
         guard = operand.guard
         width = operand.extent.width
+        if width > 1:
+            width = max(width, self.launches[stage].tile_columns)
         if operand.extent.side == "scores" or tensor.layout.column_major:
             width = self.memory.problem.max_seqlen_k + launch.tile.block_n
         splits = operand.extent.splits(sequence, head) if operand.extent.splits else 1

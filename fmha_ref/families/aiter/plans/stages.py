@@ -174,7 +174,8 @@ def _ck_stage(stage: str, request: PlanRequest, kernel: BackwardObject) -> RealS
     unit = CompileUnit(
         name=getattr(instance, f"{stage}_name"), stage=stage, arch=kernel.arch, bf16_cast=ck_rounding(kernel).value
     )
-    return ck_stage(ck_tree(request.sources, kernel.release.ck), unit, request.sources, GPUS[kernel.arch].compute_units)
+    real = ck_stage(ck_tree(request.sources, kernel.release.ck), unit, request.sources, GPUS[kernel.arch].compute_units)
+    return real._replace(launch=lambda memory: replace(real.launch(memory), tile_columns=size))
 
 
 def _launch(stage: str, host: HostLaunch, tile: int, binary: Binary, memory: AttentionMemory) -> AttentionLaunch:
