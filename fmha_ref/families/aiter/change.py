@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fmha_ref.families.aiter.checkout import file_digest, release_for, source_folder
+from fmha_ref.families.aiter.checkout import file_digest, launching, release_for, source_folder
 from fmha_ref.families.aiter.host_tables import TABLES, rows_of, rows_unlike_their_twins, table_path
 from fmha_ref.families.aiter.releases import AiterRelease
 from fmha_ref.families.aiter.v3.objects import ARCHS, DEVICES, V3Object
@@ -21,7 +21,14 @@ from fmha_ref.problem.errors import BadInput
 
 _HOST_CODE = ("csrc/**/*mha*", "csrc/**/mha*/**/*", "hsa/codegen.py", "hsa/*/fmha_v3_*/codegen.py")
 _PYTHON_CODE = ("aiter/ops/mha.py", "aiter/ops/attention.py", "aiter/mla.py", "aiter/ops/triton/**/*mha*.py")
-_OTHER_KERNELS = ("hsa/*/fmha_v4*/**/*", "hsa/*/pa/*", "hsa/*/pa_*/*", "hsa/*/pa_*.co", "hsa/*/mla*/*")
+_ALL_KERNELS = (
+    "hsa/**/*fmha*/**/*.co",
+    "hsa/*/fmha_v4*/*",
+    "hsa/*/pa/*",
+    "hsa/*/pa_*/*",
+    "hsa/*/pa_*.co",
+    "hsa/*/mla*/*",
+)
 _BUILD_FILES = ("aiter/jit/optCompilerConfig.json", "aiter/jit/core.py", "aiter/jit/utils/mha_recipes.py")
 
 
@@ -58,7 +65,8 @@ def change(base: Path, head: Path, archs: Sequence[str]) -> AiterChange | None:
     release = release_for((old, new), files)
     specs = [(spec, each) for (arch, each), own in changed.items() if own for spec in _specs(arch, each, release)]
     broken = [each for arch in archs_here for each in _broken_tables(old / "hsa", new / "hsa", arch)]
-    not_run = differing_files(old, new, _HOST_CODE, bare_code) + differing_files(old, new, _OTHER_KERNELS, file_digest)
+    not_run = [file for file in differing_files(old, new, _ALL_KERNELS, file_digest) if file not in files]
+    not_run += differing_files(old, new, _HOST_CODE, bare_code)
     not_run += differing_files(_package_root(old), _package_root(new), _PYTHON_CODE + _BUILD_FILES, bare_code)
     return AiterChange(
         base=_sources(base, release),
@@ -102,9 +110,9 @@ def _changed_files(base: Path, head: Path, arch: str, direction: Direction) -> l
 
 
 def _specs(arch: str, direction: Direction, release: AiterRelease) -> Iterator[Spec]:
-    plain = Spec("aiter_v3", arch).with_options(version=release.name)
+    plain = Spec("aiter_v3", arch).with_options(version=launching(arch, release).name)
     if arch not in ARCHS:
-        yield plain if release.gfx1250 else plain.with_options(version="0.1.16")
+        yield plain
         return
     others: list[dict[str, object]] = [{}, {"atomic_bits": 16}]
     if direction == "forward":

@@ -42,6 +42,8 @@ def from_checkout(spec: Spec, problem: Problem, sources: Sources) -> FromCheckou
     if sources.aiter_root is None:
         return FromCheckout({})
     rows, unknown = _nearest_releases(source_folder(sources.aiter_root))
+    if (source_folder(sources.aiter_root) / "hsa/gfx1250").is_dir():
+        rows = list(dict.fromkeys(launching(spec.arch, row) for row in rows))
     if "version" in spec.options:
         stated = release_of(spec).name
         if stated in (row.name for row in rows):
@@ -56,6 +58,13 @@ def from_checkout(spec: Spec, problem: Problem, sources: Sources) -> FromCheckou
     if rows[1:]:
         note += f". Its files fit {' and '.join(row.name for row in rows[1:])} as well; state version= to choose"
     return FromCheckout({"version": rows[0].name}, (f"{note}.",))
+
+
+def launching(arch: str, release: AiterRelease) -> AiterRelease:
+    """The release, or for gfx1250 objects that came before their host, the first that has one."""
+    if arch != "gfx1250" or release.gfx1250:
+        return release
+    return next(row for row in TAGS.values() if row.gfx1250)
 
 
 def release_for(folders: Sequence[Path], changed: Sequence[str]) -> AiterRelease:

@@ -104,6 +104,8 @@ def _compare_dispatch(change: AnyChange, pool: Pool, found: Review, options: Opt
         found.notes += each.notes
         for kernel, one in each.touched.items():
             touched.setdefault(kernel, one)
+    reached = " ".join(each.reach.through for each in touched.values())
+    found.not_run += (file for file in change.files if file.endswith(".co") and file.split("/", 2)[-1] not in reached)
     for error in dict.fromkeys(each.does_not_build for each in surveys if each.does_not_build):
         found.regressions.append(Regression("does not build", "", (error,)))
     losing = {(each.spec.arch, each.direction): each for each in reversed(surveys) if each.lost}

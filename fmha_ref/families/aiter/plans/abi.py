@@ -16,6 +16,7 @@ from fmha_ref.gpu.plan import Bases
 from fmha_ref.tiles.tensors import AttentionMemory
 
 _PADDING = re.compile(r"_?p(ad)?_?\d*")
+_FEWEST_BYTES = 64  # of arguments: four slots. An object with fewer is no attention kernel
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Abi:
         if self.other_slot is not None and (earlier := self._laid_out(self.other_slot)).size == declared:
             return earlier
         usual = self._laid_out(self.slot)
-        if usual.size // 2 <= declared < usual.size - self.slack:  # With still fewer, it is another kind of kernel.
+        if _FEWEST_BYTES <= declared < usual.size - self.slack:
             note = f"{code.label} declares {declared} bytes of arguments, and gets the {usual.size} that AITER passes."
             return Arguments(usual.fields, usual.size, usual.size - declared, (note,))
         return usual
