@@ -107,6 +107,8 @@ def compare(
     """
     if report is not None:
         check_report(report, overwrite, [*paths_of(a), *paths_of(b)])
+    if not isinstance(against, str | Mapping | None):
+        raise BadInput(f"against is a {type(against).__name__}, and takes a spec. For two subjects, call compare(a, b)")
     of_a = _contender(kernel=kernel, backend=backend, quantise=quantise, aiter_root=aiter_root, ck_root=ck_root)
     of_b = _contender(**({"kernel": against} if isinstance(against, str) else against or {}))
     if b is not None and (of_a or of_b):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from fmha_ref.problem.arrays import to_numpy
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import input_names, length_tensors
@@ -27,6 +28,12 @@ class Loaded:
         if name not in tensors:
             raise AttributeError(f"this dump has no {name}; its tensors are {', '.join(tensors)}")
         return tensors[name]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in vars(self).get("tensors", {}):
+            self.tensors[name] = to_numpy(name, value)
+        else:
+            super().__setattr__(name, value)
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self.tensors]

@@ -130,7 +130,7 @@ class TensorDifference:
 
 @dataclass(frozen=True, repr=False)
 class Difference(ShownAsText):
-    """How A and B differ. `print` it to read it."""
+    """How A and B differ. It is true if they do not; `print` it to read it."""
 
     a: Side
     b: Side
@@ -260,6 +260,9 @@ class Difference(ShownAsText):
             "only_in_b": [fault.to_dict() for fault in self.only_in_b],
             "changed": [{"a": a.to_dict(), "b": b.to_dict()} for a, b in self.changed],
         }
+
+    def __bool__(self) -> bool:
+        return self.identical
 
     def __repr__(self) -> str:
         distances = [f"{name} {percent(each.relative_l2)}" for name, each in self.tensors.items() if each.differing]

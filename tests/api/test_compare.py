@@ -31,7 +31,8 @@ def test_the_figures_are_those_of_a_script():
     assert (o.relative_l2, o.a.relative_l2, o.b.relative_l2) == pytest.approx(figures)
     assert o.errors.by_head[0, 1] == pytest.approx(relative_l2(a.o[0, :, 1], b.o[0, :, 1]))
     assert fmha_ref.compare(a, kernel=TRUNCATE, against=NEAREST).tensors["o"].relative_l2 == o.relative_l2
-    assert fmha_ref.compare(a, a).identical
+    assert fmha_ref.compare(a, a)
+    assert not fmha_ref.compare(a, b)
 
 
 def test_what_a_truncating_cast_costs_on_real_activations(fmha):
@@ -56,7 +57,7 @@ def test_two_files_and_a_file_against_a_spec(fmha, tmp_path):
 def test_the_error_is_placed_by_head_and_row(tmp_path):
     fmha_ref.forward(*inputs(), kernel=NEAREST).save(tmp_path / "case.safetensors")
     broken = fmha_ref.load(tmp_path / "case.safetensors")
-    broken.tensors["o"] = broken.o.copy()
+    broken.o = broken.o.copy()
     broken.o[0, 64:, 1] = np.nan
     text = str(fmha_ref.compare(broken, tmp_path / "case.safetensors", report=tmp_path / "page.html"))
     assert "1 of 2 differ, most in batch 0 head 1" in text

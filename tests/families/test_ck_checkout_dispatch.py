@@ -67,6 +67,9 @@ def test_a_header_is_in_the_key_only_of_the_kernels_that_use_it(root):
     assert rebuilt_after(ck_edits.weaken_the_rescale) == {"forward"}
     assert rebuilt_after(lambda root: edit(root / ck_edits.BACKWARD_IGLP, "kM0", "kM1")) == {"backward"}
     assert rebuilt_after(ck_edits.turn_buffer_atomics_off) == set(sources)
+    enum = (root / ck_edits.QR_ASYNC).with_name("block_fmha_pipeline_enum.hpp")
+    sources["enum"] = '#include "fmha_fwd.hpp"\nauto kind = ck_tile::BlockFmhaPipelineEnum::QRKSVS;'
+    assert "enum" in rebuilt_after(lambda root: edit(enum, "QRKSVS_ASYNC,", "QRKSVS_LATER,"))
     macro = "#pragma once\n#define NEW 1"
     assert rebuilt_after(lambda root: edit(root / ck_edits.BACKWARD_IGLP, "#pragma once", macro)) == set(sources)
 

@@ -5,6 +5,7 @@ import shlex
 from xml.etree import ElementTree
 
 import pytest
+from elftools.elf.elffile import ELFFile
 
 from fmha_ref.workflows.review import edges
 from tests.families import ck_edits
@@ -129,6 +130,35 @@ def test_kernels_that_could_not_run_are_no_pass(fmha, aiter, monkeypatch):
     assert (done.status, "verdict: not checked" in done.out, "left out:" in done.out) == (2, True, True)
 
 
+def test_a_wrecked_object_is_no_pass_beside_one_that_runs(fmha, aiter, few_edges):
+    head = aiter[1]
+    with (head / OBJECT.replace("rtna", "rtz")).open("ab") as stream:
+        stream.write(b"rebuilt")
+    with (head / OBJECT).open("r+b") as stream:
+        stream.seek(ELFFile(stream).get_section_by_name(".text")["sh_offset"])
+        stream.write(b"\xff" * 8)
+    done = fmha(f"review {QUICK} --json", *aiter)
+    assert (done.status, done.json["verdict"], any(each["ran"] for each in done.json["kernels"])) == (
+        2,
+        "not checked",
+        True,
+    )
+
+
+@pytest.mark.parametrize(("file", "kind"), [("absent.co", "does not build"), ("fwd_hd128_bf16_rtna.co", "new finding")])
+def test_a_row_for_a_head_dim_that_no_release_has(fmha, aiter, few_edges, file, kind):
+    with (aiter[1] / FORWARD_TABLE).open("a") as table:
+        table.write(f"bf16,48,48,0,0,1,256,32,_ZN5aiter24fmha_fwd_hd128_bf16_rtnaE,{file}\n")
+    done = fmha(f"review {QUICK} --json", *aiter)
+    assert (done.status, kinds(done)) == (1, {kind})
+
+
+def test_a_new_fault_counts_where_base_is_wrong_too(fmha, aiter, few_edges):
+    point_row_at(aiter[0], PLAIN_ROW, "fwd_hd128_bf16_causal_rtna")
+    edit_row(aiter[1], PLAIN_ROW, ",256,", ",512,")
+    assert fmha(f"review {QUICK}", *aiter).status == 1
+
+
 def test_a_build_of_aiter_that_loses_its_targets(fmha, aiter):
     command = 'cmd = [f"{CK_DIR}/example/ck_tile/01_fmha/generate.py -d bwd " "--receipt 300%s"]'
     for root, flag in zip(aiter, (" --targets {get_gfx()}", ""), strict=True):
@@ -152,10 +182,11 @@ def test_a_folder_that_is_no_checkout_gets_one_message(fmha, aiter, tmp_path, he
     assert (done.status, words in done.err, head in done.err, done.err.count("\n")) == (2, True, True, 1)
 
 
-def test_a_table_that_cannot_be_read_gets_one_message(fmha, aiter):
+def test_a_table_that_cannot_be_read_gets_one_message_and_its_repair_passes(fmha, aiter, few_edges):
     edit_row(aiter[1], PLAIN_ROW, ",256,", ",")
     done = fmha("review", *aiter)
     assert (done.status, "head/hsa/gfx942/fmha_v3_fwd/fmha_fwd.csv: line 3" in done.err) == (2, True)
+    assert fmha(f"review {QUICK} --budget 6", *reversed(aiter)).status == 0
 
 
 def test_comments_in_ck_change_nothing(fmha, ck):
@@ -194,11 +225,18 @@ def test_a_generator_that_fails(fmha, ck):
     assert "fmha_fwd.py" in json.dumps(done.json["regressions"])
 
 
-def test_a_header_that_does_not_compile(fmha, ck):
-    edit(ck[1] / ck_edits.QR_ASYNC, "o_acc(i_j_idx) *= tmp;", "o_acc(i_j_idx) *= tmp")
+def test_a_header_that_does_not_compile_though_no_kernel_uses_it(fmha, ck):
+    with (ck[1] / ck_edits.QR_ASYNC).with_name("block_fmha_fwd_appendkv_pipeline.hpp").open("a") as header:
+        header.write("this is not C++")
     done = fmha(f"review {QUICK} --json", *ck)
     assert (done.status, kinds(done)) == (1, {"does not build"})
-    assert "qr_ks_vs_async.hpp" in done.json["regressions"][0]["reasons"][0]
+    assert "appendkv_pipeline.hpp" in done.json["regressions"][0]["reasons"][0]
+
+
+def test_a_dispatcher_that_cannot_be_followed_is_no_pass(fmha, ck):
+    edit(ck[1] / ck_edits.FORWARD_GENERATOR, "(t.has_lse == {F_lse})", "(t.has_lse == {F_lse}) && (a.new_field > 0)")
+    done = fmha("review --arch gfx1201", *ck)
+    assert (done.status, "not checked: the checkout's dispatcher" in done.out) == (2, True)
 
 
 @pytest.mark.wide

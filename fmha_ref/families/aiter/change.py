@@ -1,12 +1,20 @@
 """What a change to a checkout of AITER reaches: its code objects, its tables, and the GPUs that it builds CK for."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from fmha_ref.families.aiter.checkout import file_digest, launching, release_for, source_folder
-from fmha_ref.families.aiter.host_tables import TABLES, rows_of, rows_unlike_their_twins, table_path
+from fmha_ref.families.aiter.host_tables import (
+    TABLES,
+    Row,
+    UnreadableTable,
+    rows_of,
+    rows_unlike_their_twins,
+    table_path,
+)
 from fmha_ref.families.aiter.releases import AiterRelease
 from fmha_ref.families.aiter.v3.objects import ARCHS, DEVICES, V3Object
 from fmha_ref.families.builds import BF16_CASTS
@@ -19,6 +27,7 @@ from fmha_ref.families.plans.sources import MAIN_STAGES, Sources
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput
 
+_ARCHS = (*ARCHS, "gfx1250")
 _HOST_CODE = ("csrc/**/*mha*", "csrc/**/mha*/**/*", "hsa/codegen.py", "hsa/*/fmha_v3_*/codegen.py")
 _PYTHON_CODE = ("aiter/ops/mha.py", "aiter/ops/attention.py", "aiter/mla.py", "aiter/ops/triton/**/*mha*.py")
 _ALL_KERNELS = (
@@ -29,6 +38,7 @@ _ALL_KERNELS = (
     "hsa/*/pa_*.co",
     "hsa/*/mla*/*",
 )
+_MOST_MISSING = 3  # objects that are named
 _BUILD_FILES = ("aiter/jit/optCompilerConfig.json", "aiter/jit/core.py", "aiter/jit/utils/mha_recipes.py")
 
 
@@ -50,7 +60,7 @@ class AiterChange(Change[V3Object]):
             return None
         main = [changed[stage] for stage in MAIN_STAGES if stage in changed]
         through = ", ".join(changed.values())
-        return Reach(through, 0 if main else 1, through)
+        return Reach(through, 0 if main else 1, through, tuple(f"hsa/{head.arch}/{x}" for x in head.files.values()))
 
 
 def change(base: Path, head: Path, archs: Sequence[str]) -> AiterChange | None:
@@ -59,13 +69,15 @@ def change(base: Path, head: Path, archs: Sequence[str]) -> AiterChange | None:
     new = _folder_of(head)
     if old is None or new is None:
         return None
-    archs_here = [arch for arch in (*ARCHS, "gfx1250") if arch in archs]
+    archs_here = [arch for arch in _ARCHS if arch in archs]
+    others = [arch for arch in _ARCHS if arch not in archs]
     changed = {(arch, each): _changed_files(old, new, arch, each) for arch in archs_here for each in directions("both")}
     files = [file for each in changed.values() for file in each]
     release = release_for((old, new), files)
     specs = [(spec, each) for (arch, each), own in changed.items() if own for spec in _specs(arch, each, release)]
     broken = [each for arch in archs_here for each in _broken_tables(old / "hsa", new / "hsa", arch)]
     not_run = [file for file in differing_files(old, new, _ALL_KERNELS, file_digest) if file not in files]
+    not_run += differing_files(old, new, [f"hsa/{arch}/fmha*/*.csv" for arch in others], file_digest)
     not_run += differing_files(old, new, _HOST_CODE, bare_code)
     not_run += differing_files(_package_root(old), _package_root(new), _PYTHON_CODE + _BUILD_FILES, bare_code)
     return AiterChange(
@@ -76,6 +88,9 @@ def change(base: Path, head: Path, archs: Sequence[str]) -> AiterChange | None:
         broken=(*broken, *_lost_builds(base, head, archs)),
         notes=(f"Both sides are launched as the host of {release} does it.",) if specs else (),
         specs=tuple(specs),
+        hdims=tuple(
+            (row.hdim_q, row.hdim_v) for arch in archs_here for row in _new_rows(old / "hsa", new / "hsa", arch)
+        ),
         features=("sink_logits",) if any(spec.arch == "gfx1250" for spec, _ in specs) else (),
     )
 
@@ -104,9 +119,34 @@ def _changed_files(base: Path, head: Path, arch: str, direction: Direction) -> l
     changed = differing_files(base, head, patterns, file_digest)
     for name in tables:
         path = table_path(head / "hsa", arch, name)
-        if path and rows_of(base / "hsa", arch, name) != rows_of(head / "hsa", arch, name):
+        if path and rows_of(head / "hsa", arch, name) != _old_rows(base / "hsa", arch, name):
             changed.append(path.relative_to(head).as_posix())
     return changed
+
+
+def _old_rows(hsa: Path, arch: str, table: str) -> tuple[Row, ...] | None:
+    """BASE's. A change may well be the repair of its table."""
+    try:
+        return rows_of(hsa, arch, table)
+    except UnreadableTable:
+        return ()
+
+
+def _new_rows(base: Path, head: Path, arch: str) -> Iterator[Row]:
+    for name in TABLES:
+        yield from (row for row in rows_of(head, arch, name) or () if row not in (_old_rows(base, arch, name) or ()))
+
+
+def _missing_objects(base: Path, head: Path, arch: str) -> Iterator[Breakage]:
+    """Those of a new row, and those that BASE had. A checkout may be partial."""
+    new_rows = set(_new_rows(base, head, arch))
+    for name in TABLES:
+        for row in rows_of(head, arch, name) or ():
+            folder, _, file = row.file.rpartition("/")
+            devices = [device.upper() for device in DEVICES] if (arch, name) == ("gfx942", "forward") else [""]
+            for path in (Path(arch, folder, device, file) for device in devices):
+                if not (head / path).is_file() and (row in new_rows or (base / path).is_file()):
+                    yield Breakage(f"{row.place} names hsa/{path}, which is not there", kind="does not build")
 
 
 def _specs(arch: str, direction: Direction, release: AiterRelease) -> Iterator[Spec]:
@@ -124,14 +164,22 @@ def _specs(arch: str, direction: Direction, release: AiterRelease) -> Iterator[S
 
 def _broken_tables(base: Path, head: Path, arch: str) -> Iterator[Breakage]:
     for name, file in TABLES.items():
-        if rows_of(base, arch, name) and rows_of(head, arch, name) is None:
+        if _old_rows(base, arch, name) and rows_of(head, arch, name) is None:
             yield Breakage(f"hsa/{arch}/{file} is gone, so no call finds its kernels")
-    for place in rows_unlike_their_twins(head, arch) if not rows_unlike_their_twins(base, arch) else ():
+    yield from itertools.islice(_missing_objects(base, head, arch), _MOST_MISSING)
+    had_twins = _old_rows(base, arch, "forward") and not rows_unlike_their_twins(base, arch)
+    for place in rows_unlike_their_twins(head, arch) if had_twins else ():
         yield Breakage(f"{place} gives a call without LSE another object, symbol or tile than the same call with LSE")
 
 
 def _lost_builds(base: Path, head: Path, archs: Sequence[str]) -> Iterator[Breakage]:
-    for build, lost in lost_targets(_ck_builds(base, archs), _ck_builds(head, archs)).items():
+    before = _ck_builds(base, archs)
+    now = _ck_builds(head, archs)
+    for build in before.keys() - now.keys() if now else ():  # It is gone, or has moved, or has another receipt.
+        alike = [name for name in now if name.split()[3:4] == build.split()[3:4]]
+        successors = [name for name in alike if name not in before] or alike
+        now[build] = [arch for arch in archs if any(arch in now[name] for name in successors)]
+    for build, lost in lost_targets(before, now).items():
         pass_ = "backward" if "-d bwd" in build else "forward"
         command = ("dispatch", "--kernel", f"ck_tile:{lost[0]},targets=default", "--pass", pass_)
         is_default = not set(lost) & set(_built_for(targets.DEFAULT_TARGETS, archs))

@@ -13,7 +13,7 @@ from typing import Literal
 
 from fmha_ref.arith.casts import Rounding
 from fmha_ref.families.aiter.host_arguments import V3_CASTS
-from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.errors import BadInput, DoesNotBuild
 
 MaskKind = Literal["none", "top_left", "bottom_right", "window"]
 
@@ -35,6 +35,10 @@ _FLAGS = {0: False, 1: True}
 _DTYPES = {"fp8bf16": "fp8", "mxfp8bf16": "mxfp8"}
 _COMMENT = re.compile(r"/\*.*?(\*/|\Z)|(#|//|(^|(?<=[ \t]));)[^\n]*", re.DOTALL | re.MULTILINE)
 _TEMPLATE = re.compile(r"template<> struct Fmha[FB]wdV3(Name|Buf|Ts)<\w+<(.*?)>>(.*)")
+
+
+class UnreadableTable(BadInput, DoesNotBuild):
+    """AITER's own build would fail on it too."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +79,7 @@ def rows_of(hsa: Path, arch: str, table: str) -> tuple[Row, ...] | None:
     try:
         return _parse(path, table, path.read_text(encoding="utf-8-sig"))
     except (OSError, UnicodeError, csv.Error) as error:
-        raise BadInput(f"cannot read the table {path}: {error}") from error
+        raise UnreadableTable(f"cannot read the table {path}: {error}") from error
 
 
 def rows_unlike_their_twins(hsa: Path, arch: str) -> list[str]:
@@ -104,7 +108,7 @@ def _parse(path: Path, table: str, text: str) -> tuple[Row, ...]:
         try:
             row = _row(table, cells, _place(path, number))
         except ValueError as error:
-            raise BadInput(f"cannot read the table {path}: in line {number}, {error}") from None
+            raise UnreadableTable(f"cannot read the table {path}: in line {number}, {error}") from None
         if cells.get("lse") != "0":  # fmha-ref always asks for LSE
             rows.append(row)
     return tuple(rows)
@@ -116,12 +120,14 @@ def _csv_lines(path: Path, text: str) -> Iterator[tuple[int, Mapping[str, str]]]
     lines = [(number, line) for number, line in enumerate(bare.splitlines(), 1) if line.strip(" \t,")]
     rows = [(number, [cell.strip() for cell in next(csv.reader([line]))]) for number, line in lines]
     if not rows or "co_name" not in rows[0][1]:
-        raise BadInput(f"cannot read the table {path}: its first line must name the columns, with commas between them")
+        raise UnreadableTable(
+            f"cannot read the table {path}: its first line must name the columns, with commas between them"
+        )
     _, header = rows[0]
     for number, cells in rows[1:]:
         if len(cells) != len(header):
             counts = f"line {number} has {len(cells)} cells, and the header has {len(header)}"
-            raise BadInput(f"cannot read the table {path}: {counts}")
+            raise UnreadableTable(f"cannot read the table {path}: {counts}")
         yield number, dict(zip(header, cells, strict=True))
 
 

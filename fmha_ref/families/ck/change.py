@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fmha_ref.families.ck import targets
 from fmha_ref.families.ck.instances import BackwardInstance, CkInstance
+from fmha_ref.families.ck.plans.build import check_syntax
 from fmha_ref.families.ck.plans.marks import FORWARD_GENERATOR
 from fmha_ref.families.ck.plans.stages import checkout_at
 from fmha_ref.families.ck.plans.tree import CK_EXAMPLE, CkTree
@@ -16,7 +17,7 @@ from fmha_ref.families.plans.change import Breakage, Change, Reach, differing_fi
 from fmha_ref.families.plans.source_text import bare_code
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.spec import Spec
-from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.errors import BadInput, DoesNotBuild
 
 BUILD_SECONDS = 120
 _SOURCES = ("include/ck_tile/**/*.*", f"{CK_EXAMPLE}/**/*.*pp", f"{CK_EXAMPLE}/**/*.py", f"{CK_EXAMPLE}/CMakeLists.txt")
@@ -83,6 +84,7 @@ def change(base: Path, head: Path, archs: Sequence[str]) -> CkChange | None:
     distinct = _one_for_each_table(archs, (old, new))
     files = []
     specs = []
+    unparsed: list[Breakage] = []
     for direction, source in _API_HEADERS.items():
         included = {
             path.relative_to(tree.root).as_posix() for tree in (old, new) for path in tree.headers(source).included
@@ -91,6 +93,8 @@ def change(base: Path, head: Path, archs: Sequence[str]) -> CkChange | None:
         own = [file for file in differing if file in included or (file in generator and other not in file)]
         own = [file for file in own if not _OTHER_APIS.search(file) and (other not in file or _is_shared(new, file))]
         files += own
+        if included.intersection(differing) and not unparsed:
+            unparsed = list(_syntax_errors(new, source))
         if own:
             specs += [(spec, direction) for spec in _specs(distinct, direction, bool(generator.intersection(own)))]
     split_kv = [file for file in differing if "splitkv" in file and file.startswith("include")]
@@ -103,12 +107,19 @@ def change(base: Path, head: Path, archs: Sequence[str]) -> CkChange | None:
         tree=new,
         files=tuple(files),
         not_run=tuple(file for file in differing if file not in files and "fmha" in file),
-        broken=tuple(_lost_builds(old, new, archs)),
-        specs=tuple(specs),
+        broken=(*unparsed, *_lost_builds(old, new, archs)),
+        specs=() if unparsed else tuple(specs),
         features=USUAL_FEATURES,
         same_dispatch=old.generator_digest == new.generator_digest,
         build_seconds=BUILD_SECONDS,
     )
+
+
+def _syntax_errors(tree: CkTree, source: str) -> Iterator[Breakage]:
+    try:
+        check_syntax(tree, source)
+    except DoesNotBuild as error:
+        yield Breakage(str(error), kind="does not build")
 
 
 def _is_shared(tree: CkTree, file: str) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from fmha_ref.families.kernel import Direction
 from fmha_ref.families.plans.sources import Sources
@@ -18,6 +18,7 @@ class Reach(NamedTuple):
     kernel: str  # Calls with the same text here test the same part of the change.
     distance: int  # 0 if the kernel's own object, row or source differs. The larger, the less likely that it matters.
     through: str  # the changed files or rows, for the report
+    objects: tuple[str, ...] = ()  # the paths of the checkout's code objects that it runs
 
 
 class Breakage(NamedTuple):
@@ -25,6 +26,7 @@ class Breakage(NamedTuple):
 
     what: str
     command: tuple[str, ...] = ()  # the arguments of `fmha-ref` that show its effect
+    kind: Literal["lost kernel", "does not build"] = "lost kernel"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +41,7 @@ class Change(Generic[InstanceT]):
     notes: tuple[str, ...] = ()
     specs: tuple[tuple[Spec, Direction], ...] = ()  # under which a call can meet the change; the usual ones first
     features: Collection[str] = ()  # of a problem, those that can lead it to other kernels
+    hdims: tuple[tuple[int, int], ...] = ()  # of q and v, that new rows name
     same_dispatch: bool = False  # Every call has the same instance on both sides.
     build_seconds: float = 0  # about what it takes to build the kernels of one pass
 

@@ -12,7 +12,7 @@ from fmha_ref.families.spec import Spec
 from fmha_ref.files.load import load_case
 from fmha_ref.files.plain_files import errors_about
 from fmha_ref.problem.case import Case, unsettled_message
-from fmha_ref.problem.errors import BadInput, FmhaError, NoKernel, NotModelled
+from fmha_ref.problem.errors import BadInput, DoesNotBuild, FmhaError, NoKernel, NotModelled
 from fmha_ref.problem.printing import shell_line
 from fmha_ref.verify.compare import require_outputs
 from fmha_ref.verify.known import Key, Known
@@ -130,6 +130,8 @@ def _replay_golden(path: Path, manifest: Manifest, golden: Golden, replay: Repla
             run, bits = _against_file(file, case, backend, replay)
     except (NoKernel, NotModelled) as error:
         return _refused(label, case, replay, error)
+    except DoesNotBuild as error:
+        return GoldenResult(label, "refused", (), (str(error),))
 
     assert run.kernel
     findings = _finding_changes(run, manifest, golden, replay)

@@ -80,11 +80,7 @@ class Edge:
     gaps: bool = False  # between the sequences of group mode
     last_head_only: bool = False
     exact_lengths: bool = False  # It is not worth running with the nearest lengths that a kernel takes.
-
-    @property
-    def is_far(self) -> bool:
-        """Whether it needs addresses that are 2 GiB or more apart."""
-        return "GiB" in self.name
+    is_far: bool = False  # It needs a tensor that spans 2 GiB or more.
 
 
 # Those that show most for their time come first.
@@ -95,8 +91,8 @@ EDGES = (
     Edge("more rows than keys", 300, 45, heads=2),
     Edge("strides of each tensor's own", 40, 50, batch=2, heads=3, place=_own_order),
     Edge("poisoned memory", 67, 131, batch=2, poison=True),
-    Edge("batches 2 GiB apart", 20, 30, batch=3, place=lambda matrix: matrix.apart(batch=_PAST_2_GIB)),
-    Edge("heads 2 GiB apart", 20, 30, heads=3, place=lambda matrix: matrix.apart(head=_PAST_2_GIB)),
+    Edge("batches 2 GiB apart", 20, 30, batch=3, place=lambda matrix: matrix.apart(batch=_PAST_2_GIB), is_far=True),
+    Edge("heads 2 GiB apart", 20, 30, heads=3, place=lambda matrix: matrix.apart(head=_PAST_2_GIB), is_far=True),
     Edge("no keys", 33, 0, heads=2, exact_lengths=True),
     Edge("no rows", 0, 33, heads=2, exact_lengths=True),
     Edge("empty sequences", (40, 0, 70, 0), (50, 30, 0, 0), heads=2, exact_lengths=True),
@@ -105,8 +101,8 @@ EDGES = (
     Edge("one row", 1, 270, batch=2, heads=2, place=_heads_first, exact_lengths=True),
     Edge("one key", 35, 1, batch=2, heads=2, place=_heads_first, exact_lengths=True),
     Edge("whole tiles", 256, 256),
-    Edge("rows past 4 GiB", 600, 20, place=_wide_rows(of_keys=False)),
-    Edge("keys past 4 GiB", 20, 800, place=_wide_rows(of_keys=True)),
+    Edge("rows past 4 GiB", 600, 20, place=_wide_rows(of_keys=False), is_far=True),
+    Edge("keys past 4 GiB", 20, 800, place=_wide_rows(of_keys=True), is_far=True),
     Edge("many key tiles", 20, 1030, heads=2),
     Edge("many row tiles", 1030, 20, heads=2),
     Edge("eight heads", 270, 24, heads=8),
@@ -117,12 +113,18 @@ EDGES = (
     Edge("one row and one key", 1, 1, batch=2, exact_lengths=True),
     Edge("addresses that cross 4 GiB", 70, 90, batch=2, heads=2, place=_across_4_gib),
     Edge(
-        "offsets whose sum passes 4 GiB", 20, 30, 2, 2, place=lambda x: x.apart(batch=_PAST_2_GIB, head=2**31 - 2**16)
+        "offsets whose sum passes 4 GiB",
+        20,
+        30,
+        2,
+        2,
+        place=lambda x: x.apart(batch=_PAST_2_GIB, head=2**31 - 2**16),
+        is_far=True,
     ),
-    Edge("rows past 2 GiB", 300, 20, place=_wide_rows(of_keys=False)),
-    Edge("keys past 2 GiB", 20, 400, place=_wide_rows(of_keys=True)),
+    Edge("rows past 2 GiB", 300, 20, place=_wide_rows(of_keys=False), is_far=True),
+    Edge("keys past 2 GiB", 20, 400, place=_wide_rows(of_keys=True), is_far=True),
     Edge("an odd number of tiles", 530, 530),
-    Edge("the last head of tensors above 4 GiB", 260, 40, batch=96, heads=768, last_head_only=True),
+    Edge("the last head of tensors above 4 GiB", 260, 40, batch=96, heads=768, last_head_only=True, is_far=True),
 )
 
 

@@ -60,12 +60,12 @@ class KernelReport:
         self.seconds += seconds
         if outcome is None:
             self.unfit += 1
-        elif outcome.status == "not run":
+        elif outcome.status in ("not run", "unchecked"):
             self.not_run[edge] = outcome.reasons[0]
         else:
             self.ran.append(edge)
             if outcome.status == "both wrong":
-                self.both_wrong.append(edge)
+                self.both_wrong.append(f"{edge} (only HEAD has {outcome.reasons[0]})" if outcome.reasons else edge)
             elif outcome.status == "mended":
                 self.mends += [each for each in outcome.reasons if each not in self.mends]
 
@@ -98,15 +98,17 @@ class Review:
     regressions: list[Regression] = field(default_factory=list)
     # The first fault that needs addresses 2 GiB apart, in a kernel that mends one on an ordinary problem.
     trades: list[Regression] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)  # why a part of HEAD that should have been checked was not
     notes: list[str] = field(default_factory=list)
     seconds: float = 0
 
     @property
     def verdict(self) -> Literal["worse", "not checked", "no worse"]:
-        """`not checked` if the change reaches kernels, and not one problem ran."""
+        """`not checked` if something kept HEAD from being judged, or it has touched kernels and none ran."""
         if self.regressions:
             return "worse"
-        return "not checked" if self.kernels and not any(each.ran for each in self.kernels) else "no worse"
+        nothing_ran = self.kernels and not any(each.ran for each in self.kernels)
+        return "not checked" if self.unchecked or nothing_ran else "no worse"
 
     @property
     def exit_status(self) -> int:
@@ -120,15 +122,15 @@ class Review:
             counts = Counter(each.kind for each in self.regressions)
             return f"HEAD is worse ({', '.join(f'{kind}: {count}' for kind, count in counts.items())})"
         if self.verdict == "not checked":
-            return "not checked: the change reaches kernels, and none of them ran"
+            return "not checked: " + ("some of the change could not be judged" if self.unchecked else "no kernel ran")
         if self.trades:
             return "no worse on ordinary problems, where it mends a fault; but it has a new one past 2 GiB"
         if not self.kernels:
             return "no worse: the change reaches no kernel that can be run here"
         return "no worse, in what was covered"
 
-    def coverage(self) -> list[tuple[str, str]]:
-        """Headings and texts."""
+    def coverage(self) -> str:
+        """What was covered, and what not."""
         started = [each for each in self.kernels if each.ran]
         problems = sum(len(each.ran) for each in started)
         ran = f"{problems} problems on {len(started)} of {len(self.kernels)} touched kernels"
@@ -141,10 +143,12 @@ class Review:
             lines.append(("mended", first_of(mends, _MOST_NAMES)))
         if edges := list(dict.fromkeys(edge for each in self.kernels for edge in each.both_wrong)):
             lines.append(("wrong in BASE too", first_of(edges, _MOST_NAMES)))
+        lines += [("not checked", text) for text in list(dict.fromkeys(self.unchecked))[:_MOST_REASONS]]
         lines += [("left out", text) for text in self._left_out()]
         if self.not_run:
             lines.append(("changed, not run", first_of(self.not_run, _MOST_NAMES)))
-        return lines + [("note", note) for note in list(dict.fromkeys(self.notes))[:_MOST_NAMES]]
+        lines += [("note", note) for note in list(dict.fromkeys(self.notes))[:_MOST_NAMES]]
+        return "\n".join(f"{heading}: {text}" for heading, text in lines)
 
     def _left_out(self) -> list[str]:
         cause = (
@@ -164,8 +168,7 @@ class Review:
 
     def __str__(self) -> str:
         parts = [f"{each.title}\n{textwrap.indent(each.details, '  ')}" for each in self.regressions + self.trades]
-        coverage = "\n".join(f"{heading}: {text}" for heading, text in self.coverage())
-        return "\n\n".join([*parts, coverage, f"verdict: {self.headline}"])
+        return "\n\n".join([*parts, self.coverage(), f"verdict: {self.headline}"])
 
     def to_dict(self) -> dict[str, object]:
         """What `review --json` prints."""
@@ -194,8 +197,7 @@ class Review:
                 f"### {each.kind.capitalize()}",
                 _code_block("\n".join(filter(None, (each.kernel, each.details)))),
             ]
-        coverage = "\n".join(f"{heading}: {text}" for heading, text in self.coverage())
-        return "\n\n".join([*parts, "### Coverage", _code_block(coverage)]) + "\n"
+        return "\n\n".join([*parts, "### Coverage", _code_block(self.coverage())]) + "\n"
 
 
 def _code_block(text: str) -> str:

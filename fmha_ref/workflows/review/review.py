@@ -84,7 +84,7 @@ def review(changes: Sequence[AnyChange], pool: Pool, options: Options) -> Review
 
 def _of_breakage(breakage: Breakage) -> Regression:
     command = shell_line("fmha-ref", *breakage.command) if breakage.command else ""
-    return Regression("lost kernel", "", (breakage.what,), command=command)
+    return Regression(breakage.kind, "", (breakage.what,), command=command)
 
 
 def _compare_dispatch(change: AnyChange, pool: Pool, found: Review, options: Options) -> list[Touched]:
@@ -102,10 +102,11 @@ def _compare_dispatch(change: AnyChange, pool: Pool, found: Review, options: Opt
     for each in surveys:
         found.calls += each.calls
         found.notes += each.notes
+        found.unchecked += each.unchecked
         for kernel, one in each.touched.items():
             touched.setdefault(kernel, one)
-    reached = " ".join(each.reach.through for each in touched.values())
-    found.not_run += (file for file in change.files if file.endswith(".co") and file.split("/", 2)[-1] not in reached)
+    reached = {file for each in touched.values() for file in each.reach.objects}
+    found.not_run += (file for file in change.files if file.endswith(".co") and file not in reached)
     for error in dict.fromkeys(each.does_not_build for each in surveys if each.does_not_build):
         found.regressions.append(Regression("does not build", "", (error,)))
     losing = {(each.spec.arch, each.direction): each for each in reversed(surveys) if each.lost}
@@ -214,6 +215,8 @@ class _Runs:
             return
         was_settled = self._is_settled(kernel)
         self._reports[kernel].add(EDGES[done.task.edge].name, done.outcome, done.seconds)
+        if done.outcome and done.outcome.status == "unchecked":
+            self._found.unchecked.append(done.outcome.reasons[0])
         if done.outcome and done.outcome.status == "traded" and not self._found.trades:
             self._found.trades.append(self._regression(done))
         if done.outcome is None or done.outcome.status != "worse" or was_settled:
@@ -260,7 +263,7 @@ def _tasks_of(number: int, touched: Touched) -> Iterator[Task]:
 
 
 def _of_death(task: Task) -> Done:
-    return Done(task, outcome=Outcome("not run", reasons=(WORKERS_DIED,)))
+    return Done(task, outcome=Outcome("unchecked", reasons=(WORKERS_DIED,)))
 
 
 def _command(job: Job, recipe: Recipe, outcome: Outcome) -> str:

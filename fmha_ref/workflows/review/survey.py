@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -93,6 +93,7 @@ class Survey:
     touched: dict[str, Touched] = field(default_factory=dict)  # by `Reach.kernel`
     does_not_build: str = ""  # HEAD's error
     notes: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)  # why some of HEAD's dispatch is not known
 
 
 class Dispatcher:
@@ -125,8 +126,9 @@ def _survey(change: AnyChange, spec: Spec, direction: Direction) -> Survey:
     base = Dispatcher(spec, direction, change.base)
     head = Dispatcher(spec, direction, change.head)
     base_builds = True
+    doubts: list[str] = []
     hits: Counter[tuple[str, str]] = Counter()
-    for call, problem in _calls(spec, direction, change.features):
+    for call, problem in _calls(spec, direction, change):
         found.calls += 1
         try:
             now = head(problem)
@@ -134,9 +136,9 @@ def _survey(change: AnyChange, spec: Spec, direction: Direction) -> Survey:
             found.does_not_build = str(error)
             return found
         except NotModelled as error:
-            found.notes.append(str(error))
+            doubts.append(str(error))
             continue
-        found.notes += now.doubts
+        doubts += now.doubts
         before = None
         try:
             before = now.instance if change.same_dispatch else (base(problem).instance if base_builds else None)
@@ -155,7 +157,7 @@ def _survey(change: AnyChange, spec: Spec, direction: Direction) -> Survey:
     for kernel, touched in found.touched.items():
         touched.calls.sort(key=lambda call: -hits[kernel, _kind(call)])
         touched.name = head(touched.calls[0].problem()).require().name
-    found.notes = list(dict.fromkeys(found.notes))
+    (found.notes if change.same_dispatch else found.unchecked).extend(dict.fromkeys(doubts))
     return found
 
 
@@ -163,8 +165,8 @@ def _kind(call: Call) -> str:
     return f"{call.options} {isinstance(call.lengths[0], tuple)}"
 
 
-def _calls(spec: Spec, direction: Direction, features: Collection[str]) -> Iterator[tuple[Call, Problem]]:
-    for options, all_lengths in _kinds_of_call(direction, features):
+def _calls(spec: Spec, direction: Direction, change: AnyChange) -> Iterator[tuple[Call, Problem]]:
+    for options, all_lengths in _kinds_of_call(direction, change):
         for lengths in all_lengths:
             call = Call(spec, direction, options, lengths)
             try:
@@ -174,15 +176,16 @@ def _calls(spec: Spec, direction: Direction, features: Collection[str]) -> Itera
             yield call, problem
 
 
-def _kinds_of_call(direction: Direction, features: Collection[str]) -> Iterator[tuple[_Options, Sequence[_Pair]]]:
+def _kinds_of_call(direction: Direction, change: AnyChange) -> Iterator[tuple[_Options, Sequence[_Pair]]]:
     """The 8-bit types, and each optional feature by itself, are tried on fewer shapes."""
-    extras = [options for name, options in _FEATURES.items() if name in features]
-    if direction == "backward" and features:
+    extras = [options for name, options in _FEATURES.items() if name in change.features]
+    if direction == "backward" and change.features:
         extras.append({"deterministic": True})
-    for dtype, (number, (hdim, hdim_v)) in itertools.product(_DTYPES[direction], enumerate(_HDIMS)):
+    for dtype, (hdim, hdim_v) in itertools.product(_DTYPES[direction], dict.fromkeys(_HDIMS + change.hdims)):
         plain = {"dtype": dtype, "hdim": hdim, "hdim_v": hdim_v}
         is_16_bit = dtype in ("bf16", "fp16")
-        if is_16_bit or number < _USUAL_HDIMS:
+        is_usual = (hdim, hdim_v) in _HDIMS[:_USUAL_HDIMS] + change.hdims
+        if is_16_bit or is_usual:
             yield from ((plain | mask, _LENGTHS) for mask in _MASKS)
-        if is_16_bit and number < _USUAL_HDIMS:
+        if is_16_bit and is_usual:
             yield from ((plain | mask | extra, _LENGTHS[::4]) for extra in extras for mask in _MASKS[:2])

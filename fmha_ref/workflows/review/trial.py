@@ -27,7 +27,8 @@ from fmha_ref.workflows.recipe import Recipe
 _WORSE = 5  # times BASE's distance from float64. A cast that truncates in place of rounding gives about 3
 
 Kind = Literal["does not build", "does not run", "new finding", "wrong output", "other bits"]
-Status = Literal["pass", "mended", "both wrong", "worse", "traded", "not run"]
+# `unchecked` is `not run` where that is no limit of fmha-ref's on both sides, and so may hide a regression.
+Status = Literal["pass", "mended", "both wrong", "worse", "traded", "not run", "unchecked"]
 
 
 class Outcome(NamedTuple):
@@ -57,8 +58,10 @@ class Trial:
             head = interface.run(case, self.backend, Settings(threads=threads, sources=self.head))
         except DoesNotBuild as error:
             return Outcome("worse", "does not build", (str(error),))
-        except (NotModelled, Unavailable) as error:
-            return Outcome("not run", reasons=(str(error),))
+        except Unavailable as error:
+            return Outcome("unchecked", reasons=(str(error),))
+        except NotModelled as error:  # such as an instruction that the emulator does not know
+            return Outcome("unchecked" if self._base_run(case, threads) else "not run", reasons=(str(error),))
         except FmhaError as error:  # the object is corrupt, or the kernel hangs or traps
             if self._base_run(case, threads):
                 return Outcome("worse", "does not run", (str(error),))
@@ -142,8 +145,15 @@ def _judge_against(head: Run, base: Run, follows_model: bool, threads: int | Non
     head_is_wrong = any(each.a and each.a.far for each in difference.tensors.values())
     if (old_faults or mended) and not (new_faults or wrong or head_is_wrong):
         return Outcome("mended", reasons=(*(in_words(fault.key) for fault in old_faults), *mended))
-    if base_is_wrong or mended or (old_faults and not wrong):  # One wrong result is not worse than another.
-        return Outcome("both wrong")
+    # Where addresses overflow, one wrong result is not worse than another.
+    is_noise = base_is_wrong and bool(head.case.placement.tensors or head.case.drawn_rows)
+    if (
+        is_noise
+        or mended
+        or (old_faults and (base_is_wrong or not wrong))
+        or (base_is_wrong and not (new_faults or wrong))
+    ):
+        return Outcome("both wrong", reasons=tuple(in_words(fault.key) for fault in new_faults))
     if new_faults or wrong:
         kind: Kind = "new finding" if new_faults else "wrong output"
         return Outcome("worse", kind, (*map(str, new_faults), *wrong.values()), has_base=True)
@@ -177,12 +187,11 @@ def _why_worse(name: str, difference: Difference, head: Run, base: Run) -> str |
     each = difference.tensors[name]
     if not _is_much_further(each, "a", head, base, name):
         return None
-    places = (f"  {heading}: {text}" for heading, text in each.places(name)[:1])
-    return (
-        "\n".join([f"{name} is wrong: {_distances(each)}", *places])
-        .replace("A has", "HEAD has")
-        .replace("B has", "BASE has")
-    )
+    lines = [f"{name} is wrong: {_distances(each)}"]
+    if first := each.bits.first:
+        index = ", ".join(f"{axis} {at}" for axis, at in first.index.items())
+        lines.append(f"  first: [{index}]: HEAD has {first.got}, BASE has {first.expected}")
+    return "\n".join(lines)
 
 
 def _distances(each: TensorDifference) -> str:

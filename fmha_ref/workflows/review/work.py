@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import fmha_ref
-from fmha_ref.problem.errors import DoesNotBuild, Unavailable
+from fmha_ref.problem.errors import DoesNotBuild, NotModelled, Unavailable
 from fmha_ref.workflows.recipe import Recipe
 from fmha_ref.workflows.review.edges import EDGES, recipe_at
 from fmha_ref.workflows.review.shrink import smallest
@@ -73,10 +73,13 @@ class Job:
         base = Dispatcher(call.spec, call.direction, self.change.base)
 
         def kernel_of(recipe: Recipe) -> str | None:
-            now = head(recipe.problem, recipe.placement).instance
+            try:
+                now = head(recipe.problem, recipe.placement).instance
+            except NotModelled:
+                return None
             try:
                 before = base(recipe.problem, recipe.placement).instance
-            except DoesNotBuild:
+            except (DoesNotBuild, NotModelled):
                 before = None
             reach = now and self.change.reach(before, now)
             return reach.kernel if reach else None

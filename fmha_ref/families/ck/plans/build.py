@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fmha_ref.families.ck.instances import ForwardInstance
 from fmha_ref.families.ck.plans.tree import CkTree, Wanted
-from fmha_ref.gpu.compiler import compile_hip, compiler_identity
+from fmha_ref.gpu.compiler import compile_for_host, compile_hip, compiler_identity
 from fmha_ref.gpu.store import digest, entries, stored
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.problem import Problem
@@ -101,6 +101,17 @@ def build_unit(tree: CkTree, unit: CompileUnit) -> Path:
 
     key = digest(compiler_identity(), tree.build_key(source), unit.arch, name, *unit.flags)
     return stored("ck", key, build, f"building {name} for {unit.arch} (up to a minute, once)") / file_name
+
+
+def check_syntax(tree: CkTree, source: str) -> None:
+    """Raises DoesNotBuild if a header that the source includes does not parse, even one that no kernel uses."""
+
+    def parse(folder: Path) -> None:
+        (folder / "all.cpp").write_text(source, "utf-8")
+        with tree.compiling("its headers"):
+            compile_for_host(folder / "all.cpp", folder / "all.o", [*LANGUAGE_FLAGS, *tree.includes, "-fsyntax-only"])
+
+    stored("ck-syntax", digest(compiler_identity(), tree.headers(source).digest_of_all), parse)
 
 
 def built_objects() -> list[Path]:

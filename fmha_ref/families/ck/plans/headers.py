@@ -17,7 +17,7 @@ INCLUDED_ONLY = 9  # the distance of a header that counts, though no chain of na
 _TEMPLATES_ONLY = ("fmha/pipeline", "fmha/kernel")
 _INCLUDE = re.compile(r'^# ?include ?["<](.*?)[">]', re.MULTILINE)
 _DIRECTIVE = re.compile(r"^#(?:.*\\\n)*.*", re.MULTILINE)
-_DEFINITION = re.compile(r"\b(?:struct|class|enum|using|concept) (\w+)|(\w+) ?[(=]")
+_DEFINITION = re.compile(r"\b(?:struct|class|enum class|enum struct|enum|using|concept) (\w+)|(\w+) ?[(=]")
 _NO_NAMES = {"void", "decltype", "sizeof", "static_assert", "typename", "class", "operator", "__attribute__", "defined"}
 
 
@@ -26,13 +26,13 @@ class Header(NamedTuple):
 
     digest: str
     includes: tuple[str, ...]
-    directives: str  # its other lines for the preprocessor, which act even if no name is used
+    directives: str  # its lines for the preprocessor, which act even if no name is used
     defines: frozenset[str]
     mentions: frozenset[str]
 
 
 def _scan(code: str) -> Header:
-    directives = [each for each in _DIRECTIVE.findall(code) if not _INCLUDE.match(each)]
+    directives = _DIRECTIVE.findall(code)
     macros = set(re.findall(r"^# ?define (\w+)", code, re.MULTILINE))
     macros -= set(re.findall(r"^# ?undef (\w+)", code, re.MULTILINE))  # those that the file keeps to itself
     names = {kind or other for kind, other in _DEFINITION.findall(_outside_bodies(_DIRECTIVE.sub("", code)))}
@@ -79,6 +79,11 @@ class Headers:
         """A key for the source and all that it is made from. It is the same in another copy of the tree."""
         parts = (each.digest if path in self.distances else each.directives for path, each in self.included.items())
         return digest(self._source.digest, *parts)
+
+    @property
+    def digest_of_all(self) -> str:
+        """A key that also changes with a header which is included and not used."""
+        return digest(self._source.digest, *(each.digest for each in self.included.values()))
 
     def _include(self, header: Header, beside: Path) -> None:
         for name in header.includes:
