@@ -186,7 +186,7 @@ def test_a_table_that_cannot_be_read_gets_one_message_and_its_repair_passes(fmha
     edit_row(aiter[1], PLAIN_ROW, ",256,", ",")
     done = fmha("review", *aiter)
     assert (done.status, "head/hsa/gfx942/fmha_v3_fwd/fmha_fwd.csv: line 3" in done.err) == (2, True)
-    assert fmha(f"review {QUICK} --budget 6", *reversed(aiter)).status == 0
+    assert fmha(f"review {QUICK} --budget 1", *reversed(aiter)).status == 0
 
 
 def test_comments_in_ck_change_nothing(fmha, ck):

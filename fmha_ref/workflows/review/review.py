@@ -29,6 +29,7 @@ _OTHER_CALLS = 3  # kinds of call, besides a kernel's usual one, that get the fi
 _EDGES_OF_OTHER_CALLS = 2
 _ENOUGH_REGRESSIONS = 3
 _AFTER_A_REGRESSION = 20  # seconds for which others are still looked for
+_LEAST_SECONDS = 5  # for running kernels, even if dispatch has used the budget up
 _MOST_ORDERED = 200  # kernels. No budget reaches further
 
 
@@ -77,6 +78,7 @@ def review(changes: Sequence[AnyChange], pool: Pool, options: Options) -> Review
         now = time.time()
         deadline = now + (start + options.budget - now) / (len(active) - number)
         touched = _compare_dispatch(change, pool, found, options)
+        deadline = max(deadline, time.time() + _LEAST_SECONDS)
         _Runs(Job(change, options.backend, deadline), touched, found, options).run(replace(pool, ahead=1))
     found.seconds = time.time() - start
     return found
