@@ -18,7 +18,7 @@ def launches(p, options=""):
 
 
 def find_dqdkdv(asked):
-    return registry._by_features(asked).instance
+    return registry._by_features(asked, registry.DQDKDV_VARIANTS).instance
 
 
 def other_stages(p):

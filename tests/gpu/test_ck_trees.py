@@ -18,13 +18,13 @@ from fmha_ref.problem.errors import BadInput, NoKernel
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.workflows.recipe import Recipe
 
-# It has the instances in NAMES, and no --targets.
+# It has the instances in NAMES, and no --targets. It writes no dispatcher, so the release's tables decide.
 GENERATOR = """import argparse, fnmatch, pathlib
 parser = argparse.ArgumentParser()
 for option in ("--api", "--receipt", "--optdim", "--filter", "--output_dir", "--list_blobs"):
     parser.add_argument(option)
 given = parser.parse_args()
-pattern = next(part for part in given.filter.split("@") if part != "*")
+pattern = next((part for part in (given.filter or "*").split("@") if part != "*"), "*")
 files = [name + "_gfx9.cpp" for name in NAMES if fnmatch.fnmatch(name, pattern)]
 if given.list_blobs:
     pathlib.Path(given.list_blobs).write_text("\\n".join(files))

@@ -18,9 +18,9 @@ from fmha_ref.gpu import store
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.printing import shell_line
 from fmha_ref.problem.selection import Selection
+from fmha_ref.workflows import pools
 from fmha_ref.workflows.goldens.search import CASES
 from fmha_ref.workflows.recipe import Recipe
-from fmha_ref.workflows.sweeps import pools
 from tests.support import ROOT
 
 ESCAPES = "a\x1b]0;title\x07\x1b[2J\x9b31m\r\u202e"

@@ -10,7 +10,6 @@ from fmha_ref.backends.interface import kernel_of, run
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.selection import Selection
-from fmha_ref.verify import difference
 from fmha_ref.verify.difference import compare_sides, side_of
 from fmha_ref.workflows.recipe import Recipe
 from tests.verify.dumps import changed, posed
@@ -109,7 +108,7 @@ def test_another_problem_or_other_inputs_are_refused():
 
 
 def test_a_sample_is_marked_and_starts_where_the_two_differ_most(monkeypatch):
-    monkeypatch.setattr(difference, "LARGE", 0)
+    monkeypatch.setattr("fmha_ref.verify.accuracy._AFFORDABLE", 0)
     monkeypatch.setattr("fmha_ref.verify.accuracy.LEAST_BUDGET", 4000)
     good = side(posed(pass_="forward", heads=4))
     bad = edited(good, "o", (0, 77, 2), 5.0)

@@ -91,7 +91,7 @@ def _follow(request: Request, output: Generated, api: str, pipeline: str | None)
     if output.refusal:
         raise NoKernel(output.refusal)
     functions = output.dispatcher.functions
-    if output.kernels and not functions:
+    if not output.has_dispatcher or (output.kernels and not functions):
         raise Unreadable("no chain of tests was found in it")
     entry = functions.get(f"fmha_{api}") or next(reversed(functions.values()), Block())
     stores_lse = request.spec.flag("lse", True)

@@ -17,7 +17,7 @@ from fmha_ref.families.ck.releases import GeneratorFlags
 from fmha_ref.families.plans.source_text import bare_cpp
 from fmha_ref.gpu.store import digest, stored
 
-_LAYOUT = "1"  # of the cached file
+_LAYOUT = "2"  # of the cached file
 _ALIAS = re.compile(r"using (\w+) ?=\s?([^;]*);")
 
 
@@ -28,6 +28,7 @@ class Generated:
     dispatcher: cpp.Dispatcher
     kernels: dict[str, GeneratedKernel]
     refusal: str
+    has_dispatcher: bool  # whether it wrote that file at all
 
 
 def generated(tree: CkTree, api: str, targets: tuple[str, ...], flags: GeneratorFlags) -> Generated:
@@ -52,19 +53,21 @@ def generated(tree: CkTree, api: str, targets: tuple[str, ...], flags: Generator
 
 def _read(folder: Path) -> dict[str, object]:
     dispatcher = cpp.Dispatcher({}, {})
+    has_dispatcher = False
     kernels: dict[str, tuple[str, str, int]] = {}
     uses: dict[str, int] = {}
     for file in sorted(folder.rglob("*.cpp")):
         code = bare_cpp(file.read_text("utf-8-sig", "replace"))
         if file.stem.endswith("_api"):
             dispatcher = cpp.parse(code)
+            has_dispatcher = True
             continue
         includes = re.findall(r"^#include.*", code, re.MULTILINE)
         names = sorted(set(re.findall(r"[A-Za-z_]\w*", code)) - {"true", "false"})
         used = uses.setdefault("\n".join([*includes, " ".join(names)]), len(uses))
         for traits in _own_traits(code):
             kernels.setdefault(traits, (instance_name(file), digest(code), used))
-    return {**vars(dispatcher), "kernels": kernels, "uses": list(uses), "refusal": ""}
+    return {**vars(dispatcher), "kernels": kernels, "uses": list(uses), "has_dispatcher": has_dispatcher}
 
 
 def _own_traits(code: str) -> Iterator[str]:
@@ -84,4 +87,5 @@ def _load(path: Path) -> Generated:
         traits: GeneratedKernel(name, source_digest, record["uses"][used])
         for traits, (name, source_digest, used) in record["kernels"].items()
     }
-    return Generated(cpp.Dispatcher(record["functions"], record["constants"]), kernels, record["refusal"])
+    dispatcher = cpp.Dispatcher(record["functions"], record["constants"])
+    return Generated(dispatcher, kernels, record.get("refusal", ""), record.get("has_dispatcher", False))
