@@ -147,7 +147,7 @@ def test_a_scheduler_that_rejects_the_client_does_not_hang_the_exit(scheduler):
 
     scheduler.handlers["identity"] = identity
     done = python("-m", "fmha_ref", "sweep", "rocm_ck", "--scheduler", scheduler.address)
-    assert (done.returncode, done.stderr.count("\n"), "refused the sweep" in done.stderr) == (2, 1, True)
+    assert (done.returncode, done.stderr.count("\n"), "refused the work" in done.stderr) == (2, 1, True)
 
 
 def test_a_listener_that_never_answers_is_given_up(fmha, monkeypatch):
