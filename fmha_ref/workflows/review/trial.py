@@ -10,6 +10,8 @@ from fmha_ref.arith.formats import format_of
 from fmha_ref.atomics.report import Finding, in_words
 from fmha_ref.backends import interface
 from fmha_ref.backends.interface import Run, Settings
+from fmha_ref.backends.model import walk
+from fmha_ref.families.kernel import Kernel
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.case import Case
@@ -123,9 +125,12 @@ def _judge_alone(head: Run, threads: int | None) -> Outcome:
     if head.kernel and not head.kernel.unmodelled:
         model = interface.run(replace(head.case, kernel=str(head.kernel)), "model", Settings(threads=threads))
         assert model.memory
-        predicted = {fault.key[1:] for fault in model.memory.faults}
-        faults = [fault for fault in faults if fault.key[1:] not in predicted]
+        predicted = {fault.tensor for fault in model.memory.faults}
+        faults = [fault for fault in faults if fault.tensor not in predicted]
         far -= _far_outputs(model)
+    elif head.kernel and (faults or far) and (shared := _faults_of_its_kind(head.kernel, head.case)):
+        faults = [fault for fault in faults if fault.tensor not in shared]
+        far = set()
     if faults:
         return Outcome("worse", "new finding", tuple(map(str, faults)))
     if far:
@@ -133,6 +138,14 @@ def _judge_alone(head: Run, threads: int | None) -> Outcome:
             "worse", "wrong output", (f"{', '.join(sorted(far))}: further from float64 than rounding explains",)
         )
     return Outcome("pass")
+
+
+def _faults_of_its_kind(kernel: Kernel, case: Case) -> set[str]:
+    """The tensors on which the like kernels of the release fail on empty sequences or far addresses."""
+    problem = case.problem
+    if 0 not in (*problem.seqlens_q, *problem.seqlens_k) and not (case.placement.tensors or case.drawn_rows):
+        return set()
+    return {fault.tensor for fault in walk(kernel, problem, case.placement, case.selection).faults}
 
 
 def _judge_against(head: Run, base: Run, follows_model: bool, threads: int | None) -> Outcome:
