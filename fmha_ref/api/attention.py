@@ -7,7 +7,7 @@ from typing import Any
 from fmha_ref.api.keywords import KEYWORDS, make_case, takes_keywords
 from fmha_ref.api.result import Result
 from fmha_ref.arith.from_float64 import round_once
-from fmha_ref.backends.interface import Settings, run
+from fmha_ref.backends.interface import RUN_OBJECTS, Settings, run
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.files.plain_files import FilePath
 from fmha_ref.problem.arrays import Array, converter_like, to_numpy
@@ -78,6 +78,6 @@ def backward(
 
 def sources_for(backend: str, ck_root: FilePath | None, aiter_root: FilePath | None) -> Sources:
     """The checkouts, which only a backend that runs real kernels takes."""
-    if (ck_root or aiter_root) and backend not in ("emulator", "hip"):
+    if (ck_root or aiter_root) and backend not in RUN_OBJECTS:
         raise BadInput(f"{'ck_root' if ck_root else 'aiter_root'} is for the emulator and hip backends, not {backend}")
     return Sources(Path(aiter_root) if aiter_root else None, Path(ck_root) if ck_root else None)

@@ -9,7 +9,7 @@ from fmha_ref.api.attention import sources_for
 from fmha_ref.api.checks import Subject, case_of, paths_of
 from fmha_ref.api.result import Result
 from fmha_ref.backends import interface
-from fmha_ref.backends.interface import Settings
+from fmha_ref.backends.interface import RUN_OBJECTS, Settings
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.files.plain_files import FilePath
 from fmha_ref.problem.case import Case
@@ -44,14 +44,14 @@ def settled(a: Contender, b: Contender) -> tuple[Contender, Contender]:
     """Both sides with their backends, and B with what it takes from A. Sources ask for the emulator."""
     has_sources = Sources() != a.sources or (Sources() != b.sources and not b.backend)
     a = replace(a, backend=a.backend or ("emulator" if has_sources else "model"))
-    backend = b.backend or (a.backend if a.backend in ("emulator", "hip") or b.sources == Sources() else "emulator")
+    backend = b.backend or (a.backend if a.backend in RUN_OBJECTS or b.sources == Sources() else "emulator")
     sources = b.sources
-    if backend in ("emulator", "hip"):
+    if backend in RUN_OBJECTS:
         sources = replace(a.sources, **{name: given for name, given in vars(b.sources).items() if given})
     b = Contender(b.kernel or a.kernel, backend, sources, b.quantise)
     for side in (a, b):
         interface.check_backend(str(side.backend), Settings())
-        if side.sources != Sources() and side.backend not in ("emulator", "hip"):
+        if side.sources != Sources() and side.backend not in RUN_OBJECTS:
             raise BadInput(f"a checkout or a code object is for the emulator or hip, not for {side.backend}")
     return a, b
 

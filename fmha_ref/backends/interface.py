@@ -27,6 +27,7 @@ from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import Tensors
 
 DEVICE_FAILURES = ("gpu_fault", "gpu_hang")  # faults after which no output was read back
+RUN_OBJECTS = ("emulator", "hip")  # the backends that take sources, and load code objects themselves
 # Each is a module with `run(case, settings) -> Run`, imported on first use.
 BACKENDS = {
     "model": "fmha_ref.backends.model",

@@ -47,14 +47,15 @@ def review(
     """Find what a change to AITER or CK makes worse.
 
     It compares what the two checkouts dispatch, and runs the kernels that the change touches on small problems at
-    their edges. It exits with 1 if HEAD has lost a kernel, does not build, has a new memory finding, has left its
-    model, or is further from float64 than rounding explains. It says what it covered, and what not.
+    their edges. It exits with 1 if HEAD has lost a kernel, does not build, has a new memory finding, no longer gives
+    its model's bits, or is further from float64 than rounding explains. It says what it covered, and what not.
     """
+    from fmha_ref.backends.interface import RUN_OBJECTS
     from fmha_ref.cli.working import compile_notice, pool_of
     from fmha_ref.files.atomic_write import atomic_write, check_output
     from fmha_ref.workflows.review import review as reviewing
 
-    check_choice("--backend", backend, ("emulator", "hip"))
+    check_choice("--backend", backend, RUN_OBJECTS)
     check_choice("--accept", accept or "near", ("near",))
     outputs = [path for path in (reports.junit, reports.markdown) if path]
     for number, path in enumerate(outputs):

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import fmha_ref
 from fmha_ref.problem.errors import Unavailable, missing_extra
 
 CONNECT_SECONDS = 30
@@ -73,6 +74,12 @@ class Pool:
 
 class Stopped(Unavailable):
     """The pool itself has failed."""
+
+
+def check_version(version: str) -> None:
+    """On a worker: refuse work that another version of fmha-ref has sent."""
+    if version != fmha_ref.__version__:
+        raise Unavailable(f"a worker has fmha-ref {fmha_ref.__version__}; install {version} on every worker")
 
 
 @contextmanager

@@ -134,7 +134,8 @@ def _old_rows(hsa: Path, arch: str, table: str) -> tuple[Row, ...] | None:
 
 def _new_rows(base: Path, head: Path, arch: str) -> Iterator[Row]:
     for name in TABLES:
-        yield from (row for row in rows_of(head, arch, name) or () if row not in (_old_rows(base, arch, name) or ()))
+        old = _old_rows(base, arch, name) or ()
+        yield from (row for row in rows_of(head, arch, name) or () if row not in old)
 
 
 def _missing_objects(base: Path, head: Path, arch: str) -> Iterator[Breakage]:
@@ -182,7 +183,7 @@ def _lost_builds(base: Path, head: Path, archs: Sequence[str]) -> Iterator[Break
     for build, lost in lost_targets(before, now).items():
         pass_ = "backward" if "-d bwd" in build else "forward"
         command = ("dispatch", "--kernel", f"ck_tile:{lost[0]},targets=default", "--pass", pass_)
-        is_default = not set(lost) & set(_built_for(targets.DEFAULT_TARGETS, archs))
+        is_default = not set(lost) & set(targets.built_for(targets.DEFAULT_TARGETS, archs))
         what = f"{build} no longer generates CK's kernels for {', '.join(lost)}. See its --targets"
         yield Breakage(what, command if is_default else ())
 
@@ -197,14 +198,10 @@ def _ck_builds(root: Path, archs: Sequence[str]) -> dict[str, list[str]]:
         for command in re.findall(r"01_fmha/generate\.py((?:(?!generate\.py).)*)", text):
             built = list(archs)  # if the flag is computed, then from the GPU that AITER builds for
             if listed := re.search(r"--targets[ =](gfx[\w,]+)", command):
-                built = _built_for(listed[1].split(","), archs)
+                built = targets.built_for(listed[1].split(","), archs)
             elif not (can_pass_targets and "target" in command.lower()):
-                built = _built_for(targets.DEFAULT_TARGETS, archs)
+                built = targets.built_for(targets.DEFAULT_TARGETS, archs)
             flags = re.findall(r"(?:-d|--receipt) [\w{}]+", command)
             name = f"{file}: generate.py {' '.join(flags)}"
             builds[name] = [arch for arch in builds.get(name, archs) if arch in built]
     return builds
-
-
-def _built_for(words: Sequence[str], archs: Sequence[str]) -> list[str]:
-    return [arch for arch in archs if targets.table_of(arch) in map(targets.table_of, words)]

@@ -164,8 +164,7 @@ def _cmake(tree: CkTree) -> str:
 
 def _builds(tree: CkTree, archs: Sequence[str]) -> dict[str, list[str]]:
     """For each way in which the generator is run, the GPUs that get kernels."""
-    tables = {targets.table_of(word) for word in tree.default_targets}
-    by_default = [arch for arch in archs if targets.table_of(arch) in tables or not tables]
+    by_default = targets.built_for(tree.default_targets, archs) if tree.default_targets else list(archs)
     builds = {"generate.py, with its default --targets,": by_default}
     if cmake := _cmake(tree):
         built = list(archs) if "--targets" in cmake else by_default

@@ -4,6 +4,8 @@ CK's generator writes one branch for each word of `--targets`. The dispatcher en
 prefix of the device's. A build for other targets therefore has no kernel for the device, or the wrong ones.
 """
 
+from collections.abc import Sequence
+
 from fmha_ref.arith.gpus import GPUS, Gpu
 from fmha_ref.families.ck.releases import DEFAULT_RELEASE, CkRelease, release_of
 from fmha_ref.families.ck.tile_tables import table_names
@@ -22,6 +24,11 @@ def compute_units(spec: Spec) -> int:
 def table_of(target: str, release: CkRelease = DEFAULT_RELEASE, direction: str = "forward") -> str | None:
     """The branch that one word of `--targets` selects. If there is none, the generator stops with an error."""
     return next((table for table in table_names(release, direction) if target.startswith(table)), None)
+
+
+def built_for(words: Sequence[str], archs: Sequence[str]) -> list[str]:
+    """Those of the GPUs that get kernels from a build with these words of `--targets`."""
+    return [arch for arch in archs if table_of(arch) in map(table_of, words)]
 
 
 def dispatch_table(spec: Spec, direction: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fmha_ref.backends import interface
-from fmha_ref.backends.interface import Run, Settings, kernel_of
+from fmha_ref.backends.interface import RUN_OBJECTS, Run, Settings, kernel_of
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.registry import family_of
 from fmha_ref.families.spec import Spec
@@ -22,7 +22,7 @@ from fmha_ref.workflows.goldens import causes
 from fmha_ref.workflows.goldens.faulty import faults_of_run, wrong_outputs
 from fmha_ref.workflows.goldens.findings import changed_findings, modelled_findings, new_findings
 from fmha_ref.workflows.goldens.manifest import MANIFEST, Golden, Manifest, file_digest, joint_digest
-from fmha_ref.workflows.goldens.objects import RUN_OBJECTS, changed_objects
+from fmha_ref.workflows.goldens.objects import changed_objects
 from fmha_ref.workflows.goldens.outputs import OutputChanges, digest_changes, only_order_may_differ, tensor_changes
 from fmha_ref.workflows.goldens.search import GoldenFiles
 from fmha_ref.workflows.grids.point import recipe_of

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import fmha_ref
-from fmha_ref.backends.interface import Settings, kernel_of, run
+from fmha_ref.backends.interface import RUN_OBJECTS, Settings, kernel_of, run
 from fmha_ref.files.atomic_write import atomic_folder, check_output, entries_of, write_text
 from fmha_ref.files.case_file import write_case
 from fmha_ref.files.raw_export import export_raw
@@ -17,7 +17,7 @@ from fmha_ref.workflows.goldens import manifest
 from fmha_ref.workflows.goldens.faulty import faults_of_run
 from fmha_ref.workflows.goldens.findings import pinned_findings
 from fmha_ref.workflows.goldens.manifest import MANIFEST, Form, Golden, Manifest
-from fmha_ref.workflows.goldens.objects import RUN_OBJECTS, object_digests
+from fmha_ref.workflows.goldens.objects import object_digests
 from fmha_ref.workflows.grids.grid import Grid
 from fmha_ref.workflows.grids.point import Point, name_of, recipe_of
 from fmha_ref.workflows.lost_kernels import lost_kernel

@@ -3,12 +3,11 @@
 import hashlib
 from collections.abc import Mapping
 
-from fmha_ref.backends.interface import Run
+from fmha_ref.backends.interface import RUN_OBJECTS, Run
 from fmha_ref.families.plans.planner import find_stages
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.plans.stages import Binary
 
-RUN_OBJECTS = ("emulator", "hip")  # the backends that take sources, and load code objects themselves
 _DIGITS_SHOWN = 12
 
 

@@ -123,7 +123,10 @@ def _of_lost_calls(change: AnyChange, found: Survey) -> Regression:
 
     call, kernel, cause = min(found.lost, key=size)
     kernels = len({name for _, name, _ in found.lost})
-    reasons = f"{len(found.lost)} of {found.calls} calls, which {kernels} of BASE's kernels took, have none", cause
+    reasons = (
+        f"{len(found.lost)} of {found.calls} calls, which {kernels} of BASE's kernels took, now have no kernel",
+        cause,
+    )
     flags = flags_of(call.recipe())
     command = shell_line("fmha-ref", "dispatch", *flags, *flags_of_sources(change.head))
     return Regression("lost kernel", f"{call.spec.arch} {kernel}", reasons, shell_line(*flags), command)
@@ -159,7 +162,6 @@ class _Runs:
 
     def __init__(self, job: Job, touched: list[Touched], found: Review, options: Options) -> None:
         self._job = job
-        self._touched = touched
         self._found = found
         self._options = options
         self._tasks = [list(_tasks_of(number, each)) for number, each in enumerate(touched)]

@@ -29,7 +29,7 @@ from fmha_ref.workflows.recipe import Recipe
 _WORSE = 5  # times BASE's distance from float64. A cast that truncates in place of rounding gives about 3
 
 Kind = Literal["does not build", "does not run", "new finding", "wrong output", "other bits"]
-# `unchecked` is `not run` where that is no limit of fmha-ref's on both sides, and so may hide a regression.
+# `not run`: neither side can run the problem. `unchecked`: HEAD was not judged, and a regression may hide there.
 Status = Literal["pass", "mended", "both wrong", "worse", "traded", "not run", "unchecked"]
 
 
@@ -141,7 +141,7 @@ def _judge_alone(head: Run, threads: int | None) -> Outcome:
 
 
 def _faults_of_its_kind(kernel: Kernel, case: Case) -> set[str]:
-    """The tensors on which the like kernels of the release fail on empty sequences or far addresses."""
+    """The tensors that the release's nearest kernel gets wrong too, if sequences are empty or tensors are placed."""
     problem = case.problem
     if 0 not in (*problem.seqlens_q, *problem.seqlens_k) and not (case.placement.tensors or case.drawn_rows):
         return set()

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import fmha_ref
-from fmha_ref.problem.errors import DoesNotBuild, NotModelled, Unavailable
+from fmha_ref.problem.errors import DoesNotBuild, NotModelled
+from fmha_ref.workflows.pools import check_version
 from fmha_ref.workflows.recipe import Recipe
 from fmha_ref.workflows.review.edges import EDGES, recipe_at
 from fmha_ref.workflows.review.shrink import smallest
@@ -47,7 +48,7 @@ class Job:
 
     def run(self, chunk: list[Task], threads: int | None = None) -> list[Done]:
         """The chunk's tasks are of one kernel. They end at the first on which HEAD is worse."""
-        self._check_version()
+        check_version(self.version)
         results = []
         for task in chunk:
             results.append(done := self._run(task, threads))
@@ -62,10 +63,6 @@ class Job:
     @property
     def _trial(self) -> Trial:
         return Trial(self.change.base, self.change.head, self.backend)
-
-    def _check_version(self) -> None:
-        if self.version != fmha_ref.__version__:
-            raise Unavailable(f"a worker has fmha-ref {fmha_ref.__version__}; install {self.version} on every worker")
 
     def _reaches(self, call: Call) -> _Reaches:
         """A test of whether a problem goes to the kernel that this call goes to."""

@@ -9,6 +9,7 @@ from typing import Any
 import fmha_ref
 from fmha_ref.atomics.report import Finding, MemoryReport
 from fmha_ref.backends import interface, model
+from fmha_ref.backends.interface import RUN_OBJECTS
 from fmha_ref.families.kernel import Defect
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.profile import PROFILE_VARIABLE, profile_in_use
@@ -21,9 +22,9 @@ from fmha_ref.verify.known import Key, Known, split_keys
 from fmha_ref.verify.steps import verify_run
 from fmha_ref.verify.verdict import PASSED, Policy, memory_verdict
 from fmha_ref.workflows.goldens.manifest import joint_digest
-from fmha_ref.workflows.goldens.objects import RUN_OBJECTS
 from fmha_ref.workflows.grids.point import Point, name_of, recipe_of
 from fmha_ref.workflows.lost_kernels import lost_kernel
+from fmha_ref.workflows.pools import check_version
 from fmha_ref.workflows.recipe_flags import flags_of, flags_of_sources
 
 Record = dict[str, Any]  # one line of a sweep's results (docs/reference/formats.md)
@@ -74,8 +75,7 @@ class SweepJob:
 
 def run_chunk(job: SweepJob, chunk: Chunk, threads: int | None = 1) -> list[Record]:
     """Run and check each point. A case that raises becomes a record too."""
-    if job.version != fmha_ref.__version__:
-        raise Unavailable(f"a worker has fmha-ref {fmha_ref.__version__}; install {job.version} on every worker")
+    check_version(job.version)
     if job.profile != _profile_digest():
         raise Unavailable(f"a worker's profile is not this sweep's; give every worker the same {PROFILE_VARIABLE}")
     return [_run_point(job, index, point, threads) for index, point in chunk]
