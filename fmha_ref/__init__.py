@@ -10,7 +10,10 @@ if TYPE_CHECKING:
     from fmha_ref.api.loaded import Loaded
     from fmha_ref.api.result import Result
     from fmha_ref.atomics.report import Finding, MemoryReport
+    from fmha_ref.emulation.block import Emulation, emulate
     from fmha_ref.families.evidence import Evidence
+    from fmha_ref.gpu.arguments import Out
+    from fmha_ref.gpu.launch import Launched, launch
     from fmha_ref.problem.errors import BadInput, FaultyKernel, FmhaError, NoKernel, NotModelled, Unavailable
     from fmha_ref.verify.difference import Difference
     from fmha_ref.verify.report.text import Verification
@@ -20,14 +23,17 @@ __version__ = "0.3.0"
 __all__ = [
     "BadInput",
     "Difference",
+    "Emulation",
     "Evidence",
     "FaultyKernel",
     "Finding",
     "FmhaError",
+    "Launched",
     "Loaded",
     "MemoryReport",
     "NoKernel",
     "NotModelled",
+    "Out",
     "Result",
     "Trace",
     "Unavailable",
@@ -37,7 +43,9 @@ __all__ = [
     "check",
     "compare",
     "dispatch",
+    "emulate",
     "forward",
+    "launch",
     "load",
     "sanitize",
     "trace",
@@ -51,6 +59,9 @@ _HOMES = {
     "api.loaded": ("Loaded",),
     "api.result": ("Result",),
     "atomics.report": ("Finding", "MemoryReport"),
+    "emulation.block": ("Emulation", "emulate"),
+    "gpu.arguments": ("Out",),
+    "gpu.launch": ("Launched", "launch"),
     "families.evidence": ("Evidence",),
     "problem.errors": ("FmhaError", "BadInput", "FaultyKernel", "NoKernel", "NotModelled", "Unavailable"),
     "verify.difference": ("Difference",),

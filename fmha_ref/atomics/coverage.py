@@ -16,14 +16,16 @@ WHOLE_LAUNCH = "the launch"  # in place of a stage, where it is not known which 
 
 
 def checked_outputs(memory: Memory) -> list[Tensor]:
-    """The tensors that must be stored whole. A workspace need not be."""
-    tensors = memory.tensors.values()
-    return [tensor for tensor in tensors if tensor.layout.role is Role.OUTPUT and not tensor.layout.scratch]
+    """The tensors that may have to be stored whole. A workspace need not be."""
+    outputs = (tensor for tensor in memory.tensors.values() if tensor.layout.role in (Role.OUTPUT, Role.IN_PLACE))
+    return [tensor for tensor in outputs if not tensor.layout.scratch]
 
 
 def finding_at(kind: str, tensor: Tensor, stage: str, offsets: np.ndarray) -> Finding:
     """A finding about single elements, at least one, which lie `offsets` elements from the tensor's base."""
-    return Finding(kind, tensor.name, stage, len(offsets), byte_ranges(offsets * tensor.itemsize, tensor.itemsize))
+    ranges = byte_ranges(offsets * tensor.itemsize, tensor.itemsize)
+    element = tensor.element_at(tensor.address(int(offsets[0])))
+    return Finding(kind, tensor.name, stage, len(offsets), ranges, element=element)
 
 
 def missing_rows(stored: Iterable[np.ndarray], matrix: Matrix) -> list[range]:

@@ -16,6 +16,7 @@ class Role(Enum):
     INPUT = "input"
     OUTPUT = "output"  # allocated uninitialised: the kernel must store every element
     ZEROED = "zeroed"  # cleared by the host before the launch
+    IN_PLACE = "in place"  # the caller's own values, which the kernel may read and write
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,9 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from fmha_ref.atomics.layout import Layout, Matrix, Role
-from fmha_ref.atomics.space import AddressSpace, Allocation, place
+from fmha_ref.atomics.space import WORD, AddressSpace, Allocation, align, place
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.placement import Place, Placement
+from fmha_ref.problem.untouched import untouched
 
 Index = dict[str, np.ndarray]  # for some addresses, the position along each axis
 
@@ -80,7 +81,15 @@ class Tensor:
                 index[axis] = np.zeros_like(offsets)
         return offsets == 0, index
 
-    def describe_place(self, address: int, space: AddressSpace) -> str:
+    def has_values(self, addresses: np.ndarray) -> np.ndarray:
+        """Which addresses hold an input that a kernel is to overwrite, so that it may read them first."""
+        return np.zeros(addresses.shape, bool)
+
+    def element_at(self, address: int) -> str | None:
+        """The element for which an address would stand, if the tensor names those that lie outside it too."""
+        return None
+
+    def describe_place(self, address: int, space: AddressSpace) -> str | None:
         """In words, what an access through this tensor hits at an address."""
         own = self.allocation
         if own.base <= address < own.end:
@@ -125,6 +134,11 @@ class Memory:
     def by_address(self) -> list[Tensor]:
         """The tensors, from the lowest address to the highest."""
         return sorted(self.tensors.values(), key=lambda tensor: (tensor.allocation.base, tensor.allocation.size))
+
+    def written_flags(self) -> dict[int, np.ndarray]:
+        """By its base, for each allocation that starts with unwritten bytes: a new flag for each byte."""
+        outputs = (tensor.allocation for tensor in self.tensors.values() if tensor.layout.role is Role.OUTPUT)
+        return {each.base: untouched(align(each.size, WORD)) for each in outputs if each.size}
 
     def release(self) -> None:
         """Free the bytes. The addresses stay, for the report."""

@@ -1,7 +1,7 @@
 """The memory report: what a run's accesses did that its values do not show."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from fmha_ref.problem.printing import ShownAsText
 
 Ranges = tuple[tuple[int, int], ...]  # each is the bytes [low, high)
 MAX_RANGES = 256
+_PAIRS_SHOWN = 4
 
 FAULTS = {
     "out_of_bounds_write": "writes outside the allocation",
@@ -26,10 +27,13 @@ FAULTS = {
     "overlap": "elements of an output whose axes overlap in memory",
     "unwritten": "elements never written",
     "unwritten_read": "reads of memory that nothing wrote",
-    "race": "LDS accesses with no barrier between them",
+    "race": "LDS accesses that no barrier orders",
+    "global_race": "accesses to global memory with nothing to order them",
+    "missing_wait": "uses of data that no wait has covered",
     "gpu_fault": "fault that the GPU reported",
     "gpu_hang": "kernel that did not end",
 }
+HAZARDS = ("race", "global_race", "missing_wait")  # faults of timing, which only machine code shows
 HARMLESS = {
     "dropped": "stores and atomics stopped by a buffer bound",
     "zero_filled": "loads stopped by a buffer bound",
@@ -43,6 +47,29 @@ class Wording(NamedTuple):
     workgroup: str = "workgroup ({}, {}, {})"
     own: str = "the same workgroup"
     neighbour: str = "another workgroup's elements"
+
+
+@dataclass(frozen=True)
+class Pair:
+    """The two instructions of a hazard, each as its address and text, with who ran it and its source line."""
+
+    later: str
+    earlier: str
+    later_wave: str = field(compare=False)
+    earlier_wave: str = field(compare=False)
+    later_source: str | None = None
+    earlier_source: str | None = None
+
+    @property
+    def sources(self) -> str | None:
+        """Their source lines, if the object has any."""
+        if self.later_source == self.earlier_source:
+            return self.later_source
+        return f"{self.later_source or 'no line'}, after {self.earlier_source or 'no line'}"
+
+    def __str__(self) -> str:
+        earlier = "its own" if self.earlier_wave == self.later_wave else f"{self.earlier_wave} at"
+        return f"{self.later_wave} at {self.later}, after {earlier} {self.earlier}"
 
 
 @dataclass(frozen=True)
@@ -63,6 +90,9 @@ class Finding:
     instruction: str | None = None  # the emulator's program counter and text
     fix: str = ""
     real: bool = field(default=False, compare=False)  # some access was meant for a real element, not a tile's padding
+    element: str | None = None  # in an array of the user's, as in `out[3, 100]`
+    source: str | None = None  # the instruction's file and line, if the object has line tables
+    pairs: tuple[Pair, ...] = field(default=(), repr=False)  # of a hazard: each pair of instructions, once
     wording: Wording = field(default=Wording(), compare=False, repr=False)
 
     @property
@@ -84,7 +114,8 @@ class Finding:
     def to_dict(self) -> dict[str, object]:
         """The finding as JSON values."""
         names = [each.name for each in fields(self) if each.name != "wording"]
-        return {name: getattr(self, name) for name in (*names, "bytes")}
+        values = {name: getattr(self, name) for name in (*names, "bytes")}
+        return values | {"pairs": [asdict(pair) for pair in self.pairs]}
 
     def __str__(self) -> str:
         coordinates = {"tile at row": self.tile, "row": self.row, "column": self.column}
@@ -93,13 +124,20 @@ class Finding:
             first.insert(0, self.wording.workgroup.format(*self.workgroup))
         details = {
             "first": ", ".join(first),
+            "element": self.element,
             "bytes": self.bytes and f"[{self.bytes[0]}, {self.bytes[1]}) from the base of {self.tensor}",
             "lands in": self.lands_in,
             "value": self.value,
             "instruction": self.instruction,
-            "fix": self.fix,
+            "source": self.source,
         }
-        return "\n  ".join([self.title, *(f"{label}: {text}" for label, text in details.items() if text)])
+        lines = [f"{label}: {text}" for label, text in details.items() if text]
+        lines += [f"also: {pair}" + f" ({pair.sources})" * bool(pair.sources) for pair in self.pairs[1:_PAIRS_SHOWN]]
+        if len(self.pairs) > _PAIRS_SHOWN:
+            lines.append(f"and {len(self.pairs) - _PAIRS_SHOWN} more pairs of instructions, which the JSON lists")
+        if self.fix:
+            lines.append(f"fix: {self.fix}")
+        return "\n  ".join([self.title, *lines])
 
 
 @dataclass(frozen=True, repr=False)
@@ -171,7 +209,8 @@ class MemoryReport(ShownAsText):
             counts = {finding.tensor: self.count(kind, finding.tensor) for finding in self.find(kind)}
             if counts:
                 lines.append(f"{meaning} (no fault): " + ", ".join(f"{name} {n}" for name, n in counts.items()))
-        lines.append("the highest byte offset that is touched, and the allocation's size:")
+        if self.highest_byte:
+            lines.append("the highest byte offset that is touched, and the allocation's size:")
         lines += [f"  {name:<13}{byte:>14} of {self.sizes[name]}" for name, byte in self.highest_byte.items()]
         return "\n".join(lines)
 
@@ -229,5 +268,6 @@ def _merge(group: list[Finding]) -> Finding:
         count=sum(finding.count for finding in group),
         real=any(finding.real for finding in group),
         ranges=merge_ranges(span for finding in group for span in finding.ranges),
+        pairs=tuple(dict.fromkeys(pair for finding in group for pair in finding.pairs)),
         value=max(values, key=lambda text: ("nan" in text, not text.endswith("(0.0)")), default=None),
     )

@@ -109,8 +109,12 @@ class AddressSpace:
             yield self.allocations[index], inside & (below == index)
         pages = addresses // PAGE
         for page in np.unique(pages[~inside]).tolist():
-            backing = self._pages.setdefault(page, Allocation("", page * PAGE, PAGE, self.fill))
-            yield backing, ~inside & (pages == page)
+            yield self.page_at(page * PAGE), ~inside & (pages == page)
+
+    def page_at(self, address: int) -> Allocation:
+        """What backs an address outside the allocations."""
+        page = address // PAGE
+        return self._pages.setdefault(page, Allocation("", page * PAGE, PAGE, self.fill))
 
     def gather(self, addresses: np.ndarray, dtype: np.dtype) -> np.ndarray:
         """Read one element at each address."""

@@ -15,6 +15,7 @@ from fmha_ref.cli import (
     compare,
     demo,
     dispatch,
+    emulate,
     golden,
     kernels,
     repro,
@@ -36,6 +37,7 @@ COMMANDS = (
     verify.diff,
     compare.compare,
     sanitize.sanitize,
+    emulate.emulate,
     dispatch.dispatch,
     repro.repro,
     demo.demo,
@@ -81,7 +83,7 @@ def _app(arguments: list[str]) -> typer.Typer:
     app.callback(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})(_about)
     named = [command for command in COMMANDS if [command.__name__.replace("_", "-")] == arguments[:1]]
     for command in named or COMMANDS:
-        app.command()(command)
+        app.command(context_settings=emulate.CONTEXT_SETTINGS if command is emulate.emulate else None)(command)
     if not named:
         app.add_typer(golden.app, name="golden")
     return app
@@ -90,7 +92,7 @@ def _app(arguments: list[str]) -> typer.Typer:
 def _refuse_unquoted(arguments: list[str]) -> None:
     """Catch a pasted command line without quotes, whose flags typer would take for ours."""
     flags = [at for at, word in enumerate(arguments) if re.match(r"-(?!o|h$)[a-z]", word)]
-    if flags and "--" not in arguments[: flags[0]]:
+    if flags and arguments[0] != "emulate" and "--" not in arguments[: flags[0]]:
         from fmha_ref.families.pasted.reader import looks_like_command
 
         if any(" " not in word and looks_like_command(word) for word in arguments[: flags[0]]):

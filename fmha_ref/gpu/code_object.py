@@ -4,6 +4,7 @@ The layouts are those of LLVM's AMDGPUUsage, code object versions 4 to 6.
 """
 
 import io
+import re
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from fmha_ref.problem.errors import BadInput, missing_extra
 
 MAX_BYTES = 1 << 28
 _METADATA_NOTE = 32  # NT_AMDGPU_METADATA
+_POINTER_RELOCATIONS = (3, 13)  # R_AMDGPU_ABS64 and R_AMDGPU_RELATIVE64
 _EXECUTABLE = 1  # PF_X
 _MACHINES = {gpu.elf_machine: name for name, gpu in GPUS.items()}
 
@@ -60,6 +62,16 @@ class KernelInfo:
     max_workgroup_size: int
     descriptor: KernelDescriptor
 
+    @property
+    def plain_name(self) -> str:
+        """Its name without C++'s namespaces, template arguments and parameters."""
+        name = self.name
+        rest = re.sub("^_ZN?L?", "", name, count=1) if name.startswith("_Z") else ""
+        while found := re.match(r"L?(\d+)", rest):
+            end = found.end() + int(found[1])
+            name, rest = rest[found.end() : end], rest[end:] if self.name.startswith("_ZN") else ""
+        return name
+
 
 class Segment(NamedTuple):
     """Bytes that the loader maps, and where they lie in the file."""
@@ -81,6 +93,8 @@ class CodeObject:
     text: Segment = field(repr=False)
     loaded: bytes = field(repr=False, compare=False)
     """The segments as the loader maps them, indexed by address."""
+    pointers: tuple[tuple[int, int], ...] = field(default=(), repr=False, compare=False)
+    """The places where the loader writes an address within the object, each with that address."""
 
     @classmethod
     def load(cls, source: Path | str | bytes, label: str | None = None) -> "CodeObject":
@@ -97,13 +111,23 @@ class CodeObject:
         return _parse(image, label or path.name)
 
     def kernel(self, name: str | None = None) -> KernelInfo:
-        """The kernel of that symbol name; without a name, the only one."""
-        if name is None and len(self.kernels) == 1:
-            return next(iter(self.kernels.values()))
-        if name is None or name not in self.kernels:
-            wanted = "no single kernel" if name is None else f"no kernel {name}"
-            raise BadInput(f"{self.label} has {wanted}. It holds: {', '.join(self.kernels) or 'none'}")
-        return self.kernels[name]
+        """The kernel of that symbol, or of that name in C++; without a name, the only one."""
+        if name and name in self.kernels:
+            return self.kernels[name]
+        found = [kernel for kernel in self.kernels.values() if name in (None, kernel.plain_name)]
+        if len(found) != 1:
+            wanted = "no single kernel" if found or name is None else "no kernel"
+            raise BadInput(
+                f"{self.label} has {wanted} {name or ''}".strip() + f". It holds: {', '.join(self.kernels) or 'none'}"
+            )
+        return found[0]
+
+    def relocated(self, base: int) -> bytearray:
+        """A new copy of `loaded`, for the address `base`."""
+        loaded = bytearray(self.loaded)
+        for place, address in self.pointers:
+            loaded[place : place + 8] = ((base + address) % 2**64).to_bytes(8, "little")
+        return loaded
 
 
 def _parse(image: bytes, label: str) -> CodeObject:
@@ -127,16 +151,24 @@ def _parse(image: bytes, label: str) -> CodeObject:
         metadata = msgpack.unpackb(bytes(note["n_descdata"]), strict_map_key=False)
         parts = list(elf.iter_segments("PT_LOAD"))
         loaded = _loaded(image, [Segment(part["p_vaddr"], part["p_offset"], part["p_filesz"]) for part in parts])
+        loaded = loaded.ljust(min(max(part["p_vaddr"] + part["p_memsz"] for part in parts), MAX_BYTES), b"\0")
         code = next(part for part in parts if part["p_flags"] & _EXECUTABLE)
         text = Segment(code["p_vaddr"], code["p_offset"], code["p_filesz"] & ~3)
-        symbols = {symbol.name: symbol["st_value"] for symbol in elf.get_section_by_name(".dynsym").iter_symbols()}
+        table = list(elf.get_section_by_name(".dynsym").iter_symbols())
+        symbols = {symbol.name: symbol["st_value"] for symbol in table}
+        relocations = (entry for section in elf.iter_sections("SHT_RELA") for entry in section.iter_relocations())
+        pointers = tuple(
+            (entry["r_offset"], table[entry["r_info_sym"]]["st_value"] + entry["r_addend"])
+            for entry in relocations
+            if entry["r_info_type"] in _POINTER_RELOCATIONS
+        )
         kernels = [_kernel(entry, loaded, symbols[entry[".symbol"]], text) for entry in metadata["amdhsa.kernels"]]
         arch = _arch(elf["e_flags"] & 0xFF, metadata)
     except BadInput:
         raise
     except Exception as error:  # the two parsers raise whatever a damaged field first leads to
         raise BadInput(f"{label} is a corrupt code object ({type(error).__name__}: {error})") from error
-    return CodeObject(label, arch, {kernel.name: kernel for kernel in kernels}, image, text, loaded)
+    return CodeObject(label, arch, {kernel.name: kernel for kernel in kernels}, image, text, loaded, pointers)
 
 
 def _arch(machine: int, metadata: Mapping[str, object]) -> str:

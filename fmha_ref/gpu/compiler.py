@@ -12,6 +12,7 @@ import re
 import shlex
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_size_t, c_void_p
 from pathlib import Path
@@ -21,6 +22,9 @@ from fmha_ref.gpu.store import digest, stored
 from fmha_ref.problem.errors import BadInput, DoesNotBuild, Unavailable, missing_extra
 
 HEADER = Path(__file__).with_name("include") / "fmha_hip.h"
+LIBRARY = HEADER.with_name("fmha_hip_library.h")  # the rest of what ordinary kernels call
+_AS_USERS_BUILD = ("-O3", "-std=c++20", "-g", "-fno-discard-value-names", "-include", str(LIBRARY))
+_OWN_INCLUDE = re.compile(rb"[#.]\s*(include|incbin|embed)(?!\s*<\w)")
 _HIP_HEADERS = ("runtime", "runtime_api", "version", "fp16", "bf16", "bfloat16")  # HEADER stands in for each
 
 
@@ -41,11 +45,42 @@ def compile_kernel(source: str, arch: str, language: Literal["hip", "assembly"] 
         if language == "hip":
             compile_hip(file, out, arch, ["-O3", "-std=c++20"])
         else:
-            target = ["--target=amdgcn-amd-amdhsa", f"-mcpu={_checked(arch)}", "-nogpulib"]
-            _zig("clang", *target, "-c", file, "-o", folder / "kernel.o")
-            link_shared(folder / "kernel.o", out)
+            _assemble(file, out, arch)
 
     return stored("small", digest(compiler_identity(), arch, language, source), build) / "kernel.co"
+
+
+def compile_users_source(source: Path | str, arch: str, flags: Sequence[str] = ()) -> bytes:
+    """The code object of a user's HIP or assembly file, or of HIP text, with debug information and argument names.
+
+    It is cached if no other file or flag can take part.
+    """
+
+    def build(folder: Path) -> None:
+        out = folder / "kernel.co"
+        if isinstance(source, str):
+            (folder / "source.hip").write_text(source, "utf-8")
+            compile_hip(folder / "source.hip", out, arch, [*_AS_USERS_BUILD, f"-ffile-prefix-map={folder}/=", *flags])
+        elif source.suffix.lower() == ".s":
+            _assemble(source.absolute(), out, arch, ["-g", *flags])
+        else:
+            compile_hip(source.absolute(), out, arch, [*_AS_USERS_BUILD, *flags])
+
+    text = source.encode() if isinstance(source, str) else source.read_bytes()
+    if flags or _OWN_INCLUDE.search(text):
+        with tempfile.TemporaryDirectory() as folder:
+            build(Path(folder))
+            return Path(folder, "kernel.co").read_bytes()
+    headers = (file.read_bytes() for file in sorted(LIBRARY.parent.glob("*.h")))
+    place = "" if isinstance(source, str) else os.fsencode(source.absolute())
+    key = digest(compiler_identity(), *headers, *_AS_USERS_BUILD, arch, place, text)
+    return (stored("small", key, build) / "kernel.co").read_bytes()
+
+
+def _assemble(source: Path, out: Path, arch: str, flags: Sequence[str] = ()) -> None:
+    target = ["--target=amdgcn-amd-amdhsa", f"-mcpu={_checked(arch)}", "-nogpulib"]
+    _zig("clang", *target, *flags, "-c", source, "-o", out.with_suffix(".o"))
+    link_shared(out.with_suffix(".o"), out)
 
 
 def compile_hip(source: Path, out: Path, arch: str, flags: Sequence[str]) -> None:

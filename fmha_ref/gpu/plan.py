@@ -25,6 +25,9 @@ class KernelLaunch:
     grid: Dim3  # in workgroups
     block: Dim3  # in threads
     pack: Callable[[Bases], bytes] = field(repr=False)  # makes the explicit arguments
+    lds: int = 0  # bytes, besides those that the kernel declares
+    # Several waves may load an element that only one of them uses and then overwrites, as in Triton. That is no race.
+    spare_reads: bool = False
     passes_on: str | None = None  # the buffer that a workgroup reads again for its second pass; see `machine.launch`
     size_slack: int = 0  # the kernel's usual host passes this many bytes more than the metadata declares (or fewer)
     notes: tuple[str, ...] = ()  # for the user to read

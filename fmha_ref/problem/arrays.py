@@ -14,13 +14,14 @@ Array = Any  # a numpy array or a torch tensor. torch may not be installed, so i
 _INTEGER_OF_SIZE = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
 
 
-def _is_torch(x: Array) -> bool:
+def is_torch(x: Array) -> bool:
+    """Whether it is a torch tensor."""
     return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
 
 
 def to_numpy(name: str, x: Array) -> np.ndarray:
     """The array with the same strides, and without a copy if it is on the CPU. `name` is for errors."""
-    if not _is_torch(x):
+    if not is_torch(x):
         try:
             array = np.asarray(x)
         except (TypeError, ValueError) as error:
@@ -41,7 +42,7 @@ def to_numpy(name: str, x: Array) -> np.ndarray:
 
 def converter_like(x: Array) -> Callable[[np.ndarray], Array]:
     """A function that turns a numpy array into the same kind as `x`, on the same device."""
-    if not _is_torch(x):
+    if not is_torch(x):
         return lambda array: array
     torch = sys.modules["torch"]
 

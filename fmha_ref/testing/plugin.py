@@ -25,12 +25,32 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--fmha-accept", action="append", default=[], metavar="near|faulty", help="Let this verdict pass too."
     )
     group.addoption("--fmha-known", metavar="FILE", help="A list of known findings, from fmha-ref's --write-known.")
+    group.addoption(
+        "--fmha-emulate", metavar="ARCH", help="Run Triton kernels on the emulator. A finding fails its test."
+    )
+    group.addoption(
+        "--fmha-configs", default="first", metavar="first|all|N", help="Which autotuned configurations are checked."
+    )
     parser.addini("fmha_kernel", "The default of --fmha-kernel.")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest.py may ask torch for the GPU, so emulation starts before one is read."""
+    options = early_config.known_args_namespace
+    if options.fmha_emulate:
+        from fmha_ref.testing.emulated import start_emulating
+
+        start_emulating(early_config, options.fmha_emulate, options.fmha_configs)
+
+
 def pytest_configure(config: pytest.Config) -> None:
-    """Add the fmha_kernel marker."""
+    """Add the fmha_kernel marker. A plugin that a conftest.py loads starts emulating only here."""
     config.addinivalue_line("markers", "fmha_kernel(spec): the kernel that fmha_oracle compares this test with")
+    if config.getoption("fmha_emulate") and not config.pluginmanager.has_plugin("fmha-emulate"):
+        from fmha_ref.testing.emulated import start_emulating
+
+        start_emulating(config, config.getoption("fmha_emulate"), config.getoption("fmha_configs"))
 
 
 def pytest_terminal_summary(terminalreporter: "TerminalReporter") -> None:

@@ -60,7 +60,8 @@ def assemble(arch, body, lds=0, scratch=0):
     needs_decoder(arch)
     lanes = GPUS[arch].wave_size
     source = _ASSEMBLY.format(
-        load=f"s_load_{'dwordx4' if lanes == 64 else 'b128'} s[8:11], s[0:1], 0",
+        load=f"s_load_{'dwordx4' if lanes == 64 else 'b128'} s[8:11], s[0:1], 0\n"
+        + ("s_wait_kmcnt 0" if arch.startswith("gfx12") else "s_waitcnt lgkmcnt(0)"),
         body=body.replace(" | ", "\n"),
         lds=lds,
         scratch=scratch,

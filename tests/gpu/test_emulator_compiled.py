@@ -92,7 +92,7 @@ def test_divergent_loops_scratch_and_a_partial_wave(code):
     result = run(code, inputs, out, grid=3, threads=100, kernel="divergent")
     expected = [count and count + 2 for count in (steps(n % 25 + 1) for n in range(100))]  # each path ends 2, 1
     assert out.tolist() == [value + 3 for value in expected[::-1]]
-    assert not result.races
+    assert not result.hazards
 
 
 def test_gfx90a_s_descriptor_does_not_reach_past_the_lane_s_scratch_memory():

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from fmha_ref.atomics.report import HAZARDS
 from fmha_ref.backends.emulator_switches import read_switches
 from fmha_ref.backends.interface import Settings, kernel_of, run
 from fmha_ref.families.plans.planner import find_stages
@@ -99,7 +100,7 @@ def summary(result):
     shared = [
         finding
         for finding in report.findings
-        if finding.kind not in ("race", "misplaced_read")
+        if finding.kind not in (*HAZARDS, "misplaced_read")
         and (finding.kind, finding.tensor, finding.stage) not in unshared
     ]
     counts = {(finding.kind, finding.tensor, finding.stage): finding.count for finding in shared}

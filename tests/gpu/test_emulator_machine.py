@@ -86,7 +86,7 @@ def test_a_returning_atomic_hands_out_tickets_in_order(arch, returns):
 def test_one_workgroup_of_a_huge_grid_runs_alone():
     code = assemble("gfx1201", "v_mov_b32 v1, 0 | v_mov_b32 v2, ttmp9 | global_store_b32 v1, v2, s[8:9]")
     out = np.zeros(1, np.uint32)
-    assert run(code, out, grid=2**31, workgroups=[(2**31 - 1, 0, 0)]).instructions == 5
+    assert run(code, out, grid=2**31, workgroups=[(2**31 - 1, 0, 0)]).instructions == 6
     assert out[0] == 2**31 - 1
     with pytest.raises(BadInput, match="no workgroup"):
         run(code, out, grid=4, workgroups=[(4, 0, 0)])
@@ -100,51 +100,6 @@ def test_stray_accesses_touch_simulated_memory_only():
     assert out[0] == 0xABAB1122
 
 
-def exchange(arch, between):
-    """Each thread stores its number in LDS, and then reads that of the same lane in the other wave."""
-    lanes, (write, read, word) = (
-        (64, ("write", "read", "dword")) if arch == "gfx942" else (32, ("store", "load", "b32"))
-    )
-    body = f"v_lshlrev_b32 v1, 2, v0 | v_xor_b32 v2, {4 * lanes}, v1 | ds_{write}_b32 v1, v0 | {between}"
-    return assemble(arch, f"{body} | ds_{read}_b32 v3, v2 | global_store_{word} v1, v3, s[8:9]", lds=512), lanes
-
-
-@pytest.mark.parametrize(
-    ("arch", "between", "racy"),
-    [
-        ("gfx942", "s_barrier", False),
-        ("gfx942", "s_nop 0", True),
-        ("gfx1100", "s_barrier", False),
-        ("gfx1201", "s_barrier_signal -1 | s_barrier_wait -1", False),
-        ("gfx1201", "s_barrier_signal -1", True),
-        ("gfx1250", "s_barrier_signal -1 | s_nop 0 | s_barrier_wait -1", False),
-    ],
-)
-def test_a_missing_barrier_is_a_race_and_makes_the_wave_order_matter(arch, between, racy):
-    (code, lanes), right = exchange(arch, between), {}
-    for waves in ("lockstep", "to_barrier"):
-        out = np.zeros(2 * lanes, np.uint32)
-        races = run(code, out, threads=2 * lanes, settings=EmulatorSettings(waves=waves)).races
-        right[waves] = out.tolist() == [thread ^ lanes for thread in range(2 * lanes)]
-        assert bool(races) == racy
-        for race in races.values():
-            assert {race.wave, race.other_wave} == {0, 1}
-            assert sorted(text.split()[-1] for text in (race.instruction, race.other_instruction)) == ["v0", "v2"]
-    assert right == {"lockstep": True, "to_barrier": not racy}
-
-
-@pytest.mark.parametrize(
-    ("body", "racy"),
-    [
-        ("v_lshrrev_b32 v1, 6, v0 | ds_write_b8 v1, v0 | ds_read_u8 v2, v1", False),  # each wave has a byte of one word
-        ("v_mov_b32 v1, 0 | ds_write_b32 v1, v1 | ds_read_b32 v2, v1", False),  # all store the same value
-        ("v_mov_b32 v1, 0 | ds_write_b32 v1, v0", True),
-    ],
-)
-def test_sharing_a_word_is_a_race_only_if_it_can_change_a_value(body, racy):
-    assert bool(run(assemble("gfx942", body, lds=512), threads=256).races) == racy
-
-
 def test_watching_collects_inputs_and_results():
     code = assemble("gfx942", "v_cvt_f32_u32 v1, v0 | s_mov_b64 exec, 12 | s_waitcnt vmcnt(0) | v_exp_f32 v1, -v1")
     samples = run(code, settings=EmulatorSettings(watch="v_exp_f32|s_waitcnt")).samples
@@ -154,8 +109,8 @@ def test_watching_collects_inputs_and_results():
 @pytest.mark.parametrize(
     ("arch", "body", "error", "words"),
     [
-        ("gfx942", "v_sin_f32 v1, v0", UnknownInstruction, r"0x\w+: v_sin_f32_e32 v1, v0.*the opcode"),
-        ("gfx942", "v_add_f32 v1, v0, v0 mul:2", UnknownInstruction, "the modifier mul"),
+        ("gfx942", "v_cubeid_f32 v1, v0, v0, v0", UnknownInstruction, r"0x\w+: v_cubeid_f32 v1, v0.*the opcode"),
+        ("gfx1100", "ds_load_b32 v1, v0 gds", UnknownInstruction, "the modifier gds"),
         ("gfx942", ".long 0xffffffff", UnknownInstruction, "0xffffffff"),
         ("gfx942", "s_setreg_imm32_b32 hwreg(HW_REG_MODE, 0, 2), 3", UnknownInstruction, "rounding"),
         ("gfx942", "s_branch 1000", UnknownInstruction, "not the start of an instruction"),
@@ -163,9 +118,9 @@ def test_watching_collects_inputs_and_results():
         ("gfx942", "scratch_store_dword off, v0, off offset:64", KernelFault, "scratch"),
         ("gfx942", "global_atomic_add_f32 v0, v0, s[8:9]", KernelFault, "not aligned"),
         ("gfx942", "global_load_dword v0, v[2:3], off", KernelFault, "0x7fff7fff7fff7fff"),
-        ("gfx942", "v_mov_b64 v[2:3], src_shared_base | flat_load_dword v0, v[2:3]", KernelFault, "no GPU can map"),
+        ("gfx942", "s_trap 2", KernelFault, "as a failed assertion"),
         ("gfx942", "s_branch -1", EndlessLoop, "100000 instructions.*s_branch"),
-        ("gfx90a", "v_mfma_f32_32x32x4f16 v[0:31], v[0:1], v[2:3], 0", UnknownInstruction, "the opcode"),  # two blocks
+        ("gfx90a", "v_mfma_f32_32x32x2bf16 v[0:31], v0, v2, 0", UnknownInstruction, "the opcode"),
         ("gfx1100", f"v_mov_b32 v15, v0 | {WMMA}", UnknownInstruction, "v_wmma.*other operands in lanes 16 to 31"),
         ("gfx1100", f"v_writelane_b32 v16, 0, 31 | {WMMA}", UnknownInstruction, "other operands in lanes 16 to 31"),
         ("gfx1201", "s_barrier_wait -1", Deadlock, "never completes.*s_barrier_wait"),
@@ -176,8 +131,13 @@ def test_a_failure_is_named(arch, body, error, words):
         run(assemble(arch, body), np.zeros(64), grid=3, settings=EmulatorSettings(max_instructions=100_000, threads=2))
 
 
-def test_an_unknown_instruction_that_is_not_reached_is_no_failure():
-    assert run(assemble("gfx942", "s_cbranch_execnz 1 | v_sin_f32 v1, v0")).instructions == 3
+def test_every_missing_instruction_is_listed_before_the_launch_starts():
+    store = "v_mov_b32 v1, 0 | v_mov_b32 v2, 7 | global_store_dword v1, v2, s[8:9]"
+    unknown = "s_cbranch_execnz 2 | ds_append v1 | v_cubeid_f32 v1, v0, v0, v0 | v_cubeid_f32 v2, v0, v0, v0"
+    out = np.zeros(1, np.uint32)
+    with pytest.raises(UnknownInstruction, match=r"(?s)not started.*ds_append.*v_cubeid_f32.*\(2 places\)"):
+        run(assemble("gfx942", f"{store} | {unknown}"), out)
+    assert out[0] == 0
 
 
 def test_a_wrong_target_or_launch_is_refused(monkeypatch):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, fields, replace
 import numpy as np
 from filelock import FileLock
 
+from fmha_ref.atomics.report import HAZARDS
 from fmha_ref.backends.interface import kernel_of
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.cache import cache_root
@@ -80,11 +81,11 @@ def hash_of(case, name, tensor):
 def findings_of(report):
     """The count and a hash of the byte ranges of each fault, and how many writes each buffer dropped.
 
-    Races are left out, since only machine code shows them, and misplaced reads, since only the model does.
+    Hazards are left out, since only machine code shows them, and misplaced reads, since only the model does.
     """
     found = {" ".join(each.key): str(each.count) for each in report.dropped}
     for fault in report.faults:
-        if fault.kind not in ("race", "misplaced_read"):
+        if fault.kind not in (*HAZARDS, "misplaced_read"):
             ranges = hashlib.sha256(json.dumps(fault.ranges).encode()).hexdigest()[:12]
             found[" ".join(fault.key)] = f"{fault.count} {ranges}"
     return found

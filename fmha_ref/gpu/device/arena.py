@@ -42,12 +42,14 @@ class Arena:
             if len(changed):
                 self.device.write(address, pattern)
                 offsets = address - self.bases[neighbour] + WORD * changed
+                tensor = self.memory[neighbour]
                 yield Finding(
                     kind="out_of_bounds_write",
                     tensor=neighbour,
                     stage=stage,
                     count=len(changed),
                     ranges=byte_ranges(offsets, WORD, bridge=WORD),
+                    element=tensor.element_at(tensor.allocation.base + int(offsets[0])),
                     lands_in=f"the guard region {'before' if offsets[0] < 0 else 'after'} {neighbour}",
                     value=f"0x{words[changed[0]]:08x}, over the guard's 0x{pattern[changed[0]]:08x}",
                     fix="The count is of changed words. The emulator backend names the instruction and every access.",

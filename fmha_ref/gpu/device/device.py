@@ -87,10 +87,10 @@ class Device:
             part[:] = np.frombuffer(self._ask("read", int(address) + start, part.size), np.uint8)
         return data
 
-    def launch(self, image: bytes, kernel: str, grid: Dim3, block: Dim3, arguments: bytes) -> None:
+    def launch(self, image: bytes, kernel: str, grid: Dim3, block: Dim3, arguments: bytes, lds: int = 0) -> None:
         """Run one kernel to its end. An empty grid, which the runtimes refuse, does nothing."""
         if 0 not in grid:
-            sizes = [int(size) for size in (*grid, *block)]  # ctypes does not take numpy's integers
+            sizes = [int(size) for size in (*grid, *block, lds)]  # ctypes does not take numpy's integers
             self._ask("launch", image, kernel, sizes, arguments)
 
     def _ask(self, method: str, *arguments: object) -> Any:

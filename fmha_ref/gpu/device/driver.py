@@ -66,14 +66,14 @@ class Driver:
         return buffer.raw
 
     def launch(self, image: bytes, kernel: str, sizes: list[int], arguments: bytes) -> None:
-        """Run one kernel to its end. `sizes` are the grid's three and then the block's."""
+        """Run one kernel to its end. `sizes` are the grid's three, the block's three, and the dynamic LDS."""
         if image not in self._modules:  # the key also keeps the image alive, as a lazy loader needs
             self._modules[image] = self._load(image)
         function = self._output(c_void_p, "function", self._modules[image], kernel.encode())
         buffer = ctypes.create_string_buffer(arguments, len(arguments) + _ARGUMENT_ROOM)
         size = c_size_t(len(arguments))
         pairs = (apis.BUFFER_POINTER, ctypes.addressof(buffer), apis.BUFFER_SIZE, ctypes.addressof(size))
-        self._call("launch", function, *sizes, 0, None, None, (c_void_p * 5)(*pairs, self._api.end_of_extra))
+        self._call("launch", function, *sizes, None, None, (c_void_p * 5)(*pairs, self._api.end_of_extra))
         self._call("synchronize")
 
     def _load(self, image: bytes) -> c_void_p:

@@ -28,6 +28,8 @@ class GuardedRun:
         self.arena = Arena(device, plan.memory)
         self.failed = False  # a kernel faulted or hung: the device is closed, and the outputs hold poison
         self._overwritten: dict[str, np.ndarray] = {}  # inputs as they were before a kernel wrote into them
+        in_place = (tensor for tensor in plan.memory.tensors.values() if tensor.layout.role is Role.IN_PLACE)
+        self._given = {tensor.name: _words(tensor).copy() for tensor in in_place}
         self._launches = [(launch, launch.arguments(self.arena.bases)) for launch in plan.launches]
         # A flag for each word of an output that has to be stored. In an allocation that is too short, all have to.
         outputs = [tensor for tensor in checked_outputs(plan.memory) if tensor.allocation.size]
@@ -42,19 +44,29 @@ class GuardedRun:
         if not self.failed and not all(stored[name][required].all() for name, required in self._required.items()):
             findings = self._run_once(_SECOND_POISON)
             stored = {name: flags | stored[name] for name, flags in self._differing_from(_SECOND_POISON).items()}
-        if not self.failed:
+        if self.failed:
+            for name, words in self._given.items():
+                _words(self.memory[name])[:] = words
+        else:
             findings += self._coverage(stored)
-            for name, flags in stored.items():  # as in the model, what nothing wrote holds the fill
-                allocation = self.memory[name].allocation
-                allocation.data.reshape(len(flags), -1)[~flags] = allocation.fill
+            for name, flags in stored.items():
+                self._restore(self.memory[name], ~flags)
         return MemoryReport.of(findings, {}, self.memory.sizes)
+
+    def _restore(self, tensor: Tensor, unwritten: np.ndarray) -> None:
+        """What nothing wrote holds the caller's values again or, as in the model, the fill."""
+        if tensor.name in self._given:
+            poisoned = unwritten & self._required[tensor.name]
+            _words(tensor)[poisoned] = self._given[tensor.name][poisoned]
+        else:
+            tensor.allocation.data.reshape(len(unwritten), -1)[unwritten] = tensor.allocation.fill
 
     def _run_once(self, poison: int) -> list[Finding]:
         self._upload(poison)
         findings: list[Finding] = []
         for launch, arguments in self._launches:
             try:
-                self.device.launch(launch.image, launch.kernel, launch.grid, launch.block, arguments)
+                self.device.launch(launch.image, launch.kernel, launch.grid, launch.block, arguments, launch.lds)
             except KernelFailure as failure:
                 self.failed = True
                 return [*findings, self._describe(failure, launch.stage)]
@@ -62,11 +74,16 @@ class GuardedRun:
         return [*findings, *self._download()]
 
     def _upload(self, poison: int) -> None:
+        for name, words in self._given.items():
+            _words(self.memory[name])[:] = words
         for name, tensor in self.memory.tensors.items():
-            if tensor.layout.role is not Role.INPUT:
+            if name in self._given and name in self._required:
+                _words(tensor)[self._required[name]] = int.from_bytes([poison] * tensor.itemsize)
+            elif tensor.layout.role in (Role.OUTPUT, Role.ZEROED):
                 tensor.allocation.data[:] = poison if tensor.layout.role is Role.OUTPUT else 0
             elif name in self._overwritten:
                 tensor.allocation.data[:] = self._overwritten.pop(name)
+        for name, tensor in self.memory.tensors.items():  # only now, as the views of one storage may interleave
             if tensor.allocation.size:
                 self.device.write(self.arena.bases[name], tensor.allocation.data)
 
@@ -90,15 +107,25 @@ class GuardedRun:
         return {
             name: _words(tensor) != int.from_bytes([poison] * tensor.itemsize)
             for name, tensor in self.memory.tensors.items()
-            if tensor.layout.role is Role.OUTPUT
+            if tensor.layout.role is Role.OUTPUT or name in self._required
         }
 
     def _coverage(self, stored: dict[str, np.ndarray]) -> Iterator[Finding]:
         """What is required and not stored, and what is stored and not required."""
         for name, required in self._required.items():
-            for kind, wrong in (("unwritten", required & ~stored[name]), ("gap_write", stored[name] & ~required)):
+            in_gaps = self._changed_gaps(name) if name in self._given else stored[name] & ~required
+            for kind, wrong in (("unwritten", required & ~stored[name]), ("gap_write", in_gaps)):
                 if wrong.any():
                     yield finding_at(kind, self.memory[name], WHOLE_LAUNCH, np.flatnonzero(wrong))
+
+    def _changed_gaps(self, name: str) -> np.ndarray:
+        """Which words of a caller's array have changed, though they are no element of any."""
+        tensor = self.memory[name]
+        changed = _words(tensor) != self._given[name]
+        offsets = np.flatnonzero(changed)
+        for other in self.memory.tensors.values():
+            changed[offsets[other.locate(tensor.allocation.base + offsets * tensor.itemsize)[0]]] = False
+        return changed
 
     def _describe(self, failure: KernelFailure, stage: str) -> Finding:
         fix = f"The runtime's account: {failure}. {_FAILURE_ADVICE}"

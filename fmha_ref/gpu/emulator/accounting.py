@@ -15,15 +15,20 @@ import numpy as np
 
 from fmha_ref.atomics.coverage import finding_at
 from fmha_ref.atomics.fates import Fate, Landing
-from fmha_ref.atomics.layout import Role
+from fmha_ref.atomics.layout import Layout, Matrix, Role
 from fmha_ref.atomics.memory import Tensor
 from fmha_ref.atomics.owners import Share
 from fmha_ref.atomics.report import Finding, MemoryReport, byte_ranges, merge_ranges, merge_runs
-from fmha_ref.gpu.emulator.observations import Race
+from fmha_ref.atomics.space import Allocation
+from fmha_ref.gpu.emulator.hazard_findings import hazard_findings
+from fmha_ref.gpu.emulator.observations import Observations
 from fmha_ref.gpu.emulator.program import DecodedKernel
-from fmha_ref.gpu.emulator.state import ATOMIC, LOAD, STOPPED, STORE
+from fmha_ref.gpu.emulator.region_table import Tracking
+from fmha_ref.gpu.emulator.state import ATOMIC, LOAD, STOPPED, STORE, UNWRITTEN, record
 from fmha_ref.gpu.plan import Dim3, Plan
-from fmha_ref.problem.untouched import untouched
+
+_RUN = record("address origin", "size instruction kind")
+_NOTHING = Tensor(Layout("memory", np.dtype(np.uint8), Role.IN_PLACE, (), (), (), 0), Allocation("memory", 0, 0, 0))
 
 
 class _Source(NamedTuple):
@@ -43,66 +48,99 @@ class Accounts:
         self.plan = plan
         self.findings: dict[tuple[str, str, str], Finding] = {}
         self.highest: dict[str, int] = {}
-        self.writers: dict[str, str] = {}  # the last stage that stored to each output
-        tensors = plan.memory.by_address()
-        written = [tensor for tensor in tensors if tensor.layout.role is not Role.INPUT] or tensors
-        added = [tensor for tensor in tensors if tensor.layout.role is Role.ZEROED] or written
-        self.candidates = {LOAD: tensors, STORE: written, ATOMIC: added}  # what each kind of access may be meant for
-        self.stored = {  # a flag for each element
-            tensor.name: untouched(tensor.allocation.size // tensor.itemsize)
-            for tensor in tensors
-            if tensor.layout.role is Role.OUTPUT
+        self.hazards: list[Finding] = []
+        self.writers: dict[str, tuple[_Source, int]] = {}  # the last to store to each tensor, and its instruction
+        self.tensors = tensors = plan.memory.by_address() or [_NOTHING]
+        written = [n for n, tensor in enumerate(tensors) if tensor.layout.role is not Role.INPUT]
+        added = [n for n, tensor in enumerate(tensors) if tensor.layout.role is Role.ZEROED]
+        every = list(range(len(tensors)))
+        self.meant = {  # what each kind of access may be meant for
+            LOAD: _Nearest(tensors, every),
+            STORE: _Nearest(tensors, written or every),
+            ATOMIC: _Nearest(tensors, added or written or every),
         }
+        self.written = plan.memory.written_flags()
+        self.tracking = {base: Tracking(flags) for base, flags in self.written.items()}
+        for tensor in tensors:
+            if tensor.layout.role is Role.INPUT and tensor.allocation.size:  # A write there is a stray anyway.
+                self.tracking[tensor.allocation.base] = Tracking(races=False)
 
     def add(self, stage: str, program: DecodedKernel, workgroup: Dim3, log: np.ndarray) -> None:
         """Account for one workgroup's runs."""
-        for kind, candidates in self.candidates.items():
-            of_kind = log.compress(log["kind"] & ~STOPPED == kind)  # on records, far quicker than indexing
-            nearest = _nearest(candidates, np.where(of_kind["origin"], of_kind["origin"], of_kind["address"]))
+        log = log[list(_RUN.names or ())].astype(_RUN)
+        kinds = log["kind"] & ~(STOPPED | UNWRITTEN)
+        origins = np.where(log["origin"], log["origin"], log["address"])
+        for kind in np.flatnonzero(np.bincount(kinds)).tolist():
+            chosen = kinds == kind
+            of_kind = log.compress(chosen)  # on records, far quicker than indexing
+            nearest = self.meant[kind](origins[chosen])
             for n in np.flatnonzero(np.bincount(nearest)).tolist():
-                tensor = candidates[n]
-                runs = of_kind.compress(nearest == n)
-                stopped = runs["kind"] & STOPPED != 0
-                source = _Source(stage, program, tensor, kind != LOAD, Share(self.plan.owners.name(stage, workgroup)))
-                self._record(source, Fate.STOPPED.kind(source.writing), runs.compress(stopped), lands=False)
-                runs = runs.compress(~stopped)
-                if len(runs):
-                    share = self.plan.owners.share(stage, workgroup, tensor, int(runs["address"].min()))
-                    source = source._replace(share=share)
-                    self._find_strays(source, runs)
-                    self._track_stores(source, runs)
+                named = Share(self.plan.owners.name(stage, workgroup))
+                source = _Source(stage, program, self.tensors[n], kind != LOAD, named)
+                self._add_runs(source, workgroup, of_kind.compress(nearest == n))
 
-    def add_races(self, stage: str, races: list[Race]) -> None:
-        """Account for a launch's races in LDS."""
-        if races:
-            self.findings["race", "LDS", stage] = Finding(
-                kind="race",
-                tensor="LDS",
-                stage=stage,
-                count=sum(race.count for race in races),
-                ranges=merge_ranges((race.address, race.address + 4) for race in races),
-                workgroup=self.plan.owners.name(stage, races[0].workgroup),
-                instruction=str(races[0]),
-                fix="Put a barrier between the two instructions.",
-                wording=self.plan.owners.wording,
-            )
+    def _add_runs(self, source: _Source, workgroup: Dim3, runs: np.ndarray) -> None:
+        stopped, early = runs["kind"] & STOPPED != 0, runs["kind"] & UNWRITTEN != 0
+        self._record(source, Fate.STOPPED.kind(source.writing), runs.compress(stopped), lands=False)
+        landed = runs.compress(~stopped)
+        if not len(landed):
+            return
+        share = self.plan.owners.share(source.stage, workgroup, source.tensor, int(landed["address"].min()))
+        source = source._replace(share=share)
+        self._find_strays(source, runs.compress(~stopped & ~early))
+        if source.writing:
+            self.writers[source.tensor.name] = source, int(landed["instruction"][0])
+        if early.any():
+            elements = _elements(runs.compress(early), source.tensor.itemsize)
+            held, index = source.tensor.locate(elements["address"])
+            held &= ~source.tensor.has_values(elements["address"])
+            self._record(source, "unwritten_read", elements[held & share.owns(index)])
+
+    def add_hazards(self, stage: str, run: Observations) -> None:
+        """Account for a launch's races, missing waits, and strays in LDS."""
+        self.hazards += hazard_findings(self.plan, stage, run, lambda address: self.tensors[self.meant[LOAD](address)])
 
     def report(self, stored_rows: Sequence[int] | None) -> MemoryReport:
         """The report so far. An output that is not written in `stored_rows` is a fault. None is every row."""
-        findings = list(self.findings.values())
+        findings = [*self.findings.values(), *(each for each in self.hazards if not self._follows_from_a_stray(each))]
         for tensor, part in self.plan.required():
             rows = np.arange(part.rows)
             if stored_rows is not None:
                 rows = rows[np.isin(rows, stored_rows)]
-            places, columns = np.nonzero(part.of(self.stored[tensor.name])[rows] == 0)
-            rows = rows[places]
-            if len(rows):
-                stage = self.writers.get(tensor.name, "no stage")
-                hole = finding_at("unwritten", tensor, stage, part.offset + rows * part.stride + columns)
-                findings.append(replace(hole, row=int(rows[0]), column=int(columns[0])))
+            is_missing = part.of(self._written_elements(tensor))[rows] == 0
+            if is_missing.any():
+                places, columns = np.nonzero(is_missing)
+                findings.append(self._hole(tensor, part, rows[places], columns))
         with_rows = [name for name, tensor in self.plan.memory.tensors.items() if "row" in tensor.layout.axes]
         highest = {name: self.highest[name] for name in with_rows if name in self.highest}
         return MemoryReport.of(findings, highest, self.plan.memory.sizes)
+
+    def _follows_from_a_stray(self, hazard: Finding) -> bool:
+        """An access that lands on another workgroup's elements races with it too. Only the cause is reported."""
+        if hazard.kind != "global_race":
+            return False
+        tensor = next(each for each in self.tensors if each.name == hazard.tensor)
+        held, _ = tensor.locate(np.array([tensor.allocation.base + low for low, _ in hazard.ranges]))
+        return not held.any() or any(
+            (kind, hazard.tensor, hazard.stage) in self.findings for kind in Fate.NEIGHBOUR.value
+        )
+
+    def _written_elements(self, tensor: Tensor) -> np.ndarray:
+        """For each element from the tensor's base on, a number that is 0 if none of its bytes has been written."""
+        own = tensor.allocation
+        (around,) = self.plan.memory.space.touching(own.base, own.base + 1)
+        flags = self.written[around.base][own.base - around.base :]
+        return flags[: own.size - own.size % tensor.itemsize].view(f"u{tensor.itemsize}")
+
+    def _hole(self, tensor: Tensor, part: Matrix, rows: np.ndarray, columns: np.ndarray) -> Finding:
+        hole = finding_at("unwritten", tensor, "no stage", part.offset + rows * part.stride + columns)
+        if not hole.element:
+            hole = replace(hole, row=int(rows[0]), column=int(columns[0]))
+        if tensor.name not in self.writers:
+            return hole
+        (stage, program, *_), instruction = self.writers[tensor.name]
+        store = f"{program.describe(instruction)} stores other elements"
+        return replace(hole, stage=stage, instruction=store, source=program.source_of(instruction))
 
     def _find_strays(self, source: _Source, runs: np.ndarray) -> None:
         tensor = source.tensor
@@ -130,24 +168,6 @@ class Accounts:
             last = int(ends.max()) - 1 - tensor.allocation.base
             self.highest[tensor.name] = max(last, self.highest.get(tensor.name, last))
 
-    def _track_stores(self, source: _Source, runs: np.ndarray) -> None:
-        """Flag the elements of an output that are stored, and report a read of one that is not yet."""
-        tensor = source.tensor
-        if tensor.name not in self.stored:
-            return
-        stored = self.stored[tensor.name]
-        elements = _elements(runs, tensor.itemsize)
-        elements = elements.compress(tensor.allocation.holds(elements["address"]))
-        offsets = (elements["address"] - tensor.allocation.base) // tensor.itemsize
-        if source.writing:
-            stored[offsets] = 1
-            self.writers[tensor.name] = source.stage
-            return
-        early = elements[stored[offsets] == 0]
-        if len(early):
-            held, index = tensor.locate(early["address"])
-            self._record(source, "unwritten_read", early[held & source.share.owns(index)])
-
     def _record(self, source: _Source, kind: str, runs: np.ndarray, lands: bool = True) -> None:
         if not len(runs):
             return
@@ -165,16 +185,24 @@ class Accounts:
             count=0,
             workgroup=source.share.workgroup,
             instruction=source.program.describe(int(runs["instruction"][0])),
+            source=source.program.source_of(int(runs["instruction"][0])),
+            element=tensor.element_at(int(runs["address"][0])) if lands else None,
             lands_in=tensor.describe_place(int(runs["address"][0]), self.plan.memory.space) if lands else None,
             wording=self.plan.owners.wording,
         )
         self.findings[key] = replace(earlier, count=earlier.count + count, ranges=merge_ranges(earlier.ranges + ranges))
 
 
-def _nearest(tensors: list[Tensor], addresses: np.ndarray) -> np.ndarray:
+class _Nearest:
     """The tensor through which each address is taken to go: the one that holds it, or else the closest."""
-    borders = [(low.allocation.end + high.allocation.base) // 2 for low, high in pairwise(tensors)]
-    return np.searchsorted(np.array(borders, np.int64), addresses, "right")
+
+    def __init__(self, tensors: list[Tensor], candidates: list[int]) -> None:
+        self.candidates = np.array(candidates)
+        allocations = [tensors[n].allocation for n in candidates]
+        self.borders = np.array([(low.end + high.base) // 2 for low, high in pairwise(allocations)], np.int64)
+
+    def __call__(self, addresses: np.ndarray | int) -> np.ndarray:
+        return self.candidates[self.borders.searchsorted(addresses, "right")]
 
 
 def _wholly_owned(source: _Source, runs: np.ndarray) -> np.ndarray:

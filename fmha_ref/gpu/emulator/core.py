@@ -3,8 +3,10 @@
 import numpy as np
 
 from fmha_ref.arith.jit import inline, jit
+from fmha_ref.gpu.emulator import state
+from fmha_ref.gpu.emulator.commit import commit
 from fmha_ref.gpu.emulator.native import call
-from fmha_ref.gpu.emulator.state import BLOCKED, CONTINUE, DEADLOCKED, ENDED, FINISHED, OUT_OF_TIME
+from fmha_ref.gpu.emulator.state import GroupState
 
 _EVERYONE = 1 << 62
 
@@ -19,10 +21,8 @@ def _fewest_signals(waves: np.ndarray) -> int:
     return fewest
 
 
-@jit
-def run(groups: np.ndarray, waves: np.ndarray, steps: np.ndarray) -> int:
-    """Give each wave turns of `group.turn` instructions. After any return, a second call goes on from there."""
-    group = groups[0]
+@inline
+def _take_turns(group: GroupState, waves: np.ndarray, steps: np.ndarray) -> int:
     idle = 0
     while group.arrived != _EVERYONE:
         wave = waves[group.current]
@@ -32,22 +32,40 @@ def run(groups: np.ndarray, waves: np.ndarray, steps: np.ndarray) -> int:
             step = steps[wave.pc]
             wave.pc += 1
             status = call(step.handler, group, wave, step)
-            if status >= BLOCKED:
+            if status >= state.BLOCKED:
                 wave.pc -= 1
-                if status == BLOCKED:
+                if status == state.BLOCKED:
                     break
                 return status
-            if status != CONTINUE:
-                wave.ended = status == ENDED
-                group.arrived = _fewest_signals(waves)
             idle = 0
             left -= step.last
             group.executed += step.last
+            if status == state.POLLING:
+                return status
+            if status != state.CONTINUE:
+                wave.ended = status == state.ENDED
+                group.arrived = _fewest_signals(waves)
             if group.executed >= group.deadline and left:
-                return OUT_OF_TIME
+                return state.OUT_OF_TIME
         group.current = group.current + 1 if group.current + 1 < len(waves) else 0
         if idle > len(waves):
-            return DEADLOCKED
+            return state.DEADLOCKED
         if group.executed >= group.deadline:
-            return OUT_OF_TIME
-    return FINISHED
+            return state.OUT_OF_TIME
+    return state.FINISHED
+
+
+@jit
+def run(groups: np.ndarray, waves: np.ndarray, steps: np.ndarray) -> int:
+    """Give each wave turns of `group.turn` instructions. After any return, a second call goes on from there.
+
+    A workgroup that is exclusive has committed its writes when this returns. NEEDS_TURN then means that a log is full.
+    """
+    group = groups[0]
+    while True:
+        status = _take_turns(group, waves, steps)
+        if not group.exclusive or group.committed == group.access_count:
+            return status
+        commit(group)
+        if status != state.NEEDS_TURN:
+            return status

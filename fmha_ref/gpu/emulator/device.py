@@ -43,10 +43,13 @@ def run_plan(
             launch.block,
             launch.arguments(plan.bases),
             kernel=launch.kernel,
+            dynamic_lds=launch.lds,
             settings=settings,
             workgroups=order(launch) if order else None,
             passes_on=memory[launch.passes_on].allocation if launch.passes_on else None,
+            spare_reads=launch.spare_reads,
+            tracking=accounts.tracking,
             observer=partial(accounts.add, launch.stage),
         )
-        accounts.add_races(launch.stage, list(runs[launch.stage].races.values()))
+        accounts.add_hazards(launch.stage, runs[launch.stage])
     return Emulated(accounts.report(stored_rows), runs)

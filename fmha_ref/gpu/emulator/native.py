@@ -59,6 +59,7 @@ def records_of(dtype: np.dtype) -> Callable[[int, int], Entry]:
 
 
 bytes_at, halves_at, words_at, longs_at = map(pointer_to, (np.uint8, np.uint16, np.uint32, np.int64))
+floats_at = pointer_to(np.float32)
 
 
 @intrinsic(prefer_literal=True)
@@ -66,7 +67,9 @@ def stack(_: object, words: types.Type) -> Intrinsic | None:
     """A pointer to so many words on the stack. They alias nothing, so a loop that fills them vectorises."""
 
     def build(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: _Values) -> ir.Value:
-        return cgutils.alloca_once(builder, context.get_value_type(types.uint32), size=words.literal_value)
+        pointer = cgutils.alloca_once(builder, context.get_value_type(types.uint32), size=words.literal_value)
+        pointer.align = 64
+        return pointer
 
     return (types.CPointer(types.uint32)(words), build) if isinstance(words, types.IntegerLiteral) else None
 

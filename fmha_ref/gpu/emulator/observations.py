@@ -1,4 +1,4 @@
-"""What a run shows besides memory: races in LDS, and the operands of watched instructions."""
+"""What a run shows besides memory: hazards, and the operands of watched instructions."""
 
 from dataclasses import dataclass, field
 
@@ -9,19 +9,18 @@ from fmha_ref.gpu.plan import Dim3
 
 
 @dataclass
-class Race:
-    """Two waves touched an LDS word with no barrier between, and one changed it. The fields tell of the first time."""
+class Hazard:
+    """Two instructions whose order nothing guarantees, or one that strays in LDS. The fields tell of the first time."""
 
-    instruction: str
+    kind: int  # see `state.py`
+    instruction: int  # its index in the program
     wave: int
-    other_instruction: str  # the one that ran earlier
-    other_wave: int
     workgroup: Dim3
-    address: int
+    other_instruction: int  # the one that ran earlier
+    other_wave: int
+    other_workgroup: Dim3
+    address: int  # a flat one, or 0
     count: int = 0
-
-    def __str__(self) -> str:
-        return f"wave {self.wave} at {self.instruction}, after wave {self.other_wave} at {self.other_instruction}"
 
 
 @dataclass(frozen=True)
@@ -48,15 +47,23 @@ def values_of(samples: list[OperandSample], operand: int = 1) -> np.ndarray:
 class Observations:
     """What a launch showed, besides its effect on memory."""
 
+    program: DecodedKernel
     instructions: int = 0  # counted once for each wave
-    races: dict[tuple[str, str], Race] = field(default_factory=dict)  # by the pair of instructions
+    hazards: dict[tuple[int, int, int], Hazard] = field(default_factory=dict)  # by kind and pair of instructions
     samples: list[OperandSample] = field(default_factory=list)  # of what `EmulatorSettings.watch` names
 
-    def add(self, program: DecodedKernel, workgroup: Dim3, races: np.ndarray, samples: np.ndarray) -> None:
-        """Take in two of a workgroup's logs."""
-        for instruction, other, wave, other_wave, address, count in races.tolist():
-            first = Race(program.describe(instruction), wave, program.describe(other), other_wave, workgroup, address)
-            self.races.setdefault((first.instruction, first.other_instruction), first).count += count
+    def add_hazards(self, workgroup: Dim3, hazards: np.ndarray, segments: np.ndarray) -> None:
+        """Take in a workgroup's log."""
+        for address, count, kind, instruction, other, wave, other_wave, owner, _ in hazards.tolist():
+            key = kind, instruction, other
+            if key not in self.hazards:
+                earlier = segments[["x", "y", "z"]][owner].item() if owner else workgroup
+                self.hazards[key] = Hazard(kind, instruction, wave, workgroup, other, other_wave, earlier, address)
+            self.hazards[key].count += count
+
+    def add_samples(self, workgroup: Dim3, samples: np.ndarray) -> None:
+        """Take in a workgroup's log."""
+        program = self.program
         lanes = np.arange(program.gpu.wave_size)
         words = samples["values"][:, lanes]
         active = samples["exec"][:, None] >> lanes & 1 != 0

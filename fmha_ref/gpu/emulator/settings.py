@@ -8,17 +8,19 @@ from fmha_ref.arith.matrix.cores import CORES
 from fmha_ref.arith.special import FUNCTIONS
 from fmha_ref.problem.errors import BadInput
 
+Waves = Literal["lockstep", "to_barrier"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class EmulatorSettings:
     """The choices for an emulated run. The defaults model the GPU, and check for races."""
 
-    waves: Literal["lockstep", "to_barrier"] = "lockstep"
+    waves: Waves = "lockstep"
     """Waves take turns at every instruction, or each runs on to its next barrier. Without a race, both agree."""
     threads: int | None = None
     """Workgroups that run at once; by default one for each usable core. It changes no result."""
     races: bool = True
-    """Check LDS accesses for races."""
+    """Check accesses to LDS and to global memory for races."""
     core: str | None = None
     """A name in `arith.matrix.cores.CORES`, in place of the GPU's for the formats that it takes."""
     functions: str = "amd"

@@ -12,12 +12,30 @@ from fmha_ref.arith.scalar import SMALLEST_NORMAL
 from fmha_ref.atomics.space import align
 from fmha_ref.gpu.code_object import CodeObject, KernelInfo
 from fmha_ref.gpu.emulator.instruction_sets import isa_of
-from fmha_ref.gpu.emulator.state import ALL, EXEC, LANES, M32, POISON, SCC, SCRATCH_BASE, TTMP, WAVE
+from fmha_ref.gpu.emulator.state import (
+    ALL,
+    ARGUMENTS_BASE,
+    EXEC,
+    FP16_OVFL,
+    HOSTCALL_BASE,
+    LANES,
+    LDS_ACCESSES,
+    M32,
+    NEVER_PENDING,
+    PACKET_BASE,
+    POISON,
+    QUEUES,
+    SCC,
+    SCRATCH_BASE,
+    TTMP,
+    WAVE,
+)
 from fmha_ref.gpu.plan import Dim3
 from fmha_ref.problem.errors import BadInput, NotModelled
 
-ARGUMENTS_BASE, PACKET_BASE = 0x7F00_8000_0000, 0x7F00_C000_0000
 _MAX_SCRATCH = 1 << 17
+_DYNAMIC_STACK = 1024  # bytes of a lane that HIP adds by default, for a kernel with recursion or indirect calls
+_SIMDS = 4  # over which the waves of a workgroup are spread
 _SWIZZLE, _ADD_TID = 1 << 31, 1 << 23  # in the second and the fourth word of a gfx9 descriptor
 _SCRATCH_DESCRIPTOR = [SCRATCH_BASE & M32, SCRATCH_BASE >> 32 | _SWIZZLE, M32, _ADD_TID]
 _ARGUMENT_SLACK = 1024  # scalar loads are wide, and preloading has a reach of its own
@@ -44,12 +62,17 @@ class Startup:
         wanted = info.lds_bytes + self.dynamic_lds
         if self.dynamic_lds < 0 or wanted > self.gpu.lds_bytes:
             raise BadInput(f"{label} asks for {wanted} bytes of LDS; {self.gpu.name} has {self.gpu.lds_bytes}")
+        if self.registers * -(-len(self.waves) // _SIMDS) > isa_of(self.gpu).simd_registers:
+            raise BadInput(
+                f"{label} asks for {self.registers} vector registers in each of {len(self.waves)} waves. "
+                f"{self.gpu.name} has {isa_of(self.gpu).simd_registers} for the waves of each of its {_SIMDS} SIMDs"
+            )
         if info.scratch_bytes > _MAX_SCRATCH:
             raise BadInput(
                 f"{label} asks for {info.scratch_bytes} bytes of scratch a lane; the limit is {_MAX_SCRATCH}"
             )
-        if self.mode & ~0x30 != 0xC0 or self.mode >> 4 & 3 in (1, 2):
-            raise NotModelled(f"{label} starts in a rounding, denormal or overflow mode that is not emulated")
+        if self.mode & ~(0x30 | FP16_OVFL) != 0xC0 or self.mode >> 4 & 3 in (1, 2):
+            raise NotModelled(f"{label} starts in a rounding or denormal mode that is not emulated")
 
     @property
     def threads(self) -> int:
@@ -62,15 +85,34 @@ class Startup:
         return align(self.info.lds_bytes + self.dynamic_lds, isa_of(self.gpu).lds_granule)
 
     @property
+    def registers(self) -> int:
+        """How many vector registers the descriptor asks for, in each wave."""
+        return ((self.info.descriptor.rsrc1 & 63) + 1) * isa_of(self.gpu).register_granule
+
+    @property
+    def scratch_bytes(self) -> int:
+        """For each lane."""
+        return align(self.info.scratch_bytes, 4) + _DYNAMIC_STACK * (self.info.descriptor.properties >> 11 & 1)
+
+    @property
+    def residents(self) -> int:
+        """The most workgroups that the GPU could hold at once. It may hold fewer."""
+        by_registers = _SIMDS * (isa_of(self.gpu).simd_registers // self.registers) // len(self.waves)
+        by_lds = 2 * self.gpu.lds_bytes // max(self.lds_bytes, 1)  # a pair of RDNA's compute units counts as one
+        by_waves = 64 // len(self.waves)
+        return self.gpu.compute_units * max(min(by_registers, by_lds, by_waves), 1)
+
+    @property
     def mode(self) -> int:
         """The rounding and denormal fields of MODE, and FP16_OVFL."""
         rsrc1 = self.info.descriptor.rsrc1
-        return rsrc1 >> 12 & 0xFF | (rsrc1 >> 26 & 1) << 23
+        return rsrc1 >> 12 & 0xFF | FP16_OVFL * (rsrc1 >> 26 & 1)
 
     @cached_property
     def argument_segment(self) -> np.ndarray:
         """The caller's arguments, and the hidden ones."""
         values = {"hidden_grid_dims": 3, "hidden_dynamic_lds_size": self.dynamic_lds}
+        values["hidden_hostcall_buffer"] = HOSTCALL_BASE
         for axis, count, size in zip("xyz", self.grid, self.block, strict=True):
             values |= {f"hidden_block_count_{axis}": count, f"hidden_group_size_{axis}": size}
         size = max(self.info.kernarg_bytes, len(self.arguments), *(a.offset + a.size for a in self.info.hidden))
@@ -102,6 +144,7 @@ class Startup:
         for number in range(len(waves)):
             on = (1 << min(size, self.threads - number * size)) - 1
             registers[number, EXEC : EXEC + 2] = on & M32, on >> 32
+            waves["seen"][number, number * QUEUES + LDS_ACCESSES] = NEVER_PENDING
         return waves
 
     @cached_property

@@ -5,6 +5,7 @@ word. Its reads are left out of the log, so that a stray update is reported once
 """
 
 import re
+from functools import lru_cache
 
 import numpy as np
 
@@ -16,14 +17,20 @@ _SWAP = re.compile(r"(global|flat|buffer)_atomic_cmpswap")
 _WORD_LOAD = re.compile(r"(global|flat|buffer)_load_(dword|b32) ")
 
 
+@lru_cache(maxsize=32)
+def _instructions(program: DecodedKernel) -> tuple[np.ndarray, np.ndarray]:
+    """Which instructions swap, and which may be the read of a loop."""
+    texts = [text for _, text in program.instructions]
+    swaps = np.array([bool(_SWAP.match(text)) for text in texts])
+    return swaps, swaps | [bool(_WORD_LOAD.match(text)) for text in texts]
+
+
 class SwapLoops:
-    """Filters the log of one workgroup after another."""
+    """Filters the log of one workgroup."""
 
     def __init__(self, program: DecodedKernel) -> None:
-        texts = [text for _, text in program.instructions]
-        self.swaps = np.array([bool(_SWAP.match(text)) for text in texts])
-        self.may_read = self.swaps | [bool(_WORD_LOAD.match(text)) for text in texts]
-        self.reads: list[np.ndarray] = []  # of the current workgroup
+        self.swaps, self.may_read = _instructions(program)
+        self.reads: list[np.ndarray] = []
         self.updates: list[np.ndarray] = []
 
     def without_reads(self, log: np.ndarray, finished: bool) -> np.ndarray:
@@ -37,8 +44,6 @@ class SwapLoops:
             return log.compress(~held)
         reads = np.concatenate(self.reads)
         updates = np.concatenate(self.updates)
-        self.reads.clear()
-        self.updates.clear()
         return np.concatenate([reads.compress(~_within(reads, updates)), log.compress(~held)])
 
 

@@ -6,16 +6,19 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from fmha_ref.gpu.emulator.state import EXEC, M0, SCC, TTMP, VCC
+from fmha_ref.gpu.emulator.state import EXEC, M0, PRIVATE_BASE, SCC, SHARED_BASE, TTMP, VCC
 
 _NAMED = {
     "vcc": (VCC, 2), "vcc_lo": (VCC, 1), "vcc_hi": (VCC + 1, 1), "m0": (M0, 1), "src_scc": (SCC, 1),
     "exec": (EXEC, 2), "exec_lo": (EXEC, 1), "exec_hi": (EXEC + 1, 1),
     "flat_scratch_lo": (102, 1), "flat_scratch_hi": (103, 1),  # gfx90a's kernels set them as they start
 }  # fmt: skip
-# Where flat addresses reach LDS. Compilers also read it only to test a pointer for null. Flat access to LDS is not
-# emulated, so it lies above all that can be mapped, where an access ends the run.
-_SHARED_BASE = 1 << 62
+_APERTURES = {
+    "src_shared_base": SHARED_BASE,
+    "src_private_base": PRIVATE_BASE,
+    "src_flat_scratch_base_lo": PRIVATE_BASE,
+    "src_flat_scratch_base_hi": PRIVATE_BASE >> 32,
+}
 _FILES = {"v": ("v", 0), "a": ("v", 256), "s": ("s", 0), "ttmp": ("s", TTMP)}
 _REGISTER = re.compile(r"(?P<file>v|a|s|ttmp)\[?(?P<first>\d+)(?::(?P<last>\d+)\])?(?:\.(?P<half>[lh]))?")
 _WRAPPERS = {r"neg\((.*)\)|-([^\d].*)": "neg", r"\|(.*)\||abs\((.*)\)": "abs", r"sext\((.*)\)": "sext"}
@@ -26,7 +29,7 @@ Modifiers = dict[str, Any]  # by name: True for a flag, or else a number, a list
 
 
 class Unsupported(Exception):
-    """Why an instruction cannot be emulated. That matters only if a wave reaches it."""
+    """Why an instruction cannot be emulated."""
 
 
 @dataclass(frozen=True)
@@ -63,8 +66,8 @@ def operand(text: str) -> AsmOperand:
             return replace(operand(found[found.lastindex or 1]), **changes)
     if text in _NAMED:
         return AsmOperand("s", *_NAMED[text])
-    if text == "src_shared_base":
-        return AsmOperand("constant", text=str(_SHARED_BASE))
+    if text in _APERTURES:
+        return AsmOperand("constant", text=str(_APERTURES[text]))
     if text in ("null", "off"):
         return AsmOperand("none")
     if found := _REGISTER.fullmatch(text):

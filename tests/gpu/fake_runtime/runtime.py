@@ -16,7 +16,7 @@ from ctypes import c_char_p, c_int, c_uint64
 
 import numpy as np
 
-from fmha_ref.atomics.space import WORD, AddressSpace, Allocation, align
+from fmha_ref.atomics.space import AddressSpace, Allocation
 from fmha_ref.gpu.code_object import CodeObject
 
 CONFIGURATION = json.loads(os.environ["FAKE_GPU"])
@@ -50,13 +50,8 @@ class Unmapped(Exception):
 
 
 class MappedOnly(AddressSpace):
-    def route(self, addresses):
-        stray = addresses
-        for allocation in self.allocations:
-            stray = stray[(stray < allocation.base) | (stray >= align(allocation.end, WORD))]
-        if stray.size:
-            raise Unmapped(int(stray[0]))
-        return super().route(addresses)
+    def page_at(self, address):
+        raise Unmapped(address)
 
 
 def require(condition, status=INVALID_VALUE):

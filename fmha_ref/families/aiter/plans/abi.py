@@ -5,17 +5,16 @@ a scalar. Sources: AITER's csrc/include/mha_{fwd,bwd}.h and csrc/py_itfs_cu/asm_
 codegen.py files under hsa/ in the wheel.
 """
 
-import re
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from fmha_ref.families.aiter.plans import argument_names as names
+from fmha_ref.gpu.arguments import PADDING
 from fmha_ref.gpu.code_object import CodeObject, KernelInfo
 from fmha_ref.gpu.plan import Bases
 from fmha_ref.tiles.tensors import AttentionMemory
 
-_PADDING = re.compile(r"_?p(ad)?_?\d*")
 _FEWEST_BYTES = 64  # of arguments: four slots. An object with fewer is no attention kernel
 
 
@@ -50,7 +49,7 @@ class Abi:
     def for_kernel(self, code: CodeObject, symbol: str) -> Arguments:
         """By the object's metadata, if that tells its arguments apart by name. Otherwise in the host's order."""
         kernel = code.kernel(symbol)
-        named = [each for each in kernel.explicit if not _PADDING.fullmatch(each.name)]
+        named = [each for each in kernel.explicit if not PADDING.fullmatch(each.name)]
         given = [each.name for each in named]
         if not given or "" in given or len(set(given)) < len(given):
             return self._in_order(code, kernel)

@@ -12,8 +12,19 @@ from fmha_ref.arith.gpus import Gpu
 from fmha_ref.gpu.emulator.instruction_sets import InstructionSet, isa_of
 from fmha_ref.gpu.emulator.native import Handler
 from fmha_ref.gpu.emulator.settings import EmulatorSettings
-from fmha_ref.gpu.emulator.state import ALL, EXEC, M32, SCALAR_TEMPORARIES, SCALARS, SINK, TEMPORARIES, ZERO
-from fmha_ref.gpu.emulator.steps import floats, integers, lanes, scalar, scaled
+from fmha_ref.gpu.emulator.state import (
+    ALL,
+    EXEC,
+    M32,
+    SCALAR_LOADS,
+    SCALAR_TEMPORARIES,
+    SCALARS,
+    SINK,
+    TEMPORARIES,
+    VECTOR_LOADS,
+    ZERO,
+)
+from fmha_ref.gpu.emulator.steps import floats, integers, lanes, scalar, scaled, waits
 from fmha_ref.gpu.emulator.steps.lanewise import LaneType, Operation
 from fmha_ref.gpu.emulator.syntax import AsmOperand, Modifiers, Unsupported
 
@@ -36,6 +47,15 @@ class Step(NamedTuple):
     mask: int = ALL
 
 
+class Use(NamedTuple):
+    """Registers that an instruction reads or writes. Row r has the number SCALARS + r."""
+
+    first: int
+    length: int
+    halves: int = 3  # a bit for each half of a register
+    is_result: bool = False
+
+
 @cache
 def operation(name: str) -> Operation:
     """The lanewise operation of this name."""
@@ -56,12 +76,17 @@ class StepBuilder:
 
     gpu: Gpu
     settings: EmulatorSettings
-    banks: int  # the state of s_set_vgpr_msb
+    banks: int  # the state of s_set_vgpr_msb, and above it that of s_set_gpr_idx_on
+    has_swaps: bool = False  # The kernel has a compare-and-swap, so a load of a word may start an atomic update.
+    text: str = ""
     operands: list[AsmOperand] = field(default_factory=list)
     modifiers: Modifiers = field(default_factory=dict)  # a lowering pops those that it honours
     steps: list[Step] = field(default_factory=list)
     mask: int = EXEC  # the lanes that the instruction writes
     rows: int = TEMPORARIES  # how many the vector file needs
+    uses: list[Use] = field(default_factory=list)
+    queue: int = -1  # that of a load which writes its result after those that came before it
+    assumed: bool = False  # The last bit of its result has not been measured.
     _free_row: int = 0
     _free_scalar: int = SCALAR_TEMPORARIES
 
@@ -97,6 +122,7 @@ class StepBuilder:
             raise Unsupported("this kind of operand")
         first = TEMPORARIES + operand.index + (0 if slot is None else 256 * (self.banks >> 2 * slot & 3))
         self.rows = max(self.rows, first + operand.count)
+        self.uses.append(Use(SCALARS + first, operand.count, _halves(operand.half), slot == DST))
         return first
 
     def scalar(self, operand: AsmOperand, bits: int = 32) -> int:
@@ -105,7 +131,11 @@ class StepBuilder:
             return self.scalar_constant(operand.value(bits))
         if operand.kind == "v" or operand.neg or operand.abs:
             raise Unsupported("this kind of operand")
-        return ZERO if operand.kind == "none" else operand.index
+        return ZERO if operand.kind == "none" else self._used_scalar(operand)
+
+    def _used_scalar(self, operand: AsmOperand) -> int:
+        self.uses.append(Use(operand.index, operand.count))
+        return operand.index
 
     def scalar_constant(self, value: int) -> int:
         """A scalar pair that holds this value."""
@@ -119,7 +149,7 @@ class StepBuilder:
         """The scalar register that a destination names."""
         if operand.kind not in ("s", "none"):
             raise Unsupported("this kind of operand")
-        return SINK if operand.kind == "none" else operand.index
+        return SINK if operand.kind == "none" else self._used_scalar(operand)
 
     def into_temporary(self, handler: Handler, **fields: int) -> int:
         """Append a step that writes one row, and return that row."""
@@ -147,7 +177,7 @@ class StepBuilder:
         first = self.temporary(count)
         for word in range(count):
             if operand.kind == "s":
-                self.emit(lanes.broadcast, d=first + word, a=operand.index + word)
+                self.emit(lanes.broadcast, d=first + word, a=self._used_scalar(operand.part(word)))
             else:
                 self.emit(lanes.broadcast, d=first + word, a=ZERO, x=operand.value(bits, is_float) >> 32 * word & M32)
         return first
@@ -173,6 +203,7 @@ class StepBuilder:
         if len(sources) != len(chosen.sources):
             raise Unsupported("this form of the opcode")
         into = self.temporary(2 if chosen.result.bits == 64 else 1) if into is None else into
+        self.assumed |= name in floats.ASSUMED
         self.emit(chosen.handler, d=into, mask=mask, **dict(zip("abc", sources, strict=False)))
         return into
 
@@ -190,6 +221,24 @@ class StepBuilder:
         moved = self.compute("lshlrev_b32", self.constant(low), row) if low else row
         rest = self.register(destination, DST) if keep else self.constant(0)
         self.write(destination, "bfi_b32", self.constant((1 << width) - 1 << low), moved, rest)
+
+    def issue(self, queue: int, result: AsmOperand | None = None, half: int | None = None, flat: bool = False) -> None:
+        """End a memory instruction: it joins a queue, and its result is not ready until that has been waited for."""
+        if result is None or result.kind == "none":
+            self.emit(waits.issue, x=queue, z=flat)
+        elif queue == SCALAR_LOADS:
+            self.emit(waits.issue, x=queue, d=result.index, y=result.count, c=_halves(None))
+        else:
+            first = SCALARS + self.register(result, DST)
+            halves = _halves(half if self.isa.d16_keeps_other_half else None)
+            self.emit(waits.issue, x=queue, z=flat, d=first, y=result.count, c=halves, mask=EXEC)
+            self.uses = [use._replace(halves=halves) if use.is_result else use for use in self.uses]
+            if queue != VECTOR_LOADS or self.isa.loads_write_in_order:
+                self.queue = queue
+
+
+def _halves(half: int | None) -> int:
+    return 3 if half is None else 1 << half
 
 
 Lowering = Callable[..., None]  # (builder, the groups of its pattern)

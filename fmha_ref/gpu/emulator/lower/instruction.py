@@ -7,28 +7,41 @@ from typing import NamedTuple
 from fmha_ref.arith.gpus import Gpu
 from fmha_ref.gpu.emulator.instruction_sets import gfx9_name
 from fmha_ref.gpu.emulator.lower import control, lanes, lds, matrix, memory, scalar, scaled, vector  # noqa: F401
-from fmha_ref.gpu.emulator.lower.builder import DST, LOWERINGS, Lowering, Step, StepBuilder
+from fmha_ref.gpu.emulator.lower.builder import DST, LOWERINGS, Lowering, Step, StepBuilder, table
 from fmha_ref.gpu.emulator.settings import EmulatorSettings
+from fmha_ref.gpu.emulator.state import ALL, EXEC, NOT_DECODED, SCALARS
 from fmha_ref.gpu.emulator.steps import control as control_steps
+from fmha_ref.gpu.emulator.steps import waits
 from fmha_ref.gpu.emulator.steps.lanewise import TYPES
 from fmha_ref.gpu.emulator.syntax import AsmOperand, Unsupported, split
 
 # These modifiers concern caches, which the emulator does not have.
 _NO_EFFECT = {"sc0", "sc1", "nt", "nv", "glc", "slc", "dlc", "scope", "th", "matrix_a_reuse", "matrix_b_reuse"}
+_ACROSS_LANES = re.compile(r"mfma|wmma|lane|permute|swizzle|dpp|^v_s_")  # These may use lanes that EXEC has off.
+
+
+class Context(NamedTuple):
+    """What decides the steps of an instruction, besides its text. `StepBuilder` explains the fields."""
+
+    gpu: Gpu
+    settings: EmulatorSettings
+    banks: int
+    has_swaps: bool
 
 
 class Lowered(NamedTuple):
     """An instruction's steps, the rows that they need, and what the emulator lacks if it cannot run it."""
 
     steps: tuple[Step, ...]
-    rows: int
+    rows: int = 0
     refusal: str | None = None
+    assumed: bool = False
 
 
 @lru_cache(maxsize=1 << 16)
-def lower(gpu: Gpu, settings: EmulatorSettings, banks: int, text: str, watched: bool) -> Lowered:
-    """Lower one line of assembly. An unknown instruction becomes a step that traps if a wave reaches it."""
-    b = StepBuilder(gpu, settings, banks)
+def lower(context: Context, text: str, watched: bool = False) -> Lowered:
+    """Lower one line of assembly. An unknown instruction becomes a step that traps."""
+    b = StepBuilder(*context, text)
     try:
         if watched:
             _sample(b, text, before=True)
@@ -39,10 +52,23 @@ def lower(gpu: Gpu, settings: EmulatorSettings, banks: int, text: str, watched: 
         if watched:
             _sample(b, text, before=False)
     except Unsupported as reason:
-        return Lowered((Step(control_steps.refuse),), b.rows, str(reason))
+        return Lowered((Step(control_steps.trap, x=NOT_DECODED),), refusal=str(reason))
     except (ValueError, IndexError, KeyError, TypeError):  # other operands than the lowering expects
-        return Lowered((Step(control_steps.refuse),), b.rows, "this form of the opcode")
-    return Lowered(tuple(b.steps) or (Step(control_steps.nothing),), b.rows)
+        return Lowered((Step(control_steps.trap, x=NOT_DECODED),), refusal="this form of the opcode")
+    steps = (*_check_of(b), *b.steps)
+    return Lowered(steps or (Step(control_steps.nothing),), b.rows, assumed=b.assumed)
+
+
+def _check_of(b: StepBuilder) -> list[Step]:
+    """The step that looks for outstanding loads among the registers that the instruction uses."""
+    lanes = ALL if _ACROSS_LANES.search(b.text) else EXEC
+    bits: dict[tuple[int, int, int, int], int] = {}
+    for first, length, halves, is_result in b.uses:
+        for register in range(first, first + length):
+            key = register >> 6, lanes if register >= SCALARS else ALL, halves, b.queue if is_result else -1
+            bits[key] = bits.get(key, 0) | 1 << (register & 63)
+    records = [(word, mask - (mask >> 63 << 64), *rest) for (word, *rest), mask in bits.items()]
+    return [Step(waits.check, x=table(records, "i8"), y=len(records))] if records else []
 
 
 @cache
@@ -58,8 +84,16 @@ def _rule(name: str) -> tuple[Lowering, tuple[str, ...]]:
 def _lower(b: StepBuilder, text: str, result: AsmOperand | None = None) -> None:
     mnemonic, _, rest = text.partition(" ")
     name = gfx9_name(b.gpu, mnemonic)
-    if control.NO_EFFECT.fullmatch(name) or text == "s_sendmsg sendmsg(MSG_DEALLOC_VGPRS)":
+    if control.NO_EFFECT.fullmatch(name):
         return
+    if name.startswith("s_wait"):
+        return control.wait(b, name, rest)
+    if name.startswith("s_sendmsg"):
+        return control.message(b, rest)
+    if name == "s_set_gpr_idx_on":
+        return lanes.start_indexing(b, rest)
+    if b.banks >> 8 and name.startswith("v_"):
+        return lanes.move_indexed(b, name, rest)
     if name.startswith(("s_getreg", "s_setreg")):
         return control.hardware_register(b, name, rest)
     lowering, groups = _rule(name)
@@ -89,6 +123,7 @@ def _sample(b: StepBuilder, text: str, before: bool) -> None:
         operands = split(text.partition(" :: ")[0].partition(" ")[2])[0]
     except Unsupported:  # wait counts and the like
         return
+    uses = list(b.uses)
     for position, operand in enumerate(operands):
         if before == (position > 0) and operand.kind != "none":
             for word in range(operand.count):
@@ -96,3 +131,4 @@ def _sample(b: StepBuilder, text: str, before: bool) -> None:
                 if operand.count == 1:
                     row = b.with_signs(row, operand, TYPES["f"])
                 b.emit(control_steps.sample, a=row, x=position, y=word)
+    b.uses = uses

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from fmha_ref.gpu.emulator.lower.builder import DST, SRC0, SRC1, StepBuilder, lowers
-from fmha_ref.gpu.emulator.state import ALL, EXEC, LANES, VALID, ZERO
+from fmha_ref.gpu.emulator.state import ALL, EXEC, LANES, LDS_ACCESSES, M0, TEMPORARIES, VALID, ZERO
 from fmha_ref.gpu.emulator.steps import lanes
-from fmha_ref.gpu.emulator.syntax import Unsupported
+from fmha_ref.gpu.emulator.syntax import AsmOperand, Unsupported, operand, split
 
 LANE = np.arange(LANES)
 _ROW, _PLACE, _NONE = LANE & ~15, LANE & 15, -1
@@ -114,18 +114,62 @@ def _permute(b: StepBuilder, backward: str) -> None:
         b.write(destination, "mov_b32", _gather(b, b.register(data, SRC1), index))
     else:
         b.emit(lanes.scatter, d=b.register(destination, DST), a=b.register(data, SRC1), b=index)
+    b.issue(LDS_ACCESSES, destination)
 
 
 @lowers(r"ds_swizzle_b32")
 def _swizzle(b: StepBuilder) -> None:
     destination, source = b.operands
-    mode, *numbers = str(b.modifiers.pop("offset", "")).removeprefix("swizzle(").rstrip(")").split(",")
+    mode, *fields = str(b.modifiers.pop("offset", "")).removeprefix("swizzle(").rstrip(")").split(",")
     patterns: dict[str, Callable[..., np.ndarray]] = {
         "SWAP": lambda n: LANE ^ n,
         "REVERSE": lambda n: LANE ^ n - 1,
         "BROADCAST": lambda n, lane: LANE // n * n + lane,
         "QUAD_PERM": lambda *picks: _DPP["quad_perm"](picks),
     }
-    if mode not in patterns:
+    if mode == "BITMASK_PERM":
+        index = _by_bits(fields[0].strip('"'))
+    elif mode in patterns:
+        index = patterns[mode](*map(int, fields))
+    else:
         raise Unsupported("this swizzle")
-    b.write(destination, "mov_b32", _gather(b, b.register(source, SRC0), b.by_lane(patterns[mode](*map(int, numbers)))))
+    b.write(destination, "mov_b32", _gather(b, b.register(source, SRC0), b.by_lane(index)))
+    b.issue(LDS_ACCESSES, destination)
+
+
+def _by_bits(letters: str) -> np.ndarray:
+    """Each of the five low bits of the lane is made 0 or 1, preserved or inverted. The highest comes first."""
+    index = LANE & 32
+    for bit, letter in enumerate(reversed(letters)):
+        index = index | (LANE & 0, LANE | -1, LANE, ~LANE)["01pi".index(letter)] & 1 << bit
+    return index
+
+
+@lowers(r"v_movrel(s|d|sd)_b32")
+def _move_relative(b: StepBuilder, sides: str, index_bits: int = 0x3FF) -> None:
+    """M0 is added to the number of the source, the destination or both."""
+    destination, source = b.operands
+    rows = {"d": b.register(destination, DST), "a": b.words(source, SRC0)}
+    b.rows = max(b.rows, TEMPORARIES + 512, *(row + 32 for row in rows.values()))
+    b.emit(lanes.move_relative, **rows, x=index_bits * ("s" in sides), y=index_bits * ("d" in sides), z=b.rows)
+
+
+def indexing_state(text: str) -> int:
+    """What s_set_gpr_idx_on adds to `StepBuilder.banks`: a bit for each operand that is indexed."""
+    return sum(256 << slot for slot, name in enumerate(("SRC0", "SRC1", "SRC2", "DST")) if name in text)
+
+
+def start_indexing(b: StepBuilder, text: str) -> None:
+    """s_set_gpr_idx_on puts the index in M0, and above it the operands that it applies to."""
+    index = b.compute("and_b32", b.words(operand(text.partition(",")[0]), None), b.constant(255))
+    rest = b.compute("and_b32", b.words(AsmOperand("s", M0), None), b.constant(~0xF0FF))
+    b.emit(lanes.read_lane, d=M0, a=b.compute("or3_b32", index, rest, b.constant(indexing_state(text) << 4)), b=ZERO)
+
+
+def move_indexed(b: StepBuilder, name: str, text: str) -> None:
+    """A vector instruction after s_set_gpr_idx_on. Compilers put only moves there."""
+    if name != "v_mov_b32":
+        raise Unsupported("this opcode with indexed registers")
+    b.operands = split(text)[0]
+    is_indexed = {"s": b.banks >> 8 + SRC0 & 1 and b.operands[1].kind == "v", "d": b.banks >> 8 + DST & 1}
+    _move_relative(b, "".join(side for side, indexed in is_indexed.items() if indexed), 0xFF)

@@ -1,7 +1,7 @@
 """MFMA and WMMA. Their register layouts are tables, made here.
 
-Lane l of A or B holds line l % n, and the lane groups l // n take turns at runs of k. The result registers, laid end
-to end, are an n x n matrix with its rows permuted. So A's lines are permuted likewise, and C and D stay as they are.
+Lane l of A or B holds line l % n, and the lane groups l // n take turns at runs of k. In C and D, each group of n lanes
+of each register holds one row.
 
 On gfx11 a run is the whole of k, so A and B lie in the first half wave. The second must hold a copy of it.
 """
@@ -53,18 +53,20 @@ def _result_rows(gpu: Gpu, n: int) -> np.ndarray:
 @cache
 def _shape(core: str, gpu: Gpu, n: int, depth: int, left: Factor, right: Factor, constant_c: bool) -> int:
     groups = gpu.wave_size // n
-    rows = _result_rows(gpu, n)
-    handle = Gemm(CORES[core], left.format, right_format=right.format).instruction
-    fields = [handle, n, depth, gpu.wave_size, n // groups, not constant_c]
-    for (form, run, (first, per_block, per_line)), lines in ((left, rows), (right, np.arange(n))):
-        k = np.arange(depth)[:, None]
-        blocks = np.arange(-(-depth // 32))[:, None]
-        lane = k // run % groups * n + lines
+    register, group = np.divmod(np.argsort(_result_rows(gpu, n)), groups)
+    gemm = Gemm(CORES[core], left.format, right_format=right.format)
+    saturating = replace(gemm, saturate=gemm.core.can_saturate)
+    rows = table(register * LANES + group * n, np.uint16)
+    fields = [gemm.instruction, saturating.instruction, n, depth, rows, constant_c]
+    k = np.arange(depth)
+    blocks = np.arange(-(-depth // 32))[:, None]
+    for form, run, (first, per_block, per_line) in (left, right):
+        lane = k // run % groups * n
         bit = (k // (run * groups) * run + k % run) * form.bits
         fields += [
             table((bit // 32 * LANES + lane) * 32 + bit % 32, np.uint16),
             {BF16: matrix.AS_BF16, FP16: matrix.AS_FP16}[form] if form.bits == 16 else table(code_values(form), "f4"),
-            table(first + per_block * blocks + per_line * lines, np.uint16) if CORES[core].scaled else 0,
+            table(first + per_block * blocks + per_line * np.arange(n), np.uint16) if CORES[core].scaled else 0,
         ]
     return table(fields, np.int64)
 

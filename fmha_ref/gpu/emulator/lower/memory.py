@@ -1,17 +1,26 @@
-"""Scalar loads, and buffer, global and flat instructions. A flat address is always taken as global memory."""
+"""Scalar loads, and buffer, global and flat instructions."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from fmha_ref.gpu.emulator import state
 from fmha_ref.gpu.emulator.lower.builder import DST, SRC0, SRC1, StepBuilder, lowers
 from fmha_ref.gpu.emulator.lower.lanes import LANE
-from fmha_ref.gpu.emulator.state import M0, ZERO
-from fmha_ref.gpu.emulator.steps import lds, memory, regions, scalar, tensor
+from fmha_ref.gpu.emulator.state import EXEC, IN_GLOBAL, IN_LDS, IN_SCRATCH, LDS_ACCESSES, M0, VECTOR_LOADS, ZERO
+from fmha_ref.gpu.emulator.steps import atomics, lds, memory, regions, scalar, scratch, tensor
 from fmha_ref.gpu.emulator.syntax import AsmOperand, Unsupported
 
 _DESCRIPTORS = {"gfx9": memory.GFX9, "gfx11": memory.GFX11, "gfx1250": memory.GFX1250}
-_ATOMICS = {name: index for index, name in enumerate(regions.ATOMICS)} | {"cmpswap": regions.COMPARE_AND_SWAP}
+ATOMICS = {
+    "add": atomics.ADD, "sub": atomics.SUB, "and": atomics.AND, "or": atomics.OR, "xor": atomics.XOR,
+    "swap": atomics.SWAP, "cmpswap": atomics.COMPARE_AND_SWAP, "inc": atomics.INCREMENT, "dec": atomics.DECREMENT,
+    "umin": atomics.UNSIGNED_MIN, "umax": atomics.UNSIGNED_MAX, "smin": atomics.SIGNED_MIN, "smax": atomics.SIGNED_MAX,
+    "add_f32": atomics.FLOAT_ADD, "min_f32": atomics.FLOAT_MIN, "max_f32": atomics.FLOAT_MAX,
+    "add_f64": atomics.FLOAT_ADD, "min_f64": atomics.FLOAT_MIN, "max_f64": atomics.FLOAT_MAX,
+    "pk_add_bf16": atomics.BF16_ADD, "pk_add_f16": atomics.FP16_ADD,
+}  # fmt: skip
 _OFF = AsmOperand("none")
 _SIZES = {
     **dict.fromkeys(("byte", "ubyte", "sbyte", "b8", "u8", "i8"), 1),
@@ -53,7 +62,8 @@ def loading(b: StepBuilder, destination: AsmOperand, data: LaneData) -> Iterator
     if data.half is None:
         b.write(destination, "mov_b32", row)
     else:
-        b.insert(destination, row, 16 * data.half, 16)
+        b.assumed = not b.isa.d16_keeps_other_half  # LLVM says that it is cleared, and the manuals that it is kept
+        b.insert(destination, row, 16 * data.half, 16, keep=b.isa.d16_keeps_other_half)
 
 
 def stored(b: StepBuilder, source: AsmOperand, slot: int, data: LaneData) -> int:
@@ -62,14 +72,37 @@ def stored(b: StepBuilder, source: AsmOperand, slot: int, data: LaneData) -> int
     return b.extract(row, 16, 16) if data.half or source.half else row
 
 
-def _buffer_address(b: StepBuilder, operands: list[AsmOperand], size: int, whole: bool = False) -> None:
-    lanes, descriptor, soffset = operands
+class Access(NamedTuple):
+    """An instruction whose addresses have been formed."""
+
+    data: AsmOperand
+    slot: int  # the data's field of s_set_vgpr_msb
+    in_global: int = EXEC  # the lanes that go to global memory
+    offsets: int | None = None  # the row of their addresses, if the lanes IN_SCRATCH or IN_LDS may go elsewhere
+
+
+def _order(b: StepBuilder, size: int, role: int) -> int:
+    """A load or store of a word or two may be an atomic one, which `role` then describes."""
+    if size > 8:
+        return 0
+    if re.search(b.isa.bypasses_caches, b.text):
+        return state.CONCURRENT | role
+    return state.CONCURRENT if b.has_swaps and role == state.ACQUIRES and size >= 4 else 0
+
+
+def _buffer_address(b: StepBuilder, operands: list[AsmOperand], size: int, whole: bool = False) -> Access:
+    data, lanes, descriptor, soffset = [_OFF, *operands][-4:]
     indexed, offset_given = b.modifiers.pop("idxen", False), b.modifiers.pop("offen", False)
     flags = _DESCRIPTORS[b.isa.descriptor] | memory.INDEXED * indexed | memory.OFFSET_GIVEN * offset_given
     flags |= memory.WHOLE * whole | memory.SOFFSET_UNCHECKED * (not b.settings.soffset_checked)
     row = b.register(lanes, SRC0, indexed + offset_given) if indexed or offset_given else 0
-    offset = b.modifiers.pop("offset", 0)
-    b.emit(memory.buffer_address, a=row, b=b.scalar(descriptor), c=b.scalar(soffset), x=offset, y=size, z=flags)
+    fields = {"b": b.scalar(descriptor), "c": b.scalar(soffset), "x": b.modifiers.pop("offset", 0)}
+    access = Access(data, DST)
+    if b.isa.scratch_by_buffer and not (indexed or whole or data is _OFF):
+        offsets = b.into_temporary(scratch.split_buffer, a=row if offset_given else b.constant(0), **fields)
+        access = Access(data, DST, IN_GLOBAL, offsets)
+    b.emit(memory.buffer_address, a=row, **fields, y=size, z=flags, mask=access.in_global)
+    return access
 
 
 def _global_address(b: StepBuilder, lanes: AsmOperand, base: AsmOperand, size: int) -> None:
@@ -83,21 +116,23 @@ def _global_address(b: StepBuilder, lanes: AsmOperand, base: AsmOperand, size: i
     b.emit(memory.flat_address, a=row, b=b.scalar(base), x=b.modifiers.pop("offset", 0), y=size)
 
 
-def _address(b: StepBuilder, space: str, size: int, is_load: bool, whole: bool = False) -> tuple[AsmOperand, int]:
-    """Form the addresses. Returns the data operand, and its field of s_set_vgpr_msb."""
+def _address(b: StepBuilder, space: str, size: int, is_load: bool, whole: bool = False) -> Access:
     if space == "buffer":
-        _buffer_address(b, b.operands[1:], size, whole)
-        return b.operands[0], DST
+        return _buffer_address(b, b.operands, size, whole)
     first, second, base = [*b.operands, _OFF][:3]
     _global_address(b, second if is_load else first, base, size)
-    return (first, DST) if is_load else (second, SRC1)
+    access = Access(first, DST) if is_load else Access(second, SRC1)
+    if space == "flat":
+        return access._replace(in_global=IN_GLOBAL, offsets=b.into_temporary(scratch.split_flat))
+    return access
 
 
-def _load_to_lds(b: StepBuilder, data: LaneData, lds_addresses: int, offset: int) -> None:
+def _load_to_lds(b: StepBuilder, data: LaneData, lds_addresses: int, offset: int, queue: int = VECTOR_LOADS) -> None:
     """Lanes that are out of range write zeros."""
     rows = b.temporary(data.rows)
-    b.emit(memory.load, d=rows, y=data.size)
-    b.emit(lds.store, d=rows, a=lds_addresses, x=offset, y=data.size)
+    b.emit(memory.load, d=rows, y=data.size, mask=EXEC)
+    b.emit(lds.store, d=rows, a=lds_addresses, x=offset, y=data.size, z=queue, mask=EXEC)
+    b.issue(queue)
 
 
 def _lanes_from_m0(b: StepBuilder, data: LaneData) -> int:
@@ -119,7 +154,19 @@ def _global_to_lds(b: StepBuilder, suffix: str) -> None:
 def _async_to_lds(b: StepBuilder, suffix: str) -> None:
     data = data_of(suffix)
     offset = b.modifiers.get("offset", 0)  # the offset moves both addresses
-    _load_to_lds(b, data, b.register(*_address(b, "global", data.size, is_load=True)), offset)
+    access = _address(b, "global", data.size, is_load=True)
+    _load_to_lds(b, data, b.register(access.data, access.slot), offset, state.ASYNC_LOADS)
+
+
+@lowers(r"global_store_async_from_lds_(\w+)")
+def _async_from_lds(b: StepBuilder, suffix: str) -> None:
+    data = data_of(suffix)
+    offset = b.modifiers.get("offset", 0)
+    access = _address(b, "global", data.size, is_load=False)
+    rows = b.temporary(data.rows)
+    b.emit(lds.load, d=rows, a=b.register(access.data, SRC1), x=offset, y=data.size, z=state.ASYNC_STORES, mask=EXEC)
+    b.emit(memory.store, d=rows, y=data.size, z=regions.PLAIN, mask=EXEC)
+    b.issue(state.ASYNC_STORES)
 
 
 @lowers(r"(buffer|global|flat)_load_(\w+)")
@@ -130,30 +177,56 @@ def _load(b: StepBuilder, space: str, suffix: str) -> None:
         _buffer_address(b, b.operands[-3:], data.size)
         _load_to_lds(b, data, _lanes_from_m0(b, data), offset)
         return
-    with loading(b, _address(b, space, data.size, is_load=True)[0], data) as row:
-        b.emit(memory.load, d=row, y=data.size)
+    access = _address(b, space, data.size, is_load=True)
+    order = _order(b, data.size, state.ACQUIRES)
+    with loading(b, access.data, data) as row:
+        b.emit(memory.load, d=row, c=order, y=data.size, mask=access.in_global)
+        if access.offsets is not None:
+            b.emit(scratch.access, d=row, a=access.offsets, y=data.size, mask=IN_SCRATCH)
+        if access.offsets is not None and space == "flat":
+            is_update = state.CONCURRENT * b.has_swaps & order
+            b.emit(lds.load, d=row, a=access.offsets, c=is_update, y=data.size, z=LDS_ACCESSES, mask=IN_LDS)
+    b.issue(VECTOR_LOADS, access.data, data.half, flat=space == "flat")
 
 
 @lowers(r"(buffer|global|flat)_store_(\w+)")
 def _store(b: StepBuilder, space: str, suffix: str) -> None:
     data = data_of(suffix)
-    b.emit(memory.store, d=stored(b, *_address(b, space, data.size, is_load=False), data), y=data.size, z=regions.PLAIN)
+    access = _address(b, space, data.size, is_load=False)
+    rows = stored(b, access.data, access.slot, data)
+    order = _order(b, data.size, state.RELEASES)
+    b.emit(memory.store, d=rows, c=order, y=data.size, z=regions.PLAIN, mask=access.in_global)
+    if access.offsets is not None:
+        b.emit(scratch.access, d=rows, a=access.offsets, y=data.size, z=1, mask=IN_SCRATCH)
+    if access.offsets is not None and space == "flat":
+        b.emit(lds.store, d=rows, a=access.offsets, y=data.size, z=LDS_ACCESSES, mask=IN_LDS)
+    b.issue(b.isa.store_queue, flat=space == "flat")
 
 
-@lowers(rf"(buffer|global|flat)_atomic_({'|'.join(_ATOMICS)})")
-def _atomic(b: StepBuilder, space: str, name: str) -> None:
+@lowers(rf"(buffer|global|flat)_atomic_({'|'.join(ATOMICS)})(_x2)?")
+def _atomic(b: StepBuilder, space: str, name: str, wide: str | None) -> None:
     returns = "sc0" in b.modifiers or "glc" in b.modifiers or "RETURN" in b.modifiers.get("th", "")
-    destination = b.operands.pop(0) if returns and space != "buffer" else b.operands[0]
-    source, slot = _address(b, space, 4, is_load=False, whole=True)
-    row = b.register(source, slot, 2 if name == "cmpswap" else 1)
-    if returns or name == "cmpswap":
-        old = b.register(destination, DST) if returns else b.temporary()
-        b.emit(memory.exchange, d=old, a=row, y=4, z=_ATOMICS[name])
+    size = 8 if wide or name.endswith("64") else 4
+    words = size // 4
+    result = (b.operands.pop(0) if space != "buffer" else b.operands[0]).part(0, words) if returns else None
+    access = _address(b, space, size, is_load=False, whole=True)
+    operands = b.register(access.data, access.slot, 2 * words if name == "cmpswap" else words)
+    old = b.register(result, DST, words) if result else b.temporary(2)
+    order = state.CONCURRENT | state.RELEASES | state.ACQUIRES * returns
+    fields = {"c": order, "y": size, "z": ATOMICS[name]}
+    if returns or name in ("cmpswap", "swap"):
+        b.emit(memory.exchange, d=old, b=operands, **fields, mask=access.in_global)
     else:
-        b.emit(memory.store, d=row, y=4, z=_ATOMICS[name])
+        b.emit(memory.store, d=operands, **fields, mask=access.in_global)
+    if access.offsets is not None:
+        b.emit(lds.atomic, d=old, a=access.offsets, b=operands, **fields, mask=IN_LDS)
+        b.emit(scratch.refuse_atomic)
+    b.issue(VECTOR_LOADS if returns else b.isa.store_queue, result, flat=space == "flat")
+    if space == "buffer":  # Its result is also its operand.
+        b.queue = -1
 
 
-@lowers(r"s_load_(ubyte|ushort|dword(?:x\d+)?)")
+@lowers(r"s_load_([us]byte|[us]short|dword(?:x\d+)?)")
 def _scalar_load(b: StepBuilder, suffix: str) -> None:
     destination, base, extra = b.operands
     size = 4 * destination.count if "dword" in suffix else data_of(suffix).size
@@ -163,7 +236,12 @@ def _scalar_load(b: StepBuilder, suffix: str) -> None:
         b.emit(scalar.handler("mul_i32"), d=scaled, a=register, b=b.scalar_constant(size), x=-1, y=1)
         register = scaled
     offset += b.modifiers.pop("offset", 0)
-    b.emit(memory.scalar_load, d=b.scalar_result(destination), a=b.scalar(base), b=register, x=offset, y=size)
+    result = b.scalar_result(destination)
+    order = _order(b, size, state.ACQUIRES)
+    b.emit(memory.scalar_load, d=result, a=b.scalar(base), b=register, c=order, x=offset, y=size)
+    if suffix in ("sbyte", "sshort"):
+        b.emit(scalar.handler(f"sext_i32_i{8 * size}"), d=result, a=result, x=-1, y=1)
+    b.issue(state.SCALAR_LOADS, destination)
 
 
 @lowers(r"tensor_(load_to|store_from)_lds")
@@ -172,3 +250,4 @@ def _tensor(b: StepBuilder, direction: str) -> None:
     if any(group.kind != "none" for group in further):
         raise Unsupported("a tensor of more than two dimensions")
     b.emit(tensor.transfer, a=b.scalar(first), b=b.scalar(second), z=direction == "store_from")
+    b.issue(state.TENSORS)

@@ -2,29 +2,32 @@
 
 from fmha_ref.arith.scalar import SMALLEST_NORMAL
 from fmha_ref.gpu.emulator import state
-from fmha_ref.gpu.emulator.native import Handler, longs_at, pair, records_of, row
-from fmha_ref.gpu.emulator.state import LANES, GroupState, StepArgs, WaveState
+from fmha_ref.gpu.emulator.native import Handler, longs_at, pair, records_of, row, set_scalar
+from fmha_ref.gpu.emulator.state import CLOCKS, LANES, QUEUES, GroupState, StepArgs, WaveState
 
 _sample = records_of(state.SAMPLE)
-_ROUNDING, _FP16_OVERFLOW = 0xF, 1 << 23
+_ROUNDING = 0xF
 
 
 @Handler
 def nothing(group: GroupState, wave: WaveState, step: StepArgs) -> int:
-    """An instruction that changes no value, such as a wait."""
+    """An instruction that changes no value, such as s_nop."""
     return state.CONTINUE
 
 
 @Handler
 def end(group: GroupState, wave: WaveState, step: StepArgs) -> int:
-    """End the wave."""
+    """End the wave. All that it did is complete by the next barrier of the others."""
+    first = (wave.signals + 1 & 3) * CLOCKS + wave.number * QUEUES
+    for queue in range(QUEUES):
+        group.done_at[first + queue] = state.NEVER_PENDING
     return state.ENDED
 
 
 @Handler
-def refuse(group: GroupState, wave: WaveState, step: StepArgs) -> int:
-    """Stop at an instruction that the emulator does not know."""
-    group.trap = state.NOT_DECODED
+def trap(group: GroupState, wave: WaveState, step: StepArgs) -> int:
+    """Stop the launch, for the reason x."""
+    group.trap = step.x
     return state.TRAPPED
 
 
@@ -49,8 +52,12 @@ def jump(group: GroupState, wave: WaveState, step: StepArgs) -> int:
 
 @Handler
 def signal(group: GroupState, wave: WaveState, step: StepArgs) -> int:
-    """Arrive at a barrier."""
+    """Arrive at a barrier. It retires only the accesses that the wave has waited for."""
     wave.signals += 1
+    first = (wave.signals & 3) * CLOCKS + wave.number * QUEUES
+    for queue in range(QUEUES):
+        group.issued_at[first + queue] = wave.issued[queue]
+        group.done_at[first + queue] = wave.done[queue]
     return state.SIGNALLED
 
 
@@ -60,6 +67,9 @@ def wait(group: GroupState, wave: WaveState, step: StepArgs) -> int:
     if group.arrived <= wave.waits:
         return state.BLOCKED
     wave.waits += 1
+    first = (wave.waits & 3) * CLOCKS
+    for clock in range(group.wave_count * QUEUES):
+        wave.seen[clock] = max(wave.seen[clock], group.done_at[first + clock])
     return state.CONTINUE
 
 
@@ -69,7 +79,7 @@ def set_mode(group: GroupState, wave: WaveState, step: StepArgs) -> int:
     mode = (wave.mode & ~step.y) | (pair(wave, step.a) << step.x & step.y)
     single = mode >> 4 & 3  # the denormal mode of float32: 0 flushes, and 3 keeps
     other = mode >> 6 & 3  # that of float16 and float64
-    if mode & (_ROUNDING | _FP16_OVERFLOW) or single == 1 or single == 2 or other != 3:
+    if mode & _ROUNDING or single == 1 or single == 2 or other != 3:
         group.trap = state.FLOAT_MODE
         return state.TRAPPED
     wave.mode = mode
@@ -98,4 +108,11 @@ def sample(group: GroupState, wave: WaveState, step: StepArgs) -> int:
     for lane in range(LANES):
         kept.values[lane] = values[lane]
     group.sample_count += 1
+    return state.CONTINUE
+
+
+@Handler
+def clock(group: GroupState, wave: WaveState, step: StepArgs) -> int:
+    """Set y scalar words at d to the workgroup's count of instructions, which stands in for the time."""
+    set_scalar(wave, step.d, group.executed, step.y)
     return state.CONTINUE

@@ -95,6 +95,7 @@ def _fix_quotient(quotient: np.floating, den: np.floating, num: np.floating) -> 
     return np.copysign(quotient, true) if np.isfinite(quotient) and np.isfinite(true) and true != 0 else true
 
 
+ASSUMED = {"rcp_f64"}
 OPERATIONS: Table = {
     # fp16 is computed in float32. Rounding twice is harmless, as 24 >= 2 * 11 + 2.
     **for_types("add", "f16 f32 f64", lambda a, b: a + b),

@@ -122,3 +122,14 @@ def rearrange(group: GroupState, wave: WaveState, step: StepArgs) -> int:
     for k in range(step.y):
         write_lanes(row(wave, step.d + k), out, k * LANES, pair(wave, step.mask))
     return state.CONTINUE
+
+
+@Handler
+def move_relative(group: GroupState, wave: WaveState, step: StepArgs) -> int:
+    """Copy row a + (M0 & x) to row d + (M0 & y). Past the z rows that exist, it reads v0 and writes nothing."""
+    index = wide(wave.s[state.M0])
+    source, target = step.a + (index & step.x), step.d + (index & step.y)
+    if target < step.z:
+        values = row(wave, source if source < step.z else state.TEMPORARIES)
+        write_lanes(row(wave, target), values, 0, pair(wave, state.EXEC))
+    return state.CONTINUE

@@ -1,15 +1,20 @@
-"""Global memory instructions: one step forms each lane's address and bounds it, and the next moves the data."""
+"""Global memory instructions: one step forms each lane's address and bounds it, and the next moves the data.
 
-from fmha_ref.arith.jit import inline
+Both work on the lanes of their `mask`.
+"""
+
+from numba.cpython.unsafe.numbers import trailing_zeros
+
+from fmha_ref.arith.jit import inline, jit
 from fmha_ref.gpu.emulator import state
-from fmha_ref.gpu.emulator.native import Handler, address_of, copy, pair, row, stack, wide, words_at
+from fmha_ref.gpu.emulator.native import Handler, address_of, pair, row, stack, wide, words_at
 from fmha_ref.gpu.emulator.state import LANES, M32, GroupState, StepArgs, WaveState
-from fmha_ref.gpu.emulator.steps import regions
+from fmha_ref.gpu.emulator.steps import atomics, regions
 
 # The flags of `buffer_address`. The two lowest bits are the descriptor's format.
 GFX9, GFX11, GFX1250, INDEXED, OFFSET_GIVEN, SOFFSET_UNCHECKED, WHOLE = 0, 1, 2, 4, 8, 16, 32
 _NEVER = 1 << 62
-_ENTRIES = 5 * LANES
+_ENTRIES, _DATA = 2 * LANES, 16 * LANES  # the most that one instruction logs
 
 
 @inline
@@ -26,41 +31,15 @@ def _descriptor(wave: WaveState, first: int, form: int) -> tuple[int, int, int, 
     return low & (1 << 48) - 1, low >> 48 & 0x3FFF, high & M32 if bound else 0, plain or not bound
 
 
-@inline
-def _is_scratch(wave: WaveState, first: int) -> bool:
-    """Whether this is the descriptor of scratch memory that a gfx90a wave is given: swizzled, with ADD_TID."""
-    low, high = pair(wave, first), pair(wave, first + 2)
-    return low & (1 << 48) - 1 == state.SCRATCH_BASE and low < 0 and high >> 55 & 1 == 1
-
-
-@inline
-def _scratch_address(group: GroupState, wave: WaveState, step: StepArgs) -> int:
-    """`buffer_address` for scratch memory. The scalar offset counts the bytes of all lanes together."""
-    scalar = pair(wave, step.c) & M32
-    if step.z & (INDEXED | WHOLE) or scalar % (4 * LANES):
-        group.trap = state.BUFFER_KIND
-        return state.TRAPPED
-    lanes = row(wave, step.a)
-    on = pair(wave, state.EXEC)
-    for lane in range(LANES):
-        offset = (wide(lanes[lane]) if step.z & OFFSET_GIVEN else 0) + step.x + scalar // LANES & M32
-        if on >> lane & 1 and offset + step.y > group.scratch_bytes:
-            group.trap = state.OUTSIDE_SCRATCH
-            return state.TRAPPED
-        wave.address[lane] = wave.scratch + lane * group.scratch_bytes + offset
-    return state.CONTINUE
-
-
 @Handler
 def buffer_address(group: GroupState, wave: WaveState, step: StepArgs) -> int:
     """Form each lane's address of y bytes through the buffer descriptor at b, and check it against the bound.
 
     Row a has the lane's index and then its offset. Register c and x are added to the offset. z has the flags.
     """
+    if not pair(wave, step.mask):
+        return state.CONTINUE
     form = step.z & 3
-    wave.private = form == GFX9 and _is_scratch(wave, step.b)
-    if wave.private:
-        return _scratch_address(group, wave, step)
     size = step.y
     indexed = step.z & INDEXED != 0
     base, stride, records, modelled = _descriptor(wave, step.b, form)
@@ -92,136 +71,176 @@ def flat_address(group: GroupState, wave: WaveState, step: StepArgs) -> int:
     """Form each lane's address of y bytes: pair b, plus the 64 bits from row a on, plus x."""
     lanes, base = row(wave, step.a), pair(wave, step.b)
     wave.origin = base
-    wave.private = 0
     for lane in range(LANES):
         wave.address[lane] = base + (wide(lanes[lane]) | wide(lanes[lane + LANES]) << 32) + step.x
         wave.kept[lane] = step.y
     return state.CONTINUE
 
 
-@inline
-def _note_lanes(group: GroupState, wave: WaveState, step: StepArgs, on: int, kind: int) -> None:
-    first = group.access_count
-    for lane in range(LANES):
-        if on >> lane & 1:
-            address, kept = wave.address[lane], wave.kept[lane]
-            regions.note(group, wave, step, first, address, kept, kind)
-            regions.note(group, wave, step, first, address + kept, step.y - kept, kind + state.STOPPED)
+@jit
+def _note_lanes(group: GroupState, wave: WaveState, step: StepArgs, on: int, kind: int, operation: int) -> None:
+    """Log the lanes' accesses, with the order c. Neighbouring lanes whose bytes follow one another make one entry."""
+    size = step.y
+    logs_data = kind != state.LOAD and operation != regions.APPLIED
+    while on:
+        lane = trailing_zeros(on)
+        on &= on - 1
+        address, kept = wave.address[lane], wave.kept[lane]
+        run = size
+        while on and kept in (0, size):
+            following = trailing_zeros(on)
+            if wave.address[following] != address + run or wave.kept[following] != kept:
+                break
+            on &= on - 1
+            run += size
+        landing = run if kept == size else kept
+        if landing:
+            entry = regions.note(group, wave, step, address, landing, kind)
+            entry.order = step.c
+            entry.operation = operation
+            entry.unit = size
+            entry.passes = wave.passes if operation >= 0 else 0
+            group.data_count += landing if logs_data else 0
+        if landing < run:
+            regions.note(group, wave, step, address + landing, run - landing, kind + state.STOPPED)
 
 
 @Handler
 def load(group: GroupState, wave: WaveState, step: StepArgs) -> int:
-    """Load y bytes a lane into the rows from d on. Bytes that are out of range read as zero."""
-    if not regions.has_room(group, _ENTRIES):
+    """Load y bytes a lane into the rows from d on, with the order c. Bytes that are out of range read as zero."""
+    on = pair(wave, step.mask)
+    if not on:
+        return state.CONTINUE
+    if not regions.has_room(group, _ENTRIES, 0):
         return state.NEEDS_TURN
-    on = pair(wave, state.EXEC)
     data = row(wave, step.d)
+    size = step.y
     words = stack(4)
+    low = high = to_host = 0  # of the region that the last lane read
     for lane in range(LANES):
         if on >> lane & 1:
-            words[0] = words[1] = words[2] = words[3] = 0
-            if wave.private:
-                copy(address_of(words), wave.address[lane], step.y)
-            else:
-                status = regions.read(group, wave.address[lane], wave.kept[lane], address_of(words))
+            address, kept = wave.address[lane], wave.kept[lane]
+            source = words_at(address + to_host)
+            spare = -1
+            if kept != size or not low <= address <= high - max(size, 4):
+                source = words
+                words[0] = words[1] = words[2] = words[3] = 0
+                status = regions.reach(group, address, kept, address_of(words))
                 if status != state.CONTINUE:
                     return status
-            for k in range(step.y + 3 >> 2):
-                data[k * LANES + lane] = words[k]
-    if not wave.private:
-        _note_lanes(group, wave, step, on, state.LOAD)
-        regions.count_passes(group, wave, step)
-    return state.CONTINUE
+                if kept:
+                    region = regions.region_at(group.regions, group.recent)
+                    low, high, to_host = region.low, region.high, region.host - region.low
+            elif size < 4:
+                spare = (1 << 8 * size) - 1
+            for k in range(size + 3 >> 2):
+                data[k * LANES + lane] = source[k] & spare
+    _note_lanes(group, wave, step, on, state.LOAD, regions.PLAIN)
+    regions.count_passes(group, wave, step)
+    wave.first_address = wave.address[trailing_zeros(on)]
+    return regions.polls(group, wave, wave.first_address)
 
 
 @inline
-def _misaligned(group: GroupState, wave: WaveState) -> bool:
-    on = pair(wave, state.EXEC)
+def _prepare_writes(group: GroupState, wave: WaveState, on: int, alignment: int) -> int:
+    """Map what the lanes are to write, and check its alignment. Returns a status."""
+    if not regions.has_room(group, _ENTRIES, _DATA):
+        return state.NEEDS_TURN
+    low = high = 0
     for lane in range(LANES):
-        if on >> lane & 1 and wave.kept[lane] and wave.address[lane] & 3:
-            group.trap = state.MISALIGNED_ATOMIC
-            return True
-    return False
+        address, kept = wave.address[lane], wave.kept[lane]
+        if on >> lane & 1 and kept:
+            if address & alignment - 1:
+                group.trap = state.MISALIGNED_ATOMIC
+                return state.TRAPPED
+            if not low <= address <= high - kept:
+                if regions.reach(group, address, kept, 0) != state.CONTINUE:
+                    return state.UNMAPPED
+                region = regions.region_at(group.regions, group.recent)
+                low, high = region.low, region.high
+    return state.CONTINUE
 
 
 @Handler
 def store(group: GroupState, wave: WaveState, step: StepArgs) -> int:
-    """Store y bytes a lane from the rows from d on. z is PLAIN, or the index of an atomic that returns nothing."""
-    if not regions.has_room(group, _ENTRIES):
-        return state.NEEDS_TURN
-    if step.z != regions.PLAIN and _misaligned(group, wave):
-        return state.TRAPPED
-    on = pair(wave, state.EXEC)
+    """Store y bytes a lane from the rows from d on, with the order c. z is PLAIN, or an atomic that returns nothing."""
+    on = pair(wave, step.mask)
+    if not on:
+        return state.CONTINUE
+    is_atomic = step.z != regions.PLAIN
+    status = _prepare_writes(group, wave, on, step.y if is_atomic else 1)
+    if status != state.CONTINUE:
+        return status
     data = row(wave, step.d)
-    words = stack(4)
-    before = group.write_count
+    target = group.data + group.data_count
     for lane in range(LANES):
         if on >> lane & 1:
-            for k in range(step.y + 3 >> 2):
-                words[k] = data[k * LANES + lane]
-            if wave.private:
-                copy(wave.address[lane], address_of(words), step.y)
-                continue
-            status = regions.write(group, wave, wave.address[lane], wave.kept[lane], address_of(words), step.z)
-            if status != state.CONTINUE:
-                group.write_count = before
-                return status
-    if not wave.private:
-        wave.adding |= step.z != regions.PLAIN
-        _note_lanes(group, wave, step, on, state.STORE if step.z == regions.PLAIN else state.ATOMIC)
+            for k in range(wave.kept[lane] + 3 >> 2):
+                words_at(target)[k] = data[k * LANES + lane]
+            target += wave.kept[lane]
+    _note_lanes(group, wave, step, on, state.ATOMIC if is_atomic else state.STORE, step.z)
+    wave.adding |= is_atomic
+    wave.laps = 0
     return state.CONTINUE
 
 
 @Handler
 def exchange(group: GroupState, wave: WaveState, step: StepArgs) -> int:
-    """Apply atomic z with row a, and return the old words in row d. It needs all earlier writes to have landed.
+    """Apply atomic z of y bytes at once, with the order c. The old value goes to row d.
 
-    A compare-and-swap that finds another word than it expects writes nothing, and is logged as a load.
+    The operand is in the rows from b on. For a compare-and-swap, what it expects follows. One that finds another value
+    writes nothing, and is logged as a load.
     """
-    if not group.exclusive or group.write_count or not regions.has_room(group, _ENTRIES):
+    on = pair(wave, step.mask)
+    if not on:
+        return state.CONTINUE
+    if not group.exclusive or group.committed != group.access_count:
         return state.NEEDS_TURN
-    if _misaligned(group, wave):
-        return state.TRAPPED
-    on = pair(wave, state.EXEC)
-    values = row(wave, step.a)
-    returned = row(wave, step.d)
-    for lane in range(LANES):
-        if on >> lane & 1 and wave.kept[lane] and regions.find(group, wave.address[lane]) < 0:
-            return state.UNMAPPED
+    size = step.y
+    status = _prepare_writes(group, wave, on, size)
+    if status != state.CONTINUE:
+        return status
+    operands, expectations, returned = row(wave, step.b), row(wave, step.b + size // 4), row(wave, step.d)
+    changes = group.changes
     failed = 0
+    cell = address_of(stack(2))
     for lane in range(LANES):
         if on >> lane & 1:
-            old, value = 0, wide(values[lane])
+            old = 0
             if wave.kept[lane]:
-                index = regions.find(group, wave.address[lane])
-                region = regions.region_at(group.regions, index)
-                word = words_at(region.host + wave.address[lane] - region.low)
-                group.touched[index] |= state.READ | state.WRITTEN
-                old = wide(word[0])
-                if step.z != regions.COMPARE_AND_SWAP:
-                    word[0] = regions.combine(step.z, old, value, group.atomic_ftz)
-                elif old == values[lane + LANES]:
-                    word[0] = value
-                else:
-                    failed |= 1 << lane
-            returned[lane] = old
-    _note_lanes(group, wave, step, on & ~failed, state.ATOMIC)
-    _note_lanes(group, wave, step, failed, state.LOAD)
-    return state.CONTINUE
+                regions.move(group, wave.address[lane], size, cell, False)
+                old = atomics.value_at(cell, size)
+                value, expected = atomics.lane_value(operands, lane, size), atomics.lane_value(expectations, lane, size)
+                new = atomics.combine(step.z, size, old, value, expected, group.atomic_ftz)
+                atomics.set_value(cell, size, new)
+                regions.move(group, wave.address[lane], size, cell, True)
+                group.changes += new != old
+                failed |= wide(step.z == atomics.COMPARE_AND_SWAP and old != expected) << lane
+            atomics.set_lane_value(returned, lane, size, old)
+    _note_lanes(
+        group, wave, step, on & ~failed, state.STORE if step.z == atomics.SWAP else state.ATOMIC, regions.APPLIED
+    )
+    _note_lanes(group, wave, step, failed, state.LOAD, regions.PLAIN)
+    wave.first_address = wave.address[trailing_zeros(on)]
+    if group.changes != changes:
+        wave.laps = 0
+    return regions.polls(group, wave, wave.first_address)
 
 
 @Handler
 def scalar_load(group: GroupState, wave: WaveState, step: StepArgs) -> int:
-    """Load y bytes, at pair a plus register b plus x, into the scalar registers from d on."""
-    if not regions.has_room(group, 1):
+    """Load y bytes, at pair a plus register b plus x, into the scalar registers from d on, with the order c."""
+    if not regions.has_room(group, 1, 0):
         return state.NEEDS_TURN
     words = stack(16)
     address = pair(wave, step.a) + (pair(wave, step.b) & M32) + step.x & -min(step.y, 4)
     words[0] = 0
     wave.origin = pair(wave, step.a)
-    status = regions.read(group, address, step.y, address_of(words))
-    if status == state.CONTINUE:
-        for k in range(step.y + 3 >> 2):
-            wave.s[step.d + k] = words[k]
-        regions.note(group, wave, step, group.access_count, address, step.y, state.LOAD)
-    return status
+    status = regions.reach(group, address, step.y, address_of(words))
+    if status != state.CONTINUE:
+        return status
+    for k in range(step.y + 3 >> 2):
+        wave.s[step.d + k] = words[k]
+    regions.note(group, wave, step, address, step.y, state.LOAD).order = step.c
+    wave.first_address = address
+    return regions.polls(group, wave, address)

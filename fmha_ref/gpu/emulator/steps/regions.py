@@ -4,29 +4,20 @@ Loads read the host's bytes. Stores and atomics go to a log that is committed in
 workgroups can run side by side. A workgroup that needs its own writes waits for that turn.
 """
 
-import numpy as np
-
-from fmha_ref.arith.casts import Cast, encode_scalar, widen_bf16, widen_fp16
-from fmha_ref.arith.formats import BF16, FP16
 from fmha_ref.arith.jit import inline, jit
-from fmha_ref.arith.scalar import bits, from_bits
-from fmha_ref.atomics.adds import add_float32
 from fmha_ref.gpu.emulator import state
-from fmha_ref.gpu.emulator.native import address_of, copy, records_of, wide, words_at
+from fmha_ref.gpu.emulator.native import Entry, copy, records_of
 from fmha_ref.gpu.emulator.state import GroupState, StepArgs, WaveState
 
-_FLOAT_ATOMICS = ("add_f32", "pk_add_bf16", "pk_add_f16")
-ATOMICS = (*_FLOAT_ATOMICS, "add", "sub", "and", "or", "xor", "umin", "umax", "smin", "smax", "swap")
-PLAIN, COMPARE_AND_SWAP = -1, len(ATOMICS)
-_DATA = state.WRITE.fields["data"][1]  # type: ignore[index]
-_BF16, _FP16 = Cast(BF16).rule, Cast(FP16).rule
-region_at, _access, _write = records_of(state.REGION), records_of(state.ACCESS), records_of(state.WRITE)
+PLAIN, APPLIED = -1, -2  # the `operation` of a store, and of an atomic that has taken effect
+_LONGEST_LAP = 256  # reads
+region_at, access_at = records_of(state.REGION), records_of(state.ACCESS)
 
 
 @inline
-def has_room(group: GroupState, entries: int) -> bool:
-    """Whether both logs can take so many more entries."""
-    return group.access_count + entries <= state.MAX_ACCESSES and group.write_count + entries <= state.MAX_WRITES
+def has_room(group: GroupState, entries: int, data: int) -> bool:
+    """Whether the log can take so many more entries and bytes."""
+    return group.access_count + entries <= state.MAX_ACCESSES and group.data_count + data <= state.MAX_DATA
 
 
 @inline
@@ -46,22 +37,55 @@ def find(group: GroupState, address: int) -> int:
     return -1
 
 
+@jit
+def reach(group: GroupState, address: int, size: int, target: int) -> int:
+    """Copy bytes of global memory to `target` on the host. With 0 for it, get ready to write them. Returns a status."""
+    done = 0
+    while done < size:
+        index = find(group, address + done)
+        if index < 0:
+            return state.UNMAPPED
+        region = region_at(group.regions, index)
+        part = min(size - done, region.high - address - done)
+        if not target:
+            group.touched[region.storage] |= state.PENDING
+        elif group.touched[region.storage] & state.PENDING:
+            return state.NEEDS_TURN
+        else:
+            group.touched[region.storage] |= state.READ
+            copy(target + done, region.host + address + done - region.low, part)
+        done += part
+    return state.CONTINUE
+
+
+@jit
+def move(group: GroupState, address: int, size: int, cell: int, to_memory: bool) -> None:
+    """Copy an atomic's bytes, which are mapped, to or from `cell` on the host. They may straddle two regions."""
+    while size > 0:
+        region = region_at(group.regions, find(group, address))
+        part = min(size, region.high - address)
+        host = region.host + address - region.low
+        copy(host if to_memory else cell, cell if to_memory else host, part)
+        address, size, cell = address + part, size - part, cell + part
+
+
 @inline
-def note(group: GroupState, wave: WaveState, step: StepArgs, first: int, address: int, size: int, kind: int) -> None:
-    """Log an access. It extends the last entry if that is this instruction's (from `first` on) and ends here."""
-    if size == 0:
-        return
-    if group.access_count > first:
-        last = _access(group.accesses, group.access_count - 1)
-        if last.kind == kind and last.address + last.size == address:
-            last.size += size
-            return
-    entry = _access(group.accesses, group.access_count)
+def note(group: GroupState, wave: WaveState, step: StepArgs, address: int, size: int, kind: int) -> Entry:
+    """Log an access, as a plain one. What it writes is to follow in the log's data."""
+    entry = access_at(group.accesses, group.access_count)
     entry.address = address
     entry.size = size
     entry.origin = wave.origin
-    entry.kind, entry.instruction = kind, step.instruction
+    entry.kind = kind
+    entry.instruction = step.instruction
+    entry.data = group.data_count
+    entry.operation = PLAIN
+    entry.order = entry.passes = 0
+    entry.wave = wave.number
+    entry.signals = wave.signals
+    entry.waits = wave.waits
     group.access_count += 1
+    return entry
 
 
 @inline
@@ -74,67 +98,25 @@ def count_passes(group: GroupState, wave: WaveState, step: StepArgs) -> None:
 
 
 @inline
-def read(group: GroupState, address: int, size: int, target: int) -> int:
-    """Copy bytes of global memory to a host address. Returns a status."""
-    while size > 0:
-        index = find(group, address)
-        if index < 0:
-            return state.UNMAPPED
-        if group.touched[index] & state.PENDING:
-            return state.NEEDS_TURN
-        group.touched[index] |= state.READ
-        region = region_at(group.regions, index)
-        part = min(size, region.high - address)
-        copy(target, region.host + address - region.low, part)
-        address, size, target = address + part, size - part, target + part
-    return state.CONTINUE
+def polls(group: GroupState, wave: WaveState, address: int) -> int:
+    """After a read: POLLING if the wave keeps reading the same addresses without a write, and else CONTINUE.
 
-
-@inline
-def write(group: GroupState, wave: WaveState, address: int, size: int, source: int, operation: int) -> int:
-    """Log a store or an atomic of at most 16 bytes. That takes up to five entries, as a region has a word or more."""
-    while size > 0:
-        index = find(group, address)
-        if index < 0:
-            return state.UNMAPPED
-        group.touched[index] |= state.PENDING
-        region = region_at(group.regions, index)
-        entry = _write(group.writes, group.write_count)
-        part = min(size, region.high - address)
-        entry.host = region.host + address - region.low
-        entry.size = part
-        entry.operation = operation
-        entry.passes = 0 if operation == PLAIN else wave.passes
-        copy(address_of(entry) + _DATA, source, part)
-        group.write_count += 1
-        address, size, source = address + part, size - part, source + part
-    return state.CONTINUE
-
-
-@inline
-def combine(operation: int, old: int, value: int, ftz: np.float32) -> int:
-    """What the atomic of that index in ATOMICS leaves in memory."""
-    if operation == 0:
-        return int(bits(add_float32(from_bits(old), from_bits(value), ftz, np.float32(0))))
-    if operation <= 2:
-        word = 0
-        for place in range(0, 32, 16):
-            a, b = old >> place, value >> place
-            total = widen_bf16(a) + widen_bf16(b) if operation == 1 else widen_fp16(a) + widen_fp16(b)
-            word |= wide(encode_scalar(total, _BF16 if operation == 1 else _FP16)) << place
-        return word
-    low, high = (old, value) if np.int32(old) < np.int32(value) else (value, old)
-    results = old + value, old - value, old & value, old | value, old ^ value, min(old, value), max(old, value)
-    return (*results, low, high, value)[operation - 3]
-
-
-@jit
-def commit(writes: np.ndarray, ftz: np.float32) -> None:
-    """Carry out logged stores and atomics, in order."""
-    for entry in writes:
-        if entry.operation == PLAIN:
-            copy(entry.host, address_of(entry) + _DATA, entry.size)
-        else:
-            word = words_at(entry.host)
-            value = wide(words_at(address_of(entry) + _DATA)[0])
-            word[0] = combine(entry.operation, wide(word[0]), value, ftz)
+    A *lap* runs from one read of the anchor to the next, and its *trail* is the sum of its addresses.
+    """
+    wave.trail += address
+    wave.reads += 1
+    if address == wave.anchor and wave.trail == wave.last_trail:
+        wave.laps += 1
+        wave.reads = 0
+    elif address == wave.anchor:
+        wave.laps = 0
+    if wave.reads >= _LONGEST_LAP:
+        wave.anchor = address
+        wave.reads = wave.laps = 0
+    if address == wave.anchor:
+        wave.last_trail = wave.trail
+        wave.trail = 0
+    if wave.laps < group.patience:
+        return state.CONTINUE
+    wave.laps = 0
+    return state.POLLING

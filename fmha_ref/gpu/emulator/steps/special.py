@@ -3,12 +3,24 @@
 from collections.abc import Callable
 from functools import cache
 
+import numba
 import numpy as np
 
 from fmha_ref.arith import special_amd, special_sm90
+from fmha_ref.arith.exp2_lanes import amd_exp2
 from fmha_ref.arith.scalar import bits, from_bits
 from fmha_ref.gpu.emulator import state
-from fmha_ref.gpu.emulator.native import Handler, placeholder, row, specialise, stack, write_lanes
+from fmha_ref.gpu.emulator.native import (
+    Handler,
+    address_of,
+    copy,
+    floats_at,
+    placeholder,
+    row,
+    specialise,
+    stack,
+    write_lanes,
+)
 from fmha_ref.gpu.emulator.state import GroupState, StepArgs, WaveState
 
 _VENDORS = {"amd": special_amd, "sm90": special_sm90}
@@ -26,9 +38,20 @@ def _apply(group: GroupState, wave: WaveState, step: StepArgs) -> int:
     return state.CONTINUE
 
 
+@Handler
+def _amd_exp2(group: GroupState, wave: WaveState, step: StepArgs) -> int:
+    """The same for AMD's exp2, on whole vectors."""
+    target = address_of(row(wave, step.d))
+    copy(target, address_of(row(wave, step.a)), state.ROW_BYTES)
+    amd_exp2(numba.carray(floats_at(target), step.y))
+    return state.CONTINUE
+
+
 @cache
 def handler(functions: str, name: str) -> Handler:
     """The step for exp2, log2 or rcp, by one set of `arith.special.FUNCTIONS`."""
+    if (functions, name) == ("amd", "exp2"):
+        return _amd_exp2
     if functions in _VENDORS:
         scalar = getattr(_VENDORS[functions], f"{name}_scalar")
         return specialise(_apply, f"{functions}_{name}", lambda x: scalar(x))

@@ -2,10 +2,11 @@
 
 from fmha_ref.arith.jit import inline
 from fmha_ref.gpu.emulator import state
-from fmha_ref.gpu.emulator.native import Handler, address_of, pair, stack, wide
+from fmha_ref.gpu.emulator.native import Handler, address_of, pair, stack, wide, words_at
 from fmha_ref.gpu.emulator.state import GroupState, StepArgs, WaveState
 from fmha_ref.gpu.emulator.steps.lds import read_unit, write_unit
-from fmha_ref.gpu.emulator.steps.regions import PLAIN, count_passes, has_room, note, read, write
+from fmha_ref.gpu.emulator.steps.lds_order import stamp_of
+from fmha_ref.gpu.emulator.steps.regions import count_passes, has_room, note, reach
 
 _IMAGE = 2  # a descriptor's type. A kernel can clear it to cancel a prefetch
 _MOST_UNITS = 1 << 17
@@ -35,36 +36,36 @@ def transfer(group: GroupState, wave: WaveState, step: StepArgs) -> int:
     if gather_or_iterate or _field(wave, step.b, 144, 16) or width * height > _MOST_UNITS * unit // 2:
         group.trap = state.TENSOR_KIND
         return state.TRAPPED
-    if not has_room(group, max(2 * width * height // unit, 2 * height)):
+    if not has_room(group, 2 * height, width * height + 4):
         return state.NEEDS_TURN
     interval = 3 + _field(wave, step.b, 22, 3)
     padding = 4 * (_field(wave, step.b, 25, 7) + 1) if _field(wave, step.b, 20, 1) and not step.z else 0
     word = stack(1)
-    writes = group.write_count
+    stamp = stamp_of(wave, step, state.TENSORS, 0)
+    target = group.data + group.data_count
     for r in range(height):
         for byte in range(0, width, unit):
             place = r * width + byte
             held = r < rows_inside and byte < inside
-            status = state.CONTINUE
             place += start + (place >> interval) * padding
-            if not step.z:
-                word[0] = 0
-                status = read(group, base + r * stride + byte, unit * held, address_of(word))
-                if status == state.CONTINUE:
-                    write_unit(group, wave, step, place, unit, wide(word[0]))
-            elif held:
-                word[0] = read_unit(group, wave, step, place, unit)
-                status = write(group, wave, base + r * stride + byte, unit, address_of(word), PLAIN)
+            word[0] = 0
+            status = reach(group, base + r * stride + byte, unit * held, 0 if step.z else address_of(word))
             if status != state.CONTINUE:
-                group.write_count = writes
                 return status
+            if not step.z:
+                write_unit(group, wave, step, stamp, place, unit, wide(word[0]))
+            elif held:
+                words_at(target)[0] = read_unit(group, wave, step, stamp, place, unit)
+                target += unit
     wave.origin = base
     kind = state.STORE if step.z else state.LOAD
-    first = group.access_count
     for r in range(height):
         kept = inside if r < rows_inside else 0
-        note(group, wave, step, first, base + r * stride, kept, kind)
-        note(group, wave, step, first, base + r * stride + kept, width - kept, kind + state.STOPPED)
+        if kept:
+            note(group, wave, step, base + r * stride, kept, kind)
+            group.data_count += kept * step.z
+        if kept < width:
+            note(group, wave, step, base + r * stride + kept, width - kept, kind + state.STOPPED)
     if not step.z:
         count_passes(group, wave, step)
     return state.CONTINUE
