@@ -60,7 +60,8 @@ def compile_users_source(source: Path | str, arch: str, flags: Sequence[str] = (
         out = folder / "kernel.co"
         if isinstance(source, str):
             (folder / "source.hip").write_text(source, "utf-8")
-            compile_hip(folder / "source.hip", out, arch, [*_AS_USERS_BUILD, f"-ffile-prefix-map={folder}/=", *flags])
+            unplaced = [f"-ffile-prefix-map={folder}/=", "-ffile-compilation-dir=."]
+            compile_hip(folder / "source.hip", out, arch, [*_AS_USERS_BUILD, *unplaced, *flags])
         elif source.suffix.lower() == ".s":
             _assemble(source.absolute(), out, arch, ["-g", *flags])
         else:

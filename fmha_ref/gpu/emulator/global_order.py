@@ -95,17 +95,19 @@ def _note_write(group: GroupState, access: Entry, cell: int, address: int, stamp
     """A write that changes nothing is no race."""
     stamps = longs_at(cell)
     written, read = stamps[0], stamps[1]
-    if written and _is_own(group, written):
+    is_own = written != 0 and _is_own(group, written)
+    if is_own:
         stamp |= written & _CONCURRENT  # a store may give back a lock that an atomic took
     overwrites = _clashes(group, access, stamp, written)
     if not changes:
-        if written and _is_own(group, written):
+        if is_own:
             stamp |= _REPEATED if overwrites else written & _REPEATED
     elif overwrites:
         _report(group, access, address, written)
     elif _clashes(group, access, stamp, read) and not (group.spare_reads and _is_own(group, read)):
         _report(group, access, address, read)
-    stamps[0] = stamp
+    if not (is_own and stamp & ~written & _CONCURRENT):  # Others' atomics still race with a store before this atomic.
+        stamps[0] = stamp
 
 
 @inline

@@ -36,7 +36,7 @@ CONTINUE, SIGNALLED, ENDED, POLLING, BLOCKED, UNMAPPED, NEEDS_TURN, TRAPPED = ra
 FINISHED, DEADLOCKED, OUT_OF_TIME = range(8, 11)  # what `core.run` can return besides
 # Why a step trapped.
 NOT_DECODED, FLOAT_MODE, BUFFER_KIND, MISALIGNED_ATOMIC, OUTSIDE_SCRATCH = range(5)
-WILD_JUMP, TENSOR_KIND, HALVES_DIFFER, TRAP_INSTRUCTION = range(5, 9)
+WILD_JUMP, TENSOR_KIND, HALVES_DIFFER, SCALES_DIFFER, TRAP_INSTRUCTION = range(5, 10)
 
 # A wave's memory instructions join *queues*, and get *tickets* from 1 up. Those of one queue complete in order, except
 # the scalar loads. A wait counter covers one or more queues.

@@ -29,6 +29,7 @@ _TRAPS = {
         UnknownInstruction,
         "has other operands in lanes 16 to 31 than in 0 to 15, which gfx11 forbids",
     ),
+    state.SCALES_DIFFER: (UnknownInstruction, "has different scales in its lanes, which is not emulated"),
     state.MISALIGNED_ATOMIC: (KernelFault, "makes an atomic access that is not aligned"),
     state.OUTSIDE_SCRATCH: (KernelFault, "reaches outside the lane's scratch memory"),
     state.WILD_JUMP: (KernelFault, "jumps to an address that holds no instruction"),

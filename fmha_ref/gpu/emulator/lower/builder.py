@@ -24,12 +24,12 @@ from fmha_ref.gpu.emulator.state import (
     VECTOR_LOADS,
     ZERO,
 )
-from fmha_ref.gpu.emulator.steps import floats, integers, lanes, scalar, scaled, waits
+from fmha_ref.gpu.emulator.steps import conversions, floats, integers, lanes, scalar, scaled, waits
 from fmha_ref.gpu.emulator.steps.lanewise import LaneType, Operation
 from fmha_ref.gpu.emulator.syntax import AsmOperand, Modifiers, Unsupported
 
 SRC0, SRC1, SRC2, DST = range(4)  # the fields of s_set_vgpr_msb
-OPERATIONS = integers.OPERATIONS | floats.OPERATIONS | scaled.OPERATIONS
+OPERATIONS = integers.OPERATIONS | floats.OPERATIONS | conversions.OPERATIONS | scaled.OPERATIONS
 _TABLES: dict[bytes, np.ndarray] = {}
 
 

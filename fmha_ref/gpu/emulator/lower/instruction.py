@@ -6,7 +6,18 @@ from typing import NamedTuple
 
 from fmha_ref.arith.gpus import Gpu
 from fmha_ref.gpu.emulator.instruction_sets import gfx9_name
-from fmha_ref.gpu.emulator.lower import control, lanes, lds, matrix, memory, scalar, scaled, vector  # noqa: F401
+from fmha_ref.gpu.emulator.lower import (  # noqa: F401
+    blocks,
+    control,
+    conversions,
+    lanes,
+    lds,
+    matrix,
+    memory,
+    scalar,
+    scaled,
+    vector,
+)
 from fmha_ref.gpu.emulator.lower.builder import DST, LOWERINGS, Lowering, Step, StepBuilder, table
 from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.gpu.emulator.state import ALL, EXEC, NOT_DECODED, SCALARS
@@ -99,7 +110,7 @@ def _lower(b: StepBuilder, text: str, result: AsmOperand | None = None) -> None:
     lowering, groups = _rule(name)
     b.operands, b.modifiers = split(rest)
     if result:
-        if "fmac" in name:
+        if "fmac" in name or "acc_" in name:
             b.operands.append(vector.accumulator(b, b.operands[0]))
         b.operands[0] = result
     lowering(b, *groups)

@@ -19,6 +19,7 @@ from fmha_ref.arith.matrix.cores import CORES
 from fmha_ref.arith.matrix.gemm import Gemm
 from fmha_ref.gpu.emulator.instruction_sets import isa_of
 from fmha_ref.gpu.emulator.lower.builder import DST, SRC0, SRC1, SRC2, StepBuilder, lowers, table
+from fmha_ref.gpu.emulator.lower.conversions import write_values
 from fmha_ref.gpu.emulator.state import LANES
 from fmha_ref.gpu.emulator.steps import matrix
 from fmha_ref.gpu.emulator.syntax import AsmOperand, Unsupported
@@ -29,7 +30,7 @@ _BY_NUMBER = (E4M3, E5M2, E2M3, E3M2, E2M1)  # cbsz and blgp
 _BY_NAME = {"MATRIX_FMT_FP8": E4M3, "MATRIX_FMT_BF8": E5M2}
 _WMMA_RUNS = {(16, 16): 4, (32, 16): 8, (16, 8): 8, (64, 8): 8, (128, 8): 16}  # by K and bits
 _UNIT_SCALES = 0x7F7F7F7F
-_INT8 = replace(BF16, dtype=np.dtype(np.int8), bits=8)
+_UINT8, _INT8 = (replace(BF16, dtype=np.dtype(dtype), bits=8) for dtype in (np.uint8, np.int8))
 
 
 class Factor(NamedTuple):
@@ -40,7 +41,7 @@ class Factor(NamedTuple):
     scales: tuple[int, int, int] = (0, 0, 0)  # the byte of block 0 and line 0; bytes to the next block; and line
 
 
-def _result_rows(gpu: Gpu, n: int) -> np.ndarray:
+def result_rows(gpu: Gpu, n: int) -> np.ndarray:
     """The row of D that each group of n lanes holds, register by register."""
     register, group = np.divmod(np.arange(n), gpu.wave_size // n)
     if isa_of(gpu).wmma_repeats_operands:
@@ -53,7 +54,7 @@ def _result_rows(gpu: Gpu, n: int) -> np.ndarray:
 @cache
 def _shape(core: str, gpu: Gpu, n: int, depth: int, left: Factor, right: Factor, constant_c: bool) -> int:
     groups = gpu.wave_size // n
-    register, group = np.divmod(np.argsort(_result_rows(gpu, n)), groups)
+    register, group = np.divmod(np.argsort(result_rows(gpu, n)), groups)
     gemm = Gemm(CORES[core], left.format, right_format=right.format)
     saturating = replace(gemm, saturate=gemm.core.can_saturate)
     rows = table(register * LANES + group * n, np.uint16)
@@ -71,10 +72,10 @@ def _shape(core: str, gpu: Gpu, n: int, depth: int, left: Factor, right: Factor,
     return table(fields, np.int64)
 
 
-def _multiply(b: StepBuilder, n: int, depth: int, left: Factor, right: Factor) -> None:
+def _multiply(b: StepBuilder, n: int, depth: int, left: Factor, right: Factor, core: str | None = None) -> None:
     d, a_operand, b_operand, c, *scales = b.operands
     size = b.gpu.wave_size
-    chosen = b.settings.core
+    chosen = core or b.settings.core
     if not chosen or not {left.format.name, right.format.name} <= set(CORES[chosen].formats):
         chosen = b.gpu.matrix_core if left.format.name in ("bf16", "fp16") else b.gpu.narrow_matrix_core
     if chosen is None:
@@ -102,35 +103,45 @@ def _plain(b: StepBuilder, unit: str, lines: str, depth: str, left: str, right: 
     n = int(lines)
     k = int(depth)
     formats = [_FORMATS[b.gpu.fp8][name] for name in (left, right or left)]
-    if unit == "mfma":
-        run = k * n // LANES
-    elif b.isa.wmma_repeats_operands:
-        run = k
-        registers = k * formats[0].bits // 32
-        for slot, operand in zip((SRC0, SRC1), b.operands[1:3], strict=True):
-            b.emit(matrix.require_equal_halves, a=b.register(operand, slot, registers), y=registers)
-    else:
-        run = _WMMA_RUNS[k, formats[0].bits]
+    run = _run_of(b, unit, n, k, formats[0].bits)
     _multiply(b, n, k, *(Factor(form, run) for form in formats))
 
 
-@lowers(r"v_mfma_f32_(32x32x2|16x16x4)_f32")
-def _float32(b: StepBuilder, shape: str) -> None:
-    """gfx90a multiplies fp8 with this instruction, after widening it."""
-    if b.settings.core not in (None, b.gpu.matrix_core, b.gpu.narrow_matrix_core):
-        raise Unsupported(f"this opcode on the {b.settings.core} matrix core")
-    n = int(shape[:2])
-    registers = n * n // LANES
+def _run_of(b: StepBuilder, unit: str, n: int, depth: int, bits: int) -> int:
+    """`Factor.run`. Where it is the whole depth, the two half waves must agree."""
+    if unit == "mfma":
+        return depth * n // LANES
+    if not b.isa.wmma_repeats_operands:
+        return _WMMA_RUNS[depth, bits]
+    registers = depth * bits // 32
+    for slot, operand in zip((SRC0, SRC1), b.operands[1:3], strict=True):
+        b.emit(matrix.require_equal_halves, a=b.register(operand, slot, registers), y=registers)
+    return depth
+
+
+@lowers(r"v_wmma_(f16|bf16)_16x16x(\d+)_\1")
+def _narrow_result(b: StepBuilder, kind: str, depth: str) -> None:
+    """It is taken to round once, after the sum in float32. On gfx11 each element has a register, as in float32."""
     d, left, right, c = b.operands
-    b.emit(
-        matrix.multiply_float32,
-        d=b.register(d, DST, registers),
-        a=b.words(left, SRC0),
-        b=b.words(right, SRC1),
-        c=b.register(c, SRC2, registers) if c.kind == "v" else b.words(c, SRC2),
-        x=n,
-        y=c.kind == "v",
-    )
+    b.assumed = True
+    high = b.modifiers.pop("op_sel", [0] * 3)[2]
+    sums = AsmOperand("row", b.temporary(8), 8)
+    for n in range(8):
+        word, half = (n, high) if b.isa.wmma_repeats_operands else divmod(n, 2)
+        row = b.words(c.part(word), SRC2) if c.kind == "v" else b.words(c, SRC2, 16)
+        if c.kind == "v" and half:
+            row = b.compute("lshrrev_b32", b.constant(16), row, into=sums.index + n)
+        b.compute(f"cvt_f32_{kind}", row, into=sums.index + n)
+    b.operands = [sums, left, right, sums]
+    _plain(b, "wmma", "16", depth, kind, None)
+    rows = [sums.index + n for n in range(8)]
+    if not b.isa.wmma_repeats_operands:
+        write_values(b, d, rows, kind)
+        return
+    mask, shift = b.constant(0xFFFF << 16 * high), b.constant(16 * high)
+    for n, row in enumerate(rows):
+        b.compute("lshlrev_b32", shift, b.compute(f"cvt_{kind}_f32", row, into=row), into=row)
+        b.write(d.part(n), "bfi_b32", mask, row, b.register(d.part(n), DST))
 
 
 @lowers(r"v_mfma(?:_scale)?_f32_(16|32)x\1x(\d+)_f8f6f4")
@@ -155,16 +166,19 @@ def _wmma_any_format(b: StepBuilder) -> None:
     _multiply(b, 16, 128, *factors)
 
 
-@lowers(r"v_mfma_i32_(16|32)x\1x(\d+)_i8")
-def _integers(b: StepBuilder, lines: str, depth: str) -> None:
+@lowers(r"v_(mfma|wmma)_i32_(16|32)x\2x(\d+)_iu?8")
+def _integers(b: StepBuilder, unit: str, lines: str, depth: str) -> None:
     """Bytes are exact as bf16, and the sum of their products in float32. The accumulator is added afterwards."""
     n = int(lines)
     k = int(depth)
     d, left, right, c = b.operands
-    sums = AsmOperand("row", b.temporary(n * n // LANES), n * n // LANES)
+    registers = n * n // b.gpu.wave_size
+    sums = AsmOperand("row", b.temporary(registers), registers)
     b.operands = [sums, left, right, AsmOperand("constant")]
-    factor = Factor(_INT8, k * n // LANES)
-    _multiply(b, n, k, factor, factor)
+    are_signed = b.modifiers.pop("neg_lo", [0, 0])[:2] if unit == "wmma" else [1, 1]
+    run = _run_of(b, unit, n, k, 8)
+    first, second = (Factor(_INT8 if is_signed else _UINT8, run) for is_signed in are_signed)
+    _multiply(b, n, k, first, second, "cdna3")
     constant = None if c.kind == "v" else b.words(c, SRC2)
     for register in range(sums.count):
         row = b.compute("cvt_i32_f32", sums.index + register, into=sums.index + register)

@@ -29,15 +29,21 @@ def _compare(b: StepBuilder, short: str, test: str, kind: str) -> None:
     _apply(b, f"cmp_{MIRRORED.get(test, test)}_{kind}", SINK, 1, *ordered, wide=bits == 64)
 
 
-@lowers(r"s_(bitcmp[01]_b32)")
+@lowers(r"s_(bitcmp[01]_b(?:32|64))")
 def _test_bit(b: StepBuilder, name: str) -> None:
-    _apply(b, name, SINK, 1, *map(b.scalar, b.operands))
+    _apply(b, name, SINK, 1, *map(b.scalar, b.operands), wide=name.endswith("64"))
 
 
 @lowers(r"s_(mov|add|mul)k_i32")
 def _with_short(b: StepBuilder, name: str) -> None:
     register = b.scalar_result(b.operands[0])
     _apply(b, f"{name}_i32", register, 1, _short(b), register)
+
+
+@lowers(r"s_cmovk_i32")
+def _conditional_short(b: StepBuilder) -> None:
+    register = b.scalar_result(b.operands[0])
+    _apply(b, "cselect", register, 1, _short(b), register)
 
 
 @lowers(r"s_(bitset[01]_b32)")
@@ -61,6 +67,13 @@ def _save_exec(b: StepBuilder, name: str, bits: str) -> None:
     _apply(b, "mov", b.scalar_result(b.operands[0]), words, old, wide=True)
 
 
+@lowers(r"s_(andn[12])_wrexec_b(32|64)")
+def _write_exec(b: StepBuilder, name: str, bits: str) -> None:
+    words = int(bits) // 32
+    _apply(b, name, EXEC, words, b.scalar(b.operands[1], int(bits)), EXEC, wide=words == 2)
+    _apply(b, "mov", b.scalar_result(b.operands[0]), words, EXEC, wide=True)
+
+
 @lowers(r"s_cmp_(\w+)_(f32|f16)")
 def _compare_floats(b: StepBuilder, test: str, kind: str) -> None:
     rows = [b.words(source, None, int(kind[1:])) for source in b.operands]
@@ -74,8 +87,8 @@ def _compare_floats(b: StepBuilder, test: str, kind: str) -> None:
 def _float(b: StepBuilder, name: str) -> None:
     """The vector operation, of which one lane is kept."""
     destination, *sources = b.operands
-    if name in ("fmac_f32", "fmamk_f32", "fmaak_f32"):
-        name, sources = "fma_f32", [*sources, destination][:3]
+    if name.startswith(("fmac", "fmamk", "fmaak")):
+        name, sources = f"fma_{name[-3:]}", [*sources, destination][:3]
     rows = [b.words(source, None, kind.bits) for source, kind in zip(sources, operation(name).sources, strict=True)]
     b.emit(lanes.read_lane, d=b.scalar_result(destination), a=b.compute(name, *rows), b=ZERO)
 

@@ -2,8 +2,8 @@
 
 An access is ordered before another wave's if its own wave waited for it, and a barrier followed. A wave's DS
 instructions are ordered among themselves, but its copies between LDS and global memory need a wait. `WaveState.seen`
-holds the result as a vector clock. A DS read needs no wait before a DS write that follows a barrier: by LLVM's memory
-model LDS serves the DS instructions of all waves in one order, and compiled kernels rely on that.
+holds the result as a vector clock. A DS read needs no wait before a barrier: by LLVM's memory model LDS serves the DS
+instructions of all waves in one order, and compiled kernels rely on that.
 
 Each word keeps three *stamps*: of its last write, its last read, and the last read by another wave. That can miss a
 hazard, and never invents one.
@@ -59,7 +59,7 @@ def _overtakes(group: GroupState, wave: WaveState, stamp: int, read: int) -> boo
     """Whether a write may land before an earlier read is served."""
     if not _clashes(wave, stamp, read):
         return False
-    return not (stamp % QUEUES == read % QUEUES == LDS_ACCESSES and _is_before_a_barrier(group, wave, read))
+    return not (read % QUEUES == LDS_ACCESSES and _is_before_a_barrier(group, wave, read))
 
 
 @jit

@@ -110,24 +110,3 @@ def require_equal_halves(group: GroupState, wave: WaveState, step: StepArgs) -> 
                 group.trap = state.HALVES_DIFFER
                 return state.TRAPPED
     return state.CONTINUE
-
-
-@Handler
-def multiply_float32(group: GroupState, wave: WaveState, step: StepArgs) -> int:
-    """d = c + a b for an MFMA of x lines of float32: a chain of fmas. y is 0 if row c is a constant, and else 1."""
-    lines = step.x
-    registers = lines * lines // LANES
-    a, b = row(wave, step.a), row(wave, step.b)
-    out = stack(1024)
-    for register in range(registers):
-        c = row(wave, step.c + register * step.y)
-        for lane in range(LANES):
-            line = 4 * (lane // lines) + register % 4 + 8 * (register // 4)
-            total = from_bits(c[lane])
-            for first in range(0, LANES, lines):  # each group of lanes holds one k
-                total = fma(from_bits(a[first + line]), from_bits(b[first + lane % lines]), total)
-            out[register * LANES + lane] = bits(total)
-    d = row(wave, step.d)
-    for i in range(registers * LANES):
-        d[i] = out[i]
-    return state.CONTINUE
