@@ -1,6 +1,7 @@
 """Bring generated records up to date.
 
-Run `python -m tests.regenerate index`, `... evidence`, `... frozen`, `... aiter`, `... pins`, or `... pins SUITE...`.
+Run `python -m tests.regenerate index`, `... evidence`, `... frozen`, `... aiter`, `... hazards`, `... pins`, or
+ `... pins SUITE...`.
 """
 
 import json
@@ -10,10 +11,11 @@ from fmha_ref.families import evidence
 from fmha_ref.families.aiter import checkout
 from fmha_ref.files.atomic_write import write_text
 from fmha_ref.files.case_file import read_case
+from fmha_ref.verify.known import write_known
 from fmha_ref.workflows.goldens.make import make_goldens
 from fmha_ref.workflows.goldens.manifest import file_digest
 from fmha_ref.workflows.grids.grid import SUITES, load_grid, suite_names
-from tests.families import aiter_tags
+from tests.families import aiter_hazards, aiter_tags
 from tests.frozen.problems import DIGESTS, frozen_records
 from tests.recordings import index, support_table
 from tests.support import GOLDEN
@@ -51,6 +53,8 @@ def main(what, *names):
         write_text(support_table.PAGE, support_table.page_text())
     elif what == "aiter":
         write_text(checkout.FILES, aiter_tags.files_text())
+    elif what == "hazards":
+        write_known(aiter_hazards.LIST, (), aiter_hazards.survey())
     elif what == "frozen":
         write_text(DIGESTS, "".join(json.dumps(record) + "\n" for record in frozen_records()))
     elif what == "pins":

@@ -1,5 +1,6 @@
 """The memory report: what a run's accesses did that its values do not show."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import NamedTuple
@@ -57,8 +58,20 @@ class Pair:
     earlier: str
     later_wave: str = field(compare=False)
     earlier_wave: str = field(compare=False)
+    count: int = field(compare=False)
+    fix: str = field(compare=False)
     later_source: str | None = None
     earlier_source: str | None = None
+
+    @property
+    def opcodes(self) -> str:
+        """What kind of pair it is. Unlike addresses and registers, that outlasts a rebuild."""
+        return f"{self.earlier.split()[1]} > {self.later.split()[1]}"
+
+    @property
+    def texts(self) -> tuple[str, str]:
+        """The two instructions without their addresses."""
+        return self.earlier.partition(" ")[2], self.later.partition(" ")[2]
 
     @property
     def sources(self) -> str | None:
@@ -110,6 +123,23 @@ class Finding:
         """The first line of its text: what, where and how often."""
         meaning = (FAULTS | HARMLESS).get(self.kind, "").format_map(self.wording._asdict())
         return f"{self.kind}: {self.tensor}, in {self.stage}: {self.count} {meaning}"
+
+    @property
+    def pair_counts(self) -> Counter[str]:
+        """How many pairs of each kind a hazard has."""
+        return Counter(pair.opcodes for pair in self.pairs)
+
+    def beyond(self, other: "Finding") -> "Finding | None":
+        """The part of a hazard that another build's lacks: the kinds of pair of which it has more."""
+        more = self.pair_counts - other.pair_counts
+        unmatched = Counter(pair.texts for pair in self.pairs) - Counter(pair.texts for pair in other.pairs)
+        pairs = tuple(pair for pair in self.pairs if pair.opcodes in more and pair.texts in unmatched)
+        if not pairs:
+            return None
+        count = sum(pair.count for pair in pairs)
+        return Finding(
+            *self.key, count, instruction=str(pairs[0]), source=pairs[0].sources, pairs=pairs, fix=pairs[0].fix
+        )
 
     def to_dict(self) -> dict[str, object]:
         """The finding as JSON values."""
@@ -213,6 +243,13 @@ class MemoryReport(ShownAsText):
             lines.append("the highest byte offset that is touched, and the allocation's size:")
         lines += [f"  {name:<13}{byte:>14} of {self.sizes[name]}" for name, byte in self.highest_byte.items()]
         return "\n".join(lines)
+
+
+def faults_beyond(faults: Iterable[Finding], others: Iterable[Finding]) -> list[Finding]:
+    """The faults of a kind, tensor and stage that the others lack, and the new pairs of a hazard that both have."""
+    theirs = {other.key: other for other in others}
+    parts = (fault.beyond(theirs[fault.key]) if fault.key in theirs else fault for fault in faults)
+    return [part for part in parts if part]
 
 
 def in_words(key: tuple[str, str, str]) -> str:

@@ -11,6 +11,7 @@ from fmha_ref.cli.flags import OverwriteFlag
 from fmha_ref.cli.terminal import say
 
 if TYPE_CHECKING:
+    from fmha_ref.atomics.report import Finding
     from fmha_ref.verify.known import Key, Known
     from fmha_ref.verify.verdict import Policy
 
@@ -38,14 +39,16 @@ class KnownFlags:
             check_output(self.write_known, overwrite, keep)
         return read_known(self.known)
 
-    def write(self, listable: "set[Key]", harmful: "set[Key]", kept: "Known") -> None:
+    def write(
+        self, listable: "set[Key]", harmful: "set[Key]", kept: "Known", findings: "Iterable[Finding]" = ()
+    ) -> None:
         """With --write-known, list these findings beside those that --known gave."""
         from fmha_ref.atomics.report import in_words
         from fmha_ref.verify.known import write_known
 
         if not self.write_known:
             return
-        count = write_known(self.write_known, listable, kept)
+        count = write_known(self.write_known, listable, kept, findings)
         say(f"Wrote {self.write_known}, which lists {count} {'finding' if count == 1 else 'findings'}.")
         for key in sorted(harmful):
             say(f"Not listed, since it changes a result: {in_words(key)}.")

@@ -82,5 +82,5 @@ def sanitize(
         covered = "forward and backward" if len(passes) > 1 else f"{passes[0]} only"
         lines = [f"kernel    {kernel}", f"evidence  {evidence or 'no model'}", f"passes    {covered}"]
         print(*lines, *(f"note      {note}" for note in notes), "", report, sep="\n")
-    findings.write(*split_keys(report.faults), known)
+    findings.write(*split_keys(report.faults), known, report.faults)
     raise typer.Exit(Policy().exit_status(memory_verdict(report.faults)))

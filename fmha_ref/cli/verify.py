@@ -111,7 +111,8 @@ def _conclude(
         print("\n\n".join(f"== {label}\n{each}" if several else str(each) for label, each in found.items()))
     if judging.report:
         write_report(judging.report, found)
-    judging.write(*split_keys(finding for each in found.values() for finding in each.faults.findings), policy.known)
+    findings = [finding for each in found.values() for finding in each.faults.findings]
+    judging.write(*split_keys(findings), policy.known, findings)
     for label, each in found.items():
         if isinstance(each, Verification) and each.exit_status == UNSETTLED:
             prefix = f"{label}: " if several else ""

@@ -190,16 +190,18 @@ def on_the_cpu(gpu: Gpu, report: Callable[[Finding], None]) -> Iterator[None]:
             return usual_backward(*args, **kwargs)
 
     default_device = torch.utils._device.DeviceContext
+    stand_ins = {
+        torch.cuda: _cuda_functions(gpu),
+        torch.Tensor: {"is_cuda": _seeming("is_cuda", True), "device": _seeming("device", _GPU)},
+        torch.version: {"hip": _ROCM},
+        torch: {"Generator": _AnyGenerator("Generator", (), {})},
+        torch.autograd: {"_engine_run_backward": run_backward},
+        torch.autocast: {"__init__": _with_cpu_first(torch.autocast.__init__, "device_type")},
+        default_device: {"__init__": _with_cpu_first(default_device.__init__, "device")},
+    }
     with ExitStack() as stack:
-        for each in (
-            *(patch.object(torch.cuda, name, each) for name, each in _cuda_functions(gpu).items()),
-            patch.multiple(torch.Tensor, is_cuda=_seeming("is_cuda", True), device=_seeming("device", _GPU)),
-            patch.object(torch.version, "hip", _ROCM),
-            patch.object(torch, "Generator", _AnyGenerator("Generator", (), {})),
-            patch.object(torch.autograd, "_engine_run_backward", run_backward),
-            patch.object(torch.autocast, "__init__", _with_cpu_first(torch.autocast.__init__, "device_type")),
-            patch.object(default_device, "__init__", _with_cpu_first(default_device.__init__, "device")),
-            mode(),
-        ):
-            stack.enter_context(each)
-        yield
+        for owner, values in stand_ins.items():
+            for name, value in values.items():
+                stack.enter_context(patch.object(owner, name, value))
+        with mode():
+            yield

@@ -42,8 +42,8 @@ TORCH_LIBRARIES = {
 # Every family takes these, which describe the GPU and not the kernel, and the alterations.
 DEVICE_OPTIONS = ("atomic_order", "compute_units", "matrix", "functions")
 
-# A family's known.json lists the harmless memory findings of its pinned kernels. They are read without importing it.
-KNOWN_LISTS = sorted(Path(__file__).parent.glob("*/known.json"))
+# A family's known*.json list the harmless memory findings of its pinned kernels. They are read without importing it.
+KNOWN_LISTS = sorted(Path(__file__).parent.glob("*/known*.json"))
 
 AnyFamily = Family[Any]  # Only a family's own `model` reads the instances of its `choose`.
 

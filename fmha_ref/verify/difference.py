@@ -12,7 +12,7 @@ import numpy as np
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.arith.formats import format_of
 from fmha_ref.arith.from_float64 import round_once
-from fmha_ref.atomics.report import Finding, MemoryReport
+from fmha_ref.atomics.report import Finding, MemoryReport, faults_beyond
 from fmha_ref.backends.interface import Run
 from fmha_ref.families.common import USUAL_FEATURES
 from fmha_ref.problem.case import Case
@@ -146,19 +146,19 @@ class Difference(ShownAsText):
 
     @property
     def only_in_a(self) -> tuple[Finding, ...]:
-        """A's faults of a kind, tensor and stage that B has none of."""
+        """A's faults of a kind, tensor and stage that B has none of, and the pairs of a hazard that B's lacks."""
         return self._only_in(self.a, self.b)
 
     @property
     def only_in_b(self) -> tuple[Finding, ...]:
-        """B's faults of a kind, tensor and stage that A has none of."""
+        """The same of B."""
         return self._only_in(self.b, self.a)
 
     @property
     def changed(self) -> tuple[tuple[Finding, Finding], ...]:
-        """The faults that both have, but with another count or at other bytes: A's and B's."""
+        """The faults that both have, but with another count or at other bytes. A hazard's are a matter of timing."""
         of_b = {fault.key: fault for fault in self.b.faults}
-        pairs = [(fault, of_b[fault.key]) for fault in self.a.faults if fault.key in of_b]
+        pairs = [(fault, of_b[fault.key]) for fault in self.a.faults if fault.key in of_b and not fault.pairs]
         return tuple((a, b) for a, b in pairs if (a.count, a.ranges) != (b.count, b.ranges))
 
     @property
@@ -189,8 +189,7 @@ class Difference(ShownAsText):
         return self.verdict
 
     def _only_in(self, side: Side, other: Side) -> tuple[Finding, ...]:
-        keys = {fault.key for fault in other.faults}
-        return tuple(fault for fault in side.faults if fault.key not in keys and self.compares_faults)
+        return tuple(faults_beyond(side.faults, other.faults)) if self.compares_faults else ()
 
     def facts(self) -> list[tuple[str, str]]:
         """What the two sides are, and the notes on them, as headings and texts."""

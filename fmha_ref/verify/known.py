@@ -5,8 +5,9 @@ docs/find-stray-accesses.md shows how to use them.
 
 import functools
 import json
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -35,11 +36,12 @@ class KnownFinding:
     key: Key  # kind, tensor and stage
     instances: tuple[str, ...] = ()  # patterns of `ARCH/INSTANCE`. If there are any, it holds for those kernels only
     objects: tuple[str, ...] = ()  # the starts of SHA-256 digests. If there are any, it holds for those objects only
+    pairs: tuple[tuple[str, int], ...] = ()  # of a hazard. If there are any, it holds for at most so many of each kind
     why: str = field(default="", compare=False)  # the user's own words
 
     def covers(self, finding: Finding, instances: Iterable[str], objects: Iterable[str]) -> bool:
         """Whether it accepts a finding of these instances, which ran from code objects with these digests."""
-        if finding.key != self.key:
+        if finding.key != self.key or (self.pairs and finding.pair_counts - Counter(dict(self.pairs))):
             return False
         if self.instances and not any(fnmatchcase(name, pattern) for name in instances for pattern in self.instances):
             return False
@@ -53,6 +55,12 @@ def is_listed(finding: Finding, known: Known, kernel: Kernel, objects: Iterable[
     """Whether the user's list or a vendor's has this finding, and a list is allowed to accept it."""
     instances = [f"{kernel.spec.arch}/{name}" for name in kernel.instances.values()]
     return _can_be_known(finding) and any(each.covers(finding, instances, objects) for each in (*known, *_vendors()))
+
+
+def is_usual_hazard(finding: Finding, kernel: Kernel) -> bool:
+    """Whether some shipped object for this GPU has a hazard of this kind, tensor and stage."""
+    any_object = (replace(each, objects=()) for each in _vendors() if each.objects)
+    return bool(finding.pairs) and is_listed(finding, tuple(any_object), kernel)
 
 
 @functools.cache
@@ -92,7 +100,7 @@ def read_known(path: FilePath | None) -> Known:
 def _entry(number: int, entry: object) -> KnownFinding:
     if not isinstance(entry, dict) or not all(isinstance(entry.get(name), str) for name in _KEY_FIELDS):
         raise BadInput(f"finding {number} needs a kind, a tensor and a stage, each a string")
-    if unknown := entry.keys() - {*_KEY_FIELDS, "why", "instances", "objects"}:
+    if unknown := entry.keys() - {*_KEY_FIELDS, "why", "instances", "objects", "pairs"}:
         raise BadInput(f"finding {number} has the unknown key {describe(min(unknown))}")
     if entry["kind"] not in FAULTS:
         raise BadInput(f"finding {number} has the kind {describe(entry['kind'])}; use one of {', '.join(FAULTS)}")
@@ -100,15 +108,28 @@ def _entry(number: int, entry: object) -> KnownFinding:
     for name, items in limits.items():
         if not isinstance(items, list) or not all(isinstance(item, str) and item for item in items):
             raise BadInput(f"finding {number}: {name} must be a list of strings")
+    pairs = entry.get("pairs", {})
+    if not isinstance(pairs, dict) or not all(type(count) is int for count in pairs.values()):
+        raise BadInput(f"finding {number}: pairs must give a count for each pair of opcodes")
     key = entry["kind"], entry["tensor"], entry["stage"]
-    return KnownFinding(key, tuple(limits["instances"]), tuple(limits["objects"]), str(entry.get("why", "")))
+    instances, objects = map(tuple, limits.values())
+    return KnownFinding(key, instances, objects, tuple(sorted(pairs.items())), str(entry.get("why", "")))
 
 
-def write_known(path: FilePath, keys: Iterable[Key], kept: Known = ()) -> int:
-    """Write a list of these findings and those `kept`, one on each line. Returns how many the file has."""
+def write_known(path: FilePath, keys: Iterable[Key], kept: Known = (), hazards: Iterable[Finding] = ()) -> int:
+    """Write a list of these findings and those `kept`, one on each line. Returns how many the file has.
+
+    An entry for one of the `hazards` counts its pairs, so that a new pair is not accepted with them.
+    """
+    counts: dict[Key, Counter[str]] = {key: Counter() for key in keys}
+    for hazard in hazards:
+        if hazard.key in counts:
+            counts[hazard.key] |= hazard.pair_counts
+    new = (KnownFinding(key, pairs=tuple(sorted(pairs.items()))) for key, pairs in counts.items())
     lines = []
-    for known in sorted(dict.fromkeys([*kept, *map(KnownFinding, keys)]), key=lambda each: each.key):
+    for known in sorted(dict.fromkeys([*kept, *new]), key=lambda each: each.key):
         limits = {name: items for name in ("why", "instances", "objects") if (items := getattr(known, name))}
+        limits |= {"pairs": dict(known.pairs)} if known.pairs else {}
         lines.append("  " + json.dumps(dict(zip(_KEY_FIELDS, known.key, strict=True)) | limits))
     write_text(path, f'{{"format": "{FORMAT}", "findings": [\n' + ",\n".join(lines) + "\n]}\n")
     return len(lines)

@@ -135,17 +135,17 @@ def case_for(kernel, problem, seed=0, placement=None, values="normal"):
     return Case(problem, pass_, tensors, spec_of(kernel), placement or Placement())
 
 
-def emulate(case, d=None, settings=None):
+def emulate(case, d=None, settings=None, sources=None):
     """AITER's own objects only. In 2025 CK's kernels would have to be built for d and dq, so `d` is given."""
     from fmha_ref.families.plans.planner import bind
     from fmha_ref.gpu.emulator.device import run_plan
 
     pass_kernel = kernel_of(case).passes[case.pass_]
     instance, pipeline = pass_kernel.instance, pass_kernel.pipeline
-    request = PlanRequest(instance.arch, case.pass_, case.problem, {}, sources_of(instance.release.name))
+    request = PlanRequest(instance.arch, case.pass_, case.problem, {}, sources or sources_of(instance.release.name))
     stages = own_stages(request, instance)
     absent = set()
-    if case.pass_ == "backward" and instance.release.name == "2025":
+    if case.pass_ == "backward" and instance.dot_do_o is None:
         absent = {"d", "dq"} if instance.atomic_bits == 32 else {"d"}
         layouts = (replace(x, role=Role.INPUT) if x.name == "d" else x for x in pipeline.layouts)
         pipeline = replace(pipeline, layouts=tuple(x for x in layouts if x.name not in absent - {"d"}))

@@ -5,6 +5,7 @@ import struct
 import numpy as np
 import pytest
 
+import fmha_ref
 from fmha_ref.arith.gpus import GPUS
 from fmha_ref.atomics.space import AddressSpace, Allocation
 from fmha_ref.gpu.code_object import CodeObject
@@ -31,7 +32,7 @@ s_endpgm
 .amdhsa_group_segment_fixed_size {lds}
 .amdhsa_private_segment_fixed_size {scratch}
 .amdhsa_user_sgpr_kernarg_segment_ptr 1
-.amdhsa_next_free_vgpr 256
+.amdhsa_next_free_vgpr {registers}
 .amdhsa_next_free_sgpr 64
 {directive}
 .end_amdhsa_kernel
@@ -55,7 +56,7 @@ def needs_decoder(arch):
             pytest.skip(str(error))
 
 
-def assemble(arch, body, lds=0, scratch=0):
+def assemble(arch, body, lds=0, scratch=0, registers=256):
     """A kernel with its two pointers in s[8:9] and s[10:11]. `|` separates instructions; gfx9 has x in s2."""
     needs_decoder(arch)
     lanes = GPUS[arch].wave_size
@@ -66,6 +67,7 @@ def assemble(arch, body, lds=0, scratch=0):
         lds=lds,
         scratch=scratch,
         lanes=lanes,
+        registers=registers,
         directive=".amdhsa_accum_offset 256"
         if lanes == 64
         else ""
@@ -106,3 +108,10 @@ def on_registers(arch, body, inputs, outputs, settings=None, **options):
     code = assemble(arch, " | ".join([*loads, body, everyone, *stores]), **options)
     run(code, inputs, out, settings=settings)
     return out
+
+
+def findings_of(code, *arrays, grid=1, threads=None, **options):
+    """The faults of an assembled kernel. Its two pointers are the members of its one argument."""
+    first, second = [*arrays, np.zeros(1024, np.uint32), np.zeros(1024, np.uint32)][:2]
+    block = threads or GPUS[code.arch].wave_size
+    return fmha_ref.launch(code.image, grid=grid, block=block, args=[first, second], **options).memory.faults

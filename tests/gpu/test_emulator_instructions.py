@@ -56,7 +56,7 @@ CASES = [  # target, instructions, v8 on, v64 on
     ("gfx1151", "s_mov_b32 s4, 2.0 | s_mul_f32 s4, s4, 4.0 | v_mov_b32 v64, s4", [], [word(8)]),
     ("gfx950", "v_cvt_pk_fp8_f32 v64, v8, v9 op_sel:[0,0,1]", [word(1), word(448)], [0x7E387FFF]),
     ("gfx950", "s_mov_b64 s[4:5], src_shared_base | s_mov_b32 s4, 0x4300 | s_cmp_lg_u64 s[4:5], 0 | "
-     "s_cselect_b32 s4, s4, -1 | v_mov_b32 v64, s4 | v_mov_b32 v65, s5", [], [0x4300, 0x40000000]),
+     "s_cselect_b32 s4, s4, -1 | v_mov_b32 v64, s4 | v_mov_b32 v65, s5", [], [0x4300, 0x10000]),
     ("gfx950", "v_bitop3_b32 v64, v8, v9, v10 bitop3:0x9d", [0xF0, 0xCC, 0xAA], [0xFFFFFF9D]),
     ("gfx950", "v_permlane32_swap_b32 v8, v9 | v_mov_b64 v[64:65], v[8:9]", [LANE, LANE + 100],
      [np.r_[HALF, HALF + 100], np.r_[HALF + 32, HALF + 132]]),

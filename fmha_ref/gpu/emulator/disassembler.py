@@ -31,6 +31,11 @@ def disassemble(code: CodeObject) -> dict[int, str]:
     return {address: re.sub(r" ?/\*.*?\*/", "", text).strip() for address, text in listing}
 
 
+def _features(code: CodeObject) -> str:
+    """Without this one, LLVM leaves out which half of a register a 16-bit instruction of RDNA uses."""
+    return "+real-true16" if emulated_gpu(code.arch).wave_size == 32 else ""
+
+
 def _output(code: CodeObject, command: list[str], given: bytes = b"") -> str:
     done = subprocess.run(command, input=given, capture_output=True)
     if done.returncode:
@@ -49,7 +54,7 @@ def find_library() -> Path | None:
 def _by_library(code: CodeObject, library: Path) -> list[tuple[int, str]]:
     script = Path(__file__).with_name("llvm_listing.py")
     text = code.text
-    command = [sys.executable, "-I", "-S", str(script), str(library), code.arch]
+    command = [sys.executable, "-I", "-S", str(script), str(library), code.arch, _features(code)]
     lines = _output(code, command, code.image[text.offset : text.offset + text.size]).splitlines()
     return [(text.address + int(offset), rest) for offset, _, rest in (line.partition(" ") for line in lines)]
 
@@ -82,7 +87,7 @@ def _by_objdump(code: CodeObject, image: bytes) -> list[tuple[int, str]]:
     with tempfile.NamedTemporaryFile(suffix=".co") as file:
         file.write(image)
         file.flush()
-        listing = _output(code, [find_objdump(), "-dz", f"--mcpu={code.arch}", file.name])
+        listing = _output(code, [find_objdump(), "-dz", f"--mcpu={code.arch}", f"--mattr={_features(code)}", file.name])
     return [(int(found[2], 16), found[1]) for found in re.finditer(r"^\t(.*?)// ([0-9A-F]{12}):", listing, re.M)]
 
 

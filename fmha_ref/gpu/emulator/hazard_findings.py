@@ -50,7 +50,7 @@ def hazard_findings(plan: Plan, stage: str, run: Observations, tensor_at: Callab
             instruction=pairs[0].later if is_stray else str(pairs[0]),
             source=run.program.source_of(first.instruction) if is_stray else pairs[0].sources,
             pairs=() if is_stray else pairs,
-            fix=_KINDS[first.kind][1],
+            fix=pairs[0].fix,
             wording=plan.owners.wording,
         )
 
@@ -65,6 +65,8 @@ def _pair(plan: Plan, stage: str, run: Observations, hazard: Hazard) -> Pair:
         earlier=program.describe(hazard.other_instruction),
         later_wave=f"wave {hazard.wave}",
         earlier_wave=other,
+        count=hazard.count,
+        fix=_KINDS[hazard.kind][1],
         later_source=program.source_of(hazard.instruction),
         earlier_source=program.source_of(hazard.other_instruction),
     )

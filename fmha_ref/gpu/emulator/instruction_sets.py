@@ -30,6 +30,7 @@ class InstructionSet:
     descriptor: Literal["gfx9", "gfx11", "gfx1250"]  # the format of a buffer descriptor
     counters: Mapping[str, tuple[int, ...]]  # the queues that each wait counter covers
     bypasses_caches: str  # a regular expression of the modifiers with which an access is seen by other workgroups
+    largest_lgkmcnt: int = 15
     simd_registers: int = 512  # how many vector registers the waves of one SIMD share
     register_granule: int = 8  # of the count in a kernel's descriptor
     store_queue: int = VECTOR_LOADS  # that of stores, and of atomics that return nothing
@@ -54,7 +55,7 @@ _WIDTHS = {
     "u8": "ubyte", "i8": "sbyte", "b8": "byte", "u16": "ushort", "i16": "sshort", "b16": "short", "b32": "dword",
     "b64": "dwordx2", "b96": "dwordx3", "b128": "dwordx4", "b256": "dwordx8", "b512": "dwordx16",
     "d16_b16": "short_d16", "d16_hi_b16": "short_d16_hi", "d16_u8": "ubyte_d16", "d16_hi_u8": "ubyte_d16_hi",
-    "d16_hi_b8": "byte_d16_hi",
+    "d16_i8": "sbyte_d16", "d16_hi_i8": "sbyte_d16_hi", "d16_hi_b8": "byte_d16_hi",
 }  # fmt: skip
 _GFX90A = {
     r"^(v_mfma_\w+_(?:32x32x4|16x16x4|4x4x4))(f16|i8|bf16(?=_1k))(?:_1k)?$": r"\1_Nb_\2",
@@ -110,6 +111,7 @@ _RDNA3 = InstructionSet(
     descriptor="gfx11",
     counters=_GFX9_COUNTERS | {"vscnt": (VECTOR_STORES,)},
     bypasses_caches="glc",
+    largest_lgkmcnt=63,
     simd_registers=1536,
     store_queue=VECTOR_STORES,
     d16_keeps_other_half=True,

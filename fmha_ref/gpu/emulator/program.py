@@ -43,6 +43,7 @@ _BRANCHES = {  # the scalar register tested, and whether the branch is taken if 
 _ENDS_OF_A_PATH = ("s_endpgm", "s_branch", "s_setpc_b64", "s_add_pc_i64", "s_trap", "s_code_end")
 _PRELOAD_PROLOGUE = 256  # bytes that load the arguments where the firmware cannot preload them
 _SWAP = re.compile("_cmpswap|_cmpst")
+_SWAP_LOOP = 48  # the most instructions from the first load of a compare-and-swap loop to its swap
 _ADDS_A_LITERAL = re.compile(r"s_add\w*_[ui](?:32|64) \S+ \S+ (?:lit(?:64)?\()?(-?\w+)\)?")
 
 Place = tuple[int, int]  # an address, and `StepBuilder.banks`: code that is reached in two states is decoded twice
@@ -108,7 +109,9 @@ class _Decoder:
         if info.wave_size != self.gpu.wave_size:
             raise NotModelled(f"{code.label} is wave{info.wave_size}; the emulator runs {code.arch} in the other size")
         self.listing = disassemble(code)
-        self.has_swaps = bool(_SWAP.search("\n".join(self.listing.values())))
+        addresses = list(self.listing)
+        swaps = (n for n, text in enumerate(self.listing.values()) if _SWAP.search(text))
+        self.before_swap = {address for n in swaps for address in addresses[max(n - _SWAP_LOOP, 0) : n]}
         self.following = dict(pairwise([*self.listing, code.text.address + code.text.size]))
         skips = info.descriptor.preload & 127 and isa_of(self.gpu).preload_prologue
         self.pending: list[Place] = [(info.descriptor.entry + _PRELOAD_PROLOGUE * bool(skips), 0)]
@@ -177,7 +180,7 @@ class _Decoder:
     def _lower_other(self, place: Place, text: str) -> Lowered:
         address, banks = place
         watched = bool(self.settings.watch and re.search(self.settings.watch, f"{address:#x} {text}"))
-        return lower(Context(self.gpu, self.settings, banks, self.has_swaps), text, watched)
+        return lower(Context(self.gpu, self.settings, banks, address in self.before_swap), text, watched)
 
     def _lower_control(self, place: Place, name: str, rest: str) -> Lowered | None:
         """An instruction that reads or sets the program counter."""

@@ -11,12 +11,12 @@ M32 = 0xFFFFFFFF
 FP16_OVFL = 1 << 23  # the bit of MODE under which narrow floats saturate
 MAX_WAVES = 32
 
-# The emulator's own mappings. They lie above the addresses of a process, which kernels may find in their arrays.
-CODE_BASE = 0xFF00_0000_0000
-ARGUMENTS_BASE = 0xFF00_8000_0000
-PACKET_BASE = 0xFF00_C000_0000
-HOSTCALL_BASE = 0xFF00_D000_0000
-SCRATCH_BASE = 0xFF00_E000_0000  # in the buffer descriptor through which gfx90a reaches its scratch memory
+# The emulator's own mappings. They lie away from the addresses of a process, which kernels may find in their arrays.
+CODE_BASE = 0x0800_0000_0000
+ARGUMENTS_BASE = 0x0800_8000_0000
+PACKET_BASE = 0x0800_C000_0000
+HOSTCALL_BASE = 0x0800_D000_0000
+SCRATCH_BASE = 0x0800_E000_0000  # in the buffer descriptor through which gfx90a reaches its scratch memory
 # The apertures through which a flat address reaches LDS, and the lane's scratch memory.
 SHARED_BASE = 1 << 48
 PRIVATE_BASE = 2 << 48

@@ -44,7 +44,7 @@ def changed_findings(run: Run, pinned: list[PinnedFinding], known: Known) -> Ite
             continue
         if finding is None:
             yield f"{in_words(pin.key)} is gone. If that is a fix, make the set again"
-        elif finding.count != pin.accesses and run.produced_by != "hardware":  # there the count depends on timing
+        elif finding.count != pin.accesses and run.produced_by != "hardware" and not finding.pairs:  # by timing
             yield f"{in_words(pin.key)} occurred {pin.accesses} times, and now {finding.count}"
 
 

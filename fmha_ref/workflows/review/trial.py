@@ -7,7 +7,7 @@ import numpy as np
 
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.arith.formats import format_of
-from fmha_ref.atomics.report import Finding, in_words
+from fmha_ref.atomics.report import Finding, faults_beyond, in_words
 from fmha_ref.backends import interface
 from fmha_ref.backends.interface import Run, Settings
 from fmha_ref.backends.model import walk
@@ -21,6 +21,7 @@ from fmha_ref.verify.bits import is_nan, rows_of
 from fmha_ref.verify.difference import Difference, TensorDifference, compare_sides, side_of
 from fmha_ref.verify.error_map import percent
 from fmha_ref.verify.faults import with_known
+from fmha_ref.verify.known import is_usual_hazard
 from fmha_ref.verify.resolve.candidates import Open
 from fmha_ref.verify.resolve.confirm import resolve
 from fmha_ref.verify.steps import case_of_run
@@ -120,15 +121,17 @@ def _has_nan(run: Run, name: str) -> bool:
 
 def _judge_alone(head: Run, threads: int | None) -> Outcome:
     """BASE has no kernel for this call. What the model of a release does too is that release's fault."""
-    faults = [fault for fault in _faults(head) if fault.kind != "race"]
+    assert head.kernel
+    usual = [fault for fault in _faults(head) if is_usual_hazard(fault, head.kernel)]
+    faults = [fault for fault in _faults(head) if fault not in usual]
     far = _far_outputs(head)
-    if head.kernel and not head.kernel.unmodelled:
+    if not head.kernel.unmodelled:
         model = interface.run(replace(head.case, kernel=str(head.kernel)), "model", Settings(threads=threads))
         assert model.memory
         predicted = {fault.tensor for fault in model.memory.faults}
-        faults = [fault for fault in faults if fault.tensor not in predicted]
+        faults = [fault for fault in faults if fault.pairs or fault.tensor not in predicted]
         far -= _far_outputs(model)
-    elif head.kernel and (faults or far) and (shared := _faults_of_its_kind(head.kernel, head.case)):
+    elif (faults or far) and (shared := _faults_of_its_kind(head.kernel, head.case)):
         faults = [fault for fault in faults if fault.tensor not in shared]
         far = set()
     if faults:
@@ -137,7 +140,7 @@ def _judge_alone(head: Run, threads: int | None) -> Outcome:
         return Outcome(
             "worse", "wrong output", (f"{', '.join(sorted(far))}: further from float64 than rounding explains",)
         )
-    return Outcome("pass")
+    return Outcome("both wrong", reasons=tuple(in_words(fault.key) for fault in usual)) if usual else Outcome("pass")
 
 
 def _faults_of_its_kind(kernel: Kernel, case: Case) -> set[str]:
@@ -160,12 +163,12 @@ def _judge_against(head: Run, base: Run, follows_model: bool, threads: int | Non
         return Outcome("mended", reasons=(*(in_words(fault.key) for fault in old_faults), *mended))
     # Where addresses overflow, one wrong result is not worse than another.
     is_noise = base_is_wrong and bool(head.case.placement.tensors or head.case.drawn_rows)
-    if (
-        is_noise
-        or mended
-        or (old_faults and (base_is_wrong or not wrong))
-        or (base_is_wrong and not (new_faults or wrong))
-    ):
+    # A hazard that has gone makes up for no stray access and no wrong output.
+    only_hazards = not wrong and all(fault.pairs for fault in new_faults)
+    has_mended_a_fault = any(only_hazards or not fault.pairs for fault in old_faults)
+    is_a_trade = bool(mended) or (has_mended_a_fault and (base_is_wrong or not wrong))
+    is_as_wrong = base_is_wrong and not (new_faults or wrong)
+    if is_noise or is_a_trade or is_as_wrong:
         return Outcome("both wrong", reasons=tuple(in_words(fault.key) for fault in new_faults))
     if new_faults or wrong:
         kind: Kind = "new finding" if new_faults else "wrong output"
@@ -183,7 +186,9 @@ def _only_in(run: Run, other: Run) -> list[Finding]:
     """A fault that now hits real elements, and not only a tile's padding, counts as another."""
     assert other.memory
     theirs = {(fault.key, real) for fault in other.memory.faults for real in (False, fault.real)}
-    return [fault for fault in _faults(run) if (fault.key, fault.real) not in theirs]
+    faults = _faults(run)
+    strays = [fault for fault in faults if not fault.pairs and (fault.key, fault.real) not in theirs]
+    return strays + faults_beyond((fault for fault in faults if fault.pairs), other.memory.faults)
 
 
 def _is_much_further(each: TensorDifference, side: Literal["a", "b"], run: Run, other: Run, name: str) -> bool:

@@ -145,7 +145,9 @@ class Runtime:
         chosen = settings.EmulatorSettings(threads=1, races=False, **CONFIGURATION.get("settings", {}))
         space = MappedOnly(list(self.allocations.values()), fill=0)
         try:
-            machine.launch(space, code, (gx, gy, gz), (bx, by, bz), arguments, kernel=name, settings=chosen)
+            machine.launch(
+                space, code, (gx, gy, gz), (bx, by, bz), arguments, kernel=name, dynamic_lds=lds, settings=chosen
+            )
         except Unmapped as stray:
             self.sticky_error = ILLEGAL_ADDRESS
             page = stray.args[0] & ~0xFFF

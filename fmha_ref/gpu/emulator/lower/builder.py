@@ -77,7 +77,7 @@ class StepBuilder:
     gpu: Gpu
     settings: EmulatorSettings
     banks: int  # the state of s_set_vgpr_msb, and above it that of s_set_gpr_idx_on
-    has_swaps: bool = False  # The kernel has a compare-and-swap, so a load of a word may start an atomic update.
+    before_swap: bool = False  # A compare-and-swap follows soon, so a load of a word may start an atomic update.
     text: str = ""
     operands: list[AsmOperand] = field(default_factory=list)
     modifiers: Modifiers = field(default_factory=dict)  # a lowering pops those that it honours

@@ -62,8 +62,9 @@ def wait(b: StepBuilder, name: str, text: str) -> None:
     counters = re.findall(r"[a-z]+cnt", name.removeprefix("s_waitcnt"))
     if name == "s_wait_idle":
         limits = dict.fromkeys(b.isa.counters, 0)
-    elif not counters:
-        limits = {counter: int(limit) for counter, limit in re.findall(r"(\w+)\((\d+)\)", text) if counter != "expcnt"}
+    elif not counters:  # A field that the text leaves out holds its largest number, and the compiler counts on that.
+        stated = {counter: int(limit) for counter, limit in re.findall(r"(vmcnt|lgkmcnt)\((\d+)\)", text)}
+        limits = {"vmcnt": 63, "lgkmcnt": b.isa.largest_lgkmcnt} | stated
     elif len(counters) == 2:
         limits = dict(zip(counters, divmod(int(text, 0) & 0x3F3F, 256), strict=True))
     else:

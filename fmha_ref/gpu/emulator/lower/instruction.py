@@ -1,6 +1,7 @@
 """One instruction's text, as steps."""
 
 import re
+from contextlib import nullcontext
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -37,7 +38,7 @@ class Context(NamedTuple):
     gpu: Gpu
     settings: EmulatorSettings
     banks: int
-    has_swaps: bool
+    before_swap: bool
 
 
 class Lowered(NamedTuple):
@@ -103,8 +104,6 @@ def _lower(b: StepBuilder, text: str, result: AsmOperand | None = None) -> None:
         return control.message(b, rest)
     if name == "s_set_gpr_idx_on":
         return lanes.start_indexing(b, rest)
-    if b.banks >> 8 and name.startswith("v_"):
-        return lanes.move_indexed(b, name, rest)
     if name.startswith(("s_getreg", "s_setreg")):
         return control.hardware_register(b, name, rest)
     lowering, groups = _rule(name)
@@ -113,7 +112,8 @@ def _lower(b: StepBuilder, text: str, result: AsmOperand | None = None) -> None:
         if "fmac" in name or "acc_" in name:
             b.operands.append(vector.accumulator(b, b.operands[0]))
         b.operands[0] = result
-    lowering(b, *groups)
+    with lanes.indexed_operands(b) if b.banks >> 8 and name.startswith("v_") else nullcontext():
+        lowering(b, *groups)
     if ignored := b.modifiers.keys() - _NO_EFFECT:
         raise Unsupported(f"the modifier {', '.join(sorted(ignored))}")
 

@@ -1,13 +1,16 @@
 """Instructions that move values between lanes."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
-from fmha_ref.gpu.emulator.lower.builder import DST, SRC0, SRC1, StepBuilder, lowers
+from fmha_ref.gpu.emulator.lower.builder import DST, SRC0, SRC1, SRC2, StepBuilder, lowers
 from fmha_ref.gpu.emulator.state import ALL, EXEC, LANES, LDS_ACCESSES, M0, TEMPORARIES, VALID, ZERO
 from fmha_ref.gpu.emulator.steps import lanes
-from fmha_ref.gpu.emulator.syntax import AsmOperand, Unsupported, operand, split
+from fmha_ref.gpu.emulator.syntax import AsmOperand, Unsupported, operand
 
 LANE = np.arange(LANES)
 _ROW, _PLACE, _NONE = LANE & ~15, LANE & 15, -1
@@ -145,13 +148,16 @@ def _by_bits(letters: str) -> np.ndarray:
     return index
 
 
+def move_relative(b: StepBuilder, target: int, source: int, target_bits: int, source_bits: int) -> None:
+    """Copy one row to another. The given bits of M0 are added to the number of each."""
+    b.rows = max(b.rows, TEMPORARIES + 512, target + 32, source + 32)
+    b.emit(lanes.move_relative, d=target, a=source, x=source_bits, y=target_bits, z=b.rows)
+
+
 @lowers(r"v_movrel(s|d|sd)_b32")
-def _move_relative(b: StepBuilder, sides: str, index_bits: int = 0x3FF) -> None:
-    """M0 is added to the number of the source, the destination or both."""
+def _move_relative(b: StepBuilder, sides: str) -> None:
     destination, source = b.operands
-    rows = {"d": b.register(destination, DST), "a": b.words(source, SRC0)}
-    b.rows = max(b.rows, TEMPORARIES + 512, *(row + 32 for row in rows.values()))
-    b.emit(lanes.move_relative, **rows, x=index_bits * ("s" in sides), y=index_bits * ("d" in sides), z=b.rows)
+    move_relative(b, b.register(destination, DST), b.words(source, SRC0), 1023 * ("d" in sides), 1023 * ("s" in sides))
 
 
 def indexing_state(text: str) -> int:
@@ -166,10 +172,19 @@ def start_indexing(b: StepBuilder, text: str) -> None:
     b.emit(lanes.read_lane, d=M0, a=b.compute("or3_b32", index, rest, b.constant(indexing_state(text) << 4)), b=ZERO)
 
 
-def move_indexed(b: StepBuilder, name: str, text: str) -> None:
-    """A vector instruction after s_set_gpr_idx_on. Compilers put only moves there."""
-    if name != "v_mov_b32":
-        raise Unsupported("this opcode with indexed registers")
-    b.operands = split(text)[0]
-    is_indexed = {"s": b.banks >> 8 + SRC0 & 1 and b.operands[1].kind == "v", "d": b.banks >> 8 + DST & 1}
-    _move_relative(b, "".join(side for side, indexed in is_indexed.items() if indexed), 0xFF)
+@contextmanager
+def indexed_operands(b: StepBuilder) -> Iterator[None]:
+    """After s_set_gpr_idx_on, the operands that it names pass through temporaries."""
+    slots = dict(zip((DST, SRC0, SRC1, SRC2), range(len(b.operands)), strict=False))
+    moved = {}
+    for slot, position in slots.items():
+        each = b.operands[position]
+        if b.banks >> 8 + slot & 1 and each.kind == "v":
+            if each.count != 1 or b.operands[0].kind != "v" or re.search("_co_|mfma|lane|swap|dpp", b.text):
+                raise Unsupported("this opcode with indexed registers")
+            moved[slot] = b.temporary(), b.register(each, slot)
+            move_relative(b, *moved[slot], 0, 255)
+            b.operands[position] = replace(each, kind="row", index=moved[slot][0])
+    yield
+    if DST in moved:
+        move_relative(b, *moved[DST][::-1], 255, 0)

@@ -20,7 +20,7 @@ _TRANSPOSES = {
 
 
 def _load(b: StepBuilder, into: int, address: int, offset: int, size: int) -> None:
-    order = state.CONCURRENT if b.has_swaps and size in (4, 8) else 0
+    order = state.CONCURRENT if b.before_swap and size in (4, 8) else 0
     b.emit(lds.load, d=into, a=address, c=order, x=offset, y=size, z=LDS_ACCESSES, mask=EXEC)
 
 

@@ -72,7 +72,7 @@ def _shape(core: str, gpu: Gpu, n: int, depth: int, left: Factor, right: Factor,
     return table(fields, np.int64)
 
 
-def _multiply(b: StepBuilder, n: int, depth: int, left: Factor, right: Factor, core: str | None = None) -> None:
+def _multiply(b: StepBuilder, n: int, depth: int, left: Factor, right: Factor, *, core: str | None = None) -> None:
     d, a_operand, b_operand, c, *scales = b.operands
     size = b.gpu.wave_size
     chosen = core or b.settings.core
@@ -178,7 +178,7 @@ def _integers(b: StepBuilder, unit: str, lines: str, depth: str) -> None:
     are_signed = b.modifiers.pop("neg_lo", [0, 0])[:2] if unit == "wmma" else [1, 1]
     run = _run_of(b, unit, n, k, 8)
     first, second = (Factor(_INT8 if is_signed else _UINT8, run) for is_signed in are_signed)
-    _multiply(b, n, k, first, second, "cdna3")
+    _multiply(b, n, k, first, second, core="cdna3")
     constant = None if c.kind == "v" else b.words(c, SRC2)
     for register in range(sums.count):
         row = b.compute("cvt_i32_f32", sums.index + register, into=sums.index + register)

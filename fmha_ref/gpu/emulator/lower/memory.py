@@ -87,7 +87,7 @@ def _order(b: StepBuilder, size: int, role: int) -> int:
         return 0
     if re.search(b.isa.bypasses_caches, b.text):
         return state.CONCURRENT | role
-    return state.CONCURRENT if b.has_swaps and role == state.ACQUIRES and size >= 4 else 0
+    return state.CONCURRENT if b.before_swap and role == state.ACQUIRES and size >= 4 else 0
 
 
 def _buffer_address(b: StepBuilder, operands: list[AsmOperand], size: int, whole: bool = False) -> Access:
@@ -184,7 +184,7 @@ def _load(b: StepBuilder, space: str, suffix: str) -> None:
         if access.offsets is not None:
             b.emit(scratch.access, d=row, a=access.offsets, y=data.size, mask=IN_SCRATCH)
         if access.offsets is not None and space == "flat":
-            is_update = state.CONCURRENT * b.has_swaps & order
+            is_update = state.CONCURRENT * b.before_swap & order
             b.emit(lds.load, d=row, a=access.offsets, c=is_update, y=data.size, z=LDS_ACCESSES, mask=IN_LDS)
     b.issue(VECTOR_LOADS, access.data, data.half, flat=space == "flat")
 
@@ -247,7 +247,6 @@ def _scalar_load(b: StepBuilder, suffix: str) -> None:
 @lowers(r"tensor_(load_to|store_from)_lds")
 def _tensor(b: StepBuilder, direction: str) -> None:
     first, second, *further = b.operands
-    if any(group.kind != "none" for group in further):
-        raise Unsupported("a tensor of more than two dimensions")
-    b.emit(tensor.transfer, a=b.scalar(first), b=b.scalar(second), z=direction == "store_from")
+    third, fourth = (-1 if group.kind == "none" else b.scalar(group) for group in [*further, _OFF, _OFF][:2])
+    b.emit(tensor.transfer, a=b.scalar(first), b=b.scalar(second), c=third, d=fourth, z=direction == "store_from")
     b.issue(state.TENSORS)

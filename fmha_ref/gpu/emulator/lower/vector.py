@@ -45,9 +45,9 @@ def sources(b: StepBuilder, operands: Sequence[AsmOperand], kinds: Sequence[Lane
 
 
 def _value(b: StepBuilder, operand: AsmOperand, slot: int, kind: LaneType) -> int:
-    """An inline constant of a bf16 instruction is the upper half of its float32."""
+    """An inline constant of a bf16 instruction is its float32, of which the upper half is meant."""
     if kind is TYPES["b"] and "." in operand.text:
-        return b.constant(operand.value() >> 16)
+        return b.constant(operand.value() >> 16 * (not b.modifiers.get("op_sel", [0] * 4)[slot]))
     return b.words(operand, slot, kind.bits, kind.is_float)
 
 
@@ -179,7 +179,10 @@ def _dot(b: StepBuilder, head: str, accumulates: str | None, kinds: str) -> None
         kinds = {0: f"_u32_u{kinds[-1]}", 1: kinds, 2: f"_i32_i{kinds[-1]}"}[sum(signs)]
         operands[:2] = operands[1::-1] if signs == [0, 1] else operands[:2]
     narrow = TYPES["b" if kinds.endswith("bf16") else "h"]
-    pairs = [AsmOperand("row", _value(b, each, slot, narrow)) if "." in each.text else each for slot, each in enumerate(operands[:2])]
+    pairs = [
+        AsmOperand("row", _value(b, each, slot, narrow)) if "." in each.text else each
+        for slot, each in enumerate(operands[:2])
+    ]
     name = head + kinds
     finish(b, destination, name, sources(b, [*pairs, operands[2]], operation(name).sources))
 
@@ -210,7 +213,9 @@ def _mixed(b: StepBuilder, form: str) -> None:
         finish(b, destination, "fma_f32", rows)
         return
     b.assumed = True
-    name, last = _with_output_modifiers(b, f"cvt_{suffix}_f32", [b.compute("fma_f32", *rows)], b.modifiers.pop("clamp", False))
+    name, last = _with_output_modifiers(
+        b, f"cvt_{suffix}_f32", [b.compute("fma_f32", *rows)], b.modifiers.pop("clamp", False)
+    )
     b.insert(destination, b.compute(name, *last), 16 * form.startswith("hi"), 16)
 
 

@@ -102,7 +102,9 @@ def multiply(group: GroupState, wave: WaveState, step: StepArgs) -> int:
         for i in range(lines):
             for j in range(lines):
                 place = wide(halves_at(shape.result)[(block * lines + i) * lines + j])
-                set_lane_value(out, place, size, _chain(shape, a, b, first + i, first + j, lane_value(out, place, size)))
+                set_lane_value(
+                    out, place, size, _chain(shape, a, b, first + i, first + j, lane_value(out, place, size))
+                )
     d = row(wave, step.d)
     for i in range(step.y * LANES):
         d[i] = out[i]

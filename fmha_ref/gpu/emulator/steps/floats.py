@@ -7,7 +7,7 @@ from numpy import float32, float64
 
 from fmha_ref.arith.casts import widen_bf16, widen_fp16
 from fmha_ref.arith.jit import inline
-from fmha_ref.arith.scalar import EXPONENT, SIGN, bits, flush, fma, from_bits
+from fmha_ref.arith.scalar import bits, flush, fma, from_bits
 from fmha_ref.gpu.emulator.native import wide
 from fmha_ref.gpu.emulator.steps.lanewise import Table, for_types
 
@@ -96,7 +96,7 @@ def _sine_of_turns(turns: float64) -> float:
 
 
 @inline
-def _dot(a: float64, b: float64, c: float64, d: float64, total: float32) -> float32:
+def _dot(a: float32, b: float32, c: float32, d: float32, total: float32) -> float32:
     return float32(float64(a) * b + float64(c) * d + total)
 
 

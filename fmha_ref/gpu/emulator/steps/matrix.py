@@ -7,7 +7,7 @@ import numpy as np
 from fmha_ref.arith.casts import widen_fp16
 from fmha_ref.arith.jit import inline
 from fmha_ref.arith.matrix.entries import multiply_add
-from fmha_ref.arith.scalar import bits, fma, from_bits
+from fmha_ref.arith.scalar import bits
 from fmha_ref.arith.vector import Array, Vec, fold, traced
 from fmha_ref.gpu.emulator import state
 from fmha_ref.gpu.emulator.native import (
