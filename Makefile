@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: verify test test-wide test-install test-floors lint bench
+.PHONY: verify test test-wide test-install test-floors test-oldest-triton lint bench
 verify: .venv/core.ok  ## verify a case that was recorded on an H100
 	$(BIN)/fmha-ref verify golden/sm90/bwd_fp16_d64_q130_k300.safetensors
 
@@ -24,6 +24,10 @@ SMOKE := tests/verdicts/test_released_files.py tests/verdicts/test_no_crash_or_h
 test-floors: .venv/floors/ok  ## a few tests, on the lowest versions that pyproject.toml allows
 	.venv/floors/bin/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(SMOKE)
 
+test-oldest-triton: .venv/test.ok  ## `emulate` on the oldest Triton that pyproject.toml allows; needs torch
+	test -d .venv/triton-3.7 || $(BIN)/python -m pip install --quiet --no-deps --target .venv/triton-3.7 'triton==3.7.*'
+	PYTHONPATH=$(CURDIR)/.venv/triton-3.7 $(BIN)/python -m pytest -n auto --maxprocesses 8 tests/emulation
+
 lint: .venv/lint.ok
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -31,7 +35,7 @@ lint: .venv/lint.ok
 	$(BIN)/lint-imports
 	$(BIN)/python tools/check_structure.py
 
-BENCHMARKS := gemm elementwise attention footprint emulator sweep review legal near identification resolve diagnosis
+BENCHMARKS := gemm elementwise attention footprint emulator mutants sweep review legal near identification resolve diagnosis
 bench: .venv/bench.ok  ## all run, even after one that misses its target
 	@status=0; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 

@@ -1,27 +1,34 @@
-"""The emulator's instruction rate: `python -m benchmarks.emulator [BASELINE]`.
+"""The emulator's rate, with every check on and on one thread: `python -m benchmarks.emulator`.
 
-It runs AITER's gfx942 forward from the pinned wheel. BASELINE is a folder with another emulator as `emu.py` (classes
-`Memory` and `Kernel`), which then runs the same launch in the same process.
+It runs AITER's gfx942 forward from the pinned wheel, and a Triton forward and backward. The target is a ratio to the
+exact matrix products of the same tiles, which the emulator cannot beat.
 """
 
-import importlib
 import os
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
+import fmha_ref
+from fmha_ref.arith.formats import BF16
+from fmha_ref.arith.matrix.cores import CORES
+from fmha_ref.arith.matrix.gemm import Gemm
 from fmha_ref.backends.interface import kernel_of
 from fmha_ref.families.plans.owners import AttentionPlan
 from fmha_ref.families.plans.planner import make_plan
-from fmha_ref.families.plans.wheel import wheel_aiter
+from fmha_ref.gpu import launch
 from fmha_ref.gpu.emulator.device import run_plan
 from fmha_ref.gpu.emulator.settings import EmulatorSettings
+from fmha_ref.gpu.plan import Plan
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.tensors import Tensors
 from fmha_ref.workflows.recipe import Recipe
+
+MOST_TIMES_THE_PRODUCTS = 6  # for AITER's forward
+ONE_THREAD = EmulatorSettings(threads=1)
 
 
 def plan_of(heads: int, seqlen_k: int) -> AttentionPlan:
@@ -30,7 +37,17 @@ def plan_of(heads: int, seqlen_k: int) -> AttentionPlan:
     return make_plan(kernel_of(case), "forward", case)
 
 
-def best(work: Callable[[], object], clock: Callable[[], float] = time.thread_time, repeats: int = 5) -> float:
+def triton_plans(arch: str, heads: int, seqlen: int, hdim: int, block: int) -> list[Plan]:
+    """The forward and the backward of the tests' attention."""
+    with fmha_ref.emulate(arch), patch.object(launch, "run_plan", wraps=run_plan) as spy:
+        from tests.emulation.attention import Attention, inputs
+
+        q, k, v, do = inputs(heads, seqlen, hdim)
+        Attention.apply(q, k, v, block).backward(do)
+    return [call.args[0] for call in spy.call_args_list]
+
+
+def best(work: Callable[[], object], clock: Callable[[], float] = time.thread_time, repeats: int = 30) -> float:
     """Seconds, after one run that decodes and compiles."""
     times = []
     for _ in range(repeats + 1):
@@ -44,41 +61,41 @@ def same(first: Tensors, second: Tensors) -> bool:
     return all(first[name].tobytes() == second[name].tobytes() for name in first)
 
 
-def baseline_seconds(folder: Path, plan: AttentionPlan) -> float:
-    sys.path.insert(0, str(folder))
-    other, (launch,) = importlib.import_module("emu"), plan.launches
-    memory = other.Memory()
-    bases = {name: memory.alloc(name, tensor.allocation.data) for name, tensor in plan.memory.tensors.items()}
-    (path,) = (wheel_aiter() / "hsa/gfx942/fmha_v3_fwd/MI300").glob(launch.code.label)
-    kernel, arguments = other.Kernel(path), launch.arguments(bases)
-    memory.bytes[bases["o"] - memory.BASE :][: plan.memory["o"].allocation.size] = 0
-    seconds = best(lambda: kernel.launch(memory, arguments, launch.grid, launch.block[0]), repeats=2)
-    assert np.array_equal(memory.read("o", np.uint8, -1), plan.memory["o"].allocation.data), "the two differ"
+def products_seconds(rows: int, keys: int, hdim: int) -> float:
+    """Q K^T and P V, with their packing."""
+    gemm = Gemm(CORES["cdna3"], BF16)
+    q, k, p = (np.ones(shape, np.float32) for shape in ((rows, hdim), (keys, hdim), (rows, keys)))
+    return best(lambda: (gemm.multiply(gemm.left(q), gemm.right(k.T)), gemm.multiply(gemm.left(p), gemm.right(k))))
+
+
+def show_rate(title: str, plan: Plan) -> float:
+    (run,) = run_plan(plan, ONE_THREAD).runs.values()
+    seconds = best(lambda: run_plan(plan, ONE_THREAD))
+    print(f"{title:<44}{run.instructions:>8} wave instructions{run.instructions / seconds / 1e6:7.2f} M/s")
     return seconds
 
 
-def main(baseline: str | None = None) -> None:
-    plan = plan_of(heads=1, seqlen_k=512)
-    count = run_plan(plan).runs["forward"].instructions
-    reference = baseline_seconds(Path(baseline), plan) if baseline else None
-    print(f"{plan.launches[0].code.label}, 256 x 512, {count} wave instructions, one thread, with the memory report")
-    if reference:
-        print(f"  {'baseline':<34}{count / reference / 1e6:6.3f} M/s")
-    variants = {
-        "lockstep, races checked": EmulatorSettings(threads=1),
-        "to barrier, races not checked": EmulatorSettings(threads=1, waves="to_barrier", races=False),
-    }
-    for name, settings in variants.items():
-        seconds = best(lambda settings=settings: run_plan(plan, settings))
-        print(f"  {name:<34}{count / seconds / 1e6:6.3f} M/s" + (f"  {reference / seconds:5.1f}x" if reference else ""))
+def main() -> int:
+    ratio = show_rate("AITER's forward, 256 x 512, d128", plan_of(heads=1, seqlen_k=512))
+    ratio /= products_seconds(256, 512, 128)
+    for plan in triton_plans("gfx942", heads=2, seqlen=512, hdim=64, block=64):
+        show_rate(f"Triton's {plan.launches[0].stage}, h2 s512 d64 causal", plan)
+    is_met = ratio <= MOST_TIMES_THE_PRODUCTS
+    print(
+        f"AITER's forward: {ratio:.1f}x its products; at most {MOST_TIMES_THE_PRODUCTS}: {'met' if is_met else 'MISSED'}"
+    )
 
-    plan, cores, times, results = plan_of(heads=16, seqlen_k=1024), len(os.sched_getaffinity(0)), [], []
-    for threads in (1, max(cores, 2)):
+    plan = plan_of(heads=16, seqlen_k=1024)
+    cores = max(len(os.sched_getaffinity(0)), 2)
+    times = []
+    results = []
+    for threads in (1, cores):
         times.append(best(lambda n=threads: run_plan(plan, EmulatorSettings(threads=n)), time.perf_counter, 3))
         results.append({name: x.copy() for name, x in plan.results().items()})
     assert same(*results), "the result depends on the number of threads"
-    print(f"16 workgroups on {max(cores, 2)} threads: {times[0] / times[1]:.2f}x one thread, with the same bits")
+    print(f"16 workgroups on {cores} threads: {times[0] / times[1]:.2f}x one thread, with the same bits")
+    return int(not is_met)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    sys.exit(main())

@@ -36,6 +36,8 @@ def scratch(tmp_path, monkeypatch):
 def test_python_examples(page, scratch):
     names = {}
     for block in blocks(page, "python"):
+        if 'device="cuda"' in block and block.startswith("# "):  # a program that one of the page's commands runs
+            continue
         if "torch" in block:
             pytest.importorskip("torch")
         exec(compile(block, page.name, "exec"), names)
@@ -44,7 +46,7 @@ def test_python_examples(page, scratch):
 def write_named_files(page, folder):
     """A block whose first line is `# NAME` is a file that the page's commands read."""
     for name, text in re.findall(r"^```(?:toml|python)\n# (\S+)\n(.*?)^```", page.read_text(), re.M | re.S):
-        (folder / name).write_text(text)
+        (folder / name).write_text(f"# {name}\n{text}")
 
 
 def commands(page, program):
@@ -63,6 +65,8 @@ def commands(page, program):
 def test_commands_end_and_print_as_shown(page, scratch, fmha):
     write_named_files(page, scratch)
     for arguments, status, pieces in commands(page, "fmha-ref"):
+        if arguments[0] == "emulate":
+            pytest.importorskip("triton", reason="needs the triton extra")
         done = fmha("", *arguments)
         assert done.status == status, (arguments, done.err)
         for piece in pieces:

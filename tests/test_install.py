@@ -62,6 +62,7 @@ PROBLEM = ["--kernel", "ck_tile:gfx942,version=2025", "--seqlen-q", "16"]
         ("kernels", ["diff", *PROBLEM, "--backend", "emulator"]),
         ("kernels", ["repro", "emulated-tail-atomics"]),
         ("report", ["diff", *PROBLEM, "--backend", "float64", "--report", "report.html"]),
+        ("triton", ["emulate", "venv/bin/fmha-ref"]),
         ("torch", ["diff", *PROBLEM, "--backend", "torch"]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

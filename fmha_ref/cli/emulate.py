@@ -60,7 +60,9 @@ def _run_as_main(script: Path, arguments: list[str]) -> str | None:
             return f"{script} exited with {stop.code}" if stop.code else None
         except FmhaError as error:
             return str(error)
-        except Exception as error:
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # pytest's outcomes are no Exception
             frames = error.__traceback__
             while frames and frames.tb_frame.f_code.co_filename != str(script.absolute()):
                 frames = frames.tb_next

@@ -1,6 +1,8 @@
 """A Triton driver whose GPU is the emulator."""
 
+import inspect
 import math
+import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,29 +18,23 @@ import triton
 from triton.backends.amd.driver import ty_to_cpp
 from triton.backends.compiler import GPUTarget
 from triton.backends.driver import DriverBase
+from triton.compiler import ASTSource
 
 from fmha_ref.arith.gpus import Gpu
 from fmha_ref.atomics.host_arrays import ArrayMemory, HostArray
 from fmha_ref.emulation import poison
+from fmha_ref.emulation.torch_device import device_number
 from fmha_ref.gpu.arguments import Field, host_array
 from fmha_ref.gpu.code_object import CodeObject
 from fmha_ref.gpu.emulator.instruction_sets import isa_of
 from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.gpu.launch import Call, Launched
+from fmha_ref.gpu.store import digest
 from fmha_ref.problem.errors import BadInput, NotModelled, Unavailable
 
 Triton = Any  # one of Triton's objects, which differ between its releases
 _FLOATS = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16, "fp32": np.float32, "f32": np.float32, "fp64": np.float64}
 _MOST_THREADS = 1024
-
-
-class _DeviceNumber(int):
-    """0, with a hash of its own. Triton keeps compiled kernels by device, and each architecture needs other ones."""
-
-    arch: str
-
-    def __hash__(self) -> int:
-        return hash(self.arch)
 
 
 class EmulatorDriver(DriverBase):
@@ -52,8 +48,6 @@ class EmulatorDriver(DriverBase):
         self.launcher_cls = Launcher
         self.config: dict[str, object] = {}  # what the autotuner has chosen for the launch under way
         self.trial: str | None = None  # with `dry` it is not run, and with `copied` on copies of its arguments
-        self._device = _DeviceNumber()
-        self._device.arch = gpu.name
 
     @classmethod
     def is_active(cls) -> bool:
@@ -78,7 +72,7 @@ class EmulatorDriver(DriverBase):
 
     def get_current_device(self) -> int:
         """There is one."""
-        return self._device
+        return device_number(self.gpu)
 
     def set_current_device(self, device: int) -> None:
         """There is one."""
@@ -210,5 +204,11 @@ def activated(gpu: Gpu, settings: EmulatorSettings, record: Callable[[Launched],
     if triton.knobs.runtime.interpret:
         raise BadInput("TRITON_INTERPRET is set, so Triton would compile nothing for the emulator. Unset it")
     driver = EmulatorDriver(gpu, settings, record)
-    with patch.object(triton.runtime.driver, "_active", driver):
+    usual_hash = ASTSource.hash
+
+    def hash_with_file(source: ASTSource) -> str:
+        """Triton's key leaves out the file, so a cached kernel could have the line tables of a copy elsewhere."""
+        return digest(usual_hash(source), os.fsencode(inspect.getfile(source.fn.fn)))
+
+    with patch.object(triton.runtime.driver, "_active", driver), patch.object(ASTSource, "hash", hash_with_file):
         yield driver

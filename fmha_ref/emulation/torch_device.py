@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -15,8 +16,8 @@ from torch.overrides import TorchFunctionMode
 from fmha_ref.arith.gpus import Gpu
 from fmha_ref.atomics.report import Finding
 from fmha_ref.emulation import poison
-from fmha_ref.emulation.driver import Triton as Torch
 
+Torch = Any  # whatever a call of torch takes or gives
 _GPU = torch.device("cuda", 0)
 _ROCM = "7.1.0"
 _MEMORY = 64 << 30  # bytes that the GPU is said to have
@@ -24,6 +25,20 @@ _ON_THE_GPU = "_fmha_ref_on_the_gpu"  # marks a storage that `.cuda()` need not 
 _EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 # With these a result is checked or summed up, so all of it matters. A cast or a copy may be of a padded buffer.
 _USE_EVERY_ELEMENT = {"allclose", "isclose", "equal", "sub", "sum", "mean", "max", "min", "amax", "amin", "norm"}
+
+
+class _DeviceNumber(int):
+    arch: str
+
+    def __hash__(self) -> int:
+        return hash(self.arch)
+
+
+def device_number(gpu: Gpu) -> int:
+    """0, with a hash of its own. Triton keeps compiled kernels by device, and each architecture needs other ones."""
+    number = _DeviceNumber()
+    number.arch = gpu.name
+    return number
 
 
 def _is_gpu(device: object) -> bool:
@@ -62,7 +77,7 @@ class _GpuAsCpu(TorchFunctionMode):
             function, args = torch.Tensor.to, (args[0], _GPU if name == "cuda" else "cpu")
         devices = [each for each in (kwargs.get("device"),) if each is not None]
         if function in (torch.Tensor.to, torch._C._nn._parse_to):
-            devices += [each for each in args if type(each) in (int, str, torch.device)]
+            devices += [each for each in args if type(each) in (int, _DeviceNumber, str, torch.device)]
             args = [_to_cpu(each) if type(each) is not bool else each for each in args]
         on_the_gpu = _is_gpu(devices[0]) if devices else any(map(_is_marked, args))
         if function is torch.Tensor.to and devices and on_the_gpu != _is_marked(args[0]):
@@ -140,7 +155,7 @@ def _cuda_functions(gpu: Gpu) -> dict[str, object]:
         "is_bf16_supported": True,
         "is_current_stream_capturing": False,
         "device_count": 1,
-        "current_device": 0,
+        "current_device": device_number(gpu),
         "get_device_name": name,
         "get_device_capability": capability,
         "get_device_properties": properties,

@@ -176,3 +176,7 @@ def test_a_copy_to_lds_needs_its_own_wait_before_the_barrier(arch, copy, wait):
 def test_a_copy_from_lds_must_end_before_that_is_overwritten(copy, wait):
     assert kinds("gfx1250", f"{copy} | {wait} | write v1, v0") == []
     assert kinds("gfx1250", f"{copy} | write v1, v0") == ["missing_wait"]
+
+
+def test_on_gfx12_the_old_instruction_waits_for_everything():
+    assert kinds("gfx1201", "read v2, v1 | s_waitcnt vmcnt(0) | v_mov_b32 v4, v2") == []

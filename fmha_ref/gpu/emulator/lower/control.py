@@ -60,7 +60,7 @@ def _float_mode(b: StepBuilder, part: str) -> None:
 def wait(b: StepBuilder, name: str, text: str) -> None:
     """s_waitcnt and its successors, each of which has a syntax of its own."""
     counters = re.findall(r"[a-z]+cnt", name.removeprefix("s_waitcnt"))
-    if name == "s_wait_idle":
+    if name == "s_wait_idle" or (name == "s_waitcnt" and "vmcnt" not in b.isa.counters):  # gfx12 ignores its operand
         limits = dict.fromkeys(b.isa.counters, 0)
     elif not counters:  # A field that the text leaves out holds its largest number, and the compiler counts on that.
         stated = {counter: int(limit) for counter, limit in re.findall(r"(vmcnt|lgkmcnt)\((\d+)\)", text)}

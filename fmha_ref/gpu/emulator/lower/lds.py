@@ -10,12 +10,13 @@ from fmha_ref.gpu.emulator.steps import lanes, lds, scratch
 from fmha_ref.gpu.emulator.syntax import AsmOperand
 
 _RENAMED_ATOMICS = {"wrxchg": "swap", "cmpst": "cmpswap", "cmpstore": "cmpswap"}
-# Transposing reads: (bytes a lane, bytes an element, (lane, element) -> the lane and element that it receives).
+# Transposing reads: (bytes a lane, bits an element, (lane, element) -> the lane and element that it receives).
 _TRANSPOSES = {
-    "b64_tr_b16": (8, 2, lambda lane, e: (lane // 16 * 16 + 4 * e + lane % 16 // 4, lane % 4)),
-    "b64_tr_b8": (8, 1, lambda lane, e: (lane // 16 * 16 + 2 * e + lane % 16 // 8, lane % 8)),
-    "tr16_b128": (16, 2, lambda lane, e: (lane // 8 * 8 + e, lane % 8)),
-    "tr8_b64": (8, 1, lambda lane, e: (lane // 16 * 16 + lane % 16 // 8 * 4 + e % 4 + 8 * (e // 4), lane % 8)),
+    "b64_tr_b16": (8, 16, lambda lane, e: (lane // 16 * 16 + 4 * e + lane % 16 // 4, lane % 4)),
+    "b64_tr_b8": (8, 8, lambda lane, e: (lane // 16 * 16 + 2 * e + lane % 16 // 8, lane % 8)),
+    "b64_tr_b4": (8, 4, lambda lane, e: (lane // 16 * 16 + e, lane % 16)),
+    "tr16_b128": (16, 16, lambda lane, e: (lane // 8 * 8 + e, lane % 8)),
+    "tr8_b64": (8, 8, lambda lane, e: (lane // 16 * 16 + lane % 16 // 8 * 4 + e % 4 + 8 * (e // 4), lane % 8)),
 }
 
 
@@ -34,7 +35,7 @@ def _read_transposed(b: StepBuilder, form: str) -> None:
     size, unit, origin = _TRANSPOSES[form]
     destination, address = b.operands
     rows = size // 4
-    per_word = 4 // unit
+    per_word = 32 // unit
     read = b.temporary(rows)
     _load(b, read, b.register(address, SRC0), b.modifiers.pop("offset", 0), size)
     register, lane, place = np.indices((rows, LANES, per_word))

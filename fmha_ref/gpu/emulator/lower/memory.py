@@ -9,7 +9,7 @@ from fmha_ref.gpu.emulator import state
 from fmha_ref.gpu.emulator.lower.builder import DST, SRC0, SRC1, StepBuilder, lowers
 from fmha_ref.gpu.emulator.lower.lanes import LANE
 from fmha_ref.gpu.emulator.state import EXEC, IN_GLOBAL, IN_LDS, IN_SCRATCH, LDS_ACCESSES, M0, VECTOR_LOADS, ZERO
-from fmha_ref.gpu.emulator.steps import atomics, lds, memory, regions, scalar, scratch, tensor
+from fmha_ref.gpu.emulator.steps import atomics, lanes, lds, memory, regions, scalar, scratch, tensor
 from fmha_ref.gpu.emulator.syntax import AsmOperand, Unsupported
 
 _DESCRIPTORS = {"gfx9": memory.GFX9, "gfx11": memory.GFX11, "gfx1250": memory.GFX1250}
@@ -91,11 +91,11 @@ def _order(b: StepBuilder, size: int, role: int) -> int:
 
 
 def _buffer_address(b: StepBuilder, operands: list[AsmOperand], size: int, whole: bool = False) -> Access:
-    data, lanes, descriptor, soffset = [_OFF, *operands][-4:]
+    data, indices, descriptor, soffset = [_OFF, *operands][-4:]
     indexed, offset_given = b.modifiers.pop("idxen", False), b.modifiers.pop("offen", False)
     flags = _DESCRIPTORS[b.isa.descriptor] | memory.INDEXED * indexed | memory.OFFSET_GIVEN * offset_given
     flags |= memory.WHOLE * whole | memory.SOFFSET_UNCHECKED * (not b.settings.soffset_checked)
-    row = b.register(lanes, SRC0, indexed + offset_given) if indexed or offset_given else 0
+    row = b.register(indices, SRC0, indexed + offset_given) if indexed or offset_given else 0
     fields = {"b": b.scalar(descriptor), "c": b.scalar(soffset), "x": b.modifiers.pop("offset", 0)}
     access = Access(data, DST)
     if b.isa.scratch_by_buffer and not (indexed or whole or data is _OFF):
@@ -105,14 +105,14 @@ def _buffer_address(b: StepBuilder, operands: list[AsmOperand], size: int, whole
     return access
 
 
-def _global_address(b: StepBuilder, lanes: AsmOperand, base: AsmOperand, size: int) -> None:
+def _global_address(b: StepBuilder, offsets: AsmOperand, base: AsmOperand, size: int) -> None:
     if base.kind == "none":
-        row = b.register(lanes, SRC0, 2)
+        row = b.register(offsets, SRC0, 2)
     else:
         scale = b.constant(size if b.modifiers.pop("scale_offset", False) else 1)
         name = "mad_i64_i32" if b.isa.signed_lane_offset else "mad_u64_u32"
         zero = b.words(_OFF, None, 64)
-        row = b.compute(name, b.register(lanes, SRC0), scale, zero)
+        row = b.compute(name, b.register(offsets, SRC0), scale, zero)
     b.emit(memory.flat_address, a=row, b=b.scalar(base), x=b.modifiers.pop("offset", 0), y=size)
 
 
@@ -127,11 +127,13 @@ def _address(b: StepBuilder, space: str, size: int, is_load: bool, whole: bool =
     return access
 
 
-def _load_to_lds(b: StepBuilder, data: LaneData, lds_addresses: int, offset: int, queue: int = VECTOR_LOADS) -> None:
-    """Lanes that are out of range write zeros."""
+def _load_to_lds(
+    b: StepBuilder, data: LaneData, lds_addresses: int, offset: int, queue: int = VECTOR_LOADS, mask: int = EXEC
+) -> None:
+    """Lanes whose global address is out of range write zeros."""
     rows = b.temporary(data.rows)
-    b.emit(memory.load, d=rows, y=data.size, mask=EXEC)
-    b.emit(lds.store, d=rows, a=lds_addresses, x=offset, y=data.size, z=queue, mask=EXEC)
+    b.emit(memory.load, d=rows, y=data.size, mask=mask)
+    b.emit(lds.store, d=rows, a=lds_addresses, x=offset, y=data.size, z=queue, mask=mask)
     b.issue(queue)
 
 
@@ -155,7 +157,11 @@ def _async_to_lds(b: StepBuilder, suffix: str) -> None:
     data = data_of(suffix)
     offset = b.modifiers.get("offset", 0)  # the offset moves both addresses
     access = _address(b, "global", data.size, is_load=True)
-    _load_to_lds(b, data, b.register(access.data, access.slot), offset, state.ASYNC_LOADS)
+    addresses = b.register(access.data, access.slot)
+    moved = b.compute("add_u32", addresses, b.constant(offset))
+    is_on = b.compute("cmp_lt_u32", moved, b.constant(lds.TURNED_OFF))  # A lane that is not does not load either.
+    b.emit(lanes.ballot, d=IN_GLOBAL, a=is_on, y=2, mask=EXEC)
+    _load_to_lds(b, data, addresses, offset, state.ASYNC_LOADS, IN_GLOBAL)
 
 
 @lowers(r"global_store_async_from_lds_(\w+)")

@@ -109,16 +109,21 @@ def scatter(group: GroupState, wave: WaveState, step: StepArgs) -> int:
 
 @Handler
 def rearrange(group: GroupState, wave: WaveState, step: StepArgs) -> int:
-    """Permute the elements, of z bytes each, of y rows. Element i from row d on takes element x[i] from row a on."""
+    """Permute the elements, of z bits each, of y rows. Element i from row d on takes element x[i] from row a on."""
     source = wave.vectors + ROW_BYTES * step.a
     table = halves_at(step.x)
     out = stack(256)
-    if step.z == 2:
+    if step.z == 16:
         for i in range(step.y * ROW_BYTES // 2):
             halves_at(address_of(out))[i] = halves_at(source)[table[i]]
-    else:
+    elif step.z == 8:
         for i in range(step.y * ROW_BYTES):
             bytes_at(address_of(out))[i] = bytes_at(source)[table[i]]
+    else:
+        for i in range(step.y * ROW_BYTES):
+            low, high = wide(table[2 * i]), wide(table[2 * i + 1])
+            first, second = bytes_at(source)[low >> 1] >> 4 * (low & 1), bytes_at(source)[high >> 1] >> 4 * (high & 1)
+            bytes_at(address_of(out))[i] = first & 15 | second << 4
     for k in range(step.y):
         write_lanes(row(wave, step.d + k), out, k * LANES, pair(wave, step.mask))
     return state.CONTINUE

@@ -10,13 +10,13 @@ from fmha_ref.gpu.emulator.steps.atomics import combine, lane_value, set_lane_va
 from fmha_ref.gpu.emulator.steps.hazards import report
 from fmha_ref.gpu.emulator.steps.lds_order import note_read, note_write, stamp_of, synchronise, with_bytes
 
-_TURNED_OFF = 2**31 - 2**20  # kernels turn a lane's access off with an address from here up
+TURNED_OFF = 2**31 - 2**20  # kernels turn a lane's access off with an address from here up
 
 
 @inline
 def _is_allocated(group: GroupState, wave: WaveState, step: StepArgs, address: int, size: int, stray: int) -> bool:
     """Report bytes beyond those that the launch asked for. The hardware may have allocated them all the same."""
-    if group.lds_asked < address + size and address < _TURNED_OFF:
+    if group.lds_asked < address + size and address < TURNED_OFF:
         party = step.instruction, wave.number
         report(group, stray, state.SHARED_BASE + address, party, party, 0)
     return address < group.lds_bytes

@@ -28,7 +28,12 @@ def _outer_axes(wave: WaveState, step: StepArgs) -> tuple[Axis, Axis, Axis, Axis
     third = _field(wave, step.c, 112, 16), _field(wave, step.c, 32, 32), _field(wave, step.c, 64, 48)
     if step.d < 0:
         return first, second, third, (0, 0, 0)
-    return first, second, third, (_field(wave, step.d, 80, 16), _field(wave, step.d, 48, 32), _field(wave, step.d, 0, 48))
+    return (
+        first,
+        second,
+        third,
+        (_field(wave, step.d, 80, 16), _field(wave, step.d, 48, 32), _field(wave, step.d, 0, 48)),
+    )
 
 
 @inline
