@@ -81,9 +81,8 @@ def main() -> int:
     for plan in triton_plans("gfx942", heads=2, seqlen=512, hdim=64, block=64):
         show_rate(f"Triton's {plan.launches[0].stage}, h2 s512 d64 causal", plan)
     is_met = ratio <= MOST_TIMES_THE_PRODUCTS
-    print(
-        f"AITER's forward: {ratio:.1f}x its products; at most {MOST_TIMES_THE_PRODUCTS}: {'met' if is_met else 'MISSED'}"
-    )
+    verdict = "met" if is_met else "MISSED"
+    print(f"AITER's forward: {ratio:.1f}x its products; at most {MOST_TIMES_THE_PRODUCTS}: {verdict}")
 
     plan = plan_of(heads=16, seqlen_k=1024)
     cores = max(len(os.sched_getaffinity(0)), 2)

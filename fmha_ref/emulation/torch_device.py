@@ -205,7 +205,7 @@ def on_the_cpu(gpu: Gpu, report: Callable[[Finding], None]) -> Iterator[None]:
             return usual_backward(*args, **kwargs)
 
     default_device = torch.utils._device.DeviceContext
-    stand_ins = {
+    stand_ins: dict[object, dict[str, object]] = {
         torch.cuda: _cuda_functions(gpu),
         torch.Tensor: {"is_cuda": _seeming("is_cuda", True), "device": _seeming("device", _GPU)},
         torch.version: {"hip": _ROCM},

@@ -140,7 +140,7 @@ def emulate(case, d=None, settings=None, sources=None):
     from fmha_ref.families.plans.planner import bind
     from fmha_ref.gpu.emulator.device import run_plan
 
-    pass_kernel = kernel_of(case).passes[case.pass_]
+    pass_kernel = kernel_of(case, sources).passes[case.pass_]
     instance, pipeline = pass_kernel.instance, pass_kernel.pipeline
     request = PlanRequest(instance.arch, case.pass_, case.problem, {}, sources or sources_of(instance.release.name))
     stages = own_stages(request, instance)

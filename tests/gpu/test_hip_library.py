@@ -19,8 +19,12 @@ F16, BF16, F32 = np.float16, ml_dtypes.bfloat16, np.float32
 # C++ of the float x in (-4, 4), the positive y, and the thread t; and numpy's word for it, given the wave's size.
 EXACT = {
     "__hadd(__float2half(x), __float2half(y))": lambda x, y, w: x.astype(F16) + y.astype(F16),
-    "__hfma(x, y, __float2half(x))": lambda x, y, w: (x.astype(F16) * (y.astype(F16).astype(np.float64) + 1)).astype(F16),
-    "__high2float(__hmul2(__floats2half2_rn(y, x), __float2half2_rn(y)))": lambda x, y, w: x.astype(F16) * y.astype(F16),
+    "__hfma(x, y, __float2half(x))": lambda x, y, w: (x.astype(F16) * (y.astype(F16).astype(np.float64) + 1)).astype(
+        F16
+    ),
+    "__high2float(__hmul2(__floats2half2_rn(y, x), __float2half2_rn(y)))": lambda x, y, w: (
+        x.astype(F16) * y.astype(F16)
+    ),
     "__bfloat162float(__float2bfloat16(x))": lambda x, y, w: x.astype(BF16),
     "hip_bfloat16(x) * hip_bfloat16(y)": lambda x, y, w: x.astype(BF16) * y.astype(BF16),
     "half(x) < half(y)": lambda x, y, w: x.astype(F16) < y.astype(F16),
@@ -29,7 +33,9 @@ EXACT = {
     "sqrtf(y)": lambda x, y, w: np.sqrt(y),
     "fmaxf(floorf(x), roundf(-y))": lambda x, y, w: np.maximum(np.floor(x), -np.floor(y + F32(0.5))),
     "max(double(x), double(y)) + min(t, 5)": lambda x, y, w: np.maximum(x, y).astype(np.float64) + np.minimum(T, 5),
-    "__clz(t) + __ffs(t) + __popc(t)": lambda x, y, w: [32 - t.bit_length() + (t & -t).bit_length() + t.bit_count() for t in range(THREADS)],
+    "__clz(t) + __ffs(t) + __popc(t)": lambda x, y, w: [
+        32 - t.bit_length() + (t & -t).bit_length() + t.bit_count() for t in range(THREADS)
+    ],
     "(long long)(x * 1e12f) / 1000003": lambda x, y, w: np.trunc((x * F32(1e12)).astype(np.float64) / 1000003),
     "__shfl_xor(x, 5)": lambda x, y, w: x[T ^ 5],
     "__shfl_down(x, 3, 16)": lambda x, y, w: x[np.where(T % 16 < 13, T + 3, T)],
@@ -39,10 +45,11 @@ EXACT = {
     "__syncthreads_count(x > 0) + warpSize": lambda x, y, w: np.full(THREADS, (x > 0).sum() + w),
     "triple(table[t % 4])": lambda x, y, w: 3 * (T % 4 + 1),
     "picked(x, blockDim.x % 7 + 3)": lambda x, y, w: x * 5,
-}  # fmt: skip
+}
 CLOSE = {
     **{f"{name}f(x)": getattr(np, name) for name in ("exp", "exp2", "expm1", "sin", "cos", "tan", "tanh", "cosh")},
-    **{f"{name}f(fabsf(x))": lambda x, f=getattr(np, name): f(abs(x)) for name in ("log", "log2", "log10", "log1p")},
+    "logf(x * x) + log2f(x * x)": lambda x: np.log(x * x) + np.log2(x * x),
+    "log10f(x * x) + log1pf(x * x)": lambda x: np.log10(x * x) + np.log1p(x * x),
     "erff(x)": np.vectorize(math.erf),
     "powf(x, 3) + pow(2.5, double(x))": lambda x: x**3 + 2.5**x,
     "rsqrtf(x * x) + sqrt(double(x * x))": lambda x: 1 / abs(x) + abs(x),
