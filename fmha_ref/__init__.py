@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from fmha_ref.api.loaded import Loaded
     from fmha_ref.api.result import Result
     from fmha_ref.atomics.report import Finding, MemoryReport
-    from fmha_ref.emulation.block import Emulation, emulate
+    from fmha_ref.emulation.block import emulate
+    from fmha_ref.emulation.record import Emulation
     from fmha_ref.families.evidence import Evidence
     from fmha_ref.gpu.arguments import Out
     from fmha_ref.gpu.launch import Launched, launch
@@ -59,7 +60,8 @@ _HOMES = {
     "api.loaded": ("Loaded",),
     "api.result": ("Result",),
     "atomics.report": ("Finding", "MemoryReport"),
-    "emulation.block": ("Emulation", "emulate"),
+    "emulation.block": ("emulate",),
+    "emulation.record": ("Emulation",),
     "gpu.arguments": ("Out",),
     "gpu.launch": ("Launched", "launch"),
     "families.evidence": ("Evidence",),

@@ -129,6 +129,11 @@ class ArrayTensor(Tensor):
         own = data[low - storage.start : high - storage.start]
         super().__init__(layout, _Backed(name, low + shift, high - low, 0, own))
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether every byte of its hull is an element."""
+        return all(len(array.axes) == 1 for array in self.arrays)
+
     def locate(self, addresses: np.ndarray) -> tuple[np.ndarray, Index]:
         """Which addresses hold an element. The `row` of one is the start of its contiguous run."""
         held = np.zeros(addresses.shape, bool)

@@ -1,6 +1,7 @@
 """`fmha-ref emulate`."""
 
 import json
+import math
 import runpy
 import sys
 import traceback
@@ -30,7 +31,7 @@ def emulate(
 ) -> None:
     """Run a Triton program with no GPU, and find its stray accesses, races and missing waits.
 
-    Exit status: 1 for a finding, and otherwise 2 if the program failed or launched no kernel.
+    Exit status: 1 for a finding, and otherwise 2 if the program failed, launched no kernel, or had one refused.
     """
     from fmha_ref.emulation.block import emulate as emulating
     from fmha_ref.emulation.block import read_configs
@@ -44,7 +45,9 @@ def emulate(
     ):
         failure = _run_as_main(script, arguments or [])
     print(json.dumps(run.to_dict() | {"failure": failure}, indent=2) if as_json else run)
-    if not run.launches:
+    if run.refused:
+        failure = failure or "a launch was refused, and so was not checked"
+    if not any(math.prod(launched.grid) for launched in run.launches):
         failure = failure or f"{script} launched no Triton kernel, so nothing was checked"
     if failure:
         say(f"error: {failure}")

@@ -23,12 +23,14 @@ from triton.compiler import ASTSource
 from fmha_ref.arith.gpus import Gpu
 from fmha_ref.atomics.host_arrays import ArrayMemory, HostArray
 from fmha_ref.emulation import poison
+from fmha_ref.emulation.record import Emulation
 from fmha_ref.emulation.torch_device import device_number
 from fmha_ref.gpu.arguments import Field, host_array
 from fmha_ref.gpu.code_object import CodeObject
+from fmha_ref.gpu.emulator.errors import KernelStopped
 from fmha_ref.gpu.emulator.instruction_sets import isa_of
 from fmha_ref.gpu.emulator.settings import EmulatorSettings
-from fmha_ref.gpu.launch import Call, Launched
+from fmha_ref.gpu.launch import Call
 from fmha_ref.gpu.store import digest
 from fmha_ref.problem.errors import BadInput, NotModelled, Unavailable
 
@@ -40,10 +42,10 @@ _MOST_THREADS = 1024
 class EmulatorDriver(DriverBase):
     """Triton asks this for the GPU's properties, and to load and launch kernels."""
 
-    def __init__(self, gpu: Gpu, settings: EmulatorSettings, record: Callable[[Launched], None]) -> None:
+    def __init__(self, gpu: Gpu, settings: EmulatorSettings, run: Emulation) -> None:
         self.gpu = gpu
         self.settings = settings
-        self.record = record
+        self.run = run
         self.utils = self
         self.launcher_cls = Launcher
         self.config: dict[str, object] = {}  # what the autotuner has chosen for the launch under way
@@ -127,8 +129,12 @@ class Launcher:
             return
         if on_enter:
             on_enter(about)
-        with torch._C.DisableTorchFunction():
-            self._run(driver, code, (int(x), int(y), int(z)), values)
+        try:
+            with torch._C.DisableTorchFunction():
+                self._run(driver, code, (int(x), int(y), int(z)), values)
+        except (NotModelled, BadInput) as error:  # The program may catch it.
+            driver.run.refused.append(str(error))
+            raise
         if on_exit:
             on_exit(about)
 
@@ -150,12 +156,16 @@ class Launcher:
         is_trial = driver.trial == "copied"
         stage = f"{kernel.name} ({config})" if is_trial else kernel.name
         memory = ArrayMemory(call.arrays, copied=is_trial)
-        launched = call.emulate(memory, driver.settings, config, stage)
+        try:
+            launched = call.emulate(memory, driver.settings, config, stage)
+        except KernelStopped as error:
+            driver.run.launches.append(call.stopped(error, config, stage))
+            raise
         holes = launched.memory.find("unwritten")
         if not is_trial:
             poison.note_holes(memory, holes, stage)
         faults = tuple(fault for fault in launched.memory.faults if fault not in holes)
-        driver.record(replace(launched, memory=replace(launched.memory, faults=faults)))
+        driver.run.launches.append(replace(launched, memory=replace(launched.memory, faults=faults)))
 
     def _flattened(self, name: str, kind: str | tuple, value: Triton) -> Iterator[bytes | HostArray]:
         """The kernel's arguments that one of the function's stands for."""
@@ -199,11 +209,11 @@ def _pointer(name: str, value: Triton) -> bytes | HostArray:
 
 
 @contextmanager
-def activated(gpu: Gpu, settings: EmulatorSettings, record: Callable[[Launched], None]) -> Iterator[EmulatorDriver]:
+def activated(gpu: Gpu, settings: EmulatorSettings, run: Emulation) -> Iterator[EmulatorDriver]:
     """Make the emulator Triton's driver. Asking Triton for the one before would fail on a machine without a GPU."""
     if triton.knobs.runtime.interpret:
         raise BadInput("TRITON_INTERPRET is set, so Triton would compile nothing for the emulator. Unset it")
-    driver = EmulatorDriver(gpu, settings, record)
+    driver = EmulatorDriver(gpu, settings, run)
     usual_hash = ASTSource.hash
 
     def hash_with_file(source: ASTSource) -> str:

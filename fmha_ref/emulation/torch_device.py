@@ -6,25 +6,17 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
 from unittest.mock import patch
 
 import torch
 import torch.utils._device
-from torch.overrides import TorchFunctionMode
 
 from fmha_ref.arith.gpus import Gpu
 from fmha_ref.atomics.report import Finding
-from fmha_ref.emulation import poison
+from fmha_ref.emulation.torch_calls import GPU, GpuAsCpu, to_cpu
 
-Torch = Any  # whatever a call of torch takes or gives
-_GPU = torch.device("cuda", 0)
 _ROCM = "7.1.0"
 _MEMORY = 64 << 30  # bytes that the GPU is said to have
-_ON_THE_GPU = "_fmha_ref_on_the_gpu"  # marks a storage that `.cuda()` need not copy
-_EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
-# With these a result is checked or summed up, so all of it matters. A cast or a copy may be of a padded buffer.
-_USE_EVERY_ELEMENT = {"allclose", "isclose", "equal", "sub", "sum", "mean", "max", "min", "amax", "amin", "norm"}
 
 
 class _DeviceNumber(int):
@@ -39,61 +31,6 @@ def device_number(gpu: Gpu) -> int:
     number = _DeviceNumber()
     number.arch = gpu.name
     return number
-
-
-def _is_gpu(device: object) -> bool:
-    return type(device) is not bool and (isinstance(device, int) or str(device).startswith("cuda"))
-
-
-def _to_cpu(device: object) -> object:
-    return "cpu" if isinstance(device, int | str | torch.device) and _is_gpu(device) else device
-
-
-def _is_plain(x: object) -> bool:
-    is_tensor = type(x) in (torch.Tensor, torch.nn.Parameter)
-    return is_tensor and isinstance(x, torch.Tensor) and x.is_cpu and torch._C._has_storage(x)
-
-
-def _is_marked(x: object) -> bool:
-    return _is_plain(x) and isinstance(x, torch.Tensor) and hasattr(x.untyped_storage(), _ON_THE_GPU)
-
-
-class _GpuAsCpu(TorchFunctionMode):
-    """Sees every call of torch."""
-
-    def __init__(self, report: Callable[[Finding], None]) -> None:
-        super().__init__()
-        self.report = report
-
-    def __torch_function__(self, function: Torch, types: Torch, args: Torch = (), kwargs: Torch = None) -> Torch:
-        name = getattr(function, "__name__", "")
-        kwargs = dict(kwargs or {})
-        if function is torch.device or name in ("__get__", "__set__"):
-            return function(*args, **kwargs)
-        if name in ("pin_memory", "record_stream", "get_device"):
-            return {"pin_memory": args[0], "get_device": 0}.get(name)
-        if function in (torch.Tensor.cuda, torch.Tensor.cpu):
-            kwargs.pop("device", None)
-            function, args = torch.Tensor.to, (args[0], _GPU if name == "cuda" else "cpu")
-        devices = [each for each in (kwargs.get("device"),) if each is not None]
-        if function in (torch.Tensor.to, torch._C._nn._parse_to):
-            devices += [each for each in args if type(each) in (int, _DeviceNumber, str, torch.device)]
-            args = [_to_cpu(each) if type(each) is not bool else each for each in args]
-        on_the_gpu = _is_gpu(devices[0]) if devices else any(map(_is_marked, args))
-        if function is torch.Tensor.to and devices and on_the_gpu != _is_marked(args[0]):
-            kwargs["copy"] = True
-        if "device" in kwargs:
-            kwargs["device"] = _to_cpu(kwargs["device"])
-        kwargs.pop("pin_memory", None)
-        if name.strip("_") in _USE_EVERY_ELEMENT:
-            for hole in filter(None, (poison.take_hole(each, name) for each in args if _is_plain(each))):
-                self.report(hole)
-        result = function(*args, **kwargs)
-        if _is_plain(result) and name in _EMPTY:
-            poison.fill(result)
-        if _is_plain(result) and on_the_gpu:
-            setattr(result.untyped_storage(), _ON_THE_GPU, True)
-        return result
 
 
 def _seeming(name: str, value: object) -> property:
@@ -111,7 +48,7 @@ class _Stream:
     """A stream or an event. Everything runs at once, and nothing has a time."""
 
     cuda_stream = 0
-    device = _GPU
+    device = GPU
 
     def __init__(self, *_: object, **__: object) -> None: ...
     def __enter__(self) -> "_Stream":
@@ -128,6 +65,10 @@ class _Stream:
         return math.nan
 
     record = wait = wait_stream = wait_event = synchronize = __exit__
+
+
+class _Current(nullcontext):
+    """In place of `torch.cuda.device`."""
 
 
 def _giving(value: object) -> Callable[..., object]:
@@ -162,11 +103,12 @@ def _cuda_functions(gpu: Gpu) -> dict[str, object]:
         "mem_get_info": (_MEMORY, _MEMORY),
         "current_stream": _Stream(),
         "default_stream": _Stream(),
-        **dict.fromkeys(("device", "stream"), nullcontext()),
-        **dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved"), 0),
+        "stream": _Stream(),
+        **dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"), 0),
         **dict.fromkeys(("init", "synchronize", "set_device", "set_stream", "empty_cache", "reset_peak_memory_stats")),
     }
     return {name: _giving(answer) for name, answer in answers.items()} | {
+        "device": _Current,
         "Stream": _Stream,
         "Event": _Stream,
         "manual_seed": torch.default_generator.manual_seed,
@@ -181,7 +123,7 @@ class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
         return isinstance(instance, torch._C.Generator)
 
     def __call__(cls, device: object = "cpu") -> torch.Generator:
-        return torch._C.Generator(_to_cpu(device))
+        return torch._C.Generator(to_cpu(device))
 
 
 def _with_cpu_first(usual: Callable[..., None], keyword: str) -> Callable[..., None]:
@@ -189,15 +131,29 @@ def _with_cpu_first(usual: Callable[..., None], keyword: str) -> Callable[..., N
 
     def start(self: object, *args: object, **kwargs: object) -> None:
         device, *rest = args or [kwargs.pop(keyword)]
-        usual(self, _to_cpu(device), *rest, **kwargs)
+        usual(self, to_cpu(device), *rest, **kwargs)
 
     return start
+
+
+def _autocast_functions() -> dict[object, dict[str, object]]:
+    """What code asks about the GPU's autocast, the CPU's answers."""
+    is_enabled, dtype_of = torch.is_autocast_enabled, torch.get_autocast_dtype
+    cast = vars(torch.amp.autocast_mode)["_cast"]
+    return {
+        torch: {
+            "is_autocast_enabled": lambda device_type="cuda": is_enabled(str(to_cpu(device_type))),
+            "get_autocast_dtype": lambda device_type: dtype_of(str(to_cpu(device_type))),
+            "get_autocast_gpu_dtype": lambda: dtype_of("cpu"),
+        },
+        torch.amp.autocast_mode: {"_cast": lambda value, device_type, dtype: cast(value, to_cpu(device_type), dtype)},
+    }
 
 
 @contextmanager
 def on_the_cpu(gpu: Gpu, report: Callable[[Finding], None]) -> Iterator[None]:
     """`report` is told of unwritten elements that torch uses."""
-    mode = partial(_GpuAsCpu, report)
+    mode = partial(GpuAsCpu, report)
     usual_backward = torch.autograd._engine_run_backward
 
     def run_backward(*args: object, **kwargs: object) -> object:
@@ -207,7 +163,8 @@ def on_the_cpu(gpu: Gpu, report: Callable[[Finding], None]) -> Iterator[None]:
     default_device = torch.utils._device.DeviceContext
     stand_ins: dict[object, dict[str, object]] = {
         torch.cuda: _cuda_functions(gpu),
-        torch.Tensor: {"is_cuda": _seeming("is_cuda", True), "device": _seeming("device", _GPU)},
+        torch.cuda.nvtx: dict.fromkeys(("range_push", "range_pop", "mark"), _giving(0)),
+        torch.Tensor: {"is_cuda": _seeming("is_cuda", True), "device": _seeming("device", GPU)},
         torch.version: {"hip": _ROCM},
         torch: {"Generator": _AnyGenerator("Generator", (), {})},
         torch.autograd: {"_engine_run_backward": run_backward},
@@ -215,7 +172,9 @@ def on_the_cpu(gpu: Gpu, report: Callable[[Finding], None]) -> Iterator[None]:
         default_device: {"__init__": _with_cpu_first(default_device.__init__, "device")},
     }
     with ExitStack() as stack:
-        for owner, values in stand_ins.items():
+        stack.callback(torch.set_autocast_dtype, "cpu", torch.get_autocast_dtype("cpu"))
+        torch.set_autocast_dtype("cpu", torch.get_autocast_dtype("cuda"))
+        for owner, values in (*stand_ins.items(), *_autocast_functions().items()):
             for name, value in values.items():
                 stack.enter_context(patch.object(owner, name, value))
         with mode():

@@ -6,13 +6,16 @@ The layouts are those of LLVM's AMDGPUUsage, code object versions 4 to 6.
 import io
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fmha_ref.arith.gpus import GPUS
 from fmha_ref.problem.errors import BadInput, missing_extra
+
+if TYPE_CHECKING:
+    from elftools.elf.elffile import ELFFile
 
 MAX_BYTES = 1 << 28
 _METADATA_NOTE = 32  # NT_AMDGPU_METADATA
@@ -95,6 +98,8 @@ class CodeObject:
     """The segments as the loader maps them, indexed by address."""
     pointers: tuple[tuple[int, int], ...] = field(default=(), repr=False, compare=False)
     """The places where the loader writes an address within the object, each with that address."""
+    variables: tuple[range, ...] = field(default=(), repr=False, compare=False)
+    """The addresses of its `__device__` variables."""
 
     @classmethod
     def load(cls, source: Path | str | bytes, label: str | None = None) -> "CodeObject":
@@ -162,13 +167,26 @@ def _parse(image: bytes, label: str) -> CodeObject:
             for entry in relocations
             if entry["r_info_type"] in _POINTER_RELOCATIONS
         )
+        variables = tuple(_variables(elf))
         kernels = [_kernel(entry, loaded, symbols[entry[".symbol"]], text) for entry in metadata["amdhsa.kernels"]]
         arch = _arch(elf["e_flags"] & 0xFF, metadata)
     except BadInput:
         raise
     except Exception as error:  # the two parsers raise whatever a damaged field first leads to
         raise BadInput(f"{label} is a corrupt code object ({type(error).__name__}: {error})") from error
-    return CodeObject(label, arch, {kernel.name: kernel for kernel in kernels}, image, text, loaded, pointers)
+    by_name = {kernel.name: kernel for kernel in kernels}
+    return CodeObject(label, arch, by_name, image, text, loaded, pointers, variables)
+
+
+def _variables(elf: "ELFFile") -> Iterator[range]:
+    """A stripped object has lost the symbols of some, so there each writable section counts as one."""
+    sections = {number: each for number, each in enumerate(elf.iter_sections()) if each.name in (".data", ".bss")}
+    table: Any = elf.get_section_by_name(".symtab")
+    if table is None:
+        yield from (range(each["sh_addr"], each["sh_addr"] + each["sh_size"]) for each in sections.values())
+    elif sections:
+        symbols = (symbol for symbol in table.iter_symbols() if symbol["st_shndx"] in sections)
+        yield from (range(symbol["st_value"], symbol["st_value"] + symbol["st_size"]) for symbol in symbols)
 
 
 def _arch(machine: int, metadata: Mapping[str, object]) -> str:

@@ -2,24 +2,25 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fmha_ref.atomics.host_arrays import ArrayMemory, ArrayOwners, HostArray
-from fmha_ref.atomics.report import MemoryReport
+from fmha_ref.atomics.report import Finding, MemoryReport
 from fmha_ref.gpu.arguments import Field, fields_of, packed, pointed_to
 from fmha_ref.gpu.code_object import CodeObject, KernelInfo
 from fmha_ref.gpu.compiler import compile_users_source
 from fmha_ref.gpu.device.device import Device
 from fmha_ref.gpu.device.guarded import GuardedRun
 from fmha_ref.gpu.emulator.device import run_plan
+from fmha_ref.gpu.emulator.errors import KernelStopped
 from fmha_ref.gpu.emulator.instruction_sets import emulated_gpu
 from fmha_ref.gpu.emulator.settings import EmulatorSettings, Waves
 from fmha_ref.gpu.plan import Bases, Dim3, KernelLaunch, Plan
 from fmha_ref.problem.errors import BadInput, NotModelled, Unavailable
 from fmha_ref.problem.printing import ShownAsText, shortened
 
-_SOURCE_SUFFIXES = (".hip", ".cu", ".cpp", ".cc", ".cxx", ".s")
+_HIP_SUFFIXES = (".hip", ".cu", ".cpp", ".cc", ".cxx")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,8 +102,7 @@ class Call:
         """Run it on the emulator."""
         stage = stage or self.kernel.plain_name
         emulated = run_plan(self.plan(memory, stage), settings)
-        if changed := memory.changed_read_only():
-            raise BadInput(f"{stage} writes to {changed[0]}, which is read-only. That array has not been changed")
+        _check_read_only(memory, stage)
         run = emulated.runs[stage]
         return Launched(
             **self._described(),
@@ -111,6 +111,11 @@ class Call:
             assumed=run.program.assumed,
             config=config,
         )
+
+    def stopped(self, error: KernelStopped, config: str, stage: str) -> Launched:
+        """What to report of a launch that did not reach its end."""
+        stop = Finding(error.kind, "memory", stage, 1, fix=str(error))
+        return Launched(**self._described(), memory=MemoryReport.of([*error.findings, stop], {}, {}), config=config)
 
     def run_on(self, device: Device) -> Launched:
         """Run it on a GPU, between guard regions."""
@@ -121,12 +126,16 @@ class Call:
             if len({array.is_output for array in tensor.arrays}) > 1:
                 raise NotModelled(f"{tensor.name} share elements, so on a GPU neither can be Out, which is poisoned")
         report = GuardedRun(device, self.plan(memory, self.kernel.plain_name)).run()
-        if changed := memory.changed_read_only():
-            raise BadInput(f"the kernel writes to {changed[0]}, which is read-only. That array has not been changed")
+        _check_read_only(memory, self.kernel.plain_name)
         return Launched(**self._described(), memory=report, backend="hip")
 
     def _described(self) -> dict:
         return {"kernel": self.kernel.plain_name, "arch": self.code.arch, "grid": self.grid, "block": self.block}
+
+
+def _check_read_only(memory: ArrayMemory, kernel: str) -> None:
+    if changed := memory.changed_read_only():
+        raise BadInput(f"{kernel} writes to {changed[0]}, which is read-only. That array has not been changed")
 
 
 def launch(
@@ -157,7 +166,7 @@ def launch(
     waves, threads, max_instructions: as in `--backend emulator`.
     """
     settings = EmulatorSettings(waves=waves, threads=threads, max_instructions=max_instructions)
-    sizes = _sizes("grid", grid), _sizes("block", block), _sizes("lds", lds)[0]
+    sizes = _sizes("grid", grid), _sizes("block", block), _sizes("lds", [lds])[0]
 
     def call_for(arch: str | None) -> Call:
         loaded = _load(code, arch, flags)
@@ -166,7 +175,7 @@ def launch(
 
     if backend == "emulator":
         call = call_for(arch and emulated_gpu(arch).name)
-        return call.emulate(ArrayMemory(call.arrays), settings)
+        return call.emulate(ArrayMemory(call.arrays), replace(settings, unwritten_lds=_is_hip(code)))
     if backend != "hip":
         raise BadInput(f"a kernel is launched on the backend emulator or hip, not {backend!r}")
     if settings != EmulatorSettings():
@@ -188,11 +197,18 @@ def _sizes(name: str, given: int | Sequence[int]) -> Dim3:
     return x, y, z
 
 
+def _is_text(code: str | Path | bytes) -> bool:
+    return isinstance(code, str) and "__global__" in code and "{" in code
+
+
+def _is_hip(code: str | Path | bytes) -> bool:
+    return _is_text(code) or (not isinstance(code, bytes) and Path(code).suffix.lower() in _HIP_SUFFIXES)
+
+
 def _load(code: str | Path | bytes, arch: str | None, flags: Sequence[str]) -> CodeObject:
     if isinstance(flags, str):
         raise BadInput(f"flags is a list, as in {flags.split()}")
-    is_text = isinstance(code, str) and "__global__" in code and "{" in code
-    if isinstance(code, bytes) or not (is_text or Path(code).suffix.lower() in _SOURCE_SUFFIXES):
+    if isinstance(code, bytes) or not (_is_hip(code) or Path(code).suffix.lower() == ".s"):
         loaded = CodeObject.load(code)
         if arch not in (None, loaded.arch) or flags:
             raise BadInput(
@@ -202,7 +218,7 @@ def _load(code: str | Path | bytes, arch: str | None, flags: Sequence[str]) -> C
         return loaded
     if arch is None:
         raise BadInput('source needs the GPU to build it for, as in arch="gfx942"')
-    if is_text:
+    if _is_text(code):
         return CodeObject.load(compile_users_source(str(code), arch, flags), "source.hip")
     if not Path(code).is_file():
         raise BadInput(f"there is no file {code}")

@@ -13,7 +13,9 @@ from fmha_ref.gpu.code_object import CodeObject, KernelInfo
 # Code from these files is inlined into a kernel. The line that the user wants is that of the call.
 _LIBRARIES = re.compile(r"/triton/(language|experimental)/|/ziglang/|/fmha_\w+\.h$|/include/hip/")
 _NUMBERS = {2: int, 4: float, 5: int, 6: int, 7: int, 8: int}  # by DW_ATE: boolean, float, then the integers
-_SAME_TYPE = ("DW_TAG_formal_parameter", "DW_TAG_typedef", "DW_TAG_const_type", "DW_TAG_volatile_type")
+_SAME_TYPE = tuple(
+    f"DW_TAG_{tag}" for tag in ("formal_parameter", "typedef", "const_type", "volatile_type", "restrict_type")
+)
 _Dwarf = Any  # one of pyelftools's objects
 
 
@@ -40,8 +42,12 @@ def source_line(code: CodeObject, address: int) -> str | None:
     return f"{line.file}:{line.number}" if line.number else None
 
 
+class Words:
+    """The type of a parameter such as `float*` or `int*`."""
+
+
 def number_parameters(code: CodeObject, kernel: KernelInfo) -> list[type | None]:
-    """For each parameter: int, float, or None for anything else. It is empty if the object does not say."""
+    """For each parameter: int, float, Words, or None for anything else. It is empty if the object does not say."""
     return _parameters(code).get(kernel.descriptor.entry, [])
 
 
@@ -64,9 +70,17 @@ def _parameters(code: CodeObject) -> dict[int, list[type | None]]:
     return found
 
 
-def _number_type(entry: _Dwarf) -> type | None:
+def _unqualified(entry: _Dwarf) -> _Dwarf:
     while entry.tag in _SAME_TYPE and "DW_AT_type" in entry.attributes:
         entry = entry.get_DIE_from_attribute("DW_AT_type")
+    return entry
+
+
+def _number_type(entry: _Dwarf) -> type | None:
+    entry = _unqualified(entry)
+    if entry.tag == "DW_TAG_pointer_type" and "DW_AT_type" in entry.attributes:
+        element = _unqualified(entry.get_DIE_from_attribute("DW_AT_type"))
+        return Words if element.tag == "DW_TAG_base_type" and element.attributes["DW_AT_byte_size"].value == 4 else None
     return _NUMBERS.get(entry.attributes["DW_AT_encoding"].value) if entry.tag == "DW_TAG_base_type" else None
 
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from fmha_ref.emulation.block import Emulation, emulate, read_configs
+from fmha_ref.emulation.block import emulate, read_configs
+from fmha_ref.emulation.record import Emulation
 from fmha_ref.problem.errors import FmhaError
 from fmha_ref.problem.printing import printable
 
@@ -47,7 +48,7 @@ class _FailOnFindings:
         return report
 
     def _judge(self, report: pytest.CollectReport | pytest.TestReport) -> None:
-        if self.run.memory.faults:
+        if self.run.memory.faults or self.run.refused:
             text = printable(str(self.run))
             if report.failed:
                 report.sections.append(("fmha-ref", text))
@@ -56,6 +57,7 @@ class _FailOnFindings:
                 report.longrepr = text
         self.run.launches.clear()
         self.run.holes.clear()
+        self.run.refused.clear()
         self.run.untried.clear()
 
     def pytest_terminal_summary(self, terminalreporter: "TerminalReporter") -> None:

@@ -63,16 +63,68 @@ def test_atomics_on_an_uncleared_gradient():
     assert run.memory.faults[0].source == line_of(attention.backward, "atomic_add")
 
 
-def test_what_a_kernel_leaves_unwritten_is_a_fault_once_torch_uses_it():
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda out: torch.allclose(out, out),
+        lambda out: (out.half().cpu() * 2).abs().max(),
+        lambda out: torch.cat([out, out]) == 1,
+        lambda out: (out.sum(), out.cpu().numpy()),
+    ],
+)
+def test_what_a_kernel_leaves_unwritten_is_a_fault_once_torch_uses_it(use):
     with fmha_ref.emulate() as run:
         x = torch.ones(100, device="cuda")
         out = torch.empty_like(x)
         copy[(1,)](x, out, 100, 64)
         assert out.cpu()[:64].sum() == out[:64].sum() == 64
         assert not run.memory.faults
-        assert not torch.allclose(out, x)
+        use(out)
     (fault,) = run.memory.faults
     assert (fault.kind, fault.count, fault.element, fault.stage) == ("unwritten", 36, "out[64]", "copy")
+
+
+def test_a_cast_of_empty_is_unwritten():
+    with fmha_ref.emulate() as run:
+        x = torch.empty(64).cuda().half()
+        copy[(1,)](x, torch.zeros_like(x), 64, 64)
+    assert summary(run) == [("unwritten_read", "x")]
+
+
+@triton.jit
+def in_place(x, N: tl.constexpr, REVERSED: tl.constexpr):
+    at = tl.arange(0, N)
+    tl.store(x + at, tl.load(x + (N - 1 - at if REVERSED else at)) + 1)
+
+
+@pytest.mark.parametrize("waves", ["lockstep", "to_barrier"])
+@pytest.mark.parametrize(("n", "races"), [(16, False), (128, False), (1024, False), (1024, True)])
+def test_a_program_that_works_in_place(waves, n, races):
+    with fmha_ref.emulate(waves=waves) as run:
+        in_place[(1,)](torch.randn(n, device="cuda"), n, races)
+    assert summary(run) == [("global_race", "x")] * races
+
+
+@pytest.mark.parametrize("device_types", [None, "cuda"])
+def test_a_custom_op(device_types):
+    @torch.library.custom_op(f"fmha_test::copy_{device_types}", mutates_args=(), device_types=device_types)
+    def copied(x: torch.Tensor) -> torch.Tensor:
+        out = torch.empty(x.shape, device=x.device)
+        copy[(1,)](x, out, 64, 64)
+        return out
+
+    with fmha_ref.emulate() as run:
+        assert copied(torch.ones(64, device="cuda")).sum() == 64
+    assert len(run.launches) == 1
+
+
+def test_autocast_is_that_of_the_gpu():
+    class Widened(torch.autograd.Function):
+        forward = staticmethod(torch.amp.custom_fwd(lambda _, x: x + 1, device_type="cuda", cast_inputs=torch.float32))
+
+    with fmha_ref.emulate(), torch.autocast("cuda"):
+        assert (torch.is_autocast_enabled(), torch.get_autocast_dtype("cuda")) == (True, torch.half)
+        assert Widened.apply(torch.ones(1, device="cuda").half()).dtype == torch.float32
 
 
 @triton.jit
@@ -92,8 +144,9 @@ def asserting(x):
 
 
 def test_a_failed_device_assert(capsys):
-    with fmha_ref.emulate(), pytest.raises(KernelFault, match="failed assertion"):
+    with fmha_ref.emulate() as run, pytest.raises(KernelFault, match="failed assertion"):
         asserting[(1,)](torch.zeros(1, device="cuda"))
+    assert summary(run) == [("gpu_fault", "memory")]
     assert "x must be positive" in capsys.readouterr().out
 
 
@@ -122,6 +175,7 @@ def test_the_stand_in_for_the_gpu():
         with torch.autocast("cuda", torch.bfloat16), torch.device("cuda"), torch.cuda.stream(torch.cuda.Stream()):
             assert layer(torch.ones(3)).dtype == torch.bfloat16
         layer.cuda()(x).sum().backward()
+        assert all(each.cuda() is each for each in (torch.cat([x, x]), x.max(0).values, layer.weight.grad))
         torch.optim.Adam(layer.parameters()).step()
         assert math.isnan(triton.testing.do_bench(lambda: None))
 

@@ -16,6 +16,10 @@ assert torch.cuda.is_available()
 def fill(out):
     tl.store(out + tl.arange(0, 64), 1.0)
 
+@triton.jit
+def wild(out):
+    tl.store(out + tl.program_id(0).to(tl.int64) * 100_000, 1.0)
+
 def filled(n):
     fill[(1,)](torch.zeros(n, device="cuda"))
 """
@@ -30,6 +34,13 @@ def filled(n):
         ("filled(60); raise ValueError", 1, "out[60]"),
         ("filled(64); raise ValueError('mine')", 2, "ValueError: mine"),
         ("filled(64); sys.exit(1)", 2, "exited with 1"),
+        (
+            "filled(64)\ntry: wild[(5000,)](torch.zeros(1))\nexcept Exception: pass",
+            1,
+            "out_of_bounds_write: out, in wild",
+        ),
+        ("filled(64)\ntry: wild[(2**32,)](torch.zeros(1))\nexcept Exception: pass", 2, "Not checked"),
+        ("fill[(0,)](torch.zeros(1))", 2, "nothing was checked"),
         ("pass", 2, "launched no Triton kernel"),
         ("def broken(:", 2, "SyntaxError"),
     ],

@@ -1,6 +1,6 @@
 """Runs every object that AITER has shipped, and lists their races and missing waits as known.
 
-`python -m tests.regenerate hazards` needs FMHA_REF_AITER_TAGS, as in `aiter_tags.py`, and takes about ten minutes.
+`python -m tests.regenerate hazards` needs FMHA_REF_AITER_TAGS, as in `aiter_tags.py`, and takes about 15 minutes.
 """
 
 import hashlib
@@ -74,7 +74,7 @@ def objects_in(recipe, sources):
 def hazards_of(job):
     name, recipe = job
     case = recipe.case()
-    if recipe.pass_ == "forward":
+    if recipe.pass_ == "forward" or "gfx1250" in str(recipe.kernel):
         report = run(case, "emulator", Settings(sources=sources_of(name), emulator=ONE_THREAD)).memory
     else:
         d = np.zeros(case.tensors["q"].shape[:-1], np.float32).swapaxes(-1, -2)

@@ -27,6 +27,17 @@ def word(x):
 
 CASES = [  # target, instructions, v8 on, v64 on
     ("gfx942", "s_nop 0", [], [POISON]),
+    ("gfx942", "s_mov_b64 s[12:13], s[8:9] | s_mov_b32 s14, 12 | s_mov_b32 s15, 0x20000 | "
+     "s_buffer_load_dwordx2 s[4:5], s[12:15], 8 | v_mov_b32 v64, s4 | v_mov_b32 v65, s5", [LANE + 5], [7, 0]),
+    ("gfx942", "s_set_gpr_idx_on 1, gpr_idx(SRC0,DST) | v_add_u32 v63, v8, v8 | s_set_gpr_idx_off", [2, 30], [32]),
+    ("gfx1201", "s_mov_b32 m0, 1 | v_movrels_b32 v64, v8 | v_movreld_b32 v64, v8", [2, 30], [30, 2]),
+    ("gfx942", "v_add_f32 v64, v8, v8 mul:4 | v_add_f32 v65, v8, v8 clamp div:2", [word(3)], [word(24), word(1)]),
+    ("gfx942", "v_mov_b32 v1, 0 | ds_write_b32 v1, v8 | ds_read_u16_d16_hi v64, v1", [0x1234], [0x12340000]),
+    ("gfx1201", "v_mov_b32 v1, 0 | ds_store_b32 v1, v8 | ds_load_u16_d16_hi v64, v1", [0x1234], [0x12347FFF]),
+    ("gfx942", "v_cvt_f16_f32 v64, v8 | s_setreg_imm32_b32 hwreg(HW_REG_MODE, 23, 1), 1 | v_cvt_f16_f32 v65, v8",
+     [word(1e6)], [0x7C00, 0x7BFF]),
+    ("gfx1250", "v_fma_mix_f32_bf16 v64, v8, 2.0, v9 op_sel:[0,1,0] op_sel_hi:[1,1,0]", [0x4040, word(1)], [word(7)]),
+    ("gfx950", "v_cvt_scalef32_pk_f32_fp8 v[64:65], v8, 4.0 op_sel:[1,0,0]", [0xC0380000], [word(4), word(-8)]),
     ("gfx942", "v_mov_b32_dpp v64, v8 quad_perm:[1,1,3,0] row_mask:0xf bank_mask:0xf", [LANE],
      [LANE // 4 * 4 + np.tile([1, 1, 3, 0], 16)]),
     ("gfx942", "v_add_u32_dpp v64, v8, v8 row_shr:1 row_mask:0x5 bank_mask:0xf", [LANE],
@@ -221,3 +232,11 @@ def test_gfx1250_tensor_instructions_pad_and_bound_a_tile():
     expected = np.zeros_like(out)
     expected[:3, :6] = lds.ravel()[:24].reshape(3, 8)[:, :6]  # a store knows no padding
     assert_same_bits(out, expected)
+
+
+@pytest.mark.parametrize(("n", "depth"), [(32, 4), (16, 8)])
+def test_xf32_equals_an_independent_model(n, depth):
+    torch, mmasim = pytest.importorskip("torch"), pytest.importorskip("mmasim.amd.sim")
+    name = f"f32_{n}x{n}x{depth}_xf32"
+    got, a, b, c, _ = multiply("gfx942", f"v_mfma_{name}", np.float32, lambda g, e: 2 * g + e)
+    assert_same_bits(got, mmasim.MFMA("CDNA3", name)(*map(torch.from_numpy, (a, b.T.copy(), c))).numpy())

@@ -21,6 +21,11 @@ BODIES = {  # whether it races, with 3 workgroups of 128 threads
     "x[i] = i + 1; y[i] = x[i ^ 64]": True,
     "x[i] = i + 1; __syncthreads(); y[i] = x[i ^ 64]": False,
     "x[b] += 1": True,
+    "if (t < 64) x[b] += t": True,  # lanes of one wave
+    "if (t < 64) x[b * 64 + t / 2] = t / 2": False,
+    "((volatile int*)x)[t] += 1": True,  # Bypassing the caches makes nothing atomic.
+    "static __device__ int table[128]; table[t] += 1": True,
+    "static __device__ int table[384]; table[i] += 1": False,
     "((short*)x)[b] = b + 1": False,
     # A lock, the last workgroup's sum, and a chain in which each waits for the next.
     "if (t == 0) { while (atomicCAS(y, 0, 1)); __threadfence(); x[0] += 1; __threadfence(); atomicExch(y, 0); }": False,
@@ -60,6 +65,14 @@ def test_the_finding_names_both_workgroups_and_lines():
     assert (fault.tensor, fault.element, fault.workgroup) == ("x", "x[9]", (2, 0, 0))
     assert "of workgroup (0, 0, 0)" in fault.instruction
     assert fault.source == "source.hip:3, after source.hip:2"
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_an_address_that_is_stale_ahead_of_its_turn_leaves_no_trace(threads):
+    body = "if (b == 0) for (int n = 0; n < 4000; n++) ((volatile int*)x)[0] = 1; "
+    body += "else if (!x[0]) for (long n = 1; n < 5000; n++) y[n << 24] = 1; else y[4096] = 1"
+    faults, _, _ = launch("gfx942", KERNEL.format(0, body), grid=2, block=1, threads=threads)
+    assert [(fault.kind, fault.count) for fault in faults] == [("global_race", 1), ("out_of_bounds_write", 1)]
 
 
 WAITS = {

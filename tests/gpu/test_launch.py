@@ -131,6 +131,23 @@ def test_too_little_dynamic_lds():
     assert kinds == [("out_of_bounds_read", "LDS byte 508"), ("out_of_bounds_write", "LDS byte 400")]
 
 
+@pytest.mark.parametrize(
+    ("body", "found"),
+    [
+        ("s[t] = t; __syncthreads(); x[t] = s[t - 1]", [("out_of_bounds_read", "LDS")]),
+        ("if (t < 32) s[t] = x[t]; __syncthreads(); x[t] = s[63 - t]", [("unwritten_read", "LDS")]),
+        ("atomicAdd(s + x[t], 1)", [("unwritten_read", "LDS")]),
+        ("s[t] = 0; __syncthreads(); atomicAdd(s + x[t], 1); __syncthreads(); x[t] = s[t]", []),
+        ("table[t] = 1", [("out_of_bounds_write", "variables")]),
+        ("if (t < 16) table[t] = 1", []),
+    ],
+)
+def test_the_memory_that_a_kernel_declares(body, found):
+    source = "__device__ int table[16]; __global__ void k(int* x) { __shared__ int s[64]; int t = threadIdx.x; %s; }"
+    run = fmha_ref.launch(source % body, arch="gfx942", grid=1, block=64, args=[np.zeros(64, np.int32)])
+    assert [(fault.kind, fault.tensor) for fault in run.memory.faults] == found
+
+
 def test_addresses_stored_in_an_array():
     torch = pytest.importorskip("torch")
     rows = [torch.arange(4.0), torch.arange(10.0, 13.0)]
@@ -198,6 +215,8 @@ X = floats(64)
         ({"block": 1.5}, "block takes whole numbers"),
         ({"block": 2048}, "takes 1 to 1024 threads"),
         ({"lds": 65537}, "asks for 65537 bytes of LDS; gfx942 has 65536"),
+        ({"lds": (1, 2)}, "lds takes whole numbers"),
+        ({"args": [np.zeros(64), X, 1, 1.0]}, "points to 32-bit numbers"),
         ({"arch": None}, "needs the GPU"),
         ({"backend": "model"}, "emulator or hip"),
         ({"code": "absent.hip"}, "no file absent.hip"),

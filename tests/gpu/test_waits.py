@@ -103,8 +103,8 @@ BETWEEN_WAVES = {
     "read v2, v6 | barrier | write v1, v0": [],
     "write v1, v0 | write v6, v0": ["race"],
     "v_mov_b32 v2, 0 | write v2, v2 | read v3, v2": [],  # All store the same value.
-    "v_mov_b32 v2, 0 | ds_add_u32 v2, v0": [],
-    "v_mov_b32 v2, 0 | ds_add_u32 v2, v0 | read v3, v2": ["race"],
+    "v_mov_b32 v2, 0 | write v2, v2 | wait(ds,0) | barrier | ds_add_u32 v2, v0": [],
+    "v_mov_b32 v2, 0 | write v2, v2 | wait(ds,0) | barrier | ds_add_u32 v2, v0 | read v3, v2": ["race"],
     "write v1, v0 offset:2048": ["out_of_bounds_write"],
     "read v2, v1 offset:2000": ["out_of_bounds_read"],
 }

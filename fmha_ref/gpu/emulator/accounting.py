@@ -15,6 +15,7 @@ import numpy as np
 
 from fmha_ref.atomics.coverage import finding_at
 from fmha_ref.atomics.fates import Fate, Landing
+from fmha_ref.atomics.host_arrays import ArrayTensor
 from fmha_ref.atomics.layout import Layout, Matrix, Role
 from fmha_ref.atomics.memory import Tensor
 from fmha_ref.atomics.owners import Share
@@ -59,6 +60,9 @@ class Accounts:
             STORE: _Nearest(tensors, written or every),
             ATOMIC: _Nearest(tensors, added or written or every),
         }
+        self.lows = np.array([tensor.allocation.base for tensor in tensors])
+        self.highs = np.array([tensor.allocation.end for tensor in tensors])
+        self.is_dense = np.array([isinstance(tensor, ArrayTensor) and tensor.is_dense for tensor in tensors])
         self.written = plan.memory.written_flags()
         self.tracking = {base: Tracking(flags) for base, flags in self.written.items()}
         for tensor in tensors:
@@ -67,6 +71,9 @@ class Accounts:
 
     def add(self, stage: str, program: DecodedKernel, workgroup: Dim3, log: np.ndarray) -> None:
         """Account for one workgroup's runs."""
+        log = self._without_plain_runs(log)
+        if not len(log):
+            return
         log = log[list(_RUN.names or ())].astype(_RUN)
         kinds = log["kind"] & ~(STOPPED | UNWRITTEN)
         origins = np.where(log["origin"], log["origin"], log["address"])
@@ -78,6 +85,15 @@ class Accounts:
                 named = Share(self.plan.owners.name(stage, workgroup))
                 source = _Source(stage, program, self.tensors[n], kind != LOAD, named)
                 self._add_runs(source, workgroup, of_kind.compress(nearest == n))
+
+    def _without_plain_runs(self, log: np.ndarray) -> np.ndarray:
+        """Nothing is to be learnt from a run within a caller's dense array, once a store to it has been seen."""
+        if not self.is_dense.any():
+            return log
+        nearest = self.meant[LOAD](log["address"])
+        is_inside = (log["address"] >= self.lows[nearest]) & (log["address"] + log["size"] <= self.highs[nearest])
+        is_known = np.array([tensor.name in self.writers for tensor in self.tensors])[nearest] | (log["kind"] == LOAD)
+        return log.compress(~(self.is_dense[nearest] & is_inside & is_known & (log["kind"] < STOPPED)))
 
     def _add_runs(self, source: _Source, workgroup: Dim3, runs: np.ndarray) -> None:
         stopped, early = runs["kind"] & STOPPED != 0, runs["kind"] & UNWRITTEN != 0
@@ -117,9 +133,9 @@ class Accounts:
 
     def _follows_from_a_stray(self, hazard: Finding) -> bool:
         """An access that lands on another workgroup's elements races with it too. Only the cause is reported."""
-        if hazard.kind != "global_race":
+        tensor = next((each for each in self.tensors if each.name == hazard.tensor), None)
+        if hazard.kind != "global_race" or not tensor:
             return False
-        tensor = next(each for each in self.tensors if each.name == hazard.tensor)
         held, _ = tensor.locate(np.array([tensor.allocation.base + low for low, _ in hazard.ranges]))
         return not held.any() or any(
             (kind, hazard.tensor, hazard.stage) in self.findings for kind in Fate.NEIGHBOUR.value

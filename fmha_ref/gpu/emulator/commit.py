@@ -88,7 +88,7 @@ def commit(group: GroupState) -> None:
     group.committed = group.access_count
     for storage in range(state.MAX_REGIONS):
         touched = group.touched[storage]
-        group.touched[storage] = touched & ~state.PENDING | (touched & state.PENDING) * (state.WRITTEN // state.PENDING)
+        group.touched[storage] = touched & ~state.PENDING | state.WRITTEN if touched & state.PENDING else touched
 
 
 @jit

@@ -7,6 +7,7 @@ from functools import partial
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.gpu.emulator import machine
 from fmha_ref.gpu.emulator.accounting import Accounts
+from fmha_ref.gpu.emulator.errors import KernelStopped
 from fmha_ref.gpu.emulator.observations import Observations
 from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.gpu.plan import Dim3, LaunchType, Plan
@@ -36,20 +37,24 @@ def run_plan(
     accounts = Accounts(plan)
     runs = {}
     for launch in plan.launches:
-        runs[launch.stage] = machine.launch(
-            memory.space,
-            launch.code,
-            launch.grid,
-            launch.block,
-            launch.arguments(plan.bases),
-            kernel=launch.kernel,
-            dynamic_lds=launch.lds,
-            settings=settings,
-            workgroups=order(launch) if order else None,
-            passes_on=memory[launch.passes_on].allocation if launch.passes_on else None,
-            spare_reads=launch.spare_reads,
-            tracking=accounts.tracking,
-            observer=partial(accounts.add, launch.stage),
-        )
+        try:
+            runs[launch.stage] = machine.launch(
+                memory.space,
+                launch.code,
+                launch.grid,
+                launch.block,
+                launch.arguments(plan.bases),
+                kernel=launch.kernel,
+                dynamic_lds=launch.lds,
+                settings=settings,
+                workgroups=order(launch) if order else None,
+                passes_on=memory[launch.passes_on].allocation if launch.passes_on else None,
+                spare_reads=launch.spare_reads,
+                tracking=accounts.tracking,
+                observer=partial(accounts.add, launch.stage),
+            )
+        except KernelStopped as error:
+            error.findings = MemoryReport.of(accounts.findings.values(), {}, {}).faults
+            raise
         accounts.add_hazards(launch.stage, runs[launch.stage])
     return Emulated(accounts.report(stored_rows), runs)

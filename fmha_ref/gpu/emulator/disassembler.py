@@ -95,7 +95,7 @@ def _with_repaired_tensor_instructions(code: CodeObject) -> bytes:
     """The assembler of AMD's hand-written kernels leaves two unused fields zero, where LLVM wants fixed values."""
     image = bytearray(code.image)
     words = np.frombuffer(image, np.uint32, code.text.size // 4, code.text.offset)
-    at = np.flatnonzero((words[:-2] | 0x4000 == 0xD0314000) & (words[1:-1] == 0) & (words[2:] >> 16 == 0x7C7C))
+    at = np.flatnonzero((words[:-2] | 0x4000 == 0xD0314000) & (words[1:-1] == 0))
     words[at] |= 0x00400001
     words[at + 1] = 0x7C000000
     return bytes(image)

@@ -2,7 +2,8 @@
 
 Within a workgroup a barrier orders them. Between workgroups, the first must then *release*, by an atomic or a store
 that bypasses the caches. The second must then *acquire*, by an atomic that returns a value or a load that bypasses
-them. It is not checked that both use the same address.
+them. It is not checked that both use the same address. Ordinary data may bypass the caches too, so what
+several lanes store in a row is no flag.
 
 Each word keeps two *stamps*: of its last write, and of one read. That can miss a race, and never invents one.
 """
@@ -16,9 +17,10 @@ from fmha_ref.gpu.emulator.steps.hazards import report
 STAMPS = 2
 # A stamp's fields, from its low bits up. The upper word is its SEGMENT.
 _BYTES = 15
-_REPEATED = 1 << 4  # several waves of the workgroup wrote this value, so whichever of them reads it finds its own
+_REPEATED = 1 << 4  # several waves of the workgroup wrote this value, or read it with one instruction
 _CONCURRENT = 1 << 5
-_INSTRUCTION_AT = 6
+_IN_A_ROW = 1 << 6
+_INSTRUCTION_AT = 7
 _history, _segments = records_of(state.HISTORY), records_of(state.SEGMENT)
 
 
@@ -40,7 +42,9 @@ def _stamp_of(group: GroupState, access: Entry) -> int:
         segment.wave = access.wave
         segment.signals = access.signals
         group.segments[access.wave] = number
-    return number << 32 | wide(access.instruction) << _INSTRUCTION_AT | _CONCURRENT * (access.order & state.CONCURRENT)
+    is_in_a_row = access.kind == state.STORE and not access.order and access.size > state.LARGEST_FLAG
+    flags = _CONCURRENT * (access.order & state.CONCURRENT) | _IN_A_ROW * is_in_a_row
+    return number << 32 | wide(access.instruction) << _INSTRUCTION_AT | flags
 
 
 @inline
@@ -61,7 +65,8 @@ def _is_unordered(group: GroupState, access: Entry, earlier: int) -> bool:
 
 @inline
 def _clashes(group: GroupState, access: Entry, stamp: int, earlier: int) -> bool:
-    return 0 < stamp & earlier & (_BYTES | _CONCURRENT) < _CONCURRENT and _is_unordered(group, access, earlier)
+    common = stamp & earlier
+    return common & _BYTES != 0 and not common & _CONCURRENT and _is_unordered(group, access, earlier)
 
 
 @jit
@@ -84,10 +89,14 @@ def _acquire(group: GroupState, written: int) -> None:
 def _note_read(group: GroupState, access: Entry, cell: int, address: int, stamp: int) -> None:
     stamps = longs_at(cell)
     written, read = stamps[0], stamps[1]
-    if _clashes(group, access, stamp, written) and not (written & _REPEATED and _is_own(group, written)):
+    is_own = read != 0 and _is_own(group, read)
+    is_spare = False
+    if group.spare_reads and is_own and ((stamp ^ read) & state.M32) >> _INSTRUCTION_AT == 0:
+        is_spare = read & _REPEATED != 0 or _segment(group, read >> 32).wave != access.wave
+    if _clashes(group, access, stamp, written) and not ((written & _REPEATED or is_spare) and _is_own(group, written)):
         _report(group, access, address, written)
-    if read == 0 or _is_own(group, read) or not _is_unordered(group, access, read):
-        stamps[1] = stamp
+    if is_own or not _is_unordered(group, access, read):
+        stamps[1] = stamp | _REPEATED * is_spare
 
 
 @inline
@@ -104,7 +113,7 @@ def _note_write(group: GroupState, access: Entry, cell: int, address: int, stamp
             stamp |= _REPEATED if overwrites else written & _REPEATED
     elif overwrites:
         _report(group, access, address, written)
-    elif _clashes(group, access, stamp, read) and not (group.spare_reads and _is_own(group, read)):
+    elif _clashes(group, access, stamp, read) and not (read & _REPEATED and _is_own(group, read)):
         _report(group, access, address, read)
     if not (is_own and stamp & ~written & _CONCURRENT):  # Others' atomics still race with a store before this atomic.
         stamps[0] = stamp
@@ -115,12 +124,13 @@ def note_bytes(group: GroupState, access: Entry, region: Entry, address: int, si
     """Check the part of an access that lies in one region, and stamp it. `data` has a store's new bytes."""
     stamp = _stamp_of(group, access)
     end = address + size
-    is_poll = access.kind == state.LOAD and access.order & state.ACQUIRES
+    may_poll = access.kind == state.LOAD and access.order & state.ACQUIRES != 0
     while address < end:
         offset = address - region.low
         count = min(4 - (offset & 3), end - address)
         cell = region.shadow + 8 * STAMPS * (offset >> 2)
         with_bytes = stamp | (1 << count) - 1 << (offset & 3)
+        is_poll = may_poll and not longs_at(cell)[0] & _IN_A_ROW
         if is_poll or (access.order & state.ACQUIRES and longs_at(cell)[0] & _CONCURRENT):
             _acquire(group, longs_at(cell)[0])
         if access.kind != state.LOAD:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from fmha_ref.atomics.memory import Tensor
-from fmha_ref.atomics.report import Finding, Pair, merge_ranges
+from fmha_ref.atomics.report import HAZARDS, Finding, Pair, merge_ranges
 from fmha_ref.gpu.emulator import state
 from fmha_ref.gpu.emulator.observations import Hazard, Observations
 from fmha_ref.gpu.plan import Plan
@@ -14,6 +14,9 @@ _KINDS = {  # the finding's kind, and its fix
     state.LDS_NOT_RETIRED: ("race", "Wait for the earlier access before the barrier between the two."),
     state.LDS_RACE: ("race", "Put a barrier between the two instructions."),
     state.GLOBAL_RACE: ("global_race", "Use atomics for both, or order them by a barrier, a flag or another launch."),
+    state.LANES_COLLIDE: ("global_race", "Two lanes store different values to one address. Use an atomic, or a mask."),
+    state.LDS_UNWRITTEN: ("unwritten_read", "LDS starts with whatever was there. Write it first."),
+    state.VARIABLE_STRAY_WRITE: ("out_of_bounds_write", "Check the index into the __device__ variable."),
     state.LDS_STRAY_READ: ("out_of_bounds_read", "Check the index, and the launch's size of LDS."),
     state.LDS_STRAY_WRITE: ("out_of_bounds_write", "Check the index, and the launch's size of LDS."),
 }
@@ -31,14 +34,18 @@ def hazard_findings(plan: Plan, stage: str, run: Observations, tensor_at: Callab
     for hazard in run.hazards.values():
         kind, _ = _KINDS[hazard.kind]
         name = _OWN_MEMORY.get(hazard.address >> 32) or tensor_at(hazard.address).name
+        if state.CODE_BASE <= hazard.address < state.ARGUMENTS_BASE:
+            name = "variables"
         groups.setdefault((kind, name), []).append(hazard)
+    if ("race", "LDS") in groups:  # A read that overtakes its write finds nothing written. Only the cause is reported.
+        groups.pop(("unwritten_read", "LDS"), None)
     for (kind, name), hazards in groups.items():
         first = hazards[0]
         tensor = None if first.address >> 32 in _OWN_MEMORY else tensor_at(first.address)
         base = tensor.allocation.base if tensor else first.address & ~state.M32
         offsets = [hazard.address - base for hazard in hazards] if tensor or name == "LDS" else []
         pairs = tuple(_pair(plan, stage, run, hazard) for hazard in hazards)
-        is_stray = first.kind in (state.LDS_STRAY_READ, state.LDS_STRAY_WRITE)
+        is_stray = kind not in HAZARDS
         yield Finding(
             kind=kind,
             tensor=name,

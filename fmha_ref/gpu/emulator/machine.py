@@ -59,7 +59,7 @@ def launch(
     regions.add(state.PACKET_BASE, startup.dispatch_packet)
     image = code.relocated(state.CODE_BASE)
     image = image.ljust(align(len(image) + 64, 4), b"\0")  # a scalar load of constants is up to 64 bytes
-    regions.add(state.CODE_BASE, np.frombuffer(image, np.uint8))
+    regions.add(state.CODE_BASE, np.frombuffer(image, np.uint8), Tracking(races=bool(code.variables)))
     marker = (passes_on.base, passes_on.end) if passes_on else (0, 0)
     scheduler = Scheduler(Launch(program, startup, regions, settings, marker, spare_reads), observer)
     threads = min(settings.threads or len(os.sched_getaffinity(0)), math.prod(grid))

@@ -4,13 +4,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from fmha_ref.gpu.emulator import state
 from fmha_ref.gpu.emulator.program import DecodedKernel
 from fmha_ref.gpu.plan import Dim3
 
 
 @dataclass
 class Hazard:
-    """Two instructions whose order nothing guarantees, or one that strays in LDS. The fields tell of the first time."""
+    """Two instructions whose order nothing guarantees, or one that strays outside the tensors.
+
+    The fields tell of the first time.
+    """
 
     kind: int  # see `state.py`
     instruction: int  # its index in the program
@@ -60,6 +64,17 @@ class Observations:
                 earlier = segments[["x", "y", "z"]][owner].item() if owner else workgroup
                 self.hazards[key] = Hazard(kind, instruction, wave, workgroup, other, other_wave, earlier, address)
             self.hazards[key].count += count
+
+    def add_own_writes(self, workgroup: Dim3, writes: np.ndarray) -> None:
+        """Take in a workgroup's writes to its code object, and keep those that lie in no variable."""
+        for address, size, instruction, wave in writes[["address", "size", "instruction", "wave"]].tolist():
+            start = address - state.CODE_BASE
+            holder = next((each for each in self.program.code.variables if start in each), range(start, start))
+            if start + size > holder.stop:
+                party = instruction, wave, workgroup
+                stray = Hazard(state.VARIABLE_STRAY_WRITE, *party, *party, state.CODE_BASE + holder.stop)
+                words = (start + size - holder.stop + 3) // 4
+                self.hazards.setdefault((stray.kind, instruction, instruction), stray).count += words
 
     def add_samples(self, workgroup: Dim3, samples: np.ndarray) -> None:
         """Take in a workgroup's log."""

@@ -49,11 +49,14 @@ class RegionTable:
         self.entries["high"][index] = low + data.size  # last: other threads take the first empty region for the end
         self._bounds.append(range(low, low + data.size))
 
-    def map(self, address: int, where: Callable[[], str]) -> None:
-        """Back an address by its allocation, or else by the part of a stray page that lies between allocations."""
+    def map(self, address: int, where: Callable[[], str], in_turn: bool) -> bool:
+        """Back an address by its allocation, or else by the part of a stray page that lies between allocations.
+
+        A workgroup that runs ahead of its turn may have read a stale address. It gets no stray page, and False.
+        """
         with self._lock:
             if any(address in bounds for bounds in self._bounds):
-                return
+                return True
             if not 0 <= address < 2**62:
                 raise KernelFault(f"{where()} accesses {address % 2**64:#x}, which no GPU can map")
             if len(self._bounds) == state.MAX_REGIONS:
@@ -61,7 +64,9 @@ class RegionTable:
             for allocation in self.space.touching(address - WORD, address + 1):
                 if address < allocation.base + allocation.data.size:
                     self.add(allocation.base, allocation.data, self.tracking.get(allocation.base, Tracking()))
-                    return
+                    return True
+            if not in_turn:
+                return False
             page = self.space.page_at(address)
             low, high = page.base, page.end
             for other in self.space.touching(low, high):
@@ -70,3 +75,4 @@ class RegionTable:
                 else:
                     low = max(low, other.base + other.data.size)
             self.add(low, page.data[low - page.base : high - page.base])
+            return True

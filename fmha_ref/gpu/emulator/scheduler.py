@@ -5,7 +5,6 @@ held back; one that has read an allocation which an earlier one then wrote is ru
 aside while the others run, for as long as the GPU would have room for them all.
 """
 
-import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -27,6 +26,7 @@ Observer = Callable[[DecodedKernel, Dim3, np.ndarray], None]
 
 A compare-and-swap loop appears as one atomic, without its reads."""
 
+_WORTH_A_THREAD = 2000  # instructions of a workgroup. With fewer, the Python round it takes most of the time
 _MOST_PATIENCE = 1 << 12
 _FUTILE_SHARE = 20  # Polling that changes nothing may take 1 in so many of `max_instructions`.
 
@@ -50,6 +50,7 @@ class Scheduler:
         self.idle = [self.any_group]
         self.polling: list[_Running] = []
         self.turn = 0  # how many turns have been taken
+        self.recent_length = 4.0 * _WORTH_A_THREAD  # a moving mean of the instructions of a workgroup
         self.written_in = np.full(state.MAX_REGIONS, -1)  # the last turn that wrote each storage
         self.segments = np.empty(0, state.SEGMENT)
         self.second_passes: list[list[tuple[np.ndarray, np.ndarray]]] = []  # of each workgroup of the current row
@@ -58,29 +59,30 @@ class Scheduler:
 
     def run(self, workgroups: Iterator[Dim3], threads: int) -> Observations:
         """Run them all to their end."""
-        if threads <= 1:
-            for workgroup in workgroups:
-                self._first_turn(self._begin(self._runner(), workgroup), self.turn)
-        else:
-            self._run_ahead(workgroups, threads)
-        self._resume_polling(until=0)
-        self._land_second_passes()
-        return self.result
+        running: deque[tuple[Future[WorkgroupRunner], int]] = deque()
 
-    def _run_ahead(self, workgroups: Iterator[Dim3], threads: int) -> None:
-        with ThreadPoolExecutor(threads, "emulator") as pool:
-            running: deque[tuple[Future[WorkgroupRunner], int]] = deque()
+        def land_oldest() -> None:
+            future, began = running.popleft()
+            self._first_turn(future.result(), began)
+
+        with ThreadPoolExecutor(max(threads, 1), "emulator") as pool:
             try:
-                while True:
-                    for workgroup in itertools.islice(workgroups, 2 * threads - len(running)):
+                for workgroup in workgroups:
+                    ahead = 2 * threads if threads > 1 and self.recent_length >= _WORTH_A_THREAD else 0
+                    while running and len(running) >= ahead:
+                        land_oldest()
+                    if ahead:
                         running.append((pool.submit(self._begin, self._runner(), workgroup), self.turn))
-                    if not running:
-                        return
-                    future, began = running.popleft()
-                    self._first_turn(future.result(), began)
+                    else:
+                        self._first_turn(self._begin(self._runner(), workgroup), self.turn)
+                while running:
+                    land_oldest()
             except BaseException:
                 self.launch.cancelled.set()
                 raise
+        self._resume_polling(until=0)
+        self._land_second_passes()
+        return self.result
 
     def _runner(self) -> WorkgroupRunner:
         return self.idle.pop() if self.idle else WorkgroupRunner(self.launch)
@@ -128,6 +130,7 @@ class Scheduler:
             self.polling.append(running)
         else:
             self.result.instructions += int(group.state["executed"])
+            self.recent_length += (int(group.state["executed"]) - self.recent_length) / 8
             self.idle.append(group)
 
     def _resume_polling(self, until: int) -> None:
@@ -155,7 +158,11 @@ class Scheduler:
         accesses = logs["accesses"]
         if self.observer:
             shown = np.concatenate([accesses, logs["early_reads"]]) if len(logs["early_reads"]) else accesses
-            shown = shown.compress((shown["address"] - state.CODE_BASE) >> 32 != 0)  # not the code or the arguments
+            is_own = (shown["address"] - state.CODE_BASE) >> 32 == 0  # the code object or the arguments
+            is_write = (shown["kind"] == state.STORE) | (shown["kind"] == state.ATOMIC)
+            is_variable = shown["address"] < state.ARGUMENTS_BASE
+            self.result.add_own_writes(group.id, shown.compress(is_own & is_write & is_variable))
+            shown = shown.compress(~is_own)
             self.observer(
                 group.program, group.id, running.swap_loops.without_reads(shown, group.status == state.FINISHED)
             )

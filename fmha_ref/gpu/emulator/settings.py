@@ -21,6 +21,8 @@ class EmulatorSettings:
     """Workgroups that run at once; by default one for each usable core. It changes no result."""
     races: bool = True
     """Check accesses to LDS and to global memory for races."""
+    unwritten_lds: bool = False
+    """With `races`, report loads of LDS that nothing wrote. Tiled kernels load padding, and discard it."""
     core: str | None = None
     """A name in `arith.matrix.cores.CORES`, in place of the GPU's for the formats that it takes."""
     functions: str = "amd"

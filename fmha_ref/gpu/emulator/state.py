@@ -10,6 +10,7 @@ POISON = 0x7FFF7FFF  # a NaN as float32, bf16 and fp16
 M32 = 0xFFFFFFFF
 FP16_OVFL = 1 << 23  # the bit of MODE under which narrow floats saturate
 MAX_WAVES = 32
+LARGEST_FLAG = 8  # bytes. A wave that stores more in a row stores data, through which nobody synchronises
 
 # The emulator's own mappings. They lie away from the addresses of a process, which kernels may find in their arrays.
 CODE_BASE = 0x0800_0000_0000
@@ -46,7 +47,8 @@ CLOCKS = MAX_WAVES * QUEUES  # a *clock* is one queue of one wave: wave * QUEUES
 NEVER_PENDING = 2**31 - 1  # in place of the last complete ticket
 
 # What a hazard is.
-REGISTER_NOT_READY, LDS_NOT_READY, LDS_NOT_RETIRED, LDS_RACE, GLOBAL_RACE, LDS_STRAY_READ, LDS_STRAY_WRITE = range(7)
+REGISTER_NOT_READY, LDS_NOT_READY, LDS_NOT_RETIRED, LDS_RACE, GLOBAL_RACE, LANES_COLLIDE = range(6)
+LDS_STRAY_READ, LDS_STRAY_WRITE, LDS_UNWRITTEN, VARIABLE_STRAY_WRITE = range(6, 10)  # These involve one instruction.
 
 LOAD, STORE, ATOMIC = range(3)  # an access's kind
 STOPPED, UNWRITTEN = 4, 8  # added to it if a buffer bound stopped it, or if it read bytes that nothing had written
@@ -121,6 +123,7 @@ class GroupState:
     exclusive: int  # 1 while no other workgroup may commit its writes
     patience: int  # how often a wave may repeat its reads before the workgroup gives way to others
     spare_reads: int  # 1 if waves load values that they do not use: see `KernelLaunch.spare_reads`
+    unwritten_lds: int  # as in `EmulatorSettings`
     wave_count: int
     lds: int
     lds_bytes: int  # as the hardware allocates them

@@ -97,6 +97,7 @@ class WorkgroupRunner:
             "turn": 1 if launch.settings.waves == "lockstep" else _LONG_TURN,
             "patience": _PATIENCE,
             "spare_reads": launch.spare_reads,
+            "unwritten_lds": launch.settings.unwritten_lds,
             "wave_count": len(self.waves),
             "lds": self._lds.ctypes.data,
             "lds_bytes": self._lds.nbytes,
@@ -156,7 +157,8 @@ class WorkgroupRunner:
         self.state["deadline"] = min(self.state["executed"] + _SLICE, limit + 1)
         self.status = core.run(self.groups, self.waves, self.steps)
         if self.status == state.UNMAPPED:
-            self.launch.regions.map(int(self.state["wanted"]), self._where)
+            if not self.launch.regions.map(int(self.state["wanted"]), self._where, bool(self.state["exclusive"])):
+                self.status = state.NEEDS_TURN
         elif self.status == state.TRAPPED:
             raise self._trap()
         elif self.status == state.DEADLOCKED:

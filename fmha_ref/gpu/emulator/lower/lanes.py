@@ -177,10 +177,11 @@ def indexed_operands(b: StepBuilder) -> Iterator[None]:
     """After s_set_gpr_idx_on, the operands that it names pass through temporaries."""
     slots = dict(zip((DST, SRC0, SRC1, SRC2), range(len(b.operands)), strict=False))
     moved = {}
+    is_simple = b.operands and b.operands[0].kind == "v" and not re.search("_co_|mfma|lane|swap|dpp", b.text)
     for slot, position in slots.items():
         each = b.operands[position]
         if b.banks >> 8 + slot & 1 and each.kind == "v":
-            if each.count != 1 or b.operands[0].kind != "v" or re.search("_co_|mfma|lane|swap|dpp", b.text):
+            if each.count != 1 or not is_simple:
                 raise Unsupported("this opcode with indexed registers")
             moved[slot] = b.temporary(), b.register(each, slot)
             move_relative(b, *moved[slot], 0, 255)

@@ -232,8 +232,8 @@ def _atomic(b: StepBuilder, space: str, name: str, wide: str | None) -> None:
         b.queue = -1
 
 
-@lowers(r"s_load_([us]byte|[us]short|dword(?:x\d+)?)")
-def _scalar_load(b: StepBuilder, suffix: str) -> None:
+@lowers(r"s_(buffer_)?load_([us]byte|[us]short|dword(?:x\d+)?)")
+def _scalar_load(b: StepBuilder, is_bounded: str | None, suffix: str) -> None:
     destination, base, extra = b.operands
     size = 4 * destination.count if "dword" in suffix else data_of(suffix).size
     register, offset = (ZERO, extra.value()) if extra.kind == "constant" else (b.scalar(extra), 0)
@@ -244,7 +244,8 @@ def _scalar_load(b: StepBuilder, suffix: str) -> None:
     offset += b.modifiers.pop("offset", 0)
     result = b.scalar_result(destination)
     order = _order(b, size, state.ACQUIRES)
-    b.emit(memory.scalar_load, d=result, a=b.scalar(base), b=register, c=order, x=offset, y=size)
+    form = _DESCRIPTORS[b.isa.descriptor] if is_bounded else -1
+    b.emit(memory.scalar_load, d=result, a=b.scalar(base), b=register, c=order, x=offset, y=size, z=form)
     if suffix in ("sbyte", "sshort"):
         b.emit(scalar.handler(f"sext_i32_i{8 * size}"), d=result, a=result, x=-1, y=1)
     b.issue(state.SCALAR_LOADS, destination)

@@ -6,17 +6,25 @@ from fmha_ref.arith.jit import inline, jit
 from fmha_ref.gpu.emulator import state
 from fmha_ref.gpu.emulator.native import Handler, Pointer, pair, row, wide, words_at
 from fmha_ref.gpu.emulator.state import LANES, LDS_ACCESSES, M32, GroupState, StepArgs, WaveState
-from fmha_ref.gpu.emulator.steps.atomics import combine, lane_value, set_lane_value, set_value, value_at
+from fmha_ref.gpu.emulator.steps.atomics import SWAP, combine, lane_value, set_lane_value, set_value, value_at
 from fmha_ref.gpu.emulator.steps.hazards import report
-from fmha_ref.gpu.emulator.steps.lds_order import note_read, note_write, stamp_of, synchronise, with_bytes
+from fmha_ref.gpu.emulator.steps.lds_order import (
+    check_written,
+    note_read,
+    note_write,
+    stamp_of,
+    synchronise,
+    with_bytes,
+)
 
 TURNED_OFF = 2**31 - 2**20  # kernels turn a lane's access off with an address from here up
+_NEGATIVE = 2**32 - 2**20  # from here up it is an index below 0
 
 
 @inline
 def _is_allocated(group: GroupState, wave: WaveState, step: StepArgs, address: int, size: int, stray: int) -> bool:
     """Report bytes beyond those that the launch asked for. The hardware may have allocated them all the same."""
-    if group.lds_asked < address + size and address < TURNED_OFF:
+    if group.lds_asked < address + size and not TURNED_OFF <= address < _NEGATIVE:
         party = step.instruction, wave.number
         report(group, stray, state.SHARED_BASE + address, party, party, 0)
     return address < group.lds_bytes
@@ -161,6 +169,8 @@ def atomic(group: GroupState, wave: WaveState, step: StepArgs) -> int:
                 value, expected = lane_value(operands, lane, size), lane_value(expectations, lane, size)
                 set_value(group.lds + address, size, combine(step.z, size, old, value, expected, wave.ftz))
                 for byte in range(0, size if group.shadow else 0, 4):
+                    if step.z != SWAP:
+                        check_written(group, wave, group.shadow, address + byte, stamp)
                     note_write(group, wave, group.shadow, address + byte, stamp, True)
             set_lane_value(returned, lane, size, old)
     return state.CONTINUE

@@ -45,8 +45,9 @@ def with_bytes(stamp: int, address: int, size: int) -> int:
 
 @inline
 def _clashes(wave: WaveState, stamp: int, earlier: int) -> bool:
-    unordered = earlier >> 32 > wave.seen[earlier & _CLOCK]
-    return unordered and 0 < stamp & earlier & (_BYTES | _CONCURRENT) < _CONCURRENT
+    common = stamp & earlier
+    is_unordered = earlier >> 32 > wave.seen[earlier & _CLOCK]
+    return is_unordered and common & _BYTES != 0 and not common & _CONCURRENT
 
 
 @inline
@@ -80,6 +81,14 @@ def _cell(shadow: int, address: int) -> int:
     return shadow + 8 * (STAMPS * (address >> 2 & -_BLOCK) + (address >> 2 & _BLOCK - 1))
 
 
+@jit
+def check_written(group: GroupState, wave: WaveState, shadow: int, address: int, stamp: int) -> None:
+    """Report the use of a word that nothing has written."""
+    if longs_at(_cell(shadow, address))[0] == 0 and address < group.lds_asked:
+        party = (stamp & state.M32) >> _INSTRUCTION_AT, wave.number
+        report(group, state.LDS_UNWRITTEN, state.SHARED_BASE + address, party, party, 0)
+
+
 @traced
 def _stamp_reads(words: str, cell: Vec, stamp: Vec) -> None:
     stamps = Array.at(cell, np.int64)
@@ -98,6 +107,8 @@ def note_read(group: GroupState, wave: WaveState, shadow: int, address: int, wor
         if written != checked and _clashes(wave, stamp, written) and not written & _REPEATED:
             _report(group, wave, address + 4 * word, stamp, written)
         checked = written
+        if written == 0 and group.unwritten_lds:
+            check_written(group, wave, shadow, address + 4 * word, stamp)
     if words == 4:
         _stamp_reads("4", cell, stamp)
     elif words == 2:

@@ -10,6 +10,7 @@ from fmha_ref.gpu.emulator import state
 from fmha_ref.gpu.emulator.native import Handler, address_of, pair, row, stack, wide, words_at
 from fmha_ref.gpu.emulator.state import LANES, M32, GroupState, StepArgs, WaveState
 from fmha_ref.gpu.emulator.steps import atomics, regions
+from fmha_ref.gpu.emulator.steps.hazards import report
 
 # The flags of `buffer_address`. The two lowest bits are the descriptor's format.
 GFX9, GFX11, GFX1250, INDEXED, OFFSET_GIVEN, SOFFSET_UNCHECKED, WHOLE = 0, 1, 2, 4, 8, 16, 32
@@ -96,7 +97,8 @@ def _note_lanes(group: GroupState, wave: WaveState, step: StepArgs, on: int, kin
         landing = run if kept == size else kept
         if landing:
             entry = regions.note(group, wave, step, address, landing, kind)
-            entry.order = step.c
+            is_data = kind == state.STORE and operation == regions.PLAIN and landing > state.LARGEST_FLAG
+            entry.order = 0 if is_data else step.c
             entry.operation = operation
             entry.unit = size
             entry.passes = wave.passes if operation >= 0 else 0
@@ -161,6 +163,28 @@ def _prepare_writes(group: GroupState, wave: WaveState, on: int, alignment: int)
     return state.CONTINUE
 
 
+@inline
+def _check_lanes(group: GroupState, wave: WaveState, step: StepArgs, on: int) -> None:
+    """Report lanes that store different values to one address. Each is compared with the last of the same hash."""
+    data = row(wave, step.d)
+    last = stack(256)
+    for slot in range(256):
+        last[slot] = LANES
+    for lane in range(LANES):
+        if on >> lane & 1 and wave.kept[lane]:
+            address = wave.address[lane]
+            slot = address % 251
+            other = wide(last[slot])
+            last[slot] = lane
+            if other < LANES and wave.address[other] == address:
+                bits = (1 << 8 * min(step.y, 4)) - 1
+                for k in range(step.y + 3 >> 2):
+                    if (data[k * LANES + lane] ^ data[k * LANES + other]) & bits:
+                        party = step.instruction, wave.number
+                        report(group, state.LANES_COLLIDE, address, party, party, 0)
+                        break
+
+
 @Handler
 def store(group: GroupState, wave: WaveState, step: StepArgs) -> int:
     """Store y bytes a lane from the rows from d on, with the order c. z is PLAIN, or an atomic that returns nothing."""
@@ -171,6 +195,8 @@ def store(group: GroupState, wave: WaveState, step: StepArgs) -> int:
     status = _prepare_writes(group, wave, on, step.y if is_atomic else 1)
     if status != state.CONTINUE:
         return status
+    if not is_atomic and regions.region_at(group.regions, group.recent).shadow:
+        _check_lanes(group, wave, step, on)
     data = row(wave, step.d)
     target = group.data + group.data_count
     for lane in range(LANES):
@@ -229,18 +255,29 @@ def exchange(group: GroupState, wave: WaveState, step: StepArgs) -> int:
 
 @Handler
 def scalar_load(group: GroupState, wave: WaveState, step: StepArgs) -> int:
-    """Load y bytes, at pair a plus register b plus x, into the scalar registers from d on, with the order c."""
+    """Load y bytes, at pair a plus register b plus x, into the scalar registers from d on, with the order c.
+
+    If z is not -1, a is a buffer descriptor of that format, beyond whose bound words read as zero.
+    """
     if not regions.has_room(group, 1, 0):
         return state.NEEDS_TURN
+    base = pair(wave, step.a)
+    offset = (pair(wave, step.b) & M32) + step.x
+    kept = step.y
+    if step.z >= 0:
+        base, stride, records, _ = _descriptor(wave, step.a, step.z)
+        kept = min(kept, max(records * max(stride, 1) - offset, 0) & -min(kept, 4))
+    address = base + offset & -min(step.y, 4)
     words = stack(16)
-    address = pair(wave, step.a) + (pair(wave, step.b) & M32) + step.x & -min(step.y, 4)
-    words[0] = 0
-    wave.origin = pair(wave, step.a)
-    status = regions.reach(group, address, step.y, address_of(words))
+    for k in range(16):
+        words[k] = 0
+    wave.origin = base
+    status = regions.reach(group, address, kept, address_of(words))
     if status != state.CONTINUE:
         return status
     for k in range(step.y + 3 >> 2):
         wave.s[step.d + k] = words[k]
-    regions.note(group, wave, step, address, step.y, state.LOAD).order = step.c
+    if kept:
+        regions.note(group, wave, step, address, kept, state.LOAD).order = step.c
     wave.first_address = address
     return regions.polls(group, wave, address)
