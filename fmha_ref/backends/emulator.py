@@ -54,7 +54,7 @@ def run(case: Case, settings: Settings) -> Run:
         notes += plan.notes
     notes += switch_notes(case, kernel, settings)
     report = MemoryReport.joined(reports)
-    notes += [f"LDS race in {race.stage}: {race.instruction}" for race in report.find("race")]
+    notes += [f"{fault.kind} in {fault.stage}: {fault.instruction}" for fault in report.faults if fault.pairs]
     if settings.workgroup:
         notes.append("only one workgroup of the main kernel ran, so outputs are not checked for unwritten elements")
     return Run(

@@ -27,10 +27,11 @@ from fmha_ref.workflows.recipe import Recipe
 from tests.families import aiter_objects, aiter_tags
 
 LIST = Path(fmha_ref.families.aiter.__file__).with_name("known_hazards.json")
-# Upstream has mended these since, so they stay faults: its #3633 and #1663.
+# Upstream has mended these since, so they stay faults: its #3633 and #1663, and the MXFP8 object of 0.1.18.
 MENDED = {
     r"gfx950/.*fwd_hd192_hd128_bf16": ("missing_wait", "LDS", "forward"),
     r"gfx942/.*fwd_hd192x128_bf16_causal": ("missing_wait", "arguments", "forward"),
+    r"gfx1250/.*(?i:mxfp8)": ("missing_wait", "LDS", "forward"),
 }
 WHY = {
     "race": "one wave overwrites LDS that another may still use; only their timing keeps them apart",

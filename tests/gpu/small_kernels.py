@@ -48,7 +48,7 @@ class Accumulate:
     stored: int
     dq_offset: int = 0  # bytes
     spin: bool = False
-    stage, kernel, block = "dq_dk_dv", "accumulate", (COLUMNS, 1, 1)
+    stage, kernel, block, lds = "dq_dk_dv", "accumulate", (COLUMNS, 1, 1), 0
 
     @property
     def grid(self):

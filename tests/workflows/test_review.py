@@ -77,6 +77,24 @@ def test_the_smallest_problem_and_every_report(fmha, aiter, tmp_path):
     assert regression["command"] in (tmp_path / "r.md").read_text()
 
 
+def test_a_removed_wait_changes_no_bit_and_is_found(fmha, aiter, few_edges, tmp_path):
+    base, head = aiter
+    scalar_wait, nop = bytes.fromhex("7fc08cbf"), bytes.fromhex("000080bf")
+    (head / OBJECT).write_bytes((base / OBJECT).read_bytes().replace(scalar_wait, nop, 1))
+    done = fmha(f"review {QUICK} --json", base, head)
+    assert (done.status, kinds(done), "missing_wait" in done.out) == (1, {"new finding"}, True)
+    assert again(fmha, done).status == 1
+    assert fmha(f"review {QUICK}", head, base).status == 0
+
+    known = tmp_path / "known.json"
+    sanitize = "sanitize --kernel aiter_v3:gfx942,version=2025 --backend emulator --pass forward --hdim 128 --heads 1"
+    sanitize += " --seqlen-q 200 --seqlen-k 64 --aiter-root"
+    fmha(sanitize, head, "--write-known", known)
+    assert fmha(sanitize, head, "--known", known).status == 0
+    (head / OBJECT).write_bytes((base / OBJECT).read_bytes().replace(scalar_wait, nop))
+    assert fmha(sanitize, head, "--known", known).status == 1
+
+
 def test_other_last_bits_can_be_accepted(fmha, aiter, few_edges):
     point_row_at(aiter[1], PLAIN_ROW, "fwd_hd128_bf16_rtz")
     done = fmha(f"review {QUICK} --accept near", *aiter)
