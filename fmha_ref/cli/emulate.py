@@ -29,7 +29,7 @@ def emulate(
     max_instructions: Annotated[int | None, typer.Option(help="Stop a workgroup after this many instructions.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON. The program's output goes to stderr.")] = False,
 ) -> None:
-    """Find stray accesses and races in a Triton program, with no GPU.
+    """Find strays and races in a Triton program, with no GPU.
 
     Exit status: 1 for a finding, and otherwise 2 if the program failed, launched no kernel, or had one refused.
     """
