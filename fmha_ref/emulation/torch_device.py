@@ -61,6 +61,9 @@ class _Stream:
     def query(self) -> bool:
         return True
 
+    def is_capturing(self) -> bool:
+        return False
+
     def elapsed_time(self, _: object) -> float:
         return math.nan
 
@@ -118,6 +121,13 @@ def _cuda_functions(gpu: Gpu) -> dict[str, object]:
     }
 
 
+def _accelerator_functions() -> dict[str, object]:
+    """What stands in for each name of `torch.accelerator`. In a build for CUDA these would ask for its driver."""
+    answers = {"device_count": 1, "current_device_index": 0, "current_stream": _Stream(), "device_index": _Current()}
+    answers |= dict.fromkeys(("synchronize", "set_device_index", "set_stream", "empty_cache"))
+    return {name: _giving(answer) for name, answer in answers.items()}
+
+
 class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, torch._C.Generator)
@@ -160,11 +170,14 @@ def on_the_cpu(gpu: Gpu, report: Callable[[Finding], None]) -> Iterator[None]:
         with mode():  # A mode is off while it handles a call, and `backward` is one.
             return usual_backward(*args, **kwargs)
 
+    restore = torch.serialization.default_restore_location
     default_device = torch.utils._device.DeviceContext
     stand_ins: dict[object, dict[str, object]] = {
         torch.cuda: _cuda_functions(gpu),
+        torch.accelerator: _accelerator_functions(),
         torch.cuda.nvtx: dict.fromkeys(("range_push", "range_pop", "mark"), _giving(0)),
         torch.Tensor: {"is_cuda": _seeming("is_cuda", True), "device": _seeming("device", GPU)},
+        torch.serialization: {"default_restore_location": lambda storage, place: restore(storage, str(to_cpu(place)))},
         torch.version: {"hip": _ROCM},
         torch: {"Generator": _AnyGenerator("Generator", (), {})},
         torch.autograd: {"_engine_run_backward": run_backward},

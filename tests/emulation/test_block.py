@@ -161,7 +161,7 @@ def test_each_architecture_gets_its_own_binary():
         compiled[(1, 1, 1)](torch.zeros(1))
 
 
-def test_the_stand_in_for_the_gpu():
+def test_the_stand_in_for_the_gpu(tmp_path):
     with fmha_ref.emulate("gfx950"):
         host = torch.ones(3)
         x = host.cuda()
@@ -176,6 +176,8 @@ def test_the_stand_in_for_the_gpu():
             assert layer(torch.ones(3)).dtype == torch.bfloat16
         layer.cuda()(x).sum().backward()
         assert all(each.cuda() is each for each in (torch.cat([x, x]), x.max(0).values, layer.weight.grad))
+        torch.save(x, tmp_path / "x.pt")
+        assert torch.load(tmp_path / "x.pt", map_location="cuda").tolist() == [2, 2, 2]
         torch.optim.Adam(layer.parameters()).step()
         assert math.isnan(triton.testing.do_bench(lambda: None))
 
