@@ -4,7 +4,7 @@ import pytest
 
 PUBLIC = {
     "fmha_ref": """forward backward check assert_matches sanitize trace Result Verification Trace MemoryReport Finding
-        Difference Loaded compare dispatch load
+        Difference Loaded compare dispatch load launch Launched Out emulate Emulation
         Evidence FaultyKernel FmhaError BadInput NoKernel NotModelled Unavailable""",
     "fmha_ref.mx": """quantise dequantise block_scales scale_values pack_e2m1 unpack_e2m1 cast_blocks CastCounts
         to_device from_device scale_offset""",

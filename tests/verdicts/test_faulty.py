@@ -177,7 +177,7 @@ def test_a_vendors_race_is_known_for_its_own_object_only(fmha, tmp_path):
     needs_decoder("gfx950")
     flags = "--kernel aiter_v3:gfx950,version=2025 --pass forward --hdim 128 --seqlen-q 600 --causal --backend emulator"
     done = fmha(f"diff {flags} --json")
-    assert (done.status, [each["kind"] for each in done.json["known"]]) == (0, ["race"])
+    assert (done.status, [each["kind"] for each in done.json["known"]]) == (0, ["missing_wait", "race"])
     rebuilt = tmp_path / "rebuilt.co"
     rebuilt.write_bytes((wheel_aiter() / "hsa/gfx950/fmha_v3_fwd/fwd_hd128_bf16_causal.co").read_bytes() + b"\0")
     assert fmha(f"diff {flags} --code-object", rebuilt, "--write-known", tmp_path / "known.json").status == 1
