@@ -157,7 +157,9 @@ def _parse(image: bytes, label: str) -> CodeObject:
         parts = list(elf.iter_segments("PT_LOAD"))
         loaded = _loaded(image, [Segment(part["p_vaddr"], part["p_offset"], part["p_filesz"]) for part in parts])
         loaded = loaded.ljust(min(max(part["p_vaddr"] + part["p_memsz"] for part in parts), MAX_BYTES), b"\0")
-        code = next(part for part in parts if part["p_flags"] & _EXECUTABLE)
+        code = next((part for part in parts if part["p_flags"] & _EXECUTABLE), None)
+        if code is None:
+            raise BadInput(f"{label} holds no kernel")
         text = Segment(code["p_vaddr"], code["p_offset"], code["p_filesz"] & ~3)
         table = list(elf.get_section_by_name(".dynsym").iter_symbols())
         symbols = {symbol.name: symbol["st_value"] for symbol in table}

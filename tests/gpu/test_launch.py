@@ -217,6 +217,7 @@ X = floats(64)
         ({"lds": 65537}, "asks for 65537 bytes of LDS; gfx942 has 65536"),
         ({"lds": (1, 2)}, "lds takes whole numbers"),
         ({"args": [np.zeros(64), X, 1, 1.0]}, "points to 32-bit numbers"),
+        ({"code": "// __global__ void k() {}"}, "holds no kernel"),
         ({"arch": None}, "needs the GPU"),
         ({"backend": "model"}, "emulator or hip"),
         ({"code": "absent.hip"}, "no file absent.hip"),
