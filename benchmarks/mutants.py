@@ -43,8 +43,9 @@ def hazards(plan: Plan) -> list[str]:
 
 def outcomes(plan: Plan) -> Iterator[tuple[str, str, str]]:
     """For each mutant of a plan of one launch: its kind, its outcome, and the instruction that it lacks."""
-    assert not hazards(plan), "the kernel has a hazard as it is"
-    (observed,) = run_plan(plan, ONE_THREAD).runs.values()
+    unchanged = run_plan(plan, ONE_THREAD)
+    assert not any(fault.pairs for fault in unchanged.report.faults), "the kernel has a hazard as it is"
+    (observed,) = unchanged.runs.values()
     program = observed.program
     for address, text in dict(program.instructions[: program.certain]).items():
         for kind in (kind for kind, pattern in KINDS.items() if pattern.match(text)):

@@ -183,7 +183,6 @@ class ArrayMemory(Memory):
 
     def __init__(self, arrays: Sequence[HostArray], copied: bool = False, apart: bool = True) -> None:
         self.tensors = {}
-        self.addresses: dict[HostArray, int] = {}  # at which the kernel finds each
         self._storages: list[tuple[range, np.ndarray, list[HostArray], list[Allocation]]] = []
         free = FIRST_BASE
         for storage, members in _by_storage(arrays):
@@ -199,7 +198,6 @@ class ArrayMemory(Memory):
                 tensor = ArrayTensor(group, base - storage.start, storage, data)
                 windows.setdefault(base, _Backed(tensor.name, base, len(storage), 0, data))
                 self.tensors[tensor.name] = tensor
-                self.addresses |= {each: each.address + tensor.shift for each in group}
             self._storages.append((storage, data, members, list(windows.values())))
         self.sizes = {name: tensor.allocation.size for name, tensor in self.tensors.items()}
         self.space = AddressSpace([window for *_, windows in self._storages for window in windows], fill=0)

@@ -5,9 +5,9 @@ import math
 import runpy
 import sys
 import traceback
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
-from unittest.mock import patch
 
 import typer
 
@@ -41,7 +41,7 @@ def emulate(
     limit = {} if max_instructions is None else {"max_instructions": max_instructions}
     with (
         emulating(arch, configs=read_configs(configs), waves=waves, **limit) as run,  # type: ignore[arg-type]
-        patch.object(sys, "stdout", sys.stderr if as_json else sys.stdout),
+        redirect_stdout(sys.stderr if as_json else sys.stdout),
     ):
         failure = _run_as_main(script, arguments or [])
     print(json.dumps(run.to_dict() | {"failure": failure}, indent=2) if as_json else run)
@@ -56,6 +56,8 @@ def emulate(
 
 def _run_as_main(script: Path, arguments: list[str]) -> str | None:
     """As `python script.py` would. Returns why it failed, if it did."""
+    from unittest.mock import patch  # Its import would slow the start of every command.
+
     with patch.multiple(sys, argv=[str(script), *arguments], path=[str(script.resolve().parent), *sys.path]):
         try:
             runpy.run_path(str(script.absolute()), run_name="__main__")

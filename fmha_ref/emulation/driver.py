@@ -24,11 +24,12 @@ from fmha_ref.arith.gpus import Gpu
 from fmha_ref.atomics.host_arrays import ArrayMemory, HostArray
 from fmha_ref.emulation import poison
 from fmha_ref.emulation.record import Emulation
+from fmha_ref.emulation.torch_calls import GPU
 from fmha_ref.emulation.torch_device import device_number
 from fmha_ref.gpu.arguments import Field, host_array
 from fmha_ref.gpu.code_object import CodeObject
 from fmha_ref.gpu.emulator.errors import KernelStopped
-from fmha_ref.gpu.emulator.instruction_sets import isa_of
+from fmha_ref.gpu.emulator.instruction_sets import vector_registers
 from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.gpu.launch import Call
 from fmha_ref.gpu.store import digest
@@ -66,7 +67,7 @@ class EmulatorDriver(DriverBase):
 
     def get_active_torch_device(self) -> torch.device:
         """The stand-in."""
-        return torch.device("cuda", 0)
+        return GPU
 
     def get_device_interface(self) -> object:
         """torch's module for that device."""
@@ -103,7 +104,7 @@ class EmulatorDriver(DriverBase):
         """The module, the function, its registers and spills, and the most threads. No module has to be unloaded."""
         code = _loaded(image, name)
         kernel = code.kernel(name)
-        registers = ((kernel.descriptor.rsrc1 & 63) + 1) * isa_of(self.gpu).register_granule
+        registers = vector_registers(self.gpu, kernel.descriptor)
         return None, code, registers, kernel.scratch_bytes // 4, _MOST_THREADS
 
 

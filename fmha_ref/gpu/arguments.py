@@ -14,7 +14,7 @@ from numpy.lib.array_utils import byte_bounds
 from fmha_ref.atomics.host_arrays import HostArray, bytes_of
 from fmha_ref.atomics.space import align
 from fmha_ref.gpu.code_object import Argument, CodeObject, KernelInfo
-from fmha_ref.gpu.source_lines import Words, number_parameters
+from fmha_ref.gpu.source_lines import WordPointer, parameter_types
 from fmha_ref.problem.arrays import Array, is_torch
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.printing import first_of, shortened
@@ -51,7 +51,7 @@ def packed(fields: Sequence[Field], size: int, addresses: Mapping[HostArray, int
 def fields_of(code: CodeObject, kernel: KernelInfo, values: Sequence[object] | Mapping[str, object]) -> list[Field]:
     """Place values by the kernel's metadata. Where that has only one struct, they are its members."""
     slots = kernel.explicit
-    kinds = dict(zip(slots, number_parameters(code, kernel), strict=False))
+    kinds = dict(zip(slots, parameter_types(code, kernel), strict=False))
     unpadded = [slot for slot in slots if slot.kind != "by_value" or not PADDING.fullmatch(slot.name)]
     if isinstance(values, Mapping):
         _check_names(kernel, values, unpadded)
@@ -87,7 +87,7 @@ def _check_names(kernel: KernelInfo, values: Mapping[str, object], required: Seq
 
 
 def _fields_in(slot: Argument, name: str, value: object, kind: type | None) -> list[Field]:
-    """`kind` is int, float or Words, where the object's debug information says which the kernel takes."""
+    """`kind` is int, float or WordPointer, where the object's debug information says which the kernel takes."""
     if isinstance(value, list | tuple):
         members, size, alignment = _struct(name, value)
         if not size <= slot.size < align(size, alignment) + 16:
@@ -102,7 +102,7 @@ def _fields_in(slot: Argument, name: str, value: object, kind: type | None) -> l
         value = _number(name, value, float if is_float or kind is float else int, slot.size)
     encoded = _encoded(name, value)
     size = len(encoded) if isinstance(encoded, bytes) else _POINTER
-    if kind is Words and isinstance(encoded, HostArray) and encoded.itemsize == 8:
+    if kind is WordPointer and isinstance(encoded, HostArray) and encoded.itemsize == 8:
         raise BadInput(f"{name} points to 32-bit numbers, but the array has 64-bit ones. Cast it, or pass a view")
     if kind in (int, float) and not isinstance(encoded, bytes):
         raise BadInput(f"{name} is a number, but an array is given")

@@ -78,7 +78,7 @@ class Call:
 
         def pack(bases: Bases) -> bytes:
             addresses = {
-                array: bases[name] + memory.addresses[array] - tensor.allocation.base
+                array: bases[name] + array.address + tensor.shift - tensor.allocation.base
                 for name, tensor in memory.tensors.items()
                 for array in tensor.arrays
             }

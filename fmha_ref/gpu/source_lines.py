@@ -42,12 +42,12 @@ def source_line(code: CodeObject, address: int) -> str | None:
     return f"{line.file}:{line.number}" if line.number else None
 
 
-class Words:
+class WordPointer:
     """The type of a parameter such as `float*` or `int*`."""
 
 
-def number_parameters(code: CodeObject, kernel: KernelInfo) -> list[type | None]:
-    """For each parameter: int, float, Words, or None for anything else. It is empty if the object does not say."""
+def parameter_types(code: CodeObject, kernel: KernelInfo) -> list[type | None]:
+    """For each parameter: int, float, WordPointer, or else None. It is empty if the object does not say."""
     return _parameters(code).get(kernel.descriptor.entry, [])
 
 
@@ -66,7 +66,7 @@ def _parameters(code: CodeObject) -> dict[int, list[type | None]]:
             for function in unit.iter_DIEs():
                 if function.tag == "DW_TAG_subprogram" and "DW_AT_low_pc" in function.attributes:
                     parameters = (each for each in function.iter_children() if each.tag == _SAME_TYPE[0])
-                    found[function.attributes["DW_AT_low_pc"].value] = list(map(_number_type, parameters))
+                    found[function.attributes["DW_AT_low_pc"].value] = list(map(_parameter_type, parameters))
     return found
 
 
@@ -76,11 +76,12 @@ def _unqualified(entry: _Dwarf) -> _Dwarf:
     return entry
 
 
-def _number_type(entry: _Dwarf) -> type | None:
+def _parameter_type(entry: _Dwarf) -> type | None:
     entry = _unqualified(entry)
     if entry.tag == "DW_TAG_pointer_type" and "DW_AT_type" in entry.attributes:
         element = _unqualified(entry.get_DIE_from_attribute("DW_AT_type"))
-        return Words if element.tag == "DW_TAG_base_type" and element.attributes["DW_AT_byte_size"].value == 4 else None
+        is_word = element.tag == "DW_TAG_base_type" and element.attributes["DW_AT_byte_size"].value == 4
+        return WordPointer if is_word else None
     return _NUMBERS.get(entry.attributes["DW_AT_encoding"].value) if entry.tag == "DW_TAG_base_type" else None
 
 

@@ -11,6 +11,7 @@ from functools import cache
 from typing import Literal
 
 from fmha_ref.arith.gpus import GPUS, Gpu
+from fmha_ref.gpu.code_object import KernelDescriptor
 from fmha_ref.gpu.emulator.state import (
     ASYNC_LOADS,
     ASYNC_STORES,
@@ -157,6 +158,11 @@ def emulated_gpu(arch: str) -> Gpu:
     if arch not in EMULATED:
         raise NotModelled(f"the emulator runs code for {', '.join(EMULATED)}, not for {arch}")
     return GPUS[arch]
+
+
+def vector_registers(gpu: Gpu, descriptor: KernelDescriptor) -> int:
+    """How many a kernel asks for, in each wave."""
+    return ((descriptor.rsrc1 & 63) + 1) * isa_of(gpu).register_granule
 
 
 def isa_of(gpu: Gpu) -> InstructionSet:

@@ -190,7 +190,8 @@ class _Decoder:
             return self._branch_to((address + 4 + 4 * dwords, banks), *_BRANCHES[name])
         if name not in ("s_getpc_b64", "s_setpc_b64", "s_swappc_b64", "s_add_pc_i64"):
             return None
-        first, last = split(rest)[0][0], split(rest)[0][-1]
+        operands, _ = split(rest)
+        first, last = operands[0], operands[-1]
         after = self.following[address]
         if name == "s_add_pc_i64" and first.kind == "constant":
             return self._branch_to((after + _signed_word(first.value()), banks))

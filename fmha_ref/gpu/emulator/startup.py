@@ -11,7 +11,7 @@ from fmha_ref.arith.gpus import Gpu
 from fmha_ref.arith.scalar import SMALLEST_NORMAL
 from fmha_ref.atomics.space import align
 from fmha_ref.gpu.code_object import CodeObject, KernelInfo
-from fmha_ref.gpu.emulator.instruction_sets import isa_of
+from fmha_ref.gpu.emulator.instruction_sets import isa_of, vector_registers
 from fmha_ref.gpu.emulator.state import (
     ALL,
     ARGUMENTS_BASE,
@@ -87,7 +87,7 @@ class Startup:
     @property
     def registers(self) -> int:
         """How many vector registers the descriptor asks for, in each wave."""
-        return ((self.info.descriptor.rsrc1 & 63) + 1) * isa_of(self.gpu).register_granule
+        return vector_registers(self.gpu, self.info.descriptor)
 
     @property
     def scratch_bytes(self) -> int:

@@ -144,7 +144,7 @@ class GroupState:
     sample_count: int
     hazards: int
     hazard_count: int
-    first_hazards: int  # for each instruction, an int32: 1 + the index of its newest hazard
+    newest_hazards: int  # for each instruction, an int32: 1 + the index of its newest hazard
     committed: int  # how many of the logged accesses have taken effect
     changes: int  # how many writes have changed global memory
     history: int  # the launch's HISTORY

@@ -81,7 +81,7 @@ class WorkgroupRunner:
         self._marks = np.empty((count, state.SCALARS + program.rows), state.MARK)
         self._lds = _words(startup.lds_bytes // 4)
         self._shadow = _words(2 * lds_order.STAMPS * self._lds.size * launch.settings.races)
-        self._first_hazards = np.zeros(len(program.instructions), np.int32)
+        self._newest_hazards = np.zeros(len(program.instructions), np.int32)
         self._logs = {name: np.empty(most, dtype) for name, (dtype, most, _) in _LOGS.items()}
         self._fresh_waves = startup.waves.copy()
         for name, memory in (("vectors", self._vectors), ("scratch", self._scratch), ("marks", self._marks)):
@@ -107,7 +107,7 @@ class WorkgroupRunner:
             "regions": launch.regions.entries.ctypes.data,
             "pass_low": launch.passes_on[0],
             "pass_high": launch.passes_on[1],
-            "first_hazards": self._first_hazards.ctypes.data,
+            "newest_hazards": self._newest_hazards.ctypes.data,
             "history": launch.history.ctypes.data,
             "atomic_ftz": NATIVE_ADDS[self.program.gpu.atomic_add].limits[0],
         }
@@ -141,7 +141,7 @@ class WorkgroupRunner:
     def take_logs(self) -> dict[str, np.ndarray]:
         """Empty the logs. Their entries last until the workgroup runs on."""
         logs = {name: self._logs[name][: self.state[counter]] for name, (_, _, counter) in _LOGS.items()}
-        self._first_hazards[logs["hazards"]["instruction"]] = 0
+        self._newest_hazards[logs["hazards"]["instruction"]] = 0
         for _, _, counter in _LOGS.values():
             self.state[counter] = 0
         self.state["committed"] = 0

@@ -66,7 +66,7 @@ def _class_bit(word: int, fraction_bits: int, width: int) -> int:
 
 
 @inline
-def rounded_to_odd(x: float64) -> float32:
+def _rounded_to_odd(x: float64) -> float32:
     """A float32 that rounds to a narrower format as `x` itself would."""
     near = float32(x)
     if float64(near) == x or not np.isfinite(near):
@@ -80,7 +80,7 @@ def _narrow_fma(a: float32, b: float32, c: float32) -> float32:
     product = float64(a) * float64(b)
     total = product + float64(c)
     lost = (product - (total - (total - product))) + (float64(c) - (total - product))
-    return rounded_to_odd(np.nextafter(total, total + lost * 2.0**60) if lost != 0 and np.isfinite(total) else total)
+    return _rounded_to_odd(np.nextafter(total, total + lost * 2.0**60) if lost != 0 and np.isfinite(total) else total)
 
 
 @inline

@@ -15,7 +15,7 @@ def report(group: GroupState, kind: int, address: int, later: Party, earlier: Pa
 
     `earlier_owner` is the SEGMENT of the earlier access's workgroup, or 0 for this workgroup.
     """
-    newest = words_at(group.first_hazards)
+    newest = words_at(group.newest_hazards)
     link = int(newest[later[0]])
     while link:
         hazard = _hazard(group.hazards, link - 1)
