@@ -16,6 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor  # noqa: E402
 from tests.emulation.attention import Attention, inputs  # noqa: E402
 
 pytestmark = pytest.mark.kernels
+IS_TRITON_3_7 = triton.__version__.startswith("3.7.")
 
 
 @pytest.fixture(params=ARCHS)
@@ -127,7 +128,9 @@ def to_fp8(x, out):
 
 def test_a_cast_to_fp8_saturates(run):
     dtype = torch.float8_e4m3fnuz if run.arch in ("gfx90a", "gfx942") else torch.float8_e4m3fn
-    x = (torch.randn(256, device="cuda") * 300).half().float()  # On gfx90a, Triton 3.7 rounds to fp16 first.
+    x = torch.randn(256, device="cuda") * 300
+    if run.arch == "gfx90a" and IS_TRITON_3_7:  # It rounds to fp16 first.
+        x = x.half().float()
     narrow, wide = torch.empty(256, device="cuda", dtype=dtype), torch.empty_like(x)
     to_fp8[(1,)](x, narrow)
     to_fp8[(1,)](narrow, wide)
@@ -207,7 +210,7 @@ def by_host_descriptor(source, out):
 
 
 # Triton 3.7's compiler crashes on these for gfx1250.
-@pytest.mark.parametrize("run", [a for a in ARCHS if a != "gfx1250" or triton.__version__[:4] != "3.7."], indirect=True)
+@pytest.mark.parametrize("run", [a for a in ARCHS if a != "gfx1250" or not IS_TRITON_3_7], indirect=True)
 def test_tensor_descriptors(run):
     x, out = torch.randn(3, 6, 16, device="cuda"), torch.empty(2, 8, 16, device="cuda")
     by_descriptor[(1,)](x, out)

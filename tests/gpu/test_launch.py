@@ -172,7 +172,7 @@ def test_a_read_only_array_is_read_and_never_changed():
 
 def test_a_failed_assertion_names_its_line():
     launch("checked", floats(1))
-    with pytest.raises(KernelFault, match="failed assertion"):
+    with pytest.raises(KernelFault, match=r"source\.hip:19\).*failed assertion"):
         launch("checked", -floats(1))
 
 
