@@ -29,9 +29,10 @@ def emulate(
     max_instructions: Annotated[int | None, typer.Option(help="Stop a workgroup after this many instructions.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON. The program's output goes to stderr.")] = False,
 ) -> None:
-    """Find strays and races in a Triton program, with no GPU.
+    """Check a Triton program for memory faults, with no GPU.
 
-    Exit status: 1 for a finding, and otherwise 2 if the program failed, launched no kernel, or had one refused.
+    It finds stray accesses, reads of unwritten memory, races and missing waits, and exits with 1 if there are any.
+    Otherwise it exits with 2 if the program failed or launched no kernel, or if the emulator refused a launch.
     """
     from fmha_ref.emulation.block import emulate as emulating
     from fmha_ref.emulation.block import read_configs

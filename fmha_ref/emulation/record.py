@@ -49,7 +49,7 @@ class Emulation(ShownAsText):
         lines = [f"Emulated for {self.arch}:" if counts else "No kernel was launched."]
         lines += [f"  {title}" + f", {count} times" * (count > 1) for title, count in counts.items()]
         for kernel, count in self.untried.items():
-            lines.append(f"{kernel} has {count} more configurations, which did not run. Ask for all to check them.")
+            lines.append(f"{kernel} has {count} more configurations, which did not run. Set configs to all.")
         lines += [f"Not checked: {reason}" for reason in dict.fromkeys(self.refused)]
         lines += notes_on(self.assumed)
         lines += [str(fault) for fault in self.memory.faults] or ["No finding."] * bool(counts)

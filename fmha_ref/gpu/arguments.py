@@ -103,7 +103,7 @@ def _fields_in(slot: Argument, name: str, value: object, kind: type | None) -> l
     encoded = _encoded(name, value)
     size = len(encoded) if isinstance(encoded, bytes) else _POINTER
     if kind is WordPointer and isinstance(encoded, HostArray) and encoded.itemsize == 8:
-        raise BadInput(f"{name} points to 32-bit numbers, but the array has 64-bit ones. Cast it, or pass a view")
+        raise BadInput(f"{name} points to 32-bit numbers, but the array has 64-bit ones. Convert it to 32 bits")
     if kind in (int, float) and not isinstance(encoded, bytes):
         raise BadInput(f"{name} is a number, but an array is given")
     if size > slot.size or size < slot.size <= _POINTER:  # a larger one is padded

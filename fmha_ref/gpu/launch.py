@@ -49,7 +49,7 @@ class Launched(ShownAsText):
 
 def notes_on(assumed: Sequence[str]) -> list[str]:
     """The line of a report that names the assumed instructions, if there are any."""
-    return [f"assumed, so the last bit may differ on a GPU: {', '.join(assumed)}"] if assumed else []
+    return [f"not measured on a GPU, so their last bit may differ: {', '.join(assumed)}"] if assumed else []
 
 
 @dataclass(frozen=True)
