@@ -25,9 +25,10 @@ class Target:
     calls: list[Result] | None = None
     accepts_faulty: bool = False
 
-    def spec(self, family: str) -> Spec:
-        """The kernel to model. It is of this family if the user named only an architecture."""
-        return whole_spec(self.kernel or os.environ.get(VARIABLE) or DEFAULT_ARCH, family)
+    def spec(self, family: str | None = None) -> Spec:
+        """The kernel to model. If the user named only an architecture, it is of this family or else of the usual."""
+        text = self.kernel or os.environ.get(VARIABLE) or DEFAULT_ARCH
+        return whole_spec(text, family) if family else whole_spec(text)
 
 
 _TARGET = ContextVar("fmha_ref.compat.target", default=Target())  # noqa: B039
