@@ -78,10 +78,18 @@ def _giving(value: object) -> Callable[..., object]:
     return lambda *_, **__: value
 
 
+def _is_amd(gpu: Gpu) -> bool:
+    return gpu.name.startswith("gfx")
+
+
 def _cuda_functions(gpu: Gpu) -> dict[str, object]:
     """What stands in for each name of `torch.cuda`."""
-    name = f"AMD {gpu.name} (emulated)"
-    capability = int(gpu.name[3:-2]), int(gpu.name[-2])
+    if _is_amd(gpu):
+        name = f"AMD {gpu.name} (emulated)"
+        capability = int(gpu.name[3:-2]), int(gpu.name[-2])
+    else:
+        name = f"NVIDIA {gpu.name} (emulated)"
+        capability = int(gpu.name[2:-1]), int(gpu.name[-1])
     properties = SimpleNamespace(
         name=name,
         gcnArchName=gpu.name,
@@ -178,7 +186,7 @@ def on_the_cpu(gpu: Gpu, report: Callable[[Finding], None]) -> Iterator[None]:
         torch.cuda.nvtx: dict.fromkeys(("range_push", "range_pop", "mark"), _giving(0)),
         torch.Tensor: {"is_cuda": _seeming("is_cuda", True), "device": _seeming("device", GPU)},
         torch.serialization: {"default_restore_location": lambda storage, place: restore(storage, str(to_cpu(place)))},
-        torch.version: {"hip": _ROCM},
+        torch.version: {"hip": _ROCM if _is_amd(gpu) else None},
         torch: {"Generator": _AnyGenerator("Generator", (), {})},
         torch.autograd: {"_engine_run_backward": run_backward},
         torch.autocast: {"__init__": _with_cpu_first(torch.autocast.__init__, "device_type")},
