@@ -1,5 +1,6 @@
-"""What flash_attn and aiter both do around a kernel: padding, windows, dropout's state and bytes, and autograd."""
+"""What the drop-ins all do around a kernel: padding, windows, dropout's state and bytes, and autograd."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,7 +13,7 @@ from fmha_ref.arith.philox import dropout_bytes
 from fmha_ref.compat.target import Target, current
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, FaultyKernel, NotModelled, missing_extra
-from fmha_ref.problem.masks import resolve_mask
+from fmha_ref.problem.masks import UNBOUNDED, resolve_mask
 from fmha_ref.verify.faults import assess
 
 try:
@@ -91,6 +92,28 @@ class Call:
             for head, rows in enumerate(sequence):
                 rows[:] = dropout_bytes(*state, batch * heads + head, 0, len(rows), 0, seqlen_k).T
         return torch.from_numpy(drawn).to(q.device)
+
+
+class CkCall(Call):
+    """A call with the two short cuts of the hosts around CK: one for no keys, and one for a single query row."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Run the model's forward, unless there are no keys."""
+        out_shape = (*q.shape[:-1], v.shape[-1])
+        if not self.options.get("max_seqlen_k", k.shape[-3]):
+            return q.new_zeros(out_shape), q.float().new_full((*q.shape[:-3], q.shape[-2], q.shape[-3]), math.inf)
+        heads = q.shape[-2]
+        kv_heads = k.shape[-2]
+        options = self.options | self.forward_options
+        plain = options["window"] == UNBOUNDED and not options["dropout_p"] and options["alibi_slopes"] is None
+        one_row_of_gqa = q.ndim == 4 and q.shape[1] == 1 and heads > kv_heads
+        if not (plain and one_row_of_gqa and bias is None):
+            return super().forward(q, k, v, bias)
+        if options.get("sink") is not None:
+            raise NotModelled("sink_ptr with one query row and GQA is modelled only in flash_attn_func")
+        rows = q.reshape(len(q), kv_heads, heads // kv_heads, -1).transpose(1, 2)  # a group's heads become query rows
+        out, lse = super().forward(rows, k, v, bias)
+        return out.transpose(1, 2).reshape(out_shape), lse.reshape(len(q), heads, 1)
 
 
 class _Attention(torch.autograd.Function):

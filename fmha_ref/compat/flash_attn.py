@@ -4,15 +4,13 @@ Source: Dao-AILab/flash-attention at v2.8.3 and 0251105a, whose hosts test and c
 """
 
 import inspect
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from fmha_ref.compat.call import Call, Keywords, Outputs, Tensor, common_options, group_options, window_of
+from fmha_ref.compat.call import Call, CkCall, Keywords, Outputs, Tensor, common_options, group_options, window_of
 from fmha_ref.compat.target import current, modelling
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
-from fmha_ref.problem.masks import UNBOUNDED
 
 __all__ = [
     "flash_attn_func",
@@ -30,24 +28,6 @@ _MAX_HDIM = 256
 # By architecture: the newest published release, or else the first that builds for it. None builds for gfx1250.
 _RELEASES = {("gfx9",): "flash-attn-2.8.3", ("gfx11", "gfx120"): "flash-attn-main"}
 _GENERATOR_FLAGS = {"receipt": "2", "optdim": "32+64+128+256"}  # which those two have of themselves
-
-
-class _CkCall(Call):
-    """A call with the two short cuts of csrc/flash_attn_ck: one for no keys, and one for a single query row."""
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        if not self.options.get("max_seqlen_k", k.shape[-3]):
-            return q.new_zeros(q.shape), q.float().new_full((*q.shape[:-3], q.shape[-2], q.shape[-3]), math.inf)
-        heads = q.shape[-2]
-        kv_heads = k.shape[-2]
-        options = self.options | self.forward_options
-        plain = options["window"] == UNBOUNDED and not options["dropout_p"] and options["alibi_slopes"] is None
-        one_row_of_gqa = q.ndim == 4 and q.shape[1] == 1 and heads > kv_heads
-        if not (plain and one_row_of_gqa):
-            return super().forward(q, k, v, bias)
-        rows = q.reshape(len(q), kv_heads, heads // kv_heads, -1).transpose(1, 2)  # a group's heads become query rows
-        out, lse = super().forward(rows, k, v, bias)
-        return out.transpose(1, 2).reshape(q.shape), lse.reshape(len(q), heads, 1)
 
 
 def _spec(q: Tensor) -> Spec:
@@ -114,7 +94,7 @@ def _attend(
         options["mask"] = "bottom_right"
     one_row = seqlen_q == 1 and options["alibi_slopes"] is None  # the forward then drops `causal`
     forward = {"window": window_of(window_size, causal and not one_row, seqlen_k)}
-    call = (_CkCall if on_ck else Call)(spec, options, forward)
+    call = (CkCall if on_ck else Call)(spec, options, forward)
     out, lse = call(q, k, v)
     return (out, lse, call.dropout_bytes(q, seqlen_k)) if return_attn_probs else out
 

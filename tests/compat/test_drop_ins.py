@@ -272,6 +272,19 @@ def test_aiter_never_gives_a_sink_to_its_opus_kernel():
     assert (out - plain(*inputs)).abs().max() < 0.02
 
 
+@pytest.mark.parametrize(
+    ("hdim", "variable", "opus_with"), [(128, "AITER_ENABLE_FMHA_OPUS", "1"), (192, "AITER_DISABLE_FMHA_OPUS", "0")]
+)
+def test_aiters_variables_decide_whether_its_opus_kernel_runs(hdim, variable, opus_with, monkeypatch):
+    inputs = [*qkv(hdim=hdim)[:2], qkv(hdim=128)[2]]
+    with modelling("gfx950"):
+        monkeypatch.setenv(variable, opus_with)
+        with pytest.raises(fmha_ref.NotModelled, match="opus"):
+            aiter.flash_attn_func(*inputs)
+        monkeypatch.setenv(variable, str(1 - int(opus_with)))
+        assert (aiter.flash_attn_func(*inputs) - plain(*inputs)).abs().max() < 0.02
+
+
 def _grouped(function, **keywords):
     return function(*leaves(*[(9, 1, 64)] * 3), starts(0, 9), starts(0, 9), keywords.pop("longest", 9), 9, **keywords)
 

@@ -1,5 +1,6 @@
 """`aiter`'s attention functions, on the kernel that AITER picks for each call. Source: aiter/ops/mha.py at its tags."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,7 +14,7 @@ from fmha_ref.compat.call import (
     group_options,
     window_of,
 )
-from fmha_ref.compat.target import current, modelling
+from fmha_ref.compat.target import current
 from fmha_ref.families.aiter.host_arguments import value_of, with_call
 from fmha_ref.families.aiter.releases import NEWEST_TAG, release_of
 from fmha_ref.families.spec import Spec
@@ -21,18 +22,10 @@ from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.problem.masks import CAUSAL, UNBOUNDED
 from fmha_ref.problem.tensors import round_up
 
-__all__ = [
-    "flash_attn_fp8_pertensor_func",
-    "flash_attn_func",
-    "flash_attn_varlen_fp8_pertensor_func",
-    "flash_attn_varlen_func",
-    "modelling",
-]
-
 _UPSTREAM_NAMES = {"sink_tokens": "window_size[2]", "softcap": "logits_soft_cap"}
 
 
-def _spec(how_v3_bf16_cvt: int | None = 1, num_splits: int = 0) -> Spec:
+def spec_of(how_v3_bf16_cvt: int | None = 1, num_splits: int = 0) -> Spec:
     """The spec for a call with these arguments. A rounding that the user's spec names wins over the call's."""
     spec = current().spec("aiter")
     if spec.family in ("aiter", "aiter_v3") and "version" not in spec.options:
@@ -47,7 +40,7 @@ def _spec(how_v3_bf16_cvt: int | None = 1, num_splits: int = 0) -> Spec:
     return spec.with_options(num_splits=num_splits) if num_splits else spec
 
 
-def _call(
+def call_of(
     spec: Spec,
     options: Keywords,
     causal: bool,
@@ -104,10 +97,20 @@ def _takes_opus(call: Call, q: Tensor, v: Tensor) -> bool:
         return False
     if call.forward_options["sink"] is not None or not _is_plain(call):
         return False
-    return (str(q.dtype), q.shape[-1], v.shape[-1]) == ("torch.bfloat16", 192, 128)
+    if str(q.dtype) != "torch.bfloat16":
+        return False
+    hdims = (q.shape[-1], v.shape[-1])
+    if hdims == (128, 128):
+        return q.ndim == 4 and _is_set("AITER_ENABLE_FMHA_OPUS")
+    return hdims == (192, 128) and not _is_set("AITER_DISABLE_FMHA_OPUS")
 
 
-def _two_dimensional(bias: Tensor) -> Tensor:
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "0") != "0"
+
+
+def two_dimensional(bias: Tensor) -> Tensor:
+    """The bias, if it is as AITER takes it."""
     if bias.ndim != 2:
         raise BadInput(f"bias has shape {list(bias.shape)}; AITER takes one [query rows, keys] for every head")
     if bias.stride(-1) != 1:
@@ -115,15 +118,29 @@ def _two_dimensional(bias: Tensor) -> Tensor:
     return bias
 
 
-def _fp8_spec(options: Keywords, **descales: Tensor) -> Spec:
-    """Add the descales to the options. AITER takes its assembly only for those of shape [1], so the spec says which."""
+def store(name: str, result: Tensor, given: Tensor | None) -> Tensor:
+    """The result, in the caller's own tensor if there is one."""
+    if given is None:
+        return result
+    if (given.shape, given.dtype) != (result.shape, result.dtype):
+        raise BadInput(f"{name} is {given.dtype} {list(given.shape)}; it must be {result.dtype} {list(result.shape)}")
+    return given.copy_(result)
+
+
+def add_descales(options: Keywords, descales: dict[str, Tensor]) -> None:
+    """Check the scales of fp8 tensors, and add them to the options."""
     for name, descale in descales.items():
         if descale.numel() != 1:
             raise NotModelled(f"{name} has shape {list(descale.shape)}; a scale for each head is not modelled")
         if str(descale.dtype) != "torch.float32":
             raise BadInput(f"{name} is {descale.dtype}; AITER reads it as torch.float32")
         options[name] = descale.reshape(1)
-    spec = _spec()
+
+
+def _fp8_spec(options: Keywords, **descales: Tensor) -> Spec:
+    """Add the descales to the options. AITER takes its assembly only for those of shape [1], so the spec says which."""
+    add_descales(options, descales)
+    spec = spec_of()
     if spec.family == "aiter" and any(descale.shape != (1,) for descale in descales.values()):
         return spec.with_options(scalar_descales=True)
     return spec
@@ -152,8 +169,8 @@ def flash_attn_func(
     if cu_seqlens_q is not None or cu_seqlens_kv is not None:
         raise NotModelled("cu_seqlens_q and cu_seqlens_kv ask for a padded batch, which is not modelled")
     options = common_options(q, dropout_p, softmax_scale, alibi_slopes, deterministic)
-    call = _call(_spec(how_v3_bf16_cvt, num_splits), options, causal, window_size, k.shape[1], sink_ptr)
-    bias = None if bias is None else _two_dimensional(bias)[None, None]
+    call = call_of(spec_of(how_v3_bf16_cvt, num_splits), options, causal, window_size, k.shape[1], sink_ptr)
+    bias = None if bias is None else two_dimensional(bias)[None, None]
     out, *more = _results(call, q, k, v, bias, k.shape[1], return_lse, return_attn_probs)
     return (out, *more) if more else out
 
@@ -190,15 +207,12 @@ def flash_attn_varlen_func(
     options |= group_options("q", cu_seqlens_q, max_seqlen_q, cu_seqlens_q_padded)
     options |= group_options("k", cu_seqlens_k, max_seqlen_k, cu_seqlens_k_padded)
     forward = {"softcap": logits_soft_cap, "min_seqlen_q": min_seqlen_q}
-    call = _call(_spec(how_v3_bf16_cvt), options, causal, window_size, int(max_seqlen_k), sink_ptr, **forward)
+    call = call_of(spec_of(how_v3_bf16_cvt), options, causal, window_size, int(max_seqlen_k), sink_ptr, **forward)
     if bias is not None:
-        bias = _two_dimensional(bias)[None, : len(q), : int(cu_seqlens_k.diff().max())]
+        bias = two_dimensional(bias)[None, : len(q), : int(cu_seqlens_k.diff().max())]
         call = replace(call, lost=(*call.lost, "bias"))
     result, *more = _results(call, q, k, v, bias, int(max_seqlen_k), return_lse, return_attn_probs)
-    if out is not None:
-        if (out.shape, out.dtype) != (result.shape, result.dtype):
-            raise BadInput(f"out is {out.dtype} {list(out.shape)}; it must be {result.dtype} {list(result.shape)}")
-        result = out.copy_(result)
+    result = store("out", result, out)
     return (result, *more) if more else result
 
 
@@ -217,7 +231,7 @@ def flash_attn_fp8_pertensor_func(
     """Attention on fp8 `[batch, seqlen, heads, dim]`, with one scale for each tensor. Gives `out` in bf16."""
     options = common_options(q, 0.0, softmax_scale, None, False)
     spec = _fp8_spec(options, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
-    return _call(spec, options, causal, window_size, k.shape[1], sink_ptr)(q, k, v)[0]
+    return call_of(spec, options, causal, window_size, k.shape[1], sink_ptr)(q, k, v)[0]
 
 
 def flash_attn_varlen_fp8_pertensor_func(
@@ -243,4 +257,4 @@ def flash_attn_varlen_fp8_pertensor_func(
     spec = _fp8_spec(options, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     options |= group_options("q", cu_seqlens_q, max_seqlen_q) | group_options("k", cu_seqlens_k, max_seqlen_k)
     forward = {"softcap": logits_soft_cap, "min_seqlen_q": min_seqlen_q}
-    return _call(spec, options, causal, window_size, int(max_seqlen_k), sink_ptr, **forward)(q, k, v)[0]
+    return call_of(spec, options, causal, window_size, int(max_seqlen_k), sink_ptr, **forward)(q, k, v)[0]
