@@ -1,1 +1,1 @@
-"""Drop-ins for `flash_attn` and `aiter`: their functions, with autograd, on a CPU (docs/reference/interface.md)."""
+"""Drop-ins for the attention of `flash_attn`, `aiter` and `torch`, on a CPU (docs/reference/interface.md)."""

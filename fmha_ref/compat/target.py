@@ -40,6 +40,16 @@ def current() -> Target:
 
 
 @contextmanager
+def targeting(target: Target) -> Iterator[None]:
+    """The calls inside the block have this target."""
+    token = _TARGET.set(target)
+    try:
+        yield
+    finally:
+        _TARGET.reset(token)
+
+
+@contextmanager
 def modelling(
     kernel: str | None = None, *, rng_state: tuple[int, int] | None = None, accept: Literal["faulty"] | None = None
 ) -> Iterator[list[Result]]:
@@ -55,8 +65,5 @@ def modelling(
     calls: list[Result] = []
     outer = current()
     rng_state = outer.rng_state if rng_state is None else rng_state
-    token = _TARGET.set(Target(kernel or outer.kernel, rng_state, calls, outer.accepts_faulty or accept == "faulty"))
-    try:
+    with targeting(Target(kernel or outer.kernel, rng_state, calls, outer.accepts_faulty or accept == "faulty")):
         yield calls
-    finally:
-        _TARGET.reset(token)

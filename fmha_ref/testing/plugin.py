@@ -31,26 +31,41 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--fmha-configs", default="first", metavar="first|all|N", help="Which autotuned configurations are checked."
     )
+    group.addoption(
+        "--fmha-drop-in",
+        action="append",
+        default=[],
+        metavar="aiter|flash_attn|torch",
+        help="Run this library's attention on the model of --fmha-kernel, with the CPU as the GPU.",
+    )
     parser.addini("fmha_kernel", "The default of --fmha-kernel.")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """A conftest.py may ask torch for the GPU, so emulation starts before one is read."""
+    """A conftest.py may ask torch for the GPU, so emulation and the drop-ins start before one is read."""
     options = early_config.known_args_namespace
     if options.fmha_emulate:
         from fmha_ref.testing.emulated import start_emulating
 
         start_emulating(early_config, options.fmha_emulate, options.fmha_configs)
+    if options.fmha_drop_in:
+        from fmha_ref.testing.drop_ins import install_drop_ins
+
+        install_drop_ins(early_config, options)
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    """Add the fmha_kernel marker. A plugin that a conftest.py loads starts emulating only here."""
+    """Add the fmha_kernel marker. A plugin that a conftest.py loads starts emulation and the drop-ins only here."""
     config.addinivalue_line("markers", "fmha_kernel(spec): the kernel that fmha_oracle compares this test with")
     if config.getoption("fmha_emulate") and not config.pluginmanager.has_plugin("fmha-emulate"):
         from fmha_ref.testing.emulated import start_emulating
 
         start_emulating(config, config.getoption("fmha_emulate"), config.getoption("fmha_configs"))
+    if config.getoption("fmha_drop_in"):
+        from fmha_ref.testing.drop_ins import install_drop_ins
+
+        install_drop_ins(config, config.option)
 
 
 def pytest_terminal_summary(terminalreporter: "TerminalReporter") -> None:
