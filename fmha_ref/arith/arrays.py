@@ -87,6 +87,19 @@ def _fma_rows(operands: np.ndarray, out: np.ndarray) -> None:
         out[i] = fma(operands[0, i], operands[1, i], operands[2, i])
 
 
+def polynomial(coefficients: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """Horner's rule with an fma at each step. The highest power comes first."""
+    value = np.full_like(x, coefficients[0])
+    for coefficient in coefficients[1:]:
+        value = fma_array(value, x, coefficient)
+    return value
+
+
+def words(*bits: int) -> np.ndarray:
+    """The float32 values with these bits."""
+    return np.array(bits, np.uint32).view(np.float32)
+
+
 def read_table(name: str) -> np.ndarray:
     """The integer columns of a file in tables/, one row for each column."""
     path = Path(__file__).parent / "tables" / f"{name}.csv"

@@ -182,6 +182,7 @@ class MemoryReport(ShownAsText):
     sizes: dict[str, int]  # of each allocation
     known: tuple[Finding, ...] = ()  # faults that a list of known findings accepts
     skipped: tuple[str, ...] = ()  # rows that the call itself leaves unwritten, in words
+    checked: bool = True  # False if the kernel's addresses are not known, so that no finding means nothing
 
     @classmethod
     def of(cls, findings: Iterable[Finding], highest_byte: dict[str, int], sizes: dict[str, int]) -> "MemoryReport":
@@ -223,12 +224,20 @@ class MemoryReport(ShownAsText):
     def to_dict(self) -> dict[str, object]:
         """The report as JSON values."""
         lists = {name: [each.to_dict() for each in getattr(self, name)] for name in ("faults", "known", *HARMLESS)}
-        return {**lists, "skipped": list(self.skipped), "highest_byte": self.highest_byte, "sizes": self.sizes}
+        return {
+            **lists,
+            "checked": self.checked,
+            "skipped": list(self.skipped),
+            "highest_byte": self.highest_byte,
+            "sizes": self.sizes,
+        }
 
     def __repr__(self) -> str:
-        return f"MemoryReport({in_one_line(self.faults) or 'no faults'})"
+        return f"MemoryReport({in_one_line(self.faults) or ('no faults' if self.checked else 'not checked')})"
 
     def __str__(self) -> str:
+        if not self.checked:
+            return "No access is checked, since this kernel's addresses are not known."
         strays = "No stray access but the known ones" if self.known else "No stray access"
         written = "all but the following rows are written" if self.skipped else "every output is written"
         lines = [str(fault) for fault in self.faults] or [f"{strays}, and {written}."]

@@ -95,7 +95,8 @@ def execute(
     skipped = skipped_rows(kernel, problem)
 
     def report() -> MemoryReport:
-        if case.selection.rows is not None:  # the run has seen only some of the values that stray
+        # With chosen rows, the run has seen only some of the values that stray.
+        if case.selection.rows is not None or not kernel.knows_addresses:
             return walk(kernel, problem, case.placement, case.selection, case.tensors)
         heads = case.selection.slices(problem)
         reports = [
@@ -185,6 +186,8 @@ def walk(
     tensors: Mapping[str, np.ndarray] | None = None,
 ) -> MemoryReport:
     """The memory report of the chosen heads, from addresses alone. `tensors` only gives the sizes of bystanders."""
+    if not kernel.knows_addresses:
+        return replace(MemoryReport.joined([]), skipped=skipped_rows(kernel, problem), checked=False)
     heads = (selection or Selection()).slices(problem)
     memories = _memories(kernel, problem, placement or Placement(), tensors or {})
     reports = [audit(launches_of(kernel.passes[direction].pipeline), memory, heads) for direction, memory in memories]

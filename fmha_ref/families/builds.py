@@ -1,10 +1,13 @@
 """The builds that a family's kernels exist in, as changes to a spec. `verify` looks for a dump's build among them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import product
+from typing import NamedTuple
 
 from fmha_ref.families.kernel import Direction
+from fmha_ref.families.spec import Spec
+from fmha_ref.problem.problem import Problem
 
 Change = Mapping[str, object]  # spec options to set; None leaves an option to its default or to the dispatcher
 Changes = tuple[Change, ...]
@@ -25,6 +28,16 @@ class Fusing:
         return bool(options[self.positions]) or (self.rescale is not None and not options[self.rescale])
 
 
+class OptionGroup(NamedTuple):
+    """Changes to the options of one step of a described kernel. They are tried while the other options stay."""
+
+    direction: Direction
+    changes: Changes
+    only: str | None = None  # "dq" or "dk", if they reach no output of the backward's other side
+    coarse: bool = False  # A wrong value changes a large share of the elements of a 16-bit output.
+    must_be_stated: bool = False  # as `Builds.custom`: a value that is not stated passes only with --identify
+
+
 @dataclass(frozen=True)
 class Builds:
     """One family's builds. Each list has the likeliest first. A change that the family refuses is skipped."""
@@ -40,11 +53,16 @@ class Builds:
     decided_by: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     # If the family runs another family's kernels: for each option that it has renamed, the name that it has there.
     synonyms: Mapping[str, str] = field(default_factory=dict)
+    # A family whose kernels are described by their options has these in place of lists: its groups in the order in
+    # which they are tried, and those of its options that the compiler decides.
+    groups: Callable[[Spec, Problem], list[OptionGroup]] | None = None
+    compiled: tuple[str, ...] = ()
 
     @property
     def fusing_options(self) -> set[str]:
         """The names of the options that describe the compiler's fusing."""
-        return {name for fusing in self.fusing.values() for change in fusing.seen for name in change}
+        listed = {name for fusing in self.fusing.values() for change in fusing.seen for name in change}
+        return listed.union(self.compiled)
 
 
 def each(**values: tuple[object, ...]) -> Changes:

@@ -129,8 +129,3 @@ def without_block_scales(cast: Callable[[np.ndarray, int], tuple[np.ndarray, Cas
 def runs(length: int, *starts: int) -> tuple[int, ...]:
     """Runs of consecutive indices: runs(4, 0, 8) is 0-3, 8-11."""
     return tuple(start + n for start in starts for n in range(length))
-
-
-def word(bits: int) -> np.float32:
-    """The float32 with these bits."""
-    return np.uint32(bits).view(np.float32)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from fmha_ref.families.choice import KernelInstance
 from fmha_ref.families.corrections import Correction
 from fmha_ref.families.evidence import Evidence, Fingerprint, look_up
@@ -103,6 +105,18 @@ class Kernel:
     def instances(self) -> dict[str, str]:
         """Upstream's name for each pass's main kernel."""
         return {direction: pass_kernel.instance.name for direction, pass_kernel in self.passes.items()}
+
+    @property
+    def knows_addresses(self) -> bool:
+        """Whether the model says where the real kernel reads and writes."""
+        return all(each.pipeline.knows_addresses for each in self.passes.values())
+
+    def in_base_e(self, tensors: Tensors) -> Tensors:
+        """A run's tensors, with LSE in base e if this kernel stores it in base 2."""
+        pipeline = next(iter(self.passes.values())).pipeline
+        if "lse" not in tensors or not pipeline.lse_in_base_2:
+            return tensors
+        return tensors | {"lse": (tensors["lse"].astype(np.float64) * pipeline.lse_unit).astype(np.float32)}
 
     @property
     def skips_short_sequences(self) -> bool:

@@ -27,9 +27,11 @@ FAMILIES = {
     "aiter_v3": "fmha_ref.families.aiter.v3.family",
     "aiter": "fmha_ref.families.aiter.family",
     "flash_attn_2": "fmha_ref.families.flash_attn_2.family",
+    "generic": "fmha_ref.families.generic.family",
 }
+DESCRIBED_FAMILY = "generic"  # It knows no addresses, so it is tried only if no other family gives a dump.
 # What `verify` tries when it is given only an architecture. rocm_ck has the arithmetic of ck_tile.
-SEARCHED_FAMILIES = tuple(name for name in FAMILIES if name != "rocm_ck")
+SEARCHED_FAMILIES = tuple(name for name in FAMILIES if name not in ("rocm_ck", DESCRIBED_FAMILY))
 DEFAULT_FAMILY = "ck_tile"  # what the hip backend runs when no kernel is named
 
 # The libraries that the torch backend can call, the preferred first. The last is PyTorch itself, which is always there.

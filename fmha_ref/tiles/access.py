@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -175,7 +176,5 @@ def _workgroups(rect: Rect) -> list[tuple[Rect, slice]]:
     height = rect.work.q_end - rect.work.q_start
     if rect.height <= height:
         return [(rect, slice(None))]
-    firsts = range(0, rect.height, height)
-    return [
-        (rect.with_rows(rect.q_start + row, rect.q_start + row + height), slice(row, row + height)) for row in firsts
-    ]
+    cuts = [*range(0, rect.height, height), rect.height]
+    return [(rect.with_rows(rect.q_start + top, rect.q_start + end), slice(top, end)) for top, end in pairwise(cuts)]

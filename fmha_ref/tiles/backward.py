@@ -13,7 +13,7 @@ Tiles of scores are held transposed, with the query rows last: `s` is K Q^T. `.m
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -39,6 +39,13 @@ class DotDoO(NamedTuple):
     sink_addends: Callable[[np.float32, np.ndarray, np.ndarray], np.ndarray] | None = None
 
 
+class Dkv(NamedTuple):
+    """The accumulators of a tile of keys."""
+
+    dk: Tile
+    dv: Tile
+
+
 @dataclass(frozen=True)
 class GemmDkv:
     """The products that sum over query rows: dV += P^T dO, and dK += dS^T Q."""
@@ -47,7 +54,7 @@ class GemmDkv:
     block_m: int
 
     def __call__(self, tiles: Tiles, weights: Tile, operand: Loaded, acc: Tile, at: Batch) -> Tile:
-        """acc + weights @ operand, with the query tiles of one step summed in the order of the walk."""
+        """acc += weights @ operand, with the query tiles of one step summed in the order of the walk."""
         descending = at[0].work.descending
         gemm = _last_tile_first(self.gemm, self.block_m, at[0].height) if descending else self.gemm
         return tiles.ops.gemm(gemm, weights, operand, acc)
@@ -71,6 +78,9 @@ class Backward(Pipeline):
     dot_do_o: DotDoO
     softmax: RecomputedSoftmax
     p_ds_cast: Cast
+    gemm_dp: Gemm | None = None  # dO V^T, if that is not `gemm_qk`
+    ds_scale: np.float32 | None = None  # applied to dS before its cast
+    ds_takes_cast_p: bool = False  # P is rounded before dS is formed from it
     gemm_dq: Gemm
     gemm_dkv: GemmDkv
     dk_scale: np.float32
@@ -78,6 +88,9 @@ class Backward(Pipeline):
     dq: AtomicDq | SplitDq | ChainedDq
     ds_adds_zero: bool = False  # dS is an fma with +0, so an exact zero is never -0
     group_lanes: int = 1  # the host adds a GQA group's dK and dV in this many interleaved accumulators
+    # Unless the host does that, one workgroup takes all the group's heads. It carries one pair of accumulators through
+    # them, or adds each head's scaled result in float32.
+    group_sum: Literal["host", "chain", "float32"] = "host"
 
     @property
     def unordered_add(self) -> AtomicAdd | None:
@@ -107,50 +120,79 @@ def dot_do_o(kernel: Backward, work: Batch, tiles: Tiles) -> None:
 
 
 def dq_dk_dv(kernel: Backward, work: Batch, key_tiles: list[Batch], tiles: Tiles, *, wants_dkv: bool) -> None:
-    """The main launch. `work` is a workgroup's query rows, and `key_tiles` has the tiles of keys that it owns.
+    """The main launch. `work` is a workgroup's query rows, and `key_tiles` has the tiles of keys that it takes.
 
-    That is one tile, unless dQ is a `ChainedDq`. `wants_dkv` is false in a run for only a few rows of dQ.
+    That is one tile, unless dQ is a `ChainedDq`. Without `wants_dkv` it computes only dQ.
     """
     dq = tiles.ops.zeros(len(work), work[0].height, kernel.tile.hdim_q)
     for keys in key_tiles:
         first = keys[0].q_start - work[0].q_start
-        _walk_rows(kernel, keys, dq[:, first : first + keys[0].height], wants_dkv, tiles)
+        dkv = _zero_dkv(kernel, keys, tiles) if wants_dkv else None
+        _walk_rows(kernel, keys, tiles, dq[:, first : first + keys[0].height], dkv)
+        if dkv:
+            _store_dkv(kernel, keys, tiles, _scaled(kernel, keys, tiles, dkv))
     kernel.dq.store(tiles, work, dq)
 
 
-def _walk_rows(kernel: Backward, keys: Batch, dq: Tile, wants_dkv: bool, tiles: Tiles) -> None:
-    """One tile of keys: store its dK and dV, and add its share to `dq`."""
+def dk_dv(kernel: Backward, heads: list[Batch], tiles: Tiles) -> None:
+    """A workgroup of the main launch that leaves dQ to others. `heads` has its tile of keys in each query head."""
+    keys = heads[0]
+    total = _zero_dkv(kernel, keys, tiles)
+    if kernel.group_sum == "float32":
+        for head in heads:
+            dkv = _zero_dkv(kernel, head, tiles)
+            _walk_rows(kernel, head, tiles, None, dkv)
+            dkv = _scaled(kernel, head, tiles, dkv)
+            total = Dkv(total.dk + dkv.dk, total.dv + dkv.dv)
+    else:
+        for head in heads:
+            _walk_rows(kernel, head, tiles, None, total)
+        total = _scaled(kernel, keys, tiles, total)
+    _store_dkv(kernel, keys, tiles, total)
+
+
+def _walk_rows(kernel: Backward, keys: Batch, tiles: Tiles, dq: Tile | None, dkv: Dkv | None) -> None:
+    """Add one tile of keys' share to `dq`, and its gradients to `dkv`, in place."""
     ops = tiles.ops
     k = tiles.load("k", keys)
     v = tiles.load("v", keys)
-    dk = ops.zeros(len(keys), kernel.tile.block_n, kernel.tile.hdim_q)
-    dv = ops.zeros(len(keys), kernel.tile.block_n, kernel.tile.hdim_v)
 
     for rows in query_steps(keys, kernel.tile.block_m):
         q, do, lse, d = (tiles.load(name, rows) for name in ("q", "do", "lse", "d"))
         s = ops.gemm(kernel.gemm_qk, k, q.mT)
         p = kernel.softmax(tiles, kernel.score, s, lse, rows)
-        dp = ops.gemm(kernel.gemm_qk, v, do.mT)
+        dp = ops.gemm(kernel.gemm_dp or kernel.gemm_qk, v, do.mT)
         tiles.show(rows, p=p.mT, dp=dp.mT)
+        if kernel.ds_takes_cast_p:
+            p = ops.cast(kernel.p_ds_cast, p)
         ds = _score_gradient(kernel, tiles, p, dp, ops.statistics(d), rows)  # dropout also drops from `p`
         tiles.show(rows, ds=ds.mT)
-        if "dbias" in tiles.memory:
+        if dq is not None and "dbias" in tiles.memory:
             tiles.store(rows, dbias=kernel.p_ds_cast.encode(_times_keep_gain(kernel, tiles, ds.mT.copy())))
-        ds = ops.cast(kernel.p_ds_cast, ds)
+        ds = ops.cast(kernel.p_ds_cast, ops.scale(ds, kernel.ds_scale))
         tiles.show(rows, ds_cast=ds.mT)
-        first = rows[0].q_start - keys[0].q_start
-        ops.gemm(kernel.gemm_dq, ds.mT, k, dq[:, first : first + rows[0].height])  # dQ += dS K, in place
-        if wants_dkv:
+        if dq is not None:
+            first = rows[0].q_start - keys[0].q_start
+            ops.gemm(kernel.gemm_dq, ds.mT, k, dq[:, first : first + rows[0].height])  # dQ += dS K
+        if dkv:
             p = ops.cast(kernel.p_ds_cast, p)
             tiles.show(rows, p_cast=p.mT)
-            dv = kernel.gemm_dkv(tiles, p, do, dv, rows)
-            dk = kernel.gemm_dkv(tiles, ds, q, dk, rows)
+            kernel.gemm_dkv(tiles, p, do, dkv.dv, rows)
+            kernel.gemm_dkv(tiles, ds, q, dkv.dk, rows)
 
-    if wants_dkv:
-        tiles.show(keys, dk_acc=dk, dv_acc=dv)
-        dk = ops.scale(dk, kernel.dk_scale)
-        dv = _times_keep_gain(kernel, tiles, dv)
-        tiles.store(keys, dk=kernel.dkv_cast.encode(dk), dv=kernel.dkv_cast.encode(dv))
+
+def _zero_dkv(kernel: Backward, keys: Batch, tiles: Tiles) -> Dkv:
+    shape = len(keys), keys[0].k_end - keys[0].k_start
+    return Dkv(tiles.ops.zeros(*shape, kernel.tile.hdim_q), tiles.ops.zeros(*shape, kernel.tile.hdim_v))
+
+
+def _scaled(kernel: Backward, keys: Batch, tiles: Tiles, dkv: Dkv) -> Dkv:
+    tiles.show(keys, dk_acc=dkv.dk, dv_acc=dkv.dv)
+    return Dkv(tiles.ops.scale(dkv.dk, kernel.dk_scale), _times_keep_gain(kernel, tiles, dkv.dv))
+
+
+def _store_dkv(kernel: Backward, keys: Batch, tiles: Tiles, dkv: Dkv) -> None:
+    tiles.store(keys, dk=kernel.dkv_cast.encode(dkv.dk), dv=kernel.dkv_cast.encode(dkv.dv))
 
 
 def _score_gradient(kernel: Backward, tiles: Tiles, p: Tile, dp: Tile, d: Statistics, rows: Batch) -> Tile:

@@ -1,4 +1,4 @@
-"""The three ways in which the key tiles' shares of dQ = dS K come together."""
+"""The four ways in which the key tiles' shares of dQ = dS K come together."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from fmha_ref.arith.casts import Cast
+from fmha_ref.arith.matrix.gemm import Gemm
 from fmha_ref.atomics.adds import AtomicAdd
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.tiles import elementwise
 from fmha_ref.tiles.access import Tiles
 from fmha_ref.tiles.ops import Tile
 from fmha_ref.tiles.sums import flushed
-from fmha_ref.tiles.work import Batch
+from fmha_ref.tiles.work import Batch, Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,5 +103,13 @@ class ChainedDq(_Dq):
     target = "dq"
 
     def store(self, tiles: Tiles, at: Batch, dq: Tile) -> None:
-        """Store the head's whole dQ."""
+        """Store the finished rows of dQ."""
         tiles.store(at, dq=self.finish(dq, tiles.ops.ftz))
+
+
+@dataclass(frozen=True, kw_only=True)
+class WalkedDq(ChainedDq):
+    """dQ has workgroups of its own. Each owns a tile of query rows, walks the keys, and computes P and dS again."""
+
+    schedule: Schedule
+    gemm_qk: Gemm | None = None  # if its scores are not those of the workgroups of dK and dV

@@ -27,6 +27,7 @@ class Rescale(IntEnum):
     UNFUSED = 1  # c * m_old - c * m
     DIFFERENCE = 2  # (m_old - m) * c
     FUSED_NEW = 3  # fma(-m, c, c * m_old)
+    SCALED = 4  # m_old - m, where m is the maximum of c * s and not of s
 
 
 @jit
@@ -61,12 +62,12 @@ def _scaled_plus(
 
 
 @jit
-def add_bias(s: np.ndarray, scale_log2: np.float32, bias: np.ndarray, fused_from: int) -> None:
-    """s = scale_log2 * s + log2(e) * bias[row, key]. Rows from `fused_from` on fuse the score's product."""
+def add_bias(s: np.ndarray, scale_log2: np.float32, weight: np.float32, bias: np.ndarray, fused_from: int) -> None:
+    """s = scale_log2 * s + weight * bias[row, key]. Rows from `fused_from` on fuse the score's product."""
     for j in range(len(s)):
         line = s[j]
         for i in range(len(line)):
-            line[i] = _scaled_plus(scale_log2, line[i], LOG2E, flush(bias[i, j]), i >= fused_from)
+            line[i] = _scaled_plus(scale_log2, line[i], weight, flush(bias[i, j]), i >= fused_from)
 
 
 @jit
@@ -119,9 +120,9 @@ def _alpha_exponent(form: int, scale_log2: np.float32, old: np.float32, new: np.
         return fma(scale_log2, old, -flush_below(scale_log2 * new, ftz))
     if form == Rescale.UNFUSED.value:
         return flush_below(scale_log2 * old, ftz) - flush_below(scale_log2 * new, ftz)
-    if form == Rescale.DIFFERENCE.value:
-        return flush_below(old - new, ftz) * scale_log2
-    return fma(-new, scale_log2, flush_below(scale_log2 * old, ftz))
+    if form == Rescale.FUSED_NEW.value:
+        return fma(-new, scale_log2, flush_below(scale_log2 * old, ftz))
+    return flush_below(old - new, ftz) * scale_log2
 
 
 @inline
@@ -147,21 +148,25 @@ def online_exponents(
     `alpha` gets the exponent of the rescale factor, and `skip_rescale` the rows that keep their old maximum.
     A `threshold` of NaN skips none.
     """
-    offsets = m.copy()
+    offsets = np.full_like(m, -np.inf)
     for n in range(len(s)):
+        # The factors that take the largest score to m, and m to an exponent.
+        to_max = scale_log2[n] if form == Rescale.SCALED.value else ONE
+        from_max = ONE if form == Rescale.SCALED.value else scale_log2[n]
         largest = offsets[n]
         for j in range(s.shape[1]):
             line = s[n, j]
             for i in range(len(line)):
                 largest[i] = line[i] if line[i] > largest[i] else largest[i]  # a NaN is ignored
         for i in range(len(largest)):
-            new = flush_below(largest[i], ftz)
-            exponent = _alpha_exponent(form, scale_log2[n], m[n, i], _guarded(new, guarded_max), ftz)
+            tile_max = to_max * largest[i]
+            new = flush_below(tile_max if tile_max > m[n, i] else m[n, i], ftz)
+            exponent = _alpha_exponent(form, from_max, m[n, i], _guarded(new, guarded_max), ftz)
             skip = threshold == threshold and not exponent < -threshold
             skip_rescale[n, i] = skip
             alpha[n, i] = np.float32(0) if skip else exponent
             m[n, i] = m[n, i] if skip else new
-            offsets[n, i] = flush_below(scale_log2[n] * _guarded(m[n, i], guarded_max), ftz)
+            offsets[n, i] = flush_below(from_max * _guarded(m[n, i], guarded_max), ftz)
     exponents(s, scale_log2, offsets, unfused, ftz)
 
 

@@ -79,6 +79,8 @@ def lay_out(
     if kernel.host_change:
         problem = kernel.host_change.seen
         placement = for_copies(placement, *kernel.host_change)
+    if not kernel.knows_addresses:
+        placement = Placement(fill=placement.fill)
     shapes = logical_shapes(problem)
     layouts = {layout.name: layout for layout in kernel.layouts}
     for name in placement.tensors:

@@ -1,26 +1,30 @@
 """A pipeline as a list of launches: the tensors that each uses, and how its work is cut into jobs."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from fmha_ref.atomics.report import merge_ranges
 from fmha_ref.problem.problem import Sequence
-from fmha_ref.problem.tensors import MX_BLOCK
+from fmha_ref.problem.tensors import MX_BLOCK, round_up
 from fmha_ref.tiles import backward, forward
 from fmha_ref.tiles.access import Tiles
 from fmha_ref.tiles.backward import Backward
-from fmha_ref.tiles.dq import ChainedDq, SplitDq
+from fmha_ref.tiles.dq import ChainedDq, SplitDq, WalkedDq
 from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.operand import Extent, Operand
 from fmha_ref.tiles.pipeline import Pipeline
-from fmha_ref.tiles.runner import Job, Launch, Select, all_rows, arranged, chained_rows, overlaps
+from fmha_ref.tiles.runner import Indices, Job, Launch, Select, all_rows, arranged, chained_rows, overlaps
 from fmha_ref.tiles.work import Batch, Rect, WorkRow
 
 WORKSPACES = ("dq_acc", "o_acc", "lse_acc")
 # The forward walks this many rows at once. More would spare Python's time between steps, but leave the L2 cache.
 BAND_ROWS = 256
+_STRIP_KEYS = 256  # as many keys of a `WalkedDq` go through each step at once
+_LANES = 16  # a part of a tile has a multiple of so many rows or keys
 
 
 def launches_of(kernel: Forward | Backward) -> list[Launch]:
@@ -81,7 +85,18 @@ def _band_jobs(kernel: Forward, most_rows: int, sequence: Sequence, head: int, s
             bands[-1] = bands[-1].with_rows(bands[-1].q_start, work.q_end)
         else:
             bands.append(work.rect)
+    if not kernel.knows_addresses:
+        bands = [band.with_rows(*_chosen_part(select.rows, band.q_start, band.q_end)) for band in bands]
     return (Job(partial(forward.attend, kernel, (band,)), band.scores) for band in bands)
+
+
+def _chosen_part(chosen: Indices | None, start: int, end: int) -> tuple[int, int]:
+    """The part of [start, end) that holds the chosen rows or keys. Where no address matters, that is enough."""
+    if chosen is None:
+        return start, end
+    inside = chosen[bisect_left(chosen, start) : bisect_left(chosen, end)]
+    first = inside[0] - (inside[0] - start) % _LANES
+    return first, first + round_up(inside[-1] + 1 - first, _LANES)
 
 
 def _continues(band: Rect, work: WorkRow) -> bool:
@@ -120,7 +135,48 @@ def _dq_dk_dv(kernel: Backward) -> Launch:
         dbias=Extent("scores", writing=True),
         **{kernel.dq.target: Extent("rows", tile.hdim_q, writing=True, once_a_head=chained)},
     )
-    return Launch("dq_dk_dv", tile, kernel.schedule, operands, partial(_chain if chained else _key_tile_jobs, kernel))
+    jobs = _chain if chained else _key_tile_jobs
+    if isinstance(kernel.dq, WalkedDq) or kernel.group_sum != "host":
+        jobs = partial(_jobs_apart, _group_size(kernel))
+    return Launch("dq_dk_dv", tile, kernel.schedule, operands, partial(jobs, kernel))
+
+
+def _group_size(kernel: Backward) -> int:
+    """The query heads that one workgroup of dK and dV takes."""
+    heads = {layout.name: layout.extent("head") for layout in kernel.layouts}
+    return 1 if kernel.group_sum == "host" else heads["q"] // heads["k"]
+
+
+def _jobs_apart(group: int, kernel: Backward, sequence: Sequence, head: int, select: Select) -> Iterator[Job]:
+    """dK and dV have workgroups of their own, which belong to the first head of a `group`. Then come those of dQ."""
+    for work in kernel.schedule(sequence, head).rows() if head % group == 0 else ():
+        if overlaps(select.keys, work.k_start, work.k_end):
+            keys = _chosen_part(select.keys, work.k_start, work.k_end)
+            heads: list[Batch] = [(work._replace(head=head + n).rect.with_keys(*keys),) for n in range(group)]
+            yield Job(partial(backward.dk_dv, kernel, heads), group * heads[0][0].scores, later_heads=group - 1)
+    if isinstance(kernel.dq, WalkedDq):
+        yield from _query_tile_jobs(kernel, kernel.dq, sequence, head, select)
+    else:
+        rows = range(sequence.seqlen_q) if select.rows is None else select.rows
+        yield from _key_tile_jobs(kernel, sequence, head, select._replace(rows=rows, keys=()))
+
+
+def _query_tile_jobs(kernel: Backward, dq: WalkedDq, sequence: Sequence, head: int, select: Select) -> Iterator[Job]:
+    """Each tile of rows walks its keys from `first_key` to the end, and then from the start."""
+    kernel = replace(kernel, gemm_qk=dq.gemm_qk or kernel.gemm_qk)
+    for work in dq.schedule(sequence, head).rows():
+        if not overlaps(select.rows, work.q_start, work.q_end):
+            continue
+        rect = work.rect.with_rows(*_chosen_part(select.rows, work.q_start, work.q_end))
+        first = min(max(work.first_key, work.k_start), work.k_end)
+        width = kernel.tile.block_n if work.descending else _STRIP_KEYS
+        key_tiles: list[Batch] = [
+            (rect.with_keys(key, min(key + width, end)),)
+            for start, end in ((first, work.k_end), (work.k_start, first))
+            for key in range(start, end, width)
+        ]
+        walk = key_tiles[::-1] if work.descending else key_tiles
+        yield Job(partial(backward.dq_dk_dv, kernel, (rect,), walk, wants_dkv=False), rect.scores)
 
 
 def _key_tile_jobs(kernel: Backward, sequence: Sequence, head: int, select: Select) -> Iterator[Job]:

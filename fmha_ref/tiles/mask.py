@@ -17,7 +17,8 @@ class Window(NamedTuple):
     y: int
     rows: int
     keys: int
-    sinks: int = 0  # leading keys that the left side does not hide, in rows below `keys`
+    sinks: int = 0  # leading keys that the left side does not hide, in rows below `sink_rows`
+    sink_rows: int = FAR
     sinks_look_ahead: bool = False  # nor does the right side, in rows that it leaves two keys or more
 
     @classmethod
@@ -44,5 +45,5 @@ class Window(NamedTuple):
             if self.sinks_look_ahead:
                 sink_scores[:, : max(2 - self.x - q_start, 0)] = -np.inf
                 first_row = -FAR
-            elementwise.hide(sink_scores, first_row, FAR, self.keys - q_start, FAR)
+            elementwise.hide(sink_scores, first_row, FAR, self.sink_rows - q_start, FAR)
             np.copyto(s[:sinks], sink_scores, where=sink_scores != -np.inf)

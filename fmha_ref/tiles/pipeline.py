@@ -1,5 +1,6 @@
 """What the forward and the backward record have in common. A family fills a record in for one problem."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
@@ -48,6 +49,8 @@ class Pipeline:
     guards: Guards
     displacements: Mapping[str, Mapping[str, Displace]] = field(default_factory=dict)  # keyed as `guards` is
     host_change: HostChange | None = None
+    knows_addresses: bool = True  # if not, the layouts and guards only carry values, and say nothing of the real kernel
+    lse_in_base_2: bool = False
 
     functions: SpecialFunctions  # the GPU's exp2, log2 and rcp
     ftz: np.float32  # FLUSH_SUBNORMALS or KEEP_SUBNORMALS: the mode of float32 vector instructions
@@ -60,6 +63,11 @@ class Pipeline:
     def ops(self) -> Ops:
         """This kernel's instructions, on the CPU."""
         return Ops(self.functions, self.ftz)
+
+    @property
+    def lse_unit(self) -> float:
+        """What the stored LSE is multiplied by to give it in base e."""
+        return math.log(2) if self.lse_in_base_2 else 1.0
 
     def with_window(self, alter: Callable[[Window], Window]) -> Self:
         """The same kernel with another mask. Its schedule stays as it is."""

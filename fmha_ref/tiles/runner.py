@@ -42,6 +42,7 @@ class Job(NamedTuple):
 
     program: Callable[[Tiles], None]
     scores: int  # how many it computes, which measures its cost
+    later_heads: int = 0  # it also reads this many query heads after its own
 
 
 @dataclass(frozen=True)
@@ -91,15 +92,17 @@ def run(
 def _tasks(
     launch: Launch, memory: AttentionMemory, ops: Ops, select: Select, sink: Sink
 ) -> Iterator[Callable[[], tuple[Job, Tiles]]]:
-    def compute(job: Job, views: HeadViews) -> tuple[Job, Tiles]:
-        tiles = Tiles([views], ops, sink.show)
+    def compute(job: Job, views: list[HeadViews]) -> tuple[Job, Tiles]:
+        tiles = Tiles(views, ops, sink.show)
         job.program(tiles)
         return job, tiles
 
     for sequence, head in arranged(select.heads, select.order):
-        views = HeadViews(launch.name, launch.operands, memory, (sequence, head), sink.views)
+        views: list[HeadViews] = []
         for job in launch.jobs(sequence, head, select):
-            yield partial(compute, job, views)
+            for other in range(head + len(views), head + job.later_heads + 1):
+                views.append(HeadViews(launch.name, launch.operands, memory, (sequence, other), sink.views))
+            yield partial(compute, job, views[: job.later_heads + 1])
 
 
 def arranged(items: list[T], order: Order, salt: object = None) -> list[T]:

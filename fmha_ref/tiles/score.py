@@ -14,13 +14,13 @@ from fmha_ref.arith.philox import dropout_bytes, keep_threshold
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.tiles import elementwise
 from fmha_ref.tiles.access import Tiles
-from fmha_ref.tiles.elementwise import LOG2E_64
+from fmha_ref.tiles.elementwise import LOG2E, LOG2E_64, ONE
 from fmha_ref.tiles.mask import FAR, Window
 from fmha_ref.tiles.ops import Statistics, Tile
 from fmha_ref.tiles.work import Batch, Rect
 
 Transform = Callable[[Tiles, Tile, Batch, np.ndarray], Tile]
-"""From the scores at a batch, and each entry's `scale_log2`, to scores that are scaled and in base 2."""
+"""From the scores at a batch, and each entry's `scale_log2`, to scores that have been multiplied by that."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Score:
 
     window: Callable[[Sequence], Window]
     transform: Transform | None = None
+    scale_after: np.float32 = ONE  # what the softmax must still multiply the transform's result by
 
     def __call__(self, tiles: Tiles, s: Tile, at: Batch, scale_log2: np.ndarray) -> Tile:
         """The scores as the softmax takes them."""
@@ -46,21 +47,34 @@ class Score:
         return lru_cache(maxsize=64)(self.window)
 
     def remaining_scale(self, scale_log2: np.ndarray) -> np.ndarray:
-        """What the softmax must still multiply the scores by. A transform has scaled them already."""
-        return np.ones_like(scale_log2) if self.transform else scale_log2
+        """What the softmax must still multiply the scores by."""
+        return np.full_like(scale_log2, self.scale_after) if self.transform else scale_log2
+
+
+def scale_scores(tiles: Tiles, s: Tile, at: Batch, scale_log2: np.ndarray) -> Tile:
+    """The transform of a kernel that rounds scale_log2 * s before it multiplies by anything else."""
+    for n in range(len(s)):
+        tiles.ops.scale(s[n], scale_log2[n])
+    return s
 
 
 @dataclass(frozen=True)
 class Bias:
-    """scale_log2 * s + log2(e) * bias. The compiler fuses one of the two products with the add."""
+    """scale_log2 * s + weight * bias. The compiler fuses one of the two products with the add."""
 
     block_m: int
     fuses_score: Literal["all", "last", "none"] = "all"  # the query tiles of a walk that fuse the score's product
+    weight: np.float32 = LOG2E
+    rounds_bias: bool = False  # weight * bias is rounded even where the score's product is not fused
 
     def __call__(self, tiles: Tiles, s: Tile, at: Batch, scale_log2: np.ndarray) -> Tile:
         """See `Transform`."""
         bias = tiles.read("bias", at)
-        arguments = [(scale_log2[n], bias[n], self._first_fused_row(rect)) for n, rect in enumerate(at)]
+        weight = self.weight
+        if self.rounds_bias:
+            bias = bias * weight
+            weight = ONE
+        arguments = [(scale_log2[n], weight, bias[n], self._first_fused_row(rect)) for n, rect in enumerate(at)]
         return tiles.ops.each(elementwise.add_bias, s, arguments)
 
     def _first_fused_row(self, rect: Rect) -> int:

@@ -50,6 +50,7 @@ class OnlineSoftmax:
     unfused_keys: tuple[int, ...] = ()  # the positions in a key tile whose exponent is a multiply and a subtract
     rescale_threshold: float | None = None  # a row keeps its old maximum unless alpha would be below 2^-threshold
     rescales_first_tile: bool = True  # otherwise the first tile's alpha is 1
+    exponent_scale: np.float32 | None = None  # log2(e), in a kernel whose exponents are in base e until the exp2
 
 
 class SoftmaxState:
@@ -76,8 +77,12 @@ class SoftmaxState:
         """P = exp2(scale_log2 * (s - m)), under the maximum m that includes these scores."""
         softmax = self._softmax
         ops = self._tiles.ops
-        unfused = _unfused_mask(softmax.unfused_keys, s.shape[1])
+        block_n = s.shape[1]
+        is_unfused_tile = at[0].k_start >= at[0].work.unfused_from
+        unfused = _unfused_mask(range(block_n) if is_unfused_tile else softmax.unfused_keys, block_n)
         exponents = ops.online_exponents(s, self._scale_log2, unfused, self.max)
+        exponents = ops.scale(exponents, softmax.exponent_scale)
+        self.max.alpha = ops.scale(self.max.alpha, softmax.exponent_scale)
         if self._tiles.tracing:
             self._tiles.show(at, exponent=exponents.mT, alpha_exponent=self.max.alpha)
         p = ops.exp2(exponents)
@@ -98,7 +103,7 @@ class SoftmaxState:
 
 
 @cache
-def _unfused_mask(unfused_keys: tuple[int, ...], block_n: int) -> np.ndarray:
+def _unfused_mask(unfused_keys: tuple[int, ...] | range, block_n: int) -> np.ndarray:
     return np.isin(np.arange(block_n), unfused_keys)
 
 
@@ -173,7 +178,8 @@ class RecomputedSoftmax:
     lse_log2: Callable[[np.ndarray], np.ndarray]  # from the stored LSE
     unfused_keys: tuple[int, ...] = ()  # as in `OnlineSoftmax`
     masks_exponents: bool = False  # it masks after LSE is subtracted, so a hidden P is 0 even where LSE is -inf
-    fuses_lse: bool = False  # the score is in base 2 already, and one fma converts LSE and subtracts it
+    fuses_lse: bool = False  # the scaled score is rounded, and one fma converts LSE and subtracts it
+    exponent_scale: np.float32 | None = None  # as in `OnlineSoftmax`; `lse_log2` then gives base e
 
     def __call__(self, tiles: Tiles, score: Score, s: Tile, lse: Loaded, at: Batch) -> Tile:
         """P, from Q K^T."""
@@ -181,17 +187,19 @@ class RecomputedSoftmax:
         scale_log2 = np.full(len(at), self.scale_log2)
         s = score(tiles, s, at, scale_log2)
         tiles.show(at, s=s.mT)
+        scales = score.remaining_scale(scale_log2)
         if self.fuses_lse:
-            exponents = ops.each(_subtract_lse, s, [(rows,) for rows in ops.statistics(lse)])
+            exponents = ops.each(_subtract_lse, s, zip(scales, ops.statistics(lse), strict=True))
         else:
             offsets = ops.statistics(lse, self.lse_log2)
             unfused = _unfused_mask(self.unfused_keys, s.shape[1])
-            exponents = ops.exponents(s, score.remaining_scale(scale_log2), offsets, unfused)
+            exponents = ops.exponents(s, scales, offsets, unfused)
+        exponents = ops.scale(exponents, self.exponent_scale)
         if self.masks_exponents:
             exponents = score.mask(tiles, exponents, at)
         tiles.show(at, exponent=exponents.mT)
         return ops.exp2(exponents)
 
 
-def _subtract_lse(s: np.ndarray, lse: np.ndarray) -> None:
-    s[:] = fma_array(-LOG2E, lse, s)
+def _subtract_lse(s: np.ndarray, scale: np.float32, lse: np.ndarray) -> None:
+    s[:] = fma_array(-LOG2E, lse, scale * s)

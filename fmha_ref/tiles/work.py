@@ -42,6 +42,8 @@ class WorkRow(NamedTuple):
     split: int  # the part of the workspace that takes the partial result
     split_end: int  # keys from here on belong to another split, and are masked
     sink_end: int  # the forward first walks the keys [0, sink_end), for their sink tokens
+    first_key: int  # a walk over the keys begins at the tile that holds this one, and takes the earlier tiles last
+    unfused_from: int  # in the forward's tiles from this key on, no exponent is an fma
     variant: int  # for the family's own use, where rows differ in their scalars
 
     @property
@@ -65,13 +67,16 @@ class Work:
     split: np.ndarray
     split_end: np.ndarray
     sink_end: np.ndarray
+    first_key: np.ndarray
+    unfused_from: np.ndarray
     variant: np.ndarray
 
     @classmethod
     def of(cls, sequence: Sequence, head: int, block: np.ndarray, **columns: np.ndarray | int) -> "Work":
-        """One head's work, with a row for each of `block`. A column that is left out is 0, or masks nothing."""
+        """One head's work, with a row for each of `block`. A column that is left out is 0, or has no effect."""
         zeros = cls(**dict.fromkeys(WorkRow._fields, np.zeros(len(block), np.int64)))
-        return zeros.with_columns(batch=sequence.batch, head=head, block=block, **{"split_end": FAR, **columns})
+        columns = {"split_end": FAR, "unfused_from": FAR, **columns}
+        return zeros.with_columns(batch=sequence.batch, head=head, block=block, **columns)
 
     def with_columns(self, **columns: np.ndarray | int) -> "Work":
         """A copy with other columns. A number stands for every row."""
@@ -152,6 +157,10 @@ class Rect(NamedTuple):
         """The same keys by other query rows."""
         return Rect(self.work, q_start, q_end, self.k_start, self.k_end)
 
+    def with_keys(self, k_start: int, k_end: int) -> "Rect":
+        """The same query rows by other keys."""
+        return Rect(self.work, self.q_start, self.q_end, k_start, k_end)
+
 
 Batch = tuple[Rect, ...]
 """Rectangles that go through each step together, one for each entry of a tile's batch axis.
@@ -164,7 +173,9 @@ def key_steps(batch: Batch, block_n: int) -> list[Batch]:
     """The forward's walk: a batch for each tile of keys, in the order in which the kernel takes them."""
     walks = []
     for rect in batch:
-        starts = [*range(0, rect.work.sink_end, block_n), *range(rect.k_start, rect.k_end, block_n)]
+        own = range(rect.k_start, rect.k_end, block_n)
+        first = max(rect.work.first_key - rect.k_start, 0) // block_n
+        starts = [*range(0, rect.work.sink_end, block_n), *own[first:], *own[:first]]
         if rect.work.descending:
             starts.reverse()
         walks.append([Rect(rect.work, rect.q_start, rect.q_end, start, start + block_n) for start in starts])

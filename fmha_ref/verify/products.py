@@ -7,18 +7,20 @@ A size is always that of the weight's own terms, so a key that a row does not se
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from fmha_ref.arith.casts import widen
 from fmha_ref.arith.float_mode import ieee_mode
+from fmha_ref.arith.matrix.gemm import ScaledGemm
 from fmha_ref.mx.blocks import dequantise
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import MX_BLOCK, head_of
 from fmha_ref.tiles.access import Tiles
 from fmha_ref.tiles.backward import Backward
-from fmha_ref.tiles.elementwise import LOG2E_64
+from fmha_ref.tiles.elementwise import LOG2E_64, Rescale
 from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.score import keep_gain
 from fmha_ref.tiles.work import Rect
@@ -111,6 +113,8 @@ def products(
 ) -> dict[str, list[GemmTerms]]:
     """For each output, the terms of each query head. dQ's serve for dq_acc too, and of dbias only the weights count."""
     found: dict[str, list[GemmTerms]] = {}
+    if isinstance(pipeline, Backward) and pipeline.group_sum != "host":  # each head is to be replayed alone
+        pipeline = replace(pipeline, group_sum="host")
     with ieee_mode(), np.errstate(all="ignore"):
         for head in block.heads(replayer.problem):
             if isinstance(pipeline, Forward):
@@ -137,10 +141,14 @@ def _forward(
     tiles = replayer.tiles(kernel, block.sequence, head)
     height = block.stop - block.start
     scalars = kernel.scalars_of(tiles.memory, next(iter(replay.tiles)).work) if replay.tiles else kernel.scalars
-    scale_log2 = float(kernel.score.remaining_scale(np.array(scalars.scale_log2)))
+    to_base_2 = float(kernel.softmax.exponent_scale or 1)
+    scale_log2 = float(kernel.score.remaining_scale(np.array(scalars.scale_log2))) * to_base_2
+    max_scale = to_base_2 if kernel.softmax.rescale is Rescale.SCALED else scale_log2
 
     # First the LSE, in base 2. A row's offset is what a tile subtracted from the scaled scores, so P = 2^(S - offset).
-    lse_log2 = np.full(height, scale_log2 * scalars.initial_max if scalars.initial_sum else -np.inf)
+    lse_log2 = np.full(height, max_scale * scalars.initial_max if scalars.initial_sum else -np.inf)
+    if scalars.sink_logit is not None:
+        lse_log2[:] = LOG2E_64 * float(scalars.sink_logit)
     offsets = {}
     for tile, seen in replay.tiles.items():
         in_block, in_tile = _overlap(block.start, block.stop, tile.q_start, tile.q_end)
@@ -201,7 +209,8 @@ def _backward(
     problem = replayer.problem
     sequence = block.sequence
     by_keys = block.side == "keys"
-    lse_log2 = LOG2E_64 * head_of(problem, "lse", (case.tensors | replayer.earlier)["lse"], sequence, head)
+    lse = head_of(problem, "lse", (case.tensors | replayer.earlier)["lse"], sequence, head)
+    lse_log2 = LOG2E_64 * kernel.lse_unit * lse
     score_sizes = _score_sizes(case, sequence, head)
     dp_sizes = _DotSizes(operand_of(case, "do", sequence, head), operand_of(case, "v", sequence, head))
     d_size = d_sizes(replayer, sequence, head)
@@ -210,7 +219,10 @@ def _backward(
         operands["dbias"] = "k"
     step = kernel.tile.block_m if by_keys else kernel.tile.block_n
     terms = {name: GemmTerms(block, head, operand_of(case, x, sequence, head), step) for name, x in operands.items()}
+    if "dq" in terms and isinstance(kernel.gemm_dq, ScaledGemm):
+        terms["dq"].operand[:] = kernel.gemm_dq.scaled(operand_of(case, "k", sequence, head))
     cast = kernel.p_ds_cast.round
+    ds_scale = kernel.ds_scale or np.float32(1)
     gain = keep_gain(problem)
     for tile, seen in replay.tiles.items() if sequence.seqlen_q else ():
         p = seen["p"].T  # [keys, rows], which is how the pipeline holds it
@@ -220,13 +232,14 @@ def _backward(
         margin = abs(ds) * relative + np.where(p > 0, p * dp_error, 0)
         low = ds - margin
         high = ds + margin
+        ds_ends = cast(low * ds_scale), cast(high * ds_scale)
         if by_keys:
-            terms["dk"].add(tile.k_start, tile.q_start, cast(low), cast(high), float(kernel.dk_scale))
+            terms["dk"].add(tile.k_start, tile.q_start, *ds_ends, float(kernel.dk_scale))
             if kernel.dropout:
                 p = p * (seen["p_cast"].T != 0)
             terms["dv"].add(tile.k_start, tile.q_start, cast(p - p * relative), cast(p + p * relative), float(gain))
         else:
-            terms["dq"].add(tile.q_start, tile.k_start, cast(low).T, cast(high).T, kernel.dq.scale)
+            terms["dq"].add(tile.q_start, tile.k_start, ds_ends[0].T, ds_ends[1].T, kernel.dq.scale)
         if "dbias" in terms:
             terms["dbias"].add(tile.q_start, tile.k_start, cast(low * gain).T, cast(high * gain).T, 1.0)
     return terms

@@ -8,6 +8,7 @@ import numpy as np
 
 from fmha_ref.arith.casts import widen
 from fmha_ref.arith.float_mode import ieee_mode
+from fmha_ref.atomics.layout import Role
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import Tensors, head_of, logical_shapes
@@ -21,7 +22,7 @@ from fmha_ref.tiles.runner import Select, Sink, run
 from fmha_ref.tiles.tensors import AttentionMemory, AttentionTensor
 from fmha_ref.tiles.work import Rect
 from fmha_ref.verify.bits import differs, ordinal
-from fmha_ref.verify.blocks import Block
+from fmha_ref.verify.blocks import Block, as_matrix
 from fmha_ref.verify.compare import Comparison, read_by_backward
 from fmha_ref.verify.legal.addends import UNEXPLAINED, Addends
 
@@ -116,6 +117,14 @@ class Replayer:
             del self._memories[next(iter(self._memories))]
         return memory
 
+    def replace_earlier(self, name: str, block: Block, values: np.ndarray) -> None:
+        """From now on the backward reads these values in a block's rows of `o` or `lse`."""
+        block.of(self.problem, name, self.earlier[name])[...] = values
+        for memory in self._memories.values():
+            if name in memory and memory[name].layout.role is Role.INPUT:
+                rows = as_matrix(block.of(self.problem, name, memory[name].array))
+                rows[:, : as_matrix(values).shape[1]] = as_matrix(values)  # a host may have padded the columns
+
     def tiles(self, pipeline: Forward | Backward, sequence: Sequence, head: int) -> Tiles:
         """The tiles of one head, which a part of the pipeline needs when it is called alone."""
         launch = main_launch(pipeline)
@@ -127,11 +136,12 @@ class Replayer:
         """Run the main launch's workgroups of one query head that add to a block, and keep these intermediates."""
         memory = self.memory(pipeline)
         if isinstance(pipeline, Backward):
-            d = head_of(self.problem, "d", memory["d"].array, block.sequence, head)
-            if "d" in self.earlier:
-                d[:] = head_of(self.problem, "d", self.earlier["d"], block.sequence, head)
-            else:
-                d[:] = self._d(pipeline, block.sequence, head)
+            for each in [head] if pipeline.group_sum == "host" else block.heads(self.problem):
+                d = head_of(self.problem, "d", memory["d"].array, block.sequence, each)
+                if "d" in self.earlier:
+                    d[:] = head_of(self.problem, "d", self.earlier["d"], block.sequence, each)
+                else:
+                    d[:] = self._d(pipeline, block.sequence, each)
         span = range(block.start, block.stop)
         rows, keys = ((), span) if block.side == "keys" else (span, ())
         replay = Replay(names)
@@ -147,7 +157,10 @@ class Replayer:
     def run(self, pipeline: Forward | Backward, block: Block) -> dict[str, Span]:
         """The block's rows of each output."""
         memory = self.memory(pipeline)
-        replays = [self.replay(pipeline, block, head) for head in block.heads(self.problem)]
+        heads = block.heads(self.problem)
+        if isinstance(pipeline, Backward) and pipeline.group_sum != "host":  # the first head's workgroups take them all
+            heads = heads[:1]
+        replays = [self.replay(pipeline, block, head) for head in heads]
         with ieee_mode(), np.errstate(all="ignore"):
             if isinstance(pipeline, Forward):
                 spans = _exactly(_o_and_lse(pipeline, memory, block, replays[0]))

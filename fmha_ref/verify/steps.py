@@ -33,7 +33,7 @@ def verify_case(
 
         searched = policy.open_ is Open.EVERYTHING or is_architecture(str(case.kernel))
         pin = None
-        if comparison.matches and (searched or not resolution.is_default):
+        if comparison.matches and (searched or resolution.undecided or not resolution.is_default):
             pin = resolution.pin(case)
         diagnosis = None
         if not comparison.matches or comparison.not_finite or policy.open_ is Open.EVERYTHING:
@@ -45,7 +45,9 @@ def verify_case(
                 diagnosis = Diagnosis(error=repr(error))
     real_passes = real.kernel.passes.values() if real and real.kernel else ()
     other_objects = any(each.fingerprint is None for each in real_passes)
-    return Verification(**vars(judgement), pin=pin, diagnosis=diagnosis, other_objects=other_objects)
+    return Verification(
+        **vars(judgement), pin=pin, undecided=resolution.undecided, diagnosis=diagnosis, other_objects=other_objects
+    )
 
 
 def refuse_unread(case: Case, label: str | None = None) -> None:

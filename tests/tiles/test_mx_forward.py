@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from fmha_ref.backends.interface import kernel_of, run
-from fmha_ref.families.common import word
 from fmha_ref.mx import CastCounts
 from fmha_ref.problem.errors import BadInput, NoKernel
 from fmha_ref.tiles.host import lay_out
@@ -24,7 +23,10 @@ ONE = 0x3F800000
         (81.0, False),
         (81.5, True),
         (82.0, False),
-        *((word(b), n) for b, n in [(0x42A276A8, False), (0x42A276A9, True), (0x42A3C794, True), (0x42A3C795, False)]),
+        *(
+            (np.uint32(b).view(np.float32), n)
+            for b, n in [(0x42A276A8, False), (0x42A276A9, True), (0x42A3C794, True), (0x42A3C795, False)]
+        ),
     ],
 )
 def test_the_nan_window_of_the_p_cast(pipeline, scale, nan):

@@ -6,6 +6,7 @@ from math import lcm
 
 import numpy as np
 
+from fmha_ref.arith.casts import Cast
 from fmha_ref.arith.formats import Format
 from fmha_ref.arith.matrix import driver, entries
 from fmha_ref.arith.matrix.adders import ADDERS
@@ -166,3 +167,23 @@ class Gemm:
         entries.gemm(self.core.name, self.step)(whole, left.parts, right.parts, left.depth, mode)
         if whole is not c:
             c[...] = whole[:rows, :columns]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScaledGemm(Gemm):
+    """A product whose operand on one `side`, left or right, is first multiplied by a factor and rounded."""
+
+    side: str
+    factor: np.float32
+
+    def scaled(self, x: np.ndarray) -> np.ndarray:
+        """That operand as the product takes it."""
+        return Cast(self.format).round(x * self.factor)
+
+    def left(self, a: np.ndarray, scales: np.ndarray | None = None) -> Left:
+        """See `Gemm`."""
+        return super().left(self.scaled(a) if self.side == "left" else a, scales)
+
+    def right(self, b: np.ndarray, scales: np.ndarray | None = None) -> Right:
+        """See `Gemm`."""
+        return super().right(self.scaled(b) if self.side == "right" else b, scales)

@@ -1,20 +1,18 @@
-"""What the models of both passes share: the GPU, the release, the compiler's switches and its `logf` and `expf`."""
+"""What the models of both passes share: the GPU, the release and the compiler's switches."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from fmha_ref.arith.arrays import flush_array, fma_array
 from fmha_ref.arith.casts import Cast, Rounding
 from fmha_ref.arith.formats import BF16, E2M3, FP16
-from fmha_ref.arith.special import SpecialFunctions
 from fmha_ref.atomics.guards import RANGE_RULES
 from fmha_ref.families.ck import targets
 from fmha_ref.families.ck.releases import release_of
-from fmha_ref.families.common import Arithmetic, runs, word
+from fmha_ref.families.common import Arithmetic, runs
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.problem import Problem
-from fmha_ref.tiles.elementwise import LOG2E, LOG2E_64
+from fmha_ref.tiles.elementwise import LOG2E_64
 from fmha_ref.tiles.operand import Guard, int32_strides, last_element, signed_extent
 from fmha_ref.tiles.score import Alibi, Bias, SoftCap, Transform
 
@@ -34,13 +32,6 @@ K_ORDERS = {
     "W12": runs(4, 0, 8, 4, 12),
     "W125": (),
 }
-
-# The constants of `logf` and `expf`. ln 2 and log2 e each have a high and a low part.
-_LN2_HIGH = word(0x3F317217)
-_LN2_LOW = word(0x3377D1CF)
-_LOG2E_LOW = word(0x32A5705F)
-_EXP_UNDERFLOW = word(0xC2CE8ED0)
-_EXP_OVERFLOW = word(0x42B17218)
 
 
 class CkBuild(Arithmetic):
@@ -95,22 +86,3 @@ def score_transform(problem: Problem, bias: Bias, alibi_fuses_score: bool) -> Tr
     if problem.alibi:
         return Alibi(problem, alibi_fuses_score)
     return SoftCap(np.float32(problem.softcap)) if problem.softcap else None
-
-
-def logf(functions: SpecialFunctions, x: np.ndarray) -> np.ndarray:
-    """`logf` as the compiler expands it for AMD GPUs: the hardware's log2, times ln 2 in two parts."""
-    y = functions.log2(x)
-    high = y * _LN2_HIGH
-    low = fma_array(y, _LN2_LOW, fma_array(y, _LN2_HIGH, -high))
-    return np.where(np.isfinite(y), high + low, y)
-
-
-def expf(functions: SpecialFunctions, x: np.ndarray) -> np.ndarray:
-    """`expf` as the compiler expands it: the hardware's exp2 of the fraction of x log2 e. Subnormals are flushed."""
-    high = x * LOG2E
-    low = fma_array(x, _LOG2E_LOW, fma_array(x, LOG2E, -high))
-    whole = np.rint(high)
-    exponent = np.nan_to_num(whole).clip(-200, 200).astype(np.int32)
-    result = flush_array(np.ldexp(functions.exp2((high - whole) + low), exponent))
-    result = np.where(x > _EXP_OVERFLOW, np.float32(np.inf), result)
-    return np.where(x < _EXP_UNDERFLOW, np.float32(0), result)

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from fmha_ref.arith.arrays import flush_array, fma_array
+from fmha_ref.arith.ocml import logf
 from fmha_ref.arith.special import SpecialFunctions
-from fmha_ref.families.ck.build import CkBuild, logf
+from fmha_ref.families.ck.build import CkBuild
 from fmha_ref.families.ck.forward_forms import FIXED_P_SCALE, form_of
 from fmha_ref.families.ck.instances import ForwardInstance
 from fmha_ref.problem.tensors import DESCALES

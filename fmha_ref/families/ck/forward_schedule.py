@@ -27,6 +27,7 @@ def window_of(problem: Problem, instance: ForwardInstance, sequence: Sequence) -
     return asked._replace(
         y=FAR if instance.causal_only else asked.y,
         sinks=min(problem.sink_tokens, FAR) if keeps_sinks else 0,
+        sink_rows=asked.keys,
         sinks_look_ahead=instance.release.sink_tokens_look_ahead,
     )
 

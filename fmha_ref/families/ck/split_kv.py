@@ -6,10 +6,11 @@ from functools import partial
 import numpy as np
 
 from fmha_ref.arith.arrays import flush_array, fma_array
+from fmha_ref.arith.ocml import expf, logf
 from fmha_ref.arith.scalar import SMALLEST_NORMAL
 from fmha_ref.arith.special import SpecialFunctions
 from fmha_ref.atomics.layout import Role
-from fmha_ref.families.ck.build import CkBuild, expf, logf
+from fmha_ref.families.ck.build import CkBuild
 from fmha_ref.families.ck.forward_scalars import WITHOUT_SINK
 from fmha_ref.families.ck.instances import ForwardInstance
 from fmha_ref.families.ck.releases import CkRelease

@@ -57,7 +57,8 @@ class Mistake:
         for direction in passes.keys() & self.directions:
             if self.options:
                 passes |= make_kernel(_with_options(case, self.options), spec, direction).passes
-            passes[direction] = passes[direction]._replace(pipeline=self.alter_pipeline(passes[direction].pipeline))
+            pipeline = self.alter_pipeline(passes[direction].pipeline)
+            passes[direction] = passes[direction]._replace(pipeline=pipeline, fingerprint=None)
         return replace(kernel, passes=passes)
 
 

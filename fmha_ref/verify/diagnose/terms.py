@@ -68,8 +68,9 @@ def find_cause(comparison: Comparison, name: str, block: Block, wrong: np.ndarra
         cause = None
         l_ratio = 1.0  # the dump's softmax denominator over the model's. Times this, O differs as its numerator does
         if block.side == "forward" and "lse" in comparison.got:
-            lse = in_block(comparison.expected, "lse")[rows]
-            l_ratio = np.nan_to_num(np.exp(in_block(comparison.got, "lse")[rows] - lse), nan=1, posinf=1)
+            unit = comparison.resolved.forward.lse_unit
+            lse = in_block(comparison.expected, "lse")[rows] * unit
+            l_ratio = np.nan_to_num(np.exp(in_block(comparison.got, "lse")[rows] * unit - lse), nan=1, posinf=1)
             cause = _extra_keys(np.exp(lse), l_ratio, block, comparison.resolved.forward.tile.block_n)
         cause = cause or _whole(_Difference(got - expected, noise), expected, problem.softmax_scale)
         if cause or name in ("lse", "d"):

@@ -58,7 +58,8 @@ class Bounds:
         tensors = self.comparison.case.tensors | self._replayer.earlier
         slack = np.zeros(self.problem.heads)
         for sequence, head in self.comparison.case.selection.slices(self.problem):
-            exponent = tensors["sink"][head] - head_of(self.problem, "lse", tensors["lse"], sequence, head)
+            lse = head_of(self.problem, "lse", tensors["lse"], sequence, head) * self.kernel.backward.lse_unit
+            exponent = tensors["sink"][head] - lse
             d = head_of(self.problem, "d", self.comparison.model.outputs["d"], sequence, head)
             errors = abs(d) * (1 + abs(exponent)) + _D_ROUNDINGS * d_sizes(self._replayer, sequence, head)
             slack[head] += self.unit * np.nansum(np.exp(exponent.astype(np.float64)) * errors)
@@ -100,14 +101,18 @@ class Bounds:
             ends = Span(np.minimum(ends.low, own.low), np.maximum(ends.high, own.high))
         spans = {"o": _cast(self.kernel.forward.o_cast, ends)}
         if "lse" in self.comparison.expected:  # its error is the relative error of the row's sum
-            spans["lse"] = _around(self._expected("lse", block), np.ravel(product.drift) / LOG2E_64)
+            slack = np.ravel(product.drift) / LOG2E_64 / self.kernel.forward.lse_unit
+            spans["lse"] = _around(self._expected("lse", block), slack)
         return spans
 
     def _dk_dv(self, block: Block) -> dict[str, Span]:
         backward = self.kernel.backward
         spans = {}
         for name, each_head in self._products(block).items():
-            ends = [_cast(backward.dkv_cast, self._ends(product)) for product in each_head]
+            ends = [self._ends(product) for product in each_head]
+            if backward.group_sum != "host":  # the heads are added before the cast
+                ends = [Span(np.sum([span.low for span in ends], axis=0), np.sum([span.high for span in ends], axis=0))]
+            ends = [_cast(backward.dkv_cast, span) for span in ends]
             low = group_sum(backward, [span.low for span in ends])
             high = group_sum(backward, [span.high for span in ends])
             spans[name] = Span(low, high)

@@ -11,6 +11,7 @@ from fmha_ref.problem.printing import ShownAsText, first_of
 from fmha_ref.problem.tensors import FORWARD_OUTPUTS
 from fmha_ref.verify.accuracy import Accuracy, Float64Reference
 from fmha_ref.verify.compare import TensorCheck
+from fmha_ref.verify.resolve.undecided import Undecided
 from fmha_ref.verify.verdict import PASSED, UNSETTLED, Judgement
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ class Verification(Judgement, ShownAsText):
     """The verdict on a dump, and its explanation. It is true if the dump passes; `print` it to read it."""
 
     pin: str | None = None  # the flags that state the build which was found, where that was not stated
+    undecided: Undecided | None = None  # the options of a described kernel that the dump leaves open
     diagnosis: "Diagnosis | None" = None  # where bits differ, or the model has a NaN or an infinity
     other_objects: bool = False  # The real run had objects that the model was not held to.
     whole_float64: bool = False  # `accuracy` takes no sample, however large the problem is.
@@ -74,7 +76,8 @@ class Verification(Judgement, ShownAsText):
         case = self.comparison.case
         first_wrong = self.diagnosis.first_wrong(case.problem) if self.diagnosis else None
         with ieee_mode():
-            return Float64Reference(case, first_wrong, self.whole_float64).measure(self.comparison.got)
+            reference = Float64Reference(case, first_wrong, self.whole_float64)
+            return reference.measure(self.comparison.resolved.in_base_e(self.comparison.got))
 
     @property
     def identified(self) -> str | None:
@@ -160,6 +163,7 @@ class Verification(Judgement, ShownAsText):
             "overwritten_gaps": self.overwritten_gaps,
             "identified": self.identified,
             "pin": self.pin,
+            "undecided": self.undecided and self.undecided._asdict(),
             "diagnosis": self.diagnosis and self.diagnosis.to_dict(),
             "accuracy": self.accuracy and self.accuracy.to_dict(),
             **{title: [finding.to_dict() for finding in each] for title, each in findings.items()},
@@ -172,5 +176,7 @@ class Verification(Judgement, ShownAsText):
         head = [f"kernel    {self.kernel}", f"evidence  {self.evidence}", *(f"note      {note}" for note in self.notes)]
         if self.pin:
             head.append(f"pin       the build was found from the dump. To hold later runs to it: {self.pin}")
+        if self.undecided:
+            head.append(f"undecided {self.undecided}")
         parts = ["\n".join(head), self.comparison, "\n".join(self.reasons), self.accuracy, self.diagnosis]
         return "\n\n".join([*(str(part) for part in parts if part), f"verdict: {self.headline}"])

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from fmha_ref.backends.interface import spec_of
 from fmha_ref.families import registry as families
 from fmha_ref.families.alterations import ALTERATIONS
-from fmha_ref.families.builds import Builds, Change
+from fmha_ref.families.builds import Builds, Change, OptionGroup
 from fmha_ref.families.kernel import Direction, Kernel, KernelKey
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.case import Case
@@ -130,6 +130,26 @@ class Candidates:
         """What the candidate's family lists."""
         return self._builds[candidate.spec.family]
 
+    def groups_of(self, candidate: Candidate) -> list[OptionGroup]:
+        """The groups of a described kernel's options in which some option is open."""
+        groups = self.builds_of(candidate).groups
+        if groups is None:
+            return []
+        everything = self.open_ is Open.EVERYTHING
+        spec = Spec(candidate.spec.family, candidate.spec.arch) if everything else self._stated[candidate.spec.family]
+        return [
+            group
+            for group in groups(spec, self.case.problem)
+            if (everything or not group.must_be_stated)
+            and any(self.is_open(candidate, name) for change in group.changes for name in change)
+        ]
+
+    def without_unread(self, candidate: Candidate) -> Candidate:
+        """The candidate without the options that a search has added and that its kernel does not read."""
+        kept = {name for each in self.kernel(candidate).passes.values() for name in each.options}
+        kept |= self._stated[candidate.spec.family].options.keys()
+        return candidate.with_options(dict.fromkeys(candidate.spec.options.keys() - kept))
+
     def changed(self, candidate: Candidate, changes: Iterable[Change]) -> list[Candidate]:
         """The candidate with each of these changes, as far as their options are open."""
         results = []
@@ -207,6 +227,24 @@ def is_architecture(text: str) -> bool:
     return bool(re.match(r"\s*(gfx|sm)\w+\s*(,|$)", text, re.IGNORECASE))
 
 
+def as_described(case: Case, open_: Open) -> Case | None:
+    """The case under the family that describes any kernel, if the user has left the family open."""
+    text = _stated_text(case)
+    spec = _parsed(text)[0]
+    options = spec.options
+    if not is_architecture(text):
+        if open_ is not Open.EVERYTHING or spec.family == families.DESCRIBED_FAMILY:
+            return None
+        options = {name: value for name, value in options.items() if name in families.DEVICE_OPTIONS}
+    described = Spec(families.DESCRIBED_FAMILY, spec.arch, options)
+    try:
+        make_kernel(case, described)
+    except FmhaError:  # it lacks one of the options, or a feature of the problem
+        return None
+    # Arguments of a call, such as a choice of rounding, mean nothing to that family, and yet they bind.
+    return None if case.call else replace(case, kernel=str(described))
+
+
 def default_kernel(case: Case) -> Kernel | None:
     """The first kernel that `resolve` tries for the case. As a rule, that is the stated spec with its defaults."""
     candidates = Candidates(case, Open.UNSTATED)
@@ -261,7 +299,7 @@ def _stated_specs(case: Case, other_families: bool) -> list[Spec]:
                 continue
             raise
         specs.append(families.with_call(spec, case.call))
-        if other_families and not is_architecture(text):
+        if other_families and not is_architecture(text) and spec.family != families.DESCRIBED_FAMILY:
             device = {name: value for name, value in spec.options.items() if name in families.DEVICE_OPTIONS}
             specs += [Spec(family, spec.arch, device) for family in families.SEARCHED_FAMILIES if family != spec.family]
     return specs

@@ -18,17 +18,22 @@ from fmha_ref.problem.case import Case, Reading
 from fmha_ref.problem.errors import BadInput, FmhaError
 from fmha_ref.problem.tensors import KEY_SIDE, logical_shapes
 from fmha_ref.tiles.access import Write
+from fmha_ref.tiles.dq import WalkedDq
 from fmha_ref.verify.bits import differs
 from fmha_ref.verify.blocks import OUTPUTS_OF, SIDE_OF, Block, block_at, head_matrix, score_total
 from fmha_ref.verify.compare import Comparison, compare, require_outputs
 from fmha_ref.verify.legal.orders import ORDER_DEPENDENT
 from fmha_ref.verify.replay import group_sum
-from fmha_ref.verify.resolve.candidates import Candidate, Candidates, Open, why_no_kernel
+from fmha_ref.verify.resolve.candidates import Candidate, Candidates, Open, as_described, is_architecture, why_no_kernel
+from fmha_ref.verify.resolve.descent import Descent
 from fmha_ref.verify.resolve.sample import DumpSample, failed_blocks, first_blocks
 from fmha_ref.verify.resolve.search import Scoreboard, Search
+from fmha_ref.verify.resolve.undecided import Undecided, undecided
 
 SMALL_DUMP = 2**22  # scores, up to which an extra whole run is cheap
 _MOST_ROUNDS = 12
+_MOST_DESCENTS = 24
+_CLEARLY_CLOSER = 0.5
 _SPARE_RUNS = 4  # on a small dump; a large one gets one
 _SAME_KERNEL = 0.1  # a build that misses less than this share of every output is the dump's kernel, with a fault
 _MISREAD = 0.25  # a dump whose axes are read in the wrong order differs in more than this share of some output
@@ -46,6 +51,7 @@ class Resolution:
     builds_tried: int = 1
     looser: tuple[Kernel, ...] = ()  # builds with a wider bound that were not stated, and so were not adopted
     looser_allows: str | None = None  # the spec of one whose bound does allow the dump
+    undecided: Undecided | None = None  # for a described kernel that was found
 
     def pin(self, case: Case) -> str:
         """The flags that state this build, for the case as the user gave it."""
@@ -62,7 +68,8 @@ def resolve(case: Case, settings: Settings, open_: Open) -> Resolution:
     """
     require_outputs(case)
     resolver = Resolver(Candidates(case, open_), settings)
-    resolution = resolver.find()
+    described = as_described(case, open_)
+    resolution = _find_in_any_family(resolver, described, settings, open_) if described else resolver.find()
     if resolution and resolution.comparison.matches:
         return resolution
     missed = 1.0
@@ -72,11 +79,30 @@ def resolve(case: Case, settings: Settings, open_: Open) -> Resolution:
         if _gives_dump(reading, case, settings, open_, other_axes=missed > _MISREAD):
             raise BadInput(reading.message)
     # Where the stated kernel has no model, a dump that resembles no other build may well be right.
-    if missed > _SAME_KERNEL and (error := why_no_kernel(case)):
+    if (
+        missed > _SAME_KERNEL
+        and not (described and is_architecture(str(case.kernel)))
+        and (error := why_no_kernel(case))
+    ):
         raise error
     if resolution is None:
         raise resolver.errors[0]
     return resolution
+
+
+def _find_in_any_family(modelled: "Resolver", case: Case, settings: Settings, open_: Open) -> Resolution | None:
+    """A modelled kernel comes first, since its addresses are known too. `case` names the described one."""
+    if modelled.has_exact_build(with_stray_stores=True):
+        return modelled.find()
+    described = Resolver(Candidates(case, open_), settings).find()
+    if described and described.comparison.matches:
+        return described
+    closest = modelled.find()
+    if described and (
+        not closest or described.comparison.unexplained < _CLEARLY_CLOSER * closest.comparison.unexplained
+    ):
+        return described
+    return closest
 
 
 def _gives_dump(reading: Reading, case: Case, settings: Settings, open_: Open, other_axes: bool) -> bool:
@@ -108,6 +134,7 @@ class Resolver:
         self._last_forward: dict[Hashable, KeptForward] = {}
         self._looser: list[Kernel] = []
         self._looser_allows: str | None = None
+        self._descent: Descent | None = None
 
     def find(self) -> Resolution | None:
         """The best build, or None if there is none that can be compared with the dump."""
@@ -115,11 +142,13 @@ class Resolver:
         if first is None:
             return None
         self._begin_sample(first)
-        if self._is_anything_open(first):  # if not, a sample would only cost time
+        if not self._is_found and self._is_anything_open(first):  # if not, a sample would only cost time
             self._search()
         self._run_defaults()
         if self._best is None and not self.errors:
             self._run_whole(first)
+        if self._best and self._descent and self._is_found:
+            self._best = replace(self._best, undecided=undecided(self._descent))
         return self._best and self._with_history(self._best)
 
     def improve_on(self, failed: Resolution) -> Resolution:
@@ -136,11 +165,13 @@ class Resolver:
         self._run_defaults()
         return self._with_history(self._best)
 
-    def has_exact_build(self) -> bool:
+    def has_exact_build(self, with_stray_stores: bool = False) -> bool:
         """Whether some build gives the dump. This is cheaper than `find`, since the closest build is of no interest."""
         if first := next(self._candidates.starts(), None):
             self._begin_sample(first)
             self._search(exact_only=True)
+            if with_stray_stores:
+                self._run_defaults(exact_only=True)
         return self._is_found
 
     @property
@@ -161,6 +192,8 @@ class Resolver:
 
     def _is_anything_open(self, first: Candidate) -> bool:
         builds = self._candidates.builds_of(first)
+        if builds.groups:
+            return bool(self._candidates.groups_of(first))
         others = []
         for direction in self._candidates.kernel(first).passes:
             others += self._candidates.changed(first, builds.variants.get(direction, ()))
@@ -173,6 +206,11 @@ class Resolver:
         candidates = self._candidates
         # Spare runs are for candidates that the sample does not single out, but that are closer than the best so far.
         spare_runs = _SPARE_RUNS if score_total(self._case) <= SMALL_DUMP else 1
+        first = next(candidates.starts(), None)
+        if first and candidates.builds_of(first).groups:
+            start = self._best.build if self._best else first
+            self._descend(Descent(candidates, start, goes_back=not quick), 0 if exact_only else min(1 + spare_runs, 2))
+            return
         for _ in range(_MOST_ROUNDS):
             scores = Scoreboard(DumpSample(self._case, self._blocks), candidates, self._finished, self._looser)
             search = Search(scores)
@@ -198,14 +236,28 @@ class Resolver:
             if not self._run_whole(candidate, stop_early=may_fuse_otherwise) or self._is_found:
                 return
 
-    def _run_defaults(self) -> None:
+    def _descend(self, descent: Descent, inexact_runs: int) -> None:
+        """The rounds for a described kernel. Only so many candidates that miss some of the sample are run whole."""
+        self._descent = descent
+        for round_ in range(_MOST_DESCENTS):
+            descent.add(self._blocks)
+            is_exact = descent.search()
+            self._builds_tried = max(self._builds_tried, descent.kernels_tried)
+            if not is_exact and not inexact_runs:
+                return
+            inexact_runs -= not is_exact
+            stop_early = is_exact and round_ < _MOST_DESCENTS - 1
+            if not self._run_whole(descent.best, stop_early) or self._is_found:
+                return
+
+    def _run_defaults(self, exact_only: bool = False) -> None:
         """A replay does not follow stray stores, so the sample can reject the very kernel that made them."""
         if self._is_found:
             return
         for candidate in filter(self._candidates.is_default, self._candidates.starts()):
             if self._is_found or self._candidates.identity(candidate) in self._finished:
                 continue
-            if self._best is None or self._has_stray_stores(self._candidates.kernel(candidate)):
+            if (self._best is None and not exact_only) or self._has_stray_stores(self._candidates.kernel(candidate)):
                 self._run_whole(candidate)
 
     def _has_stray_stores(self, kernel: Kernel) -> bool:
@@ -270,7 +322,9 @@ class _EarlyStop:
     def __init__(self, case: Case, kernel: Kernel) -> None:
         self._case = case
         self._kernel = kernel
-        stored = ("o", "lse", "dk", "dv") if case.selection.rows is None else ()  # dQ is added, in any order
+        stored = ["o", "lse", "dk", "dv"] if case.selection.rows is None else []
+        if stored and "backward" in kernel.passes and isinstance(kernel.backward.dq, WalkedDq):  # others add it up
+            stored.append("dq")
         self._names = [name for name in stored if name in case.outputs and name not in case.digits]
         self._groups: dict[Hashable, dict[int, np.ndarray]] = defaultdict(dict)  # tiles of dK and dV, by query head
 
@@ -284,7 +338,8 @@ class _EarlyStop:
         head = write.work.head
         start = write.box.top
         first_head = head - head % case.problem.group if name in KEY_SIDE else head
-        if name in KEY_SIDE and name not in case.per_head:  # wait for the group's other heads, and add them up
+        is_one_part = name in KEY_SIDE and self._kernel.backward.group_sum == "host"
+        if is_one_part and name not in case.per_head:  # wait for the group's other heads, and add them up
             key = name, sequence.batch, first_head, start
             self._groups[key][head] = values
             if len(self._groups[key]) < case.problem.group:

@@ -1,7 +1,7 @@
 """A few blocks of a dump, on which a build is tried before it is run on the whole dump."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from itertools import chain, zip_longest
 from typing import NamedTuple
 
@@ -47,7 +47,7 @@ def first_blocks(case: Case, kernel: Kernel) -> list[Block]:
 
 def _longest_block(case: Case, kernel: Kernel, side: Side) -> list[Block]:
     """Under a causal mask the last rows see the most keys. Every row sees the key where the diagonal begins."""
-    heads = [each for each in heads_of(case, OUTPUTS_OF[side][0]) if _is_computed(case, side, *each)]
+    heads = [each for each in heads_of(case, OUTPUTS_OF[side][0]) if is_computed(case, side, *each)]
     if not heads:
         return []
     sequence, head = max(heads, key=lambda each: each[0].seqlen_q * each[0].seqlen_k)
@@ -65,7 +65,8 @@ def _longest_block(case: Case, kernel: Kernel, side: Side) -> list[Block]:
     return [block_at(kernel, side, sequence, head, row)]
 
 
-def _is_computed(case: Case, side: Side, sequence: Sequence, head: int) -> bool:
+def is_computed(case: Case, side: Side, sequence: Sequence, head: int) -> bool:
+    """Whether a run computes this side of a head from all its terms."""
     problem = case.problem
     chosen = set(case.selection.heads or range(problem.heads))
     has_all_terms = side != "keys" or chosen.issuperset(range(head, head + problem.group))
@@ -106,21 +107,32 @@ class DumpSample:
         self.directions = [direction for direction in directions("both") if self.blocks_of(direction)]
         self.lacks_forward = _lacks_forward(case)
         earlier = {name: x for name, x in read_by_backward(case.outputs).items() if name not in case.digits}
+        self._lacking = [name for name in FORWARD_OUTPUTS if self.lacks_forward and name not in earlier]
+        for name in self._lacking:
+            dtype = np.float32 if name == "lse" else case.tensors["do"].dtype
+            earlier[name] = np.zeros(logical_shapes(case.problem)[name], dtype)
         self._replayer = Replayer(case, earlier)
+        self._forwards: dict[Hashable, Tensors] = {}  # what a forward gives in the rows that some block reads
 
     def blocks_of(self, direction: Direction) -> list[Block]:
         """The blocks of one pass."""
         return [block for block in self.blocks if block.direction == direction]
 
+    def pass_needed(self, direction: Direction) -> Direction | None:
+        """What a replay of this pass needs of a kernel: that pass, or None for both if the dump lacks O or LSE."""
+        return None if direction == "backward" and self.lacks_forward else direction
+
     def replay(self, kernel: Kernel, direction: Direction) -> Iterator[list[Replayed]]:
         """The outputs of each block of one pass, as this kernel computes them."""
-        replayer = self._replayer
-        if direction == "backward" and self.lacks_forward:
-            replayer = Replayer(self.case, self._forward_for_backward(kernel) | replayer.earlier)
-        for block in self.blocks_of(direction):
-            spans = replayer.run(kernel.passes[direction].pipeline, block)
-            names = [name for name in OUTPUTS_OF[block.side] if name in self.case.outputs]
-            yield [self._compare(kernel, block, name, spans.get(SECOND_RUN.get(name, name))) for name in names]
+        return (self.replay_block(kernel, block) for block in self.blocks_of(direction))
+
+    def replay_block(self, kernel: Kernel, block: Block) -> list[Replayed]:
+        """The same for any one block."""
+        if block.direction == "backward" and self._lacking:
+            self._run_forward_for(kernel, block)
+        spans = self._replayer.run(kernel.passes[block.direction].pipeline, block)
+        names = [name for name in OUTPUTS_OF[block.side] if name in self.case.outputs]
+        return [self._compare(kernel, block, name, spans.get(SECOND_RUN.get(name, name))) for name in names]
 
     def distances(self, kernel: Kernel, direction: Direction) -> dict[str, float]:
         """For each output, the L2 norm of its missed differences over that of the dump, or 1 if that is less."""
@@ -134,21 +146,19 @@ class DumpSample:
         # fmin also turns a NaN into 1.
         return {name: float(np.fmin(np.sqrt(error / sizes[name]), 1)) if error else 0 for name, error in errors.items()}
 
-    def _forward_for_backward(self, kernel: Kernel) -> Tensors:
-        """This kernel's `o` and `lse`, in the rows that the backward's blocks read."""
-        problem = self.case.problem
-        shapes = logical_shapes(problem)
-        outputs = {
-            "o": np.zeros(shapes["o"], self.case.tensors["do"].dtype),
-            "lse": np.zeros(shapes["lse"], np.float32),
-        }
-        for block in self.blocks_of("backward"):
-            start, stop = (0, block.sequence.seqlen_q) if block.side == "keys" else (block.start, block.stop)
-            for head in block.heads(problem):
-                rows = Block("forward", block.sequence, head, start, stop)
-                for name, span in self._replayer.run(kernel.forward, rows).items():
-                    rows.of(problem, name, outputs[name])[...] = span.low
-        return outputs
+    def _run_forward_for(self, kernel: Kernel, block: Block) -> None:
+        """Give the backward this kernel's `o` and `lse` where the dump has none, in the rows that a block reads."""
+        forward = kernel.passes["forward"]
+        start, stop = (0, block.sequence.seqlen_q) if block.side == "keys" else (block.start, block.stop)
+        for head in block.heads(self.case.problem):
+            rows = Block("forward", block.sequence, head, start, stop)
+            # A kernel without a fingerprint has been altered, so its options do not say what it computes.
+            key = rows, forward.fingerprint
+            if forward.fingerprint is None or key not in self._forwards:
+                spans = self._replayer.run(kernel.forward, rows)
+                self._forwards[key] = {name: spans[name].low for name in self._lacking if name in spans}
+            for name, values in self._forwards[key].items():
+                self._replayer.replace_earlier(name, rows, values)
 
     def _compare(self, kernel: Kernel, block: Block, name: str, span: Span | None) -> Replayed:
         case = self.case

@@ -91,9 +91,8 @@ class Scoreboard:
         return len(self._by_identity)
 
     def kernel(self, candidate: Candidate, direction: Direction) -> Kernel:
-        """The kernel that a replay of this pass needs: that pass alone, or both if the dump lacks O or LSE."""
-        needs_both = direction == "backward" and self.sample.lacks_forward
-        return self.candidates.kernel(candidate, None if needs_both else direction)
+        """The kernel that a replay of this pass needs."""
+        return self.candidates.kernel(candidate, self.sample.pass_needed(direction))
 
     def in_all(self, candidate: Candidate) -> Misses:
         """What the candidate misses of the whole sample."""

@@ -1,0 +1,1 @@
+"""The family `generic`: any online-softmax kernel, described by its choices."""

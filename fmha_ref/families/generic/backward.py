@@ -1,0 +1,169 @@
+"""The backward of a described kernel: from its choices to the parts of `tiles/backward.py`."""
+
+from dataclasses import replace
+from functools import cache, partial
+
+import numpy as np
+
+from fmha_ref.arith.matrix.gemm import Gemm
+from fmha_ref.atomics.adds import NATIVE_ADDS
+from fmha_ref.atomics.layout import Layout, Role, dense_strides
+from fmha_ref.families.common import backward_layouts
+from fmha_ref.families.generic.orders import SumOrder
+from fmha_ref.families.generic.steps import GUARDS, Steps
+from fmha_ref.problem.errors import NotModelled
+from fmha_ref.problem.head_sums import KV_GRADIENTS
+from fmha_ref.problem.problem import Problem, Sequence
+from fmha_ref.problem.tensors import logical_shapes
+from fmha_ref.tiles.backward import Backward, DotDoO, GemmDkv
+from fmha_ref.tiles.dq import AtomicDq, WalkedDq
+from fmha_ref.tiles.elementwise import LN2, LOG2E, ONE
+from fmha_ref.tiles.host import layout_of
+from fmha_ref.tiles.softmax import RecomputedSoftmax
+from fmha_ref.tiles.sums import RowDot
+from fmha_ref.tiles.work import Schedule, TileShape, Work, key_blocks, query_blocks
+
+_TORCH_LANES = 4  # the accumulators in which PyTorch sums over an axis on a GPU
+_D_ROWS = 16
+
+
+def backward_of(steps: Steps) -> Backward:
+    """The record of the backward."""
+    problem = steps.problem
+    choices = steps.choices
+    elements = steps.arithmetic.elements
+    tile = steps.tile()
+    scale = np.float32(steps.scale)
+    scales_ds = choices["ds_scale"] == "ds"
+    scale_at = choices["bwd_scale_at"]
+    gemm_dp = steps.gemm("bwd_qk_order")
+    gemm_dq = steps.gemm("dq_order")
+    dq_scale = None if scales_ds else scale
+    if scale_at == "k_everywhere":  # K has the scale in it, and dQ must lose its log2(e)
+        if scales_ds:
+            raise NotModelled("bwd_scale_at=k_everywhere and ds_scale=ds would scale dQ twice")
+        gemm_dq = steps.scaling(gemm_dq, "right")
+        dq_scale = LN2 if steps.log2e_at == "scale" else None
+    gemm_qk = gemm_dp if scale_at == "scores" else steps.scaling(gemm_dp, "right" if scale_at == "q" else "left")
+    dq = _dq(steps, tile, dq_scale, steps.scaling(gemm_dp, "right") if scale_at == "k_and_q" else None)
+
+    group_sum = choices["group_sum"] if problem.group > 1 else "rounded"
+    layouts = backward_layouts(problem, elements)
+    if group_sum in ("chain", "float32"):
+        layouts = tuple(_for_kv_heads(problem, each) if each.name in KV_GRADIENTS else each for each in layouts)
+    if isinstance(dq, AtomicDq):
+        layouts += (layout_of(problem, "dq_acc", np.float32, Role.ZEROED, scratch=True),)
+    sink_addends = partial(_sink_addends, steps) if problem.sink_logits else None
+    return Backward(
+        tile=tile,
+        schedule=_schedule(steps, tile),
+        layouts=layouts,
+        guards=dict.fromkeys(("dot_do_o", "dq_dk_dv", "convert_dq"), GUARDS),
+        knows_addresses=False,
+        lse_in_base_2=steps.lse_in_base_2,
+        functions=steps.functions,
+        ftz=steps.ftz,
+        float_cast=steps.float_cast,
+        dot_do_o=DotDoO(_D_ROWS, _row_dot(choices["d_sum"], problem.hdim_v), sink_addends),
+        gemm_qk=gemm_qk,
+        score=steps.score(tile.block_m),
+        softmax=_softmax(steps, steps.with_log2e(steps.scale) if scale_at == "scores" else ONE),
+        gemm_dp=gemm_dp,
+        ds_scale=scale if scales_ds else None,
+        ds_takes_cast_p=choices["ds_from"] == "cast_p",
+        p_ds_cast=steps.cast("p_cast", elements),
+        gemm_dq=gemm_dq,
+        gemm_dkv=GemmDkv(steps.gemm("dkv_order"), tile.block_m),
+        dk_scale=ONE if scales_ds else scale,
+        dkv_cast=steps.cast("out_cast", elements),
+        dq=dq,
+        group_lanes=_TORCH_LANES if group_sum == "torch" else 1,
+        group_sum="chain" if group_sum == "chain" else "float32" if group_sum == "float32" else "host",
+    )
+
+
+def _for_kv_heads(problem: Problem, layout: Layout) -> Layout:
+    shape = logical_shapes(problem)[layout.name]
+    return replace(layout, shape=shape, strides=dense_strides(layout.axes, shape), may_be_short=False)
+
+
+def _schedule(steps: Steps, tile: TileShape) -> Schedule:
+    walk = steps.choices["dkv_walk"]
+
+    def schedule(sequence: Sequence, head: int) -> Work:
+        window = steps.window(sequence)
+        # `first_visible` counts its tiles of rows from the first row that has a key, where that is not row 0.
+        work = key_blocks(window, sequence, head, tile, aligned=walk != "first_visible" or window.x >= 1)
+        return work.with_columns(descending=walk == "descending")
+
+    return schedule
+
+
+@cache
+def _row_dot(text: str, hdim: int) -> RowDot:
+    """A product of two 16-bit values is exact in float32, so it makes no difference whether it is fused."""
+    columns = tuple((column,) for column in range(hdim))
+    return RowDot(columns, (SumOrder.parse("d_sum", text).tree(hdim),), from_zero=False)
+
+
+def _softmax(steps: Steps, first_factor: np.float32) -> RecomputedSoftmax:
+    fused = steps.choices["bwd_exponent_fma"]
+    to_base = ONE if steps.in_base_e != steps.lse_in_base_2 else LN2 if steps.in_base_e else LOG2E
+    if fused == "lse" and to_base != LOG2E:
+        raise NotModelled("bwd_exponent_fma=lse needs exponents in base 2, and lse_base=e")
+    return RecomputedSoftmax(
+        scale_log2=first_factor,
+        lse_log2=_converter(to_base),
+        unfused_keys=_EVERY_KEY if fused == "none" else (),
+        masks_exponents=True,
+        fuses_lse=fused == "lse",
+        exponent_scale=steps.exponent_scale,
+    )
+
+
+_EVERY_KEY = tuple(range(512))
+
+
+@cache
+def _converter(to_base: np.float32) -> "partial[np.ndarray]":
+    return partial(_converted, to_base)
+
+
+def _converted(to_base: np.float32, lse: np.ndarray) -> np.ndarray:
+    """A row that a bias of -inf hides whole has no LSE, and must get a P of 0."""
+    return np.where(lse == -np.inf, np.float32(0), lse * to_base)
+
+
+def _dq(steps: Steps, tile: TileShape, scale: np.float32 | None, gemm_qk: Gemm | None) -> AtomicDq | WalkedDq:
+    choices = steps.choices
+    cast = steps.cast("out_cast", steps.arithmetic.elements)
+    if choices["dq"] == "atomic":
+        if steps.problem.deterministic or gemm_qk:
+            raise NotModelled("dq=atomic is not deterministic, and has no workgroups that could scale Q")
+        add = NATIVE_ADDS[steps.arithmetic.gpu.atomic_add]
+        if scale is not None and choices["dq_scale"] == "shares":
+            return AtomicDq(cast=cast, partial_scale=scale, add=add, convert_rows=tile.block_m)
+        return AtomicDq(cast=cast, final_scale=scale, add=add, convert_rows=tile.block_m)
+
+    walk = choices["dq_walk"]
+    block_m = 128 if walk in ("ascending", "descending") else choices.number("dq_block_m")
+
+    def schedule(sequence: Sequence, head: int) -> Work:
+        window = steps.window(sequence)
+        work = query_blocks(window, sequence, head, tile._replace(block_m=block_m))
+        first_key = np.zeros_like(work.k_start)
+        if walk == "masked_first":
+            first_key = np.clip(work.q_start + window.x, 0, window.keys) // block_m * block_m
+        elif walk == "last_rows_first" and steps.problem.mask != "none":
+            first_key = np.clip(work.q_end - 1 + window.x, 0, window.keys) - block_m
+        return work.with_columns(descending=walk == "descending", first_key=first_key)
+
+    return WalkedDq(cast=cast, final_scale=scale, schedule=schedule, gemm_qk=gemm_qk)
+
+
+def _sink_addends(steps: Steps, sink: np.float32, lse: np.ndarray, d: np.ndarray) -> np.ndarray:
+    """Each row's -exp(sink - LSE) * D is an addend of its own, so that any order of the sum is legal."""
+    if sink == -np.inf:
+        return np.empty(0, np.float32)
+    terms = -steps.power((sink * LOG2E if steps.lse_in_base_2 else sink) - lse, not steps.lse_in_base_2) * d
+    return terms[d != 0]

@@ -1,0 +1,138 @@
+"""How a described forward ends: the division by l, the forms of LSE, a late sink, and the merge of key splits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from fmha_ref.arith.arrays import fma_array
+from fmha_ref.families.generic.steps import Steps
+from fmha_ref.problem.errors import NotModelled
+from fmha_ref.tiles.elementwise import LN2, LOG2E, ONE, Rescale
+from fmha_ref.tiles.mask import Window
+from fmha_ref.tiles.ops import Ops, Tile
+from fmha_ref.tiles.softmax import Epilogue, OnlineSoftmax, Scalars
+from fmha_ref.tiles.sums import flushed
+
+Lse = Callable[[np.ndarray, np.ndarray, Scalars], np.ndarray]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DescribedEpilogue(Epilogue):
+    """A row without keys gets an O of 0."""
+
+    divides: bool  # O / l, and not O * (1 / l)
+    empty_lse: float
+    sink_term: Callable[[np.ndarray, Scalars], np.ndarray]  # from m: what a late sink adds to l
+
+    def normalise(self, ops: Ops, o: Tile, m: np.ndarray, total: np.ndarray, scalars: Scalars) -> np.ndarray:
+        """See `Epilogue`."""
+        is_empty = total == 0
+        empty_lse = self.empty_lse
+        if scalars.sink_logit is not None:
+            total = total + self.sink_term(m, scalars)
+            empty_lse = scalars.empty_lse
+        total = np.where(is_empty, ONE, total)
+        if self.divides and scalars.reciprocal_scale is None:
+            o[...] = flushed(o / total, ops.ftz)
+            lse = self.lse(m, total, scalars)
+        else:
+            lse = super().normalise(ops, o, m, total, scalars)
+        return np.where(is_empty, np.float32(empty_lse), lse)
+
+
+def epilogue_of(steps: Steps, softmax: OnlineSoftmax) -> DescribedEpilogue:
+    """The steps after the last tile."""
+
+    def scaled_max(m: np.ndarray, scalars: Scalars) -> np.ndarray:
+        return m if softmax.rescale is Rescale.SCALED else m * steps.last_factor(scalars)
+
+    def sink_term(m: np.ndarray, scalars: Scalars) -> np.ndarray:
+        assert scalars.sink_logit is not None
+        logit = scalars.sink_logit if steps.in_base_e else scalars.sink_logit * LOG2E
+        return steps.power(logit - scaled_max(m, scalars), steps.in_base_e)
+
+    return DescribedEpilogue(
+        reciprocal=_reciprocal(steps),
+        divides=steps.choices["divide"] == "exact",
+        lse=_lse(steps, softmax, scaled_max),
+        empty_lse=_empty_lse(steps) if steps.choices.number("splits") == 1 else -np.inf,
+        sink_term=sink_term,
+    )
+
+
+def _reciprocal(steps: Steps) -> Callable[[np.ndarray], np.ndarray]:
+    return steps.functions.rcp if steps.choices["divide"] == "approximate" else np.reciprocal
+
+
+def _empty_lse(steps: Steps) -> float:
+    """The option is read only if the mask can leave a row without keys."""
+    problem = steps.problem
+    for sequence in {each._replace(batch=0, start_q=0, start_k=0) for each in problem.sequences}:
+        window = Window.of(problem, sequence, row_tail=True)
+        if problem.bias or min(window.x, sequence.seqlen_k) < 1 or sequence.seqlen_q - window.y >= sequence.seqlen_k:
+            return float(steps.choices["empty_lse"])
+    return -np.inf
+
+
+def _lse(steps: Steps, softmax: OnlineSoftmax, scaled_max: Callable[[np.ndarray, Scalars], np.ndarray]) -> Lse:
+    """LSE = the maximum + log l, in the base that is stored. Each term is a product, which the add may fuse."""
+    form = steps.choices["lse_form"]
+    library = steps.choices["log"] == "library"
+    base_e = not steps.lse_in_base_2
+    to_base = ONE if base_e == steps.in_base_e else LN2 if base_e else LOG2E
+    scales_scores = steps.choices["scale_at"] == "scores"
+    if form == "fma_score" and (softmax.rescale is Rescale.SCALED or steps.has_transform):
+        raise NotModelled("lse_form=fma_score needs the maximum of unscaled scores, which rescale=scaled does not keep")
+    if form == "divide" and to_base != LN2:
+        raise NotModelled("lse_form=divide needs exponents in base 2, and lse_base=e")
+
+    def lse(m: np.ndarray, total: np.ndarray, scalars: Scalars) -> np.ndarray:
+        maximum = scaled_max(m, scalars)
+        if form == "sum":
+            log, factor = steps.log_factors(total, steps.in_base_e, library)
+            return (maximum + log * factor) * to_base
+        log, factor = steps.log_factors(total, base_e, library)
+        if form == "fma_max":
+            return fma_array(maximum, to_base, log * factor)
+        if form == "fma_log":
+            return fma_array(log, factor, maximum * to_base)
+        if form == "fma_score":
+            scale = scalars.scale if base_e and scales_scores else steps.last_factor(scalars) * to_base
+            return fma_array(m, scale, log * factor)
+        return (maximum / LOG2E if form == "divide" else maximum * to_base) + log * factor
+
+    return lse
+
+
+def merge_of(steps: Steps) -> Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]:
+    """The combine launch. Each split has a normalised O and an LSE, so the merge is a softmax over the splits."""
+    choices = steps.choices
+    base_e = not steps.lse_in_base_2
+    power = partial(steps.power, base_e=base_e)
+    is_running = choices["merge"] == "running"
+    library = choices["log"] == "library"
+    divides = choices["divide"] == "exact"
+    reciprocal = _reciprocal(steps)
+    empty_lse = np.float32(_empty_lse(steps))
+
+    def merge(parts: np.ndarray, part_lse: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        m = np.full(part_lse.shape[1], -np.inf, np.float32) if is_running else np.fmax.reduce(part_lse)
+        total = np.zeros_like(m)
+        o = np.zeros_like(parts[0])
+        for part, lse in zip(parts, part_lse, strict=True):
+            new_m = np.fmax(m, lse)
+            offset = np.where(new_m == -np.inf, np.float32(0), new_m)
+            alpha = power(m - offset)
+            weight = power(lse - offset)
+            o = fma_array(weight[:, None], part, o * alpha[:, None])
+            total = fma_array(total, alpha, weight)
+            m = new_m
+        is_empty = total == 0
+        total = np.where(is_empty, ONE, total)
+        log, factor = steps.log_factors(total, base_e, library)
+        o = o / total[:, None] if divides else o * reciprocal(total)[:, None]
+        return o, np.where(is_empty, empty_lse, m + log * factor)
+
+    return merge

@@ -1,0 +1,75 @@
+"""The family `generic`. It has no dispatcher: the spec says what the kernel computes, and not where it stores."""
+
+from dataclasses import dataclass
+
+from fmha_ref.arith.gpus import GPUS, gpu_named
+from fmha_ref.families.choice import Choice
+from fmha_ref.families.common import Arithmetic, refuse_others
+from fmha_ref.families.generic.backward import backward_of
+from fmha_ref.families.generic.forward import forward_of
+from fmha_ref.families.generic.groups import builds
+from fmha_ref.families.generic.options import Choices, options_of
+from fmha_ref.families.generic.presets import preset_of
+from fmha_ref.families.generic.replaced import with_parts
+from fmha_ref.families.generic.steps import Steps
+from fmha_ref.families.interface import Family, Request
+from fmha_ref.families.kernel import PassKernel
+from fmha_ref.problem.errors import NotModelled
+from fmha_ref.problem.head_sums import KV_GRADIENTS
+from fmha_ref.problem.placement import Placement
+
+_FEATURES = ("varlen", "padded_varlen", "unequal_hdims", "window", "bias", "sink_logits")
+_FORWARD_FEATURES = (*_FEATURES, "softcap", "sink_tokens")
+_OPTIONS = options_of(GPUS["sm90"])  # Every GPU has the same names.
+NO_ADDRESSES = "generic describes bits, and knows no addresses: stray accesses are not checked. `emulate` finds them."
+
+
+@dataclass(frozen=True)
+class Described:
+    """A kernel that exists only as its spec."""
+
+    name: str
+
+
+def choose(request: Request) -> Choice[Described]:
+    """Any problem has a kernel."""
+    gpu_named(request.spec.arch)
+    return Choice(Described(f"generic {request.direction}"), path=("the spec describes the kernel",))
+
+
+def model(request: Request, instance: Described) -> PassKernel:
+    """The model of the spec's choices for one problem."""
+    spec = request.spec
+    problem = request.problem
+    is_forward = request.direction == "forward"
+    refuse_others(spec, problem, _FORWARD_FEATURES if is_forward else _FEATURES)
+    if problem.dtype not in ("bf16", "fp16", *["fp8"] * is_forward):
+        raise NotModelled(f"generic's {request.direction} is not modelled with {problem.dtype}")
+    if problem.softmax_scale <= 0:
+        raise NotModelled(f"generic is not modelled with a softmax_scale of {problem.softmax_scale}")
+    if _states_addresses(request.placement):
+        raise NotModelled("generic knows no addresses, so it takes no base, size, after or tight in --memory")
+    arithmetic = Arithmetic(spec, problem.dtype)
+    choices = Choices(spec, arithmetic.gpu, preset_of(spec, problem))
+    steps = Steps(problem, arithmetic, choices, "" if is_forward else "bwd_")
+    pipeline = forward_of(steps) if is_forward else backward_of(steps)
+    options = {**choices.read, **arithmetic.options}
+    if "parts" in spec.options:
+        pipeline = with_parts(spec.options["parts"], pipeline)
+        options["parts"] = spec.options["parts"]
+    return PassKernel(pipeline, instance, arithmetic.assumed, options, (NO_ADDRESSES,))
+
+
+def _states_addresses(placement: Placement) -> bool:
+    """Strides change no bit. Under GQA, those of dK and dV come with a size that nobody stated."""
+    places = placement.tensors.items()
+    sized = any(place.size is not None for name, place in places if name not in KV_GRADIENTS)
+    return placement.tight or sized or any(place.after or place.base is not None for _, place in places)
+
+
+FAMILY = Family(
+    options={"preset": "both", "parts": "both", **{name: each.pass_ for name, each in _OPTIONS.items()}},
+    choose=choose,
+    model=model,
+    builds=builds,
+)

@@ -1,0 +1,232 @@
+"""The forward of a described kernel: from its choices to the parts of `tiles/forward.py`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+import numpy as np
+
+from fmha_ref.arith.casts import Cast, Overflow
+from fmha_ref.arith.formats import BF16
+from fmha_ref.atomics.layout import Role
+from fmha_ref.families.common import forward_layouts, without_block_scales
+from fmha_ref.families.generic.epilogue import epilogue_of, merge_of
+from fmha_ref.families.generic.orders import JOINS, SumOrder
+from fmha_ref.families.generic.soft_cap import soft_cap_of
+from fmha_ref.families.generic.steps import GUARDS, Steps
+from fmha_ref.mx.p_cast import cast_unscaled
+from fmha_ref.problem.errors import NotModelled
+from fmha_ref.problem.problem import Sequence
+from fmha_ref.problem.tensors import DESCALES, ceil_div
+from fmha_ref.tiles.elementwise import LOG2E, ONE, Rescale
+from fmha_ref.tiles.forward import Combine, Forward
+from fmha_ref.tiles.host import layout_of
+from fmha_ref.tiles.mask import Window
+from fmha_ref.tiles.softmax import CastNarrowP, CastP, OnlineSoftmax, Scalars
+from fmha_ref.tiles.sums import Carry, RowSum, Tree
+from fmha_ref.tiles.tensors import AttentionMemory
+from fmha_ref.tiles.work import Schedule, TileShape, Work, WorkRow, query_blocks
+
+_RESCALES = {"scaled": Rescale.SCALED, "difference": Rescale.DIFFERENCE, "fused": Rescale.FUSED}
+_V_DESCALES = {"first": "early_o_scale", "reciprocal": "reciprocal_scale", "last": "late_o_scale"}
+_COMBINE_ROWS = 16
+
+
+def forward_of(steps: Steps) -> Forward:
+    """The record of the forward."""
+    problem = steps.problem
+    choices = steps.choices
+    elements = steps.arithmetic.elements
+    tile = steps.tile()
+    gemm_qk = steps.gemm("qk_order")
+    first_factor = ONE
+    if choices["scale_at"] == "scores":
+        first_factor = steps.with_log2e(problem.softcap or steps.scale)
+    elif elements.bits == 8 or problem.softcap:
+        raise NotModelled(f"scale_at={choices['scale_at']} is not modelled with fp8 or with a soft cap")
+    else:
+        gemm_qk = steps.scaling(gemm_qk, "right" if choices["scale_at"] == "q" else "left")
+    softmax = _softmax(steps, tile.block_n)
+    epilogue = epilogue_of(steps, softmax)
+    kernel = Forward(
+        tile=tile,
+        schedule=_schedule(steps, tile),
+        layouts=forward_layouts(problem, elements),
+        guards={"forward": GUARDS},
+        knows_addresses=False,
+        lse_in_base_2=steps.lse_in_base_2,
+        functions=steps.functions,
+        ftz=steps.ftz,
+        float_cast=steps.float_cast,
+        scalars=Scalars(first_factor, np.float32(steps.scale), epilogue.empty_lse),
+        read_scalars=_scalar_reader(steps, softmax),
+        gemm_qk=gemm_qk,
+        score=soft_cap_of(steps) if problem.softcap else steps.score(tile.block_m),
+        softmax=softmax,
+        cast_p=_cast_p(steps),
+        gemm_pv=steps.gemm("pv_order"),
+        epilogue=epilogue,
+        o_cast=steps.cast("out_cast", elements if elements.bits == 16 else BF16),
+    )
+    return _with_splits(steps, kernel) if choices.number("splits") > 1 else kernel
+
+
+def _schedule(steps: Steps, tile: TileShape) -> Schedule:
+    choices = steps.choices
+    walk = choices["walk"]
+    masked_columns = ["first_key"] * (walk == "masked_first")
+    masked_columns += ["unfused_from"] * (choices["exponent_fma"] == "unmasked")
+    is_counted = bool(masked_columns) and choices["masked_tiles"] == "counted"
+
+    def schedule(sequence: Sequence, head: int) -> Work:
+        window = steps.window(sequence)
+        work = query_blocks(window._replace(sinks=0), sequence, head, tile)
+        if window.sinks:  # The tiles between the sink tokens and the window are masked whole.
+            work = query_blocks(window._replace(sinks=0, y=sequence.seqlen_q), sequence, head, tile)
+        first_masked = _counted(work, window, tile, steps.problem.causal) if is_counted else diagonal(work, window)
+        first_masked = first_masked // tile.block_n * tile.block_n
+        return work.with_columns(descending=walk == "descending", **dict.fromkeys(masked_columns, first_masked))
+
+    return schedule
+
+
+def diagonal(work: Work, window: Window) -> np.ndarray:
+    """For each workgroup, the first key on the right that its first row does not see."""
+    return np.clip(work.q_start + window.x, 0, window.keys)
+
+
+def _counted(work: Work, window: Window, tile: TileShape, causal: bool) -> np.ndarray:
+    """The first masked key, counted back from the last tile: the diagonal's tiles, and one more for a tail."""
+    has_tail = window.keys % tile.block_n > 0 or (causal and window.rows % tile.block_m > 0)
+    return np.maximum(work.k_end - (causal * (tile.block_m // tile.block_n) + has_tail) * tile.block_n, 0)
+
+
+def _softmax(steps: Steps, block_n: int) -> OnlineSoftmax:
+    choices = steps.choices
+    threshold = None
+    if choices["rescale_threshold"] != "none":
+        threshold = choices.number("rescale_threshold") / float(steps.exponent_scale or 1)
+    return OnlineSoftmax(
+        rescale=_RESCALES[choices["rescale"]],
+        row_sum=_row_sum(choices["row_sum"], choices["row_sum_carry"], choices["row_sum_fma"] == "true", block_n),
+        guarded_max=True,
+        unfused_keys=tuple(range(block_n)) if choices["exponent_fma"] == "none" else (),
+        rescale_threshold=threshold,
+        exponent_scale=steps.exponent_scale,
+    )
+
+
+@cache
+def _row_sum(text: str, carry: str, fused: bool, block_n: int) -> RowSum:
+    """`carry` says to what the rescaled sum of the earlier tiles is added."""
+    order = SumOrder.parse("row_sum", text)
+    waves = order.lane_sums(block_n)
+    if carry == "tile":
+        return RowSum((Carry(order.joined(waves), fused),))
+    if carry == "first_wave":
+        first, *others = (JOINS[order.across_lanes](lanes) for lanes in waves)
+        return RowSum((JOINS[order.across_waves]([Carry(first, fused), *others]),))
+
+    def in_first_key(tree: Tree) -> Tree:
+        return (in_first_key(tree[0]), *tree[1:]) if isinstance(tree, tuple) else Carry(tree, fused)
+
+    lanes = [Carry(lane, fused) if carry == "lane" else in_first_key(lane) for wave in waves for lane in wave]
+    numbers = iter(range(len(lanes)))
+    return RowSum(tuple(lanes), order.joined([[next(numbers) for _ in wave] for wave in waves]))
+
+
+def _cast_p(steps: Steps) -> CastP | CastNarrowP:
+    elements = steps.arithmetic.elements
+    if elements.bits == 16:
+        return CastP(steps.cast("p_cast", elements))
+    factor = np.float32(steps.choices.number("p_scale"))
+    threshold = steps.choices["rescale_threshold"]
+    if factor * 2 ** (0 if threshold == "none" else int(threshold)) > elements.largest:
+        raise NotModelled(f"with p_scale={factor:g} and rescale_threshold={threshold}, P overflows {elements.name}")
+    cast = Cast(elements, overflow=Overflow.SATURATE)
+    return without_block_scales(lambda p, rows: cast_unscaled(p * factor, cast, rows))
+
+
+ReadScalars = Callable[[Scalars, AttentionMemory, WorkRow], Scalars]
+
+
+def _scalar_reader(steps: Steps, softmax: OnlineSoftmax) -> ReadScalars | None:
+    """What takes fp8's descales and a head's sink logit into a workgroup's scalars."""
+    problem = steps.problem
+    readers: list[ReadScalars] = []
+    if problem.dtype == "fp8":
+        if problem.softcap:
+            raise NotModelled("generic is not modelled with fp8 and a soft cap together")
+        choices = steps.choices
+        readers.append(_Descales(choices["descales"], _V_DESCALES[choices["v_descale"]], choices.number("p_scale")))
+    if problem.sink_logits:
+        readers.append(partial(_with_sink, steps, softmax, steps.choices["sink"]))
+
+    def read(scalars: Scalars, memory: AttentionMemory, work: WorkRow) -> Scalars:
+        for reader in readers:
+            scalars = reader(scalars, memory, work)
+        return scalars
+
+    return read if readers else None
+
+
+@dataclass(frozen=True)
+class _Descales:
+    order: str
+    o_factor: str  # the field of `Scalars` that takes V's descale
+    p_scale: int
+
+    def __call__(self, scalars: Scalars, memory: AttentionMemory, work: WorkRow) -> Scalars:
+        q, k, v = (memory[name].array[0] for name in DESCALES)
+
+        def descaled(factor: np.float32) -> np.float32:
+            return factor * q * k if self.order == "in_turn" else factor * (q * k)
+
+        scalars = scalars._replace(scale_log2=descaled(scalars.scale_log2), scale=descaled(scalars.scale))
+        return scalars._replace(**{self.o_factor: v / np.float32(self.p_scale)})
+
+
+def _with_sink(
+    steps: Steps, softmax: OnlineSoftmax, place: str, scalars: Scalars, memory: AttentionMemory, work: WorkRow
+) -> Scalars:
+    """The sink is a key without a value. Only the first split has it."""
+    logit = memory["sink"].array[work.head]
+    if work.split or logit == -np.inf:
+        return scalars
+    scalars = scalars._replace(empty_lse=float(logit * LOG2E if steps.lse_in_base_2 else logit))
+    if place != "first":
+        scalars = scalars._replace(sink_logit=logit)
+    if place != "last":
+        m = logit if steps.in_base_e else logit * LOG2E
+        if softmax.rescale is not Rescale.SCALED:
+            m /= steps.last_factor(scalars)
+        # Every lane that carries a sum starts with its share of 1.
+        scalars = scalars._replace(initial_max=float(m), initial_sum=(place == "first") / len(softmax.row_sum.lanes))
+    return scalars
+
+
+def _with_splits(steps: Steps, kernel: Forward) -> Forward:
+    """Each split takes as many whole tiles of the sequence's keys."""
+    splits = steps.choices.number("splits")
+    block_n = kernel.tile.block_n
+
+    def schedule(sequence: Sequence, head: int) -> Work:
+        work = kernel.schedule(sequence, head)
+        block, split = np.divmod(np.arange(len(work) * splits), splits)
+        work = work.take(block)
+        keys = ceil_div(sequence.seqlen_k, splits * block_n) * block_n
+        k_start = np.maximum(work.k_start, split * keys)
+        k_end = np.maximum(np.minimum(work.k_end, (split + 1) * keys), k_start)
+        return work.with_columns(k_start=k_start, k_end=k_end, split=split)
+
+    workspaces = tuple(
+        layout_of(steps.problem, name, np.float32, Role.OUTPUT, splits=splits, scratch=True)
+        for name in ("o_acc", "lse_acc")
+    )
+    return replace(
+        kernel,
+        schedule=schedule,
+        layouts=kernel.layouts + workspaces,
+        guards={"forward": GUARDS, "combine": GUARDS},
+        combine=Combine(_COMBINE_ROWS, splits, merge_of(steps)),
+    )

@@ -1,0 +1,116 @@
+"""The order in which `verify` finds the options that a spec leaves out. Options that act on one step form a group."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+
+from fmha_ref.arith.gpus import Gpu, gpu_named
+from fmha_ref.families.builds import Builds, Change, Changes, OptionGroup, each
+from fmha_ref.families.generic.options import options_of
+from fmha_ref.families.generic.orders import SumOrder
+from fmha_ref.families.generic.presets import PRESETS, preset_of
+from fmha_ref.families.kernel import Direction
+from fmha_ref.families.spec import Spec
+from fmha_ref.problem.errors import NotModelled
+from fmha_ref.problem.problem import Problem
+
+_FUSING = ("exponent_fma", "bias_fma", "row_sum_fma", "bwd_exponent_fma", "bwd_bias_fma")
+_LSE = ("lse_base", "lse_form", "log")
+_USUAL_BLOCKS = ("64", "128", "32", "16", "256")
+
+
+def builds(arch: str) -> Builds:
+    """There is no list of builds, since any combination of the options could be somebody's kernel."""
+    return Builds(groups=_groups, compiled=_FUSING)
+
+
+def _groups(spec: Spec, problem: Problem) -> list[OptionGroup]:
+    """The groups, less the options that the spec's preset decides."""
+    gpu = gpu_named(spec.arch)
+    decided = preset_of(spec, problem)
+    groups = [*_forward_groups(gpu, problem), *_backward_groups(gpu, problem)]
+    return [group._replace(changes=tuple(_without(change, decided) for change in group.changes)) for group in groups]
+
+
+def _without(change: Change, decided: Change) -> Change:
+    return {name: value for name, value in change.items() if name not in decided}
+
+
+def _every(gpu: Gpu, *names: str, **fixed: tuple[str, ...]) -> Changes:
+    """Every combination of the values of the named options, and of the given ones."""
+    options = options_of(gpu)
+    return each(**{name: options[name].values for name in names}, **fixed)
+
+
+def _presets(gpu: Gpu, problem: Problem, direction: Direction, *also: str) -> Changes:
+    """What each preset of this GPU says about one pass, and the defaults for the rest of it."""
+    options = options_of(gpu)
+    names = [name for name, option in options.items() if option.pass_ == direction or name in (*also, "subnormals")]
+    changes = []
+    for preset in PRESETS.values():
+        with suppress(NotModelled):
+            choices = preset(gpu, problem)
+            changes.append({name: choices.get(name) for name in names})
+    return tuple(changes)
+
+
+def _forward_groups(gpu: Gpu, problem: Problem) -> Iterator[OptionGroup]:
+    def group(*lists: Changes, coarse: bool = False, stated: bool = False) -> OptionGroup:
+        return OptionGroup("forward", sum(lists, ()), coarse=coarse, must_be_stated=stated)
+
+    yield group(_presets(gpu, problem, "forward", "lse_base"), coarse=True)
+    yield group(each(walk=("ascending", "descending"), block_n=_USUAL_BLOCKS), coarse=True)
+    yield group(_every(gpu, "log2e_at", "scale_at"), coarse=True)
+    if problem.dtype == "fp8":
+        yield group(_every(gpu, "p_scale"), coarse=True)
+    yield group(_every(gpu, "p_cast", "out_cast"), coarse=True, stated=True)
+    masked_first = each(walk=("masked_first",), block_m=("128", "64"), block_n=_USUAL_BLOCKS[:3])
+    yield group(masked_first, _every(gpu, "block_n"), coarse=True)
+    yield group(_every(gpu, "rescale_threshold", block_n=_USUAL_BLOCKS[:3]), coarse=True)
+    yield group(_every(gpu, "splits", block_n=_USUAL_BLOCKS[:4]), coarse=True)
+
+    yield group(_every(gpu, *_LSE))
+    yield group(_every(gpu, "qk_order"))
+    yield group(_every(gpu, "exponent_fma", "log2e_at"), _every(gpu, "scale_log2", "exponent_fma"))
+    if problem.bias:
+        yield group(_every(gpu, "bias_fma", "log2e_at", "exponent_fma"))
+    if problem.softcap:
+        yield group(_every(gpu, "tanh", "softcap_divide"))
+    yield group(_every(gpu, "row_sum"))
+    yield group(_every(gpu, "row_sum_carry", "row_sum_fma"), _every(gpu, "rescale"))
+    yield group(_every(gpu, "divide"), _every(gpu, "pv_order"))
+    yield group(_every(gpu, "block_m", "masked_tiles", exponent_fma=("unmasked",)), _every(gpu, "block_m"))
+    rest = ("empty_lse", "sink", "merge", "descales", "v_descale", "subnormals")
+    yield group(*(_every(gpu, name) for name in rest))
+
+
+def _backward_groups(gpu: Gpu, problem: Problem) -> Iterator[OptionGroup]:
+    def group(*lists: Changes, coarse: bool = False, only: str | None = None, stated: bool = False) -> OptionGroup:
+        return OptionGroup("backward", sum(lists, ()), only, coarse, stated)
+
+    yield group(_presets(gpu, problem, "backward"), _presets(gpu, problem, "backward", *_LSE), coarse=True)
+    yield group(_every(gpu, "lse_base"), _every(gpu, "ds_scale", "ds_from"), coarse=True)
+    yield group(_every(gpu, "bwd_scale_at", "bwd_log2e_at"), coarse=True)
+    yield group(_every(gpu, "group_sum"), coarse=True, only="dk")
+    yield group(_every(gpu, "p_cast", "out_cast"), coarse=True, stated=True)
+
+    yield group(each(d_sum=_distinct_d_sums(gpu, problem.hdim_v)))
+    exponents = _every(gpu, "bwd_log2e_at", "bwd_exponent_fma")
+    yield group(exponents, _every(gpu, "bwd_scale_log2", "bwd_exponent_fma"))
+    if problem.bias:
+        yield group(_every(gpu, "bwd_bias_fma", "bwd_log2e_at", "bwd_exponent_fma"))
+    yield group(_every(gpu, "bwd_qk_order"))
+    yield group(_every(gpu, "dkv_order"), _every(gpu, "dkv_walk", "bwd_block_m"), only="dk")
+    chains = _every(gpu, "dq_walk", "dq_block_m", dq=("chain",))
+    atomics = _every(gpu, "bwd_block_n", "dq_scale", dq=("atomic",))
+    yield group(_every(gpu, "dq_order"), chains, atomics, only="dq")
+    yield group(_every(gpu, "subnormals"))
+
+
+@cache
+def _distinct_d_sums(gpu: Gpu, hdim: int) -> tuple[str, ...]:
+    """With a short row, many orders of D are the same."""
+    by_tree: dict[object, str] = {}
+    for text in options_of(gpu)["d_sum"].values:
+        by_tree.setdefault(SumOrder.parse("d_sum", text).tree(hdim), text)
+    return tuple(by_tree.values())

@@ -1,0 +1,202 @@
+"""Finding a described kernel, whose options have too many combinations to list.
+
+The search changes one group of options at a time, and goes on from whichever candidate misses least of the sample.
+A wrong option adds rounding noise of its own, so as a rule each right one brings the outputs closer. Where that ends
+short of the dump, the search goes back to the next best candidates, until it has spent its budget.
+"""
+
+import heapq
+import math
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from fmha_ref.arith.casts import widen
+from fmha_ref.families.builds import OptionGroup
+from fmha_ref.families.kernel import Direction, directions
+from fmha_ref.problem.errors import FmhaError
+from fmha_ref.verify.blocks import SIDE_OF, Block, as_matrix
+from fmha_ref.verify.resolve.candidates import Candidate, Candidates
+from fmha_ref.verify.resolve.sample import DumpSample, Replayed
+
+_BLOCK_SCORES = 2**16  # a block of the sample is cut down to about so many
+_LEAST_ROWS = 32
+_BUDGET = 2**26  # scores that one search may replay, after which it no longer goes back
+_OVERHEAD = 2**15  # what a replay costs besides its scores
+_COARSE = 0.03  # Another tile changes a larger share of a 16-bit output than this, and other fusing a smaller one.
+_GROSS = 2.0**-4  # of a row's largest element. No choice of a right kernel changes an output by as much.
+
+
+class Miss(NamedTuple):
+    """What a candidate misses of one block."""
+
+    cost: float  # One flipped P changes many elements of a row, so each row counts by the logarithm of its misses.
+    coarse: bool = False
+    gross: bool = False
+    pattern: int = 0  # equal for candidates that miss the same elements
+
+    @classmethod
+    def of(cls, outputs: list[Replayed]) -> "Miss":
+        """From the outputs of a replay."""
+        missing = [output for output in outputs if output.missed.any()]
+        cost = sum(float(np.log2(1 + as_matrix(output.missed).sum(axis=1)).sum()) for output in missing)
+        coarse = any(output.count_coarse() > _COARSE * output.missed.size for output in missing)
+        pattern = hash(tuple((output.name, output.missed.tobytes()) for output in missing))
+        return cls(cost, coarse, any(map(_is_gross, missing)), pattern)
+
+
+def _is_gross(output: Replayed) -> bool:
+    got = as_matrix(widen(np.ascontiguousarray(output.got)))
+    expected = as_matrix(widen(np.ascontiguousarray(output.expected)))
+    limit = _GROSS * np.fmax(abs(expected).max(axis=1, keepdims=True), np.nanmedian(abs(expected)))
+    return bool((as_matrix(output.missed) & ~(abs(got - expected) <= limit)).any())
+
+
+@dataclass(order=True)
+class _Node:
+    """A candidate that the search has met. The least one is the next to go on from."""
+
+    cost: float  # a lower bound, until it has met every block
+    number: int
+    candidate: Candidate = field(compare=False)
+    groups: list[OptionGroup] = field(compare=False)  # those that have yet to be tried on it, in order
+
+
+class Descent:
+    """One dump's search. It keeps its sample and its best candidate between the runs on the whole dump."""
+
+    def __init__(self, candidates: Candidates, start: Candidate, goes_back: bool = True) -> None:
+        self.candidates = candidates
+        self.best = start
+        self.blocks: list[Block] = []  # the newest first, since a wrong candidate most likely fails there
+        self._goes_back = goes_back
+        self._groups = candidates.groups_of(start)
+        self._sample = DumpSample(candidates.case, ())
+        self._misses: dict[tuple[Hashable, Block], Miss] = {}
+        self._keys: dict[tuple[Candidate, Direction], Hashable] = {}
+        self._given: set[Block] = set()
+        self._spent = 0
+
+    @property
+    def kernels_tried(self) -> int:
+        """How many distinct kernels have been replayed."""
+        return len({key for key, _ in self._misses})
+
+    def add(self, blocks: Iterable[Block]) -> None:
+        """Take the part of each new block that the best candidate misses most into the sample."""
+        problem = self.candidates.case.problem
+        for block in [each for each in dict.fromkeys(blocks) if each not in self._given]:
+            self._given.add(block)
+            row_scores = max(block.scores(problem) // (block.stop - block.start), 1)
+            height = max(_BLOCK_SCORES // row_scores // _LEAST_ROWS, 1) * _LEAST_ROWS
+            starts = reversed(range(block.start, block.stop, height))
+            parts = [block._replace(start=start, stop=min(start + height, block.stop)) for start in starts]
+            worst = max(parts, key=lambda part: self.miss(self.best, part).cost)
+            if worst not in self.blocks:
+                self.blocks.insert(0, worst)
+
+    def search(self) -> bool:
+        """Improve `best`, first in the forward. Returns whether it gives the whole sample."""
+        forward = [block for block in self.blocks if block.direction == "forward"]
+        backward = [block for block in self.blocks if block.direction == "backward"]
+        if forward:
+            self._descend([group for group in self._groups if group.direction == "forward"], forward, 0)
+        if backward:
+            groups = [group for group in self._groups if group.direction == "backward"]
+            if self._sample.lacks_forward:  # then only the gradients show how the forward formed its LSE
+                groups += [
+                    each for each in self._groups if each.direction == "forward" and not (each.coarse and forward)
+                ]
+            self._descend(groups, forward + backward, self.cost(self.best, forward))
+        self.best = self.candidates.without_unread(self.best)
+        return self.cost(self.best, self.blocks) == 0
+
+    def _descend(self, groups: list[OptionGroup], blocks: list[Block], goal: float) -> None:
+        numbers = count()
+        least = self.cost(self.best, blocks)
+        queue = [_Node(least, next(numbers), self.best, groups)]
+        tried: set[Candidate] = {self.best}
+        first_with: dict[tuple[int, ...], Candidate] = {}  # by pattern
+        while queue and least > goal:
+            node = heapq.heappop(queue)
+            if node.candidate != self.best and not self._may_go_back(blocks):
+                return
+            cost = self.cost(node.candidate, blocks)
+            if cost > node.cost:
+                heapq.heappush(queue, _Node(cost, node.number, node.candidate, node.groups))
+                continue
+            misses = [self.miss(node.candidate, block) for block in blocks]
+            pattern = tuple(miss.pattern for miss in misses)
+            if not node.groups or first_with.setdefault(pattern, node.candidate) != node.candidate:
+                continue
+            coarse = any(miss.coarse for miss in misses)
+            group = next((each for each in node.groups if each.coarse == coarse), node.groups[0])
+            heapq.heappush(queue, _Node(cost, node.number, node.candidate, [g for g in node.groups if g is not group]))
+            place = groups.index(group)
+            for other in self._changed(node.candidate, group, blocks):
+                if other not in tried:
+                    tried.add(other)
+                    cost = self.cost(other, blocks, enough=least)
+                    if cost < math.inf:
+                        heapq.heappush(queue, _Node(cost, next(numbers), other, groups[place + 1 :] + groups[:place]))
+                    if cost < least:
+                        least = cost
+                        self.best = other
+                    if least <= goal:
+                        return
+
+    def _may_go_back(self, blocks: list[Block]) -> bool:
+        """That is futile if the best candidate is far off somewhere, since the dump then has a fault."""
+        is_gross = any(self.miss(self.best, block).gross for block in blocks)
+        return self._goes_back and self._spent < _BUDGET and not is_gross
+
+    def _changed(self, candidate: Candidate, group: OptionGroup, blocks: list[Block]) -> Iterator[Candidate]:
+        """The candidate with each change of a group. Blocks that the group cannot reach need no new replay."""
+        unreached = [each for each in blocks if group.only and each.side not in ("forward", SIDE_OF[group.only])]
+        for other in self.candidates.changed(candidate, group.changes):
+            if self._key(other, group.direction) is not None:
+                for block in unreached:
+                    self._misses.setdefault((self._key(other, "backward"), block), self.miss(candidate, block))
+                yield other
+
+    def fits(self, candidate: Candidate, blocks: Iterable[Block]) -> bool:
+        """Whether the candidate has a kernel, and gives these blocks, which `best` gives."""
+        if any(self._key(candidate, direction) is None for direction in directions(self.candidates.case.pass_)):
+            return False
+        changed = [
+            each for each in blocks if self._key(candidate, each.direction) != self._key(self.best, each.direction)
+        ]
+        return not any(self.miss(candidate, block).cost for block in changed)
+
+    def cost(self, candidate: Candidate, blocks: Iterable[Block], enough: float = math.inf) -> float:
+        """The sum of the blocks' costs. It stops at a sum that is `enough`."""
+        total = 0.0
+        for block in blocks:
+            total += self.miss(candidate, block).cost
+            if total >= enough:
+                break
+        return total
+
+    def miss(self, candidate: Candidate, block: Block) -> Miss:
+        """What the candidate misses of a block. The cost is infinite if its options exclude each other."""
+        key = self._key(candidate, block.direction)
+        if key is None:
+            return Miss(math.inf)
+        if (key, block) not in self._misses:
+            kernel = self.candidates.kernel(candidate, self._sample.pass_needed(block.direction))
+            self._misses[key, block] = Miss.of(self._sample.replay_block(kernel, block))
+            self._spent += _OVERHEAD + block.scores(self.candidates.case.problem)
+        return self._misses[key, block]
+
+    def _key(self, candidate: Candidate, direction: Direction) -> Hashable:
+        """Equal for candidates that give the same bits in this pass. None if there is no such kernel."""
+        if (candidate, direction) not in self._keys:
+            try:
+                kernel = self.candidates.kernel(candidate, self._sample.pass_needed(direction))
+                self._keys[candidate, direction] = self.candidates.identity(candidate, kernel)
+            except FmhaError:
+                self._keys[candidate, direction] = None
+        return self._keys[candidate, direction]
