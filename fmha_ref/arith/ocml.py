@@ -12,12 +12,12 @@ _EXP_UNDERFLOW, _EXP_OVERFLOW = words(0xC2CE8ED0, 0x42B17218)
 _TANH_SERIES = words(0xBBBAC73D, 0x3CA908C9, 0xBD5C1C4E, 0x3E088382, 0xBEAAAA99)
 
 
-def logf(functions: SpecialFunctions, x: np.ndarray) -> np.ndarray:
-    """`logf`: the hardware's log2, times ln 2 in two parts."""
+def logf(functions: SpecialFunctions, x: np.ndarray, fused: bool = False) -> np.ndarray:
+    """`logf`: the hardware's log2, times ln 2 in two parts. Some compilers fuse the last add."""
     y = functions.log2(x)
     high = y * _LN2_HIGH
     low = fma_array(y, _LN2_LOW, fma_array(y, _LN2_HIGH, -high))
-    return np.where(np.isfinite(y), high + low, y)
+    return np.where(np.isfinite(y), fma_array(y, _LN2_HIGH, low) if fused else high + low, y)
 
 
 def expf(functions: SpecialFunctions, x: np.ndarray) -> np.ndarray:

@@ -36,6 +36,8 @@ class OptionGroup(NamedTuple):
     only: str | None = None  # "dq" or "dk", if they reach no output of the backward's other side
     coarse: bool = False  # A wrong value changes a large share of the elements of a 16-bit output.
     must_be_stated: bool = False  # as `Builds.custom`: a value that is not stated passes only with --identify
+    rare: bool = False  # Few kernels have these values.
+    is_start: bool = False  # Each change is a whole kernel that is known to exist.
 
 
 @dataclass(frozen=True)

@@ -159,7 +159,7 @@ def _walk_rows(kernel: Backward, keys: Batch, tiles: Tiles, dq: Tile | None, dkv
 
     for rows in query_steps(keys, kernel.tile.block_m):
         q, do, lse, d = (tiles.load(name, rows) for name in ("q", "do", "lse", "d"))
-        s = ops.gemm(kernel.gemm_qk, k, q.mT)
+        s = ops.gemm(kernel.gemm_qk, k, q.mT, kernel.score.start(tiles, rows))
         p = kernel.softmax(tiles, kernel.score, s, lse, rows)
         dp = ops.gemm(kernel.gemm_dp or kernel.gemm_qk, v, do.mT)
         tiles.show(rows, p=p.mT, dp=dp.mT)

@@ -76,7 +76,7 @@ def attend(kernel: Forward, work: Batch, tiles: Tiles) -> None:
     for keys in key_steps(work, kernel.tile.block_n):
         k = tiles.load("k", keys)
         v = tiles.load("v", keys)
-        s = ops.gemm(kernel.gemm_qk, k, q.mT)
+        s = ops.gemm(kernel.gemm_qk, k, q.mT, kernel.score.start(tiles, keys))
         s = kernel.score(tiles, s, keys, scale_log2)  # a bias, ALiBi or a soft cap, and then the mask
         tiles.show(keys, s=s.mT)
         p = softmax.update(s, keys)

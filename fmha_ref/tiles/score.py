@@ -30,12 +30,19 @@ class Score:
     window: Callable[[Sequence], Window]
     transform: Transform | None = None
     scale_after: np.float32 = ONE  # what the softmax must still multiply the transform's result by
+    bias_start: np.float32 | None = None  # Q K^T is added to the bias times this, in place of a transform
 
     def __call__(self, tiles: Tiles, s: Tile, at: Batch, scale_log2: np.ndarray) -> Tile:
         """The scores as the softmax takes them."""
         if self.transform:
             s = self.transform(tiles, s, at, scale_log2)
         return self.mask(tiles, s, at)
+
+    def start(self, tiles: Tiles, at: Batch) -> Tile | None:
+        """The accumulator that Q K^T is added to, unless that is zero."""
+        if self.bias_start is None:
+            return None
+        return tiles.ops.scale(tiles.read("bias", at).mT.copy(), self.bias_start)
 
     def mask(self, tiles: Tiles, s: Tile, at: Batch) -> Tile:
         """The mask alone."""

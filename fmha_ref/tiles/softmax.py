@@ -50,7 +50,7 @@ class OnlineSoftmax:
     unfused_keys: tuple[int, ...] = ()  # the positions in a key tile whose exponent is a multiply and a subtract
     rescale_threshold: float | None = None  # a row keeps its old maximum unless alpha would be below 2^-threshold
     rescales_first_tile: bool = True  # otherwise the first tile's alpha is 1
-    exponent_scale: np.float32 | None = None  # log2(e), in a kernel whose exponents are in base e until the exp2
+    exp: Callable[[Tile], Tile] | None = None  # e^x, in a kernel whose maximum and exponents are in base e
 
 
 class SoftmaxState:
@@ -81,12 +81,11 @@ class SoftmaxState:
         is_unfused_tile = at[0].k_start >= at[0].work.unfused_from
         unfused = _unfused_mask(range(block_n) if is_unfused_tile else softmax.unfused_keys, block_n)
         exponents = ops.online_exponents(s, self._scale_log2, unfused, self.max)
-        exponents = ops.scale(exponents, softmax.exponent_scale)
-        self.max.alpha = ops.scale(self.max.alpha, softmax.exponent_scale)
         if self._tiles.tracing:
             self._tiles.show(at, exponent=exponents.mT, alpha_exponent=self.max.alpha)
-        p = ops.exp2(exponents)
-        self.max.alpha = ops.exp2(self.max.alpha)
+        power = softmax.exp or ops.exp2
+        p = power(exponents)
+        self.max.alpha = power(self.max.alpha)
         if self.tiles_seen == 0 and not softmax.rescales_first_tile:
             self.max.alpha[:] = 1
         self.sums = ops.row_sum(softmax.row_sum, self.sums, p, self.max.alpha)
@@ -179,7 +178,7 @@ class RecomputedSoftmax:
     unfused_keys: tuple[int, ...] = ()  # as in `OnlineSoftmax`
     masks_exponents: bool = False  # it masks after LSE is subtracted, so a hidden P is 0 even where LSE is -inf
     fuses_lse: bool = False  # the scaled score is rounded, and one fma converts LSE and subtracts it
-    exponent_scale: np.float32 | None = None  # as in `OnlineSoftmax`; `lse_log2` then gives base e
+    exp: Callable[[Tile], Tile] | None = None  # as in `OnlineSoftmax`; `lse_log2` then gives base e
 
     def __call__(self, tiles: Tiles, score: Score, s: Tile, lse: Loaded, at: Batch) -> Tile:
         """P, from Q K^T."""
@@ -194,11 +193,10 @@ class RecomputedSoftmax:
             offsets = ops.statistics(lse, self.lse_log2)
             unfused = _unfused_mask(self.unfused_keys, s.shape[1])
             exponents = ops.exponents(s, scales, offsets, unfused)
-        exponents = ops.scale(exponents, self.exponent_scale)
         if self.masks_exponents:
             exponents = score.mask(tiles, exponents, at)
         tiles.show(at, exponent=exponents.mT)
-        return ops.exp2(exponents)
+        return (self.exp or ops.exp2)(exponents)
 
 
 def _subtract_lse(s: np.ndarray, scale: np.float32, lse: np.ndarray) -> None:

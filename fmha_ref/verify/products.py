@@ -141,7 +141,7 @@ def _forward(
     tiles = replayer.tiles(kernel, block.sequence, head)
     height = block.stop - block.start
     scalars = kernel.scalars_of(tiles.memory, next(iter(replay.tiles)).work) if replay.tiles else kernel.scalars
-    to_base_2 = float(kernel.softmax.exponent_scale or 1)
+    to_base_2 = LOG2E_64 if kernel.softmax.exp else 1.0
     scale_log2 = float(kernel.score.remaining_scale(np.array(scalars.scale_log2))) * to_base_2
     max_scale = to_base_2 if kernel.softmax.rescale is Rescale.SCALED else scale_log2
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
@@ -36,12 +37,25 @@ def _exp(x, LOG2E_AT: tl.constexpr):
 
 
 @triton.jit
-def _scaled(s, scale, bias, head, rows, keys, seqlen_q, seqlen_k, CAP: tl.constexpr, LOG2E_AT: tl.constexpr):
+def _tanh(x, TANH: tl.constexpr):
+    if TANH == "library":
+        y = libdevice.tanh(x)
+    elif TANH == "ratio":
+        y = (tl.exp(x) - tl.exp(-x)) / (tl.exp(x) + tl.exp(-x))
+    else:
+        y = 2 * tl.sigmoid(2 * x) - 1
+    return y
+
+
+@triton.jit
+def _scaled(
+    s, scale, bias, head, rows, keys, seqlen_q, seqlen_k, CAP: tl.constexpr, TANH: tl.constexpr, LOG2E_AT: tl.constexpr
+):
     """The scores in the base of the exponent. `scale` has log2(e) in it if that is where it goes."""
     s = s * scale
     if CAP > 0:
         tl.static_assert(LOG2E_AT != "scale")
-        s = CAP * (2 * tl.sigmoid(2 * (s / CAP)) - 1)
+        s = CAP * _tanh(s / CAP, TANH)
     if bias is not None:
         inside = (rows < seqlen_q) & (keys < seqlen_k)
         term = tl.load(bias + (head * seqlen_q + rows) * seqlen_k + keys, inside, 0.0).to(tl.float32)
@@ -54,9 +68,11 @@ def forward(
     q, k, v, o, lse, bias, sink, descales, scale, seqlen_q, seqlen_k, left, right, heads, group,
     HDIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, DESCENDING: tl.constexpr, SCALE_Q: tl.constexpr,
     LOG2E_AT: tl.constexpr, CAP: tl.constexpr, MASK_FIRST: tl.constexpr, LSE_IN_BASE_2: tl.constexpr,
-    RECIPROCAL: tl.constexpr,
+    RECIPROCAL: tl.constexpr, TANH: tl.constexpr,
 ):  # fmt: skip
+    """The grid's last axis splits the keys. Each split has its own part of `o` and `lse`."""
     head = tl.program_id(1)
+    split = tl.program_id(2)
     rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     q_tile = _load(q, head, rows, seqlen_q, HDIM)
     if LOG2E_AT == "scale":
@@ -74,13 +90,16 @@ def forward(
     acc = tl.zeros([BLOCK_M, HDIM], tl.float32)
     first = tl.maximum(tl.program_id(0) * BLOCK_M - left, 0) // BLOCK_N
     end = tl.cdiv(tl.minimum((tl.program_id(0) + 1) * BLOCK_M + right, seqlen_k), BLOCK_N)
+    tiles_a_split = tl.cdiv(seqlen_k, BLOCK_N * tl.num_programs(2))
+    first = tl.maximum(first, split * tiles_a_split)
+    end = tl.minimum(end, (split + 1) * tiles_a_split)
     for step in range(first, end):
         keys = (first + end - 1 - step if DESCENDING else step) * BLOCK_N + tl.arange(0, BLOCK_N)
         visible = _visible(rows[:, None], keys[None, :], seqlen_k, left, right)
         s = tl.dot(q_tile, tl.trans(_load(k, head // group, keys, seqlen_k, HDIM)))
         if MASK_FIRST:  # Then the compiler can fuse the scale with the subtraction of the maximum.
             s = tl.where(visible, s, -float("inf"))
-        s = _scaled(s, scale, bias, head, rows[:, None], keys[None, :], seqlen_q, seqlen_k, CAP, LOG2E_AT)
+        s = _scaled(s, scale, bias, head, rows[:, None], keys[None, :], seqlen_q, seqlen_k, CAP, TANH, LOG2E_AT)
         if not MASK_FIRST:
             s = tl.where(visible, s, -float("inf"))
         new_m = tl.maximum(m, tl.max(s, 1))
@@ -94,11 +113,33 @@ def forward(
     acc = acc * (1 / total)[:, None] if RECIPROCAL else acc / total[:, None]
     if descales is not None:
         acc *= tl.load(descales + 2)
+    head += split * tl.num_programs(1)
     _store(o, acc, head, rows, seqlen_q, HDIM)
     m += tl.log(total) if LOG2E_AT == "exponent" else tl.log2(total)
     if LOG2E_AT != "exponent" and not LSE_IN_BASE_2:
         m *= LN2
     tl.store(lse + head * seqlen_q + rows, m, rows < seqlen_q)
+
+
+@triton.jit
+def merge(o_parts, lse_parts, o, lse, splits, seqlen_q, HDIM: tl.constexpr, BLOCK: tl.constexpr):
+    """O and LSE from those of the splits, in base e."""
+    rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    m = tl.full([BLOCK], -float("inf"), tl.float32)
+    total = tl.zeros([BLOCK], tl.float32)
+    acc = tl.zeros([BLOCK, HDIM], tl.float32)
+    for split in range(splits):
+        head = split * tl.num_programs(1) + tl.program_id(1)
+        part_lse = tl.load(lse_parts + head * seqlen_q + rows, rows < seqlen_q, 0.0)
+        new_m = tl.maximum(m, part_lse)
+        alpha = tl.exp(m - new_m)
+        weight = tl.exp(part_lse - new_m)
+        acc *= alpha[:, None]
+        acc += weight[:, None] * _load(o_parts, head, rows, seqlen_q, HDIM)
+        total = total * alpha + weight
+        m = new_m
+    _store(o, acc / total[:, None], tl.program_id(1), rows, seqlen_q, HDIM)
+    tl.store(lse + tl.program_id(1) * seqlen_q + rows, m + tl.log(total), rows < seqlen_q)
 
 
 @triton.jit
@@ -119,7 +160,7 @@ def _gradients(
     if LOG2E_AT != "exponent" and not LSE_IN_BASE_2:
         offset *= LOG2E
     factor = scale * LOG2E if LOG2E_AT == "scale" else scale
-    s = _scaled(s, factor, bias, head, rows, keys, seqlen_q, seqlen_k, 0, LOG2E_AT)
+    s = _scaled(s, factor, bias, head, rows, keys, seqlen_q, seqlen_k, 0, "", LOG2E_AT)
     p = tl.where(_visible(rows, keys, seqlen_k, left, right), _exp(s - offset, LOG2E_AT), 0.0)
     ds = p * (dp - tl.load(d + head * seqlen_q + rows, rows < seqlen_q, 0.0))
     return p, ds * scale if SCALE_DS else ds
@@ -195,6 +236,8 @@ class Style:
     mask_first: bool = True
     lse_in_base_2: bool = True  # with log2e_at="exponent" it is always in base e
     reciprocal: bool = False
+    tanh: str = "sigmoid"
+    splits: int = 1
     scale_ds: bool = False
     atomic_dq: bool = False
     fusing: bool = True
@@ -217,11 +260,16 @@ def attention(style, problem, tensors):
 
     o = torch.empty_like(q, dtype=q.dtype if descales is None else torch.bfloat16)
     lse = torch.empty(q.shape[:3], device=q.device)
-    forward[by_rows](
-        q, k, v, o, lse, bias, tensors.get("sink"), descales, *sizes, heads, problem.group, *tile, style.descending,
+    parts = o, lse
+    if style.splits > 1:
+        parts = [torch.empty(style.splits, *x.shape, device=q.device) for x in parts]
+    forward[(*by_rows, style.splits)](
+        q, k, v, *parts, bias, tensors.get("sink"), descales, *sizes, heads, problem.group, *tile, style.descending,
         style.scale_q, style.log2e_at, problem.softcap, style.mask_first, style.lse_in_base_2, style.reciprocal,
-        **launch,
+        style.tanh, **launch,
     )  # fmt: skip
+    if style.splits > 1:
+        merge[by_rows](*parts, o, lse, style.splits, seqlen_q, hdim, style.block_m, **launch)
     outputs = {"o": o.transpose(1, 2), "lse": lse}
     if "do" not in tensors:
         return outputs

@@ -79,6 +79,7 @@ ADDERS = {
     "rdna4_fp8": _rdna4(invalid=definitions.AMD_OPERAND_NAN),
     "sm80": _nvidia(aligned_bits=24, zero_exponent=-132),
     "sm90": _nvidia(aligned_bits=25),
+    "sm90_k8": _nvidia(aligned_bits=25),
     "sm90_fp8": _nvidia(aligned_bits=13, result_bits=13),
     "exact": Adder(definitions.exact),
 }

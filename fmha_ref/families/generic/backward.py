@@ -1,5 +1,6 @@
 """The backward of a described kernel: from its choices to the parts of `tiles/backward.py`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 
@@ -36,6 +37,7 @@ def backward_of(steps: Steps) -> Backward:
     scale = np.float32(steps.scale)
     scales_ds = choices["ds_scale"] == "ds"
     scale_at = choices["bwd_scale_at"]
+    first_factor = steps.with_log2e(steps.scale) if scale_at == "scores" else ONE
     gemm_dp = steps.gemm("bwd_qk_order")
     gemm_dq = steps.gemm("dq_order")
     dq_scale = None if scales_ds else scale
@@ -53,7 +55,7 @@ def backward_of(steps: Steps) -> Backward:
         layouts = tuple(_for_kv_heads(problem, each) if each.name in KV_GRADIENTS else each for each in layouts)
     if isinstance(dq, AtomicDq):
         layouts += (layout_of(problem, "dq_acc", np.float32, Role.ZEROED, scratch=True),)
-    sink_addends = partial(_sink_addends, steps) if problem.sink_logits else None
+    sink_addends = _sink_addends(steps) if problem.sink_logits else None
     return Backward(
         tile=tile,
         schedule=_schedule(steps, tile),
@@ -66,8 +68,8 @@ def backward_of(steps: Steps) -> Backward:
         float_cast=steps.float_cast,
         dot_do_o=DotDoO(_D_ROWS, _row_dot(choices["d_sum"], problem.hdim_v), sink_addends),
         gemm_qk=gemm_qk,
-        score=steps.score(tile.block_m),
-        softmax=_softmax(steps, steps.with_log2e(steps.scale) if scale_at == "scores" else ONE),
+        score=steps.score(tile.block_m, first_factor),
+        softmax=_softmax(steps, first_factor),
         gemm_dp=gemm_dp,
         ds_scale=scale if scales_ds else None,
         ds_takes_cast_p=choices["ds_from"] == "cast_p",
@@ -89,6 +91,8 @@ def _for_kv_heads(problem: Problem, layout: Layout) -> Layout:
 
 def _schedule(steps: Steps, tile: TileShape) -> Schedule:
     walk = steps.choices["dkv_walk"]
+    if walk == "descending" and tile.block_m % (len(steps.gemm("dkv_order").order) or 1):
+        raise NotModelled("with dkv_walk=descending, bwd_block_m must hold whole periods of dkv_order")
 
     def schedule(sequence: Sequence, head: int) -> Work:
         window = steps.window(sequence)
@@ -117,7 +121,7 @@ def _softmax(steps: Steps, first_factor: np.float32) -> RecomputedSoftmax:
         unfused_keys=_EVERY_KEY if fused == "none" else (),
         masks_exponents=True,
         fuses_lse=fused == "lse",
-        exponent_scale=steps.exponent_scale,
+        exp=steps.power(base_e=True) if steps.in_base_e else None,
     )
 
 
@@ -161,9 +165,12 @@ def _dq(steps: Steps, tile: TileShape, scale: np.float32 | None, gemm_qk: Gemm |
     return WalkedDq(cast=cast, final_scale=scale, schedule=schedule, gemm_qk=gemm_qk)
 
 
-def _sink_addends(steps: Steps, sink: np.float32, lse: np.ndarray, d: np.ndarray) -> np.ndarray:
+def _sink_addends(steps: Steps) -> Callable[[np.float32, np.ndarray, np.ndarray], np.ndarray]:
     """Each row's -exp(sink - LSE) * D is an addend of its own, so that any order of the sum is legal."""
-    if sink == -np.inf:
-        return np.empty(0, np.float32)
-    terms = -steps.power((sink * LOG2E if steps.lse_in_base_2 else sink) - lse, not steps.lse_in_base_2) * d
-    return terms[d != 0]
+    power = steps.power(base_e=not steps.lse_in_base_2)
+
+    def addends(sink: np.float32, lse: np.ndarray, d: np.ndarray) -> np.ndarray:
+        logit = sink * LOG2E if steps.lse_in_base_2 else sink
+        return (-power(logit - lse) * d)[d != 0]
+
+    return addends

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
@@ -48,10 +47,12 @@ def epilogue_of(steps: Steps, softmax: OnlineSoftmax) -> DescribedEpilogue:
     def scaled_max(m: np.ndarray, scalars: Scalars) -> np.ndarray:
         return m if softmax.rescale is Rescale.SCALED else m * steps.last_factor(scalars)
 
+    power = steps.power(steps.in_base_e)
+
     def sink_term(m: np.ndarray, scalars: Scalars) -> np.ndarray:
         assert scalars.sink_logit is not None
         logit = scalars.sink_logit if steps.in_base_e else scalars.sink_logit * LOG2E
-        return steps.power(logit - scaled_max(m, scalars), steps.in_base_e)
+        return power(logit - scaled_max(m, scalars))
 
     return DescribedEpilogue(
         reciprocal=_reciprocal(steps),
@@ -79,7 +80,6 @@ def _empty_lse(steps: Steps) -> float:
 def _lse(steps: Steps, softmax: OnlineSoftmax, scaled_max: Callable[[np.ndarray, Scalars], np.ndarray]) -> Lse:
     """LSE = the maximum + log l, in the base that is stored. Each term is a product, which the add may fuse."""
     form = steps.choices["lse_form"]
-    library = steps.choices["log"] == "library"
     base_e = not steps.lse_in_base_2
     to_base = ONE if base_e == steps.in_base_e else LN2 if base_e else LOG2E
     scales_scores = steps.choices["scale_at"] == "scores"
@@ -87,13 +87,13 @@ def _lse(steps: Steps, softmax: OnlineSoftmax, scaled_max: Callable[[np.ndarray,
         raise NotModelled("lse_form=fma_score needs the maximum of unscaled scores, which rescale=scaled does not keep")
     if form == "divide" and to_base != LN2:
         raise NotModelled("lse_form=divide needs exponents in base 2, and lse_base=e")
+    logarithm, factor = steps.logarithm(steps.in_base_e if form == "sum" else base_e)
 
     def lse(m: np.ndarray, total: np.ndarray, scalars: Scalars) -> np.ndarray:
         maximum = scaled_max(m, scalars)
+        log = logarithm(total)
         if form == "sum":
-            log, factor = steps.log_factors(total, steps.in_base_e, library)
             return (maximum + log * factor) * to_base
-        log, factor = steps.log_factors(total, base_e, library)
         if form == "fma_max":
             return fma_array(maximum, to_base, log * factor)
         if form == "fma_log":
@@ -110,9 +110,9 @@ def merge_of(steps: Steps) -> Callable[[np.ndarray, np.ndarray], tuple[np.ndarra
     """The combine launch. Each split has a normalised O and an LSE, so the merge is a softmax over the splits."""
     choices = steps.choices
     base_e = not steps.lse_in_base_2
-    power = partial(steps.power, base_e=base_e)
+    power = steps.power(base_e)
     is_running = choices["merge"] == "running"
-    library = choices["log"] == "library"
+    logarithm, factor = steps.logarithm(base_e)
     divides = choices["divide"] == "exact"
     reciprocal = _reciprocal(steps)
     empty_lse = np.float32(_empty_lse(steps))
@@ -131,8 +131,7 @@ def merge_of(steps: Steps) -> Callable[[np.ndarray, np.ndarray], tuple[np.ndarra
             m = new_m
         is_empty = total == 0
         total = np.where(is_empty, ONE, total)
-        log, factor = steps.log_factors(total, base_e, library)
         o = o / total[:, None] if divides else o * reciprocal(total)[:, None]
-        return o, np.where(is_empty, empty_lse, m + log * factor)
+        return o, np.where(is_empty, empty_lse, m + logarithm(total) * factor)
 
     return merge

@@ -1,6 +1,6 @@
 """The family `generic`. It has no dispatcher: the spec says what the kernel computes, and not where it stores."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fmha_ref.arith.gpus import GPUS, gpu_named
 from fmha_ref.families.choice import Choice
@@ -49,8 +49,9 @@ def model(request: Request, instance: Described) -> PassKernel:
         raise NotModelled(f"generic is not modelled with a softmax_scale of {problem.softmax_scale}")
     if _states_addresses(request.placement):
         raise NotModelled("generic knows no addresses, so it takes no base, size, after or tight in --memory")
+    spec = replace(spec, options={**preset_of(spec, problem), **spec.options})
     arithmetic = Arithmetic(spec, problem.dtype)
-    choices = Choices(spec, arithmetic.gpu, preset_of(spec, problem))
+    choices = Choices(spec, arithmetic.gpu)
     steps = Steps(problem, arithmetic, choices, "" if is_forward else "bwd_")
     pipeline = forward_of(steps) if is_forward else backward_of(steps)
     options = {**choices.read, **arithmetic.options}

@@ -18,7 +18,7 @@ from fmha_ref.mx.p_cast import cast_unscaled
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import DESCALES, ceil_div
-from fmha_ref.tiles.elementwise import LOG2E, ONE, Rescale
+from fmha_ref.tiles.elementwise import LOG2E, LOG2E_64, ONE, Rescale
 from fmha_ref.tiles.forward import Combine, Forward
 from fmha_ref.tiles.host import layout_of
 from fmha_ref.tiles.mask import Window
@@ -61,7 +61,7 @@ def forward_of(steps: Steps) -> Forward:
         scalars=Scalars(first_factor, np.float32(steps.scale), epilogue.empty_lse),
         read_scalars=_scalar_reader(steps, softmax),
         gemm_qk=gemm_qk,
-        score=soft_cap_of(steps) if problem.softcap else steps.score(tile.block_m),
+        score=soft_cap_of(steps) if problem.softcap else steps.score(tile.block_m, first_factor),
         softmax=softmax,
         cast_p=_cast_p(steps),
         gemm_pv=steps.gemm("pv_order"),
@@ -105,14 +105,14 @@ def _softmax(steps: Steps, block_n: int) -> OnlineSoftmax:
     choices = steps.choices
     threshold = None
     if choices["rescale_threshold"] != "none":
-        threshold = choices.number("rescale_threshold") / float(steps.exponent_scale or 1)
+        threshold = choices.number("rescale_threshold") / (LOG2E_64 if steps.in_base_e else 1)
     return OnlineSoftmax(
         rescale=_RESCALES[choices["rescale"]],
         row_sum=_row_sum(choices["row_sum"], choices["row_sum_carry"], choices["row_sum_fma"] == "true", block_n),
         guarded_max=True,
         unfused_keys=tuple(range(block_n)) if choices["exponent_fma"] == "none" else (),
         rescale_threshold=threshold,
-        exponent_scale=steps.exponent_scale,
+        exp=steps.power(base_e=True) if steps.in_base_e else None,
     )
 
 

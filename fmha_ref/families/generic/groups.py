@@ -6,7 +6,7 @@ from functools import cache
 
 from fmha_ref.arith.gpus import Gpu, gpu_named
 from fmha_ref.families.builds import Builds, Change, Changes, OptionGroup, each
-from fmha_ref.families.generic.options import options_of
+from fmha_ref.families.generic.options import loaded_sums, options_of
 from fmha_ref.families.generic.orders import SumOrder
 from fmha_ref.families.generic.presets import PRESETS, preset_of
 from fmha_ref.families.kernel import Direction
@@ -16,7 +16,6 @@ from fmha_ref.problem.problem import Problem
 
 _FUSING = ("exponent_fma", "bias_fma", "row_sum_fma", "bwd_exponent_fma", "bwd_bias_fma")
 _LSE = ("lse_base", "lse_form", "log")
-_USUAL_BLOCKS = ("64", "128", "32", "16", "256")
 
 
 def builds(arch: str) -> Builds:
@@ -25,11 +24,19 @@ def builds(arch: str) -> Builds:
 
 
 def _groups(spec: Spec, problem: Problem) -> list[OptionGroup]:
-    """The groups, less the options that the spec's preset decides."""
+    """The groups, less the options that the spec's preset decides. Changes with rare values form groups apart."""
     gpu = gpu_named(spec.arch)
     decided = preset_of(spec, problem)
-    groups = [*_forward_groups(gpu, problem), *_backward_groups(gpu, problem)]
-    return [group._replace(changes=tuple(_without(change, decided) for change in group.changes)) for group in groups]
+    rare = {(name, value) for name, option in options_of(gpu).items() for value in option.rare}
+    if problem.bias:
+        rare -= {("row_sum", text) for text in loaded_sums(gpu)}
+    groups = []
+    for group in [*_forward_groups(gpu, problem), *_backward_groups(gpu, problem)]:
+        changes = [_without(change, decided) for change in group.changes]
+        usual = tuple(each for each in changes if group.is_start or rare.isdisjoint(each.items()))
+        others = tuple(each for each in changes if each not in usual)
+        groups += [group._replace(changes=usual), group._replace(changes=others, rare=True)]
+    return groups
 
 
 def _without(change: Change, decided: Change) -> Change:
@@ -45,7 +52,7 @@ def _every(gpu: Gpu, *names: str, **fixed: tuple[str, ...]) -> Changes:
 def _presets(gpu: Gpu, problem: Problem, direction: Direction, *also: str) -> Changes:
     """What each preset of this GPU says about one pass, and the defaults for the rest of it."""
     options = options_of(gpu)
-    names = [name for name, option in options.items() if option.pass_ == direction or name in (*also, "subnormals")]
+    names = [name for name, option in options.items() if option.pass_ == direction] + [*also, "subnormals", "matrix"]
     changes = []
     for preset in PRESETS.values():
         with suppress(NotModelled):
@@ -58,25 +65,27 @@ def _forward_groups(gpu: Gpu, problem: Problem) -> Iterator[OptionGroup]:
     def group(*lists: Changes, coarse: bool = False, stated: bool = False) -> OptionGroup:
         return OptionGroup("forward", sum(lists, ()), coarse=coarse, must_be_stated=stated)
 
-    yield group(_presets(gpu, problem, "forward", "lse_base"), coarse=True)
-    yield group(each(walk=("ascending", "descending"), block_n=_USUAL_BLOCKS), coarse=True)
+    blocks = options_of(gpu)["block_n"].usual
+    yield group(_presets(gpu, problem, "forward", "lse_base"), coarse=True)._replace(is_start=True)
+    yield group(_every(gpu, "lse_base"), coarse=True)
+    yield group(_every(gpu, "block_n", walk=("ascending", "descending")), coarse=True)
     yield group(_every(gpu, "log2e_at", "scale_at"), coarse=True)
     if problem.dtype == "fp8":
         yield group(_every(gpu, "p_scale"), coarse=True)
     yield group(_every(gpu, "p_cast", "out_cast"), coarse=True, stated=True)
-    masked_first = each(walk=("masked_first",), block_m=("128", "64"), block_n=_USUAL_BLOCKS[:3])
-    yield group(masked_first, _every(gpu, "block_n"), coarse=True)
-    yield group(_every(gpu, "rescale_threshold", block_n=_USUAL_BLOCKS[:3]), coarse=True)
-    yield group(_every(gpu, "splits", block_n=_USUAL_BLOCKS[:4]), coarse=True)
+    yield group(each(walk=("masked_first",), block_m=("128", "64"), block_n=blocks[:3]), coarse=True)
+    yield group(each(rescale_threshold=("8",), block_n=blocks[:3]), coarse=True)
+    yield group(_every(gpu, "splits", block_n=blocks), coarse=True)
 
-    yield group(_every(gpu, *_LSE))
     yield group(_every(gpu, "qk_order"))
-    yield group(_every(gpu, "exponent_fma", "log2e_at"), _every(gpu, "scale_log2", "exponent_fma"))
+    fusing = _every(gpu, "row_sum_fma", "exponent_fma", "log2e_at")
+    yield group(fusing, _every(gpu, "scale_log2", "exponent_fma"), _every(gpu, "exp", log2e_at=("exponent",)))
     if problem.bias:
-        yield group(_every(gpu, "bias_fma", "log2e_at", "exponent_fma"))
+        yield group(_every(gpu, "bias_fma", "log2e_at", exponent_fma=("all", "none")))
     if problem.softcap:
         yield group(_every(gpu, "tanh", "softcap_divide"))
     yield group(_every(gpu, "row_sum"))
+    yield group(_every(gpu, "lse_form", "log"), _every(gpu, "lse_base", "lse_form", log=("library", "instruction")))
     yield group(_every(gpu, "row_sum_carry", "row_sum_fma"), _every(gpu, "rescale"))
     yield group(_every(gpu, "divide"), _every(gpu, "pv_order"))
     yield group(_every(gpu, "block_m", "masked_tiles", exponent_fma=("unmasked",)), _every(gpu, "block_m"))
@@ -88,21 +97,22 @@ def _backward_groups(gpu: Gpu, problem: Problem) -> Iterator[OptionGroup]:
     def group(*lists: Changes, coarse: bool = False, only: str | None = None, stated: bool = False) -> OptionGroup:
         return OptionGroup("backward", sum(lists, ()), only, coarse, stated)
 
-    yield group(_presets(gpu, problem, "backward"), _presets(gpu, problem, "backward", *_LSE), coarse=True)
+    presets = _presets(gpu, problem, "backward") + _presets(gpu, problem, "backward", *_LSE)
+    yield group(presets, coarse=True)._replace(is_start=True)
     yield group(_every(gpu, "lse_base"), _every(gpu, "ds_scale", "ds_from"), coarse=True)
     yield group(_every(gpu, "bwd_scale_at", "bwd_log2e_at"), coarse=True)
     yield group(_every(gpu, "group_sum"), coarse=True, only="dk")
     yield group(_every(gpu, "p_cast", "out_cast"), coarse=True, stated=True)
 
     yield group(each(d_sum=_distinct_d_sums(gpu, problem.hdim_v)))
-    exponents = _every(gpu, "bwd_log2e_at", "bwd_exponent_fma")
+    exponents = _every(gpu, "bwd_log2e_at", "bwd_exponent_fma", "bwd_exp")
     yield group(exponents, _every(gpu, "bwd_scale_log2", "bwd_exponent_fma"))
     if problem.bias:
         yield group(_every(gpu, "bwd_bias_fma", "bwd_log2e_at", "bwd_exponent_fma"))
     yield group(_every(gpu, "bwd_qk_order"))
     yield group(_every(gpu, "dkv_order"), _every(gpu, "dkv_walk", "bwd_block_m"), only="dk")
     chains = _every(gpu, "dq_walk", "dq_block_m", dq=("chain",))
-    atomics = _every(gpu, "bwd_block_n", "dq_scale", dq=("atomic",))
+    atomics = _every(gpu, "dq_order", "bwd_block_n", "dq_scale", dq=("atomic",))
     yield group(_every(gpu, "dq_order"), chains, atomics, only="dq")
     yield group(_every(gpu, "subnormals"))
 

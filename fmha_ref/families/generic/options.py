@@ -5,6 +5,7 @@ docs/reference/generic.md says what each value means. The first value of an opti
 
 from collections.abc import Callable, Mapping
 from functools import cache
+from itertools import product
 from typing import NamedTuple
 
 from fmha_ref.arith.gpus import Gpu
@@ -14,14 +15,33 @@ from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.problem import Pass
 
 MOST_SPLITS = 128
+_IN_LANE = ("chain", "packed", "near")
+_MFMA_ORDERS = "natural 2x2x4 4x2x4 | 2x4x4 2x2x8 4x2x8 2x2x16 4x2x16"
+_PRODUCT_ORDERS = {
+    **dict.fromkeys(("CDNA2", "CDNA3", "CDNA4"), _MFMA_ORDERS),
+    **dict.fromkeys(("PTX", "RDNA3"), "natural"),
+    "RDNA4": "2x2x4 natural | 2x2x8",
+}
+# By instruction set: the lanes that share a row of scores, the keys in a run of each, and those of one instruction.
+_SCORE_LAYOUTS = {
+    **{name: [(2, 4, 32), (4, 4, 16), (2, 8, 32)] for name in ("CDNA2", "CDNA3", "CDNA4")},
+    "RDNA3": [(2, 1, 16)],
+    "PTX": [(4, 2, 8)],
+}
 
 
 class Option(NamedTuple):
-    """One choice."""
+    """One choice. A search tries its `usual` values before the `rare` ones."""
 
     pass_: Pass
-    values: tuple[str, ...]  # those that a search tries
+    usual: tuple[str, ...]
+    rare: tuple[str, ...] = ()
     check: Callable[[str, str], object] | None = None  # of the name and a value, if other values are valid too
+
+    @property
+    def values(self) -> tuple[str, ...]:
+        """All that a search tries."""
+        return self.usual + self.rare
 
 
 def _block(name: str, text: str) -> None:
@@ -38,117 +58,130 @@ def _threshold(name: str, text: str) -> None:
         raise BadInput(f"{name}={text} is not valid; give none, or a whole number from 0 to 8")
 
 
-def _blocks(pass_: Pass, *sizes: int) -> Option:
-    return Option(pass_, tuple(map(str, sizes)), _block)
-
-
 @cache
 def options_of(gpu: Gpu) -> Mapping[str, Option]:
-    """Every option. The defaults are what Triton makes of a plain kernel for this GPU."""
+    """Every option. In the table, `|` parts the usual values from the rare ones."""
     nvidia = gpu.vendor == "nvidia"
-    orders = ("natural",) if nvidia else ("natural", "2x2x4", "4x2x4", "2x4x4", "2x2x8", "4x2x8", "2x4x8", "2x2x16")
-    casts = ("nearest_even", "truncate", "nearest_away")
-    log2e = ("scale", "scores", "exponent")
-    precisions = ("float32", "float64", "constant")
-    bias_fmas = ("score", "bias", "none")
-    divisions = ("approximate", "reciprocal", "exact")
-    return {
-        "block_m": _blocks("forward", 128, 64, 32, 16, 256),
-        "block_n": _blocks("forward", 64, 128, 32, 16, 256, 96, 80, 112, 144, 160, 176, 192),
-        "walk": Option("forward", ("ascending", "descending", "masked_first")),
-        "masked_tiles": Option("forward", ("diagonal", "counted")),
-        "splits": Option("forward", tuple(map(str, (*range(1, 9), 16, 32))), _whole_number(1, MOST_SPLITS)),
-        "merge": Option("forward", ("running", "max")),
-        "qk_order": Option("forward", orders, product_order),
-        "pv_order": Option("forward", orders, product_order),
-        "scale_at": Option("forward", ("scores", "q", "k")),
-        "log2e_at": Option("forward", log2e),
-        "scale_log2": Option("forward", precisions),
-        "descales": Option("forward", ("in_turn", "product")),
-        "bias_fma": Option("forward", bias_fmas),
-        "tanh": Option("forward", ("sigmoid", "library", "ratio")),
-        "softcap_divide": Option("forward", ("divide", "reciprocal", "scale")),
-        "sink": Option("forward", ("first", "last", "max_first")),
-        "exponent_fma": Option("forward", ("all", "none", "unmasked")),
-        "rescale": Option("forward", ("scaled", "difference", "fused")),
-        "rescale_threshold": Option("forward", ("none", "8"), _threshold),
-        "row_sum": Option("forward", _row_sums(gpu), SumOrder.parse),
-        "row_sum_carry": Option("forward", ("tile", "lane", "first_key", "first_wave")),
-        "row_sum_fma": Option("forward", ("true", "false")),
-        "p_scale": Option("forward", ("1", "256", "128", str(int(gpu.fp8.largest))), _whole_number(1, 448)),
-        "v_descale": Option("forward", ("last", "first", "reciprocal")),
-        "divide": Option("forward", divisions if nvidia else divisions[::-1]),
-        "lse_form": Option("forward", ("sum", "fma_max", "fma_log", "fma_score", "terms", "divide")),
-        "log": Option("forward", ("library", "instruction")),
-        "empty_lse": Option("forward", ("-inf", "inf", "0")),
-        "lse_base": Option("both", ("e", "2")),
-        "p_cast": Option("both", casts),
-        "out_cast": Option("both", casts),
-        "subnormals": Option("both", ("flush_p", "keep", "flush")),
-        "bwd_block_m": _blocks("backward", 64, 32, 128, 16),
-        "bwd_block_n": _blocks("backward", 128, 64, 32, 16, 256),
-        "d_sum": Option("backward", _d_sums(), SumOrder.parse),
-        "bwd_qk_order": Option("backward", orders, product_order),
-        "dkv_order": Option("backward", orders, product_order),
-        "dq_order": Option("backward", orders, product_order),
-        "bwd_scale_at": Option("backward", ("scores", "k_everywhere", "k_and_q", "k", "q")),
-        "bwd_log2e_at": Option("backward", log2e),
-        "bwd_scale_log2": Option("backward", precisions),
-        "bwd_bias_fma": Option("backward", bias_fmas),
-        "bwd_exponent_fma": Option("backward", ("score", "none", "lse")),
-        "ds_from": Option("backward", ("p", "cast_p")),
-        "ds_scale": Option("backward", ("sums", "ds")),
-        "dkv_walk": Option("backward", ("ascending", "descending", "first_visible")),
-        "group_sum": Option("backward", ("chain", "rounded", "torch", "float32")),
-        "dq": Option("backward", ("chain", "atomic")),
-        "dq_scale": Option("backward", ("shares", "sum")),
-        "dq_walk": Option("backward", ("ascending", "masked_first", "last_rows_first", "descending")),
-        "dq_block_m": _blocks("backward", 128, 64, 32, 16, 256),
+    orders = _PRODUCT_ORDERS.get(gpu.instruction_set, "natural | 2x2x4 4x2x4 2x2x8 4x2x8")
+    checks = {
+        **dict.fromkeys(("block_m", "block_n", "bwd_block_m", "bwd_block_n", "dq_block_m"), _block),
+        **dict.fromkeys(("qk_order", "pv_order", "bwd_qk_order", "dkv_order", "dq_order"), product_order),
+        **dict.fromkeys(("row_sum", "d_sum"), SumOrder.parse),
+        "splits": _whole_number(1, MOST_SPLITS),
+        "p_scale": _whole_number(1, int(gpu.fp8.largest)),
+        "rescale_threshold": _threshold,
     }
+    forward = {
+        "block_m": "128 64 32 16 | 256",
+        "block_n": "64 128 32 16 | 256 96 80 112 144 160 176 192",
+        "walk": "ascending descending masked_first",
+        "masked_tiles": "diagonal counted",
+        "splits": "1 | 2 3 4 5 6 7 8 16 32",
+        "merge": "running max",
+        "qk_order": orders,
+        "pv_order": orders,
+        "scale_at": "scores q | k",
+        "log2e_at": "scale scores exponent",
+        "scale_log2": "float32 constant | float64",
+        "descales": "in_turn product",
+        "bias_fma": "score bias none accumulator",
+        "tanh": "sigmoid library ratio",
+        "softcap_divide": "divide reciprocal scale",
+        "sink": "first last max_first",
+        "exponent_fma": "all none unmasked",
+        "exp": "instruction | library",
+        "rescale": "scaled | difference fused",
+        "rescale_threshold": "none | 8",
+        "row_sum": _row_sums(gpu),
+        "row_sum_carry": "tile | lane first_key first_wave",
+        "row_sum_fma": "true false",
+        "p_scale": f"1 256 128 {gpu.fp8.largest:.0f}" if gpu.fp8.largest > 256 else "1 128 240",
+        "v_descale": "last first reciprocal",
+        "divide": "approximate | reciprocal exact" if nvidia else "exact reciprocal | approximate",
+        "lse_form": "sum | fma_max fma_log fma_score terms divide",
+        "log": "library | instruction" if nvidia else "library library_fused | instruction",
+        "empty_lse": "-inf inf 0",
+    }
+    both = {
+        "lse_base": "e 2",
+        "p_cast": "nearest_even truncate nearest_away",
+        "out_cast": "nearest_even truncate nearest_away",
+        "subnormals": "flush_p keep flush",
+    }
+    backward = {
+        "bwd_block_m": "64 32 128 16",
+        "bwd_block_n": "128 64 32 16 | 256",
+        "d_sum": _d_sums(),
+        "bwd_qk_order": orders,
+        "dkv_order": orders,
+        "dq_order": orders,
+        "bwd_scale_at": "scores k_everywhere | k_and_q k q",
+        "bwd_log2e_at": "scale scores exponent",
+        "bwd_scale_log2": "float32 constant | float64",
+        "bwd_bias_fma": "score bias none accumulator",
+        "bwd_exponent_fma": "score none lse",
+        "bwd_exp": "instruction | library",
+        "ds_from": "p | cast_p",
+        "ds_scale": "sums ds",
+        "dkv_walk": "ascending first_visible | descending",
+        "group_sum": "chain rounded torch float32",
+        "dq": "chain atomic",
+        "dq_scale": "shares sum",
+        "dq_walk": "ascending masked_first last_rows_first | descending",
+        "dq_block_m": "128 64 | 32 16 256",
+    }
+    tables: dict[Pass, dict[str, str]] = {"forward": forward, "both": both, "backward": backward}
+    options = {}
+    for pass_, table in tables.items():
+        for name, text in table.items():
+            usual, _, rare = text.partition("|")
+            options[name] = Option(pass_, tuple(usual.split()), tuple(rare.split()), checks.get(name))
+    return options
 
 
-def _row_sums(gpu: Gpu) -> tuple[str, ...]:
+def _row_sums(gpu: Gpu) -> str:
     """A row's keys lie in the lanes as the matrix instruction leaves them. Several waves may share a row."""
-    layouts = [(2, 4), (4, 4), (2, 8)] if gpu.wave_size == 64 else [(2, 8), (2, 1)]
-    if gpu.vendor == "nvidia":
-        layouts = [(4, 2)]
-    orders = []
+    usual = []
+    rare = []
     for waves in (1, 2, 4, 8):
-        for lanes, run in layouts:
-            width = lanes * run if gpu.vendor == "nvidia" else {2: gpu.wave_size // 2, 4: 16}[lanes]
-            wave_parts = [f"/{waves}x{width}.{join}" for join in ("far", "near")] if waves > 1 else [""]
-            for wave_part in wave_parts:
-                for in_lane in ("chain", "near", "packed"):
-                    orders += [f"{lanes}x{run}.{in_lane}.{join}{wave_part}" for join in ("far", "near")]
+        for lanes, run, wave_run in _SCORE_LAYOUTS.get(gpu.instruction_set, [(2, 8, 16)]):
+            for in_lane, across_lanes, across_waves in product(_IN_LANE, ("far", "near"), ("far", "near")):
+                text = f"{lanes}x{run}.{in_lane}.{across_lanes}" + f"/{waves}x{wave_run}.{across_waves}" * (waves > 1)
+                is_usual = across_lanes == across_waves == "far" and (waves == 1 or gpu.vendor == "nvidia")
+                if (across_lanes == "far" or lanes > 2) and (across_waves == "far" or waves > 2):
+                    (usual if is_usual else rare).append(text)
     if gpu.vendor == "nvidia":
-        orders += [f"4x2.chain.near/{waves}x32.chain" for waves in (2, 4)]
-    return tuple(orders)
+        rare += [f"4x2.chain.near/{waves}x32.chain" for waves in (2, 4)]
+    return f"{' '.join(usual)} | {' '.join(rare + loaded_sums(gpu))}"
 
 
-def _d_sums() -> tuple[str, ...]:
+def loaded_sums(gpu: Gpu) -> list[str]:
+    """The orders of a row that lies in the lanes as it was loaded, as Triton leaves the scores beside a bias."""
+    lanes = gpu.wave_size
+    one_wave = [f"{lanes}x{run}.{in_lane}.far" for run in (8, 4, 2) for in_lane in _IN_LANE]
+    return [*one_wave, f"{lanes}x1.chain.far", *(f"{lanes}x1.chain.far/{n}x{lanes}.far" for n in (2, 4))]
+
+
+def _d_sums() -> str:
     """O and dO are loaded in runs of neighbouring columns, one run or a few for each lane."""
-    orders = [
-        f"{lanes}x{run}.{in_lane}.{join}"
-        for lanes in (64, 32, 16, 8, 4)
-        for run in (8, 4, 2, 1)
-        for in_lane in ("chain", "pairs", "near", "packed")
-        for join in ("far", "near")
-    ]
-    return (*orders, "1x1.chain.chain")
+    usual = [f"64x{run}.{in_lane}.far" for run in (8, 4, 2, 1) for in_lane in (*_IN_LANE, "pairs")]
+    every = product((64, 32, 16, 8, 4, 2), (8, 4, 2, 1), (*_IN_LANE, "pairs"), ("far", "near"))
+    others = [f"{lanes}x{run}.{in_lane}.{across}" for lanes, run, in_lane, across in every]
+    return f"{' '.join(usual)} | {' '.join(each for each in others if each not in usual)} 1x1.chain.chain"
 
 
 class Choices:
     """A spec's value of each option. It remembers what was read, since only that can have changed any bit."""
 
-    def __init__(self, spec: Spec, gpu: Gpu, preset: Mapping[str, str]) -> None:
+    def __init__(self, spec: Spec, gpu: Gpu) -> None:
         self._options = options_of(gpu)
         for name in spec.options.keys() & self._options.keys():
-            values, check = self._options[name][1:]
-            if check:
-                check(name, spec.options[name])
+            option = self._options[name]
+            if option.check:
+                option.check(name, spec.options[name])
             else:
-                spec.choice(name, values)
-        self._given = {**preset, **spec.options}
+                spec.choice(name, option.values)
+        self._given = spec.options
         self._read: set[str] = set()
 
     def __getitem__(self, name: str) -> str:
@@ -156,7 +189,7 @@ class Choices:
         return self._value(name)
 
     def _value(self, name: str) -> str:
-        return self._given.get(name, self._options[name].values[0])
+        return self._given.get(name, self._options[name].usual[0])
 
     def number(self, name: str) -> int:
         """An option that is a whole number."""

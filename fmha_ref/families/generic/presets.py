@@ -34,6 +34,22 @@ def _cudnn(gpu: Gpu, problem: Problem) -> Preset:
     return choices
 
 
+def _pytorch_efficient(gpu: Gpu, problem: Problem) -> Preset:
+    """PyTorch 2.11's EFFICIENT_ATTENTION, which is CUTLASS's example 41. Above a head dim of 128 it sums O otherwise."""
+    if gpu.name != "sm90" or problem.dtype == "fp8" or max(problem.hdim_q, problem.hdim_v) > 128:
+        raise NotModelled("preset=pytorch_efficient is known only on sm90, for 16-bit types and head dims up to 128")
+    block_n = 64 if problem.hdim_v <= 64 else 128
+    return _choices(
+        f"""
+        matrix=sm90_k8 block_m=64 block_n={block_n} walk=ascending splits=1 scale_at=scores log2e_at=scores
+        exponent_fma=all rescale=scaled rescale_threshold=none row_sum=4x2.chain.near/{block_n // 32}x32.chain
+        row_sum_carry=first_wave row_sum_fma=false divide=reciprocal lse_form=divide log=library lse_base=e
+        p_cast=nearest_even out_cast=nearest_even subnormals=keep
+        bwd_scale_at=scores bwd_log2e_at=exponent bwd_exp=library ds_from=cast_p ds_scale=ds
+        """
+    )
+
+
 def _triton_tutorial(gpu: Gpu, problem: Problem) -> Preset:
     """06-fused-attention.py. Its autotuner picks the forward's tile, and Triton's version decides the sums' orders."""
     return _choices(
@@ -65,6 +81,7 @@ def _aiter_triton(gpu: Gpu, problem: Problem) -> Preset:
 
 PRESETS: dict[str, Callable[[Gpu, Problem], Preset]] = {
     "cudnn": _cudnn,
+    "pytorch_efficient": _pytorch_efficient,
     "triton_tutorial": _triton_tutorial,
     "aiter_triton": _aiter_triton,
 }

@@ -1,12 +1,12 @@
 """The soft cap of a described kernel: cap * tanh(scale * s / cap). `cap` then stands where the scale would."""
 
-from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from fmha_ref.arith import libdevice, ocml
 from fmha_ref.arith.arrays import fma_array
-from fmha_ref.families.generic.steps import Steps
+from fmha_ref.families.generic.steps import Function, Steps
 from fmha_ref.tiles.access import Tiles
 from fmha_ref.tiles.elementwise import LOG2E, ONE
 from fmha_ref.tiles.ops import Tile
@@ -37,22 +37,23 @@ def soft_cap_of(steps: Steps) -> Score:
     return Score(steps.window, transform, LOG2E if steps.log2e_at == "scores" else steps.with_log2e(float(cap)))
 
 
-def _tanh(steps: Steps) -> Callable[[np.ndarray], np.ndarray]:
+def _tanh(steps: Steps) -> Function:
+    way = steps.choices["tanh"]
+    if way == "library":
+        return libdevice.tanhf if steps.is_nvidia else partial(ocml.tanhf, steps.functions)
     approximate = steps.choices["divide"] == "approximate"
+    exp = steps.power(base_e=True)
 
     def divide(a: np.ndarray | np.float32, b: np.ndarray) -> np.ndarray:
         return a * steps.functions.rcp(b) if approximate else a / b
 
     def by_sigmoid(x: np.ndarray) -> np.ndarray:
-        return fma_array(_TWO, divide(ONE, ONE + steps.exp(-_TWO * x)), -ONE)
+        return fma_array(_TWO, divide(ONE, ONE + exp(-_TWO * x)), -ONE)
 
     def by_ratio(x: np.ndarray) -> np.ndarray:
         x = x.clip(-_SATURATED, _SATURATED)
-        rising = steps.exp(x)
-        falling = steps.exp(-x)
+        rising = exp(x)
+        falling = exp(-x)
         return divide(rising - falling, rising + falling)
 
-    def by_library(x: np.ndarray) -> np.ndarray:
-        return libdevice.tanhf(x) if steps.is_nvidia else ocml.tanhf(steps.functions, x)
-
-    return {"sigmoid": by_sigmoid, "ratio": by_ratio, "library": by_library}[steps.choices["tanh"]]
+    return by_sigmoid if way == "sigmoid" else by_ratio

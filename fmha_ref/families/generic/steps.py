@@ -1,7 +1,8 @@
 """What the forward and the backward of a described kernel share: its functions, casts, products and scores."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -20,10 +21,11 @@ from fmha_ref.tiles.elementwise import LN2, LOG2E, LOG2E_64, ONE
 from fmha_ref.tiles.mask import FAR, Window
 from fmha_ref.tiles.operand import PREDICATED
 from fmha_ref.tiles.pipeline import FLUSH_SUBNORMALS, KEEP_SUBNORMALS
-from fmha_ref.tiles.score import Bias, Score, Transform, scale_scores
+from fmha_ref.tiles.score import Bias, Score, scale_scores
 from fmha_ref.tiles.softmax import Scalars
 from fmha_ref.tiles.work import TileShape
 
+Function = Callable[[np.ndarray], np.ndarray]
 _TENSORS = ("q", "k", "v", "bias", "o", "lse", "o_acc", "lse_acc", "do", "d", "dq_acc", "dq", "dk", "dv", "dbias")
 GUARDS = dict.fromkeys(_TENSORS, PREDICATED)
 
@@ -39,7 +41,6 @@ class Steps:
         self.is_nvidia = arithmetic.gpu.vendor == "nvidia"
         self.log2e_at = choices[f"{prefix}log2e_at"]
         self.in_base_e = self.log2e_at == "exponent"  # of the maximum and the exponents
-        self.exponent_scale = LOG2E if self.in_base_e else None
         self.lse_in_base_2 = choices["lse_base"] == "2"
         self.ftz = FLUSH_SUBNORMALS if choices["subnormals"] == "flush" else KEEP_SUBNORMALS
         self.functions = _with_subnormals(arithmetic.functions, keep=choices["subnormals"] == "keep")
@@ -88,16 +89,23 @@ class Steps:
         usual = self.problem.hdim_q**-0.5
         return usual if np.float32(usual) == np.float32(factor) else float(str(np.float32(factor)))
 
-    def score(self, block_m: int) -> Score:
+    @cached_property
+    def _bias_fma(self) -> str | None:
+        return self.choices[f"{self._prefix}bias_fma"] if self.problem.bias else None
+
+    def score(self, block_m: int, first_factor: np.float32) -> Score:
         """The scale, any bias, and the mask. The last multiply is left to the exponent, which may fuse it."""
-        transform: Transform | None = None
-        if self.problem.bias:
-            fused = self.choices[f"{self._prefix}bias_fma"]
-            weight = LOG2E if self.log2e_at == "scale" else ONE
-            transform = Bias(block_m, "all" if fused == "score" else "none", weight, rounds_bias=fused == "none")
-        elif self.log2e_at == "scores":
-            transform = scale_scores
-        return Score(self.window, transform, LOG2E if self.log2e_at == "scores" else ONE)
+        weight = LOG2E if self.log2e_at == "scale" else ONE  # of the bias
+        score = Score(self.window)
+        if self.log2e_at == "scores":
+            score = Score(self.window, scale_scores, scale_after=LOG2E)
+        if self._bias_fma == "accumulator":
+            return replace(score, bias_start=weight if first_factor == ONE else ONE / np.float32(self.scale))
+        if self._bias_fma:
+            fuses_score = self._bias_fma == "score"
+            bias = Bias(block_m, "all" if fuses_score else "none", weight, rounds_bias=self._bias_fma == "none")
+            return replace(score, transform=bias)
+        return score
 
     @property
     def has_transform(self) -> bool:
@@ -108,23 +116,28 @@ class Steps:
         """What the exponent multiplies the forward's scores by."""
         if self.log2e_at == "scores":
             return LOG2E
-        return ONE if self.problem.bias else scalars.scale_log2
+        return scalars.scale_log2 if self._bias_fma in (None, "accumulator") else ONE
 
-    def exp(self, x: np.ndarray) -> np.ndarray:
-        """e^x, by the instruction."""
-        return self.functions.exp2(x * LOG2E)
-
-    def power(self, x: np.ndarray, base_e: bool) -> np.ndarray:
+    def power(self, base_e: bool) -> Function:
         """e^x or 2^x."""
-        return self.exp(x) if base_e else self.functions.exp2(x)
+        if not base_e:
+            return self.functions.exp2
+        if self.choices[f"{self._prefix}exp"] == "instruction":
+            return self._exp_by_instruction
+        return special_sm90.expf if self.is_nvidia else partial(ocml.expf, self.functions)
 
-    def log_factors(self, x: np.ndarray, base_e: bool, library: bool) -> tuple[np.ndarray, np.float32]:
-        """ln x or log2 x, as two factors. An add that follows can fuse their product."""
-        if not library:
-            return self.functions.log2(x), LN2 if base_e else ONE
-        if base_e:
-            return special_sm90.logf(x) if self.is_nvidia else ocml.logf(self.functions, x), ONE
-        return libdevice.log2f(x) if self.is_nvidia else self.functions.log2(x), ONE
+    def _exp_by_instruction(self, x: np.ndarray) -> np.ndarray:
+        exponents = x * LOG2E
+        return self.functions.exp2(exponents, exponents)
+
+    def logarithm(self, base_e: bool) -> tuple[Function, np.float32]:
+        """ln x or log2 x, as a function and a factor on its result. An add that follows can fuse that product."""
+        way = self.choices["log"]
+        if way == "instruction" or not (base_e or self.is_nvidia):
+            return self.functions.log2, LN2 if base_e else ONE
+        if self.is_nvidia:
+            return special_sm90.logf if base_e else libdevice.log2f, ONE
+        return partial(ocml.logf, self.functions, fused=way == "library_fused"), ONE
 
 
 @cache

@@ -27,6 +27,9 @@ _LEAST_ROWS = 32
 _BUDGET = 2**26  # scores that one search may replay, after which it no longer goes back
 _OVERHEAD = 2**15  # what a replay costs besides its scores
 _COARSE = 0.03  # Another tile changes a larger share of a 16-bit output than this, and other fusing a smaller one.
+# A candidate's rank is the square root of its cost, on which chance has about the same effect at any cost. Among many
+# rare values one will seem better by chance, so each adds this much.
+_RARE = 1.0
 _GROSS = 2.0**-4  # of a row's largest element. No choice of a right kernel changes an output by as much.
 
 
@@ -56,13 +59,22 @@ def _is_gross(output: Replayed) -> bool:
 
 
 @dataclass(order=True)
-class _Node:
-    """A candidate that the search has met. The least one is the next to go on from."""
+class _Step:
+    """A group that has yet to be tried on a candidate. The search takes the step of least rank."""
 
-    cost: float  # a lower bound, until it has met every block
+    rank: float
     number: int
     candidate: Candidate = field(compare=False)
-    groups: list[OptionGroup] = field(compare=False)  # those that have yet to be tried on it, in order
+    groups: list[OptionGroup] = field(compare=False)  # this step's, and then those that follow it
+    rare: frozenset[str] = field(compare=False)  # the options to which the search has given a rare value
+    is_new: bool = field(default=True, compare=False)  # `rank` is a lower bound, and `groups` is not yet sorted
+
+
+def _delay(group: OptionGroup, coarse: bool) -> float:
+    """What a group adds to the rank of a candidate whose misses are `coarse`, or are in the last bits."""
+    if coarse:
+        return 0.01 * (group.rare + 2 * (not group.coarse))
+    return _RARE * (group.rare + group.coarse * (1 + group.rare))
 
 
 class Descent:
@@ -79,6 +91,7 @@ class Descent:
         self._keys: dict[tuple[Candidate, Direction], Hashable] = {}
         self._given: set[Block] = set()
         self._spent = 0
+        self._rare: frozenset[str] = frozenset()
 
     @property
     def kernels_tried(self) -> int:
@@ -115,38 +128,49 @@ class Descent:
         return self.cost(self.best, self.blocks) == 0
 
     def _descend(self, groups: list[OptionGroup], blocks: list[Block], goal: float) -> None:
+        """Look for a candidate whose cost is no more than `goal`."""
+
+        def rank(cost: float, rare: frozenset[str]) -> float:
+            return math.sqrt(max(cost - goal, 0)) + _RARE * len(rare)
+
         numbers = count()
-        least = self.cost(self.best, blocks)
-        queue = [_Node(least, next(numbers), self.best, groups)]
-        tried: set[Candidate] = {self.best}
-        first_with: dict[tuple[int, ...], Candidate] = {}  # by pattern
-        while queue and least > goal:
-            node = heapq.heappop(queue)
-            if node.candidate != self.best and not self._may_go_back(blocks):
-                return
-            cost = self.cost(node.candidate, blocks)
-            if cost > node.cost:
-                heapq.heappush(queue, _Node(cost, node.number, node.candidate, node.groups))
+        least = rank(self.cost(self.best, blocks), self._rare)
+        queue = [_Step(least, next(numbers), self.best, groups, self._rare)]
+        tried = {self.best}
+        patterns = set()
+        while queue and self.cost(self.best, blocks) > goal:
+            step = heapq.heappop(queue)
+            if step.candidate != self.best and not self._may_go_back(blocks):
                 continue
-            misses = [self.miss(node.candidate, block) for block in blocks]
-            pattern = tuple(miss.pattern for miss in misses)
-            if not node.groups or first_with.setdefault(pattern, node.candidate) != node.candidate:
-                continue
+            cost = self.cost(step.candidate, blocks)
+            misses = [self.miss(step.candidate, block) for block in blocks]
             coarse = any(miss.coarse for miss in misses)
-            group = next((each for each in node.groups if each.coarse == coarse), node.groups[0])
-            heapq.heappush(queue, _Node(cost, node.number, node.candidate, [g for g in node.groups if g is not group]))
-            place = groups.index(group)
-            for other in self._changed(node.candidate, group, blocks):
-                if other not in tried:
+            if step.is_new:
+                pattern = tuple(miss.pattern for miss in misses)
+                rest = sorted(step.groups, key=lambda group: _delay(group, coarse)) if pattern not in patterns else []
+                patterns.add(pattern)
+            else:
+                group, *rest = step.groups
+                place = groups.index(group)
+                for other in self._changed(step.candidate, group, blocks):
+                    if other in tried:
+                        continue
                     tried.add(other)
-                    cost = self.cost(other, blocks, enough=least)
-                    if cost < math.inf:
-                        heapq.heappush(queue, _Node(cost, next(numbers), other, groups[place + 1 :] + groups[:place]))
-                    if cost < least:
-                        least = cost
+                    changed = {name for name, _ in other.spec.options.items() ^ step.candidate.spec.options.items()}
+                    rare = step.rare | {min(changed)} if group.rare else step.rare - changed
+                    other_cost = self.cost(other, blocks, enough=cost)
+                    if other_cost <= goal or (other_cost < cost and rank(other_cost, rare) < least):
+                        least = rank(other_cost, rare)
                         self.best = other
-                    if least <= goal:
+                        self._rare = rare
+                    if other_cost <= goal:
                         return
+                    if other_cost < math.inf:
+                        later = groups[place + 1 :] + groups[:place]
+                        heapq.heappush(queue, _Step(rank(other_cost, rare), next(numbers), other, later, rare))
+            if rest:
+                next_rank = rank(cost, step.rare) + _delay(rest[0], coarse)
+                heapq.heappush(queue, _Step(next_rank, step.number, step.candidate, rest, step.rare, is_new=False))
 
     def _may_go_back(self, blocks: list[Block]) -> bool:
         """That is futile if the best candidate is far off somewhere, since the dump then has a fault."""
