@@ -10,9 +10,10 @@ Tiles of scores are held transposed, with the query rows last: `s` is K Q^T. `.m
 `work`, `tiles` and `ops` are as in `forward.py`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, reduce
+from itertools import chain
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -91,6 +92,10 @@ class Backward(Pipeline):
     # Unless the host does that, one workgroup takes all the group's heads. It carries one pair of accumulators through
     # them, or adds each head's scaled result in float32.
     group_sum: Literal["host", "chain", "float32"] = "host"
+    # With a `WalkedDq`: how its workgroups' record differs, and how either record differs in the steps that it masks.
+    in_dq: Callable[["Backward"], "Backward"] = lambda kernel: kernel
+    when_masked: Callable[["Backward"], "Backward"] = lambda kernel: kernel
+    masked_rows_last: bool = False  # A walk over the rows leaves its `masked_rows`, and then a ragged tail, to the end.
 
     @property
     def unordered_add(self) -> AtomicAdd | None:
@@ -134,20 +139,31 @@ def dq_dk_dv(kernel: Backward, work: Batch, key_tiles: list[Batch], tiles: Tiles
     kernel.dq.store(tiles, work, dq)
 
 
-def dk_dv(kernel: Backward, heads: list[Batch], tiles: Tiles) -> None:
-    """A workgroup of the main launch that leaves dQ to others. `heads` has its tile of keys in each query head."""
-    keys = heads[0]
-    total = _zero_dkv(kernel, keys, tiles)
+Run = tuple[Backward, Batch]
+"""A part of a walk, and the record by which the kernel computes it."""
+
+
+def only_dq(kernel: Backward, work: Batch, runs: list[Run], tiles: Tiles) -> None:
+    """A workgroup of a `WalkedDq`. Each run is some keys of all its rows."""
+    dq = tiles.ops.zeros(len(work), work[0].height, kernel.tile.hdim_q)
+    for own, keys in runs:
+        _walk_rows(own, keys, tiles, dq, None)
+    kernel.dq.store(tiles, work, dq)
+
+
+def only_dkv(kernel: Backward, keys: Batch, heads: list[list[Run]], tiles: Tiles) -> None:
+    """A workgroup that leaves dQ to others. For each query head that it takes, the runs are some rows of its keys."""
+
+    def walked(runs: Iterable[Run]) -> Dkv:
+        dkv = _zero_dkv(kernel, keys, tiles)
+        for own, rows in runs:
+            _walk_rows(own, rows, tiles, None, dkv)
+        return _scaled(kernel, keys, tiles, dkv)
+
     if kernel.group_sum == "float32":
-        for head in heads:
-            dkv = _zero_dkv(kernel, head, tiles)
-            _walk_rows(kernel, head, tiles, None, dkv)
-            dkv = _scaled(kernel, head, tiles, dkv)
-            total = Dkv(total.dk + dkv.dk, total.dv + dkv.dv)
+        total = reduce(lambda a, b: Dkv(a.dk + b.dk, a.dv + b.dv), map(walked, heads))
     else:
-        for head in heads:
-            _walk_rows(kernel, head, tiles, None, total)
-        total = _scaled(kernel, keys, tiles, total)
+        total = walked(chain.from_iterable(heads))
     _store_dkv(kernel, keys, tiles, total)
 
 

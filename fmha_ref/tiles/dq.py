@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from fmha_ref.arith.casts import Cast
-from fmha_ref.arith.matrix.gemm import Gemm
 from fmha_ref.atomics.adds import AtomicAdd
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.tiles import elementwise
@@ -112,4 +111,3 @@ class WalkedDq(ChainedDq):
     """dQ has workgroups of its own. Each owns a tile of query rows, walks the keys, and computes P and dS again."""
 
     schedule: Schedule
-    gemm_qk: Gemm | None = None  # if its scores are not those of the workgroups of dK and dV

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -18,7 +17,7 @@ from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.operand import Extent, Operand
 from fmha_ref.tiles.pipeline import Pipeline
 from fmha_ref.tiles.runner import Indices, Job, Launch, Select, all_rows, arranged, chained_rows, overlaps
-from fmha_ref.tiles.work import Batch, Rect, WorkRow
+from fmha_ref.tiles.work import Batch, Rect, Work, WorkRow
 
 WORKSPACES = ("dq_acc", "o_acc", "lse_acc")
 # The forward walks this many rows at once. More would spare Python's time between steps, but leave the L2 cache.
@@ -136,47 +135,60 @@ def _dq_dk_dv(kernel: Backward) -> Launch:
         **{kernel.dq.target: Extent("rows", tile.hdim_q, writing=True, once_a_head=chained)},
     )
     jobs = _chain if chained else _key_tile_jobs
-    if isinstance(kernel.dq, WalkedDq) or kernel.group_sum != "host":
-        jobs = partial(_jobs_apart, _group_size(kernel))
+    if isinstance(kernel.dq, WalkedDq) or kernel.group_sum != "host" or kernel.masked_rows_last:
+        jobs = _jobs_apart
     return Launch("dq_dk_dv", tile, kernel.schedule, operands, partial(jobs, kernel))
 
 
-def _group_size(kernel: Backward) -> int:
-    """The query heads that one workgroup of dK and dV takes."""
-    heads = {layout.name: layout.extent("head") for layout in kernel.layouts}
-    return 1 if kernel.group_sum == "host" else heads["q"] // heads["k"]
-
-
-def _jobs_apart(group: int, kernel: Backward, sequence: Sequence, head: int, select: Select) -> Iterator[Job]:
-    """dK and dV have workgroups of their own, which belong to the first head of a `group`. Then come those of dQ."""
-    for work in kernel.schedule(sequence, head).rows() if head % group == 0 else ():
-        if overlaps(select.keys, work.k_start, work.k_end):
-            keys = _chosen_part(select.keys, work.k_start, work.k_end)
-            heads: list[Batch] = [(work._replace(head=head + n).rect.with_keys(*keys),) for n in range(group)]
-            yield Job(partial(backward.dk_dv, kernel, heads), group * heads[0][0].scores, later_heads=group - 1)
+def _jobs_apart(kernel: Backward, sequence: Sequence, head: int, select: Select) -> Iterator[Job]:
+    """dK and dV have workgroups of their own, and then come those of dQ."""
+    yield from _dkv_jobs(kernel, sequence, head, select)
     if isinstance(kernel.dq, WalkedDq):
-        yield from _query_tile_jobs(kernel, kernel.dq, sequence, head, select)
+        yield from _dq_jobs(kernel.in_dq(kernel), kernel.dq.schedule(sequence, head), select)
     else:
         rows = range(sequence.seqlen_q) if select.rows is None else select.rows
         yield from _key_tile_jobs(kernel, sequence, head, select._replace(rows=rows, keys=()))
 
 
-def _query_tile_jobs(kernel: Backward, dq: WalkedDq, sequence: Sequence, head: int, select: Select) -> Iterator[Job]:
-    """Each tile of rows walks its keys from `first_key` to the end, and then from the start."""
-    kernel = replace(kernel, gemm_qk=dq.gemm_qk or kernel.gemm_qk)
-    for work in dq.schedule(sequence, head).rows():
+def _dkv_jobs(kernel: Backward, sequence: Sequence, head: int, select: Select) -> Iterator[Job]:
+    """A workgroup that takes a group of query heads belongs to the first of them."""
+    heads = {layout.name: layout.extent("head") for layout in kernel.layouts}
+    group = 1 if kernel.group_sum == "host" else heads["q"] // heads["k"]
+    if head % group:
+        return
+    masked = kernel.when_masked(kernel)
+
+    def runs(rect: Rect) -> list[backward.Run]:
+        edge = min(rect.q_start + rect.work.masked_rows, rect.q_end)
+        parts = [(masked, rect.q_start, edge), (kernel, edge, rect.q_end)]
+        if kernel.masked_rows_last:
+            tail = max(rect.q_end - kernel.tile.block_m * (rect.q_end > sequence.seqlen_q), edge)
+            parts = [(kernel, edge, tail), parts[0], (masked, tail, rect.q_end)]
+        return [(own, (rect.with_rows(start, end),)) for own, start, end in parts if start < end]
+
+    for work in kernel.schedule(sequence, head).rows():
+        if overlaps(select.keys, work.k_start, work.k_end):
+            keys = _chosen_part(select.keys, work.k_start, work.k_end)
+            rects = [work._replace(head=head + n).rect.with_keys(*keys) for n in range(group)]
+            program = partial(backward.only_dkv, kernel, (rects[0],), list(map(runs, rects)))
+            yield Job(program, group * rects[0].scores, later_heads=group - 1)
+
+
+def _dq_jobs(kernel: Backward, schedule: Work, select: Select) -> Iterator[Job]:
+    """Each tile of rows walks the keys that it masks, from `first_key` on, and then the others."""
+    masked = kernel.when_masked(kernel)
+    for work in schedule.rows():
         if not overlaps(select.rows, work.q_start, work.q_end):
             continue
         rect = work.rect.with_rows(*_chosen_part(select.rows, work.q_start, work.q_end))
-        first = min(max(work.first_key, work.k_start), work.k_end)
+        edge = min(max(work.first_key, work.k_start), work.k_end)
         width = kernel.tile.block_n if work.descending else _STRIP_KEYS
-        key_tiles: list[Batch] = [
-            (rect.with_keys(key, min(key + width, end)),)
-            for start, end in ((first, work.k_end), (work.k_start, first))
+        runs: list[backward.Run] = [
+            (own, (rect.with_keys(key, min(key + width, end)),))
+            for own, start, end in ((masked, edge, work.k_end), (kernel, work.k_start, edge))
             for key in range(start, end, width)
         ]
-        walk = key_tiles[::-1] if work.descending else key_tiles
-        yield Job(partial(backward.dq_dk_dv, kernel, (rect,), walk, wants_dkv=False), rect.scores)
+        yield Job(partial(backward.only_dq, kernel, (rect,), runs[::-1] if work.descending else runs), rect.scores)
 
 
 def _key_tile_jobs(kernel: Backward, sequence: Sequence, head: int, select: Select) -> Iterator[Job]:

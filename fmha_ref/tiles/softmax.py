@@ -176,6 +176,7 @@ class RecomputedSoftmax:
     scale_log2: np.float32
     lse_log2: Callable[[np.ndarray], np.ndarray]  # from the stored LSE
     unfused_keys: tuple[int, ...] = ()  # as in `OnlineSoftmax`
+    block_n: int = 0  # the period of `unfused_keys`, where a step need not be one tile of keys
     masks_exponents: bool = False  # it masks after LSE is subtracted, so a hidden P is 0 even where LSE is -inf
     fuses_lse: bool = False  # the scaled score is rounded, and one fma converts LSE and subtracts it
     exp: Callable[[Tile], Tile] | None = None  # as in `OnlineSoftmax`; `lse_log2` then gives base e
@@ -191,7 +192,9 @@ class RecomputedSoftmax:
             exponents = ops.each(_subtract_lse, s, zip(scales, ops.statistics(lse), strict=True))
         else:
             offsets = ops.statistics(lse, self.lse_log2)
-            unfused = _unfused_mask(self.unfused_keys, s.shape[1])
+            unfused = _unfused_mask(self.unfused_keys, self.block_n or s.shape[1])
+            if self.block_n:
+                unfused = unfused.take(np.arange(at[0].k_start, at[0].k_end), mode="wrap")
             exponents = ops.exponents(s, scales, offsets, unfused)
         if self.masks_exponents:
             exponents = score.mask(tiles, exponents, at)

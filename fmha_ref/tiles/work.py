@@ -44,6 +44,7 @@ class WorkRow(NamedTuple):
     sink_end: int  # the forward first walks the keys [0, sink_end), for their sink tokens
     first_key: int  # a walk over the keys begins at the tile that holds this one, and takes the earlier tiles last
     unfused_from: int  # in the forward's tiles from this key on, no exponent is an fma
+    masked_rows: int  # a walk over the query rows begins with so many that have code of their own, for the mask
     variant: int  # for the family's own use, where rows differ in their scalars
 
     @property
@@ -69,6 +70,7 @@ class Work:
     sink_end: np.ndarray
     first_key: np.ndarray
     unfused_from: np.ndarray
+    masked_rows: np.ndarray
     variant: np.ndarray
 
     @classmethod

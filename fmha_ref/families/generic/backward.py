@@ -6,7 +6,6 @@ from functools import cache, partial
 
 import numpy as np
 
-from fmha_ref.arith.matrix.gemm import Gemm
 from fmha_ref.atomics.adds import NATIVE_ADDS
 from fmha_ref.atomics.layout import Layout, Role, dense_strides
 from fmha_ref.families.common import backward_layouts
@@ -15,7 +14,7 @@ from fmha_ref.families.generic.steps import GUARDS, Steps
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.head_sums import KV_GRADIENTS
 from fmha_ref.problem.problem import Problem, Sequence
-from fmha_ref.problem.tensors import logical_shapes
+from fmha_ref.problem.tensors import logical_shapes, round_up
 from fmha_ref.tiles.backward import Backward, DotDoO, GemmDkv
 from fmha_ref.tiles.dq import AtomicDq, WalkedDq
 from fmha_ref.tiles.elementwise import LN2, LOG2E, ONE
@@ -26,6 +25,7 @@ from fmha_ref.tiles.work import Schedule, TileShape, Work, key_blocks, query_blo
 
 _TORCH_LANES = 4  # the accumulators in which PyTorch sums over an axis on a GPU
 _D_ROWS = 16
+_STEP = 16  # rows of the least matrix instruction
 
 
 def backward_of(steps: Steps) -> Backward:
@@ -47,7 +47,7 @@ def backward_of(steps: Steps) -> Backward:
         gemm_dq = steps.scaling(gemm_dq, "right")
         dq_scale = LN2 if steps.log2e_at == "scale" else None
     gemm_qk = gemm_dp if scale_at == "scores" else steps.scaling(gemm_dp, "right" if scale_at == "q" else "left")
-    dq = _dq(steps, tile, dq_scale, steps.scaling(gemm_dp, "right") if scale_at == "k_and_q" else None)
+    dq = _dq(steps, tile, dq_scale)
 
     group_sum = choices["group_sum"] if problem.group > 1 else "rounded"
     layouts = backward_layouts(problem, elements)
@@ -55,8 +55,9 @@ def backward_of(steps: Steps) -> Backward:
         layouts = tuple(_for_kv_heads(problem, each) if each.name in KV_GRADIENTS else each for each in layouts)
     if isinstance(dq, AtomicDq):
         layouts += (layout_of(problem, "dq_acc", np.float32, Role.ZEROED, scratch=True),)
+    softmax = _softmax(steps, first_factor)
     sink_addends = _sink_addends(steps) if problem.sink_logits else None
-    return Backward(
+    kernel = Backward(
         tile=tile,
         schedule=_schedule(steps, tile),
         layouts=layouts,
@@ -69,7 +70,7 @@ def backward_of(steps: Steps) -> Backward:
         dot_do_o=DotDoO(_D_ROWS, _row_dot(choices["d_sum"], problem.hdim_v), sink_addends),
         gemm_qk=gemm_qk,
         score=steps.score(tile.block_m, first_factor),
-        softmax=_softmax(steps, first_factor),
+        softmax=softmax,
         gemm_dp=gemm_dp,
         ds_scale=scale if scales_ds else None,
         ds_takes_cast_p=choices["ds_from"] == "cast_p",
@@ -79,9 +80,24 @@ def backward_of(steps: Steps) -> Backward:
         dk_scale=ONE if scales_ds else scale,
         dkv_cast=steps.cast("out_cast", elements),
         dq=dq,
+        masked_rows_last=choices["dkv_walk"] == "masked_last",
         group_lanes=_TORCH_LANES if group_sum == "torch" else 1,
         group_sum="chain" if group_sum == "chain" else "float32" if group_sum == "float32" else "host",
     )
+    unfused_keys = choices.keys("bwd_unfused_keys") if choices["bwd_exponent_fma"] == "score" else ()
+    if unfused_keys:
+        kernel = replace(kernel, softmax=replace(softmax, unfused_keys=unfused_keys, block_n=tile.block_n))
+    if isinstance(dq, AtomicDq):
+        if scale_at == "k_and_q":
+            raise NotModelled("bwd_scale_at=k_and_q needs dq=chain, whose own workgroups scale Q")
+        return kernel
+    dq_gemm_qk = steps.scaling(gemm_dp, "right") if scale_at == "k_and_q" else gemm_qk
+    kernel = replace(kernel, in_dq=partial(replace, gemm_qk=dq_gemm_qk, softmax=softmax))
+    if problem.mask == "none" or choices["masked_order"] == "same":
+        return kernel
+    in_masked = steps.gemm("masked_order")
+    masked_dq = steps.scaling(in_masked, "right") if scale_at == "k_everywhere" else in_masked
+    return replace(kernel, when_masked=partial(replace, gemm_dq=masked_dq, gemm_dkv=GemmDkv(in_masked, tile.block_m)))
 
 
 def _for_kv_heads(problem: Problem, layout: Layout) -> Layout:
@@ -98,7 +114,14 @@ def _schedule(steps: Steps, tile: TileShape) -> Schedule:
         window = steps.window(sequence)
         # `first_visible` counts its tiles of rows from the first row that has a key, where that is not row 0.
         work = key_blocks(window, sequence, head, tile, aligned=walk != "first_visible" or window.x >= 1)
-        return work.with_columns(descending=walk == "descending")
+        first_row = work.k_start + 1 - window.x  # that sees the tile's first key
+        masked_rows = np.zeros_like(first_row)
+        if walk == "masked_last":  # the tiles of rows that the diagonal crosses
+            masked_rows = round_up(np.maximum(first_row + tile.block_n - 1 - work.q_start, 0), tile.block_m)
+        if walk == "first_visible":  # as many rows as there are keys, and those that lie before `first_row`
+            rows = np.minimum(tile.block_n + np.maximum(first_row - work.q_start, 0), sequence.seqlen_q)
+            masked_rows = np.where(first_row + tile.block_n > 0, round_up(rows, _STEP), 0)
+        return work.with_columns(descending=walk == "descending", masked_rows=masked_rows)
 
     return schedule
 
@@ -118,14 +141,12 @@ def _softmax(steps: Steps, first_factor: np.float32) -> RecomputedSoftmax:
     return RecomputedSoftmax(
         scale_log2=first_factor,
         lse_log2=_converter(to_base),
-        unfused_keys=_EVERY_KEY if fused == "none" else (),
+        unfused_keys=(0,) if fused == "none" else (),
+        block_n=1,
         masks_exponents=True,
         fuses_lse=fused == "lse",
         exp=steps.power(base_e=True) if steps.in_base_e else None,
     )
-
-
-_EVERY_KEY = tuple(range(512))
 
 
 @cache
@@ -138,31 +159,33 @@ def _converted(to_base: np.float32, lse: np.ndarray) -> np.ndarray:
     return np.where(lse == -np.inf, np.float32(0), lse * to_base)
 
 
-def _dq(steps: Steps, tile: TileShape, scale: np.float32 | None, gemm_qk: Gemm | None) -> AtomicDq | WalkedDq:
+def _dq(steps: Steps, tile: TileShape, scale: np.float32 | None) -> AtomicDq | WalkedDq:
     choices = steps.choices
     cast = steps.cast("out_cast", steps.arithmetic.elements)
     if choices["dq"] == "atomic":
-        if steps.problem.deterministic or gemm_qk:
-            raise NotModelled("dq=atomic is not deterministic, and has no workgroups that could scale Q")
+        if steps.problem.deterministic:
+            raise NotModelled("dq=atomic is not deterministic")
         add = NATIVE_ADDS[steps.arithmetic.gpu.atomic_add]
         if scale is not None and choices["dq_scale"] == "shares":
             return AtomicDq(cast=cast, partial_scale=scale, add=add, convert_rows=tile.block_m)
         return AtomicDq(cast=cast, final_scale=scale, add=add, convert_rows=tile.block_m)
 
     walk = choices["dq_walk"]
+    if steps.problem.mask == "none" and walk != "descending":
+        walk = "ascending"
     block_m = 128 if walk in ("ascending", "descending") else choices.number("dq_block_m")
 
     def schedule(sequence: Sequence, head: int) -> Work:
         window = steps.window(sequence)
         work = query_blocks(window, sequence, head, tile._replace(block_m=block_m))
-        first_key = np.zeros_like(work.k_start)
+        first_key = work.k_end
         if walk == "masked_first":
             first_key = np.clip(work.q_start + window.x, 0, window.keys) // block_m * block_m
-        elif walk == "last_rows_first" and steps.problem.mask != "none":
+        elif walk == "last_rows_first":
             first_key = np.clip(work.q_end - 1 + window.x, 0, window.keys) - block_m
         return work.with_columns(descending=walk == "descending", first_key=first_key)
 
-    return WalkedDq(cast=cast, final_scale=scale, schedule=schedule, gemm_qk=gemm_qk)
+    return WalkedDq(cast=cast, final_scale=scale, schedule=schedule)
 
 
 def _sink_addends(steps: Steps) -> Callable[[np.float32, np.ndarray, np.ndarray], np.ndarray]:

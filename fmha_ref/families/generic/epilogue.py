@@ -111,6 +111,7 @@ def merge_of(steps: Steps) -> Callable[[np.ndarray, np.ndarray], tuple[np.ndarra
     choices = steps.choices
     base_e = not steps.lse_in_base_2
     power = steps.power(base_e)
+    fused = choices["merge_fma"]
     is_running = choices["merge"] == "running"
     logarithm, factor = steps.logarithm(base_e)
     divides = choices["divide"] == "exact"
@@ -126,8 +127,13 @@ def merge_of(steps: Steps) -> Callable[[np.ndarray, np.ndarray], tuple[np.ndarra
             offset = np.where(new_m == -np.inf, np.float32(0), new_m)
             alpha = power(m - offset)
             weight = power(lse - offset)
-            o = fma_array(weight[:, None], part, o * alpha[:, None])
-            total = fma_array(total, alpha, weight)
+            if fused == "part":
+                o = fma_array(weight[:, None], part, o * alpha[:, None])
+            elif fused == "sum":
+                o = fma_array(o, alpha[:, None], weight[:, None] * part)
+            else:
+                o = o * alpha[:, None] + weight[:, None] * part
+            total = total * alpha + weight if fused == "none" else fma_array(total, alpha, weight)
             m = new_m
         is_empty = total == 0
         total = np.where(is_empty, ONE, total)

@@ -74,7 +74,7 @@ def forward_of(steps: Steps) -> Forward:
 def _schedule(steps: Steps, tile: TileShape) -> Schedule:
     choices = steps.choices
     walk = choices["walk"]
-    masked_columns = ["first_key"] * (walk == "masked_first")
+    masked_columns = ["first_key"] * (walk == "masked_first" and steps.problem.mask != "none")
     masked_columns += ["unfused_from"] * (choices["exponent_fma"] == "unmasked")
     is_counted = bool(masked_columns) and choices["masked_tiles"] == "counted"
 
@@ -110,7 +110,7 @@ def _softmax(steps: Steps, block_n: int) -> OnlineSoftmax:
         rescale=_RESCALES[choices["rescale"]],
         row_sum=_row_sum(choices["row_sum"], choices["row_sum_carry"], choices["row_sum_fma"] == "true", block_n),
         guarded_max=True,
-        unfused_keys=tuple(range(block_n)) if choices["exponent_fma"] == "none" else (),
+        unfused_keys=tuple(range(block_n)) if choices["exponent_fma"] == "none" else choices.keys("unfused_keys"),
         rescale_threshold=threshold,
         exp=steps.power(base_e=True) if steps.in_base_e else None,
     )

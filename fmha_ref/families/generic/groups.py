@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import cache
 
 from fmha_ref.arith.gpus import Gpu, gpu_named
-from fmha_ref.families.builds import Builds, Change, Changes, OptionGroup, each
+from fmha_ref.families.builds import Builds, Change, Changes, Fusing, OptionGroup, each
 from fmha_ref.families.generic.options import loaded_sums, options_of
 from fmha_ref.families.generic.orders import SumOrder
 from fmha_ref.families.generic.presets import PRESETS, preset_of
@@ -14,19 +14,26 @@ from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Problem
 
-_FUSING = ("exponent_fma", "bias_fma", "row_sum_fma", "bwd_exponent_fma", "bwd_bias_fma")
+_COMPILED = (
+    *("exponent_fma", "unfused_keys", "bias_fma", "row_sum_fma", "merge_fma"),
+    *("bwd_exponent_fma", "bwd_unfused_keys", "bwd_bias_fma"),
+)
+_FUSING: dict[Direction, Fusing] = {
+    "forward": Fusing(each(exponent_fma=("all", "unmasked")), "unfused_keys"),
+    "backward": Fusing(each(bwd_exponent_fma=("score",)), "bwd_unfused_keys"),
+}
 _LSE = ("lse_base", "lse_form", "log")
 
 
 def builds(arch: str) -> Builds:
     """There is no list of builds, since any combination of the options could be somebody's kernel."""
-    return Builds(groups=_groups, compiled=_FUSING)
+    return Builds(groups=_groups, fusing=_FUSING, compiled=_COMPILED)
 
 
 def _groups(spec: Spec, problem: Problem) -> list[OptionGroup]:
-    """The groups, less the options that the spec's preset decides. Changes with rare values form groups apart."""
+    """The groups, less what the spec's preset decides, which is all but the fusing. Rare values form groups apart."""
     gpu = gpu_named(spec.arch)
-    decided = preset_of(spec, problem)
+    decided = _without(preset_of(spec, problem), dict.fromkeys(_COMPILED))
     rare = {(name, value) for name, option in options_of(gpu).items() for value in option.rare}
     if problem.bias:
         rare -= {("row_sum", text) for text in loaded_sums(gpu)}
@@ -89,8 +96,8 @@ def _forward_groups(gpu: Gpu, problem: Problem) -> Iterator[OptionGroup]:
     yield group(_every(gpu, "row_sum_carry", "row_sum_fma"), _every(gpu, "rescale"))
     yield group(_every(gpu, "divide"), _every(gpu, "pv_order"))
     yield group(_every(gpu, "block_m", "masked_tiles", exponent_fma=("unmasked",)), _every(gpu, "block_m"))
-    rest = ("empty_lse", "sink", "merge", "descales", "v_descale", "subnormals")
-    yield group(*(_every(gpu, name) for name in rest))
+    rest = ("empty_lse", "sink", "descales", "v_descale", "subnormals")
+    yield group(_every(gpu, "merge", "merge_fma"), *(_every(gpu, name) for name in rest))
 
 
 def _backward_groups(gpu: Gpu, problem: Problem) -> Iterator[OptionGroup]:
@@ -106,15 +113,16 @@ def _backward_groups(gpu: Gpu, problem: Problem) -> Iterator[OptionGroup]:
 
     yield group(each(d_sum=_distinct_d_sums(gpu, problem.hdim_v)))
     exponents = _every(gpu, "bwd_log2e_at", "bwd_exponent_fma", "bwd_exp")
-    yield group(exponents, _every(gpu, "bwd_scale_log2", "bwd_exponent_fma"))
+    yield group(exponents, _every(gpu, "bwd_scale_log2", "bwd_exponent_fma"), _every(gpu, "bwd_unfused_keys"))
     if problem.bias:
         yield group(_every(gpu, "bwd_bias_fma", "bwd_log2e_at", "bwd_exponent_fma"))
     yield group(_every(gpu, "bwd_qk_order"))
     yield group(_every(gpu, "dkv_order"), _every(gpu, "dkv_walk", "bwd_block_m"), only="dk")
+    yield group(_every(gpu, "bwd_block_m", "bwd_block_n", dkv_walk=("masked_last",)))
     chains = _every(gpu, "dq_walk", "dq_block_m", dq=("chain",))
     atomics = _every(gpu, "dq_order", "bwd_block_n", "dq_scale", dq=("atomic",))
     yield group(_every(gpu, "dq_order"), chains, atomics, only="dq")
-    yield group(_every(gpu, "subnormals"))
+    yield group(_every(gpu, "masked_order"), _every(gpu, "subnormals"))
 
 
 @cache

@@ -12,13 +12,14 @@ from fmha_ref.arith.gpus import Gpu
 from fmha_ref.families.generic.orders import SumOrder, product_order
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.lists import parse_list
 from fmha_ref.problem.problem import Pass
 
 MOST_SPLITS = 128
 _IN_LANE = ("chain", "packed", "near")
-_MFMA_ORDERS = "natural 2x2x4 4x2x4 | 2x4x4 2x2x8 4x2x8 2x2x16 4x2x16"
 _PRODUCT_ORDERS = {
-    **dict.fromkeys(("CDNA2", "CDNA3", "CDNA4"), _MFMA_ORDERS),
+    **dict.fromkeys(("CDNA2", "CDNA3"), "natural 2x2x4 4x2x4 | 2x4x4 2x2x8 4x2x8"),
+    "CDNA4": "natural 2x2x4 2x4x4 | 4x2x4 2x2x8 4x2x8 2x2x16 4x2x16 2x4x16",
     **dict.fromkeys(("PTX", "RDNA3"), "natural"),
     "RDNA4": "2x2x4 natural | 2x2x8",
 }
@@ -63,10 +64,12 @@ def options_of(gpu: Gpu) -> Mapping[str, Option]:
     """Every option. In the table, `|` parts the usual values from the rare ones."""
     nvidia = gpu.vendor == "nvidia"
     orders = _PRODUCT_ORDERS.get(gpu.instruction_set, "natural | 2x2x4 4x2x4 2x2x8 4x2x8")
-    checks = {
+    checks: dict[str, Callable[[str, str], object]] = {
         **dict.fromkeys(("block_m", "block_n", "bwd_block_m", "bwd_block_n", "dq_block_m"), _block),
         **dict.fromkeys(("qk_order", "pv_order", "bwd_qk_order", "dkv_order", "dq_order"), product_order),
         **dict.fromkeys(("row_sum", "d_sum"), SumOrder.parse),
+        "masked_order": lambda name, text: text == "same" or product_order(name, text),
+        **dict.fromkeys(("unfused_keys", "bwd_unfused_keys"), lambda name, text: parse_list(text, name)),
         "splits": _whole_number(1, MOST_SPLITS),
         "p_scale": _whole_number(1, int(gpu.fp8.largest)),
         "rescale_threshold": _threshold,
@@ -78,6 +81,7 @@ def options_of(gpu: Gpu) -> Mapping[str, Option]:
         "masked_tiles": "diagonal counted",
         "splits": "1 | 2 3 4 5 6 7 8 16 32",
         "merge": "running max",
+        "merge_fma": "part sum none",
         "qk_order": orders,
         "pv_order": orders,
         "scale_at": "scores q | k",
@@ -89,6 +93,7 @@ def options_of(gpu: Gpu) -> Mapping[str, Option]:
         "softcap_divide": "divide reciprocal scale",
         "sink": "first last max_first",
         "exponent_fma": "all none unmasked",
+        "unfused_keys": "none",
         "exp": "instruction | library",
         "rescale": "scaled | difference fused",
         "rescale_threshold": "none | 8",
@@ -115,15 +120,17 @@ def options_of(gpu: Gpu) -> Mapping[str, Option]:
         "bwd_qk_order": orders,
         "dkv_order": orders,
         "dq_order": orders,
+        "masked_order": "same | natural" if "2x4x4" in orders else "same",
         "bwd_scale_at": "scores k_everywhere | k_and_q k q",
         "bwd_log2e_at": "scale scores exponent",
         "bwd_scale_log2": "float32 constant | float64",
         "bwd_bias_fma": "score bias none accumulator",
         "bwd_exponent_fma": "score none lse",
+        "bwd_unfused_keys": "none 64-127 | 0-63",
         "bwd_exp": "instruction | library",
         "ds_from": "p | cast_p",
         "ds_scale": "sums ds",
-        "dkv_walk": "ascending first_visible | descending",
+        "dkv_walk": "ascending first_visible masked_last | descending",
         "group_sum": "chain rounded torch float32",
         "dq": "chain atomic",
         "dq_scale": "shares sum",
@@ -141,8 +148,8 @@ def options_of(gpu: Gpu) -> Mapping[str, Option]:
 
 def _row_sums(gpu: Gpu) -> str:
     """A row's keys lie in the lanes as the matrix instruction leaves them. Several waves may share a row."""
-    usual = []
-    rare = []
+    usual: list[str] = []
+    rare: list[str] = []
     for waves in (1, 2, 4, 8):
         for lanes, run, wave_run in _SCORE_LAYOUTS.get(gpu.instruction_set, [(2, 8, 16)]):
             for in_lane, across_lanes, across_waves in product(_IN_LANE, ("far", "near"), ("far", "near")):
@@ -194,6 +201,10 @@ class Choices:
     def number(self, name: str) -> int:
         """An option that is a whole number."""
         return int(self[name])
+
+    def keys(self, name: str) -> tuple[int, ...]:
+        """An option that lists positions in a tile of keys."""
+        return parse_list(self[name], name)
 
     @property
     def read(self) -> dict[str, str]:

@@ -35,7 +35,7 @@ def _cudnn(gpu: Gpu, problem: Problem) -> Preset:
 
 
 def _pytorch_efficient(gpu: Gpu, problem: Problem) -> Preset:
-    """PyTorch 2.11's EFFICIENT_ATTENTION, which is CUTLASS's example 41. Above a head dim of 128 it sums O otherwise."""
+    """PyTorch 2.11's EFFICIENT_ATTENTION. Above a head dim of 128 it sums O otherwise."""
     if gpu.name != "sm90" or problem.dtype == "fp8" or max(problem.hdim_q, problem.hdim_v) > 128:
         raise NotModelled("preset=pytorch_efficient is known only on sm90, for 16-bit types and head dims up to 128")
     block_n = 64 if problem.hdim_v <= 64 else 128
@@ -67,16 +67,22 @@ def _aiter_triton(gpu: Gpu, problem: Problem) -> Preset:
     """aiter.ops.triton's flash_attn_func, with the configurations that it ships, and its default backward."""
     if gpu.name not in ("gfx942", "gfx950"):
         raise NotModelled(f"preset=aiter_triton is known on gfx942 and gfx950 only, not on {gpu.name}")
-    return _choices(
+    choices = _choices(
         """
-        block_m=128 block_n=64 walk=ascending masked_tiles=counted splits=1 scale_at=scores log2e_at=scale
-        scale_log2=float32 sink=first exponent_fma=unmasked rescale=scaled rescale_threshold=none row_sum_carry=tile
-        divide=reciprocal lse_form=sum log=library empty_lse=0 lse_base=e p_cast=nearest_even out_cast=nearest_even
-        subnormals=flush_p
-        bwd_block_m=32 bwd_block_n=128 bwd_scale_at=scores bwd_log2e_at=scores ds_from=p ds_scale=sums
+        block_m=128 block_n=64 walk=ascending masked_tiles=counted splits=1 qk_order=natural pv_order=natural
+        scale_at=scores log2e_at=scale scale_log2=float32 sink=first exponent_fma=unmasked rescale=scaled
+        rescale_threshold=none row_sum_carry=tile divide=reciprocal lse_form=sum log=library empty_lse=0 lse_base=e
+        p_cast=nearest_even out_cast=nearest_even subnormals=flush_p
+        bwd_block_m=32 bwd_block_n=128 bwd_qk_order=natural dkv_order=natural dq_order=natural masked_order=same
+        bwd_scale_at=scores bwd_log2e_at=scores bwd_exponent_fma=score bwd_unfused_keys=64-127 ds_from=p ds_scale=sums
         dkv_walk=first_visible group_sum=chain dq=chain dq_walk=last_rows_first dq_block_m=128
         """
     )
+    if gpu.name == "gfx950":
+        choices |= _choices("pv_order=2x2x4 dkv_order=2x4x4 dq_order=2x4x4 masked_order=natural")
+    if problem.windowed:
+        choices |= _choices("exponent_fma=none")
+    return choices
 
 
 PRESETS: dict[str, Callable[[Gpu, Problem], Preset]] = {

@@ -241,7 +241,7 @@ class Resolver:
         self._descent = descent
         for round_ in range(_MOST_DESCENTS):
             descent.add(self._blocks)
-            is_exact = descent.search()
+            is_exact = descent.search() or descent.solve_fusing()
             self._builds_tried = max(self._builds_tried, descent.kernels_tried)
             if not is_exact and not inexact_runs:
                 return

@@ -21,6 +21,7 @@ from fmha_ref.problem.errors import FmhaError
 from fmha_ref.verify.blocks import SIDE_OF, Block, as_matrix
 from fmha_ref.verify.resolve.candidates import Candidate, Candidates
 from fmha_ref.verify.resolve.sample import DumpSample, Replayed
+from fmha_ref.verify.resolve.search import Scoreboard, Search
 
 _BLOCK_SCORES = 2**16  # a block of the sample is cut down to about so many
 _LEAST_ROWS = 32
@@ -126,6 +127,19 @@ class Descent:
             self._descend(groups, forward + backward, self.cost(self.best, forward))
         self.best = self.candidates.without_unread(self.best)
         return self.cost(self.best, self.blocks) == 0
+
+    def solve_fusing(self) -> bool:
+        """Whether some keys whose exponent is no fma explain what `best` still misses. If so, `best` gains them."""
+        if not self._goes_back or any(self.miss(self.best, block).gross for block in self.blocks):
+            return False
+        search = Search(Scoreboard(DumpSample(self.candidates.case, self.blocks), self.candidates))
+        bases = [self.best]
+        for direction, fusing in self.candidates.builds_of(self.best).fusing.items():
+            if self.cost(self.best, (block for block in self.blocks if block.direction == direction)):
+                bases = [base for each in bases for base in self.candidates.changed(each, fusing.seen)]
+        solved = next(filter(None, map(search.solve_fusing, bases)), None)
+        self.best = solved or self.best
+        return solved is not None
 
     def _descend(self, groups: list[OptionGroup], blocks: list[Block], goal: float) -> None:
         """Look for a candidate whose cost is no more than `goal`."""
