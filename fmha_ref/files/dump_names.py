@@ -62,6 +62,7 @@ _OPTIONS = {
     "window_size_right": "window_right",
     **{option.name: " ".join(option.aliases) for option in problem.OPTIONS},
     "kernel": "kernel_spec",
+    "causal_alignment": "mask_alignment diagonal_alignment",
     "how_v3_bf16_cvt": "v3_bf16_cvt",
     "is_v3_atomic_fp32": "v3_atomic_fp32",
     **dict.fromkeys(("rng_state", "max_seqlen", "layout", "dtype", "pass"), ""),

@@ -15,6 +15,8 @@ from fmha_ref.problem.problem import OPTIONS, Problem
 
 _MASKS: dict[str, Mask] = {"none": "none", "no_mask": "none", "top_left": "top_left", "bottom_right": "bottom_right"}
 _MASKS |= {"causal": "bottom_right", **MASK_CODES}
+_ALIGNMENTS: dict[str, Mask] = {"top_left": "top_left", "bottom_right": "bottom_right"}
+_ALIGNMENTS |= {"upper_left": "top_left", "lower_right": "bottom_right"}  # as PyTorch calls them
 _LAYOUTS = {layout: layout for layout in LAYOUTS} | {"thd": "bshd", "kvpacked": "bshd", "qkvpacked": "bshd"}
 # Arguments that PyTorch's scaled_dot_product_attention does not have.
 _NOT_PYTORCHS = ("window_size", "window_size_left", "window_size_right", "how_v3_bf16_cvt", "is_v3_atomic_fp32")
@@ -127,8 +129,11 @@ class StoredOptions:
         masking = resolve_mask(None if causal else mask, window[:2] if window else None, causal)
         if masking.window == UNBOUNDED:  # only a case file keeps a mask that hides nothing
             return masking if self.of_case_file else NO_MASK
-        if mask is None or mask == "none":
-            mask = self._alignment(shape)
+        aligned = self._stored_alignment()
+        if aligned and mask in _ALIGNMENTS and mask != aligned and word != "causal":
+            raise BadInput(f"the dump has mask={mask}, and also causal_alignment={aligned}")
+        if aligned or mask is None or mask == "none":
+            mask = aligned or self._alignment(shape)
         return Masking(mask, masking.window)
 
     def _window(self) -> list[int] | None:
@@ -165,6 +170,12 @@ class StoredOptions:
                 claim = f"sliding_window={keys} means the window ({left}, {right})"
                 self._log.offer(claim, f"--window {left},{right}", other)
         return window
+
+    def _stored_alignment(self) -> Mask | None:
+        word = self.word("causal_alignment")
+        if word is not None and word not in _ALIGNMENTS:
+            raise self._wrong("causal_alignment", "top_left or bottom_right")
+        return _ALIGNMENTS.get(word or "")
 
     def _alignment(self, shape: Problem) -> Mask:
         """Where the diagonal lies, for a dump that does not say. It matters only where the lengths differ."""

@@ -28,6 +28,7 @@ _OPTION_WORDS |= {"left", "right", "diagonal", "offset", "prefix", "bidirectiona
 _WINDOW_WORDS = {"window", "windowed", "sliding", "swa", "local", "band", "banded"}
 _LENGTH_WORDS = {"len", "lens", "length", "lengths", "seqlen", "seqlens"}
 _DOCUMENT_WORDS = {"doc", "docs", "document", "documents", "segment", "segments", "seg", "seq", "sequence"}
+_GRADIENT_WORDS = {"ds", "dq", "dk"}
 _NEGATIONS = {"no", "non", "not"}
 # Words in a value such as `mode="causal"`, with the feature that each asks for.
 _KINDS = {"causal": "causal", "alibi": "alibi", "softcap": "softcap", **dict.fromkeys(_WINDOW_WORDS, "window")}
@@ -62,6 +63,8 @@ def may_be_option(name: str, value: object, problem: Problem, used: Collection[s
     # A tensor is judged by its shape too, so its name alone does not clear it.
     is_elsewhere = not is_tensor(value) and _ELSEWHERE & names.words_in(names.leaf(name))
     if is_elsewhere or _repeats_the_problem(name, plain, problem):
+        return False
+    if plain is True and words & _GRADIENT_WORDS and words & {"scale", "scaled"}:  # where the kernel applies the scale
         return False
     stems = [stem for stem in _OPTION_STEMS if stem in name.lower()]
     if stems:

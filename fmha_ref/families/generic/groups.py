@@ -22,6 +22,7 @@ _FUSING: dict[Direction, Fusing] = {
     "forward": Fusing(each(exponent_fma=("all", "unmasked")), "unfused_keys"),
     "backward": Fusing(each(bwd_exponent_fma=("score",)), "bwd_unfused_keys"),
 }
+_TILES = ("block_m", "block_n", "walk", "splits", "scale_at", "rescale_threshold", "p_scale")
 _LSE = ("lse_base", "lse_form", "log")
 
 
@@ -40,7 +41,7 @@ def _groups(spec: Spec, problem: Problem) -> list[OptionGroup]:
     groups = []
     for group in [*_forward_groups(gpu, problem), *_backward_groups(gpu, problem)]:
         changes = [_without(change, decided) for change in group.changes]
-        usual = tuple(each for each in changes if group.is_start or rare.isdisjoint(each.items()))
+        usual = tuple(each for each in changes if rare.isdisjoint(each.items()))
         others = tuple(each for each in changes if each not in usual)
         groups += [group._replace(changes=usual), group._replace(changes=others, rare=True)]
     return groups
@@ -57,10 +58,10 @@ def _every(gpu: Gpu, *names: str, **fixed: tuple[str, ...]) -> Changes:
 
 
 def _presets(gpu: Gpu, problem: Problem, direction: Direction, *also: str) -> Changes:
-    """What each preset of this GPU says about one pass, and the defaults for the rest of it."""
+    """The defaults of one pass, and what each preset of this GPU changes of them."""
     options = options_of(gpu)
     names = [name for name, option in options.items() if option.pass_ == direction] + [*also, "subnormals", "matrix"]
-    changes = []
+    changes: list[Change] = [dict.fromkeys(names)]
     for preset in PRESETS.values():
         with suppress(NotModelled):
             choices = preset(gpu, problem)
@@ -84,6 +85,8 @@ def _forward_groups(gpu: Gpu, problem: Problem) -> Iterator[OptionGroup]:
     yield group(each(rescale_threshold=("8",), block_n=blocks[:3]), coarse=True)
     yield group(_every(gpu, "splits", block_n=blocks), coarse=True)
 
+    last_bits = tuple(_without(each, dict.fromkeys(_TILES)) for each in _presets(gpu, problem, "forward"))
+    yield group(last_bits)._replace(is_start=True)
     yield group(_every(gpu, "qk_order"))
     fusing = _every(gpu, "row_sum_fma", "exponent_fma", "log2e_at")
     yield group(fusing, _every(gpu, "scale_log2", "exponent_fma"), _every(gpu, "exp", log2e_at=("exponent",)))

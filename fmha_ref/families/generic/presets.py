@@ -42,10 +42,11 @@ def _pytorch_efficient(gpu: Gpu, problem: Problem) -> Preset:
     return _choices(
         f"""
         matrix=sm90_k8 block_m=64 block_n={block_n} walk=ascending splits=1 scale_at=scores log2e_at=scores
-        exponent_fma=all rescale=scaled rescale_threshold=none row_sum=4x2.chain.near/{block_n // 32}x32.chain
-        row_sum_carry=first_wave row_sum_fma=false divide=reciprocal lse_form=divide log=library lse_base=e
+        exponent_fma=none rescale=scaled rescale_threshold=none row_sum=4x2.chain.near/{block_n // 32}x32.chain
+        row_sum_carry=first_wave row_sum_fma=true divide=reciprocal lse_form=divide log=library lse_base=e
         p_cast=nearest_even out_cast=nearest_even subnormals=keep
-        bwd_scale_at=scores bwd_log2e_at=exponent bwd_exp=library ds_from=cast_p ds_scale=ds
+        bwd_block_m={block_n} bwd_block_n={block_n} d_sum={block_n // 32}x8.chain.near bwd_scale_at=scores
+        bwd_log2e_at=exponent bwd_exponent_fma=none bwd_exp=library ds_from=cast_p ds_scale=ds dq=atomic
         """
     )
 

@@ -8,8 +8,7 @@ short of the dump, the search goes back to the next best candidates, until it ha
 import heapq
 import math
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass, field
-from itertools import count
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +30,7 @@ _COARSE = 0.03  # Another tile changes a larger share of a 16-bit output than th
 # A candidate's rank is the square root of its cost, on which chance has about the same effect at any cost. Among many
 # rare values one will seem better by chance, so each adds this much.
 _RARE = 1.0
+_AGE = 0.002  # for each candidate tried before it, so that one lucky candidate's neighbours do not take all the budget
 _GROSS = 2.0**-4  # of a row's largest element. No choice of a right kernel changes an output by as much.
 
 
@@ -67,15 +67,20 @@ class _Step:
     number: int
     candidate: Candidate = field(compare=False)
     groups: list[OptionGroup] = field(compare=False)  # this step's, and then those that follow it
-    rare: frozenset[str] = field(compare=False)  # the options to which the search has given a rare value
+    age: float = field(compare=False)  # its part of `rank`
     is_new: bool = field(default=True, compare=False)  # `rank` is a lower bound, and `groups` is not yet sorted
 
 
 def _delay(group: OptionGroup, coarse: bool) -> float:
     """What a group adds to the rank of a candidate whose misses are `coarse`, or are in the last bits."""
-    if coarse:
-        return 0.01 * (group.rare + 2 * (not group.coarse))
-    return _RARE * (group.rare + group.coarse * (1 + group.rare))
+    rare = group.rare and not group.is_start
+    if coarse:  # only the order changes
+        return 0.01 * (rare + 2 * (not group.coarse))
+    return _RARE * (rare + group.coarse * (1 + rare))
+
+
+def _values_in(groups: list[OptionGroup], rare: bool) -> set[tuple[str, object]]:
+    return {item for group in groups if group.rare == rare for change in group.changes for item in change.items()}
 
 
 class Descent:
@@ -92,7 +97,7 @@ class Descent:
         self._keys: dict[tuple[Candidate, Direction], Hashable] = {}
         self._given: set[Block] = set()
         self._spent = 0
-        self._rare: frozenset[str] = frozenset()
+        self._rare = _values_in(self._groups, rare=True) - _values_in(self._groups, rare=False)
 
     @property
     def kernels_tried(self) -> int:
@@ -144,12 +149,12 @@ class Descent:
     def _descend(self, groups: list[OptionGroup], blocks: list[Block], goal: float) -> None:
         """Look for a candidate whose cost is no more than `goal`."""
 
-        def rank(cost: float, rare: frozenset[str]) -> float:
-            return math.sqrt(max(cost - goal, 0)) + _RARE * len(rare)
+        def rank(candidate: Candidate, cost: float) -> float:
+            rare_values = self._rare.intersection(candidate.spec.options.items())
+            return math.sqrt(max(cost - goal, 0)) + _RARE * math.sqrt(len(rare_values))
 
-        numbers = count()
-        least = rank(self.cost(self.best, blocks), self._rare)
-        queue = [_Step(least, next(numbers), self.best, groups, self._rare)]
+        least = rank(self.best, self.cost(self.best, blocks))
+        queue = [_Step(least, 0, self.best, groups, age=0)]
         tried = {self.best}
         patterns = set()
         while queue and self.cost(self.best, blocks) > goal:
@@ -167,24 +172,22 @@ class Descent:
                 group, *rest = step.groups
                 place = groups.index(group)
                 for other in self._changed(step.candidate, group, blocks):
-                    if other in tried:
-                        continue
+                    other_cost = math.inf if other in tried else self.cost(other, blocks, enough=cost)
                     tried.add(other)
-                    changed = {name for name, _ in other.spec.options.items() ^ step.candidate.spec.options.items()}
-                    rare = step.rare | {min(changed)} if group.rare else step.rare - changed
-                    other_cost = self.cost(other, blocks, enough=cost)
-                    if other_cost <= goal or (other_cost < cost and rank(other_cost, rare) < least):
-                        least = rank(other_cost, rare)
-                        self.best = other
-                        self._rare = rare
                     if other_cost <= goal:
+                        self.best = other
                         return
+                    age = _AGE * len(tried)
+                    if other_cost < cost and rank(other, other_cost) < least:
+                        least = rank(other, other_cost)
+                        self.best = other
+                        age = step.age
                     if other_cost < math.inf:
                         later = groups[place + 1 :] + groups[:place]
-                        heapq.heappush(queue, _Step(rank(other_cost, rare), next(numbers), other, later, rare))
+                        heapq.heappush(queue, _Step(rank(other, other_cost) + age, len(tried), other, later, age))
             if rest:
-                next_rank = rank(cost, step.rare) + _delay(rest[0], coarse)
-                heapq.heappush(queue, _Step(next_rank, step.number, step.candidate, rest, step.rare, is_new=False))
+                next_rank = rank(step.candidate, cost) + step.age + _delay(rest[0], coarse)
+                heapq.heappush(queue, replace(step, rank=next_rank, groups=rest, is_new=False))
 
     def _may_go_back(self, blocks: list[Block]) -> bool:
         """That is futile if the best candidate is far off somewhere, since the dump then has a fault."""
