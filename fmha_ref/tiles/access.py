@@ -14,6 +14,7 @@ from fmha_ref.atomics.view import Box
 from fmha_ref.mx.blocks import unpack_e2m1
 from fmha_ref.mx.p_cast import CastCounts
 from fmha_ref.problem.problem import Sequence
+from fmha_ref.problem.tensors import ROW_STATISTICS
 from fmha_ref.tiles.operand import NOT_DISPLACED, Displacement, Operand, OperandView
 from fmha_ref.tiles.ops import Input, Loaded, Ops
 from fmha_ref.tiles.tensors import AttentionMemory
@@ -22,6 +23,9 @@ from fmha_ref.tiles.work import Batch, Rect, WorkRow
 ViewKey = tuple[str, int, int, int | None]  # the tensor, the split, and a displacement's origin and bound
 KeptViews = dict[tuple[str, int, int], dict[ViewKey, OperandView]]
 """By launch, batch and head, the views of a run. They hold samples of the values that strayed, for the report."""
+Forms = dict[tuple[str, int, int], dict[Hashable, object]]  # by tensor, first row and end
+PackedInputs = dict[tuple[int, int], Forms]
+"""By batch and head, the walked tiles of Q, K, V and dO. Runs on the same inputs at the same addresses can share them."""
 
 
 class HeadViews:
@@ -34,11 +38,13 @@ class HeadViews:
         memory: AttentionMemory,
         at: tuple[Sequence, int],
         kept: KeptViews,
+        packed: PackedInputs | None = None,
     ) -> None:
         self.operands = operands
         self.memory = memory
         self.sequence, self.head = at
-        self._forms: dict[tuple[str, int, int], dict[Hashable, object]] = {}  # of each walked tile
+        self._forms: Forms = {}  # of each walked tile
+        self._input_forms = self._forms if packed is None else packed.setdefault((self.sequence.batch, self.head), {})
         self.launch = launch
         self._views = kept.setdefault((launch, self.sequence.batch, self.head), {})
 
@@ -85,7 +91,8 @@ class HeadViews:
             tile = self._with_scales(name, rect)
             return Input(lambda: tile, {})
         key = (name, rect.k_start, rect.k_end) if extent.side == "keys" else (name, rect.q_start, rect.q_end)
-        return Input(partial(self._with_scales, name, rect), self._forms.setdefault(key, {}))
+        forms = self._forms if name in ROW_STATISTICS else self._input_forms
+        return Input(partial(self._with_scales, name, rect), forms.setdefault(key, {}))
 
     def _with_scales(self, name: str, rect: Rect) -> tuple[np.ndarray, np.ndarray | None]:
         scales = f"{name}_scale"

@@ -13,7 +13,7 @@ from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.mx.p_cast import CastCounts
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import round_up
-from fmha_ref.tiles.access import HeadViews, KeptViews, Show, Tiles, Write
+from fmha_ref.tiles.access import HeadViews, KeptViews, PackedInputs, Show, Tiles, Write
 from fmha_ref.tiles.findings import BY_TILE, Access, memory_report
 from fmha_ref.tiles.operand import Displacement, Operand, OperandView
 from fmha_ref.tiles.ops import Ops
@@ -66,6 +66,7 @@ class Sink:
     def __init__(self, show: Show | None = None) -> None:
         self.show = show
         self.views: KeptViews = {}
+        self.packed: PackedInputs | None = None
         self.p_cast_losses: list[CastCounts] = []
 
     def write(self, write: Write) -> None:
@@ -101,7 +102,7 @@ def _tasks(
         views: list[HeadViews] = []
         for job in launch.jobs(sequence, head, select):
             for other in range(head + len(views), head + job.later_heads + 1):
-                views.append(HeadViews(launch.name, launch.operands, memory, (sequence, other), sink.views))
+                views.append(HeadViews(launch.name, launch.operands, memory, (sequence, other), sink.views, sink.packed))
             yield partial(compute, job, views[: job.later_heads + 1])
 
 

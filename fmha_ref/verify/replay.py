@@ -13,7 +13,7 @@ from fmha_ref.problem.case import Case
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import Tensors, head_of, logical_shapes
 from fmha_ref.tiles import host
-from fmha_ref.tiles.access import HeadViews, Tiles, Write
+from fmha_ref.tiles.access import HeadViews, PackedInputs, Tiles, Write
 from fmha_ref.tiles.backward import Backward
 from fmha_ref.tiles.dq import ChainedDq, SplitDq
 from fmha_ref.tiles.forward import Forward
@@ -27,6 +27,7 @@ from fmha_ref.verify.compare import Comparison, read_by_backward
 from fmha_ref.verify.legal.addends import UNEXPLAINED, Addends
 
 _KEPT_LAYOUTS = 4
+_MOST_PACKED_ROWS = 2**13
 
 
 class Span(NamedTuple):
@@ -98,6 +99,7 @@ class Replayer:
         self.problem = case.problem
         self.earlier = earlier
         self._memories: dict[Hashable, AttentionMemory] = {}
+        self._packed: dict[int | None, PackedInputs] = {}  # of the forward's last tile, and of the backward
 
     @classmethod
     def of(cls, comparison: Comparison) -> "Replayer":
@@ -145,8 +147,19 @@ class Replayer:
         span = range(block.start, block.stop)
         rows, keys = ((), span) if block.side == "keys" else (span, ())
         replay = Replay(names)
+        replay.packed = self._packed_inputs(pipeline)
         run([main_launch(pipeline)], memory, pipeline.ops, Select([(block.sequence, head)], rows, keys), replay)
         return replay
+
+    def _packed_inputs(self, pipeline: Forward | Backward) -> PackedInputs | None:
+        """Those of the last replay with this tile. Packing takes as long as the products of a few rows."""
+        longest = max(self.problem.max_seqlen_q, self.problem.max_seqlen_k)
+        if pipeline.knows_addresses or longest > _MOST_PACKED_ROWS:  # another kernel may read other values
+            return None
+        kind = pipeline.tile.block_n if isinstance(pipeline, Forward) else None
+        if kind is not None and kind not in self._packed:
+            self._packed = {None: self._packed.get(None, {})}
+        return self._packed.setdefault(kind, {})
 
     def _d(self, pipeline: Backward, sequence: Sequence, head: int) -> np.ndarray:
         memory = self.memory(pipeline)

@@ -28,7 +28,7 @@ _LSE = ("lse_base", "lse_form", "log")
 
 def builds(arch: str) -> Builds:
     """There is no list of builds, since any combination of the options could be somebody's kernel."""
-    return Builds(groups=_groups, fusing=_FUSING, compiled=_COMPILED)
+    return Builds(groups=_groups, fusing=_FUSING, compiled=_COMPILED, looser={"dq": "atomic"})
 
 
 def _groups(spec: Spec, problem: Problem) -> list[OptionGroup]:
@@ -115,7 +115,7 @@ def _backward_groups(gpu: Gpu, problem: Problem) -> Iterator[OptionGroup]:
     yield group(_every(gpu, "p_cast", "out_cast"), coarse=True, stated=True)
 
     yield group(each(d_sum=_distinct_d_sums(gpu, problem.hdim_v)))
-    exponents = _every(gpu, "bwd_log2e_at", "bwd_exponent_fma", "bwd_exp")
+    exponents = _every(gpu, "bwd_log2e_at", "bwd_exponent_fma", "bwd_exp", "lse_base")
     yield group(exponents, _every(gpu, "bwd_scale_log2", "bwd_exponent_fma"), _every(gpu, "bwd_unfused_keys"))
     if problem.bias:
         yield group(_every(gpu, "bwd_bias_fma", "bwd_log2e_at", "bwd_exponent_fma"))

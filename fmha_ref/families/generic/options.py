@@ -16,6 +16,8 @@ from fmha_ref.problem.lists import parse_list
 from fmha_ref.problem.problem import Pass
 
 MOST_SPLITS = 128
+# Options of the backward whose default is the forward's value.
+_FOLLOWS = {"bwd_qk_order": "qk_order", "dkv_order": "pv_order", "dq_order": "pv_order", "bwd_log2e_at": "log2e_at"}
 _IN_LANE = ("chain", "packed", "near")
 _PRODUCT_ORDERS = {
     **dict.fromkeys(("CDNA2", "CDNA3"), "natural 2x2x4 4x2x4 | 2x4x4 2x2x8 4x2x8"),
@@ -132,7 +134,7 @@ def options_of(gpu: Gpu) -> Mapping[str, Option]:
         "ds_scale": "sums ds",
         "dkv_walk": "ascending first_visible masked_last | descending",
         "group_sum": "chain rounded torch float32",
-        "dq": "chain atomic",
+        "dq": "chain | atomic",
         "dq_scale": "shares sum",
         "dq_walk": "ascending masked_first last_rows_first | descending",
         "dq_block_m": "128 64 | 32 16 256",
@@ -196,7 +198,11 @@ class Choices:
         return self._value(name)
 
     def _value(self, name: str) -> str:
-        return self._given.get(name, self._options[name].usual[0])
+        if name in self._given:
+            return self._given[name]
+        if name == "d_sum" and "row_sum" in self._given:  # one compiler has made both sums
+            return f"64x8.{SumOrder.parse('row_sum', self._given['row_sum']).in_lane}.far"
+        return self._value(_FOLLOWS[name]) if name in _FOLLOWS else self._options[name].usual[0]
 
     def number(self, name: str) -> int:
         """An option that is a whole number."""

@@ -46,7 +46,7 @@ def _pytorch_efficient(gpu: Gpu, problem: Problem) -> Preset:
         row_sum_carry=first_wave row_sum_fma=true divide=reciprocal lse_form=divide log=library lse_base=e
         p_cast=nearest_even out_cast=nearest_even subnormals=keep
         bwd_block_m={block_n} bwd_block_n={block_n} d_sum={block_n // 32}x8.chain.near bwd_scale_at=scores
-        bwd_log2e_at=exponent bwd_exponent_fma=none bwd_exp=library ds_from=cast_p ds_scale=ds dq=atomic
+        bwd_log2e_at=exponent bwd_exponent_fma=none bwd_exp=library ds_from=cast_p ds_scale=ds
         """
     )
 

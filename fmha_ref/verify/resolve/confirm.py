@@ -239,16 +239,28 @@ class Resolver:
     def _descend(self, descent: Descent, inexact_runs: int) -> None:
         """The rounds for a described kernel. Only so many candidates that miss some of the sample are run whole."""
         self._descent = descent
+        # The backward's blocks wait until a run has come through the forward, whose last bits they may depend on.
+        waiting = [block for block in self._blocks if block.direction == "backward"]
+        if len(waiting) == len(self._blocks) or score_total(self._case) <= SMALL_DUMP or self._best:
+            waiting = []
+        self._blocks = [block for block in self._blocks if block not in waiting]
         for round_ in range(_MOST_DESCENTS):
             descent.add(self._blocks)
             is_exact = descent.search() or descent.solve_fusing()
+            if waiting and not is_exact:
+                self._blocks, waiting = self._blocks + waiting, []
+                continue
             self._builds_tried = max(self._builds_tried, descent.kernels_tried)
             if not is_exact and not inexact_runs:
                 return
             inexact_runs -= not is_exact
             stop_early = is_exact and round_ < _MOST_DESCENTS - 1
-            if not self._run_whole(descent.best, stop_early) or self._is_found:
-                return
+            if not self._run_whole(self._candidates.without_unread(descent.best), stop_early) or self._is_found:
+                break
+            if waiting and self._blocks[-1].direction == "backward":  # That run says only that they are now needed.
+                self._blocks, waiting = self._blocks[:-1] + waiting, []
+                self._started.clear()
+        descent.add(waiting)
 
     def _run_defaults(self, exact_only: bool = False) -> None:
         """A replay does not follow stray stores, so the sample can reject the very kernel that made them."""

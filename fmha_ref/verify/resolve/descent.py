@@ -89,6 +89,7 @@ class Descent:
     def __init__(self, candidates: Candidates, start: Candidate, goes_back: bool = True) -> None:
         self.candidates = candidates
         self.best = start
+        self._start = start.spec.options
         self.blocks: list[Block] = []  # the newest first, since a wrong candidate most likely fails there
         self._goes_back = goes_back
         self._groups = candidates.groups_of(start)
@@ -130,8 +131,41 @@ class Descent:
                     each for each in self._groups if each.direction == "forward" and not (each.coarse and forward)
                 ]
             self._descend(groups, forward + backward, self.cost(self.best, forward))
-        self.best = self.candidates.without_unread(self.best)
+            self._tighten(backward)
+        self._simplify()
         return self.cost(self.best, self.blocks) == 0
+
+    def _tighten(self, blocks: list[Block]) -> None:
+        """Atomic adds allow many results. They stay only if no fixed order does as well, or a known kernel has them."""
+        looser = self.candidates.builds_of(self.best).looser.items()
+        if not looser <= self.best.spec.options.items() or self._known_options("backward"):
+            return
+        cost = self.cost(self.best, blocks)
+        for group in [each for each in self._groups if each.only == "dq"]:
+            for other in self._changed(self.best, group, blocks):
+                if not looser <= other.spec.options.items() and self.cost(other, blocks, enough=cost + 1) <= cost:
+                    self.best = other
+                    return
+
+    def _simplify(self) -> None:
+        """Give each option its default again, unless the sample speaks against that or a known kernel has its value."""
+        kept = {name for direction in directions("both") for name in self._known_options(direction)}
+        cost = self.cost(self.best, self.blocks)
+        for name in [name for name in self.best.spec.options if name not in kept and name not in self._start]:
+            (other,) = self.candidates.changed(self.best, [{name: None}])
+            if self._has_kernel(other) and self.cost(other, self.blocks, enough=cost + 1) <= cost:
+                self.best = other
+
+    def _known_options(self, direction: Direction) -> set[str]:
+        """If `best` is a kernel that is known to exist in this pass, the options that say so."""
+        for group in [each for each in self._groups if each.is_start and each.direction == direction]:
+            for change in group.changes:
+                if any(change.values()) and self.candidates.changed(self.best, [change]) == [self.best]:
+                    return set(change)
+        return set()
+
+    def _has_kernel(self, candidate: Candidate) -> bool:
+        return all(self._key(candidate, direction) for direction in directions(self.candidates.case.pass_))
 
     def solve_fusing(self) -> bool:
         """Whether some keys whose exponent is no fma explain what `best` still misses. If so, `best` gains them."""
@@ -205,7 +239,7 @@ class Descent:
 
     def fits(self, candidate: Candidate, blocks: Iterable[Block]) -> bool:
         """Whether the candidate has a kernel, and gives these blocks, which `best` gives."""
-        if any(self._key(candidate, direction) is None for direction in directions(self.candidates.case.pass_)):
+        if not self._has_kernel(candidate):
             return False
         changed = [
             each for each in blocks if self._key(candidate, each.direction) != self._key(self.best, each.direction)

@@ -8,7 +8,7 @@ from fmha_ref.verify.resolve.descent import Descent
 from fmha_ref.verify.resolve.sample import is_computed
 
 _WHOLE = 2**19  # scores, up to which each value is tried on the whole dump
-_MOST_VALUES = 4  # of one option that are tried on the sample of a larger dump
+_MOST_VALUES = 3  # of one option that are tried on the sample of a larger dump
 
 
 class Undecided(NamedTuple):
@@ -29,7 +29,7 @@ def undecided(descent: Descent) -> Undecided:
     """Change one open option of the candidate that gave the dump at a time."""
     candidates = descent.candidates
     found = descent.best
-    taken = candidates.kernel(found).spec.options
+    taken = candidates.kernel(candidates.without_unread(found)).spec.options
     values: defaultdict[str, dict[str, str | None]] = defaultdict(dict)  # with the only output that each can change
     for group in candidates.groups_of(found):
         for name, value in (item for change in group.changes for item in change.items()):
@@ -38,10 +38,13 @@ def undecided(descent: Descent) -> Undecided:
 
     whole = score_total(candidates.case) <= _WHOLE
     blocks = descent.blocks + (_whole_heads(descent) if whole else [])
+    of_forward = getattr(candidates.kernel(found).passes.get("forward"), "options", ())
     others = {}
     for name in taken:
         for value, only in list(values[name].items())[: None if whole else _MOST_VALUES]:
             reached = [block for block in blocks if only is None or block.side == SIDE_OF[only]]
+            if not whole and name in of_forward:  # a block of keys would need the forward of every row
+                reached = [block for block in reached if block.side != "keys"]
             if descent.fits(found.with_options({name: value}), reached):
                 others[name] = value
                 break
