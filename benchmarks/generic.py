@@ -17,9 +17,9 @@ from fmha_ref.workflows.recipe import Recipe
 TARGET = 2.0
 KERNELS = {
     "cuDNN": "generic:sm90,preset=cudnn",
-    "Triton on sm90": "generic:sm90,block_n=32,log2e_at=exponent,bwd_log2e_at=exponent,ds_scale=ds,d_sum=64x4.chain.far",
-    "Triton on gfx942": "generic:gfx942,block_n=128,walk=descending,qk_order=2x2x4,bwd_qk_order=2x2x4,exponent_fma=none,"
-    "row_sum=4x4.packed.far,d_sum=64x8.packed.far,lse_base=2",
+    "Triton on sm90": "generic:sm90,block_n=32,log2e_at=exponent,ds_scale=ds,d_sum=64x4.chain.far",
+    "Triton on gfx942": "generic:gfx942,block_n=128,walk=descending,qk_order=2x2x4,exponent_fma=none,"
+    "row_sum=4x4.packed.far,lse_base=2",
 }
 
 

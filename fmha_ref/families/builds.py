@@ -37,7 +37,14 @@ class OptionGroup(NamedTuple):
     coarse: bool = False  # A wrong value changes a large share of the elements of a 16-bit output.
     must_be_stated: bool = False  # as `Builds.custom`: a value that is not stated passes only with --identify
     rare: bool = False  # Few kernels have these values.
-    is_start: bool = False  # Each change is a whole kernel that is known to exist.
+    is_start: bool = False  # Each change sets all options of a pass, as some real kernel has them.
+
+
+class Description(NamedTuple):
+    """How to search for a described kernel."""
+
+    known: Changes = ()  # whole kernels that exist, which are tried first
+    groups: tuple[OptionGroup, ...] = ()  # in the order in which they are tried
 
 
 @dataclass(frozen=True)
@@ -55,10 +62,9 @@ class Builds:
     decided_by: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     # If the family runs another family's kernels: for each option that it has renamed, the name that it has there.
     synonyms: Mapping[str, str] = field(default_factory=dict)
-    # A family whose kernels are described by their options has these in place of lists: its groups in the order in
-    # which they are tried, and those of its options that the compiler decides.
-    groups: Callable[[Spec, Problem], list[OptionGroup]] | None = None
-    compiled: tuple[str, ...] = ()
+    # A family whose kernels are described by their options has these in place of lists.
+    describe: Callable[[Spec, Problem], Description] | None = None
+    compiled: tuple[str, ...] = ()  # the options that the compiler decides
 
     @property
     def fusing_options(self) -> set[str]:

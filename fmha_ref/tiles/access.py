@@ -25,7 +25,7 @@ KeptViews = dict[tuple[str, int, int], dict[ViewKey, OperandView]]
 """By launch, batch and head, the views of a run. They hold samples of the values that strayed, for the report."""
 Forms = dict[tuple[str, int, int], dict[Hashable, object]]  # by tensor, first row and end
 PackedInputs = dict[tuple[int, int], Forms]
-"""By batch and head, the walked tiles of Q, K, V and dO. Runs on the same inputs at the same addresses can share them."""
+"""By batch and head, the walked tiles of Q, K, V and dO. Runs that read the same values can share them."""
 
 
 class HeadViews:

@@ -30,6 +30,8 @@ from fmha_ref.tiles.softmax import RecomputedSoftmax
 from fmha_ref.tiles.sums import RowDot, flushed
 from fmha_ref.tiles.work import Batch, query_steps
 
+IN_ORDER = ("masked", "plain and tail")
+
 
 class DotDoO(NamedTuple):
     """The launch that computes D."""
@@ -95,7 +97,8 @@ class Backward(Pipeline):
     # With a `WalkedDq`: how its workgroups' record differs, and how either record differs in the steps that it masks.
     in_dq: Callable[["Backward"], "Backward"] = lambda kernel: kernel
     when_masked: Callable[["Backward"], "Backward"] = lambda kernel: kernel
-    masked_rows_last: bool = False  # A walk over the rows leaves its `masked_rows`, and then a ragged tail, to the end.
+    # The order of a walk over the query rows: its `masked_rows`, the plain tiles after them, and a padded last tile.
+    row_runs: tuple[str, ...] = IN_ORDER
 
     @property
     def unordered_add(self) -> AtomicAdd | None:

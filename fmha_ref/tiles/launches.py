@@ -135,7 +135,7 @@ def _dq_dk_dv(kernel: Backward) -> Launch:
         **{kernel.dq.target: Extent("rows", tile.hdim_q, writing=True, once_a_head=chained)},
     )
     jobs = _chain if chained else _key_tile_jobs
-    if isinstance(kernel.dq, WalkedDq) or kernel.group_sum != "host" or kernel.masked_rows_last:
+    if isinstance(kernel.dq, WalkedDq) or kernel.group_sum != "host" or kernel.row_runs != backward.IN_ORDER:
         jobs = _jobs_apart
     return Launch("dq_dk_dv", tile, kernel.schedule, operands, partial(jobs, kernel))
 
@@ -160,11 +160,15 @@ def _dkv_jobs(kernel: Backward, sequence: Sequence, head: int, select: Select) -
 
     def runs(rect: Rect) -> list[backward.Run]:
         edge = min(rect.q_start + rect.work.masked_rows, rect.q_end)
-        parts = [(masked, rect.q_start, edge), (kernel, edge, rect.q_end)]
-        if kernel.masked_rows_last:
-            tail = max(rect.q_end - kernel.tile.block_m * (rect.q_end > sequence.seqlen_q), edge)
-            parts = [(kernel, edge, tail), parts[0], (masked, tail, rect.q_end)]
-        return [(own, (rect.with_rows(start, end),)) for own, start, end in parts if start < end]
+        tail = max(rect.q_end - kernel.tile.block_m * (rect.q_end > sequence.seqlen_q), edge)
+        parts = {
+            "masked": (masked, rect.q_start, edge),
+            "plain": (kernel, edge, tail),
+            "tail": (masked, tail, rect.q_end),
+            "plain and tail": (kernel, edge, rect.q_end),
+        }
+        in_order = (parts[name] for name in kernel.row_runs)
+        return [(own, (rect.with_rows(start, end),)) for own, start, end in in_order if start < end]
 
     for work in kernel.schedule(sequence, head).rows():
         if overlaps(select.keys, work.k_start, work.k_end):

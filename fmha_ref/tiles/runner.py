@@ -102,7 +102,9 @@ def _tasks(
         views: list[HeadViews] = []
         for job in launch.jobs(sequence, head, select):
             for other in range(head + len(views), head + job.later_heads + 1):
-                views.append(HeadViews(launch.name, launch.operands, memory, (sequence, other), sink.views, sink.packed))
+                views.append(
+                    HeadViews(launch.name, launch.operands, memory, (sequence, other), sink.views, sink.packed)
+                )
             yield partial(compute, job, views[: job.later_heads + 1])
 
 

@@ -9,13 +9,14 @@ import numpy as np
 from fmha_ref.atomics.adds import NATIVE_ADDS
 from fmha_ref.atomics.layout import Layout, Role, dense_strides
 from fmha_ref.families.common import backward_layouts
+from fmha_ref.families.generic.forward import first_masked_block
 from fmha_ref.families.generic.orders import SumOrder
 from fmha_ref.families.generic.steps import GUARDS, Steps
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.head_sums import KV_GRADIENTS
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import logical_shapes, round_up
-from fmha_ref.tiles.backward import Backward, DotDoO, GemmDkv
+from fmha_ref.tiles.backward import IN_ORDER, Backward, DotDoO, GemmDkv
 from fmha_ref.tiles.dq import AtomicDq, WalkedDq
 from fmha_ref.tiles.elementwise import LN2, LOG2E, ONE
 from fmha_ref.tiles.host import layout_of
@@ -24,6 +25,7 @@ from fmha_ref.tiles.sums import RowDot
 from fmha_ref.tiles.work import Schedule, TileShape, Work, key_blocks, query_blocks
 
 _TORCH_LANES = 4  # the accumulators in which PyTorch sums over an axis on a GPU
+_ROW_RUNS = {"masked_first": ("masked", "tail", "plain"), "masked_last": ("plain", "masked", "tail")}
 _D_ROWS = 16
 _STEP = 16  # rows of the least matrix instruction
 
@@ -55,11 +57,12 @@ def backward_of(steps: Steps) -> Backward:
         layouts = tuple(_for_kv_heads(problem, each) if each.name in KV_GRADIENTS else each for each in layouts)
     if isinstance(dq, AtomicDq):
         layouts += (layout_of(problem, "dq_acc", np.float32, Role.ZEROED, scratch=True),)
+    walk = _walk(steps, "dkv_walk")
     softmax = _softmax(steps, first_factor)
     sink_addends = _sink_addends(steps) if problem.sink_logits else None
     kernel = Backward(
         tile=tile,
-        schedule=_schedule(steps, tile),
+        schedule=_schedule(steps, tile, walk),
         layouts=layouts,
         guards=dict.fromkeys(("dot_do_o", "dq_dk_dv", "convert_dq"), GUARDS),
         knows_addresses=False,
@@ -80,7 +83,7 @@ def backward_of(steps: Steps) -> Backward:
         dk_scale=ONE if scales_ds else scale,
         dkv_cast=steps.cast("out_cast", elements),
         dq=dq,
-        masked_rows_last=choices["dkv_walk"] == "masked_last",
+        row_runs=_ROW_RUNS.get(walk, IN_ORDER),
         group_lanes=_TORCH_LANES if group_sum == "torch" else 1,
         group_sum="chain" if group_sum == "chain" else "float32" if group_sum == "float32" else "host",
     )
@@ -105,8 +108,13 @@ def _for_kv_heads(problem: Problem, layout: Layout) -> Layout:
     return replace(layout, shape=shape, strides=dense_strides(layout.axes, shape), may_be_short=False)
 
 
-def _schedule(steps: Steps, tile: TileShape) -> Schedule:
-    walk = steps.choices["dkv_walk"]
+def _walk(steps: Steps, option: str) -> str:
+    """Without a mask, a walk goes up or down."""
+    walk = steps.choices[option]
+    return "ascending" if steps.problem.mask == "none" and walk != "descending" else walk
+
+
+def _schedule(steps: Steps, tile: TileShape, walk: str) -> Schedule:
     if walk == "descending" and tile.block_m % (len(steps.gemm("dkv_order").order) or 1):
         raise NotModelled("with dkv_walk=descending, bwd_block_m must hold whole periods of dkv_order")
 
@@ -116,8 +124,10 @@ def _schedule(steps: Steps, tile: TileShape) -> Schedule:
         work = key_blocks(window, sequence, head, tile, aligned=walk != "first_visible" or window.x >= 1)
         first_row = work.k_start + 1 - window.x  # that sees the tile's first key
         masked_rows = np.zeros_like(first_row)
-        if walk == "masked_last":  # the tiles of rows that the diagonal crosses
+        if walk in ("masked_first", "masked_last"):  # the tiles of rows that the diagonal crosses
             masked_rows = round_up(np.maximum(first_row + tile.block_n - 1 - work.q_start, 0), tile.block_m)
+        if walk == "masked_first":  # padded keys are hidden in every tile
+            masked_rows = np.where(work.k_end > sequence.seqlen_k, work.q_end, masked_rows)
         if walk == "first_visible":  # as many rows as there are keys, and those that lie before `first_row`
             rows = np.minimum(tile.block_n + np.maximum(first_row - work.q_start, 0), sequence.seqlen_q)
             masked_rows = np.where(first_row + tile.block_n > 0, round_up(rows, _STEP), 0)
@@ -170,9 +180,7 @@ def _dq(steps: Steps, tile: TileShape, scale: np.float32 | None) -> AtomicDq | W
             return AtomicDq(cast=cast, partial_scale=scale, add=add, convert_rows=tile.block_m)
         return AtomicDq(cast=cast, final_scale=scale, add=add, convert_rows=tile.block_m)
 
-    walk = choices["dq_walk"]
-    if steps.problem.mask == "none" and walk != "descending":
-        walk = "ascending"
+    walk = _walk(steps, "dq_walk")
     block_m = 128 if walk in ("ascending", "descending") else choices.number("dq_block_m")
 
     def schedule(sequence: Sequence, head: int) -> Work:
@@ -180,7 +188,7 @@ def _dq(steps: Steps, tile: TileShape, scale: np.float32 | None) -> AtomicDq | W
         work = query_blocks(window, sequence, head, tile._replace(block_m=block_m))
         first_key = work.k_end
         if walk == "masked_first":
-            first_key = np.clip(work.q_start + window.x, 0, window.keys) // block_m * block_m
+            first_key = first_masked_block(work, window, block_m)
         elif walk == "last_rows_first":
             first_key = np.clip(work.q_end - 1 + window.x, 0, window.keys) - block_m
         return work.with_columns(descending=walk == "descending", first_key=first_key)

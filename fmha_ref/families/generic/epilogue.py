@@ -109,17 +109,24 @@ def _lse(steps: Steps, softmax: OnlineSoftmax, scaled_max: Callable[[np.ndarray,
 def merge_of(steps: Steps) -> Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]:
     """The combine launch. Each split has a normalised O and an LSE, so the merge is a softmax over the splits."""
     choices = steps.choices
-    base_e = not steps.lse_in_base_2
-    power = steps.power(base_e)
+    power = steps.power(base_e=not steps.lse_in_base_2)
+    logarithm, factor = steps.logarithm(base_e=not steps.lse_in_base_2)
+    way = choices["merge"]
     fused = choices["merge_fma"]
-    is_running = choices["merge"] == "running"
-    logarithm, factor = steps.logarithm(base_e)
+    part_cast = steps.cast("out_cast", steps.o_format) if choices["split_o"] == "cast" else None
     divides = choices["divide"] == "exact"
     reciprocal = _reciprocal(steps)
     empty_lse = np.float32(_empty_lse(steps))
 
+    def added(o: np.ndarray, alpha: np.ndarray, part: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        if fused == "part":
+            return fma_array(weight, part, o * alpha)
+        return fma_array(o, alpha, weight * part) if fused == "sum" else o * alpha + weight * part
+
     def merge(parts: np.ndarray, part_lse: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        m = np.full(part_lse.shape[1], -np.inf, np.float32) if is_running else np.fmax.reduce(part_lse)
+        parts = part_cast.round(parts) if part_cast else parts
+        part_lse = part_lse[..., None]
+        m = np.fmax.reduce(part_lse) if way == "max" else np.full_like(part_lse[0], -np.inf)
         total = np.zeros_like(m)
         o = np.zeros_like(parts[0])
         for part, lse in zip(parts, part_lse, strict=True):
@@ -127,17 +134,18 @@ def merge_of(steps: Steps) -> Callable[[np.ndarray, np.ndarray], tuple[np.ndarra
             offset = np.where(new_m == -np.inf, np.float32(0), new_m)
             alpha = power(m - offset)
             weight = power(lse - offset)
-            if fused == "part":
-                o = fma_array(weight[:, None], part, o * alpha[:, None])
-            elif fused == "sum":
-                o = fma_array(o, alpha[:, None], weight[:, None] * part)
-            else:
-                o = o * alpha[:, None] + weight[:, None] * part
+            o = added(o, alpha, part, weight)
             total = total * alpha + weight if fused == "none" else fma_array(total, alpha, weight)
             m = new_m
         is_empty = total == 0
         total = np.where(is_empty, ONE, total)
-        o = o / total[:, None] if divides else o * reciprocal(total)[:, None]
-        return o, np.where(is_empty, empty_lse, m + logarithm(total) * factor)
+        merged = np.where(is_empty, np.float32(0), m + logarithm(total) * factor)
+        if way == "lse":  # a second walk, whose weights need no division
+            o = np.zeros_like(o)
+            for part, lse in zip(parts, part_lse, strict=True):
+                o = added(o, np.ones_like(m), part, power(lse - merged))
+        else:
+            o = o / total if divides else o * reciprocal(total)
+        return o, np.where(is_empty, empty_lse, merged)[:, 0]
 
     return merge

@@ -7,7 +7,6 @@ from functools import cache, partial
 import numpy as np
 
 from fmha_ref.arith.casts import Cast, Overflow
-from fmha_ref.arith.formats import BF16
 from fmha_ref.atomics.layout import Role
 from fmha_ref.families.common import forward_layouts, without_block_scales
 from fmha_ref.families.generic.epilogue import epilogue_of, merge_of
@@ -66,7 +65,7 @@ def forward_of(steps: Steps) -> Forward:
         cast_p=_cast_p(steps),
         gemm_pv=steps.gemm("pv_order"),
         epilogue=epilogue,
-        o_cast=steps.cast("out_cast", elements if elements.bits == 16 else BF16),
+        o_cast=steps.cast("out_cast", steps.o_format),
     )
     return _with_splits(steps, kernel) if choices.number("splits") > 1 else kernel
 
@@ -74,23 +73,31 @@ def forward_of(steps: Steps) -> Forward:
 def _schedule(steps: Steps, tile: TileShape) -> Schedule:
     choices = steps.choices
     walk = choices["walk"]
-    masked_columns = ["first_key"] * (walk == "masked_first" and steps.problem.mask != "none")
-    masked_columns += ["unfused_from"] * (choices["exponent_fma"] == "unmasked")
-    is_counted = bool(masked_columns) and choices["masked_tiles"] == "counted"
+    masked_first = walk == "masked_first" and steps.problem.mask != "none"
+    fuses_unmasked = choices["exponent_fma"] == "unmasked"
+    is_counted = fuses_unmasked and choices["masked_tiles"] == "counted"
 
     def schedule(sequence: Sequence, head: int) -> Work:
         window = steps.window(sequence)
-        work = query_blocks(window._replace(sinks=0), sequence, head, tile)
-        if window.sinks:  # The tiles between the sink tokens and the window are masked whole.
-            work = query_blocks(window._replace(sinks=0, y=sequence.seqlen_q), sequence, head, tile)
-        first_masked = _counted(work, window, tile, steps.problem.causal) if is_counted else diagonal(work, window)
-        first_masked = first_masked // tile.block_n * tile.block_n
-        return work.with_columns(descending=walk == "descending", **dict.fromkeys(masked_columns, first_masked))
+        # With sink tokens the walk starts at key 0, and the tiles between them and the window are masked whole.
+        walked = window._replace(sinks=0, y=sequence.seqlen_q) if window.sinks else window
+        work = query_blocks(walked, sequence, head, tile).with_columns(descending=walk == "descending")
+        if masked_first:
+            work = work.with_columns(first_key=first_masked_block(work, window, tile.block_m))
+        if fuses_unmasked:
+            first = _counted(work, window, tile, steps.problem.causal) if is_counted else _diagonal(work, window)
+            work = work.with_columns(unfused_from=first // tile.block_n * tile.block_n)
+        return work
 
     return schedule
 
 
-def diagonal(work: Work, window: Window) -> np.ndarray:
+def first_masked_block(work: Work, window: Window, block: int) -> np.ndarray:
+    """For each workgroup, the first key of the square blocks that hide a score. Padded rows are hidden in all."""
+    return np.where(work.q_end > window.rows, 0, _diagonal(work, window) // block * block)
+
+
+def _diagonal(work: Work, window: Window) -> np.ndarray:
     """For each workgroup, the first key on the right that its first row does not see."""
     return np.clip(work.q_start + window.x, 0, window.keys)
 

@@ -5,10 +5,10 @@ from contextlib import suppress
 from functools import cache
 
 from fmha_ref.arith.gpus import Gpu, gpu_named
-from fmha_ref.families.builds import Builds, Change, Changes, Fusing, OptionGroup, each
+from fmha_ref.families.builds import Builds, Change, Changes, Description, Fusing, OptionGroup, each
 from fmha_ref.families.generic.options import loaded_sums, options_of
 from fmha_ref.families.generic.orders import SumOrder
-from fmha_ref.families.generic.presets import PRESETS, preset_of
+from fmha_ref.families.generic.presets import PRESETS, Preset, preset_of
 from fmha_ref.families.kernel import Direction
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import NotModelled
@@ -22,16 +22,18 @@ _FUSING: dict[Direction, Fusing] = {
     "forward": Fusing(each(exponent_fma=("all", "unmasked")), "unfused_keys"),
     "backward": Fusing(each(bwd_exponent_fma=("score",)), "bwd_unfused_keys"),
 }
-_TILES = ("block_m", "block_n", "walk", "splits", "scale_at", "rescale_threshold", "p_scale")
+_TILES = ("block_m", "block_n", "walk", "splits", "split_o", "merge", "scale_at", "rescale_threshold", "p_scale")
+# Usual ways to write the softmax: as Triton's tutorial does, as FlashAttention does, and in base e.
+_STYLES: tuple[Preset, ...] = ({}, {"rescale": "difference", "lse_form": "fma_score"}, {"log2e_at": "exponent"})
 _LSE = ("lse_base", "lse_form", "log")
 
 
 def builds(arch: str) -> Builds:
     """There is no list of builds, since any combination of the options could be somebody's kernel."""
-    return Builds(groups=_groups, fusing=_FUSING, compiled=_COMPILED, looser={"dq": "atomic"})
+    return Builds(describe=_describe, fusing=_FUSING, compiled=_COMPILED, looser={"dq": "atomic"})
 
 
-def _groups(spec: Spec, problem: Problem) -> list[OptionGroup]:
+def _describe(spec: Spec, problem: Problem) -> Description:
     """The groups, less what the spec's preset decides, which is all but the fusing. Rare values form groups apart."""
     gpu = gpu_named(spec.arch)
     decided = _without(preset_of(spec, problem), dict.fromkeys(_COMPILED))
@@ -44,7 +46,13 @@ def _groups(spec: Spec, problem: Problem) -> list[OptionGroup]:
         usual = tuple(each for each in changes if rare.isdisjoint(each.items()))
         others = tuple(each for each in changes if each not in usual)
         groups += [group._replace(changes=usual), group._replace(changes=others, rare=True)]
-    return groups
+    return Description(() if decided else tuple(_presets(gpu, problem)), tuple(groups))
+
+
+def _presets(gpu: Gpu, problem: Problem) -> Iterator[Preset]:
+    for preset in PRESETS.values():
+        with suppress(NotModelled):
+            yield preset(gpu, problem)
 
 
 def _without(change: Change, decided: Change) -> Change:
@@ -57,16 +65,11 @@ def _every(gpu: Gpu, *names: str, **fixed: tuple[str, ...]) -> Changes:
     return each(**{name: options[name].values for name in names}, **fixed)
 
 
-def _presets(gpu: Gpu, problem: Problem, direction: Direction, *also: str) -> Changes:
-    """The defaults of one pass, and what each preset of this GPU changes of them."""
+def _starts(gpu: Gpu, problem: Problem, direction: Direction, *also: str) -> Changes:
+    """Every option of one pass, as each style and each preset of this GPU has it."""
     options = options_of(gpu)
     names = [name for name, option in options.items() if option.pass_ == direction] + [*also, "subnormals", "matrix"]
-    changes: list[Change] = [dict.fromkeys(names)]
-    for preset in PRESETS.values():
-        with suppress(NotModelled):
-            choices = preset(gpu, problem)
-            changes.append({name: choices.get(name) for name in names})
-    return tuple(changes)
+    return tuple({name: choices.get(name) for name in names} for choices in (*_STYLES, *_presets(gpu, problem)))
 
 
 def _forward_groups(gpu: Gpu, problem: Problem) -> Iterator[OptionGroup]:
@@ -74,7 +77,7 @@ def _forward_groups(gpu: Gpu, problem: Problem) -> Iterator[OptionGroup]:
         return OptionGroup("forward", sum(lists, ()), coarse=coarse, must_be_stated=stated)
 
     blocks = options_of(gpu)["block_n"].usual
-    yield group(_presets(gpu, problem, "forward", "lse_base"), coarse=True)._replace(is_start=True)
+    yield group(_starts(gpu, problem, "forward", "lse_base"), coarse=True)._replace(is_start=True)
     yield group(_every(gpu, "lse_base"), coarse=True)
     yield group(_every(gpu, "block_n", walk=("ascending", "descending")), coarse=True)
     yield group(_every(gpu, "log2e_at", "scale_at"), coarse=True)
@@ -83,9 +86,9 @@ def _forward_groups(gpu: Gpu, problem: Problem) -> Iterator[OptionGroup]:
     yield group(_every(gpu, "p_cast", "out_cast"), coarse=True, stated=True)
     yield group(each(walk=("masked_first",), block_m=("128", "64"), block_n=blocks[:3]), coarse=True)
     yield group(each(rescale_threshold=("8",), block_n=blocks[:3]), coarse=True)
-    yield group(_every(gpu, "splits", block_n=blocks), coarse=True)
+    yield group(_every(gpu, "splits", "split_o", block_n=blocks), coarse=True)
 
-    last_bits = tuple(_without(each, dict.fromkeys(_TILES)) for each in _presets(gpu, problem, "forward"))
+    last_bits = tuple(_without(each, dict.fromkeys(_TILES)) for each in _starts(gpu, problem, "forward"))
     yield group(last_bits)._replace(is_start=True)
     yield group(_every(gpu, "qk_order"))
     fusing = _every(gpu, "row_sum_fma", "exponent_fma", "log2e_at")
@@ -95,8 +98,10 @@ def _forward_groups(gpu: Gpu, problem: Problem) -> Iterator[OptionGroup]:
     if problem.softcap:
         yield group(_every(gpu, "tanh", "softcap_divide"))
     yield group(_every(gpu, "row_sum"))
-    yield group(_every(gpu, "lse_form", "log"), _every(gpu, "lse_base", "lse_form", log=("library", "instruction")))
-    yield group(_every(gpu, "row_sum_carry", "row_sum_fma"), _every(gpu, "rescale"))
+    yield group(
+        _every(gpu, "rescale", "lse_form", "log"), _every(gpu, "lse_base", "lse_form", log=("library", "instruction"))
+    )
+    yield group(_every(gpu, "row_sum_carry", "row_sum_fma"))
     yield group(_every(gpu, "divide"), _every(gpu, "pv_order"))
     yield group(_every(gpu, "block_m", "masked_tiles", exponent_fma=("unmasked",)), _every(gpu, "block_m"))
     rest = ("empty_lse", "sink", "descales", "v_descale", "subnormals")
@@ -107,7 +112,7 @@ def _backward_groups(gpu: Gpu, problem: Problem) -> Iterator[OptionGroup]:
     def group(*lists: Changes, coarse: bool = False, only: str | None = None, stated: bool = False) -> OptionGroup:
         return OptionGroup("backward", sum(lists, ()), only, coarse, stated)
 
-    presets = _presets(gpu, problem, "backward") + _presets(gpu, problem, "backward", *_LSE)
+    presets = _starts(gpu, problem, "backward") + _starts(gpu, problem, "backward", *_LSE)
     yield group(presets, coarse=True)._replace(is_start=True)
     yield group(_every(gpu, "lse_base"), _every(gpu, "ds_scale", "ds_from"), coarse=True)
     yield group(_every(gpu, "bwd_scale_at", "bwd_log2e_at"), coarse=True)
@@ -121,7 +126,7 @@ def _backward_groups(gpu: Gpu, problem: Problem) -> Iterator[OptionGroup]:
         yield group(_every(gpu, "bwd_bias_fma", "bwd_log2e_at", "bwd_exponent_fma"))
     yield group(_every(gpu, "bwd_qk_order"))
     yield group(_every(gpu, "dkv_order"), _every(gpu, "dkv_walk", "bwd_block_m"), only="dk")
-    yield group(_every(gpu, "bwd_block_m", "bwd_block_n", dkv_walk=("masked_last",)))
+    yield group(_every(gpu, "bwd_block_m", "bwd_block_n", dkv_walk=("masked_last", "masked_first")))
     chains = _every(gpu, "dq_walk", "dq_block_m", dq=("chain",))
     atomics = _every(gpu, "dq_order", "bwd_block_n", "dq_scale", dq=("atomic",))
     yield group(_every(gpu, "dq_order"), chains, atomics, only="dq")

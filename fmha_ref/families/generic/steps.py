@@ -44,6 +44,7 @@ class Steps:
         self.lse_in_base_2 = choices["lse_base"] == "2"
         self.ftz = FLUSH_SUBNORMALS if choices["subnormals"] == "flush" else KEEP_SUBNORMALS
         self.functions = _with_subnormals(arithmetic.functions, keep=choices["subnormals"] == "keep")
+        self.o_format = arithmetic.elements if arithmetic.elements.bits == 16 else BF16
         self.float_cast = Cast(FP32, nan=NanRule.CANONICAL if self.is_nvidia else None)
 
     def tile(self) -> TileShape:

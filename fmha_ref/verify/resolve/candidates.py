@@ -11,7 +11,7 @@ from typing import NamedTuple
 from fmha_ref.backends.interface import spec_of
 from fmha_ref.families import registry as families
 from fmha_ref.families.alterations import ALTERATIONS
-from fmha_ref.families.builds import Builds, Change, OptionGroup
+from fmha_ref.families.builds import Builds, Change, Description, OptionGroup
 from fmha_ref.families.kernel import Direction, Kernel, KernelKey
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.case import Case
@@ -59,6 +59,7 @@ class Candidates:
         self.open_ = open_
         self._make = make
         self._kernels: dict[tuple[Candidate, Direction | None], Kernel | FmhaError] = {}
+        self._descriptions: dict[str, Description] = {}
         specs = _stated_specs(case, other_families=open_ is Open.EVERYTHING)
         self._stated = {spec.family: spec for spec in specs}
         self._builds = {spec.family: families.family_of(spec).builds(spec.arch) for spec in specs}
@@ -132,17 +133,24 @@ class Candidates:
 
     def groups_of(self, candidate: Candidate) -> list[OptionGroup]:
         """The groups of a described kernel's options in which some option is open."""
-        groups = self.builds_of(candidate).groups
-        if groups is None:
-            return []
-        everything = self.open_ is Open.EVERYTHING
-        spec = Spec(candidate.spec.family, candidate.spec.arch) if everything else self._stated[candidate.spec.family]
         return [
             group
-            for group in groups(spec, self.case.problem)
-            if (everything or not group.must_be_stated)
+            for group in self._description(candidate).groups
+            if (self.open_ is Open.EVERYTHING or not group.must_be_stated)
             and any(self.is_open(candidate, name) for change in group.changes for name in change)
         ]
+
+    def known_kernels(self, candidate: Candidate) -> list[Candidate]:
+        """The candidate as each described kernel that is known to exist, as far as the options are open."""
+        return self.changed(candidate, self._description(candidate).known)
+
+    def _description(self, candidate: Candidate) -> Description:
+        family, arch = candidate.spec.family, candidate.spec.arch
+        if family not in self._descriptions:
+            describe = self._builds[family].describe
+            spec = Spec(family, arch) if self.open_ is Open.EVERYTHING else self._stated[family]
+            self._descriptions[family] = describe(spec, self.case.problem) if describe else Description()
+        return self._descriptions[family]
 
     def without_unread(self, candidate: Candidate) -> Candidate:
         """The candidate without the options that a search has added and that its kernel does not read."""

@@ -192,7 +192,7 @@ class Resolver:
 
     def _is_anything_open(self, first: Candidate) -> bool:
         builds = self._candidates.builds_of(first)
-        if builds.groups:
+        if builds.describe:
             return bool(self._candidates.groups_of(first))
         others = []
         for direction in self._candidates.kernel(first).passes:
@@ -207,7 +207,7 @@ class Resolver:
         # Spare runs are for candidates that the sample does not single out, but that are closer than the best so far.
         spare_runs = _SPARE_RUNS if score_total(self._case) <= SMALL_DUMP else 1
         first = next(candidates.starts(), None)
-        if first and candidates.builds_of(first).groups:
+        if first and candidates.builds_of(first).describe:
             start = self._best.build if self._best else first
             self._descend(Descent(candidates, start, goes_back=not quick), 0 if exact_only else min(1 + spare_runs, 2))
             return

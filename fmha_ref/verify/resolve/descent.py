@@ -25,6 +25,7 @@ from fmha_ref.verify.resolve.search import Scoreboard, Search
 _BLOCK_SCORES = 2**16  # a block of the sample is cut down to about so many
 _LEAST_ROWS = 32
 _BUDGET = 2**26  # scores that one search may replay, after which it no longer goes back
+_OVERDRAFT = 1  # budgets more, after which it no longer goes on either
 _OVERHEAD = 2**15  # what a replay costs besides its scores
 _COARSE = 0.03  # Another tile changes a larger share of a 16-bit output than this, and other fusing a smaller one.
 # A candidate's rank is the square root of its cost, on which chance has about the same effect at any cost. Among many
@@ -89,7 +90,7 @@ class Descent:
     def __init__(self, candidates: Candidates, start: Candidate, goes_back: bool = True) -> None:
         self.candidates = candidates
         self.best = start
-        self._start = start.spec.options
+        self._start = start
         self.blocks: list[Block] = []  # the newest first, since a wrong candidate most likely fails there
         self._goes_back = goes_back
         self._groups = candidates.groups_of(start)
@@ -97,13 +98,16 @@ class Descent:
         self._misses: dict[tuple[Hashable, Block], Miss] = {}
         self._keys: dict[tuple[Candidate, Direction], Hashable] = {}
         self._given: set[Block] = set()
-        self._spent = 0
         self._rare = _values_in(self._groups, rare=True) - _values_in(self._groups, rare=False)
 
     @property
     def kernels_tried(self) -> int:
         """How many distinct kernels have been replayed."""
         return len({key for key, _ in self._misses})
+
+    @property
+    def _spent(self) -> int:
+        return self._sample.replayed_scores + _OVERHEAD * len(self._misses)
 
     def add(self, blocks: Iterable[Block]) -> None:
         """Take the part of each new block that the best candidate misses most into the sample."""
@@ -120,25 +124,30 @@ class Descent:
 
     def search(self) -> bool:
         """Improve `best`, first in the forward. Returns whether it gives the whole sample."""
+        for known in self.candidates.known_kernels(self._start):
+            if self._has_kernel(known) and self.cost(known, self.blocks, enough=1) == 0:
+                self.best = known
+                return True
         forward = [block for block in self.blocks if block.direction == "forward"]
         backward = [block for block in self.blocks if block.direction == "backward"]
         if forward:
             self._descend([group for group in self._groups if group.direction == "forward"], forward, 0)
         if backward:
             groups = [group for group in self._groups if group.direction == "backward"]
-            if self._sample.lacks_forward:  # then only the gradients show how the forward formed its LSE
+            goal = self.cost(self.best, forward)
+            if self._sample.lacks_forward and not goal:  # then only the gradients show how the forward formed its LSE
                 groups += [
                     each for each in self._groups if each.direction == "forward" and not (each.coarse and forward)
                 ]
-            self._descend(groups, forward + backward, self.cost(self.best, forward))
+            self._descend(groups, forward + backward, goal)
             self._tighten(backward)
         self._simplify()
         return self.cost(self.best, self.blocks) == 0
 
     def _tighten(self, blocks: list[Block]) -> None:
-        """Atomic adds allow many results. They stay only if no fixed order does as well, or a known kernel has them."""
+        """Atomic adds allow many results. They stay only if no fixed order does as well."""
         looser = self.candidates.builds_of(self.best).looser.items()
-        if not looser <= self.best.spec.options.items() or self._known_options("backward"):
+        if not looser <= self.best.spec.options.items():
             return
         cost = self.cost(self.best, blocks)
         for group in [each for each in self._groups if each.only == "dq"]:
@@ -148,28 +157,19 @@ class Descent:
                     return
 
     def _simplify(self) -> None:
-        """Give each option its default again, unless the sample speaks against that or a known kernel has its value."""
-        kept = {name for direction in directions("both") for name in self._known_options(direction)}
+        """Give each option its default again, unless the sample speaks against that."""
         cost = self.cost(self.best, self.blocks)
-        for name in [name for name in self.best.spec.options if name not in kept and name not in self._start]:
+        for name in [name for name in self.best.spec.options if name not in self._start.spec.options]:
             (other,) = self.candidates.changed(self.best, [{name: None}])
             if self._has_kernel(other) and self.cost(other, self.blocks, enough=cost + 1) <= cost:
                 self.best = other
-
-    def _known_options(self, direction: Direction) -> set[str]:
-        """If `best` is a kernel that is known to exist in this pass, the options that say so."""
-        for group in [each for each in self._groups if each.is_start and each.direction == direction]:
-            for change in group.changes:
-                if any(change.values()) and self.candidates.changed(self.best, [change]) == [self.best]:
-                    return set(change)
-        return set()
 
     def _has_kernel(self, candidate: Candidate) -> bool:
         return all(self._key(candidate, direction) for direction in directions(self.candidates.case.pass_))
 
     def solve_fusing(self) -> bool:
         """Whether some keys whose exponent is no fma explain what `best` still misses. If so, `best` gains them."""
-        if not self._goes_back or any(self.miss(self.best, block).gross for block in self.blocks):
+        if not self._goes_back or any(self.miss(self.best, block).coarse for block in self.blocks):
             return False
         search = Search(Scoreboard(DumpSample(self.candidates.case, self.blocks), self.candidates))
         bases = [self.best]
@@ -193,6 +193,8 @@ class Descent:
         patterns = set()
         while queue and self.cost(self.best, blocks) > goal:
             step = heapq.heappop(queue)
+            if self._spent > _BUDGET * (1 + _OVERDRAFT):
+                return
             if step.candidate != self.best and not self._may_go_back(blocks):
                 continue
             cost = self.cost(step.candidate, blocks)
@@ -263,7 +265,6 @@ class Descent:
         if (key, block) not in self._misses:
             kernel = self.candidates.kernel(candidate, self._sample.pass_needed(block.direction))
             self._misses[key, block] = Miss.of(self._sample.replay_block(kernel, block))
-            self._spent += _OVERHEAD + block.scores(self.candidates.case.problem)
         return self._misses[key, block]
 
     def _key(self, candidate: Candidate, direction: Direction) -> Hashable:

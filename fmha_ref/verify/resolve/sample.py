@@ -13,6 +13,8 @@ from fmha_ref.files.digits import printed_alike
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import FORWARD_OUTPUTS, SECOND_RUN, Tensors, logical_shapes
+from fmha_ref.tiles.backward import Backward
+from fmha_ref.tiles.forward import Forward
 from fmha_ref.verify.blocks import OUTPUTS_OF, Block, Side, block_at, differing_blocks, heads_of, height_of
 from fmha_ref.verify.compare import Comparison, read_by_backward
 from fmha_ref.verify.replay import Replayer, Span, group_sum
@@ -112,6 +114,7 @@ class DumpSample:
             dtype = np.float32 if name == "lse" else case.tensors["do"].dtype
             earlier[name] = np.zeros(logical_shapes(case.problem)[name], dtype)
         self._replayer = Replayer(case, earlier)
+        self.replayed_scores = 0  # so far, which measures the time spent
         self._forwards: dict[Hashable, Tensors] = {}  # what a forward gives in the rows that some block reads
 
     def blocks_of(self, direction: Direction) -> list[Block]:
@@ -130,7 +133,7 @@ class DumpSample:
         """The same for any one block."""
         if block.direction == "backward" and self._lacking:
             self._run_forward_for(kernel, block)
-        spans = self._replayer.run(kernel.passes[block.direction].pipeline, block)
+        spans = self._run(kernel.passes[block.direction].pipeline, block)
         names = [name for name in OUTPUTS_OF[block.side] if name in self.case.outputs]
         return [self._compare(kernel, block, name, spans.get(SECOND_RUN.get(name, name))) for name in names]
 
@@ -146,6 +149,10 @@ class DumpSample:
         # fmin also turns a NaN into 1.
         return {name: float(np.fmin(np.sqrt(error / sizes[name]), 1)) if error else 0 for name, error in errors.items()}
 
+    def _run(self, pipeline: Forward | Backward, block: Block) -> dict[str, Span]:
+        self.replayed_scores += block.scores(self.case.problem)
+        return self._replayer.run(pipeline, block)
+
     def _run_forward_for(self, kernel: Kernel, block: Block) -> None:
         """Give the backward this kernel's `o` and `lse` where the dump has none, in the rows that a block reads."""
         forward = kernel.passes["forward"]
@@ -155,7 +162,7 @@ class DumpSample:
             # A kernel without a fingerprint has been altered, so its options do not say what it computes.
             key = rows, forward.fingerprint
             if forward.fingerprint is None or key not in self._forwards:
-                spans = self._replayer.run(kernel.forward, rows)
+                spans = self._run(kernel.forward, rows)
                 self._forwards[key] = {name: spans[name].low for name in self._lacking if name in spans}
             for name, values in self._forwards[key].items():
                 self._replayer.replace_earlier(name, rows, values)
