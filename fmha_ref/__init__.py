@@ -76,8 +76,8 @@ def __getattr__(name: str) -> Any:
     for module, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(f"fmha_ref.{module}"), name)
-    if name == "mx":
-        return importlib.import_module("fmha_ref.mx")
+    if name in ("mx", "parts"):
+        return importlib.import_module(f"fmha_ref.{name}")
     raise AttributeError(f"module 'fmha_ref' has no attribute {name!r}")
 
 

@@ -194,6 +194,7 @@ def sanitize(
     problem = make_problem(**problem_fields(options))
     placement = Placement.parse(memory)
     resolved = registry.resolve(kernel, problem, pass_, placement)
+    resolved.require_addresses()
     return with_known(walk(resolved, problem, placement), resolved, read_known(known), placement)
 
 

@@ -15,7 +15,7 @@ from fmha_ref.families.evidence import Evidence
 from fmha_ref.families.kernel import Defect, Kernel
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.plans.stages import FromCheckout
-from fmha_ref.families.registry import DEFAULT_FAMILY, family_of, resolve, with_call
+from fmha_ref.families.registry import DEFAULT_FAMILY, DESCRIBED_FAMILY, family_of, resolve, with_call
 from fmha_ref.families.spec import Spec
 from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.mx.p_cast import CastCounts
@@ -133,6 +133,13 @@ def spec_of(case: CaseLike) -> str:
     if case.kernel is None:
         raise BadInput(f"no kernel is named; give --kernel (in Python, kernel=) a spec such as {DEFAULT_FAMILY}:gfx942")
     return str(with_call(Spec.parse(case.kernel), case.call)) if case.call else case.kernel
+
+
+def lse_unit(case: CaseLike) -> float:
+    """What the case's LSE is multiplied by to give it in base e. Only a described kernel can store another base."""
+    if not (case.kernel or "").lower().startswith(f"{DESCRIBED_FAMILY}:"):
+        return 1.0
+    return next(iter(kernel_of(case).passes.values())).pipeline.lse_unit
 
 
 def with_checkout(spec: Spec, problem: Problem, sources: Sources | None) -> tuple[Spec, FromCheckout]:

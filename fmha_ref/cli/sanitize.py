@@ -53,7 +53,8 @@ def sanitize(
     known = findings.read(overwrite, flags.files_read)
     subject, has_values = read_whole_problem(flags)
     if backend != "hip":  # with hip, the device completes the spec
-        interface.kernel_of(subject, sources_of(flags))  # refuses a problem without a kernel before inputs are made
+        # This also refuses a problem without a kernel, before inputs are made.
+        interface.kernel_of(subject, sources_of(flags)).require_addresses()
     if backend == "model" and (addresses_only or not has_values or seconds_for(subject, flags) > VALUES_WITHIN):
         result = None
         kernel = interface.kernel_of(subject)

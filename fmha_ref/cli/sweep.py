@@ -146,6 +146,8 @@ def _conclude(results: "Results", new: int) -> None:
     known = sorted(results.finding_keys("known"))
     if known:
         print("known (no fault): " + "; ".join(map(in_words, known)))
+    if any("addresses" in record for record in results):
+        print("note: this kernel's addresses are not known, so each case only ran, and no access was checked")
     counts = Counter(results.statuses.values())
     earlier = f" ({counts.total() - new} from before)" if counts.total() > new else ""
     print(

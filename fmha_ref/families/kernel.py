@@ -4,12 +4,11 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-import numpy as np
-
 from fmha_ref.families.choice import KernelInstance
 from fmha_ref.families.corrections import Correction
 from fmha_ref.families.evidence import Evidence, Fingerprint, look_up
 from fmha_ref.families.spec import Spec
+from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Pass
 from fmha_ref.problem.tensors import Tensors
 from fmha_ref.tiles.backward import Backward
@@ -111,12 +110,13 @@ class Kernel:
         """Whether the model says where the real kernel reads and writes."""
         return all(each.pipeline.knows_addresses for each in self.passes.values())
 
-    def in_base_e(self, tensors: Tensors) -> Tensors:
-        """A run's tensors, with LSE in base e if this kernel stores it in base 2."""
-        pipeline = next(iter(self.passes.values())).pipeline
-        if "lse" not in tensors or not pipeline.lse_in_base_2:
-            return tensors
-        return tensors | {"lse": (tensors["lse"].astype(np.float64) * pipeline.lse_unit).astype(np.float32)}
+    def require_addresses(self) -> None:
+        """Refuse to look for stray accesses, if the model could not show any."""
+        if not self.knows_addresses:
+            raise NotModelled(
+                f"{self.spec.family} knows no addresses, so there is nothing to sanitize. "
+                "Run the kernel itself under `fmha-ref emulate`, or with fmha_ref.launch"
+            )
 
     @property
     def skips_short_sequences(self) -> bool:

@@ -17,6 +17,7 @@ from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.arith.formats import BF16, FP16, format_of
 from fmha_ref.arith.from_float64 import round_once
 from fmha_ref.backends.float64 import ExactHead, key_range
+from fmha_ref.backends.interface import lse_unit
 from fmha_ref.families.pass_rules import PASS_RULES, OutputErrors
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.printing import aligned
@@ -128,9 +129,11 @@ class Float64Reference:
         with ieee_mode(), np.errstate(all="ignore"):
             self._pieces = {piece: _attention(case, piece) for piece in pieces}
 
-    def measure(self, outputs: Tensors) -> Accuracy | None:
-        """None if the sample has no element of these outputs."""
+    def measure(self, outputs: Tensors, of: Case | None = None) -> Accuracy | None:
+        """None if the sample has no element of these outputs. `of` is the case that they belong to, if another."""
         tensors = {}
+        if "lse" in outputs and (unit := lse_unit(of or self.case)) != 1:
+            outputs = outputs | {"lse": (outputs["lse"].astype(np.float64) * unit).astype(np.float32)}
         with np.errstate(all="ignore"):
             for name in _OUTPUTS:
                 if name in outputs and (closeness := self._closeness(name, outputs[name])):

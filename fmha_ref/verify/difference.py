@@ -60,7 +60,8 @@ def side_of(run: Run, label: str, unquantised: Case | None = None) -> Side:
     notes = [*run.case.notes, *run.notes]
     notes += [f"{name} is not compared, since its shape is {list(run.outputs[name].shape)}" for name in odd]
     kernel = str(run.kernel) if run.kernel else None
-    return Side(label, case, run.memory, tuple(dict.fromkeys(notes)), kernel, unquantised)
+    memory = run.memory if run.memory and run.memory.checked else None
+    return Side(label, case, memory, tuple(dict.fromkeys(notes)), kernel, unquantised)
 
 
 @dataclass(frozen=True, repr=False)
@@ -368,7 +369,7 @@ def _reference(case: Case, tensors: dict[str, TensorDifference], whole: bool) ->
 
 
 def _closeness(reference: Float64Reference, case: Case, name: str) -> Closeness | None:
-    accuracy = reference.measure({name: case.tensors[name]})
+    accuracy = reference.measure({name: case.tensors[name]}, case)
     if accuracy is None:
         return None
     if case.problem.dtype == reference.case.problem.dtype:

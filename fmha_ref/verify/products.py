@@ -7,7 +7,6 @@ A size is always that of the weight's own terms, so a key that a row does not se
 """
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
@@ -113,8 +112,6 @@ def products(
 ) -> dict[str, list[GemmTerms]]:
     """For each output, the terms of each query head. dQ's serve for dq_acc too, and of dbias only the weights count."""
     found: dict[str, list[GemmTerms]] = {}
-    if isinstance(pipeline, Backward) and pipeline.group_sum != "host":  # each head is to be replayed alone
-        pipeline = replace(pipeline, group_sum="host")
     with ieee_mode(), np.errstate(all="ignore"):
         for head in block.heads(replayer.problem):
             if isinstance(pipeline, Forward):

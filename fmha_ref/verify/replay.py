@@ -1,6 +1,7 @@
 """Running the workgroups of one block again, alone, on inputs that are laid out once."""
 
 from collections.abc import Callable, Collection, Hashable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -138,6 +139,8 @@ class Replayer:
         """Run the main launch's workgroups of one query head that add to a block, and keep these intermediates."""
         memory = self.memory(pipeline)
         if isinstance(pipeline, Backward):
+            if names:  # intermediates belong to one head, even where a workgroup takes several
+                pipeline = replace(pipeline, group_sum="host")
             for each in [head] if pipeline.group_sum == "host" else block.heads(self.problem):
                 d = head_of(self.problem, "d", memory["d"].array, block.sequence, each)
                 if "d" in self.earlier:

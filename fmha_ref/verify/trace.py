@@ -67,9 +67,11 @@ def trace_tile(case: Case, direction: Direction, batch: int, head: int, row: int
 
     replayer = Replayer(case, earlier)
     if direction == "forward":
-        block = Block("forward", sequence, head, row, row + 1)
+        first = row - row % pipeline.tile.block_m
+        block = Block("forward", sequence, head, first, first + pipeline.tile.block_m)
     else:
-        block = Block("keys", sequence, head, key, key + 1)
+        first = key - key % pipeline.tile.block_n
+        block = Block("keys", sequence, head, first, first + pipeline.tile.block_n)
     steps = replayer.replay(pipeline, block, head, _FORWARD + _BACKWARD).tiles
     step = next((rect for rect, seen in steps.items() if "s" in seen and _holds(rect, row, key)), None)
     if step is None:

@@ -9,7 +9,7 @@ from fmha_ref.arith.formats import E4M3_FNUZ
 from fmha_ref.arith.gpus import GPUS
 from fmha_ref.atomics.layout import overlap
 from fmha_ref.backends.float64 import attention
-from fmha_ref.backends.interface import rounded
+from fmha_ref.backends.interface import lse_unit, rounded
 from fmha_ref.backends.rows_read import rows_read
 from fmha_ref.families.kernel import Kernel
 from fmha_ref.families.pasted.command import RunnerInputs
@@ -77,7 +77,10 @@ class Recipe:
         tensors = self._as_stored({name: x for name, x in drawn.items() if name not in LENGTHS})
         if self.pass_ == "backward":
             forward = Case(self.problem, "forward", tensors, selection=replace(self.selection, rows=None))
-            tensors = tensors | self._as_stored(self._rounded(forward, attention(forward)))
+            exact = attention(forward)
+            if (unit := lse_unit(self)) != 1:
+                exact["lse"] /= unit
+            tensors = tensors | self._as_stored(self._rounded(forward, exact))
         return tensors
 
     def _rounded(self, forward: Case, exact: Tensors) -> Tensors:

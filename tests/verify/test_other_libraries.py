@@ -22,7 +22,7 @@ def test_pytorchs_own_attention_gets_the_default_kernel_named(kernel, library):
     o = torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).float().numpy()
     found = examined(replace(case, tensors=case.inputs | {"o": o.astype(case.tensors["q"].dtype)}))
     assert not found.passed
-    assert f"it may have run {library}, which is not modelled" in str(found)
+    assert f"it may have run {library}. Give only the architecture" in str(found)
 
 
 def test_a_local_fault_or_another_build_does_not():

@@ -12,7 +12,7 @@ from fmha_ref.verify.compare import Comparison
 from fmha_ref.verify.diagnose.identification import Identification, identify, with_rivals
 from fmha_ref.verify.diagnose.location import Location, locate
 from fmha_ref.verify.diagnose.nonfinite import Origin, first_origin
-from fmha_ref.verify.resolve.candidates import Open, default_kernel
+from fmha_ref.verify.resolve.candidates import Open, default_kernel, is_architecture
 from fmha_ref.verify.resolve.confirm import Resolution
 from fmha_ref.verify.verdict import Judgement, grade
 
@@ -69,7 +69,7 @@ class Diagnosis:
             entries.append(("next", _MISREAD))
         elif self.other_library:
             text = f"If PyTorch's scaled_dot_product_attention made this dump, it may have run {self.other_library}"
-            entries.append(("next", f"{text}, which is not modelled"))
+            entries.append(("next", f"{text}. Give only the architecture as --kernel, and its choices are found"))
         if self.origin:
             entries.append(("not finite", self.origin.text))
         if self.origin and self.dump_is_finite:
@@ -113,7 +113,7 @@ def explain(case: Case, resolution: Resolution, judgement: Judgement, settings: 
     location = locate(subject, wrong, explain=subject.verdict == "different" and not identification.spec)
     origin = first_origin(closest if closest and identification.explains else subject)
     finite = origin is not None and all_finite(comparison.got[origin.output])
-    other_library = _other_library(subject, location, identification)
+    other_library = None if is_architecture(str(case.kernel)) else _other_library(subject, location, identification)
     corrections = comparison.resolved.corrections if case.evidence == "model" and not identification.spec else ()
     return Diagnosis(location, identification, origin, finite, other_library, tuple(map(str, corrections)))
 
@@ -122,6 +122,8 @@ def _other_library(comparison: Comparison, location: Location, identification: I
     """What PyTorch runs by default, if no model gives the dump and much of its first output differs."""
     case = comparison.case
     if case.evidence or case.problem.dtype not in ("bf16", "fp16"):  # a run of our own says what made it
+        return None
+    if not comparison.resolved.knows_addresses:  # it is a described kernel already
         return None
     if identification.explains or identification.mistakes or identification.looser or location.unrelated:
         return None

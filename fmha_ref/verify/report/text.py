@@ -76,8 +76,7 @@ class Verification(Judgement, ShownAsText):
         case = self.comparison.case
         first_wrong = self.diagnosis.first_wrong(case.problem) if self.diagnosis else None
         with ieee_mode():
-            reference = Float64Reference(case, first_wrong, self.whole_float64)
-            return reference.measure(self.comparison.resolved.in_base_e(self.comparison.got))
+            return Float64Reference(case, first_wrong, self.whole_float64).measure(self.comparison.got)
 
     @property
     def identified(self) -> str | None:

@@ -12,7 +12,7 @@ from fmha_ref.workflows.goldens.manifest import PinnedFinding
 
 def pinned_findings(run: Run, known: Known) -> list[PinnedFinding] | None:
     """The findings to store, or None if the backend sees no addresses."""
-    if run.memory is None:
+    if run.memory is None or not run.memory.checked:
         return None
     return [PinnedFinding(*each.key, each.count, _is_known(each, run, known)) for each in run.memory.faults]
 

@@ -131,6 +131,7 @@ def _check_point(job: SweepJob, point: Point, settings: interface.Settings) -> R
     recipe = recipe_of(point)
     if job.addresses_only:
         kernel = interface.kernel_of(recipe)
+        kernel.require_addresses()
         report = model.walk(kernel, recipe.problem, recipe.placement)
         defects = tuple(defect for defect in kernel.defects if defect.shows_in is None)  # the others need values
         result = _sanitized(job, with_known(report, kernel, job.known, recipe.placement), defects)
@@ -158,6 +159,8 @@ def _sanitized(job: SweepJob, report: MemoryReport, defects: tuple[Defect, ...])
         lines = [*map(str, report.faults), *(f"known defect: {defect}" for defect in defects)]
         record = {"status": "fail", "message": "\n".join(lines)}
     record["faults"] = [{"kind": fault.kind, "tensor": fault.tensor, "count": fault.count} for fault in report.faults]
+    if not report.checked:
+        record["addresses"] = "not checked"
     if defects:
         record["defects"] = [defect.name for defect in defects]
     return record | _finding_keys(report.faults, report.known)
