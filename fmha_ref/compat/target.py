@@ -25,10 +25,14 @@ class Target:
     calls: list[Result] | None = None
     accepts_faulty: bool = False
 
+    @property
+    def text(self) -> str:
+        """The architecture or the spec, as the user gave it."""
+        return (self.kernel or os.environ.get(VARIABLE) or DEFAULT_ARCH).strip()
+
     def spec(self, family: str | None = None) -> Spec:
         """The kernel to model. If the user named only an architecture, it is of this family or else of the usual."""
-        text = self.kernel or os.environ.get(VARIABLE) or DEFAULT_ARCH
-        return whole_spec(text, family) if family else whole_spec(text)
+        return whole_spec(self.text, family) if family else whole_spec(self.text)
 
 
 _TARGET = ContextVar("fmha_ref.compat.target", default=Target())  # noqa: B039

@@ -7,6 +7,7 @@ import math
 
 from fmha_ref.compat.call import Call, Tensor, common_options, torch
 from fmha_ref.compat.target import current, modelling
+from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.masks import Mask
 
@@ -52,8 +53,14 @@ def scaled_dot_product_attention(
     deterministic = torch.are_deterministic_algorithms_enabled()
     only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
     options = common_options(q, dropout_p, scale, None, deterministic and not only_warns)
-    out, _ = Call(current().spec(), options | {"mask": mask})(q, k, v, bias)
+    out, _ = Call(_spec(), options | {"mask": mask})(q, k, v, bias)
     return out.transpose(1, 2).reshape(out_shape)
+
+
+def _spec() -> Spec:
+    """On an H100, PyTorch's default is cuDNN's kernel."""
+    target = current()
+    return Spec.parse("generic:sm90,preset=cudnn") if target.text.lower() == "sm90" else target.spec()
 
 
 def _autocast(x: Tensor) -> Tensor:

@@ -65,6 +65,7 @@ class Builds:
     # A family whose kernels are described by their options has these in place of lists.
     describe: Callable[[Spec, Problem], Description] | None = None
     compiled: tuple[str, ...] = ()  # the options that the compiler decides
+    implied_by: Mapping[str, Change] = field(default_factory=dict)  # what a dump states by having a certain output
 
     @property
     def fusing_options(self) -> set[str]:

@@ -11,6 +11,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left  # noq
 
 import fmha_ref  # noqa: E402
 from fmha_ref.compat.torch import modelling, scaled_dot_product_attention  # noqa: E402
+from fmha_ref.families.spec import Spec  # noqa: E402
 
 ROWS = 20
 KEYS = 36
@@ -118,6 +119,12 @@ def test_the_bits_are_those_of_the_target(kernel):
     backward = fmha_ref.backward(do, q, k, v, forward.o, forward.lse, kernel=kernel, causal=True)
     for got, expected in zip((out, *grads), (forward.o, backward.dq, backward.dk, backward.dv), strict=True):
         assert torch.equal(got.transpose(1, 2), expected)
+
+
+def test_on_sm90_it_is_cudnn():
+    with modelling("sm90") as calls:
+        assert_like_torch(qkv(), is_causal=True)
+    assert [Spec.parse(call.kernel).options["preset"] for call in calls] == ["cudnn", "cudnn"]
 
 
 def test_dropout_uses_the_targets_state():

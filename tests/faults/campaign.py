@@ -40,10 +40,10 @@ ONE_THREAD = Settings(threads=1)
 Suites = Callable[[Case, Callable[[Rig], Rig]], dict[str, bool | None]]
 
 
-def rig_for(shape: dict[str, Any], mask: str, seed: int) -> Rig:
+def rig_for(shape: dict[str, Any], mask: str, seed: int, kernel: str = KERNEL) -> Rig:
     """With the atomics in a random order, as on a GPU."""
-    case = Recipe(make_problem(**shape, mask=mask), "both", KERNEL, seed).case()
-    return Rig(kernel_of(replace(case, kernel=f"{KERNEL},atomic_order={seed + 1}")), case)
+    case = Recipe(make_problem(**shape, mask=mask), "both", kernel, seed).case()
+    return Rig(kernel_of(replace(case, kernel=f"{kernel},atomic_order={seed + 1}")), case)
 
 
 def as_ck_tests(rig: Rig) -> Rig:

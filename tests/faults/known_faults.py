@@ -18,7 +18,8 @@ def _through_bf16(x: np.ndarray) -> np.ndarray:
 
 
 def truncating_casts(rig: Rig) -> tuple[Rig, Site]:
-    spec = rig.kernel.spec.with_options(bf16_cast="truncate")
+    casts = ("p_cast", "out_cast") if rig.kernel.spec.family == "generic" else ("bf16_cast",)
+    spec = rig.kernel.spec.with_options(**dict.fromkeys(casts, "truncate"))
     return replace(rig, kernel=resolve(spec, rig.problem, rig.case.pass_)), Site("o")
 
 

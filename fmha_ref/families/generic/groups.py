@@ -25,12 +25,20 @@ _FUSING: dict[Direction, Fusing] = {
 _TILES = ("block_m", "block_n", "walk", "splits", "split_o", "merge", "scale_at", "rescale_threshold", "p_scale")
 # Usual ways to write the softmax: as Triton's tutorial does, as FlashAttention does, and in base e.
 _STYLES: tuple[Preset, ...] = ({}, {"rescale": "difference", "lse_form": "fma_score"}, {"log2e_at": "exponent"})
+_ATOMIC_DQ = {"dq": "atomic"}
 _LSE = ("lse_base", "lse_form", "log")
 
 
 def builds(arch: str) -> Builds:
     """There is no list of builds, since any combination of the options could be somebody's kernel."""
-    return Builds(describe=_describe, fusing=_FUSING, compiled=_COMPILED, looser={"dq": "atomic"})
+    return Builds(
+        describe=_describe,
+        fusing=_FUSING,
+        compiled=_COMPILED,
+        looser=_ATOMIC_DQ,
+        implied_by={"dq_acc": _ATOMIC_DQ},
+        decided_by={"dq": ("preset",)},
+    )
 
 
 def _describe(spec: Spec, problem: Problem) -> Description:

@@ -65,6 +65,17 @@ class Candidates:
         self._builds = {spec.family: families.family_of(spec).builds(spec.arch) for spec in specs}
         # A resolved spec, as results and case files hold it, means one build, even in what it leaves to the dispatcher.
         self._all_open = {spec.family for spec in specs if open_ is Open.UNSTATED and not _is_resolved(case, spec)}
+        self._implied: set[tuple[str, str]] = set()  # each a family and an option
+        for spec in specs:
+            self._state_what_outputs_imply(spec)
+
+    def _state_what_outputs_imply(self, spec: Spec) -> None:
+        candidate = Candidate(spec, self.case.problem.deterministic)
+        for output, change in self.builds_of(candidate).implied_by.items():
+            if output in self.case.outputs:
+                (candidate,) = self.changed(candidate, [change])
+                self._implied |= {(spec.family, name) for name in change}
+        self._stated[spec.family] = candidate.spec
 
     def widened(self) -> "Candidates":
         """The candidates of the same case with every option open. They keep the kernels that these have resolved."""
@@ -168,9 +179,11 @@ class Candidates:
 
     def is_open(self, candidate: Candidate, option: str) -> bool:
         """Whether the search may change this option of the candidate's family."""
+        family = candidate.spec.family
+        if (family, option) in self._implied:
+            return False
         if self.open_ is Open.EVERYTHING:
             return True
-        family = candidate.spec.family
         builds = self._builds[family]
         if self._stated[family].options.keys() & {option, *builds.decided_by.get(option, ())}:
             return False
