@@ -30,7 +30,7 @@ from fmha_ref.tiles.softmax import RecomputedSoftmax
 from fmha_ref.tiles.sums import RowDot, flushed
 from fmha_ref.tiles.work import Batch, query_steps
 
-IN_ORDER = ("masked", "plain and tail")
+IN_ORDER = ("masked", "rest")
 
 
 class DotDoO(NamedTuple):
@@ -97,7 +97,7 @@ class Backward(Pipeline):
     # With a `WalkedDq`: how its workgroups' record differs, and how either record differs in the steps that it masks.
     in_dq: Callable[["Backward"], "Backward"] = lambda kernel: kernel
     when_masked: Callable[["Backward"], "Backward"] = lambda kernel: kernel
-    # The order of a walk over the query rows: its `masked_rows`, the plain tiles after them, and a padded last tile.
+    # The order of a walk over the query rows: its `masked_rows`, and the rest, or its plain tiles and its padded tail.
     row_runs: tuple[str, ...] = IN_ORDER
 
     @property

@@ -111,3 +111,4 @@ class WalkedDq(ChainedDq):
     """dQ has workgroups of its own. Each owns a tile of query rows, walks the keys, and computes P and dS again."""
 
     schedule: Schedule
+    masked_first: bool = False  # a walk takes the keys from `first_key` on before the others

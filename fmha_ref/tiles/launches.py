@@ -17,7 +17,7 @@ from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.operand import Extent, Operand
 from fmha_ref.tiles.pipeline import Pipeline
 from fmha_ref.tiles.runner import Indices, Job, Launch, Select, all_rows, arranged, chained_rows, overlaps
-from fmha_ref.tiles.work import Batch, Rect, Work, WorkRow
+from fmha_ref.tiles.work import Batch, Rect, WorkRow
 
 WORKSPACES = ("dq_acc", "o_acc", "lse_acc")
 # The forward walks this many rows at once. More would spare Python's time between steps, but leave the L2 cache.
@@ -144,7 +144,7 @@ def _jobs_apart(kernel: Backward, sequence: Sequence, head: int, select: Select)
     """dK and dV have workgroups of their own, and then come those of dQ."""
     yield from _dkv_jobs(kernel, sequence, head, select)
     if isinstance(kernel.dq, WalkedDq):
-        yield from _dq_jobs(kernel.in_dq(kernel), kernel.dq.schedule(sequence, head), select)
+        yield from _dq_jobs(kernel.in_dq(kernel), kernel.dq, sequence, head, select)
     else:
         rows = range(sequence.seqlen_q) if select.rows is None else select.rows
         yield from _key_tile_jobs(kernel, sequence, head, select._replace(rows=rows, keys=()))
@@ -165,7 +165,7 @@ def _dkv_jobs(kernel: Backward, sequence: Sequence, head: int, select: Select) -
             "masked": (masked, rect.q_start, edge),
             "plain": (kernel, edge, tail),
             "tail": (masked, tail, rect.q_end),
-            "plain and tail": (kernel, edge, rect.q_end),
+            "rest": (kernel, edge, rect.q_end),
         }
         in_order = (parts[name] for name in kernel.row_runs)
         return [(own, (rect.with_rows(start, end),)) for own, start, end in in_order if start < end]
@@ -178,18 +178,19 @@ def _dkv_jobs(kernel: Backward, sequence: Sequence, head: int, select: Select) -
             yield Job(program, group * rects[0].scores, later_heads=group - 1)
 
 
-def _dq_jobs(kernel: Backward, schedule: Work, select: Select) -> Iterator[Job]:
-    """Each tile of rows walks the keys that it masks, from `first_key` on, and then the others."""
+def _dq_jobs(kernel: Backward, dq: WalkedDq, sequence: Sequence, head: int, select: Select) -> Iterator[Job]:
+    """Each tile of rows walks the keys that it masks, from `first_key` on, and the others."""
     masked = kernel.when_masked(kernel)
-    for work in schedule.rows():
+    for work in dq.schedule(sequence, head).rows():
         if not overlaps(select.rows, work.q_start, work.q_end):
             continue
         rect = work.rect.with_rows(*_chosen_part(select.rows, work.q_start, work.q_end))
         edge = min(max(work.first_key, work.k_start), work.k_end)
         width = kernel.tile.block_n if work.descending else _STRIP_KEYS
+        parts = [(kernel, work.k_start, edge), (masked, edge, work.k_end)]
         runs: list[backward.Run] = [
             (own, (rect.with_keys(key, min(key + width, end)),))
-            for own, start, end in ((masked, edge, work.k_end), (kernel, work.k_start, edge))
+            for own, start, end in (parts[::-1] if dq.masked_first else parts)
             for key in range(start, end, width)
         ]
         yield Job(partial(backward.only_dq, kernel, (rect,), runs[::-1] if work.descending else runs), rect.scores)

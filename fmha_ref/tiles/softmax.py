@@ -178,7 +178,7 @@ class RecomputedSoftmax:
     unfused_keys: tuple[int, ...] = ()  # as in `OnlineSoftmax`
     block_n: int = 0  # the period of `unfused_keys`, where a step need not be one tile of keys
     masks_exponents: bool = False  # it masks after LSE is subtracted, so a hidden P is 0 even where LSE is -inf
-    fuses_lse: bool = False  # the scaled score is rounded, and one fma converts LSE and subtracts it
+    fuses_lse: bool = False  # `lse_log2` leaves base e, and one fma converts LSE and subtracts it
     exp: Callable[[Tile], Tile] | None = None  # as in `OnlineSoftmax`; `lse_log2` then gives base e
 
     def __call__(self, tiles: Tiles, score: Score, s: Tile, lse: Loaded, at: Batch) -> Tile:
@@ -188,10 +188,10 @@ class RecomputedSoftmax:
         s = score(tiles, s, at, scale_log2)
         tiles.show(at, s=s.mT)
         scales = score.remaining_scale(scale_log2)
+        offsets = ops.statistics(lse, self.lse_log2)
         if self.fuses_lse:
-            exponents = ops.each(_subtract_lse, s, zip(scales, ops.statistics(lse), strict=True))
+            exponents = ops.each(_subtract_lse, s, zip(scales, offsets, strict=True))
         else:
-            offsets = ops.statistics(lse, self.lse_log2)
             unfused = _unfused_mask(self.unfused_keys, self.block_n or s.shape[1])
             if self.block_n:
                 unfused = unfused.take(np.arange(at[0].k_start, at[0].k_end), mode="wrap")

@@ -233,7 +233,7 @@ def _dq(kernel: Backward, memory: AttentionMemory, block: Block, replay: Replay)
     for rows, share in replay.pieces(dq.target, block):
         addends.record(rows.start, share)
     low, high, bounded = addends.interval(tuple(np.indices(shape)))
-    order_matters = bounded & (addends.counts > 2)[:, None]  # two addends commute
+    order_matters = bounded & (addends.counts > 2)[:, None] & ~addends.only_zeros  # two addends commute
     low = np.where(order_matters, low, addends.total)
     high = np.where(order_matters, high, addends.total)
     finishes = {"dq_acc": widen, "dq": lambda total: kernel.finish_dq(widen(total))}

@@ -19,6 +19,7 @@ from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.verify.accuracy import Float64Reference
+from tests.recordings.digests import hide_rows
 from tests.support import ROOT, assert_same_bits
 from tests.verify.dumps import ONE_THREAD, dump_of, examined, posed
 
@@ -131,6 +132,7 @@ def test_a_bad_option_is_named(option, message):
         ("generic:sm90", {"dropout_p": 0.1}, "dropout"),
         ("generic:gfx950", {"dtype": "mxfp8"}, "mxfp8"),
         ("generic:sm90", {"softmax_scale": -1}, "softmax_scale"),
+        ("generic:sm90,unfused_keys=64", {}, "a tile has 64 keys"),
         ("generic:gfx942,preset=cudnn", {}, "sm90 only"),
     ],
 )
@@ -174,3 +176,26 @@ def test_it_says_that_it_knows_no_addresses():
         fmha_ref.sanitize(kernel="generic:gfx942", seqlen_q=20)
     with pytest.raises(NotModelled, match="knows no addresses"):
         fmha_ref.forward(q, q, q, kernel="generic:gfx942", memory={"o": {"size": 64}})
+
+
+def test_more_sink_tokens_than_keys_let_no_padded_key_in():
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 2, 1, 16)).astype(np.float16)
+    options = {"kernel": "generic:gfx942", "window": (8, 8)}
+    assert_same_bits(fmha_ref.forward(q, k, v, sink_tokens=4, **options).o, fmha_ref.forward(q, k, v, **options).o, "o")
+
+
+@pytest.mark.parametrize("fusing", ["score", "none", "lse"])
+@pytest.mark.parametrize("empty_lse", ["-inf", "inf", "0"])
+def test_a_row_that_its_bias_hides_adds_nothing_to_a_gradient(fusing, empty_lse):
+    case = hide_rows(posed(f"generic:gfx942,bwd_exponent_fma={fusing},empty_lse={empty_lse}", bias=True, seqlen_q=20))
+    outputs = run(case, "model", ONE_THREAD).outputs
+    assert all(np.isfinite(outputs[name].astype(np.float32)).all() for name in ("dq", "dk", "dv"))
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "sm90"])
+@pytest.mark.parametrize("sink", ["first", "last", "max_first"])
+@pytest.mark.parametrize("logit", [100, 1e4])
+def test_a_sink_that_outweighs_every_key_does_not_overflow(arch, sink, logit):
+    q = np.ones((1, 4, 1, 16), np.float16)
+    result = fmha_ref.forward(q, q, q, kernel=f"generic:{arch},sink={sink}", sink=np.float32([logit]))
+    assert not result.o.any() and np.allclose(result.lse, logit)

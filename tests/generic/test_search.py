@@ -10,12 +10,17 @@ from fmha_ref.backends.interface import kernel_of
 from fmha_ref.families.spec import Spec
 from fmha_ref.files.case_file import write_case
 from fmha_ref.problem.generate import make_problem
+from fmha_ref.verify.blocks import Block
 from fmha_ref.verify.compare import compare
 from fmha_ref.verify.resolve import confirm, undecided
+from fmha_ref.verify.resolve.candidates import Candidates
+from fmha_ref.verify.resolve.descent import Descent
+from fmha_ref.verify.resolve.sample import DumpSample
 from fmha_ref.workflows.recipe import Recipe
 from tests.faults import blind_faults, known_faults
 from tests.faults.campaign import KERNEL, SHAPES, located, rig_for
 from tests.faults.injection import Rig
+from tests.recordings.digests import hide_rows
 from tests.support import external
 from tests.verify.dumps import changed, dump_of, examined, posed
 
@@ -35,6 +40,7 @@ def open_dump(spec, pass_="both", without=(), **problem):
         ("generic:sm90,rescale=difference,lse_form=fma_score,row_sum=4x2.chain.far/4x8.far", {}),
         ("generic:gfx942,scale_at=q,qk_order=2x2x4,row_sum=4x4.packed.far", {"heads": 2, "kv_heads": 1}),
         ("generic:gfx950,log2e_at=exponent,dq=atomic,bwd_block_n=64", {}),
+        ("generic:sm90,dq_exponent_fma=masked,dq_block_m=64", {"mask": "top_left", "seqlen_q": 200}),
         ("generic:gfx1201,splits=3,block_n=32", {}),
     ],
 )
@@ -56,6 +62,30 @@ def test_what_is_stated_binds_and_the_diagnosis_gives_the_spec():
 def test_a_gate_finds_only_the_fusing():
     assert examined(open_dump("generic:sm90,exponent_fma=none", "forward"), strict=True).passed
     assert not examined(open_dump("generic:sm90,block_n=32", "forward"), strict=True).passed
+
+
+def test_rows_of_dq_that_get_only_zeros_do_not_mislead_the_search():
+    case = hide_rows(posed("generic:gfx942,dq=atomic,bwd_block_n=64", "both", bias=True, **SMALL))
+    sample = DumpSample(dump_of(case), [Block("queries", case.problem.sequences[0], 0, 0, 64)])
+    assert not any(output.missed.any() for outputs in sample.replay(kernel_of(case), "backward") for output in outputs)
+
+
+def test_the_stated_spec_is_run_whole_before_a_dump_fails(monkeypatch):
+    monkeypatch.setattr(Candidates, "known_kernels", lambda self, start: [start.with_options({"out_cast": "truncate"})])
+    monkeypatch.setattr(Descent, "cost", lambda *args, **keywords: 0)  # a sample that tells no kernels apart
+    assert examined(open_dump("generic:sm90", "forward"), strict=True).passed
+
+
+def test_a_resolved_spec_is_not_said_to_be_found():
+    case = posed("generic:sm90,block_n=32", "forward", **SMALL)
+    found = examined(replace(dump_of(case), kernel=str(kernel_of(case).spec)))
+    assert found.passed and found.pin is None and found.undecided is None
+
+
+def test_conventions_that_were_found_get_a_note():
+    found = examined(open_dump("generic:sm90,lse_base=2,dq=atomic"))
+    assert {"lse_base=2", "dq=atomic"} <= {note.partition(":")[0] for note in found.notes}
+    assert found.to_dict()["addresses_checked"] is False
 
 
 def test_a_truncating_cast_must_be_stated():

@@ -29,7 +29,7 @@ def hold_to(kernel, arch, preset, **problem):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "hdim", "kind"), product(TYPES, (40, 64, 128, 256), ("none", "top_left", "bias")))
+@pytest.mark.parametrize(("dtype", "hdim", "kind"), [*product(TYPES, (40, 64, 128, 256), ("none", "top_left", "bias"))])
 def test_cudnn(dtype, hdim, kind):
     features = {"bias": True} if kind == "bias" else {"mask": kind}
     shape = {"heads": 2, "kv_heads": 1 + hdim // 64 % 2, "seqlen_q": 150, "seqlen_k": 250 if hdim == 128 else 300}
@@ -37,7 +37,7 @@ def test_cudnn(dtype, hdim, kind):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "hdim", "mask"), product(TYPES, (64, 128), ("none", "top_left")))
+@pytest.mark.parametrize(("dtype", "hdim", "mask"), [*product(TYPES, (64, 128), ("none", "top_left"))])
 def test_pytorchs_efficient_attention(dtype, hdim, mask):
     kernel = partial(real_kernels.sdpa, backend="EFFICIENT_ATTENTION")
     hold_to(
@@ -46,14 +46,14 @@ def test_pytorchs_efficient_attention(dtype, hdim, mask):
 
 
 @pytest.mark.parametrize("arch", [pytest.param("sm90", marks=pytest.mark.gpu), "gfx942", "gfx950"])
-@pytest.mark.parametrize(("hdim", "mask"), product((64, 128), ("none", "top_left")))
+@pytest.mark.parametrize(("hdim", "mask"), [*product((64, 128), ("none", "top_left"))])
 def test_tritons_tutorial(arch, hdim, mask):
     shape = {"dtype": "fp16", "hdim": hdim, "seqlen_q": 384, "seqlen_k": 384, "softmax_scale": 0.11}
     hold_to(partial(real_kernels.tutorial, arch), arch, "triton_tutorial", mask=mask, **shape)
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
-@pytest.mark.parametrize(("dtype", "hdim", "mask"), product(TYPES, (64, 128), ("none", "bottom_right")))
+@pytest.mark.parametrize(("dtype", "hdim", "mask"), [*product(TYPES, (64, 128), ("none", "bottom_right"))])
 def test_aiters_triton_attention(arch, dtype, hdim, mask):
     """AITER caches the architecture, so give each its own process."""
     shape = {"heads": 2, "kv_heads": 1, "seqlen_q": 208, "seqlen_k": 304}

@@ -6,10 +6,11 @@ from functools import cache, partial
 
 import numpy as np
 
+from fmha_ref.arith.matrix.gemm import Gemm
 from fmha_ref.atomics.adds import NATIVE_ADDS
 from fmha_ref.atomics.layout import Layout, Role, dense_strides
 from fmha_ref.families.common import backward_layouts
-from fmha_ref.families.generic.forward import first_masked_block
+from fmha_ref.families.generic.forward import first_hidden_key, first_masked_block
 from fmha_ref.families.generic.orders import SumOrder
 from fmha_ref.families.generic.steps import GUARDS, Steps
 from fmha_ref.problem.errors import NotModelled
@@ -26,6 +27,7 @@ from fmha_ref.tiles.work import Schedule, TileShape, Work, key_blocks, query_blo
 
 _TORCH_LANES = 4  # the accumulators in which PyTorch sums over an axis on a GPU
 _ROW_RUNS = {"masked_first": ("masked", "tail", "plain"), "masked_last": ("plain", "masked", "tail")}
+_EVERY_KEY = (0,)  # as `unfused_keys`, with a period of 1
 _D_ROWS = 16
 _STEP = 16  # rows of the least matrix instruction
 
@@ -87,20 +89,36 @@ def backward_of(steps: Steps) -> Backward:
         group_lanes=_TORCH_LANES if group_sum == "torch" else 1,
         group_sum="chain" if group_sum == "chain" else "float32" if group_sum == "float32" else "host",
     )
-    unfused_keys = choices.keys("bwd_unfused_keys") if choices["bwd_exponent_fma"] == "score" else ()
+    unfused_keys = steps.unfused_keys() if choices["bwd_exponent_fma"] == "score" else ()
     if unfused_keys:
         kernel = replace(kernel, softmax=replace(softmax, unfused_keys=unfused_keys, block_n=tile.block_n))
     if isinstance(dq, AtomicDq):
         if scale_at == "k_and_q":
             raise NotModelled("bwd_scale_at=k_and_q needs dq=chain, whose own workgroups scale Q")
         return kernel
+    if problem.mask != "none" and choices["masked_order"] != "same":
+        in_masked = steps.gemm("masked_order")
+        masked_dq = steps.scaling(in_masked, "right") if scale_at == "k_everywhere" else in_masked
+        when_masked = partial(replace, gemm_dq=masked_dq, gemm_dkv=GemmDkv(in_masked, tile.block_m))
+        kernel = replace(kernel, when_masked=when_masked)
     dq_gemm_qk = steps.scaling(gemm_dp, "right") if scale_at == "k_and_q" else gemm_qk
-    kernel = replace(kernel, in_dq=partial(replace, gemm_qk=dq_gemm_qk, softmax=softmax))
-    if problem.mask == "none" or choices["masked_order"] == "same":
-        return kernel
-    in_masked = steps.gemm("masked_order")
-    masked_dq = steps.scaling(in_masked, "right") if scale_at == "k_everywhere" else in_masked
-    return replace(kernel, when_masked=partial(replace, gemm_dq=masked_dq, gemm_dkv=GemmDkv(in_masked, tile.block_m)))
+    return replace(kernel, in_dq=partial(_in_dq, _dq_fusing(steps), dq_gemm_qk, softmax))
+
+
+def _dq_fusing(steps: Steps) -> str:
+    return steps.choices["dq_exponent_fma"] if steps.choices["bwd_exponent_fma"] == "score" else "same"
+
+
+def _in_dq(fusing: str, gemm_qk: Gemm, softmax: RecomputedSoftmax, kernel: Backward) -> Backward:
+    """The record of dQ's own workgroups."""
+    unfused = replace(softmax, unfused_keys=_EVERY_KEY)
+    in_masked = unfused if fusing == "none" else softmax
+    return replace(
+        kernel,
+        gemm_qk=gemm_qk,
+        softmax=softmax if fusing == "same" else unfused,
+        when_masked=lambda own: replace(kernel.when_masked(own), softmax=in_masked),
+    )
 
 
 def _for_kv_heads(problem: Problem, layout: Layout) -> Layout:
@@ -150,8 +168,8 @@ def _softmax(steps: Steps, first_factor: np.float32) -> RecomputedSoftmax:
         raise NotModelled("bwd_exponent_fma=lse needs exponents in base 2, and lse_base=e")
     return RecomputedSoftmax(
         scale_log2=first_factor,
-        lse_log2=_converter(to_base),
-        unfused_keys=(0,) if fused == "none" else (),
+        lse_log2=_converter(ONE if fused == "lse" else to_base),
+        unfused_keys=_EVERY_KEY if fused == "none" else (),
         block_n=1,
         masks_exponents=True,
         fuses_lse=fused == "lse",
@@ -181,19 +199,23 @@ def _dq(steps: Steps, tile: TileShape, scale: np.float32 | None) -> AtomicDq | W
         return AtomicDq(cast=cast, final_scale=scale, add=add, convert_rows=tile.block_m)
 
     walk = _walk(steps, "dq_walk")
-    block_m = 128 if walk in ("ascending", "descending") else choices.number("dq_block_m")
+    in_order = walk in ("ascending", "descending")
+    has_masked_block = not in_order or (steps.problem.mask != "none" and _dq_fusing(steps) == "masked")
+    block_m = choices.number("dq_block_m") if has_masked_block else 128
 
     def schedule(sequence: Sequence, head: int) -> Work:
         window = steps.window(sequence)
         work = query_blocks(window, sequence, head, tile._replace(block_m=block_m))
         first_key = work.k_end
-        if walk == "masked_first":
-            first_key = first_masked_block(work, window, block_m)
-        elif walk == "last_rows_first":
+        if walk == "last_rows_first":
             first_key = np.clip(work.q_end - 1 + window.x, 0, window.keys) - block_m
+        elif walk == "masked_first":
+            first_key = first_masked_block(work, window, block_m)
+        elif has_masked_block:
+            first_key = first_hidden_key(work, window) // block_m * block_m
         return work.with_columns(descending=walk == "descending", first_key=first_key)
 
-    return WalkedDq(cast=cast, final_scale=scale, schedule=schedule)
+    return WalkedDq(cast=cast, final_scale=scale, schedule=schedule, masked_first=not in_order)
 
 
 def _sink_addends(steps: Steps) -> Callable[[np.float32, np.ndarray, np.ndarray], np.ndarray]:

@@ -32,6 +32,10 @@ class DescribedEpilogue(Epilogue):
         if scalars.sink_logit is not None:
             total = total + self.sink_term(m, scalars)
             empty_lse = scalars.empty_lse
+            # Where that overflows, the keys weigh nothing beside the sink. A kernel that stores inf there is wrong.
+            is_outweighed = total == np.inf
+            ops.scale_rows(o, np.where(is_outweighed & ~is_empty, np.float32(0), ONE)[None])
+            is_empty |= is_outweighed
         total = np.where(is_empty, ONE, total)
         if self.divides and scalars.reciprocal_scale is None:
             o[...] = flushed(o / total, ops.ftz)
@@ -111,7 +115,7 @@ def merge_of(steps: Steps) -> Callable[[np.ndarray, np.ndarray], tuple[np.ndarra
     choices = steps.choices
     power = steps.power(base_e=not steps.lse_in_base_2)
     logarithm, factor = steps.logarithm(base_e=not steps.lse_in_base_2)
-    way = choices["merge"]
+    relative_to = choices["merge"]
     fused = choices["merge_fma"]
     part_cast = steps.cast("out_cast", steps.o_format) if choices["split_o"] == "cast" else None
     divides = choices["divide"] == "exact"
@@ -126,7 +130,7 @@ def merge_of(steps: Steps) -> Callable[[np.ndarray, np.ndarray], tuple[np.ndarra
     def merge(parts: np.ndarray, part_lse: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         parts = part_cast.round(parts) if part_cast else parts
         part_lse = part_lse[..., None]
-        m = np.fmax.reduce(part_lse) if way == "max" else np.full_like(part_lse[0], -np.inf)
+        m = np.fmax.reduce(part_lse) if relative_to == "max" else np.full_like(part_lse[0], -np.inf)
         total = np.zeros_like(m)
         o = np.zeros_like(parts[0])
         for part, lse in zip(parts, part_lse, strict=True):
@@ -140,7 +144,7 @@ def merge_of(steps: Steps) -> Callable[[np.ndarray, np.ndarray], tuple[np.ndarra
         is_empty = total == 0
         total = np.where(is_empty, ONE, total)
         merged = np.where(is_empty, np.float32(0), m + logarithm(total) * factor)
-        if way == "lse":  # a second walk, whose weights need no division
+        if relative_to == "lse":  # a second walk, whose weights need no division
             o = np.zeros_like(o)
             for part, lse in zip(parts, part_lse, strict=True):
                 o = added(o, np.ones_like(m), part, power(lse - merged))

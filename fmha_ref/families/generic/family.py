@@ -1,5 +1,6 @@
 """The family `generic`. It has no dispatcher: the spec says what the kernel computes, and not where it stores."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from fmha_ref.arith.gpus import GPUS, gpu_named
@@ -22,6 +23,11 @@ _FEATURES = ("varlen", "padded_varlen", "unequal_hdims", "window", "bias", "sink
 _FORWARD_FEATURES = (*_FEATURES, "softcap", "sink_tokens")
 _OPTIONS = options_of(GPUS["sm90"])  # Every GPU has the same names.
 NO_ADDRESSES = "generic describes bits, and knows no addresses: stray accesses are not checked. `emulate` finds them."
+_CONVENTIONS = {
+    ("lse_base", "2"): "LSE is in base 2. If it should be the natural logarithm, state lse_base=e.",
+    ("empty_lse", "0"): "a row without keys gets an LSE of 0, where most kernels give an infinity.",
+    ("dq", "atomic"): "dQ may be any order of its atomic adds. If the kernel has none, state dq=chain.",
+}
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,12 @@ def model(request: Request, instance: Described) -> PassKernel:
     if "parts" in spec.options:
         pipeline = with_parts(spec.options["parts"], pipeline)
         options["parts"] = spec.options["parts"]
-    return PassKernel(pipeline, instance, arithmetic.assumed, options, (NO_ADDRESSES,))
+    return PassKernel(pipeline, instance, arithmetic.assumed, options, (NO_ADDRESSES, *_conventions(options)))
+
+
+def _conventions(options: Mapping[str, object]) -> list[str]:
+    """A note for each choice that a caller of the kernel must know of."""
+    return [f"{name}={value}: {note}" for (name, value), note in _CONVENTIONS.items() if options.get(name) == value]
 
 
 def _states_addresses(placement: Placement) -> bool:

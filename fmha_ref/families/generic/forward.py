@@ -85,7 +85,7 @@ def _schedule(steps: Steps, tile: TileShape) -> Schedule:
         if masked_first:
             work = work.with_columns(first_key=first_masked_block(work, window, tile.block_m))
         if fuses_unmasked:
-            first = _counted(work, window, tile, steps.problem.causal) if is_counted else _diagonal(work, window)
+            first = _counted(work, window, tile, steps.problem.causal) if is_counted else first_hidden_key(work, window)
             work = work.with_columns(unfused_from=first // tile.block_n * tile.block_n)
         return work
 
@@ -94,10 +94,10 @@ def _schedule(steps: Steps, tile: TileShape) -> Schedule:
 
 def first_masked_block(work: Work, window: Window, block: int) -> np.ndarray:
     """For each workgroup, the first key of the square blocks that hide a score. Padded rows are hidden in all."""
-    return np.where(work.q_end > window.rows, 0, _diagonal(work, window) // block * block)
+    return np.where(work.q_end > window.rows, 0, first_hidden_key(work, window) // block * block)
 
 
-def _diagonal(work: Work, window: Window) -> np.ndarray:
+def first_hidden_key(work: Work, window: Window) -> np.ndarray:
     """For each workgroup, the first key on the right that its first row does not see."""
     return np.clip(work.q_start + window.x, 0, window.keys)
 
@@ -117,7 +117,7 @@ def _softmax(steps: Steps, block_n: int) -> OnlineSoftmax:
         rescale=_RESCALES[choices["rescale"]],
         row_sum=_row_sum(choices["row_sum"], choices["row_sum_carry"], choices["row_sum_fma"] == "true", block_n),
         guarded_max=True,
-        unfused_keys=tuple(range(block_n)) if choices["exponent_fma"] == "none" else choices.keys("unfused_keys"),
+        unfused_keys=tuple(range(block_n)) if choices["exponent_fma"] == "none" else steps.unfused_keys(),
         rescale_threshold=threshold,
         exp=steps.power(base_e=True) if steps.in_base_e else None,
     )

@@ -16,15 +16,20 @@ from fmha_ref.problem.problem import Problem
 
 _COMPILED = (
     *("exponent_fma", "unfused_keys", "bias_fma", "row_sum_fma", "merge_fma"),
-    *("bwd_exponent_fma", "bwd_unfused_keys", "bwd_bias_fma"),
+    *("bwd_exponent_fma", "bwd_unfused_keys", "bwd_bias_fma", "dq_exponent_fma"),
 )
 _FUSING: dict[Direction, Fusing] = {
     "forward": Fusing(each(exponent_fma=("all", "unmasked")), "unfused_keys"),
     "backward": Fusing(each(bwd_exponent_fma=("score",)), "bwd_unfused_keys"),
 }
 _TILES = ("block_m", "block_n", "walk", "splits", "split_o", "merge", "scale_at", "rescale_threshold", "p_scale")
-# Usual ways to write the softmax: as Triton's tutorial does, as FlashAttention does, and in base e.
-_STYLES: tuple[Preset, ...] = ({}, {"rescale": "difference", "lse_form": "fma_score"}, {"log2e_at": "exponent"})
+# Usual softmaxes: that of Triton's tutorial, FlashAttention's, one in base e, and one with log2(e) as a second factor.
+_STYLES: tuple[Preset, ...] = (
+    {},
+    {"rescale": "difference", "lse_form": "fma_score"},
+    {"log2e_at": "exponent"},
+    {"log2e_at": "scores", "exponent_fma": "unmasked", "lse_base": "2"},
+)
 _ATOMIC_DQ = {"dq": "atomic"}
 _LSE = ("lse_base", "lse_form", "log")
 
@@ -132,6 +137,7 @@ def _backward_groups(gpu: Gpu, problem: Problem) -> Iterator[OptionGroup]:
     yield group(exponents, _every(gpu, "bwd_scale_log2", "bwd_exponent_fma"), _every(gpu, "bwd_unfused_keys"))
     if problem.bias:
         yield group(_every(gpu, "bwd_bias_fma", "bwd_log2e_at", "bwd_exponent_fma"))
+    yield group(_every(gpu, "dq_exponent_fma", "dq_block_m"), only="dq")
     yield group(_every(gpu, "bwd_qk_order"))
     yield group(_every(gpu, "dkv_order"), _every(gpu, "dkv_walk", "bwd_block_m"), only="dk")
     yield group(_every(gpu, "bwd_block_m", "bwd_block_n", dkv_walk=("masked_last", "masked_first")))

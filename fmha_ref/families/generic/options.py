@@ -138,6 +138,7 @@ def options_of(gpu: Gpu) -> Mapping[str, Option]:
         "dq": "chain | atomic",
         "dq_scale": "shares sum",
         "dq_walk": "ascending masked_first last_rows_first | descending",
+        "dq_exponent_fma": "same none masked",
         "dq_block_m": "128 64 | 32 16 256",
     }
     tables: dict[Pass, dict[str, str]] = {"forward": forward, "both": both, "backward": backward}
@@ -173,10 +174,11 @@ def loaded_sums(gpu: Gpu) -> list[str]:
 
 
 def _d_sums() -> str:
-    """O and dO are loaded in runs of neighbouring columns, one run or a few for each lane."""
+    """O and dO are loaded in runs of neighbouring columns, a few for each lane. Several waves may share a row."""
     usual = [f"64x{run}.{in_lane}.far" for run in (8, 4, 2, 1) for in_lane in (*_IN_LANE, "pairs")]
     every = product((64, 32, 16, 8, 4, 2), (8, 4, 2, 1), (*_IN_LANE, "pairs"), ("far", "near"))
     others = [f"{lanes}x{run}.{in_lane}.{across}" for lanes, run, in_lane, across in every]
+    usual += [f"{lanes}x1.chain.far/{waves}x{lanes}.far" for lanes, waves in ((32, 2), (32, 4), (64, 2))]
     return f"{' '.join(usual)} | {' '.join(each for each in others if each not in usual)} 1x1.chain.chain"
 
 

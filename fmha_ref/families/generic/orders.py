@@ -92,10 +92,10 @@ class SumOrder(NamedTuple):
         return self.joined(self.lane_sums(count))
 
 
-def _dealt(terms: list[int], hands: int, run: int) -> list[list[int]]:
-    dealt: list[list[int]] = [[] for _ in range(hands)]
+def _dealt(terms: list[int], lanes: int, run: int) -> list[list[int]]:
+    dealt: list[list[int]] = [[] for _ in range(lanes)]
     for place, term in enumerate(terms):
-        dealt[place // run % hands].append(term)
+        dealt[place // run % lanes].append(term)
     return [hand for hand in dealt if hand]
 
 

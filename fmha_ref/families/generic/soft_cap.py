@@ -21,14 +21,14 @@ def soft_cap_of(steps: Steps) -> Score:
     """The capped scores, and the mask."""
     scale = np.float32(steps.scale)
     cap = np.float32(steps.problem.softcap)
-    way = steps.choices["softcap_divide"]
+    form = steps.choices["softcap_divide"]
     tanh = _tanh(steps)
 
     def capped(s: np.ndarray) -> None:
-        if way == "scale":
+        if form == "scale":
             s[:] = tanh(s * (scale / cap))
         else:
-            s[:] = tanh(s * scale / cap if way == "divide" else s * scale * (ONE / cap))
+            s[:] = tanh(s * scale / cap if form == "divide" else s * scale * (ONE / cap))
 
     def transform(tiles: Tiles, s: Tile, at: Batch, factor: np.ndarray) -> Tile:
         s = tiles.ops.each(capped, s, [()] * len(at))
@@ -38,8 +38,8 @@ def soft_cap_of(steps: Steps) -> Score:
 
 
 def _tanh(steps: Steps) -> Function:
-    way = steps.choices["tanh"]
-    if way == "library":
+    form = steps.choices["tanh"]
+    if form == "library":
         return libdevice.tanhf if steps.is_nvidia else partial(ocml.tanhf, steps.functions)
     approximate = steps.choices["divide"] == "approximate"
     exp = steps.power(base_e=True)
@@ -56,4 +56,4 @@ def _tanh(steps: Steps) -> Function:
         falling = exp(-x)
         return divide(rising - falling, rising + falling)
 
-    return by_sigmoid if way == "sigmoid" else by_ratio
+    return by_sigmoid if form == "sigmoid" else by_ratio

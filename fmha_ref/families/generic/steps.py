@@ -18,7 +18,7 @@ from fmha_ref.families.generic.orders import product_order
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.tiles.elementwise import LN2, LOG2E, LOG2E_64, ONE
-from fmha_ref.tiles.mask import FAR, Window
+from fmha_ref.tiles.mask import Window
 from fmha_ref.tiles.operand import PREDICATED
 from fmha_ref.tiles.pipeline import FLUSH_SUBNORMALS, KEEP_SUBNORMALS
 from fmha_ref.tiles.score import Bias, Score, scale_scores
@@ -54,7 +54,16 @@ class Steps:
 
     def window(self, sequence: Sequence) -> Window:
         """The problem's mask."""
-        return Window.of(self.problem, sequence, row_tail=True)._replace(sinks=min(self.problem.sink_tokens, FAR))
+        sinks = min(self.problem.sink_tokens, sequence.seqlen_k)
+        return Window.of(self.problem, sequence, row_tail=True)._replace(sinks=sinks)
+
+    def unfused_keys(self) -> tuple[int, ...]:
+        """The positions in a tile of keys whose exponent is no fma."""
+        option = f"{self._prefix}unfused_keys"
+        keys = self.choices.keys(option)
+        if keys and max(keys) >= self.tile().block_n:
+            raise NotModelled(f"{option} lists position {max(keys)}, but a tile has {self.tile().block_n} keys")
+        return keys
 
     def cast(self, option: str, target: Format) -> Cast:
         """The cast that an option chooses."""
@@ -133,12 +142,12 @@ class Steps:
 
     def logarithm(self, base_e: bool) -> tuple[Function, np.float32]:
         """ln x or log2 x, as a function and a factor on its result. An add that follows can fuse that product."""
-        way = self.choices["log"]
-        if way == "instruction" or not (base_e or self.is_nvidia):
+        form = self.choices["log"]
+        if form == "instruction" or not (base_e or self.is_nvidia):
             return self.functions.log2, LN2 if base_e else ONE
         if self.is_nvidia:
             return special_sm90.logf if base_e else libdevice.log2f, ONE
-        return partial(ocml.logf, self.functions, fused=way == "library_fused"), ONE
+        return partial(ocml.logf, self.functions, fused=form == "library_fused"), ONE
 
 
 @cache

@@ -55,6 +55,11 @@ class Addends:
         if (self.counts > MOST_ENUMERATED).all():  # no element's orders will be tried, so this memory can go
             self._first = np.zeros((MOST_ENUMERATED, 0, width), self._first.dtype)
 
+    @property
+    def only_zeros(self) -> np.ndarray:
+        """Where nothing else was added. Zeros give +0 in any order."""
+        return self._positive == self._negative
+
     def radius(self, at: Elements) -> np.ndarray:
         """How far from the exact sum any order can end. It is NaN where a partial sum may overflow."""
         form = self.add.format
@@ -84,7 +89,7 @@ class Addends:
         low, high, bounded = self.interval(at)
         ends = ordinal(finish(low)), ordinal(finish(high))  # a negative scale swaps them
         within = (np.minimum(*ends) <= ordinal(got)) & (ordinal(got) <= np.maximum(*ends))
-        within &= self._positive[at] != self._negative[at]  # only zeros were added, which give +0 in any order
+        within &= self._positive[at] != self._negative[at]  # as `only_zeros`
         if got.itemsize > self.total.itemsize:  # a narrow accumulator holds only the values of its own type
             within &= ~differs(widen(got.astype(self.total.dtype)), got)
         counts = self.counts[at[0]]

@@ -167,6 +167,7 @@ class Verification(Judgement, ShownAsText):
             "accuracy": self.accuracy and self.accuracy.to_dict(),
             **{title: [finding.to_dict() for finding in each] for title, each in findings.items()},
             "defects": [{"name": each.name, "what": each.what, "avoid": each.avoid} for each in faults.defects],
+            "addresses_checked": self.memory.checked,
             "unstable": list(self.unstable),
             "notes": list(self.notes),
         }

@@ -187,7 +187,11 @@ class Candidates:
         builds = self._builds[family]
         if self._stated[family].options.keys() & {option, *builds.decided_by.get(option, ())}:
             return False
-        return family in self._all_open or option in builds.fusing_options
+        return self.has_open_choices(candidate) or option in builds.fusing_options
+
+    def has_open_choices(self, candidate: Candidate) -> bool:
+        """Whether more is open than the compiler's fusing."""
+        return self.open_ is Open.EVERYTHING or candidate.spec.family in self._all_open
 
     def is_default(self, candidate: Candidate) -> bool:
         """Whether it is the stated spec, with nothing added."""

@@ -147,7 +147,7 @@ class Resolver:
         self._run_defaults()
         if self._best is None and not self.errors:
             self._run_whole(first)
-        if self._best and self._descent and self._is_found:
+        if self._best and self._descent and self._is_found and self._candidates.has_open_choices(first):
             self._best = replace(self._best, undecided=undecided(self._descent))
         return self._best and self._with_history(self._best)
 
@@ -263,13 +263,18 @@ class Resolver:
         descent.add(waiting)
 
     def _run_defaults(self, exact_only: bool = False) -> None:
-        """A replay does not follow stray stores, so the sample can reject the very kernel that made them."""
+        """A replay does not follow stray stores, so the sample can reject the very kernel that made them.
+
+        Nor does it hold dbias or dsink, so a described kernel that gives the sample may not be the only one.
+        """
         if self._is_found:
             return
         for candidate in filter(self._candidates.is_default, self._candidates.starts()):
             if self._is_found or self._candidates.identity(candidate) in self._finished:
                 continue
-            if (self._best is None and not exact_only) or self._has_stray_stores(self._candidates.kernel(candidate)):
+            is_only_one = self._best is None and not exact_only
+            gives_sample = self._descent and self._descent.cost(candidate, self._descent.blocks, enough=1) == 0
+            if is_only_one or gives_sample or self._has_stray_stores(self._candidates.kernel(candidate)):
                 self._run_whole(candidate)
 
     def _has_stray_stores(self, kernel: Kernel) -> bool:

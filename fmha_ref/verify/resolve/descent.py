@@ -9,55 +9,25 @@ import heapq
 import math
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
-import numpy as np
-
-from fmha_ref.arith.casts import widen
 from fmha_ref.families.builds import OptionGroup
 from fmha_ref.families.kernel import Direction, directions
 from fmha_ref.problem.errors import FmhaError
-from fmha_ref.verify.blocks import SIDE_OF, Block, as_matrix
+from fmha_ref.verify.blocks import SIDE_OF, Block
 from fmha_ref.verify.resolve.candidates import Candidate, Candidates
-from fmha_ref.verify.resolve.sample import DumpSample, Replayed
+from fmha_ref.verify.resolve.miss import Miss
+from fmha_ref.verify.resolve.sample import DumpSample
 from fmha_ref.verify.resolve.search import Scoreboard, Search
 
 _BLOCK_SCORES = 2**16  # a block of the sample is cut down to about so many
 _LEAST_ROWS = 32
 _BUDGET = 2**26  # scores that one search may replay, after which it no longer goes back
-_OVERDRAFT = 1  # budgets more, after which it no longer goes on either
+_LIMIT = 2 * _BUDGET  # after which it stops
 _OVERHEAD = 2**15  # what a replay costs besides its scores
-_COARSE = 0.03  # Another tile changes a larger share of a 16-bit output than this, and other fusing a smaller one.
 # A candidate's rank is the square root of its cost, on which chance has about the same effect at any cost. Among many
 # rare values one will seem better by chance, so each adds this much.
 _RARE = 1.0
-_AGE = 0.002  # for each candidate tried before it, so that one lucky candidate's neighbours do not take all the budget
-_GROSS = 2.0**-4  # of a row's largest element. No choice of a right kernel changes an output by as much.
-
-
-class Miss(NamedTuple):
-    """What a candidate misses of one block."""
-
-    cost: float  # One flipped P changes many elements of a row, so each row counts by the logarithm of its misses.
-    coarse: bool = False
-    gross: bool = False
-    pattern: int = 0  # equal for candidates that miss the same elements
-
-    @classmethod
-    def of(cls, outputs: list[Replayed]) -> "Miss":
-        """From the outputs of a replay."""
-        missing = [output for output in outputs if output.missed.any()]
-        cost = sum(float(np.log2(1 + as_matrix(output.missed).sum(axis=1)).sum()) for output in missing)
-        coarse = any(output.count_coarse() > _COARSE * output.missed.size for output in missing)
-        pattern = hash(tuple((output.name, output.missed.tobytes()) for output in missing))
-        return cls(cost, coarse, any(map(_is_gross, missing)), pattern)
-
-
-def _is_gross(output: Replayed) -> bool:
-    got = as_matrix(widen(np.ascontiguousarray(output.got)))
-    expected = as_matrix(widen(np.ascontiguousarray(output.expected)))
-    limit = _GROSS * np.fmax(abs(expected).max(axis=1, keepdims=True), np.nanmedian(abs(expected)))
-    return bool((as_matrix(output.missed) & ~(abs(got - expected) <= limit)).any())
+_PER_TRY = 0.002  # for each candidate tried before it, so that one lucky candidate's neighbours cannot take the budget
 
 
 @dataclass(order=True)
@@ -70,6 +40,22 @@ class _Step:
     groups: list[OptionGroup] = field(compare=False)  # this step's, and then those that follow it
     age: float = field(compare=False)  # its part of `rank`
     is_new: bool = field(default=True, compare=False)  # `rank` is a lower bound, and `groups` is not yet sorted
+
+
+@dataclass
+class _Stage:
+    """The search in the forward's options, or in the backward's."""
+
+    groups: list[OptionGroup]
+    blocks: list[Block]
+    goal: float  # the cost at which it ends
+    tried: set[Candidate]
+    least: float = math.inf  # the best candidate's rank
+    queue: list[_Step] = field(default_factory=list)
+    patterns: set[tuple[int, ...]] = field(default_factory=set)
+
+    def push(self, step: _Step) -> None:
+        heapq.heappush(self.queue, step)
 
 
 def _delay(group: OptionGroup, coarse: bool) -> float:
@@ -124,7 +110,7 @@ class Descent:
 
     def search(self) -> bool:
         """Improve `best`, first in the forward. Returns whether it gives the whole sample."""
-        for known in self.candidates.known_kernels(self._start):
+        for known in [*self.candidates.known_kernels(self._start), self._start]:
             if self._has_kernel(known) and self.cost(known, self.blocks, enough=1) == 0:
                 self.best = known
                 return True
@@ -182,53 +168,57 @@ class Descent:
 
     def _descend(self, groups: list[OptionGroup], blocks: list[Block], goal: float) -> None:
         """Look for a candidate whose cost is no more than `goal`."""
+        stage = _Stage(groups, blocks, goal, tried={self.best})
+        stage.least = self._rank(stage, self.best, self.cost(self.best, blocks))
+        stage.push(_Step(stage.least, 0, self.best, groups, age=0))
+        while stage.queue and self.cost(self.best, blocks) > goal and self._spent <= _LIMIT:
+            step = heapq.heappop(stage.queue)
+            if step.candidate == self.best or self._may_go_back(blocks):
+                self._take(stage, step)
 
-        def rank(candidate: Candidate, cost: float) -> float:
-            rare_values = self._rare.intersection(candidate.spec.options.items())
-            return math.sqrt(max(cost - goal, 0)) + _RARE * math.sqrt(len(rare_values))
+    def _take(self, stage: _Stage, step: _Step) -> None:
+        """Try a step's first group, and queue the others. A candidate that misses what another did is dropped."""
+        cost = self.cost(step.candidate, stage.blocks)
+        misses = [self.miss(step.candidate, block) for block in stage.blocks]
+        coarse = any(miss.coarse for miss in misses)
+        if step.is_new:
+            pattern = tuple(miss.pattern for miss in misses)
+            rest = [] if pattern in stage.patterns else sorted(step.groups, key=lambda group: _delay(group, coarse))
+            stage.patterns.add(pattern)
+        else:
+            group, *rest = step.groups
+            self._try_group(stage, step, group, cost)
+        if rest:
+            rank = self._rank(stage, step.candidate, cost) + step.age + _delay(rest[0], coarse)
+            stage.push(replace(step, rank=rank, groups=rest, is_new=False))
 
-        least = rank(self.best, self.cost(self.best, blocks))
-        queue = [_Step(least, 0, self.best, groups, age=0)]
-        tried = {self.best}
-        patterns = set()
-        while queue and self.cost(self.best, blocks) > goal:
-            step = heapq.heappop(queue)
-            if self._spent > _BUDGET * (1 + _OVERDRAFT):
+    def _try_group(self, stage: _Stage, step: _Step, group: OptionGroup, cost: float) -> None:
+        """Queue each change of the step's candidate, which has this cost. One that reaches the goal ends the group."""
+        place = stage.groups.index(group)
+        later = stage.groups[place + 1 :] + stage.groups[:place]
+        for other in self._changed(step.candidate, group, stage.blocks):
+            other_cost = math.inf if other in stage.tried else self.cost(other, stage.blocks, enough=cost)
+            stage.tried.add(other)
+            if other_cost <= stage.goal:
+                self.best = other
                 return
-            if step.candidate != self.best and not self._may_go_back(blocks):
-                continue
-            cost = self.cost(step.candidate, blocks)
-            misses = [self.miss(step.candidate, block) for block in blocks]
-            coarse = any(miss.coarse for miss in misses)
-            if step.is_new:
-                pattern = tuple(miss.pattern for miss in misses)
-                rest = sorted(step.groups, key=lambda group: _delay(group, coarse)) if pattern not in patterns else []
-                patterns.add(pattern)
-            else:
-                group, *rest = step.groups
-                place = groups.index(group)
-                for other in self._changed(step.candidate, group, blocks):
-                    other_cost = math.inf if other in tried else self.cost(other, blocks, enough=cost)
-                    tried.add(other)
-                    if other_cost <= goal:
-                        self.best = other
-                        return
-                    age = _AGE * len(tried)
-                    if other_cost < cost and rank(other, other_cost) < least:
-                        least = rank(other, other_cost)
-                        self.best = other
-                        age = step.age
-                    if other_cost < math.inf:
-                        later = groups[place + 1 :] + groups[:place]
-                        heapq.heappush(queue, _Step(rank(other, other_cost) + age, len(tried), other, later, age))
-            if rest:
-                next_rank = rank(step.candidate, cost) + step.age + _delay(rest[0], coarse)
-                heapq.heappush(queue, replace(step, rank=next_rank, groups=rest, is_new=False))
+            rank = self._rank(stage, other, other_cost)
+            age = _PER_TRY * len(stage.tried)
+            if other_cost < cost and rank < stage.least:
+                stage.least = rank
+                self.best = other
+                age = step.age
+            if other_cost < math.inf:
+                stage.push(_Step(rank + age, len(stage.tried), other, later, age))
+
+    def _rank(self, stage: _Stage, candidate: Candidate, cost: float) -> float:
+        rare_values = self._rare.intersection(candidate.spec.options.items())
+        return math.sqrt(max(cost - stage.goal, 0)) + _RARE * math.sqrt(len(rare_values))
 
     def _may_go_back(self, blocks: list[Block]) -> bool:
         """That is futile if the best candidate is far off somewhere, since the dump then has a fault."""
-        is_gross = any(self.miss(self.best, block).gross for block in blocks)
-        return self._goes_back and self._spent < _BUDGET and not is_gross
+        is_far_off = any(self.miss(self.best, block).far_off for block in blocks)
+        return self._goes_back and self._spent < _BUDGET and not is_far_off
 
     def _changed(self, candidate: Candidate, group: OptionGroup, blocks: list[Block]) -> Iterator[Candidate]:
         """The candidate with each change of a group. Blocks that the group cannot reach need no new replay."""
