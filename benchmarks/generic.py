@@ -15,6 +15,7 @@ from fmha_ref.verify.steps import verify_case
 from fmha_ref.workflows.recipe import Recipe
 
 TARGET = 2.0
+RUNS = 2  # of which the fastest counts
 KERNELS = {
     "cuDNN": "generic:sm90,preset=cudnn",
     "Triton on sm90": "generic:sm90,block_n=32,log2e_at=exponent,ds_scale=ds,d_sum=64x4.chain.far",
@@ -50,8 +51,8 @@ def main(seqlen: int) -> int:
         for pass_ in ("forward", "both"):
             for with_lse in (True, False):
                 dump = dump_of(kernel, pass_, seqlen, with_lse)
-                pinned = seconds(dump)
-                found = seconds(replace(dump, kernel=family))
+                runs = [(seconds(dump), seconds(replace(dump, kernel=family))) for _ in range(RUNS)]
+                pinned, found = map(min, zip(*runs, strict=True))
                 ratios.append(found / pinned)
                 cells = title, pass_, "yes" if with_lse else "no", f"{pinned:.1f}", f"{found:.1f}", f"{ratios[-1]:.2f}"
                 print(f"| {' | '.join(cells)} |", flush=True)

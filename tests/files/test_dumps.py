@@ -159,6 +159,8 @@ def test_broadcast_bias_and_slopes(load):
         ({"window_size": (4, 7, 2)}, {"mask": "bottom_right", "window": (4, 7), "sink_tokens": 2}),
         ({"window_size_left": 13, "window_size_right": 13}, {"mask": "bottom_right", "window": (13, 13)}),
         ({"mask": "top_left", "sm_scale": 0.5}, {"mask": "top_left", "softmax_scale": 0.5}),
+        ({"causal": True, "causal_alignment": "upper_left"}, {"mask": "top_left"}),
+        ({"causal": False, "causal_alignment": "top_left"}, {}),
         ({"logits_soft_cap": 30, "deterministic": 1}, {"softcap": 30, "deterministic": True}),
     ],
 )
@@ -171,6 +173,17 @@ def test_stored_options_in_each_container(load, tmp_path, stored, expected):
     (tmp_path / "options.json").write_text(json.dumps(stored))
     load(case.tensors)
     assert_same_case(load_case([tmp_path / "dump.npz", tmp_path / "options.json"]), case)
+
+
+def test_an_alignment_must_be_known_and_agree_with_the_mask(load):
+    with pytest.raises(BadInput, match="top_left or bottom_right"):
+        load(sample().tensors | {"causal": True, "causal_alignment": "middle"})
+    with pytest.raises(BadInput, match="mask=top_left, and also causal_alignment=bottom_right"):
+        load(sample().tensors | {"mask": "top_left", "causal_alignment": "bottom_right"})
+
+
+def test_where_a_kernel_scales_ds_is_no_option_of_the_problem(load):
+    assert [each.kind for each in load(sample().tensors | {"scale_ds": True}).unused] == ["extra"]
 
 
 def test_options_in_json_lists(tmp_path):

@@ -13,7 +13,7 @@ from fmha_ref.problem.generate import make_problem
 from fmha_ref.verify.blocks import Block
 from fmha_ref.verify.compare import compare
 from fmha_ref.verify.resolve import confirm, undecided
-from fmha_ref.verify.resolve.candidates import Candidates
+from fmha_ref.verify.resolve.candidates import Candidates, Open
 from fmha_ref.verify.resolve.descent import Descent
 from fmha_ref.verify.resolve.sample import DumpSample
 from fmha_ref.workflows.recipe import Recipe
@@ -194,3 +194,17 @@ def test_the_commands_take_it(fmha, tmp_path):
     backward = fmha_ref.trace(dump, head=1, row=70, key=70, direction="backward")
     assert forward.s.shape == (128, 64) and backward.s.shape == (64, 128)
     assert forward.s[70, 6] == backward.s[6, 70]
+
+
+def test_a_block_that_fails_again_gives_the_sample_another_part():
+    dump = open_dump("generic:sm90", "forward", seqlen_q=128, seqlen_k=2048)
+    candidates = Candidates(changed(dump, "o", (0, 7, 0, 3), 0.5), Open.UNSTATED)
+    descent = Descent(candidates, next(candidates.starts()))
+    block = Block("forward", dump.problem.sequences[0], 0, 0, 128)
+    truth = descent.best
+    descent.best = truth.with_options({"block_n": "16"})
+    descent.add([block])
+    descent.best = truth
+    assert descent.cost(truth, descent.blocks) == 0
+    descent.add([block, block])
+    assert descent.cost(truth, descent.blocks) > 0

@@ -7,6 +7,7 @@ short of the dump, the search goes back to the next best candidates, until it ha
 
 import heapq
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -83,7 +84,7 @@ class Descent:
         self._sample = DumpSample(candidates.case, ())
         self._misses: dict[tuple[Hashable, Block], Miss] = {}
         self._keys: dict[tuple[Candidate, Direction], Hashable] = {}
-        self._given: set[Block] = set()
+        self._given: Counter[Block] = Counter()
         self._rare = _values_in(self._groups, rare=True) - _values_in(self._groups, rare=False)
 
     @property
@@ -96,10 +97,14 @@ class Descent:
         return self._sample.replayed_scores + _OVERHEAD * len(self._misses)
 
     def add(self, blocks: Iterable[Block]) -> None:
-        """Take the part of each new block that the best candidate misses most into the sample."""
+        """Take the part of each new block that the best candidate misses most into the sample.
+
+        `blocks` are all so far. One that comes once more has failed again, perhaps in another part.
+        """
         problem = self.candidates.case.problem
-        for block in [each for each in dict.fromkeys(blocks) if each not in self._given]:
-            self._given.add(block)
+        new = Counter(blocks) - self._given
+        self._given += new
+        for block in new:
             row_scores = max(block.scores(problem) // (block.stop - block.start), 1)
             height = max(_BLOCK_SCORES // row_scores // _LEAST_ROWS, 1) * _LEAST_ROWS
             starts = reversed(range(block.start, block.stop, height))
