@@ -35,7 +35,7 @@ lint: .venv/lint.ok
 	$(BIN)/lint-imports
 	$(BIN)/python tools/check_structure.py
 
-BENCHMARKS := gemm elementwise attention footprint emulator mutants sweep review legal near identification resolve diagnosis
+BENCHMARKS := gemm elementwise attention footprint emulator mutants sweep review legal near identification resolve generic diagnosis
 bench: .venv/bench.ok  ## all run, even after one that misses its target
 	@status=0; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 

@@ -178,7 +178,8 @@ class RecomputedSoftmax:
     unfused_keys: tuple[int, ...] = ()  # as in `OnlineSoftmax`
     block_n: int = 0  # the period of `unfused_keys`, where a step need not be one tile of keys
     masks_exponents: bool = False  # it masks after LSE is subtracted, so a hidden P is 0 even where LSE is -inf
-    fuses_lse: bool = False  # `lse_log2` leaves base e, and one fma converts LSE and subtracts it
+    fuses_lse: bool = False  # the scaled score is rounded, and one fma converts LSE and subtracts it
+    lse_to_fuse: Callable[[np.ndarray], np.ndarray] = np.asarray  # from the stored LSE to what that fma reads
     exp: Callable[[Tile], Tile] | None = None  # as in `OnlineSoftmax`; `lse_log2` then gives base e
 
     def __call__(self, tiles: Tiles, score: Score, s: Tile, lse: Loaded, at: Batch) -> Tile:
@@ -188,7 +189,7 @@ class RecomputedSoftmax:
         s = score(tiles, s, at, scale_log2)
         tiles.show(at, s=s.mT)
         scales = score.remaining_scale(scale_log2)
-        offsets = ops.statistics(lse, self.lse_log2)
+        offsets = ops.statistics(lse, self.lse_to_fuse if self.fuses_lse else self.lse_log2)
         if self.fuses_lse:
             exponents = ops.each(_subtract_lse, s, zip(scales, offsets, strict=True))
         else:

@@ -43,7 +43,7 @@ CORES = {
         MatrixCore("rdna4_fp8", 8, _OCP, ("gfx1201",), f"{_ROCJITSU}, gfx12_dot.h"),
         MatrixCore("sm80", 8, _WIDE, ("sm80",), _MMASIM),
         MatrixCore("sm90", 16, _WIDE, ("sm90",), _MMASIM),
-        MatrixCore("sm90_k8", 8, _WIDE, ("sm90",), "sm90's adder in mma.m16n8k8, as older CUTLASS kernels use it"),
+        MatrixCore("sm90_k8", 8, _WIDE, (), "sm90's adder in mma.m16n8k8, as older CUTLASS kernels use it"),
         MatrixCore("sm90_fp8", 32, _OCP, ("sm90",), _MMASIM),
         MatrixCore("exact", 16, _WIDE + _OCP + _FNUZ + _SUB_BYTE, (), "a control: the exact sum, rounded to nearest"),
     )

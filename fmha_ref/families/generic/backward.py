@@ -168,11 +168,12 @@ def _softmax(steps: Steps, first_factor: np.float32) -> RecomputedSoftmax:
         raise NotModelled("bwd_exponent_fma=lse needs exponents in base 2, and lse_base=e")
     return RecomputedSoftmax(
         scale_log2=first_factor,
-        lse_log2=_converter(ONE if fused == "lse" else to_base),
+        lse_log2=_converter(to_base),
         unfused_keys=_EVERY_KEY if fused == "none" else (),
         block_n=1,
         masks_exponents=True,
         fuses_lse=fused == "lse",
+        lse_to_fuse=_converter(ONE),
         exp=steps.power(base_e=True) if steps.in_base_e else None,
     )
 
