@@ -80,12 +80,12 @@ class Recording:
         self.kernel = result.kernel.backward
         self.add = self.kernel.unordered_add
         _, rows, heads, width = self.outputs["dq"].shape
-        tiles = len(self.writes) // heads
+        tiles = sum(len(write.heads) for write in self.writes) // heads
         self.addends = np.zeros((tiles, rows, heads, width), self.add.format.dtype)
         for index, write in enumerate(self.writes):
             top = write.box.top
-            part = write.values[: max(rows - top, 0), :width]
-            self.addends[index % tiles, top : top + len(part), write.work.head] = part
+            for (_, head), part in zip(write.heads.members, write.values[:, : max(rows - top, 0), :width], strict=True):
+                self.addends[index % tiles, top : top + len(part), head] = part
 
     def _keep(self, write: Write) -> None:
         if write.add:

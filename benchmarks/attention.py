@@ -6,14 +6,21 @@ Every figure is a ratio of wall times from one run. The jobs of a section take t
 import math
 import sys
 import time
+from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import numpy as np
+
+from fmha_ref.arith.casts import Cast
+from fmha_ref.arith.formats import BF16
 from fmha_ref.arith.matrix import isa
-from fmha_ref.backends.interface import Settings, run
+from fmha_ref.arith.matrix.gemm import Gemm
+from fmha_ref.backends.interface import Settings, kernel_of, run
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.problem import Pass
-from fmha_ref.tiles.threads import thread_count
+from fmha_ref.tiles.threads import in_order, thread_count
 from fmha_ref.workflows.recipe import Recipe
 
 SHAPE = {"batch": 1, "heads": 8, "seqlen_q": 2048, "hdim": 128}
@@ -75,12 +82,62 @@ def against_torch() -> None:
                 show(label, times[kernel], times[kernel] / times[dtype], target)
 
 
-def two_threads() -> None:
-    """The speed-up from a second thread."""
+def threads() -> None:
+    """The speed-up of all threads over one."""
+    target = 10 if THREADS >= 16 else 0.85 * THREADS if THREADS <= 2 else None
     for kernel in (CK, SM90):
-        for heads in (8, 1):
-            times = best_times({str(n): model(kernel, threads=n, heads=heads) for n in (1, 2)}, 3 if heads > 1 else 10)
-            show(f"{kernel}, {heads} head{'s' * (heads > 1)}", times["2"], times["1"] / times["2"], 1.7, at_least=True)
+        for label, shape in {"8 heads": {}, "1 head of s8192": {"heads": 1, "seqlen_q": 8192}}.items():
+            one = best_times({"": model(kernel, threads=1, **shape)}, 2)[""]
+            every = best_times({"": model(kernel, **shape)}, 3 if THREADS <= 2 else 10)[""]
+            show(f"{kernel}, {label}", every, one / every, target, at_least=True)
+
+
+def seven_products(kernel: str) -> Job:
+    """Only the exact products of forward plus backward, in the kernel's tiles, on operands that are already packed."""
+    passes = kernel_of(Recipe(make_problem(**SHAPE), "both", kernel))
+    forward, backward = passes.forward, passes.backward
+    rng = np.random.default_rng(0)
+    rows, keys, hdim = 256, 128, SHAPE["hdim"]
+    shapes = [
+        (forward.gemm_qk, keys, hdim, rows),
+        (forward.gemm_pv, hdim, keys, rows),
+        *[(backward.gemm_qk, keys, hdim, rows)] * 2,
+        (backward.gemm_dq, rows, keys, hdim),
+        *[(backward.gemm_dkv.gemm, keys, rows, hdim)] * 2,
+    ]
+    steps = np.zeros(SHAPE["seqlen_q"] ** 2 // (rows * keys) // 16, np.int64)  # of a 16th of a head
+
+    def operand(*shape: int) -> np.ndarray:
+        return Cast(BF16).round(rng.standard_normal(shape, np.float32))
+
+    def product(gemm: Gemm, m: int, k: int, n: int) -> Job:
+        left, right = gemm.left(operand(m, k)).take(steps), gemm.right(operand(k, n)).take(steps)
+        return partial(gemm.multiply, left, right)
+
+    products = [product(*each) for each in shapes] * 16 * SHAPE["heads"]
+    return lambda: deque(in_order(products, THREADS), maxlen=0)
+
+
+def against_products() -> None:
+    """Forward plus backward against its seven exact products alone; and causal against no mask."""
+    for kernel in (CK, SM90):
+        jobs = {"none": model(kernel), "causal": model(kernel, mask="bottom_right"), "": seven_products(kernel)}
+        times = best_times(jobs)
+        show(f"{kernel} / products {times['']:.2f} s", times["none"], times["none"] / times[""], 1.1)
+        show(f"{kernel}, causal / no mask", times["causal"], times["causal"] / times["none"], 0.58)
+
+
+def small_heads() -> None:
+    """Many small heads with their memory report, against one head of s4096."""
+    decode = {"batch": 64, "heads": 64, "kv_heads": 8, "seqlen_q": 1, "seqlen_k": 256}
+    for kernel in (CK, SM90):
+        one_head = model(kernel, "forward", report=True, heads=1, seqlen_q=4096)
+        relative(
+            one_head, {f"{kernel}, decode b64 h64 on 8, 256 keys": (model(kernel, "forward", report=True, **decode), 3)}
+        )
+        tiny = model(kernel, report=True, batch=256, heads=64, seqlen_q=4)
+        seconds = best_times({"": tiny}, 2)[""]
+        show(f"{kernel}, b256 h64 s4, both passes / 5 s", seconds, seconds / 5, 1)
 
 
 def relative(base: Job, others: dict[str, tuple[Job, float | None]]) -> None:
@@ -121,7 +178,10 @@ def mxfp8() -> None:
         relative(model(kernel, "forward"), {kernel: (model(kernel, "forward", dtype="mxfp8"), 1.5)})
 
 
-SECTIONS = {f.__name__: f for f in (against_torch, two_threads, memory_report, architectures, features, mxfp8)}
+SECTIONS = {
+    f.__name__: f
+    for f in (against_torch, against_products, threads, small_heads, memory_report, architectures, features, mxfp8)
+}
 
 if __name__ == "__main__":
     print(f"b1 h8 s2048 d128 bf16, {THREADS} threads; the {'AVX-512' if isa.AVX512 else 'AVX2'} targets apply")

@@ -16,7 +16,7 @@ import numpy as np
 from fmha_ref.arith.formats import FORMATS, Format
 from fmha_ref.arith.matrix import isa
 from fmha_ref.arith.matrix.cores import CORES
-from fmha_ref.arith.matrix.gemm import Gemm, tile
+from fmha_ref.arith.matrix.gemm import Gemm, empty_tile
 from fmha_ref.arith.vector import Array, Vec, fold, traced
 
 SIDE, ROUNDS, CHAINS = 128, 10_000, 12
@@ -49,7 +49,7 @@ def operands(number_format: Format) -> np.ndarray:
 
 
 def gemm_jobs(name: str, format_name: str) -> dict[str, Job]:
-    gemm, out = Gemm(CORES[name], FORMATS[format_name]), tile(SIDE, SIDE)
+    gemm, out = Gemm(CORES[name], FORMATS[format_name]), empty_tile(1, SIDE, SIDE)[0]
     a, b = operands(gemm.format)
     scales = np.random.default_rng(1).integers(120, 134, (SIDE // 32, SIDE), np.uint8) if gemm.core.scaled else None
     left, right = partial(gemm.left, a, None if scales is None else scales.T), partial(gemm.right, b, scales)

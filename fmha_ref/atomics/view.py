@@ -76,6 +76,7 @@ class View:
         self.wraps = self.num_records is not None and self.guard.rule.wraps  # offsets from the base have 32 bits
         self.bound = self.num_records % U32 if self.num_records and self.wraps else self.num_records
         lane_columns = max(self.guard.lane_bytes // self.tensor.itemsize, 1)
+        self._stopped: dict[tuple[Box, bool], bool] = {}
         self.passing_columns = align(self.matrix.columns, lane_columns)  # those that a test of the column lets through
 
     @property
@@ -161,6 +162,26 @@ class View:
             within_lane = columns * size % max(guard.lane_bytes, size)
             lands = lands & guard.rule.keeps(offsets, size, within_lane, guard.lane_bytes, self.bound)
         return self.base + offsets, passes, lands
+
+    def place(self, box: Box, writing: bool) -> tuple[int, int, int] | None:
+        """A row of `Rectangles.places`, unless some access strays or gives a filler. All rows must be clean."""
+        direct = self._direct(box)
+        if box.top < 0 or not all(self._stops(part, writing) for part in _fringe(box, direct)):
+            return None
+        start = self.base + self.skip + box.top * self.stride + box.left * self.tensor.itemsize
+        return (0, 0, 0) if direct.empty else (start - self.tensor.allocation.base, *direct.shape)
+
+    def _stops(self, box: Box, writing: bool) -> bool:
+        if not writing and (self.guard.filler or self.tested_off(box)):
+            return not self.guard.filler
+        if (box, writing) not in self._stopped:
+            self._stopped[box, writing] = not self.resolve(box, writing)[2].any()
+        return self._stopped[box, writing]
+
+    def sample_stopped(self, box: Box, values: np.ndarray) -> None:
+        """Keep for the report the values that a check stops, of a write that goes through `Rectangles`."""
+        for part in _fringe(box, self._direct(box)):
+            self._sampled(part, values[part.within(box)])
 
     def load(self, box: Box) -> np.ndarray:
         """The elements, in the tensor's type. The result may share memory with the allocation."""

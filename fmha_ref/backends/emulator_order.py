@@ -15,7 +15,7 @@ from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import ceil_div
 from fmha_ref.tiles.backward import Backward
 from fmha_ref.tiles.forward import Forward
-from fmha_ref.tiles.runner import Order, arranged
+from fmha_ref.tiles.launch import Order, arranged
 
 
 def emulation_for(pipeline: Forward | Backward, settings: Settings) -> EmulatorSettings:

@@ -30,8 +30,9 @@ from fmha_ref.tiles import host, runner
 from fmha_ref.tiles.backward import Backward
 from fmha_ref.tiles.elementwise import Rescale
 from fmha_ref.tiles.forward import Forward
+from fmha_ref.tiles.launch import Select
 from fmha_ref.tiles.launches import launches_of
-from fmha_ref.tiles.runner import Select, Sink
+from fmha_ref.tiles.runner import Sink
 from fmha_ref.tiles.work import Rect
 
 

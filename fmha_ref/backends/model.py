@@ -22,8 +22,11 @@ from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import SECOND_RUN, Tensors, input_names, output_names
 from fmha_ref.tiles import host, runner
 from fmha_ref.tiles.access import Write
+from fmha_ref.tiles.audit import audit
+from fmha_ref.tiles.batch import Heads
+from fmha_ref.tiles.launch import Grain, Select
 from fmha_ref.tiles.launches import WORKSPACES, launches_of, main_launch
-from fmha_ref.tiles.runner import Job, Select, Sink, audit
+from fmha_ref.tiles.runner import Sink
 from fmha_ref.tiles.tensors import AttentionMemory
 from fmha_ref.tiles.threads import thread_count
 
@@ -59,13 +62,12 @@ class _WatchedSink(Sink):
         self.progress = progress
 
     def write(self, write: Write) -> None:
-        super().write(write)
         for watcher in self.watchers:
             watcher(write)
 
-    def finished(self, job: Job) -> None:
+    def finished(self, scores: int) -> None:
         if self.progress:
-            self.progress(job.scores)
+            self.progress(scores)
 
 
 def execute(
@@ -86,7 +88,7 @@ def execute(
             passes[direction] = kept.run
         else:
             sink = _WatchedSink(watchers, progress)
-            threads = 1 if _tensors_may_touch(case.placement) else thread_count(settings.threads)
+            threads = thread_count(settings.threads)
             passes[direction] = _run_pass(kernel, direction, case, memory, outputs, substitute, sink, threads)
             sink.watchers.clear()  # the result keeps the sink, and must not keep the watchers' data alive
         outputs |= passes[direction].outputs
@@ -116,11 +118,6 @@ def execute(
         p_cast=sum(losses, CastCounts()) if losses else None,
         notes=(*kernel.notes, *skipped),
     )
-
-
-def _tensors_may_touch(placement: Placement) -> bool:
-    """Whether a stray write could reach an input. It would then race with the threads that read that input."""
-    return placement.tight or any(place.after or place.base is not None for place in placement.tensors.values())
 
 
 def _run_pass(
@@ -231,4 +228,5 @@ def _score_count(kernel: Kernel, direction: Direction, case: Case) -> int:
     launch = main_launch(kernel.passes[direction].pipeline)
     select = _selected(kernel, direction, case.problem, case.selection)._replace(order="ascending")
     heads = heads_by_lengths(case.problem, case.selection)
-    return sum(count * job.scores for sequence, count in heads.items() for job in launch.jobs(sequence, 0, select))
+    jobs = {sequence: launch.jobs(Heads([(sequence, 0)]), select, Grain()) for sequence in heads}
+    return sum(count * job.scores for sequence, count in heads.items() for job in jobs[sequence])

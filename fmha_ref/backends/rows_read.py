@@ -13,9 +13,9 @@ from fmha_ref.families.kernel import Kernel
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import Tensors, axis_names, logical_shapes, row_range
 from fmha_ref.tiles import host
+from fmha_ref.tiles.audit import accesses
 from fmha_ref.tiles.findings import Access
 from fmha_ref.tiles.launches import launches_of
-from fmha_ref.tiles.runner import accesses
 
 _MATRICES = ("q", "k", "v", "o", "do", "bias")
 _WORTH_IT = 2**22  # elements, below which a tensor is made whole

@@ -13,7 +13,7 @@ from fmha_ref.problem.problem import Pass
 from fmha_ref.problem.tensors import Tensors
 from fmha_ref.tiles.backward import Backward
 from fmha_ref.tiles.forward import Forward
-from fmha_ref.tiles.runner import Order
+from fmha_ref.tiles.launch import Order
 
 Direction = Literal["forward", "backward"]
 

@@ -18,7 +18,7 @@ from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, FmhaError, NoKernel, NotModelled
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass, Problem
-from fmha_ref.tiles.runner import Order
+from fmha_ref.tiles.launch import Order
 
 # The module of each family, which is imported on first use.
 FAMILIES = {

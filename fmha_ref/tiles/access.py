@@ -1,113 +1,83 @@
-"""How a program reaches memory: whole tiles in logical order, by the tensor's name, whatever lies in memory."""
+"""How a program reaches memory: whole tiles in logical order, by the tensor's name, whatever lies in memory.
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from functools import partial
+Where every access of a batch reaches its own element or is stopped, all its entries move at once, as `Rectangles`.
+Otherwise each goes through its own head's view, to whatever address the kernel forms.
+"""
+
+from collections.abc import Callable, Hashable, Mapping
 from itertools import pairwise
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from fmha_ref.arith.casts import widen
-from fmha_ref.arith.formats import E8M0
 from fmha_ref.atomics.adds import AtomicAdd
+from fmha_ref.atomics.rectangles import Rectangles
 from fmha_ref.atomics.view import Box
-from fmha_ref.mx.blocks import unpack_e2m1
 from fmha_ref.mx.p_cast import CastCounts
-from fmha_ref.problem.problem import Sequence
-from fmha_ref.problem.tensors import ROW_STATISTICS
-from fmha_ref.tiles.operand import NOT_DISPLACED, Displacement, Operand, OperandView
-from fmha_ref.tiles.ops import Input, Loaded, Ops
+from fmha_ref.tiles.batch import Batch, Head, Heads
+from fmha_ref.tiles.operand import Operand, OperandView
+from fmha_ref.tiles.ops import Loaded, Ops, Statistics, Tile, widened
+from fmha_ref.tiles.sums import flushed
 from fmha_ref.tiles.tensors import AttentionMemory
-from fmha_ref.tiles.work import Batch, Rect, WorkRow
+from fmha_ref.tiles.views import AlikeViews, KeptViews
+from fmha_ref.tiles.work import Rect, WorkRow
 
-ViewKey = tuple[str, int, int, int | None]  # the tensor, the split, and a displacement's origin and bound
-KeptViews = dict[tuple[str, int, int], dict[ViewKey, OperandView]]
-"""By launch, batch and head, the views of a run. They hold samples of the values that strayed, for the report."""
-Forms = dict[tuple[str, int, int], dict[Hashable, object]]  # by tensor, first row and end
-PackedInputs = dict[tuple[int, int], Forms]
-"""By batch and head, the walked tiles of Q, K, V and dO. Runs that read the same values can share them."""
+_KEPT_STEPS = 32  # walked tiles are kept up to this many times `Ops.step_size` elements
 
 
-class HeadViews:
-    """One launch's views of one query head. All its workgroups share them, and the tiles that they all walk."""
+class WalkedTiles(dict[Hashable, Loaded]):
+    """The tiles that all workgroups of some heads walk, so that each is read and packed once."""
+
+    elements = 0
+
+
+PackedInputs = dict[Head, WalkedTiles]
+"""The walked tiles of single heads. Runs that read the same values can share them."""
+
+
+class LaunchMemory:
+    """What all jobs of one launch share: its views, and its walked tiles for as long as their heads have jobs."""
 
     def __init__(
         self,
         launch: str,
         operands: Mapping[str, Operand],
         memory: AttentionMemory,
-        at: tuple[Sequence, int],
         kept: KeptViews,
         packed: PackedInputs | None = None,
     ) -> None:
+        self.launch = launch
         self.operands = operands
         self.memory = memory
-        self.sequence, self.head = at
-        self._forms: Forms = {}  # of each walked tile
-        self._input_forms = self._forms if packed is None else packed.setdefault((self.sequence.batch, self.head), {})
-        self.launch = launch
-        self._views = kept.setdefault((launch, self.sequence.batch, self.head), {})
+        self._kept = kept
+        self._packed = packed
+        self._views: WeakKeyDictionary[Heads, AlikeViews] = WeakKeyDictionary()
+        self._walked: WeakKeyDictionary[Heads, WalkedTiles] = WeakKeyDictionary()
 
-    def has_splits(self, name: str) -> bool:
-        """Whether a tensor has a part for each split of the work, as only a workspace can."""
-        return "split" in self.memory[name].layout.axes
+    def views(self, heads: Heads) -> AlikeViews:
+        """The views of these heads, and of those that they were cut from."""
+        whole = heads.cut_from or heads
+        return self._views.get(whole) or self._views.setdefault(
+            whole, AlikeViews(self.launch, self.operands, self.memory, whole.members, self._kept)
+        )
 
-    def view(self, name: str, split: int = 0, displacement: Displacement = NOT_DISPLACED) -> OperandView:
-        """The view of one split of a tensor."""
-        key = name, split, displacement.origin, displacement.bound
-        if key not in self._views:
-            view = self.operands[name].view(self.memory, self.sequence, self.head, split, displacement)
-            self._views.setdefault(key, view)
-        return self._views[key]
-
-    def locate(self, name: str, rect: Rect, split: int | None = None) -> tuple[OperandView, Box]:
-        """Where a rectangle of scores has its part of a tensor: in the work's own split, unless another is given."""
-        operand = self.operands[name]
-        moved = NOT_DISPLACED
-        if operand.displacement:
-            moved = operand.displacement(self.sequence, rect.work)
-            rows = rect.q_start + moved.rows, rect.q_end + moved.rows
-            rect = Rect(rect.work, *rows, rect.k_start + moved.keys, rect.k_end + moved.keys)
-        if split is None:
-            split = rect.work.split if self.has_splits(name) else 0
-        view = self.view(name, split, moved)
-        return view, Box._make(operand.extent.corners(view.tensor.layout, rect))
-
-    def read(self, name: str, rect: Rect, split: int | None = None) -> np.ndarray:
-        """A tile's values as float32, or as bytes if they are block scales."""
-        view, box = self.locate(name, rect, split)
-        layout = view.tensor.layout
-        raw = view.load(box)
-        if layout.packed:
-            raw = unpack_e2m1(raw, axis=1)
-        values = np.ascontiguousarray(raw).view(np.uint8) if raw.dtype == E8M0.dtype else widen(raw)
-        return values.T if layout.column_major else values
-
-    def input(self, name: str, rect: Rect) -> Input:
-        """A tile with its block scales. If all workgroups read it, only its packed forms are kept for them."""
-        operand = self.operands[name]
-        extent = operand.extent
-        if not extent.walked or operand.displacement:
-            tile = self._with_scales(name, rect)
-            return Input(lambda: tile, {})
-        key = (name, rect.k_start, rect.k_end) if extent.side == "keys" else (name, rect.q_start, rect.q_end)
-        forms = self._forms if name in ROW_STATISTICS else self._input_forms
-        return Input(partial(self._with_scales, name, rect), forms.setdefault(key, {}))
-
-    def _with_scales(self, name: str, rect: Rect) -> tuple[np.ndarray, np.ndarray | None]:
-        scales = f"{name}_scale"
-        return self.read(name, rect), self.read(scales, rect) if scales in self.operands else None
+    def walked(self, heads: Heads, is_input: bool) -> WalkedTiles:
+        """The tiles that these heads have walked. Only those of an input outlast the run."""
+        if is_input and self._packed is not None and len(heads) == 1:
+            return self._packed.setdefault(heads.members[0], WalkedTiles())
+        return self._walked.setdefault(heads, WalkedTiles())
 
 
 class Write(NamedTuple):
-    """A store, or with `add` an atomic add, that a workgroup has issued."""
+    """A store, or with `add` an atomic add, that the same workgroup of each of some heads has issued."""
 
     name: str
-    sequence: Sequence
-    work: WorkRow
-    view: OperandView
+    heads: Heads
+    work: WorkRow  # the first head's
+    view: OperandView  # likewise
     box: Box
-    values: np.ndarray
+    values: Tile  # [heads, rows, columns]
     add: AtomicAdd | None
 
 
@@ -118,50 +88,132 @@ Show = Callable[[str, Rect, np.ndarray], None]
 class Tiles:
     """All that one run of a program may touch. Its writes wait here, so that threads cannot change their order."""
 
-    def __init__(self, heads: Iterable[HeadViews], ops: Ops, show: Show | None = None) -> None:
-        self._heads = {(views.sequence.batch, views.head): views for views in heads}
+    def __init__(self, shared: LaunchMemory, ops: Ops, show: Show | None = None) -> None:
+        self._shared = shared
         self._show = show
         self.tracing = show is not None
         self.ops = ops
-        self.memory = next(iter(self._heads.values())).memory
+        self.memory = shared.memory
         self.writes: list[Write] = []
         self.p_cast_losses: list[CastCounts] = []
 
-    def _views(self, rect: Rect) -> HeadViews:
-        return self._heads[rect.work.batch, rect.work.head]
-
-    def sequence(self, rect: Rect) -> Sequence:
-        """The sequence that a rectangle lies in."""
-        return self._views(rect).sequence
-
     def load(self, name: str, at: Batch) -> Loaded:
-        """A tile of an input, for `Ops`."""
-        return Loaded([self._views(rect).input(name, rect) for rect in at])
+        """A tile of an input with its block scales, for `Ops`."""
+
+        def load(distinct: Batch) -> Loaded:
+            values, index = self._distinct(name, distinct, None, self.ops)
+            if f"{name}_scale" not in self._shared.operands:
+                return Loaded(values, None, index)
+            return Loaded(values, self.ops.array(self.read(f"{name}_scale", distinct)), index)
+
+        return self._shared_by_rects(name, at, load, None)
+
+    def statistics(self, name: str, at: Batch, convert: Callable[[np.ndarray], np.ndarray] = np.asarray) -> Statistics:
+        """LSE or D, flushed, and then converted."""
+
+        def load(distinct: Batch) -> Loaded:
+            values = convert(flushed(self.read(name, distinct)[..., 0], self.ops.ftz))
+            return Loaded(values, None, np.arange(len(values)))
+
+        loaded = self._shared_by_rects(name, at, load, convert)
+        return self.ops.array(loaded.values[loaded.index])
+
+    def _shared_by_rects(self, name: str, at: Batch, load: Callable[[Batch], Loaded], convert: Hashable) -> Loaded:
+        """Rectangles that walk the same tile load it once, and it is kept for other jobs while there is room."""
+        operand = self._shared.operands[name]
+        if not operand.extent.walked or operand.displacement:
+            return load(at)
+        on_keys = operand.extent.side == "keys"
+        spans = [rect[3:] if on_keys else rect[1:3] for rect in at.rects]
+        distinct = dict(zip(spans, at.rects, strict=True))
+        walked = self._shared.walked(at.heads, is_input=convert is None)
+        key = name, convert, *distinct
+        loaded = walked.get(key)
+        if loaded is None:
+            loaded = load(Batch(at.heads, tuple(distinct.values())))
+            if walked.elements < _KEPT_STEPS * self.ops.step_size(1):
+                walked[key] = loaded
+                walked.elements += int(np.prod(loaded.values.shape))
+        if len(distinct) == len(spans):
+            return loaded
+        position = {span: n for n, span in enumerate(distinct)}
+        by_rect = loaded.index.reshape(len(distinct), -1)[[position[span] for span in spans]]
+        return Loaded(loaded.values, loaded.scales, by_rect.reshape(-1), loaded.forms)
 
     def read(self, name: str, at: Batch, split: int | None = None) -> np.ndarray:
-        """The same as a numpy array of [batch, rows, columns], for the steps that stay on the CPU."""
-        return stacked([self._views(rect).read(name, rect, split) for rect in at])
+        """A tile as a numpy array of [batch, rows, columns], for the steps that stay on the CPU."""
+        values, index = self._distinct(name, at, split, None)
+        return values if len(values) == len(index) else values[index]
+
+    def _distinct(self, name: str, at: Batch, split: int | None, ops: Ops | None) -> tuple[Tile, np.ndarray]:
+        """The rectangles that a batch reads, where `ops` has its tiles, and which of them each entry has.
+
+        Neighbouring heads that read the same one, as a group's do of K and V, share it, unless it has block scales.
+        """
+        views = self._shared.views(at.heads)
+        found = [self._rectangles(views, at.heads, *views.first.locate(name, rect, split), False) for rect in at.rects]
+        every = [each for each in found if each]
+        if len(every) == len(found):
+            places = np.concatenate([each.places for each in every]).reshape(len(every), len(at.heads), 3)
+            is_new = np.ones(places.shape[:2], bool)
+            if len(at.heads) > 1 and f"{name}_scale" not in self._shared.operands:
+                is_new[:, 1:] = places[:, 1:, 0] != places[:, :-1, 0]
+            rectangles = every[0]._replace(places=places[is_new])
+            values = ops.gather(rectangles) if ops else widened(rectangles.load())
+            index = is_new.reshape(-1).cumsum() - 1
+        else:
+            heads = at.heads.members * len(at.rects)
+            values = np.stack([views.of(head).read(name, rect, split) for head, rect in zip(heads, at, strict=True)])
+            values = ops.array(values) if ops else values
+            index = np.arange(len(values))
+        return values.mT if self.memory[name].layout.column_major else values, index
+
+    @staticmethod
+    def _rectangles(views: AlikeViews, heads: Heads, view: OperandView, box: Box, writing: bool) -> Rectangles | None:
+        """A box in each of these heads, if nothing strays. `view` is that of the first head of `views`."""
+        shifts = views.shifts(view)
+        if shifts is None or (place := view.place(box, writing)) is None:
+            return None
+        places = np.empty((len(heads), 3), np.int64)
+        places[:] = place
+        places[:, 0] += shifts[heads.start : heads.start + len(heads)]
+        return Rectangles(view.tensor.allocation, view.tensor.dtype, box.shape, view.stride, places)
 
     def store(self, at: Batch, **tensors: np.ndarray) -> None:
         """Store tiles of [batch, rows, ...], padding included: only a tensor's guard stops the tail.
 
         A tensor that this kernel does not have is passed over.
         """
-        for n, rect in enumerate(at):
-            for part, rows in _workgroups(rect):
+        for one in at.apart():
+            for part, rows in _workgroups(one.first):
                 for name, values in tensors.items():
-                    if name in self._views(rect).operands:
-                        self._write(name, part, values[n, rows], None)
+                    if name in self._shared.operands:
+                        self._write(name, at.heads, part, values[one.entries, rows], None)
 
-    def add(self, at: Batch, name: str, values: np.ndarray, add: AtomicAdd | None) -> None:
-        """Add a tile atomically, padding included. Without `add` it is stored."""
-        for n, rect in enumerate(at):
-            self._write(name, rect, values[n], add)
+    def add(self, at: Batch, name: str, values: Tile, add: AtomicAdd | None) -> None:
+        """Add each entry's own part of the batch's `rows` atomically, padding included. Without `add` it is stored."""
+        top = at.rows.start
+        for one in at.apart():
+            rect = one.first
+            self._write(name, at.heads, rect, values[one.entries, rect.q_start - top : rect.q_end - top], add)
 
-    def _write(self, name: str, rect: Rect, values: np.ndarray, add: AtomicAdd | None) -> None:
-        views = self._views(rect)
-        view, box = views.locate(name, rect)
-        self.writes.append(Write(name, views.sequence, rect.work, view, box, values.reshape(box.shape), add))
+    def _write(self, name: str, heads: Heads, rect: Rect, values: Tile, add: AtomicAdd | None) -> None:
+        view, box = self._shared.views(heads).first.locate(name, rect)
+        self.writes.append(Write(name, heads, rect.work, view, box, values.reshape(len(heads), *box.shape), add))
+
+    def land(self, write: Write) -> None:
+        """Let one of the writes reach memory. Of heads that are alike, the first shows the report what is stopped."""
+        heads = write.heads
+        views = self._shared.views(heads)
+        rectangles = self._rectangles(views, heads, write.view, write.box, True)
+        if rectangles:
+            self.ops.write(rectangles, write.values, write.add)
+            if not heads.start and not write.view.is_clean(write.box):
+                write.view.sample_stopped(write.box, self.ops.numpy(write.values[0]))
+            return
+        for head, values in zip(heads.members, self.ops.numpy(write.values), strict=True):
+            view, _ = views.of(head).locate(write.name, write.work.rect)
+            view.write(write.box, values, write.add)
 
     def show(self, at: Batch, **intermediates: np.ndarray | None) -> None:
         """Offer intermediates to a trace, each with its rows first. In a plain run this does nothing."""
@@ -171,11 +223,6 @@ class Tiles:
             if values is not None:
                 for n, rect in enumerate(at):
                     self._show(name, rect, values[n])
-
-
-def stacked(entries: list[np.ndarray]) -> np.ndarray:
-    """Arrays along a new batch axis. A single one is not copied."""
-    return entries[0][None] if len(entries) == 1 else np.stack(entries)
 
 
 def _workgroups(rect: Rect) -> list[tuple[Rect, slice]]:

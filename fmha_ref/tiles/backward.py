@@ -22,13 +22,13 @@ from fmha_ref.arith.casts import Cast
 from fmha_ref.arith.matrix.gemm import Gemm
 from fmha_ref.atomics.adds import AtomicAdd
 from fmha_ref.tiles.access import Tiles
+from fmha_ref.tiles.batch import Batch, query_steps
 from fmha_ref.tiles.dq import AtomicDq, ChainedDq, SplitDq
 from fmha_ref.tiles.ops import Loaded, Statistics, Tile
 from fmha_ref.tiles.pipeline import Pipeline
 from fmha_ref.tiles.score import keep_gain, keep_rate
 from fmha_ref.tiles.softmax import RecomputedSoftmax
 from fmha_ref.tiles.sums import RowDot, flushed
-from fmha_ref.tiles.work import Batch, query_steps
 
 IN_ORDER = ("masked", "rest")
 
@@ -58,8 +58,8 @@ class GemmDkv:
 
     def __call__(self, tiles: Tiles, weights: Tile, operand: Loaded, acc: Tile, at: Batch) -> Tile:
         """acc += weights @ operand, with the query tiles of one step summed in the order of the walk."""
-        descending = at[0].work.descending
-        gemm = _last_tile_first(self.gemm, self.block_m, at[0].height) if descending else self.gemm
+        descending = at.first.work.descending
+        gemm = _last_tile_first(self.gemm, self.block_m, at.first.height) if descending else self.gemm
         return tiles.ops.gemm(gemm, weights, operand, acc)
 
 
@@ -115,7 +115,7 @@ def dot_do_o(kernel: Backward, work: Batch, tiles: Tiles) -> None:
     memory = tiles.memory
     o = tiles.read("o", work)
     do = tiles.read("do", work)
-    d = np.array([kernel.dot_do_o.row_dot(o[n], do[n], kernel.ftz) for n in range(len(work))])
+    d = kernel.dot_do_o.row_dot(o, do, kernel.ftz)
     d = flushed(d * keep_rate(memory.problem), kernel.ftz)
     tiles.store(work, d=kernel.float_cast.encode(d))
     if kernel.dot_do_o.sink_addends:
@@ -128,15 +128,14 @@ def dot_do_o(kernel: Backward, work: Batch, tiles: Tiles) -> None:
 
 
 def dq_dk_dv(kernel: Backward, work: Batch, key_tiles: list[Batch], tiles: Tiles, *, wants_dkv: bool) -> None:
-    """The main launch. `work` is a workgroup's query rows, and `key_tiles` has the tiles of keys that it takes.
+    """The main launch. `work` has each workgroup's query rows, and `key_tiles` the tiles of keys that they take.
 
     That is one tile, unless dQ is a `ChainedDq`. Without `wants_dkv` it computes only dQ.
     """
-    dq = tiles.ops.zeros(len(work), work[0].height, kernel.tile.hdim_q)
+    dq = tiles.ops.zeros(len(work), len(work.rows), kernel.tile.hdim_q)
     for keys in key_tiles:
-        first = keys[0].q_start - work[0].q_start
         dkv = _zero_dkv(kernel, keys, tiles) if wants_dkv else None
-        _walk_rows(kernel, keys, tiles, dq[:, first : first + keys[0].height], dkv)
+        _walk_rows(kernel, keys, tiles, dq[:, keys.rows.start - work.rows.start :], dkv)
         if dkv:
             _store_dkv(kernel, keys, tiles, _scaled(kernel, keys, tiles, dkv))
     kernel.dq.store(tiles, work, dq)
@@ -148,7 +147,7 @@ Run = tuple[Backward, Batch]
 
 def only_dq(kernel: Backward, work: Batch, runs: list[Run], tiles: Tiles) -> None:
     """A workgroup of a `WalkedDq`. Each run is some keys of all its rows."""
-    dq = tiles.ops.zeros(len(work), work[0].height, kernel.tile.hdim_q)
+    dq = tiles.ops.zeros(len(work), len(work.rows), kernel.tile.hdim_q)
     for own, keys in runs:
         _walk_rows(own, keys, tiles, dq, None)
     kernel.dq.store(tiles, work, dq)
@@ -171,37 +170,41 @@ def only_dkv(kernel: Backward, keys: Batch, heads: list[list[Run]], tiles: Tiles
 
 
 def _walk_rows(kernel: Backward, keys: Batch, tiles: Tiles, dq: Tile | None, dkv: Dkv | None) -> None:
-    """Add one tile of keys' share to `dq`, and its gradients to `dkv`, in place."""
+    """Add each tile of keys' share to `dq`, which starts at the first of their rows, and its gradients to `dkv`."""
     ops = tiles.ops
     k = tiles.load("k", keys)
     v = tiles.load("v", keys)
+    top = keys.rows.start
 
     for rows in query_steps(keys, kernel.tile.block_m):
-        q, do, lse, d = (tiles.load(name, rows) for name in ("q", "do", "lse", "d"))
-        s = ops.gemm(kernel.gemm_qk, k, q.mT, kernel.score.start(tiles, rows))
-        p = kernel.softmax(tiles, kernel.score, s, lse, rows)
-        dp = ops.gemm(kernel.gemm_dp or kernel.gemm_qk, v, do.mT)
+        going = rows.entries
+        q = tiles.load("q", rows)
+        do = tiles.load("do", rows)
+        s = ops.gemm(kernel.gemm_qk, k[going], q.mT, kernel.score.start(tiles, rows))
+        p = kernel.softmax(tiles, kernel.score, s, rows)
+        dp = ops.gemm(kernel.gemm_dp or kernel.gemm_qk, v[going], do.mT)
         tiles.show(rows, p=p.mT, dp=dp.mT)
         if kernel.ds_takes_cast_p:
             p = ops.cast(kernel.p_ds_cast, p)
-        ds = _score_gradient(kernel, tiles, p, dp, ops.statistics(d), rows)  # dropout also drops from `p`
+        ds = _score_gradient(kernel, tiles, p, dp, tiles.statistics("d", rows), rows)  # dropout also drops from `p`
         tiles.show(rows, ds=ds.mT)
         if dq is not None and "dbias" in tiles.memory:
-            tiles.store(rows, dbias=kernel.p_ds_cast.encode(_times_keep_gain(kernel, tiles, ds.mT.copy())))
+            dbias = _times_keep_gain(kernel, tiles, ops.array(ops.numpy(ds).mT.copy()))
+            tiles.store(rows, dbias=ops.encode(kernel.p_ds_cast, dbias))
         ds = ops.cast(kernel.p_ds_cast, ops.scale(ds, kernel.ds_scale))
         tiles.show(rows, ds_cast=ds.mT)
         if dq is not None:
-            first = rows[0].q_start - keys[0].q_start
-            ops.gemm(kernel.gemm_dq, ds.mT, k, dq[:, first : first + rows[0].height])  # dQ += dS K
+            share = dq[going, rows.first.q_start - top : rows.first.q_end - top]
+            ops.gemm(kernel.gemm_dq, ds.mT, k[going], share)  # dQ += dS K
         if dkv:
             p = ops.cast(kernel.p_ds_cast, p)
             tiles.show(rows, p_cast=p.mT)
-            kernel.gemm_dkv(tiles, p, do, dkv.dv, rows)
-            kernel.gemm_dkv(tiles, ds, q, dkv.dk, rows)
+            kernel.gemm_dkv(tiles, p, do, dkv.dv[going], rows)
+            kernel.gemm_dkv(tiles, ds, q, dkv.dk[going], rows)
 
 
 def _zero_dkv(kernel: Backward, keys: Batch, tiles: Tiles) -> Dkv:
-    shape = len(keys), keys[0].k_end - keys[0].k_start
+    shape = len(keys), keys.first.width
     return Dkv(tiles.ops.zeros(*shape, kernel.tile.hdim_q), tiles.ops.zeros(*shape, kernel.tile.hdim_v))
 
 
@@ -211,7 +214,7 @@ def _scaled(kernel: Backward, keys: Batch, tiles: Tiles, dkv: Dkv) -> Dkv:
 
 
 def _store_dkv(kernel: Backward, keys: Batch, tiles: Tiles, dkv: Dkv) -> None:
-    tiles.store(keys, dk=kernel.dkv_cast.encode(dkv.dk), dv=kernel.dkv_cast.encode(dkv.dv))
+    tiles.store(keys, dk=tiles.ops.encode(kernel.dkv_cast, dkv.dk), dv=tiles.ops.encode(kernel.dkv_cast, dkv.dv))
 
 
 def _score_gradient(kernel: Backward, tiles: Tiles, p: Tile, dp: Tile, d: Statistics, rows: Batch) -> Tile:

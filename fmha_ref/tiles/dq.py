@@ -11,9 +11,10 @@ from fmha_ref.atomics.adds import AtomicAdd
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.tiles import elementwise
 from fmha_ref.tiles.access import Tiles
+from fmha_ref.tiles.batch import Batch
 from fmha_ref.tiles.ops import Tile
 from fmha_ref.tiles.sums import flushed
-from fmha_ref.tiles.work import Batch, Schedule
+from fmha_ref.tiles.work import Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,11 +52,11 @@ class _SummedInMemory(_Dq):
         return "dq_acc" if self.convert_rows else "dq"
 
     def store(self, tiles: Tiles, at: Batch, dq: Tile) -> None:
-        """Write one workgroup's share, scaled, and in the type of the tensor that takes it."""
+        """Write each workgroup's share, scaled, and in the type of the tensor that takes it."""
         dq = tiles.ops.scale(dq, self.partial_scale)
         tiles.show(at, dq_partial=dq)
-        if tiles.memory[self.target].dtype != dq.dtype:
-            dq = self.cast.encode(dq)
+        if tiles.memory[self.target].dtype != np.float32:
+            dq = tiles.ops.encode(self.cast, dq)
         tiles.add(at, self.target, dq, self.add)
 
 
@@ -82,9 +83,9 @@ class SplitDq(_SummedInMemory):
 
     def total(self, tiles: Tiles, at: Batch, hdim: int) -> np.ndarray:
         """The sum of all shares, after the main launch."""
-        count = max(self.splits(tiles.sequence(at[0]), at[0].work.head), self.least_splits)
+        count = max(self.splits(*at.heads.members[0]), self.least_splits)
         splits = (tiles.read("dq_acc", at, split) for split in range(count))
-        return self.sum_splits(splits, (len(at), at[0].height, hdim), tiles.ops.ftz)
+        return self.sum_splits(splits, (len(at), at.first.height, hdim), tiles.ops.ftz)
 
     def sum_splits(self, splits: Iterable[np.ndarray], shape: tuple[int, ...], ftz: np.float32) -> np.ndarray:
         """From +0, in ascending order."""
@@ -103,7 +104,7 @@ class ChainedDq(_Dq):
 
     def store(self, tiles: Tiles, at: Batch, dq: Tile) -> None:
         """Store the finished rows of dQ."""
-        tiles.store(at, dq=self.finish(dq, tiles.ops.ftz))
+        tiles.store(at, dq=self.finish(tiles.ops.numpy(dq), tiles.ops.ftz))
 
 
 @dataclass(frozen=True, kw_only=True)

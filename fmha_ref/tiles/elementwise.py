@@ -31,23 +31,15 @@ class Rescale(IntEnum):
 
 
 @jit
-def empty_tile(batch: int, lines: int, columns: int) -> np.ndarray:
-    """An uninitialised float32 array that starts on a cache line. Compiled, since every step asks for one."""
-    size = batch * lines * columns
-    spare = np.empty(size + 16, np.float32)
-    start = np.int64(-spare.ctypes.data & 63) // 4
-    return spare[start : start + size].reshape(batch, lines, columns)
-
-
-@jit
 def hide(s: np.ndarray, first_row: int, end_row: int, rows: int, keys: int) -> None:
     """Key j keeps the rows [first_row + j, end_row + j) that are below `rows`, if j < `keys`. The rest become -inf."""
-    for j in range(len(s)):
-        line = s[j]
-        low = first_row + j
-        high = min(end_row + j, rows) if j < keys else 0
-        for i in range(len(line)):
-            line[i] = line[i] if low <= i < high else np.float32(-np.inf)
+    for n in range(len(s)):
+        for j in range(s.shape[1]):
+            line = s[n, j]
+            low = first_row + j
+            high = min(end_row + j, rows) if j < keys else 0
+            for i in range(len(line)):
+                line[i] = line[i] if low <= i < high else np.float32(-np.inf)
 
 
 @inline

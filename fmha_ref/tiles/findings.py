@@ -9,7 +9,7 @@ import numpy as np
 from fmha_ref.atomics.coverage import WHOLE_LAUNCH, checked_outputs, missing_rows, row_ranges
 from fmha_ref.atomics.fates import Fate
 from fmha_ref.atomics.layout import Role
-from fmha_ref.atomics.report import HARMLESS, Finding, MemoryReport, Wording, describe_value
+from fmha_ref.atomics.report import HARMLESS, Finding, MemoryReport, Wording, describe_value, merge_runs
 from fmha_ref.atomics.walk import Miss, Walk
 from fmha_ref.problem.problem import MAX_SEQLEN, Sequence
 from fmha_ref.tiles.advice import fix_for, fix_for_overlap
@@ -34,6 +34,12 @@ class Access:
     tile_rows: int
     workgroups: np.ndarray  # [n]: grid x, or BY_TILE
     boxes: np.ndarray  # [n, 4]: top, bottom, left, right
+    shifts: np.ndarray | None = None  # it stands for the same accesses of several heads, so many bytes further each
+
+    def without_empty(self) -> "Access":
+        """The same, with only the boxes that hold an element."""
+        used = (self.boxes[:, 1] > self.boxes[:, 0]) & (self.boxes[:, 3] > self.boxes[:, 2])
+        return self if used.all() else replace(self, workgroups=self.workgroups[used], boxes=self.boxes[used])
 
 
 def memory_report(
@@ -43,11 +49,7 @@ def memory_report(
     ranked: list[tuple[tuple[int, ...], Finding]] = []
     highest: dict[str, int] = {}
     stores = _Stores(memory)
-    for access in accesses:
-        boxes = access.boxes
-        used = (boxes[:, 1] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 2])
-        if not used.all():
-            access = replace(access, workgroups=access.workgroups[used], boxes=boxes[used])
+    for access in map(Access.without_empty, accesses):
         if not len(access.boxes):
             continue
         stores.add(access)
@@ -57,7 +59,8 @@ def memory_report(
             rank = view.matrix.batch, view.head, view.matrix.split, miss.row, miss.column
             ranked += [((*rank, *(finding.workgroup or ())), finding) for finding in _findings(access, miss)]
         if walk.highest is not None:
-            highest[view.tensor.name] = max(walk.highest, highest.get(view.tensor.name, walk.highest))
+            last = walk.highest + (0 if access.shifts is None else int(access.shifts.max()))
+            highest[view.tensor.name] = max(last, highest.get(view.tensor.name, last))
     findings = [finding for _, finding in sorted(ranked, key=lambda pair: pair[0])]
     findings += [*stores.overlaps(), *stores.unwritten(heads), *stores.unwritten_reads()]
     highest = {name: highest[name] for name in memory.tensors if name in highest}
@@ -80,6 +83,8 @@ def _findings(access: Access, miss: Miss) -> Iterator[Finding]:
     x = int(access.workgroups[first])
     if x == BY_TILE:
         x = miss.row // access.tile_rows
+    if access.shifts is not None:
+        miss = _in_all_heads(miss, access.shifts)
     for kind in kinds:
         yield Finding(
             kind,
@@ -97,6 +102,13 @@ def _findings(access: Access, miss: Miss) -> Iterator[Finding]:
             real=miss.real,
             wording=WORDING,
         )
+
+
+def _in_all_heads(miss: Miss, shifts: np.ndarray) -> Miss:
+    lows, highs = np.array(miss.ranges).T
+    lows, highs = merge_runs((shifts[:, None] + lows).ravel(), np.tile(highs - lows, len(shifts)))
+    ranges = tuple(zip(lows.tolist(), highs.tolist(), strict=True))
+    return miss._replace(accesses=miss.accesses * len(shifts), ranges=ranges)
 
 
 class _Stores:

@@ -5,7 +5,8 @@ O and the row sums of P to l. O and l were relative to the old maximum, so both 
 alpha = exp(m_old - m). At the end O is divided by l, and LSE = m + log l.
 
 Tiles are held transposed, with the query rows last: `s` is K Q^T and `o` is V^T P. `.mT` transposes one. Their
-first axis has an entry for each workgroup in `work`; it is not the problem's batch. `tiles` is the kernel's access to
+first axis has an entry for each workgroup in `work`; it is not the problem's batch. Walks differ in length, so a step
+takes the `entries` that have not finished. `tiles` is the kernel's access to
 memory, `ops` its instructions, and `tiles.show` only hands an intermediate to `trace`.
 """
 
@@ -18,10 +19,11 @@ import numpy as np
 from fmha_ref.arith.casts import Cast
 from fmha_ref.arith.matrix.gemm import Gemm
 from fmha_ref.tiles.access import Tiles
+from fmha_ref.tiles.batch import Batch, key_steps
 from fmha_ref.tiles.pipeline import Pipeline
 from fmha_ref.tiles.softmax import CastNarrowP, CastP, Epilogue, OnlineSoftmax, Scalars, SoftmaxState
 from fmha_ref.tiles.tensors import AttentionMemory
-from fmha_ref.tiles.work import Batch, WorkRow, key_steps
+from fmha_ref.tiles.work import WorkRow
 
 
 class Combine(NamedTuple):
@@ -71,36 +73,42 @@ def attend(kernel: Forward, work: Batch, tiles: Tiles) -> None:
     scale_log2 = np.array([each.scale_log2 for each in scalars])
     softmax = SoftmaxState(kernel.softmax, tiles, work, scalars, kernel.score.remaining_scale(scale_log2))
     q = tiles.load("q", work)
-    o = ops.zeros(len(work), kernel.tile.hdim_v, work[0].height)
+    o = ops.zeros(len(work), kernel.tile.hdim_v, work.first.height)
 
     for keys in key_steps(work, kernel.tile.block_n):
+        going = keys.entries
         k = tiles.load("k", keys)
         v = tiles.load("v", keys)
-        s = ops.gemm(kernel.gemm_qk, k, q.mT, kernel.score.start(tiles, keys))
-        s = kernel.score(tiles, s, keys, scale_log2)  # a bias, ALiBi or a soft cap, and then the mask
+        s = ops.gemm(kernel.gemm_qk, k, q[going].mT, kernel.score.start(tiles, keys))
+        s = kernel.score(tiles, s, keys, scale_log2[going])  # a bias, ALiBi or a soft cap, and then the mask
         tiles.show(keys, s=s.mT)
         p = softmax.update(s, keys)
         tiles.show(keys, p=p.mT)
         if kernel.dropout:
             p = kernel.dropout(tiles, p, keys)
         p, p_scales = kernel.cast_p(tiles, p, keys)
-        o = softmax.rescale(o)
-        o = ops.gemm(kernel.gemm_pv, v.mT, p, o, p_scales)
+        softmax.rescale(o[going], keys)
+        ops.gemm(kernel.gemm_pv, v.mT, p, o[going], p_scales)
         if tiles.tracing:
+            state = softmax.max[going]
             tiles.show(keys, p_cast=p.mT, p_scale=None if p_scales is None else p_scales.mT)
-            tiles.show(keys, m=softmax.max.m, alpha=softmax.max.alpha, l=softmax.sums.mT, o_acc=o.mT)
+            tiles.show(keys, m=state.m, alpha=state.alpha, l=softmax.sums[going].mT, o_acc=o[going].mT)
 
     o, lse = kernel.epilogue(ops, o, softmax, scalars)
     if kernel.combine:
-        tiles.store(work, o_acc=o, lse_acc=lse)
+        tiles.store(work, o_acc=ops.numpy(o), lse_acc=lse)
     else:
-        tiles.store(work, o=kernel.o_cast.encode(o), lse=kernel.float_cast.encode(lse))
+        tiles.store(work, o=ops.encode(kernel.o_cast, o), lse=kernel.float_cast.encode(lse))
 
 
 def combine_splits(kernel: Forward, combine: Combine, work: Batch, tiles: Tiles) -> None:
     """The launch `combine`: O is the sum of the splits' O, each weighted by its LSE."""
-    o_splits = np.stack([tiles.read("o_acc", work, split) for split in range(combine.splits)], axis=1)
-    lse_splits = np.stack([tiles.read("lse_acc", work, split)[..., 0] for split in range(combine.splits)], axis=1)
-    for n, rect in enumerate(work):
-        o, lse = combine.merge(o_splits[n], lse_splits[n])
-        tiles.store((rect,), o=kernel.o_cast.encode(o[None]), lse=kernel.float_cast.encode(lse[None]))
+    splits = range(combine.splits)
+    o_splits = np.stack([tiles.read("o_acc", work, split) for split in splits])
+    lse_splits = np.stack([tiles.read("lse_acc", work, split)[..., 0] for split in splits])
+    o, lse = combine.merge(o_splits.reshape(len(splits), -1, o_splits.shape[-1]), lse_splits.reshape(len(splits), -1))
+    tiles.store(
+        work,
+        o=kernel.o_cast.encode(o).reshape(o_splits.shape[1:]),
+        lse=kernel.float_cast.encode(lse).reshape(lse_splits.shape[1:]),
+    )

@@ -1,29 +1,35 @@
 """A pipeline as a list of launches: the tensors that each uses, and how its work is cut into jobs."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from fmha_ref.atomics.report import merge_ranges
-from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import MX_BLOCK, round_up
 from fmha_ref.tiles import backward, forward
 from fmha_ref.tiles.access import Tiles
 from fmha_ref.tiles.backward import Backward
+from fmha_ref.tiles.batch import STRIP_ROWS, Batch, Heads
 from fmha_ref.tiles.dq import ChainedDq, SplitDq, WalkedDq
 from fmha_ref.tiles.forward import Forward
+from fmha_ref.tiles.launch import Grain, Indices, Job, Launch, Select, all_rows, arranged, chained_rows, overlaps
+from fmha_ref.tiles.mask import FAR
 from fmha_ref.tiles.operand import Extent, Operand
 from fmha_ref.tiles.pipeline import Pipeline
-from fmha_ref.tiles.runner import Indices, Job, Launch, Select, all_rows, arranged, chained_rows, overlaps
-from fmha_ref.tiles.work import Batch, Rect, WorkRow
+from fmha_ref.tiles.work import Rect, WorkRow
 
 WORKSPACES = ("dq_acc", "o_acc", "lse_acc")
-# The forward walks this many rows at once. More would spare Python's time between steps, but leave the L2 cache.
-BAND_ROWS = 256
+BAND_ROWS = 256  # of one entry of a forward's batch, at most
+_LEAST_ROWS = 8  # an entry counts as this high, for its tiles of K and V
+_DQ_TILES = 32  # a job's shares of dQ may be this many times as large as the tile of a step
+_ROW_TILES = 8  # likewise the tensors of a launch that has no steps
 _STRIP_KEYS = 256  # as many keys of a `WalkedDq` go through each step at once
 _LANES = 16  # a part of a tile has a multiple of so many rows or keys
+_Jobs = Callable[[Heads, Select, Grain], Iterator[Job]]
 
 
 def launches_of(kernel: Forward | Backward) -> list[Launch]:
@@ -69,24 +75,71 @@ def _forward(kernel: Forward) -> Launch:
     if kernel.waves:
         variants = [kernel.waves.kernel_of(kernel, wave) for wave in range(kernel.waves.variants)]
         jobs = partial(_wave_jobs, kernel, kernel.waves.rows, variants)
-    return Launch("forward", tile, kernel.schedule, operands, jobs)
+    return _launch(kernel, "forward", operands, jobs, can_trim=not kernel.waves)
 
 
-def _chosen_blocks(kernel: Forward, sequence: Sequence, head: int, select: Select) -> list[WorkRow]:
-    return [work for work in kernel.schedule(sequence, head).rows() if overlaps(select.rows, work.q_start, work.q_end)]
+def _launch(kernel: Pipeline, name: str, operands: dict[str, Operand], jobs: _Jobs, can_trim: bool = False) -> Launch:
+    facts = kernel.heads_are_alike, kernel.knows_addresses
+    return Launch(name, kernel.tile, kernel.schedule, operands, jobs, *facts, can_trim=can_trim)
 
 
-def _band_jobs(kernel: Forward, most_rows: int, sequence: Sequence, head: int, select: Select) -> Iterator[Job]:
+def _chosen_blocks(kernel: Forward, heads: Heads, select: Select) -> list[WorkRow]:
+    return [work for work in heads.work(kernel.schedule) if overlaps(select.rows, work.q_start, work.q_end)]
+
+
+def _batches(rects: Iterable[Rect], joins: Callable[[list[Rect], Rect], bool]) -> list[tuple[Rect, ...]]:
+    """The rectangles in their order, in runs. `joins` says whether one may follow a run."""
+    runs: list[list[Rect]] = []
+    for rect in rects:
+        if runs and joins(runs[-1], rect):
+            runs[-1].append(rect)
+        else:
+            runs.append([rect])
+    return list(map(tuple, runs))
+
+
+def _band_jobs(kernel: Forward, most_rows: int, heads: Heads, select: Select, grain: Grain) -> Iterator[Job]:
     """Query rows do not meet, so neighbouring workgroups that walk the same keys run as one taller rectangle."""
     bands: list[Rect] = []
-    for work in sorted(_chosen_blocks(kernel, sequence, head, select), key=lambda work: work.split):
+    for work in sorted(_chosen_blocks(kernel, heads, select), key=lambda work: work.split):
         if bands and _continues(bands[-1], work) and work.q_end - bands[-1].q_start <= most_rows:
             bands[-1] = bands[-1].with_rows(bands[-1].q_start, work.q_end)
         else:
             bands.append(work.rect)
     if not kernel.knows_addresses:
         bands = [band.with_rows(*_chosen_part(select.rows, band.q_start, band.q_end)) for band in bands]
-    return (Job(partial(forward.attend, kernel, (band,)), band.scores) for band in bands)
+    scores = [band.scores for band in bands]
+    if grain.trims:
+        bands = [_without_padding(band, heads.sequence.seqlen_q) for band in bands]
+
+    def size(rect: Rect) -> int:
+        return max(rect.height, _LEAST_ROWS) * kernel.tile.block_n
+
+    for rects in _batches(
+        bands, lambda run, band: (len(run) + 1) * size(band) <= grain.size and _walk_alike(run, band)
+    ):
+        own, scores = scores[: len(rects)], scores[len(rects) :]
+        yield Job(partial(forward.attend, kernel, Batch(heads, rects)), sum(own), sum(map(size, rects)))
+
+
+def _without_padding(band: Rect, seqlen_q: int) -> Rect:
+    """A band's real rows: in whole vectors, or if they are few, just those."""
+    rows = seqlen_q - band.q_start
+    if not 0 < rows < band.height:
+        return band
+    return band.with_rows(
+        band.q_start, band.q_start + min(rows if rows < _LANES else round_up(rows, _LANES), band.height)
+    )
+
+
+def _walk_alike(run: list[Rect], band: Rect) -> bool:
+    """Whether a band can share each step with a run of bands. Walks may grow and then shrink along a batch."""
+    first, last = run[0], run[-1]
+    if band.height != first.height or not band.scores or not first.scores:
+        return False
+    if band.work.unfused_from != FAR or first.work.unfused_from != FAR:
+        return False
+    return band.scores <= last.scores or last.scores == max(each.scores for each in run)
 
 
 def _chosen_part(chosen: Indices | None, start: int, end: int) -> tuple[int, int]:
@@ -103,17 +156,18 @@ def _continues(band: Rect, work: WorkRow) -> bool:
 
 
 def _wave_jobs(
-    kernel: Forward, rows: int, variants: list[Forward], sequence: Sequence, head: int, select: Select
+    kernel: Forward, rows: int, variants: list[Forward], heads: Heads, select: Select, grain: Grain
 ) -> Iterator[Job]:
     """A workgroup's waves of `rows` rows take the variants in turn. Those of one variant run as one batch."""
 
     def workgroup(work: WorkRow, tiles: Tiles) -> None:
         waves = tuple(work.rect.with_rows(row, row + rows) for row in range(work.q_start, work.q_end, rows))
         for n, variant in enumerate(variants):
-            forward.attend(variant, waves[n :: len(variants)], tiles)
+            forward.attend(variant, Batch(heads, waves[n :: len(variants)]), tiles)
         tiles.writes.sort(key=lambda write: write.box.top)  # where rows overlap in memory, the last lands last
 
-    return (Job(partial(workgroup, work), work.rect.scores) for work in _chosen_blocks(kernel, sequence, head, select))
+    for work in _chosen_blocks(kernel, heads, select):
+        yield Job(partial(workgroup, work), work.rect.scores, work.rect.height * kernel.tile.block_n)
 
 
 def _dq_dk_dv(kernel: Backward) -> Launch:
@@ -137,30 +191,38 @@ def _dq_dk_dv(kernel: Backward) -> Launch:
     jobs = _chain if chained else _key_tile_jobs
     if isinstance(kernel.dq, WalkedDq) or kernel.group_sum != "host" or kernel.row_runs != backward.IN_ORDER:
         jobs = _jobs_apart
-    return Launch("dq_dk_dv", tile, kernel.schedule, operands, partial(jobs, kernel))
+    return _launch(kernel, "dq_dk_dv", operands, partial(jobs, kernel))
 
 
-def _jobs_apart(kernel: Backward, sequence: Sequence, head: int, select: Select) -> Iterator[Job]:
+def _strip_size(rect: Rect) -> int:
+    """`Job.size` of a rectangle whose rows are walked. Its dK and dV count too."""
+    return rect.width * min(max(rect.height, rect.width // 4), STRIP_ROWS)
+
+
+def _jobs_apart(kernel: Backward, heads: Heads, select: Select, grain: Grain) -> Iterator[Job]:
     """dK and dV have workgroups of their own, and then come those of dQ."""
-    yield from _dkv_jobs(kernel, sequence, head, select)
+    yield from _dkv_jobs(kernel, heads, select)
     if isinstance(kernel.dq, WalkedDq):
-        yield from _dq_jobs(kernel.in_dq(kernel), kernel.dq, sequence, head, select)
+        yield from _dq_jobs(kernel.in_dq(kernel), kernel.dq, heads, select)
     else:
-        rows = range(sequence.seqlen_q) if select.rows is None else select.rows
-        yield from _key_tile_jobs(kernel, sequence, head, select._replace(rows=rows, keys=()))
+        rows = range(heads.sequence.seqlen_q) if select.rows is None else select.rows
+        yield from _key_tile_jobs(kernel, heads, select._replace(rows=rows, keys=()), grain)
 
 
-def _dkv_jobs(kernel: Backward, sequence: Sequence, head: int, select: Select) -> Iterator[Job]:
+def _dkv_jobs(kernel: Backward, heads: Heads, select: Select) -> Iterator[Job]:
     """A workgroup that takes a group of query heads belongs to the first of them."""
-    heads = {layout.name: layout.extent("head") for layout in kernel.layouts}
-    group = 1 if kernel.group_sum == "host" else heads["q"] // heads["k"]
-    if head % group:
+    counts = {layout.name: layout.extent("head") for layout in kernel.layouts}
+    group = 1 if kernel.group_sum == "host" else counts["q"] // counts["k"]
+    leaders = [(sequence, head) for sequence, head in heads.members if head % group == 0]
+    if not leaders:
         return
+    members = [Heads([(sequence, head + n) for sequence, head in leaders]) for n in range(group)]
+    members = [heads] if group == 1 else members
     masked = kernel.when_masked(kernel)
 
-    def runs(rect: Rect) -> list[backward.Run]:
+    def runs(member: Heads, rect: Rect) -> list[backward.Run]:
         edge = min(rect.q_start + rect.work.masked_rows, rect.q_end)
-        tail = max(rect.q_end - kernel.tile.block_m * (rect.q_end > sequence.seqlen_q), edge)
+        tail = max(rect.q_end - kernel.tile.block_m * (rect.q_end > heads.sequence.seqlen_q), edge)
         parts = {
             "masked": (masked, rect.q_start, edge),
             "plain": (kernel, edge, tail),
@@ -168,20 +230,19 @@ def _dkv_jobs(kernel: Backward, sequence: Sequence, head: int, select: Select) -
             "rest": (kernel, edge, rect.q_end),
         }
         in_order = (parts[name] for name in kernel.row_runs)
-        return [(own, (rect.with_rows(start, end),)) for own, start, end in in_order if start < end]
+        return [(own, Batch(member, (rect.with_rows(start, end),))) for own, start, end in in_order if start < end]
 
-    for work in kernel.schedule(sequence, head).rows():
+    for work in members[0].work(kernel.schedule):
         if overlaps(select.keys, work.k_start, work.k_end):
-            keys = _chosen_part(select.keys, work.k_start, work.k_end)
-            rects = [work._replace(head=head + n).rect.with_keys(*keys) for n in range(group)]
-            program = partial(backward.only_dkv, kernel, (rects[0],), list(map(runs, rects)))
-            yield Job(program, group * rects[0].scores, later_heads=group - 1)
+            rect = work.rect.with_keys(*_chosen_part(select.keys, work.k_start, work.k_end))
+            program = partial(backward.only_dkv, kernel, Batch(members[0], (rect,)), [runs(x, rect) for x in members])
+            yield Job(program, group * len(leaders) * rect.scores // len(heads), _strip_size(rect))
 
 
-def _dq_jobs(kernel: Backward, dq: WalkedDq, sequence: Sequence, head: int, select: Select) -> Iterator[Job]:
+def _dq_jobs(kernel: Backward, dq: WalkedDq, heads: Heads, select: Select) -> Iterator[Job]:
     """Each tile of rows walks the keys that it masks, from `first_key` on, and the others."""
     masked = kernel.when_masked(kernel)
-    for work in dq.schedule(sequence, head).rows():
+    for work in heads.work(dq.schedule):
         if not overlaps(select.rows, work.q_start, work.q_end):
             continue
         rect = work.rect.with_rows(*_chosen_part(select.rows, work.q_start, work.q_end))
@@ -189,23 +250,43 @@ def _dq_jobs(kernel: Backward, dq: WalkedDq, sequence: Sequence, head: int, sele
         width = kernel.tile.block_n if work.descending else _STRIP_KEYS
         parts = [(kernel, work.k_start, edge), (masked, edge, work.k_end)]
         runs: list[backward.Run] = [
-            (own, (rect.with_keys(key, min(key + width, end)),))
+            (own, Batch(heads, (rect.with_keys(key, min(key + width, end)),)))
             for own, start, end in (parts[::-1] if dq.masked_first else parts)
             for key in range(start, end, width)
         ]
-        yield Job(partial(backward.only_dq, kernel, (rect,), runs[::-1] if work.descending else runs), rect.scores)
+        program = partial(backward.only_dq, kernel, Batch(heads, (rect,)), runs[::-1] if work.descending else runs)
+        yield Job(program, rect.scores, rect.height * width)
 
 
-def _key_tile_jobs(kernel: Backward, sequence: Sequence, head: int, select: Select) -> Iterator[Job]:
+def _key_tile_jobs(kernel: Backward, heads: Heads, select: Select, grain: Grain) -> Iterator[Job]:
     """A key tile that has a chosen key runs whole. Any other computes only its share of the chosen rows of dQ."""
-    works = kernel.schedule(sequence, head).rows()
+    works = heads.work(kernel.schedule)
     if kernel.unordered_add:
+        sequence, head = heads.members[0]
         works = arranged(works, select.order, (sequence.batch, head))
     chosen_rows = np.array(() if select.rows is None else select.rows, np.int64)
-    for work in works:
-        wants_dkv = overlaps(select.keys, work.k_start, work.k_end)
-        for rect in [work.rect] if wants_dkv else _chosen_query_tiles(work, chosen_rows, kernel.tile.block_m):
-            yield Job(partial(backward.dq_dk_dv, kernel, (rect,), [(rect,)], wants_dkv=wants_dkv), rect.scores)
+    tile = kernel.tile
+
+    def wants_dkv(work: WorkRow) -> bool:
+        return overlaps(select.keys, work.k_start, work.k_end)
+
+    def parts(work: WorkRow) -> list[Rect]:
+        return [work.rect] if wants_dkv(work) else _chosen_query_tiles(work, chosen_rows, tile.block_m)
+
+    def walk(rect: Rect) -> tuple[object, ...]:
+        return rect.height > 0, rect.q_start % tile.block_m, rect.work.descending, wants_dkv(rect.work)
+
+    def size(rects: Collection[Rect]) -> int:
+        rows = max(rect.q_end for rect in rects) - min(rect.q_start for rect in rects)
+        return len(rects) * max(*map(_strip_size, rects), rows * tile.hdim_q // _DQ_TILES)
+
+    def joins(run: list[Rect], rect: Rect) -> bool:
+        return rect.height > 0 and walk(rect) == walk(run[0]) and size([*run, rect]) <= grain.size
+
+    for rects in _batches(chain.from_iterable(map(parts, works)), joins):
+        batch = Batch(heads, rects)
+        program = partial(backward.dq_dk_dv, kernel, batch, [batch], wants_dkv=wants_dkv(rects[0].work))
+        yield Job(program, sum(rect.scores for rect in rects), size(rects))
 
 
 def _chosen_query_tiles(work: WorkRow, rows: np.ndarray, block_m: int) -> list[Rect]:
@@ -216,16 +297,16 @@ def _chosen_query_tiles(work: WorkRow, rows: np.ndarray, block_m: int) -> list[R
     return [work.rect.with_rows(*run) for run in runs]
 
 
-def _chain(kernel: Backward, sequence: Sequence, head: int, select: Select) -> Iterator[Job]:
+def _chain(kernel: Backward, heads: Heads, select: Select, grain: Grain) -> Iterator[Job]:
     """One workgroup takes every key tile. All of them add to any row of dQ."""
-    (rows,) = chained_rows(sequence, head, kernel.tile.block_m).rows()
-    works = kernel.schedule(sequence, head).rows()
+    (rows,) = heads.work(partial(chained_rows, block_m=kernel.tile.block_m))
     wants_dq = select.rows is None or len(select.rows) > 0
-    key_tiles: list[Batch] = [
-        (work.rect,) for work in works if wants_dq or overlaps(select.keys, work.k_start, work.k_end)
+    works = [
+        work for work in heads.work(kernel.schedule) if wants_dq or overlaps(select.keys, work.k_start, work.k_end)
     ]
-    program = partial(backward.dq_dk_dv, kernel, (rows.rect,), key_tiles, wants_dkv=True)
-    yield Job(program, sum(rect.scores for (rect,) in key_tiles))
+    key_tiles = [Batch(heads, (work.rect,)) for work in works]
+    program = partial(backward.dq_dk_dv, kernel, Batch(heads, (rows.rect,)), key_tiles, wants_dkv=True)
+    yield Job(program, sum(work.rect.scores for work in works), max((_strip_size(x.rect) for x in works), default=1))
 
 
 def _combine(kernel: Forward) -> Iterator[Launch]:
@@ -254,7 +335,8 @@ def dot_do_o_launch(kernel: Backward) -> Launch:
     if kernel.dot_do_o.sink_addends:
         extents["lse"] = Extent("rows")
     operands = _operands(kernel, "dot_do_o", **extents)
-    return _row_launch(kernel, "dot_do_o", kernel.dot_do_o.rows, operands, partial(backward.dot_do_o, kernel))
+    launch = _row_launch(kernel, "dot_do_o", kernel.dot_do_o.rows, operands, partial(backward.dot_do_o, kernel))
+    return replace(launch, one_thread=kernel.dot_do_o.sink_addends is not None)
 
 
 def _convert_dq(kernel: Backward) -> Iterator[Launch]:
@@ -271,13 +353,13 @@ def _convert_dq(kernel: Backward) -> Iterator[Launch]:
 def _row_launch(
     kernel: Pipeline, name: str, rows: int, operands: dict[str, Operand], program: Callable[[Batch, Tiles], None]
 ) -> Launch:
-    """A launch whose workgroups each map `rows` query rows to the same rows. One job does all of a head."""
+    """A launch whose workgroups each map `rows` query rows to the same rows. A job takes whole heads."""
     schedule = partial(all_rows, block_m=rows)
 
-    def jobs(sequence: Sequence, head: int, select: Select) -> Iterator[Job]:
-        if sequence.seqlen_q:
-            (work,) = schedule(sequence, head).rows()
-            yield Job(partial(program, (work.rect,)), scores=0)
+    def jobs(heads: Heads, select: Select, grain: Grain) -> Iterator[Job]:
+        if heads.sequence.seqlen_q:
+            (work,) = heads.work(schedule)
+            size = work.q_end * kernel.tile.hdim_q // _ROW_TILES
+            yield Job(partial(program, Batch(heads, (work.rect,))), scores=0, size=size)
 
-    # These launches are brief, and an overrun can read what an earlier workgroup wrote.
-    return Launch(name, kernel.tile._replace(block_m=rows), schedule, operands, jobs, one_thread=True)
+    return replace(_launch(kernel, name, operands, jobs), tile=kernel.tile._replace(block_m=rows), schedule=schedule)

@@ -31,19 +31,19 @@ class Window(NamedTuple):
         return cls(1 + right + shift, 1 + left - shift, rows, keys)
 
     def hide(self, s: np.ndarray, k_start: int, q_start: int) -> None:
-        """Set the masked scores to -inf, in a [keys, rows] tile that starts at this key and row."""
-        keys, rows = s.shape
+        """Set the masked scores to -inf, in [heads, keys, rows] tiles that start at this key and row."""
+        _, keys, rows = s.shape
         sees_last_key = k_start + keys <= min(q_start + self.x, self.keys)
         has_last_row = q_start + rows <= min(k_start + self.y, self.rows)
         if sees_last_key and has_last_row:
             return
         first_row = k_start - self.x + 1 - q_start
         sinks = min(max(self.sinks - k_start, 0), keys)
-        sink_scores = s[:sinks].copy()
+        sink_scores = s[:, :sinks].copy()
         elementwise.hide(s, first_row, k_start + self.y - q_start, self.rows - q_start, self.keys - k_start)
         if sinks:
             if self.sinks_look_ahead:
-                sink_scores[:, : max(2 - self.x - q_start, 0)] = -np.inf
+                sink_scores[..., : max(2 - self.x - q_start, 0)] = -np.inf
                 first_row = -FAR
             elementwise.hide(sink_scores, first_row, FAR, self.sink_rows - q_start, FAR)
-            np.copyto(s[:sinks], sink_scores, where=sink_scores != -np.inf)
+            np.copyto(s[:, :sinks], sink_scores, where=sink_scores != -np.inf)

@@ -17,6 +17,7 @@ from fmha_ref.atomics.layout import Layout
 from fmha_ref.atomics.memory import Index
 from fmha_ref.atomics.view import Box, View
 from fmha_ref.problem.problem import Sequence
+from fmha_ref.tiles.batch import Head
 from fmha_ref.tiles.tensors import AttentionMemory, AttentionTensor, Slice
 from fmha_ref.tiles.work import Rect, TileShape, Work, WorkRow
 
@@ -76,7 +77,10 @@ RowAddresses = Callable[[HeadAddress, np.ndarray], tuple[np.ndarray, np.ndarray]
 
 @dataclass(frozen=True, kw_only=True)
 class Guard(Checks):
-    """How one launch addresses one tensor, and what stops an access that runs past the end of a head."""
+    """How one launch addresses one tensor, and what stops an access that runs past the end of a head.
+
+    `bound` and `offset` also take the `slices` of many heads, so they may not branch on a head's position.
+    """
 
     bound: Callable[[Slice], int] | None = last_element  # None is a raw pointer
     offset: Callable[[Slice, int], int] = wide
@@ -88,7 +92,7 @@ class Guard(Checks):
     lookahead: int = 0  # rows that are prefetched beyond those used
     least_rows: int = 0  # it prefetches this many from its first, however few it uses
     # For some rows: the offset of each from the head's address, and how many bytes from there the bound lets pass.
-    # Without it, each lane forms its offset in 32 bits.
+    # Without it, each lane forms its offset in 32 bits. Heads differ in this only by a wrap at 4 GiB.
     row_addresses: RowAddresses | None = None
     clamps: int = 0  # past a bound of 4 GiB or more, a load gets this many last bytes of the range, again and again
     spare_columns: int = 0  # columns that are loaded beyond a tile's, and not used
@@ -167,22 +171,16 @@ class Operand(NamedTuple):
     ) -> "OperandView":
         """The view of query head `head` of a sequence, in one split of a workspace."""
         guard = self.guard
-        splits = self.extent.splits(sequence, head) if self.extent.splits else 1
         tensor = memory[self.name]
         size = tensor.itemsize
-        meant = used = tensor.slice(sequence, head, split)
-        if guard.strides_of or guard.spans_splits:
-            used = memory[guard.strides_of or self.name].slice(sequence, head, 0 if guard.spans_splits else split)
-        if guard.assumed:
-            used = used.with_strides(dict(guard.assumed))
+        splits = self.extent.splits(sequence, head) if self.extent.splits else 1
+        meant = tensor.slice(sequence, head, split)
+        used, skip, num_records = self._as_addressed(
+            memory, meant, lambda other, at: other.slice(sequence, head, at), splits, displacement.bound
+        )
         spare = self.extent.splits is not None and split >= splits
         if spare and (self.extent.padding_splits or not guard.bound):  # the kernel tests the split
             meant = replace(meant, rows=0)
-        split_bytes = used.terms["split"].stride * size if guard.spans_splits else 0
-        num_records = None
-        if guard.bound:
-            elements = guard.bound(used) if displacement.bound is None else displacement.bound
-            num_records = elements * size + (splits - 1) * split_bytes
         offset = guard.offset(used, size)
         view = OperandView(
             space=memory.space,
@@ -191,7 +189,7 @@ class Operand(NamedTuple):
             guard=guard,
             base=tensor.allocation.base + offset,
             stride=used.stride * size,
-            skip=split * split_bytes,
+            skip=skip,
             num_records=num_records,
             origin=displacement.origin,
             base_wrapped=offset != used.offset * size,
@@ -204,6 +202,57 @@ class Operand(NamedTuple):
             address = HeadAddress(used, size, offset, view.stride, bound, displacement.origin)
             view.pieces = _pieces(view, guard.row_addresses, address)
         return view
+
+    def _as_addressed(
+        self,
+        memory: AttentionMemory,
+        meant: Slice,
+        slice_of: Callable[[AttentionTensor, int], Slice],
+        splits: int,
+        own_bound: int | None = None,
+    ) -> tuple[Slice, int, int | None]:
+        """The slice as the kernel takes it to be, the bytes that each lane adds for the split, and the bound."""
+        guard = self.guard
+        size = memory[self.name].itemsize
+        used = meant
+        if guard.strides_of or guard.spans_splits:
+            used = slice_of(memory[guard.strides_of or self.name], 0 if guard.spans_splits else meant.split)
+        if guard.assumed:
+            used = used.with_strides(dict(guard.assumed))
+        split_bytes = used.terms["split"].stride * size if guard.spans_splits else 0
+        if not guard.bound:
+            return used, meant.split * split_bytes, None
+        elements = guard.bound(used) if own_bound is None else own_bound
+        return used, meant.split * split_bytes, elements * size + (splits - 1) * split_bytes
+
+    def shifts(self, memory: AttentionMemory, heads: list[Head], first: "OperandView") -> np.ndarray | None:
+        """By how many bytes each head's view lies beyond the `first` head's, if they differ in nothing else.
+
+        It is None too unless all their elements are plain rows of the allocation, each at its own address.
+        """
+        tensor = first.tensor
+        layout = tensor.layout
+        if self.displacement or layout.swizzle or layout.packed or first.pieces or not tensor.fits:
+            return None
+        if first.clean_rows != first.matrix.rows:
+            return None
+        if len(heads) == 1:
+            return np.zeros(1, np.int64)
+        split = first.matrix.split
+        splits = self.extent.splits(*heads[0]) if self.extent.splits else 1
+        meant = tensor.slices(heads, split)
+        used, skip, num_records = self._as_addressed(memory, meant, lambda other, at: other.slices(heads, at), splits)
+        shifts = np.subtract(meant.offset, first.matrix.offset) * tensor.itemsize
+        bases = tensor.allocation.base + self.guard.offset(used, tensor.itemsize)
+        ends = (meant.offset + last_element(meant)) * tensor.itemsize
+        alike = (bases == first.base + shifts) & (skip == first.skip) & (num_records == first.num_records)
+        if not np.all(alike & (ends <= tensor.allocation.size)):
+            return None
+        reach = max(first.num_records or 0, (first.matrix.rows + _PADDING_ROWS) * first.stride)
+        may_wrap = self.guard.row_addresses and tensor.allocation.size + reach >= U32
+        if may_wrap and any(self.view(memory, *head, split).pieces for head in heads[1:]):
+            return None
+        return shifts
 
 
 def _pieces(view: "OperandView", row_addresses: RowAddresses, head: HeadAddress) -> list["Piece"]:

@@ -5,19 +5,23 @@ accumulator, and returns it.
 """
 
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from fmha_ref.arith.casts import Cast
-from fmha_ref.arith.matrix.gemm import Gemm
+from fmha_ref.arith.casts import Cast, widen
+from fmha_ref.arith.formats import E8M0
+from fmha_ref.arith.matrix.gemm import Gemm, Left, empty_tile
+from fmha_ref.arith.matrix.isa import LANES
 from fmha_ref.arith.special import SpecialFunctions
+from fmha_ref.atomics.adds import AtomicAdd
+from fmha_ref.atomics.rectangles import Rectangles
 from fmha_ref.tiles import elementwise
+from fmha_ref.tiles.batch import Batch
 from fmha_ref.tiles.elementwise import LN2, LOG2E, ONE
 from fmha_ref.tiles.mask import Window
-from fmha_ref.tiles.sums import RowSum, flushed
-from fmha_ref.tiles.work import Batch
+from fmha_ref.tiles.sums import RowSum
 
 T = TypeVar("T")
 Tile: TypeAlias = np.ndarray
@@ -27,39 +31,36 @@ Statistics: TypeAlias = np.ndarray
 
 
 @dataclass(slots=True)
-class Input:
-    """One rectangle of a tensor in memory."""
-
-    read: Callable[[], tuple[np.ndarray, np.ndarray | None]]  # gives the values, and in MX their block scales
-    forms: dict[Hashable, object]  # what the steps have made of it, so that each is made once
-
-
-@dataclass(slots=True)
 class Loaded:
-    """A tile that comes from memory, with an input for each entry of the batch."""
+    """A tile that comes from memory. Entries that read the same rectangle share it, and what is made of it."""
 
-    inputs: list[Input]
+    values: Tile  # the distinct rectangles
+    scales: Tile | None  # in MX, their block scales
+    index: np.ndarray  # for each entry, which of them it has
+    forms: dict[Hashable, object] = field(default_factory=dict)  # what the steps have made of them
     transposed: bool = False
 
     @property
     def mT(self) -> "Loaded":
         """Each entry transposed, as numpy's `mT`."""
-        return Loaded(self.inputs, not self.transposed)
+        return Loaded(self.values, self.scales, self.index, self.forms, not self.transposed)
 
-    def packed(self, n: int, pack: Callable[[np.ndarray, np.ndarray | None], T]) -> T:
-        """Entry n with its block scales, as one side of a matrix product."""
-        forms = self.inputs[n].forms
-        key = pack, self.transposed
-        if key not in forms:
-            values, scales = self.inputs[n].read()
+    def __getitem__(self, entries: slice) -> "Loaded":
+        return Loaded(self.values, self.scales, self.index[entries], self.forms, self.transposed)
+
+    def form(self, make: Callable[[Tile, Tile | None], T]) -> T:
+        """A function of the distinct rectangles and their scales, which is computed once."""
+        key = make, self.transposed
+        if key not in self.forms:
+            values, scales = self.values, self.scales
             if self.transposed:
-                values = values.T
-                scales = None if scales is None else scales.T
-            forms[key] = pack(values, scales)
-        return cast(T, forms[key])
+                values = values.mT
+                scales = None if scales is None else scales.mT
+            self.forms[key] = make(values, scales)
+        return cast(T, self.forms[key])
 
     def __len__(self) -> int:
-        return len(self.inputs)
+        return len(self.index)
 
 
 @dataclass
@@ -71,6 +72,9 @@ class RunningMax:
     skip_rescale: np.ndarray  # bool [batch, rows]: the rows that the last update left as they were
     rule: tuple[int, np.float32, bool]  # the form of alpha, the threshold for a skip, and whether -inf counts as 0
 
+    def __getitem__(self, entries: slice) -> "RunningMax":
+        return RunningMax(self.m[entries], self.alpha[entries], self.skip_rescale[entries], self.rule)
+
 
 @dataclass(frozen=True)
 class Ops:
@@ -79,56 +83,61 @@ class Ops:
     functions: SpecialFunctions
     ftz: np.float32
 
+    def step_size(self, threads: int) -> int:
+        """How many scores should go through a step at once. More leave the cache, and fewer wait for the GIL."""
+        return min(max(2**14 * threads, 2**16), 2**18)
+
+    def array(self, values: np.ndarray) -> Tile:
+        """An array of the host's, where tiles are."""
+        return values
+
+    def numpy(self, tile: Tile) -> np.ndarray:
+        """The reverse."""
+        return tile
+
     def zeros(self, batch: int, lines: int, columns: int) -> Tile:
         """An accumulator of +0."""
-        tile = elementwise.empty_tile(batch, lines, columns)
+        tile = empty_tile(batch, lines, columns)
         tile[:] = 0
         return tile
+
+    def gather(self, rectangles: Rectangles) -> Tile:
+        """The rectangles' values."""
+        return widened(rectangles.load())
+
+    def write(self, rectangles: Rectangles, values: Tile, add: AtomicAdd | None) -> None:
+        """Store values, or add them atomically."""
+        rectangles.write(values, add)
 
     def gemm(
         self, gemm: Gemm, a: Tile | Loaded, b: Tile | Loaded, acc: Tile | None = None, b_scales: Tile | None = None
     ) -> Tile:
         """acc + a @ b on the matrix core. A loaded tile brings its own block scales."""
-        out = acc
-        for n in range(len(a)):
-            left = a.packed(n, gemm.left) if isinstance(a, Loaded) else gemm.left(a[n])
-            if isinstance(b, Loaded):
-                right = b.packed(n, gemm.right)
-            else:
-                right = gemm.right(b[n], None if b_scales is None else b_scales[n])
-            if out is None:
-                out = elementwise.empty_tile(len(a), left.shape[0], right.shape[1])
-            if acc is None:
-                gemm.multiply(left, right, out[n])
-            else:
-                gemm.accumulate(acc[n], left, right)
-        return cast(Tile, out)
+        left = a.form(gemm.left).take(a.index) if isinstance(a, Loaded) else gemm.left(a)
+        if isinstance(a, Loaded) and (group := _sharing(a.index)) > 1 and _columns(b) % LANES:
+            return _folded_gemm(gemm, left, b, acc, b_scales, group)
+        right = b.form(gemm.right).take(b.index) if isinstance(b, Loaded) else gemm.right(b, b_scales)
+        if acc is None:
+            return gemm.multiply(left, right)
+        gemm.accumulate(acc, left, right)
+        return acc
 
-    def statistics(self, column: Loaded, convert: Callable[[np.ndarray], np.ndarray] = np.asarray) -> Statistics:
-        """A loaded LSE or D, flushed, and then converted."""
-        for each in column.inputs:
-            if convert not in each.forms:
-                values, _ = each.read()
-                each.forms[convert] = convert(flushed(values[:, 0], self.ftz))
-        return np.array([each.forms[convert] for each in column.inputs])
-
-    def mask(self, s: Tile, windows: Iterable[Window], at: Batch) -> Tile:
-        """-inf wherever an entry's window hides the score, and at the keys of later splits."""
-        for n, window in enumerate(windows):
-            rect = at[n]
-            window.hide(s[n], rect.k_start, rect.q_start)
+    def mask(self, s: Tile, window: Window, at: Batch) -> Tile:
+        """-inf wherever the window hides the score, and at the keys of later splits."""
+        for rect, heads in zip(at.rects, s.reshape(len(at.rects), len(at.heads), *s.shape[1:]), strict=True):
+            window.hide(heads, rect.k_start, rect.q_start)
             if rect.work.split_end < rect.k_end:
-                s[n, rect.work.split_end - rect.k_start :] = -np.inf
+                heads[:, rect.work.split_end - rect.k_start :] = -np.inf
         return s
 
     def soft_cap(self, s: Tile, scale_log2: np.ndarray, cap: np.float32) -> Tile:
         """cap * tanh(scale * s / cap) in base 2, with tanh x = 1 - 2 / (e^2x + 1)."""
         for n in range(len(s)):
-            flat = s[n].reshape(-1)
-            elementwise.tanh_exponents(flat, scale_log2[n] * LN2 * (ONE / cap))
-            self.functions.exp2(flat, flat)
-            flat += ONE
-            elementwise.scaled_tanh(self.functions.rcp(flat, flat), LOG2E * cap)
+            elementwise.tanh_exponents(s[n].reshape(-1), scale_log2[n] * LN2 * (ONE / cap))
+        flat = s.reshape(-1)
+        self.functions.exp2(flat, flat)
+        flat += ONE
+        elementwise.scaled_tanh(self.functions.rcp(flat, flat), LOG2E * cap)
         return s
 
     def online_exponents(self, s: Tile, scale_log2: np.ndarray, unfused: np.ndarray, state: RunningMax) -> Tile:
@@ -149,8 +158,7 @@ class Ops:
 
     def row_sum(self, order: RowSum, sums: Tile, p: Tile, alpha: Statistics) -> Tile:
         """l = alpha * l + the sum of P over the keys, for each lane's l in `sums`."""
-        for n in range(len(p)):
-            order.update(sums[n], p[n], alpha[n], self.ftz)
+        order.update(sums, p, alpha, self.ftz)
         return sums
 
     def scale_rows(self, o: Tile, factors: Statistics, skipped: np.ndarray | None = None) -> Tile:
@@ -168,6 +176,10 @@ class Ops:
         """Each element rounded to a narrower format, and still held as a float32."""
         return rule.round(x, x)
 
+    def encode(self, rule: Cast, x: Tile) -> np.ndarray:
+        """The same in the narrow type, as an array of the host's."""
+        return rule.encode(x)
+
     def score_gradient(self, p: Tile, dp: Tile, d: Statistics) -> Tile:
         """dS = P * (dP - D)."""
         elementwise.score_gradient(dp, p, d, self.ftz)
@@ -178,3 +190,47 @@ class Ops:
         for n, rest in enumerate(arguments):
             step(tile[n], *rest)
         return tile
+
+
+def widened(raw: np.ndarray) -> np.ndarray:
+    """Elements from memory as float32, or as bytes if they are block scales."""
+    if raw.dtype == E8M0.dtype:
+        return np.ascontiguousarray(raw).view(np.uint8)
+    return raw if raw.dtype == np.float32 and raw.flags.owndata else widen(raw)
+
+
+def _columns(b: Tile | Loaded) -> int:
+    return b.values.shape[1 if b.transposed else 2] if isinstance(b, Loaded) else b.shape[2]
+
+
+def _sharing(index: np.ndarray) -> int:
+    """The length of runs of entries, all equally long, that each have one rectangle. Grouped heads give such runs."""
+    if len(index) < 2 or index[0] != index[1]:
+        return 1
+    return int(np.gcd.reduce(np.flatnonzero(np.diff(index, append=-1)) + 1))
+
+
+def _folded_gemm(gemm: Gemm, left: Left, b: Tile | Loaded, acc: Tile | None, b_scales: Tile | None, group: int) -> Tile:
+    """A product in which runs of entries share the left side. Their few columns then lie side by side in the lanes."""
+
+    def folded(x: Tile) -> Tile:
+        return x.reshape(-1, group, *x.shape[1:]).swapaxes(1, 2).reshape(len(x) // group, x.shape[1], -1)
+
+    if isinstance(b, Loaded):
+        index = b.index
+        values, scales = b.form(_as_they_are)
+        b, b_scales = values[index], None if scales is None else scales[index]
+    left = left.take(np.arange(0, len(b), group))
+    right = gemm.right(folded(b), None if b_scales is None else folded(b_scales))
+    if acc is None:
+        product = gemm.multiply(left, right)
+        acc = empty_tile(len(b), product.shape[1], b.shape[2])
+    else:
+        product = folded(acc)
+        gemm.accumulate(product, left, right)
+    acc[...] = product.reshape(*product.shape[:2], group, -1).swapaxes(1, 2).reshape(acc.shape)
+    return acc
+
+
+def _as_they_are(values: Tile, scales: Tile | None) -> tuple[Tile, Tile | None]:
+    return values, scales

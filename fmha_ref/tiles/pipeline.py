@@ -44,6 +44,7 @@ class Pipeline:
 
     tile: TileShape
     schedule: Schedule
+    heads_are_alike: bool = True  # a head's schedule and splits follow from the lengths of its sequence alone
 
     layouts: tuple[Layout, ...]
     guards: Guards

@@ -14,10 +14,11 @@ from fmha_ref.arith.philox import dropout_bytes, keep_threshold
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.tiles import elementwise
 from fmha_ref.tiles.access import Tiles
+from fmha_ref.tiles.batch import Batch
 from fmha_ref.tiles.elementwise import LOG2E, LOG2E_64, ONE
 from fmha_ref.tiles.mask import FAR, Window
 from fmha_ref.tiles.ops import Statistics, Tile
-from fmha_ref.tiles.work import Batch, Rect
+from fmha_ref.tiles.work import Rect
 
 Transform = Callable[[Tiles, Tile, Batch, np.ndarray], Tile]
 """From the scores at a batch, and each entry's `scale_log2`, to scores that have been multiplied by that."""
@@ -42,11 +43,11 @@ class Score:
         """The accumulator that Q K^T is added to, unless that is zero."""
         if self.bias_start is None:
             return None
-        return tiles.ops.scale(tiles.read("bias", at).mT.copy(), self.bias_start)
+        return tiles.ops.scale(tiles.ops.array(tiles.read("bias", at).mT.copy()), self.bias_start)
 
     def mask(self, tiles: Tiles, s: Tile, at: Batch) -> Tile:
         """The mask alone."""
-        return tiles.ops.mask(s, [self._window_of(tiles.sequence(rect)) for rect in at], at)
+        return tiles.ops.mask(s, self._window_of(at.heads.sequence), at)
 
     @cached_property
     def _window_of(self) -> Callable[[Sequence], Window]:
@@ -102,16 +103,16 @@ class Alibi:
 
     def __call__(self, tiles: Tiles, s: Tile, at: Batch, scale_log2: np.ndarray) -> Tile:
         """See `Transform`."""
-        arguments = [(scale_log2[n], *self._term(tiles, rect), self.fuses_score) for n, rect in enumerate(at)]
+        terms = [self._term(tiles, at.heads.sequence, rect) for rect in at]
+        arguments = [(scale, *term, self.fuses_score) for scale, term in zip(scale_log2, terms, strict=True)]
         return tiles.ops.each(elementwise.add_alibi, s, arguments)
 
-    def _term(self, tiles: Tiles, rect: Rect) -> tuple[np.float32, int, int, int]:
+    def _term(self, tiles: Tiles, sequence: Sequence, rect: Rect) -> tuple[np.float32, int, int, int]:
         """The slope in base 2, the first row's position, the step from row to row, and the first key's position."""
         slopes = tiles.memory["alibi_slopes"].array
         slope = np.float32(float(slopes[rect.work.batch % len(slopes), rect.work.head]) * LOG2E_64)
         if self.problem.causal:
             return slope, 0, 0, rect.k_start
-        sequence = tiles.sequence(rect)
         shift = 0 if self.problem.mask == "top_left" else sequence.seqlen_k - sequence.seqlen_q
         return -slope, rect.q_start + max(shift, 0), 1, rect.k_start + max(-shift, 0)
 
@@ -161,5 +162,4 @@ class Dropout:
         """[keys, rows]"""
         problem = self.problem
         stream = problem.dropout_seed, problem.dropout_offset, rect.work.batch * problem.heads + rect.work.head
-        keys = rect.k_end - rect.k_start
-        return dropout_bytes(*stream, rect.q_start, rect.height, rect.k_start, keys).reshape(keys, rect.height)
+        return dropout_bytes(*stream, rect.q_start, rect.height, rect.k_start, rect.width).reshape(rect.width, -1)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +12,12 @@ import numpy as np
 from fmha_ref.arith.arrays import fma_array
 from fmha_ref.arith.casts import Cast
 from fmha_ref.mx.p_cast import CastCounts
-from fmha_ref.tiles.access import Tiles, stacked
+from fmha_ref.tiles.access import Tiles
+from fmha_ref.tiles.batch import Batch
 from fmha_ref.tiles.elementwise import LOG2E, Rescale
-from fmha_ref.tiles.ops import Loaded, Ops, RunningMax, Statistics, Tile
+from fmha_ref.tiles.ops import Ops, RunningMax, Tile
 from fmha_ref.tiles.score import Score
 from fmha_ref.tiles.sums import RowSum, add_tree, flushed
-from fmha_ref.tiles.work import Batch
 
 
 class Scalars(NamedTuple):
@@ -32,6 +33,11 @@ class Scalars(NamedTuple):
     early_o_scale: np.float32 | None = None  # to O before 1 / l
     reciprocal_scale: np.float32 | None = None  # to 1 / l
     late_o_scale: np.float32 | None = None  # to O after 1 / l
+
+    @property
+    def bits(self) -> list[str | None]:
+        """Equal for equal scalars. Unlike the numbers, it tells -0 from 0."""
+        return [each if each is None else float(each).hex() for each in self]
 
     @property
     def o_scale(self) -> float:
@@ -59,46 +65,49 @@ class SoftmaxState:
     def __init__(
         self, softmax: OnlineSoftmax, tiles: Tiles, work: Batch, scalars: list[Scalars], scale_log2: np.ndarray
     ) -> None:
+        ops = tiles.ops
         self._softmax = softmax
         self._tiles = tiles
         self._scale_log2 = scale_log2
-        shape = len(work), work[0].height
-        m = np.empty(shape, np.float32)
-        self.sums = np.empty((len(work), len(softmax.row_sum.lanes), work[0].height), np.float32)  # l, by lane
-        for n, own in enumerate(scalars):
-            m[n] = own.initial_max
-            self.sums[n] = own.initial_sum
+        rows = work.first.height
+        m = np.array([own.initial_max for own in scalars], np.float32)[:, None].repeat(rows, 1)
+        sums = np.empty((len(work), len(softmax.row_sum.lanes), rows), np.float32)
+        sums.T[:] = [own.initial_sum for own in scalars]
+        self.sums = ops.array(sums)  # l, by lane
         threshold = np.float32(np.nan if softmax.rescale_threshold is None else softmax.rescale_threshold)
         rule = int(softmax.rescale), threshold, softmax.guarded_max
-        self.max = RunningMax(m, np.empty(shape, np.float32), np.zeros(shape, bool), rule)
+        self.max = RunningMax(ops.array(m), ops.array(np.ones_like(m)), ops.array(np.zeros(m.shape, bool)), rule)
         self.tiles_seen = 0
 
     def update(self, s: Tile, at: Batch) -> Tile:
         """P = exp2(scale_log2 * (s - m)), under the maximum m that includes these scores."""
         softmax = self._softmax
         ops = self._tiles.ops
+        state = self.max[at.entries]
         block_n = s.shape[1]
-        is_unfused_tile = at[0].k_start >= at[0].work.unfused_from
+        is_unfused_tile = at.first.k_start >= at.first.work.unfused_from
         unfused = _unfused_mask(range(block_n) if is_unfused_tile else softmax.unfused_keys, block_n)
-        exponents = ops.online_exponents(s, self._scale_log2, unfused, self.max)
+        exponents = ops.online_exponents(s, self._scale_log2[at.entries], unfused, state)
         if self._tiles.tracing:
-            self._tiles.show(at, exponent=exponents.mT, alpha_exponent=self.max.alpha)
+            self._tiles.show(at, exponent=exponents.mT, alpha_exponent=state.alpha)
         power = softmax.exp or ops.exp2
         p = power(exponents)
-        self.max.alpha = power(self.max.alpha)
-        if self.tiles_seen == 0 and not softmax.rescales_first_tile:
-            self.max.alpha[:] = 1
-        self.sums = ops.row_sum(softmax.row_sum, self.sums, p, self.max.alpha)
+        state.alpha[:] = power(state.alpha) if self.tiles_seen or softmax.rescales_first_tile else 1
+        ops.row_sum(softmax.row_sum, self.sums[at.entries], p, state.alpha)
         self.tiles_seen += 1
         return p
 
-    def rescale(self, o: Tile) -> Tile:
-        """O times the last update's alpha."""
-        return self._tiles.ops.scale_rows(o, self.max.alpha, self.max.skip_rescale)
+    def rescale(self, o: Tile, at: Batch) -> None:
+        """Multiply O by the last update's alpha."""
+        state = self.max[at.entries]
+        self._tiles.ops.scale_rows(o, state.alpha, state.skip_rescale)
 
-    def total(self) -> Statistics:
-        """l, from the lanes' shares."""
-        return add_tree(self._softmax.row_sum.total, self.sums.swapaxes(0, 1), self._tiles.ops.ftz)
+    def totals(self) -> tuple[np.ndarray, np.ndarray]:
+        """m, and l from the lanes' shares, as arrays of the host's."""
+        ops = self._tiles.ops
+        return ops.numpy(self.max.m), add_tree(
+            self._softmax.row_sum.total, ops.numpy(self.sums).swapaxes(0, 1), ops.ftz
+        )
 
 
 @cache
@@ -129,13 +138,13 @@ class CastNarrowP:
         elements = []
         scales = []
         for n, rect in enumerate(at):
-            real_rows = min(max(tiles.sequence(rect).seqlen_q - rect.q_start, 0), rect.height)
+            real_rows = min(max(at.heads.sequence.seqlen_q - rect.q_start, 0), rect.height)
             own_elements, own_scales, lost = self.cast(p[n], real_rows)
             elements.append(own_elements)
             if own_scales is not None:
                 scales.append(own_scales)
             tiles.p_cast_losses.append(lost)
-        return stacked(elements), stacked(scales) if scales else None
+        return np.stack(elements), np.stack(scales) if scales else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,26 +155,29 @@ class Epilogue:
     lse: Callable[[np.ndarray, np.ndarray, Scalars], np.ndarray]  # from m and l
     empty_o: float = 0.0  # the O of a workgroup that visits no tile
 
-    def __call__(self, ops: Ops, o: Tile, softmax: SoftmaxState, scalars: list[Scalars]) -> tuple[Tile, Statistics]:
+    def __call__(self, ops: Ops, o: Tile, softmax: SoftmaxState, scalars: list[Scalars]) -> tuple[Tile, np.ndarray]:
         """O as [batch, rows, columns] and LSE, both in float32."""
-        lse = np.empty_like(softmax.max.m)
-        total = softmax.total()
-        for n, own in enumerate(scalars):
+        m, total = softmax.totals()
+        lse = np.empty_like(m)
+        for _, run in groupby(range(len(scalars)), lambda n: scalars[n].bits):
+            first, *others = run
+            entries = slice(first, first + len(others) + 1)
+            own = scalars[first]
             if softmax.tiles_seen:
-                ops.scale(o[n], own.early_o_scale)
-                lse[n] = self.normalise(ops, o[n : n + 1], softmax.max.m[n], total[n], own)
-                ops.scale(o[n], own.late_o_scale)
+                ops.scale(o[entries], own.early_o_scale)
+                lse[entries] = self.normalise(ops, o[entries], m[entries], total[entries], own)
+                ops.scale(o[entries], own.late_o_scale)
             else:
-                o[n] = self.empty_o
-                lse[n] = own.empty_lse
-        return np.ascontiguousarray(o.mT), lse
+                o[entries] = self.empty_o
+                lse[entries] = own.empty_lse
+        return o.mT, lse
 
     def normalise(self, ops: Ops, o: Tile, m: np.ndarray, total: np.ndarray, scalars: Scalars) -> np.ndarray:
-        """Divide one entry's O by its l in place, and return its LSE."""
+        """Divide O by l in place, and return the LSE, for entries that have the same scalars."""
         factors = self.reciprocal(total)
         if scalars.reciprocal_scale is not None:
             factors = flushed(factors * scalars.reciprocal_scale, ops.ftz)
-        ops.scale_rows(o, factors[None])
+        ops.scale_rows(o, ops.array(np.ascontiguousarray(factors)))
         return self.lse(m, total, scalars)
 
 
@@ -182,20 +194,20 @@ class RecomputedSoftmax:
     lse_to_fuse: Callable[[np.ndarray], np.ndarray] = np.asarray  # from the stored LSE to what that fma reads
     exp: Callable[[Tile], Tile] | None = None  # as in `OnlineSoftmax`; `lse_log2` then gives base e
 
-    def __call__(self, tiles: Tiles, score: Score, s: Tile, lse: Loaded, at: Batch) -> Tile:
+    def __call__(self, tiles: Tiles, score: Score, s: Tile, at: Batch) -> Tile:
         """P, from Q K^T."""
         ops = tiles.ops
         scale_log2 = np.full(len(at), self.scale_log2)
         s = score(tiles, s, at, scale_log2)
         tiles.show(at, s=s.mT)
         scales = score.remaining_scale(scale_log2)
-        offsets = ops.statistics(lse, self.lse_to_fuse if self.fuses_lse else self.lse_log2)
+        offsets = tiles.statistics("lse", at, self.lse_to_fuse if self.fuses_lse else self.lse_log2)
         if self.fuses_lse:
             exponents = ops.each(_subtract_lse, s, zip(scales, offsets, strict=True))
         else:
             unfused = _unfused_mask(self.unfused_keys, self.block_n or s.shape[1])
             if self.block_n:
-                unfused = unfused.take(np.arange(at[0].k_start, at[0].k_end), mode="wrap")
+                unfused = unfused.take(np.arange(at.first.k_start, at.first.k_end), mode="wrap")
             exponents = ops.exponents(s, scales, offsets, unfused)
         if self.masks_exponents:
             exponents = score.mask(tiles, exponents, at)

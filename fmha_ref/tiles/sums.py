@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from fmha_ref.arith.jit import jit
+from fmha_ref.arith.jit import inline, jit
 from fmha_ref.arith.scalar import SIGN, flush_below, fma, from_bits
 from fmha_ref.problem.errors import NotModelled
 
@@ -76,8 +76,8 @@ class RowSum:
         return np.array(steps, np.int64)
 
     def update(self, sums: np.ndarray, p: np.ndarray, alpha: np.ndarray, ftz: np.float32) -> None:
-        """Add a [keys, rows] tile of P to the lanes' [lanes, rows] sums, in place."""
-        _run(self._program, sums, p, alpha, ftz)
+        """Add [batch, keys, rows] of P to the lanes' [batch, lanes, rows] sums, in place."""
+        _run_batch(self._program, sums, p, alpha, ftz)
 
 
 def _compile(tree: Tree, lane: int) -> Iterator[tuple[int, int]]:
@@ -93,10 +93,18 @@ def _compile(tree: Tree, lane: int) -> Iterator[tuple[int, int]]:
 
 
 @jit
-def _run(program: np.ndarray, sums: np.ndarray, p: np.ndarray, alpha: np.ndarray, ftz: np.float32) -> None:
+def _run_batch(program: np.ndarray, sums: np.ndarray, p: np.ndarray, alpha: np.ndarray, ftz: np.float32) -> None:
+    stack = np.empty((_STACK, p.shape[2]), np.float32)
+    for n in range(len(p)):
+        _run(program, stack, sums[n], p[n], alpha[n], ftz)
+
+
+@inline
+def _run(
+    program: np.ndarray, stack: np.ndarray, sums: np.ndarray, p: np.ndarray, alpha: np.ndarray, ftz: np.float32
+) -> None:
     """A stack machine on whole rows. P is never negative, so only a product can be subnormal."""
     rows, depth = p.shape[1], 0
-    stack = np.empty((_STACK, rows), np.float32)
     for n in range(len(program)):
         step, at = program[n, 0], program[n, 1]
         depth += (step == _PUSH) - (step == _JOIN)
@@ -130,9 +138,13 @@ class RowDot:
     from_zero: bool = True  # otherwise a chain starts with a bare product, which keeps a -0
 
     def __call__(self, o: np.ndarray, do: np.ndarray, ftz: np.float32) -> np.ndarray:
-        """D of each row, from O and dO as [rows, columns]."""
-        lanes = _chains(o, do, np.array(self.chains, np.uint64), 0 if self.from_zero else SIGN, ftz)
-        turn = np.arange(len(o)) // self.run % len(self.totals)
+        """D of each row, from O and dO as [..., rows, columns]."""
+        flat = -1, o.shape[-1]
+        lanes = _chains(
+            o.reshape(flat), do.reshape(flat), np.array(self.chains, np.uint64), 0 if self.from_zero else SIGN, ftz
+        )
+        lanes = lanes.reshape(len(lanes), *o.shape[:-1])
+        turn = np.arange(o.shape[-2]) // self.run % len(self.totals)
         return np.choose(turn, [add_tree(total, lanes, ftz) for total in self.totals])
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from fmha_ref.atomics.space import Allocation
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import FORWARD_OUTPUTS, ceil_div, row_range
+
+Numbers = Any  # an int, or an int64 array with one for each of many heads
 
 
 class Term(NamedTuple):
@@ -64,6 +66,16 @@ class AttentionTensor(Tensor):
 
     def slice(self, sequence: Sequence, head: int, split: int = 0) -> Slice:
         """What query head `head` of a sequence owns here."""
+        return self._slice(sequence, sequence.batch, self._span(sequence).start, head, split)
+
+    def slices(self, heads: list[tuple[Sequence, int]], split: int = 0) -> Slice:
+        """The same for many heads whose sequences have one length. What differs between them is an array."""
+        sequences, numbers = zip(*heads, strict=True)
+        batches = np.array([sequence.batch for sequence in sequences])
+        first_rows = np.array([self._span(sequence).start for sequence in sequences]) if self.problem.varlen else 0
+        return self._slice(sequences[0], batches, first_rows, np.array(numbers), split)
+
+    def _slice(self, sequence: Sequence, batch: Numbers, first_row: Numbers, head: Numbers, split: int) -> Slice:
         layout = self.layout
         span = self._span(sequence)
         rows = span.stop - span.start
@@ -73,12 +85,12 @@ class AttentionTensor(Tensor):
         stride = layout.stride("column" if layout.column_major else "row")
 
         head = head * layout.extent("head") // self.problem.heads
-        first, head_stride, split_stride = self._steps(sequence.batch, span.start)
+        first, head_stride, split_stride = self._steps(batch, first_row)
         terms = {"batch": first, "head": Term(head, head_stride), "split": Term(split, split_stride)}
         offset = first.position * first.stride + head * head_stride + split * split_stride
-        return Slice(offset, rows, columns, stride, sequence.batch, head, split, terms)
+        return Slice(offset, rows, columns, stride, batch, head, split, terms)
 
-    def _steps(self, batch: int, first_row: int) -> tuple[Term, int, int]:
+    def _steps(self, batch: Numbers, first_row: Numbers) -> tuple[Term, Numbers, Numbers]:
         """Where a sequence starts, and the strides of its heads and of its splits."""
         layout = self.layout
         if self.problem.varlen and "batch" not in layout.axes:
@@ -117,15 +129,18 @@ class _RaggedTensor(AttentionTensor):
         self._rows = np.diff(problem.starts_q or ())  # of each sequence, with the gap that follows it
         sizes = self._rows * layout.splits * layout.extent("head") * layout.stride("row")
         self._starts = np.cumsum([0, *sizes])  # of each sequence, in elements
+        self._sequences = np.stack([self._starts[:-1], self._rows, layout.splits])
 
     @cached_property
     def gapless(self) -> bool:
         filled = self._starts[-1] * self.itemsize == self.allocation.size
         return "padded_varlen" not in self.problem.features and bool(filled)
 
-    def _steps(self, batch: int, first_row: int) -> tuple[Term, int, int]:
-        split_stride = int(self._rows[batch]) * self.layout.stride("row")
-        return Term(1, int(self._starts[batch])), self._splits[batch] * split_stride, split_stride
+    def _steps(self, batch: Numbers, first_row: Numbers) -> tuple[Term, Numbers, Numbers]:
+        of_sequence = self._sequences[:, batch]
+        start, rows, splits = of_sequence if of_sequence.ndim > 1 else of_sequence.tolist()
+        split_stride = rows * self.layout.stride("row")
+        return Term(1, start), splits * split_stride, split_stride
 
     def _unravel(self, offsets: np.ndarray) -> tuple[np.ndarray, Index]:
         batch = np.clip(np.searchsorted(self._starts, offsets, "right") - 1, 0, self.problem.batch - 1)
@@ -143,6 +158,9 @@ class AttentionMemory(Memory):
 
     def __init__(self, problem: Problem, layouts: list[Layout], placement: Placement) -> None:
         self.problem = problem
+        places = placement.tensors.values()
+        # If so, a stray write could reach an input, and a stray read an output.
+        self.tensors_may_touch = placement.tight or any(place.after or place.base is not None for place in places)
         super().__init__(layouts, placement, self._tensor)
 
     def __getitem__(self, name: str) -> AttentionTensor:

@@ -12,13 +12,12 @@ from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.problem.errors import BadInput
 
 T = TypeVar("T")
-MOST_THREADS = 8  # the Python between steps holds the GIL, so more only queue; a sweep's processes use more cores
 
 
 def thread_count(threads: int | None = None) -> int:
     """`threads`, or `$FMHA_REF_THREADS`, or the cores that this process may use."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    default = os.environ.get("FMHA_REF_THREADS") or min(cores, MOST_THREADS)
+    default = os.environ.get("FMHA_REF_THREADS") or cores
     text = str(default if threads is None else threads)
     if not text.isdecimal() or not 1 <= int(text) <= 1024:
         raise BadInput(f"the number of threads is {text}; give 1 to 1024")

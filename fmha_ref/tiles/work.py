@@ -1,8 +1,7 @@
-"""Which rectangle of the score matrix each workgroup covers, and the steps in which it walks that. No values."""
+"""Which rectangle of the score matrix each workgroup covers. No values."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +9,6 @@ import numpy as np
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import ceil_div, round_up
 from fmha_ref.tiles.mask import FAR, Window
-
-# The backward's query tiles continue the same sums, so this many rows of them go through each step at once.
-STRIP_ROWS = 256
 
 
 class TileShape(NamedTuple):
@@ -151,9 +147,14 @@ class Rect(NamedTuple):
         return self.q_end - self.q_start
 
     @property
+    def width(self) -> int:
+        """The number of keys."""
+        return self.k_end - self.k_start
+
+    @property
     def scores(self) -> int:
         """How many scores a walk over this rectangle computes, those of the sink tokens included."""
-        return self.height * (self.work.sink_end + self.k_end - self.k_start)
+        return self.height * (self.work.sink_end + self.width)
 
     def with_rows(self, q_start: int, q_end: int) -> "Rect":
         """The same keys by other query rows."""
@@ -162,37 +163,3 @@ class Rect(NamedTuple):
     def with_keys(self, k_start: int, k_end: int) -> "Rect":
         """The same query rows by other keys."""
         return Rect(self.work, self.q_start, self.q_end, k_start, k_end)
-
-
-Batch = tuple[Rect, ...]
-"""Rectangles that go through each step together, one for each entry of a tile's batch axis.
-
-They may be of different heads. They must have one size, walks of the same steps, and as many splits.
-"""
-
-
-def key_steps(batch: Batch, block_n: int) -> list[Batch]:
-    """The forward's walk: a batch for each tile of keys, in the order in which the kernel takes them."""
-    walks = []
-    for rect in batch:
-        own = range(rect.k_start, rect.k_end, block_n)
-        first = max(rect.work.first_key - rect.k_start, 0) // block_n
-        starts = [*range(0, rect.work.sink_end, block_n), *own[first:], *own[:first]]
-        if rect.work.descending:
-            starts.reverse()
-        walks.append([Rect(rect.work, rect.q_start, rect.q_end, start, start + block_n) for start in starts])
-    return list(zip(*walks, strict=True))
-
-
-def query_steps(batch: Batch, block_m: int) -> list[Batch]:
-    """The backward's walk: a batch for each strip of query tiles.
-
-    Every key tile cuts its strips at the same rows, so that all share the packed Q and dO.
-    """
-    walks = []
-    for rect in batch:
-        grid = range(rect.q_start % block_m, rect.q_end, round_up(STRIP_ROWS, block_m))
-        cuts = sorted({rect.q_start, rect.q_end, *(row for row in grid if row > rect.q_start)})
-        strips = [rect.with_rows(start, end) for start, end in pairwise(cuts)]
-        walks.append(strips[::-1] if rect.work.descending else strips)
-    return list(zip(*walks, strict=True))

@@ -19,6 +19,7 @@ from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import MX_BLOCK, head_of
 from fmha_ref.tiles.access import Tiles
 from fmha_ref.tiles.backward import Backward
+from fmha_ref.tiles.batch import Batch, Heads
 from fmha_ref.tiles.elementwise import LOG2E_64, Rescale
 from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.score import keep_gain
@@ -135,7 +136,8 @@ def _forward(
 ) -> dict[str, GemmTerms]:
     """A tile's P is relative to the running maximum of its own time. Its weight in O is relative to the final LSE."""
     case = replayer.case
-    tiles = replayer.tiles(kernel, block.sequence, head)
+    tiles = replayer.tiles(kernel)
+    heads = Heads([(block.sequence, head)])
     height = block.stop - block.start
     scalars = kernel.scalars_of(tiles.memory, next(iter(replay.tiles)).work) if replay.tiles else kernel.scalars
     to_base_2 = LOG2E_64 if kernel.softmax.exp else 1.0
@@ -177,8 +179,8 @@ def _forward(
         m_size[in_block][rises] = sizes[top_key][in_tile][rises]
 
         margin = p * _exponent_error(unit, np.maximum(sizes, _rows_of(m_size, block.start, tile)), row_lse)
-        low = _cast_p(kernel, tiles, tile, p - margin)
-        high = _cast_p(kernel, tiles, tile, p + margin)
+        low = _cast_p(kernel, tiles, Batch(heads, (tile,)), p - margin)
+        high = _cast_p(kernel, tiles, Batch(heads, (tile,)), p + margin)
         one_sided[in_block] |= rises & (low[top_key] != high[top_key])[in_tile]
         terms.add(tile.q_start, tile.k_start, low, high, factor * scalars.o_scale)
     terms.drift = _exponent_error(unit, mean_size, lse_log2)[:, None]
@@ -186,14 +188,14 @@ def _forward(
     return {"o": terms}
 
 
-def _cast_p(kernel: Forward, tiles: Tiles, tile: Rect, p: np.ndarray) -> np.ndarray:
+def _cast_p(kernel: Forward, tiles: Tiles, at: Batch, p: np.ndarray) -> np.ndarray:
     """The values that P V would take for these [rows, keys] probabilities."""
     p = np.ascontiguousarray(p.T)[None]
     if kernel.waves:
-        kernel = kernel.waves.kernel_of(kernel, (tile.q_start - tile.work.q_start) // kernel.waves.rows)
+        kernel = kernel.waves.kernel_of(kernel, (at.first.q_start - at.first.work.q_start) // kernel.waves.rows)
     if kernel.dropout:
-        p = kernel.dropout(tiles, p, (tile,))
-    p, scales = kernel.cast_p(tiles, p, (tile,))
+        p = kernel.dropout(tiles, p, at)
+    p, scales = kernel.cast_p(tiles, p, at)
     if scales is not None:
         p = np.ldexp(p, scales.astype(int).repeat(MX_BLOCK, axis=1) - _UNIT_SCALE)
     return p[0].T

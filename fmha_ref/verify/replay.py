@@ -14,12 +14,13 @@ from fmha_ref.problem.case import Case
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import Tensors, head_of, logical_shapes
 from fmha_ref.tiles import host
-from fmha_ref.tiles.access import HeadViews, PackedInputs, Tiles, Write
+from fmha_ref.tiles.access import LaunchMemory, PackedInputs, Tiles, Write
 from fmha_ref.tiles.backward import Backward
 from fmha_ref.tiles.dq import ChainedDq, SplitDq
 from fmha_ref.tiles.forward import Forward
+from fmha_ref.tiles.launch import Select
 from fmha_ref.tiles.launches import dot_do_o_launch, main_launch
-from fmha_ref.tiles.runner import Select, Sink, run
+from fmha_ref.tiles.runner import Sink, run
 from fmha_ref.tiles.tensors import AttentionMemory, AttentionTensor
 from fmha_ref.tiles.work import Rect
 from fmha_ref.verify.bits import differs, ordinal
@@ -58,6 +59,8 @@ class Span(NamedTuple):
 class Replay(Sink):
     """What some workgroups did when they ran again. Their writes are kept here, and never reach memory."""
 
+    lands = False
+
     def __init__(self, names: Collection[str] = ()) -> None:
         """`names` are the intermediates to keep."""
         super().__init__(self._keep if names else None)
@@ -70,7 +73,7 @@ class Replay(Sink):
             self.tiles.setdefault(rect, {})[name] = np.array(values, order="K")
 
     def write(self, write: Write) -> None:
-        """Keep the write, and leave memory as it is."""
+        """Keep the write."""
         self.writes.append(write)
 
     def pieces(self, name: str, block: Block, split: int | None = None) -> Iterator[tuple[slice, np.ndarray]]:
@@ -79,7 +82,7 @@ class Replay(Sink):
             top = max(write.box.top, block.start)
             bottom = min(write.box.bottom, block.stop)
             if write.name == name and top < bottom and split in (None, write.work.split):
-                values = write.values[top - write.box.top : bottom - write.box.top, : write.view.matrix.columns]
+                values = write.values[0, top - write.box.top : bottom - write.box.top, : write.view.matrix.columns]
                 yield slice(top - block.start, bottom - block.start), values
 
     def stored(self, tensor: AttentionTensor, block: Block, split: int | None = None) -> np.ndarray:
@@ -128,12 +131,10 @@ class Replayer:
                 rows = as_matrix(block.of(self.problem, name, memory[name].array))
                 rows[:, : as_matrix(values).shape[1]] = as_matrix(values)  # a host may have padded the columns
 
-    def tiles(self, pipeline: Forward | Backward, sequence: Sequence, head: int) -> Tiles:
-        """The tiles of one head, which a part of the pipeline needs when it is called alone."""
+    def tiles(self, pipeline: Forward | Backward) -> Tiles:
+        """What a part of the pipeline needs when it is called alone."""
         launch = main_launch(pipeline)
-        return Tiles(
-            [HeadViews(launch.name, launch.operands, self.memory(pipeline), (sequence, head), {})], pipeline.ops
-        )
+        return Tiles(LaunchMemory(launch.name, launch.operands, self.memory(pipeline), {}), pipeline.ops)
 
     def replay(self, pipeline: Forward | Backward, block: Block, head: int, names: Collection[str] = ()) -> Replay:
         """Run the main launch's workgroups of one query head that add to a block, and keep these intermediates."""

@@ -10,7 +10,7 @@ import pytest
 from fmha_ref.arith.formats import BF16, E2M1, E4M3, FORMATS, FP16
 from fmha_ref.arith.matrix.cores import CORES
 from fmha_ref.arith.matrix.entries import multiply_add
-from fmha_ref.arith.matrix.gemm import Gemm, tile
+from fmha_ref.arith.matrix.gemm import Gemm, empty_tile
 from fmha_ref.problem.errors import BadInput, NotModelled
 from tests.arith.matrix_inputs import FAMILIES, draw
 from tests.support import assert_same_bits
@@ -68,7 +68,7 @@ def test_scales_apply_to_their_own_block_and_line():
 
 
 def test_tiles_are_aligned():
-    assert {tile(rows, 3).ctypes.data % 64 for rows in range(1, 20)} == {0}
+    assert {empty_tile(1, rows, 3).ctypes.data % 64 for rows in range(1, 20)} == {0}
 
 
 def test_bad_input_is_named():

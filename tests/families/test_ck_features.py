@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from fmha_ref.arith.gpus import GPUS
-from fmha_ref.arith.matrix.gemm import tile as aligned
 from fmha_ref.backends import float64, model
 from fmha_ref.backends.interface import run
 from fmha_ref.families.ck.rocm_ck.registry import DQDKDV_VARIANTS
@@ -92,7 +91,7 @@ def test_the_scheduled_row_sum_is_a_tree_over_neighbouring_pairs():
     kernel = resolve("ck_tile:gfx1250", make_problem(seqlen_q=128, hdim=128), "forward").forward
     p = np.random.default_rng(0).random((128, 128), np.float32)
     sums = np.zeros((1, 128), np.float32)
-    kernel.softmax.row_sum.update(sums, p, np.ones(128, np.float32), kernel.ftz)
+    kernel.softmax.row_sum.update(sums[None], p[None], np.ones((1, 128), np.float32), kernel.ftz)
     # key = 32 stage + 16 fragment + 8 lane + 2 pair + element; each lane's registers run over (stage, pair).
     x = p.reshape(4, 2, 2, 4, 2, 128).transpose(0, 3, 4, 1, 2, 5).reshape(16, 2, 2, 2, 128)
     while len(x) > 1:
@@ -257,7 +256,7 @@ def test_gfx90a_sums_fp8_as_a_chain_of_float32_fmas():
     kernel = resolve("ck_tile:gfx90a", make_problem(dtype="fp8"), "forward").forward
     bits = np.random.default_rng(0).integers(0, 128, (2, 64, 64), np.uint8)
     a, b = bits.view(ml_dtypes.float8_e4m3fnuz).astype(np.float32)
-    got, chain = aligned(64, 64), np.zeros((64, 64), np.float32)
+    got, chain = np.empty((64, 64), np.float32), np.zeros((64, 64), np.float32)
     kernel.gemm_qk.multiply(kernel.gemm_qk.left(a), kernel.gemm_qk.right(b), got)
     for k in np.arange(64).reshape(2, 2, 16).transpose(0, 2, 1).ravel():  # each instruction has n and 16 + n
         chain += a[:, k, None] * b[k]

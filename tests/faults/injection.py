@@ -92,7 +92,7 @@ class _Add(AtomicAdd):
 
 
 class Masking(NamedTuple):
-    """In place of a Window: `hide(s, key, row)` may do anything to the [keys, rows] scores of some query tiles."""
+    """In place of a Window: `hide(s, key, row)` may do anything to the [heads, keys, rows] scores of some tiles."""
 
     hide: Callable[[np.ndarray, int, int], None]
 

@@ -1,5 +1,6 @@
 """Ten faults of a tiled attention, of kinds that upstream's pass rules are known to let through."""
 
+import threading
 from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
@@ -8,8 +9,8 @@ import ml_dtypes
 import numpy as np
 
 from fmha_ref.families.registry import resolve
+from fmha_ref.tiles.launch import arranged
 from fmha_ref.tiles.mask import FAR, Window
-from fmha_ref.tiles.runner import arranged
 from tests.faults.injection import Fault, Masking, Rig, Site, last_tile, one
 
 
@@ -64,7 +65,7 @@ def one_future_key(rig: Rig) -> tuple[Rig, Site]:
             leaked, at = s.copy(), slice(max(rows.start - row, 0), None)
             wider.hide(leaked, key, row)
             window.hide(s, key, row)
-            s[:, at] = leaked[:, at]
+            s[..., at] = leaked[..., at]
 
         return Masking(hide)
 
@@ -94,19 +95,20 @@ def dq_tile_lost(rig: Rig) -> tuple[Rig, Site]:
 
 def no_last_rescale(rig: Rig) -> tuple[Rig, Site]:
     """The row sum takes its factor first, and then hands O a factor of 1."""
-    usual, tile, state = rig.kernel.forward.softmax.row_sum, rig.kernel.forward.tile, dict[str, np.ndarray]()
+    usual, tile, state = rig.kernel.forward.softmax.row_sum, rig.kernel.forward.tile, threading.local()
 
     def noting(window: Window) -> Masking:
         def hide(s: np.ndarray, key: int, row: int) -> None:
-            bottoms = (np.arange(row, row + s.shape[1]) // tile.block_m + 1) * tile.block_m
-            state["last"] = key + tile.block_n >= np.minimum(bottoms - 1 + window.x, rig.problem.max_seqlen_k)
+            bottoms = (np.arange(row, row + s.shape[2]) // tile.block_m + 1) * tile.block_m
+            is_last = key + tile.block_n >= np.minimum(bottoms - 1 + window.x, rig.problem.max_seqlen_k)
+            vars(state).setdefault("last", []).extend([is_last] * len(s))
             window.hide(s, key, row)
 
         return Masking(hide)
 
     def update(sums: np.ndarray, p: np.ndarray, alpha: np.ndarray, limit: np.float32) -> None:
         usual.update(sums, p, alpha, limit)
-        alpha[state["last"]] = 1
+        alpha[np.array(vars(state).pop("last"))] = 1
 
     row_sum = SimpleNamespace(lanes=usual.lanes, total=usual.total, update=update)
     return rig.with_window("forward", noting).with_part("forward", "softmax", row_sum=row_sum), Site("o")
@@ -118,7 +120,7 @@ def scale_applied_twice(rig: Rig) -> tuple[Rig, Site]:
     def scaling(window: Window) -> Masking:
         def hide(s: np.ndarray, key: int, row: int) -> None:
             if key in keys:
-                s[:, max(rows.start - row, 0) : max(rows.stop - row, 0)] *= np.float32(rig.problem.softmax_scale)
+                s[..., max(rows.start - row, 0) : max(rows.stop - row, 0)] *= np.float32(rig.problem.softmax_scale)
             window.hide(s, key, row)
 
         return Masking(hide)

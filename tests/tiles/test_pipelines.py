@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from fmha_ref.backends.interface import Settings, kernel_of, run
 from fmha_ref.backends.model import KeptForward, execute
 from fmha_ref.problem.selection import Selection
-from fmha_ref.tiles.access import HeadViews
+from fmha_ref.tiles.access import WalkedTiles
 from fmha_ref.tiles.sums import Carry, RowSum, butterfly
 from fmha_ref.verify.compare import compare
 from fmha_ref.workflows.repro.entry import filled, seeded
@@ -141,7 +141,8 @@ def test_the_bf16_cast_of_o(cast, expected):
 def test_a_row_sum_follows_its_tree():
     p, alpha = np.random.default_rng(0).random((8, 512), np.float32), np.full(512, 0.3, np.float32)
     sums = np.full((2, 512), 1.7, np.float32)
-    RowSum(((Carry(0, fused=False), 1, (2, 3)), Carry(butterfly([4, 5, 6, 7])))).update(sums, p, alpha, np.float32(0))
+    row_sum = RowSum(((Carry(0, fused=False), 1, (2, 3)), Carry(butterfly([4, 5, 6, 7]))))
+    row_sum.update(sums[None], p[None], alpha[None], np.float32(0))
     assert_same_bits(sums[0], ((alpha * np.float32(1.7) + p[0]) + p[1]) + (p[2] + p[3]))
     fused = alpha.astype(np.float64) * np.float32(1.7) + ((p[4] + p[6]) + (p[5] + p[7]))
     assert_same_bits(sums[1], fused.astype(np.float32))
@@ -154,7 +155,7 @@ def test_a_finished_head_frees_its_packed_tiles_at_once():
     gc.disable()
     try:
         run(case, settings=Settings(threads=1))
-        assert not any(type(each) is HeadViews for each in gc.get_objects())
+        assert not any(type(each) is WalkedTiles for each in gc.get_objects())
     finally:
         gc.enable()
 

@@ -1,15 +1,29 @@
 """Holds the two sources of addresses together: what a run really loads and writes, and what `audit` walks."""
 
 from collections import defaultdict
+from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
 
 from fmha_ref.backends.interface import Settings, run
-from fmha_ref.tiles.access import HeadViews
+from fmha_ref.tiles import runner
+from fmha_ref.tiles.audit import accesses
+from fmha_ref.tiles.batch import Heads
 from fmha_ref.tiles.host import lay_out
+from fmha_ref.tiles.launch import Launch
 from fmha_ref.tiles.launches import launches_of
-from fmha_ref.tiles.runner import accesses
+from fmha_ref.tiles.views import HeadViews
+
+
+@contextmanager
+def each_alone():
+    """Every workgroup runs in a batch of its own, and every head through views of its own."""
+    with (
+        mock.patch.object(Launch, "alike", lambda launch, heads: [Heads([head]) for head in heads]),
+        mock.patch.object(runner, "_order_matters", lambda *arguments: True),
+    ):
+        yield
 
 
 def run_and_compare_with_the_walk(case):
@@ -22,7 +36,7 @@ def run_and_compare_with_the_walk(case):
         touched[_key(views.launch, view)].append(box)
         return view, box
 
-    with mock.patch.object(HeadViews, "locate", recording):
+    with mock.patch.object(HeadViews, "locate", recording), each_alone():
         result = run(case, settings=Settings(threads=2))
 
     for pass_kernel in result.kernel.passes.values():

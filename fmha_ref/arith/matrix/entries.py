@@ -21,7 +21,7 @@ from fmha_ref.arith.vector import Array, Vec, traced, when, where
 
 MAX_LINES, MAX_DEPTH = 32, 128  # of one instruction, whose packed operands are on the stack
 Parts = tuple[np.ndarray, np.ndarray, np.ndarray, int]
-"""A packed operand: words, summaries, scales, and its format's smallest exponent."""
+"""Some packed operands of one shape: their words, summaries and scales, and their format's smallest exponent."""
 _TracedParts = tuple[Array, Array, Array, Vec]
 _Unpacked = tuple[Vec, Vec, Vec]  # the address of the values, that of the scales, and the number of lines
 _INSTRUCTION = types.void(*[types.int64] * 9)
@@ -50,34 +50,55 @@ def _pack(
 def pack(
     x: np.ndarray, k_major: bool, places: np.ndarray, padded: int, stride: int, subnormals: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The words and the summaries of a packed operand. `packing.py` describes them."""
-    panels = -(-x.shape[1 if k_major else 0] // LANES)
-    spare = np.empty(panels * len(places) * stride + 16, np.float32)
-    words = spare[(-np.int64(spare.ctypes.data) & 63) >> 2 :]
-    summaries = np.empty((panels, SUMMARY), np.int64)
-    _pack(words, summaries, x, k_major, places, padded, stride, subnormals)
+    """The words and the summaries of each matrix in x. `packing.py` describes them."""
+    panels = -(-x.shape[2 if k_major else 1] // LANES)
+    size = panels * len(places) * stride
+    spare = np.empty(len(x) * size + 16, np.float32)
+    start = (-np.int64(spare.ctypes.data) & 63) >> 2
+    words = spare[start : start + len(x) * size].reshape(len(x), size)
+    summaries = np.empty((len(x), panels, SUMMARY), np.int64)
+    for n in range(len(x)):
+        _pack(words[n], summaries[n], x[n], k_major, places, padded, stride, subnormals)
     return words, summaries
 
 
 @traced
-def _gemm(variant: str, c: Array, left: _TracedParts, right: _TracedParts, depth: Vec, mode: Vec) -> None:
+def _gemm(
+    variant: str, c: Vec, shape: tuple[Vec, Vec], left: _TracedParts, right: _TracedParts, depth: Vec, mode: Vec
+) -> None:
     def operand(parts: _TracedParts, lines: Vec, stride: int) -> driver.PackedOperand:
         words, summaries, scales, min_exponent = parts
         panels = Panels(words, summaries, lines, depth, stride)
         return driver.PackedOperand(panels, Scales(scales, scales.shape[1]), min_exponent)
 
     core, step = variant.split("-")
-    rows, columns = c.shape
-    driver.multiply(core, int(step), c, operand(left, rows, LEFT_STRIDE), operand(right, columns, RIGHT_STRIDE), mode)
+    rows, columns = shape
+    operands = operand(left, rows, LEFT_STRIDE), operand(right, columns, RIGHT_STRIDE)
+    driver.multiply(core, int(step), Array.at(c, np.float32), *operands, mode)
 
 
 @cache
-def gemm(core: str, step: int) -> Callable[[np.ndarray, Parts, Parts, int, int], None]:
-    """The jitted `run(c, left, right, depth, mode)` of one core."""
+def gemm(core: str, step: int) -> Callable[..., None]:
+    """One core's jitted c[n] += left[lefts[n]] @ right[rights[n]]. c[n] is C-contiguous, at address + n * stride."""
     variant = f"{core}-{step}"
 
-    def run(c: np.ndarray, left: Parts, right: Parts, depth: int, mode: int) -> None:
-        _gemm(variant, c, left, right, depth, mode)
+    def run(
+        address: int,
+        stride: int,
+        shape: tuple[int, int],
+        left: Parts,
+        lefts: np.ndarray,
+        right: Parts,
+        rights: np.ndarray,
+        depth: int,
+        mode: int,
+    ) -> None:
+        for n in range(len(lefts)):
+            i = lefts[n]
+            j = rights[n]
+            a = left[0][i], left[1][i], left[2][i], left[3]
+            b = right[0][j], right[1][j], right[2][j], right[3]
+            _gemm(variant, address + n * stride, shape, a, b, depth, mode)
 
     return _jit_as(f"gemm_{core}_{step}", run)
 

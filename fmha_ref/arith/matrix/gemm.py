@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import lcm
+from typing import Self
 
 import numpy as np
 
 from fmha_ref.arith.casts import Cast
 from fmha_ref.arith.formats import Format
+from fmha_ref.arith.jit import jit
 from fmha_ref.arith.matrix import driver, entries
 from fmha_ref.arith.matrix.adders import ADDERS
 from fmha_ref.arith.matrix.block import SCALE_BLOCK
@@ -17,22 +19,29 @@ from fmha_ref.arith.matrix.packing import LEFT_STRIDE, RIGHT_STRIDE, ROWS
 from fmha_ref.problem.errors import BadInput, NotModelled
 
 _FLOAT32 = np.dtype(np.float32)
-_NO_SCALES = np.empty((0, 0), np.uint8)
 _UNIT_SCALE = 127
 
 
-def tile(rows: int, cols: int) -> np.ndarray:
-    """An uninitialised float32 array that starts on a cache line."""
-    spare = np.empty(rows * cols + 16, _FLOAT32)
-    return np.ndarray((rows, cols), _FLOAT32, spare, -spare.__array_interface__["data"][0] & 63)
+@jit
+def empty_tile(batch: int, lines: int, columns: int) -> np.ndarray:
+    """An uninitialised float32 array that starts on a cache line. Compiled, since every step asks for one."""
+    size = batch * lines * columns
+    spare = np.empty(size + 16, np.float32)
+    start = np.int64(-spare.ctypes.data & 63) // 4
+    return spare[start : start + size].reshape(batch, lines, columns)
 
 
 @dataclass(slots=True, eq=False)
 class _Packed:
-    shape: tuple[int, int]
+    shape: tuple[int, ...]  # of a matrix, or of a batch of them
     packer: tuple[str, int, tuple[int, ...]]
     depth: int  # K, padded
     parts: entries.Parts
+    index: np.ndarray  # for each entry of the batch, which of the packed matrices it is
+
+    def take(self, index: np.ndarray) -> Self:
+        """A batch of some of these matrices, which may repeat. Nothing is copied."""
+        return type(self)((len(index), *self.shape[-2:]), self.packer, self.depth, self.parts, self.index[index])
 
 
 class Left(_Packed):
@@ -55,18 +64,20 @@ def _places(order: tuple[int, ...], step: int, depth: int) -> tuple[np.ndarray, 
 
 
 def _stored(x: np.ndarray) -> tuple[np.ndarray, bool]:
-    """A C-contiguous array that holds x, and whether it holds it transposed."""
-    if x.dtype != _FLOAT32 or x.ndim != 2:
-        raise BadInput(f"a GEMM operand must be a float32 matrix, not {x.dtype} of shape {x.shape}")
-    flags = x.flags
-    if flags.writeable and flags.aligned and (flags.c_contiguous or flags.f_contiguous):
-        return (x, False) if flags.c_contiguous else (x.T, True)
-    return np.array(x, order="C"), False
+    """A C-contiguous batch that holds the matrices of x, and whether it holds them transposed."""
+    if x.dtype != _FLOAT32 or x.ndim not in (2, 3):
+        raise BadInput(f"a GEMM operand must be a float32 matrix or a batch of them, not {x.dtype} of shape {x.shape}")
+    x = x if x.ndim == 3 else x[None]
+    transposed = x.strides[2] > x.strides[1] and not x.flags.c_contiguous
+    stored = x.mT if transposed else x
+    return stored if stored.flags.carray else np.array(stored, order="C"), transposed
 
 
 @dataclass(frozen=True)
 class Gemm:
     """c += a @ b as a chain of one core's steps. Operands are float32 arrays that hold values of their format.
+
+    a, b and c are matrices, or batches of them along a first axis.
 
     `order` lists the logical k in the order in which they are summed, within one period; () is ascending. K is padded
     with +0 to whole periods and steps. `saturate` is CDNA3's and CDNA4's MODE.FP16_OVFL.
@@ -116,57 +127,65 @@ class Gemm:
 
     def left(self, a: np.ndarray, scales: np.ndarray | None = None) -> Left:
         """Pack a[M, K], with e8m0 bytes [M, K / 32] in summed order."""
-        return Left(a.shape, self._packer, *self._pack(a.T, scales, 0))
+        return Left(a.shape, self._packer, *self._pack(a, scales, 0))
 
     def right(self, b: np.ndarray, scales: np.ndarray | None = None) -> Right:
         """Pack b[K, N], with e8m0 bytes [K / 32, N] in summed order."""
         return Right(b.shape, self._packer, *self._pack(b, scales, 1))
 
-    def _pack(self, x: np.ndarray, scales: np.ndarray | None, side: int) -> tuple[int, entries.Parts]:
-        """x is [K, lines] on either side."""
+    def _pack(self, x: np.ndarray, scales: np.ndarray | None, side: int) -> tuple[int, entries.Parts, np.ndarray]:
         stored, transposed = _stored(x)
-        places, depth = _places(self.order, self.step, len(x))
+        lines, depth = x.shape[:-3:-1] if side else x.shape[-2:]
+        places, padded = _places(self.order, self.step, depth)
         stride = RIGHT_STRIDE if side else LEFT_STRIDE
-        words, summaries = entries.pack(stored, not transposed, places, depth, stride, self._subnormals[side])
-        if not self.core.scaled:
-            if scales is not None:
-                raise NotModelled(f"the {self.core.name} matrix core takes no block scales")
-            return depth, (words, summaries, _NO_SCALES, self._formats[side].min_exponent)
-        codes = np.full((-(-depth // SCALE_BLOCK), len(summaries) * LANES), _UNIT_SCALE, np.uint8)
+        k_major = transposed != bool(side)
+        words, summaries = entries.pack(stored, k_major, places, padded, stride, self._subnormals[side])
+        blocks = -(-padded // SCALE_BLOCK) if self.core.scaled else 0
+        codes = np.full((len(stored), blocks, lines + -lines % LANES), _UNIT_SCALE, np.uint8)
         if scales is not None:
-            given = codes[: -(-len(x) // SCALE_BLOCK), : x.shape[1]]
-            given = given if side else given.T
+            if not self.core.scaled:
+                raise NotModelled(f"the {self.core.name} matrix core takes no block scales")
+            given = (codes if x.ndim == 3 else codes[0])[..., : -(-depth // SCALE_BLOCK), :lines]
+            given = given if side else given.mT
             if scales.dtype != np.uint8 or scales.shape != given.shape:
                 raise BadInput(
                     f"scales must be uint8 of shape {given.shape}, not {scales.dtype} of shape {scales.shape}"
                 )
             given[...] = scales
-        return depth, (words, summaries, codes, self._formats[side].min_exponent)
+        return padded, (words, summaries, codes, self._formats[side].min_exponent), np.arange(len(stored))
 
     def multiply(self, left: Left, right: Right, out: np.ndarray | None = None, *, fast: bool = True) -> np.ndarray:
         """a @ b, from an accumulator of +0."""
-        c = tile(left.shape[0], right.shape[1]) if out is None else out
-        self._run(c, left, right, driver.FROM_ZERO, fast)
-        return c
+        if out is None:
+            out = empty_tile(len(left.index), left.shape[-2], right.shape[-1]).reshape(
+                *left.shape[:-1], right.shape[-1]
+            )
+        self._run(out, left, right, driver.FROM_ZERO, fast)
+        return out
 
     def accumulate(self, c: np.ndarray, left: Left, right: Right, *, fast: bool = True) -> None:
         """Continue the chain in c, in place. `fast=False` runs the core's definition alone."""
         self._run(c, left, right, 0, fast)
 
     def _run(self, c: np.ndarray, left: Left, right: Right, mode: int, fast: bool) -> None:
-        (rows, depth), (right_depth, columns) = left.shape, right.shape
-        if depth != right_depth or c.shape != (rows, columns) or c.dtype != _FLOAT32:
+        *batch, rows, depth = left.shape
+        columns = right.shape[-1]
+        if right.shape != (*batch, depth, columns) or c.shape != (*batch, rows, columns) or c.dtype != _FLOAT32:
             raise BadInput(f"cannot add {left.shape} @ {right.shape} to {c.dtype} of shape {c.shape}")
         if not (type(left) is Left and type(right) is Right and left.packer == right.packer == self._packer):
             raise BadInput("the operands must come from `left` and `right` of a Gemm with this core and order")
-        whole = c
-        if rows % ROWS or columns % LANES or not c.flags.carray:
-            whole = np.zeros((rows + -rows % ROWS, columns + -columns % LANES), _FLOAT32)
-            whole[:rows, :columns] = c
+        if not c.size:
+            return
+        whole = c = c if batch else c[None]
+        if rows % ROWS or columns % LANES or not c[0].flags.carray:
+            whole = np.zeros((len(c), rows + -rows % ROWS, columns + -columns % LANES), _FLOAT32)
+            whole[:, :rows, :columns] = c
         mode |= (0 if fast else driver.DEFINITION_ONLY) | (driver.SATURATE if self.saturate else 0)
-        entries.gemm(self.core.name, self.step)(whole, left.parts, right.parts, left.depth, mode)
+        place = whole.__array_interface__["data"][0], whole.strides[0], whole.shape[1:]
+        run = entries.gemm(self.core.name, self.step)
+        run(*place, left.parts, left.index, right.parts, right.index, left.depth, mode)
         if whole is not c:
-            c[...] = whole[:rows, :columns]
+            c[...] = whole[:, :rows, :columns]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -103,8 +103,8 @@ class LateSink(Epilogue):
 
         only_sink = ((total == 0) | (logit == np.inf)) & ~np.isnan(logit)
         factors = np.where(only_sink, np.float32(0), flush_array(alpha / new_total))
-        o[..., factors == 0] = 0
-        ops.scale_rows(o, factors[None])
+        o.mT[ops.array(factors == 0)] = 0
+        ops.scale_rows(o, ops.array(factors))
         return np.where(only_sink, logit, lse)
 
 

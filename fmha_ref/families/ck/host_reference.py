@@ -108,7 +108,7 @@ class _Head:
         if window.y < self.sequence.seqlen_q:  # Sink tokens matter only if the left side hides a key.
             window = window._replace(sinks=problem.sink_tokens, sinks_look_ahead=self.rules.sinks_look_ahead)
             window = window._replace(sink_rows=window.keys)
-        window.hide(s, 0, rows.start)
+        window.hide(s[None], 0, rows.start)
         return s
 
     def _softmax(self, s: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

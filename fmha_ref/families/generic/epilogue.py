@@ -34,11 +34,11 @@ class DescribedEpilogue(Epilogue):
             empty_lse = scalars.empty_lse
             # Where that overflows, the keys weigh nothing beside the sink. A kernel that stores inf there is wrong.
             is_outweighed = total == np.inf
-            ops.scale_rows(o, np.where(is_outweighed & ~is_empty, np.float32(0), ONE)[None])
+            ops.scale_rows(o, ops.array(np.where(is_outweighed & ~is_empty, np.float32(0), ONE)))
             is_empty |= is_outweighed
         total = np.where(is_empty, ONE, total)
         if self.divides and scalars.reciprocal_scale is None:
-            o[...] = flushed(o / total, ops.ftz)
+            o[...] = ops.array(flushed(ops.numpy(o) / total[:, None], ops.ftz))
             lse = self.lse(m, total, scalars)
         else:
             lse = super().normalise(ops, o, m, total, scalars)

@@ -8,10 +8,10 @@ from fmha_ref.arith import libdevice, ocml
 from fmha_ref.arith.arrays import fma_array
 from fmha_ref.families.generic.steps import Function, Steps
 from fmha_ref.tiles.access import Tiles
+from fmha_ref.tiles.batch import Batch
 from fmha_ref.tiles.elementwise import LOG2E, ONE
 from fmha_ref.tiles.ops import Tile
 from fmha_ref.tiles.score import Score, scale_scores
-from fmha_ref.tiles.work import Batch
 
 _TWO = np.float32(2)
 _SATURATED = np.float32(20)  # from here on, tanh is 1 in float32

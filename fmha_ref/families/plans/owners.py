@@ -20,8 +20,8 @@ from fmha_ref.tiles import host
 from fmha_ref.tiles.backward import Backward
 from fmha_ref.tiles.findings import WORDING
 from fmha_ref.tiles.forward import Forward
+from fmha_ref.tiles.launch import Launch
 from fmha_ref.tiles.launches import launches_of
-from fmha_ref.tiles.runner import Launch
 from fmha_ref.tiles.tensors import AttentionMemory, AttentionTensor
 from fmha_ref.tiles.work import Schedule
 

@@ -6,6 +6,7 @@ cast of that. A dq_acc that was saved as text must be what some legal sum prints
 """
 
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,11 +15,11 @@ from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.atomics.adds import FLUSHING, AtomicAdd
 from fmha_ref.files.digits import printed_alike
 from fmha_ref.problem.case import Case
-from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import SECOND_RUN, Tensors, head_of, logical_shapes, round_up
 from fmha_ref.problem.untouched import untouched_zeros
 from fmha_ref.tiles.access import Write
 from fmha_ref.tiles.backward import Backward
+from fmha_ref.tiles.batch import Head, Heads
 from fmha_ref.verify.bits import Where, differs, rows_of
 from fmha_ref.verify.legal.addends import BY_BOUND, MOST_ENUMERATED, UNEXPLAINED, Addends
 from fmha_ref.verify.legal.statistics import AddendSample, ErrorCheck, Outcomes, sums_by_row
@@ -28,10 +29,18 @@ _BLOCK_ROWS = 512  # judged at once, since each element takes about 100 bytes me
 _HALVINGS = 32  # enough to come from an ulp of dQ down to less than one of float32
 
 
+class _HeadRecord(NamedTuple):
+    """What the model has added to one head's dQ."""
+
+    head: Head
+    addends: Addends
+    sample: AddendSample | None
+
+
 class Orders:
     """Judges a dump's dQ. Give it to the model as a watcher, and call `explained` after the run.
 
-    The model shows its addends one head at a time, and each head is judged and freed when the next begins.
+    The model shows its addends for a few heads at a time, which are judged and freed when the next begin.
     """
 
     def __init__(self, kernel: Backward, add: AtomicAdd, case: Case) -> None:
@@ -54,20 +63,20 @@ class Orders:
         dq_is_the_sum = kernel.dq.cast.format is add.format and kernel.dq.final_scale is None
         self._checks = {name: ErrorCheck() for name in self.dump if dq_is_the_sum or name.startswith("dq_acc")}
 
-        self._head: tuple[Sequence, int] | None = None
-        self._addends = Addends((0, 0), add)
-        self._sample: AddendSample | None = None
+        self._heads: Heads | None = None
+        self._records: list[_HeadRecord] = []
 
     def __call__(self, write: Write) -> None:
         """Take one of the model's writes. Only atomic adds count."""
         if write.add is None:
             return
-        if self._head != (write.sequence, write.work.head):
-            self._judge_head()
-            self._start_head(write.sequence, write.work.head)
-        if self._sample:
-            self._sample.record(write.box.top, write.values, self._addends.counts)
-        self._addends.record(write.box.top, write.values)
+        if write.heads is not self._heads:
+            self._judge_heads()
+            self._start_heads(write.heads)
+        for record, values in zip(self._records, write.values, strict=False):
+            if record.sample:
+                record.sample.record(write.box.top, values, record.addends.counts)
+            record.addends.record(write.box.top, values)
 
     @property
     def notes(self) -> list[str]:
@@ -86,7 +95,7 @@ class Orders:
     def explained(self, model: Tensors) -> dict[str, np.ndarray]:
         """For each element of each order-dependent tensor: UNEXPLAINED, BY_SET or BY_BOUND."""
         with ieee_mode(), np.errstate(all="ignore"):
-            self._judge_head()
+            self._judge_heads()
             # Where an add strayed, an element's addends are not those of its own row, and no other order is granted.
             name = "dq_acc" if "dq_acc" in model else "dq"
             rows = rows_of(self.case.covered(name, model[name]), model[name].shape)
@@ -136,42 +145,41 @@ class Orders:
         total[off] = gives
         return ~off | self._prints_as_dump(accumulator, total, rows)
 
-    def _start_head(self, sequence: Sequence, head: int) -> None:
-        self._head = sequence, head
-        self._addends = Addends((sequence.seqlen_q, self.problem.hdim_q), self.add)
-        if not self._checks:
+    def _start_heads(self, heads: Heads) -> None:
+        self._heads = heads
+        key_tiles = len(heads.work(self.kernel.schedule))
+        if key_tiles <= 2:  # two addends commute, so no other order gives other bits
             return
-        key_tiles = len(self.kernel.schedule(sequence, head))
-        if key_tiles > MOST_ENUMERATED:
-            rows = np.arange(sequence.seqlen_q)
-            if self.case.selection.rows is not None:
-                rows = np.intersect1d(rows, self.case.selection.rows)
-            self._sample = AddendSample(rows, self.problem.hdim_q, key_tiles, self.add.format)
+        shape = heads.sequence.seqlen_q, self.problem.hdim_q
+        rows = np.arange(shape[0])
+        if self.case.selection.rows is not None:
+            rows = np.intersect1d(rows, self.case.selection.rows)
+        for head in heads.members:
+            is_sampled = self._checks and key_tiles > MOST_ENUMERATED
+            sample = AddendSample(rows, shape[1], key_tiles, self.add.format) if is_sampled else None
+            self._records.append(_HeadRecord(head, Addends(shape, self.add), sample))
 
-    def _judge_head(self) -> None:
-        if self._head is None:
-            return
-        self._of_head(self._model_sums)[...] = self._addends.total
-        for name in self.dump:
-            self._judge_elements(name)
-        by_bound = [name for name in self._checks if (self._of_head(self._methods[name]) == BY_BOUND).any()]
-        if self._sample and by_bound:
-            outcomes = self._sample.outcomes()
-            outcomes = outcomes.only(self._addends.counts[outcomes.rows] > MOST_ENUMERATED).distinct()
-            for name in by_bound:
-                self._judge_errors(name, outcomes)
-        self._head = None
-        self._addends = Addends((0, 0), self.add)
-        self._sample = None
+    def _judge_heads(self) -> None:
+        for record in self._records:
+            self._of(record, self._model_sums)[...] = record.addends.total
+            for name in self.dump:
+                self._judge_elements(record, name)
+            by_bound = [name for name in self._checks if (self._of(record, self._methods[name]) == BY_BOUND).any()]
+            if record.sample and by_bound:
+                outcomes = record.sample.outcomes()
+                outcomes = outcomes.only(record.addends.counts[outcomes.rows] > MOST_ENUMERATED).distinct()
+                for name in by_bound:
+                    self._judge_errors(record, name, outcomes)
+        self._heads = None
+        self._records = []
 
-    def _of_head(self, tensor: np.ndarray) -> np.ndarray:
-        assert self._head is not None
-        return head_of(self.problem, "dq", tensor, *self._head)
+    def _of(self, record: _HeadRecord, tensor: np.ndarray) -> np.ndarray:
+        return head_of(self.problem, "dq", tensor, *record.head)
 
-    def _judge_elements(self, name: str) -> None:
-        addends = self._addends
-        got = self._of_head(self._nearest.get(name, self.dump[name]))
-        methods = self._of_head(self._methods[name])
+    def _judge_elements(self, record: _HeadRecord, name: str) -> None:
+        addends = record.addends
+        got = self._of(record, self._nearest.get(name, self.dump[name]))
+        methods = self._of(record, self._methods[name])
         finish = partial(self._finish, name)
         for start in range(0, len(got), _BLOCK_ROWS):
             block = slice(start, start + _BLOCK_ROWS)
@@ -185,16 +193,16 @@ class Orders:
             radii = addends.radius(at)[methods[at] == BY_BOUND]
             self._widest_bound = float(radii.max(initial=self._widest_bound))
 
-    def _judge_errors(self, name: str, outcomes: Outcomes) -> None:
+    def _judge_errors(self, record: _HeadRecord, name: str, outcomes: Outcomes) -> None:
         """Turn BY_BOUND into UNEXPLAINED in the rows whose errors do not look like rounding."""
         at = outcomes.rows, outcomes.columns
-        got = widen(self._of_head(self.dump[name])[at])
-        radius = self._addends.radius(at)
+        got = widen(self._of(record, self.dump[name])[at])
+        radius = record.addends.radius(at)
         usable = abs(got - outcomes.exact) <= radius  # any other element has failed already, or overflows
         if name in self._blurred:
-            usable &= ~self._of_head(self._blurred[name])[at]
-        half_ulp = radius / (self._addends.counts[outcomes.rows] - 1)
-        methods = self._of_head(self._methods[name])
+            usable &= ~self._of(record, self._blurred[name])[at]
+        half_ulp = radius / (record.addends.counts[outcomes.rows] - 1)
+        methods = self._of(record, self._methods[name])
         rows = sums_by_row(outcomes.only(usable), got[usable], half_ulp[usable], len(methods))
         failing = self._checks[name].failing_rows(rows)
         methods[failing[:, None] & (methods == BY_BOUND)] = UNEXPLAINED

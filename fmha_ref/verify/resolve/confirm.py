@@ -16,6 +16,7 @@ from fmha_ref.backends.model import KeptForward, walk
 from fmha_ref.families.kernel import Kernel
 from fmha_ref.problem.case import Case, Reading
 from fmha_ref.problem.errors import BadInput, FmhaError
+from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import KEY_SIDE, logical_shapes
 from fmha_ref.tiles.access import Write
 from fmha_ref.tiles.dq import WalkedDq
@@ -346,14 +347,12 @@ class _EarlyStop:
         self._groups: dict[Hashable, dict[int, np.ndarray]] = defaultdict(dict)  # tiles of dK and dV, by query head
 
     def __call__(self, write: Write) -> None:
+        if write.name in self._names and write.values.dtype == self._case.tensors[write.name].dtype:
+            for (sequence, head), values in zip(write.heads.members, write.values, strict=True):
+                self._check(write.name, sequence, head, write.box.top, values)
+
+    def _check(self, name: str, sequence: Sequence, head: int, start: int, values: np.ndarray) -> None:
         case = self._case
-        name = write.name
-        values = write.values
-        if name not in self._names or values.dtype != case.tensors[name].dtype:
-            return
-        sequence = write.sequence
-        head = write.work.head
-        start = write.box.top
         first_head = head - head % case.problem.group if name in KEY_SIDE else head
         is_one_part = name in KEY_SIDE and self._kernel.backward.group_sum == "host"
         if is_one_part and name not in case.per_head:  # wait for the group's other heads, and add them up

@@ -24,6 +24,7 @@ from fmha_ref.families.interface import Request
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.tiles.access import Tiles
 from fmha_ref.tiles.backward import Backward, DotDoO, GemmDkv
+from fmha_ref.tiles.batch import Batch
 from fmha_ref.tiles.dq import AtomicDq
 from fmha_ref.tiles.elementwise import LOG2E
 from fmha_ref.tiles.host import HEADS_FIRST, layout_of
@@ -34,7 +35,7 @@ from fmha_ref.tiles.pipeline import FLUSH_SUBNORMALS
 from fmha_ref.tiles.score import Score
 from fmha_ref.tiles.softmax import RecomputedSoftmax
 from fmha_ref.tiles.sums import RowDot
-from fmha_ref.tiles.work import Batch, TileShape, Work, WorkRow, key_blocks
+from fmha_ref.tiles.work import TileShape, Work, WorkRow, key_blocks
 
 TILE = TileShape(block_m=32, block_n=128, hdim_q=HDIM, hdim_v=HDIM)
 WAVE_KEYS = 32  # each of the four waves of 32 threads owns this many keys
@@ -153,12 +154,17 @@ class _StaleLastTile(GemmDkv):
 
     def __call__(self, tiles: Tiles, weights: Tile, operand: Loaded, acc: Tile, at: Batch) -> Tile:
         """As `GemmDkv`, but for those keys."""
-        work = at[0].work
-        if at[0].q_end < work.q_end or (work.q_end - work.q_start) // TILE.block_m % 4 != 3:
-            return super().__call__(tiles, weights, operand, acc, at)
+        for one in at.apart():
+            self._add(tiles, weights[one.entries], operand[one.entries], acc[one.entries], one)
+        return acc
+
+    def _add(self, tiles: Tiles, weights: Tile, operand: Loaded, acc: Tile, at: Batch) -> None:
+        work = at.first.work
+        if at.first.q_end < work.q_end or (work.q_end - work.q_start) // TILE.block_m % 4 != 3:
+            super().__call__(tiles, weights, operand, acc, at)
+            return
         stale_keys = 3 * WAVE_KEYS
-        stale_rows = np.array([each.read()[0] for each in operand.inputs])
+        stale_rows = operand.values[operand.index]
         stale_rows[:, -TILE.block_m :] = 0
         tiles.ops.gemm(self.gemm, weights[:, :stale_keys], stale_rows, acc[:, :stale_keys])
         tiles.ops.gemm(self.gemm, weights[:, stale_keys:], operand, acc[:, stale_keys:])
-        return acc

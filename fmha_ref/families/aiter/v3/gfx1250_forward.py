@@ -199,7 +199,7 @@ class _SwappedBlocks(Gemm):
 
     def left(self, a: np.ndarray, scales: np.ndarray | None = None) -> Left:
         """Pack V^T."""
-        return super().left(a, None if scales is None else scales[:, np.arange(scales.shape[1]) ^ 1])
+        return super().left(a, None if scales is None else scales[..., np.arange(scales.shape[-1]) ^ 1])
 
 
 def _mx_layouts(problem: Problem) -> tuple[Layout, ...]:

@@ -32,7 +32,7 @@ def to_the_last_head(kernel: BackwardObject, slice_: Slice) -> int:
         if as_int32(2 * slice_.stride) + counts_equal > as_int32(2 * slice_.terms[axis].stride):
             taken_off += offset
     bound = 2 * last_row(slice_) - taken_off % U32
-    bound = bound % U32 if bound < 0 else bound
+    bound -= (bound < 0) * (bound // U32 * U32)  # a negative one wraps
     lane_dwords = 4 if slice_.columns <= 128 else 1  # It counts dwords, and tests only a lane's first.
     return round_up(bound // 4, lane_dwords) * 2
 

@@ -1,0 +1,88 @@
+"""A launch: its work, the tensors that it uses, and the jobs into which its program is cut."""
+
+import hashlib
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeVar
+
+import numpy as np
+
+from fmha_ref.problem.problem import Sequence
+from fmha_ref.problem.tensors import round_up
+from fmha_ref.tiles.access import Tiles
+from fmha_ref.tiles.batch import Head, Heads, by_lengths
+from fmha_ref.tiles.findings import BY_TILE
+from fmha_ref.tiles.operand import Operand
+from fmha_ref.tiles.work import Schedule, TileShape, Work
+
+T = TypeVar("T")
+Order = Literal["ascending", "descending"] | int
+"""The order in which workgroups commit their writes, and so that of the atomic adds. A number is a shuffle's seed."""
+Indices = tuple[int, ...] | range
+
+
+class Select(NamedTuple):
+    """Which part of a launch runs. `rows` and `keys` are sorted, and None is all of them."""
+
+    heads: list[Head]
+    rows: Indices | None = None  # the query rows whose O, LSE or dQ are wanted
+    keys: Indices | None = None  # the keys whose dK and dV are wanted
+    order: Order = "ascending"
+
+
+class Grain(NamedTuple):
+    """How a launch is cut into jobs. It changes no bit."""
+
+    size: int = 0  # a job takes workgroups while its `size` stays within this
+    trims: bool = False  # rows of padding are left out, since no store of theirs lands
+
+
+class Job(NamedTuple):
+    """A program, bound to a batch of work."""
+
+    program: Callable[[Tiles], None]
+    scores: int  # how many the kernel computes for it in each head, which measures its cost
+    size: int  # about how many elements the largest tile of a step has, in each head
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel launch."""
+
+    name: str
+    tile: TileShape
+    schedule: Schedule
+    operands: Mapping[str, Operand]
+    jobs: Callable[[Heads, Select, Grain], Iterable[Job]]  # the chosen work of some heads, in the order of its commits
+    heads_are_alike: bool  # as in `Pipeline`
+    knows_addresses: bool
+    can_trim: bool = False  # its query rows do not meet
+    one_thread: bool = False  # its programs change memory themselves
+
+    def alike(self, heads: list[Head]) -> list[Heads]:
+        """The heads, in sets that may go through each step together."""
+        return by_lengths(heads) if self.heads_are_alike else [Heads([head]) for head in heads]
+
+
+def arranged(items: list[T], order: Order, salt: object = None) -> list[T]:
+    """The items in an order. A seed shuffles by hash, so that it means the same order on every machine."""
+    if isinstance(order, int):
+        ranks = sorted(range(len(items)), key=lambda n: hashlib.sha256(f"{order} {salt} {n}".encode()).digest())
+        return [items[n] for n in ranks]
+    return items[::-1] if order == "descending" else items
+
+
+def overlaps(chosen: Indices | None, start: int, end: int) -> bool:
+    """Whether some of the chosen rows or keys lie in [start, end)."""
+    return chosen is None or bisect_left(chosen, start) < bisect_left(chosen, end)
+
+
+def all_rows(sequence: Sequence, head: int, block_m: int) -> Work:
+    """One row of work that stands for a workgroup on each tile of a head's query rows."""
+    return Work.of(sequence, head, np.array([BY_TILE]), q_end=round_up(sequence.seqlen_q, block_m))
+
+
+def chained_rows(sequence: Sequence, head: int, block_m: int) -> Work:
+    """The rows of a workgroup that keeps all of a head's dQ. It has a tile of them even where there are none."""
+    return all_rows(sequence._replace(seqlen_q=max(sequence.seqlen_q, 1)), head, block_m)
