@@ -63,7 +63,7 @@ def strays(
     first_stands_for_all = all(views.shifts(access.view) is not None for access in found)
     if _lands(found, frozenset() if first_stands_for_all else harmless):
         first_stands_for_all = False
-    others = [] if first_stands_for_all else views.heads
+    others = [] if first_stands_for_all else views.heads.members
     return any(_lands(_of_head(launch, views.of(head)), harmless) for head in others)
 
 

@@ -3,7 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby, pairwise
+
+import numpy as np
 
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import round_up
@@ -30,6 +33,11 @@ class Heads:
     def sequence(self) -> Sequence:
         """The first head's sequence."""
         return self.members[0][0]
+
+    @cached_property
+    def positions(self) -> np.ndarray:
+        """[2, heads]: the batch and the query head of each."""
+        return np.array([[sequence.batch for sequence, _ in self.members], [head for _, head in self.members]])
 
     def work(self, schedule: Schedule) -> list[WorkRow]:
         """The first head's work."""

@@ -336,7 +336,7 @@ def dot_do_o_launch(kernel: Backward) -> Launch:
         extents["lse"] = Extent("rows")
     operands = _operands(kernel, "dot_do_o", **extents)
     launch = _row_launch(kernel, "dot_do_o", kernel.dot_do_o.rows, operands, partial(backward.dot_do_o, kernel))
-    return replace(launch, one_thread=kernel.dot_do_o.sink_addends is not None)
+    return replace(launch, can_trim=False, one_thread=True) if kernel.dot_do_o.sink_addends else launch
 
 
 def _convert_dq(kernel: Backward) -> Iterator[Launch]:
@@ -359,7 +359,9 @@ def _row_launch(
     def jobs(heads: Heads, select: Select, grain: Grain) -> Iterator[Job]:
         if heads.sequence.seqlen_q:
             (work,) = heads.work(schedule)
-            size = work.q_end * kernel.tile.hdim_q // _ROW_TILES
-            yield Job(partial(program, Batch(heads, (work.rect,))), scores=0, size=size)
+            rect = _without_padding(work.rect, heads.sequence.seqlen_q) if grain.trims else work.rect
+            size = max(rect.height, _LEAST_ROWS) * kernel.tile.hdim_q // _ROW_TILES
+            yield Job(partial(program, Batch(heads, (rect,))), scores=0, size=size)
 
-    return replace(_launch(kernel, name, operands, jobs), tile=kernel.tile._replace(block_m=rows), schedule=schedule)
+    launch = _launch(kernel, name, operands, jobs, can_trim=True)
+    return replace(launch, tile=kernel.tile._replace(block_m=rows), schedule=schedule)

@@ -17,7 +17,7 @@ from fmha_ref.atomics.layout import Layout
 from fmha_ref.atomics.memory import Index
 from fmha_ref.atomics.view import Box, View
 from fmha_ref.problem.problem import Sequence
-from fmha_ref.tiles.batch import Head
+from fmha_ref.tiles.batch import Heads
 from fmha_ref.tiles.tensors import AttentionMemory, AttentionTensor, Slice
 from fmha_ref.tiles.work import Rect, TileShape, Work, WorkRow
 
@@ -225,7 +225,7 @@ class Operand(NamedTuple):
         elements = guard.bound(used) if own_bound is None else own_bound
         return used, meant.split * split_bytes, elements * size + (splits - 1) * split_bytes
 
-    def shifts(self, memory: AttentionMemory, heads: list[Head], first: "OperandView") -> np.ndarray | None:
+    def shifts(self, memory: AttentionMemory, heads: Heads, first: "OperandView") -> np.ndarray | None:
         """By how many bytes each head's view lies beyond the `first` head's, if they differ in nothing else.
 
         It is None too unless all their elements are plain rows of the allocation, each at its own address.
@@ -239,7 +239,7 @@ class Operand(NamedTuple):
         if len(heads) == 1:
             return np.zeros(1, np.int64)
         split = first.matrix.split
-        splits = self.extent.splits(*heads[0]) if self.extent.splits else 1
+        splits = self.extent.splits(*heads.members[0]) if self.extent.splits else 1
         meant = tensor.slices(heads, split)
         used, skip, num_records = self._as_addressed(memory, meant, lambda other, at: other.slices(heads, at), splits)
         shifts = np.subtract(meant.offset, first.matrix.offset) * tensor.itemsize
@@ -250,7 +250,7 @@ class Operand(NamedTuple):
             return None
         reach = max(first.num_records or 0, (first.matrix.rows + _PADDING_ROWS) * first.stride)
         may_wrap = self.guard.row_addresses and tensor.allocation.size + reach >= U32
-        if may_wrap and any(self.view(memory, *head, split).pieces for head in heads[1:]):
+        if may_wrap and any(self.view(memory, *head, split).pieces for head in heads.members):
             return None
         return shifts
 

@@ -85,7 +85,7 @@ class Ops:
 
     def step_size(self, threads: int) -> int:
         """How many scores should go through a step at once. More leave the cache, and fewer wait for the GIL."""
-        return min(max(2**14 * threads, 2**16), 2**18)
+        return 2**17 if threads <= 8 else 2**18
 
     def array(self, values: np.ndarray) -> Tile:
         """An array of the host's, where tiles are."""
@@ -114,7 +114,7 @@ class Ops:
     ) -> Tile:
         """acc + a @ b on the matrix core. A loaded tile brings its own block scales."""
         left = a.form(gemm.left).take(a.index) if isinstance(a, Loaded) else gemm.left(a)
-        if isinstance(a, Loaded) and (group := _sharing(a.index)) > 1 and _columns(b) % LANES:
+        if isinstance(a, Loaded) and _columns(b) % LANES and (group := _sharing(a.index)) > 1:
             return _folded_gemm(gemm, left, b, acc, b_scales, group)
         right = b.form(gemm.right).take(b.index) if isinstance(b, Loaded) else gemm.right(b, b_scales)
         if acc is None:

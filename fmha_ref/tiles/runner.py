@@ -1,8 +1,10 @@
 """The one runner. It cuts each launch into jobs, computes them on threads, and commits their writes in order."""
 
 from collections.abc import Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
+
+import numpy as np
 
 from fmha_ref.atomics.fates import Fate
 from fmha_ref.mx.p_cast import CastCounts
@@ -53,6 +55,7 @@ def run(
         task.job.program(tiles)
         return task, tiles
 
+    _keep_freed_tiles()
     for launch in launches:
         shared = LaunchMemory(launch.name, launch.operands, memory, sink.views, sink.packed)
         # A stray write that reaches an input would race with the threads that read that.
@@ -118,3 +121,12 @@ def _trims(launch: Launch, shared: LaunchMemory, heads: Heads) -> bool:
 def _whole_groups(count: int, group: int) -> int:
     """Grouped heads share their tiles of K and V, so a batch should not divide them."""
     return count - count % group or count
+
+
+@cache
+def _keep_freed_tiles() -> None:
+    """glibc gives freed memory back to the system unless it has seen a block of at least half the size come and go.
+
+    Every step would then fault its tiles' pages in again, and threads queue for that. 32 MiB is the largest that counts.
+    """
+    np.empty(2**25 - 2**13, np.uint8)

@@ -13,6 +13,7 @@ from fmha_ref.atomics.space import Allocation
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import FORWARD_OUTPUTS, ceil_div, row_range
+from fmha_ref.tiles.batch import Heads
 
 Numbers = Any  # an int, or an int64 array with one for each of many heads
 
@@ -68,12 +69,11 @@ class AttentionTensor(Tensor):
         """What query head `head` of a sequence owns here."""
         return self._slice(sequence, sequence.batch, self._span(sequence).start, head, split)
 
-    def slices(self, heads: list[tuple[Sequence, int]], split: int = 0) -> Slice:
-        """The same for many heads whose sequences have one length. What differs between them is an array."""
-        sequences, numbers = zip(*heads, strict=True)
-        batches = np.array([sequence.batch for sequence in sequences])
-        first_rows = np.array([self._span(sequence).start for sequence in sequences]) if self.problem.varlen else 0
-        return self._slice(sequences[0], batches, first_rows, np.array(numbers), split)
+    def slices(self, heads: Heads, split: int = 0) -> Slice:
+        """The same for many heads. What differs between them is an array."""
+        batches, numbers = heads.positions
+        first_rows = [self._span(sequence).start for sequence, _ in heads.members] if self.problem.varlen else 0
+        return self._slice(heads.sequence, batches, np.array(first_rows), numbers, split)
 
     def _slice(self, sequence: Sequence, batch: Numbers, first_row: Numbers, head: Numbers, split: int) -> Slice:
         layout = self.layout

@@ -6,7 +6,7 @@ import numpy as np
 
 from fmha_ref.atomics.view import Box
 from fmha_ref.mx.blocks import unpack_e2m1
-from fmha_ref.tiles.batch import Head
+from fmha_ref.tiles.batch import Head, Heads
 from fmha_ref.tiles.operand import NOT_DISPLACED, Displacement, Operand, OperandView
 from fmha_ref.tiles.ops import widened
 from fmha_ref.tiles.tensors import AttentionMemory
@@ -67,7 +67,7 @@ class AlikeViews:
     def __init__(
         self, launch: str, operands: Mapping[str, Operand], memory: AttentionMemory, heads: list[Head], kept: KeptViews
     ) -> None:
-        self.heads = heads
+        self.heads = Heads(heads)
         self.first = HeadViews(launch, operands, memory, heads[0], kept)
         self._kept = kept
         self._shifts: dict[OperandView, np.ndarray | None] = {}
