@@ -23,6 +23,7 @@ from numba.core.base import BaseContext
 from numba.core.compiler import CompileResult
 from numba.core.typing import Signature
 
+from fmha_ref.arith.turns import TurnTakingCompiler
 from fmha_ref.problem.cache import cache_root
 
 Function = TypeVar("Function", bound=Callable[..., object])
@@ -143,7 +144,7 @@ class _Cache(caching.FunctionCache):
 
 def jit(function: Function) -> Function:
     """Compile on first call, without the GIL or any fast-math, and keep the code on disk."""
-    dispatcher = numba.njit(nogil=True, **_EXACT)(function)
+    dispatcher = numba.njit(nogil=True, pipeline_class=TurnTakingCompiler, **_EXACT)(function)
     dispatcher._cache = _Cache(function)
     return cast(Function, dispatcher)
 

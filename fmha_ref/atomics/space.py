@@ -47,7 +47,7 @@ class Allocation:
         if self.fill and size > MAX_FILLED:
             raise BadInput(f"{self.name} spans {size} bytes; a nonzero fill is limited to {MAX_FILLED}")
         try:
-            return untouched(size, self.fill)
+            return vars(self).setdefault("data", untouched(size, self.fill))  # two threads may ask at once
         except (OSError, MemoryError, OverflowError) as error:
             raise BadInput(f"{self.name} spans {size} bytes, too many for this machine; sanitize needs none") from error
 

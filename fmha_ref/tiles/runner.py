@@ -1,8 +1,9 @@
-"""The one runner. It cuts each launch into jobs, computes them on threads, and commits their writes in order."""
+"""The one runner. It cuts each launch into jobs, computes them on threads, and lands their writes in order."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import NamedTuple
+from threading import Event
 
 import numpy as np
 
@@ -38,21 +39,32 @@ class Sink:
         """Called after a job's last write, with its share of the scores."""
 
 
-class _Task(NamedTuple):
-    """A job in some heads. With no heads, it repeats another's work, and only gives the report its stopped values."""
+@dataclass
+class _Task:
+    """A job in some heads."""
 
     job: Job
-    heads: int
+    heads: int  # With none it repeats another's work, and only gives the report the values that a check stops.
+    # Set once the writes of this task, and of the last one that had these heads, have landed.
+    landed: Event = field(default_factory=Event)
+    earlier_landed: Event | None = None
 
 
 def run(
     launches: Iterable[Launch], memory: AttentionMemory, ops: Ops, select: Select, sink: Sink, threads: int = 1
 ) -> None:
-    """Run launches one after another. Jobs commit in a fixed order, so no result depends on the threads."""
+    """Run launches one after another. A head's writes land in a fixed order, so no result depends on the threads."""
+
+    def land(task: _Task, tiles: Tiles) -> None:
+        for write in tiles.writes:
+            tiles.land(write)
+        task.landed.set()
 
     def compute(shared: LaunchMemory, task: _Task) -> tuple[_Task, Tiles]:
         tiles = Tiles(shared, ops, sink.show)
         task.job.program(tiles)
+        if sink.lands and task.earlier_landed and task.earlier_landed.is_set():
+            land(task, tiles)
         return task, tiles
 
     _keep_freed_tiles()
@@ -62,12 +74,11 @@ def run(
         own_threads = 1 if launch.one_thread or memory.tensors_may_touch else threads
         tasks = _tasks(launch, shared, select, sink, ops.step_size(own_threads), own_threads)
         for task, tiles in in_order((partial(compute, shared, task) for task in tasks), own_threads):
-            for write in tiles.writes:
-                if sink.lands:
-                    tiles.land(write)
-                if task.heads:
-                    sink.write(write)
+            if sink.lands and not task.landed.is_set():
+                land(task, tiles)
             if task.heads:
+                for write in tiles.writes:
+                    sink.write(write)
                 sink.p_cast_losses += tiles.p_cast_losses
                 sink.finished(task.job.scores * task.heads)
 
@@ -96,7 +107,17 @@ def _tasks(
             yield from (_Task(job, 0) for job in launch.jobs(heads.cut(0, 1), last_row, Grain()))
         for start in range(0, len(heads), count):
             part = heads.cut(start, count)
-            yield from (_Task(job, len(part)) for job in launch.jobs(part, select, grain))
+            yield from _one_after_another(launch.jobs(part, select, grain), len(part))
+
+
+def _one_after_another(jobs: Iterable[Job], heads: int) -> Iterator[_Task]:
+    """The jobs of some heads that no other heads' writes meet. A job's own thread lands its writes if it is its turn."""
+    landed = Event()
+    landed.set()
+    for job in jobs:
+        task = _Task(job, heads, earlier_landed=landed)
+        landed = task.landed
+        yield task
 
 
 def _order_matters(launch: Launch, shared: LaunchMemory, alike: list[Heads]) -> bool:
