@@ -24,12 +24,16 @@ KERNELS = {
     "fp8": (Style(), "forward", {"dtype": "fp8"}),
 }
 QUICK = {("plain", "gfx942"), ("downwards", "gfx950"), ("soft cap", "gfx1201")}
+MISCOMPILED = pytest.mark.xfail(
+    reason="Triton 3.9 spills the descriptor of Q, and then writes LSE's over it, so later query tiles read LSE as Q"
+)
 
 
 def each_run():
     for name in KERNELS:
         for arch in ("gfx942", "gfx950", "gfx1201", "sm90"):
             marks = [pytest.mark.gpu] if arch == "sm90" else [pytest.mark.wide] * ((name, arch) not in QUICK)
+            marks += [MISCOMPILED] * ((name, arch) == ("base e", "gfx1201"))
             yield pytest.param(name, arch, marks=marks)
 
 
