@@ -165,10 +165,12 @@ class View:
 
     def place(self, box: Box, writing: bool) -> tuple[int, int, int] | None:
         """A row of `Rectangles.places`, unless some access strays or gives a filler. All rows must be clean."""
+        start = self.base + self.skip + box.top * self.stride + box.left * self.tensor.itemsize
+        if self.is_clean(box):
+            return start - self.tensor.allocation.base, *box.shape
         direct = self._direct(box)
         if box.top < 0 or not all(self._stops(part, writing) for part in _fringe(box, direct)):
             return None
-        start = self.base + self.skip + box.top * self.stride + box.left * self.tensor.itemsize
         return (0, 0, 0) if direct.empty else (start - self.tensor.allocation.base, *direct.shape)
 
     def _stops(self, box: Box, writing: bool) -> bool:

@@ -4,6 +4,7 @@ Where every access of a batch reaches its own element or is stopped, all its ent
 Otherwise each goes through its own head's view, to whatever address the kernel forms.
 """
 
+import math
 from collections.abc import Callable, Hashable, Mapping
 from itertools import pairwise
 from typing import NamedTuple
@@ -133,7 +134,7 @@ class Tiles:
             loaded = load(Batch(at.heads, tuple(distinct.values())))
             if walked.elements < _KEPT_STEPS * self.ops.step_size(1):
                 walked[key] = loaded
-                walked.elements += int(np.prod(loaded.values.shape))
+                walked.elements += math.prod(loaded.values.shape)
         if len(distinct) == len(spans):
             return loaded
         position = {span: n for n, span in enumerate(distinct)}
@@ -151,33 +152,18 @@ class Tiles:
         Neighbouring heads that read the same one, as a group's do of K and V, share it, unless it has block scales.
         """
         views = self._shared.views(at.heads)
-        found = [self._rectangles(views, at.heads, *views.first.locate(name, rect, split), False) for rect in at.rects]
-        every = [each for each in found if each]
-        if len(every) == len(found):
-            places = np.concatenate([each.places for each in every]).reshape(len(every), len(at.heads), 3)
-            is_new = np.ones(places.shape[:2], bool)
-            if len(at.heads) > 1 and f"{name}_scale" not in self._shared.operands:
-                is_new[:, 1:] = places[:, 1:, 0] != places[:, :-1, 0]
-            rectangles = every[0]._replace(places=places[is_new])
-            values = ops.gather(rectangles) if ops else widened(rectangles.load())
-            index = is_new.reshape(-1).cumsum() - 1
-        else:
+        located = [views.first.locate(name, rect, split) for rect in at.rects]
+        rectangles = views.rectangles(at.heads, located, writing=False)
+        index = np.arange(len(at))
+        if rectangles is None:
             heads = at.heads.members * len(at.rects)
             values = np.stack([views.of(head).read(name, rect, split) for head, rect in zip(heads, at, strict=True)])
             values = ops.array(values) if ops else values
-            index = np.arange(len(values))
+        else:
+            if len(index) > len(at.rects) and f"{name}_scale" not in self._shared.operands:
+                rectangles, index = _without_repeats(rectangles)
+            values = ops.gather(rectangles) if ops else widened(rectangles.load())
         return values.mT if self.memory[name].layout.column_major else values, index
-
-    @staticmethod
-    def _rectangles(views: AlikeViews, heads: Heads, view: OperandView, box: Box, writing: bool) -> Rectangles | None:
-        """A box in each of these heads, if nothing strays. `view` is that of the first head of `views`."""
-        shifts = views.shifts(view)
-        if shifts is None or (place := view.place(box, writing)) is None:
-            return None
-        places = np.empty((len(heads), 3), np.int64)
-        places[:] = place
-        places[:, 0] += shifts[heads.start : heads.start + len(heads)]
-        return Rectangles(view.tensor.allocation, view.tensor.dtype, box.shape, view.stride, places)
 
     def store(self, at: Batch, **tensors: np.ndarray) -> None:
         """Store tiles of [batch, rows, ...], padding included: only a tensor's guard stops the tail.
@@ -205,7 +191,7 @@ class Tiles:
         """Let one of the writes reach memory. Of heads that are alike, the first shows the report what is stopped."""
         heads = write.heads
         views = self._shared.views(heads)
-        rectangles = self._rectangles(views, heads, write.view, write.box, True)
+        rectangles = views.rectangles(heads, [(write.view, write.box)], writing=True)
         if rectangles:
             self.ops.write(rectangles, write.values, write.add)
             if not heads.start and not write.view.is_clean(write.box):
@@ -223,6 +209,14 @@ class Tiles:
             if values is not None:
                 for n, rect in enumerate(at):
                     self._show(name, rect, values[n])
+
+
+def _without_repeats(rectangles: Rectangles) -> tuple[Rectangles, np.ndarray]:
+    """The rectangles that differ from the one before them, and for each of all, which of those it is."""
+    places = rectangles.places
+    is_new = np.ones(len(places), bool)
+    is_new[1:] = (places[1:] != places[:-1]).any(axis=1)
+    return rectangles._replace(places=places[is_new]), is_new.cumsum() - 1
 
 
 def _workgroups(rect: Rect) -> list[tuple[Rect, slice]]:

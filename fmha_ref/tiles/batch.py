@@ -79,7 +79,8 @@ class Batch:
     @property
     def entries(self) -> slice:
         """Which entries of its walk take part in this step."""
-        return slice(self.start * len(self.heads), self.start * len(self.heads) + len(self))
+        heads = len(self.heads.members)
+        return slice(self.start * heads, (self.start + len(self.rects)) * heads)
 
     def apart(self) -> Iterator["Batch"]:
         """A batch for each rectangle. Its `entries` are among those of this one."""
@@ -91,7 +92,7 @@ class Batch:
                 yield Rect(rect.work._replace(batch=sequence.batch, head=head), *rect[1:])
 
     def __len__(self) -> int:
-        return len(self.rects) * len(self.heads)
+        return len(self.rects) * len(self.heads.members)
 
 
 def key_steps(batch: Batch, block_n: int) -> Iterator[Batch]:

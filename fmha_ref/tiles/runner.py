@@ -111,7 +111,7 @@ def _tasks(
 
 
 def _one_after_another(jobs: Iterable[Job], heads: int) -> Iterator[_Task]:
-    """The jobs of some heads that no other heads' writes meet. A job's own thread lands its writes if it is its turn."""
+    """The jobs of some heads that no other heads' writes meet. A job's own thread may land its writes in turn."""
     landed = Event()
     landed.set()
     for job in jobs:
@@ -148,6 +148,6 @@ def _whole_groups(count: int, group: int) -> int:
 def _keep_freed_tiles() -> None:
     """glibc gives freed memory back to the system unless it has seen a block of at least half the size come and go.
 
-    Every step would then fault its tiles' pages in again, and threads queue for that. 32 MiB is the largest that counts.
+    Every step would then fault its tiles' pages in again, and threads queue for that. It counts up to 32 MiB.
     """
     np.empty(2**25 - 2**13, np.uint8)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from fmha_ref.atomics.rectangles import Rectangles
 from fmha_ref.atomics.view import Box
 from fmha_ref.mx.blocks import unpack_e2m1
 from fmha_ref.tiles.batch import Head, Heads
@@ -82,3 +83,18 @@ class AlikeViews:
         if view not in self._shifts:
             self._shifts[view] = self.first.operands[view.tensor.name].shifts(self.first.memory, self.heads, view)
         return self._shifts[view]
+
+    def rectangles(self, heads: Heads, boxes: list[tuple[OperandView, Box]], writing: bool) -> Rectangles | None:
+        """Some of the first head's boxes, of one tensor and shape, in each of `heads`. None if an access strays."""
+        places = []
+        shifts = []
+        for view, box in boxes:
+            if (own := self.shifts(view)) is None or (place := view.place(box, writing)) is None:
+                return None
+            places.append(place)
+            shifts.append(own[heads.start : heads.start + len(heads)])
+        table = np.array(places, np.int64)
+        if len(self.heads) > 1:
+            table = table.repeat(len(heads), axis=0)
+            table[:, 0] += np.concatenate(shifts)
+        return Rectangles(view.tensor.allocation, view.tensor.dtype, box.shape, view.stride, table)

@@ -28,7 +28,7 @@ KERNELS = pytest.mark.parametrize("kernel", ["ck_tile:gfx942", "flash_attn_2:sm9
 
 def keep_addend(addends, write):
     if write.add:
-        addends.append(write.values.copy())
+        addends.append(write.values[0].copy())
 
 
 def with_outputs(case, **outputs):

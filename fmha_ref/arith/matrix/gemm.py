@@ -73,6 +73,19 @@ def _stored(x: np.ndarray) -> tuple[np.ndarray, bool]:
     return stored if stored.flags.carray else np.array(stored, order="C"), transposed
 
 
+def _scale_codes(shape: tuple[int, ...], padded: int, scales: np.ndarray | None, side: int) -> np.ndarray:
+    """The scales of operands [..., K, lines], as [batch, blocks, whole vectors of lines]. Those not given are 1."""
+    *batch, depth, lines = shape
+    codes = np.full((*batch, -(-padded // SCALE_BLOCK), lines + -lines % LANES), _UNIT_SCALE, np.uint8)
+    if scales is not None:
+        given = codes[..., : -(-depth // SCALE_BLOCK), :lines]
+        given = given if side else given.mT
+        if scales.dtype != np.uint8 or scales.shape != given.shape:
+            raise BadInput(f"scales must be uint8 of shape {given.shape}, not {scales.dtype} of shape {scales.shape}")
+        given[...] = scales
+    return codes if batch else codes[None]
+
+
 @dataclass(frozen=True)
 class Gemm:
     """c += a @ b as a chain of one core's steps. Operands are float32 arrays that hold values of their format.
@@ -140,26 +153,19 @@ class Gemm:
         stride = RIGHT_STRIDE if side else LEFT_STRIDE
         k_major = transposed != bool(side)
         words, summaries = entries.pack(stored, k_major, places, padded, stride, self._subnormals[side])
-        blocks = -(-padded // SCALE_BLOCK) if self.core.scaled else 0
-        codes = np.full((len(stored), blocks, lines + -lines % LANES), _UNIT_SCALE, np.uint8)
-        if scales is not None:
-            if not self.core.scaled:
-                raise NotModelled(f"the {self.core.name} matrix core takes no block scales")
-            given = (codes if x.ndim == 3 else codes[0])[..., : -(-depth // SCALE_BLOCK), :lines]
-            given = given if side else given.mT
-            if scales.dtype != np.uint8 or scales.shape != given.shape:
-                raise BadInput(
-                    f"scales must be uint8 of shape {given.shape}, not {scales.dtype} of shape {scales.shape}"
-                )
-            given[...] = scales
+        if self.core.scaled:
+            codes = _scale_codes((*x.shape[:-2], depth, lines), padded, scales, side)
+        elif scales is None:
+            codes = np.empty((len(stored), 0, 0), np.uint8)
+        else:
+            raise NotModelled(f"the {self.core.name} matrix core takes no block scales")
         return padded, (words, summaries, codes, self._formats[side].min_exponent), np.arange(len(stored))
 
     def multiply(self, left: Left, right: Right, out: np.ndarray | None = None, *, fast: bool = True) -> np.ndarray:
         """a @ b, from an accumulator of +0."""
         if out is None:
-            out = empty_tile(len(left.index), left.shape[-2], right.shape[-1]).reshape(
-                *left.shape[:-1], right.shape[-1]
-            )
+            out = empty_tile(len(left.index), left.shape[-2], right.shape[-1])
+            out = out if len(left.shape) == 3 else out[0]
         self._run(out, left, right, driver.FROM_ZERO, fast)
         return out
 
