@@ -14,10 +14,16 @@ from llvmlite import binding, ir
 from numba.core import cgutils, compiler, pythonapi
 
 _SYMBOL = "fmha_ref_turn"  # by name, since cached code cannot hold an address
-_PATIENCE = 2**18  # loads of a counter that stands still: about 150 microseconds
+_PATIENCE = 2**20  # loads of a counter that stands still: about half a millisecond
 _WORD = ir.IntType(64)
-_counter = (ctypes.c_int64 * 32)()
-binding.add_symbol(_SYMBOL, ctypes.addressof(_counter) + 128)  # on a cache line of its own
+_MIDDLE = 16  # the counter has a cache line to itself
+_counter = (ctypes.c_int64 * (2 * _MIDDLE))()
+binding.add_symbol(_SYMBOL, ctypes.addressof(_counter) + 8 * _MIDDLE)
+
+
+def pass_turn() -> None:
+    """For a thread that is about to wait for something else."""
+    _counter[_MIDDLE] = (_counter[_MIDDLE] | 1) + 1
 
 
 class TurnTakingCompiler(compiler.Compiler):

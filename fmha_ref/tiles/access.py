@@ -5,8 +5,8 @@ Otherwise each goes through its own head's view, to whatever address the kernel 
 """
 
 import math
-from collections.abc import Callable, Hashable, Mapping
-from itertools import pairwise
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -108,6 +108,16 @@ class Tiles:
             return Loaded(values, self.ops.array(self.read(f"{name}_scale", distinct)), index)
 
         return self._shared_by_rects(name, at, load, None)
+
+    def along(self, name: str, steps: list[Batch]) -> Iterator[Loaded]:
+        """`load` for each step of a walk over the keys. Several steps' tiles are loaded and packed at once."""
+        columns = self._shared.operands[name].extent.width
+        keys_at_once = max(self.ops.step_size(1) // (len(steps[0].heads) * columns), 1) if steps else 1
+        for _, group in groupby(steps, lambda step: step.first.k_start // keys_at_once):
+            batches = list(group)
+            loaded = self.load(name, Batch(batches[0].heads, tuple(rect for each in batches for rect in each.rects)))
+            for start, end in pairwise(accumulate(map(len, batches), initial=0)):
+                yield loaded[start:end]
 
     def statistics(self, name: str, at: Batch, convert: Callable[[np.ndarray], np.ndarray] = np.asarray) -> Statistics:
         """LSE or D, flushed, and then converted."""

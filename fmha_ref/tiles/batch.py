@@ -65,6 +65,7 @@ class Batch:
     heads: Heads
     rects: tuple[Rect, ...]  # of the first head
     start: int = 0  # a step may leave out so many of its walk's first rectangles, and some of the last
+    strip_rows: int = STRIP_ROWS  # in a walk over the rows
 
     @property
     def first(self) -> Rect:
@@ -120,7 +121,7 @@ def query_steps(batch: Batch, block_m: int) -> Iterator[Batch]:
     Every key tile cuts its strips at the same rows, so that all share the packed Q and dO.
     """
     rows = batch.rows
-    height = round_up(STRIP_ROWS, block_m)
+    height = round_up(batch.strip_rows, block_m)
     cuts = range(rows.start - rows.start // block_m * block_m % height, rows.stop + height, height)
     strips = list(pairwise(cuts))
     for top, bottom in strips[::-1] if batch.first.work.descending else strips:

@@ -75,10 +75,9 @@ def attend(kernel: Forward, work: Batch, tiles: Tiles) -> None:
     q = tiles.load("q", work)
     o = ops.zeros(len(work), kernel.tile.hdim_v, work.first.height)
 
-    for keys in key_steps(work, kernel.tile.block_n):
+    steps = list(key_steps(work, kernel.tile.block_n))
+    for keys, k, v in zip(steps, tiles.along("k", steps), tiles.along("v", steps), strict=True):
         going = keys.entries
-        k = tiles.load("k", keys)
-        v = tiles.load("v", keys)
         s = ops.gemm(kernel.gemm_qk, k, q[going].mT, kernel.score.start(tiles, keys))
         s = kernel.score(tiles, s, keys, scale_log2[going])  # a bias, ALiBi or a soft cap, and then the mask
         tiles.show(keys, s=s.mT)

@@ -1,6 +1,7 @@
 """A launch: its work, the tensors that it uses, and the jobs into which its program is cut."""
 
 import hashlib
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import numpy as np
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import round_up
 from fmha_ref.tiles.access import Tiles
-from fmha_ref.tiles.batch import Head, Heads, by_lengths
+from fmha_ref.tiles.batch import STRIP_ROWS, Head, Heads, by_lengths
 from fmha_ref.tiles.findings import BY_TILE
 from fmha_ref.tiles.operand import Operand
 from fmha_ref.tiles.work import Schedule, TileShape, Work
@@ -34,8 +35,10 @@ class Select(NamedTuple):
 class Grain(NamedTuple):
     """How a launch is cut into jobs. It changes no bit."""
 
-    size: int = 0  # a job takes workgroups while its `size` stays within this
     trims: bool = False  # rows of padding are left out, since no store of theirs lands
+    size: int = 0  # a job takes workgroups while its `size` stays within this
+    scores: float = math.inf  # and its `scores` within this
+    strip_rows: int = STRIP_ROWS
 
 
 class Job(NamedTuple):

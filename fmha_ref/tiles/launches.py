@@ -87,14 +87,17 @@ def _chosen_blocks(kernel: Forward, heads: Heads, select: Select) -> list[WorkRo
     return [work for work in heads.work(kernel.schedule) if overlaps(select.rows, work.q_start, work.q_end)]
 
 
-def _batches(rects: Iterable[Rect], joins: Callable[[list[Rect], Rect], bool]) -> list[tuple[Rect, ...]]:
+def _batches(rects: Iterable[Rect], grain: Grain, joins: Callable[[list[Rect], Rect], bool]) -> list[tuple[Rect, ...]]:
     """The rectangles in their order, in runs. `joins` says whether one may follow a run."""
     runs: list[list[Rect]] = []
+    scores = 0
     for rect in rects:
-        if runs and joins(runs[-1], rect):
+        scores += rect.scores
+        if runs and scores <= grain.scores and joins(runs[-1], rect):
             runs[-1].append(rect)
         else:
             runs.append([rect])
+            scores = rect.scores
     return list(map(tuple, runs))
 
 
@@ -115,9 +118,10 @@ def _band_jobs(kernel: Forward, most_rows: int, heads: Heads, select: Select, gr
     def size(rect: Rect) -> int:
         return max(rect.height, _LEAST_ROWS) * kernel.tile.block_n
 
-    for rects in _batches(
-        bands, lambda run, band: (len(run) + 1) * size(band) <= grain.size and _walk_alike(run, band)
-    ):
+    def joins(run: list[Rect], band: Rect) -> bool:
+        return (len(run) + 1) * size(band) <= grain.size and _walk_alike(run, band)
+
+    for rects in _batches(bands, grain, joins):
         own, scores = scores[: len(rects)], scores[len(rects) :]
         yield Job(partial(forward.attend, kernel, Batch(heads, rects)), sum(own), sum(map(size, rects)))
 
@@ -201,7 +205,7 @@ def _strip_size(rect: Rect) -> int:
 
 def _jobs_apart(kernel: Backward, heads: Heads, select: Select, grain: Grain) -> Iterator[Job]:
     """dK and dV have workgroups of their own, and then come those of dQ."""
-    yield from _dkv_jobs(kernel, heads, select)
+    yield from _dkv_jobs(kernel, heads, select, grain)
     if isinstance(kernel.dq, WalkedDq):
         yield from _dq_jobs(kernel.in_dq(kernel), kernel.dq, heads, select)
     else:
@@ -209,7 +213,7 @@ def _jobs_apart(kernel: Backward, heads: Heads, select: Select, grain: Grain) ->
         yield from _key_tile_jobs(kernel, heads, select._replace(rows=rows, keys=()), grain)
 
 
-def _dkv_jobs(kernel: Backward, heads: Heads, select: Select) -> Iterator[Job]:
+def _dkv_jobs(kernel: Backward, heads: Heads, select: Select, grain: Grain) -> Iterator[Job]:
     """A workgroup that takes a group of query heads belongs to the first of them."""
     counts = {layout.name: layout.extent("head") for layout in kernel.layouts}
     group = 1 if kernel.group_sum == "host" else counts["q"] // counts["k"]
@@ -230,7 +234,8 @@ def _dkv_jobs(kernel: Backward, heads: Heads, select: Select) -> Iterator[Job]:
             "rest": (kernel, edge, rect.q_end),
         }
         in_order = (parts[name] for name in kernel.row_runs)
-        return [(own, Batch(member, (rect.with_rows(start, end),))) for own, start, end in in_order if start < end]
+        batch = partial(Batch, member, strip_rows=grain.strip_rows)
+        return [(own, batch((rect.with_rows(start, end),))) for own, start, end in in_order if start < end]
 
     for work in members[0].work(kernel.schedule):
         if overlaps(select.keys, work.k_start, work.k_end):
@@ -283,8 +288,8 @@ def _key_tile_jobs(kernel: Backward, heads: Heads, select: Select, grain: Grain)
     def joins(run: list[Rect], rect: Rect) -> bool:
         return rect.height > 0 and walk(rect) == walk(run[0]) and size([*run, rect]) <= grain.size
 
-    for rects in _batches(chain.from_iterable(map(parts, works)), joins):
-        batch = Batch(heads, rects)
+    for rects in _batches(chain.from_iterable(map(parts, works)), grain, joins):
+        batch = Batch(heads, rects, strip_rows=grain.strip_rows)
         program = partial(backward.dq_dk_dv, kernel, batch, [batch], wants_dkv=wants_dkv(rects[0].work))
         yield Job(program, sum(rect.scores for rect in rects), size(rects))
 

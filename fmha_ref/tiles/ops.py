@@ -85,7 +85,7 @@ class Ops:
 
     def step_size(self, threads: int) -> int:
         """How many scores should go through a step at once. More leave the cache, and fewer wait for the GIL."""
-        return 2**17 if threads <= 8 else 2**18
+        return 2**17 if threads <= 4 else 2**18
 
     def array(self, values: np.ndarray) -> Tile:
         """An array of the host's, where tiles are."""

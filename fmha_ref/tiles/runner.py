@@ -11,14 +11,14 @@ from fmha_ref.atomics.fates import Fate
 from fmha_ref.mx.p_cast import CastCounts
 from fmha_ref.tiles.access import LaunchMemory, PackedInputs, Show, Tiles, Write
 from fmha_ref.tiles.audit import strays
-from fmha_ref.tiles.batch import Heads
+from fmha_ref.tiles.batch import STRIP_ROWS, Heads
 from fmha_ref.tiles.launch import Grain, Job, Launch, Select, arranged
 from fmha_ref.tiles.ops import Ops
 from fmha_ref.tiles.tensors import AttentionMemory
 from fmha_ref.tiles.threads import in_order
 from fmha_ref.tiles.views import KeptViews
 
-_JOBS_A_THREAD = 2  # at least, so that none waits long for the last
+_FEW_THREADS = 4
 
 
 class Sink:
@@ -96,18 +96,30 @@ def _tasks(
             yield from (_Task(job, 1) for job in launch.jobs(heads, select, Grain()))
             continue
         trims = launch.can_trim and (not sink.lands or _trims(launch, shared, heads))
-        grain = Grain(size, trims)
-        count = 1
-        if len(heads) > 1 or threads > 1:
-            head_size = max(sum(job.size for job in launch.jobs(heads, select, Grain(0, trims))), 1)
-            grain = Grain(min(size, head_size * len(select.heads) // (_JOBS_A_THREAD * threads)), trims)
-            count = _whole_groups(max(grain.size // head_size, 1), shared.memory.problem.group)
+        grain, count = _grain(launch, heads, select, Grain(trims, size), threads)
+        count = _whole_groups(count, shared.memory.problem.group)
         if trims and sink.lands and launch.knows_addresses and select.rows is None:
             last_row = select._replace(rows=(heads.sequence.seqlen_q - 1,))
             yield from (_Task(job, 0) for job in launch.jobs(heads.cut(0, 1), last_row, Grain()))
         for start in range(0, len(heads), count):
             part = heads.cut(start, count)
             yield from _one_after_another(launch.jobs(part, select, grain), len(part))
+
+
+def _grain(launch: Launch, heads: Heads, select: Select, largest: Grain, threads: int) -> tuple[Grain, int]:
+    """How to cut these heads' work so that every thread has some, and how many heads a job takes."""
+    if len(heads) == threads == 1:
+        return largest, 1
+    workgroups = list(launch.jobs(heads, select, largest._replace(size=0)))
+    head_size = max(sum(job.size for job in workgroups), 1)
+    head_scores = sum(job.scores for job in workgroups)
+    # Only one thread at a time runs Python. So many threads get as few jobs and steps as will do, and a few get
+    # enough jobs that none waits long for the last.
+    many = threads > _FEW_THREADS
+    share = len(select.heads) / (threads if many else 4 * threads)
+    size = min(largest.size, int(head_size * share))
+    grain = Grain(largest.trims, size, head_scores * share, STRIP_ROWS * (4 if many else 1))
+    return grain, max(size // head_size, 1)
 
 
 def _one_after_another(jobs: Iterable[Job], heads: int) -> Iterator[_Task]:

@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from fmha_ref.arith.float_mode import ieee_mode
+from fmha_ref.arith.turns import pass_turn
 from fmha_ref.problem.errors import BadInput
 
 T = TypeVar("T")
@@ -26,7 +27,14 @@ def thread_count(threads: int | None = None) -> int:
 
 def _guarded(job: Callable[[], T]) -> T:
     with ieee_mode(), np.errstate(all="ignore"):  # both belong to a thread
-        return job()
+        result = job()
+    pass_turn()
+    return result
+
+
+def _awaited(future: Future[T]) -> T:
+    pass_turn()
+    return future.result()
 
 
 def in_order(jobs: Iterable[Callable[[], T]], threads: int) -> Iterator[T]:
@@ -40,8 +48,8 @@ def in_order(jobs: Iterable[Callable[[], T]], threads: int) -> Iterator[T]:
         for job in jobs:
             pending.append(pool.submit(_guarded, job))
             if len(pending) >= 2 * threads:
-                yield pending.popleft().result()
+                yield _awaited(pending.popleft())
         while pending:
-            yield pending.popleft().result()
+            yield _awaited(pending.popleft())
     finally:
         pool.shutdown(cancel_futures=True)

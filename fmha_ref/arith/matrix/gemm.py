@@ -1,7 +1,8 @@
 """Bit-exact GEMMs: pack each operand once, then multiply as often as needed, from any thread."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from math import lcm
 from typing import Self
 
@@ -129,6 +130,11 @@ class Gemm:
         return self.core.name, self.step, self.order
 
     @cached_property
+    def _places(self) -> Callable[[int], tuple[np.ndarray, int]]:
+        """By K. A long order takes long to hash, and every step asks."""
+        return lru_cache(maxsize=16)(partial(_places, self.order, self.step))
+
+    @cached_property
     def _subnormals(self) -> list[np.ndarray]:
         return [np.array(ADDERS[self.core.name].subnormals(x.min_exponent), np.int64) for x in self._formats]
 
@@ -149,7 +155,7 @@ class Gemm:
     def _pack(self, x: np.ndarray, scales: np.ndarray | None, side: int) -> tuple[int, entries.Parts, np.ndarray]:
         stored, transposed = _stored(x)
         lines, depth = x.shape[:-3:-1] if side else x.shape[-2:]
-        places, padded = _places(self.order, self.step, depth)
+        places, padded = self._places(depth)
         stride = RIGHT_STRIDE if side else LEFT_STRIDE
         k_major = transposed != bool(side)
         words, summaries = entries.pack(stored, k_major, places, padded, stride, self._subnormals[side])
