@@ -28,7 +28,7 @@ OverwriteFlag = Annotated[bool, Option("--overwrite", help="Replace an output fi
 QuantiseFlag = Annotated[
     str | None, Option("--quantise", "--quantize", help="First quantise 16-bit inputs to fp8, mxfp8 or mxfp4.")
 ]
-ThreadsFlag = Annotated[int | None, Option(help="CPU threads. They change no bit. By default every core, up to 8.")]
+ThreadsFlag = Annotated[int | None, Option(help="CPU threads. They change no bit. By default every core.")]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """A launch's addresses, walked without any values."""
 
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
 
@@ -52,27 +52,25 @@ def _for_all(launches: list[Launch], memory: AttentionMemory, heads: Heads, kept
     return None if first.faults or first.padding else found
 
 
-def strays(
-    launch: Launch, views: AlikeViews, among: Callable[[Operand], bool], harmless: Set[Fate] = frozenset()
-) -> bool:
-    """Whether an access of these heads to some operands lands anywhere but on its own element."""
-    launch = replace(launch, operands={name: each for name, each in launch.operands.items() if among(each)})
+def strays(launch: Launch, views: AlikeViews, among: Callable[[Operand], bool]) -> bool:
+    """Whether an access of these heads to some operands lands on anything but its own element or a workspace's gap."""
     if not launch.knows_addresses:
         return False
-    found = list(_of_head(launch, views.first))
-    first_stands_for_all = all(views.shifts(access.view) is not None for access in found)
-    if _lands(found, frozenset() if first_stands_for_all else harmless):
-        first_stands_for_all = False
-    others = [] if first_stands_for_all else views.heads.members
-    return any(_lands(_of_head(launch, views.of(head)), harmless) for head in others)
+    launch = replace(launch, operands={name: each for name, each in launch.operands.items() if among(each)})
+    first = list(_of_head(launch, views.first))
+    fates = _fates(first)
+    if fates - {Fate.PADDING}:
+        return True
+    if not fates and all(views.shifts(access.view) is not None for access in first):
+        return False  # every head does as the first
+    return any(_fates(_of_head(launch, views.of(head))) - {Fate.PADDING} for head in views.heads.members[1:])
 
 
-def _lands(accesses: Iterable[Access], harmless: Set[Fate]) -> bool:
-    for access in map(Access.without_empty, accesses):
-        misses = Walk(access.view, access.boxes, access.writing).misses() if len(access.boxes) else ()
-        if any(miss.fate.lands and miss.fate not in harmless for miss in misses):
-            return True
-    return False
+def _fates(accesses: Iterable[Access]) -> set[Fate]:
+    """Those of the accesses that miss their element, and reach memory."""
+    used = (access for access in map(Access.without_empty, accesses) if len(access.boxes))
+    misses = (miss for each in used for miss in Walk(each.view, each.boxes, each.writing).misses())
+    return {miss.fate for miss in misses if miss.fate.lands}
 
 
 def accesses(

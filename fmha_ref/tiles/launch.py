@@ -15,8 +15,10 @@ from fmha_ref.tiles.access import Tiles
 from fmha_ref.tiles.batch import STRIP_ROWS, Head, Heads, by_lengths
 from fmha_ref.tiles.findings import BY_TILE
 from fmha_ref.tiles.operand import Operand
-from fmha_ref.tiles.work import Schedule, TileShape, Work
+from fmha_ref.tiles.work import Rect, Schedule, TileShape, Work
 
+LEAST_ROWS = 8  # an entry of a batch counts as this high in `Job.size`, for its tiles of K and V
+_LANES = 16  # a part of a tile has a multiple of so many rows or keys
 T = TypeVar("T")
 Order = Literal["ascending", "descending"] | int
 """The order in which workgroups commit their writes, and so that of the atomic adds. A number is a shuffle's seed."""
@@ -49,6 +51,10 @@ class Job(NamedTuple):
     size: int  # about how many elements the largest tile of a step has, in each head
 
 
+Jobs = Callable[[Heads, Select, Grain], Iterable[Job]]
+"""The chosen work of some heads, in the order in which its writes land."""
+
+
 @dataclass(frozen=True)
 class Launch:
     """One kernel launch."""
@@ -57,7 +63,7 @@ class Launch:
     tile: TileShape
     schedule: Schedule
     operands: Mapping[str, Operand]
-    jobs: Callable[[Heads, Select, Grain], Iterable[Job]]  # the chosen work of some heads, in the order of its commits
+    jobs: Jobs
     heads_are_alike: bool  # as in `Pipeline`
     knows_addresses: bool
     can_trim: bool = False  # its query rows do not meet
@@ -89,3 +95,36 @@ def all_rows(sequence: Sequence, head: int, block_m: int) -> Work:
 def chained_rows(sequence: Sequence, head: int, block_m: int) -> Work:
     """The rows of a workgroup that keeps all of a head's dQ. It has a tile of them even where there are none."""
     return all_rows(sequence._replace(seqlen_q=max(sequence.seqlen_q, 1)), head, block_m)
+
+
+def batches(rects: Iterable[Rect], grain: Grain, joins: Callable[[list[Rect], Rect], bool]) -> list[tuple[Rect, ...]]:
+    """The rectangles in their order, in runs. `joins` says whether one may follow a run."""
+    runs: list[list[Rect]] = []
+    scores = 0
+    for rect in rects:
+        scores += rect.scores
+        if runs and scores <= grain.scores and joins(runs[-1], rect):
+            runs[-1].append(rect)
+        else:
+            runs.append([rect])
+            scores = rect.scores
+    return list(map(tuple, runs))
+
+
+def chosen_part(chosen: Indices | None, start: int, end: int) -> tuple[int, int]:
+    """The part of [start, end) that holds the chosen rows or keys. Where no address matters, that is enough."""
+    if chosen is None:
+        return start, end
+    inside = chosen[bisect_left(chosen, start) : bisect_left(chosen, end)]
+    first = inside[0] - (inside[0] - start) % _LANES
+    return first, first + round_up(inside[-1] + 1 - first, _LANES)
+
+
+def without_padding(band: Rect, seqlen_q: int) -> Rect:
+    """A band's real rows: in whole vectors, or if they are few, just those."""
+    rows = seqlen_q - band.q_start
+    if not 0 < rows < band.height:
+        return band
+    return band.with_rows(
+        band.q_start, band.q_start + min(rows if rows < _LANES else round_up(rows, _LANES), band.height)
+    )

@@ -7,7 +7,6 @@ from threading import Event
 
 import numpy as np
 
-from fmha_ref.atomics.fates import Fate
 from fmha_ref.mx.p_cast import CastCounts
 from fmha_ref.tiles.access import LaunchMemory, PackedInputs, Show, Tiles, Write
 from fmha_ref.tiles.audit import strays
@@ -138,7 +137,7 @@ def _order_matters(launch: Launch, shared: LaunchMemory, alike: list[Heads]) -> 
     written = [memory[name] for name, operand in launch.operands.items() if operand.extent.writing]
     if launch.one_thread or memory.tensors_may_touch or any(tensor.layout.overlaps for tensor in written):
         return True
-    return any(strays(launch, shared.views(heads), lambda each: each.extent.writing, {Fate.PADDING}) for heads in alike)
+    return any(strays(launch, shared.views(heads), lambda each: each.extent.writing) for heads in alike)
 
 
 def _trims(launch: Launch, shared: LaunchMemory, heads: Heads) -> bool:
