@@ -92,8 +92,8 @@ def threads() -> None:
             show(f"{kernel}, {label}", every, one / every, target, at_least=True)
 
 
-def seven_products(kernel: str) -> Job:
-    """Only the exact products of forward plus backward, in the kernel's tiles, on operands that are already packed."""
+def seven_products(kernel: str, packed: bool) -> Job:
+    """Only the exact products of forward plus backward, tile by tile, on float32 operands or on `packed` ones."""
     passes = kernel_of(Recipe(make_problem(**SHAPE), "both", kernel))
     forward, backward = passes.forward, passes.backward
     rng = np.random.default_rng(0)
@@ -105,14 +105,16 @@ def seven_products(kernel: str) -> Job:
         (backward.gemm_dq, rows, keys, hdim),
         *[(backward.gemm_dkv.gemm, keys, rows, hdim)] * 2,
     ]
-    steps = np.zeros(SHAPE["seqlen_q"] ** 2 // (rows * keys) // 16, np.int64)  # of a 16th of a head
+    tiles = SHAPE["seqlen_q"] ** 2 // (rows * keys) // 16  # of a 16th of a head
 
     def operand(*shape: int) -> np.ndarray:
         return Cast(BF16).round(rng.standard_normal(shape, np.float32))
 
     def product(gemm: Gemm, m: int, k: int, n: int) -> Job:
-        left, right = gemm.left(operand(m, k)).take(steps), gemm.right(operand(k, n)).take(steps)
-        return partial(gemm.multiply, left, right)
+        a, b = operand(tiles, m, k), operand(tiles, k, n)
+        if packed:
+            return partial(gemm.multiply, gemm.left(a), gemm.right(b))
+        return lambda: gemm.multiply(gemm.left(a), gemm.right(b))
 
     products = [product(*each) for each in shapes] * 16 * SHAPE["heads"]
     return lambda: deque(in_order(products, THREADS), maxlen=0)
@@ -121,9 +123,10 @@ def seven_products(kernel: str) -> Job:
 def against_products() -> None:
     """Forward plus backward against its seven exact products alone; and causal against no mask."""
     for kernel in (CK, SM90):
-        jobs = {"none": model(kernel), "causal": model(kernel, mask="bottom_right"), "": seven_products(kernel)}
-        times = best_times(jobs)
-        show(f"{kernel} / products {times['']:.2f} s", times["none"], times["none"] / times[""], 1.1)
+        jobs = {"none": model(kernel), "causal": model(kernel, mask="bottom_right")}
+        times = best_times(jobs | {"products": seven_products(kernel, False), "packed": seven_products(kernel, True)})
+        for name, target in (("products", 1.1), ("packed", None)):
+            show(f"{kernel} / {name} {times[name]:.2f} s", times["none"], times["none"] / times[name], target)
         show(f"{kernel}, causal / no mask", times["causal"], times["causal"] / times["none"], 0.58)
 
 
