@@ -116,6 +116,11 @@ class View:
             rows -= rows % self.swizzle.rows
         return holders[0], rows
 
+    @property
+    def direct_rows(self) -> int:
+        """This many rows, from the first, are a plain strided slice of some allocation."""
+        return self._backing[1]
+
     @cached_property
     def clean_rows(self) -> int:
         """This many rows, from the first, reach their own elements and can cause no finding."""
@@ -164,7 +169,7 @@ class View:
         return self.base + offsets, passes, lands
 
     def place(self, box: Box, writing: bool) -> tuple[int, int, int] | None:
-        """A row of `Rectangles.places`, unless some access strays or gives a filler. All rows must be clean."""
+        """A row of `Rectangles.places`, unless some access strays or gives a filler. Direct rows must be clean."""
         start = self.base + self.skip + box.top * self.stride + box.left * self.tensor.itemsize
         if self.is_clean(box):
             return start - self.tensor.allocation.base, *box.shape
@@ -240,7 +245,7 @@ class View:
     def _direct(self, box: Box) -> Box:
         """The top left part of a box that is a plain strided slice of an allocation."""
         top, bottom, left, right = box
-        bottom = max(top, min(bottom, self._backing[1]))
+        bottom = max(top, min(bottom, self.direct_rows))
         right = max(left, min(right, self.matrix.columns))
         if top < 0 or (self.swizzle and (top % self.swizzle.rows or bottom % self.swizzle.rows)):
             bottom = top

@@ -1,6 +1,5 @@
 """Which workgroups go through each step together, and the steps in which they walk their rectangles. No values."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -45,14 +44,6 @@ class Heads:
 
     def __len__(self) -> int:
         return len(self.members)
-
-
-def by_lengths(heads: list[Head]) -> list[Heads]:
-    """The heads of all sequences that have the same lengths, together."""
-    classes = defaultdict(list)
-    for sequence, head in heads:
-        classes[sequence.seqlen_q, sequence.seqlen_k].append((sequence, head))
-    return list(map(Heads, classes.values()))
 
 
 @dataclass(slots=True)

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
@@ -12,10 +13,10 @@ import numpy as np
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import round_up
 from fmha_ref.tiles.access import Tiles
-from fmha_ref.tiles.batch import STRIP_ROWS, Head, Heads, by_lengths
+from fmha_ref.tiles.batch import STRIP_ROWS, Head, Heads
 from fmha_ref.tiles.findings import BY_TILE
 from fmha_ref.tiles.operand import Operand
-from fmha_ref.tiles.work import Rect, Schedule, TileShape, Work
+from fmha_ref.tiles.work import KindOfHead, Rect, Schedule, TileShape, Work
 
 LEAST_ROWS = 8  # an entry of a batch counts as this high in `Job.size`, for its tiles of K and V
 _LANES = 16  # a part of a tile has a multiple of so many rows or keys
@@ -64,14 +65,17 @@ class Launch:
     schedule: Schedule
     operands: Mapping[str, Operand]
     jobs: Jobs
-    heads_are_alike: bool  # as in `Pipeline`
+    kind_of_head: KindOfHead  # as in `Pipeline`
     knows_addresses: bool
     can_trim: bool = False  # its query rows do not meet
     one_thread: bool = False  # its programs change memory themselves
 
     def alike(self, heads: list[Head]) -> list[Heads]:
         """The heads, in sets that may go through each step together."""
-        return by_lengths(heads) if self.heads_are_alike else [Heads([head]) for head in heads]
+        sets = defaultdict(list)
+        for sequence, head in heads:
+            sets[sequence.seqlen_q, sequence.seqlen_k, self.kind_of_head(sequence, head)].append((sequence, head))
+        return list(map(Heads, sets.values()))
 
 
 def arranged(items: list[T], order: Order, salt: object = None) -> list[T]:

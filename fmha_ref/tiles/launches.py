@@ -63,7 +63,7 @@ def _forward(kernel: Forward) -> Launch:
 
 
 def _launch(kernel: Pipeline, name: str, operands: dict[str, Operand], jobs: Jobs, can_trim: bool = False) -> Launch:
-    facts = kernel.heads_are_alike, kernel.knows_addresses
+    facts = kernel.kind_of_head, kernel.knows_addresses
     return Launch(name, kernel.tile, kernel.schedule, operands, jobs, *facts, can_trim=can_trim)
 
 

@@ -234,7 +234,8 @@ class Operand(NamedTuple):
         layout = tensor.layout
         if self.displacement or layout.swizzle or layout.packed or first.pieces or not tensor.fits:
             return None
-        if first.clean_rows != first.matrix.rows:
+        is_stopped = first.spare and not first.direct_rows  # a split that does not exist
+        if first.clean_rows != first.matrix.rows and not is_stopped:
             return None
         if len(heads) == 1:
             return np.zeros(1, np.int64)
@@ -246,7 +247,7 @@ class Operand(NamedTuple):
         bases = tensor.allocation.base + self.guard.offset(used, tensor.itemsize)
         ends = (meant.offset + last_element(meant)) * tensor.itemsize
         alike = (bases == first.base + shifts) & (skip == first.skip) & (num_records == first.num_records)
-        if not np.all(alike & (ends <= tensor.allocation.size)):
+        if not np.all(alike & (is_stopped | (ends <= tensor.allocation.size))):
             return None
         reach = max(first.num_records or 0, (first.matrix.rows + _PADDING_ROWS) * first.stride)
         may_wrap = self.guard.row_addresses and tensor.allocation.size + reach >= U32

@@ -18,7 +18,7 @@ from fmha_ref.tiles.mask import Window
 from fmha_ref.tiles.operand import Displace, Guard
 from fmha_ref.tiles.ops import Ops
 from fmha_ref.tiles.score import Dropout, Score
-from fmha_ref.tiles.work import Schedule, TileShape
+from fmha_ref.tiles.work import KindOfHead, Schedule, TileShape
 
 FLUSH_SUBNORMALS = SMALLEST_NORMAL
 KEEP_SUBNORMALS = np.float32(0)
@@ -44,7 +44,8 @@ class Pipeline:
 
     tile: TileShape
     schedule: Schedule
-    heads_are_alike: bool = True  # a head's schedule and splits follow from the lengths of its sequence alone
+    # Heads with equal lengths, and an equal result of this, have the same splits and work, but for its `block`.
+    kind_of_head: KindOfHead = lambda sequence, head: None
 
     layouts: tuple[Layout, ...]
     guards: Guards

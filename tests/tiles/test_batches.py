@@ -45,6 +45,8 @@ def assert_as_alone(case):
         ("ck_tile:gfx942", "both", DECODE),
         ("ck_tile:gfx942", "both", LONG | CAUSAL),
         ("ck_tile:gfx942", "both", LONG | CAUSAL | {"window": (200, 30), "deterministic": True}),
+        ("ck_tile:gfx942,compute_units=5", "both", {"deterministic": True}),  # heads differ in their splits
+        ("ck_tile:gfx942,version=2025", "both", {"deterministic": True, "seqlen_k": 100}),  # it loads a second split
         ("ck_tile:gfx942", "both", RAGGED | {"hdim": 40}),
         ("ck_tile:gfx942,atomics=raw", "both", {"seqlen_q": 100}),  # its adds stray into other heads
         ("ck_tile:gfx942,atomic_order=descending", "both", LONG),

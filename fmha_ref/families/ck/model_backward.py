@@ -94,7 +94,7 @@ def backward_record(build: CkBuild, problem: Problem, instance: BackwardInstance
     return Backward(
         tile=tile,
         schedule=schedule,
-        heads_are_alike=not instance.persistent,
+        kind_of_head=workers.kind_of_head if workers else lambda sequence, head: None,
         layouts=layouts,
         guards=_guards(build, instance, stores),
         displacements={"dq_dk_dv": {"bias": moved_down, "dbias": moved_down}} if misplaces_bias else {},

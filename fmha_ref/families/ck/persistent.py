@@ -4,6 +4,8 @@ Each worker adds into a split of dq_acc that it alone writes. So dQ depends on t
 size and the head count.
 """
 
+from functools import cached_property
+
 import numpy as np
 
 from fmha_ref.problem.problem import Problem, Sequence
@@ -47,6 +49,14 @@ class Workers:
         if not jobs or share % jobs == 0:
             return 1
         return jobs // share if jobs % share == 0 else 1 + ceil_div(jobs - 1, share)
+
+    def kind_of_head(self, sequence: Sequence, head: int) -> tuple[int, bytes]:
+        """See `Pipeline`."""
+        return self._splits[sequence.batch], self._assign(sequence, head)[1].tobytes()
+
+    @cached_property
+    def _splits(self) -> list[int]:
+        return list(map(self.splits, self.problem.sequences))
 
     def schedule(self, work: Work, sequence: Sequence, head: int) -> Work:
         """A head's key tiles in job order. Under a mask, jobs alternate between the two ends to even the load."""
