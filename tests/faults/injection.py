@@ -67,7 +67,7 @@ class Rig:
             hit = sequence.batch in (site.batches or [sequence.batch]) and head in (site.heads or [head])
             return Work(*map(np.array, zip(*alter(work.rows()), strict=True))) if hit else work
 
-        return self.altered(direction, schedule=schedule)
+        return self.altered(direction, schedule=schedule, kind_of_head=lambda sequence, head: (sequence, head))
 
     def with_add(self, land: "Landing") -> "Rig":
         return self.with_part("backward", "dq", add=_Add("faulty", land=land))
