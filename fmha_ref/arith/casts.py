@@ -13,13 +13,14 @@ import numpy as np
 from numba.np.unsafe.ndarray import to_fixed_tuple
 from numpy import float32, int32
 
+from fmha_ref.arith import cast_lanes
 from fmha_ref.arith.arrays import apply_in_place, require_float32
+from fmha_ref.arith.cast_lanes import MAGNITUDE, QUIET_NAN
 from fmha_ref.arith.formats import BF16, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, E8M0, FP16, FP32, Format, format_of
 from fmha_ref.arith.jit import inline, jit
-from fmha_ref.arith.scalar import EXPONENT, SIGN, bits, from_bits
+from fmha_ref.arith.scalar import EXPONENT, SIGN, bits
+from fmha_ref.arith.vector import one_lane
 
-_MAGNITUDE = 0x7FFFFFFF
-_QUIET_NAN = 0x7FC00000
 _NAN_CODES = {FP16: 0x7C00, E4M3: 0x7F, E5M2: 0x7E, E4M3_FNUZ: 0x80, E5M2_FNUZ: 0x80}  # without sign and payload
 _WITH_INFINITY = (BF16, FP16, E5M2)
 _UNSIGNED_ZERO = (E4M3_FNUZ, E5M2_FNUZ)
@@ -119,7 +120,7 @@ class Cast:
         elif form.bits < 8:  # it has no NaN either
             beyond = largest
         else:
-            beyond = _QUIET_NAN
+            beyond = QUIET_NAN
         beyond |= SIGN if form in _UNSIGNED_ZERO else 0
         saturates = self.overflow is not Overflow.HARDWARE or self.rounding is Rounding.TRUNCATE
         words = (
@@ -143,15 +144,15 @@ class Cast:
         if form.bits < 8:
             return SIGN, _word(form.largest), 0
         if form in _UNSIGNED_ZERO:
-            return 0, SIGN | _QUIET_NAN, 0
+            return 0, SIGN | QUIET_NAN, 0
         by_rounding = {Rounding.TRUNCATE: NanRule.UPPER_HALF, Rounding.NEAREST_AWAY: NanRule.CANONICAL}
         nan = self.nan or (by_rounding.get(self.rounding, NanRule.QUIET) if form == BF16 else NanRule.QUIET)
         last = 1 << 23 - form.fraction_bits
-        kept = 2**32 - last if form.bits > 8 else SIGN | _QUIET_NAN
+        kept = 2**32 - last if form.bits > 8 else SIGN | QUIET_NAN
         return {
-            NanRule.QUIET: (kept, 0 if form == FP32 else _QUIET_NAN, 0),  # to float32 is no instruction at all
-            NanRule.CANONICAL: (0, kept & _MAGNITUDE, 0),
-            NanRule.NEGATIVE: (0, SIGN | _QUIET_NAN, 0),
+            NanRule.QUIET: (kept, 0 if form == FP32 else QUIET_NAN, 0),  # to float32 is no instruction at all
+            NanRule.CANONICAL: (0, kept & MAGNITUDE, 0),
+            NanRule.NEGATIVE: (0, SIGN | QUIET_NAN, 0),
             NanRule.STICKY: (kept, 0, last),
             NanRule.UPPER_HALF: (kept, 0, 0),
         }[nan]
@@ -170,99 +171,40 @@ def _word(value: float) -> int:
     return int(float32(value).view(np.uint32))
 
 
-# Every step below is narrowed to int32 and selects rather than branches, so that the loops vectorise in 32-bit lanes.
-
-
-@inline
-def _round_fraction(size: int32, rule: Rule) -> int32:
-    dropped = int32(rule.dropped & 31)
-    odd = int32(size & int32(rule.to_even << dropped)) != 0
-    return int32(int32(size + rule.increment + int32(odd)) & int32(-1 << dropped))
-
-
-@inline
-def _finish(word: int32, rounded: int32, rule: Rule) -> float32:
-    """Overflow, the sign and NaN."""
-    size = int32(word & _MAGNITUDE)
-    beyond = rule.infinity if size == EXPONENT else rule.overflow
-    sign = rule.zero_sign if rounded == 0 else int32(-SIGN)
-    value = int32((beyond if rounded > rule.largest else rounded) | int32(word & sign))
-    sticky = rule.nan_sticky if int32(word & 0xFFFF) != 0 else int32(0)
-    nan = int32(word & rule.nan_kept | rule.nan_set | sticky)
-    return from_bits(nan if size > EXPONENT else value)
-
-
-@inline
-def _round_bf16(x: float32, rule: Rule) -> float32:
-    """A format with float32's exponents has its subnormals in the same place."""
-    word = int32(bits(x))
-    return _finish(word, _round_fraction(int32(word & _MAGNITUDE), rule), rule)
-
-
-@inline
-def round_narrow(x: float32, rule: Rule) -> float32:
-    """`Cast.round` of one value, for a format with fewer exponents than float32."""
-    word = int32(bits(x))
-    size = int32(word & _MAGNITUDE)
-    # Beside `shifter`, float32's last place is the format's smallest subnormal, so the sum rounds to a multiple of it.
-    shifter = from_bits(rule.smallest_normal + (rule.dropped << 23))
-    nearest = (abs(x) + shifter) - shifter
-    step_down = shifter * float32(2.0**-23 if rule.increment == 0 else 0)
-    subnormal = int32(bits(nearest - step_down if nearest > abs(x) else nearest))
-    return _finish(word, subnormal if size < rule.smallest_normal else _round_fraction(size, rule), rule)
-
-
-@inline
-def _code_narrow(value: float32, rule: Rule) -> int32:
-    """The code of a value that the format holds."""
-    word = int32(bits(value))
-    dropped = int32(rule.dropped & 31)
-    size = int32(word & _MAGNITUDE)
-    shifter = int32(rule.smallest_normal + (rule.dropped << 23))
-    subnormal = int32(bits(abs(value) + from_bits(shifter)) - shifter)
-    finite = min(size, int32(rule.largest + (1 << dropped)))  # infinity has the code after the largest
-    normal = int32(int32(finite - int32(rule.smallest_normal - (1 << 23))) >> dropped)
-    nan = int32(int32(size >> 13) & int32(0x3FF if rule.width == 16 else 0) | rule.nan_code)
-    code = subnormal if size < rule.smallest_normal else normal
-    sign = int32(1 << rule.width - 1) if word < 0 else int32(0)
-    return int32((nan if size > EXPONENT else code) | sign)
+# The arithmetic is in `cast_lanes.py`. It selects rather than branches, so that the loops vectorise in 32-bit lanes.
+_round_bf16 = one_lane(cast_lanes.round_bf16, float32)
+round_narrow = one_lane(cast_lanes.round_narrow, float32)
+_code_narrow = one_lane(cast_lanes.code_narrow, int32)
+_divide_by_scale = one_lane(cast_lanes.divide_by_scale, float32)
+_widen_bf16 = one_lane(cast_lanes.widen_bf16, float32)
+_widen_fp16 = one_lane(cast_lanes.widen_fp16, float32)
+overflows = one_lane(cast_lanes.overflows, bool)
 
 
 @inline
 def encode_scalar(x: float32, rule: Rule) -> np.uint32:
     """The code of one value, by `cast.rule`."""
     if rule.dropped in (0, 16):
-        return np.uint32(bits(_round_bf16(x, rule)) >> rule.dropped)
-    return np.uint32(_code_narrow(round_narrow(x, rule), rule))
-
-
-@inline
-def overflows(x: float32, rule: Rule) -> bool:
-    """Whether x rounds to more than the format's largest value."""
-    return (x == x) & (_round_fraction(int32(bits(x) & _MAGNITUDE), rule) > rule.largest)
+        return np.uint32(bits(_round_bf16(float32(x), rule)) >> rule.dropped)
+    return np.uint32(_code_narrow(round_narrow(float32(x), rule), rule))
 
 
 @inline
 def divide_by_scale(x: float32, byte: int | np.integer) -> float32:
-    """x / 2^(byte - 127), as `v_cvt_scalef32_*` does before it converts. Byte 255 gives a NaN with the sign of x."""
-    scaled = x * from_bits(max(int32(254 - byte << 23), int32(1 << 22)))  # 2^-127 is subnormal
-    return from_bits(bits(x) | _QUIET_NAN) if int32(byte) == 255 else scaled
+    """`cast_lanes.divide_by_scale` of one value."""
+    return _divide_by_scale(float32(x), int32(byte))
 
 
 @inline
 def widen_bf16(code: int | np.integer) -> float32:
     """The value of the low 16 bits."""
-    return from_bits(np.uint32(code) << 16)
+    return _widen_bf16(int32(code))
 
 
 @inline
 def widen_fp16(code: int | np.integer) -> float32:
     """The value of the low 16 bits. A NaN keeps its payload, and is not quieted."""
-    size = int32(int32(code) << 13 & 0x0FFFE000)
-    normal = from_bits(size + (112 << 23))  # the difference of the two biases
-    subnormal = from_bits(size + (113 << 23)) - float32(2.0**-14)
-    value = subnormal if size < int32(1 << 23) else normal if size < int32(31 << 23) else from_bits(size | EXPONENT)
-    return np.copysign(value, widen_bf16(code))
+    return _widen_fp16(int32(code))
 
 
 @jit

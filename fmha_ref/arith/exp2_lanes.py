@@ -23,13 +23,13 @@ SM90_BIAS = 0x17E2  # what the unit adds to every segment before it truncates
 @traced
 def amd_exp2(x: Array) -> None:
     """In place; the length is a multiple of STEP."""
-    _rewrite(x, _amd)
+    _rewrite(x, amd)
 
 
 @traced
 def sm90_exp2(x: Array) -> None:
     """In place; the length is a multiple of STEP."""
-    _rewrite(x, _sm90)
+    _rewrite(x, sm90)
 
 
 def _rewrite(x: Array, function: Callable[[Vec], Vec]) -> None:
@@ -42,6 +42,8 @@ def _look_up(table: np.ndarray, row: Vec) -> Vec:
     def constant(part: np.ndarray) -> Vec:
         return row.holding(llvm_type(int32, len(part))(part.tolist()))
 
+    if not row.on_host:
+        return (row & len(table) - 1).look_up(table.astype(int32))
     if not AVX2:
         builder = row.builder
         found = row.value
@@ -78,7 +80,8 @@ def _look_up_float(table: np.ndarray, row: Vec) -> Vec:
     return _look_up(table.astype(float32).view(int32), row).view(float32)
 
 
-def _amd(x: Vec) -> Vec:
+def amd(x: Vec) -> Vec:
+    """`special_amd.exp2_scalar` of each lane."""
     c0, c1, c2, c3 = AMD_TABLE
     # The two ends need no test: 128 gives infinity, and a tiny x, taken as positive, gives 1.
     size = _at_most(x, 128)
@@ -103,7 +106,8 @@ def _amd(x: Vec) -> Vec:
     return where(x != x, x.view(int32) | 1 << 22, word).view(float32)
 
 
-def _sm90(x: Vec) -> Vec:
+def sm90(x: Vec) -> Vec:
+    """`special_sm90.exp2_scalar` of each lane."""
     c0, c1, c2 = SM90_TABLE
     halved = x < -126
     # Beyond 128 the exponent field below leaves its range, and 128 itself gives the same answers.

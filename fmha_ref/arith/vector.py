@@ -3,6 +3,8 @@
 A `traced` function is ordinary Python that runs once, while its caller is compiled. Its arguments are `Vec` and
 `Array` objects whose operators emit instructions, so a Python loop unrolls and a Python `if` chooses code. Loops and
 branches at run time are `fold` and `when`. Unlike numba's scalars, lanes never widen: int32 + int32 wraps.
+
+A function of `Vec` alone also serves jitted code as a function of scalars (`one_lane`), and a GPU (`device/source.py`).
 """
 
 from __future__ import annotations
@@ -18,6 +20,7 @@ from numba.core import cgutils
 from numba.core.base import BaseContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic
+from numba.np.numpy_support import from_dtype
 from numpy.typing import DTypeLike
 
 from fmha_ref.arith.jit import Intrinsic
@@ -56,6 +59,8 @@ def _comparison(symbol: str) -> Callable[[Vec, Vec | float], Vec]:
 
 class Vec:
     """Lanes of one type. A scalar has one lane, and is broadcast where it meets a vector."""
+
+    on_host = True  # otherwise the lanes are a GPU's threads, which have none of the host's own instructions
 
     def __init__(self, builder: ir.IRBuilder, value: ir.Value, dtype: DTypeLike) -> None:
         self.builder, self.value, self.dtype = builder, value, np.dtype(dtype)
@@ -143,6 +148,10 @@ class Vec:
         x, *rest = _alike(self, *others)
         suffix = (f"v{x.lanes}" if x.lanes > 1 else "") + llvm_type(x.dtype, 1).intrinsic_name
         return x.call(f"llvm.{name}.{suffix}", *rest, lanes=lanes)
+
+    def look_up(self, table: np.ndarray) -> Vec:
+        """table[lane], from memory. Only a GPU has this: the host keeps its tables in registers."""
+        raise NotImplementedError
 
     def any(self) -> Vec:
         """Whether any lane is true."""
@@ -293,30 +302,51 @@ def interleave(builder: ir.IRBuilder, strands: Sequence[Callable[[], object]]) -
     return results
 
 
+def fma(a: Vec, b: Vec, c: Vec) -> Vec:
+    """a * b + c with one rounding."""
+    return a.generic("fma", b, c)
+
+
+def flush_below(x: Vec, ftz: Vec | float) -> Vec:
+    """A float32 whose magnitude is below `ftz` becomes a zero of its sign."""
+    return where(abs(x) < ftz, (x.view(np.int32) & -(2**31)).view(np.float32), x)
+
+
 def traced(function: Callable[..., None]) -> Callable[..., None]:
     """Make `function` callable from jitted code. A constant string reaches it as itself, and a tuple as a list."""
+    return _as_intrinsic(function, types.void)
 
-    def argument(context: BaseContext, builder: ir.IRBuilder, kind: types.Type, value: ir.Value) -> object:
-        if isinstance(kind, types.StringLiteral):
-            return kind.literal_value
-        if isinstance(kind, types.BaseTuple):
-            return [
-                argument(context, builder, *pair)
-                for pair in zip(kind, cgutils.unpack_tuple(builder, value), strict=True)
-            ]
-        if not isinstance(kind, types.Array):
-            return Vec(builder, value, str(types.unliteral(kind)))
-        assert kind.layout == "C"
-        array = context.make_array(kind)(context, builder, value)
-        shape = [Vec(builder, size, np.int64) for size in cgutils.unpack_tuple(builder, array.shape)]
-        return Array(builder, array.data, str(kind.dtype), shape)
 
+def one_lane(function: Callable[..., object], *results: DTypeLike) -> Callable:
+    """`function` of scalars, for jitted code. It gives one result of each of these types. Arguments are not converted."""
+    kinds = [from_dtype(np.dtype(result)) for result in results]
+    return _as_intrinsic(function, types.Tuple(kinds) if len(kinds) > 1 else kinds[0])
+
+
+def _argument(context: BaseContext, builder: ir.IRBuilder, kind: types.Type, value: ir.Value) -> object:
+    if isinstance(kind, types.StringLiteral):
+        return kind.literal_value
+    if isinstance(kind, types.BaseTuple):
+        pairs = zip(kind, cgutils.unpack_tuple(builder, value), strict=True)
+        members = [_argument(context, builder, *pair) for pair in pairs]
+        return kind.instance_class(*members) if isinstance(kind, types.BaseNamedTuple) else members
+    if not isinstance(kind, types.Array):
+        return Vec(builder, value, str(types.unliteral(kind)))
+    assert kind.layout == "C"
+    array = context.make_array(kind)(context, builder, value)
+    shape = [Vec(builder, size, np.int64) for size in cgutils.unpack_tuple(builder, array.shape)]
+    return Array(builder, array.data, str(kind.dtype), shape)
+
+
+def _as_intrinsic(function: Callable, returns: types.Type) -> Callable:
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]) -> ir.Value:
-        function(*(argument(context, builder, *pair) for pair in zip(signature.args, values, strict=True)))
-        return context.get_dummy_value()
+        result = function(*(_argument(context, builder, *pair) for pair in zip(signature.args, values, strict=True)))
+        if isinstance(returns, types.BaseTuple):
+            return context.make_tuple(builder, returns, [x.value for x in result])
+        return context.get_dummy_value() if returns is types.void else result.value
 
     def typer(_: object, *kinds: types.Type) -> Intrinsic:
-        return types.void(*kinds), emit
+        return Signature(returns, kinds, None), emit
 
     # numba reads the number of arguments from the signature, whose first is its typing context.
     names = ["_", *inspect.signature(function).parameters]

@@ -14,7 +14,7 @@ class Adder:
     """One core's arithmetic, and which of the fast path's shortcuts are exact for it."""
 
     definition: Callable[[definitions.StepInputs], Vec]
-    fast_step: Callable[[fast.StepRow, Vec], fast.Sum] | None = None
+    fast_step: Callable[[fast.Products, Vec], fast.Sum] | None = None
     groups: Callable[[int], Sequence[range]] = lambda step: [range(step)]  # of k, that are aligned together
     subnormals: Callable[[int], Subnormals] = Subnormals  # from the format's smallest exponent
     zero_steps_vanish: bool = True  # products that are all zero change no accumulator but -0, to +0

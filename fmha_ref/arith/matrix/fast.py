@@ -9,6 +9,7 @@ ACCUMULATOR_MAX]. A step's exponent is raised to LOWEST. So every scale is norma
 and no scaled accumulator underflows to zero.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,7 +19,7 @@ import numpy as np
 from fmha_ref.arith.matrix import isa
 from fmha_ref.arith.matrix.block import BlockOperands
 from fmha_ref.arith.matrix.packing import DEPTH_ORIGIN
-from fmha_ref.arith.vector import Vec, minimum, total, where
+from fmha_ref.arith.vector import Vec, maximum, minimum, total, where
 
 LOWEST, PRODUCT_MAX, ACCUMULATOR_MAX = -96, 48, 100
 SAFE_SCALE = (127 + 88) << 23
@@ -35,24 +36,34 @@ class Sum(NamedTuple):
     fault: Vec | None = None  # lanes that must go to the definition
 
 
-@dataclass(frozen=True)
-class StepRow:
-    """One row of one step. Its products come in groups, each of which is aligned to its own largest exponent."""
+def takes_operands(a_top: Vec, b_top: Vec) -> Vec:
+    """Whether operands with these largest exponents are small enough."""
+    return (maximum(a_top, b_top) <= DEPTH_ORIGIN) & (a_top + b_top <= PRODUCT_MAX)
 
-    block: BlockOperands
-    index: int
+
+def outside_range(cs: Sequence[Vec]) -> Vec:
+    """The lanes in which some accumulator is too large, or too small and not zero."""
+    sizes = [abs(c).view(np.uint32) for c in cs]
+    small = minimum(*(size - 1 for size in sizes)) < (127 + LOWEST) << 23
+    return small | (maximum(*sizes) >= (127 + ACCUMULATOR_MAX) << 23)
+
+
+class Products(ABC):
+    """Those of one step, for an output in each lane. They come in groups, each aligned to its own largest exponent."""
+
     groups: Sequence[range]
-    depths: Sequence[Vec]  # of each group, from `BlockOperands.depth`
 
+    @abstractmethod
     def product(self, k: int) -> Vec:
-        """a[row, k] * b[k, :], which is exact."""
-        return self.block.b(k) * self.block.a(self.index, k)
+        """a[row, k] * b[k, column], which is exact."""
 
+    @abstractmethod
     def scale(self, group: int, fraction_bits: int) -> Vec:
         """2^(fraction_bits - e), where e is the group's largest exponent."""
-        fields = minimum(self.depths[group], 2 * DEPTH_ORIGIN - LOWEST) + (127 + fraction_bits - 2 * DEPTH_ORIGIN)
-        words = fields.view(np.uint32)
-        return (words << 23 - 8 * self.index if self.index < 3 else words >> 1) & 0x7F800000
+
+    @abstractmethod
+    def block_scales(self) -> tuple[Vec, Vec]:
+        """The e8m0 bytes of a and of b."""
 
     def aligned_sum(self, group: int, scale: Vec, to_int: Callable[[Vec], Vec]) -> Vec:
         """Two products at a time: enough to hide latency, and few enough for AVX2's registers."""
@@ -63,6 +74,30 @@ class StepRow:
             aligned = [_times(p, scale) for p in products]
             partial_sum = [total(partial_sum + [to_int(x) for x in aligned])]
         return partial_sum[0]
+
+
+@dataclass(frozen=True)
+class StepRow(Products):
+    """One row of one step on the host, with a column in each lane."""
+
+    block: BlockOperands
+    index: int
+    groups: Sequence[range]
+    depths: Sequence[Vec]  # of each group, from `BlockOperands.depth`
+
+    def product(self, k: int) -> Vec:
+        """See `Products`."""
+        return self.block.b(k) * self.block.a(self.index, k)
+
+    def scale(self, group: int, fraction_bits: int) -> Vec:
+        """See `Products`."""
+        fields = minimum(self.depths[group], 2 * DEPTH_ORIGIN - LOWEST) + (127 + fraction_bits - 2 * DEPTH_ORIGIN)
+        words = fields.view(np.uint32)
+        return (words << 23 - 8 * self.index if self.index < 3 else words >> 1) & 0x7F800000
+
+    def block_scales(self) -> tuple[Vec, Vec]:
+        """See `Products`."""
+        return self.block.scales(self.index)
 
 
 def _accumulator_scale(c: Vec, fraction_bits: int) -> Vec:
@@ -90,12 +125,12 @@ def _floor_unless_far(x: Vec, far: float) -> Vec:
     return where(abs(x) < far, 0, isa.floor_to_int(x))
 
 
-def cdna2(row: StepRow, c: Vec) -> Sum:
+def cdna2(row: Products, c: Vec) -> Sum:
     """`definitions.cdna2`. Packing has flushed the operands, and nothing else is small enough to be flushed."""
     return Sum(c + total([row.product(k) for k in range(4)]), c.constant(0, np.uint32))
 
 
-def cdna2_fp32(row: StepRow, c: Vec) -> Sum:
+def cdna2_fp32(row: Products, c: Vec) -> Sum:
     """`definitions.cdna2_fp32`, in 32-bit lanes."""
     return Sum(c + row.product(0), c.constant(0, np.uint32))
 
@@ -114,13 +149,13 @@ def _cdna_join(c: Vec, dot: Vec, dot_scale: Vec, drop_far_accumulator: bool = Fa
     return Sum(_over(isa.jam(t, isa.shifted_out(dot, gap)).to(np.float32), scale), scale)
 
 
-def cdna3(row: StepRow, c: Vec) -> Sum:
+def cdna3(row: Products, c: Vec) -> Sum:
     """`definitions.cdna3`, in 32-bit lanes."""
     scale = row.scale(0, 24)
     return _cdna_join(c, row.aligned_sum(0, scale, _truncate), scale)
 
 
-def _chunked_sum(row: StepRow, fraction_bits: int) -> tuple[Vec, Vec]:
+def _chunked_sum(row: Products, fraction_bits: int) -> tuple[Vec, Vec]:
     """Align each group alone, then add it to those before it with 24 fraction bits. Returns the sum and its scale."""
     extra = 24 - fraction_bits
     scale = row.scale(0, fraction_bits)
@@ -133,23 +168,23 @@ def _chunked_sum(row: StepRow, fraction_bits: int) -> tuple[Vec, Vec]:
     return dot, scale + (extra << 23)
 
 
-def cdna3_fp8(row: StepRow, c: Vec) -> Sum:
+def cdna3_fp8(row: Products, c: Vec) -> Sum:
     """`definitions.cdna3_fp8`, in 32-bit lanes."""
     dot, scale = _chunked_sum(row, 24)
     return _cdna_join(c, dot, scale, drop_far_accumulator=True)
 
 
-def cdna4_narrow(row: StepRow, c: Vec) -> Sum:
+def cdna4_narrow(row: Products, c: Vec) -> Sum:
     """`definitions.cdna4_narrow`, in 32-bit lanes."""
     dot, scale = _chunked_sum(row, 13)
-    a, b = (code.to(np.uint32) << 23 for code in row.block.scales(row.index))
+    a, b = (code.to(np.uint32) << 23 for code in row.block_scales())
     scale = where(scale == _NO_PRODUCT, scale, scale - a - (b - (254 << 23)))
     in_range = scale - ((127 + 24 - PRODUCT_MAX) << 23) <= (PRODUCT_MAX - LOWEST) << 23
     fault = ~in_range | (abs(dot) >= _DOT_LIMIT) | (a == 255 << 23) | (b == 255 << 23)
     return _cdna_join(c, dot, scale, drop_far_accumulator=True)._replace(fault=fault)
 
 
-def rdna3(row: StepRow, c: Vec) -> Sum:
+def rdna3(row: Products, c: Vec) -> Sum:
     """`definitions.rdna3`, in 32-bit lanes."""
     dot_scale = row.scale(0, 24)
     scale = minimum(dot_scale, _accumulator_scale(c, 26))
@@ -160,7 +195,7 @@ def rdna3(row: StepRow, c: Vec) -> Sum:
     return Sum(_over(n.to(np.float32), signed) + 0.0, scale)
 
 
-def rdna4(row: StepRow, c: Vec) -> Sum:
+def rdna4(row: Products, c: Vec) -> Sum:
     """`definitions.rdna4`, in 32-bit lanes."""
     scales = row.scale(0, 24), row.scale(1, 24)
     sums = [row.aligned_sum(group, own, isa.floor_to_int) for group, own in enumerate(scales)]
@@ -169,7 +204,7 @@ def rdna4(row: StepRow, c: Vec) -> Sum:
     return Sum(_over((_floor_unless_far(_times(c, scale), 1.0) + dot).to(np.float32), scale), scale)
 
 
-def nvidia(row: StepRow, c: Vec, aligned_bits: int, result_bits: int) -> Sum:
+def nvidia(row: Products, c: Vec, aligned_bits: int, result_bits: int) -> Sum:
     """`definitions.nvidia`, in 32-bit lanes."""
     scale = minimum(row.scale(0, aligned_bits), _accumulator_scale(c, aligned_bits))
     t = _truncate(_times(c, scale)) + row.aligned_sum(0, scale, _truncate)

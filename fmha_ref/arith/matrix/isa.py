@@ -1,6 +1,6 @@
 """What the host's vector unit offers, and the few operations that gain from its own instructions.
 
-Each has a portable form with the same result.
+Each has a portable form with the same result, which a GPU takes too.
 """
 
 import numpy as np
@@ -39,7 +39,7 @@ def align_stack(builder: ir.IRBuilder) -> None:
 
 def floor_to_int(x: Vec) -> Vec:
     """float32 to int32, rounded toward minus infinity."""
-    if not AVX512:
+    if not (AVX512 and x.on_host):
         return x.generic("floor").to(np.int32)
     rest = x.constant(0, np.int32), _scalar(x, -1, np.int16), _scalar(x, _DOWN, np.int32)
     return x.call("llvm.x86.avx512.mask.cvtps2dq.512", *rest, dtype=np.int32)
@@ -47,7 +47,7 @@ def floor_to_int(x: Vec) -> Vec:
 
 def to_float_toward_zero(n: Vec) -> Vec:
     """int32 to float32, rounded toward zero."""
-    if AVX512:
+    if AVX512 and n.on_host:
         mode = _scalar(n, _TOWARD_ZERO, np.int32)
         return n.call("llvm.x86.avx512.sitofp.round.v16f32.v16i32", mode, dtype=np.float32)
     # With the 25th significant bit cleared, rounding to nearest is rounding toward zero.
@@ -61,12 +61,12 @@ def _shift(kind: str, n: Vec, count: Vec) -> Vec:
 
 def shift_down(n: Vec, count: Vec) -> Vec:
     """floor(n / 2^count) of an int32, for any count from 0 up."""
-    return _shift("psrav", n, count) if AVX2 else n >> minimum(count, 31)
+    return _shift("psrav", n, count) if AVX2 and n.on_host else n >> minimum(count, 31)
 
 
 def shifted_out(n: Vec, count: Vec) -> Vec:
     """The bits that `shift_down` drops, as a 32-bit fraction. Unspecified for a count above 31."""
-    if "+avx512vbmi2" in _FEATURES or not AVX2:
+    if "+avx512vbmi2" in _FEATURES or not (AVX2 and n.on_host):
         return n.generic("fshr", 0, count).view(np.uint32)
     return _shift("psllv", n, 32 - count).view(np.uint32)
 
@@ -74,7 +74,8 @@ def shifted_out(n: Vec, count: Vec) -> Vec:
 def jam(n: Vec, fraction: Vec) -> Vec:
     """Set bit 0 of n if the fraction below it reaches into the 32 leading bits of |n|, which is below 2^31."""
     size = abs(n).view(np.uint32)
-    if AVX512:
-        return where(size < (fraction & ~size), n | _opaque(n.constant(1)), n)
+    if AVX512 or not n.on_host:
+        one = _opaque(n.constant(1)) if n.on_host else 1
+        return where(size < (fraction & ~size), n | one, n)
     half = fraction >> 1
     return n | (((size & ~half) - half) >> 31).view(np.int32)
