@@ -26,6 +26,7 @@ def forward(
     backend: str = "model",
     quantise: Quantised | None = None,
     threads: int | None = None,
+    device: str = "cpu",
     ck_root: str | Path | None = None,
     aiter_root: str | Path | None = None,
     **options: Any,
@@ -34,8 +35,8 @@ def forward(
 
     Arrays are numpy or torch, `[batch, seqlen, heads, dim]`, with any strides. `kernel` is a spec such as
     "ck_tile:gfx942". `backend` is model, float64, emulator, hip or torch. `quantise` first turns 16-bit inputs into
-    fp8, mxfp8 or mxfp4. The number of `threads` changes no bit. `ck_root` and `aiter_root` name your checkouts, for the
-    emulator and hip backends.
+    fp8, mxfp8 or mxfp4. With `device="cuda"` a GPU computes the model. Neither that nor the number of `threads`
+    changes a bit. `ck_root` and `aiter_root` name your checkouts, for the emulator and hip backends.
     """
     original = make_case("forward", {"q": q, "k": k, "v": v}, kernel, options)
     case = original
@@ -44,7 +45,7 @@ def forward(
         case = quantised(original, quantise, placement)
         bystanders = {name: original.tensors[name] for name in options.get("bystanders") or ()}
         case = replace(case, tensors=case.tensors | bystanders)
-    settings = Settings(threads=threads, sources=sources_for(backend, ck_root, aiter_root))
+    settings = Settings(threads=threads, device=device, sources=sources_for(backend, ck_root, aiter_root))
     return Result(run(case, backend, settings), converter_like(q), original if quantise else None)
 
 
@@ -60,6 +61,7 @@ def backward(
     kernel: str | None = None,
     backend: str = "model",
     threads: int | None = None,
+    device: str = "cpu",
     ck_root: str | Path | None = None,
     aiter_root: str | Path | None = None,
     **options: Any,
@@ -72,7 +74,7 @@ def backward(
         o = round_once(to_numpy("o", o), to_numpy("q", q).dtype)
         lse = to_numpy("lse", lse).astype("float32")
     case = make_case("backward", {"q": q, "k": k, "v": v, "o": o, "lse": lse, "do": do}, kernel, options)
-    settings = Settings(threads=threads, sources=sources_for(backend, ck_root, aiter_root))
+    settings = Settings(threads=threads, device=device, sources=sources_for(backend, ck_root, aiter_root))
     return Result(run(case, backend, settings), converter_like(q))
 
 

@@ -47,6 +47,7 @@ def check(
     *,
     kernel: str | None = None,
     threads: int | None = None,
+    device: str = "cpu",
     accept: Words = None,
     identify: bool = False,
     strict: bool = False,
@@ -78,7 +79,7 @@ def check(
     case = case_of(subject, outputs, hints)
     selection = selection_of(batches, heads, rows).within(case.selection)
     case = replace(case, kernel=kernel or case.kernel, selection=selection)
-    settings = Settings(threads=threads)
+    settings = Settings(threads=threads, device=device)
     found: Verification | Float64Verification
     if isinstance(subject, Result) and not outputs and subject._run.produced_by != "model":
         real = replace(subject._run, case=case, outputs=case.outputs)

@@ -69,10 +69,13 @@ def compare_runs(case: Case, a: Contender, b: Contender, settings: Settings, who
     if a.quantise or b.quantise:
         case = replace(case, pass_="forward")
 
+    if "model" not in (a.backend, b.backend):
+        interface.check_backend(str(a.backend), settings)
+
     def side(contender: Contender) -> Side:
-        run = interface.run(
-            case_for(case, contender), str(contender.backend), replace(settings, sources=contender.sources)
-        )
+        device = settings.device if contender.backend == "model" else "cpu"
+        own = replace(settings, device=device, sources=contender.sources)
+        run = interface.run(case_for(case, contender), str(contender.backend), own)
         return side_of(run, contender.label, case if contender.quantise else None)
 
     return compare_sides(dump_side(case, "the input's own outputs") if has_own_outputs else side(a), side(b), whole)
@@ -96,6 +99,7 @@ def compare(
     against: str | Mapping[str, str | Path] | None = None,
     whole: bool = False,
     threads: int | None = None,
+    device: str = "cpu",
     report: FilePath | None = None,
     overwrite: bool = False,
 ) -> Difference:
@@ -113,10 +117,12 @@ def compare(
     of_b = _contender(**({"kernel": against} if isinstance(against, str) else against or {}))
     if b is not None and (of_a or of_b):
         raise BadInput("two subjects are compared as they are. To run an input under two kernels, give only one")
+    if b is not None and device != "cpu":
+        raise BadInput("two subjects are compared as they are, so no model runs: leave out device=")
     if b is not None:
         difference = compare_sides(_side_of(a, "a"), _side_of(b, "b"), whole)
     elif of_b or quantise:
-        difference = compare_runs(case_of(a, {}), of_a, of_b, Settings(threads=threads), whole)
+        difference = compare_runs(case_of(a, {}), of_a, of_b, Settings(threads=threads, device=device), whole)
     else:
         raise BadInput("there is nothing to compare with: give a second subject, or against=")
     if report is not None:

@@ -143,6 +143,6 @@ def _refuse(name: str) -> NoReturn:
     for feature, names in _OUT_OF_SCOPE.items():
         if name in names:
             raise NotModelled(f"{name} asks for {feature}, which is not modelled")
-    known = [*KEYWORDS, "kernel", "backend", "threads", "quantise", "ck_root", "aiter_root"]
+    known = [*KEYWORDS, "kernel", "backend", "threads", "device", "quantise", "ck_root", "aiter_root"]
     meant = [option.name for option in OPTIONS if name in option.aliases] or difflib.get_close_matches(name, known, 1)
     raise BadInput(f"there is no option {name!r}." + (f" Did you mean {meant[0]}?" if meant else ""))

@@ -318,7 +318,7 @@ def traced(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def one_lane(function: Callable[..., object], *results: DTypeLike) -> Callable:
-    """`function` of scalars, for jitted code. It gives one result of each of these types. Arguments are not converted."""
+    """`function` of scalars, for jitted code. It gives a result of each of these types, and converts no argument."""
     kinds = [from_dtype(np.dtype(result)) for result in results]
     return _as_intrinsic(function, types.Tuple(kinds) if len(kinds) > 1 else kinds[0])
 

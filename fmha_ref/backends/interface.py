@@ -26,6 +26,7 @@ from fmha_ref.problem.problem import Pass, Problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import Tensors
 
+DEVICES = ("cpu", "cuda")  # torch calls an AMD GPU cuda too
 DEVICE_FAILURES = ("gpu_fault", "gpu_hang")  # faults after which no output was read back
 RUN_OBJECTS = ("emulator", "hip")  # the backends that take sources, and load code objects themselves
 # Each is a module with `run(case, settings) -> Run`, imported on first use.
@@ -43,12 +44,17 @@ class Settings:
     """How to run. None of this changes a bit of a model's result."""
 
     threads: int | None = None
+    device: str = "cpu"  # which of `DEVICES` computes the model
     progress: Callable[[float], None] | None = None  # given the share that is done; may be called from any thread
     sources: Sources = field(default_factory=Sources)  # where real code objects come from
     emulator: EmulatorSettings = field(default_factory=EmulatorSettings)
     workgroup: tuple[int, int, int] | None = None  # (tile, head, batch): the emulator runs this one of the main kernel
     repeat: int = 1  # runs on a GPU, to show what varies
     library: str | None = None  # which of `TORCH_LIBRARIES` the torch backend calls
+
+    def __post_init__(self) -> None:
+        if self.device not in DEVICES:
+            raise BadInput(f"there is no device {self.device!r}; use {' or '.join(DEVICES)}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,6 +185,8 @@ def check_backend(backend: str, settings: Settings) -> None:
         raise BadInput(f"there is no backend {backend!r}; use one of {', '.join(BACKENDS)}")
     if settings.repeat != 1 and backend not in ("hip", "torch"):
         raise BadInput(f"the {backend} backend always gives the same result; --repeat is for hip and torch")
+    if settings.device != "cpu" and backend != "model":
+        raise BadInput(f"--device {settings.device} computes the model; it is not for the {backend} backend")
     if settings.library and backend != "torch":
         raise BadInput(f"--library is for the torch backend, not for {backend}")
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.atomics.report import MemoryReport
+from fmha_ref.backends import model_device
 from fmha_ref.backends.cost import check_fits, check_grid, heads_by_lengths
 from fmha_ref.backends.interface import Run, Settings, kernel_of
 from fmha_ref.families.kernel import Direction, Kernel
@@ -36,7 +37,9 @@ Substitute = Callable[[Tensors], Tensors]
 
 def run(case: Case, settings: Settings) -> Run:
     """The model of the kernel that the case names."""
-    return execute(kernel_of(case), case, settings)
+    kernel = kernel_of(case)
+    kept = KeptForward()
+    return model_device.or_on_cpu(lambda own: execute(kernel, case, own, kept=kept), settings)
 
 
 class PassRun(NamedTuple):
@@ -46,6 +49,7 @@ class PassRun(NamedTuple):
     per_head: Tensors
     memory: AttentionMemory
     sink: Sink
+    notes: tuple[str, ...]  # where it ran, unless that is the CPU alone
 
 
 @dataclass
@@ -78,7 +82,10 @@ def execute(
     watchers: Collection[Callable[[Write], None]] = (),
     kept: KeptForward | None = None,
 ) -> Run:
-    """Run the passes that the kernel has. Each watcher sees every store and atomic add as it lands."""
+    """Run the passes that the kernel has. Each watcher sees every store and atomic add as it lands.
+
+    On a GPU this may raise `NeedsCpu`: see `model_device.or_on_cpu`.
+    """
     problem = case.problem
     progress = _progress(kernel, case, settings.progress) if settings.progress else None
     outputs: Tensors = {}
@@ -88,8 +95,7 @@ def execute(
             passes[direction] = kept.run
         else:
             sink = _WatchedSink(watchers, progress)
-            threads = thread_count(settings.threads)
-            passes[direction] = _run_pass(kernel, direction, case, memory, outputs, substitute, sink, threads)
+            passes[direction] = _run_pass(kernel, direction, case, memory, outputs, substitute, sink, settings)
             sink.watchers.clear()  # the result keeps the sink, and must not keep the watchers' data alive
         outputs |= passes[direction].outputs
         if kept and direction == "forward":  # at once, since a watcher may end the backward
@@ -116,7 +122,7 @@ def execute(
         kernel=kernel,
         audit=report,
         p_cast=sum(losses, CastCounts()) if losses else None,
-        notes=(*kernel.notes, *skipped),
+        notes=(*kernel.notes, *skipped, *(note for each in passes.values() for note in each.notes)),
     )
 
 
@@ -128,21 +134,23 @@ def _run_pass(
     earlier: Tensors,
     substitute: Substitute,
     sink: Sink,
-    threads: int,
+    settings: Settings,
 ) -> PassRun:
     pipeline = kernel.passes[direction].pipeline
+    ops = model_device.ops_on(settings.device, pipeline)
+    threads = thread_count(settings.threads)
     select = _selected(kernel, direction, case.problem, case.selection)
     check_fits(memory, case)
     with ieee_mode(), np.errstate(all="ignore"):
         host.upload(memory, case.tensors | (substitute(earlier) if earlier else {}), case.drawn_rows)
         for launch in launches_of(pipeline):
             with _substituted(memory, "d", substitute) if launch.name == "dq_dk_dv" else nullcontext():
-                runner.run([launch], memory, pipeline.ops, select, sink, threads)
+                runner.run([launch], memory, ops, select, sink, threads)
         outputs = host.download(pipeline, memory, case.heads_to_copy)
     names = case.per_head if direction == "backward" else {}
     per_head = {name: memory[name].array[..., : x.shape[-1]].copy() for name, x in names.items()}
     memory.release()
-    return PassRun(outputs, per_head, memory, sink)
+    return PassRun(outputs, per_head, memory, sink, ops.notes(direction))
 
 
 @contextmanager

@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Annotated, cast
 import typer
 from typer import Option
 
-from fmha_ref.cli.flags import JsonFlag, OverwriteFlag, QuantiseFlag, RunFlags, ShapeFlags, given_flags, grouped
+from fmha_ref.cli.flags import (
+    DeviceFlag,
+    JsonFlag,
+    OverwriteFlag,
+    QuantiseFlag,
+    RunFlags,
+    ShapeFlags,
+    given_flags,
+    grouped,
+)
 from fmha_ref.problem.errors import BadInput
 
 if TYPE_CHECKING:
@@ -34,6 +43,7 @@ def compare(
     backend: Annotated[
         str | None, Option(help="What runs A. By default model, or emulator if sources are given.")
     ] = None,
+    device: DeviceFlag = "cpu",
     quantise: QuantiseFlag = None,
     as_json: JsonFlag = False,
     report: Annotated[Path | None, Option(metavar="OUT.html", help="Write a page with pictures of the error.")] = None,
@@ -60,7 +70,7 @@ def compare(
     a = Contender(flags.kernel, backend, sources_of(flags), cast(Quantised | None, quantise))
     sources = Sources(other.against_aiter_root, other.against_ck_root, tuple(other.against_code_object or ()))
     b = Contender(other.against, other.against_backend, sources, cast(Quantised | None, other.against_quantise))
-    difference = _of_two_runs(flags, a, b) if b or quantise else _of_two_dumps(flags, a)
+    difference = _of_two_runs(flags, a, b, device) if b or quantise else _of_two_dumps(flags, a, device)
     if report:
         write_report(report, {"A against B": difference})
     _conclude(difference, as_json)
@@ -85,7 +95,7 @@ def diff_objects(
     _conclude(_of_two_runs(flags, a, Contender(sources=Sources(code_objects=tuple(against)))), as_json)
 
 
-def _of_two_runs(flags: RunFlags, a: "Contender", b: "Contender") -> "Difference":
+def _of_two_runs(flags: RunFlags, a: "Contender", b: "Contender", device: str = "cpu") -> "Difference":
     from fmha_ref.api.comparing import compare_runs, settled
     from fmha_ref.cli.inputs import case_of, read_input
     from fmha_ref.cli.working import only_what_is_read, refuse_backward, working
@@ -98,11 +108,11 @@ def _of_two_runs(flags: RunFlags, a: "Contender", b: "Contender") -> "Difference
     if not (a.quantise or b.quantise):
         subject = only_what_is_read(subject, str(backends[0]), flags)
     is_modelled = backends[0] == "model" and not a.quantise
-    with working(subject, flags, is_modelled, "emulator" in backends, backends.count("float64")) as settings:
+    with working(subject, flags, is_modelled, "emulator" in backends, backends.count("float64"), device) as settings:
         return compare_runs(case_of(subject), a, b, settings, flags.yes)
 
 
-def _of_two_dumps(flags: RunFlags, a: "Contender") -> "Difference":
+def _of_two_dumps(flags: RunFlags, a: "Contender", device: str) -> "Difference":
     from fmha_ref.api.comparing import dump_side
     from fmha_ref.cli.inputs import read_dumps
     from fmha_ref.verify.difference import compare_sides
@@ -110,7 +120,7 @@ def _of_two_dumps(flags: RunFlags, a: "Contender") -> "Difference":
     paths = flags.words or []
     if len(paths) != 2:
         raise BadInput("give two dumps, each a file or a folder; or one INPUT, and B with --against SPEC")
-    if a or given_flags(flags, ShapeFlags):
+    if a or device != "cpu" or given_flags(flags, ShapeFlags):
         raise BadInput("two dumps are compared as they are. To run one INPUT under two kernels, give --against SPEC")
     sides = [dump_side(case, path) for path in paths for case in read_dumps([path], flags).values()]
     return compare_sides(sides[0], sides[1], flags.yes)

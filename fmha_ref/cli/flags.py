@@ -28,6 +28,9 @@ OverwriteFlag = Annotated[bool, Option("--overwrite", help="Replace an output fi
 QuantiseFlag = Annotated[
     str | None, Option("--quantise", "--quantize", help="First quantise 16-bit inputs to fp8, mxfp8 or mxfp4.")
 ]
+DeviceFlag = Annotated[
+    str, Option(help="What computes the model: cpu, or cuda for any vendor's GPU. It changes no bit.")
+]
 ThreadsFlag = Annotated[int | None, Option(help="CPU threads. They change no bit. By default every core.")]
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, cast
 
 from typer import Option
 
-from fmha_ref.cli.flags import BackendFlag, GpuFlags, OverwriteFlag, QuantiseFlag, RunFlags, grouped
+from fmha_ref.cli.flags import BackendFlag, DeviceFlag, GpuFlags, OverwriteFlag, QuantiseFlag, RunFlags, grouped
 from fmha_ref.cli.terminal import say
 
 
@@ -16,6 +16,7 @@ def run(
     output: Annotated[Path, Option("--output", "-o", help="The .safetensors case file to write.")],
     overwrite: OverwriteFlag = False,
     backend: BackendFlag = "model",
+    device: DeviceFlag = "cpu",
     quantise: QuantiseFlag = None,
     flags: RunFlags,
     gpu: GpuFlags,
@@ -47,7 +48,7 @@ def run(
         subject = quantised(original, cast(Quantised, quantise), placement_of(flags, Placement()))
         float64_runs += 2  # to tell the error of the quantisation from the kernel's
     modelled = backend == "model"
-    with working(subject, flags, modelled, backend == "emulator", float64_runs) as settings:
+    with working(subject, flags, modelled, backend == "emulator", float64_runs, device) as settings:
         result = interface.run(case_of(subject), backend, replace(settings, **vars(gpu)))
         write_case(output, result.recording(), overwrite)
         facts: dict[str, list[object]] = {

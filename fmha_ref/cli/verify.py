@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fmha_ref.cli.flags import CpuFlags, GpuFlags, InputFlags, JsonFlag, RunFlags, grouped
+from fmha_ref.cli.flags import CpuFlags, DeviceFlag, GpuFlags, InputFlags, JsonFlag, RunFlags, grouped
 from fmha_ref.cli.judging import VerdictFlags
 from fmha_ref.cli.terminal import say
 from fmha_ref.problem.errors import BadInput
@@ -30,6 +30,7 @@ def verify(
         list[str], typer.Argument(metavar="DUMP", help="Case files or dumps, one dump's files, or a runner's log.")
     ],
     strict: _StrictFlag = False,
+    device: DeviceFlag = "cpu",
     as_json: JsonFlag = False,
     judging: VerdictFlags,
     flags: InputFlags,
@@ -52,6 +53,8 @@ def verify(
 
     policy = judging.policy(strict, [*dumps, flags.profile])
     if logs_among(dumps):
+        if device != "cpu":
+            raise BadInput("a log is checked on the CPU, for the few elements that it prints; leave out --device")
         raise typer.Exit(verify_log(dumps, policy, as_json, judging, flags, cpu))
     cases = read_dumps(dumps, flags)
     for label, case in cases.items():
@@ -59,7 +62,7 @@ def verify(
     found = {}
     for label, case in cases.items():
         usual = default_kernel(case)
-        with working(replace(case, kernel=str(usual) if usual else None), cpu) as settings:
+        with working(replace(case, kernel=str(usual) if usual else None), cpu, device=device) as settings:
             found[label] = replace(verify_case(case, settings, policy), whole_float64=cpu.yes)
     _conclude(found, as_json, judging, policy)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from fmha_ref.arith import jit
 from fmha_ref.atomics.report import MemoryReport
-from fmha_ref.backends import model
+from fmha_ref.backends import model, model_device
 from fmha_ref.backends.cost import check_grid, estimate_seconds
 from fmha_ref.backends.interface import Settings, kernel_of
 from fmha_ref.cli.flags import CpuFlags, EmulatorFlags, PoolFlags, SourceFlags, flag_name, given_flags
@@ -28,15 +28,19 @@ if TYPE_CHECKING:
 
 WORTH_SAYING = 10  # seconds of work, above which the estimate is printed
 WORTH_ASKING = 3600  # and above which the work needs --yes
+_CORES_OF_A_GPU = 150  # an H100 computes a large model about as fast as so many cores
 
 
-def seconds_for(subject: Case | Recipe, cpu: CpuFlags, modelled: bool = True, float64_runs: int = 0) -> float:
+def seconds_for(
+    subject: Case | Recipe, cpu: CpuFlags, modelled: bool = True, float64_runs: int = 0, device: str = "cpu"
+) -> float:
     """The time to make the inputs, to run the model if `modelled`, and to run float64 attention so many times."""
     kernel = None
     if modelled and subject.kernel:
         kernel = kernel_of(subject, sources_of(cpu))
         check_grid(kernel, subject.problem)
-    return estimate_seconds(subject, kernel, model_runs=1 / thread_count(cpu.threads), float64_runs=float64_runs)
+    cores = thread_count(cpu.threads) if device == "cpu" else _CORES_OF_A_GPU
+    return estimate_seconds(subject, kernel, model_runs=1 / cores, float64_runs=float64_runs)
 
 
 def _duration(seconds: float) -> str:
@@ -110,16 +114,24 @@ def with_emulator_flags(settings: Settings, flags: EmulatorFlags, backend: str) 
 
 @contextlib.contextmanager
 def working(
-    subject: Case | Recipe, flags: CpuFlags, modelled: bool = True, emulated: bool = False, float64_runs: int = 0
+    subject: Case | Recipe,
+    flags: CpuFlags,
+    modelled: bool = True,
+    emulated: bool = False,
+    float64_runs: int = 0,
+    device: str = "cpu",
 ) -> Iterator[Settings]:
     """Announce the work, and give the settings that show its progress.
 
     Enter it before a recipe's inputs are made, since making them may be most of the work.
     """
-    seconds = seconds_for(subject, flags, modelled, float64_runs)
+    settings = Settings(threads=flags.threads, device=device, sources=sources_of(flags))
+    if modelled:
+        model_device.require(device)
+    seconds = seconds_for(subject, flags, modelled, float64_runs, device)
     announce(seconds, flags.yes, "Choose a part with --only-batches, --only-heads and --only-rows")
     with compile_notice(), progress_bar(emulated or seconds > 2) as progress:
-        yield Settings(threads=flags.threads, progress=progress, sources=sources_of(flags))
+        yield replace(settings, progress=progress)
 
 
 def walk_addresses(kernel: Kernel, subject: Case | Recipe, yes: bool) -> tuple[MemoryReport, list[str]]:

@@ -4,17 +4,20 @@ A tile is transposed, as the pipelines hold it: float32 [keys, rows]. Each cast 
 float32 array. `rows` limits the counts to the leading rows, which leaves out a tile's padding.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy import float32, int32
 
-from fmha_ref.arith.casts import Cast, divide_by_scale, encode_scalar, overflows, round_narrow, rule_of
+from fmha_ref.arith.casts import Cast, encode_scalar, round_narrow, rule_of
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.arith.formats import E4M3, Format
 from fmha_ref.arith.jit import jit
-from fmha_ref.arith.scalar import bits, flush, from_bits
+from fmha_ref.arith.scalar import bits, from_bits
 from fmha_ref.arith.scaled_casts import SCALED_CASTS
+from fmha_ref.arith.vector import one_lane
+from fmha_ref.mx import p_lanes
 from fmha_ref.mx.blocks import element_format
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.tensors import MX_BLOCK
@@ -23,6 +26,9 @@ _AITER_CAST = Cast(E4M3)
 _AITER_KEYS = 128
 # (x, y): the codes of positions y and y + 1 are packed into the low half of the register that still holds x.
 _AITER_OVERWRITES = ((2, 16), (3, 20), (6, 48), (7, 52), (10, 24), (11, 28), (14, 56), (15, 60))
+_scale_byte = one_lane(p_lanes.scale_byte, int32)
+_over_scale = one_lane(p_lanes.over_scale, float32)
+_losses = one_lane(p_lanes.losses, bool, bool, bool)
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,45 @@ class CastCounts:
         return CastCounts(self.flushed + other.flushed, self.saturated + other.saturated, self.nan + other.nan)
 
 
+NarrowCast = Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray | None, CastCounts]]
+"""From a tile and the number of its rows that are no padding, to the values, any block scales, and the losses."""
+
+
+@dataclass(frozen=True)
+class UnscaledCast:
+    """`cast_unscaled` of P, or of P times a factor, as a `NarrowCast`."""
+
+    cast: Cast
+    factor: np.float32 | None = None
+
+    def __call__(self, p: np.ndarray, rows: int) -> tuple[np.ndarray, None, CastCounts]:
+        """See `NarrowCast`."""
+        values, lost = cast_unscaled(p if self.factor is None else p * self.factor, self.cast, rows)
+        return values, None, lost
+
+
+@dataclass(frozen=True)
+class BlockCast:
+    """`cast_blocks` as a `NarrowCast`."""
+
+    element: Format
+    least: int = 0
+
+    @property
+    def cast(self) -> Cast:
+        """That of each element, after the division by its scale."""
+        return SCALED_CASTS[self.element]
+
+    @property
+    def reciprocal(self) -> np.float32:
+        """What takes a block's largest magnitude to its scale."""
+        return float32(1 / self.element.largest)
+
+    def __call__(self, p: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray, CastCounts]:
+        """See `NarrowCast`."""
+        return cast_blocks(p, self.element, rows, self.least)
+
+
 def cast_blocks(
     p: np.ndarray, element: str | Format = "e4m3", rows: int | None = None, least: int = 0
 ) -> tuple[np.ndarray, np.ndarray, CastCounts]:
@@ -49,15 +94,15 @@ def cast_blocks(
     the byte is then 0, which stands for 2^-127 and can be too small, so that an e4m3 element overflows to NaN.
     The form for gfx1250 keeps the byte at `least` 1, which prevents that.
     """
-    form = element_format(element)
+    rule = BlockCast(element_format(element), least)
     p = _tile(p)
     if len(p) % MX_BLOCK:
         raise BadInput(f"P has {len(p)} keys; a tile holds whole blocks of {MX_BLOCK}. Pad it with zeros")
     values = np.empty_like(p)
     scales = np.empty((len(p) // MX_BLOCK, p.shape[1]), np.uint8)
     with ieee_mode():
-        _scale_blocks(p, float32(1 / form.largest), least, values, scales)
-        return values, scales, _round(p, values, SCALED_CASTS[form], rows)
+        _scale_blocks(p, rule.reciprocal, least, values, scales)
+        return values, scales, _round(p, values, rule.cast, rows)
 
 
 def cast_unscaled(p: np.ndarray, cast: Cast, rows: int | None = None) -> tuple[np.ndarray, CastCounts]:
@@ -105,12 +150,11 @@ def _scale_blocks(p: np.ndarray, reciprocal: float32, least: int, scaled: np.nda
             for i in range(rows):
                 amax[i] = abs(p[j, i]) if abs(p[j, i]) > amax[i] else amax[i]  # a NaN is passed over
         for i in range(rows):
-            exponent = bits(flush(amax[i] * reciprocal)) + 0x7FFFFF >> 23
-            exponents[i] = exponent if exponent > least else least
+            exponents[i] = _scale_byte(amax[i], reciprocal, int32(least))
             scales[block, i] = exponents[i]
         for j in range(block * MX_BLOCK, (block + 1) * MX_BLOCK):
             for i in range(rows):
-                scaled[j, i] = divide_by_scale(flush(p[j, i]), exponents[i])
+                scaled[j, i] = _over_scale(p[j, i], exponents[i])
 
 
 @jit
@@ -131,10 +175,10 @@ def _round_and_count(p: np.ndarray, values: np.ndarray, words: np.ndarray, rows:
         for i in range(p.shape[1]):
             before, scaled = p[j, i], values[j, i]
             after = values[j, i] = round_narrow(scaled, rule)
-            finite = abs(after) < float32(np.inf)
-            counts[0, i] += (before != 0) & (after == 0)
-            counts[1, i] += finite & overflows(scaled, rule)
-            counts[2, i] += (abs(before) < float32(np.inf)) & (not finite)
+            is_flushed, is_saturated, is_nan = _losses(before, scaled, after, rule)
+            counts[0, i] += is_flushed
+            counts[1, i] += is_saturated
+            counts[2, i] += is_nan
     flushed = saturated = nan = 0
     for i in range(min(rows, p.shape[1])):
         flushed, saturated, nan = flushed + counts[0, i], saturated + counts[1, i], nan + counts[2, i]

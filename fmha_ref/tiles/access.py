@@ -15,7 +15,6 @@ import numpy as np
 from fmha_ref.atomics.adds import AtomicAdd
 from fmha_ref.atomics.rectangles import Rectangles
 from fmha_ref.atomics.view import Box
-from fmha_ref.mx.p_cast import CastCounts
 from fmha_ref.tiles.batch import Batch, Head, Heads
 from fmha_ref.tiles.operand import Operand, OperandView
 from fmha_ref.tiles.ops import Loaded, Ops, Statistics, Tile, widened
@@ -96,7 +95,7 @@ class Tiles:
         self.ops = ops
         self.memory = shared.memory
         self.writes: list[Write] = []
-        self.p_cast_losses: list[CastCounts] = []
+        self.p_cast_losses: list[Tile] = []  # each as the fields of `CastCounts`
 
     def load(self, name: str, at: Batch) -> Loaded:
         """A tile of an input with its block scales, for `Ops`."""
@@ -207,6 +206,7 @@ class Tiles:
             if not heads.start and not write.view.is_clean(write.box):
                 write.view.sample_stopped(write.box, self.ops.numpy(write.values[0]))
             return
+        self.ops.release(write.view.tensor.allocation)
         for head, values in zip(heads.members, self.ops.numpy(write.values), strict=True):
             view, _ = views.of(head).locate(write.name, write.work.rect)
             view.write(write.box, values, write.add)

@@ -227,7 +227,10 @@ def _score_gradient(kernel: Backward, tiles: Tiles, p: Tile, dp: Tile, d: Statis
 
     if not kernel.ds_adds_zero:
         return product(p, dp)
-    has_zero_factor = (p == 0) | (product(np.ones_like(p), dp.copy()) == 0)
+    ones, copy = (tiles.ops.zeros(*p.shape) for _ in range(2))
+    ones[:] = 1
+    copy[:] = dp
+    has_zero_factor = (p == 0) | (product(ones, copy) == 0)
     ds = product(p, dp)
     ds[has_zero_factor] += 0  # A product that only underflows keeps its sign.
     return ds

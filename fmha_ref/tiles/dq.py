@@ -56,7 +56,7 @@ class _SummedInMemory(_Dq):
         dq = tiles.ops.scale(dq, self.partial_scale)
         tiles.show(at, dq_partial=dq)
         if tiles.memory[self.target].dtype != np.float32:
-            dq = tiles.ops.encode(self.cast, dq)
+            dq = tiles.ops.narrow(self.cast, dq)
         tiles.add(at, self.target, dq, self.add)
 
 

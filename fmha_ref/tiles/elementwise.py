@@ -2,32 +2,33 @@
 
 Those that every problem has take a whole batch, as [batch, keys, rows]. The others take one [keys, rows] tile.
 
-`ftz` is the kernel's float32 denormal mode: magnitudes below it are flushed to zero, and 0 flushes none. An exponent is
-never flushed, since exp2 of a subnormal and of zero are both 1.
+What the former do to one element is in `lane_steps.py`, which also explains `ftz`.
 """
 
 import math
-from enum import IntEnum
 
 import numpy as np
+from numpy import float32
 
 from fmha_ref.arith.jit import inline, jit
-from fmha_ref.arith.scalar import flush, flush_below, fma
+from fmha_ref.arith.scalar import flush, fma
+from fmha_ref.arith.vector import one_lane
+from fmha_ref.tiles import lane_steps
 
-LOG2E_64 = math.log2(math.e)
+LOG2E_64 = lane_steps.LOG2E_64
 LOG2E = np.float32(LOG2E_64)
 LN2 = np.float32(math.log(2))
 ONE = np.float32(1)
+Rescale = lane_steps.Rescale
 
-
-class Rescale(IntEnum):
-    """How the exponent of alpha is formed from the old and the new maximum, with c for `scale_log2`."""
-
-    FUSED = 0  # fma(c, m_old, -(c * m))
-    UNFUSED = 1  # c * m_old - c * m
-    DIFFERENCE = 2  # (m_old - m) * c
-    FUSED_NEW = 3  # fma(-m, c, c * m_old)
-    SCALED = 4  # m_old - m, where m is the maximum of c * s and not of s
+_scaled = one_lane(lane_steps.scaled, float32)
+_tanh_exponent = one_lane(lane_steps.tanh_exponent, float32)
+_scaled_tanh = one_lane(lane_steps.scaled_tanh, float32)
+_fused_exponent = one_lane(lane_steps.fused_exponent, float32)
+_unfused_exponent = one_lane(lane_steps.unfused_exponent, float32)
+_larger = one_lane(lane_steps.larger, float32)
+_next_maximum = one_lane(lane_steps.next_maximum, float32, float32, bool, float32)
+_score_gradient = one_lane(lane_steps.score_gradient, float32)
 
 
 @jit
@@ -80,14 +81,14 @@ def add_alibi(
 def tanh_exponents(s: np.ndarray, factor: np.float32) -> None:
     """On flat scores: the exponent of e^2x in base 2, for x = factor * s."""
     for i in range(len(s)):
-        s[i] = flush(flush(s[i]) * factor) * np.float32(2 * LOG2E)
+        s[i] = _tanh_exponent(s[i], factor)
 
 
 @jit
 def scaled_tanh(s: np.ndarray, factor: np.float32) -> None:
     """On flat values of 1 / (e^2x + 1): factor * tanh x."""
     for i in range(len(s)):
-        s[i] = flush(factor * fma(np.float32(-2), s[i], np.float32(1)))
+        s[i] = _scaled_tanh(s[i], factor)
 
 
 @jit
@@ -100,26 +101,10 @@ def exponents(s: np.ndarray, scale_log2: np.ndarray, offsets: np.ndarray, unfuse
             line = s[n, j]
             if unfused[j]:
                 for i in range(len(line)):
-                    line[i] = scale * flush_below(line[i], ftz) - offset[i]
+                    line[i] = _unfused_exponent(line[i], scale, offset[i], ftz)
             else:
                 for i in range(len(line)):
-                    line[i] = fma(scale, flush_below(line[i], ftz), -offset[i])
-
-
-@inline
-def _alpha_exponent(form: int, scale_log2: np.float32, old: np.float32, new: np.float32, ftz: np.float32) -> np.float32:
-    if form == Rescale.FUSED.value:
-        return fma(scale_log2, old, -flush_below(scale_log2 * new, ftz))
-    if form == Rescale.UNFUSED.value:
-        return flush_below(scale_log2 * old, ftz) - flush_below(scale_log2 * new, ftz)
-    if form == Rescale.FUSED_NEW.value:
-        return fma(-new, scale_log2, flush_below(scale_log2 * old, ftz))
-    return flush_below(old - new, ftz) * scale_log2
-
-
-@inline
-def _guarded(m: np.float32, guarded_max: bool) -> np.float32:
-    return np.float32(0) if guarded_max and m == -np.inf else m
+                    line[i] = _fused_exponent(line[i], scale, offset[i], ftz)
 
 
 @jit
@@ -142,23 +127,15 @@ def online_exponents(
     """
     offsets = np.full_like(m, -np.inf)
     for n in range(len(s)):
-        # The factors that take the largest score to m, and m to an exponent.
-        to_max = scale_log2[n] if form == Rescale.SCALED.value else ONE
-        from_max = ONE if form == Rescale.SCALED.value else scale_log2[n]
         largest = offsets[n]
         for j in range(s.shape[1]):
             line = s[n, j]
             for i in range(len(line)):
-                largest[i] = line[i] if line[i] > largest[i] else largest[i]  # a NaN is ignored
+                largest[i] = _larger(line[i], largest[i])
         for i in range(len(largest)):
-            tile_max = to_max * largest[i]
-            new = flush_below(tile_max if tile_max > m[n, i] else m[n, i], ftz)
-            exponent = _alpha_exponent(form, from_max, m[n, i], _guarded(new, guarded_max), ftz)
-            skip = threshold == threshold and not exponent < -threshold
-            skip_rescale[n, i] = skip
-            alpha[n, i] = np.float32(0) if skip else exponent
-            m[n, i] = m[n, i] if skip else new
-            offsets[n, i] = flush_below(from_max * _guarded(m[n, i], guarded_max), ftz)
+            m[n, i], alpha[n, i], skip_rescale[n, i], offsets[n, i] = _next_maximum(
+                largest[i], m[n, i], scale_log2[n], form, threshold, guarded_max, ftz
+            )
     exponents(s, scale_log2, offsets, unfused, ftz)
 
 
@@ -171,7 +148,7 @@ def scale_rows(o: np.ndarray, factors: np.ndarray, skipped: np.ndarray, ftz: np.
         for column in range(o.shape[1]):
             line = o[n, column]
             for i in range(len(line)):
-                scaled = flush_below(flush_below(line[i], ftz) * factor[i], ftz)
+                scaled = _scaled(line[i], factor[i], ftz)
                 line[i] = line[i] if skip[i] else scaled
 
 
@@ -179,7 +156,7 @@ def scale_rows(o: np.ndarray, factors: np.ndarray, skipped: np.ndarray, ftz: np.
 def scale(x: np.ndarray, factor: np.float32, ftz: np.float32) -> None:
     """A flat array times a constant."""
     for i in range(len(x)):
-        x[i] = flush_below(flush_below(x[i], ftz) * factor, ftz)
+        x[i] = _scaled(x[i], factor, ftz)
 
 
 @jit
@@ -191,8 +168,7 @@ def score_gradient(dp: np.ndarray, p: np.ndarray, d: np.ndarray, ftz: np.float32
             line = dp[n, j]
             weights = p[n, j]
             for i in range(len(line)):
-                difference = flush_below(flush_below(line[i], ftz) - row_d[i], ftz)
-                line[i] = flush_below(weights[i] * difference, ftz)
+                line[i] = _score_gradient(weights[i], line[i], row_d[i], ftz)
 
 
 @jit

@@ -67,6 +67,7 @@ class Launch:
     jobs: Jobs
     kind_of_head: KindOfHead  # as in `Pipeline`
     knows_addresses: bool
+    walks_scores: bool = True  # any other launch is little work, and stays on the CPU
     can_trim: bool = False  # its query rows do not meet
     one_thread: bool = False  # its programs change memory themselves
 

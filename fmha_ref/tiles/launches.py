@@ -143,4 +143,4 @@ def _row_launch(
             yield Job(partial(program, Batch(heads, (rect,))), scores=0, size=size)
 
     launch = _launch(kernel, name, operands, jobs, can_trim=True)
-    return replace(launch, tile=kernel.tile._replace(block_m=rows), schedule=schedule)
+    return replace(launch, tile=kernel.tile._replace(block_m=rows), schedule=schedule, walks_scores=False)

@@ -30,12 +30,16 @@ class Window(NamedTuple):
         keys = sequence.seqlen_k if key_tail else FAR
         return cls(1 + right + shift, 1 + left - shift, rows, keys)
 
+    def shows_all(self, k_start: int, k_end: int, q_start: int, q_end: int) -> bool:
+        """Whether each of these rows sees each of these keys."""
+        sees_last_key = k_end <= min(q_start + self.x, self.keys)
+        has_last_row = q_end <= min(k_start + self.y, self.rows)
+        return sees_last_key and has_last_row
+
     def hide(self, s: np.ndarray, k_start: int, q_start: int) -> None:
         """Set the masked scores to -inf, in [heads, keys, rows] tiles that start at this key and row."""
         _, keys, rows = s.shape
-        sees_last_key = k_start + keys <= min(q_start + self.x, self.keys)
-        has_last_row = q_start + rows <= min(k_start + self.y, self.rows)
-        if sees_last_key and has_last_row:
+        if self.shows_all(k_start, k_start + keys, q_start, q_start + rows):
             return
         first_row = k_start - self.x + 1 - q_start
         sinks = min(max(self.sinks - k_start, 0), keys)

@@ -1,12 +1,15 @@
 """The arithmetic on whole tiles. The pipelines compute on a tile only through `Ops`, which numba provides.
 
+`device_ops.py` has the same on a GPU.
+
 Every tile has the batch as its first axis. A call overwrites the tile that it is given, or in `gemm` the
 accumulator, and returns it.
 """
 
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
-from typing import TypeAlias, TypeVar, cast
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import astuple, dataclass, field
+from typing import ClassVar, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -17,12 +20,15 @@ from fmha_ref.arith.matrix.isa import LANES
 from fmha_ref.arith.special import SpecialFunctions
 from fmha_ref.atomics.adds import AtomicAdd
 from fmha_ref.atomics.rectangles import Rectangles
+from fmha_ref.atomics.space import Allocation
+from fmha_ref.mx.p_cast import NarrowCast
 from fmha_ref.tiles import elementwise
 from fmha_ref.tiles.batch import Batch
 from fmha_ref.tiles.elementwise import LN2, LOG2E, ONE
 from fmha_ref.tiles.mask import Window
 from fmha_ref.tiles.sums import RowSum
 
+OWN_STEP = "a step of this kernel's own"
 T = TypeVar("T")
 Tile: TypeAlias = np.ndarray
 """float32 values in registers. Outside `Ops`, take only `.mT`, the shape and slices of one."""
@@ -82,6 +88,23 @@ class Ops:
 
     functions: SpecialFunctions
     ftz: np.float32
+
+    takes_threads: ClassVar[bool] = True
+
+    def running(self) -> AbstractContextManager[None]:
+        """A block around each launch. After it, the host's memory has all its writes."""
+        return nullcontext()
+
+    def on_cpu(self, part: str | None = None) -> "Ops":
+        """The same instructions on the CPU. If these are elsewhere, the result will say that `part` ran there."""
+        return self
+
+    def notes(self, direction: str) -> tuple[str, ...]:
+        """For the user, after a pass: where it was computed, unless that is the CPU."""
+        return ()
+
+    def release(self, allocation: Allocation) -> None:
+        """Called before the host itself writes to an allocation."""
 
     def step_size(self, threads: int) -> int:
         """How many scores should go through a step at once. More leave the cache, and fewer wait for the GIL."""
@@ -180,12 +203,32 @@ class Ops:
         """The same in the narrow type, as an array of the host's."""
         return rule.encode(x)
 
+    def narrow(self, rule: Cast, x: Tile) -> Tile:
+        """The same where tiles are, for `write`."""
+        return rule.encode(x)
+
+    def cast_narrow(self, rule: NarrowCast, p: Tile, real_rows: np.ndarray) -> tuple[Tile, Tile | None, Tile]:
+        """The elements of P, any scale bytes as [batch, blocks, rows], and the three numbers of `CastCounts`."""
+        elements, scales, lost = zip(*map(rule, p, real_rows.tolist()), strict=True)
+        counts = np.sum([astuple(each) for each in lost], axis=0)
+        return np.stack(elements), None if scales[0] is None else np.stack(scales), counts
+
     def score_gradient(self, p: Tile, dp: Tile, d: Statistics) -> Tile:
         """dS = P * (dP - D)."""
         elementwise.score_gradient(dp, p, d, self.ftz)
         return dp
 
-    def each(self, step: Callable[..., None], tile: Tile, arguments: Iterable[tuple[object, ...]]) -> Tile:
+    def apply(self, function: Callable[[np.ndarray], np.ndarray], x: Tile, part: str) -> Tile:
+        """A function that only the CPU has, of a whole tile. `part` names it for the user."""
+        return function(x)
+
+    def each(
+        self,
+        step: Callable[..., None],
+        tile: Tile,
+        arguments: Iterable[tuple[object, ...]],
+        part: str = OWN_STEP,
+    ) -> Tile:
         """A step of `elementwise` that only some problems have, with its further arguments for each entry."""
         for n, rest in enumerate(arguments):
             step(tile[n], *rest)

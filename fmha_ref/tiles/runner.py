@@ -53,47 +53,58 @@ def run(
     launches: Iterable[Launch], memory: AttentionMemory, ops: Ops, select: Select, sink: Sink, threads: int = 1
 ) -> None:
     """Run launches one after another. A head's writes land in a fixed order, so no result depends on the threads."""
+    _keep_freed_tiles()
+    for launch in launches:
+        shared = LaunchMemory(launch.name, launch.operands, memory, sink.views, sink.packed)
+        alike = launch.alike(select.heads)
+        alone = bool(sink.show) or (sink.lands and _order_matters(launch, shared, alike))
+        own_ops = ops
+        if not launch.walks_scores:
+            own_ops = ops.on_cpu()
+        elif alone:
+            own_ops = ops.on_cpu(f"the launch {launch.name}, whose workgroups may write to the same addresses")
+        # A stray write that reaches an input would race with the threads that read that.
+        is_serial = launch.one_thread or memory.tensors_may_touch or not own_ops.takes_threads
+        own_threads = 1 if is_serial else threads
+        if alone or select.order != "ascending":
+            alike = [Heads([head]) for head in arranged(select.heads, select.order)]
+        if alone:  # batches would change the order in which workgroups write
+            tasks = (_Task(job, 1) for heads in alike for job in launch.jobs(heads, select, Grain()))
+            _run_tasks(tasks, shared, own_ops, sink, own_threads)
+        else:
+            batches = _batched(launch, alike, shared, select, sink, own_ops.step_size(own_threads), own_threads)
+            _run_tasks(batches, shared, own_ops, sink, own_threads)
 
+
+def _run_tasks(tasks: Iterable[_Task], shared: LaunchMemory, ops: Ops, sink: Sink, threads: int) -> None:
     def land(task: _Task, tiles: Tiles) -> None:
         for write in tiles.writes:
             tiles.land(write)
         task.landed.set()
 
-    def compute(shared: LaunchMemory, task: _Task) -> tuple[_Task, Tiles]:
+    def compute(task: _Task) -> tuple[_Task, Tiles]:
         tiles = Tiles(shared, ops, sink.show)
         task.job.program(tiles)
         if sink.lands and task.earlier_landed and task.earlier_landed.is_set():
             land(task, tiles)
         return task, tiles
 
-    _keep_freed_tiles()
-    for launch in launches:
-        shared = LaunchMemory(launch.name, launch.operands, memory, sink.views, sink.packed)
-        # A stray write that reaches an input would race with the threads that read that.
-        own_threads = 1 if launch.one_thread or memory.tensors_may_touch else threads
-        tasks = _tasks(launch, shared, select, sink, ops.step_size(own_threads), own_threads)
-        for task, tiles in in_order((partial(compute, shared, task) for task in tasks), own_threads):
+    with ops.running():
+        for task, tiles in in_order((partial(compute, task) for task in tasks), threads):
             if sink.lands and not task.landed.is_set():
                 land(task, tiles)
             if task.heads:
                 for write in tiles.writes:
                     sink.write(write)
-                sink.p_cast_losses += tiles.p_cast_losses
+                sink.p_cast_losses += [CastCounts(*ops.numpy(lost).tolist()) for lost in tiles.p_cast_losses]
                 sink.finished(task.job.scores * task.heads)
 
 
-def _tasks(
-    launch: Launch, shared: LaunchMemory, select: Select, sink: Sink, size: int, threads: int
+def _batched(
+    launch: Launch, alike: list[Heads], shared: LaunchMemory, select: Select, sink: Sink, size: int, threads: int
 ) -> Iterator[_Task]:
-    """Batches change the order in which workgroups write. So where that order matters, each workgroup runs alone."""
-    alike = launch.alike(select.heads)
-    alone = bool(sink.show) or (sink.lands and _order_matters(launch, shared, alike))
-    if alone or select.order != "ascending":
-        alike = [Heads([head]) for head in arranged(select.heads, select.order)]
+    """Jobs of as many workgroups and heads as make a step of about `size` scores."""
     for heads in alike:
-        if alone:
-            yield from (_Task(job, 1) for job in launch.jobs(heads, select, Grain()))
-            continue
         trims = launch.can_trim and (not sink.lands or _trims(launch, shared, heads))
         grain, count = _grain(launch, heads, select, Grain(trims, size), threads)
         count = _whole_groups(count, shared.memory.problem.group)

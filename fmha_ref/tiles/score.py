@@ -61,9 +61,7 @@ class Score:
 
 def scale_scores(tiles: Tiles, s: Tile, at: Batch, scale_log2: np.ndarray) -> Tile:
     """The transform of a kernel that rounds scale_log2 * s before it multiplies by anything else."""
-    for n in range(len(s)):
-        tiles.ops.scale(s[n], scale_log2[n])
-    return s
+    return tiles.ops.scale_rows(s, tiles.ops.array(scale_log2[:, None].repeat(s.shape[2], 1)))
 
 
 @dataclass(frozen=True)
@@ -83,7 +81,7 @@ class Bias:
             bias = bias * weight
             weight = ONE
         arguments = [(scale_log2[n], weight, bias[n], self._first_fused_row(rect)) for n, rect in enumerate(at)]
-        return tiles.ops.each(elementwise.add_bias, s, arguments)
+        return tiles.ops.each(elementwise.add_bias, s, arguments, "the bias")
 
     def _first_fused_row(self, rect: Rect) -> int:
         if self.fuses_score == "last":
@@ -105,7 +103,7 @@ class Alibi:
         """See `Transform`."""
         terms = [self._term(tiles, at.heads.sequence, rect) for rect in at]
         arguments = [(scale, *term, self.fuses_score) for scale, term in zip(scale_log2, terms, strict=True)]
-        return tiles.ops.each(elementwise.add_alibi, s, arguments)
+        return tiles.ops.each(elementwise.add_alibi, s, arguments, "ALiBi")
 
     def _term(self, tiles: Tiles, sequence: Sequence, rect: Rect) -> tuple[np.float32, int, int, int]:
         """The slope in base 2, the first row's position, the step from row to row, and the first key's position."""
@@ -147,12 +145,17 @@ class Dropout:
     def __call__(self, tiles: Tiles, p: Tile, at: Batch) -> Tile:
         """The forward's P, dropped and scaled."""
         arguments = [(self._bytes(rect).reshape(-1), self._threshold, keep_gain(self.problem)) for rect in at]
-        return tiles.ops.each(elementwise.drop, p.reshape(len(p), -1), arguments).reshape(p.shape)
+        return tiles.ops.each(elementwise.drop, p.reshape(len(p), -1), arguments, "dropout").reshape(p.shape)
 
     def score_gradient(self, tiles: Tiles, p: Tile, dp: Tile, d: Statistics, at: Batch) -> Tile:
         """The backward's dS. `p` loses its dropped elements, and neither is scaled."""
-        arguments = [(p[n], d[n], self._bytes(rect), self._threshold) for n, rect in enumerate(at)]
-        return tiles.ops.each(elementwise.dropped_score_gradient, dp, arguments)
+        ops = tiles.ops
+        weights = ops.numpy(p)
+        rows = zip(weights, ops.numpy(d), at, strict=True)
+        arguments = [(own, own_d, self._bytes(rect), self._threshold) for own, own_d, rect in rows]
+        ds = ops.each(elementwise.dropped_score_gradient, dp, arguments, "dropout")
+        p[...] = ops.array(weights)
+        return ds
 
     @property
     def _threshold(self) -> np.uint8:

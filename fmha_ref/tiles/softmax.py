@@ -11,7 +11,7 @@ import numpy as np
 
 from fmha_ref.arith.arrays import fma_array
 from fmha_ref.arith.casts import Cast
-from fmha_ref.mx.p_cast import CastCounts
+from fmha_ref.mx.p_cast import NarrowCast
 from fmha_ref.tiles.access import Tiles
 from fmha_ref.tiles.batch import Batch
 from fmha_ref.tiles.elementwise import LOG2E, Rescale
@@ -90,9 +90,9 @@ class SoftmaxState:
         exponents = ops.online_exponents(s, self._scale_log2[at.entries], unfused, state)
         if self._tiles.tracing:
             self._tiles.show(at, exponent=exponents.mT, alpha_exponent=state.alpha)
-        power = softmax.exp or ops.exp2
-        p = power(exponents)
-        state.alpha[:] = power(state.alpha) if self.tiles_seen or softmax.rescales_first_tile else 1
+        p = _power(ops, softmax.exp, exponents)
+        is_rescaled = self.tiles_seen or softmax.rescales_first_tile
+        state.alpha[:] = _power(ops, softmax.exp, state.alpha) if is_rescaled else 1
         ops.row_sum(softmax.row_sum, self.sums[at.entries], p, state.alpha)
         self.tiles_seen += 1
         return p
@@ -108,6 +108,10 @@ class SoftmaxState:
         return ops.numpy(self.max.m), add_tree(
             self._softmax.row_sum.total, ops.numpy(self.sums).swapaxes(0, 1), ops.ftz
         )
+
+
+def _power(ops: Ops, exp: Callable[[Tile], Tile] | None, exponents: Tile) -> Tile:
+    return ops.apply(exp, exponents, "e^x") if exp else ops.exp2(exponents)
 
 
 @cache
@@ -130,21 +134,15 @@ class CastP:
 class CastNarrowP:
     """The cast of P to 8 or 4 bits. It counts the values that it loses, and may give block scales."""
 
-    # From one [keys, rows] tile and the number of rows that are no padding, to the values, scales and losses.
-    cast: Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray | None, CastCounts]]
+    cast: NarrowCast
 
     def __call__(self, tiles: Tiles, p: Tile, at: Batch) -> tuple[Tile, Tile | None]:
         """The elements of P, and their scale bytes as [batch, blocks, rows]."""
-        elements = []
-        scales = []
-        for n, rect in enumerate(at):
-            real_rows = min(max(at.heads.sequence.seqlen_q - rect.q_start, 0), rect.height)
-            own_elements, own_scales, lost = self.cast(p[n], real_rows)
-            elements.append(own_elements)
-            if own_scales is not None:
-                scales.append(own_scales)
-            tiles.p_cast_losses.append(lost)
-        return np.stack(elements), np.stack(scales) if scales else None
+        starts = np.array([rect.q_start for rect in at.rects]).repeat(len(at.heads))
+        real_rows = (at.heads.sequence.seqlen_q - starts).clip(0, at.first.height)
+        elements, scales, lost = tiles.ops.cast_narrow(self.cast, p, real_rows)
+        tiles.p_cast_losses.append(lost)
+        return elements, scales
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -203,7 +201,7 @@ class RecomputedSoftmax:
         scales = score.remaining_scale(scale_log2)
         offsets = tiles.statistics("lse", at, self.lse_to_fuse if self.fuses_lse else self.lse_log2)
         if self.fuses_lse:
-            exponents = ops.each(_subtract_lse, s, zip(scales, offsets, strict=True))
+            exponents = ops.each(_subtract_lse, s, zip(scales, ops.numpy(offsets), strict=True), "the exponents")
         else:
             unfused = _unfused_mask(self.unfused_keys, self.block_n or s.shape[1])
             if self.block_n:
@@ -212,7 +210,7 @@ class RecomputedSoftmax:
         if self.masks_exponents:
             exponents = score.mask(tiles, exponents, at)
         tiles.show(at, exponent=exponents.mT)
-        return (self.exp or ops.exp2)(exponents)
+        return _power(ops, self.exp, exponents)
 
 
 def _subtract_lse(s: np.ndarray, scale: np.float32, lse: np.ndarray) -> None:

@@ -12,10 +12,14 @@ import numpy as np
 
 from fmha_ref.arith.jit import inline, jit
 from fmha_ref.arith.scalar import SIGN, flush_below, fma, from_bits
+from fmha_ref.arith.vector import one_lane
 from fmha_ref.problem.errors import NotModelled
+from fmha_ref.tiles import lane_steps
 
 _PUSH, _ADD, _JOIN, _FUSED_CARRY, _CARRY, _STORE = range(6)
 _STACK = 16  # partial sums that a row sum may hold at once
+_fused_carry = one_lane(lane_steps.fused_carry, np.float32)
+_unfused_carry = one_lane(lane_steps.unfused_carry, np.float32)
 
 
 @dataclass(frozen=True)
@@ -118,10 +122,10 @@ def _run(
                 top[i] += term[i]
         elif step == _FUSED_CARRY:
             for i in range(rows):
-                top[i] = flush_below(fma(alpha[i], sums[at, i], top[i]), ftz)
+                top[i] = _fused_carry(top[i], alpha[i], sums[at, i], ftz)
         elif step == _CARRY:
             for i in range(rows):
-                top[i] += flush_below(alpha[i] * sums[at, i], ftz)
+                top[i] = _unfused_carry(top[i], alpha[i], sums[at, i], ftz)
         else:
             depth -= 1
             for i in range(rows):

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal, get_args
 
 import numpy as np
 
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.atomics.report import describe_value
-from fmha_ref.backends import model
+from fmha_ref.backends import model, model_device
 from fmha_ref.backends.interface import Run, Settings, kernel_of
 from fmha_ref.families.kernel import Kernel
 from fmha_ref.files.digits import restore_digits
@@ -20,6 +20,7 @@ from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.tensors import FORWARD_OUTPUTS, ROW_STATISTICS, SECOND_RUN, Tensors, axis_names, output_names
 from fmha_ref.tiles.access import Write
 from fmha_ref.tiles.host import host_sum
+from fmha_ref.tiles.threads import thread_count
 from fmha_ref.verify.bits import all_finite, differs, is_nan, rows_of, ulp_distance
 from fmha_ref.verify.legal.addends import BY_BOUND, MOST_ENUMERATED, UNEXPLAINED
 from fmha_ref.verify.legal.orders import ORDER_DEPENDENT, Orders, explain_dsink
@@ -186,8 +187,17 @@ def compare(
     `kept` holds the forward between calls, so that it runs once for builds that differ only in the backward.
     """
     require_outputs(case)
-    resolved = resolved or kernel_of(case)
-    settings = settings or Settings()
+    attempt = partial(_compare, case, resolved or kernel_of(case), watcher, kept or model.KeptForward())
+    return model_device.or_on_cpu(attempt, settings or Settings())
+
+
+def _compare(
+    case: Case,
+    resolved: Kernel,
+    watcher: Callable[[Write], None] | None,
+    kept: model.KeptForward,
+    settings: Settings,
+) -> Comparison:
     case = _with_host_sums(case, resolved)
     if not resolved.skips_short_sequences:  # then every sequence has outputs to compare
         case = replace(case, problem=replace(case.problem, min_seqlen_q=0))
@@ -197,7 +207,7 @@ def compare(
     if dump.keys() <= set(FORWARD_OUTPUTS):
         kernel = replace(kernel, passes={"forward": kernel.passes["forward"]})
     elif (add := kernel.backward.unordered_add) and dump.keys() & set(ORDER_DEPENDENT):
-        orders = Orders(kernel.backward, add, case)
+        orders = Orders(kernel.backward, add, case, thread_count(settings.threads))
 
     def from_dump(computed: Tensors) -> Tensors:
         """These tensors, replaced by the dump's where it has them. Digits that a text file lost are restored."""

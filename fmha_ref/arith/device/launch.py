@@ -16,9 +16,11 @@ import triton.language as tl
 from triton.compiler import make_backend
 
 from fmha_ref.arith.device.source import DeviceVec, Pointer, Source, Strided, inside, triton_type
+from fmha_ref.arith.formats import BF16
 from fmha_ref.arith.vector import Vec
 
 _LARGEST_KEPT = 1 << 16  # bytes of a constant that stays on the GPU
+_LARGEST_PINNED = 1 << 26  # bytes. A larger copy waits for the GPU, since torch never frees pinned memory.
 _OPTIONS = {
     "enable_fp_fusion": False,  # a * b + c rounds twice
     "enable_reflect_ftz": False,  # on NVIDIA, floor and fma keep subnormals
@@ -172,9 +174,9 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
 
 
 def upload(x: np.ndarray) -> torch.Tensor:
-    """A copy of an array on the GPU. Booleans become bytes."""
-    x = np.require(x.view(np.uint8) if x.dtype == bool else x, requirements="CW")
-    if x.nbytes > 16 * _LARGEST_KEPT:  # pinning would take longer than waiting for the GPU
+    """A copy of an array on the GPU. Elements of one byte become uint8, and those of two int16."""
+    x = np.require(x.view({1: np.uint8, 2: np.int16}.get(x.itemsize, x.dtype)), requirements="CW")
+    if x.nbytes > _LARGEST_PINNED:
         return torch.from_numpy(x).to("cuda")
     return torch.from_numpy(x).pin_memory().to("cuda", non_blocking=True)
 
@@ -193,4 +195,6 @@ def _kept(gpu: Hashable, content: bytes, dtype: np.dtype, shape: tuple[int, ...]
 
 def download(x: torch.Tensor) -> np.ndarray:
     """A C-contiguous copy of a tensor on the host. This waits for the GPU."""
+    if x.dtype == torch.bfloat16:
+        return download(x.view(torch.int16)).view(BF16.dtype)
     return x.contiguous().cpu().numpy()

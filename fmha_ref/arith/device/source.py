@@ -175,7 +175,14 @@ class DeviceVec(Vec):
         return self.builder.value(f"tl.max({self.builder.in_every_lane(self.value)})", self.dtype)
 
 
-_FUNCTIONS = {"floor": "floor", "fma": "fma", "smax": "maximum", "umax": "maximum", "smin": "minimum", "umin": "minimum"}
+_FUNCTIONS = {
+    "floor": "floor",
+    "fma": "fma",
+    "smax": "maximum",
+    "umax": "maximum",
+    "smin": "minimum",
+    "umin": "minimum",
+}
 
 
 @dataclass(frozen=True)

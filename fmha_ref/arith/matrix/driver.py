@@ -20,7 +20,7 @@ from fmha_ref.arith.matrix.adders import ADDERS, Adder
 from fmha_ref.arith.matrix.block import BlockOperands, Scales
 from fmha_ref.arith.matrix.cores import CORES
 from fmha_ref.arith.matrix.isa import LANES, align_stack
-from fmha_ref.arith.matrix.packing import BOTTOM, DEPTH_ORIGIN, END, FIRST, ROWS, TOP, Panels
+from fmha_ref.arith.matrix.packing import BOTTOM, END, FIRST, ROWS, TOP, Panels
 from fmha_ref.arith.vector import Array, Vec, fold, interleave, maximum, minimum, when, where
 
 FROM_ZERO, DEFINITION_ONLY, SATURATE = 1, 2, 4  # the bits of `mode`
@@ -76,12 +76,6 @@ def _as_defined(core: str, block: BlockOperands, left: PackedOperand, right: Pac
     fold(0, out.mode.constant(ROWS), 1, one_row)
 
 
-def _in_range(cs: Sequence[Vec]) -> Vec:
-    sizes = [abs(c).view(np.uint32) for c in cs]
-    small = minimum(*(size - 1 for size in sizes)) < (127 + fast.LOWEST) << 23
-    return ~(small | (maximum(*sizes) >= (127 + fast.ACCUMULATOR_MAX) << 23)).any()
-
-
 def _fast_chain(
     adder: Adder, block: BlockOperands, first: Vec, end: Vec, cs: Sequence[Vec], watch_scales: bool
 ) -> tuple[Vec, list[Vec]]:
@@ -114,8 +108,8 @@ def _try_fast(adder: Adder, block: BlockOperands, depth: Vec, a: Array, b: Array
     if adder.fast_step is None:
         return no
     cs = [out.load(row) for row in range(ROWS)]
-    safe = ((out.mode & DEFINITION_ONLY) == 0) & (depth > 0) & _in_range(cs)
-    safe &= (maximum(a[TOP], b[TOP]) <= DEPTH_ORIGIN) & (a[TOP] + b[TOP] <= fast.PRODUCT_MAX)
+    safe = ((out.mode & DEFINITION_ONLY) == 0) & (depth > 0) & ~fast.outside_range(cs).any()
+    safe &= fast.takes_operands(a[TOP], b[TOP])
     first, end = depth.constant(0), depth
     if adder.zero_steps_vanish:
         first, end = maximum(a[FIRST], b[FIRST]) & -block.step, minimum(a[END], b[END])

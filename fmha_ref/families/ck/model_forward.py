@@ -19,8 +19,9 @@ from fmha_ref.families.ck.forward_scalars import LateSink, lse_of, read_scalars
 from fmha_ref.families.ck.forward_schedule import refuse_unmodelled_jumps, schedule_of, tile_of, window_of
 from fmha_ref.families.ck.instances import ForwardInstance
 from fmha_ref.families.ck.split_kv import with_splits
-from fmha_ref.families.common import forward_layouts, optional_inputs, plain_layouts, runs, without_block_scales
-from fmha_ref.mx.p_cast import cast_blocks, cast_unscaled
+from fmha_ref.families.common import forward_layouts, optional_inputs, plain_layouts, runs
+from fmha_ref.mx.blocks import element_format
+from fmha_ref.mx.p_cast import BlockCast, UnscaledCast
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import SCALES
@@ -156,14 +157,14 @@ def _cast_p(build: CkBuild, instance: ForwardInstance) -> CastP | CastNarrowP:
     form = form_of(instance)
     if form.p_scale == "blocks" or (form.p_scale == "largest" and instance.dtype != "fp8"):
         least_scale = 1 if instance.table == "gfx125" else 0
-        return CastNarrowP(lambda p, rows: cast_blocks(p, build.p_format, rows, least_scale))
+        return CastNarrowP(BlockCast(element_format(build.p_format), least_scale))
     clamps = build.release.clamps_fp8_p and form.softmax == "compiled"
     overflow = Overflow.SATURATE_FINITE if clamps else Overflow.HARDWARE
     if not build.gpu.casts_to_fp8:  # gfx90a casts in software, which saturates.
         overflow = Overflow.SATURATE
     cast = Cast(build.elements, overflow=overflow)
     factor = np.float32(FIXED_P_SCALE if form.p_scale == "fixed" else build.elements.largest)
-    return without_block_scales(lambda p, rows: cast_unscaled(p * factor, cast, rows))
+    return CastNarrowP(UnscaledCast(cast, factor))
 
 
 def _guards(build: CkBuild, problem: Problem, instance: ForwardInstance) -> dict[str, Guard]:

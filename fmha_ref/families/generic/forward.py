@@ -8,12 +8,12 @@ import numpy as np
 
 from fmha_ref.arith.casts import Cast, Overflow
 from fmha_ref.atomics.layout import Role
-from fmha_ref.families.common import forward_layouts, without_block_scales
+from fmha_ref.families.common import forward_layouts
 from fmha_ref.families.generic.epilogue import epilogue_of, merge_of
 from fmha_ref.families.generic.orders import JOINS, SumOrder
 from fmha_ref.families.generic.soft_cap import soft_cap_of
 from fmha_ref.families.generic.steps import GUARDS, Steps
-from fmha_ref.mx.p_cast import cast_unscaled
+from fmha_ref.mx.p_cast import UnscaledCast
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import DESCALES, ceil_div
@@ -151,7 +151,7 @@ def _cast_p(steps: Steps) -> CastP | CastNarrowP:
     if factor * 2 ** (0 if threshold == "none" else int(threshold)) > elements.largest:
         raise NotModelled(f"with p_scale={factor:g} and rescale_threshold={threshold}, P overflows {elements.name}")
     cast = Cast(elements, overflow=Overflow.SATURATE)
-    return without_block_scales(lambda p, rows: cast_unscaled(p * factor, cast, rows))
+    return CastNarrowP(UnscaledCast(cast, factor))
 
 
 ReadScalars = Callable[[Scalars, AttentionMemory, WorkRow], Scalars]

@@ -31,7 +31,7 @@ def soft_cap_of(steps: Steps) -> Score:
             s[:] = tanh(s * scale / cap if form == "divide" else s * scale * (ONE / cap))
 
     def transform(tiles: Tiles, s: Tile, at: Batch, factor: np.ndarray) -> Tile:
-        s = tiles.ops.each(capped, s, [()] * len(at))
+        s = tiles.ops.each(capped, s, [()] * len(at), "the soft cap")
         return scale_scores(tiles, s, at, factor) if steps.log2e_at == "scores" else s
 
     return Score(steps.window, transform, LOG2E if steps.log2e_at == "scores" else steps.with_log2e(float(cap)))

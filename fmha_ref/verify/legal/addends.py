@@ -55,6 +55,13 @@ class Addends:
         if (self.counts > MOST_ENUMERATED).all():  # no element's orders will be tried, so this memory can go
             self._first = np.zeros((MOST_ENUMERATED, 0, width), self._first.dtype)
 
+    def restore(self, counts: np.ndarray, total: np.ndarray, by_sign: np.ndarray, first: np.ndarray) -> None:
+        """Take what has been recorded elsewhere. `first` has only the rows with at most MOST_ENUMERATED addends."""
+        self.counts = counts
+        self.total = total
+        self._positive, self._negative = by_sign
+        self._first[:, counts <= MOST_ENUMERATED] = first
+
     @property
     def only_zeros(self) -> np.ndarray:
         """Where nothing else was added. Zeros give +0 in any order."""

@@ -5,8 +5,9 @@ look like rounding when they are taken together (`statistics.py`). If the dump h
 cast of that. A dq_acc that was saved as text must be what some legal sum prints as.
 """
 
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -20,9 +21,13 @@ from fmha_ref.problem.untouched import untouched_zeros
 from fmha_ref.tiles.access import Write
 from fmha_ref.tiles.backward import Backward
 from fmha_ref.tiles.batch import Head, Heads
+from fmha_ref.tiles.threads import in_order
 from fmha_ref.verify.bits import Where, differs, rows_of
 from fmha_ref.verify.legal.addends import BY_BOUND, MOST_ENUMERATED, UNEXPLAINED, Addends
 from fmha_ref.verify.legal.statistics import AddendSample, ErrorCheck, Outcomes, sums_by_row
+
+if TYPE_CHECKING:
+    from fmha_ref.verify.legal.on_device import DeviceAddends
 
 ORDER_DEPENDENT = ("dq", "dq_acc", *SECOND_RUN)
 _BLOCK_ROWS = 512  # judged at once, since each element takes about 100 bytes meanwhile
@@ -43,11 +48,12 @@ class Orders:
     The model shows its addends for a few heads at a time, which are judged and freed when the next begin.
     """
 
-    def __init__(self, kernel: Backward, add: AtomicAdd, case: Case) -> None:
+    def __init__(self, kernel: Backward, add: AtomicAdd, case: Case, threads: int = 1) -> None:
         self.kernel = kernel
         self.add = add
         self.case = case
         self.problem = case.problem
+        self._threads = threads
         self.dump = {name: x for name, x in case.outputs.items() if name in ORDER_DEPENDENT}
         shape = logical_shapes(case.problem)["dq"]
         self._methods = {name: untouched_zeros(shape, np.uint8) for name in self.dump}
@@ -65,6 +71,7 @@ class Orders:
 
         self._heads: Heads | None = None
         self._records: list[_HeadRecord] = []
+        self._on_device: DeviceAddends | None = None  # stands in for the records while a GPU computes the addends
 
     def __call__(self, write: Write) -> None:
         """Take one of the model's writes. Only atomic adds count."""
@@ -73,10 +80,21 @@ class Orders:
         if write.heads is not self._heads:
             self._judge_heads()
             self._start_heads(write.heads)
+        if not isinstance(write.values, np.ndarray):
+            self._record_on_device(write)
+            return
         for record, values in zip(self._records, write.values, strict=False):
             if record.sample:
                 record.sample.record(write.box.top, values, record.addends.counts)
             record.addends.record(write.box.top, values)
+
+    def _record_on_device(self, write: Write) -> None:
+        from fmha_ref.verify.legal.on_device import DeviceAddends
+
+        if self._records:
+            _, addends, sample = self._records[0]
+            self._on_device = self._on_device or DeviceAddends(len(write.heads), write.values.dtype, addends, sample)
+            self._on_device.record(write.box.top, write.values)
 
     @property
     def notes(self) -> list[str]:
@@ -160,23 +178,37 @@ class Orders:
             self._records.append(_HeadRecord(head, Addends(shape, self.add), sample))
 
     def _judge_heads(self) -> None:
-        for record in self._records:
-            self._of(record, self._model_sums)[...] = record.addends.total
-            for name in self.dump:
-                self._judge_elements(record, name)
-            by_bound = [name for name in self._checks if (self._of(record, self._methods[name]) == BY_BOUND).any()]
-            if record.sample and by_bound:
-                outcomes = record.sample.outcomes()
-                outcomes = outcomes.only(record.addends.counts[outcomes.rows] > MOST_ENUMERATED).distinct()
-                for name in by_bound:
-                    self._judge_errors(record, name, outcomes)
+        for record, widest_bound, outcomes in in_order(self._judgements(), self._threads if self._on_device else 1):
+            self._widest_bound = max(self._widest_bound, widest_bound)
+            for name, own in outcomes.items():
+                self._judge_errors(record, name, own)
         self._heads = None
-        self._records = []
+        self._on_device = None
+
+    def _judgements(self) -> Iterator[Callable[[], tuple[_HeadRecord, float, dict[str, Outcomes]]]]:
+        """A job for each head. Its record is given up, so that only a few are on the host at once."""
+        for n in range(len(self._records)):
+            record = self._records.pop(0)
+            if self._on_device:
+                self._on_device.copy_head(n, record.addends, record.sample)
+            yield partial(self._judge_head, record)
+
+    def _judge_head(self, record: _HeadRecord) -> tuple[_HeadRecord, float, dict[str, Outcomes]]:
+        """Judge each element. Returns the largest radius that was used, and the sample for the outputs that need it."""
+        self._of(record, self._model_sums)[...] = record.addends.total
+        widest_bound = max(self._judge_elements(record, name) for name in self.dump)
+        by_bound = [name for name in self._checks if (self._of(record, self._methods[name]) == BY_BOUND).any()]
+        if not (record.sample and by_bound):
+            return record, widest_bound, {}
+        outcomes = record.sample.outcomes()
+        outcomes = outcomes.only(record.addends.counts[outcomes.rows] > MOST_ENUMERATED).distinct()
+        return record, widest_bound, dict.fromkeys(by_bound, outcomes)
 
     def _of(self, record: _HeadRecord, tensor: np.ndarray) -> np.ndarray:
         return head_of(self.problem, "dq", tensor, *record.head)
 
-    def _judge_elements(self, record: _HeadRecord, name: str) -> None:
+    def _judge_elements(self, record: _HeadRecord, name: str) -> float:
+        widest_bound = 0.0
         addends = record.addends
         got = self._of(record, self._nearest.get(name, self.dump[name]))
         methods = self._of(record, self._methods[name])
@@ -191,7 +223,8 @@ class Orders:
                 got[at] = addends.nearest(at, got[at])
             methods[at] = addends.explain(at, got[at], finish)
             radii = addends.radius(at)[methods[at] == BY_BOUND]
-            self._widest_bound = float(radii.max(initial=self._widest_bound))
+            widest_bound = float(radii.max(initial=widest_bound))
+        return widest_bound
 
     def _judge_errors(self, record: _HeadRecord, name: str, outcomes: Outcomes) -> None:
         """Turn BY_BOUND into UNEXPLAINED in the rows whose errors do not look like rounding."""

@@ -73,9 +73,14 @@ class AddendSample:
 
     def record(self, start: int, values: np.ndarray, earlier: np.ndarray) -> None:
         """Take a tile of addends that begins at row `start`. `earlier` says how many each row of the head has had."""
-        inside = np.arange(*np.searchsorted(self.rows, [start, start + len(values)]))
+        inside, arrivals, rows, columns = self.places(start, start + len(values), earlier)
+        self.addends[arrivals, inside] = widen(values[rows, columns])
+
+    def places(self, start: int, stop: int, earlier: np.ndarray) -> tuple[np.ndarray, ...]:
+        """For a tile of these rows: its sampled elements, how many addends each has had, and their rows and columns."""
+        inside = np.arange(*np.searchsorted(self.rows, [start, stop]))
         rows = self.rows[inside]
-        self.addends[earlier[rows], inside] = widen(values[rows - start, self.columns[inside]])
+        return inside, earlier[rows], rows - start, self.columns[inside]
 
     def outcomes(self) -> Outcomes:
         """Sum the sampled elements in every order."""

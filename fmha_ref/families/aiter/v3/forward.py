@@ -22,9 +22,9 @@ from fmha_ref.families.aiter.v3.addressing import check_strides, forward_guard
 from fmha_ref.families.aiter.v3.arithmetic import bf16_cast, forward_orders
 from fmha_ref.families.aiter.v3.far_rows import misplaced_o
 from fmha_ref.families.aiter.v3.objects import ForwardObject
-from fmha_ref.families.common import Arithmetic, forward_layouts, without_block_scales
+from fmha_ref.families.common import Arithmetic, forward_layouts
 from fmha_ref.families.interface import Request
-from fmha_ref.mx.p_cast import cast_unscaled
+from fmha_ref.mx.p_cast import UnscaledCast
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import DESCALES, ceil_div, round_up
@@ -33,7 +33,7 @@ from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.mask import FAR, Window
 from fmha_ref.tiles.pipeline import FLUSH_SUBNORMALS
 from fmha_ref.tiles.score import Score
-from fmha_ref.tiles.softmax import CastP, Epilogue, OnlineSoftmax, Scalars
+from fmha_ref.tiles.softmax import CastNarrowP, CastP, Epilogue, OnlineSoftmax, Scalars
 from fmha_ref.tiles.tensors import AttentionMemory
 from fmha_ref.tiles.work import Schedule, TileShape, Work, WorkRow
 
@@ -143,7 +143,7 @@ def _in_fp8(pipeline: Forward, kernel: ForwardObject, problem: Problem, elements
             f"{kernel.name} finds a KV head by a shift of 0 to 4; a GQA ratio of {problem.group} is not modelled"
         )
     functions = pipeline.functions
-    pipeline = replace(pipeline, cast_p=without_block_scales(lambda p, rows: cast_unscaled(p, Cast(elements), rows)))
+    pipeline = replace(pipeline, cast_p=CastNarrowP(UnscaledCast(Cast(elements))))
     if kernel.arch == "gfx942":
         return replace(
             pipeline,
