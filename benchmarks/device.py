@@ -52,7 +52,14 @@ KERNELS = (  # one that comes twice is drawn twice as often
     ("generic:sm90,preset=pytorch_efficient", WIDE),
     ("generic:gfx942,preset=aiter_triton", WIDE),
 )
-FEATURES = ({"bias": True}, {"alibi": True}, {"softcap": 5.0}, {"dropout_p": 0.2}, {"sink_logits": True}, {"sink_tokens": 4})
+FEATURES = (
+    {"bias": True},
+    {"alibi": True},
+    {"softcap": 5.0},
+    {"dropout_p": 0.2},
+    {"sink_logits": True},
+    {"sink_tokens": 4},
+)
 
 
 def timed(job: Callable[[], Any]) -> tuple[float, Any]:
@@ -87,7 +94,9 @@ def speed(case: Case) -> bool:
     run(one_head)
     on_cpu, expected = timed(lambda: run(one_head))
     show(f"one of its {problem.batch * problem.heads} heads on {thread_count()} threads of the CPU", on_cpu)
-    pairs = ([head_of(problem, name, each.outputs[name], *at) for each in (result, expected)] for name in result.outputs)
+    pairs = (
+        [head_of(problem, name, each.outputs[name], *at) for each in (result, expected)] for name in result.outputs
+    )
     agrees = all(same_bits(*pair) for pair in pairs)
     print(f"  that head's bits are {'the same' if agrees else 'DIFFERENT'}")
     return met and agrees
@@ -96,7 +105,10 @@ def speed(case: Case) -> bool:
 def verify(case: Case) -> bool:
     """A real kernel adds to dQ in another order than the model, which is more work to judge."""
     met = True
-    for label, kernel in (("the model's own dump", CK), ("a dump with another order of atomics", f"{CK},atomic_order=descending")):
+    for label, kernel in (
+        ("the model's own dump", CK),
+        ("a dump with another order of atomics", f"{CK},atomic_order=descending"),
+    ):
         dump = replace(run(replace(case, kernel=kernel), "model", ON_GPU).to_case(), kernel=CK)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / "dump.safetensors"

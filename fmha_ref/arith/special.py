@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fmha_ref.arith import special_amd, special_sm90
-from fmha_ref.arith.arrays import Elementwise, elementwise
+from fmha_ref.arith.arrays import Elementwise, elementwise, flush_array
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,18 @@ class SpecialFunctions:
     log2: Elementwise = field(repr=False)
     rcp: Elementwise = field(repr=False)
     measured_on: tuple[str, ...]  # the architectures whose silicon gives these bits; on any other they are assumed
+
+
+@dataclass(frozen=True)
+class Flushed:
+    """A function whose subnormal results become zeros."""
+
+    function: Elementwise
+
+    def __call__(self, x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        """See `Elementwise`."""
+        results = self.function(x, out)
+        return flush_array(results, results)
 
 
 def _through_float64(function: np.ufunc) -> Elementwise:

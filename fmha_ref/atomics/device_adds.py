@@ -80,9 +80,9 @@ def _add(
     met_nan: Strided,
 ) -> None:
     elements, starts, stride = target
-    (entry, row, column), is_real = element_of(place, *values.shape)
+    entry, row, column = element_of(place, *values.shape)
     address = elements.base + (starts[entry] + row * stride + column)
     total = added(address.load(), values[entry, row, column], *add)
-    address.store(total, is_real)
+    address.store(total)
     number = value_of(total, add[0])
-    met_nan.base.store(row.constant(1), is_real & (number != number))
+    met_nan.base.store(row.constant(1), number != number)

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from fmha_ref.arith import exp2_lanes, special
+from fmha_ref.arith.arrays import Elementwise
 from fmha_ref.arith.casts import Cast
 from fmha_ref.arith.device import casts, matrix
 from fmha_ref.arith.device.errors import NeedsCpu
@@ -22,6 +23,7 @@ from fmha_ref.arith.device.launch import constant, current_gpu, download, empty,
 from fmha_ref.arith.formats import E8M0, format_of
 from fmha_ref.arith.matrix.gemm import Gemm, ScaledGemm
 from fmha_ref.arith.special import SpecialFunctions
+from fmha_ref.arith.vector import Vec
 from fmha_ref.atomics.adds import AtomicAdd
 from fmha_ref.atomics.device_adds import Mirrors
 from fmha_ref.atomics.rectangles import Rectangles
@@ -36,7 +38,11 @@ from fmha_ref.tiles.ops import OWN_STEP, Loaded, Ops, RunningMax
 from fmha_ref.tiles.sums import RowSum
 from fmha_ref.tiles.work import Rect
 
-_EXP2 = {special.AMD: exp2_lanes.amd, special.SM90: exp2_lanes.sm90}
+_EXP2: dict[Elementwise, Callable[[Vec], Vec]] = {
+    special.AMD.exp2: exp2_lanes.amd,
+    special.SM90.exp2: exp2_lanes.sm90,
+    special.Flushed(special.SM90.exp2): device_steps.flushed_sm90_exp2,
+}
 _BYTES_A_SCORE = 1024  # of the GPU's memory, for each score of a step: its tiles, the walked ones, and shares of dQ
 _LARGEST_STEP = 2**26  # scores. A step then takes several times as long as the host needs to launch it.
 _DOUBTS = ("it met a NaN, whose bits differ between processors", "an operand of a product has more than 16 bits")
@@ -187,12 +193,12 @@ class DeviceOps(Ops):
 
     def soft_cap(self, s: torch.Tensor, scale_log2: np.ndarray, cap: np.float32) -> torch.Tensor:
         """See `Ops`."""
-        if self.functions not in _EXP2:
+        if self.functions.exp2 not in _EXP2:
             return self.apply(lambda x: self._host.soft_cap(x, scale_log2, cap), s, "the soft cap")
         self._check(device_check.soft_cap, self.functions)
         factors = constant(scale_log2 * LN2 * (ONE / cap))[:, None, None]
         reciprocals = _reciprocals(current_gpu(), self.functions)
-        return lanewise(device_steps.soft_capped, s, s, factors, LOG2E * cap, _EXP2[self.functions], reciprocals)
+        return lanewise(device_steps.soft_capped, s, s, factors, LOG2E * cap, _EXP2[self.functions.exp2], reciprocals)
 
     def online_exponents(
         self, s: torch.Tensor, scale_log2: np.ndarray, unfused: np.ndarray, state: RunningMax
@@ -219,11 +225,11 @@ class DeviceOps(Ops):
         """See `Ops`."""
         if isinstance(x, np.ndarray):  # an epilogue's, of each row's statistics
             return self._host.exp2(x)
-        if self.functions not in _EXP2:
+        if self.functions.exp2 not in _EXP2:
             return self.apply(self._host.exp2, x, "exp2")
         self._check(device_check.exp2, self.functions)
         tile = x if x.ndim == 3 else x[None]
-        lanewise(_EXP2[self.functions], tile, tile)
+        lanewise(_EXP2[self.functions.exp2], tile, tile)
         return x
 
     def row_sum(self, order: RowSum, sums: torch.Tensor, p: torch.Tensor, alpha: torch.Tensor) -> torch.Tensor:

@@ -10,12 +10,12 @@ from operator import add
 import numpy as np
 from numpy import float32, int32
 
-from fmha_ref.arith import cast_lanes
+from fmha_ref.arith import cast_lanes, exp2_lanes
 from fmha_ref.arith.cast_lanes import TracedRule
 from fmha_ref.arith.device.lanewise import element_of
 from fmha_ref.arith.device.launch import Place
 from fmha_ref.arith.device.source import Strided, divide, loop
-from fmha_ref.arith.vector import Vec, minimum, where
+from fmha_ref.arith.vector import Vec, flush_below, minimum, where
 from fmha_ref.mx import p_lanes
 from fmha_ref.tiles import lane_steps
 from fmha_ref.tiles.sums import Carry, RowSum, Tree
@@ -34,6 +34,11 @@ def exponent(s: Vec, scale_log2: Vec, offset: Vec, is_unfused: Vec, ftz: Vec) ->
     return where(is_unfused != 0, unfused, lane_steps.fused_exponent(s, scale_log2, offset, ftz))
 
 
+def flushed_sm90_exp2(x: Vec) -> Vec:
+    """`ex2.approx.ftz.f32`."""
+    return flush_below(exp2_lanes.sm90(x), 2.0**-126)
+
+
 def scaled_unless(o: Vec, factor: Vec, is_skipped: Vec, ftz: Vec) -> Vec:
     """See `elementwise.scale_rows`."""
     return where(is_skipped != 0, o, lane_steps.scaled(o, factor, ftz))
@@ -48,11 +53,10 @@ def soft_capped(s: Vec, factor: Vec, cap_log2: Vec, exp2: Callable[[Vec], Vec], 
     return lane_steps.scaled_tanh(where(x != x, x, reciprocal), cap_log2)
 
 
-def _row_of(place: Place, statistics: Strided) -> tuple[Vec, Vec, Vec]:
-    """With a lane for each query row: its entry, its row, and whether it has one of its own."""
+def _row_of(place: Place, statistics: Strided) -> tuple[Vec, Vec]:
+    """With a lane for each query row: its entry and its row."""
     entries, rows = statistics.shape
-    number, is_real = place.among(entries * rows)
-    return *divide(number, rows), is_real
+    return divide(place.among(entries * rows), rows)
 
 
 def take_maximum(
@@ -65,7 +69,7 @@ def take_maximum(
 ) -> None:
     """The first part of `elementwise.online_exponents`. `results` are as `next_maximum` gives them, with m in place."""
     m = results[0]
-    entry, row, is_real = _row_of(place, m)
+    entry, row = _row_of(place, m)
     keys = s.shape[1]
     form, threshold, guarded_max = rule
 
@@ -77,12 +81,12 @@ def take_maximum(
     (largest,) = loop(keys, _LOADS_AT_ONCE, some, [ftz.constant(-np.inf)])
     values = lane_steps.next_maximum(largest, m[entry, row], scale_log2[entry], form, threshold, guarded_max != 0, ftz)
     for result, value in zip(results, values, strict=True):
-        result.at(entry, row).store(value, is_real)
+        result.at(entry, row).store(value)
 
 
 def row_sum(place: Place, order: RowSum, sums: Strided, p: Strided, alpha: Strided, ftz: Vec) -> None:
     """See `RowSum.update`."""
-    entry, row, is_real = _row_of(place, alpha)
+    entry, row = _row_of(place, alpha)
     column = p.at(entry, 0, row)
 
     def total(tree: Tree, lane: int) -> Vec:
@@ -94,7 +98,7 @@ def row_sum(place: Place, order: RowSum, sums: Strided, p: Strided, alpha: Strid
         return column[p.strides[1] * tree]
 
     for lane, value in enumerate([total(tree, lane) for lane, tree in enumerate(order.lanes)]):
-        sums.at(entry, lane, row).store(value, is_real)
+        sums.at(entry, lane, row).store(value)
 
 
 def cast_narrow(
@@ -110,7 +114,7 @@ def cast_narrow(
 
     P is cast in place. `counts` is [3, batch, blocks, rows].
     """
-    (entry, block, row), is_real = element_of(place, *counts.shape[1:])
+    entry, block, row = element_of(place, *counts.shape[1:])
     keys = divide(p.shape[1], counts.shape[2])[0]
     first = block * keys
     byte = None
@@ -120,15 +124,15 @@ def cast_narrow(
             keys, 1, lambda j, amax: [lane_steps.larger(abs(p[entry, first + j, row]), amax)], [reciprocal.constant(0)]
         )
         byte = p_lanes.scale_byte(amax, reciprocal, least)
-        scales.at(entry, block, row).store(byte, is_real)
+        scales.at(entry, block, row).store(byte)
 
     def one_key(j: Vec, *lost: Vec) -> list[Vec]:
         address = p.at(entry, first + j, row)
         before = address.load() if factor is None else address.load() * factor
         scaled = before if byte is None else p_lanes.over_scale(before, byte)
         after = cast_lanes.round_narrow(scaled, rule)
-        address.store(after, is_real)
+        address.store(after)
         return [count + x.to(int32) for count, x in zip(lost, p_lanes.losses(before, scaled, after, rule), strict=True)]
 
     for kind, count in enumerate(loop(keys, 1, one_key, [row.constant(0, int32)] * 3)):
-        counts.at(kind, entry, block, row).store(where(row < real_rows[entry], count, 0), is_real)
+        counts.at(kind, entry, block, row).store(where(row < real_rows[entry], count, 0))

@@ -30,15 +30,14 @@ def grid_over(entries: int, lines: int, columns: int, lanes_per_thread: int = 1)
     return Grid.of(count, lanes_per_thread)
 
 
-def element_of(place: Place, entries: Vec, lines: Vec, columns: Vec) -> tuple[tuple[Vec, Vec, Vec], Vec]:
-    """A lane's index, and whether it has one of its own. If not, it may load but must not store."""
-    number, is_real = place.among(entries * lines * columns)
-    rest, column = divide(number, columns)
+def element_of(place: Place, entries: Vec, lines: Vec, columns: Vec) -> tuple[Vec, Vec, Vec]:
+    """A lane's index in this shape. A lane that has none does nothing."""
+    rest, column = divide(place.among(entries * lines * columns), columns)
     entry, line = divide(rest, lines)
-    return (entry, line, column), is_real
+    return entry, line, column
 
 
 def _lanewise(place: Place, function: Callable[..., Vec], out: Strided, operands: tuple[object, ...]) -> None:
-    index, is_real = element_of(place, *out.shape)
+    index = element_of(place, *out.shape)
     elements = [x[index] if isinstance(x, Strided) and len(x.shape) == 3 else x for x in operands]
-    out.at(*index).store(function(*elements), is_real)
+    out.at(*index).store(function(*elements))

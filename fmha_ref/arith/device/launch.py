@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from triton.compiler import make_backend
 
-from fmha_ref.arith.device.source import DeviceVec, Pointer, Source, Strided, inside, triton_type
+from fmha_ref.arith.device.source import DeviceVec, Pointer, Source, Strided, triton_type
 from fmha_ref.arith.formats import BF16
 from fmha_ref.arith.vector import Vec
 
@@ -35,9 +35,12 @@ class Place(NamedTuple):
     program: Vec
     lane: Vec
 
-    def among(self, count: Vec) -> tuple[Vec, Vec]:
-        """The lane's number in a launch of `count` lanes, and whether it is one of them. If not, its number is 0."""
-        return inside(self.program * self.lane.builder.lanes + self.lane, count)
+    def among(self, count: Vec) -> Vec:
+        """The lane's number in the launch. From here on, only the first `count` lanes reach memory."""
+        source = self.lane.builder
+        number = self.program * source.lanes + self.lane
+        source.active = number < count
+        return number
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fmha_ref.arith.vector import Vec, where
+from fmha_ref.arith.vector import Vec
 
 
 def triton_type(dtype: DTypeLike) -> str:
@@ -32,6 +32,7 @@ class Source:
     def __init__(self, lanes: int) -> None:
         self.lanes = lanes
         self.tables: list[np.ndarray] = []  # the launch passes table n as the parameter `table{n}`
+        self.active: Vec | None = None  # if set, the other lanes load zeros and store nothing
         self._constants: dict[str, str] = {}  # names by expression
         self._statements: list[str] = []
         self._depth = 0
@@ -78,6 +79,12 @@ class Source:
         self._depth += 1
         yield
         self._depth -= 1
+
+    def among_active(self, mask: Vec | None) -> Vec | None:
+        """The lanes of a mask that are active. None is all lanes."""
+        if mask is None or self.active is None:
+            return self.active if mask is None else mask
+        return mask & self.active
 
     def in_every_lane(self, name: str) -> str:
         """An expression for this variable that is no scalar."""
@@ -202,13 +209,16 @@ class Pointer:
 
     def load(self, mask: Vec | None = None) -> Vec:
         """The elements. A lane outside the mask reads nothing, and gets zero."""
+        mask = self.source.among_active(mask)
         if mask is None:
             return self.source.value(f"tl.load({self.name})", self.dtype)
         return self.source.value(f"tl.load({self.source.in_every_lane(self.name)}, {mask.value}, 0)", self.dtype)
 
-    def store(self, x: Vec, mask: Vec) -> None:
+    def store(self, x: Vec, mask: Vec | None = None) -> None:
         """Store from the lanes in the mask. An integer is cut to the width of an element."""
-        self.source.emit(f"tl.store({self.source.in_every_lane(self.name)}, {x.to(self.dtype).value}, {mask.value})")
+        mask = self.source.among_active(mask)
+        addresses = self.source.in_every_lane(self.name)
+        self.source.emit(f"tl.store({addresses}, {x.to(self.dtype).value}, {None if mask is None else mask.value})")
 
     def view(self, dtype: DTypeLike) -> Pointer:
         """The same scalar address, of elements of another type."""
@@ -239,12 +249,6 @@ def divide(n: Vec, divisor: Vec | int) -> tuple[Vec, Vec]:
     by = divisor.to(np.uint32) if isinstance(divisor, Vec) else n.constant(divisor)
     quotient = n.builder.value(f"{n.value} // {by.value}", np.uint32)
     return quotient.to(np.int64), (n - quotient * by).to(np.int64)
-
-
-def inside(index: Vec, count: Vec) -> tuple[Vec, Vec]:
-    """An index that can always be read, and whether it is the one that was asked for."""
-    is_real = index < count
-    return where(is_real, index, 0), is_real
 
 
 def loop(stop: Vec, step: int, body: Callable[..., Sequence[Vec] | None], state: Sequence[Vec] = ()) -> list[Vec]:

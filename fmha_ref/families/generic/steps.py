@@ -7,11 +7,10 @@ from functools import cache, cached_property, partial
 import numpy as np
 
 from fmha_ref.arith import libdevice, ocml, special_sm90
-from fmha_ref.arith.arrays import flush_array
 from fmha_ref.arith.casts import Cast, NanRule, Rounding
 from fmha_ref.arith.formats import BF16, FP32, Format
 from fmha_ref.arith.matrix.gemm import Gemm, ScaledGemm
-from fmha_ref.arith.special import SpecialFunctions
+from fmha_ref.arith.special import Flushed, SpecialFunctions
 from fmha_ref.families.common import Arithmetic
 from fmha_ref.families.generic.options import Choices
 from fmha_ref.families.generic.orders import product_order
@@ -163,11 +162,7 @@ def _with_subnormals(functions: SpecialFunctions, keep: bool) -> SpecialFunction
     if keeps == keep:
         return functions
 
-    def flushing(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        powers = functions.exp2(x, out)
-        return flush_array(powers, powers)
-
     def keeping(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         return ocml.exp2f(functions, x, out)
 
-    return replace(functions, exp2=keeping if keep else flushing)
+    return replace(functions, exp2=keeping if keep else Flushed(functions.exp2))

@@ -61,12 +61,12 @@ def _record(
     add: tuple[Format, tuple[Vec, Vec], TracedRule],
 ) -> None:
     total, by_sign, first = sums
-    at, is_real = element_of(place, *values.shape)
+    at = element_of(place, *values.shape)
     value = values[at]
     count = counts[at[1]]
     wide = value_of(value, add[0]).to(np.float64)
     signed_sum = by_sign.at((wide < 0).to(np.int64), *at)
     new_total = added(total[at], value, *add)
-    signed_sum.store(signed_sum.load() + wide, is_real)
-    total.at(*at).store(new_total, is_real)
-    first.at(count, *at).store(value, is_real & (count < MOST_ENUMERATED))
+    signed_sum.store(signed_sum.load() + wide)
+    total.at(*at).store(new_total)
+    first.at(count, *at).store(value, count < MOST_ENUMERATED)

@@ -185,7 +185,8 @@ def _swapped_sums(row_sum: RowSum, gemm_pv: Gemm) -> tuple[RowSum, Gemm]:
     lanes = tuple(renumbered(lane, lambda key: key ^ 32) for lane in row_sum.lanes)
     period = gemm_pv.order or (0,)
     order = tuple((first + key) ^ 32 for first in range(0, 64, len(period)) for key in period)
-    return replace(row_sum, lanes=lanes), _SwappedBlocks(gemm_pv.core, gemm_pv.format, order)
+    kind = _SwappedBlocks if gemm_pv.core.scaled else Gemm
+    return replace(row_sum, lanes=lanes), kind(gemm_pv.core, gemm_pv.format, order)
 
 
 def _cast_swapped(usual: CastNarrowP, p: np.ndarray, rows: int) -> tuple[np.ndarray, None, CastCounts]:
