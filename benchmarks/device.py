@@ -133,7 +133,7 @@ def random_case(seed: int, longest: int = 1200) -> Case:
 
     def length() -> int:
         drawn = max(1, int(pick(longest // 30, longest // 4, longest) * rng.random()))
-        return pick(drawn, drawn + -drawn % 64)
+        return pick(drawn, drawn + -drawn % pick(64, 128))
 
     while True:
         batch, kv_heads = pick(1, 2, 3), pick(1, 2)

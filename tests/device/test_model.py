@@ -49,7 +49,7 @@ def test_ordinary_problems_stay_on_the_gpu(gpu, kernel, options):
 
 @pytest.mark.parametrize(("options", "part"), [({"alibi": True}, "ALiBi"), ({"dropout_p": 0.3}, "dropout")])
 def test_a_step_on_the_cpu_is_named(gpu, options, part):
-    assert notes_of_equal_run(case_of(**options)).count(f"but on the CPU: {part}.") == 2
+    assert notes_of_equal_run(case_of(**options)).count(f"but on the CPU: {part}") == 2
 
 
 def test_a_nan_sends_the_pass_to_the_cpu(gpu):
@@ -62,7 +62,7 @@ def test_a_nan_sends_the_pass_to_the_cpu(gpu):
 
 
 def test_stray_writes_run_on_the_cpu(gpu):
-    notes = notes_of_equal_run(case_of(f"{CK},version=2025.07,atomics=raw", seqlen_q=40))
+    notes = notes_of_equal_run(case_of(f"{CK},atomics=raw", seqlen_q=40))
     assert "on the CPU: the launch dq_dk_dv" in notes
 
 
@@ -74,8 +74,8 @@ def test_random_problems(gpu, seed):
 
 @pytest.mark.parametrize("kernel", [CK, pytest.param("aiter_v3:gfx942,atomic_bits=16", marks=pytest.mark.wide)])
 def test_other_orders_of_atomics_are_judged_as_on_the_cpu(gpu, monkeypatch, kernel):
-    """The rows have from 5 to 8 addends, so both the set of orders and the bound decide."""
-    options = {"seqlen_q": 448, "seqlen_k": 1024, "hdim": 128, "causal": True, "heads": 1}
+    """The rows have 6 or 7 addends, so both the set of orders and the bound decide."""
+    options = {"seqlen_q": 32, "seqlen_k": 784, "hdim": 128, "causal": True}
     dump = run(case_of(f"{kernel},atomic_order=descending", **options)).to_case()
     dump.tensors["dq"][0, 7, 0, 3] *= 2
     dump = replace(dump, kernel=kernel)

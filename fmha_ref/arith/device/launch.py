@@ -16,11 +16,12 @@ import triton.language as tl
 from triton.compiler import make_backend
 
 from fmha_ref.arith.device.source import DeviceVec, Pointer, Source, Strided, triton_type
-from fmha_ref.arith.formats import BF16
+from fmha_ref.arith.formats import BF16, FP16
 from fmha_ref.arith.vector import Vec
 
 _LARGEST_KEPT = 1 << 16  # bytes of a constant that stays on the GPU
 _LARGEST_PINNED = 1 << 26  # bytes. A larger copy waits for the GPU, since torch never frees pinned memory.
+_HALVES = {torch.bfloat16: BF16.dtype, torch.float16: FP16.dtype}
 _OPTIONS = {
     "enable_fp_fusion": False,  # a * b + c rounds twice
     "enable_reflect_ftz": False,  # on NVIDIA, floor and fma keep subnormals
@@ -198,6 +199,6 @@ def _kept(gpu: Hashable, content: bytes, dtype: np.dtype, shape: tuple[int, ...]
 
 def download(x: torch.Tensor) -> np.ndarray:
     """A C-contiguous copy of a tensor on the host. This waits for the GPU."""
-    if x.dtype == torch.bfloat16:
-        return download(x.view(torch.int16)).view(BF16.dtype)
+    if x.dtype in _HALVES:
+        return download(x.view(torch.int16)).view(_HALVES[x.dtype])
     return x.contiguous().cpu().numpy()
