@@ -115,7 +115,7 @@ class DeviceOps(Ops):
 
     def step_size(self, threads: int) -> int:
         """See `Ops`."""
-        _, total = torch.cuda.mem_get_info()
+        total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
         return min(total // _BYTES_A_SCORE, _LARGEST_STEP)
 
     def array(self, values: np.ndarray) -> torch.Tensor:

@@ -20,7 +20,7 @@ from fmha_ref.arith.formats import BF16, FP16
 from fmha_ref.arith.vector import Vec
 
 _LARGEST_KEPT = 1 << 16  # bytes of a constant that stays on the GPU
-_LARGEST_PINNED = 1 << 26  # bytes. A larger copy waits for the GPU, since torch never frees pinned memory.
+_LARGEST_PINNED = 1 << 26  # bytes. A larger copy goes the slow way, since torch never frees pinned memory.
 _HALVES = {torch.bfloat16: BF16.dtype, torch.float16: FP16.dtype}
 _OPTIONS = {
     "enable_fp_fusion": False,  # a * b + c rounds twice
@@ -201,4 +201,6 @@ def download(x: torch.Tensor) -> np.ndarray:
     """A C-contiguous copy of a tensor on the host. This waits for the GPU."""
     if x.dtype in _HALVES:
         return download(x.view(torch.int16)).view(_HALVES[x.dtype])
-    return x.contiguous().cpu().numpy()
+    copy = x.contiguous().to("cpu", non_blocking=x.nbytes <= _LARGEST_PINNED)  # which gives pinned memory
+    torch.cuda.current_stream().synchronize()
+    return copy.numpy()
