@@ -23,6 +23,7 @@ from fmha_ref.tiles.tensors import AttentionMemory
 from fmha_ref.tiles.views import AlikeViews, KeptViews
 from fmha_ref.tiles.work import Rect, WorkRow
 
+_MOST_AHEAD = 2**21  # elements that are loaded before they are needed; a GPU may be idle meanwhile
 _KEPT_STEPS = 32  # walked tiles are kept up to this many times `Ops.step_size` elements
 
 
@@ -111,7 +112,8 @@ class Tiles:
     def along(self, name: str, steps: list[Batch]) -> Iterator[Loaded]:
         """`load` for each step of a walk over the keys. Several steps' tiles are loaded and packed at once."""
         columns = self._shared.operands[name].extent.width
-        keys_at_once = max(self.ops.step_size(1) // (len(steps[0].heads) * columns), 1) if steps else 1
+        elements = min(self.ops.step_size(1), _MOST_AHEAD)
+        keys_at_once = max(elements // (len(steps[0].heads) * columns), 1) if steps else 1
         for _, group in groupby(steps, lambda step: step.first.k_start // keys_at_once):
             batches = list(group)
             loaded = self.load(name, Batch(batches[0].heads, tuple(rect for each in batches for rect in each.rects)))
