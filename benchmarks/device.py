@@ -185,9 +185,10 @@ def one_problem(seed: int) -> tuple[list[str], str]:
 
 def agreement() -> bool:
     os.environ["OMP_NUM_THREADS"] = "1"  # or the idle threads of each process take every core
+    seeds = sorted(range(PROBLEMS), key=lambda seed: seed % len(KERNELS))  # so that a process needs few kernels
     with ProcessPoolExecutor(min(thread_count(), MOST_PROCESSES), get_context("spawn")) as pool:
-        results = list(pool.map(one_problem, range(PROBLEMS)))
-    wrong = {seed: names for seed, (names, _) in enumerate(results) if names}
+        results = list(pool.map(one_problem, seeds, chunksize=PROBLEMS // len(KERNELS) // 2))
+    wrong = {seed: names for seed, (names, _) in zip(seeds, results, strict=True) if names}
     for seed, names in wrong.items():
         print(f"  random_case({seed}) differs in {', '.join(names)}")
     shares = collections.Counter(share for _, share in results)

@@ -14,6 +14,7 @@ from fmha_ref.arith.device.source import Strided
 from fmha_ref.arith.formats import BF16, Format
 from fmha_ref.arith.vector import Vec, flush_below
 from fmha_ref.atomics.adds import AtomicAdd
+from fmha_ref.atomics.device_copies import Copier
 from fmha_ref.atomics.rectangles import Rectangles
 from fmha_ref.atomics.space import Allocation
 
@@ -36,8 +37,9 @@ def added(old: Vec, value: Vec, form: Format, limits: tuple[Vec, Vec], rule: Tra
 class Mirrors:
     """The allocations that are being added to on the GPU. Until `release`, the host's bytes of each are out of date."""
 
-    def __init__(self, met_nan: torch.Tensor) -> None:
+    def __init__(self, copier: Copier, met_nan: torch.Tensor) -> None:
         """`met_nan[0]` is set if an add gives a NaN."""
+        self._copier = copier
         self._met_nan = met_nan
         self._copies: dict[Allocation, torch.Tensor] = {}
         self._bytes_added: Counter[Allocation] = Counter()
@@ -51,6 +53,7 @@ class Mirrors:
         if allocation in self._released or self._bytes_added[allocation] * _WORTH_COPYING < allocation.size:
             return False
         if allocation not in self._copies:
+            self._copier.wait(allocation)
             self._copies[allocation] = as_codes(upload(allocation.data).view(values.dtype))
         _, rows, columns = rectangles.places[0].tolist()
         values = as_codes(values[:, :rows, :columns])
@@ -62,7 +65,7 @@ class Mirrors:
         """If an allocation is here, bring the host's up to date, and leave all later adds to the host."""
         if allocation in self._copies:
             self._released.add(allocation)
-            torch.from_numpy(allocation.data).copy_(self._copies.pop(allocation).view(torch.uint8))
+            self._copier.overwrite(allocation, self._copies.pop(allocation).view(torch.uint8))
 
     def release_all(self) -> None:
         """Bring every allocation up to date, and start afresh."""

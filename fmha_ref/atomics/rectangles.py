@@ -18,9 +18,9 @@ class Rectangles(NamedTuple):
     stride: int  # bytes from row to row
     places: np.ndarray  # int64 [n, 3]: the first byte in the allocation, and the rows and columns of that part
 
-    def load(self) -> np.ndarray:
+    def load(self, out: np.ndarray | None = None) -> np.ndarray:
         """The elements as [n, rows, columns], and zeros for the rest."""
-        values = np.empty((len(self.places), *self.shape), self.dtype)
+        values = np.empty((len(self.places), *self.shape), self.dtype) if out is None else out
         _load(self.allocation.data, self.places, self.stride, self.dtype.itemsize, values.view(np.uint8))
         return values
 

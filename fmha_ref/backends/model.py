@@ -137,8 +137,8 @@ def _run_pass(
     settings: Settings,
 ) -> PassRun:
     pipeline = kernel.passes[direction].pipeline
-    ops = model_device.ops_on(settings.device, pipeline)
     threads = thread_count(settings.threads)
+    ops = model_device.ops_on(settings.device, pipeline, threads)
     select = _selected(kernel, direction, case.problem, case.selection)
     check_fits(memory, case)
     with ieee_mode(), np.errstate(all="ignore"):

@@ -34,14 +34,14 @@ def require(device: str) -> None:
         raise Unavailable(f"--device {device} needs a GPU, and torch {torch.__version__} finds none")
 
 
-def ops_on(device: str, pipeline: Pipeline) -> Ops:
+def ops_on(device: str, pipeline: Pipeline, threads: int) -> Ops:
     """A kernel's instructions on that device, for one pass."""
     if device == "cpu":
         return pipeline.ops
     require(device)
     from fmha_ref.tiles.device_ops import DeviceOps
 
-    return DeviceOps(pipeline.functions, pipeline.ftz)
+    return DeviceOps(pipeline.functions, pipeline.ftz, threads)
 
 
 def or_on_cpu(attempt: Callable[[Settings], Outcome], settings: Settings) -> Outcome:

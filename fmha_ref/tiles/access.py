@@ -125,10 +125,10 @@ class Tiles:
 
         def load(distinct: Batch) -> Loaded:
             values = convert(flushed(self.read(name, distinct)[..., 0], self.ops.ftz))
-            return Loaded(values, None, np.arange(len(values)))
+            return Loaded(self.ops.array(values), None, np.arange(len(values)))
 
         loaded = self._shared_by_rects(name, at, load, convert)
-        return self.ops.array(loaded.values[loaded.index])
+        return loaded.values[self.ops.array(loaded.index)]
 
     def _shared_by_rects(self, name: str, at: Batch, load: Callable[[Batch], Loaded], convert: Hashable) -> Loaded:
         """Rectangles that walk the same tile load it once, and it is kept for other jobs while there is room."""

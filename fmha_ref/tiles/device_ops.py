@@ -26,6 +26,7 @@ from fmha_ref.arith.special import SpecialFunctions
 from fmha_ref.arith.vector import Vec
 from fmha_ref.atomics.adds import AtomicAdd
 from fmha_ref.atomics.device_adds import Mirrors
+from fmha_ref.atomics.device_copies import Copier
 from fmha_ref.atomics.rectangles import Rectangles
 from fmha_ref.atomics.space import Allocation
 from fmha_ref.mx.p_cast import BlockCast, NarrowCast, UnscaledCast
@@ -53,6 +54,7 @@ _CHECKED: set[Hashable] = set()
 class DeviceOps(Ops):
     """For one pass, on torch's current GPU. Use it from one thread."""
 
+    threads: int = 1  # of the host, for its copies
     host_parts: dict[str, None] = field(default_factory=dict, compare=False)  # what has run on the CPU, in order
 
     takes_threads = False
@@ -67,8 +69,12 @@ class DeviceOps(Ops):
         return upload(np.zeros(len(_DOUBTS), np.int32))
 
     @cached_property
+    def _copier(self) -> Copier:
+        return Copier(self.threads)
+
+    @cached_property
     def _mirrors(self) -> Mirrors:
-        return Mirrors(self._doubts)
+        return Mirrors(self._copier, self._doubts)
 
     def _check(self, check: Callable[..., None], *subject: Hashable) -> None:
         """Hold this GPU to the CPU, once in each process."""
@@ -101,6 +107,8 @@ class DeviceOps(Ops):
             self._mirrors.release_all()
         except torch.cuda.OutOfMemoryError as error:
             raise NeedsCpu("the GPU has too little free memory") from error
+        finally:
+            self._copier.wait()
 
     def on_cpu(self, part: str | None = None) -> Ops:
         """See `Ops`."""
@@ -138,21 +146,22 @@ class DeviceOps(Ops):
     def gather(self, rectangles: Rectangles) -> torch.Tensor:
         """See `Ops`. The elements cross to the GPU in their own type."""
         form = format_of(rectangles.dtype)
-        codes = upload(rectangles.load())
+        codes = self._copier.load(rectangles)
         return codes if form.bits == 32 or form == E8M0 else casts.widen(form, codes)
 
     def write(self, rectangles: Rectangles, values: torch.Tensor | np.ndarray, add: AtomicAdd | None) -> None:
         """See `Ops`."""
-        if add and isinstance(values, torch.Tensor) and self._mirrors.add(rectangles, values, add):
-            return
-        if add:
-            self.on_cpu("some atomic adds")
-        self.release(rectangles.allocation)
-        rectangles.write(self.numpy(values), add)
+        if add is None:
+            self._mirrors.release(rectangles.allocation)
+            self._copier.store(rectangles, self.numpy(values))
+        elif not (isinstance(values, torch.Tensor) and self._mirrors.add(rectangles, values, add)):
+            self.release(rectangles.allocation)
+            self.on_cpu("some atomic adds").write(rectangles, self.numpy(values), add)
 
     def release(self, allocation: Allocation) -> None:
         """See `Ops`."""
         self._mirrors.release(allocation)
+        self._copier.wait(allocation)
 
     def gemm(
         self,

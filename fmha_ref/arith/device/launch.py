@@ -2,6 +2,7 @@
 
 import hashlib
 import linecache
+import math
 import re
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
@@ -20,7 +21,7 @@ from fmha_ref.arith.formats import BF16, FP16
 from fmha_ref.arith.vector import Vec
 
 _LARGEST_KEPT = 1 << 16  # bytes of a constant that stays on the GPU
-_LARGEST_PINNED = 1 << 26  # bytes. A larger copy goes the slow way, since torch never frees pinned memory.
+LARGEST_PINNED = 1 << 26  # bytes. A larger copy goes the slow way, since torch never frees pinned memory.
 _HALVES = {torch.bfloat16: BF16.dtype, torch.float16: FP16.dtype}
 _OPTIONS = {
     "enable_fp_fusion": False,  # a * b + c rounds twice
@@ -51,6 +52,7 @@ class Grid:
     programs: int
     lanes: int
     threads: int
+    registers: int | None = None  # of a thread, at most, where the compiler takes such a limit
 
     @classmethod
     def of(cls, count: int, lanes_per_thread: int = 1) -> "Grid":
@@ -89,7 +91,7 @@ def launch(body: Callable[..., None], grid: Grid, *arguments: object) -> None:
     gpu = current_gpu()
     if gpu not in kernel.tables_on:
         kernel.tables_on[gpu] = [upload(table) for table in kernel.tables]
-    options = options_for(_target(gpu), grid.threads)
+    options = options_for(_target(gpu), grid.threads, grid.registers)
     kernel.function[(grid.programs,)](*(flat[n] for n in kernel.used), *kernel.tables_on[gpu], **options)
 
 
@@ -105,10 +107,10 @@ def _target(gpu: Hashable) -> object:
 
 
 @cache
-def options_for(target: "triton.backends.compiler.GPUTarget", threads: int) -> dict[str, object]:
+def options_for(target: "triton.backends.compiler.GPUTarget", threads: int, registers: int | None) -> dict[str, object]:
     """The options of a compilation, without those that this vendor's compiler does not know."""
     known = vars(make_backend(target).parse_options({"enable_fp_fusion": False}))
-    options = {name: value for name, value in _OPTIONS.items() if name in known}
+    options = {name: value for name, value in (_OPTIONS | {"maxnreg": registers}).items() if name in known}
     return options | {"num_warps": threads // target.warp_size}
 
 
@@ -179,10 +181,21 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
 
 def upload(x: np.ndarray) -> torch.Tensor:
     """A copy of an array on the GPU. Elements of one byte become uint8, and those of two int16."""
-    x = np.require(x.view({1: np.uint8, 2: np.int16}.get(x.itemsize, x.dtype)), requirements="CW")
-    if x.nbytes > _LARGEST_PINNED:
-        return torch.from_numpy(x).to("cuda")
-    return torch.from_numpy(x).pin_memory().to("cuda", non_blocking=True)
+    if x.nbytes > LARGEST_PINNED:
+        return torch.from_numpy(np.require(x.view(_held_as(x.dtype)), requirements="CW")).to("cuda")
+    return upload_filled(x.shape, x.dtype, lambda staged: np.copyto(staged, x))
+
+
+def upload_filled(shape: tuple[int, ...], dtype: np.dtype, fill: Callable[[np.ndarray], None]) -> torch.Tensor:
+    """As `upload`, of an array that `fill` writes."""
+    is_pinned = math.prod(shape) * dtype.itemsize <= LARGEST_PINNED
+    staged = torch.empty(shape, dtype=getattr(torch, _held_as(dtype).name), device="cpu", pin_memory=is_pinned)
+    fill(staged.numpy().view(dtype))
+    return staged.to("cuda", non_blocking=True)
+
+
+def _held_as(dtype: np.dtype) -> np.dtype:
+    return np.dtype({1: np.uint8, 2: np.int16}.get(dtype.itemsize, dtype))
 
 
 def constant(x: np.ndarray) -> torch.Tensor:
@@ -201,6 +214,6 @@ def download(x: torch.Tensor) -> np.ndarray:
     """A C-contiguous copy of a tensor on the host. This waits for the GPU."""
     if x.dtype in _HALVES:
         return download(x.view(torch.int16)).view(_HALVES[x.dtype])
-    copy = x.contiguous().to("cpu", non_blocking=x.nbytes <= _LARGEST_PINNED)  # which gives pinned memory
+    copy = x.contiguous().to("cpu", non_blocking=x.nbytes <= LARGEST_PINNED)  # which gives pinned memory
     torch.cuda.current_stream().synchronize()
     return copy.numpy()

@@ -53,19 +53,22 @@ class _Core:
 
     name: str
     step: int
+    row_pairs: int  # of each thread
+    column_pairs: int
+    registers: int | None  # as in `Grid`
 
     @property
     def adder(self) -> Adder:
         return ADDERS[self.name]
 
     @property
-    def row_pairs(self) -> int:
-        """A thread has so many pairs of rows, and a pair of columns. Their words of one step must fit its registers."""
-        return 2 if self.step <= 8 else 1
-
-    @property
     def threads(self) -> int:
-        return _PAIRS // self.row_pairs * _PAIRS
+        return _PAIRS // self.row_pairs * (_PAIRS // self.column_pairs)
+
+
+def _core_of(gemm: Gemm) -> _Core:
+    """A thread's words of one step must fit its registers."""
+    return _Core(gemm.core.name, gemm.step, 2 if gemm.step <= 8 else 1, 1, None)
 
 
 def pack(gemm: Gemm, side: int, x: torch.Tensor, scales: torch.Tensor | None, doubts: torch.Tensor) -> Packed:
@@ -166,8 +169,8 @@ def multiply(
     panels = -(-rows // PANEL), -(-columns // PANEL)
     if (left[1], right[1]) != panels or left[2] != right[2] or any(len(index) != entries for index in indices):
         raise BadInput(f"the packed operands do not give a product of shape {tuple(c.shape)}")
-    core = _Core(gemm.core.name, gemm.step)
-    grid = Grid(entries * panels[0] * panels[1], core.threads, core.threads)
+    core = _core_of(gemm)
+    grid = Grid(entries * panels[0] * panels[1], core.threads, core.threads, core.registers)
     launch(_multiply, grid, core, c, operands, indices, int(from_zero), int(gemm.saturate), int(fast))
 
 
@@ -314,9 +317,9 @@ def _load_step(core: _Core, panel: _Panel, lines: Sequence[Vec], k: Vec) -> list
 def _try_fast(core: _Core, lane: Vec, left: _Panel, right: _Panel, out: _Outputs, allowed: Vec) -> Vec:
     """Store the tile, or leave it as it is and return true."""
     adder = core.adder
-    row_thread, column_thread = divide(lane, _PAIRS)
+    row_thread, column_thread = divide(lane, _PAIRS // core.column_pairs)
     rows = _lines_of(row_thread, core.row_pairs)
-    columns = _lines_of(column_thread, 1)
+    columns = _lines_of(column_thread, core.column_pairs)
     outputs = [(row, column) for row in rows for column in columns]
     cs = [out.load(*output) for output in outputs]
 

@@ -50,7 +50,8 @@ def pow2(e: Vec) -> Vec:
 
 def lead(x: Vec) -> Vec:
     """floor(log2 |x|), clamped so that zero, infinity and NaN still give a usable grid."""
-    return minimum(maximum((abs(wide(x)).view(np.int64) >> 52) - 1023, NO_PRODUCT), -NO_PRODUCT)
+    field = wide(x).view(np.int64) >> 52 & 0x7FF  # not by `abs`, which on NVIDIA leaves a NaN its sign
+    return minimum(maximum(field - 1023, NO_PRODUCT), -NO_PRODUCT)
 
 
 def exponent(x: Vec, smallest: Vec | int = -126) -> Vec:

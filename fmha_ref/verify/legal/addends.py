@@ -16,6 +16,7 @@ from fmha_ref.arith.casts import widen
 from fmha_ref.arith.jit import jit
 from fmha_ref.arith.scalar import SMALLEST_NORMAL
 from fmha_ref.atomics.adds import AtomicAdd
+from fmha_ref.problem.untouched import untouched_zeros
 from fmha_ref.verify.bits import differs, ordinal
 
 MOST_ENUMERATED = 6  # addends: 360 orders, since the first two commute
@@ -36,10 +37,10 @@ class Addends:
     def __init__(self, shape: tuple[int, int], add: AtomicAdd) -> None:
         self.add = add
         self.counts = np.zeros(shape[0], np.int64)  # of each row's addends
-        self.total = np.zeros(shape, add.format.dtype)  # their sum in the model's order
-        self._first = np.zeros((MOST_ENUMERATED, *shape), add.format.dtype)
-        self._positive = np.zeros(shape)
-        self._negative = np.zeros(shape)
+        self.total = untouched_zeros(shape, add.format.dtype)  # their sum in the model's order
+        self._first = untouched_zeros((MOST_ENUMERATED, *shape), add.format.dtype)
+        self._positive = untouched_zeros(shape, np.float64)
+        self._negative = untouched_zeros(shape, np.float64)
 
     def record(self, start: int, values: np.ndarray) -> None:
         """Take a tile of addends that begins at row `start`. Its padding is cut off."""

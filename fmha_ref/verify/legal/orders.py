@@ -70,6 +70,7 @@ class Orders:
         self._checks = {name: ErrorCheck() for name in self.dump if dq_is_the_sum or name.startswith("dq_acc")}
 
         self._heads: Heads | None = None
+        self._key_tiles = 0  # of each of those
         self._records: list[_HeadRecord] = []
         self._on_device: DeviceAddends | None = None  # stands in for the records while a GPU computes the addends
 
@@ -79,22 +80,14 @@ class Orders:
             return
         if write.heads is not self._heads:
             self._judge_heads()
-            self._start_heads(write.heads)
-        if not isinstance(write.values, np.ndarray):
-            self._record_on_device(write)
+            self._start_heads(write)
+        if self._on_device:
+            self._on_device.record(write.box.top, write.values)
             return
         for record, values in zip(self._records, write.values, strict=False):
             if record.sample:
                 record.sample.record(write.box.top, values, record.addends.counts)
             record.addends.record(write.box.top, values)
-
-    def _record_on_device(self, write: Write) -> None:
-        from fmha_ref.verify.legal.on_device import DeviceAddends
-
-        if self._records:
-            _, addends, sample = self._records[0]
-            self._on_device = self._on_device or DeviceAddends(len(write.heads), write.values.dtype, addends, sample)
-            self._on_device.record(write.box.top, write.values)
 
     @property
     def notes(self) -> list[str]:
@@ -163,19 +156,28 @@ class Orders:
         total[off] = gives
         return ~off | self._prints_as_dump(accumulator, total, rows)
 
-    def _start_heads(self, heads: Heads) -> None:
-        self._heads = heads
-        key_tiles = len(heads.work(self.kernel.schedule))
-        if key_tiles <= 2:  # two addends commute, so no other order gives other bits
+    def _start_heads(self, first: Write) -> None:
+        heads = self._heads = first.heads
+        self._key_tiles = len(heads.work(self.kernel.schedule))
+        if self._key_tiles <= 2:  # two addends commute, so no other order gives other bits
             return
-        shape = heads.sequence.seqlen_q, self.problem.hdim_q
-        rows = np.arange(shape[0])
-        if self.case.selection.rows is not None:
-            rows = np.intersect1d(rows, self.case.selection.rows)
-        for head in heads.members:
-            is_sampled = self._checks and key_tiles > MOST_ENUMERATED
-            sample = AddendSample(rows, shape[1], key_tiles, self.add.format) if is_sampled else None
-            self._records.append(_HeadRecord(head, Addends(shape, self.add), sample))
+        if isinstance(first.values, np.ndarray):
+            self._records = [self._new_record(head) for head in heads.members]
+        else:
+            from fmha_ref.verify.legal.on_device import DeviceAddends
+
+            _, addends, sample = self._new_record(heads.members[0])
+            self._on_device = DeviceAddends(len(heads), first.values.dtype, addends, sample)
+
+    def _new_record(self, head: Head) -> _HeadRecord:
+        shape = head[0].seqlen_q, self.problem.hdim_q
+        sample = None
+        if self._checks and self._key_tiles > MOST_ENUMERATED:
+            rows = np.arange(shape[0])
+            if self.case.selection.rows is not None:
+                rows = np.intersect1d(rows, self.case.selection.rows)
+            sample = AddendSample(rows, shape[1], self._key_tiles, self.add.format)
+        return _HeadRecord(head, Addends(shape, self.add), sample)
 
     def _judge_heads(self) -> None:
         for record, widest_bound, outcomes in in_order(self._judgements(), self._threads if self._on_device else 1):
@@ -183,15 +185,17 @@ class Orders:
             for name, own in outcomes.items():
                 self._judge_errors(record, name, own)
         self._heads = None
+        self._records = []
         self._on_device = None
 
     def _judgements(self) -> Iterator[Callable[[], tuple[_HeadRecord, float, dict[str, Outcomes]]]]:
-        """A job for each head. Its record is given up, so that only a few are on the host at once."""
-        for n in range(len(self._records)):
-            record = self._records.pop(0)
-            if self._on_device:
+        """A job for each head. From a GPU, only a few heads' records are on the host at once."""
+        yield from (partial(self._judge_head, record) for record in self._records)
+        if self._on_device and self._heads:
+            for n, head in enumerate(self._heads.members):
+                record = self._new_record(head)
                 self._on_device.copy_head(n, record.addends, record.sample)
-            yield partial(self._judge_head, record)
+                yield partial(self._judge_head, record)
 
     def _judge_head(self, record: _HeadRecord) -> tuple[_HeadRecord, float, dict[str, Outcomes]]:
         """Judge each element. Returns the largest radius that was used, and the sample for the outputs that need it."""
