@@ -176,8 +176,8 @@ def one_problem(seed: int) -> tuple[list[str], str]:
     share = "wholly on the GPU"
     if "left the rest" in notes:
         share = "started again on the CPU"
-    elif "the launch" in notes:
-        share = "with a launch on the CPU"
+    elif "ran on the CPU" in notes:
+        share = "with a pass on the CPU"
     elif "but on the CPU" in notes:
         share = "with a step on the CPU"
     return differences(got, run(case, "model", Settings(threads=1))), share

@@ -50,12 +50,20 @@ _DOUBTS = ("it met a NaN, whose bits differ between processors", "an operand of 
 _CHECKED: set[Hashable] = set()
 
 
+@dataclass
+class _Ran:
+    """What a pass has done where."""
+
+    gpu: str | None = None  # its name, once a launch has used it
+    on_cpu: dict[str, None] = field(default_factory=dict)  # the parts, in order
+
+
 @dataclass(frozen=True)
 class DeviceOps(Ops):
     """For one pass, on torch's current GPU. Use it from one thread."""
 
     threads: int = 1  # of the host, for its copies
-    host_parts: dict[str, None] = field(default_factory=dict, compare=False)  # what has run on the CPU, in order
+    ran: _Ran = field(default_factory=_Ran, compare=False)
 
     takes_threads = False
 
@@ -100,6 +108,7 @@ class DeviceOps(Ops):
     @contextmanager
     def running(self) -> Iterator[None]:
         """See `Ops`."""
+        self.ran.gpu = torch.cuda.get_device_name()
         try:
             self._check(device_check.vector_steps)
             yield
@@ -113,13 +122,16 @@ class DeviceOps(Ops):
     def on_cpu(self, part: str | None = None) -> Ops:
         """See `Ops`."""
         if part:
-            self.host_parts[part] = None
+            self.ran.on_cpu[part] = None
         return self._host
 
     def notes(self, direction: str) -> tuple[str, ...]:
         """See `Ops`."""
-        but = f", but on the CPU: {'; '.join(self.host_parts)}" if self.host_parts else ""
-        return (f"The model's {direction} was computed on {torch.cuda.get_device_name()}{but}.",)
+        parts = "; ".join(self.ran.on_cpu)
+        if not self.ran.gpu:
+            return (f"The model's {direction} ran on the CPU: {parts}.",)
+        but = f", but on the CPU: {parts}" if parts else ""
+        return (f"The model's {direction} was computed on {self.ran.gpu}{but}.",)
 
     def step_size(self, threads: int) -> int:
         """See `Ops`."""

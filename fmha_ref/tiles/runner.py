@@ -62,7 +62,7 @@ def run(
         if not launch.walks_scores:
             own_ops = ops.on_cpu()
         elif alone:
-            own_ops = ops.on_cpu(f"the launch {launch.name}, whose workgroups may write to the same addresses")
+            own_ops = ops.on_cpu("its workgroups may write to the same addresses, so their order matters")
         # A stray write that reaches an input would race with the threads that read that.
         is_serial = launch.one_thread or memory.tensors_may_touch or not own_ops.takes_threads
         own_threads = 1 if is_serial else threads

@@ -63,7 +63,7 @@ def test_a_nan_sends_the_pass_to_the_cpu(gpu):
 
 def test_stray_writes_run_on_the_cpu(gpu):
     notes = notes_of_equal_run(case_of(f"{CK},atomics=raw", seqlen_q=40))
-    assert "on the CPU: the launch dq_dk_dv" in notes
+    assert "backward ran on the CPU: its workgroups may write to the same addresses" in notes
 
 
 @pytest.mark.wide
@@ -72,12 +72,16 @@ def test_random_problems(gpu, seed):
     notes_of_equal_run(random_case(seed, longest=160))
 
 
-@pytest.mark.parametrize("kernel", [CK, pytest.param("aiter_v3:gfx942,atomic_bits=16", marks=pytest.mark.wide)])
-def test_other_orders_of_atomics_are_judged_as_on_the_cpu(gpu, monkeypatch, kernel):
-    """The rows have 6 or 7 addends, so both the set of orders and the bound decide."""
-    options = {"seqlen_q": 32, "seqlen_k": 784, "hdim": 128, "causal": True}
-    dump = run(case_of(f"{kernel},atomic_order=descending", **options)).to_case()
-    dump.tensors["dq"][0, 7, 0, 3] *= 2
+@pytest.mark.parametrize(
+    ("kernel", "options"),
+    [
+        (CK, {"seqlen_q": 32, "seqlen_k": 784, "causal": True}),  # 6 or 7 addends: both the set and the bound decide
+        pytest.param("aiter_v3:gfx942,atomic_bits=16", {"seqlen_k": 1536}, marks=pytest.mark.wide),
+    ],
+)
+def test_other_orders_of_atomics_are_judged_as_on_the_cpu(gpu, monkeypatch, kernel, options):
+    dump = run(case_of(f"{kernel},atomic_order=descending", hdim=128, **options)).to_case()
+    dump.tensors["dq"][0, 7, 0, 3] += 1
     dump = replace(dump, kernel=kernel)
     expected = compare(dump)
     monkeypatch.delattr(Addends, "record")  # no addend comes to the host

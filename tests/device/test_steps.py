@@ -136,7 +136,7 @@ def test_atomic_adds_reach_only_their_part_of_memory(gpu, add):
 
     device, host = both()
     assert_same_bits(added(device), added(host))
-    assert not device.host_parts
+    assert not device.ran.on_cpu
 
 
 def test_no_nan_leaves_the_gpu(gpu):

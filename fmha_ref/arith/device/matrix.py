@@ -53,22 +53,24 @@ class _Core:
 
     name: str
     step: int
-    row_pairs: int  # of each thread
-    column_pairs: int
-    registers: int | None  # as in `Grid`
 
     @property
     def adder(self) -> Adder:
         return ADDERS[self.name]
 
     @property
+    def row_pairs(self) -> int:
+        """A thread has so many pairs of rows, and a pair of columns. Their words of one step must fit its registers."""
+        return 2 if self.step <= 8 else 1
+
+    @property
     def threads(self) -> int:
-        return _PAIRS // self.row_pairs * (_PAIRS // self.column_pairs)
+        return _PAIRS // self.row_pairs * _PAIRS
 
-
-def _core_of(gemm: Gemm) -> _Core:
-    """A thread's words of one step must fit its registers."""
-    return _Core(gemm.core.name, gemm.step, 2 if gemm.step <= 8 else 1, 1, None)
+    @property
+    def registers(self) -> int | None:
+        """A limit that the fast path's loop stays within. It lets a fifth program share a multiprocessor."""
+        return 96 if self.step <= 8 else None
 
 
 def pack(gemm: Gemm, side: int, x: torch.Tensor, scales: torch.Tensor | None, doubts: torch.Tensor) -> Packed:
@@ -169,7 +171,7 @@ def multiply(
     panels = -(-rows // PANEL), -(-columns // PANEL)
     if (left[1], right[1]) != panels or left[2] != right[2] or any(len(index) != entries for index in indices):
         raise BadInput(f"the packed operands do not give a product of shape {tuple(c.shape)}")
-    core = _core_of(gemm)
+    core = _Core(gemm.core.name, gemm.step)
     grid = Grid(entries * panels[0] * panels[1], core.threads, core.threads, core.registers)
     launch(_multiply, grid, core, c, operands, indices, int(from_zero), int(gemm.saturate), int(fast))
 
@@ -314,12 +316,18 @@ def _load_step(core: _Core, panel: _Panel, lines: Sequence[Vec], k: Vec) -> list
     return [_Line(own, [_value(word) for word in own], scale) for own, scale in zip(words, scales, strict=True)]
 
 
+def _spread_over_step(core: _Core, lane: Vec, left: _Panel, right: _Panel) -> Pointer:
+    """A word of the first step for each lane, such that together they touch all of both sides' cache lines."""
+    offset = (lane >> 1) * (2 * core.step * PANEL // core.threads)
+    return (left.words + offset).where((lane & 1) == 0, right.words + offset)
+
+
 def _try_fast(core: _Core, lane: Vec, left: _Panel, right: _Panel, out: _Outputs, allowed: Vec) -> Vec:
     """Store the tile, or leave it as it is and return true."""
     adder = core.adder
-    row_thread, column_thread = divide(lane, _PAIRS // core.column_pairs)
+    row_thread, column_thread = divide(lane, _PAIRS)
     rows = _lines_of(row_thread, core.row_pairs)
-    columns = _lines_of(column_thread, core.column_pairs)
+    columns = _lines_of(column_thread, 1)
     outputs = [(row, column) for row in rows for column in columns]
     cs = [out.load(*output) for output in outputs]
 
@@ -330,9 +338,13 @@ def _try_fast(core: _Core, lane: Vec, left: _Panel, right: _Panel, out: _Outputs
     if not adder.tiny_products_vanish:
         unsafe |= tiny
     skipped = unsafe.any()
+    depth = where(skipped, 0, left.operand.words.shape[2])
+    spread = _spread_over_step(core, lane, left, right)
 
-    def one_step(k: Vec, failed: Vec, finest: Vec, *cs: Vec) -> list[Vec]:
+    def one_step(k: Vec, failed: Vec, finest: Vec, fetched: Vec, *cs: Vec) -> list[Vec]:
         assert adder.fast_step is not None
+        failed |= fetched == 0xFFFFFFFF  # No word is that, but the compiler would drop a load that has no use.
+        fetched = spread[minimum(k + core.step, depth - core.step) * PANEL]  # brings the next step into the cache
         a = _load_step(core, left, rows, k)
         b = _load_step(core, right, columns, k)
         products = [_Products(adder.groups(core.step), row, column) for row in a for column in b]
@@ -340,10 +352,10 @@ def _try_fast(core: _Core, lane: Vec, left: _Panel, right: _Panel, out: _Outputs
         failed = reduce(or_, [x.fault for x in sums if x.fault is not None], failed)
         if adder.tiny_products_vanish:
             finest = maximum(finest, *(x.scale for x in sums))
-        return [failed, finest, *(x.c for x in sums)]
+        return [failed, finest, fetched, *(x.c for x in sums)]
 
-    depth = where(skipped, 0, left.operand.words.shape[2])
-    failed, finest, *cs = loop(depth, core.step, one_step, [skipped, lane.constant(0, uint32), *cs])
+    zero = lane.constant(0, uint32)
+    failed, finest, _, *cs = loop(depth, core.step, one_step, [skipped, zero, zero, *cs])
     failed = (failed | tiny & (finest > fast.SAFE_SCALE)).any()
     when(~failed, lambda: [out.store(*output, c) for output, c in zip(outputs, cs, strict=True)])
     return failed

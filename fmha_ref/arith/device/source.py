@@ -220,6 +220,10 @@ class Pointer:
         addresses = self.source.in_every_lane(self.name)
         self.source.emit(f"tl.store({addresses}, {x.to(self.dtype).value}, {None if mask is None else mask.value})")
 
+    def where(self, mask: Vec, other: Pointer) -> Pointer:
+        """Lane by lane, `self if mask else other`."""
+        return Pointer(self.source, self.source.select(mask.value, self.name, other.name), self.dtype)
+
     def view(self, dtype: DTypeLike) -> Pointer:
         """The same scalar address, of elements of another type."""
         name = self.source.assign(f"{self.name}.to(tl.pointer_type({triton_type(dtype)}))")
