@@ -229,9 +229,7 @@ class DeviceOps(Ops):
         results = state.m, state.alpha, state.skip_rescale, offsets
         form, threshold, guarded_max = state.rule
         rule = form, threshold, int(guarded_max)
-        launch(
-            device_steps.take_maximum, grid_over(1, *offsets.shape), s, constant(scale_log2), results, rule, self.ftz
-        )
+        launch(device_steps.take_maximum, grid_over(*offsets.shape), s, constant(scale_log2), results, rule, self.ftz)
         return self.exponents(s, scale_log2, offsets, unfused)
 
     def exponents(
@@ -255,7 +253,7 @@ class DeviceOps(Ops):
 
     def row_sum(self, order: RowSum, sums: torch.Tensor, p: torch.Tensor, alpha: torch.Tensor) -> torch.Tensor:
         """See `Ops`."""
-        launch(device_steps.row_sum, grid_over(1, *alpha.shape), order, sums, p, alpha, self.ftz)
+        launch(device_steps.row_sum, grid_over(*alpha.shape), order, sums, p, alpha, self.ftz)
         return sums
 
     def scale_rows(self, o: torch.Tensor, factors: torch.Tensor, skipped: torch.Tensor | None = None) -> torch.Tensor:

@@ -12,6 +12,7 @@ from fmha_ref.backends.interface import Settings, run
 from fmha_ref.files.case_file import write_case
 from fmha_ref.problem.errors import BadInput, Unavailable
 from fmha_ref.problem.generate import make_problem
+from fmha_ref.problem.selection import Selection
 from fmha_ref.verify.compare import compare
 from fmha_ref.verify.legal.addends import Addends
 from fmha_ref.workflows.recipe import Recipe, usual_pass
@@ -52,6 +53,10 @@ def test_a_step_on_the_cpu_is_named(gpu, options, part):
     assert notes_of_equal_run(case_of(**options)).count(f"but on the CPU: {part}") == 2
 
 
+def test_a_selection(gpu):
+    notes_of_equal_run(replace(case_of(heads=3, seqlen_q=150), selection=Selection(heads=(1,), rows=(3, 140))))
+
+
 def test_a_nan_sends_the_pass_to_the_cpu(gpu):
     case = case_of()
     case.tensors["do"][0, 3, 1, 5] = np.nan
@@ -67,22 +72,36 @@ def test_stray_writes_run_on_the_cpu(gpu):
 
 
 @pytest.mark.wide
+@pytest.mark.parametrize(
+    ("kernel", "options"),
+    [
+        ("aiter_v3:gfx942,atomic_bits=16", {"seqlen_q": 256, "seqlen_k": 256, "hdim": 128, "heads": 1}),
+        ("aiter_v3:gfx1250", {"seqlen_q": 128, "seqlen_k": 128, "hdim": 128}),
+        ("aiter_v3:gfx1250", {"seqlen_q": 128, "seqlen_k": 128, "hdim": 128, "dtype": "mxfp8"}),
+        ("ck_tile:gfx950", {"seqlen_k": 256, "hdim": 128, "dtype": "mxfp4"}),
+        (f"{CK},functions=exact", {"softcap": 3.0}),
+        (CK, {"bias": True, "dtype": "fp16"}),
+        (CK, {"sink_logits": True, "causal": True}),
+        ("generic:gfx942,splits=2", {}),
+        ("generic:gfx942,scale_at=q,log2e_at=scores,group_sum=float32", {"kv_heads": 1}),
+        ("generic:gfx942,bias_fma=accumulator,subnormals=keep", {"bias": True}),
+    ],
+)
+def test_rarer_parts(gpu, kernel, options):
+    notes_of_equal_run(case_of(kernel, **options))
+
+
+@pytest.mark.wide
 @pytest.mark.parametrize("seed", range(64))
 def test_random_problems(gpu, seed):
     notes_of_equal_run(random_case(seed, longest=160))
 
 
-@pytest.mark.parametrize(
-    ("kernel", "options"),
-    [
-        (CK, {"seqlen_q": 32, "seqlen_k": 784, "causal": True}),  # 6 or 7 addends: both the set and the bound decide
-        pytest.param("aiter_v3:gfx942,atomic_bits=16", {"seqlen_k": 1536}, marks=pytest.mark.wide),
-    ],
-)
-def test_other_orders_of_atomics_are_judged_as_on_the_cpu(gpu, monkeypatch, kernel, options):
-    dump = run(case_of(f"{kernel},atomic_order=descending", hdim=128, **options)).to_case()
+def test_other_orders_of_atomics_are_judged_as_on_the_cpu(gpu, monkeypatch):
+    """The rows have 6 or 7 addends, so both the set of orders and the bound decide."""
+    dump = run(case_of(f"{CK},atomic_order=descending", seqlen_q=32, seqlen_k=784, hdim=128, causal=True)).to_case()
     dump.tensors["dq"][0, 7, 0, 3] += 1
-    dump = replace(dump, kernel=kernel)
+    dump = replace(dump, kernel=CK)
     expected = compare(dump)
     monkeypatch.delattr(Addends, "record")  # no addend comes to the host
     got = compare(dump, ON_GPU)

@@ -15,6 +15,8 @@ from fmha_ref.problem.errors import Unavailable
 from fmha_ref.tiles.elementwise import Rescale
 from fmha_ref.tiles.ops import Ops, RunningMax
 from fmha_ref.tiles.pipeline import FLUSH_SUBNORMALS, KEEP_SUBNORMALS
+from fmha_ref.verify.legal.addends import Addends
+from fmha_ref.verify.legal.statistics import AddendSample
 from tests.arith.matrix_inputs import spread
 from tests.support import assert_same_bits
 
@@ -24,6 +26,7 @@ from fmha_ref.arith.device import casts, launch
 from fmha_ref.arith.device.launch import download, upload
 from fmha_ref.tiles import device_ops, lane_steps
 from fmha_ref.tiles.device_ops import DeviceOps
+from fmha_ref.verify.legal.on_device import DeviceAddends
 
 CASTS = [
     Cast(BF16, Rounding.TRUNCATE),
@@ -119,7 +122,9 @@ def test_soft_cap(gpu, functions):
     assert_same_bits(got, host.soft_cap(s, scales, np.float32(7)))
 
 
-@pytest.mark.parametrize("add", [adds.FLUSHING_INPUTS, adds.FLUSHING, adds.PACKED_BF16, adds.PACKED_FP16], ids=str)
+@pytest.mark.parametrize(
+    "add", [adds.FLUSHING_INPUTS, adds.FLUSHING, adds.PACKED_BF16, adds.PACKED_FP16], ids=lambda add: add.name
+)
 def test_atomic_adds_reach_only_their_part_of_memory(gpu, add):
     dtype = add.format.dtype
     low = add.format.min_exponent
@@ -137,6 +142,31 @@ def test_atomic_adds_reach_only_their_part_of_memory(gpu, add):
     device, host = both()
     assert_same_bits(added(device), added(host))
     assert not device.ran.on_cpu
+
+
+@pytest.mark.parametrize("add", [adds.FLUSHING_INPUTS, adds.PACKED_BF16], ids=lambda add: add.name)
+def test_the_addends_of_atomics_are_kept_as_on_the_cpu(gpu, add):
+    def record():
+        return Addends((40, 30), add), AddendSample(np.arange(40), 30, 9, add.format)
+
+    device, _ = both()
+    expected = [record(), record()]
+    kept = DeviceAddends(2, casts.TORCH_TYPES[add.format], *record())
+    for seed in range(9):
+        tile = values(-8, 4, (2, 37, 50), seed)
+        kept.record(3 * seed, device.narrow(Cast(add.format), upload(tile)))
+        for (addends, sample), own in zip(expected, Cast(add.format).encode(tile), strict=True):
+            sample.record(3 * seed, own, addends.counts)
+            addends.record(3 * seed, own)
+    everywhere = tuple(np.indices((40, 30)).reshape(2, -1))
+    for head, (addends, sample) in enumerate(expected):
+        own, own_sample = record()
+        kept.copy_head(head, own, own_sample)
+        read = widen(addends.total).reshape(-1) * np.float32(1.01)
+        assert_same_bits(own.total, addends.total)
+        assert_same_bits(own.radius(everywhere), addends.radius(everywhere))
+        assert_same_bits(own.nearest(everywhere, read), addends.nearest(everywhere, read))
+        assert_same_bits(own_sample.addends, sample.addends)
 
 
 def test_no_nan_leaves_the_gpu(gpu):

@@ -1,5 +1,6 @@
 """Any function of `Vec`, applied to each element of a tensor on the GPU."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -22,9 +23,9 @@ def lanewise(function: Callable[..., Vec], out: torch.Tensor, *operands: object)
     return out
 
 
-def grid_over(entries: int, lines: int, columns: int, lanes_per_thread: int = 1) -> Grid:
+def grid_over(*shape: int, lanes_per_thread: int = 1) -> Grid:
     """A lane for each element of this shape. `element_of` tells a lane its own."""
-    count = entries * lines * columns
+    count = math.prod(shape)
     if count >= 2**32:
         raise NeedsCpu(f"a tile has {count} elements, and a launch counts at most 2^32")
     return Grid.of(count, lanes_per_thread)

@@ -123,7 +123,7 @@ def _flatten(argument: object, flat: list[object]) -> Hashable:
         return tuple([_flatten(member, flat) for member in argument])
     if type(argument) in (int, np.int32, np.float32):
         flat.append(argument.item() if isinstance(argument, np.generic) else argument)
-        return type(argument)
+        return type(argument).__name__
     return argument
 
 
@@ -182,7 +182,7 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
 def upload(x: np.ndarray) -> torch.Tensor:
     """A copy of an array on the GPU. Elements of one byte become uint8, and those of two int16."""
     if x.nbytes > LARGEST_PINNED:
-        return torch.from_numpy(np.require(x.view(_held_as(x.dtype)), requirements="CW")).to("cuda")
+        return torch.from_numpy(np.require(x.view(_held_as(x.dtype)), requirements=("C", "W"))).to("cuda")
     return upload_filled(x.shape, x.dtype, lambda staged: np.copyto(staged, x))
 
 

@@ -357,5 +357,10 @@ def _try_fast(core: _Core, lane: Vec, left: _Panel, right: _Panel, out: _Outputs
     zero = lane.constant(0, uint32)
     failed, finest, _, *cs = loop(depth, core.step, one_step, [skipped, zero, zero, *cs])
     failed = (failed | tiny & (finest > fast.SAFE_SCALE)).any()
-    when(~failed, lambda: [out.store(*output, c) for output, c in zip(outputs, cs, strict=True)])
+
+    def store_all() -> None:
+        for output, c in zip(outputs, cs, strict=True):
+            out.store(*output, c)
+
+    when(~failed, store_all)
     return failed
