@@ -14,7 +14,7 @@ from fmha_ref.tiles.dq import ChainedDq, WalkedDq
 from fmha_ref.tiles.launch import Grain, Job, Jobs, Select, arranged, batches, chained_rows, chosen_part, overlaps
 from fmha_ref.tiles.work import Rect, WorkRow
 
-_DQ_TILES = 32  # a job's shares of dQ may be this many times as large as the tile of a step
+_DQ_TILES = 16  # a job's shares of dQ may be this many times as large as the tile of a step
 _STRIP_KEYS = 256  # so many keys of a `WalkedDq` go through each step at once
 
 

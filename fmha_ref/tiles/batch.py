@@ -113,13 +113,12 @@ def query_steps(batch: Batch, block_m: int) -> Iterator[Batch]:
     """
     rows = batch.rows
     height = round_up(batch.strip_rows, block_m)
-    cuts = range(rows.start - rows.start // block_m * block_m % height, rows.stop + height, height)
-    strips = list(pairwise(cuts))
+    grid = range(rows.start - rows.start // block_m * block_m % height + height, rows.stop, height)
+    ends = (row for rect in batch.rects for row in (rect.q_start, rect.q_end))
+    strips = list(pairwise(sorted({*grid, *ends})))
     for top, bottom in strips[::-1] if batch.first.work.descending else strips:
-        parts = (rect.with_rows(max(rect.q_start, top), min(rect.q_end, bottom)) for rect in batch.rects)
-        start = 0
-        for (q_start, q_end), same in groupby(parts, lambda part: (part.q_start, part.q_end)):
-            step = Batch(batch.heads, tuple(same), start)
-            start += len(step.rects)
-            if q_start < q_end:
-                yield step
+        has_strip = [rect.q_start <= top < rect.q_end for rect in batch.rects]
+        for is_going, run in groupby(range(len(has_strip)), has_strip.__getitem__):
+            if is_going:
+                going = list(run)
+                yield Batch(batch.heads, tuple(batch.rects[n].with_rows(top, bottom) for n in going), going[0])

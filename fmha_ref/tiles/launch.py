@@ -1,7 +1,6 @@
 """A launch: its work, the tensors that it uses, and the jobs into which its program is cut."""
 
 import hashlib
-import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -40,7 +39,7 @@ class Grain(NamedTuple):
 
     trims: bool = False  # rows of padding are left out, since no store of theirs lands
     size: int = 0  # a job takes workgroups while its `size` stays within this
-    scores: float = math.inf  # and its `scores` within this
+    parts: int = 1  # but a head has at least this many jobs, which have about the same number of scores
     strip_rows: int = STRIP_ROWS
 
 
@@ -104,15 +103,18 @@ def chained_rows(sequence: Sequence, head: int, block_m: int) -> Work:
 
 def batches(rects: Iterable[Rect], grain: Grain, joins: Callable[[list[Rect], Rect], bool]) -> list[tuple[Rect, ...]]:
     """The rectangles in their order, in runs. `joins` says whether one may follow a run."""
+    rects = list(rects)
+    total = max(sum(rect.scores for rect in rects), 1)
     runs: list[list[Rect]] = []
-    scores = 0
+    done = last_part = 0
     for rect in rects:
-        scores += rect.scores
-        if runs and scores <= grain.scores and joins(runs[-1], rect):
+        part = (done + rect.scores // 2) * grain.parts // total
+        if runs and part == last_part and joins(runs[-1], rect):
             runs[-1].append(rect)
         else:
             runs.append([rect])
-            scores = rect.scores
+        done += rect.scores
+        last_part = part
     return list(map(tuple, runs))
 
 

@@ -8,6 +8,7 @@ from threading import Event
 import numpy as np
 
 from fmha_ref.mx.p_cast import CastCounts
+from fmha_ref.problem.tensors import ceil_div
 from fmha_ref.tiles.access import LaunchMemory, PackedInputs, Show, Tiles, Write
 from fmha_ref.tiles.audit import strays
 from fmha_ref.tiles.batch import STRIP_ROWS, Heads
@@ -18,6 +19,7 @@ from fmha_ref.tiles.threads import in_order
 from fmha_ref.tiles.views import KeptViews
 
 _FEW_THREADS = 4
+_COST_OF_A_ROUND = 0.05  # the share that is added to a launch's time by each further job that every thread has
 
 
 class Sink:
@@ -120,16 +122,25 @@ def _grain(launch: Launch, heads: Heads, select: Select, largest: Grain, threads
     """How to cut these heads' work so that every thread has some, and how many heads a job takes."""
     if len(heads) == threads == 1:
         return largest, 1
-    workgroups = list(launch.jobs(heads, select, largest._replace(size=0)))
-    head_size = max(sum(job.size for job in workgroups), 1)
-    head_scores = sum(job.scores for job in workgroups)
-    # Only one thread at a time runs Python. So many threads get as few jobs and steps as will do, and a few get
-    # enough jobs that none waits long for the last.
-    many = threads > _FEW_THREADS
-    share = len(select.heads) / (threads if many else 4 * threads)
-    size = min(largest.size, int(head_size * share))
-    grain = Grain(largest.trims, size, head_scores * share, STRIP_ROWS * (4 if many else 1))
-    return grain, max(size // head_size, 1)
+    head_size = max(sum(job.size for job in launch.jobs(heads, select, largest._replace(size=0))), 1)
+    count = len(select.heads)
+    if threads <= _FEW_THREADS:  # enough jobs that none waits long for the last
+        jobs = 4 * threads
+        grain = largest._replace(parts=ceil_div(jobs, count))
+    else:  # only one thread at a time runs Python, so as few jobs and steps as will do
+        jobs = threads
+        grain = largest._replace(parts=_parts_that_fill(threads, count), strip_rows=4 * STRIP_ROWS)
+    return grain, max(min(largest.size // head_size, count // jobs), 1)
+
+
+def _parts_that_fill(threads: int, heads: int) -> int:
+    """Into how many jobs to cut each head, so that the last round of jobs leaves few threads idle."""
+
+    def duration(parts: int) -> float:
+        rounds = ceil_div(parts * heads, threads)
+        return rounds / parts * (1 + _COST_OF_A_ROUND * rounds)
+
+    return min(range(1, ceil_div(4 * threads, heads) + 1), key=duration)
 
 
 def _one_after_another(jobs: Iterable[Job], heads: int) -> Iterator[_Task]:
