@@ -1,5 +1,23 @@
-"""`python -m fmha_ref` runs the command line."""
+"""The process that `fmha-ref` and `python -m fmha_ref` start."""
 
-from fmha_ref.cli import main
+import atexit
+import gc
+import os
+import sys
 
-main()
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # Python's 700 searches the imported modules for garbage again and again
+
+
+def main() -> None:
+    """Run the process's command line. `emulate` runs the user's script, so it leaves the interpreter as it is."""
+    if sys.argv[1:2] != ["emulate"]:
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        atexit.register(gc.freeze)  # The system frees the modules faster than a last collection does.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The work has its own threads, and BLAS's would spin.
+    from fmha_ref import cli
+
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -21,6 +21,7 @@ import numpy as np
 from numba.core import caching, serialize
 from numba.core.base import BaseContext
 from numba.core.compiler import CompileResult
+from numba.core.runtime import rtsys
 from numba.core.typing import Signature
 
 from fmha_ref.arith.turns import TurnTakingCompiler
@@ -31,7 +32,7 @@ Intrinsic = tuple[Signature, Callable[..., object]]
 """What a numba intrinsic returns: its signature, and a function that emits its code."""
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-_IMPORT = re.compile(r"^\s*(?:from\s+(fmha_ref[\w.]*)\s+import\s+(\([^)]*\)|.*)|import\s+(fmha_ref[\w.]*))", re.M)
+_IMPORT = re.compile(r"from (fmha_ref[\w.]*) import (\([^)]*\)|.*)|import (fmha_ref[\w.]*)")
 # Without an explicit fastmath=False, a function first compiled under a fastmath caller stays fused.
 _EXACT = {"fastmath": False, "error_model": "numpy"}
 
@@ -45,36 +46,50 @@ def _source(path: Path) -> bytes:
 
 
 @cache
+def _files_of(module: str) -> list[Path]:
+    """The file of a module or a package, if there is one."""
+    stem = _PACKAGE.parent.joinpath(*module.split("."))
+    return [file for file in (stem.with_suffix(".py"), stem / "__init__.py") if file.exists()]
+
+
+@cache
 def _imports(path: Path) -> frozenset[Path]:
     modules = []
     for source, names, whole in _IMPORT.findall(_source(path).decode("utf-8")):
-        modules += [whole] if whole else [source, *(f"{source}.{name}" for name in re.findall(r"\w+", names))]
-    stems = [_PACKAGE.parent.joinpath(*module.split(".")) for module in modules]
-    return frozenset(
-        file for stem in stems for file in (stem.with_suffix(".py"), stem / "__init__.py") if file.exists()
-    )
+        modules.append(source or whole)
+        if any(file.name == "__init__.py" for file in _files_of(source)):  # a package's names may be modules
+            modules += [f"{source}.{name}" for name in re.findall(r"\w+", names)]
+    return frozenset(file for module in modules for file in _files_of(module))
+
+
+@cache
+def _tables_in(folder: Path) -> list[Path]:
+    return list(folder.glob("tables/*.*"))
+
+
+@cache
+def _digest(path: Path) -> bytes:
+    return hashlib.sha256(path.name.encode() + _source(path)).digest()
 
 
 @cache
 def source_key(path: Path) -> str:
     """A hash of everything that can decide the machine code of a function in this file."""
     files = set()
-    pending = {path}
+    pending = {path.resolve()}
     while pending:
         files |= pending
         pending = {imported for file in pending for imported in _imports(file)} - files
-    files |= {table for folder in {file.parent for file in files} for table in folder.glob("tables/*.*")}
-    digest = hashlib.sha256(f"{sys.version} {numba.__version__} {llvmlite.__version__} {np.__version__}".encode())
-    for file in sorted(files):
-        digest.update(hashlib.sha256(file.name.encode() + _source(file)).digest())
-    return digest.hexdigest()[:20]
+    files |= {table for folder in {file.parent for file in files} for table in _tables_in(folder)}
+    versions = f"{sys.version} {numba.__version__} {llvmlite.__version__} {np.__version__}"
+    return hashlib.sha256(versions.encode() + b"".join(map(_digest, sorted(files)))).hexdigest()[:20]
 
 
 class _Locator(caching._CacheLocator):
     def __init__(self, function: Callable[..., object], path: str) -> None:
         self._py_file = path
         self._line = function.__code__.co_firstlineno
-        self._key = source_key(Path(path).resolve())
+        self._key = source_key(Path(path))
 
     @classmethod
     def from_function(cls, function: Callable[..., object], path: str) -> "_Locator":
@@ -92,6 +107,11 @@ class _Locator(caching._CacheLocator):
 
 class _Impl(caching.CompileResultCacheImpl):
     _locator_classes = (_Locator,)
+
+    def reduce(self, result: CompileResult) -> tuple[object, ...]:
+        """Leave out the environments of callees, which only object mode reads. Each would import its module."""
+        *stored, _environments = super().reduce(result)
+        return (*stored, ())
 
 
 class _CheckedFiles(caching.IndexDataCacheFile):
@@ -126,8 +146,10 @@ class _Cache(caching.FunctionCache):
         self._cache_file = _CheckedFiles(self.cache_path, self._impl.filename_base, stamp)
 
     def load_overload(self, signature: Signature, context: BaseContext) -> CompileResult | None:
+        # numba would first import and register all that its compiler can lower. Finished code needs only the runtime.
+        rtsys.initialize(context)
         try:
-            found = super().load_overload(signature, context)
+            found = self._load_overload(signature, context)
         except Exception:  # a file cut short raises whatever its reader meets first
             found = None
             with contextlib.suppress(OSError):

@@ -1,5 +1,6 @@
 """The table of commands, and the one place where an error becomes a message and an exit status."""
 
+import importlib
 import os
 import re
 import sys
@@ -10,43 +11,28 @@ from typing import Annotated
 import typer
 
 import fmha_ref
-from fmha_ref.cli import (
-    calibrate,
-    compare,
-    demo,
-    dispatch,
-    emulate,
-    golden,
-    kernels,
-    repro,
-    review,
-    run,
-    sanitize,
-    sweep,
-    switches,
-    verify,
-)
 from fmha_ref.cli.terminal import escaping_output, say
 from fmha_ref.problem.errors import BadInput, FmhaError
 from fmha_ref.problem.printing import printable
 
-COMMANDS = (
-    verify.verify,
-    review.review,
-    run.run,
-    verify.diff,
-    compare.compare,
-    sanitize.sanitize,
-    emulate.emulate,
-    dispatch.dispatch,
-    repro.repro,
-    demo.demo,
-    sweep.sweep,
-    switches.switches,
-    compare.diff_objects,
-    kernels.kernels,
-    calibrate.calibrate,
-)
+# The module of each command, in the order of the help. Its function has the command's name.
+COMMANDS = {
+    "verify": "verify",
+    "review": "review",
+    "run": "run",
+    "diff": "verify",
+    "compare": "compare",
+    "sanitize": "sanitize",
+    "emulate": "emulate",
+    "dispatch": "dispatch",
+    "repro": "repro",
+    "demo": "demo",
+    "sweep": "sweep",
+    "switches": "switches",
+    "diff-objects": "compare",
+    "kernels": "kernels",
+    "calibrate": "calibrate",
+}
 
 
 def _show_version(asked: bool) -> None:
@@ -81,10 +67,14 @@ def _app(arguments: list[str]) -> typer.Typer:
         rich_markup_mode="markdown" if shows_help else None,
     )
     app.callback(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})(_about)
-    named = [command for command in COMMANDS if [command.__name__.replace("_", "-")] == arguments[:1]]
-    for command in named or COMMANDS:
-        app.command(context_settings=emulate.CONTEXT_SETTINGS if command is emulate.emulate else None)(command)
+    named = [name for name in arguments[:1] if name in COMMANDS]
+    for name in named or COMMANDS:
+        module = importlib.import_module(f"fmha_ref.cli.{COMMANDS[name]}")
+        command = getattr(module, name.replace("-", "_"))
+        app.command(context_settings=module.CONTEXT_SETTINGS if name == "emulate" else None)(command)
     if not named:
+        from fmha_ref.cli import golden
+
         app.add_typer(golden.app, name="golden")
     return app
 

@@ -67,9 +67,10 @@ class VerdictFlags(KnownFlags):
 
     def policy(self, strict: bool, inputs: list[str | Path | None]) -> "Policy":
         """What these flags let pass. A --report that would fail after the work is refused now."""
-        from fmha_ref.verify.report.page import check_report
         from fmha_ref.verify.verdict import Policy
 
         if self.report:
+            from fmha_ref.verify.report.page import check_report
+
             check_report(self.report, self.overwrite, [*inputs, self.known, self.write_known])
         return Policy.of(self.accept, self.identify, strict, self.read(self.overwrite, inputs))

@@ -102,7 +102,6 @@ def _conclude(
     found: "Mapping[str, Verification | Float64Verification]", as_json: bool, judging: VerdictFlags, policy: "Policy"
 ) -> None:
     from fmha_ref.verify.known import split_keys
-    from fmha_ref.verify.report.page import write_report
     from fmha_ref.verify.report.text import Verification
     from fmha_ref.verify.verdict import UNSETTLED
 
@@ -113,6 +112,8 @@ def _conclude(
     else:
         print("\n\n".join(f"== {label}\n{each}" if several else str(each) for label, each in found.items()))
     if judging.report:
+        from fmha_ref.verify.report.page import write_report
+
         write_report(judging.report, found)
     findings = [finding for each in found.values() for finding in each.faults.findings]
     judging.write(*split_keys(findings), policy.known, findings)

@@ -42,7 +42,7 @@ def python(*words, **variables):
     return subprocess.run([sys.executable, *words], env=environment, capture_output=True, text=True, timeout=120)
 
 
-@pytest.mark.parametrize("name", ["golden make", "golden check", *(c.__name__.replace("_", "-") for c in COMMANDS)])
+@pytest.mark.parametrize("name", ["golden make", "golden check", *COMMANDS])
 def test_every_command_has_help(fmha, name):
     done = fmha(name, "--help")
     assert (done.status, done.out.lstrip().startswith(f"Usage: fmha-ref {name} ")) == (0, True)
