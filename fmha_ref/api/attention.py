@@ -8,11 +8,13 @@ from fmha_ref.api.keywords import KEYWORDS, make_case, takes_keywords
 from fmha_ref.api.result import Result
 from fmha_ref.arith.from_float64 import round_once
 from fmha_ref.backends.interface import RUN_OBJECTS, Settings, run
+from fmha_ref.backends.own_tensors import with_own_inputs
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.files.plain_files import FilePath
 from fmha_ref.problem.arrays import Array, converter_like, to_numpy
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.placement import Placement
+from fmha_ref.tiles.threads import thread_count
 from fmha_ref.verify.quantisation import Quantised, quantised
 
 
@@ -38,7 +40,9 @@ def forward(
     fp8, mxfp8 or mxfp4. With `device="cuda"` a GPU computes the model. Neither that nor the number of `threads`
     changes a bit. `ck_root` and `aiter_root` name your checkouts, for the emulator and hip backends.
     """
+    threads = thread_count(threads)
     original = make_case("forward", {"q": q, "k": k, "v": v}, kernel, options)
+    original = with_own_inputs(original, None if quantise else backend, threads)
     case = original
     if quantise:
         placement = Placement.parse(options.get("memory") or {})  # without the strides of the 16-bit arrays
@@ -46,7 +50,7 @@ def forward(
         bystanders = {name: original.tensors[name] for name in options.get("bystanders") or ()}
         case = replace(case, tensors=case.tensors | bystanders)
     settings = Settings(threads=threads, device=device, sources=sources_for(backend, ck_root, aiter_root))
-    return Result(run(case, backend, settings), converter_like(q), original if quantise else None)
+    return Result(run(case, backend, settings), converter_like(q), threads, original if quantise else None)
 
 
 @takes_keywords(KEYWORDS)
@@ -74,8 +78,10 @@ def backward(
         o = round_once(to_numpy("o", o), to_numpy("q", q).dtype)
         lse = to_numpy("lse", lse).astype("float32")
     case = make_case("backward", {"q": q, "k": k, "v": v, "o": o, "lse": lse, "do": do}, kernel, options)
+    threads = thread_count(threads)
+    case = with_own_inputs(case, backend, threads)
     settings = Settings(threads=threads, device=device, sources=sources_for(backend, ck_root, aiter_root))
-    return Result(run(case, backend, settings), converter_like(q))
+    return Result(run(case, backend, settings), converter_like(q), threads)
 
 
 def sources_for(backend: str, ck_root: FilePath | None, aiter_root: FilePath | None) -> Sources:

@@ -13,6 +13,7 @@ from fmha_ref.api.result import Result
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.backends.interface import Settings, with_checkout
 from fmha_ref.backends.model import walk
+from fmha_ref.backends.own_tensors import read_selection, read_whole
 from fmha_ref.families import registry
 from fmha_ref.families.choice import Choice, KernelInstance
 from fmha_ref.families.kernel import Direction
@@ -29,6 +30,7 @@ from fmha_ref.problem.options import SHAPE_HELP, check_choice
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass
 from fmha_ref.problem.tensors import output_names
+from fmha_ref.tiles.threads import thread_count
 from fmha_ref.verify.faults import with_known
 from fmha_ref.verify.known import read_known
 from fmha_ref.verify.report.page import check_report, write_report
@@ -78,7 +80,7 @@ def check(
     )
     case = case_of(subject, outputs, hints)
     selection = selection_of(batches, heads, rows).within(case.selection)
-    case = replace(case, kernel=kernel or case.kernel, selection=selection)
+    case = read_selection(replace(case, kernel=kernel or case.kernel, selection=selection), thread_count(threads))
     settings = Settings(threads=threads, device=device)
     found: Verification | Float64Verification
     if isinstance(subject, Result) and not outputs and subject._run.produced_by != "model":
@@ -144,7 +146,7 @@ def load(
     )
     if not paths_of(path):
         raise BadInput(f"the path is a {type(path).__name__}; give a file, a folder or a list of files")
-    return Loaded(load_case(path, hints))
+    return Loaded(read_whole(load_case(path, hints), thread_count()))
 
 
 def with_outputs(case: Case, outputs: Mapping[str, Array], ignore: tuple[str, ...] = ()) -> Case:

@@ -15,6 +15,7 @@ from fmha_ref.files.plain_files import FilePath
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.placement import Placement
+from fmha_ref.tiles.threads import thread_count
 from fmha_ref.verify.difference import Difference, Side, compare_sides, side_of
 from fmha_ref.verify.quantisation import Quantised, quantised
 from fmha_ref.verify.report.page import check_report, write_report
@@ -78,7 +79,8 @@ def compare_runs(case: Case, a: Contender, b: Contender, settings: Settings, who
         run = interface.run(case_for(case, contender), str(contender.backend), own)
         return side_of(run, contender.label, case if contender.quantise else None)
 
-    return compare_sides(dump_side(case, "the input's own outputs") if has_own_outputs else side(a), side(b), whole)
+    first = dump_side(case, "the input's own outputs") if has_own_outputs else side(a)
+    return compare_sides(first, side(b), whole, thread_count(settings.threads))
 
 
 def dump_side(case: Case, label: str) -> Side:
@@ -120,7 +122,7 @@ def compare(
     if b is not None and device != "cpu":
         raise BadInput("two subjects are compared as they are, so no model runs: leave out device=")
     if b is not None:
-        difference = compare_sides(_side_of(a, "a"), _side_of(b, "b"), whole)
+        difference = compare_sides(_side_of(a, "a"), _side_of(b, "b"), whole, thread_count(threads))
     elif of_b or quantise:
         difference = compare_runs(case_of(a, {}), of_a, of_b, Settings(threads=threads, device=device), whole)
     else:

@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
-import numpy as np
-
 from fmha_ref.problem.arrays import Array, to_numpy
 from fmha_ref.problem.case import Case, infer_problem
 from fmha_ref.problem.errors import BadInput, NotModelled
@@ -74,7 +72,7 @@ def problem_fields(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def make_case(pass_: Pass, arrays: Mapping[str, Array], kernel: str | None, keywords: Mapping[str, Any]) -> Case:
-    """The case of one call. It has its own copy of each array, so the caller may change them later."""
+    """The case of one call. It holds the caller's own arrays; see `with_own_inputs`."""
     given = {name: value for name, value in keywords.items() if value is not None}
     for name in given.keys() - KEYWORDS.keys():
         _refuse(name)
@@ -87,7 +85,7 @@ def make_case(pass_: Pass, arrays: Mapping[str, Array], kernel: str | None, keyw
     return Case(
         problem,
         pass_,
-        {name: _own_copy(x) for name, x in tensors.items()},
+        tensors,
         kernel=kernel and str(kernel),
         placement=_placement(problem, tensors, Placement.parse(given.get("memory", {}))),
         selection=selection_of(given.get("batches"), given.get("heads"), given.get("rows")),
@@ -118,14 +116,6 @@ def _placement(problem: Problem, tensors: Tensors, stated: Placement) -> Placeme
         strides = tuple(stride // v.itemsize for stride in v.strides)
         stated = replace(stated, tensors={**stated.tensors, "v": replace(stated["v"], strides=strides)})
     return stated.with_strides_of({name: x for name, x in tensors.items() if name not in SCALES})
-
-
-def _own_copy(x: np.ndarray) -> np.ndarray:
-    """A copy in which a broadcast axis stays broadcast."""
-    stored = x[tuple(slice(None) if stride else slice(1) for stride in x.strides)]
-    if stored.shape == x.shape:
-        return np.array(x, order="K")
-    return np.broadcast_to(np.array(stored, order="K"), x.shape)
 
 
 def selection_of(batches: Iterable[int] | None, heads: Iterable[int] | None, rows: Iterable[int] | None) -> Selection:

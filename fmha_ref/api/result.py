@@ -13,6 +13,7 @@ from fmha_ref.files.case_file import write_case
 from fmha_ref.files.plain_files import FilePath
 from fmha_ref.problem.arrays import Array
 from fmha_ref.problem.case import Case
+from fmha_ref.tiles.threads import copy_into
 from fmha_ref.verify.quantisation import ErrorSplit, split_error
 
 
@@ -23,10 +24,16 @@ class Result:
     A result keeps its own copy of the inputs and the outputs, so a later change to an array does not reach `save`.
     """
 
-    def __init__(self, run: Run, convert: Callable[[np.ndarray], Array], unquantised: Case | None = None) -> None:
+    def __init__(
+        self, run: Run, convert: Callable[[np.ndarray], Array], threads: int, unquantised: Case | None = None
+    ) -> None:
         self._run = run
         self._unquantised = unquantised
-        self.tensors: dict[str, Array] = {name: convert(x.copy()) for name, x in run.outputs.items()}
+        self.tensors: dict[str, Array] = {}
+        for name, x in run.outputs.items():
+            is_whole = run.case.rows_held(name, x) is None
+            copy = copy_into(np.empty(x.shape, x.dtype), x, threads) if is_whole else run.case.copy_of(name, x)
+            self.tensors[name] = convert(copy)
         self.backend: str = run.backend
         self.kernel: str | None = str(run.kernel) if run.kernel else None  # the resolved spec
         self.evidence: Evidence | None = run.evidence

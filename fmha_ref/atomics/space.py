@@ -51,6 +51,10 @@ class Allocation:
         except (OSError, MemoryError, OverflowError) as error:
             raise BadInput(f"{self.name} spans {size} bytes, too many for this machine; sanitize needs none") from error
 
+    def use(self, data: np.ndarray) -> None:
+        """Take these bytes as its `data`, before anything has been read or written."""
+        vars(self)["data"] = data
+
 
 def place(sizes: Mapping[str, int], placement: Placement) -> dict[str, int]:
     """A base address for each allocation."""

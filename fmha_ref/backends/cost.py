@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fmha_ref.backends.float64 import key_range
+from fmha_ref.backends.exact_heads import key_range
 from fmha_ref.backends.interface import CaseLike
 from fmha_ref.families.kernel import Kernel
 from fmha_ref.problem.case import Case

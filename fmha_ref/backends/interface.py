@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Protocol
 
 import numpy as np
@@ -24,6 +24,7 @@ from fmha_ref.problem.errors import BadInput, FmhaError, NoKernel
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass, Problem
 from fmha_ref.problem.selection import Selection
+from fmha_ref.problem.sparse import sparse_copy
 from fmha_ref.problem.tensors import Tensors
 
 DEVICES = ("cpu", "cuda")  # torch calls an AMD GPU cuda too
@@ -81,8 +82,8 @@ class Run:
     @cached_property
     def defects(self) -> tuple[Defect, ...]:
         """The kernel's known defects that change this run's result."""
-        tensors = {**self.case.existing_inputs, **self.outputs}
         listed = self.kernel.defects if self.kernel else ()
+        tensors = {**self.case.existing_inputs, **self.outputs} if listed else {}
         return tuple(defect for defect in listed if defect.shows_in is None or defect.shows_in(tensors))
 
     @cached_property
@@ -106,6 +107,8 @@ class Run:
         tensors = {**case.inputs, **rounded(case, self.outputs), **bystanders}
         provenance = {key: text for key, text in case.provenance.items() if key != "model_evidence"}
         provenance["backend"] = self.backend
+        if case.drawn_rows:
+            provenance["inputs_held"] = "only the rows that the selection reads; the others are zero"
         if self.evidence:
             provenance["model_evidence"] = str(self.evidence)
         return replace(case, tensors=tensors, kernel=spec, evidence=self.produced_by, provenance=provenance, digits={})
@@ -115,10 +118,13 @@ def rounded(case: Case, outputs: Tensors) -> Tensors:
     """float64 outputs in the types that a kernel would store."""
     element = case.tensors["q"].dtype
     wide = [name for name in outputs if name in ("lse", "d", "dsink") or element.itemsize == 1]
-    return {
-        name: round_once(x, np.float32 if name in wide else element) if x.dtype == np.float64 else x
-        for name, x in outputs.items()
-    }
+    found = dict(outputs)
+    for name, x in outputs.items():
+        if x.dtype == np.float64:
+            convert = partial(round_once, dtype=np.float32 if name in wide else element)
+            rows = case.rows_held(name, x)
+            found[name] = convert(x) if rows is None else sparse_copy(name, x, rows, convert)
+    return found
 
 
 @dataclass(frozen=True, match_args=False)  # so that frozen records fit this protocol

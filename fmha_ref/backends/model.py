@@ -12,6 +12,7 @@ from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.backends import model_device
 from fmha_ref.backends.cost import check_fits, check_grid, heads_by_lengths
 from fmha_ref.backends.interface import Run, Settings, kernel_of
+from fmha_ref.backends.model_memory import memory_with_inputs
 from fmha_ref.families.kernel import Direction, Kernel
 from fmha_ref.mx.p_cast import CastCounts
 from fmha_ref.problem.case import Case
@@ -141,15 +142,19 @@ def _run_pass(
     ops = model_device.ops_on(settings.device, pipeline, threads)
     select = _selected(kernel, direction, case.problem, case.selection)
     check_fits(memory, case)
+    placed = memory  # as the user has it, for the report
     with ieee_mode(), np.errstate(all="ignore"):
-        host.upload(memory, case.tensors | (substitute(earlier) if earlier else {}), case.drawn_rows)
+        memory = memory_with_inputs(pipeline, case, substitute(earlier) if earlier else {}, threads)
         for launch in launches_of(pipeline):
             with _substituted(memory, "d", substitute) if launch.name == "dq_dk_dv" else nullcontext():
                 runner.run([launch], memory, ops, select, sink, threads)
-        outputs = host.download(pipeline, memory, case.heads_to_copy)
+        outputs = host.download(pipeline, memory, case.heads_to_copy, threads)
     names = case.per_head if direction == "backward" else {}
-    per_head = {name: memory[name].array[..., : x.shape[-1]].copy() for name, x in names.items()}
+    per_head = {name: memory[name].array[..., : x.shape[-1]] for name, x in names.items()}
     memory.release()
+    if any(tensor.layout.strides != memory[name].layout.strides for name, tensor in placed.tensors.items()):
+        memory = placed
+        sink.views.clear()
     return PassRun(outputs, per_head, memory, sink, ops.notes(direction))
 
 
@@ -157,14 +162,12 @@ def _run_pass(
 def _substituted(memory: AttentionMemory, name: str, substitute: Substitute) -> Iterator[None]:
     """While one launch runs, a tensor holds its substitute. Afterwards it has the model's own values again."""
     array = memory[name].array
-    own = array.copy()
-    given = substitute({name: own})[name]
-    differs = given.tobytes() != own.tobytes()
-    if differs:
-        array[...] = given
+    given = substitute({name: array})[name]
+    differs = given.view(np.uint32) != array.view(np.uint32)
+    own = array[differs]
+    array[differs] = given[differs]
     yield
-    if differs:
-        array[...] = own
+    array[differs] = own
 
 
 def skipped_rows(kernel: Kernel, problem: Problem) -> tuple[str, ...]:

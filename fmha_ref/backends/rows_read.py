@@ -10,8 +10,8 @@ from fmha_ref.atomics.memory import Tensor
 from fmha_ref.atomics.view import Box
 from fmha_ref.backends.interface import CaseLike
 from fmha_ref.families.kernel import Kernel
-from fmha_ref.problem.problem import Problem, Sequence
-from fmha_ref.problem.tensors import Tensors, axis_names, logical_shapes, row_range
+from fmha_ref.problem.sparse import own_rows
+from fmha_ref.problem.tensors import Tensors, input_names, logical_shapes
 from fmha_ref.tiles import host
 from fmha_ref.tiles.audit import accesses
 from fmha_ref.tiles.findings import Access
@@ -22,10 +22,11 @@ _WORTH_IT = 2**22  # elements, below which a tensor is made whole
 _AT_ONCE = 2**20  # addresses
 
 
-def rows_read(kernel: Kernel, case: CaseLike) -> Tensors:
+def rows_read(kernel: Kernel | None, case: CaseLike) -> Tensors:
     """`Case.drawn_rows`: the rows of the chosen heads, and any other that one of their reads strays into.
 
-    Small inputs are left out, and so are those that a layout permutes, packs or overlaps.
+    Small inputs are left out, and so are those that a layout permutes, packs or overlaps. float64 attention has no
+    kernel, and reads only the chosen heads.
     """
     problem = case.problem
     shapes = logical_shapes(problem)
@@ -34,39 +35,27 @@ def rows_read(kernel: Kernel, case: CaseLike) -> Tensors:
     if not large or reads_all:
         return {}
     heads = case.selection.slices(problem)
-    found: dict[str, list[np.ndarray]] = {}
-    for pass_kernel in kernel.passes.values():
+    large &= set(input_names(problem, "backward" if case.pass_ == "both" else case.pass_))
+    found = {name: [own_rows(problem, name, shapes[name], heads)] for name in large}
+    for pass_kernel in kernel.passes.values() if kernel else ():
         memory = host.lay_out(pass_kernel.pipeline, problem, case.placement, {})
         inputs = {name: memory[name] for name in large if name in memory and memory[name].layout.role is Role.INPUT}
         for name, tensor in inputs.items():
             layout = tensor.layout
             if layout.swizzle or layout.packed or layout.overlaps:
                 large.discard(name)
-            found.setdefault(name, []).extend(_own_rows(problem, name, *head) for head in heads)
         for access in accesses(launches_of(pass_kernel.pipeline), memory, heads):
-            for addresses in _stray_reads(access):
+            for addresses in () if access.writing else stray_addresses(access):
                 for name, tensor in inputs.items():
                     found[name].append(_rows_at(tensor, addresses))
     return {name: np.unique(np.concatenate(rows)) for name, rows in found.items() if name in large}
 
 
-def _own_rows(problem: Problem, name: str, sequence: Sequence, head: int) -> np.ndarray:
-    shape = logical_shapes(problem)[name][:-1]
-    extents = dict(zip(axis_names(name, problem.varlen), shape, strict=False))
-    span = row_range(problem, name, sequence)
-    index = {
-        "batch": np.array(sequence.batch % extents.get("batch", 1)),
-        "head": np.array(head * extents["head"] // problem.heads),
-        "row": np.arange(span.start, span.stop),
-    }
-    return np.ravel_multi_index([index[axis] for axis in extents], shape)
-
-
-def _stray_reads(access: Access) -> Iterator[np.ndarray]:
-    """The addresses that are read outside the rectangle which is known to be right."""
+def stray_addresses(access: Access) -> Iterator[np.ndarray]:
+    """The addresses that are read or written outside the rectangle which is known to be right."""
     view = access.view
     boxes = access.boxes[access.boxes[:, 1] > access.boxes[:, 0]]
-    if access.writing or not len(boxes):
+    if not len(boxes):
         return
     top, _, left, _ = boxes.min(0).tolist()
     _, bottom, _, right = boxes.max(0).tolist()
@@ -76,7 +65,8 @@ def _stray_reads(access: Access) -> Iterator[np.ndarray]:
             continue
         step = max(_AT_ONCE // part.shape[1], 1)
         for row in range(part.top, part.bottom, step):
-            addresses, _, lands = view.resolve(part._replace(top=row, bottom=min(row + step, part.bottom)), False)
+            rows = part._replace(top=row, bottom=min(row + step, part.bottom))
+            addresses, _, lands = view.resolve(rows, access.writing)
             yield addresses[lands]
 
 

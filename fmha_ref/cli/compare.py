@@ -109,12 +109,13 @@ def _of_two_runs(flags: RunFlags, a: "Contender", b: "Contender", device: str = 
         subject = only_what_is_read(subject, str(backends[0]), flags)
     is_modelled = backends[0] == "model" and not a.quantise
     with working(subject, flags, is_modelled, "emulator" in backends, backends.count("float64"), device) as settings:
-        return compare_runs(case_of(subject), a, b, settings, flags.yes)
+        return compare_runs(case_of(subject, flags.threads), a, b, settings, flags.yes)
 
 
 def _of_two_dumps(flags: RunFlags, a: "Contender", device: str) -> "Difference":
     from fmha_ref.api.comparing import dump_side
     from fmha_ref.cli.inputs import read_dumps
+    from fmha_ref.tiles.threads import thread_count
     from fmha_ref.verify.difference import compare_sides
 
     paths = flags.words or []
@@ -122,8 +123,8 @@ def _of_two_dumps(flags: RunFlags, a: "Contender", device: str) -> "Difference":
         raise BadInput("give two dumps, each a file or a folder; or one INPUT, and B with --against SPEC")
     if a or device != "cpu" or given_flags(flags, ShapeFlags):
         raise BadInput("two dumps are compared as they are. To run one INPUT under two kernels, give --against SPEC")
-    sides = [dump_side(case, path) for path in paths for case in read_dumps([path], flags).values()]
-    return compare_sides(sides[0], sides[1], flags.yes)
+    sides = [dump_side(case, path) for path in paths for case in read_dumps([path], flags, flags.threads).values()]
+    return compare_sides(sides[0], sides[1], flags.yes, thread_count(flags.threads))
 
 
 def _conclude(difference: "Difference", as_json: bool) -> None:

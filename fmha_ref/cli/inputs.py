@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from fmha_ref.backends.own_tensors import read_selection
 from fmha_ref.cli.flags import InputFlags, ProblemFlags, ShapeFlags, flag_name, given_flags
 from fmha_ref.families.pasted.reader import looks_like_command, parse_command, refuse_other_command
 from fmha_ref.families.profile import use_profile
@@ -25,6 +26,7 @@ from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import input_names, logical_shapes
+from fmha_ref.tiles.threads import thread_count
 from fmha_ref.workflows.recipe import POISON, Recipe, usual_pass
 
 CaseOrRecipe = TypeVar("CaseOrRecipe", Case, Recipe)
@@ -93,7 +95,7 @@ def _is_pasted(words: list[str] | None) -> bool:
     return bool(words and not Path(words[0][:255]).exists() and looks_like_command(" ".join(words)))
 
 
-def read_dumps(paths: list[str], flags: InputFlags) -> dict[str, Case]:
+def read_dumps(paths: list[str], flags: InputFlags, threads: int | None = None) -> dict[str, Case]:
     """The dumps to verify, each under a label for the report."""
     if _is_pasted(paths):
         parse_command(" ".join(paths))  # an error in the command line comes first
@@ -102,12 +104,13 @@ def read_dumps(paths: list[str], flags: InputFlags) -> dict[str, Case]:
             "or give the line to dispatch, sanitize or run"
         )
     _refuse_commands(paths)
-    return {label: _dump_with_flags(case, flags) for label, case in load_dumps(paths, hints_of(flags)).items()}
+    cases = {label: _dump_with_flags(case, flags) for label, case in load_dumps(paths, hints_of(flags)).items()}
+    return {label: read_selection(case, thread_count(threads)) for label, case in cases.items()}
 
 
-def case_of(given: Case | Recipe) -> Case:
+def case_of(given: Case | Recipe, threads: int | None = None) -> Case:
     """The case itself, or the one that the recipe makes."""
-    return given if isinstance(given, Case) else given.case()
+    return given if isinstance(given, Case) else given.case(thread_count(threads))
 
 
 def placement_of(flags: InputFlags, stored: Placement) -> Placement:

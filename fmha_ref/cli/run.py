@@ -27,10 +27,11 @@ def run(
     """
     from fmha_ref.backends import interface
     from fmha_ref.cli.inputs import case_of, placement_of, read_input
-    from fmha_ref.cli.working import refuse_backward, working
+    from fmha_ref.cli.working import only_what_is_read, refuse_backward, working
     from fmha_ref.files.atomic_write import check_output
     from fmha_ref.files.case_file import is_case_file, write_case
     from fmha_ref.problem.placement import Placement
+    from fmha_ref.problem.sparse import is_small_part
     from fmha_ref.verify.quantisation import Quantised, quantised, split_error
 
     keep = flags.files_read
@@ -47,9 +48,11 @@ def run(
         original = case_of(replace(subject, pass_="forward"))
         subject = quantised(original, cast(Quantised, quantise), placement_of(flags, Placement()))
         float64_runs += 2  # to tell the error of the quantisation from the kernel's
+    elif is_small_part(subject.problem, subject.selection):
+        subject = only_what_is_read(subject, backend, flags)
     modelled = backend == "model"
     with working(subject, flags, modelled, backend == "emulator", float64_runs, device) as settings:
-        result = interface.run(case_of(subject), backend, replace(settings, **vars(gpu)))
+        result = interface.run(case_of(subject, flags.threads), backend, replace(settings, **vars(gpu)))
         write_case(output, result.recording(), overwrite)
         facts: dict[str, list[object]] = {
             "kernel": [result.kernel],

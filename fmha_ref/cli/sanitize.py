@@ -62,7 +62,9 @@ def sanitize(
     else:
         subject = only_what_is_read(subject, backend, flags)
         with working(subject, flags, modelled=False, emulated=backend == "emulator") as settings:
-            result = interface.run(case_of(subject), backend, with_emulator_flags(settings, emulation, backend))
+            result = interface.run(
+                case_of(subject, flags.threads), backend, with_emulator_flags(settings, emulation, backend)
+            )
         assert result.kernel and result.memory  # the backends that give none are refused above
         kernel = result.kernel
         report = result.memory

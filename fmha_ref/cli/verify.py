@@ -56,7 +56,7 @@ def verify(
         if device != "cpu":
             raise BadInput("a log is checked on the CPU, for the few elements that it prints; leave out --device")
         raise typer.Exit(verify_log(dumps, policy, as_json, judging, flags, cpu))
-    cases = read_dumps(dumps, flags)
+    cases = read_dumps(dumps, flags, cpu.threads)
     for label, case in cases.items():
         refuse_unread(case, label if len(cases) > 1 else None)
     found = {}
@@ -93,7 +93,7 @@ def diff(
     subject = only_what_is_read(read_input(flags), backend, flags)
     float64_runs = 1 if backend == "float64" else 0
     with working(subject, flags, emulated=backend == "emulator", float64_runs=float64_runs) as settings:
-        result = interface.run(case_of(subject), backend, replace(settings, **vars(gpu)))
+        result = interface.run(case_of(subject, flags.threads), backend, replace(settings, **vars(gpu)))
         verification = verify_run(result, settings, policy)
     _conclude({backend: verification}, as_json, judging, policy)
 

@@ -87,7 +87,7 @@ def sources_of(flags: SourceFlags | CpuFlags) -> Sources:
 
 
 def only_what_is_read(subject: Case | Recipe, backend: str, flags: SourceFlags) -> Case | Recipe:
-    """For a command that stores no inputs. A GPU runs every head, so there all inputs are made."""
+    """Seeded inputs, only where the model reads them. A GPU runs every head, so there all inputs are made."""
     if isinstance(subject, Case) or backend not in ("model", "emulator"):
         return subject
     return subject.sparse(kernel_of(subject, sources_of(flags)))

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fmha_ref.families.kernel import Defect
+from fmha_ref.problem.blocks import largest_magnitude
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import Tensors
@@ -148,18 +149,18 @@ def score_bound(problem: Problem, tensors: Tensors) -> float:
     bound = problem.hdim_q * abs(problem.softmax_scale) / np.log(2)
     for name in ("q", "k", "q_descale", "k_descale", "q_scale", "k_scale"):
         if name in tensors:
-            bound *= float(abs(tensors[name].astype(np.float32)).max(initial=0))
+            bound *= largest_magnitude(tensors[name])
     return float(bound)
 
 
 def is_nonzero(tensors: Tensors, name: str) -> bool:
     """Whether a tensor may hold something other than 0. One that is not given may hold anything."""
-    return name not in tensors or bool(tensors[name].astype(np.float32).any())
+    return name not in tensors or largest_magnitude(tensors[name]) != 0
 
 
 def is_finite(tensors: Tensors, *names: str) -> bool:
     """Whether those of these tensors that are given hold only finite values."""
-    return all(np.isfinite(tensors[name].astype(np.float32)).all() for name in names if name in tensors)
+    return all(np.isfinite(largest_magnitude(tensors[name])) for name in names if name in tensors)
 
 
 def descales_matter(tensors: Tensors) -> bool:

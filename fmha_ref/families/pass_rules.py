@@ -1,33 +1,43 @@
 """The pass rules of upstream's own test suites. `verify` prints their answers; none decides a verdict."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from fmha_ref.problem.problem import Problem
 
+_RELATIVE_TOLERANCES = (0.001, 0.01, 0.02, 0.032)  # all that the rules below use
 
-class OutputErrors(NamedTuple):
-    """The errors of one output, in float64."""
+
+@dataclass
+class OutputErrors:
+    """What the rules need of one output's errors. They are gathered block by block."""
 
     name: str
-    error: np.ndarray  # absolute, against the reference
-    reference: np.ndarray  # float64 attention, rounded to the output's type
-    plain: float  # the largest error of plain attention in the input type
+    largest: float = 0  # of the absolute errors
+    plain: float = 0  # the largest error of plain attention in the input type
+    # For each relative tolerance, the absolute one that the worst element needs beside it.
+    _excess: dict[float, float] = field(default_factory=lambda: dict.fromkeys(_RELATIVE_TOLERANCES, 0.0))
+
+    def add(self, values: np.ndarray, plain: np.ndarray, reference: np.ndarray) -> None:
+        """Take some elements, in float64. `plain` and `reference` have been rounded to the output's type."""
+        error = abs(values - reference)
+        error[np.isnan(error)] = np.inf
+        plain_error = abs(plain - reference)
+        self.largest = float(error.max(initial=self.largest))
+        self.plain = float(plain_error.max(initial=self.plain, where=np.isfinite(plain_error)))
+        size = abs(reference)
+        for relative, excess in self._excess.items():
+            self._excess[relative] = float(np.fmax.reduce(error - relative * size, initial=excess))
 
     @property
     def is_gradient(self) -> bool:
         """Whether the output is dQ, dK or dV."""
         return self.name in ("dq", "dk", "dv")
 
-    @property
-    def largest(self) -> float:
-        """The largest absolute error."""
-        return float(self.error.max(initial=0))
-
     def within(self, absolute: float, relative: float) -> bool:
         """Whether every element is within these tolerances, as `allclose` takes them."""
-        return bool((self.error <= absolute + relative * abs(self.reference)).all())
+        return self._excess[relative] <= absolute
 
 
 def _flash_attention(problem: Problem, errors: OutputErrors) -> bool | None:

@@ -28,8 +28,9 @@ KEYS = {"kernel", "pass", "mask", "window", *(option.name for option in OPTIONS)
 
 def write_case(path: FilePath, case: Case, overwrite: bool = True) -> None:
     """Write a case file, atomically. Equal cases give equal bytes."""
+    rows = {name: held for name, x in case.tensors.items() if (held := case.rows_held(name, x)) is not None}
     with atomic_write(path, overwrite) as stream:
-        write_safetensors(stream, case_tensors(case), case_metadata(case))
+        write_safetensors(stream, case_tensors(case), case_metadata(case), rows)
 
 
 def read_case(path: FilePath) -> Case:

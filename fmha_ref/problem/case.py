@@ -13,6 +13,7 @@ from fmha_ref.problem.options import check_choice
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass, Problem
 from fmha_ref.problem.selection import Selection
+from fmha_ref.problem.sparse import MATRICES, own_rows, sparse_copy
 from fmha_ref.problem.tensors import (
     SCALES,
     SECOND_RUN,
@@ -93,6 +94,7 @@ class Case:
     per_head: Tensors = field(default_factory=dict, repr=False)  # dk and dv for each query head, if given that way
     # For inputs that exist only where they are read: those rows, numbered over all axes but the last.
     drawn_rows: Tensors = field(default_factory=dict, repr=False, compare=False)
+    in_file: Tensors = field(default_factory=dict, repr=False, compare=False)  # those whole, if a file has them
 
     def __post_init__(self) -> None:
         check_choice("pass", self.pass_, get_args(Pass))
@@ -120,6 +122,19 @@ class Case:
         if not self.drawn_rows:
             return Selection()
         return Selection(self.selection.batches or tuple(range(self.problem.batch)), self.selection.heads)
+
+    def rows_held(self, name: str, tensor: np.ndarray) -> np.ndarray | None:
+        """The rows that exist of an input or an output, as in `drawn_rows`. None is all of them."""
+        if name in self.drawn_rows:
+            return self.drawn_rows[name]
+        if not self.drawn_rows or name not in MATRICES or name in input_names(self.problem, self.pass_):
+            return None
+        return own_rows(self.problem, name, tensor.shape, self.selection.slices(self.problem))
+
+    def copy_of(self, name: str, tensor: np.ndarray) -> np.ndarray:
+        """A copy of a tensor or of a mask of it, which is sparse if the case is."""
+        rows = self.rows_held(name, tensor)
+        return tensor.copy() if rows is None else sparse_copy(name, tensor, rows)
 
     @property
     def outputs(self) -> Tensors:

@@ -17,11 +17,13 @@ from typing import Any, Literal, get_args
 import ml_dtypes
 import numpy as np
 
+from fmha_ref.problem.blocks import spans
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.masks import resolve_mask
 from fmha_ref.problem.options import check_choice
 from fmha_ref.problem.placement import Place
 from fmha_ref.problem.problem import MAX_SLICES, DType, Pass, Problem
+from fmha_ref.problem.sparse import sparse_zeros
 from fmha_ref.problem.tensors import (
     ELEMENT_TYPES,
     MX_BLOCK,
@@ -31,9 +33,9 @@ from fmha_ref.problem.tensors import (
     input_names,
     length_tensors,
     logical_shapes,
+    row_index,
     row_range,
 )
-from fmha_ref.problem.untouched import untouched_zeros
 
 Values = Literal["normal", "uniform", "integers", "peaked", "extreme"]
 """What q, k, v, do and bias hold, after any scales:
@@ -46,8 +48,9 @@ extreme   finite values over 20 octaves, with zeros of both signs, subnormals an
 """
 Fp8 = Literal["ocp", "fnuz"]
 Lengths = int | Iterable[int]
+ForEach = Callable[[Callable[[slice], None], list[slice]], object]  # does some work for each block, maybe on threads
 
-_CHUNK = 1 << 15  # elements made at a time: the temporaries stay in the cache
+_CHUNK = 1 << 16  # elements made at a time: the temporaries stay in the cache
 _PEAK_OCTAVES = {"q": 2, "k": 1}
 _SCALE_EXPONENTS = {"mxfp8": range(-6, 3), "mxfp4": range(-1, 1)}  # 3 / 2^e is exact in the element type for each
 _FLOAT32 = np.dtype(np.float32)
@@ -123,6 +126,7 @@ def generate(
     values: Values = "normal",
     fp8: Fp8 = "ocp",
     drawn_rows: Tensors | None = None,
+    for_each: ForEach = lambda work, blocks: list(map(work, blocks)),
 ) -> Tensors:
     """Seeded inputs for the pass, except `o` and `lse`, with group mode's lengths. A tensor is the same in every pass.
 
@@ -143,7 +147,9 @@ def generate(
     tensors: Tensors = {}
     for name in sorted(names, key=lambda name: not name.endswith("scale")):  # elements are divided by their scales
         dtype, draw = _distribution(problem, name, values, element, tensors)
-        tensors[name] = _fill(shapes[name], dtype, f"{int(seed)} {name}", draw, drawn_rows.get(name))
+        rows = drawn_rows.get(name)
+        tensors[name] = np.empty(shapes[name], dtype) if rows is None else sparse_zeros(name, shapes[name], dtype)
+        _fill(tensors[name], f"{int(seed)} {name}", draw, rows, for_each)
     return {name: tensors[name] for name in names} | length_tensors(problem)
 
 
@@ -171,17 +177,19 @@ def physical_memory() -> float:
 _Draw = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
-def _fill(shape: tuple[int, ...], dtype: np.dtype, stream: str, draw: _Draw, rows: np.ndarray | None) -> np.ndarray:
+def _fill(out: np.ndarray, stream: str, draw: _Draw, rows: np.ndarray | None, for_each: ForEach) -> None:
     key = np.uint64(int.from_bytes(hashlib.sha256(stream.encode()).digest()[:8], "little"))
-    count = math.prod(shape[:-1])
-    columns = shape[-1]
-    out = np.empty((count, columns), dtype) if rows is None else untouched_zeros((count, columns), dtype)
-    total = count if rows is None else len(rows)
-    step = max(_CHUNK // max(columns, 1), 1)
-    for first in range(0, total if columns else 0, step):
-        chunk = np.arange(first, min(first + step, total)) if rows is None else rows[first : first + step]
-        out[chunk] = draw(_split_mix(key, chunk[:, None] * columns + np.arange(columns)), chunk)
-    return out.reshape(shape)
+    columns = out.shape[-1]
+    table = out if out.ndim > 1 else out[None]
+
+    def fill_rows(some: slice) -> None:
+        chunk = np.arange(some.start, some.stop) if rows is None else rows[some]
+        table[row_index(table, chunk)] = draw(_split_mix(key, chunk[:, None] * columns + np.arange(columns)), chunk)
+
+    if columns:
+        for_each(
+            fill_rows, spans(0, math.prod(out.shape[:-1]) if rows is None else len(rows), max(_CHUNK // columns, 1))
+        )
 
 
 def _split_mix(key: np.uint64, indices: np.ndarray) -> np.ndarray:

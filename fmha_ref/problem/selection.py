@@ -1,5 +1,6 @@
 """A choice of batches, heads and rows, for problems too large to run whole."""
 
+import itertools
 import json
 from dataclasses import asdict, dataclass
 
@@ -8,7 +9,8 @@ import numpy as np
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.lists import format_list, parse_list
 from fmha_ref.problem.problem import Problem, Sequence
-from fmha_ref.problem.tensors import KEY_SIDE, head_of
+from fmha_ref.problem.tensors import FORWARD_OUTPUTS, KEY_SIDE, ROW_STATISTICS, head_of, row_range
+from fmha_ref.problem.untouched import untouched_zeros
 
 
 @dataclass(frozen=True)
@@ -67,10 +69,18 @@ class Selection:
             if items is not None and not (items and 0 <= min(items) <= max(items) < limit):
                 raise BadInput(f"the chosen {name} are {format_list(items)}; this problem has 0 to {limit - 1}")
 
+    def chosen_sequences(self, problem: Problem) -> list[Sequence]:
+        """In the problem's order."""
+        batches = set(range(problem.batch) if self.batches is None else self.batches)
+        return [sequence for sequence in problem.sequences if sequence.batch in batches]
+
+    def chosen_heads(self, problem: Problem) -> list[int]:
+        """The query heads, sorted."""
+        return sorted(self.heads or range(problem.heads))
+
     def slices(self, problem: Problem) -> list[tuple[Sequence, int]]:
         """Each chosen (sequence, query head)."""
-        sequences = [s for s in problem.sequences if self.batches is None or s.batch in self.batches]
-        return [(s, head) for s in sequences for head in sorted(self.heads or range(problem.heads))]
+        return list(itertools.product(self.chosen_sequences(problem), self.chosen_heads(problem)))
 
     def covered(self, problem: Problem, name: str, shape: tuple[int, ...]) -> np.ndarray:
         """Which elements of an output are defined and chosen. A sum over heads counts only if all its terms are.
@@ -81,16 +91,22 @@ class Selection:
             return np.array(True) if self.whole else self._covered_sums(problem, name, shape)
         if self.whole and not problem.features & {"padded_varlen", "min_seqlen_q"}:
             return np.array(True)
-        mask = np.zeros(shape if name in ("lse", "d") else (*shape[:-1], 1), bool)
+        mask = untouched_zeros(shape if name in ROW_STATISTICS else (*shape[:-1], 1), bool)
+        by_head = mask if name in ROW_STATISTICS else mask[..., 0].swapaxes(-1, -2)  # [batch, head, row]
+        chosen = np.zeros(problem.heads, bool)
+        chosen[self.chosen_heads(problem)] = True
+        if name in KEY_SIDE:
+            chosen = chosen.reshape(-1, problem.group).all(axis=1).repeat(problem.group)
+        heads = np.flatnonzero(chosen) * by_head.shape[-2] // problem.heads
         rows = np.array(self.rows or (), int)
-        heads = set(self.heads or range(problem.heads))
-        for sequence, head in self.slices(problem):
-            first = head - head % problem.group
-            skipped = name in ("o", "lse") and problem.min_seqlen_q and sequence.seqlen_q <= problem.min_seqlen_q
-            has_all_terms = name not in KEY_SIDE or heads.issuperset(range(first, first + problem.group))
-            if has_all_terms and not skipped:
-                part = head_of(problem, name, mask, sequence, head)
-                part[slice(None) if self.rows is None else rows[rows < len(part)]] = True
+        for sequence in self.chosen_sequences(problem):
+            if name in FORWARD_OUTPUTS and problem.min_seqlen_q and sequence.seqlen_q <= problem.min_seqlen_q:
+                continue
+            part = (by_head if problem.varlen else by_head[sequence.batch])[:, row_range(problem, name, sequence)]
+            if self.rows is None:
+                part[heads] = True
+            else:
+                part[np.ix_(heads, rows[rows < part.shape[1]])] = True
         return mask
 
     def _covered_sums(self, problem: Problem, name: str, shape: tuple[int, ...]) -> np.ndarray:

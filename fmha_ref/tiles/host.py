@@ -1,28 +1,33 @@
 """What the caller does around a launch: lay tensors out, copy inputs in, and read results back."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import DTypeLike
 
 from fmha_ref.arith.casts import Cast, Rounding, widen
 from fmha_ref.arith.formats import format_of
 from fmha_ref.atomics.layout import Layout, Role, Swizzle, dense_strides
-from fmha_ref.atomics.view import Box, View
+from fmha_ref.atomics.space import SPACING, WORD
+from fmha_ref.atomics.view import Box
 from fmha_ref.mx.blocks import pack_e2m1
+from fmha_ref.problem.blocks import ArrayBlock, array_blocks
 from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.head_batch import HeadBatch, head_blocks
 from fmha_ref.problem.head_sums import KV_GRADIENTS, sum_to_shape
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.selection import Selection
+from fmha_ref.problem.sparse import MATRICES, sparse_zeros
 from fmha_ref.problem.tensors import DESCALES, Tensors, axis_names, ceil_div, head_of, logical_shapes, row_index
-from fmha_ref.problem.untouched import untouched_zeros
 from fmha_ref.tiles.backward import Backward
 from fmha_ref.tiles.grouped_heads import kernel_place
 from fmha_ref.tiles.operand import RAW, Operand
 from fmha_ref.tiles.pipeline import Pipeline
-from fmha_ref.tiles.tensors import AttentionMemory
+from fmha_ref.tiles.tensors import AttentionMemory, AttentionTensor
+from fmha_ref.tiles.threads import copy_into, in_blocks
 
 HEADS_FIRST = ("batch", "head", "split", "row", "column")
 _SUMMED = (*KV_GRADIENTS, "dbias")  # the kernel writes these for every batch and query head; the host adds them up
@@ -126,8 +131,17 @@ def _head_dims(problem: Problem) -> dict[str, int]:
     return like_q | dict.fromkeys(("v", "v_scale", "o", "do", "dv"), problem.hdim_v)
 
 
-def upload(memory: AttentionMemory, tensors: Mapping[str, np.ndarray], drawn_rows: Tensors | None = None) -> None:
-    """Copy each input into memory, padded, packed and permuted as its layout says. See `Case.drawn_rows`."""
+def upload(
+    memory: AttentionMemory,
+    tensors: Mapping[str, np.ndarray],
+    drawn_rows: Tensors | None = None,
+    threads: int = 1,
+    share: bool = False,
+) -> None:
+    """Copy each input into memory, padded, packed and permuted as its layout says. See `Case.drawn_rows`.
+
+    With `share`, an array that already lies as its tensor does is not copied, unless a stray write could reach it.
+    """
     head_dims = _head_dims(memory.problem)
     for name, tensor in memory.tensors.items():
         layout = tensor.layout
@@ -136,7 +150,10 @@ def upload(memory: AttentionMemory, tensors: Mapping[str, np.ndarray], drawn_row
         values = tensors[name]
         if name in ("q", "k", "v") and memory.problem.dtype == "fp8" and values.dtype != tensor.dtype:
             raise BadInput(f"{name} is {values.dtype}, but this GPU's fp8 is {tensor.dtype}")
-        if drawn_rows and name in drawn_rows:
+        if share and is_apart(memory, name) and (data := _bytes_as_laid_out(values, tensor)) is not None:
+            tensor.allocation.use(data)
+            continue
+        if drawn_rows and name in drawn_rows and not (layout.swizzle or layout.packed):
             index = row_index(values, drawn_rows[name])
             tensor.array[index] = np.pad(values[index], [(0, 0), (0, layout.shape[-1] - values.shape[-1])])
             continue
@@ -146,86 +163,150 @@ def upload(memory: AttentionMemory, tensors: Mapping[str, np.ndarray], drawn_row
         if layout.packed:
             values = pack_e2m1(values, layout.axes.index("row" if layout.column_major else "column"))
         if layout.swizzle:
-            for view, part in _heads(memory, name, values, Selection()):
-                view.write(Box(0, len(part), 0, part.shape[1]), part)
-            continue
-        tensor.array[...] = values
-        words = f"u{values.itemsize}"
-        if layout.overlaps and not np.array_equal(tensor.array.view(words), values.view(words)):
-            raise BadInput(f"the strides of {name} give one address to elements that differ")
+            _write_swizzled(memory, name, values)
+        elif layout.overlaps:
+            _write_overlapping(tensor, values)
+        else:
+            copy_into(tensor.array, values, threads)
 
 
-def download(kernel: Pipeline, memory: AttentionMemory, heads: Selection | None = None) -> Tensors:
-    """The logical outputs, and any bystander as the run left it. With `heads`, the other heads may be left at zero."""
+def is_apart(memory: AttentionMemory, name: str) -> bool:
+    """Whether no other tensor lies so near that a stray access, even with a wrapped offset, gets from there to here."""
+    own = memory[name].allocation
+    return memory.space.touching(own.base - SPACING // 2, own.end + SPACING // 2) == [own]
+
+
+def _bytes_as_laid_out(values: np.ndarray, tensor: AttentionTensor) -> np.ndarray | None:
+    """The array's own bytes, if they are just what the tensor's allocation is to hold."""
+    layout = tensor.layout
+    if layout.swizzle or layout.packed or (values.dtype, values.shape) != (layout.dtype, layout.shape):
+        return None
+    if values.nbytes != tensor.allocation.size or values.nbytes % WORD or layout.overlaps:
+        return None
+    slowest_first = sorted(range(values.ndim), key=lambda axis: -layout.strides[axis])
+    stored = values.transpose(slowest_first)
+    if not (stored.flags.c_contiguous and stored.flags.writeable and stored.flags.aligned):
+        return None
+    return stored.reshape(-1).view(np.uint8)
+
+
+def _write_swizzled(memory: AttentionMemory, name: str, values: np.ndarray) -> None:
+    for sequence, head in Selection().slices(memory.problem):
+        part = head_of(memory.problem, name, values, sequence, head)
+        if part.size:
+            Operand(name, RAW).view(memory, sequence, head).write(Box(0, len(part), 0, part.shape[1]), part)
+
+
+def _write_overlapping(tensor: AttentionTensor, values: np.ndarray) -> None:
+    """An axis along which both sides are broadcast is written once."""
+    strides = zip(tensor.array.strides, values.strides, strict=True)
+    distinct = tuple(slice(None) if any(pair) else slice(1) for pair in strides)
+    tensor.array[distinct] = values[distinct]
+    words = f"u{values.itemsize}"
+    if not np.array_equal(tensor.array[distinct].view(words), values[distinct].view(words)):
+        raise BadInput(f"the strides of {tensor.name} give one address to elements that differ")
+
+
+def download(kernel: Pipeline, memory: AttentionMemory, heads: Selection | None = None, threads: int = 1) -> Tensors:
+    """The logical outputs, and any bystander as the run left it.
+
+    They are C-contiguous. With `heads` they are sparse instead, and the other heads may be left at zero.
+    """
+    problem = memory.problem
     heads = heads or Selection()
-    shapes = logical_shapes(memory.problem)
+    shapes = logical_shapes(problem)
+    columns = _head_dims(kernel.host_change.asked if kernel.host_change else problem)  # the host cuts its padding off
+    has_dq_acc = not (problem.deterministic or (kernel.host_change and kernel.host_change.asked.deterministic))
     outputs = {}
     for name, tensor in memory.tensors.items():
         layout = tensor.layout
-        if name == "dq_acc" and not memory.problem.deterministic:
-            outputs[name] = untouched_zeros(shapes[name], np.float32)
-            for view, part in _heads(memory, name, outputs[name], heads):
-                total = _load_head(view, part)
-                part[...] = kernel.float_cast.round(total, total) if tensor.itemsize == 4 else widen(total)
+        if name == "dq_acc" and has_dq_acc:
+            finish = kernel.float_cast.round if tensor.itemsize == 4 else widen
+            values = _read_by_head(memory, name, shapes[name], heads, threads, finish)
         elif name in _SUMMED and layout.shape != shapes[name] and isinstance(kernel, Backward):
             # If the buffer is too short, the host reads past its end, just as the kernel wrote.
-            parts = tensor.array if tensor.fits else _read_by_head(memory, name, layout.shape, heads)
-            outputs[name] = _summed(kernel, memory.problem, name, parts, heads)
-        elif name in _head_dims(memory.problem) and layout.role is not Role.INPUT and not layout.scratch:
-            in_place = heads.whole or tensor.array.flags.c_contiguous
-            outputs[name] = tensor.array if in_place else _read_by_head(memory, name, layout.shape, heads)
-        elif not layout.scratch and (layout.role is not Role.INPUT or name not in shapes):
-            outputs[name] = tensor.array
-    outputs = {name: np.ascontiguousarray(x) for name, x in outputs.items()}
-    return _as_asked(outputs, kernel.host_change.asked) if kernel.host_change else outputs
+            parts = tensor.array if tensor.fits else _read_by_head(memory, name, layout.shape, heads, threads)
+            values = _summed(kernel, problem, name, parts, heads, threads)
+        elif name == "dq_acc" or layout.scratch or (layout.role is Role.INPUT and name in shapes):
+            continue
+        else:
+            values = tensor.array
+        if name in columns:
+            values = values[..., : columns[name]]
+        if not values.flags.c_contiguous and (heads.whole or name not in MATRICES):
+            values = copy_into(np.empty(values.shape, values.dtype), values, threads)
+        outputs[name] = values
+    return outputs
 
 
-def _summed(kernel: Backward, problem: Problem, name: str, parts: np.ndarray, heads: Selection) -> np.ndarray:
+def _summed(
+    kernel: Backward, problem: Problem, name: str, parts: np.ndarray, heads: Selection, threads: int
+) -> np.ndarray:
     """The host's sum of what the kernel wrote for each query head."""
     shape = logical_shapes(problem)[name]
     if heads.whole or name not in KV_GRADIENTS:
-        return host_sum(parts, shape, kernel.group_lanes, kernel.dkv_cast)
-    sums = untouched_zeros(shape, parts.dtype)
+        return host_sum(parts, shape, kernel.group_lanes, kernel.dkv_cast, threads)
+    sums = sparse_zeros(name, shape, parts.dtype)
     for sequence, first in {(sequence, head - head % problem.group) for sequence, head in heads.slices(problem)}:
         group = np.stack([head_of(problem, name, parts, sequence, first + n) for n in range(problem.group)])
-        total = host_sum(group, (1, *group.shape[1:]), kernel.group_lanes, kernel.dkv_cast)
+        total = host_sum(group, (1, *group.shape[1:]), kernel.group_lanes, kernel.dkv_cast, threads)
         head_of(problem, name, sums, sequence, first)[...] = total[0]
     return sums
 
 
-def host_sum(parts: np.ndarray, shape: tuple[int, ...], lanes: int, cast: Cast) -> np.ndarray:
+def host_sum(parts: np.ndarray, shape: tuple[int, ...], lanes: int, cast: Cast, threads: int = 1) -> np.ndarray:
     """PyTorch's sum of the heads' parts. It rounds to nearest even, and gives the NaN of `cast` if that does too."""
     nan = cast.nan if cast.rounding is Rounding.NEAREST_EVEN else None
-    return Cast(format_of(parts.dtype), nan=nan).encode(sum_to_shape(parts, shape, lanes))
+    to_type = Cast(format_of(parts.dtype), nan=nan)
+    sums = np.empty(shape, parts.dtype)
+
+    def add_up(block: ArrayBlock) -> None:
+        terms = []
+        for span, whole, kept in zip(block, parts.shape, shape, strict=False):
+            count = whole // max(kept, 1)
+            terms.append(span if span is ... else slice(span.start * count, span.stop * count))
+        sums[block] = to_type.encode(sum_to_shape(parts[tuple(terms)], sums[block].shape, lanes))
+
+    in_blocks(add_up, array_blocks(shape), threads)
+    return sums
 
 
-def _as_asked(outputs: Tensors, asked: Problem) -> Tensors:
-    """Undo the host's changes to the problem: cut off the padded columns. A deterministic call has no dq_acc."""
-    if asked.deterministic:
-        outputs.pop("dq_acc", None)
-    head_dims = _head_dims(asked)
-    return {name: np.ascontiguousarray(x[..., : head_dims.get(name)]) for name, x in outputs.items()}
+def _read_by_head(
+    memory: AttentionMemory,
+    name: str,
+    shape: tuple[int, ...],
+    heads: Selection,
+    threads: int,
+    finish: Callable[[np.ndarray], np.ndarray] = np.asarray,
+) -> np.ndarray:
+    """What lies at each element's address, even beyond the allocation, in logical order and after `finish`."""
+    problem = memory.problem
+    dtype = finish(np.zeros(0, memory[name].dtype)).dtype
+    values = np.zeros(shape, dtype) if heads.whole else sparse_zeros(name, shape, dtype)
 
+    def read(block: tuple[HeadBatch, slice]) -> None:
+        batch, rows = block
+        columns = batch.sequence.seqlen_k if name == "dbias" else shape[-1]
+        values[..., :columns][batch.index(name, shape, rows)] = finish(_gather(memory, name, batch, rows, columns))
 
-def _read_by_head(memory: AttentionMemory, name: str, shape: tuple[int, ...], heads: Selection) -> np.ndarray:
-    """What lies at each element's address, in logical order, even beyond the allocation."""
-    values = untouched_zeros(shape, memory[name].dtype)
-    for view, part in _heads(memory, name, values, heads):
-        part[...] = _load_head(view, part)
+    in_blocks(read, list(head_blocks(problem, heads.slices(problem), name, shape[-1])), threads)
     return values
 
 
-def _load_head(view: View, like: np.ndarray) -> np.ndarray:
-    """A contiguous copy of as many rows and columns as `like` has."""
-    whole_rows = view.load(Box(0, len(like), 0, view.matrix.columns))
-    return whole_rows[:, : like.shape[1]].copy()
-
-
-def _heads(
-    memory: AttentionMemory, name: str, logical: np.ndarray, heads: Selection
-) -> Iterator[tuple[View, np.ndarray]]:
-    """For each of these heads that is not empty, its view of memory and its part of an array in logical order."""
-    for sequence, head in heads.slices(memory.problem):
-        part = head_of(memory.problem, name, logical, sequence, head)
-        if part.size:
-            yield Operand(name, RAW).view(memory, sequence, head), part
+def _gather(memory: AttentionMemory, name: str, heads: HeadBatch, span: slice, columns: int) -> np.ndarray:
+    """Some rows of these heads, as [heads, rows, columns]."""
+    tensor = memory[name]
+    of_sequences = {sequence: tensor.slice(sequence, 0) for sequence in {sequence for sequence, _ in heads.slices}}
+    firsts = [(of_sequences[sequence], head) for sequence, head in heads.slices]
+    offsets = np.array([first.offset + head * first.terms["head"].stride for first, head in firsts])
+    rows = np.arange(span.start, span.stop)
+    swizzle = tensor.layout.swizzle
+    row_in_block = rows % swizzle.rows if swizzle else 0
+    starts = offsets[:, None] + (rows - row_in_block) * firsts[0][0].stride
+    within = swizzle.index[row_in_block, :columns] if swizzle else np.arange(columns)
+    elements = tensor.allocation.data.view(f"u{tensor.itemsize}")
+    if starts.max() + within.max(initial=0) >= len(elements):
+        return memory.space.gather(tensor.address(0) + (starts[..., None] + within) * tensor.itemsize, tensor.dtype)
+    if swizzle:
+        return elements.take(starts[..., None] + within).view(tensor.dtype)
+    return sliding_window_view(elements, columns)[starts].view(tensor.dtype)

@@ -2,16 +2,19 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
 
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.arith.turns import pass_turn
+from fmha_ref.problem.blocks import array_blocks
 from fmha_ref.problem.errors import BadInput
 
+Block = TypeVar("Block")
 T = TypeVar("T")
 
 
@@ -53,3 +56,14 @@ def in_order(jobs: Iterable[Callable[[], T]], threads: int) -> Iterator[T]:
             yield _awaited(pending.popleft())
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def in_blocks(work: Callable[[Block], T], blocks: Sequence[Block], threads: int) -> list[T]:
+    """What `work` gives for each block of some arrays. A single block starts no thread."""
+    return list(in_order((partial(work, block) for block in blocks), min(threads, max(len(blocks), 1))))
+
+
+def copy_into(target: np.ndarray, source: np.ndarray, threads: int) -> np.ndarray:
+    """Copy an array to another of its shape, which is returned."""
+    in_blocks(lambda block: np.copyto(target[block], source[block]), array_blocks(source.shape), threads)
+    return target

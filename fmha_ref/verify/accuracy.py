@@ -6,7 +6,7 @@ This is printed beside the verdict, and never changes the exit status. A large p
 import bisect
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -16,23 +16,23 @@ from fmha_ref.arith.casts import Cast
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.arith.formats import BF16, FP16, format_of
 from fmha_ref.arith.from_float64 import round_once
-from fmha_ref.backends.float64 import ExactHead, key_range
+from fmha_ref.backends.exact_heads import exactly, input_rows
+from fmha_ref.backends.float64 import ExactBlock, Part, batched_groups, exact_blocks, key_spans, row_spans
 from fmha_ref.backends.interface import lse_unit
 from fmha_ref.families.pass_rules import PASS_RULES, OutputErrors
 from fmha_ref.problem.case import Case
+from fmha_ref.problem.head_batch import Head, head_blocks
 from fmha_ref.problem.printing import aligned
 from fmha_ref.problem.problem import Sequence
-from fmha_ref.problem.tensors import KEY_SIDE, Tensors, head_of
+from fmha_ref.problem.tensors import Tensors
 from fmha_ref.verify.blocks import score_total
-from fmha_ref.verify.error_map import ErrorMap, finite, percent
-from fmha_ref.verify.products import operand_of
+from fmha_ref.verify.error_map import ErrorMap, finite, percent, row_squares
 
 LEAST_BUDGET = 2**18  # scores that are computed in float64, or a 16th of the problem's if that is more
 _MOST_BUDGET = 2**23
+_MOST_ELEMENTS = 2**20  # of Q in a sample of whole heads. With very few keys they, and not the scores, take the time
 _AFFORDABLE = 2**24  # scores
 _FAR = 10  # times the error of plain attention in the input type, or the output's rounding if that is more
-_SCORES_AT_ONCE = 2**18
-_LEAST_ROWS = 16  # at once. With fewer, reading K and V takes most of the time
 _OUTPUTS = ("o", "lse", "dv", "dk", "dq")
 
 
@@ -109,93 +109,139 @@ def is_affordable(case: Case) -> bool:
     return score_total(case) <= _AFFORDABLE
 
 
+Rows = range | tuple[int, ...]
+
+
 class _Piece(NamedTuple):
     """Some rows of some query heads that share a KV head."""
 
     sequence: Sequence
-    heads: range
-    rows: range | tuple[int, ...]
+    heads: list[int]
+    rows: Rows
+
+
+class _Errors:
+    """The errors of one output, gathered block by block."""
+
+    def __init__(self, case: Case, name: str, output: np.ndarray) -> None:
+        self.name = name
+        self.output = output
+        self.covered = np.broadcast_to(case.covered(name, output), output.shape)
+        self.for_rules = OutputErrors(name)
+        self.by_row = ErrorMap()
+        self.count = 0
+        self.largest_error = 0.0
+        self.largest_exact = 0.0
+        self.sum_of_errors = 0.0
+        self.sum_along_sign = 0.0
+        self.sum_of_sizes = 0.0
+
+    def add(self, block: ExactBlock, plain: np.ndarray) -> None:
+        """Measure the output in one block. `plain` is what plain attention in the input type gives there."""
+        exact = block.outputs[self.name]
+        index = block.heads.index(self.name, self.output.shape, block.rows)
+        got = self.output[index].astype(np.float64)
+        chosen = self.covered[index] & np.isfinite(
+            exact
+        )  # The LSE of a row without keys is infinite, and has no error.
+        measured = chosen if chosen.ndim == 2 else chosen.any(axis=2)
+        self.by_row.add(self.name, block.heads, block.rows, row_squares(np.where(chosen, got, exact), exact, measured))
+
+        got = got[chosen]
+        exact = exact[chosen]
+        self.for_rules.add(got, self._rounded(plain[chosen]), self._rounded(exact))
+        error = got - exact
+        largest = float(abs(error).max(initial=self.largest_error))
+        self.count += len(error)
+        self.largest_error = math.inf if math.isnan(largest) else largest
+        self.largest_exact = float(abs(exact).max(initial=self.largest_exact))
+        self.sum_of_errors += float(error.sum())
+        self.sum_along_sign += float((error * np.sign(exact)).sum())
+        self.sum_of_sizes += float(abs(exact).sum())
+
+    def _rounded(self, x: np.ndarray) -> np.ndarray:
+        return round_once(x, self.output.dtype).astype(np.float64)
 
 
 class Float64Reference:
     """float64 attention on a sample of a case, or on the `whole` case, to measure outputs against.
 
-    The sample starts at `first`: a batch, a query head and a row.
+    The sample starts at `first`: a batch, a query head and a row. It is computed block by block, and never kept.
     """
 
-    def __init__(self, case: Case, first: tuple[int, int, int] | None = None, whole: bool = False) -> None:
+    def __init__(
+        self, case: Case, first: tuple[int, int, int] | None = None, whole: bool = False, threads: int = 1
+    ) -> None:
         self.case = case
+        self._threads = threads
         pieces, self.share = _sample(case, first, whole)
+        self._parts = _parts(case, pieces)
+        self._longest = max(pieces, key=lambda each: each.sequence.seqlen_k * len(each.rows))
+        self._largest_inputs: dict[str, float] = {}
+
+    def measure(self, outputs: Tensors) -> Accuracy | None:
+        """None if the sample has no element of these outputs."""
+        return self.measure_each([(self.case, outputs)])[0]
+
+    def measure_each(self, dumps: Iterable[tuple[Case, Tensors]]) -> list[Accuracy | None]:
+        """As `measure`, in one pass, for several sets of outputs. Each comes with the case that it belongs to."""
         with ieee_mode(), np.errstate(all="ignore"):
-            self._pieces = {piece: _attention(case, piece) for piece in pieces}
+            of_dumps = [self._errors_of(case, outputs) for case, outputs in dumps]
+            exact = exact_blocks(self.case, self._parts, exactly, self._threads)
+            plain = exact_blocks(self.case, self._parts, self._in_input_type, self._threads)
+            every = [errors for of_dump in of_dumps for errors in of_dump]
+            for block, plain_block in zip(exact, plain, strict=True):
+                for errors in every:
+                    if errors.name in block.outputs:
+                        errors.add(block, plain_block.outputs[errors.name])
+            found = [{each.name: self._closeness(each) for each in of_dump if each.count} for of_dump in of_dumps]
+        return [Accuracy(tensors, self.share) if tensors else None for tensors in found]
 
-    def measure(self, outputs: Tensors, of: Case | None = None) -> Accuracy | None:
-        """None if the sample has no element of these outputs. `of` is the case that they belong to, if another."""
-        tensors = {}
-        if "lse" in outputs and (unit := lse_unit(of or self.case)) != 1:
+    def _errors_of(self, case: Case, outputs: Tensors) -> list[_Errors]:
+        if "lse" in outputs and (unit := lse_unit(case)) != 1:
             outputs = outputs | {"lse": (outputs["lse"].astype(np.float64) * unit).astype(np.float32)}
-        with np.errstate(all="ignore"):
-            for name in _OUTPUTS:
-                if name in outputs and (closeness := self._closeness(name, outputs[name])):
-                    tensors[name] = closeness
-        return Accuracy(tensors, self.share) if tensors else None
+        return [_Errors(self.case, name, outputs[name]) for name in _OUTPUTS if name in outputs]
 
-    def _closeness(self, name: str, output: np.ndarray) -> Closeness | None:
-        problem = self.case.problem
-        covered = np.broadcast_to(self.case.covered(name, output), output.shape)
-        parts = [np.zeros((3, 0))]
-        error_map = ErrorMap()
-        for piece, references in self._pieces.items():
-            sequence = piece.sequence
-            length = sequence.seqlen_k if name in KEY_SIDE else sequence.seqlen_q
-            rows = np.arange(length) if name in KEY_SIDE else np.array(piece.rows, int)
-            for head, (exact, plain) in references[name].items():
-                got = head_of(problem, name, output, sequence, head)[rows].astype(np.float64)
-                # The LSE of a row without keys is infinite, and has no error.
-                chosen = head_of(problem, name, covered, sequence, head)[rows] & np.isfinite(exact)
-                parts.append(np.stack([got[chosen], exact[chosen], plain[chosen]]))
-                measured = chosen if chosen.ndim == 1 else chosen.any(axis=1)
-                place = sequence.batch, head // problem.group if name in KEY_SIDE else head
-                values = np.where(chosen, got, exact)
-                error_map.add(place, length, rows[measured], values[measured], exact[measured])
-        got, exact, plain = np.concatenate(parts, axis=1)
-        if not len(got):
-            return None
-        reference = round_once(exact, output.dtype).astype(np.float64)
-        plain_errors = abs(round_once(plain, output.dtype).astype(np.float64) - reference)
-        distance = np.nan_to_num(abs(got - reference), nan=np.inf, posinf=np.inf)
-        errors = OutputErrors(name, distance, reference, float(np.nan_to_num(plain_errors, posinf=0).max()))
-        error = got - exact
+    def _in_input_type(self, x: np.ndarray) -> np.ndarray:
+        narrow = x.astype(np.float32)
+        x[...] = Cast(FP16 if self.case.problem.dtype == "fp16" else BF16).round(narrow, narrow)
+        return x
+
+    def _closeness(self, errors: _Errors) -> Closeness:
         return Closeness(
-            relative_l2=error_map.relative_l2,
-            largest_error=float(np.nan_to_num(abs(error), nan=np.inf, posinf=np.inf).max()),
-            mean_error=float(error.mean()),
-            gain=float((error * np.sign(exact)).mean() / (abs(exact).mean() or 1)),
-            limit=max(_FAR * errors.plain, self._error_of_types(name, float(abs(exact).max()))),
-            rules={suite: passes(problem, errors) for suite, passes in PASS_RULES.items()},
-            errors=error_map,
+            relative_l2=errors.by_row.relative_l2,
+            largest_error=errors.largest_error,
+            mean_error=errors.sum_of_errors / errors.count,
+            gain=errors.sum_along_sign / (errors.sum_of_sizes or errors.count),
+            limit=max(_FAR * errors.for_rules.plain, self._error_of_types(errors.name, errors.largest_exact)),
+            rules={suite: passes(self.case.problem, errors.for_rules) for suite, passes in PASS_RULES.items()},
+            errors=errors.by_row,
         )
 
     def _error_of_types(self, name: str, largest_exact: float) -> float:
         """An error that the types alone can cause. It is the limit where plain attention happens to be exact."""
-        case = self.case
-        piece = max(self._pieces, key=lambda each: each.sequence.seqlen_k * len(each.rows))
-        element = format_of(case.tensors["q"].dtype)
+        element = format_of(self.case.tensors["q"].dtype)
         half_ulp = 2.0 ** -(element.fraction_bits + 1)
-
-        def largest(tensor: str) -> float:
-            values = operand_of(case, tensor, piece.sequence, piece.heads[0])
-            magnitudes = abs(values) * case.tensors.get(f"{tensor}_descale", 1)
-            return float(np.nan_to_num(magnitudes, posinf=0).max(initial=0))
-
+        largest = self._largest_input
         if element.bits <= 8:  # the cast of P is the largest error
             return 2 * half_ulp * largest("v") if name == "o" else 2**-8 * max(largest_exact, 1)
         own_rounding = _FAR * half_ulp * largest_exact + 2.0**-20
         if name not in ("dq", "dk"):
             return own_rounding
         # D comes from a rounded O, and dS is a difference from D.
-        operand = largest("k" if name == "dq" else "q") * abs(case.problem.softmax_scale)
+        operand = largest("k" if name == "dq" else "q") * abs(self.case.problem.softmax_scale)
         return max(own_rounding, _FAR * half_ulp * largest("do") * largest("v") * operand)
+
+    def _largest_input(self, name: str) -> float:
+        """The largest finite magnitude of an input, in the sample's longest head."""
+        if name not in self._largest_inputs:
+            largest = 0.0
+            head = self._longest.sequence, self._longest.heads[0]
+            for heads, rows in head_blocks(self.case.problem, [head], name, self.case.tensors[name].shape[-1]):
+                sizes = abs(input_rows(self.case, name, heads, rows))
+                largest = float(sizes.max(initial=largest, where=np.isfinite(sizes)))
+            self._largest_inputs[name] = largest
+        return self._largest_inputs[name]
 
 
 def _sample(case: Case, first: tuple[int, int, int] | None, whole: bool) -> tuple[list[_Piece], float]:
@@ -205,72 +251,62 @@ def _sample(case: Case, first: tuple[int, int, int] | None, whole: bool) -> tupl
     """
     problem = case.problem
     chosen_rows = case.selection.rows
-    groups = defaultdict(list)
-    for sequence, head in case.selection.slices(problem):
-        groups[sequence, head // problem.group].append(head)
     batch, first_head, row = first or (0, 0, chosen_rows[-1] if chosen_rows else problem.max_seqlen_q)
     first_group = batch, first_head // problem.group
-    costs = {}
-    for sequence, kv_head in sorted(groups, key=lambda key: (key[0].batch, key[1]) != first_group):
-        heads = groups[sequence, kv_head]
-        rows: range | tuple[int, ...] = range(sequence.seqlen_q)
-        if chosen_rows is not None and case.pass_ == "forward":  # but a chosen key's gradient needs every row
-            rows = tuple(sorted(each for each in chosen_rows if each < sequence.seqlen_q))
-        piece = _Piece(sequence, range(heads[0], heads[-1] + 1), rows)
-        costs[piece] = max(sequence.seqlen_k, 1) * len(rows) * len(heads)
-    total = sum(costs.values())
+    candidates = _groups(case)
+    candidates.sort(key=lambda piece: (piece.sequence.batch, piece.heads[0] // problem.group) != first_group)
+    costs = [max(piece.sequence.seqlen_k, 1) * len(piece.rows) * len(piece.heads) for piece in candidates]
+    total = sum(costs)
+    if whole:
+        return candidates, 1.0
     wanted = total // 16 if chosen_rows is None else 0
-    budget = math.inf if whole else min(max(LEAST_BUDGET, wanted), _MOST_BUDGET)
+    budget = min(max(LEAST_BUDGET, wanted), _MOST_BUDGET)
     pieces: list[_Piece] = []
     spent = 0
-    for piece, cost in costs.items():
+    elements = 0
+    for piece, cost in zip(candidates, costs, strict=True):
         if not spent and cost > max(budget, 2 * LEAST_BUDGET):
             row_cost = cost // len(piece.rows)
             count = max(LEAST_BUDGET // row_cost, 1)
             start = max(min(bisect.bisect_left(piece.rows, row), len(piece.rows) - count), 0)
             return [piece._replace(rows=piece.rows[start : start + count])], count * row_cost / total
-        if not spent or spent + cost <= budget:
+        if not spent or (spent + cost <= budget and elements < _MOST_ELEMENTS):
             pieces.append(piece)
             spent += cost
+            elements += len(piece.rows) * len(piece.heads) * problem.hdim_q
     return pieces, spent / total if total else 1.0
 
 
-def _attention(case: Case, piece: _Piece) -> dict[str, dict[int, np.ndarray]]:
-    """By output and query head, a stack of two: float64 attention, and plain attention in the input type."""
-    sequence, heads, rows = piece
-    cast = Cast(FP16 if case.problem.dtype == "fp16" else BF16)
-    step = max(_SCORES_AT_ONCE // max(sequence.seqlen_k, 1), _LEAST_ROWS)
-    has_all_terms = len(rows) == sequence.seqlen_q and len(heads) == case.problem.group  # of dK and dV
-
-    def stored(x: np.ndarray) -> np.ndarray:
-        return cast.round(x.astype(np.float32)).astype(np.float64)
-
-    references: dict[str, dict[int, np.ndarray]] = {name: {} for name in _OUTPUTS}
-    if has_all_terms and case.pass_ != "forward":  # they are zero if no row sees the key
-        references["dk"][heads[0]] = np.zeros((2, sequence.seqlen_k, case.problem.hdim_q))
-        references["dv"][heads[0]] = np.zeros((2, sequence.seqlen_k, case.problem.hdim_v))
-    for head in heads:
-        attention = ExactHead(case, sequence, head)
-        parts = defaultdict(list)
-        for chunk in _chunks(rows, step):
-            k_start, k_end = key_range(case.problem, sequence, chunk.start, chunk.stop)
-            keys = slice(int(k_start), int(k_end))
-            exact = attention.block(chunk, keys)
-            plain = attention.block(chunk, keys, stored)
-            for name in exact.keys() & references.keys():
-                both = np.stack([exact[name], plain[name]])
-                if name not in KEY_SIDE:
-                    parts[name].append(both)
-                elif has_all_terms:
-                    references[name][heads[0]][:, keys] += both
-        for name, chunks in parts.items():
-            references[name][head] = np.concatenate(chunks, axis=1)
-    return references
+def _groups(case: Case) -> list[_Piece]:
+    """A piece for each KV head, with all that is chosen of it."""
+    problem = case.problem
+    chosen_rows = case.selection.rows
+    groups = defaultdict(list)
+    for head in case.selection.chosen_heads(problem):
+        groups[head // problem.group].append(head)
+    pieces = []
+    for sequence in case.selection.chosen_sequences(problem):
+        rows: Rows = range(sequence.seqlen_q)
+        if chosen_rows is not None and case.pass_ == "forward":  # but a chosen key's gradient needs every row
+            rows = tuple(sorted(each for each in chosen_rows if each < sequence.seqlen_q))
+        pieces += [_Piece(sequence, heads, rows) for heads in groups.values()]
+    return pieces
 
 
-def _chunks(rows: range | tuple[int, ...], most: int) -> Iterator[slice]:
-    """The rows as runs of at most so many consecutive ones."""
-    numbers = np.array(rows, int)
-    for run in np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1):
-        for start in range(0, len(run), most):
-            yield slice(int(run[start]), int(run[start : start + most][-1]) + 1)
+def _parts(case: Case, pieces: list[_Piece]) -> list[Part]:
+    """The pieces in batches. dK and dV are computed where a piece has all their terms."""
+    by_rows: dict[Rows, list[Head]] = defaultdict(list)
+    for piece in pieces:
+        by_rows[piece.rows] += [(piece.sequence, head) for head in piece.heads]
+    parts = []
+    for rows, heads in by_rows.items():
+        numbers = np.array(rows, int)
+        runs = [run for run in np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1) if len(run)]
+        for members in batched_groups(case.problem, heads):
+            sequence = members[0].sequence
+            blocks = [block for run in runs for block in row_spans(sequence, int(run[0]), int(run[-1]) + 1)]
+            has_all_terms = len(rows) == sequence.seqlen_q and len(members) == case.problem.group
+            parts.append(
+                Part(members, blocks, key_spans(sequence) if has_all_terms and case.pass_ != "forward" else [])
+            )
+    return parts

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -15,13 +15,15 @@ from fmha_ref.backends.interface import Run, Settings, kernel_of
 from fmha_ref.families.kernel import Kernel
 from fmha_ref.files.digits import restore_digits
 from fmha_ref.files.hints import GAPS
+from fmha_ref.problem.blocks import ArrayBlock, index_in_array
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.sparse import sparse_zeros
 from fmha_ref.problem.tensors import FORWARD_OUTPUTS, ROW_STATISTICS, SECOND_RUN, Tensors, axis_names, output_names
 from fmha_ref.tiles.access import Write
 from fmha_ref.tiles.host import host_sum
-from fmha_ref.tiles.threads import thread_count
-from fmha_ref.verify.bits import all_finite, differs, is_nan, rows_of, ulp_distance
+from fmha_ref.tiles.threads import in_blocks, thread_count
+from fmha_ref.verify.bits import Where, all_finite, covered_blocks, differs, is_nan, ulp_distance
 from fmha_ref.verify.legal.addends import BY_BOUND, MOST_ENUMERATED, UNEXPLAINED
 from fmha_ref.verify.legal.orders import ORDER_DEPENDENT, Orders, explain_dsink
 
@@ -30,7 +32,6 @@ _METHODS = {
     "set": "each is the result of some order of its atomic adds (exact set membership)",
     "bound": f"each is within a rigorous bound on the order of its atomic adds (exact for {MOST_ENUMERATED} or fewer)",
 }
-_CHUNK = 2**20  # elements whose distance in ulps is computed at once
 _WITH_GAPS = ("o", "lse", "d", "dq", "dk", "dv")  # the outputs that can have rows between sequences
 
 
@@ -81,30 +82,52 @@ class TensorCheck:
         return f"{self.unexplained} of {self.elements} elements differ{legal}, {distance}; first at {self.first}"
 
 
+class _BlockCheck(NamedTuple):
+    """The fields of `TensorCheck`, for one block that differs."""
+
+    differing: int
+    unexplained: int
+    by_bound: bool
+    worst_ulps: float
+    first: tuple[int, ...]
+
+
 def check_tensor(
-    case: Case, name: str, got: np.ndarray, expected: np.ndarray, methods: np.ndarray | None
+    case: Case, name: str, got: np.ndarray, expected: np.ndarray, methods: np.ndarray | None, threads: int = 1
 ) -> TensorCheck:
     """Compare one output. If its adds are atomic, `methods` says which elements another order of them explains."""
     covered = case.covered(name, got)
-    elements = int(covered.sum()) * (got.size // max(covered.size, 1))
-    rows = rows_of(covered, got.shape)
-    differing = differs(got[rows], expected[rows])
-    methods = None if methods is None else methods[rows]
-    unexplained_rows = differing if methods is None else differing & (methods == UNEXPLAINED)
-    count = int(differing.sum())
-    unexplained = int(unexplained_rows.sum())
+    elements = np.count_nonzero(covered) * (got.size // max(covered.size, 1))
+    wrong = sparse_zeros(name, got.shape, bool) if case.drawn_rows else np.zeros(got.shape, bool)
 
-    wrong = np.zeros(got.shape if count else 0, bool)  # or else, those that differ legally
-    if count:
-        wrong[rows] = unexplained_rows if unexplained else differing
-    shown = np.flatnonzero(wrong)
-    worst = 0.0
-    for start in range(0, len(shown), _CHUNK):
-        at = np.unravel_index(shown[start : start + _CHUNK], got.shape)
-        worst = max(worst, float(ulp_distance(got[at], expected[at]).max()))
+    def check_block(part: tuple[ArrayBlock, Where]) -> _BlockCheck | None:
+        block, rows = part
+        of_got = got[block][rows]
+        of_expected = expected[block][rows]
+        differing = differs(of_got, of_expected)
+        if not differing.any():
+            return None
+        unexplained = differing
+        by_bound = False
+        if methods is not None:
+            unexplained = differing & (methods[block][rows] == UNEXPLAINED)
+            by_bound = bool((differing & (methods[block][rows] == BY_BOUND)).any())
+        shown = np.zeros(got[block].shape, bool)  # the unexplained, or else those that differ legally
+        shown[rows] = differing
+        if unexplained.any():
+            shown[rows] = wrong[block][rows] = unexplained
+        worst = float(ulp_distance(of_got, of_expected).max(where=shown[rows], initial=0))
+        first = index_in_array(block, np.unravel_index(shown.argmax(), shown.shape))
+        counts = int(np.count_nonzero(differing)), int(np.count_nonzero(unexplained))
+        return _BlockCheck(*counts, by_bound, worst, first)
+
+    blocks = [each for each in in_blocks(check_block, covered_blocks(covered, got.shape), threads) if each]
+    count = sum(each.differing for each in blocks)
+    unexplained = sum(each.unexplained for each in blocks)
+    shown = [each for each in blocks if each.unexplained] or blocks
     first = None
-    if len(shown):
-        place = tuple(int(n) for n in np.unravel_index(shown[0], got.shape))
+    if shown:
+        place = shown[0].first
         index = dict(zip(axis_names(name, case.problem.varlen), place, strict=True))
         first = Mismatch(index, describe_value(got[place]), describe_value(expected[place]))
 
@@ -112,15 +135,15 @@ def check_tensor(
     if count:
         verdict = "different" if unexplained else "legal"
     method: Literal["set", "bound"] | None = None
-    if methods is not None and count > unexplained:
-        method = "bound" if (methods[differing] == BY_BOUND).any() else "set"
+    if count > unexplained:
+        method = "bound" if any(each.by_bound for each in blocks) else "set"
     return TensorCheck(
         name=case.label(name),
         verdict="not checked" if got.size and not elements and not case.selection.whole else verdict,
-        elements=elements,
+        elements=int(elements),
         differing=count,
         unexplained=unexplained,
-        worst_ulps=worst,
+        worst_ulps=max((each.worst_ulps for each in shown), default=0.0),
         first=first,
         method=method,
         wrong=wrong if unexplained else None,
@@ -165,8 +188,12 @@ class Comparison:
     @cached_property
     def not_finite(self) -> list[str]:
         """The outputs in which the model has a NaN or an infinity. LSE is rightly infinite in a row without keys."""
-        chosen = {name: x[rows_of(self.case.covered(name, x), x.shape)] for name, x in self.expected.items()}
-        return [name for name, x in chosen.items() if (is_nan(x).any() if name == "lse" else not all_finite(x))]
+        names = []
+        for name, x in self.expected.items():
+            parts = (x[block][rows] for block, rows in covered_blocks(self.case.covered(name, x), x.shape))
+            if any(is_nan(part).any() if name == "lse" else not all_finite(part) for part in parts):
+                names.append(name)
+        return names
 
     def __str__(self) -> str:
         width = max(len(check.name) for check in self.tensors.values())
@@ -198,7 +225,8 @@ def _compare(
     kept: model.KeptForward,
     settings: Settings,
 ) -> Comparison:
-    case = _with_host_sums(case, resolved)
+    threads = thread_count(settings.threads)
+    case = _with_host_sums(case, resolved, threads)
     if not resolved.skips_short_sequences:  # then every sequence has outputs to compare
         case = replace(case, problem=replace(case.problem, min_seqlen_q=0))
     dump = case.outputs
@@ -219,7 +247,7 @@ def _compare(
     def substitute(computed: Tensors) -> Tensors:
         """What the next launch reads. Outside a selection the dump's D means nothing."""
         found = from_dump(computed)
-        if "d" in computed:
+        if "d" in computed and found["d"] is not computed["d"]:
             covered = case.covered("d", computed["d"])
             found["d"] = np.where(covered, found["d"], computed["d"])
         return found
@@ -243,12 +271,14 @@ def _compare(
             raise BadInput(f"{label} is {got[name].dtype}, but {resolved} stores it as {expected.dtype}")
         accumulator = name.replace("dq", "dq_acc")
         if accumulator in checks and (wrong := checks[accumulator].wrong) is not None:
+            expected = case.copy_of(name, expected)
             with ieee_mode():  # where dq_acc is wrong, dQ should be the cast of that wrong value
-                expected = np.where(wrong, kernel.backward.finish_dq(np.ascontiguousarray(got[accumulator])), expected)
+                for block, _ in covered_blocks(case.covered(name, wrong), wrong.shape):
+                    expected[block][wrong[block]] = kernel.backward.finish_dq(got[accumulator][block][wrong[block]])
         if name in case.per_head:
             got[name], expected = _with_differing_heads(case, run, name, got[name], expected)
         wanted[name] = expected
-        checks[name] = check_tensor(case, name, got[name], expected, methods.get(name))
+        checks[name] = check_tensor(case, name, got[name], expected, methods.get(name), threads)
     if all(check.verdict == "not checked" for check in checks.values()):
         raise BadInput("there is nothing to check: no output has an element in the chosen batches, heads and rows")
     notes = [*case.notes, *run.notes, *(orders.notes if orders else ())]
@@ -269,14 +299,14 @@ def read_by_backward(tensors: Tensors) -> Tensors:
     return {name: x for name, x in tensors.items() if name in ("o", "lse", "d")}
 
 
-def _with_host_sums(case: Case, kernel: Kernel) -> Case:
+def _with_host_sums(case: Case, kernel: Kernel, threads: int) -> Case:
     """If the dump has dK and dV for each query head, add them up as this kernel's host does."""
     if "backward" not in kernel.passes or not case.per_head:
         return case
     backward = kernel.backward
     with ieee_mode(), np.errstate(all="ignore"):
         sums = {
-            name: host_sum(heads, case.tensors[name].shape, backward.group_lanes, backward.dkv_cast)
+            name: host_sum(heads, case.tensors[name].shape, backward.group_lanes, backward.dkv_cast, threads)
             for name, heads in case.per_head.items()
         }
     return replace(case, tensors=case.tensors | sums)

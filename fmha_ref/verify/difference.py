@@ -17,9 +17,11 @@ from fmha_ref.backends.interface import Run
 from fmha_ref.families.common import USUAL_FEATURES
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.head_batch import HeadBatch, head_blocks
 from fmha_ref.problem.printing import ShownAsText, aligned
 from fmha_ref.problem.problem import Pass
-from fmha_ref.problem.tensors import FORWARD_OUTPUTS, KEY_SIDE, head_of, logical_shapes
+from fmha_ref.problem.tensors import FORWARD_OUTPUTS, KEY_SIDE, ROW_STATISTICS, logical_shapes
+from fmha_ref.tiles.threads import in_blocks
 from fmha_ref.verify.accuracy import Closeness, Float64Reference, is_affordable
 from fmha_ref.verify.bits import rows_of
 from fmha_ref.verify.blocks import SIDE_OF, heads_of
@@ -279,7 +281,7 @@ class Difference(ShownAsText):
         return "\n\n".join([*("\n".join(lines) for lines in parts if lines), f"verdict: {self.headline}"])
 
 
-def compare_sides(a: Side, b: Side, whole: bool = False) -> Difference:
+def compare_sides(a: Side, b: Side, whole: bool = False, threads: int = 1) -> Difference:
     """Compare the outputs that both sides have, in the batches, heads and rows that both hold.
 
     The two must be one problem with the same inputs, which may be in different types. On a large problem float64
@@ -299,15 +301,12 @@ def compare_sides(a: Side, b: Side, whole: bool = False) -> Difference:
     widest = max(posed_b, posed_a, key=lambda case: format_of(case.tensors["q"].dtype).fraction_bits)
     with ieee_mode(), np.errstate(all="ignore"):
         check_same_inputs(posed_a, posed_b, a.label, b.label)
-        tensors = {name: _difference(widest, name, outputs_a[name], outputs_b[name]) for name in names}
+        tensors = {name: _difference(widest, name, outputs_a[name], outputs_b[name], threads) for name in names}
         if not selection.whole and not any(each.count for each in tensors.values()) and not (a.faults or b.faults):
             raise BadInput("there is nothing to compare: no output has an element in the chosen heads and rows")
-        reference = _reference(widest, tensors, whole)
+        reference = _reference(widest, tensors, whole, threads)
         if reference:
-            for name, each in tensors.items():
-                of_a = _closeness(reference, a.case, name)
-                same = not each.relative_l2 and a.case.problem.dtype == b.case.problem.dtype
-                tensors[name] = replace(each, a=of_a, b=of_a if same else _closeness(reference, b.case, name))
+            tensors = _with_closeness(tensors, reference, a.case, b.case)
     share = reference.share if reference else 1.0
     not_compared = tuple(name for name in outputs_a | outputs_b if name not in names)
     return Difference(a, b, tensors, share, tuple(_notes(a.case, b.case, widest)), not_compared)
@@ -325,30 +324,32 @@ def _notes(a: Case, b: Case, widest: Case) -> Iterator[str]:
             yield f"the two backwards were given a different {' and '.join(unlike)}"
 
 
-def _difference(case: Case, name: str, a: np.ndarray, b: np.ndarray) -> TensorDifference:
+def _difference(case: Case, name: str, a: np.ndarray, b: np.ndarray, threads: int) -> TensorDifference:
     """Outputs of two types are compared as bits in the narrower type, and in relative L2 as they are."""
     if a.dtype == b.dtype:
-        bits = check_tensor(case, name, a, b, None)
+        bits = check_tensor(case, name, a, b, None, threads)
     else:
         narrow = min(a.dtype, b.dtype, key=lambda dtype: (dtype.itemsize, dtype == np.float16))
         rounded_a, rounded_b = (round_once(x.astype(np.float64), narrow) for x in (a, b))
-        bits = check_tensor(case, name, rounded_a, rounded_b, None)
+        bits = check_tensor(case, name, rounded_a, rounded_b, None, threads)
     bits = replace(bits, wrong=None)
     errors = ErrorMap()
     if not bits.differing and a.dtype == b.dtype:
         return TensorDifference(bits, 0.0, errors)
     covered = case.covered(name, a)
     if name not in SIDE_OF:  # a sum over heads or rows
-        chosen_a, chosen_b = (x[rows_of(covered, x.shape)].astype(np.float64).reshape(1, -1) for x in (a, b))
-        return TensorDifference(bits, float(relative(row_squares(chosen_a, chosen_b))[0]), errors)
-    problem = case.problem
+        chosen_a, chosen_b = (x[rows_of(covered, x.shape)].astype(np.float64).reshape(1, 1, -1) for x in (a, b))
+        return TensorDifference(bits, float(relative(row_squares(chosen_a, chosen_b))[0, 0]), errors)
     covered = np.broadcast_to(covered, a.shape)
-    for sequence, head in heads_of(case, name):
-        chosen = head_of(problem, name, covered, sequence, head)
-        rows = np.flatnonzero(chosen if chosen.ndim == 1 else chosen[:, 0])
-        of_a, of_b = (head_of(problem, name, x, sequence, head)[rows].astype(np.float64) for x in (a, b))
-        own_head = head // problem.group if name in KEY_SIDE else head
-        errors.add((sequence.batch, own_head), len(chosen), rows, of_a, of_b)
+
+    def squares_of(block: tuple[HeadBatch, slice]) -> np.ndarray:
+        index = block[0].index(name, a.shape, block[1])
+        chosen = covered[index] if name in ROW_STATISTICS else covered[..., 0][index]
+        return row_squares(a[index].astype(np.float64), b[index].astype(np.float64), chosen)
+
+    blocks = list(head_blocks(case.problem, heads_of(case, name), name, 1 if name in ROW_STATISTICS else a.shape[-1]))
+    for block, squares in zip(blocks, in_blocks(squares_of, blocks, threads), strict=True):
+        errors.add(name, *block, squares)
     return TensorDifference(bits, errors.relative_l2, errors)
 
 
@@ -362,20 +363,30 @@ def _worst_place(case: Case, tensors: dict[str, TensorDifference]) -> tuple[int,
     return batch, head * case.problem.group if name in KEY_SIDE else head, row
 
 
-def _reference(case: Case, tensors: dict[str, TensorDifference], whole: bool) -> Float64Reference | None:
+def _reference(case: Case, tensors: dict[str, TensorDifference], whole: bool, threads: int) -> Float64Reference | None:
     if case.problem.features.difference(USUAL_FEATURES):  # float64 attention is not defined with these
         return None
-    return Float64Reference(case, _worst_place(case, tensors), whole or is_affordable(case))
+    return Float64Reference(case, _worst_place(case, tensors), whole or is_affordable(case), threads)
 
 
-def _closeness(reference: Float64Reference, case: Case, name: str) -> Closeness | None:
-    accuracy = reference.measure({name: case.tensors[name]}, case)
-    if accuracy is None:
-        return None
-    if case.problem.dtype == reference.case.problem.dtype:
-        return accuracy.tensors[name]
-    # The limit is one on rounding, and says nothing of what a cast of the inputs may cost.
-    return replace(accuracy.tensors[name], limit=sys.float_info.max)
+def _with_closeness(
+    tensors: dict[str, TensorDifference], reference: Float64Reference, a: Case, b: Case
+) -> dict[str, TensorDifference]:
+    """Add each side's distance from float64. An output that is the same in both is measured once."""
+    other = [name for name, each in tensors.items() if each.relative_l2 or a.problem.dtype != b.problem.dtype]
+    dumps = [(case, {name: case.tensors[name] for name in names}) for case, names in ((a, tensors), (b, other))]
+    found = []
+    for (case, _), accuracy in zip(dumps, reference.measure_each(dumps), strict=True):
+        closeness = accuracy.tensors if accuracy else {}
+        if case.problem.dtype != reference.case.problem.dtype:
+            # The limit is one on rounding, and says nothing of what a cast of the inputs may cost.
+            closeness = {name: replace(each, limit=sys.float_info.max) for name, each in closeness.items()}
+        found.append(closeness)
+    of_a, of_b = found
+    return {
+        name: replace(each, a=of_a.get(name), b=(of_b if name in other else of_a).get(name))
+        for name, each in tensors.items()
+    }
 
 
 def _distance_to_float64(closeness: Closeness | None) -> str:

@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import dataclass, field
+from itertools import compress
 
 import numpy as np
 
+from fmha_ref.problem.head_batch import HeadBatch
 from fmha_ref.problem.lists import format_list
 
 Head = tuple[int, int]  # a batch entry and a head; for dk and dv, a KV head
@@ -20,22 +22,26 @@ class ErrorMap:
 
     squares: dict[Head, np.ndarray] = field(default_factory=dict, repr=False)  # [2, rows]; NaN if not measured
 
-    def add(self, head: Head, length: int, rows: np.ndarray, values: np.ndarray, reference: np.ndarray) -> None:
-        """Measure these rows of a head that has `length`. Both arrays are float64, with the rows first."""
-        if len(rows):
-            squares = self.squares.setdefault(head, np.full((2, length), np.nan))
-            squares[:, rows] = row_squares(values, reference)
+    def add(self, name: str, heads: HeadBatch, rows: slice, squares: np.ndarray) -> None:
+        """Keep the `row_squares` of some rows of these heads in the output `name`."""
+        length = heads.length(name)
+        measured = ~np.isnan(squares[0]).all(axis=1)
+        for head, of_head in compress(zip(heads.places(name), squares.swapaxes(0, 1), strict=True), measured):
+            if head not in self.squares:
+                self.squares[head] = np.full((2, length), np.nan)
+            self.squares[head][:, rows] = of_head
 
     @property
     def relative_l2(self) -> float:
         """The L2 norm of the error over that of the reference. It is infinite if only the reference's is 0."""
-        totals = sum((np.nansum(squares, axis=1) for squares in self.squares.values()), np.zeros(2))
-        return float(relative(totals))
+        every_row = np.concatenate([np.zeros((2, 0)), *self.squares.values()], axis=1)
+        return float(relative(np.nansum(every_row, axis=1)))
 
     @property
     def by_head(self) -> dict[Head, float]:
         """The relative L2 error of each head."""
-        return {head: float(relative(np.nansum(squares, axis=1))) for head, squares in self.squares.items()}
+        totals = [np.add.reduce(squares, axis=1, where=squares == squares) for squares in self.squares.values()]
+        return dict(zip(self.squares, relative(np.reshape(totals, (-1, 2)).T).tolist(), strict=True))
 
     @property
     def by_row(self) -> np.ndarray:
@@ -78,16 +84,19 @@ class ErrorMap:
         return np.where(measured, totals, np.nan)
 
 
-def row_squares(values: np.ndarray, reference: np.ndarray) -> np.ndarray:
-    """[2, rows]: each row's sum of squared errors, and of the squares of its finite reference values."""
+def row_squares(values: np.ndarray, reference: np.ndarray, measured: np.ndarray | bool = True) -> np.ndarray:
+    """[2, heads, rows]: each row's sum of squared errors, and of the squares of its finite reference values.
+
+    The arrays are float64 [heads, rows] or [heads, rows, columns]. A row that is not `measured` has NaN.
+    """
     with np.errstate(all="ignore"):
         error = values - reference
         if not np.isfinite(error).all():
             same = (values == reference) | (np.isnan(values) & np.isnan(reference))
             error = np.where(same, 0, np.where(np.isnan(error), np.inf, error))
             reference = np.where(np.isfinite(reference), reference, 0)
-        columns = tuple(range(1, values.ndim))
-        return np.stack([np.square(error).sum(columns), np.square(reference).sum(columns)])
+        columns = tuple(range(2, values.ndim))
+        return np.where(measured, [np.square(error).sum(columns), np.square(reference).sum(columns)], np.nan)
 
 
 def relative(squares: np.ndarray) -> np.ndarray:

@@ -7,16 +7,21 @@ A size is always that of the weight's own terms, so a key that a row does not se
 """
 
 import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from fmha_ref.arith.casts import widen
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.arith.matrix.gemm import ScaledGemm
-from fmha_ref.mx.blocks import dequantise
+from fmha_ref.backends.exact_heads import scaled_rows
+from fmha_ref.problem.blocks import spans
 from fmha_ref.problem.case import Case
+from fmha_ref.problem.head_batch import HeadBatch
 from fmha_ref.problem.problem import Sequence
-from fmha_ref.problem.tensors import MX_BLOCK, head_of
+from fmha_ref.problem.tensors import MX_BLOCK, Tensors, ceil_div, head_of
 from fmha_ref.tiles.access import Tiles
 from fmha_ref.tiles.backward import Backward
 from fmha_ref.tiles.batch import Batch, Heads
@@ -27,35 +32,86 @@ from fmha_ref.tiles.work import Rect
 from fmha_ref.verify.blocks import Block
 from fmha_ref.verify.replay import Replay, Replayer
 
+_TILES_AT_ONCE = 16
 _UNIT_SCALE = 127  # the e8m0 code of a block scale of 1
 # Huge scores are so inexact that any weight could follow. So last bits may move a P by at most this share of itself.
 _LARGEST_ERROR = np.float32(2.0**-7)
 
 
-class GemmTerms:
-    """What one query head adds to a block of an output: `weights @ operand`, scales included."""
+class HeadInput:
+    """One head of an input, in float32 and with its block scales. Its rows are made when they are asked for."""
 
-    def __init__(self, block: Block, head: int, operand: np.ndarray, tile: int) -> None:
+    def __init__(self, case: Case, name: str, sequence: Sequence, head: int) -> None:
+        self._case = case
+        self._name = name
+        self._head = HeadBatch(case.problem, [(sequence, head)])
+        self.length = self._head.length(name)
+        self.columns: int = case.tensors[name].shape[-1]
+        self.change: Callable[[np.ndarray], np.ndarray] = np.asarray  # what the kernel does to it before the product
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        """Those of these rows that the head has."""
+        rows = slice(min(start, self.length), min(stop, self.length))
+        return self.change(scaled_rows(self._case, self._name, self._head, rows)[0].astype(np.float32))
+
+
+class _TileOfWeights(NamedTuple):
+    rows: slice  # of the block
+    terms: slice
+    low: np.ndarray
+    high: np.ndarray
+    half: np.ndarray  # of the factor on both
+
+
+class GemmTerms:
+    """What one query head adds to a block of an output: `weights @ operand`, scales included.
+
+    A long sum would not fit in float64, so both are given for a span of terms at a time.
+    """
+
+    def __init__(self, block: Block, head: int, operand: HeadInput, tile: int) -> None:
         self.block = block
         self.head = head
-        self.operand = operand.astype(np.float64)  # [terms, columns]
+        self.count = operand.length  # of terms
+        self.columns = operand.columns
         self.tile = tile  # terms that the kernel takes at a time
-        self.weights = np.zeros((block.stop - block.start, len(operand)))
-        self.slack = np.zeros_like(self.weights)
         self.drift: np.ndarray | float = 0.0  # for each row, the relative error of factors that no cast hides
         # The rows whose largest P can round both ways. Unfused, it is exactly 1; fused, it may be just below, and a
         # truncating cast then lowers it. So in these rows, last bits can move a whole tensor one way.
         self.one_sided: np.ndarray | bool = False
+        self._operand = operand
+        self._tiles: dict[int, list[_TileOfWeights]] = defaultdict(list)  # by the number of a tile of terms
 
     def add(self, row: int, term: int, low: np.ndarray, high: np.ndarray, factor: np.ndarray | float) -> None:
         """Add a tile of weights, as their least and greatest values, that begins at this row and this term."""
         rows, tile_rows = _overlap(self.block.start, self.block.stop, row, row + len(low))
-        terms, tile_terms = _overlap(0, len(self.operand), term, term + low.shape[1])
-        half = np.broadcast_to(factor, low.shape)[tile_rows, tile_terms] * 0.5
-        low = low[tile_rows, tile_terms]
-        high = high[tile_rows, tile_terms]
-        self.weights[rows, terms] += np.add(low, high, dtype=np.float64) * half
-        self.slack[rows, terms] += abs((high - low) * half)
+        half = np.broadcast_to(np.multiply(factor, 0.5), low.shape)
+        for number in range(max(term, 0) // self.tile, ceil_div(min(term + low.shape[1], self.count), self.tile)):
+            start = max(number * self.tile, term)
+            stop = min((number + 1) * self.tile, term + low.shape[1], self.count)
+            part = tile_rows, slice(start - term, stop - term)
+            self._tiles[number].append(
+                _TileOfWeights(rows, slice(start, stop), low[part].copy(), high[part].copy(), half[part])
+            )
+
+    def spans(self, tiles: int = _TILES_AT_ONCE) -> list[slice]:
+        """All terms, in spans of so many tiles."""
+        return spans(0, self.count, tiles * self.tile)
+
+    def operand(self, terms: slice) -> np.ndarray:
+        """[terms, columns], in float64."""
+        return self._operand.rows(terms.start, terms.stop).astype(np.float64)
+
+    def weights(self, terms: slice) -> tuple[np.ndarray, np.ndarray]:
+        """For one of the `spans`: the weights as [rows, terms], and the slack of each."""
+        weights = np.zeros((self.block.stop - self.block.start, terms.stop - terms.start))
+        slack = np.zeros_like(weights)
+        for number in range(terms.start // self.tile, ceil_div(terms.stop, self.tile)):
+            for tile in self._tiles[number]:
+                part = tile.rows, slice(tile.terms.start - terms.start, tile.terms.stop - terms.start)
+                weights[part] += np.add(tile.low, tile.high, dtype=np.float64) * tile.half
+                slack[part] += abs((tile.high - tile.low) * tile.half)
+        return weights, slack
 
 
 def _overlap(start: int, stop: int, other_start: int, other_stop: int) -> tuple[slice, slice]:
@@ -65,34 +121,28 @@ def _overlap(start: int, stop: int, other_start: int, other_stop: int) -> tuple[
     return slice(first - start, end - start), slice(first - other_start, end - other_start)
 
 
-def operand_of(case: Case, name: str, sequence: Sequence, head: int) -> np.ndarray:
-    """One head of an input in float32, with its block scales."""
-    part = head_of(case.problem, name, case.tensors[name], sequence, head)
-    if (scales := case.tensors.get(f"{name}_scale")) is None:
-        return widen(part)
-    return dequantise(part, head_of(case.problem, f"{name}_scale", scales, sequence, head), axis=int(name != "v"))
-
-
 class _DotSizes:
     """For a tile, the sum of the magnitudes of each dot product's terms. Rounding errors grow with it."""
 
-    def __init__(self, by_row: np.ndarray, by_key: np.ndarray, scale: float = 1) -> None:
-        zero_row = ((0, 1), (0, 0))  # stands for a tile's padding
-        self._by_row = np.pad(abs(by_row * np.float32(scale)), zero_row)
-        self._by_key = np.pad(abs(by_key), zero_row)
+    def __init__(self, by_row: HeadInput, by_key: HeadInput, scale: float = 1) -> None:
+        self._by_row = by_row
+        self._by_key = by_key
+        self._scale = np.float32(scale)
 
     def of(self, tile: Rect) -> np.ndarray:
-        """The sizes of a tile, as [rows, keys]."""
-        rows = self._by_row.take(np.arange(tile.q_start, tile.q_end), axis=0, mode="clip")
-        keys = self._by_key.take(np.arange(tile.k_start, tile.k_end), axis=0, mode="clip")
-        return rows @ keys.T
+        """The sizes of a tile, as [rows, keys]. Its padding has none."""
+        rows = abs(self._by_row.rows(tile.q_start, tile.q_end) * self._scale)
+        keys = abs(self._by_key.rows(tile.k_start, tile.k_end))
+        sizes = np.zeros((tile.q_end - tile.q_start, tile.k_end - tile.k_start), np.float32)
+        sizes[: len(rows), : len(keys)] = rows @ keys.T
+        return sizes
 
 
 def _score_sizes(case: Case, sequence: Sequence, head: int) -> _DotSizes:
     """The sizes of the scores times `scale_log2`, which is how they go into exp2."""
     descales = [float(case.tensors[name][0]) for name in ("q_descale", "k_descale") if name in case.tensors]
     scale = LOG2E_64 * case.problem.softmax_scale * math.prod(descales)
-    return _DotSizes(operand_of(case, "q", sequence, head), operand_of(case, "k", sequence, head), scale)
+    return _DotSizes(HeadInput(case, "q", sequence, head), HeadInput(case, "k", sequence, head), scale)
 
 
 def _exponent_error(unit: float, score_size: np.ndarray, lse_log2: np.ndarray) -> np.ndarray:
@@ -105,7 +155,7 @@ def d_sizes(replayer: Replayer, sequence: Sequence, head: int) -> np.ndarray:
     """For each row, the sum of the magnitudes of D's terms."""
     case = replayer.case
     o = widen(head_of(case.problem, "o", (case.tensors | replayer.earlier)["o"], sequence, head))
-    return abs(o * operand_of(case, "do", sequence, head)).sum(axis=1)
+    return abs(o * HeadInput(case, "do", sequence, head).rows(0, sequence.seqlen_q)).sum(axis=1)
 
 
 def products(
@@ -124,6 +174,12 @@ def products(
             for name, product in terms.items():
                 found.setdefault(name, []).append(product)
     return found
+
+
+def _consumed(replay: Replay) -> Iterator[tuple[Rect, Tensors]]:
+    """The replay's tiles, each of which is then freed, so that the weights can take their room."""
+    for tile in list(replay.tiles):
+        yield tile, replay.tiles.pop(tile)
 
 
 def _rows_of(values: np.ndarray, start: int, tile: Rect) -> np.ndarray:
@@ -158,13 +214,13 @@ def _forward(
         tile_lse = offsets[tile] + np.log2(p.sum(axis=1, dtype=np.float64))
         lse_log2[in_block] = np.logaddexp2(lse_log2[in_block], tile_lse[in_tile])
 
-    terms = GemmTerms(block, head, operand_of(case, "v", block.sequence, head), kernel.tile.block_n)
+    terms = GemmTerms(block, head, HeadInput(case, "v", block.sequence, head), kernel.tile.block_n)
     score_sizes = _score_sizes(case, block.sequence, head)
     mean_size = np.zeros(height)  # of each row's scores, by their weights
     one_sided = np.zeros(height, bool)
     m = np.full(height, -np.inf)
     m_size = np.zeros(height, np.float32)  # of the score that is the running maximum, on which each P depends
-    for tile, seen in replay.tiles.items():
+    for tile, seen in _consumed(replay):
         in_block, in_tile = _overlap(block.start, block.stop, tile.q_start, tile.q_end)
         p = seen["p"]
         sizes = np.where(p > 0, score_sizes.of(tile), 0)
@@ -211,19 +267,20 @@ def _backward(
     lse = head_of(problem, "lse", (case.tensors | replayer.earlier)["lse"], sequence, head)
     lse_log2 = LOG2E_64 * kernel.lse_unit * lse
     score_sizes = _score_sizes(case, sequence, head)
-    dp_sizes = _DotSizes(operand_of(case, "do", sequence, head), operand_of(case, "v", sequence, head))
+    dp_sizes = _DotSizes(HeadInput(case, "do", sequence, head), HeadInput(case, "v", sequence, head))
     d_size = d_sizes(replayer, sequence, head)
     operands = {"dv": "do", "dk": "q"} if by_keys else {"dq": "k"}
     if problem.bias and not by_keys:
         operands["dbias"] = "k"
     step = kernel.tile.block_m if by_keys else kernel.tile.block_n
-    terms = {name: GemmTerms(block, head, operand_of(case, x, sequence, head), step) for name, x in operands.items()}
-    if "dq" in terms and isinstance(kernel.gemm_dq, ScaledGemm):
-        terms["dq"].operand[:] = kernel.gemm_dq.scaled(operand_of(case, "k", sequence, head))
+    inputs = {name: HeadInput(case, x, sequence, head) for name, x in operands.items()}
+    if "dq" in inputs and isinstance(kernel.gemm_dq, ScaledGemm):
+        inputs["dq"].change = kernel.gemm_dq.scaled
+    terms = {name: GemmTerms(block, head, operand, step) for name, operand in inputs.items()}
     cast = kernel.p_ds_cast.round
     ds_scale = kernel.ds_scale or np.float32(1)
     gain = keep_gain(problem)
-    for tile, seen in replay.tiles.items() if sequence.seqlen_q else ():
+    for tile, seen in _consumed(replay) if sequence.seqlen_q else ():
         p = seen["p"].T  # [keys, rows], which is how the pipeline holds it
         ds = seen["ds"].T
         relative = _exponent_error(unit, score_sizes.of(tile), _rows_of(lse_log2, 0, tile)).T

@@ -5,13 +5,15 @@ from dataclasses import fields
 
 import numpy as np
 
-from fmha_ref.backends.float64 import input_values
+from fmha_ref.backends.exact_heads import input_rows
+from fmha_ref.problem.blocks import ArrayBlock
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.head_batch import HeadBatch, head_blocks
 from fmha_ref.problem.printing import shortened
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.selection import Selection
-from fmha_ref.problem.tensors import DESCALES, head_of, input_names
+from fmha_ref.problem.tensors import DESCALES, input_names
 from fmha_ref.verify.bits import differs
 from fmha_ref.verify.error_map import relative, row_squares
 
@@ -65,22 +67,29 @@ def same_input(name: str, a: Case, b: Case, selection: Selection) -> bool:
         return False
     if name in (*DESCALES, "sink", "alibi_slopes"):
         return not differs(of_a, of_b).any()
-    problem = a.problem
     return not any(
-        differs(head_of(problem, name, of_a, *head), head_of(problem, name, of_b, *head)).any()
-        for head in selection.slices(problem)
+        differs(heads.take(name, of_a[columns], rows), heads.take(name, of_b[columns], rows)).any()
+        for heads, rows, columns in _blocks(a, name, selection)
     )
+
+
+def _blocks(case: Case, name: str, selection: Selection) -> Iterator[tuple[HeadBatch, slice, ArrayBlock]]:
+    """An input's chosen heads in blocks of rows, each with the index of its own columns."""
+    problem = case.problem
+    width = 1 if name == "lse" else case.tensors[name].shape[-1]
+    for heads, rows in head_blocks(problem, selection.slices(problem), name, width):
+        yield heads, rows, np.s_[..., : heads.sequence.seqlen_k if name == "bias" else None]
 
 
 def _more_than_cast(a: Case, b: Case) -> Iterator[str]:
     for name in input_names(a.problem, a.pass_):
-        if name.endswith("scale"):  # `input_values` applies these
+        if name.endswith("scale"):  # `input_rows` applies these
             continue
         squares = np.zeros(2)
-        for head in a.selection.slices(a.problem):
-            of_a = input_values(a, name, *head).reshape(-1)
-            of_b = input_values(b, name, *head).reshape(-1)
+        for heads, rows, columns in _blocks(a, name, a.selection):
+            of_a = input_rows(a, name, heads, rows)[columns]
+            of_b = input_rows(b, name, heads, rows)[columns]
             both_finite = np.isfinite(of_a) & np.isfinite(of_b)
-            squares += row_squares(of_a[both_finite], of_b[both_finite]).sum(axis=1)
+            squares += row_squares(of_a[both_finite][None, None], of_b[both_finite][None, None]).ravel()
         if relative(squares) > _MOST_CAST_ERROR:
             yield name

@@ -9,6 +9,7 @@ from fmha_ref.backends.interface import Run, Settings
 from fmha_ref.files.hints import GAPS
 from fmha_ref.problem.case import Case, unsettled_message
 from fmha_ref.problem.errors import BadInput
+from fmha_ref.tiles.threads import thread_count
 from fmha_ref.verify.report.text import Verification
 from fmha_ref.verify.resolve.candidates import Open, gate_spec, is_architecture
 from fmha_ref.verify.resolve.confirm import resolve
@@ -46,7 +47,12 @@ def verify_case(
     real_passes = real.kernel.passes.values() if real and real.kernel else ()
     other_objects = any(each.fingerprint is None for each in real_passes)
     return Verification(
-        **vars(judgement), pin=pin, undecided=resolution.undecided, diagnosis=diagnosis, other_objects=other_objects
+        **vars(judgement),
+        pin=pin,
+        undecided=resolution.undecided,
+        diagnosis=diagnosis,
+        other_objects=other_objects,
+        threads=thread_count(settings.threads),
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -15,13 +16,13 @@ from fmha_ref.families.kernel import Kernel
 from fmha_ref.families.pasted.command import RunnerInputs
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.case import Case
-from fmha_ref.problem.generate import Values, generate
+from fmha_ref.problem.generate import Fp8, Values, generate
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass, Problem
 from fmha_ref.problem.selection import Selection
-from fmha_ref.problem.tensors import LENGTHS, Tensors, row_index
-from fmha_ref.problem.untouched import untouched_zeros
+from fmha_ref.problem.tensors import LENGTHS, Tensors
 from fmha_ref.tiles.grouped_heads import with_kv_gradient_sizes
+from fmha_ref.tiles.threads import in_blocks
 
 POISON = 0xFF  # as a fill, it reads as NaN in every float type
 
@@ -52,45 +53,39 @@ class Recipe:
         # Here strides of dk and dv always describe the kernel's buffers, which have a slice for each query head.
         object.__setattr__(self, "placement", with_kv_gradient_sizes(self.problem, self.placement))
 
-    def sparse(self, kernel: Kernel) -> "Recipe":
-        """The same, with inputs only where this kernel's model reads them. Such a case is not for storing."""
+    def sparse(self, kernel: Kernel | None) -> "Recipe":
+        """The same, with inputs only where they are read: by this kernel's model, or else by float64 attention."""
         return replace(self, drawn_rows=rows_read(kernel, self))
 
-    def case(self) -> Case:
+    def case(self, threads: int = 1) -> Case:
         """Draw the inputs."""
         if self.runner:
             tensors = self._as_stored(self.runner.draw(self.pass_, self.selection, self.drawn_rows))
             inputs = self.runner.description
         else:
-            tensors = self._seeded()
+            tensors = self._seeded(threads)
             inputs = f"{self.values}, seed {self.seed}"
         case = Case(self.problem, self.pass_, tensors, self.kernel, self.placement, self.selection)
         return replace(
             case, provenance={"inputs": inputs}, notes=self.notes, call=self.call, drawn_rows=self.drawn_rows
         )
 
-    def _seeded(self) -> Tensors:
+    def _seeded(self, threads: int) -> Tensors:
         """A backward alone gets `o` and `lse` from float64 attention."""
         gpu = GPUS.get(Spec.parse(self.kernel).arch) if self.kernel and self.problem.dtype == "fp8" else None
         fnuz = gpu is not None and gpu.fp8 is E4M3_FNUZ
-        drawn = generate(self.problem, self.pass_, self.seed, self.values, "fnuz" if fnuz else "ocp", self.drawn_rows)
+        fp8: Fp8 = "fnuz" if fnuz else "ocp"
+        for_each = partial(in_blocks, threads=threads)
+        drawn = generate(self.problem, self.pass_, self.seed, self.values, fp8, self.drawn_rows, for_each)
         tensors = self._as_stored({name: x for name, x in drawn.items() if name not in LENGTHS})
         if self.pass_ == "backward":
-            forward = Case(self.problem, "forward", tensors, selection=replace(self.selection, rows=None))
-            exact = attention(forward)
+            selection = replace(self.selection, rows=None)
+            forward = Case(self.problem, "forward", tensors, selection=selection, drawn_rows=self.drawn_rows)
+            exact = attention(forward, threads=threads)
             if (unit := lse_unit(self)) != 1:
                 exact["lse"] /= unit
-            tensors = tensors | self._as_stored(self._rounded(forward, exact))
+            tensors = tensors | self._as_stored(rounded(forward, exact))
         return tensors
-
-    def _rounded(self, forward: Case, exact: Tensors) -> Tensors:
-        if "o" not in self.drawn_rows:
-            return rounded(forward, exact)
-        index = row_index(exact["o"], self.drawn_rows["o"])
-        drawn = rounded(forward, exact | {"o": exact["o"][index]})
-        o = untouched_zeros(exact["o"].shape, drawn["o"].dtype)
-        o[index] = drawn["o"]
-        return drawn | {"o": o}
 
     def _as_stored(self, tensors: Tensors) -> Tensors:
         return {name: _sharing_values(x, self.placement[name].strides) for name, x in tensors.items()}

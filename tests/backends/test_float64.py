@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from fmha_ref.arith.philox import dropout_bytes
-from fmha_ref.backends import float64
+from fmha_ref.backends import exact_heads, float64
 from fmha_ref.files.case_file import read_case
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.generate import generate, make_problem
@@ -94,7 +94,9 @@ def by_autograd(case, torch):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(float64, "_BLOCK_ROWS", 11)
+    for module in (float64, exact_heads):
+        monkeypatch.setattr(module, "ROWS_AT_ONCE", 11)
+        monkeypatch.setattr(module, "KEYS_AT_ONCE", 13)
 
 
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
@@ -142,7 +144,7 @@ def test_a_selection_gives_the_same_values_where_it_covers(options, pass_, small
     case, selection, steps = make_case(pass_, **options), Selection((0,), (2, 3), (1, 18, 19)), []
     whole = float64.attention(case)
     part = float64.attention(replace(case, selection=selection), steps.append)
-    assert steps == [0.5, 1.0]
+    assert steps == pytest.approx(np.arange(1, len(steps) + 1) / len(steps)) and len(steps) >= 2
     for name in part.keys() - {"dsink"}:
         covered = np.broadcast_to(selection.covered(case.problem, name, part[name].shape), part[name].shape)
         assert covered.any() and not part[name].all()

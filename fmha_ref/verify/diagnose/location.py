@@ -9,7 +9,7 @@ from fmha_ref.arith.casts import widen
 from fmha_ref.atomics.report import describe_value
 from fmha_ref.problem.lists import format_list
 from fmha_ref.problem.tensors import KEY_SIDE, Tensors, round_up
-from fmha_ref.verify.bits import is_nan
+from fmha_ref.verify.bits import is_nan, rows_of
 from fmha_ref.verify.blocks import SIDE_OF, differing_blocks, head_matrix, heads_of, tile_height
 from fmha_ref.verify.compare import Comparison
 from fmha_ref.verify.diagnose.terms import find_cause
@@ -92,11 +92,13 @@ def locate(comparison: Comparison, wrong: Tensors, explain: bool) -> Location:
     if not explain:
         return Location(name, region, where, ())
 
-    got = comparison.got[name]
-    expected = comparison.expected[name]
-    pattern = value_pattern(got[mask], expected[mask])
+    chosen = rows_of(comparison.case.covered(name, mask), mask.shape)
+    got = comparison.got[name][chosen]
+    expected = comparison.expected[name][chosen]
+    count = np.count_nonzero(mask[chosen])
+    pattern = value_pattern(got[mask[chosen]], expected[mask[chosen]])
     block = differing_blocks(comparison, name, mask)[0]
-    cause = find_cause(comparison, name, block, mask) if np.count_nonzero(mask) > 1 or name == "lse" else None
+    cause = find_cause(comparison, name, block, mask) if count > 1 or name == "lse" else None
     findings = [pattern] if pattern else []
     if cause and (cause.terms or not pattern):
         noun = "keys" if block.side == "keys" else "rows"
@@ -105,7 +107,7 @@ def locate(comparison: Comparison, wrong: Tensors, explain: bool) -> Location:
         findings.append(f"{cause.text} (fitted in {seen})")
     findings += _deductions(name, set(wrong), comparison.tensors.keys() - wrong.keys())
     is_first = name == next(iter(comparison.tensors))
-    unrelated = is_first and mask.mean() > 0.5 and not pattern and _unrelated(got, expected)
+    unrelated = is_first and 2 * count > mask.size and not pattern and _unrelated(got, expected)
     return Location(name, region, where, tuple(findings), cause and cause.terms, bool(unrelated))
 
 
@@ -134,6 +136,7 @@ def _width(comparison: Comparison, name: str) -> int:
 
 def _region_of(comparison: Comparison, name: str, wrong: np.ndarray) -> Region:
     problem = comparison.case.problem
+    count = 0
     batches = set()
     heads = set()
     rows: set[int] = set()
@@ -141,11 +144,12 @@ def _region_of(comparison: Comparison, name: str, wrong: np.ndarray) -> Region:
     for sequence, head in heads_of(comparison.case, name):
         mask = head_matrix(problem, name, wrong, sequence, head)
         if mask.any():
+            count += int(np.count_nonzero(mask))
             batches.add(sequence.batch)
             heads.add(head // problem.group if name in KEY_SIDE else head)
             rows.update(np.flatnonzero(mask.any(axis=1)).tolist())
             columns.update(np.flatnonzero(mask.any(axis=0)).tolist())
-    if len(columns) > 1 and np.count_nonzero(wrong) < _ENOUGH:
+    if len(columns) > 1 and count < _ENOUGH:
         stop = min(round_up(max(columns) + 1, _VECTOR), _width(comparison, name))
         columns = set(range(min(columns) // _VECTOR * _VECTOR, stop))
     return Region(tuple(sorted(batches)), tuple(sorted(heads)), _in_runs(rows), _in_runs(columns))

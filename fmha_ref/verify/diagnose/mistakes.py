@@ -15,7 +15,7 @@ from numpy.linalg import norm
 from fmha_ref.arith.arrays import fma_array
 from fmha_ref.arith.casts import widen
 from fmha_ref.atomics.layout import dense_strides
-from fmha_ref.backends.float64 import row_block
+from fmha_ref.backends.float64 import forward_rows
 from fmha_ref.families.alterations import borrow_strides, unmask_key_tail
 from fmha_ref.families.kernel import Direction, Kernel
 from fmha_ref.families.spec import Spec
@@ -69,7 +69,7 @@ def _with_options(case: Case, options: Mapping[str, Any]) -> Case:
 def _float64(case: Case, block: Block, options: Mapping[str, object]) -> Tensors:
     """A block of the forward in float64, with these options of the problem changed."""
     forward = _with_options(replace(case, pass_="forward"), options)
-    return row_block(forward, block.sequence, block.head, slice(block.start, block.stop))
+    return forward_rows(forward, block.sequence, block.head, slice(block.start, block.stop))
 
 
 def suspects(comparison: Comparison, blocks: list[Block]) -> tuple[list[Mistake], int]:

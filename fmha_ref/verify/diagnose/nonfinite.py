@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from fmha_ref.arith.casts import widen
+from fmha_ref.problem.blocks import spans
 from fmha_ref.problem.tensors import KEY_SIDE
 from fmha_ref.tiles.work import Rect
 from fmha_ref.verify.blocks import SIDE_OF, Block, as_matrix, block_at, head_matrix, heads_of
 from fmha_ref.verify.compare import Comparison
-from fmha_ref.verify.products import operand_of
+from fmha_ref.verify.products import HeadInput
 from fmha_ref.verify.replay import Replayer
 
 # The steps of a tile, by their names in a trace. Their values are [rows, keys], [rows, ...] and [keys, ...].
@@ -31,6 +32,7 @@ _FEEDS = {
     "dk": ("s", "p", "dp", "ds", "ds_cast", "dk_acc"),
     "dq": ("s", "p", "dp", "ds", "ds_cast", "dq_partial"),
 }
+_ROWS_AT_ONCE = 4096
 _READS = {"o": "q k v", "lse": "q k", "d": "o do", "dv": "q k do lse", "dk": "q k v do o lse", "dq": "q k v do o lse"}
 
 
@@ -108,16 +110,16 @@ def _bad_input(replayer: Replayer, kind: str, block: Block, head: int, at: int) 
     """Look in row `at` of the inputs that have the output's rows, and in the whole head of the others."""
     tensors = replayer.case.tensors | replayer.earlier
     for name in _READS[kind].split():
-        if name in ("o", "lse"):
-            values = widen(head_matrix(replayer.problem, name, tensors[name], block.sequence, head))
-        else:
-            values = operand_of(replayer.case, name, block.sequence, head)
-        bad = _is_bad(name, values)
-        if (name in KEY_SIDE) == (block.side == "keys"):
-            bad[:at] = bad[at + 1 :] = False
-        if bad.any():
-            row, column = np.argwhere(bad)[0].tolist()
-            return f"It comes from the input {name}, which is {values[row, column]} at row {row}, column {column}"
+        whole = head_matrix(replayer.problem, name, tensors[name], block.sequence, head)
+        is_like_output = (name in KEY_SIDE) == (block.side == "keys")
+        for rows in [slice(at, at + 1)] if is_like_output else spans(0, len(whole), _ROWS_AT_ONCE):
+            if name in ("o", "lse"):
+                values = widen(whole[rows])
+            else:
+                values = HeadInput(replayer.case, name, block.sequence, head).rows(rows.start, rows.stop)
+            for row, column in np.argwhere(_is_bad(name, values))[:1].tolist():
+                place = f"row {rows.start + row}, column {column}"
+                return f"It comes from the input {name}, which is {values[row, column]} at {place}"
     return None
 
 

@@ -20,6 +20,8 @@ from fmha_ref.verify.replay import Replayer
 
 _EXPLAINS = 0.9  # the share of a difference's energy, above rounding, that a cause must account for
 _FOLLOWS = 0.3  # the share from which some tiles are named as a lead
+_MOST_TERMS = 2**21  # in all the rows that are fitted
+_LEAST_ROWS = 8
 
 
 class Cause(NamedTuple):
@@ -60,6 +62,8 @@ def find_cause(comparison: Comparison, name: str, block: Block, wrong: np.ndarra
     rows = np.flatnonzero(is_wrong & np.isfinite(got + expected).all(axis=1))
     if not len(rows):
         return None
+    terms_a_row = block.scores(problem) // (block.stop - block.start)
+    rows = rows[: max(_MOST_TERMS // max(terms_a_row, 1), _LEAST_ROWS)]
     got = got[rows]
     expected = expected[rows]
     ulp = 2.0 ** -format_of(comparison.got[name].dtype).fraction_bits
@@ -152,28 +156,34 @@ class _TermFit:
     def single_term(self) -> Cause | None:
         """One term in each row: the same for all rows, or one at a fixed distance from the diagonal."""
         values = self.difference.values
-        operands = np.stack([product.operand.T for product in self.products])  # by query head, column and term
-        if not operands.size:
+        count = self.products[0].count
+        if not count:
             return None
-        sizes = np.square(operands).sum(axis=1, keepdims=True)
-        if self.o_direction is not None:
-            sizes = sizes - np.square(self.o_direction @ operands)
-        factors = np.nan_to_num(values @ operands / sizes, posinf=0, neginf=0)  # by query head, row and term
-        energies = (np.square(factors) * sizes).sum(axis=0)  # the operands of a group's heads are nearly orthogonal
+        factors, all_weights = np.zeros((2, len(self.products), len(values), count))  # by query head, row and term
+        energies = np.zeros((len(values), count))  # the operands of a group's heads are nearly orthogonal
+        for n, product in enumerate(self.products):
+            for terms in product.spans():
+                operand = product.operand(terms).T
+                sizes = np.square(operand).sum(axis=0)
+                if self.o_direction is not None:
+                    sizes = sizes - np.square(self.o_direction @ operand)
+                factors[n, :, terms] = np.nan_to_num(values @ operand / sizes, posinf=0, neginf=0)
+                energies[:, terms] += np.square(factors[n, :, terms]) * sizes
+                all_weights[n, :, terms] = product.weights(terms)[0][self.rows]
         term = energies.argmax(axis=1)  # for each row, the one that fits best
         at = np.arange(len(values)), term
         if self.difference.share(float(np.square(values).sum() - energies[at].sum())) < _EXPLAINS:
             return None
 
         head = abs(factors[:, *at]).argmax(axis=0)
-        weights = np.stack([product.weights[self.rows] for product in self.products])[head, *at]
+        weights = all_weights[head, *at]
         strong = energies[at] >= np.median(energies[at])  # the half of the rows whose fit is surest
         if (weights[strong] == 0).mean() > 0.5:
             happened = "is counted, though the mask hides it"
         else:
             happened = _what_happened(np.median((factors[head, *at] / weights)[strong]))
         if (common := _nearly_all(term[strong])) is not None:
-            last = " (the last)" if common == operands.shape[2] - 1 else ""
+            last = " (the last)" if common == count - 1 else ""
             return Cause(f"{self.noun} {common}{last} {happened}", range(common, common + 1))
         sequence = self.block.sequence
         own = self.block.start + self.rows
@@ -186,18 +196,18 @@ class _TermFit:
 
     def tiles(self) -> Cause | None:
         """Some adjacent tiles' part of the sum; or, in O, a factor on all the tiles before one."""
-        if not len(self.products[0].operand):
+        if not self.products[0].count:
             return None
         parts = {product.head: self._tile_sums(product) for product in self.products}
         fits = [(*self._best_run(parts[product.head]), product) for product in self.products]
         share, factor, tiles, product = max(fits, key=lambda fit: fit[0])
-        terms = range(tiles.start * product.tile, min(tiles.stop * product.tile, len(product.operand)))
+        terms = range(tiles.start * product.tile, min(tiles.stop * product.tile, product.count))
         kind = "query tile" if self.block.side == "keys" else "key tile"
         name = f"{kind} {tiles[0]}" if len(tiles) == 1 else f"the run of {kind}s {tiles[0]}-{tiles[-1]}"
         name += f" ({self.noun}s {terms[0]}-{terms[-1]})"
         if len(self.products) > 1:
             name += f" of query head {product.head}"
-        if share >= _EXPLAINS and len(terms) < sum(len(each.operand) for each in self.products):
+        if share >= _EXPLAINS and len(terms) < sum(each.count for each in self.products):
             return Cause(f"{name} {_what_happened(factor)}", terms)
         if self.lse_agrees:
             earlier = np.cumsum(parts[product.head][:-1], axis=0)
@@ -205,13 +215,15 @@ class _TermFit:
             if max(shares, default=0) >= _EXPLAINS:
                 tile = f"key tile {np.argmax(shares) + 1}"
                 return Cause(f"the sum of the tiles before {tile} has a wrong factor: O's rescale at that tile")
-        if share >= _FOLLOWS and 2 * len(terms) <= len(product.operand):
+        if share >= _FOLLOWS and 2 * len(terms) <= product.count:
             return Cause(f"the difference follows {name} more than any other", terms)
         return None
 
     def _tile_sums(self, product: GemmTerms) -> np.ndarray:
-        tiles = [slice(start, start + product.tile) for start in range(0, len(product.operand), product.tile)]
-        return np.stack([self._projected(product.weights[self.rows, tile] @ product.operand[tile]) for tile in tiles])
+        tiles = product.spans(tiles=1)
+        return np.stack(
+            [self._projected(product.weights(tile)[0][self.rows] @ product.operand(tile)) for tile in tiles]
+        )
 
     def _best_run(self, parts: np.ndarray) -> tuple[float, float, range]:
         """The shortest run of tiles that explains as much as any: its share, its factor, and the run.

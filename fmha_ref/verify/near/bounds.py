@@ -79,25 +79,33 @@ class Bounds:
     def _products(self, block: Block) -> dict[str, list[GemmTerms]]:
         return products(self._replayer, self.kernel.passes[block.direction].pipeline, block, self.unit)
 
-    def _ends(self, product: GemmTerms, terms: slice = slice(None)) -> Span:
-        """The bounds of the float32 sum of these terms."""
-        operand = product.operand[terms]
-        slack = (product.slack[:, terms] + self._rounding(product, terms)) @ abs(operand)
-        return _around(product.weights[:, terms] @ operand, slack)
+    def _ends(self, product: GemmTerms, spans: list[slice] | None = None) -> Span:
+        """The bounds of the float32 sum of these terms, which are all by default."""
+        centre, slack, rounding = self._sums(product, spans or product.spans())
+        return _around(centre, slack + rounding)
 
-    def _rounding(self, product: GemmTerms, terms: slice = slice(None)) -> np.ndarray:
-        """How far the float32 arithmetic after the cast can move each weight."""
-        weights = product.weights[:, terms]
-        visible = np.count_nonzero(weights, axis=1)[:, None]
-        return abs(weights) * (self.unit * (1 + visible / _TERMS_PER_ROUNDING) + product.drift)
+    def _sums(self, product: GemmTerms, spans: list[slice]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The sum of some terms, how far their casts can move it, and how far the float32 arithmetic after them."""
+        height = product.block.stop - product.block.start
+        centre, slack, size = np.zeros((3, height, product.columns))
+        visible = np.zeros((height, 1))
+        for terms in spans:
+            weights, weight_slack = product.weights(terms)
+            operand = product.operand(terms)
+            centre += weights @ operand
+            slack += weight_slack @ abs(operand)
+            size += abs(weights) @ abs(operand)
+            visible += np.count_nonzero(weights, axis=1, keepdims=True)
+        return centre, slack, size * (self.unit * (1 + visible / _TERMS_PER_ROUNDING) + product.drift)
 
     def _forward(self, block: Block) -> dict[str, Span]:
         (product,) = self._products(block)["o"]
         self.one_sided["o", block] = product.one_sided
-        ends = self._ends(product)
+        centre, cast_slack, rounding = self._sums(product, product.spans())
+        ends = _around(centre, cast_slack + rounding)
         if self.kernel.forward.o_cast.format is FP32:
             # With an 8-bit matrix instruction the model itself can be far from the exact product, so allow for both.
-            own = _around(self._expected("o", block), self._rounding(product) @ abs(product.operand))
+            own = _around(self._expected("o", block), rounding)
             ends = Span(np.minimum(ends.low, own.low), np.maximum(ends.high, own.high))
         spans = {"o": _cast(self.kernel.forward.o_cast, ends)}
         if "lse" in self.comparison.expected:  # its error is the relative error of the row's sum
@@ -133,15 +141,15 @@ class Bounds:
         bits cannot change its addends, or if it lies within the bound of the model's addends: there, `legal` decides.
         """
         backward = self.kernel.backward
-        shape = block.stop - block.start, product.operand.shape[1]
+        shape = block.stop - block.start, product.columns
         lows = Addends(shape, add)
         highs = Addends(shape, add)
         no_room = np.ones(shape, bool)
-        for start in range(0, len(product.operand), product.tile):
-            terms = slice(start, start + product.tile)
-            rows = np.flatnonzero((abs(product.weights[:, terms]) + product.slack[:, terms]).any(axis=1))
+        for terms in product.spans(tiles=1):
+            weights, slack = product.weights(terms)
+            rows = np.flatnonzero((abs(weights) + slack).any(axis=1))
             if len(rows):
-                addend = _cast(backward.dq.cast, self._ends(product, terms))
+                addend = _cast(backward.dq.cast, self._ends(product, [terms]))
                 lows.record(rows[0], addend.low[rows[0] : rows[-1] + 1])
                 highs.record(rows[0], addend.high[rows[0] : rows[-1] + 1])
                 no_room &= addend.low == addend.high
@@ -161,6 +169,7 @@ class Bounds:
         slack = np.zeros_like(centre)
         for sequence, head in self.sharing_bias(block.sequence, block.head):
             (product,) = self._products(block._replace(sequence=sequence, head=head))["dbias"]
-            centre += product.weights
-            slack += product.slack
+            weights, weight_slack = product.weights(slice(0, product.count))
+            centre += weights
+            slack += weight_slack
         return _cast(Cast(format_of(self.comparison.got["dbias"].dtype)), _around(centre, slack))

@@ -17,6 +17,7 @@ import numpy as np
 
 from fmha_ref.arith.casts import widen
 from fmha_ref.files.digits import printed_alike
+from fmha_ref.verify.bits import rows_of
 from fmha_ref.verify.blocks import Block, as_matrix, block_at, differing_blocks, height_of, score_total
 from fmha_ref.verify.compare import Comparison
 from fmha_ref.verify.near.bounds import Bounds
@@ -58,7 +59,7 @@ def judge(comparison: Comparison, thorough: bool = False, roundings: float | Non
         output = _Output(bounds, name, check.wrong)
         with np.errstate(all="ignore"):
             beyond = output.beyond(budget)
-        nearness.beyond[name] = beyond if beyond.any() else None
+        nearness.beyond[name] = beyond if output.has_any(beyond) else None
         if output.skipped:
             nearness.skipped[name] = output.skipped
     return nearness
@@ -86,6 +87,10 @@ class _Output:
         self._beyond: dict[Block, np.ndarray] = {}
         self._means: dict[Block, np.ndarray] = {}  # for `_is_biased`
 
+    def has_any(self, mask: np.ndarray) -> bool:
+        """Whether a mask of this output holds an element. Only the chosen rows are read."""
+        return bool(mask[rows_of(self.case.covered(self.name, mask), mask.shape)].any())
+
     def beyond(self, budget: float) -> np.ndarray:
         """A mask of the differing elements that last bits do not explain."""
         if self.name == "dsink":
@@ -93,7 +98,7 @@ class _Output:
         blocks = self._dbias_blocks() if self.name == "dbias" else differing_blocks(self.comparison, self.name)
         if not blocks or all(self._beyond_in(block).any() for block in (blocks[0], blocks[-1])):
             return self.wrong  # even the mildest difference is real, so there is no noise to take out
-        beyond = self.wrong.copy()  # an element that is in no block has no terms to round, so it stays wrong
+        beyond = self.case.copy_of(self.name, self.wrong)  # an element in no block has no terms, so it stays wrong
         last_failed = False
         for done, block in enumerate(blocks):
             if budget > 0:
@@ -103,7 +108,7 @@ class _Output:
             else:
                 self.skipped = self.skipped or (done, len(blocks))
                 self._rows(block, beyond)[...] &= last_failed
-        if not beyond.any():
+        if not self.has_any(beyond):
             for block in self._biased_together():
                 self._rows(block, beyond)[...] = self._rows(block, self.wrong)
         return beyond

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.families.evidence import Evidence
 from fmha_ref.problem.printing import ShownAsText, first_of
@@ -29,6 +28,7 @@ class Verification(Judgement, ShownAsText):
     diagnosis: "Diagnosis | None" = None  # where bits differ, or the model has a NaN or an infinity
     other_objects: bool = False  # The real run had objects that the model was not held to.
     whole_float64: bool = False  # `accuracy` takes no sample, however large the problem is.
+    threads: int = 1  # for `accuracy`
 
     def __bool__(self) -> bool:
         return self.passed
@@ -75,8 +75,7 @@ class Verification(Judgement, ShownAsText):
         """How close the dump is to float64 attention. That never changes the verdict."""
         case = self.comparison.case
         first_wrong = self.diagnosis.first_wrong(case.problem) if self.diagnosis else None
-        with ieee_mode():
-            return Float64Reference(case, first_wrong, self.whole_float64).measure(self.comparison.got)
+        return Float64Reference(case, first_wrong, self.whole_float64, self.threads).measure(self.comparison.got)
 
     @property
     def identified(self) -> str | None:

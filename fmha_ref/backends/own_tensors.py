@@ -1,0 +1,80 @@
+"""Giving a case tensors of its own, in place of a caller's arrays or a mapped file. A selection keeps only its part."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fmha_ref.backends.interface import kernel_of
+from fmha_ref.backends.rows_read import rows_read
+from fmha_ref.problem.blocks import array_blocks
+from fmha_ref.problem.case import Case
+from fmha_ref.problem.generate import check_fit
+from fmha_ref.problem.sparse import MATRICES, is_small_part, own_rows, sparse_copy
+from fmha_ref.problem.tensors import Tensors, logical_shapes
+from fmha_ref.problem.untouched import drop_file_pages, is_mapped
+from fmha_ref.tiles.threads import copy_into, in_blocks
+
+_BLOCKS_MAPPED = 64  # of a file at once. They count as memory until they are dropped
+
+
+def with_own_inputs(case: Case, backend: str | None, threads: int) -> Case:
+    """A case that no later change to the caller's arrays reaches. With a backend, it is for one run on that."""
+    drawn_rows = {}
+    if backend in ("model", "emulator", "float64") and is_small_part(case.problem, case.selection):
+        drawn_rows = rows_read(None if backend == "float64" else kernel_of(case), case)
+    tensors = {
+        name: sparse_copy(name, x, drawn_rows[name]) if name in drawn_rows else _own_copy(x, threads)
+        for name, x in case.tensors.items()
+    }
+    return replace(case, tensors=tensors, drawn_rows=drawn_rows)
+
+
+def _own_copy(x: np.ndarray, threads: int) -> np.ndarray:
+    """A copy with its axes in the same order, in which a broadcast axis stays broadcast."""
+    stored = x[(*(slice(None) if stride else slice(1) for stride in x.strides), ...)]
+    copy = copy_into(np.empty_like(stored), stored, threads)
+    return copy if stored.shape == x.shape else np.broadcast_to(copy, x.shape)
+
+
+def read_whole(case: Case, threads: int) -> Case:
+    """The case, with all that it has mapped of a file read into memory."""
+    check_fit(sum(x.nbytes for x in case.tensors.values() if is_mapped(x)))
+    tensors = {name: _read(x, threads) for name, x in case.tensors.items()}
+    return replace(case, tensors=tensors, per_head={name: _read(x, threads) for name, x in case.per_head.items()})
+
+
+def read_selection(case: Case, threads: int) -> Case:
+    """As `read_whole`. But if the case chooses a small part, only the chosen heads are read."""
+    problem = case.problem
+    if not (is_mapped(case.tensors["q"]) and is_small_part(problem, case.selection)):
+        return read_whole(case, threads)
+    heads = case.selection.slices(problem)
+
+    def chosen_part(tensors: Tensors) -> Tensors:
+        return {
+            name: sparse_copy(name, x, own_rows(problem, name, x.shape, heads))
+            if name in MATRICES
+            else _read(x, threads)
+            for name, x in tensors.items()
+        }
+
+    shapes = logical_shapes(problem)
+    read = [name for name in (*case.inputs, "o") if name in MATRICES]
+    return replace(
+        case,
+        tensors=chosen_part(case.tensors),
+        per_head=chosen_part(case.per_head),
+        drawn_rows={name: own_rows(problem, name, shapes[name], heads) for name in read},
+        in_file={name: case.tensors[name] for name in read if name in case.tensors},
+    )
+
+
+def _read(x: np.ndarray, threads: int) -> np.ndarray:
+    if not is_mapped(x):
+        return x
+    copy = np.empty_like(x)
+    blocks = array_blocks(x.shape)
+    for start in range(0, len(blocks), _BLOCKS_MAPPED):
+        in_blocks(lambda block: np.copyto(copy[block], x[block]), blocks[start : start + _BLOCKS_MAPPED], threads)
+        drop_file_pages(x)
+    return copy

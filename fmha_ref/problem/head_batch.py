@@ -1,0 +1,85 @@
+"""Heads of equal lengths, indexed together, so that a problem of many small heads costs no Python for each."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fmha_ref.problem.blocks import BLOCK_ELEMENTS, spans
+from fmha_ref.problem.problem import Problem, Sequence
+from fmha_ref.problem.tensors import KEY_SIDE, axis_names, row_range
+
+Head = tuple[Sequence, int]  # a sequence and a query head
+
+
+@dataclass(frozen=True, eq=False)
+class HeadBatch:
+    """Some query heads whose sequences all have the same `seqlen_q` and the same `seqlen_k`."""
+
+    problem: Problem
+    slices: list[Head]
+
+    def __len__(self) -> int:
+        return len(self.slices)
+
+    @property
+    def sequence(self) -> Sequence:
+        """The first head's sequence. Its lengths are those of all."""
+        return self.slices[0][0]
+
+    @cached_property
+    def batches(self) -> np.ndarray:
+        """Each one's batch entry."""
+        return np.array([sequence.batch for sequence, _ in self.slices])
+
+    @cached_property
+    def heads(self) -> np.ndarray:
+        """Each one's query head."""
+        return np.array([head for _, head in self.slices])
+
+    def length(self, name: str) -> int:
+        """How many rows each has in a tensor."""
+        rows = row_range(self.problem, name, self.sequence)
+        return rows.stop - rows.start
+
+    def places(self, name: str) -> list[tuple[int, int]]:
+        """Each one's batch entry, and its position on the head axis of q or k, whichever the tensor is like."""
+        step = self.problem.group if name in KEY_SIDE else 1
+        return [(sequence.batch, head // step) for sequence, head in self.slices]
+
+    def index(self, name: str, shape: tuple[int, ...], rows: slice | np.ndarray) -> tuple[np.ndarray, ...]:
+        """As `head_of`, for some rows of all these heads. It gives [heads, rows] or [heads, rows, columns]."""
+        axes = [axis for axis in axis_names(name, self.problem.varlen) if axis != "column"]
+        extent = dict(zip(axes, shape, strict=False))
+        numbers = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
+        index = {
+            "batch": self.batches[:, None] % extent.get("batch", 1),
+            "head": self.heads[:, None] * extent["head"] // self.problem.heads,
+            "row": self._first_rows(name)[:, None] + numbers,
+        }
+        return tuple(index[axis] for axis in axes)
+
+    def take(self, name: str, tensor: np.ndarray, rows: slice | np.ndarray) -> np.ndarray:
+        """A copy of these rows of each head."""
+        return tensor[self.index(name, tensor.shape, rows)]
+
+    def _first_rows(self, name: str) -> np.ndarray:
+        if not self.problem.varlen:
+            return np.zeros(1, np.int64)
+        return np.array([row_range(self.problem, name, sequence).start for sequence, _ in self.slices])
+
+
+def head_blocks(problem: Problem, heads: Iterable[Head], name: str, columns: int) -> Iterator[tuple[HeadBatch, slice]]:
+    """All rows of these heads in a tensor, in blocks: many small heads at a time, or some rows of a large one."""
+    by_lengths = defaultdict(list)
+    for sequence, head in heads:
+        by_lengths[sequence.seqlen_q, sequence.seqlen_k].append((sequence, head))
+    most_rows = max(BLOCK_ELEMENTS // max(columns, 1), 1)
+    for alike in by_lengths.values():
+        length = HeadBatch(problem, alike).length(name)
+        for some in spans(0, len(alike), max(most_rows // max(length, 1), 1)):
+            batch = HeadBatch(problem, alike[some])
+            for rows in spans(0, length, most_rows):
+                yield batch, rows
