@@ -2,8 +2,9 @@
 
 import atexit
 import gc
-import os
 import sys
+
+from fmha_ref import cli
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # Python's 700 searches the imported modules for garbage again and again
 
@@ -13,9 +14,6 @@ def main() -> None:
     if sys.argv[1:2] != ["emulate"]:
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         atexit.register(gc.freeze)  # The system frees the modules faster than a last collection does.
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The work has its own threads, and BLAS's would spin.
-    from fmha_ref import cli
-
     cli.main()
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fmha_ref.arith.blas_threads import one_blas_thread
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.backends.exact_heads import KEYS_AT_ONCE, ROWS_AT_ONCE, ExactHeads, Stored, exactly, keys_seen
 from fmha_ref.backends.interface import Run, Settings
@@ -67,7 +68,7 @@ def attention(case: Case, progress: Callable[[float], None] | None = None, threa
     outputs = {name: zeros(name, shapes[name], np.float64) for name in names if name != "dq_acc"}
     parts = [_chosen_part(case, members) for members in batched_groups(problem, case.selection.slices(problem))]
     total = sum(len(part.members) * len(part.rows) + len(part.keys) for part in parts)
-    with ieee_mode(), np.errstate(all="ignore"):
+    with ieee_mode(), one_blas_thread(), np.errstate(all="ignore"):
         for done, block in enumerate(exact_blocks(case, parts, exactly, threads), 1):
             _store(problem, block, outputs)
             if progress:

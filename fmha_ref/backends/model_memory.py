@@ -11,16 +11,17 @@ from dataclasses import replace
 import numpy as np
 
 from fmha_ref.atomics.layout import Role, dense_strides
+from fmha_ref.atomics.space import WORD, align
 from fmha_ref.backends.rows_read import stray_addresses
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.sparse import MATRICES
 from fmha_ref.problem.tensors import Tensors
 from fmha_ref.problem.untouched import SPARSE
 from fmha_ref.tiles import host
+from fmha_ref.tiles.audit import accesses, audit
 from fmha_ref.tiles.backward import Backward
 from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.launches import launches_of
-from fmha_ref.tiles.runner import accesses, audit
 from fmha_ref.tiles.tensors import AttentionMemory
 
 
@@ -50,7 +51,7 @@ def _use_large_pages(memory: AttentionMemory) -> None:
         allocation = tensor.allocation
         is_full = tensor.gapless and tensor.layout.role is not Role.INPUT and tensor.layout.extent("split") == 1
         if is_full and allocation.size >= SPARSE and not allocation.fill:
-            allocation.use(np.zeros_like(allocation.data))
+            allocation.use(np.zeros(align(allocation.size, WORD), np.uint8))
 
 
 def _stray_addressing(pipeline: Forward | Backward, case: Case, memory: AttentionMemory) -> dict[str, list[object]]:

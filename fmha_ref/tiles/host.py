@@ -23,6 +23,7 @@ from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.sparse import MATRICES, sparse_zeros
 from fmha_ref.problem.tensors import DESCALES, Tensors, axis_names, ceil_div, head_of, logical_shapes, row_index
 from fmha_ref.tiles.backward import Backward
+from fmha_ref.tiles.batch import Heads
 from fmha_ref.tiles.grouped_heads import kernel_place
 from fmha_ref.tiles.operand import RAW, Operand
 from fmha_ref.tiles.pipeline import Pipeline
@@ -296,13 +297,11 @@ def _read_by_head(
 def _gather(memory: AttentionMemory, name: str, heads: HeadBatch, span: slice, columns: int) -> np.ndarray:
     """Some rows of these heads, as [heads, rows, columns]."""
     tensor = memory[name]
-    of_sequences = {sequence: tensor.slice(sequence, 0) for sequence in {sequence for sequence, _ in heads.slices}}
-    firsts = [(of_sequences[sequence], head) for sequence, head in heads.slices]
-    offsets = np.array([first.offset + head * first.terms["head"].stride for first, head in firsts])
+    matrices = tensor.slices(Heads(heads.slices))
     rows = np.arange(span.start, span.stop)
     swizzle = tensor.layout.swizzle
     row_in_block = rows % swizzle.rows if swizzle else 0
-    starts = offsets[:, None] + (rows - row_in_block) * firsts[0][0].stride
+    starts = np.reshape(matrices.offset, (-1, 1)) + (rows - row_in_block) * matrices.stride
     within = swizzle.index[row_in_block, :columns] if swizzle else np.arange(columns)
     elements = tensor.allocation.data.view(f"u{tensor.itemsize}")
     if starts.max() + within.max(initial=0) >= len(elements):

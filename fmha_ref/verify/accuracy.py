@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from fmha_ref.arith.blas_threads import one_blas_thread
 from fmha_ref.arith.casts import Cast
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.arith.formats import BF16, FP16, format_of
@@ -185,7 +186,7 @@ class Float64Reference:
 
     def measure_each(self, dumps: Iterable[tuple[Case, Tensors]]) -> list[Accuracy | None]:
         """As `measure`, in one pass, for several sets of outputs. Each comes with the case that it belongs to."""
-        with ieee_mode(), np.errstate(all="ignore"):
+        with ieee_mode(), one_blas_thread(), np.errstate(all="ignore"):
             of_dumps = [self._errors_of(case, outputs) for case, outputs in dumps]
             exact = exact_blocks(self.case, self._parts, exactly, self._threads)
             plain = exact_blocks(self.case, self._parts, self._in_input_type, self._threads)

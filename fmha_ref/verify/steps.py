@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from fmha_ref.arith.blas_threads import one_blas_thread
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.backends.interface import Run, Settings
 from fmha_ref.files.hints import GAPS
@@ -27,7 +28,7 @@ def verify_case(
     settings = settings or Settings()
     policy = policy or Policy()
     refuse_unread(case)
-    with ieee_mode(), np.errstate(all="ignore"):
+    with ieee_mode(), one_blas_thread(), np.errstate(all="ignore"):
         resolution = resolve(case, settings, policy.open_)
         judgement = judge(resolution.comparison, policy, settings, real)
         comparison = judgement.comparison
