@@ -1,4 +1,7 @@
-"""What a run will cost, known before it starts: its time, to an order of magnitude, and whether it fits at all."""
+"""What a run will cost, known before it starts: its time, and whether it fits at all.
+
+Times are those of one core at the usual rates. `workflows/timing.py` scales them to this machine.
+"""
 
 import math
 from collections import Counter
@@ -7,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from fmha_ref.backends.exact_heads import key_range
+from fmha_ref.backends.float64 import block_height
 from fmha_ref.backends.interface import CaseLike
 from fmha_ref.families.kernel import Kernel
 from fmha_ref.problem.case import Case
@@ -21,37 +25,36 @@ from fmha_ref.tiles.tensors import AttentionMemory
 # The model's multiply-adds a second on one recent x86 core, softmax included, by matrix core.
 _RATES = {"cdna3": 1e10, "sm90": 1e10}
 _OTHER_RATE = 3e9
-_FLOAT64_RATE = 5e9  # multiply-adds a second in its matrix products
-_FLOAT64_SECONDS_A_SCORE = 1.5e-8  # for its softmax
-_FLOAT64_CACHED_KEYS = 2**17  # with more, a block has so few rows that reading K and V takes most of the time
+_FLOAT64_RATE = 1e10  # multiply-adds a second in its matrix products
+_FLOAT64_SECONDS_A_SCORE = 1e-8  # for its softmax
+_FLOAT64_ROWS_TO_PAY = 16  # In a block of so many rows, reading K and V takes as long as their products.
 _SECONDS_AN_INPUT = 1e-8  # to draw one element
 _SECONDS_A_VIEW = 4e-4  # to walk one launch's addresses in one head of one tensor or split
 _SAMPLED_BLOCKS = 1024
 MOST_TILES = 2**21  # of one head, whose schedule is held whole
 
 
-def estimate_seconds(
-    case: CaseLike, kernel: Kernel | None, *, model_runs: float = 1, float64_runs: int = 0, values: bool = True
-) -> float:
-    """The time to make any seeded inputs, and to run the kernel's model and float64 attention so many times.
-
-    A run on n threads counts as 1/n. Without `values`, it is the time to walk the kernel's addresses alone.
-    """
-    problem = case.problem
-    selection = case.selection
-    if not values:
-        return _SECONDS_A_VIEW * _views_of_a_head(kernel) * len(selection.slices(problem)) if kernel else 0.0
-    seconds = model_runs * _model_seconds(kernel, problem, selection) if kernel else 0.0
-    if float64_runs:
-        seconds += float64_runs * _float64_seconds(problem, case.pass_, selection)
-    if not isinstance(case, Case):
-        shapes = logical_shapes(problem)
-        names = input_names(problem, case.pass_)
-        elements = sum(elements_to_draw(shapes[name], case.drawn_rows.get(name)) for name in names)
-        seconds += _SECONDS_AN_INPUT * min(elements, physical_memory())  # more than fit are refused at once
-        if case.pass_ == "backward":  # its o and lse come from float64 attention
-            seconds += _float64_seconds(problem, "forward", replace(selection, rows=None))
+def input_seconds(case: CaseLike) -> float:
+    """The time to make any seeded inputs."""
+    if isinstance(case, Case):
+        return 0
+    shapes = logical_shapes(case.problem)
+    names = input_names(case.problem, case.pass_)
+    elements = sum(elements_to_draw(shapes[name], case.drawn_rows.get(name)) for name in names)
+    seconds = _SECONDS_AN_INPUT * min(elements, physical_memory())  # more than fit are refused at once
+    if case.pass_ == "backward":  # its o and lse come from float64 attention
+        seconds += _float64_seconds(case.problem, "forward", replace(case.selection, rows=None))
     return seconds
+
+
+def float64_seconds(case: CaseLike) -> float:
+    """The time of float64 attention."""
+    return _float64_seconds(case.problem, case.pass_, case.selection)
+
+
+def walk_seconds(case: CaseLike, kernel: Kernel) -> float:
+    """The time to walk the kernel's addresses alone, head by head."""
+    return _SECONDS_A_VIEW * _views_of_a_head(kernel) * len(case.selection.slices(case.problem))
 
 
 def _views_of_a_head(kernel: Kernel) -> int:
@@ -64,7 +67,10 @@ def _views_of_a_head(kernel: Kernel) -> int:
     return views
 
 
-def _model_seconds(kernel: Kernel, problem: Problem, selection: Selection) -> float:
+def model_seconds(case: CaseLike, kernel: Kernel) -> float:
+    """The time of the kernel's model."""
+    problem = case.problem
+    selection = case.selection
     seconds = 0.0
     for direction, pass_kernel in kernel.passes.items():
         tile = pass_kernel.pipeline.tile
@@ -84,13 +90,14 @@ def _model_seconds(kernel: Kernel, problem: Problem, selection: Selection) -> fl
 
 def _float64_seconds(problem: Problem, pass_: Pass, selection: Selection) -> float:
     """Its backward computes the forward too, for every row that sees a chosen key."""
-    depth = (problem.hdim_q + problem.hdim_v) * (1 if pass_ == "forward" else 3)
+    depth = (problem.hdim_q + problem.hdim_v) * (1 if pass_ == "forward" else 4)
     seconds = 0.0
     for sequence, heads in heads_by_lengths(problem, selection).items():
         scores = _scores(problem, sequence, selection.rows)
         if selection.rows and pass_ != "forward":
             scores = max(scores, _scores(problem, sequence, None, seeing=selection.rows))
-        slowdown = max(sequence.seqlen_k / _FLOAT64_CACHED_KEYS, 1)
+        rows_at_once = min(block_height(sequence), max(sequence.seqlen_q, 1))
+        slowdown = 1 + _FLOAT64_ROWS_TO_PAY / rows_at_once
         seconds += heads * scores * (_FLOAT64_SECONDS_A_SCORE + slowdown * depth / _FLOAT64_RATE)
     return seconds
 

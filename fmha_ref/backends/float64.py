@@ -110,9 +110,14 @@ def _chosen_part(case: Case, members: list[HeadBatch]) -> Part:
     return Part(members, rows, [span for span in keys if holds(span)])
 
 
+def block_height(sequence: Sequence) -> int:
+    """How many rows are computed at once."""
+    return min(max(_BLOCK_SCORES // max(sequence.seqlen_k, 1), _LEAST_ROWS), ROWS_AT_ONCE)
+
+
 def row_spans(sequence: Sequence, start: int, stop: int) -> list[slice]:
     """These rows, in blocks that are computed at once."""
-    return spans(start, stop, min(max(_BLOCK_SCORES // max(sequence.seqlen_k, 1), _LEAST_ROWS), ROWS_AT_ONCE))
+    return spans(start, stop, block_height(sequence))
 
 
 def key_spans(sequence: Sequence) -> list[slice]:

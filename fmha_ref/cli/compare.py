@@ -107,8 +107,8 @@ def _of_two_runs(flags: RunFlags, a: "Contender", b: "Contender", device: str = 
     backends = [side.backend for side in settled(a, b)]
     if not (a.quantise or b.quantise):
         subject = only_what_is_read(subject, str(backends[0]), flags)
-    is_modelled = backends[0] == "model" and not a.quantise
-    with working(subject, flags, is_modelled, "emulator" in backends, backends.count("float64"), device) as settings:
+    model_runs = backends.count("model") if backends[0] == "model" and not a.quantise else 0
+    with working(subject, flags, model_runs, "emulator" in backends, backends.count("float64"), device) as settings:
         return compare_runs(case_of(subject, flags.threads), a, b, settings, flags.yes)
 
 

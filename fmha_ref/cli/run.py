@@ -50,8 +50,8 @@ def run(
         float64_runs += 2  # to tell the error of the quantisation from the kernel's
     elif is_small_part(subject.problem, subject.selection):
         subject = only_what_is_read(subject, backend, flags)
-    modelled = backend == "model"
-    with working(subject, flags, modelled, backend == "emulator", float64_runs, device) as settings:
+    model_runs = int(backend == "model")
+    with working(subject, flags, model_runs, backend == "emulator", float64_runs, device) as settings:
         result = interface.run(case_of(subject, flags.threads), backend, replace(settings, **vars(gpu)))
         write_case(output, result.recording(), overwrite)
         facts: dict[str, list[object]] = {

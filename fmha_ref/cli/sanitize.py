@@ -34,8 +34,8 @@ def sanitize(
     from fmha_ref.backends import interface, model
     from fmha_ref.cli.inputs import case_of, read_whole_problem
     from fmha_ref.cli.working import (
+        is_slow,
         only_what_is_read,
-        seconds_for,
         sources_of,
         walk_addresses,
         with_emulator_flags,
@@ -55,13 +55,13 @@ def sanitize(
     if backend != "hip":  # with hip, the device completes the spec
         # This also refuses a problem without a kernel, before inputs are made.
         interface.kernel_of(subject, sources_of(flags)).require_addresses()
-    if backend == "model" and (addresses_only or not has_values or seconds_for(subject, flags) > VALUES_WITHIN):
+    if backend == "model" and (addresses_only or not has_values or is_slow(subject, flags, VALUES_WITHIN)):
         result = None
         kernel = interface.kernel_of(subject)
         report, notes = walk_addresses(kernel, subject, flags.yes)
     else:
         subject = only_what_is_read(subject, backend, flags)
-        with working(subject, flags, modelled=False, emulated=backend == "emulator") as settings:
+        with working(subject, flags, model_runs=0, emulated=backend == "emulator") as settings:
             result = interface.run(
                 case_of(subject, flags.threads), backend, with_emulator_flags(settings, emulation, backend)
             )

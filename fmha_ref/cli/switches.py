@@ -16,7 +16,7 @@ def switches(*, flags: RunFlags) -> None:
     from fmha_ref.cli.working import working
 
     subject = read_input(flags)
-    with working(subject, flags, modelled=False) as settings:
+    with working(subject, flags, model_runs=0) as settings:
         found = read_switches(case_of(subject), settings)
     print(found.spec)
     for switch in found.undecided:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from fmha_ref.arith import jit
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.backends import model, model_device
-from fmha_ref.backends.cost import check_grid, estimate_seconds
+from fmha_ref.backends.cost import check_grid, input_seconds, model_seconds, walk_seconds
 from fmha_ref.backends.interface import Settings, kernel_of
 from fmha_ref.cli.flags import CpuFlags, EmulatorFlags, PoolFlags, SourceFlags, flag_name, given_flags
 from fmha_ref.cli.terminal import progress_bar, say
@@ -22,25 +22,31 @@ from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.selection import Selection
 from fmha_ref.tiles.threads import thread_count
 from fmha_ref.workflows.recipe import Recipe
+from fmha_ref.workflows.timing import seconds_here
 
 if TYPE_CHECKING:
     from fmha_ref.workflows.pools import Pool
 
 WORTH_SAYING = 10  # seconds of work, above which the estimate is printed
 WORTH_ASKING = 3600  # and above which the work needs --yes
-_CORES_OF_A_GPU = 150  # an H100 computes a large model about as fast as so many cores
 
 
 def seconds_for(
-    subject: Case | Recipe, cpu: CpuFlags, modelled: bool = True, float64_runs: int = 0, device: str = "cpu"
+    subject: Case | Recipe, cpu: CpuFlags, model_runs: int = 1, float64_runs: int = 0, device: str = "cpu"
 ) -> float:
-    """The time to make the inputs, to run the model if `modelled`, and to run float64 attention so many times."""
+    """The time to make the inputs, and to run the model and float64 attention so many times."""
     kernel = None
-    if modelled and subject.kernel:
+    if model_runs and subject.kernel:
         kernel = kernel_of(subject, sources_of(cpu))
         check_grid(kernel, subject.problem)
-    cores = thread_count(cpu.threads) if device == "cpu" else _CORES_OF_A_GPU
-    return estimate_seconds(subject, kernel, model_runs=1 / cores, float64_runs=float64_runs)
+    return seconds_here(subject, kernel, Settings(threads=cpu.threads, device=device), model_runs, float64_runs)
+
+
+def is_slow(subject: Case | Recipe, cpu: CpuFlags, seconds: float) -> bool:
+    """Whether the inputs and the model take longer than this at the usual rates. No clock decides it."""
+    kernel = kernel_of(subject)
+    check_grid(kernel, subject.problem)
+    return (input_seconds(subject) + model_seconds(subject, kernel)) / thread_count(cpu.threads) > seconds
 
 
 def _duration(seconds: float) -> str:
@@ -116,7 +122,7 @@ def with_emulator_flags(settings: Settings, flags: EmulatorFlags, backend: str) 
 def working(
     subject: Case | Recipe,
     flags: CpuFlags,
-    modelled: bool = True,
+    model_runs: int = 1,
     emulated: bool = False,
     float64_runs: int = 0,
     device: str = "cpu",
@@ -126,12 +132,13 @@ def working(
     Enter it before a recipe's inputs are made, since making them may be most of the work.
     """
     settings = Settings(threads=flags.threads, device=device, sources=sources_of(flags))
-    if modelled:
+    if model_runs:
         model_device.require(device)
-    seconds = seconds_for(subject, flags, modelled, float64_runs, device)
-    announce(seconds, flags.yes, "Choose a part with --only-batches, --only-heads and --only-rows")
-    with compile_notice(), progress_bar(emulated or seconds > 2) as progress:
-        yield replace(settings, progress=progress)
+    with compile_notice():
+        seconds = seconds_for(subject, flags, model_runs, float64_runs, device)
+        announce(seconds, flags.yes, "Choose a part with --only-batches, --only-heads and --only-rows")
+        with progress_bar(emulated or seconds > 2) as progress:
+            yield replace(settings, progress=progress)
 
 
 def walk_addresses(kernel: Kernel, subject: Case | Recipe, yes: bool) -> tuple[MemoryReport, list[str]]:
@@ -147,7 +154,7 @@ def walk_addresses(kernel: Kernel, subject: Case | Recipe, yes: bool) -> tuple[M
     last = walk(replace(subject.selection, batches=(sequence.batch,), heads=(head,)))
     if len(heads) == 1:
         return last, notes
-    seconds = estimate_seconds(subject, kernel, values=False)
+    seconds = walk_seconds(subject, kernel)
     if last.faults and seconds > WORTH_SAYING and not yes:
         place = f"head {head} of batch {sequence.batch}"
         notes.append(f"only {place} was walked, since it has faults. --yes walks all {len(heads)}, for their counts")

@@ -12,7 +12,7 @@ import pytest
 
 import fmha_ref
 from fmha_ref.atomics.walk import Walk
-from fmha_ref.backends.cost import estimate_seconds
+from fmha_ref.backends.cost import float64_seconds
 from fmha_ref.cli.app import COMMANDS
 from fmha_ref.gpu import store
 from fmha_ref.problem.generate import make_problem
@@ -115,7 +115,7 @@ def test_hours_of_float64_are_refused_at_once(fmha, tmp_path, line):
 def test_the_float64_estimate_counts_only_the_scores_that_are_needed():
     def seconds(pass_="forward", rows=None, **options):
         recipe = Recipe(make_problem(seqlen_q=100_000, **options), pass_, None, selection=Selection(rows=rows))
-        return estimate_seconds(recipe, None, float64_runs=1) - estimate_seconds(recipe, None)
+        return float64_seconds(recipe)
 
     whole = seconds()
     assert seconds(heads=3) == pytest.approx(3 * whole)

@@ -18,11 +18,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from fmha_ref.backends.cost import estimate_seconds
+from fmha_ref.backends.cost import float64_seconds, input_seconds, model_seconds, walk_seconds
 from fmha_ref.backends.interface import kernel_of
 from fmha_ref.files.plain_files import check_format, errors_about, read_text, reading
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.workflows.grids.point import DEFAULTS, KEYS, Point, read_value, recipe_of
+from fmha_ref.workflows.timing import WORTH_TIMING, model_pace
 
 FORMAT = "fmha-ref-grid/1"
 SUITES = Path(__file__).parents[1] / "suites"
@@ -136,13 +137,25 @@ class Grid:
     def core_seconds(self, indices: Sequence[int], backend: str = "model", values: bool = True) -> float:
         """The seconds that these points take on one core, from a sample. Without `values`, they are only walked."""
         chosen = _sample(indices, _TIMED_POINTS)
-        runs = {"model_runs": _EMULATOR_SLOWDOWN if backend == "emulator" else 1, "float64_runs": backend == "float64"}
         seconds = _SECONDS_A_CASE * len(chosen)
+        of_model = []
         for index in chosen:
             recipe = recipe_of(self[index])
             with suppress(NoKernel, NotModelled):  # such a case is skipped before its inputs are made
-                seconds += estimate_seconds(recipe, kernel_of(recipe), **runs, values=values)
-        return seconds * len(indices) / max(len(chosen), 1)
+                kernel = kernel_of(recipe)
+                if not values:
+                    seconds += walk_seconds(recipe, kernel)
+                    continue
+                seconds += input_seconds(recipe) + (float64_seconds(recipe) if backend == "float64" else 0)
+                of_model.append((model_seconds(recipe, kernel), recipe))
+        scale = len(indices) / max(len(chosen), 1)
+        pace: float = _EMULATOR_SLOWDOWN if backend == "emulator" else 1
+        model = sum(each for each, _ in of_model)
+        if backend == "model" and model * scale > WORTH_TIMING:
+            largest, costliest = max(of_model, key=lambda each: each[0])
+            if largest > _SECONDS_A_CASE:  # or the time is not the model's
+                pace = model_pace(costliest)
+        return (seconds + pace * model) * scale
 
     def _checked_point(self, index: int) -> Point:
         """If the point is no valid problem, blame the keys without which the error would be another."""
