@@ -12,9 +12,9 @@ import numpy as np
 
 from fmha_ref.atomics.layout import Role, dense_strides
 from fmha_ref.atomics.space import WORD, align
-from fmha_ref.backends.rows_read import stray_addresses
+from fmha_ref.backends.rows_read import stray_addresses, stray_rows
 from fmha_ref.problem.case import Case
-from fmha_ref.problem.sparse import MATRICES
+from fmha_ref.problem.sparse import MATRICES, sparse_copy
 from fmha_ref.problem.tensors import Tensors
 from fmha_ref.problem.untouched import SPARSE
 from fmha_ref.tiles import host
@@ -29,16 +29,16 @@ def memory_with_inputs(pipeline: Forward | Backward, case: Case, earlier: Tensor
     """The memory of one pass. `earlier` has tensors that it reads in place of the case's, or beside them."""
     memory = host.lay_out(pipeline, case.problem, case.placement, case.tensors)
     tensors = case.tensors | earlier
-    drawn_rows = case.drawn_rows
+    drawn_rows = dict(case.drawn_rows)
     if drawn_rows:
         strayed = _stray_addressing(pipeline, case, memory)
+        in_file = [name for name in case.in_file if tensors[name] is case.tensors[name]]
+        if strayed and in_file:  # a stray read may reach a row that is still only in the file
+            for name, rows in stray_rows(pipeline, memory, case.selection.slices(case.problem), in_file).items():
+                if len(rows):
+                    drawn_rows[name] = np.union1d(drawn_rows[name], rows)
+                    tensors[name] = sparse_copy(name, case.in_file[name], drawn_rows[name])
         memory = _heads_first(pipeline, case, memory, strayed)
-        # A stray read may reach a row that is still only in the file.
-        in_file = {
-            name: x for name, x in case.in_file.items() if name in strayed and tensors[name] is case.tensors[name]
-        }
-        tensors |= in_file
-        drawn_rows = {name: rows for name, rows in drawn_rows.items() if name not in in_file}
     elif case.selection.whole:
         _use_large_pages(memory)
     host.upload(memory, tensors, drawn_rows, threads, share=True)

@@ -1,7 +1,7 @@
 """Which rows of its inputs a kernel's model reads, so that a large problem needs values nowhere else."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -10,12 +10,16 @@ from fmha_ref.atomics.memory import Tensor
 from fmha_ref.atomics.view import Box
 from fmha_ref.backends.interface import CaseLike
 from fmha_ref.families.kernel import Kernel
+from fmha_ref.problem.head_batch import Head
 from fmha_ref.problem.sparse import own_rows
 from fmha_ref.problem.tensors import Tensors, input_names, logical_shapes
 from fmha_ref.tiles import host
 from fmha_ref.tiles.audit import accesses
+from fmha_ref.tiles.backward import Backward
 from fmha_ref.tiles.findings import Access
+from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.launches import launches_of
+from fmha_ref.tiles.tensors import AttentionMemory
 
 _MATRICES = ("q", "k", "v", "o", "do", "bias")
 _WORTH_IT = 2**22  # elements, below which a tensor is made whole
@@ -39,16 +43,25 @@ def rows_read(kernel: Kernel | None, case: CaseLike) -> Tensors:
     found = {name: [own_rows(problem, name, shapes[name], heads)] for name in large}
     for pass_kernel in kernel.passes.values() if kernel else ():
         memory = host.lay_out(pass_kernel.pipeline, problem, case.placement, {})
-        inputs = {name: memory[name] for name in large if name in memory and memory[name].layout.role is Role.INPUT}
-        for name, tensor in inputs.items():
-            layout = tensor.layout
+        for name, rows in stray_rows(pass_kernel.pipeline, memory, heads, large).items():
+            layout = memory[name].layout
             if layout.swizzle or layout.packed or layout.overlaps:
                 large.discard(name)
-        for access in accesses(launches_of(pass_kernel.pipeline), memory, heads):
-            for addresses in () if access.writing else stray_addresses(access):
-                for name, tensor in inputs.items():
-                    found[name].append(_rows_at(tensor, addresses))
+            found[name].append(rows)
     return {name: np.unique(np.concatenate(rows)) for name, rows in found.items() if name in large}
+
+
+def stray_rows(
+    pipeline: Forward | Backward, memory: AttentionMemory, heads: list[Head], names: Iterable[str]
+) -> Tensors:
+    """For those of these tensors that are inputs of the pass, the rows in which a stray read of these heads lands."""
+    inputs = [name for name in names if name in memory and memory[name].layout.role is Role.INPUT]
+    found = {name: [np.zeros(0, np.int64)] for name in inputs}
+    for access in accesses(launches_of(pipeline), memory, heads):
+        for addresses in () if access.writing else stray_addresses(access):
+            for name in inputs:
+                found[name].append(_rows_at(memory[name], addresses))
+    return {name: np.concatenate(rows) for name, rows in found.items()}
 
 
 def stray_addresses(access: Access) -> Iterator[np.ndarray]:
