@@ -94,9 +94,9 @@ class GemmTerms:
                 _TileOfWeights(rows, slice(start, stop), low[part].copy(), high[part].copy(), half[part])
             )
 
-    def spans(self, tiles: int = _TILES_AT_ONCE) -> list[slice]:
-        """All terms, in spans of so many tiles."""
-        return spans(0, self.count, tiles * self.tile)
+    def spans(self, tiles: int | None = None) -> list[slice]:
+        """All terms, in spans of so many tiles, or else of a few."""
+        return spans(0, self.count, (tiles or _TILES_AT_ONCE) * self.tile)
 
     def operand(self, terms: slice) -> np.ndarray:
         """[terms, columns], in float64."""

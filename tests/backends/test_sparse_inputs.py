@@ -6,8 +6,11 @@ import sys
 import numpy as np
 import pytest
 
+import fmha_ref
 from fmha_ref.backends import rows_read
 from fmha_ref.backends.interface import kernel_of, run
+from fmha_ref.backends.model_memory import memory_with_inputs
+from fmha_ref.files.case_file import write_case
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.selection import Selection
@@ -57,3 +60,66 @@ def test_one_head_of_tensors_past_4_gib_takes_little_memory():
     *report, peak = subprocess.run(line, capture_output=True, text=True).stdout.splitlines()
     assert "verdict: faulty" in report  # its offsets wrap, and the bits are the model's
     assert int(peak) < 2**20
+
+
+@pytest.fixture
+def all_is_large(monkeypatch):
+    monkeypatch.setattr(rows_read, "_WORTH_IT", 1)
+    monkeypatch.setattr("fmha_ref.problem.sparse.LARGE_INPUTS", 1)
+    monkeypatch.setattr("fmha_ref.files.safetensors_file.MAPPED_FROM", 1)
+
+
+@pytest.mark.parametrize(
+    ("spec", "options", "memory"),
+    [
+        ("ck_tile:gfx942", {"kv_heads": 2, "bias": True}, {}),
+        ("flash_attn_2:sm90", {"batch": None, "seqlen_q": [5, 20, 9], "seqlen_k": [7, 3, 30]}, {}),
+        ("aiter_v3:gfx950,version=2025", {}, {"q": WRAPS, "v": WRAPS, "fill": 255}),
+        ("aiter_v3:gfx950", {"hdim": 72}, {"tight": True, "fill": 255}),
+    ],
+)
+def test_a_selection_of_a_large_file_gets_the_same_report(request, tmp_path, spec, options, memory):
+    recipe = Recipe(make_problem(**SHAPE | options), "backward", spec, 5, "normal", Placement.parse(memory))
+    case = run(recipe.case()).to_case()
+    path = tmp_path / "case.safetensors"
+    write_case(path, case)
+    expected = fmha_ref.check(path, batches=[2], heads=[2, 3])
+    request.getfixturevalue("all_is_large")
+    found = fmha_ref.check(path, batches=[2], heads=[2, 3])
+    assert found.comparison.verdict == "identical"
+    assert str(found) == str(expected)
+    assert np.count_nonzero(words(found.comparison.case.tensors["q"])) < 0.3 * case.tensors["q"].size
+
+
+def test_what_is_loaded_does_not_change_with_its_file(all_is_large, tmp_path):
+    case = Recipe(make_problem(**SHAPE), "forward", "ck_tile:gfx942").case()
+    path = tmp_path / "case.safetensors"
+    write_case(path, case)
+    loaded = fmha_ref.load(path)
+    path.write_bytes(bytes(path.stat().st_size))
+    assert (words(loaded.q) == words(case.tensors["q"])).all()
+
+
+def test_a_selection_is_stored_with_its_own_rows_and_zeros(all_is_large, fmha, tmp_path):
+    whole = run(Recipe(make_problem(**SHAPE), "both", "ck_tile:gfx942").case()).to_case().tensors
+    paths = [tmp_path / f"{name}.safetensors" for name in ("command", "python")]
+    shape = "--batch 3 --heads 4 --seqlen-q 20 --seqlen-k 30 --hdim 128"
+    assert fmha(f"run --kernel ck_tile:gfx942 {shape} --only-batches 2 --only-heads 1-2 -o", paths[0]).status == 0
+    inputs = (whole[name] for name in ("do", "q", "k", "v", "o", "lse"))
+    fmha_ref.backward(*inputs, kernel="ck_tile:gfx942", batches=[2], heads=[1, 2]).save(paths[1])
+    for path in paths:
+        stored = fmha_ref.load(path).tensors
+        for name in stored.keys() - {"lse", "d"}:
+            expected = np.zeros_like(whole[name])
+            expected[2, :, 1:3] = whole[name][2, :, 1:3]
+            assert (words(stored[name]) == words(expected)).all(), name
+        assert fmha("verify", path).status == 0
+
+
+def test_tensors_without_a_stray_access_lie_heads_first(all_is_large):
+    recipe = Recipe(make_problem(**SHAPE), "forward", "ck_tile:gfx942", selection=LAST)
+    kernel = kernel_of(recipe)
+    case = recipe.sparse(kernel).case()
+    memory = memory_with_inputs(kernel.forward, case, {})
+    assert memory["o"].array[2, :, 2].flags.c_contiguous
+    assert np.shares_memory(memory["k"].array, case.tensors["k"])
