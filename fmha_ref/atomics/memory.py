@@ -140,9 +140,9 @@ class Memory:
         outputs = (tensor.allocation for tensor in self.tensors.values() if tensor.layout.role is Role.OUTPUT)
         return {each.base: untouched(align(each.size, WORD)) for each in outputs if each.size}
 
-    def release(self) -> None:
-        """Free the bytes. The addresses stay, for the report."""
-        for tensor in self.tensors.values():
+    def release(self, names: Iterable[str] | None = None) -> None:
+        """Free the bytes of these tensors, by default of all. The addresses stay, for the report."""
+        for tensor in map(self.__getitem__, names or self.tensors):
             vars(tensor).pop("array", None)
             vars(tensor.allocation).pop("data", None)
 

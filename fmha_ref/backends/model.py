@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.backends import model_device
 from fmha_ref.backends.cost import check_fits, check_grid, heads_by_lengths
+from fmha_ref.backends.group_sums import run_and_sum, sums_head_by_head
 from fmha_ref.backends.interface import Run, Settings, kernel_of
 from fmha_ref.backends.model_memory import memory_with_inputs
 from fmha_ref.families.kernel import Direction, Kernel
@@ -25,8 +27,8 @@ from fmha_ref.problem.tensors import SECOND_RUN, Tensors, input_names, output_na
 from fmha_ref.tiles import host, runner
 from fmha_ref.tiles.access import Write
 from fmha_ref.tiles.audit import audit
-from fmha_ref.tiles.batch import Heads
-from fmha_ref.tiles.launch import Grain, Select
+from fmha_ref.tiles.batch import Head, Heads
+from fmha_ref.tiles.launch import Grain, Launch, Select
 from fmha_ref.tiles.launches import WORKSPACES, launches_of, main_launch
 from fmha_ref.tiles.runner import Sink
 from fmha_ref.tiles.tensors import AttentionMemory
@@ -143,12 +145,21 @@ def _run_pass(
     select = _selected(kernel, direction, case.problem, case.selection)
     check_fits(memory, case)
     placed = memory  # as the user has it, for the report
+    by_head = sums_head_by_head(pipeline, case, memory)
+    summed = None
+
+    def run_heads(launch: Launch, heads: list[Head]) -> None:
+        runner.run([launch], memory, ops, select._replace(heads=heads), sink, threads)
+
     with ieee_mode(), np.errstate(all="ignore"):
-        memory = memory_with_inputs(pipeline, case, substitute(earlier) if earlier else {}, threads)
+        memory = memory_with_inputs(pipeline, case, substitute(earlier) if earlier else {}, threads, by_head)
         for launch in launches_of(pipeline):
             with _substituted(memory, "d", substitute) if launch.name == "dq_dk_dv" else nullcontext():
-                runner.run([launch], memory, ops, select, sink, threads)
-        outputs = host.download(pipeline, memory, case.heads_to_copy, threads)
+                if by_head and launch.name == "dq_dk_dv":
+                    summed = run_and_sum(kernel.backward, memory, partial(run_heads, launch))
+                else:
+                    run_heads(launch, select.heads)
+        outputs = host.download(pipeline, memory, case.heads_to_copy, threads, summed)
     names = case.per_head if direction == "backward" else {}
     per_head = {name: memory[name].array[..., : x.shape[-1]] for name, x in names.items()}
     memory.release()

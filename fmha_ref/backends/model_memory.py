@@ -6,6 +6,7 @@ the kernel addresses without any fault is laid out heads first. That changes no 
 
 import math
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from fmha_ref.atomics.layout import Role, dense_strides
 from fmha_ref.atomics.space import WORD, align
 from fmha_ref.backends.rows_read import stray_addresses, stray_rows
 from fmha_ref.problem.case import Case
+from fmha_ref.problem.head_sums import KV_GRADIENTS
 from fmha_ref.problem.sparse import MATRICES, sparse_copy
 from fmha_ref.problem.tensors import Tensors
 from fmha_ref.problem.untouched import SPARSE
@@ -25,8 +27,13 @@ from fmha_ref.tiles.launches import launches_of
 from fmha_ref.tiles.tensors import AttentionMemory
 
 
-def memory_with_inputs(pipeline: Forward | Backward, case: Case, earlier: Tensors, threads: int = 1) -> AttentionMemory:
-    """The memory of one pass. `earlier` has tensors that it reads in place of the case's, or beside them."""
+def memory_with_inputs(
+    pipeline: Forward | Backward, case: Case, earlier: Tensors, threads: int = 1, by_head: bool = False
+) -> AttentionMemory:
+    """The memory of one pass. `earlier` has tensors that it reads in place of the case's, or beside them.
+
+    With `by_head`, dK and dV will hold one head at a time.
+    """
     memory = host.lay_out(pipeline, case.problem, case.placement, case.tensors)
     tensors = case.tensors | earlier
     drawn_rows = dict(case.drawn_rows)
@@ -38,7 +45,10 @@ def memory_with_inputs(pipeline: Forward | Backward, case: Case, earlier: Tensor
                 if len(rows):
                     drawn_rows[name] = np.union1d(drawn_rows[name], rows)
                     tensors[name] = sparse_copy(name, case.in_file[name], drawn_rows[name])
-        memory = _heads_first(pipeline, case, memory, strayed)
+        if case.selection.heads is not None:
+            memory = _heads_first(pipeline, case, memory, strayed, MATRICES)
+    elif by_head:
+        memory = _heads_first(pipeline, case, memory, _stray_addressing(pipeline, case, memory), KV_GRADIENTS)
     elif case.selection.whole:
         _use_large_pages(memory)
     host.upload(memory, tensors, drawn_rows, threads, share=True)
@@ -68,10 +78,14 @@ def _stray_addressing(pipeline: Forward | Backward, case: Case, memory: Attentio
 
 
 def _heads_first(
-    pipeline: Forward | Backward, case: Case, memory: AttentionMemory, strayed: dict[str, list[object]]
+    pipeline: Forward | Backward,
+    case: Case,
+    memory: AttentionMemory,
+    strayed: dict[str, list[object]],
+    names: Collection[str],
 ) -> AttentionMemory:
-    """The same allocations, with other strides in as many as can have them."""
-    if pipeline.host_change or case.selection.heads is None:
+    """The same allocations, with other strides in as many of these tensors as can have them."""
+    if pipeline.host_change:
         return memory
     if case.selection.rows is None and audit(launches_of(pipeline), memory, case.selection.slices(case.problem)).faults:
         return memory  # the report quotes the values of this run
@@ -80,7 +94,7 @@ def _heads_first(
         layout = tensor.layout
         is_plain = not (layout.scratch or layout.swizzle or layout.packed or layout.column_major or layout.overlaps)
         holds_all = math.prod(layout.shape) * tensor.itemsize <= tensor.allocation.size
-        if name in MATRICES and name not in strayed and is_plain and holds_all and host.is_apart(memory, name):
+        if name in names and name not in strayed and is_plain and holds_all and host.is_apart(memory, name):
             strides = dense_strides(layout.axes, layout.shape, host.HEADS_FIRST)
             places[name] = replace(case.placement[name], strides=strides, size=tensor.allocation.size)
     while places:

@@ -1,6 +1,6 @@
 """The gradient of a tensor that several heads share is the sum of each head's part. That is so for dK, dV and dBias."""
 
-import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -16,19 +16,31 @@ def per_head_shape(problem: Problem, name: str) -> tuple[int, ...]:
     return (*rows, problem.heads, hdim)
 
 
-def sum_to_shape(parts: np.ndarray, shape: tuple[int, ...], lanes: int = 1) -> np.ndarray:
-    """Add up neighbours along each axis that is longer than in `shape`, in float32 from +0, in ascending order.
+def sum_in_lanes(add: Callable[[np.ndarray, int], None], shape: tuple[int, ...], count: int, lanes: int) -> np.ndarray:
+    """A float32 sum from +0. `add(total, n)` adds term n.
 
     The terms are dealt out to `lanes` accumulators in turn, and those are added at the end.
     """
-    terms = [whole // max(kept, 1) for whole, kept in zip(parts.shape, shape, strict=True)]
-    totals = np.zeros((min(lanes, math.prod(terms)) or 1, *shape), np.float32)
-    for n, first in enumerate(np.ndindex(*terms)):
-        term = parts[tuple(slice(start, None, step) for start, step in zip(first, terms, strict=True))]
-        totals[n % lanes] += term.astype(np.float32)
-    for total in totals[1:]:
-        totals[0] += total
-    return totals[0]
+    total = np.zeros(shape, np.float32)
+    for lane in range(min(lanes, count)):
+        of_lane = np.zeros(shape, np.float32) if lane else total
+        for n in range(lane, count, lanes):
+            add(of_lane, n)
+        if lane:
+            total += of_lane
+    return total
+
+
+def sum_to_shape(parts: np.ndarray, shape: tuple[int, ...], lanes: int = 1) -> np.ndarray:
+    """Add up neighbours along each axis that is longer than in `shape`, in ascending order, by `sum_in_lanes`."""
+    steps = [whole // max(kept, 1) for whole, kept in zip(parts.shape, shape, strict=True)]
+    firsts = list(np.ndindex(*steps))
+
+    def add(total: np.ndarray, n: int) -> None:
+        term = parts[tuple(slice(start, None, step) for start, step in zip(firsts[n], steps, strict=True))]
+        total += term.astype(np.float32)
+
+    return sum_in_lanes(add, shape, len(firsts), lanes)
 
 
 def sum_of_groups(problem: Problem, name: str, parts: np.ndarray) -> np.ndarray:

@@ -208,10 +208,17 @@ def _write_overlapping(tensor: AttentionTensor, values: np.ndarray) -> None:
         raise BadInput(f"the strides of {tensor.name} give one address to elements that differ")
 
 
-def download(kernel: Pipeline, memory: AttentionMemory, heads: Selection | None = None, threads: int = 1) -> Tensors:
+def download(
+    kernel: Pipeline,
+    memory: AttentionMemory,
+    heads: Selection | None = None,
+    threads: int = 1,
+    summed: Tensors | None = None,
+) -> Tensors:
     """The logical outputs, and any bystander as the run left it.
 
     They are C-contiguous. With `heads` they are sparse instead, and the other heads may be left at zero.
+    `summed` has any sums over heads that have been made already.
     """
     problem = memory.problem
     heads = heads or Selection()
@@ -221,7 +228,9 @@ def download(kernel: Pipeline, memory: AttentionMemory, heads: Selection | None 
     outputs = {}
     for name, tensor in memory.tensors.items():
         layout = tensor.layout
-        if name == "dq_acc" and has_dq_acc:
+        if summed and name in summed:
+            values = summed[name]
+        elif name == "dq_acc" and has_dq_acc:
             finish = kernel.float_cast.round if tensor.itemsize == 4 else widen
             values = _read_by_head(memory, name, shapes[name], heads, threads, finish)
         elif name in _SUMMED and layout.shape != shapes[name] and isinstance(kernel, Backward):
@@ -255,10 +264,14 @@ def _summed(
     return sums
 
 
+def cast_of_sums(dtype: np.dtype, kernels_cast: Cast) -> Cast:
+    """The host rounds to nearest even, and gives the NaN of the kernel's cast if that does too."""
+    return Cast(format_of(dtype), nan=kernels_cast.nan if kernels_cast.rounding is Rounding.NEAREST_EVEN else None)
+
+
 def host_sum(parts: np.ndarray, shape: tuple[int, ...], lanes: int, cast: Cast, threads: int = 1) -> np.ndarray:
-    """PyTorch's sum of the heads' parts. It rounds to nearest even, and gives the NaN of `cast` if that does too."""
-    nan = cast.nan if cast.rounding is Rounding.NEAREST_EVEN else None
-    to_type = Cast(format_of(parts.dtype), nan=nan)
+    """PyTorch's sum of the heads' parts. `cast` is the kernel's own."""
+    to_type = cast_of_sums(parts.dtype, cast)
     sums = np.empty(shape, parts.dtype)
 
     def add_up(block: ArrayBlock) -> None:

@@ -7,9 +7,10 @@ import pytest
 
 import fmha_ref
 from fmha_ref.arith.blas_threads import _controls, one_blas_thread
-from fmha_ref.backends import exact_heads, float64
+from fmha_ref.backends import exact_heads, float64, group_sums
 from fmha_ref.backends.interface import Settings, run
 from fmha_ref.problem import blocks, generate, head_batch
+from fmha_ref.problem.head_sums import sum_in_lanes
 from fmha_ref.problem.tensors import ELEMENT_TYPES
 from fmha_ref.verify import products
 from fmha_ref.verify.accuracy import Float64Reference
@@ -129,3 +130,18 @@ def test_blas_gets_its_threads_back():
             pass
         assert get_count() == 1
     assert get_count() == before
+
+
+@pytest.mark.parametrize("spec", [f"{CK},atomic_order=descending", "flash_attn_2:sm90"])
+def test_a_group_that_is_summed_head_by_head(monkeypatch, spec):
+    case = posed(spec, batch=2, heads=12, kv_heads=2, seqlen_q=20, seqlen_k=300)
+    at_once = run(case)
+    use_small_blocks(monkeypatch)
+    monkeypatch.setattr(group_sums, "_LARGE_HEAD", 1)
+    groups = []
+    monkeypatch.setattr(group_sums, "sum_in_lanes", lambda *given: groups.append(given) or sum_in_lanes(*given))
+    by_head = run(case)
+    assert len(groups) == 4
+    assert same_bits(by_head.outputs, at_once.outputs)
+    assert by_head.memory == at_once.memory
+    assert verify_case(at_once.to_case()).verdict == "identical"

@@ -16,12 +16,12 @@ from fmha_ref.backends.model import KeptForward, walk
 from fmha_ref.families.kernel import Kernel
 from fmha_ref.problem.case import Case, Reading
 from fmha_ref.problem.errors import BadInput, FmhaError
-from fmha_ref.problem.problem import Sequence
+from fmha_ref.problem.head_batch import Head, HeadBatch
 from fmha_ref.problem.tensors import KEY_SIDE, logical_shapes
 from fmha_ref.tiles.access import Write
 from fmha_ref.tiles.dq import WalkedDq
 from fmha_ref.verify.bits import differs
-from fmha_ref.verify.blocks import OUTPUTS_OF, SIDE_OF, Block, block_at, head_matrix, score_total
+from fmha_ref.verify.blocks import OUTPUTS_OF, SIDE_OF, Block, block_at, score_total
 from fmha_ref.verify.compare import Comparison, compare, require_outputs
 from fmha_ref.verify.legal.orders import ORDER_DEPENDENT
 from fmha_ref.verify.replay import group_sum
@@ -34,6 +34,7 @@ from fmha_ref.verify.resolve.undecided import Undecided, undecided
 SMALL_DUMP = 2**22  # scores, up to which an extra whole run is cheap
 _MOST_ROUNDS = 12
 _MOST_DESCENTS = 24
+_MOST_WAITING_KEYS = 2**13  # of a group of heads, whose dK and dV an early stop keeps for each query head
 _CLEARLY_CLOSER = 0.5
 _SPARE_RUNS = 4  # on a small dump; a large one gets one
 _SAME_KERNEL = 0.1  # a build that misses less than this share of every output is the dump's kernel, with a fault
@@ -347,22 +348,40 @@ class _EarlyStop:
         self._groups: dict[Hashable, dict[int, np.ndarray]] = defaultdict(dict)  # tiles of dK and dV, by query head
 
     def __call__(self, write: Write) -> None:
-        if write.name in self._names and write.values.dtype == self._case.tensors[write.name].dtype:
-            for (sequence, head), values in zip(write.heads.members, write.values, strict=True):
-                self._check(write.name, sequence, head, write.box.top, values)
-
-    def _check(self, name: str, sequence: Sequence, head: int, start: int, values: np.ndarray) -> None:
         case = self._case
-        first_head = head - head % case.problem.group if name in KEY_SIDE else head
-        is_one_part = name in KEY_SIDE and self._kernel.backward.group_sum == "host"
-        if is_one_part and name not in case.per_head:  # wait for the group's other heads, and add them up
-            key = name, sequence.batch, first_head, start
-            self._groups[key][head] = values
-            if len(self._groups[key]) < case.problem.group:
-                return
-            by_head = self._groups.pop(key)
-            values = group_sum(self._kernel.backward, [by_head[member] for member in sorted(by_head)])
-        tensor = case.per_head.get(name, case.tensors[name])
-        got = head_matrix(case.problem, name, tensor, sequence, head)[start : start + len(values)]
-        if differs(got, values[: len(got), : got.shape[1]]).any():
-            raise _StoreDiffers(block_at(self._kernel, SIDE_OF[name], sequence, first_head, start))
+        name = write.name
+        if name not in self._names or write.values.dtype != case.tensors[name].dtype:
+            return
+        heads = write.heads.members
+        values = write.values
+        if name in KEY_SIDE and self._kernel.backward.group_sum == "host" and name not in case.per_head:
+            heads, values = self._finished_groups(write)
+        if not heads:
+            return
+        batch = HeadBatch(case.problem, heads)
+        rows = slice(write.box.top, min(write.box.top + values.shape[1], batch.length(name)))
+        got = batch.take(name, case.per_head.get(name, case.tensors[name]), rows)
+        got = got if got.ndim == 3 else got[..., None]
+        wrong = differs(got, values[:, : got.shape[1], : got.shape[2]]).any(axis=(1, 2))
+        if wrong.any():
+            sequence, head = heads[wrong.argmax()]
+            first_head = head - head % case.problem.group if name in KEY_SIDE else head
+            raise _StoreDiffers(block_at(self._kernel, SIDE_OF[name], sequence, first_head, rows.start))
+
+    def _finished_groups(self, write: Write) -> tuple[list[Head], np.ndarray]:
+        """A tile of dK or dV waits for its group's other heads. Give the groups that are now whole, and their sums."""
+        group = self._case.problem.group
+        if group == 1:
+            return write.heads.members, write.values
+        finished = {}
+        for (sequence, head), values in zip(write.heads.members, write.values, strict=True):
+            first = sequence, head - head % group
+            key = write.name, first, write.box.top
+            if write.box.top < _MOST_WAITING_KEYS:
+                self._groups[key][head] = values
+                if len(self._groups[key]) == group:
+                    finished[first] = self._groups.pop(key)
+        if not finished:
+            return [], write.values
+        members = [np.stack([each[head + n] for (_, head), each in finished.items()]) for n in range(group)]
+        return list(finished), group_sum(self._kernel.backward, members)
