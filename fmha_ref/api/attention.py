@@ -40,17 +40,18 @@ def forward(
     fp8, mxfp8 or mxfp4. With `device="cuda"` a GPU computes the model. Neither that nor the number of `threads`
     changes a bit. `ck_root` and `aiter_root` name your checkouts, for the emulator and hip backends.
     """
-    threads = thread_count(threads)
+    settings = Settings(threads=threads, device=device, sources=sources_for(backend, ck_root, aiter_root))
     original = make_case("forward", {"q": q, "k": k, "v": v}, kernel, options)
-    original = with_own_inputs(original, None if quantise else backend, threads)
+    original = with_own_inputs(original, None if quantise else backend, settings)
     case = original
     if quantise:
         placement = Placement.parse(options.get("memory") or {})  # without the strides of the 16-bit arrays
         case = quantised(original, quantise, placement)
         bystanders = {name: original.tensors[name] for name in options.get("bystanders") or ()}
         case = replace(case, tensors=case.tensors | bystanders)
-    settings = Settings(threads=threads, device=device, sources=sources_for(backend, ck_root, aiter_root))
-    return Result(run(case, backend, settings), converter_like(q), threads, original if quantise else None)
+    return Result(
+        run(case, backend, settings), converter_like(q), thread_count(threads), original if quantise else None
+    )
 
 
 @takes_keywords(KEYWORDS)
@@ -78,10 +79,9 @@ def backward(
         o = round_once(to_numpy("o", o), to_numpy("q", q).dtype)
         lse = to_numpy("lse", lse).astype("float32")
     case = make_case("backward", {"q": q, "k": k, "v": v, "o": o, "lse": lse, "do": do}, kernel, options)
-    threads = thread_count(threads)
-    case = with_own_inputs(case, backend, threads)
     settings = Settings(threads=threads, device=device, sources=sources_for(backend, ck_root, aiter_root))
-    return Result(run(case, backend, settings), converter_like(q), threads)
+    case = with_own_inputs(case, backend, settings)
+    return Result(run(case, backend, settings), converter_like(q), thread_count(threads))
 
 
 def sources_for(backend: str, ck_root: FilePath | None, aiter_root: FilePath | None) -> Sources:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fmha_ref.backends.interface import kernel_of
+from fmha_ref.backends.interface import Settings, kernel_of
 from fmha_ref.backends.rows_read import rows_read
 from fmha_ref.problem.blocks import array_blocks
 from fmha_ref.problem.case import Case
@@ -12,16 +12,17 @@ from fmha_ref.problem.generate import check_fit
 from fmha_ref.problem.sparse import MATRICES, is_small_part, own_rows, sparse_copy
 from fmha_ref.problem.tensors import Tensors, logical_shapes
 from fmha_ref.problem.untouched import drop_file_pages, is_mapped
-from fmha_ref.tiles.threads import copy_into, in_blocks
+from fmha_ref.tiles.threads import copy_into, in_blocks, thread_count
 
 _BLOCKS_MAPPED = 64  # of a file at once. They count as memory until they are dropped
 
 
-def with_own_inputs(case: Case, backend: str | None, threads: int) -> Case:
+def with_own_inputs(case: Case, backend: str | None, settings: Settings) -> Case:
     """A case that no later change to the caller's arrays reaches. With a backend, it is for one run on that."""
     drawn_rows = {}
     if backend in ("model", "emulator", "float64") and is_small_part(case.problem, case.selection):
-        drawn_rows = rows_read(None if backend == "float64" else kernel_of(case), case)
+        drawn_rows = rows_read(None if backend == "float64" else kernel_of(case, settings.sources), case)
+    threads = thread_count(settings.threads)
     tensors = {
         name: sparse_copy(name, x, drawn_rows[name]) if name in drawn_rows else _own_copy(x, threads)
         for name, x in case.tensors.items()

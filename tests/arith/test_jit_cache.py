@@ -36,7 +36,7 @@ def test_no_edit_meets_stale_code_and_no_bad_cache_is_an_error(tmp_path):
     package, cache = tmp_path / "fmha_ref", tmp_path / "cache"
     (package / "arith/tables").mkdir(parents=True)
     (package / "problem").mkdir()
-    for name in ("arith/jit.py", "problem/cache.py"):
+    for name in ("arith/jit.py", "arith/turns.py", "problem/cache.py"):
         shutil.copy(ROOT / "fmha_ref" / name, package / name)
     files = {"__init__.py": "", "arith/caller.py": CALLER, "arith/middle.py": MIDDLE, "arith/leaf.py": LEAF.format(1)}
     for name, text in (files | {"arith/tables/t.csv": "10"}).items():
