@@ -147,15 +147,16 @@ def estimates(cache: Path) -> list[bool]:
     from fmha_ref.backends.interface import Settings, kernel_of, run
     from fmha_ref.problem.generate import make_problem
     from fmha_ref.tiles.threads import thread_count
+    from fmha_ref.workflows import timing
     from fmha_ref.workflows.recipe import Recipe
-    from fmha_ref.workflows.timing import seconds_here
 
+    timing.WORTH_TIMING = 0  # These stand for work that is long enough for its estimate to be shown.
     threads = thread_count()
     met = []
     for label, (spec, pass_, shape) in ESTIMATED.items():
         problem = make_problem(**shape | {"batch": shape.get("batch", 1) * threads})
         recipe = Recipe(problem, pass_, spec)
-        estimate = seconds_here(recipe, spec and kernel_of(recipe), Settings(), float64_runs=int(spec is None))
+        estimate = timing.seconds_here(recipe, spec and kernel_of(recipe), Settings(), float64_runs=int(spec is None))
         began = time.perf_counter()
         run(recipe.case(threads), "model" if spec else "float64")
         seconds = time.perf_counter() - began
