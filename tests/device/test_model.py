@@ -118,6 +118,7 @@ def test_the_functions_and_commands_take_a_device(gpu, fmha, tmp_path):
     forward = fmha_ref.forward(q, k, v, kernel=CK, device="cuda")
     backward = fmha_ref.backward(do, q, k, v, forward.o, forward.lse, kernel=CK, device="cuda")
     assert_same_bits(backward.dq, expected.outputs["dq"])
+    assert all("was computed on" in each.notes[-1] for each in (forward, backward))
     path = tmp_path / "case.safetensors"
     write_case(path, expected.to_case(), False)
     printed = [

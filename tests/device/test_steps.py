@@ -22,6 +22,8 @@ from tests.support import assert_same_bits
 
 pytest.importorskip("torch")
 pytest.importorskip("triton", reason="needs the device extra")
+import torch
+
 from fmha_ref.arith.device import casts, launch
 from fmha_ref.arith.device.launch import download, upload
 from fmha_ref.tiles import device_ops, lane_steps
@@ -81,7 +83,9 @@ def test_casts(gpu, cast):
     on_device = upload(x)
     assert_same_bits(download(casts.encode(cast, on_device)).view(codes.dtype), codes)
     assert_same_bits(download(casts.round_to(cast, on_device, on_device)), cast.round(x))
-    assert_same_bits(download(casts.widen(cast.format, upload(codes))), widen(codes))
+    # Not by `upload`: the emulator would take one of these NaNs for an element that was never written.
+    copied = torch.from_numpy(codes.view("i2" if codes.itemsize == 2 else "u1")).to("cuda")
+    assert_same_bits(download(casts.widen(cast.format, copied)), widen(codes))
 
 
 @pytest.mark.parametrize("rule", [BlockCast(E4M3), BlockCast(E2M1, 1), UnscaledCast(Cast(E4M3_FNUZ), np.float32(200))])
