@@ -4,6 +4,7 @@
 """
 
 import itertools
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,9 +18,10 @@ from fmha_ref.tiles.threads import thread_count
 from fmha_ref.workflows.recipe import Recipe
 
 WORTH_TIMING = 4  # seconds at the usual rates
-_LONG_ENOUGH = 0.12  # seconds of a trial, beside which the start of a run does not count
-_FIRST_TRIAL = 0.1  # seconds for each thread, at the usual rates
+_LONG_ENOUGH = 0.12  # seconds of a trial
+_FIRST_TRIAL = 0.04  # seconds for each thread, at the usual rates
 _GROWTH = 4
+_LEAST_RISE = 2.5  # of the time from one trial to the next. With less, most of it is the start of a run
 _SHORTEST = 128  # rows or keys to which a sequence is cut
 _MOST_IN_A_GROUP = 8
 _CORES_OF_A_GPU = 150  # an H100 computes a large model about as fast as so many cores
@@ -50,9 +52,12 @@ def seconds_here(
     return total
 
 
-def model_pace(case: CaseLike) -> float:
-    """The model's time for such a case on one of this machine's cores, over its time at the usual rates."""
-    return _pace(case, WORTH_TIMING, 1, _model_cost, _trial_of("model", Settings(threads=1)))
+def model_pace(case: CaseLike, usual: float) -> float:
+    """The model's time for such a case on one of this machine's cores, over its time at the usual rates.
+
+    `usual` is that of all the work for which this case stands.
+    """
+    return _pace(case, usual, 1, _model_cost, _trial_of("model", Settings(threads=1)))
 
 
 def _model_cost(recipe: Recipe) -> float:
@@ -74,8 +79,9 @@ def _trial_of(backend: str, settings: Settings) -> Trial:
 
 
 def _pace(case: CaseLike, usual: float, threads: int, cost_of: Cost, trial: Trial) -> float:
-    """The seconds here for each second of `cost_of`. A trial grows until it can be timed, but stays below `usual`."""
+    """The seconds here for each second of `cost_of`. A trial grows until it can be timed, or the work proves short."""
     budget = _FIRST_TRIAL * threads
+    previous = math.inf
     try:
         while True:
             recipe = _smaller(case, cost_of, budget)
@@ -83,8 +89,11 @@ def _pace(case: CaseLike, usual: float, threads: int, cost_of: Cost, trial: Tria
             budget *= _GROWTH
             if seconds >= _LONG_ENOUGH:  # which it may have spent on loading or compiling code
                 seconds = min(seconds, trial(recipe))
-            if seconds >= _LONG_ENOUGH or budget > usual:
-                return seconds / cost_of(recipe)
+            pace = seconds / cost_of(recipe)
+            is_settled = seconds >= max(_LONG_ENOUGH, _LEAST_RISE * previous)
+            if is_settled or budget > usual or pace * usual < WORTH_TIMING:
+                return pace
+            previous = seconds
     except FmhaError:  # no kernel takes the smaller problem
         return 1 / threads
 

@@ -154,7 +154,7 @@ class Grid:
         if backend == "model" and model * scale > WORTH_TIMING:
             largest, costliest = max(of_model, key=lambda each: each[0])
             if largest > _SECONDS_A_CASE:  # or the time is not the model's
-                pace = model_pace(costliest)
+                pace = model_pace(costliest, model * scale)
         return (seconds + pace * model) * scale
 
     def _checked_point(self, index: int) -> Point:
