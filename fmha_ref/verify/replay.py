@@ -10,6 +10,7 @@ import numpy as np
 from fmha_ref.arith.casts import widen
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.atomics.layout import Role
+from fmha_ref.backends.model_memory import memory_with_inputs
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import Tensors, head_of, logical_shapes
@@ -116,8 +117,7 @@ class Replayer:
         key = pipeline.layouts, pipeline.host_change
         memory = self._memories.pop(key, None)
         if memory is None:
-            memory = host.lay_out(pipeline, self.problem, self.case.placement, self.case.tensors)
-            host.upload(memory, self.case.tensors | self.earlier, self.case.drawn_rows)
+            memory = memory_with_inputs(pipeline, self.case, self.earlier)
         self._memories[key] = memory  # the newest comes last
         if len(self._memories) > _KEPT_LAYOUTS:
             del self._memories[next(iter(self._memories))]
