@@ -186,11 +186,15 @@ def one_problem(seed: int) -> tuple[list[str], str]:
 def agreement() -> bool:
     os.environ["OMP_NUM_THREADS"] = "1"  # or the idle threads of each process take every core
     seeds = sorted(range(PROBLEMS), key=lambda seed: seed % len(KERNELS))  # so that a process needs few kernels
+    results = []
     with ProcessPoolExecutor(min(thread_count(), MOST_PROCESSES), get_context("spawn")) as pool:
-        results = list(pool.map(one_problem, seeds, chunksize=PROBLEMS // len(KERNELS) // 2))
-    wrong = {seed: names for seed, (names, _) in zip(seeds, results, strict=True) if names}
-    for seed, names in wrong.items():
-        print(f"  random_case({seed}) differs in {', '.join(names)}")
+        for seed, result in zip(
+            seeds, pool.map(one_problem, seeds, chunksize=PROBLEMS // len(KERNELS) // 2), strict=True
+        ):
+            results.append(result)
+            if result[0]:
+                print(f"  random_case({seed}) differs in {', '.join(result[0])}", flush=True)
+    wrong = [names for names, _ in results if names]
     shares = collections.Counter(share for _, share in results)
     print(f"  {PROBLEMS - len(wrong)} of {PROBLEMS} random problems equal the CPU in every bit")
     print(f"  {', '.join(f'{count} {share}' for share, count in shares.most_common())}")

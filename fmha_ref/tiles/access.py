@@ -24,7 +24,7 @@ from fmha_ref.tiles.views import AlikeViews, KeptViews
 from fmha_ref.tiles.work import Rect, WorkRow
 
 _MOST_AHEAD = 2**21  # elements that are loaded before they are needed; a GPU may be idle meanwhile
-_KEPT_STEPS = 32  # walked tiles are kept up to this many times `Ops.step_size` elements
+_KEPT_STEPS = 16  # walked tiles are kept up to this many times `Ops.step_size` elements
 
 
 class WalkedTiles(dict[Hashable, Loaded]):

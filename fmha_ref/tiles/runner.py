@@ -181,6 +181,6 @@ def _whole_groups(count: int, group: int) -> int:
 def _keep_freed_tiles() -> None:
     """glibc gives freed memory back to the system unless it has seen a block of at least half the size come and go.
 
-    Every step would then fault its tiles' pages in again, and threads queue for that. It counts up to 32 MiB.
+    Every step would then fault its tiles' pages in again, and threads queue for that.
     """
-    np.empty(2**25 - 2**13, np.uint8)
+    np.empty(2**24, np.uint8)

@@ -15,14 +15,16 @@ from fmha_ref.arith.casts import Cast, widen
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.atomics.adds import FLUSHING, AtomicAdd
 from fmha_ref.files.digits import printed_alike
+from fmha_ref.problem.blocks import ArrayBlock
 from fmha_ref.problem.case import Case
+from fmha_ref.problem.sparse import sparse_zeros
 from fmha_ref.problem.tensors import SECOND_RUN, Tensors, head_of, logical_shapes, round_up
 from fmha_ref.problem.untouched import untouched_zeros
 from fmha_ref.tiles.access import Write
 from fmha_ref.tiles.backward import Backward
 from fmha_ref.tiles.batch import Head, Heads
-from fmha_ref.tiles.threads import in_order
-from fmha_ref.verify.bits import Where, differs, rows_of
+from fmha_ref.tiles.threads import in_blocks, in_order
+from fmha_ref.verify.bits import Where, covered_blocks, differs
 from fmha_ref.verify.legal.addends import BY_BOUND, MOST_ENUMERATED, UNEXPLAINED, Addends
 from fmha_ref.verify.legal.statistics import AddendSample, ErrorCheck, Outcomes, sums_by_row
 
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 ORDER_DEPENDENT = ("dq", "dq_acc", *SECOND_RUN)
 _BLOCK_ROWS = 512  # judged at once, since each element takes about 100 bytes meanwhile
 _HALVINGS = 32  # enough to come from an ulp of dQ down to less than one of float32
+_Part = Callable[[np.ndarray], np.ndarray]  # takes the same elements of any tensor that is shaped like dQ
 
 
 class _HeadRecord(NamedTuple):
@@ -56,8 +59,9 @@ class Orders:
         self._threads = threads
         self.dump = {name: x for name, x in case.outputs.items() if name in ORDER_DEPENDENT}
         shape = logical_shapes(case.problem)["dq"]
-        self._methods = {name: untouched_zeros(shape, np.uint8) for name in self.dump}
-        self._model_sums = untouched_zeros(shape, add.format.dtype)
+        zeros = partial(sparse_zeros, "dq") if case.drawn_rows else untouched_zeros
+        self._methods = {name: zeros(shape, np.uint8) for name in self.dump}
+        self._model_sums = zeros(shape, add.format.dtype)
         self._widest_bound = 0.0  # the largest radius that was used, in dq_acc's units
 
         # A dq_acc that was read from text is judged by the nearest legal sums, which must then print as it does.
@@ -107,39 +111,48 @@ class Orders:
         """For each element of each order-dependent tensor: UNEXPLAINED, BY_SET or BY_BOUND."""
         with ieee_mode(), np.errstate(all="ignore"):
             self._judge_heads()
+        name = "dq_acc" if "dq_acc" in model else "dq"
+        failing = [each for each, check in self._checks.items() if check.whole_fails()]
+
+        def withdraw(where: tuple[ArrayBlock, Where]) -> None:
+            block, rows = where
+
+            def part(x: np.ndarray) -> np.ndarray:
+                return x[block][rows]
+
             # Where an add strayed, an element's addends are not those of its own row, and no other order is granted.
-            name = "dq_acc" if "dq_acc" in model else "dq"
-            rows = rows_of(self.case.covered(name, model[name]), model[name].shape)
-            strayed = differs(self._finish(name, self._model_sums[rows]), model[name][rows])
-            for name, of_all_rows in self._methods.items():
-                methods = of_all_rows[rows]
+            strayed = differs(self._finish(name, part(self._model_sums)), part(model[name]))
+            for each, of_all_rows in self._methods.items():
+                methods = part(of_all_rows)
                 methods[strayed] = UNEXPLAINED
-                if name in self._checks and self._checks[name].whole_fails():
+                if each in failing:
                     methods[methods == BY_BOUND] = UNEXPLAINED
-                if name in self._nearest:
-                    methods[~self._prints_as_dump(name, self._nearest[name][rows], rows)] = UNEXPLAINED
-                accumulator = name.replace("dq", "dq_acc")
+                if each in self._nearest:
+                    methods[~self._prints_as_dump(each, part(self._nearest[each]), part)] = UNEXPLAINED
+                accumulator = each.replace("dq", "dq_acc")
                 if accumulator in self.dump:  # then dQ must be the cast of the dump's own dq_acc
-                    methods[~self._is_cast_of(name, accumulator, rows)] = UNEXPLAINED
-                of_all_rows[rows] = methods
+                    methods[~self._is_cast_of(each, accumulator, part)] = UNEXPLAINED
+                of_all_rows[block][rows] = methods
+
+        in_blocks(withdraw, covered_blocks(self.case.covered(name, model[name]), model[name].shape), self._threads)
         return self._methods
 
     def _finish(self, name: str, total: np.ndarray) -> np.ndarray:
         """From a sum of atomic adds to what the output `name` holds."""
         return widen(total) if name.startswith("dq_acc") else self.kernel.finish_dq(widen(total))
 
-    def _prints_as_dump(self, name: str, values: np.ndarray, rows: Where = ...) -> np.ndarray:
-        return printed_alike(self.dump[name][rows], values, self.case.digits[name])
+    def _prints_as_dump(self, name: str, values: np.ndarray, part: _Part = np.asarray) -> np.ndarray:
+        return printed_alike(part(self.dump[name]), values, self.case.digits[name])
 
     def _blurred_by_text(self, name: str) -> np.ndarray:
         """Where the text has too few digits to tell one sum from the next."""
         with np.errstate(all="ignore"):
             return self._prints_as_dump(name, self.dump[name] * np.float32(1 + 2.0**-self.add.format.fraction_bits))
 
-    def _is_cast_of(self, name: str, accumulator: str, rows: Where) -> np.ndarray:
+    def _is_cast_of(self, name: str, accumulator: str, part: _Part) -> np.ndarray:
         """Where the dump's dQ is the cast of its dq_acc, or of a sum that prints as its dq_acc does."""
-        dq = self.dump[name][rows]
-        total = widen(Cast(self.add.format).encode(self.dump[accumulator][rows]))
+        dq = part(self.dump[name])
+        total = widen(Cast(self.add.format).encode(part(self.dump[accumulator])))
         off = differs(self._finish(name, total), dq)
         if accumulator not in self._nearest:
             return ~off
@@ -154,7 +167,7 @@ class Orders:
             misses = np.where(hit, misses, middle)
         total = total.copy()
         total[off] = gives
-        return ~off | self._prints_as_dump(accumulator, total, rows)
+        return ~off | self._prints_as_dump(accumulator, total, part)
 
     def _start_heads(self, first: Write) -> None:
         heads = self._heads = first.heads
