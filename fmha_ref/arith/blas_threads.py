@@ -4,38 +4,25 @@ The work here is many small products on threads of our own. OpenBLAS would share
 wait, which on a busy machine makes it ten times as slow.
 """
 
-import ctypes
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 
-from numpy.linalg import _umath_linalg
+from threadpoolctl import ThreadpoolController
 
-_NAMES = ("scipy_openblas_{}_num_threads64_", "openblas_{}_num_threads")  # in numpy's wheels, and in other builds
 _LOCK = threading.Lock()
-_earlier_counts: list[int] = []  # one for each block that has been entered, on any thread
-
-
-@cache
-def _controls() -> tuple[Callable[[], int], Callable[[int], object]]:
-    """The functions that get and set the count. With another BLAS they do nothing."""
-    for name in _NAMES:
-        with suppress(OSError, AttributeError):
-            library = ctypes.CDLL(_umath_linalg.__file__)
-            return getattr(library, name.format("get")), getattr(library, name.format("set"))
-    return lambda: 1, lambda _: None
+_restorers: list[Callable[[], None]] = []  # one for each block that has been entered, on any thread
+_controller = cache(ThreadpoolController)
 
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
     """The count belongs to the process. It comes back when the last such block ends."""
-    get_count, set_count = _controls()
     with _LOCK:
-        _earlier_counts.append(get_count())
-        set_count(1)
+        _restorers.append(_controller().limit(limits=1, user_api="blas").restore_original_limits)
     try:
         yield
     finally:
         with _LOCK:
-            set_count(_earlier_counts.pop())
+            _restorers.pop()()

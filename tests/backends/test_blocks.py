@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import fmha_ref
-from fmha_ref.arith.blas_threads import _controls, one_blas_thread
+from fmha_ref.arith.blas_threads import one_blas_thread
 from fmha_ref.backends import exact_heads, float64, group_sums
 from fmha_ref.backends.interface import Settings, run
 from fmha_ref.problem import blocks, generate, head_batch
@@ -123,13 +124,16 @@ def test_a_result_keeps_its_own_copy_in_blocks(monkeypatch, tmp_path):
 
 
 def test_blas_gets_its_threads_back():
-    get_count, _ = _controls()
-    before = get_count()
-    with one_blas_thread():
+    def counts():
+        return {each["num_threads"] for each in threadpool_info() if "numpy" in each["filepath"]}
+
+    with threadpool_limits(3, user_api="blas"):
+        before = counts()
         with one_blas_thread():
-            pass
-        assert get_count() == 1
-    assert get_count() == before
+            with one_blas_thread():
+                assert counts() <= {1}
+            assert counts() <= {1}
+        assert counts() == before
 
 
 @pytest.mark.parametrize("spec", [f"{CK},atomic_order=descending", "flash_attn_2:sm90"])
