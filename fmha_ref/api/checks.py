@@ -13,7 +13,7 @@ from fmha_ref.api.result import Result
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.backends.interface import Settings, with_checkout
 from fmha_ref.backends.model import walk
-from fmha_ref.backends.own_tensors import read_selection, read_whole
+from fmha_ref.backends.own_tensors import read_selection, without_file
 from fmha_ref.families import registry
 from fmha_ref.families.choice import Choice, KernelInstance
 from fmha_ref.families.kernel import Direction
@@ -146,7 +146,7 @@ def load(
     )
     if not paths_of(path):
         raise BadInput(f"the path is a {type(path).__name__}; give a file, a folder or a list of files")
-    return Loaded(read_whole(load_case(path, hints), thread_count()))
+    return Loaded(without_file(load_case(path, hints), thread_count()))
 
 
 def with_outputs(case: Case, outputs: Mapping[str, Array], ignore: tuple[str, ...] = ()) -> Case:

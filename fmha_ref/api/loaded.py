@@ -22,6 +22,8 @@ class Loaded:
         self.problem: Problem = case.problem
         self.kernel: str | None = case.kernel
         self.notes: tuple[str, ...] = (*case.notes, *(f"not used: {each.name}" for each in case.unused))
+        if case.lacks_inputs:
+            self.notes += ("the inputs are zero in the rows that the chosen heads do not read",)
 
     def __getattr__(self, name: str) -> np.ndarray:
         tensors: dict[str, np.ndarray] = vars(self).get("tensors", {})
@@ -48,9 +50,10 @@ class Loaded:
         scalars = {option.name: getattr(problem, option.field) for option in problem.options_in_use}
         masking = {"mask": problem.mask} | ({"window": problem.window} if problem.windowed else {})
         tensors = {name: self.tensors[name] for name in input_names(problem, "forward") if name in self.tensors}
-        return (
-            scalars | masking | {name: x for name, x in tensors.items() if name not in "qkv"} | length_tensors(problem)
-        )
+        others = {name: x for name, x in tensors.items() if name not in "qkv"}
+        selection = vars(self._case.selection) if self._case.lacks_inputs else {}
+        chosen = {name: items for name, items in selection.items() if items is not None}
+        return scalars | masking | others | length_tensors(problem) | chosen
 
     def _as_case(self) -> Case:
         """With any tensor that the user has replaced in `tensors`."""

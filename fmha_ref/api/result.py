@@ -13,6 +13,7 @@ from fmha_ref.files.case_file import write_case
 from fmha_ref.files.plain_files import FilePath
 from fmha_ref.problem.arrays import Array
 from fmha_ref.problem.case import Case
+from fmha_ref.problem.sparse import contiguous_copy
 from fmha_ref.tiles.threads import copy_into
 from fmha_ref.verify.quantisation import ErrorSplit, split_error
 
@@ -31,8 +32,8 @@ class Result:
         self._unquantised = unquantised
         self.tensors: dict[str, Array] = {}
         for name, x in run.outputs.items():
-            is_whole = run.case.rows_held(name, x) is None
-            copy = copy_into(np.empty(x.shape, x.dtype), x, threads) if is_whole else run.case.copy_of(name, x)
+            rows = run.case.rows_held(name, x)
+            copy = copy_into(np.empty(x.shape, x.dtype), x, threads) if rows is None else contiguous_copy(x, rows)
             self.tensors[name] = convert(copy)
         self.backend: str = run.backend
         self.kernel: str | None = str(run.kernel) if run.kernel else None  # the resolved spec

@@ -54,6 +54,7 @@ class Settings:
     library: str | None = None  # which of `TORCH_LIBRARIES` the torch backend calls
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "device", str(self.device))  # a torch.device gives its name
         if self.device not in DEVICES:
             raise BadInput(f"there is no device {self.device!r}; use {' or '.join(DEVICES)}")
 

@@ -19,6 +19,7 @@ from fmha_ref.families.kernel import Direction, Kernel
 from fmha_ref.mx.p_cast import CastCounts
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.head_batch import Head
 from fmha_ref.problem.lists import format_list
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Problem
@@ -27,7 +28,7 @@ from fmha_ref.problem.tensors import SECOND_RUN, Tensors, input_names, output_na
 from fmha_ref.tiles import host, runner
 from fmha_ref.tiles.access import Write
 from fmha_ref.tiles.audit import audit
-from fmha_ref.tiles.batch import Head, Heads
+from fmha_ref.tiles.batch import Heads
 from fmha_ref.tiles.launch import Grain, Launch, Select
 from fmha_ref.tiles.launches import WORKSPACES, launches_of, main_launch
 from fmha_ref.tiles.runner import Sink

@@ -1,5 +1,7 @@
 """Giving a case tensors of its own, in place of a caller's arrays or a mapped file. A selection keeps only its part."""
 
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +10,7 @@ from fmha_ref.backends.interface import Settings, kernel_of
 from fmha_ref.backends.rows_read import rows_read
 from fmha_ref.problem.blocks import array_blocks
 from fmha_ref.problem.case import Case
+from fmha_ref.problem.errors import FmhaError
 from fmha_ref.problem.generate import check_fit
 from fmha_ref.problem.sparse import MATRICES, is_small_part, own_rows, sparse_copy
 from fmha_ref.problem.tensors import Tensors, logical_shapes
@@ -42,6 +45,23 @@ def read_whole(case: Case, threads: int) -> Case:
     check_fit(sum(x.nbytes for x in case.tensors.values() if is_mapped(x)))
     tensors = {name: _read(x, threads) for name, x in case.tensors.items()}
     return replace(case, tensors=tensors, per_head={name: _read(x, threads) for name, x in case.per_head.items()})
+
+
+def without_file(case: Case, threads: int) -> Case:
+    """As `read_whole`, for a case that may outlive its file. Its other readings are made at once, too."""
+    readings = case.other_readings
+    if any(map(is_mapped, case.tensors.values())):
+        readings = tuple(each._replace(read=_read_now(each.read, threads)) for each in readings)
+    return replace(read_whole(case, threads), other_readings=readings)
+
+
+def _read_now(read: Callable[[], Case], threads: int) -> Callable[[], Case]:
+    outcome: Future[Case] = Future()
+    try:
+        outcome.set_result(read_whole(read(), threads))
+    except FmhaError as error:  # it counts only if that reading is tried
+        outcome.set_exception(error)
+    return outcome.result
 
 
 def read_selection(case: Case, threads: int) -> Case:

@@ -75,7 +75,7 @@ def read_whole_problem(flags: ProblemFlags) -> tuple[Case | Recipe, bool]:
         if name not in case.tensors
     }
     selection = Selection.parse(flags.only_batches, flags.only_heads, flags.only_rows)
-    has_values = not zeros and (case.selection.whole or pass_ != "backward")
+    has_values = not (zeros or case.lacks_inputs) and (case.selection.whole or pass_ != "backward")
     return replace(case, pass_=pass_, tensors=case.tensors | zeros, selection=selection), has_values
 
 

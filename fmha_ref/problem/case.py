@@ -123,6 +123,12 @@ class Case:
             return Selection()
         return Selection(self.selection.batches or tuple(range(self.problem.batch)), self.selection.heads)
 
+    @property
+    def lacks_inputs(self) -> bool:
+        """Whether the inputs are zero in the rows that the selection does not read, here or when it was stored."""
+        has_all_heads = self.selection.batches is self.selection.heads is None
+        return not has_all_heads and (bool(self.drawn_rows) or "inputs_held" in self.provenance)
+
     def rows_held(self, name: str, tensor: np.ndarray) -> np.ndarray | None:
         """The rows that exist of an input or an output, as in `drawn_rows`. None is all of them."""
         if name in self.drawn_rows:

@@ -54,3 +54,13 @@ def sparse_copy(
         copy[index] = convert(tensor[index])
         drop_file_pages(tensor)
     return copy
+
+
+def contiguous_copy(tensor: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """As `sparse_copy`, but in C order, for a user. Each row may then take a page, so rows of zeros are passed over."""
+    copy = untouched_zeros(tensor.shape, tensor.dtype)
+    for some in spans(0, len(rows), _ROWS_AT_ONCE):
+        values = tensor[row_index(tensor, rows[some])]
+        is_used = values.view(np.uint8).any(axis=1)
+        copy[row_index(tensor, rows[some][is_used])] = values[is_used]
+    return copy

@@ -6,7 +6,9 @@ Otherwise each goes through its own head's view, to whatever address the kernel 
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from concurrent.futures import CancelledError
 from itertools import accumulate, groupby, pairwise
+from threading import Event
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -15,7 +17,8 @@ import numpy as np
 from fmha_ref.atomics.adds import AtomicAdd
 from fmha_ref.atomics.rectangles import Rectangles
 from fmha_ref.atomics.view import Box
-from fmha_ref.tiles.batch import Batch, Head, Heads
+from fmha_ref.problem.head_batch import Head
+from fmha_ref.tiles.batch import Batch, Heads
 from fmha_ref.tiles.operand import Operand, OperandView
 from fmha_ref.tiles.ops import Loaded, Ops, Statistics, Tile, widened
 from fmha_ref.tiles.sums import flushed
@@ -51,6 +54,7 @@ class LaunchMemory:
         self.launch = launch
         self.operands = operands
         self.memory = memory
+        self.abandoned = Event()  # its jobs then end at their next load
         self._kept = kept
         self._packed = packed
         self._views: WeakKeyDictionary[Heads, AlikeViews] = WeakKeyDictionary()
@@ -132,6 +136,8 @@ class Tiles:
 
     def _shared_by_rects(self, name: str, at: Batch, load: Callable[[Batch], Loaded], convert: Hashable) -> Loaded:
         """Rectangles that walk the same tile load it once, and it is kept for other jobs while there is room."""
+        if self._shared.abandoned.is_set():
+            raise CancelledError
         operand = self._shared.operands[name]
         if not operand.extent.walked or operand.displacement:
             return load(at)

@@ -9,7 +9,8 @@ import numpy as np
 from fmha_ref.atomics.fates import Fate
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.atomics.walk import Walk
-from fmha_ref.tiles.batch import Head, Heads
+from fmha_ref.problem.head_batch import Head
+from fmha_ref.tiles.batch import Heads
 from fmha_ref.tiles.findings import Access, memory_report
 from fmha_ref.tiles.launch import Launch, chained_rows
 from fmha_ref.tiles.operand import Displacement, Operand, OperandView

@@ -7,13 +7,13 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
+from fmha_ref.problem.head_batch import Head
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import round_up
 from fmha_ref.tiles.work import Rect, Schedule, WorkRow
 
 # The backward's query tiles continue the same sums, so this many rows of them go through each step at once.
 STRIP_ROWS = 256
-Head = tuple[Sequence, int]
 
 
 @dataclass(frozen=True, eq=False)

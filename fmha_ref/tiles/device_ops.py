@@ -46,7 +46,7 @@ _EXP2: dict[Elementwise, Callable[[Vec], Vec]] = {
 }
 _BYTES_A_SCORE = 1024  # of the GPU's memory, for each score of a step: its tiles, the walked ones, and shares of dQ
 _LARGEST_STEP = 2**26  # scores. A step then takes several times as long as the host needs to launch it.
-_DOUBTS = ("it met a NaN, whose bits differ between processors", "an operand of a product has more than 16 bits")
+_NEEDS_CPU = ("it met a NaN, whose bits differ between processors", "an operand of a product has more than 16 bits")
 _CHECKED: set[Hashable] = set()
 
 
@@ -72,9 +72,9 @@ class DeviceOps(Ops):
         return Ops(self.functions, self.ftz)
 
     @cached_property
-    def _doubts(self) -> torch.Tensor:
-        """A flag for each of `_DOUBTS`, which kernels set."""
-        return upload(np.zeros(len(_DOUBTS), np.int32))
+    def _needs_cpu(self) -> torch.Tensor:
+        """A flag for each of `_NEEDS_CPU`, which kernels set."""
+        return upload(np.zeros(len(_NEEDS_CPU), np.int32))
 
     @cached_property
     def _copier(self) -> Copier:
@@ -82,7 +82,7 @@ class DeviceOps(Ops):
 
     @cached_property
     def _mirrors(self) -> Mirrors:
-        return Mirrors(self._copier, self._doubts)
+        return Mirrors(self._copier, self._needs_cpu)
 
     def _check(self, check: Callable[..., None], *subject: Hashable) -> None:
         """Hold this GPU to the CPU, once in each process."""
@@ -97,11 +97,11 @@ class DeviceOps(Ops):
             raise
 
     def _watch(self, x: torch.Tensor) -> None:
-        self._doubts[0] |= x.isnan().any()
+        self._needs_cpu[0] |= x.isnan().any()
 
     def _settle(self) -> None:
-        """Wait for the GPU, and give up if anything so far is in doubt."""
-        for reason, is_set in zip(_DOUBTS, download(self._doubts), strict=True):
+        """Wait for the GPU, and give up if anything so far needs the CPU."""
+        for reason, is_set in zip(_NEEDS_CPU, download(self._needs_cpu), strict=True):
             if is_set:
                 raise NeedsCpu(reason)
 
@@ -340,7 +340,7 @@ class _Packer:
         if not self.side:
             x = x.mT
             scales = None if scales is None else scales.mT
-        return matrix.pack(gemm, self.side, x, scales, self.ops._doubts[1:]), x.shape[2]
+        return matrix.pack(gemm, self.side, x, scales, self.ops._needs_cpu[1:]), x.shape[2]
 
 
 def _may_hide(window: Window, rect: Rect) -> bool:

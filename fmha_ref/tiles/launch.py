@@ -9,10 +9,11 @@ from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
+from fmha_ref.problem.head_batch import Head
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import round_up
 from fmha_ref.tiles.access import Tiles
-from fmha_ref.tiles.batch import STRIP_ROWS, Head, Heads
+from fmha_ref.tiles.batch import STRIP_ROWS, Heads
 from fmha_ref.tiles.findings import BY_TILE
 from fmha_ref.tiles.operand import Operand
 from fmha_ref.tiles.work import KindOfHead, Rect, Schedule, TileShape, Work

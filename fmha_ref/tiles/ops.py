@@ -31,7 +31,7 @@ from fmha_ref.tiles.sums import RowSum
 OWN_STEP = "a step of this kernel's own"
 T = TypeVar("T")
 Tile: TypeAlias = np.ndarray
-"""float32 values in registers. Outside `Ops`, take only `.mT`, the shape and slices of one."""
+"""float32 values in registers. They may be on a GPU, so outside `Ops` use only what numpy and torch have alike."""
 Statistics: TypeAlias = np.ndarray
 """float32 [batch, rows]: one number for each query row."""
 

@@ -45,7 +45,8 @@ class _Task:
     """A job in some heads."""
 
     job: Job
-    heads: int  # With none it repeats another's work, and only gives the report the values that a check stops.
+    heads: int
+    only_samples: bool = False  # it repeats some work with its padding, so that the report has the dropped values
     # Set once the writes of this task, and of the last one that had these heads, have landed.
     landed: Event = field(default_factory=Event)
     earlier_landed: Event | None = None
@@ -92,10 +93,10 @@ def _run_tasks(tasks: Iterable[_Task], shared: LaunchMemory, ops: Ops, sink: Sin
         return task, tiles
 
     with ops.running():
-        for task, tiles in in_order((partial(compute, task) for task in tasks), threads):
+        for task, tiles in in_order((partial(compute, task) for task in tasks), threads, shared.abandoned.set):
             if sink.lands and not task.landed.is_set():
                 land(task, tiles)
-            if task.heads:
+            if not task.only_samples:
                 for write in tiles.writes:
                     sink.write(write)
                 sink.p_cast_losses += [CastCounts(*ops.numpy(lost).tolist()) for lost in tiles.p_cast_losses]
@@ -112,7 +113,7 @@ def _batched(
         count = _whole_groups(count, shared.memory.problem.group)
         if trims and sink.lands and launch.knows_addresses and select.rows is None:
             last_row = select._replace(rows=(heads.sequence.seqlen_q - 1,))
-            yield from (_Task(job, 0) for job in launch.jobs(heads.cut(0, 1), last_row, Grain()))
+            yield from (_Task(job, 1, only_samples=True) for job in launch.jobs(heads.cut(0, 1), last_row, Grain()))
         for start in range(0, len(heads), count):
             part = heads.cut(start, count)
             yield from _one_after_another(launch.jobs(part, select, grain), len(part))

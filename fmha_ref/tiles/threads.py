@@ -4,7 +4,9 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -13,19 +15,29 @@ from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.arith.turns import pass_turn
 from fmha_ref.problem.blocks import array_blocks
 from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.tensors import ceil_div
 
 Block = TypeVar("Block")
 T = TypeVar("T")
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 def thread_count(threads: int | None = None) -> int:
     """`threads`, or `$FMHA_REF_THREADS`, or the cores that this process may use."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    default = os.environ.get("FMHA_REF_THREADS") or cores
+    default = os.environ.get("FMHA_REF_THREADS") or _cores()
     text = str(default if threads is None else threads)
     if not text.isdecimal() or not 1 <= int(text) <= 1024:
         raise BadInput(f"the number of threads is {text}; give 1 to 1024")
     return int(text)
+
+
+def _cores() -> int:
+    """A container sees all the cores of its host, even where it may use the time of only a few."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # there is no such file, or the quota is "max"
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        cores = min(cores, ceil_div(quota, period))
+    return cores
 
 
 def _guarded(job: Callable[[], T]) -> T:
@@ -40,8 +52,11 @@ def _awaited(future: Future[T]) -> T:
     return future.result()
 
 
-def in_order(jobs: Iterable[Callable[[], T]], threads: int) -> Iterator[T]:
-    """At most two results a thread wait to be taken, so memory does not grow with the number of jobs."""
+def in_order(jobs: Iterable[Callable[[], T]], threads: int, stop: Callable[[], None] = lambda: None) -> Iterator[T]:
+    """At most two results a thread wait to be taken, so memory does not grow with the number of jobs.
+
+    `stop` is called once no more results are wanted, as after Ctrl-C, and before the jobs that still run are awaited.
+    """
     if threads == 1:
         yield from map(_guarded, jobs)
         return
@@ -55,6 +70,7 @@ def in_order(jobs: Iterable[Callable[[], T]], threads: int) -> Iterator[T]:
         while pending:
             yield _awaited(pending.popleft())
     finally:
+        stop()
         pool.shutdown(cancel_futures=True)
 
 

@@ -142,9 +142,8 @@ class _Errors:
         exact = block.outputs[self.name]
         index = block.heads.index(self.name, self.output.shape, block.rows)
         got = self.output[index].astype(np.float64)
-        chosen = self.covered[index] & np.isfinite(
-            exact
-        )  # The LSE of a row without keys is infinite, and has no error.
+        # The LSE of a row without keys is infinite, and has no error.
+        chosen = self.covered[index] & np.isfinite(exact)
         measured = chosen if chosen.ndim == 2 else chosen.any(axis=2)
         self.by_row.add(self.name, block.heads, block.rows, row_squares(np.where(chosen, got, exact), exact, measured))
 

@@ -27,6 +27,8 @@ def quantised(case: Case, dtype: Quantised, placement: Placement) -> Case:
     check_choice("quantise", dtype, get_args(Quantised))
     if case.problem.dtype not in ("bf16", "fp16"):
         raise BadInput(f"the inputs are {case.problem.dtype} already; only bf16 and fp16 are quantised")
+    if dtype == "fp8" and case.lacks_inputs:
+        raise BadInput("fp8's scales need whole tensors, but only the chosen heads were kept. Give the whole inputs")
     coarse = _to_fp8(case) if dtype == "fp8" else quantise_case(case, dtype)
     return replace(coarse, kernel=case.kernel, placement=placement)
 

@@ -58,6 +58,8 @@ def trace_tile(case: Case, direction: Direction, batch: int, head: int, row: int
         raise BadInput(f"direction is {direction!r}, but the pass is {case.pass_}")
     one_head = Selection((batch,), (head,))
     one_head.check(problem)
+    if case.lacks_inputs and (problem.sequences[batch], head) not in case.selection.slices(problem):
+        raise BadInput(f"batch {batch}, head {head} was not chosen, so its inputs were not kept. Run it with that head")
     sequence = problem.sequences[batch]
     pipeline = kernel.passes[direction].pipeline
     earlier = read_by_backward(case.tensors)

@@ -11,6 +11,7 @@ from fmha_ref.backends import rows_read
 from fmha_ref.backends.interface import kernel_of, run
 from fmha_ref.backends.model_memory import memory_with_inputs
 from fmha_ref.files.case_file import write_case
+from fmha_ref.files.safetensors_file import write_safetensors
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.selection import Selection
@@ -123,3 +124,31 @@ def test_tensors_without_a_stray_access_lie_heads_first(all_is_large):
     memory = memory_with_inputs(kernel.forward, case, {})
     assert memory["o"].array[2, :, 2].flags.c_contiguous
     assert np.shares_memory(memory["k"].array, case.tensors["k"])
+
+
+def test_what_lacks_inputs_is_never_taken_for_the_whole(all_is_large, fmha, tmp_path):
+    q, k, v = (Recipe(make_problem(**SHAPE), "forward", "ck_tile:gfx942").case().tensors[name] for name in "qkv")
+    result = fmha_ref.forward(q, k, v, kernel="ck_tile:gfx942", heads=[1])
+    assert result.o.flags.c_contiguous  # its strides are simulated in the backward
+    path = tmp_path / "case.safetensors"
+    result.save(path)
+    assert fmha_ref.load(path).options["heads"] == (1,)
+    for subject in (result, path):
+        assert fmha_ref.trace(subject, head=1).s.any()
+        with pytest.raises(fmha_ref.BadInput, match="head 2 was not chosen"):
+            fmha_ref.trace(subject, head=2)
+        with pytest.raises(fmha_ref.BadInput, match="need whole tensors"):
+            fmha_ref.compare(subject, against={"kernel": "ck_tile:gfx942", "quantise": "fp8"})
+    seeded = "--kernel ck_tile:gfx942 --heads 4 --hdim 128 --pass forward --quantise fp8 --only-heads 1"
+    assert fmha(f"run {seeded} -o", tmp_path / "fp8.safetensors").status == 0
+
+
+def test_another_reading_of_what_is_loaded_does_not_need_its_file(all_is_large, tmp_path):
+    tensors = run(Recipe(make_problem(**SHAPE), "forward", "ck_tile:gfx942").case()).to_case().tensors
+    path = tmp_path / "dump.safetensors"
+    with path.open("wb") as stream:
+        write_safetensors(stream, tensors | {"o": -tensors["o"]}, {"sliding_window": "8"})
+    loaded = fmha_ref.load(path)
+    path.write_bytes(bytes(path.stat().st_size))
+    reading = loaded._as_case().other_readings[0]
+    assert (words(reading.read().tensors["q"]) == words(tensors["q"])).all()

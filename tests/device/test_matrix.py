@@ -26,11 +26,11 @@ ALL.append(Gemm(CORES["cdna4_narrow"], E2M1))
 
 
 def packed(gemm, a, b, scales=(None, None)):
-    doubts = upload(np.zeros(1, np.int32))
+    needs_cpu = upload(np.zeros(1, np.int32))
     a_scales, b_scales = (None if x is None else upload(x) for x in scales)
-    left = matrix.pack(gemm, 0, upload(a).mT, None if a_scales is None else a_scales.mT, doubts)
-    right = matrix.pack(gemm, 1, upload(b), b_scales, doubts)
-    return (left, right), doubts
+    left = matrix.pack(gemm, 0, upload(a).mT, None if a_scales is None else a_scales.mT, needs_cpu)
+    right = matrix.pack(gemm, 1, upload(b), b_scales, needs_cpu)
+    return (left, right), needs_cpu
 
 
 def accumulated(gemm, operands, c, fast=True):

@@ -1,5 +1,8 @@
 """Neither the size of a batch nor the number of threads changes a bit or a finding. The model is held to itself."""
 
+import os
+import threading
+from concurrent.futures import CancelledError
 from dataclasses import replace
 from unittest import mock
 
@@ -9,7 +12,9 @@ import pytest
 from fmha_ref.atomics.view import View
 from fmha_ref.backends.interface import Settings, run
 from fmha_ref.problem.selection import Selection
+from fmha_ref.tiles.access import Tiles
 from fmha_ref.tiles.ops import Ops
+from fmha_ref.tiles.threads import thread_count
 from fmha_ref.tiles.views import HeadViews
 from fmha_ref.workflows.repro.entry import seeded
 from tests.support import assert_same_bits
@@ -85,3 +90,39 @@ def test_many_small_heads_need_no_views_or_loads_of_their_own():
     ):
         assert run(case).memory.count("dropped", "lse") == 16 * 16 * 124
     assert views.call_count < 16 and not writes.called
+
+
+def test_jobs_end_early_once_their_results_are_not_wanted():
+    case = seeded("ck_tile:gfx942", "backward", heads=2, seqlen_q=16, seqlen_k=16)
+    loaded = Tiles._shared_by_rects
+    both_run = threading.Barrier(2)
+    cancelled = []
+
+    def load(tiles, name, at, *rest):
+        if name == "q":
+            both_run.wait(20)
+        if name == "q" and at.first.work.head:  # the second head's job is long
+            tiles._shared.abandoned.wait(20)
+        try:
+            return loaded(tiles, name, at, *rest)
+        except CancelledError:
+            cancelled.append(name)
+            raise
+
+    def interrupt(share):
+        if share:
+            raise KeyboardInterrupt
+
+    with mock.patch.object(Tiles, "_shared_by_rects", load), pytest.raises(KeyboardInterrupt):
+        run(case, settings=Settings(threads=2, progress=interrupt))
+    assert cancelled
+
+
+@pytest.mark.parametrize(("quota", "expected"), [("150000 100000", 2), ("max 100000", 64), (None, 64)])
+def test_the_default_threads_keep_to_the_quota_of_a_container(monkeypatch, tmp_path, quota, expected):
+    monkeypatch.delenv("FMHA_REF_THREADS", raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(64), raising=False)
+    monkeypatch.setattr("fmha_ref.tiles.threads._CPU_QUOTA", tmp_path / "cpu.max")
+    if quota:
+        (tmp_path / "cpu.max").write_text(quota)
+    assert thread_count() == expected

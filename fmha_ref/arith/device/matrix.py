@@ -73,10 +73,10 @@ class _Core:
         return 96 if self.step <= 8 else None
 
 
-def pack(gemm: Gemm, side: int, x: torch.Tensor, scales: torch.Tensor | None, doubts: torch.Tensor) -> Packed:
+def pack(gemm: Gemm, side: int, x: torch.Tensor, scales: torch.Tensor | None, needs_cpu: torch.Tensor) -> Packed:
     """Pack x[entries, K, lines] for the left side, 0, or the right, 1. Scales are e8m0 bytes [entries, K / 32, lines].
 
-    `doubts[0]` is set if a value has more bits than any operand's format.
+    `needs_cpu[0]` is set if a value has more bits than any operand's format.
     """
     entries, depth, lines = x.shape
     min_exponent = ((gemm.right_format if side else None) or gemm.format).min_exponent
@@ -86,7 +86,7 @@ def pack(gemm: Gemm, side: int, x: torch.Tensor, scales: torch.Tensor | None, do
     extremes = empty(entries, panels, 2, dtype=torch.int32)
     subnormals = ADDERS[gemm.core.name].subnormals(min_exponent)
     grid = Grid(entries * panels, _PACKERS * PANEL, _PACKERS * PANEL)
-    launch(_pack, grid, x, constant(sources), subnormals, words, extremes, doubts)
+    launch(_pack, grid, x, constant(sources), subnormals, words, extremes, needs_cpu)
     codes = None
     if gemm.core.scaled:
         codes = empty(entries, -(-padded // SCALE_BLOCK), panels * PANEL, dtype=torch.uint8).fill_(_UNIT_SCALE)
@@ -123,7 +123,7 @@ def _pack(
     subnormals: Sequence[Vec],
     words: Strided,
     extremes: Strided,
-    doubts: Strided,
+    needs_cpu: Strided,
 ) -> None:
     """A program packs one panel."""
     entry, panel = divide(place.program, words.shape[1])
@@ -153,7 +153,7 @@ def _pack(
     top, bottom, dropped = loop(padded, _PACKERS * _PACKED_AT_ONCE, some, [zero, ~zero, zero])
     for field, size in enumerate((top.largest(), ~(~bottom).largest())):
         extremes.at(entry, panel, field).store(maximum(size >> 23, min_field).view(int32) - 127, place.lane == 0)
-    doubts.base.store(zero + 1, dropped != 0)
+    needs_cpu.base.store(zero + 1, dropped != 0)
 
 
 def multiply(

@@ -17,12 +17,13 @@ from fmha_ref.atomics.adds import FLUSHING, AtomicAdd
 from fmha_ref.files.digits import printed_alike
 from fmha_ref.problem.blocks import ArrayBlock
 from fmha_ref.problem.case import Case
+from fmha_ref.problem.head_batch import Head
 from fmha_ref.problem.sparse import sparse_zeros
 from fmha_ref.problem.tensors import SECOND_RUN, Tensors, head_of, logical_shapes, round_up
 from fmha_ref.problem.untouched import untouched_zeros
 from fmha_ref.tiles.access import Write
 from fmha_ref.tiles.backward import Backward
-from fmha_ref.tiles.batch import Head, Heads
+from fmha_ref.tiles.batch import Heads
 from fmha_ref.tiles.threads import in_blocks, in_order
 from fmha_ref.verify.bits import Where, covered_blocks, differs
 from fmha_ref.verify.legal.addends import BY_BOUND, MOST_ENUMERATED, UNEXPLAINED, Addends
