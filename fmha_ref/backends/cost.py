@@ -16,6 +16,7 @@ from fmha_ref.families.kernel import Kernel
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import elements_to_draw, physical_memory
+from fmha_ref.problem.head_batch import by_lengths
 from fmha_ref.problem.problem import Pass, Problem, Sequence
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import ceil_div, input_names, logical_shapes, round_up
@@ -104,8 +105,7 @@ def _float64_seconds(problem: Problem, pass_: Pass, selection: Selection) -> flo
 
 def heads_by_lengths(problem: Problem, selection: Selection) -> Counter[Sequence]:
     """The number of chosen heads. One sequence stands for all that have its lengths."""
-    first: dict[tuple[int, int], Sequence] = {}
-    return Counter(first.setdefault((each.seqlen_q, each.seqlen_k), each) for each, _ in selection.slices(problem))
+    return Counter({alike[0][0]: len(alike) for alike in by_lengths(selection.slices(problem))})
 
 
 def _scores(

@@ -86,7 +86,7 @@ def execute(
     watchers: Collection[Callable[[Write], None]] = (),
     kept: KeptForward | None = None,
 ) -> Run:
-    """Run the passes that the kernel has. Each watcher sees every store and atomic add as it lands.
+    """Run the passes that the kernel has. Each watcher sees every store and atomic add, once it has landed.
 
     On a GPU this may raise `NeedsCpu`: see `model_device.or_on_cpu`.
     """

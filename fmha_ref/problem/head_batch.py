@@ -1,7 +1,7 @@
 """Heads of equal lengths, indexed together, so that a problem of many small heads costs no Python for each."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,6 +12,11 @@ from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import KEY_SIDE, axis_names, row_range
 
 Head = tuple[Sequence, int]  # a sequence and a query head
+KindOfHead = Callable[[Sequence, int], Hashable]  # tells apart heads that have the same lengths
+
+
+def one_kind(sequence: Sequence, head: int) -> None:
+    """The `KindOfHead` of a kernel that treats all heads alike."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,13 +76,18 @@ class HeadBatch:
         return np.array([row_range(self.problem, name, sequence).start for sequence, _ in self.slices])
 
 
+def by_lengths(heads: Iterable[Head], kind: KindOfHead = one_kind) -> list[list[Head]]:
+    """The heads, in sets whose sequences have the same lengths, and that are of one `kind`."""
+    sets = defaultdict(list)
+    for sequence, head in heads:
+        sets[sequence.seqlen_q, sequence.seqlen_k, kind(sequence, head)].append((sequence, head))
+    return list(sets.values())
+
+
 def head_blocks(problem: Problem, heads: Iterable[Head], name: str, columns: int) -> Iterator[tuple[HeadBatch, slice]]:
     """All rows of these heads in a tensor, in blocks: many small heads at a time, or some rows of a large one."""
-    by_lengths = defaultdict(list)
-    for sequence, head in heads:
-        by_lengths[sequence.seqlen_q, sequence.seqlen_k].append((sequence, head))
     most_rows = max(BLOCK_ELEMENTS // max(columns, 1), 1)
-    for alike in by_lengths.values():
+    for alike in by_lengths(heads):
         length = HeadBatch(problem, alike).length(name)
         for some in spans(0, len(alike), max(most_rows // max(length, 1), 1)):
             batch = HeadBatch(problem, alike[some])

@@ -142,7 +142,7 @@ class Tiles:
         if not operand.extent.walked or operand.displacement:
             return load(at)
         on_keys = operand.extent.side == "keys"
-        spans = [rect[3:] if on_keys else rect[1:3] for rect in at.rects]
+        spans = [(rect.k_start, rect.k_end) if on_keys else (rect.q_start, rect.q_end) for rect in at.rects]
         distinct = dict(zip(spans, at.rects, strict=True))
         walked = self._shared.walked(at.heads, is_input=convert is None)
         key = name, convert, *distinct

@@ -2,21 +2,20 @@
 
 import hashlib
 from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from fmha_ref.problem.head_batch import Head
+from fmha_ref.problem.head_batch import Head, KindOfHead, by_lengths
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.problem.tensors import round_up
 from fmha_ref.tiles.access import Tiles
 from fmha_ref.tiles.batch import STRIP_ROWS, Heads
 from fmha_ref.tiles.findings import BY_TILE
 from fmha_ref.tiles.operand import Operand
-from fmha_ref.tiles.work import KindOfHead, Rect, Schedule, TileShape, Work
+from fmha_ref.tiles.work import Rect, Schedule, TileShape, Work
 
 LEAST_ROWS = 8  # an entry of a batch counts as this high in `Job.size`, for its tiles of K and V
 _LANES = 16  # a part of a tile has a multiple of so many rows or keys
@@ -73,10 +72,7 @@ class Launch:
 
     def alike(self, heads: list[Head]) -> list[Heads]:
         """The heads, in sets that may go through each step together."""
-        sets = defaultdict(list)
-        for sequence, head in heads:
-            sets[sequence.seqlen_q, sequence.seqlen_k, self.kind_of_head(sequence, head)].append((sequence, head))
-        return list(map(Heads, sets.values()))
+        return list(map(Heads, by_lengths(heads, self.kind_of_head)))
 
 
 def arranged(items: list[T], order: Order, salt: object = None) -> list[T]:
@@ -133,6 +129,5 @@ def without_padding(band: Rect, seqlen_q: int) -> Rect:
     rows = seqlen_q - band.q_start
     if not 0 < rows < band.height:
         return band
-    return band.with_rows(
-        band.q_start, band.q_start + min(rows if rows < _LANES else round_up(rows, _LANES), band.height)
-    )
+    height = rows if rows < _LANES else min(round_up(rows, _LANES), band.height)
+    return band.with_rows(band.q_start, band.q_start + height)

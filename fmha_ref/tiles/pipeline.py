@@ -13,12 +13,13 @@ from fmha_ref.arith.matrix.gemm import Gemm
 from fmha_ref.arith.scalar import SMALLEST_NORMAL
 from fmha_ref.arith.special import SpecialFunctions
 from fmha_ref.atomics.layout import Layout
+from fmha_ref.problem.head_batch import KindOfHead, one_kind
 from fmha_ref.problem.problem import Problem
 from fmha_ref.tiles.mask import Window
 from fmha_ref.tiles.operand import Displace, Guard
 from fmha_ref.tiles.ops import Ops
 from fmha_ref.tiles.score import Dropout, Score
-from fmha_ref.tiles.work import KindOfHead, Schedule, TileShape
+from fmha_ref.tiles.work import Schedule, TileShape
 
 FLUSH_SUBNORMALS = SMALLEST_NORMAL
 KEEP_SUBNORMALS = np.float32(0)
@@ -44,8 +45,8 @@ class Pipeline:
 
     tile: TileShape
     schedule: Schedule
-    # Heads with equal lengths, and an equal result of this, have the same splits and work, but for its `block`.
-    kind_of_head: KindOfHead = lambda sequence, head: None
+    # Heads of one kind and the same lengths must have the same splits and schedule. Only its `block` may differ.
+    kind_of_head: KindOfHead = one_kind
 
     layouts: tuple[Layout, ...]
     guards: Guards

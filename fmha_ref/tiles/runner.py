@@ -34,7 +34,7 @@ class Sink:
         self.p_cast_losses: list[CastCounts] = []
 
     def write(self, write: Write) -> None:
-        """Called for every store and atomic add, in the order in which they land."""
+        """Called for every store and atomic add. Those of one head come in the order in which they land."""
 
     def finished(self, scores: int) -> None:
         """Called after a job's last write, with its share of the scores."""
@@ -47,9 +47,8 @@ class _Task:
     job: Job
     heads: int
     only_samples: bool = False  # it repeats some work with its padding, so that the report has the dropped values
-    # Set once the writes of this task, and of the last one that had these heads, have landed.
-    landed: Event = field(default_factory=Event)
-    earlier_landed: Event | None = None
+    landed: Event = field(default_factory=Event)  # set once its writes have landed
+    earlier_landed: Event | None = None  # that of the task before it in these heads, if its own thread may land them
 
 
 def run(
@@ -71,12 +70,12 @@ def run(
         own_threads = 1 if is_serial else threads
         if alone or select.order != "ascending":
             alike = [Heads([head]) for head in arranged(select.heads, select.order)]
+        tasks: Iterator[_Task]
         if alone:  # batches would change the order in which workgroups write
             tasks = (_Task(job, 1) for heads in alike for job in launch.jobs(heads, select, Grain()))
-            _run_tasks(tasks, shared, own_ops, sink, own_threads)
         else:
-            batches = _batched(launch, alike, shared, select, sink, own_ops.step_size(own_threads), own_threads)
-            _run_tasks(batches, shared, own_ops, sink, own_threads)
+            tasks = _batched(launch, alike, shared, select, sink, own_ops.step_size(own_threads), own_threads)
+        _run_tasks(tasks, shared, own_ops, sink, own_threads)
 
 
 def _run_tasks(tasks: Iterable[_Task], shared: LaunchMemory, ops: Ops, sink: Sink, threads: int) -> None:
@@ -164,7 +163,7 @@ def _order_matters(launch: Launch, shared: LaunchMemory, alike: list[Heads]) -> 
 
 
 def _trims(launch: Launch, shared: LaunchMemory, heads: Heads) -> bool:
-    """Whether to leave out the rows of padding. One head must still compute them for the report, so it has to pay."""
+    """Whether to leave out the rows of padding. One head still computes them, so enough others must gain."""
     if not launch.knows_addresses:
         return True
     padding = -heads.sequence.seqlen_q % launch.tile.block_m

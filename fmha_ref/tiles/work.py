@@ -1,6 +1,6 @@
 """Which rectangle of the score matrix each workgroup covers. No values."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -95,7 +95,6 @@ class Work:
 
 Schedule = Callable[[Sequence, int], Work]
 """From a sequence and a query head to its work, in ascending order of the tiles owned."""
-KindOfHead = Callable[[Sequence, int], Hashable]
 
 
 def query_blocks(window: Window, sequence: Sequence, head: int, tile: TileShape) -> Work:

@@ -235,7 +235,7 @@ def _compare(
     if dump.keys() <= set(FORWARD_OUTPUTS):
         kernel = replace(kernel, passes={"forward": kernel.passes["forward"]})
     elif (add := kernel.backward.unordered_add) and dump.keys() & set(ORDER_DEPENDENT):
-        orders = Orders(kernel.backward, add, case, thread_count(settings.threads))
+        orders = Orders(kernel.backward, add, case, threads)
 
     def from_dump(computed: Tensors) -> Tensors:
         """These tensors, replaced by the dump's where it has them. Digits that a text file lost are restored."""

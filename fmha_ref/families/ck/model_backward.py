@@ -21,6 +21,7 @@ from fmha_ref.families.ck.build import K_ORDERS, CkBuild, score_transform
 from fmha_ref.families.ck.instances import ROWS_1D, BackwardInstance
 from fmha_ref.families.ck.persistent import Workers
 from fmha_ref.families.common import backward_layouts, runs
+from fmha_ref.problem.head_batch import one_kind
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import ceil_div
 from fmha_ref.tiles.backward import Backward, DotDoO, GemmDkv
@@ -94,7 +95,7 @@ def backward_record(build: CkBuild, problem: Problem, instance: BackwardInstance
     return Backward(
         tile=tile,
         schedule=schedule,
-        kind_of_head=workers.kind_of_head if workers else lambda sequence, head: None,
+        kind_of_head=workers.kind_of_head if workers else one_kind,
         layouts=layouts,
         guards=_guards(build, instance, stores),
         displacements={"dq_dk_dv": {"bias": moved_down, "dbias": moved_down}} if misplaces_bias else {},
