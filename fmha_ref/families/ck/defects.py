@@ -1,4 +1,9 @@
-"""The known defects of CK's kernels, each with the test of whether a problem reaches it. The models reproduce them."""
+"""The known defects of CK's kernels, each with the test of whether a problem reaches it. The models reproduce them.
+
+These were seen in machine code: broadcast-do, short-q-bias, no-queries, empty-walk, no-splits, bias-hides-row,
+sink-tokens-jump, sink-tokens-ahead, sink-tokens-bounds and mx-nan-window. The others were read in the source.
+releases.py says which releases have mended which.
+"""
 
 from collections.abc import Iterator
 

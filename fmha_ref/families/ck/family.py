@@ -2,6 +2,16 @@
 
 `choose` restates CK's two generated dispatchers, which pick an instance from the tile tables of a release. `model`
 turns that instance into a pipeline record, with notes for the user. `builds` lists what `verify` tries.
+
+Where no tree could be built, the model assumes the following:
+
+- The compiler fuses as it does with `-fno-slp-vectorize`.
+- gfx1250's matrix instructions add as gfx950's do, its packed casts round to nearest even, and its alignment test of MX
+  scales passes.
+- fp16's `O * (1 / l)` rounds to float32 first, though a compiler may merge the two roundings.
+- `qr_async_trload_v3` takes descales as its batch-prefill sibling does, and computes LSE as `qr` does.
+- Split-KV on gfx11 and gfx1201 always takes 64 rows, though upstream also has 16-row tiles.
+- Prefetches in `qr_tdm_fp8_sched` and `qr_async_trload_v3` are counted only approximately.
 """
 
 from collections.abc import Iterator

@@ -15,13 +15,15 @@ from fmha_ref.problem.problem import Pass, Problem
 OPTIONS: Mapping[str, Pass] = {
     # Which instances exist
     **CkRelease.spec_options(),  # `version`, and the behaviours that change bits
-    "targets": "both",  # the generator's --targets
+    "targets": "both",  # the generator's --targets; `default` is its own, gfx9 and gfx950
     "receipt": "both",  # its --receipt; see receipts.py
     "optdim": "both",  # its --optdim
     "receipt_backward": "backward",  # by default the same as `receipt`
     "optdim_backward": "backward",
     "instances": "forward",  # one of INSTANCE_LISTS
-    "filtered": "forward",  # whether the generator wrote instances for this call's features alone, as in AITER
+    # Whether the generator wrote instances for this call's features alone, as in AITER. Head dims 192/128 then find a
+    # kernel with a bias or dropout too.
+    "filtered": "forward",
     # Which instance runs
     "pipeline": "forward",
     "splits": "forward",  # if not 0, the split-KV forward with this many splits
@@ -50,7 +52,10 @@ INSTANCE_LISTS: dict[str, dict[tuple[str, str], str]] = {"shipped": {}, "pr6526"
 
 
 class BackwardPads(NamedTuple):
-    """The backward's pad flags, as `BackwardInstance` has them. `spad` is None if the option does not give it."""
+    """The backward's pad flags: 0 for the tile's head dim, 8 for a multiple of 8, and 1 for any.
+
+    `spad` is None if the option does not give it.
+    """
 
     dpad: int
     dvpad: int

@@ -2,6 +2,8 @@
 
 With `addressing=shipped` a guard has the object's defects: offsets that wrap at 4 GiB, strides that are assumed and not
 passed, and bounds that are too large. With `addressing=repaired` it has none of them.
+
+gfx942's range check is taken to count `soffset`. Otherwise the forward would read past K and V.
 """
 
 from collections.abc import Callable

@@ -6,6 +6,8 @@
     dQ += scale * (cast(dS) K)              atomically, for each key tile; layouts.py says into what
 
 A 16-bit atomic rounds at every add, so with those the order of the key tiles changes dq a good deal.
+
+With an infinite gradient, gfx950's causal objects with 16-bit atomics can give NaN where the model has an infinity.
 """
 
 from functools import partial

@@ -1,4 +1,7 @@
-"""Which of the ways in row_addresses.py each gfx942 and gfx950 object has, for each tensor."""
+"""Which of the ways in row_addresses.py each gfx942 and gfx950 object has, for each tensor.
+
+The defect wide-rows begins at a row stride of 2.7 MiB in gfx950's bf16 Q, and of 512 KiB in gfx942's fp8 Q and K.
+"""
 
 from functools import partial
 

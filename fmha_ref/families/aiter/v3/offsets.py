@@ -1,4 +1,8 @@
-"""The offset in bytes that each of AITER's objects forms for a head. Strides reach a kernel as 32-bit byte counts."""
+"""The offset in bytes that each of AITER's objects forms for a head. Strides reach a kernel as 32-bit byte counts.
+
+2025 sums batch and head offsets in 32 bits. 2026 still does so in gfx942's `odo`, most unpadded objects, and gfx950's
+window and fp8 objects. Most 2026 forwards and some causal backwards drop the carry from a head's offset to the batch's.
+"""
 
 from collections.abc import Callable
 

@@ -1,6 +1,11 @@
 """The family `rocm_ck`: CK Tile's backward, behind a registry and a host that computes the grid itself.
 
 rocm_ck has no forward, so CK Tile's runs in its place.
+
+The model computes scale x log2(e) in float64. rocm_ck's example uses float32, which can differ in the last bit.
+
+If `host_block_n0` exceeds the kernel's tile, the last rows of dK and dV are never stored, and dQ lacks their part. If
+it is smaller, 2025's deterministic kernel stores to splits that do not exist.
 """
 
 from collections.abc import Sequence
