@@ -37,20 +37,37 @@ _FEATURES = {  # how a problem asks for each
 
 
 def recorded_table():
-    """A row for each family, GPU, release and direction that has a recording."""
-    instances, features = defaultdict(set), defaultdict(set)
+    """A row for each family and GPU that has a recording."""
+    recordings = defaultdict(list)
     for fingerprint, recorded in shipped_index().items():
-        version = "".join(f",{option}" for option in fingerprint.build.split(",") if option.startswith("version="))
-        version = re.sub(r"=0\.1\..*", "=0.1.*", version)  # AITER's tags share a row
-        level = f"`{recorded.level}`{', patched tree' if recorded.patched_tree else ''}"
-        row = (f"`{fingerprint.family}:{fingerprint.arch}{version}`", recorded.direction, level)
-        instances[row].add(fingerprint.instance)
-        features[row].update(feature.partition("=")[0] for feature in fingerprint.features.split())
-    lines = ["| Kernel | Pass | Level | Instances | Features recorded |", "|---|---|---|---|---|"]
-    for row in sorted(instances):
-        names = [name for name in _FEATURES if name in features[row]] + sorted(features[row] - set(_FEATURES))
-        lines.append(f"| {' | '.join(row)} | {len(instances[row])} | {', '.join(names)} |")
+        recordings[f"`{fingerprint.family}:{fingerprint.arch}`", f"`{recorded.level}`"].append((fingerprint, recorded))
+    lines = ["| Kernel | Level | Releases | Instances (forward/backward) | Features |", "|---|---|---|---|---|"]
+    for row, found in sorted(recordings.items()):
+        releases = _listed(found, _releases_of)
+        features = _listed(found, _features_of)
+        counts = (
+            len({fingerprint.instance for fingerprint, recorded in found if recorded.direction == direction})
+            for direction in ("forward", "backward")
+        )
+        lines.append(f"| {' | '.join(row)} | {releases} | {'/'.join(map(str, counts))} | {features} |")
     return "\n".join(lines)
+
+
+def _releases_of(fingerprint):
+    versions = re.findall(r"(?:^|,)version=([^,]*)", fingerprint.build)
+    return [re.sub(r"^0\.1\..*", "tags", version) for version in versions]
+
+
+def _features_of(fingerprint):
+    return [feature.partition("=")[0] for feature in fingerprint.features.split()]
+
+
+def _listed(recordings, names_of):
+    """The names that these recordings have. One that only a patched tree gave gets a dagger."""
+    names = {name for fingerprint, _ in recordings for name in names_of(fingerprint)}
+    unedited = {name for fingerprint, each in recordings if not each.patched_tree for name in names_of(fingerprint)}
+    ordered = [name for name in _FEATURES if name in names] + sorted(names - set(_FEATURES))
+    return ", ".join(name if name in unedited else f"{name}†" for name in ordered)
 
 
 def _is_modelled(spec, feature):

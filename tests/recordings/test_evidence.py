@@ -89,14 +89,14 @@ def test_a_copy_of_a_family_inherits_no_evidence(monkeypatch):
 
 def test_deleting_a_recording_lowers_a_claim(tmp_path, monkeypatch):
     mx = {"dtype": "mxfp8", "hdim": 128, "seqlen_k": 256}
-    row = "| `aiter_v3:gfx1250,version=2026` | forward | `machine_code` |"
+    row = "| `aiter_v3:gfx1250` | `machine_code` |"
 
     def claims():
         (line,) = (line for line in recorded_table().splitlines() if line.startswith(row))
         return level("aiter_v3:gfx1250", **mx), "mxfp8" in line
 
     assert claims() == ("machine_code", True)
-    golden = shutil.copytree(GOLDEN, tmp_path / "golden", ignore=shutil.ignore_patterns("aiter_b*"))
+    golden = shutil.copytree(GOLDEN, tmp_path / "golden", ignore=shutil.ignore_patterns("aiter_b*", "aiter_v3.jsonl"))
     (tmp_path / "index.json").write_text(index_text(golden))
     monkeypatch.setattr(evidence, "INDEX", tmp_path / "index.json")
     evidence.shipped_index.cache_clear()
