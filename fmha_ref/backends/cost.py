@@ -15,11 +15,12 @@ from fmha_ref.backends.interface import CaseLike
 from fmha_ref.families.kernel import Kernel
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
-from fmha_ref.problem.generate import elements_to_draw, physical_memory
+from fmha_ref.problem.generate import input_elements, physical_memory
 from fmha_ref.problem.head_batch import by_lengths
+from fmha_ref.problem.pools import usual_pages
 from fmha_ref.problem.problem import Pass, Problem, Sequence
 from fmha_ref.problem.selection import Selection
-from fmha_ref.problem.tensors import ceil_div, input_names, logical_shapes, round_up
+from fmha_ref.problem.tensors import ceil_div, input_names, is_pool, round_up
 from fmha_ref.tiles.launches import launches_of
 from fmha_ref.tiles.tensors import AttentionMemory
 
@@ -39,9 +40,8 @@ def input_seconds(case: CaseLike) -> float:
     """The time to make any seeded inputs."""
     if isinstance(case, Case):
         return 0
-    shapes = logical_shapes(case.problem)
     names = input_names(case.problem, case.pass_)
-    elements = sum(elements_to_draw(shapes[name], case.drawn_rows.get(name)) for name in names)
+    elements = input_elements(case.problem, names, case.drawn_rows, usual_pages(case.problem))
     seconds = _SECONDS_AN_INPUT * min(elements, physical_memory())  # more than fit are refused at once
     if case.pass_ == "backward":  # its o and lse come from float64 attention
         seconds += _float64_seconds(case.problem, "forward", replace(case.selection, rows=None))
@@ -151,6 +151,8 @@ def check_fits(memory: AttentionMemory, case: Case) -> None:
     sizes = {}
     for name, tensor in memory.tensors.items():
         size = min(math.prod(tensor.layout.shape) * tensor.itemsize, tensor.allocation.size)
+        if is_pool(problem, name) and (pages := case.pages_to_copy) is not None:
+            size = size // tensor.layout.extent("page") * len(pages)
         sizes[name] = size * share if tensor.layout.scratch or case.drawn_rows else size
     if sum(sizes.values()) > physical_memory():
         largest = max(sizes, key=sizes.__getitem__)

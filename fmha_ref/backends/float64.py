@@ -11,7 +11,7 @@ from fmha_ref.arith.blas_threads import one_blas_thread
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.backends.exact_heads import KEYS_AT_ONCE, ROWS_AT_ONCE, ExactHeads, Stored, exactly, keys_seen
 from fmha_ref.backends.interface import Run, Settings
-from fmha_ref.families.common import USUAL_FEATURES
+from fmha_ref.families.common import PAGED_FEATURES, USUAL_FEATURES
 from fmha_ref.families.registry import family_of
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.blocks import spans
@@ -60,7 +60,7 @@ def attention(case: Case, progress: Callable[[float], None] | None = None, threa
     Only what `case.selection.covered` names is meaningful. `progress` is called with the share that is done.
     """
     problem = case.problem
-    if missing := problem.features.difference(USUAL_FEATURES):
+    if missing := problem.features.difference(USUAL_FEATURES, PAGED_FEATURES):
         raise NotModelled(f"float64 attention is not defined with {' or '.join(sorted(missing))}")
     shapes = logical_shapes(problem)
     names = output_names(problem, "forward" if case.pass_ == "forward" else "both")

@@ -28,6 +28,7 @@ USUAL_FEATURES = (
     *("varlen", "padded_varlen", "unequal_hdims", "min_seqlen_q", "window", "sink_tokens", "sink_logits"),
     *("bias", "alibi", "softcap", "dropout"),
 )
+PAGED_FEATURES = ("paged_kv", "mla")
 
 
 class Arithmetic:

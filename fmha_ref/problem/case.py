@@ -10,7 +10,9 @@ import numpy as np
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.masks import resolve_mask
 from fmha_ref.problem.options import check_choice
+from fmha_ref.problem.paging import POOLS, Paging
 from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.pools import usual_pages
 from fmha_ref.problem.problem import Pass, Problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.sparse import MATRICES, own_rows, sparse_copy
@@ -95,9 +97,14 @@ class Case:
     # For inputs that exist only where they are read: those rows, numbered over all axes but the last.
     drawn_rows: Tensors = field(default_factory=dict, repr=False, compare=False)
     in_file: Tensors = field(default_factory=dict, repr=False, compare=False)  # those whole, if a file has them
+    # Of a large pool, the pages that exist, sorted. The others are never touched, and read as zeros. None is all.
+    held_pages: np.ndarray | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         check_choice("pass", self.pass_, get_args(Pass))
+        check_pass(self.problem, self.pass_)
+        if self.problem.paging and self.problem.paging.v_in_k and "k" in self.tensors:
+            object.__setattr__(self, "tensors", self.tensors | {"v": self.tensors["k"][..., : self.problem.hdim_v]})
         missing = [name for name in input_names(self.problem, self.pass_) if name not in self.tensors]
         if missing:
             raise BadInput(f"the {self.pass_.replace('both', 'backward')} pass needs {', '.join(missing)}")
@@ -110,8 +117,15 @@ class Case:
         return {name: self.tensors[name] for name in input_names(self.problem, self.pass_)}
 
     @property
+    def pages_to_copy(self) -> np.ndarray | None:
+        """The pages that a copy of a pool needs, even if the caller has given a large one whole. None is all."""
+        return usual_pages(self.problem) if self.held_pages is None else self.held_pages
+
+    @property
     def existing_inputs(self) -> Tensors:
-        """The inputs, for a test of all their values. Of a sparse one there are only its drawn rows."""
+        """The inputs, for a test of all their values. Of a sparse one there are only its drawn rows or its pages."""
+        if (pages := self.pages_to_copy) is not None:
+            return self.inputs | {name: self.tensors[name][pages] for name in POOLS}
         drawn = {name: rows for name, rows in self.drawn_rows.items() if name in ("q", "k", "v", "do")}
         inputs = self.inputs
         return inputs | {name: inputs[name][row_index(inputs[name], rows)] for name, rows in drawn.items()}
@@ -158,21 +172,35 @@ class Case:
         return self.selection.covered(self.problem, name, output.shape)
 
 
+def check_pass(problem: Problem, pass_: Pass) -> None:
+    """Refuse a pass that the problem cannot have."""
+    if problem.paging and pass_ != "forward":
+        raise NotModelled("paged KV has no backward. Run the forward alone, with --pass forward")
+
+
 def infer_problem(tensors: Mapping[str, np.ndarray], **options: Any) -> Problem:
-    """The problem that has these tensors. `options` are `causal` and the fields of Problem that shapes do not give."""
+    """The problem that has these tensors. `options` are `causal` and the fields of Problem that shapes do not give.
+
+    With a `block_table`, a narrower V that is a view of K makes it MLA, and so does the option `v_in_k`.
+    """
     q, k, v = tensors["q"], tensors["k"], tensors["v"]
-    varlen = "cu_seqlens_q" in tensors or "cu_seqlens_k" in tensors
-    for name in "qkv":
+    is_paged = "block_table" in tensors
+    varlen = "cu_seqlens_q" in tensors or ("cu_seqlens_k" in tensors and not is_paged)
+    for name in "q" if is_paged else "qkv":
         if tensors[name].ndim != (3 if varlen else 4):
             wanted = "[total, heads, dim] with cu_seqlens" if varlen else "[batch, seqlen, heads, dim]"
             raise BadInput(f"{name} has shape {list(tensors[name].shape)}; it must be {wanted}")
-    for side, x in (("q", q), ("k", k)):
+    for side in "q" if is_paged else "qk":
+        x = tensors[side]
         if varlen:
             options[f"starts_{side}"], options[f"seqlens_{side}"] = _group_lengths(tensors, side, len(x))
         elif f"seqlens_{side}" in tensors:
             raise NotModelled(f"seqlens_{side} without cu_seqlens_{side} (a padded batch) is not modelled")
         else:
             options[f"seqlens_{side}"] = (x.shape[1],) * len(x)
+    if is_paged:
+        options["paging"] = _paging(tensors, options.pop("v_in_k", None))
+        options["seqlens_k"] = _paged_lengths(tensors, len(options["seqlens_q"]))
     batch = len(options["seqlens_q"])
     if "bias" in tensors:
         shape = (1,) * varlen + tensors["bias"].shape + (1, 1)  # a bias with too few axes is refused by Case
@@ -191,6 +219,31 @@ def infer_problem(tensors: Mapping[str, np.ndarray], **options: Any) -> Problem:
         sink_logits="sink" in tensors,
         **options,
     )
+
+
+def _paging(tensors: Mapping[str, np.ndarray], v_in_k: bool | None) -> Paging:
+    k, v = tensors["k"], tensors["v"]
+    for name in POOLS:
+        if tensors[name].ndim != 4:
+            shape = list(tensors[name].shape)
+            raise BadInput(f"{name} has shape {shape}; with block_table it must be [pages, page_size, kv_heads, dim]")
+    if v_in_k is None:
+        steps = zip(k.shape, k.strides, v.strides, strict=True)
+        same_steps = all(of_k == of_v for extent, of_k, of_v in steps if extent > 1)
+        v_in_k = v.shape[-1] < k.shape[-1] and v.ctypes.data == k.ctypes.data and same_steps
+        v_in_k &= (v.dtype, v.shape[:-1]) == (k.dtype, k.shape[:-1])
+    return Paging(page_size=k.shape[1], pages=len(k), table=tensors["block_table"], v_in_k=v_in_k)
+
+
+def _paged_lengths(tensors: Mapping[str, np.ndarray], batch: int) -> tuple[int, ...]:
+    if "seqlens_k" not in tensors:
+        raise BadInput("block_table needs seqlens_k: how many keys each sequence has")
+    lengths = tensors["seqlens_k"]
+    if lengths.shape != (batch,) or lengths.dtype.kind not in "iu":
+        raise BadInput(
+            f"seqlens_k is {lengths.dtype} {list(lengths.shape)}; it must be {batch} integers, one for each sequence"
+        )
+    return tuple(lengths.tolist())
 
 
 def _group_lengths(tensors: Mapping[str, np.ndarray], side: str, total: int) -> tuple[tuple[int, ...], tuple[int, ...]]:

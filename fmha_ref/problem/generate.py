@@ -11,17 +11,20 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import fields
-from typing import Any, Literal, get_args
+from dataclasses import fields, replace
+from typing import Any, Literal, cast, get_args
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fmha_ref.problem.blocks import spans
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.masks import resolve_mask
 from fmha_ref.problem.options import check_choice
+from fmha_ref.problem.paging import Paging, shuffled_paging
 from fmha_ref.problem.placement import Place
+from fmha_ref.problem.pools import pool_names, usual_pages
 from fmha_ref.problem.problem import MAX_SLICES, DType, Pass, Problem
 from fmha_ref.problem.sparse import sparse_zeros
 from fmha_ref.problem.tensors import (
@@ -31,11 +34,13 @@ from fmha_ref.problem.tensors import (
     Tensors,
     ceil_div,
     input_names,
+    is_pool,
     length_tensors,
     logical_shapes,
     row_index,
     row_range,
 )
+from fmha_ref.problem.untouched import untouched_zeros
 
 Values = Literal["normal", "uniform", "integers", "peaked", "extreme"]
 """What q, k, v, do and bias hold, after any scales:
@@ -65,15 +70,23 @@ def make_problem(
     hdim: int = 64,
     hdim_v: int | None = None,
     dtype: DType = "bf16",
+    *,
+    page_size: int | None = None,
+    pages: int | None = None,
+    block_table: ArrayLike | None = None,
+    v_in_k: bool = False,
     **options: Any,
 ) -> Problem:
     """A problem from a few numbers. A list of lengths gives group mode.
 
     `kv_heads`, `seqlen_k` and `hdim_v` default to `heads`, `seqlen_q` and `hdim`. `options` are `causal` and the other
     fields of Problem. `bias=True` and `alibi=True` ask for one for each batch entry and head.
+
+    `page_size` puts the keys in a pool of `pages`, scattered unless a `block_table` is given. Then only a list of
+    query lengths gives group mode.
     """
     options |= resolve_mask(options.get("mask"), options.get("window"), options.pop("causal", None))._asdict()
-    known = {field.name for field in fields(Problem)} - {"seqlens_q", "seqlens_k", "hdim_q"}
+    known = {field.name for field in fields(Problem)} - {"seqlens_q", "seqlens_k", "hdim_q", "paging"}
     unknown = sorted(options.keys() - known)
     if unknown:
         raise BadInput(f"{', '.join(unknown)}: no such option of a problem. There are {', '.join(sorted(known))}")
@@ -88,14 +101,21 @@ def make_problem(
         batch = len(lists[0]) if lists else 1
     if not 1 <= batch <= MAX_SLICES:
         raise BadInput(f"batch is {batch}; it must lie between 1 and {MAX_SLICES}")
-    varlen = bool(lists or options.get("starts_q") or options.get("starts_k"))
+    packed = "qk" if page_size is None else "q"
+    varlen = any(isinstance(lengths[side], tuple) or options.get(f"starts_{side}") for side in packed)
     for side, given in lengths.items():
         seqlens = given if isinstance(given, tuple) else (given,) * batch
         if len(seqlens) != batch:
             raise BadInput(f"seqlen_{side} lists {len(seqlens)} sequences, but the batch has {batch}")
         options[f"seqlens_{side}"] = seqlens
-        if varlen:
+        if varlen and side in packed:
             options[f"starts_{side}"] = tuple(options.get(f"starts_{side}") or (0, *itertools.accumulate(seqlens)))
+    if page_size is not None:
+        if options.get("starts_k"):
+            raise BadInput("paged keys have no starts_k: block_table says where they are")
+        options["paging"] = _paging(options["seqlens_k"], page_size, pages, block_table, v_in_k)
+    elif pages is not None or block_table is not None or v_in_k:
+        raise BadInput("a pool of pages, a block table and MLA need --page-size (in Python, page_size)")
 
     full_extents = {"bias": (1 if varlen else batch, heads), "alibi": (batch,)}
     for name, extents in full_extents.items():
@@ -110,6 +130,16 @@ def make_problem(
         hdim_v=hdim if hdim_v is None else hdim_v,
         **options,
     )
+
+
+def _paging(
+    seqlens_k: tuple[int, ...], page_size: int, pages: int | None, table: ArrayLike | None, v_in_k: bool
+) -> Paging:
+    """Unless its size is given, the pool ends with the table's highest page."""
+    if table is None:
+        return shuffled_paging(seqlens_k, page_size, pages, v_in_k)
+    paging = Paging(page_size=page_size, pages=1, table=cast(np.ndarray, table), v_in_k=v_in_k)
+    return replace(paging, pages=int(paging.table.max(initial=0)) + 1 if pages is None else pages)
 
 
 def _lengths(given: Lengths) -> int | tuple[int, ...]:
@@ -127,11 +157,13 @@ def generate(
     fp8: Fp8 = "ocp",
     drawn_rows: Tensors | None = None,
     for_each: ForEach = lambda work, blocks: list(map(work, blocks)),
+    held_pages: np.ndarray | None = None,
 ) -> Tensors:
     """Seeded inputs for the pass, except `o` and `lse`, with group mode's lengths. A tensor is the same in every pass.
 
     `fp8` is the element type of an fp8 problem: gfx90a and gfx942 have FNUZ, and later GPUs OCP.
     A tensor in `drawn_rows` gets its usual values in those rows, and takes no memory elsewhere; see `Case`.
+    A large pool gets values in `held_pages`, by default in those of the sequences.
     """
     check_choice("values", values, get_args(Values))
     check_choice("fp8", fp8, get_args(Fp8))
@@ -142,15 +174,38 @@ def generate(
     shapes = logical_shapes(problem)
     names = [name for name in input_names(problem, pass_) if name not in ("o", "lse")]
     drawn_rows = drawn_rows or {}
-    check_fit(sum(elements_to_draw(shapes[name], drawn_rows.get(name)) for name in names) * element.itemsize)
+    held_pages = usual_pages(problem) if held_pages is None else held_pages
+    check_fit(input_elements(problem, names, drawn_rows, held_pages) * element.itemsize)
 
     tensors: Tensors = {}
     for name in sorted(names, key=lambda name: not name.endswith("scale")):  # elements are divided by their scales
         dtype, draw = _distribution(problem, name, values, element, tensors)
-        rows = drawn_rows.get(name)
-        tensors[name] = np.empty(shapes[name], dtype) if rows is None else sparse_zeros(name, shapes[name], dtype)
-        _fill(tensors[name], f"{int(seed)} {name}", draw, rows, for_each)
+        stream = f"{int(seed)} {name}"
+        if name in pool_names(problem):
+            tensors[name] = (np.empty if held_pages is None else untouched_zeros)(shapes[name], dtype)
+            _fill_pool(problem, tensors[name], stream, draw, held_pages, for_each)
+        elif is_pool(problem, name):
+            tensors[name] = tensors["k"][..., : problem.hdim_v]
+        else:
+            rows = drawn_rows.get(name)
+            tensors[name] = np.empty(shapes[name], dtype) if rows is None else sparse_zeros(name, shapes[name], dtype)
+            _fill(tensors[name], stream, draw, rows, for_each)
     return {name: tensors[name] for name in names} | length_tensors(problem)
+
+
+def input_elements(problem: Problem, names: Iterable[str], drawn_rows: Tensors, held_pages: np.ndarray | None) -> int:
+    """How many elements of these tensors exist."""
+    shapes = logical_shapes(problem)
+
+    def count(name: str) -> int:
+        shape = shapes[name]
+        if name in pool_names(problem):
+            return (shape[0] if held_pages is None else len(held_pages)) * math.prod(shape[1:])
+        if is_pool(problem, name):
+            return 0
+        return elements_to_draw(shape, drawn_rows.get(name))
+
+    return sum(map(count, names))
 
 
 def elements_to_draw(shape: tuple[int, ...], rows: np.ndarray | None) -> int:
@@ -178,18 +233,52 @@ _Draw = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 def _fill(out: np.ndarray, stream: str, draw: _Draw, rows: np.ndarray | None, for_each: ForEach) -> None:
-    key = np.uint64(int.from_bytes(hashlib.sha256(stream.encode()).digest()[:8], "little"))
     columns = out.shape[-1]
     table = out if out.ndim > 1 else out[None]
 
     def fill_rows(some: slice) -> None:
         chunk = np.arange(some.start, some.stop) if rows is None else rows[some]
-        table[row_index(table, chunk)] = draw(_split_mix(key, chunk[:, None] * columns + np.arange(columns)), chunk)
+        table[row_index(table, chunk)] = draw(_words(stream, chunk, columns), chunk)
 
     if columns:
         for_each(
             fill_rows, spans(0, math.prod(out.shape[:-1]) if rows is None else len(rows), max(_CHUNK // columns, 1))
         )
+
+
+def _fill_pool(
+    problem: Problem, pool: np.ndarray, stream: str, draw: _Draw, pages: np.ndarray | None, for_each: ForEach
+) -> None:
+    """A key has the values that it would have without pages, so the table and the page size change no result."""
+    pages = np.arange(len(pool)) if pages is None else pages
+    _, page_size, heads, columns = pool.shape
+    numbers = _key_numbers(problem, pages).ravel()
+
+    def fill_slots(some: slice) -> None:
+        which, slots = np.divmod(np.arange(some.start, some.stop), page_size)
+        rows = (numbers[some, None] * heads + np.arange(heads)).ravel()
+        pool[pages[which], slots] = draw(_words(stream, rows, columns), rows).reshape(-1, heads, columns)
+
+    for_each(fill_slots, spans(0, len(numbers), max(_CHUNK // (heads * columns), 1)))
+
+
+def _key_numbers(problem: Problem, pages: np.ndarray) -> np.ndarray:
+    """For each slot of these pages, the first key that it holds, counted over all sequences. Unused slots follow."""
+    paging = problem.paging
+    assert paging
+    end = sum(problem.seqlens_k)
+    numbers = end + pages[:, None] * paging.page_size + np.arange(paging.page_size)
+    for sequence in reversed(problem.sequences):
+        end -= sequence.seqlen_k
+        own, slots = paging.slots(sequence.batch, np.arange(sequence.seqlen_k))
+        keys = np.flatnonzero(paging.holds(own))[::-1]
+        numbers[np.searchsorted(pages, own[keys]), slots[keys]] = end + keys
+    return numbers
+
+
+def _words(stream: str, rows: np.ndarray, columns: int) -> np.ndarray:
+    key = np.uint64(int.from_bytes(hashlib.sha256(stream.encode()).digest()[:8], "little"))
+    return _split_mix(key, rows[:, None] * columns + np.arange(columns))
 
 
 def _split_mix(key: np.uint64, indices: np.ndarray) -> np.ndarray:

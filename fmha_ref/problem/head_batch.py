@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from fmha_ref.problem.blocks import BLOCK_ELEMENTS, spans
+from fmha_ref.problem.paging import POOLS
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import KEY_SIDE, axis_names, row_range
 
@@ -58,22 +59,28 @@ class HeadBatch:
         """As `head_of`, for some rows of all these heads. It gives [heads, rows] or [heads, rows, columns]."""
         axes = [axis for axis in axis_names(name, self.problem.varlen) if axis != "column"]
         extent = dict(zip(axes, shape, strict=False))
-        numbers = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
         index = {
             "batch": self.batches[:, None] % extent.get("batch", 1),
             "head": self.heads[:, None] * extent["head"] // self.problem.heads,
-            "row": self._first_rows(name)[:, None] + numbers,
+            "row": self._first_rows(name)[:, None] + _numbers(rows),
         }
         return tuple(index[axis] for axis in axes)
 
     def take(self, name: str, tensor: np.ndarray, rows: slice | np.ndarray) -> np.ndarray:
         """A copy of these rows of each head."""
+        if self.problem.paging and name in POOLS:
+            kv_heads = self.heads[:, None] // self.problem.group
+            return self.problem.paging.gather(tensor, self.batches[:, None], _numbers(rows), kv_heads)
         return tensor[self.index(name, tensor.shape, rows)]
 
     def _first_rows(self, name: str) -> np.ndarray:
         if not self.problem.varlen:
             return np.zeros(1, np.int64)
         return np.array([row_range(self.problem, name, sequence).start for sequence, _ in self.slices])
+
+
+def _numbers(rows: slice | np.ndarray) -> np.ndarray:
+    return np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
 
 
 def by_lengths(heads: Iterable[Head], kind: KindOfHead = one_kind) -> list[list[Head]]:

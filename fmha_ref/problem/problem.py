@@ -2,17 +2,19 @@
 
 import itertools
 from dataclasses import MISSING, dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple, get_args
 
 from fmha_ref.problem import options
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.masks import CAUSAL, UNBOUNDED, Mask, Masking, checked_window
 from fmha_ref.problem.options import FINITE, LENGTH, NON_NEGATIVE, PROBABILITY, SWITCH, UINT64, scalar_option
+from fmha_ref.problem.paging import Paging, UsedSlots
 
 Pass = Literal["forward", "backward", "both"]
 DType = Literal["bf16", "fp16", "fp8", "mxfp8", "mxfp4"]
 
-MAX_HDIM = 512
+MAX_HDIM = 576  # that of MLA
 MAX_SEQLEN = 2**31 - 1  # kernels hold lengths and starts in int32
 MAX_SLICES = 2**22  # batch x heads
 
@@ -32,7 +34,8 @@ class Problem:
     """The shapes and options of one attention call.
 
     In batch mode every sequence has the same length. In group mode, which flash-attention calls varlen, sequences of
-    any length are packed along one axis. To add a scalar option, add a field with `scalar_option` below.
+    any length are packed along one axis. With `paging` the keys are in a pool, and their lengths may differ in either
+    mode. To add a scalar option, add a field with `scalar_option` below.
     """
 
     dtype: DType
@@ -43,7 +46,8 @@ class Problem:
     seqlens_q: tuple[int, ...]  # one for each batch entry
     seqlens_k: tuple[int, ...]
     starts_q: tuple[int, ...] | None = None  # group mode: batch + 1 physical starts, which may leave gaps
-    starts_k: tuple[int, ...] | None = None
+    starts_k: tuple[int, ...] | None = None  # paged keys have none
+    paging: Paging | None = None
     mask: Mask = "none"  # see problem/masks.py
     window: tuple[int, int] = UNBOUNDED
     bias: tuple[int, int] | None = None  # the bias tensor's batch and head extents; 1 broadcasts
@@ -169,6 +173,12 @@ class Problem:
         columns = (range(self.batch), self.seqlens_q, self.seqlens_k, self.starts_q or zeros, self.starts_k or zeros)
         return [Sequence(*row) for row in zip(*columns, strict=False)]
 
+    @cached_property
+    def used_slots(self) -> UsedSlots:
+        """Which slots of a paged problem's pool hold a key of any sequence."""
+        assert self.paging
+        return UsedSlots(self.paging, dict(enumerate(self.seqlens_k)))
+
     @property
     def options_in_use(self) -> list[options.ProblemOption]:
         """The scalar options that differ from their defaults."""
@@ -185,6 +195,8 @@ class Problem:
             "alibi": self.alibi,
             "sink_logits": self.sink_logits,
             "unequal_hdims": self.hdim_q != self.hdim_v,
+            "paged_kv": self.paging,
+            "mla": self.paging and self.paging.v_in_k,
         }
         features = {name for name, value in used.items() if value}
         features |= {option.feature for option in self.options_in_use if not option.in_every_kernel}
@@ -199,17 +211,17 @@ class Problem:
         if self.heads % self.kv_heads:
             raise BadInput(f"{self.heads} query heads are not a multiple of {self.kv_heads} KV heads")
         if max(self.hdim_q, self.hdim_v) > MAX_HDIM:
-            raise NotModelled(f"head dim {max(self.hdim_q, self.hdim_v)} is above {MAX_HDIM}; MLA is not modelled")
+            raise NotModelled(f"head dim {max(self.hdim_q, self.hdim_v)} is above {MAX_HDIM}, which is not modelled")
         if self.batch * self.heads > MAX_SLICES:
             raise BadInput(f"batch x heads is {self.batch * self.heads}; the limit is {MAX_SLICES}")
 
     def _check_sequences(self, side: str, lengths: tuple[int, ...], starts: tuple[int, ...] | None) -> None:
-        if len(self.seqlens_k) != self.batch or (self.starts_k is None) != (self.starts_q is None):
+        if len(self.seqlens_k) != self.batch or (self.starts_k is not None) != (self.varlen and not self.paging):
             raise BadInput(f"there are {self.batch} query sequences but {len(self.seqlens_k)} key sequences")
         if min(lengths) < 0 or max(lengths) > MAX_SEQLEN or max(starts or (0,)) > MAX_SEQLEN:
             raise BadInput(f"seqlen_{side} must lie between 0 and {MAX_SEQLEN}")
         if starts is None:
-            if len(set(lengths)) > 1:
+            if len(set(lengths)) > 1 and not (self.paging and side == "k"):
                 raise BadInput(f"sequences of different lengths need cu_seqlens_{side}")
             return
         if starts and starts[0] < 0:
@@ -224,12 +236,21 @@ class Problem:
             raise BadInput(f"{' and '.join(transforms)} exclude each other: a kernel has at most one")
         if self.min_seqlen_q and not self.varlen:
             raise BadInput("min_seqlen_q needs cu_seqlens_q: only group mode skips sequences")
+        if self.paging:
+            self._check_paging(self.paging)
+
+    def _check_paging(self, paging: Paging) -> None:
+        paging.check(self.seqlens_k)
+        if self.dtype.startswith("mx"):
+            raise NotModelled(f"paged KV is not modelled with {self.dtype}")
+        if paging.v_in_k and self.hdim_v > self.hdim_q:
+            raise BadInput(f"V is a view of K, so its head dim of {self.hdim_v} cannot be above K's {self.hdim_q}")
 
     def _normalise_launch_seqlen(self, side: str, longest: int) -> None:
         given = getattr(self, f"launch_seqlen_{side}")
         if given in (0, longest):
             object.__setattr__(self, f"launch_seqlen_{side}", 0)
-        elif not self.varlen:
+        elif not (self.varlen or (self.paging and side == "k")):
             raise BadInput(
                 f"max_seqlen_{side} is {given}, but seqlen_{side} is {longest}. "
                 f"They can differ only in group mode, with cu_seqlens_{side}"

@@ -22,7 +22,9 @@ _ROWS_AT_ONCE = 1024
 
 
 def is_small_part(problem: Problem, selection: Selection) -> bool:
-    """Whether the selection leaves out at least half the heads of large inputs."""
+    """Whether the selection leaves out at least half the heads of large inputs. A pool has its own way to be small."""
+    if problem.paging:
+        return False
     shapes = logical_shapes(problem)
     is_large = sum(math.prod(shapes[name]) for name in input_names(problem, "forward")) >= LARGE_INPUTS
     return is_large and len(selection.slices(problem)) <= problem.batch * problem.heads // 2

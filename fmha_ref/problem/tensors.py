@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from fmha_ref.problem.errors import BadInput, NotModelled
+from fmha_ref.problem.paging import POOL_AXES, POOLS
 from fmha_ref.problem.problem import DType, Pass, Problem, Sequence
 
 Tensors = dict[str, np.ndarray]
@@ -23,7 +24,7 @@ SCALE_TYPE = np.dtype(ml_dtypes.float8_e8m0fnu)
 
 SCALES = ("q_scale", "k_scale", "v_scale")
 DESCALES = ("q_descale", "k_descale", "v_descale")
-LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k")
+LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k", "block_table")  # they belong to the problem
 FORWARD_OUTPUTS = ("o", "lse")
 BACKWARD_OUTPUTS = ("d", "dv", "dk", "dbias", "dsink", "dq_acc", "dq")  # in the order in which they are computed
 SECOND_RUN = {"dq_alt": "dq", "dq_acc_alt": "dq_acc"}  # the same outputs from another run of the real kernel
@@ -67,6 +68,8 @@ def logical_shapes(problem: Problem) -> dict[str, tuple[int, ...]]:
     p = problem
     rows = (p.starts_q[-1],) if p.starts_q else (p.batch, p.max_seqlen_q)
     keys = (p.starts_k[-1],) if p.starts_k else (p.batch, p.max_seqlen_k)
+    if p.paging:
+        keys = (p.paging.pages, p.paging.page_size)
     key_blocks = [ceil_div(n, MX_BLOCK) for n in p.seqlens_k]
     blocks = (sum(key_blocks),) if p.varlen else (p.batch, key_blocks[0])
     bias_batch, bias_heads = p.bias or (1, 1)
@@ -98,7 +101,7 @@ def check_tensors(problem: Problem, tensors: Tensors) -> None:
         types["o"] = types["bias"] = (float32, *ELEMENT_TYPES["bf16"], element)
     for name, x in tensors.items():
         if name in shapes and x.shape != shapes[name]:
-            axes = "" if name in DESCALES else f" ({', '.join(axis_names(name, problem.varlen))})"
+            axes = "" if name in DESCALES else f" ({', '.join(axes_of(problem, name))})"
             raise BadInput(f"{name} has shape {list(x.shape)}, but q, k and v call for {list(shapes[name])}{axes}")
         allowed = types.get(name, (element,))
         if name in shapes and x.dtype not in allowed:
@@ -131,6 +134,16 @@ def axis_names(name: str, varlen: bool) -> tuple[str, ...]:
     return axes[1:] if varlen else axes
 
 
+def is_pool(problem: Problem, name: str) -> bool:
+    """Whether a tensor is a pool of pages."""
+    return problem.paging is not None and name in POOLS
+
+
+def axes_of(problem: Problem, name: str) -> tuple[str, ...]:
+    """As `axis_names`, for any tensor of any problem, pools included."""
+    return POOL_AXES if is_pool(problem, name) else axis_names(name, problem.varlen)
+
+
 def row_range(problem: Problem, name: str, sequence: Sequence) -> slice:
     """The part of a tensor's row axis that belongs to one sequence."""
     if name == "v_scale":
@@ -142,7 +155,12 @@ def row_range(problem: Problem, name: str, sequence: Sequence) -> slice:
 
 
 def head_of(problem: Problem, name: str, tensor: np.ndarray, sequence: Sequence, head: int) -> np.ndarray:
-    """A view of what query head `head` of one sequence has in a tensor: [rows, columns], or [rows] for lse and d."""
+    """A view of what query head `head` of one sequence has in a tensor: [rows, columns], or [rows] for lse and d.
+
+    Of a pool it is a copy.
+    """
+    if problem.paging and name in POOLS:
+        return problem.paging.gather(tensor, sequence.batch, np.arange(sequence.seqlen_k), head // problem.group)
     axes = axis_names(name, problem.varlen)
     extent = dict(zip(axes, tensor.shape, strict=True))
     index = {
@@ -160,9 +178,10 @@ def row_index(tensor: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, ...]:
 
 
 def length_tensors(problem: Problem) -> Tensors:
-    """Group mode's starts and, where they leave gaps, its lengths."""
-    if not problem.varlen:
-        return {}
-    values = (problem.starts_q, problem.starts_k, problem.seqlens_q, problem.seqlens_k)
-    count = 4 if "padded_varlen" in problem.features else 2
-    return {name: np.array(value, np.int32) for name, value in zip(LENGTHS[:count], values, strict=False)}
+    """Group mode's starts and, where they leave gaps, its lengths. Paged keys have their lengths and their table."""
+    given: dict[str, object] = {"cu_seqlens_q": problem.starts_q, "cu_seqlens_k": problem.starts_k}
+    if "padded_varlen" in problem.features:
+        given |= {"seqlens_q": problem.seqlens_q, "seqlens_k": problem.seqlens_k}
+    if problem.paging:
+        given |= {"seqlens_k": problem.seqlens_k, "block_table": problem.paging.table}
+    return {name: np.array(value, np.int32) for name, value in given.items() if value is not None}

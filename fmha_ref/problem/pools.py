@@ -1,0 +1,50 @@
+"""A large pool of pages costs only those that are read: it is a virtual array, in which the others are never touched."""
+
+import numpy as np
+
+from fmha_ref.problem.blocks import BLOCK_ELEMENTS, spans
+from fmha_ref.problem.paging import POOLS
+from fmha_ref.problem.problem import Problem
+from fmha_ref.problem.untouched import drop_file_pages, untouched_zeros
+
+SMALL_POOL = 2**23  # elements, up to which a pool is held whole
+
+
+def pool_names(problem: Problem) -> tuple[str, ...]:
+    """The tensors that are pools with memory of their own."""
+    if not problem.paging:
+        return ()
+    return ("k",) if problem.paging.v_in_k else POOLS
+
+
+def usual_pages(problem: Problem) -> np.ndarray | None:
+    """The pages that a right kernel reads, sorted. None if there is no pool, or it may as well be held whole."""
+    paging = problem.paging
+    if not paging:
+        return None
+    pages = problem.used_slots.pages
+    spare = (paging.pages - len(pages)) * paging.page_size * problem.kv_heads * problem.hdim_q
+    return pages if spare > SMALL_POOL else None
+
+
+def copy_pages(target: np.ndarray, pool: np.ndarray, pages: np.ndarray) -> np.ndarray:
+    """Copy some pages of a pool to the same places in `target`, which may divide a page's axes further."""
+    for some in spans(0, len(pages), max(BLOCK_ELEMENTS // max(pool[0].size, 1), 1)):
+        target[pages[some]] = pool[pages[some]].reshape(-1, *target.shape[1:])
+        drop_file_pages(pool)
+    return target
+
+
+def sparse_pool(pool: np.ndarray, pages: np.ndarray) -> np.ndarray:
+    """A copy of these pages alone. The others read as zeros."""
+    return copy_pages(untouched_zeros(pool.shape, pool.dtype), pool, pages)
+
+
+def unused_slots(problem: Problem, pages: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """The page and the slot of all that holds no key, among these pages. None is the whole pool."""
+    assert problem.paging
+    size = problem.paging.page_size
+    pages = np.arange(problem.paging.pages) if pages is None else pages
+    used = problem.used_slots.of(pages)
+    which, slots = np.nonzero(np.arange(size) >= used[used < size, None])
+    return pages[used < size][which], slots
