@@ -344,7 +344,8 @@ class _Packer:
 
 
 def _may_hide(window: Window, rect: Rect) -> bool:
-    return rect.work.split_end < rect.k_end or not window.shows_all(rect.k_start, rect.k_end, rect.q_start, rect.q_end)
+    has_other_splits = rect.work.split_start > rect.k_start or rect.work.split_end < rect.k_end
+    return has_other_splits or not window.shows_all(rect.k_start, rect.k_end, rect.q_start, rect.q_end)
 
 
 @cache

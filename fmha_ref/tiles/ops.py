@@ -146,9 +146,11 @@ class Ops:
         return acc
 
     def mask(self, s: Tile, window: Window, at: Batch) -> Tile:
-        """-inf wherever the window hides the score, and at the keys of later splits."""
+        """-inf wherever the window hides the score, and at the keys of other splits."""
         for rect, heads in zip(at.rects, s.reshape(len(at.rects), len(at.heads), *s.shape[1:]), strict=True):
             window.hide(heads, rect.k_start, rect.q_start)
+            if rect.work.split_start > rect.k_start:
+                heads[:, : rect.work.split_start - rect.k_start] = -np.inf
             if rect.work.split_end < rect.k_end:
                 heads[:, rect.work.split_end - rect.k_start :] = -np.inf
         return s

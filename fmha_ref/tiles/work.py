@@ -36,7 +36,8 @@ class WorkRow(NamedTuple):
     k_end: int
     descending: bool  # the walk goes from the last tile to the first
     split: int  # the part of the workspace that takes the partial result
-    split_end: int  # keys from here on belong to another split, and are masked
+    split_start: int  # keys before this one belong to another split, and are masked
+    split_end: int  # and so are those from here on
     sink_end: int  # the forward first walks the keys [0, sink_end), for their sink tokens
     first_key: int  # a walk over the keys begins at the tile that holds this one, and takes the earlier tiles last
     unfused_from: int  # in the forward's tiles from this key on, no exponent is an fma
@@ -62,6 +63,7 @@ class Work:
     k_end: np.ndarray
     descending: np.ndarray
     split: np.ndarray
+    split_start: np.ndarray
     split_end: np.ndarray
     sink_end: np.ndarray
     first_key: np.ndarray

@@ -95,7 +95,8 @@ def trace_tile(case: Case, direction: Direction, batch: int, head: int, row: int
 
 
 def _holds(rect: Rect, row: int, key: int) -> bool:
-    return rect.q_start <= row < rect.q_end and rect.k_start <= key < min(rect.k_end, rect.work.split_end)
+    is_in_split = rect.work.split_start <= key < rect.work.split_end
+    return is_in_split and rect.q_start <= row < rect.q_end and rect.k_start <= key < rect.k_end
 
 
 def _gathered(steps: dict[Rect, Tensors], tile: Rect) -> Tensors:
