@@ -1,6 +1,10 @@
 """What a review of one changed AITER object costs, as a ratio to one `diff` of that object. The target is 30.
 
 On 2 cores a warm `diff` takes about 2 s, so that is a minute. Each runs as a user starts it, in a new process.
+
+In the review of AITER's history (docs/reference/measurements.md), undoing b0adff0d16, f1fd879081 or ec9c755fc9 fails
+only because the earlier objects are missing or do not fit the later host. 17d4a33b6f passes, with a new overflow past
+2 GiB in its report. a375fd97c2 puts dQ 58% off with 16-bit atomics in group mode, until AITER 0.1.14.
 """
 
 import shutil

@@ -2,6 +2,9 @@
 
 A `Cast` is the record. It compiles to a `Rule` of integers, which the scalar forms (`round_narrow`, `encode_scalar`)
 take at run time, so that one compilation serves every cast.
+
+`NanRule` says which NaN each instruction gives. Those of `v_cvt_pk_bf16_f32`, of fp6, and of the unscaled 8-bit casts
+on gfx950 and gfx1250, are assumed.
 """
 
 from dataclasses import dataclass

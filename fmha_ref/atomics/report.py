@@ -87,7 +87,10 @@ class Pair:
 
 @dataclass(frozen=True)
 class Finding:
-    """Accesses of one kind that one stage makes through one tensor. The place given is that of the first."""
+    """Accesses of one kind that one stage makes through one tensor. The place given is that of the first.
+
+    `value` prefers a NaN, and then a value that is not zero. A `dropped` finding may quote only the first head.
+    """
 
     kind: str
     tensor: str

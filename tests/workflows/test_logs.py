@@ -1,4 +1,10 @@
-"""`verify` on a runner's log. The numbers of the first tests are printed in upstream's pull requests."""
+"""`verify` on a runner's log. The numbers of the first tests are printed in upstream's pull requests.
+
+That #10616 ran on silicon is inferred from its timing. Its 7 outputs equal the model's with the stale K tile that it
+reports and, fitted, a stale V tile; `pipeline=qr` gives 5 of them. So one row supports the operation order, and not the
+matrix core. The seeds of #3135 are fitted. Its outputs come from a race and those of #3369 from a miscompiled kernel,
+so they confirm nothing.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple

@@ -1,4 +1,10 @@
-"""The matrix cores that are modelled, and how each is known."""
+"""The matrix cores that are modelled, and how each is known.
+
+MMA-Sim is Xie et al., arXiv 2511.10909, as in `mmasim` 2.1.1. rocjitsu, in ROCm/rocm-systems (MIT), also has the AMD
+captures: cdna3_mfma.h (e552e4b), gfx950_exact.cpp (e65b085), mixed_exact.h (1a9363f), gfx11_dot2.h (48e35bb) and
+gfx12_dot.h (1d7397b). The A100 and H100 captures are those of Khattak and Mikaitis, "Accurate Models of NVIDIA Tensor
+Cores", in north-numerical-computing/MATLAB-tensor-core (b12b5a7, BSD-2-Clause).
+"""
 
 from dataclasses import dataclass
 

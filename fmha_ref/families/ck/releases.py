@@ -2,7 +2,8 @@
 
 To add a release, copy the nearest row with `replace`, and list it in `RELEASES`. `verify` then tries it. For a
 behaviour that no release has yet, add a field whose default is what the others do, and read it where it matters. If it
-changes bits, declare it with `behaviour`, which makes it a spec option. SOURCES.md says how each row is known.
+changes bits, declare it with `behaviour`, which makes it a spec option. A line in plans/marks.py lets `--ck-root` see
+it in a tree. SOURCES.md says how each row is known.
 """
 
 from dataclasses import dataclass, replace
