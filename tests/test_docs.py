@@ -11,6 +11,7 @@ from tests.recordings import support_table
 from tests.support import GOLDEN, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+MOST_WORDS = 21_000
 EACH_PAGE = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -102,6 +103,12 @@ def test_links(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if str(page.relative_to(ROOT)) not in readme] == []
+
+
+def test_the_manual_is_short_enough_to_read():
+    """Words are counted as `wc -w` counts them, with tables and examples."""
+    words = {page.name: len(page.read_text().split()) for page in PAGES}
+    assert sum(words.values()) < MOST_WORDS, words
 
 
 def test_the_support_table_is_current():
