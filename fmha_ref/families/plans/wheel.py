@@ -13,7 +13,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from fmha_ref.gpu.store import stored
+from fmha_ref.gpu.store import digest, stored
 from fmha_ref.problem.errors import Unavailable
 
 REQUIREMENT = "amd-aiter==0.1.7.post2.dev18"
@@ -21,13 +21,15 @@ SHA256 = "fe139d74438217c35e87e3b961166bac8db2d381eadccb371da2e63615f05a31"
 
 CK_IN_WHEEL = "3rdparty/composable_kernel"
 _KEPT = re.compile(
-    rf"aiter_meta/(hsa/\w+/fmha_v3_|csrc/cpp_itfs/mha_|{CK_IN_WHEEL}/(include/ck_tile|example/ck_tile/01_))"
+    r"aiter_meta/(hsa/\w+/(fmha_v3_|pa/|mla/)|csrc/cpp_itfs/mha_"
+    rf"|{CK_IN_WHEEL}/(include/ck_tile|example/ck_tile/01_))"
 )
 
 
 def wheel_aiter() -> Path:
     """The folder that holds `hsa/`, as the root of an AITER checkout does. It is fetched on first use."""
-    return stored("wheel", SHA256[:24], _unpack, f"fetching {REQUIREMENT} (40 MB) with pip, once") / "aiter_meta"
+    key = digest(SHA256, _KEPT.pattern)  # An entry that was unpacked with fewer folders is not taken for this one.
+    return stored("wheel", key, _unpack, f"fetching {REQUIREMENT} (40 MB) with pip, once") / "aiter_meta"
 
 
 def not_in_wheel(what: str, version: str, flag: str) -> Unavailable:
