@@ -22,13 +22,13 @@ from fmha_ref.files.hints import GAPS, Hints
 from fmha_ref.files.load import load_case
 from fmha_ref.files.plain_files import FilePath
 from fmha_ref.problem.arrays import Array, to_numpy
-from fmha_ref.problem.case import Case
+from fmha_ref.problem.case import Case, check_pass
 from fmha_ref.problem.errors import BadInput
-from fmha_ref.problem.generate import make_problem
+from fmha_ref.problem.generate import described_problem
 from fmha_ref.problem.masks import Mask
 from fmha_ref.problem.options import SHAPE_HELP, check_choice
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.problem import Pass
+from fmha_ref.problem.problem import Pass, Problem
 from fmha_ref.problem.tensors import output_names
 from fmha_ref.tiles.threads import thread_count
 from fmha_ref.verify.faults import with_known
@@ -184,7 +184,7 @@ def words_of(words: Words) -> tuple[str, ...]:
 def sanitize(
     kernel: str,
     *,
-    pass_: Pass = "both",
+    pass_: Pass | None = None,
     memory: Mapping[str, Any] | str = "{}",
     known: FilePath | None = None,
     **options: Any,
@@ -193,8 +193,8 @@ def sanitize(
 
     `memory` places tensors, as in `forward`. `known` is a file of findings to accept, from `--write-known`.
     """
-    check_choice("pass_", pass_, get_args(Pass))
-    problem = make_problem(**problem_fields(options))
+    problem = described_problem(**problem_fields(options))
+    pass_ = _pass_for(problem, pass_)
     placement = Placement.parse(memory)
     resolved = registry.resolve(kernel, problem, pass_, placement)
     resolved.require_addresses()
@@ -205,7 +205,7 @@ def sanitize(
 def dispatch(
     kernel: str,
     *,
-    pass_: Pass = "both",
+    pass_: Pass | None = None,
     memory: Mapping[str, Any] | str = "{}",
     aiter_root: FilePath | None = None,
     ck_root: FilePath | None = None,
@@ -215,11 +215,20 @@ def dispatch(
 
     A checkout decides by its own tables or its generator.
     """
-    check_choice("pass_", pass_, get_args(Pass))
-    problem = make_problem(**problem_fields(options))
+    problem = described_problem(**problem_fields(options))
+    pass_ = _pass_for(problem, pass_)
     sources = sources_for("emulator", ck_root, aiter_root)
     spec, _ = with_checkout(Spec.parse(kernel), problem, sources)
     return registry.dispatch(spec, problem, pass_, Placement.parse(memory), sources)
+
+
+def _pass_for(problem: Problem, pass_: Pass | None) -> Pass:
+    """By default both passes, but paged KV has only a forward."""
+    if pass_ is None:
+        return "forward" if problem.paging else "both"
+    check_choice("pass_", pass_, get_args(Pass))
+    check_pass(problem, pass_)
+    return pass_
 
 
 def trace(

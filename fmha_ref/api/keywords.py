@@ -25,7 +25,8 @@ _TENSOR_KEYWORDS = {
     "cu_seqlens_q": "Group mode: the first row of each sequence in q [total, heads, dim], and the total.",
     "cu_seqlens_k": "Group mode: the same for k and v.",
     "seqlens_q": "Group mode: each sequence's query rows, if there are gaps between sequences.",
-    "seqlens_k": "Group mode: the same for the keys.",
+    "seqlens_k": "Each sequence's keys: with block_table, or in group mode with gaps.",
+    "block_table": "Paged KV: each sequence's pages, [batch, entries]. k and v are [pages, page_size, kv_heads, dim].",
     "bias": "Added to the scores: [batch or 1, heads or 1, seqlen_q, seqlen_k].",
     "alibi_slopes": "The ALiBi slopes: [heads] or [batch, heads].",
     "sink": "One extra logit for each head.",
@@ -42,7 +43,7 @@ KEYWORDS = {
     "rows": "Compute only these rows of each output.",
 }
 _OUT_OF_SCOPE = {
-    "paged KV": ("block_table", "page_table", "page_block_size"),
+    "paged KV": ("page_table", "page_block_size"),
     "append-KV": ("k_new", "v_new", "cache_seqlens", "cache_batch_idx"),
     "rotary embedding": ("rotary_cos", "rotary_sin", "rotary_dim"),
     "MLA": ("qv", "kv_lora_rank"),

@@ -12,8 +12,9 @@ from fmha_ref.problem.blocks import array_blocks
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import FmhaError
 from fmha_ref.problem.generate import check_fit
+from fmha_ref.problem.pools import pool_names, sparse_pool
 from fmha_ref.problem.sparse import MATRICES, is_small_part, own_rows, sparse_copy
-from fmha_ref.problem.tensors import Tensors, logical_shapes
+from fmha_ref.problem.tensors import Tensors, is_pool, logical_shapes
 from fmha_ref.problem.untouched import drop_file_pages, is_mapped
 from fmha_ref.tiles.threads import copy_into, in_blocks, thread_count
 
@@ -26,11 +27,24 @@ def with_own_inputs(case: Case, backend: str | None, settings: Settings) -> Case
     if backend in ("model", "emulator", "float64") and is_small_part(case.problem, case.selection):
         drawn_rows = rows_read(None if backend == "float64" else kernel_of(case, settings.sources), case)
     threads = thread_count(settings.threads)
-    tensors = {
-        name: sparse_copy(name, x, drawn_rows[name]) if name in drawn_rows else _own_copy(x, threads)
-        for name, x in case.tensors.items()
-    }
-    return replace(case, tensors=tensors, drawn_rows=drawn_rows)
+
+    def copy(name: str, x: np.ndarray) -> np.ndarray:
+        return sparse_copy(name, x, drawn_rows[name]) if name in drawn_rows else _own_copy(x, threads)
+
+    return replace(_with_copies(case, copy), drawn_rows=drawn_rows)
+
+
+def _with_copies(case: Case, copy: Callable[[str, np.ndarray], np.ndarray]) -> Case:
+    """Of a large pool only the pages that are read are copied. The case itself makes MLA's V, a view of K."""
+    problem = case.problem
+    pages = case.pages_to_copy
+    tensors = {}
+    for name, x in case.tensors.items():
+        if name in pool_names(problem) and pages is not None:
+            tensors[name] = sparse_pool(x, pages)
+        elif name in pool_names(problem) or not is_pool(problem, name):
+            tensors[name] = copy(name, x)
+    return replace(case, tensors=tensors, held_pages=pages)
 
 
 def _own_copy(x: np.ndarray, threads: int) -> np.ndarray:
@@ -42,9 +56,11 @@ def _own_copy(x: np.ndarray, threads: int) -> np.ndarray:
 
 def read_whole(case: Case, threads: int) -> Case:
     """The case, with all that it has mapped of a file read into memory."""
-    check_fit(sum(x.nbytes for x in case.tensors.values() if is_mapped(x)))
-    tensors = {name: _read(x, threads) for name, x in case.tensors.items()}
-    return replace(case, tensors=tensors, per_head={name: _read(x, threads) for name, x in case.per_head.items()})
+    mapped = {name: x for name, x in case.tensors.items() if is_mapped(x)}
+    check_fit(sum(x.nbytes for name, x in mapped.items() if not is_pool(case.problem, name)))
+    if mapped:
+        case = _with_copies(case, lambda _, x: _read(x, threads))
+    return replace(case, per_head={name: _read(x, threads) for name, x in case.per_head.items()})
 
 
 def without_file(case: Case, threads: int) -> Case:

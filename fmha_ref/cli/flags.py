@@ -86,7 +86,9 @@ class _PlacementFlags:
         Option(metavar="JSON", help="""A tensor's strides, base, size or neighbour: '{"dq_acc": {"size": 40000}}'."""),
     ] = None
     tight: Annotated[bool, Option("--tight", help="Place allocations back to back.")] = False
-    poison: Annotated[bool, Option("--poison", help="Fill outputs, and all unused memory, with NaN bytes.")] = False
+    poison: Annotated[
+        bool, Option("--poison", help="Fill outputs, unused memory and a seeded pool's unused slots with NaN.")
+    ] = False
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,10 @@ class ShapeFlags:
     bias: Annotated[bool | None, Option("--bias", help=SHAPE_HELP["bias"])] = None
     alibi: Annotated[bool | None, Option("--alibi", help=SHAPE_HELP["alibi"])] = None
     sink_logits: Annotated[bool | None, Option("--sink-logits", help=SHAPE_HELP["sink_logits"])] = None
+    page_size: Annotated[int | None, Option(help=SHAPE_HELP["page_size"])] = None
+    pages: Annotated[int | None, Option(help=SHAPE_HELP["pages"])] = None
+    block_table: Annotated[str | None, Option(metavar="JSON", help=SHAPE_HELP["block_table"])] = None
+    mla: Annotated[bool | None, Option("--mla", help=SHAPE_HELP["mla"])] = None
     seed: Annotated[int | None, Option(help="The seed of the values. By default 0.")] = None
     values: Annotated[
         str | None, Option(help="The distribution: normal (the default), uniform, integers, peaked or extreme.")

@@ -1,5 +1,6 @@
 """From INPUT and the flags to a case, or to the recipe for one."""
 
+import json
 import os
 import re
 from dataclasses import replace
@@ -20,7 +21,7 @@ from fmha_ref.files.hints import GAPS, Hints, split_items, split_pairs
 from fmha_ref.files.load import load_case, load_dumps
 from fmha_ref.problem.case import Case, Reading
 from fmha_ref.problem.errors import BadInput, FmhaError, NotModelled
-from fmha_ref.problem.generate import make_problem
+from fmha_ref.problem.generate import described_problem
 from fmha_ref.problem.masks import NO_MASK, Masking
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass
@@ -175,7 +176,9 @@ def _window(text: str | None) -> tuple[int, int] | None:
 
 def _from_shape(shape: dict[str, Any], hints: Hints) -> Recipe:
     shape |= {name: _lengths(name, text) for name, text in shape.items() if name.startswith(("seqlen", "starts"))}
-    problem = make_problem(**shape, **_problem_fields(hints, NO_MASK))
+    if "block_table" in shape:
+        shape["block_table"] = _block_table(shape["block_table"])
+    problem = described_problem(**shape, **_problem_fields(hints, NO_MASK))
     return Recipe(problem, hints.pass_ or usual_pass(problem))
 
 
@@ -217,6 +220,19 @@ def _lengths(name: str, text: str) -> int | list[int]:
         return [int(word) for word in text.rstrip(",").split(",")] if listed else int(text)
     except ValueError:
         raise BadInput(f"{flag_name(name)} is {text!r}; give a length, or a list such as 100,0,33") from None
+
+
+def _block_table(text: str) -> list[list[int]]:
+    """One sequence's pages may stand alone, as in `3,1`."""
+    try:
+        rows = json.loads(text if "[" in text else f"[{text}]")
+    except (ValueError, RecursionError):
+        rows = None
+    if isinstance(rows, list) and not any(isinstance(row, list) for row in rows):
+        rows = [rows]
+    if not isinstance(rows, list) or not all(isinstance(row, list) and {*map(type, row)} <= {int} for row in rows):
+        raise BadInput(f"--block-table is {text[:60]!r}; give a list of pages for each sequence, as in '[[3,1],[2]]'")
+    return rows
 
 
 def _with_flags(given: CaseOrRecipe, flags: InputFlags) -> CaseOrRecipe:

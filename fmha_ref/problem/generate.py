@@ -21,7 +21,7 @@ from numpy.typing import ArrayLike
 from fmha_ref.problem.blocks import spans
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.masks import resolve_mask
-from fmha_ref.problem.options import check_choice
+from fmha_ref.problem.options import MLA_SHAPE, check_choice
 from fmha_ref.problem.paging import Paging, shuffled_paging
 from fmha_ref.problem.placement import Place
 from fmha_ref.problem.pools import pool_names, usual_pages
@@ -130,6 +130,15 @@ def make_problem(
         hdim_v=hdim if hdim_v is None else hdim_v,
         **options,
     )
+
+
+def described_problem(mla: bool = False, **keywords: Any) -> Problem:
+    """`make_problem` for a user's keywords, which are those of `SHAPE_HELP` and the options."""
+    rows = keywords.get("block_table")
+    if isinstance(rows, list | tuple) and rows and all(isinstance(row, list | tuple) for row in rows):
+        width = max(map(len, rows))
+        keywords["block_table"] = [[*row, *[0] * (width - len(row))] for row in rows]
+    return make_problem(**(MLA_SHAPE | {"v_in_k": True} | keywords if mla else keywords))
 
 
 def _paging(

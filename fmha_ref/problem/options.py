@@ -32,7 +32,12 @@ SHAPE_HELP = {
     "bias": "Add a bias tensor.",
     "alibi": "Add ALiBi slopes.",
     "sink_logits": "Add a sink logit for each head.",
+    "page_size": "Paged KV: the keys in a page. Then a list of key lengths does not ask for group mode.",
+    "pages": "The pool's pages. Only those that are read cost anything. By default it is just large enough.",
+    "block_table": "Each sequence's pages, as in [[3,1],[2]]. By default they are scattered over the pool.",
+    "mla": "V is a view of K. By default there is one KV head, with head dims of 576 and 512, in pages of 1.",
 }
+MLA_SHAPE = {"kv_heads": 1, "hdim": 576, "hdim_v": 512, "page_size": 1}  # that of DeepSeek's models
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -15,9 +15,10 @@ from fmha_ref.backends.rows_read import rows_read
 from fmha_ref.families.kernel import Kernel
 from fmha_ref.families.pasted.command import RunnerInputs
 from fmha_ref.families.spec import Spec
-from fmha_ref.problem.case import Case
+from fmha_ref.problem.case import Case, check_pass
 from fmha_ref.problem.generate import Fp8, Values, generate
 from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.pools import pool_names, unused_slots, usual_pages
 from fmha_ref.problem.problem import Pass, Problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import LENGTHS, Tensors
@@ -29,7 +30,7 @@ POISON = 0xFF  # as a fill, it reads as NaN in every float type
 
 def usual_pass(problem: Problem) -> Pass:
     """The pass to run if the user names none: both, where kernels have a backward."""
-    forward_only = any(option.forward_only for option in problem.options_in_use)
+    forward_only = problem.paging or any(option.forward_only for option in problem.options_in_use)
     return "both" if problem.dtype in ("bf16", "fp16") and not forward_only else "forward"
 
 
@@ -50,6 +51,7 @@ class Recipe:
     drawn_rows: Tensors = field(default_factory=dict, repr=False, compare=False)  # as in `Case`
 
     def __post_init__(self) -> None:
+        check_pass(self.problem, self.pass_)
         # Here strides of dk and dv always describe the kernel's buffers, which have a slice for each query head.
         object.__setattr__(self, "placement", with_kv_gradient_sizes(self.problem, self.placement))
 
@@ -66,6 +68,7 @@ class Recipe:
             tensors = self._seeded(threads)
             inputs = f"{self.values}, seed {self.seed}"
         case = Case(self.problem, self.pass_, tensors, self.kernel, self.placement, self.selection)
+        case = replace(case, held_pages=usual_pages(self.problem))
         return replace(
             case, provenance={"inputs": inputs}, notes=self.notes, call=self.call, drawn_rows=self.drawn_rows
         )
@@ -77,6 +80,8 @@ class Recipe:
         fp8: Fp8 = "fnuz" if fnuz else "ocp"
         for_each = partial(in_blocks, threads=threads)
         drawn = generate(self.problem, self.pass_, self.seed, self.values, fp8, self.drawn_rows, for_each)
+        if self.placement.fill:
+            _fill_unused_slots(self.problem, drawn, self.placement.fill)
         tensors = self._as_stored({name: x for name, x in drawn.items() if name not in LENGTHS})
         if self.pass_ == "backward":
             selection = replace(self.selection, rows=None)
@@ -89,6 +94,15 @@ class Recipe:
 
     def _as_stored(self, tensors: Tensors) -> Tensors:
         return {name: _sharing_values(x, self.placement[name].strides) for name, x in tensors.items()}
+
+
+def _fill_unused_slots(problem: Problem, tensors: Tensors, fill: int) -> None:
+    """The slots of a pool that hold no key are unused memory too."""
+    for name in pool_names(problem):
+        pool = tensors[name]
+        value = np.full(pool.itemsize, fill, np.uint8).view(pool.dtype)
+        is_fnuz = "fnuz" in pool.dtype.name  # its only NaN is 0x80
+        pool[unused_slots(problem, usual_pages(problem))] = np.nan if fill == POISON and is_fnuz else value
 
 
 def _sharing_values(x: np.ndarray, strides: tuple[int, ...] | None) -> np.ndarray:

@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from fmha_ref.families.plans.sources import Sources
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.lists import format_list
+from fmha_ref.problem.options import MLA_SHAPE
+from fmha_ref.problem.paging import shuffled_paging
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import OPTIONS, Problem
 from fmha_ref.workflows.recipe import POISON, Recipe, usual_pass
@@ -24,7 +27,7 @@ def flags_of(recipe: Recipe) -> list[str]:
         raise BadInput("no flags give a test program's own inputs or call; use its command line")
     problem = recipe.problem
     flags: _Flags = {"kernel": recipe.kernel, "pass": _unless(recipe.pass_, usual_pass(problem))}
-    flags |= _shape(problem) | _lengths(problem) | _options(problem)
+    flags |= _shape(problem) | _lengths(problem) | _paging(problem) | _options(problem)
     flags |= {"seed": _unless(recipe.seed, 0), "values": _unless(recipe.values, "normal")}
     flags |= _placement(recipe.placement)
     flags |= {f"only_{axis}": items and format_list(items) for axis, items in vars(recipe.selection).items()}
@@ -43,13 +46,16 @@ def _shape(problem: Problem) -> _Flags:
     whole_bias = (1 if problem.varlen else problem.batch, problem.heads)
     if problem.bias not in (None, whole_bias) or problem.alibi not in (None, (problem.batch,)):
         raise BadInput("no flags give a bias or ALiBi slopes that are broadcast; use a case file")
+    usual = {"kv_heads": problem.heads, "hdim": 64, "hdim_v": problem.hdim_q}
+    if "mla" in problem.features:
+        usual = MLA_SHAPE
     return {
         "dtype": _unless(problem.dtype, "bf16"),
         "batch": None if problem.varlen else _unless(problem.batch, 1),
         "heads": _unless(problem.heads, 1),
-        "kv_heads": _unless(problem.kv_heads, problem.heads),
-        "hdim": _unless(problem.hdim_q, 64),
-        "hdim_v": _unless(problem.hdim_v, problem.hdim_q),
+        "kv_heads": _unless(problem.kv_heads, usual["kv_heads"]),
+        "hdim": _unless(problem.hdim_q, usual["hdim"]),
+        "hdim_v": _unless(problem.hdim_v, usual["hdim_v"]),
         "bias": problem.bias is not None,
         "alibi": problem.alibi is not None,
         "sink_logits": problem.sink_logits,
@@ -57,14 +63,31 @@ def _shape(problem: Problem) -> _Flags:
 
 
 def _lengths(problem: Problem) -> _Flags:
-    if problem.starts_q is None or problem.starts_k is None:
+    if not problem.varlen:
         seqlen_q = problem.max_seqlen_q
-        return {"seqlen_q": _unless(seqlen_q, 128), "seqlen_k": _unless(problem.max_seqlen_k, seqlen_q)}
+        seqlen_k = problem.max_seqlen_k if len(set(problem.seqlens_k)) == 1 else _listed(problem.seqlens_k)
+        return {"seqlen_q": _unless(seqlen_q, 128), "seqlen_k": _unless(seqlen_k, seqlen_q)}
     flags: _Flags = {"seqlen_q": _listed(problem.seqlens_q)}
     flags["seqlen_k"] = _unless(_listed(problem.seqlens_k), flags["seqlen_q"])
     for side, starts, lengths in ("q", problem.starts_q, problem.seqlens_q), ("k", problem.starts_k, problem.seqlens_k):
         without_gaps = (0, *itertools.accumulate(lengths))
-        flags[f"starts_{side}"] = _unless(_listed(starts), _listed(without_gaps))
+        flags[f"starts_{side}"] = starts and _unless(_listed(starts), _listed(without_gaps))
+    return flags
+
+
+def _paging(problem: Problem) -> _Flags:
+    """The table is spelled out only if the other flags would give another."""
+    paging = problem.paging
+    if not paging:
+        return {}
+    flags: _Flags = {"mla": paging.v_in_k, "page_size": paging.page_size}
+    scattered = partial(shuffled_paging, problem.seqlens_k, paging.page_size, v_in_k=paging.v_in_k)
+    if paging == scattered():
+        return flags
+    flags["pages"] = paging.pages
+    has_room = paging.pages >= sum(map(paging.entries, problem.seqlens_k))
+    if not has_room or paging != scattered(paging.pages):
+        flags["block_table"] = json.dumps(paging.table.tolist(), separators=(",", ":"))
     return flags
 
 

@@ -22,7 +22,7 @@ from fmha_ref.backends.cost import float64_seconds, input_seconds, model_seconds
 from fmha_ref.backends.interface import kernel_of
 from fmha_ref.files.plain_files import check_format, errors_about, read_text, reading
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
-from fmha_ref.workflows.grids.point import DEFAULTS, KEYS, Point, read_value, recipe_of
+from fmha_ref.workflows.grids.point import KEYS, Point, read_value, recipe_of, with_defaults
 from fmha_ref.workflows.timing import WORTH_TIMING, model_pace
 
 FORMAT = "fmha-ref-grid/1"
@@ -34,6 +34,7 @@ _CHECKED_AT_ONCE = 2000  # points; a clash of keys among the rest is found when 
 _TIMED_POINTS = 100
 _SECONDS_A_CASE = 0.02  # inputs, layout and the memory report of the smallest problem
 _EMULATOR_SLOWDOWN = 100  # against the model, to an order of magnitude
+_LISTS_IN_A_VALUE = {"window": 1, "block_table": 2}
 _ALIASES = {"causal": "mask", "softmax_scale": "scale", "head_dim": "hdim", "d": "hdim", "seqlen": "seqlen_q"}
 
 
@@ -128,7 +129,7 @@ class Grid:
 
     def __getitem__(self, index: int) -> Point:
         chosen = self._root.at(range(len(self))[index])
-        point = DEFAULTS | {key: setting.value for key, setting in chosen.items()} | self._overrides
+        point = with_defaults({key: setting.value for key, setting in chosen.items()} | self._overrides)
         return {key: point[key] for key in KEYS if key in point}
 
     def __iter__(self) -> Iterator[Point]:
@@ -169,7 +170,7 @@ class Grid:
         blamed = []
         for key, path in paths.items():
             others = {other: value for other, value in point.items() if other != key}
-            if _error_of(DEFAULTS | others) != error:
+            if _error_of(with_defaults(others)) != error:
                 blamed.append(path)
         raise BadInput(
             f"{', '.join(blamed or paths.values())}: {error}. "
@@ -281,9 +282,14 @@ def _values(key: str, value: object) -> Sequence[object]:
         return _range(key, {"step": 1} | value)
     if value == []:
         raise BadInput("the list is empty, so there would be no case")
-    if not isinstance(value, list) or (key == "window" and not isinstance(value[0], list)):
+    if not isinstance(value, list) or _depth(value) <= _LISTS_IN_A_VALUE.get(key, 0):
         return [read_value(key, value)]
     return [read_value(key, item) for item in value]
+
+
+def _depth(value: object) -> int:
+    """How many lists lie around its first item."""
+    return 1 + _depth(value[0] if value else None) if isinstance(value, list) else 0
 
 
 def _range(key: str, parts: dict[str, int]) -> range:

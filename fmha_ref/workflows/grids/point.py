@@ -13,10 +13,12 @@ from fmha_ref.families.registry import family_of
 from fmha_ref.families.spec import Spec
 from fmha_ref.files.hints import LAYOUTS
 from fmha_ref.problem.errors import BadInput
-from fmha_ref.problem.generate import Values, dense_places, make_problem
+from fmha_ref.problem.generate import Values, dense_places, described_problem
 from fmha_ref.problem.masks import Mask
-from fmha_ref.problem.options import SWITCH, UINT64, Limits
+from fmha_ref.problem.options import MLA_SHAPE, SWITCH, UINT64, Limits
+from fmha_ref.problem.paging import MAX_PAGES
 from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.pools import pool_names
 from fmha_ref.problem.problem import MAX_HDIM, MAX_SEQLEN, MAX_SLICES, OPTIONS, DType, Pass
 from fmha_ref.workflows.recipe import POISON, Recipe, usual_pass
 
@@ -60,6 +62,12 @@ def _window(value: object) -> object:
     return value if all(type(n) is int and -1 <= n <= MAX_SEQLEN for n in value) else None
 
 
+def _block_table(value: object) -> object:
+    if not isinstance(value, list) or not all(isinstance(row, list) for row in value):
+        return None
+    return value if value and all(type(page) is int for row in value for page in row) else None
+
+
 def _kernel(value: object) -> str | None:
     if not isinstance(value, str):
         return None
@@ -70,6 +78,7 @@ def _kernel(value: object) -> str | None:
 
 _COUNT = Limits(int, "a whole number from 1 up", 1, MAX_SLICES + 1)
 _HDIM = Limits(int, f"a whole number from 1 to {MAX_HDIM}", 1, MAX_HDIM + 1)
+_PAGES = Limits(int, "a whole number from 1 to 2^31", 1, MAX_PAGES + 1)
 # A manifest lists the keys of a point in this order.
 KEYS: dict[str, KeyType] = {
     "kernel": KeyType('a spec such as "ck_tile:gfx942"', _kernel),
@@ -78,17 +87,24 @@ KEYS: dict[str, KeyType] = {
     **dict.fromkeys(("batch", "heads", "kv_heads"), _within(_COUNT)),
     **dict.fromkeys(("seqlen_q", "seqlen_k"), KeyType("a length, or for group mode a list in a list", _lengths)),
     **dict.fromkeys(("hdim", "hdim_v"), _within(_HDIM)),
+    **dict.fromkeys(("page_size", "pages"), _within(_PAGES)),
+    "block_table": KeyType("a list of pages for each sequence, such as [[3, 1], [2]]", _block_table),
     "mask": _word(get_args(Mask)),
     "window": KeyType("[left, right], where -1 is unbounded", _window),
     **{option.short_name: _within(option.limits) for option in OPTIONS if option.limits is not SWITCH},
     "seed": _within(UINT64),
     **{option.short_name: _within(SWITCH) for option in OPTIONS if option.limits is SWITCH},
-    **dict.fromkeys(("bias", "alibi", "sink_logits", "poison", "tight"), _within(SWITCH)),
+    **dict.fromkeys(("bias", "alibi", "sink_logits", "mla", "poison", "tight"), _within(SWITCH)),
     "values": _word(get_args(Values)),
     "layout": _word(LAYOUTS),
 }
 _NOT_OF_THE_PROBLEM = ("kernel", "pass", "seed", "values", "layout", "poison", "tight")
 _FIELDS = {option.short_name: option.field for option in OPTIONS}
+
+
+def with_defaults(point: Point) -> Point:
+    """The point with the defaults that are written into it."""
+    return {**DEFAULTS, **(MLA_SHAPE if point.get("mla") else {}), **point}
 
 
 def read_value(key: str, value: object) -> Any:
@@ -104,11 +120,14 @@ def read_value(key: str, value: object) -> Any:
 def recipe_of(point: Point) -> Recipe:
     """The seeded case that a point describes."""
     options = {_FIELDS.get(key, key): value for key, value in point.items() if key not in _NOT_OF_THE_PROBLEM}
-    problem = make_problem(**options)
+    problem = described_problem(**options)
     pass_ = point.get("pass") or usual_pass(problem)
     names = ["q", "k", "v", "o"] if pass_ == "forward" else ["q", "k", "v", "o", "do", "dq", "dk", "dv"]
     layout: str = point.get("layout", "bshd")
-    places = dense_places(problem, dict.fromkeys(names, layout))
+    orders = dict.fromkeys(names, layout)
+    if problem.paging:  # Only bhsd changes a pool: it puts the heads first in each page.
+        orders = dict.fromkeys(("q", "o", *(pool_names(problem) if layout == "bhsd" else ())), layout)
+    places = dense_places(problem, orders)
     placement = Placement(places, POISON if point.get("poison") else 0, point.get("tight", False))
     return Recipe(problem, pass_, point.get("kernel"), point["seed"], point["values"], placement)
 
@@ -118,8 +137,10 @@ def name_of(point: Point) -> str:
     lengths = [point["seqlen_q"], point.get("seqlen_k", point["seqlen_q"])]
     q, k = (max(each) if isinstance(each, list) else each for each in lengths)
     words = [*re.split("[:,]", point["kernel"])[:2], point["dtype"], f"q{q}", f"k{k}", f"d{point['hdim']}"]
-    if any(isinstance(each, list) for each in lengths):
+    if any(isinstance(each, list) for each in (lengths[:1] if "page_size" in point else lengths)):
         words.append("group")
+    if "page_size" in point:
+        words.append(f"{'mla' if point.get('mla') else 'page'}{point['page_size']}")
     if point["mask"] != "none":
         words.append(point["mask"])
     return "-".join([*words, hashlib.sha256(json.dumps(point, sort_keys=True).encode()).hexdigest()[:12]])
