@@ -75,7 +75,7 @@ def test_ordinary_variants_give_the_same_grid(tmp_path, data):
     [
         ("# x = 1\n\nseqlenq = 3", "^seqlenq: there is no such key. Did you mean seqlen_q"),
         ("causal = true", "^causal: .*Did you mean mask"),
-        ("[[cases]]\nhdim = 64\n[[cases]]\nhdim = [64, 600]", r"^cases\[1\].hdim: 600 is not .* from 1 to 512"),
+        ("[[cases]]\nhdim = 64\n[[cases]]\nhdim = [64, 600]", r"^cases\[1\].hdim: 600 is not .* from 1 to 576"),
         ("shapes = [\n{heads = 1},\n{heads = true},\n]", r"^shapes\[1\].heads: true is not a whole number"),
         ('seqlen_q = "100,33"', "^seqlen_q: .* is not a length.*without quotes"),
         ("hdim = 64.0", "^hdim"),
