@@ -16,7 +16,7 @@ class Fate(Enum):
     MISPLACED = "misplaced_read", "misplaced_write"
     NEIGHBOUR = "neighbour_read", "neighbour_write"
     GAP = "gap_read", "gap_write"
-    PADDING = "padding", "padding"  # a gap in a workspace, which is the kernel's to use
+    PADDING = "padding", "padding"  # a gap in a workspace, which is the kernel's to use, or the end of a page
 
     def kind(self, writing: bool) -> str:
         """The `kind` of the finding."""
@@ -37,6 +37,7 @@ class Landing(NamedTuple):
     held: np.ndarray | bool = False  # it is that of an element
     owned: np.ndarray | bool = False  # that element belongs to the workgroup
     correct: np.ndarray | bool = False  # and it is the very element that was meant
+    padding: np.ndarray | bool = False  # or it is padding that the workgroup may load, as the end of its last page is
 
     def fates(self, made: np.ndarray, *, real: bool, scratch: bool) -> Iterator[tuple[Fate, np.ndarray]]:
         """Each fate that one of the `made` accesses meets, with a mask of those that meet it.
@@ -49,6 +50,7 @@ class Landing(NamedTuple):
             (Fate.LOST if real else Fate.STOPPED, np.logical_not(self.lands)),
             (None, self.correct),
             (Fate.OUT_OF_BOUNDS, np.logical_not(self.inside)),
+            (Fate.PADDING, self.padding),
             (Fate.MISPLACED, self.owned),
             (Fate.NEIGHBOUR, self.held),
             (Fate.PADDING if scratch else Fate.GAP, True),

@@ -18,6 +18,8 @@ Index = dict[str, np.ndarray]  # for some addresses, the position along each axi
 class Tensor:
     """A layout over the bytes of an allocation."""
 
+    wraps = range(0)  # the bytes by which an overflow may move an access, if that can be told from its address alone
+
     def __init__(self, layout: Layout, allocation: Allocation) -> None:
         self.layout = layout
         self.allocation = allocation
@@ -69,6 +71,17 @@ class Tensor:
         offsets = (addresses - self.address(matrix.offset)) // self.itemsize
         row = np.minimum(offsets // max(matrix.stride, 1), matrix.rows - 1)
         return (row >= 0) & (offsets - row * matrix.stride < matrix.columns)
+
+    def is_one_run(self, ends: Index, steps: np.ndarray) -> np.ndarray:
+        """For pairs of elements, as indices of [2, n]: whether the second is the `steps`-th after the first."""
+        outer, inner = ("column", "row") if self.layout.column_major else ("row", "column")
+        number = ends.get(outer, np.zeros((2, 1), np.int64)) * self.layout.extent(inner) + ends.get(inner, 0)
+        return number[1] - number[0] == steps
+
+    def release(self) -> None:
+        """Free its bytes. The addresses stay, for the report."""
+        vars(self).pop("array", None)
+        vars(self.allocation).pop("data", None)
 
     def _unravel(self, offsets: np.ndarray) -> tuple[np.ndarray, Index]:
         """Divide offsets by the strides, slowest first. Also tell which of them leave no remainder."""
@@ -141,10 +154,9 @@ class Memory:
         return {each.base: untouched(align(each.size, WORD)) for each in outputs if each.size}
 
     def release(self, names: Iterable[str] | None = None) -> None:
-        """Free the bytes of these tensors, by default of all. The addresses stay, for the report."""
-        for tensor in map(self.__getitem__, names or self.tensors):
-            vars(tensor).pop("array", None)
-            vars(tensor.allocation).pop("data", None)
+        """Free the bytes of these tensors, by default of all."""
+        for name in names or self.tensors:
+            self[name].release()
 
 
 def _allocation_size(layout: Layout, place: Place) -> int:

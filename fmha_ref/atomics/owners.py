@@ -17,6 +17,7 @@ class Share(NamedTuple):
     owns: Callable[[Index], np.ndarray | bool] = lambda index: True  # which of some elements, by their indices
     matrices: tuple[Matrix, ...] = ()  # the same elements by address. Where axes overlap, an index cannot tell them
     padded: tuple[Matrix, ...] = ()  # The kernel loads these, and then selects zeros for what is a tile's padding.
+    pads: Callable[[Index], np.ndarray | bool] = lambda index: False  # which elements are padding that it may load
 
 
 class Owners:

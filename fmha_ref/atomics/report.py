@@ -25,6 +25,7 @@ FAULTS = {
     "lost_write": "writes to real elements that the buffer bound dropped",
     "lost_read": "reads of real elements that the buffer bound zeroed",
     "offset_wrap": "accesses whose offset does not fit in 32 bits",
+    "stale_slot": "elements of unused slots whose NaN or Inf reaches the output",
     "overlap": "elements of an output whose axes overlap in memory",
     "unwritten": "elements never written",
     "unwritten_read": "reads of memory that nothing wrote",
@@ -38,7 +39,7 @@ HAZARDS = ("race", "global_race", "missing_wait")  # faults of timing, which onl
 HARMLESS = {
     "dropped": "stores and atomics stopped by a buffer bound",
     "zero_filled": "loads stopped by a buffer bound",
-    "padding": "accesses to the padding of a workspace",
+    "padding": "accesses to the padding of a workspace or a page",
 }
 
 
@@ -240,7 +241,10 @@ class MemoryReport(ShownAsText):
 
     def __str__(self) -> str:
         if not self.checked:
-            return "No access is checked, since this kernel's addresses are not known."
+            unchecked = (
+                f"No {'other ' * bool(self.faults)}access is checked, since this kernel's addresses are not known."
+            )
+            return "\n".join([*map(str, self.faults), unchecked])
         strays = "No stray access but the known ones" if self.known else "No stray access"
         written = "all but the following rows are written" if self.skipped else "every output is written"
         lines = [str(fault) for fault in self.faults] or [f"{strays}, and {written}."]

@@ -22,7 +22,7 @@ from fmha_ref.problem.problem import Pass, Problem, Sequence
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import ceil_div, input_names, is_pool, round_up
 from fmha_ref.tiles.launches import launches_of
-from fmha_ref.tiles.tensors import AttentionMemory
+from fmha_ref.tiles.memory import AttentionMemory
 
 # The model's multiply-adds a second on one recent x86 core, softmax included, by matrix core.
 _RATES = {"cdna3": 1e10, "sm90": 1e10}

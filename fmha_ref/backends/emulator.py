@@ -9,6 +9,7 @@ from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.backends.emulator_order import WorkgroupOrder, emulation_for
 from fmha_ref.backends.emulator_switches import switch_notes
 from fmha_ref.backends.interface import Run, Settings, kernel_of
+from fmha_ref.backends.page_checks import with_stale_slots
 from fmha_ref.families.plans.owners import AttentionLaunch
 from fmha_ref.families.plans.planner import make_plan
 from fmha_ref.families.plans.sources import MAIN_STAGES
@@ -18,12 +19,28 @@ from fmha_ref.gpu.plan import Dim3
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import Tensors
+from fmha_ref.tiles.memory import AttentionMemory
+from fmha_ref.tiles.page_advice import with_page_advice
 
 Workgroups = Callable[[AttentionLaunch], Iterable[Dim3]]
 
 
 def run(case: Case, settings: Settings) -> Run:
     """Emulate the case's real kernels. Only the workgroups that its selection needs are run."""
+    first, memory = _emulate(case, settings)
+    if not case.problem.paging:
+        return first
+
+    def again(other: Case) -> Tensors:
+        return _emulate(other, replace(settings, progress=None))[0].outputs
+
+    assert first.memory
+    report = with_stale_slots(with_page_advice(first.memory, memory), memory, case, first.outputs, again)
+    return replace(first, audit=lambda: report)
+
+
+def _emulate(case: Case, settings: Settings) -> tuple[Run, AttentionMemory]:
+    """The run, and the memory of its last pass."""
     kernel = kernel_of(case, settings.sources)
     if kernel.spec.arch.startswith("gfx"):
         emulated_gpu(kernel.spec.arch)  # refused before a kernel is built for it
@@ -57,7 +74,7 @@ def run(case: Case, settings: Settings) -> Run:
     notes += [f"{fault.kind} in {fault.stage}: {fault.instruction}" for fault in report.faults if fault.pairs]
     if settings.workgroup:
         notes.append("only one workgroup of the main kernel ran, so outputs are not checked for unwritten elements")
-    return Run(
+    result = Run(
         case=case,
         backend="emulator",
         outputs=outputs,
@@ -67,6 +84,7 @@ def run(case: Case, settings: Settings) -> Run:
         objects=tuple(objects),
         notes=(*kernel.notes, *dict.fromkeys(notes)),
     )
+    return result, plan.memory
 
 
 def _with_progress(

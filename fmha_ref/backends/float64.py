@@ -11,6 +11,7 @@ from fmha_ref.arith.blas_threads import one_blas_thread
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.backends.exact_heads import KEYS_AT_ONCE, ROWS_AT_ONCE, ExactHeads, Stored, exactly, keys_seen
 from fmha_ref.backends.interface import Run, Settings
+from fmha_ref.backends.page_checks import without_addresses
 from fmha_ref.families.common import PAGED_FEATURES, USUAL_FEATURES
 from fmha_ref.families.registry import family_of
 from fmha_ref.families.spec import Spec
@@ -51,7 +52,10 @@ def run(case: Case, settings: Settings) -> Run:
         family_of(Spec.parse(case.kernel))
     tensors = attention(case, settings.progress, thread_count(settings.threads))
     outputs = {name: tensors[name] for name in output_names(case.problem, case.pass_) if name in tensors}
-    return Run(case=case, backend="float64", outputs=outputs, kernel=None)
+    report = without_addresses(case.problem, case.selection)
+    notes = tuple(f"o is NaN where a key lies outside the pool: {fault.fix}" for fault in report.faults)
+    audit = (lambda: report) if report.faults else None
+    return Run(case=case, backend="float64", outputs=outputs, kernel=None, audit=audit, notes=notes)
 
 
 def attention(case: Case, progress: Callable[[float], None] | None = None, threads: int = 1) -> Tensors:

@@ -20,7 +20,7 @@ from fmha_ref.tiles.audit import audit
 from fmha_ref.tiles.backward import Backward
 from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.launches import launches_of
-from fmha_ref.tiles.tensors import AttentionMemory
+from fmha_ref.tiles.memory import AttentionMemory
 
 _LARGE_HEAD = 2**22  # elements of dK
 _KEYS_A_ROW = 4  # with fewer, the tensors of the queries are about as large as the buffers

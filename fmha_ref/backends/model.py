@@ -15,6 +15,7 @@ from fmha_ref.backends.cost import check_fits, check_grid, heads_by_lengths
 from fmha_ref.backends.group_sums import run_and_sum, sums_head_by_head
 from fmha_ref.backends.interface import Run, Settings, kernel_of
 from fmha_ref.backends.model_memory import memory_with_inputs
+from fmha_ref.backends.page_checks import with_stale_slots, without_addresses
 from fmha_ref.families.kernel import Direction, Kernel
 from fmha_ref.mx.p_cast import CastCounts
 from fmha_ref.problem.case import Case
@@ -31,8 +32,9 @@ from fmha_ref.tiles.audit import audit
 from fmha_ref.tiles.batch import Heads
 from fmha_ref.tiles.launch import Grain, Launch, Select
 from fmha_ref.tiles.launches import WORKSPACES, launches_of, main_launch
+from fmha_ref.tiles.memory import AttentionMemory
+from fmha_ref.tiles.pool import PACKED_TABLE, TABLE
 from fmha_ref.tiles.runner import Sink
-from fmha_ref.tiles.tensors import AttentionMemory
 from fmha_ref.tiles.threads import thread_count
 
 Substitute = Callable[[Tensors], Tensors]
@@ -107,6 +109,15 @@ def execute(
     skipped = skipped_rows(kernel, problem)
 
     def report() -> MemoryReport:
+        if not (problem.paging and kernel.knows_addresses):
+            return accesses()
+
+        def again(other: Case) -> Tensors:
+            return execute(kernel, other, Settings(threads=settings.threads)).outputs
+
+        return with_stale_slots(accesses(), passes["forward"].memory, case, outputs, again)
+
+    def accesses() -> MemoryReport:
         # With chosen rows, the run has seen only some of the values that stray.
         if case.selection.rows is not None or not kernel.knows_addresses:
             return walk(kernel, problem, case.placement, case.selection, case.tensors)
@@ -206,9 +217,10 @@ def walk(
     tensors: Mapping[str, np.ndarray] | None = None,
 ) -> MemoryReport:
     """The memory report of the chosen heads, from addresses alone. `tensors` only gives the sizes of bystanders."""
+    selection = selection or Selection()
     if not kernel.knows_addresses:
-        return replace(MemoryReport.joined([]), skipped=skipped_rows(kernel, problem), checked=False)
-    heads = (selection or Selection()).slices(problem)
+        return replace(without_addresses(problem, selection), skipped=skipped_rows(kernel, problem))
+    heads = selection.slices(problem)
     memories = _memories(kernel, problem, placement or Placement(), tensors or {})
     reports = [audit(launches_of(kernel.passes[direction].pipeline), memory, heads) for direction, memory in memories]
     return replace(MemoryReport.joined(reports), skipped=skipped_rows(kernel, problem))
@@ -225,7 +237,7 @@ def _memories(
 ) -> Iterator[tuple[Direction, AttentionMemory]]:
     check_grid(kernel, problem)
     known = {*input_names(problem, "both"), *output_names(problem, "both"), *SECOND_RUN, *WORKSPACES}
-    known |= tensors.keys()
+    known |= {*tensors, *([TABLE, PACKED_TABLE] if problem.paging else [])}
     if unknown := sorted(placement.tensors.keys() - known):
         raise BadInput(f"memory places {unknown[0]!r}, but there is no such tensor")
     for direction, pass_kernel in kernel.passes.items():

@@ -24,7 +24,7 @@ from fmha_ref.tiles.audit import accesses, audit
 from fmha_ref.tiles.backward import Backward
 from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.launches import launches_of
-from fmha_ref.tiles.tensors import AttentionMemory
+from fmha_ref.tiles.memory import AttentionMemory
 
 
 def memory_with_inputs(
@@ -51,7 +51,7 @@ def memory_with_inputs(
         memory = _heads_first(pipeline, case, memory, _stray_addressing(pipeline, case, memory), KV_GRADIENTS)
     elif case.selection.whole:
         _use_large_pages(memory)
-    host.upload(memory, tensors, drawn_rows, threads, share=True)
+    host.upload(memory, tensors, drawn_rows, threads, share=True, pages=case.pages_to_copy)
     return memory
 
 

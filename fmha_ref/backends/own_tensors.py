@@ -7,12 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from fmha_ref.backends.interface import Settings, kernel_of
-from fmha_ref.backends.rows_read import rows_read
+from fmha_ref.backends.rows_read import pages_read, rows_read
 from fmha_ref.problem.blocks import array_blocks
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import FmhaError
 from fmha_ref.problem.generate import check_fit
-from fmha_ref.problem.pools import pool_names, sparse_pool
+from fmha_ref.problem.pools import likely_strays, nonzero_pages, pool_names, sparse_pool
 from fmha_ref.problem.sparse import MATRICES, is_small_part, own_rows, sparse_copy
 from fmha_ref.problem.tensors import Tensors, is_pool, logical_shapes
 from fmha_ref.problem.untouched import drop_file_pages, is_mapped
@@ -27,17 +27,24 @@ def with_own_inputs(case: Case, backend: str | None, settings: Settings) -> Case
     if backend in ("model", "emulator", "float64") and is_small_part(case.problem, case.selection):
         drawn_rows = rows_read(None if backend == "float64" else kernel_of(case, settings.sources), case)
     threads = thread_count(settings.threads)
+    pages = case.pages_to_copy
+    if backend in ("model", "emulator") and pages is not None:
+        pages = pages_read(kernel_of(case, settings.sources), case)
 
     def copy(name: str, x: np.ndarray) -> np.ndarray:
         return sparse_copy(name, x, drawn_rows[name]) if name in drawn_rows else _own_copy(x, threads)
 
-    return replace(_with_copies(case, copy), drawn_rows=drawn_rows)
+    return replace(_with_copies(case, copy, pages), drawn_rows=drawn_rows)
 
 
-def _with_copies(case: Case, copy: Callable[[str, np.ndarray], np.ndarray]) -> Case:
-    """Of a large pool only the pages that are read are copied. The case itself makes MLA's V, a view of K."""
+def _with_copies(case: Case, copy: Callable[[str, np.ndarray], np.ndarray], pages: np.ndarray | None) -> Case:
+    """Of a large pool only `pages` are copied, and likely strays. The case itself makes MLA's V, a view of K."""
     problem = case.problem
-    pages = case.pages_to_copy
+    if pages is not None:
+        others = likely_strays(problem) if case.held_pages is None else case.held_pages
+        for name in pool_names(problem):
+            others = np.setdiff1d(others, pages)
+            pages = np.union1d(pages, nonzero_pages(case.tensors[name], others))
     tensors = {}
     for name, x in case.tensors.items():
         if name in pool_names(problem) and pages is not None:
@@ -59,7 +66,7 @@ def read_whole(case: Case, threads: int) -> Case:
     mapped = {name: x for name, x in case.tensors.items() if is_mapped(x)}
     check_fit(sum(x.nbytes for name, x in mapped.items() if not is_pool(case.problem, name)))
     if mapped:
-        case = _with_copies(case, lambda _, x: _read(x, threads))
+        case = _with_copies(case, lambda _, x: _read(x, threads), case.pages_to_copy)
     return replace(case, per_head={name: _read(x, threads) for name, x in case.per_head.items()})
 
 

@@ -11,15 +11,16 @@ from fmha_ref.atomics.view import Box
 from fmha_ref.backends.interface import CaseLike
 from fmha_ref.families.kernel import Kernel
 from fmha_ref.problem.head_batch import Head
+from fmha_ref.problem.pools import usual_pages
 from fmha_ref.problem.sparse import own_rows
 from fmha_ref.problem.tensors import Tensors, input_names, logical_shapes
 from fmha_ref.tiles import host
-from fmha_ref.tiles.audit import accesses
+from fmha_ref.tiles.audit import accesses, paged_loads
 from fmha_ref.tiles.backward import Backward
 from fmha_ref.tiles.findings import Access
 from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.launches import launches_of
-from fmha_ref.tiles.tensors import AttentionMemory
+from fmha_ref.tiles.memory import AttentionMemory
 
 _MATRICES = ("q", "k", "v", "o", "do", "bias")
 _WORTH_IT = 2**22  # elements, below which a tensor is made whole
@@ -36,7 +37,7 @@ def rows_read(kernel: Kernel | None, case: CaseLike) -> Tensors:
     shapes = logical_shapes(problem)
     large = {name for name in _MATRICES if math.prod(shapes[name]) >= _WORTH_IT}
     reads_all = case.selection.batches is case.selection.heads is None and "padded_varlen" not in problem.features
-    if not large or reads_all:
+    if not large or reads_all or problem.paging:
         return {}
     heads = case.selection.slices(problem)
     large &= set(input_names(problem, "backward" if case.pass_ == "both" else case.pass_))
@@ -49,6 +50,17 @@ def rows_read(kernel: Kernel | None, case: CaseLike) -> Tensors:
                 large.discard(name)
             found[name].append(rows)
     return {name: np.unique(np.concatenate(rows)) for name, rows in found.items() if name in large}
+
+
+def pages_read(kernel: Kernel | None, case: CaseLike) -> np.ndarray | None:
+    """`Case.held_pages`: the sequences' own pages, and any other that a read of the kernel strays into."""
+    problem = case.problem
+    own = usual_pages(problem)
+    if own is None or kernel is None or kernel.unmodelled or not kernel.knows_addresses:
+        return own
+    memory = host.lay_out(kernel.forward, problem, case.placement, {})
+    loads = paged_loads(launches_of(kernel.forward), memory, case.selection.slices(problem))
+    return np.unique(np.concatenate([own, *(each.pages() for each in loads)]))
 
 
 def stray_rows(

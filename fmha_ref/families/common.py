@@ -14,9 +14,11 @@ from fmha_ref.families.profile import profile_in_use
 from fmha_ref.families.spec import Spec
 from fmha_ref.mx.p_cast import CastCounts
 from fmha_ref.problem.errors import NoKernel, NotModelled
+from fmha_ref.problem.pools import pool_names
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import SCALES, input_names
 from fmha_ref.tiles.host import layout_of
+from fmha_ref.tiles.pool import TABLE, table_layout
 from fmha_ref.tiles.softmax import CastNarrowP
 
 ELEMENTS: dict[str, Format] = {"bf16": BF16, "fp16": FP16, "mxfp8": E4M3, "mxfp4": E2M1}
@@ -94,9 +96,12 @@ def plain_layouts(problem: Problem, role: Role, **formats: Format) -> tuple[Layo
     return tuple(layout_of(problem, name, each.dtype, role) for name, each in formats.items())
 
 
-def forward_layouts(problem: Problem, elements: Format) -> tuple[Layout, ...]:
-    """The tensors of a forward. With fp8 inputs, O is bf16."""
-    inputs = plain_layouts(problem, Role.INPUT, q=elements, k=elements, v=elements) + optional_inputs(problem, elements)
+def forward_layouts(problem: Problem, elements: Format, table: str = TABLE) -> tuple[Layout, ...]:
+    """The tensors of a forward. With fp8 inputs, O is bf16. `table` is the form of any table of pages."""
+    names = ("q", *(pool_names(problem) or ("k", "v")))
+    inputs = plain_layouts(problem, Role.INPUT, **dict.fromkeys(names, elements)) + optional_inputs(problem, elements)
+    if problem.paging:
+        inputs += (table_layout(problem, table),)
     return inputs + plain_layouts(problem, Role.OUTPUT, o=elements if elements.bits == 16 else BF16, lse=FP32)
 
 

@@ -1,13 +1,15 @@
-"""A large pool of pages costs only those that are read: it is a virtual array, in which the others are never touched."""
+"""A large pool costs only the pages that are read. It is a virtual array, in which the others are never touched."""
 
 import numpy as np
 
 from fmha_ref.problem.blocks import BLOCK_ELEMENTS, spans
 from fmha_ref.problem.paging import POOLS
 from fmha_ref.problem.problem import Problem
+from fmha_ref.problem.tensors import ELEMENT_TYPES
 from fmha_ref.problem.untouched import drop_file_pages, untouched_zeros
 
 SMALL_POOL = 2**23  # elements, up to which a pool is held whole
+WRAP_LIMITS = (2**32, 2**31, 2**33)  # bytes. The last is for an offset that counts 16-bit elements
 
 
 def pool_names(problem: Problem) -> tuple[str, ...]:
@@ -23,8 +25,34 @@ def usual_pages(problem: Problem) -> np.ndarray | None:
     if not paging:
         return None
     pages = problem.used_slots.pages
-    spare = (paging.pages - len(pages)) * paging.page_size * problem.kv_heads * problem.hdim_q
+    spare = (paging.pages - len(pages)) * _page_elements(problem)
     return pages if spare > SMALL_POOL else None
+
+
+def wrapped_pages(problem: Problem, pages: np.ndarray, limit: int) -> np.ndarray:
+    """The page in which each of these starts, if its offset in K wraps at `limit` bytes."""
+    page_bytes = _page_elements(problem) * ELEMENT_TYPES[problem.dtype][0].itemsize
+    return pages.astype(np.int64) * page_bytes % limit // page_bytes
+
+
+def likely_strays(problem: Problem) -> np.ndarray:
+    """Unused pages that faulty kernels read: page 0, where offsets wrap, and spare entries. As many as are cheap."""
+    assert problem.paging
+    own = problem.used_slots.pages
+    wrapped = [wrapped_pages(problem, own, limit) for limit in WRAP_LIMITS]
+    pages = np.concatenate([[0], *wrapped, np.unique(problem.paging.table)])
+    pages = pages[problem.paging.holds(pages) & ~np.isin(pages, own)]
+    return pages[: max(SMALL_POOL // _page_elements(problem), 1)]
+
+
+def nonzero_pages(pool: np.ndarray, pages: np.ndarray) -> np.ndarray:
+    """Those of these pages that hold anything but zero bits."""
+    return pages[pool[pages].view(f"u{pool.itemsize}").any(axis=(1, 2, 3))]
+
+
+def _page_elements(problem: Problem) -> int:
+    assert problem.paging
+    return problem.paging.page_size * problem.kv_heads * problem.hdim_q
 
 
 def copy_pages(target: np.ndarray, pool: np.ndarray, pages: np.ndarray) -> np.ndarray:

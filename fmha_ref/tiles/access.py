@@ -18,11 +18,13 @@ from fmha_ref.atomics.adds import AtomicAdd
 from fmha_ref.atomics.rectangles import Rectangles
 from fmha_ref.atomics.view import Box
 from fmha_ref.problem.head_batch import Head
+from fmha_ref.problem.tensors import is_pool
 from fmha_ref.tiles.batch import Batch, Heads
+from fmha_ref.tiles.memory import AttentionMemory
 from fmha_ref.tiles.operand import Operand, OperandView
 from fmha_ref.tiles.ops import Loaded, Ops, Statistics, Tile, widened
+from fmha_ref.tiles.pages import load_keys
 from fmha_ref.tiles.sums import flushed
-from fmha_ref.tiles.tensors import AttentionMemory
 from fmha_ref.tiles.views import AlikeViews, KeptViews
 from fmha_ref.tiles.work import Rect, WorkRow
 
@@ -168,6 +170,10 @@ class Tiles:
 
         Neighbouring heads that read the same one, as a group's do of K and V, share it, unless it has block scales.
         """
+        operand = self._shared.operands[name]
+        if is_pool(self.memory.problem, operand.name):
+            values, index = self._from_pool(operand, at)
+            return ops.array(values) if ops else values, index
         views = self._shared.views(at.heads)
         located = [views.first.locate(name, rect, split) for rect in at.rects]
         rectangles = views.rectangles(at.heads, located, writing=False)
@@ -181,6 +187,17 @@ class Tiles:
                 rectangles, index = _without_repeats(rectangles)
             values = ops.gather(rectangles) if ops else widened(rectangles.load())
         return values.mT if self.memory[name].layout.column_major else values, index
+
+    def _from_pool(self, operand: Operand, at: Batch) -> tuple[np.ndarray, np.ndarray]:
+        """`_distinct`, for paged K or V."""
+        group = self.memory.problem.group
+        kv_heads = [(sequence, head // group) for sequence, head in at.heads.members]
+        numbers = {each: n for n, each in enumerate(dict.fromkeys(kv_heads))}
+        heads = [self.memory.paged_head(operand.name, *each) for each in numbers]
+        keys = np.array([rect.k_start for rect in at.rects])[:, None] + np.arange(at.first.k_end - at.first.k_start)
+        values = widened(load_keys(operand.guard.pages, heads, keys, operand.extent.width))
+        index = np.arange(len(at.rects))[:, None] * len(heads) + [numbers[each] for each in kv_heads]
+        return values, index.ravel()
 
     def store(self, at: Batch, **tensors: np.ndarray) -> None:
         """Store tiles of [batch, rows, ...], padding included: only a tensor's guard stops the tail.

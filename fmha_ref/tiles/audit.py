@@ -1,5 +1,6 @@
 """A launch's addresses, walked without any values."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
@@ -7,14 +8,19 @@ from itertools import chain
 import numpy as np
 
 from fmha_ref.atomics.fates import Fate
+from fmha_ref.atomics.layout import Layout
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.atomics.walk import Walk
 from fmha_ref.problem.head_batch import Head
+from fmha_ref.problem.problem import Sequence
+from fmha_ref.problem.tensors import is_pool
 from fmha_ref.tiles.batch import Heads
 from fmha_ref.tiles.findings import Access, memory_report
 from fmha_ref.tiles.launch import Launch, chained_rows
+from fmha_ref.tiles.memory import AttentionMemory
 from fmha_ref.tiles.operand import Displacement, Operand, OperandView
-from fmha_ref.tiles.tensors import AttentionMemory
+from fmha_ref.tiles.page_advice import with_page_advice
+from fmha_ref.tiles.page_findings import PagedLoads
 from fmha_ref.tiles.views import AlikeViews, HeadViews, KeptViews
 from fmha_ref.tiles.work import Work
 
@@ -37,7 +43,11 @@ def audit(
         else:
             apart += alike.members
     apart.sort()
-    return memory_report(memory, chain(repeated, accesses(launches, memory, apart, kept)), sorted(firsts + apart))
+    report = memory_report(memory, chain(repeated, accesses(launches, memory, apart, kept)), sorted(firsts + apart))
+    if not memory.problem.paging:
+        return report
+    reports = [report, *(loads.report() for loads in paged_loads(launches, memory, heads))]
+    return with_page_advice(MemoryReport.joined(reports), memory)
 
 
 def _for_all(launches: list[Launch], memory: AttentionMemory, heads: Heads, kept: KeptViews) -> list[Access] | None:
@@ -86,14 +96,41 @@ def accesses(
 
 
 def _of_head(launch: Launch, views: HeadViews) -> Iterator[Access]:
-    work = launch.schedule(views.sequence, views.head)
+    for operand, walk in _walks(launch, views.sequence, views.head):
+        if not is_pool(views.memory.problem, operand.name):
+            for view, part in _by_view(launch, views, operand, walk):
+                yield from _by_piece(_access(launch, operand, view, part))
+
+
+def paged_loads(launches: list[Launch], memory: AttentionMemory, heads: list[Head]) -> Iterator[PagedLoads]:
+    """What `accesses` leaves out: the loads from pools. The first query head of a KV head stands for its group."""
+    problem = memory.problem
+    for launch in launches:
+        if not any(is_pool(problem, name) for name in launch.operands):
+            continue
+        groups = defaultdict(list)
+        for sequence, head in heads:
+            groups[sequence, head // problem.group, launch.kind_of_head(sequence, head)].append(head)
+        for (sequence, kv_head, _), group in groups.items():
+            for operand, walk in _walks(launch, sequence, group[0]):
+                if not is_pool(problem, operand.name):
+                    continue
+                spans = _boxes(operand, memory[operand.name].layout, walk)[:, :2]
+                used = spans[:, 1] > spans[:, 0]
+                if used.any():
+                    paged = memory.paged_head(operand.name, sequence, kv_head)
+                    block_n = launch.tile.block_n
+                    yield PagedLoads(launch.name, paged, group, operand.guard, block_n, walk.block[used], spans[used])
+
+
+def _walks(launch: Launch, sequence: Sequence, head: int) -> list[tuple[Operand, Work]]:
+    """Each operand with one head's work, and again with the walk over any sink tokens."""
+    work = launch.schedule(sequence, head)
     walks = [(operand, work) for operand in launch.operands.values()]
     if work.sink_end.any():
         sinks = work.with_columns(k_start=0, k_end=work.sink_end)
         walks += [(operand, sinks) for operand in launch.operands.values() if operand.extent.side != "rows"]
-    for operand, walk in walks:
-        for view, part in _by_view(launch, views, operand, walk):
-            yield from _by_piece(_access(launch, operand, view, part))
+    return walks
 
 
 def _by_piece(access: Access) -> Iterator[Access]:
@@ -139,6 +176,12 @@ def _by_view(launch: Launch, views: HeadViews, operand: Operand, work: Work) -> 
 
 def _access(launch: Launch, operand: Operand, view: OperandView, work: Work) -> Access:
     layout = view.tensor.layout
+    tile_rows = operand.extent.tile_rows(layout, launch.tile)
+    return Access(launch.name, operand.extent.writing, view, tile_rows, work.block, _boxes(operand, layout, work))
+
+
+def _boxes(operand: Operand, layout: Layout, work: Work) -> np.ndarray:
+    """For each workgroup, the rectangle that covers its walk and its prefetches."""
     boxes = np.empty((len(work), 4), np.int64)
     for column, corner in enumerate(operand.extent.corners(layout, work)):
         boxes[:, column] = corner
@@ -152,5 +195,4 @@ def _access(launch: Launch, operand: Operand, view: OperandView, work: Work) -> 
     if operand.guard.least_rows:
         np.maximum(bottom, top + operand.guard.least_rows, out=bottom, where=bottom > top)
     boxes[:, 3] += operand.guard.spare_columns
-    tile_rows = operand.extent.tile_rows(layout, launch.tile)
-    return Access(launch.name, operand.extent.writing, view, tile_rows, work.block, boxes)
+    return boxes

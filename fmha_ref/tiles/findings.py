@@ -13,8 +13,9 @@ from fmha_ref.atomics.report import HARMLESS, Finding, MemoryReport, Wording, de
 from fmha_ref.atomics.walk import Miss, Walk
 from fmha_ref.problem.problem import MAX_SEQLEN, Sequence
 from fmha_ref.tiles.advice import fix_for, fix_for_overlap
+from fmha_ref.tiles.memory import AttentionMemory
 from fmha_ref.tiles.operand import OperandView
-from fmha_ref.tiles.tensors import AttentionMemory, AttentionTensor, Slice
+from fmha_ref.tiles.tensors import AttentionTensor, Slice
 
 BY_TILE = -1  # in place of a workgroup: each tile of rows has its own, numbered as the tiles are
 WORDING = Wording(

@@ -20,9 +20,9 @@ from fmha_ref.arith.casts import Cast
 from fmha_ref.arith.matrix.gemm import Gemm
 from fmha_ref.tiles.access import Tiles
 from fmha_ref.tiles.batch import Batch, key_steps
+from fmha_ref.tiles.memory import AttentionMemory
 from fmha_ref.tiles.pipeline import Pipeline
 from fmha_ref.tiles.softmax import CastNarrowP, CastP, Epilogue, OnlineSoftmax, Scalars, SoftmaxState
-from fmha_ref.tiles.tensors import AttentionMemory
 from fmha_ref.tiles.work import WorkRow
 
 

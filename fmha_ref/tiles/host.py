@@ -14,20 +14,23 @@ from fmha_ref.atomics.space import SPACING, WORD
 from fmha_ref.atomics.view import Box
 from fmha_ref.mx.blocks import pack_e2m1
 from fmha_ref.problem.blocks import ArrayBlock, array_blocks
-from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.head_batch import HeadBatch, head_blocks
 from fmha_ref.problem.head_sums import KV_GRADIENTS, sum_to_shape
 from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.pools import copy_pages
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.sparse import MATRICES, sparse_zeros
-from fmha_ref.problem.tensors import DESCALES, Tensors, axis_names, ceil_div, head_of, logical_shapes, row_index
+from fmha_ref.problem.tensors import DESCALES, Tensors, axes_of, ceil_div, head_of, logical_shapes, row_index
 from fmha_ref.tiles.backward import Backward
 from fmha_ref.tiles.batch import Heads
 from fmha_ref.tiles.grouped_heads import kernel_place
+from fmha_ref.tiles.memory import AttentionMemory
 from fmha_ref.tiles.operand import RAW, Operand
 from fmha_ref.tiles.pipeline import Pipeline
-from fmha_ref.tiles.tensors import AttentionMemory, AttentionTensor
+from fmha_ref.tiles.pool import PACKED_TABLE, TABLE, PageTable, Pool
+from fmha_ref.tiles.tensors import AttentionTensor
 from fmha_ref.tiles.threads import copy_into, in_blocks
 
 HEADS_FIRST = ("batch", "head", "split", "row", "column")
@@ -50,7 +53,7 @@ def layout_of(
 ) -> Layout:
     """A tensor without gaps, its axes in `order` or else in the logical one. With `splits` it has that axis too."""
     like = _SHAPED_LIKE.get(name, name)
-    axes = ("value",) if name in DESCALES else axis_names(like, problem.varlen)
+    axes = ("value",) if name in DESCALES else axes_of(problem, like)
     extents = dict(zip(axes, logical_shapes(problem)[like], strict=True))
     if name in _SUMMED:
         extents["head"] = problem.heads
@@ -138,21 +141,34 @@ def upload(
     drawn_rows: Tensors | None = None,
     threads: int = 1,
     share: bool = False,
+    pages: np.ndarray | None = None,
 ) -> None:
     """Copy each input into memory, padded, packed and permuted as its layout says. See `Case.drawn_rows`.
 
+    Of a pool only `pages` are copied, if they are given.
     With `share`, an array that already lies as its tensor does is not copied, unless a stray write could reach it.
     """
     head_dims = _head_dims(memory.problem)
     for name, tensor in memory.tensors.items():
         layout = tensor.layout
-        if layout.role is not Role.INPUT:
+        if layout.role is not Role.INPUT or isinstance(tensor, PageTable):
             continue
         values = tensors[name]
         if name in ("q", "k", "v") and memory.problem.dtype == "fp8" and values.dtype != tensor.dtype:
             raise BadInput(f"{name} is {values.dtype}, but this GPU's fp8 is {tensor.dtype}")
-        if share and is_apart(memory, name) and (data := _bytes_as_laid_out(values, tensor)) is not None:
+        needs_fill = isinstance(tensor, Pool) and pages is not None and tensor.allocation.fill
+        if (
+            share
+            and not needs_fill
+            and is_apart(memory, name)
+            and (data := _bytes_as_laid_out(values, tensor)) is not None
+        ):
             tensor.allocation.use(data)
+            continue
+        if isinstance(tensor, Pool):
+            if values.shape[-1] != len(tensor.column_offsets):
+                raise NotModelled(f"this host pads a head dim of {values.shape[-1]}, which it cannot do to a pool")
+            copy_pages(tensor.array, values, np.arange(len(values)) if pages is None else pages)
             continue
         if drawn_rows and name in drawn_rows and not (layout.swizzle or layout.packed):
             index = row_index(values, drawn_rows[name])
@@ -237,7 +253,9 @@ def download(
             # If the buffer is too short, the host reads past its end, just as the kernel wrote.
             parts = tensor.array if tensor.fits else _read_by_head(memory, name, layout.shape, heads, threads)
             values = _summed(kernel, problem, name, parts, heads, threads)
-        elif name == "dq_acc" or layout.scratch or (layout.role is Role.INPUT and name in shapes):
+        elif (
+            name == "dq_acc" or layout.scratch or (layout.role is Role.INPUT and name in (*shapes, TABLE, PACKED_TABLE))
+        ):
             continue
         else:
             values = tensor.array

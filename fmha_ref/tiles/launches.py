@@ -59,6 +59,8 @@ def _forward(kernel: Forward) -> Launch:
         bias=Extent("scores"),
         **{o: Extent("rows", tile.hdim_v, writing=True), lse: Extent("rows", writing=True)},
     )
+    if "v" not in operands:  # MLA reads it from K
+        operands["v"] = Operand("k", kernel.guards["forward"]["v"], Extent("keys", tile.hdim_v, walked=True))
     return _launch(kernel, "forward", operands, forward_jobs(kernel, operands), can_trim=not kernel.waves)
 
 

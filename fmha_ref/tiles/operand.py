@@ -1,4 +1,4 @@
-"""How a kernel forms the addresses of one head of a tensor. This is the model's only address arithmetic.
+"""How a kernel forms the addresses of one head of a tensor. With pages.py, this is all the model's address arithmetic.
 
 A `Guard` states the kernel's arithmetic and bounds, right or wrong. An `Operand` applies them to a tensor, and gives
 the view through which a workgroup loads and writes.
@@ -18,7 +18,9 @@ from fmha_ref.atomics.memory import Index
 from fmha_ref.atomics.view import Box, View
 from fmha_ref.problem.problem import Sequence
 from fmha_ref.tiles.batch import Heads
-from fmha_ref.tiles.tensors import AttentionMemory, AttentionTensor, Slice
+from fmha_ref.tiles.memory import AttentionMemory
+from fmha_ref.tiles.pages import PageWalk, exact_addresses
+from fmha_ref.tiles.tensors import AttentionTensor, Slice
 from fmha_ref.tiles.work import Rect, TileShape, Work, WorkRow
 
 
@@ -97,6 +99,7 @@ class Guard(Checks):
     clamps: int = 0  # past a bound of 4 GiB or more, a load gets this many last bytes of the range, again and again
     spare_columns: int = 0  # columns that are loaded beyond a tile's, and not used
     spills: bool = False  # by design, columns of padding fall on the head's next row; that is reported as padding
+    pages: PageWalk = exact_addresses  # in a pool, this gives every address
 
 
 PREDICATED = Guard(rows=True, columns=True, bound=None)

@@ -13,8 +13,8 @@ from fmha_ref.tiles.access import LaunchMemory, PackedInputs, Show, Tiles, Write
 from fmha_ref.tiles.audit import strays
 from fmha_ref.tiles.batch import STRIP_ROWS, Heads
 from fmha_ref.tiles.launch import Grain, Job, Launch, Select, arranged
+from fmha_ref.tiles.memory import AttentionMemory
 from fmha_ref.tiles.ops import Ops
-from fmha_ref.tiles.tensors import AttentionMemory
 from fmha_ref.tiles.threads import in_order
 from fmha_ref.tiles.views import KeptViews
 

@@ -1,4 +1,4 @@
-"""The tensors of one pass in memory: which rows a head of a sequence owns, and who owns the element at an address."""
+"""A tensor of attention in memory: which rows a head of a sequence owns, and who owns the element at an address."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -8,9 +8,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from fmha_ref.atomics.layout import Layout, Matrix
-from fmha_ref.atomics.memory import Index, Memory, Tensor
+from fmha_ref.atomics.memory import Index, Tensor
 from fmha_ref.atomics.space import Allocation
-from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.problem.tensors import FORWARD_OUTPUTS, ceil_div, row_range
 from fmha_ref.tiles.batch import Heads
@@ -121,8 +120,25 @@ class AttentionTensor(Tensor):
             held &= index["row"] < np.take([span.stop for span in spans], index["batch"])
         return held, index
 
+    def owns(self, index: Index, head: int, batch: int) -> np.ndarray | bool:
+        """Which of some elements belong to a query head of one sequence. A broadcast axis belongs to all."""
+        layout = self.layout
+        owned: np.ndarray | bool = True
+        if "head" in index and (layout.stride("head") or self.problem.varlen):
+            owned = index["head"] == head * layout.extent("head") // self.problem.heads
+        broadcast = "batch" in layout.axes and layout.stride("batch") == 0
+        if "batch" in index and not broadcast and (layout.extent("batch") > 1 or self.problem.varlen):
+            owned = owned & (index["batch"] == batch)
+        return owned
 
-class _RaggedTensor(AttentionTensor):
+    def pads(self, index: Index, head: int, batch: int) -> np.ndarray | bool:
+        """Which are padding that it may load. Only the tensors of paged KV have any."""
+        return False
+
+
+class RaggedTensor(AttentionTensor):
+    """A tensor that has a `RaggedLayout`."""
+
     def __init__(self, layout: RaggedLayout, allocation: Allocation, problem: Problem) -> None:
         super().__init__(layout, allocation, problem)
         self._splits = layout.splits
@@ -133,6 +149,7 @@ class _RaggedTensor(AttentionTensor):
 
     @cached_property
     def gapless(self) -> bool:
+        """See `AttentionTensor`."""
         filled = self._starts[-1] * self.itemsize == self.allocation.size
         return "padded_varlen" not in self.problem.features and bool(filled)
 
@@ -149,24 +166,3 @@ class _RaggedTensor(AttentionTensor):
         head, split = np.divmod(rest, np.maximum(self._splits, 1)[batch])
         row += np.take(self.problem.starts_q or (), batch)
         return offsets < self._starts[-1], {"split": split, "head": head, "row": row, "column": column}
-
-
-class AttentionMemory(Memory):
-    """The tensors of one pass of a problem, at their addresses."""
-
-    tensors: Mapping[str, AttentionTensor]
-
-    def __init__(self, problem: Problem, layouts: list[Layout], placement: Placement) -> None:
-        self.problem = problem
-        places = placement.tensors.values()
-        # If so, a stray write could reach an input, and a stray read an output.
-        self.tensors_may_touch = placement.tight or any(place.after or place.base is not None for place in places)
-        super().__init__(layouts, placement, self._tensor)
-
-    def __getitem__(self, name: str) -> AttentionTensor:
-        return self.tensors[name]
-
-    def _tensor(self, layout: Layout, allocation: Allocation) -> AttentionTensor:
-        if isinstance(layout, RaggedLayout) and layout.splits:
-            return _RaggedTensor(layout, allocation, self.problem)
-        return AttentionTensor(layout, allocation, self.problem)

@@ -9,9 +9,9 @@ from fmha_ref.atomics.view import Box
 from fmha_ref.mx.blocks import unpack_e2m1
 from fmha_ref.problem.head_batch import Head
 from fmha_ref.tiles.batch import Heads
+from fmha_ref.tiles.memory import AttentionMemory
 from fmha_ref.tiles.operand import NOT_DISPLACED, Displacement, Operand, OperandView
 from fmha_ref.tiles.ops import widened
-from fmha_ref.tiles.tensors import AttentionMemory
 from fmha_ref.tiles.work import Rect
 
 ViewKey = tuple[str, int, int, int | None]  # the tensor, the split, and a displacement's origin and bound

@@ -11,10 +11,11 @@ from fmha_ref.backends import model
 from fmha_ref.backends.interface import Run, Settings
 from fmha_ref.families.kernel import Defect, Kernel
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.tensors import FORWARD_OUTPUTS, Tensors, output_names
+from fmha_ref.problem.tensors import FORWARD_OUTPUTS, Tensors, is_pool, output_names
 from fmha_ref.tiles.backward import Backward
 from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.operand import Guard, wide
+from fmha_ref.tiles.pages import exact_addresses
 from fmha_ref.verify.bits import all_finite, differs, rows_of
 from fmha_ref.verify.known import Known, is_listed
 
@@ -67,8 +68,8 @@ def assess(
     """
     assert run.kernel and run.memory
     findings = run.memory.faults
-    listed = [each for each in findings if is_listed(each, known, run.kernel)]
-    reads = [each for each in findings if _is_read(each, findings)]
+    listed = [each for each in findings if is_listed(each, known, run.kernel) and not _leaves_pool(run, each)]
+    reads = [each for each in findings if _is_read(each, findings) and not _leaves_pool(run, each)]
     listed_writes = [each for each in listed if each not in reads]
     harmless: list[Finding] = []
     for group in (reads, listed_writes):
@@ -112,6 +113,15 @@ def with_known(
 def _reads_fill(finding: Finding, placement: Placement) -> bool:
     """Whether a stray read meets a fill other than zero, such as the NaN of --poison."""
     return bool(placement.fill) and finding.kind in ("gap_read", "out_of_bounds_read", "unwritten_read")
+
+
+def _leaves_pool(run: Run, finding: Finding) -> bool:
+    """Whether a key is read from outside its pool. If the table says so, a repaired kernel does the same."""
+    return (
+        finding.real
+        and finding.kind in ("out_of_bounds_read", "lost_read")
+        and is_pool(run.case.problem, finding.tensor)
+    )
 
 
 def _is_read(finding: Finding, findings: Iterable[Finding]) -> bool:
@@ -159,4 +169,4 @@ def _repaired(pipeline: Forward | Backward, findings: list[Finding]) -> Forward 
 def _exact(guard: Guard) -> Guard:
     """A guard that cannot stray: both coordinates are tested, with 64-bit offsets and the tensor's own strides."""
     tested = replace(guard, rows=True, columns=True, bound=None, lookahead=0, least_rows=0)
-    return replace(tested, offset=wide, strides_of=None, assumed=(), row_addresses=None)
+    return replace(tested, offset=wide, strides_of=None, assumed=(), row_addresses=None, pages=exact_addresses)

@@ -21,8 +21,9 @@ from fmha_ref.tiles.dq import ChainedDq, SplitDq
 from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.launch import Select
 from fmha_ref.tiles.launches import dot_do_o_launch, main_launch
+from fmha_ref.tiles.memory import AttentionMemory
 from fmha_ref.tiles.runner import Sink, run
-from fmha_ref.tiles.tensors import AttentionMemory, AttentionTensor
+from fmha_ref.tiles.tensors import AttentionTensor
 from fmha_ref.tiles.work import Rect
 from fmha_ref.verify.bits import differs, ordinal
 from fmha_ref.verify.blocks import Block, as_matrix

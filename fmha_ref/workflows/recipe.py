@@ -11,7 +11,7 @@ from fmha_ref.arith.gpus import GPUS
 from fmha_ref.atomics.layout import overlap
 from fmha_ref.backends.float64 import attention
 from fmha_ref.backends.interface import lse_unit, rounded
-from fmha_ref.backends.rows_read import rows_read
+from fmha_ref.backends.rows_read import pages_read, rows_read
 from fmha_ref.families.kernel import Kernel
 from fmha_ref.families.pasted.command import RunnerInputs
 from fmha_ref.families.spec import Spec
@@ -49,6 +49,7 @@ class Recipe:
     call: Mapping[str, int] = field(default_factory=dict)
     runner: RunnerInputs | None = None  # a test program's own inputs, in place of those of the seed
     drawn_rows: Tensors = field(default_factory=dict, repr=False, compare=False)  # as in `Case`
+    held_pages: np.ndarray | None = field(default=None, repr=False, compare=False)  # None is the sequences' own
 
     def __post_init__(self) -> None:
         check_pass(self.problem, self.pass_)
@@ -57,7 +58,7 @@ class Recipe:
 
     def sparse(self, kernel: Kernel | None) -> "Recipe":
         """The same, with inputs only where they are read: by this kernel's model, or else by float64 attention."""
-        return replace(self, drawn_rows=rows_read(kernel, self))
+        return replace(self, drawn_rows=rows_read(kernel, self), held_pages=pages_read(kernel, self))
 
     def case(self, threads: int = 1) -> Case:
         """Draw the inputs."""
@@ -68,10 +69,14 @@ class Recipe:
             tensors = self._seeded(threads)
             inputs = f"{self.values}, seed {self.seed}"
         case = Case(self.problem, self.pass_, tensors, self.kernel, self.placement, self.selection)
-        case = replace(case, held_pages=usual_pages(self.problem))
+        case = replace(case, held_pages=self._pages)
         return replace(
             case, provenance={"inputs": inputs}, notes=self.notes, call=self.call, drawn_rows=self.drawn_rows
         )
+
+    @property
+    def _pages(self) -> np.ndarray | None:
+        return usual_pages(self.problem) if self.held_pages is None else self.held_pages
 
     def _seeded(self, threads: int) -> Tensors:
         """A backward alone gets `o` and `lse` from float64 attention."""
@@ -79,9 +84,9 @@ class Recipe:
         fnuz = gpu is not None and gpu.fp8 is E4M3_FNUZ
         fp8: Fp8 = "fnuz" if fnuz else "ocp"
         for_each = partial(in_blocks, threads=threads)
-        drawn = generate(self.problem, self.pass_, self.seed, self.values, fp8, self.drawn_rows, for_each)
+        drawn = generate(self.problem, self.pass_, self.seed, self.values, fp8, self.drawn_rows, for_each, self._pages)
         if self.placement.fill:
-            _fill_unused_slots(self.problem, drawn, self.placement.fill)
+            _fill_unused_slots(self.problem, drawn, self.placement.fill, self._pages)
         tensors = self._as_stored({name: x for name, x in drawn.items() if name not in LENGTHS})
         if self.pass_ == "backward":
             selection = replace(self.selection, rows=None)
@@ -96,13 +101,13 @@ class Recipe:
         return {name: _sharing_values(x, self.placement[name].strides) for name, x in tensors.items()}
 
 
-def _fill_unused_slots(problem: Problem, tensors: Tensors, fill: int) -> None:
+def _fill_unused_slots(problem: Problem, tensors: Tensors, fill: int, pages: np.ndarray | None) -> None:
     """The slots of a pool that hold no key are unused memory too."""
     for name in pool_names(problem):
         pool = tensors[name]
         value = np.full(pool.itemsize, fill, np.uint8).view(pool.dtype)
         is_fnuz = "fnuz" in pool.dtype.name  # its only NaN is 0x80
-        pool[unused_slots(problem, usual_pages(problem))] = np.nan if fill == POISON and is_fnuz else value
+        pool[unused_slots(problem, pages)] = np.nan if fill == POISON and is_fnuz else value
 
 
 def _sharing_values(x: np.ndarray, strides: tuple[int, ...] | None) -> np.ndarray:

@@ -14,8 +14,8 @@ from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import Tensors, logical_shapes, round_up
 from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.host import for_copies
+from fmha_ref.tiles.memory import AttentionMemory
 from fmha_ref.tiles.softmax import Scalars
-from fmha_ref.tiles.tensors import AttentionMemory
 from fmha_ref.tiles.work import WorkRow
 
 _HDIM_MULTIPLE = 8

@@ -15,9 +15,9 @@ from fmha_ref.families.ck.forward_forms import FIXED_P_SCALE, form_of
 from fmha_ref.families.ck.instances import ForwardInstance
 from fmha_ref.problem.tensors import DESCALES
 from fmha_ref.tiles.elementwise import LOG2E, LOG2E_64, ONE
+from fmha_ref.tiles.memory import AttentionMemory
 from fmha_ref.tiles.ops import Ops, Tile
 from fmha_ref.tiles.softmax import Epilogue, Scalars
-from fmha_ref.tiles.tensors import AttentionMemory
 from fmha_ref.tiles.work import WorkRow
 
 WITHOUT_SINK = 1  # the `variant` of a split that leaves the sink logit to an earlier split

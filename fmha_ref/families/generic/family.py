@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from fmha_ref.arith.gpus import GPUS, gpu_named
 from fmha_ref.families.choice import Choice
-from fmha_ref.families.common import Arithmetic, refuse_others
+from fmha_ref.families.common import PAGED_FEATURES, Arithmetic, refuse_others
 from fmha_ref.families.generic.backward import backward_of
 from fmha_ref.families.generic.forward import forward_of
 from fmha_ref.families.generic.groups import builds
@@ -20,7 +20,7 @@ from fmha_ref.problem.head_sums import KV_GRADIENTS
 from fmha_ref.problem.placement import Placement
 
 _FEATURES = ("varlen", "padded_varlen", "unequal_hdims", "window", "bias", "sink_logits")
-_FORWARD_FEATURES = (*_FEATURES, "softcap", "sink_tokens")
+_FORWARD_FEATURES = (*_FEATURES, "softcap", "sink_tokens", *PAGED_FEATURES)
 _OPTIONS = options_of(GPUS["sm90"])  # Every GPU has the same names.
 NO_ADDRESSES = "generic describes bits, and knows no addresses: stray accesses are not checked. `emulate` finds them."
 _CONVENTIONS = {

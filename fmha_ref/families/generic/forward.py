@@ -21,9 +21,9 @@ from fmha_ref.tiles.elementwise import LOG2E, LOG2E_64, ONE, Rescale
 from fmha_ref.tiles.forward import Combine, Forward
 from fmha_ref.tiles.host import layout_of
 from fmha_ref.tiles.mask import Window
+from fmha_ref.tiles.memory import AttentionMemory
 from fmha_ref.tiles.softmax import CastNarrowP, CastP, OnlineSoftmax, Scalars
 from fmha_ref.tiles.sums import Carry, RowSum, Tree
-from fmha_ref.tiles.tensors import AttentionMemory
 from fmha_ref.tiles.work import Schedule, TileShape, Work, WorkRow, query_blocks
 
 _RESCALES = {"scaled": Rescale.SCALED, "difference": Rescale.DIFFERENCE, "fused": Rescale.FUSED}

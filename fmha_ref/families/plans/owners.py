@@ -22,7 +22,9 @@ from fmha_ref.tiles.findings import WORDING
 from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.launch import Launch
 from fmha_ref.tiles.launches import launches_of
-from fmha_ref.tiles.tensors import AttentionMemory, AttentionTensor
+from fmha_ref.tiles.memory import AttentionMemory
+from fmha_ref.tiles.pool import Pool
+from fmha_ref.tiles.tensors import AttentionTensor
 from fmha_ref.tiles.work import Schedule
 
 Head = tuple[int, int]  # a query head and its batch
@@ -103,13 +105,14 @@ class HeadOwners(Owners):
         overlaps = tensor.layout.overlaps and "row" in tensor.layout.axes
         matrices = tuple(tensor.slice(*place) for place in places) if overlaps else ()
         padded = tuple(matrix for place in places for matrix in self._padded(stage, tensor, *place))
-        return Share((tile, *heads[0]), partial(_owns_any, tensor, heads), matrices, padded)
+        owns = partial(_for_any, tensor.owns, heads)
+        return Share((tile, *heads[0]), owns, matrices, padded, partial(_for_any, tensor.pads, heads))
 
     def _padded(self, stage: str, tensor: AttentionTensor, sequence: Sequence, head: int) -> Iterator[Matrix]:
         """A load that fails a coordinate test is still made if it lies within the bound. That is no fault."""
         launch = self.launched.get(stage)
         operand = launch and launch.operands.get(tensor.name)
-        if not (launch and operand and operand.guard.bound) or stage == "combine":
+        if not (launch and operand and operand.guard.bound) or stage == "combine" or isinstance(tensor, Pool):
             return
         guard = operand.guard
         width = operand.extent.width
@@ -169,16 +172,7 @@ class AttentionPlan(Plan[AttentionLaunch]):
         return replace(self, owners=replace(self.owners, heads=heads, launched=launched))
 
 
-def _owns_any(tensor: AttentionTensor, heads: list[Head], index: Index) -> np.ndarray | bool:
-    return reduce(operator.or_, (_owns(tensor, head, batch, index) for head, batch in heads))
-
-
-def _owns(tensor: AttentionTensor, head: int, batch: int, index: Index) -> np.ndarray | bool:
-    layout = tensor.layout
-    owned: np.ndarray | bool = True
-    if "head" in index and (layout.stride("head") or tensor.problem.varlen):
-        owned = index["head"] == head * layout.extent("head") // tensor.problem.heads
-    broadcast = "batch" in layout.axes and layout.stride("batch") == 0
-    if "batch" in index and not broadcast and (layout.extent("batch") > 1 or tensor.problem.varlen):
-        owned = owned & (index["batch"] == batch)
-    return owned
+def _for_any(
+    test: Callable[[Index, int, int], np.ndarray | bool], heads: list[Head], index: Index
+) -> np.ndarray | bool:
+    return reduce(operator.or_, (test(index, head, batch) for head, batch in heads))

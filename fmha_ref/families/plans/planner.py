@@ -72,7 +72,7 @@ def bind(pipeline: Forward | Backward, real: RealPass, case: Case, earlier: Tens
     """Lay the case out as the pipeline does, and point the real kernels at it."""
     tensors = {**case.tensors, **earlier, **real.tables}
     memory = host.lay_out(pipeline, case.problem, _with_tables(case.placement, real), tensors)
-    host.upload(memory, tensors, case.drawn_rows)
+    host.upload(memory, tensors, case.drawn_rows, pages=case.pages_to_copy)
     launches = tuple(stage.launch(memory) for stage in real.stages)
     owners = HeadOwners(memory, pipeline.schedule, {launch.stage: launch for launch in launches}, Selection())
     tables = real.tables.keys() - case.placement.tensors.keys()

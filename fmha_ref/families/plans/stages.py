@@ -14,7 +14,7 @@ from fmha_ref.gpu.code_object import CodeObject
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import Tensors
-from fmha_ref.tiles.tensors import AttentionMemory
+from fmha_ref.tiles.memory import AttentionMemory
 
 InstanceT = TypeVar("InstanceT")
 

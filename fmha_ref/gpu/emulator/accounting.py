@@ -2,6 +2,7 @@
 
 Machine code shows where an access went, not where it was meant to go. So the kinds that need the intention
 (`misplaced_*`, `lost_*`, `offset_wrap`) appear here as what they cause: `neighbour_*`, `dropped`, `unwritten`.
+Only in a tensor that has `wraps` can an `offset_wrap` be told.
 
 A run is one record of a workgroup's log: `size` contiguous bytes at `address`, accessed by one instruction.
 """
@@ -127,7 +128,9 @@ class Accounts:
             if is_missing.any():
                 places, columns = np.nonzero(is_missing)
                 findings.append(self._hole(tensor, part, rows[places], columns))
-        with_rows = [name for name, tensor in self.plan.memory.tensors.items() if "row" in tensor.layout.axes]
+        with_rows = [
+            name for name, tensor in self.plan.memory.tensors.items() if {"row", "page"} & {*tensor.layout.axes}
+        ]
         highest = {name: self.highest[name] for name in with_rows if name in self.highest}
         return MemoryReport.of(findings, highest, self.plan.memory.sizes)
 
@@ -175,8 +178,11 @@ class Accounts:
             used &= owned | ~tensor.in_matrix(matrix, addresses)
         self._reach(tensor, addresses[used] + tensor.itemsize)
         landing = Landing(inside=tensor.allocation.holds(addresses), held=held, correct=owned)
+        landing = landing._replace(padding=not source.writing and source.share.pads(index))
         for fate, chosen in landing.fates(used, real=False, scratch=tensor.layout.scratch):
             self._record(source, fate.kind(source.writing), elements[chosen])
+            if tensor.wraps and fate is not Fate.PADDING:
+                self._record(source, "offset_wrap", elements[chosen][_wrapped(source, addresses[chosen], runs)])
 
     def _reach(self, tensor: Tensor, ends: np.ndarray) -> None:
         """Note the highest byte of accesses that end at these addresses."""
@@ -228,9 +234,19 @@ def _wholly_owned(source: _Source, runs: np.ndarray) -> np.ndarray:
     ends = np.stack([runs["address"], runs["address"] + steps * tensor.itemsize])
     held, index = tensor.locate(ends)
     owned = held & source.share.owns(index)
-    outer, inner = ("column", "row") if tensor.layout.column_major else ("row", "column")
-    number = index.get(outer, np.zeros_like(ends)) * tensor.layout.extent(inner) + index.get(inner, 0)
-    return owned[0] & owned[1] & (number[1] - number[0] == steps)
+    return owned[0] & owned[1] & tensor.is_one_run(index, steps)
+
+
+def _wrapped(source: _Source, strays: np.ndarray, runs: np.ndarray) -> np.ndarray:
+    """Which stray addresses lie a multiple of a 32-bit range before an element that the workgroup owns, and missed."""
+    lows, highs = merge_runs(runs["address"], runs["size"])
+    wrapped = np.zeros(len(strays), bool)
+    for shift in source.tensor.wraps:
+        meant = strays + shift
+        held, index = source.tensor.locate(meant)
+        is_reached = lows.searchsorted(meant, "right") > highs.searchsorted(meant, "right")
+        wrapped |= held & source.share.owns(index) & ~is_reached
+    return wrapped
 
 
 def _element_counts(sizes: np.ndarray, itemsize: int) -> np.ndarray:

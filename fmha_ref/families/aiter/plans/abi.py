@@ -13,7 +13,7 @@ from fmha_ref.families.aiter.plans import argument_names as names
 from fmha_ref.gpu.arguments import PADDING
 from fmha_ref.gpu.code_object import CodeObject, KernelInfo
 from fmha_ref.gpu.plan import Bases
-from fmha_ref.tiles.tensors import AttentionMemory
+from fmha_ref.tiles.memory import AttentionMemory
 
 _FEWEST_BYTES = 64  # of arguments: four slots. An object with fewer is no attention kernel
 

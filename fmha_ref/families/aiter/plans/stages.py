@@ -30,7 +30,7 @@ from fmha_ref.gpu.plan import Bases
 from fmha_ref.problem.errors import BadInput, DoesNotBuild, NotModelled
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import Tensors, ceil_div, length_tensors, round_up
-from fmha_ref.tiles.tensors import AttentionMemory
+from fmha_ref.tiles.memory import AttentionMemory
 
 _LONG_SEQUENCE = 16384
 

@@ -31,10 +31,10 @@ from fmha_ref.problem.tensors import DESCALES, ceil_div, round_up
 from fmha_ref.tiles.elementwise import LN2, LOG2E, Rescale
 from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.mask import FAR, Window
+from fmha_ref.tiles.memory import AttentionMemory
 from fmha_ref.tiles.pipeline import FLUSH_SUBNORMALS
 from fmha_ref.tiles.score import Score
 from fmha_ref.tiles.softmax import CastNarrowP, CastP, Epilogue, OnlineSoftmax, Scalars
-from fmha_ref.tiles.tensors import AttentionMemory
 from fmha_ref.tiles.work import Schedule, TileShape, Work, WorkRow
 
 _LOWEST = np.finfo(np.float32).min

@@ -15,7 +15,7 @@ from fmha_ref.gpu.plan import Bases
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import MX_BLOCK, Tensors, ceil_div, length_tensors
-from fmha_ref.tiles.tensors import AttentionMemory
+from fmha_ref.tiles.memory import AttentionMemory
 
 _MASK_TYPES = {"none": 0, "top_left": 1, "bottom_right": 2}
 # Members for what a problem here cannot ask for. They keep CK's defaults.

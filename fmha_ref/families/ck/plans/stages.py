@@ -22,7 +22,7 @@ from fmha_ref.families.spec import Spec
 from fmha_ref.gpu.plan import Dim3
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.problem import Problem
-from fmha_ref.tiles.tensors import AttentionMemory
+from fmha_ref.tiles.memory import AttentionMemory
 
 # Where a checkout of CK, rocm-libraries, AITER or flash-attention keeps CK.
 _CK_FOLDERS = (

@@ -10,7 +10,7 @@ from fmha_ref.families.ck.plans.arguments import backward_fields
 from fmha_ref.gpu.plan import Bases
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.tiles.elementwise import LOG2E_64
-from fmha_ref.tiles.tensors import AttentionMemory
+from fmha_ref.tiles.memory import AttentionMemory
 
 _SLOTS = 16
 _TENSOR = np.dtype([("address", "<u8"), ("lengths", "<i4", 6), ("strides", "<i8", 6)])
