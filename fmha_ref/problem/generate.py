@@ -195,6 +195,8 @@ def generate(
             _fill_pool(problem, tensors[name], stream, draw, held_pages, for_each)
         elif is_pool(problem, name):
             tensors[name] = tensors["k"][..., : problem.hdim_v]
+        elif name == "v_descale" and pool_names(problem) == ("k",):  # MLA's cache has one scale
+            tensors[name] = tensors["k_descale"].copy()
         else:
             rows = drawn_rows.get(name)
             tensors[name] = np.empty(shapes[name], dtype) if rows is None else sparse_zeros(name, shapes[name], dtype)
