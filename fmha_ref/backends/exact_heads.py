@@ -101,7 +101,7 @@ class ExactHeads:
     def of_rows(self, rows: slice, keys: slice) -> Tensors:
         """These rows of o, lse, d, dq and dbias, and their terms of dsink. `keys` are those that they may see."""
         problem = self.problem
-        s, cap_slope = self._scores(rows, keys)
+        s, cap_slope = self.scores(rows, keys)
         sink = self._per_head("sink") if problem.sink_logits else -np.inf
         m = np.maximum(s.max(axis=2, keepdims=True, initial=-np.inf), sink)
         m[m == -np.inf] = 0
@@ -117,7 +117,7 @@ class ExactHeads:
         if self.case.pass_ == "forward":
             return outputs
 
-        do = self._input("do", rows)
+        do = self.input("do", rows)
         d = (do * o).sum(axis=2, keepdims=True)
         self._m[:, rows] = m
         self._row_sum[:, rows] = row_sum
@@ -137,19 +137,20 @@ class ExactHeads:
             seen = slice(max(seen.start, keys.start), min(seen.stop, keys.stop))
             if seen.start >= seen.stop:
                 continue
-            s, cap_slope = self._scores(rows, seen)
+            s, cap_slope = self.scores(rows, seen)
             p = np.exp(np.subtract(s, self._m[:, rows], out=s), out=s)
             p = self.stored(np.divide(p, self._row_sum[:, rows], out=p))
             factors = self._dropout_factors(rows, seen)
-            do = self._input("do", rows)
+            do = self.input("do", rows)
             ds = self._ds(p, factors, do, self._d[:, rows], seen)
             if cap_slope is not None:
                 ds *= cap_slope
             within = slice(seen.start - keys.start, seen.stop - keys.start)
             dv[:, within] += (p if factors is None else p * factors).mT @ do
-            dk[:, within] += ds.mT @ self._input("q", rows) * self.problem.softmax_scale
+            dk[:, within] += ds.mT @ self.input("q", rows) * self.problem.softmax_scale
 
-    def _input(self, name: str, rows: slice) -> np.ndarray:
+    def input(self, name: str, rows: slice) -> np.ndarray:
+        """`input_rows` of these heads."""
         return input_rows(self.case, name, self.heads, rows)
 
     def _per_head(self, name: str) -> np.ndarray:
@@ -160,7 +161,7 @@ class ExactHeads:
         """Q K^T or dO V^T."""
         dots = np.empty((*by_row.shape[:2], keys.stop - keys.start))
         for part in spans(0, dots.shape[2], KEYS_AT_ONCE):
-            by_key = self._input(name, slice(keys.start + part.start, keys.start + part.stop))
+            by_key = self.input(name, slice(keys.start + part.start, keys.start + part.stop))
             np.matmul(by_row, by_key.mT, out=dots[..., part])
         return dots
 
@@ -168,17 +169,17 @@ class ExactHeads:
         """P V or dS K."""
         total = np.zeros((*weights.shape[:2], self.case.tensors[name].shape[-1]))
         for part in spans(0, weights.shape[2], KEYS_AT_ONCE):
-            total += weights[..., part] @ self._input(name, slice(keys.start + part.start, keys.start + part.stop))
+            total += weights[..., part] @ self.input(name, slice(keys.start + part.start, keys.start + part.stop))
         return total
 
-    def _scores(self, rows: slice, keys: slice) -> tuple[np.ndarray, np.ndarray | None]:
+    def scores(self, rows: slice, keys: slice) -> tuple[np.ndarray, np.ndarray | None]:
         """The logits, with -inf where hidden, and the soft cap's derivative."""
         problem = self.problem
         sequence = self.heads.sequence
         cap_slope = None
         key = np.arange(keys.start, keys.stop)
         own_key = np.arange(rows.start, rows.stop)[:, None] + _diagonal(problem, sequence)
-        s = self._dots(self._input("q", rows), "k", keys)
+        s = self._dots(self.input("q", rows), "k", keys)
         s *= problem.softmax_scale
         if problem.softcap:
             tanh = np.tanh(s / problem.softcap)

@@ -76,3 +76,31 @@ def unused_slots(problem: Problem, pages: np.ndarray | None) -> tuple[np.ndarray
     used = problem.used_slots.of(pages)
     which, slots = np.nonzero(np.arange(size) >= used[used < size, None])
     return pages[used < size][which], slots
+
+
+def describe_slot(problem: Problem, name: str, page: int, slot: int, head: int, column: int) -> str:
+    """An element of a pool, and whose key its slot holds."""
+    assert problem.paging
+    element = f"{name}[page {page}, slot {slot}, head {head}, column {column}]"
+    content = "in a page that no sequence uses"
+    for batch, entry in _users(problem, page):
+        length = problem.seqlens_k[batch]
+        key = entry * problem.paging.page_size + slot
+        if key < length:
+            return f"{element}, which holds key {key} of sequence {batch}"
+        content = f"an unused slot of the last page of sequence {batch}, which has {length} keys"
+    return f"{element}, {content}"
+
+
+def describe_page(problem: Problem, page: int) -> str:
+    """A page, and where the table has it."""
+    users = [f"block_table[{batch}, {entry}], of sequence {batch}" for batch, entry in _users(problem, page)]
+    return f"page {page} ({users[0] if users else 'which no sequence uses'})"
+
+
+def _users(problem: Problem, page: int) -> list[tuple[int, int]]:
+    """Each sequence that has the page, with its entry in the table."""
+    paging = problem.paging
+    assert paging
+    places = np.argwhere(paging.table == page).tolist()
+    return [(batch, entry) for batch, entry in places if entry < paging.entries(problem.seqlens_k[batch])]

@@ -11,6 +11,7 @@ from fmha_ref.atomics.memory import Index, Tensor
 from fmha_ref.atomics.space import AddressSpace, Allocation
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.paging import POOL_AXES, UsedSlots
+from fmha_ref.problem.pools import describe_slot
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import logical_shapes
 from fmha_ref.tiles.tensors import AttentionTensor
@@ -119,24 +120,12 @@ class Pool(AttentionTensor):
         _, index = self.locate(np.array([address]))
         page, slot, head, column = (int(index[axis][0]) for axis in POOL_AXES)
         if page >= 0:
-            return f"{self.name}[page {page}, slot {slot}, head {head}, column {column}], {self.content(page, slot)}"
+            return describe_slot(self.problem, self.name, page, slot, head, column)
         place = super().describe_place(address, space)
         if self.allocation.base <= address < self.allocation.end:
             return place
         page = (address - self.allocation.base) // max(self.layout.stride("page") * self.itemsize, 1)
         return f"page {page}, outside the pool of {self.paging.pages} pages: {place}"
-
-    def content(self, page: int, slot: int) -> str:
-        """What a slot holds, in words."""
-        words = "in a page that no sequence uses"
-        for batch, entry in np.argwhere(self.paging.table == page).tolist():
-            length = self.problem.seqlens_k[batch]
-            key = entry * self.paging.page_size + slot
-            if key < length:
-                return f"which holds key {key} of sequence {batch}"
-            if entry < self.paging.entries(length):
-                words = f"an unused slot of the last page of sequence {batch}, which has {length} keys"
-        return words
 
 
 class PageTable(AttentionTensor):

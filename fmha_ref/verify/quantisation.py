@@ -13,11 +13,13 @@ from fmha_ref.backends.interface import Run
 from fmha_ref.families.spec import Spec
 from fmha_ref.mx.cases import quantise_case
 from fmha_ref.problem.case import Case
-from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.options import check_choice
 from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.pools import pool_names
 from fmha_ref.problem.selection import Selection
-from fmha_ref.problem.tensors import head_of, input_names, length_tensors
+from fmha_ref.problem.tensors import head_of, input_names, is_pool, length_tensors
+from fmha_ref.problem.untouched import untouched_zeros
 
 Quantised = Literal["fp8", "mxfp8", "mxfp4"]
 
@@ -27,6 +29,8 @@ def quantised(case: Case, dtype: Quantised, placement: Placement) -> Case:
     check_choice("quantise", dtype, get_args(Quantised))
     if case.problem.dtype not in ("bf16", "fp16"):
         raise BadInput(f"the inputs are {case.problem.dtype} already; only bf16 and fp16 are quantised")
+    if case.problem.paging and dtype != "fp8":
+        raise NotModelled(f"paged KV is not modelled with {dtype}")
     if dtype == "fp8" and case.lacks_inputs:
         raise BadInput("fp8's scales need whole tensors, but only the chosen heads were kept. Give the whole inputs")
     coarse = _to_fp8(case) if dtype == "fp8" else quantise_case(case, dtype)
@@ -41,16 +45,21 @@ def _to_fp8(case: Case) -> Case:
     tensors = {name: case.tensors[name] for name in input_names(case.problem, "forward")} | length_tensors(problem)
     if problem.bias:
         tensors["bias"] = tensors["bias"].astype(np.float32)
-    for name in "qkv":
-        values = tensors[name].astype(np.float32)
-        heads = (abs(head_of(problem, name, values, *head)) for head in Selection().slices(problem))  # not the gaps
-        largest = max(np.float32(x[np.isfinite(x)].max(initial=0)) for x in heads)
+    pages = case.pages_to_copy
+    for name in ("q", *(pool_names(problem) or "kv")):
+        values = tensors[name]
+        heads = (head_of(problem, name, values, *head) for head in Selection().slices(problem))  # not the gaps
+        sizes = (abs(x.astype(np.float32)) for x in heads)
+        largest = max(x[np.isfinite(x)].max(initial=0) for x in sizes)
         descale = largest / np.float32(form.largest) or np.float32(1)
-        scaled = np.clip(values / descale, -form.largest, form.largest)
-        tensors[name] = round_once(scaled.astype(np.float64), form.dtype)
+        held = pages if is_pool(problem, name) and pages is not None else ...
+        scaled = np.clip(values[held].astype(np.float32) / descale, -form.largest, form.largest)
+        tensors[name] = untouched_zeros(values.shape, form.dtype)
+        tensors[name][held] = round_once(scaled.astype(np.float64), form.dtype)
         tensors[f"{name}_descale"] = np.array([descale], np.float32)
+    tensors.setdefault("v_descale", tensors["k_descale"])  # MLA's V is a part of K
     note = f"q, k and v are quantised from {case.problem.dtype} to {form.name}, with one scale each"
-    return Case(problem, "forward", tensors, selection=case.selection, notes=(*case.notes, note))
+    return Case(problem, "forward", tensors, selection=case.selection, notes=(*case.notes, note), held_pages=pages)
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,8 @@ def _fields_that_matter(a: Problem, b: Problem) -> list[str]:
         ignored += ["dropout_seed", "dropout_offset"]
     if a.seqlens_q == a.seqlens_k and a.window == b.window:  # both alignments of the diagonal are then the same
         ignored.append("mask")
+    if a.paging or b.paging:  # Only the keys count, and not where they lie.
+        ignored += ["paging", "starts_k"]
     return [each.name for each in fields(a) if each.name not in ignored]
 
 
@@ -61,16 +63,22 @@ def same_input(name: str, a: Case, b: Case, selection: Selection) -> bool:
     """Only the chosen heads count. Elsewhere, and between sequences, an input may hold anything."""
     of_a = a.tensors[name]
     of_b = b.tensors[name]
-    if of_a is of_b:
+    if of_a is of_b and a.problem.paging == b.problem.paging:
         return True
     if of_a.dtype != of_b.dtype:
         return False
     if name in (*DESCALES, "sink", "alibi_slopes"):
         return not differs(of_a, of_b).any()
     return not any(
-        differs(heads.take(name, of_a[columns], rows), heads.take(name, of_b[columns], rows)).any()
+        differs(heads.take(name, of_a[columns], rows), _in_case(b, heads).take(name, of_b[columns], rows)).any()
         for heads, rows, columns in _blocks(a, name, selection)
     )
+
+
+def _in_case(case: Case, heads: HeadBatch) -> HeadBatch:
+    """The same heads in a case whose keys may lie elsewhere."""
+    sequences = case.problem.sequences
+    return HeadBatch(case.problem, [(sequences[sequence.batch], head) for sequence, head in heads.slices])
 
 
 def _blocks(case: Case, name: str, selection: Selection) -> Iterator[tuple[HeadBatch, slice, ArrayBlock]]:
@@ -88,7 +96,7 @@ def _more_than_cast(a: Case, b: Case) -> Iterator[str]:
         squares = np.zeros(2)
         for heads, rows, columns in _blocks(a, name, a.selection):
             of_a = input_rows(a, name, heads, rows)[columns]
-            of_b = input_rows(b, name, heads, rows)[columns]
+            of_b = input_rows(b, name, _in_case(b, heads), rows)[columns]
             both_finite = np.isfinite(of_a) & np.isfinite(of_b)
             squares += row_squares(of_a[both_finite][None, None], of_b[both_finite][None, None]).ravel()
         if relative(squares) > _MOST_CAST_ERROR:

@@ -3,9 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+
 from fmha_ref.backends.interface import Run
 from fmha_ref.problem.printing import ShownAsText, aligned
 from fmha_ref.verify.accuracy import Accuracy, Float64Reference, is_affordable
+from fmha_ref.verify.diagnose.pages import page_cause
 from fmha_ref.verify.faults import Faults, with_known
 from fmha_ref.verify.verdict import FAILED, PASSED, Policy, memory_verdict
 
@@ -18,6 +21,7 @@ class Float64Verification(ShownAsText):
     accuracy: Accuracy | None  # None if the outputs have no element
     faults: Faults
     policy: Policy
+    pattern: str | None = None  # the page that explains an O which is far off
 
     def __bool__(self) -> bool:
         return self.passed
@@ -70,6 +74,7 @@ class Float64Verification(ShownAsText):
             "accuracy": self.accuracy and self.accuracy.to_dict(),
             "observed_faults": [finding.to_dict() for finding in self.faults.observed],
             "known": [finding.to_dict() for finding in self.faults.known],
+            "pattern": self.pattern,
             "unstable": list(self.run.unstable),
             "notes": list(self.run.notes),
         }
@@ -77,7 +82,8 @@ class Float64Verification(ShownAsText):
     def __str__(self) -> str:
         facts = [("kernel", self.kernel), *(("note", note) for note in (*self.run.case.notes, *self.run.notes))]
         unstable = [f"{name} varies from run to run" for name in self.run.unstable]
-        parts = ["\n".join(aligned(facts)), self.accuracy, "\n".join([*unstable, *self.faults.lines()])]
+        pattern = [f"pattern: {self.pattern}"] if self.pattern else []
+        parts = ["\n".join(aligned(facts)), self.accuracy, "\n".join([*unstable, *pattern, *self.faults.lines()])]
         verdict = f"verdict: {self.verdict}; without a model, no bits were compared"
         return "\n\n".join([*(str(part) for part in parts if part), verdict])
 
@@ -88,4 +94,17 @@ def verify_against_float64(real: Run, policy: Policy) -> Float64Verification:
     case = real.case
     accuracy = Float64Reference(case, whole=is_affordable(case)).measure(real.outputs)
     report = with_known(real.memory, real.kernel, policy.known, case.placement, case.existing_inputs, real)
-    return Float64Verification(real, accuracy, Faults(observed=report.faults, known=report.known), policy)
+    faults = Faults(observed=report.faults, known=report.known)
+    return Float64Verification(real, accuracy, faults, policy, _page_pattern(real, accuracy))
+
+
+def _page_pattern(real: Run, accuracy: Accuracy | None) -> str | None:
+    """What explains the worst row of a paged O."""
+    of_o = accuracy and accuracy.tensors.get("o")
+    if not (real.case.problem.paging and of_o and of_o.far):
+        return None
+    errors = {head: np.nan_to_num(squares[0]) for head, squares in of_o.errors.squares.items()}
+    batch, head = max(errors, key=lambda head: errors[head].max())
+    sequence = real.case.problem.sequences[batch]
+    cause = page_cause(real.case, real.outputs["o"], sequence, head, int(errors[batch, head].argmax()))
+    return cause and f"{cause.text} (fitted in batch {batch}, head {head})"

@@ -12,6 +12,7 @@ from fmha_ref.problem.tensors import KEY_SIDE, Tensors, round_up
 from fmha_ref.verify.bits import is_nan, rows_of
 from fmha_ref.verify.blocks import SIDE_OF, differing_blocks, head_matrix, heads_of, tile_height
 from fmha_ref.verify.compare import Comparison
+from fmha_ref.verify.diagnose.pages import page_cause
 from fmha_ref.verify.diagnose.terms import find_cause
 
 _MOST_RUNS = 4  # of rows or columns in a region; if there are more, the smallest gaps are closed
@@ -98,7 +99,12 @@ def locate(comparison: Comparison, wrong: Tensors, explain: bool) -> Location:
     count = np.count_nonzero(mask[chosen])
     pattern = value_pattern(got[mask[chosen]], expected[mask[chosen]])
     block = differing_blocks(comparison, name, mask)[0]
-    cause = find_cause(comparison, name, block, mask) if count > 1 or name == "lse" else None
+    cause = None
+    if comparison.case.problem.paging and name == "o":
+        row = block.start + int(block.of(comparison.case.problem, name, mask).sum(axis=1).argmax())
+        cause = page_cause(comparison.case, comparison.got[name], block.sequence, block.head, row)
+    if not cause and (count > 1 or name == "lse"):
+        cause = find_cause(comparison, name, block, mask)
     findings = [pattern] if pattern else []
     if cause and (cause.terms or not pattern):
         noun = "keys" if block.side == "keys" else "rows"
@@ -107,7 +113,9 @@ def locate(comparison: Comparison, wrong: Tensors, explain: bool) -> Location:
         findings.append(f"{cause.text} (fitted in {seen})")
     findings += _deductions(name, set(wrong), comparison.tensors.keys() - wrong.keys())
     is_first = name == next(iter(comparison.tensors))
-    unrelated = is_first and 2 * count > mask.size and not pattern and _unrelated(got, expected)
+    unrelated = (
+        is_first and 2 * count > mask.size and not (pattern or (cause and cause.terms)) and _unrelated(got, expected)
+    )
     return Location(name, region, where, tuple(findings), cause and cause.terms, bool(unrelated))
 
 
@@ -168,7 +176,7 @@ def _in_runs(items: set[int]) -> tuple[int, ...]:
 def _describe(comparison: Comparison, name: str, region: Region) -> str:
     problem = comparison.case.problem
     height = tile_height(comparison.resolved, SIDE_OF[name])
-    parts = [_among(region.batches, problem.batch, "sequence" if problem.varlen else "batch")]
+    parts = [_among(region.batches, problem.batch, "sequence" if problem.varlen or problem.paging else "batch")]
     if name in KEY_SIDE:
         parts.append(_among(region.heads, problem.kv_heads, "KV head"))
         parts.append(_rows(region.rows, max(problem.seqlens_k[batch] for batch in region.batches), height, "key"))

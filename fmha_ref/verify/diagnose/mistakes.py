@@ -24,7 +24,7 @@ from fmha_ref.problem.errors import FmhaError
 from fmha_ref.problem.masks import CAUSAL, UNBOUNDED
 from fmha_ref.problem.placement import Place
 from fmha_ref.problem.problem import Problem
-from fmha_ref.problem.tensors import SCALES, Tensors, axis_names, logical_shapes
+from fmha_ref.problem.tensors import SCALES, Tensors, axis_names, is_pool, logical_shapes
 from fmha_ref.tiles.backward import Backward
 from fmha_ref.tiles.elementwise import LOG2E, LOG2E_64
 from fmha_ref.tiles.forward import Forward
@@ -256,6 +256,8 @@ def _strides(case: Case) -> Iterator[Mistake]:
         borrow = partial(borrow_strides, launches=["dot_do_o"] if in_d else _MAIN_LAUNCHES, name=name, lender=lender)
         directions: tuple[Direction, ...] = ("forward", "backward") if name in ("k", "v") else ("backward",)
         mistake = Mistake(text, alter_pipeline=borrow, directions=directions)
+        if is_pool(case.problem, name):
+            continue
         if shapes[name] == shapes[lender] and placement[name].strides != placement[lender].strides:
             yield mistake
         elif in_d and placement[name].strides is None:
