@@ -4,6 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fmha_ref.api.keywords import KEYWORDS, make_case, takes_keywords
 from fmha_ref.api.result import Result
 from fmha_ref.arith.from_float64 import round_once
@@ -22,7 +24,7 @@ from fmha_ref.verify.quantisation import Quantised, quantised
 def forward(
     q: Array,
     k: Array,
-    v: Array,
+    v: Array = None,
     *,
     kernel: str | None = None,
     backend: str = "model",
@@ -39,6 +41,9 @@ def forward(
     "ck_tile:gfx942". `backend` is model, float64, emulator, hip or torch. `quantise` first turns 16-bit inputs into
     fp8, mxfp8 or mxfp4. With `device="cuda"` a GPU computes the model. Neither that nor the number of `threads`
     changes a bit. `ck_root` and `aiter_root` name your checkouts, for the emulator and hip backends.
+
+    With a table of pages, `k` and `v` are pools, of which only the pages in use are read. A decode's `q` may be
+    `[batch, heads, dim]`, and then so is `o`. Leave out `v` if `k` holds both, or give MLA's as a view of `k`.
     """
     settings = Settings(threads=threads, device=device, sources=sources_for(backend, ck_root, aiter_root))
     original = make_case("forward", {"q": q, "k": k, "v": v}, kernel, options)
@@ -49,9 +54,9 @@ def forward(
         case = quantised(original, quantise, placement)
         bystanders = {name: original.tensors[name] for name in options.get("bystanders") or ()}
         case = replace(case, tensors=case.tensors | bystanders)
-    return Result(
-        run(case, backend, settings), converter_like(q), thread_count(threads), original if quantise else None
-    )
+    is_decode = not case.problem.varlen and np.ndim(q) == 3
+    done = run(case, backend, settings)
+    return Result(done, converter_like(q), thread_count(threads), original if quantise else None, is_decode)
 
 
 @takes_keywords(KEYWORDS)

@@ -20,6 +20,7 @@ from fmha_ref.families.kernel import Direction
 from fmha_ref.families.spec import Spec
 from fmha_ref.files.hints import GAPS, Hints
 from fmha_ref.files.load import load_case
+from fmha_ref.files.paged import with_row_axis
 from fmha_ref.files.plain_files import FilePath
 from fmha_ref.problem.arrays import Array, to_numpy
 from fmha_ref.problem.case import Case, check_pass
@@ -165,7 +166,7 @@ def with_outputs(case: Case, outputs: Mapping[str, Array], ignore: tuple[str, ..
     kept = {name: x for name, x in case.tensors.items() if name not in case.outputs}
     return replace(
         case,
-        tensors=kept | {name: to_numpy(name, x) for name, x in arrays.items()},
+        tensors=kept | {name: with_row_axis(case.problem, name, to_numpy(name, x)) for name, x in arrays.items()},
         unused=tuple(each for each in case.unused if each.kind != "output"),
         ignored=(*case.ignored, *ignore),
         other_readings=(),

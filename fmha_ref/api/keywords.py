@@ -6,12 +6,18 @@ import operator
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, NoReturn, TypeVar
 
+from fmha_ref.files import paged_names
+from fmha_ref.files.page_tables import are_rows, table_of_rows
+from fmha_ref.files.paged import PagedCall, paged_call
+from fmha_ref.files.pool_layouts import Stated
 from fmha_ref.problem.arrays import Array, to_numpy
 from fmha_ref.problem.case import Case, infer_problem
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.masks import MASK_HELP
+from fmha_ref.problem.paging import MAX_PAGES
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import OPTIONS, Pass, Problem
 from fmha_ref.problem.selection import Selection
@@ -27,26 +33,40 @@ _TENSOR_KEYWORDS = {
     "seqlens_q": "Group mode: each sequence's query rows, if there are gaps between sequences.",
     "seqlens_k": "Each sequence's keys: with block_table, or in group mode with gaps.",
     "block_table": "Paged KV: each sequence's pages, [batch, entries]. k and v are [pages, page_size, kv_heads, dim].",
+    "kv_indptr": "Paged KV with a packed table: where each sequence's entries start, and their total.",
+    "kv_page_indices": "The packed table: each sequence's pages, back to back.",
+    "kv_last_page_lens": "With a packed table: the keys in each sequence's last page.",
+    "cache_seqlens": "Each sequence's keys. Without a table, k and v are a dense cache with a row for each sequence.",
+    "cache_batch_idx": "Each sequence's row in a dense cache.",
+    "q_pe": "MLA: the last columns of the queries, if q is only q_nope.",
+    "k_pe": "MLA: the last columns of the keys, if they have a pool of their own.",
+    "qv": "MLA as flash-attention takes it: the scores are q k + qv v.",
     "bias": "Added to the scores: [batch or 1, heads or 1, seqlen_q, seqlen_k].",
     "alibi_slopes": "The ALiBi slopes: [heads] or [batch, heads].",
     "sink": "One extra logit for each head.",
     **{name: f"The block scales of an MX {name[0]}, in logical order." for name in SCALES},
     **{name: f"The one scale of an fp8 {name[0]}." for name in DESCALES},
 }
+_POOL_KEYWORDS = {
+    "hdim_v": "MLA: if v is left out, it is so many of the first columns of k.",
+    "kv_layout": "The axes of a pool, if not [pages, page_size, kv_heads, dim]: HND, or letters such as p2hsd.",
+    "page_size": "The keys in a page, if the shape of the cache does not show it.",
+}
 KEYWORDS = {
     **OPTION_KEYWORDS,
     **_TENSOR_KEYWORDS,
+    **_POOL_KEYWORDS,
     "memory": 'Where tensors lie, as in {"dq_acc": {"size": 40000}, "k": {"after": "q"}}.',
     "bystanders": "Other arrays, by name, for `memory` to place where a stray access would reach them.",
     "batches": "Compute only these batch entries.",
     "heads": "Compute only these query heads.",
     "rows": "Compute only these rows of each output.",
 }
+_OF_DENSE_CALLS = {"cu_seqlens_q", "seqlens_k", "max_seqlen_q", "max_seqlen_k", *DESCALES}
 _OUT_OF_SCOPE = {
-    "paged KV": ("page_table", "page_block_size"),
-    "append-KV": ("k_new", "v_new", "cache_seqlens", "cache_batch_idx"),
+    "append-KV": ("k_new", "v_new"),
+    "a cache that is padded on the left": ("cache_leftpad",),
     "rotary embedding": ("rotary_cos", "rotary_sin", "rotary_dim"),
-    "MLA": ("qv", "kv_lora_rank"),
 }
 
 
@@ -75,23 +95,61 @@ def problem_fields(keywords: Mapping[str, Any]) -> dict[str, Any]:
 def make_case(pass_: Pass, arrays: Mapping[str, Array], kernel: str | None, keywords: Mapping[str, Any]) -> Case:
     """The case of one call. It holds the caller's own arrays; see `with_own_inputs`."""
     given = {name: value for name, value in keywords.items() if value is not None}
-    for name in given.keys() - KEYWORDS.keys():
+    is_paged = paged_names.is_paged(given)
+    given = _by_our_names(given) if is_paged else given
+    for name in given.keys() - KEYWORDS.keys() - (paged_names.NAMES - paged_names.CACHES if is_paged else set()):
         _refuse(name)
-    tensors = _tensors(arrays, given)
-    problem = infer_problem(tensors, **problem_fields({name: given.get(name) for name in OPTION_KEYWORDS}))
+    for name in () if is_paged else sorted(given.keys() & paged_names.NAMES - _OF_DENSE_CALLS):
+        raise BadInput(f"{name} is for paged KV, which needs block_table, or kv_indptr with kv_page_indices")
+    if arrays["v"] is None and not is_paged:
+        raise BadInput("v is missing. Only a paged call can leave it out, for MLA or with K and V in one tensor")
+    tensors = _tensors({name: x for name, x in arrays.items() if name != "v" or x is not None}, given)
+    fields = problem_fields({name: given.get(name) for name in OPTION_KEYWORDS})
+    paged = _paged_call(tensors, given) if is_paged else None
+    if paged:
+        tensors = paged.tensors
+        fields["v_in_k"] = paged.v_in_k
+    problem = infer_problem(tensors, **fields)
     for name in DESCALES:
-        if name in tensors and problem.dtype != "fp8":
+        if name in tensors and problem.dtype != "fp8" and not (paged and tensors.pop(name) == 1):
             raise BadInput(f"{name} is the scale of a whole fp8 tensor, and these inputs are {problem.dtype}")
     tensors = {name: x for name, x in tensors.items() if name not in LENGTHS}
+    stated = Placement.parse(given.get("memory", {}))
     return Case(
         problem,
         pass_,
         tensors,
         kernel=kernel and str(kernel),
-        placement=_placement(problem, tensors, Placement.parse(given.get("memory", {}))),
+        placement=paged.placed(stated, tensors) if paged else _placement(problem, tensors, stated),
         selection=selection_of(given.get("batches"), given.get("heads"), given.get("rows")),
         unstated=frozenset({"deterministic"} - given.keys()),
+        held_pages=paged.held_pages if paged else None,
     )
+
+
+def _by_our_names(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A paged call may use the keywords of flash-attention, AITER, vLLM or SGLang."""
+    theirs: dict[str, str] = {}
+    for name in given:
+        ours = paged_names.paged_name(name) or name
+        if theirs.setdefault(ours, name) != name:
+            raise BadInput(f"{theirs[ours]} and {name} mean the same; give only one")
+    return {ours: given[name] for ours, name in theirs.items()}
+
+
+def _paged_call(tensors: Tensors, given: Mapping[str, Any]) -> PagedCall:
+    """Unlike a dump, a pool has its slots before its heads unless the call says otherwise."""
+    counts = {name: given.get(name) for name in ("page_size", "kv_heads", "hdim_v", "pool_pages")}
+    for name, count in counts.items():
+        if count is not None and not (isinstance(count, Integral) and 1 <= int(count) <= MAX_PAGES):
+            raise BadInput(f"{name} is {count!r}; it must be a whole number from 1 to 2^31")
+    has_vectors = tensors["k"].ndim == 5 and "v" in tensors
+    layout = given.get("kv_layout", "NHD" if tensors["k"].ndim >= 4 and not has_vectors else None)
+    call = paged_call(tensors, Stated(layout=layout and str(layout), **counts))
+    if {"2p", "p2"} <= {pools.layout[:2] for pools in call.pools}:
+        shape = list(tensors["k"].shape)
+        raise BadInput(f"k has shape {shape}, so its pages may come first or second: give kv_layout=2pshd or p2shd")
+    return call
 
 
 def _tensors(arrays: Mapping[str, Array], given: Mapping[str, Any]) -> Tensors:
@@ -102,7 +160,9 @@ def _tensors(arrays: Mapping[str, Array], given: Mapping[str, Any]) -> Tensors:
     taken = bystanders.keys() & {*arrays, *_TENSOR_KEYWORDS, *FORWARD_OUTPUTS, *BACKWARD_OUTPUTS}
     if taken:
         raise BadInput(f"a bystander cannot be called {min(taken)}, which is one of attention's own tensors")
-    optional = {name: given[name] for name in _TENSOR_KEYWORDS if name in given}
+    optional = {name: x for name, x in given.items() if name in _TENSOR_KEYWORDS or name in paged_names.TENSORS}
+    if are_rows(optional.get("block_table")):
+        optional["block_table"] = table_of_rows(optional["block_table"])
     tensors = {name: to_numpy(name, x) for name, x in {**bystanders, **arrays, **optional}.items()}
     if "alibi_slopes" in tensors and tensors["alibi_slopes"].ndim == 1:
         tensors["alibi_slopes"] = tensors["alibi_slopes"][None]

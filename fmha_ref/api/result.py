@@ -26,7 +26,12 @@ class Result:
     """
 
     def __init__(
-        self, run: Run, convert: Callable[[np.ndarray], Array], threads: int, unquantised: Case | None = None
+        self,
+        run: Run,
+        convert: Callable[[np.ndarray], Array],
+        threads: int,
+        unquantised: Case | None = None,
+        is_decode: bool = False,  # q had no axis for its one row, so o has none
     ) -> None:
         self._run = run
         self._unquantised = unquantised
@@ -34,7 +39,7 @@ class Result:
         for name, x in run.outputs.items():
             rows = run.case.rows_held(name, x)
             copy = copy_into(np.empty(x.shape, x.dtype), x, threads) if rows is None else contiguous_copy(x, rows)
-            self.tensors[name] = convert(copy)
+            self.tensors[name] = convert(copy[:, 0] if is_decode and name == "o" else copy)
         self.backend: str = run.backend
         self.kernel: str | None = str(run.kernel) if run.kernel else None  # the resolved spec
         self.evidence: Evidence | None = run.evidence

@@ -10,7 +10,9 @@ from fmha_ref.files import numpy_file
 from fmha_ref.files.archive import open_archive
 from fmha_ref.files.case_file import dump_from, is_case
 from fmha_ref.files.entries import Dump, Entries, describe
-from fmha_ref.files.plain_files import read_bin, read_numbers, read_text, reading, refuse_lfs_pointer
+from fmha_ref.files.page_tables import are_rows, table_of_rows
+from fmha_ref.files.paged_names import paged_name
+from fmha_ref.files.plain_files import read_bin, read_bytes, read_numbers, read_text, reading, refuse_lfs_pointer
 from fmha_ref.files.raw_export import is_manifest, read_raw
 from fmha_ref.files.safe_pickle import Foreign
 from fmha_ref.files.safetensors_file import read_safetensors
@@ -56,7 +58,7 @@ def _read(path: Path) -> object:
             member = pickle_member(archive)
             return read_torch(archive, member) if member else numpy_file.read_npz(archive)
     if lead.startswith(numpy_file.MAGIC):
-        return numpy_file.parse_npy(np.fromfile(path, np.uint8))
+        return numpy_file.parse_npy(read_bytes(path))
     if suffix == ".safetensors" or lead[4:10] == b'\0\0\0\0{"':
         tensors, metadata = read_safetensors(path)
         if is_case(metadata):
@@ -110,7 +112,9 @@ def _walk(
         value = value.contents
     if isinstance(value, list | tuple) and id(value) not in flat_lists:
         flat_lists[id(value)] = _scalars(value)
-    if flat_lists.get(id(value)) is not None:
+    if path and paged_name(path[-1]) == "block_table" and are_rows(value):
+        yield ".".join(path), table_of_rows(value)
+    elif flat_lists.get(id(value)) is not None:
         yield ".".join(path), flat_lists[id(value)]
     elif isinstance(value, dict | list | tuple):
         yield None, None

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from fmha_ref.files.atomic_write import atomic_write
 from fmha_ref.files.dump import case_of_dump
 from fmha_ref.files.dump_log import Log
@@ -16,14 +18,15 @@ from fmha_ref.problem.case import Case, Digits
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.masks import resolve_mask
 from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.pools import pool_names
 from fmha_ref.problem.problem import OPTIONS
 from fmha_ref.problem.selection import Selection
-from fmha_ref.problem.tensors import LENGTHS, Tensors, length_tensors
+from fmha_ref.problem.tensors import LENGTHS, Tensors, is_pool, length_tensors
 
 FORMAT = "fmha-ref-case/1"
 
 _HEADER_KEYS = ("format", "memory", "selection", "evidence", "digits")
-KEYS = {"kernel", "pass", "mask", "window", *(option.name for option in OPTIONS), *_HEADER_KEYS}
+KEYS = {"kernel", "pass", "mask", "window", "v_in_k", "pool_pages", *(option.name for option in OPTIONS), *_HEADER_KEYS}
 
 
 def write_case(path: FilePath, case: Case, overwrite: bool = True) -> None:
@@ -44,7 +47,17 @@ def read_case(path: FilePath) -> Case:
 
 def case_tensors(case: Case) -> Tensors:
     """The tensors that a file of this case holds."""
-    return {name: x for name, x in case.tensors.items() if name not in LENGTHS} | length_tensors(case.problem)
+    return stored_form(case, case.tensors) | length_tensors(case.problem)
+
+
+def stored_form(case: Case, tensors: Tensors) -> Tensors:
+    """These tensors of a case, without MLA's V. Of a large pool there are the pages that exist, and their numbers."""
+    pools = pool_names(case.problem)
+    stored = {x: tensors[x] for x in tensors if x not in LENGTHS and (x in pools or not is_pool(case.problem, x))}
+    pages = case.pages_to_copy
+    if pages is None:
+        return stored
+    return stored | {name: stored[name][pages] for name in pools} | {"held_pages": pages.astype(np.int32)}
 
 
 def case_metadata(case: Case) -> dict[str, str]:
@@ -59,6 +72,8 @@ def case_metadata(case: Case) -> dict[str, str]:
         "mask": problem.mask,
         "window": problem.masking != resolve_mask(problem.mask) and "{},{}".format(*problem.window),
         **{option.name: str(getattr(problem, option.field)).lower() for option in problem.options_in_use},
+        "v_in_k": problem.paging and problem.paging.v_in_k and problem.hdim_v,
+        "pool_pages": problem.paging and case.pages_to_copy is not None and problem.paging.pages,
         "memory": case.placement != Placement() and placement.to_json(),
         "selection": not case.selection.whole and case.selection.to_json(),
         "evidence": case.evidence,

@@ -9,16 +9,18 @@ from typing import TypeVar, cast
 
 import numpy as np
 
-from fmha_ref.files import dump_layouts
+from fmha_ref.files import dump_layouts, paged_names
 from fmha_ref.files import dump_names as names
 from fmha_ref.files.dump_log import Log
 from fmha_ref.files.dump_names import Scope
 from fmha_ref.files.dump_options import StoredOptions
+from fmha_ref.files.dump_paged import pools_to_narrow, read_paged
 from fmha_ref.files.dump_types import restore_types, type_of_word
 from fmha_ref.files.dump_unused import Leftovers, log_missing_files
 from fmha_ref.files.entries import Dump, Entries, Header, escaped, listing, plain_value
 from fmha_ref.files.hints import GAPS, Hints
-from fmha_ref.problem.case import Case, Reading, Unused, ignore_flag, infer_problem, unsettled_message
+from fmha_ref.files.paged import POOL_NAMES, with_row_axis
+from fmha_ref.problem.case import Case, Reading, Unused, check_pass, ignore_flag, infer_problem, unsettled_message
 from fmha_ref.problem.errors import BadInput, FmhaError
 from fmha_ref.problem.head_sums import KV_GRADIENTS, per_head_shape, sum_of_groups
 from fmha_ref.problem.placement import Placement
@@ -38,7 +40,7 @@ def case_of_dump(dump: Dump, log: Log) -> Case:
     sources = _sources(entries, scopes, dump.header, log)
     log_missing_files(dump, sources, log)
     missing = [name for name in "qkv" if name not in names.unpacked(sources)]
-    if missing:
+    if missing and not _is_paged(sources):
         raise BadInput(
             f"the dump has no {', '.join(missing)}. It has {listing(entries)}. "
             f"Name each tensor as in --map {missing[0]}=NAME"
@@ -163,25 +165,35 @@ def _case(dump: Dump, sources: Mapping[str, str], log: Log) -> Case:
     element = type_of_word(hints.dtype or stored.word("dtype"))
     shapes = _by_our_names(hints.shapes, sources)
     given = {ours: value for ours, value in stored.entries.items() if ours in names.TENSORS}
-    tensors, digits = restore_types(given, element, shapes, log.notes)
-    tensors = _with_lengths(dump_layouts.apply_shapes(tensors, shapes))
+    is_paged = _is_paged(sources)
+    wide = pools_to_narrow(given) if is_paged else {}
+    tensors, digits = restore_types({x: given[x] for x in given if x not in wide}, element, shapes, log.notes)
+    tensors = _with_lengths(dump_layouts.apply_shapes(tensors | wide, shapes), is_paged)
 
     in_case_file = [ours for ours, name in sources.items() if header and name in header.tensors]
     orders = {ours: "bshd" for ours in in_case_file if ours in dump_layouts.WITH_LAYOUT}
-    axes = dump_layouts.Axes(orders | _by_our_names(hints.layouts, sources), log)
-    tensors = axes.unpack(tensors)
+    orders |= _by_our_names(hints.layouts, sources)
+    axes = dump_layouts.Axes({x: order for x, order in orders.items() if not (is_paged and x in POOL_NAMES)}, log)
+    paged = read_paged(tensors, orders, stored, log) if is_paged else None
+    tensors = axes.unpack(paged.tensors if paged else tensors)
     unmatched = [pattern for pattern in hints.ignore if pattern not in log.matched]  # they may name a part of dqkv
     left_out = log.take_ignored(unmatched, [name for name in tensors if name in names.OUTPUTS])
     tensors = {name: x for name, x in tensors.items() if name not in left_out}
-    inputs = axes.arrange_inputs(tensors, "bshd" if header else stored.layout())
+    if paged:
+        axes.layout = hints.layout or stored.layout() or axes.layout
+        inputs = {name: tensors[name] for name in "qkv"}
+    else:
+        inputs = axes.arrange_inputs(tensors, "bshd" if header else stored.layout())
     tensors = dump_layouts.with_leading_axes(tensors | inputs)
 
     options = stored.problem_options(infer_problem(tensors))
-    problem = infer_problem(tensors, **options)
+    problem = infer_problem(tensors, **options, **({"v_in_k": paged.v_in_k} if paged else {}))
+    pass_ = hints.pass_ or _pass(tensors, stored)
+    check_pass(problem, pass_)
     if hints.dtype not in (None, problem.dtype, inputs["q"].dtype.name.removeprefix("float8_")):
         raise BadInput(f"--dtype is {hints.dtype}, but the file holds {problem.dtype}")
 
-    rest = {name: x for name, x in tensors.items() if name not in (*inputs, *LENGTHS)}
+    rest = {name: with_row_axis(problem, name, x) for name, x in tensors.items() if name not in (*inputs, *LENGTHS)}
     tensors = inputs | axes.arrange_rest(rest, problem)
     if "dq_acc" in tensors and tensors["dq_acc"].shape != logical_shapes(problem)["dq_acc"]:
         shape = list(tensors.pop("dq_acc").shape)
@@ -194,16 +206,21 @@ def _case(dump: Dump, sources: Mapping[str, str], log: Log) -> Case:
     is_stated = {"deterministic": "deterministic" in options, "pass": hints.pass_ or stored.word("pass")}
     return Case(
         problem,
-        hints.pass_ or _pass(tensors, stored),
+        pass_,
         tensors,
         kernel=stored.kernel(),
-        placement=Placement().with_strides_of(tensors),
+        placement=paged.placed(Placement(), tensors) if paged else Placement().with_strides_of(tensors),
         digits={name: kept for name, kept in digits.items() if name in tensors},
         labels={ours: escaped(name) for ours, name in sources.items() if ours in tensors and name != ours},
         call=stored.build_arguments(),
         unstated=frozenset(name for name, stated in is_stated.items() if not stated and not header),
         per_head=per_head,
+        held_pages=paged.held_pages if paged else None,
     )
+
+
+def _is_paged(sources: Mapping[str, str]) -> bool:
+    return paged_names.is_paged(sources) or "page_size" in sources
 
 
 def _given_per_head(tensors: Tensors, problem: Problem) -> Tensors:
@@ -217,10 +234,13 @@ def _given_per_head(tensors: Tensors, problem: Problem) -> Tensors:
 def _by_our_names(given: Mapping[str, T], sources: Mapping[str, str]) -> dict[str, T]:
     """`--shape` and `--layout` take our name or the dump's."""
     ours = {theirs: name for name, theirs in sources.items()}
-    return {ours.get(name) or names.our_name(name) or name: value for name, value in given.items()}
+    return {
+        ours.get(name) or names.our_name(name) or paged_names.paged_name(name) or name: value
+        for name, value in given.items()
+    }
 
 
-def _with_lengths(tensors: Tensors) -> Tensors:
+def _with_lengths(tensors: Tensors, is_paged: bool) -> Tensors:
     """One `cu_seqlens` serves both sides. Beside AITER's `_padded` starts, `cu_seqlens` gives only the lengths."""
     tensors = dict(tensors)
     if "cu_seqlens" in tensors:
@@ -232,7 +252,7 @@ def _with_lengths(tensors: Tensors) -> Tensors:
             if name in tensors:
                 tensors[f"seqlens_{side}"] = np.diff(tensors[name].ravel())
             tensors[name] = tensors.pop(f"{name}_padded")
-    if ("cu_seqlens_q" in tensors) != ("cu_seqlens_k" in tensors):
+    if ("cu_seqlens_q" in tensors) != ("cu_seqlens_k" in tensors) and not is_paged:
         raise BadInput("the dump has one of cu_seqlens_q and cu_seqlens_k; group mode needs both")
     return tensors
 

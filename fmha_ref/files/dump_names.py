@@ -9,8 +9,10 @@ from enum import Enum
 
 import numpy as np
 
+from fmha_ref.files import paged_names
 from fmha_ref.files.entries import Entries, Skipped, describe, escaped, is_tensor, listing, plain_value, same_value
 from fmha_ref.files.hints import Hints
+from fmha_ref.files.paged_names import paged_name, plain
 from fmha_ref.problem import problem
 from fmha_ref.problem.case import ignore_flag
 from fmha_ref.problem.errors import BadInput, NotModelled
@@ -28,7 +30,7 @@ _TENSORS = {
     "k": "key keys key_states xk qkv.1",
     "v": "value values value_states xv qkv.2",
     "o": "out output attn_out attn_output out.0 output.0 outputs.0",
-    "lse": "softmax_lse logsumexp log_sumexp out.1 output.1 outputs.1",
+    "lse": "softmax_lse final_lse logsumexp log_sumexp out.1 output.1 outputs.1",
     "do": _gradient("o", "out", "output"),
     "dq": _gradient("q", "query") + " grads.0",
     "dk": _gradient("k", "key") + " grads.1 dk_expanded",
@@ -68,19 +70,20 @@ _OPTIONS = {
     **dict.fromkeys(("rng_state", "max_seqlen", "layout", "dtype", "pass"), ""),
 }
 _OUT_OF_SCOPE = {
-    "paged KV": "block_table block_tables page_table kv_page_indices page_block_size",
-    "append-KV": "k_cache v_cache kv_cache k_new v_new cache_seqlens cache_batch_idx cache_leftpad leftpad_k",
+    "append-KV": "k_new v_new",
+    "a cache that is padded on the left": "cache_leftpad leftpad_k",
+    "a scale for each page": "kv_block_descale",
     "rotary embedding": "rotary_cos rotary_sin rotary_dim",
-    "MLA": "qv q_pe k_pe q_nope kv_lora_rank",
     "a mask given as a tensor": "attn_mask attention_mask key_padding_mask query_padding_mask",
 }
-TENSORS = frozenset(_TENSORS)
+TENSORS = frozenset(_TENSORS) | paged_names.TENSORS
 OPTIONS = frozenset(_OPTIONS) - {"kernel", "layout", "dtype", "pass", "rng_state"}  # those that change a result
 OUTPUTS = frozenset({*FORWARD_OUTPUTS, *BACKWARD_OUTPUTS, *SECOND_RUN, "dqkv", "dkv"})
 BACKWARD_TENSORS = OUTPUTS - set(FORWARD_OUTPUTS) | {"do"}
 PACKED = {"qkv": ("q", "k", "v"), "kv": ("k", "v"), "dqkv": ("dq", "dk", "dv"), "dkv": ("dk", "dv")}
-QKV = frozenset({"q", "k", "v", "kv", "qkv"})
+QKV = frozenset({"q", "k", "v", "kv", "qkv"}) | paged_names.CACHES | paged_names.QUERIES
 OPERANDS = QKV | {"o", "lse", "do", "dq", "dk", "dv", "dqkv", "dkv"}  # the other names only modify a call
+OPERANDS |= paged_names.INTEGERS - _TENSORS.keys()
 
 # With one of these words, a name is about the training run or the benchmark: `scaler.scale`, `causal_time_ms`.
 _JOB_WORDS = {"loss", "losses", "lr", "grad", "gradient", "scaler", "amp", "optimizer", "scheduler", "rope"}
@@ -106,23 +109,19 @@ class Scope(Enum):
     OTHER = "other"  # it has no bearing on the call
 
 
-def _plain(name: str) -> str:
-    return re.sub("[^a-z0-9]", "", name.lower())
-
-
-_OURS = {_plain(alias): name for name, aliases in (_TENSORS | _OPTIONS).items() for alias in (name, *aliases.split())}
-_REFUSED = {_plain(name): feature for feature, names in _OUT_OF_SCOPE.items() for name in names.split()}
+_OURS = {plain(alias): name for name, aliases in (_TENSORS | _OPTIONS).items() for alias in (name, *aliases.split())}
+_REFUSED = {plain(name): feature for feature, names in _OUT_OF_SCOPE.items() for name in names.split()}
 
 
 def our_name(name: str) -> str | None:
     """The meaning of a name, if it has one: `inputs.Query` is q, and `grads.q` is dq."""
     parts = _DECORATION.sub("", name).split(".")
-    return _OURS.get(_plain("".join(parts[-2:]))) or _OURS.get(_plain(parts[-1]))
+    return _OURS.get(plain("".join(parts[-2:]))) or _OURS.get(plain(parts[-1]))
 
 
 def is_known(name: str) -> bool:
     """Whether the name has a meaning, even one that is not modelled."""
-    return bool(our_name(name)) or _plain(name) in _REFUSED
+    return bool(our_name(name) or paged_name(name)) or plain(name) in _REFUSED
 
 
 def unpacked(names: Iterable[str]) -> set[str]:
@@ -133,7 +132,7 @@ def unpacked(names: Iterable[str]) -> set[str]:
 def _dicts_around(name: str) -> tuple[str, ...]:
     """`a.b.scale` lies in a and b. `a.window.left` lies in a alone, since `window.left` is one of our names."""
     parts = _DECORATION.sub("", name).split(".")
-    return tuple(parts[:-2] if _plain("".join(parts[-2:])) in _OURS else parts[:-1])
+    return tuple(parts[:-2] if plain("".join(parts[-2:])) in _OURS else parts[:-1])
 
 
 def leaf(name: str) -> str:
@@ -168,6 +167,11 @@ def is_about_the_job(name: str) -> bool:
     return our_name(name) not in OPTIONS - {"softmax_scale"} and bool(_JOB_WORDS & words_in(name))
 
 
+def holds_integers(ours: str) -> bool:
+    """Whether a tensor holds lengths, starts or page numbers."""
+    return "seqlens" in ours or ours in paged_names.INTEGERS
+
+
 def can_be(ours: str, value: object) -> bool:
     """Whether a value can have this meaning. A number named d or k is a size, and `alibi=True` is a switch."""
     if isinstance(value, Skipped):
@@ -176,7 +180,7 @@ def can_be(ours: str, value: object) -> bool:
         return not isinstance(value, np.ndarray) or value.dtype != np.uint8
     if ours not in TENSORS:
         return True
-    if "seqlens" in ours or ours in ("alibi_slopes", "sink", *DESCALES):  # these may be Python's numbers
+    if holds_integers(ours) or ours in ("alibi_slopes", "sink", *DESCALES, "kv_descale"):  # or Python's numbers
         return value is not None and not isinstance(plain_value(value), bool | str) and not isinstance(value, str)
     return is_tensor(value)
 
@@ -199,13 +203,14 @@ def find_sources(entries: Entries, scopes: Mapping[str, Scope], hints: Hints) ->
 
     rest = {name: value for name, value in entries.items() if name not in sources.values()}
     _refuse_out_of_scope(rest)
-    for ours, found in _candidates(rest, with_affixes="q" not in sources).items():
+    is_paged = paged_names.is_paged(sources) or _is_paged(rest)
+    for ours, found in _candidates(rest, "q" not in sources, is_paged).items():
         if ours not in sources:
             clear = [name for name in found if scopes[name] is not Scope.UNCLEAR and entries[name] is not None]
             sources[ours] = _choose(ours, clear if clear and ours not in OPERANDS else found, entries)
 
     # AITER and CK name E8M0 block scales `q_descale`, as they name fp8's one factor. The type tells them apart.
-    for descale, scale in zip(DESCALES, SCALES, strict=True):
+    for descale, scale in () if is_paged else zip(DESCALES, SCALES, strict=True):
         value = entries[sources[descale]] if descale in sources else None
         one_byte = isinstance(value, np.ndarray) and value.itemsize == 1
         if scale not in sources and (one_byte or (value is not None and hints.dtype in ("mxfp8", "mxfp4"))):
@@ -213,16 +218,38 @@ def find_sources(entries: Entries, scopes: Mapping[str, Scope], hints: Hints) ->
     return sources
 
 
-def _candidates(entries: Entries, with_affixes: bool = True) -> dict[str, list[str]]:
+def _candidates(entries: Entries, with_affixes: bool = True, is_paged: bool = False) -> dict[str, list[str]]:
     """For each of our names, the entries that may have that meaning."""
     prefix, suffix = _affixes(entries) if with_affixes else ("", "")
     found: dict[str, list[str]] = {}
     for name, value in entries.items():
         bare = name.removeprefix(prefix).removesuffix(suffix)
-        ours = our_name(bare)
+        ours = (is_paged and _paged_meaning(bare, value)) or our_name(bare)
         if ours and can_be(ours, value) and (ours in TENSORS or not is_about_the_job(bare)):
             found.setdefault(ours, []).append(name)
     return found
+
+
+def _is_paged(entries: Entries) -> bool:
+    prefix, suffix = _affixes(entries)
+    given = (name.removeprefix(prefix).removesuffix(suffix) for name, value in entries.items() if _is_set(value))
+    return paged_names.is_paged(map(_last_part, given))
+
+
+def _is_set(value: object) -> bool:
+    return value is not None and (value.size > 0 if isinstance(value, np.ndarray) else value not in (0, "0"))
+
+
+def _last_part(name: str) -> str:
+    return _DECORATION.sub("", name).rpartition(".")[2]
+
+
+def _paged_meaning(name: str, value: object) -> str | None:
+    """A number named `seqlen_k` is the size of a test, and only a tensor of that name has the lengths."""
+    ours = paged_name(_last_part(name))
+    if not _is_set(value) or (ours == "seqlens_k" and not (is_tensor(value) or isinstance(value, list))):
+        return None
+    return ours
 
 
 def _mapped_in(entries: Entries, hints: Hints) -> dict[str, str]:
@@ -232,7 +259,7 @@ def _mapped_in(entries: Entries, hints: Hints) -> dict[str, str]:
 
 
 def _map_target(name: str) -> str:
-    ours = our_name(name)
+    ours = our_name(name) or paged_name(name)
     if not ours:
         raise BadInput(f"--map {name}=...: the left side must be one of our names, such as q, k, v, o, lse, do or dq")
     return ours
@@ -268,9 +295,8 @@ def _refuse_out_of_scope(entries: Entries) -> None:
     causes = {}
     for name, value in entries.items():
         whole = re.sub(r"(\.[0-9]+)+$", "", name)  # a list of lists too
-        feature = _REFUSED.get(_plain(whole.removeprefix(prefix).removesuffix(suffix).rpartition(".")[2]))
-        unset = value is None or (value.size == 0 if isinstance(value, np.ndarray) else value in (0, "0"))
-        if feature and not unset:
+        feature = _REFUSED.get(plain(whole.removeprefix(prefix).removesuffix(suffix).rpartition(".")[2]))
+        if feature and _is_set(value):
             causes[escaped(whole)] = f"{escaped(name)} ({describe(value)}): {feature} is not modelled"
     if causes:
         raise NotModelled(
@@ -323,7 +349,8 @@ def scopes_of(entries: Entries, hints: Hints) -> dict[str, Scope]:
 
 def _dicts_of_inputs(entries: Entries, mapped: dict[str, str]) -> set[tuple[str, ...]]:
     """The dicts that hold q, k or v, and those around them."""
-    outermost = {ours: min(found, key=lambda name: name.count(".")) for ours, found in _candidates(entries).items()}
+    candidates = _candidates(entries, is_paged=_is_paged(entries))
+    outermost = {ours: min(found, key=lambda name: name.count(".")) for ours, found in candidates.items()}
     paths = [_dicts_around(name) for ours, name in (outermost | mapped).items() if ours in QKV]
     return {path[:depth] for path in paths for depth in range(len(path) + 1)} | {()}
 

@@ -11,6 +11,7 @@ from fmha_ref.files.entries import MAX_OPTION_ITEMS, Dump, RawBytes, describe, p
 from fmha_ref.files.hints import LAYOUTS
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.masks import MASK_CODES, NO_MASK, UNBOUNDED, Mask, Masking, resolve_mask
+from fmha_ref.problem.paging import MAX_PAGES
 from fmha_ref.problem.problem import OPTIONS, Problem
 
 _MASKS: dict[str, Mask] = {"none": "none", "no_mask": "none", "top_left": "top_left", "bottom_right": "bottom_right"}
@@ -45,6 +46,13 @@ class StoredOptions:
         if word is not None and word not in _LAYOUTS:
             self._log.notes.append(f"not used: layout ({describe(word)})")
         return _LAYOUTS.get(word or "")
+
+    def count(self, name: str) -> int | None:
+        """An option that is a whole number from 1 up."""
+        count = self._integer(name)
+        if count is not None and not 1 <= count <= MAX_PAGES:
+            raise self._wrong(name, "a whole number from 1 to 2^31")
+        return count
 
     def kernel(self) -> str | None:
         """The kernel spec."""
@@ -100,7 +108,7 @@ class StoredOptions:
         name = f"max_seqlen_{side}"
         given = self._integer(name) or self._integer("max_seqlen")
         longest = shape.max_seqlen_q if side == "q" else shape.max_seqlen_k
-        if given is None or given == longest or shape.varlen:
+        if given is None or given == longest or shape.varlen or (shape.paging and side == "k"):
             return given
         if given < longest:
             raise BadInput(
@@ -183,7 +191,8 @@ class StoredOptions:
         if shape.seqlens_q == shape.seqlens_k or user_says or not self._flag("causal"):
             return "bottom_right"
         named_is_causal = "iscausal" in self._sources["causal"].lower().replace("_", "")
-        if not named_is_causal or shape.varlen or any(name in self.entries for name in _NOT_PYTORCHS):
+        is_not_pytorchs = shape.varlen or shape.paging or any(name in self.entries for name in _NOT_PYTORCHS)
+        if not named_is_causal or is_not_pytorchs:
             self._log.notes.append("causal is taken as bottom_right, as in flash-attention and AITER (--mask)")
             return "bottom_right"
         inputs = [self._sources.get(name, "").rpartition(".")[2].lower() for name in "qkv"]

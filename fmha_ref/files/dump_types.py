@@ -5,7 +5,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from fmha_ref.files import paged_names
 from fmha_ref.files.digits import STREAM_DIGITS, gives_float32_back
+from fmha_ref.files.dump_names import holds_integers
 from fmha_ref.files.entries import Entries, RawBytes, TextValues, describe
 from fmha_ref.files.tensor_bytes import FLOAT4, TYPE_OF_TAG, unpack_float4
 from fmha_ref.problem.case import Digits
@@ -21,7 +23,7 @@ INT32 = TYPE_OF_TAG["I32"]
 _BY_WORD = {"bf16": BF16, "fp16": FP16, "half": FP16, "mxfp8": TYPE_OF_TAG["F8_E4M3"], "mxfp4": FLOAT4}
 _BY_WORD |= {"e4m3fn": TYPE_OF_TAG["F8_E4M3"], "e4m3fnuz": TYPE_OF_TAG["F8_E4M3FNUZ"]}
 _BY_WORD |= {dtype.name: dtype for dtype in _BY_WORD.values()}
-_INPUTS = ("q", "k", "v", "qkv", "kv")
+_INPUTS = ("q", *sorted(paged_names.QUERIES), "k", "v", "qkv", "kv", *sorted(paged_names.CACHES))
 _SAME_TYPE = (*_INPUTS, "o", "do", "dq", "dk", "dv", "dqkv", "dkv", "dq_alt", "bias", "dbias")
 _MOST_OCTAVES = 6  # normal values span 2
 _TEXT_ERROR = 0.5001 * 10.0 ** (1 - STREAM_DIGITS)  # relative; far below the spacing of any 16-bit type
@@ -37,6 +39,9 @@ def restore_types(
 ) -> tuple[Tensors, dict[str, Digits]]:
     """Typed tensors, and the digits kept by those that lost some. `element` is q's type, where it is known."""
     stored = _view_widened_bytes({name: _as_stored(name, value) for name, value in entries.items()}, shapes)
+    table = stored.get("block_table")
+    if isinstance(table, RawBytes) and len(table.data) == INT32.itemsize * math.prod(shapes.get("block_table", (0,))):
+        stored["block_table"] = table.data.view(INT32)  # its spare zeros would pass for the upper halves of int64
     if element is None:
         element = _element_type(stored)
     tensors = {}
@@ -49,7 +54,7 @@ def restore_types(
             is_exact = np.array_equal(tensor, value.values, equal_nan=True)  # such as 0.25 and 3
             if not is_exact and not gives_float32_back(value.values, value.digits):
                 digits[name] = value.digits
-        if _form(value) != tensor.dtype.name and "seqlens" not in name:
+        if _form(value) != tensor.dtype.name and not holds_integers(name):
             changes.setdefault(f"{_form(value)} read as {tensor.dtype}", []).append(name)
     notes += [f"{', '.join(names)}: {change}" for change, names in changes.items()]
     notes += [f"{name} kept {kept} as text, and is compared at that precision" for name, kept in digits.items()]
@@ -69,8 +74,8 @@ def _as_stored(name: str, value: object) -> _Stored:
     items = value if isinstance(value, list | tuple) else [value]
     if not all(isinstance(item, int | float) and abs(item) < 2**63 for item in items):
         raise BadInput(f"{name} is {describe(value)}; it must be a tensor of real numbers")
-    are_lengths = "seqlens" in name and all(isinstance(item, int) for item in items)
-    return np.array(items, np.int64 if are_lengths else FLOAT32)
+    are_lengths = holds_integers(name) and all(isinstance(item, int) for item in items)
+    return np.array(value if name == "cache_seqlens" else items, np.int64 if are_lengths else FLOAT32)
 
 
 def _view_widened_bytes(stored: dict[str, _Stored], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, _Stored]:
@@ -86,20 +91,21 @@ def _is_bits(array: np.ndarray) -> bool:
     return array.dtype.kind in "iu" or array.dtype.type is np.void
 
 
-def _is_wide(value: _Stored) -> bool:
+def is_wide(value: _Stored) -> bool:
+    """Whether it holds values that must be narrowed to a kernel's type."""
     return isinstance(value, TextValues) or (isinstance(value, np.ndarray) and value.dtype in (FLOAT32, np.float64))
 
 
 def _element_type(stored: dict[str, _Stored]) -> np.dtype:
     inputs = [stored[name] for name in _INPUTS if name in stored]
     for value in inputs:
-        if isinstance(value, np.ndarray) and not _is_bits(value) and not _is_wide(value):
+        if isinstance(value, np.ndarray) and not _is_bits(value) and not is_wide(value):
             return value.dtype
     q = inputs[0]
     bits = q if isinstance(q, np.ndarray) and _is_bits(q) else None
     if stored.keys() & SCALES:
         raise BadInput("q has block scales, and values of no stated type: give --dtype mxfp8 or --dtype mxfp4")
-    if stored.keys() & DESCALES or (bits is not None and bits.itemsize == 1):
+    if (stored.keys() & DESCALES and (bits is None or bits.itemsize != 2)) or (bits is not None and bits.itemsize == 1):
         raise BadInput("q holds 8-bit values of no stated type: give --dtype e4m3fnuz (gfx942) or --dtype e4m3fn")
     if isinstance(q, RawBytes):
         raise BadInput("raw bytes do not tell bf16 from fp16: give --dtype bf16 or --dtype fp16")
@@ -112,7 +118,7 @@ def _element_type(stored: dict[str, _Stored]) -> np.dtype:
         return BF16  # numpy has float16, so only bfloat16 needs to be saved as integers
     # Small integers fit both types, so the outputs are tried first too.
     for names in (_SAME_TYPE, _INPUTS):
-        wide = [stored[name] for name in names if name in stored and _is_wide(stored[name])]
+        wide = [stored[name] for name in names if name in stored and is_wide(stored[name])]
         for dtype in (BF16, FP16):
             if all(_fits(value, dtype).all() for value in wide):
                 return dtype
@@ -134,7 +140,9 @@ def _octaves(words: np.ndarray) -> float:
 def _type_of(name: str, value: _Stored, element: np.dtype, q: _Stored | None) -> np.dtype:
     if name in SCALES:
         return SCALE_TYPE
-    if "seqlens" in name:
+    if name == "block_table" and isinstance(value, np.ndarray):  # a table of floats is refused later
+        return value.dtype
+    if holds_integers(name):
         return INT32
     if name not in _SAME_TYPE:
         return FLOAT32
@@ -146,7 +154,7 @@ def _type_of(name: str, value: _Stored, element: np.dtype, q: _Stored | None) ->
         if isinstance(q, RawBytes):
             count = 2 * len(q.data) if element == FLOAT4 else len(q.data)
         return FLOAT32 if len(value.data) == 4 * count else BF16
-    if isinstance(value, TextValues) or _is_wide(value):
+    if isinstance(value, TextValues) or is_wide(value):
         q_was_converted = _form(q) != element.name
         return BF16 if q_was_converted and _fits(value, BF16).all() else FLOAT32
     if _is_bits(value):
@@ -186,7 +194,7 @@ def _convert(name: str, value: _Stored, dtype: np.dtype) -> np.ndarray:
         if dtype == FLOAT4 and (array.view(np.uint8) > 0xF).any():
             raise BadInput(f"{name} has bytes that are no {dtype} values: see --dtype")
         return array.view(dtype)
-    if not _is_wide(value):
+    if not is_wide(value):
         advice = " (see --dtype)" if name in _INPUTS else ""
         raise BadInput(f"{name} is {_form(value)}, but it must be {dtype}{advice}")
     if dtype != FLOAT32 and not _fits(value, dtype).all():

@@ -25,11 +25,12 @@ from fmha_ref.files.entries import (
     same_value,
     shortlist,
 )
+from fmha_ref.files.paged import POOL_NAMES
 from fmha_ref.files.possible_options import SUMMARY_WORDS, may_be_option, meanings
 from fmha_ref.problem.case import Case, Unused
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.head_sums import KV_GRADIENTS, per_head_shape
-from fmha_ref.problem.tensors import logical_shapes
+from fmha_ref.problem.tensors import FORWARD_OUTPUTS, logical_shapes
 
 _MAIN_OUTPUTS = ("o", "lse", "dq", "dk", "dv")
 # With one of these words, a tensor is the network's, and only happens to be as large as an output.
@@ -74,13 +75,17 @@ class Leftovers:
         problem = case.problem
         self._hdims = (problem.hdim_q, problem.hdim_v)
         logical = logical_shapes(problem)
-        shapes = [(name, logical[name]) for name in _MAIN_OUTPUTS]
-        shapes += [(name, per_head_shape(problem, name)) for name in KV_GRADIENTS]
+        shapes = [(name, logical[name]) for name in FORWARD_OUTPUTS]
+        if problem.paging:  # A pool is never compared with another entry, which would read all of it.
+            self._used = {ours: value for ours, value in self._used.items() if ours not in POOL_NAMES}
+        else:
+            shapes += [(name, logical[name]) for name in ("dq", *KV_GRADIENTS)]
+            shapes += [(name, per_head_shape(problem, name)) for name in KV_GRADIENTS]
         if problem.bias:
             shapes.append(("dbias", logical["dbias"]))
         self._output_extents = [sorted(shape) for _, shape in shapes]
         self._output_sizes = [(name, math.prod(shape)) for name, shape in shapes]
-        for packed in ("dkv", "dqkv"):
+        for packed in () if problem.paging else ("dkv", "dqkv"):
             self._output_sizes.append((packed, sum(math.prod(logical[part]) for part in names.PACKED[packed])))
 
     def log_all(self, scopes: Mapping[str, Scope]) -> None:
@@ -250,4 +255,6 @@ class Leftovers:
         if max(counts, default=0) <= 1:
             return None
         may_be_padded_o = isinstance(value, np.ndarray) and value.ndim >= 4 and value.shape[-1] in self._hdims
+        if self._case.problem.paging and math.prod(self._case.tensors["k"].shape[:-1]) <= max(counts) // self._hdims[1]:
+            return meant  # another layer's cache
         return meant or ("o" if may_be_padded_o else None)

@@ -11,6 +11,7 @@ from fmha_ref.problem.options import check_choice
 from fmha_ref.problem.problem import Pass
 
 LAYOUTS = ("bshd", "bhsd", "sbhd")
+_OF_CACHES = {"nhd", "hnd"}  # as vLLM and AITER name the layouts of a pool
 DTYPES = ("bf16", "fp16", "fp8", "e4m3fn", "e4m3fnuz", "mxfp8", "mxfp4")
 GAPS = "gaps"  # for --ignore. It names no entry, but the rows between the sequences of group mode
 
@@ -42,6 +43,8 @@ class Hints:
         words = split_items([self.layout or ""])
         of_all = {word.lower() for word in words if "=" not in word}
         of_one = split_pairs([word for word in words if "=" in word], "--layout NAME=bhsd")
+        of_one = [*of_one, *(("kv", word) for word in sorted(of_all & _OF_CACHES))]
+        of_all -= _OF_CACHES
         if len(of_all) > 1:
             raise BadInput(f"--layout is both {' and '.join(sorted(of_all))}. For one tensor, write --layout NAME=bhsd")
         object.__setattr__(self, "layout", min(of_all, default=None))

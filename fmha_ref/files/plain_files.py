@@ -13,8 +13,10 @@ import numpy as np
 
 from fmha_ref.files.digits import digits_of
 from fmha_ref.files.entries import RawBytes, TextValues, describe
+from fmha_ref.files.safetensors_file import MAPPED_FROM
 from fmha_ref.files.tensor_bytes import FLOAT4, TYPE_OF_TORCH, from_bytes, unpack_float4
 from fmha_ref.problem.errors import BadInput, FmhaError
+from fmha_ref.problem.untouched import mapped_file
 
 FilePath = str | os.PathLike[str]
 
@@ -85,9 +87,15 @@ def read_settings(path: Path) -> tuple[tuple[str, str], ...]:
     return tuple((line[1], line[2].strip(" \t,'\"")) for line in lines if line)
 
 
+def read_bytes(path: Path) -> np.ndarray:
+    """A file's bytes. A large file is mapped, so that a selection or a table of pages need not read it whole."""
+    with path.open("rb") as stream:
+        return mapped_file(stream) if path.stat().st_size >= MAPPED_FROM else np.fromfile(stream, np.uint8)
+
+
 def read_bin(path: Path) -> np.ndarray | RawBytes:
     """Read bytes, or a tensor if a `.meta` lies beside them. AITER evaluates that as Python; here it is parsed."""
-    data = np.fromfile(path, np.uint8)
+    data = read_bytes(path)
     meta = path.with_suffix(".meta")
     if not meta.is_file():
         return RawBytes(data)

@@ -47,7 +47,7 @@ def likely_strays(problem: Problem) -> np.ndarray:
 
 def nonzero_pages(pool: np.ndarray, pages: np.ndarray) -> np.ndarray:
     """Those of these pages that hold anything but zero bits."""
-    return pages[pool[pages].view(f"u{pool.itemsize}").any(axis=(1, 2, 3))]
+    return pages[pool[pages].view(f"u{pool.itemsize}").any(axis=tuple(range(1, pool.ndim)))]
 
 
 def _page_elements(problem: Problem) -> int:

@@ -22,7 +22,7 @@ from fmha_ref.problem.arrays import Array
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.printing import shell_line
-from fmha_ref.problem.tensors import BACKWARD_OUTPUTS, FORWARD_OUTPUTS, output_names
+from fmha_ref.problem.tensors import BACKWARD_OUTPUTS, FORWARD_OUTPUTS, is_pool, output_names
 from fmha_ref.verify.bits import differs
 from fmha_ref.verify.known import read_known
 from fmha_ref.verify.report.text import Verification
@@ -62,7 +62,7 @@ class Oracle:
         self,
         q: Array,
         k: Array,
-        v: Array,
+        v: Array = None,
         *,
         accept: Words = None,
         identify: bool = False,
@@ -91,7 +91,7 @@ class Oracle:
         command = shell_line("fmha-ref", "verify", self._saved(case), *flags)
         raise AssertionError(f"{verification.complaint}\n\nThe case is saved. To see this again: {command}")
 
-    def assert_golden(self, q: Array, k: Array, v: Array, *, accept: Words = None, **given: Any) -> None:
+    def assert_golden(self, q: Array, k: Array, v: Array = None, *, accept: Words = None, **given: Any) -> None:
         """Assert that the outputs are those that this test recorded. This needs a model only for unordered atomics."""
         __tracebackhide__ = True
         accepted = (*self.accept, *words_of(accept))
@@ -172,7 +172,12 @@ def _changes(golden: Case, case: Case) -> list[str]:
     old, new = ({name: x.dtype.name for name, x in each.tensors.items()} for each in (golden, case))
     if old != new:
         return [f"the tensors changed: the golden has {old}, and this run {new}"]
-    changed = [name for name, x in case.inputs.items() if differs(x, golden.tensors[name]).any()]
+    pages = case.problem.used_slots.pages if case.problem.paging else None
+    changed = []
+    for name, x in case.inputs.items():
+        read = pages if is_pool(case.problem, name) else ...
+        if differs(x[read], golden.tensors[name][read]).any():
+            changed.append(name)
     if changed:
         return [
             f"the inputs changed ({', '.join(changed)}), so the outputs cannot be compared. Is every generator seeded?"

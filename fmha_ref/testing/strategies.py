@@ -21,7 +21,7 @@ except ImportError as error:
 __all__ = ["Example", "examples", "lengths", "problems"]
 
 LAYOUTS = ("bshd", "bhsd", "sbhd", "padded")
-_PROBLEM_KEYS = ("batch", "heads", "kv_heads", "seqlen_q", "seqlen_k", "hdim", "dtype", "mask", "window")
+_PROBLEM_KEYS = ("batch", "heads", "kv_heads", "seqlen_q", "seqlen_k", "hdim", "dtype", "mask", "window", "page_size")
 _TILES = (1, 16, 32, 64, 128)
 _ROW_PADDING = 8  # elements: kernels load 16 bytes at a time
 
@@ -40,7 +40,7 @@ class Example:
 
     @cached_property
     def _tensors(self) -> Tensors:
-        return generate(self.problem, "both", self.seed, self.values)
+        return generate(self.problem, "forward" if self.problem.paging else "both", self.seed, self.values)
 
     q = cached_property(lambda self: _laid_out(self._tensors["q"], self.layout))
     k = cached_property(lambda self: _laid_out(self._tensors["k"], self.layout))
@@ -61,13 +61,15 @@ class Example:
             "heads": problem.heads,
             "kv_heads": problem.kv_heads,
             "seqlen_q": list(problem.seqlens_q) if problem.varlen else problem.max_seqlen_q,
-            "seqlen_k": list(problem.seqlens_k) if problem.varlen else problem.max_seqlen_k,
+            "seqlen_k": list(problem.seqlens_k) if problem.varlen or problem.paging else problem.max_seqlen_k,
             "hdim": problem.hdim_q,
             "dtype": problem.dtype,
             "mask": problem.mask,
         }
         if problem.masking != resolve_mask(problem.mask):
             keywords["window"] = problem.window
+        if problem.paging:
+            keywords["page_size"] = problem.paging.page_size
         shape = ", ".join(f"{name}={value!r}" for name, value in keywords.items())
         return f"Example.of({shape}, values={self.values!r}, layout={self.layout!r}, seed={self.seed})"
 
@@ -120,8 +122,12 @@ def problems(
     windows: bool = True,
     varlen: bool = True,
     empty: bool = True,
+    page_sizes: Sequence[int] = (),
 ) -> Problem:
-    """Shapes and masks, without values. Each list shrinks to its first item. `empty` allows lengths of 0 in varlen."""
+    """Shapes and masks, without values. Each list shrinks to its first item. `empty` allows lengths of 0 in varlen.
+
+    With `page_sizes` the keys lie in a pool, and their lengths differ in batch mode too. Such problems have no `do`.
+    """
     batch = draw(st.integers(1, max_batch))
     heads = draw(st.integers(1, max_heads))
     kv_heads = draw(st.sampled_from([n for n in range(heads, 0, -1) if heads % n == 0]))
@@ -134,10 +140,14 @@ def problems(
     }
     if windows and mask != "none" and draw(st.booleans()):
         shape["window"] = draw(st.integers(0, max_seqlen)), draw(st.integers(0, max_seqlen))
-    if varlen and draw(st.booleans()):
+    is_group_mode = varlen and draw(st.booleans())
+    if is_group_mode or page_sizes:
         other = st.just(0) | lengths(1, max_seqlen) if empty else lengths(1, max_seqlen)
         place = draw(st.integers(0, batch - 1))
-        sides = [[length if at == place else draw(other) for at in range(batch)] for length in sides]
+        for side in (0, 1) if is_group_mode else (1,):
+            sides[side] = [sides[side] if at == place else draw(other) for at in range(batch)]
+    if page_sizes:
+        shape["page_size"] = draw(st.sampled_from(page_sizes))
     return make_problem(batch, heads, kv_heads, *sides, **shape)
 
 

@@ -125,7 +125,7 @@ STARTS = {"cu_seqlens_q": [0, 30, 20, 40], "cu_seqlens_k": [0, 10, 20, 40]}
         ((Q, K, V), {"scale": 0.1}, "Did you mean softmax_scale"),
         ((Q, K, V), {"quantize": "mxfp8"}, "Did you mean quantise"),
         ((Q, K, V), {"casual": True}, "Did you mean causal"),
-        ((Q, K, V), {"block_table": Q}, "block_table is bfloat16"),
+        ((Q, K, V), {"block_table": Q}, "block_table needs seqlens_k"),
         ((Q, K, V), {"rotary_cos": Q}, "rotary"),
         ((Q, K, V), {"softmax_scale": "big"}, "softmax_scale is 'big'"),
         ((Q, K, V), {"softmax_scale": np.nan}, "finite"),

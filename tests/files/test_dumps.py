@@ -191,7 +191,7 @@ def test_options_in_json_lists(tmp_path):
     (tmp_path / "options.json").write_text('{"window_size": ["2", "1"]}')
     assert load_case(tmp_path).problem.window == (2, 1)
     (tmp_path / "options.json").write_text('{"kwargs": {"block_table": [[0, 1], [2, 3]]}}')
-    with pytest.raises(NotModelled, match="paged KV"):
+    with pytest.raises(BadInput, match="block_table needs seqlens_k"):
         load_case(tmp_path)
 
 
@@ -209,7 +209,7 @@ def test_assumptions_and_strangers_are_noted(load):
 @pytest.mark.parametrize(
     ("extra", "error", "message"),
     [
-        ({"block_table": [[0, 1]]}, NotModelled, "block_table.*paged KV"),
+        ({"block_table": [[0], [1]], "seqlens_k": [13, 5]}, NotModelled, "paged KV has no backward"),
         ({"rotary_cos": np.ones((4, 4))}, NotModelled, "rotary"),
         ({"k_cache": np.ones((4, 4))}, NotModelled, "append-KV"),
         ({"attn_mask": np.eye(11, 13, dtype=bool)}, NotModelled, "attn_mask"),

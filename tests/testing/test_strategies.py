@@ -44,6 +44,14 @@ def test_an_example_runs_whatever_its_strides_and_its_repr_makes_it_again(exampl
     assert example.do.shape == results[0].o.shape
 
 
+@given(examples(max_seqlen=40, hdims=[32], page_sizes=[1, 16]))
+def test_a_paged_example_runs_whatever_its_strides(example):
+    assert eval(repr(example)) == example
+    result = fmha_ref.forward(example.q, example.k, example.v, kernel="generic:gfx942", **example.options)
+    plain = Example(example.problem, example.values, "bshd", example.seed)
+    assert_same_bits(result.o, fmha_ref.forward(plain.q, plain.k, plain.v, kernel="generic:gfx942", **plain.options).o)
+
+
 @pytest.mark.parametrize(
     ("layout", "strides"),
     [("bhsd", (120, 8, 40, 1)), ("sbhd", (24, 48, 8, 1)), ("padded", (240, 48, 16, 1))],

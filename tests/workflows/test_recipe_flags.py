@@ -5,6 +5,7 @@ import random
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import typer
 
@@ -77,6 +78,34 @@ def test_the_flags_make_the_same_recipe(parse):
     for seed in range(300):
         recipe = random_recipe(random.Random(seed))
         assert read_input(parse(flags_of(recipe))) == recipe, flags_of(recipe)
+
+
+@pytest.mark.parametrize("seqlen_q", [1, [2, 1]])
+@pytest.mark.parametrize("seqlen_k", [32, [20, 0]])
+@pytest.mark.parametrize(
+    "paging",
+    [
+        {},
+        {"pages": 4},
+        {"pages": 2**30, "launch_seqlen_k": 64},
+        {"block_table": [[5, 9, 1], [5, -1, 0]], "pages": 3},
+        {"v_in_k": True},
+        {"v_in_k": True, "hdim": 576, "hdim_v": 512, "kv_heads": 1},
+    ],
+)
+def test_the_flags_make_the_same_paged_recipe(parse, seqlen_q, seqlen_k, paging):
+    recipe = Recipe(make_problem(2, 2, seqlen_q=seqlen_q, seqlen_k=seqlen_k, page_size=16, **paging), "forward")
+    assert read_input(parse(flags_of(recipe))) == recipe, flags_of(recipe)
+    assert ("--block-table" in flags_of(recipe)) == ("block_table" in paging)
+
+
+def test_poison_fills_the_unused_slots_of_a_seeded_pool(parse):
+    for dtype in ("bf16", "fp8"):
+        flags = f"--kernel generic:gfx942 --dtype {dtype} --seqlen-q 1 --seqlen-k 6,1 --page-size 4 --poison"
+        case = read_input(parse([*flags.split(), "--block-table", "[[3,1],[2]]"])).case()
+        assert not case.problem.varlen
+        for name in "kv":
+            assert np.isnan(case.tensors[name]).all(axis=(2, 3)).sum(axis=1).tolist() == [4, 2, 3, 0]
 
 
 def test_defaults_are_left_out():

@@ -21,7 +21,7 @@ from fmha_ref.verify.verdict import UNSETTLED, Policy, memory_verdict
 from fmha_ref.workflows.goldens import causes
 from fmha_ref.workflows.goldens.faulty import faults_of_run, wrong_outputs
 from fmha_ref.workflows.goldens.findings import changed_findings, modelled_findings, new_findings
-from fmha_ref.workflows.goldens.manifest import MANIFEST, Golden, Manifest, file_digest, joint_digest
+from fmha_ref.workflows.goldens.manifest import MANIFEST, Golden, Manifest, file_digest, inputs_digest, joint_digest
 from fmha_ref.workflows.goldens.objects import changed_objects
 from fmha_ref.workflows.goldens.outputs import OutputChanges, digest_changes, only_order_may_differ, tensor_changes
 from fmha_ref.workflows.goldens.search import GoldenFiles
@@ -118,7 +118,7 @@ def _replay_golden(path: Path, manifest: Manifest, golden: Golden, replay: Repla
         return GoldenResult(label, "refused", (), (str(error), *advice))
 
     case = recipe.case() if manifest.form == "compact" else replace(load_case(file), kernel=spec)
-    if manifest.form == "compact" and joint_digest(case.inputs) != golden.inputs:
+    if manifest.form == "compact" and inputs_digest(case) != golden.inputs:
         why = "the point and its seed give other values here: the point was edited, or the generator has a fault"
         return GoldenResult(label, "different", ("the inputs",), (why,))
     try:

@@ -37,7 +37,8 @@ def faults_of_outputs(case: Case, known: Known) -> list[str]:
 def wrong_outputs(case: Case, whole: bool = True) -> list[str]:
     """A line for each output that has a NaN which no input explains, or that is far from float64 attention."""
     lines = {}
-    if all(not is_nan(x).any() if name in _MAY_BE_INFINITE else all_finite(x) for name, x in case.inputs.items()):
+    inputs = case.existing_inputs if case.problem.paging else case.inputs
+    if all(not is_nan(x).any() if name in _MAY_BE_INFINITE else all_finite(x) for name, x in inputs.items()):
         for name, x in case.outputs.items():
             count = int(is_nan(x[rows_of(case.covered(name, x), x.shape)]).sum())
             if count:

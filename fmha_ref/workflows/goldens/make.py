@@ -143,7 +143,7 @@ class _Maker:
             kernel=str(case.kernel),  # A device or a library completes the spec.
             instances=result.kernel.instances if result.kernel else {},
             evidence=result.evidence.to_dict() if result.evidence else {},
-            inputs=manifest.joint_digest(case.inputs),
+            inputs=manifest.inputs_digest(case),
             outputs={name: manifest.tensor_digest(x) for name, x in case.outputs.items()},
             findings=pinned_findings(result, self.known),
             faults=faults,

@@ -10,8 +10,10 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
+from fmha_ref.files.case_file import stored_form
 from fmha_ref.files.entries import describe
 from fmha_ref.files.plain_files import check_format, read_text, reading, refuse_lfs_pointer
+from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.verify.bits import is_nan
 from fmha_ref.workflows.grids.point import DEFAULTS, KEYS, Point, read_value
@@ -160,6 +162,12 @@ def joint_digest(tensors: Mapping[str, np.ndarray]) -> str:
     """One SHA-256 of all these tensors and their names."""
     lines = (f"{name} {tensor_digest(tensors[name])}\n" for name in sorted(tensors))
     return hashlib.sha256("".join(lines).encode()).hexdigest()
+
+
+def inputs_digest(case: Case) -> str:
+    """One SHA-256 of the inputs. It covers a table of pages, and of a large pool only the pages that exist."""
+    table = {"block_table": case.problem.paging.table} if case.problem.paging else {}
+    return joint_digest(stored_form(case, case.inputs) | table)
 
 
 def file_digest(path: Path) -> str:

@@ -1,0 +1,215 @@
+"""Paged KV and MLA on the way in and out: Python's keywords, dumps and case files."""
+
+import json
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import fmha_ref
+from fmha_ref import BadInput, NotModelled
+from fmha_ref.files.safetensors_file import read_safetensors
+from tests.files import paged_calls as calls
+from tests.files.paged_calls import BF16, CALLS, FLASH, KERNEL, LENGTHS, MLA_CALLS, PACKED, TABLE, K, Q, V
+from tests.support import assert_same_bits
+from tests.verdicts.dumps import DUMP_SAVERS, save_npz
+
+EVERY_CALL = CALLS | MLA_CALLS
+
+
+def o_of(name):
+    """The right o, shaped as the call's q is."""
+    q = next(iter(EVERY_CALL[name].values()))
+    return calls.expected(name in MLA_CALLS).reshape(*q.shape[:-1], -1)
+
+
+@pytest.mark.parametrize("name", EVERY_CALL)
+def test_python_gives_the_bits_of_the_same_keys_without_pages(name, tmp_path):
+    arrays, keywords = calls.arguments(EVERY_CALL[name])
+    result = fmha_ref.forward(*arrays, kernel=KERNEL, **keywords)
+    assert_same_bits(result.o, o_of(name))
+    assert not result.memory.faults
+    assert fmha_ref.check(result, o=o_of(name)).verdict == "identical"
+
+    result.save(tmp_path / "case.safetensors")
+    stored = fmha_ref.load(tmp_path / "case.safetensors")
+    assert ("mla" in stored.problem.features) == (name in MLA_CALLS)
+    again = fmha_ref.forward(stored.q, stored.k, stored.v, kernel=stored.kernel, **stored.options)
+    assert_same_bits(again.o.reshape(result.o.shape), result.o)
+
+
+@pytest.mark.parametrize("name", EVERY_CALL)
+def test_a_dump_verifies(name, tmp_path, fmha):
+    save = DUMP_SAVERS[list(EVERY_CALL).index(name) % len(DUMP_SAVERS)] if name != "lists" else DUMP_SAVERS[-1]
+    path = save(tmp_path / "dump", EVERY_CALL[name] | {"out": o_of(name)})
+    done = fmha("verify", path, "--kernel", KERNEL, "--strict")
+    assert (done.status, "identical" in done.out) == (0, True), done
+    assert ("mla" in fmha_ref.load(path).problem.features) == (name in MLA_CALLS)
+
+
+def test_torch_tensors_and_the_fixture_s_oracle(tmp_path):
+    from fmha_ref.testing.oracle import Oracle
+
+    torch = pytest.importorskip("torch")
+    q, k = (torch.from_numpy(x.view(np.int16)).view(torch.bfloat16) for x in (calls.MLA_Q[:, 0], calls.MLA_K))
+    keywords = {"block_table": torch.from_numpy(TABLE), "seqlens_k": torch.from_numpy(LENGTHS), "hdim_v": 512}
+    oracle = Oracle(KERNEL, tmp_path / "golden", tmp_path / "failure", record=True)
+    o = oracle.forward(q, k, **keywords).o
+    assert_same_bits(o.view(torch.int16).numpy().view(BF16), calls.expected(mla=True))
+    oracle.assert_matches(q, k, o=o, **keywords)
+    oracle.assert_golden(q, k, o=o, **keywords)
+
+    oracle = Oracle(KERNEL, tmp_path / "golden", tmp_path / "failure")
+    with pytest.raises(AssertionError, match="differs from the golden"):
+        oracle.assert_golden(q, k, o=-o, **keywords)
+
+
+def test_an_ambiguous_layout_names_its_flag_and_outputs_do_not_choose(tmp_path, fmha):
+    q = np.tile(Q, (1, 1, 4, 1))  # 16 heads, so that the page size could be the KV heads
+    table = np.pad(TABLE, ((0, 0), (0, 20)))
+    o = fmha_ref.forward(q, K, V, block_table=table, seqlens_k=LENGTHS, kernel=KERNEL).o
+    pools = {"k": calls.heads_first(K), "v": calls.heads_first(V)}
+    path = save_npz(tmp_path / "dump", {"q": q, **pools, "block_table": table, "seq_lens": LENGTHS, "o": o})
+    guessed = fmha("verify", path, "--kernel", KERNEL, "--strict")
+    assert (guessed.status, "give --layout kv=phsd" in guessed.err) == (2, True), guessed
+    for flag in ("kv=phsd", "k=phsd", "HND"):
+        assert fmha("verify", path, "--kernel", KERNEL, "--strict", "--layout", flag).status == 0
+
+
+def test_shapes_settle_a_layout_where_they_can(tmp_path):
+    pools = {"key_cache": calls.heads_first(K), "value_cache": calls.heads_first(V)}
+    loaded = fmha_ref.load(save_npz(tmp_path / "dump", {"q": Q, **pools, **calls.VLLM}))
+    assert_same_bits(loaded.k, K)
+    assert "the cache is taken as [pages, heads, page_size, dim]" in loaded.notes
+
+
+def test_raw_files_and_a_table_with_spare_zeros(tmp_path, fmha):
+    table = np.array([[3, 0], [5, 0]], np.int32)  # these bytes are two int64 numbers too
+    tensors = {"q": Q[:2], "k_cache": K, "v_cache": V, "block_table": table, "cache_seqlens": LENGTHS[1:]}
+    tensors["o"] = fmha_ref.forward(Q[:2], K, V, block_table=table, seqlens_k=LENGTHS[1:], kernel=KERNEL).o
+    for name, x in tensors.items():
+        x.tofile(tmp_path / f"{name}.bin")
+    shapes = "q=2x1x4x32,k_cache=7x16x2x32,v_cache=7x16x2x32,block_table=2x2"
+    assert fmha("verify", tmp_path, "--kernel", KERNEL, "--strict", "--dtype", "bf16", "--shape", shapes).status == 0
+
+
+def test_the_scales_of_an_fp8_cache(tmp_path):
+    q, k = (x.astype(ml_dtypes.float8_e4m3fnuz) for x in (calls.MLA_Q, calls.MLA_K))
+    descales = {"q_descale": np.float32(0.5), "k_descale": np.float32(0.25), "v_descale": np.float32(0.25)}
+    o = fmha_ref.forward(q, k, backend="float64", **FLASH, **descales).o
+    assert_same_bits(fmha_ref.forward(q, k, backend="float64", **FLASH, q_scale=0.5, kv_scale=0.25).o, o)
+    entries = {"q": q, "kv_cache": k, **FLASH, "q_scale": 0.5, "k_scale": 0.25, "v_scale": 0.25}
+    loaded = fmha_ref.load(save_npz(tmp_path / "dump", entries), dtype="e4m3fnuz")
+    assert_same_bits(fmha_ref.forward(loaded.q, loaded.k, backend="float64", **loaded.options).o, o)
+
+
+BAD = [
+    ({"block_table": TABLE[:2]}, BadInput, "block_table has 2 rows, but there are 3 sequences"),
+    ({"block_table": TABLE[0]}, BadInput, r"block_table is int32 \[3\]; it must be integers of \[batch, pages\]"),
+    ({"block_table": TABLE.astype(np.float32)}, BadInput, "block_table is float32"),
+    ({"block_table": TABLE[:, :2]}, BadInput, "sequence 0 has 37 keys, which take 3 pages of 16"),
+    ({"seqlens_k": None}, BadInput, "block_table needs seqlens_k"),
+    ({"seqlens_k": LENGTHS[:2]}, BadInput, "seqlens_k is int32 .* must be 3 integers"),
+    ({"cache_seqlens": LENGTHS + 1}, BadInput, "disagree"),
+    ({"page_size": 32}, BadInput, "page_size is 32, but the shape of the cache gives 16"),
+    ({"kv_layout": "sideways"}, BadInput, "use NHD, HND"),
+    ({"v": None}, BadInput, "give their number as hdim_v"),
+    ({"v": V[:6]}, BadInput, "may differ only in dim"),
+    (PACKED | {"kv_page_indices": np.zeros(5, np.int32)}, BadInput, "list different pages"),
+    (PACKED | {"block_table": None, "kv_indptr": calls.CU_K}, BadInput, "kv_page_indices has 5 entries"),
+    (PACKED | {"block_table": None, "seqlens_k": None, "kv_last_page_lens": None}, BadInput, "needs kv_last_page"),
+    ({"held_pages": np.arange(7) + 2, "pool_pages": 9}, BadInput, "page 1, which is not among held_pages"),
+    ({"k": K.astype(ml_dtypes.float8_e4m3fn)}, NotModelled, "8-bit cache with a wider q"),
+    ({"k_scale": np.ones((7, 2, 16), np.float32)}, NotModelled, "a scale for each head or token"),
+    ({"k_new": K}, NotModelled, "append-KV"),
+    ({"rotary_cos": np.ones((4, 4))}, NotModelled, "rotary embedding"),
+]
+
+
+@pytest.mark.parametrize(("change", "error", "message"), BAD, ids=range(len(BAD)))
+def test_bad_input_gets_one_message_in_python_and_in_a_dump(change, error, message, tmp_path):
+    entries = CALLS["ours"] | change
+    with pytest.raises(error, match=message):
+        fmha_ref.forward(**entries, backend="float64")
+    with pytest.raises(error, match=message):
+        fmha_ref.load(save_npz(tmp_path / "dump", {name: x for name, x in entries.items() if x is not None}))
+
+
+def test_appending_and_the_backward_are_refused_by_name(tmp_path):
+    with pytest.raises(NotModelled, match=r"append-KV.*--ignore k,v"):
+        fmha_ref.load(save_npz(tmp_path / "dump", CALLS["flash_attn_with_kvcache"] | {"k": Q, "v": Q}))
+    with pytest.raises(NotModelled, match="paged KV has no backward"):
+        fmha_ref.backward(Q, Q, K, V, Q, np.zeros((3, 4, 1), np.float32), kernel=KERNEL, **FLASH)
+    with pytest.raises(NotModelled, match="paged KV has no backward"):
+        fmha_ref.sanitize(KERNEL, page_size=16, pass_="both")
+
+
+def test_a_page_outside_the_pool_is_a_finding(tmp_path, fmha):
+    path = save_npz(tmp_path / "dump", CALLS["ours"] | {"block_table": np.where(TABLE == 3, 9, TABLE)})
+    done = fmha("run", path, "--kernel", KERNEL, "-o", tmp_path / "case.safetensors")
+    assert (done.status, "page 9" in done.err) == (0, True), done
+    done = fmha("verify", tmp_path / "case.safetensors")
+    assert (done.status, "faulty" in done.out, "page 9" in done.out) == (1, True, True), done
+
+
+def test_names_of_paged_calls_mean_nothing_in_a_dense_dump(tmp_path):
+    entries = {"q": Q, "k": K[:3], "v": V[:3], "seq_lens": np.full(3, 16), "block_size": 1024, "kv_indices": TABLE}
+    loaded = fmha_ref.load(save_npz(tmp_path / "dump", entries))
+    assert loaded.problem.paging is None
+    assert "not used: seq_lens" in loaded.notes
+
+
+def large_pool(path, small, dtype=BF16):
+    """A sparse .npy file of 2^22 pages, whose last ones are `small`. Reading all of it would take minutes."""
+    pool = np.lib.format.open_memmap(path, "w+", np.int16 if dtype == BF16 else dtype, (2**22, *small.shape[1:]))
+    pool = pool.view(dtype)
+    pool[-len(small) :] = small
+    return pool
+
+
+@pytest.mark.parametrize(
+    ("k", "v", "dtype"),
+    [(K, V, BF16), (calls.vllm_k(K), calls.aiter_v(V), BF16), (K, V, np.float32)],
+    ids=["plain", "vectors", "widened"],
+)
+def test_a_pool_of_8_gib_costs_only_its_pages(k, v, dtype, tmp_path, fmha, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pools = [large_pool("k_cache.npy", k, dtype), large_pool("v_cache.npy", v, dtype)]
+    table = TABLE + 2**22 - len(K)
+    np.savez("rest.npz", q=Q, block_table=table, cache_seqlens=LENGTHS, out=o_of("ours"))
+    assert fmha("verify . --strict --kernel", KERNEL).status == 0
+    if dtype == BF16:
+        assert_same_bits(
+            fmha_ref.forward(Q, *pools, kernel=KERNEL, block_table=table, seqlens_k=LENGTHS).o, o_of("ours")
+        )
+
+    assert fmha("run k_cache.npy v_cache.npy rest.npz -o case.safetensors --kernel", KERNEL).status == 0
+    tensors, metadata = read_safetensors(tmp_path / "case.safetensors")
+    assert (metadata["pool_pages"], metadata["format"]) == (str(2**22), "fmha-ref-case/1")
+    assert {*table[0], table[1, 0]} <= set(tensors["held_pages"]) <= {0, *table.ravel()} | set(range(2**22 - 7, 2**22))
+    assert len(tensors["k"]) == len(tensors["held_pages"])
+    assert fmha("verify case.safetensors").status == 0
+
+
+def test_large_members_of_archives_are_mapped(tmp_path, monkeypatch):
+    from fmha_ref.files.load import load_case
+    from fmha_ref.problem.untouched import is_mapped
+
+    monkeypatch.setattr("fmha_ref.files.archive.MAPPED_FROM", K.nbytes)
+    case = load_case(save_npz(tmp_path / "dump", CALLS["ours"]))
+    assert (is_mapped(case.tensors["k"]), is_mapped(case.tensors["q"])) == (True, False)
+    assert_same_bits(case.tensors["k"], K)
+
+
+@pytest.mark.parametrize("form", ["", "--compact", "--raw"])
+def test_a_grid_of_large_pools_makes_goldens_that_check(form, tmp_path, fmha):
+    grid = tmp_path / "grid.toml"
+    grid.write_text(
+        f'kernel = "{KERNEL}"\nheads = 2\nseqlen_q = 1\nseqlen_k = [[20, 3]]\npages = 4_000_000\npoison = true\n'
+        "cases = [{mla = true}, {page_size = 16, layout = 'bhsd', block_table = [[3_999_999, 5], [7]]}]"
+    )
+    assert fmha(f"golden make {grid} -o {tmp_path / 'set'} {form}").status == 0
+    assert sum(file.stat().st_size for file in (tmp_path / "set").rglob("*")) < 200_000
+    names = [case["name"] for case in json.loads((tmp_path / "set/manifest.json").read_text())["cases"]]
+    assert ["d576-mla1-" in names[0], "d64-page16-" in names[1]] == [True, True]
+    assert fmha("golden check", tmp_path / "set").status == 0
