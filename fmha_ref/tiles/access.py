@@ -193,11 +193,13 @@ class Tiles:
         group = self.memory.problem.group
         kv_heads = [(sequence, head // group) for sequence, head in at.heads.members]
         numbers = {each: n for n, each in enumerate(dict.fromkeys(kv_heads))}
-        heads = [self.memory.paged_head(operand.name, *each) for each in numbers]
-        keys = np.array([rect.k_start for rect in at.rects])[:, None] + np.arange(at.first.k_end - at.first.k_start)
-        values = widened(load_keys(operand.guard.pages, heads, keys, operand.extent.width))
-        index = np.arange(len(at.rects))[:, None] * len(heads) + [numbers[each] for each in kv_heads]
-        return values, index.ravel()
+        parts = []
+        for origin, rects in groupby(at.rects, lambda rect: operand.origin(at.heads.sequence, rect.work)):
+            heads = [self.memory.paged_head(operand.name, *each, origin) for each in numbers]
+            keys = np.array([rect.k_start for rect in rects])[:, None] + np.arange(at.first.width)
+            parts.append(load_keys(operand.guard.pages, heads, keys, operand.extent.width))
+        index = np.arange(len(at.rects))[:, None] * len(numbers) + [numbers[each] for each in kv_heads]
+        return widened(parts[0] if len(parts) == 1 else np.concatenate(parts)), index.ravel()
 
     def store(self, at: Batch, **tensors: np.ndarray) -> None:
         """Store tiles of [batch, rows, ...], padding included: only a tensor's guard stops the tail.

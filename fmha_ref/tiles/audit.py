@@ -116,9 +116,11 @@ def paged_loads(launches: list[Launch], memory: AttentionMemory, heads: list[Hea
                 if not is_pool(problem, operand.name):
                     continue
                 spans = _boxes(operand, memory[operand.name].layout, walk)[:, :2]
-                used = spans[:, 1] > spans[:, 0]
-                if used.any():
-                    paged = memory.paged_head(operand.name, sequence, kv_head)
+                has_keys = spans[:, 1] > spans[:, 0]
+                origins = np.array([operand.origin(sequence, row) for row in walk.rows()])
+                for origin in np.unique(origins[has_keys]).tolist():
+                    used = has_keys & (origins == origin)
+                    paged = memory.paged_head(operand.name, sequence, kv_head, origin)
                     block_n = launch.tile.block_n
                     yield PagedLoads(launch.name, paged, group, operand.guard, block_n, walk.block[used], spans[used])
 

@@ -28,13 +28,13 @@ class AttentionMemory(Memory):
     def __getitem__(self, name: str) -> AttentionTensor:
         return self.tensors[name]
 
-    def paged_head(self, name: str, sequence: Sequence, kv_head: int) -> PagedHead:
+    def paged_head(self, name: str, sequence: Sequence, kv_head: int, origin: int = 0) -> PagedHead:
         """One head of a pool, with the table through which the kernel reads it."""
         pool = self[name]
         table = self[TABLE if TABLE in self else PACKED_TABLE]
         assert isinstance(pool, Pool)
         assert isinstance(table, PageTable)
-        return PagedHead(self.space, table, pool, sequence, kv_head)
+        return PagedHead(self.space, table, pool, sequence, kv_head, origin)
 
     def _tensor(self, layout: Layout, allocation: Allocation) -> AttentionTensor:
         if isinstance(layout, RaggedLayout) and layout.splits:

@@ -146,7 +146,7 @@ class Displacement(NamedTuple):
 
     rows: int = 0  # its tiles lie this many rows further down
     keys: int = 0  # and this many keys further right
-    origin: int = 0  # the row from which it counts the blocks of a swizzle, or the tiles of `row_addresses`
+    origin: int = 0  # the row from which it counts the blocks of a swizzle, or the tiles of `row_addresses` or `pages`
     bound: int | None = None  # its buffer's bound in elements, in place of the guard's
 
 
@@ -163,6 +163,10 @@ class Operand(NamedTuple):
     guard: Guard
     extent: Extent = _ROWS
     displacement: Displace | None = None
+
+    def origin(self, sequence: Sequence, work: WorkRow) -> int:
+        """The `origin` of a workgroup's displacement, which is all of it that acts on a pool."""
+        return self.displacement(sequence, work).origin if self.displacement else 0
 
     def view(
         self,

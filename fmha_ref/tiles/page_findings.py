@@ -41,15 +41,14 @@ class PagedLoads(NamedTuple):
         keys, repeats = self.keys()
         addresses = self.guard.pages(self.head, keys)
         findings = [*self._in_table(addresses.entries), *self._in_pool(keys, repeats, addresses)]
-        ends = addresses.offsets[addresses.loaded] + pool.column_offsets[-1] + pool.itemsize
+        ends = _ends(pool, addresses)[1] + pool.itemsize
         return MemoryReport.of(findings, {pool.name: int(ends.max()) - 1} if len(ends) else {}, {})
 
     def pages(self) -> np.ndarray:
         """The pages in which these loads land, rightly or not."""
         pool = self.head.pool
         addresses = self.guard.pages(self.head, self.keys()[0])
-        ends = addresses.offsets[addresses.loaded, None] + pool.column_offsets[[0, -1]]
-        _, index = pool.locate(pool.allocation.base + ends)
+        _, index = pool.locate(pool.allocation.base + _ends(pool, addresses))
         return np.unique(index["page"][index["page"] >= 0])
 
     def _in_table(self, entries: np.ndarray) -> Iterator[Finding]:
@@ -69,26 +68,35 @@ class PagedLoads(NamedTuple):
         pool = self.head.pool
         meant = exact_addresses(self.head, keys)
         is_inside = (addresses.offsets >= 0) & (addresses.offsets < pool.allocation.size)
-        is_right = meant.loaded & addresses.loaded & (addresses.offsets == meant.offsets) & is_inside
+        counts = addresses.counts(pool)
+        hdim = len(pool.column_offsets)
+        is_right = meant.loaded & (counts >= hdim) & (addresses.offsets == meant.offsets) & is_inside
         is_issued = meant.loaded | addresses.loaded | (self.guard.bound is not None)
         short_by = meant.offsets - addresses.offsets
-        is_wrapped = meant.loaded & (short_by != 0) & (short_by % WRAP == 0)
-        for is_real in (True, False):
-            rows = np.flatnonzero(~is_right & is_issued & (meant.loaded == is_real))
+        is_in_pool = (meant.offsets >= 0) & (meant.offsets < pool.allocation.size)
+        is_wrapped = meant.loaded & is_in_pool & (short_by != 0) & (short_by % WRAP == 0)
+        parts = (  # whether the kernel means these elements, their keys, and their columns
+            (True, ~is_right & meant.loaded, np.arange(hdim)),
+            (False, is_issued & ~meant.loaded, np.arange(hdim)),
+            (False, counts > hdim, np.arange(hdim, counts.max())),
+        )
+        for is_real, has_row, columns in parts:
+            rows = np.flatnonzero(has_row)
             if not len(rows):
                 continue
             # A row that is out of place may straddle two others. Pieces of this many columns do not.
-            piece = math.gcd(pool.run_of_columns, int(np.gcd.reduce(addresses.offsets[rows])) // pool.itemsize)
-            starts = pool.allocation.base + addresses.offsets[rows, None] + pool.column_offsets[::piece]
-            landing = self._landing(pool, starts)._replace(lands=addresses.loaded[rows, None])
-            if is_real:
-                landing = landing._replace(padding=False)
+            edges = np.concatenate([addresses.offsets[rows] // pool.itemsize, counts[rows]])
+            piece = math.gcd(pool.run_of_columns, int(np.gcd.reduce(edges)))
+            starts = pool.allocation.base + addresses.offsets[rows, None] + pool.offsets_of_columns(columns[::piece])
+            landing = self._landing(pool, starts)._replace(lands=columns[::piece] < counts[rows, None])
+            # A tile may be filled up with the sequence's own keys, which are then masked.
+            landing = landing._replace(padding=not is_real and landing.padding | landing.owned)
             for fate, chosen in landing.fates(np.ones(starts.shape, bool), real=is_real, scratch=False):
                 count = int(repeats[rows] @ chosen.sum(axis=1)) * piece
                 hit = rows[chosen.any(axis=1)]
                 found = self._finding(fate, pool, starts[chosen], piece * pool.itemsize, count, int(keys[hit[0]]))
                 yield replace(found, real=is_real)
-                if is_wrapped[hit].any():
+                if is_real and is_wrapped[hit].any():
                     yield replace(found, kind="offset_wrap", real=True)
 
     def _landing(self, tensor: Pool | PageTable, addresses: np.ndarray) -> Landing:
@@ -116,3 +124,9 @@ class PagedLoads(NamedTuple):
             lands_in=tensor.describe_place(int(addresses[0]), self.head.space) if fate.lands else None,
             wording=WORDING,
         )
+
+
+def _ends(pool: Pool, addresses: KeyAddresses) -> np.ndarray:
+    """[2, keys]: the offsets of the first and of the last element of each key that is loaded."""
+    firsts = addresses.offsets[addresses.loaded]
+    return np.stack([firsts, firsts + pool.offsets_of_columns(addresses.counts(pool)[addresses.loaded] - 1)])

@@ -19,6 +19,7 @@ class PagedHead(NamedTuple):
     pool: Pool
     sequence: Sequence
     kv_head: int
+    origin: int = 0  # that of the workgroup's `Displacement`
 
     def pages(self, entries: np.ndarray) -> np.ndarray:
         """What a kernel reads for these entries of the sequence, from whatever lies at their addresses."""
@@ -30,11 +31,18 @@ class PagedHead(NamedTuple):
 
 
 class KeyAddresses(NamedTuple):
-    """What a kernel does to load some keys. A tile's columns of padding are taken to be tested, and so zero."""
+    """What a kernel does to load some keys."""
 
     entries: np.ndarray  # those of the sequence's table that it reads, in any order
     offsets: np.ndarray  # for each key: its first column, in bytes from the pool's base
     loaded: np.ndarray  # for each key: no test and no bound stops the load, which would give zeros
+    # For each key: how many columns are loaded. By default those of the pool, and a tile's others are zero.
+    columns: np.ndarray | None = None
+    zeroed: np.ndarray | bool = False  # for each key: it is loaded, and a failed test then replaces it with zeros
+
+    def counts(self, pool: Pool) -> np.ndarray:
+        """How many columns of each key are loaded."""
+        return self.loaded * (len(pool.column_offsets) if self.columns is None else self.columns)
 
 
 PageWalk = Callable[[PagedHead, np.ndarray], KeyAddresses]
@@ -55,15 +63,15 @@ def load_keys(walk: PageWalk, heads: list[PagedHead], keys: np.ndarray, width: i
     pool = heads[0].pool
     walks = [walk(head, keys.ravel()) for head in heads]
     offsets = np.stack([each.offsets.reshape(keys.shape) for each in walks], axis=1).ravel()
-    loaded = np.stack([each.loaded.reshape(keys.shape) for each in walks], axis=1).ravel()
-    columns = pool.column_offsets[:width]
+    kept = (np.where(each.zeroed, 0, each.counts(pool)) for each in walks)
+    counts = np.stack([each.reshape(keys.shape) for each in kept], axis=1).ravel().clip(max=width)
 
-    is_inside = (offsets >= 0) & (offsets + columns[-1] < pool.allocation.size)
-    is_plain = loaded & is_inside & (len(columns) <= pool.run_of_columns)
-    places = np.stack([offsets * is_plain, is_plain, len(columns) * is_plain], axis=1)
+    is_inside = (offsets >= 0) & (offsets + counts * pool.itemsize <= pool.allocation.size)
+    is_plain = (counts > 0) & is_inside & (counts <= pool.run_of_columns)
+    places = np.stack([offsets * is_plain, is_plain, counts * is_plain], axis=1)
     rows = Rectangles(pool.allocation, pool.dtype, (1, width), 0, places).load()[:, 0]
-    others = np.flatnonzero(loaded & ~is_plain)
-    if len(others):
-        addresses = pool.allocation.base + offsets[others, None] + columns
-        rows[others, : len(columns)] = heads[0].space.gather(addresses, pool.dtype)
+    for count in np.unique(counts[(counts > 0) & ~is_plain]):
+        others = np.flatnonzero((counts == count) & ~is_plain)
+        addresses = pool.allocation.base + offsets[others, None] + pool.offsets_of_columns(np.arange(count))
+        rows[others, :count] = heads[0].space.gather(addresses, pool.dtype)
     return rows.reshape(-1, keys.shape[1], width)

@@ -63,17 +63,23 @@ class Pool(AttentionTensor):
         self.wraps = range(WRAP, allocation.size + WRAP, WRAP) if allocation.size > WRAP else range(0)
         self._used_slots: dict[int, UsedSlots] = {}
 
-    def offsets(self, pages: np.ndarray, slots: np.ndarray, kv_head: np.ndarray | int) -> np.ndarray:
+    def offsets(self, pages: np.ndarray | int, slots: np.ndarray | int, kv_head: np.ndarray | int) -> np.ndarray:
         """Where the rows in these slots start, in bytes from the pool's base."""
         layout = self.layout
-        elements = pages * layout.stride("page") + self._along("slot", slots) + kv_head * layout.stride("head")
+        elements = (
+            pages * layout.stride("page") + self._along("slot", np.asarray(slots)) + kv_head * layout.stride("head")
+        )
         return elements * self.itemsize
 
     @cached_property
     def column_offsets(self) -> np.ndarray:
         """Where each column lies, in bytes from the start of its row."""
         count = self.layout.extent("column_group") * self.layout.extent("column")
-        return self._along("column", np.arange(count)) * self.itemsize
+        return self.offsets_of_columns(np.arange(count))
+
+    def offsets_of_columns(self, columns: np.ndarray) -> np.ndarray:
+        """The same for any columns, also beyond the last."""
+        return self._along("column", columns) * self.itemsize
 
     @property
     def run_of_columns(self) -> int:
@@ -98,10 +104,17 @@ class Pool(AttentionTensor):
         """Which of some elements are keys that a query head of one sequence attends to."""
         return (index["head"] == head // self.problem.group) & (index["slot"] < self._used(index, batch))
 
-    def pads(self, index: Index, head: int, batch: int) -> np.ndarray:
-        """Which lie in the slots of its last page that follow its keys."""
+    def pads(self, index: Index, head: int, batch: int, width: int = 0) -> np.ndarray:
+        """Which lie in the slots of its last page that follow its keys, or in the `width` columns of its tiles."""
+        kv_head = head // self.problem.group
         used = self._used(index, batch)
-        return (index["head"] == head // self.problem.group) & (used > 0) & (index["slot"] >= used)
+        is_padding = (index["head"] == kv_head) & (used > 0) & (index["slot"] >= used)
+        hdim = len(self.column_offsets)
+        if width > hdim:
+            from_head = self.offsets(0, index["slot"], index["head"] - kv_head) // self.itemsize + index["column"]
+            column = from_head % max(self.layout.stride("slot"), 1)
+            is_padding |= (used > 0) & (from_head >= 0) & (column >= hdim) & (column < width)
+        return is_padding
 
     def _used(self, index: Index, batch: int) -> np.ndarray:
         if batch >= self.problem.batch:  # a grid may be larger than the batch
