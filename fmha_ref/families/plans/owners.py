@@ -46,6 +46,7 @@ class AttentionLaunch(KernelLaunch):
 
     axes: tuple[str, str, str] = ("tile", "head", "batch")  # what x, y and z count
     remapped: bool = False  # the kernel deals its tiles and heads out again, so only the batch follows from `axes`
+    merged_heads: int = 1  # a workgroup takes so many query heads as its rows, and the grid counts those groups
     deal: Deal | None = None  # the same, where it is known how
     tile_columns: int = 0  # of a kernel that is built for a wider tile than its pipeline's
     paired_tiles: int = 0  # if not 0, workgroup x does tile x and then tile `paired_tiles - 1 - x`
@@ -106,13 +107,21 @@ class HeadOwners(Owners):
         matrices = tuple(tensor.slice(*place) for place in places) if overlaps else ()
         padded = tuple(matrix for place in places for matrix in self._padded(stage, tensor, *place))
         owns = partial(_for_any, tensor.owns, heads)
-        return Share((tile, *heads[0]), owns, matrices, padded, partial(_for_any, tensor.pads, heads))
+        return Share((tile, *heads[0]), owns, matrices, padded, partial(_for_any, self._pads(stage, tensor), heads))
+
+    def _pads(self, stage: str, tensor: AttentionTensor) -> Callable[[Index, int, int], np.ndarray | bool]:
+        """In a pool, the loads that fail the test of their column are padding too."""
+        launch = self.launched.get(stage)
+        operand = launch and launch.operands.get(tensor.name)
+        if isinstance(tensor, Pool) and operand and operand.guard.bound and operand.guard.columns:
+            return partial(tensor.pads, width=operand.extent.width)
+        return tensor.pads
 
     def _padded(self, stage: str, tensor: AttentionTensor, sequence: Sequence, head: int) -> Iterator[Matrix]:
         """A load that fails a coordinate test is still made if it lies within the bound. That is no fault."""
         launch = self.launched.get(stage)
         operand = launch and launch.operands.get(tensor.name)
-        if not (launch and operand and operand.guard.bound) or stage == "combine" or isinstance(tensor, Pool):
+        if not (launch and operand and operand.guard.bound) or isinstance(tensor, Pool):
             return
         guard = operand.guard
         width = operand.extent.width
@@ -135,6 +144,8 @@ class HeadOwners(Owners):
         tile, head, batch = launch.place_of(workgroup)
         if launch.worker and launch.worker(tile) in self._heads_of_blocks:
             return self._heads_of_blocks[launch.worker(tile)]
+        if launch.merged_heads > 1:
+            return [(head * launch.merged_heads + n, batch) for n in range(launch.merged_heads)]
         if launch.remapped:
             held, index = tensor.locate(np.array([lowest_address]))
             if held[0] and "head" in index:
