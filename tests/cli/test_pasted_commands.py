@@ -61,7 +61,7 @@ def test_a_line_without_quotes_goes_after_two_dashes(fmha):
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [((f"{FORWARD} -page_block_size=128",), "page_block_size"), ((FORWARD, "--hdim", 32), "--hdim")],
+    [((f"{FORWARD} -page_block_size=16",), "page_block_size"), ((FORWARD, "--hdim", 32), "--hdim")],
 )
 def test_refusals(fmha, words, message):
     ran = fmha("dispatch", *words)

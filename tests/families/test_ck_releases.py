@@ -52,6 +52,7 @@ def test_a_behaviour_is_an_option_in_any_release():
 
 def test_each_behaviour_of_a_kernel_that_changes_bits_is_an_option():
     without_bits = {"async_lacks_barrier", "tests_lse_rows"}  # They change notes and counts.
+    without_bits.add("prefill_page_sizes")  # It decides which other kernels `verify` can go on to try.
     in_the_kernel = {each.name for each in fields(CK_2025)} - same_kernel._NOT_IN_THE_KERNEL
     assert in_the_kernel - without_bits <= CK_2025.behaviour_options().keys()
 

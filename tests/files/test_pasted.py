@@ -119,7 +119,7 @@ def test_test_mha():
         ("tile_example_fmha_fwd -b=$batch", BadInput, r"variable \$batch"),
         ("tile_example_fmha_fwd -h=6 -h_k=4", BadInput, "not a multiple"),
         ("tile_example_fmha_fwd -prec=fp32", NotModelled, "-prec=fp32"),
-        ("tile_example_fmha_fwd -page_block_size=128", NotModelled, "paged KV"),
+        ("tile_example_fmha_fwd -page_block_size=16", BadInput, "a multiple of 128"),
         ("tile_example_fmha_fwd -s_knew=-1", NotModelled, "append-KV"),
         ("tile_example_fmha_fwd -q_eff_lens=3,4", NotModelled, "padded batch"),
         ("tile_example_fmha_fwd -mask=g:1,2", NotModelled, "generic mask"),

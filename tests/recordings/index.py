@@ -9,6 +9,7 @@ from fmha_ref.families.evidence import LEVELS
 from fmha_ref.families.registry import resolve
 from fmha_ref.files.case_file import read_case
 from tests.families import aiter_objects
+from tests.recordings import paged_ck
 from tests.recordings.digests import read_digests
 from tests.recordings.trees import PATCHED
 from tests.support import GOLDEN
@@ -25,6 +26,8 @@ def recorded_kernels(golden=GOLDEN):
     for digest in read_digests(golden / "digests"):
         kernel = _kernel_of(digest.recipe.kernel, digest.recipe.problem, digest.recipe.pass_)
         yield kernel, LEVEL_OF[digest.evidence], (digest.tree or "").startswith(PATCHED)
+    for recipe in paged_ck.recorded_recipes(golden / "digests" / paged_ck.DIGESTS.name):
+        yield kernel_of(recipe), "machine_code", False
     for code_object, seed, _ in aiter_objects.digests_of_2026(golden):
         problem = aiter_objects.problem_for(code_object, seed)
         yield (

@@ -9,12 +9,14 @@ from fmha_ref.arith.formats import BF16, E2M3, FP16
 from fmha_ref.atomics.guards import RANGE_RULES
 from fmha_ref.families.ck import targets
 from fmha_ref.families.ck.releases import release_of
-from fmha_ref.families.common import Arithmetic, runs
+from fmha_ref.families.common import USUAL_FEATURES, Arithmetic, runs
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.problem import Problem
 from fmha_ref.tiles.elementwise import LOG2E_64
 from fmha_ref.tiles.operand import Guard, int32_strides, last_element, signed_extent
 from fmha_ref.tiles.score import Alibi, Bias, SoftCap, Transform
+
+FEATURES = (*USUAL_FEATURES, "paged_kv")  # those of a problem that the family takes
 
 # The order in which one warp step adds its products, for each way in which CK lays the k indices out over the lanes.
 # An empty order is the ascending one. M is an MFMA step of this many indices, and W is WMMA on gfx11, gfx12 or gfx125.

@@ -42,6 +42,7 @@ _FEATURES = {
     "group": "group mode",
     "key_lengths": "key lengths apart from the starts",
     "heads_first": "Q laid out with heads before rows",
+    "gfx942": "gfx942",
     "asked": "receipt 1, which pipeline=qr stands for",
 }
 
@@ -90,7 +91,7 @@ def first_failure(conditions: Iterable[Condition], facts: Facts) -> str | None:
 
 
 def facts_of(problem: Problem, compute_units: int) -> dict[str, int]:
-    """What the dispatchers know about a call. The forward's adds `lse`, `heads_first` and `asked`."""
+    """What the dispatchers know about a call. The forward's adds `lse`, `heads_first`, `asked` and `gfx942`."""
     seqlen_q, seqlen_k = total_lengths(problem)
     batch_times_heads = problem.batch * problem.heads
     return {
@@ -119,6 +120,7 @@ def facts_of(problem: Problem, compute_units: int) -> dict[str, int]:
         "blocks_of_256": batch_times_heads * ceil_div(problem.host_seqlen_q, 256),
         "blocks_of_64_in_4096_rows": batch_times_heads * ceil_div(min(problem.host_seqlen_q, 4096), 64),
         "compute_units": compute_units,
+        "most_compute_units": ceil_div(4 * compute_units, 5),
         "twice_compute_units": 2 * compute_units,
         "four_times_compute_units": 4 * compute_units,
     }

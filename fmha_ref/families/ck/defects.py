@@ -11,7 +11,7 @@ import numpy as np
 
 from fmha_ref.families.ck.forward_forms import form_of
 from fmha_ref.families.ck.forward_scalars import WITHOUT_SINK
-from fmha_ref.families.ck.forward_schedule import misses_jump
+from fmha_ref.families.ck.forward_schedule import misses_jump, schedule_of
 from fmha_ref.families.ck.instances import BackwardInstance, ForwardInstance
 from fmha_ref.families.defects import (
     broadcast_do,
@@ -163,6 +163,13 @@ def _window_defects(problem: Problem, instance: ForwardInstance, sequences: list
     sliding = [each for each in sequences if left_edge_hides_a_key(problem, each)]
     if not sliding:
         return
+    misses_pages = instance.cache and instance.release.misses_window_pages
+    if misses_pages and any(schedule_of(problem, instance, each, 0).k_start.any() for each in sliding):
+        yield Defect(
+            "window-pages",
+            "Where the window skips key tiles, batch prefill reads the keys from 0 on in place of the window's.",
+            "Use a CK of 2026 (window_pages=right), or split-KV with pages of a multiple of 128 keys.",
+        )
     if instance.causal_only:
         yield Defect(
             "window-ignored",

@@ -20,7 +20,7 @@ from fmha_ref.arith.gpus import GPUS
 from fmha_ref.families.builds import BF16_CASTS, Builds, Changes, Fusing, each
 from fmha_ref.families.choice import Choice
 from fmha_ref.families.ck.backward_dispatch import choose_backward
-from fmha_ref.families.ck.build import CkBuild
+from fmha_ref.families.ck.build import FEATURES, CkBuild
 from fmha_ref.families.ck.change import change
 from fmha_ref.families.ck.corrections import backward_corrections, forward_corrections
 from fmha_ref.families.ck.defects import backward_defects, forward_defects
@@ -31,11 +31,12 @@ from fmha_ref.families.ck.instances import BackwardInstance, CkInstance, Forward
 from fmha_ref.families.ck.model_backward import backward_record
 from fmha_ref.families.ck.model_forward import forward_record
 from fmha_ref.families.ck.options import INSTANCE_OPTIONS, OPTIONS, check_dispatch_options
+from fmha_ref.families.ck.paged_dispatch import choose_paged
 from fmha_ref.families.ck.pasted import PROGRAMS
 from fmha_ref.families.ck.plans.stages import PLANS
 from fmha_ref.families.ck.releases import EVERYTHING, RELEASES, CkRelease
 from fmha_ref.families.ck.same_kernel import kernel_key
-from fmha_ref.families.common import USUAL_FEATURES, refuse_others
+from fmha_ref.families.common import refuse_others
 from fmha_ref.families.interface import Family, Request
 from fmha_ref.families.kernel import PassKernel
 from fmha_ref.problem.errors import BadInput, NotModelled
@@ -58,6 +59,8 @@ def _choose_in_release(request: Request) -> Choice[CkInstance]:
     problem = request.problem
     if request.direction == "backward":
         return choose_backward(spec, problem, alone=request.alone)
+    if problem.paging:
+        return choose_paged(spec, problem, request.placement)
     lse = spec.flag("lse", True)
     if not lse and not request.alone:
         raise BadInput("the backward reads LSE, so lse=false is for the forward alone; give --pass forward")
@@ -83,7 +86,7 @@ def model(request: Request, instance: CkInstance, host_block_n0: int | None = No
 
 def _record(request: Request, instance: CkInstance, host_block_n0: int | None = None) -> PassKernel:
     problem = request.problem
-    refuse_others(request.spec, problem, USUAL_FEATURES)
+    refuse_others(request.spec, problem, FEATURES)
     if isinstance(instance, ForwardInstance):
         _refuse_unmodelled(problem, instance)
     check_dispatch_options(request.spec, problem)
@@ -98,6 +101,7 @@ def _record(request: Request, instance: CkInstance, host_block_n0: int | None = 
         options |= {"pipeline": instance.pipeline, "unfused_keys": build.unfused_keys, "rescale_fma": build.rescale_fma}
         if build.row_sum_fma and skips_rescales(instance):
             options["row_sum_fma"] = True
+        options |= _paged_options(instance)
         corrections = tuple(forward_corrections(build, problem, instance))
         notes = tuple(_forward_notes(problem, build, instance))
         defects = forward_defects(problem, instance, pipeline)
@@ -125,6 +129,13 @@ def buffers_only(request: Request, instance: CkInstance) -> PassKernel:
     return _record(request, instance)
 
 
+def _paged_options(instance: ForwardInstance) -> dict[str, object]:
+    options: dict[str, object] = {"paged": instance.paged} if instance.paged else {}
+    if instance.cache:
+        options["kv_table"] = instance.cache.table
+    return options
+
+
 def _forward_lacks(build: CkBuild, instance: ForwardInstance) -> dict[str, str]:
     form = form_of(instance)
     lacks = {}
@@ -133,6 +144,10 @@ def _forward_lacks(build: CkBuild, instance: ForwardInstance) -> dict[str, str]:
         lacks = {name: f"{instance.pipeline} writes its fmas out" for name in changed if changed[name]}
     if build.release.conditional_rescale and not form.can_skip_rescale:
         lacks["rescale"] = f"{instance.pipeline} always rescales"
+    if not instance.paged:
+        lacks["paged"] = "this problem has no block_table"
+    if not instance.cache:
+        lacks |= dict.fromkeys(("kv_table", "window_pages", "table_reads", "page_offsets"), "only batch prefill has it")
     if not skips_rescales(instance):
         lacks["row_sum_fma"] = "only the conditional rescale leaves that to the compiler"
     return lacks
@@ -153,8 +168,8 @@ def _backward_lacks(request: Request, build: CkBuild, instance: BackwardInstance
 
 
 def _refuse_unmodelled(problem: Problem, instance: ForwardInstance) -> None:
-    if instance.splits and not instance.lse:
-        raise NotModelled("CK's split-KV forward is not modelled with lse=false")
+    if instance.paged and (problem.sink_tokens or (problem.sink_logits and not instance.splits)):
+        raise NotModelled(f"CK's {instance.function} is not modelled with paged KV and this sink")
     if instance.splits and instance.pipeline != "qr":
         raise NotModelled(f"CK's split-KV forward is not modelled on {instance.pipeline}")
     if problem.sink_tokens and instance.splits:
@@ -207,7 +222,8 @@ def builds(arch: str) -> Builds:
             "forward": (
                 *each(pipeline=pipelines, tile=(None,), splits=(None,)),
                 *devices,
-                *each(splits=(1, 2, 4, 8), pipeline=(None,)),
+                *each(splits=(1, 2, 4, 8), pipeline=(None,), paged=(None,)),
+                *each(paged=("pagedkv", "batch_prefill"), splits=(None,), pipeline=(None,)),
             ),
             "backward": (*each(tile_backward=(None,), optdim_backward=(None, "all")), *devices),
         },
@@ -225,6 +241,7 @@ def builds(arch: str) -> Builds:
         # A resolved spec always has `rescale_fma`, and has `row_sum_fma` only if that is true.
         decided_by={
             "splits": ("pipeline", "tile", "pad"),
+            "paged": ("pipeline", "tile", "pad"),
             "row_sum_fma": ("rescale_fma",),
             "optdim_backward": ("optdim",),
         },

@@ -20,10 +20,10 @@ from fmha_ref.families.ck.conditions import (
     no_kernel,
     row_misfit,
 )
-from fmha_ref.families.ck.instances import ForwardInstance, ForwardTile, VLayout, bias_kind
+from fmha_ref.families.ck.instances import PAGED_FUNCTIONS, ForwardInstance, ForwardTile, VLayout, bias_kind
 from fmha_ref.families.ck.releases import DEFAULT_RELEASE, EVERYTHING, RELEASES, CkRelease, release_of
 from fmha_ref.families.ck.table_changes import TableChange
-from fmha_ref.families.ck.tile_tables import ForwardRow, forward_rows
+from fmha_ref.families.ck.tile_tables import ForwardRow, forward_rows, has_paged_tiles
 from fmha_ref.families.spec import Spec
 from fmha_ref.families.tables import record_from
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
@@ -41,19 +41,28 @@ _WHOLE_KEYS = ("qr", "qr_hpad", "qr_async", "qr_tdm")  # Without skpad, seqlen_k
 
 
 def choose_forward(
-    spec: Spec, problem: Problem, *, v_layout: VLayout | None = None, lse: bool = True, heads_first: bool = False
+    spec: Spec,
+    problem: Problem,
+    *,
+    v_layout: VLayout | None = None,
+    lse: bool = True,
+    heads_first: bool = False,
+    paged: str = "",
 ) -> Choice[ForwardInstance]:
     """The instance that `fmha_fwd` launches, or the nearest one with the spec's own `tile` and `pad`.
 
     A `v_layout` of None takes whichever the instances have. `heads_first` says that Q lies as [batch, heads, rows].
+    `paged` names a kernel for paged KV, whose dispatcher searches in the same way.
     """
     tile = options.tile_option(spec, "tile")
     pad = options.forward_pad_option(spec)
     pipeline = options.pipeline_option(spec)
     facts = facts_of(problem, targets.compute_units(spec))
     asked = pipeline == "qr" or receipts.flags_of(spec, "forward").receipt == 1
-    facts |= {"lse": lse, "heads_first": heads_first, "asked": asked}
-    call = _ForwardCall(problem, facts, v_layout)
+    facts |= {"lse": lse, "heads_first": heads_first, "asked": asked, "gfx942": spec.arch == "gfx942"}
+    if paged == "batch_prefill":  # Its only caller is in group mode, and later releases have no other.
+        facts["group"] = True
+    call = _ForwardCall(problem, facts, v_layout, paged)
     path: list[str] = []
     try:
         rows = _bucket(spec, call, pipeline, path)
@@ -75,6 +84,7 @@ class _ForwardCall:
     problem: Problem
     facts: Facts
     v_layout: VLayout | None
+    paged: str
 
     def generated(self, rows: Sequence[ForwardRow]) -> list[ForwardRow]:
         """The rows that have instances with this call's features."""
@@ -98,7 +108,7 @@ class _ForwardCall:
             skpad=pad[1] == "t",
             dpad=pad[2] == "t",
             dvpad=pad[3] == "t",
-            group=problem.varlen,
+            group=bool(facts["group"]),
             mask=bool(facts["mask"]),
             causal_only=causal_only,
             bias=bias,
@@ -136,7 +146,12 @@ def _bucket(spec: Spec, call: _ForwardCall, pipeline: str | None, path: list[str
     splits = options.splits_option(spec)
     if TableChange.TDM_PINGPONG in release.table_changes and table == "gfx125":
         _refuse_new_tdm_pipelines(release, call, splits)
-    rows: Sequence[ForwardRow] = forward_rows(release, table, problem.dtype, splits)
+    is_prefill = bool(call.paged) and not splits
+    if is_prefill and not has_paged_tiles(release):
+        raise NotModelled(f"{PAGED_FUNCTIONS[call.paged]} of {release} is not modelled")
+    rows: Sequence[ForwardRow] = forward_rows(release, table, problem.dtype, splits, call.paged)
+    if is_prefill and not rows:
+        raise NoKernel(f"{release} has no {problem.dtype} tiles of {PAGED_FUNCTIONS[call.paged]} for it")
     if splits and not rows:
         raise NoKernel("its split-KV forward is built for fp16, for bf16, and for fp8 with an O of fp8, not of bf16")
     if not rows:
@@ -144,11 +159,14 @@ def _bucket(spec: Spec, call: _ForwardCall, pipeline: str | None, path: list[str
         raise NoKernel(f"{release} has no {problem.dtype} tiles for it; {DEFAULT_RELEASE} has them for {homes}")
     if splits:
         path.append(f"fmha_fwd_splitkv with {splits} splits, then its combine kernel")
+    elif call.paged:
+        path.append(PAGED_FUNCTIONS[call.paged])
     if call.facts["sink"] and not release.has_sinks:
         raise NoKernel(f"{release} has no sinks; use version={DEFAULT_RELEASE.name}")
     if problem.sink_logits and not release.has_sink_logits:
         raise NoKernel(f"{release} has sink tokens, but no sink logits; use version={DEFAULT_RELEASE.name}")
-    kept = receipts.kept_by(flags.receipt, release, "split" if splits else "forward", problem.dtype, call.facts)
+    api = "split" if splits else call.paged or "forward"
+    kept = receipts.kept_by(flags.receipt, release, api, problem.dtype, call.facts)
     rows = receipts.generated_rows(rows, flags, kept)
     if spec.flag("filtered", False):  # Head dims that have no instance with these features then have no bucket.
         rows = call.generated(rows) or rows
@@ -178,6 +196,10 @@ def _refuse_new_tdm_pipelines(release: CkRelease, call: _ForwardCall, splits: in
     short_queries = facts["max_seqlen_q"] < 640 and facts["batch_times_heads"] >= facts["twice_compute_units"]
     if splits:
         taken_by = "a split-KV pipeline with the tensor DMA"
+    elif call.paged == "batch_prefill":
+        taken_by = "a batch prefill with the tensor DMA"
+    elif call.paged:
+        return
     elif problem.dtype not in ("fp16", "bf16"):
         if (problem.hdim_q, problem.hdim_v) not in ((64, 64), (192, 128), (256, 256)):
             return
@@ -219,6 +241,8 @@ def _length_failure(instance: ForwardInstance, problem: Problem) -> str | None:
     whole_key_tiles = (keys > 0 or takes_no_keys) and keys % instance.bn0 == 0
     if instance.pipeline in _WHOLE_ROWS and not instance.spad and rows % instance.bm0:
         return f"seqlen_q {rows} is not a multiple of {instance.bm0}"
+    if instance.paged and not instance.skpad:
+        return "the lengths of paged keys are read from memory, so only an instance that pads them takes the call"
     if instance.pipeline in _WHOLE_KEYS and not instance.skpad and not whole_key_tiles:
         return f"seqlen_k {keys} is not a positive multiple of {instance.bn0}"
     if instance.pipeline == "qr_async" and instance.skpad and whole_key_tiles:
@@ -229,7 +253,7 @@ def _length_failure(instance: ForwardInstance, problem: Problem) -> str | None:
 def _hdim_failure(instance: ForwardInstance, problem: Problem) -> str | None:
     """A padded head dim must be a multiple of the pipeline's vector, and any other a multiple of the tile's."""
     vectors = {"qr_hpad": 8, "qr_tdm": 8}
-    if instance.release.async_needs_whole_vectors:
+    if instance.release.async_needs_whole_vectors or instance.paged:
         vectors["qr_async"] = 16 if instance.dtype == "fp8" else 8
     whole = instance.bk0max if instance.pipeline == "qr_tdm" else _ROUNDED_HDIMS.get(instance.bk0max, instance.bk0max)
     for name, hdim, padded in (("hdim_q", problem.hdim_q, instance.dpad), ("hdim_v", problem.hdim_v, instance.dvpad)):

@@ -66,10 +66,16 @@ FORMS = {
     ),
 }
 _SPLIT_KV = ForwardForm(masks_key_tail=True, can_skip_rescale=False, guards_bias_rows=True)
+_PAGED = {
+    "pagedkv": ForwardForm(can_skip_rescale=False),
+    "batch_prefill": FORMS["qr_async"]._replace(can_skip_rescale=False),
+}
 
 
 def form_of(instance: ForwardInstance) -> ForwardForm:
     """The form of an instance's pipeline, in its release."""
+    if instance.paged in _PAGED:
+        return _PAGED[instance.paged]
     release = instance.release
     name = "split" if instance.splits else instance.pipeline.removesuffix("_hpad")
     form = _SPLIT_KV if instance.splits else FORMS[name]

@@ -8,12 +8,15 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from fmha_ref.families.ck.releases import CkRelease
+from fmha_ref.families.ck.table_changes import TableChange
 from fmha_ref.problem.problem import DType, Problem
 
 BiasKind = Literal["none", "bias", "alibi"]
 VLayout = Literal["row", "column"]
 Triple = tuple[int, int, int]
 
+# The kernels for paged KV: each value of the option `paged`, and the function that launches that kernel.
+PAGED_FUNCTIONS = {"splitkv": "fmha_fwd_splitkv", "pagedkv": "fmha_fwd_pagedkv", "batch_prefill": "fmha_batch_prefill"}
 ROWS_1D = 64  # query rows in a workgroup of dot_do_o and of convert_dq
 
 
@@ -85,6 +88,20 @@ class ForwardTile:
     occupancy: int  # -1 is no hint
     v_layout: VLayout
     splits: int = 0  # if not 0, a split-KV kernel, which a combine kernel follows
+    paged: str = ""  # with paged KV, a key of PAGED_FUNCTIONS
+
+    @property
+    def function(self) -> str:
+        """The function of CK that launches it."""
+        return PAGED_FUNCTIONS.get(self.paged, "fmha_fwd_splitkv" if self.splits else "fmha_fwd")
+
+
+class PrefillCache(NamedTuple):
+    """The KV cache that an instance of batch prefill is compiled for."""
+
+    page_size: int
+    table: str  # sglang or vllm
+    global_loads: bool  # It loads through 64-bit addresses, and not through a buffer.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +121,7 @@ class ForwardInstance(ForwardTile, Compiled):
     softcap: bool
     skip: bool  # leaves out sequences of at most min_seqlen_q rows
     sink: bool
+    cache: PrefillCache | None = None
 
     @property
     def pad(self) -> str:
@@ -124,10 +142,11 @@ class ForwardInstance(ForwardTile, Compiled):
     def _main_name(self) -> str:
         warps = f"r{self.warps}x1x1"
         words = [
-            "fmha_fwd_splitkv" if self.splits else "fmha_fwd",
+            self.function,
             f"d{self.hdim_q}",
             "fp8bf16" if self.dtype == "fp8" else self.dtype,  # bf16 output, the form that AITER builds
             _mode(self.group),
+            *self._page_words,
             f"b{_by(self.bm0, self.bn0, self.bk0, self.bn1, self.bk1, self.bk0max)}",
             f"{warps}_{warps}_w{_by(*self.warp_qk)}_w{_by(*self.warp_pv)}{_occupancy(self.occupancy)}",
             f"{self.pipeline}_v{self.v_layout[0]}",
@@ -136,8 +155,12 @@ class ForwardInstance(ForwardTile, Compiled):
             _bias(self.bias),
             "mc" if self.causal_only else _flag("mask", self.mask),
         ]
+        if self.paged == "batch_prefill":
+            return "_".join((*words, *self._prefill_words))
         if self.splits:
-            words.append("lse_nsquant_npagedkv")
+            words.append(f"lse_nsquant_{_flag('pagedkv', bool(self.paged))}")
+        elif self.paged:
+            words.append("nlse_nskip_nsquant_pagedkv")
         else:
             words += [_flag("lse", self.lse), _flag("dropout", self.dropout), _flag("skip", self.skip)]
             words.append(self._scaling_word)
@@ -149,6 +172,22 @@ class ForwardInstance(ForwardTile, Compiled):
         if self.release.has_sinks:
             words.append(_flag("sink", self.sink))
         return "_".join(words)
+
+    @property
+    def _page_words(self) -> list[str]:
+        if not (self.cache and self.release.prefill_names_its_cache):
+            return []
+        loads = ["gload" if self.cache.global_loads else "bload"] if self.release.page_offsets == "int64" else []
+        return [f"ps{self.cache.page_size}", *loads]
+
+    @property
+    def _prefill_words(self) -> list[str]:
+        words = [_flag("lse", self.lse), _flag("dropout", self.dropout), self._scaling_word]
+        if TableChange.PREFILL_SINKS in self.release.table_changes:
+            words.append(_flag("sink", self.sink))
+        if self.cache and self.release.prefill_names_its_cache:
+            words += ["linear", self.cache.table]
+        return words
 
     @property
     def combine_name(self) -> str | None:

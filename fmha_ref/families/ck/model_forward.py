@@ -18,6 +18,8 @@ from fmha_ref.families.ck.forward_forms import FIXED_P_SCALE, form_of, skips_res
 from fmha_ref.families.ck.forward_scalars import LateSink, lse_of, read_scalars
 from fmha_ref.families.ck.forward_schedule import refuse_unmodelled_jumps, schedule_of, tile_of, window_of
 from fmha_ref.families.ck.instances import ForwardInstance
+from fmha_ref.families.ck.options import KV_TABLES
+from fmha_ref.families.ck.paged_kv import with_pages
 from fmha_ref.families.ck.split_kv import with_splits
 from fmha_ref.families.common import forward_layouts, optional_inputs, plain_layouts, runs
 from fmha_ref.mx.blocks import element_format
@@ -83,7 +85,9 @@ def forward_record(build: CkBuild, problem: Problem, instance: ForwardInstance) 
         epilogue=epilogue,
         o_cast=Cast(FP32) if problem.dtype.startswith("mx") else build.cast,
     )
-    return with_splits(kernel, build, problem, instance) if instance.splits else kernel
+    if instance.splits:
+        kernel = with_splits(kernel, build, problem, instance)
+    return with_pages(kernel, problem, instance) if instance.paged else kernel
 
 
 def _softmax(build: CkBuild, instance: ForwardInstance) -> OnlineSoftmax:
@@ -158,7 +162,7 @@ def _cast_p(build: CkBuild, instance: ForwardInstance) -> CastP | CastNarrowP:
     if form.p_scale == "blocks" or (form.p_scale == "largest" and instance.dtype != "fp8"):
         least_scale = 1 if instance.table == "gfx125" else 0
         return CastNarrowP(BlockCast(element_format(build.p_format), least_scale))
-    clamps = build.release.clamps_fp8_p and form.softmax == "compiled"
+    clamps = build.release.clamps_fp8_p and form.softmax == "compiled" and not instance.paged
     overflow = Overflow.SATURATE_FINITE if clamps else Overflow.HARDWARE
     if not build.gpu.casts_to_fp8:  # gfx90a casts in software, which saturates.
         overflow = Overflow.SATURATE
@@ -177,7 +181,7 @@ def _guards(build: CkBuild, problem: Problem, instance: ForwardInstance) -> dict
         q = replace(guard(spad, dpad), needs_work=instance.table.startswith("gfx9"))
         k = guard(skpad, dpad)
         v = guard(skpad, dvpad) if instance.v_layout == "row" else guard(dvpad, skpad)
-        if instance.pipeline in ("qr", "qr_hpad"):
+        if instance.pipeline in ("qr", "qr_hpad", "qr_pagedkv"):
             tests_v_rows = v.rows and (instance.v_layout == "column" or instance.splits > 0)
             q, k, v = map(build.loading, (q, replace(k, rows=False), replace(v, rows=tests_v_rows)))
     elif form.loads == "untested":
@@ -220,7 +224,13 @@ def _whole_pairs(row_lengths: tuple[int, ...], slice_: Slice) -> int:
 def _layouts(build: CkBuild, problem: Problem, instance: ForwardInstance) -> tuple[Layout, ...]:
     if problem.dtype.startswith("mx"):
         return _mx_layouts(build, problem, instance.v_layout == "column") + optional_inputs(problem, build.elements)
-    return tuple(layout for layout in forward_layouts(problem, build.elements) if instance.lse or layout.name != "lse")
+    table = KV_TABLES[instance.cache.table if instance.cache else "vllm"]
+    layouts = {layout.name: layout for layout in forward_layouts(problem, build.elements, table)}
+    if not instance.lse:
+        del layouts["lse"]
+    elif instance.group and not problem.varlen:  # The sequences are packed, so a head has the rows of them all.
+        layouts["lse"] = layout_of(problem, "lse", np.float32, Role.OUTPUT, ("head", "batch", "row"))
+    return tuple(layouts.values())
 
 
 def _mx_layouts(build: CkBuild, problem: Problem, column_major_v: bool) -> tuple[Layout, ...]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from fmha_ref.families.ck.instances import PAGED_FUNCTIONS
 from fmha_ref.families.ck.receipts import flags_of
 from fmha_ref.families.ck.releases import CkRelease
 from fmha_ref.families.ck.tile_tables import forward_pipelines
@@ -27,6 +28,8 @@ OPTIONS: Mapping[str, Pass] = {
     # Which instance runs
     "pipeline": "forward",
     "splits": "forward",  # if not 0, the split-KV forward with this many splits
+    "paged": "forward",  # which kernel takes paged KV; see paged_dispatch.py
+    "kv_table": "forward",  # one of KV_TABLES
     "lse": "forward",  # whether the instance stores LSE
     "tile": "both",  # The forward's tile, or the backward's if that runs alone. So too with `pad`.
     "pad": "both",
@@ -45,6 +48,8 @@ INSTANCE_OPTIONS = ("targets", "receipt", "optdim", "receipt_backward", "optdim_
 
 MAX_TILE = 512
 MAX_SPLITS = 128
+# The tensor that holds batch prefill's table, by CK's name for each kind.
+KV_TABLES = {"sglang": "kv_page_indices", "vllm": "block_table"}
 
 # For each revision of the forward's instances, the pad variants that it replaced, by pipeline and usual variant.
 # rocm-libraries #6526 was reverted because its replacement left some shapes without a kernel.
@@ -118,6 +123,8 @@ def check_dispatch_options(spec: Spec, problem: Problem) -> None:
     pipeline_option(spec)
     spec.choice("instances", INSTANCE_LISTS)
     splits_option(spec)
+    spec.choice("paged", PAGED_FUNCTIONS)
+    spec.choice("kv_table", KV_TABLES)
     spec.flag("lse", True)
     tile_option(spec, "tile_backward")
     backward_pad_option(spec, "pad_backward", problem)

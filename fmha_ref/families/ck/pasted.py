@@ -15,6 +15,7 @@ import numpy as np
 from fmha_ref.arith.casts import Rounding
 from fmha_ref.arith.formats import E4M3, Format
 from fmha_ref.arith.gpus import GPUS
+from fmha_ref.families.ck.paged_dispatch import HOST_PAGE_STEP
 from fmha_ref.families.ck.pasted_flags import BACKWARD_FLAGS, FORWARD_FLAGS, RunnerFlags, defaults
 from fmha_ref.families.ck.releases import (
     DEFAULT_RELEASE,
@@ -33,8 +34,10 @@ from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.problem.generate import dense_places
 from fmha_ref.problem.masks import MASK_CODES, Masking, resolve_mask
+from fmha_ref.problem.paging import Paging, shuffled_paging
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import MAX_SEQLEN, MAX_SLICES, DType, Problem
+from fmha_ref.problem.tensors import ceil_div
 
 MAX_MOVES = 2**19  # of rows between sequences, when lengths are drawn
 
@@ -71,7 +74,7 @@ class ExampleRunner:
         if not self.forward:
             unset = ", but with -v=0 it leaves both uninitialised" if flags.text("v", "1") == "0" else ""
             notes.append(f"{self.name} gives the kernel its CPU reference's o and lse{unset}")
-        if stores_no_lse:
+        if stores_no_lse and not problem.paging:
             notes.append(
                 "without -lse=1 the runner's kernel stores no LSE; `run` gives it all the same, unless lse=false"
             )
@@ -97,7 +100,13 @@ class ExampleRunner:
         if splits > 1:
             options["splits"] = str(splits)
             notes.append("a runner built without the fwd_splitkv API, as by default, ignores -num_splits")
-        plain = not (problem.features & {"varlen", "bias", "alibi", "sink_logits"}) and problem.mask == "none"
+        if problem.paging:
+            if not flags.flag("lse"):  # That decides between two kernels, whose bits differ.
+                options["lse"] = "false"
+            notes.append("a runner built without the pagedkv_prefill and fwd_splitkv APIs ignores -page_block_size")
+        plain = (
+            not (problem.features & {"paged_kv", "varlen", "bias", "alibi", "sink_logits"}) and problem.mask == "none"
+        )
         if plain and problem.group > 1 and all(map(flags.flag, ("pack_gqa", "iperm", "operm"))):
             notes.append(
                 "CK 2026's runner folds these grouped heads into seqlen_q; -pack_gqa=0 gives the modelled launch"
@@ -133,6 +142,8 @@ class ExampleRunner:
         seed = flags.integer("seed") % 2**32
         if not seed:
             raise NotModelled("with -seed=0 they differ on every run")
+        if problem.paging:
+            raise NotModelled("the fills of its pools and the order of its pages are not modelled")
         behaviour = self.behaviour(release)
         shares_seed = behaviour.shares_seed
         # The older backward reads -init as a number.
@@ -197,7 +208,7 @@ class ExampleRunner:
         # The runner takes the root in float32, which can differ in the last bit from Python's hdim ** -0.5.
         scale = flags.number("scale_s" if self.forward else "scale") or 1 / float(np.sqrt(np.float32(hdim)))
         dropout_p = flags.number("p_drop")
-        if dropout_p and flags.integer("num_splits") > 1:
+        if dropout_p and (flags.integer("num_splits") > 1 or flags.integer("page_block_size")):
             notes.append("split-KV kernels have no dropout: the runner ignores -p_drop")
             dropout_p = 0
         queries, keys = self._lengths(flags, words, batch, notes)
@@ -208,6 +219,7 @@ class ExampleRunner:
             notes.append(f"{self.name} ignores the sink tokens of -mask")
             sink_tokens = 0
         bias, alibi = _bias_and_alibi(flags, batch, notes)
+        paging = _paging(flags, keys)
         return Problem(
             dtype=dtype,
             heads=heads,
@@ -217,7 +229,8 @@ class ExampleRunner:
             seqlens_q=tuple(queries),
             seqlens_k=tuple(keys),
             starts_q=_starts(flags, "s_qpad", queries),
-            starts_k=_starts(flags, "s_kpad", keys),
+            starts_k=None if paging else _starts(flags, "s_kpad", keys),
+            paging=paging,
             softmax_scale=scale,
             softcap=flags.number("logits_soft_cap"),
             mask=masking.mask,
@@ -298,7 +311,7 @@ def _draw_below(words: Iterator[int], count: int) -> int:
 
 
 def _without_lse(spec: Spec) -> Spec:
-    if spec.family != "ck_tile" or "splits" in spec.options:  # split-KV is modelled only with LSE
+    if spec.family != "ck_tile":
         return spec
     return replace(spec, options={"lse": "false", **spec.options})
 
@@ -323,6 +336,18 @@ def _starts(flags: RunnerFlags, pad_flag: str, lengths: list[int]) -> tuple[int,
     if flags.integer("mode") == 0:
         return None
     return (0, *itertools.accumulate(spans if spans[0] > 0 else lengths))
+
+
+def _paging(flags: RunnerFlags, keys: list[int]) -> Paging | None:
+    """The runner's pool has room for the longest sequence in every row of the table."""
+    page_size = flags.integer("page_block_size")
+    if not page_size:
+        return None
+    if page_size < 0 or page_size % HOST_PAGE_STEP:
+        raise flags.invalid("page_block_size", f"a multiple of {HOST_PAGE_STEP}")
+    if max(_spans(flags, "s_qpad") + _spans(flags, "s_kpad")) > 0:
+        raise BadInput(f"{flags.program} takes no -s_qpad or -s_kpad with -page_block_size")
+    return shuffled_paging(keys, page_size, len(keys) * max(ceil_div(max(keys), page_size), 1))
 
 
 def _dtype(flags: RunnerFlags) -> DType:

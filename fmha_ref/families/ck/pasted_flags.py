@@ -17,7 +17,7 @@ _SHARED_FLAGS = defaults(
     "p_drop=0 drop_seed=1 drop_offset=0"
 )
 FORWARD_FLAGS = _SHARED_FLAGS | defaults(
-    "scale_s=0 s_kpad=-1 logits_soft_cap=0 qscale=n squant=auto vlayout=r lse=0 num_splits=1"
+    "scale_s=0 s_kpad=-1 logits_soft_cap=0 qscale=n squant=auto vlayout=r lse=0 num_splits=1 page_block_size=0"
 )
 BACKWARD_FLAGS = _SHARED_FLAGS | defaults("scale=0 dbias=0 deterministic=0")
 
@@ -32,7 +32,6 @@ _UNMODELLED = {
     "s_knew": ("append-KV", _OFF),
     "cache_batch_idx": ("append-KV", _OFF),
     "rotary_dim": ("rotary embedding", (*_OFF, "-1")),
-    "page_block_size": ("paged KV", _OFF),
     "q_eff_lens": ("a padded batch", (*_OFF, "-1")),
     "kv_eff_lens": ("a padded batch", (*_OFF, "-1")),
 }

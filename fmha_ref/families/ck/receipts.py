@@ -48,7 +48,7 @@ def _optdim_option(spec: Spec, name: str, default: tuple[int, ...]) -> tuple[int
 
 
 def kept_by(receipt: int, release: CkRelease, api: str, dtype: DType, facts: Facts) -> Kept:
-    """`api` is forward, split or backward. Raises NoKernel if the receipt keeps nothing for such a call."""
+    """`api` is forward, split, pagedkv, batch_prefill or backward. Raises NoKernel if nothing is kept for the call."""
     lines = [line for line in receipt_lines(release) if (line["receipt"], line["api"]) == (receipt, api)]
     if not lines:
         return Kept()

@@ -101,6 +101,20 @@ class CkRelease(Release):
     )
     async_lacks_barrier: bool = True  # `qr_async` has a race at head dims 96 and 192.
 
+    # Batch prefill
+    prefill_page_sizes: tuple[int, ...] = (1,)
+    # It counts the entries of the table from the window's first tile, and so takes the keys from 0 on for that tile.
+    misses_window_pages: bool = behaviour(True, "window_pages", "forward", right=False, faulty=True)
+    # The keys beyond a sequence get its last entry of the table (#6932). Otherwise they get the entries that follow.
+    bounds_table_reads: bool = behaviour(False, "table_reads", "forward", unbounded=False, bounded=True)
+    # How a page's offset in the pool is formed:
+    #   int32    in 32 bits
+    #   rebased  in 64 bits if a page holds whole key tiles (#4999)
+    #   int64    also for smaller pages, if the pool is above 2 GiB (#6653)
+    page_offsets: Literal["int32", "rebased", "int64"] = behaviour(
+        "int32", "page_offsets", "forward", int32="int32", rebased="rebased", int64="int64"
+    )
+
     # The backward
     # The deterministic kernel has a fixed number of workers; see persistent.py.
     persistent_deterministic: bool = behaviour(False, "persistent", "backward")
@@ -120,6 +134,11 @@ class CkRelease(Release):
     tests_lse_rows: bool = False  # Loads of LSE and D test the row. Otherwise only the buffer's bound stops them.
     wide_dq_acc_offsets: bool = behaviour(False, "dq_acc_offsets", "backward", int32=False, int64=True)
     dq_acc_layout: str = "A"  # the one that its callers use: A, B or C
+
+    @property
+    def prefill_names_its_cache(self) -> bool:
+        """Whether batch prefill has instances by page size, layout and kind of table. These came together."""
+        return self.prefill_page_sizes != (1,)
 
     def __repr__(self) -> str:
         return f"CK {self.name}"
@@ -168,14 +187,17 @@ AITER_0_1_8 = replace(
 AITER_0_1_10 = replace(
     AITER_0_1_8,
     name="aiter-0.1.10",
-    table_changes=AITER_0_1_8.table_changes | TableChange.D80,
+    table_changes=AITER_0_1_8.table_changes | TableChange.D80 | TableChange.PREFILL_FP8,
     has_sink_logits=True,
     guards_bias_rows=True,
+    prefill_page_sizes=(1, 128, 256, 1024),
+    misses_window_pages=False,
 )
 AITER_0_1_10_POST1 = replace(
     AITER_0_1_10,
     name="aiter-0.1.10.post1",
     table_changes=AITER_0_1_10.table_changes | TableChange.D128_64_ROWS,
+    prefill_page_sizes=(1, 16, 1024),
     wide_dq_acc_offsets=True,
     dq_acc_layout="B",
 )
@@ -186,7 +208,9 @@ AITER_0_1_12 = replace(
     | TableChange.GFX11
     | TableChange.MX
     | TableChange.D64_256_KEYS
-    | TableChange.LATER_RECEIPTS,
+    | TableChange.LATER_RECEIPTS
+    | TableChange.PREFILL_D256,
+    page_offsets="rebased",
     has_sink_gradient=True,
     rounds_bf16_on=("gfx950", "gfx12"),
     async_lacks_barrier=False,
@@ -195,25 +219,43 @@ AITER_0_1_12 = replace(
     skips_sequences_without_queries=False,
     enters_empty_walk=False,
 )
-AITER_0_1_13 = replace(AITER_0_1_12, name="aiter-0.1.13", table_changes=AITER_0_1_12.table_changes | TableChange.FP8_V3)
-AITER_0_1_14 = replace(AITER_0_1_13, name="aiter-0.1.14", sink_tokens_look_ahead=False)
+AITER_0_1_13 = replace(
+    AITER_0_1_12,
+    name="aiter-0.1.13",
+    table_changes=AITER_0_1_12.table_changes | TableChange.FP8_V3,
+    page_offsets="int64",
+)
+AITER_0_1_14 = replace(
+    AITER_0_1_13,
+    name="aiter-0.1.14",
+    table_changes=AITER_0_1_13.table_changes | TableChange.PREFILL_SINKS,
+    sink_tokens_look_ahead=False,
+    bounds_table_reads=True,
+)
 AITER_0_1_15 = replace(
     AITER_0_1_14,
     name="aiter-0.1.15",
-    table_changes=AITER_0_1_13.table_changes | TableChange.TRLOAD_GROUP_MODE | TableChange.D256_TRLOAD,
+    table_changes=AITER_0_1_14.table_changes | TableChange.TRLOAD_GROUP_MODE | TableChange.D256_TRLOAD,
     persistent_in_group_mode=True,
     dq_acc_layout="C",
 )
-AITER_0_1_19 = replace(AITER_0_1_15, name="aiter-0.1.19", conditional_rescale=True)
+AITER_0_1_19 = replace(
+    AITER_0_1_15,
+    name="aiter-0.1.19",
+    table_changes=AITER_0_1_15.table_changes | TableChange.PREFILL_SMALL_GPU,
+    conditional_rescale=True,
+)
 
 # CK of 13 January 2026, as its examples build it.
 CK_2026_01 = replace(
     AITER_0_1_8,
     name="2026.01",
     inferred=False,
-    table_changes=AITER_0_1_8.table_changes | TableChange.D80,
+    table_changes=AITER_0_1_8.table_changes | TableChange.D80 | TableChange.PREFILL_FP8,
     forward_flags=EXAMPLE_FORWARD_FLAGS,
     backward_flags=EXAMPLE_BACKWARD_FLAGS,
+    prefill_page_sizes=(128, 256, 1024),
+    misses_window_pages=False,
 )
 
 # ROCm/composable_kernel c56c6750, of the end of May 2026, which flash-attention's main has pinned since 6 July.

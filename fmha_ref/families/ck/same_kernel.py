@@ -44,6 +44,10 @@ _FORWARD: Mapping[str, Callable[[ForwardInstance, Problem], bool]] = {
     "empty_splits_with_sink": lambda instance, problem: problem.sink_logits,
     "scales_capped_sink_in": lambda instance, problem: problem.sink_logits and instance.softcap,
     "async_lacks_barrier": lambda instance, problem: instance.bk0max in (96, 192),
+    "prefill_page_sizes": lambda instance, problem: problem.paging is not None,
+    "misses_window_pages": lambda instance, problem: problem.paging is not None and problem.windowed,
+    "bounds_table_reads": lambda instance, problem: problem.paging is not None,
+    "page_offsets": lambda instance, problem: problem.paging is not None,
 }
 _BACKWARD: Mapping[str, Callable[[BackwardInstance, Problem], bool]] = {
     "backward_pads_lengths": lambda instance, problem: True,

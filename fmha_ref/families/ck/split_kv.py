@@ -77,20 +77,25 @@ def _padded_splits(splits: int) -> int:
 
 
 def _cut(work: Work, sequence: Sequence, instance: ForwardInstance) -> Work:
-    """Each block of rows once for every split. A split's tiles start at its own first key, aligned or not."""
+    """Each block of rows once for every split.
+
+    A split's tiles start at its own first key, aligned or not. With paged KV they are aligned, to lie in one page.
+    """
     splits = instance.splits
     block, split = np.divmod(np.arange(len(work) * splits), splits)
     work = work.take(block)
     keys_a_split = max(ceil_div(sequence.seqlen_k, splits), 1)
-    k_start = np.maximum(work.k_start, split * keys_a_split)
+    split_start = np.maximum(work.k_start, split * keys_a_split)
     split_end = np.minimum(work.k_end, np.minimum((split + 1) * keys_a_split, sequence.seqlen_k))
-    k_end = k_start + round_up(np.maximum(split_end - k_start, 0), instance.bn0)
+    k_start = split_start // instance.bn0 * instance.bn0 if instance.paged else split_start
+    k_end = k_start + round_up(split_end - k_start, instance.bn0) * (split_end > split_start)
     has_sink = _splits_with_sink((k_end > k_start).reshape(-1, splits), instance.release).ravel()
     return work.with_columns(
         block=work.block * splits + split,
         k_start=k_start,
         k_end=k_end,
         split=split,
+        split_start=split_start,
         split_end=split_end,
         variant=np.where(has_sink, 0, WITHOUT_SINK),
     )

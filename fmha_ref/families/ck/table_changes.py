@@ -27,4 +27,8 @@ class TableChange(Flag):
     SORTED_HEAD_DIMS = auto()  # gfx950's backward tries its head dims in ascending order.
     V3_CAUSAL_ONLY = auto()  # `qr_async_trload_v3` no longer takes a sliding window, which it cannot compute.
     RDNA_RETUNED = auto()  # The forward tiles of gfx11 and gfx12 depend on the features and on the size of the grid.
+    PREFILL_FP8 = auto()  # Batch prefill takes fp8.
+    PREFILL_D256 = auto()  # It takes head dim 256 (#5918 for fp8).
+    PREFILL_SINKS = auto()  # Its instances have a flag for sinks.
+    PREFILL_SMALL_GPU = auto()  # At head dim 256, a gfx942 with few compute units takes fewer keys (#8350 and #8492).
     TDM_PINGPONG = auto()  # gfx1250 has forward pipelines that are not modelled; forward_dispatch.py refuses them.

@@ -46,14 +46,19 @@ def forward_pipelines() -> tuple[str, ...]:
 
 
 @functools.cache
-def forward_rows(release: CkRelease, table: str, dtype: DType, splits: int = 0) -> tuple[ForwardRow, ...]:
-    """The rows of one branch and type, in the dispatcher's order. With `splits`, those of the split-KV forward."""
-    tiles = _read(release, "split_tiles" if splits else "forward_tiles")
+def forward_rows(
+    release: CkRelease, table: str, dtype: DType, splits: int = 0, paged: str = ""
+) -> tuple[ForwardRow, ...]:
+    """The rows of one branch and type, in the dispatcher's order. `splits` and `paged` are as in `ForwardTile`."""
+    if paged and not splits:
+        tiles = [line for line in _read(release, "paged_tiles") if line["paged"] == paged]
+    else:
+        tiles = _read(release, "split_tiles" if splits else "forward_tiles")
     tiles = [line for line in tiles if line["table"] == table and line["dtype"] == dtype]
     rows = []
     for line, variant in product(tiles, _read(release, "forward_variants")):
         if line["variants"] == variant["set"]:
-            tile = record_from(ForwardTile, line | variant, release=release, splits=splits)
+            tile = record_from(ForwardTile, line | variant | {"paged": paged}, release=release, splits=splits)
             needs = parse_conditions(line["needs"]) + parse_conditions(variant["needs"])
             pads = tuple(variant["pads"].split("/"))
             rows.append(Row(tile, needs, parse_conditions(line["when"]), parse_conditions(variant["when"]), pads))
@@ -69,6 +74,11 @@ def backward_rows(release: CkRelease, table: str) -> tuple[BackwardRow, ...]:
             tile = record_from(BackwardTile, line, release=release)
             rows.append(Row(tile, parse_conditions(line["needs"]), parse_conditions(line["when"])))
     return tuple(rows)
+
+
+def has_paged_tiles(release: CkRelease) -> bool:
+    """Whether the release's fmha_fwd_pagedkv and fmha_batch_prefill were read."""
+    return (_TABLES / release.tables / "paged_tiles.txt").exists()
 
 
 def receipt_lines(release: CkRelease) -> list[Line]:

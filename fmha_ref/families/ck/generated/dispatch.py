@@ -52,7 +52,7 @@ def _names_its_kernel(request: Request) -> bool:
     spec = request.spec
     names = _OWN_KERNEL[request.direction] + (("tile", "pad") if request.alone else ())
     is_split = request.direction == "forward" and options.splits_option(spec) > 0
-    return is_split or any(name in spec.options for name in names)
+    return is_split or request.problem.paging is not None or any(name in spec.options for name in names)
 
 
 def _asks_for_more_than_traits(request: Request) -> bool:

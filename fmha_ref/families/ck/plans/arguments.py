@@ -13,10 +13,15 @@ from fmha_ref.families.choice import total_lengths
 from fmha_ref.families.ck.plans.packer import Fields, FieldValue
 from fmha_ref.gpu.plan import Bases
 from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.paging import Paging
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import MX_BLOCK, Tensors, ceil_div, length_tensors
 from fmha_ref.tiles.memory import AttentionMemory
+from fmha_ref.tiles.pool import PACKED_TABLE, TABLE
 
+# The values of two enums of batch prefill.
+_LINEAR_LAYOUT = 1
+_LOOKUP_TABLES = {TABLE: 0, PACKED_TABLE: 1}
 _MASK_TYPES = {"none": 0, "top_left": 1, "bottom_right": 2}
 # Members for what a problem here cannot ask for. They keep CK's defaults.
 _UNUSED = (
@@ -24,15 +29,32 @@ _UNUSED = (
     *("cu_seqlen_q_ptr", "cu_seqlen_k_ptr", "selected_kernel_name", "num_head_q_total", "head_start"),
     *("block_scale_seqstart_q_ptr", "block_scale_seqstart_k_ptr", "block_scale_size_q", "block_scale_size_kv"),
     *("block_table_ptr", "batch_stride_block_table", "page_block_size", "is_gappy", "cache_batch_idx"),
+    *("nblock_stride_kv_block_descale", "nhead_stride_kv_block_descale"),
 )
 
 
-def tables(problem: Problem) -> Tensors:
-    """The arrays from which group mode reads its sequences."""
+def tables(problem: Problem, as_group: bool = False) -> Tensors:
+    """The arrays from which a kernel reads its sequences. `as_group` passes a batch as sequences of one length."""
     found = length_tensors(problem)
+    if problem.paging:
+        del found[TABLE]  # The model lays that out.
+        found |= _paged_tables(problem, problem.paging, problem.varlen or as_group)
     if problem.varlen and problem.dtype.startswith("mx"):
         found["cu_v_scale"] = np.cumsum([0, *ceil_div(np.array(problem.seqlens_k), MX_BLOCK)], dtype=np.int32)
     return found
+
+
+def _paged_tables(problem: Problem, paging: Paging, group: bool) -> Tensors:
+    if not group:
+        return {}
+    lengths = np.array(problem.seqlens_k)
+    counts = {
+        "cu_seqlens_q": problem.seqlens_q,
+        "cu_seqlens_k": lengths,
+        "kv_indptr": ceil_div(lengths, paging.page_size),
+    }
+    found = {name: np.cumsum([0, *each], dtype=np.int32) for name, each in counts.items()}
+    return found | {"kv_last_page_lens": ((lengths - 1) % paging.page_size + 1).astype(np.int32)}
 
 
 def forward_fields(memory: AttentionMemory, bases: Bases, members: Collection[str]) -> Fields:
@@ -52,8 +74,11 @@ def forward_fields(memory: AttentionMemory, bases: Bases, members: Collection[st
     }
     if "o_acc" in memory:
         fields |= _split_fields(memory, bases)
-        del fields["drop_seed_offset"]  # split-KV has no dropout
-    if "scale_p" in members:
+    if "drop_seed_offset" not in members:  # split-KV and paged prefill have no dropout
+        del fields["drop_seed_offset"]
+    if problem.paging:
+        fields |= _page_fields(memory, problem.paging, bases, members)
+    if "scale_p" in members and "q_descale_ptr" not in members:
         return fields | _static_scales(memory)
     for name in "qkv":  # one member takes either MX block scales or a tensor's descale factor
         own = f"{name}_scale" if f"{name}_scale" in memory else f"{name}_descale"
@@ -119,6 +144,43 @@ def _common_fields(memory: AttentionMemory, bases: Bases) -> dict[str, FieldValu
     if problem.alibi:
         fields |= {"bias_ptr": bases["alibi_slopes"], "stride_bias": _stride(memory, "alibi_slopes", "batch")}
     return fields
+
+
+def _page_fields(memory: AttentionMemory, paging: Paging, bases: Bases, members: Collection[str]) -> dict[str, int]:
+    """A page takes the place of a batch entry in the strides of K and V."""
+    table = TABLE if TABLE in memory else PACKED_TABLE
+    fields = {"batch_stride_block_table": _stride(memory, TABLE, "batch"), "page_block_size": paging.page_size}
+    for name in "kv":
+        fields[f"stride_{name}"] = _stride(memory, name, "slot")
+        fields[f"batch_stride_{name}"] = _stride(memory, name, "page")
+    if "kv_indptr" not in members:
+        # In group mode the hosts give the lengths by their sums alone.
+        return fields | {
+            "block_table_ptr": bases[TABLE],
+            "seqlen_k_ptr": 0 if memory.problem.varlen else bases["seqlens_k"],
+        }
+    _check_packed(memory)
+    fields |= {
+        "num_total_pages": paging.pages,
+        "kv_indptr": bases["kv_indptr"],
+        "kv_page_indices": bases[table],
+        "seqstart_k_ptr": 0,
+    }
+    if "kv_lookup_table" not in members:  # It has pages of one key only.
+        rows = {f"stride_{name}": fields[f"batch_stride_{name}"] for name in "kv"}
+        return fields | rows | {"page_block_size": 0, "seqlen_k_ptr": 0}
+    enums = {"kv_lookup_table": _LOOKUP_TABLES[table], "kv_memory_layout": _LINEAR_LAYOUT}
+    return fields | enums | {"kv_last_page_lens": bases["kv_last_page_lens"]}
+
+
+def _check_packed(memory: AttentionMemory) -> None:
+    """A batch can be passed as sequences only if each one's rows follow those of the one before."""
+    problem = memory.problem
+    if problem.varlen or problem.batch == 1:
+        return
+    for name in ("q", "o", "lse", "bias"):
+        if _stride(memory, name, "batch") != problem.max_seqlen_q * _stride(memory, name, "row"):
+            raise BadInput(f"batch prefill takes packed sequences, so {name}'s batch stride must be seqlen_q rows")
 
 
 def _split_fields(memory: AttentionMemory, bases: Bases) -> dict[str, int]:

@@ -24,6 +24,7 @@ _BF16_CAST_FLAGS = {
     "truncate": ("-DCK_TILE_FLOAT_TO_BFLOAT16_DEFAULT=2", "-DCK_TILE_USE_LLVM_BUILTIN_BF16=0"),
     "nearest_away": ("-DCK_TILE_FLOAT_TO_BFLOAT16_DEFAULT=4", "-DCK_TILE_USE_LLVM_BUILTIN_BF16=0"),
 }
+_APIS = ("fwd_splitkv", "fwd_pagedkv", "batch_prefill", "fwd", "bwd")
 # config.hpp overwrites this macro, so -D cannot set it.
 _RAW_ATOMICS = """#include "ck_tile/core/config.hpp"
 #undef CK_TILE_USE_AMD_BUFFER_ATOMIC_ADD_FLOAT
@@ -52,10 +53,8 @@ class CompileUnit:
 
     @property
     def api(self) -> str:
-        """The generator's name for the API that the kernel belongs to."""
-        if self.split_kv:
-            return "fwd_splitkv"
-        return "fwd" if self.stage == "forward" else "bwd"
+        """The function that launches the kernel, without its `fmha_`. The kernel's name begins with that."""
+        return next(api for api in _APIS if self.name.startswith(f"fmha_{api}_"))
 
     @property
     def v3(self) -> bool:
@@ -126,7 +125,7 @@ def _with_raw_atomics(source: str) -> str:
 
 def split_kv_arguments(instance: ForwardInstance, problem: Problem) -> dict[str, str]:
     """The template arguments that the host code would choose for each of the two split-KV stages."""
-    uneven = problem.varlen or problem.max_seqlen_k % (instance.splits * instance.bn0) != 0
+    uneven = problem.varlen or bool(problem.paging) or problem.max_seqlen_k % (instance.splits * instance.bn0) != 0
     plain = instance.hdim_q == 128 and instance.bias == "none" and not instance.mask
     heads_as_rows = plain and problem.host_seqlen_q == 1 and problem.group > 1
     log2_splits = max((instance.splits - 1).bit_length(), 3)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from fmha_ref.families.ck.build import FEATURES
 from fmha_ref.families.ck.instances import BackwardInstance, CkInstance, ForwardInstance
 from fmha_ref.families.ck.plans import arguments
 from fmha_ref.families.ck.plans.build import CompileUnit, build_unit, built_objects, split_kv_arguments
@@ -13,7 +14,6 @@ from fmha_ref.families.ck.plans.packer import Packer
 from fmha_ref.families.ck.plans.release_in_tree import departures, read_release
 from fmha_ref.families.ck.plans.tree import CK_EXAMPLE, CkTree
 from fmha_ref.families.ck.releases import RELEASES, CkRelease
-from fmha_ref.families.common import USUAL_FEATURES
 from fmha_ref.families.plans.owners import AttentionLaunch
 from fmha_ref.families.plans.sources import Sources, find_in_checkout
 from fmha_ref.families.plans.stages import FromCheckout, LaunchPlans, PlanRequest, RealPass, RealStage, find_binary
@@ -63,7 +63,7 @@ def ck_stage(tree: CkTree, unit: CompileUnit, sources: Sources, units: int, grid
         problem = memory.problem
         bases = {name: tensor.allocation.base for name, tensor in memory.tensors.items()}
         fields = fields_of(memory, bases, packer.fields)
-        axes = ("tile", "head", "batch")
+        axes = ("head", "batch", "tile") if unit.api == "batch_prefill" else ("tile", "head", "batch")
         if unit.api == "fwd":
             tiles_last = problem.varlen if unit.v3 else fields["seqlen_k_ptr"]
             axes = ("head", "batch", "tile") if tiles_last else ("head", "tile", "batch")
@@ -79,6 +79,7 @@ def ck_stage(tree: CkTree, unit: CompileUnit, sources: Sources, units: int, grid
             axes=axes,
             # The grid of a persistent kernel has no axes for heads and sequences.
             remapped=launched[axes.index("head")] != problem.heads or launched[axes.index("batch")] != problem.batch,
+            merged_heads=problem.heads // launched[1] if unit.split_kv else 1,
             notes=(f"This CK has arguments that are left at their defaults: {unknown}.",) if unknown else (),
         )
 
@@ -95,7 +96,7 @@ def ck_stages(request: PlanRequest, instance: CkInstance, main_grid: Callable[[i
     stages = tuple(ck_stage(tree, units[name], request.sources, compute_units, grids.get(name)) for name in units)
     if isinstance(instance, BackwardInstance) and instance.persistent:
         stages = tuple(_persistent(stage, tree, instance) if stage.name == "dq_dk_dv" else stage for stage in stages)
-    real = RealPass(stages, arguments.tables(request.problem))
+    real = RealPass(stages, arguments.tables(request.problem, as_group=instance.group))
     if "convert_dq" not in units:
         return real
     packer = Packer(tree, units["dq_dk_dv"], compute_units)
@@ -198,7 +199,7 @@ def _read_bf16_cast(listing: str, options: Mapping[str, object]) -> dict[str, ob
 
 PLANS: LaunchPlans[CkInstance] = LaunchPlans(
     stages=ck_stages,
-    features=USUAL_FEATURES,
+    features=FEATURES,
     default_options=_default_options,
     from_checkout=_from_checkout,
     read_listing=_read_bf16_cast,

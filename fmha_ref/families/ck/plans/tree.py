@@ -22,6 +22,7 @@ CK_EXAMPLE = "example/ck_tile/01_fmha"
 # Where the name of a backward stage goes in the generator's --filter.
 _FILTERS = {"forward": "{}", "dot_do_o": "{}@*@*", "convert_dq": "*@{}@*", "dq_dk_dv": "*@*@{}"}
 _SPLIT_KV_FILTERS = {"forward": "*@{}", "combine": "{}@none"}
+_GENERATOR_APIS = {"fwd_pagedkv": "pagedkv_prefill"}  # where --api has another name than the function
 # Receipt 0 is the generator's default set. Receipt 1 adds the bias-free `qr` forward on gfx9.
 _RECEIPTS = (0, 1)
 _CPP_COMMENTS = r"//.*|/\*[\s\S]*?\*/"
@@ -35,7 +36,7 @@ class Wanted(NamedTuple):
     """One kernel that a generator is asked for."""
 
     name: str  # as the spec's release spells it
-    api: str  # fwd, fwd_splitkv or bwd
+    api: str  # as `CompileUnit.api`
     stage: str
     arch: str
     block_n0: int  # in a backward, the key tile, which some trees put in the name of convert_dq
@@ -117,12 +118,13 @@ class CkTree:
         return next(stored("ck-source", key, generate).glob("*.cpp"))
 
     def argument_fields(self, api: str) -> list[str]:
-        """The names of the members of `fmha_{api}_args`, where `api` is fwd, fwd_splitkv or bwd."""
-        header = self.example / f"fmha_{api[:3]}.hpp"
+        """The names of the members of `fmha_{api}_args`."""
+        header = self.example / ("fmha_bwd.hpp" if api == "bwd" else "fmha_fwd.hpp")
         if not header.is_file():
             raise BadInput(f"{self.root} is no whole tree of CK: it lacks {header.relative_to(self.root)}")
-        # Drop comments and preprocessor lines. A member's name is then the last word before its initialiser.
-        text = re.sub(rf"{_CPP_COMMENTS}|^\s*#.*", "", header.read_text("utf-8-sig"), flags=re.MULTILINE)
+        # Drop comments, dead code and directives. A member's name is then the last word before its initialiser.
+        dropped = rf"{_CPP_COMMENTS}|^\s*#if 0\b[^#]*#endif|^\s*#.*"
+        text = re.sub(dropped, "", header.read_text("utf-8-sig"), flags=re.MULTILINE)
         struct = re.search(rf"struct fmha_{api}_args\s*\{{(.*?)^\}};", text, re.DOTALL | re.MULTILINE)
         if not struct:
             raise BadInput(f"{header} does not define fmha_{api}_args")
@@ -156,7 +158,7 @@ class CkTree:
 
     def _names_like(self, wanted: Wanted) -> list[str]:
         """The generator's instances for the same stage, head dim and type."""
-        start = re.split(r"(?<=_)(?:batch|group|b64)", wanted.name)[0]
+        start = re.split(r"(?<=_)(?:batch(?!_prefill)|group|b64)", wanted.name)[0]
         names = []
         for receipt in _RECEIPTS:
             with tempfile.TemporaryDirectory() as out:
@@ -169,7 +171,7 @@ class CkTree:
         hdim = re.search(r"_d(\d+)", wanted.name)
         filters = _SPLIT_KV_FILTERS if wanted.api == "fwd_splitkv" else _FILTERS
         options = {
-            "--api": wanted.api,
+            "--api": _GENERATOR_APIS.get(wanted.api, wanted.api),
             "--receipt": str(receipt),
             "--optdim": hdim[1] if hdim else "-1",
             "--filter": filters[wanted.stage].format(pattern),
