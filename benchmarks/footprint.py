@@ -1,8 +1,8 @@
 """Start-up time, peak memory and the estimates of time: `python -m benchmarks.footprint [PART...]`.
 
-The parts are start, sanitize, verify, selection and estimates. Each target is a ratio within one run, or a bound on
-memory. Commands run in processes of their own, with a cache folder that starts empty. Unix only. `selection` writes a
-sparse file of 23 GiB, which takes 1.3 GiB of disk.
+The parts are start, sanitize, verify, selection, paged and estimates. Each target is a ratio within one run, or a bound
+on memory. Commands run in processes of their own, with a cache folder that starts empty. Unix only. `selection` writes
+a sparse file of 23 GiB, which takes 1.3 GiB of disk.
 """
 
 import os
@@ -10,6 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +29,16 @@ for x in (q, k, v):
     x[5, :, 7] = np.random.default_rng(0).standard_normal((75600, 128), np.float32)
 assert fmha_ref.check(fmha_ref.forward(q, k, v, kernel="{KERNEL}", batches=[5], heads=[7], rows=range(16)))
 assert fmha_ref.check(sys.argv[1])
+"""
+DECODE = "--pass forward --batch 64 --heads 32 --kv-heads 8 --seqlen-q 1 --seqlen-k 4096 --hdim 128"
+POOL = "--page-size 16 --pages 1310720"  # 40 GiB of K, and as much of V
+DECODE_IN_PYTHON = """
+import sys, fmha_ref
+from fmha_ref.problem.generate import generate, make_problem
+
+paging = {"page_size": 16, "pages": 1310720} if sys.argv[3] == "paged" else {}
+problem = make_problem(64, 32, 8, 1, 4096, 128, **paging)
+fmha_ref.forward(**generate(problem, "forward", 0), kernel=sys.argv[1], backend=sys.argv[2]).memory
 """
 SPOIL = """
 import sys
@@ -80,7 +92,7 @@ def command(cache: Path, line: str) -> Cost:
 def row(label: str, value: float, most: float, unit: str, least: float = 0) -> bool:
     """Print a figure beside its target, and return whether it meets that."""
     meets = least <= value <= most
-    target = f"{least:g} to {most:g}" if least else f"at most {most:.0f}"
+    target = f"{least:g} to {most:g}" if least else f"at most {round(most, 1):g}"
     print(
         f"{label:<78}{value:>7.{2 if unit == 'x' else 0}f} {unit:<4}({target}{'' if meets else ': MISSED'})", flush=True
     )
@@ -142,6 +154,25 @@ def selection(cache: Path) -> list[bool]:
     ]
 
 
+def paged(cache: Path) -> list[bool]:
+    """A decode of 64 sequences of 4,096 keys from a large pool, over the dense one. Each is the better of two runs."""
+    met = []
+
+    def compare(label: str, cost_of: Callable[[str], Cost]) -> None:
+        pairs = [(cost_of("dense"), cost_of("paged")) for _ in range(2)]
+        dense, pool = (min(costs) for costs in zip(*pairs, strict=True))
+        met.append(row(f"paged {label}, over dense ({dense.seconds:.1f} s)", pool.seconds / dense.seconds, 1.3, "x"))
+        met.append(row(f"  its peak, over dense ({dense.peak:.0f} MiB)", pool.peak / dense.peak, 1.3, "x"))
+
+    for kernel, backend in (("generic:gfx942", "model"), (KERNEL, "model"), (KERNEL, "float64")):
+        name = kernel if backend == "model" else backend
+        compare(f"forward, {name}", partial(python, cache, "-c", DECODE_IN_PYTHON, kernel, backend))
+    line = f"run --kernel {KERNEL} {DECODE} --overwrite"
+    compare("run", lambda kind: command(cache, f"{line} {POOL * (kind == 'paged')} -o {cache / kind}.safetensors"))
+    compare("verify", lambda kind: command(cache, f"verify {cache / kind}.safetensors"))
+    return met
+
+
 def estimates(cache: Path) -> list[bool]:
     """The estimate for seeded inputs and one run, over the time that they take. The batch grows with the threads."""
     from fmha_ref.backends.interface import Settings, kernel_of, run
@@ -165,7 +196,7 @@ def estimates(cache: Path) -> list[bool]:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (start, sanitize, verify, selection, estimates)}
+    parts = {part.__name__: part for part in (start, sanitize, verify, selection, paged, estimates)}
     with tempfile.TemporaryDirectory() as folder:
         results = [met for name in sys.argv[1:] or parts for met in parts[name](Path(folder))]
     sys.exit(0 if all(results) else 1)

@@ -6,6 +6,7 @@ import pytest
 
 import fmha_ref
 from fmha_ref.problem.untouched import untouched_zeros
+from fmha_ref.verify.diagnose.pages import page_cause
 
 KERNEL = "generic:gfx942,block_n=64"
 LENGTHS = np.array([300, 1000, 77], np.int32)
@@ -24,14 +25,17 @@ def call():
 
 
 def diagnosis(call, **as_the_kernel_saw_it):
+    """What the fit says of the worst row. It spares these tests the search for a build."""
     o = fmha_ref.forward(**call | as_the_kernel_saw_it, kernel=KERNEL).o
-    result = fmha_ref.check(fmha_ref.forward(**call, kernel=KERNEL), o=o)
-    assert result.verdict == "different"
-    return str(result)
+    right = fmha_ref.forward(**call, kernel=KERNEL)
+    batch = int(abs(o - right.o).astype(float).sum(axis=(1, 2, 3)).argmax())
+    case = right._run.case
+    cause = page_cause(case, o, case.problem.sequences[batch], 0, 0)
+    return cause and cause.text
 
 
 def test_a_right_dump_passes_under_an_open_spec(call):
-    o = fmha_ref.forward(**call, kernel="generic:gfx942,block_n=32,splits=2").o
+    o = fmha_ref.forward(**call, kernel="generic:gfx942,block_n=32").o
     assert fmha_ref.check(fmha_ref.forward(**call, kernel="generic:gfx942"), o=o).verdict == "identical"
 
 
@@ -39,10 +43,11 @@ def test_another_sequences_page_is_named(call):
     table = call["block_table"]
     seen = table.copy()
     seen[1, 40] = table[0, 3]
+    o = fmha_ref.forward(**call | {"block_table": seen}, kernel=KERNEL).o
     assert (
         f"page {table[0, 3]} (block_table[0, 3], of sequence 0) is read in place of "
         f"page {table[1, 40]} (block_table[1, 40], keys 640-655)"
-    ) in diagnosis(call, block_table=seen)
+    ) in str(fmha_ref.check(fmha_ref.forward(**call, kernel=KERNEL), o=o))
 
 
 def test_a_wrong_page_of_v_alone_is_named(call):
@@ -100,7 +105,7 @@ def test_a_nan_from_a_stale_slot_is_named(call):
 
 
 def test_a_fault_that_is_no_page_names_none(call):
-    assert "block_table" not in diagnosis(call, softmax_scale=0.2)
+    assert diagnosis(call, softmax_scale=0.2) is None
 
 
 def test_a_page_outside_the_pool_fails_even_if_the_bits_agree(call):

@@ -24,6 +24,7 @@ _BLOCK_SCORES = 2**16  # a block of the sample is cut down to about so many
 _LEAST_ROWS = 32
 _BUDGET = 2**26  # scores that one search may replay, after which it no longer goes back
 _LIMIT = 2 * _BUDGET  # after which it stops
+_LIMIT_ON_A_FAULT = _BUDGET // 16
 _OVERHEAD = 2**15  # what a replay costs besides its scores
 # A candidate's rank is the square root of its cost, on which chance has about the same effect at any cost. Among many
 # rare values one will seem better by chance, so each adds this much.
@@ -176,7 +177,7 @@ class Descent:
         stage = _Stage(groups, blocks, goal, tried={self.best})
         stage.least = self._rank(stage, self.best, self.cost(self.best, blocks))
         stage.push(_Step(stage.least, 0, self.best, groups, age=0))
-        while stage.queue and self.cost(self.best, blocks) > goal and self._spent <= _LIMIT:
+        while stage.queue and self.cost(self.best, blocks) > goal and self._spent <= self._limit(blocks):
             step = heapq.heappop(stage.queue)
             if step.candidate == self.best or self._may_go_back(blocks):
                 self._take(stage, step)
@@ -219,6 +220,12 @@ class Descent:
     def _rank(self, stage: _Stage, candidate: Candidate, cost: float) -> float:
         rare_values = self._rare.intersection(candidate.spec.options.items())
         return math.sqrt(max(cost - stage.goal, 0)) + _RARE * math.sqrt(len(rare_values))
+
+    def _limit(self, blocks: list[Block]) -> int:
+        """If all that is still missed is a fault, no choice will give it. fp8's own roundings are too large to tell."""
+        misses = [self.miss(self.best, block) for block in blocks]
+        only_faults = all(miss.is_fault for miss in misses if miss.cost)
+        return _LIMIT_ON_A_FAULT if only_faults and self.candidates.case.problem.dtype != "fp8" else _LIMIT
 
     def _may_go_back(self, blocks: list[Block]) -> bool:
         """That is futile if the best candidate is far off somewhere, since the dump then has a fault."""

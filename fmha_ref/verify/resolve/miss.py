@@ -18,6 +18,7 @@ class Miss(NamedTuple):
     cost: float  # One flipped P changes many elements of a row, so each row counts by the logarithm of its misses.
     coarse: bool = False
     far_off: bool = False
+    is_fault: bool = False  # O is far off. Unlike LSE and the gradients, it depends on no convention
     pattern: int = 0  # equal for candidates that miss the same elements
 
     @classmethod
@@ -27,7 +28,8 @@ class Miss(NamedTuple):
         cost = sum(float(np.log2(1 + as_matrix(output.missed).sum(axis=1)).sum()) for output in missing)
         coarse = any(output.count_coarse() > _COARSE * output.missed.size for output in missing)
         pattern = hash(tuple((output.name, output.missed.tobytes()) for output in missing))
-        return cls(cost, coarse, any(map(_is_far_off, missing)), pattern)
+        far_off = [output.name for output in missing if _is_far_off(output)]
+        return cls(cost, coarse, bool(far_off), "o" in far_off, pattern)
 
 
 def _is_far_off(output: Replayed) -> bool:
