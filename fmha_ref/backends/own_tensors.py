@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -34,10 +35,12 @@ def with_own_inputs(case: Case, backend: str | None, settings: Settings) -> Case
     def copy(name: str, x: np.ndarray) -> np.ndarray:
         return sparse_copy(name, x, drawn_rows[name]) if name in drawn_rows else _own_copy(x, threads)
 
-    return replace(_with_copies(case, copy, pages), drawn_rows=drawn_rows)
+    return replace(_with_copies(case, copy, pages, threads), drawn_rows=drawn_rows)
 
 
-def _with_copies(case: Case, copy: Callable[[str, np.ndarray], np.ndarray], pages: np.ndarray | None) -> Case:
+def _with_copies(
+    case: Case, copy: Callable[[str, np.ndarray], np.ndarray], pages: np.ndarray | None, threads: int
+) -> Case:
     """Of a large pool only `pages` are copied, and likely strays. The case itself makes MLA's V, a view of K."""
     problem = case.problem
     if pages is not None:
@@ -48,7 +51,7 @@ def _with_copies(case: Case, copy: Callable[[str, np.ndarray], np.ndarray], page
     tensors = {}
     for name, x in case.tensors.items():
         if name in pool_names(problem) and pages is not None:
-            tensors[name] = sparse_pool(x, pages)
+            tensors[name] = sparse_pool(x, pages, partial(in_blocks, threads=threads))
         elif name in pool_names(problem) or not is_pool(problem, name):
             tensors[name] = copy(name, x)
     return replace(case, tensors=tensors, held_pages=pages)
@@ -66,7 +69,7 @@ def read_whole(case: Case, threads: int) -> Case:
     mapped = {name: x for name, x in case.tensors.items() if is_mapped(x)}
     check_fit(sum(x.nbytes for name, x in mapped.items() if not is_pool(case.problem, name)))
     if mapped:
-        case = _with_copies(case, lambda _, x: _read(x, threads), case.pages_to_copy)
+        case = _with_copies(case, lambda _, x: _read(x, threads), case.pages_to_copy, threads)
     return replace(case, per_head={name: _read(x, threads) for name, x in case.per_head.items()})
 
 

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import zip_longest
 from types import EllipsisType
 from typing import SupportsIndex
@@ -12,6 +12,13 @@ import numpy as np
 BLOCK_ELEMENTS = 2**19  # enough to hide the cost of a call, and few enough for the cache
 
 ArrayBlock = tuple[slice | EllipsisType, ...]  # an index that keeps every axis
+ForEach = Callable[[Callable[[slice], None], list[slice]], object]  # does some work for each block, maybe on threads
+
+
+def in_turn(work: Callable[[slice], None], blocks: list[slice]) -> None:
+    """The `ForEach` without threads."""
+    for block in blocks:
+        work(block)
 
 
 def spans(start: int, stop: int, most: int) -> list[slice]:

@@ -18,7 +18,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fmha_ref.problem.blocks import spans
+from fmha_ref.problem.blocks import ForEach, in_turn, spans
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.masks import resolve_mask
 from fmha_ref.problem.options import MLA_SHAPE, check_choice
@@ -53,7 +53,6 @@ extreme   finite values over 20 octaves, with zeros of both signs, subnormals an
 """
 Fp8 = Literal["ocp", "fnuz"]
 Lengths = int | Iterable[int]
-ForEach = Callable[[Callable[[slice], None], list[slice]], object]  # does some work for each block, maybe on threads
 
 _CHUNK = 1 << 16  # elements made at a time: the temporaries stay in the cache
 _PEAK_OCTAVES = {"q": 2, "k": 1}
@@ -165,7 +164,7 @@ def generate(
     values: Values = "normal",
     fp8: Fp8 = "ocp",
     drawn_rows: Tensors | None = None,
-    for_each: ForEach = lambda work, blocks: list(map(work, blocks)),
+    for_each: ForEach = in_turn,
     held_pages: np.ndarray | None = None,
 ) -> Tensors:
     """Seeded inputs for the pass, except `o` and `lse`, with group mode's lengths. A tensor is the same in every pass.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fmha_ref.problem.blocks import BLOCK_ELEMENTS, spans
+from fmha_ref.problem.blocks import BLOCK_ELEMENTS, ForEach, in_turn, spans
 from fmha_ref.problem.paging import POOLS
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import ELEMENT_TYPES
@@ -55,17 +55,21 @@ def _page_elements(problem: Problem) -> int:
     return problem.paging.page_size * problem.kv_heads * problem.hdim_q
 
 
-def copy_pages(target: np.ndarray, pool: np.ndarray, pages: np.ndarray) -> np.ndarray:
+def copy_pages(target: np.ndarray, pool: np.ndarray, pages: np.ndarray, for_each: ForEach = in_turn) -> np.ndarray:
     """Copy some pages of a pool to the same places in `target`, which may divide a page's axes further."""
-    for some in spans(0, len(pages), max(BLOCK_ELEMENTS // max(pool[0].size, 1), 1)):
-        target[pages[some]] = pool[pages[some]].reshape(-1, *target.shape[1:])
+    words = f"u{pool.itemsize}"
+
+    def copy(some: slice) -> None:
+        target.view(words)[pages[some]] = pool.view(words)[pages[some]].reshape(-1, *target.shape[1:])
         drop_file_pages(pool)
+
+    for_each(copy, spans(0, len(pages), max(BLOCK_ELEMENTS // max(pool[0].size, 1), 1)))
     return target
 
 
-def sparse_pool(pool: np.ndarray, pages: np.ndarray) -> np.ndarray:
+def sparse_pool(pool: np.ndarray, pages: np.ndarray, for_each: ForEach = in_turn) -> np.ndarray:
     """A copy of these pages alone. The others read as zeros."""
-    return copy_pages(untouched_zeros(pool.shape, pool.dtype), pool, pages)
+    return copy_pages(untouched_zeros(pool.shape, pool.dtype), pool, pages, for_each)
 
 
 def unused_slots(problem: Problem, pages: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:

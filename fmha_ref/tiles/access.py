@@ -23,7 +23,7 @@ from fmha_ref.tiles.batch import Batch, Heads
 from fmha_ref.tiles.memory import AttentionMemory
 from fmha_ref.tiles.operand import Operand, OperandView
 from fmha_ref.tiles.ops import Loaded, Ops, Statistics, Tile, widened
-from fmha_ref.tiles.pages import load_keys
+from fmha_ref.tiles.pages import PagedKeys
 from fmha_ref.tiles.sums import flushed
 from fmha_ref.tiles.views import AlikeViews, KeptViews
 from fmha_ref.tiles.work import Rect, WorkRow
@@ -98,6 +98,7 @@ class Tiles:
     def __init__(self, shared: LaunchMemory, ops: Ops, show: Show | None = None) -> None:
         self._shared = shared
         self._show = show
+        self._paged: dict[tuple[Operand, Heads, int], PagedKeys] = {}
         self.tracing = show is not None
         self.ops = ops
         self.memory = shared.memory
@@ -190,16 +191,24 @@ class Tiles:
 
     def _from_pool(self, operand: Operand, at: Batch) -> tuple[np.ndarray, np.ndarray]:
         """`_distinct`, for paged K or V."""
-        group = self.memory.problem.group
-        kv_heads = [(sequence, head // group) for sequence, head in at.heads.members]
-        numbers = {each: n for n, each in enumerate(dict.fromkeys(kv_heads))}
         parts = []
-        for origin, rects in groupby(at.rects, lambda rect: operand.origin(at.heads.sequence, rect.work)):
-            heads = [self.memory.paged_head(operand.name, *each, origin) for each in numbers]
-            keys = np.array([rect.k_start for rect in rects])[:, None] + np.arange(at.first.width)
-            parts.append(load_keys(operand.guard.pages, heads, keys, operand.extent.width))
-        index = np.arange(len(at.rects))[:, None] * len(numbers) + [numbers[each] for each in kv_heads]
-        return widened(parts[0] if len(parts) == 1 else np.concatenate(parts)), index.ravel()
+        for origin, alike in groupby(at.rects, lambda rect: operand.origin(at.heads.sequence, rect.work)):
+            rects = list(alike)
+            keys = self._paged_keys(operand, at.heads, origin, rects)
+            parts.append(keys.load([rect.k_start for rect in rects], at.first.width, operand.extent.width))
+        return widened(parts[0] if len(parts) == 1 else np.concatenate(parts)), keys.index(len(at.rects))
+
+    def _paged_keys(self, operand: Operand, heads: Heads, origin: int, rects: list[Rect]) -> PagedKeys:
+        """The addresses of the whole walks to which these rectangles belong."""
+        start = min(min(rect.k_start, rect.work.k_start) for rect in rects)
+        stop = max(max(rect.k_end, rect.work.k_end) for rect in rects)
+        known = self._paged.get((operand, heads, origin))
+        if known is None or start < known.span.start or stop > known.span.stop:
+            group = self.memory.problem.group
+            kv_heads = [(sequence, head // group) for sequence, head in heads.members]
+            paged = [self.memory.paged_head(operand.name, *each, origin) for each in kv_heads]
+            known = self._paged[operand, heads, origin] = PagedKeys(operand.guard.pages, paged, range(start, stop))
+        return known
 
     def store(self, at: Batch, **tensors: np.ndarray) -> None:
         """Store tiles of [batch, rows, ...], padding included: only a tensor's guard stops the tail.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -168,7 +169,8 @@ def upload(
         if isinstance(tensor, Pool):
             if values.shape[-1] != len(tensor.column_offsets):
                 raise NotModelled(f"this host pads a head dim of {values.shape[-1]}, which it cannot do to a pool")
-            copy_pages(tensor.array, values, np.arange(len(values)) if pages is None else pages)
+            own = np.arange(len(values)) if pages is None else pages
+            copy_pages(tensor.array, values, own, partial(in_blocks, threads=threads))
             continue
         if drawn_rows and name in drawn_rows and not (layout.swizzle or layout.packed):
             index = row_index(values, drawn_rows[name])

@@ -58,20 +58,37 @@ def exact_addresses(head: PagedHead, keys: np.ndarray) -> KeyAddresses:
     return KeyAddresses(entries, offsets, is_real)
 
 
-def load_keys(walk: PageWalk, heads: list[PagedHead], keys: np.ndarray, width: int) -> np.ndarray:
-    """From `keys` of [tiles, block_n], each head's tiles as [tiles x heads, block_n, width], in the pool's type."""
-    pool = heads[0].pool
-    walks = [walk(head, keys.ravel()) for head in heads]
-    offsets = np.stack([each.offsets.reshape(keys.shape) for each in walks], axis=1).ravel()
-    kept = (np.where(each.zeroed, 0, each.counts(pool)) for each in walks)
-    counts = np.stack([each.reshape(keys.shape) for each in kept], axis=1).ravel().clip(max=width)
+class PagedKeys:
+    """Where a kernel finds a span of keys in some heads of a pool. A job works that out once for all its steps."""
 
-    is_inside = (offsets >= 0) & (offsets + counts * pool.itemsize <= pool.allocation.size)
-    is_plain = (counts > 0) & is_inside & (counts <= pool.run_of_columns)
-    places = np.stack([offsets * is_plain, is_plain, counts * is_plain], axis=1)
-    rows = Rectangles(pool.allocation, pool.dtype, (1, width), 0, places).load()[:, 0]
-    for count in np.unique(counts[(counts > 0) & ~is_plain]):
-        others = np.flatnonzero((counts == count) & ~is_plain)
-        addresses = pool.allocation.base + offsets[others, None] + pool.offsets_of_columns(np.arange(count))
-        rows[others, :count] = heads[0].space.gather(addresses, pool.dtype)
-    return rows.reshape(-1, keys.shape[1], width)
+    def __init__(self, walk: PageWalk, heads: list[PagedHead], span: range) -> None:
+        """`heads` has one for each query head. Those of a group share their rows."""
+        numbers = {head: n for n, head in enumerate(dict.fromkeys(heads))}
+        self.span = span
+        self._of_head = np.array([numbers[head] for head in heads])
+        self._pool = heads[0].pool
+        self._space = heads[0].space
+        walks = [walk(head, np.arange(span.start, span.stop)) for head in numbers]
+        self._offsets = np.stack([each.offsets for each in walks])
+        self._counts = np.stack([np.where(each.zeroed, 0, each.counts(self._pool)) for each in walks])
+
+    def index(self, tiles: int) -> np.ndarray:
+        """For each of so many tiles in each query head, which of the distinct ones it is."""
+        return (np.arange(tiles)[:, None] * len(self._offsets) + self._of_head).ravel()
+
+    def load(self, starts: list[int], block_n: int, width: int) -> np.ndarray:
+        """The distinct tiles that start at these keys, as [n, block_n, width] in the pool's type."""
+        pool = self._pool
+        tiles = [slice(start - self.span.start, start - self.span.start + block_n) for start in starts]
+        offsets = np.concatenate([self._offsets[:, tile] for tile in tiles]).ravel()
+        counts = np.minimum(np.concatenate([self._counts[:, tile] for tile in tiles]).ravel(), width)
+
+        is_inside = (offsets >= 0) & (offsets + counts * pool.itemsize <= pool.allocation.size)
+        is_plain = is_inside & (counts <= pool.run_of_columns)
+        places = np.stack([offsets, is_plain, counts], axis=1)
+        rows = Rectangles(pool.allocation, pool.dtype, (1, width), 0, places).load()[:, 0]
+        for count in set(counts[~is_plain].tolist()) - {0}:
+            others = np.flatnonzero((counts == count) & ~is_plain)
+            addresses = pool.allocation.base + offsets[others, None] + pool.offsets_of_columns(np.arange(count))
+            rows[others, :count] = self._space.gather(addresses, pool.dtype)
+        return rows.reshape(-1, block_n, width)

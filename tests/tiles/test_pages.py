@@ -71,6 +71,8 @@ def test_mla_is_attention_whose_v_is_the_start_of_k(backend, dtype):
     shape |= {"dtype": dtype, "kernel": f"{GENERIC},splits=2"}
     dense = seeded(**shape)
     dense.tensors["v"][...] = dense.tensors["k"][..., :512]
+    if dtype == "fp8":
+        dense.tensors["v_descale"] = dense.tensors["k_descale"]
     for page_size in (1, 64):
         paged = seeded(page_size=page_size, v_in_k=True, **shape)
         assert np.shares_memory(paged.tensors["k"], paged.tensors["v"])
