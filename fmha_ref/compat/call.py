@@ -94,14 +94,11 @@ class Call:
         return torch.from_numpy(drawn).to(q.device)
 
 
-class CkCall(Call):
-    """A call with the two short cuts of the hosts around CK: one for no keys, and one for a single query row."""
+class FoldingCall(Call):
+    """A call in which the host makes the heads of a GQA group the rows of one head, if there is a single query row."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Run the model's forward, unless there are no keys."""
-        out_shape = (*q.shape[:-1], v.shape[-1])
-        if not self.options.get("max_seqlen_k", k.shape[-3]):
-            return q.new_zeros(out_shape), q.float().new_full((*q.shape[:-3], q.shape[-2], q.shape[-3]), math.inf)
+        """Run the model's forward on the rows that the kernel gets."""
         heads = q.shape[-2]
         kv_heads = k.shape[-2]
         options = self.options | self.forward_options
@@ -113,7 +110,19 @@ class CkCall(Call):
             raise NotModelled("sink_ptr with one query row and GQA is modelled only in flash_attn_func")
         rows = q.reshape(len(q), kv_heads, heads // kv_heads, -1).transpose(1, 2)  # a group's heads become query rows
         out, lse = super().forward(rows, k, v, bias)
-        return out.transpose(1, 2).reshape(out_shape), lse.reshape(len(q), heads, 1)
+        return out.transpose(1, 2).reshape(len(q), 1, heads, -1), lse.reshape(len(q), heads, 1)
+
+
+class CkCall(FoldingCall):
+    """A call of one of the hosts around CK's forward. They launch no kernel if there are no keys."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Run the model's forward, unless there are no keys."""
+        if self.options.get("max_seqlen_k", k.shape[-3]):
+            return super().forward(q, k, v, bias)
+        hdim_v = v.shape[-2 if v.ndim == 5 else -1]  # a vectorised pool has five axes
+        lse = q.float().new_full((*q.shape[:-3], q.shape[-2], q.shape[-3]), math.inf)
+        return q.new_zeros(*q.shape[:-1], hdim_v), lse
 
 
 class _Attention(torch.autograd.Function):

@@ -112,7 +112,7 @@ def test_the_mxfp8_forward_strays_unless_the_scales_of_k_have_room_for_its_prefe
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda x: run("mha_varlen_fwd", **x, **FORWARD, block_table=torch.zeros(1)), "with block_table"),
+        (lambda x: run("fmha_v3_varlen_fwd", **x, **FORWARD, block_table=torch.zeros(1)), "with block_table"),
         (lambda x: run("mha_fwd", **x, **FORWARD, cu_seqlens_kv=torch.zeros(3)), "with cu_seqlens_kv"),
         (lambda x: run("mha_fwd", **qkv(1, 9, 1, 20), **FORWARD), "multiple of 8"),
         (lambda x: run("mha_fwd", **x, **FORWARD, out=torch.zeros(3)), "out is torch.float32"),

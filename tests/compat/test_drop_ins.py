@@ -26,6 +26,19 @@ SIGNATURES = {
     flash_attn.flash_attn_varlen_func: f"q, k, v, {LENGTHS}, {FA_REST}, block_table=None",
     flash_attn.flash_attn_varlen_kvpacked_func: f"q, kv, {LENGTHS}, {FA_REST}",
     flash_attn.flash_attn_varlen_qkvpacked_func: f"qkv, cu_seqlens, max_seqlen, {FA_REST}",
+    flash_attn.flash_attn_with_kvcache: (
+        "q, k_cache, v_cache, k=None, v=None, rotary_cos=None, rotary_sin=None, cache_seqlens=None, "
+        "cache_batch_idx=None, cache_leftpad=None, block_table=None, softmax_scale=None, causal=False, "
+        "window_size=(-1, -1), softcap=0.0, rotary_interleaved=True, alibi_slopes=None, num_splits=0, "
+        "return_softmax_lse=False"
+    ),
+    aiter.mha_batch_prefill_func: (
+        "q, k, v, cu_seqlens_q, kv_indptr, kv_page_indices, max_seqlen_q, max_seqlen_k, dropout_p=0.0, "
+        "softmax_scale=None, logits_soft_cap=0.0, causal=False, window_size=(-1, -1), alibi_slopes=None, "
+        "deterministic=False, return_lse=False, return_attn_probs=False, out=None, kv_last_page_lens=None, "
+        "block_table=None, seqlen_k=None, q_descale=None, k_descale=None, v_descale=None, kv_block_descale=None, "
+        "sink_ptr=None, sink_size=0"
+    ),
     aiter.flash_attn_func: (
         "q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1, 0), bias=None, "
         "alibi_slopes=None, deterministic=True, return_lse=False, return_attn_probs=False, how_v3_bf16_cvt=1, "
@@ -300,7 +313,6 @@ def _on_gfx950(function, *arguments):
         (lambda: flash_attn.flash_attn_func(*qkv(), softcap=30.0), "softcap"),
         (lambda: flash_attn.flash_attn_func(*qkv(hdim=264)), "up to 256"),
         (lambda: flash_attn.flash_attn_func(*(x.float() for x in qkv())), "float32"),
-        (lambda: flash_attn.flash_attn_with_kvcache(*qkv()), "kvcache"),
         (lambda: _grouped(flash_attn.flash_attn_varlen_func, block_table=starts(0)), "block_table"),
         (lambda: _grouped(flash_attn.flash_attn_varlen_func, longest=8), "max_seqlen_q is 8"),
         (lambda: _grouped(aiter.flash_attn_varlen_func, logits_soft_cap=9.0).sum().backward(), "logits_soft_cap"),

@@ -4,9 +4,11 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fmha_ref.api.keywords import make_case
 from fmha_ref.compat.call import (
     HDIM_MULTIPLE,
     Call,
+    CkCall,
     Keywords,
     Outputs,
     Tensor,
@@ -14,12 +16,18 @@ from fmha_ref.compat.call import (
     group_options,
     window_of,
 )
+from fmha_ref.compat.paged import on_paged_kernel, table_options
 from fmha_ref.compat.target import current
+from fmha_ref.families.aiter.family import CK
 from fmha_ref.families.aiter.host_arguments import value_of, with_call
 from fmha_ref.families.aiter.releases import NEWEST_TAG, release_of
+from fmha_ref.families.aiter.rules import forward_needs
+from fmha_ref.families.interface import Request
+from fmha_ref.families.registry import family_named
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.problem.masks import CAUSAL, UNBOUNDED
+from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.tensors import round_up
 
 _UPSTREAM_NAMES = {"sink_tokens": "window_size[2]", "softcap": "logits_soft_cap"}
@@ -38,6 +46,22 @@ def spec_of(how_v3_bf16_cvt: int | None = 1, num_splits: int = 0) -> Spec:
     if spec.arch == "gfx942" and not is_default and not has_cast:  # on other GPUs AITER replaces the argument
         spec = with_call(spec, {"how_v3_bf16_cvt": how_v3_bf16_cvt})
     return spec.with_options(num_splits=num_splits) if num_splits else spec
+
+
+def narrowed(spec: Spec, family: str, q: Tensor) -> Spec:
+    """The target, narrowed to one of AITER's two families. A target that is not `aiter` stays as it is."""
+    if spec.family != "aiter":
+        return spec
+    options = {name: value for name, value in spec.options.items() if name in family_named(family).options}
+    own_cast = spec.options.get("ck_bf16_cast" if family == CK else "v3_bf16_cast")
+    own = Spec(family, spec.arch, options)
+    if own_cast:
+        own = own.with_options(bf16_cast=own_cast)
+    if family == CK:
+        own = own.with_options(version=release_of(spec).ck.name)
+    if family == CK and q.element_size() == 2 and "filtered" not in options:
+        own = own.with_options(filtered=True)  # AITER builds a module for each set of features
+    return own
 
 
 def call_of(
@@ -60,6 +84,30 @@ def call_of(
     forward["sink_tokens"] = sink_tokens
     lost = tuple(_UPSTREAM_NAMES.get(name, name) for name, value in forward.items() if value)
     return Call(spec, options | {"window": window}, forward | {"sink": None if sink is None else sink.float()}, lost)
+
+
+def with_table(call: Call, block_table: Tensor, k: Tensor) -> Call:
+    """What `mha_varlen_fwd` makes of a call on CK that has a table of pages. It passes no `min_seqlen_q` on."""
+    if "seqlens_q" in call.options or "seqlens_k" in call.options:
+        raise NoKernel("AITER takes no cu_seqlens_q_padded or cu_seqlens_k_padded with block_table")
+    options = table_options(call.spec, block_table, k, call.options)
+    return Call(on_paged_kernel(call.spec, "splitkv"), options, call.forward_options | {"min_seqlen_q": 0})
+
+
+def _paged_call(call: Call, block_table: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Call:
+    """The Python layer chooses between the assembly and CK without a look at the table, which only CK is given."""
+    paged = with_table(replace(call, spec=narrowed(call.spec, CK, q)), block_table, k)
+    options = paged.options | paged.forward_options
+    if call.spec.family == "aiter" and bias is None:
+        problem = make_case("forward", {"q": q, "k": k, "v": v}, None, options).problem
+        if not forward_needs(Request(call.spec, problem, "forward", Placement(), alone=True), release_of(call.spec)):
+            raise NotModelled(
+                "for this call AITER runs fmha_v3_varlen_fwd, which silently ignores block_table, so a GPU would be "
+                f"wrong. To get CK's paged kernel, call mha_varlen_fwd, or model ck_tile:{call.spec.arch}"
+            )
+    if options["max_seqlen_q"] == 1 and options["alibi_slopes"] is None and options["window"] == CAUSAL:
+        paged = replace(paged, options=paged.options | {"window": UNBOUNDED})
+    return CkCall(paged.spec, paged.options, paged.forward_options)
 
 
 def _results(
@@ -203,11 +251,12 @@ def flash_attn_varlen_func(
 ) -> Outputs:
     """Attention on packed sequences, `[total, heads, dim]`. Gives what `flash_attn_func` gives."""
     options = common_options(q, dropout_p, softmax_scale, alibi_slopes, deterministic)
-    options["block_table"] = block_table  # `fmha_ref.forward` refuses one
     options |= group_options("q", cu_seqlens_q, max_seqlen_q, cu_seqlens_q_padded)
     options |= group_options("k", cu_seqlens_k, max_seqlen_k, cu_seqlens_k_padded)
     forward = {"softcap": logits_soft_cap, "min_seqlen_q": min_seqlen_q}
     call = call_of(spec_of(how_v3_bf16_cvt), options, causal, window_size, int(max_seqlen_k), sink_ptr, **forward)
+    if block_table is not None:
+        call = _paged_call(call, block_table, q, k, v, bias)
     if bias is not None:
         bias = two_dimensional(bias)[None, : len(q), : int(cu_seqlens_k.diff().max())]
         call = replace(call, lost=(*call.lost, "bias"))

@@ -10,12 +10,10 @@ from functools import partial
 
 import numpy as np
 
-from fmha_ref.compat.aiter.functions import add_descales, call_of, spec_of, store, two_dimensional
+from fmha_ref.compat.aiter.batch_prefill import batch_prefill
+from fmha_ref.compat.aiter.functions import add_descales, call_of, narrowed, spec_of, store, two_dimensional, with_table
 from fmha_ref.compat.call import HDIM_MULTIPLE, Call, CkCall, Keywords, Tensor, common_options, group_options, torch
 from fmha_ref.families.aiter.family import CK, V3
-from fmha_ref.families.aiter.releases import release_of
-from fmha_ref.families.registry import family_named
-from fmha_ref.families.spec import Spec
 from fmha_ref.mx import from_device
 from fmha_ref.problem.arrays import to_numpy
 from fmha_ref.problem.errors import BadInput, NotModelled
@@ -26,6 +24,8 @@ _FORWARD = f"{_EVERY_PASS} sink_size sink_ptr return_softmax_lse return_dropout_
 _BACKWARD = f"{_EVERY_PASS} dout softmax_lse deterministic dq dk dv rng_state sink d_sink"
 _VARLEN = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k cu_seqlens_q_padded cu_seqlens_k_padded"
 _VARLEN_FORWARD = f"{_FORWARD} {_VARLEN} min_seqlen_q logits_soft_cap"
+_TABLES = "kv_indptr kv_page_indices kv_last_page_lens block_table seqlen_k"
+_BATCH_PREFILL = f"{_FORWARD} {_TABLES} cu_seqlens_q max_seqlen_q max_seqlen_k logits_soft_cap"
 _MXFP8 = "q k v q_scale k_scale v_scale out lse softmax_scale is_causal return_lse"
 
 
@@ -42,23 +42,6 @@ class Operator:
             if argument not in self.modelled.split() and value is not None and value is not False:
                 raise NotModelled(f"{name} with {argument} is not modelled")
         return self.run(arguments)
-
-
-def _spec(family: str, given: Keywords) -> Spec:
-    """The target, narrowed to one of AITER's two families. A target that is not `aiter` stays as it is."""
-    spec = spec_of(given.get("how_v3_bf16_cvt"))
-    if spec.family != "aiter":
-        return spec
-    options = {name: value for name, value in spec.options.items() if name in family_named(family).options}
-    own_cast = spec.options.get("ck_bf16_cast" if family == CK else "v3_bf16_cast")
-    narrowed = Spec(family, spec.arch, options)
-    if own_cast:
-        narrowed = narrowed.with_options(bf16_cast=own_cast)
-    if family == CK:
-        narrowed = narrowed.with_options(version=release_of(spec).ck.name)
-    if family == CK and given["q"].element_size() == 2 and "filtered" not in options:
-        narrowed = narrowed.with_options(filtered=True)  # AITER builds a module for each set of features
-    return narrowed
 
 
 def _call(family: str, given: Keywords) -> Call:
@@ -78,9 +61,9 @@ def _call(family: str, given: Keywords) -> Call:
     window_size = (given["window_size_left"], given["window_size_right"], given.get("sink_size", 0))
     forward = {"softcap": given.get("logits_soft_cap", 0.0), "min_seqlen_q": given.get("min_seqlen_q", 0)}
     causal = given["is_causal"]
-    return call_of(
-        _spec(family, given), options, causal, window_size, _seqlen(given, "k"), given.get("sink_ptr"), **forward
-    )
+    spec = narrowed(spec_of(given.get("how_v3_bf16_cvt")), family, q)
+    call = call_of(spec, options, causal, window_size, _seqlen(given, "k"), given.get("sink_ptr"), **forward)
+    return call if given.get("block_table") is None else with_table(call, given["block_table"], given["k"])
 
 
 def _seqlen(given: Keywords, side: str) -> int:
@@ -92,14 +75,18 @@ def _bias(given: Keywords) -> Tensor | None:
 
 
 def _forward(family: str, given: Keywords) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """`out`, `lse`, dropout's bytes and dropout's state. What was not asked for is empty."""
     if _seqlen(given, "q") == 1 and given.get("alibi_slopes") is None:
         given = given | {"is_causal": False}
     call = _call(family, given)
+    return _forward_results(CkCall(call.spec, call.options, call.forward_options), given)
+
+
+def _forward_results(call: Call, given: Keywords) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`out`, `lse`, dropout's bytes and dropout's state. What was not asked for is empty."""
     q = given["q"]
-    out, lse = CkCall(call.spec, call.options, call.forward_options).forward(q, given["k"], given["v"], _bias(given))
+    out, lse = call.forward(q, given["k"], given["v"], _bias(given))
     if not given["return_softmax_lse"]:
-        lse = lse.new_empty(0)
+        lse = q.new_empty(0, dtype=torch.float32)
     drawn = call.dropout_bytes(q, _seqlen(given, "k")) if given["return_dropout_randval"] else q.new_empty(0)
     state = np.array([call.options.get("dropout_seed", 0), call.options.get("dropout_offset", 0)], np.uint64)
     return store("out", out, given.get("out")), lse, drawn, torch.from_numpy(state.view(np.int64))
@@ -158,7 +145,7 @@ def _mxfp8_forward(given: Keywords) -> None:
     # The kernel prefetches past K's last scales, so it matters whether the caller's buffer has room for that.
     memory = {"k_scale": {"size": given["k_scale"].numel()}, "o": {"strides": given["out"].stride()}}
     options = {"softmax_scale": given["softmax_scale"], "causal": given["is_causal"], "memory": memory}
-    out, lse = Call(_spec(V3, given), options | scales).forward(q, k, v, None)
+    out, lse = Call(narrowed(spec_of(), V3, q), options | scales).forward(q, k, v, None)
     store("out", out, given["out"])
     store("lse", lse, given["lse"])
 
@@ -166,7 +153,8 @@ def _mxfp8_forward(given: Keywords) -> None:
 # By the name in AITER's compiled modules.
 OPERATORS = {
     "mha_fwd": Operator(partial(_forward, CK), f"{_FORWARD} bias"),
-    "mha_varlen_fwd": Operator(partial(_forward, CK), _VARLEN_FORWARD),
+    "mha_varlen_fwd": Operator(partial(_forward, CK), f"{_VARLEN_FORWARD} block_table"),
+    "mha_batch_prefill": Operator(lambda given: _forward_results(batch_prefill(given), given), _BATCH_PREFILL),
     "fmha_v3_fwd": Operator(partial(_forward, V3), f"{_FORWARD} how_v3_bf16_cvt"),
     "fmha_v3_varlen_fwd": Operator(partial(_forward, V3), f"{_VARLEN_FORWARD} how_v3_bf16_cvt"),
     "mha_bwd": Operator(_backward, f"{_BACKWARD} bias dbias"),
