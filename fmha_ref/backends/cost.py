@@ -21,7 +21,6 @@ from fmha_ref.problem.pools import usual_pages
 from fmha_ref.problem.problem import Pass, Problem, Sequence
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import ceil_div, input_names, is_pool, round_up
-from fmha_ref.tiles.launches import launches_of
 from fmha_ref.tiles.memory import AttentionMemory
 
 # The model's multiply-adds a second on one recent x86 core, softmax included, by matrix core.
@@ -31,7 +30,6 @@ _FLOAT64_RATE = 1e10  # multiply-adds a second in its matrix products
 _FLOAT64_SECONDS_A_SCORE = 1e-8  # for its softmax
 _FLOAT64_ROWS_TO_PAY = 16  # In a block of so many rows, reading K and V takes as long as their products.
 _SECONDS_AN_INPUT = 1e-8  # to draw one element
-_SECONDS_A_VIEW = 4e-4  # to walk one launch's addresses in one head of one tensor or split
 _SAMPLED_BLOCKS = 1024
 MOST_TILES = 2**21  # of one head, whose schedule is held whole
 
@@ -51,21 +49,6 @@ def input_seconds(case: CaseLike) -> float:
 def float64_seconds(case: CaseLike) -> float:
     """The time of float64 attention."""
     return _float64_seconds(case.problem, case.pass_, case.selection)
-
-
-def walk_seconds(case: CaseLike, kernel: Kernel) -> float:
-    """The time to walk the kernel's addresses alone, head by head."""
-    return _SECONDS_A_VIEW * _views_of_a_head(kernel) * len(case.selection.slices(case.problem))
-
-
-def _views_of_a_head(kernel: Kernel) -> int:
-    """One for each operand of each launch. Every further split of a workspace is written, and then read."""
-    views = 0
-    for pass_kernel in kernel.passes.values():
-        pipeline = pass_kernel.pipeline
-        views += sum(len(launch.operands) for launch in launches_of(pipeline))
-        views += sum(2 * (layout.extent("split") - 1) for layout in pipeline.layouts)
-    return views
 
 
 def model_seconds(case: CaseLike, kernel: Kernel) -> float:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from fmha_ref.arith import jit
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.backends import model, model_device
-from fmha_ref.backends.cost import check_grid, input_seconds, model_seconds, walk_seconds
+from fmha_ref.backends.cost import check_grid, input_seconds, model_seconds
 from fmha_ref.backends.interface import Settings, kernel_of
 from fmha_ref.cli.flags import CpuFlags, EmulatorFlags, PoolFlags, SourceFlags, flag_name, given_flags
 from fmha_ref.cli.terminal import progress_bar, say
@@ -22,7 +22,7 @@ from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.selection import Selection
 from fmha_ref.tiles.threads import thread_count
 from fmha_ref.workflows.recipe import Recipe
-from fmha_ref.workflows.timing import seconds_here
+from fmha_ref.workflows.timing import seconds_here, walk_seconds
 
 if TYPE_CHECKING:
     from fmha_ref.workflows.pools import Pool
@@ -142,24 +142,27 @@ def working(
 
 
 def walk_addresses(kernel: Kernel, subject: Case | Recipe, yes: bool) -> tuple[MemoryReport, list[str]]:
-    """The report and its notes, from addresses alone. One head is timed first, and its faults end a long walk."""
+    """The report and its notes, from addresses alone. One head goes first, and its faults end a long walk."""
 
     def walk(selection: Selection) -> MemoryReport:
         return model.walk(kernel, subject.problem, subject.placement, selection, getattr(subject, "tensors", {}))
 
     notes = [*subject.notes, *kernel.notes, "addresses only: no values were computed"]
-    heads = subject.selection.slices(subject.problem)
-    sequence, head = heads[-1]  # Its offsets are the largest, so it is the first to overflow.
+    sequences = subject.selection.chosen_sequences(subject.problem)
+    heads = subject.selection.chosen_heads(subject.problem)
+    count = len(sequences) * len(heads)
+    sequence = sequences[-1]
+    head = heads[-1]  # Its offsets are the largest, so it is the first to overflow.
     start = time.process_time()
     last = walk(replace(subject.selection, batches=(sequence.batch,), heads=(head,)))
-    if len(heads) == 1:
+    if count == 1:
         return last, notes
-    seconds = walk_seconds(subject, kernel)
+    seconds = (time.process_time() - start) * count  # at most
+    if seconds > WORTH_SAYING:
+        seconds = walk_seconds(subject, kernel)
     if last.faults and seconds > WORTH_SAYING and not yes:
         place = f"head {head} of batch {sequence.batch}"
-        notes.append(f"only {place} was walked, since it has faults. --yes walks all {len(heads)}, for their counts")
+        notes.append(f"only {place} was walked, since it has faults. --yes walks all {count}, for their counts")
         return last, notes
-    if last.faults:  # These are traced element by element, which only the clock can tell the cost of.
-        seconds = max(seconds, (time.process_time() - start) * len(heads))
     announce(seconds, yes, "Choose a part with --only-batches and --only-heads")
     return walk(subject.selection), notes

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from fmha_ref.backends import cost, interface
+from fmha_ref.backends import cost, interface, model
 from fmha_ref.backends.interface import CaseLike, Settings, kernel_of, spec_of
 from fmha_ref.families.kernel import Kernel
 from fmha_ref.problem.errors import FmhaError
@@ -28,6 +28,30 @@ _CORES_OF_A_GPU = 150  # an H100 computes a large model about as fast as so many
 
 Cost = Callable[[Recipe], float]  # seconds on one core, at the usual rates
 Trial = Callable[[Recipe], float]  # does the work, and gives the seconds that it took
+
+
+def walk_seconds(case: CaseLike, kernel: Kernel, long_enough: float = _LONG_ENOUGH) -> float:
+    """The time to walk the kernel's addresses alone. More and more heads are walked, until that takes long enough.
+
+    No rate would do: the first of some heads that are alike stands for them all, unless it has findings or pages.
+    """
+    problem = case.problem
+    heads = case.selection.chosen_heads(problem)
+    sequences = sorted(case.selection.chosen_sequences(problem), key=lambda each: (each.seqlen_k, each.seqlen_q))
+    count = problem.group
+    while True:
+        some_heads = heads[-count:]
+        length = min(max(count // len(heads), 1), len(sequences))
+        middle = sequences[(len(sequences) - length) // 2 :][:length]  # so as many are alike as in the whole
+        batches = tuple(sorted(each.batch for each in middle))
+        part = replace(case.selection, batches=batches, heads=tuple(some_heads))
+        start = time.process_time()
+        model.walk(kernel, problem, case.placement, part, getattr(case, "tensors", {}))
+        seconds = time.process_time() - start
+        share = length * len(some_heads) / (len(sequences) * len(heads))
+        if share == 1 or (seconds > long_enough and count > problem.group) or seconds > _GROWTH * long_enough:
+            return seconds / share
+        count *= _GROWTH
 
 
 def seconds_here(

@@ -198,13 +198,18 @@ def test_a_quantised_run_is_placed_as_asked(fmha, tmp_path):
         ("sanitize --ck-root .", "--ck-root is for"),
         ("sanitize --seqlen-q 2000000000", "seqlen_q is 2000000000"),
         ("sanitize --seqlen-k 2000000000 --pass backward --addresses-only", "seqlen_k is 2000000000"),
-        ("sanitize --batch 1024 --heads 1024 --addresses-only", "--only-heads"),
+        ("sanitize --batch 1024 --heads 4096 --seqlen-k 131072 --page-size 1024 --addresses-only", "--only-heads"),
     ],
 )
 def test_what_would_be_ignored_or_never_end_is_refused(fmha, monkeypatch, tmp_path, line, cause):
     monkeypatch.chdir(tmp_path)
     done = fmha(f"{line} --kernel ck_tile:gfx950")
     assert (done.status, cause in done.err, list(tmp_path.iterdir())) == (2, True, [])
+
+
+def test_heads_that_are_alike_are_not_announced_as_a_long_walk(fmha):
+    done = fmha("sanitize --addresses-only --batch 256 --heads 64 --seqlen-q 4 --kernel ck_tile:gfx942")
+    assert (done.status, done.err) == (0, "")
 
 
 def test_a_long_walk_stops_at_a_head_with_faults_unless_told_otherwise(fmha, monkeypatch):

@@ -41,3 +41,20 @@ def test_a_long_estimate_is_scaled_from_a_small_trial(monkeypatch, shape, slowdo
 def test_short_work_is_not_timed(monkeypatch):
     recipe = Recipe(make_problem(seqlen_q=512), "both", "ck_tile:gfx942")
     assert estimate(monkeypatch, recipe, 3) == (cost.model_seconds(recipe, kernel_of(recipe)), [])
+
+
+@pytest.mark.parametrize("lengths", [[4] * 4096, list(range(1, 4097)), [1, 2, 3, 4] * 1024])
+def test_a_walk_is_estimated_from_some_heads(monkeypatch, lengths):
+    """In this walk the first head of each length takes 5 ms, and every other 3 microseconds."""
+    clock = [0.0]
+
+    def walk(kernel, problem, placement, selection, tensors):
+        heads = selection.slices(problem)
+        clock[0] += 5e-3 * len({sequence.seqlen_q for sequence, _ in heads}) + 3e-6 * len(heads)
+
+    monkeypatch.setattr(timing.model, "walk", walk)
+    monkeypatch.setattr(timing.time, "process_time", lambda: clock[0])
+    recipe = Recipe(make_problem(heads=256, seqlen_q=lengths), "forward")
+    seconds = timing.walk_seconds(recipe, None)
+    assert clock[0] < 1
+    assert 0.5 < seconds / (5e-3 * len(set(lengths)) + 3e-6 * 4096 * 256) < 2

@@ -18,12 +18,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from fmha_ref.backends.cost import float64_seconds, input_seconds, model_seconds, walk_seconds
+from fmha_ref.backends.cost import float64_seconds, input_seconds, model_seconds
 from fmha_ref.backends.interface import kernel_of
 from fmha_ref.files.plain_files import check_format, errors_about, read_text, reading
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.workflows.grids.point import KEYS, Point, read_value, recipe_of, with_defaults
-from fmha_ref.workflows.timing import WORTH_TIMING, model_pace
+from fmha_ref.workflows.timing import WORTH_TIMING, model_pace, walk_seconds
 
 FORMAT = "fmha-ref-grid/1"
 SUITES = Path(__file__).parents[1] / "suites"
@@ -32,6 +32,7 @@ MAX_POINTS = 10**7
 MAX_DEPTH = 8
 _CHECKED_AT_ONCE = 2000  # points; a clash of keys among the rest is found when its point is reached
 _TIMED_POINTS = 100
+_WALKED_POINTS = 16
 _SECONDS_A_CASE = 0.02  # inputs, layout and the memory report of the smallest problem
 _EMULATOR_SLOWDOWN = 100  # against the model, to an order of magnitude
 _LISTS_IN_A_VALUE = {"window": 1, "block_table": 2}
@@ -137,7 +138,7 @@ class Grid:
 
     def core_seconds(self, indices: Sequence[int], backend: str = "model", values: bool = True) -> float:
         """The seconds that these points take on one core, from a sample. Without `values`, they are only walked."""
-        chosen = _sample(indices, _TIMED_POINTS)
+        chosen = _sample(indices, _TIMED_POINTS if values else _WALKED_POINTS)
         seconds = _SECONDS_A_CASE * len(chosen)
         of_model = []
         for index in chosen:
@@ -145,7 +146,7 @@ class Grid:
             with suppress(NoKernel, NotModelled):  # such a case is skipped before its inputs are made
                 kernel = kernel_of(recipe)
                 if not values:
-                    seconds += walk_seconds(recipe, kernel)
+                    seconds += walk_seconds(recipe, kernel, _SECONDS_A_CASE)
                     continue
                 seconds += input_seconds(recipe) + (float64_seconds(recipe) if backend == "float64" else 0)
                 of_model.append((model_seconds(recipe, kernel), recipe))
