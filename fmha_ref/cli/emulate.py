@@ -23,7 +23,11 @@ def emulate(
     arguments: Annotated[list[str] | None, typer.Argument(help="The program's own arguments.")] = None,
     arch: Annotated[str, typer.Option(help="The GPU to compile for and to emulate.")] = "gfx942",
     configs: Annotated[
-        str, typer.Option(metavar="first|all|N", help="Which configurations of an autotuned kernel are checked.")
+        str,
+        typer.Option(
+            metavar="first|all|N",
+            help="Of an autotuned kernel, check the first configuration that fits, all, or number N (from 0).",
+        ),
     ] = "first",
     waves: Annotated[str, typer.Option(help="How waves take turns: lockstep or to_barrier.")] = "lockstep",
     max_instructions: Annotated[int | None, typer.Option(help="Stop a workgroup after this many instructions.")] = None,

@@ -73,7 +73,11 @@ class _DumpFlags:
     shape: Annotated[list[str] | None, Option(metavar="NAME=1x2x3x4", help="The shape of a raw tensor.")] = None
     map_: Annotated[list[str] | None, Option("--map", metavar="q=NAME", help="The dump's name for a tensor.")] = None
     ignore: Annotated[
-        list[str] | None, Option(metavar="NAME", help="Leave out these entries of the dump, as in ref_out,'*_ck'.")
+        list[str] | None,
+        Option(
+            metavar="NAME",
+            help="Leave out entries of the dump, as in ref_out,'*_ck'; or gaps, the rows between sequences.",
+        ),
     ] = None
 
 
@@ -160,7 +164,8 @@ class SourceFlags:
     aiter_root: Annotated[Path | None, Option(help="Your AITER checkout, in place of the pinned wheel.")] = None
     ck_root: Annotated[Path | None, Option(help="Your Composable Kernel checkout.")] = None
     code_object: Annotated[
-        list[str] | None, Option(metavar="[STAGE=]FILE", help="Your own code object, for the main kernel or for STAGE.")
+        list[str] | None,
+        Option(metavar="[STAGE=]FILE[@SYMBOL]", help="Your own code object, for the main kernel or for STAGE."),
     ] = None
 
     def check_sources(self, backend: str) -> None:
