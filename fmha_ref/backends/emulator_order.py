@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from fmha_ref.backends.interface import Settings
 from fmha_ref.families.plans.owners import AttentionLaunch
 from fmha_ref.families.plans.sources import MAIN_STAGES
-from fmha_ref.gpu.emulator.machine import ascending
 from fmha_ref.gpu.emulator.settings import EmulatorSettings
 from fmha_ref.gpu.plan import Dim3
 from fmha_ref.problem.errors import NotModelled
@@ -43,9 +42,8 @@ class WorkgroupOrder:
         """The workgroups of one launch."""
         if self.only and launch.stage in MAIN_STAGES:
             yield launch.workgroup_at(*self.only)
-        elif launch.remapped:  # Which workgroup has which head is not known, so only batches can be left out.
-            batches = self.selection.batches if launch.extents[2] == self.problem.batch else None
-            yield from (each for each in ascending(launch.grid) if not batches or launch.place_of(each)[2] in batches)
+        elif launch.remapped:
+            yield from launch.needed_by(self.selection, self.problem.batch)
         else:
             for sequence, head in arranged(self.selection.slices(self.problem), self.order):
                 for tile in self._tiles(launch, sequence, head):

@@ -62,10 +62,6 @@ class Paging:
         """A sequence's pages, in the order of its keys."""
         return self.table[batch, : self.entries(seqlen_k)]
 
-    def used_slots(self, seqlens_k: Sequence[int]) -> "UsedSlots":
-        """Which slots hold a key of any of these sequences."""
-        return UsedSlots(self, dict(enumerate(seqlens_k)))
-
     def holds(self, pages: np.ndarray) -> np.ndarray:
         """Which page numbers lie in the pool."""
         return (pages >= 0) & (pages < self.pages)

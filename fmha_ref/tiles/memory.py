@@ -7,7 +7,6 @@ from fmha_ref.atomics.memory import Memory
 from fmha_ref.atomics.space import Allocation
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Problem, Sequence
-from fmha_ref.problem.tensors import is_pool
 from fmha_ref.tiles.pages import PagedHead
 from fmha_ref.tiles.pool import PACKED_TABLE, TABLE, PageTable, Pool
 from fmha_ref.tiles.tensors import AttentionTensor, RaggedLayout, RaggedTensor
@@ -39,7 +38,7 @@ class AttentionMemory(Memory):
     def _tensor(self, layout: Layout, allocation: Allocation) -> AttentionTensor:
         if isinstance(layout, RaggedLayout) and layout.splits:
             return RaggedTensor(layout, allocation, self.problem)
-        if is_pool(self.problem, layout.name):
+        if "page" in layout.axes:
             return Pool(layout, allocation, self.problem)
         if self.problem.paging and layout.name in (TABLE, PACKED_TABLE):
             return PageTable(layout, allocation, self.problem)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fmha_ref.families.aiter.checkout import file_digest, launching, release_for, source_folder
+from fmha_ref.families.aiter.checkout import file_digest, folder_of, launching, release_for, source_folder
 from fmha_ref.families.aiter.host_tables import (
     TABLES,
     Row,
@@ -25,10 +25,12 @@ from fmha_ref.families.plans.change import Breakage, Change, Reach, differing_fi
 from fmha_ref.families.plans.source_text import bare_code
 from fmha_ref.families.plans.sources import MAIN_STAGES, Sources
 from fmha_ref.families.spec import Spec
-from fmha_ref.problem.errors import BadInput
 
 _ARCHS = (*ARCHS, "gfx1250")
-_HOST_CODE = ("csrc/**/*mha*", "csrc/**/mha*/**/*", "hsa/codegen.py", "hsa/*/fmha_v3_*/codegen.py")
+_HOST_CODE = (
+    *("csrc/**/*mha*", "csrc/**/mha*/**/*", "hsa/codegen.py", "hsa/*/fmha_v3_*/codegen.py"),
+    *("csrc/py_itfs_cu/asm_pa*", "csrc/py_itfs_cu/asm_mla*", "csrc/kernels/mla/**/*"),
+)
 _PYTHON_CODE = ("aiter/ops/mha.py", "aiter/ops/attention.py", "aiter/mla.py", "aiter/ops/triton/**/*mha*.py")
 _ALL_KERNELS = (
     "hsa/**/*fmha*/**/*.co",
@@ -65,8 +67,8 @@ class AiterChange(Change[V3Object]):
 
 def change(base: Path, head: Path, archs: Sequence[str]) -> AiterChange | None:
     """None unless both folders are checkouts of AITER."""
-    old = _folder_of(base)
-    new = _folder_of(head)
+    old = folder_of(base)
+    new = folder_of(head)
     if old is None or new is None:
         return None
     archs_here = [arch for arch in _ARCHS if arch in archs]
@@ -93,13 +95,6 @@ def change(base: Path, head: Path, archs: Sequence[str]) -> AiterChange | None:
         ),
         features=("sink_logits",) if any(spec.arch == "gfx1250" for spec, _ in specs) else (),
     )
-
-
-def _folder_of(root: Path) -> Path | None:
-    try:
-        return source_folder(root)
-    except BadInput:
-        return None
 
 
 def _package_root(folder: Path) -> Path:

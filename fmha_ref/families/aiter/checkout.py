@@ -37,6 +37,14 @@ def source_folder(root: Path) -> Path:
     return find_in_checkout(root, (".", "aiter_meta"), "hsa", "--aiter-root", "AITER")
 
 
+def folder_of(root: Path) -> Path | None:
+    """The same, or None if this is no checkout of AITER."""
+    try:
+        return source_folder(root)
+    except BadInput:
+        return None
+
+
 def from_checkout(spec: Spec, problem: Problem, sources: Sources) -> FromCheckout:
     """The release whose files differ least from those under `--aiter-root`. A stated `version` stays."""
     if sources.aiter_root is None:

@@ -12,6 +12,11 @@ from typing import NamedTuple
 from fmha_ref.arith.gpus import GPUS
 from fmha_ref.families.aiter import pasted, rules
 from fmha_ref.families.aiter.host_arguments import with_call
+from fmha_ref.families.aiter.paged import dispatch as paged_dispatch
+from fmha_ref.families.aiter.paged import family as paged
+from fmha_ref.families.aiter.paged.change import change as paged_change
+from fmha_ref.families.aiter.paged.objects import PagedObject
+from fmha_ref.families.aiter.paged.plans import real_pass as paged_pass
 from fmha_ref.families.aiter.plans.stages import PLANS as V3_PLANS
 from fmha_ref.families.aiter.releases import ROWS, VERSIONS, release_of
 from fmha_ref.families.aiter.restate import (
@@ -31,7 +36,7 @@ from fmha_ref.families.ck.instances import CkInstance
 from fmha_ref.families.ck.plans.release_in_tree import read_behaviours
 from fmha_ref.families.ck.plans.stages import PLANS as CK_PLANS
 from fmha_ref.families.ck.plans.stages import checkout_at
-from fmha_ref.families.common import USUAL_FEATURES, refuse_others
+from fmha_ref.families.common import PAGED_FEATURES, USUAL_FEATURES, refuse_others
 from fmha_ref.families.corrections import Correction
 from fmha_ref.families.flash_attn_2.host_window import host_window_defects
 from fmha_ref.families.interface import Family, Request, fingerprint_of
@@ -61,6 +66,7 @@ _CORRECTIONS = {
 OPTIONS: dict[str, Pass] = {
     **v3.FAMILY.options,
     **ck.FAMILY.options,
+    **paged.OPTIONS,
     "v3_bf16_cast": "both",
     "ck_bf16_cast": "both",
     "num_splits": "forward",
@@ -91,6 +97,8 @@ class Route(NamedTuple):
 
 def choose(request: Request) -> Choice[KernelInstance]:
     """What the family that AITER takes would pick."""
+    if paged_dispatch.takes(request.spec, request.problem):
+        return paged_dispatch.choose(request)
     route = _route(request)
     path = list(route.changes)
     other = None if _host_is_pytorch(request) else rules.other_kernel(route.request, release_of(request.spec))
@@ -114,6 +122,8 @@ def choose(request: Request) -> Choice[KernelInstance]:
 
 def model(request: Request, instance: KernelInstance) -> PassKernel:
     """The model of the family that is taken, on the call as AITER changed it."""
+    if isinstance(instance, PagedObject):
+        raise paged.refusal(instance)
     if isinstance(instance, UnmodelledKernel):
         raise NotModelled(f"AITER runs {instance.name} for this call, which is not modelled")
     refuse_others(request.spec, request.problem, USUAL_FEATURES)
@@ -145,6 +155,8 @@ def model(request: Request, instance: KernelInstance) -> PassKernel:
 
 def buffers_only(request: Request, instance: KernelInstance) -> PassKernel:
     """The stand-in of the family that is taken."""
+    if isinstance(instance, PagedObject):
+        return paged.buffers_only(request, instance, tuple(OPTIONS))
     route = _route(request)
     stand_in = family_named(route.family).buffers_only
     if isinstance(instance, UnmodelledKernel) or stand_in is None or route.request.problem != request.problem:
@@ -180,6 +192,7 @@ def _lacking_options(request: Request, route: Route, inner: PassKernel) -> dict[
     other = CK if route.family == V3 else V3
     foreign = {*family_named(other).options, _CAST_OPTIONS[other]} - set(family_named(route.family).options)
     lacks = dict.fromkeys(foreign, reason) | dict(inner.lacks)
+    lacks |= dict.fromkeys(paged.OPTIONS, "it is for paged decode and MLA")
     if "bf16_cast" in inner.lacks:
         lacks[_CAST_OPTIONS[route.family]] = inner.lacks["bf16_cast"]
     asks_for_splits = request.spec.integer("num_splits", 0, least=0) > 0
@@ -306,6 +319,8 @@ def builds(arch: str) -> Builds:
 
 
 def _stages(request: PlanRequest, instance: KernelInstance) -> RealPass:
+    if isinstance(instance, PagedObject):
+        return paged_pass(request, instance)
     if request.direction == "forward" and request.problem.host_seqlen_k == 0:
         raise NotModelled("with no keys AITER launches no forward kernel, so there is none to run")
     if isinstance(instance, V3Object):
@@ -323,6 +338,8 @@ def _other_objects(instance: KernelInstance, sources: Sources) -> Iterable[str]:
 
 def _from_checkouts(spec: Spec, problem: Problem, sources: Sources) -> FromCheckout:
     """AITER's checkout gives the release, and CK's the behaviours in which it is not the CK of that release."""
+    if paged_dispatch.takes(spec, problem):
+        return paged.from_checkout(spec, sources)
     of_aiter = V3_PLANS.from_checkout(spec, problem, sources)
     if sources.ck_root is None:
         return of_aiter
@@ -341,7 +358,11 @@ FAMILY = Family(
     with_call=with_call,
     programs={"test_mha.py": pasted.parse_test_mha},
     plans=LaunchPlans(
-        stages=_stages, features=USUAL_FEATURES, from_checkout=_from_checkouts, other_objects=_other_objects
+        stages=_stages,
+        features=(*USUAL_FEATURES, *PAGED_FEATURES),
+        from_checkout=_from_checkouts,
+        other_objects=_other_objects,
     ),
+    change=paged_change,
     torch_library="aiter",
 )

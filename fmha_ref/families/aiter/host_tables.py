@@ -90,23 +90,24 @@ def rows_unlike_their_twins(hsa: Path, arch: str) -> list[str]:
     twins: dict[Row, Row] = {}
     places = []
     for number, cells in _template_lines(path.read_text("utf-8-sig"), "forward"):
-        row = _row("forward", cells, _place(path, number))
+        row = _row("forward", cells, place_of(path, number))
         if twins.setdefault(replace(row, file="", symbol="", tile=None), row) != row:
             places.append(row.place)
     return places
 
 
-def _place(path: Path, number: int) -> str:
+def place_of(path: Path, number: int) -> str:
+    """A line of a table, as messages name it."""
     return f"{'/'.join(path.parts[-4:])}:{number}"
 
 
 @lru_cache(maxsize=64)
 def _parse(path: Path, table: str, text: str) -> tuple[Row, ...]:
-    lines = _csv_lines(path, text) if path.suffix == ".csv" else _template_lines(text, table)
+    lines = csv_lines(path, text) if path.suffix == ".csv" else _template_lines(text, table)
     rows = []
     for number, cells in lines:
         try:
-            row = _row(table, cells, _place(path, number))
+            row = _row(table, cells, place_of(path, number))
         except ValueError as error:
             raise UnreadableTable(f"cannot read the table {path}: in line {number}, {error}") from None
         if cells.get("lse") != "0":  # fmha-ref always asks for LSE
@@ -114,12 +115,12 @@ def _parse(path: Path, table: str, text: str) -> tuple[Row, ...]:
     return tuple(rows)
 
 
-def _csv_lines(path: Path, text: str) -> Iterator[tuple[int, Mapping[str, str]]]:
+def csv_lines(path: Path, text: str) -> Iterator[tuple[int, Mapping[str, str]]]:
     """Each row's line number and cells. AITER's generator drops comments in the styles of C, Python and assembly."""
     bare = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), text)
     lines = [(number, line) for number, line in enumerate(bare.splitlines(), 1) if line.strip(" \t,")]
     rows = [(number, [cell.strip() for cell in next(csv.reader([line]))]) for number, line in lines]
-    if not rows or "co_name" not in rows[0][1]:
+    if not rows or {"co_name", "knl_file"}.isdisjoint(rows[0][1]):
         raise UnreadableTable(
             f"cannot read the table {path}: its first line must name the columns, with commas between them"
         )

@@ -1,6 +1,6 @@
 """What a family gives `review`: what differs between two checkouts of its library, and which kernels that reaches."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, Literal, NamedTuple, TypeVar
@@ -48,6 +48,10 @@ class Change(Generic[InstanceT]):
     def reach(self, base: InstanceT | None, head: InstanceT) -> Reach | None:
         """From what the two sides dispatch one call to. None if both launch the same. It builds nothing."""
         raise NotImplementedError
+
+    def paged_calls(self, spec: Spec) -> Sequence[Mapping[str, object]]:
+        """If the spec's kernels are paged: the kinds of call to try, as options of `make_problem` but for the keys."""
+        return ()
 
 
 def differing_files(base: Path, head: Path, patterns: Iterable[str], read: Callable[[Path], object]) -> list[str]:

@@ -1,5 +1,6 @@
 """Which head of which sequence each workgroup of a real kernel owns, so that the emulator can tell a stray access."""
 
+import itertools
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -70,6 +71,13 @@ class AttentionLaunch(KernelLaunch):
         place = {"tile": tile, "head": head, "batch": batch}
         x, y, z = self.axes
         return place[x], place[y], place[z]
+
+    def needed_by(self, selection: Selection, batch: int) -> Iterator[Dim3]:
+        """If `remapped`: the workgroups to run. Which has which head is not known, so only batches can be left out."""
+        batches = selection.batches if self.extents[2] == batch else None
+        for z, y, x in itertools.product(*map(range, reversed(self.grid))):
+            if not batches or self.place_of((x, y, z))[2] in batches:
+                yield x, y, z
 
     def _by_axis(self, numbers: Dim3) -> Dim3:
         place = dict(zip(self.axes, numbers, strict=True))

@@ -70,6 +70,8 @@ def make_plan(
 
 def bind(pipeline: Forward | Backward, real: RealPass, case: Case, earlier: Tensors) -> AttentionPlan:
     """Lay the case out as the pipeline does, and point the real kernels at it."""
+    if real.make_plan and isinstance(pipeline, Forward):
+        return real.make_plan(pipeline, case)
     tensors = {**case.tensors, **earlier, **real.tables}
     memory = host.lay_out(pipeline, case.problem, _with_tables(case.placement, real), tensors)
     host.upload(memory, tensors, case.drawn_rows, pages=case.pages_to_copy)

@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 from fmha_ref.families.kernel import Direction
-from fmha_ref.families.plans.owners import AttentionLaunch
+from fmha_ref.families.plans.owners import AttentionLaunch, AttentionPlan
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.spec import Spec
 from fmha_ref.gpu.code_object import CodeObject
+from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import Tensors
+from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.memory import AttentionMemory
 
 InstanceT = TypeVar("InstanceT")
@@ -30,12 +32,16 @@ class Binary(NamedTuple):
     symbol: str
 
 
+def _left_to_the_pass(memory: AttentionMemory) -> AttentionLaunch:
+    raise NotImplementedError("a stage without a launch needs `RealPass.make_plan`")
+
+
 class RealStage(NamedTuple):
     """A real kernel that has been found or built. `launch` points it at the tensors of a run."""
 
     name: str
     binary: Binary
-    launch: Callable[[AttentionMemory], AttentionLaunch]
+    launch: Callable[[AttentionMemory], AttentionLaunch] = _left_to_the_pass
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,8 @@ class RealPass:
     stages: tuple[RealStage, ...]
     tables: Tensors = field(default_factory=dict)  # arrays that the host prepares, such as cu_seqlens_q
     workspace_bytes: int = 0  # if not 0, dq_acc has this size, and lies right behind the table `workspace`
+    # For a forward whose host converts the inputs or merges the results: it makes the whole plan itself.
+    make_plan: Callable[[Forward, Case], AttentionPlan] | None = None
 
 
 class PlanRequest(NamedTuple):

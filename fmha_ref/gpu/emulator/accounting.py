@@ -181,7 +181,7 @@ class Accounts:
         landing = landing._replace(padding=not source.writing and source.share.pads(index))
         for fate, chosen in landing.fates(used, real=False, scratch=tensor.layout.scratch):
             self._record(source, fate.kind(source.writing), elements[chosen])
-            if tensor.wraps and fate is not Fate.PADDING:
+            if tensor.wraps:
                 self._record(source, "offset_wrap", elements[chosen][_wrapped(source, addresses[chosen], runs)])
 
     def _reach(self, tensor: Tensor, ends: np.ndarray) -> None:
