@@ -32,7 +32,7 @@ def ck(tmp_path):
 @pytest.fixture
 def few_edges(monkeypatch):
     """For a review that runs in this process."""
-    monkeypatch.setattr("fmha_ref.workflows.review.review.EDGES", edges.EDGES[:2])
+    monkeypatch.setattr(edges, "EDGES", edges.EDGES[:2])
 
 
 def files_of(*roots):

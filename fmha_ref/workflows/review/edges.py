@@ -1,7 +1,7 @@
 """Small problems that reach the edges of a kernel: its tails, its empty cases, and the limits of its addressing."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import KEY_SIDE, axis_names, logical_shapes, round_up
 from fmha_ref.workflows.recipe import POISON, Recipe
+from fmha_ref.workflows.review.paged_edges import PAGED_EDGES, PagedEdge
 from fmha_ref.workflows.review.survey import Call, Lengths
 
 _MATRICES = {"forward": ("q", "k", "v", "o"), "backward": ("q", "k", "v", "o", "do", "dq", "dk", "dv")}
@@ -82,6 +83,20 @@ class Edge:
     exact_lengths: bool = False  # It is not worth running with the nearest lengths that a kernel takes.
     is_far: bool = False  # It needs a tensor that spans 2 GiB or more.
 
+    def recipe(self, call: Call, reaches: Callable[[Recipe], bool]) -> Recipe | None:
+        """The edge as this kind of call, with the nearest lengths that reach the kernel. None if there are none."""
+        is_group = isinstance(call.lengths[0], tuple)
+        if isinstance(self.seqlen_q, tuple) and not is_group:
+            return None
+        for seqlen_q, seqlen_k in dict.fromkeys(_nearest_lengths(self, call)):
+            try:
+                recipe = _recipe(self, call, seqlen_q, seqlen_k, is_group)
+                if reaches(recipe):
+                    return recipe
+            except FmhaError:  # such as strides for a packed type
+                continue
+        return None
+
 
 # Those that show most for their time come first.
 EDGES = (
@@ -128,19 +143,9 @@ EDGES = (
 )
 
 
-def recipe_at(edge: Edge, call: Call, reaches: Callable[[Recipe], bool]) -> Recipe | None:
-    """The edge as this kind of call, with the nearest lengths that reach the kernel. None if there are none."""
-    is_group = isinstance(call.lengths[0], tuple)
-    if isinstance(edge.seqlen_q, tuple) and not is_group:
-        return None
-    for seqlen_q, seqlen_k in dict.fromkeys(_nearest_lengths(edge, call)):
-        try:
-            recipe = _recipe(edge, call, seqlen_q, seqlen_k, is_group)
-            if reaches(recipe):
-                return recipe
-        except FmhaError:  # such as strides for a packed type
-            continue
-    return None
+def edges_of(call: Call) -> Sequence[Edge | PagedEdge]:
+    """Those that suit a kind of call."""
+    return PAGED_EDGES if "page_size" in call.options else EDGES
 
 
 def _nearest_lengths(edge: Edge, call: Call) -> Iterator[tuple[Lengths, Lengths]]:

@@ -17,7 +17,7 @@ from fmha_ref.problem.printing import shell_line
 from fmha_ref.workflows.pools import WORKERS_DIED, Pool
 from fmha_ref.workflows.recipe import Recipe
 from fmha_ref.workflows.recipe_flags import flags_of, flags_of_sources
-from fmha_ref.workflows.review.edges import EDGES
+from fmha_ref.workflows.review.edges import edges_of
 from fmha_ref.workflows.review.report import KernelReport, Regression, Review
 from fmha_ref.workflows.review.survey import AnyChange, Call, Survey, Touched, survey
 from fmha_ref.workflows.review.trial import Outcome
@@ -73,6 +73,7 @@ def review(changes: Sequence[AnyChange], pool: Pool, options: Options) -> Review
         found.not_run += change.not_run
         found.notes += change.notes
         found.regressions += map(_of_breakage, change.broken)
+    found.not_run = [file for file in found.not_run if file not in found.files]  # Another family runs those.
     active = [change for change in changes if change.specs]
     for number, change in enumerate(active):
         now = time.time()
@@ -218,7 +219,7 @@ class _Runs:
         if done.is_late:
             return
         was_settled = self._is_settled(kernel)
-        self._reports[kernel].add(EDGES[done.task.edge].name, done.outcome, done.seconds)
+        self._reports[kernel].add(edges_of(done.task.call)[done.task.edge].name, done.outcome, done.seconds)
         if done.outcome and done.outcome.status == "unchecked":
             self._found.unchecked.append(done.outcome.reasons[0])
         if done.outcome and done.outcome.status == "traded" and not self._found.trades:
@@ -256,14 +257,17 @@ class _Runs:
 
 def _tasks_of(number: int, touched: Touched) -> Iterator[Task]:
     usual, *others = touched.calls
-    unlike = {
-        (call.options["hdim"], call.options.get("mask"), isinstance(call.lengths[0], tuple)): call
-        for call in reversed(others)
-    }
-    for edge in range(len(EDGES)):
+    unlike = {_traits(call): call for call in reversed(others)}
+    for edge in range(len(edges_of(usual))):
         yield Task(number, usual, edge)
         if edge < _EDGES_OF_OTHER_CALLS:
             yield from (Task(number, call, edge) for call in list(reversed(unlike.values()))[:_OTHER_CALLS])
+
+
+def _traits(call: Call) -> tuple[object, ...]:
+    """Calls that differ in one of these may take other paths through one kernel. Only paged ones state their rows."""
+    options = (call.options.get(name) for name in ("hdim", "mask", "heads", "seqlen_q"))
+    return (*options, isinstance(call.lengths[0], tuple))
 
 
 def _of_death(task: Task) -> Done:

@@ -8,7 +8,9 @@ from functools import partial
 
 from fmha_ref.problem.errors import FmhaError
 from fmha_ref.problem.generate import make_problem
+from fmha_ref.problem.paging import shuffled_paging
 from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.pools import usual_pages
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.workflows.recipe import Recipe
@@ -71,10 +73,22 @@ def _sides(problem: Problem) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 
 def _with_lengths(problem: Problem, rows: tuple[int, ...], keys: tuple[int, ...]) -> Problem:
-    """Without gaps between sequences."""
+    """Without gaps between sequences. Pages are scattered anew, and a large pool keeps its size."""
     starts_q, starts_k = ((0, *itertools.accumulate(side)) if problem.varlen else None for side in (rows, keys))
     bias = problem.bias and (1 if problem.varlen else len(rows), problem.heads)
     alibi = problem.alibi and (len(rows),)
+    paging = problem.paging
+    if paging:
+        pages = None if usual_pages(problem) is None else paging.pages
+        paging = shuffled_paging(keys, paging.page_size, pages, paging.v_in_k)
+        starts_k = None
     return replace(
-        problem, seqlens_q=rows, seqlens_k=keys, starts_q=starts_q, starts_k=starts_k, bias=bias, alibi=alibi
+        problem,
+        seqlens_q=rows,
+        seqlens_k=keys,
+        starts_q=starts_q,
+        starts_k=starts_k,
+        bias=bias,
+        alibi=alibi,
+        paging=paging,
     )

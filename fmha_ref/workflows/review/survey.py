@@ -166,7 +166,8 @@ def _kind(call: Call) -> str:
 
 
 def _calls(spec: Spec, direction: Direction, change: AnyChange) -> Iterator[tuple[Call, Problem]]:
-    for options, all_lengths in _kinds_of_call(direction, change):
+    paged = [(dict(options), _LENGTHS[:1]) for options in change.paged_calls(spec)]
+    for options, all_lengths in paged or _kinds_of_call(direction, change):
         for lengths in all_lengths:
             call = Call(spec, direction, options, lengths)
             try:

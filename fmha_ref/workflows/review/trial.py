@@ -146,6 +146,8 @@ def _judge_alone(head: Run, threads: int | None) -> Outcome:
 def _faults_of_its_kind(kernel: Kernel, case: Case) -> set[str]:
     """The tensors that the release's nearest kernel gets wrong too, if sequences are empty or tensors are placed."""
     problem = case.problem
+    if problem.paging:  # Such a kernel's stand-in knows nothing of its addresses.
+        return set()
     if 0 not in (*problem.seqlens_q, *problem.seqlens_k) and not (case.placement.tensors or case.drawn_rows):
         return set()
     return {fault.tensor for fault in walk(kernel, problem, case.placement, case.selection).faults}
@@ -162,7 +164,8 @@ def _judge_against(head: Run, base: Run, follows_model: bool, threads: int | Non
     if (old_faults or mended) and not (new_faults or wrong or head_is_wrong):
         return Outcome("mended", reasons=(*(in_words(fault.key) for fault in old_faults), *mended))
     # Where addresses overflow, one wrong result is not worse than another.
-    is_noise = base_is_wrong and bool(head.case.placement.tensors or head.case.drawn_rows)
+    has_far_pages = head.case.pages_to_copy is not None
+    is_noise = base_is_wrong and bool(head.case.placement.tensors or head.case.drawn_rows or has_far_pages)
     # A hazard that has gone makes up for no stray access and no wrong output.
     only_hazards = not wrong and all(fault.pairs for fault in new_faults)
     has_mended_a_fault = any(only_hazards or not fault.pairs for fault in old_faults)

@@ -3,13 +3,16 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 import fmha_ref
+from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import DoesNotBuild, NotModelled
 from fmha_ref.workflows.pools import check_version
 from fmha_ref.workflows.recipe import Recipe
-from fmha_ref.workflows.review.edges import EDGES, recipe_at
+from fmha_ref.workflows.review.edges import edges_of
+from fmha_ref.workflows.review.paged_edges import PagedEdge
 from fmha_ref.workflows.review.shrink import smallest
 from fmha_ref.workflows.review.survey import AnyChange, Call, Dispatcher
 from fmha_ref.workflows.review.trial import Outcome, Trial
@@ -24,7 +27,7 @@ class Task(NamedTuple):
 
     kernel: int  # its index among the touched ones
     call: Call
-    edge: int  # its index in `EDGES`, whose functions do not pickle
+    edge: int  # its index in `edges_of(call)`, whose functions do not pickle
 
 
 class Done(NamedTuple):
@@ -66,10 +69,13 @@ class Job:
 
     def _reaches(self, call: Call) -> _Reaches:
         """A test of whether a problem goes to the kernel that this call goes to."""
-        head = Dispatcher(call.spec, call.direction, self.change.head)
-        base = Dispatcher(call.spec, call.direction, self.change.base)
+
+        @cache
+        def dispatchers(spec: str) -> list[Dispatcher]:
+            return [Dispatcher(Spec.parse(spec), call.direction, side) for side in (self.change.head, self.change.base)]
 
         def kernel_of(recipe: Recipe) -> str | None:
+            head, base = dispatchers(str(recipe.kernel))
             try:
                 now = head(recipe.problem, recipe.placement).instance
             except NotModelled:
@@ -89,12 +95,15 @@ class Job:
         if start > self.deadline:
             return Done(task, is_late=True)
         reaches = self._reaches(task.call)
-        recipe = recipe_at(EDGES[task.edge], task.call, reaches)
+        edge = edges_of(task.call)[task.edge]
+        recipe = edge.recipe(task.call, reaches)
         if recipe is None:
             return Done(task)
         recipe, outcome = self._judge(recipe, reaches, threads)
-        is_far_fault = outcome.kind in ("new finding", "wrong output") and EDGES[task.edge].is_far
-        if is_far_fault and self._mends_an_ordinary_problem(task.call, reaches, threads):
+        is_fault = outcome.kind in ("new finding", "wrong output")
+        if is_fault and isinstance(edge, PagedEdge) and edge.needs_base and not outcome.has_base:
+            outcome = Outcome("not run", reasons=(f"a new kernel fails on {edge.name}, as many released ones do",))
+        elif is_fault and edge.is_far and self._mends_an_ordinary_problem(task.call, reaches, threads):
             outcome = outcome._replace(status="traded")
         return Done(task, recipe, outcome, time.time() - start)
 
@@ -112,8 +121,8 @@ class Job:
         return recipe, outcome
 
     def _mends_an_ordinary_problem(self, call: Call, reaches: _Reaches, threads: int | None) -> bool:
-        edges = [edge for edge in EDGES if not edge.is_far][:_EDGES_FOR_A_TRADE]
-        recipes = filter(None, (recipe_at(edge, call, reaches) for edge in edges))
+        edges = [edge for edge in edges_of(call) if not edge.is_far][:_EDGES_FOR_A_TRADE]
+        recipes = filter(None, (edge.recipe(call, reaches) for edge in edges))
         return any(self._trial.judge(recipe, threads, always_base=True).status == "mended" for recipe in recipes)
 
     def _shrunk(self, done: Done, threads: int | None) -> Done:
