@@ -9,10 +9,11 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any, NoReturn, TypeVar
 
+from fmha_ref.api.device_pools import fetch_pages, stand_ins
 from fmha_ref.files import paged_names
 from fmha_ref.files.page_tables import are_rows, table_of_rows
 from fmha_ref.files.paged import PagedCall, paged_call
-from fmha_ref.files.pool_layouts import Stated
+from fmha_ref.files.pool_layouts import COUNTS, Stated
 from fmha_ref.problem.arrays import Array, to_numpy
 from fmha_ref.problem.case import Case, infer_problem
 from fmha_ref.problem.errors import BadInput, NotModelled
@@ -103,11 +104,11 @@ def make_case(pass_: Pass, arrays: Mapping[str, Array], kernel: str | None, keyw
         raise BadInput(f"{name} is for paged KV, which needs block_table, or kv_indptr with kv_page_indices")
     if arrays["v"] is None and not is_paged:
         raise BadInput("v is missing. Only a paged call can leave it out, for MLA or with K and V in one tensor")
-    tensors = _tensors({name: x for name, x in arrays.items() if name != "v" or x is not None}, given)
+    arrays = {name: x for name, x in arrays.items() if name != "v" or x is not None}
     fields = problem_fields({name: given.get(name) for name in OPTION_KEYWORDS})
-    paged = _paged_call(tensors, given) if is_paged else None
+    paged = _paged_call(arrays, given) if is_paged else None
+    tensors = paged.tensors if paged else _tensors(arrays, given)
     if paged:
-        tensors = paged.tensors
         fields["v_in_k"] = paged.v_in_k
     problem = infer_problem(tensors, **fields)
     for name in DESCALES:
@@ -123,6 +124,7 @@ def make_case(pass_: Pass, arrays: Mapping[str, Array], kernel: str | None, keyw
         placement=paged.placed(stated, tensors) if paged else _placement(problem, tensors, stated),
         selection=selection_of(given.get("batches"), given.get("heads"), given.get("rows")),
         unstated=frozenset({"deterministic"} - given.keys()),
+        notes=paged.notes if paged else (),
         held_pages=paged.held_pages if paged else None,
     )
 
@@ -137,19 +139,29 @@ def _by_our_names(given: Mapping[str, Any]) -> dict[str, Any]:
     return {ours: given[name] for ours, name in theirs.items()}
 
 
-def _paged_call(tensors: Tensors, given: Mapping[str, Any]) -> PagedCall:
-    """Unlike a dump, a pool has its slots before its heads unless the call says otherwise."""
-    counts = {name: given.get(name) for name in ("page_size", "kv_heads", "hdim_v", "pool_pages")}
-    for name, count in counts.items():
-        if count is not None and not (isinstance(count, Integral) and 1 <= int(count) <= MAX_PAGES):
-            raise BadInput(f"{name} is {count!r}; it must be a whole number from 1 to 2^31")
-    has_vectors = tensors["k"].ndim == 5 and "v" in tensors
-    layout = given.get("kv_layout", "NHD" if tensors["k"].ndim >= 4 and not has_vectors else None)
-    call = paged_call(tensors, Stated(layout=layout and str(layout), **counts))
+def _paged_call(arrays: Mapping[str, Array], given: Mapping[str, Any]) -> PagedCall:
+    zeros = stand_ins({**given, **arrays})
+    tensors = _tensors({name: zeros.get(name, x) for name, x in arrays.items()}, {**given, **zeros})
+    stated = _stated(tensors, given)
+    if zeros:
+        fetch_pages(zeros, {**given, **arrays}, paged_call(tensors, stated))
+    call = paged_call(tensors, stated)
     if {"2p", "p2"} <= {pools.layout[:2] for pools in call.pools}:
         shape = list(tensors["k"].shape)
         raise BadInput(f"k has shape {shape}, so its pages may come first or second: give kv_layout=2pshd or p2shd")
     return call
+
+
+def _stated(tensors: Tensors, given: Mapping[str, Any]) -> Stated:
+    """Unlike a dump, a pool has its slots before its heads unless the call says otherwise."""
+    counts = {}
+    for name in given.keys() & COUNTS:
+        if not (isinstance(given[name], Integral) and 1 <= given[name] <= MAX_PAGES):
+            raise BadInput(f"{name} is {given[name]!r}; it must be a whole number from 1 to 2^31")
+        counts[name] = int(given[name])
+    has_vectors = tensors["k"].ndim == 5 and "v" in tensors
+    layout = given.get("kv_layout", "NHD" if tensors["k"].ndim >= 4 and not has_vectors else None)
+    return Stated(None if layout is None else str(layout), None, **counts)
 
 
 def _tensors(arrays: Mapping[str, Array], given: Mapping[str, Any]) -> Tensors:

@@ -40,7 +40,9 @@ def case_of_dump(dump: Dump, log: Log) -> Case:
     sources = _sources(entries, scopes, dump.header, log)
     log_missing_files(dump, sources, log)
     missing = [name for name in "qkv" if name not in names.unpacked(sources)]
-    if missing and not _is_paged(sources):
+    if _is_paged(sources):  # its pools have other names, and MLA has no v
+        missing = [] if sources.keys() & {"q", "q_nope"} else ["q"]
+    if missing:
         raise BadInput(
             f"the dump has no {', '.join(missing)}. It has {listing(entries)}. "
             f"Name each tensor as in --map {missing[0]}=NAME"

@@ -11,7 +11,7 @@ from fmha_ref.files.dump_options import StoredOptions
 from fmha_ref.files.dump_types import is_wide, restore_types
 from fmha_ref.files.entries import Entries
 from fmha_ref.files.paged import POOL_NAMES, PagedCall, check_cache_type, paged_call
-from fmha_ref.files.pool_layouts import LOGICAL, Stated
+from fmha_ref.files.pool_layouts import COUNTS, LOGICAL, Stated
 from fmha_ref.problem.blocks import BLOCK_ELEMENTS, spans
 from fmha_ref.problem.case import infer_problem
 from fmha_ref.problem.errors import BadInput
@@ -35,14 +35,12 @@ def read_paged(tensors: Tensors, orders: Mapping[str, str], stored: StoredOption
     """`orders` are the layouts that are stated for single tensors."""
     layout = orders.get("q") or log.hints.layout or stored.layout()
     queries = {name: _rows_first(name, tensors[name], layout) for name in _QUERIES if name in tensors}
-    if not queries:
-        raise BadInput("the dump has no q. Name it as in --map q=NAME")
     element = next(iter(queries.values())).dtype
     of_k = [orders[name] for name in ("k", "k_cache", "kv", "kv_cache") if name in orders]
     stated = Stated(
         layout=of_k[0] if of_k else stored.word("kv_layout"),
         v_layout=orders.get("v") or orders.get("v_cache"),
-        **{name: stored.count(name) for name in ("page_size", "kv_heads", "hdim_v", "pool_pages")},
+        **{name: stored.count(name) for name in COUNTS},
     )
 
     def narrowed(pages: np.ndarray) -> np.ndarray:
@@ -52,6 +50,7 @@ def read_paged(tensors: Tensors, orders: Mapping[str, str], stored: StoredOption
     if stored.of_case_file:
         return call
     _log_layouts(call, log)
+    log.notes += call.notes
     _, rows, heads, _ = (1, *call.tensors["q"].shape)[-4:]
     if layout is None and call.tensors["q"].ndim == 4 and not call.is_decode and rows * heads > 1:
         log.offer("q is stored as [batch, heads, seqlen, dim]", "--layout bhsd", replace(log.hints, layout="bhsd"))

@@ -39,6 +39,13 @@ class PagedCall:
     pools: Sequence[Pools]  # how they were read, and then the other ways that fit
     is_decode: bool  # q was [batch, heads, dim]
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What the user should know of the conversion."""
+        if not self.pools[0].layout.endswith("x"):
+            return ()
+        return ("the cache is vectorised. The kernel gets its values in the layout of the instance that is named",)
+
     def placed(self, placement: Placement, tensors: Tensors) -> Placement:
         """The placement with the strides of these tensors and the size of the table, where it states none."""
         if self.packed_entries and "kv_page_indices" not in placement.tensors:
@@ -54,7 +61,7 @@ def paged_call(given: Tensors, stated: Stated, retype: Retype | None = None) -> 
     is_decode = q.ndim == 3 and "cu_seqlens_q" not in given
     if is_decode:
         q = q[:, None]
-    if q.ndim not in (3, 4):
+    if q.ndim not in (3, 4) or not q.shape[-1]:
         raise BadInput(f"q has shape {list(q.shape)}; it must be [batch, seqlen, heads, dim] or [batch, heads, dim]")
     batch = given["cu_seqlens_q"].size - 1 if "cu_seqlens_q" in given else len(q)
     if batch < 1:
@@ -67,8 +74,6 @@ def paged_call(given: Tensors, stated: Stated, retype: Retype | None = None) -> 
     cached = pools[0].k.shape[0]
     if not {"block_table", "kv_indptr", "cache_batch_idx"} & given.keys() and cached < batch:
         raise BadInput(f"q has {batch} sequences, but the cache has only {cached}")
-    if 0 in parts["k"][0].shape:
-        raise BadInput(f"the cache has shape {list(k.shape)}; it must not be empty")
     held = _held_pages(given, stated, parts["k"][0])
     tensors = {name: x for name, x in given.items() if name not in _CONSUMED} | _descales(given)
     tensors |= {name: _pool(columns, q.dtype, stated.pool_pages) for name, columns in parts.items()}
@@ -122,6 +127,8 @@ def _stored_pools(given: Tensors) -> tuple[np.ndarray, np.ndarray | None]:
     for name in caches or new:
         if given[name].ndim <= 1:
             raise BadInput(f"{name} has {given[name].size} values and no shape: give it as in --shape {name}=9x16x8x64")
+        if not given[name].size:
+            raise BadInput(f"{name} has shape {list(given[name].shape)}; a cache must not be empty")
     return parts["kv" if "kv" in parts else "k"], parts.get("v")
 
 
@@ -277,6 +284,8 @@ def _descales(given: Tensors) -> Tensors:
     """MLA has one scale for K and V."""
     scales = {name: given[name] for name in (*DESCALES, "kv_descale") if name in given}
     for name, x in scales.items():
+        if x.dtype.kind in "OUSc":
+            raise BadInput(f"{name} is {x.dtype}; it must be a number")
         if x.size != 1:
             raise NotModelled(f"{name} has shape {list(x.shape)}: a scale for each head or token is not modelled")
     if "kv_descale" in scales:

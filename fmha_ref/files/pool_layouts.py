@@ -15,6 +15,7 @@ import numpy as np
 from fmha_ref.problem.errors import BadInput
 
 LOGICAL = "pshd"
+COUNTS = ("page_size", "kv_heads", "hdim_v", "pool_pages")  # the numbers among what can be `Stated`
 _OF_K = {5: ("phdsx",), 4: (LOGICAL, "phsd"), 3: ("phd", "psd"), 2: ("pd",)}  # by rank, the likeliest first
 _OF_V_BESIDE_VECTORS = {4: "phds", 5: "phsdx"}
 _OF_BOTH = ("2pshd", "p2shd", "2phsd", "p2hsd")

@@ -64,6 +64,26 @@ def test_torch_tensors_and_the_fixture_s_oracle(tmp_path):
         oracle.assert_golden(q, k, o=-o, **keywords)
 
 
+@pytest.mark.parametrize("name", ["pa_fwd_asm", "2, pages", "tokens", "mla view", "two pools"])
+def test_of_a_pool_on_a_gpu_only_some_pages_are_fetched(name, monkeypatch):
+    """The CPU's tensors stand in for a GPU's."""
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr("fmha_ref.api.device_pools.is_on_a_gpu", torch.is_tensor)
+    monkeypatch.setattr("fmha_ref.api.device_pools.SMALL_POOL", 0)
+    call = dict(EVERY_CALL[name])
+    for key, x in call.items():
+        if getattr(x, "dtype", None) == BF16:
+            call[key] = torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
+    if name == "mla view":
+        call["v"] = call["k"][..., :512]
+    arrays, keywords = calls.arguments(call)
+    result = fmha_ref.forward(*arrays, kernel=KERNEL, **keywords)
+    assert_same_bits(result.o.view(torch.int16).numpy().view(BF16), o_of(name))
+    case = result._run.case
+    assert case.tensors["k"].any(axis=(1, 2, 3)).tolist() == [page in TABLE for page in range(7)]
+    assert ("mla" in case.problem.features) == (name in MLA_CALLS)
+
+
 def test_an_ambiguous_layout_names_its_flag_and_outputs_do_not_choose(tmp_path, fmha):
     q = np.tile(Q, (1, 1, 4, 1))  # 16 heads, so that the page size could be the KV heads
     table = np.pad(TABLE, ((0, 0), (0, 20)))
