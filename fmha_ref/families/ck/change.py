@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from fmha_ref.families.ck import targets
-from fmha_ref.families.ck.instances import BackwardInstance, CkInstance
+from fmha_ref.families.ck.instances import BackwardInstance, CkInstance, ForwardInstance
 from fmha_ref.families.ck.plans.build import check_syntax
 from fmha_ref.families.ck.plans.marks import FORWARD_GENERATOR
 from fmha_ref.families.ck.plans.stages import checkout_at
@@ -25,7 +26,27 @@ _SOURCES = ("include/ck_tile/**/*.*", f"{CK_EXAMPLE}/**/*.*pp", f"{CK_EXAMPLE}/*
 _RECEIPTS: dict[Direction, tuple[int, ...]] = {"forward": (100, 200, 600, 2, 4), "backward": (300, 400, 600, 2, 4)}
 _API_HEADERS: dict[Direction, str] = {"forward": '#include "fmha_fwd.hpp"', "backward": '#include "fmha_bwd.hpp"'}
 _OTHER_APIS = re.compile("splitkv|appendkv|pagedkv|batch_prefill")
+_PAGED_CALLS: tuple[dict[str, object], ...] = (
+    {"seqlen_q": 20, "mask": "bottom_right"},
+    {"seqlen_q": 150, "mask": "bottom_right", "window": (50, 7)},
+    {"seqlen_q": 1},
+)
 _OTHER_PIPELINE = 5  # added to the distance of a pipeline that a kernel names, but does not select
+
+
+class _PagedKernel(NamedTuple):
+    """It is tried only if one of its own headers differs."""
+
+    headers: str  # a pattern
+    page_sizes: tuple[int, ...]  # A release that lacks one has no kernel for it.
+    splits: int | None = None
+
+
+_PAGED = {
+    "splitkv": _PagedKernel("splitkv|page_block_navigator", (128,), splits=3),
+    "pagedkv": _PagedKernel("pagedkv|page_block_navigator", (128,)),
+    "batch_prefill": _PagedKernel("batch_prefill|scatter_gather|kvcache_layout|kv_load_mode", (16, 1, 128, 1024)),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,8 +58,12 @@ class CkChange(Change[CkInstance]):
 
     def reach(self, base: CkInstance | None, head: CkInstance) -> Reach | None:
         """The nearest change of any stage."""
-        if head.launched is None:  # The release's tables gave it: a split-KV forward, or the dispatcher is unreadable.
+        if head.launched is None:  # The release's tables gave it: it is split or paged, or the dispatcher unreadable.
             headers = [file for file in self.files if not file.endswith(".py")]
+            if isinstance(head, ForwardInstance) and head.paged:
+                headers = _own_headers(head.paged, headers)
+            else:
+                headers = [file for file in headers if "splitkv" in file or not _OTHER_APIS.search(file)]
             return Reach(head.name, 0, ", ".join(headers)) if headers else None
         before = base.launched.kernels if base and base.launched else {}
         found = []
@@ -51,6 +76,12 @@ class CkChange(Change[CkInstance]):
         nearest = min(found, key=lambda each: (each.distance, each.kernel != head.name), default=None)
         return nearest and nearest._replace(kernel=f"{head.table}/{nearest.kernel}", distance=nearest.distance + 1)
 
+    def paged_calls(self, spec: Spec) -> list[dict[str, object]]:
+        """A prefill under each kind of mask, and a decode."""
+        page_sizes = _PAGED[spec.options["paged"]].page_sizes if "paged" in spec.options else ()
+        shape = {"hdim": 128, "heads": 4, "kv_heads": 2}
+        return [shape | call | {"page_size": size} for size in page_sizes for call in _PAGED_CALLS]
+
     def _changed_headers(self, uses: str) -> Mapping[str, int]:
         if uses not in self._used:
             distances = self.tree.headers(uses).distances
@@ -58,6 +89,10 @@ class CkChange(Change[CkInstance]):
             self._used[uses] = {file: distances[path] for file, path in paths.items() if path in distances}
             self._used[uses] |= {file: 0 for file, path in paths.items() if not path.exists()}
         return self._used[uses]
+
+
+def _own_headers(paged: str, files: Sequence[str]) -> list[str]:
+    return [file for file in files if file.startswith("include") and re.search(_PAGED[paged].headers, file)]
 
 
 def _is_other_pipeline(file: str, instance: CkInstance) -> bool:
@@ -100,6 +135,11 @@ def change(base: Path, head: Path, archs: Sequence[str]) -> CkChange | None:
     split_kv = [file for file in differing if "splitkv" in file and file.startswith("include")]
     if split_kv:
         specs += [(_everything(arch).with_options(splits=3), "forward") for arch in distinct[:1]]
+    for paged, kernel in _PAGED.items():
+        if headers := _own_headers(paged, differing):
+            files += headers
+            options = {"paged": paged, "splits": kernel.splits}
+            specs += [(_everything(arch).with_options(**options), "forward") for arch in distinct[:1]]
     files = list(dict.fromkeys(files + split_kv))
     return CkChange(
         base=Sources(ck_root=base),
