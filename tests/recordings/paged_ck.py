@@ -105,7 +105,9 @@ SITUATIONS = {
 
 _WHEEL = "ck_tile:gfx942,version=2025"
 _GFX950 = "ck_tile:gfx950,version=2025"
+_GFX1201 = "ck_tile:gfx1201,version=2025"
 _JANUARY = "ck_tile:gfx942,version=2026.01,paged=batch_prefill"
+_JANUARY_SPLITKV = "ck_tile:gfx942,version=2026.01"
 _SMALL_GPU = "compute_units=1"  # on which a small problem gets the tile of a large one
 _D128 = {"hdim": 128}
 _CAUSAL = {"mask": "bottom_right"}
@@ -122,20 +124,25 @@ SUBJECTS = [
         "splitkv_d40_alibi", f"{_WHEEL},lse=false", {"hdim": 40, "alibi": True}, _PAGES, None, _SPLITS, only=_FEW
     ),
     PagedSubject("splitkv_gfx950", _GFX950, {"hdim": 64} | _CAUSAL, _PAGES, 70, _SPLITS, only=_FEW),
+    PagedSubject("splitkv_gfx1201", _GFX1201, {"hdim": 64} | _CAUSAL, _PAGES, 70, _SPLITS, only=_FEW),
     PagedSubject("pagedkv_group_masks", f"{_WHEEL},lse=false", _D128 | _CAUSAL, _PAGES),
     PagedSubject("pagedkv_batch", f"{_WHEEL},paged=pagedkv", _D128, _PAGES, 20),
     PagedSubject("pagedkv_softcap", f"{_WHEEL},paged=pagedkv", _CAPPED, _PAGES, only=(*_FEW, "window")),
     PagedSubject("pagedkv_bias", f"{_WHEEL},paged=pagedkv", _D128 | {"bias": True}, _PAGES, 20, only=_FEW),
     PagedSubject("pagedkv_gfx950", f"{_GFX950},lse=false", _D128 | _CAUSAL, _PAGES, only=_FEW),
+    PagedSubject("pagedkv_gfx1201", f"{_GFX1201},lse=false", _D128 | _CAUSAL, _PAGES, only=_FEW),
     PagedSubject("prefill_64_masks", _WHEEL, _D128 | _CAUSAL, (1,)),
     PagedSubject("prefill_128", f"{_WHEEL},{_SMALL_GPU}", _D128, (1,)),
     PagedSubject("prefill_batch", _WHEEL, _D128, (1,), 20, only=_FEW),
     PagedSubject("prefill_d72", _WHEEL, {"hdim": 72}, (1,), only=(*_FEW, "outside", "past_4g")),
     PagedSubject("prefill_softcap", f"{_WHEEL},{_SMALL_GPU}", _CAPPED, (1,), only=(*_FEW, "window")),
     PagedSubject("prefill_alibi_dropout", _WHEEL, _D128 | _CAUSAL | {"alibi": True, "dropout_p": 0.2}, (1,), only=_FEW),
+    PagedSubject("prefill_bias", _WHEEL, _D128 | {"bias": True}, (1,), only=_FEW),
     PagedSubject("prefill_gfx950", _GFX950, _D128 | _CAUSAL, (1,), only=_FEW),
     PagedSubject("january_sglang", _JANUARY, _D128 | _CAUSAL, (128,), tree=JANUARY_2026),
     PagedSubject("january_vllm", f"{_JANUARY},kv_table=vllm,{_SMALL_GPU}", _D128, (256,), tree=JANUARY_2026),
+    PagedSubject("january_splitkv", _JANUARY_SPLITKV, {"hdim": 64} | _CAUSAL, _PAGES, 70, _SPLITS, tree=JANUARY_2026),
+    PagedSubject("january_vectorized", f"{_JANUARY},kv_layout=vectorized", _D128 | _CAUSAL, (128,), tree=JANUARY_2026),
     PagedSubject("january_fp8", _JANUARY, _D128 | _CAUSAL | {"dtype": "fp8"}, (128,), tree=JANUARY_2026, only=_FEW),
 ]
 
@@ -146,7 +153,8 @@ def recipes(subject: PagedSubject) -> Iterator[tuple[str, Recipe]]:
         if name in (subject.only or SITUATIONS) and ("mask" in subject.options or not situation.mask):
             problem = _problem(subject, situation, subject.page_sizes[turn % len(subject.page_sizes)])
             splits = f",splits={subject.splits[turn % len(subject.splits)]}" if subject.splits else ""
-            places = dense_places(problem, dict.fromkeys("kv", situation.order))
+            order = "bshd" if "vectorized" in subject.kernel else situation.order  # That layout has its own order.
+            places = dense_places(problem, dict.fromkeys("kv", order))
             if situation.table_bytes and "prefill" in subject.label:
                 places["kv_page_indices"] = Place(size=situation.table_bytes)
             placement = Placement(places, situation.fill)

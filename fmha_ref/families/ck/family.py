@@ -22,6 +22,7 @@ from fmha_ref.families.choice import Choice
 from fmha_ref.families.ck.backward_dispatch import choose_backward
 from fmha_ref.families.ck.build import FEATURES, CkBuild
 from fmha_ref.families.ck.change import change
+from fmha_ref.families.ck.conditions import no_kernel
 from fmha_ref.families.ck.corrections import backward_corrections, forward_corrections
 from fmha_ref.families.ck.defects import backward_defects, forward_defects
 from fmha_ref.families.ck.forward_dispatch import choose_forward
@@ -44,6 +45,7 @@ from fmha_ref.problem.problem import Problem
 from fmha_ref.tiles.backward import Backward
 from fmha_ref.tiles.forward import Forward
 
+_PREFILL_OPTIONS = ("kv_layout", "kv_table", "window_pages", "table_reads", "page_offsets")
 _RACE_NOTE = "This {} lacks a barrier, so a GPU can give other values at times. These are with waves in step."
 
 
@@ -61,6 +63,8 @@ def _choose_in_release(request: Request) -> Choice[CkInstance]:
         return choose_backward(spec, problem, alone=request.alone)
     if problem.paging:
         return choose_paged(spec, problem, request.placement)
+    if "paged" in spec.options:
+        return Choice(None, cause=no_kernel(spec, "forward", f"paged={spec.options['paged']} needs a block_table"))
     lse = spec.flag("lse", True)
     if not lse and not request.alone:
         raise BadInput("the backward reads LSE, so lse=false is for the forward alone; give --pass forward")
@@ -131,8 +135,10 @@ def buffers_only(request: Request, instance: CkInstance) -> PassKernel:
 
 def _paged_options(instance: ForwardInstance) -> dict[str, object]:
     options: dict[str, object] = {"paged": instance.paged} if instance.paged else {}
+    if instance.paged and instance.splits:
+        options["splits"] = instance.splits
     if instance.cache:
-        options["kv_table"] = instance.cache.table
+        options |= {"kv_layout": instance.cache.layout, "kv_table": instance.cache.table}
     return options
 
 
@@ -144,10 +150,8 @@ def _forward_lacks(build: CkBuild, instance: ForwardInstance) -> dict[str, str]:
         lacks = {name: f"{instance.pipeline} writes its fmas out" for name in changed if changed[name]}
     if build.release.conditional_rescale and not form.can_skip_rescale:
         lacks["rescale"] = f"{instance.pipeline} always rescales"
-    if not instance.paged:
-        lacks["paged"] = "this problem has no block_table"
     if not instance.cache:
-        lacks |= dict.fromkeys(("kv_table", "window_pages", "table_reads", "page_offsets"), "only batch prefill has it")
+        lacks |= dict.fromkeys(_PREFILL_OPTIONS, "only batch prefill has it")
     if not skips_rescales(instance):
         lacks["row_sum_fma"] = "only the conditional rescale leaves that to the compiler"
     return lacks
@@ -224,6 +228,7 @@ def builds(arch: str) -> Builds:
                 *devices,
                 *each(splits=(1, 2, 4, 8), pipeline=(None,), paged=(None,)),
                 *each(paged=("pagedkv", "batch_prefill"), splits=(None,), pipeline=(None,)),
+                *each(paged=("splitkv",), splits=(3, 5, 6, 7, 16), pipeline=(None,)),
             ),
             "backward": (*each(tile_backward=(None,), optdim_backward=(None, "all")), *devices),
         },

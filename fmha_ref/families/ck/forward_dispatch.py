@@ -147,8 +147,9 @@ def _bucket(spec: Spec, call: _ForwardCall, pipeline: str | None, path: list[str
     if TableChange.TDM_PINGPONG in release.table_changes and table == "gfx125":
         _refuse_new_tdm_pipelines(release, call, splits)
     is_prefill = bool(call.paged) and not splits
-    if is_prefill and not has_paged_tiles(release):
-        raise NotModelled(f"{PAGED_FUNCTIONS[call.paged]} of {release} is not modelled")
+    # The batch prefill of gfx1250 is another kernel, with the tensor DMA.
+    if is_prefill and (not has_paged_tiles(release) or (call.paged, table) == ("batch_prefill", "gfx125")):
+        raise NotModelled(f"{PAGED_FUNCTIONS[call.paged]} of {release} is not modelled on {spec.arch}")
     rows: Sequence[ForwardRow] = forward_rows(release, table, problem.dtype, splits, call.paged)
     if is_prefill and not rows:
         raise NoKernel(f"{release} has no {problem.dtype} tiles of {PAGED_FUNCTIONS[call.paged]} for it")
@@ -158,7 +159,7 @@ def _bucket(spec: Spec, call: _ForwardCall, pipeline: str | None, path: list[str
         homes = ", ".join(_archs_with(problem.dtype))
         raise NoKernel(f"{release} has no {problem.dtype} tiles for it; {DEFAULT_RELEASE} has them for {homes}")
     if splits:
-        path.append(f"fmha_fwd_splitkv with {splits} splits, then its combine kernel")
+        path.append(f"fmha_fwd_splitkv with {splits} split{'s' * (splits > 1)}, then its combine kernel")
     elif call.paged:
         path.append(PAGED_FUNCTIONS[call.paged])
     if call.facts["sink"] and not release.has_sinks:
@@ -196,8 +197,6 @@ def _refuse_new_tdm_pipelines(release: CkRelease, call: _ForwardCall, splits: in
     short_queries = facts["max_seqlen_q"] < 640 and facts["batch_times_heads"] >= facts["twice_compute_units"]
     if splits:
         taken_by = "a split-KV pipeline with the tensor DMA"
-    elif call.paged == "batch_prefill":
-        taken_by = "a batch prefill with the tensor DMA"
     elif call.paged:
         return
     elif problem.dtype not in ("fp16", "bf16"):

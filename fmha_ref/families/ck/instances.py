@@ -100,6 +100,7 @@ class PrefillCache(NamedTuple):
     """The KV cache that an instance of batch prefill is compiled for."""
 
     page_size: int
+    layout: str  # linear or vectorized
     table: str  # sglang or vllm
     global_loads: bool  # It loads through 64-bit addresses, and not through a buffer.
 
@@ -186,7 +187,7 @@ class ForwardInstance(ForwardTile, Compiled):
         if TableChange.PREFILL_SINKS in self.release.table_changes:
             words.append(_flag("sink", self.sink))
         if self.cache and self.release.prefill_names_its_cache:
-            words += ["linear", self.cache.table]
+            words += [self.cache.layout, self.cache.table]
         return words
 
     @property

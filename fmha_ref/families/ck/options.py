@@ -30,6 +30,7 @@ OPTIONS: Mapping[str, Pass] = {
     "splits": "forward",  # if not 0, the split-KV forward with this many splits
     "paged": "forward",  # which kernel takes paged KV; see paged_dispatch.py
     "kv_table": "forward",  # one of KV_TABLES
+    "kv_layout": "forward",  # one of KV_LAYOUTS
     "lse": "forward",  # whether the instance stores LSE
     "tile": "both",  # The forward's tile, or the backward's if that runs alone. So too with `pad`.
     "pad": "both",
@@ -50,6 +51,7 @@ MAX_TILE = 512
 MAX_SPLITS = 128
 # The tensor that holds batch prefill's table, by CK's name for each kind.
 KV_TABLES = {"sglang": "kv_page_indices", "vllm": "block_table"}
+KV_LAYOUTS = ("linear", "vectorized")  # of its pools; see paged_kv.py
 
 # For each revision of the forward's instances, the pad variants that it replaced, by pipeline and usual variant.
 # rocm-libraries #6526 was reverted because its replacement left some shapes without a kernel.
@@ -125,6 +127,7 @@ def check_dispatch_options(spec: Spec, problem: Problem) -> None:
     splits_option(spec)
     spec.choice("paged", PAGED_FUNCTIONS)
     spec.choice("kv_table", KV_TABLES)
+    spec.choice("kv_layout", KV_LAYOUTS)
     spec.flag("lse", True)
     tile_option(spec, "tile_backward")
     backward_pad_option(spec, "pad_backward", problem)

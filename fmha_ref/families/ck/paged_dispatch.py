@@ -34,6 +34,8 @@ def choose_paged(spec: Spec, problem: Problem, placement: Placement) -> Choice[F
         return _none(spec, "its paged kernels take no gaps between the sequences of Q")
     if "paged" in spec.options:
         return _choose(spec, problem, placement, spec.choice("paged", PAGED_FUNCTIONS))
+    if spec.options.keys() & {"kv_layout", "kv_table"}:  # Only a call of batch prefill states those.
+        return _choose(spec, problem, placement, "batch_prefill")
 
     page_size = problem.paging.page_size
     receipt = receipts.flags_of(spec, "forward").receipt
@@ -76,32 +78,35 @@ def _choose(spec: Spec, problem: Problem, placement: Placement, kernel: str) -> 
 def _with_cache(
     spec: Spec, choice: Choice[ForwardInstance], problem: Problem, placement: Placement
 ) -> Choice[ForwardInstance]:
-    """Batch prefill is compiled for one page size, one kind of table and one way of loading."""
+    """Batch prefill is compiled for one page size, layout, kind of table and way of loading."""
     instance = choice.require()
     release = instance.release
     assert problem.paging
     page_size = problem.paging.page_size
-    table = spec.choice("kv_table", options.KV_TABLES)
-    if cause := _cache_misfit(release, page_size, table):
-        return replace(_none(spec, cause), path=choice.path)
     is_large = _pool_bytes(problem, problem.paging, placement) > _INT32_MAX
     global_loads = release.page_offsets == "int64" and page_size < instance.bn0 and is_large
+    layout = spec.choice("kv_layout", options.KV_LAYOUTS)
+    cache = PrefillCache(page_size, layout, spec.choice("kv_table", options.KV_TABLES), global_loads)
     path = choice.path
+    if cause := _cache_misfit(release, cache):
+        return replace(_none(spec, cause), path=path)
     if global_loads:
         if spec.arch == "gfx90a":
             raise NotModelled("for small pages in a pool above 2 GiB, CK launches a kernel that gfx90a does not have")
         path += ("the pool is above 2 GiB and a tile spans pages, so it loads through 64-bit addresses",)
     if not problem.varlen:
         path += ("it is called in group mode only, so the batch is passed as sequences of one length",)
-    return replace(choice, instance=replace(instance, cache=PrefillCache(page_size, table, global_loads)), path=path)
+    return replace(choice, instance=replace(instance, cache=cache), path=path)
 
 
-def _cache_misfit(release: CkRelease, page_size: int, table: str) -> str | None:
-    if page_size not in release.prefill_page_sizes:
+def _cache_misfit(release: CkRelease, cache: PrefillCache) -> str | None:
+    if cache.page_size not in release.prefill_page_sizes:
         sizes = ", ".join(map(str, release.prefill_page_sizes))
-        return f"{release} builds it for pages of {sizes} only, and not of {page_size}"
-    if table == "vllm" and not release.prefill_names_its_cache:
+        return f"{release} builds it for pages of {sizes} only, and not of {cache.page_size}"
+    if cache.table == "vllm" and not release.prefill_names_its_cache:
         return f"{release} builds it for kv_table=sglang only"
+    if cache.layout == "vectorized" and cache.page_size == 1:
+        return "for pages of 1 it is built with kv_layout=linear only"
     return None
 
 

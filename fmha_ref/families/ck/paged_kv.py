@@ -10,12 +10,13 @@ from functools import partial
 import numpy as np
 
 from fmha_ref.atomics.guards import U32
+from fmha_ref.atomics.layout import Layout
 from fmha_ref.families.ck.instances import ForwardInstance
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.operand import Displacement
 from fmha_ref.tiles.pages import KeyAddresses, PagedHead
-from fmha_ref.tiles.pool import Pool
+from fmha_ref.tiles.pool import Pool, vectorised_pool
 from fmha_ref.tiles.work import WorkRow
 
 
@@ -26,9 +27,23 @@ def with_pages(kernel: Forward, problem: Problem, instance: ForwardInstance) -> 
     for name in "kv":
         guards[name] = replace(guards[name], pages=partial(walk, instance, name), spare_columns=0)
     kernel = replace(kernel, guards={**kernel.guards, "forward": guards})
+    if instance.cache and instance.cache.layout == "vectorized":
+        kernel = replace(kernel, layouts=tuple(_vectorized(problem, layout) for layout in kernel.layouts))
     if _first_key_matters(problem, instance):
         return replace(kernel, displacements={"forward": dict.fromkeys("kv", _from_first_key)})
     return kernel
+
+
+def _vectorized(problem: Problem, layout: Layout) -> Layout:
+    """K keeps 16 bytes of a key's columns together, and V 16 bytes of a column's keys."""
+    width = 16 // layout.dtype.itemsize
+    if layout.name == "k":
+        order = ("page", "head", "column_group", "slot", "column")
+        return vectorised_pool(problem, "k", layout.dtype, "column", width, order)
+    if layout.name == "v":
+        order = ("page", "head", "slot_group", "column", "slot")
+        return vectorised_pool(problem, "v", layout.dtype, "slot", width, order)
+    return layout
 
 
 def _first_key_matters(problem: Problem, instance: ForwardInstance) -> bool:
@@ -93,7 +108,8 @@ def _gather(instance: ForwardInstance, name: str, head: PagedHead, keys: np.ndar
         in_buffer = pool.offsets(pages, slots, 0) % U32
         offsets = pool.offsets(0, 0, head.kv_head) + in_buffer
         room = _extent(pool) % U32 - in_buffer
-    columns = (room // pool.itemsize).clip(0, instance.bk0max if name == "k" else instance.bn1)
+    width = instance.bk0max if name == "k" else instance.bn1
+    columns = pool.offsets_of_columns(np.arange(width)).searchsorted(room)
     return KeyAddresses(read, offsets, columns > 0, columns=columns)
 
 

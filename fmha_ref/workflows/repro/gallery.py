@@ -3,10 +3,10 @@
 import difflib
 
 from fmha_ref.problem.errors import BadInput
-from fmha_ref.workflows.repro import aiter, ck, machine_code, mx
+from fmha_ref.workflows.repro import aiter, ck, ck_paged, machine_code, mx
 from fmha_ref.workflows.repro.entry import Repro
 
-GALLERY = {repro.name: repro for part in (ck, aiter, mx, machine_code) for repro in part.REPROS}
+GALLERY = {repro.name: repro for part in (ck, ck_paged, aiter, mx, machine_code) for repro in part.REPROS}
 
 
 def find(name: str) -> Repro:

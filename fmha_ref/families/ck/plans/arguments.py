@@ -20,6 +20,7 @@ from fmha_ref.tiles.memory import AttentionMemory
 from fmha_ref.tiles.pool import PACKED_TABLE, TABLE
 
 # The values of two enums of batch prefill.
+_VECTORIZED_LAYOUT = 0
 _LINEAR_LAYOUT = 1
 _LOOKUP_TABLES = {TABLE: 0, PACKED_TABLE: 1}
 _MASK_TYPES = {"none": 0, "top_left": 1, "bottom_right": 2}
@@ -169,7 +170,8 @@ def _page_fields(memory: AttentionMemory, paging: Paging, bases: Bases, members:
     if "kv_lookup_table" not in members:  # It has pages of one key only.
         rows = {f"stride_{name}": fields[f"batch_stride_{name}"] for name in "kv"}
         return fields | rows | {"page_block_size": 0, "seqlen_k_ptr": 0}
-    enums = {"kv_lookup_table": _LOOKUP_TABLES[table], "kv_memory_layout": _LINEAR_LAYOUT}
+    layout = _VECTORIZED_LAYOUT if "column_group" in memory["k"].layout.axes else _LINEAR_LAYOUT
+    enums = {"kv_lookup_table": _LOOKUP_TABLES[table], "kv_memory_layout": layout}
     return fields | enums | {"kv_last_page_lens": bases["kv_last_page_lens"]}
 
 

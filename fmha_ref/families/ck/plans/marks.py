@@ -16,6 +16,7 @@ BACKWARD_HOST = f"{CK_EXAMPLE}/fmha_bwd.hpp"
 BACKWARD_KERNEL = "include/ck_tile/ops/fmha/kernel/fmha_bwd_kernel.hpp"
 QR = "include/ck_tile/ops/fmha/pipeline/block_fmha_pipeline_qr_ks_vs.hpp"
 QR_ASYNC = "include/ck_tile/ops/fmha/pipeline/block_fmha_pipeline_qr_ks_vs_async.hpp"
+BATCH_PREFILL = "include/ck_tile/ops/fmha/pipeline/block_fmha_batch_prefill_pipeline_qr_ks_vs_async.hpp"
 BACKWARD_IGLP = "include/ck_tile/ops/fmha/pipeline/block_fmha_bwd_dq_dk_dv_pipeline_kr_ktr_vr_iglp.hpp"
 SHORT_Q = "include/ck_tile/ops/fmha/pipeline/block_fmha_bwd_dq_dk_dv_pipeline_trload_qr_qtr_dor.hpp"
 MASKS = "include/ck_tile/ops/fmha/block/block_masking.hpp"
@@ -45,6 +46,8 @@ MARKS = {
     "guards_bias_rows": Mark(r"if ?\(l_\[i_idx\] ?== ?0", (QR,)),
     "misses_sink_jump": Mark(r"i_total_loops ?== ?0\)[ {]*move_tile_window\(k_dram", (QR,), only_with="kHasSink"),
     "sink_tokens_look_ahead": Mark(r"\(i_y ?\+ ?x\) ?> ?1", (MASKS,), only_with="IsOutOfSinkBound"),
+    "misses_window_pages": Mark(r"page_idx ?\+= ?kN0", (BATCH_PREFILL,)),
+    "bounds_table_reads": Mark(r"\bmax_page_table_idx\b", (BATCH_PREFILL,)),
     "misplaces_short_q_bias": Mark(r"move_tile_window\(bias_dram_window, ?\{kM0, ?0\}", (SHORT_Q,)),
     "persistent_deterministic": Mark(r"(?i)persistent", (BACKWARD_KERNEL,)),
     "persistent_in_group_mode": Mark(
