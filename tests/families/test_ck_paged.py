@@ -138,6 +138,29 @@ def test_nan_in_unused_slots_changes_no_bit(options, page_size):
     assert_same_bits(poisoned.outputs["o"], clean.outputs["o"], "o")
 
 
+@pytest.mark.parametrize(
+    ("options", "page_size", "changes", "words"),
+    [
+        ("", 128, {}, "fmha_fwd_splitkv_d128_bf16_group"),
+        (",lse=false", 128, {}, "fmha_fwd_splitkv_d128_bf16_group"),
+        ("", 16, {}, "fmha_batch_prefill_d128_bf16_group_ps16"),
+        ("", 16, {"dtype": "fp8"}, "fmha_batch_prefill_d128_fp8bf16"),
+        (",version=2025", 1, {"seqlen_q": [1, 1], "mask": "bottom_right"}, "_nmask_"),
+        (",paged=batch_prefill", 1024, {"seqlen_q": 4, "batch": 2}, "fmha_batch_prefill_d128_bf16_group_ps1024"),
+    ],
+)
+def test_aiter_sends_a_paged_prefill_to_ck(options, page_size, changes, words):
+    assert words in kernel(options, page_size, "aiter:gfx942", **changes).instances["forward"]
+
+
+def test_aiter_has_the_bits_of_the_ck_that_it_pins():
+    of_aiter = run(seeded("aiter:gfx942,version=0.1.14", "forward", page_size=16, **SHAPE))
+    assert_same_bits(of_aiter.outputs["o"], result(",version=aiter-0.1.14", 16).outputs["o"], "o")
+    for options, changes in ((",paged=pagedkv", {}), ("", {"bias": True})):
+        with pytest.raises(NoKernel, match="AITER"):
+            kernel(options, 128, "aiter:gfx942", **changes)
+
+
 def test_the_gallery_has_the_right_values():
     kinds = {
         "table-overrun": {"out_of_bounds_read"},

@@ -32,7 +32,8 @@ from fmha_ref.families.aiter.v3.objects import BackwardObject, V3Object
 from fmha_ref.families.builds import BF16_CASTS, Builds, each
 from fmha_ref.families.choice import Choice, KernelInstance, Refusal
 from fmha_ref.families.ck import family as ck
-from fmha_ref.families.ck.instances import CkInstance
+from fmha_ref.families.ck.build import FEATURES as CK_FEATURES
+from fmha_ref.families.ck.instances import CkInstance, ForwardInstance
 from fmha_ref.families.ck.plans.release_in_tree import read_behaviours
 from fmha_ref.families.ck.plans.stages import PLANS as CK_PLANS
 from fmha_ref.families.ck.plans.stages import checkout_at
@@ -45,7 +46,7 @@ from fmha_ref.families.plans.sources import Sources
 from fmha_ref.families.plans.stages import FromCheckout, LaunchPlans, PlanRequest, RealPass
 from fmha_ref.families.registry import family_named
 from fmha_ref.families.spec import Spec
-from fmha_ref.problem.errors import NotModelled
+from fmha_ref.problem.errors import NoKernel, NotModelled
 from fmha_ref.problem.problem import Pass, Problem, Sequence
 from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.pipeline import HostChange
@@ -126,7 +127,7 @@ def model(request: Request, instance: KernelInstance) -> PassKernel:
         raise paged.refusal(instance)
     if isinstance(instance, UnmodelledKernel):
         raise NotModelled(f"AITER runs {instance.name} for this call, which is not modelled")
-    refuse_others(request.spec, request.problem, USUAL_FEATURES)
+    refuse_others(request.spec, request.problem, CK_FEATURES)
     route = _route(request)
     inner = family_named(route.family).model(route.request, instance)
     if isinstance(instance, CkInstance) and folds_sink(route.request.problem, request.direction):
@@ -210,6 +211,8 @@ def _route(asked: Request) -> Route:
     request, changes = restate(asked)
     if _host_is_pytorch(asked):
         return _pytorch_route(request, tuple(changes))
+    if request.problem.paging:
+        return _paged_route(request, changes)
     atomic_bits = int(asked.spec.choice("atomic_bits", ("32", "16")))
     if request.direction == "backward":
         needs = rules.backward_needs(request, asked.problem, release, atomic_bits)
@@ -245,6 +248,23 @@ def _route(asked: Request) -> Route:
         if atomic_bits == 32:
             changes.append("seqlen_k <= 256 is one key tile, so it takes 16-bit atomics, whatever was asked")
     return Route(request._replace(spec=spec, problem=problem), tuple(changes), ())
+
+
+def _paged_route(request: Request, changes: list[str]) -> Route:
+    """The operators that read a table are CK's: mha_varlen_fwd calls split-KV, and mha_batch_prefill the other."""
+    if request.spec.options.get("paged") == "pagedkv":
+        raise NoKernel("AITER never calls fmha_fwd_pagedkv; for that, use the family ck_tile")
+    inner = _for_family(CK, request)
+    if request.problem.dtype == "fp8" and "receipt" not in inner.spec.options:  # only its Python module has fp8
+        inner = inner._replace(spec=inner.spec.with_options(receipt=200))
+    instance = ck.choose(inner).instance
+    if isinstance(instance, ForwardInstance) and instance.paged != "batch_prefill":
+        inner = inner._replace(spec=inner.spec.with_options(paged="splitkv"))
+        if request.problem.bias:
+            raise NoKernel("AITER's mha_varlen_fwd takes no bias with a block_table")
+        if not rules.forward_needs(request, release_of(request.spec)):
+            changes.append("flash_attn_varlen_func would take assembly that ignores the table. This is mha_varlen_fwd")
+    return Route(inner, tuple(changes), ("keys that are not paged",))
 
 
 def _host_is_pytorch(request: Request) -> bool:
@@ -284,7 +304,7 @@ def _for_family(family: str, request: Request) -> Request:
 
 
 def builds(arch: str) -> Builds:
-    """AITER's Python layer picks CK's pipeline itself, and never calls CK's split-KV forward."""
+    """AITER's Python layer picks CK's pipeline itself, and never splits the keys in CK."""
     of_ck = ck.builds(arch)
     of_v3 = v3.builds(arch)
     devices = each(compute_units=GPUS[arch].other_compute_units if arch in GPUS else ())
@@ -297,7 +317,10 @@ def builds(arch: str) -> Builds:
             *each(num_splits=(1,), version=splitting),  # which keeps a call from AITER's own split-KV kernel
         ),
         casts=each(ck_bf16_cast=BF16_CASTS, v3_bf16_cast=BF16_CASTS),
-        variants={"forward": (*devices, *each(scalar_descales=(True,))), "backward": devices},
+        variants={
+            "forward": (*devices, *each(scalar_descales=(True,)), *each(paged=("batch_prefill",))),
+            "backward": devices,
+        },
         fusing=of_ck.fusing,
         custom={
             direction: (

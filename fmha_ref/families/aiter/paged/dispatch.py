@@ -34,7 +34,8 @@ _FOLDED_HEADS = 16
 
 def takes(spec: Spec, problem: Problem) -> bool:
     """Whether this is a call of the paged assembly. A paged prefill, which is in group mode, is CK's."""
-    return problem.paging is not None and (problem.paging.v_in_k or not problem.varlen or "object" in spec.options)
+    is_decode = not problem.varlen and "paged" not in spec.options  # That option names a kernel of CK's.
+    return problem.paging is not None and (problem.paging.v_in_k or is_decode or "object" in spec.options)
 
 
 def choose(request: Request) -> Choice[PagedObject]:
