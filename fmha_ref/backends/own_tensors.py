@@ -68,8 +68,10 @@ def read_whole(case: Case, threads: int) -> Case:
     """The case, with all that it has mapped of a file read into memory."""
     mapped = {name: x for name, x in case.tensors.items() if is_mapped(x)}
     check_fit(sum(x.nbytes for name, x in mapped.items() if not is_pool(case.problem, name)))
-    if mapped:
+    if any(name in mapped for name in pool_names(case.problem)):
         case = _with_copies(case, lambda _, x: _read(x, threads), case.pages_to_copy, threads)
+    else:
+        case = replace(case, tensors=case.tensors | {name: _read(x, threads) for name, x in mapped.items()})
     return replace(case, per_head={name: _read(x, threads) for name, x in case.per_head.items()})
 
 

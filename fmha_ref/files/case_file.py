@@ -32,8 +32,9 @@ KEYS = {"kernel", "pass", "mask", "window", "v_in_k", "pool_pages", *(option.nam
 def write_case(path: FilePath, case: Case, overwrite: bool = True) -> None:
     """Write a case file, atomically. Equal cases give equal bytes."""
     rows = {name: held for name, x in case.tensors.items() if (held := case.rows_held(name, x)) is not None}
+    tensors = _with_whole_pools(case, case.tensors) | length_tensors(case.problem)
     with atomic_write(path, overwrite) as stream:
-        write_safetensors(stream, case_tensors(case), case_metadata(case), rows)
+        write_safetensors(stream, tensors, case_metadata(case), rows, _stored_pages(case))
 
 
 def read_case(path: FilePath) -> Case:
@@ -52,12 +53,20 @@ def case_tensors(case: Case) -> Tensors:
 
 def stored_form(case: Case, tensors: Tensors) -> Tensors:
     """These tensors of a case, without MLA's V. Of a large pool there are the pages that exist, and their numbers."""
+    pages = _stored_pages(case)
+    return {name: x[pages[name]] if name in pages else x for name, x in _with_whole_pools(case, tensors).items()}
+
+
+def _stored_pages(case: Case) -> Tensors:
+    pages = case.pages_to_copy
+    return {} if pages is None else dict.fromkeys(pool_names(case.problem), pages)
+
+
+def _with_whole_pools(case: Case, tensors: Tensors) -> Tensors:
     pools = pool_names(case.problem)
     stored = {x: tensors[x] for x in tensors if x not in LENGTHS and (x in pools or not is_pool(case.problem, x))}
     pages = case.pages_to_copy
-    if pages is None:
-        return stored
-    return stored | {name: stored[name][pages] for name in pools} | {"held_pages": pages.astype(np.int32)}
+    return stored if pages is None else stored | {"held_pages": pages.astype(np.int32)}
 
 
 def case_metadata(case: Case) -> dict[str, str]:

@@ -59,25 +59,35 @@ def read_metadata(path: Path) -> dict[str, str]:
 
 
 def write_safetensors(
-    stream: BinaryIO, tensors: Tensors, metadata: Mapping[str, str], rows: Tensors | None = None
+    stream: BinaryIO,
+    tensors: Tensors,
+    metadata: Mapping[str, str],
+    rows: Tensors | None = None,
+    pages: Tensors | None = None,
 ) -> None:
     """Write the same bytes for the same contents. The library's writer does not, since it hashes the metadata.
 
-    Of a sparse tensor only its `rows` are written, if the stream can leave holes.
+    Of a sparse tensor only its `rows` are written, if the stream can leave holes. A tensor in `pages` is
+    stored as those items of its first axis alone.
     """
+    pages = pages or {}
     names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))  # widest first keeps each aligned
     header: dict[str, object] = {"__metadata__": dict(sorted(metadata.items()))}
     end = 0
     for name in names:
         tensor = tensors[name]
         start = end
-        end += byte_count(tensor.dtype, tensor.shape)
-        header[name] = {"dtype": tag_of(name, tensor.dtype), "shape": tensor.shape, "data_offsets": (start, end)}
+        shape = (len(pages[name]), *tensor.shape[1:]) if name in pages else tensor.shape
+        end += byte_count(tensor.dtype, shape)
+        header[name] = {"dtype": tag_of(name, tensor.dtype), "shape": shape, "data_offsets": (start, end)}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % _LENGTH_BYTES)
     stream.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
     for name in names:
-        if rows and name in rows and stream.seekable() and tensors[name].dtype != FLOAT4:
+        if name in pages:
+            for some in spans(0, len(pages[name]), max(BLOCK_ELEMENTS // tensors[name][0].size, 1)):
+                stream.write(to_bytes(tensors[name][pages[name][some]]).data)
+        elif rows and name in rows and stream.seekable() and tensors[name].dtype != FLOAT4:
             _write_rows(stream, tensors[name], rows[name])
         else:
             stream.write(to_bytes(tensors[name]).data)

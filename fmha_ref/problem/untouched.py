@@ -59,9 +59,18 @@ def is_mapped(array: np.ndarray) -> bool:
 
 
 def drop_file_pages(array: np.ndarray) -> None:
-    """If it is a view of a `mapped_file`, give back the memory of all that has been read."""
-    if (pages := _file_map_of(array)) is not None:
+    """If it is a view of a `mapped_file` or of a user's np.memmap, give back the memory of all that has been read."""
+    pages = _file_map_of(array) or _shared_map_of(array)
+    if pages is not None:
         pages.madvise(mmap.MADV_DONTNEED)
+
+
+def _shared_map_of(array: np.ndarray) -> mmap.mmap | None:
+    """Dropping the pages of a shared mapping loses no write. One in mode `c` is private, and would lose them."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    is_shared = isinstance(array, np.memmap) and array.mode != "c" and hasattr(mmap, "MADV_DONTNEED")
+    return array.base if is_shared and isinstance(array.base, mmap.mmap) else None
 
 
 def _map_fill(data: np.ndarray, fill: int) -> None:
