@@ -14,7 +14,7 @@ from fmha_ref.arith.formats import format_of
 from fmha_ref.arith.from_float64 import round_once
 from fmha_ref.atomics.report import Finding, MemoryReport, faults_beyond
 from fmha_ref.backends.interface import Run
-from fmha_ref.families.common import USUAL_FEATURES
+from fmha_ref.families.common import PAGED_FEATURES, USUAL_FEATURES
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.head_batch import HeadBatch, head_blocks
@@ -364,7 +364,7 @@ def _worst_place(case: Case, tensors: dict[str, TensorDifference]) -> tuple[int,
 
 
 def _reference(case: Case, tensors: dict[str, TensorDifference], whole: bool, threads: int) -> Float64Reference | None:
-    if case.problem.features.difference(USUAL_FEATURES):  # float64 attention is not defined with these
+    if case.problem.features.difference(USUAL_FEATURES, PAGED_FEATURES):  # float64 attention is not defined with these
         return None
     return Float64Reference(case, _worst_place(case, tensors), whole or is_affordable(case), threads)
 
