@@ -18,6 +18,7 @@ class Share(NamedTuple):
     matrices: tuple[Matrix, ...] = ()  # the same elements by address. Where axes overlap, an index cannot tell them
     padded: tuple[Matrix, ...] = ()  # The kernel loads these, and then selects zeros for what is a tile's padding.
     pads: Callable[[Index], np.ndarray | bool] = lambda index: False  # which elements are padding that it may load
+    is_unmasked: bool = False  # The kernel never uses a bound as a mask here, so a stopped load of its own is lost.
 
 
 class Owners:

@@ -2,7 +2,7 @@
 
 Machine code shows where an access went, not where it was meant to go. So the kinds that need the intention
 (`misplaced_*`, `lost_*`, `offset_wrap`) appear here as what they cause: `neighbour_*`, `dropped`, `unwritten`.
-Only in a tensor that has `wraps` can an `offset_wrap` be told.
+Only in a tensor that has `wraps` can an `offset_wrap` be told, and only in a share that `is_unmasked` a `lost_read`.
 
 A run is one record of a workgroup's log: `size` contiguous bytes at `address`, accessed by one instruction.
 """
@@ -51,6 +51,10 @@ class Accounts:
         self.findings: dict[tuple[str, str, str], Finding] = {}
         self.highest: dict[str, int] = {}
         self.hazards: list[Finding] = []
+        # In tensors that have `wraps`: the ranges that any workgroup aimed at, and the loads of padding that may have
+        # been meant for some other address. Many workgroups load the same padding, so only the end can tell.
+        self.reached: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
+        self.maybe_wrapped: list[tuple[_Source, np.ndarray]] = []
         self.writers: dict[str, tuple[_Source, int]] = {}  # the last to store to each tensor, and its instruction
         self.tensors = tensors = plan.memory.by_address() or [_NOTHING]
         written = [n for n, tensor in enumerate(tensors) if tensor.layout.role is not Role.INPUT]
@@ -98,11 +102,14 @@ class Accounts:
 
     def _add_runs(self, source: _Source, workgroup: Dim3, runs: np.ndarray) -> None:
         stopped, early = runs["kind"] & STOPPED != 0, runs["kind"] & UNWRITTEN != 0
-        self._record(source, Fate.STOPPED.kind(source.writing), runs.compress(stopped), lands=False)
         landed = runs.compress(~stopped)
+        lowest = int((landed if len(landed) else runs)["address"].min())
+        share = self.plan.owners.share(source.stage, workgroup, source.tensor, lowest)
+        self._add_stopped(source, share, runs.compress(stopped))
+        if source.tensor.wraps:
+            self.reached.setdefault(source.tensor.name, []).append(merge_runs(runs["address"], runs["size"]))
         if not len(landed):
             return
-        share = self.plan.owners.share(source.stage, workgroup, source.tensor, int(landed["address"].min()))
         source = source._replace(share=share)
         self._find_strays(source, runs.compress(~stopped & ~early))
         if source.writing:
@@ -113,12 +120,25 @@ class Accounts:
             held &= ~source.tensor.has_values(elements["address"])
             self._record(source, "unwritten_read", elements[held & share.owns(index)])
 
+    def _add_stopped(self, source: _Source, share: Share, runs: np.ndarray) -> None:
+        if share.is_unmasked and not source.writing and len(runs):
+            runs = _elements(runs, source.tensor.itemsize)
+            held, index = source.tensor.locate(runs["address"])
+            is_lost = held & share.owns(index)
+            self._record(source, Fate.LOST.kind(writing=False), runs[is_lost])
+            runs = runs[~is_lost]
+        self._record(source, Fate.STOPPED.kind(source.writing), runs, lands=False)
+
     def add_hazards(self, stage: str, run: Observations) -> None:
         """Account for a launch's races, missing waits, and strays in LDS."""
         self.hazards += hazard_findings(self.plan, stage, run, lambda address: self.tensors[self.meant[LOAD](address)])
 
     def report(self, stored_rows: Sequence[int] | None) -> MemoryReport:
         """The report so far. An output that is not written in `stored_rows` is a fault. None is every row."""
+        while self.maybe_wrapped:
+            source, elements = self.maybe_wrapped.pop(0)
+            lows, highs = map(np.concatenate, zip(*self.reached[source.tensor.name], strict=True))
+            self._record(source, "offset_wrap", elements[_wrapped(source, elements["address"], lows, highs - lows)])
         findings = [*self.findings.values(), *(each for each in self.hazards if not self._follows_from_a_stray(each))]
         for tensor, part in self.plan.required():
             rows = np.arange(part.rows)
@@ -181,8 +201,13 @@ class Accounts:
         landing = landing._replace(padding=not source.writing and source.share.pads(index))
         for fate, chosen in landing.fates(used, real=False, scratch=tensor.layout.scratch):
             self._record(source, fate.kind(source.writing), elements[chosen])
-            if tensor.wraps:
-                self._record(source, "offset_wrap", elements[chosen][_wrapped(source, addresses[chosen], runs)])
+            if not tensor.wraps:
+                continue
+            wrapped = elements[chosen][_wrapped(source, addresses[chosen], runs["address"], runs["size"])]
+            if fate is not Fate.PADDING:
+                self._record(source, "offset_wrap", wrapped)
+            elif len(wrapped):
+                self.maybe_wrapped.append((source, wrapped))
 
     def _reach(self, tensor: Tensor, ends: np.ndarray) -> None:
         """Note the highest byte of accesses that end at these addresses."""
@@ -211,6 +236,7 @@ class Accounts:
             element=tensor.element_at(int(runs["address"][0])) if lands else None,
             lands_in=tensor.describe_place(int(runs["address"][0]), self.plan.memory.space) if lands else None,
             wording=self.plan.owners.wording,
+            real=kind == "lost_read",
         )
         self.findings[key] = replace(earlier, count=earlier.count + count, ranges=merge_ranges(earlier.ranges + ranges))
 
@@ -237,9 +263,9 @@ def _wholly_owned(source: _Source, runs: np.ndarray) -> np.ndarray:
     return owned[0] & owned[1] & tensor.is_one_run(index, steps)
 
 
-def _wrapped(source: _Source, strays: np.ndarray, runs: np.ndarray) -> np.ndarray:
+def _wrapped(source: _Source, strays: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Which stray addresses lie a multiple of a 32-bit range before an element that the workgroup owns, and missed."""
-    lows, highs = merge_runs(runs["address"], runs["size"])
+    lows, highs = merge_runs(starts, sizes)
     wrapped = np.zeros(len(strays), bool)
     for shift in source.tensor.wraps:
         meant = strays + shift

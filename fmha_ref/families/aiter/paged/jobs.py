@@ -143,7 +143,8 @@ class PagedOwners(HeadOwners):
         """What its jobs own. The host's lists belong to all."""
         own = self.memory[tensor.name]
         jobs = self.launch.jobs[workgroup]
-        return Share(self.name(stage, workgroup), partial(_owns, own, jobs), pads=partial(_pads, own, jobs))
+        owns, pads = (partial(test, own, jobs) for test in (_owns, _pads))
+        return Share(self.name(stage, workgroup), owns, pads=pads, is_unmasked=isinstance(own, Pool))
 
 
 def _owns(tensor: AttentionTensor, jobs: tuple[Job, ...], index: Index) -> np.ndarray | bool:
