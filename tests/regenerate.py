@@ -1,7 +1,7 @@
 """Bring generated records up to date.
 
-Run `python -m tests.regenerate index`, `... evidence`, `... frozen`, `... aiter`, `... hazards`, `... pins`, or
- `... pins SUITE...`.
+Run `python -m tests.regenerate index`, `... evidence`, `... frozen`, `... aiter`, `... hazards`,
+`... paged_hazards`, `... pins`, or `... pins SUITE...`.
 """
 
 import json
@@ -15,7 +15,7 @@ from fmha_ref.verify.known import write_known
 from fmha_ref.workflows.goldens.make import make_goldens
 from fmha_ref.workflows.goldens.manifest import file_digest
 from fmha_ref.workflows.grids.grid import SUITES, load_grid, suite_names
-from tests.families import aiter_hazards, aiter_tags
+from tests.families import aiter_hazards, aiter_paged, aiter_tags
 from tests.frozen.problems import DIGESTS, frozen_records
 from tests.recordings import index, support_table
 from tests.support import GOLDEN
@@ -55,6 +55,8 @@ def main(what, *names):
         write_text(checkout.FILES, aiter_tags.files_text())
     elif what == "hazards":
         write_known(aiter_hazards.LIST, (), aiter_hazards.survey())
+    elif what == "paged_hazards":
+        write_known(aiter_paged.LIST, (), aiter_paged.survey())
     elif what == "frozen":
         write_text(DIGESTS, "".join(json.dumps(record) + "\n" for record in frozen_records()))
     elif what == "pins":

@@ -15,7 +15,7 @@ from fmha_ref.families.aiter.host_tables import (
     rows_unlike_their_twins,
     table_path,
 )
-from fmha_ref.families.aiter.releases import AiterRelease
+from fmha_ref.families.aiter.releases import AITER_2026, AiterRelease
 from fmha_ref.families.aiter.v3.objects import ARCHS, DEVICES, V3Object
 from fmha_ref.families.builds import BF16_CASTS
 from fmha_ref.families.ck import targets
@@ -75,7 +75,7 @@ def change(base: Path, head: Path, archs: Sequence[str]) -> AiterChange | None:
     others = [arch for arch in _ARCHS if arch not in archs]
     changed = {(arch, each): _changed_files(old, new, arch, each) for arch in archs_here for each in directions("both")}
     files = [file for each in changed.values() for file in each]
-    release = release_for((old, new), files)
+    release = release_for((old, new), files) if files else AITER_2026  # A checkout may hold paged objects alone.
     specs = [(spec, each) for (arch, each), own in changed.items() if own for spec in _specs(arch, each, release)]
     broken = [each for arch in archs_here for each in _broken_tables(old / "hsa", new / "hsa", arch)]
     not_run = [file for file in differing_files(old, new, _ALL_KERNELS, file_digest) if file not in files]

@@ -14,6 +14,7 @@ from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass
 from fmha_ref.verify.bits import differs, is_nan
+from fmha_ref.verify.faults import with_known
 from fmha_ref.workflows.recipe import Recipe
 
 MOST_FAULTS = 3  # shown in full
@@ -108,6 +109,8 @@ def _findings(result: Run | NoKernel) -> Iterator[str]:
     if result.p_cast is not None:
         yield f"the cast of P: {result.p_cast}"
     report = result.memory
+    if report and result.kernel and result.backend == "emulator":
+        report = with_known(report, result.kernel, (), result.case.placement, result.case.existing_inputs, result)
     if report:
         writes_first = sorted(report.faults, key=lambda fault: fault.kind.endswith("read"))
         for fault in writes_first[:MOST_FAULTS]:

@@ -3,10 +3,11 @@
 import difflib
 
 from fmha_ref.problem.errors import BadInput
-from fmha_ref.workflows.repro import aiter, ck, ck_paged, machine_code, mx
+from fmha_ref.workflows.repro import aiter, aiter_paged, ck, ck_paged, machine_code, mx
 from fmha_ref.workflows.repro.entry import Repro
 
-GALLERY = {repro.name: repro for part in (ck, ck_paged, aiter, mx, machine_code) for repro in part.REPROS}
+_PARTS = (ck, ck_paged, aiter, mx, machine_code, aiter_paged)
+GALLERY = {repro.name: repro for part in _PARTS for repro in part.REPROS}
 
 
 def find(name: str) -> Repro:

@@ -18,7 +18,6 @@ from fmha_ref.families.aiter.releases import release_of
 from fmha_ref.families.choice import Choice
 from fmha_ref.families.interface import Request
 from fmha_ref.families.plans.source_text import bare_code
-from fmha_ref.families.plans.wheel import wheel_aiter
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import NoKernel, NotModelled
 from fmha_ref.problem.problem import Problem
@@ -64,7 +63,6 @@ class _Host:
     """One call on its way to an object."""
 
     def __init__(self, request: Request) -> None:
-        self.request = request
         self.problem = request.problem
         self.spec = request.spec
         self.release = release_of(self.spec)
@@ -72,7 +70,7 @@ class _Host:
         self.path = [f"AITER takes {_ENTRIES[self.folder]}"]
         self.doubts: list[str] = []
         self.remarks: list[str] = []
-        root = self.request.sources and self.request.sources.aiter_root
+        root = request.sources and request.sources.aiter_root
         self.source: Path | None = source_folder(root) if root else None
 
     def choose(self) -> PagedObject:
@@ -101,11 +99,8 @@ class _Host:
 
     @cached_property
     def own_rows(self) -> tuple[Row, ...] | None:
-        """The table of the checkout, or of the wheel if that is to be fetched anyway."""
-        source = self.source
-        if source is None and self.request.sources and self.release.in_wheel and not self.request.sources.code_objects:
-            source = wheel_aiter()
-        return rows_in(source, self.spec.arch, self.folder) if source else None
+        """The table of the checkout."""
+        return rows_in(self.source, self.spec.arch, self.folder) if self.source else None
 
     @cached_property
     def is_early(self) -> bool:
@@ -202,6 +197,8 @@ class _Host:
             modes = [self.spec.flag("persistent", False)]
         elif self.named:
             modes = [self.named.says("ps")]
+        if self.problem.paging and self.problem.paging.page_size > 1:
+            self.remarks.append("Most of AITER's MLA objects ignore the page size, and read one key of each page.")
         causes = []
         for persistent in modes:
             try:
