@@ -9,7 +9,7 @@ from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.backends.emulator_order import WorkgroupOrder, emulation_for
 from fmha_ref.backends.emulator_switches import switch_notes
 from fmha_ref.backends.interface import Run, Settings, kernel_of
-from fmha_ref.backends.page_checks import with_stale_slots
+from fmha_ref.backends.page_checks import with_lost_pages, with_stale_slots
 from fmha_ref.families.plans.owners import AttentionLaunch
 from fmha_ref.families.plans.planner import make_plan
 from fmha_ref.families.plans.sources import MAIN_STAGES
@@ -35,7 +35,8 @@ def run(case: Case, settings: Settings) -> Run:
         return _emulate(other, replace(settings, progress=None))[0].outputs
 
     assert first.memory
-    report = with_stale_slots(with_page_advice(first.memory, memory), memory, case, first.outputs, again)
+    report = with_lost_pages(with_page_advice(first.memory, memory), case)
+    report = with_stale_slots(report, memory, case, first.outputs, again)
     return replace(first, audit=lambda: report)
 
 

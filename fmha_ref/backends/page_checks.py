@@ -40,6 +40,14 @@ def without_addresses(problem: Problem, selection: Selection) -> MemoryReport:
     return replace(MemoryReport.of(findings, {}, {}), checked=False)
 
 
+def with_lost_pages(report: MemoryReport, case: Case) -> MemoryReport:
+    """A buffer's bound may stop the reads of a page outside the pool. Machine code then shows no access at all."""
+    if report.find("out_of_bounds_read", "k"):
+        return report
+    lost = (replace(each, kind="lost_read") for each in without_addresses(case.problem, case.selection).faults)
+    return replace(report, faults=(*report.faults, *lost))
+
+
 def with_stale_slots(
     report: MemoryReport, memory: AttentionMemory, case: Case, outputs: Tensors, run: Callable[[Case], Tensors]
 ) -> MemoryReport:

@@ -20,6 +20,8 @@ def outcome(name, case, backend, sources=None):
     result = run(case, backend, replace(ONE_THREAD, sources=sources or Sources()))
     found = Outcome.of(case, result.outputs, result.memory)
     findings = found.findings | {each.key: each.bytes for each in result.memory.find("stale_slot")}
+    if name in ("outside", "minus_one"):
+        assert any("outside the pool" in fault.fix for fault in result.memory.faults)
     if name == "minus_one":
         # A negative page can lead to address 0. The emulator lists such reads under the nearest tensor.
         findings = {key: span[1] for key, span in findings.items() if key[1] in ("k", "v")}
