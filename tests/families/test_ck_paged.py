@@ -9,6 +9,7 @@ import pytest
 
 import fmha_ref
 from fmha_ref.backends.interface import run
+from fmha_ref.families.ck import change as ck_change
 from fmha_ref.families.ck.plans.stages import ck_tree
 from fmha_ref.families.ck.plans.tree import instance_name
 from fmha_ref.families.ck.releases import CK_2025
@@ -18,6 +19,8 @@ from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.workflows.repro.entry import seeded
 from fmha_ref.workflows.repro.gallery import GALLERY
+from fmha_ref.workflows.review.survey import survey
+from tests.families.ck_edits import copy_of_ck
 from tests.recordings.trees import JANUARY_2026, given_tree
 from tests.support import assert_same_bits
 
@@ -187,6 +190,25 @@ def test_verify_finds_the_build_of_a_paged_dump(options, page_size, given, tmp_p
     verdict = fmha_ref.check(tmp_path / "dump.npz", kernel=given)
     assert verdict
     assert all(option in verdict.pin for option in options.split(","))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("header", "kernels"),
+    [
+        ("block/page_block_navigator.hpp", {"fmha_fwd_splitkv", "fmha_fwd_pagedkv"}),
+        ("kernel/fmha_batch_prefill_kernel.hpp", {"fmha_batch_prefill"}),
+    ],
+)
+def test_review_reaches_the_kernels_of_a_changed_header(header, kernels, tmp_path, monkeypatch):
+    monkeypatch.setattr(ck_change, "check_syntax", lambda tree, source: None)  # It takes seconds.
+    base, head = copy_of_ck(tmp_path / "base"), copy_of_ck(tmp_path / "head")
+    with (head / "include/ck_tile/ops/fmha" / header).open("a") as file:
+        file.write("static_assert(true);")
+    change = ck_change.change(base, head, ["gfx942"])
+    found = survey(change, [each for each in change.specs if "paged" in each[0].options])
+    assert change.not_run == ()
+    assert {touched.name.partition("_d128")[0] for each in found for touched in each.touched.values()} == kernels
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ _SOURCES = ("include/ck_tile/**/*.*", f"{CK_EXAMPLE}/**/*.*pp", f"{CK_EXAMPLE}/*
 # The receipts of those who ship CK: AITER's modules and library, flash-attention and PyTorch.
 _RECEIPTS: dict[Direction, tuple[int, ...]] = {"forward": (100, 200, 600, 2, 4), "backward": (300, 400, 600, 2, 4)}
 _API_HEADERS: dict[Direction, str] = {"forward": '#include "fmha_fwd.hpp"', "backward": '#include "fmha_bwd.hpp"'}
-_OTHER_APIS = re.compile("splitkv|appendkv|pagedkv|batch_prefill")
+_OTHER_APIS = re.compile("splitkv|appendkv|pagedkv|batch_prefill|page_block_navigator")
 _PAGED_CALLS: tuple[dict[str, object], ...] = (
     {"seqlen_q": 20, "mask": "bottom_right"},
     {"seqlen_q": 150, "mask": "bottom_right", "window": (50, 7)},
@@ -63,7 +63,7 @@ class CkChange(Change[CkInstance]):
             if isinstance(head, ForwardInstance) and head.paged:
                 headers = _own_headers(head.paged, headers)
             else:
-                headers = [file for file in headers if "splitkv" in file or not _OTHER_APIS.search(file)]
+                headers = [file for file in headers if not _OTHER_APIS.search(file)] + _own_headers("splitkv", headers)
             return Reach(head.name, 0, ", ".join(headers)) if headers else None
         before = base.launched.kernels if base and base.launched else {}
         found = []
@@ -132,15 +132,14 @@ def change(base: Path, head: Path, archs: Sequence[str]) -> CkChange | None:
             unparsed = list(_syntax_errors(new, source))
         if own:
             specs += [(spec, direction) for spec in _specs(distinct, direction, bool(generator.intersection(own)))]
-    split_kv = [file for file in differing if "splitkv" in file and file.startswith("include")]
-    if split_kv:
-        specs += [(_everything(arch).with_options(splits=3), "forward") for arch in distinct[:1]]
     for paged, kernel in _PAGED.items():
         if headers := _own_headers(paged, differing):
             files += headers
             options = {"paged": paged, "splits": kernel.splits}
             specs += [(_everything(arch).with_options(**options), "forward") for arch in distinct[:1]]
-    files = list(dict.fromkeys(files + split_kv))
+    if _own_headers("splitkv", differing):
+        specs += [(_everything(arch).with_options(splits=3), "forward") for arch in distinct[:1]]
+    files = list(dict.fromkeys(files))
     return CkChange(
         base=Sources(ck_root=base),
         head=Sources(ck_root=head),
