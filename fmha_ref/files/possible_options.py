@@ -37,6 +37,8 @@ _KINDS |= {word: word for word in ("chunked", "sparse", "dilated", "prefix", "do
 # With one of these words, a name is about another part of the model or of the job: `hidden_dropout`, `local_rank`.
 _ELSEWHERE = {"hidden", "resid", "residual", "embd", "embed", "emb", "mlp", "ffn", "activation", "classifier", "lora"}
 _ELSEWHERE |= {"proj", "layers", "experts", "router", "id", "penalty", "rank", "world"}
+# In a paged dump, one of these words marks where a server writes its cache, or how it deals out the work.
+_OF_A_SERVER = {"slot", "slots", "loc", "positions", "splits", "work", "reduce"}
 _SIZE_WORDS = {"batch", "heads", "step", "steps", "seed", "device", "files"}  # `local_batch_size` is no window
 # With one of these words, a text is a label, whatever it says: `run_name="causal"`.
 _LABEL_WORDS = {"name", "tag", "tags", "label", "title", "note", "notes", "comment", "description", "id", "task"}
@@ -50,6 +52,8 @@ def may_be_option(name: str, value: object, problem: Problem, used: Collection[s
     words = names.words_in(name)
     plain = plain_value(value)
     if names.is_about_the_job(name) or _is_switched_off(name, plain):
+        return False
+    if problem.paging and words & _OF_A_SERVER:
         return False
     features = _features(problem, used)
     wanted = _features_named(name, plain)

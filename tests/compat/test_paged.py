@@ -137,6 +137,7 @@ def test_batch_prefill(form):
     assert_is_attention(out.split(ROWS), lse.split(ROWS, 1), q.split(ROWS), k, v, table, causal=True)
     assert "batch_prefill" in instance(calls[0])
     assert ("kv_table=vllm" in calls[0].kernel) == (form == "block_table")
+    assert ("kv_layout=vectorized" in calls[0].kernel) == (form == "vectorised")
 
 
 def decode(target=None, page_size=128, **keywords):

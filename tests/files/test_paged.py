@@ -12,7 +12,7 @@ from fmha_ref.files.safetensors_file import read_safetensors
 from tests.files import paged_calls as calls
 from tests.files.paged_calls import BF16, CALLS, FLASH, KERNEL, LENGTHS, MLA_CALLS, PACKED, TABLE, K, Q, V
 from tests.support import assert_same_bits
-from tests.verdicts.dumps import DUMP_SAVERS, save_npz
+from tests.verdicts.dumps import DUMP_SAVERS, save_npz, save_pt
 
 EVERY_CALL = CALLS | MLA_CALLS
 
@@ -101,6 +101,13 @@ def test_shapes_settle_a_layout_where_they_can(tmp_path):
     loaded = fmha_ref.load(save_npz(tmp_path / "dump", {"q": Q, **pools, **calls.VLLM}))
     assert_same_bits(loaded.k, K)
     assert "the cache is taken as [pages, heads, page_size, dim]" in loaded.notes
+
+
+def test_a_server_s_own_metadata_is_harmless(tmp_path, fmha):
+    metadata = calls.VLLM | {"slot_mapping": np.array([5, 9, 2]), "max_seq_len": 37, "max_query_len": 1}
+    entries = {"query": Q[:, 0], "kv_cache": np.stack([K, V]), "attn_metadata": metadata, "k_scale": 1.0}
+    path = save_pt(tmp_path / "dump", entries | {"output": calls.expected().reshape(3, -1)})
+    assert fmha("verify", path, "--kernel", KERNEL, "--strict").status == 0
 
 
 def test_raw_files_and_a_table_with_spare_zeros(tmp_path, fmha):

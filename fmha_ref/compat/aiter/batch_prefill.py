@@ -22,8 +22,9 @@ def batch_prefill(given: Keywords) -> CkCall:
     add_descales(options, {name: given[name] for name in DESCALES if given.get(name) is not None})
 
     spec = on_paged_kernel(narrowed(spec_of(), CK, q), "batch_prefill")
-    if spec.family == "ck_tile" and "block_table" in options:
-        spec = spec.with_options(kv_table="vllm")
+    if spec.family == "ck_tile":
+        kv_layout = "vectorized" if given["k"].ndim == 5 else "linear"
+        spec = spec.with_options(kv_layout=kv_layout, kv_table="vllm" if "block_table" in options else "sglang")
     causal = given["is_causal"] and (given["max_seqlen_q"] != 1 or given.get("alibi_slopes") is not None)
     window_size = (given["window_size_left"], given["window_size_right"], given.get("sink_size", 0))
     softcap = given.get("logits_soft_cap", 0.0)
