@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from fmha_ref.problem.errors import NoKernel
+from fmha_ref.problem.paging import shuffled_paging
 from fmha_ref.problem.printing import ShownAsText
 from fmha_ref.problem.problem import Problem
 
@@ -97,14 +98,17 @@ def _reshaped(like: Problem, hdim: int, seqlen_q: int, seqlen_k: int) -> Problem
     def starts(length: int) -> tuple[int, ...] | None:
         return tuple(length * entry for entry in range(like.batch + 1)) if like.varlen else None
 
+    seqlens_k = (seqlen_k,) * like.batch
+    paging = like.paging and shuffled_paging(seqlens_k, like.paging.page_size, v_in_k=like.paging.v_in_k)
     return replace(
         like,
         hdim_q=hdim,
         hdim_v=hdim,
         seqlens_q=(seqlen_q,) * like.batch,
-        seqlens_k=(seqlen_k,) * like.batch,
+        seqlens_k=seqlens_k,
         starts_q=starts(seqlen_q),
-        starts_k=starts(seqlen_k),
+        starts_k=None if paging else starts(seqlen_k),
+        paging=paging,
         launch_seqlen_q=like.launch_seqlen_q and max(like.launch_seqlen_q, seqlen_q),
         launch_seqlen_k=like.launch_seqlen_k and max(like.launch_seqlen_k, seqlen_k),
     )

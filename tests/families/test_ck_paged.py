@@ -211,6 +211,11 @@ def test_review_reaches_the_kernels_of_a_changed_header(header, kernels, tmp_pat
     assert {touched.name.partition("_d128")[0] for each in found for touched in each.touched.values()} == kernels
 
 
+def test_holes_are_found_for_paged_calls(fmha):
+    done = fmha(f"dispatch --kernel {CK} --page-size 16 --seqlen-q 20,3 --holes hdim=120-128 --holes seqlen_k=300")
+    assert "7 of 9 shapes have no kernel" in done.out
+
+
 @pytest.mark.parametrize(
     ("flags", "function"), [("", "pagedkv"), ("-lse=1", "splitkv"), ("-num_splits=2", "splitkv"), ("-d=64", "splitkv")]
 )
