@@ -140,6 +140,24 @@ def test_batch_prefill(form):
     assert ("kv_layout=vectorized" in calls[0].kernel) == (form == "vectorised")
 
 
+def test_batch_prefill_in_fp8():
+    q = torch.randn(sum(ROWS), 4, 128).to(torch.float8_e4m3fnuz)
+    k, v, table = cache(16, 128, torch.float8_e4m3fnuz)
+    keywords = {f"{name}_descale": torch.ones(1) for name in "qkv"} | {"block_table": table, "seqlen_k": int32(LENGTHS)}
+    out = aiter.mha_batch_prefill_func(q, k, v, starts(ROWS), None, None, 20, 200, **keywords)
+    exact = aiter.mha_batch_prefill_func(
+        *(x.bfloat16() for x in (q, k, v)),
+        starts(ROWS),
+        None,
+        None,
+        20,
+        200,
+        block_table=table,
+        seqlen_k=int32(LENGTHS),
+    )
+    torch.testing.assert_close(out, exact, atol=0.05, rtol=0.05)
+
+
 def decode(target=None, page_size=128, **keywords):
     k, v, table = cache(page_size)
     with modelling(target):

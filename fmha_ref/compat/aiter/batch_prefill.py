@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from fmha_ref.compat.aiter.functions import add_descales, call_of, narrowed, spec_of, store
+from fmha_ref.compat.aiter.functions import add_descales, call_of, narrowed, paged_module, spec_of, store
 from fmha_ref.compat.call import CkCall, Keywords, Outputs, Tensor, common_options, group_options
-from fmha_ref.compat.paged import check_int32, on_paged_kernel
+from fmha_ref.compat.paged import check_int32
 from fmha_ref.families.aiter.family import CK
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.tensors import DESCALES
@@ -21,7 +21,7 @@ def batch_prefill(given: Keywords) -> CkCall:
     options |= _table(given) | {"max_seqlen_k": int(given["max_seqlen_k"])}
     add_descales(options, {name: given[name] for name in DESCALES if given.get(name) is not None})
 
-    spec = on_paged_kernel(narrowed(spec_of(), CK, q), "batch_prefill")
+    spec = paged_module(narrowed(spec_of(), CK, q), "batch_prefill")
     if spec.family == "ck_tile":
         kv_layout = "vectorized" if given["k"].ndim == 5 else "linear"
         spec = spec.with_options(kv_layout=kv_layout, kv_table="vllm" if "block_table" in options else "sglang")

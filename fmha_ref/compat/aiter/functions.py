@@ -86,12 +86,20 @@ def call_of(
     return Call(spec, options | {"window": window}, forward | {"sink": None if sink is None else sink.float()}, lost)
 
 
+def paged_module(spec: Spec, kernel: str) -> Spec:
+    """One of CK's paged kernels, as AITER's Python modules generate it. Only there batch prefill has fp8."""
+    is_aiter = current().spec("aiter").family == "aiter"
+    return on_paged_kernel(
+        spec.with_options(receipt=200) if is_aiter and "receipt" not in spec.options else spec, kernel
+    )
+
+
 def with_table(call: Call, block_table: Tensor, k: Tensor) -> Call:
     """What `mha_varlen_fwd` makes of a call on CK that has a table of pages. It passes no `min_seqlen_q` on."""
     if "seqlens_q" in call.options or "seqlens_k" in call.options:
         raise NoKernel("AITER takes no cu_seqlens_q_padded or cu_seqlens_k_padded with block_table")
     options = table_options(call.spec, block_table, k, call.options)
-    return Call(on_paged_kernel(call.spec, "splitkv"), options, call.forward_options | {"min_seqlen_q": 0})
+    return Call(paged_module(call.spec, "splitkv"), options, call.forward_options | {"min_seqlen_q": 0})
 
 
 def _paged_call(call: Call, block_table: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Call:
