@@ -31,11 +31,12 @@ class Combine(NamedTuple):
 
     rows: int  # the query rows of one workgroup
     splits: int
-    merge: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]  # from [split, row, ...] to O and LSE
+    merge: Callable[..., tuple[np.ndarray, np.ndarray]]  # to O and LSE, from O and `statistics` as [split, row, ...]
     columns: int | None = None  # those of O in one workgroup, if several share a row. Each of them merges the LSE.
     column_tiles: int = 1
     o_padding_splits: int = 0  # It loads whole tiles of splits, so also this many that do not exist.
     lse_padding_splits: int = 0
+    statistics: tuple[str, ...] = ("lse_acc",)  # A kernel that also has `l_acc` stores its maximum in place of LSE.
 
 
 class Waves(NamedTuple):
@@ -95,7 +96,8 @@ def attend(kernel: Forward, work: Batch, tiles: Tiles) -> None:
 
     o, lse = kernel.epilogue(ops, o, softmax, scalars)
     if kernel.combine:
-        tiles.store(work, o_acc=ops.numpy(o), lse_acc=lse)
+        sums = {"l_acc": softmax.totals()[1]} if "l_acc" in kernel.combine.statistics else {}
+        tiles.store(work, o_acc=ops.numpy(o), lse_acc=lse, **sums)
     else:
         tiles.store(work, o=ops.encode(kernel.o_cast, o), lse=kernel.float_cast.encode(lse))
 
@@ -104,10 +106,10 @@ def combine_splits(kernel: Forward, combine: Combine, work: Batch, tiles: Tiles)
     """The launch `combine`: O is the sum of the splits' O, each weighted by its LSE."""
     splits = range(combine.splits)
     o_splits = np.stack([tiles.read("o_acc", work, split) for split in splits])
-    lse_splits = np.stack([tiles.read("lse_acc", work, split)[..., 0] for split in splits])
-    o, lse = combine.merge(o_splits.reshape(len(splits), -1, o_splits.shape[-1]), lse_splits.reshape(len(splits), -1))
+    statistics = (np.stack([tiles.read(name, work, split).ravel() for split in splits]) for name in combine.statistics)
+    o, lse = combine.merge(o_splits.reshape(len(splits), -1, o_splits.shape[-1]), *statistics)
     tiles.store(
         work,
         o=kernel.o_cast.encode(o).reshape(o_splits.shape[1:]),
-        lse=kernel.float_cast.encode(lse).reshape(lse_splits.shape[1:]),
+        lse=kernel.float_cast.encode(lse).reshape(o_splits.shape[1:-1]),
     )

@@ -36,7 +36,7 @@ from fmha_ref.tiles.threads import copy_into, in_blocks
 
 HEADS_FIRST = ("batch", "head", "split", "row", "column")
 _SUMMED = (*KV_GRADIENTS, "dbias")  # the kernel writes these for every batch and query head; the host adds them up
-_SHAPED_LIKE = {"o_acc": "o", "lse_acc": "lse"}
+_SHAPED_LIKE = {"o_acc": "o", "lse_acc": "lse", "l_acc": "lse"}
 
 
 def layout_of(

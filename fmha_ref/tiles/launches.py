@@ -17,7 +17,7 @@ from fmha_ref.tiles.launch import LEAST_ROWS, Grain, Job, Jobs, Launch, Select, 
 from fmha_ref.tiles.operand import Extent, Operand
 from fmha_ref.tiles.pipeline import Pipeline
 
-WORKSPACES = ("dq_acc", "o_acc", "lse_acc")
+WORKSPACES = ("dq_acc", "o_acc", "lse_acc", "l_acc")
 _ROW_TILES = 8  # the tensors of a launch without steps may be this many times as large as the tile of a step
 
 
@@ -58,6 +58,7 @@ def _forward(kernel: Forward) -> Launch:
         v_scale=Extent("keys", tile.hdim_v, keys_a_row=MX_BLOCK),
         bias=Extent("scores"),
         **{o: Extent("rows", tile.hdim_v, writing=True), lse: Extent("rows", writing=True)},
+        l_acc=Extent("rows", writing=True),
     )
     if "v" not in operands:  # MLA reads it from K
         operands["v"] = Operand("k", kernel.guards["forward"]["v"], Extent("keys", tile.hdim_v, walked=True))
@@ -100,6 +101,7 @@ def _combine(kernel: Forward) -> Iterator[Launch]:
         "combine",
         o_acc=every_split._replace(width=hdim_v, padding_splits=combine.o_padding_splits),
         lse_acc=every_split._replace(repeats=combine.column_tiles, padding_splits=combine.lse_padding_splits),
+        l_acc=every_split,
         o=Extent("rows", hdim_v, writing=True),
         lse=Extent("rows", writing=True, repeats=combine.column_tiles),
     )

@@ -52,6 +52,8 @@ class OnlineSoftmax:
 
     rescale: Rescale  # the form of alpha, the factor that takes O and l from the old maximum to the new
     row_sum: RowSum
+    # In a kernel that adds a tile's P in a narrower type: that sum, as [batch, 1, rows]. `row_sum` takes it as one key.
+    narrow_sum: Callable[[np.ndarray], np.ndarray] | None = None
     guarded_max: bool  # a maximum of -inf counts as 0, so that a row without keys gets P = 0 and not NaN
     unfused_keys: tuple[int, ...] = ()  # the positions in a key tile whose exponent is a multiply and a subtract
     rescale_threshold: float | None = None  # a row keeps its old maximum unless alpha would be below 2^-threshold
@@ -93,7 +95,8 @@ class SoftmaxState:
         p = _power(ops, softmax.exp, exponents)
         is_rescaled = self.tiles_seen or softmax.rescales_first_tile
         state.alpha[:] = _power(ops, softmax.exp, state.alpha) if is_rescaled else 1
-        ops.row_sum(softmax.row_sum, self.sums[at.entries], p, state.alpha)
+        terms = ops.array(softmax.narrow_sum(ops.numpy(p))) if softmax.narrow_sum else p
+        ops.row_sum(softmax.row_sum, self.sums[at.entries], terms, state.alpha)
         self.tiles_seen += 1
         return p
 

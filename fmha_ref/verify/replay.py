@@ -87,11 +87,11 @@ class Replay(Sink):
                 values = write.values[0, top - write.box.top : bottom - write.box.top, : write.view.matrix.columns]
                 yield slice(top - block.start, bottom - block.start), values
 
-    def stored(self, tensor: AttentionTensor, block: Block, split: int | None = None) -> np.ndarray:
+    def stored(self, tensor: AttentionTensor, block: Block) -> np.ndarray:
         """A block of a tensor as the stores would leave it. What none reaches holds the allocation's fill."""
         shape = block.stop - block.start, tensor.layout.extent("column") * tensor.itemsize
         values = np.full(shape, tensor.allocation.fill, np.uint8).view(tensor.dtype)
-        for rows, piece in self.pieces(tensor.name, block, split):
+        for rows, piece in self.pieces(tensor.name, block):
             values[rows] = piece
         return values if "column" in tensor.layout.axes else values[:, 0]
 
@@ -212,10 +212,11 @@ def _exactly(tensors: Tensors) -> dict[str, Span]:
 def _o_and_lse(kernel: Forward, memory: AttentionMemory, block: Block, replay: Replay) -> Tensors:
     if kernel.combine is None:
         return {name: replay.stored(memory[name], block) for name in ("o", "lse") if name in memory}
-    splits = range(kernel.combine.splits)
-    o_splits = np.stack([replay.stored(memory["o_acc"], block, split) for split in splits])
-    lse_splits = np.stack([replay.stored(memory["lse_acc"], block, split) for split in splits])
-    o, lse = kernel.combine.merge(o_splits, lse_splits)
+    splits = [Replay() for _ in range(kernel.combine.splits)]
+    for write in replay.writes:
+        splits[write.work.split].write(write)
+    names = "o_acc", *kernel.combine.statistics
+    o, lse = kernel.combine.merge(*(np.stack([each.stored(memory[name], block) for each in splits]) for name in names))
     return {"o": kernel.o_cast.encode(o), "lse": kernel.float_cast.encode(lse)}
 
 
