@@ -65,7 +65,7 @@ def sdpa(problem, tensors, backend=None):
         return _through_autograd(attend, lse_of, tensors)
 
 
-def _folder(variable, what):
+def folder_named_by(variable, what):
     if variable not in os.environ:
         pytest.skip(f"needs {variable}, {what}")
     return Path(os.environ[variable])
@@ -73,7 +73,7 @@ def _folder(variable, what):
 
 @cache
 def _tutorial(arch):
-    path = _folder("FMHA_REF_TRITON_TUTORIAL", "the file of Triton's tutorial on fused attention")
+    path = folder_named_by("FMHA_REF_TRITON_TUTORIAL", "the file of Triton's tutorial on fused attention")
     spec = importlib.util.spec_from_file_location(f"tutorial_{arch}", path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)  # Under pytest it has a single configuration.
@@ -91,7 +91,7 @@ def tutorial(arch, problem, tensors):
 
 
 def aiter_triton(problem, tensors):
-    root = _folder("FMHA_REF_AITER_PYTHON", "a folder that holds AITER's Python package")
+    root = folder_named_by("FMHA_REF_AITER_PYTHON", "a folder that holds AITER's Python package")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AITER_TRITON_ONLY", "1")
         patch.syspath_prepend(root)

@@ -15,6 +15,7 @@ from fmha_ref.atomics.report import HAZARDS
 from fmha_ref.backends.interface import kernel_of
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.cache import cache_root
+from fmha_ref.problem.paging import shuffled_paging
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import head_of
@@ -54,6 +55,9 @@ class Digest:
         recipe = self.recipe
         values = {field.name: getattr(recipe.problem, field.name) for field in fields(Problem)}
         problem = {field.name: values[field.name] for field in fields(Problem) if values[field.name] != field.default}
+        if paging := recipe.problem.paging:
+            problem["paging"] = {"page_size": paging.page_size, "pages": paging.pages, "v_in_k": paging.v_in_k}
+            assert paging == shuffled_paging(recipe.problem.seqlens_k, **problem["paging"]), "a line holds no table"
         inputs = {"problem": problem, "seed": recipe.seed, "values": recipe.values, "cancelling": self.cancelling}
         inputs |= {"hidden_rows": True} if self.hidden_rows else {}
         tree = {"tree": self.tree} if self.tree else {}
@@ -65,6 +69,8 @@ class Digest:
     def parse(cls, line):
         stored = json.loads(line)
         options = {name: tuple(x) if isinstance(x, list) else x for name, x in stored["problem"].items()}
+        if "paging" in options:
+            options["paging"] = shuffled_paging(options["seqlens_k"], **options["paging"])
         recipe = Recipe(Problem(**options), stored["pass"], stored["kernel"], stored["seed"], stored["values"])
         optional = {name: stored[name] for name in ("tree", "findings", "hidden_rows") if name in stored}
         return cls(recipe, stored["cancelling"], stored["evidence"], stored["outputs"], **optional)

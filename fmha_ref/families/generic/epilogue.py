@@ -1,4 +1,4 @@
-"""How a described forward ends: the division by l, the forms of LSE, a late sink, and the merge of key splits."""
+"""How a described forward ends: the division by l, the forms of LSE, and a late sink."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fmha_ref.arith.arrays import fma_array
-from fmha_ref.families.generic.steps import Steps
+from fmha_ref.families.generic.steps import Function, Steps
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.tiles.elementwise import LN2, LOG2E, ONE, Rescale
 from fmha_ref.tiles.mask import Window
@@ -45,7 +45,17 @@ class DescribedEpilogue(Epilogue):
         return np.where(is_empty, np.float32(empty_lse), lse)
 
 
-def epilogue_of(steps: Steps, softmax: OnlineSoftmax) -> DescribedEpilogue:
+@dataclass(frozen=True, kw_only=True)
+class UndividedEpilogue(Epilogue):
+    """Of a split that leaves the division by l to the merge."""
+
+    def normalise(self, ops: Ops, o: Tile, m: np.ndarray, total: np.ndarray, scalars: Scalars) -> np.ndarray:
+        """See `Epilogue`."""
+        ops.scale(o, scalars.reciprocal_scale)
+        return self.lse(m, total, scalars)
+
+
+def epilogue_of(steps: Steps, softmax: OnlineSoftmax) -> Epilogue:
     """The steps after the last tile."""
 
     def scaled_max(m: np.ndarray, scalars: Scalars) -> np.ndarray:
@@ -58,21 +68,27 @@ def epilogue_of(steps: Steps, softmax: OnlineSoftmax) -> DescribedEpilogue:
         logit = scalars.sink_logit if steps.in_base_e else scalars.sink_logit * LOG2E
         return power(logit - scaled_max(m, scalars))
 
+    def maximum(m: np.ndarray, total: np.ndarray, scalars: Scalars) -> np.ndarray:
+        return scaled_max(m, scalars)
+
+    if steps.stores_sums and steps.choices["merge"] == "undivided":
+        return UndividedEpilogue(reciprocal=np.reciprocal, lse=maximum)
     return DescribedEpilogue(
-        reciprocal=_reciprocal(steps),
+        reciprocal=reciprocal_of(steps),
         divides=steps.choices["divide"] == "exact",
-        lse=_lse(steps, softmax, scaled_max),
-        empty_lse=_empty_lse(steps) if steps.choices.number("splits") == 1 else -np.inf,
+        lse=maximum if steps.stores_sums else _lse(steps, softmax, scaled_max),
+        empty_lse=empty_lse_of(steps) if steps.splits == 1 else -np.inf,
         sink_term=sink_term,
     )
 
 
-def _reciprocal(steps: Steps) -> Callable[[np.ndarray], np.ndarray]:
+def reciprocal_of(steps: Steps) -> Function:
+    """1 / l."""
     return steps.functions.rcp if steps.choices["divide"] == "approximate" else np.reciprocal
 
 
-def _empty_lse(steps: Steps) -> float:
-    """The option is read only if the mask can leave a row without keys."""
+def empty_lse_of(steps: Steps) -> float:
+    """The LSE of a row without keys. The option is read only if the mask can leave a row without keys."""
     problem = steps.problem
     for sequence in {each._replace(batch=0, start_q=0, start_k=0) for each in problem.sequences}:
         window = Window.of(problem, sequence, row_tail=True)
@@ -108,48 +124,3 @@ def _lse(steps: Steps, softmax: OnlineSoftmax, scaled_max: Callable[[np.ndarray,
         return (maximum / LOG2E if form == "divide" else maximum * to_base) + log * factor
 
     return lse
-
-
-def merge_of(steps: Steps) -> Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]:
-    """The combine launch. Each split has a normalised O and an LSE, so the merge is a softmax over the splits."""
-    choices = steps.choices
-    power = steps.power(base_e=not steps.lse_in_base_2)
-    logarithm, factor = steps.logarithm(base_e=not steps.lse_in_base_2)
-    relative_to = choices["merge"]
-    fused = choices["merge_fma"]
-    part_cast = steps.cast("out_cast", steps.o_format) if choices["split_o"] == "cast" else None
-    divides = choices["divide"] == "exact"
-    reciprocal = _reciprocal(steps)
-    empty_lse = np.float32(_empty_lse(steps))
-
-    def added(o: np.ndarray, alpha: np.ndarray, part: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        if fused == "part":
-            return fma_array(weight, part, o * alpha)
-        return fma_array(o, alpha, weight * part) if fused == "sum" else o * alpha + weight * part
-
-    def merge(parts: np.ndarray, part_lse: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        parts = part_cast.round(parts) if part_cast else parts
-        part_lse = part_lse[..., None]
-        m = np.fmax.reduce(part_lse) if relative_to == "max" else np.full_like(part_lse[0], -np.inf)
-        total = np.zeros_like(m)
-        o = np.zeros_like(parts[0])
-        for part, lse in zip(parts, part_lse, strict=True):
-            new_m = np.fmax(m, lse)
-            offset = np.where(new_m == -np.inf, np.float32(0), new_m)
-            alpha = power(m - offset)
-            weight = power(lse - offset)
-            o = added(o, alpha, part, weight)
-            total = total * alpha + weight if fused == "none" else fma_array(total, alpha, weight)
-            m = new_m
-        is_empty = total == 0
-        total = np.where(is_empty, ONE, total)
-        merged = np.where(is_empty, np.float32(0), m + logarithm(total) * factor)
-        if relative_to == "lse":  # a second walk, whose weights need no division
-            o = np.zeros_like(o)
-            for part, lse in zip(parts, part_lse, strict=True):
-                o = added(o, np.ones_like(m), part, power(lse - merged))
-        else:
-            o = o / total if divides else o * reciprocal(total)
-        return o, np.where(is_empty, empty_lse, merged)[:, 0]
-
-    return merge

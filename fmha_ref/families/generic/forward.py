@@ -1,25 +1,24 @@
 """The forward of a described kernel: from its choices to the parts of `tiles/forward.py`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cache, partial, reduce
 
 import numpy as np
 
 from fmha_ref.arith.casts import Cast, Overflow
-from fmha_ref.atomics.layout import Role
 from fmha_ref.families.common import forward_layouts
-from fmha_ref.families.generic.epilogue import epilogue_of, merge_of
-from fmha_ref.families.generic.orders import JOINS, SumOrder
+from fmha_ref.families.generic.epilogue import empty_lse_of, epilogue_of
+from fmha_ref.families.generic.orders import JOINS, SumOrder, roundings
 from fmha_ref.families.generic.soft_cap import soft_cap_of
-from fmha_ref.families.generic.steps import GUARDS, Steps
+from fmha_ref.families.generic.splits import with_splits
+from fmha_ref.families.generic.steps import GUARDS, Function, Steps
 from fmha_ref.mx.p_cast import UnscaledCast
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Sequence
-from fmha_ref.problem.tensors import DESCALES, ceil_div
+from fmha_ref.problem.tensors import DESCALES
 from fmha_ref.tiles.elementwise import LOG2E, LOG2E_64, ONE, Rescale
-from fmha_ref.tiles.forward import Combine, Forward
-from fmha_ref.tiles.host import layout_of
+from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.mask import Window
 from fmha_ref.tiles.memory import AttentionMemory
 from fmha_ref.tiles.softmax import CastNarrowP, CastP, OnlineSoftmax, Scalars
@@ -28,7 +27,7 @@ from fmha_ref.tiles.work import Schedule, TileShape, Work, WorkRow, query_blocks
 
 _RESCALES = {"scaled": Rescale.SCALED, "difference": Rescale.DIFFERENCE, "fused": Rescale.FUSED}
 _V_DESCALES = {"first": "early_o_scale", "reciprocal": "reciprocal_scale", "last": "late_o_scale"}
-_COMBINE_ROWS = 16
+_MOST_NARROW_ADDS = 20  # A long chain in 16 bits would lose whole keys.
 
 
 def forward_of(steps: Steps) -> Forward:
@@ -37,7 +36,8 @@ def forward_of(steps: Steps) -> Forward:
     choices = steps.choices
     elements = steps.arithmetic.elements
     tile = steps.tile()
-    gemm_qk = steps.gemm("qk_order")
+    starts_at_rope = problem.hdim_q > problem.hdim_v and choices["qk_first"] == "rope"
+    gemm_qk = steps.gemm("qk_order", first=problem.hdim_v if starts_at_rope else 0)
     first_factor = ONE
     if choices["scale_at"] == "scores":
         first_factor = steps.with_log2e(problem.softcap or steps.scale)
@@ -46,7 +46,6 @@ def forward_of(steps: Steps) -> Forward:
     else:
         gemm_qk = steps.scaling(gemm_qk, "right" if choices["scale_at"] == "q" else "left")
     softmax = _softmax(steps, tile.block_n)
-    epilogue = epilogue_of(steps, softmax)
     kernel = Forward(
         tile=tile,
         schedule=_schedule(steps, tile),
@@ -57,17 +56,17 @@ def forward_of(steps: Steps) -> Forward:
         functions=steps.functions,
         ftz=steps.ftz,
         float_cast=steps.float_cast,
-        scalars=Scalars(first_factor, np.float32(steps.scale), epilogue.empty_lse),
+        scalars=Scalars(first_factor, np.float32(steps.scale), empty_lse_of(steps) if steps.splits == 1 else -np.inf),
         read_scalars=_scalar_reader(steps, softmax),
         gemm_qk=gemm_qk,
         score=soft_cap_of(steps) if problem.softcap else steps.score(tile.block_m, first_factor),
         softmax=softmax,
         cast_p=_cast_p(steps),
         gemm_pv=steps.gemm("pv_order"),
-        epilogue=epilogue,
+        epilogue=epilogue_of(steps, softmax),
         o_cast=steps.cast("out_cast", steps.o_format),
     )
-    return _with_splits(steps, kernel) if choices.number("splits") > 1 else kernel
+    return with_splits(steps, kernel) if steps.splits > 1 else kernel
 
 
 def _schedule(steps: Steps, tile: TileShape) -> Schedule:
@@ -113,9 +112,17 @@ def _softmax(steps: Steps, block_n: int) -> OnlineSoftmax:
     threshold = None
     if choices["rescale_threshold"] != "none":
         threshold = choices.number("rescale_threshold") / (LOG2E_64 if steps.in_base_e else 1)
+    fuses_carry = choices["row_sum_fma"] == "true"
+    narrow_sum = None
+    if steps.arithmetic.elements.bits == 16 and choices["row_sum_type"] == "narrow":
+        narrow_sum = _narrow_sum(steps, block_n)
+        row_sum = RowSum((Carry(0, fuses_carry),))
+    else:
+        row_sum = _row_sum(choices["row_sum"], choices["row_sum_carry"], fuses_carry, block_n)
     return OnlineSoftmax(
         rescale=_RESCALES[choices["rescale"]],
-        row_sum=_row_sum(choices["row_sum"], choices["row_sum_carry"], choices["row_sum_fma"] == "true", block_n),
+        row_sum=row_sum,
+        narrow_sum=narrow_sum,
         guarded_max=True,
         unfused_keys=tuple(range(block_n)) if choices["exponent_fma"] == "none" else steps.unfused_keys(),
         rescale_threshold=threshold,
@@ -140,6 +147,23 @@ def _row_sum(text: str, carry: str, fused: bool, block_n: int) -> RowSum:
     lanes = [Carry(lane, fused) if carry == "lane" else in_first_key(lane) for wave in waves for lane in wave]
     numbers = iter(range(len(lanes)))
     return RowSum(tuple(lanes), order.joined([[next(numbers) for _ in wave] for wave in waves]))
+
+
+def _narrow_sum(steps: Steps, block_n: int) -> Function:
+    """A tile's sum of the P that was cast, with each add rounded to P's type."""
+    order = SumOrder.parse("row_sum", steps.choices["row_sum"])
+    tree = order.tree(block_n)
+    if roundings(tree) > _MOST_NARROW_ADDS:
+        raise NotModelled(f"row_sum_type=narrow needs a row_sum that puts no key through over {_MOST_NARROW_ADDS} adds")
+    p_cast = steps.cast("p_cast", steps.arithmetic.elements)
+    sum_cast = Cast(steps.arithmetic.elements)
+
+    def total(branch: Tree, terms: np.ndarray) -> np.ndarray:
+        if isinstance(branch, tuple):
+            return reduce(lambda a, b: sum_cast.round(a + b), (total(each, terms) for each in branch))
+        return terms[branch]  # type: ignore[index]
+
+    return lambda p: total(tree, p_cast.round(p).swapaxes(0, 1))[:, None]
 
 
 def _cast_p(steps: Steps) -> CastP | CastNarrowP:
@@ -167,6 +191,8 @@ def _scalar_reader(steps: Steps, softmax: OnlineSoftmax) -> ReadScalars | None:
         choices = steps.choices
         readers.append(_Descales(choices["descales"], _V_DESCALES[choices["v_descale"]], choices.number("p_scale")))
     if problem.sink_logits:
+        if steps.stores_sums and steps.choices["sink"] != "first":
+            raise NotModelled(f"merge={steps.choices['merge']} is modelled with sink=first only")
         readers.append(partial(_with_sink, steps, softmax, steps.choices["sink"]))
 
     def read(scalars: Scalars, memory: AttentionMemory, work: WorkRow) -> Scalars:
@@ -200,7 +226,8 @@ def _with_sink(
     logit = memory["sink"].array[work.head]
     if work.split or logit == -np.inf:
         return scalars
-    scalars = scalars._replace(empty_lse=float(logit * LOG2E if steps.lse_in_base_2 else logit))
+    in_base_2 = not steps.in_base_e if steps.stores_sums else steps.lse_in_base_2
+    scalars = scalars._replace(empty_lse=float(logit * LOG2E if in_base_2 else logit))
     if place != "first":
         scalars = scalars._replace(sink_logit=logit)
     if place != "last":
@@ -210,30 +237,3 @@ def _with_sink(
         # Every lane that carries a sum starts with its share of 1.
         scalars = scalars._replace(initial_max=float(m), initial_sum=(place == "first") / len(softmax.row_sum.lanes))
     return scalars
-
-
-def _with_splits(steps: Steps, kernel: Forward) -> Forward:
-    """Each split takes as many whole tiles of the sequence's keys."""
-    splits = steps.choices.number("splits")
-    block_n = kernel.tile.block_n
-
-    def schedule(sequence: Sequence, head: int) -> Work:
-        work = kernel.schedule(sequence, head)
-        block, split = np.divmod(np.arange(len(work) * splits), splits)
-        work = work.take(block)
-        keys = ceil_div(sequence.seqlen_k, splits * block_n) * block_n
-        k_start = np.maximum(work.k_start, split * keys)
-        k_end = np.maximum(np.minimum(work.k_end, (split + 1) * keys), k_start)
-        return work.with_columns(k_start=k_start, k_end=k_end, split=split)
-
-    workspaces = tuple(
-        layout_of(steps.problem, name, np.float32, Role.OUTPUT, splits=splits, scratch=True)
-        for name in ("o_acc", "lse_acc")
-    )
-    return replace(
-        kernel,
-        schedule=schedule,
-        layouts=kernel.layouts + workspaces,
-        guards={"forward": GUARDS, "combine": GUARDS},
-        combine=Combine(_COMBINE_ROWS, splits, merge_of(steps)),
-    )

@@ -9,20 +9,24 @@ from fmha_ref.families.builds import Builds, Change, Changes, Description, Fusin
 from fmha_ref.families.generic.options import loaded_sums, options_of
 from fmha_ref.families.generic.orders import SumOrder
 from fmha_ref.families.generic.presets import PRESETS, Preset, preset_of
+from fmha_ref.families.generic.serving import serving_kernels
 from fmha_ref.families.kernel import Direction
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Problem
 
 _COMPILED = (
-    *("exponent_fma", "unfused_keys", "bias_fma", "row_sum_fma", "merge_fma"),
+    *("exponent_fma", "unfused_keys", "bias_fma", "row_sum_fma", "merge_fma", "merge_l_fma"),
     *("bwd_exponent_fma", "bwd_unfused_keys", "bwd_bias_fma", "dq_exponent_fma"),
 )
 _FUSING: dict[Direction, Fusing] = {
     "forward": Fusing(each(exponent_fma=("all", "unmasked")), "unfused_keys"),
     "backward": Fusing(each(bwd_exponent_fma=("score",)), "bwd_unfused_keys"),
 }
-_TILES = ("block_m", "block_n", "walk", "splits", "split_o", "merge", "scale_at", "rescale_threshold", "p_scale")
+_TILES = (
+    *("block_m", "block_n", "walk", "scale_at", "rescale_threshold", "p_scale"),
+    *("splits", "split_keys", "split_o", "merge", "row_sum_type"),
+)
 # Usual softmaxes: that of Triton's tutorial, FlashAttention's, one in base e, and one with log2(e) as a second factor.
 _STYLES: tuple[Preset, ...] = (
     {},
@@ -53,6 +57,8 @@ def _describe(spec: Spec, problem: Problem) -> Description:
     rare = {(name, value) for name, option in options_of(gpu).items() for value in option.rare}
     if problem.bias:
         rare -= {("row_sum", text) for text in loaded_sums(gpu)}
+    if problem.paging:
+        rare -= {option for kernel in serving_kernels(gpu, problem) for option in kernel.items()}
     groups = []
     for group in [*_forward_groups(gpu, problem), *_backward_groups(gpu, problem)]:
         changes = [_without(change, decided) for change in group.changes]
@@ -63,6 +69,7 @@ def _describe(spec: Spec, problem: Problem) -> Description:
 
 
 def _presets(gpu: Gpu, problem: Problem) -> Iterator[Preset]:
+    yield from serving_kernels(gpu, problem)
     for preset in PRESETS.values():
         with suppress(NotModelled):
             yield preset(gpu, problem)
@@ -100,16 +107,21 @@ def _forward_groups(gpu: Gpu, problem: Problem) -> Iterator[OptionGroup]:
     yield group(each(walk=("masked_first",), block_m=("128", "64"), block_n=blocks[:3]), coarse=True)
     yield group(each(rescale_threshold=("8",), block_n=blocks[:3]), coarse=True)
     yield group(_every(gpu, "splits", "split_o", block_n=blocks), coarse=True)
+    if problem.paging:
+        yield group(_every(gpu, "row_sum_type", "row_sum"), coarse=True)
+        yield group(_every(gpu, "split_keys", "split_o", block_n=blocks), coarse=True)
+        yield group(_every(gpu, "splits", split_keys=("even",), block_n=blocks), coarse=True)
+        yield group(each(splits=("64", "128"), split_keys=("tiles", "even"), block_n=blocks), coarse=True)
 
     last_bits = tuple(_without(each, dict.fromkeys(_TILES)) for each in _starts(gpu, problem, "forward"))
     yield group(last_bits)._replace(is_start=True)
-    yield group(_every(gpu, "qk_order"))
+    yield group(_every(gpu, "qk_first", "qk_order") if problem.paging else _every(gpu, "qk_order"))
     fusing = _every(gpu, "row_sum_fma", "exponent_fma", "log2e_at")
     yield group(fusing, _every(gpu, "scale_log2", "exponent_fma"), _every(gpu, "exp", log2e_at=("exponent",)))
     if problem.bias:
         yield group(_every(gpu, "bias_fma", "log2e_at", exponent_fma=("all", "none")))
     if problem.softcap:
-        yield group(_every(gpu, "tanh", "softcap_divide"))
+        yield group(_every(gpu, "tanh", "softcap_divide"), each(tanh=("ratio_base_2",), log2e_at=("scores",)))
     yield group(_every(gpu, "row_sum"))
     yield group(
         _every(gpu, "rescale", "lse_form", "log"), _every(gpu, "lse_base", "lse_form", log=("library", "instruction"))
@@ -118,7 +130,13 @@ def _forward_groups(gpu: Gpu, problem: Problem) -> Iterator[OptionGroup]:
     yield group(_every(gpu, "divide"), _every(gpu, "pv_order"))
     yield group(_every(gpu, "block_m", "masked_tiles", exponent_fma=("unmasked",)), _every(gpu, "block_m"))
     rest = ("empty_lse", "sink", "descales", "v_descale", "subnormals")
-    yield group(_every(gpu, "merge", "merge_fma"), *(_every(gpu, name) for name in rest))
+    options = options_of(gpu)
+    merges = each(merge=options["merge"].usual, merge_fma=options["merge_fma"].usual)
+    yield group(merges, *(_every(gpu, name) for name in rest))
+    if problem.paging:
+        yield group(_every(gpu, "merge", "merge_fma"))
+        yield group(_every(gpu, "merge_o_sum", "merge_fma"))
+        yield group(_every(gpu, "merge_l_sum", "merge_l_fma"))
 
 
 def _backward_groups(gpu: Gpu, problem: Problem) -> Iterator[OptionGroup]:

@@ -3,6 +3,7 @@
 docs/reference/generic.md says what each value means. The first value of an option is its default.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from functools import cache
 from itertools import product
@@ -18,6 +19,8 @@ from fmha_ref.problem.problem import Pass
 MOST_SPLITS = 128
 # Options of the backward whose default is the forward's value.
 _FOLLOWS = {"bwd_qk_order": "qk_order", "dkv_order": "pv_order", "dq_order": "pv_order", "bwd_log2e_at": "log2e_at"}
+# A resolved spec names these only if they differ from the default. So one that was stored without them is still whole.
+_UNNAMED_DEFAULTS = ("split_keys", "qk_first", "row_sum_type")
 _IN_LANE = ("chain", "packed", "near")
 _PRODUCT_ORDERS = {
     **dict.fromkeys(("CDNA2", "CDNA3"), "natural 2x2x4 4x2x4 | 2x4x4 2x2x8 4x2x8"),
@@ -56,6 +59,11 @@ def _whole_number(least: int, most: int) -> Callable[[str, str], object]:
     return lambda name, text: Spec("generic", "", {name: text}).integer(name, least, least, most)
 
 
+def _split_keys(name: str, text: str) -> None:
+    if text not in ("tiles", "even") and not re.fullmatch("[1-9][0-9]{0,8}", text):
+        raise BadInput(f"{name}={text} is not valid; give tiles, even, or a number of keys")
+
+
 def _threshold(name: str, text: str) -> None:
     if text not in ("none", *map(str, range(9))):
         raise BadInput(f"{name}={text} is not valid; give none, or a whole number from 0 to 8")
@@ -69,10 +77,11 @@ def options_of(gpu: Gpu) -> Mapping[str, Option]:
     checks: dict[str, Callable[[str, str], object]] = {
         **dict.fromkeys(("block_m", "block_n", "bwd_block_m", "bwd_block_n", "dq_block_m"), _block),
         **dict.fromkeys(("qk_order", "pv_order", "bwd_qk_order", "dkv_order", "dq_order"), product_order),
-        **dict.fromkeys(("row_sum", "d_sum"), SumOrder.parse),
+        **dict.fromkeys(("row_sum", "d_sum", "merge_o_sum", "merge_l_sum"), SumOrder.parse),
         "masked_order": lambda name, text: text == "same" or product_order(name, text),
         **dict.fromkeys(("unfused_keys", "bwd_unfused_keys"), lambda name, text: parse_list(text, name)),
         "splits": _whole_number(1, MOST_SPLITS),
+        "split_keys": _split_keys,
         "p_scale": _whole_number(1, int(gpu.fp8.largest)),
         "rescale_threshold": _threshold,
     }
@@ -82,9 +91,14 @@ def options_of(gpu: Gpu) -> Mapping[str, Option]:
         "walk": "ascending descending masked_first",
         "masked_tiles": "diagonal counted",
         "splits": "1 | 2 3 4 5 6 7 8 9 10 12 16 32",
+        "split_keys": "tiles | even 256 512 1024",
         "split_o": "float32 cast",
-        "merge": "running lse max",
-        "merge_fma": "part sum none",
+        "merge": "running lse max | undivided shares",
+        "merge_fma": "part sum none | even_columns",
+        "merge_l_fma": "part sum none 16 32 64",
+        "merge_o_sum": _merge_o_sums(),
+        "merge_l_sum": "1x1.near.far 1x1.packed.far 1x1.chain.far 128x1.chain.far 16x1.chain.far/8x16.near",
+        "qk_first": "nope rope",
         "qk_order": orders,
         "pv_order": orders,
         "scale_at": "scores q | k",
@@ -92,7 +106,7 @@ def options_of(gpu: Gpu) -> Mapping[str, Option]:
         "scale_log2": "float32 constant | float64",
         "descales": "in_turn product",
         "bias_fma": "score bias none accumulator",
-        "tanh": "sigmoid library ratio",
+        "tanh": "sigmoid library ratio | ratio_base_2",
         "softcap_divide": "divide reciprocal scale",
         "sink": "first last max_first",
         "exponent_fma": "all none unmasked",
@@ -101,6 +115,7 @@ def options_of(gpu: Gpu) -> Mapping[str, Option]:
         "rescale": "scaled difference | fused",
         "rescale_threshold": "none | 8",
         "row_sum": _row_sums(gpu),
+        "row_sum_type": "float32 | narrow",
         "row_sum_carry": "tile | lane first_key first_wave",
         "row_sum_fma": "true false",
         "p_scale": f"1 256 128 {gpu.fp8.largest:.0f}" if gpu.fp8.largest > 256 else "1 128 240",
@@ -173,6 +188,14 @@ def loaded_sums(gpu: Gpu) -> list[str]:
     return [*one_wave, f"{lanes}x1.chain.far", *(f"{lanes}x1.chain.far/{n}x{lanes}.far" for n in (2, 4))]
 
 
+def _merge_o_sums() -> str:
+    """The lanes that a row of O leaves over, and then the waves, take the splits in turn."""
+    shares = product((1, 2, 4), (1, 2, 4), _IN_LANE[::-1])
+    return " ".join(
+        f"{lanes}x1.{in_lane}.far" + f"/{waves}x{lanes}.far" * (waves > 1) for waves, lanes, in_lane in shares
+    )
+
+
 def _d_sums() -> str:
     """O and dO are loaded in runs of neighbouring columns, a few for each lane. Several waves may share a row."""
     usual = [f"64x{run}.{in_lane}.far" for run in (8, 4, 2, 1) for in_lane in (*_IN_LANE, "pairs")]
@@ -218,4 +241,5 @@ class Choices:
     @property
     def read(self) -> dict[str, str]:
         """The options that were read, in the order of the table."""
-        return {name: self._value(name) for name in self._options if name in self._read}
+        unnamed = {name for name in _UNNAMED_DEFAULTS if self._value(name) == self._options[name].usual[0]}
+        return {name: self._value(name) for name in self._options if name in self._read and name not in unnamed}

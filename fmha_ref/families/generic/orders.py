@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.tiles.sums import Tree, butterfly, pairwise_tree
 
 
@@ -46,6 +46,7 @@ JOINS: dict[str, Callable[[Sequence[Tree]], Tree]] = {
     "pairs": _pairs,  # a chain of the sums of two neighbours
     "packed": _packed,  # a tree of the even terms plus a tree of the odd ones, as packed adds give it
 }
+_LEAST_DEPTH = 16  # of a matrix instruction
 _JOIN = "|".join(JOINS)
 _NUMBER = "[1-9][0-9]{0,2}"
 _SUM = re.compile(rf"({_NUMBER})x({_NUMBER})\.({_JOIN})\.({_JOIN})(?:/({_NUMBER})x({_NUMBER})\.({_JOIN}))?")
@@ -92,6 +93,13 @@ class SumOrder(NamedTuple):
         return self.joined(self.lane_sums(count))
 
 
+def roundings(tree: Tree) -> int:
+    """The most adds that one term goes through."""
+    if not isinstance(tree, tuple):
+        return 0
+    return max(roundings(branch) + len(tree) - max(place, 1) for place, branch in enumerate(tree))
+
+
 def _dealt(terms: list[int], lanes: int, run: int) -> list[list[int]]:
     dealt: list[list[int]] = [[] for _ in range(lanes)]
     for place, term in enumerate(terms):
@@ -111,3 +119,13 @@ def product_order(option: str, text: str) -> tuple[int, ...]:
         raise BadInput(f"{option}={text} is not natural or AxBxC, three small powers of two as in 2x2x4")
     shape = [int(extent) for extent in text.split("x")]
     return tuple(np.arange(np.prod(shape)).reshape(shape).swapaxes(0, 1).ravel().tolist())
+
+
+@cache
+def rotated(order: tuple[int, ...], first: int, depth: int) -> tuple[int, ...]:
+    """The `order` of two products that share an accumulator: that of the terms from `first` on, and then the rest."""
+    period = max(len(order), _LEAST_DEPTH)
+    if first % period or depth % period:
+        raise NotModelled(f"qk_first=rope is modelled only where both head dims are multiples of {period}")
+    runs = np.roll(np.arange(depth), -first).reshape(-1, len(order) or 1)
+    return tuple(runs[:, list(order) or [0]].ravel().tolist())

@@ -10,7 +10,8 @@ from fmha_ref.problem.problem import Problem
 Preset = dict[str, str]
 
 
-def _choices(text: str) -> Preset:
+def choices_in(text: str) -> Preset:
+    """From words such as `block_n=64`."""
     return dict(option.split("=") for option in text.split())
 
 
@@ -18,7 +19,7 @@ def _cudnn(gpu: Gpu, problem: Problem) -> Preset:
     """cuDNN 9.19, which PyTorch 2.11's scaled_dot_product_attention runs on an H100."""
     if gpu.name != "sm90":
         raise NotModelled(f"preset=cudnn is known on sm90 only, not on {gpu.name}")
-    choices = _choices(
+    choices = choices_in(
         """
         block_m=64 block_n=128 walk=ascending splits=1 qk_order=natural pv_order=natural scale_at=scores
         log2e_at=scale scale_log2=float32 bias_fma=score exponent_fma=none rescale=scaled rescale_threshold=none
@@ -30,7 +31,7 @@ def _cudnn(gpu: Gpu, problem: Problem) -> Preset:
         """
     )
     if problem.bias:
-        choices |= _choices("log2e_at=scores")
+        choices |= choices_in("log2e_at=scores")
     return choices
 
 
@@ -39,7 +40,7 @@ def _pytorch_efficient(gpu: Gpu, problem: Problem) -> Preset:
     if gpu.name != "sm90" or problem.dtype == "fp8" or max(problem.hdim_q, problem.hdim_v) > 128:
         raise NotModelled("preset=pytorch_efficient is known only on sm90, for 16-bit types and head dims up to 128")
     block_n = 64 if problem.hdim_v <= 64 else 128
-    return _choices(
+    return choices_in(
         f"""
         matrix=sm90_k8 block_m=64 block_n={block_n} walk=ascending splits=1 scale_at=scores log2e_at=scores
         exponent_fma=none rescale=scaled rescale_threshold=none row_sum=4x2.chain.near/{block_n // 32}x32.chain
@@ -53,7 +54,7 @@ def _pytorch_efficient(gpu: Gpu, problem: Problem) -> Preset:
 
 def _triton_tutorial(gpu: Gpu, problem: Problem) -> Preset:
     """06-fused-attention.py. Its autotuner picks the forward's tile, and Triton's version decides the sums' orders."""
-    return _choices(
+    return choices_in(
         """
         walk=ascending masked_tiles=diagonal splits=1 scale_at=scores log2e_at=scale scale_log2=float32 rescale=scaled
         rescale_threshold=none row_sum_carry=tile lse_form=sum log=library lse_base=2 p_cast=nearest_even
@@ -68,7 +69,7 @@ def _aiter_triton(gpu: Gpu, problem: Problem) -> Preset:
     """aiter.ops.triton's flash_attn_func, with the configurations that it ships, and its default backward."""
     if gpu.name not in ("gfx942", "gfx950"):
         raise NotModelled(f"preset=aiter_triton is known on gfx942 and gfx950 only, not on {gpu.name}")
-    choices = _choices(
+    choices = choices_in(
         """
         block_m=128 block_n=64 walk=ascending masked_tiles=counted splits=1 qk_order=natural pv_order=natural
         scale_at=scores log2e_at=scale scale_log2=float32 sink=first exponent_fma=unmasked rescale=scaled
@@ -80,9 +81,9 @@ def _aiter_triton(gpu: Gpu, problem: Problem) -> Preset:
         """
     )
     if gpu.name == "gfx950":
-        choices |= _choices("pv_order=2x2x4 dkv_order=2x4x4 dq_order=2x4x4 masked_order=natural")
+        choices |= choices_in("pv_order=2x2x4 dkv_order=2x4x4 dq_order=2x4x4 masked_order=natural")
     if problem.windowed:
-        choices |= _choices("exponent_fma=none")
+        choices |= choices_in("exponent_fma=none")
     return choices
 
 

@@ -12,11 +12,13 @@ from fmha_ref.arith.formats import BF16, FP32, Format
 from fmha_ref.arith.matrix.gemm import Gemm, ScaledGemm
 from fmha_ref.arith.special import Flushed, SpecialFunctions
 from fmha_ref.families.common import Arithmetic
-from fmha_ref.families.generic.options import Choices
-from fmha_ref.families.generic.orders import product_order
+from fmha_ref.families.generic.options import MOST_SPLITS, Choices
+from fmha_ref.families.generic.orders import product_order, rotated
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Problem, Sequence
+from fmha_ref.problem.tensors import ceil_div
 from fmha_ref.tiles.elementwise import LN2, LOG2E, LOG2E_64, ONE
+from fmha_ref.tiles.launches import WORKSPACES
 from fmha_ref.tiles.mask import Window
 from fmha_ref.tiles.operand import PREDICATED
 from fmha_ref.tiles.pipeline import FLUSH_SUBNORMALS, KEEP_SUBNORMALS
@@ -25,7 +27,7 @@ from fmha_ref.tiles.softmax import Scalars
 from fmha_ref.tiles.work import TileShape
 
 Function = Callable[[np.ndarray], np.ndarray]
-_TENSORS = ("q", "k", "v", "bias", "o", "lse", "o_acc", "lse_acc", "do", "d", "dq_acc", "dq", "dk", "dv", "dbias")
+_TENSORS = ("q", "k", "v", "bias", "o", "lse", "do", "d", "dq", "dk", "dv", "dbias", *WORKSPACES)
 GUARDS = dict.fromkeys(_TENSORS, PREDICATED)
 
 
@@ -51,6 +53,22 @@ class Steps:
         block_m, block_n = (self.choices.number(f"{self._prefix}block_{side}") for side in "mn")
         return TileShape(block_m, block_n, self.problem.hdim_q, self.problem.hdim_v)
 
+    @cached_property
+    def splits(self) -> int:
+        """Into how many runs the forward cuts the longest sequence's keys."""
+        keys = self.choices["split_keys"]
+        if not keys.isdigit():
+            return self.choices.number("splits")
+        splits = max(ceil_div(self.problem.max_seqlen_k, int(keys)), 1)
+        if splits > MOST_SPLITS:
+            raise NotModelled(f"split_keys={keys} gives {splits} splits here; at most {MOST_SPLITS} are modelled")
+        return splits
+
+    @property
+    def stores_sums(self) -> bool:
+        """Whether each split stores its m and l, and no LSE."""
+        return self.splits > 1 and self.choices["merge"] in ("undivided", "shares")
+
     def window(self, sequence: Sequence) -> Window:
         """The problem's mask."""
         sinks = min(self.problem.sink_tokens, sequence.seqlen_k)
@@ -71,9 +89,10 @@ class Steps:
             raise NotModelled(f"{option}=nearest_away is modelled for bf16 only, not for {target.name}")
         return Cast(target, rounding, NanRule.CANONICAL if self.is_nvidia else None)
 
-    def gemm(self, option: str) -> Gemm:
-        """The product whose order an option chooses."""
-        return _shared(self.arithmetic.gemm(product_order(option, self.choices[option])))
+    def gemm(self, option: str, first: int = 0) -> Gemm:
+        """The product whose order an option chooses. Q K^T may begin at a later column, and take the others last."""
+        order = product_order(option, self.choices[option])
+        return _shared(self.arithmetic.gemm(rotated(order, first, self.problem.hdim_q) if first else order))
 
     def scaling(self, gemm: Gemm, side: str) -> Gemm:
         """The same product, whose `left` or `right` operand is first scaled and rounded."""

@@ -116,7 +116,8 @@ class Descent:
 
     def search(self) -> bool:
         """Improve `best`, first in the forward. Returns whether it gives the whole sample."""
-        for known in [*self.candidates.known_kernels(self._start), self._start]:
+        known_kernels = self.candidates.known_kernels(self._start)
+        for known in [*known_kernels, self._start]:
             if self._has_kernel(known) and self.cost(known, self.blocks, enough=1) == 0:
                 self.best = known
                 return True
@@ -133,7 +134,8 @@ class Descent:
                 ]
             self._descend(groups, forward + backward, goal)
             self._tighten(backward)
-        self._simplify()
+        if self.best not in known_kernels:  # A small sample would take choices from a kernel that exists.
+            self._simplify()
         return self.cost(self.best, self.blocks) == 0
 
     def _tighten(self, blocks: list[Block]) -> None:

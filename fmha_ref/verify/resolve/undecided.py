@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from fmha_ref.verify.blocks import OUTPUTS_OF, SIDE_OF, Block, heads_of, score_total
 from fmha_ref.verify.resolve.descent import Descent
-from fmha_ref.verify.resolve.sample import is_computed
+from fmha_ref.verify.resolve.sample import is_computed, splits_of
 
 _WHOLE = 2**19  # scores, up to which each value is tried on the whole dump
+_MOST_WALKS = 256  # of such a dump. Each split of each head takes its time, however few its scores
 _MOST_VALUES = 3  # of one option that are tried on the sample of a larger dump
 
 
@@ -36,7 +37,8 @@ def undecided(descent: Descent) -> Undecided:
             if name in taken and value not in (None, taken[name]) and candidates.is_open(found, name):
                 values[name][str(value)] = group.only
 
-    whole = score_total(candidates.case) <= _WHOLE
+    walks = len(heads_of(candidates.case, "o")) * splits_of(candidates.kernel(found))
+    whole = score_total(candidates.case) <= _WHOLE and walks <= _MOST_WALKS
     blocks = descent.blocks + (_whole_heads(descent) if whole else [])
     of_forward = getattr(candidates.kernel(found).passes.get("forward"), "options", ())
     others = {}
