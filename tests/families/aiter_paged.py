@@ -4,6 +4,7 @@
 """
 
 import hashlib
+import re
 from collections import defaultdict
 
 from fmha_ref.backends.interface import Settings, run
@@ -22,6 +23,8 @@ from tests.families.aiter_hazards import LIST as OTHER_LIST
 from tests.families.aiter_hazards import WHY, sources_of
 
 LIST = OTHER_LIST.with_name("known_paged_hazards.json")
+# These start to load an operand before the product that needs its old value. On the emulator that changes O.
+HARMFUL = r"a8w8_qh16_qseqlen4_gqaratio16_.*v3_ps", ("missing_wait", "LDS", "forward")
 
 
 def objects_of(sources):
@@ -47,11 +50,14 @@ def recipes_of(path, row, sources, seqlen_k, splits):
 
 
 def hazards_of(path, row, sources):
-    """The usual call without splits, and the one with most query tokens with splits. Each has code of its own."""
-    whole = list(recipes_of(path, row, sources, (530, 37), splits=1))[:1]
-    split = list(recipes_of(path, row, sources, (290,), splits=2))
+    """Whole sequences, splits and many query tokens each have code of their own."""
+    recipes = list(recipes_of(path, row, sources, (530, 37), splits=1))[:1]
+    recipes += sorted(recipes_of(path, row, sources, 290, splits=2), key=lambda each: -each.problem.max_seqlen_q)[:1]
+    if row.folder != "pa":
+        recipes += list(recipes_of(path, row, sources, (300, 290), splits=2))[:1]
+        recipes += list(recipes_of(path, row, sources, (100, 70), splits=0))[:1]
     found = set()
-    for recipe in whole + sorted(split, key=lambda each: -each.problem.max_seqlen_q)[:1]:
+    for recipe in recipes:
         try:
             faults = run(recipe.case(), "emulator", Settings(sources=sources, threads=1)).memory.faults
         except KernelStopped as error:
@@ -59,7 +65,7 @@ def hazards_of(path, row, sources):
         except BadInput:  # An object of 0.1.14.post1 asks for more LDS than its GPU has.
             continue
         found |= {fault.key for fault in faults if fault.pairs}
-    return found
+    return found - {HARMFUL[1]} if re.search(HARMFUL[0], path.name) else found
 
 
 def survey():

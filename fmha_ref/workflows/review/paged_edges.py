@@ -54,6 +54,7 @@ class PagedEdge:
     page_size: int | None = None  # if not that of the call
     table: Callable[[Problem, Paging], np.ndarray] | None = None
     ragged_rows: bool = False
+    rows_without_keys: bool = False  # Otherwise no sequence has fewer keys than query rows.
     crosses_4_gib: bool = False  # The sum of a pool's address and an offset carries into the high word.
     needs_base: bool = False  # Many released kernels fail it, so a kernel that BASE lacks is not held to it.
 
@@ -78,11 +79,10 @@ class PagedEdge:
             return None
 
     def _problem(self, call: Call) -> Problem:
-        """Each query row has a key, but in a sequence that is meant to be empty."""
         usual = call.problem()
         assert usual.paging
         rows = usual.max_seqlen_q
-        keys = tuple(max(length, rows) if length else 0 for length in self.seqlens_k)
+        keys = tuple(length if self.rows_without_keys else max(length, rows) for length in self.seqlens_k)
         page_size = self.page_size or usual.paging.page_size
         page_bytes = page_size * usual.kv_heads * usual.hdim_q * ELEMENT_TYPES[usual.dtype][0].itemsize
         problem = call.problem(
@@ -102,20 +102,23 @@ PAGED_EDGES = (
     PagedEdge("NaN in unused slots", (65, 65), poison=True),
     PagedEdge("pages past 4 GiB", (70,), splits=1, pool_bytes=3 * 2**31),
     PagedEdge("ragged lengths", (300, 37, 130), splits=1),
-    PagedEdge("a few keys, and short tails beside NaN", (1, 2, 3, 34, 131), splits=1, poison=True),
+    PagedEdge("a few keys, and short tails", (1, 2, 3, 34, 131), splits=1),
+    PagedEdge("page numbers past 2^24", (70,), splits=1, pages=3 * 2**23, needs_base=True),
     PagedEdge("pages past 2 GiB", (70,), splits=1, pool_bytes=3 * 2**30),
     PagedEdge("splits of several tiles", (600,), splits=3),
     PagedEdge("the ends of pages and tiles", (15, 16, 17, 64, 128, 129), splits=1),
     PagedEdge("shared pages", (150, 131), table=_shared_start),
-    PagedEdge("pages in order from page 0", (45, 50), splits=1, table=_in_order),
+    # Many kernels let a NaN of page 0 through, which would hide that of a tail or a workspace.
+    PagedEdge("NaN in unused slots, with page 0 in use", (45, 50, 3), splits=1, poison=True, table=_in_order),
+    PagedEdge("short last splits", (65, 66, 67, 129, 130, 131), splits=5, needs_base=True),
     PagedEdge("whole tiles", (256, 256), splits=2),
     PagedEdge("spare entries outside the pool", (70, 20), splits=1, table=_wild_spare_entries),
     PagedEdge("one long walk over peaked scores", (1100,), splits=1, values="peaked"),
     PagedEdge("splits past 4 GiB", (520,), splits=2, pool_bytes=3 * 2**31),
     PagedEdge("a pool whose addresses cross 4 GiB", (90,), crosses_4_gib=True),
-    PagedEdge("page numbers past 2^24", (70,), splits=1, pages=3 * 2**23, needs_base=True),
-    PagedEdge("more splits than a short sequence fills", (520, 20), splits=4, poison=True, needs_base=True),
+    PagedEdge("fewer keys than query rows", (1, 2, 3, 40), splits=1, rows_without_keys=True, needs_base=True),
+    PagedEdge("splits that a sequence cannot fill", (520, 20), splits=4, poison=True, table=_in_order, needs_base=True),
     PagedEdge("pages of 64", (200, 200), splits=1, page_size=64, needs_base=True),
     PagedEdge("ragged query rows", (70, 90, 40), splits=1, ragged_rows=True, needs_base=True),
-    PagedEdge("an empty sequence", (40, 0, 70), splits=1, needs_base=True),
+    PagedEdge("an empty sequence", (40, 0, 70), splits=1, rows_without_keys=True, needs_base=True),
 )

@@ -113,10 +113,10 @@ def _far_outputs(run: Run) -> set[str]:
     return {name for name, each in accuracy.tensors.items() if each.far} if accuracy else set()
 
 
-def _has_nan(run: Run, name: str) -> bool:
+def _nans(run: Run, name: str) -> np.ndarray:
     """This also sees the LSE of a row without keys, which has no distance from float64."""
     output = run.outputs[name]
-    return bool(is_nan(output[rows_of(run.case.covered(name, output), output.shape)]).any())
+    return is_nan(output[rows_of(run.case.covered(name, output), output.shape)])
 
 
 def _judge_alone(head: Run, threads: int | None) -> Outcome:
@@ -196,7 +196,10 @@ def _only_in(run: Run, other: Run) -> list[Finding]:
 
 def _is_much_further(each: TensorDifference, side: Literal["a", "b"], run: Run, other: Run, name: str) -> bool:
     own, theirs = (each.a, each.b) if side == "a" else (each.b, each.a)
-    if name == "lse" and _has_nan(run, name) and not _has_nan(other, name):
+    if name == "lse" and _nans(run, name).any() and not _nans(other, name).any():
+        return True
+    # Many paged kernels are wrong somewhere in a ragged batch. That must not hide a NaN somewhere else.
+    if run.case.problem.paging and (_nans(run, name) & ~_nans(other, name)).any():
         return True
     if own is None or theirs is None or theirs.far:
         return False

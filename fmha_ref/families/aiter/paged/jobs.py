@@ -77,10 +77,10 @@ class PagedLaunch(AttentionLaunch):
     remapped: bool = True
 
     def needed_by(self, selection: Selection, batch: int) -> Iterator[Dim3]:
-        """Those with a selected head. One without work runs unless something is left out."""
-        for workgroup, jobs in self.jobs.items():
-            if selection.whole or any(is_selected(job, selection) for job in jobs):
-                yield workgroup
+        """Those with a selected head. Those without work all do the same, so only the last of them runs."""
+        idle = [workgroup for workgroup, jobs in self.jobs.items() if not jobs]
+        yield from (each for each, jobs in self.jobs.items() if any(is_selected(job, selection) for job in jobs))
+        yield from idle[-1:]
 
     def place_of(self, workgroup: Dim3) -> Dim3:
         """A workgroup's (tile, head, batch)."""
