@@ -98,6 +98,7 @@ _OTHER = {"optimizer", "optim", "scheduler", "scaler", "amp", "lora", "peft", "a
 _OTHER |= {"tokenizer", "generation", "sampling", "dataset", "dataloader", "metrics", "rope"}
 _OTHER |= {"proj", "linear", "mlp", "ffn", "norm", "layernorm", "embed", "embedding", "embeddings"}
 _WINDOWS = ("sliding_window", "window_size", "window_size_left", "window_size_right")
+_LIST_ITEMS = re.compile(r"(\.[0-9]+)+$")  # of a list of lists too
 _DECORATION = re.compile(r"[_.](host|dev|device|gpu|cpu|buf|tensor|unpad)$", re.IGNORECASE)
 
 
@@ -209,6 +210,12 @@ def find_sources(entries: Entries, scopes: Mapping[str, Scope], hints: Hints) ->
             clear = [name for name in found if scopes[name] is not Scope.UNCLEAR and entries[name] is not None]
             sources[ours] = _choose(ours, clear if clear and ours not in OPERANDS else found, entries)
 
+    if is_paged and not paged_names.is_paged(sources) and "page_size" not in sources:
+        raise BadInput(
+            f"the dump is paged, but its table or its cache is no single tensor. It has {listing(entries)}. "
+            "Choose one as in --map block_table=NAME, or leave out with --ignore what the kernel did not get"
+        )
+
     # AITER and CK name E8M0 block scales `q_descale`, as they name fp8's one factor. The type tells them apart.
     for descale, scale in () if is_paged else zip(DESCALES, SCALES, strict=True):
         value = entries[sources[descale]] if descale in sources else None
@@ -233,7 +240,7 @@ def _candidates(entries: Entries, with_affixes: bool = True, is_paged: bool = Fa
 def _is_paged(entries: Entries) -> bool:
     prefix, suffix = _affixes(entries)
     given = (name.removeprefix(prefix).removesuffix(suffix) for name, value in entries.items() if _is_set(value))
-    return paged_names.is_paged(map(_last_part, given))
+    return paged_names.is_paged(_last_part(_LIST_ITEMS.sub("", name)) for name in given)
 
 
 def _is_set(value: object) -> bool:
@@ -294,7 +301,7 @@ def _refuse_out_of_scope(entries: Entries) -> None:
     prefix, suffix = _affixes(entries)
     causes = {}
     for name, value in entries.items():
-        whole = re.sub(r"(\.[0-9]+)+$", "", name)  # a list of lists too
+        whole = _LIST_ITEMS.sub("", name)
         feature = _REFUSED.get(plain(whole.removeprefix(prefix).removesuffix(suffix).rpartition(".")[2]))
         if feature and _is_set(value):
             causes[escaped(whole)] = f"{escaped(name)} ({describe(value)}): {feature} is not modelled"

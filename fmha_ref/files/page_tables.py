@@ -6,6 +6,7 @@ from typing import TypeGuard
 
 import numpy as np
 
+from fmha_ref.files.entries import describe, plain_value
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.paging import MAX_ENTRIES
 from fmha_ref.problem.tensors import Tensors
@@ -77,23 +78,36 @@ def page_table(tensors: Tensors, batch: int) -> PageTable:
     return PageTable(table, lengths)
 
 
-def table_of_rows(rows: Sequence[Sequence[int]]) -> np.ndarray:
+def table_of_rows(rows: Sequence[Sequence[object]]) -> np.ndarray:
     """A table from lists that may differ in length. The short ones are filled with page 0, as vLLM fills them."""
-    return _table(np.array([page for row in rows for page in row], np.int64), np.array(list(map(len, rows))))
+    counts = np.array(list(map(len, rows)))
+    _check_size(counts)
+    return _table(np.array([_page_number(page) for row in rows for page in row], np.int64), counts)
 
 
-def are_rows(value: object) -> TypeGuard[Sequence[Sequence[int]]]:
-    """Whether it is a list of lists of page numbers."""
-    if not isinstance(value, list | tuple) or not value or not all(isinstance(row, list | tuple) for row in value):
-        return False
-    is_small = sum(map(len, value)) <= MAX_ENTRIES
-    return is_small and all(type(page) is int and abs(page) < 2**63 for row in value for page in row)
+def are_rows(value: object) -> TypeGuard[Sequence[Sequence[object]]]:
+    """Whether it is a list of lists."""
+    return isinstance(value, list | tuple) and bool(value) and all(isinstance(row, list | tuple) for row in value)
+
+
+def _page_number(item: object) -> int:
+    """JSON may spell one as 3.0 or "3"."""
+    number = plain_value(item)
+    if isinstance(number, np.integer):
+        number = int(number)
+    if type(number) is not bool and isinstance(number, int | float) and abs(number) < 2**63 and number % 1 == 0:
+        return int(number)
+    raise BadInput(f"block_table holds {describe(item)}, which is no page number")
+
+
+def _check_size(counts: np.ndarray) -> None:
+    if len(counts) * int(counts.max()) > MAX_ENTRIES:
+        raise BadInput(f"a table of {len(counts)} sequences by {counts.max()} pages is over the limit of {MAX_ENTRIES}")
 
 
 def _table(pages: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    _check_size(counts)
     width = max(int(counts.max()), 1)
-    if len(counts) * width > MAX_ENTRIES:
-        raise BadInput(f"a table of {len(counts)} sequences by {width} pages is over the limit of {MAX_ENTRIES}")
     table = np.zeros((len(counts), width), np.int64)
     table[np.arange(width) < counts[:, None]] = pages
     return table

@@ -12,7 +12,7 @@ PUBLIC = {
         flash_attn_varlen_func flash_attn_varlen_kvpacked_func flash_attn_varlen_qkvpacked_func
         flash_attn_with_kvcache""",
     "fmha_ref.compat.aiter": """modelling flash_attn_func flash_attn_varlen_func flash_attn_fp8_pertensor_func
-        flash_attn_varlen_fp8_pertensor_func""",
+        flash_attn_varlen_fp8_pertensor_func mha_batch_prefill_func""",
     "fmha_ref.compat.torch": "modelling scaled_dot_product_attention",
     "fmha_ref.parts": """register Forward Backward Score Scalars OnlineSoftmax RecomputedSoftmax CastP Epilogue RowSum
         Carry DotDoO RowDot GemmDkv AtomicDq WalkedDq Gemm SpecialFunctions Cast Rounding BF16 FP16 FP32 fma_array""",

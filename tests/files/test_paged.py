@@ -135,6 +135,7 @@ BAD = [
     ({"block_table": TABLE[0]}, BadInput, r"block_table is int32 \[3\]; it must be integers of \[batch, pages\]"),
     ({"block_table": TABLE.astype(np.float32)}, BadInput, "block_table is float32"),
     ({"block_table": TABLE[:, :2]}, BadInput, "sequence 0 has 37 keys, which take 3 pages of 16"),
+    ({"block_table": [[6, 1, 4.5], [3], [6]]}, BadInput, "block_table holds 4.5, which is no page number"),
     ({"seqlens_k": None}, BadInput, "block_table needs seqlens_k"),
     ({"seqlens_k": LENGTHS[:2]}, BadInput, "seqlens_k is int32 .* must be 3 integers"),
     ({"cache_seqlens": LENGTHS + 1}, BadInput, "disagree"),
@@ -159,7 +160,14 @@ def test_bad_input_gets_one_message_in_python_and_in_a_dump(change, error, messa
     with pytest.raises(error, match=message):
         fmha_ref.forward(**entries, backend="float64")
     with pytest.raises(error, match=message):
-        fmha_ref.load(save_npz(tmp_path / "dump", {name: x for name, x in entries.items() if x is not None}))
+        fmha_ref.load(save_pt(tmp_path / "dump", entries))
+
+
+def test_a_list_of_tables_is_not_passed_over(tmp_path):
+    path = save_pt(tmp_path / "dump", {"q": Q, "k": K, "v": V, "block_tables": [TABLE, TABLE], "seq_lens": LENGTHS})
+    with pytest.raises(BadInput, match="--map block_table=NAME"):
+        fmha_ref.load(path)
+    assert fmha_ref.load(path, map={"block_table": "block_tables.1"}).problem.seqlens_k == (37, 16, 5)
 
 
 def test_appending_and_the_backward_are_refused_by_name(tmp_path):
