@@ -69,7 +69,7 @@ try
         const auto [type, bits] = types.at(tag);
         if(type == Type::int32)
         {
-            lengths[name].resize(shape[0]);
+            lengths[name].resize(bytes.size() / 4);
             std::memcpy(lengths[name].data(), bytes.data(), bytes.size());
         }
         else if(name == "lse" || name == "d")
@@ -84,6 +84,10 @@ try
     }
     if(!lengths.empty())
         dump.sequences(lengths["cu_seqlens_q"], lengths["cu_seqlens_k"], lengths["seqlens_q"], lengths["seqlens_k"]);
+    if(lengths.count("block_table"))
+        dump.pages(lengths["block_table"], lengths["seqlens_k"]);
+    if(option.count("v_in_k"))
+        dump.set("v_in_k", option["v_in_k"]);
     dump.write(argv[2]);
 }
 catch(const std::exception& error)

@@ -39,6 +39,8 @@ def through_cpp(harness, folder, case):
         {"seqlen_q": [3, 8], "starts_q": (0, 4, 14)},
         {"pass_": "forward", "dtype": "mxfp8", "hdim": 64, "seqlen_k": 40},
         {"pass_": "forward", "dtype": "mxfp4", "hdim": 64},
+        {"pass_": "forward", "seqlen_q": [3, 8], "seqlen_k": [9, 2], "page_size": 4},
+        {"pass_": "forward", "seqlen_k": [9, 2], "page_size": 4, "hdim_v": 4, "v_in_k": True},
     ],
 )
 def test_what_cpp_writes_is_the_case_with_its_strides(harness, tmp_path, options):

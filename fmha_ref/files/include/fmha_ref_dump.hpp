@@ -104,6 +104,17 @@ class Dump
         return integers("seqlens_q", lengths_q).integers("seqlens_k", lengths_k);
     }
 
+    // Paged KV: a row of the table and a length for each sequence. The b axis of k and v then counts pages, and their s
+    // axis slots. In group mode, give sequences() only starts_q. For MLA leave out v, and set("v_in_k", "512").
+    Dump& pages(const Sizes& block_table, const Sizes& lengths_k)
+    {
+        const std::size_t batch = lengths_k.size();
+        require(batch > 0 && block_table.size() % batch == 0, "block_table needs a row for each length");
+        const std::vector<std::int32_t> table(block_table.begin(), block_table.end());
+        tensor("block_table", Type::int32, table.data(), "bs", {batch, table.size() / batch});
+        return integers("seqlens_k", lengths_k);
+    }
+
     // Copies a tensor. `axes` names the axes of `extents` and `strides`: b(atch), s(eqlen), h(eads), d(im), as in
     // "bhsd", or "bhds" for a column-major V. Strides count elements; without them the tensor has no gaps.
     Dump& tensor(const std::string& name,
@@ -187,6 +198,8 @@ class Dump
             return "bhsd"; // d counts keys
         if(name == "alibi_slopes")
             return "bh";
+        if(name == "block_table")
+            return "bs";
         if(name == "sink" || name == "dsink")
             return "h";
         if(name.find("descale") != std::string::npos || name.find("seqlens") != std::string::npos)
@@ -277,8 +290,9 @@ class Dump
         for(const Entry* entry : widest_first())
         {
             const auto& [name, t] = *entry;
-            // Group mode has no batch axis, but for the slopes.
-            const bool packed = tensors_.count("cu_seqlens_q") && t.axes[0] == 'b' && t.axes != "bh";
+            // Group mode has no batch axis, but for the slopes, and for a table of pages and its pools.
+            const bool paged  = tensors_.count("block_table") && (name == "k" || name == "v" || name == "block_table");
+            const bool packed = tensors_.count("cu_seqlens_q") && t.axes[0] == 'b' && t.axes != "bh" && !paged;
             require(!packed || t.shape[0] == 1, name + " must have a batch extent of 1 in group mode");
             listing += "," + quoted(name) + ":{\"dtype\":\"" + tags[static_cast<int>(t.type)] + "\",\"shape\":" +
                        list(t.shape, packed) + ",\"data_offsets\":" + list({end, end + t.bytes.size()}, 0) + "}";
