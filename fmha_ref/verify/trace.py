@@ -96,7 +96,8 @@ def trace_tile(case: Case, direction: Direction, batch: int, head: int, row: int
 
 def _holds(rect: Rect, row: int, key: int) -> bool:
     is_in_split = rect.work.split_start <= key < rect.work.split_end
-    return is_in_split and rect.q_start <= row < rect.q_end and rect.k_start <= key < rect.k_end
+    is_walked_later = rect.k_start < rect.work.k_start <= key  # a first walk's last tile may reach into the second
+    return is_in_split and not is_walked_later and rect.q_start <= row < rect.q_end and rect.k_start <= key < rect.k_end
 
 
 def _gathered(steps: dict[Rect, Tensors], tile: Rect) -> Tensors:
