@@ -81,20 +81,54 @@ def pa_decode(problem, tensors):
     return {"o": o.reshape(tensors["q"].shape)}
 
 
-def mla_decode(splits, problem, tensors):
-    """SGLang's two stages, without the rotary embedding. It takes each key's row of the pool, and no pages."""
-    paging = problem.paging
-    slots = [paging.slots(each.batch, np.arange(each.seqlen_k)) for each in problem.sequences]
+def _pool_rows(problem, keys_of):
+    """SGLang's kernels take no pages, but each key's row of the pool. `keys_of` gives some keys of a sequence."""
+    slots = [problem.paging.slots(each.batch, keys_of(each)) for each in problem.sequences]
+    return _int32(np.concatenate([page * problem.paging.page_size + slot for page, slot in slots]))
+
+
+def extend_attention(problem, tensors):
+    """SGLang's prefill. The keys of the query rows are passed apart from the prefix that is cached."""
+    prefixes = [each.seqlen_k - each.seqlen_q for each in problem.sequences]
     q = _packed_q(tensors)
     k = tensors["k"].flatten(0, 1)
+    v = k[..., : problem.hdim_v] if problem.paging.v_in_k else tensors["v"].flatten(0, 1)
     o = q.new_empty(*q.shape[:2], problem.hdim_v)
+    own_rows = _pool_rows(problem, lambda each: np.arange(prefixes[each.batch], each.seqlen_k)).long()
+    _module("extend_attention").extend_attention_fwd(
+        q,
+        k[own_rows],
+        v[own_rows],
+        o,
+        k,
+        v,
+        qo_indptr=_int32([0, *accumulate(problem.seqlens_q)]),
+        kv_indptr=_int32([0, *accumulate(prefixes)]),
+        kv_indices=_pool_rows(problem, lambda each: np.arange(prefixes[each.batch])),
+        custom_mask=None,
+        is_causal=problem.causal,
+        mask_indptr=None,
+        max_len_extend=problem.max_seqlen_q,
+        sm_scale=_scale(problem),
+        logit_cap=problem.softcap,
+    )
+    return {"o": o.reshape(*tensors["q"].shape[:-1], -1)}
+
+
+def mla_decode(splits, problem, tensors):
+    """SGLang's two stages, without the rotary embedding. They take no descales, so with fp8 the caller applies them."""
+    is_fp8 = problem.dtype == "fp8"
+    q_descale, k_descale = (np.float32(tensors[f"{name}_descale"].item() if is_fp8 else 1) for name in "qk")
+    q = _packed_q(tensors)
+    k = tensors["k"].flatten(0, 1)
+    o = q.new_empty(*q.shape[:2], problem.hdim_v, dtype=torch.float32 if is_fp8 else q.dtype)
     _module("mla_decode_rope").decode_attention_fwd_grouped_rope(
         q,
         k,
         k[..., : problem.hdim_v],
         o,
         kv_indptr=_int32([0, *accumulate(problem.seqlens_k)]),
-        kv_indices=_int32(np.concatenate([page * paging.page_size + slot for page, slot in slots])),
+        kv_indices=_pool_rows(problem, lambda each: np.arange(each.seqlen_k)),
         k_pe_tokens=None,
         kv_lora_rank=problem.hdim_v,
         rotary_dim=None,
@@ -102,7 +136,8 @@ def mla_decode(splits, problem, tensors):
         positions=None,
         attn_logits=q.new_empty(*q.shape[:2], splits, problem.hdim_v + 1, dtype=torch.float32),
         num_kv_splits=splits,
-        sm_scale=_scale(problem),
+        sm_scale=float(np.float32(problem.softmax_scale) * q_descale * k_descale),
         logit_cap=problem.softcap,
     )
+    o = (o * tensors["k_descale"]).bfloat16() if is_fp8 else o
     return {"o": o.reshape(*tensors["q"].shape[:-1], -1)}

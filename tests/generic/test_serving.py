@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+import fmha_ref
 from fmha_ref.families.registry import resolve
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import NotModelled
@@ -31,8 +32,9 @@ def recorded_dump(seqlens_k):
         ((600, 300), {"splits": "16", "merge": "undivided", "block_n": "16"}),
         ((2200, 333, 1100), {"split_keys": "1024", "merge": "shares", "row_sum_type": "narrow"}),
         ((200, 333, 3), {"splits": "4", "split_keys": "even", "qk_first": "rope"}),
+        ((300, 100, 40), {"walk": "prefix_first", "qk_order": "4x2x4"}),
     ],
-    ids=["unified_attention", "pa_decode", "mla_decode"],
+    ids=["unified_attention", "pa_decode", "mla_decode", "extend_attention"],
 )
 def test_a_real_kernel_is_found_from_an_open_spec(seqlens_k, choices):
     found = examined(recorded_dump(seqlens_k))
@@ -45,10 +47,18 @@ def test_a_wrong_element_fails_alone():
     assert not found.passed and found.comparison.unexplained == 1
 
 
-@pytest.mark.parametrize("choices", ["block_n=32,splits=3,split_keys=even", "block_n=32,split_keys=256,split_o=cast"])
+@pytest.mark.parametrize(
+    "choices",
+    ["block_n=32,splits=3,split_keys=even", pytest.param("split_keys=256,split_o=cast", marks=pytest.mark.wide)],
+)
 def test_a_kernel_that_is_not_listed_is_found(choices):
     found = examined(dump_of(posed(OPEN, "forward", **PAGED), f"{OPEN},{choices}", without=("lse",)))
     assert found.verdict == "identical", str(found)
+
+
+def test_a_trace_takes_the_first_new_key_from_the_tile_after_the_prefix():
+    case = posed(f"{OPEN},walk=prefix_first", "forward", seqlen_q=20, seqlen_k=90, mask="bottom_right")
+    assert [fmha_ref.trace(case, row=19, key=key).keys.start for key in (69, 70)] == [64, 70]
 
 
 def test_a_resolved_spec_leaves_out_the_defaults_that_older_ones_lack():
@@ -63,6 +73,7 @@ def test_a_resolved_spec_leaves_out_the_defaults_that_older_ones_lack():
         ("row_sum_type=narrow,row_sum=1x1.chain.chain", {}, "over 20 adds"),
         ("splits=2,merge=undivided,split_o=cast", {}, "split_o=float32 only"),
         ("splits=2,merge=shares,sink=last", {"sink_logits": True}, "sink=first only"),
+        ("splits=2,walk=prefix_first", {}, "not modelled with key splits"),
         ("qk_first=rope", {"hdim": 40, "hdim_v": 24}, "multiples of 16"),
     ],
 )

@@ -12,7 +12,7 @@ from fmha_ref.problem.options import MLA_SHAPE
 from fmha_ref.verify.steps import verify_case
 from fmha_ref.workflows.recipe import Recipe
 from tests.generic.real_kernels import dump_from
-from tests.generic.serving_kernels import mla_decode, pa_decode, unified_attention
+from tests.generic.serving_kernels import extend_attention, mla_decode, pa_decode, unified_attention
 from tests.recordings.digests import record
 
 pytestmark = [pytest.mark.wide, pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")]
@@ -62,12 +62,21 @@ def test_pa_decode(seqlen_k, options):
 
 
 @pytest.mark.parametrize(
+    ("seqlen_k", "options"),
+    [([300, 100, 40], {}), ([205, 1, 77], BF16 | {"hdim": 256}), ([206, 64, 168], {"hdim": 192, "hdim_v": 128})],
+)
+def test_extend_attention(seqlen_k, options):
+    hold_to(extend_attention, seqlen_q=[100, 1, 40], seqlen_k=seqlen_k, mask="bottom_right", **GQA | options)
+
+
+@pytest.mark.parametrize(
     ("splits", "seqlen_k", "options"),
     [
         (4, [200, 333, 3], BF16 | {"heads": 16}),
         (3, [70, 33, 90], {"heads": 128}),
         (8, [71, 33, 90], {"heads": 64, "softcap": 3.0}),
         (16, [201, 633, 3], {"heads": 64, "page_size": 16}),
+        (1, [202, 77], {"heads": 32, "dtype": "fp8"}),
     ],
 )
 def test_mla_decode(splits, seqlen_k, options):

@@ -16,11 +16,15 @@ from fmha_ref.families.generic.steps import GUARDS, Function, Steps
 from fmha_ref.mx.p_cast import UnscaledCast
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.problem import Sequence
-from fmha_ref.problem.tensors import DESCALES
+from fmha_ref.problem.tensors import DESCALES, round_up
+from fmha_ref.tiles.access import Tiles
+from fmha_ref.tiles.batch import Batch
 from fmha_ref.tiles.elementwise import LOG2E, LOG2E_64, ONE, Rescale
 from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.mask import Window
 from fmha_ref.tiles.memory import AttentionMemory
+from fmha_ref.tiles.ops import Tile
+from fmha_ref.tiles.score import Score
 from fmha_ref.tiles.softmax import CastNarrowP, CastP, OnlineSoftmax, Scalars
 from fmha_ref.tiles.sums import Carry, RowSum, Tree
 from fmha_ref.tiles.work import Schedule, TileShape, Work, WorkRow, query_blocks
@@ -45,6 +49,7 @@ def forward_of(steps: Steps) -> Forward:
         raise NotModelled(f"scale_at={choices['scale_at']} is not modelled with fp8 or with a soft cap")
     else:
         gemm_qk = steps.scaling(gemm_qk, "right" if choices["scale_at"] == "q" else "left")
+    score = soft_cap_of(steps) if problem.softcap else steps.score(tile.block_m, first_factor)
     softmax = _softmax(steps, tile.block_n)
     kernel = Forward(
         tile=tile,
@@ -59,7 +64,7 @@ def forward_of(steps: Steps) -> Forward:
         scalars=Scalars(first_factor, np.float32(steps.scale), empty_lse_of(steps) if steps.splits == 1 else -np.inf),
         read_scalars=_scalar_reader(steps, softmax),
         gemm_qk=gemm_qk,
-        score=soft_cap_of(steps) if problem.softcap else steps.score(tile.block_m, first_factor),
+        score=_PrefixScore(**vars(score)) if choices["walk"] == "prefix_first" else score,
         softmax=softmax,
         cast_p=_cast_p(steps),
         gemm_pv=steps.gemm("pv_order"),
@@ -75,6 +80,8 @@ def _schedule(steps: Steps, tile: TileShape) -> Schedule:
     masked_first = walk == "masked_first" and steps.problem.mask != "none"
     fuses_unmasked = choices["exponent_fma"] == "unmasked"
     is_counted = fuses_unmasked and choices["masked_tiles"] == "counted"
+    if walk == "prefix_first" and (fuses_unmasked or steps.splits > 1):
+        raise NotModelled("walk=prefix_first is not modelled with key splits or with exponent_fma=unmasked")
 
     def schedule(sequence: Sequence, head: int) -> Work:
         window = steps.window(sequence)
@@ -83,12 +90,34 @@ def _schedule(steps: Steps, tile: TileShape) -> Schedule:
         work = query_blocks(walked, sequence, head, tile).with_columns(descending=walk == "descending")
         if masked_first:
             work = work.with_columns(first_key=first_masked_block(work, window, tile.block_m))
+        if walk == "prefix_first":
+            work = _after_prefix(work, window, tile.block_n)
         if fuses_unmasked:
             first = _counted(work, window, tile, steps.problem.causal) if is_counted else first_hidden_key(work, window)
             work = work.with_columns(unfused_from=first // tile.block_n * tile.block_n)
         return work
 
     return schedule
+
+
+def _after_prefix(work: Work, window: Window, block_n: int) -> Work:
+    """Two walks: over the keys that were cached before, and then in fresh tiles over those of the query rows."""
+    prefix = max(window.keys - window.rows, 0)
+    own_keys = np.clip(work.q_end - 1 + window.x, prefix, window.keys) - prefix
+    return work.with_columns(
+        sink_end=round_up(prefix, block_n), k_start=prefix, k_end=prefix + round_up(own_keys, block_n)
+    )
+
+
+class _PrefixScore(Score):
+    """The prefix's last tile also hides the keys that belong to the second walk."""
+
+    def mask(self, tiles: Tiles, s: Tile, at: Batch) -> Tile:
+        s = super().mask(tiles, s, at)
+        own_keys = at.first.work.k_start - at.first.k_start
+        if 0 < own_keys < at.first.width:
+            s[:, own_keys:] = -np.inf
+        return s
 
 
 def first_masked_block(work: Work, window: Window, block: int) -> np.ndarray:

@@ -108,6 +108,7 @@ def _forward_groups(gpu: Gpu, problem: Problem) -> Iterator[OptionGroup]:
     yield group(each(rescale_threshold=("8",), block_n=blocks[:3]), coarse=True)
     yield group(_every(gpu, "splits", "split_o", block_n=blocks), coarse=True)
     if problem.paging:
+        yield group(each(walk=("prefix_first",), block_n=blocks), coarse=True)
         yield group(_every(gpu, "row_sum_type", "row_sum"), coarse=True)
         yield group(_every(gpu, "split_keys", "split_o", block_n=blocks), coarse=True)
         yield group(_every(gpu, "splits", split_keys=("even",), block_n=blocks), coarse=True)

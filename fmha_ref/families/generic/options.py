@@ -88,7 +88,7 @@ def options_of(gpu: Gpu) -> Mapping[str, Option]:
     forward = {
         "block_m": "128 64 32 16 | 256",
         "block_n": "64 128 32 16 | 256 96 80 112 144 160 176 192",
-        "walk": "ascending descending masked_first",
+        "walk": "ascending descending masked_first | prefix_first",
         "masked_tiles": "diagonal counted",
         "splits": "1 | 2 3 4 5 6 7 8 9 10 12 16 32",
         "split_keys": "tiles | even 256 512 1024",

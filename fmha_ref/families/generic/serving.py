@@ -9,7 +9,7 @@ from fmha_ref.arith.gpus import Gpu
 from fmha_ref.families.generic.presets import Preset, choices_in
 from fmha_ref.problem.problem import Problem
 
-MLA_SPLITS = (8, 16, 4, 2, 1, 32, 64, 3, 5, 6, 7, *range(9, 16))
+_MLA_SPLITS = (8, 16, 4, 2, 1, 32, 64, 3, 5, 6, 7, *range(9, 16))
 _SEGMENTS = (16, 32, 64, 128, 8)
 _MOST_UNROLLED = 8  # splits, in the loop of MLA's merge
 _MOST_KEYS_UNSPLIT = 512  # in unified_attention
@@ -18,18 +18,26 @@ _MOST_KEYS_UNSPLIT = 512  # in unified_attention
 def serving_kernels(gpu: Gpu, problem: Problem) -> Iterator[Preset]:
     """Those that take the problem, with the likeliest first."""
     paging = problem.paging
-    if paging is None or gpu.instruction_set not in ("CDNA3", "CDNA4") or problem.dtype == "fp8":
+    if paging is None or gpu.instruction_set not in ("CDNA3", "CDNA4"):
         return
     is_decode = problem.max_seqlen_q == 1
-    if problem.hdim_q > problem.hdim_v:
-        yield from map(_mla_decode, MLA_SPLITS if is_decode else ())
-        return
-    page_is_tile = paging.page_size in (16, 32, 64, 128, 256)
+    if problem.hdim_q > problem.hdim_v and is_decode:
+        yield from (_mla_decode(problem, splits) for splits in _MLA_SPLITS)
+    elif problem.dtype != "fp8":
+        if problem.hdim_q == problem.hdim_v:
+            yield from _on_pages(problem, paging.page_size, is_decode)
+        if not is_decode:
+            yield _extend(problem)
+
+
+def _on_pages(problem: Problem, page_size: int, is_decode: bool) -> Iterator[Preset]:
+    """vLLM's kernels, most of which take one page as a tile."""
+    page_is_tile = page_size in (16, 32, 64, 128, 256)
     if is_decode and page_is_tile:
-        yield from _pa_decode(paging.page_size)
-    tiles = [paging.page_size, 64] if is_decode and page_is_tile else [64]
+        yield from _pa_decode(page_size)
+    tiles = [page_size, 64] if is_decode and page_is_tile else [64]
     whole = [_unified(problem, tile, rows=128 if problem.max_seqlen_q >= 256 else 16) for tile in tiles]
-    segmented = [_unified_in_segments(problem, paging.page_size, count) for count in _SEGMENTS if page_is_tile]
+    segmented = [_unified_in_segments(problem, page_size, count) for count in _SEGMENTS if page_is_tile]
     yield from segmented + whole if problem.max_seqlen_k > _MOST_KEYS_UNSPLIT else whole + segmented
 
 
@@ -71,11 +79,22 @@ def _pa_decode(page_size: int) -> Iterator[Preset]:
     )
 
 
-def _mla_decode(splits: int) -> Preset:
-    """`decode_attention_fwd_grouped_rope`, which is SGLang's decode in two stages."""
+def _extend(problem: Problem) -> Preset:
+    """`extend_attention_fwd`, which is SGLang's prefill after a cached prefix."""
     return choices_in(
         f"""
-        block_n=32 qk_first=rope qk_order=4x2x4 log2e_at=exponent exponent_fma=none row_sum=4x4.packed.far
+        block_n={32 if problem.hdim_q > 192 else 64} walk=prefix_first qk_order=4x2x4 log2e_at=exponent
+        exponent_fma=none row_sum=4x4.packed.far
+        """
+    )
+
+
+def _mla_decode(problem: Problem, splits: int) -> Preset:
+    """`decode_attention_fwd_grouped_rope`, which is SGLang's decode in two stages."""
+    qk_order = "4x2x8" if problem.dtype == "fp8" else "4x2x4"
+    return choices_in(
+        f"""
+        block_n=32 qk_first=rope qk_order={qk_order} log2e_at=exponent exponent_fma=none row_sum=4x4.packed.far
         splits={splits} split_keys=even merge=running merge_fma={"even_columns" if splits <= _MOST_UNROLLED else "sum"}
         """
     )

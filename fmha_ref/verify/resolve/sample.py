@@ -75,12 +75,6 @@ def is_computed(case: Case, side: Side, sequence: Sequence, head: int) -> bool:
     return has_all_terms and sequence.seqlen_k > 0 and sequence.seqlen_q > problem.min_seqlen_q
 
 
-def splits_of(kernel: Kernel) -> int:
-    """How many workgroups share a row's keys in the forward."""
-    combine = kernel.forward.combine if "forward" in kernel.passes else None
-    return combine.splits if combine else 1
-
-
 def failed_blocks(comparison: Comparison) -> list[Block]:
     """The blocks to sample after a comparison has failed: those that differ most and least, by turns.
 

@@ -3,12 +3,14 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from fmha_ref.families.kernel import Kernel
+from fmha_ref.problem.case import Case
 from fmha_ref.verify.blocks import OUTPUTS_OF, SIDE_OF, Block, heads_of, score_total
 from fmha_ref.verify.resolve.descent import Descent
-from fmha_ref.verify.resolve.sample import is_computed, splits_of
+from fmha_ref.verify.resolve.sample import is_computed
 
 _WHOLE = 2**19  # scores, up to which each value is tried on the whole dump
-_MOST_WALKS = 256  # of such a dump. Each split of each head takes its time, however few its scores
+_MOST_STEPS = 400  # of such a dump. A step takes its time, however few its rows
 _MOST_VALUES = 3  # of one option that are tried on the sample of a larger dump
 
 
@@ -37,8 +39,7 @@ def undecided(descent: Descent) -> Undecided:
             if name in taken and value not in (None, taken[name]) and candidates.is_open(found, name):
                 values[name][str(value)] = group.only
 
-    walks = len(heads_of(candidates.case, "o")) * splits_of(candidates.kernel(found))
-    whole = score_total(candidates.case) <= _WHOLE and walks <= _MOST_WALKS
+    whole = score_total(candidates.case) <= _WHOLE and _steps(candidates.case, candidates.kernel(found)) <= _MOST_STEPS
     blocks = descent.blocks + (_whole_heads(descent) if whole else [])
     of_forward = getattr(candidates.kernel(found).passes.get("forward"), "options", ())
     others = {}
@@ -51,6 +52,15 @@ def undecided(descent: Descent) -> Undecided:
                 others[name] = value
                 break
     return Undecided(others, whole)
+
+
+def _steps(case: Case, kernel: Kernel) -> int:
+    """The key tiles and the splits that the forward goes through, if it takes one head at a time."""
+    if "forward" not in kernel.passes:
+        return 0
+    forward = kernel.forward
+    splits = forward.combine.splits if forward.combine else 0
+    return sum(sequence.seqlen_k // forward.tile.block_n + splits for sequence, _ in heads_of(case, "o"))
 
 
 def _whole_heads(descent: Descent) -> list[Block]:
