@@ -58,15 +58,34 @@ def drawn_case(seed):
         return case
 
 
+def assert_right_attention(case):
+    dump = run(case, "model", ONE_THREAD).to_case()
+    accuracy = Float64Reference(dump, whole=True).measure(dump.outputs)
+    limit = 0.06 if dump.problem.dtype == "fp8" else 0.02
+    assert accuracy.verdict == "close", f"{dump.kernel}\n{accuracy}"
+    assert max(each.relative_l2 for each in accuracy.tensors.values()) < limit, f"{dump.kernel}\n{accuracy}"
+
+
 @pytest.mark.parametrize("part", range(4))
 def test_every_spec_is_right_attention(part):
     for seed in range(part, 120, 4):
-        result = run(drawn_case(seed), "model", ONE_THREAD)
-        dump = result.to_case()
-        accuracy = Float64Reference(dump, whole=True).measure(dump.outputs)
-        limit = 0.06 if dump.problem.dtype == "fp8" else 0.02
-        assert accuracy.verdict == "close", f"{dump.kernel}\n{accuracy}"
-        assert max(each.relative_l2 for each in accuracy.tensors.values()) < limit, f"{dump.kernel}\n{accuracy}"
+        assert_right_attention(drawn_case(seed))
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [
+        "splits=7,merge=undivided,merge_l_fma=16,lse_base=2",
+        "splits=3,split_keys=even,merge=undivided,log2e_at=exponent,v_descale=reciprocal",
+        "split_keys=25,merge=shares,split_o=cast,rescale=difference,row_sum_type=narrow,row_sum=4x4.near.far",
+        "splits=4,split_keys=even,merge_fma=even_columns,walk=masked_first",
+        "walk=prefix_first,block_m=32",
+    ],
+)
+def test_the_choices_of_serving_kernels_are_right_attention_on_any_problem(choices):
+    for problem in [*BOTH, *FORWARD, WINDOW | {"sink_logits": True, "page_size": 16}]:
+        shape = {"seqlen_q": 70, "seqlen_k": 150, "hdim": 32} | problem
+        assert_right_attention(posed(f"generic:gfx942,{choices}", "forward", **shape))
 
 
 @pytest.mark.parametrize("seed", range(0, 36, 3))

@@ -42,6 +42,13 @@ def test_a_real_kernel_is_found_from_an_open_spec(seqlens_k, choices):
     assert choices.items() <= Spec.parse(found.kernel).options.items()
 
 
+def test_a_narrow_row_sum_gets_a_note_and_fails_if_float32_is_stated():
+    case = posed(OPEN, "forward", **PAGED | {"seqlen_k": [40, 17]})
+    dump = dump_of(case, f"{OPEN},block_n=16,row_sum_type=narrow", without=("lse",))
+    assert any(note.startswith("row_sum_type=narrow") for note in examined(dump).notes)
+    assert not examined(replace(dump, kernel=f"{OPEN},block_n=16,row_sum_type=float32"), strict=True).passed
+
+
 def test_a_wrong_element_fails_alone():
     found = examined(changed(recorded_dump((200, 333, 3)), "o", (0, 0, 5, 9), 0.75))
     assert not found.passed and found.comparison.unexplained == 1
@@ -58,7 +65,8 @@ def test_a_kernel_that_is_not_listed_is_found(choices):
 
 def test_a_trace_takes_the_first_new_key_from_the_tile_after_the_prefix():
     case = posed(f"{OPEN},walk=prefix_first", "forward", seqlen_q=20, seqlen_k=90, mask="bottom_right")
-    assert [fmha_ref.trace(case, row=19, key=key).keys.start for key in (69, 70)] == [64, 70]
+    result = fmha_ref.forward(*(case.tensors[name] for name in "qkv"), causal=True, kernel=case.kernel)
+    assert [fmha_ref.trace(result, row=19, key=key).keys.start for key in (69, 70)] == [64, 70]
 
 
 def test_a_resolved_spec_leaves_out_the_defaults_that_older_ones_lack():

@@ -26,6 +26,7 @@ NO_ADDRESSES = "generic describes bits, and knows no addresses: stray accesses a
 _CONVENTIONS = {
     ("lse_base", "2"): "LSE is in base 2. If it should be the natural logarithm, state lse_base=e.",
     ("empty_lse", "0"): "a row without keys gets an LSE of 0, where most kernels give an infinity.",
+    ("row_sum_type", "narrow"): "a tile's P is added in 16 bits. If it should not be, state row_sum_type=float32.",
     ("dq", "atomic"): "dQ may be any order of its atomic adds. If the kernel has none, state dq=chain.",
 }
 
