@@ -1,8 +1,10 @@
 """AITER's paged and MLA objects: which one a call reaches, and what it computes on the emulator."""
 
+import fnmatch
 import os
 import resource
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -71,6 +73,7 @@ def commit(name):
         ("gfx950", PA | {"heads": 16, "dtype": "fp16"}, "pa_fp16_noquant_gqa16_1tg_4w"),
         ("gfx942", PA | CAUSAL | {"seqlen_q": 3}, "pa_bf16_noquant_gqa8_1tg_4w_mtp_msk1"),
         ("gfx942", PA | {"dtype": "fp8"}, "pa_bf16_pertokenFp8_gqa8_2tg_4w_hp"),
+        ("gfx950", PA | {"dtype": "fp8", "page_size": 256}, "pa_bf16_perblockFp8_blk256_1tg_4w_qlen16_msk1_ps"),
         ("gfx942", MLA, "mla_dec_stage1_bf16_a16w16_subQ16_mqa16"),
         ("gfx950", MLA | {"heads": 64}, "mla_a16w16_qh64_qseqlen1_gqaratio64_v3"),
         ("gfx950,version=2025", MLA | {"heads": 64}, "mla_a16w16_qh16_m16x4_n16x1_coex0_mask1_ps"),
@@ -159,7 +162,7 @@ def test_the_lists_of_work_cover_each_rows_keys_once(shape, compute_units):
 @pytest.mark.parametrize("arch", ARCHS)
 def test_the_usual_rows_are_the_wheels(arch):
     def facts(rows):
-        return {(row.file, frozenset(row.cells)) for row in rows}
+        return {(row.file, frozenset(cell for cell in row.cells if cell[1] != "0")) for row in rows}
 
     assert facts(usual_rows(arch, "pa", "wheel")) == facts(rows_in(wheel_aiter(), arch, "pa"))
     assert all((wheel_aiter() / "hsa" / arch / "mla" / row.file).is_file() for row in usual_rows(arch, "mla", "wheel"))
@@ -168,6 +171,10 @@ def test_the_usual_rows_are_the_wheels(arch):
 @pytest.mark.parametrize("arch", ARCHS)
 def test_the_usual_rows_launch_as_the_latest_host_does(arch):
     sources = sources_of(2026)
+    real_rows = rows_in(sources.aiter_root, arch, "pa")
+    assert {replace(row, symbol=None, cells=frozenset(row.cells)) for row in real_rows} == {
+        replace(row, cells=frozenset(row.cells)) for row in usual_rows(arch, "pa", "latest")
+    }
     for persistent in ("false", "true"):
         for options in calls_of("mla"):
             spec = f"aiter:{arch},persistent={persistent}"
@@ -197,6 +204,14 @@ def test_the_wheels_objects_agree_with_float64(options, shape):
     verification = verify_run(emulated(seeded(WHEEL + options, shape)))
     assert verification.verdict == "close", verification
     assert verification.accuracy.tensors["o"].relative_l2 < (0.04 if shape.get("dtype") == "fp8" else 0.003)
+
+
+def test_a_persistent_decode_gives_each_kv_head_every_page_once():
+    problem = make_problem(**PA | {"dtype": "fp8", "kv_heads": 2, "page_size": 256, "seqlen_k": (1300, 37, 600)})
+    work = persistent_work(problem, dispatch("aiter:gfx942", problem, "forward")["forward"].instance, 8)
+    assert [sum(item.kv_end - item.kv_start for item in items) for items in work] == [3, 3, 2, 2] * 2
+    pages = [(x.q_head_range, page) for items in work for x in items for page in range(x.kv_start, x.kv_end)]
+    assert pages == [(heads, page) for heads in (0x4_0000, 0x8_0004) for page in range(10)]
 
 
 @pytest.mark.kernels
@@ -303,18 +318,35 @@ def test_review_fails_a_fix_that_is_undone_and_passes_it_made(fmha, commits):
     assert fmha("review --budget 60", before, after).status == 0
 
 
-WRONG = {}
-REACHED = {}
+# By version: how many objects some call reaches, and those that are at fault on two long sequences in two splits.
+REACHED = {"2025": 108, "2026": 191}
+AT_FAULT = {
+    "2025": {
+        "gfx9*/mla_a8w8_qh16_qseqlen4_gqaratio16_ps": 2,  # O lacks the cache's descale
+        "gfx950/mla_a8w8_qh16_qseqlen4_gqaratio16": 1,  # it does not store its splits where the merge reads them
+    },
+    "2026": {
+        "gfx942/mla_a8w8_qh64_qseqlen4_gqaratio16_ps": 1,  # O lacks the cache's descale
+        "gfx942/mla_a8w8_qh8_qseqlen1_gqaratio8_v1": 1,  # the same, and it reads past its keys
+        "gfx950/mla_a8w8_qh64_qseqlen4_gqaratio16*": 2,  # it does not store its splits where the merge reads them
+        "gfx9*/MLA_A16W16_1TG_4W_64mx1_*": 2,  # O is wrong with several query tokens
+        "gfx950/mla_a16w16_qh8_qseqlen2_*": 2,  # they read past Q, and one has no mask
+        "gfx950/mla_a8w8_qh16_qseqlen4_*v3_ps": 8,  # see `aiter_paged.HARMFUL`
+    },
+}
 
 
 @pytest.mark.kernels
 @pytest.mark.wide
-@pytest.mark.parametrize("version", ["2025", "2026"])
-def test_every_object_that_a_call_reaches_agrees_with_float64(version):
+@pytest.mark.parametrize("version", REACHED)
+def test_every_other_object_that_a_call_reaches_agrees_with_float64(version):
     sources = sources_of(version)
-    verdicts = {}
+    agrees = {}
     for path, row in aiter_paged.objects_of(sources):
         for recipe in list(aiter_paged.recipes_of(path, row, sources, (300, 290), splits=2))[:1]:
-            verdicts[f"{path.parts[-3]}/{path.stem}"] = verify_run(emulated(recipe.case(), sources)).verdict
-    assert {name for name, verdict in verdicts.items() if verdict != "close"} == WRONG[version]
-    assert len(verdicts) == REACHED[version]
+            found = verify_run(emulated(recipe.case(), sources))
+            is_near = found.accuracy.tensors["o"].relative_l2 < (0.05 if recipe.problem.dtype == "fp8" else 0.003)
+            agrees[f"{path.parts[-3]}/{path.stem}"] = found.passed and is_near
+    others = [name for name in agrees if not agrees[name]]
+    assert {pattern: len(fnmatch.filter(others, pattern)) for pattern in AT_FAULT[version]} == AT_FAULT[version]
+    assert (len(agrees), len(others)) == (REACHED[version], sum(AT_FAULT[version].values()))

@@ -118,6 +118,7 @@ PAGED_EDGES = (
     PagedEdge("a pool whose addresses cross 4 GiB", (90,), crosses_4_gib=True),
     PagedEdge("fewer keys than query rows", (1, 2, 3, 40), splits=1, rows_without_keys=True, needs_base=True),
     PagedEdge("splits that a sequence cannot fill", (520, 20), splits=4, poison=True, table=_in_order, needs_base=True),
+    PagedEdge("several pages of 1024", (2100, 1025), page_size=1024),
     PagedEdge("pages of 64", (200, 200), splits=1, page_size=64, needs_base=True),
     PagedEdge("ragged query rows", (70, 90, 40), splits=1, ragged_rows=True, needs_base=True),
     PagedEdge("an empty sequence", (40, 0, 70), splits=1, rows_without_keys=True, needs_base=True),

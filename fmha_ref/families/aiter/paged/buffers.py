@@ -1,10 +1,11 @@
 """The buffers of a paged kernel: how each is laid out, and what the host puts in those that it prepares.
 
-An 8-bit cache is made from the problem's values as AITER's cache writers make it, with a scale for each key.
+An 8-bit cache is made from the problem's values as AITER's cache writers make it, with a scale for each key or page.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -27,6 +28,7 @@ from fmha_ref.tiles.pool import PACKED_TABLE, TABLE, table_layout, vectorised_po
 _VECTOR = 16  # bytes that lie side by side in a cache of pa_fwd_asm
 _K_ORDER = ("page", "head", "column_group", "slot", "column")
 _V_ORDER = ("page", "head", "slot_group", "column", "slot")
+_SCALE_ORDER = ("page", "head", "slot", "column")
 _TOKENS_FIRST = ("batch", "row", "split", "head", "column")
 # A row of mla_v4 has 448 columns in fp8, then twice the scale of each 64 of them. The last 64 lie apart, in bf16.
 _V4_NARROW = 448
@@ -63,8 +65,8 @@ def _pa_layouts(problem: Problem, kernel: PagedObject) -> Iterator[Layout]:
     yield vectorised_pool(problem, "k", dtype, "column", width, _K_ORDER)
     yield vectorised_pool(problem, "v", dtype, "slot", width, _V_ORDER)
     for name in "kv" if dtype.itemsize == 1 else ():
-        yield _side_pool(problem, f"{name}_token_scale", np.float32, 1, ("page", "head", "slot", "column"))
-    yield table_layout(problem, TABLE)
+        yield _side_pool(problem, f"{name}_cache_scale", np.float32, 1, _SCALE_ORDER, kernel.row.has_page_scales)
+    yield table_layout(problem, PACKED_TABLE if kernel.is_persistent else TABLE)
 
 
 def _mla_layouts(problem: Problem, kernel: PagedObject) -> Iterator[Layout]:
@@ -80,14 +82,16 @@ def _mla_layouts(problem: Problem, kernel: PagedObject) -> Iterator[Layout]:
         yield from (layout_of(problem, name, np.float32, Role.INPUT) for name in ("q_descale", "k_descale"))
 
 
-def _side_pool(problem: Problem, name: str, dtype: DTypeLike, columns: int, order: tuple[str, ...]) -> Layout:
+def _side_pool(
+    problem: Problem, name: str, dtype: DTypeLike, columns: int, order: tuple[str, ...], one_slot: bool = False
+) -> Layout:
     assert problem.paging
-    shape = problem.paging.pages, problem.paging.page_size, problem.kv_heads, columns
+    shape = problem.paging.pages, 1 if one_slot else problem.paging.page_size, problem.kv_heads, columns
     return Layout(name, np.dtype(dtype), Role.INPUT, POOL_AXES, shape, dense_strides(POOL_AXES, shape, order))
 
 
 def result_layouts(problem: Problem, kernel: PagedObject, partial_rows: int) -> Iterator[Layout]:
-    """What MLA stores besides O. A persistent kernel's parts follow each other, and have `partial_rows` in all."""
+    """What a kernel with splits stores besides O. The parts of a persistent one have `partial_rows` in all."""
     if kernel.is_persistent:
         parts = {"part": max(partial_rows, 1), "head": kernel.heads}
         yield plain("o_acc", np.float32, Role.OUTPUT, **parts, column=problem.hdim_v)
@@ -134,11 +138,11 @@ def upload(memory: AttentionMemory, case: Case, kernel: PagedObject) -> None:
         _write_pages(memory, case, ("k", "k_rope"), lambda pages: _v4_rows(pages, k_descale, fp8))
         return
     memory["q"].array[...] = tensors["q"].astype(memory["q"].dtype)  # fp8 is exact in a wider type
-    if "k_token_scale" in memory:
-        dtype = memory["k"].dtype
+    if "k_cache_scale" in memory:
+        quantised = partial(_quantised, dtype=memory["k"].dtype, by_page=kernel.row.has_page_scales)
         # A wide Q has no descale, so K's scales take it.
-        _write_pages(memory, case, ("k", "k_token_scale"), lambda x: _per_token(x, q_descale * k_descale, dtype))
-        _write_pages(memory, case, ("v", "v_token_scale"), lambda x: _per_token(x, v_descale, dtype))
+        _write_pages(memory, case, ("k", "k_cache_scale"), partial(quantised, descale=q_descale * k_descale))
+        _write_pages(memory, case, ("v", "v_cache_scale"), partial(quantised, descale=v_descale))
         return
     for name in ("k", "v"):
         if name in memory:
@@ -160,10 +164,12 @@ def _write_pages(memory: AttentionMemory, case: Case, names: tuple[str, ...], co
             target[pages[some]] = values.reshape(-1, *target.shape[1:])
 
 
-def _per_token(pages: np.ndarray, descale: np.float32, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
-    """Each key's elements, which fill the type's range, and its scale. For fp8 that is exact: a power of two."""
+def _quantised(pages: np.ndarray, descale: np.float32, dtype: np.dtype, by_page: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Elements that fill the type's range, and the scale of each key or page. For fp8 that is an exact power of two."""
     values = pages.astype(np.float32)
     largest = abs(values).max(-1, keepdims=True)
+    if by_page:  # An unused slot has no part in the scale.
+        largest = largest.max(1, keepdims=True, initial=0, where=np.isfinite(largest))
     if dtype == np.int8:
         scales = np.where(largest == 0, 1, largest / 127)
         return np.nan_to_num(np.rint(values / scales)).astype(dtype), scales * descale

@@ -85,7 +85,7 @@ def change(base: Path, head: Path, archs: Sequence[str]) -> PagedChange | None:
             continue
         files += changed
         plain = Spec("aiter", arch)
-        for spec in (plain.with_options(persistent=x) for x in (False, True)) if folder == "mla" else (plain,):
+        for spec in (plain.with_options(persistent=x) for x in (False, True)) if folder != "mla_v4" else (plain,):
             calls[spec] = (*calls.get(spec, ()), *calls_of(folder))
         for row in usual_rows(arch, folder, "wheel") if now is None else now:
             path = f"hsa/{arch}/{folder}/{row.file}"
@@ -123,7 +123,7 @@ def calls_of(folder: Folder, row: Row | None = None) -> Iterator[Options]:
     dtypes: tuple[str, ...]
     if folder == "pa":
         dtypes = ("bf16", "fp16", "fp8")
-        sizes = ((8, 16), (16, 16), (5, 16), (10, 1024))
+        sizes = ((8, 16), (16, 16), (5, 16), (10, 1024), (16, 1024), (10, 256), (16, 256))
         shapes = [{"heads": 2 * group, "kv_heads": 2, "hdim": 128, "page_size": size} for group, size in sizes]
     elif folder == "mla":
         dtypes = ("bf16", "fp8")

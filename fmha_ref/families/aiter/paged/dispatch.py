@@ -5,6 +5,7 @@ Sources: pa_fwd in csrc/py_itfs_cu/asm_pa.cu, asm_mla.cu and asm_mla_v4.cu besid
 
 import difflib
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -29,6 +30,7 @@ _HDIMS: dict[Folder, tuple[int, int]] = {"pa": (128, 128), "mla": (576, 512), "m
 _ENTRIES: dict[Folder, str] = {"pa": "pa_fwd_asm", "mla": "mla_decode_fwd", "mla_v4": "mla_decode_fwd_v4_nm"}
 _V4_TOKENS = {16: (1, 2, 4), 32: (1,), 64: (1,), 128: (1,)}  # by the number of heads
 _FOLDED_HEADS = 16
+_PERSISTENT_TILES = (16, 32, 40, 48, 64)
 
 
 def takes(spec: Spec, problem: Problem) -> bool:
@@ -50,8 +52,8 @@ def choose(request: Request) -> Choice[PagedObject]:
 
 def lacks_plan(row: Row) -> str:
     """Why this row's object cannot be launched here, or an empty string."""
-    if row.folder == "pa" and row.says("ps"):
-        return "pa_ps_fwd and its lists of work have no launch plan"
+    if row.folder == "pa" and row.says("ps") and not row.says("quant_type"):
+        return "pa_ps_fwd has a launch plan only as it is since ROCm/aiter#2053"
     if row.says("prefill") and row.says("ps"):
         return "mla_prefill_ps_fwd and its lists of work have no launch plan"
     if row["kvType"] == "byte":
@@ -75,9 +77,30 @@ class _Host:
 
     def choose(self) -> PagedObject:
         self._check_call()
+        if self.folder == "mla_v4":
+            return self._mla_v4()
         if self.folder == "pa":
-            return PagedObject(arch=self.spec.arch, row=self._pa_row(), release=self.release)
-        return self._mla_v4() if self.folder == "mla_v4" else self._mla()
+            return self._either(self._pa, self._persistent_pa)
+        if self.problem.paging and self.problem.paging.page_size > 1:
+            self.remarks.append("Most of AITER's MLA objects ignore the page size, and read one key of each page.")
+        return self._either(self._split_mla, self._persistent_mla)
+
+    def _either(self, plain: Callable[[], PagedObject], persistent: Callable[[], PagedObject]) -> PagedObject:
+        """The caller of AITER chooses. Unless the spec says which, it is the plain call if that has a kernel."""
+        calls = [plain, persistent]
+        if "persistent" in self.spec.options or self.named:
+            calls = [persistent if self.spec.flag("persistent", bool(self.named and self.named.says("ps"))) else plain]
+        causes = []
+        for call in calls:
+            try:
+                found = call()
+            except NoKernel as error:
+                causes.append(str(error))
+                continue
+            if self.named and found.name != self.named.file:
+                raise NoKernel(f"it runs {found.name} for this call, and not {self.named.file}")
+            return found
+        raise NoKernel(causes[0])
 
     def _check_call(self) -> None:
         problem = self.problem
@@ -90,6 +113,8 @@ class _Host:
             raise NoKernel(f"it takes no {' or '.join(others)}")
         if (problem.hdim_q, problem.hdim_v) != _HDIMS[self.folder]:
             raise NoKernel("it needs head dims of {} and {}".format(*_HDIMS[self.folder]))
+        if problem.max_seqlen_q == 0 or (self.folder == "pa" and problem.host_seqlen_q == 1 and 0 in problem.seqlens_q):
+            raise NoKernel("it needs a query token for each sequence")
         if problem.mask == "top_left":
             raise NoKernel("its mask is bottom_right")
         if self.folder != "mla" and not math.isclose(problem.softmax_scale, problem.hdim_q**-0.5, rel_tol=1e-6):
@@ -138,7 +163,7 @@ class _Host:
             return {name: self.named[name] for name in ("qType", "kvType")}
         return {"qType": "bf16" if (self.folder, dtype) == ("pa", "fp8") else dtype, "kvType": dtype}
 
-    def _pa_row(self) -> Row:
+    def _pa(self) -> PagedObject:
         """With several query tokens it tries an object for just so many, and then one for any number."""
         problem = self.problem
         assert problem.paging
@@ -150,10 +175,27 @@ class _Host:
             for group in (problem.group, -(-problem.group // 8) * 8):
                 rows = [row for row in self.rows if row.has({**wanted, "Mtp": mtp, "Gqa": group})]
                 if self.named in rows or (rows and not self.named):
-                    return self._one_of(sorted(rows, key=lambda row: row["Hp"] != "1"))
+                    row = self._one_of(sorted(rows, key=lambda row: row["Hp"] != "1"))
+                    return PagedObject(arch=self.spec.arch, row=row, release=self.release)
         call = f"{problem.dtype}, pages of {problem.paging.page_size}, {problem.group} heads for each KV head"
         fault = f"{self.named.file} does not take" if self.named else "no row of its table takes"
         raise NoKernel(f"{fault} {call} and a seqlen_q of {tokens}" + " with this mask" * (tokens > 1))
+
+    def _persistent_pa(self) -> PagedObject:
+        """It takes the smallest tile that holds a KV head's rows. Scales for each key come before those for a page."""
+        problem = self.problem
+        assert problem.paging
+        tile = next((tile for tile in _PERSISTENT_TILES if tile >= problem.group * problem.host_seqlen_q), None)
+        masked = int(problem.causal or problem.host_seqlen_q == 1)
+        wanted = {**self.types, "blkSz": problem.paging.page_size, "ps": 1, "qTile": tile, "Msk": masked}
+        rows = [row for row in self.rows if row.has(wanted) and not lacks_plan(row)]
+        if not rows:
+            raise NoKernel("a persistent call needs fp8, pages of 256 or 1024, the causal mask and at most 64 rows")
+        if self._compute_units % problem.kv_heads:
+            raise NoKernel(f"{problem.kv_heads} KV heads do not divide {self._compute_units} compute units")
+        row = self.named if self.named in rows else min(rows, key=lambda row: row.has_page_scales)
+        self.path = ["AITER takes pa_persistent_fwd"]
+        return PagedObject(arch=self.spec.arch, row=row, release=self.release, heads=problem.heads)
 
     def _one_of(self, rows: list[Row]) -> Row:
         if self.named in rows:
@@ -189,27 +231,6 @@ class _Host:
             merge=Merge(count, 32 if rows == 16 else 16, counts_pages=False, is_skipped=count == 1),
             heads=problem.heads,
         )
-
-    def _mla(self) -> PagedObject:
-        """Unless the spec says which, it is the call with key splits if that has a kernel, or else the persistent."""
-        modes = [False, True]
-        if "persistent" in self.spec.options:
-            modes = [self.spec.flag("persistent", False)]
-        elif self.named:
-            modes = [self.named.says("ps")]
-        if self.problem.paging and self.problem.paging.page_size > 1:
-            self.remarks.append("Most of AITER's MLA objects ignore the page size, and read one key of each page.")
-        causes = []
-        for persistent in modes:
-            try:
-                found = self._persistent_mla() if persistent else self._split_mla()
-            except NoKernel as error:
-                causes.append(str(error))
-                continue
-            if self.named and found.name != self.named.file:
-                raise NoKernel(f"it runs {found.name} for this call, and not {self.named.file}")
-            return found
-        raise NoKernel(causes[0])
 
     def _split_mla(self) -> PagedObject:
         problem = self.problem

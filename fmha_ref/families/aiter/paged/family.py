@@ -45,7 +45,7 @@ def buffers_only(request: Request, kernel: PagedObject, all_options: tuple[str, 
     pipeline = replace(stand_in.pipeline, layouts=buffers.layouts_of(problem, kernel), knows_addresses=True)
 
     options: dict[str, object] = {"version": kernel.release.name}
-    if kernel.row.folder == "mla":
+    if kernel.row.folder != "mla_v4":
         options["persistent"] = kernel.is_persistent
     if kernel.row.folder != "pa":
         options["num_splits"] = kernel.merge.splits if kernel.merge else kernel.most_splits

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fmha_ref.atomics.layout import Matrix
+from fmha_ref.atomics.layout import Layout, Matrix
 from fmha_ref.atomics.memory import Index, Tensor
 from fmha_ref.atomics.owners import Share
 from fmha_ref.families.aiter.paged.objects import PagedObject
@@ -56,6 +56,8 @@ def jobs_of_lists(problem: Problem, kernel: PagedObject, work: list[list[WorkIte
     def job_of(item: WorkItem) -> Job:
         batch, fold = divmod(item.batch_idx, folds)
         heads = range(fold * kernel.heads, (fold + 1) * kernel.heads)
+        if item.q_head_range:
+            heads = range(item.q_head_range & 0xFFFF, item.q_head_range >> 16)
         rows = range(item.qo_start - starts[item.batch_idx], item.qo_end - starts[item.batch_idx])
         parts = range(item.partial_qo_loc, item.partial_qo_loc + len(rows)) if item.partial_qo_loc >= 0 else range(0)
         return Job(batch, heads, rows, parts)
@@ -131,8 +133,7 @@ class PagedOwners(HeadOwners):
             return [own.slice(s, head, n) for s, head in slices if is_workspace for n in range(splits[s.batch])]
         jobs = [job for jobs in self.launch.jobs.values() for job in jobs if is_selected(job, self.heads)]
         if is_workspace:
-            size = own.layout.stride("part")
-            return [Matrix(job.parts[0] * size, len(job.parts), size, size) for job in jobs if job.parts]
+            return [_parts_of(own.layout, job) for job in jobs if job.parts]
         sequences = self.memory.problem.sequences
         whole = [
             (own.slice(sequences[job.batch], head), job.rows) for job in jobs if not job.parts for head in job.heads
@@ -147,13 +148,26 @@ class PagedOwners(HeadOwners):
         return Share(self.name(stage, workgroup), owns, pads=pads, is_unmasked=isinstance(own, Pool))
 
 
+def heads_in_workspace(layout: Layout, job: Job) -> range:
+    """Where a persistent kernel's workspace has a job's heads. Those that the host has folded start at 0."""
+    first = job.heads.start % layout.extent("head")
+    return range(first, first + len(job.heads))
+
+
+def _parts_of(layout: Layout, job: Job) -> Matrix:
+    heads = heads_in_workspace(layout, job)
+    offset = job.parts.start * layout.stride("part") + heads.start * layout.stride("head")
+    return Matrix(offset, len(job.parts), len(heads) * layout.stride("head"), layout.stride("part"))
+
+
 def _owns(tensor: AttentionTensor, jobs: tuple[Job, ...], index: Index) -> np.ndarray | bool:
     owned: np.ndarray | bool = not index.keys() & {"head", "batch"}
     for job in jobs:
         if isinstance(tensor, Pool | PageTable):
             owned = owned | tensor.owns(index, job.heads[0], job.batch)
         elif "part" in index:
-            owned = owned | _within(index["part"], job.parts)
+            heads = heads_in_workspace(tensor.layout, job)
+            owned = owned | (_within(index["part"], job.parts) & _within(index["head"], heads))
         elif "head" in index:
             owned = owned | (_within(index["head"], job.heads) & (index.get("batch", job.batch) == job.batch))
     return owned

@@ -51,6 +51,11 @@ class Row:
         """A column of flags."""
         return self[column] != "0"
 
+    @property
+    def has_page_scales(self) -> bool:
+        """Whether an 8-bit cache has a scale for each page of a head, and not for each key."""
+        return self["quant_type"] not in ("0", "2")  # 2 is QuantType.per_Token
+
 
 class Merge(NamedTuple):
     """How the keys of a sequence are split, and the parts merged, unless the kernel is persistent."""
@@ -69,11 +74,10 @@ class PagedObject:
     row: Row
     release: AiterRelease = field(compare=False)
     notes: tuple[str, ...] = field(default=(), compare=False)
-    # The rest is MLA's.
     launch: MlaLaunch | None = None
-    merge: Merge | None = None
-    heads: int = 0  # as the kernel sees them. The host may fold the others into the batch.
-    most_splits: int = 0  # of a sequence on average, for a persistent kernel. 0 is no limit.
+    merge: Merge | None = None  # of MLA, unless it is persistent
+    heads: int = 0  # of its workspaces. MLA's host may fold the others into the batch.
+    most_splits: int = 0  # of a sequence on average, for persistent MLA. 0 is no limit.
 
     @property
     def name(self) -> str:

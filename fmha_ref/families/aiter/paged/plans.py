@@ -10,10 +10,18 @@ import numpy as np
 from fmha_ref.arith.float_mode import ieee_mode
 from fmha_ref.atomics.layout import Role
 from fmha_ref.families.aiter.paged import buffers, splits
-from fmha_ref.families.aiter.paged.jobs import Job, PagedLaunch, PagedOwners, is_selected, jobs_of_lists, jobs_on_grid
+from fmha_ref.families.aiter.paged.jobs import (
+    Job,
+    PagedLaunch,
+    PagedOwners,
+    heads_in_workspace,
+    is_selected,
+    jobs_of_lists,
+    jobs_on_grid,
+)
 from fmha_ref.families.aiter.paged.objects import PagedObject
 from fmha_ref.families.aiter.paged.splits import WorkItem
-from fmha_ref.families.aiter.plans.abi import Abi, Arguments
+from fmha_ref.families.aiter.plans.abi import Abi, Arguments, byte_stride
 from fmha_ref.families.aiter.plans.stages import hsa_folder
 from fmha_ref.families.plans.owners import AttentionPlan
 from fmha_ref.families.plans.stages import Binary, PlanRequest, RealPass, RealStage, find_binary
@@ -34,15 +42,18 @@ _SLOT = 16  # bytes that each argument takes
 # The objects of pa/ name their arguments, of which `mtp` came with ROCm/aiter#3211.
 _PA_NAMES = {
     **{"O": "*o", "Q": "*q", "K": "*k", "V": "*v", "BT": "*block_table", "CL": "*seqlens_k", "QTP": "*qo_indptr"},
-    **{"KQ": "*k_token_scale", "VQ": "*v_token_scale", "sclg": "scale_log2", "mblk": "table_stride"},
+    **{"KQ": "*k_cache_scale", "VQ": "*v_cache_scale", "sclg": "scale_log2", "mblk": "table_stride"},
     **{"batch": "kv_heads", "Qs": "q.row", "Bs": "k.page", "KVs": "k.head", "mtp": "later_tokens", "GQA": "group"},
 }
 _PA = Abi(
-    """*o *q *k *v *block_table *seqlens_k *k_token_scale *v_token_scale scale_log2 table_stride kv_heads q.row k.page
+    """*o *q *k *v *block_table *seqlens_k *k_cache_scale *v_cache_scale scale_log2 table_stride kv_heads q.row k.page
     k.head later_tokens group *qo_indptr""",
     _PA_NAMES,
 )
-# Those of MLA read more than they declare, and under wrong names. Its struct has only ever grown at the end.
+# The others read more than they declare, and under wrong names. Their structs have only grown at the end.
+_PERSISTENT_PA = """*o *q *k *v *kv_page_indices *seqlens_k *k_cache_scale *v_cache_scale scale_log2 kv_heads q.row
+    k.page k.head later_tokens group *qo_indptr *kv_indptr *work_indptr *work_info_set *o_acc *lse_acc
+    k_cache_scale.head k_cache_scale.page"""
 _MLA_START = "*o_acc *lse_acc *q *k *kv_indptr *kv_page_indices *kv_last_page_lens scale mqa splits"
 _MLA = f"""{_MLA_START} q_stride k.page log2_page_size *qo_indptr *split_table *final_o *q_descale *k_descale
     out_16_nosplit *lse *kv_indptr one zero"""
@@ -108,7 +119,8 @@ class PagedPlan(AttentionPlan):
                 if job.parts and is_selected(job, self.owners.heads):
                     parts.setdefault(job._replace(parts=range(0)), []).append(job.parts)
         for job, rows in parts.items():
-            self._store(outputs, job, *(self.memory[name].array[np.array(rows)] for name in ("o_acc", "lse_acc")))
+            at = np.array(rows)[..., None], heads_in_workspace(self.memory["o_acc"].layout, job)
+            self._store(outputs, job, self.memory["o_acc"].array[at], self.memory["lse_acc"].array[at])
 
     def _store(self, outputs: Tensors, job: Job, o_parts: np.ndarray, lse_parts: np.ndarray) -> None:
         at = _index(self.memory.problem, job)
@@ -128,7 +140,7 @@ def _plan(kernel: PagedObject, binary: Binary, compute_units: int, pipeline: For
     problem = case.problem
     work = splits.persistent_work(problem, kernel, compute_units) if kernel.is_persistent else []
     grid, jobs = jobs_of_lists(problem, kernel, work) if work else jobs_on_grid(problem, kernel)
-    partial_rows = sum(len(job.parts) for each in jobs.values() for job in each)
+    partial_rows = max(job.parts.stop for each in jobs.values() for job in each)
     lists = _host_lists(problem, kernel, work)
     layouts = (*pipeline.layouts, *buffers.result_layouts(problem, kernel, partial_rows))
     for name, x in lists.items():
@@ -138,7 +150,7 @@ def _plan(kernel: PagedObject, binary: Binary, compute_units: int, pipeline: For
     placement = buffers.kernel_placement(problem, layouts, case.placement)
     memory = host.lay_out(replace(pipeline, layouts=layouts), problem, placement, {})
     buffers.upload(memory, case, kernel)
-    if work:
+    if "work_meta_data" in lists:
         lists["work_meta_data"][:2] = [memory[name].allocation.base for name in ("work_indptr", "work_info_set")]
     for name, x in lists.items():
         memory[name].array[...] = x.ravel()
@@ -169,10 +181,12 @@ def _host_lists(problem: Problem, kernel: PagedObject, work: list[list[WorkItem]
     assert problem.paging
     lists: dict[str, object] = {"qo_indptr": np.cumsum([0, *problem.seqlens_q])}
     pages = np.array(splits.page_counts(problem))
-    if kernel.row.folder == "pa":
+    is_mla = kernel.row.folder != "pa"
+    if is_mla or work:
+        lists["kv_indptr"] = np.cumsum([0, *pages])
+    if not is_mla:
         lists["seqlens_k"] = problem.seqlens_k
     else:
-        lists["kv_indptr"] = np.cumsum([0, *pages])
         lists["kv_last_page_lens"] = problem.seqlens_k - (pages - 1) * problem.paging.page_size
     if kernel.merge:
         lists["num_kv_splits_indptr"] = np.arange(problem.batch + 1) * kernel.merge.splits
@@ -182,13 +196,13 @@ def _host_lists(problem: Problem, kernel: PagedObject, work: list[list[WorkItem]
         lists["work_indptr"] = np.cumsum([0, *map(len, work)])
         lists["work_info_set"] = [item for items in work for item in items]
     arrays = {name: np.array(values, np.int32) for name, values in lists.items()}
-    return arrays | ({"work_meta_data": np.zeros(10, np.uint64)} if work else {})
+    return arrays | ({"work_meta_data": np.zeros(10, np.uint64)} if is_mla and work else {})
 
 
 def _arguments(kernel: PagedObject, binary: Binary) -> Arguments:
-    if kernel.row.folder == "pa":
+    if kernel.row.folder == "pa" and not kernel.is_persistent:
         return _PA.for_kernel(binary.code, binary.symbol)
-    fields = (_MLA_V4 if kernel.row.folder == "mla_v4" else _MLA).split()
+    fields = {"pa": _PERSISTENT_PA, "mla": _MLA, "mla_v4": _MLA_V4}[kernel.row.folder].split()
     declared = binary.code.kernel(binary.symbol).explicit_bytes
     size = max(_SLOT * len(fields), declared)
     return Arguments({_SLOT * number: name for number, name in enumerate(fields)}, size, size - declared)
@@ -200,7 +214,7 @@ def _scalars(kernel: PagedObject, memory: AttentionMemory, case: Case) -> dict[s
     if kernel.launch is None:
         return {
             "scale_log2": float(np.float32(math.log2(math.e))) / float(np.sqrt(np.float32(problem.hdim_q))),
-            "table_stride": memory["block_table"].layout.stride("batch"),
+            "table_stride": byte_stride(memory, "block_table", "batch") // 4,
             "kv_heads": problem.kv_heads,
             "later_tokens": problem.host_seqlen_q - 1,
             "group": problem.group,
@@ -226,7 +240,7 @@ def _scalars(kernel: PagedObject, memory: AttentionMemory, case: Case) -> dict[s
 def _pack(
     kernel: PagedObject, arguments: Arguments, memory: AttentionMemory, scalars: dict[str, int | float], bases: Bases
 ) -> bytes:
-    if kernel.is_persistent and bases["work_indptr"] != memory["work_indptr"].allocation.base:
+    if "work_meta_data" in memory and bases["work_indptr"] != memory["work_indptr"].allocation.base:
         raise NotModelled(f"{kernel.name} follows addresses that are stored in memory, so it runs on the emulator only")
     others = {
         "o_acc": bases["o"],  # if the merge is skipped

@@ -1,8 +1,10 @@
-"""How MLA's host divides the keys among workgroups, and how the parts are merged.
+"""How AITER's host divides the keys among workgroups, and how the parts are merged.
 
-Sources: AITER's aiter/mla.py and csrc/kernels/mla/metadata/v1_2_device.cuh (e4048607a5).
+Sources: aiter/mla.py, and v1_2_device.cuh and v1_2_pa_device.cuh in csrc/kernels/mla/metadata (e4048607a5).
 """
 
+import bisect
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -76,7 +78,7 @@ def merged(o: np.ndarray, lse: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 class WorkItem(NamedTuple):
-    """One entry of a persistent kernel's list, with the fields of MlaWorkInfo. Rows are query tokens."""
+    """One entry of a persistent kernel's list, with the fields of PaWorkInfo. Rows are query tokens."""
 
     batch_idx: int
     partial_qo_loc: int  # the first row of its part in the workspaces, or -1 if it stores O itself
@@ -85,7 +87,7 @@ class WorkItem(NamedTuple):
     kv_start: int  # these two count entries of kv_page_indices
     kv_end: int
     kv_offset: int  # how many of the sequence's keys follow
-    padding: int = 0
+    q_head_range: int = 0  # the first head, and the end in the high half. MLA's is 0.
 
 
 class _QueryTile(NamedTuple):
@@ -99,7 +101,33 @@ class _QueryTile(NamedTuple):
 
 
 def persistent_work(problem: Problem, kernel: PagedObject, compute_units: int) -> list[list[WorkItem]]:
-    """For each workgroup, its work. All get about as many blocks of keys, and an item counts as some more."""
+    """For each workgroup, its work."""
+    work = _pa_work(problem, compute_units) if kernel.row.folder == "pa" else _mla_work(problem, kernel, compute_units)
+    return work + [[] for _ in range(compute_units - len(work))]
+
+
+def _pa_work(problem: Problem, compute_units: int) -> list[list[WorkItem]]:
+    """Each KV head has as many workgroups, which divide the pages of all sequences evenly."""
+    sharing = compute_units // problem.kv_heads
+    qo_starts = np.cumsum([0, *problem.seqlens_q]).tolist()
+    kv_starts = np.cumsum([0, *page_counts(problem)]).tolist()
+    mean, more = divmod(kv_starts[-1], sharing)
+    ends = np.cumsum([mean + (number < more) for number in range(sharing)]).tolist()
+    of_a_head: list[list[WorkItem]] = [[] for _ in ends]
+    partial_rows = 0
+    for batch, (start, end) in enumerate(itertools.pairwise(kv_starts)):
+        cuts = [start, *(cut for cut in ends if start < cut < end), end]
+        for first, last in itertools.pairwise(cuts):
+            part = partial_rows if len(cuts) > 2 else -1
+            item = WorkItem(batch, part, qo_starts[batch], qo_starts[batch + 1], first, last, kv_offset=0)
+            of_a_head[bisect.bisect_left(ends, last)].append(item)
+            partial_rows += problem.seqlens_q[batch] if part >= 0 else 0
+    heads = [(first + problem.group) << 16 | first for first in range(0, problem.heads, problem.group)]
+    return [[item._replace(q_head_range=each) for item in items] for each in heads for items in of_a_head]
+
+
+def _mla_work(problem: Problem, kernel: PagedObject, compute_units: int) -> list[list[WorkItem]]:
+    """All get about as many blocks of keys, and an item counts as some more."""
     assert problem.paging
     page_size = problem.paging.page_size
     block = max(page_size, 32 if (kernel.heads, problem.dtype) == (64, "fp8") else 16)
@@ -137,7 +165,7 @@ def persistent_work(problem: Problem, kernel: PagedObject, compute_units: int) -
                 break
             work.append([])
             left = payload
-    return work + [[] for _ in range(compute_units - len(work))]
+    return work
 
 
 def _query_tiles(problem: Problem, kernel: PagedObject) -> Iterator[_QueryTile]:
