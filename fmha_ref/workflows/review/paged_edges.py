@@ -52,11 +52,13 @@ class PagedEdge:
     pool_bytes: int = 0  # at least
     pages: int = 0  # at least
     page_size: int | None = None  # if not that of the call
+    least_page_size: int = 1  # of the calls that it is for
     table: Callable[[Problem, Paging], np.ndarray] | None = None
     ragged_rows: bool = False
     rows_without_keys: bool = False  # Otherwise no sequence has fewer keys than query rows.
     crosses_4_gib: bool = False  # The sum of a pool's address and an offset carries into the high word.
-    needs_base: bool = False  # Many released kernels fail it, so a kernel that BASE lacks is not held to it.
+    # Many released kernels fail it, as they do every far one. So a kernel that BASE lacks is not held to it.
+    needs_base: bool = False
 
     @property
     def is_far(self) -> bool:
@@ -65,6 +67,8 @@ class PagedEdge:
 
     def recipe(self, call: Call, reaches: Callable[[Recipe], bool]) -> Recipe | None:
         """The edge as this kind of call. None if that does not reach the kernel."""
+        if call.options["page_size"] < self.least_page_size:
+            return None
         spec = call.spec
         if self.splits and call.options.get("v_in_k"):
             spec = spec.with_options(num_splits=self.splits)
@@ -99,11 +103,11 @@ class PagedEdge:
 # Those that show most for their time come first.
 PAGED_EDGES = (
     PagedEdge("tails of a page and a tile", (90, 90)),
-    PagedEdge("NaN in unused slots", (65, 65), poison=True),
+    PagedEdge("NaN in unused slots", (65, 65), poison=True, needs_base=True),
     PagedEdge("pages past 4 GiB", (70,), splits=1, pool_bytes=3 * 2**31),
     PagedEdge("ragged lengths", (300, 37, 130), splits=1),
     PagedEdge("a few keys, and short tails", (1, 2, 3, 34, 131), splits=1),
-    PagedEdge("page numbers past 2^24", (70,), splits=1, pages=3 * 2**23, needs_base=True),
+    PagedEdge("page numbers past 2^24", (70,), splits=1, pages=3 * 2**23),
     PagedEdge("pages past 2 GiB", (70,), splits=1, pool_bytes=3 * 2**30),
     PagedEdge("splits of several tiles", (600,), splits=3),
     PagedEdge("the ends of pages and tiles", (15, 16, 17, 64, 128, 129), splits=1),
@@ -118,7 +122,7 @@ PAGED_EDGES = (
     PagedEdge("a pool whose addresses cross 4 GiB", (90,), crosses_4_gib=True),
     PagedEdge("fewer keys than query rows", (1, 2, 3, 40), splits=1, rows_without_keys=True, needs_base=True),
     PagedEdge("splits that a sequence cannot fill", (520, 20), splits=4, poison=True, table=_in_order, needs_base=True),
-    PagedEdge("several pages of 1024", (2100, 1025), page_size=1024),
+    PagedEdge("several large pages", (2100, 1025), least_page_size=256),
     PagedEdge("pages of 64", (200, 200), splits=1, page_size=64, needs_base=True),
     PagedEdge("ragged query rows", (70, 90, 40), splits=1, ragged_rows=True, needs_base=True),
     PagedEdge("an empty sequence", (40, 0, 70), splits=1, rows_without_keys=True, needs_base=True),

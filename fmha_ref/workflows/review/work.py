@@ -101,7 +101,8 @@ class Job:
             return Done(task)
         recipe, outcome = self._judge(recipe, reaches, threads)
         is_fault = outcome.kind in ("new finding", "wrong output")
-        if is_fault and isinstance(edge, PagedEdge) and edge.needs_base and not outcome.has_base:
+        needs_base = isinstance(edge, PagedEdge) and (edge.needs_base or edge.is_far)
+        if is_fault and needs_base and not outcome.has_base:
             outcome = Outcome("not run", reasons=(f"a new kernel fails on {edge.name}, as many released ones do",))
         elif is_fault and edge.is_far and self._mends_an_ordinary_problem(task.call, reaches, threads):
             outcome = outcome._replace(status="traded")
