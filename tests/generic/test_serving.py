@@ -44,9 +44,10 @@ def test_a_real_kernel_is_found_from_an_open_spec(seqlens_k, choices):
 
 def test_a_narrow_row_sum_gets_a_note_and_fails_if_float32_is_stated():
     case = posed(OPEN, "forward", **PAGED | {"seqlen_k": [40, 17]})
-    dump = dump_of(case, f"{OPEN},block_n=16,row_sum_type=narrow", without=("lse",))
+    others = f"{OPEN},block_n=16,scale_at=q,log2e_at=exponent,row_sum=4x4.packed.far"
+    dump = dump_of(case, f"{others},row_sum_type=narrow", without=("lse",))
     assert any(note.startswith("row_sum_type=narrow") for note in examined(dump).notes)
-    assert not examined(replace(dump, kernel=f"{OPEN},block_n=16,row_sum_type=float32"), strict=True).passed
+    assert not examined(replace(dump, kernel=f"{others},row_sum_type=float32"), strict=True).passed
 
 
 def test_a_wrong_element_fails_alone():

@@ -71,12 +71,9 @@ def _pa_decode(page_size: int) -> Iterator[Preset]:
     """`paged_attention_decode` with GQA: its first version, and the second, with partitions."""
     choices = choices_in(f"block_n={page_size} scale_at=q log2e_at=exponent row_sum_type=narrow row_sum=4x4.packed.far")
     yield choices
-    yield choices | choices_in(
-        """
-        split_keys=1024 split_o=cast merge=shares merge_fma=sum merge_l_fma=sum
-        merge_o_sum=1x1.near.far merge_l_sum=1x1.packed.far
-        """
-    )
+    choices = choices | choices_in("split_keys=1024 split_o=cast merge=shares merge_fma=sum merge_o_sum=1x1.near.far")
+    for join in ("packed", "near"):  # The compiler takes packed adds for some shapes.
+        yield choices | choices_in(f"merge_l_fma=sum merge_l_sum=1x1.{join}.far")
 
 
 def _extend(problem: Problem) -> Preset:
