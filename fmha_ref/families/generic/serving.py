@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from fmha_ref.arith.gpus import Gpu
 from fmha_ref.families.generic.presets import Preset, choices_in
+from fmha_ref.problem.paging import Paging
 from fmha_ref.problem.problem import Problem
 
 _MLA_SPLITS = (8, 16, 4, 2, 1, 32, 64, 3, 5, 6, 7, *range(9, 16))
@@ -20,6 +21,17 @@ def serving_kernels(gpu: Gpu, problem: Problem) -> Iterator[Preset]:
     paging = problem.paging
     if paging is None or gpu.instruction_set not in ("CDNA3", "CDNA4"):
         return
+    for choices in _on_cdna3(problem, paging):
+        yield choices if gpu.instruction_set == "CDNA3" else _on_cdna4(choices)
+
+
+def _on_cdna4(choices: Preset) -> Preset:
+    """Its matrix instructions are twice as deep, and P stays in the lanes that hold the scores."""
+    pv_order = "2x2x4" if choices["row_sum"].startswith("2x4") else "2x4x4"
+    return choices | {"qk_order": "natural", "pv_order": "natural" if choices["block_n"] == "16" else pv_order}
+
+
+def _on_cdna3(problem: Problem, paging: Paging) -> Iterator[Preset]:
     is_decode = problem.max_seqlen_q == 1
     if problem.hdim_q > problem.hdim_v and is_decode:
         yield from (_mla_decode(problem, splits) for splits in _MLA_SPLITS)

@@ -26,6 +26,7 @@ _BUDGET = 2**26  # scores that one search may replay, after which it no longer g
 _LIMIT = 2 * _BUDGET  # after which it stops
 _LIMIT_ON_A_FAULT = _BUDGET // 16
 _OVERHEAD = 2**15  # what a replay costs besides its scores
+_PER_SPLIT = 2**12  # and in a paged problem, whose kernels have up to 128 key splits, for each of those
 # A candidate's rank is the square root of its cost, on which chance has about the same effect at any cost. Among many
 # rare values one will seem better by chance, so each adds this much.
 _RARE = 1.0
@@ -85,6 +86,7 @@ class Descent:
         self._sample = DumpSample(candidates.case, ())
         self._misses: dict[tuple[Hashable, Block], Miss] = {}
         self._keys: dict[tuple[Candidate, Direction], Hashable] = {}
+        self._replayed_splits = 0
         self._given: Counter[Block] = Counter()
         self._rare = _values_in(self._groups, rare=True) - _values_in(self._groups, rare=False)
 
@@ -95,7 +97,7 @@ class Descent:
 
     @property
     def _spent(self) -> int:
-        return self._sample.replayed_scores + _OVERHEAD * len(self._misses)
+        return self._sample.replayed_scores + _OVERHEAD * len(self._misses) + _PER_SPLIT * self._replayed_splits
 
     def add(self, blocks: Iterable[Block]) -> None:
         """Take the part of each new block that the best candidate misses most into the sample.
@@ -269,6 +271,8 @@ class Descent:
         if (key, block) not in self._misses:
             kernel = self.candidates.kernel(candidate, self._sample.pass_needed(block.direction))
             self._misses[key, block] = Miss.of(self._sample.replay_block(kernel, block))
+            if self.candidates.case.problem.paging and kernel.forward.combine:
+                self._replayed_splits += kernel.forward.combine.splits
         return self._misses[key, block]
 
     def _key(self, candidate: Candidate, direction: Direction) -> Hashable:
