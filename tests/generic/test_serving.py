@@ -9,6 +9,9 @@ from fmha_ref.families.registry import resolve
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.generate import make_problem
+from fmha_ref.verify.blocks import Block
+from fmha_ref.verify.compare import compare
+from fmha_ref.verify.near.bounds import Bounds
 from tests.recordings.digests import read_digests
 from tests.verify.dumps import changed, dump_of, examined, posed
 
@@ -62,6 +65,13 @@ def test_a_wrong_element_fails_alone():
 def test_a_kernel_that_is_not_listed_is_found(choices):
     found = examined(dump_of(posed(OPEN, "forward", **PAGED), f"{OPEN},{choices}", without=("lse",)))
     assert found.verdict == "identical", str(found)
+
+
+def test_a_wrong_dump_is_judged_where_splits_outnumber_the_keys():
+    case = posed(f"{OPEN},block_n=16,splits=8,split_keys=even", "forward", **PAGED | {"seqlen_k": [3, 2]})
+    bounds = Bounds(compare(changed(dump_of(case), "o", (1, 0, 5, 9), 8)), 2.0**-22)
+    span = bounds.of("o", Block("forward", case.problem.sequences[1], 5, 0, 1))
+    assert (span.high < 8).all()
 
 
 def test_a_trace_takes_the_first_new_key_from_the_tile_after_the_prefix():

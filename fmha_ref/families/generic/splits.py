@@ -38,7 +38,7 @@ def with_splits(steps: Steps, kernel: Forward) -> Forward:
         if split_keys == "tiles":
             keys = round_up(keys, block_n)
         k_start = np.maximum(work.k_start, split * keys)
-        split_end = np.minimum(work.k_end, (split + 1) * keys)
+        split_end = np.minimum(work.k_end, np.minimum((split + 1) * keys, sequence.seqlen_k))
         k_end = k_start + round_up(np.maximum(split_end - k_start, 0), block_n)
         return work.with_columns(k_start=k_start, k_end=k_end, split=split, split_end=(split + 1) * keys)
 
