@@ -110,7 +110,7 @@ def _model(pipeline: Forward | Backward, case: Case, tensors: Tensors, selection
     memory = host.lay_out(pipeline, case.problem, case.placement, tensors)
     select = Select(selection.slices(case.problem), selection.rows, selection.rows)
     with ieee_mode(), np.errstate(all="ignore"):
-        host.upload(memory, tensors)
+        host.upload(memory, tensors, pages=case.pages_to_copy)
         runner.run(launches_of(pipeline), memory, pipeline.ops, select, sink)
         return host.download(pipeline, memory)
 

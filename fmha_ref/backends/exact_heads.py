@@ -60,6 +60,14 @@ def keys_seen(problem: Problem, sequence: Sequence, rows: slice) -> slice:
     return slice(int(k_start), int(k_end))
 
 
+def visible_keys(problem: Problem, sequence: Sequence) -> np.ndarray:
+    """The keys that some row of the sequence sees. A window leaves a gap after any sink tokens."""
+    seen = keys_seen(problem, sequence, slice(0, sequence.seqlen_q))
+    keys = np.arange(seen.start, seen.stop)
+    left, _ = _window(problem, sequence)
+    return keys[(keys < problem.sink_tokens) | (keys >= _diagonal(problem, sequence) - left)]
+
+
 def scaled_rows(case: Case, name: str, heads: HeadBatch, rows: slice) -> np.ndarray:
     """Some rows of an input in float64, as [heads, rows, columns], times their block scales if they have any."""
     values = heads.take(name, case.tensors[name], rows).astype(np.float64)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from fmha_ref.atomics.report import Finding, MemoryReport, Ranges, byte_ranges, describe_value
-from fmha_ref.backends.exact_heads import keys_seen
+from fmha_ref.backends.exact_heads import visible_keys
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.pools import pool_names, sparse_pool, unused_slots
 from fmha_ref.problem.problem import Problem, Sequence
@@ -28,10 +28,9 @@ def without_addresses(problem: Problem, selection: Selection) -> MemoryReport:
     findings = []
     paging = problem.paging
     for sequence in selection.chosen_sequences(problem):
-        if not paging or not sequence.seqlen_q:
+        if not paging or sequence.seqlen_q <= problem.min_seqlen_q:
             continue
-        seen = keys_seen(problem, sequence, slice(0, sequence.seqlen_q))
-        keys = np.arange(seen.start, seen.stop)
+        keys = visible_keys(problem, sequence)
         keys = keys[~paging.holds(paging.slots(sequence.batch, keys)[0])]
         if len(keys):
             count = len(keys) * problem.kv_heads * problem.hdim_q

@@ -119,6 +119,8 @@ def _refuse_what_a_library_decides(case: Case, settings: Settings) -> None:
         raise NotModelled("PyTorch places tensors itself: base, size, after, fill and tight need the hip backend")
     if settings.sources != Sources():
         raise BadInput("the torch backend runs what is installed; a checkout or --code-object needs the hip backend")
+    if case.problem.paging:
+        raise NotModelled("the torch backend does not call a library with paged KV; the hip backend runs those kernels")
     if case.problem.mask == "top_left":
         raise NotModelled("these libraries align every mask bottom_right; the hip backend runs top_left")
 

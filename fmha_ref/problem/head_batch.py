@@ -70,7 +70,7 @@ class HeadBatch:
         """A copy of these rows of each head."""
         if self.problem.paging and name in POOLS:
             kv_heads = self.heads[:, None] // self.problem.group
-            return self.problem.paging.gather(tensor, self.batches[:, None], _numbers(rows), kv_heads)
+            return self.problem.paging.gather(name, tensor, self.batches[:, None], _numbers(rows), kv_heads)
         return tensor[self.index(name, tensor.shape, rows)]
 
     def _first_rows(self, name: str) -> np.ndarray:

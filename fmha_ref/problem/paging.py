@@ -72,12 +72,12 @@ class Paging:
         return self.table[batches, entries].astype(np.int64), slots
 
     def gather(
-        self, pool: np.ndarray, batches: np.ndarray | int, keys: np.ndarray, heads: np.ndarray | int
+        self, name: str, pool: np.ndarray, batches: np.ndarray | int, keys: np.ndarray, heads: np.ndarray | int
     ) -> np.ndarray:
-        """The rows of these keys and KV heads. A key whose page lies outside the pool is NaN."""
+        """The rows of these keys and KV heads. Outside the pool K is NaN and V is 0, so a mask can still hide them."""
         pages, slots = self.slots(batches, keys)
         rows = pool[pages.clip(0, self.pages - 1), slots, heads]
-        rows[~self.holds(pages)] = np.nan
+        rows[~self.holds(pages)] = np.nan if name == "k" else 0
         return rows
 
 

@@ -160,7 +160,8 @@ def head_of(problem: Problem, name: str, tensor: np.ndarray, sequence: Sequence,
     Of a pool it is a copy.
     """
     if problem.paging and name in POOLS:
-        return problem.paging.gather(tensor, sequence.batch, np.arange(sequence.seqlen_k), head // problem.group)
+        keys = np.arange(sequence.seqlen_k)
+        return problem.paging.gather(name, tensor, sequence.batch, keys, head // problem.group)
     axes = axis_names(name, problem.varlen)
     extent = dict(zip(axes, tensor.shape, strict=True))
     index = {

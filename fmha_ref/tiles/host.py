@@ -1,6 +1,6 @@
 """What the caller does around a launch: lay tensors out, copy inputs in, and read results back."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -18,7 +18,7 @@ from fmha_ref.problem.blocks import ArrayBlock, array_blocks
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.head_batch import HeadBatch, head_blocks
 from fmha_ref.problem.head_sums import KV_GRADIENTS, sum_to_shape
-from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.placement import Place, Placement
 from fmha_ref.problem.pools import copy_pages
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.selection import Selection
@@ -93,6 +93,7 @@ def lay_out(
         placement = Placement(fill=placement.fill)
     shapes = logical_shapes(problem)
     layouts = {layout.name: layout for layout in kernel.layouts}
+    _check_table(placement, layouts)
     for name in placement.tensors:
         if name in tensors and name not in layouts and name not in shapes:
             layouts[name] = _bystander(name, tensors[name])
@@ -107,6 +108,14 @@ def lay_out(
             place = replace(place, after=None)  # it follows a tensor of the other pass
         places[name] = place
     return AttentionMemory(problem, list(layouts.values()), replace(placement, tensors=places))
+
+
+def _check_table(placement: Placement, names: Collection[str]) -> None:
+    """Refuse a place for the table in a form that the kernel does not read. A padded packed table has a size anyway."""
+    for read, other in ((TABLE, PACKED_TABLE), (PACKED_TABLE, TABLE)):
+        place = replace(placement[other], size=None) if other == PACKED_TABLE else placement[other]
+        if read in names and place != Place():
+            raise BadInput(f"memory places {other}, but this kernel reads its table as {read}")
 
 
 def _bystander(name: str, array: np.ndarray) -> Layout:

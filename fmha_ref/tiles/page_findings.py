@@ -89,8 +89,10 @@ class PagedLoads(NamedTuple):
             piece = math.gcd(pool.run_of_columns, int(np.gcd.reduce(edges)))
             starts = pool.allocation.base + addresses.offsets[rows, None] + pool.offsets_of_columns(columns[::piece])
             landing = self._landing(pool, starts)._replace(lands=columns[::piece] < counts[rows, None])
-            # A tile may be filled up with the sequence's own keys, which are then masked.
-            landing = landing._replace(padding=not is_real and landing.padding | landing.owned)
+            if is_real:
+                landing = landing._replace(padding=False)
+            else:  # A tile may be filled up with the sequence's own keys too, which are then masked.
+                landing = landing._replace(padding=landing.padding | landing.owned)
             for fate, chosen in landing.fates(np.ones(starts.shape, bool), real=is_real, scratch=False):
                 count = int(repeats[rows] @ chosen.sum(axis=1)) * piece
                 hit = rows[chosen.any(axis=1)]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from fmha_ref.atomics.report import Finding, MemoryReport, in_one_line
 from fmha_ref.backends import model
 from fmha_ref.backends.interface import Run, Settings
+from fmha_ref.backends.page_checks import without_addresses
 from fmha_ref.families.kernel import Defect, Kernel
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.tensors import FORWARD_OUTPUTS, Tensors, is_pool, output_names
@@ -116,12 +117,13 @@ def _reads_fill(finding: Finding, placement: Placement) -> bool:
 
 
 def _leaves_pool(run: Run, finding: Finding) -> bool:
-    """Whether a key is read from outside its pool. If the table says so, a repaired kernel does the same."""
-    return (
-        finding.real
-        and finding.kind in ("out_of_bounds_read", "lost_read")
-        and is_pool(run.case.problem, finding.tensor)
-    )
+    """Whether a key is read from outside its pool, or a visible one lies there. A repaired kernel would do the same."""
+    case = run.case
+    if not (finding.real and is_pool(case.problem, finding.tensor)):
+        return False
+    if finding.kind == "lost_read":
+        return bool(without_addresses(case.problem, case.selection).faults)
+    return finding.kind == "out_of_bounds_read"
 
 
 def _is_read(finding: Finding, findings: Iterable[Finding]) -> bool:

@@ -132,3 +132,25 @@ def test_mla_is_quantised_with_one_scale_for_its_pool():
     q = values(rng, 1, 1, 16, 576)
     fine, coarse = (fmha_ref.forward(q, k, k[..., :512], quantise=to, **call).o.astype(float) for to in (None, "fp8"))
     assert 0 < np.linalg.norm(coarse - fine) < 0.1 * np.linalg.norm(fine)
+
+
+@pytest.mark.parametrize(
+    ("options", "entry"),
+    [
+        ({"kernel": "ck_tile:gfx942"}, 0),
+        ({"kernel": KERNEL, "sink_tokens": 4}, 1),
+        ({"backend": "float64", "sink_tokens": 4}, 1),
+    ],
+)
+def test_a_freed_page_that_the_mask_hides_is_no_fault(call, options, entry):
+    call |= {"seqlens_k": [48, 48, 48], "window": (8, 0), **options}
+    right = fmha_ref.forward(**call)
+    call["block_table"][0, entry] = -1
+    freed = fmha_ref.forward(**call)
+    assert freed.o.tobytes() == right.o.tobytes()
+    assert freed.memory is None or fmha_ref.check(freed).verdict == "identical"
+
+
+def test_a_place_for_the_other_form_of_the_table_is_refused(call):
+    with pytest.raises(fmha_ref.BadInput, match="this kernel reads its table as kv_page_indices"):
+        fmha_ref.forward(**call, kernel="ck_tile:gfx942", memory={"block_table": {"size": 4096}})

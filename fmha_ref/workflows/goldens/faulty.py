@@ -37,7 +37,7 @@ def faults_of_outputs(case: Case, known: Known) -> list[str]:
 def wrong_outputs(case: Case, whole: bool = True) -> list[str]:
     """A line for each output that has a NaN which no input explains, or that is far from float64 attention."""
     lines = {}
-    inputs = case.existing_inputs if case.problem.paging else case.inputs
+    inputs = case.existing_inputs
     if all(not is_nan(x).any() if name in _MAY_BE_INFINITE else all_finite(x) for name, x in inputs.items()):
         for name, x in case.outputs.items():
             count = int(is_nan(x[rows_of(case.covered(name, x), x.shape)]).sum())
@@ -59,7 +59,7 @@ def _real_faults(run: Run, case: Case, known: Known, settings: Settings) -> Faul
         return replace(faults, predicted=()) if run.memory else faults
     if run.memory is None:
         return Faults()
-    return Faults(observed=with_known(run.memory, run.kernel, known, case.placement, case.inputs, run).faults)
+    return Faults(observed=with_known(run.memory, run.kernel, known, case.placement, case.existing_inputs, run).faults)
 
 
 def _modelled_faults(case: Case, known: Known, settings: Settings, real: Run | None = None) -> Faults | None:

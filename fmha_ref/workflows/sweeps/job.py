@@ -145,7 +145,7 @@ def _check_point(job: SweepJob, point: Point, settings: interface.Settings) -> R
     facts["outputs"] = joint_digest(case.outputs)
     if job.against == "sanitizer":
         assert run.memory and run.kernel  # SweepJob has refused the backends that give none
-        report = with_known(run.memory, run.kernel, job.known, case.placement, case.inputs, run)
+        report = with_known(run.memory, run.kernel, job.known, case.placement, case.existing_inputs, run)
         # A real kernel may have been fixed, so only its own findings count.
         return _sanitized(job, report, run.defects if job.backend == "model" else ()) | facts
     found = verify_run(run, settings, job.policy)
