@@ -77,7 +77,7 @@ def commit(name):
         ("gfx942", MLA, "mla_dec_stage1_bf16_a16w16_subQ16_mqa16"),
         ("gfx950", MLA | {"heads": 64}, "mla_a16w16_qh64_qseqlen1_gqaratio64_v3"),
         ("gfx950,version=2025", MLA | {"heads": 64}, "mla_a16w16_qh16_m16x4_n16x1_coex0_mask1_ps"),
-        ("gfx942,persistent=true", MLA | {"dtype": "fp8"}, "mla_a8w8_qh16_qseqlen1_gqaratio16_ps"),
+        ("gfx942,persistent_decode=true", MLA | {"dtype": "fp8"}, "mla_a8w8_qh16_qseqlen1_gqaratio16_ps"),
         ("gfx942", MLA | CAUSAL | {"seqlen_q": 20}, "mla_pfl_bf16_a16w16_causal_subQ16_mqa16"),
         ("gfx950", MLA | {"hdim": 512, "dtype": "fp8"}, "mla_a8w8_qh64_qseqlen1_gqaratio64_nm"),
     ],
@@ -96,7 +96,7 @@ def test_a_call_reaches_its_object(spec, shape, name):
         ("", PA | {"seqlen_q": 2}, "always get the causal mask"),
         ("", MLA | {"kv_heads": 2}, "one KV head"),
         ("", MLA | {"sink_logits": True}, "takes no sink_logits"),
-        (",persistent=false", MLA | {"heads": 48}, "48 heads"),
+        (",persistent_decode=false", MLA | {"heads": 48}, "48 heads"),
         (",object=pa_bf16_noquant_gqa8_1tg", PA, "Did you mean pa_bf16_noquant_gqa8_1tg_4w.co?"),
         (",object=pa_fp16_noquant_gqa8_1tg_4w", PA, "does not take bf16"),
     ],
@@ -144,7 +144,7 @@ def test_the_hosts_code_is_followed_and_never_guessed(tmp_path):
 @pytest.mark.parametrize("shape", [{}, {"heads": 64}, {"page_size": 64}, {"heads": 128, "dtype": "fp8", "seqlen_q": 3}])
 def test_the_lists_of_work_cover_each_rows_keys_once(shape, compute_units):
     problem = make_problem(**MLA | CAUSAL | {"seqlen_k": (1000, 17, 3, 290)} | shape)
-    kernel = dispatch(f"{WHEEL},persistent=true", problem, "forward")["forward"].instance
+    kernel = dispatch(f"{WHEEL},persistent_decode=true", problem, "forward")["forward"].instance
     work = persistent_work(problem, kernel, compute_units)
     assert len(work) == compute_units
     entries = {}
@@ -177,7 +177,7 @@ def test_the_usual_rows_launch_as_the_latest_host_does(arch):
     }
     for persistent in ("false", "true"):
         for options in calls_of("mla"):
-            spec = f"aiter:{arch},persistent={persistent}"
+            spec = f"aiter:{arch},persistent_decode={persistent}"
             usual, real = (chosen(spec, options | {"seqlen_k": 90}, each).instance for each in (None, sources))
             if usual and real and usual.heads == real.heads:
                 assert (usual.name, usual.launch[1:], usual.merge) == (real.name, real.launch[1:], real.merge)
@@ -314,7 +314,7 @@ def test_4245_keeps_the_nan_of_slot_0_out():
 @pytest.mark.parametrize("commits", [("e84dc7e2ad", "b847e4d8c8"), ("6a272f81f6", "a904cf5298")], ids=["3211", "4245"])
 def test_review_fails_a_fix_that_is_undone_and_passes_it_made(fmha, commits):
     before, after = map(commit, commits)
-    assert fmha("review --budget 60", after, before).status == 1
+    assert fmha("review", after, before).status == 1
     assert fmha("review --budget 60", before, after).status == 0
 
 

@@ -104,11 +104,11 @@ class PagedEdge:
 PAGED_EDGES = (
     PagedEdge("tails of a page and a tile", (90, 90)),
     PagedEdge("NaN in unused slots", (65, 65), poison=True, needs_base=True),
+    PagedEdge("pages past 2 GiB", (70,), splits=1, pool_bytes=3 * 2**30),
     PagedEdge("pages past 4 GiB", (70,), splits=1, pool_bytes=3 * 2**31),
     PagedEdge("ragged lengths", (300, 37, 130), splits=1),
     PagedEdge("a few keys, and short tails", (1, 2, 3, 34, 131), splits=1),
     PagedEdge("page numbers past 2^24", (70,), splits=1, pages=3 * 2**23),
-    PagedEdge("pages past 2 GiB", (70,), splits=1, pool_bytes=3 * 2**30),
     PagedEdge("splits of several tiles", (600,), splits=3),
     PagedEdge("the ends of pages and tiles", (15, 16, 17, 64, 128, 129), splits=1),
     PagedEdge("shared pages", (150, 131), table=_shared_start),

@@ -85,7 +85,9 @@ def change(base: Path, head: Path, archs: Sequence[str]) -> PagedChange | None:
             continue
         files += changed
         plain = Spec("aiter", arch)
-        for spec in (plain.with_options(persistent=x) for x in (False, True)) if folder != "mla_v4" else (plain,):
+        for spec in (
+            (plain.with_options(persistent_decode=x) for x in (False, True)) if folder != "mla_v4" else (plain,)
+        ):
             calls[spec] = (*calls.get(spec, ()), *calls_of(folder))
         for row in usual_rows(arch, folder, "wheel") if now is None else now:
             path = f"hsa/{arch}/{folder}/{row.file}"
@@ -135,6 +137,7 @@ def calls_of(folder: Folder, row: Row | None = None) -> Iterator[Options]:
         shapes = [{**shape, "kv_heads": 1, "hdim_v": 512, "page_size": 1, "v_in_k": True} for shape in shapes]
     if row:
         dtypes = (row["kvType"].replace("int8", "fp8"),)
+        shapes = [shape for shape in shapes if folder != "pa" or row.has({"blkSz": shape["page_size"]})]
     tokens = (*_TOKENS, MOST_DECODE_TOKENS + 1) if folder == "mla" else _TOKENS[:-1]
     for dtype, count, shape in itertools.product(dtypes, tokens, shapes):
         for mask in ("bottom_right", "none") if count > 1 else ("none",):

@@ -88,8 +88,10 @@ class _Host:
     def _either(self, plain: Callable[[], PagedObject], persistent: Callable[[], PagedObject]) -> PagedObject:
         """The caller of AITER chooses. Unless the spec says which, it is the plain call if that has a kernel."""
         calls = [plain, persistent]
-        if "persistent" in self.spec.options or self.named:
-            calls = [persistent if self.spec.flag("persistent", bool(self.named and self.named.says("ps"))) else plain]
+        if "persistent_decode" in self.spec.options or self.named:
+            calls = [
+                persistent if self.spec.flag("persistent_decode", bool(self.named and self.named.says("ps"))) else plain
+            ]
         causes = []
         for call in calls:
             try:

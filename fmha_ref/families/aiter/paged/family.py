@@ -16,7 +16,7 @@ from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass
 
-OPTIONS: dict[str, Pass] = {"persistent": "forward", "object": "forward"}
+OPTIONS: dict[str, Pass] = {"persistent_decode": "forward", "object": "forward"}
 
 
 def from_checkout(spec: Spec, sources: Sources) -> FromCheckout:
@@ -46,7 +46,7 @@ def buffers_only(request: Request, kernel: PagedObject, all_options: tuple[str, 
 
     options: dict[str, object] = {"version": kernel.release.name}
     if kernel.row.folder != "mla_v4":
-        options["persistent"] = kernel.is_persistent
+        options["persistent_decode"] = kernel.is_persistent
     if kernel.row.folder != "pa":
         options["num_splits"] = kernel.merge.splits if kernel.merge else kernel.most_splits
     if kernel.is_persistent:
