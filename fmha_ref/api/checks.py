@@ -20,7 +20,7 @@ from fmha_ref.families.kernel import Direction
 from fmha_ref.families.spec import Spec
 from fmha_ref.files.hints import GAPS, Hints
 from fmha_ref.files.load import load_case
-from fmha_ref.files.paged import with_row_axis
+from fmha_ref.files.paged_outputs import with_row_axis
 from fmha_ref.files.plain_files import FilePath
 from fmha_ref.problem.arrays import Array, to_numpy
 from fmha_ref.problem.case import Case, check_pass

@@ -5,10 +5,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fmha_ref.files.paged import POOL_NAMES, PagedCall
+from fmha_ref.files.paged import POOL_NAMES
 from fmha_ref.problem.arrays import Array, is_torch, to_numpy
-from fmha_ref.problem.case import infer_problem
-from fmha_ref.problem.pools import SMALL_POOL, likely_strays
+from fmha_ref.problem.pools import SMALL_POOL
 from fmha_ref.problem.tensors import Tensors
 from fmha_ref.problem.untouched import untouched
 
@@ -34,15 +33,18 @@ def stand_ins(arrays: Mapping[str, Array]) -> Tensors:
     return zeros
 
 
-def fetch_pages(zeros: Tensors, arrays: Mapping[str, Array], call: PagedCall) -> None:
-    """Fill the stand-ins where the call, which was made on them, reads its pools or is likely to stray."""
+def download(
+    zeros: Tensors, arrays: Mapping[str, Array], layout: str, shape: tuple[int, ...], pages: np.ndarray
+) -> None:
+    """Fill these pages of the stand-ins. `shape` is that of the logical K, whose pages may have been cut short."""
     torch = sys.modules["torch"]
-    problem = infer_problem(call.tensors)
-    pages = np.union1d(problem.used_slots.pages, likely_strays(problem))
-    axis = call.pools[0].layout.index("p")
-    for name, host in zeros.items():
-        rows_a_page = host.shape[axis] // len(call.tensors["k"])  # a pool may have a row for each token
+    axis = layout.index("p")
+    for name, whole in zeros.items():
+        words = arrays[name].detach().view(getattr(torch, f"int{8 * whole.itemsize}"))  # torch may not index fp8
+        has_slots = "s" in layout and not layout.endswith("x")
+        kept = (*[slice(None)] * layout.index("s"), slice(shape[1])) if has_slots else ...
+        host = whole[kept]
+        rows_a_page = host.shape[axis] // shape[0]  # a pool may have a row for each token
         rows = (pages[:, None] * rows_a_page + np.arange(rows_a_page)).ravel()
-        words = arrays[name].detach().view(getattr(torch, f"int{8 * host.itemsize}"))  # torch may not index fp8
-        fetched = words.index_select(axis, torch.as_tensor(rows, device=words.device))
+        fetched = words[kept].index_select(axis, torch.as_tensor(rows, device=words.device))
         np.moveaxis(host, axis, 0)[rows] = np.moveaxis(to_numpy(name, fetched).view(host.dtype), axis, 0)

@@ -6,23 +6,22 @@ import operator
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from numbers import Integral
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
-from fmha_ref.api.device_pools import fetch_pages, stand_ins
+from fmha_ref.api.device_pools import download, stand_ins
 from fmha_ref.files import paged_names
-from fmha_ref.files.page_tables import are_rows, table_of_rows
 from fmha_ref.files.paged import PagedCall, paged_call
 from fmha_ref.files.pool_layouts import COUNTS, Stated
 from fmha_ref.problem.arrays import Array, to_numpy
 from fmha_ref.problem.case import Case, infer_problem
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.masks import MASK_HELP
-from fmha_ref.problem.paging import MAX_PAGES
+from fmha_ref.problem.paging import are_rows, checked_count, table_of_rows
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import OPTIONS, Pass, Problem
 from fmha_ref.problem.selection import Selection
-from fmha_ref.problem.tensors import BACKWARD_OUTPUTS, DESCALES, FORWARD_OUTPUTS, LENGTHS, SCALES, Tensors
+from fmha_ref.problem.tensors import BACKWARD_OUTPUTS, DESCALES, FORWARD_OUTPUTS, INDEX_TENSORS, SCALES, Tensors
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -96,12 +95,13 @@ def problem_fields(keywords: Mapping[str, Any]) -> dict[str, Any]:
 def make_case(pass_: Pass, arrays: Mapping[str, Array], kernel: str | None, keywords: Mapping[str, Any]) -> Case:
     """The case of one call. It holds the caller's own arrays; see `with_own_inputs`."""
     given = {name: value for name, value in keywords.items() if value is not None}
-    is_paged = paged_names.is_paged(given)
+    is_paged = bool(paged_names.signs(given))
     given = _by_our_names(given) if is_paged else given
     for name in given.keys() - KEYWORDS.keys() - (paged_names.NAMES - paged_names.CACHES if is_paged else set()):
         _refuse(name)
-    for name in () if is_paged else sorted(given.keys() & paged_names.NAMES - _OF_DENSE_CALLS):
-        raise BadInput(f"{name} is for paged KV, which needs block_table, or kv_indptr with kv_page_indices")
+    for_pages = given.keys() & paged_names.NAMES - _OF_DENSE_CALLS
+    if for_pages and not is_paged:
+        raise BadInput(f"{min(for_pages)} is for paged KV, which needs block_table, or kv_indptr with kv_page_indices")
     if arrays["v"] is None and not is_paged:
         raise BadInput("v is missing. Only a paged call can leave it out, for MLA or with K and V in one tensor")
     arrays = {name: x for name, x in arrays.items() if name != "v" or x is not None}
@@ -111,10 +111,11 @@ def make_case(pass_: Pass, arrays: Mapping[str, Array], kernel: str | None, keyw
     if paged:
         fields["v_in_k"] = paged.v_in_k
     problem = infer_problem(tensors, **fields)
-    for name in DESCALES:
-        if name in tensors and problem.dtype != "fp8" and not (paged and tensors.pop(name) == 1):
+    idle_scales = [name for name in DESCALES if name in tensors and problem.dtype != "fp8"]
+    for name in idle_scales:
+        if not paged or tensors[name] != 1:  # servers pass scales of 1 with a 16-bit cache
             raise BadInput(f"{name} is the scale of a whole fp8 tensor, and these inputs are {problem.dtype}")
-    tensors = {name: x for name, x in tensors.items() if name not in LENGTHS}
+    tensors = {name: x for name, x in tensors.items() if name not in (*INDEX_TENSORS, *idle_scales)}
     stated = Placement.parse(given.get("memory", {}))
     return Case(
         problem,
@@ -126,6 +127,7 @@ def make_case(pass_: Pass, arrays: Mapping[str, Array], kernel: str | None, keyw
         unstated=frozenset({"deterministic"} - given.keys()),
         notes=paged.notes if paged else (),
         held_pages=paged.held_pages if paged else None,
+        fetch_pages=paged.fetch_pages if paged else None,
     )
 
 
@@ -143,9 +145,7 @@ def _paged_call(arrays: Mapping[str, Array], given: Mapping[str, Any]) -> PagedC
     zeros = stand_ins({**given, **arrays})
     tensors = _tensors({name: zeros.get(name, x) for name, x in arrays.items()}, {**given, **zeros})
     stated = _stated(tensors, given)
-    if zeros:
-        fetch_pages(zeros, {**given, **arrays}, paged_call(tensors, stated))
-    call = paged_call(tensors, stated)
+    call = paged_call(tensors, stated, download=partial(download, zeros, {**given, **arrays}) if zeros else None)
     if {"2p", "p2"} <= {pools.layout[:2] for pools in call.pools}:
         shape = list(tensors["k"].shape)
         raise BadInput(f"k has shape {shape}, so its pages may come first or second: give kv_layout=2pshd or p2shd")
@@ -154,11 +154,7 @@ def _paged_call(arrays: Mapping[str, Array], given: Mapping[str, Any]) -> PagedC
 
 def _stated(tensors: Tensors, given: Mapping[str, Any]) -> Stated:
     """Unlike a dump, a pool has its slots before its heads unless the call says otherwise."""
-    counts = {}
-    for name in given.keys() & COUNTS:
-        if not (isinstance(given[name], Integral) and 1 <= given[name] <= MAX_PAGES):
-            raise BadInput(f"{name} is {given[name]!r}; it must be a whole number from 1 to 2^31")
-        counts[name] = int(given[name])
+    counts = {name: checked_count(name, given[name]) for name in COUNTS if name in given}
     has_vectors = tensors["k"].ndim == 5 and "v" in tensors
     layout = given.get("kv_layout", "NHD" if tensors["k"].ndim >= 4 and not has_vectors else None)
     return Stated(None if layout is None else str(layout), None, **counts)
@@ -206,6 +202,8 @@ def _refuse(name: str) -> NoReturn:
     for feature, names in _OUT_OF_SCOPE.items():
         if name in names:
             raise NotModelled(f"{name} asks for {feature}, which is not modelled")
+    if name == "v_in_k":
+        raise BadInput("there is no option 'v_in_k'. For MLA leave out v, and give its number of columns as hdim_v")
     known = [*KEYWORDS, "kernel", "backend", "threads", "device", "quantise", "ck_root", "aiter_root"]
     meant = [option.name for option in OPTIONS if name in option.aliases] or difflib.get_close_matches(name, known, 1)
     raise BadInput(f"there is no option {name!r}." + (f" Did you mean {meant[0]}?" if meant else ""))

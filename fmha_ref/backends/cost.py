@@ -17,7 +17,7 @@ from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import input_elements, physical_memory
 from fmha_ref.problem.head_batch import by_lengths
-from fmha_ref.problem.pools import usual_pages
+from fmha_ref.problem.pools import existing_pages
 from fmha_ref.problem.problem import Pass, Problem, Sequence
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import ceil_div, input_names, is_pool, round_up
@@ -39,7 +39,7 @@ def input_seconds(case: CaseLike) -> float:
     if isinstance(case, Case):
         return 0
     names = input_names(case.problem, case.pass_)
-    elements = input_elements(case.problem, names, case.drawn_rows, usual_pages(case.problem))
+    elements = input_elements(case.problem, names, case.drawn_rows, existing_pages(case.problem))
     seconds = _SECONDS_AN_INPUT * min(elements, physical_memory())  # more than fit are refused at once
     if case.pass_ == "backward":  # its o and lse come from float64 attention
         seconds += _float64_seconds(case.problem, "forward", replace(case.selection, rows=None))

@@ -11,7 +11,7 @@ from fmha_ref.atomics.view import Box
 from fmha_ref.backends.interface import CaseLike
 from fmha_ref.families.kernel import Kernel
 from fmha_ref.problem.head_batch import Head
-from fmha_ref.problem.pools import usual_pages
+from fmha_ref.problem.pools import existing_pages
 from fmha_ref.problem.sparse import own_rows
 from fmha_ref.problem.tensors import Tensors, input_names, logical_shapes
 from fmha_ref.tiles import host
@@ -55,12 +55,12 @@ def rows_read(kernel: Kernel | None, case: CaseLike) -> Tensors:
 def pages_read(kernel: Kernel | None, case: CaseLike) -> np.ndarray | None:
     """`Case.held_pages`: the sequences' own pages, and any other that a read of the kernel strays into."""
     problem = case.problem
-    own = usual_pages(problem)
+    own = existing_pages(problem)
     if own is None or kernel is None or kernel.unmodelled or not kernel.knows_addresses:
         return own
     memory = host.lay_out(kernel.forward, problem, case.placement, {})
     loads = paged_loads(launches_of(kernel.forward), memory, case.selection.slices(problem))
-    return np.unique(np.concatenate([own, *(each.pages() for each in loads)]))
+    return existing_pages(problem, strays=np.concatenate([own, *(each.pages() for each in loads)]))
 
 
 def stray_rows(

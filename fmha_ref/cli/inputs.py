@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from fmha_ref.backends.own_tensors import read_selection
+from fmha_ref.backends.own_tensors import read_selection, with_pages_read
 from fmha_ref.cli.flags import InputFlags, ProblemFlags, ShapeFlags, flag_name, given_flags
 from fmha_ref.families.pasted.reader import looks_like_command, parse_command, refuse_other_command
 from fmha_ref.families.profile import use_profile
@@ -123,7 +123,7 @@ def placement_of(flags: InputFlags, stored: Placement) -> Placement:
 def _load(paths: list[str], flags: InputFlags) -> Case:
     """For commands that compute. They check no stored output, so an unused entry is a note and not an error."""
     _refuse_commands(paths)
-    case = _dump_with_flags(load_case(paths, hints_of(flags)), flags)
+    case = with_pages_read(_dump_with_flags(load_case(paths, hints_of(flags)), flags))
     inputs = [case.label(name) for name in case.inputs]
     unused = [f"{each.name} (it may be an option)" if each.kind == "option" else each.name for each in case.unused]
     unused = [name for name in unused if name not in inputs]

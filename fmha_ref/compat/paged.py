@@ -3,8 +3,7 @@
 from fmha_ref.compat.call import Keywords, Tensor, torch
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NoKernel
-
-PAGE_STEP = 128  # The callers of CK's split-KV forward take multiples of this page size.
+from fmha_ref.problem.paging import HOST_PAGE_STEP
 
 
 def check_int32(name: str, x: Tensor, axes: int) -> Tensor:
@@ -20,8 +19,8 @@ def table_options(spec: Spec, block_table: Tensor, k: Tensor, options: Keywords)
     check_int32("block_table", block_table, 2)
     if k.ndim != 4:
         raise BadInput(f"k has shape {list(k.shape)}; with block_table it must be [pages, page_size, kv_heads, dim]")
-    if spec.family == "ck_tile" and k.shape[1] % PAGE_STEP:
-        raise NoKernel(f"this function takes only pages of a multiple of {PAGE_STEP} keys, and not of {k.shape[1]}")
+    if spec.family == "ck_tile" and k.shape[1] % HOST_PAGE_STEP:
+        raise NoKernel(f"this function takes only pages of a multiple of {HOST_PAGE_STEP} keys, not of {k.shape[1]}")
     if options["dropout_p"]:
         raise NoKernel("upstream takes no dropout with block_table")
     return options | {"block_table": block_table}

@@ -7,10 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from fmha_ref.files import numpy_file
-from fmha_ref.files.archive import open_archive
+from fmha_ref.files.archive import MappedMember, open_archive
 from fmha_ref.files.case_file import dump_from, is_case
-from fmha_ref.files.entries import Dump, Entries, describe
-from fmha_ref.files.page_tables import are_rows, table_of_rows
+from fmha_ref.files.entries import Dump, Entries, describe, plain_value
 from fmha_ref.files.paged_names import paged_name
 from fmha_ref.files.plain_files import read_bin, read_bytes, read_numbers, read_text, reading, refuse_lfs_pointer
 from fmha_ref.files.raw_export import is_manifest, read_raw
@@ -18,6 +17,7 @@ from fmha_ref.files.safe_pickle import Foreign
 from fmha_ref.files.safetensors_file import read_safetensors
 from fmha_ref.files.torch_file import pickle_member, read_torch
 from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.paging import are_rows, table_of_rows
 
 MAX_ENTRIES = 10_000
 MAX_DEPTH = 12
@@ -29,10 +29,13 @@ TEXT = (".txt", ".csv")
 SUFFIXES = (*CONTAINERS, ".npy", *BINARY, *TEXT)
 
 
-def read_entries(path: Path) -> Dump | Entries:
-    """Read one file. A lone value takes the file's name, and a nested one is named by its path: `inputs.q`."""
+def read_entries(path: Path, unchecked: list[MappedMember] | None = None) -> Dump | Entries:
+    """Read one file. A lone value takes the file's name, and a nested one is named by its path: `inputs.q`.
+
+    `unchecked` is as in `open_archive`.
+    """
     with reading(path):
-        content = _read(path)
+        content = _read(path, unchecked)
         if isinstance(content, Dump):
             return content
         entries: Entries = {}
@@ -48,13 +51,13 @@ def read_entries(path: Path) -> Dump | Entries:
         return entries
 
 
-def _read(path: Path) -> object:
+def _read(path: Path, unchecked: list[MappedMember] | None = None) -> object:
     suffix = path.suffix.lower()
     with path.open("rb") as stream:
         lead = stream.read(64)
     refuse_lfs_pointer(lead)
     if lead.startswith(b"PK\3\4"):
-        with open_archive(path) as archive:
+        with open_archive(path, unchecked) as archive:
             member = pickle_member(archive)
             return read_torch(archive, member) if member else numpy_file.read_npz(archive)
     if lead.startswith(numpy_file.MAGIC):
@@ -113,7 +116,7 @@ def _walk(
     if isinstance(value, list | tuple) and id(value) not in flat_lists:
         flat_lists[id(value)] = _scalars(value)
     if path and paged_name(path[-1]) == "block_table" and are_rows(value):
-        yield ".".join(path), table_of_rows(value)
+        yield ".".join(path), table_of_rows(value, plain_value)
     elif flat_lists.get(id(value)) is not None:
         yield ".".join(path), flat_lists[id(value)]
     elif isinstance(value, dict | list | tuple):

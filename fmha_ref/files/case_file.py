@@ -21,12 +21,12 @@ from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.pools import pool_names
 from fmha_ref.problem.problem import OPTIONS
 from fmha_ref.problem.selection import Selection
-from fmha_ref.problem.tensors import LENGTHS, Tensors, is_pool, length_tensors
+from fmha_ref.problem.tensors import INDEX_TENSORS, Tensors, is_pool, length_tensors
 
 FORMAT = "fmha-ref-case/1"
 
 _HEADER_KEYS = ("format", "memory", "selection", "evidence", "digits")
-KEYS = {"kernel", "pass", "mask", "window", "v_in_k", "pool_pages", *(option.name for option in OPTIONS), *_HEADER_KEYS}
+KEYS = {"kernel", "pass", "mask", "window", "hdim_v", "pool_pages", *(option.name for option in OPTIONS), *_HEADER_KEYS}
 
 
 def write_case(path: FilePath, case: Case, overwrite: bool = True) -> None:
@@ -64,7 +64,7 @@ def _stored_pages(case: Case) -> Tensors:
 
 def _with_whole_pools(case: Case, tensors: Tensors) -> Tensors:
     pools = pool_names(case.problem)
-    stored = {x: tensors[x] for x in tensors if x not in LENGTHS and (x in pools or not is_pool(case.problem, x))}
+    stored = {x: tensors[x] for x in tensors if x not in INDEX_TENSORS and (x in pools or not is_pool(case.problem, x))}
     pages = case.pages_to_copy
     return stored if pages is None else stored | {"held_pages": pages.astype(np.int32)}
 
@@ -81,7 +81,7 @@ def case_metadata(case: Case) -> dict[str, str]:
         "mask": problem.mask,
         "window": problem.masking != resolve_mask(problem.mask) and "{},{}".format(*problem.window),
         **{option.name: str(getattr(problem, option.field)).lower() for option in problem.options_in_use},
-        "v_in_k": problem.paging and problem.paging.v_in_k and problem.hdim_v,
+        "hdim_v": problem.paging and problem.paging.v_in_k and problem.hdim_v,
         "pool_pages": problem.paging and case.pages_to_copy is not None and problem.paging.pages,
         "memory": case.placement != Placement() and placement.to_json(),
         "selection": not case.selection.whole and case.selection.to_json(),

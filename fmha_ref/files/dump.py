@@ -19,13 +19,14 @@ from fmha_ref.files.dump_types import restore_types, type_of_word
 from fmha_ref.files.dump_unused import Leftovers, log_missing_files
 from fmha_ref.files.entries import Dump, Entries, Header, escaped, listing, plain_value
 from fmha_ref.files.hints import GAPS, Hints
-from fmha_ref.files.paged import POOL_NAMES, with_row_axis
+from fmha_ref.files.paged import POOL_NAMES
+from fmha_ref.files.paged_outputs import with_row_axis
 from fmha_ref.problem.case import Case, Reading, Unused, check_pass, ignore_flag, infer_problem, unsettled_message
 from fmha_ref.problem.errors import BadInput, FmhaError
 from fmha_ref.problem.head_sums import KV_GRADIENTS, per_head_shape, sum_of_groups
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Pass, Problem
-from fmha_ref.problem.tensors import LENGTHS, Tensors, logical_shapes
+from fmha_ref.problem.tensors import INDEX_TENSORS, Tensors, logical_shapes
 
 T = TypeVar("T")
 
@@ -40,7 +41,7 @@ def case_of_dump(dump: Dump, log: Log) -> Case:
     sources = _sources(entries, scopes, dump.header, log)
     log_missing_files(dump, sources, log)
     missing = [name for name in "qkv" if name not in names.unpacked(sources)]
-    if _is_paged(sources):  # its pools have other names, and MLA has no v
+    if names.has_paged_sources(sources):  # its pools have other names, and MLA has no v
         missing = [] if sources.keys() & {"q", "q_nope"} else ["q"]
     if missing:
         raise BadInput(
@@ -51,7 +52,8 @@ def case_of_dump(dump: Dump, log: Log) -> Case:
     try:
         case = _case(dump, sources, log)
     except FmhaError as error:
-        raise type(error)(f"{error}{_entries_behind(str(error), sources, hints)}") from error
+        advice = _as_dense_call(dump, entries, hints) or _entries_behind(str(error), sources, hints)
+        raise type(error)(f"{error}{advice}") from error
     if case.pass_ == "both" and "lse" in case.digits:
         log.notes.append(
             "the gradients are checked from the model's lse: that holds only if this kernel's forward made the dump's"
@@ -118,6 +120,22 @@ def _entries_behind(message: str, sources: Mapping[str, str], hints: Hints) -> s
     return f"{origins}. Leave out what the kernel did not get, with {' or '.join(flags)}" if flags else ""
 
 
+def _as_dense_call(dump: Dump, entries: Entries, hints: Hints) -> str:
+    """Sentences for a dump that fails as a paged call, and is a dense one without the entries that made it paged."""
+    signs = names.signs_of_paging(entries)
+    if not signs or set(signs) <= set(hints.ignore):
+        return ""
+    try:
+        case_of_dump(dump, Log(replace(hints, ignore=(*hints.ignore, *signs))))
+    except FmhaError:
+        return ""
+    shown = [escaped(name) for name in signs]
+    return (
+        f". The dump is read as paged only because it has {' and '.join(shown)}. "
+        f"Its q, k and v fit a dense call: if that is what the kernel got, give {ignore_flag(shown)}"
+    )
+
+
 def _can_map(dump: Dump, sources: Mapping[str, str], hints: Hints, ours: str, name: str) -> bool:
     """Whether `--map ours=name` gives a case in which the entry plays a part."""
     try:
@@ -167,7 +185,7 @@ def _case(dump: Dump, sources: Mapping[str, str], log: Log) -> Case:
     element = type_of_word(hints.dtype or stored.word("dtype"))
     shapes = _by_our_names(hints.shapes, sources)
     given = {ours: value for ours, value in stored.entries.items() if ours in names.TENSORS}
-    is_paged = _is_paged(sources)
+    is_paged = names.has_paged_sources(sources)
     wide = pools_to_narrow(given) if is_paged else {}
     tensors, digits = restore_types({x: given[x] for x in given if x not in wide}, element, shapes, log.notes)
     tensors = _with_lengths(dump_layouts.apply_shapes(tensors | wide, shapes), is_paged)
@@ -195,7 +213,9 @@ def _case(dump: Dump, sources: Mapping[str, str], log: Log) -> Case:
     if hints.dtype not in (None, problem.dtype, inputs["q"].dtype.name.removeprefix("float8_")):
         raise BadInput(f"--dtype is {hints.dtype}, but the file holds {problem.dtype}")
 
-    rest = {name: with_row_axis(problem, name, x) for name, x in tensors.items() if name not in (*inputs, *LENGTHS)}
+    rest = {
+        name: with_row_axis(problem, name, x) for name, x in tensors.items() if name not in (*inputs, *INDEX_TENSORS)
+    }
     tensors = inputs | axes.arrange_rest(rest, problem)
     if "dq_acc" in tensors and tensors["dq_acc"].shape != logical_shapes(problem)["dq_acc"]:
         shape = list(tensors.pop("dq_acc").shape)
@@ -218,11 +238,8 @@ def _case(dump: Dump, sources: Mapping[str, str], log: Log) -> Case:
         unstated=frozenset(name for name, stated in is_stated.items() if not stated and not header),
         per_head=per_head,
         held_pages=paged.held_pages if paged else None,
+        fetch_pages=paged.fetch_pages if paged else None,
     )
-
-
-def _is_paged(sources: Mapping[str, str]) -> bool:
-    return paged_names.is_paged(sources) or "page_size" in sources
 
 
 def _given_per_head(tensors: Tensors, problem: Problem) -> Tensors:

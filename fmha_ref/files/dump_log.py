@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
+import numpy as np
+
 from fmha_ref.files.dump_names import our_name
 from fmha_ref.files.entries import escaped
 from fmha_ref.files.hints import Hints
@@ -20,6 +22,7 @@ class Log:
     ignored: list[str] = field(default_factory=list)
     matched: set[str] = field(default_factory=set)  # the patterns of --ignore that have named something
     alternatives: list[tuple[str, Hints]] = field(default_factory=list)  # a message, and the hints that it suggests
+    read_in_part: list[np.ndarray] = field(default_factory=list)  # large pools
 
     def take_ignored(self, patterns: Iterable[str], names: Collection[str]) -> list[str]:
         """Return the names that these patterns of --ignore match, and record them."""

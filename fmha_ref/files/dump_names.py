@@ -204,13 +204,13 @@ def find_sources(entries: Entries, scopes: Mapping[str, Scope], hints: Hints) ->
 
     rest = {name: value for name, value in entries.items() if name not in sources.values()}
     _refuse_out_of_scope(rest)
-    is_paged = paged_names.is_paged(sources) or _is_paged(rest)
+    is_paged = bool(paged_names.signs(sources) or signs_of_paging(rest))
     for ours, found in _candidates(rest, "q" not in sources, is_paged).items():
         if ours not in sources:
             clear = [name for name in found if scopes[name] is not Scope.UNCLEAR and entries[name] is not None]
             sources[ours] = _choose(ours, clear if clear and ours not in OPERANDS else found, entries)
 
-    if is_paged and not paged_names.is_paged(sources) and "page_size" not in sources:
+    if is_paged and not has_paged_sources(sources):
         raise BadInput(
             f"the dump is paged, but its table or its cache is no single tensor. It has {listing(entries)}. "
             "Choose one as in --map block_table=NAME, or leave out with --ignore what the kernel did not get"
@@ -237,10 +237,18 @@ def _candidates(entries: Entries, with_affixes: bool = True, is_paged: bool = Fa
     return found
 
 
-def _is_paged(entries: Entries) -> bool:
+def signs_of_paging(entries: Entries) -> list[str]:
+    """The entries whose names show that the dump is paged."""
     prefix, suffix = _affixes(entries)
-    given = (name.removeprefix(prefix).removesuffix(suffix) for name, value in entries.items() if _is_set(value))
-    return paged_names.is_paged(_last_part(_LIST_ITEMS.sub("", name)) for name in given)
+    bare = {name: name.removeprefix(prefix).removesuffix(suffix) for name, value in entries.items() if _is_set(value)}
+    last_parts = {name: _last_part(_LIST_ITEMS.sub("", rest)) for name, rest in bare.items()}
+    signs = paged_names.signs(last_parts.values())
+    return [name for name, part in last_parts.items() if part in signs]
+
+
+def has_paged_sources(sources: Mapping[str, str]) -> bool:
+    """Whether the entries that are read make a paged call. Only such a call has a source for `page_size`."""
+    return bool(paged_names.signs(sources)) or "page_size" in sources
 
 
 def _is_set(value: object) -> bool:
@@ -356,7 +364,7 @@ def scopes_of(entries: Entries, hints: Hints) -> dict[str, Scope]:
 
 def _dicts_of_inputs(entries: Entries, mapped: dict[str, str]) -> set[tuple[str, ...]]:
     """The dicts that hold q, k or v, and those around them."""
-    candidates = _candidates(entries, is_paged=_is_paged(entries))
+    candidates = _candidates(entries, is_paged=bool(signs_of_paging(entries)))
     outermost = {ours: min(found, key=lambda name: name.count(".")) for ours, found in candidates.items()}
     paths = [_dicts_around(name) for ours, name in (outermost | mapped).items() if ours in QKV]
     return {path[:depth] for path in paths for depth in range(len(path) + 1)} | {()}

@@ -11,7 +11,7 @@ from fmha_ref.files.entries import MAX_OPTION_ITEMS, Dump, RawBytes, describe, p
 from fmha_ref.files.hints import LAYOUTS
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.masks import MASK_CODES, NO_MASK, UNBOUNDED, Mask, Masking, resolve_mask
-from fmha_ref.problem.paging import MAX_PAGES
+from fmha_ref.problem.options import COUNT
 from fmha_ref.problem.problem import OPTIONS, Problem
 
 _MASKS: dict[str, Mask] = {"none": "none", "no_mask": "none", "top_left": "top_left", "bottom_right": "bottom_right"}
@@ -50,8 +50,8 @@ class StoredOptions:
     def count(self, name: str) -> int | None:
         """An option that is a whole number from 1 up."""
         count = self._integer(name)
-        if count is not None and not 1 <= count <= MAX_PAGES:
-            raise self._wrong(name, "a whole number from 1 to 2^31")
+        if count is not None and (count not in COUNT or isinstance(self._value(name), bool)):
+            raise self._wrong(name, COUNT.description)
         return count
 
     def kernel(self) -> str | None:

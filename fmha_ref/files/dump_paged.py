@@ -10,7 +10,8 @@ from fmha_ref.files.dump_log import Log
 from fmha_ref.files.dump_options import StoredOptions
 from fmha_ref.files.dump_types import is_wide, restore_types
 from fmha_ref.files.entries import Entries
-from fmha_ref.files.paged import POOL_NAMES, PagedCall, check_cache_type, paged_call
+from fmha_ref.files.paged import POOL_NAMES, PagedCall, paged_call
+from fmha_ref.files.paged_types import check_cache_type
 from fmha_ref.files.pool_layouts import COUNTS, LOGICAL, Stated
 from fmha_ref.problem.blocks import BLOCK_ELEMENTS, spans
 from fmha_ref.problem.case import infer_problem
@@ -47,6 +48,8 @@ def read_paged(tensors: Tensors, orders: Mapping[str, str], stored: StoredOption
         return restore_types({"k": pages}, element, {}, [])[0]["k"]
 
     call = paged_call(tensors | queries, stated, narrowed)
+    if call.reads_part:
+        log.read_in_part += [x for name, x in tensors.items() if name in POOL_NAMES]
     if stored.of_case_file:
         return call
     _log_layouts(call, log)

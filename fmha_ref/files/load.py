@@ -8,8 +8,11 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
+
 from fmha_ref.files import dump_names as names
 from fmha_ref.files.any_file import CONTAINERS, MAX_ENTRIES, SUFFIXES, TEXT, read_entries
+from fmha_ref.files.archive import MappedMember
 from fmha_ref.files.dump import case_of_dump
 from fmha_ref.files.dump_log import Log, is_named
 from fmha_ref.files.entries import Dump, Entries, Header, Skipped, escaped, shortlist
@@ -46,21 +49,39 @@ class _Files:
     others: dict[Path, Entries] = field(default_factory=dict)
     named: list[Path] = field(default_factory=list)  # given by name, and not found in a folder
     in_raw_folder: list[Path] = field(default_factory=list)  # beside a manifest that does not list them
+    unchecked: list[MappedMember] = field(default_factory=list)
 
     def read(self, path: Path) -> None:
         if os.path.isdir(path):  # noqa: PTH112 - it never raises
             self._read_folder(path)
         elif not self._is_ignored(path):
-            self._add(path, read_entries(path))
+            self._add(path, read_entries(path, self.unchecked))
             self.named.append(path)
 
     def join(self, other: "_Files") -> None:
         self.cases |= other.cases
         self.others |= other.others
         self.named += other.named
+        self.unchecked += other.unchecked
         self.in_raw_folder += other.in_raw_folder
         self.log.ignored += other.log.ignored
         self.log.matched |= other.log.matched
+
+    def case(self, dump: Dump) -> Case:
+        """The dump's case. Every checksum is tested, except that of a pool of which only a part is read."""
+        may_be_paged = names.signs_of_paging(dump.entries) or self.log.hints.names
+        if not may_be_paged:  # damage comes before any error that it causes
+            self._check_members()
+        case = case_of_dump(dump, self.log)
+        self._check_members()
+        return case
+
+    def _check_members(self) -> None:
+        while self.unchecked:
+            member = self.unchecked.pop()
+            if not any(np.may_share_memory(member.data, pool) for pool in self.log.read_in_part):
+                with errors_about(str(member.path)):
+                    member.check()
 
     def inputs(self) -> set[str]:
         """Those of q, k and v that the files hold."""
@@ -124,7 +145,7 @@ class _Files:
             if path.is_dir():
                 self.others[path] = {f"{path.name}/{inner.name}": _skipped(inner) for inner in _listed(path)}
             else:
-                self._add(path, _read_if_data(path))
+                self._add(path, _read_if_data(path, self.unchecked))
 
     def _add(self, path: Path, content: Dump | Entries) -> None:
         if isinstance(content, Dump):
@@ -165,7 +186,7 @@ def _cases(dumps: dict[str, _Files], hints: Hints) -> dict[str, Case]:
     for label, files in dumps.items():
         with errors_about(label) if len(dumps) > 1 else nullcontext():
             dump = files.dump()
-            cases[label] = case_of_dump(dump, files.log)
+            cases[label] = files.case(dump)
         entries |= dump.entries
         matched |= files.log.matched
     for pattern in hints.ignore:
@@ -184,12 +205,12 @@ def _listed(folder: Path) -> list[Path]:
     return paths
 
 
-def _read_if_data(path: Path) -> Dump | Entries:
+def _read_if_data(path: Path, unchecked: list[MappedMember]) -> Dump | Entries:
     """A log or a README beside the tensors is skipped, and so is an empty file that no tensor is named like."""
     suffix = path.suffix.lower()
     if suffix in SUFFIXES:
         try:
-            return read_entries(path)
+            return read_entries(path, unchecked)
         except BadInput:
             may_be_prose = suffix in TEXT or _skipped(path).file_size == 0
             if suffix in CONTAINERS or names.is_known(path.stem) or not may_be_prose:

@@ -6,12 +6,11 @@
 import ast
 import re
 import warnings
-import zipfile
 
 import ml_dtypes
 import numpy as np
 
-from fmha_ref.files.archive import read_member
+from fmha_ref.files.archive import Archive, read_member
 from fmha_ref.files.entries import Entries, Skipped, describe
 from fmha_ref.files.safe_pickle import Builder, Foreign, Unfinished, Unpickled, read_pickle
 from fmha_ref.files.tensor_bytes import FLOAT4, TYPE_OF_TAG, check_shape, from_bytes
@@ -21,7 +20,7 @@ MAGIC = b"\x93NUMPY"
 _MAX_HEADER = 10_000  # numpy's own limit
 
 
-def read_npz(archive: zipfile.ZipFile) -> Entries:
+def read_npz(archive: Archive) -> Entries:
     """The values that `np.savez` wrote, by name."""
     others = [name for name in archive.namelist() if not name.endswith(".npy")]
     if others:

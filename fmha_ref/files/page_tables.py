@@ -1,14 +1,11 @@
 """From each way to list a sequence's pages and to count its keys, to `block_table` and `seqlens_k`."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeGuard
 
 import numpy as np
 
-from fmha_ref.files.entries import describe, plain_value
 from fmha_ref.problem.errors import BadInput
-from fmha_ref.problem.paging import MAX_ENTRIES
+from fmha_ref.problem.paging import NEEDS_LENGTHS, padded_table
 from fmha_ref.problem.tensors import Tensors
 
 NAMES = {"block_table", "kv_page_indices", "kv_indptr", "kv_last_page_lens", "cache_batch_idx"}
@@ -16,7 +13,7 @@ NAMES |= {"cache_seqlens", "seqlens_k", "cu_seqlens_k"}
 
 
 @dataclass(frozen=True)
-class PageTable:
+class GivenTable:
     """A table, with what the call says about its lengths. A packed table gives them only once a page has a size."""
 
     table: np.ndarray  # [batch, entries], unless the user's own is wrong
@@ -56,7 +53,7 @@ class PageTable:
         return lengths
 
 
-def page_table(tensors: Tensors, batch: int) -> PageTable:
+def page_table(tensors: Tensors, batch: int) -> GivenTable:
     """The table of a call. A dense cache has none, and is stated as one page for each sequence."""
     lengths = _lengths(tensors, batch)
     table = tensors.get("block_table")
@@ -71,46 +68,19 @@ def page_table(tensors: Tensors, batch: int) -> PageTable:
     if lengths is None and table is None:
         raise BadInput("a KV cache needs block_table, or kv_indptr with kv_page_indices, or else cache_seqlens")
     if lengths is None:
-        raise BadInput("block_table needs seqlens_k: how many keys each sequence has")
+        raise BadInput(NEEDS_LENGTHS)
     if table is None:
         entries = _integers(tensors, "cache_batch_idx", batch) if "cache_batch_idx" in tensors else np.arange(batch)
         table = entries[:, None]
-    return PageTable(table, lengths)
+    return GivenTable(table, lengths)
 
 
-def table_of_rows(rows: Sequence[Sequence[object]]) -> np.ndarray:
-    """A table from lists that may differ in length. The short ones are filled with page 0, as vLLM fills them."""
-    counts = np.array(list(map(len, rows)))
-    _check_size(counts)
-    return _table(np.array([_page_number(page) for row in rows for page in row], np.int64), counts)
-
-
-def are_rows(value: object) -> TypeGuard[Sequence[Sequence[object]]]:
-    """Whether it is a list of lists."""
-    return isinstance(value, list | tuple) and bool(value) and all(isinstance(row, list | tuple) for row in value)
-
-
-def _page_number(item: object) -> int:
-    """JSON may spell one as 3.0 or "3"."""
-    number = plain_value(item)
-    if isinstance(number, np.integer):
-        number = int(number)
-    if type(number) is not bool and isinstance(number, int | float) and abs(number) < 2**63 and number % 1 == 0:
-        return int(number)
-    raise BadInput(f"block_table holds {describe(item)}, which is no page number")
-
-
-def _check_size(counts: np.ndarray) -> None:
-    if len(counts) * int(counts.max()) > MAX_ENTRIES:
-        raise BadInput(f"a table of {len(counts)} sequences by {counts.max()} pages is over the limit of {MAX_ENTRIES}")
-
-
-def _table(pages: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    _check_size(counts)
-    width = max(int(counts.max()), 1)
-    table = np.zeros((len(counts), width), np.int64)
-    table[np.arange(width) < counts[:, None]] = pages
-    return table
+def unused_starts(tensors: Tensors, seqlens_k: np.ndarray) -> list[str]:
+    """A note if `cu_seqlens_k` gives other lengths than those that count."""
+    starts = tensors.get("cu_seqlens_k")
+    if starts is None or (starts.dtype.kind in "iu" and np.array_equal(np.diff(starts.ravel()), seqlens_k)):
+        return []
+    return ["not used: cu_seqlens_k, which disagrees with the sequences' lengths. As in flash-attention, those count"]
 
 
 def _integers(tensors: Tensors, name: str, count: int | None) -> np.ndarray:
@@ -142,7 +112,7 @@ def _lengths(tensors: Tensors, batch: int) -> np.ndarray | None:
     return given[0] if given else None
 
 
-def _packed(tensors: Tensors, batch: int, lengths: np.ndarray | None) -> PageTable:
+def _packed(tensors: Tensors, batch: int, lengths: np.ndarray | None) -> GivenTable:
     if not {"kv_indptr", "kv_page_indices"} <= tensors.keys():
         raise BadInput("a packed table needs both kv_indptr and kv_page_indices")
     starts = _integers(tensors, "kv_indptr", batch + 1)
@@ -151,10 +121,10 @@ def _packed(tensors: Tensors, batch: int, lengths: np.ndarray | None) -> PageTab
     if starts[0] < 0 or starts[-1] > len(pages):
         raise BadInput(f"kv_indptr runs from {starts[0]} to {starts[-1]}, but kv_page_indices has {len(pages)} entries")
     last = _integers(tensors, "kv_last_page_lens", batch) if "kv_last_page_lens" in tensors else None
-    return PageTable(_table(pages[starts[0] : starts[-1]], counts), lengths, counts, last)
+    return GivenTable(padded_table(pages[starts[0] : starts[-1]], counts), lengths, counts, last)
 
 
-def _both(table: np.ndarray, packed: PageTable) -> PageTable:
+def _both(table: np.ndarray, packed: GivenTable) -> GivenTable:
     """AITER's batch prefill takes both forms at once. Then they must list the same pages."""
     assert packed.counts is not None
     width = int(packed.counts.max())
@@ -162,4 +132,4 @@ def _both(table: np.ndarray, packed: PageTable) -> PageTable:
     is_as_large = table.ndim == 2 and len(table) == len(own) and table.shape[1] >= width
     if not is_as_large or (table[:, :width] != packed.table[:, :width])[own].any():
         raise BadInput("block_table and kv_page_indices list different pages: give only the one that the kernel read")
-    return PageTable(table, packed.lengths, packed.counts, packed.last_page_lens)
+    return GivenTable(table, packed.lengths, packed.counts, packed.last_page_lens)

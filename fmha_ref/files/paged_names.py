@@ -27,7 +27,7 @@ _SCALES |= {"kv_descale": "kv_scale"}
 _OPTIONS = {
     "page_size": "page_block_size block_size",
     "kv_heads": "num_kv_heads nhead_kv",
-    "hdim_v": "head_dim_v v_head_dim kv_lora_rank v_in_k",
+    "hdim_v": "head_dim_v v_head_dim kv_lora_rank",
     "kv_layout": "kv_cache_layout",
     "pool_pages": "",
     "max_seqlen_q": "max_query_len",
@@ -42,6 +42,7 @@ NAMES = TENSORS | frozenset(_OPTIONS)
 # One of these shows that a call is paged. Other names, such as `seq_lens` and `kv_indices`, have other uses too.
 _SIGNS = "block_table block_tables page_table block_table_tensor kv_page_indices paged_kv_indices cache_seqlens"
 _SIGNS += " cache_batch_idx k_cache v_cache kv_cache kv_buffer q_nope q_pe k_pe qv page_block_size"
+_PACKED_TABLE = {"kv_indptr", "kv_page_indices"}  # together they are a sign, under any of their names
 
 
 def plain(name: str) -> str:
@@ -51,6 +52,7 @@ def plain(name: str) -> str:
 
 _ALIASES = _INTEGERS | _CACHES | _QUERIES | _SCALES | _OPTIONS
 _OURS = {plain(alias): name for name, aliases in _ALIASES.items() for alias in (name, *aliases.split())}
+_PLAIN_SIGNS = set(map(plain, _SIGNS.split()))
 
 
 def paged_name(name: str) -> str | None:
@@ -58,8 +60,9 @@ def paged_name(name: str) -> str | None:
     return _OURS.get(plain(name))
 
 
-def is_paged(names: Iterable[str]) -> bool:
-    """Whether a call that was given values of these names is paged."""
-    given = set(map(plain, names))
-    meanings = set(map(paged_name, given))
-    return bool(given & set(map(plain, _SIGNS.split()))) or {"kv_indptr", "kv_page_indices"} <= meanings
+def signs(names: Iterable[str]) -> set[str]:
+    """Those of the names in a call that show that it is paged."""
+    given = set(names)
+    packed = {name for name in given if paged_name(name) in _PACKED_TABLE}
+    found = {name for name in given if plain(name) in _PLAIN_SIGNS}
+    return found | packed if set(map(paged_name, packed)) == _PACKED_TABLE else found

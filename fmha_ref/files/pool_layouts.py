@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.paging import VECTOR_BYTES
 
 LOGICAL = "pshd"
 COUNTS = ("page_size", "kv_heads", "hdim_v", "pool_pages")  # the numbers among what can be `Stated`
@@ -22,7 +23,6 @@ _OF_BOTH = ("2pshd", "p2shd", "2phsd", "p2hsd")
 _AS_VLLM_SPLITS = "2phdsx"  # on ROCm vLLM allocates [2, pages, page_size, heads, dim], and views it as phdsx and phds
 _WORDS = {"nhd": (LOGICAL, "2pshd", "p2shd"), "hnd": ("phsd", "2phsd", "p2hsd")}
 _AXIS_NAMES = {"p": "pages", "s": "page_size", "h": "heads", "d": "dim"}
-_VECTOR_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ def _of_both(kv: np.ndarray, q: np.ndarray, orders: tuple[str, ...], stated: Sta
 def _as_vllm_splits(kv: np.ndarray, q: np.ndarray, stated: Stated) -> Iterator[Pools]:
     """Older releases allocate [2, pages, all of a page], whose shape gives neither the heads nor the page size."""
     hdim = q.shape[-1]
-    vector = _VECTOR_BYTES // q.itemsize
+    vector = VECTOR_BYTES // q.itemsize
     rows, spare = divmod(math.prod(kv.shape[2:]), max(hdim, 1))
     if len(kv) != 2 or spare or hdim % vector or not kv.flags.c_contiguous or not kv.size:
         return

@@ -2,12 +2,11 @@
 
 import functools
 import math
-import zipfile
 from dataclasses import dataclass
 
 import numpy as np
 
-from fmha_ref.files.archive import read_member
+from fmha_ref.files.archive import Archive, read_member
 from fmha_ref.files.numpy_file import NUMPY_GLOBALS
 from fmha_ref.files.safe_pickle import Builder, Unpickled, read_pickle
 from fmha_ref.files.tensor_bytes import FLOAT4, TYPE_OF_STORAGE, TYPE_OF_TORCH, check_shape, unpack_float4
@@ -22,12 +21,12 @@ class _Storage:
     dtype: np.dtype
 
 
-def pickle_member(archive: zipfile.ZipFile) -> str | None:
+def pickle_member(archive: Archive) -> str | None:
     """The member that marks an archive as torch's."""
     return next((name for name in archive.namelist() if name.endswith("/data.pkl") and name.count("/") == 1), None)
 
 
-def read_torch(archive: zipfile.ZipFile, member: str) -> object:
+def read_torch(archive: Archive, member: str) -> object:
     """The saved object, with arrays for tensors. A storage's device does not matter: its bytes are in the file."""
     folder = member.removesuffix("data.pkl")
     order = f"{folder}byteorder"

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
@@ -10,9 +11,9 @@ import numpy as np
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.masks import resolve_mask
 from fmha_ref.problem.options import check_choice
-from fmha_ref.problem.paging import POOLS, Paging
+from fmha_ref.problem.paging import NEEDS_LENGTHS, POOLS, Paging
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.pools import usual_pages
+from fmha_ref.problem.pools import Fetch, existing_pages, pool_names
 from fmha_ref.problem.problem import Pass, Problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.sparse import MATRICES, own_rows, sparse_copy
@@ -26,6 +27,7 @@ from fmha_ref.problem.tensors import (
     output_names,
     row_index,
 )
+from fmha_ref.problem.untouched import untouched_zeros
 
 _MOST_CAUSES = 8
 
@@ -99,27 +101,56 @@ class Case:
     in_file: Tensors = field(default_factory=dict, repr=False, compare=False)  # those whole, if a file has them
     # Of a large pool, the pages that exist, sorted. The others are never touched, and read as zeros. None is all.
     held_pages: np.ndarray | None = field(default=None, repr=False, compare=False)
+    # While the source of such a pool is at hand, this gives it more pages, and `held_pages` is not final.
+    fetch_pages: Fetch | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         check_choice("pass", self.pass_, get_args(Pass))
         check_pass(self.problem, self.pass_)
-        if self.problem.paging and self.problem.paging.v_in_k and "k" in self.tensors:
-            object.__setattr__(self, "tensors", self.tensors | {"v": self.tensors["k"][..., : self.problem.hdim_v]})
+        self._view_v_in_k()
         missing = [name for name in input_names(self.problem, self.pass_) if name not in self.tensors]
         if missing:
             raise BadInput(f"the {self.pass_.replace('both', 'backward')} pass needs {', '.join(missing)}")
         self.selection.check(self.problem)
         check_tensors(self.problem, self.tensors)
 
+    def _view_v_in_k(self) -> None:
+        if self.problem.paging and self.problem.paging.v_in_k and "k" in self.tensors:
+            object.__setattr__(self, "tensors", self.tensors | {"v": self.tensors["k"][..., : self.problem.hdim_v]})
+
+    def __getstate__(self) -> dict[str, object]:
+        """Of a large pool only the pages that exist travel, and MLA's V does not."""
+        if not self.problem.paging:
+            return vars(self)
+        pages = self.pages_to_copy
+        tensors = {name: x for name, x in self.tensors.items() if name != "v" or not self.problem.paging.v_in_k}
+        if pages is not None:
+            tensors |= {name: tensors[name][pages] for name in pool_names(self.problem)}
+        return vars(self) | {"tensors": tensors, "held_pages": pages, "fetch_pages": None}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        if self.problem.paging and self.held_pages is not None:
+            for name in pool_names(self.problem):
+                held = self.tensors[name]
+                self.tensors[name] = untouched_zeros((self.problem.paging.pages, *held.shape[1:]), held.dtype)
+                self.tensors[name][self.held_pages] = held
+        self._view_v_in_k()
+
     @property
     def inputs(self) -> Tensors:
         """The tensors that the pass reads."""
         return {name: self.tensors[name] for name in input_names(self.problem, self.pass_)}
 
-    @property
+    @cached_property
     def pages_to_copy(self) -> np.ndarray | None:
         """The pages that a copy of a pool needs, even if the caller has given a large one whole. None is all."""
-        return usual_pages(self.problem) if self.held_pages is None else self.held_pages
+        return existing_pages(self.problem, self.held_pages, pools=self.pools)
+
+    @property
+    def pools(self) -> list[np.ndarray]:
+        """Of a paged case K, and V if it has memory of its own."""
+        return [self.tensors[name] for name in pool_names(self.problem)]
 
     @property
     def existing_inputs(self) -> Tensors:
@@ -182,6 +213,7 @@ def infer_problem(tensors: Mapping[str, np.ndarray], **options: Any) -> Problem:
     """The problem that has these tensors. `options` are `causal` and the fields of Problem that shapes do not give.
 
     With a `block_table`, a narrower V that is a view of K makes it MLA, and so does the option `v_in_k`.
+    `cache_batch_idx` beside the table says that the cache is dense.
     """
     q, k, v = tensors["q"], tensors["k"], tensors["v"]
     is_paged = "block_table" in tensors
@@ -232,12 +264,13 @@ def _paging(tensors: Mapping[str, np.ndarray], v_in_k: bool | None) -> Paging:
         same_steps = all(of_k == of_v for extent, of_k, of_v in steps if extent > 1)
         v_in_k = v.shape[-1] < k.shape[-1] and v.ctypes.data == k.ctypes.data and same_steps
         v_in_k &= (v.dtype, v.shape[:-1]) == (k.dtype, k.shape[:-1])
-    return Paging(page_size=k.shape[1], pages=len(k), table=tensors["block_table"], v_in_k=v_in_k)
+    is_dense = "cache_batch_idx" in tensors
+    return Paging(page_size=k.shape[1], pages=len(k), table=tensors["block_table"], v_in_k=v_in_k, is_dense=is_dense)
 
 
 def _paged_lengths(tensors: Mapping[str, np.ndarray], batch: int) -> tuple[int, ...]:
     if "seqlens_k" not in tensors:
-        raise BadInput("block_table needs seqlens_k: how many keys each sequence has")
+        raise BadInput(NEEDS_LENGTHS)
     lengths = tensors["seqlens_k"]
     if lengths.shape != (batch,) or lengths.dtype.kind not in "iu":
         raise BadInput(

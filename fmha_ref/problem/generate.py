@@ -22,9 +22,9 @@ from fmha_ref.problem.blocks import ForEach, in_turn, spans
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.masks import resolve_mask
 from fmha_ref.problem.options import MLA_SHAPE, check_choice
-from fmha_ref.problem.paging import Paging, shuffled_paging
+from fmha_ref.problem.paging import Paging, are_rows, checked_count, filled_table, shuffled_paging, table_of_rows
 from fmha_ref.problem.placement import Place
-from fmha_ref.problem.pools import pool_names, usual_pages
+from fmha_ref.problem.pools import existing_pages, pool_names
 from fmha_ref.problem.problem import MAX_SLICES, DType, Pass, Problem
 from fmha_ref.problem.sparse import sparse_zeros
 from fmha_ref.problem.tensors import (
@@ -133,10 +133,6 @@ def make_problem(
 
 def described_problem(mla: bool = False, **keywords: Any) -> Problem:
     """`make_problem` for a user's keywords, which are those of `SHAPE_HELP` and the options."""
-    rows = keywords.get("block_table")
-    if isinstance(rows, list | tuple) and rows and all(isinstance(row, list | tuple) for row in rows):
-        width = max(map(len, rows))
-        keywords["block_table"] = [[*row, *[0] * (width - len(row))] for row in rows]
     return make_problem(**(MLA_SHAPE | {"v_in_k": True} | keywords if mla else keywords))
 
 
@@ -146,6 +142,8 @@ def _paging(
     """Unless its size is given, the pool ends with the table's highest page."""
     if table is None:
         return shuffled_paging(seqlens_k, page_size, pages, v_in_k)
+    if are_rows(table):
+        table = filled_table(table_of_rows(table), seqlens_k, checked_count("page_size", page_size))
     paging = Paging(page_size=page_size, pages=1, table=cast(np.ndarray, table), v_in_k=v_in_k)
     return replace(paging, pages=int(paging.table.max(initial=0)) + 1 if pages is None else pages)
 
@@ -182,7 +180,7 @@ def generate(
     shapes = logical_shapes(problem)
     names = [name for name in input_names(problem, pass_) if name not in ("o", "lse")]
     drawn_rows = drawn_rows or {}
-    held_pages = usual_pages(problem) if held_pages is None else held_pages
+    held_pages = existing_pages(problem, held_pages)
     check_fit(input_elements(problem, names, drawn_rows, held_pages) * element.itemsize)
 
     tensors: Tensors = {}

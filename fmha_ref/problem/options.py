@@ -62,6 +62,7 @@ class Limits:
 SWITCH = Limits(bool, "true or false", 0, 2)
 UINT64 = Limits(int, "a whole number from 0 to 2^64 - 1", 0, 2**64)
 LENGTH = Limits(int, "a whole number from 0 to 2^31 - 1", 0, 2**31)  # kernels hold lengths in int32
+COUNT = Limits(int, "a whole number from 1 to 2^31", 1, 2**31 + 1)  # of pages, whose numbers are int32
 FINITE = Limits(float, "a finite number that fits float32", -(2**128), 2**128)
 NON_NEGATIVE = Limits(float, "a number from 0 up that fits float32", 0, 2**128)
 PROBABILITY = Limits(float, "a number from 0 to below 1", 0, 1)

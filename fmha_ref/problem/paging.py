@@ -6,17 +6,24 @@ The table belongs to the problem, so a kernel's addresses can be walked without 
 import hashlib
 import itertools
 import math
-from collections.abc import Sequence
+import reprlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeGuard
 
 import numpy as np
 
 from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.options import COUNT
 
 POOLS = ("k", "v")
 POOL_AXES = ("page", "slot", "head", "column")
-MAX_PAGES = 2**31  # kernels hold page numbers in int32
 MAX_ENTRIES = 2**26  # of a table
+VECTOR_BYTES = 16  # that a vectorised cache keeps together
+HOST_PAGE_STEP = 128  # The callers of CK's fmha_fwd_splitkv and fmha_fwd_pagedkv take multiples of this page size.
+NEEDS_LENGTHS = "block_table needs seqlens_k: how many keys each sequence has"
+_NO_ENTRY = -(2**62)  # follows a short row of a table until `filled_table` has checked the row
+_STEP_PER_MILLE = 382  # of the pool, between pages. This is the golden section, whose multiples spread most evenly
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,13 +38,12 @@ class Paging:
     pages: int  # of the pool
     table: np.ndarray = field(compare=False, repr=False)  # int32 [batch, entries]
     v_in_k: bool = False  # MLA: V is the first columns of K, and has no memory of its own
+    is_dense: bool = False  # the call had no table: each sequence has a row of a cache, which stands as its one page
     digest: str = field(init=False)  # stands for the table in comparisons
 
     def __post_init__(self) -> None:
         for name, count in {"page_size": self.page_size, "pages": self.pages}.items():
-            if not isinstance(count, int | np.integer) or not 1 <= count <= MAX_PAGES:
-                raise BadInput(f"{name} is {count!r}; it must be a whole number from 1 to 2^31")
-            object.__setattr__(self, name, int(count))
+            object.__setattr__(self, name, checked_count(name, count))
         table = _checked_table(self.table)
         object.__setattr__(self, "table", table)
         object.__setattr__(self, "digest", hashlib.sha256(table.tobytes() + str(table.shape).encode()).hexdigest()[:16])
@@ -49,10 +55,7 @@ class Paging:
             raise BadInput(f"block_table has {rows} rows, but there are {len(seqlens_k)} sequences")
         longest = max(seqlens_k)
         if longest > entries * self.page_size:
-            raise BadInput(
-                f"sequence {seqlens_k.index(longest)} has {longest} keys, which take {self.entries(longest)} pages of "
-                f"{self.page_size}, but block_table has {entries} for each sequence"
-            )
+            raise _too_few_pages(seqlens_k.index(longest), longest, self.page_size, f"{entries} for each sequence")
 
     def entries(self, seqlen_k: int) -> int:
         """How many entries of the table a sequence of this length owns."""
@@ -114,10 +117,63 @@ def shuffled_paging(seqlens_k: Sequence[int], page_size: int, pages: int | None 
     if pages < needed:
         raise BadInput(f"the sequences take {needed} pages of {page_size} keys, but the pool has {pages}")
     usable = pages - 1 if pages > needed else pages
-    step = next(step for step in itertools.count(usable * 382 // 1000) if math.gcd(step, usable) == 1)
-    table = np.zeros((len(counts), max(*counts, 1)), np.int32)
-    table[np.arange(table.shape[1]) < np.array(counts)[:, None]] = pages - 1 - np.arange(needed) * step % max(usable, 1)
+    step = next(step for step in itertools.count(usable * _STEP_PER_MILLE // 1000) if math.gcd(step, usable) == 1)
+    table = padded_table(pages - 1 - np.arange(needed) * step % max(usable, 1), np.array(counts))
     return Paging(page_size=page_size, pages=pages, table=table, v_in_k=v_in_k)
+
+
+def checked_count(name: str, count: object) -> int:
+    """A number of pages, slots, heads or columns."""
+    if isinstance(count, bool) or not isinstance(count, int | np.integer) or int(count) not in COUNT:
+        raise BadInput(f"{name} is {count!r}; it must be {COUNT.description}")
+    return int(count)
+
+
+def padded_table(pages: np.ndarray, counts: np.ndarray, spare: int = 0) -> np.ndarray:
+    """A table from its rows back to back, and the length of each."""
+    width = max(int(counts.max()), 1)
+    _check_size(len(counts) * width)
+    table = np.full((len(counts), width), spare, np.int64)
+    table[np.arange(width) < counts[:, None]] = pages
+    return table
+
+
+def are_rows(value: object) -> TypeGuard[Sequence[Sequence[object]]]:
+    """Whether it is a list of lists."""
+    return isinstance(value, list | tuple) and bool(value) and all(isinstance(row, list | tuple) for row in value)
+
+
+def table_of_rows(rows: Sequence[Sequence[object]], plain: Callable[[object], object] = lambda x: x) -> np.ndarray:
+    """A table for `filled_table`, from lists that may differ in length. `plain` reads a file's spelling of a number."""
+    counts = np.array(list(map(len, rows)))
+    _check_size(len(rows) * int(counts.max()))
+    return padded_table(np.array([_page_number(plain(page)) for row in rows for page in row]), counts, _NO_ENTRY)
+
+
+def filled_table(table: np.ndarray, seqlens_k: Sequence[int], page_size: int) -> np.ndarray:
+    """The table with page 0 after each short row, as vLLM fills it. A row must list all its sequence's pages."""
+    if table.ndim != 2 or table.dtype != np.int64:
+        return table
+    is_listed = table != _NO_ENTRY
+    for batch, (count, length) in enumerate(zip(is_listed.sum(axis=1).tolist(), seqlens_k, strict=False)):
+        if length > count * page_size:
+            raise _too_few_pages(batch, length, page_size, f"{count} for it")
+    return np.where(is_listed, table, 0)
+
+
+def _too_few_pages(batch: int, length: int, page_size: int, listed: str) -> BadInput:
+    return BadInput(
+        f"sequence {batch} has {length} keys, which take {-(-length // page_size)} pages of {page_size}, "
+        f"but block_table has {listed}"
+    )
+
+
+def _page_number(item: object) -> int:
+    """JSON may spell one as 3.0."""
+    number = item.item() if isinstance(item, np.generic) else item
+    if type(number) is not bool and isinstance(number, int | float) and abs(number) < 2**62 and number % 1 == 0:
+        return int(number)
+    raise BadInput(f"block_table holds {reprlib.repr(number)}, which is no page number")
 
 
 def _checked_table(given: object) -> np.ndarray:

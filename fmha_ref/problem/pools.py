@@ -1,5 +1,7 @@
 """A large pool costs only the pages that are read. It is a virtual array, in which the others are never touched."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 
 from fmha_ref.problem.blocks import BLOCK_ELEMENTS, ForEach, in_turn, spans
@@ -11,6 +13,9 @@ from fmha_ref.problem.untouched import drop_file_pages, untouched_zeros
 SMALL_POOL = 2**23  # elements, up to which a pool is held whole
 WRAP_LIMITS = (2**32, 2**31, 2**33)  # bytes. The last is for an offset that counts 16-bit elements
 
+Fetch = Callable[[np.ndarray], None]
+"""Brings these pages into virtual pools, from the caller's arrays of another layout, type or device."""
+
 
 def pool_names(problem: Problem) -> tuple[str, ...]:
     """The tensors that are pools with memory of their own."""
@@ -19,14 +24,33 @@ def pool_names(problem: Problem) -> tuple[str, ...]:
     return ("k",) if problem.paging.v_in_k else POOLS
 
 
-def usual_pages(problem: Problem) -> np.ndarray | None:
-    """The pages that a right kernel reads, sorted. None if there is no pool, or it may as well be held whole."""
+def existing_pages(
+    problem: Problem,
+    held: np.ndarray | None = None,
+    *,
+    strays: np.ndarray | None = None,
+    pools: Sequence[np.ndarray] = (),
+    fetch: Fetch | None = None,
+) -> np.ndarray | None:
+    """The pages of a large pool that exist, sorted. None if there is no pool, or it may as well be held whole.
+
+    They are `held`, if that has been settled. Otherwise they are the sequences' own, the `strays` that a kernel is
+    known to read, and those likely strays that hold anything in `pools`. `fetch` first brings them all into `pools`.
+    """
     paging = problem.paging
-    if not paging:
-        return None
+    if held is not None or not paging:
+        return held
     pages = problem.used_slots.pages
-    spare = (paging.pages - len(pages)) * _page_elements(problem)
-    return pages if spare > SMALL_POOL else None
+    if (paging.pages - len(pages)) * _page_elements(problem) <= SMALL_POOL:
+        return None
+    if strays is not None:
+        pages = np.union1d(pages, strays)
+    if not pools:
+        return pages
+    likely = np.setdiff1d(_likely_strays(problem), pages)
+    if fetch:
+        fetch(np.union1d(pages, likely))
+    return np.unique(np.concatenate([pages, *(_nonzero_pages(pool, likely) for pool in pools)]))
 
 
 def wrapped_pages(problem: Problem, pages: np.ndarray, limit: int) -> np.ndarray:
@@ -35,7 +59,7 @@ def wrapped_pages(problem: Problem, pages: np.ndarray, limit: int) -> np.ndarray
     return pages.astype(np.int64) * page_bytes % limit // page_bytes
 
 
-def likely_strays(problem: Problem) -> np.ndarray:
+def _likely_strays(problem: Problem) -> np.ndarray:
     """Unused pages that faulty kernels read: page 0, where offsets wrap, and spare entries. As many as are cheap."""
     assert problem.paging
     own = problem.used_slots.pages
@@ -45,7 +69,7 @@ def likely_strays(problem: Problem) -> np.ndarray:
     return pages[: max(SMALL_POOL // _page_elements(problem), 1)]
 
 
-def nonzero_pages(pool: np.ndarray, pages: np.ndarray) -> np.ndarray:
+def _nonzero_pages(pool: np.ndarray, pages: np.ndarray) -> np.ndarray:
     """Those of these pages that hold anything but zero bits."""
     return pages[pool[pages].view(f"u{pool.itemsize}").any(axis=tuple(range(1, pool.ndim)))]
 

@@ -24,7 +24,8 @@ SCALE_TYPE = np.dtype(ml_dtypes.float8_e8m0fnu)
 
 SCALES = ("q_scale", "k_scale", "v_scale")
 DESCALES = ("q_descale", "k_descale", "v_descale")
-LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k", "block_table")  # they belong to the problem
+# Lengths and tables. They belong to the problem, and are not among a case's tensors.
+INDEX_TENSORS = ("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k", "block_table", "cache_batch_idx")
 FORWARD_OUTPUTS = ("o", "lse")
 BACKWARD_OUTPUTS = ("d", "dv", "dk", "dbias", "dsink", "dq_acc", "dq")  # in the order in which they are computed
 SECOND_RUN = {"dq_alt": "dq", "dq_acc_alt": "dq_acc"}  # the same outputs from another run of the real kernel
@@ -184,5 +185,7 @@ def length_tensors(problem: Problem) -> Tensors:
     if "padded_varlen" in problem.features:
         given |= {"seqlens_q": problem.seqlens_q, "seqlens_k": problem.seqlens_k}
     if problem.paging:
-        given |= {"seqlens_k": problem.seqlens_k, "block_table": problem.paging.table}
+        table = problem.paging.table
+        given["seqlens_k"] = problem.seqlens_k
+        given |= {"cache_batch_idx": table[:, 0]} if problem.paging.is_dense else {"block_table": table}
     return {name: np.array(value, np.int32) for name, value in given.items() if value is not None}

@@ -18,10 +18,10 @@ from fmha_ref.families.spec import Spec
 from fmha_ref.problem.case import Case, check_pass
 from fmha_ref.problem.generate import Fp8, Values, generate
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.pools import pool_names, unused_slots, usual_pages
+from fmha_ref.problem.pools import existing_pages, pool_names, unused_slots
 from fmha_ref.problem.problem import Pass, Problem
 from fmha_ref.problem.selection import Selection
-from fmha_ref.problem.tensors import LENGTHS, Tensors
+from fmha_ref.problem.tensors import INDEX_TENSORS, Tensors
 from fmha_ref.tiles.grouped_heads import with_kv_gradient_sizes
 from fmha_ref.tiles.threads import in_blocks
 
@@ -69,14 +69,10 @@ class Recipe:
             tensors = self._seeded(threads)
             inputs = f"{self.values}, seed {self.seed}"
         case = Case(self.problem, self.pass_, tensors, self.kernel, self.placement, self.selection)
-        case = replace(case, held_pages=self._pages)
+        case = replace(case, held_pages=existing_pages(self.problem, self.held_pages))
         return replace(
             case, provenance={"inputs": inputs}, notes=self.notes, call=self.call, drawn_rows=self.drawn_rows
         )
-
-    @property
-    def _pages(self) -> np.ndarray | None:
-        return usual_pages(self.problem) if self.held_pages is None else self.held_pages
 
     def _seeded(self, threads: int) -> Tensors:
         """A backward alone gets `o` and `lse` from float64 attention."""
@@ -84,10 +80,11 @@ class Recipe:
         fnuz = gpu is not None and gpu.fp8 is E4M3_FNUZ
         fp8: Fp8 = "fnuz" if fnuz else "ocp"
         for_each = partial(in_blocks, threads=threads)
-        drawn = generate(self.problem, self.pass_, self.seed, self.values, fp8, self.drawn_rows, for_each, self._pages)
+        pages = existing_pages(self.problem, self.held_pages)
+        drawn = generate(self.problem, self.pass_, self.seed, self.values, fp8, self.drawn_rows, for_each, pages)
         if self.placement.fill:
-            _fill_unused_slots(self.problem, drawn, self.placement.fill, self._pages)
-        tensors = self._as_stored({name: x for name, x in drawn.items() if name not in LENGTHS})
+            _fill_unused_slots(self.problem, drawn, self.placement.fill, pages)
+        tensors = self._as_stored({name: x for name, x in drawn.items() if name not in INDEX_TENSORS})
         if self.pass_ == "backward":
             selection = replace(self.selection, rows=None)
             forward = Case(self.problem, "forward", tensors, selection=selection, drawn_rows=self.drawn_rows)

@@ -86,8 +86,8 @@ try
         dump.sequences(lengths["cu_seqlens_q"], lengths["cu_seqlens_k"], lengths["seqlens_q"], lengths["seqlens_k"]);
     if(lengths.count("block_table"))
         dump.pages(lengths["block_table"], lengths["seqlens_k"]);
-    if(option.count("v_in_k"))
-        dump.set("v_in_k", option["v_in_k"]);
+    if(option.count("hdim_v"))
+        dump.set("hdim_v", option["hdim_v"]);
     dump.write(argv[2]);
 }
 catch(const std::exception& error)

@@ -10,7 +10,7 @@ from fmha_ref.cli.flags import InputFlags
 from fmha_ref.cli.inputs import hints_of
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.generate import generate, make_problem
-from fmha_ref.problem.tensors import LENGTHS, logical_shapes
+from fmha_ref.problem.tensors import INDEX_TENSORS, logical_shapes
 from tests.support import assert_same_bits
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
@@ -20,7 +20,7 @@ SHAPE = {"batch": 2, "heads": 4, "kv_heads": 2, "seqlen_q": 11, "seqlen_k": 13, 
 def sample(pass_="both", **options):
     """Outputs are random: reading a file does not depend on them."""
     problem = make_problem(**SHAPE | options)
-    tensors = {name: x for name, x in generate(problem, pass_, 1).items() if name not in LENGTHS}
+    tensors = {name: x for name, x in generate(problem, pass_, 1).items() if name not in INDEX_TENSORS}
     element = tensors["q"].dtype if tensors["q"].itemsize == 2 else BF16
     rng = np.random.default_rng(0)
     for name in ("o", "lse") if pass_ == "forward" else ("o", "lse", "dq", "dk", "dv"):

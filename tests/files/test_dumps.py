@@ -211,7 +211,7 @@ def test_assumptions_and_strangers_are_noted(load):
     [
         ({"block_table": [[0], [1]], "seqlens_k": [13, 5]}, NotModelled, "paged KV has no backward"),
         ({"rotary_cos": np.ones((4, 4))}, NotModelled, "rotary"),
-        ({"k_cache": np.ones((4, 4))}, NotModelled, "append-KV"),
+        ({"k_cache": np.ones((4, 4)), "cache_seqlens": np.array(1)}, NotModelled, "append-KV"),
         ({"attn_mask": np.eye(11, 13, dtype=bool)}, NotModelled, "attn_mask"),
         ({"dropout_p": 0.1}, BadInput, "rng_state"),
         ({"causal": "yes please"}, BadInput, "causal is"),

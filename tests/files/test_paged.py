@@ -1,6 +1,7 @@
 """Paged KV and MLA on the way in and out: Python's keywords, dumps and case files."""
 
 import json
+import pickle
 
 import ml_dtypes
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import fmha_ref
 from fmha_ref import BadInput, NotModelled
 from fmha_ref.files.safetensors_file import read_safetensors
+from fmha_ref.problem.untouched import untouched_zeros
 from tests.files import paged_calls as calls
 from tests.files.paged_calls import BF16, CALLS, FLASH, KERNEL, LENGTHS, MLA_CALLS, PACKED, TABLE, K, Q, V
 from tests.support import assert_same_bits
@@ -70,6 +72,7 @@ def test_of_a_pool_on_a_gpu_only_some_pages_are_fetched(name, monkeypatch):
     torch = pytest.importorskip("torch")
     monkeypatch.setattr("fmha_ref.api.device_pools.is_on_a_gpu", torch.is_tensor)
     monkeypatch.setattr("fmha_ref.api.device_pools.SMALL_POOL", 0)
+    monkeypatch.setattr("fmha_ref.problem.pools.SMALL_POOL", 0)
     call = dict(EVERY_CALL[name])
     for key, x in call.items():
         if getattr(x, "dtype", None) == BF16:
@@ -136,6 +139,8 @@ BAD = [
     ({"block_table": TABLE.astype(np.float32)}, BadInput, "block_table is float32"),
     ({"block_table": TABLE[:, :2]}, BadInput, "sequence 0 has 37 keys, which take 3 pages of 16"),
     ({"block_table": [[6, 1, 4.5], [3], [6]]}, BadInput, "block_table holds 4.5, which is no page number"),
+    ({"block_table": [[6, 1], [3], [6, 0, 0]]}, BadInput, "sequence 0 has 37 keys, .* but block_table has 2 for it"),
+    ({"v": None, "hdim_v": True}, BadInput, "hdim_v is True; it must be a whole number"),
     ({"seqlens_k": None}, BadInput, "block_table needs seqlens_k"),
     ({"seqlens_k": LENGTHS[:2]}, BadInput, "seqlens_k is int32 .* must be 3 integers"),
     ({"cache_seqlens": LENGTHS + 1}, BadInput, "disagree"),
@@ -248,3 +253,106 @@ def test_a_grid_of_large_pools_makes_goldens_that_check(form, tmp_path, fmha):
     names = [case["name"] for case in json.loads((tmp_path / "set/manifest.json").read_text())["cases"]]
     assert ["d576-mla1-" in names[0], "d64-page16-" in names[1]] == [True, True]
     assert fmha("golden check", tmp_path / "set").status == 0
+
+
+def random(*shape):
+    return np.random.default_rng(len(shape)).standard_normal(shape, np.float32).astype(BF16)
+
+
+@pytest.mark.parametrize("form", ["viewed", "vectors"])
+@pytest.mark.parametrize("likely", [True, False])
+def test_a_large_pool_keeps_the_pages_that_its_kernel_strays_into(form, likely, tmp_path, fmha, monkeypatch):
+    """This release follows the spare entries of the table into page 0. Without `likely`, only its model says so."""
+    kernel = "ck_tile:gfx942,kv_table=vllm,version=aiter-0.1.12"
+    monkeypatch.setattr("fmha_ref.problem.pools.SMALL_POOL", 2**13)
+    if not likely:
+        monkeypatch.setattr("fmha_ref.problem.pools._likely_strays", lambda _: np.zeros(0, np.int64))
+    k = random(12, 16, 2, 128)
+    v = -k
+    v[0] = np.nan
+    if form == "vectors":
+        k, v = calls.vllm_k(k), calls.aiter_v(v)
+    table = np.pad([[1, 2, 3], [4, 5, 0]], ((0, 0), (0, 13)))
+    entries = {"q": random(2, 1, 4, 128), "k": k, "v": v, "block_table": table, "seqlens_k": np.array([48, 32])}
+    result = fmha_ref.forward(**entries, kernel=kernel)
+    assert result.memory.find("stale_slot", "v")
+    path = save_npz(tmp_path / "dump", entries | {"o": result.o})
+    fmha("run", path, "--kernel", kernel, "-o", tmp_path / "case.safetensors")
+    assert fmha_ref.load(tmp_path / "case.safetensors")._case.held_pages.tolist() == [0, 1, 2, 3, 4, 5]
+    for subject in (path, fmha_ref.load(path) if likely else path, tmp_path / "case.safetensors"):
+        found = fmha_ref.check(subject, kernel=kernel)
+        assert (found.verdict, "stale_slot" in str(found)) == ("faulty", True)
+
+
+def test_a_dense_cache_with_splits_is_refused_on_ck(tmp_path):
+    k = random(2, 256, 2, 128)
+    call = {"q": random(2, 4, 2, 128), "k": k, "v": -k, "cache_seqlens": [250, 130]}
+    result = fmha_ref.forward(**call, kernel="ck_tile:gfx942,version=flash-attn-2.8.3,splits=1")
+    alone = fmha_ref.forward(
+        call["q"][1:], k[1:, :130], -k[1:, :130], kernel="ck_tile:gfx942,version=flash-attn-2.8.3,splits=1"
+    )
+    assert_same_bits(result.o[1:], alone.o)
+    result.save(tmp_path / "case.safetensors")
+    with pytest.raises(NotModelled, match=r"a dense cache .* several splits"):
+        fmha_ref.check(tmp_path / "case.safetensors", kernel="ck_tile:gfx942,version=flash-attn-2.8.3,splits=2")
+
+
+def test_a_dense_cache_costs_only_its_keys():
+    k = untouched_zeros((3, 2**20, 2, 32), BF16)
+    k[:, :16] = K[:3]
+    result = fmha_ref.forward(Q, k, k, cache_seqlens=[16, 3, 9], kernel=KERNEL)
+    assert_same_bits(result.o, fmha_ref.forward(Q, K[:3], K[:3], cache_seqlens=[16, 3, 9], kernel=KERNEL).o)
+    assert result._run.case.placement["k"].strides[0] == k[0].size
+    assert len(pickle.dumps(result)) < 2**21
+
+
+def test_a_short_row_of_a_described_table_is_refused(fmha):
+    done = fmha("sanitize --seqlen-k 40,20 --page-size 16 --block-table [[1,2,3],[4]] --kernel", KERNEL)
+    assert (done.status, "sequence 1 has 20 keys, which take 2 pages of 16" in done.err) == (2, True), done
+
+
+def test_only_a_pool_that_is_read_in_part_is_spared_its_checksum(tmp_path, monkeypatch):
+    monkeypatch.setattr("fmha_ref.files.archive.MAPPED_FROM", K.nbytes)
+    large = np.concatenate([K] * 4)  # zipfile itself tests a member that fits its buffer
+
+    def damaged(name, entries):
+        path = save_npz(tmp_path / name, entries)
+        data = bytearray(path.read_bytes())
+        data[data.index(b"k.npy") + large.nbytes - 100] ^= 1
+        path.write_bytes(data)
+        return path
+
+    dense = damaged("dense", {"q": np.repeat(Q[:1], len(large), axis=0), "k": large, "v": large})
+    paged = damaged("paged", CALLS["ours"] | {"k": large, "v": large})
+    for path in (dense, paged):
+        with pytest.raises(BadInput, match=r"damaged \(Bad CRC-32 for file 'k.npy'"):
+            fmha_ref.load(path)
+    monkeypatch.setattr("fmha_ref.problem.pools.SMALL_POOL", 0)
+    assert_same_bits(fmha_ref.load(paged).k[6], K[6])
+
+
+@pytest.mark.parametrize("extra", [{"kv_buffer": Q[0, 0]}, {"kv_indptr": np.array([0, 9]), "kv_indices": np.arange(9)}])
+def test_an_entry_that_makes_a_dense_dump_look_paged_is_named(extra, tmp_path):
+    path = save_npz(tmp_path / "dump", {"q": Q, "k": K[:3], "v": V[:3], **extra})
+    with pytest.raises(BadInput, match=f"fit a dense call: .* give --ignore {','.join(extra)}$"):
+        fmha_ref.load(path)
+    assert fmha_ref.load(path, ignore=list(extra)).problem.paging is None
+
+
+def test_v_in_k_is_no_keyword():
+    with pytest.raises(BadInput, match="give its number of columns as hdim_v"):
+        fmha_ref.forward(calls.MLA_Q, calls.MLA_K, v_in_k=True, backend="float64", **FLASH)
+
+
+def test_a_pickled_result_holds_only_its_pages():
+    k = untouched_zeros((2**14, *calls.MLA_K.shape[1:]), BF16)
+    k[: len(calls.MLA_K)] = calls.MLA_K
+    data = pickle.dumps(fmha_ref.forward(calls.MLA_Q, k, kernel=KERNEL, **FLASH))
+    assert len(data) < calls.MLA_K.nbytes + 3 * calls.MLA_Q.nbytes
+    assert fmha_ref.check(pickle.loads(data), o=calls.expected(mla=True)).verdict == "identical"
+
+
+def test_starts_that_disagree_with_the_lengths_are_noted():
+    for starts, count in ((calls.CU_K, 0), ([0, 1, 2, 3], 1)):
+        notes = fmha_ref.forward(**CALLS["ours"], cu_seqlens_k=starts, backend="float64").notes
+        assert sum("not used: cu_seqlens_k" in note for note in notes) == count

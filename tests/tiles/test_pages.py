@@ -12,7 +12,7 @@ from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.generate import generate, make_problem
 from fmha_ref.problem.pools import unused_slots
-from fmha_ref.problem.tensors import LENGTHS
+from fmha_ref.problem.tensors import INDEX_TENSORS
 from fmha_ref.tiles.pages import KeyAddresses, exact_addresses
 from fmha_ref.tiles.pool import PACKED_TABLE, TABLE, table_layout, vectorised_pool
 
@@ -21,7 +21,7 @@ GENERIC = "generic:gfx942,block_n=32"
 
 def seeded(kernel=GENERIC, **shape):
     problem = make_problem(**{"heads": 4, "kv_heads": 2, "hdim": 32, **shape})
-    tensors = {name: x for name, x in generate(problem, "forward", 3, fp8="fnuz").items() if name not in LENGTHS}
+    tensors = {name: x for name, x in generate(problem, "forward", 3, fp8="fnuz").items() if name not in INDEX_TENSORS}
     return Case(problem, "forward", tensors, kernel)
 
 
@@ -171,8 +171,8 @@ def test_a_stale_slot_is_a_fault_only_if_it_reaches_the_output():
     ("table", "message"),
     [
         ([0, 1], r"block_table is int64 \[2\]; it must be integers of \[batch, pages\]"),
-        ([[0.0, 1.0]], "block_table is float64"),
-        ([[0, 1], [2]], "rows of block_table differ in length"),
+        ([[0.5, 1.0]], "block_table holds 0.5, which is no page number"),
+        ([[0], [1, 2]], "sequence 0 has 20 keys, which take 2 pages of 16, but block_table has 1 for it"),
         ([[0, 1], [2, 3]], "block_table has 2 rows, but there are 1 sequences"),
         ([[0]], "sequence 0 has 20 keys, which take 2 pages of 16, but block_table has 1"),
         ([[0, 2**40]], "does not fit a kernel's int32"),

@@ -7,9 +7,8 @@ from fmha_ref.compat.call import CkCall, Keywords, Outputs, Tensor, common_optio
 from fmha_ref.compat.paged import check_int32
 from fmha_ref.families.aiter.family import CK
 from fmha_ref.problem.errors import BadInput, NotModelled
+from fmha_ref.problem.paging import VECTOR_BYTES
 from fmha_ref.problem.tensors import DESCALES
-
-_VECTOR_BYTES = 16
 
 
 def batch_prefill(given: Keywords) -> CkCall:
@@ -38,7 +37,7 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
             f"k has shape {list(k.shape)} and v {list(v.shape)}. Both must be [pages, page_size, kv_heads, dim], "
             "or lack the page size if that is 1, or be vectorised with five axes"
         )
-    vector = _VECTOR_BYTES // q.element_size()
+    vector = VECTOR_BYTES // q.element_size()
     hdim_v = v.shape[3 if v.ndim == 5 else -1]
     if q.shape[-1] % vector or hdim_v % vector:
         raise BadInput(f"the head dims are {q.shape[-1]} and {hdim_v}; batch prefill takes multiples of {vector}")

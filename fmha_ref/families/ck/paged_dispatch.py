@@ -18,11 +18,10 @@ from fmha_ref.families.ck.instances import PAGED_FUNCTIONS, ForwardInstance, Pre
 from fmha_ref.families.ck.releases import FLASH_ATTN_FLAGS, CkRelease
 from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NotModelled
-from fmha_ref.problem.paging import Paging
+from fmha_ref.problem.paging import HOST_PAGE_STEP, Paging
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import Problem
 
-HOST_PAGE_STEP = 128  # The callers of fmha_fwd_splitkv and fmha_fwd_pagedkv take multiples of this page size.
 _EXAMPLE_RECEIPTS = (0, 1)
 _INT32_MAX = 2**31 - 1
 
@@ -32,6 +31,8 @@ def choose_paged(spec: Spec, problem: Problem, placement: Placement) -> Choice[F
     assert problem.paging
     if "padded_varlen" in problem.features:
         return _none(spec, "its paged kernels take no gaps between the sequences of Q")
+    if problem.paging.is_dense:
+        _check_dense_cache(spec, problem.paging)
     if "paged" in spec.options:
         return _choose(spec, problem, placement, spec.choice("paged", PAGED_FUNCTIONS))
     if spec.options.keys() & {"kv_layout", "kv_table"}:  # Only a call of batch prefill states those.
@@ -54,6 +55,20 @@ def choose_paged(spec: Spec, problem: Problem, placement: Placement) -> Choice[F
             return replace(choice, path=(*steps, *choice.path))
         steps.append(f"not {PAGED_FUNCTIONS[kernel]}: {choice.cause.removeprefix(no_kernel(spec, 'forward', ''))}")
     return replace(_none(spec, "; ".join(steps)), path=tuple(steps))
+
+
+def _check_dense_cache(spec: Spec, paging: Paging) -> None:
+    """A dense cache gets split-KV without pages. The paged instance stands in where it has the same key tiles."""
+    if options.splits_option(spec) > 1:
+        cause = "with several splits, which CK cuts elsewhere than in a paged cache"
+    elif paging.page_size % HOST_PAGE_STEP:
+        cause = f"if its rows are no multiple of {HOST_PAGE_STEP} keys"
+    else:
+        return
+    raise NotModelled(
+        f"a dense cache (cache_seqlens without block_table) is not modelled on CK {cause}. Give each sequence as a "
+        "call without a cache, with k and v cut to its length, or use the drop-in flash_attn_with_kvcache"
+    )
 
 
 def _choose(spec: Spec, problem: Problem, placement: Placement, kernel: str) -> Choice[ForwardInstance]:

@@ -12,6 +12,7 @@ import numpy as np
 from fmha_ref.atomics.guards import U32
 from fmha_ref.atomics.layout import Layout
 from fmha_ref.families.ck.instances import ForwardInstance
+from fmha_ref.problem.paging import VECTOR_BYTES
 from fmha_ref.problem.problem import Problem, Sequence
 from fmha_ref.tiles.forward import Forward
 from fmha_ref.tiles.operand import Displacement
@@ -36,7 +37,7 @@ def with_pages(kernel: Forward, problem: Problem, instance: ForwardInstance) -> 
 
 def _vectorized(problem: Problem, layout: Layout) -> Layout:
     """K keeps 16 bytes of a key's columns together, and V 16 bytes of a column's keys."""
-    width = 16 // layout.dtype.itemsize
+    width = VECTOR_BYTES // layout.dtype.itemsize
     if layout.name == "k":
         order = ("page", "head", "column_group", "slot", "column")
         return vectorised_pool(problem, "k", layout.dtype, "column", width, order)

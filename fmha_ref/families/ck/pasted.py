@@ -15,7 +15,6 @@ import numpy as np
 from fmha_ref.arith.casts import Rounding
 from fmha_ref.arith.formats import E4M3, Format
 from fmha_ref.arith.gpus import GPUS
-from fmha_ref.families.ck.paged_dispatch import HOST_PAGE_STEP
 from fmha_ref.families.ck.pasted_flags import BACKWARD_FLAGS, FORWARD_FLAGS, RunnerFlags, defaults
 from fmha_ref.families.ck.releases import (
     DEFAULT_RELEASE,
@@ -34,7 +33,7 @@ from fmha_ref.families.spec import Spec
 from fmha_ref.problem.errors import BadInput, NoKernel, NotModelled
 from fmha_ref.problem.generate import dense_places
 from fmha_ref.problem.masks import MASK_CODES, Masking, resolve_mask
-from fmha_ref.problem.paging import Paging, shuffled_paging
+from fmha_ref.problem.paging import HOST_PAGE_STEP, Paging, shuffled_paging
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.problem import MAX_SEQLEN, MAX_SLICES, DType, Problem
 from fmha_ref.problem.tensors import ceil_div

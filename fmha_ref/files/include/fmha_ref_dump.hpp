@@ -105,7 +105,7 @@ class Dump
     }
 
     // Paged KV: a row of the table and a length for each sequence. The b axis of k and v then counts pages, and their s
-    // axis slots. In group mode, give sequences() only starts_q. For MLA leave out v, and set("v_in_k", "512").
+    // axis slots. In group mode, give sequences() only starts_q. For MLA leave out v, and set("hdim_v", "512").
     Dump& pages(const Sizes& block_table, const Sizes& lengths_k)
     {
         const std::size_t batch = lengths_k.size();

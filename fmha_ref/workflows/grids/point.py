@@ -15,8 +15,7 @@ from fmha_ref.files.hints import LAYOUTS
 from fmha_ref.problem.errors import BadInput
 from fmha_ref.problem.generate import Values, dense_places, described_problem
 from fmha_ref.problem.masks import Mask
-from fmha_ref.problem.options import MLA_SHAPE, SWITCH, UINT64, Limits
-from fmha_ref.problem.paging import MAX_PAGES
+from fmha_ref.problem.options import COUNT, MLA_SHAPE, SWITCH, UINT64, Limits
 from fmha_ref.problem.placement import Placement
 from fmha_ref.problem.pools import pool_names
 from fmha_ref.problem.problem import MAX_HDIM, MAX_SEQLEN, MAX_SLICES, OPTIONS, DType, Pass
@@ -78,7 +77,6 @@ def _kernel(value: object) -> str | None:
 
 _COUNT = Limits(int, "a whole number from 1 up", 1, MAX_SLICES + 1)
 _HDIM = Limits(int, f"a whole number from 1 to {MAX_HDIM}", 1, MAX_HDIM + 1)
-_PAGES = Limits(int, "a whole number from 1 to 2^31", 1, MAX_PAGES + 1)
 # A manifest lists the keys of a point in this order.
 KEYS: dict[str, KeyType] = {
     "kernel": KeyType('a spec such as "ck_tile:gfx942"', _kernel),
@@ -87,7 +85,7 @@ KEYS: dict[str, KeyType] = {
     **dict.fromkeys(("batch", "heads", "kv_heads"), _within(_COUNT)),
     **dict.fromkeys(("seqlen_q", "seqlen_k"), KeyType("a length, or for group mode a list in a list", _lengths)),
     **dict.fromkeys(("hdim", "hdim_v"), _within(_HDIM)),
-    **dict.fromkeys(("page_size", "pages"), _within(_PAGES)),
+    **dict.fromkeys(("page_size", "pages"), _within(COUNT)),
     "block_table": KeyType("a list of pages for each sequence, such as [[3, 1], [2]]", _block_table),
     "mask": _word(get_args(Mask)),
     "window": KeyType("[left, right], where -1 is unbounded", _window),

@@ -10,7 +10,7 @@ from fmha_ref.problem.errors import FmhaError
 from fmha_ref.problem.generate import make_problem
 from fmha_ref.problem.paging import shuffled_paging
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.pools import usual_pages
+from fmha_ref.problem.pools import existing_pages
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.workflows.recipe import Recipe
@@ -79,7 +79,7 @@ def _with_lengths(problem: Problem, rows: tuple[int, ...], keys: tuple[int, ...]
     alibi = problem.alibi and (len(rows),)
     paging = problem.paging
     if paging:
-        pages = None if usual_pages(problem) is None else paging.pages
+        pages = None if existing_pages(problem) is None else paging.pages
         paging = shuffled_paging(keys, paging.page_size, pages, paging.v_in_k)
         starts_k = None
     return replace(

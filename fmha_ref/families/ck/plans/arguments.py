@@ -38,7 +38,7 @@ def tables(problem: Problem, as_group: bool = False) -> Tensors:
     """The arrays from which a kernel reads its sequences. `as_group` passes a batch as sequences of one length."""
     found = length_tensors(problem)
     if problem.paging:
-        del found[TABLE]  # The model lays that out.
+        del found["cache_batch_idx" if problem.paging.is_dense else TABLE]  # The model lays that out.
         found |= _paged_tables(problem, problem.paging, problem.varlen or as_group)
     if problem.varlen and problem.dtype.startswith("mx"):
         found["cu_v_scale"] = np.cumsum([0, *ceil_div(np.array(problem.seqlens_k), MX_BLOCK)], dtype=np.int32)
