@@ -75,7 +75,7 @@ class Work:
     def of(cls, sequence: Sequence, head: int, block: np.ndarray, **columns: np.ndarray | int) -> "Work":
         """One head's work, with a row for each of `block`. A column that is left out is 0, or has no effect."""
         zeros = cls(**dict.fromkeys(WorkRow._fields, np.zeros(len(block), np.int64)))
-        columns = {"split_end": FAR, "unfused_from": FAR, **columns}
+        columns = {"split_start": -FAR, "split_end": FAR, "unfused_from": FAR, **columns}
         return zeros.with_columns(batch=sequence.batch, head=head, block=block, **columns)
 
     def with_columns(self, **columns: np.ndarray | int) -> "Work":
