@@ -33,6 +33,7 @@ LEAST_BUDGET = 2**18  # scores that are computed in float64, or a 16th of the pr
 _MOST_BUDGET = 2**23
 _MOST_ELEMENTS = 2**20  # of Q in a sample of whole heads. With very few keys they, and not the scores, take the time
 _AFFORDABLE = 2**24  # scores
+_CANCELLED = 64  # An O that is more times smaller than V is taken to have cancelled.
 _FAR = 10  # times the error of plain attention in the input type, or the output's rounding if that is more
 _OUTPUTS = ("o", "lse", "dv", "dk", "dq")
 
@@ -223,7 +224,10 @@ class Float64Reference:
         element = format_of(self.case.tensors["q"].dtype)
         half_ulp = 2.0 ** -(element.fraction_bits + 1)
         largest = self._largest_input
-        if element.bits <= 8:  # the cast of P is the largest error
+        if self.case.problem.dtype == "fp8" and name == "o":
+            # The cast of P is the largest error. Over many keys it averages out as V does, unless those cancel.
+            return 2 * half_ulp * max(largest_exact, largest("v") / _CANCELLED)
+        if element.bits <= 8:  # A block's scale lets small probabilities vanish.
             return 2 * half_ulp * largest("v") if name == "o" else 2**-8 * max(largest_exact, 1)
         own_rounding = _FAR * half_ulp * largest_exact + 2.0**-20
         if name not in ("dq", "dk"):

@@ -4,7 +4,11 @@ import numpy as np
 import pytest
 
 from fmha_ref.backends.float64 import attention
+from fmha_ref.backends.interface import run
+from fmha_ref.problem.generate import make_problem
 from fmha_ref.verify import accuracy
+from fmha_ref.verify.accuracy import Float64Reference
+from fmha_ref.workflows.recipe import Recipe
 from tests.verify.dumps import changed, dump_of, examined, posed
 
 
@@ -54,3 +58,18 @@ def test_rows_with_one_key_or_none_are_close(problem):
         ).accuracy.verdict
         == "close"
     )
+
+
+@pytest.mark.parametrize("values", ["normal", "peaked", "uniform", "integers", "extreme"])
+@pytest.mark.parametrize("keys", [2, 300, 5000])
+def test_a_right_fp8_kernel_is_close(values, keys):
+    problem = make_problem(heads=2, seqlen_q=1, seqlen_k=keys, hdim=128, dtype="fp8")
+    case = Recipe(problem, "forward", "generic:gfx942", values=values).case()
+    assert Float64Reference(case).measure(run(case).outputs).verdict == "close"
+
+
+def test_an_fp8_kernel_that_loses_a_page_is_far():
+    problem = make_problem(heads=4, seqlen_q=1, seqlen_k=304, hdim=128, dtype="fp8", page_size=16)
+    case = Recipe(problem, "forward", "generic:gfx942").case()
+    short = replace(case, problem=replace(problem, seqlens_k=(288,)))
+    assert Float64Reference(case).measure(run(short).outputs).verdict == "far"
