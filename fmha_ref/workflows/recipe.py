@@ -9,8 +9,8 @@ import numpy as np
 from fmha_ref.arith.formats import E4M3_FNUZ
 from fmha_ref.arith.gpus import GPUS
 from fmha_ref.atomics.layout import overlap
-from fmha_ref.backends.float64 import attention
 from fmha_ref.backends.interface import lse_unit, rounded
+from fmha_ref.backends.portable import portable_forward
 from fmha_ref.backends.rows_read import pages_read, rows_read
 from fmha_ref.families.kernel import Kernel
 from fmha_ref.families.pasted.command import RunnerInputs
@@ -88,7 +88,7 @@ class Recipe:
         if self.pass_ == "backward":
             selection = replace(self.selection, rows=None)
             forward = Case(self.problem, "forward", tensors, selection=selection, drawn_rows=self.drawn_rows)
-            exact = attention(forward, threads=threads)
+            exact = portable_forward(forward, threads)
             if (unit := lse_unit(self)) != 1:
                 exact["lse"] /= unit
             tensors = tensors | self._as_stored(rounded(forward, exact))

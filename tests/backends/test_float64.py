@@ -4,12 +4,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from fmha_ref.arith.from_float64 import round_once
 from fmha_ref.arith.philox import dropout_bytes
 from fmha_ref.backends import exact_heads, float64
 from fmha_ref.files.case_file import read_case
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.generate import generate, make_problem
+from fmha_ref.problem.placement import Place, Placement
 from fmha_ref.problem.selection import Selection
+from fmha_ref.workflows.recipe import Recipe
 from tests.support import GOLDEN, external
 
 GROUP = {"batch": None, "seqlen_q": [20, 0, 7, 33], "seqlen_k": [40, 5, 0, 21]}
@@ -163,3 +166,11 @@ def test_memory_does_not_hold_all_scores():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 4096 * 2048 * 8 / 2
+
+
+def test_a_seeded_backward_does_not_depend_on_the_last_bits_of_blas():
+    """With equal keys O is the mean of V, which is exact here, and often a tie."""
+    problem = make_problem(heads=2, seqlen_q=9, seqlen_k=12)
+    tensors = Recipe(problem, "backward", placement=Placement({"k": Place((128, 0, 64, 1))})).case().tensors
+    mean = tensors["v"].astype(np.float64).sum(axis=1, keepdims=True) / 12
+    assert (tensors["o"] == round_once(mean, tensors["o"].dtype)).all()
