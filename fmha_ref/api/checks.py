@@ -14,6 +14,7 @@ from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.backends.interface import Settings, with_checkout
 from fmha_ref.backends.model import walk
 from fmha_ref.backends.own_tensors import read_selection, without_file
+from fmha_ref.backends.slot_probe import with_filled_slots
 from fmha_ref.families import registry
 from fmha_ref.families.choice import Choice, KernelInstance
 from fmha_ref.families.kernel import Direction
@@ -193,13 +194,15 @@ def sanitize(
     """Report a kernel's stray accesses and unwritten outputs. This needs only shapes, and computes no values.
 
     `memory` places tensors, as in `forward`. `known` is a file of findings to accept, from `--write-known`.
+    `memory={"fill": 255}` is `--poison`, under which one row of a paged problem is run to find a `stale_slot`.
     """
     problem = described_problem(**problem_fields(options))
     pass_ = _pass_for(problem, pass_)
     placement = Placement.parse(memory)
     resolved = registry.resolve(kernel, problem, pass_, placement)
     resolved.require_addresses()
-    return with_known(walk(resolved, problem, placement), resolved, read_known(known), placement)
+    report = with_filled_slots(walk(resolved, problem, placement), resolved, problem, placement)
+    return with_known(report, resolved, read_known(known), placement)
 
 
 @takes_keywords(SHAPE_HELP | OPTION_KEYWORDS)

@@ -149,7 +149,17 @@ def _paged_call(arrays: Mapping[str, Array], given: Mapping[str, Any]) -> PagedC
     if {"2p", "p2"} <= {pools.layout[:2] for pools in call.pools}:
         shape = list(tensors["k"].shape)
         raise BadInput(f"k has shape {shape}, so its pages may come first or second: give kv_layout=2pshd or p2shd")
+    if "kv_layout" not in given and _may_have_heads_first(call, tensors):
+        note = 'k is taken as [pages, page_size, kv_heads, dim]. If its heads come first, give kv_layout="HND"'
+        call = replace(call, notes=(*call.notes, note))
     return call
+
+
+def _may_have_heads_first(call: PagedCall, given: Tensors) -> bool:
+    """Whether the queries and the table would fit the pool with its slots and heads exchanged."""
+    _, slots, heads, _ = call.tensors["k"].shape
+    has_room = call.tensors["seqlens_k"].max() <= call.tensors["block_table"].shape[1] * heads
+    return given["k"].ndim == 4 and min(slots, heads) > 1 and call.tensors["q"].shape[-2] % slots == 0 and has_room
 
 
 def _stated(tensors: Tensors, given: Mapping[str, Any]) -> Stated:

@@ -68,7 +68,10 @@ class _DumpFlags:
 
     layout: Annotated[
         list[str] | None,
-        Option(metavar="[NAME=]AXES", help="All tensors' axes, or one's: bshd, bhsd or sbhd. By default inferred."),
+        Option(
+            metavar="[NAME=]AXES",
+            help="All tensors' axes, or one's: bshd, bhsd, or kv=HND for a pool. By default inferred.",
+        ),
     ] = None
     shape: Annotated[list[str] | None, Option(metavar="NAME=1x2x3x4", help="The shape of a raw tensor.")] = None
     map_: Annotated[list[str] | None, Option("--map", metavar="q=NAME", help="The dump's name for a tensor.")] = None

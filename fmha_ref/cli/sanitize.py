@@ -32,6 +32,7 @@ def sanitize(
     Use --pass or the --only flags to check less.
     """
     from fmha_ref.backends import interface, model
+    from fmha_ref.backends.slot_probe import with_filled_slots
     from fmha_ref.cli.inputs import case_of, read_whole_problem
     from fmha_ref.cli.working import (
         is_slow,
@@ -41,6 +42,7 @@ def sanitize(
         with_emulator_flags,
         working,
     )
+    from fmha_ref.problem.case import Case
     from fmha_ref.verify.faults import with_known
     from fmha_ref.verify.known import split_keys
     from fmha_ref.verify.verdict import Policy, memory_verdict
@@ -69,6 +71,10 @@ def sanitize(
         kernel = result.kernel
         report = result.memory
         notes = [*subject.notes, *result.notes]
+    if backend == "model":
+        report = with_filled_slots(report, kernel, subject.problem, subject.placement)
+    elif subject.problem.paging and flags.poison and isinstance(subject, Case):
+        notes.append("the unused slots of the file's pool keep their values, and are not poisoned")
     report = replace(
         with_known(report, kernel, known, subject.placement, getattr(subject, "tensors", {}), result),
         skipped=model.skipped_rows(kernel, subject.problem),

@@ -78,12 +78,13 @@ def diff(
 ) -> None:
     """Run a real kernel, and verify its bits and its addresses.
 
-    The kernel runs on --backend, and its model on the same input. A checkout's kernel that has no model is held to
+    The kernel runs on --backend, and its model on the same input. A kernel that has no model is held to
     float64 attention. To check dumps that you have, use verify.
     """
     from fmha_ref.backends import interface
     from fmha_ref.cli.inputs import case_of, read_input
     from fmha_ref.cli.working import only_what_is_read, working
+    from fmha_ref.problem.case import Case
     from fmha_ref.verify.steps import verify_run
 
     if backend == "model":
@@ -91,6 +92,10 @@ def diff(
     flags.check_sources(backend)
     policy = judging.policy(not judging.identify, flags.files_read)
     subject = only_what_is_read(read_input(flags), backend, flags)
+    if isinstance(subject, Case) and subject.outputs:
+        unchecked = ", ".join(map(subject.label, subject.outputs))
+        note = f"diff takes only the file's inputs. To check its {unchecked}, use verify or compare"
+        subject = replace(subject, notes=(*subject.notes, note))
     float64_runs = 1 if backend == "float64" else 0
     with working(subject, flags, emulated=backend == "emulator", float64_runs=float64_runs) as settings:
         result = interface.run(case_of(subject, flags.threads), backend, replace(settings, **vars(gpu)))

@@ -86,6 +86,8 @@ def paged_call(
 
     tensors = {name: x for name, x in given.items() if name not in _CONSUMED} | descales_of(given) | logical
     v_in_k = "v" not in parts
+    if v_in_k and "k_descale" in tensors:
+        tensors.setdefault("v_descale", tensors["k_descale"])
     if v_in_k:
         tensors["v"] = tensors["k"][..., : mla_hdim_v(tensors["k"], hdim_nope, stated)]
     tensors |= {"q": q, "block_table": filled_table(table.table, seqlens_k.tolist(), page_size), "seqlens_k": seqlens_k}

@@ -7,7 +7,7 @@ import numpy as np
 from fmha_ref.problem.blocks import BLOCK_ELEMENTS, ForEach, in_turn, spans
 from fmha_ref.problem.paging import POOLS
 from fmha_ref.problem.problem import Problem
-from fmha_ref.problem.tensors import ELEMENT_TYPES
+from fmha_ref.problem.tensors import ELEMENT_TYPES, Tensors
 from fmha_ref.problem.untouched import drop_file_pages, untouched_zeros
 
 SMALL_POOL = 2**23  # elements, up to which a pool is held whole
@@ -104,6 +104,14 @@ def unused_slots(problem: Problem, pages: np.ndarray | None) -> tuple[np.ndarray
     used = problem.used_slots.of(pages)
     which, slots = np.nonzero(np.arange(size) >= used[used < size, None])
     return pages[used < size][which], slots
+
+
+def fill_unused_slots(problem: Problem, tensors: Tensors, fill: int, pages: np.ndarray | None) -> None:
+    """Put a byte in the slots of these pages that hold no key. 0xFF stands for NaN, which FNUZ spells 0x80."""
+    for name in pool_names(problem):
+        pool = tensors[name]
+        value = np.full(pool.itemsize, fill, np.uint8).view(pool.dtype)
+        pool[unused_slots(problem, pages)] = np.nan if fill == 0xFF and "fnuz" in pool.dtype.name else value
 
 
 def describe_slot(problem: Problem, name: str, page: int, slot: int, head: int, column: int) -> str:

@@ -67,6 +67,7 @@ class Accuracy:
 
     tensors: dict[str, Closeness]
     share: float  # of the problem's scores that were computed in float64
+    undefined: int = 0  # elements that are left out, since float64 attention is NaN there
 
     @property
     def verdict(self) -> Literal["close", "far"]:
@@ -88,7 +89,8 @@ class Accuracy:
     def headline(self) -> str:
         """The verdict in words."""
         sample = f", on a sample of {self.share:.1%} of the scores" if self.share < 1 else ""
-        return f"{'close to' if self.verdict == 'close' else 'far from'} float64 attention{sample}"
+        undefined = f", apart from {self.undefined} elements where that is NaN" if self.undefined else ""
+        return f"{'close to' if self.verdict == 'close' else 'far from'} float64 attention{sample}{undefined}"
 
     def table(self) -> list[list[str]]:
         """A row of headings, and a row for each output."""
@@ -132,6 +134,7 @@ class _Errors:
         self.for_rules = OutputErrors(name)
         self.by_row = ErrorMap()
         self.count = 0
+        self.undefined = 0
         self.largest_error = 0.0
         self.largest_exact = 0.0
         self.sum_of_errors = 0.0
@@ -145,6 +148,7 @@ class _Errors:
         got = self.output[index].astype(np.float64)
         # The LSE of a row without keys is infinite, and has no error.
         chosen = self.covered[index] & np.isfinite(exact)
+        self.undefined += int((self.covered[index] & np.isnan(exact)).sum())
         measured = chosen if chosen.ndim == 2 else chosen.any(axis=2)
         self.by_row.add(self.name, block.heads, block.rows, row_squares(np.where(chosen, got, exact), exact, measured))
 
@@ -196,7 +200,9 @@ class Float64Reference:
                     if errors.name in block.outputs:
                         errors.add(block, plain_block.outputs[errors.name])
             found = [{each.name: self._closeness(each) for each in of_dump if each.count} for of_dump in of_dumps]
-        return [Accuracy(tensors, self.share) if tensors else None for tensors in found]
+        undefined = [sum(each.undefined for each in of_dump) for of_dump in of_dumps]
+        pairs = zip(found, undefined, strict=True)
+        return [Accuracy(tensors, self.share, count) if tensors else None for tensors, count in pairs]
 
     def _errors_of(self, case: Case, outputs: Tensors) -> list[_Errors]:
         if "lse" in outputs and (unit := lse_unit(case)) != 1:

@@ -18,7 +18,7 @@ from fmha_ref.families.spec import Spec
 from fmha_ref.problem.case import Case, check_pass
 from fmha_ref.problem.generate import Fp8, Values, generate
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.pools import existing_pages, pool_names, unused_slots
+from fmha_ref.problem.pools import existing_pages, fill_unused_slots
 from fmha_ref.problem.problem import Pass, Problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.tensors import INDEX_TENSORS, Tensors
@@ -83,7 +83,7 @@ class Recipe:
         pages = existing_pages(self.problem, self.held_pages)
         drawn = generate(self.problem, self.pass_, self.seed, self.values, fp8, self.drawn_rows, for_each, pages)
         if self.placement.fill:
-            _fill_unused_slots(self.problem, drawn, self.placement.fill, pages)
+            fill_unused_slots(self.problem, drawn, self.placement.fill, pages)
         tensors = self._as_stored({name: x for name, x in drawn.items() if name not in INDEX_TENSORS})
         if self.pass_ == "backward":
             selection = replace(self.selection, rows=None)
@@ -96,15 +96,6 @@ class Recipe:
 
     def _as_stored(self, tensors: Tensors) -> Tensors:
         return {name: _sharing_values(x, self.placement[name].strides) for name, x in tensors.items()}
-
-
-def _fill_unused_slots(problem: Problem, tensors: Tensors, fill: int, pages: np.ndarray | None) -> None:
-    """The slots of a pool that hold no key are unused memory too."""
-    for name in pool_names(problem):
-        pool = tensors[name]
-        value = np.full(pool.itemsize, fill, np.uint8).view(pool.dtype)
-        is_fnuz = "fnuz" in pool.dtype.name  # its only NaN is 0x80
-        pool[unused_slots(problem, pages)] = np.nan if fill == POISON and is_fnuz else value
 
 
 def _sharing_values(x: np.ndarray, strides: tuple[int, ...] | None) -> np.ndarray:

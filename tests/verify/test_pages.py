@@ -113,6 +113,7 @@ def test_a_page_outside_the_pool_fails_even_if_the_bits_agree(call):
     result = fmha_ref.check(fmha_ref.forward(**call, kernel=KERNEL))
     assert result.verdict == "faulty"
     assert "block_table[0, 2] is page 200, outside the pool of 200 pages" in str(result)
+    assert "apart from 260 elements where that is NaN" in str(result)
 
 
 def test_compare_takes_the_same_keys_in_other_pages(call):
@@ -154,3 +155,25 @@ def test_a_freed_page_that_the_mask_hides_is_no_fault(call, options, entry):
 def test_a_place_for_the_other_form_of_the_table_is_refused(call):
     with pytest.raises(fmha_ref.BadInput, match="this kernel reads its table as kv_page_indices"):
         fmha_ref.forward(**call, kernel="ck_tile:gfx942", memory={"block_table": {"size": 4096}})
+
+
+def test_a_fill_finds_a_stale_slot_without_values():
+    shape = {"batch": 64, "heads": 32, "kv_heads": 8, "hdim": 128, "seqlen_q": 1, "page_size": 16}
+    poison = {"fill": 255}
+    assert fmha_ref.sanitize("ck_tile:gfx942", seqlen_k=4100, memory=poison, **shape).find("stale_slot", "v")
+    assert not fmha_ref.sanitize("ck_tile:gfx942", seqlen_k=4100, **shape).faults
+    assert not fmha_ref.sanitize("ck_tile:gfx942", seqlen_k=4100, memory=poison, **shape | {"page_size": 128}).faults
+
+
+def test_generic_takes_a_packed_table_with_spare_entries(call):
+    o = fmha_ref.forward(**call | {"seqlens_k": [16, 16, 16]}, kernel=KERNEL).o
+    packed = {"kv_indptr": [0, 1, 2, 3], "kv_page_indices": [*call["block_table"][:, 0], 0, 0]}
+    result = fmha_ref.forward(*(call[name] for name in "qkv"), **packed, kv_last_page_lens=[16] * 3, kernel=KERNEL)
+    assert result.o.tobytes() == o.tobytes()
+
+
+def test_a_pool_that_may_have_its_heads_first_is_noted():
+    q, k = np.zeros((1, 1, 32, 64), np.float16), np.zeros((4, 8, 16, 64), np.float16)
+    call = {"block_table": [[0, 1]], "seqlens_k": [16], "backend": "float64"}
+    assert "HND" in fmha_ref.forward(q, k, k, **call).notes[0]
+    assert not fmha_ref.forward(q, k, k, kv_layout="HND", **call).notes

@@ -18,6 +18,7 @@ from fmha_ref.families.kernel import PassKernel
 from fmha_ref.problem.errors import NotModelled
 from fmha_ref.problem.head_sums import KV_GRADIENTS
 from fmha_ref.problem.placement import Placement
+from fmha_ref.tiles.pool import PACKED_TABLE
 
 _FEATURES = ("varlen", "padded_varlen", "unequal_hdims", "window", "bias", "sink_logits")
 _FORWARD_FEATURES = (*_FEATURES, "softcap", "sink_tokens", *PAGED_FEATURES)
@@ -74,9 +75,9 @@ def _conventions(options: Mapping[str, object]) -> list[str]:
 
 
 def _states_addresses(placement: Placement) -> bool:
-    """Strides change no bit. Under GQA, those of dK and dV come with a size that nobody stated."""
+    """Strides change no bit. Under GQA, those of dK and dV come with a size that nobody stated, as a table may."""
     places = placement.tensors.items()
-    sized = any(place.size is not None for name, place in places if name not in KV_GRADIENTS)
+    sized = any(place.size is not None for name, place in places if name not in (*KV_GRADIENTS, PACKED_TABLE))
     return placement.tight or sized or any(place.after or place.base is not None for _, place in places)
 
 

@@ -123,7 +123,7 @@ def _other_library(comparison: Comparison, location: Location, identification: I
     case = comparison.case
     if case.evidence or case.problem.dtype not in ("bf16", "fp16"):  # a run of our own says what made it
         return None
-    if not comparison.resolved.knows_addresses:  # it is a described kernel already
+    if case.problem.paging or not comparison.resolved.knows_addresses:  # SDPA has no pages, and generic is tried
         return None
     if identification.explains or identification.mistakes or identification.looser or location.unrelated:
         return None

@@ -31,7 +31,7 @@ def page_cause(case: Case, o: np.ndarray, sequence: Sequence, head: int, row: in
         return None
     with np.errstate(all="ignore"):
         fit = _RowFit(case, o, sequence, head, row)
-        if not np.isfinite(fit.exact).all():
+        if not (np.isfinite(fit.exact).all() and fit.paging.holds(fit.pages).all()):
             return None
         if not np.isfinite(fit.got).all():
             return fit.stale_slot()

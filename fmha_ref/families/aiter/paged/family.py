@@ -29,8 +29,8 @@ def from_checkout(spec: Spec, sources: Sources) -> FromCheckout:
 def refusal(kernel: PagedObject) -> NotModelled:
     """What the model backend says."""
     return NotModelled(
-        f"the bits of AITER's {kernel.name} are not modelled. --backend emulator runs its machine code; "
-        f"--backend float64 and --kernel {DESCRIBED_FAMILY}:{kernel.arch} compute the same problem"
+        f"the bits of AITER's {kernel.name} are not modelled. Its machine code runs with --backend emulator, and "
+        f"`compare DUMP --against aiter:{kernel.arch} --against-backend emulator` holds a dump to that"
     )
 
 
