@@ -65,6 +65,10 @@ class Paging:
         """A sequence's pages, in the order of its keys."""
         return self.table[batch, : self.entries(seqlen_k)]
 
+    def used_slots(self, lengths: dict[int, int]) -> "UsedSlots":
+        """The slots of some sequences, whose lengths are given by their batch entries."""
+        return UsedSlots(self, lengths)
+
     def holds(self, pages: np.ndarray) -> np.ndarray:
         """Which page numbers lie in the pool."""
         return (pages >= 0) & (pages < self.pages)

@@ -3,13 +3,15 @@
 import itertools
 from dataclasses import MISSING, dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 from fmha_ref.problem import options
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.masks import CAUSAL, UNBOUNDED, Mask, Masking, checked_window
 from fmha_ref.problem.options import FINITE, LENGTH, NON_NEGATIVE, PROBABILITY, SWITCH, UINT64, scalar_option
-from fmha_ref.problem.paging import Paging, UsedSlots
+
+if TYPE_CHECKING:  # It imports numpy, which `--help` does without.
+    from fmha_ref.problem.paging import Paging, UsedSlots
 
 Pass = Literal["forward", "backward", "both"]
 DType = Literal["bf16", "fp16", "fp8", "mxfp8", "mxfp4"]
@@ -47,7 +49,7 @@ class Problem:
     seqlens_k: tuple[int, ...]
     starts_q: tuple[int, ...] | None = None  # group mode: batch + 1 physical starts, which may leave gaps
     starts_k: tuple[int, ...] | None = None  # paged keys have none
-    paging: Paging | None = None
+    paging: "Paging | None" = None
     mask: Mask = "none"  # see problem/masks.py
     window: tuple[int, int] = UNBOUNDED
     bias: tuple[int, int] | None = None  # the bias tensor's batch and head extents; 1 broadcasts
@@ -174,10 +176,10 @@ class Problem:
         return [Sequence(*row) for row in zip(*columns, strict=False)]
 
     @cached_property
-    def used_slots(self) -> UsedSlots:
+    def used_slots(self) -> "UsedSlots":
         """Which slots of a paged problem's pool hold a key of any sequence."""
         assert self.paging
-        return UsedSlots(self.paging, dict(enumerate(self.seqlens_k)))
+        return self.paging.used_slots(dict(enumerate(self.seqlens_k)))
 
     @property
     def options_in_use(self) -> list[options.ProblemOption]:
@@ -239,7 +241,7 @@ class Problem:
         if self.paging:
             self._check_paging(self.paging)
 
-    def _check_paging(self, paging: Paging) -> None:
+    def _check_paging(self, paging: "Paging") -> None:
         paging.check(self.seqlens_k)
         if self.dtype.startswith("mx"):
             raise NotModelled(f"paged KV is not modelled with {self.dtype}")

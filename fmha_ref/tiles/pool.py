@@ -120,7 +120,7 @@ class Pool(AttentionTensor):
         if batch >= self.problem.batch:  # a grid may be larger than the batch
             return np.zeros_like(index["page"])
         if batch not in self._used_slots:
-            self._used_slots[batch] = UsedSlots(self.paging, {batch: self.problem.seqlens_k[batch]})
+            self._used_slots[batch] = self.paging.used_slots({batch: self.problem.seqlens_k[batch]})
         return self._used_slots[batch].of(index["page"])
 
     def is_one_run(self, ends: Index, steps: np.ndarray) -> np.ndarray:

@@ -166,7 +166,7 @@ def generated(request):
 
 def forward_instances(release, table, p, lse):
     """Every instance in our tables with the problem's type and features, whatever its shape; receipt 1's too."""
-    call = _ForwardCall(p, facts_of(p, compute_units=1) | {"lse": lse, "asked": True}, None)
+    call = _ForwardCall(p, facts_of(p, compute_units=1) | {"lse": lse, "asked": True}, None, paged="")
     built = call.generated(forward_rows(release, table, p.dtype))
     return [call.instance(row, pad) for row in built for pad in row.pads if pad.startswith("tt") or not p.varlen]
 

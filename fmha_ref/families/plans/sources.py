@@ -1,8 +1,9 @@
 """Where real kernels come from: the user's checkouts and code objects."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +28,11 @@ class Sources:
     aiter_root: Path | None = None
     ck_root: Path | None = None
     code_objects: tuple[str, ...] = ()
+
+    @cached_property
+    def tables_read(self) -> dict[Hashable, object]:
+        """What has been read of the checkouts. A review dispatches thousands of calls with one `Sources`."""
+        return {}
 
     @property
     def has_checkout(self) -> bool:

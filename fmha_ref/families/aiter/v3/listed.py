@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from fmha_ref.arith.casts import Rounding
 from fmha_ref.families.aiter.checkout import source_folder
@@ -18,8 +18,13 @@ MainT = TypeVar("MainT", BackwardObject, Gfx1250Object)
 
 def table(request: Request, name: str) -> tuple[Row, ...] | None:
     """The rows of a table of the request's checkout, if there is one that has it."""
-    root = request.sources and request.sources.aiter_root
-    return rows_of(source_folder(root) / "hsa", request.spec.arch, name) if root else None
+    sources = request.sources
+    if not sources or not sources.aiter_root:
+        return None
+    key = request.spec.arch, name
+    if key not in sources.tables_read:
+        sources.tables_read[key] = rows_of(source_folder(sources.aiter_root) / "hsa", *key)
+    return cast(tuple[Row, ...] | None, sources.tables_read[key])
 
 
 def forwards(request: Request, release: AiterRelease) -> Sequence[ForwardObject]:
