@@ -33,12 +33,19 @@ assert fmha_ref.check(sys.argv[1])
 DECODE = "--pass forward --batch 64 --heads 32 --kv-heads 8 --seqlen-q 1 --seqlen-k 4096 --hdim 128"
 POOL = "--page-size 16 --pages 1310720"  # 40 GiB of K, and as much of V
 DECODE_IN_PYTHON = """
-import sys, fmha_ref
+import sys, time, fmha_ref
 from fmha_ref.problem.generate import generate, make_problem
 
-paging = {"page_size": 16, "pages": 1310720} if sys.argv[3] == "paged" else {}
-problem = make_problem(64, 32, 8, 1, 4096, 128, **paging)
-fmha_ref.forward(**generate(problem, "forward", 0), kernel=sys.argv[1], backend=sys.argv[2]).memory
+kernel, backend, record, kind = sys.argv[1:]
+paging = {"page_size": 16, "pages": 1310720} if kind == "paged" else {}
+inputs = generate(make_problem(64, 32, 8, 1, 4096, 128, **paging), "forward", 0)
+times = []
+for _ in range(3):
+    start = time.perf_counter()
+    fmha_ref.forward(**inputs, kernel=kernel, backend=backend)
+    times.append(time.perf_counter() - start)
+with open(record, "w") as file:
+    print(min(times), file=file)
 """
 SPOIL = """
 import sys
@@ -155,18 +162,23 @@ def selection(cache: Path) -> list[bool]:
 
 
 def paged(cache: Path) -> list[bool]:
-    """A decode of 64 sequences of 4,096 keys from a large pool, over the dense one. Each is the better of two runs."""
+    """A decode of 64 sequences of 4,096 keys from a large pool, over the dense one."""
     met = []
 
     def compare(label: str, cost_of: Callable[[str], Cost]) -> None:
-        pairs = [(cost_of("dense"), cost_of("paged")) for _ in range(2)]
-        dense, pool = (min(costs) for costs in zip(*pairs, strict=True))
+        dense = cost_of("dense")
+        pool = cost_of("paged")
         met.append(row(f"paged {label}, over dense ({dense.seconds:.1f} s)", pool.seconds / dense.seconds, 1.3, "x"))
         met.append(row(f"  its peak, over dense ({dense.peak:.0f} MiB)", pool.peak / dense.peak, 1.3, "x"))
 
+    def forward(kernel: str, backend: str, kind: str) -> Cost:
+        """The best of three calls, without the time to make their inputs."""
+        record = cache / "seconds"
+        peak = python(cache, "-c", DECODE_IN_PYTHON, kernel, backend, str(record), kind).peak
+        return Cost(float(record.read_text()), peak)
+
     for kernel, backend in (("generic:gfx942", "model"), (KERNEL, "model"), (KERNEL, "float64")):
-        name = kernel if backend == "model" else backend
-        compare(f"forward, {name}", partial(python, cache, "-c", DECODE_IN_PYTHON, kernel, backend))
+        compare(f"forward, {kernel if backend == 'model' else backend}", partial(forward, kernel, backend))
     line = f"run --kernel {KERNEL} {DECODE} --overwrite"
     compare("run", lambda kind: command(cache, f"{line} {POOL * (kind == 'paged')} -o {cache / kind}.safetensors"))
     compare("verify", lambda kind: command(cache, f"verify {cache / kind}.safetensors"))

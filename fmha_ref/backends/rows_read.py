@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from fmha_ref.atomics.view import Box
 from fmha_ref.backends.interface import CaseLike
 from fmha_ref.families.kernel import Kernel
 from fmha_ref.problem.head_batch import Head
-from fmha_ref.problem.pools import existing_pages
+from fmha_ref.problem.pools import existing_pages, pool_names
 from fmha_ref.problem.sparse import own_rows
 from fmha_ref.problem.tensors import Tensors, input_names, logical_shapes
 from fmha_ref.tiles import host
@@ -59,7 +60,11 @@ def pages_read(kernel: Kernel | None, case: CaseLike) -> np.ndarray | None:
     if own is None or kernel is None or kernel.unmodelled or not kernel.knows_addresses:
         return own
     memory = host.lay_out(kernel.forward, problem, case.placement, {})
-    loads = paged_loads(launches_of(kernel.forward), memory, case.selection.slices(problem))
+    selection = case.selection
+    if all(memory[name].layout.stride("head") < memory[name].layout.stride("page") for name in pool_names(problem)):
+        heads = selection.chosen_heads(problem)  # Those between the first and the last land in the same pages.
+        selection = replace(selection, heads=(heads[0], heads[-1]))
+    loads = paged_loads(launches_of(kernel.forward), memory, selection.slices(problem))
     return existing_pages(problem, strays=np.concatenate([own, *(each.pages() for each in loads)]))
 
 

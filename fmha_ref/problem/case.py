@@ -13,7 +13,7 @@ from fmha_ref.problem.masks import resolve_mask
 from fmha_ref.problem.options import check_choice
 from fmha_ref.problem.paging import NEEDS_LENGTHS, POOLS, Paging
 from fmha_ref.problem.placement import Placement
-from fmha_ref.problem.pools import Fetch, existing_pages, pool_names
+from fmha_ref.problem.pools import Fetch, existing_pages, largest_in_pages, pool_names
 from fmha_ref.problem.problem import Pass, Problem
 from fmha_ref.problem.selection import Selection
 from fmha_ref.problem.sparse import MATRICES, own_rows, sparse_copy
@@ -154,9 +154,12 @@ class Case:
 
     @property
     def existing_inputs(self) -> Tensors:
-        """The inputs, for a test of all their values. Of a sparse one there are only its drawn rows or its pages."""
+        """The inputs, for a test of all their values. Of a sparse one there are only its drawn rows.
+
+        A large pool is reduced to the largest magnitudes in its pages, which show any NaN or Inf too.
+        """
         if (pages := self.pages_to_copy) is not None:
-            return self.inputs | {name: self.tensors[name][pages] for name in POOLS}
+            return self.inputs | {name: largest_in_pages(self.tensors[name], pages) for name in POOLS}
         drawn = {name: rows for name, rows in self.drawn_rows.items() if name in ("q", "k", "v", "do")}
         inputs = self.inputs
         return inputs | {name: inputs[name][row_index(inputs[name], rows)] for name, rows in drawn.items()}

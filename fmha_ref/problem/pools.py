@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from fmha_ref.problem.blocks import BLOCK_ELEMENTS, ForEach, in_turn, spans
+from fmha_ref.problem.blocks import BLOCK_ELEMENTS, ForEach, in_turn, largest_magnitude, spans
 from fmha_ref.problem.paging import POOLS
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import ELEMENT_TYPES, Tensors
@@ -87,13 +87,22 @@ def copy_pages(target: np.ndarray, pool: np.ndarray, pages: np.ndarray, for_each
         target.view(words)[pages[some]] = pool.view(words)[pages[some]].reshape(-1, *target.shape[1:])
         drop_file_pages(pool)
 
-    for_each(copy, spans(0, len(pages), max(BLOCK_ELEMENTS // max(pool[0].size, 1), 1)))
+    for_each(copy, _blocks(pool, pages))
     return target
 
 
 def sparse_pool(pool: np.ndarray, pages: np.ndarray, for_each: ForEach = in_turn) -> np.ndarray:
     """A copy of these pages alone. The others read as zeros."""
     return copy_pages(untouched_zeros(pool.shape, pool.dtype), pool, pages, for_each)
+
+
+def largest_in_pages(pool: np.ndarray, pages: np.ndarray) -> np.ndarray:
+    """The largest magnitude in each block of these pages, in the pool's type."""
+    return np.array([largest_magnitude(pool[pages[some]]) for some in _blocks(pool, pages)]).astype(pool.dtype)
+
+
+def _blocks(pool: np.ndarray, pages: np.ndarray) -> list[slice]:
+    return spans(0, len(pages), max(BLOCK_ELEMENTS // max(pool[0].size, 1), 1))
 
 
 def unused_slots(problem: Problem, pages: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:

@@ -45,9 +45,15 @@ class PagedLoads(NamedTuple):
         return MemoryReport.of(findings, {pool.name: int(ends.max()) - 1} if len(ends) else {}, {})
 
     def pages(self) -> np.ndarray:
-        """The pages in which these loads land, rightly or not."""
+        """The pages in which those of these loads land that may leave the sequence's own."""
         pool = self.head.pool
-        addresses = self.guard.pages(self.head, self.keys()[0])
+        keys, _ = self.keys()
+        addresses = self.guard.pages(self.head, keys)
+        meant = exact_addresses(self.head, keys)
+        is_own = meant.loaded & (addresses.offsets == meant.offsets) & (addresses.counts(pool) <= meant.counts(pool))
+        addresses = addresses._replace(loaded=addresses.loaded & ~is_own)
+        if not addresses.loaded.any():
+            return np.zeros(0, np.int64)
         _, index = pool.locate(pool.allocation.base + _ends(pool, addresses))
         return np.unique(index["page"][index["page"] >= 0])
 
