@@ -128,7 +128,7 @@ def test_an_architecture_alone_tries_it_last():
 def each_fault():
     for number, fault in enumerate(known_faults.FAULTS + blind_faults.FAULTS):
         for mask in fault.masks:
-            marks = () if number % 5 == 4 and mask == fault.masks[0] else pytest.mark.wide
+            marks = () if number % 10 == 9 and mask == fault.masks[0] else pytest.mark.wide
             yield pytest.param(fault, mask, id=f"{fault.inject.__name__}-{mask}", marks=marks)
 
 

@@ -139,7 +139,7 @@ def test_a_dump_that_does_not_say_whether_it_is_deterministic(fmha, tmp_path, ke
     assert fmha("verify", stated, "--kernel", kernel).status == 1
 
 
-@pytest.mark.parametrize("flags", [{}, {"identify": True}])
+@pytest.mark.parametrize("flags", [{}, pytest.param({"identify": True}, marks=pytest.mark.wide)])
 def test_a_looser_build_is_never_adopted_on_its_bound(flags):
     case = posed("aiter_v3:gfx942", "backward", seqlen_q=1536, seqlen_k=1536, hdim=64)
     narrow = dump_of(case, "aiter_v3:gfx942,atomic_bits=16,atomic_order=5", without=("dq_acc",))
@@ -213,7 +213,7 @@ def test_each_query_heads_dk_is_checked_and_summed_as_the_host_does(fmha, tmp_pa
     result.per_head["dk"].view("u2")[smallest] ^= 1
     np.savez(tmp_path / "off.npz", **case.inputs | result.outputs | result.per_head)
     for flags in ([], ["--only-rows", smallest[1]]):
-        assert fmha("verify", tmp_path / "off.npz", "--kernel", "sm90", *flags).status == 1
+        assert fmha("verify", tmp_path / "off.npz", "--kernel", "flash_attn_2:sm90", *flags).status == 1
 
 
 def test_a_partial_spec_in_a_case_file_is_open_too(fmha, tmp_path):
@@ -249,8 +249,9 @@ def test_a_view_in_the_dump_of_a_call_that_got_a_copy_is_named():
     assert (found.exit_status, "contiguous copy of do" in found.diagnosis.identification.mistakes[0]) == (1, True)
 
 
-def test_a_gain_in_dq_is_not_taken_for_a_build_with_16_bit_atomics():
+@pytest.mark.parametrize("identify", [False, pytest.param(True, marks=pytest.mark.wide)])
+def test_a_gain_in_dq_is_not_taken_for_a_build_with_16_bit_atomics(identify):
     case = posed("aiter_v3:gfx942", "backward", seqlen_q=512, seqlen_k=1536, hdim=64)
     dump = dump_of(case, without=("dq_acc",))
-    found = examined(changed(dump, "dq", ..., dump.tensors["dq"] * 1.01), identify=True)
+    found = examined(changed(dump, "dq", ..., dump.tensors["dq"] * 1.01), identify=identify)
     assert (found.verdict, found.identified, "atomic_bits=32" in found.kernel) == ("different", None, True)

@@ -137,8 +137,9 @@ def test_an_architecture_passes_with_any_familys_builds_and_strictly_with_its_de
         ({}, {"softmax_scale": 0.3}, "(--scale 0.3)"),
     ],
 )
-def test_another_problem_never_passes_even_from_another_build(asked, computed, says):
-    found = examined(dump_of(posed(**asked), f"{CK},bf16_cast=truncate", **computed), identify=True)
+@pytest.mark.parametrize("identify", [False, pytest.param(True, marks=pytest.mark.wide)])
+def test_another_problem_never_passes_even_from_another_build(asked, computed, says, identify):
+    found = examined(dump_of(posed(**asked), f"{CK},bf16_cast=truncate", **computed), identify=identify)
     cause = found.diagnosis.identification
     assert (found.verdict, found.identified, cause.explains) == ("different", None, True)
     assert says in cause.mistakes[0]

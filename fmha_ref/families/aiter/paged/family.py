@@ -30,7 +30,8 @@ def refusal(kernel: PagedObject) -> NotModelled:
     """What the model backend says."""
     return NotModelled(
         f"the bits of AITER's {kernel.name} are not modelled. Its machine code runs with --backend emulator, and "
-        f"`compare DUMP --against aiter:{kernel.arch} --against-backend emulator` holds a dump to that"
+        f"`compare DUMP --against aiter:{kernel.arch} --against-backend emulator` holds a dump to that. "
+        f"float64 and {DESCRIBED_FAMILY}:{kernel.arch} compute the same problem"
     )
 
 
