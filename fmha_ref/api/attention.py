@@ -10,7 +10,8 @@ from fmha_ref.api.keywords import KEYWORDS, make_case, takes_keywords
 from fmha_ref.api.result import Result
 from fmha_ref.arith.from_float64 import round_once
 from fmha_ref.backends.interface import RUN_OBJECTS, Settings, run
-from fmha_ref.backends.own_tensors import with_own_inputs
+from fmha_ref.backends.own_tensors import with_lent_pools, with_own_inputs
+from fmha_ref.backends.packed_pools import PackedPools
 from fmha_ref.families.plans.sources import Sources
 from fmha_ref.files.plain_files import FilePath
 from fmha_ref.problem.arrays import Array, converter_like, to_numpy
@@ -47,7 +48,8 @@ def forward(
     """
     settings = Settings(threads=threads, device=device, sources=sources_for(backend, ck_root, aiter_root))
     original = make_case("forward", {"q": q, "k": k, "v": v}, kernel, options)
-    original = with_own_inputs(original, None if quantise else backend, settings)
+    lent = None if quantise else with_lent_pools(original, backend, settings)
+    original = lent or with_own_inputs(original, None if quantise else backend, settings)
     case = original
     if quantise:
         placement = Placement.parse(options.get("memory") or {})  # without the strides of the 16-bit arrays
@@ -56,7 +58,8 @@ def forward(
         case = replace(case, tensors=case.tensors | bystanders)
     is_decode = not case.problem.varlen and np.ndim(q) == 3
     done = run(case, backend, settings)
-    return Result(done, converter_like(q), thread_count(threads), original if quantise else None, is_decode)
+    packed = PackedPools(done.case, thread_count(threads)) if lent else None
+    return Result(done, converter_like(q), thread_count(threads), original if quantise else None, is_decode, packed)
 
 
 @takes_keywords(KEYWORDS)

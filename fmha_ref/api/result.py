@@ -8,6 +8,7 @@ import numpy as np
 
 from fmha_ref.atomics.report import MemoryReport
 from fmha_ref.backends.interface import Run, kernel_of
+from fmha_ref.backends.packed_pools import PackedPools
 from fmha_ref.families.evidence import Evidence
 from fmha_ref.files.case_file import write_case
 from fmha_ref.files.plain_files import FilePath
@@ -32,8 +33,10 @@ class Result:
         threads: int,
         unquantised: Case | None = None,
         is_decode: bool = False,  # q had no axis for its one row, so o has none
+        packed: PackedPools | None = None,
     ) -> None:
-        self._run = run
+        self._kept_run = run
+        self._packed = packed
         self._unquantised = unquantised
         self.tensors: dict[str, Array] = {}
         for name, x in run.outputs.items():
@@ -58,15 +61,21 @@ class Result:
     def __getstate__(self) -> dict[str, object]:
         """A kernel holds functions, so it is left out and resolved again from its spec."""
         audit = None if self.memory is None else partial(replace, self.memory)
-        return vars(self) | {"_run": replace(self._run, kernel=None, audit=audit)}
+        return vars(self) | {"_kept_run": replace(self._run, kernel=None, audit=audit), "_packed": None}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         if self.kernel:
-            self._run = replace(self._run, kernel=kernel_of(replace(self._run.case, kernel=self.kernel)))
+            self._kept_run = replace(self._run, kernel=kernel_of(replace(self._run.case, kernel=self.kernel)))
 
     def __repr__(self) -> str:
         return f"Result({', '.join(self.tensors)}; backend={self.backend}; kernel={self.kernel})"
+
+    @property
+    def _run(self) -> Run:
+        if self._packed:
+            self._packed.unpack()
+        return self._kept_run
 
     @property
     def memory(self) -> MemoryReport | None:

@@ -38,6 +38,17 @@ def with_own_inputs(case: Case, backend: str | None, settings: Settings) -> Case
     return replace(_with_copies(case, copy, threads), drawn_rows=drawn_rows)
 
 
+def with_lent_pools(case: Case, backend: str, settings: Settings) -> Case | None:
+    """As `with_own_inputs`, but large pools stay the caller's; see `PackedPools`. None if that does not apply."""
+    if backend not in ("model", "float64") or existing_pages(case.problem, case.held_pages) is None:
+        return None
+    if backend == "model":
+        case = with_pages_read(case, settings.sources)
+    threads = thread_count(settings.threads)
+    own = {name: _own_copy(x, threads) for name, x in case.tensors.items() if not is_pool(case.problem, name)}
+    return replace(case, tensors=case.tensors | own, held_pages=case.pages_to_copy, fetch_pages=None)
+
+
 def with_pages_read(case: Case, sources: Sources | None = None) -> Case:
     """The case with every page of a large pool that its kernel strays into, if the pool's source is still at hand."""
     is_settled = case.held_pages is not None and not case.fetch_pages

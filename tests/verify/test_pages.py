@@ -177,3 +177,20 @@ def test_a_pool_that_may_have_its_heads_first_is_noted():
     call = {"block_table": [[0, 1]], "seqlens_k": [16], "backend": "float64"}
     assert "HND" in fmha_ref.forward(q, k, k, **call).notes[0]
     assert not fmha_ref.forward(q, k, k, kv_layout="HND", **call).notes
+
+
+@pytest.mark.parametrize("backend", ["model", "float64"])
+def test_a_result_keeps_its_own_pages_of_a_large_pool(call, backend, tmp_path):
+    for name in "kv":
+        pool = untouched_zeros((2**16, 16, 2, 64), ml_dtypes.bfloat16)
+        pool[:200] = call[name]
+        call[name] = pool
+    call["v"][call["block_table"][2, 4], 13:] = np.nan
+    before = call["k"][:200].copy()
+    result = fmha_ref.forward(**call, kernel="ck_tile:gfx942", backend=backend)
+    assert call["k"][:200].tobytes() == before.tobytes()
+    call["k"][:200] = call["v"][:200] = 0
+    result.save(tmp_path / "case.safetensors")
+    page = call["block_table"][1, 5]
+    assert fmha_ref.load(tmp_path / "case.safetensors").k[page].tobytes() == before[page].tobytes()
+    assert backend == "float64" or result.memory.find("stale_slot", "v")
