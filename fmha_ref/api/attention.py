@@ -57,8 +57,10 @@ def forward(
         bystanders = {name: original.tensors[name] for name in options.get("bystanders") or ()}
         case = replace(case, tensors=case.tensors | bystanders)
     is_decode = not case.problem.varlen and np.ndim(q) == 3
+    packed = PackedPools(lent, thread_count(threads)) if lent else None
     done = run(case, backend, settings)
-    packed = PackedPools(done.case, thread_count(threads)) if lent else None
+    if packed:
+        packed.replace_in(done.case)
     return Result(done, converter_like(q), thread_count(threads), original if quantise else None, is_decode, packed)
 
 

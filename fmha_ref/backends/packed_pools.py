@@ -19,15 +19,19 @@ _UNPACKING = threading.Lock()
 
 
 class PackedPools:
-    """Takes the caller's pools out of a case that has run. It holds empty ones until `unpack` is called."""
+    """The held pages of the pools that a caller has lent to a case."""
 
     def __init__(self, case: Case, threads: int) -> None:
+        assert case.held_pages is not None
         self._parts: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []  # a pool, some pages, and their bits
-        for name in pool_names(case.problem):
-            assert case.held_pages is not None
-            case.tensors[name] = self._pack(case.tensors[name], case.held_pages, threads)
-        if "v" not in pool_names(case.problem):
-            case.tensors["v"] = case.tensors["k"][..., : case.problem.hdim_v]
+        names = pool_names(case.problem)
+        self._pools = {name: self._pack(case.tensors[name], case.held_pages, threads) for name in names}
+
+    def replace_in(self, case: Case) -> None:
+        """Take the caller's pools out of the case, once it has run. It holds empty ones until `unpack` is called."""
+        case.tensors.update(self._pools)
+        if "v" not in self._pools:
+            case.tensors["v"] = self._pools["k"][..., : case.problem.hdim_v]
 
     def _pack(self, given: np.ndarray, pages: np.ndarray, threads: int) -> np.ndarray:
         own = untouched_zeros(given.shape, given.dtype)
