@@ -13,10 +13,9 @@ from fmha_ref.files.entries import Entries
 from fmha_ref.files.paged import POOL_NAMES, PagedCall, paged_call
 from fmha_ref.files.paged_types import check_cache_type
 from fmha_ref.files.pool_layouts import COUNTS, LOGICAL, Stated
-from fmha_ref.problem.blocks import BLOCK_ELEMENTS, spans
 from fmha_ref.problem.case import infer_problem
 from fmha_ref.problem.errors import BadInput
-from fmha_ref.problem.pools import SMALL_POOL
+from fmha_ref.problem.pools import SMALL_POOL, page_blocks
 from fmha_ref.problem.tensors import Tensors
 
 _QUERIES = ("q", *paged_names.QUERIES)
@@ -88,5 +87,5 @@ def _v_repeats_k(call: PagedCall) -> bool:
     if k.shape[2] > 1 or v.shape[-1] >= k.shape[-1]:
         return False
     pages = infer_problem(call.tensors).used_slots.pages
-    blocks = (pages[some] for some in spans(0, len(pages), max(BLOCK_ELEMENTS // k[0].size, 1)))
+    blocks = (pages[some] for some in page_blocks(k, pages))
     return len(pages) > 0 and all(k[some, ..., : v.shape[-1]].tobytes() == v[some].tobytes() for some in blocks)

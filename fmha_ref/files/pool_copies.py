@@ -5,9 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from fmha_ref.files.pool_layouts import Stated, StoredPool
-from fmha_ref.problem.blocks import BLOCK_ELEMENTS, spans
 from fmha_ref.problem.errors import BadInput
-from fmha_ref.problem.pools import SMALL_POOL
+from fmha_ref.problem.pools import SMALL_POOL, page_blocks
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import Tensors
 from fmha_ref.problem.untouched import drop_file_pages, untouched_zeros
@@ -43,7 +42,7 @@ def copy_columns(
     for part in columns:
         target = pool[..., start : start + part.shape[3]]
         source = part.by_page
-        for some in spans(0, len(pages), max(BLOCK_ELEMENTS // max(pool[0].size, 1), 1)):
+        for some in page_blocks(pool, pages):
             values = retype(source[some if is_compact else pages[some]])
             target[pages[some]] = values.reshape(len(values), *part.shape[1:])
             drop_file_pages(source)

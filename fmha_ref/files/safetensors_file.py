@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from fmha_ref.files.tensor_bytes import FLOAT4, TYPE_OF_TAG, byte_count, from_bytes, tag_of, to_bytes
 from fmha_ref.problem.blocks import BLOCK_ELEMENTS, spans
 from fmha_ref.problem.errors import BadInput
+from fmha_ref.problem.pools import page_blocks
 from fmha_ref.problem.tensors import Tensors, row_index
 from fmha_ref.problem.untouched import mapped_file
 
@@ -85,7 +86,7 @@ def write_safetensors(
     stream.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
     for name in names:
         if name in pages:
-            for some in spans(0, len(pages[name]), max(BLOCK_ELEMENTS // tensors[name][0].size, 1)):
+            for some in page_blocks(tensors[name], pages[name]):
                 stream.write(to_bytes(tensors[name][pages[name][some]]).data)
         elif rows and name in rows and stream.seekable() and tensors[name].dtype != FLOAT4:
             _write_rows(stream, tensors[name], rows[name])

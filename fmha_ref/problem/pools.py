@@ -87,7 +87,7 @@ def copy_pages(target: np.ndarray, pool: np.ndarray, pages: np.ndarray, for_each
         target.view(words)[pages[some]] = pool.view(words)[pages[some]].reshape(-1, *target.shape[1:])
         drop_file_pages(pool)
 
-    for_each(copy, _blocks(pool, pages))
+    for_each(copy, page_blocks(pool, pages))
     return target
 
 
@@ -98,10 +98,11 @@ def sparse_pool(pool: np.ndarray, pages: np.ndarray, for_each: ForEach = in_turn
 
 def largest_in_pages(pool: np.ndarray, pages: np.ndarray) -> np.ndarray:
     """The largest magnitude in each block of these pages, in the pool's type."""
-    return np.array([largest_magnitude(pool[pages[some]]) for some in _blocks(pool, pages)]).astype(pool.dtype)
+    return np.array([largest_magnitude(pool[pages[some]]) for some in page_blocks(pool, pages)]).astype(pool.dtype)
 
 
-def _blocks(pool: np.ndarray, pages: np.ndarray) -> list[slice]:
+def page_blocks(pool: np.ndarray, pages: np.ndarray) -> list[slice]:
+    """Split `pages` into blocks that are small enough to copy at once."""
     return spans(0, len(pages), max(BLOCK_ELEMENTS // max(pool[0].size, 1), 1))
 
 

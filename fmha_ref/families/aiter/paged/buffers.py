@@ -14,11 +14,11 @@ from numpy.typing import DTypeLike
 from fmha_ref.arith.gpus import gpu_named
 from fmha_ref.atomics.layout import Layout, Role, dense_strides
 from fmha_ref.families.aiter.paged.objects import PagedObject
-from fmha_ref.problem.blocks import BLOCK_ELEMENTS, spans
 from fmha_ref.problem.case import Case
 from fmha_ref.problem.errors import BadInput, NotModelled
 from fmha_ref.problem.paging import POOL_AXES
 from fmha_ref.problem.placement import Placement
+from fmha_ref.problem.pools import page_blocks
 from fmha_ref.problem.problem import Problem
 from fmha_ref.problem.tensors import DESCALES, SCALE_TYPE
 from fmha_ref.tiles.host import layout_of
@@ -156,7 +156,7 @@ def _write_pages(memory: AttentionMemory, case: Case, names: tuple[str, ...], co
     """Fill some buffers from the pool that has the first one's name."""
     pool = case.tensors[names[0]]
     pages = np.arange(len(pool)) if case.pages_to_copy is None else case.pages_to_copy
-    for some in spans(0, len(pages), max(BLOCK_ELEMENTS // pool[0].size, 1)):
+    for some in page_blocks(pool, pages):
         with np.errstate(all="ignore"):
             converted = convert(pool[pages[some]])
         for name, values in zip(names, converted, strict=True):
